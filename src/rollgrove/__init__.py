@@ -1,0 +1,21 @@
+"""Reinforcement learning for language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rollgrove.errors import InputError, Interrupted, RunError
+
+if TYPE_CHECKING:
+    from rollgrove.api import Run, train
+    from rollgrove.config import Config, load_config
+
+__all__ = ["Config", "InputError", "Interrupted", "Run", "RunError", "load_config", "train"]
+
+# Resolved on first use: `rollgrove --help` and the reward workers must start without torch.
+_HOMES = {"Config": "config", "load_config": "config", "Run": "api", "train": "api"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rollgrove' has no attribute {name!r}")
+    return getattr(import_module(f"rollgrove.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from rollgrove.cli import main
+
+main()

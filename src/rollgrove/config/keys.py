@@ -1,0 +1,33 @@
+"""The schema as a flat table of dotted keys."""
+
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from pydantic.fields import FieldInfo
+
+from rollgrove.config.schema import Config, Section
+
+
+def _leaves(annotation: Any) -> Iterator[Any]:
+    """The plain types inside unions, tuples and `Annotated`."""
+    yield annotation
+    for argument in get_args(annotation):
+        yield from _leaves(argument)
+
+
+def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        yield prefix + name, field
+        for inner in _leaves(field.annotation):
+            if isinstance(inner, type) and issubclass(inner, Section):
+                yield from _walk(inner, f"{prefix}{name}.")
+
+
+FIELDS = dict(_walk(Config, ""))
+SECTIONS = [key for key in Config.model_fields if any(other.startswith(f"{key}.") for other in FIELDS)]
+KEYS = [key for key in FIELDS if key not in SECTIONS]
+
+
+def takes_text(key: str) -> bool:
+    """Whether a bare command-line value for this key is text, even if it looks like a number."""
+    return key in KEYS and (key == "reward.functions" or str in _leaves(FIELDS[key].annotation))

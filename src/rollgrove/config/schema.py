@@ -1,0 +1,236 @@
+"""Every setting. A field's docstring is its entry in docs/config.md."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
+
+FROM_PYTHON = "<python>"
+"""Stands in the config for a model, data set or reward that was passed as an object."""
+
+
+def _as_tuple(value: object) -> object:
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
+
+
+Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+OneOrMore = BeforeValidator(_as_tuple)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class ModelConfig(Section):
+    path: Text
+    """A Hugging Face hub name or a folder."""
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of the computation; weights and optimizer are always fp32. `auto` is bf16 on a GPU that has it, else fp32."""
+
+
+class DataConfig(Section):
+    train: Text
+    """A JSONL file of prompts."""
+    eval: Text | None = None
+    """Held-out prompts, scored before, during and after training."""
+    max_prompt_tokens: Count = 1024
+    """Longer prompts are dropped and counted."""
+    shuffle: bool = True
+    """Visit the rows in a new order each epoch."""
+    chat_template: bool = True
+    """Make a text prompt one user message, if the tokenizer has a chat template."""
+
+
+class RewardEntry(Section):
+    function: Text
+    """A built-in name, `file.py:function` or `package.module:function`."""
+    weight: float = 1.0
+    """Its factor in the summed reward. At 0 it is only logged."""
+    kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Further arguments for the function."""
+    name: Text | None = None
+    """Its name in the metrics, by default the function's."""
+    concurrency: Count | None = None
+    """For an async function, the most calls at one time (default 32)."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: object) -> object:
+        return {"function": value} if isinstance(value, str) else value
+
+
+class RewardConfig(Section):
+    functions: Annotated[tuple[RewardEntry, ...], OneOrMore, Field(min_length=1)]
+    """Each entry is a function, or a mapping with the keys below."""
+    timeout_s: Positive = 30.0
+    """A call that takes longer has failed."""
+    workers: Whole = 2
+    """Processes that run the functions. At 0 they run in the trainer's own, for debugging or to keep state."""
+    max_failure_rate: Annotated[float, Field(ge=0, lt=1)] = 0.25
+    """The run stops when a larger share of the latest samples fail or time out."""
+
+
+class RolloutConfig(Section):
+    samples_per_prompt: Count = 8
+    """The size of a group."""
+    max_new_tokens: Count = 512
+    """A reply that reaches this length ends with finish reason `length`."""
+    temperature: Positive = 1.0
+    """Divides the logits, in sampling and in training alike."""
+    top_p: Share = 1.0
+    """Sample from the likeliest tokens that together hold this much probability."""
+    top_k: Count | None = None
+    """Sample from this many of the likeliest tokens. Applies before `top_p`."""
+    stop: Annotated[tuple[Text, ...], OneOrMore] = ()
+    """A reply ends after any of these strings."""
+    cache_tokens: Count | None = None
+    """The size of the sampler's KV cache. Default: fitted to memory."""
+    max_staleness: Literal[0] = 0
+    """How many steps sampling may run ahead of learning. This version is synchronous."""
+    engine: Literal["builtin"] = "builtin"
+    """The sampler."""
+    workers: Literal[0] = 0
+    """Dedicated sampler processes. At 0 the learner's device samples, then trains."""
+
+
+class AlgorithmConfig(Section):
+    name: Literal["grpo"] = "grpo"
+    """The algorithm."""
+    clip_low: Share = 0.2
+    """The probability ratio is clipped at 1 − this."""
+    clip_high: Positive = 0.2
+    """The probability ratio is clipped at 1 + this."""
+    kl_coef: NonNegative = 0.0
+    """The weight in the loss of the KL divergence (k3) from the starting model."""
+
+
+class TrainConfig(Section):
+    epochs: Count | None = None
+    """Passes over the data; 1 if `steps` is not set either."""
+    steps: Count | None = None
+    """The number of steps, in place of `epochs`."""
+    prompts_per_step: Count = 8
+    """Prompts sampled with the same weights."""
+    prompts_per_update: Count | None = None
+    """Prompts in one optimizer update. Default: the whole step."""
+    lr: Positive = 1e-6
+    """AdamW's peak learning rate."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after warm-up. It changes once a step."""
+    warmup_steps: Whole = 0
+    """The rate rises linearly, and reaches `lr` at this step."""
+    betas: Annotated[tuple[Decay, Decay], OneOrMore] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    weight_decay: NonNegative = 0.0
+    """AdamW's weight decay, on all trained weights."""
+    max_grad_norm: Positive | None = 1.0
+    """A longer gradient is scaled down to this norm. `null` turns that off."""
+    max_logprob_gap: Positive | None = None
+    """The run stops if sampler and learner differ by more. Default: 0.05 in fp32, 0.3 in bf16."""
+    micro_batch_tokens: Count | None = None
+    """Tokens in one forward pass; a longer sample goes alone. Default: fitted to memory."""
+    activation_checkpointing: bool | None = None
+    """Recompute activations in the backward pass. Default: when memory needs it."""
+    workers: Literal[1] = 1
+    """Learner processes. This version has one."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.epochs is not None and self.steps is not None:
+            raise ValueError(
+                f"train.epochs is {self.epochs} and train.steps is {self.steps}, but only one thing can end the run. "
+                "Remove one of them."
+            )
+        return self
+
+
+class EvalConfig(Section):
+    every: Whole = 10
+    """Steps between evaluations. At 0, evaluate only before and after training."""
+    samples_per_prompt: Count = 1
+    """Replies scored for each prompt."""
+    temperature: NonNegative = 0.0
+    """0 is greedy."""
+    top_p: Share = 1.0
+    """As `rollout.top_p`, which evaluation does not inherit."""
+    top_k: Count | None = None
+    """As `rollout.top_k`, which evaluation does not inherit."""
+
+    @model_validator(mode="after")
+    def _greedy_has_no_options(self) -> Self:
+        for key, neutral in (("samples_per_prompt", 1), ("top_p", 1.0), ("top_k", None)):
+            if self.temperature == 0 and getattr(self, key) != neutral:
+                raise ValueError(
+                    f"eval.{key} is {getattr(self, key)}, but eval.temperature is 0, so every reply to a prompt is the "
+                    f"same. Set eval.temperature above 0, or eval.{key} to {neutral or 'null'}."
+                )
+        return self
+
+
+class CheckpointConfig(Section):
+    every: Whole = 10
+    """Steps between checkpoints; 0 for none by count. The last step is always saved."""
+    minutes: Positive | None = 30.0
+    """Also save after a step that ends this long after the last checkpoint."""
+    keep: Count | None = 2
+    """How many of the newest to keep. `null` keeps all."""
+
+
+class LogConfig(Section):
+    rollout_mb: NonNegative = 4.0
+    """Each step saves whole groups up to this many megabytes, and at least one. 0 saves none."""
+
+
+class Config(Section):
+    version: Literal[1] = 1
+    """The version of this format."""
+    output: Text | None = None
+    """The run folder. The same folder resumes. Default: a new one under `runs/`."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Decides the order of the rows and every sample."""
+    model: ModelConfig
+    data: DataConfig
+    reward: RewardConfig
+    rollout: RolloutConfig = RolloutConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()
+
+    @field_validator("reward")
+    @classmethod
+    def _some_weight(cls, reward: RewardConfig) -> RewardConfig:
+        if not any(entry.weight for entry in reward.functions):
+            raise ValueError("every entry of reward.functions has weight 0, so there is no reward. Give one a weight.")
+        return reward
+
+    @model_validator(mode="after")
+    def _something_to_learn_from(self) -> Self:
+        if self.rollout.samples_per_prompt == 1:
+            raise ValueError(
+                f"rollout.samples_per_prompt is 1, but {self.algorithm.name} compares samples of one prompt with each "
+                "other, so nothing would be learned. Set it to 2 or more (8 is usual)."
+            )
+        if self.rollout.top_k == 1:
+            raise ValueError(
+                "rollout.top_k is 1, so all samples of a prompt are the same and nothing would be learned. "
+                "Raise it, or leave it out."
+            )
+        return self
+
+    def flat(self) -> dict[str, Any]:
+        """The settings as JSON values, by dotted key."""
+        flat: dict[str, Any] = {}
+        for name, value in self.model_dump(mode="json").items():
+            flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
+        return flat

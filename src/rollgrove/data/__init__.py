@@ -1,0 +1,1 @@
+"""From files of rows to checked, tokenised prompts."""

@@ -1,0 +1,22 @@
+"""The three ways in which a command ends early."""
+
+import signal
+
+
+class InputError(ValueError):
+    """The config, data, model or reward is wrong. The message names the cause and the cure. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """The run started, and can't go on. Exit status 1."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run, which saved a checkpoint first. Exit status 128 + `signum`."""
+
+    def __init__(self, signum: int) -> None:
+        super().__init__(signum)
+        self.signum = signum
+
+    def __str__(self) -> str:
+        return signal.Signals(self.signum).name

@@ -1,0 +1,97 @@
+"""Signs that a run trains wrongly, in words. They are read from the metrics, so a resumed run sees the same."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from rollgrove.config import Config
+from rollgrove.errors import RunError
+from rollgrove.text import excerpt
+from rollgrove.types import Group
+
+Line = Mapping[str, Any]
+
+# The gap that rounding explains, and the one that nothing but a fault does.
+_GAP_LIMITS = {"fp32": (1e-3, 0.05), "bf16": (0.05, 0.3)}
+_NOT_FINITE_STEPS = 3
+_NO_SIGNAL_STEPS = 5
+_REPEAT_EVERY = 50
+
+
+class Health:
+    def __init__(self, config: Config, precision: str) -> None:
+        self._config, self._precision = config, precision
+        self._usual_gap, gross_gap = _GAP_LIMITS[precision]
+        self._max_gap = config.train.max_logprob_gap or gross_gap
+
+    def check(self, lines: Sequence[Line]) -> None:
+        """Stop the run if the step of the last line must not be kept."""
+        step, gap = lines[-1]["step"], lines[-1]["logprob_gap"]
+        if not gap <= self._max_gap:
+            raise RunError(
+                f"in step {step} the sampler's and the learner's log-probs differ by {gap:.3g} on average, above "
+                f"train.max_logprob_gap ({self._max_gap:g}). {self._gap_diagnosis()} This step was not saved."
+            )
+        if _streak(lines, lambda line: line.get("updates/applied") == 0) >= _NOT_FINITE_STEPS:
+            raise RunError(
+                f"no gradient has been finite for {_NOT_FINITE_STEPS} steps, up to step {step}, so nothing is being "
+                "learned. Try model.precision=fp32, or start again with a lower train.lr."
+            )
+
+    def warnings(self, lines: Sequence[Line], groups: Sequence[Group]) -> Iterator[tuple[str, str]]:
+        """Kinds and messages for the step of the last line, whose samples are `groups`."""
+        line = lines[-1]
+        if _begins(lines, lambda line: (line.get("logprob_gap") or 0) > self._usual_gap):
+            yield (
+                "logprob_gap",
+                f"the sampler's and the learner's log-probs differ by {line['logprob_gap']:.2g} on average, more than "
+                f"{self._precision} explains. {self._gap_diagnosis()}",
+            )
+        if line["updates/not_finite"]:
+            yield (
+                "not_finite",
+                f"{line['updates/not_finite']} of this step's gradients were not finite, and not applied.",
+            )
+        if _begins(lines, lambda line: bool(line.get("reward/failed"))):
+            error = next(score.error for group in groups for score in group.scores if score.error)
+            yield "reward_failed", f"{line['reward/failed']} samples were left out of this step. {error}"
+        if _begins(lines, lambda line: line.get("reward/no_signal") == 1, after=_NO_SIGNAL_STEPS):
+            yield "no_signal", self._no_signal(line, groups)
+
+    def _gap_diagnosis(self) -> str:
+        advice = "Try model.precision=fp32. " if self._precision != "fp32" else ""
+        return (
+            "They should compute the same distribution, so the gradient is not that of the policy which was sampled. "
+            f"{advice}Otherwise suspect a model whose output depends on the rest of its batch, or on chance, or code "
+            "that changes the weights during the run."
+        )
+
+    def _no_signal(self, line: Line, groups: Sequence[Group]) -> str:
+        if line["reward/mean"] is None:
+            cause = "No sample got a reward: the functions return None or fail."
+        elif all(len({reply.text for reply in group.trajectories}) == 1 for group in groups):
+            cause = "The samples of a prompt are all the same: the task is learned, or rollout.temperature is too low."
+        elif line["length/truncated"] > 0.5:
+            limit = self._config.rollout.max_new_tokens
+            cause = f"Most replies are cut off at rollout.max_new_tokens ({limit}), perhaps before their answer."
+        elif line["reward/mean"] > 0:
+            cause = "The task may be too easy, or the reward may not depend on the reply."
+        else:
+            cause = "The task may be too hard, or the reward may expect a format that the prompt doesn't ask for."
+        samples = [
+            f"\n  {excerpt(group.prompt.text, 80)} -> {excerpt(group.trajectories[0].text, 160)}: {group.rewards[0]}"
+            for group in groups[:3]
+        ]
+        return (
+            f"for at least {_NO_SIGNAL_STEPS} steps all samples of each prompt have had the same reward, which teaches "
+            f"nothing. {cause}{''.join(samples)}"
+        )
+
+
+def _streak(lines: Sequence[Line], holds: Callable[[Line], bool]) -> int:
+    return next((length for length, line in enumerate(reversed(lines)) if not holds(line)), len(lines))
+
+
+def _begins(lines: Sequence[Line], holds: Callable[[Line], bool], after: int = 1) -> bool:
+    """Whether it has now held for `after` steps running. While it goes on, this is true again once in a while."""
+    streak = _streak(lines, holds)
+    return streak >= after and (streak - after) % _REPEAT_EVERY == 0

@@ -1,0 +1,84 @@
+"""A step's samples, and a whole run, as numbers."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rollgrove.types import Group, Metrics
+
+
+def mean(values: Sequence[float]) -> float | None:
+    return statistics.fmean(values) if values else None
+
+
+def reward_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
+    """Failures, and the mean of each function's score and of its numeric fields."""
+    scores = [score for group in groups for score in group.scores]
+    fields = defaultdict(list)
+    for score in scores:
+        for name, value in score.fields.items():
+            if isinstance(value, float):
+                fields[name].append(value)
+    return {
+        f"{prefix}/failed": sum(score.error is not None for score in scores),
+        f"{prefix}/timed_out": sum(score.timed_out for score in scores),
+        f"{prefix}/unjudged": sum(score.reward is None and score.error is None for score in scores),
+        **{f"{prefix}/parts/{name}": mean(values) for name, values in fields.items()},
+    }
+
+
+def length_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
+    replies = [reply for group in groups for reply in group.trajectories]
+    return {
+        f"{prefix}/mean": mean([len(reply.tokens) for reply in replies]),
+        f"{prefix}/max": max(len(reply.tokens) for reply in replies),
+        f"{prefix}/truncated": mean([reply.finish_reason == "length" for reply in replies]),
+    }
+
+
+def batch_metrics(step: int, groups: Sequence[Group]) -> Metrics:
+    rewards = [reward for group in groups for reward in group.rewards if reward is not None]
+    replies = [reply for group in groups for reply in group.trajectories]
+    chosen = [
+        (logprob, version)
+        for reply in replies
+        for logprob, version, own in zip(reply.logprobs, reply.versions, reply.loss_mask, strict=True)
+        if own
+    ]
+    return {
+        "reward/mean": mean(rewards),
+        "reward/std": statistics.pstdev(rewards) if rewards else None,
+        "reward/no_signal": mean([not any(group.advantages) for group in groups]),
+        **reward_metrics(groups, "reward"),
+        **length_metrics(groups, "length"),
+        "entropy": mean([-logprob for logprob, _ in chosen]),
+        "staleness/max": step - 1 - min(version for _, version in chosen),
+        "prompts": len(groups),
+        "samples/generated": len(replies),
+        "tokens/generated": len(chosen),
+    }
+
+
+def summarise(history: Sequence[Mapping[str, Any]], steps: int, stop_reason: str) -> dict[str, Any]:
+    def total(*keys: str) -> Any:
+        return sum(line.get(key) or 0 for line in history for key in keys)
+
+    def at(step: int, key: str) -> Any:
+        return next((line.get(key) for line in history if line["step"] == step), None)
+
+    return {
+        "steps": steps,
+        "stop_reason": stop_reason,
+        "prompt_visits": total("prompts"),
+        "samples": total("samples/generated"),
+        "tokens_generated": total("tokens/generated"),
+        "tokens_trained": total("tokens/trained"),
+        "updates": total("updates/applied"),
+        "failed_rewards": total("reward/failed"),
+        "seconds": total("time/step", "time/eval"),
+        "train_reward_before": at(1, "reward/mean"),
+        "train_reward_after": at(steps, "reward/mean"),
+        "eval_reward_before": at(0, "eval/reward"),
+        "eval_reward_after": at(steps, "eval/reward"),
+    }

@@ -1,0 +1,1 @@
+"""Stock `transformers` models, run over a forest of shared prefixes."""

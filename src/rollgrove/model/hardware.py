@@ -1,0 +1,85 @@
+"""The device, its precision and its free memory."""
+
+import contextlib
+import ctypes
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from rollgrove.config.schema import ModelConfig
+from rollgrove.errors import InputError
+from rollgrove.text import count
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: str
+    free_bytes: int
+    description: str
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.precision == "bf16" else torch.float32
+
+
+def find_hardware(config: ModelConfig) -> Hardware:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if config.device == "cpu" or (config.device == "auto" and not gpus):
+        # Many CPUs emulate bf16, several times slower than fp32.
+        precision = "fp32" if config.precision == "auto" else config.precision
+        return Hardware(torch.device("cpu"), precision, _free_host_memory(), count(torch.get_num_threads(), "thread"))
+    index = int(config.device.partition(":")[2] or 0)
+    if index >= gpus:
+        raise InputError(
+            f"model.device is {config.device}, but torch {torch.__version__} sees {count(gpus, 'GPU')}. "
+            "Use model.device=auto, or check the driver and CUDA_VISIBLE_DEVICES."
+        )
+    device, name = torch.device("cuda", index), torch.cuda.get_device_name(index)
+    has_bf16 = torch.cuda.get_device_capability(index) >= (8, 0)
+    if config.precision == "bf16" and not has_bf16:
+        raise InputError(f"model.precision is bf16, which the {name} lacks. Use model.precision=auto.")
+    precision = "bf16" if has_bf16 and config.precision != "fp32" else "fp32"
+    cached = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
+    return Hardware(device, precision, torch.cuda.mem_get_info(index)[0] + cached, name)
+
+
+def _free_host_memory() -> int:
+    return min(
+        [psutil.virtual_memory().available, *_cgroup_headroom(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))]
+    )
+
+
+def _cgroup_headroom(membership: Path, root: Path) -> Iterator[int]:
+    """Containers and SLURM jobs are killed at their own limit, long before the machine is full."""
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if controller not in ("", "memory"):
+            continue
+        limit, used = ("memory.limit_in_bytes", "total_rss") if controller else ("memory.max", "anon")
+        own = Path(path.lstrip("/"))
+        for group in (root / controller / folder for folder in (own, *own.parents)):
+            with contextlib.suppress(OSError, ValueError, KeyError):  # no such file, or "max"
+                stat = dict(entry.split() for entry in (group / "memory.stat").read_text().splitlines())
+                yield int((group / limit).read_text()) - int(stat[used])
+
+
+@contextlib.contextmanager
+def keeping_freed_memory(device: torch.device) -> Iterator[None]:
+    """Have glibc reuse the memory of large tensors. It would map, fault in and unmap every one of them."""
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4
+    libc.mallopt(mmap_max, 0)
+    libc.mallopt(trim_threshold, -1)
+    try:
+        yield
+    finally:
+        libc.mallopt(mmap_max, 65536)
+        libc.mallopt(trim_threshold, 128 * 1024)
+        libc.malloc_trim(0)

@@ -1,0 +1,106 @@
+"""From hidden states to log-probs, a chunk of logits at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from rollgrove.model.forest import Indices
+
+CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
+
+
+@dataclass(frozen=True)
+class Head:
+    """The output layer, with the scaling or capping that some families apply after it."""
+
+    weight: Tensor
+    bias: Tensor | None
+    scale: float
+    softcap: float | None
+    dtype: torch.dtype
+
+    def frozen(self) -> "Head":
+        """Cast once, for many calls that need no gradient."""
+        bias = None if self.bias is None else self.bias.detach().to(self.dtype)
+        return replace(self, weight=self.weight.detach().to(self.dtype), bias=bias)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """In fp32, and without a gradient."""
+        head = self.frozen()
+        logits = linear(hidden.detach().to(self.dtype), head.weight, head.bias).float()
+        if self.scale != 1:
+            logits *= self.scale
+        return logits if self.softcap is None else logits.div_(self.softcap).tanh_().mul_(self.softcap)
+
+    def logprobs(self, hidden: Tensor, places: Indices, targets: Indices, temperature: float) -> Tensor:
+        """The log-prob of `targets[i]` after `hidden[places[i]]`. A place with several targets is computed once."""
+        distinct, rows = np.unique(places, return_inverse=True)
+        hidden = hidden.index_select(0, torch.from_numpy(distinct).to(hidden.device))
+        logprobs: Tensor = _ChunkedLogprobs.apply(hidden, self.weight, self.bias, self, rows, targets, temperature)
+        return logprobs
+
+
+def _chunks(head: Head, size: int, rows: Indices, targets: Indices) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+    """Slices of the hidden states, each with its pairs: their numbers, their rows in the slice, and their targets."""
+    device = head.weight.device
+    step = max(1, CHUNK_LOGITS[device.type] // head.weight.shape[0])
+    for start in range(0, size, step):
+        pairs = np.flatnonzero((start <= rows) & (rows < start + step))
+        numbers, local, tokens = torch.from_numpy(np.stack([pairs, rows[pairs] - start, targets[pairs]])).to(device)
+        yield slice(start, start + step), numbers, local, tokens
+
+
+class _ChunkedLogprobs(torch.autograd.Function):
+    """Keeps no logits. The backward pass computes each chunk again, and sums the weight's gradient in one buffer."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        head: Head,
+        rows: Indices,
+        targets: Indices,
+        temperature: float,
+    ) -> Tensor:
+        ctx.save_for_backward(hidden)
+        ctx.arguments = head, rows, targets, temperature
+        head = head.frozen()
+        logprobs = hidden.new_empty(len(rows), dtype=torch.float32)
+        for chunk, pairs, local, tokens in _chunks(head, len(hidden), rows, targets):
+            logprobs[pairs] = head.logits(hidden[chunk]).div_(temperature).log_softmax(-1)[local, tokens]
+        return logprobs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden,) = ctx.saved_tensors
+        head, rows, targets, temperature = ctx.arguments
+        _, needs_weight, needs_bias, *_ = ctx.needs_input_grad
+        grad_hidden = torch.empty_like(hidden)
+        grad_weight = torch.zeros_like(head.weight) if needs_weight else None
+        grad_bias = torch.zeros_like(head.bias) if needs_bias else None
+        grad = grad * (head.scale / temperature)
+        head = head.frozen()
+        for chunk, pairs, local, tokens in _chunks(head, len(hidden), rows, targets):
+            logits = head.logits(hidden[chunk])
+            slope = None if head.softcap is None else 1 - (logits / head.softcap) ** 2
+            # d log p(target) / d logits = onehot(target) − p
+            totals = grad.new_zeros(len(logits)).index_add_(0, local, grad[pairs])
+            grad_logits = logits.div_(temperature).softmax(-1).mul_(-totals[:, None])
+            flat = local * grad_logits.shape[1] + tokens
+            grad_logits.view(-1).index_add_(0, flat, grad[pairs])
+            grad_logits = (grad_logits if slope is None else grad_logits.mul_(slope)).to(head.dtype)
+            grad_hidden[chunk] = grad_logits @ head.weight
+            if grad_weight is not None and grad_weight.dtype == head.dtype:
+                grad_weight.addmm_(grad_logits.T, hidden[chunk].to(head.dtype))
+            elif grad_weight is not None:
+                grad_weight += grad_logits.T @ hidden[chunk].to(head.dtype)
+            if grad_bias is not None:
+                grad_bias += grad_logits.sum(0, dtype=grad_bias.dtype)
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None

@@ -1,0 +1,173 @@
+"""What a run needs of memory, and the budgets that make it fit. Budgets divide the work; they never change it."""
+
+from dataclasses import dataclass
+
+from transformers import PreTrainedConfig
+
+from rollgrove.config import Config
+from rollgrove.errors import InputError
+from rollgrove.model.hardware import Hardware
+from rollgrove.model.head import CHUNK_LOGITS
+from rollgrove.text import gigabytes
+
+# Beyond these, a larger batch is hardly faster.
+MAX_DECODE_ROWS = {"cpu": 256, "cuda": 1024}
+_GOOD_MICRO_BATCH = {"cpu": 1024, "cuda": 16384}
+_GOOD_CACHE_BYTES = {"cpu": 2e9, "cuda": float("inf")}
+# The rest is for fragmentation, and for the estimate being wrong.
+_USABLE = 0.85
+
+
+@dataclass(frozen=True)
+class Budgets:
+    micro_batch_tokens: int
+    cache_tokens: int
+    activation_checkpointing: bool
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The largest that anything gets in this run."""
+
+    longest_prompt: int
+    max_new_tokens: int
+    samples_per_prompt: int
+    prompts_at_once: int
+
+    @property
+    def longest_sequence(self) -> int:
+        return self.longest_prompt + self.max_new_tokens
+
+    @property
+    def group_tokens(self) -> int:
+        return self.longest_prompt + self.samples_per_prompt * self.max_new_tokens
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes of device memory, by what they grow with."""
+
+    workload: Workload
+    resident: int
+    gradients: int
+    cast_weights: int
+    cache_per_token: int
+    layers: int
+    layer_per_token: int
+    boundary_per_token: int
+    learner_logits: int
+    sampler_logits: int
+
+    def sampling(self, budgets: Budgets) -> int:
+        work = self.workload
+        cache = min(budgets.cache_tokens, work.prompts_at_once * work.group_tokens) * self.cache_per_token
+        prefill_tokens = min(budgets.micro_batch_tokens, work.prompts_at_once * work.longest_prompt)
+        prefill = max(prefill_tokens, work.longest_prompt) * self.layer_per_token
+        return self.resident + self.cast_weights + cache + prefill + self.sampler_logits
+
+    def learning(self, budgets: Budgets) -> int:
+        work = self.workload
+        tokens = max(min(budgets.micro_batch_tokens, work.prompts_at_once * work.group_tokens), work.longest_sequence)
+        per_token = self.layers * self.layer_per_token
+        if budgets.activation_checkpointing:
+            per_token = self.layers * self.boundary_per_token + 2 * self.layer_per_token
+        return self.resident + self.gradients + self.cast_weights + tokens * per_token + self.learner_logits
+
+    def peak(self, budgets: Budgets) -> int:
+        return max(self.sampling(budgets), self.learning(budgets))
+
+
+def estimate_footprint(
+    model: PreTrainedConfig, parameters: int, workload: Workload, hardware: Hardware, *, reference: bool, plain: bool
+) -> Footprint:
+    config = model.get_text_config()
+
+    def size(*names: str, default: int) -> int:
+        values = (getattr(config, name, None) for name in names)
+        found = next((value for value in values if value), default)
+        return int(max(found) if isinstance(found, list | tuple) else found)
+
+    hidden, layers = size("hidden_size", "d_model", default=1024), size("num_hidden_layers", default=32)
+    heads = size("num_attention_heads", default=1)
+    head_size = size("qk_head_dim", "head_dim", default=hidden // heads)
+    key_size = size("num_key_value_heads", default=heads) * head_size
+    inner = size("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", default=4 * hidden)
+    inner = inner * size("num_experts_per_tok", default=1) + size("shared_expert_intermediate_size", default=0)
+    vocabulary, width = size("vocab_size", default=1), hardware.dtype.itemsize
+    rows = min(MAX_DECODE_ROWS[hardware.device.type], workload.prompts_at_once * workload.samples_per_prompt)
+    logits = workload.max_new_tokens * vocabulary
+    if not plain:
+        logits = min(
+            CHUNK_LOGITS[hardware.device.type], logits * workload.samples_per_prompt * workload.prompts_at_once
+        )
+    return Footprint(
+        workload=workload,
+        resident=parameters * (12 + (width if reference else 0)),  # fp32 weights and AdamW's two moments
+        gradients=4 * parameters,
+        cast_weights=parameters * width if width < 4 else 0,
+        cache_per_token=2 * layers * key_size * width,
+        layers=layers,
+        # What autograd keeps of two norms (in fp32), the attention and a gated MLP.
+        layer_per_token=4 * 4 * hidden + width * (2 * hidden + 3 * heads * head_size + 4 * key_size + 4 * inner),
+        boundary_per_token=4 * hidden,
+        learner_logits=4 * (3 * logits + 2 * vocabulary * hidden),
+        sampler_logits=4 * 4 * rows * vocabulary,
+    )
+
+
+def fit_budgets(config: Config, footprint: Footprint, hardware: Hardware, saved: Budgets | None = None) -> Budgets:
+    """The config's budgets where it sets them, and fitted ones elsewhere.
+
+    Budgets change float rounding, so a resumed run keeps its `saved` ones for as long as they fit.
+    """
+    work, kind = footprint.workload, hardware.device.type
+    tokens, cache = config.train.micro_batch_tokens, config.rollout.cache_tokens
+    recompute = config.train.activation_checkpointing
+    if cache is not None and cache < work.longest_sequence:
+        raise InputError(
+            f"rollout.cache_tokens is {cache:,}, too small for the longest prompt and one reply. "
+            f"Set it to {work.longest_sequence:,} or more, or leave it out."
+        )
+    if saved is not None:
+        recomputed = saved.activation_checkpointing if recompute is None else recompute
+        kept = Budgets(tokens or saved.micro_batch_tokens, cache or saved.cache_tokens, recomputed)
+        if footprint.peak(kept) <= hardware.free_bytes and kept.cache_tokens >= work.longest_sequence:
+            return kept
+
+    room = _USABLE * hardware.free_bytes
+    least = work.longest_sequence
+    if recompute is None:
+        recompute = footprint.learning(Budgets(tokens or least, least, False)) > room
+    if tokens is None:
+        # A long prompt should be shared by replies of at least its own length.
+        tokens = max(_GOOD_MICRO_BATCH[kind], least, min(2 * work.longest_prompt, work.group_tokens))
+        while tokens > least and footprint.peak(Budgets(tokens, least, recompute)) > room:
+            tokens = max(least, tokens * 3 // 4)
+    if cache is None:
+        spare = min(room - footprint.sampling(Budgets(tokens, 0, recompute)), _GOOD_CACHE_BYTES[kind])
+        cache = max(least, min(int(spare // footprint.cache_per_token), MAX_DECODE_ROWS[kind] * least))
+    budgets = Budgets(tokens, cache, recompute)
+    if footprint.peak(budgets) > hardware.free_bytes:
+        raise InputError(_too_large(config, footprint, hardware, budgets))
+    return budgets
+
+
+def _too_large(config: Config, footprint: Footprint, hardware: Hardware, budgets: Budgets) -> str:
+    least, fixed = footprint.workload.longest_sequence, footprint.resident + footprint.gradients
+    if fixed > hardware.free_bytes:
+        cure = (
+            f"Weights, gradients and optimizer alone take {gigabytes(fixed)}. Use a smaller model or a larger device."
+        )
+    elif footprint.peak(Budgets(least, least, True)) <= hardware.free_bytes:
+        flat = config.flat()
+        keys = ("train.micro_batch_tokens", "train.activation_checkpointing", "rollout.cache_tokens")
+        cure = f"Leave out {' and '.join(key for key in keys if flat[key] is not None)}, to have it fitted."
+    else:
+        cure = (
+            f"A sequence can reach {least:,} tokens. Lower rollout.max_new_tokens or data.max_prompt_tokens, or use "
+            "a smaller model."
+        )
+    return (
+        f"model.path is {config.model.path}, which does not fit in memory: the run needs about "
+        f"{gigabytes(footprint.peak(budgets))}, and {hardware.device} has {gigabytes(hardware.free_bytes)} free. {cure}"
+    )

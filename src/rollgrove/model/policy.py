@@ -1,0 +1,134 @@
+"""A model as a function from tokens to log-probs: over a forest, or plainly, one sequence at a time."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from rollgrove.model.attention import Layout
+from rollgrove.model.forest import Indices, build_forest
+from rollgrove.model.head import Head
+from rollgrove.model.tree_attention import TreeLayout
+from rollgrove.model.views import frozen_view
+
+
+class Scored(NamedTuple):
+    """A token sequence, and the places in it whose log-probs are wanted. Place 0 has none."""
+
+    tokens: Indices
+    places: Indices
+
+    @property
+    def inputs(self) -> Indices:
+        """The tokens that predict a wanted one."""
+        return self.tokens[: self.places[-1]]
+
+
+@dataclass(frozen=True)
+class Policy:
+    model: PreTrainedModel
+    dtype: torch.dtype
+    """Of the computation."""
+
+    def logprobs(self, sequences: Sequence[Scored], temperature: float) -> Tensor:
+        """Of the wanted tokens of all sequences, end to end, in fp32."""
+        raise NotImplementedError
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def for_sampling(self) -> Self:
+        """Good until the weights next change."""
+        if self.dtype == torch.float32:
+            return self
+        return replace(self, model=frozen_view(self.model, self.dtype, detached=False))
+
+    def snapshot(self) -> Self:
+        """The policy as it is now, for good."""
+        return replace(self, model=frozen_view(self.model, self.dtype, detached=True))
+
+
+def text_body(model: PreTrainedModel) -> nn.Module:
+    """The language model without its output layer, and without any image or audio encoder."""
+    body: nn.Module = model.base_model if model.config.get_text_config() is model.config else model.get_decoder()
+    return body
+
+
+@dataclass(frozen=True)
+class TreePolicy(Policy):
+    """The fast path. `model` is a view with our attention function."""
+
+    def logprobs(self, sequences: Sequence[Scored], temperature: float) -> Tensor:
+        forest = build_forest([sequence.inputs for sequence in sequences])
+        hidden = self.hidden(forest.tokens, forest.positions, TreeLayout(forest, self.device))
+        places = [path[sequence.places - 1] for path, sequence in zip(forest.paths, sequences, strict=True)]
+        targets = [sequence.tokens[sequence.places] for sequence in sequences]
+        return self.head().logprobs(hidden, np.concatenate(places), np.concatenate(targets), temperature)
+
+    def hidden(self, tokens: Indices, positions: Indices, layout: Layout) -> Tensor:
+        """The last hidden state of each token in a packed row."""
+        ids, position_ids = torch.from_numpy(np.stack([tokens, positions])[:, None]).to(self.device)
+        with self.autocast():
+            output = text_body(self.model)(input_ids=ids, position_ids=position_ids, use_cache=False, layout=layout)
+        hidden: Tensor = output.last_hidden_state.squeeze(0)
+        return hidden
+
+    def head(self) -> Head:
+        layer, config = self.model.get_output_embeddings(), self.model.config.get_text_config()
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        # A multimodal wrapper applies no cap, whatever its text config says.
+        softcap = getattr(self.model.config, "final_logit_softcapping", None)
+        return Head(layer.weight, layer.bias, scale, softcap, self.dtype)
+
+
+@dataclass(frozen=True)
+class PlainPolicy(Policy):
+    """The model's own forward pass, with nothing shared, packed or padded."""
+
+    rope_switch: int | None = None
+    """LongRoPE encodes every position differently once the input is longer than this."""
+    cache_name: str | None = None
+    """What the model calls its generation cache, if it has one that works."""
+
+    def logprobs(self, sequences: Sequence[Scored], temperature: float) -> Tensor:
+        parts = []
+        for tokens, places in sequences:
+            # A token sampled before the switch must be scored as it was sampled.
+            early = places <= (self.rope_switch or 0)
+            parts += [
+                self._score(Scored(tokens, some), temperature) for some in (places[early], places[~early]) if len(some)
+            ]
+        return torch.cat(parts)
+
+    def call(self, tokens: Tensor, last: int, **options: Any) -> tuple[Tensor, Any]:
+        """The fp32 logits after each of the `last` tokens, and the model's whole output."""
+        if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
+            options["logits_to_keep"] = last
+        with self.autocast():
+            output = self.model(input_ids=tokens, **options)
+        return output.logits[:, -last:].float(), output
+
+    def next_logits(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        """Logits for the token after `tokens`, and a cache. `cache` is None, or covers all but the last token."""
+        if self.cache_name is None:
+            return self.call(tokens, 1, use_cache=False)[0][:, 0], None
+        if cache is None or tokens.shape[1] - 1 == self.rope_switch:
+            logits, output = self.call(tokens, 1, use_cache=True)
+        else:
+            logits, output = self.call(tokens[:, -1:], 1, use_cache=True, **{self.cache_name: cache})
+        return logits[:, 0], output[self.cache_name]
+
+    def _score(self, sequence: Scored, temperature: float) -> Tensor:
+        tokens, places = (torch.from_numpy(array).to(self.device) for array in sequence)
+        first, last = int(sequence.places[0]), int(sequence.places[-1])
+        logits, _ = self.call(tokens[None, :last], last - first + 1, use_cache=False)
+        return (logits[0] / temperature).log_softmax(-1)[places - first, tokens[places]]

@@ -1,0 +1,148 @@
+"""Choosing between the fast and the plain path, by the model's config and then by trying it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from rollgrove.errors import InputError
+from rollgrove.model.attention import IMPLEMENTATION, LayerOptions, UnsupportedAttention
+from rollgrove.model.forest import Forest, build_forest
+from rollgrove.model.policy import PlainPolicy, Policy, TreePolicy
+from rollgrove.model.tree_attention import TreeLayout
+from rollgrove.model.views import view
+from rollgrove.text import first_line
+
+# Of the logits' spread. Rounding in fp32 stays about a hundred times below this.
+_TOLERANCE = 2e-3
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+def config_obstacle(config: PreTrainedConfig, longest_sequence: int) -> str | None:
+    """Why the fast path can't serve this run, as far as the config shows. A short probe would miss these."""
+    text = config.get_text_config()
+    kinds = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if kinds:
+        return f"it has {' and '.join(sorted(kinds))} layers"
+    if (getattr(text, "attention_chunk_size", None) or longest_sequence) < longest_sequence:
+        return "it attends in chunks"
+    if (switch := rope_switch(config)) is not None and longest_sequence > switch:
+        return f"its LongRoPE changes every position once a sequence passes {switch:,} tokens, as this run's can"
+    return None
+
+
+def rope_switch(config: PreTrainedConfig) -> int | None:
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+
+
+def choose_policy(model: PreTrainedModel, dtype: torch.dtype, longest_sequence: int) -> tuple[Policy, str | None]:
+    """The fastest correct way to run an fp32 model, and the reason if that is the plain one."""
+    # Only eager attention is sure to apply a soft cap.
+    capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    plain = PlainPolicy(view(model, "eager" if capped else None), torch.float32, rope_switch(model.config))
+    forest = _probe_forest(model, longest_sequence)
+    with torch.no_grad():
+        expected = [_logits(plain, forest.tokens[path]) for path in forest.paths]
+        _check_causal(plain, forest, expected[0])
+    obstacle = config_obstacle(model.config, longest_sequence)
+    if obstacle is None:
+        fast = TreePolicy(view(model, IMPLEMENTATION), torch.float32)
+        try:
+            obstacle = _probe_obstacle(fast, forest, expected, longest_sequence)
+        except UnsupportedAttention as error:
+            obstacle = str(error)
+        except Exception as error:  # any code at all may be in a model
+            obstacle = f"it fails on packed input ({first_line(error)})"
+        if obstacle is None:
+            return replace(fast, dtype=dtype), None
+    return replace(plain, dtype=dtype, cache_name=_working_cache(plain, forest, expected[0])), obstacle
+
+
+def _probe_forest(model: PreTrainedModel, longest_sequence: int) -> Forest:
+    """Two branches of one prompt, and a second tree."""
+    length = max(4, min(12, longest_sequence))
+    tokens = np.random.default_rng(0).integers(model.config.get_text_config().vocab_size, size=(3, length))
+    tokens[1, : length // 2] = tokens[0, : length // 2]
+    return build_forest(list(tokens))
+
+
+def _logits(plain: PlainPolicy, tokens: np.ndarray) -> Tensor:
+    return plain.call(torch.from_numpy(tokens[None]).to(plain.device), len(tokens), use_cache=False)[0][0]
+
+
+def _agree(logits: Tensor, expected: Tensor) -> bool:
+    return bool((logits - expected).abs().max() <= _TOLERANCE * expected.std())
+
+
+def _check_causal(plain: PlainPolicy, forest: Forest, expected: Tensor) -> None:
+    if not expected.isfinite().all():
+        raise InputError("model.path holds a model whose logits are not finite. Its weights are damaged.")
+    half = len(expected) // 2
+    if not _agree(_logits(plain, forest.tokens[forest.paths[0][:half]]), expected[:half]):
+        raise InputError(
+            f"model.path holds a {plain.model.config.model_type} model whose tokens see later tokens, so it can't "
+            "generate text. Use a causal language model."
+        )
+
+
+class _Watched(TreeLayout):
+    windows: frozenset[int | None] = frozenset()
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+        self.windows |= {options.window}
+        return super().attend(query, key, value, options)
+
+
+def _probe_obstacle(fast: TreePolicy, forest: Forest, expected: list[Tensor], longest_sequence: int) -> str | None:
+    layout = _Watched(forest, fast.device)
+    with torch.enable_grad(), _embeddings_of(fast.model) as embeddings:
+        hidden = fast.hidden(forest.tokens, forest.positions, layout)
+        # However small a leak between branches is, it shows as a gradient that isn't exactly zero.
+        (influence,) = torch.autograd.grad(hidden[-1, 0], embeddings[0])
+    if not layout.windows:
+        return "it doesn't use the attention interface of transformers"
+    strangers = np.flatnonzero(forest.ends < len(forest.tokens))
+    if influence[0, strangers].any():
+        return "it mixes tokens outside attention, so packed samples would leak into each other"
+    config = fast.model.config.get_text_config()
+    window = getattr(config, "sliding_window", None)
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    if slides and window and window < longest_sequence and layout.windows == {None}:
+        return "it applies its sliding window only through the mask"
+    logits = fast.head().logits(hidden)
+    if not all(_agree(logits[path], wanted) for path, wanted in zip(forest.paths, expected, strict=True)):
+        return "its logits on packed input differ from those of its own forward pass"
+    return None
+
+
+@contextmanager
+def _embeddings_of(model: PreTrainedModel) -> Iterator[list[Tensor]]:
+    seen: list[Tensor] = []
+
+    def keep(_module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
+        seen.append(output.detach().requires_grad_())
+        return seen[-1].clone()
+
+    with model.get_input_embeddings().register_forward_hook(keep):
+        yield seen
+
+
+@torch.no_grad()
+def _working_cache(plain: PlainPolicy, forest: Forest, expected: Tensor) -> str | None:
+    """The name under which the model's own cache gives the right logits. Without one, sampling recomputes."""
+    tokens = torch.from_numpy(forest.tokens[forest.paths[0]]).to(plain.device).expand(2, -1)
+    try:
+        output = plain.call(tokens, 1, use_cache=True)[1]
+        name = next(name for name in _CACHE_NAMES if name in output)
+        cached, cache, logits = replace(plain, cache_name=name), None, []
+        for length in range(len(expected) - 2, len(expected) + 1):
+            latest, cache = cached.next_logits(tokens[:, :length], cache)
+            logits.append(latest[1])
+    except Exception:  # any code at all may be in a model
+        return None
+    return name if _agree(torch.stack(logits), expected[-3:]) else None

@@ -1,0 +1,107 @@
+"""Attention over a forest, at a cost that grows linearly with the number of branches.
+
+One mask over the whole row would be quadratic. Instead the row is cut into blocks: one long segment, or a few short
+ones. In depth-first order, all that a block can see outside itself are the ancestors of its first token.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from rollgrove.model.attention import LayerOptions
+from rollgrove.model.forest import Forest, Indices, Segment
+
+# Short segments share a block up to this size: fewer kernel calls, for some masked-out work.
+_BLOCK_TOKENS = {"cpu": 128, "cuda": 1024}
+_SOFTCAP_QUERIES = 256
+
+
+@dataclass(frozen=True)
+class _Block:
+    queries: Indices
+    keys: Indices
+    is_chain: bool
+    depth: int
+
+
+class TreeLayout:
+    def __init__(self, forest: Forest, device: torch.device) -> None:
+        self._forest = forest
+        self._device = device
+        self._blocks = [self._block(run) for run in _runs(forest.segments, _BLOCK_TOKENS[device.type])]
+        self._keys = torch.from_numpy(np.concatenate([block.keys for block in self._blocks])).to(device)
+        self._masks: dict[tuple[int, int | None], Tensor] = {}
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+        # One gather and one split for all blocks: slicing each out would cost a row-sized gradient per block.
+        sizes = [len(block.keys) for block in self._blocks]
+        keys, values = (states.index_select(0, self._keys).split(sizes) for states in (key, value))
+        queries = query.split([len(block.queries) for block in self._blocks])
+        outputs = []
+        for number, states in enumerate(zip(queries, keys, values, strict=True)):
+            q, k, v = (part.transpose(0, 1).unsqueeze(0) for part in states)
+            outputs.append(self._attend_block(number, q, k, v, options).squeeze(0).transpose(0, 1))
+        return torch.cat(outputs)
+
+    def _attend_block(self, number: int, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+        block = self._blocks[number]
+        window = options.window if options.window is not None and options.window < block.depth else None
+        if options.softcap is not None or query.is_cuda:  # CUDA's masked kernel needs as many key heads as queries
+            repeats = query.shape[1] // key.shape[1]
+            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+        if options.softcap is not None:
+            return _softcapped(query, key, value, self._mask(number, window, query.dtype), options)
+        mask: Tensor | None
+        if block.is_chain and window is None and len(block.keys) == len(block.queries):
+            mask = None
+        elif block.is_chain and window is None and query.is_cuda:
+            mask = causal_lower_right(len(block.queries), len(block.keys))
+        else:
+            mask = self._mask(number, window, query.dtype)
+        grouped = key.shape[1] != query.shape[1]
+        return scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None, scale=options.scale, enable_gqa=grouped
+        )
+
+    def _block(self, run: list[Segment]) -> _Block:
+        queries = np.arange(run[0].start, run[-1].stop)
+        keys = np.concatenate([self._forest.ancestors(run[0]), queries])
+        return _Block(queries, keys, len(run) == 1, int(self._forest.positions[queries].max()) + 1)
+
+    def _mask(self, number: int, window: int | None, dtype: torch.dtype) -> Tensor:
+        """Additive, and made once for all layers: given booleans, each layer would keep a converted copy."""
+        if (number, window) not in self._masks:
+            forest, block = self._forest, self._blocks[number]
+            query, key = block.queries[:, None], block.keys[None, :]
+            visible = (key <= query) & (query < forest.ends[key])
+            if window is not None:
+                visible &= forest.positions[query] < forest.positions[key] + window
+            mask = torch.full(visible.shape, -torch.inf, dtype=dtype, device=self._device)
+            self._masks[number, window] = mask.masked_fill_(torch.from_numpy(visible).to(self._device), 0)
+        return self._masks[number, window]
+
+
+def _runs(segments: list[Segment], limit: int) -> list[list[Segment]]:
+    runs: list[list[Segment]] = []
+    for segment in segments:
+        if runs and segment.stop - runs[-1][0].start <= limit:
+            runs[-1].append(segment)
+        else:
+            runs.append([segment])
+    return runs
+
+
+def _softcapped(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: LayerOptions) -> Tensor:
+    """The fused kernels can't cap scores. These are recomputed for the backward pass, a slice at a time."""
+
+    def attend(queries: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+        scores = options.cap(queries @ key.mT * options.scale) + mask
+        return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+
+    slices = zip(query.split(_SOFTCAP_QUERIES, 2), mask.split(_SOFTCAP_QUERIES), strict=True)
+    return torch.cat([checkpoint(attend, part, key, value, rows, use_reentrant=False) for part, rows in slices], 2)

@@ -1,0 +1,68 @@
+"""Second module trees over a model's weights, which we can configure while the model itself stays as it is."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+
+def view(model: PreTrainedModel, attention: str | None = None) -> PreTrainedModel:
+    """The very same parameters, without dropout, and with the given attention function."""
+    twin = _rebuilt(model, {id(parameter): parameter for parameter in model.parameters()})
+    if attention is not None:
+        twin.config._attn_implementation = attention
+    return twin
+
+
+def frozen_view(model: PreTrainedModel, dtype: torch.dtype, *, detached: bool) -> PreTrainedModel:
+    """For passes without a gradient. What autocast would cast on every call is cast here once.
+
+    The other weights are shared with `model`, unless `detached` asks for a copy that training leaves alone.
+    """
+    modules = list(model.modules())
+    cast = {id(module.weight) for module in modules if isinstance(module, nn.Linear | Conv1D)}
+    cast -= {id(module.weight) for module in modules if isinstance(module, nn.Embedding)}
+    weights = {id(p): p.detach().to(dtype if id(p) in cast else p.dtype, copy=detached) for p in model.parameters()}
+    return _rebuilt(model, {key: nn.Parameter(weight, requires_grad=False) for key, weight in weights.items()})
+
+
+def _rebuilt(model: PreTrainedModel, parameters: dict[int, Any]) -> PreTrainedModel:
+    return copy.deepcopy(model, memo=parameters).eval()
+
+
+def recompute_activations(model: nn.Module) -> int:
+    """Checkpoint each decoder layer of a view, and return how many there are.
+
+    The switch in `transformers` works only in training mode, which would also turn dropout on.
+    """
+    layers = 0
+    for name, child in model.named_children():
+        if isinstance(child, GradientCheckpointingLayer):
+            model.add_module(name, _Recomputed(child))
+            layers += 1
+        else:
+            layers += recompute_activations(child)
+    return layers
+
+
+class _Recomputed(nn.Module):
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.layer(*args, **kwargs)
+        return checkpoint(self.layer, *args, use_reentrant=False, **kwargs)
+
+    def __getattr__(self, name: str) -> Tensor | nn.Module:
+        # Models read attributes of their layers, such as the kind of attention.
+        if name == "layer" or name.startswith("__"):
+            return super().__getattr__(name)
+        value: Tensor | nn.Module = getattr(self.layer, name)
+        return value

@@ -1,0 +1,157 @@
+"""The plan: every count of a run, from the config and the number of prompts alone.
+
+No other code derives a count or decides when to stop.
+"""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple, TypeVar
+
+from rollgrove.config import Config
+from rollgrove.text import count
+from rollgrove.types import Prompt, Request, Sampling
+
+T = TypeVar("T")
+
+# Evaluation has random streams of its own, so it never changes what training samples.
+_TRAINING, _EVALUATION = 0, 1
+
+
+class Visit(NamedTuple):
+    """One use of one prompt: its place in the whole run, and the prompt's place among those kept."""
+
+    number: int
+    prompt: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    prompts: int
+
+    @property
+    def prompts_per_step(self) -> int:
+        return min(self.config.train.prompts_per_step, self.prompts)
+
+    @property
+    def prompts_per_update(self) -> int:
+        return min(self.config.train.prompts_per_update or self.prompts_per_step, self.prompts_per_step)
+
+    @property
+    def updates_per_step(self) -> int:
+        return math.ceil(self.prompts_per_step / self.prompts_per_update)
+
+    @property
+    def generated_per_step(self) -> int:
+        return self.prompts_per_step * self.config.rollout.samples_per_prompt
+
+    @property
+    def trained_per_step(self) -> int:
+        return self.prompts_per_step * self.config.rollout.samples_per_prompt
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.prompts / self.prompts_per_step)
+
+    @property
+    def steps(self) -> int:
+        return self.config.train.steps or (self.config.train.epochs or 1) * self.steps_per_epoch
+
+    @property
+    def prompt_visits(self) -> int:
+        epochs, steps = divmod(self.steps, self.steps_per_epoch)
+        return epochs * self.prompts + steps * self.prompts_per_step
+
+    @property
+    def stop_reason(self) -> str:
+        """The setting that ends the run."""
+        train = self.config.train
+        return f"train.steps={train.steps}" if train.steps else f"train.epochs={train.epochs or 1}"
+
+    def visits(self, step: int) -> list[Visit]:
+        """The prompts of a step. They don't depend on the length of the run, which may change on resume."""
+        epoch, within = divmod(step - 1, self.steps_per_epoch)
+        order = _shuffled(self.prompts, self.config.seed, epoch) if self.config.data.shuffle else range(self.prompts)
+        places = range(self.prompts)[within * self.prompts_per_step :][: self.prompts_per_step]
+        return [Visit(epoch * self.prompts + place, order[place]) for place in places]
+
+    def updates(self, groups: Sequence[T]) -> list[Sequence[T]]:
+        """A step's groups, split into optimizer updates. The last may be short."""
+        size = self.prompts_per_update
+        return [groups[start : start + size] for start in range(0, len(groups), size)]
+
+    def lr(self, step: int) -> float:
+        """Warm-up starts, and decay ends, one step short of zero, so that no step is wasted."""
+        train = self.config.train
+        if step <= train.warmup_steps:
+            return train.lr * step / train.warmup_steps
+        progress = (step - 1 - train.warmup_steps) / (self.steps - train.warmup_steps)
+        shapes = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+        return train.lr * shapes[train.schedule]
+
+    def evaluates(self, step: int) -> bool:
+        return self.config.data.eval is not None and (step in (0, self.steps) or _every(self.config.eval.every, step))
+
+    def saves(self, step: int, seconds_since_save: float) -> bool:
+        checkpoint = self.config.checkpoint
+        overdue = checkpoint.minutes is not None and seconds_since_save >= 60 * checkpoint.minutes
+        return step == self.steps or _every(checkpoint.every, step) or overdue
+
+    def request(self, visit: Visit, prompt: Prompt) -> Request:
+        rollout = self.config.rollout
+        sampling = Sampling(rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, rollout.stop)
+        return Request(prompt.tokens, rollout.samples_per_prompt, sampling, (self.config.seed, _TRAINING, visit.number))
+
+    def notices(self) -> list[str]:
+        """Settings that are legal, and do less here than their author may think."""
+        config, train, notices = self.config, self.config.train, []
+        if train.prompts_per_step > self.prompts:
+            notices.append(
+                f"train.prompts_per_step is {train.prompts_per_step}, but the data has "
+                f"{count(self.prompts, 'prompt')}: each step is one short epoch."
+            )
+        if (train.prompts_per_update or 0) > train.prompts_per_step:
+            notices.append(
+                f"train.prompts_per_update is {train.prompts_per_update}, more than a step has: each step makes one "
+                "update. Raise train.prompts_per_step for larger updates."
+            )
+        if train.warmup_steps >= self.steps and (train.warmup_steps > self.steps or train.schedule != "constant"):
+            notices.append(f"train.warmup_steps is {train.warmup_steps}: the whole run is warm-up.")
+        if self.updates_per_step == 1 and (clips := _changed(config, "algorithm.clip_")):
+            notices.append(f"{clips}: no effect with one update a step, where the probability ratio is always 1.")
+        if config.data.eval is None and (keys := _changed(config, "eval.")):
+            notices.append(f"{keys}: no effect without data.eval.")
+        return notices
+
+    def counts(self) -> dict[str, int | str]:
+        names = (
+            "prompts steps prompt_visits prompts_per_step prompts_per_update generated_per_step trained_per_step "
+            "updates_per_step stop_reason"
+        )
+        return {name: getattr(self, name) for name in names.split()}
+
+
+def evaluation_request(config: Config, prompt: Prompt) -> Request:
+    """Every evaluation uses the same random streams, so that two of them differ by the weights alone."""
+    rollout, options = config.rollout, config.eval
+    sampling = Sampling(rollout.max_new_tokens, options.temperature, options.top_p, options.top_k, rollout.stop)
+    return Request(prompt.tokens, options.samples_per_prompt, sampling, (config.seed, _EVALUATION, prompt.row_index))
+
+
+def _every(interval: int, step: int) -> bool:
+    return interval > 0 and step % interval == 0
+
+
+def _changed(config: Config, prefix: str) -> str:
+    defaults = Config(model=config.model, data=config.data, reward=config.reward).flat()
+    return ", ".join(key for key, value in config.flat().items() if key.startswith(prefix) and value != defaults[key])
+
+
+@lru_cache(maxsize=2)
+def _shuffled(size: int, seed: int, epoch: int) -> Sequence[int]:
+    # Of the random module, only random() itself is promised to stay the same across Python versions.
+    draw = random.Random(f"{seed}/{epoch}").random
+    return sorted(range(size), key=lambda _: draw())

@@ -1,0 +1,70 @@
+"""Finding the function that a config entry names."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import rollgrove.rewards
+from rollgrove.config import FROM_PYTHON
+from rollgrove.errors import InputError
+from rollgrove.text import did_you_mean, first_line
+
+
+def load_function(key: str, spec: str) -> Callable[..., Any]:
+    """`spec` is a built-in's name, `file.py:function` or `package.module:function`. `key` is for messages."""
+    place, _, name = spec.rpartition(":")
+    if place == FROM_PYTHON:
+        raise InputError(f"this run's reward {name} was a Python object. Pass it again, or name a file in {key}.")
+    if not place:
+        if name not in (built_in := rollgrove.rewards.__all__):
+            raise InputError(
+                f"{key} has {spec}, which is not built in.{did_you_mean(name, built_in)} The built-in rewards are "
+                f"{', '.join(built_in)}; name your own as file.py:function or package.module:function."
+            )
+        place = rollgrove.rewards.__name__
+    if place.endswith(".py") and not Path(place).is_file():
+        raise InputError(f"{key} has {spec}, but there is no file {place} (looked from {Path.cwd()}).")
+    try:
+        module = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+    except (Exception, SystemExit) as error:
+        lines = [f" (line {f.lineno})" for f in traceback.extract_tb(error.__traceback__) if f.filename == place]
+        raise InputError(
+            f"{key} has {spec}, but importing it fails{''.join(lines[-1:])}: {first_line(error)}"
+        ) from error
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(function) or isinstance(function, type):
+        known = [other for other, value in vars(module).items() if callable(value)]
+        raise InputError(f"{key} has {spec}, but {place} has no function {name}.{did_you_mean(name, known)}")
+    return function
+
+
+def _import_module(name: str) -> ModuleType:
+    # `python -m` would search the working directory, and users expect the same of a command.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    """One module for all entries that name this file, until the file changes. It can import its neighbours."""
+    source = path.read_bytes()
+    name = f"rollgrove_user_{hashlib.sha256(bytes(path.absolute()) + source).hexdigest()[:16]}"
+    if name not in sys.modules:
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            # Not through the loader, whose bytecode cache misses an edit made within the same second.
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,69 @@
+"""What one call of a reward function came to, as plain data that can cross between processes."""
+
+import math
+import numbers
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rollgrove.text import excerpt
+from rollgrove.types import Score
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: str
+    timed_out: bool = False
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        frames = error.__traceback__.tb_next if error.__traceback__ else None  # the first frame is ours
+        return cls("".join(traceback.format_exception(type(error), error, frames)).strip()[-4000:])
+
+    @classmethod
+    def timeout(cls, seconds: float) -> "Failure":
+        return cls(f"no result within reward.timeout_s, {seconds:g} s", timed_out=True)
+
+
+def read_scores(result: Any, arguments: Mapping[str, Any]) -> list[Score] | Failure:
+    """The scores in a function's result: one, or one for each of its `completions`."""
+    if "completions" not in arguments:
+        return [_score(result)]
+    results, wanted = _plain(result), len(arguments["completions"])
+    if not isinstance(results, list | tuple) or len(results) != wanted:
+        return Failure(f"it returned {excerpt(result)} for {wanted} completions, not a list of as many scores")
+    return [_score(item) for item in results]
+
+
+def _score(result: Any) -> Score:
+    value, fields = result, {}
+    if isinstance(result, Mapping):
+        if "score" not in result:
+            return Score(None, error=f"it returned {excerpt(result)}, which has no key 'score'")
+        value, fields = result["score"], {str(key): _field(item) for key, item in result.items() if key != "score"}
+    if value is None:
+        return Score(None, fields)
+    if (number := _finite(value)) is None:
+        return Score(None, error=f"it returned {excerpt(value)}, which is not a finite number")
+    return Score(number, fields)
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's and torch's values as Python's."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _finite(value: Any) -> float | None:
+    value = _plain(value)
+    try:
+        number = float(value) if isinstance(value, numbers.Number) else math.nan  # type: ignore[arg-type]
+    except (OverflowError, TypeError, ValueError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+def _field(value: Any) -> float | str | None:
+    if value is None or isinstance(_plain(value), numbers.Number):
+        return _finite(value)
+    return str(value)[:2000]

@@ -1,0 +1,63 @@
+"""From logits to tokens."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollgrove.errors import RunError
+from rollgrove.types import Sampling
+
+_BUCKET = 128
+_LIKELY_NUCLEUS = 512
+
+
+def draw(logits: Tensor, sampling: Sampling, streams: Sequence[np.random.Generator]) -> tuple[list[int], list[float]]:
+    """One token for each row, with its log-prob over the whole vocabulary, before top-p and top-k."""
+    logprobs = (logits if sampling.temperature in (0, 1) else logits / sampling.temperature).log_softmax(-1)
+    tokens = logprobs.argmax(-1) if sampling.temperature == 0 else _race(_truncate(logprobs.exp(), sampling), streams)
+    tokens = tokens.clamp(max=logits.shape[1] - 1)
+    chosen = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
+    if not all(map(math.isfinite, chosen)):
+        raise RunError(
+            "the model's logits are no longer finite, so it has diverged. Start again with a lower train.lr."
+        )
+    return tokens.tolist(), chosen
+
+
+def _truncate(probs: Tensor, sampling: Sampling) -> Tensor:
+    """Zero what top-k and then top-p leave out. Tokens that tie with the last one in stay in."""
+    vocabulary = probs.shape[1]
+    if sampling.top_k is not None:
+        likeliest = probs.topk(min(sampling.top_k, vocabulary)).values
+        mass = likeliest.sum(-1, keepdim=True)
+    elif sampling.top_p < 1:
+        likeliest, mass = probs.topk(min(_LIKELY_NUCLEUS, vocabulary)).values, probs.new_ones(())
+        if (likeliest.sum(-1) < sampling.top_p).any():
+            likeliest = probs.sort(descending=True).values
+    else:
+        return probs
+    least = likeliest[:, -1:]
+    if sampling.top_p < 1:
+        short_of_p = (likeliest.cumsum(-1) < sampling.top_p * mass).sum(-1, keepdim=True)
+        least = likeliest.gather(1, short_of_p.clamp(max=likeliest.shape[1] - 1))
+    return probs.masked_fill_(probs < least, 0)
+
+
+def _race(weights: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
+    """Sample in proportion to `weights`: argmax(weight / Exp(1)), first among buckets of tokens, then within one.
+
+    That takes hundreds of random numbers, not one for each word of the vocabulary. Inverting the CDF would take just
+    one, but rounding that depends on the batch moves all its boundaries, and would often change the token.
+    """
+    rows, vocabulary = weights.shape
+    if vocabulary % _BUCKET:
+        weights = torch.nn.functional.pad(weights, (0, -vocabulary % _BUCKET))
+    buckets = weights.view(rows, -1, _BUCKET)
+    noise = np.stack([stream.standard_exponential(buckets.shape[1] + _BUCKET) for stream in streams])
+    times = torch.from_numpy(noise.clip(min=1e-30).astype(np.float32)).to(weights.device)
+    bucket = (buckets.sum(-1) / times[:, _BUCKET:]).argmax(-1)
+    inside = buckets[torch.arange(rows, device=weights.device), bucket]
+    return bucket * _BUCKET + (inside / times[:, :_BUCKET]).argmax(-1)

@@ -1,0 +1,85 @@
+"""A request in progress: its samples, their random streams, and when each one ends."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from rollgrove.rollout.draw import draw
+from rollgrove.types import Request, Sampling, Trajectory
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer: PreTrainedTokenizerBase
+    stop_ids: frozenset[int]
+
+    def text(self, tokens: list[int], *, special: bool = False) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
+
+
+class Job:
+    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
+        self.request = request
+        self.vocabulary = vocabulary
+        self.samples = [Sample(self, number) for number in range(request.samples)]
+        self.unfinished = request.samples
+        # A token holds at least a byte. One more, because decoders strip the space before a first token.
+        self.stop_window = max((len(stop.encode()) + 1 for stop in request.sampling.stop), default=0)
+
+
+class Sample:
+    def __init__(self, job: Job, number: int) -> None:
+        self.job = job
+        self.stream = np.random.default_rng((*job.request.stream, number))
+        self.trajectory = Trajectory()
+        self.finished = False
+
+    def append(self, token: int, logprob: float, version: int) -> None:
+        trajectory, vocabulary, sampling = self.trajectory, self.job.vocabulary, self.job.request.sampling
+        trajectory.tokens.append(token)
+        trajectory.logprobs.append(logprob)
+        trajectory.loss_mask.append(True)
+        trajectory.versions.append(version)
+        if token in vocabulary.stop_ids:
+            trajectory.text, trajectory.finish_reason = vocabulary.text(trajectory.tokens[:-1]), "stop"
+        elif stops := self._stop_strings():
+            # The last token may run on past the stop string. It is trained whole, but the text ends there.
+            text = vocabulary.text(trajectory.tokens)
+            end = min((text.index(stop) + len(stop) for stop in stops if stop in text), default=len(text))
+            trajectory.text, trajectory.finish_reason = text[:end], "stop"
+        elif len(trajectory.tokens) == sampling.max_new_tokens:
+            trajectory.text, trajectory.finish_reason = vocabulary.text(trajectory.tokens), "length"
+        else:
+            return
+        self.finished = True
+        self.job.unfinished -= 1
+
+    def _stop_strings(self) -> list[str]:
+        if not self.job.stop_window:
+            return []
+        tail = self.job.vocabulary.text(self.trajectory.tokens[-self.job.stop_window :], special=True)
+        return [stop for stop in self.job.request.sampling.stop if stop in tail]
+
+
+def advance(samples: Sequence[Sample], logits: Tensor, version: int) -> None:
+    """Give each sample its next token, from its row of `logits`."""
+    rows_by_sampling: dict[Sampling, list[int]] = defaultdict(list)
+    for row, sample in enumerate(samples):
+        rows_by_sampling[sample.job.request.sampling].append(row)
+    for sampling, rows in rows_by_sampling.items():
+        some = logits if len(rows) == len(samples) else logits[rows]
+        tokens, logprobs = draw(some, sampling, [samples[row].stream for row in rows])
+        for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
+            samples[row].append(token, logprob, version)
+
+
+class Engine(Protocol):
+    """Lives for one busy spell, during which the weights don't change."""
+
+    def step(self, arrivals: Sequence[Job], version: int) -> list[Sample]:
+        """Take on new jobs, and give each running sample one more token. Returns those samples."""

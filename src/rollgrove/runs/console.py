@@ -1,0 +1,116 @@
+"""What a run shows: live progress on a terminal, and one plain line a step anywhere else."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, Self
+
+from rich.console import Console as RichConsole
+from rich.live import Live
+from rich.text import Text
+
+from rollgrove.text import count, excerpt, printable
+from rollgrove.types import Group
+
+_BARS = "▁▂▃▄▅▆▇█"
+_STEP_COLUMNS = (
+    ("reward", "reward/mean", ".3f"),
+    ("length", "length/mean", ".1f"),
+    ("grad_norm", "grad_norm", ".3g"),
+    ("kl", "kl", ".2g"),
+    ("logprob_gap", "logprob_gap", ".1e"),
+    ("tokens/s", "time/tokens_per_s", ".0f"),
+    ("seconds", "time/step", ".1f"),
+    ("eval", "eval/reward", ".3f"),
+)
+
+
+def say(text: str, *, error: bool = False) -> None:
+    """Print text that may hold a user's or a model's words. Nothing in it is markup."""
+    stream = sys.stderr if error else sys.stdout
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    try:
+        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    except OSError:  # a closed pipe or terminal must not end a run
+        return
+
+
+class Console:
+    def __init__(self, steps: int) -> None:
+        self._steps, self._step = steps, 0
+        self._phase, self._since = "starting", time.monotonic()
+        self._tokens: Callable[[], int] | None = None
+        self._rewards: deque[float] = deque(maxlen=24)
+        self._seconds: deque[float] = deque(maxlen=10)
+        terminal = RichConsole(force_jupyter=False)
+        live = Live(console=terminal, get_renderable=self._status, transient=True, refresh_per_second=2)
+        self._live = live if terminal.is_terminal else None
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def phase(self, name: str, step: int | None = None, tokens: Callable[[], int] | None = None) -> None:
+        """`tokens` is a running total, whose rate is shown."""
+        start = tokens() if tokens else 0
+        self._tokens = (lambda: tokens() - start) if tokens else None
+        self._phase, self._step, self._since = name, self._step if step is None else step, time.monotonic()
+
+    def step(self, line: Mapping[str, Any]) -> None:
+        if line.get("reward/mean") is not None:
+            self._rewards.append(line["reward/mean"])
+        if "time/step" in line:
+            self._seconds.append(line["time/step"])
+        columns = [f"{label} {line[key]:{spec}}" for label, key, spec in _STEP_COLUMNS if line.get(key) is not None]
+        if line.get("reward/failed"):
+            columns.append(f"failed rewards {line['reward/failed']}")
+        self.note("  ".join([f"step {line['step']:>{len(str(self._steps))}}/{self._steps}", *columns]))
+
+    def note(self, text: str) -> None:
+        if self._live:
+            self._live.console.print(Text(printable(text)), soft_wrap=True)
+        else:
+            say(text)
+
+    def warn(self, message: str) -> None:
+        if self._live and sys.stderr.isatty():
+            self._live.console.print(Text(f"warning: {printable(message)}", style="yellow"), soft_wrap=True)
+        else:
+            say(f"warning: {message}", error=True)
+
+    def finish(self, summary: Mapping[str, Any], groups: Sequence[Group], model: str) -> None:
+        lines = [
+            f"\nFinished {count(summary['steps'], 'step')} in {_clock(summary['seconds'])}: "
+            f"{summary['stop_reason']} was reached."
+        ]
+        for label, key in (("Training reward", "train_reward"), ("Held-out reward", "eval_reward")):
+            if None not in (scores := (summary[f"{key}_before"], summary[f"{key}_after"])):
+                lines.append("{}: {:.3f} before, {:.3f} after".format(label, *scores))
+        for group in groups[:3]:
+            reward = "no reward" if group.rewards[0] is None else f"reward {group.rewards[0]:g}"
+            lines.append(f"  {excerpt(group.prompt.text, 70)} -> {excerpt(group.trajectories[0].text, 140)} ({reward})")
+        self.note("\n".join([*lines, f"The model is in {model}"]))
+
+    def _status(self) -> Text:
+        elapsed, rewards, seconds = time.monotonic() - self._since, list(self._rewards), list(self._seconds)
+        parts = [f"step {self._step}/{self._steps}", f"{self._phase} {elapsed:.0f} s"]
+        if tokens := self._tokens:
+            parts.append(f"{tokens() / max(elapsed, 0.1):,.0f} tokens/s")
+        if rewards:
+            low, span = min(rewards), (max(rewards) - min(rewards)) or 1
+            trend = "".join(_BARS[round((reward - low) / span * (len(_BARS) - 1))] for reward in rewards)
+            parts.append(f"reward {trend} {rewards[-1]:.2f}")
+        if seconds:
+            parts.append(f"{_clock((self._steps - self._step + 0.5) * sum(seconds) / len(seconds))} left")
+        return Text(" · ".join(parts), style="bold cyan")
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

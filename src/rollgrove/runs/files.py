@@ -1,0 +1,121 @@
+"""Writing so that a kill at any moment leaves either the old state or the new."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rollgrove.errors import InputError, RunError
+
+_SCRAP = ".scrap"
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, in which a number that isn't finite becomes null."""
+
+    def strict(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: strict(inner) for key, inner in item.items()}
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(strict(value), indent=indent, allow_nan=False) + "\n"
+
+
+def read_json(path: Path, supported_format: int) -> dict[str, Any]:
+    try:
+        content: dict[str, Any] = json.loads(path.read_text("utf-8"))
+        newer = content["format"] > supported_format
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({error!r}). Restore it, or move {path.parent} away.") from None
+    if newer:
+        raise InputError(f"{path} has format {content['format']}, from a newer rollgrove. Upgrade to open it.")
+    return content
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The complete lines of a JSONL file. A kill can leave the last one cut short."""
+    lines = path.read_text("utf-8").split("\n")[:-1] if path.exists() else []
+    try:
+        return [json.loads(line) for line in lines if line.strip()]
+    except ValueError as error:
+        raise InputError(f"{path} has a line that is not JSON ({error}). Remove that line.") from None
+
+
+def write_text(path: Path, text: str) -> None:
+    scrap = _scrap(path)
+    with _reporting(path):
+        path.parent.mkdir(exist_ok=True)
+        scrap.write_text(text, "utf-8")
+        _sync(scrap)
+        scrap.replace(path)
+
+
+def write_lines(path: Path, lines: Iterable[Any]) -> None:
+    write_text(path, "".join(map(to_json, lines)))
+
+
+def append_line(path: Path, line: Any) -> None:
+    with _reporting(path), path.open("a", encoding="utf-8") as file:
+        file.write(to_json(line))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A place to write, which becomes `path` once all of it is on disk."""
+    scrap = _scrap(path, "new")
+    with _reporting(path):
+        try:
+            scrap.mkdir(parents=True)
+            yield scrap
+            for file in (*scrap.rglob("*"), scrap):
+                _sync(file)
+            remove(path)
+            scrap.rename(path)
+            _sync(path.parent)
+        finally:
+            shutil.rmtree(scrap, ignore_errors=True)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path.rename(_scrap(path)))  # renamed first, so that half a folder never has the real name
+    else:
+        path.unlink(missing_ok=True)
+
+
+def is_scrap(path: Path) -> bool:
+    return path.name.startswith(".") and path.name.endswith(_SCRAP)
+
+
+def remove_scraps(folder: Path) -> None:
+    for path in filter(is_scrap, [*folder.glob(".*"), *folder.glob("*/.*")]):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def _scrap(path: Path, kind: str = "") -> Path:
+    return path.with_name(f".{path.name}{kind and '.'}{kind}{_SCRAP}")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _reporting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"{path} can't be written: {error}. Earlier checkpoints are intact: make room, and run the same command "
+            "to resume."
+        ) from error

@@ -1,0 +1,138 @@
+"""The run folder. docs/runs.md describes its files."""
+
+import contextlib
+import os
+import re
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollgrove.config import Config
+from rollgrove.config.yaml_text import dump_yaml
+from rollgrove.errors import InputError
+from rollgrove.runs import files, identity
+from rollgrove.runs.lock import LOCK_NAME, locked
+from rollgrove.runs.samples import sample_lines
+from rollgrove.types import Group, Metrics
+
+FOLDER_FORMAT = 1
+CHECKPOINT_FORMAT = 1
+_STEP_NAME = re.compile(r"step-(\d+)(\.jsonl)?")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int
+    metrics: Metrics
+    """The step's own line, which is written only after its checkpoint and its evaluation."""
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model = path / "model"
+
+    def check(self, config: Config, data_fingerprint: str) -> dict[str, Any] | None:
+        """Refuse a folder that this config may not write to. Returns the record of the run there, if it has trained."""
+        record_path = self.path / "run.json"
+        existing = next(path for path in (self.path, *self.path.parents) if os.path.lexists(path))
+        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+            raise InputError(f"output is {self.path}, but {existing} is not a folder that can be written to.")
+        if not record_path.exists():
+            if any(path.name != LOCK_NAME and not files.is_scrap(path) for path in self.path.glob("*")):
+                raise InputError(
+                    f"output is {self.path}, which holds files that are not a rollgrove run. Nothing was changed. "
+                    "Choose a new or empty folder."
+                )
+            return None
+        record = files.read_json(record_path, FOLDER_FORMAT)
+        if "experiment" not in record:
+            raise InputError(f"output is {self.path}, whose run.json is not rollgrove's. Choose a new or empty folder.")
+        if not self._numbered("checkpoints") and not self.model.exists() and not any(m["step"] for m in self.history()):
+            return None
+        changes = identity.differences(record["experiment"], config)
+        if not changes and record["data_fingerprint"] != data_fingerprint:
+            changes = ["data.train has other rows, or they are tokenised differently"]
+        if changes:
+            raise InputError(
+                f"output is {self.path}, which holds a different experiment: {'; '.join(changes)}. Only run length, "
+                "placement and logging may change on resume. Undo the change, or choose another output."
+            )
+        if self.model.exists() and not self._numbered("checkpoints"):
+            raise InputError(
+                f"output is {self.path}, which holds a trained model but no checkpoint to resume from. Choose another "
+                f"output; model.path={self.model} trains that model further."
+            )
+        return record
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Create the folder, and keep other runs out. Take it away again if nothing gets written."""
+        existed = self.path.exists()
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            with locked(self.path):
+                yield
+        finally:
+            if not existed and [path.name for path in self.path.iterdir()] == [LOCK_NAME]:
+                files.remove(self.path)
+
+    def begin(self, config: Config, record: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
+        """Record the settings, and forget all that happened after the checkpoint."""
+        files.remove_scraps(self.path)
+        record = {"format": FOLDER_FORMAT, "experiment": identity.experiment(config), **record}
+        files.write_text(self.path / "run.json", files.to_json(record, indent=2))
+        files.write_text(self.path / "config.yaml", dump_yaml(config.model_dump(mode="json")))
+        files.remove(self.path / "summary.json")
+        last = checkpoint.step if checkpoint else -1
+        history = [line for line in self.history() if line["step"] <= last]
+        files.write_lines(self.path / "metrics.jsonl", history)
+        warnings = files.read_lines(self.path / "warnings.jsonl")
+        files.write_lines(self.path / "warnings.jsonl", [line for line in warnings if line["step"] <= last])
+        for kind in ("rollouts", "eval"):
+            for step, path in self._numbered(kind):
+                if step > last:
+                    files.remove(path)
+
+    def history(self) -> list[dict[str, Any]]:
+        return files.read_lines(self.path / "metrics.jsonl")
+
+    def log_metrics(self, line: Metrics) -> None:
+        files.append_line(self.path / "metrics.jsonl", line)
+
+    def log_warning(self, step: int, kind: str, message: str) -> None:
+        files.append_line(self.path / "warnings.jsonl", {"step": step, "kind": kind, "message": message})
+
+    def log_samples(self, kind: str, step: int, groups: Sequence[Group], megabytes: float) -> None:
+        if megabytes:
+            text = "".join(sample_lines(step, groups, megabytes * 1e6))
+            files.write_text(self.path / kind / f"step-{step:06}.jsonl", text)
+
+    def latest_checkpoint(self) -> Checkpoint | None:
+        if not (saved := self._numbered("checkpoints")):
+            return None
+        step, path = saved[-1]
+        return Checkpoint(path, step, files.read_json(path / "state.json", CHECKPOINT_FORMAT)["metrics"])
+
+    async def save_checkpoint(
+        self, step: int, metrics: Metrics, write: Callable[[Path], Awaitable[None]], keep: int | None
+    ) -> None:
+        with files.new_folder(self.path / "checkpoints" / f"step-{step:06}") as folder:
+            await write(folder)
+            state = {"format": CHECKPOINT_FORMAT, "step": step, "metrics": metrics}
+            (folder / "state.json").write_text(files.to_json(state, indent=2))
+        for _, path in self._numbered("checkpoints")[:-keep] if keep else ():
+            files.remove(path)
+
+    async def save_model(self, write: Callable[[Path], Awaitable[None]]) -> None:
+        with files.new_folder(self.model) as folder:
+            await write(folder)
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        files.write_text(self.path / "summary.json", files.to_json(dict(summary), indent=2))
+
+    def _numbered(self, kind: str) -> list[tuple[int, Path]]:
+        matches = ((_STEP_NAME.fullmatch(path.name), path) for path in (self.path / kind).glob("step-*"))
+        return sorted((int(match[1]), path) for match, path in matches if match)

@@ -1,0 +1,61 @@
+"""Which settings make a run the experiment that it is, and so may not change on resume."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rollgrove.config import Config
+from rollgrove.text import excerpt
+
+_RUN_LENGTH = ("train.epochs", "train.steps")
+_PLACEMENT = (
+    "output",
+    "model.device",
+    "model.precision",
+    "reward.timeout_s",
+    "reward.workers",
+    "reward.max_failure_rate",
+    "rollout.cache_tokens",
+    "rollout.engine",
+    "rollout.workers",
+    "train.micro_batch_tokens",
+    "train.activation_checkpointing",
+    "train.max_logprob_gap",
+    "train.workers",
+)
+_LOGGING = ("version", "data.eval", "eval.", "checkpoint.", "log.")
+
+
+def may_change(key: str) -> bool:
+    # The training data may move: it is compared by content.
+    return key == "data.train" or key.startswith(_RUN_LENGTH + _PLACEMENT + _LOGGING)
+
+
+def experiment(config: Config) -> dict[str, Any]:
+    settings = {key: value for key, value in config.flat().items() if not may_change(key)}
+    settings["train.prompts_per_update"] = config.train.prompts_per_update or config.train.prompts_per_step
+    for entry in settings["reward.functions"]:
+        del entry["name"], entry["concurrency"]
+    return settings
+
+
+def differences(saved: Mapping[str, Any], config: Config) -> list[str]:
+    """A key that is newer than the saved run had its default there."""
+    defaults = experiment(Config(model=config.model, data=config.data, reward=config.reward))
+    return [
+        f"{key} was {excerpt(saved.get(key, defaults[key]))} and is now {excerpt(value)}"
+        for key, value in experiment(config).items()
+        if saved.get(key, defaults[key]) != value
+    ]
+
+
+def default_output(config: Config) -> Path:
+    """A new folder under runs/. A requeued SLURM job gets its earlier one, and so resumes."""
+    if job := os.environ.get("SLURM_JOB_ID"):
+        digest = hashlib.sha256(json.dumps([experiment(config), config.data.train], sort_keys=True).encode())
+        return Path("runs") / f"slurm-{job}-{digest.hexdigest()[:8]}"
+    return Path("runs") / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"

@@ -1,0 +1,42 @@
+"""Samples as lines of JSON."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from rollgrove.runs.files import to_json
+from rollgrove.types import Group
+
+
+def sample_lines(step: int, groups: Sequence[Group], max_bytes: float) -> Iterator[str]:
+    """Whole groups for as long as they fit, and at least one."""
+    written = 0
+    for group in groups:
+        lines = "".join(_group_lines(step, group))
+        if written and written + len(lines) > max_bytes:
+            return
+        written += len(lines)
+        yield lines
+
+
+def _group_lines(step: int, group: Group) -> Iterator[str]:
+    prompt, advantages = group.prompt, group.advantages or itertools.repeat(None)
+    for number, (reply, score, advantage) in enumerate(zip(group.trajectories, group.scores, advantages, strict=False)):
+        yield to_json(
+            {
+                "step": step,
+                "row_index": prompt.row_index,
+                "sample": number,
+                "prompt": prompt.text,
+                "text": reply.text,
+                "finish_reason": reply.finish_reason,
+                "reward": score.reward,
+                "advantage": advantage,
+                "reward_fields": dict(score.fields),
+                "reward_error": score.error,
+                "prompt_tokens": list(prompt.tokens),
+                "tokens": reply.tokens,
+                "logprobs": reply.logprobs,
+                "loss_mask": [int(trained) for trained in reply.loss_mask],
+                "versions": reply.versions,
+            }
+        )

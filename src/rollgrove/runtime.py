@@ -1,0 +1,123 @@
+"""Threads and signals.
+
+The training loop is a coroutine, on an event loop and a thread of our own, so the caller's loop and loop policy
+don't matter. Meanwhile the caller's thread does the tensor work: it already has the OpenMP pool, and a second pool
+would fight it for the cores.
+"""
+
+import asyncio
+import contextlib
+import queue
+import signal
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
+
+from rollgrove.errors import Interrupted
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+
+class Stopped(Exception):
+    """Work was given up because a signal asked the run to stop."""
+
+
+class Runtime:
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._signal: int | None = None
+
+    def run(self, main: Coroutine[Any, Any, T]) -> T:
+        """Run `main` to its end, doing what it passes to `compute`. Raises Interrupted if it ends with Stopped."""
+        outcome: Future[T] = Future()
+        loop = asyncio.SelectorEventLoop()
+
+        def drive() -> None:
+            try:
+                with asyncio.Runner(loop_factory=lambda: loop) as runner:
+                    outcome.set_result(runner.run(main))
+            except BaseException as error:
+                outcome.set_exception(error)
+            finally:
+                self._jobs.put(None)
+
+        thread = threading.Thread(target=drive, name="rollgrove-loop", daemon=True)
+        with self._catching_signals():
+            thread.start()
+            try:
+                while job := self._jobs.get():
+                    fulfil(*job)
+                    del job  # it may hold a whole batch
+            except BaseException:  # a second Ctrl-C: save nothing, but let the workers be ended
+                with contextlib.suppress(RuntimeError):
+                    loop.call_soon_threadsafe(lambda: [task.cancel() for task in asyncio.all_tasks(loop)])
+                raise
+            finally:
+                thread.join(timeout=10)
+        if isinstance(outcome.exception(), Stopped) and self._signal is not None:
+            raise Interrupted(self._signal)
+        return outcome.result()
+
+    async def compute(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Do blocking work on the caller's thread, one piece at a time."""
+        future: Future[T] = Future()
+        self._jobs.put((future, partial(work, *args, **kwargs)))
+        return await asyncio.wrap_future(future)
+
+    def check_stop(self) -> None:
+        """Call this wherever work can be given up with nothing half done."""
+        if self._signal is not None:
+            raise Stopped
+
+    async def unless_stopped(self, work: Awaitable[T]) -> T:
+        """Await `work`, but cancel it and raise Stopped on a signal."""
+        task = asyncio.ensure_future(work)
+        try:
+            while not task.done():
+                self.check_stop()
+                await asyncio.wait([task], timeout=0.1)
+            return task.result()
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+
+    @contextlib.contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        def note(signum: int, _frame: object) -> None:
+            if self._signal == signum == signal.SIGINT:
+                raise KeyboardInterrupt
+            self._signal = self._signal or signum
+
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        previous = {signum: signal.signal(signum, note) for signum in STOP_SIGNALS if on_main_thread}
+        try:
+            yield
+        finally:
+            for signum, handler in previous.items():
+                signal.signal(signum, signal.SIG_DFL if handler is None else handler)
+
+
+def fulfil(future: Future[T], work: Callable[[], T]) -> None:
+    """Give `future` the outcome of `work`, unless nobody waits for it any more."""
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+
+async def gather(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Like asyncio.gather, except that the first failure cancels the rest."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+    except BaseExceptionGroup as errors:
+        failure = errors.exceptions[0]
+    else:
+        return [task.result() for task in tasks]
+    raise failure
