@@ -43,7 +43,7 @@ def _word_problem(number: int, rng: random.Random) -> str:
 def _ledger(number: int, rng: random.Random) -> str:
     entries = [
         f"On day {day}, {rng.choice(_NAMES)} sold {rng.randint(2, 99)} {rng.choice(_GOODS)} to {rng.choice(_NAMES)}."
-        for day in range(1, 35)
+        for day in range(1, 37)
     ]
     return f"{_NAMES[number % len(_NAMES)]} keeps this ledger. {' '.join(entries)} Describe what happened in it."
 

@@ -91,7 +91,7 @@ class Preflight:
             "device": f"{hardware.device} ({hardware.description}), computing in {hardware.precision}",
             "memory": f"about {gigabytes(self.footprint.peak(budgets))} of {gigabytes(hardware.free_bytes)} available; "
             f"micro-batches of {count(budgets.micro_batch_tokens, 'token')}, a KV cache of up to "
-            f"{budgets.cache_tokens:,}, {'with' if budgets.activation_checkpointing else 'no'} activation checkpointing",
+            f"{budgets.cache_tokens:,}, activation checkpointing {'on' if budgets.activation_checkpointing else 'off'}",
             "output": f"{self.folder.path}"
             + (f", resuming after step {self.checkpoint.step}" if self.checkpoint else ""),
         }
@@ -186,7 +186,8 @@ def plain_path_notice(reason: str) -> str:
 def _kept(data: Dataset, config: Config) -> str:
     dropped = data.rows - len(data.prompts)
     why = f" as longer than {config.data.max_prompt_tokens:,} tokens" if dropped else ""
-    return f"{count(len(data.prompts), 'row')} kept, {dropped:,} dropped{why}; the longest prompt has {data.longest:,} tokens"
+    longest = count(data.longest, "token")
+    return f"{count(len(data.prompts), 'row')} kept, {dropped:,} dropped{why}; the longest prompt has {longest}"
 
 
 def _check_context(source: ModelSource, work: Workload) -> None:

@@ -81,7 +81,7 @@ class LocalLearner:
                 batch.old_logprobs = self._logprobs(self._policy, batch)
 
         sums: dict[str, list[Tensor]] = defaultdict(list)
-        norms = []
+        norms: list[float] = []
         try:
             for update in updates:
                 for batch in update.batches:

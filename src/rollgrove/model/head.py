@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from rollgrove.model.forest import Indices
+from rollgrove.model.linear import packed, product
 
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
 
@@ -29,10 +29,13 @@ class Head:
         bias = None if self.bias is None else self.bias.detach().to(self.dtype)
         return replace(self, weight=self.weight.detach().to(self.dtype), bias=bias)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """In fp32, and without a gradient."""
+    def for_sampling(self) -> "Head":
         head = self.frozen()
-        logits = linear(hidden.detach().to(self.dtype), head.weight, head.bias).float()
+        return replace(head, weight=packed(head.weight))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """In fp32, from a frozen head."""
+        logits = product(hidden.detach().to(self.dtype), self.weight, self.bias).float()
         if self.scale != 1:
             logits *= self.scale
         return logits if self.softcap is None else logits.div_(self.softcap).tanh_().mul_(self.softcap)
@@ -41,7 +44,8 @@ class Head:
         """The log-prob of `targets[i]` after `hidden[places[i]]`. A place with several targets is computed once."""
         distinct, rows = np.unique(places, return_inverse=True)
         hidden = hidden.index_select(0, torch.from_numpy(distinct).to(hidden.device))
-        logprobs: Tensor = _ChunkedLogprobs.apply(hidden, self.weight, self.bias, self, rows, targets, temperature)
+        arguments = hidden, self.weight, self.bias, self, rows, targets, temperature
+        logprobs: Tensor = _ChunkedLogprobs.apply(*arguments)  # type: ignore[no-untyped-call]
         return logprobs
 
 
@@ -96,7 +100,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
             flat = local * grad_logits.shape[1] + tokens
             grad_logits.view(-1).index_add_(0, flat, grad[pairs])
             grad_logits = (grad_logits if slope is None else grad_logits.mul_(slope)).to(head.dtype)
-            grad_hidden[chunk] = grad_logits @ head.weight
+            grad_hidden[chunk] = product(grad_logits, head.weight.T)
             if grad_weight is not None and grad_weight.dtype == head.dtype:
                 grad_weight.addmm_(grad_logits.T, hidden[chunk].to(head.dtype))
             elif grad_weight is not None:

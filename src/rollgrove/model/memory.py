@@ -51,6 +51,7 @@ class Footprint:
     resident: int
     gradients: int
     cast_weights: int
+    sampler_weights: int
     cache_per_token: int
     layers: int
     layer_per_token: int
@@ -63,7 +64,7 @@ class Footprint:
         cache = min(budgets.cache_tokens, work.prompts_at_once * work.group_tokens) * self.cache_per_token
         prefill_tokens = min(budgets.micro_batch_tokens, work.prompts_at_once * work.longest_prompt)
         prefill = max(prefill_tokens, work.longest_prompt) * self.layer_per_token
-        return self.resident + self.cast_weights + cache + prefill + self.sampler_logits
+        return self.resident + self.sampler_weights + cache + prefill + self.sampler_logits
 
     def learning(self, budgets: Budgets) -> int:
         work = self.workload
@@ -105,6 +106,7 @@ def estimate_footprint(
         resident=parameters * (12 + (width if reference else 0)),  # fp32 weights and AdamW's two moments
         gradients=4 * parameters,
         cast_weights=parameters * width if width < 4 else 0,
+        sampler_weights=parameters * width if width < 4 or hardware.device.type == "cpu" else 0,  # cast or packed
         cache_per_token=2 * layers * key_size * width,
         layers=layers,
         # What autograd keeps of two norms (in fp32), the attention and a gated MLP.

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from rollgrove.model.attention import Layout
 from rollgrove.model.forest import Indices, build_forest
 from rollgrove.model.head import Head
+from rollgrove.model.linear import speed_up_linear_layers
 from rollgrove.model.tree_attention import TreeLayout
 from rollgrove.model.views import frozen_view
 
@@ -48,9 +49,10 @@ class Policy:
 
     def for_sampling(self) -> Self:
         """Good until the weights next change."""
+        model = frozen_view(self.model, self.dtype, detached=False)
         if self.dtype == torch.float32:
-            return self
-        return replace(self, model=frozen_view(self.model, self.dtype, detached=False))
+            speed_up_linear_layers(text_body(model), pack=True)
+        return replace(self, model=model)
 
     def snapshot(self) -> Self:
         """The policy as it is now, for good."""

@@ -12,7 +12,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from rollgrove.errors import InputError
 from rollgrove.model.attention import IMPLEMENTATION, LayerOptions, UnsupportedAttention
 from rollgrove.model.forest import Forest, build_forest
-from rollgrove.model.policy import PlainPolicy, Policy, TreePolicy
+from rollgrove.model.linear import speed_up_linear_layers
+from rollgrove.model.policy import PlainPolicy, Policy, TreePolicy, text_body
 from rollgrove.model.tree_attention import TreeLayout
 from rollgrove.model.views import view
 from rollgrove.text import first_line
@@ -52,6 +53,8 @@ def choose_policy(model: PreTrainedModel, dtype: torch.dtype, longest_sequence: 
     obstacle = config_obstacle(model.config, longest_sequence)
     if obstacle is None:
         fast = TreePolicy(view(model, IMPLEMENTATION), torch.float32)
+        if dtype == torch.float32:
+            speed_up_linear_layers(text_body(fast.model), pack=False)
         try:
             obstacle = _probe_obstacle(fast, forest, expected, longest_sequence)
         except UnsupportedAttention as error:
@@ -114,7 +117,7 @@ def _probe_obstacle(fast: TreePolicy, forest: Forest, expected: list[Tensor], lo
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     if slides and window and window < longest_sequence and layout.windows == {None}:
         return "it applies its sliding window only through the mask"
-    logits = fast.head().logits(hidden)
+    logits = fast.head().frozen().logits(hidden)
     if not all(_agree(logits[path], wanted) for path, wanted in zip(forest.paths, expected, strict=True)):
         return "its logits on packed input differ from those of its own forward pass"
     return None

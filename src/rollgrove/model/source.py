@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -70,11 +71,11 @@ class ModelSource:
     def _read_weights(self) -> PreTrainedModel:
         downloading = sys.stderr.isatty() and not Path(self.path).is_dir() and not _is_cached(self.path)
         with _blaming(self.path, "its weights can't be read"), _quiet(progress=downloading):
-            model: PreTrainedModel
-            model, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.path, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
             )
-        if missing := sorted(report["missing_keys"]):
+        model: PreTrainedModel = loaded[0]
+        if missing := sorted(loaded[1]["missing_keys"]):
             raise InputError(
                 f"model.path is {self.path}, whose files lack {count(len(missing), 'weight')}, such as {missing[0]}. "
                 "They would be random. Use a complete causal language model."
@@ -97,7 +98,7 @@ def find_model(
         with contextlib.suppress(OSError, ValueError), _quiet():
             generation = GenerationConfig.from_pretrained(path)
     elif isinstance(model, PreTrainedModel) and model.can_generate():
-        config, shell, generation, path = model.config, model, model.generation_config, model.name_or_path
+        config, shell, generation, path = model.config, model, model.generation_config, model.name_or_path or ""
     else:
         raise InputError(f"model= is a {type(model).__name__}. Pass a causal language model of transformers.")
     if config.is_encoder_decoder:

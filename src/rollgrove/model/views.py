@@ -32,7 +32,9 @@ def frozen_view(model: PreTrainedModel, dtype: torch.dtype, *, detached: bool) -
 
 
 def _rebuilt(model: PreTrainedModel, parameters: dict[int, Any]) -> PreTrainedModel:
-    return copy.deepcopy(model, memo=parameters).eval()
+    twin = copy.deepcopy(model, memo=parameters)
+    twin.eval()
+    return twin
 
 
 def recompute_activations(model: nn.Module) -> int:

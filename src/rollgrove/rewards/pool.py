@@ -66,7 +66,7 @@ class _Process:
         assert self._writer is not None
         ticket = next(self._tickets)
         self._writer.write(worker.frame((ticket, index, arguments, timeout)))
-        result = self._open[ticket] = asyncio.get_running_loop().create_future()
+        result = self._open[ticket] = asyncio.Future[Outcome]()
         try:
             return await asyncio.wait_for(result, timeout + grace)
         except TimeoutError:

@@ -118,6 +118,7 @@ class DecodeLayout:
         own = np.s_[:rows, :, : self._reply_width]
 
         query = query.unflatten(1, (key.shape[1], -1))  # [rows, key heads, queries of each, head size]
+        output: Tensor
         with torch.autocast(query.device.type, enabled=False):
             to_prompt = self._by_row(_scores(self._by_prompt(query), prompts.keys[shared]))
             scores = torch.cat([to_prompt, _scores(query, replies.keys[own])], -1).mul_(options.scale)
@@ -131,7 +132,7 @@ class DecodeLayout:
         return by_row[self._seating].transpose(1, 2).flatten(2, 3)
 
     def _by_row(self, by_prompt: Tensor) -> Tensor:
-        return by_prompt.unflatten(2, (self._seating.shape[1], -1))[self._slots, :, self._seats]
+        return torch.unflatten(by_prompt, 2, (self._seating.shape[1], -1))[self._slots, :, self._seats]
 
     def _mask(self, window: int | None) -> Tensor:
         if window not in self._masks:

@@ -38,7 +38,7 @@ class TreeEngine:
         capacity = fit_capacity(budgets.cache_tokens, MAX_DECODE_ROWS[policy.device.type], work, samples_per_prompt)
         self.cache = KVCache(capacity, policy.device)
         self._policy = policy.for_sampling()
-        self._head = policy.head().frozen()
+        self._head = policy.head().for_sampling()
         self._prefill_tokens = budgets.micro_batch_tokens
         self._waiting: deque[Sample] = deque()
         self._running: list[Sample] = []  # in the order of their cache rows

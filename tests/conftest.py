@@ -1,0 +1,84 @@
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+import yaml
+from hypothesis import settings
+from safetensors.torch import load_file
+from tiny import save_tiny
+
+import rollgrove
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+transformers.logging.disable_progress_bar()
+
+REWARDS = """
+def digits(completion):
+    return sum(map(str.isdigit, completion)) / max(1, len(completion))
+"""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("model"))
+
+
+@dataclass
+class Project:
+    """A user's working directory: config.yaml, train.jsonl, test.jsonl and rewards.py."""
+
+    path: Path
+
+    def train(self, *overrides, **objects):
+        return rollgrove.train("config.yaml", overrides, **objects)
+
+    def command(self, *arguments, **options):
+        return subprocess.run(
+            [sys.executable, "-m", "rollgrove", *arguments], capture_output=True, text=True, **options
+        )
+
+    def write_rows(self, name, rows):
+        (self.path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def lines(self, name):
+        return [json.loads(line) for line in (self.path / name).read_text().splitlines()]
+
+    def timeless_metrics(self, output):
+        lines = self.lines(f"{output}/metrics.jsonl")
+        return [{key: value for key, value in line.items() if not key.startswith("time/")} for line in lines]
+
+    def weights(self, output):
+        tensors = load_file(self.path / output / "model" / "model.safetensors")
+        return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch, model_folder):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    project = Project(tmp_path)
+    rows = [{"prompt": f"{a}+{b}=", "answer": str(a + b)} for a in (1, 12, 345, 6789) for b in (2, 30, 4)]
+    project.write_rows("train.jsonl", rows[:6])
+    project.write_rows("test.jsonl", rows[6:11])
+    (tmp_path / "rewards.py").write_text(REWARDS)
+    config = {
+        "output": "run",
+        "model": {"path": str(model_folder), "device": "cpu"},
+        "data": {"train": "train.jsonl"},
+        "reward": {"functions": ["rewards.py:digits"], "workers": 0},
+        "rollout": {"samples_per_prompt": 4, "max_new_tokens": 6},
+        "train": {"steps": 2, "prompts_per_step": 2, "lr": 1e-3},
+    }
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    return project

@@ -1,0 +1,82 @@
+"""The sampler and the learner on their own, and groups to feed them."""
+
+import random
+
+import torch
+from reference import flat_gradient
+from tiny import EOS, TOKENS, tiny_tokenizer
+
+from rollgrove import load_config
+from rollgrove.algorithms.advantages import grpo
+from rollgrove.learner.local import LocalLearner
+from rollgrove.model.memory import Budgets, Workload
+from rollgrove.model.probe import choose_policy
+from rollgrove.model.source import find_model
+from rollgrove.rollout.jobs import Vocabulary
+from rollgrove.rollout.sampler import BuiltinSampler
+from rollgrove.runtime import Runtime, gather
+from rollgrove.types import Group, Prompt, Score, Trajectory
+
+MINIMAL = {"model": {"path": "org/model"}, "data": {"train": "rows.jsonl"}, "reward": {"functions": ["last_number"]}}
+
+
+def config_with(overrides=()):
+    return load_config(MINIMAL, overrides)
+
+
+def group_of(prompt, replies, rewards):
+    trajectories = [Trajectory(list(r), [0.0] * len(r), [True] * len(r), [0] * len(r)) for r in replies]
+    return Group(Prompt(0, prompt, "", None, {}), trajectories, [Score(r) for r in rewards], grpo(rewards))
+
+
+def uneven_groups(seed=0):
+    """Prompts and replies longer than the windows, with shared openings, twins, and a group that teaches nothing."""
+    rng = random.Random(seed)
+
+    def tokens(length):
+        return [rng.randrange(len(TOKENS)) for _ in range(length)]
+
+    system, opening = tokens(4), tokens(3)
+    twin = opening + tokens(5)
+    return [
+        group_of(system + tokens(7), [tokens(length) for length in (1, 2, 9, 16)], [0.0, 1.0, 0.3, 1.0]),
+        group_of(system + tokens(2), [twin, twin, twin[:4], opening + tokens(9)], [1.0, 0.0, 0.5, 0.2]),
+        group_of(tokens(9), [tokens(6), tokens(3), tokens(7)], [7.0, 7.0, 7.0]),
+        group_of([5, EOS, 6], [[*tokens(7), EOS], tokens(12), tokens(2)], [1.0, 0.0, None]),
+        group_of([7], [tokens(1), tokens(8)], [0.0, 1.0]),
+    ]
+
+
+class Recording:
+    """A learner that keeps each update's gradient as it was before clipping."""
+
+    def __init__(self, model, overrides=(), *, budget=1000, recompute=False, dtype=torch.float32):
+        self.model, self.gradients = model, []
+        policy, self.plain_reason = choose_policy(model, dtype, 1000)
+        source = find_model("", model, tiny_tokenizer())
+        budgets = Budgets(budget, 1000, recompute)
+        self.learner = LocalLearner(source, model, policy, config_with(overrides), budgets, Runtime())
+        step = self.learner.optimizer.step
+
+        def recording_step(lr):
+            self.gradients.append(flat_gradient(model))
+            return step(lr)
+
+        self.learner.optimizer.step = recording_step
+
+    def step(self, updates, lr=1e-3):
+        return self.learner.train_now(updates, lr)
+
+
+def sample(model, requests, *, cache_tokens=10_000, stop_ids=(EOS,), dtype=torch.float32, prefill_tokens=1000):
+    """Each request's trajectories, from one batch."""
+    work = Workload(
+        max(len(request.tokens) for request in requests),
+        max(request.sampling.max_new_tokens for request in requests),
+        max(request.samples for request in requests),
+        len(requests),
+    )
+    policy, _ = choose_policy(model, dtype, work.longest_sequence)
+    runtime, vocabulary = Runtime(), Vocabulary(tiny_tokenizer(), frozenset(stop_ids))
+    sampler = BuiltinSampler(policy, vocabulary, Budgets(prefill_tokens, cache_tokens, False), work, runtime)
+    return runtime.run(gather(sampler.generate(request) for request in requests))

@@ -1,0 +1,287 @@
+import errno
+import itertools
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from tiny import save_tiny, tiny_model, tiny_tokenizer
+
+import rollgrove
+from rollgrove import InputError, Interrupted, RunError, preflight
+from rollgrove.config.keys import KEYS
+from rollgrove.config.yaml_text import dump_yaml
+from rollgrove.learner import storage
+from rollgrove.learner.local import LocalLearner
+from rollgrove.learner.optimizer import Optimizer
+from rollgrove.rollout.engine import TreeEngine
+from rollgrove.runs import lock
+from rollgrove.runs.identity import may_change
+
+RICH = [
+    "data.eval=test.jsonl",
+    "eval={every: 2, temperature: 1}",
+    "algorithm.kl_coef=0.05",
+    "train={steps: 5, prompts_per_step: 4, prompts_per_update: 3, schedule: cosine, warmup_steps: 1}",
+    "checkpoint={every: 2, keep: 1}",
+]
+
+
+def configure(project, *overrides):
+    config = rollgrove.load_config("config.yaml", overrides)
+    (project.path / "config.yaml").write_text(dump_yaml(config.model_dump(mode="json")))
+
+
+def assert_same_run(project, output, unbroken="unbroken"):
+    assert torch.equal(project.weights(output), project.weights(unbroken))
+    assert project.timeless_metrics(output) == project.timeless_metrics(unbroken)
+    for kind in ("rollouts", "eval"):
+        ours, theirs = (
+            {p.name: p.read_text() for p in (project.path / run / kind).glob("*")} for run in (output, unbroken)
+        )
+        assert ours == theirs
+    assert not list((project.path / output).rglob("*.scrap"))
+
+
+def signal_at(monkeypatch, owner, method, call, signum=signal.SIGTERM):
+    original, calls = getattr(owner, method), itertools.count(1)
+
+    def signalling(*arguments):
+        if next(calls) == call:
+            os.kill(os.getpid(), signum)
+            time.sleep(0.25)
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, method, signalling)
+
+
+@pytest.mark.slow
+def test_a_kill_at_every_write_resumes_to_the_same_run(project):
+    configure(project, *RICH, "train.steps=3")
+    project.train("output=unbroken")
+    command = [sys.executable, Path(__file__).with_name("killer.py")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as killer:
+        for event in itertools.count(1):
+            print(event, file=killer.stdin, flush=True)
+            if (status := int(killer.stdout.readline())) == 0:
+                break
+            assert status == -signal.SIGKILL
+            project.train(f"output=killed-{event}")
+            assert_same_run(project, f"killed-{event}")
+    assert event > 40
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_to_the_command(project, signum):
+    configure(project, *RICH, "train.steps=30", "reward.workers=1")
+    command = [sys.executable, "-m", "rollgrove", "train", "config.yaml"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stdout if line.startswith("step  3/"))
+        workers = psutil.Process(process.pid).children()
+        process.send_signal(signum)
+        errors = process.communicate(timeout=60)[1]
+    assert process.returncode == (-signum if signum == signal.SIGKILL else 128 + signum)
+    assert "Traceback" not in errors
+    _, alive = psutil.wait_procs(workers, timeout=5)
+    assert workers and all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
+    if signum != signal.SIGKILL:
+        summary = json.loads((project.path / "run/summary.json").read_text())
+        assert summary["stop_reason"] == "interrupted" and 3 <= summary["steps"] < 30
+    project.train()
+    project.train("output=unbroken")
+    assert_same_run(project, "run")
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "call", "saved"),
+    [
+        (TreeEngine, "step", 2, 0),  # in the first evaluation
+        (TreeEngine, "step", 15, 1),  # sampling for step 2
+        (TreeEngine, "step", 21, 2),  # in the evaluation of step 2
+        (LocalLearner, "train_now", 4, 3),  # before the weights move
+        (Optimizer, "step", 5, 3),  # between two updates, so the step is finished first
+    ],
+)
+def test_a_signal_in_any_phase_keeps_all_finished_steps(project, monkeypatch, owner, method, call, saved):
+    configure(project, *RICH)
+    project.train("output=unbroken")
+    handler = signal.getsignal(signal.SIGTERM)
+    signal_at(monkeypatch, owner, method, call)
+    with pytest.raises(Interrupted, match="SIGTERM"):
+        project.train()
+    assert signal.getsignal(signal.SIGTERM) is handler
+    assert json.loads((project.path / "run/summary.json").read_text())["steps"] == saved
+    rollgrove.train("run/config.yaml")
+    assert_same_run(project, "run")
+
+
+def test_resume_keeps_the_budgets_when_free_memory_changes(project, monkeypatch):
+    def budgets():
+        return json.loads((project.path / "run/run.json").read_text())["plan"]["budgets"]
+
+    find = preflight.find_hardware
+    with monkeypatch.context() as patch:
+        patch.setattr(preflight, "find_hardware", lambda config: replace(find(config), free_bytes=600_000))
+        project.train("train.steps=1")
+    tight = budgets()
+    project.train("train.steps=2")
+    assert budgets() == tight
+    shutil.rmtree("run")
+    project.train("train.steps=1")
+    assert budgets() != tight
+
+
+def test_a_finished_run_can_be_repeated_lengthened_and_moved(project):
+    project.train("train.steps=4", "output=unbroken")
+    project.train()
+    project.train()
+    shutil.move("train.jsonl", "moved.jsonl")
+    project.train("train.steps=4", "data.train=moved.jsonl", "checkpoint.keep=5", "train.prompts_per_update=2")
+    assert_same_run(project, "run")
+    with pytest.raises(InputError, match="already trained 4 steps"):
+        project.train("train.steps=3", "data.train=moved.jsonl")
+
+
+def test_a_bf16_checkpoint_moves_at_a_low_rate_as_in_fp32(project):
+    folder = save_tiny(project.path / "half", dtype=torch.bfloat16)
+    tiny_model().bfloat16().float().save_pretrained(save_tiny(project.path / "full"))
+    for steps in (2, 4):
+        project.train(f"model.path={folder}", "train.lr=1e-6", f"train.steps={steps}")
+    project.train("model.path=full", "train.lr=1e-6", "train.steps=4", "output=unbroken")
+    assert_same_run(project, "run")
+    weights = project.weights("run")
+    assert (weights != weights.bfloat16().float()).float().mean() > 0.9
+
+
+def test_a_changed_experiment_is_refused_naming_the_keys(project):
+    project.train()
+    before = (project.path / "run/config.yaml").read_text()
+    with pytest.raises(InputError, match=r"seed was 0 and is now 1; train\.lr was 0\.001 and is now 0\.5"):
+        project.train("seed=1", "train.lr=0.5")
+    project.write_rows("train.jsonl", project.lines("train.jsonl")[::-1])
+    with pytest.raises(InputError, match=r"data\.train has other rows"):
+        project.train()
+    assert (project.path / "run/config.yaml").read_text() == before
+
+
+def test_no_setting_of_the_mathematics_may_change():
+    fixed = ("seed", "algorithm.", "model.path", "data.shuffle", "rollout.t", "train.lr", "train.prompts_")
+    assert not [key for key in KEYS if key.startswith(fixed) and may_change(key)]
+
+
+def test_a_run_that_never_trained_can_be_corrected(project):
+    with pytest.raises(RunError):
+        project.train(reward=lambda completion: 1 / 0)
+    assert project.train("train.lr=0.5").summary["steps"] == 2
+
+
+def test_resuming_with_kl_needs_the_same_starting_model(project):
+    model = tiny_model()
+    project.train("algorithm.kl_coef=0.1", model=model, tokenizer=tiny_tokenizer())
+    with pytest.raises(InputError, match="not those that this run started from"):
+        project.train("algorithm.kl_coef=0.1", "train.steps=3", model=model, tokenizer=tiny_tokenizer())
+
+
+def test_checkpoints_also_come_by_time(project):
+    run = project.train("train.steps=3", "checkpoint={every: 0, minutes: 1e-9, keep: null}")
+    assert len(list((run.path / "checkpoints").iterdir())) == 3
+
+
+def test_a_full_disk_leaves_the_earlier_checkpoint(project, monkeypatch):
+    configure(project, "train.steps=3", "checkpoint={every: 1, keep: 1}")
+    save = storage.save_file
+
+    def filling(tensors, path):
+        if "000002" not in str(path):
+            return save(tensors, path)
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
+        patch.setattr(storage, "save_file", filling)
+        project.train()
+    assert [path.name for path in (project.path / "run/checkpoints").iterdir()] == ["step-000001"]
+    project.train()
+    project.train("output=unbroken")
+    assert_same_run(project, "run")
+
+
+def test_a_checkpoint_in_many_files(project, monkeypatch):
+    project.train("train.steps=3", "output=unbroken")
+    monkeypatch.setattr(storage, "_FILE_BYTES", 20_000)
+    assert len(list(project.train().path.glob("checkpoints/*/*.safetensors"))) > 5
+    project.train("train.steps=3")
+    assert_same_run(project, "run")
+
+
+def test_a_damaged_or_newer_checkpoint_is_refused(project):
+    checkpoint = project.train().path / "checkpoints/step-000002"
+    os.truncate(checkpoint / "tensors-0000.safetensors", 1000)
+    with pytest.raises(InputError, match="step-000002 is damaged"):
+        project.train("train.steps=3")
+    (checkpoint / "state.json").write_text('{"format": 99}')
+    with pytest.raises(InputError, match="newer rollgrove"):
+        project.train("train.steps=3")
+
+
+def test_a_trained_model_without_checkpoints_is_not_overwritten(project):
+    shutil.rmtree(project.train().path / "checkpoints")
+    with pytest.raises(InputError, match="no checkpoint to resume from"):
+        project.train()
+
+
+@pytest.mark.parametrize("name", ["notes.txt", ".hidden", "run.json"])
+def test_a_foreign_folder_is_left_alone(project, name):
+    (project.path / "run").mkdir()
+    (project.path / "run" / name).write_text('{"format": 1}')
+    with pytest.raises(InputError, match="new or empty folder"):
+        project.train()
+    assert [path.name for path in (project.path / "run").iterdir()] == [name]
+    with pytest.raises(InputError, match="not a folder"):
+        project.train(f"output=run/{name}/inside")
+
+
+def test_two_live_runs_cannot_share_a_folder(project):
+    (project.path / "run").mkdir()
+    with lock.locked(project.path / "run"), pytest.raises(InputError, match=f"live run .* process {os.getpid()}"):
+        project.train()
+    assert project.train().summary["steps"] == 2
+
+
+def test_another_hosts_lock_counts_only_while_its_heart_beats(project, monkeypatch):
+    monkeypatch.setattr(lock, "_BEAT_SECONDS", 0.1)
+    (project.path / "run").mkdir()
+    path, dead = project.path / "run" / lock.LOCK_NAME, threading.Event()
+    path.write_text("node7, process 1, 0")
+
+    def beat():
+        with path.open("r+", buffering=1) as file:
+            while not dead.wait(0.01):
+                os.pwrite(file.fileno(), f"node7, process 1, {time.monotonic_ns()}".encode(), 0)
+
+    thread = threading.Thread(target=beat)
+    thread.start()
+    try:
+        with pytest.raises(InputError, match="node7"):
+            project.train()
+    finally:
+        dead.set()
+        thread.join()
+    assert project.train().summary["steps"] == 2
+
+
+def test_the_default_output_is_new_except_after_a_slurm_requeue(project, monkeypatch):
+    assert project.train("output=null").path != project.train("output=null").path
+    monkeypatch.setenv("SLURM_JOB_ID", "42")
+    first = project.train("output=null").path
+    assert first == project.train("output=null").path != project.train("output=null", "seed=1").path
