@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 from workloads import WORKLOADS
 
-# The fastest of 1, 2, 4, 8 and 16 on the machine of docs/performance.md. Pass several to find your own machine's.
-TRL_MICRO_BATCH = {"short": 8, "reasoning": 8, "long-prompt": 8}
+# TRL's fastest on the machine of docs/performance.md. Pass several sizes to find your own machine's.
+TRL_MICRO_BATCH = {"short": 4, "reasoning": 2, "long-prompt": 2}
 
 
 def measure(trainer: str, workload: str, steps: int, threads: int, *options: int) -> dict:

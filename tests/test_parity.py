@@ -91,7 +91,7 @@ def test_long_branches_and_many_chunks_of_logits(family, monkeypatch):
 
 @pytest.mark.skipif(not linear.accelerated(torch.empty(linear.MIN_WEIGHTS)), reason="needs oneDNN on x86")
 @pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("family", ["llama-tied", "qwen2", "phi"])
+@pytest.mark.parametrize("family", ["llama-tied", "qwen2", "phi", "gemma2", "qwen3-moe"])
 def test_products_through_onednn(family, recompute, monkeypatch):
     monkeypatch.setattr(linear, "MIN_WEIGHTS", 1)
     model, groups = tiny_model(family), uneven_groups()

@@ -139,7 +139,7 @@ class TrainConfig(Section):
     micro_batch_tokens: Count | None = None
     """Tokens in one forward pass; a longer sample goes alone. Default: fitted to memory."""
     activation_checkpointing: bool | None = None
-    """Recompute activations in the backward pass. Default: when memory needs it."""
+    """Recompute whole layers in the backward pass. Default: when memory needs it."""
     workers: Literal[1] = 1
     """Learner processes. This version has one."""
 

@@ -84,6 +84,7 @@ class LocalLearner:
         norms: list[float] = []
         try:
             for update in updates:
+                self.optimizer.begin()
                 for batch in update.batches:
                     if not norms:  # once the weights have moved, the step must be finished
                         self._runtime.check_stop()

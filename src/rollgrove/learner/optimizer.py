@@ -24,13 +24,17 @@ class Optimizer:
                 name: weight.new_zeros(()) if name == "step" else torch.zeros_like(weight) for name in _STATE
             }
 
+    def begin(self) -> None:
+        """Start from a gradient of zeros, not of none: if every sample is skipped, momentum and decay still apply.
+
+        Allocated now, the gradients also don't end up scattered between activations, fragmenting the heap.
+        """
+        for weight in self.weights.values():
+            weight.grad = torch.zeros_like(weight)
+
     def step(self, lr: float) -> float:
         """Apply and clear the gradient, and return its norm before clipping. If that isn't finite, apply nothing."""
         weights = list(self.weights.values())
-        for weight in weights:
-            # Skipped samples have a gradient of zero, not none: momentum and decay still apply.
-            if weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
         norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
         if math.isfinite(norm):
             if self._max_norm is not None and norm > self._max_norm:

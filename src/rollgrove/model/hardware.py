@@ -74,12 +74,14 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
     if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
         yield
         return
-    libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4
+    libc, max_fast, trim_threshold, mmap_max = ctypes.CDLL(None), 1, -1, -4
+    libc.mallopt(max_fast, 0)  # small free blocks must merge, or they keep the large ones apart
     libc.mallopt(mmap_max, 0)
     libc.mallopt(trim_threshold, -1)
     try:
         yield
     finally:
+        libc.mallopt(max_fast, 128)
         libc.mallopt(mmap_max, 65536)
         libc.mallopt(trim_threshold, 128 * 1024)
         libc.malloc_trim(0)

@@ -11,7 +11,7 @@ from torch import Tensor
 from rollgrove.model.forest import Indices
 from rollgrove.model.linear import packed, product
 
-CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
+CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,9 @@ class _ChunkedLogprobs(torch.autograd.Function):
         head = head.frozen()
         logprobs = hidden.new_empty(len(rows), dtype=torch.float32)
         for chunk, pairs, local, tokens in _chunks(head, len(hidden), rows, targets):
-            logprobs[pairs] = head.logits(hidden[chunk]).div_(temperature).log_softmax(-1)[local, tokens]
+            logits = head.logits(hidden[chunk]).div_(temperature)
+            logprobs[pairs] = torch.log_softmax(logits, -1, out=logits)[local, tokens]
+            del logits  # or two chunks would be held at once
         return logprobs
 
     @staticmethod
@@ -96,7 +98,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
             slope = None if head.softcap is None else 1 - (logits / head.softcap) ** 2
             # d log p(target) / d logits = onehot(target) − p
             totals = grad.new_zeros(len(logits)).index_add_(0, local, grad[pairs])
-            grad_logits = logits.div_(temperature).softmax(-1).mul_(-totals[:, None])
+            grad_logits = torch.softmax(logits.div_(temperature), -1, out=logits).mul_(-totals[:, None])
             flat = local * grad_logits.shape[1] + tokens
             grad_logits.view(-1).index_add_(0, flat, grad[pairs])
             grad_logits = (grad_logits if slope is None else grad_logits.mul_(slope)).to(head.dtype)
@@ -107,4 +109,5 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 grad_weight += grad_logits.T @ hidden[chunk].to(head.dtype)
             if grad_bias is not None:
                 grad_bias += grad_logits.sum(0, dtype=grad_bias.dtype)
+            del logits, slope, grad_logits
         return grad_hidden, grad_weight, grad_bias, None, None, None, None

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rollgrove.model.views import recompute_activations
+
 _AVAILABLE = (
     platform.machine() == "x86_64"
     and torch.backends.mkldnn.is_available()
@@ -68,6 +70,17 @@ class FastLinear(nn.Linear):
             return product(input, self._packed, self.bias)
         output: Tensor = _Product.apply(input, self.weight, self.bias)  # type: ignore[no-untyped-call]
         return output
+
+
+def tune_for_training(view: nn.Module) -> None:
+    """Use oneDNN, and keep only products and attention for the backward pass.
+
+    The norms and gates between them are quick to compute again, and hold two fifths of the activations' memory.
+    """
+    speed_up_linear_layers(view, pack=False)
+    if any(isinstance(module, FastLinear) for module in view.modules()):
+        attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        recompute_activations(view, keep=[torch.ops.mkldnn._linear_pointwise.default, attention.default])
 
 
 def speed_up_linear_layers(view: nn.Module, *, pack: bool) -> None:

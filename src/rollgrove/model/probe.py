@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from rollgrove.errors import InputError
 from rollgrove.model.attention import IMPLEMENTATION, LayerOptions, UnsupportedAttention
 from rollgrove.model.forest import Forest, build_forest
-from rollgrove.model.linear import speed_up_linear_layers
+from rollgrove.model.linear import tune_for_training
 from rollgrove.model.policy import PlainPolicy, Policy, TreePolicy, text_body
 from rollgrove.model.tree_attention import TreeLayout
 from rollgrove.model.views import view
@@ -54,7 +54,7 @@ def choose_policy(model: PreTrainedModel, dtype: torch.dtype, longest_sequence: 
     if obstacle is None:
         fast = TreePolicy(view(model, IMPLEMENTATION), torch.float32)
         if dtype == torch.float32:
-            speed_up_linear_layers(text_body(fast.model), pack=False)
+            tune_for_training(text_body(fast.model))
         try:
             obstacle = _probe_obstacle(fast, forest, expected, longest_sequence)
         except UnsupportedAttention as error:
