@@ -5,6 +5,7 @@ from tiny import tiny_model
 from transformers import AutoConfig
 
 from rollgrove import InputError
+from rollgrove.model import linear
 from rollgrove.model.hardware import Hardware, _cgroup_headroom
 from rollgrove.model.memory import Budgets, Workload, estimate_footprint, fit_budgets
 
@@ -54,7 +55,8 @@ def test_what_cannot_fit_is_refused_with_its_cure(gigabytes, overrides, cure):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "mixtral"])
-def test_the_estimate_of_activations_is_near_what_autograd_keeps(family):
+def test_the_estimate_of_activations_is_near_what_autograd_keeps(family, monkeypatch):
+    monkeypatch.setattr(linear, "MIN_WEIGHTS", float("inf"))  # as on a GPU, where nothing is recomputed unasked
     widths = {} if family == "gpt2" else {"intermediate_size": 512, "head_dim": 32}
     model = tiny_model(family, hidden_size=128, **widths)
     learner, kept = Recording(model), {}
