@@ -106,6 +106,7 @@ def broken_models(project, model_folder):
         ("model.path=t5", "not a causal language model"),
         ("model.path=huge", "does not fit in memory"),
         ("model.device=cuda:99", "model.device is cuda:99"),
+        ("output=" + "x" * 300, "can't be a folder"),
         ("rollout.max_new_tokens=5000", "only 4,096 positions"),
     ],
 )

@@ -74,6 +74,8 @@ def test_all_problems_are_reported_together():
         ("output=007", "007"),
         ("output=a=b: c", "a=b: c"),
         ("output=null", None),
+        ("data.prompt_template={prompt} in {}", "{prompt} in {}"),
+        ("data.system_prompt=[Be brief] please", "[Be brief] please"),
         ("rollout.stop=###", ["###"]),
         ('rollout.stop=["\\n", "</a>"]', ["\n", "</a>"]),
         ("train.betas=[0.5, 0.75]", [0.5, 0.75]),
@@ -134,7 +136,7 @@ def test_paths_are_found_beside_the_config_file(tmp_path):
     for name in ("rows.jsonl", "mine.py"):
         (tmp_path / name).touch()
     config = from_text(tmp_path, FILE.replace("last_number", "'mine.py:score', last_number"))
-    assert config.data.train == str(tmp_path / "rows.jsonl")
+    assert config.data.train == (str(tmp_path / "rows.jsonl"),)
     assert [entry.function for entry in config.reward.functions] == [f"{tmp_path}/mine.py:score", "last_number"]
 
 

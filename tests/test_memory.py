@@ -16,7 +16,7 @@ QWEN_1_5B = AutoConfig.for_model("qwen2", num_hidden_layers=28, vocab_size=151_9
 def fit(gigabytes, *overrides, saved=None):
     hardware = Hardware(torch.device("cuda", 0), "bf16", int(gigabytes * 1e9), "")
     work = Workload(1024, 3072, 64, 32)
-    footprint = estimate_footprint(QWEN_1_5B, 1_540_000_000, work, hardware, reference=False, plain=False)
+    footprint = estimate_footprint(QWEN_1_5B, 1_540_000_000, work, hardware)
     budgets = fit_budgets(config_with(overrides), footprint, hardware, saved)
     assert footprint.peak(budgets) <= hardware.free_bytes
     return budgets
@@ -69,7 +69,7 @@ def test_the_estimate_of_activations_is_near_what_autograd_keeps(family, monkeyp
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         learner.step([[group_of([1] * 100, [[reply] * 51 for reply in range(4)], [0.0, 1.0, 2.0, 4.0])]])
     hardware = Hardware(torch.device("cpu"), "fp32", 0, "")
-    footprint = estimate_footprint(model.config, 0, Workload(100, 51, 4, 1), hardware, reference=False, plain=False)
+    footprint = estimate_footprint(model.config, 0, Workload(100, 51, 4, 1), hardware)
     measured = sum(size for address, size in kept.items() if address not in weights)
     assert 0.8 < 300 * footprint.layers * footprint.layer_per_token / measured < 1.3
 

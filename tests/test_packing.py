@@ -39,9 +39,9 @@ def test_a_forest_holds_each_prefix_once(sequences):
 @given(sequences, st.integers(1, 20), st.none() | st.integers(1, 6))
 def test_tree_attention_is_each_sequence_attending_to_itself(sequences, block_tokens, window):
     forest = build_forest(sequences)
-    usual, tree_attention._BLOCK_TOKENS["cpu"] = tree_attention._BLOCK_TOKENS["cpu"], block_tokens
+    usual, tree_attention.BLOCK_TOKENS["cpu"] = tree_attention.BLOCK_TOKENS["cpu"], block_tokens
     layout = TreeLayout(forest, torch.device("cpu"))
-    tree_attention._BLOCK_TOKENS["cpu"] = usual
+    tree_attention.BLOCK_TOKENS["cpu"] = usual
     query, key, value = torch.randn(3, len(forest.tokens), 2, 4, generator=torch.Generator().manual_seed(0))
     output = layout.attend(query, key, value, LayerOptions(0.5, window, None))
     for path in forest.paths:

@@ -10,7 +10,7 @@ from tiny import FAST, PLAIN, TOKENS, tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from rollgrove import InputError
-from rollgrove.model import head, linear
+from rollgrove.model import head, linear, tree_attention
 from rollgrove.model.policy import Scored, TreePolicy
 from rollgrove.model.probe import choose_policy
 from rollgrove.types import Request, Sampling
@@ -76,13 +76,15 @@ def test_gradient_does_not_depend_on_the_micro_batch(family, budget, recompute):
     assert relative_error(ours.gradients[0], plain.gradients[0]) < 1e-5
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
-def test_long_branches_and_many_chunks_of_logits(family, monkeypatch):
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 100 * len(TOKENS))
+def test_long_branches_and_many_chunks_of_logits(family, device, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, device, 100 * len(TOKENS))
+    monkeypatch.setitem(tree_attention.BLOCK_TOKENS, device, 128)
     tokens = np.random.default_rng(0).integers(len(TOKENS), size=(7, 300)).tolist()
     replies = [tokens[1], tokens[1][:150] + tokens[2][:140], tokens[3][:5], tokens[4][:60], tokens[5][:60], tokens[6]]
     groups = [group_of(tokens[0][:200], replies, [0.0, 1.0, 2.0, 3.0, 4.0, 9.0])]
-    model = tiny_model(family)
+    model = tiny_model(family).to(device)
     plain, ours = PlainTrainer(model), Recording(model, budget=2000)
     plain.step([groups], 1e-3)
     ours.step([groups])

@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import itertools
 import json
 import os
@@ -14,15 +15,18 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from reference import flat_weights
 from tiny import save_tiny, tiny_model, tiny_tokenizer
 
 import rollgrove
-from rollgrove import InputError, Interrupted, RunError, preflight
+from rollgrove import InputError, Interrupted, RunError, inputs
 from rollgrove.config.keys import KEYS
 from rollgrove.config.yaml_text import dump_yaml
+from rollgrove.errors import Diverged
 from rollgrove.learner import storage
 from rollgrove.learner.local import LocalLearner
 from rollgrove.learner.optimizer import Optimizer
+from rollgrove.model.source import ModelSource
 from rollgrove.rollout.engine import TreeEngine
 from rollgrove.runs import lock
 from rollgrove.runs.identity import may_change
@@ -129,9 +133,9 @@ def test_resume_keeps_the_budgets_when_free_memory_changes(project, monkeypatch)
     def budgets():
         return json.loads((project.path / "run/run.json").read_text())["plan"]["budgets"]
 
-    find = preflight.find_hardware
+    find = inputs.find_hardware
     with monkeypatch.context() as patch:
-        patch.setattr(preflight, "find_hardware", lambda config: replace(find(config), free_bytes=600_000))
+        patch.setattr(inputs, "find_hardware", lambda config: replace(find(config), free_bytes=600_000))
         project.train("train.steps=1")
     tight = budgets()
     project.train("train.steps=2")
@@ -285,3 +289,69 @@ def test_the_default_output_is_new_except_after_a_slurm_requeue(project, monkeyp
     monkeypatch.setenv("SLURM_JOB_ID", "42")
     first = project.train("output=null").path
     assert first == project.train("output=null").path != project.train("output=null", "seed=1").path
+
+
+def test_another_model_object_does_not_resume_and_is_left_alone(project):
+    first, second = tiny_model(), tiny_model(seed=1)
+    project.train(model=first, tokenizer=tiny_tokenizer())
+    with pytest.raises(InputError, match="not those that this run started from"):
+        project.train(model=second, tokenizer=tiny_tokenizer())
+    assert torch.equal(flat_weights(second), flat_weights(tiny_model(seed=1)))
+    for steps, model in ((3, first), (4, tiny_model())):
+        assert project.train(f"train.steps={steps}", model=model, tokenizer=tiny_tokenizer()).summary["steps"] == steps
+
+
+def test_lambdas_are_told_apart_by_their_code(project, monkeypatch, capsys):
+    monkeypatch.setenv("SLURM_JOB_ID", "42")
+    paths = [project.train("output=null", reward=lambda completion, k=k: len(completion) % k).path for k in (2, 3, 2)]
+    assert paths[0] == paths[2] != paths[1]
+    assert "code has changed" not in capsys.readouterr().out
+    project.train(f"output={paths[0]}", reward=lambda completion: 1)
+    assert "code has changed" in capsys.readouterr().out
+
+
+def test_a_copied_run_goes_on_where_it_is(project):
+    shutil.copytree(project.train().path, "fork")
+    assert rollgrove.train("fork/config.yaml", ["train.steps=3"]).path == project.path / "fork"
+    assert len(project.lines("run/metrics.jsonl")) == 2
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "call", "error", "saved"),
+    [
+        (Optimizer, "begin", 5, torch.OutOfMemoryError, ["step-000002"]),  # before step 3 moves the weights
+        (Optimizer, "begin", 6, torch.OutOfMemoryError, []),  # after that
+        (TreeEngine, "step", 14, Diverged, []),
+    ],
+)
+def test_a_failure_saves_the_last_step_only_if_its_weights_are_intact(
+    project, monkeypatch, owner, method, call, error, saved
+):
+    original, calls = getattr(owner, method), itertools.count(1)
+
+    def failing(*arguments):
+        if next(calls) == call:
+            raise error("injected")
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, method, failing)
+    with pytest.raises(RunError, match="injected"):
+        project.train("train.steps=5", "train.prompts_per_update=1")
+    assert [path.name for path in project.path.glob("run/checkpoints/*")] == saved
+
+
+@pytest.mark.parametrize("method", ["load", "export"])
+def test_a_signal_before_or_after_the_loop_is_not_lost(project, monkeypatch, method):
+    signal_at(monkeypatch, ModelSource, method, 1)
+    with pytest.raises(Interrupted):
+        project.train()
+    assert (project.path / "run/model").exists() == (method == "export")
+
+
+def test_a_lock_that_the_file_server_keeps_for_a_dead_host(project, monkeypatch):
+    monkeypatch.setattr(lock, "_BEAT_SECONDS", 0.01)
+    (project.path / "run").mkdir()
+    with (project.path / "run" / lock.LOCK_NAME).open("w") as stale:
+        fcntl.flock(stale, fcntl.LOCK_EX)
+        print("node7, process 1, 0", file=stale, flush=True)
+        assert project.train().summary["steps"] == 2

@@ -14,28 +14,29 @@ import pytest
 from parts import config_with
 
 from rollgrove import InputError, RunError
+from rollgrove.rewards.failures import FailureLimit
 from rollgrove.rewards.functions import load_rewards
 from rollgrove.rewards.scorer import Scorer
-from rollgrove.runtime import Runtime, gather
-from rollgrove.types import Prompt, Trajectory
+from rollgrove.runtime import Runtime
+from rollgrove.types import Group, Prompt, Score, Trajectory
 
 PROMPT = Prompt(3, [1, 2], "2+2?", "4", {"level": 5})
 both_ways = pytest.mark.parametrize("workers", [0, 2])
 
 
-def scores(entries, texts=("a", "bb"), groups=1, **settings):
+def scores(entries, texts=("a", "bb"), **settings):
     """An entry is a function, or a function with its options."""
     entries = [entry if isinstance(entry, tuple) else (entry, {}) for entry in entries]
     given = {f"given:f{number}": function for number, (function, _) in enumerate(entries)}
     listed = [{"function": name, **options} for name, (_, options) in zip(given, entries, strict=True)]
-    config = config_with({"reward": {"functions": listed, "max_failure_rate": 0.99, **settings}}).reward
+    config = config_with({"reward": {"functions": listed, **settings}})
     replies = [Trajectory(tokens=[7] * len(text), text=text, finish_reason="stop") for text in texts]
 
     async def main():
-        async with Scorer(load_rewards(config, given), config) as scorer:
-            return await gather(scorer.score(PROMPT, replies) for _ in range(groups))
+        async with Scorer(load_rewards(config, given, PROMPT.row), None, config.reward) as scorer:
+            return await scorer.score(PROMPT, replies)
 
-    return Runtime().run(main())[0]
+    return Runtime().run(main()).scores
 
 
 def rewards(*arguments, **options):
@@ -183,12 +184,32 @@ def test_a_function_that_cannot_be_sent_names_the_way_out():
         scores([lambda completion: lock.locked()])
 
 
-def test_the_failure_rate_decides_when_to_stop():
-    texts = ["bad"] + ["fine"] * 4
-    options = {"groups": 20, "workers": 0}
-    assert rewards([lambda completion: 1 / (completion != "bad")], texts, max_failure_rate=0.25, **options)[0] is None
-    with pytest.raises(RunError, match=r"reward\.max_failure_rate"):
-        scores([lambda completion: 1 / (completion != "bad")], texts, max_failure_rate=0.1, **options)
+def outcomes(failed, fine):
+    return Group(PROMPT, [Trajectory()] * (failed + fine), [Score(None, error="boom")] * failed + [Score(1)] * fine)
+
+
+def test_the_failure_rate_is_over_the_step_and_the_ones_before():
+    def stops(samples, groups, history=()):
+        limit = FailureLimit(0.25, samples, [{"samples/scored": 64, "reward/failed": failed} for failed in history])
+        try:
+            for group in groups:
+                limit.check(outcomes(*group))
+        except RunError:
+            return True
+        return False
+
+    assert not stops(64, [(16, 0), (0, 48)]) and stops(64, [(16, 0), (1, 47)])
+    assert not stops(64, [(40, 24)], [0, 0, 0]) and stops(64, [(40, 24)], [0, 20, 20])
+    assert not stops(64, [(40, 24)], [64, 0, 0, 0])
+    assert not stops(8, [(7, 1)]) and stops(8, [(8, 0)])
+    assert not stops(2048, [(16, 0)] * 3) and stops(2048, [(16, 0)] * 4)
+
+
+def test_an_edit_during_the_run_does_not_reach_a_replaced_worker(project):
+    code = "import os\ndef digits(completion):\n    if not os.path.exists('edited'):\n        open('edited', 'w')\n"
+    code += "        open('rewards.py', 'w').close()\n        os._exit(1)\n    return 5\n"
+    (project.path / "rewards.py").write_text(code)
+    assert [line["reward/mean"] for line in project.train("reward.workers=1").metrics] == [5, 5]
 
 
 @both_ways

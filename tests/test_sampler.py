@@ -8,6 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from parts import sample
 from tiny import EOS, TOKENS, tiny_model, tiny_tokenizer
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 from rollgrove import RunError
 from rollgrove.model.memory import Budgets, Workload
@@ -125,6 +127,16 @@ def test_a_stop_string_ends_the_reply_even_inside_a_token(stop, length, text):
         text,
         "stop",
     )
+
+
+def test_a_stop_string_after_a_character_of_several_byte_tokens():
+    backend = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    vocabulary = Vocabulary(PreTrainedTokenizerFast(tokenizer_object=backend), frozenset())
+    (reply,) = Job(Request([4], 1, Sampling(20, stop=("\n",)), (0,)), vocabulary).samples
+    for byte in "a😀\n".encode():
+        reply.append(byte, 0.0, 0)
+    assert reply.finished and reply.trajectory.text == "a😀\n"
 
 
 def test_2048_samples_stay_within_the_cache_and_prefill_each_prompt_once():

@@ -6,13 +6,20 @@ from typing import TYPE_CHECKING, Any
 from rollgrove.errors import InputError, Interrupted, RunError
 
 if TYPE_CHECKING:
-    from rollgrove.api import Run, train
+    from rollgrove.api import Evaluation, Run, evaluate, train
     from rollgrove.config import Config, load_config
 
-__all__ = ["Config", "InputError", "Interrupted", "Run", "RunError", "load_config", "train"]
+__all__ = ["Config", "Evaluation", "InputError", "Interrupted", "Run", "RunError", "evaluate", "load_config", "train"]
 
 # Resolved on first use: `rollgrove --help` and the reward workers must start without torch.
-_HOMES = {"Config": "config", "load_config": "config", "Run": "api", "train": "api"}
+_HOMES = {
+    "Config": "config",
+    "load_config": "config",
+    "Run": "api",
+    "train": "api",
+    "Evaluation": "api",
+    "evaluate": "api",
+}
 
 
 def __getattr__(name: str) -> Any:

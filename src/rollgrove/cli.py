@@ -49,10 +49,28 @@ def plan(source: Source, overrides: Overrides = None, as_json: AsJson = False) -
     with _exit_status():
         config = load_config(source, overrides or ())
         with _output_to_stderr():
-            from rollgrove.preflight import Given, preflight
+            from rollgrove.describe import describe_training
+            from rollgrove.given import Given
+            from rollgrove.preflight import preflight
 
             checked = preflight(config, Given())
-        say(json.dumps(checked.record(), indent=2) if as_json else checked.describe())
+        say(json.dumps(checked.as_json(), indent=2) if as_json else describe_training(checked))
+
+
+@app.command("eval")
+def evaluate(
+    source: Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, a recipe, or a run folder.")],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a model, or a run's result, on data.eval."""
+    with _exit_status():
+        with _output_to_stderr() if as_json else contextlib.nullcontext():
+            from rollgrove import api
+
+            result = api.evaluate(source, overrides or ())
+        if as_json:
+            say(json.dumps({"path": str(result.path), **result.scores}, indent=2))
 
 
 @app.command("recipes")

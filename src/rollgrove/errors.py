@@ -1,4 +1,4 @@
-"""The three ways in which a command ends early."""
+"""The ways in which a command ends early."""
 
 import signal
 
@@ -11,8 +11,12 @@ class RunError(RuntimeError):
     """The run started, and can't go on. Exit status 1."""
 
 
+class Diverged(RunError):
+    """The weights themselves have gone bad, so they must not be saved."""
+
+
 class Interrupted(KeyboardInterrupt):
-    """A signal stopped the run, which saved a checkpoint first. Exit status 128 + `signum`."""
+    """A signal stopped the run, which first saved its last finished step. Exit status 128 + `signum`."""
 
     def __init__(self, signum: int) -> None:
         super().__init__(signum)

@@ -1,28 +1,69 @@
-"""Scoring held-out prompts."""
+"""Scoring held-out prompts, during training and in `rollgrove eval` alike."""
 
+import json
+import zlib
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from rollgrove.config import Config
-from rollgrove.metrics import length_metrics, mean, reward_metrics
+from rollgrove.data.dataset import Dataset
+from rollgrove.estimates import Attempts, estimates
+from rollgrove.metrics import length_metrics, reward_metrics
 from rollgrove.plan import evaluation_request
+from rollgrove.rewards.failures import FailureLimit
 from rollgrove.rewards.scorer import Scorer
+from rollgrove.rewards.voting import Tally, take_vote
 from rollgrove.runtime import gather
 from rollgrove.types import Group, Metrics, Prompt, Sampler
 
+# A source column with more values than this names rows, not sources.
+MAX_SOURCES = 50
 
-async def evaluate(
-    config: Config, prompts: Sequence[Prompt], sampler: Sampler, scorer: Scorer
-) -> tuple[Metrics, list[Group]]:
-    async def attempt(prompt: Prompt) -> Group:
-        trajectories = await sampler.generate(evaluation_request(config, prompt))
-        return Group(prompt, trajectories, await scorer.score(prompt, trajectories))
 
-    groups = await gather(map(attempt, prompts))
-    by_prompt = [mean([reward for reward in group.rewards if reward is not None]) for group in groups]
-    metrics = {
-        "eval/reward": mean([reward for reward in by_prompt if reward is not None]),
-        "eval/prompts": len(groups),
-        **reward_metrics(groups, "eval"),
-        **length_metrics(groups, "eval/length"),
-    }
-    return metrics, groups
+@dataclass(frozen=True)
+class Evaluator:
+    config: Config
+    datasets: Sequence[Dataset]
+    sampler: Sampler
+    scorer: Scorer
+
+    @property
+    def test_id(self) -> int:
+        """The same for two evaluations whose scores can be compared."""
+        settings = self.config.eval.model_dump(exclude={"every"})
+        return zlib.crc32(json.dumps([settings, [dataset.fingerprint for dataset in self.datasets]]).encode())
+
+    async def run(self) -> tuple[Metrics, list[Group]]:
+        samples = self.config.eval.samples_per_prompt
+        limit = FailureLimit(self.config.reward.max_failure_rate, samples * sum(map(len, self.datasets)))
+
+        async def attempt(prompt: Prompt) -> tuple[Group, Tally | None]:
+            trajectories = await self.sampler.generate(evaluation_request(self.config, prompt))
+            group = limit.check(await self.scorer.score(prompt, trajectories))
+            votes = self.scorer.extractor is not None and samples > 1
+            return group, await take_vote(self.scorer, prompt, trajectories) if votes else None
+
+        results = await gather(attempt(prompt) for dataset in self.datasets for prompt in dataset)
+        groups = [group for group, _ in results]
+        passes = self._passes(groups)
+        attempts = [
+            Attempts(group.rewards, passed, tally) for (group, tally), passed in zip(results, passes, strict=True)
+        ]
+        metrics = {f"eval/{name}": value for name, value in estimates(attempts).items()}
+        for kind, names in (("set", [g.prompt.dataset for g in groups]), ("source", [g.prompt.source for g in groups])):
+            parts = defaultdict(list)
+            for name, each in zip(names, attempts, strict=True):
+                parts[name or "none"].append(each)
+            if len(parts) > 1 and (kind == "set" or len(parts) <= MAX_SOURCES):
+                metrics |= {f"eval/{kind}/{n}/{k}": v for n, some in parts.items() for k, v in estimates(some).items()}
+        metrics |= reward_metrics(groups, "eval") | length_metrics(groups, "eval/length")
+        return metrics | {"eval/test_id": self.test_id}, groups
+
+    def _passes(self, groups: Sequence[Group]) -> Sequence[Sequence[bool | None] | None]:
+        """Right or wrong, by the function that checks the answer, if its scores are of that kind."""
+        ranked = sorted(self.scorer.rewards, key=lambda r: (not r.traits.grader, "answer" not in r.parameters.required))
+        scores = [[score.fields.get(ranked[0].name) for score in group.scores] for group in groups]
+        if not {score for some in scores for score in some} <= {None, -1, 0, 1}:
+            return [None] * len(groups)
+        return [[None if score is None else score == 1 for score in some] for some in scores]

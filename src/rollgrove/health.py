@@ -57,6 +57,13 @@ class Health:
         if _begins(lines, lambda line: line.get("reward/no_signal") == 1, after=_NO_SIGNAL_STEPS):
             yield "no_signal", self._no_signal(line, groups)
 
+    def evaluation_warnings(self, groups: Sequence[Group]) -> Iterator[tuple[str, str]]:
+        if errors := [score.error for group in groups for score in group.scores if score.error]:
+            yield (
+                "eval_failed",
+                f"{len(errors)} held-out samples are left out of the score, and may bias it. {errors[0]}",
+            )
+
     def _gap_diagnosis(self) -> str:
         advice = "Try model.precision=fp32. " if self._precision != "fp32" else ""
         return (
@@ -66,7 +73,9 @@ class Health:
         )
 
     def _no_signal(self, line: Line, groups: Sequence[Group]) -> str:
-        if line["reward/mean"] is None:
+        if line.get("ttrl/no_winner") == 1:
+            cause = "No reply has an answer that ttrl.extractor can read. Ask for its format in data.prompt_template."
+        elif line["reward/mean"] is None:
             cause = "No sample got a reward: the functions return None or fail."
         elif all(len({reply.text for reply in group.trajectories}) == 1 for group in groups):
             cause = "The samples of a prompt are all the same: the task is learned, or rollout.temperature is too low."

@@ -1,16 +1,20 @@
 """The training loop. It obeys the plan, and knows its sampler and learner only by their protocols."""
 
+import contextlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from rollgrove.algorithms.advantages import grpo
-from rollgrove.evaluation import evaluate
+from rollgrove.errors import Diverged, RunError
+from rollgrove.evaluation import Evaluator
 from rollgrove.health import Health
 from rollgrove.metrics import batch_metrics, summarise
 from rollgrove.plan import Plan, Visit
+from rollgrove.rewards.failures import FailureLimit
 from rollgrove.rewards.scorer import Scorer
+from rollgrove.rewards.ttrl import Voter
 from rollgrove.runs.console import Console
 from rollgrove.runs.folder import Checkpoint, RunFolder
 from rollgrove.runtime import Runtime, Stopped, gather
@@ -21,43 +25,34 @@ from rollgrove.types import Group, Learner, Metrics, Prompt, Sampler
 class Loop:
     plan: Plan
     prompts: Sequence[Prompt]
-    eval_prompts: Sequence[Prompt]
     sampler: Sampler
     scorer: Scorer
+    voter: Voter | None
     learner: Learner
+    evaluator: Evaluator
     health: Health
     folder: RunFolder
     console: Console
     runtime: Runtime
 
-    _history: list[Mapping[str, Any]] = field(default_factory=list)
+    _history: list[dict[str, Any]] = field(default_factory=list)
     _examples: Sequence[Group] = ()
     _unsaved: tuple[int, Metrics] | None = None
-    """The last step, while the weights are exactly its result and no checkpoint has them."""
+    """The last step that passed its checks, if no checkpoint has it and the learner has finished none since."""
     _saved_at: float = field(default_factory=time.monotonic)
 
     async def run(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
         """Train from `checkpoint`, which the learner has restored, to the end of the plan. Returns the summary."""
-        done = checkpoint.step if checkpoint else 0
-        self._history += self.folder.history()
         try:
-            await self.sampler.publish(done)
-            if not self._history or self._history[-1]["step"] < done:
-                await self._close_step(done, checkpoint.metrics if checkpoint else {"step": 0})
+            done = await self._pick_up(checkpoint)
             for step in range(done + 1, self.plan.steps + 1):
                 line = await self._train_step(step)
                 if self.plan.saves(step, time.monotonic() - self._saved_at):
                     await self._save()
                 await self._close_step(step, line)
         except Exception as error:
-            await self._save()
-            saved = self.folder.latest_checkpoint()
-            reason = "interrupted" if isinstance(error, Stopped) else "failed"
-            self.folder.write_summary(summarise(self._history, saved.step if saved else 0, reason))
-            if saved:
-                self.console.note(
-                    f"Step {saved.step} is saved. To resume: rollgrove train {self.folder.path}/config.yaml"
-                )
+            with contextlib.suppress(RunError):  # it must not hide the cause
+                await self._rescue(error)
             raise
         self.console.phase("writing the model")
         await self.folder.save_model(self.learner.export)
@@ -67,22 +62,18 @@ class Loop:
         return summary
 
     async def _train_step(self, step: int) -> Metrics:
-        started = time.perf_counter()
+        started, config, visits = time.perf_counter(), self.plan.config, self.plan.visits(step)
         self.console.phase("sampling", step, lambda: self.sampler.tokens_generated)
-        groups = await self.runtime.unless_stopped(gather(map(self._roll_out, self.plan.visits(step))))
-        self.scorer.check_any_succeeded()
+        limit = FailureLimit(config.reward.max_failure_rate, self.plan.trained(visits), self._history)
+        groups = await self.runtime.unless_stopped(gather(self._roll_out(visit, limit) for visit in visits))
         sampled = time.perf_counter()
 
         self.console.phase("learning")
         lr = self.plan.lr(step)
-        before, self._unsaved = self._unsaved, None
-        try:
-            learned = await self.learner.train(self.plan.updates(groups), lr)
-        except Stopped:  # raised only before the weights move
-            self._unsaved = before
-            raise
+        learned = await self.learner.train(self.plan.updates(groups), lr)
+        self._unsaved = None
         line = {"step": step, **batch_metrics(step, groups), "lr": lr, **learned}
-        self.folder.log_samples("rollouts", step, groups, self.plan.config.log.rollout_mb)
+        self.folder.log_samples("rollouts", step, groups, config.log.rollout_mb)
         self.health.check([*self._history, line])
         await self.sampler.publish(step)
 
@@ -94,36 +85,67 @@ class Loop:
             "time/tokens_per_s": (line["tokens/generated"] or 0) / (ended - started),
         }
         self._unsaved, self._examples = (step, line), groups[:3]
-        for kind, message in self.health.warnings([*self._history, line], groups):
-            self.folder.log_warning(step, kind, message)
-            self.console.warn(f"step {step}: {message}")
+        self._warn(step, self.health.warnings([*self._history, line], groups))
         return line
 
-    async def _roll_out(self, visit: Visit) -> Group:
+    async def _roll_out(self, visit: Visit, limit: FailureLimit) -> Group:
         """Each group is scored as soon as it is complete, while others still generate."""
         prompt = self.prompts[visit.prompt]
-        trajectories = await self.sampler.generate(self.plan.request(visit, prompt))
-        scores = await self.scorer.score(prompt, trajectories)
-        return Group(prompt, trajectories, scores, grpo([score.reward for score in scores]))
+        replies = await self.sampler.generate(self.plan.request(visit, prompt))
+        scoring = self.voter.score(prompt, replies, visit.number) if self.voter else self.scorer.score(prompt, replies)
+        group = limit.check(await scoring)
+        group.advantages = grpo(group.rewards)
+        return group
 
     async def _close_step(self, step: int, line: Metrics) -> None:
-        """Evaluate if it is due, and write the step's line. A resumed run comes here first if that is missing."""
+        """Evaluate if it is due, and write the step's line."""
         if self.plan.evaluates(step):
-            started, config = time.perf_counter(), self.plan.config
+            started = time.perf_counter()
             self.console.phase("evaluating", step, lambda: self.sampler.tokens_generated)
-            scoring = evaluate(config, self.eval_prompts, self.sampler, self.scorer)
-            metrics, groups = await self.runtime.unless_stopped(scoring)
-            self.folder.log_samples("eval", step, groups, config.log.rollout_mb)
+            metrics, groups = await self.runtime.unless_stopped(self.evaluator.run())
+            self.folder.log_samples("eval", step, groups, self.plan.config.log.rollout_mb)
+            self._warn(step, self.health.evaluation_warnings(groups))
             line, self._examples = line | metrics | {"time/eval": time.perf_counter() - started}, groups[:3]
         elif step == 0:
             return
-        self.folder.log_metrics(line)
-        self._history.append(line)
+        again = bool(self._history) and self._history[-1]["step"] == step
+        self._history[len(self._history) - again :] = [line]
+        self.folder.rewrite_metrics(self._history) if again else self.folder.log_metrics(line)
         self.console.step(line)
+
+    async def _pick_up(self, checkpoint: Checkpoint | None) -> int:
+        """Close the checkpoint's step, if the run ended before that or an evaluation has become due since."""
+        done, self._history = checkpoint.step if checkpoint else 0, self.folder.history()
+        await self.sampler.publish(done)
+        last = self._history[-1] if self._history else {}
+        if last.get("step") != done or (
+            self.plan.evaluates(done) and last.get("eval/test_id") != self.evaluator.test_id
+        ):
+            await self._close_step(done, checkpoint.metrics if checkpoint else {"step": 0})
+        return done
 
     async def _save(self) -> None:
         if self._unsaved is not None:
             (step, line), self._unsaved = self._unsaved, None
             self.console.phase("saving")
-            await self.folder.save_checkpoint(step, line, self.learner.save, self.plan.config.checkpoint.keep)
+            state, keep = self.voter.state() if self.voter else {}, self.plan.config.checkpoint.keep
+            await self.folder.save_checkpoint(step, line, state, self.learner.save, keep)
             self._saved_at = time.monotonic()
+
+    async def _rescue(self, error: Exception) -> None:
+        """Keep the last finished step, if the weights are still its result and are sound."""
+        if not self.learner.mid_step and not isinstance(error, Diverged):
+            try:
+                await self._save()
+            except RunError as failure:
+                self.console.warn(str(failure))
+        saved = self.folder.latest_checkpoint()
+        if saved:
+            self.console.note(f"Step {saved.step} is saved. To resume: rollgrove train {self.folder.path}/config.yaml")
+        reason = "interrupted" if isinstance(error, Stopped) else "failed"
+        self.folder.write_summary(summarise(self._history, saved.step if saved else 0, reason))
+
+    def _warn(self, step: int, warnings: Iterable[tuple[str, str]]) -> None:
+        for kind, message in warnings:
+            self.folder.log_warning(step, kind, message)
+            self.console.warn(f"step {step}: {message}")

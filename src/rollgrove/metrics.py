@@ -1,15 +1,17 @@
 """A step's samples, and a whole run, as numbers."""
 
 import statistics
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from rollgrove.types import Group, Metrics
+from rollgrove.types import Group, Metrics, Vote
 
 
-def mean(values: Sequence[float]) -> float | None:
-    return statistics.fmean(values) if values else None
+def mean(values: Iterable[float | None]) -> float | None:
+    """Of those that are there."""
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None
 
 
 def reward_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
@@ -40,6 +42,7 @@ def length_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
 def batch_metrics(step: int, groups: Sequence[Group]) -> Metrics:
     rewards = [reward for group in groups for reward in group.rewards if reward is not None]
     replies = [reply for group in groups for reply in group.trajectories]
+    votes = [group.vote for group in groups if group.vote]
     chosen = [
         (logprob, version)
         for reply in replies
@@ -55,8 +58,21 @@ def batch_metrics(step: int, groups: Sequence[Group]) -> Metrics:
         "entropy": mean([-logprob for logprob, _ in chosen]),
         "staleness/max": step - 1 - min(version for _, version in chosen),
         "prompts": len(groups),
-        "samples/generated": len(replies),
-        "tokens/generated": len(chosen),
+        "samples/scored": len(replies),
+        "samples/generated": sum(len(vote.ballots) for vote in votes) or len(replies),
+        "tokens/generated": sum(vote.tokens for vote in votes) or len(chosen),
+        **(vote_metrics(votes) if votes else {}),
+    }
+
+
+def vote_metrics(votes: Sequence[Vote]) -> Metrics:
+    """Each prompt's own figures, averaged over those that have them."""
+    names = dict.fromkeys(name for vote in votes for name in vote.metrics)
+    winners = Counter(vote.answer for vote in votes if vote.answer is not None)
+    return {
+        **{f"ttrl/{name}": mean(vote.metrics.get(name) for vote in votes) for name in names},
+        "ttrl/revisited": sum(vote.metrics["vote_moved"] is not None for vote in votes),
+        "ttrl/same_answer": max(winners.values(), default=0) / len(votes),
     }
 
 
@@ -79,6 +95,8 @@ def summarise(history: Sequence[Mapping[str, Any]], steps: int, stop_reason: str
         "seconds": total("time/step", "time/eval"),
         "train_reward_before": at(1, "reward/mean"),
         "train_reward_after": at(steps, "reward/mean"),
-        "eval_reward_before": at(0, "eval/reward"),
+        "eval_reward_before": at(0, "eval/reward")
+        if at(steps, "eval/test_id") in (None, at(0, "eval/test_id"))
+        else None,
         "eval_reward_after": at(steps, "eval/reward"),
     }

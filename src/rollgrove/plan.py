@@ -45,8 +45,12 @@ class Plan:
         return math.ceil(self.prompts_per_step / self.prompts_per_update)
 
     @property
+    def generated_per_prompt(self) -> int:
+        return self.config.ttrl.votes_per_prompt if self.config.ttrl else self.config.rollout.samples_per_prompt
+
+    @property
     def generated_per_step(self) -> int:
-        return self.prompts_per_step * self.config.rollout.samples_per_prompt
+        return self.prompts_per_step * self.generated_per_prompt
 
     @property
     def trained_per_step(self) -> int:
@@ -78,6 +82,9 @@ class Plan:
         places = range(self.prompts)[within * self.prompts_per_step :][: self.prompts_per_step]
         return [Visit(epoch * self.prompts + place, order[place]) for place in places]
 
+    def trained(self, visits: Sequence[Visit]) -> int:
+        return len(visits) * self.config.rollout.samples_per_prompt
+
     def updates(self, groups: Sequence[T]) -> list[Sequence[T]]:
         """A step's groups, split into optimizer updates. The last may be short."""
         size = self.prompts_per_update
@@ -103,7 +110,7 @@ class Plan:
     def request(self, visit: Visit, prompt: Prompt) -> Request:
         rollout = self.config.rollout
         sampling = Sampling(rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, rollout.stop)
-        return Request(prompt.tokens, rollout.samples_per_prompt, sampling, (self.config.seed, _TRAINING, visit.number))
+        return Request(prompt.tokens, self.generated_per_prompt, sampling, (self.config.seed, _TRAINING, visit.number))
 
     def notices(self) -> list[str]:
         """Settings that are legal, and do less here than their author may think."""
@@ -124,6 +131,8 @@ class Plan:
             notices.append(f"{clips}: no effect with one update a step, where the probability ratio is always 1.")
         if config.data.eval is None and (keys := _changed(config, "eval.")):
             notices.append(f"{keys}: no effect without data.eval.")
+        if config.ttrl and self.prompt_visits <= self.prompts:
+            notices.append("no prompt is visited twice, so ttrl/vote_moved can't show a collapse in this run.")
         return notices
 
     def counts(self) -> dict[str, int | str]:

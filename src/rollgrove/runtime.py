@@ -7,6 +7,7 @@ would fight it for the cores.
 
 import asyncio
 import contextlib
+import os
 import queue
 import signal
 import threading
@@ -31,9 +32,10 @@ class Runtime:
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
         self._signal: int | None = None
+        self._defers = False
 
     def run(self, main: Coroutine[Any, Any, T]) -> T:
-        """Run `main` to its end, doing what it passes to `compute`. Raises Interrupted if it ends with Stopped."""
+        """Run `main` to its end, doing what it passes to `compute`. Raises Interrupted after a signal."""
         outcome: Future[T] = Future()
         loop = asyncio.SelectorEventLoop()
 
@@ -53,13 +55,13 @@ class Runtime:
                 while job := self._jobs.get():
                     fulfil(*job)
                     del job  # it may hold a whole batch
-            except BaseException:  # a second Ctrl-C: save nothing, but let the workers be ended
+            except BaseException:  # a signal that can't wait: save nothing, but let the workers be ended
                 with contextlib.suppress(RuntimeError):
                     loop.call_soon_threadsafe(lambda: [task.cancel() for task in asyncio.all_tasks(loop)])
                 raise
             finally:
                 thread.join(timeout=10)
-        if isinstance(outcome.exception(), Stopped) and self._signal is not None:
+        if isinstance(outcome.exception(), Stopped | None) and self._signal is not None:
             raise Interrupted(self._signal)
         return outcome.result()
 
@@ -68,6 +70,10 @@ class Runtime:
         future: Future[T] = Future()
         self._jobs.put((future, partial(work, *args, **kwargs)))
         return await asyncio.wrap_future(future)
+
+    def defer_signals(self) -> None:
+        """From now on there is work to save, so a signal only asks to stop. Ctrl-C after that still ends it at once."""
+        self._defers = True
 
     def check_stop(self) -> None:
         """Call this wherever work can be given up with nothing half done."""
@@ -89,9 +95,12 @@ class Runtime:
     @contextlib.contextmanager
     def _catching_signals(self) -> Iterator[None]:
         def note(signum: int, _frame: object) -> None:
-            if self._signal == signum == signal.SIGINT:
-                raise KeyboardInterrupt
-            self._signal = self._signal or signum
+            if not self._defers or (self._signal and signum == signal.SIGINT):
+                raise Interrupted(signum)
+            if self._signal is None:
+                self._signal = signum
+                with contextlib.suppress(OSError):  # print() can't be entered twice
+                    os.write(2, b"\nStopping, once the last finished step is saved. Ctrl-C now exits without that.\n")
 
         on_main_thread = threading.current_thread() is threading.main_thread()
         previous = {signum: signal.signal(signum, note) for signum in STOP_SIGNALS if on_main_thread}

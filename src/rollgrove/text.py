@@ -3,9 +3,10 @@
 import codecs
 import difflib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import IO
 
+_CHUNK, _CHUNKS_TO_SEARCH = 1 << 20, 256
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -17,26 +18,26 @@ _BYTE_ORDER_MARKS = (
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def detect_encoding(open_bytes: Callable[[], IO[bytes]]) -> str:
-    """UTF-8, UTF-16 or UTF-32 where the bytes say so, and Windows-1252 for a file with no UTF-8 in it.
+def detect_encoding(stream: IO[bytes]) -> str:
+    """UTF-8, UTF-16 or UTF-32 where the bytes say so, and Windows-1252 where they hold no UTF-8.
 
-    A file that mixes UTF-8 with other bytes counts as UTF-8, so that reading it fails and garbles nothing.
+    A file with a few stray bytes among its UTF-8 counts as UTF-8, so that those are reported and nothing is garbled.
     """
-    with open_bytes() as stream:
-        chunk = stream.read(1 << 20)
-        for mark, encoding in _BYTE_ORDER_MARKS:
-            if chunk.startswith(mark):
-                return encoding
-        head = chunk[:256]
-        if head.count(0) > len(head) // 4:
-            return "utf-16-be" if head[::2].count(0) > head[1::2].count(0) else "utf-16-le"
-        decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
-        all_ascii = True
-        while chunk:
-            if not decoder.decode(chunk).isascii():
-                return "utf-8"
-            all_ascii = all_ascii and chunk.isascii()
-            chunk = stream.read(1 << 20)
+    chunk = stream.read(_CHUNK)
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if chunk.startswith(mark):
+            return encoding
+    head = chunk[:256]
+    if head.count(0) > len(head) // 4:
+        return "utf-16-be" if head[::2].count(0) > head[1::2].count(0) else "utf-16-le"
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
+    all_ascii = True
+    for _ in range(_CHUNKS_TO_SEARCH):
+        if not decoder.decode(chunk).isascii():
+            return "utf-8"
+        all_ascii = all_ascii and chunk.isascii()
+        if not (chunk := stream.read(_CHUNK)):
+            break
     return "utf-8" if all_ascii else "cp1252"
 
 

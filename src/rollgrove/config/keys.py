@@ -1,7 +1,7 @@
 """The schema as a flat table of dotted keys."""
 
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
@@ -30,4 +30,9 @@ KEYS = [key for key in FIELDS if key not in SECTIONS]
 
 def takes_text(key: str) -> bool:
     """Whether a bare command-line value for this key is text, even if it looks like a number."""
-    return key in KEYS and (key == "reward.functions" or str in _leaves(FIELDS[key].annotation))
+    return key in KEYS and (key in ("reward.functions", "ttrl.extractor") or str in _leaves(FIELDS[key].annotation))
+
+
+def takes_structure(key: str) -> bool:
+    """Whether it also takes a list or a mapping."""
+    return key == "ttrl.extractor" or any(get_origin(leaf) in (tuple, dict) for leaf in _leaves(FIELDS[key].annotation))

@@ -1,5 +1,10 @@
 """From a file, recipe or mapping, plus overrides, to a Config."""
 
+# ruff: noqa: PTH100, PTH110, PTH111, PTH113, PTH207
+# Unlike Path's methods, these functions never raise on an odd name, and leave links as they are.
+
+import glob
+import io
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -8,7 +13,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from rollgrove import recipes
-from rollgrove.config.keys import SECTIONS, takes_text
+from rollgrove.config.keys import SECTIONS, takes_structure, takes_text
 from rollgrove.config.messages import explain
 from rollgrove.config.schema import Config, Section
 from rollgrove.config.yaml_text import parse_yaml
@@ -17,19 +22,48 @@ from rollgrove.text import detect_encoding, did_you_mean, excerpt
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
+Overrides = Iterable[str] | Mapping[str, Any]
+
+_MAX_BYTES = 1_000_000
 _RIVALS = {"train.steps": "epochs", "train.epochs": "steps"}
+_TRAINING_ONLY = (
+    *("train.", "algorithm.", "checkpoint.", "log.", "ttrl.votes_per_prompt", "eval.every", "data.shuffle"),
+    *("data.train", "rollout.samples_per_prompt", "rollout.temperature", "rollout.top_"),
+)
 
 
-def load_config(source: ConfigSource, *overrides: Iterable[str] | Mapping[str, Any]) -> Config:
+def load_config(source: ConfigSource, *overrides: Overrides) -> Config:
     """Read a YAML file, a recipe's name, a mapping or a Config.
 
     Each of `overrides` is a list of `key=value` strings, or a mapping from dotted keys to values. Later ones win.
     """
+    return _validated(_merged(source, [change for some in overrides for change in _changes(some)]))
+
+
+def load_for_evaluation(source: ConfigSource, *overrides: Overrides) -> tuple[Config, set[str], list[str]]:
+    """Where only one of the two data keys is needed. Also returns the overridden keys, and notices."""
+    changes = [change for some in overrides for change in _changes(some)]
+    tree, notices = _merged(source, changes), []
+    if isinstance(data := tree.setdefault("data", {}), dict):
+        if not data.get("eval") and not data.get("train"):
+            raise InputError("data.eval is missing. Set it to a file of prompts.")
+        if not data.get("eval"):
+            notices.append("there is no data.eval, so data.train is scored.")
+        data.update(train=data.get("train") or data["eval"], eval=data.get("eval") or data["train"])
+    config, changed = _validated(tree), {key for key, _ in changes}
+    unused = changed - {"train.micro_batch_tokens"} - ({"data.train"} if notices else set())
+    if unused := {key for key in unused if key.startswith(_TRAINING_ONLY)}:
+        key = min(unused)
+        twin = key.replace("rollout.", "eval.").replace("data.train", "data.eval")
+        raise InputError(f"{key} has no effect on an evaluation." + (f" Use {twin}." if twin != key else " Remove it."))
+    return config, changed, notices
+
+
+def _merged(source: ConfigSource, changes: list[tuple[str, Any]]) -> dict[str, Any]:
     tree, folder = _read(source)
     for section in SECTIONS:
         if section in tree and tree[section] is None:
             del tree[section]
-    changes = [change for some in overrides for change in _changes(some)]
     for key, value in changes:
         if key in _RIVALS and value is not None and isinstance(tree.get("train"), dict):
             tree["train"].pop(_RIVALS[key], None)
@@ -37,13 +71,17 @@ def load_config(source: ConfigSource, *overrides: Iterable[str] | Mapping[str, A
     for key, value in changes:
         _assign(tree, key, _plain(value))
     _anchor_paths(tree, None)
+    return tree
+
+
+def _validated(tree: dict[str, Any]) -> Config:
     try:
         return Config.model_validate(tree)
     except ValidationError as error:
         raise InputError(explain(error)) from None
 
 
-def _changes(overrides: Iterable[str] | Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def _changes(overrides: Overrides) -> Iterator[tuple[str, Any]]:
     texts = [overrides] if isinstance(overrides, str) else overrides
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, texts):
         if key in SECTIONS and isinstance(value, Mapping) and value:
@@ -57,11 +95,15 @@ def _read(source: ConfigSource) -> tuple[dict[str, Any], Path | None]:
         return _plain(source), None
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"the config is {excerpt(source)}. Pass a path, a recipe's name, a mapping or a Config.")
-    path = Path(source).expanduser()
-    if not os.path.isfile(path) and str(source) in recipes.names():  # noqa: PTH113 (it never raises)
+    path = Path(os.path.expanduser(source))
+    if not os.path.isfile(path) and str(source) in recipes.names():
         return parse_yaml(recipes.read(str(source)), f"recipe {source}"), None
     try:
-        text = path.read_text(detect_encoding(lambda: path.open("rb")))
+        with path.open("rb") as file:
+            content = file.read(_MAX_BYTES)
+            if file.read(1):
+                raise InputError(f"{source} is over {_MAX_BYTES // 10**6} MB, too large for a config. Is it the data?")
+        text = content.decode(detect_encoding(io.BytesIO(content)))
     except FileNotFoundError:
         hint = did_you_mean(str(source), recipes.names()) or " `rollgrove recipes` lists the recipes."
         raise InputError(f"{source} is neither a file nor a built-in recipe.{hint}") from None
@@ -72,6 +114,8 @@ def _read(source: ConfigSource) -> tuple[dict[str, Any], Path | None]:
     tree = parse_yaml(text, str(source))
     if not isinstance(tree, dict | None):
         raise InputError(f"{source} should hold a mapping of settings. `rollgrove recipes arithmetic` prints one.")
+    if tree and path.name == "config.yaml" and path.with_name("run.json").exists():
+        tree["output"] = str(path.parent.absolute())  # a run that was copied or moved goes on where it now is
     return tree or {}, path.parent
 
 
@@ -92,7 +136,7 @@ def _parse_override(override: str) -> tuple[str, Any]:
         raise InputError(f"{excerpt(override)} is not an override. Write key=value, such as train.lr=1e-5.")
     if not text:
         raise InputError(f"{key}= has no value. Give it one, or write {key}=null to unset it.")
-    if takes_text(key) and text != "null" and text[0] not in "[{\"'":
+    if takes_text(key) and text != "null" and text[0] not in "\"'" + ("[{" if takes_structure(key) else ""):
         return key, text
     return key, parse_yaml(text, f"the value of {key}")
 
@@ -100,7 +144,11 @@ def _parse_override(override: str) -> tuple[str, Any]:
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     *parents, last = key.split(".")
     for depth, name in enumerate(parents, 1):
-        tree = tree.setdefault(name, {})
+        if tree.get(name) is None:
+            tree[name] = {}
+        elif isinstance(tree[name], str) and name == "extractor":
+            tree[name] = {"function": tree[name]}
+        tree = tree[name]
         if not isinstance(tree, dict):
             whole = ".".join(parents[:depth])
             raise InputError(f"{key} can't be set, because {whole} is not a mapping. Set {whole} as a whole.")
@@ -123,16 +171,21 @@ def _anchor_paths(tree: dict[str, Any], folder: Path | None) -> None:
             return value | {"function": anchored(value["function"])}
         if not isinstance(value, str) or not value:
             return value
-        file, colon, function = value.rpartition(":") if ".py:" in value else (value, "", "")
-        for base in (Path.cwd(), folder or Path.cwd()):
-            path = os.path.abspath(base / os.path.expanduser(file))  # noqa: PTH100, PTH111 (links stay links)
-            if os.path.exists(path):  # noqa: PTH110 (it never raises)
-                return path + colon + function
+        # What follows a colon is a function or a split, unless it is part of the name.
+        for file, colon, rest in ((value, "", ""), value.partition(":")):
+            for base in (Path.cwd(), folder or Path.cwd()) if file and file != "builtin" else ():
+                name = os.path.expanduser(file)
+                if os.path.exists(path := os.path.abspath(base / name)):
+                    return path + colon + rest
+                if any(glob.iglob(path := os.path.abspath(Path(glob.escape(str(base)), name)), recursive=True)):
+                    return path
         return value
 
     for section, key in (("model", "path"), ("data", "train"), ("data", "eval")):
         if isinstance(tree.get(section), dict) and key in tree[section]:
             tree[section][key] = anchored(tree[section][key])
+    if isinstance(ttrl := tree.get("ttrl"), dict) and ".py:" in str(ttrl.get("extractor")):
+        ttrl["extractor"] = anchored(ttrl["extractor"])
     if isinstance(reward := tree.get("reward"), dict) and "functions" in reward:
         entries = reward["functions"] if isinstance(reward["functions"], list) else [reward["functions"]]
         reward["functions"] = [anchored(entry) if ".py:" in str(entry) else entry for entry in entries]

@@ -25,6 +25,9 @@ _OTHER_NAMES = {
     "beta": "algorithm.kl_coef",
     "clip": "algorithm.clip_low and algorithm.clip_high",
     "gradient_checkpointing": "train.activation_checkpointing",
+    "n_votes_per_prompt": "ttrl.votes_per_prompt",
+    "truncation": "data.overlong",
+    "prompt_key": "data.prompt_column",
     "dtype": "model.precision",
 }
 

@@ -20,6 +20,7 @@ Share = Annotated[float, Field(gt=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 OneOrMore = BeforeValidator(_as_tuple)
+Sources = Annotated[tuple[Text, ...], OneOrMore, Field(min_length=1)]
 
 
 class Section(BaseModel):
@@ -38,34 +39,49 @@ class ModelConfig(Section):
 
 
 class DataConfig(Section):
-    train: Text
-    """A JSONL file of prompts."""
-    eval: Text | None = None
-    """Held-out prompts, scored before, during and after training."""
-    max_prompt_tokens: Count = 1024
-    """Longer prompts are dropped and counted."""
-    shuffle: bool = True
-    """Visit the rows in a new order each epoch."""
+    train: Sources
+    """Files, globs or hub data sets of prompts, read one after another."""
+    eval: Sources | None = None
+    """Held-out prompts, scored before, during and after training. Each entry is also reported on its own."""
+    prompt_column: Text | None = None
+    """Default: found by its name. A dot leads into a nested value."""
+    answer_column: Text | None = None
+    """Default: found by its name."""
+    prompt_template: Text | None = None
+    """Rewrites the user's message. `{prompt}` and `{column}` are filled in."""
+    system_prompt: Text | None = None
+    """Put before each prompt as a system message."""
     chat_template: bool = True
     """Make a text prompt one user message, if the tokenizer has a chat template."""
+    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Variables for the chat template, such as `enable_thinking`."""
+    max_prompt_tokens: Count = 1024
+    """The longest prompt, chat template included."""
+    overlong: Literal["drop", "refuse", "cut_left", "cut_right", "cut_middle"] = "drop"
+    """What becomes of a longer one: `drop`, `refuse`, `cut_left`, `cut_right` or `cut_middle`. The plan counts them."""
+    shuffle: bool = True
+    """Visit the rows in a new order each epoch."""
 
 
-class RewardEntry(Section):
+class FunctionEntry(Section):
     function: Text
     """A built-in name, `file.py:function` or `package.module:function`."""
-    weight: float = 1.0
-    """Its factor in the summed reward. At 0 it is only logged."""
     kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Further arguments for the function."""
-    name: Text | None = None
-    """Its name in the metrics, by default the function's."""
-    concurrency: Count | None = None
-    """For an async function, the most calls at one time (default 32)."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: object) -> object:
         return {"function": value} if isinstance(value, str) else value
+
+
+class RewardEntry(FunctionEntry):
+    weight: float = 1.0
+    """Its factor in the summed reward. At 0 it is only logged."""
+    name: Text | None = None
+    """Its name in the metrics, by default the function's."""
+    concurrency: Count | None = None
+    """For an async function, the most calls at one time (default 32)."""
 
 
 class RewardConfig(Section):
@@ -111,6 +127,13 @@ class AlgorithmConfig(Section):
     """The probability ratio is clipped at 1 + this."""
     kl_coef: NonNegative = 0.0
     """The weight in the loss of the KL divergence (k3) from the starting model."""
+
+
+class TtrlConfig(Section):
+    votes_per_prompt: Count = 64
+    """Replies that vote on the answer. The first `rollout.samples_per_prompt` of them are trained on."""
+    extractor: FunctionEntry | None = None
+    """Reads a reply's vote: a built-in grader or your function. Default: the reward's grader, or else `math`."""
 
 
 class TrainConfig(Section):
@@ -202,10 +225,18 @@ class Config(Section):
     reward: RewardConfig
     rollout: RolloutConfig = RolloutConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    ttrl: TtrlConfig | None = None
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_reward(cls, tree: Any) -> Any:
+        if isinstance(tree, dict) and tree.get("ttrl") is not None and isinstance(tree.get("reward", {}), dict):
+            return tree | {"reward": {"functions": ["math"]} | tree.get("reward", {})}
+        return tree
 
     @field_validator("reward")
     @classmethod
@@ -220,6 +251,11 @@ class Config(Section):
             raise ValueError(
                 f"rollout.samples_per_prompt is 1, but {self.algorithm.name} compares samples of one prompt with each "
                 "other, so nothing would be learned. Set it to 2 or more (8 is usual)."
+            )
+        if self.ttrl and self.ttrl.votes_per_prompt < self.rollout.samples_per_prompt:
+            raise ValueError(
+                f"ttrl.votes_per_prompt is {self.ttrl.votes_per_prompt}, but the {self.rollout.samples_per_prompt} "
+                "samples of rollout.samples_per_prompt are taken from the voters. Raise the first, or lower the second."
             )
         if self.rollout.top_k == 1:
             raise ValueError(

@@ -44,23 +44,18 @@ class LocalLearner:
                 "train.activation_checkpointing=false, with shorter sequences if memory needs that."
             )
         self.optimizer = Optimizer(_trained_weights(model), config.train)
-        # The reference isn't saved with checkpoints, so a resumed run must show that it has the same one.
+        # A resumed run must show that it has the same model: its name says little, and the KL reference isn't saved.
         self._origin = _fingerprint(model)
+        self.mid_step = False
 
     async def train(self, updates: Sequence[Sequence[Group]], lr: float) -> Metrics:
         return await self._runtime.compute(self.train_now, updates, lr)
 
     async def save(self, folder: Path) -> None:
-        await self._runtime.compute(write_tensors, folder, [*self.optimizer.tensors(), ("origin", self._origin)])
+        await self._runtime.compute(self._save_now, folder)
 
     async def restore(self, folder: Path) -> None:
-        origin = self._origin.clone()
-        await self._runtime.compute(read_tensors_into, folder, dict(self.optimizer.tensors(), origin=self._origin))
-        if self._reference is not None and not torch.equal(origin, self._origin):
-            raise InputError(
-                f"the weights of {self._source.path} are not those that this run started from, so its KL term would "
-                "pull toward another model. Resume with the original weights."
-            )
+        await self._runtime.compute(self._restore_now, folder)
 
     async def export(self, folder: Path) -> None:
         await self._runtime.compute(self._source.export, self._model, folder)
@@ -86,10 +81,11 @@ class LocalLearner:
             for update in updates:
                 self.optimizer.begin()
                 for batch in update.batches:
-                    if not norms:  # once the weights have moved, the step must be finished
+                    if not self.mid_step:  # once the weights have moved, the step must be finished
                         self._runtime.check_stop()
                     for name, value in self._backward(batch, update).items():
                         sums[name].append(value)
+                self.mid_step = True
                 norms.append(self.optimizer.step(lr))
         finally:
             self.optimizer.clear()
@@ -98,7 +94,7 @@ class LocalLearner:
         totals = defaultdict(float, {name: float(torch.stack(values).sum()) for name, values in sums.items()})
         finite = [norm for norm in norms if math.isfinite(norm)]
         tokens = max(1, sum(update.tokens for update in updates))
-        return {
+        metrics: Metrics = {
             "loss": totals["loss"] / len(updates),
             "grad_norm": statistics.fmean(finite) if finite else None,
             "logprob_gap": float(gaps.mean()),
@@ -109,6 +105,26 @@ class LocalLearner:
             "samples/skipped": sum(update.skipped for update in updates),
             "tokens/trained": trained_tokens,
         }
+        self.mid_step = False
+        return metrics
+
+    def _save_now(self, folder: Path) -> None:
+        marks = {"origin": self._origin, "fingerprint": _fingerprint(self._model)}
+        write_tensors(folder, [*self.optimizer.tensors(), *marks.items()])
+
+    def _restore_now(self, folder: Path) -> None:
+        loaded = self._origin
+        marks = {name: torch.empty_like(loaded) for name in ("origin", "fingerprint")}
+        read_tensors_into(folder, marks)
+        # A model object that this run has trained in place is the same model too, but no reference for KL.
+        already_trained = torch.equal(loaded, marks["fingerprint"]) and self._reference is None
+        if not (torch.equal(loaded, marks["origin"]) or already_trained):
+            raise InputError(
+                f"the weights of {self._source.path} are not those that this run started from. Resume with the "
+                "original weights, or choose another output."
+            )
+        self._origin = marks["origin"]
+        read_tensors_into(folder, dict(self.optimizer.tensors()))
 
     @torch.enable_grad()
     def _backward(self, batch: MicroBatch, update: Update) -> dict[str, Tensor]:

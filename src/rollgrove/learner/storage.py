@@ -5,7 +5,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from rollgrove.errors import InputError
 
@@ -30,18 +30,33 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
 
 
 def read_tensors_into(folder: Path, tensors: Mapping[str, Tensor]) -> None:
+    if missing := _read_present(folder, tensors):
+        raise _damaged(folder, f"it lacks {min(missing)}")
+
+
+def read_weights_into(folder: Path, model: nn.Module) -> None:
+    """Those that were trained. The others are as the model has them."""
+    weights = {f"weight/{name}": weight.detach() for name, weight in model.named_parameters()}
+    if len(_read_present(folder, weights)) == len(weights):
+        raise _damaged(folder, "it has none of the model's weights")
+
+
+def _read_present(folder: Path, tensors: Mapping[str, Tensor]) -> set[str]:
     missing = set(tensors)
     try:
         for path in sorted(folder.glob("*.safetensors")):
             with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    saved = file.get_tensor(name)
-                    if name not in tensors or saved.shape != tensors[name].shape:
-                        raise InputError(f"{folder} was saved from another model: {name} doesn't fit this one.")
+                for name in missing & set(file.keys()):
+                    if (saved := file.get_tensor(name)).shape != tensors[name].shape:
+                        raise InputError(
+                            f"{folder} was saved from another model. Resume with that, or use a new output."
+                        )
                     tensors[name].copy_(saved)
                     missing.discard(name)
-        problem = f"it lacks {min(missing)}" if missing else None
     except (SafetensorError, OSError) as error:
-        problem = str(error)
-    if problem:
-        raise InputError(f"the checkpoint {folder} is damaged: {problem}. Move it away to resume from an earlier one.")
+        raise _damaged(folder, str(error)) from None
+    return missing
+
+
+def _damaged(folder: Path, problem: str) -> InputError:
+    return InputError(f"the checkpoint {folder} is damaged: {problem}. Move it away to use an earlier one.")

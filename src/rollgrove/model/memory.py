@@ -8,6 +8,7 @@ from rollgrove.config import Config
 from rollgrove.errors import InputError
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.head import CHUNK_LOGITS
+from rollgrove.model.tree_attention import BLOCK_TOKENS
 from rollgrove.text import gigabytes
 
 # Beyond these, a larger batch is hardly faster.
@@ -48,6 +49,8 @@ class Footprint:
     """Bytes of device memory, by what they grow with."""
 
     workload: Workload
+    trains: bool
+    plain_reason: str | None
     resident: int
     gradients: int
     cast_weights: int
@@ -56,6 +59,7 @@ class Footprint:
     layers: int
     layer_per_token: int
     boundary_per_token: int
+    prompt_copies_per_token: int
     learner_logits: int
     sampler_logits: int
 
@@ -69,17 +73,27 @@ class Footprint:
     def learning(self, budgets: Budgets) -> int:
         work = self.workload
         tokens = max(min(budgets.micro_batch_tokens, work.prompts_at_once * work.group_tokens), work.longest_sequence)
-        per_token = self.layers * self.layer_per_token
+        layer = tokens * self.layer_per_token + (tokens - work.longest_sequence) * self.prompt_copies_per_token
+        activations = self.layers * layer
         if budgets.activation_checkpointing:
-            per_token = self.layers * self.boundary_per_token + 2 * self.layer_per_token
-        return self.resident + self.gradients + self.cast_weights + tokens * per_token + self.learner_logits
+            activations = self.layers * tokens * self.boundary_per_token + 2 * layer
+        return (
+            self.resident + self.gradients + self.cast_weights + activations + self.learner_logits if self.trains else 0
+        )
 
     def peak(self, budgets: Budgets) -> int:
         return max(self.sampling(budgets), self.learning(budgets))
 
 
 def estimate_footprint(
-    model: PreTrainedConfig, parameters: int, workload: Workload, hardware: Hardware, *, reference: bool, plain: bool
+    model: PreTrainedConfig,
+    parameters: int,
+    workload: Workload,
+    hardware: Hardware,
+    *,
+    trains: bool = True,
+    reference: bool = False,
+    plain_reason: str | None = None,
 ) -> Footprint:
     config = model.get_text_config()
 
@@ -97,14 +111,21 @@ def estimate_footprint(
     vocabulary, width = size("vocab_size", default=1), hardware.dtype.itemsize
     rows = min(MAX_DECODE_ROWS[hardware.device.type], workload.prompts_at_once * workload.samples_per_prompt)
     logits = workload.max_new_tokens * vocabulary
-    if not plain:
+    if not plain_reason:
         logits = min(
             CHUNK_LOGITS[hardware.device.type], logits * workload.samples_per_prompt * workload.prompts_at_once
         )
+    # Each block of attention keeps its own copy of the prompt's keys and values, for all heads on a GPU.
+    copied = 2 * workload.longest_prompt * width * (key_size if hardware.device.type == "cpu" else heads * head_size)
+    # Experts are not cast: transformers computes them in the precision of their weights.
+    reference_width = 4 if size("num_experts_per_tok", default=0) else width
     return Footprint(
         workload=workload,
-        resident=parameters * (12 + (width if reference else 0)),  # fp32 weights and AdamW's two moments
-        gradients=4 * parameters,
+        trains=trains,
+        plain_reason=plain_reason,
+        resident=parameters * (12 + reference * reference_width if trains else 4),  # 12: with AdamW's two moments
+        gradients=4 * parameters * trains,
+        prompt_copies_per_token=2 * copied // BLOCK_TOKENS[hardware.device.type],
         cast_weights=parameters * width if width < 4 else 0,
         sampler_weights=parameters * width if width < 4 or hardware.device.type == "cpu" else 0,  # cast or packed
         cache_per_token=2 * layers * key_size * width,
@@ -157,9 +178,7 @@ def fit_budgets(config: Config, footprint: Footprint, hardware: Hardware, saved:
 def _too_large(config: Config, footprint: Footprint, hardware: Hardware, budgets: Budgets) -> str:
     least, fixed = footprint.workload.longest_sequence, footprint.resident + footprint.gradients
     if fixed > hardware.free_bytes:
-        cure = (
-            f"Weights, gradients and optimizer alone take {gigabytes(fixed)}. Use a smaller model or a larger device."
-        )
+        cure = f"Its weights and their training state take {gigabytes(fixed)}. Use a smaller model or a larger device."
     elif footprint.peak(Budgets(least, least, True)) <= hardware.free_bytes:
         flat = config.flat()
         keys = ("train.micro_batch_tokens", "train.activation_checkpointing", "rollout.cache_tokens")

@@ -41,11 +41,24 @@ def rope_switch(config: PreTrainedConfig) -> int | None:
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
 
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Its rounding would look like a fault."""
+    matmul = torch.backends.cuda.matmul
+    usual, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = usual
+
+
+@_without_tf32()
 def choose_policy(model: PreTrainedModel, dtype: torch.dtype, longest_sequence: int) -> tuple[Policy, str | None]:
     """The fastest correct way to run an fp32 model, and the reason if that is the plain one."""
-    # Only eager attention is sure to apply a soft cap.
+    # Only eager attention is sure to apply a soft cap, and flash attention has no fp32.
     capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
-    plain = PlainPolicy(view(model, "eager" if capped else None), torch.float32, rope_switch(model.config))
+    attention = "sdpa" if model._supports_sdpa and not capped else "eager"
+    plain = PlainPolicy(view(model, attention), torch.float32, rope_switch(model.config))
     forest = _probe_forest(model, longest_sequence)
     with torch.no_grad():
         expected = [_logits(plain, forest.tokens[path]) for path in forest.paths]

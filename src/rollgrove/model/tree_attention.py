@@ -17,7 +17,7 @@ from rollgrove.model.attention import LayerOptions
 from rollgrove.model.forest import Forest, Indices, Segment
 
 # Short segments share a block up to this size: fewer kernel calls, for some masked-out work.
-_BLOCK_TOKENS = {"cpu": 128, "cuda": 1024}
+BLOCK_TOKENS = {"cpu": 128, "cuda": 1024}
 _SOFTCAP_QUERIES = 256
 
 
@@ -33,7 +33,7 @@ class TreeLayout:
     def __init__(self, forest: Forest, device: torch.device) -> None:
         self._forest = forest
         self._device = device
-        self._blocks = [self._block(run) for run in _runs(forest.segments, _BLOCK_TOKENS[device.type])]
+        self._blocks = [self._block(run) for run in _runs(forest.segments, BLOCK_TOKENS[device.type])]
         self._keys = torch.from_numpy(np.concatenate([block.keys for block in self._blocks])).to(device)
         self._masks: dict[tuple[int, int | None], Tensor] = {}
 

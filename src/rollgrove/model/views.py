@@ -12,11 +12,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 
-def view(model: PreTrainedModel, attention: str | None = None) -> PreTrainedModel:
+def view(model: PreTrainedModel, attention: str) -> PreTrainedModel:
     """The very same parameters, without dropout, and with the given attention function."""
     twin = _rebuilt(model, {id(parameter): parameter for parameter in model.parameters()})
-    if attention is not None:
-        twin.config._attn_implementation = attention
+    twin.config._attn_implementation = attention
     return twin
 
 

@@ -1,5 +1,8 @@
 """The built-in rewards, under their config names. Each is a plain function, like those that users write."""
 
-from rollgrove.rewards.numbers import last_number
+from rollgrove.rewards.builtin.classifier import reward_model
+from rollgrove.rewards.builtin.graders import choice, exact, gsm8k, last_number, math
+from rollgrove.rewards.builtin.llm_judge import judge
+from rollgrove.rewards.builtin.shaping import overlong, regex
 
-__all__ = ["last_number"]
+__all__ = ["choice", "exact", "gsm8k", "judge", "last_number", "math", "overlong", "regex", "reward_model"]

@@ -1,30 +1,29 @@
-"""Calling a reward function, in whichever process."""
+"""Calling a function, in whichever process."""
 
 import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from rollgrove.rewards.outcomes import Failure, read_scores
-from rollgrove.types import Score
-
-Outcome = list[Score] | Failure
+from rollgrove.rewards.outcomes import Failure, Outcome, Reader, read_result
 
 
-def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Outcome:
+def call(function: Callable[..., Any], arguments: dict[str, Any], reader: Reader) -> Outcome:
     try:
         result = function(**arguments)
         if asyncio.iscoroutine(result):  # a lambda or decorator can hide that a function is async
             with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
                 result = runner.run(result)
-        return read_scores(result, arguments)
+        return read_result(result, arguments, reader)
     except BaseException as error:  # sys.exit() too is only this call's failure
         return Failure.of(error)
 
 
-async def call_async(function: Callable[..., Any], arguments: dict[str, Any], timeout: float) -> Outcome:
+async def call_async(
+    function: Callable[..., Any], arguments: dict[str, Any], reader: Reader, timeout: float
+) -> Outcome:
     deadline = asyncio.timeout(timeout)
     try:
         async with deadline:
-            return read_scores(await function(**arguments), arguments)
+            return read_result(await function(**arguments), arguments, reader)
     except (Exception, SystemExit) as error:
         return Failure.timeout(timeout) if deadline.expired() else Failure.of(error)

@@ -1,109 +1,164 @@
-"""A reward function with its settings, and how its parameters are filled."""
+"""The run's functions, loaded and checked: its rewards, and the answer extractor for votes."""
 
+import hashlib
 import inspect
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from rollgrove.config.schema import RewardConfig, RewardEntry
+from rollgrove.config import Config
+from rollgrove.config.schema import FunctionEntry
 from rollgrove.errors import InputError
-from rollgrove.rewards.loading import load_function
+from rollgrove.rewards.builtin.graders import GRADERS, Exact, Grader, Math
+from rollgrove.rewards.builtin.setup import Traits, built_in_name, from_run, set_up
+from rollgrove.rewards.loading import Named, locate
+from rollgrove.rewards.outcomes import Reader, read_answer, read_score
+from rollgrove.rewards.parameters import Parameters, read_parameters
 from rollgrove.text import did_you_mean
-from rollgrove.types import Prompt, Trajectory
 
-_OF_PROMPT = {"prompt": "text", "answer": "answer", "row": "row"}
-_OF_REPLY = {"completion": "text", "tokens": "tokens", "finish_reason": "finish_reason"}
-_OF_GROUP = {"completions": "text", "tokens": "tokens", "finish_reason": "finish_reason"}
+Objects = Mapping[str, Callable[..., Any]]
+"""Functions passed from Python, by the text that stands for them in the config."""
+
 _DEFAULT_CONCURRENCY = 32
 
 
-@dataclass(frozen=True)
-class RewardFunction:
+@dataclass(frozen=True, eq=False)
+class Function:
     name: str
-    entry: RewardEntry
     function: Callable[..., Any]
-    given: bool
-    """Passed as an object, so it can't be loaded by name in another process."""
-    parameters: frozenset[str]
-    required: frozenset[str]
-
-    @property
-    def takes_group(self) -> bool:
-        return "completions" in self.parameters
+    parameters: Parameters
+    named: Named | None = None
+    reader: Reader = read_score
+    weight: float = 0.0
+    concurrency: int = _DEFAULT_CONCURRENCY
+    traits: Traits = field(default_factory=Traits)
 
     @property
     def is_async(self) -> bool:
         return inspect.iscoroutinefunction(self.function) or inspect.iscoroutinefunction(type(self.function).__call__)
 
-    @property
-    def concurrency(self) -> int:
-        return self.entry.concurrency or _DEFAULT_CONCURRENCY
 
-    def calls(self, prompt: Prompt, trajectories: Sequence[Trajectory]) -> list[dict[str, Any]]:
-        """The arguments of each call that a group needs."""
-        shared = {name: getattr(prompt, field) for name, field in _OF_PROMPT.items()}
-        if self.takes_group:
-            own = [{name: [getattr(reply, field) for reply in trajectories] for name, field in _OF_GROUP.items()}]
-        else:
-            own = [{name: getattr(reply, field) for name, field in _OF_REPLY.items()} for reply in trajectories]
-        return [
-            {name: value for name, value in (shared | values).items() if name in self.parameters} | self.entry.kwargs
-            for values in own
-        ]
+@dataclass(frozen=True)
+class Extractor:
+    """How votes are taken: `read` finds a reply's answer, and `compare` tells whether two are the same."""
+
+    read: Function
+    compare: Function
+    grader: Grader
 
 
-def load_rewards(config: RewardConfig, given: Mapping[str, Callable[..., Any]]) -> list[RewardFunction]:
-    """`given` has the functions passed as objects, by the text that stands for them in the config."""
-    functions: list[RewardFunction] = []
+def load_rewards(config: Config, objects: Objects, columns: Collection[str]) -> list[Function]:
+    rewards: list[Function] = []
     seen: Counter[str] = Counter()
-    for entry in config.functions:
-        function = given.get(entry.function) or load_function("reward.functions", entry.function)
+    for entry in config.reward.functions:
         name = entry.name or entry.function.rpartition(":")[2]
         seen[name] += 1
         name = name if seen[name] == 1 else f"{name}_{seen[name]}"
-        reward = RewardFunction(name, entry, function, entry.function in given, *_parameters(name, function, entry))
-        if entry.concurrency is not None and not reward.is_async:
+        function, named = _find("reward.functions", entry, objects)
+        parameters, traits = _check(f"the reward {name}", function, entry, config, columns)
+        concurrency = entry.concurrency or _DEFAULT_CONCURRENCY
+        rewards.append(Function(name, function, parameters, named, read_score, entry.weight, concurrency, traits))
+        if entry.concurrency is not None and not rewards[-1].is_async:
             raise InputError(
                 f"the reward {name} has concurrency {entry.concurrency}, but is not async. Remove that; "
                 "reward.workers sets how many plain functions run at once."
             )
-        functions.append(reward)
-    return functions
+    if config.ttrl and not any(reward.weight and "answer" in reward.parameters.taken for reward in rewards):
+        raise InputError(
+            "ttrl is set, but no weighted function in reward.functions takes answer, so the votes would go unused. "
+            "Add a grader such as math, or give your function that parameter."
+        )
+    return rewards
+
+
+def load_extractor(
+    config: Config, rewards: Sequence[Function], objects: Objects, columns: Collection[str]
+) -> Extractor | None:
+    """The one that the config names, else that of the first built-in grader among the rewards."""
+    graded = next((reward for reward in rewards if reward.traits.grader), None)
+    name, grader = (graded.name, graded.traits.grader) if graded else ("math", None)
+    if config.ttrl is None or (entry := config.ttrl.extractor) is None:
+        grader = grader or (Math() if config.ttrl else None)
+        return _extractor(name, grader, grader.extract) if grader else None
+    name = entry.function.rpartition(":")[2]
+    if ":" not in entry.function and name not in GRADERS:
+        raise InputError(
+            f"ttrl.extractor is {name}, which is not a built-in grader.{did_you_mean(name, GRADERS)} Use "
+            f"{', '.join(GRADERS)}, or file.py:function."
+        )
+    function, named = _find("ttrl.extractor", entry, objects)
+    parameters, traits = _check(f"the extractor {name}", function, entry, config, columns)
+    if traits.grader:
+        return _extractor(name, traits.grader, traits.grader.extract)
+    if "answer" in parameters.required:
+        raise InputError(
+            f"the extractor {name} takes answer, but its job is to find one. It should return the reply's."
+        )
+    return _extractor(name, grader or Exact(), function, parameters, named)
 
 
 def function_name(function: Callable[..., Any]) -> str:
     while isinstance(function, partial):
         function = function.func
-    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+    return built_in_name(function) or str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
-def _parameters(name: str, function: Callable[..., Any], entry: RewardEntry) -> tuple[frozenset[str], frozenset[str]]:
-    """Which of our values the function takes, and which of them it can't do without."""
+def code_digest(functions: Sequence[Function]) -> str:
+    """Tells one reward's code from another's, where their names don't."""
+
+    def parts(value: Any) -> Any:
+        if isinstance(value, partial):
+            return parts(value.func), *map(constant, (*value.args, *value.keywords.values()))
+        if (code := getattr(value, "__code__", None)) is None:
+            return type(value).__name__, *map(constant, getattr(value, "__dict__", {}).values())
+        seen = inspect.getclosurevars(value)
+        values = (*code.co_consts, *(value.__defaults__ or ()), *seen.nonlocals.values(), *seen.globals.values())
+        return code.co_code, code.co_names, *map(constant, values)
+
+    def constant(value: Any) -> Any:
+        return value if isinstance(value, str | int | float) else None
+
+    described = [each.named.source if each.named else parts(each.function) for each in functions]
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+
+
+def _find(key: str, entry: FunctionEntry, objects: Objects) -> tuple[Callable[..., Any], Named | None]:
+    if entry.function in objects:
+        return objects[entry.function], None
+    named = locate(key, entry.function)
+    return named(), named
+
+
+def _check(
+    label: str, function: Callable[..., Any], entry: FunctionEntry, config: Config, columns: Collection[str]
+) -> tuple[Parameters, Traits]:
+    filled = from_run(function, config)
+    if twice := filled.keys() & entry.kwargs.keys():
+        raise InputError(f"{label} has {min(twice)} in its kwargs, but takes that from the run's settings. Remove it.")
+    parameters = read_parameters(label, function, entry.kwargs | filled, columns)
     try:
-        signature = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        raise InputError(f"the reward {name} has no parameters that can be read. Wrap it in a function.") from None
-    named = {p.name: p for p in signature if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in signature)
-    offered = [*_OF_PROMPT, *(_OF_GROUP if "completions" in named else _OF_REPLY)]
-    for key in entry.kwargs:
-        if key in offered:
-            raise InputError(f"the reward {name} has {key} in its kwargs, but that is filled from each sample.")
-        if key not in named and not takes_any:
-            hint = did_you_mean(key, named) or f" It takes {', '.join(named)}."
-            raise InputError(f"the reward {name} has {key} in its kwargs, but no such parameter.{hint}")
-    for p in signature:
-        if p.default is p.empty and p.kind is p.POSITIONAL_ONLY:
-            raise InputError(f"the reward {name} takes {p.name} by position only, but parameters are filled by name.")
-        if p.default is p.empty and p.name in named and p.name not in (*offered, *entry.kwargs):
-            raise InputError(
-                f"the reward {name} has a parameter {p.name}, which nothing fills.{did_you_mean(p.name, offered)} "
-                f"Parameters are filled by name from {', '.join(offered)} and the entry's kwargs; another column of "
-                f"the data is row[{p.name!r}]."
-            )
-    taken = frozenset(key for key in offered if key in named or takes_any)
-    if taken <= _OF_PROMPT.keys():
-        raise InputError(f"the reward {name} never sees the reply. Give it a parameter named completion.")
-    return taken, frozenset(key for key in taken if key in named and named[key].default is named[key].empty)
+        return parameters, set_up(function, parameters.kwargs)
+    except ValueError as error:
+        raise InputError(f"{label} has wrong kwargs: {error}.") from None
+
+
+def _extractor(
+    name: str,
+    grader: Grader,
+    read: Callable[..., Any],
+    parameters: Parameters | None = None,
+    named: Named | None = None,
+) -> Extractor:
+    reading = Function(name, read, parameters or read_parameters(name, read, {}, ()), named, read_answer)
+    compare = partial(_compare, grader)
+    return Extractor(reading, Function(name, compare, read_parameters(name, compare, {}, ())), grader)
+
+
+def _compare(grader: Grader, completions: list[str], answer: list[Any]) -> list[bool]:
+    """Pair by pair. A user's extractor may find what the grader can't read, which then equals only itself."""
+    return [
+        gold == guess or (grader.gold_of(gold) is not None and grader.matches(gold, guess))
+        for gold, guess in zip(answer, completions, strict=True)
+    ]

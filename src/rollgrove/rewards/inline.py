@@ -9,10 +9,12 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from rollgrove.rewards.calls import Outcome, call, call_async
-from rollgrove.rewards.functions import RewardFunction
-from rollgrove.rewards.outcomes import Failure
+from rollgrove.errors import InputError
+from rollgrove.rewards.calls import call, call_async
+from rollgrove.rewards.functions import Function
+from rollgrove.rewards.outcomes import Failure, Outcome
 from rollgrove.runtime import fulfil
+from rollgrove.text import first_line
 
 _Calls = queue.SimpleQueue[tuple[Future[Outcome], Callable[[], Outcome]] | None]
 
@@ -20,12 +22,21 @@ _Calls = queue.SimpleQueue[tuple[Future[Outcome], Callable[[], Outcome]] | None]
 class InlinePool:
     """Plain functions run one call at a time on a thread. One that times out can't be ended, only left behind."""
 
-    def __init__(self, functions: Sequence[RewardFunction], timeout: float) -> None:
+    def __init__(self, functions: Sequence[Function], timeout: float) -> None:
         self._functions, self._timeout = functions, timeout
         self._turn = asyncio.Lock()
         self._calls: _Calls = queue.SimpleQueue()
 
     async def start(self) -> None:
+        for function in self._functions:
+            try:
+                if function.traits.warm_up:
+                    function.traits.warm_up()
+            except Exception as error:
+                raise InputError(f"the reward {function.name} can't be loaded: {first_line(error)}") from error
+        self._new_thread()
+
+    def _new_thread(self) -> None:
         def serve(calls: _Calls) -> None:
             while job := calls.get():
                 fulfil(*job)
@@ -33,18 +44,18 @@ class InlinePool:
         self._calls = queue.SimpleQueue()
         threading.Thread(target=serve, args=[self._calls], name="rollgrove-rewards", daemon=True).start()
 
-    async def call(self, index: int, arguments: dict[str, Any]) -> Outcome:
-        reward, arguments = self._functions[index], copy.deepcopy(arguments)  # it must not change what is trained
+    async def call(self, reward: Function, arguments: dict[str, Any]) -> Outcome:
+        arguments = copy.deepcopy(arguments)  # it must not change what is trained
         if reward.is_async:
-            return await call_async(reward.function, arguments, self._timeout)
+            return await call_async(reward.function, arguments, reward.reader, self._timeout)
         async with self._turn:
             result: Future[Outcome] = Future()
-            self._calls.put((result, partial(call, reward.function, arguments)))
+            self._calls.put((result, partial(call, reward.function, arguments, reward.reader)))
             try:
                 return await asyncio.wait_for(asyncio.wrap_future(result), self._timeout)
             except TimeoutError:
                 self.close()
-                await self.start()
+                self._new_thread()
                 return Failure.timeout(self._timeout)
 
     def close(self) -> None:

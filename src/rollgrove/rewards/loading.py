@@ -6,6 +6,7 @@ import importlib.util
 import sys
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,32 +17,49 @@ from rollgrove.errors import InputError
 from rollgrove.text import did_you_mean, first_line
 
 
-def load_function(key: str, spec: str) -> Callable[..., Any]:
+@dataclass(frozen=True)
+class Named:
+    """A function by name. Calling this loads it, in any process."""
+
+    key: str
+    spec: str
+    place: str
+    source: bytes | None
+    """A file's code as it was at the start, so that a later edit can't give one run two rewards."""
+
+    def __call__(self) -> Callable[..., Any]:
+        name = self.spec.rpartition(":")[2]
+        try:
+            module = _import_module(self.place) if self.source is None else _import_file(Path(self.place), self.source)
+        except (Exception, SystemExit) as error:
+            lines = [
+                f" (line {f.lineno})" for f in traceback.extract_tb(error.__traceback__) if f.filename == self.place
+            ]
+            raise InputError(
+                f"{self.key} has {self.spec}, but importing it fails{''.join(lines[-1:])}: {first_line(error)}"
+            ) from error
+        function: Callable[..., Any] | None = getattr(module, name, None)
+        if not callable(function) or isinstance(function, type):
+            hint = did_you_mean(name, [other for other, value in vars(module).items() if callable(value)])
+            raise InputError(f"{self.key} has {self.spec}, but {self.place} has no function {name}.{hint}")
+        return function
+
+
+def locate(key: str, spec: str) -> Named:
     """`spec` is a built-in's name, `file.py:function` or `package.module:function`. `key` is for messages."""
     place, _, name = spec.rpartition(":")
     if place == FROM_PYTHON:
-        raise InputError(f"this run's reward {name} was a Python object. Pass it again, or name a file in {key}.")
-    if not place:
-        if name not in (built_in := rollgrove.rewards.__all__):
-            raise InputError(
-                f"{key} has {spec}, which is not built in.{did_you_mean(name, built_in)} The built-in rewards are "
-                f"{', '.join(built_in)}; name your own as file.py:function or package.module:function."
-            )
-        place = rollgrove.rewards.__name__
-    if place.endswith(".py") and not Path(place).is_file():
-        raise InputError(f"{key} has {spec}, but there is no file {place} (looked from {Path.cwd()}).")
-    try:
-        module = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
-    except (Exception, SystemExit) as error:
-        lines = [f" (line {f.lineno})" for f in traceback.extract_tb(error.__traceback__) if f.filename == place]
+        raise InputError(f"this run's function {name} was a Python object. Pass it again, or name a file in {key}.")
+    if not place and name not in (built_in := rollgrove.rewards.__all__):
         raise InputError(
-            f"{key} has {spec}, but importing it fails{''.join(lines[-1:])}: {first_line(error)}"
-        ) from error
-    function: Callable[..., Any] | None = getattr(module, name, None)
-    if not callable(function) or isinstance(function, type):
-        known = [other for other, value in vars(module).items() if callable(value)]
-        raise InputError(f"{key} has {spec}, but {place} has no function {name}.{did_you_mean(name, known)}")
-    return function
+            f"{key} has {spec}, which is not built in.{did_you_mean(name, built_in)} The built-in rewards are "
+            f"{', '.join(built_in)}; name your own as file.py:function or package.module:function."
+        )
+    try:
+        source = Path(place).read_bytes() if place.endswith(".py") else None
+    except OSError:
+        raise InputError(f"{key} has {spec}, but there is no file {place} (looked from {Path.cwd()}).") from None
+    return Named(key, spec, place or rollgrove.rewards.__name__, source)
 
 
 def _import_module(name: str) -> ModuleType:
@@ -51,9 +69,8 @@ def _import_module(name: str) -> ModuleType:
     return importlib.import_module(name)
 
 
-def _import_file(path: Path) -> ModuleType:
-    """One module for all entries that name this file, until the file changes. It can import its neighbours."""
-    source = path.read_bytes()
+def _import_file(path: Path, source: bytes) -> ModuleType:
+    """One module for all entries that name this file. It can import its neighbours."""
     name = f"rollgrove_user_{hashlib.sha256(bytes(path.absolute()) + source).hexdigest()[:16]}"
     if name not in sys.modules:
         if str(path.parent) not in sys.path:
@@ -62,7 +79,6 @@ def _import_file(path: Path) -> ModuleType:
         assert spec is not None
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            # Not through the loader, whose bytecode cache misses an edit made within the same second.
             exec(compile(source, path, "exec"), vars(module))
         except BaseException:
             del sys.modules[name]

@@ -3,7 +3,7 @@
 import math
 import numbers
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,17 +26,30 @@ class Failure:
         return cls(f"no result within reward.timeout_s, {seconds:g} s", timed_out=True)
 
 
-def read_scores(result: Any, arguments: Mapping[str, Any]) -> list[Score] | Failure:
-    """The scores in a function's result: one, or one for each of its `completions`."""
+Outcome = list[Score] | Failure
+Reader = Callable[[Any], Score]
+
+
+def read_result(result: Any, arguments: Mapping[str, Any], reader: Reader) -> Outcome:
+    """A function gives one result, or one for each of its `completions`."""
     if "completions" not in arguments:
-        return [_score(result)]
+        return [reader(result)]
     results, wanted = _plain(result), len(arguments["completions"])
     if not isinstance(results, list | tuple) or len(results) != wanted:
-        return Failure(f"it returned {excerpt(result)} for {wanted} completions, not a list of as many scores")
-    return [_score(item) for item in results]
+        return Failure(f"it returned {excerpt(result)} for {wanted} completions, not a list of as many results")
+    return [reader(item) for item in results]
 
 
-def _score(result: Any) -> Score:
+def read_answer(result: Any) -> Score:
+    """An extractor's result: the answer as a field, or no field for a reply that has none."""
+    if result is None:
+        return Score(None)
+    if not isinstance(result, str) and _finite(result) is None:
+        return Score(None, error=f"it returned {excerpt(result)}, which is neither text, a number nor None")
+    return Score(None, {"answer": answer} if (answer := str(_plain(result)).strip()) else {})
+
+
+def read_score(result: Any) -> Score:
     value, fields = result, {}
     if isinstance(result, Mapping):
         if "score" not in result:

@@ -15,9 +15,8 @@ import cloudpickle
 
 from rollgrove.errors import InputError
 from rollgrove.rewards import worker
-from rollgrove.rewards.calls import Outcome
-from rollgrove.rewards.functions import RewardFunction
-from rollgrove.rewards.outcomes import Failure
+from rollgrove.rewards.functions import Function
+from rollgrove.rewards.outcomes import Failure, Outcome, Reader
 from rollgrove.runtime import gather
 from rollgrove.text import first_line
 
@@ -29,7 +28,8 @@ _GRACE_SECONDS = 2
 class _Process:
     """One worker's life. When it ends, its open calls fail."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int | None) -> None:
+        limits = {"OMP_NUM_THREADS": str(threads)} if threads else {}
         self._channel, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -38,7 +38,7 @@ class _Process:
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # standard output may be holding JSON
                 start_new_session=True,  # Ctrl-C is for the trainer
-                env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                env={**limits, **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             )
         self._open: dict[int, asyncio.Future[Outcome]] = {}
         self._tickets = itertools.count()
@@ -46,7 +46,7 @@ class _Process:
         self._listener: asyncio.Task[None] | None = None
         self.ended = False
 
-    async def load(self, sources: dict[int, str | bytes], concurrent: bool) -> None:
+    async def load(self, sources: dict[int, bytes], concurrent: bool) -> None:
         reader, self._writer = await asyncio.open_connection(sock=self._channel)
         self._writer.write(worker.frame((sys.path, sources, concurrent)))
         try:
@@ -62,10 +62,10 @@ class _Process:
             )
         self._listener = asyncio.create_task(self._listen(reader))
 
-    async def call(self, index: int, arguments: dict[str, Any], timeout: float, grace: float) -> Outcome:
+    async def call(self, index: int, arguments: dict[str, Any], read: Reader, timeout: float, grace: float) -> Outcome:
         assert self._writer is not None
         ticket = next(self._tickets)
-        self._writer.write(worker.frame((ticket, index, arguments, timeout)))
+        self._writer.write(worker.frame((ticket, index, arguments, read, timeout)))
         result = self._open[ticket] = asyncio.Future[Outcome]()
         try:
             return await asyncio.wait_for(result, timeout + grace)
@@ -101,15 +101,15 @@ class _Process:
 class _Worker:
     """A place in the pool, filled by one process after another."""
 
-    def __init__(self, sources: dict[int, str | bytes], concurrent: bool) -> None:
-        self._sources, self._concurrent = sources, concurrent
+    def __init__(self, sources: dict[int, bytes], concurrent: bool, threads: int | None) -> None:
+        self._sources, self._concurrent, self._threads = sources, concurrent, threads
         self._process: _Process | None = None
         self._starting = asyncio.Lock()
 
     async def ready(self) -> _Process:
         async with self._starting:
             if self._process is None or self._process.ended:
-                self._process = _Process()
+                self._process = _Process(self._threads)
                 try:
                     await self._process.load(self._sources, self._concurrent)
                 except BaseException:
@@ -122,46 +122,56 @@ class _Worker:
             self._process.end()
 
 
-class WorkerPool:
-    """`size` workers share the plain functions, one call at a time. Each async function has a worker to itself."""
+class _Lane:
+    """Workers that have the same functions. Plain ones take one call at a time."""
 
-    def __init__(self, functions: Sequence[RewardFunction], size: int, timeout: float) -> None:
+    def __init__(self, functions: Sequence[Function], size: int) -> None:
+        self.indices = {function: index for index, function in enumerate(functions)}
+        sources, threads = dict(enumerate(map(_source, functions))), None if functions[0].traits.warm_up else 1
+        self.workers = [_Worker(sources, functions[0].is_async, threads) for _ in range(size)]
+        self.idle = list(self.workers)
+        self.vacancy = asyncio.Semaphore(size)
+
+
+class WorkerPool:
+    """`size` workers share the plain functions. An async one, or one that loads a model, has a worker to itself."""
+
+    def __init__(self, functions: Sequence[Function], size: int, timeout: float) -> None:
         self._timeout = timeout
-        sources = dict(enumerate(map(_source, functions)))
-        self._async = {i: _Worker({i: sources[i]}, True) for i, function in enumerate(functions) if function.is_async}
-        plain = {index: source for index, source in sources.items() if index not in self._async}
-        self._plain = [_Worker(plain, False) for _ in range(size if plain else 0)]
-        self._idle = list(self._plain)
-        self._vacancy = asyncio.Semaphore(len(self._plain))
+        apart = [function for function in functions if function.is_async or function.traits.warm_up]
+        shared = [function for function in functions if function not in apart]
+        lanes = [_Lane([function], 1) for function in apart] + ([_Lane(shared, size)] if shared else [])
+        self._lanes = {function: lane for lane in lanes for function in lane.indices}
+        self._workers = [each for lane in lanes for each in lane.workers]
 
     async def start(self) -> None:
-        await gather(each.ready() for each in (*self._plain, *self._async.values()))
+        await gather(each.ready() for each in self._workers)
 
-    async def call(self, index: int, arguments: dict[str, Any]) -> Outcome:
-        if index in self._async:
-            return await (await self._async[index].ready()).call(index, arguments, self._timeout, _GRACE_SECONDS)
-        async with self._vacancy:
-            chosen = self._idle.pop()
+    async def call(self, function: Function, arguments: dict[str, Any]) -> Outcome:
+        lane = self._lanes[function]
+        message = lane.indices[function], arguments, function.reader, self._timeout
+        if function.is_async:
+            return await (await lane.workers[0].ready()).call(*message, _GRACE_SECONDS)
+        async with lane.vacancy:
+            chosen = lane.idle.pop()
             try:
-                return await (await chosen.ready()).call(index, arguments, self._timeout, 0)
+                return await (await chosen.ready()).call(*message, 0)
             except asyncio.CancelledError:
                 chosen.end()  # it is still busy with a call that nobody wants
                 raise
             finally:
-                self._idle.append(chosen)
+                lane.idle.append(chosen)
 
     def close(self) -> None:
-        for each in (*self._plain, *self._async.values()):
+        for each in self._workers:
             each.end()
 
 
-def _source(reward: RewardFunction) -> str | bytes:
-    if not reward.given:
-        return reward.entry.function
+def _source(function: Function) -> bytes:
     try:
-        return bytes(cloudpickle.dumps(reward.function))
+        return bytes(cloudpickle.dumps((function.named or function.function, function.traits.warm_up)))
     except Exception as error:  # whatever its closure holds decides the kind
         raise InputError(
-            f"the reward {reward.name} can't be sent to a worker process ({first_line(error)}). "
+            f"the function {function.name} can't be sent to a worker process ({first_line(error)}). "
             "Set reward.workers=0 to run it in the trainer's process."
         ) from None

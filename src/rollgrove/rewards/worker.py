@@ -17,7 +17,8 @@ from typing import Any
 
 from rollgrove.errors import InputError
 from rollgrove.rewards.calls import call, call_async
-from rollgrove.rewards.loading import load_function
+from rollgrove.rewards.loading import Named
+from rollgrove.rewards.outcomes import Reader
 from rollgrove.text import first_line
 
 _HEADER = 8
@@ -47,15 +48,15 @@ def _receive_blocking(channel: socket.socket) -> Any:
 def _serve(channel: socket.socket, functions: dict[int, Callable[..., Any]]) -> None:
     """On the main thread, where a function may use signals. The parent keeps the time."""
     while True:
-        ticket, index, arguments, _ = _receive_blocking(channel)
-        channel.sendall(frame((ticket, call(functions[index], arguments))))
+        ticket, index, arguments, read, _ = _receive_blocking(channel)
+        channel.sendall(frame((ticket, call(functions[index], arguments, read))))
 
 
 async def _serve_async(channel: socket.socket, functions: dict[int, Callable[..., Any]]) -> None:
     reader, writer = await asyncio.open_connection(sock=channel)
 
-    async def answer(ticket: int, index: int, arguments: dict[str, Any], timeout: float) -> None:
-        writer.write(frame((ticket, await call_async(functions[index], arguments, timeout))))
+    async def answer(ticket: int, index: int, arguments: dict[str, Any], read: Reader, timeout: float) -> None:
+        writer.write(frame((ticket, await call_async(functions[index], arguments, read, timeout))))
 
     running = set()
     while True:
@@ -82,11 +83,13 @@ def main(descriptor: int, parent: int) -> None:
         signal.signal(signum, lambda *_: None)
     channel = socket.socket(fileno=descriptor)
     sys.path[:], sources, concurrent = _receive_blocking(channel)
+    functions = {}
     try:
-        functions = {
-            index: load_function("reward.functions", source) if isinstance(source, str) else pickle.loads(source)
-            for index, source in sources.items()
-        }
+        for index, source in sources.items():
+            function, warm_up = pickle.loads(source)
+            functions[index] = function() if isinstance(function, Named) else function
+            if warm_up:
+                warm_up()
     except Exception as error:
         channel.sendall(frame(str(error) if isinstance(error, InputError) else first_line(error)))
         return

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollgrove.errors import RunError
+from rollgrove.errors import Diverged
 from rollgrove.types import Sampling
 
 _BUCKET = 128
@@ -21,7 +21,7 @@ def draw(logits: Tensor, sampling: Sampling, streams: Sequence[np.random.Generat
     tokens = tokens.clamp(max=logits.shape[1] - 1)
     chosen = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
     if not all(map(math.isfinite, chosen)):
-        raise RunError(
+        raise Diverged(
             "the model's logits are no longer finite, so it has diverged. Start again with a lower train.lr."
         )
     return tokens.tolist(), chosen

@@ -62,7 +62,11 @@ class Sample:
     def _stop_strings(self) -> list[str]:
         if not self.job.stop_window:
             return []
-        tail = self.job.vocabulary.text(self.trajectory.tokens[-self.job.stop_window :], special=True)
+        # A window that opens inside a character can garble all the byte tokens after it, so step back to its start.
+        for size in range(self.job.stop_window, self.job.stop_window + 4):
+            tail = self.job.vocabulary.text(self.trajectory.tokens[-size:], special=True)
+            if not tail.startswith("\ufffd"):
+                break
         return [stop for stop in self.job.request.sampling.stop if stop in tail]
 
 

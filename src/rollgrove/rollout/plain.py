@@ -10,11 +10,16 @@ from rollgrove.model.memory import MAX_DECODE_ROWS, Budgets, Workload
 from rollgrove.model.policy import PlainPolicy
 from rollgrove.rollout.jobs import Job, Sample, advance
 
+# Without a gradient, a pass holds the activations of a layer or two, so it can be this many micro-batches long.
+_PREFILL_FACTOR = 8
+
 
 class PlainEngine:
     def __init__(self, policy: PlainPolicy, budgets: Budgets, work: Workload) -> None:
         self._policy = policy.for_sampling()
-        self._rows = max(1, min(MAX_DECODE_ROWS[policy.device.type], budgets.cache_tokens // work.longest_sequence))
+        prefill_rows = _PREFILL_FACTOR * budgets.micro_batch_tokens // work.longest_prompt
+        cache_rows = budgets.cache_tokens // work.longest_sequence
+        self._rows = max(1, min(MAX_DECODE_ROWS[policy.device.type], cache_rows, prefill_rows))
         self._waiting: deque[list[Sample]] = deque()
         self._batch: list[Sample] = []
         self._tokens = torch.empty(0)

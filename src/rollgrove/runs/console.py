@@ -17,6 +17,9 @@ from rollgrove.types import Group
 _BARS = "▁▂▃▄▅▆▇█"
 _STEP_COLUMNS = (
     ("reward", "reward/mean", ".3f"),
+    ("majority", "ttrl/majority_ratio", ".2f"),
+    ("moved", "ttrl/vote_moved", ".2f"),
+    ("label_accuracy", "ttrl/label_accuracy", ".2f"),
     ("length", "length/mean", ".1f"),
     ("grad_norm", "grad_norm", ".3g"),
     ("kl", "kl", ".2g"),
@@ -100,7 +103,7 @@ class Console:
 
     def _status(self) -> Text:
         elapsed, rewards, seconds = time.monotonic() - self._since, list(self._rewards), list(self._seconds)
-        parts = [f"step {self._step}/{self._steps}", f"{self._phase} {elapsed:.0f} s"]
+        parts = [f"step {self._step}/{self._steps}"] * bool(self._steps) + [f"{self._phase} {elapsed:.0f} s"]
         if tokens := self._tokens:
             parts.append(f"{tokens() / max(elapsed, 0.1):,.0f} tokens/s")
         if rewards:

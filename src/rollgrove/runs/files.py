@@ -45,17 +45,18 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
         raise InputError(f"{path} has a line that is not JSON ({error}). Remove that line.") from None
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str | Iterable[str]) -> None:
     scrap = _scrap(path)
     with _reporting(path):
-        path.parent.mkdir(exist_ok=True)
-        scrap.write_text(text, "utf-8")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with scrap.open("w", encoding="utf-8") as file:
+            file.writelines([text] if isinstance(text, str) else text)
         _sync(scrap)
         scrap.replace(path)
 
 
 def write_lines(path: Path, lines: Iterable[Any]) -> None:
-    write_text(path, "".join(map(to_json, lines)))
+    write_text(path, map(to_json, lines))
 
 
 def append_line(path: Path, line: Any) -> None:

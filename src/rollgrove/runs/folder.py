@@ -1,6 +1,7 @@
 """The run folder. docs/runs.md describes its files."""
 
 import contextlib
+import json
 import os
 import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from rollgrove.errors import InputError
 from rollgrove.runs import files, identity
 from rollgrove.runs.lock import LOCK_NAME, locked
 from rollgrove.runs.samples import sample_lines
+from rollgrove.text import excerpt, first_line
 from rollgrove.types import Group, Metrics
 
 FOLDER_FORMAT = 1
@@ -27,6 +29,21 @@ class Checkpoint:
     step: int
     metrics: Metrics
     """The step's own line, which is written only after its checkpoint and its evaluation."""
+    state: Mapping[str, Any]
+    """What the loop's other parts remember."""
+
+
+def writable_folder(output: str | Path) -> Path:
+    """The absolute path, if a folder can be there."""
+    path = Path(os.path.abspath(os.path.expanduser(output)))  # noqa: PTH100, PTH111 (they never raise)
+    try:
+        path.exists()
+    except (OSError, ValueError) as error:
+        raise InputError(f"output is {excerpt(str(output))}, which can't be a folder: {first_line(error)}") from None
+    existing = next(each for each in (path, *path.parents) if os.path.lexists(each))
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise InputError(f"output is {path}, but {existing} is not a folder that can be written to.")
+    return path
 
 
 class RunFolder:
@@ -35,11 +52,8 @@ class RunFolder:
         self.model = path / "model"
 
     def check(self, config: Config, data_fingerprint: str) -> dict[str, Any] | None:
-        """Refuse a folder that this config may not write to. Returns the record of the run there, if it has trained."""
+        """Refuse a folder that this config may not write to. Returns the plan of the run there, if it has trained."""
         record_path = self.path / "run.json"
-        existing = next(path for path in (self.path, *self.path.parents) if os.path.lexists(path))
-        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-            raise InputError(f"output is {self.path}, but {existing} is not a folder that can be written to.")
         if not record_path.exists():
             if any(path.name != LOCK_NAME and not files.is_scrap(path) for path in self.path.glob("*")):
                 raise InputError(
@@ -53,7 +67,7 @@ class RunFolder:
         if not self._numbered("checkpoints") and not self.model.exists() and not any(m["step"] for m in self.history()):
             return None
         changes = identity.differences(record["experiment"], config)
-        if not changes and record["data_fingerprint"] != data_fingerprint:
+        if not changes and record["plan"]["data_fingerprint"] != data_fingerprint:
             changes = ["data.train has other rows, or they are tokenised differently"]
         if changes:
             raise InputError(
@@ -65,30 +79,35 @@ class RunFolder:
                 f"output is {self.path}, which holds a trained model but no checkpoint to resume from. Choose another "
                 f"output; model.path={self.model} trains that model further."
             )
-        return record
+        return dict(record["plan"])
+
+    def is_finished(self) -> bool:
+        summary = self.path / "summary.json"
+        return summary.exists() and json.loads(summary.read_text())["stop_reason"] not in ("interrupted", "failed")
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Create the folder, and keep other runs out. Take it away again if nothing gets written."""
         existed = self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            with locked(self.path):
+        with locked(self.path):
+            try:
                 yield
-        finally:
-            if not existed and [path.name for path in self.path.iterdir()] == [LOCK_NAME]:
-                files.remove(self.path)
+            finally:
+                if not existed and [path.name for path in self.path.iterdir()] == [LOCK_NAME]:
+                    with contextlib.suppress(OSError):  # NFS keeps a folder while a file in it is open
+                        (self.path / LOCK_NAME).unlink()
+                        self.path.rmdir()
 
-    def begin(self, config: Config, record: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
+    def begin(self, config: Config, plan: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
         """Record the settings, and forget all that happened after the checkpoint."""
         files.remove_scraps(self.path)
-        record = {"format": FOLDER_FORMAT, "experiment": identity.experiment(config), **record}
+        record = {"format": FOLDER_FORMAT, "experiment": identity.experiment(config), "plan": plan}
         files.write_text(self.path / "run.json", files.to_json(record, indent=2))
         files.write_text(self.path / "config.yaml", dump_yaml(config.model_dump(mode="json")))
         files.remove(self.path / "summary.json")
         last = checkpoint.step if checkpoint else -1
-        history = [line for line in self.history() if line["step"] <= last]
-        files.write_lines(self.path / "metrics.jsonl", history)
+        self.rewrite_metrics([line for line in self.history() if line["step"] <= last])
         warnings = files.read_lines(self.path / "warnings.jsonl")
         files.write_lines(self.path / "warnings.jsonl", [line for line in warnings if line["step"] <= last])
         for kind in ("rollouts", "eval"):
@@ -102,27 +121,35 @@ class RunFolder:
     def log_metrics(self, line: Metrics) -> None:
         files.append_line(self.path / "metrics.jsonl", line)
 
+    def rewrite_metrics(self, lines: Sequence[Metrics]) -> None:
+        files.write_lines(self.path / "metrics.jsonl", lines)
+
     def log_warning(self, step: int, kind: str, message: str) -> None:
         files.append_line(self.path / "warnings.jsonl", {"step": step, "kind": kind, "message": message})
 
     def log_samples(self, kind: str, step: int, groups: Sequence[Group], megabytes: float) -> None:
         if megabytes:
-            text = "".join(sample_lines(step, groups, megabytes * 1e6))
-            files.write_text(self.path / kind / f"step-{step:06}.jsonl", text)
+            files.write_text(self.path / kind / f"step-{step:06}.jsonl", sample_lines(step, groups, megabytes * 1e6))
 
     def latest_checkpoint(self) -> Checkpoint | None:
         if not (saved := self._numbered("checkpoints")):
             return None
         step, path = saved[-1]
-        return Checkpoint(path, step, files.read_json(path / "state.json", CHECKPOINT_FORMAT)["metrics"])
+        content = files.read_json(path / "state.json", CHECKPOINT_FORMAT)
+        return Checkpoint(path, step, content["metrics"], content["state"])
 
     async def save_checkpoint(
-        self, step: int, metrics: Metrics, write: Callable[[Path], Awaitable[None]], keep: int | None
+        self,
+        step: int,
+        metrics: Metrics,
+        state: Mapping[str, Any],
+        write: Callable[[Path], Awaitable[None]],
+        keep: int | None,
     ) -> None:
         with files.new_folder(self.path / "checkpoints" / f"step-{step:06}") as folder:
             await write(folder)
-            state = {"format": CHECKPOINT_FORMAT, "step": step, "metrics": metrics}
-            (folder / "state.json").write_text(files.to_json(state, indent=2))
+            content = {"format": CHECKPOINT_FORMAT, "step": step, "metrics": metrics, "state": state}
+            (folder / "state.json").write_text(files.to_json(content))
         for _, path in self._numbered("checkpoints")[:-keep] if keep else ():
             files.remove(path)
 

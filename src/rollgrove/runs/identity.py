@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollgrove.config import Config
+from rollgrove.config.schema import DataConfig
 from rollgrove.text import excerpt
 
 _RUN_LENGTH = ("train.epochs", "train.steps")
@@ -27,6 +28,7 @@ _PLACEMENT = (
     "train.max_logprob_gap",
     "train.workers",
 )
+_PLACEMENT_KWARGS = {"judge": ("url", "api_key_env", "retries", "request_timeout_s"), "reward_model": ("device",)}
 _LOGGING = ("version", "data.eval", "eval.", "checkpoint.", "log.")
 
 
@@ -38,24 +40,35 @@ def may_change(key: str) -> bool:
 def experiment(config: Config) -> dict[str, Any]:
     settings = {key: value for key, value in config.flat().items() if not may_change(key)}
     settings["train.prompts_per_update"] = config.train.prompts_per_update or config.train.prompts_per_step
+    settings["ttrl"] = config.ttrl is not None
     for entry in settings["reward.functions"]:
         del entry["name"], entry["concurrency"]
+        for key in _PLACEMENT_KWARGS.get(entry["function"], ()):
+            entry["kwargs"].pop(key, None)
     return settings
 
 
 def differences(saved: Mapping[str, Any], config: Config) -> list[str]:
     """A key that is newer than the saved run had its default there."""
-    defaults = experiment(Config(model=config.model, data=config.data, reward=config.reward))
+    base = Config(model=config.model, data=DataConfig(train=config.data.train), reward=config.reward, ttrl=config.ttrl)
+    before = experiment(base) | dict(saved)
     return [
-        f"{key} was {excerpt(saved.get(key, defaults[key]))} and is now {excerpt(value)}"
+        f"{key} was {excerpt(before[key])} and is now {excerpt(value)}"
         for key, value in experiment(config).items()
-        if saved.get(key, defaults[key]) != value
+        if before[key] != value
     ]
 
 
-def default_output(config: Config) -> Path:
-    """A new folder under runs/. A requeued SLURM job gets its earlier one, and so resumes."""
+def default_output(config: Config, contents: object) -> Path:
+    """A new folder under runs/. A requeued SLURM job gets its earlier one, and so resumes.
+
+    `contents` tells apart the runs of one job whose objects have the same names in the config.
+    """
     if job := os.environ.get("SLURM_JOB_ID"):
-        digest = hashlib.sha256(json.dumps([experiment(config), config.data.train], sort_keys=True).encode())
+        digest = hashlib.sha256(json.dumps([experiment(config), contents], sort_keys=True).encode())
         return Path("runs") / f"slurm-{job}-{digest.hexdigest()[:8]}"
-    return Path("runs") / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    return Path("runs") / fresh_name()
+
+
+def fresh_name() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"

@@ -1,7 +1,7 @@
 """One live run to a folder.
 
 The kernel drops a file lock when its holder dies, so a dead run is no obstacle. Some cluster file systems keep such
-locks to one host, or have none, so the holder also leaves a heartbeat in the file.
+locks to one host, have none, or keep them past a crash, so the holder also leaves a heartbeat in the file.
 """
 
 import contextlib
@@ -24,16 +24,14 @@ _MISSED_BEATS = 6
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     path, host = folder / LOCK_NAME, socket.gethostname()
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    try:
+    with contextlib.ExitStack() as files:
+        descriptor, refused = _try_lock(path, files)
         holder = path.read_text()
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            live = bool(holder) and not holder.startswith(f"{host},") and _beats(path, holder)
-        except BlockingIOError:
-            live = True
-        except OSError:  # no locks on this file system
-            live = bool(holder) and _beats(path, holder)
+        kernel_knows = refused is not None and (not holder or holder.startswith(f"{host},"))
+        live = refused if kernel_knows else bool(holder) and _beats(path, holder)
+        if refused and not live:  # NFS keeps a crashed host's lock, but only on the old file
+            path.unlink()
+            descriptor, live = _try_lock(path, files)
         if live:
             raise InputError(
                 f"output is {folder}, which a live run is using ({holder.rpartition(',')[0] or 'just starting'}). "
@@ -41,8 +39,17 @@ def locked(folder: Path) -> Iterator[None]:
             )
         with _heartbeat(descriptor, f"{host}, process {os.getpid()}"):
             yield
-    finally:
-        os.close(descriptor)
+
+
+def _try_lock(path: Path, files: contextlib.ExitStack) -> tuple[int, bool | None]:
+    """The open file, and whether another holds its lock. That is None on a file system without locks."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    files.callback(os.close, descriptor)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return descriptor, True if isinstance(error, BlockingIOError) else None
+    return descriptor, False
 
 
 def _beats(path: Path, seen: str) -> bool:

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from rollgrove.runs.files import to_json
-from rollgrove.types import Group
+from rollgrove.types import Group, Vote
 
 
-def sample_lines(step: int, groups: Sequence[Group], max_bytes: float) -> Iterator[str]:
+def sample_lines(step: int | None, groups: Sequence[Group], max_bytes: float) -> Iterator[str]:
     """Whole groups for as long as they fit, and at least one."""
     written = 0
     for group in groups:
@@ -18,7 +18,7 @@ def sample_lines(step: int, groups: Sequence[Group], max_bytes: float) -> Iterat
         yield lines
 
 
-def _group_lines(step: int, group: Group) -> Iterator[str]:
+def _group_lines(step: int | None, group: Group) -> Iterator[str]:
     prompt, advantages = group.prompt, group.advantages or itertools.repeat(None)
     for number, (reply, score, advantage) in enumerate(zip(group.trajectories, group.scores, advantages, strict=False)):
         yield to_json(
@@ -26,6 +26,7 @@ def _group_lines(step: int, group: Group) -> Iterator[str]:
                 "step": step,
                 "row_index": prompt.row_index,
                 "sample": number,
+                "dataset": prompt.dataset,
                 "prompt": prompt.text,
                 "text": reply.text,
                 "finish_reason": reply.finish_reason,
@@ -33,6 +34,7 @@ def _group_lines(step: int, group: Group) -> Iterator[str]:
                 "advantage": advantage,
                 "reward_fields": dict(score.fields),
                 "reward_error": score.error,
+                **(_vote(group.vote, number) if group.vote else {"answer": _text(prompt.answer)}),
                 "prompt_tokens": list(prompt.tokens),
                 "tokens": reply.tokens,
                 "logprobs": reply.logprobs,
@@ -40,3 +42,11 @@ def _group_lines(step: int, group: Group) -> Iterator[str]:
                 "versions": reply.versions,
             }
         )
+
+
+def _vote(vote: Vote, number: int) -> dict[str, object]:
+    return {"answer": vote.answer, "vote": vote.ballots[number], "votes_for_answer": vote.count}
+
+
+def _text(answer: object) -> str | None:
+    return None if answer is None else str(answer)

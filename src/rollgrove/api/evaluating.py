@@ -1,0 +1,82 @@
+"""`rollgrove.evaluate`."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from rollgrove.api.local import computing, load_sampler
+from rollgrove.config import ConfigSource, Overrides
+from rollgrove.config.load import load_for_evaluation
+from rollgrove.describe import describe_evaluation, describe_scores
+from rollgrove.evaluation import Evaluator
+from rollgrove.given import Data, Entry, PathLike, collect
+from rollgrove.inputs import load_inputs
+from rollgrove.learner.storage import read_weights_into
+from rollgrove.model.memory import fit_budgets
+from rollgrove.rewards.scorer import Scorer
+from rollgrove.runs.console import Console, say
+from rollgrove.runs.evaluations import evaluation_folder, trained_weights, write_evaluation
+from rollgrove.runtime import Runtime
+from rollgrove.types import Group, Metrics
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    path: Path
+    """The folder with the scores and all samples."""
+    scores: dict[str, Any]
+    """What training logs under `eval/`, without that prefix."""
+
+
+def evaluate(
+    config: ConfigSource | None = None,
+    overrides: Overrides = (),
+    *,
+    data: Data | None = None,
+    reward: Entry | Sequence[Entry] | None = None,
+    model: PreTrainedModel | PathLike | None = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+) -> Evaluation:
+    """Score a model on `data.eval`, as training does.
+
+    The arguments are those of `train`, except that `data` replaces `data.eval`. For a run folder or a Run, the model
+    is the run's result, or its latest checkpoint if it is unfinished.
+    """
+    given = collect(model, tokenizer, {"data.eval": data}, reward)
+    run = Path(config) if isinstance(config, str | os.PathLike) and (Path(config) / "run.json").is_file() else None
+    source = run / "config.yaml" if run else {} if config is None else config
+    resolved, changed, notices = load_for_evaluation(source, overrides, given.overrides)
+    checkpoint = None
+    if run and "model.path" not in changed:
+        resolved, checkpoint = trained_weights(run, resolved)
+        notices += (
+            [f"the run is unfinished, so this is its checkpoint of step {checkpoint.step}."] if checkpoint else []
+        )
+    elif "model.path" not in changed and resolved.output and (Path(resolved.output) / "run.json").is_file():
+        notices.append(f"this is the model before training. For the trained one: rollgrove eval {resolved.output}")
+    output = evaluation_folder(run, resolved.output if "output" in changed else None)
+
+    inputs = load_inputs(resolved, given, training=False)
+    footprint = inputs.footprint(0, 0)
+    budgets, runtime = fit_budgets(resolved, footprint, inputs.hardware), Runtime()
+    say(describe_evaluation(inputs, footprint, budgets, output, notices) + "\n")
+
+    async def main(console: Console) -> tuple[Metrics, list[Group]]:
+        async with Scorer(inputs.rewards, inputs.extractor, resolved.reward) as scorer:
+            console.phase("loading the model")
+            loaded, _, sampler = await runtime.compute(load_sampler, inputs, footprint, budgets, runtime, console)
+            if checkpoint:
+                await runtime.compute(read_weights_into, checkpoint.path, loaded)
+            console.phase("evaluating", tokens=lambda: sampler.tokens_generated)
+            return await Evaluator(resolved, inputs.held_out, sampler, scorer).run()
+
+    with computing(inputs.hardware.device, budgets), Console(0) as console:
+        metrics, groups = runtime.run(main(console))
+    scores = {key.removeprefix("eval/"): value for key, value in metrics.items()}
+    write_evaluation(output, resolved, checkpoint.step if checkpoint else None, scores, groups)
+    say(describe_scores(scores))
+    return Evaluation(output, scores)

@@ -1,0 +1,75 @@
+"""From a prompt to the tokens that the model sees."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from rollgrove.config.schema import DataConfig
+from rollgrove.data.cells import BadRow, with_question
+from rollgrove.errors import InputError
+from rollgrove.text import first_line
+from rollgrove.types import Message
+
+
+class Renderer:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> None:
+        self._tokenizer, self._config = tokenizer, config
+        self.chats = config.chat_template and bool(tokenizer.chat_template)
+        self._why_not = "the tokenizer has no chat template" if config.chat_template else "data.chat_template is false"
+        for key in ("system_prompt", "chat_template_kwargs"):
+            if getattr(config, key) and not self.chats:
+                raise InputError(
+                    f"data.{key} is set, but {self._why_not}. Remove it; data.prompt_template adds plain text."
+                )
+        for name in config.chat_template_kwargs:
+            if name not in json.dumps(tokenizer.chat_template):
+                raise InputError(f"data.chat_template_kwargs has {name}, which the model's chat template never reads.")
+
+    def messages(self, prompt: str | list[Message]) -> list[Message]:
+        if not isinstance(prompt, str) and not self.chats:
+            raise BadRow(f"has chat messages as its prompt, but {self._why_not}. Give it as text, or use a chat model.")
+        messages: list[Message] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if self._config.system_prompt is None:
+            return messages
+        if messages[0]["role"] == "system":
+            raise BadRow("has a system message of its own, and data.system_prompt is set too. Remove one of them.")
+        return [{"role": "system", "content": self._config.system_prompt}, *messages]
+
+    def text(self, messages: list[Message]) -> str:
+        if not self.chats:
+            return str(messages[0]["content"])
+        options: dict[str, Any] = {"add_generation_prompt": True, **self._config.chat_template_kwargs}
+        try:
+            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
+        except Exception as error:  # a template can raise anything
+            raise BadRow(f"has a prompt that the model's chat template refuses: {first_line(error)}") from None
+
+    def tokens(self, texts: Sequence[str]) -> list[list[int]]:
+        # A chat template writes its own special tokens.
+        encoded = self._tokenizer(
+            list(texts), add_special_tokens=not self.chats, return_attention_mask=False, verbose=False
+        )
+        tokens: list[list[int]] = encoded["input_ids"]
+        return tokens
+
+    def cut(self, tokens: list[int], messages: list[Message]) -> list[int]:
+        """Shorten the last user message alone, so that the template around it still asks for a reply."""
+        one, other = self.tokens([self.text(with_question(messages, filler)) for filler in ("0", "a")])
+        start = min(_common(tokens, one), _common(one, other))
+        stop = len(tokens) - min(_common(tokens[start:][::-1], one[::-1]), _common(one[::-1], other[::-1]))
+        excess = len(tokens) - self._config.max_prompt_tokens
+        if excess >= stop - start:
+            raise BadRow(
+                "is longer than data.max_prompt_tokens even without its last user message, which is all that is ever "
+                "cut. Raise the limit, or set data.overlong=drop."
+            )
+        first = {"cut_left": start, "cut_right": stop - excess, "cut_middle": (start + stop - excess) // 2}
+        at = first[self._config.overlong]
+        return tokens[:at] + tokens[at + excess :]
+
+
+def _common(one: Sequence[int], other: Sequence[int]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))

@@ -1,0 +1,88 @@
+"""Rows from wherever the config points: files, globs, the hub, the package or Python."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from pathlib import Path
+from typing import Any
+
+from rollgrove.config import FROM_PYTHON
+from rollgrove.data.arithmetic import arithmetic
+from rollgrove.data.files import SUFFIXES, read_file
+from rollgrove.data.records import Place, Record, checked_record
+from rollgrove.errors import InputError
+from rollgrove.text import did_you_mean, first_line
+
+_BUILT_IN = {"builtin:arithmetic/train": "train", "builtin:arithmetic/test": "test"}
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_USUAL_SPLITS = {"data.train": ("train",), "data.eval": ("test", "validation")}
+
+
+def read_source(
+    key: str, source: str, names_prompt: Callable[[str], bool], notify: Callable[[str], None]
+) -> Iterator[Record]:
+    """A source that doesn't exist is refused now. The rows are read later, one at a time."""
+    if source in _BUILT_IN:
+        return given_rows(source, arithmetic(_BUILT_IN[source]))
+    if source == FROM_PYTHON:
+        raise InputError(f"this run's {key} was a Python object. Pass it again, or set {key} to a file.")
+    # Unlike Path's methods, these never raise.
+    is_file, is_folder = os.path.isfile, os.path.isdir
+    if files := [source] if is_file(source) else sorted(filter(is_file, glob.glob(source, recursive=True))):  # noqa: PTH207
+        return (
+            record._replace(done=(number + record.done) / len(files))
+            for number, file in enumerate(files)
+            for record in read_file(Path(file), names_prompt, notify)
+        )
+    name, *parts = source.split(":")
+    on_hub = _HUB_NAME.fullmatch(name) and not name.lower().endswith(SUFFIXES) and not is_folder(name.split("/")[0])
+    if len(parts) <= 2 and (is_folder(name) or on_hub):
+        return given_rows(source, _load_dataset(key, source, name, *[None] * (2 - len(parts)), *parts))
+    neighbours = os.listdir(Path(source).parent) if is_folder(Path(source).parent) else ()  # noqa: PTH208
+    raise InputError(
+        f"{key} is {source}, but there is no such file (looked from {Path.cwd()})."
+        + did_you_mean(Path(source).name, _BUILT_IN if name == "builtin" else neighbours)
+    )
+
+
+def source_name(source: str) -> str:
+    """A short name for a data set's metrics."""
+    if source == FROM_PYTHON:
+        return "data"
+    path = Path(source)
+    stem = re.sub(r"(\.(jsonl?|ndjson|parquet|csv|tsv|txt|gz))+$", "", path.name, flags=re.IGNORECASE)
+    generic = re.fullmatch(r"(train|test|val|validation|dev|eval|data)?[-_*?]*", stem)
+    return re.sub(r"[^\w.-]+", "-", f"{path.parent.name}-{stem}" if generic else stem).strip("-") or "data"
+
+
+def given_rows(name: str, rows: Iterable[Any]) -> Iterator[Record]:
+    if isinstance(rows, Mapping) or not isinstance(rows, Iterable) or hasattr(rows, "to_records"):
+        raise InputError(
+            f"{name} is a {type(rows).__name__}, but should be rows: a list of mappings, or a datasets.Dataset. "
+            "Of a DatasetDict pass one split, and of a DataFrame pass frame.to_dict('records')."
+        )
+    total = len(rows) if isinstance(rows, Sized) else 0
+    return (checked_record(Place(name, "row", n), row, n / total if total else 0) for n, row in enumerate(rows, 1))
+
+
+def _load_dataset(key: str, source: str, name: str, subset: str | None, split: str | None) -> Iterable[Any]:
+    """`name` is on the hub, or a folder that the datasets library can read."""
+    import datasets
+
+    try:
+        saved = any((Path(name) / marker).exists() for marker in ("state.json", "dataset_dict.json"))
+        loaded = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, subset)
+    except Exception as error:  # the hub, pyarrow and datasets each raise their own kinds
+        raise InputError(
+            f"{key} is {source}, which is not a file, and can't be loaded as a data set. Write one as NAME, NAME:SPLIT "
+            f"or NAME:SUBSET:SPLIT. ({first_line(error)})"
+        ) from error
+    splits: Mapping[str, Iterable[Any]] = loaded if isinstance(loaded, Mapping) else {"train": loaded}
+    usual = [split] if split else [*_USUAL_SPLITS[key], *(splits if len(splits) == 1 else ())]
+    if (saved and subset) or not (found := [candidate for candidate in usual if candidate in splits]):
+        raise InputError(
+            f"{key} is {source}, but that data set has the splits {', '.join(splits)}. Name one, as NAME:SPLIT or "
+            "NAME:SUBSET:SPLIT."
+        )
+    return splits[found[0]]

@@ -1,0 +1,156 @@
+"""The plan, and an evaluation's scores, in words."""
+
+import shutil
+import textwrap
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from rollgrove.data.dataset import Dataset
+from rollgrove.inputs import Inputs
+from rollgrove.model.memory import Budgets, Footprint
+from rollgrove.preflight import Preflight
+from rollgrove.text import count, excerpt, gigabytes
+
+Lines = list[tuple[str, str]]
+
+
+def describe_training(checked: Preflight) -> str:
+    plan, inputs, config, budgets = checked.plan, checked.inputs, checked.plan.config, checked.budgets
+    samples = "votes" if config.ttrl else "samples"
+    during = f", every {count(config.eval.every, 'step')}" if config.eval.every else ""
+    resumes = f", resuming after step {checked.checkpoint.step}" if checked.checkpoint else ""
+    return _table(
+        [
+            _model(inputs),
+            ("data", _rows(inputs, checked.data)),
+            ("prompt", excerpt(inputs.source.tokenizer.decode(list(checked.data[0].tokens)), 300)),
+            _reward(inputs),
+            *_ttrl(checked),
+            (
+                "step",
+                f"{count(plan.prompts_per_step, 'prompt')} × {plan.generated_per_prompt} = {plan.generated_per_step:,} "
+                f"{samples} of up to {count(config.rollout.max_new_tokens, 'token')}, then "
+                f"{count(plan.updates_per_step, 'update')} of {count(plan.prompts_per_update, 'prompt')} by "
+                f"{config.algorithm.name} at rate {config.train.lr:g} ({config.train.schedule})",
+            ),
+            (
+                "run",
+                f"{count(plan.steps, 'step')}, {count(plan.prompt_visits, 'prompt visit')} "
+                f"({plan.prompt_visits / plan.prompts:.3g} × the data), ended by {plan.stop_reason}",
+            ),
+            *_evaluation(inputs, f", before{during} and after training"),
+            *_machine(
+                inputs,
+                checked.footprint,
+                budgets,
+                f", micro-batches of {count(budgets.micro_batch_tokens, 'token')}, activation checkpointing "
+                + ("on" if budgets.activation_checkpointing else "off"),
+            ),
+            ("output", f"{checked.folder.path}{resumes}"),
+            *_notices(checked.notices, checked.footprint),
+        ]
+    )
+
+
+def describe_evaluation(
+    inputs: Inputs, footprint: Footprint, budgets: Budgets, output: Path, notices: list[str]
+) -> str:
+    machine = _machine(inputs, footprint, budgets, "")
+    rest = [("output", str(output)), *_notices(notices + inputs.notices, footprint)]
+    return _table([_model(inputs), _reward(inputs), *_evaluation(inputs, ""), *machine, *rest])
+
+
+def describe_scores(scores: Mapping[str, Any]) -> str:
+    """A row for all prompts, and one for each data set and source."""
+    parts = [key.removesuffix("prompts") for key in scores if key.endswith("/prompts") and not key.startswith("parts/")]
+    names = [name for name in scores if name.startswith(("pass@", "maj@"))]
+
+    def number(key: str) -> str:
+        return "-" if scores.get(key) is None else f"{scores[key]:.3f}"
+
+    rows = [["", "prompts", "reward", *names]]
+    for part in ["", *parts]:
+        reward = f"{number(part + 'reward')} ± {number(part + 'reward_stderr')}".removesuffix(" ± -")
+        label = part.rstrip("/").replace("/", " ", 1) or "all"
+        rows.append(
+            [excerpt(label, 60)[1:-1], f"{scores[part + 'prompts']:,}", reward, *(number(part + n) for n in names)]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+    lines.append(f"\n{scores['length/truncated']:.0%} of the replies reached rollout.max_new_tokens.")
+    if left_out := scores["failed"] + scores["unjudged"]:
+        lines.append(f"Left out: {count(left_out, 'sample')} without a reward, {scores['failed']} of them by failure.")
+    return "\n".join(lines)
+
+
+def plain_path_notice(reason: str) -> str:
+    return (
+        f"this model takes the plain path, because {reason}. That is correct but slower: no prompt is shared, and "
+        "samples are trained one at a time, whatever train.micro_batch_tokens says."
+    )
+
+
+def _model(inputs: Inputs) -> tuple[str, str]:
+    source = inputs.source
+    return "model", f"{source.path}: {source.config.model_type}, {source.parameters:,} parameters"
+
+
+def _reward(inputs: Inputs) -> tuple[str, str]:
+    return "reward", " + ".join(f"{each.weight:g} × {each.name}".removeprefix("1 × ") for each in inputs.rewards)
+
+
+def _rows(inputs: Inputs, data: Dataset) -> str:
+    limit = f"{inputs.config.data.max_prompt_tokens:,} tokens"
+    fate = f"{data.cut:,} cut to {limit}" if data.cut else f"{data.dropped:,} dropped"
+    fate += f" as longer than {limit}" if data.dropped else ""
+    taken = (("prompts", data.prompt_columns), ("answers", data.answer_columns))
+    columns = ", ".join(f"{role} from {' or '.join(map(repr, names))}" for role, names in taken if names)
+    return f"{count(len(data), 'row')} kept, {fate}, the longest of {count(data.longest, 'token')}; {columns}".rstrip(
+        "; "
+    )
+
+
+def _ttrl(checked: Preflight) -> Lines:
+    config, extractor, labelled = checked.plan.config, checked.inputs.extractor, checked.data.labelled
+    if not (config.ttrl and extractor):
+        return []
+    labels = f"the labels of {count(labelled, 'row')} feed metrics only" if labelled else "there are no labels"
+    return [
+        (
+            "ttrl",
+            f"{config.ttrl.votes_per_prompt} replies vote, read by {extractor.read.name}; the first "
+            f"{config.rollout.samples_per_prompt} are trained ({checked.plan.trained_per_step:,} a step); {labels}",
+        )
+    ]
+
+
+def _evaluation(inputs: Inputs, when: str) -> Lines:
+    options = inputs.config.eval
+    if not inputs.held_out:
+        return [("eval", "none")]
+    how = f"{count(options.samples_per_prompt, 'sample')} a prompt at temperature {options.temperature:g}{when}"
+    return [("eval", how), *(("", f"{data.name}: {_rows(inputs, data)}") for data in inputs.held_out)]
+
+
+def _machine(inputs: Inputs, footprint: Footprint, budgets: Budgets, learning: str) -> Lines:
+    hardware = inputs.hardware
+    return [
+        ("device", f"{hardware.device} ({hardware.description}), computing in {hardware.precision}"),
+        (
+            "memory",
+            f"about {gigabytes(footprint.peak(budgets))} of {gigabytes(hardware.free_bytes)} available; a KV cache "
+            f"of up to {count(budgets.cache_tokens, 'token')}{learning}",
+        ),
+    ]
+
+
+def _notices(notices: list[str], footprint: Footprint) -> Lines:
+    plain = [plain_path_notice(footprint.plain_reason)] if footprint.plain_reason else []
+    return [("notice", notice) for notice in notices + plain]
+
+
+def _table(lines: Iterable[tuple[str, str]]) -> str:
+    width = max(60, shutil.get_terminal_size((400, 0)).columns)
+    wrapper = textwrap.TextWrapper(width - 8, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(f"{label:<8}" + ("\n" + " " * 8).join(wrapper.wrap(text)) for label, text in lines)

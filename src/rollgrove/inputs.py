@@ -1,0 +1,128 @@
+"""A config's functions, model and data, checked against each other. No weights are read."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rollgrove.config import Config
+from rollgrove.data.columns import names_prompt
+from rollgrove.data.dataset import Dataset
+from rollgrove.data.prompts import Answers, PromptBuilder
+from rollgrove.data.records import Place, Record
+from rollgrove.data.rendering import Renderer
+from rollgrove.data.sources import given_rows, read_source, source_name
+from rollgrove.errors import InputError
+from rollgrove.given import Given
+from rollgrove.model.hardware import Hardware, find_hardware
+from rollgrove.model.memory import Footprint, Workload, estimate_footprint
+from rollgrove.model.probe import config_obstacle
+from rollgrove.model.source import ModelSource, find_model
+from rollgrove.rewards.functions import Extractor, Function, load_extractor, load_rewards
+from rollgrove.runs.progress import with_progress
+from rollgrove.text import excerpt
+
+
+@dataclass(frozen=True)
+class Inputs:
+    config: Config
+    source: ModelSource
+    hardware: Hardware
+    rewards: list[Function]
+    extractor: Extractor | None
+    train: Dataset | None
+    held_out: list[Dataset]
+    notices: list[str]
+
+    def footprint(self, prompts_per_step: int, samples_per_prompt: int) -> Footprint:
+        """Given a training step's size, which is 0 where there is no training."""
+        config, evaluated = self.config, sum(map(len, self.held_out))
+        work = Workload(
+            longest_prompt=max(dataset.longest for dataset in (self.train, *self.held_out) if dataset),
+            max_new_tokens=config.rollout.max_new_tokens,
+            samples_per_prompt=max(samples_per_prompt, config.eval.samples_per_prompt if evaluated else 0),
+            prompts_at_once=max(prompts_per_step, evaluated),
+        )
+        if (context := self.source.context) is not None and work.longest_sequence > context:
+            room = context - work.longest_prompt
+            cure = f"Set it to {room:,} or less, or lower" if room > 0 else "Lower it and"
+            raise InputError(
+                f"rollout.max_new_tokens is {work.max_new_tokens:,} and the longest prompt has {work.longest_prompt:,} "
+                f"tokens, but the model has only {context:,} positions. {cure} data.max_prompt_tokens."
+            )
+        return estimate_footprint(
+            self.source.config,
+            self.source.parameters,
+            work,
+            self.hardware,
+            trains=self.train is not None,
+            reference=config.algorithm.kl_coef > 0,
+            plain_reason=config_obstacle(self.source.config, work.longest_sequence),
+        )
+
+
+def load_inputs(config: Config, given: Given, *, training: bool) -> Inputs:
+    """Quick checks come first, so that a slip is not found only after a million rows."""
+    notices: dict[str, None] = {}
+
+    def records(key: str, source: str) -> Iterator[Record]:
+        if key in given.rows:
+            return given_rows(key, given.rows[key])
+        return read_source(key, source, partial(names_prompt, config.data), notices.setdefault)
+
+    parts = [("data.eval", source, records("data.eval", source)) for source in config.data.eval or ()]
+    if training:
+        files = [records("data.train", source) for source in config.data.train]
+        parts.insert(0, ("data.train", "train", itertools.chain(*files)))
+    key, name, rows = parts[0]
+    first = list(itertools.islice(rows, 1))
+    parts[0] = key, name, itertools.chain(first, rows)
+
+    columns = [str(column) for record in first for column in record.row]
+    rewards = load_rewards(config, given.functions, columns)
+    extractor = load_extractor(config, rewards, given.functions, columns)
+    hardware = find_hardware(config.model)
+    source = find_model(config.model.path, given.model, given.tokenizer)
+    if not source.stop_ids and not config.rollout.stop:
+        notices["the model has no end-of-text token, so every reply runs to the limit. Set rollout.stop."] = None
+
+    renderer, vocabulary = Renderer(source.tokenizer, config.data), source.config.get_text_config().vocab_size
+    datasets: list[Dataset] = []
+    for key, name, rows in parts:
+        voting = extractor if config.ttrl and key == "data.train" else None
+        answers = _labels(voting, notices) if voting else _answers(rewards)
+        taken = [dataset.name for dataset in datasets[training:]]
+        names = (source_name(name) + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
+        builder = PromptBuilder(config.data, renderer, vocabulary, answers)
+        with with_progress(f"checking {key}", rows, lambda record: record.done) as watched:
+            datasets.append(builder.build(key, next(each for each in names if each not in taken), watched))
+    train = datasets.pop(0) if training else None
+    return Inputs(config, source, hardware, rewards, extractor, train, datasets, list(notices))
+
+
+def _answers(rewards: Sequence[Function]) -> Answers:
+    graders = [(reward.name, reward.traits.grader) for reward in rewards if reward.traits.grader]
+
+    def check(place: Place, answer: Any) -> None:
+        for name, grader in graders:
+            if not grader.can_read(answer):
+                raise InputError(
+                    f"{place} has the answer {excerpt(answer, 100)}, which the reward {name} can't read, so no reply "
+                    "could match it. Correct it, or choose another reward or data.answer_column."
+                )
+
+    wanted = any("answer" in reward.parameters.taken for reward in rewards)
+    return Answers(wanted, any("answer" in reward.parameters.required for reward in rewards), check=check)
+
+
+def _labels(extractor: Extractor, notices: dict[str, None]) -> Answers:
+    """Under TTRL they feed only metrics, so a bad one stops nothing."""
+    unreadable: list[Place] = []
+
+    def check(place: Place, answer: Any) -> None:
+        if not unreadable and not extractor.grader.can_read(answer):
+            unreadable.append(place)
+            notices[f"some labels can't be read, first at {place}, which makes the ttrl metrics less exact."] = None
+
+    return Answers(wanted=True, hidden=True, check=check)

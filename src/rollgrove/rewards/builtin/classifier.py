@@ -1,0 +1,55 @@
+"""A reward model: a sequence classifier with one output."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from rollgrove.text import first_line
+from rollgrove.types import Message
+
+
+def reward_model(completion: str, messages: Sequence[Message], model: str, device: str = "cpu") -> float:
+    """The model's output for the conversation: through its chat template, or else as a pair of prompt and reply."""
+    import torch
+
+    classifier, tokenizer = load_reward_model(model, device)
+    if tokenizer.chat_template:
+        text = tokenizer.apply_chat_template([*messages, {"role": "assistant", "content": completion}], tokenize=False)
+        inputs = tokenizer(text, add_special_tokens=False, return_tensors="pt", verbose=False)
+    else:
+        prompt = "\n\n".join(message["content"] for message in messages)
+        inputs = tokenizer([prompt], [completion], return_tensors="pt", verbose=False)
+    length = inputs["input_ids"].shape[1]
+    limit = min(getattr(classifier.config, "max_position_embeddings", None) or length, tokenizer.model_max_length)
+    if length > limit:
+        raise ValueError(f"prompt and reply have {length:,} tokens, and {model} reads {limit:,}. Nothing is cut.")
+    with torch.inference_mode():
+        return float(classifier(**inputs.to(device)).logits)
+
+
+@cache
+def load_reward_model(model: str, device: str) -> tuple[Any, Any]:
+    import torch
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    dtype = torch.float32 if device == "cpu" else "auto"
+    loaded: Any = AutoModelForSequenceClassification.from_pretrained(
+        model, dtype=dtype, output_loading_info=True, trust_remote_code=False
+    )
+    if missing := sorted(loaded[1]["missing_keys"]):
+        raise ValueError(f"{model} lacks {missing[0]}, so it is no trained reward model and its scores would be random")
+    return loaded[0].to(device).eval(), AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+
+
+def check_reward_model(model: str, device: str) -> None:
+    """All that shows without the weights."""
+    import torch
+    from transformers import AutoConfig
+
+    try:
+        config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+        torch.empty(0, device=device)
+    except Exception as error:  # the hub and torch raise their own kinds
+        raise ValueError(f"{model} can't be loaded on {device} ({first_line(error)})") from None
+    if config.num_labels != 1:
+        raise ValueError(f"{model} has {config.num_labels} outputs, but a reward model is a classifier with one")
