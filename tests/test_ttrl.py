@@ -1,6 +1,7 @@
 import json
 import random
 import signal
+from collections import Counter
 
 import pytest
 import torch
@@ -69,6 +70,7 @@ def test_metrics_by_hand():
         "failed_votes": 0,
         "no_winner": 0,
         "vote_moved": None,
+        "vote_overturned": None,
         "label_accuracy": 0,
         "reward_accuracy": 2 / 4,
         "ground_truth_reward": 1 / 4,
@@ -80,6 +82,25 @@ def test_metrics_by_hand():
 def test_a_vote_has_moved_when_it_differs_from_the_first():
     groups = vote(*(boxed(answer) * 3 for answer in (None, "1/2", "0.5", "3", "3", None, "1/2")))
     assert [group.vote.metrics["vote_moved"] for group in groups] == [None, None, 0, 1, 1, None, 0]
+
+
+def test_only_a_firm_majority_overturns_a_vote():
+    groups = vote(boxed(1, 1, 2, 3), boxed(1, 1, 1, 1), boxed(2, 2, 1, None), boxed(2, 2, 2, 1))
+    assert [group.vote.metrics["vote_overturned"] for group in groups] == [None, 0, 0, 1]
+
+
+@pytest.mark.parametrize(("drifting", "warnings"), [(0, 0), (1, 0), (2, 1), (6, 1)])
+def test_overturned_votes_warn_of_a_collapse_once(project, capsys, drifting, warnings):
+    visits = Counter()
+
+    def extractor(completions, prompt):
+        visits[prompt] += 1
+        return [int(visits[prompt] > 1 and sorted(prompts).index(prompt) < drifting)] * len(completions)
+
+    prompts = [row["prompt"] for row in project.lines("train.jsonl")]
+    project.train(*TTRL, "train={epochs: 8, prompts_per_step: 6}", extractor=extractor)
+    printed = capsys.readouterr()
+    assert printed.err.count("TTRL may be collapsing") == warnings == printed.out.count("ttrl_collapse")
 
 
 @pytest.mark.parametrize(

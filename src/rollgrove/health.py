@@ -15,6 +15,8 @@ _GAP_LIMITS = {"fp32": (1e-3, 0.05), "bf16": (0.05, 0.3)}
 _NOT_FINITE_STEPS = 3
 _NO_SIGNAL_STEPS = 5
 _REPEAT_EVERY = 50
+# On ttrl-arithmetic, runs that kept their accuracy stayed below this share, and collapsed ones passed it.
+_COLLAPSE_SHARE, _COLLAPSE_REVISITS = 0.2, 24
 
 
 class Health:
@@ -56,6 +58,17 @@ class Health:
             yield "reward_failed", f"{line['reward/failed']} samples were left out of this step. {error}"
         if _begins(lines, lambda line: line.get("reward/no_signal") == 1, after=_NO_SIGNAL_STEPS):
             yield "no_signal", self._no_signal(line, groups)
+        earlier = range(len(lines) - (line["step"] - 1) % _REPEAT_EVERY, len(lines))
+        if (share := _overturned(lines)) >= _COLLAPSE_SHARE and all(
+            _overturned(lines[:n]) < _COLLAPSE_SHARE for n in earlier
+        ):
+            yield (
+                "ttrl_collapse",
+                f"TTRL may be collapsing: on {share:.0%} of the prompts it has just revisited, the model now firmly "
+                "agrees on another answer than it first voted for. The reward measures only agreement, so it rises "
+                "even if those answers are wrong. Read some replies in rollouts/; if they are, start again with a "
+                "lower train.lr or with algorithm.kl_coef.",
+            )
 
     def evaluation_warnings(self, groups: Sequence[Group]) -> Iterator[tuple[str, str]]:
         if errors := [score.error for group in groups for score in group.scores if score.error]:
@@ -94,6 +107,19 @@ class Health:
             f"for at least {_NO_SIGNAL_STEPS} steps all samples of each prompt have had the same reward, which teaches "
             f"nothing. {cause}{''.join(samples)}"
         )
+
+
+def _overturned(lines: Sequence[Line]) -> float:
+    """The share of overturned votes, over as many of the latest steps as it takes to tell."""
+    revisits = overturned = 0.0
+    for line in reversed(lines):
+        if "ttrl/revisited" not in line:
+            break
+        revisits += line["ttrl/revisited"]
+        overturned += line["ttrl/revisited"] * (line["ttrl/vote_overturned"] or 0)
+        if revisits >= _COLLAPSE_REVISITS:
+            return overturned / revisits
+    return 0.0
 
 
 def _streak(lines: Sequence[Line], holds: Callable[[Line], bool]) -> int:

@@ -58,7 +58,7 @@ class Loop:
         await self.folder.save_model(self.learner.export)
         summary = summarise(self._history, self.plan.steps, self.plan.stop_reason)
         self.folder.write_summary(summary)
-        self.console.finish(summary, self._examples, str(self.folder.model))
+        self.console.finish(summary, self._examples, self.folder.warnings(), str(self.folder.model))
         return summary
 
     async def _train_step(self, step: int) -> Metrics:

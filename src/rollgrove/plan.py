@@ -132,7 +132,7 @@ class Plan:
         if config.data.eval is None and (keys := _changed(config, "eval.")):
             notices.append(f"{keys}: no effect without data.eval.")
         if config.ttrl and self.prompt_visits <= self.prompts:
-            notices.append("no prompt is visited twice, so ttrl/vote_moved can't show a collapse in this run.")
+            notices.append("no prompt is visited twice, so this run can't warn of a collapse by its moving votes.")
         return notices
 
     def counts(self) -> dict[str, int | str]:

@@ -9,6 +9,9 @@ from rollgrove.rewards.scorer import Scorer
 from rollgrove.rewards.voting import Tally, compare, take_vote
 from rollgrove.types import Group, Metrics, Prompt, Score, Trajectory, Vote
 
+# Close votes move by chance, even in a healthy run. A vote that moves with this majority has been trained to.
+_FIRM_MAJORITY = 0.75
+
 
 class Voter:
     def __init__(self, scorer: Scorer, trained: int) -> None:
@@ -33,13 +36,15 @@ class Voter:
         scores = [failure or score for failure, score in zip(tally.failures, scores, strict=False)]
 
         agrees = [winner is not None and pool == winner for pool in tally.pools]
+        moved = await self._moved(prompt.row_index, visit, voted)
         metrics: Metrics = {
             "majority_ratio": statistics.fmean(agrees),
             "majority_voting_reward": statistics.fmean(agrees[: self._trained]),
             "abstained": statistics.fmean(pool is None for pool in tally.pools),
             "failed_votes": statistics.fmean(failure is not None for failure in tally.failures),
             "no_winner": float(winner is None),
-            "vote_moved": await self._moved(prompt.row_index, visit, voted),
+            "vote_moved": moved,
+            "vote_overturned": moved and float(statistics.fmean(agrees) >= _FIRM_MAJORITY),
             **await self._against_label(prompt.answer, tally, winner, agrees[: self._trained]),
         }
         tokens = sum(sum(reply.loss_mask) for reply in trajectories)

@@ -88,17 +88,22 @@ class Console:
         else:
             say(f"warning: {message}", error=True)
 
-    def finish(self, summary: Mapping[str, Any], groups: Sequence[Group], model: str) -> None:
+    def finish(
+        self, summary: Mapping[str, Any], groups: Sequence[Group], warnings: Sequence[Mapping[str, Any]], model: str
+    ) -> None:
         lines = [
             f"\nFinished {count(summary['steps'], 'step')} in {_clock(summary['seconds'])}: "
             f"{summary['stop_reason']} was reached."
         ]
-        for label, key in (("Training reward", "train_reward"), ("Held-out reward", "eval_reward")):
+        for label, key in (("Training reward", "train_reward"), ("Evaluation reward", "eval_reward")):
             if None not in (scores := (summary[f"{key}_before"], summary[f"{key}_after"])):
                 lines.append("{}: {:.3f} before, {:.3f} after".format(label, *scores))
         for group in groups[:3]:
             reward = "no reward" if group.rewards[0] is None else f"reward {group.rewards[0]:g}"
             lines.append(f"  {excerpt(group.prompt.text, 70)} -> {excerpt(group.trajectories[0].text, 140)} ({reward})")
+        if warnings:
+            kinds = ", ".join(dict.fromkeys(warning["kind"] for warning in warnings))
+            lines.append(f"This run had {count(len(warnings), 'warning')} ({kinds}): see warnings.jsonl.")
         self.note("\n".join([*lines, f"The model is in {model}"]))
 
     def _status(self) -> Text:

@@ -108,8 +108,7 @@ class RunFolder:
         files.remove(self.path / "summary.json")
         last = checkpoint.step if checkpoint else -1
         self.rewrite_metrics([line for line in self.history() if line["step"] <= last])
-        warnings = files.read_lines(self.path / "warnings.jsonl")
-        files.write_lines(self.path / "warnings.jsonl", [line for line in warnings if line["step"] <= last])
+        files.write_lines(self.path / "warnings.jsonl", [line for line in self.warnings() if line["step"] <= last])
         for kind in ("rollouts", "eval"):
             for step, path in self._numbered(kind):
                 if step > last:
@@ -117,6 +116,9 @@ class RunFolder:
 
     def history(self) -> list[dict[str, Any]]:
         return files.read_lines(self.path / "metrics.jsonl")
+
+    def warnings(self) -> list[dict[str, Any]]:
+        return files.read_lines(self.path / "warnings.jsonl")
 
     def log_metrics(self, line: Metrics) -> None:
         files.append_line(self.path / "metrics.jsonl", line)
