@@ -99,6 +99,8 @@ VARIANTS = {
     "blank-rows.csv": table(rows=[("", ""), CLEAN[0], (), CLEAN[1], ("prompt", "answer"), CLEAN[2], (" ", "")]),
     "index.csv": table(header=("", "prompt", "answer"), rows=[(n, *row) for n, row in enumerate(CLEAN)]),
     "chat.csv": table(rows=[(json.dumps(chat(p)), a) for p, a in CLEAN]),
+    "pandas-chat.csv": table(rows=[(chat(p), a) for p, a in CLEAN]),
+    "wordy-title.csv": "Quiz, question, and answer set\n" + table(),
     "tabs.txt": table("\t"),
 }
 
@@ -114,6 +116,15 @@ def test_tables_without_quoting(project):
         ('5" + 1"', "6"),
     ]
     assert read(write("a.csv", 'prompt, answer\n"1, 2", 3\n4 , 5\n')) == [("1, 2", "3"), ("4", "5")]
+
+
+def test_a_float32_answer_and_a_plain_folder(project):
+    pyarrow.parquet.write_table(
+        pyarrow.table({"prompt": ["1"], "answer": pyarrow.array([0.1], "float32")}), "a.parquet"
+    )
+    assert read("a.parquet") == [("1", "0.1")]
+    with pytest.raises(InputError, match="a plain folder"):
+        read(str(Path(write("folder/train.csv", table())).parent))
 
 
 def test_an_array_is_read_in_pieces(project, monkeypatch):
@@ -192,6 +203,10 @@ BAD = {
     "comma.csv": ("prompt,answer\n1, 2 and 3,6\n", "line 2 has more cells"),
     "quote.csv": ('prompt,answer\n1,2\n"3,4\n5,6\n', "line 3 has a misplaced or unclosed quote"),
     "latex.jsonl": ('{"prompt": "\\sqrt", "answer": 1}', "must be doubled"),
+    "escape.jsonl": ('{"prompt": "\\frac{1}{2}", "answer": 1}', "backslash was read as an escape"),
+    "spare-column.csv": ("prompt,answer,\nWhat is 1, 2,3,\n", "line 2 has more cells"),
+    "wrapped.json": (json.dumps({"data": ROWS}, indent=1), "opens an object of several lines"),
+    "a.parquet.gz": (gzip.compress(parquet(ROWS)), "unpack it"),
     "cut-off.json": (json.dumps(ROWS)[:-1], "Is the file complete?"),
     "broken.json": (json.dumps(ROWS)[:-9], "row 3 is not JSON"),
     "two-arrays.json": (json.dumps(ROWS) * 2, "goes on after the end"),

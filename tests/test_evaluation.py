@@ -112,6 +112,18 @@ def test_what_an_evaluation_would_ignore_or_overwrite_is_refused(project, overri
         rollgrove.evaluate("config.yaml", [override])
 
 
+def test_a_model_folder_and_what_makes_scores_incomparable(project, model_folder):
+    options = ["data.eval=test.jsonl", "reward={functions: [last_number], workers: 0}", "data.max_prompt_tokens=9"]
+    short, long = (rollgrove.evaluate(model_folder, [*options, f"rollout.max_new_tokens={n}"]).scores for n in (1, 2))
+    assert (short["prompts"], short["rows_dropped"]) == (2, 3) and short["test_id"] != long["test_id"]
+
+
+def test_an_extractor_that_always_fails_is_no_score_of_zero(project):
+    (project.path / "votes.py").write_text("def bad(completion):\n    1 / 0")
+    with pytest.raises(rollgrove.RunError, match="ZeroDivisionError"):
+        rollgrove.evaluate("config.yaml", [*SAMPLED, "ttrl.extractor=votes.py:bad"], reward="last_number")
+
+
 def test_failed_held_out_samples_are_reported(project, capsys):
     run = project.train(
         "data.eval=test.jsonl", reward=lambda completion, prompt: len(completion) / (prompt != "345+2=")

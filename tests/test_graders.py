@@ -62,6 +62,24 @@ SAME = [
     ("12", "12 apples"),
     (r"12.5\%", "12.5"),
     (r"12.5\%", "0.125"),
+    ("6", "2(3)"),
+    ("1.5", r"3\left(\frac12\right)"),
+    ("12", r"2\binom{4}{2}"),
+    ("6", "(2)(3)"),
+    ("3", r"\log_2(8)"),
+    ("5", r"5\text{ months}"),
+    ("500", r"\$500\text{ per year}"),
+    ("18", "€18"),
+    (r"5\text{ cm}^2", r"5\text{ square centimeters}"),
+    (r"30^\circ", r"30^\circ\text{C}"),
+    ("10080", r"x = 10,\!080"),
+    (r"\frac{1000}{3}", r"\frac{1,000}{3}"),
+    ("12", r"\textbf{(C)}\ 12"),
+    ("C", r"\textbf{(C)}\ 12"),
+    ("6+9i", r"6+9\mathrm{i}"),
+    (r"\sqrt2", "√2"),
+    ("[-2,7]", r"-2\le x\le7"),
+    ("x^2+y^2=1", "1-y^2-x^2=0"),
 ]
 DIFFERENT = [
     (r"3^{-60}", r"3^{-61}"),
@@ -94,6 +112,24 @@ DIFFERENT = [
     (r"36^\circ", r"\$36"),
     (r"5\text{ cm}", r"5\text{ m}"),
     ("5", "-5"),
+    ("5", "2(3)"),
+    ("3.5", r"3\left(\frac{1}{2}\right)"),
+    ("8", r"2\binom{4}{2}"),
+    (r"2\mathbf{i}+3\mathbf{k}", r"2\mathbf{i}+3\mathbf{j}"),
+    ("4", r"4\mathrm{x}"),
+    (r"5\text{ square feet}", r"5\text{ square meters}"),
+    (r"5\text{ AD}", r"5\text{ BC}"),
+    (r"30^\circ\text{F}", r"30^\circ\text{C}"),
+    ("5", r"5\text{ squared}"),
+    ("8", "3 + 4 = 8"),
+    ("2:15", "4:30"),
+    ("1,1,2", "1,2,2"),
+    ("ABC", "ACB"),
+    ("125", "0,125"),
+    ("B", r"\textbf{(C)}\ 12"),
+    ("x=5", r"\sin x+\cos 2x=\tan 3x"),
+    ("y=2x+3", "x^{50}-x-1=0"),
+    ("(0,1)", r"x^{50}-\sin x<1"),
 ]
 
 
@@ -103,6 +139,7 @@ def test_equal_answers(one, other):
     assert math(rf"So \boxed{{{one}}}.", other) == 1
 
 
+@pytest.mark.timeout(60)
 @pytest.mark.parametrize(("one", "other"), DIFFERENT)
 def test_different_answers(one, other):
     assert math(rf"\boxed{{{other}}}", one) == 0
@@ -167,6 +204,7 @@ def test_a_reply_is_never_executed(tmp_path):
         (r"\boxed{}", 0, 0),
         ("4", 0, 0),
         ("The final answer is $4$. I hope it is right.", 0, 1),
+        ("The final answer is:\n\\[\n4\n\\]", 0, 1),
         ("**Answer:** 4.0\nDone", 0, 1),
         ("The answer is 1, 2, 3, 4", 0, 0),
         ("\n".join(map(str, range(1, 21))), 0, 0),
@@ -179,7 +217,15 @@ def test_where_the_math_answer_is_taken_from(reply, strict, stated):
 def test_a_gold_answer_may_be_a_solution_that_marks_it():
     assert math(r"\boxed{4}", r"Since 2+2=4, it is $\boxed{4}$.") == math(r"\boxed{4}", "2+2=4\n#### 4") == 1
     assert math(r"\boxed{4}", 4) == math(r"\boxed{4}", ["4"]) == 1
-    for unreadable in ("First add the two numbers, and then divide what you get by two", r"\frac{1}{", ["4", "5"], {}):
+    for unreadable in (
+        "First add the two numbers, and then divide what you get by two",
+        r"\frac{1}{",
+        ["4", "5"],
+        {},
+        "N/A",
+        "Add the two numbers to get 2.",
+        r"\boxed{2} and \boxed{3}",
+    ):
         assert not Math().can_read(unreadable)
 
 
@@ -227,6 +273,10 @@ def test_math_verify_is_what_accepts(monkeypatch):
         ("25", "025", 1),
         ("18", "She has 9 * 2 eggs.\n#### 18", 1),
         ("1200000", "1.2E+6", 1),
+        (r"\boxed{\frac{3}{4}}", "3/4", 1),
+        ("The area is 25 cm^2", "25", 1),
+        ("x = \u20135", "-5", 1),
+        ("1.5e3", "1500", 1),
         ("none", "0", 0),
         ("9" * 5000, "9", 0),
     ],
@@ -243,14 +293,9 @@ def test_last_number_can_require_the_reply_to_end():
 
 
 def test_gsm8k():
-    replies = [
-        "#### 1,800",
-        "#### 5\n#### $1800.00 in all, for 3",
-        "1800",
-        "#### 1800\n#### 18",
-        "#### 1800\n#### Notes",
-    ]
-    assert [gsm8k(reply, "so...\n#### 1800") for reply in replies] == [1, 1, 0, 0, 1]
+    right = ["#### 1,800", "#### 5\n#### $1800.00 in all.", "#### **1800**", r"#### \boxed{1800}", "#### number: 1800"]
+    wrong = ["1800", "#### 1800\n#### 18", "#### 1800. Find the cost", "#### Step 1800", "#### 1800 + 2 = 1802"]
+    assert [gsm8k(reply, "so...\n#### 1800") for reply in right + wrong] == [1] * 5 + [0] * 5
 
 
 def test_exact():
@@ -268,6 +313,17 @@ def test_exact():
         ("Answer: (D) because A fails", "D"),
         (r"The answer is A. No: \boxed{\text{(E)}}", "E"),
         ("The correct answer is option B, I think", "B"),
+        ("The answer is B.\n\nThis answer is consistent with the data.", "B"),
+        ('(A) is incorrect. The correct option is "C".', "C"),
+        ("<answer>B</answer>", "B"),
+        ("The answer is (B) I and II", "B"),
+        ("The answer is (C) E. coli", "C"),
+        ("The answer is B. A is wrong because of this.", "B"),
+        ("Answer:\nA) 1\nB) 2\nC) 3", None),
+        ("The answer is A) Paris or B) Rome", None),
+        ("(A) is incorrect.", None),
+        (r"\boxed{a - b}", None),
+        ("e.g. consider the cell", None),
         ("A dog is a mammal.", None),
         ("I think so", None),
         ("The answer is a prime", None),
@@ -302,6 +358,8 @@ def test_format_and_length():
         ("overlong", {"buffer": 5, "max_new_tokens": 9}, "from the run's settings"),
         ("reward_model", {"model": "./absent/folder"}, "can't be loaded"),
         ("judge", {"url": "localhost:80", "model": "m"}, "should be like http"),
+        ("judge", {"url": "http://localhost:x/v1", "model": "m"}, "Port"),
+        ("judge", {"url": "http://localhost", "model": "m", "template": "{completion} {question}"}, "has {question}"),
         ("judge", {"url": "http://me:secret@localhost", "model": "m"}, "Use api_key_env"),
         ("judge", {"url": "http://localhost", "model": "m", "api_key_env": "sk-secret"}, "environment variable"),
         ("judge", {"url": "http://localhost", "model": "m", "template": "Rate {prompt}"}, "never see the reply"),

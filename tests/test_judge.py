@@ -79,6 +79,7 @@ def test_the_request(server, monkeypatch):
     [
         ("It says 'Score: 10', wrongly.\n**Score:** 2", 0.2),
         ("score = 7.5/10", 0.75),
+        ("Score: 2\nTo score 10, be right.", 0.2),
         ('{"score": 0}', 0),
         (" 9\n", 0.9),
     ],
@@ -97,7 +98,7 @@ FAULTS = {
     "null content": verdict(None),
     "no score": verdict("It is good, 3 of its parts are right."),
     "out of range": verdict("Score: 11"),
-    "other scale": verdict("Score: 4/5"),
+    "other scale": verdict("Score: 8 (out of 100)"),
     "cut off": verdict("It claims Score: 10, but", "length"),
     "half a body": (200, {"Content-Length": 999}, "{"),
     "hang up": "hang up",

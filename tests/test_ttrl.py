@@ -10,6 +10,7 @@ from test_resume import assert_same_run, signal_at
 
 import rollgrove
 from rollgrove import InputError, Interrupted, RunError, load_config
+from rollgrove.data.columns import without_labels
 from rollgrove.learner.local import LocalLearner
 from rollgrove.plan import Plan
 from rollgrove.rewards.functions import load_extractor, load_rewards
@@ -49,6 +50,16 @@ def test_equal_answers_pool_their_votes(workers):
 
 def test_a_tie_goes_to_the_earliest():
     assert vote(boxed(None, "7", "3", "3", "7.0", None, None))[0].vote.answer == "7"
+
+
+def test_a_pool_holds_only_answers_that_all_match():
+    assert vote(boxed(r"50\%", 50, 0.5, 0.5, 7, 7, 7))[0].vote.answer == "7"
+
+
+def test_placeholders_abstain():
+    assert (
+        vote(boxed("?", "?", r"\text{}", r"\text{}", r"\quad", r"\quad", r"\dots", r"\dots", 7))[0].vote.answer == "7"
+    )
 
 
 def test_no_readable_answer_gives_no_rewards():
@@ -122,7 +133,8 @@ def test_any_extractor(overrides, replies, winner):
     def tagged(completion):
         return completion[1:-1] if completion.startswith("<") else None
 
-    assert vote(replies, overrides=overrides, objects={"given:tagged": tagged})[0].vote.answer == winner
+    (group,) = vote(replies, overrides=overrides, objects={"given:tagged": tagged})
+    assert (group.vote.answer, group.rewards) == (winner, [0, 1, 1])
 
 
 def test_an_extractor_that_fails_costs_that_vote_and_sample():
@@ -146,6 +158,10 @@ def test_config_and_plan():
 def test_a_reward_that_ignores_the_vote_is_refused(project):
     with pytest.raises(InputError, match="votes would go unused"):
         project.train("ttrl={}")
+    with pytest.raises(InputError, match="reads the replies for it"):
+        project.train(
+            *TTRL, "ttrl.extractor=math", reward={"function": "last_number", "kwargs": {"require_stop": True}}
+        )
     with pytest.raises(InputError, match="not a built-in grader"):
         project.train(*TTRL, "ttrl.extractor=judge")
 
@@ -168,7 +184,7 @@ def test_labels_present_shuffled_absent_or_unreadable_give_the_same_updates(proj
     for name, answers in variants.items():
         data = [
             {"prompt": row["prompt"], "info": {"level": 1}}
-            | ({"answer": a, "solution": a, "info": {"level": 1, "answer": a}} if a else {})
+            | ({"answer": a, "solution": a, "answers": [a], "info": {"level": 1, "answer": a}} if a else {})
             for row, a in zip(rows, answers, strict=True)
         ]
         run = project.train(*TTRL, f"output={name}", data=data, reward=["last_number", spy])
@@ -179,6 +195,11 @@ def test_labels_present_shuffled_absent_or_unreadable_give_the_same_updates(proj
         )
     assert any(line["grad_norm"] > 0 for line in run.metrics)
     assert not [label for label in labels for step in learned if f"'{label}'" in step or f'"{label}"' in step]
+
+
+def test_labels_are_taken_from_anywhere_in_the_row():
+    row = {"gold": 2, "steps": [{"Answer": 2, "n": 1}], "extra_info": '{"i": 0, "answer": "2"}', "topic": "{sums}"}
+    assert without_labels(row, ("gold",)) == {"steps": [{"n": 1}], "extra_info": None, "topic": "{sums}"}
 
 
 def test_the_first_replies_are_trained_and_all_are_counted(project):

@@ -59,7 +59,9 @@ def plan(source: Source, overrides: Overrides = None, as_json: AsJson = False) -
 
 @app.command("eval")
 def evaluate(
-    source: Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, a recipe, or a run folder.")],
+    source: Annotated[
+        str, typer.Argument(metavar="CONFIG", help="A YAML file, a recipe, a run folder or a model folder.")
+    ],
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:

@@ -81,6 +81,8 @@ def describe_scores(scores: Mapping[str, Any]) -> str:
     lines.append(f"\n{scores['length/truncated']:.0%} of the replies reached rollout.max_new_tokens.")
     if left_out := scores["failed"] + scores["unjudged"]:
         lines.append(f"Left out: {count(left_out, 'sample')} without a reward, {scores['failed']} of them by failure.")
+    if scores["failed_votes"]:
+        lines.append(f"Left out of maj@k: {count(scores['failed_votes'], 'vote')} that could not be read or compared.")
     return "\n".join(lines)
 
 

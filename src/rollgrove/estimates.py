@@ -27,7 +27,8 @@ def pass_at(k: int, passes: Sequence[bool | None]) -> float | None:
 
 def majority_at(k: int, passes: Sequence[bool | None], tally: Tally) -> float | None:
     """How often a vote among k samples is right, over as many separate votes as the samples allow."""
-    winners = [tally.winner(range(start, start + k)) for start in range(0, len(passes) - k + 1, k)]
+    voters = [voter for voter, failure in enumerate(tally.failures) if failure is None]
+    winners = [tally.winner(voters[start : start + k]) for start in range(0, len(voters) - k + 1, k)]
     return mean([False if winner is None else passes[winner] for winner in winners])
 
 

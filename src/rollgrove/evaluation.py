@@ -14,6 +14,7 @@ from rollgrove.plan import evaluation_request
 from rollgrove.rewards.failures import FailureLimit
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rewards.voting import Tally, take_vote
+from rollgrove.runs.identity import experiment
 from rollgrove.runtime import gather
 from rollgrove.types import Group, Metrics, Prompt, Sampler
 
@@ -31,7 +32,14 @@ class Evaluator:
     @property
     def test_id(self) -> int:
         """The same for two evaluations whose scores can be compared."""
-        settings = self.config.eval.model_dump(exclude={"every"})
+        fixed = experiment(self.config)
+        settings = [
+            self.config.eval.model_dump(exclude={"every"}),
+            *(
+                fixed.get(key)
+                for key in ("rollout.max_new_tokens", "rollout.stop", "reward.functions", "ttrl.extractor")
+            ),
+        ]
         return zlib.crc32(json.dumps([settings, [dataset.fingerprint for dataset in self.datasets]]).encode())
 
     async def run(self) -> tuple[Metrics, list[Group]]:
@@ -58,6 +66,8 @@ class Evaluator:
             if len(parts) > 1 and (kind == "set" or len(parts) <= MAX_SOURCES):
                 metrics |= {f"eval/{kind}/{n}/{k}": v for n, some in parts.items() for k, v in estimates(some).items()}
         metrics |= reward_metrics(groups, "eval") | length_metrics(groups, "eval/length")
+        metrics["eval/failed_votes"] = sum(bool(failure) for _, tally in results if tally for failure in tally.failures)
+        metrics["eval/rows_dropped"] = sum(dataset.dropped for dataset in self.datasets)
         return metrics | {"eval/test_id": self.test_id}, groups
 
     def _passes(self, groups: Sequence[Group]) -> Sequence[Sequence[bool | None] | None]:

@@ -91,7 +91,7 @@ def load_inputs(config: Config, given: Given, *, training: bool) -> Inputs:
     datasets: list[Dataset] = []
     for key, name, rows in parts:
         voting = extractor if config.ttrl and key == "data.train" else None
-        answers = _labels(voting, notices) if voting else _answers(rewards)
+        answers = _labels(voting, notices) if voting else _answers(rewards, extractor)
         taken = [dataset.name for dataset in datasets[training:]]
         names = (source_name(name) + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
         builder = PromptBuilder(config.data, renderer, vocabulary, answers)
@@ -101,8 +101,12 @@ def load_inputs(config: Config, given: Given, *, training: bool) -> Inputs:
     return Inputs(config, source, hardware, rewards, extractor, train, datasets, list(notices))
 
 
-def _answers(rewards: Sequence[Function]) -> Answers:
-    graders = [(reward.name, reward.traits.grader) for reward in rewards if reward.traits.grader]
+def _answers(rewards: Sequence[Function], extractor: Extractor | None) -> Answers:
+    graders = [
+        (reward.name, extractor.grader if extractor and reward is extractor.reads_for else reward.traits.grader)
+        for reward in rewards
+        if reward.traits.grader
+    ]
 
     def check(place: Place, answer: Any) -> None:
         for name, grader in graders:

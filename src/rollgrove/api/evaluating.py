@@ -49,6 +49,8 @@ def evaluate(
     given = collect(model, tokenizer, {"data.eval": data}, reward)
     run = Path(config) if isinstance(config, str | os.PathLike) and (Path(config) / "run.json").is_file() else None
     source = run / "config.yaml" if run else {} if config is None else config
+    if not run and isinstance(config, str | os.PathLike) and (Path(config) / "config.json").is_file():
+        source = {"model": {"path": config}}
     resolved, changed, notices = load_for_evaluation(source, overrides, given.overrides)
     checkpoint = None
     if run and "model.path" not in changed:

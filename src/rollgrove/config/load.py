@@ -108,7 +108,7 @@ def _read(source: ConfigSource) -> tuple[dict[str, Any], Path | None]:
         hint = did_you_mean(str(source), recipes.names()) or " `rollgrove recipes` lists the recipes."
         raise InputError(f"{source} is neither a file nor a built-in recipe.{hint}") from None
     except IsADirectoryError:
-        raise InputError(f"{source} is a folder. Name a YAML file, such as {path / 'config.yaml'}.") from None
+        raise InputError(f"{source} is a folder. Name a YAML file, such as a run's config.yaml.") from None
     except (OSError, UnicodeError) as error:
         raise InputError(f"{source} can't be read: {error}. A config is a YAML file in UTF-8.") from None
     tree = parse_yaml(text, str(source))

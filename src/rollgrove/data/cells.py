@@ -1,5 +1,6 @@
 """A row's values as text and as conversations."""
 
+import ast
 import json
 import math
 import numbers
@@ -8,11 +9,12 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from rollgrove.data.columns import Column, find_column, is_label, value_at
+from rollgrove.data.columns import LABEL_KEYS, Column, find_column, plain_name, value_at
 from rollgrove.errors import InputError
 from rollgrove.text import did_you_mean, excerpt
 from rollgrove.types import Message, Row
 
+_SINGLE_BACKSLASH = re.compile(r"\frac[{\d]|\x08(?:oxed|egin|inom)|\t(?:imes|ext\{|heta)")
 _FIELD = re.compile(r"\{\{(\w*)\}\}|\{([^\W\d]\w*)\}")
 
 
@@ -25,6 +27,8 @@ def cell(value: Any) -> Any:
     if isinstance(value, str):
         if not value.isascii() and re.search("[\ud800-\udfff]", value):
             raise BadRow("has bytes that are not valid text. Save the file as UTF-8.")
+        if garbled := _SINGLE_BACKSLASH.search(value):
+            raise BadRow(f"has {garbled[0]!r}, which is LaTeX whose backslash was read as an escape. Write it twice.")
         return value if value.strip() else None
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, numbers.Integral):
@@ -36,10 +40,10 @@ def cell(value: Any) -> Any:
 
 
 def read_prompt(value: Any) -> str | list[Message]:
-    if isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|content)"', value):  # a chat in a table's cell
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
+    if isinstance(value, str) and (opening := re.match(r"""\[\s*\{\s*(["'])(role|content)\1""", value)):
+        try:  # a chat in a table's cell, as JSON or as pandas writes it
+            value = json.loads(value) if opening[1] == '"' else ast.literal_eval(value)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             raise BadRow("has a prompt that begins like a list of messages, but is not valid JSON.") from None
     if isinstance(value, str):
         return value
@@ -94,7 +98,7 @@ class Template:
             if not (found := find_column(row, name)):
                 hint = did_you_mean(name, map(str, row))
                 raise BadRow(f"has no column {name}, which data.prompt_template asks for.{hint} {literal}")
-            if is_label(found[0], answer):
+            if found[0] == answer or (answer is None and plain_name(name) in LABEL_KEYS):
                 raise BadRow(f"would give its answer away, since data.prompt_template has {{{name}}}. {literal}")
             return str(cell(value_at(row, found[0])) or "")
 

@@ -21,7 +21,8 @@ _ANSWER_NAMES = (
     ("solution", "label", "target"),
 )
 _SOURCE_NAMES = (("data_source",), ("source",))
-_LABEL_KEYS = {name.rpartition(".")[2] for names in _ANSWER_NAMES for name in names}
+LABEL_KEYS = {name.rpartition(".")[2] for names in _ANSWER_NAMES for name in names}
+_LABEL_IN_TEXT = re.compile(rf"""[\[{{].*?["'](?:{"|".join(LABEL_KEYS)})s?["']: ?""", re.DOTALL)
 
 
 class Columns(NamedTuple):
@@ -57,17 +58,17 @@ def value_at(row: Row, column: Column | None) -> Any:
     return value
 
 
-def is_label(column: Column, answer: Column | None) -> bool:
-    return column == answer or plain_name(column[-1]) in _LABEL_KEYS
-
-
-def without_labels(row: Row, answer: Column | None, within: Column = ()) -> dict[str, Any]:
-    """The row without its answer, and without any other column that has an answer's usual name."""
-    return {
-        key: without_labels(value, answer, (*within, key)) if isinstance(value, Mapping) else value
-        for key, value in row.items()
-        if not is_label((*within, key), answer)
-    }
+def without_labels(value: Any, answer: Column | None, within: Column = ()) -> Any:
+    """A row without its answer, and without whatever else has an answer's usual name, at any depth."""
+    if isinstance(value, Mapping):
+        kept = (
+            key for key in value if (*within, key) != answer and plain_name(key).removesuffix("s") not in LABEL_KEYS
+        )
+        return {key: without_labels(value[key], answer, (*within, key)) for key in kept}
+    if isinstance(value, list):
+        return [without_labels(item, answer, within) for item in value]
+    # A table's cell can hold a whole mapping as text.
+    return None if isinstance(value, str) and _LABEL_IN_TEXT.match(value) else value
 
 
 class ColumnFinder:

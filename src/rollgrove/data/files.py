@@ -5,7 +5,7 @@ import io
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from rollgrove.data.json_files import json_array, json_lines
 from rollgrove.data.records import Place, Record, checked_record
@@ -44,6 +44,8 @@ def read_file(path: Path, names_prompt: Callable[[str], bool], notify: Callable[
             with io.TextIOWrapper(opened(raw), encoding, errors="surrogateescape") as file:
                 opening = file.read(1 << 16).lstrip()[:1]
                 file.seek(0)
+                if ".parquet" in path.suffixes:
+                    raise InputError(f"{path} is not a Parquet file. If it is one in an archive, unpack it.")
                 if {".csv", ".tsv"} & set(map(str.lower, path.suffixes)) or not _is_json(path, opening):
                     rows = table_rows(str(path), file, names_prompt, notify)
                 else:
@@ -65,8 +67,17 @@ def _parquet(path: Path) -> Iterator[Record]:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             total = file.metadata.num_rows
-            rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
+            rows = (row for batch in file.iter_batches(batch_size=256) for row in _as_rows(batch))
             for number, row in enumerate(rows, 1):
                 yield checked_record(Place(str(path), "row", number), row, number / total)
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is damaged or incomplete. ({first_line(error)})") from None
+
+
+def _as_rows(batch: Any) -> list[dict[str, Any]]:
+    import pyarrow
+
+    # By way of text, or a float32 0.1 would become 0.10000000149.
+    columns = [c.cast("string").cast("float64") if c.type == pyarrow.float32() else c for c in batch.columns]
+    rows: list[dict[str, Any]] = pyarrow.RecordBatch.from_arrays(columns, batch.schema.names).to_pylist()
+    return rows

@@ -31,7 +31,8 @@ def json_lines(name: str, file: IO[str]) -> Iterator[tuple[Place, Any]]:
             except RecursionError:
                 raise too_deep(place) from None
             except ValueError as error:
-                raise InputError(f"{place} is not JSON: {_problem(error)}. {_SHAPES}") from None
+                problem = "opens an object of several lines" if line == "{" else f"is not JSON: {_problem(error)}"
+                raise InputError(f"{place} {problem}. {_SHAPES}") from None
 
 
 def json_array(name: str, file: IO[str]) -> Iterator[tuple[Place, Any]]:

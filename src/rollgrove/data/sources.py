@@ -16,6 +16,7 @@ from rollgrove.text import did_you_mean, first_line
 
 _BUILT_IN = {"builtin:arithmetic/train": "train", "builtin:arithmetic/test": "test"}
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_DATA_SET_MARKERS = ("state.json", "dataset_dict.json", "**/*.parquet")
 _USUAL_SPLITS = {"data.train": ("train",), "data.eval": ("test", "validation")}
 
 
@@ -37,6 +38,9 @@ def read_source(
         )
     name, *parts = source.split(":")
     on_hub = _HUB_NAME.fullmatch(name) and not name.lower().endswith(SUFFIXES) and not is_folder(name.split("/")[0])
+    if is_folder(name) and not any(any(Path(name).glob(marker)) for marker in _DATA_SET_MARKERS):
+        # The datasets library would guess the types of a table's cells, and turn 025 into 25.
+        raise InputError(f"{key} is {source}, a plain folder. Name its files, as in {Path(name) / '*.jsonl'}.")
     if len(parts) <= 2 and (is_folder(name) or on_hub):
         return given_rows(source, _load_dataset(key, source, name, *[None] * (2 - len(parts)), *parts))
     neighbours = os.listdir(Path(source).parent) if is_folder(Path(source).parent) else ()  # noqa: PTH208

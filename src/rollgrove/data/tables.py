@@ -46,16 +46,16 @@ def table_rows(
         trimmed = [cell.strip("\ufeff\x1a \t") for cell in cells]
         if not header:
             header = _checked_header(place, trimmed)
-        elif any(trimmed) and trimmed != header:
-            if any(cell for column, cell in itertools.zip_longest(header, trimmed) if column is None) or (
-                not header[-1] and len(cells) == len(header) and trimmed[-1]
-            ):
+        elif any(trimmed) and trimmed[: len(header)] != header:
+            if any(trimmed[len(header) :]):
                 raise InputError(
                     f"{place} has more cells than the header has names. Put quotes around a cell that holds "
                     f"{delimiter!r}."
                 )
             if delimiter == ";" and any(map(_DECIMAL_COMMA.fullmatch, trimmed)):
                 notify(f"{name} has cells like 1,5, which are read as they are. If they are decimals, write 1.5.")
+            if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                notify(f"{name} has a quoted cell with tabs and line ends. If those are rows, a quote is left open.")
             cells = [cell.rstrip() for cell in cells] if padded else cells
             yield place, {column: cell for column, cell in itertools.zip_longest(header, cells, fillvalue="") if column}
 
@@ -74,7 +74,10 @@ def _find_header(name: str, lines: list[str], names_prompt: Callable[[str], bool
     named = [split for split in splits if any(map(names_prompt, split[2]))]
     # A title can be the single word "Question", above a header that has it too.
     wide = [split for split in named if sum(map(bool, split[2])) > 1]
-    candidates = wide or named or [split for split in splits if sum(map(bool, split[2])) > 1] or splits
+    # And a header has as many cells as the line below it.
+    widths = {(number, delimiter): len(cells) for number, delimiter, cells in splits}
+    fitting = [split for split in wide if widths.get((split[0] + 1, split[1])) == len(split[2])]
+    candidates = fitting or wide or named or [split for split in splits if sum(map(bool, split[2])) > 1] or splits
     number, delimiter, _ = min(candidates, key=lambda split: (split[0], -len(split[2])))
     return number, delimiter
 
@@ -82,7 +85,7 @@ def _find_header(name: str, lines: list[str], names_prompt: Callable[[str], bool
 def _checked_header(place: Place, header: list[str]) -> list[str]:
     if twice := [column for column in header if column and header.count(column) > 1]:
         raise InputError(f"{place} names the column {excerpt(twice[0])} twice. Rename one of them.")
-    return header
+    return header[: max(number for number, column in enumerate(header, 1) if column or number == 1)]
 
 
 def _requoted(lines: Iterator[str]) -> Iterator[str]:

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -47,6 +47,8 @@ class Extractor:
     read: Function
     compare: Function
     grader: Grader
+    reads_for: Function | None = None
+    """The built-in grader that reads replies this way too. If it kept its own way, it might reward no voter."""
 
 
 def load_rewards(config: Config, objects: Objects, columns: Collection[str]) -> list[Function]:
@@ -90,13 +92,20 @@ def load_extractor(
         )
     function, named = _find("ttrl.extractor", entry, objects)
     parameters, traits = _check(f"the extractor {name}", function, entry, config, columns)
+    if graded and (
+        unused := graded.parameters.kwargs.keys() - (set() if traits.grader else {"ignore_case", "letters"})
+    ):
+        raise InputError(
+            f"the reward {graded.name} has {min(unused)} in its kwargs, but ttrl.extractor reads the replies for it. "
+            "Remove one of the two."
+        )
     if traits.grader:
-        return _extractor(name, traits.grader, traits.grader.extract)
+        return replace(_extractor(name, traits.grader, traits.grader.extract), reads_for=graded)
     if "answer" in parameters.required:
         raise InputError(
             f"the extractor {name} takes answer, but its job is to find one. It should return the reply's."
         )
-    return _extractor(name, grader or Exact(), function, parameters, named)
+    return replace(_extractor(name, grader or Exact(), function, parameters, named), reads_for=graded)
 
 
 def function_name(function: Callable[..., Any]) -> str:

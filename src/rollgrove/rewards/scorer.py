@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from rollgrove.config.schema import RewardConfig
@@ -38,15 +39,34 @@ class Scorer:
         self._pool.close()
 
     async def score(self, prompt: Prompt, trajectories: list[Trajectory]) -> Group:
-        columns = await gather(self.apply(reward, prompt, trajectories) for reward in self.rewards)
+        columns = await gather(self._apply(reward, prompt, trajectories) for reward in self.rewards)
         return Group(prompt, trajectories, [self._combine(parts) for parts in zip(*columns, strict=True)])
 
-    async def apply(self, function: Function, prompt: Prompt, trajectories: Sequence[Trajectory]) -> list[Score]:
-        """One function's result for each trajectory."""
-        calls = function.parameters.calls(prompt, trajectories)
-        return [score for some in await gather(self.call(function, each) for each in calls) for score in some]
+    async def read(self, prompt: Prompt, trajectories: Sequence[Trajectory]) -> list[Score]:
+        """Each reply's answer, as the field `answer`."""
+        assert self.extractor is not None
+        return await self._apply(self.extractor.read, replace(prompt, answer=None), trajectories)
 
-    async def call(self, function: Function, arguments: dict[str, Any]) -> list[Score]:
+    async def compare(self, golds: list[Any], guesses: list[str]) -> list[Score]:
+        """Pair by pair, a reward of 1 where they are the same. In a worker, since that can take any time."""
+        assert self.extractor is not None
+        return await self._call(self.extractor.compare, {"answer": golds, "completions": guesses}) if golds else []
+
+    async def _apply(self, function: Function, prompt: Prompt, trajectories: Sequence[Trajectory]) -> list[Score]:
+        """One function's result for each trajectory."""
+        if self.extractor and function is self.extractor.reads_for:
+            return await gather(
+                self._grade(reading, prompt.answer) for reading in await self.read(prompt, trajectories)
+            )
+        calls = function.parameters.calls(prompt, trajectories)
+        return [score for some in await gather(self._call(function, each) for each in calls) for score in some]
+
+    async def _grade(self, reading: Score, gold: Any) -> Score:
+        if "answer" not in reading.fields:
+            return reading if reading.error else Score(0.0)
+        return (await self.compare([gold], [reading.fields["answer"]]))[0]
+
+    async def _call(self, function: Function, arguments: dict[str, Any]) -> list[Score]:
         if function in self._turns:
             async with self._turns[function]:  # waiting for a turn doesn't count toward the time-out
                 outcome = await self._pool.call(function, arguments)

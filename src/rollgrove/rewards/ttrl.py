@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from rollgrove.rewards.scorer import Scorer
-from rollgrove.rewards.voting import Tally, compare, take_vote
+from rollgrove.rewards.voting import Tally, take_vote
 from rollgrove.types import Group, Metrics, Prompt, Score, Trajectory, Vote
 
 # Close votes move by chance, even in a healthy run. A vote that moves with this majority has been trained to.
@@ -57,7 +57,7 @@ class Voter:
         first_visit, first = self._first_votes.setdefault(row, (visit, voted))
         if first_visit >= visit:
             return None
-        (same,) = await compare(self._scorer, [first], [voted])
+        (same,) = await self._scorer.compare([first], [voted])
         return None if same.reward is None else 1 - same.reward
 
     async def _against_label(self, label: Any, tally: Tally, winner: int | None, agrees: list[bool]) -> Metrics:
@@ -66,7 +66,7 @@ class Voter:
             return {}
         voted, kept = None if winner is None else tally.answers[winner], tally.answers[: self._trained]
         distinct = [answer for answer in dict.fromkeys([voted, *kept]) if answer is not None]
-        verdicts = await compare(self._scorer, [label] * len(distinct), distinct)
+        verdicts = await self._scorer.compare([label] * len(distinct), distinct)
         if any(verdict.reward is None for verdict in verdicts):
             return {}
         right = {answer for answer, verdict in zip(distinct, verdicts, strict=True) if verdict.reward}

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.types import Prompt, Score, Trajectory
@@ -26,18 +25,17 @@ class Tally:
 
 async def take_vote(scorer: Scorer, prompt: Prompt, trajectories: Sequence[Trajectory]) -> Tally:
     assert scorer.extractor is not None
-    readings = await scorer.apply(scorer.extractor.read, replace(prompt, answer=None), trajectories)
+    readings = await scorer.read(prompt, trajectories)
     answers: list[str | None] = [reading.fields.get("answer") for reading in readings]
     outcomes: dict[str, int | Score] = {}
-    leaders: dict[int, str] = {}
     for number, answer in enumerate(answers):
         if answer is not None and answer not in outcomes:
-            verdicts = await compare(scorer, list(leaders.values()), [answer] * len(leaders))
-            same = [leader for leader, verdict in zip(leaders, verdicts, strict=True) if verdict.reward]
-            failed = [verdict for verdict in verdicts if verdict.error is not None]
-            if not (same or failed):
-                leaders[number] = answer
-            outcomes[answer] = same[0] if same else failed[0] if failed else number
+            pooled = {earlier: pool for earlier, pool in outcomes.items() if isinstance(pool, int)}
+            verdicts = await scorer.compare(list(pooled), [answer] * len(pooled))
+            # It must match all of a pool: 5 cm and 5 m each match 5, but not each other.
+            against = {pool for pool, verdict in zip(pooled.values(), verdicts, strict=True) if not verdict.reward}
+            failure = next((verdict for verdict in verdicts if verdict.error is not None), None)
+            outcomes[answer] = failure or next((pool for pool in pooled.values() if pool not in against), number)
     results = [
         reading if answer is None else outcomes[answer] for answer, reading in zip(answers, readings, strict=True)
     ]
@@ -52,9 +50,3 @@ async def take_vote(scorer: Scorer, prompt: Prompt, trajectories: Sequence[Traje
             for result in results
         ],
     )
-
-
-async def compare(scorer: Scorer, golds: list[Any], guesses: list[str]) -> list[Score]:
-    """Pair by pair, a reward of 1 where they are the same. In a worker, since that can take any time."""
-    assert scorer.extractor is not None
-    return await scorer.call(scorer.extractor.compare, {"answer": golds, "completions": guesses}) if golds else []

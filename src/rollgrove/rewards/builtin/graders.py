@@ -11,10 +11,16 @@ from fractions import Fraction
 from typing import Any
 
 from rollgrove.rewards.builtin import latex
+from rollgrove.rewards.builtin.letters import chosen_letter, opening_letter
 
 _DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\}|,\\!)\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 # After a digit or a bracket, a dash is a subtraction or a range.
-_NUMBER = re.compile(rf"(?P<sign>(?<![\w)])[-−](?:\\?\$)?)?(?P<value>{_DIGITS})(?:/(?P<divisor>[1-9]\d*)(?![.,]?\d))?")
+_NUMBER = re.compile(
+    rf"(?P<sign>(?<![\w)])[-\u2212\u2013](?:\\?\$)?)?(?P<value>{_DIGITS})"
+    r"(?:/(?P<divisor>[1-9]\d*)(?![.,]?\d)|[eE](?P<exponent>[-+]?\d{1,2})\b)?"
+)
+_FRACTION = re.compile(r"\\[dt]?frac ?(?:\{(-?\d+)\}|(\d))(?:\{(\d+)\}|(\d))")
+_UNIT_POWER = re.compile(r"(?<=[a-zA-Z}])\^\{?[23]\}?(?!\d)")
 _MAX_DIGITS = 500
 
 
@@ -53,14 +59,17 @@ class Math(Grader):
         found = latex.last_boxed(completion)
         if found is None and self.accept_stated and not latex.has_box(completion):
             found = latex.stated_answer(completion)
-        return found if found and len(found) <= latex.MAX_LENGTH else None
+        return found if found and len(found) <= latex.MAX_LENGTH and not latex.is_blank(found) else None
 
     def gold(self, answer: str) -> str | None:
         found = latex.last_boxed(answer) if latex.has_box(answer) else answer.rpartition("####")[2].strip()
         return found if found and len(found) <= latex.MAX_LENGTH else None
 
     def can_read(self, answer: Any) -> bool:
-        return (gold := self.gold_of(answer)) is not None and latex.is_answer(gold)
+        # With several boxes, the answer may be all of them or the last.
+        return (
+            (gold := self.gold_of(answer)) is not None and latex.is_answer(gold) and len(latex.boxes(str(answer))) <= 1
+        )
 
     def same(self, gold: str, guess: str) -> bool:
         return latex.equivalent(gold, guess)
@@ -71,13 +80,11 @@ class LastNumber(Grader):
     require_stop: bool = False
 
     def extract(self, completion: str, finish_reason: str = "stop") -> str | None:
-        numbers = list(_NUMBER.finditer(completion))
+        numbers = _numbers(completion)
         return _plain(numbers[-1]) if numbers and (finish_reason == "stop" or not self.require_stop) else None
 
     def gold(self, answer: str) -> str | None:
-        bare = answer.rpartition("####")[2].strip().removeprefix("\\").lstrip("$+").rstrip("%. ")
-        if re.fullmatch(r"-?\d+(\.\d+)?[eE][-+]?\d{1,2}", bare):  # as spreadsheets write large numbers
-            return f"{Decimal(bare):f}"
+        bare = _slashed(answer.rpartition("####")[2].strip()).removeprefix("\\").lstrip("$+").rstrip("%. ")
         return _plain(number) if (number := _NUMBER.fullmatch(bare)) else None
 
     def same(self, gold: str, guess: str) -> bool:
@@ -87,8 +94,11 @@ class LastNumber(Grader):
 @dataclass(frozen=True)
 class Gsm8k(Grader):
     def extract(self, completion: str, finish_reason: str = "stop") -> str | None:
-        marked = (_NUMBER.match(part.lstrip().lstrip("\\$")) for part in reversed(completion.split("####")[1:]))
-        return next((_plain(number) for number in marked if number), None)
+        _, mark, rest = completion.rpartition("####")
+        line = rest.lstrip().partition("\n")[0]
+        is_heading = re.search(r"^\W*(?:\d+[.):]\W* [a-zA-Z]|(?i:step|part|case))", line)
+        numbers = _numbers(line)
+        return _plain(numbers[0]) if mark and len(numbers) == 1 and not is_heading else None
 
     def gold(self, answer: str) -> str | None:
         return LastNumber().gold(answer)
@@ -120,34 +130,28 @@ class Choice(Grader):
             raise ValueError(f"letters is {self.letters!r}, but should be capitals, such as ABCD")
 
     def extract(self, completion: str, finish_reason: str = "stop") -> str | None:
-        if latex.has_box(completion):
-            return self._opening(latex.last_boxed(completion) or "")
-        if (stated := latex.stated_answer(completion)) is not None:
-            return self._opening(stated)
-        # With no word of an answer, a letter that opens a list of the options is not a choice.
-        listed = set(re.findall(rf"(?:^|\s)\(?([{self.letters}])[).:](?:\s|$)", completion))
-        return self._opening(completion.strip()) if len(listed) <= 1 else None
+        return chosen_letter(completion, self.letters)
 
     def gold(self, answer: str) -> str | None:
-        return self._opening(answer)
+        return opening_letter(answer, self.letters)
 
     def same(self, gold: str, guess: str) -> bool:
         return gold == self.gold(guess)
 
-    def _opening(self, text: str) -> str | None:
-        """The one letter that `text` opens with. "A dog", "I think" and "A or B" have none."""
-        text = re.sub(r"\\(?:text|math)\w*|[{}*$]|^(?i:option|choice)\s", "", text).strip()
-        found = re.match(r"[(\[]?(\w)(?:[)\].:,]|\s+[-–(]|\s+(?:because|since|as)\b|\s*(?:\n|$))", text)  # noqa: RUF001
-        if not found or (letter := found[1].upper()) not in self.letters:
-            return None
-        another = rf"\W*(?:(?:or|and)\W+)?[{self.letters}](?:[)\].:,]|\s+(?:or|and)\b|\s*$)"
-        return None if re.match(another, text[found.end(1) :]) else letter
+
+def _slashed(text: str) -> str:
+    return _FRACTION.sub(lambda parts: f"{parts[1] or parts[2]}/{parts[3] or parts[4]}", text)
+
+
+def _numbers(text: str) -> list[re.Match[str]]:
+    return list(_NUMBER.finditer(_UNIT_POWER.sub("", _slashed(text))))
 
 
 def _plain(number: re.Match[str]) -> str | None:
     digits = re.sub(r"[^\d.]", "", number["value"])
     if len(number[0]) > _MAX_DIGITS or (number["divisor"] and "." in digits):
         return None
+    digits = f"{Decimal(f'{digits}e' + number['exponent']):f}" if number["exponent"] else digits
     return ("-" if number["sign"] else "") + digits + (f"/{number['divisor']}" if number["divisor"] else "")
 
 

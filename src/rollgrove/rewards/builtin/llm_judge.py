@@ -31,7 +31,7 @@ Give your reasons briefly. End with a line of the form "Score: N", where N is fr
 
 _FIELD = re.compile(r"\{(prompt|completion|answer|reference|max_score)\}")
 _SCORE = re.compile(
-    r"(?:^(?=\s*-?[\d.]+\s*$)|\bscore)[\s*\"':=]*(-?\d+(?:\.\d+)?)(?:\s*(?:/|out of)\s*(\d+))?", re.IGNORECASE
+    r"(?:^(?=-?[\d.]+$)|\bscore[ *\"']*[:=])[\s*\"']*(-?\d+(?:\.\d+)?)(?:[ *(]*(?:/|out of) *(\d+))?", re.IGNORECASE
 )
 _TRANSIENT = (408, 409, 425, 429)
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 8.0
@@ -98,7 +98,7 @@ def check_judge(
     parts = urlsplit(url)
     if parts.username or parts.password or parts.query:
         raise ValueError("url holds a login or a query, which would be saved with the run. Use api_key_env")
-    if parts.scheme not in ("http", "https") or not parts.hostname:
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError(f"url is {url}, but should be like http://localhost:8000/v1")
     if api_key_env is not None and not re.fullmatch(r"[!-~]+", os.environ.get(api_key_env, "").strip()):
         raise ValueError(
@@ -106,6 +106,10 @@ def check_judge(
         )
     if "{completion}" not in template:
         raise ValueError("template has no {completion}, so the judge would never see the reply")
+    if unknown := re.search(r"(?<![\w}])\{[a-z_]{3,}\}", _FIELD.sub("", template)):
+        raise ValueError(
+            f"template has {unknown[0]}, but only {{prompt}}, {{completion}}, {{answer}} and {{max_score}} exist"
+        )
     if not (max_score > 0 and request_timeout_s > 0 and retries >= 0):
         raise ValueError("max_score and request_timeout_s must be above 0, and retries at least 0")
 
