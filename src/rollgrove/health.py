@@ -118,7 +118,7 @@ def _overturned(lines: Sequence[Line]) -> float:
         revisits += line["ttrl/revisited"]
         overturned += line["ttrl/revisited"] * (line["ttrl/vote_overturned"] or 0)
         if revisits >= _COLLAPSE_REVISITS:
-            return overturned / revisits
+            return float(overturned / revisits)
     return 0.0
 
 
