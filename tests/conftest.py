@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from tiny import save_tiny
 
 import rollgrove
+from rollgrove.plan import Plan
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -58,6 +59,25 @@ class Project:
         lines = self.lines(f"{output}/metrics.jsonl")
         return [{key: value for key, value in line.items() if not key.startswith("time/")} for line in lines]
 
+    def samples(self, output):
+        return [line for path in sorted(self.path.glob(f"{output}/rollouts/*")) for line in self.lines(path)]
+
+    def assert_each_visit_trained_once(self, output):
+        config = rollgrove.load_config(f"{output}/config.yaml")
+        plan = Plan(config, json.loads((self.path / output / "run.json").read_text())["plan"]["prompts"])
+        steps = range(1, plan.steps + 1)
+        visits = [(line["step"], line["row_index"]) for line in self.samples(output) if line["sample"] == 0]
+        assert visits == [(step, visit.prompt) for step in steps for visit in plan.visits(step)]
+        assert [line["step"] for line in self.lines(f"{output}/metrics.jsonl") if line["step"]] == list(steps)
+        # The optimizer counts for itself.
+        assert set(self.saved(output, "step").tolist()) == {sum(len(plan.updates(plan.visits(s))) for s in steps)}
+
+    def saved(self, output, kind):
+        """Of the latest checkpoint, end to end."""
+        folder = max(self.path.glob(f"{output}/checkpoints/step-*"))
+        tensors = {name: t for path in folder.glob("*.safetensors") for name, t in load_file(path).items()}
+        return torch.cat([tensors[name].flatten() for name in sorted(tensors) if name.startswith(f"{kind}/")])
+
     def weights(self, output):
         tensors = load_file(self.path / output / "model" / "model.safetensors")
         return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
@@ -67,6 +87,7 @@ class Project:
 def project(tmp_path, monkeypatch, model_folder):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
     project = Project(tmp_path)
     rows = [{"prompt": f"{a}+{b}=", "answer": str(a + b)} for a in (1, 12, 345, 6789) for b in (2, 30, 4)]
     project.write_rows("train.jsonl", rows[:6])

@@ -1,19 +1,25 @@
 """The sampler and the learner on their own, and groups to feed them."""
 
+import asyncio
+import contextlib
 import random
+import socket
 
 import torch
-from reference import flat_gradient
-from tiny import EOS, TOKENS, tiny_tokenizer
+from reference import flat_gradient, logprobs
+from tiny import EOS, TOKENS, tiny_model, tiny_tokenizer
 
 from rollgrove import load_config
 from rollgrove.algorithms.advantages import grpo
-from rollgrove.learner.local import LocalLearner
+from rollgrove.learner.learner import TeamLearner
+from rollgrove.learner.shards import Shards
+from rollgrove.learner.team import Alone
+from rollgrove.learner.trainer import Blueprint, Trainer
 from rollgrove.model.memory import Budgets, Workload
-from rollgrove.model.probe import choose_policy
+from rollgrove.model.probe import find_route
 from rollgrove.model.source import find_model
 from rollgrove.rollout.jobs import Vocabulary
-from rollgrove.rollout.sampler import BuiltinSampler
+from rollgrove.rollout.sampler import BuiltinSampler, Workshop
 from rollgrove.runtime import Runtime, gather
 from rollgrove.types import Group, Prompt, Score, Trajectory
 
@@ -47,25 +53,49 @@ def uneven_groups(seed=0):
     ]
 
 
+def stale_groups():
+    """As if other weights than tiny_model's had sampled them."""
+    groups, rng = uneven_groups(), random.Random(1)
+    for group in groups:
+        exact = logprobs(tiny_model(), [(group.prompt.tokens, reply.tokens) for reply in group.trajectories])
+        for reply, row in zip(group.trajectories, exact, strict=True):
+            reply.logprobs = [logprob + rng.gauss(0, 0.6) for logprob in row.tolist()]
+    return groups
+
+
+def choose_policy(model, dtype, longest_sequence):
+    route = find_route(model, longest_sequence)
+    return route.policy(model, dtype), route.plain_reason
+
+
+async def at_once(work, *arguments, **options):
+    return work(*arguments, **options)
+
+
+def learner_of(model, overrides=(), *, budget=1000, recompute=False, dtype=torch.float32, compute=at_once, **budgets):
+    budgets = Budgets(budget, 1000, recompute, **budgets)
+    blueprint = Blueprint(model, find_route(model, 1000), dtype, config_with(overrides), budgets)
+    trainer, source = Trainer(blueprint, Shards(model.device)), find_model("", model, tiny_tokenizer())
+    return TeamLearner(Alone(trainer, compute), blueprint, source, model, compute), trainer, blueprint
+
+
 class Recording:
     """A learner that keeps each update's gradient as it was before clipping."""
 
-    def __init__(self, model, overrides=(), *, budget=1000, recompute=False, dtype=torch.float32):
+    def __init__(self, model, overrides=(), **options):
         self.model, self.gradients = model, []
-        policy, self.plain_reason = choose_policy(model, dtype, 1000)
-        source = find_model("", model, tiny_tokenizer())
-        budgets = Budgets(budget, 1000, recompute)
-        self.learner = LocalLearner(source, model, policy, config_with(overrides), budgets, Runtime())
-        step = self.learner.optimizer.step
+        self.learner, self.trainer, blueprint = learner_of(model, overrides, **options)
+        self.plain_reason = blueprint.route.plain_reason
+        step = self.trainer.optimizer.step
 
         def recording_step(lr):
             self.gradients.append(flat_gradient(model))
             return step(lr)
 
-        self.learner.optimizer.step = recording_step
+        self.trainer.optimizer.step = recording_step
 
-    def step(self, updates, lr=1e-3):
-        return self.learner.train_now(updates, lr)
+    def step(self, updates, lr=1e-3, version=0, probe=None):
+        return asyncio.run(self.learner.train(updates, lr, version, probe))
 
 
 def sample(model, requests, *, cache_tokens=10_000, stop_ids=(EOS,), dtype=torch.float32, prefill_tokens=1000):
@@ -78,5 +108,15 @@ def sample(model, requests, *, cache_tokens=10_000, stop_ids=(EOS,), dtype=torch
     )
     policy, _ = choose_policy(model, dtype, work.longest_sequence)
     runtime, vocabulary = Runtime(), Vocabulary(tiny_tokenizer(), frozenset(stop_ids))
-    sampler = BuiltinSampler(policy, vocabulary, Budgets(prefill_tokens, cache_tokens, False), work, runtime)
+    sampler = BuiltinSampler(
+        policy, Workshop(vocabulary, Budgets(prefill_tokens, cache_tokens, False), work), runtime.compute
+    )
     return runtime.run(gather(sampler.generate(request) for request in requests))
+
+
+@contextlib.contextmanager
+def closed_port():
+    """One that is ours, and where nothing listens."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield reserved.getsockname()[1]

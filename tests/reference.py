@@ -31,7 +31,11 @@ def stepwise_logprobs(model, pairs, temperature=1.0):
 
 
 class PlainTrainer:
-    def __init__(self, model, *, temperature=1.0, kl_coef=0.0, clip=(0.2, 0.2), max_norm=1.0, score=logprobs, **adamw):
+    def __init__(
+        self, model, *, temperature=1.0, kl_coef=0.0, clip=(0.2, 0.2), max_norm=1.0, score=logprobs, weigh=None, **adamw
+    ):
+        """`weigh` takes a sample's ratios of old to sampler's probabilities, and gives its tokens' weights."""
+        self.weigh = weigh
         self.model, self.start = copy.deepcopy(model), copy.deepcopy(model)
         self.temperature, self.kl_coef, self.clip, self.max_norm = temperature, kl_coef, clip, max_norm
         self.score = score
@@ -49,6 +53,11 @@ class PlainTrainer:
             advantages = torch.cat([torch.full((sum(mask),), advantage) for *_, mask, advantage in samples]).to(new)
             ratio = (new - old_logprobs).exp()
             losses = -torch.min(ratio * advantages, ratio.clamp(1 - self.clip[0], 1 + self.clip[1]) * advantages)
+            if self.weigh:
+                rows = old_logprobs.split([sum(mask) for *_, mask, _ in samples])
+                losses = losses * torch.cat(
+                    [self.weigh((row - torch.tensor(s[2])).exp()) for row, s in zip(rows, samples, strict=True)]
+                )
             kl = (start_logprobs - new).exp() - (start_logprobs - new) - 1
             self.optimizer.zero_grad()
             (losses + self.kl_coef * kl).mean().backward()
@@ -67,7 +76,7 @@ def _samples(group):
     rewards = torch.tensor([reward for _, reward in scored], dtype=torch.float64)
     advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6) if len(scored) > 1 else rewards * 0
     for (reply, _), advantage in zip(scored, advantages.tolist(), strict=True):
-        yield group.prompt.tokens, reply.tokens, reply.loss_mask, advantage
+        yield group.prompt.tokens, reply.tokens, reply.logprobs, reply.loss_mask, advantage
 
 
 def flat_gradient(model):

@@ -12,7 +12,7 @@ from test_resume import signal_at
 import rollgrove
 from rollgrove import InputError, Interrupted
 from rollgrove.estimates import Attempts, estimates, majority_at, pass_at
-from rollgrove.learner.local import LocalLearner
+from rollgrove.learner.trainer import Trainer
 from rollgrove.rewards.voting import Tally
 
 SAMPLED = ["data.eval=test.jsonl", "eval={temperature: 1, samples_per_prompt: 6}"]
@@ -51,7 +51,7 @@ def test_eval_gives_what_training_logged_before_and_after(project):
 
 
 def test_an_unfinished_run_is_evaluated_at_its_checkpoint(project, monkeypatch, capsys):
-    signal_at(monkeypatch, LocalLearner, "train_now", 3)
+    signal_at(monkeypatch, Trainer, "train", 3)
     with pytest.raises(Interrupted):
         project.train(*SAMPLED, "eval.every=1", "train.steps=5")
     shutil.move("run", "moved")

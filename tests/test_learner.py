@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from parts import Recording, group_of, uneven_groups
+from parts import Recording, group_of, stale_groups, uneven_groups
 from reference import flat_weights, relative_error
 from tiny import tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -59,6 +59,10 @@ CHANGES = {
     "algorithm.clip_low": 0.01,
     "algorithm.clip_high": 0.01,
     "algorithm.kl_coef": 0.5,
+    "algorithm.importance": "mask",
+    "algorithm.importance_level": "sequence",
+    "algorithm.importance_min": 0.9,
+    "algorithm.importance_max": 1.1,
     "rollout.temperature": 0.5,
     "train.betas": [0.5, 0.9],
     "train.weight_decay": 1.0,
@@ -71,9 +75,11 @@ def test_each_setting_changes_the_update(key):
     assert {f"algorithm.{name}" for name in AlgorithmConfig.model_fields} - {"algorithm.name"} <= CHANGES.keys()
 
     def movement(overrides):
-        model, groups = tiny_model(), uneven_groups()
+        model, groups = tiny_model(), stale_groups()
         start = flat_weights(model)
-        Recording(model, overrides).step([groups[:1], groups[1:3], groups[3:]], lr=1e-3)
+        Recording(model, {"algorithm.importance": "truncate"} | overrides).step(
+            [groups[:1], groups[1:3], groups[3:]], lr=1e-3
+        )
         return flat_weights(model) - start
 
     assert relative_error(movement({key: CHANGES[key]}), movement({})) > 1e-3
@@ -86,7 +92,7 @@ def passes(learner, updates):
     def note(_module, ids, _output):
         seen.append(ids[0].numel() * (1 if torch.is_grad_enabled() else -1))
 
-    with learner.learner._policy.model.get_input_embeddings().register_forward_hook(note):
+    with learner.trainer._policy.model.get_input_embeddings().register_forward_hook(note):
         learner.step(updates)
     return seen
 

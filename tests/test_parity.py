@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import reference
 import torch
-from parts import Recording, group_of, sample, uneven_groups
+from parts import Recording, choose_policy, group_of, sample, uneven_groups
 from reference import PlainTrainer, flat_weights, relative_error
 from tiny import FAST, PLAIN, TOKENS, tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -12,7 +12,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from rollgrove import InputError
 from rollgrove.model import head, linear, tree_attention
 from rollgrove.model.policy import Scored, TreePolicy
-from rollgrove.model.probe import choose_policy
 from rollgrove.types import Request, Sampling
 
 
@@ -128,7 +127,7 @@ def test_several_updates_with_kl_and_clipping(budget):
     updates = [groups[:2], groups[2:3], groups[3:]]
     plain.step(updates, 3e-3)
     # Adam turns rounding in a tiny gradient into a whole step, so both sides take the same steps.
-    replay, step = PlainTrainer(model), ours.learner.optimizer.step
+    replay, step = PlainTrainer(model), ours.trainer.optimizer.step
 
     def follow(lr):
         norm = step(lr)
@@ -142,7 +141,7 @@ def test_several_updates_with_kl_and_clipping(budget):
         return norm
 
     gradients = [torch.zeros_like(weight) for weight in model.parameters()]
-    ours.learner.optimizer.step = follow
+    ours.trainer.optimizer.step = follow
     metrics = ours.step(updates, 3e-3)
     assert metrics["clip_fraction"] > 0 and metrics["kl"] > 0 and metrics["samples/skipped"] == 0
     for actual, expected in zip(ours.gradients, plain.gradients, strict=True):

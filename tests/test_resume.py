@@ -23,9 +23,10 @@ from rollgrove import InputError, Interrupted, RunError, inputs
 from rollgrove.config.keys import KEYS
 from rollgrove.config.yaml_text import dump_yaml
 from rollgrove.errors import Diverged
-from rollgrove.learner import storage
-from rollgrove.learner.local import LocalLearner
+from rollgrove.learner import learner
 from rollgrove.learner.optimizer import Optimizer
+from rollgrove.learner.trainer import Trainer
+from rollgrove.model import writing
 from rollgrove.model.source import ModelSource
 from rollgrove.rollout.engine import TreeEngine
 from rollgrove.runs import lock
@@ -112,7 +113,7 @@ def test_a_signal_to_the_command(project, signum):
         (TreeEngine, "step", 2, 0),  # in the first evaluation
         (TreeEngine, "step", 15, 1),  # sampling for step 2
         (TreeEngine, "step", 21, 2),  # in the evaluation of step 2
-        (LocalLearner, "train_now", 4, 3),  # before the weights move
+        (Trainer, "train", 4, 3),  # before the weights move
         (Optimizer, "step", 5, 3),  # between two updates, so the step is finished first
     ],
 )
@@ -203,16 +204,16 @@ def test_checkpoints_also_come_by_time(project):
 
 def test_a_full_disk_leaves_the_earlier_checkpoint(project, monkeypatch):
     configure(project, "train.steps=3", "checkpoint={every: 1, keep: 1}")
-    save = storage.save_file
+    save = writing.save_file
 
-    def filling(tensors, path):
+    def filling(tensors, path, metadata):
         if "000002" not in str(path):
-            return save(tensors, path)
+            return save(tensors, path, metadata)
         path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
-        patch.setattr(storage, "save_file", filling)
+        patch.setattr(writing, "save_file", filling)
         project.train()
     assert [path.name for path in (project.path / "run/checkpoints").iterdir()] == ["step-000001"]
     project.train()
@@ -222,7 +223,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(project, monkeypatch):
 
 def test_a_checkpoint_in_many_files(project, monkeypatch):
     project.train("train.steps=3", "output=unbroken")
-    monkeypatch.setattr(storage, "_FILE_BYTES", 20_000)
+    monkeypatch.setattr(learner, "FILE_BYTES", 20_000)
     assert len(list(project.train().path.glob("checkpoints/*/*.safetensors"))) > 5
     project.train("train.steps=3")
     assert_same_run(project, "run")

@@ -6,14 +6,13 @@ import reference
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from parts import sample
+from parts import choose_policy, sample
 from tiny import EOS, TOKENS, tiny_model, tiny_tokenizer
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from rollgrove import RunError
 from rollgrove.model.memory import Budgets, Workload
-from rollgrove.model.probe import choose_policy
 from rollgrove.rollout.draw import draw
 from rollgrove.rollout.engine import TreeEngine, fit_capacity
 from rollgrove.rollout.jobs import Job, Vocabulary

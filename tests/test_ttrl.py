@@ -11,7 +11,8 @@ from test_resume import assert_same_run, signal_at
 import rollgrove
 from rollgrove import InputError, Interrupted, RunError, load_config
 from rollgrove.data.columns import without_labels
-from rollgrove.learner.local import LocalLearner
+from rollgrove.learner.learner import TeamLearner
+from rollgrove.learner.trainer import Trainer
 from rollgrove.plan import Plan
 from rollgrove.rewards.functions import load_extractor, load_rewards
 from rollgrove.rewards.scorer import Scorer
@@ -169,8 +170,8 @@ def test_a_reward_that_ignores_the_vote_is_refused(project):
 def test_labels_present_shuffled_absent_or_unreadable_give_the_same_updates(project, monkeypatch):
     rows, learned = project.lines("train.jsonl"), []
     labels = [f"{number}.5" for number in range(6)]
-    train = LocalLearner.train_now
-    monkeypatch.setattr(LocalLearner, "train_now", lambda self, *step: learned.append(repr(step)) or train(self, *step))
+    train = TeamLearner.train
+    monkeypatch.setattr(TeamLearner, "train", lambda self, *step: learned.append(repr(step)) or train(self, *step))
     variants = {
         "present": labels,
         "shuffled": random.Random(0).sample(labels, 6),
@@ -217,7 +218,7 @@ def test_the_first_replies_are_trained_and_all_are_counted(project):
 def test_first_votes_survive_a_resume(project, monkeypatch, call):
     run = project.train(*TTRL, "output=unbroken")
     assert [line["ttrl/revisited"] for line in run.metrics] == [0, 0, 0, 2, 2, 2]
-    signal_at(monkeypatch, LocalLearner, "train_now", call, signal.SIGTERM)
+    signal_at(monkeypatch, Trainer, "train", call, signal.SIGTERM)
     with pytest.raises(Interrupted):
         project.train(*TTRL)
     rollgrove.train("run/config.yaml")

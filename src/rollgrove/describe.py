@@ -16,7 +16,7 @@ Lines = list[tuple[str, str]]
 
 
 def describe_training(checked: Preflight) -> str:
-    plan, inputs, config, budgets = checked.plan, checked.inputs, checked.plan.config, checked.budgets
+    plan, inputs, config = checked.plan, checked.inputs, checked.plan.config
     samples = "votes" if config.ttrl else "samples"
     during = f", every {count(config.eval.every, 'step')}" if config.eval.every else ""
     resumes = f", resuming after step {checked.checkpoint.step}" if checked.checkpoint else ""
@@ -40,13 +40,10 @@ def describe_training(checked: Preflight) -> str:
                 f"({plan.prompt_visits / plan.prompts:.3g} × the data), ended by {plan.stop_reason}",
             ),
             *_evaluation(inputs, f", before{during} and after training"),
-            *_machine(
-                inputs,
-                checked.footprint,
-                budgets,
-                f", micro-batches of {count(budgets.micro_batch_tokens, 'token')}, activation checkpointing "
-                + ("on" if budgets.activation_checkpointing else "off"),
-            ),
+            *_staleness(checked),
+            *_workers(checked),
+            _device(inputs),
+            *_memory_by_phase(checked),
             ("output", f"{checked.folder.path}{resumes}"),
             *_notices(checked.notices, checked.footprint),
         ]
@@ -56,7 +53,7 @@ def describe_training(checked: Preflight) -> str:
 def describe_evaluation(
     inputs: Inputs, footprint: Footprint, budgets: Budgets, output: Path, notices: list[str]
 ) -> str:
-    machine = _machine(inputs, footprint, budgets, "")
+    machine = [_device(inputs), ("memory", f"{_peak(inputs, footprint, budgets)}; {_cache(budgets)}")]
     rest = [("output", str(output)), *_notices(notices + inputs.notices, footprint)]
     return _table([_model(inputs), _reward(inputs), *_evaluation(inputs, ""), *machine, *rest])
 
@@ -135,16 +132,57 @@ def _evaluation(inputs: Inputs, when: str) -> Lines:
     return [("eval", how), *(("", f"{data.name}: {_rows(inputs, data)}") for data in inputs.held_out)]
 
 
-def _machine(inputs: Inputs, footprint: Footprint, budgets: Budgets, learning: str) -> Lines:
+def _staleness(checked: Preflight) -> Lines:
+    config, algorithm = checked.plan.config, checked.plan.config.algorithm
+    ahead = f"sampling runs up to {count(config.rollout.max_staleness, 'step')} ahead of learning"
+    weights = (
+        f"each {algorithm.importance_level}'s importance weight is {config.importance.removesuffix('e')}ed outside "
+        f"{algorithm.importance_min:g} to {algorithm.importance_max:g}"
+    )
+    parts = [ahead] * bool(config.rollout.max_staleness) + [weights] * (config.importance != "none")
+    return [("lag", "; ".join(parts))] if parts else []
+
+
+def _workers(checked: Preflight) -> Lines:
+    placement = checked.placement
+    if not (placement.on_ray or placement.vllm):
+        return []
+    ray = f"the Ray cluster at {placement.address}" if placement.address else "Ray"
+    learner = (
+        f"{count(placement.ranks, 'learner rank')} on {ray}" if placement.on_ray else "the learner in this process"
+    )
+    samplers = placement.samplers(checked.inputs.hardware.device.type == "cuda")
+    where = "on the learner's devices" if placement.shared else "on other devices"
+    where = f"at {', '.join(placement.config.vllm.urls)}" if placement.vllm and not placement.starts_servers else where
+    return [("workers", f"{learner}; {count(samplers, 'vLLM server' if placement.vllm else 'sampler')} {where}")]
+
+
+def _device(inputs: Inputs) -> tuple[str, str]:
     hardware = inputs.hardware
-    return [
-        ("device", f"{hardware.device} ({hardware.description}), computing in {hardware.precision}"),
-        (
-            "memory",
-            f"about {gigabytes(footprint.peak(budgets))} of {gigabytes(hardware.free_bytes)} available; a KV cache "
-            f"of up to {count(budgets.cache_tokens, 'token')}{learning}",
-        ),
-    ]
+    return "device", f"{hardware.device} ({hardware.description}), computing in {hardware.precision}"
+
+
+def _memory_by_phase(checked: Preflight) -> Lines:
+    footprint, budgets, placement = checked.footprint, checked.budgets, checked.placement
+    sampling = f"sampling {gigabytes(footprint.sampling(budgets))}: {_cache(budgets)}"
+    sampling += f", the sampler's own weights ({gigabytes(footprint.replica)})" * placement.copies_weights
+    sampling += ", the optimizer in host memory" * budgets.offload
+    learning = (
+        f"learning {gigabytes(footprint.learning(budgets))}: micro-batches of "
+        f"{count(budgets.micro_batch_tokens, 'token')}, activation checkpointing "
+        + ("on" if budgets.activation_checkpointing else "off")
+    )
+    each = " for each worker" * (placement.devices > 1)
+    phases = [sampling] * bool(footprint.sampling(budgets)) + [learning]
+    return [("memory", _peak(checked.inputs, footprint, budgets) + each), *(("", phase) for phase in phases)]
+
+
+def _peak(inputs: Inputs, footprint: Footprint, budgets: Budgets) -> str:
+    return f"about {gigabytes(footprint.peak(budgets))} of {gigabytes(inputs.hardware.free_bytes)} available"
+
+
+def _cache(budgets: Budgets) -> str:
+    return f"a KV cache of up to {count(budgets.cache_tokens, 'token')}"
 
 
 def _notices(notices: list[str], footprint: Footprint) -> Lines:

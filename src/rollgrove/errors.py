@@ -15,6 +15,14 @@ class Diverged(RunError):
     """The weights themselves have gone bad, so they must not be saved."""
 
 
+class WorkerLost(RunError):
+    """Another process of the run died or froze. A new one can take its place."""
+
+
+class RanksLost(RunError):
+    """The learner's state is gone with one of its ranks. The run can go on from its last checkpoint."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run, which first saved its last finished step. Exit status 128 + `signum`."""
 

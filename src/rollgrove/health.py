@@ -14,6 +14,7 @@ Line = Mapping[str, Any]
 _GAP_LIMITS = {"fp32": (1e-3, 0.05), "bf16": (0.05, 0.3)}
 _NOT_FINITE_STEPS = 3
 _NO_SIGNAL_STEPS = 5
+_OUT_OF_BOUNDS_SHARE = 0.3
 _REPEAT_EVERY = 50
 # On ttrl-arithmetic, runs that kept their accuracy stayed below this share, and collapsed ones passed it.
 _COLLAPSE_SHARE, _COLLAPSE_REVISITS = 0.2, 24
@@ -22,16 +23,16 @@ _COLLAPSE_SHARE, _COLLAPSE_REVISITS = 0.2, 24
 class Health:
     def __init__(self, config: Config, precision: str) -> None:
         self._config, self._precision = config, precision
-        self._usual_gap, gross_gap = _GAP_LIMITS[precision]
-        self._max_gap = config.train.max_logprob_gap or gross_gap
+        self.usual_gap, gross_gap = _GAP_LIMITS[precision]
+        self.max_gap = config.train.max_logprob_gap or gross_gap
 
     def check(self, lines: Sequence[Line]) -> None:
         """Stop the run if the step of the last line must not be kept."""
         step, gap = lines[-1]["step"], lines[-1]["logprob_gap"]
-        if not gap <= self._max_gap:
+        if gap is not None and not gap <= self.max_gap:
             raise RunError(
                 f"in step {step} the sampler's and the learner's log-probs differ by {gap:.3g} on average, above "
-                f"train.max_logprob_gap ({self._max_gap:g}). {self._gap_diagnosis()} This step was not saved."
+                f"train.max_logprob_gap ({self.max_gap:g}). {self._gap_diagnosis()} This step was not saved."
             )
         if _streak(lines, lambda line: line.get("updates/applied") == 0) >= _NOT_FINITE_STEPS:
             raise RunError(
@@ -42,7 +43,7 @@ class Health:
     def warnings(self, lines: Sequence[Line], groups: Sequence[Group]) -> Iterator[tuple[str, str]]:
         """Kinds and messages for the step of the last line, whose samples are `groups`."""
         line = lines[-1]
-        if _begins(lines, lambda line: (line.get("logprob_gap") or 0) > self._usual_gap):
+        if _begins(lines, lambda line: (line.get("logprob_gap") or 0) > self.usual_gap):
             yield (
                 "logprob_gap",
                 f"the sampler's and the learner's log-probs differ by {line['logprob_gap']:.2g} on average, more than "
@@ -52,6 +53,12 @@ class Health:
             yield (
                 "not_finite",
                 f"{line['updates/not_finite']} of this step's gradients were not finite, and not applied.",
+            )
+        if _begins(lines, lambda line: (line.get("importance/out_of_bounds") or 0) > _OUT_OF_BOUNDS_SHARE, after=3):
+            yield (
+                "importance",
+                f"{line['importance/out_of_bounds']:.0%} of the importance weights are out of bounds, so the samples "
+                "are far from the policy that is trained. Lower rollout.max_staleness or train.lr.",
             )
         if _begins(lines, lambda line: bool(line.get("reward/failed"))):
             error = next(score.error for group in groups for score in group.scores if score.error)

@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from rollgrove.cluster.session import caller_is_connected, joined, require_ray
 from rollgrove.config import Config
 from rollgrove.data.columns import names_prompt
 from rollgrove.data.dataset import Dataset
@@ -15,10 +16,11 @@ from rollgrove.data.rendering import Renderer
 from rollgrove.data.sources import given_rows, read_source, source_name
 from rollgrove.errors import InputError
 from rollgrove.given import Given
-from rollgrove.model.hardware import Hardware, find_hardware
+from rollgrove.model.hardware import Hardware, find_hardware, visible_gpus
 from rollgrove.model.memory import Footprint, Workload, estimate_footprint
 from rollgrove.model.probe import config_obstacle
 from rollgrove.model.source import ModelSource, find_model
+from rollgrove.placement import Placement
 from rollgrove.rewards.functions import Extractor, Function, load_extractor, load_rewards
 from rollgrove.runs.progress import with_progress
 from rollgrove.text import excerpt
@@ -35,14 +37,14 @@ class Inputs:
     held_out: list[Dataset]
     notices: list[str]
 
-    def footprint(self, prompts_per_step: int, samples_per_prompt: int) -> Footprint:
-        """Given a training step's size, which is 0 where there is no training."""
+    def footprint(self, prompts: int, samples_per_prompt: int) -> Footprint:
+        """Given what training samples at one time, which is 0 where there is none."""
         config, evaluated = self.config, sum(map(len, self.held_out))
         work = Workload(
             longest_prompt=max(dataset.longest for dataset in (self.train, *self.held_out) if dataset),
             max_new_tokens=config.rollout.max_new_tokens,
             samples_per_prompt=max(samples_per_prompt, config.eval.samples_per_prompt if evaluated else 0),
-            prompts_at_once=max(prompts_per_step, evaluated),
+            prompts_at_once=max(prompts, evaluated),
         )
         if (context := self.source.context) is not None and work.longest_sequence > context:
             room = context - work.longest_prompt
@@ -59,6 +61,7 @@ class Inputs:
             trains=self.train is not None,
             reference=config.algorithm.kl_coef > 0,
             plain_reason=config_obstacle(self.source.config, work.longest_sequence),
+            placement=Placement(config) if self.train else None,
         )
 
 
@@ -82,7 +85,7 @@ def load_inputs(config: Config, given: Given, *, training: bool) -> Inputs:
     columns = [str(column) for record in first for column in record.row]
     rewards = load_rewards(config, given.functions, columns)
     extractor = load_extractor(config, rewards, given.functions, columns)
-    hardware = find_hardware(config.model)
+    hardware = _workers_hardware(Placement(config)) if training else find_hardware(config.model)
     source = find_model(config.model.path, given.model, given.tokenizer)
     if not source.stop_ids and not config.rollout.stop:
         notices["the model has no end-of-text token, so every reply runs to the limit. Set rollout.stop."] = None
@@ -99,6 +102,23 @@ def load_inputs(config: Config, given: Given, *, training: bool) -> Inputs:
             datasets.append(builder.build(key, next(each for each in names if each not in taken), watched))
     train = datasets.pop(0) if training else None
     return Inputs(config, source, hardware, rewards, extractor, train, datasets, list(notices))
+
+
+def _workers_hardware(placement: Placement) -> Hardware:
+    """The device of one worker."""
+    placement.check()
+    if placement.on_ray:
+        require_ray(placement)
+    if placement.on_ray and (placement.address or caller_is_connected()):
+        with joined(placement.address):
+            from rollgrove.cluster.resources import survey
+
+            hardware = survey(placement)
+    elif (hardware := find_hardware(placement.config.model)).device.type == "cuda":
+        placement.check_gpus(len(visible_gpus()))
+    if hardware.device.type == "cpu":  # they may all be on one machine
+        return replace(hardware, free_bytes=hardware.free_bytes // placement.devices)
+    return hardware
 
 
 def _answers(rewards: Sequence[Function], extractor: Extractor | None) -> Answers:

@@ -6,28 +6,23 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollgrove.algorithms.advantages import grpo
-from rollgrove.errors import Diverged, RunError
+from rollgrove.errors import Diverged, RanksLost, RunError
 from rollgrove.evaluation import Evaluator
 from rollgrove.health import Health
 from rollgrove.metrics import batch_metrics, summarise
-from rollgrove.plan import Plan, Visit
-from rollgrove.rewards.failures import FailureLimit
-from rollgrove.rewards.scorer import Scorer
-from rollgrove.rewards.ttrl import Voter
+from rollgrove.pipeline import Pipeline
+from rollgrove.plan import Plan
 from rollgrove.runs.console import Console
 from rollgrove.runs.folder import Checkpoint, RunFolder
-from rollgrove.runtime import Runtime, Stopped, gather
-from rollgrove.types import Group, Learner, Metrics, Prompt, Sampler
+from rollgrove.runtime import Runtime, Stopped
+from rollgrove.types import Group, Learner, Metrics, Sampler
 
 
 @dataclass
 class Loop:
     plan: Plan
-    prompts: Sequence[Prompt]
+    pipeline: Pipeline
     sampler: Sampler
-    scorer: Scorer
-    voter: Voter | None
     learner: Learner
     evaluator: Evaluator
     health: Health
@@ -51,6 +46,7 @@ class Loop:
                     await self._save()
                 await self._close_step(step, line)
         except Exception as error:
+            await self.pipeline.drop()
             with contextlib.suppress(RunError):  # it must not hide the cause
                 await self._rescue(error)
             raise
@@ -62,40 +58,34 @@ class Loop:
         return summary
 
     async def _train_step(self, step: int) -> Metrics:
-        started, config, visits = time.perf_counter(), self.plan.config, self.plan.visits(step)
+        started, idle = time.perf_counter(), self.pipeline.idle_seconds
         self.console.phase("sampling", step, lambda: self.sampler.tokens_generated)
-        limit = FailureLimit(config.reward.max_failure_rate, self.plan.trained(visits), self._history)
-        groups = await self.runtime.unless_stopped(gather(self._roll_out(visit, limit) for visit in visits))
+        groups, probe = await self.runtime.unless_stopped(self.pipeline.batch(step, self._history))
+        await self.runtime.unless_stopped(self.sampler.give_way())
         sampled = time.perf_counter()
 
         self.console.phase("learning")
         lr = self.plan.lr(step)
-        learned = await self.learner.train(self.plan.updates(groups), lr)
-        self._unsaved = None
+        learned = await self.learner.train(self.plan.updates(groups), lr, step - 1, probe)
+        self._unsaved, trained = None, time.perf_counter()
         line = {"step": step, **batch_metrics(step, groups), "lr": lr, **learned}
-        self.folder.log_samples("rollouts", step, groups, config.log.rollout_mb)
+        self.folder.log_samples("rollouts", step, groups, self.plan.config.log.rollout_mb)
         self.health.check([*self._history, line])
-        await self.sampler.publish(step)
+        self._unsaved, self._examples = (step, line), groups[:3]
 
+        self.console.phase("syncing the weights")
+        await self.sampler.publish(step)
         ended = time.perf_counter()
         line |= {
             "time/step": ended - started,
-            "time/sample": sampled - started,
-            "time/learn": ended - sampled,
+            "time/learner_idle": sampled - started,
+            "time/learn": trained - sampled,
+            "time/sync": ended - trained,
+            "time/sampler_idle": self.pipeline.idle_seconds - idle,
             "time/tokens_per_s": (line["tokens/generated"] or 0) / (ended - started),
         }
-        self._unsaved, self._examples = (step, line), groups[:3]
         self._warn(step, self.health.warnings([*self._history, line], groups))
         return line
-
-    async def _roll_out(self, visit: Visit, limit: FailureLimit) -> Group:
-        """Each group is scored as soon as it is complete, while others still generate."""
-        prompt = self.prompts[visit.prompt]
-        replies = await self.sampler.generate(self.plan.request(visit, prompt))
-        scoring = self.voter.score(prompt, replies, visit.number) if self.voter else self.scorer.score(prompt, replies)
-        group = limit.check(await scoring)
-        group.advantages = grpo(group.rewards)
-        return group
 
     async def _close_step(self, step: int, line: Metrics) -> None:
         """Evaluate if it is due, and write the step's line."""
@@ -116,7 +106,8 @@ class Loop:
     async def _pick_up(self, checkpoint: Checkpoint | None) -> int:
         """Close the checkpoint's step, if the run ended before that or an evaluation has become due since."""
         done, self._history = checkpoint.step if checkpoint else 0, self.folder.history()
-        await self.sampler.publish(done)
+        self.console.phase("starting the samplers")
+        await self.runtime.unless_stopped(self.sampler.publish(done))
         last = self._history[-1] if self._history else {}
         if last.get("step") != done or (
             self.plan.evaluates(done) and last.get("eval/test_id") != self.evaluator.test_id
@@ -128,19 +119,19 @@ class Loop:
         if self._unsaved is not None:
             (step, line), self._unsaved = self._unsaved, None
             self.console.phase("saving")
-            state, keep = self.voter.state() if self.voter else {}, self.plan.config.checkpoint.keep
+            state, keep = self.pipeline.state(step), self.plan.config.checkpoint.keep
             await self.folder.save_checkpoint(step, line, state, self.learner.save, keep)
             self._saved_at = time.monotonic()
 
     async def _rescue(self, error: Exception) -> None:
         """Keep the last finished step, if the weights are still its result and are sound."""
-        if not self.learner.mid_step and not isinstance(error, Diverged):
+        if self.learner.intact and not isinstance(error, Diverged):
             try:
                 await self._save()
             except RunError as failure:
                 self.console.warn(str(failure))
         saved = self.folder.latest_checkpoint()
-        if saved:
+        if saved and not isinstance(error, RanksLost):
             self.console.note(f"Step {saved.step} is saved. To resume: rollgrove train {self.folder.path}/config.yaml")
         reason = "interrupted" if isinstance(error, Stopped) else "failed"
         self.folder.write_summary(summarise(self._history, saved.step if saved else 0, reason))

@@ -1,5 +1,6 @@
 """A step's samples, and a whole run, as numbers."""
 
+import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -55,8 +56,9 @@ def batch_metrics(step: int, groups: Sequence[Group]) -> Metrics:
         "reward/no_signal": mean([not any(group.advantages) for group in groups]),
         **reward_metrics(groups, "reward"),
         **length_metrics(groups, "length"),
-        "entropy": mean([-logprob for logprob, _ in chosen]),
+        "entropy": mean([-logprob for logprob, _ in chosen if not math.isnan(logprob)]),
         "staleness/max": step - 1 - min(version for _, version in chosen),
+        "staleness/mean": mean([step - 1 - version for _, version in chosen]),
         "prompts": len(groups),
         "samples/scored": len(replies),
         "samples/generated": sum(len(vote.ballots) for vote in votes) or len(replies),

@@ -17,7 +17,8 @@ from rollgrove.types import Prompt, Request, Sampling
 T = TypeVar("T")
 
 # Evaluation has random streams of its own, so it never changes what training samples.
-_TRAINING, _EVALUATION = 0, 1
+_TRAINING, _EVALUATION, _PROBE = 0, 1, 2
+_PROBE_SAMPLES, _PROBE_TOKENS = 2, 8
 
 
 class Visit(NamedTuple):
@@ -82,6 +83,10 @@ class Plan:
         places = range(self.prompts)[within * self.prompts_per_step :][: self.prompts_per_step]
         return [Visit(epoch * self.prompts + place, order[place]) for place in places]
 
+    def sampled_during(self, step: int) -> range:
+        """The steps whose groups may be under way once the weights of the step before `step` are live."""
+        return range(step, min(step + self.config.rollout.max_staleness, self.steps) + 1)
+
     def trained(self, visits: Sequence[Visit]) -> int:
         return len(visits) * self.config.rollout.samples_per_prompt
 
@@ -112,6 +117,14 @@ class Plan:
         sampling = Sampling(rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, rollout.stop)
         return Request(prompt.tokens, self.generated_per_prompt, sampling, (self.config.seed, _TRAINING, visit.number))
 
+    def probe(self, step: int, prompt: Prompt) -> Request | None:
+        """A few fresh tokens, where a step's own may be stale or lack their log-probs."""
+        rollout = self.config.rollout
+        if not (rollout.max_staleness or (rollout.engine == "vllm" and (rollout.top_k or rollout.top_p < 1))):
+            return None
+        sampling = Sampling(min(_PROBE_TOKENS, rollout.max_new_tokens), rollout.temperature)
+        return Request(prompt.tokens, _PROBE_SAMPLES, sampling, (self.config.seed, _PROBE, step), urgent=True)
+
     def notices(self) -> list[str]:
         """Settings that are legal, and do less here than their author may think."""
         config, train, notices = self.config, self.config.train, []
@@ -127,10 +140,14 @@ class Plan:
             )
         if train.warmup_steps >= self.steps and (train.warmup_steps > self.steps or train.schedule != "constant"):
             notices.append(f"train.warmup_steps is {train.warmup_steps}: the whole run is warm-up.")
-        if self.updates_per_step == 1 and (clips := _changed(config, "algorithm.clip_")):
+        if self.updates_per_step == 1 and (clips := config.changed("algorithm.clip_")):
             notices.append(f"{clips}: no effect with one update a step, where the probability ratio is always 1.")
-        if config.data.eval is None and (keys := _changed(config, "eval.")):
+        if config.data.eval is None and (keys := config.changed("eval.")):
             notices.append(f"{keys}: no effect without data.eval.")
+        if config.importance == "none" and (keys := config.changed("algorithm.importance_")):
+            notices.append(f"{keys}: no effect without importance weights. Set algorithm.importance.")
+        if config.importance == "none" and config.rollout.max_staleness:
+            notices.append("algorithm.importance is none, so stale samples are trained as if they were fresh.")
         if config.ttrl and self.prompt_visits <= self.prompts:
             notices.append("no prompt is visited twice, so this run can't warn of a collapse by its moving votes.")
         return notices
@@ -152,11 +169,6 @@ def evaluation_request(config: Config, prompt: Prompt) -> Request:
 
 def _every(interval: int, step: int) -> bool:
     return interval > 0 and step % interval == 0
-
-
-def _changed(config: Config, prefix: str) -> str:
-    defaults = Config(model=config.model, data=config.data, reward=config.reward).flat()
-    return ", ".join(key for key, value in config.flat().items() if key.startswith(prefix) and value != defaults[key])
 
 
 @lru_cache(maxsize=2)

@@ -10,8 +10,10 @@ from rollgrove.errors import InputError
 from rollgrove.given import Given
 from rollgrove.inputs import Inputs, load_inputs
 from rollgrove.model.memory import Budgets, Footprint, fit_budgets
+from rollgrove.placement import Placement
 from rollgrove.plan import Plan
 from rollgrove.rewards.functions import code_digest
+from rollgrove.rollout.vllm.launch import check_vllm
 from rollgrove.runs.folder import Checkpoint, RunFolder, writable_folder
 from rollgrove.runs.identity import default_output
 from rollgrove.text import count, gigabytes
@@ -29,6 +31,10 @@ class Preflight:
     reward_code: str
     notices: list[str]
 
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.plan.config)
+
     def as_json(self) -> dict[str, Any]:
         inputs = self.inputs
         return {
@@ -42,9 +48,13 @@ class Preflight:
             "reward_code": self.reward_code,
             "eval_prompts": sum(map(len, inputs.held_out)),
             "parameters": inputs.source.parameters,
+            "learner_workers": self.placement.ranks,
+            "samplers": self.placement.samplers(inputs.hardware.device.type == "cuda"),
             "device": str(inputs.hardware.device),
             "precision": inputs.hardware.precision,
             "memory_needed": self.footprint.peak(self.budgets),
+            "memory_sampling": self.footprint.sampling(self.budgets),
+            "memory_learning": self.footprint.learning(self.budgets),
             "memory_available": inputs.hardware.free_bytes,
             "budgets": asdict(self.budgets),
             "resumes_after_step": self.checkpoint.step if self.checkpoint else None,
@@ -65,11 +75,17 @@ def preflight(config: Config, given: Given) -> Preflight:
             f"{plan.stop_reason} ends the run after {plan.steps}. Lengthen the run, or choose another output."
         )
 
-    footprint = inputs.footprint(plan.prompts_per_step, plan.generated_per_prompt)
+    placement = Placement(config)
+    footprint = inputs.footprint(plan.prompts_per_step * len(plan.sampled_during(1)), plan.generated_per_prompt)
+    if placement.vllm:
+        check_vllm(config.vllm, footprint.workload.longest_sequence)
     saved = Budgets(**earlier["budgets"]) if earlier and earlier["device"] == str(inputs.hardware.device) else None
     budgets = fit_budgets(config, footprint, inputs.hardware, saved)
 
-    notices = plan.notices() + inputs.notices + _disk_notices(config, inputs.source.parameters, folder)
+    notices = plan.notices() + placement.notices() + inputs.notices
+    notices += _disk_notices(config, inputs.source.parameters, folder)
+    if config.train.offload and inputs.hardware.device.type == "cpu":
+        notices.append("train.offload: no use on a CPU, whose memory is the host's.")
     if saved and saved != budgets:
         notices.append("the memory budgets differ from this run's earlier ones, which changes only float rounding.")
     if earlier and earlier["reward_code"] != reward_code:

@@ -14,7 +14,7 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 from rollgrove.errors import Interrupted
 
@@ -26,6 +26,11 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 class Stopped(Exception):
     """Work was given up because a signal asked the run to stop."""
+
+
+class Compute(Protocol):
+    async def __call__(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Do blocking work on the thread that does all the tensor work, one piece at a time."""
 
 
 class Runtime:
@@ -65,7 +70,7 @@ class Runtime:
             raise Interrupted(self._signal)
         return outcome.result()
 
-    async def compute(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    async def compute(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Do blocking work on the caller's thread, one piece at a time."""
         future: Future[T] = Future()
         self._jobs.put((future, partial(work, *args, **kwargs)))

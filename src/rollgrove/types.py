@@ -44,6 +44,8 @@ class Request:
     samples: int
     sampling: Sampling
     stream: tuple[int, ...]
+    urgent: bool = False
+    """It goes ahead of those that wait."""
 
 
 @dataclass
@@ -52,6 +54,7 @@ class Trajectory:
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    """NaN where the sampler can't supply one."""
     loss_mask: list[bool] = field(default_factory=list)
     """Whether the policy chose the token. Only those are trained."""
     versions: list[int] = field(default_factory=list)
@@ -105,17 +108,23 @@ class Sampler(Protocol):
     async def generate(self, request: Request) -> list[Trajectory]:
         """Concurrent calls are batched together."""
 
+    async def give_way(self) -> None:
+        """The learner is about to train, and `publish` will follow. A sampler on its devices makes room."""
+
     async def publish(self, version: int) -> None:
         """Make the learner's present weights live, as `version`."""
 
 
 class Learner(Protocol):
     @property
-    def mid_step(self) -> bool:
-        """Whether `train` failed after it had begun to move the weights."""
+    def intact(self) -> bool:
+        """False once a failure has left the weights out of reach, or in the middle of a step."""
 
-    async def train(self, updates: Sequence[Sequence[Group]], lr: float) -> Metrics:
-        """Make one optimizer update from each list of groups."""
+    async def train(self, updates: Sequence[Sequence[Group]], lr: float, version: int, probe: Group | None) -> Metrics:
+        """Make one optimizer update from each list of groups. The weights have `version` steps behind them.
+
+        `probe` has samples of those very weights, for `logprob_gap` in case the groups have none.
+        """
 
     async def save(self, folder: Path) -> None:
         """Write all that `restore` needs."""

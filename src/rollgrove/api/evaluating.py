@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from rollgrove.api.local import computing, load_sampler
+from rollgrove.api.local import computing, load_model, workshop_for
 from rollgrove.config import ConfigSource, Overrides
 from rollgrove.config.load import load_for_evaluation
 from rollgrove.describe import describe_evaluation, describe_scores
@@ -18,6 +18,7 @@ from rollgrove.inputs import load_inputs
 from rollgrove.learner.storage import read_weights_into
 from rollgrove.model.memory import fit_budgets
 from rollgrove.rewards.scorer import Scorer
+from rollgrove.rollout.sampler import BuiltinSampler
 from rollgrove.runs.console import Console, say
 from rollgrove.runs.evaluations import evaluation_folder, trained_weights, write_evaluation
 from rollgrove.runtime import Runtime
@@ -60,6 +61,8 @@ def evaluate(
         )
     elif "model.path" not in changed and resolved.output and (Path(resolved.output) / "run.json").is_file():
         notices.append(f"this is the model before training. For the trained one: rollgrove eval {resolved.output}")
+    if keys := resolved.changed("train.workers", "rollout.workers", "rollout.engine", "cluster.address"):
+        notices.append(f"{keys}: no effect here. This command uses one device, and the built-in sampler.")
     output = evaluation_folder(run, resolved.output if "output" in changed else None)
 
     inputs = load_inputs(resolved, given, training=False)
@@ -70,7 +73,9 @@ def evaluate(
     async def main(console: Console) -> tuple[Metrics, list[Group]]:
         async with Scorer(inputs.rewards, inputs.extractor, resolved.reward) as scorer:
             console.phase("loading the model")
-            loaded, _, sampler = await runtime.compute(load_sampler, inputs, footprint, budgets, runtime, console)
+            loaded, route = await runtime.compute(load_model, inputs, footprint, console)
+            policy = route.policy(loaded, inputs.hardware.dtype)
+            sampler = BuiltinSampler(policy, workshop_for(inputs, footprint, budgets), runtime.compute)
             if checkpoint:
                 await runtime.compute(read_weights_into, checkpoint.path, loaded)
             console.phase("evaluating", tokens=lambda: sampler.tokens_generated)

@@ -1,4 +1,4 @@
-"""The parts of a single process."""
+"""What training and evaluation both do in the caller's process."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,24 +11,27 @@ from rollgrove.errors import RunError
 from rollgrove.inputs import Inputs
 from rollgrove.model.hardware import keeping_freed_memory
 from rollgrove.model.memory import Budgets, Footprint
-from rollgrove.model.policy import Policy
-from rollgrove.model.probe import choose_policy
+from rollgrove.model.probe import Route, find_route
 from rollgrove.rollout.jobs import Vocabulary
-from rollgrove.rollout.sampler import BuiltinSampler
+from rollgrove.rollout.sampler import Workshop
 from rollgrove.runs.console import Console
-from rollgrove.runtime import Runtime
 from rollgrove.text import first_line
 
 
-def load_sampler(
-    inputs: Inputs, footprint: Footprint, budgets: Budgets, runtime: Runtime, console: Console
-) -> tuple[PreTrainedModel, Policy, BuiltinSampler]:
-    source, work = inputs.source, footprint.workload
-    model = source.load(inputs.hardware.device)
-    policy, plain_reason = choose_policy(model, inputs.hardware.dtype, work.longest_sequence)
-    if plain_reason and not footprint.plain_reason:
-        console.note(f"notice  {plain_path_notice(plain_reason)}")
-    return model, policy, BuiltinSampler(policy, Vocabulary(source.tokenizer, source.stop_ids), budgets, work, runtime)
+def load_model(inputs: Inputs, footprint: Footprint, console: Console) -> tuple[PreTrainedModel, Route]:
+    model = inputs.source.load(inputs.hardware.device)
+    return model, probe(model, footprint, console)
+
+
+def probe(model: PreTrainedModel, footprint: Footprint, console: Console) -> Route:
+    route = find_route(model, footprint.workload.longest_sequence)
+    if route.plain_reason and not footprint.plain_reason:
+        console.note(f"notice  {plain_path_notice(route.plain_reason)}")
+    return route
+
+
+def workshop_for(inputs: Inputs, footprint: Footprint, budgets: Budgets) -> Workshop:
+    return Workshop(Vocabulary(inputs.source.tokenizer, inputs.source.stop_ids), budgets, footprint.workload)
 
 
 @contextmanager

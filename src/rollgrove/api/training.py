@@ -7,20 +7,22 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from rollgrove.api.local import computing, load_sampler
+from rollgrove.api.local import computing
+from rollgrove.api.parts import Assembler, site_for
 from rollgrove.config import Config, ConfigSource, Overrides, load_config
 from rollgrove.describe import describe_training
-from rollgrove.errors import InputError
+from rollgrove.errors import InputError, RanksLost, RunError
 from rollgrove.evaluation import Evaluator
 from rollgrove.given import Data, Entry, PathLike, collect
 from rollgrove.health import Health
-from rollgrove.learner.local import LocalLearner
 from rollgrove.loop import Loop
-from rollgrove.preflight import Preflight, preflight
+from rollgrove.pipeline import Pipeline
+from rollgrove.preflight import preflight
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rewards.ttrl import Voter
 from rollgrove.runs.console import Console, say
 from rollgrove.runtime import Runtime
+from rollgrove.text import count
 
 
 @dataclass(frozen=True)
@@ -68,22 +70,38 @@ def train(
     resolved = checked.plan.config.model_copy(update={"output": str(folder.path)})
     device = checked.inputs.hardware.device
     with folder.held(), computing(device, checked.budgets), Console(checked.plan.steps) as console:
-        summary = runtime.run(_train(checked, resolved, runtime, console))
+        # Another run may have used the folder between the plan and the lock.
+        folder.check(resolved, checked.data.fingerprint)
+        if folder.latest_checkpoint() != checked.checkpoint:
+            raise InputError(f"output is {folder.path}, which another run has just written to. Run the command again.")
+        with site_for(checked, console) as site:
+            summary = runtime.run(_train(Assembler(checked, site, runtime, console), resolved))
     return Run(folder.path, resolved, summary, folder.history())
 
 
-async def _train(checked: Preflight, config: Config, runtime: Runtime, console: Console) -> dict[str, Any]:
-    inputs, budgets, folder, checkpoint = checked.inputs, checked.budgets, checked.folder, checked.checkpoint
-    # Another run may have used the folder between the plan and the lock.
-    folder.check(config, checked.data.fingerprint)
-    if folder.latest_checkpoint() != checkpoint:
-        raise InputError(f"output is {folder.path}, which another run has just written to. Run the command again.")
+async def _train(assembler: Assembler, config: Config) -> dict[str, Any]:
+    """When a rank of the learner is lost, the run resumes from its checkpoint, as a new command would."""
+    inputs, losses = assembler.checked.inputs, list[str]()
     async with Scorer(inputs.rewards, inputs.extractor, config.reward) as scorer:
-        console.phase("loading the model")
-        model, policy, sampler = await runtime.compute(
-            load_sampler, inputs, checked.footprint, budgets, runtime, console
-        )
-        learner = await runtime.compute(LocalLearner, inputs.source, model, policy, config, budgets, runtime)
+        assembler.console.phase("loading the model")
+        await assembler.runtime.compute(assembler.load)
+        while True:
+            try:
+                return await _attempt(assembler, config, scorer, losses)
+            except RanksLost as error:
+                if len(losses) == config.cluster.max_restarts:
+                    raise RunError(
+                        f"{error}. The learner has had {count(len(losses), 'restart')}, all that cluster.max_restarts "
+                        "allows. Remove the cause, and run the same command to resume."
+                    ) from None
+                losses.append(str(error))
+                assembler.console.phase("restarting the learner")
+
+
+async def _attempt(assembler: Assembler, config: Config, scorer: Scorer, losses: Sequence[str]) -> dict[str, Any]:
+    checked, runtime = assembler.checked, assembler.runtime
+    folder, checkpoint = checked.folder, checked.folder.latest_checkpoint()
+    async with assembler.parts() as (sampler, learner):
         voter = Voter(scorer, config.rollout.samples_per_prompt) if config.ttrl else None
         if checkpoint:
             await learner.restore(checkpoint.path)
@@ -91,17 +109,19 @@ async def _train(checked: Preflight, config: Config, runtime: Runtime, console: 
                 voter.restore(checkpoint.state)
         runtime.defer_signals()
         folder.begin(config, checked.as_json(), checkpoint)
+        if losses:
+            start = f"the checkpoint of step {checkpoint.step}" if checkpoint else "the beginning"
+            limit = config.cluster.max_restarts
+            assembler.warn(f"{losses[-1]}. The run goes on from {start} (restart {len(losses)} of at most {limit}).")
         loop = Loop(
             plan=checked.plan,
-            prompts=checked.data,
+            pipeline=Pipeline(checked.plan, checked.data, sampler, scorer, voter),
             sampler=sampler,
-            scorer=scorer,
-            voter=voter,
             learner=learner,
-            evaluator=Evaluator(config, inputs.held_out, sampler, scorer),
-            health=Health(config, inputs.hardware.precision),
+            evaluator=Evaluator(config, checked.inputs.held_out, sampler, scorer),
+            health=Health(config, checked.inputs.hardware.precision),
             folder=folder,
-            console=console,
+            console=assembler.console,
             runtime=runtime,
         )
         return await loop.run(checkpoint)

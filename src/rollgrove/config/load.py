@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from rollgrove import recipes
-from rollgrove.config.keys import SECTIONS, takes_structure, takes_text
+from rollgrove.config.keys import KEYS, SECTIONS, takes_structure, takes_text
 from rollgrove.config.messages import explain
 from rollgrove.config.schema import Config, Section
 from rollgrove.config.yaml_text import parse_yaml
@@ -29,6 +29,7 @@ _RIVALS = {"train.steps": "epochs", "train.epochs": "steps"}
 _TRAINING_ONLY = (
     *("train.", "algorithm.", "checkpoint.", "log.", "ttrl.votes_per_prompt", "eval.every", "data.shuffle"),
     *("data.train", "rollout.samples_per_prompt", "rollout.temperature", "rollout.top_"),
+    *("rollout.max_staleness", "rollout.workers", "rollout.engine", "cluster.", "vllm."),
 )
 
 
@@ -55,6 +56,7 @@ def load_for_evaluation(source: ConfigSource, *overrides: Overrides) -> tuple[Co
     if unused := {key for key in unused if key.startswith(_TRAINING_ONLY)}:
         key = min(unused)
         twin = key.replace("rollout.", "eval.").replace("data.train", "data.eval")
+        twin = twin if twin in KEYS else key
         raise InputError(f"{key} has no effect on an evaluation." + (f" Use {twin}." if twin != key else " Remove it."))
     return config, changed, notices
 

@@ -110,12 +110,12 @@ class RolloutConfig(Section):
     """A reply ends after any of these strings."""
     cache_tokens: Count | None = None
     """The size of the sampler's KV cache. Default: fitted to memory."""
-    max_staleness: Literal[0] = 0
-    """How many steps sampling may run ahead of learning. This version is synchronous."""
-    engine: Literal["builtin"] = "builtin"
-    """The sampler."""
-    workers: Literal[0] = 0
-    """Dedicated sampler processes. At 0 the learner's device samples, then trains."""
+    max_staleness: Whole = 0
+    """How many steps sampling may run ahead of learning, and so the greatest age of a token. 0 is synchronous."""
+    engine: Literal["builtin", "vllm"] = "builtin"
+    """The sampler: `builtin` or `vllm`."""
+    workers: Whole = 0
+    """Samplers with devices of their own. At 0 the learner's devices sample, then train."""
 
 
 class AlgorithmConfig(Section):
@@ -127,6 +127,24 @@ class AlgorithmConfig(Section):
     """The probability ratio is clipped at 1 + this."""
     kl_coef: NonNegative = 0.0
     """The weight in the loss of the KL divergence (k3) from the starting model."""
+    importance: Literal["auto", "none", "truncate", "mask"] = "auto"
+    """Weights that correct for the sampler's lag. Past their bounds they are cut back (`truncate`) or set to 0
+    (`mask`). `auto` is `truncate` under staleness, else `none`."""
+    importance_level: Literal["token", "sequence"] = "token"
+    """Each token has its own weight, or the product over its reply."""
+    importance_min: NonNegative = 0.0
+    """The weights' lower bound."""
+    importance_max: Positive = 2.0
+    """The weights' upper bound."""
+
+    @model_validator(mode="after")
+    def _bounds_hold_one(self) -> Self:
+        if not self.importance_min < 1 <= self.importance_max:
+            raise ValueError(
+                f"algorithm.importance_min is {self.importance_min} and algorithm.importance_max is "
+                f"{self.importance_max}, but a fresh token has weight 1. Set the first below 1, and the second above."
+            )
+        return self
 
 
 class TtrlConfig(Section):
@@ -163,8 +181,10 @@ class TrainConfig(Section):
     """Tokens in one forward pass; a longer sample goes alone. Default: fitted to memory."""
     activation_checkpointing: bool | None = None
     """Recompute whole layers in the backward pass. Default: when memory needs it."""
-    workers: Literal[1] = 1
-    """Learner processes. This version has one."""
+    offload: bool | None = None
+    """Keep the optimizer and the KL reference in host memory while the GPU samples. Default: when memory needs it."""
+    workers: Count = 1
+    """Learner processes, each with one device. More than 1 runs FSDP2 on Ray."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -213,6 +233,26 @@ class LogConfig(Section):
     """Each step saves whole groups up to this many megabytes, and at least one. 0 saves none."""
 
 
+class ClusterConfig(Section):
+    address: Text | None = None
+    """The Ray cluster to join: `host:port` or `auto`. Default: `RAY_ADDRESS`, or else a private Ray on this machine."""
+    timeout_s: Positive = 300.0
+    """A worker or server that gives no sign of progress for this long is frozen."""
+    max_restarts: Whole = 3
+    """How often the learner's ranks, and each sampler, may be replaced."""
+
+
+class VllmConfig(Section):
+    urls: Annotated[tuple[Annotated[str, Field(pattern=r"^https?://[^/\s]+")], ...], OneOrMore] = ()
+    """Servers that are already running. Default: rollgrove starts its own."""
+    python: Text | None = None
+    """The interpreter, or the virtual environment, that has vLLM. Default: rollgrove's own."""
+    tensor_parallel: Count = 1
+    """GPUs for each server."""
+    args: Annotated[tuple[Text, ...], OneOrMore] = ()
+    """Further flags for the servers, such as `--enforce-eager`."""
+
+
 class Config(Section):
     version: Literal[1] = 1
     """The version of this format."""
@@ -230,6 +270,8 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    vllm: VllmConfig = VllmConfig()
 
     @model_validator(mode="before")
     @classmethod
@@ -263,6 +305,18 @@ class Config(Section):
                 "Raise it, or leave it out."
             )
         return self
+
+    @property
+    def importance(self) -> Literal["none", "truncate", "mask"]:
+        """`algorithm.importance`, resolved."""
+        if self.algorithm.importance == "auto":
+            return "truncate" if self.rollout.max_staleness else "none"
+        return self.algorithm.importance
+
+    def changed(self, *prefixes: str) -> str:
+        """The keys that begin so and are not at their defaults, as a list in words."""
+        defaults = Config(model=self.model, data=self.data, reward=self.reward).flat()
+        return ", ".join(k for k, value in self.flat().items() if k.startswith(prefixes) and value != defaults[k])
 
     def flat(self) -> dict[str, Any]:
         """The settings as JSON values, by dotted key."""

@@ -1,4 +1,4 @@
-"""AdamW with gradient clipping, and its state under the names of the weights."""
+"""AdamW with gradient clipping, on this rank's rows of each weight."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -7,22 +7,22 @@ import torch
 from torch import Tensor, nn
 
 from rollgrove.config.schema import TrainConfig
+from rollgrove.learner.shards import Shards, local
 
-_STATE = ("step", "exp_avg", "exp_avg_sq")
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
-    def __init__(self, weights: Mapping[str, nn.Parameter], config: TrainConfig) -> None:
+    def __init__(self, weights: Mapping[str, nn.Parameter], config: TrainConfig, shards: Shards) -> None:
         self.weights = weights
-        self._max_norm = config.max_grad_norm
+        self._max_norm, self._shards = config.max_grad_norm, shards
+        self._rows = {name: local(weight) for name, weight in weights.items()}
         self._adamw = torch.optim.AdamW(
-            weights.values(), betas=config.betas, weight_decay=config.weight_decay, fused=True
+            self._rows.values(), betas=config.betas, weight_decay=config.weight_decay, fused=True
         )
-        for weight in weights.values():
-            weight.grad = None
-            self._adamw.state[weight] = {
-                name: weight.new_zeros(()) if name == "step" else torch.zeros_like(weight) for name in _STATE
-            }
+        for rows in self._rows.values():
+            self._adamw.state[rows] = {"step": rows.new_zeros(())} | {kind: torch.zeros_like(rows) for kind in MOMENTS}
+        self.clear()
 
     def begin(self) -> None:
         """Start from a gradient of zeros, not of none: if every sample is skipped, momentum and decay still apply.
@@ -34,21 +34,29 @@ class Optimizer:
 
     def step(self, lr: float) -> float:
         """Apply and clear the gradient, and return its norm before clipping. If that isn't finite, apply nothing."""
-        weights = list(self.weights.values())
-        norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
+        rows = list(self._rows.values())
+        for own, weight in zip(rows, self.weights.values(), strict=True):
+            assert weight.grad is not None
+            own.grad = local(weight.grad)
+        norm = nn.utils.get_total_norm([own.grad for own in rows if own.grad is not None])
+        norm = self._shards.sum(norm.to(self._shards.device, torch.float64).square()).sqrt().float()
         if math.isfinite(norm):
             if self._max_norm is not None and norm > self._max_norm:
-                nn.utils.clip_grads_with_norm_(weights, self._max_norm, norm)
+                nn.utils.clip_grads_with_norm_(rows, self._max_norm, norm)
             self._adamw.param_groups[0]["lr"] = lr
             self._adamw.step()
         self.clear()
         return float(norm)
 
     def clear(self) -> None:
-        self._adamw.zero_grad(set_to_none=True)
+        for tensor in (*self.weights.values(), *self._rows.values()):
+            tensor.grad = None
 
-    def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """The live weights and state, to be saved or overwritten in place."""
-        for name, weight in self.weights.items():
-            yield f"weight/{name}", weight.detach()
-            yield from ((f"{kind}/{name}", self._adamw.state[weight][kind]) for kind in _STATE)
+    def move_moments(self, device: torch.device) -> None:
+        for state in self._adamw.state.values():
+            state.update({kind: state[kind].to(device) for kind in MOMENTS})
+
+    def state(self) -> Iterator[tuple[str, Tensor]]:
+        """Live tensors, to be saved or overwritten in place."""
+        for name, rows in self._rows.items():
+            yield from ((f"{kind}/{name}", tensor) for kind, tensor in self._adamw.state[rows].items())

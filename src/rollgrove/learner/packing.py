@@ -1,5 +1,7 @@
 """Dividing sequences into micro-batches by a token budget."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,27 +12,39 @@ from rollgrove.model.forest import Indices, depth_first
 _PASS_COST = 64
 
 
-def pack(sequences: Sequence[Indices], budget: int) -> list[list[int]]:
+def pack(sequences: Sequence[Indices], budget: int, ranks: int = 1) -> list[list[int]]:
     """Micro-batches, as lists of indices. Each one's forest is within `budget` tokens, unless it is one long sequence.
 
     In depth-first order a sequence costs only what it doesn't share with the one before. A cut costs that shared
     part, which the next micro-batch computes again. This finds the cheapest cuts, so groups stay whole when they can.
+
+    Ranks make their passes together, so for several the micro-batches are as small as the same passes allow, and
+    come largest first.
     """
     order, shared_list = depth_first(sequences)
     shared = np.array(shared_list, np.int64)
     fresh = np.array([len(sequences[index]) for index in order], np.int64) - shared
+    runs = _cheapest_runs(shared, fresh, budget)
+    if ranks > 1:
+        places = math.ceil(len(runs) / ranks) * ranks
+        least = bisect_left(range(budget), True, key=lambda size: len(_cheapest_runs(shared, fresh, size)) <= places)
+        runs = sorted(_cheapest_runs(shared, fresh, least), key=lambda run: -shared[run.start] - fresh[run].sum())
+    return [order[run] for run in runs]
+
+
+def _cheapest_runs(shared: Indices, fresh: Indices, budget: int) -> list[slice]:
     before = np.concatenate([[0], fresh.cumsum()])
-    cost = np.zeros(len(order) + 1, np.int64)
-    starts = [0] * (len(order) + 1)
+    cost = np.zeros(len(fresh) + 1, np.int64)
+    starts = [0] * (len(fresh) + 1)
     first = 0
-    for stop in range(1, len(order) + 1):
+    for stop in range(1, len(fresh) + 1):
         while first < stop - 1 and shared[first] + before[stop] - before[first] > budget:
             first += 1
         options = cost[first:stop] + shared[first:stop]
         starts[stop] = first + int(options.argmin())
         cost[stop] = options.min() + _PASS_COST
-    batches, stop = [], len(order)
+    runs, stop = [], len(fresh)
     while stop:
-        batches.append(order[starts[stop] : stop])
+        runs.append(slice(starts[stop], stop))
         stop = starts[stop]
-    return batches[::-1]
+    return runs[::-1]

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ class Hardware:
     precision: str
     free_bytes: int
     description: str
+    total_bytes: int = 0
+    """Of a GPU."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -45,7 +48,16 @@ def find_hardware(config: ModelConfig) -> Hardware:
         raise InputError(f"model.precision is bf16, which the {name} lacks. Use model.precision=auto.")
     precision = "bf16" if has_bf16 and config.precision != "fp32" else "fp32"
     cached = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
-    return Hardware(device, precision, torch.cuda.mem_get_info(index)[0] + cached, name)
+    free, total = torch.cuda.mem_get_info(index)
+    return Hardware(device, precision, free + cached, name, total)
+
+
+def visible_gpus() -> list[str]:
+    """As another process would name them in CUDA_VISIBLE_DEVICES."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return (listed.split(",") if listed else list(map(str, range(torch.cuda.device_count()))))[
+        : torch.cuda.device_count()
+    ]
 
 
 def _free_host_memory() -> int:

@@ -24,7 +24,8 @@ _DECODE_ROWS = 32
 
 
 def accelerated(weight: Tensor) -> bool:
-    return _AVAILABLE and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS
+    on_cpu = weight.is_cpu or weight.is_meta  # a sharded model is put together before it has weights
+    return _AVAILABLE and on_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,6 +1,6 @@
 """What a run needs of memory, and the budgets that make it fit. Budgets divide the work; they never change it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from transformers import PreTrainedConfig
 
@@ -9,6 +9,7 @@ from rollgrove.errors import InputError
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.head import CHUNK_LOGITS
 from rollgrove.model.tree_attention import BLOCK_TOKENS
+from rollgrove.placement import Placement
 from rollgrove.text import gigabytes
 
 # Beyond these, a larger batch is hardly faster.
@@ -24,6 +25,7 @@ class Budgets:
     micro_batch_tokens: int
     cache_tokens: int
     activation_checkpointing: bool
+    offload: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,13 +48,20 @@ class Workload:
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes of device memory, by what they grow with."""
+    """Bytes of one device's memory, by what they grow with."""
 
     workload: Workload
     trains: bool
     plain_reason: str | None
+    placement: Placement | None
+    """None for an evaluation, which has one process."""
     resident: int
+    movable: int
+    """The part of `resident` that can wait in host memory."""
     gradients: int
+    gathered: int
+    """The weights and gradients that FSDP2 has whole at one time."""
+    replica: int
     cast_weights: int
     sampler_weights: int
     cache_per_token: int
@@ -63,23 +72,45 @@ class Footprint:
     learner_logits: int
     sampler_logits: int
 
-    def sampling(self, budgets: Budgets) -> int:
+    @property
+    def shared(self) -> bool:
+        return self.placement is None or self.placement.shared
+
+    @property
+    def keeps_cache(self) -> bool:
+        """Whether running samples stay on the learner's device while it trains."""
+        where = self.placement
+        return where is not None and where.shared and not where.vllm and where.config.rollout.max_staleness > 0
+
+    def resting(self, budgets: Budgets) -> int:
+        """What the learner holds while its device samples."""
+        return self.resident - self.movable * budgets.offload
+
+    def sampler(self, budgets: Budgets) -> int:
         work = self.workload
+        if self.placement and self.placement.vllm and not self.placement.starts_servers:
+            return 0
         cache = min(budgets.cache_tokens, work.prompts_at_once * work.group_tokens) * self.cache_per_token
         prefill_tokens = min(budgets.micro_batch_tokens, work.prompts_at_once * work.longest_prompt)
         prefill = max(prefill_tokens, work.longest_prompt) * self.layer_per_token
-        return self.resident + self.sampler_weights + cache + prefill + self.sampler_logits
+        return self.replica + self.sampler_weights + cache + prefill + self.sampler_logits
+
+    def sampling(self, budgets: Budgets) -> int:
+        return self.sampler(budgets) + self.resting(budgets) * self.shared
 
     def learning(self, budgets: Budgets) -> int:
+        if not self.trains:
+            return 0
         work = self.workload
         tokens = max(min(budgets.micro_batch_tokens, work.prompts_at_once * work.group_tokens), work.longest_sequence)
         layer = tokens * self.layer_per_token + (tokens - work.longest_sequence) * self.prompt_copies_per_token
         activations = self.layers * layer
         if budgets.activation_checkpointing:
             activations = self.layers * tokens * self.boundary_per_token + 2 * layer
-        return (
-            self.resident + self.gradients + self.cast_weights + activations + self.learner_logits if self.trains else 0
-        )
+        stays = self.shared and not (self.placement and self.placement.vllm)  # vLLM sleeps
+        guest = self.sampler(budgets) if self.keeps_cache else self.replica * stays
+        state = self.resident + self.gradients + self.gathered + self.cast_weights
+        return state + activations + self.learner_logits + guest
 
     def peak(self, budgets: Budgets) -> int:
         return max(self.sampling(budgets), self.learning(budgets))
@@ -94,6 +125,7 @@ def estimate_footprint(
     trains: bool = True,
     reference: bool = False,
     plain_reason: str | None = None,
+    placement: Placement | None = None,
 ) -> Footprint:
     config = model.get_text_config()
 
@@ -119,16 +151,29 @@ def estimate_footprint(
     copied = 2 * workload.longest_prompt * width * (key_size if hardware.device.type == "cpu" else heads * head_size)
     # Experts are not cast: transformers computes them in the precision of their weights.
     reference_width = 4 if size("num_experts_per_tok", default=0) else width
+    ranks, on_ray = (placement.ranks, placement.on_ray) if placement else (1, False)
+    vllm, copies = (placement.vllm, placement.copies_weights) if placement else (False, False)
+    tensor_parallel = placement.config.vllm.tensor_parallel if placement and vllm else 1
+    # AdamW's two moments, and the reference, which a rank on Ray keeps in fp32.
+    movable = parameters * (8 + reference * (4 if on_ray else reference_width)) // ranks * trains
+    outer = min(parameters, vocabulary * hidden * (1 if getattr(config, "tie_word_embeddings", False) else 2))
+    replica = parameters * width // tensor_parallel if vllm else parameters * reference_width + outer * (4 - width) // 2
+    packs = hardware.device.type == "cpu" and not vllm
     return Footprint(
         workload=workload,
         trains=trains,
         plain_reason=plain_reason,
-        resident=parameters * (12 + reference * reference_width if trains else 4),  # 12: with AdamW's two moments
-        gradients=4 * parameters * trains,
+        placement=placement,
+        resident=4 * parameters // ranks + movable,
+        movable=movable,
+        gradients=4 * parameters // ranks * trains,
+        # The embeddings and the head, and two layers; each as weights, gradients and a buffer for the collective.
+        gathered=12 * (outer + 2 * (parameters - outer) // layers) * (ranks > 1),
+        replica=replica * copies,
         prompt_copies_per_token=2 * copied // BLOCK_TOKENS[hardware.device.type],
         cast_weights=parameters * width if width < 4 else 0,
-        sampler_weights=parameters * width if width < 4 or hardware.device.type == "cpu" else 0,  # cast or packed
-        cache_per_token=2 * layers * key_size * width,
+        sampler_weights=parameters * width if packs or (width < 4 and not copies) else 0,  # packed or cast
+        cache_per_token=2 * layers * key_size * width // tensor_parallel,
         layers=layers,
         # What autograd keeps of two norms (in fp32), the attention and a gated MLP.
         layer_per_token=4 * 4 * hidden + width * (2 * hidden + 3 * heads * head_size + 4 * key_size + 4 * inner),
@@ -145,7 +190,7 @@ def fit_budgets(config: Config, footprint: Footprint, hardware: Hardware, saved:
     """
     work, kind = footprint.workload, hardware.device.type
     tokens, cache = config.train.micro_batch_tokens, config.rollout.cache_tokens
-    recompute = config.train.activation_checkpointing
+    recompute, offload = config.train.activation_checkpointing, config.train.offload
     if cache is not None and cache < work.longest_sequence:
         raise InputError(
             f"rollout.cache_tokens is {cache:,}, too small for the longest prompt and one reply. "
@@ -153,23 +198,36 @@ def fit_budgets(config: Config, footprint: Footprint, hardware: Hardware, saved:
         )
     if saved is not None:
         recomputed = saved.activation_checkpointing if recompute is None else recompute
-        kept = Budgets(tokens or saved.micro_batch_tokens, cache or saved.cache_tokens, recomputed)
+        offloaded = saved.offload if offload is None else offload
+        kept = Budgets(tokens or saved.micro_batch_tokens, cache or saved.cache_tokens, recomputed, offloaded)
         if footprint.peak(kept) <= hardware.free_bytes and kept.cache_tokens >= work.longest_sequence:
             return kept
 
     room = _USABLE * hardware.free_bytes
     least = work.longest_sequence
-    if recompute is None:
-        recompute = footprint.learning(Budgets(tokens or least, least, False)) > room
+    can_offload = kind == "cuda" and footprint.trains and footprint.shared and not footprint.keeps_cache
+    lean = Budgets(tokens or least, least, False, can_offload if offload is None else offload)
+    if footprint.keeps_cache:  # cache and activations compete for the same memory
+        half = (room - footprint.learning(replace(lean, activation_checkpointing=True))) / 2
+        lean = replace(lean, cache_tokens=cache or max(least, int(half // footprint.cache_per_token)))
+    lean = replace(lean, activation_checkpointing=footprint.learning(lean) > room if recompute is None else recompute)
     if tokens is None:
         # A long prompt should be shared by replies of at least its own length.
         tokens = max(_GOOD_MICRO_BATCH[kind], least, min(2 * work.longest_prompt, work.group_tokens))
-        while tokens > least and footprint.peak(Budgets(tokens, least, recompute)) > room:
+        while tokens > least and footprint.peak(replace(lean, micro_batch_tokens=tokens)) > room:
             tokens = max(least, tokens * 3 // 4)
-    if cache is None:
-        spare = min(room - footprint.sampling(Budgets(tokens, 0, recompute)), _GOOD_CACHE_BYTES[kind])
-        cache = max(least, min(int(spare // footprint.cache_per_token), MAX_DECODE_ROWS[kind] * least))
-    budgets = Budgets(tokens, cache, recompute)
+
+    def filled(offload: bool) -> Budgets:
+        empty = replace(lean, micro_batch_tokens=tokens, cache_tokens=0, offload=offload)
+        used = footprint.peak(empty) if footprint.keeps_cache else footprint.sampling(empty)
+        fits = int(min(room - used, _GOOD_CACHE_BYTES[kind]) // footprint.cache_per_token)
+        return replace(empty, cache_tokens=cache or max(least, min(fits, MAX_DECODE_ROWS[kind] * least)))
+
+    budgets = filled(lean.offload)
+    if offload is None and can_offload:  # it costs two copies a step, so it must buy a much larger cache
+        plain, wanted = filled(False), min(budgets.cache_tokens, work.prompts_at_once * work.group_tokens)
+        if footprint.sampling(plain) <= room and plain.cache_tokens >= wanted / 2:
+            budgets = plain
     if footprint.peak(budgets) > hardware.free_bytes:
         raise InputError(_too_large(config, footprint, hardware, budgets))
     return budgets
@@ -177,12 +235,17 @@ def fit_budgets(config: Config, footprint: Footprint, hardware: Hardware, saved:
 
 def _too_large(config: Config, footprint: Footprint, hardware: Hardware, budgets: Budgets) -> str:
     least, fixed = footprint.workload.longest_sequence, footprint.resident + footprint.gradients
+    fitted = config.changed("train.micro_batch_tokens", "train.activation_", "train.offload", "rollout.cache_tokens")
     if fixed > hardware.free_bytes:
-        cure = f"Its weights and their training state take {gigabytes(fixed)}. Use a smaller model or a larger device."
-    elif footprint.peak(Budgets(least, least, True)) <= hardware.free_bytes:
-        flat = config.flat()
-        keys = ("train.micro_batch_tokens", "train.activation_checkpointing", "rollout.cache_tokens")
-        cure = f"Leave out {' and '.join(key for key in keys if flat[key] is not None)}, to have it fitted."
+        cure = f"Its weights and their training state take {gigabytes(fixed)}. Use a smaller model or a larger device"
+        cure += ", or split them with train.workers." if footprint.trains and hardware.device.type == "cuda" else "."
+    elif fitted and footprint.peak(Budgets(least, least, True, hardware.device.type == "cuda")) <= hardware.free_bytes:
+        cure = f"Leave out {fitted}, to have it fitted."
+    elif footprint.shared and footprint.replica > hardware.free_bytes / 4:
+        cure = (
+            f"The sampler's copy of the weights takes {gigabytes(footprint.replica)}. Give the samplers devices of "
+            "their own with rollout.workers, or use a smaller model."
+        )
     else:
         cure = (
             f"A sequence can reach {least:,} tokens. Lower rollout.max_new_tokens or data.max_prompt_tokens, or use "

@@ -40,6 +40,11 @@ class Policy:
         """Of the wanted tokens of all sequences, end to end, in fp32."""
         raise NotImplementedError
 
+    @torch.no_grad()
+    def score(self, tokens: Sequence[int]) -> list[float]:
+        """The log-probs of all but the first token, at temperature 1."""
+        return self.logprobs([Scored(np.array(tokens, np.int64), np.arange(1, len(tokens)))], 1.0).tolist()
+
     @property
     def device(self) -> torch.device:
         return self.model.device
@@ -57,6 +62,13 @@ class Policy:
     def snapshot(self) -> Self:
         """The policy as it is now, for good."""
         return replace(self, model=frozen_view(self.model, self.dtype, detached=True))
+
+
+def trained_names(model: PreTrainedModel) -> list[str]:
+    """All weights that text passes through, unless the caller has frozen them. An image encoder would only decay."""
+    unused = {id(weight) for weight in model.base_model.parameters()}
+    unused -= {id(weight) for weight in text_body(model).parameters()}
+    return [name for name, weight in model.named_parameters() if weight.requires_grad and id(weight) not in unused]
 
 
 def text_body(model: PreTrainedModel) -> nn.Module:
@@ -100,15 +112,19 @@ class PlainPolicy(Policy):
     """LongRoPE encodes every position differently once the input is longer than this."""
     cache_name: str | None = None
     """What the model calls its generation cache, if it has one that works."""
+    lockstep: bool = False
+    """Every sequence takes the same number of passes, as the ranks of a sharded model must."""
 
     def logprobs(self, sequences: Sequence[Scored], temperature: float) -> Tensor:
         parts = []
         for tokens, places in sequences:
             # A token sampled before the switch must be scored as it was sampled.
             early = places <= (self.rope_switch or 0)
-            parts += [
-                self._score(Scored(tokens, some), temperature) for some in (places[early], places[~early]) if len(some)
-            ]
+            for some in (places[early], places[~early]):
+                if len(some):
+                    parts.append(self._score(Scored(tokens, some), temperature))
+                elif self.lockstep and self.rope_switch:
+                    parts.append(self._score(Scored(tokens, np.ones(1, np.int64)), temperature)[:0])
         return torch.cat(parts)
 
     def call(self, tokens: Tensor, last: int, **options: Any) -> tuple[Tensor, Any]:

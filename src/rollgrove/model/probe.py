@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -52,31 +52,44 @@ def _without_tf32() -> Iterator[None]:
         matmul.fp32_precision = usual
 
 
-@_without_tf32()
-def choose_policy(model: PreTrainedModel, dtype: torch.dtype, longest_sequence: int) -> tuple[Policy, str | None]:
-    """The fastest correct way to run an fp32 model, and the reason if that is the plain one."""
+@dataclass(frozen=True)
+class Route:
+    """How a model is to be run. It holds for any model of the same config."""
+
+    plain_reason: str | None
+    cache_name: str | None = None
+
+    def policy(self, model: PreTrainedModel, dtype: torch.dtype) -> Policy:
+        if self.plain_reason is None:
+            return TreePolicy(view(model, IMPLEMENTATION), dtype)
+        return replace(_plain_policy(model), dtype=dtype, cache_name=self.cache_name)
+
+
+def _plain_policy(model: PreTrainedModel) -> PlainPolicy:
     # Only eager attention is sure to apply a soft cap, and flash attention has no fp32.
     capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
     attention = "sdpa" if model._supports_sdpa and not capped else "eager"
-    plain = PlainPolicy(view(model, attention), torch.float32, rope_switch(model.config))
-    forest = _probe_forest(model, longest_sequence)
+    return PlainPolicy(view(model, attention), torch.float32, rope_switch(model.config))
+
+
+@_without_tf32()
+def find_route(model: PreTrainedModel, longest_sequence: int) -> Route:
+    """The fastest correct way to run an fp32 model."""
+    plain, forest = _plain_policy(model), _probe_forest(model, longest_sequence)
     with torch.no_grad():
         expected = [_logits(plain, forest.tokens[path]) for path in forest.paths]
         _check_causal(plain, forest, expected[0])
     obstacle = config_obstacle(model.config, longest_sequence)
     if obstacle is None:
         fast = TreePolicy(view(model, IMPLEMENTATION), torch.float32)
-        if dtype == torch.float32:
-            tune_for_training(text_body(fast.model))
+        tune_for_training(text_body(fast.model))
         try:
             obstacle = _probe_obstacle(fast, forest, expected, longest_sequence)
         except UnsupportedAttention as error:
             obstacle = str(error)
         except Exception as error:  # any code at all may be in a model
             obstacle = f"it fails on packed input ({first_line(error)})"
-        if obstacle is None:
-            return replace(fast, dtype=dtype), None
-    return replace(plain, dtype=dtype, cache_name=_working_cache(plain, forest, expected[0])), obstacle
+    return Route(None) if obstacle is None else Route(obstacle, _working_cache(plain, forest, expected[0]))
 
 
 def _probe_forest(model: PreTrainedModel, longest_sequence: int) -> Forest:

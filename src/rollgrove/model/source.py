@@ -51,16 +51,25 @@ class ModelSource:
 
     def load(self, device: torch.device) -> PreTrainedModel:
         """The weights in fp32, whatever they were saved in: at the usual rates, bf16 would round updates away."""
-        model = self.given if self.given is not None else self._read_weights()
+        model = self.given
+        if model is None:
+            model = self._read_weights(dtype=torch.float32)
+            # Weights mapped from a file can be unaligned, which changes the rounding of matrix products.
+            for parameter in model.parameters():
+                parameter.data = parameter.data.clone()
         torch.nn.Module.to(model, device, torch.float32)
         return model
 
+    def mapped(self) -> PreTrainedModel:
+        """The weights as they were saved, which `transformers` leaves in their files until they are read."""
+        if self.given is not None:
+            return self.given
+        config = copy.deepcopy(self.config)
+        config.dtype = config.get_text_config().dtype = None  # it may name a lower precision than the files have
+        return self._read_weights(dtype="auto", config=config)
+
     def export(self, model: PreTrainedModel, folder: Path) -> None:
-        original = model.generation_config
-        try:
-            original.validate(strict=True)
-        except ValueError:  # transformers loads such settings, but refuses to save them
-            model.generation_config = GenerationConfig(eos_token_id=sorted(self.stop_ids))
+        original, model.generation_config = model.generation_config, self._savable(model.generation_config)
         try:
             with _quiet():
                 model.save_pretrained(folder)
@@ -68,11 +77,24 @@ class ModelSource:
         finally:
             model.generation_config = original
 
-    def _read_weights(self) -> PreTrainedModel:
+    def export_companions(self, model: PreTrainedModel, folder: Path) -> None:
+        """All of `export` but the weights and their config."""
+        with _quiet():
+            self._savable(model.generation_config).save_pretrained(folder)
+            self.tokenizer.save_pretrained(folder)
+
+    def _savable(self, generation: GenerationConfig) -> GenerationConfig:
+        try:
+            generation.validate(strict=True)
+        except ValueError:  # transformers loads such settings, but refuses to save them
+            return GenerationConfig(eos_token_id=sorted(self.stop_ids))
+        return generation
+
+    def _read_weights(self, **options: Any) -> PreTrainedModel:
         downloading = sys.stderr.isatty() and not Path(self.path).is_dir() and not _is_cached(self.path)
         with _blaming(self.path, "its weights can't be read"), _quiet(progress=downloading):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
-                self.path, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+                self.path, output_loading_info=True, trust_remote_code=False, **options
             )
         model: PreTrainedModel = loaded[0]
         if missing := sorted(loaded[1]["missing_keys"]):
@@ -80,9 +102,6 @@ class ModelSource:
                 f"model.path is {self.path}, whose files lack {count(len(missing), 'weight')}, such as {missing[0]}. "
                 "They would be random. Use a complete causal language model."
             )
-        # Weights mapped from a file can be unaligned, which changes the rounding of matrix products.
-        for parameter in model.parameters():
-            parameter.data = parameter.data.clone()
         return model
 
 

@@ -1,7 +1,7 @@
 """Second module trees over a model's weights, which we can configure while the model itself stays as it is."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,11 +24,22 @@ def frozen_view(model: PreTrainedModel, dtype: torch.dtype, *, detached: bool) -
 
     The other weights are shared with `model`, unless `detached` asks for a copy that training leaves alone.
     """
+    dtypes = sampling_dtypes(model, dtype)
+    return with_weights(model, lambda name, weight: weight.detach().to(dtypes[name], copy=detached), trainable=False)
+
+
+def sampling_dtypes(model: PreTrainedModel, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """For each weight, the precision that a pass under autocast reads of it."""
     modules = list(model.modules())
     cast = {id(module.weight) for module in modules if isinstance(module, nn.Linear | Conv1D)}
     cast -= {id(module.weight) for module in modules if isinstance(module, nn.Embedding)}
-    weights = {id(p): p.detach().to(dtype if id(p) in cast else p.dtype, copy=detached) for p in model.parameters()}
-    return _rebuilt(model, {key: nn.Parameter(weight, requires_grad=False) for key, weight in weights.items()})
+    return {name: dtype if id(weight) in cast else weight.dtype for name, weight in model.named_parameters()}
+
+
+def with_weights(model: PreTrainedModel, new: Callable[[str, Tensor], Tensor], *, trainable: bool) -> PreTrainedModel:
+    """A twin that has `new(name, weight)` for each weight. Frozen weights stay frozen, and tied ones tied."""
+    weights = model.named_parameters()
+    return _rebuilt(model, {id(w): nn.Parameter(new(name, w), trainable and w.requires_grad) for name, w in weights})
 
 
 def _rebuilt(model: PreTrainedModel, parameters: dict[int, Any]) -> PreTrainedModel:
@@ -50,6 +61,11 @@ def recompute_activations(model: nn.Module, keep: Sequence[Any] = ()) -> int:
         else:
             layers += recompute_activations(child, keep)
     return layers
+
+
+def layers_of(model: nn.Module) -> Iterator[nn.Module]:
+    for child in model.children():
+        yield from [child] if isinstance(child, GradientCheckpointingLayer | _Recomputed) else layers_of(child)
 
 
 class _Recomputed(nn.Module):

@@ -37,26 +37,34 @@ class TreeEngine:
     def __init__(self, policy: TreePolicy, budgets: Budgets, work: Workload, samples_per_prompt: int) -> None:
         capacity = fit_capacity(budgets.cache_tokens, MAX_DECODE_ROWS[policy.device.type], work, samples_per_prompt)
         self.cache = KVCache(capacity, policy.device)
-        self._policy = policy.for_sampling()
-        self._head = policy.head().for_sampling()
+        self._source = policy
         self._prefill_tokens = budgets.micro_batch_tokens
         self._waiting: deque[Sample] = deque()
         self._running: list[Sample] = []  # in the order of their cache rows
-        self._prompts: dict[Job, _Prefilled] = {}
+        self._slots: dict[Sample, int] = {}  # of the running samples' prompts
+        self._prompts: dict[Job, _Prefilled] = {}  # under the present weights, for samples that have yet to begin
+        self.refresh()
+
+    def refresh(self) -> None:
+        self._policy, self._head = self._source, self._source.head()  # let the old copies go before making new ones
+        self._policy, self._head = self._policy.for_sampling(), self._head.for_sampling()
+        self._prompts.clear()
 
     @torch.inference_mode()
     def step(self, arrivals: Sequence[Job], version: int) -> list[Sample]:
-        self._waiting.extend(sample for job in arrivals for sample in job.samples)
+        for job in arrivals:
+            (self._waiting.extendleft if job.request.urgent else self._waiting.extend)(job.samples)
         hidden = [self._decode()] if self._running else []
         joiners = self._admit()
         hidden += [self._prompts[sample.job].last_hidden for sample in joiners]
+        self._slots |= {sample: self._prompts[sample.job].slot for sample in joiners}
         batch = self._running + joiners
         advance(batch, self._head.logits(torch.cat(hidden)), version)
         self._retire(batch)
         return batch
 
     def _decode(self) -> Tensor:
-        slots = [self._prompts[sample.job].slot for sample in self._running]
+        slots = [self._slots[sample] for sample in self._running]
         prompt_lengths = [len(sample.job.request.tokens) for sample in self._running]
         cached = [len(sample.trajectory.tokens) - 1 for sample in self._running]
         tokens = np.array([sample.trajectory.tokens[-1] for sample in self._running])
@@ -66,7 +74,10 @@ class TreeEngine:
     def _admit(self) -> list[Sample]:
         """Fill the free rows in order of arrival, and prefill the prompts that are new."""
         capacity = self.cache.capacity
-        free_slots = sorted(set(range(capacity.slots)) - {prompt.slot for prompt in self._prompts.values()})
+        if not self._running and self._waiting[0].job not in self._prompts:
+            self._prompts.clear()  # an urgent job must not wait for the slot of one that waits for it
+        taken = {*self._slots.values(), *(prompt.slot for prompt in self._prompts.values())}
+        free_slots = sorted(set(range(capacity.slots)) - taken)
         joiners: list[Sample] = []
         new: dict[Job, int] = {}
         while self._waiting and len(self._running) + len(joiners) < capacity.rows:
@@ -96,6 +107,7 @@ class TreeEngine:
     def _retire(self, batch: list[Sample]) -> None:
         """Drop finished samples, and move the last rows into their places."""
         self._prompts = {job: prompt for job, prompt in self._prompts.items() if job.unfinished}
+        self._slots = {sample: slot for sample, slot in self._slots.items() if not sample.finished}
         size = sum(not sample.finished for sample in batch)
         gaps = [row for row in range(size) if batch[row].finished]
         movers = [row for row in range(size, len(batch)) if not batch[row].finished]

@@ -83,7 +83,10 @@ def advance(samples: Sequence[Sample], logits: Tensor, version: int) -> None:
 
 
 class Engine(Protocol):
-    """Lives for one busy spell, during which the weights don't change."""
+    """Lives for one busy spell."""
+
+    def refresh(self) -> None:
+        """The policy's weights have changed. Running samples keep their KV, and no other sample gets any of it."""
 
     def step(self, arrivals: Sequence[Job], version: int) -> list[Sample]:
         """Take on new jobs, and give each running sample one more token. Returns those samples."""

@@ -16,7 +16,7 @@ _PREFILL_FACTOR = 8
 
 class PlainEngine:
     def __init__(self, policy: PlainPolicy, budgets: Budgets, work: Workload) -> None:
-        self._policy = policy.for_sampling()
+        self._source, self._policy = policy, policy.for_sampling()
         prefill_rows = _PREFILL_FACTOR * budgets.micro_batch_tokens // work.longest_prompt
         cache_rows = budgets.cache_tokens // work.longest_sequence
         self._rows = max(1, min(MAX_DECODE_ROWS[policy.device.type], cache_rows, prefill_rows))
@@ -25,10 +25,14 @@ class PlainEngine:
         self._tokens = torch.empty(0)
         self._cache: Any = None
 
+    def refresh(self) -> None:
+        self._policy = self._source.for_sampling()
+
     @torch.inference_mode()
     def step(self, arrivals: Sequence[Job], version: int) -> list[Sample]:
         for job in arrivals:
-            self._waiting.extend(job.samples[at : at + self._rows] for at in range(0, len(job.samples), self._rows))
+            batches = (job.samples[at : at + self._rows] for at in range(0, len(job.samples), self._rows))
+            (self._waiting.extendleft if job.request.urgent else self._waiting.extend)(batches)
         if all(sample.finished for sample in self._batch):
             self._batch, self._cache = self._waiting.popleft(), None
             prompt = torch.tensor(self._batch[0].job.request.tokens, dtype=torch.long, device=self._policy.device)

@@ -1,35 +1,46 @@
 """The built-in sampler: takes requests on the event loop, and steps an engine while there are any."""
 
 import asyncio
+from dataclasses import dataclass
 
 from rollgrove.model.memory import Budgets, Workload
 from rollgrove.model.policy import PlainPolicy, Policy, TreePolicy
 from rollgrove.rollout.engine import TreeEngine
-from rollgrove.rollout.jobs import Engine, Job, Vocabulary
+from rollgrove.rollout.jobs import Engine, Job, Sample, Vocabulary
 from rollgrove.rollout.plain import PlainEngine
-from rollgrove.runtime import Runtime
+from rollgrove.runtime import Compute
 from rollgrove.types import Request, Trajectory
+
+# The share of its samples at which a sampler leaves a shared device to the learner. The stragglers go on in the next
+# step's full batch, and meanwhile the finished groups are being scored.
+_LULL = 0.25
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What a built-in sampler needs besides its policy."""
+
+    vocabulary: Vocabulary
+    budgets: Budgets
+    work: Workload
 
 
 class BuiltinSampler:
-    """Samples from the learner's own weights, so there is no copy to go stale."""
+    """Samples from the policy's weights as they are. Where those are the learner's own, no copy can go stale."""
 
-    def __init__(
-        self, policy: Policy, vocabulary: Vocabulary, budgets: Budgets, work: Workload, runtime: Runtime
-    ) -> None:
+    def __init__(self, policy: Policy, workshop: Workshop, compute: Compute) -> None:
         self.tokens_generated = 0
-        self._policy = policy
-        self._vocabulary = vocabulary
-        self._budgets = budgets
-        self._work = work
-        self._runtime = runtime
+        self._policy, self._workshop, self._compute = policy, workshop, compute
         self._version = 0
         self._arrivals: list[Job] = []
         self._results: dict[Job, asyncio.Future[None]] = {}
         self._driver: asyncio.Task[None] | None = None
+        self._engine: Engine | None = None
+        self._live, self._stepped = asyncio.Event(), asyncio.Event()
+        self._live.set()
 
     async def generate(self, request: Request) -> list[Trajectory]:
-        job = Job(request, self._vocabulary)
+        job = Job(request, self._workshop.vocabulary)
         self._arrivals.append(job)
         result = self._results[job] = asyncio.get_running_loop().create_future()
         # The driver starts after all tasks that are ready now, so a step's requests always arrive together. That
@@ -39,29 +50,45 @@ class BuiltinSampler:
         await result
         return [sample.trajectory for sample in job.samples]
 
+    async def give_way(self) -> None:
+        lull = _LULL * self._unfinished()
+        while self._unfinished() > lull:
+            self._stepped.clear()
+            await self._stepped.wait()
+
     async def publish(self, version: int) -> None:
         self._version = version
+
+    def _unfinished(self) -> int:
+        return sum(job.unfinished for job in self._results)
 
     async def _drive(self) -> None:
         """The engine and its cache last only as long as this, which leaves their memory to the learner."""
         try:
-            engine = await self._runtime.compute(self._new_engine, self._arrivals[0].request.samples)
             while not all(result.done() for result in self._results.values()):
+                await self._live.wait()
                 arrivals, self._arrivals = self._arrivals, []
-                samples = await self._runtime.compute(engine.step, arrivals, self._version)
+                samples = await self._compute(self._step, arrivals, self._version)
                 self.tokens_generated += len(samples)
                 for job in dict.fromkeys(sample.job for sample in samples):
                     if not job.unfinished and not (result := self._results.pop(job)).done():
                         result.set_result(None)
+                self._stepped.set()
         except Exception as error:
             for result in self._results.values():
                 if not result.done():
                     result.set_exception(error)
         finally:
-            self._arrivals, self._results = [], {}
+            self._arrivals, self._results, self._engine = [], {}, None
+            self._stepped.set()
 
-    def _new_engine(self, samples_per_prompt: int) -> Engine:
+    def _step(self, arrivals: list[Job], version: int) -> list[Sample]:
+        engine = self._engine = self._engine or self._new_engine(arrivals[0].request)
+        return engine.step(arrivals, version)
+
+    def _new_engine(self, first: Request) -> Engine:
+        budgets, work = self._workshop.budgets, self._workshop.work
         if isinstance(self._policy, TreePolicy):
-            return TreeEngine(self._policy, self._budgets, self._work, samples_per_prompt)
+            return TreeEngine(self._policy, budgets, work, work.samples_per_prompt if first.urgent else first.samples)
         assert isinstance(self._policy, PlainPolicy)
-        return PlainEngine(self._policy, self._budgets, self._work)
+        return PlainEngine(self._policy, budgets, work)

@@ -23,6 +23,7 @@ _STEP_COLUMNS = (
     ("length", "length/mean", ".1f"),
     ("grad_norm", "grad_norm", ".3g"),
     ("kl", "kl", ".2g"),
+    ("importance", "importance/mean", ".3f"),
     ("logprob_gap", "logprob_gap", ".1e"),
     ("tokens/s", "time/tokens_per_s", ".0f"),
     ("seconds", "time/step", ".1f"),

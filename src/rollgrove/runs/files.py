@@ -46,7 +46,7 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
 
 
 def write_text(path: Path, text: str | Iterable[str]) -> None:
-    scrap = _scrap(path)
+    scrap = scrap_for(path)
     with _reporting(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with scrap.open("w", encoding="utf-8") as file:
@@ -69,7 +69,7 @@ def append_line(path: Path, line: Any) -> None:
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """A place to write, which becomes `path` once all of it is on disk."""
-    scrap = _scrap(path, "new")
+    scrap = scrap_for(path, "new")
     with _reporting(path):
         try:
             scrap.mkdir(parents=True)
@@ -85,7 +85,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 def remove(path: Path) -> None:
     if path.is_dir():
-        shutil.rmtree(path.rename(_scrap(path)))  # renamed first, so that half a folder never has the real name
+        shutil.rmtree(path.rename(scrap_for(path)))  # renamed first, so that half a folder never has the real name
     else:
         path.unlink(missing_ok=True)
 
@@ -99,7 +99,7 @@ def remove_scraps(folder: Path) -> None:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-def _scrap(path: Path, kind: str = "") -> Path:
+def scrap_for(path: Path, kind: str = "") -> Path:
     return path.with_name(f".{path.name}{kind and '.'}{kind}{_SCRAP}")
 
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,6 +51,9 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / "model"
+        self.logs = path / "logs"
+        self.scratch = files.scrap_for(path / "sync")
+        """For files that last only as long as the run."""
 
     def check(self, config: Config, data_fingerprint: str) -> dict[str, Any] | None:
         """Refuse a folder that this config may not write to. Returns the plan of the run there, if it has trained."""
@@ -128,6 +132,12 @@ class RunFolder:
 
     def log_warning(self, step: int, kind: str, message: str) -> None:
         files.append_line(self.path / "warnings.jsonl", {"step": step, "kind": kind, "message": message})
+
+    def keep_log(self, log: Path, name: str) -> None:
+        if (self.path / "run.json").exists():  # without it, the folder would look like someone else's
+            with contextlib.suppress(OSError):
+                self.logs.mkdir(exist_ok=True)
+                shutil.copy(log, self.logs / name)
 
     def log_samples(self, kind: str, step: int, groups: Sequence[Group], megabytes: float) -> None:
         if megabytes:

@@ -26,7 +26,10 @@ _PLACEMENT = (
     "train.micro_batch_tokens",
     "train.activation_checkpointing",
     "train.max_logprob_gap",
+    "train.offload",
     "train.workers",
+    "cluster.",
+    "vllm.",
 )
 _PLACEMENT_KWARGS = {"judge": ("url", "api_key_env", "retries", "request_timeout_s"), "reward_model": ("device",)}
 _LOGGING = ("version", "data.eval", "eval.", "checkpoint.", "log.")
@@ -40,6 +43,7 @@ def may_change(key: str) -> bool:
 def experiment(config: Config) -> dict[str, Any]:
     settings = {key: value for key, value in config.flat().items() if not may_change(key)}
     settings["train.prompts_per_update"] = config.train.prompts_per_update or config.train.prompts_per_step
+    settings["algorithm.importance"] = config.importance
     settings["ttrl"] = config.ttrl is not None
     for entry in settings["reward.functions"]:
         del entry["name"], entry["concurrency"]

@@ -1,6 +1,7 @@
 """Samples as lines of JSON."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 from rollgrove.runs.files import to_json
@@ -37,7 +38,7 @@ def _group_lines(step: int | None, group: Group) -> Iterator[str]:
                 **(_vote(group.vote, number) if group.vote else {"answer": _text(prompt.answer)}),
                 "prompt_tokens": list(prompt.tokens),
                 "tokens": reply.tokens,
-                "logprobs": reply.logprobs,
+                "logprobs": [None if math.isnan(logprob) else logprob for logprob in reply.logprobs],
                 "loss_mask": [int(trained) for trained in reply.loss_mask],
                 "versions": reply.versions,
             }

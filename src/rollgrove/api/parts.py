@@ -1,0 +1,160 @@
+"""The one place that picks back ends: from a placement to a sampler and a learner."""
+
+import contextlib
+import itertools
+import shutil
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from transformers import PreTrainedModel
+
+from rollgrove.api.local import load_model, probe, workshop_for
+from rollgrove.cluster.session import caller_is_connected, joined, private_ray
+from rollgrove.health import Health
+from rollgrove.learner.learner import TeamLearner
+from rollgrove.learner.shards import Shards
+from rollgrove.learner.team import Alone
+from rollgrove.learner.trainer import Blueprint, Trainer
+from rollgrove.model.hardware import visible_gpus
+from rollgrove.model.outline import outline_of, stand_in
+from rollgrove.model.weights import Dtypes
+from rollgrove.preflight import Preflight
+from rollgrove.rollout.pool import Fleet, SamplerPool
+from rollgrove.rollout.replica import Replica, ReplicaFleet
+from rollgrove.rollout.sampler import BuiltinSampler, Workshop
+from rollgrove.rollout.vllm.fleet import VllmFleet
+from rollgrove.rollout.vllm.launch import Launcher
+from rollgrove.rollout.vllm.transport import FileTransport
+from rollgrove.runs.console import Console
+from rollgrove.runtime import Runtime
+from rollgrove.types import Sampler
+
+if TYPE_CHECKING:
+    from rollgrove.cluster.remote import Site
+
+_PROBE_TOKENS = 48
+
+
+@contextlib.contextmanager
+def site_for(checked: Preflight, console: Console) -> Iterator["Site | None"]:
+    """Ray, with the run's workers reserved, if the run needs it."""
+    placement, device, folder = checked.placement, checked.inputs.hardware.device.type, checked.folder
+    if not placement.on_ray:
+        yield None
+        return
+    console.phase("starting Ray")
+    workers = placement.ranks + placement.sampler_actors
+    gpus = visible_gpus()[:workers] if device == "cuda" else []
+    private = not (placement.address or caller_is_connected())
+    with private_ray(workers, gpus, folder.keep_log) if private else joined(placement.address) as scratch:
+        from rollgrove.cluster.remote import Site
+        from rollgrove.cluster.resources import reserved
+
+        with reserved(placement, device == "cuda") as group:
+            yield Site(placement, group, device, scratch)
+
+
+@dataclass
+class Assembler:
+    checked: Preflight
+    site: "Site | None"
+    runtime: Runtime
+    console: Console
+
+    def warn(self, message: str) -> None:
+        """Of a worker that was lost."""
+        history = self.checked.folder.history()
+        self.checked.folder.log_warning(history[-1]["step"] if history else 0, "worker_lost", message)
+        self.console.warn(message)
+
+    def load(self) -> None:
+        inputs, footprint, config = self.checked.inputs, self.checked.footprint, self.checked.plan.config
+        if self.site:
+            self._start: PreTrainedModel = inputs.source.mapped()
+            model = outline_of(self._start, rebuild=inputs.source.given is None)
+            route = probe(stand_in(model, self._start), footprint, self.console)
+        else:
+            model, route = load_model(inputs, footprint, self.console)
+            self._start = model
+        self._blueprint = Blueprint(model, route, inputs.hardware.dtype, config, self.checked.budgets)
+        self._workshop: Workshop = workshop_for(inputs, footprint, self.checked.budgets)
+
+    @contextlib.asynccontextmanager
+    async def parts(self) -> AsyncIterator[tuple[Sampler, TeamLearner]]:
+        """With the starting weights. On Ray this can be done again, for new workers."""
+        checked, blueprint, compute = self.checked, self._blueprint, self.runtime.compute
+        source, placement = checked.inputs.source, checked.placement
+        async with contextlib.AsyncExitStack() as stack:
+            fleet: Fleet[Any]
+            if self.site:
+                from rollgrove.cluster.samplers import ray_fleet
+                from rollgrove.cluster.team import RayTeam
+
+                team = RayTeam(self.site)
+                stack.push_async_callback(team.close)
+                await team.start(blueprint)
+                learner = TeamLearner(team, blueprint, source, self._start, compute)
+                fleet = ray_fleet(self.site, team, learner, blueprint, self._workshop)
+            else:
+                shards = Shards(checked.inputs.hardware.device)
+                trainer = await compute(Trainer, blueprint, shards, self.runtime.check_stop)
+                learner = TeamLearner(Alone(trainer, compute), blueprint, source, self._start, compute)
+                fleet = self._replica_here(learner)
+            await learner.start()
+            if not placement.copies_weights:
+                yield (
+                    BuiltinSampler(blueprint.route.policy(blueprint.model, blueprint.dtype), self._workshop, compute),
+                    learner,
+                )
+                return
+            if placement.vllm:
+                stack.callback(shutil.rmtree, checked.folder.scratch, ignore_errors=True)
+                fleet = self._vllm(learner)
+            pool = SamplerPool[Any](fleet, blueprint.config.cluster.max_restarts, self.warn)
+            stack.push_async_callback(pool.close)
+            yield pool, learner
+
+    def _replica_here(self, learner: TeamLearner) -> ReplicaFleet[Replica]:
+        blueprint, compute = self._blueprint, self.runtime.compute
+
+        async def start(_: int) -> Replica:
+            model = blueprint.model, blueprint.route, blueprint.dtype
+            return await compute(Replica, *model, blueprint.model.device, self._workshop, compute)
+
+        async def send(replicas: Sequence[Replica], dtypes: Dtypes) -> None:
+            await replicas[0].load(await learner.weights(dtypes))
+
+        return ReplicaFleet(1, start, send, learner, blueprint.model, blueprint.dtype)
+
+    def _vllm(self, learner: TeamLearner) -> VllmFleet:
+        checked, blueprint, compute = self.checked, self._blueprint, self.runtime.compute
+        config, placement, hardware = blueprint.config, checked.placement, checked.inputs.hardware
+        on_gpus, context = hardware.device.type == "cuda", checked.footprint.workload.longest_sequence
+        transport = FileTransport(checked.folder.scratch, blueprint.model, learner, blueprint.dtype, compute)
+
+        async def starting_model() -> Path:
+            await transport.write(folder := checked.folder.scratch / "start")
+            await compute(checked.inputs.source.export_companions, blueprint.model, folder)
+            return folder
+
+        health = Health(config, hardware.precision)
+        gpus = share = None
+        if on_gpus and placement.starts_servers:
+            gpus = [[visible_gpus()[place] for place in places] for places in placement.server_devices(gpus=True)]
+            if placement.shared:
+                share = (0.9 * hardware.free_bytes - checked.footprint.resting(checked.budgets)) / hardware.total_bytes
+        return VllmFleet(
+            config=config,
+            size=placement.samplers(on_gpus),
+            launcher=Launcher(config.vllm, blueprint.dtype, max(context, 3), gpus, share, checked.folder.logs),
+            starting_model=starting_model,
+            transport=transport,
+            learner=learner,
+            vocabulary=self._workshop.vocabulary,
+            probe=list(
+                itertools.islice(itertools.cycle(checked.data[0].tokens), max(2, min(_PROBE_TOKENS, context - 1)))
+            ),
+            gaps=(config.train.max_logprob_gap or health.usual_gap, health.max_gap),
+        )

@@ -1,0 +1,1 @@
+"""The learner's ranks and the samplers as Ray actors. A run of one process never imports Ray."""

@@ -1,0 +1,44 @@
+"""The learner's ranks, as the driver reaches them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
+
+from rollgrove.learner.batches import Share
+from rollgrove.learner.trainer import Report, Trainer
+from rollgrove.runtime import Compute
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Team(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def intact(self) -> bool: ...
+
+    async def train(self, shares: Sequence[Share], lr: float) -> list[Report]: ...
+
+    async def run(self, method: Callable[Concatenate[Trainer, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call a method on every rank, and return what the first one does."""
+
+
+@dataclass(frozen=True)
+class Alone:
+    """A team of one, in this process."""
+
+    trainer: Trainer
+    compute: Compute
+    size: int = 1
+
+    @property
+    def intact(self) -> bool:
+        return not self.trainer.mid_step
+
+    async def train(self, shares: Sequence[Share], lr: float) -> list[Report]:
+        return [await self.compute(self.trainer.train, shares[0], lr)]
+
+    async def run(self, method: Callable[Concatenate[Trainer, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self.compute(method, self.trainer, *args, **kwargs)

@@ -1,0 +1,227 @@
+"""One vLLM server."""
+
+import asyncio
+import contextlib
+import math
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import httpx
+import numpy as np
+
+from rollgrove.errors import RunError, WorkerLost
+from rollgrove.liveness import Watch
+from rollgrove.rollout.jobs import Job, Sample, Vocabulary
+from rollgrove.text import excerpt, first_line
+from rollgrove.types import Request, Trajectory
+from rollgrove.warden import Ward
+
+_RETRY_SECONDS = (0.1, 1.0, 4.0)
+_PROGRESS = re.compile(r"(?m)^vllm:(?:generation|prompt)_tokens_total\b.* ([\d.e+]+)$")
+# A server may have taken other defaults from the model's files.
+_NEUTRAL = {"min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+
+
+def client_options(url: str) -> dict[str, Any]:
+    key = os.environ.get("VLLM_API_KEY")
+    return {
+        "base_url": url.rstrip("/").removesuffix("/v1"),
+        "headers": {"Authorization": f"Bearer {key}"} if key else {},
+        "trust_env": False,  # a proxy for the internet would not reach it
+    }
+
+
+class Server:
+    def __init__(self, url: str, vocabulary: Vocabulary, timeout: float, ward: Ward | None, *, sleeps: bool) -> None:
+        self.name = f"the vLLM server at {url}"
+        self.tokens_generated = 0
+        self._vocabulary, self._timeout, self._ward, self._sleeps = vocabulary, timeout, ward, sleeps
+        limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
+        self._http = httpx.AsyncClient(**client_options(url), timeout=None, limits=limits)  # the watch keeps the time
+        self._watch = Watch(self.name, self._pulse, timeout)
+        self._model, self._priority, self._version, self._salt = "", 0, 0, ""
+        self._running = 0
+        self._open, self._idle = asyncio.Event(), asyncio.Event()
+        self._idle.set()
+
+    @property
+    def lost(self) -> str | None:
+        return self._watch.lost
+
+    async def connect(self, seconds: float) -> None:
+        """Wait for it to come up. If it doesn't, it is lost."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not self._model and not (self._ward and self._ward.status is not None):
+                    with contextlib.suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
+                        self._model = (await self._http.get("/v1/models")).json()["data"][0]["id"]
+                    await asyncio.sleep(0 if self._model else 0.5)
+        if not self._model:
+            self._gone(f"did not come up within {seconds:g} s")
+            return
+        self._watch.begin()
+        with contextlib.suppress(WorkerLost):
+            await self.wake()  # an earlier run may have been killed while it was asleep or paused
+            await self.post("/resume")
+            with contextlib.suppress(RunError):  # not every server takes priorities
+                await self._complete({"prompt": [0], "max_tokens": 1, "priority": -1})
+                self._priority = -1
+            await self._check_logprobs_mode()
+
+    async def generate(self, request: Request) -> list[Trajectory]:
+        while not self._open.is_set():
+            await self._watch.guard(self._open.wait())
+        sampling, version, job = request.sampling, self._version, Job(request, self._vocabulary)
+        choices = await self._complete(
+            {
+                "prompt": list(request.tokens),
+                "n": request.samples,
+                "max_tokens": sampling.max_new_tokens,
+                "temperature": sampling.temperature,
+                "top_p": sampling.top_p,
+                "top_k": sampling.top_k or 0,
+                "seed": int(np.random.default_rng(request.stream).integers(2**62)),
+                "stop": list(sampling.stop),
+                "stop_token_ids": sorted(self._vocabulary.stop_ids),
+                "cache_salt": self._salt,
+                "priority": self._priority if request.urgent else 0,
+            }
+        )
+        with self._reading(choices):
+            for sample, choice in zip(job.samples, sorted(choices, key=lambda choice: choice["index"]), strict=True):
+                self._replay(sample, choice, version)
+        self.tokens_generated += sum(len(sample.trajectory.tokens) for sample in job.samples)
+        return [sample.trajectory for sample in job.samples]
+
+    async def score(self, tokens: Sequence[int]) -> list[float]:
+        """The log-probs of all but the first token, at temperature 1."""
+        body = {"prompt": list(tokens), "max_tokens": 1, "prompt_logprobs": 0, "priority": self._priority}
+        choices = await self._complete(body | {"cache_salt": os.urandom(8).hex()})
+        with self._reading(choices):
+            places = zip(tokens[1:], choices[0]["prompt_logprobs"][1:], strict=True)
+            return [float(place[str(token)]["logprob"]) for token, place in places]
+
+    async def give_way(self) -> None:
+        if self._sleeps:  # which drops the KV cache, so running samples must finish first
+            await self._watch.guard(self._idle.wait())
+            self._open.clear()
+            await self.post("/sleep", params={"level": 1})
+
+    async def wake(self) -> None:
+        if (await self._ask("GET", "/is_sleeping")).get("is_sleeping"):
+            await self.post("/wake_up")
+
+    async def pause(self) -> None:
+        """Running samples stand still, and keep their KV."""
+        self._open.clear()
+        await self.wake()
+        await self.post("/pause", params={"mode": "keep", "clear_cache": "false"})
+
+    def go_live(self, version: int) -> None:
+        # The salt keeps new requests off all earlier KV. Resetting the prefix cache fails while any sample runs.
+        self._version, self._salt = version, os.urandom(8).hex()
+        self._open.set()
+
+    async def post(self, route: str, **options: Any) -> Any:
+        """The counters stand still during such a call, so it has a deadline instead."""
+        try:
+            async with asyncio.timeout(self._timeout):
+                return await self._ask("POST", route, **options)
+        except TimeoutError:
+            raise self._gone(f"is frozen: no answer to {route} for {self._timeout:g} s (cluster.timeout_s)") from None
+
+    async def close(self) -> None:
+        self._watch.give_up("was closed")
+        await self._http.aclose()
+        if self._ward is not None:
+            await asyncio.to_thread(self._ward.end)
+
+    def _replay(self, sample: Sample, choice: dict[str, Any], version: int) -> None:
+        """Our own rules end the reply and make its text, so that both engines mean the same."""
+        sampling, trajectory = sample.job.request.sampling, sample.trajectory
+        exact = sampling.top_p == 1 and not sampling.top_k  # or vLLM has renormalised them
+        for token, logprob in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True):
+            if not sample.finished:
+                sample.append(int(token), float(logprob) if exact else math.nan, version)
+        if sample.finished:
+            return
+        if choice["finish_reason"] == "abort":
+            raise self._gone("aborted a request")
+        if choice["finish_reason"] != "stop" or not trajectory.tokens:
+            raise RunError(
+                f"{self.name} ended a reply after {len(trajectory.tokens)} of {sampling.max_new_tokens} tokens, for "
+                f"the reason {excerpt(choice['finish_reason'])}. Start it with --generation-config vllm."
+            )
+        trajectory.text, trajectory.finish_reason = self._vocabulary.text(trajectory.tokens), "stop"
+
+    async def _check_logprobs_mode(self) -> None:
+        """Of one permitted token, the processed log-prob is 0."""
+        choices = await self._complete({"prompt": [0], "max_tokens": 1, "allowed_token_ids": [1]})
+        with self._reading(choices):
+            raw = choices[0]["logprobs"]["token_logprobs"][0] < -1e-3
+        if raw:
+            raise RunError(
+                f"{self.name} gives log-probs from before the temperature. Start it with --logprobs-mode "
+                "processed_logprobs."
+            )
+
+    async def _complete(self, body: dict[str, Any]) -> Any:
+        usual = {"model": self._model, "temperature": 1.0, "top_p": 1.0, "top_k": 0, "ignore_eos": True, **_NEUTRAL}
+        wanted = {"logprobs": 0, "return_token_ids": True, "skip_special_tokens": False}
+        self._running += 1
+        self._idle.clear()
+        try:
+            answer = await self._ask("POST", "/v1/completions", json=usual | wanted | body)
+        finally:
+            self._running -= 1
+            if not self._running:
+                self._idle.set()
+        with self._reading(answer):
+            return answer["choices"]
+
+    async def _ask(self, method: str, route: str, **options: Any) -> Any:
+        for wait in (*_RETRY_SECONDS, None):
+            if self.lost:
+                raise WorkerLost(self.lost)
+            try:
+                response = await self._watch.guard(self._http.request(method, route, **options))
+            except httpx.TransportError as error:
+                problem = f"can't be reached ({first_line(error)})"
+            else:
+                if response.is_success:
+                    with self._reading(response.text):
+                        return response.json() if response.content else {}
+                problem = f"answered {route} with status {response.status_code}: {excerpt(response.text, 400)}"
+                if response.status_code < 500 and response.status_code != 429:
+                    raise RunError(f"{self.name} {problem}")
+            if wait is not None:
+                await self._watch.guard(asyncio.sleep(wait))
+        raise self._gone(problem)
+
+    async def _pulse(self) -> float | None:
+        """Its HTTP side goes on answering while its engine hangs, so this reads the tokens that it has made."""
+        while not (self._ward and self._ward.status is not None):
+            with contextlib.suppress(httpx.TransportError):
+                counters = _PROGRESS.findall((await self._http.get("/metrics")).text)
+                return sum(map(float, counters)) if counters and self._running and self._open.is_set() else None
+            await asyncio.sleep(0.5)
+        raise self._gone("exited")
+
+    def _gone(self, how: str) -> WorkerLost:
+        if self._ward is not None:
+            how = how if self._ward.status is None else f"exited with status {self._ward.status}"
+            errors = re.findall(r"\b\w*(?:Error|Exception|error): .*", self._ward.last_words(200))
+            how += f" ({errors[0]}; " if errors else " ("
+            how += f"its log is {self._ward.log})"
+        return self._watch.give_up(how)
+
+    @contextlib.contextmanager
+    def _reading(self, answer: object) -> Iterator[None]:
+        try:
+            yield
+        except (LookupError, TypeError, ValueError):
+            raise RunError(
+                f"{self.name} gave an answer that can't be read: {excerpt(answer, 300)}. Is it vLLM 0.32 or newer?"
+            ) from None

@@ -1,0 +1,116 @@
+"""Starting vLLM servers on this machine, and checking beforehand all that can be checked."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import torch
+
+from rollgrove.config.schema import VllmConfig
+from rollgrove.errors import InputError
+from rollgrove.rollout.vllm.client import client_options
+from rollgrove.text import excerpt, first_line
+from rollgrove.warden import LOOPBACK_INTERFACE, Ward
+
+_ENVIRONMENT = {
+    # Without these three, vLLM opens a socket toward a public address, and reports its usage.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
+    "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_SERVER_DEV_MODE": "1",  # the routes that pause, sleep and reload
+}
+_CPU_DEFAULTS = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+_OUR_FLAGS = {
+    **dict.fromkeys(("--host", "--port", "--uds"), "vllm.urls"),
+    **dict.fromkeys(("--tensor-parallel-size", "-tp"), "vllm.tensor_parallel"),
+    **dict.fromkeys(("--logprobs-mode", "--generation-config"), "the keys of rollout"),
+    "--model": "model.path",
+    "--dtype": "model.precision",
+}
+
+
+@dataclass(frozen=True)
+class Launcher:
+    config: VllmConfig
+    dtype: torch.dtype
+    context: int
+    gpus: Sequence[Sequence[str]] | None
+    """For each server, its CUDA_VISIBLE_DEVICES. None on the CPU."""
+    memory_share: float | None
+    """Of a GPU that it shares with the learner."""
+    logs: Path
+
+    def launch(self, index: int, model: Path) -> tuple[str, Ward]:
+        with socket.create_server(("127.0.0.1", 0)) as spare:
+            port = spare.getsockname()[1]
+        python = find_python(self.config)
+        flags = {
+            "model": model,
+            "host": "127.0.0.1",
+            "port": port,
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "max-model-len": self.context,
+            "tensor-parallel-size": self.config.tensor_parallel,
+            "logprobs-mode": "processed_logprobs",
+            "generation-config": "vllm",
+            "scheduling-policy": "priority",
+            **({"gpu-memory-utilization": f"{self.memory_share:.2f}"} if self.memory_share else {}),
+        }
+        command = [python, "-m", "vllm.entrypoints.openai.api_server", *(f"--{k}={v}" for k, v in flags.items())]
+        command += ["--enable-sleep-mode"] * bool(self.memory_share) + list(self.config.args)
+        devices = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus[index] if self.gpus else ())}
+        path = {"PATH": os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)])}
+        defaults = {} if self.gpus else _CPU_DEFAULTS | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+        env = defaults | os.environ | _ENVIRONMENT | devices | path
+        return f"http://127.0.0.1:{port}", Ward(command, env, self.logs / f"vllm-{index}.log")
+
+
+def find_python(config: VllmConfig) -> str:
+    given = Path(config.python or sys.executable).expanduser()
+    if not (found := shutil.which(given / "bin" / "python" if given.is_dir() else given)):
+        raise InputError(f"vllm.python is {config.python}, which is neither an interpreter nor a virtual environment.")
+    return str(Path(found).absolute())
+
+
+def check_vllm(config: VllmConfig, context: int) -> None:
+    for url in config.urls:
+        _check_server(url, context)
+    if config.urls:
+        return
+    for flag in (argument.partition("=")[0].replace("_", "-") for argument in config.args):
+        if flag in _OUR_FLAGS:
+            raise InputError(f"vllm.args has {flag}, which rollgrove sets itself. Use {_OUR_FLAGS[flag]}.")
+    python, finds = find_python(config), "import importlib.util as u, sys; sys.exit(not u.find_spec('vllm'))"
+    if subprocess.run([python, "-c", finds], capture_output=True, timeout=60, check=False).returncode:
+        raise InputError(
+            f"rollout.engine is vllm, but {python} has no vLLM. Install it in an environment of its own, since it "
+            "pins torch, and set vllm.python to that. Or set vllm.urls."
+        )
+
+
+def _check_server(url: str, context: int) -> None:
+    try:
+        with httpx.Client(**client_options(url), timeout=10) as http:
+            limit = http.get("/v1/models").raise_for_status().json()["data"][0].get("max_model_len") or context
+            controllable = http.get("/is_paused").is_success
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"vllm.urls has {excerpt(url)}, where no vLLM server answers ({first_line(error)}). Start it first. If it "
+            "has an API key, put that in VLLM_API_KEY."
+        ) from None
+    if not controllable:
+        raise InputError(f"vllm.urls has {url}, which takes no new weights. Start it with VLLM_SERVER_DEV_MODE=1.")
+    if limit < context:
+        raise InputError(
+            f"vllm.urls has {url}, which takes {limit:,} tokens, but a prompt and its reply can reach {context:,}. "
+            "Start it with a larger --max-model-len, or lower rollout.max_new_tokens."
+        )
