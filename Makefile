@@ -35,7 +35,7 @@ VLLM ?= .venv-vllm
 	$@/bin/python -m pip uninstall --quiet --yes torchvision torchaudio torchcodec
 
 test-vllm: install $(VLLM)
-	ROLLGROVE_TEST_VLLM=$(abspath $(VLLM)) $(BIN)/pytest -m vllm
+	ROLLGROVE_TEST_VLLM=$(abspath $(VLLM)) $(BIN)/pytest -x -m vllm
 
 # TRL gets an environment of its own, so that it never shapes the tested one.
 benchmarks/.venv/.installed: pyproject.toml constraints.txt benchmarks/requirements.txt

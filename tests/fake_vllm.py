@@ -59,7 +59,7 @@ class FakeVllm(ThreadingHTTPServer):
     @torch.no_grad()
     def complete(self, body, index):
         assert not self.asleep
-        stream, prompt = torch.Generator().manual_seed(body.get("seed", 0) + index), body["prompt"]
+        stream, prompt = torch.Generator().manual_seed(self.tokens + index), body["prompt"]
         tokens, logprobs = [], []
         while len(tokens) < body["max_tokens"] and not (tokens and tokens[-1] in body.get("stop_token_ids", ())):
             logits = self.model(torch.tensor([prompt + tokens])).logits[0]

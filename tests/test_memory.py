@@ -8,6 +8,7 @@ from rollgrove import InputError
 from rollgrove.model import linear
 from rollgrove.model.hardware import Hardware, _cgroup_headroom
 from rollgrove.model.memory import Budgets, Workload, estimate_footprint, fit_budgets
+from rollgrove.placement import Placement
 
 SHAPE = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
 QWEN_1_5B = AutoConfig.for_model("qwen2", num_hidden_layers=28, vocab_size=151_936, **SHAPE)
@@ -81,3 +82,34 @@ def test_a_jobs_memory_limit_counts(tmp_path):
         (tmp_path / folder / "memory.max").write_text(limit)
         (tmp_path / folder / "memory.stat").write_text("anon 1000\nfile 5000\n")
     assert list(_cgroup_headroom(tmp_path / "membership", tmp_path)) == [7000]
+
+
+def fit_placed(gigabytes, *overrides):
+    config, hardware = config_with(overrides), Hardware(torch.device("cuda", 0), "bf16", int(gigabytes * 1e9), "")
+    work = Workload(1024, 3072, 64, 32)
+    footprint = estimate_footprint(QWEN_1_5B, 1_540_000_000, work, hardware, placement=Placement(config))
+    budgets = fit_budgets(config, footprint, hardware)
+    assert footprint.peak(budgets) <= hardware.free_bytes
+    return footprint, budgets
+
+
+def test_ranks_split_the_state_and_each_holds_a_whole_copy_for_sampling():
+    with pytest.raises(InputError, match=r"split them with train\.workers"):
+        fit_placed(24)
+    footprint, budgets = fit_placed(24, "train.workers=4")
+    assert (footprint.resident, footprint.gradients) == (12 * 1_540_000_000 // 4, 1_540_000_000)
+    dedicated, _ = fit_placed(24, "train.workers=4", "rollout.workers=1")
+    assert footprint.learning(budgets) - dedicated.learning(budgets) == footprint.replica > 2 * 1_540_000_000
+    assert footprint.sampling(budgets) - dedicated.sampling(budgets) == footprint.resident
+
+
+def test_under_staleness_the_cache_stays_while_a_shared_device_learns():
+    (sync, large), (ahead, small) = fit_placed(80), fit_placed(80, "rollout.max_staleness=1")
+    assert 100_000 < small.cache_tokens < large.cache_tokens
+    assert ahead.learning(small) - sync.learning(small) == ahead.sampler(small)
+
+
+def test_the_optimizer_is_offloaded_only_if_that_buys_a_much_larger_cache():
+    (_, roomy), (_, tight), (_, kept) = fit_placed(80), fit_placed(36), fit_placed(36, "train.offload=false")
+    assert (roomy.offload, tight.offload, kept.offload) == (False, True, False)
+    assert tight.cache_tokens > 2 * kept.cache_tokens

@@ -37,7 +37,7 @@ class TestVllm(SamplerContract):
         config = config_with({"vllm": {"python": PYTHON, "args": ["--enforce-eager"]}})
         gpus = [["0"]] if torch.cuda.is_available() else None
         launcher = Launcher(config.vllm, torch.float32, CONTEXT, gpus, 0.2 if gpus else None, folder)
-        url, ward = launcher.launch(0, folder)
+        url, ward = launcher.launch(0, folder, 0)
         yield url, launcher
         ward.end()
 
@@ -46,7 +46,18 @@ class TestVllm(SamplerContract):
         def fleet(learner, blueprint, vocabulary, compute):
             config = config_with({"vllm.urls": served[0]})
             transport = FileTransport(tmp_path, blueprint.model, learner, torch.float32, compute)
-            return VllmFleet(config, 1, served[1], None, transport, learner, vocabulary, PROMPT[:48], (1e-3, 0.05))
+            return VllmFleet(
+                config,
+                1,
+                torch.cuda.is_available(),
+                served[1],
+                None,
+                transport,
+                learner,
+                vocabulary,
+                PROMPT[:48],
+                (1e-3, 0.05),
+            )
 
         return fleet
 

@@ -19,6 +19,9 @@ from rollgrove.runs.identity import default_output
 from rollgrove.text import count, gigabytes
 
 
+_FEW_ROWS = 8
+
+
 @dataclass(frozen=True)
 class Preflight:
     plan: Plan
@@ -84,6 +87,12 @@ def preflight(config: Config, given: Given) -> Preflight:
 
     notices = plan.notices() + placement.notices() + inputs.notices
     notices += _disk_notices(config, inputs.source.parameters, folder)
+    rows = budgets.cache_tokens // footprint.workload.longest_sequence
+    if config.rollout.cache_tokens is None and not placement.vllm and rows < min(_FEW_ROWS, plan.generated_per_step):
+        notices.append(
+            f"the KV cache has room for only {count(rows, 'sample')} of full length at a time, so sampling will be "
+            "slow. More train.workers, or rollout.workers, would leave it more memory."
+        )
     if config.train.offload and inputs.hardware.device.type == "cpu":
         notices.append("train.offload: no use on a CPU, whose memory is the host's.")
     if saved and saved != budgets:

@@ -148,6 +148,7 @@ class Assembler:
         return VllmFleet(
             config=config,
             size=placement.samplers(on_gpus),
+            on_gpus=on_gpus,
             launcher=Launcher(config.vllm, blueprint.dtype, max(context, 3), gpus, share, checked.folder.logs),
             starting_model=starting_model,
             transport=transport,

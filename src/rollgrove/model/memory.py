@@ -62,7 +62,8 @@ class Footprint:
     gathered: int
     """The weights and gradients that FSDP2 has whole at one time."""
     replica: int
-    cast_weights: int
+    cast_per_layer: int
+    """Autograd keeps the weights that autocast made, as it does activations."""
     sampler_weights: int
     cache_per_token: int
     layers: int
@@ -104,12 +105,13 @@ class Footprint:
         work = self.workload
         tokens = max(min(budgets.micro_batch_tokens, work.prompts_at_once * work.group_tokens), work.longest_sequence)
         layer = tokens * self.layer_per_token + (tokens - work.longest_sequence) * self.prompt_copies_per_token
+        layer += self.cast_per_layer
         activations = self.layers * layer
         if budgets.activation_checkpointing:
             activations = self.layers * tokens * self.boundary_per_token + 2 * layer
         stays = self.shared and not (self.placement and self.placement.vllm)  # vLLM sleeps
         guest = self.sampler(budgets) if self.keeps_cache else self.replica * stays
-        state = self.resident + self.gradients + self.gathered + self.cast_weights
+        state = self.resident + self.gradients + self.gathered
         return state + activations + self.learner_logits + guest
 
     def peak(self, budgets: Budgets) -> int:
@@ -171,14 +173,14 @@ def estimate_footprint(
         gathered=12 * (outer + 2 * (parameters - outer) // layers) * (ranks > 1),
         replica=replica * copies,
         prompt_copies_per_token=2 * copied // BLOCK_TOKENS[hardware.device.type],
-        cast_weights=parameters * width if width < 4 else 0,
+        cast_per_layer=(parameters - outer) // layers * width if width < 4 else 0,
         sampler_weights=parameters * width if packs or (width < 4 and not copies) else 0,  # packed or cast
         cache_per_token=2 * layers * key_size * width // tensor_parallel,
         layers=layers,
         # What autograd keeps of two norms (in fp32), the attention and a gated MLP.
         layer_per_token=4 * 4 * hidden + width * (2 * hidden + 3 * heads * head_size + 4 * key_size + 4 * inner),
         boundary_per_token=4 * hidden,
-        learner_logits=4 * (3 * logits + 2 * vocabulary * hidden),
+        learner_logits=4 * 3 * logits + (8 + width % 4) * vocabulary * hidden,
         sampler_logits=4 * 4 * rows * vocabulary,
     )
 

@@ -50,7 +50,8 @@ class Policy:
         return self.model.device
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+        # A pass reads each weight once. The cache would only hold a cast copy of the whole model, even a sharded one.
+        return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False)
 
     def for_sampling(self) -> Self:
         """Good until the weights next change."""

@@ -34,7 +34,10 @@ def client_options(url: str) -> dict[str, Any]:
 
 
 class Server:
-    def __init__(self, url: str, vocabulary: Vocabulary, timeout: float, ward: Ward | None, *, sleeps: bool) -> None:
+    def __init__(
+        self, url: str, vocabulary: Vocabulary, timeout: float, ward: Ward | None, *, on_gpu: bool, sleeps: bool
+    ) -> None:
+        self._on_gpu = on_gpu  # on a CPU, a request with a seed crashes the engine once its prefill is chunked
         self.name = f"the vLLM server at {url}"
         self.tokens_generated = 0
         self._vocabulary, self._timeout, self._ward, self._sleeps = vocabulary, timeout, ward, sleeps
@@ -82,7 +85,7 @@ class Server:
                 "temperature": sampling.temperature,
                 "top_p": sampling.top_p,
                 "top_k": sampling.top_k or 0,
-                "seed": int(np.random.default_rng(request.stream).integers(2**62)),
+                "seed": int(np.random.default_rng(request.stream).integers(2**62)) if self._on_gpu else None,
                 "stop": list(sampling.stop),
                 "stop_token_ids": sorted(self._vocabulary.stop_ids),
                 "cache_salt": self._salt,

@@ -25,6 +25,7 @@ _START_SECONDS = 1800  # a large model is compiled before it is served
 class VllmFleet:
     config: Config
     size: int
+    on_gpus: bool
     launcher: Launcher
     starting_model: Callable[[], Awaitable[Path]]
     """Writes a folder that a server can start from."""
@@ -50,8 +51,10 @@ class VllmFleet:
             url = self.config.vllm.urls[index]
         else:
             self._written = self._written or asyncio.ensure_future(self.starting_model())
-            url, ward = self.launcher.launch(index, await self._written)
-        server = Server(url, self.vocabulary, timeout, ward, sleeps=self.launcher.memory_share is not None)
+            url, ward = self.launcher.launch(index, await self._written, self.config.seed)
+        server = Server(
+            url, self.vocabulary, timeout, ward, on_gpu=self.on_gpus, sleeps=bool(self.launcher.memory_share)
+        )
         try:
             await server.connect(max(_START_SECONDS, timeout) if ward else timeout)
             if server.lost and index not in self._ran:

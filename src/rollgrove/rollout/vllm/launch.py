@@ -34,6 +34,7 @@ _OUR_FLAGS = {
     **dict.fromkeys(("--tensor-parallel-size", "-tp"), "vllm.tensor_parallel"),
     **dict.fromkeys(("--logprobs-mode", "--generation-config"), "the keys of rollout"),
     "--model": "model.path",
+    "--seed": "seed",
     "--dtype": "model.precision",
 }
 
@@ -49,7 +50,7 @@ class Launcher:
     """Of a GPU that it shares with the learner."""
     logs: Path
 
-    def launch(self, index: int, model: Path) -> tuple[str, Ward]:
+    def launch(self, index: int, model: Path, seed: int) -> tuple[str, Ward]:
         with socket.create_server(("127.0.0.1", 0)) as spare:
             port = spare.getsockname()[1]
         python = find_python(self.config)
@@ -59,6 +60,7 @@ class Launcher:
             "port": port,
             "dtype": str(self.dtype).removeprefix("torch."),
             "max-model-len": self.context,
+            "seed": (1000 * seed + index) % 2**31,
             "tensor-parallel-size": self.config.tensor_parallel,
             "logprobs-mode": "processed_logprobs",
             "generation-config": "vllm",
