@@ -3,6 +3,7 @@
 As a program it takes vLLM's flags, and records them.
 """
 
+import copy
 import json
 import os
 import sys
@@ -11,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import torch
+from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 
@@ -23,6 +25,7 @@ class FakeVllm(ThreadingHTTPServer):
         self.calls, self.tokens, self.asleep, self.context = [], 0, False, 4096
         self.fault = lambda route, body: None
         """May return a status and a body, to answer in the server's place."""
+        self.adapters = {}
         self.released = threading.Event()
 
     def __enter__(self):
@@ -45,6 +48,14 @@ class FakeVllm(ThreadingHTTPServer):
             self.asleep = route == "/sleep"
         elif route == "/collective_rpc":
             self.reload(body["kwargs"]["weights_path"])
+        elif route == "/v1/load_lora_adapter" and body:
+            with LOADING:
+                self.adapters[body["lora_name"]] = PeftModel.from_pretrained(
+                    copy.deepcopy(self.model), body["lora_path"]
+                )
+            return "Success"
+        elif route == "/v1/unload_lora_adapter":
+            del self.adapters[body["lora_name"]]
         elif route == "/v1/completions":
             return {"choices": [self.complete(body, index) for index in range(body.get("n", 1))][::-1]}
         elif route == "/metrics":
@@ -62,7 +73,7 @@ class FakeVllm(ThreadingHTTPServer):
         stream, prompt = torch.Generator().manual_seed(self.tokens + index), body["prompt"]
         tokens, logprobs = [], []
         while len(tokens) < body["max_tokens"] and not (tokens and tokens[-1] in body.get("stop_token_ids", ())):
-            logits = self.model(torch.tensor([prompt + tokens])).logits[0]
+            logits = self.adapters.get(body["model"], self.model)(torch.tensor([prompt + tokens])).logits[0]
             last = logits[-1] / body["temperature"]
             allowed = torch.tensor(
                 body.get("allowed_token_ids") or last.topk(body["top_k"] or len(last)).indices.tolist()

@@ -10,18 +10,22 @@ from reference import flat_gradient, logprobs
 from tiny import EOS, TOKENS, tiny_model, tiny_tokenizer
 
 from rollgrove import load_config
-from rollgrove.algorithms.advantages import grpo
+from rollgrove.learner.custom import load_own_parts
 from rollgrove.learner.learner import TeamLearner
+from rollgrove.learner.networks import Blueprint
 from rollgrove.learner.shards import Shards
 from rollgrove.learner.team import Alone
-from rollgrove.learner.trainer import Blueprint, Trainer
+from rollgrove.learner.trainer import Trainer
+from rollgrove.model.hardware import Hardware
+from rollgrove.model.lora import find_adapter
 from rollgrove.model.memory import Budgets, Workload
 from rollgrove.model.probe import find_route
 from rollgrove.model.source import find_model
+from rollgrove.model.start import load_start
 from rollgrove.rollout.jobs import Vocabulary
 from rollgrove.rollout.sampler import BuiltinSampler, Workshop
 from rollgrove.runtime import Runtime, gather
-from rollgrove.types import Group, Prompt, Score, Trajectory
+from rollgrove.types import Group, Lesson, Prompt, Score, Trajectory
 
 MINIMAL = {"model": {"path": "org/model"}, "data": {"train": "rows.jsonl"}, "reward": {"functions": ["last_number"]}}
 
@@ -32,7 +36,7 @@ def config_with(overrides=()):
 
 def group_of(prompt, replies, rewards):
     trajectories = [Trajectory(list(r), [0.0] * len(r), [True] * len(r), [0] * len(r)) for r in replies]
-    return Group(Prompt(0, prompt, "", None, {}), trajectories, [Score(r) for r in rewards], grpo(rewards))
+    return Group(Prompt(0, prompt, "", None, {}), trajectories, [Score(r) for r in rewards])
 
 
 def uneven_groups(seed=0):
@@ -73,29 +77,34 @@ async def at_once(work, *arguments, **options):
 
 
 def learner_of(model, overrides=(), *, budget=1000, recompute=False, dtype=torch.float32, compute=at_once, **budgets):
-    budgets = Budgets(budget, 1000, recompute, **budgets)
-    blueprint = Blueprint(model, find_route(model, 1000), dtype, config_with(overrides), budgets)
-    trainer, source = Trainer(blueprint, Shards(model.device)), find_model("", model, tiny_tokenizer())
-    return TeamLearner(Alone(trainer, compute), blueprint, source, model, compute), trainer, blueprint
+    config, source = config_with(overrides), find_model("", model, tiny_tokenizer())
+    adapter = config.model.lora and find_adapter(config.model.lora, model, "")
+    hardware = Hardware(model.device, "bf16" if dtype == torch.bfloat16 else "fp32", 0, "")
+    start = load_start(source, adapter, hardware, 1000, 0, here=True)
+    budgets, own = Budgets(budget, 1000, recompute, **budgets), load_own_parts(config.algorithm)
+    blueprint = Blueprint(start.model, start.route, dtype, config, budgets, own)
+    trainer = Trainer(blueprint, Shards(model.device))
+    return TeamLearner(Alone(trainer, compute), blueprint, start, compute), trainer, blueprint
 
 
 class Recording:
     """A learner that keeps each update's gradient as it was before clipping."""
 
     def __init__(self, model, overrides=(), **options):
-        self.model, self.gradients = model, []
         self.learner, self.trainer, blueprint = learner_of(model, overrides, **options)
-        self.plain_reason = blueprint.route.plain_reason
-        step = self.trainer.optimizer.step
+        self.model, self.config, self.plain_reason = blueprint.model, blueprint.config, blueprint.route.plain_reason
+        self.gradients = self._record(self.trainer.optimizer, lambda: flat_gradient(self.model))
+        critic = self.trainer._optimizers[-1]
+        self.critic_gradients = self._record(critic, lambda: {n: w.grad.clone() for n, w in critic.weights.items()})
 
-        def recording_step(lr):
-            self.gradients.append(flat_gradient(model))
-            return step(lr)
-
-        self.trainer.optimizer.step = recording_step
+    def _record(self, optimizer, read):
+        step, seen = optimizer.step, []
+        optimizer.step = lambda lr: seen.append(read()) or step(lr)
+        return seen
 
     def step(self, updates, lr=1e-3, version=0, probe=None):
-        return asyncio.run(self.learner.train(updates, lr, version, probe))
+        lesson = Lesson(version, lr, self.config.algorithm.kl_coef)
+        return asyncio.run(self.learner.train(updates, lesson, probe))
 
 
 def sample(model, requests, *, cache_tokens=10_000, stop_ids=(EOS,), dtype=torch.float32, prefill_tokens=1000):

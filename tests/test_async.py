@@ -2,11 +2,13 @@
 
 import asyncio
 import copy
+import gc
 import json
 import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 
 import pytest
 import torch
@@ -19,13 +21,14 @@ from tiny import save_tiny, tiny_model, tiny_tokenizer
 
 from rollgrove import InputError, RunError
 from rollgrove.algorithms.importance import bounded, importance_ratios
+from rollgrove.learner.trainer import Trainer
 from rollgrove.model.memory import Budgets, Workload
 from rollgrove.model.weights import checksum
 from rollgrove.rollout.engine import TreeEngine
 from rollgrove.rollout.jobs import Job, Vocabulary
 from rollgrove.rollout.replica import Replica, ReplicaFleet
 from rollgrove.rollout.sampler import Workshop
-from rollgrove.types import Request, Sampling
+from rollgrove.types import Request, Sampling, Trajectory
 
 SLOW_REWARD = """
 import asyncio
@@ -248,3 +251,21 @@ def test_one_process_never_imports_ray(project):
     script = "import rollgrove, sys; rollgrove.train('config.yaml', ['rollout.max_staleness=1'])"
     script += "; sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+
+
+@pytest.mark.slow
+def test_memory_levels_off_when_the_learner_is_the_slower(project, monkeypatch):
+    train, alive = Trainer.train, []
+
+    def slow(trainer, share, lesson):
+        time.sleep(0.01)
+        if lesson.version % 100 == 99:
+            gc.collect()
+            alive.append(Counter(type(each) for each in gc.get_objects()))
+        return train(trainer, share, lesson)
+
+    monkeypatch.setattr(Trainer, "train", slow)
+    sizes = "rollout={max_staleness: 2, samples_per_prompt: 2, max_new_tokens: 3}", "checkpoint.every=0"
+    project.train("train.steps=302", *sizes)
+    assert 0 < alive[2][Trajectory] <= alive[0][Trajectory] + 12
+    assert alive[2][torch.Tensor] < alive[0][torch.Tensor] + 50 and alive[2][asyncio.Task] < 30

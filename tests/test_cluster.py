@@ -203,7 +203,7 @@ def test_a_sampler_that_dies_and_then_freezes_is_replaced(project, monkeypatch, 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_rank_restarts_the_run_from_its_checkpoint(project, monkeypatch, signum):
-    harm(monkeypatch, RayTeam, "train", {4: signum}, lambda team, *_: team.ranks[1])
+    harm(monkeypatch, RayTeam, "scatter", {4: signum}, lambda team, *_: team.ranks[1])
     settings = GRADIENT, "train={steps: 5, lr: 1e-6}", "checkpoint.every=2"
     project.train(*settings, "train.workers=2", "cluster.timeout_s=8")
     (message,) = lost_workers(project)
@@ -213,7 +213,7 @@ def test_a_lost_rank_restarts_the_run_from_its_checkpoint(project, monkeypatch, 
 
 
 def test_restarts_are_bounded(project, monkeypatch):
-    harm(monkeypatch, RayTeam, "train", dict.fromkeys((1, 2), signal.SIGKILL), lambda team, *_: team.ranks[0])
+    harm(monkeypatch, RayTeam, "scatter", dict.fromkeys((1, 2), signal.SIGKILL), lambda team, *_: team.ranks[0])
     with pytest.raises(RunError, match=r"learner rank 0 .* died .* had 1 restart, all that cluster\.max_restarts"):
         project.train("rollout.workers=1", "cluster.max_restarts=1")
     assert json.loads((project.path / "run/summary.json").read_text())["stop_reason"] == "failed"
@@ -269,3 +269,14 @@ def test_plain_errors_before_ray_starts(project, monkeypatch):
 def test_it_learns_on_two_gpus(project, workers):
     run = project.train("model.device=cuda", "train={steps: 30, lr: 5e-3}", workers)
     assert run.metrics[-1]["reward/mean"] > 0.8
+
+
+def test_lora_a_critic_and_episodes_on_ranks_and_a_sampler(project):
+    settings = GRADIENT, "train.lr=1e-6", "model.lora.rank=2", "algorithm={name: ppo, kl_coef: 0.1}", "critic.lr=1e-7"
+    settings += "episode.environment=test_episodes:Chatty", "rollout.max_new_tokens=80", "reward=null"
+    project.train(*settings, "train.steps=1", "train.workers=2", "rollout.workers=1")
+    run = project.train(*settings, "train.workers=2")
+    project.train(*settings, "output=alone")
+    assert tokens(project, "run") == tokens(project, "alone") and run.adapter_path.exists()
+    assert relative_error(project.saved("run", "exp_avg"), project.saved("alone", "exp_avg")) < 1e-4
+    assert torch.allclose(project.weights("run"), project.weights("alone"), atol=1e-5)

@@ -1,47 +1,10 @@
-import math
-
 import numpy as np
 import pytest
 import torch
-from parts import Recording, group_of, stale_groups, uneven_groups
-from reference import flat_weights, relative_error
+from parts import Recording, group_of, uneven_groups
+from reference import flat_weights
 from tiny import tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
-
-from rollgrove.algorithms.advantages import grpo
-from rollgrove.algorithms.losses import clipped_policy_loss, k3
-from rollgrove.config.schema import AlgorithmConfig
-
-
-def test_advantages():
-    assert grpo([0.0, 1.0]) == pytest.approx([-0.5 / (0.5**0.5 + 1e-6), 0.5 / (0.5**0.5 + 1e-6)], rel=1e-12)
-    assert grpo([1.0, None, 2.0, 3.0]) == [pytest.approx(-1, abs=1e-5), None, 0, pytest.approx(1, abs=1e-5)]
-    assert grpo([7.0, 7.0, 7.0]) == grpo([0.1, 0.1, 0.1]) == [0, 0, 0]
-    assert grpo([3.0]) == [0]
-    assert grpo([None, None]) == [None, None]
-
-
-def test_clipped_loss_by_hand():
-    logprobs = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.1]).log().requires_grad_()
-    losses, clipped = clipped_policy_loss(logprobs, torch.zeros(5), torch.tensor([1.0, -1, 1, -1, 2]), 0.2, 0.3)
-    losses.sum().backward()
-    assert losses.tolist() == pytest.approx([-1.3, 1.5, -0.5, 0.8, -2.2])
-    assert clipped.tolist() == [True, False, False, True, False]
-    assert logprobs.grad.tolist() == pytest.approx([0, 1.5, -0.5, 0, -2.2])
-
-
-def test_k3_by_hand():
-    assert k3(torch.tensor([0.5, 0.25]).log(), torch.tensor([0.5, 0.5]).log()).tolist() == pytest.approx(
-        [0, 1 - math.log(2)]
-    )
-
-
-def test_huge_log_ratios_give_a_finite_loss_and_gradient():
-    logprobs = torch.tensor([100.0, -100.0] * 3, requires_grad=True)
-    losses, _ = clipped_policy_loss(logprobs, torch.zeros(6), torch.tensor([1.0, 1, -1, -1, 0, 0]), 0.2, 0.2)
-    loss = (losses + k3(logprobs, torch.zeros(6))).sum()
-    loss.backward()
-    assert loss.isfinite() and logprobs.grad.isfinite().all()
 
 
 def test_a_gradient_that_is_not_finite_changes_nothing():
@@ -55,36 +18,6 @@ def test_a_gradient_that_is_not_finite_changes_nothing():
     assert torch.equal(flat_weights(model), flat_weights(twin))
 
 
-CHANGES = {
-    "algorithm.clip_low": 0.01,
-    "algorithm.clip_high": 0.01,
-    "algorithm.kl_coef": 0.5,
-    "algorithm.importance": "mask",
-    "algorithm.importance_level": "sequence",
-    "algorithm.importance_min": 0.9,
-    "algorithm.importance_max": 1.1,
-    "rollout.temperature": 0.5,
-    "train.betas": [0.5, 0.9],
-    "train.weight_decay": 1.0,
-    "train.max_grad_norm": 0.001,
-}
-
-
-@pytest.mark.parametrize("key", CHANGES)
-def test_each_setting_changes_the_update(key):
-    assert {f"algorithm.{name}" for name in AlgorithmConfig.model_fields} - {"algorithm.name"} <= CHANGES.keys()
-
-    def movement(overrides):
-        model, groups = tiny_model(), stale_groups()
-        start = flat_weights(model)
-        Recording(model, {"algorithm.importance": "truncate"} | overrides).step(
-            [groups[:1], groups[1:3], groups[3:]], lr=1e-3
-        )
-        return flat_weights(model) - start
-
-    assert relative_error(movement({key: CHANGES[key]}), movement({})) > 1e-3
-
-
 def passes(learner, updates):
     """The tokens of each forward pass, negative for one without a gradient."""
     seen = []
@@ -92,7 +25,7 @@ def passes(learner, updates):
     def note(_module, ids, _output):
         seen.append(ids[0].numel() * (1 if torch.is_grad_enabled() else -1))
 
-    with learner.trainer._policy.model.get_input_embeddings().register_forward_hook(note):
+    with learner.trainer._actor.policy.model.get_input_embeddings().register_forward_hook(note):
         learner.step(updates)
     return seen
 

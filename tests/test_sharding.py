@@ -7,25 +7,33 @@ import subprocess
 import sys
 from pathlib import Path
 
+import cloudpickle
 import pytest
 import reference
 import torch
 from parts import Recording, at_once, config_with, group_of, learner_of, uneven_groups
 from reference import PlainTrainer, relative_error
 from safetensors.torch import load_file
+from test_algorithms import MIXTURES, OWN_PARTS, STILL, disturb, gradients, uneven_batch
 from test_parity import score_for
 from tiny import FAST, PLAIN, save_tiny, tiny_model
 from transformers import AutoModelForCausalLM
 
-from rollgrove.learner.batches import Batcher
-from rollgrove.learner.trainer import Blueprint
+from rollgrove.learner.batches import Batcher, samples_of
+from rollgrove.learner.custom import load_own_parts
+from rollgrove.learner.learner import TeamLearner
+from rollgrove.learner.networks import Blueprint
+from rollgrove.learner.trainer import Trainer
 from rollgrove.model import writing
 from rollgrove.model.forest import build_forest
+from rollgrove.model.hardware import Hardware
+from rollgrove.model.lora import find_adapter
 from rollgrove.model.memory import Budgets
 from rollgrove.model.outline import outline_of, stand_in
-from rollgrove.model.probe import find_route
 from rollgrove.model.source import find_model
-from rollgrove.model.weights import Bucket, checksum
+from rollgrove.model.start import load_start
+from rollgrove.model.weights import checksum
+from rollgrove.types import Lesson
 from rollgrove.warden import LOOPBACK_INTERFACE
 
 RANKS = 3
@@ -40,61 +48,124 @@ CASES = {family: (family, uneven_groups(), 1000, False) for family in FAST | PLA
 }
 
 
+class Ranks:
+    """A team of three processes."""
+
+    size, intact = RANKS, True
+
+    def __init__(self, folder):
+        self.folder, env = folder, os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE}
+        command, pipes = [sys.executable, Path(__file__).with_name("ranks.py"), folder], {"stdin": -1, "stdout": -1}
+        self.processes = [
+            subprocess.Popen([*command, str(rank), str(RANKS)], env=env, **pipes) for rank in range(RANKS)
+        ]
+
+    async def scatter(self, method, parts, *arguments):
+        return self.call(method, [(part, *arguments) for part in parts])
+
+    async def run(self, method, *arguments):
+        return self.call(method, [arguments] * RANKS)[0]
+
+    def call(self, method, arguments):
+        for rank, process in enumerate(self.processes):
+            (self.folder / f"call-{rank}").write_bytes(cloudpickle.dumps((method, arguments[rank])))
+            os.write(process.stdin.fileno(), b"\n")
+        assert all(b"done\n" in iter(process.stdout.readline, b"") for process in self.processes)
+        return [pickle.loads((self.folder / f"result-{rank}").read_bytes()) for rank in range(RANKS)]
+
+    def learner(self, folder, settings, budget, recompute=False, min_weights=2**16, precision="fp32"):
+        config, source = config_with([*settings, "train.max_grad_norm=null"]), find_model(str(folder))
+        adapter = config.model.lora and find_adapter(config.model.lora, source.shell, "")
+        hardware = Hardware(torch.device("cpu"), precision, 0, "")
+        start = load_start(source, adapter, hardware, 1000, 0, here=False)
+        budgets, own = Budgets(budget, 100, recompute, offload=True), load_own_parts(config.algorithm)
+        blueprint = Blueprint(start.model, start.route, hardware.dtype, config, budgets, own)
+        self.call(Trainer, [(blueprint, min_weights)] * RANKS)
+        asyncio.run((learner := TeamLearner(self, blueprint, start, at_once)).start())
+        return learner, start.route
+
+    def read(self, kind):
+        keys = [key for key in asyncio.run(self.run(Trainer.layout)) if key.startswith(f"{kind}/")]
+        return asyncio.run(self.run(Trainer.read, dict.fromkeys(keys, torch.float32)))
+
+
 @pytest.fixture(scope="module")
-def sharded(tmp_path_factory):
-    """Two steps of each case, with KL, offloading, and no momentum, so that AdamW's first moment is the gradient."""
-    folder, cases = tmp_path_factory.mktemp("ranks"), {}
-    config = config_with(["algorithm.kl_coef=0.3", "train={max_grad_norm: null, betas: [0, 0.9]}"])
-    for name, (family, groups, budget, recompute) in CASES.items():
-        start = find_model(str(save_tiny(folder / name, family))).mapped()
-        outline = outline_of(start, rebuild=True)
-        route = find_route(stand_in(outline, start), 1000)
-        blueprint = Blueprint(outline, route, torch.float32, config, Budgets(budget, 100, recompute, offload=True))
-        shares = Batcher(1 if route.plain_reason else budget, RANKS, True).prepare([groups], 0, None).shares
-        cases[name] = blueprint, Bucket(start.named_parameters()), [shares, shares]
-    (folder / "cases.pickle").write_bytes(pickle.dumps(cases))
-    command, env = [sys.executable, Path(__file__).with_name("ranks.py"), folder], os.environ.copy()
-    env["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
-    ranks = [subprocess.Popen([*command, str(rank), str(RANKS)], env=env) for rank in range(RANKS)]
-    try:
-        assert [rank.wait(400) for rank in ranks] == [0] * RANKS
-    finally:
-        for rank in ranks:
-            rank.kill()
-    return cases, pickle.loads((folder / "results-0.pickle").read_bytes())
+def ranks(tmp_path_factory):
+    yield (team := Ranks(tmp_path_factory.mktemp("ranks")))
+    for process in team.processes:
+        process.kill()
+        process.communicate()
+
+
+def flat(tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors.values()])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
-def test_three_ranks_have_the_plain_gradient(sharded, case):
-    (family, groups, *_), (cases, results) = CASES[case], sharded
-    assert (cases[case][0].route.plain_reason is None) == (family in FAST)
+def test_three_ranks_have_the_plain_gradient(ranks, tmp_path, case):
+    """Without momentum, AdamW's first moment is the gradient."""
+    family, groups, budget, recompute = CASES[case]
+    settings, min_weights = ["algorithm.kl_coef=0.3", "train.betas=[0, 0.9]"], 1 if "onednn" in case else 2**16
+    learner, route = ranks.learner(save_tiny(tmp_path, family), settings, budget, recompute, min_weights)
+    assert (route.plain_reason is None) == (family in FAST)
     plain = PlainTrainer(tiny_model(family), kl_coef=0.3, score=score_for(family))
-    for report, moments, scores, weights, checksums, held in results[case]:
+    for _ in range(2):
+        metrics = asyncio.run(learner.train([groups], Lesson(0, 1e-2, 0.3), None))
         plain.step([groups], 0.0)
-        names = [name for name, _ in plain.model.named_parameters()]
-        gradient = torch.cat([moments[f"exp_avg/{name}"].flatten() for name in names])
-        assert relative_error(gradient, plain.gradients[-1]) < 1e-5
-        assert report.norms == pytest.approx([float(gradient.norm())], rel=1e-5)
-        assert checksums == {name: int(checksum(weight, torch.float32)) for name, weight in weights.items()}
-        assert held < 0.5 * len(gradient)  # of four experts, the first rank has two
+        assert relative_error(gradient := flat(ranks.read("exp_avg")), plain.gradients[-1]) < 1e-5
+        assert metrics["grad_norm"] == pytest.approx(float(gradient.norm()), rel=1e-5)
+        weights = {key.removeprefix("weight/"): weight for key, weight in ranks.read("weight").items()}
+        checksums = asyncio.run(learner.checksums(dict.fromkeys(weights, torch.bfloat16)))
+        assert checksums == {name: int(checksum(weight, torch.bfloat16)) for name, weight in weights.items()}
         plain.model.load_state_dict(weights, strict=False)
-        assert scores == pytest.approx(reference.logprobs(plain.model, [([4], [5, 6, 7])])[0].tolist(), abs=1e-4)
+        expected = reference.logprobs(plain.model, [([4], [5, 6, 7])])[0].tolist()
+        assert asyncio.run(learner.score([4, 5, 6, 7])) == pytest.approx(expected, abs=1e-4)
+    held = asyncio.run(
+        ranks.run(lambda trainer: sum(w.to_local().numel() for w in trainer._actor.policy.model.parameters()))
+    )
+    assert held < 0.5 * len(gradient)  # of four experts, the first rank has two
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 8])
+ON_RANKS = MIXTURES | {
+    "lora": ["model.lora.rank=2", "algorithm={name: ppo, kl_coef: 0.3}"],
+    "qlora": ["model.lora={rank: 2, quantize: true}", "algorithm.kl_coef=0.3"],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mixture", ON_RANKS)
+def test_no_algorithms_gradient_depends_on_the_number_of_ranks(ranks, project, model_folder, mixture):
+    (project.path / "own.py").write_text(OWN_PARTS)
+    learner, _ = ranks.learner(model_folder, ON_RANKS[mixture], 40)
+    asyncio.run(ranks.run(disturb))
+    asyncio.run(learner.train([uneven_batch()], Lesson(0, STILL, learner._config.algorithm.kl_coef), None))
+    assert relative_error(flat(ranks.read("exp_avg")), gradients(ON_RANKS[mixture], 1000)) < 1e-5
+
+
+@pytest.mark.slow
+def test_ranks_keep_a_frozen_base_in_bf16(ranks, model_folder):
+    learner, _ = ranks.learner(model_folder, ["model.lora.rank=2"], 1000, precision="bf16")
+    alone = Recording(tiny_model(), ["model.lora.rank=2"], dtype=torch.bfloat16).step([uneven_groups()])
+    metrics = asyncio.run(learner.train([uneven_groups()], Lesson(0, 1e-3, 0.0), None))
+    assert metrics["grad_norm"] == pytest.approx(alone["grad_norm"], rel=0.05)
+    dtypes = asyncio.run(ranks.run(lambda trainer: {name: w.dtype for name, w in trainer._actor.weights.items()}))
+    assert dtypes["model.layers.0.mlp.up_proj.base_layer.weight"] == torch.bfloat16
+
+
+@pytest.mark.parametrize("size", [2, 3, 8])
 @pytest.mark.parametrize("budget", [300, 100_000])
-def test_ranks_get_equal_passes_and_like_numbers_of_tokens(ranks, budget):
+def test_ranks_get_equal_passes_and_like_numbers_of_tokens(size, budget):
     lengths = torch.randint(5, 60, (6, 16), generator=torch.Generator().manual_seed(0)).tolist()
     groups = [
         group_of([prompt] * 30, [[first] * length for first, length in enumerate(row)], list(map(float, range(16))))
         for prompt, row in enumerate(lengths)
     ]
-    shares = [share.updates[0].batches for share in Batcher(budget, ranks, True).prepare([groups], 0, None).shares]
+    shares = Batcher(config_with(), budget, size).deal(samples_of(groups), 0)
     sizes = [[len(build_forest([s.inputs for s in batch.sequences]).tokens) for batch in share] for share in shares]
     assert len(set(map(len, sizes))) == 1 and max(map(max, sizes)) <= budget
-    assert sum(len(batch.sequences) for share in shares for batch in share if not batch.filler) == 96
-    assert sum(map(max, zip(*sizes, strict=True))) < 1.25 * sum(map(sum, sizes)) / ranks
+    assert sum(len(batch.sequences) for share in shares for batch in share if batch.members) == 96
+    assert sum(map(max, zip(*sizes, strict=True))) < 1.25 * sum(map(sum, sizes)) / size
 
 
 def test_an_outline_has_no_weights_and_the_buffers_of_an_fp32_load(tmp_path):
@@ -121,7 +192,7 @@ def test_a_model_written_in_parts_is_what_transformers_writes(tmp_path, monkeypa
     start, folder = find_model(str(save_tiny(tmp_path / "start", family))).mapped(), tmp_path / "parts"
     folder.mkdir()
     outline, learner = outline_of(start, rebuild=True), learner_of(tiny_model(family))[0]
-    asyncio.run(writing.write_model(folder, outline, learner, at_once, torch.float32, untie=untie))
+    asyncio.run(writing.write_model(folder, outline, learner.weights, at_once, torch.float32, untie=untie))
     names = {name for path in folder.glob("*.safetensors") for name in load_file(path)}
     assert names == set(load_file(tmp_path / "start/model.safetensors")) | ({"lm_head.weight"} if untie else set())
     loaded, tokens = AutoModelForCausalLM.from_pretrained(folder), torch.tensor([[4, 5, 6]])
@@ -136,5 +207,5 @@ def test_offloading_frees_the_device_and_changes_nothing(device):
     for learner in (plain, parked, plain, parked):
         learner.step([uneven_groups()], 1e-2)
     assert relative_error(parked.gradients[1], plain.gradients[1]) < 1e-5
-    assert not any(weight.untyped_storage().nbytes() for weight in parked.trainer._reference.model.parameters())
+    assert not any(weight.untyped_storage().nbytes() for weight in parked.trainer._reference._policy.model.parameters())
     assert all(tensor.is_cpu for key, tensor in parked.trainer.optimizer.state() if key.startswith("exp_avg"))

@@ -90,12 +90,13 @@ def test_a_reply_that_the_server_cut_short(project, server):
         train(project, on=[server])
 
 
-@pytest.mark.parametrize("route", ["/v1/completions", "/collective_rpc"])
+@pytest.mark.parametrize("route", ["samples", "a probe", "/collective_rpc", "/is_sleeping", "/pause"])
 def test_a_server_that_hangs_has_its_groups_sampled_again(project, server, route):
     calls = itertools.count(1)
 
     def hang(called, body):
-        if called == route and (route != "/v1/completions" or "seed" in body) and next(calls) == 3:
+        called = "samples" if "seed" in body else "a probe" if "prompt_logprobs" in body else called
+        if called == route and next(calls) == 3:
             server.released.wait()
 
     server.fault = hang
@@ -128,12 +129,42 @@ def test_a_sync_that_answers_200_and_leaves_old_weights_stops_the_run(project, s
         train(project, "train.lr=1e-5" if fault == "nothing" else "train.lr=1e-3", on=[server])
 
 
+def test_in_bf16_a_small_lost_update_shows_at_once():
+    check = SyncCheck(0.05, 0.3)
+    check.verify("it", 0, [-1.02], [-1.0])
+    check.verify("it", 1, [-1.02], [-1.0])
+    with pytest.raises(RunError, match=r"after step 2 .* are as before"):
+        check.verify("it", 2, [-1.02], [-1.001])
+
+
+def test_a_server_that_cannot_read_the_weights_is_not_replaced(project, server):
+    server.fault = lambda route, body: (500, "no such folder") if route == "/collective_rpc" else None
+    with pytest.raises(RunError, match=r"no such folder.* must be able to read .*weights-1"):
+        train(project, on=[server])
+    assert not project.lines("run/warnings.jsonl")
+
+
+def test_a_server_without_counters_is_refused(project, server):
+    server.fault = lambda route, body: (200, "") if route == "/metrics" else None
+    with pytest.raises(RunError, match="--disable-log-stats"):
+        train(project, on=[server])
+
+
 def test_moves_below_the_noise_add_up_until_a_stale_server_shows():
     check = SyncCheck(0.05, 0.3)
     for step in range(10):
-        check.verify("it", step, [-1.01], [-1 + 0.009 * step])
+        check.verify("it", step, [-1.01 + 1e-6 * step], [-1 + 0.009 * step])
     with pytest.raises(RunError, match="after step 10"):
         check.verify("it", 10, [-1.01], [-0.89])
+
+
+def test_each_version_of_an_adapter_is_loaded_under_a_new_name_and_checked(project, server):
+    run = train(project, "model.lora.rank=2", "train={steps: 5, lr: 0.01}", on=[server])
+    assert len({body["model"] for body in server.groups()}) == 5 and len(server.adapters) == 2
+    assert run.metrics[-1]["logprob_gap"] < 1e-4 and "/collective_rpc" not in dict(server.calls)
+    server.fault = lambda route, body: (200, "Success") if "lora_adapter" in route else None
+    with pytest.raises(RunError, match="weight sync after step 1 failed"):
+        train(project, "model.lora.rank=2", "train.lr=1e-5", "output=stale", on=[server])
 
 
 def test_a_tied_model_is_served_untied(project, server):

@@ -45,7 +45,7 @@ class TestVllm(SamplerContract):
     def fleet_for(self, served, tmp_path):
         def fleet(learner, blueprint, vocabulary, compute):
             config = config_with({"vllm.urls": served[0]})
-            transport = FileTransport(tmp_path, blueprint.model, learner, torch.float32, compute)
+            transport = FileTransport(tmp_path, learner.exporter, torch.float32)
             return VllmFleet(
                 config,
                 1,
@@ -83,14 +83,11 @@ class TestVllm(SamplerContract):
         scene(act)
 
 
-@pytest.mark.parametrize("bound", [0, 1])
-def test_arithmetic_learns(tmp_path, bound):
+@pytest.mark.parametrize("changes", [[], ["rollout.max_staleness=1"], ["model.lora.rank=16", "train.lr=3e-4"]])
+def test_arithmetic_learns(tmp_path, changes):
     settings = {"output": str(tmp_path), "model.precision": "fp32", "data.eval": None, "eval": None, "train.steps": 12}
-    vllm = {
-        "rollout": {"engine": "vllm", "max_staleness": bound},
-        "vllm": {"python": PYTHON, "args": "--enforce-eager"},
-    }
-    run = rollgrove.train("arithmetic", settings | vllm)
+    vllm = {"rollout.engine": "vllm", "vllm": {"python": PYTHON, "args": "--enforce-eager"}}
+    run = rollgrove.train(rollgrove.load_config("arithmetic", settings | vllm), changes)
     rewards = [line["reward/mean"] for line in run.metrics]
     assert statistics.fmean(rewards[-3:]) > statistics.fmean(rewards[:3]) + 0.25
     assert max(line["logprob_gap"] for line in run.metrics) < 1e-3

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from rollgrove.config import Config
 from rollgrove.data.dataset import Dataset
 from rollgrove.inputs import Inputs
 from rollgrove.model.memory import Budgets, Footprint
@@ -17,7 +18,7 @@ Lines = list[tuple[str, str]]
 
 def describe_training(checked: Preflight) -> str:
     plan, inputs, config = checked.plan, checked.inputs, checked.plan.config
-    samples = "votes" if config.ttrl else "samples"
+    samples, each = "votes" if config.ttrl else "samples", plan.generated_per_step // plan.prompts_per_step
     during = f", every {count(config.eval.every, 'step')}" if config.eval.every else ""
     resumes = f", resuming after step {checked.checkpoint.step}" if checked.checkpoint else ""
     return _table(
@@ -25,11 +26,12 @@ def describe_training(checked: Preflight) -> str:
             _model(inputs),
             ("data", _rows(inputs, checked.data)),
             ("prompt", excerpt(inputs.source.tokenizer.decode(list(checked.data[0].tokens)), 300)),
+            *_episodes(inputs),
             _reward(inputs),
             *_ttrl(checked),
             (
                 "step",
-                f"{count(plan.prompts_per_step, 'prompt')} × {plan.generated_per_prompt} = {plan.generated_per_step:,} "
+                f"{count(plan.prompts_per_step, 'prompt')} × {each} = {plan.generated_per_step:,} "
                 f"{samples} of up to {count(config.rollout.max_new_tokens, 'token')}, then "
                 f"{count(plan.updates_per_step, 'update')} of {count(plan.prompts_per_update, 'prompt')} by "
                 f"{config.algorithm.name} at rate {config.train.lr:g} ({config.train.schedule})",
@@ -40,6 +42,7 @@ def describe_training(checked: Preflight) -> str:
                 f"({plan.prompt_visits / plan.prompts:.3g} × the data), ended by {plan.stop_reason}",
             ),
             *_evaluation(inputs, f", before{during} and after training"),
+            _algorithm(config),
             *_staleness(checked),
             *_workers(checked),
             _device(inputs),
@@ -55,7 +58,7 @@ def describe_evaluation(
 ) -> str:
     machine = [_device(inputs), ("memory", f"{_peak(inputs, footprint, budgets)}; {_cache(budgets)}")]
     rest = [("output", str(output)), *_notices(notices + inputs.notices, footprint)]
-    return _table([_model(inputs), _reward(inputs), *_evaluation(inputs, ""), *machine, *rest])
+    return _table([_model(inputs), *_episodes(inputs), _reward(inputs), *_evaluation(inputs, ""), *machine, *rest])
 
 
 def describe_scores(scores: Mapping[str, Any]) -> str:
@@ -91,8 +94,36 @@ def plain_path_notice(reason: str) -> str:
 
 
 def _model(inputs: Inputs) -> tuple[str, str]:
-    source = inputs.source
-    return "model", f"{source.path}: {source.config.model_type}, {source.parameters:,} parameters"
+    source, adapter = inputs.source, inputs.adapter
+    text = f"{source.path}: {source.config.model_type}, {source.parameters:,} parameters"
+    if adapter:
+        text += (
+            " in 4 bits" * adapter.settings.quantize + f"; LoRA of rank {adapter.config.r} has {adapter.parameters:,}"
+        )
+        text += f", from {adapter.settings.adapter}" if adapter.settings.adapter else ""
+    return "model", text
+
+
+def _algorithm(config: Config) -> tuple[str, str]:
+    algorithm, overridden = config.algorithm, config.algorithm.overridden()
+    parts = [
+        f"{key}={value}" + (f" (the preset has {overridden[key]})" if key in overridden else "")
+        for key, value in algorithm.in_use().items()
+    ]
+    critic = config.critic
+    parts += [f"a critic at rate {critic.lr:g}, alone for {count(critic.warmup_steps, 'step')}"] * algorithm.has_critic
+    return "method", f"{algorithm.name}: {', '.join(parts)}"
+
+
+def _episodes(inputs: Inputs) -> Lines:
+    if (episodes := inputs.episodes) is None:
+        return []
+    config, parts = episodes.config, [f"the tool {tool.name}" for tool in episodes.tools]
+    parts += [f"the environment {episodes.environment.make.__name__}"] if episodes.environment else []
+    limits = f"{count(config.max_observation_tokens, 'token')} and {config.timeout_s:g} s"
+    return [
+        ("episode", f"up to {count(config.max_turns, 'turn')} with {', '.join(parts)}; each answers within {limits}")
+    ]
 
 
 def _reward(inputs: Inputs) -> tuple[str, str]:

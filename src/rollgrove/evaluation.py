@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from rollgrove.config import Config
 from rollgrove.data.dataset import Dataset
 from rollgrove.estimates import Attempts, estimates
-from rollgrove.metrics import length_metrics, reward_metrics
+from rollgrove.metrics import episode_metrics, length_metrics, reward_metrics
 from rollgrove.plan import evaluation_request
 from rollgrove.rewards.failures import FailureLimit
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rewards.voting import Tally, take_vote
 from rollgrove.runs.identity import experiment
 from rollgrove.runtime import gather
-from rollgrove.types import Group, Metrics, Prompt, Sampler
+from rollgrove.types import Group, Metrics, Play, Prompt
 
 # A source column with more values than this names rows, not sources.
 MAX_SOURCES = 50
@@ -26,7 +26,7 @@ MAX_SOURCES = 50
 class Evaluator:
     config: Config
     datasets: Sequence[Dataset]
-    sampler: Sampler
+    play: Play
     scorer: Scorer
 
     @property
@@ -40,6 +40,7 @@ class Evaluator:
                 for key in ("rollout.max_new_tokens", "rollout.stop", "reward.functions", "ttrl.extractor")
             ),
         ]
+        settings += [value for key, value in fixed.items() if key.startswith("episode.")]
         return zlib.crc32(json.dumps([settings, [dataset.fingerprint for dataset in self.datasets]]).encode())
 
     async def run(self) -> tuple[Metrics, list[Group]]:
@@ -47,7 +48,7 @@ class Evaluator:
         limit = FailureLimit(self.config.reward.max_failure_rate, samples * sum(map(len, self.datasets)))
 
         async def attempt(prompt: Prompt) -> tuple[Group, Tally | None]:
-            trajectories = await self.sampler.generate(evaluation_request(self.config, prompt))
+            trajectories = await self.play(prompt, evaluation_request(self.config, prompt))
             group = limit.check(await self.scorer.score(prompt, trajectories))
             votes = self.scorer.extractor is not None and samples > 1
             return group, await take_vote(self.scorer, prompt, trajectories) if votes else None
@@ -66,6 +67,7 @@ class Evaluator:
             if len(parts) > 1 and (kind == "set" or len(parts) <= MAX_SOURCES):
                 metrics |= {f"eval/{kind}/{n}/{k}": v for n, some in parts.items() for k, v in estimates(some).items()}
         metrics |= reward_metrics(groups, "eval") | length_metrics(groups, "eval/length")
+        metrics |= episode_metrics(groups, "eval/episode")
         metrics["eval/failed_votes"] = sum(bool(failure) for _, tally in results if tally for failure in tally.failures)
         metrics["eval/rows_dropped"] = sum(dataset.dropped for dataset in self.datasets)
         return metrics | {"eval/test_id": self.test_id}, groups

@@ -34,6 +34,8 @@ def collect(
     data: Mapping[str, Data | None],
     reward: Entry | Sequence[Entry] | None,
     extractor: Entry | None = None,
+    tools: Sequence[Entry] | None = None,
+    environment: Entry | None = None,
 ) -> Given:
     given = Given(tokenizer=tokenizer)
     if isinstance(model, str | os.PathLike):
@@ -63,4 +65,8 @@ def collect(
         given.overrides["reward.functions"] = list(map(named, reward if isinstance(reward, list | tuple) else [reward]))
     if extractor is not None:
         given.overrides["ttrl.extractor"] = named(extractor)
+    if tools is not None:
+        given.overrides["episode.tools"] = list(map(named, tools if isinstance(tools, list | tuple) else [tools]))
+    if environment is not None:
+        given.overrides["episode.environment"] = named(environment)
     return given

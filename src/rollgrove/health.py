@@ -34,7 +34,10 @@ class Health:
                 f"in step {step} the sampler's and the learner's log-probs differ by {gap:.3g} on average, above "
                 f"train.max_logprob_gap ({self.max_gap:g}). {self._gap_diagnosis()} This step was not saved."
             )
-        if _streak(lines, lambda line: line.get("updates/applied") == 0) >= _NOT_FINITE_STEPS:
+        if (
+            _streak(lines, lambda line: line.get("updates/applied") == 0 < line["updates/not_finite"])
+            >= _NOT_FINITE_STEPS
+        ):
             raise RunError(
                 f"no gradient has been finite for {_NOT_FINITE_STEPS} steps, up to step {step}, so nothing is being "
                 "learned. Try model.precision=fp32, or start again with a lower train.lr."
@@ -60,11 +63,23 @@ class Health:
                 f"{line['importance/out_of_bounds']:.0%} of the importance weights are out of bounds, so the samples "
                 "are far from the policy that is trained. Lower rollout.max_staleness or train.lr.",
             )
+        if _begins(lines, lambda line: 0 < line.get("episode/tool_calls", 0) == line["episode/tool_errors"], after=3):
+            turns = (turn for group in groups for reply in group.trajectories for turn in reply.turns)
+            said = next((turn["content"] for turn in turns if turn["role"] == "tool"), "")
+            yield "tool_errors", f"for 3 steps every tool call has failed. One was answered {excerpt(said, 300)}."
         if _begins(lines, lambda line: bool(line.get("reward/failed"))):
             error = next(score.error for group in groups for score in group.scores if score.error)
             yield "reward_failed", f"{line['reward/failed']} samples were left out of this step. {error}"
         if _begins(lines, lambda line: line.get("reward/no_signal") == 1, after=_NO_SIGNAL_STEPS):
-            yield "no_signal", self._no_signal(line, groups)
+            steps = f"for at least {_NO_SIGNAL_STEPS} steps all samples of each prompt have had the same reward"
+            yield "no_signal", f"{steps}, which teaches nothing. {self._no_signal(line, groups)}"
+        if _begins(lines, lambda line: line.get("resample/unfilled", 0) > 0.5):
+            yield (
+                "resample",
+                f"dynamic sampling drew all {len(groups)} groups that algorithm.max_resamples allows, and only "
+                f"{sum(group.has_signal for group in groups)} had rewards that differ. The step trains on those. "
+                + self._no_signal(line, [group for group in groups if not group.has_signal]),
+            )
         earlier = range(len(lines) - (line["step"] - 1) % _REPEAT_EVERY, len(lines))
         if (share := _overturned(lines)) >= _COLLAPSE_SHARE and all(
             _overturned(lines[:n]) < _COLLAPSE_SHARE for n in earlier
@@ -110,10 +125,7 @@ class Health:
             f"\n  {excerpt(group.prompt.text, 80)} -> {excerpt(group.trajectories[0].text, 160)}: {group.rewards[0]}"
             for group in groups[:3]
         ]
-        return (
-            f"for at least {_NO_SIGNAL_STEPS} steps all samples of each prompt have had the same reward, which teaches "
-            f"nothing. {cause}{''.join(samples)}"
-        )
+        return cause + "".join(samples)
 
 
 def _overturned(lines: Sequence[Line]) -> float:

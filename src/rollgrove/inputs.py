@@ -14,9 +14,14 @@ from rollgrove.data.prompts import Answers, PromptBuilder
 from rollgrove.data.records import Place, Record
 from rollgrove.data.rendering import Renderer
 from rollgrove.data.sources import given_rows, read_source, source_name
+from rollgrove.episodes.chat import Chat
+from rollgrove.episodes.loading import load_environment, load_tools
+from rollgrove.episodes.play import Episodes
 from rollgrove.errors import InputError
 from rollgrove.given import Given
+from rollgrove.learner.custom import OwnParts, load_own_parts
 from rollgrove.model.hardware import Hardware, find_hardware, visible_gpus
+from rollgrove.model.lora import Adapter, find_adapter
 from rollgrove.model.memory import Footprint, Workload, estimate_footprint
 from rollgrove.model.probe import config_obstacle
 from rollgrove.model.source import ModelSource, find_model
@@ -30,21 +35,30 @@ from rollgrove.text import excerpt
 class Inputs:
     config: Config
     source: ModelSource
+    adapter: Adapter | None
+    own: OwnParts
     hardware: Hardware
     rewards: list[Function]
     extractor: Extractor | None
+    episodes: Episodes | None
     train: Dataset | None
     held_out: list[Dataset]
     notices: list[str]
 
+    @property
+    def trained_parameters(self) -> int:
+        return self.adapter.parameters if self.adapter else self.source.parameters
+
     def footprint(self, prompts: int, samples_per_prompt: int) -> Footprint:
         """Given what training samples at one time, which is 0 where there is none."""
         config, evaluated = self.config, sum(map(len, self.held_out))
+        added = self.episodes.added_to_prompt if self.episodes else 0
         work = Workload(
-            longest_prompt=max(dataset.longest for dataset in (self.train, *self.held_out) if dataset),
+            longest_prompt=max(dataset.longest for dataset in (self.train, *self.held_out) if dataset) + added,
             max_new_tokens=config.rollout.max_new_tokens,
             samples_per_prompt=max(samples_per_prompt, config.eval.samples_per_prompt if evaluated else 0),
             prompts_at_once=max(prompts, evaluated),
+            turns=self.episodes is not None,
         )
         if (context := self.source.context) is not None and work.longest_sequence > context:
             room = context - work.longest_prompt
@@ -61,6 +75,7 @@ class Inputs:
             trains=self.train is not None,
             reference=config.algorithm.kl_coef > 0,
             plain_reason=config_obstacle(self.source.config, work.longest_sequence),
+            adapter=self.adapter.parameters if self.adapter else 0,
             placement=Placement(config) if self.train else None,
         )
 
@@ -85,28 +100,42 @@ def load_inputs(config: Config, given: Given, *, training: bool) -> Inputs:
     columns = [str(column) for record in first for column in record.row]
     rewards = load_rewards(config, given.functions, columns)
     extractor = load_extractor(config, rewards, given.functions, columns)
+    tools, environment = load_tools(config, given.functions), load_environment(config, given.functions)
+    own = load_own_parts(config.algorithm) if training else OwnParts()
     hardware = _workers_hardware(Placement(config)) if training else find_hardware(config.model)
     source = find_model(config.model.path, given.model, given.tokenizer)
+    adapter = find_adapter(config.model.lora, source.shell, source.path) if config.model.lora else None
     if not source.stop_ids and not config.rollout.stop:
         notices["the model has no end-of-text token, so every reply runs to the limit. Set rollout.stop."] = None
 
-    renderer, vocabulary = Renderer(source.tokenizer, config.data), source.config.get_text_config().vocab_size
+    renderer, episodes = Renderer(source.tokenizer, config.data, [tool.schema for tool in tools]), None
+    if config.episode.active:
+        episodes = Episodes(config.episode, Chat(source.tokenizer, renderer, source.stop_ids), tools, environment)
+        episodes.chat.check(tools)
+    if tools and not renderer.describes_tools:
+        notices["the model's chat template knows no tools, so a system message describes them."] = None
+    if environment and not any("environment_reward" in reward.parameters.taken for reward in rewards):
+        notices["the environment's own rewards are not used. To use them, add environment to reward.functions."] = None
+    vocabulary, sets_answer = (
+        source.config.get_text_config().vocab_size,
+        bool(environment and "answer" in environment.taken),
+    )
     datasets: list[Dataset] = []
     for key, name, rows in parts:
         voting = extractor if config.ttrl and key == "data.train" else None
-        answers = _labels(voting, notices) if voting else _answers(rewards, extractor)
+        answers = _labels(voting, notices) if voting else _answers(rewards, extractor, sets_answer)
         taken = [dataset.name for dataset in datasets[training:]]
         names = (source_name(name) + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
         builder = PromptBuilder(config.data, renderer, vocabulary, answers)
         with with_progress(f"checking {key}", rows, lambda record: record.done) as watched:
             datasets.append(builder.build(key, next(each for each in names if each not in taken), watched))
     train = datasets.pop(0) if training else None
-    return Inputs(config, source, hardware, rewards, extractor, train, datasets, list(notices))
+    return Inputs(config, source, adapter, own, hardware, rewards, extractor, episodes, train, datasets, list(notices))
 
 
 def _workers_hardware(placement: Placement) -> Hardware:
     """The device of one worker."""
-    placement.check()
+    placement.check(caller_is_connected())
     if placement.on_ray:
         require_ray(placement)
     if placement.on_ray and (placement.address or caller_is_connected()):
@@ -121,7 +150,7 @@ def _workers_hardware(placement: Placement) -> Hardware:
     return hardware
 
 
-def _answers(rewards: Sequence[Function], extractor: Extractor | None) -> Answers:
+def _answers(rewards: Sequence[Function], extractor: Extractor | None, needed: bool) -> Answers:
     graders = [
         (reward.name, extractor.grader if extractor and reward is extractor.reads_for else reward.traits.grader)
         for reward in rewards
@@ -136,8 +165,8 @@ def _answers(rewards: Sequence[Function], extractor: Extractor | None) -> Answer
                     "could match it. Correct it, or choose another reward or data.answer_column."
                 )
 
-    wanted = any("answer" in reward.parameters.taken for reward in rewards)
-    return Answers(wanted, any("answer" in reward.parameters.required for reward in rewards), check=check)
+    wanted = needed or any("answer" in reward.parameters.taken for reward in rewards)
+    return Answers(wanted, needed or any("answer" in reward.parameters.required for reward in rewards), check=check)
 
 
 def _labels(extractor: Extractor, notices: dict[str, None]) -> Answers:

@@ -17,6 +17,9 @@ from rollgrove.runs.folder import Checkpoint, RunFolder
 from rollgrove.runtime import Runtime, Stopped
 from rollgrove.types import Group, Learner, Metrics, Sampler
 
+# After a signal a sync gets this many seconds, so that the step's line can be completed.
+_SYNC_PATIENCE = 5.0
+
 
 @dataclass
 class Loop:
@@ -51,30 +54,33 @@ class Loop:
                 await self._rescue(error)
             raise
         self.console.phase("writing the model")
-        await self.folder.save_model(self.learner.export)
+        for product in self.learner.products:
+            await self.folder.save_product(product, self.learner.export)
         summary = summarise(self._history, self.plan.steps, self.plan.stop_reason)
         self.folder.write_summary(summary)
-        self.console.finish(summary, self._examples, self.folder.warnings(), str(self.folder.model))
+        self.console.finish(
+            summary, self._examples, self.folder.warnings(), self.folder.path / self.learner.products[-1]
+        )
         return summary
 
     async def _train_step(self, step: int) -> Metrics:
         started, idle = time.perf_counter(), self.pipeline.idle_seconds
         self.console.phase("sampling", step, lambda: self.sampler.tokens_generated)
-        groups, probe = await self.runtime.unless_stopped(self.pipeline.batch(step, self._history))
+        batch = await self.runtime.unless_stopped(self.pipeline.batch(step, self._history))
         await self.runtime.unless_stopped(self.sampler.give_way())
-        sampled = time.perf_counter()
+        sampled, groups = time.perf_counter(), batch.groups
 
         self.console.phase("learning")
-        lr = self.plan.lr(step)
-        learned = await self.learner.train(self.plan.updates(groups), lr, step - 1, probe)
+        lesson = self.plan.lesson(step, self._history[-1] if self._history else {})
+        learned = await self.learner.train(self.plan.updates(groups), lesson, batch.probe)
         self._unsaved, trained = None, time.perf_counter()
-        line = {"step": step, **batch_metrics(step, groups), "lr": lr, **learned}
+        line = {"step": step, **batch_metrics(step, batch, self.plan.config), "lr": lesson.lr, **learned}
         self.folder.log_samples("rollouts", step, groups, self.plan.config.log.rollout_mb)
         self.health.check([*self._history, line])
         self._unsaved, self._examples = (step, line), groups[:3]
 
         self.console.phase("syncing the weights")
-        await self.sampler.publish(step)
+        await self.runtime.unless_stopped(self.sampler.publish(step), patience=_SYNC_PATIENCE)
         ended = time.perf_counter()
         line |= {
             "time/step": ended - started,
@@ -84,7 +90,7 @@ class Loop:
             "time/sampler_idle": self.pipeline.idle_seconds - idle,
             "time/tokens_per_s": (line["tokens/generated"] or 0) / (ended - started),
         }
-        self._warn(step, self.health.warnings([*self._history, line], groups))
+        self._warn(step, self.health.warnings([*self._history, line], [*groups, *batch.replaced]))
         return line
 
     async def _close_step(self, step: int, line: Metrics) -> None:

@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from rollgrove.types import Group, Metrics, Vote
+from rollgrove.config import Config
+from rollgrove.types import Batch, Group, Metrics, Vote
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -40,9 +41,25 @@ def length_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
     }
 
 
-def batch_metrics(step: int, groups: Sequence[Group]) -> Metrics:
+def episode_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
+    replies = [reply for group in groups for reply in group.trajectories]
+    if not (episodes := [reply.episode for reply in replies if reply.episode]):
+        return {}
+    return {
+        f"{prefix}/turns": mean([sum(turn["role"] == "assistant" for turn in each.turns) for each in episodes]),
+        f"{prefix}/out_of_turns": mean([reply.finish_reason == "turns" for reply in replies]),
+        f"{prefix}/tool_calls": sum(each.tool_calls for each in episodes),
+        f"{prefix}/tool_errors": sum(each.tool_errors for each in episodes),
+        f"{prefix}/failed": sum(each.error is not None for each in episodes),
+    }
+
+
+def batch_metrics(step: int, batch: Batch, config: Config) -> Metrics:
+    """Rewards and lengths are of all that was drawn: those that dynamic sampling keeps would say nothing."""
+    groups = [*batch.groups, *batch.replaced]
     rewards = [reward for group in groups for reward in group.rewards if reward is not None]
     replies = [reply for group in groups for reply in group.trajectories]
+    greedy = [group.greedy for group in groups if group.greedy]
     votes = [group.vote for group in groups if group.vote]
     chosen = [
         (logprob, version)
@@ -50,19 +67,27 @@ def batch_metrics(step: int, groups: Sequence[Group]) -> Metrics:
         for logprob, version, own in zip(reply.logprobs, reply.versions, reply.loss_mask, strict=True)
         if own
     ]
+    resampled = {
+        "resample/drawn": len(batch.replaced),
+        "resample/unfilled": mean([not group.has_signal for group in batch.groups]),
+    }
     return {
         "reward/mean": mean(rewards),
         "reward/std": statistics.pstdev(rewards) if rewards else None,
-        "reward/no_signal": mean([not any(group.advantages) for group in groups]),
+        "reward/no_signal": mean([len(set(rewards)) < 2 or not any(group.advantages) for group in batch.groups]),
         **reward_metrics(groups, "reward"),
         **length_metrics(groups, "length"),
+        **episode_metrics(groups, "episode"),
         "entropy": mean([-logprob for logprob, _ in chosen if not math.isnan(logprob)]),
-        "staleness/max": step - 1 - min(version for _, version in chosen),
+        "staleness/max": max((step - 1 - version for _, version in chosen), default=0),
         "staleness/mean": mean([step - 1 - version for _, version in chosen]),
-        "prompts": len(groups),
+        "prompts": len(batch.groups),
         "samples/scored": len(replies),
-        "samples/generated": sum(len(vote.ballots) for vote in votes) or len(replies),
-        "tokens/generated": sum(vote.tokens for vote in votes) or len(chosen),
+        "samples/generated": (sum(len(vote.ballots) for vote in votes) or len(replies)) + len(greedy),
+        "tokens/generated": (sum(vote.tokens for vote in votes) or len(chosen))
+        + sum(sum(reply.loss_mask) for reply, _ in greedy),
+        **({"reward/greedy": mean(score.reward for _, score in greedy)} if greedy else {}),
+        **(resampled if config.algorithm.max_resamples else {}),
         **(vote_metrics(votes) if votes else {}),
     }
 

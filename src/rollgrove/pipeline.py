@@ -1,17 +1,19 @@
-"""The groups of the coming steps, from their requests to their advantages."""
+"""The groups of the coming steps, from their requests to their rewards."""
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Coroutine, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
-from rollgrove.algorithms.advantages import grpo
+from rollgrove.episodes.play import Episodes, play
 from rollgrove.plan import Plan, Visit
 from rollgrove.rewards.failures import FailureLimit
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rewards.ttrl import Voter
-from rollgrove.types import Group, Prompt, Request, Sampler, Trajectory
+from rollgrove.types import Batch, Group, Prompt, Request, Sampler, Trajectory
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -19,31 +21,31 @@ class Pipeline:
     plan: Plan
     prompts: Sequence[Prompt]
     sampler: Sampler
+    episodes: Episodes | None
     scorer: Scorer
     voter: Voter | None
 
-    _pending: dict[int, list[asyncio.Task[Group]]] = field(default_factory=dict)
-    _probe: asyncio.Task[Group] | None = None
+    _pending: dict[int, asyncio.Task[Batch]] = field(default_factory=dict)
+    _tasks: set[asyncio.Task[Any]] = field(default_factory=set)
     _sampling: int = 0
     _idle: float = 0.0
     _idle_since: float = field(default_factory=time.perf_counter)
 
-    async def batch(self, step: int, history: Sequence[Mapping[str, Any]]) -> tuple[list[Group], Group | None]:
-        """A step's groups, and its probe. The weights of the step before must be live.
+    async def batch(self, step: int, history: Sequence[Mapping[str, Any]]) -> Batch:
+        """The weights of the step before must be live.
 
         It starts all that may start under those weights. That alone bounds the age of every token.
         """
         prompt = self.prompts[self.plan.visits(step)[0].prompt]
         request = self.plan.probe(step, prompt)
-        self._probe = asyncio.create_task(self._sample_only(prompt, request)) if request else None
+        probe = self._start(self._sample_only(prompt, request)) if request else None
         for coming in self.plan.sampled_during(step):
             if coming not in self._pending:
-                visits = self.plan.visits(coming)
-                limit = FailureLimit(self.plan.config.reward.max_failure_rate, self.plan.trained(visits), history)
-                self._pending[coming] = [asyncio.create_task(self._roll_out(visit, limit)) for visit in visits]
-        groups = await asyncio.gather(*self._pending[step])
+                planned = self._start_groups(self.plan.visits(coming), history)
+                self._pending[coming] = self._start(self._complete(coming, planned, history))
+        batch = await self._pending[step]
         del self._pending[step]
-        return groups, await self._probe if self._probe else None
+        return replace(batch, probe=await probe if probe else None)
 
     @property
     def idle_seconds(self) -> float:
@@ -55,20 +57,53 @@ class Pipeline:
         pending = [visit.number for later in self._pending if later > step for visit in self.plan.visits(later)]
         return {"pending_visits": pending, **(self.voter.state() if self.voter else {})}
 
+    async def play(self, prompt: Prompt, request: Request) -> list[Trajectory]:
+        return await play(self._generate, self.episodes, prompt, request)
+
     async def drop(self) -> None:
-        tasks = [task for some in self._pending.values() for task in some] + ([self._probe] if self._probe else [])
-        for task in tasks:
+        for task in (tasks := list(self._tasks)):
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*tasks, *self._pending.values(), return_exceptions=True)
+
+    def _start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # the step's first failure is enough
+        return task
+
+    def _start_groups(self, visits: Sequence[Visit], history: Sequence[Mapping[str, Any]]) -> list[asyncio.Task[Group]]:
+        limit = FailureLimit(self.plan.config.reward.max_failure_rate, self.plan.trained(visits), history)
+        return [self._start(self._roll_out(visit, limit)) for visit in visits]
+
+    async def _complete(
+        self, step: int, planned: list[asyncio.Task[Group]], history: Sequence[Mapping[str, Any]]
+    ) -> Batch:
+        """Dynamic sampling goes in whole rounds, so that timing never decides which groups are trained."""
+        drawn = await asyncio.gather(*planned)
+        while spares := self.plan.spares(step, len(drawn), sum(group.has_signal for group in drawn)):
+            drawn += await asyncio.gather(*self._start_groups(spares, history))
+        found = (group for group in drawn[len(planned) :] if group.has_signal)
+        groups = [group if group.has_signal else next(found, group) for group in drawn[: len(planned)]]
+        kept = set(map(id, groups))
+        return Batch(groups, [group for group in drawn if id(group) not in kept])
 
     async def _roll_out(self, visit: Visit, limit: FailureLimit) -> Group:
         """Each group is scored as soon as it is complete, while others still generate."""
         prompt = self.prompts[visit.prompt]
-        replies = await self._generate(self.plan.request(visit, prompt))
-        scoring = self.voter.score(prompt, replies, visit.number) if self.voter else self.scorer.score(prompt, replies)
-        group = limit.check(await scoring)
-        group.advantages = grpo(group.rewards)
-        return group
+        request = self.plan.request(visit, prompt)
+        baseline = self.plan.baseline(request)
+        greedy = self._start(self.play(prompt, baseline)) if baseline else None
+        replies = await self.play(prompt, request)
+        if self.voter:
+            group = await self.voter.score(prompt, replies, None if visit.spare else visit.number)
+        else:
+            group = await self.scorer.score(prompt, replies)
+        if greedy and (not group.vote or group.vote.answer is not None):
+            scored = limit.check(await self.scorer.score(group.prompt, await greedy))
+            group.greedy = scored.trajectories[0], scored.scores[0]
+        elif greedy:
+            await greedy
+        return limit.check(group)
 
     async def _sample_only(self, prompt: Prompt, request: Request) -> Group:
         return Group(prompt, await self._generate(request), [])

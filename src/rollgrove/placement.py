@@ -74,21 +74,24 @@ class Placement:
         flat = self.config.flat()
         return " and ".join(f"{key}={flat[key]}" for key in keys)
 
-    def check(self) -> None:
+    def check(self, connected: bool = False) -> None:
+        """`connected` is for a caller that already has a connection to Ray."""
         config, rollout = self.config, self.config.rollout
         if ":" in config.model.device and (self.on_ray or self.starts_servers):
             raise InputError(
                 f"model.device is {config.model.device}, but the run has other processes, which get a GPU each. Use "
                 "model.device=cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES."
             )
+        if connected and config.cluster.address not in (None, "auto"):
+            raise InputError("cluster.address is set, but this program is already connected to Ray. Set it to auto.")
         if not self.vllm:
             return
         if config.vllm.urls and (keys := config.changed("rollout.workers", "vllm.py", "vllm.tensor", "vllm.args")):
             raise InputError(f"{keys}: that is for servers which rollgrove starts, but vllm.urls is set. Remove one.")
-        if self.starts_servers and self.address:
+        if self.starts_servers and self.on_ray and (self.address or connected):
             raise InputError(
-                f"rollout.engine is vllm, and the run joins the Ray cluster at {self.address}, where rollgrove starts "
-                "no servers. Start them on GPUs that Ray doesn't manage, and set vllm.urls."
+                "rollout.engine is vllm, and the run joins a Ray cluster, where rollgrove starts no servers. Start "
+                "them on GPUs that Ray doesn't manage, and set vllm.urls."
             )
         if (rollout.top_p < 1 or rollout.top_k) and config.importance != "none":
             raise InputError(

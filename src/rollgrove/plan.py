@@ -5,19 +5,19 @@ No other code derives a count or decides when to stop.
 
 import math
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from rollgrove.config import Config
 from rollgrove.text import count
-from rollgrove.types import Prompt, Request, Sampling
+from rollgrove.types import Lesson, Prompt, Request, Sampling
 
 T = TypeVar("T")
 
 # Evaluation has random streams of its own, so it never changes what training samples.
-_TRAINING, _EVALUATION, _PROBE = 0, 1, 2
+_TRAINING, _EVALUATION, _PROBE, _SPARE = range(4)
 _PROBE_SAMPLES, _PROBE_TOKENS = 2, 8
 
 
@@ -26,6 +26,8 @@ class Visit(NamedTuple):
 
     number: int
     prompt: int
+    spare: int = 0
+    """From 1 for those that dynamic sampling adds to the step that begins with visit `number`."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Plan:
 
     @property
     def updates_per_step(self) -> int:
-        return math.ceil(self.prompts_per_step / self.prompts_per_update)
+        return math.ceil(self.prompts_per_step / self.prompts_per_update) * self.config.train.passes
 
     @property
     def generated_per_prompt(self) -> int:
@@ -51,7 +53,7 @@ class Plan:
 
     @property
     def generated_per_step(self) -> int:
-        return self.prompts_per_step * self.generated_per_prompt
+        return self.prompts_per_step * (self.generated_per_prompt + (self.config.algorithm.advantage == "remax"))
 
     @property
     def trained_per_step(self) -> int:
@@ -83,6 +85,20 @@ class Plan:
         places = range(self.prompts)[within * self.prompts_per_step :][: self.prompts_per_step]
         return [Visit(epoch * self.prompts + place, order[place]) for place in places]
 
+    def spares(self, step: int, drawn: int, with_signal: int) -> list[Visit]:
+        """The next round of dynamic sampling, after `drawn` groups in this step. Empty when the search is over.
+
+        Their rows are drawn apart from the epoch's order, so no other step changes.
+        """
+        visits = self.visits(step)
+        wanted, tried = len(visits) - with_signal, drawn - len(visits)
+        likely = math.ceil(wanted * (drawn + 1) / (with_signal + 1))
+        numbers = range(1, len(visits) * self.config.algorithm.max_resamples + 1)[tried:][
+            : max(0, min(likely, len(visits)))
+        ]
+        draws = {n: random.Random(f"{self.config.seed}/spare/{step}/{n}").random() for n in numbers}
+        return [Visit(visits[0].number, int(draw * self.prompts), n) for n, draw in draws.items()]
+
     def sampled_during(self, step: int) -> range:
         """The steps whose groups may be under way once the weights of the step before `step` are live."""
         return range(step, min(step + self.config.rollout.max_staleness, self.steps) + 1)
@@ -104,6 +120,16 @@ class Plan:
         shapes = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
         return train.lr * shapes[train.schedule]
 
+    def lesson(self, step: int, before: Mapping[str, Any]) -> Lesson:
+        """`before` is the line of the step before, which is all that an adaptive KL coefficient depends on."""
+        algorithm = self.config.algorithm
+        kl_coef = before.get("kl_coef", algorithm.kl_coef)
+        if algorithm.kl_target and before.get("kl") is not None:
+            error = min(0.2, max(-0.2, before["kl"] / algorithm.kl_target - 1))
+            samples = before["prompts"] * self.config.rollout.samples_per_prompt
+            kl_coef *= 1 + error * min(1.0, samples / algorithm.kl_horizon)
+        return Lesson(step - 1, self.lr(step), kl_coef, step > self.config.critic.warmup_steps)
+
     def evaluates(self, step: int) -> bool:
         return self.config.data.eval is not None and (step in (0, self.steps) or _every(self.config.eval.every, step))
 
@@ -115,7 +141,13 @@ class Plan:
     def request(self, visit: Visit, prompt: Prompt) -> Request:
         rollout = self.config.rollout
         sampling = Sampling(rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, rollout.stop)
-        return Request(prompt.tokens, self.generated_per_prompt, sampling, (self.config.seed, _TRAINING, visit.number))
+        stream = (_SPARE, visit.number, visit.spare) if visit.spare else (_TRAINING, visit.number)
+        return Request(prompt.tokens, self.generated_per_prompt, sampling, (self.config.seed, *stream))
+
+    def baseline(self, request: Request) -> Request | None:
+        """ReMax's greedy reply to the same prompt."""
+        greedy = Sampling(request.sampling.max_new_tokens, 0.0, stop=request.sampling.stop)
+        return replace(request, samples=1, sampling=greedy) if self.config.algorithm.advantage == "remax" else None
 
     def probe(self, step: int, prompt: Prompt) -> Request | None:
         """A few fresh tokens, where a step's own may be stale or lack their log-probs."""
@@ -140,8 +172,16 @@ class Plan:
             )
         if train.warmup_steps >= self.steps and (train.warmup_steps > self.steps or train.schedule != "constant"):
             notices.append(f"train.warmup_steps is {train.warmup_steps}: the whole run is warm-up.")
-        if self.updates_per_step == 1 and (clips := config.changed("algorithm.clip_")):
+        if self.updates_per_step == 1 and (
+            clips := config.changed("algorithm.clip_", "algorithm.dual_clip", "critic.clip")
+        ):
             notices.append(f"{clips}: no effect with one update a step, where the probability ratio is always 1.")
+        elif self.updates_per_step == 1 and config.algorithm.loss == "cispo":
+            notices.append("with one update a step the probability ratio is always 1, so cispo makes grpo's update.")
+        if config.algorithm.kl_coef and (config.algorithm.kl_in, config.algorithm.kl_estimator) == ("loss", "k1"):
+            notices.append("as a loss, k1 has a gradient of 0 on average, and holds nothing back. Use k2 or k3.")
+        if config.critic.warmup_steps >= self.steps:
+            notices.append(f"critic.warmup_steps is {config.critic.warmup_steps}: only the critic ever learns.")
         if config.data.eval is None and (keys := config.changed("eval.")):
             notices.append(f"{keys}: no effect without data.eval.")
         if config.importance == "none" and (keys := config.changed("algorithm.importance_")):

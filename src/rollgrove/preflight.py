@@ -18,7 +18,6 @@ from rollgrove.runs.folder import Checkpoint, RunFolder, writable_folder
 from rollgrove.runs.identity import default_output
 from rollgrove.text import count, gigabytes
 
-
 _FEW_ROWS = 8
 
 
@@ -51,6 +50,8 @@ class Preflight:
             "reward_code": self.reward_code,
             "eval_prompts": sum(map(len, inputs.held_out)),
             "parameters": inputs.source.parameters,
+            "trained_parameters": inputs.trained_parameters,
+            "algorithm": self.plan.config.algorithm.in_use(),
             "learner_workers": self.placement.ranks,
             "samplers": self.placement.samplers(inputs.hardware.device.type == "cuda"),
             "device": str(inputs.hardware.device),
@@ -81,12 +82,12 @@ def preflight(config: Config, given: Given) -> Preflight:
     placement = Placement(config)
     footprint = inputs.footprint(plan.prompts_per_step * len(plan.sampled_during(1)), plan.generated_per_prompt)
     if placement.vllm:
-        check_vllm(config.vllm, footprint.workload.longest_sequence)
+        check_vllm(config.vllm, footprint.workload.longest_sequence, lora=inputs.adapter is not None)
     saved = Budgets(**earlier["budgets"]) if earlier and earlier["device"] == str(inputs.hardware.device) else None
     budgets = fit_budgets(config, footprint, inputs.hardware, saved)
 
     notices = plan.notices() + placement.notices() + inputs.notices
-    notices += _disk_notices(config, inputs.source.parameters, folder)
+    notices += _disk_notices(config, inputs.trained_parameters * (1 + config.algorithm.has_critic), folder)
     rows = budgets.cache_tokens // footprint.workload.longest_sequence
     if config.rollout.cache_tokens is None and not placement.vllm and rows < min(_FEW_ROWS, plan.generated_per_step):
         notices.append(

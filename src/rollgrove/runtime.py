@@ -85,12 +85,14 @@ class Runtime:
         if self._signal is not None:
             raise Stopped
 
-    async def unless_stopped(self, work: Awaitable[T]) -> T:
-        """Await `work`, but cancel it and raise Stopped on a signal."""
+    async def unless_stopped(self, work: Awaitable[T], patience: float = 0.0) -> T:
+        """Await `work`, but cancel it and raise Stopped on a signal, or `patience` seconds after one."""
         task = asyncio.ensure_future(work)
         try:
             while not task.done():
-                self.check_stop()
+                if patience <= 0:
+                    self.check_stop()
+                patience -= 0.1 * (self._signal is not None)
                 await asyncio.wait([task], timeout=0.1)
             return task.result()
         finally:

@@ -1,14 +1,18 @@
 """The few types that cross the layers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
 Row = Mapping[str, Any]
 Message = dict[str, Any]
 Metrics = dict[str, float | None]
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "turns", "error"]
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,23 @@ class Request:
     stream: tuple[int, ...]
     urgent: bool = False
     """It goes ahead of those that wait."""
+    resumes: int | None = None
+    """For a turn of an episode: how many of `tokens` the turn before has computed, which is 0 for the first."""
+
+
+@dataclass
+class Episode:
+    """What else there is to know of a trajectory with tools or an environment."""
+
+    prompt: Sequence[int]
+    """The environment may have added to it."""
+    turns: list[Message] = field(default_factory=list)
+    """All messages after the prompt."""
+    reward: float | None = None
+    """The sum of the environment's."""
+    tool_calls: int = 0
+    tool_errors: int = 0
+    error: str | None = None
 
 
 @dataclass
@@ -60,7 +81,21 @@ class Trajectory:
     versions: list[int] = field(default_factory=list)
     """The number of steps that the weights had behind them when they chose the token."""
     text: str = ""
+    """Of an episode, the model's last reply."""
     finish_reason: FinishReason = "length"
+    episode: Episode | None = None
+
+    @property
+    def turns(self) -> list[Message]:
+        return self.episode.turns if self.episode else [{"role": "assistant", "content": self.text}]
+
+    @property
+    def environment_reward(self) -> float | None:
+        return self.episode.reward if self.episode else None
+
+    def context(self, prompt: Prompt) -> Sequence[int]:
+        """The tokens that it follows."""
+        return self.episode.prompt if self.episode else prompt.tokens
 
 
 @dataclass(frozen=True)
@@ -86,18 +121,63 @@ class Vote:
 
 
 @dataclass
+class Credit:
+    """What the learner works out for a sample. Each array has an entry for each token that the policy chose."""
+
+    old_logprobs: Floats | None = None
+    reference_logprobs: Floats | None = None
+    values: Floats | None = None
+    advantages: Floats | None = None
+    returns: Floats | None = None
+
+
+@dataclass
 class Group:
-    """A prompt with its samples. A sample without a reward has no advantage, and is not trained."""
+    """A prompt with its samples. A sample without a reward gets no advantage, and is not trained."""
 
     prompt: Prompt
     trajectories: list[Trajectory]
     scores: list[Score]
-    advantages: list[float | None] = field(default_factory=list)
     vote: Vote | None = None
+    greedy: tuple[Trajectory, Score] | None = None
+    """ReMax's baseline."""
+    credits: list[Credit] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.credits = [Credit() for _ in self.trajectories]
 
     @property
     def rewards(self) -> list[float | None]:
         return [score.reward for score in self.scores]
+
+    @property
+    def advantages(self) -> list[float | None]:
+        """Each sample's mean over its tokens."""
+        return [None if each.advantages is None else float(each.advantages.mean()) for each in self.credits]
+
+    @property
+    def has_signal(self) -> bool:
+        return len(set(self.rewards) - {None}) > 1
+
+
+@dataclass(frozen=True)
+class Batch:
+    groups: list[Group]
+    replaced: list[Group] = field(default_factory=list)
+    """Those that dynamic sampling drew, and that are not trained."""
+    probe: Group | None = None
+    """Samples of the present weights, for `logprob_gap` in case the groups have none."""
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """The settings that change from step to step."""
+
+    version: int
+    """The steps that the weights have behind them."""
+    lr: float
+    kl_coef: float
+    trains_policy: bool = True
 
 
 class Sampler(Protocol):
@@ -115,21 +195,26 @@ class Sampler(Protocol):
         """Make the learner's present weights live, as `version`."""
 
 
+Play = Callable[[Prompt, Request], Awaitable[list[Trajectory]]]
+"""Gets a request's samples: single replies, or whole episodes."""
+
+
 class Learner(Protocol):
     @property
     def intact(self) -> bool:
         """False once a failure has left the weights out of reach, or in the middle of a step."""
 
-    async def train(self, updates: Sequence[Sequence[Group]], lr: float, version: int, probe: Group | None) -> Metrics:
-        """Make one optimizer update from each list of groups. The weights have `version` steps behind them.
-
-        `probe` has samples of those very weights, for `logprob_gap` in case the groups have none.
-        """
+    async def train(self, updates: Sequence[Sequence[Group]], lesson: Lesson, probe: Group | None) -> Metrics:
+        """Give the groups their advantages, and make an optimizer update from each list, `train.passes` times."""
 
     async def save(self, folder: Path) -> None:
         """Write all that `restore` needs."""
 
     async def restore(self, folder: Path) -> None: ...
 
-    async def export(self, folder: Path) -> None:
-        """Write the model for plain `transformers`."""
+    @property
+    def products(self) -> Sequence[str]:
+        """`model`, `adapter` or both. The last is the one to use."""
+
+    async def export(self, product: str, folder: Path) -> None:
+        """Write it for plain `transformers`, or `peft`."""

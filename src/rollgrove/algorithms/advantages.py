@@ -1,14 +1,51 @@
-"""How much better a sample did than its group."""
+"""How much better a sample, or a token, did than expected."""
 
 import statistics
 from collections.abc import Sequence
 
+import numpy as np
 
-def grpo(rewards: Sequence[float | None]) -> list[float | None]:
-    """(R − mean) / (std + 1e-6), with divisor n − 1. A missing reward is left out, and has no advantage."""
-    known = [reward for reward in rewards if reward is not None]
-    # Exact zeros let the learner skip the group; the mean of equal floats need not equal them.
-    if len(set(known)) < 2:
-        return [None if reward is None else 0.0 for reward in rewards]
-    mean, scale = statistics.mean(known), statistics.stdev(known) + 1e-6
-    return [None if reward is None else (reward - mean) / scale for reward in rewards]
+from rollgrove.types import Floats
+
+
+def centred(rewards: Sequence[float]) -> list[float]:
+    # Exact zeros let the learner skip the group; a mean summed in floats need not equal equal rewards.
+    mean = statistics.mean(rewards)
+    return [reward - mean for reward in rewards]
+
+
+def spread(rewards: Sequence[float]) -> float:
+    """The standard deviation with divisor n − 1, kept from 0."""
+    return (statistics.stdev(rewards) if len(rewards) > 1 else 0.0) + 1e-6
+
+
+def grpo(rewards: Sequence[float], scale: float | None = None) -> list[float]:
+    """(R − mean) / scale, which by default is the group's own spread."""
+    scale = scale or spread(rewards)
+    return [difference / scale for difference in centred(rewards)]
+
+
+def rloo(rewards: Sequence[float]) -> list[float]:
+    """R minus the mean of the others."""
+    return [difference * len(rewards) / max(1, len(rewards) - 1) for difference in centred(rewards)]
+
+
+def reward_to_go(token_rewards: Floats, gamma: float = 1.0) -> Floats:
+    totals, later = [], 0.0
+    for reward in token_rewards[::-1].tolist():
+        totals.append(later := reward + gamma * later)
+    return np.array(totals[::-1])
+
+
+def gae(token_rewards: Floats, values: Floats, gamma: float, lam: float) -> Floats:
+    """The value after the last token is 0."""
+    return reward_to_go(token_rewards + gamma * np.append(values[1:], 0.0) - values, gamma * lam)
+
+
+def whitened(samples: Sequence[Floats]) -> list[Floats]:
+    """To mean 0 and variance 1 over all their tokens together."""
+    tokens = np.concatenate(samples)
+    if tokens.min() == tokens.max():
+        return [np.zeros_like(sample) for sample in samples]
+    mean, scale = tokens.mean(), np.sqrt(tokens.var(ddof=1) + 1e-8)
+    return [(sample - mean) / scale for sample in samples]

@@ -3,15 +3,17 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from rollgrove.api.local import computing, load_model, workshop_for
-from rollgrove.config import ConfigSource, Overrides
+from rollgrove.config import ConfigSource, Overrides, load_config
 from rollgrove.config.load import load_for_evaluation
 from rollgrove.describe import describe_evaluation, describe_scores
+from rollgrove.episodes.play import play
 from rollgrove.evaluation import Evaluator
 from rollgrove.given import Data, Entry, PathLike, collect
 from rollgrove.inputs import load_inputs
@@ -39,6 +41,8 @@ def evaluate(
     *,
     data: Data | None = None,
     reward: Entry | Sequence[Entry] | None = None,
+    tools: Sequence[Entry] | None = None,
+    environment: Entry | None = None,
     model: PreTrainedModel | PathLike | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
 ) -> Evaluation:
@@ -47,7 +51,7 @@ def evaluate(
     The arguments are those of `train`, except that `data` replaces `data.eval`. For a run folder or a Run, the model
     is the run's result, or its latest checkpoint if it is unfinished.
     """
-    given = collect(model, tokenizer, {"data.eval": data}, reward)
+    given = collect(model, tokenizer, {"data.eval": data}, reward, None, tools, environment)
     run = Path(config) if isinstance(config, str | os.PathLike) and (Path(config) / "run.json").is_file() else None
     source = run / "config.yaml" if run else {} if config is None else config
     if not run and isinstance(config, str | os.PathLike) and (Path(config) / "config.json").is_file():
@@ -63,6 +67,8 @@ def evaluate(
         notices.append(f"this is the model before training. For the trained one: rollgrove eval {resolved.output}")
     if keys := resolved.changed("train.workers", "rollout.workers", "rollout.engine", "cluster.address"):
         notices.append(f"{keys}: no effect here. This command uses one device, and the built-in sampler.")
+    if (lora := resolved.model.lora) and not (checkpoint or lora.adapter or lora.quantize):
+        resolved = load_config(resolved, {"model.lora": None})  # a new adapter changes nothing
     output = evaluation_folder(run, resolved.output if "output" in changed else None)
 
     inputs = load_inputs(resolved, given, training=False)
@@ -73,13 +79,14 @@ def evaluate(
     async def main(console: Console) -> tuple[Metrics, list[Group]]:
         async with Scorer(inputs.rewards, inputs.extractor, resolved.reward) as scorer:
             console.phase("loading the model")
-            loaded, route = await runtime.compute(load_model, inputs, footprint, console)
-            policy = route.policy(loaded, inputs.hardware.dtype)
+            start = await runtime.compute(load_model, inputs, footprint, console, here=True)
+            policy = start.route.policy(start.model, inputs.hardware.dtype)
             sampler = BuiltinSampler(policy, workshop_for(inputs, footprint, budgets), runtime.compute)
             if checkpoint:
-                await runtime.compute(read_weights_into, checkpoint.path, loaded)
+                await runtime.compute(read_weights_into, checkpoint.path, start.model)
             console.phase("evaluating", tokens=lambda: sampler.tokens_generated)
-            return await Evaluator(resolved, inputs.held_out, sampler, scorer).run()
+            player = partial(play, sampler.generate, inputs.episodes)
+            return await Evaluator(resolved, inputs.held_out, player, scorer).run()
 
     with computing(inputs.hardware.device, budgets), Console(0) as console:
         metrics, groups = runtime.run(main(console))

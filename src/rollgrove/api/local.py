@@ -4,30 +4,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from transformers import PreTrainedModel
 
 from rollgrove.describe import plain_path_notice
 from rollgrove.errors import RunError
 from rollgrove.inputs import Inputs
 from rollgrove.model.hardware import keeping_freed_memory
 from rollgrove.model.memory import Budgets, Footprint
-from rollgrove.model.probe import Route, find_route
+from rollgrove.model.start import Start, load_start
 from rollgrove.rollout.jobs import Vocabulary
 from rollgrove.rollout.sampler import Workshop
 from rollgrove.runs.console import Console
 from rollgrove.text import first_line
 
 
-def load_model(inputs: Inputs, footprint: Footprint, console: Console) -> tuple[PreTrainedModel, Route]:
-    model = inputs.source.load(inputs.hardware.device)
-    return model, probe(model, footprint, console)
-
-
-def probe(model: PreTrainedModel, footprint: Footprint, console: Console) -> Route:
-    route = find_route(model, footprint.workload.longest_sequence)
-    if route.plain_reason and not footprint.plain_reason:
-        console.note(f"notice  {plain_path_notice(route.plain_reason)}")
-    return route
+def load_model(inputs: Inputs, footprint: Footprint, console: Console, *, here: bool) -> Start:
+    longest = footprint.workload.longest_sequence
+    start = load_start(inputs.source, inputs.adapter, inputs.hardware, longest, inputs.config.seed, here=here)
+    if start.route.plain_reason and not footprint.plain_reason:
+        console.note(f"notice  {plain_path_notice(start.route.plain_reason)}")
+    return start
 
 
 def workshop_for(inputs: Inputs, footprint: Footprint, budgets: Budgets) -> Workshop:

@@ -8,17 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from transformers import PreTrainedModel
-
-from rollgrove.api.local import load_model, probe, workshop_for
+from rollgrove.api.local import load_model, workshop_for
 from rollgrove.cluster.session import caller_is_connected, joined, private_ray
 from rollgrove.health import Health
 from rollgrove.learner.learner import TeamLearner
+from rollgrove.learner.networks import Blueprint
 from rollgrove.learner.shards import Shards
 from rollgrove.learner.team import Alone
-from rollgrove.learner.trainer import Blueprint, Trainer
+from rollgrove.learner.trainer import Trainer
 from rollgrove.model.hardware import visible_gpus
-from rollgrove.model.outline import outline_of, stand_in
 from rollgrove.model.weights import Dtypes
 from rollgrove.preflight import Preflight
 from rollgrove.rollout.pool import Fleet, SamplerPool
@@ -26,7 +24,7 @@ from rollgrove.rollout.replica import Replica, ReplicaFleet
 from rollgrove.rollout.sampler import BuiltinSampler, Workshop
 from rollgrove.rollout.vllm.fleet import VllmFleet
 from rollgrove.rollout.vllm.launch import Launcher
-from rollgrove.rollout.vllm.transport import FileTransport
+from rollgrove.rollout.vllm.transport import AdapterTransport, FileTransport
 from rollgrove.runs.console import Console
 from rollgrove.runtime import Runtime
 from rollgrove.types import Sampler
@@ -71,21 +69,16 @@ class Assembler:
 
     def load(self) -> None:
         inputs, footprint, config = self.checked.inputs, self.checked.footprint, self.checked.plan.config
-        if self.site:
-            self._start: PreTrainedModel = inputs.source.mapped()
-            model = outline_of(self._start, rebuild=inputs.source.given is None)
-            route = probe(stand_in(model, self._start), footprint, self.console)
-        else:
-            model, route = load_model(inputs, footprint, self.console)
-            self._start = model
-        self._blueprint = Blueprint(model, route, inputs.hardware.dtype, config, self.checked.budgets)
+        start = self._start = load_model(inputs, footprint, self.console, here=self.site is None)
+        dtype = inputs.hardware.dtype
+        self._blueprint = Blueprint(start.model, start.route, dtype, config, self.checked.budgets, inputs.own)
         self._workshop: Workshop = workshop_for(inputs, footprint, self.checked.budgets)
 
     @contextlib.asynccontextmanager
     async def parts(self) -> AsyncIterator[tuple[Sampler, TeamLearner]]:
         """With the starting weights. On Ray this can be done again, for new workers."""
         checked, blueprint, compute = self.checked, self._blueprint, self.runtime.compute
-        source, placement = checked.inputs.source, checked.placement
+        placement = checked.placement
         async with contextlib.AsyncExitStack() as stack:
             fleet: Fleet[Any]
             if self.site:
@@ -94,15 +87,15 @@ class Assembler:
 
                 team = RayTeam(self.site)
                 stack.push_async_callback(team.close)
-                await team.start(blueprint)
-                learner = TeamLearner(team, blueprint, source, self._start, compute)
+                await self.runtime.unless_stopped(team.start(blueprint))
+                learner = TeamLearner(team, blueprint, self._start, compute)
                 fleet = ray_fleet(self.site, team, learner, blueprint, self._workshop)
             else:
                 shards = Shards(checked.inputs.hardware.device)
                 trainer = await compute(Trainer, blueprint, shards, self.runtime.check_stop)
-                learner = TeamLearner(Alone(trainer, compute), blueprint, source, self._start, compute)
+                learner = TeamLearner(Alone(trainer, compute), blueprint, self._start, compute)
                 fleet = self._replica_here(learner)
-            await learner.start()
+            await self.runtime.unless_stopped(learner.start())
             if not placement.copies_weights:
                 yield (
                     BuiltinSampler(blueprint.route.policy(blueprint.model, blueprint.dtype), self._workshop, compute),
@@ -112,7 +105,7 @@ class Assembler:
             if placement.vllm:
                 stack.callback(shutil.rmtree, checked.folder.scratch, ignore_errors=True)
                 fleet = self._vllm(learner)
-            pool = SamplerPool[Any](fleet, blueprint.config.cluster.max_restarts, self.warn)
+            pool = SamplerPool[Any](fleet, blueprint.config.cluster.max_restarts, self.warn, shared=placement.shared)
             stack.push_async_callback(pool.close)
             yield pool, learner
 
@@ -132,11 +125,13 @@ class Assembler:
         checked, blueprint, compute = self.checked, self._blueprint, self.runtime.compute
         config, placement, hardware = blueprint.config, checked.placement, checked.inputs.hardware
         on_gpus, context = hardware.device.type == "cuda", checked.footprint.workload.longest_sequence
-        transport = FileTransport(checked.folder.scratch, blueprint.model, learner, blueprint.dtype, compute)
+        files, adapter = FileTransport(checked.folder.scratch, learner.exporter, blueprint.dtype), self._start.adapter
+        live = config.rollout.max_staleness + 2
+        adapters = (adapter.largest_rank, live) if adapter else None
 
         async def starting_model() -> Path:
-            await transport.write(folder := checked.folder.scratch / "start")
-            await compute(checked.inputs.source.export_companions, blueprint.model, folder)
+            await files.write(folder := checked.folder.scratch / "start")
+            await compute(checked.inputs.source.export_companions, self._start.base, folder)
             return folder
 
         health = Health(config, hardware.precision)
@@ -149,9 +144,11 @@ class Assembler:
             config=config,
             size=placement.samplers(on_gpus),
             on_gpus=on_gpus,
-            launcher=Launcher(config.vllm, blueprint.dtype, max(context, 3), gpus, share, checked.folder.logs),
+            launcher=Launcher(
+                config.vllm, blueprint.dtype, max(context, 3), gpus, share, checked.folder.logs, adapters
+            ),
             starting_model=starting_model,
-            transport=transport,
+            transport=AdapterTransport(checked.folder.scratch, learner.exporter, live) if adapter else files,
             learner=learner,
             vocabulary=self._workshop.vocabulary,
             probe=list(

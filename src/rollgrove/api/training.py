@@ -39,6 +39,11 @@ class Run:
     def model_path(self) -> Path:
         return self.path / "model"
 
+    @property
+    def adapter_path(self) -> Path:
+        """Where a run with `model.lora` has its adapter."""
+        return self.path / "adapter"
+
     def __fspath__(self) -> str:
         return str(self.path)
 
@@ -54,16 +59,21 @@ def train(
     eval_data: Data | None = None,
     reward: Entry | Sequence[Entry] | None = None,
     extractor: Entry | None = None,
+    tools: Sequence[Entry] | None = None,
+    environment: Entry | None = None,
     model: PreTrainedModel | PathLike | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
 ) -> Run:
     """Train, or resume the run in the config's `output`.
 
     `config` is a path, a recipe's name, a mapping or a Config, and `overrides` are as for `load_config`. The keywords
-    replace `data.train`, `data.eval`, `reward.functions`, `ttrl.extractor` and `model.path`. A model object is
-    converted to fp32 and trained in place. Raises InputError, RunError or Interrupted.
+    replace `data.train`, `data.eval`, `reward.functions`, `ttrl.extractor`, `episode.tools`, `episode.environment` and
+    `model.path`. A model object is converted to fp32 and trained in place, except under LoRA, which leaves it alone.
+    Raises InputError, RunError or Interrupted.
     """
-    given = collect(model, tokenizer, {"data.train": data, "data.eval": eval_data}, reward, extractor)
+    given = collect(
+        model, tokenizer, {"data.train": data, "data.eval": eval_data}, reward, extractor, tools, environment
+    )
     checked = preflight(load_config({} if config is None else config, overrides, given.overrides), given)
     say(describe_training(checked) + "\n")
     folder, runtime = checked.folder, Runtime()
@@ -89,6 +99,7 @@ async def _train(assembler: Assembler, config: Config) -> dict[str, Any]:
             try:
                 return await _attempt(assembler, config, scorer, losses)
             except RanksLost as error:
+                assembler.runtime.check_stop()  # a scheduler signals the workers too
                 if len(losses) == config.cluster.max_restarts:
                     raise RunError(
                         f"{error}. The learner has had {count(len(losses), 'restart')}, all that cluster.max_restarts "
@@ -104,7 +115,7 @@ async def _attempt(assembler: Assembler, config: Config, scorer: Scorer, losses:
     async with assembler.parts() as (sampler, learner):
         voter = Voter(scorer, config.rollout.samples_per_prompt) if config.ttrl else None
         if checkpoint:
-            await learner.restore(checkpoint.path)
+            await runtime.unless_stopped(learner.restore(checkpoint.path))
             if voter:
                 voter.restore(checkpoint.state)
         runtime.defer_signals()
@@ -113,12 +124,13 @@ async def _attempt(assembler: Assembler, config: Config, scorer: Scorer, losses:
             start = f"the checkpoint of step {checkpoint.step}" if checkpoint else "the beginning"
             limit = config.cluster.max_restarts
             assembler.warn(f"{losses[-1]}. The run goes on from {start} (restart {len(losses)} of at most {limit}).")
+        pipeline = Pipeline(checked.plan, checked.data, sampler, checked.inputs.episodes, scorer, voter)
         loop = Loop(
             plan=checked.plan,
-            pipeline=Pipeline(checked.plan, checked.data, sampler, scorer, voter),
+            pipeline=pipeline,
             sampler=sampler,
             learner=learner,
-            evaluator=Evaluator(config, checked.inputs.held_out, sampler, scorer),
+            evaluator=Evaluator(config, checked.inputs.held_out, pipeline.play, scorer),
             health=Health(config, checked.inputs.hardware.precision),
             folder=folder,
             console=assembler.console,

@@ -39,7 +39,7 @@ class Remote:
         placement = site.placement
         threads = torch.get_num_threads() // site.group.bundle_count if site.scratch else None
         # Its pulse must get through however many groups it has.
-        calls = 2 * GROUPS_AT_ONCE * site.group.bundle_count
+        calls = 3 * GROUPS_AT_ONCE * site.group.bundle_count
         options = {**in_bundle(site.group, bundle), "max_concurrency": calls}
         self.actor: Any = ray.remote(Worker).options(**options).remote(site.device, threads)
         self._name, self._place = name, ""

@@ -7,7 +7,8 @@ from typing import Any
 from rollgrove.cluster.remote import Remote, Site
 from rollgrove.cluster.team import RayTeam
 from rollgrove.errors import WorkerLost
-from rollgrove.learner.trainer import Blueprint, Trainer
+from rollgrove.learner.networks import Blueprint
+from rollgrove.learner.trainer import Trainer
 from rollgrove.model.weights import Dtypes, WeightSource
 from rollgrove.rollout.pool import each_alive
 from rollgrove.rollout.replica import ReplicaFleet

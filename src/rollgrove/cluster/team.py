@@ -10,11 +10,12 @@ import ray
 
 from rollgrove.cluster.remote import Remote, Site
 from rollgrove.errors import RanksLost
-from rollgrove.learner.batches import Share
-from rollgrove.learner.trainer import Blueprint, Report, Trainer
+from rollgrove.learner.networks import Blueprint
+from rollgrove.learner.trainer import Trainer
 from rollgrove.runtime import gather
 
 P = ParamSpec("P")
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -37,8 +38,10 @@ class RayTeam:
         shared = ray.put(blueprint)
         await self.each(lambda rank, actor: actor.become_rank.remote(shared, rank, self.size, meeting))
 
-    async def train(self, shares: Sequence[Share], lr: float) -> list[Report]:
-        return await self.each(lambda rank, actor: actor.run.remote((Trainer.train, (shares[rank], lr), {})))
+    async def scatter(
+        self, method: Callable[Concatenate[Trainer, S, P], T], parts: Sequence[S], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[T]:
+        return await self.each(lambda rank, actor: actor.run.remote((method, (parts[rank], *args), kwargs)))
 
     async def run(self, method: Callable[Concatenate[Trainer, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         call = ray.put((method, args, kwargs))

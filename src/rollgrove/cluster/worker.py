@@ -13,8 +13,9 @@ import ray
 import torch
 import torch.distributed as dist
 
+from rollgrove.learner.networks import Blueprint
 from rollgrove.learner.shards import Shards
-from rollgrove.learner.trainer import Blueprint, Trainer
+from rollgrove.learner.trainer import Trainer
 from rollgrove.model.hardware import keeping_freed_memory
 from rollgrove.model.weights import Bucket, Dtypes
 from rollgrove.rollout.replica import Replica

@@ -5,7 +5,8 @@ from typing import Any, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from rollgrove.config.schema import Config, Section
+from rollgrove.config.base import Section
+from rollgrove.config.schema import Config
 
 
 def _leaves(annotation: Any) -> Iterator[Any]:
@@ -26,13 +27,15 @@ def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]
 FIELDS = dict(_walk(Config, ""))
 SECTIONS = [key for key in Config.model_fields if any(other.startswith(f"{key}.") for other in FIELDS)]
 KEYS = [key for key in FIELDS if key not in SECTIONS]
+ENTRIES = ("ttrl.extractor", "episode.environment")
+"""Each takes a function's name, or a mapping with that and its kwargs."""
 
 
 def takes_text(key: str) -> bool:
     """Whether a bare command-line value for this key is text, even if it looks like a number."""
-    return key in KEYS and (key in ("reward.functions", "ttrl.extractor") or str in _leaves(FIELDS[key].annotation))
+    return key in KEYS and (key in ("reward.functions", *ENTRIES) or str in _leaves(FIELDS[key].annotation))
 
 
 def takes_structure(key: str) -> bool:
     """Whether it also takes a list or a mapping."""
-    return key == "ttrl.extractor" or any(get_origin(leaf) in (tuple, dict) for leaf in _leaves(FIELDS[key].annotation))
+    return key in ENTRIES or any(get_origin(leaf) in (tuple, dict) for leaf in _leaves(FIELDS[key].annotation))

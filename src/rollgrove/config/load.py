@@ -13,9 +13,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from rollgrove import recipes
-from rollgrove.config.keys import KEYS, SECTIONS, takes_structure, takes_text
+from rollgrove.config.base import Section
+from rollgrove.config.keys import ENTRIES, KEYS, SECTIONS, takes_structure, takes_text
 from rollgrove.config.messages import explain
-from rollgrove.config.schema import Config, Section
+from rollgrove.config.schema import Config
 from rollgrove.config.yaml_text import parse_yaml
 from rollgrove.errors import InputError
 from rollgrove.text import detect_encoding, did_you_mean, excerpt
@@ -25,9 +26,10 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 Overrides = Iterable[str] | Mapping[str, Any]
 
 _MAX_BYTES = 1_000_000
+_CODE = ("reward.functions", "episode.tools", "algorithm.advantage", "algorithm.loss")
 _RIVALS = {"train.steps": "epochs", "train.epochs": "steps"}
 _TRAINING_ONLY = (
-    *("train.", "algorithm.", "checkpoint.", "log.", "ttrl.votes_per_prompt", "eval.every", "data.shuffle"),
+    *("train.", "algorithm.", "critic.", "checkpoint.", "log.", "ttrl.votes_per_prompt", "eval.every", "data.shuffle"),
     *("data.train", "rollout.samples_per_prompt", "rollout.temperature", "rollout.top_"),
     *("rollout.max_staleness", "rollout.workers", "rollout.engine", "cluster.", "vllm."),
 )
@@ -148,7 +150,7 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     for depth, name in enumerate(parents, 1):
         if tree.get(name) is None:
             tree[name] = {}
-        elif isinstance(tree[name], str) and name == "extractor":
+        elif isinstance(tree[name], str) and ".".join(parents[:depth]) in ENTRIES:
             tree[name] = {"function": tree[name]}
         tree = tree[name]
         if not isinstance(tree, dict):
@@ -186,8 +188,13 @@ def _anchor_paths(tree: dict[str, Any], folder: Path | None) -> None:
     for section, key in (("model", "path"), ("data", "train"), ("data", "eval")):
         if isinstance(tree.get(section), dict) and key in tree[section]:
             tree[section][key] = anchored(tree[section][key])
-    if isinstance(ttrl := tree.get("ttrl"), dict) and ".py:" in str(ttrl.get("extractor")):
-        ttrl["extractor"] = anchored(ttrl["extractor"])
-    if isinstance(reward := tree.get("reward"), dict) and "functions" in reward:
-        entries = reward["functions"] if isinstance(reward["functions"], list) else [reward["functions"]]
-        reward["functions"] = [anchored(entry) if ".py:" in str(entry) else entry for entry in entries]
+    if (
+        isinstance(tree.get("model"), dict)
+        and isinstance(lora := tree["model"].get("lora"), dict)
+        and "adapter" in lora
+    ):
+        lora["adapter"] = anchored(lora["adapter"])
+    for section, _, key in (each.partition(".") for each in (*ENTRIES, *_CODE)):
+        if isinstance(tree.get(section), dict) and ".py:" in str(value := tree[section].get(key)):
+            entries = [anchored(e) if ".py:" in str(e) else e for e in (value if isinstance(value, list) else [value])]
+            tree[section][key] = entries if isinstance(value, list) else entries[0]

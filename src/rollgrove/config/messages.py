@@ -28,6 +28,13 @@ _OTHER_NAMES = {
     "n_votes_per_prompt": "ttrl.votes_per_prompt",
     "truncation": "data.overlong",
     "prompt_key": "data.prompt_column",
+    "r": "model.lora.rank",
+    "lora_alpha": "model.lora.alpha",
+    "target_modules": "model.lora.targets",
+    "adv_estimator": "algorithm.advantage",
+    "loss_agg_mode": "algorithm.aggregation",
+    "ppo_epochs": "train.passes",
+    "num_iterations": "train.passes",
     "dtype": "model.precision",
 }
 

@@ -2,36 +2,54 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
+
+from rollgrove.config.algorithm import AlgorithmConfig, CriticConfig
+from rollgrove.config.base import (
+    Count,
+    Decay,
+    FunctionEntry,
+    NonNegative,
+    OneOrMore,
+    Positive,
+    Section,
+    Share,
+    Sources,
+    Text,
+    Whole,
+)
 
 FROM_PYTHON = "<python>"
 """Stands in the config for a model, data set or reward that was passed as an object."""
 
 
-def _as_tuple(value: object) -> object:
-    return tuple(value) if isinstance(value, list | tuple) else (value,)
+class LoraConfig(Section):
+    rank: Count | None = None
+    """Default: 16."""
+    alpha: Positive | None = None
+    """The adapter is scaled by alpha / rank. Default: twice the rank."""
+    targets: Sources | None = None
+    """The linear layers to adapt, by the ends of their names. Default: all in the decoder layers."""
+    adapter: Text | None = None
+    """A `peft` adapter to go on training, as a folder or a hub name. It brings its own rank, alpha and targets."""
+    quantize: bool = False
+    """Hold the frozen layers in 4 bits (QLoRA). Needs the `qlora` extra."""
+    merge: bool = True
+    """Write merged weights to `model/`, as well as the adapter to `adapter/`."""
 
-
-Count = Annotated[int, Field(ge=1)]
-Whole = Annotated[int, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(gt=0, le=1)]
-Decay = Annotated[float, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
-OneOrMore = BeforeValidator(_as_tuple)
-Sources = Annotated[tuple[Text, ...], OneOrMore, Field(min_length=1)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
+    @model_validator(mode="after")
+    def _one_shape(self) -> Self:
+        for key in ("rank", "alpha", "targets") if self.adapter else ():
+            if getattr(self, key) is not None:
+                raise ValueError(f"model.lora.{key} is set, but model.lora.adapter brings its own. Remove one of them.")
+        return self
 
 
 class ModelConfig(Section):
     path: Text
     """A Hugging Face hub name or a folder."""
+    lora: LoraConfig | None = None
+    """Train an adapter, with the keys below. Default: train all weights."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
@@ -61,18 +79,6 @@ class DataConfig(Section):
     """What becomes of a longer one: `drop`, `refuse`, `cut_left`, `cut_right` or `cut_middle`. The plan counts them."""
     shuffle: bool = True
     """Visit the rows in a new order each epoch."""
-
-
-class FunctionEntry(Section):
-    function: Text
-    """A built-in name, `file.py:function` or `package.module:function`."""
-    kwargs: dict[str, JsonValue] = Field(default_factory=dict)
-    """Further arguments for the function."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: object) -> object:
-        return {"function": value} if isinstance(value, str) else value
 
 
 class RewardEntry(FunctionEntry):
@@ -118,32 +124,31 @@ class RolloutConfig(Section):
     """Samplers with devices of their own. At 0 the learner's devices sample, then train."""
 
 
-class AlgorithmConfig(Section):
-    name: Literal["grpo"] = "grpo"
-    """The algorithm."""
-    clip_low: Share = 0.2
-    """The probability ratio is clipped at 1 − this."""
-    clip_high: Positive = 0.2
-    """The probability ratio is clipped at 1 + this."""
-    kl_coef: NonNegative = 0.0
-    """The weight in the loss of the KL divergence (k3) from the starting model."""
-    importance: Literal["auto", "none", "truncate", "mask"] = "auto"
-    """Weights that correct for the sampler's lag. Past their bounds they are cut back (`truncate`) or set to 0
-    (`mask`). `auto` is `truncate` under staleness, else `none`."""
-    importance_level: Literal["token", "sequence"] = "token"
-    """Each token has its own weight, or the product over its reply."""
-    importance_min: NonNegative = 0.0
-    """The weights' lower bound."""
-    importance_max: Positive = 2.0
-    """The weights' upper bound."""
+class EpisodeConfig(Section):
+    tools: Annotated[tuple[Text, ...], OneOrMore] = ()
+    """Functions that the model may call: `calculator`, `file.py:function` or `package.module:function`."""
+    environment: FunctionEntry | None = None
+    """A class with `reset` and `step` that answers each reply, named like a function."""
+    max_turns: Count = 8
+    """The model's replies in one episode. All of its tokens together are limited by `rollout.max_new_tokens`."""
+    max_turn_tokens: Count | None = None
+    """A single reply that reaches this length ends the episode."""
+    max_observation_tokens: Count = 256
+    """What a tool or the environment returns is cut to this length."""
+    timeout_s: Positive = 30.0
+    """For each call of a tool or the environment."""
+
+    @property
+    def active(self) -> bool:
+        return bool(self.tools or self.environment)
 
     @model_validator(mode="after")
-    def _bounds_hold_one(self) -> Self:
-        if not self.importance_min < 1 <= self.importance_max:
-            raise ValueError(
-                f"algorithm.importance_min is {self.importance_min} and algorithm.importance_max is "
-                f"{self.importance_max}, but a fresh token has weight 1. Set the first below 1, and the second above."
-            )
+    def _limits_need_episodes(self) -> Self:
+        for key, value in self if not self.active else ():
+            if value != type(self).model_fields[key].default:
+                raise ValueError(
+                    f"episode.{key} is set, but there are no episode.tools or episode.environment. Remove it."
+                )
         return self
 
 
@@ -163,6 +168,8 @@ class TrainConfig(Section):
     """Prompts sampled with the same weights."""
     prompts_per_update: Count | None = None
     """Prompts in one optimizer update. Default: the whole step."""
+    passes: Count = 1
+    """How often a step goes through its updates, in the same order."""
     lr: Positive = 1e-6
     """AdamW's peak learning rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -264,7 +271,9 @@ class Config(Section):
     data: DataConfig
     reward: RewardConfig
     rollout: RolloutConfig = RolloutConfig()
+    episode: EpisodeConfig = EpisodeConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    critic: CriticConfig = CriticConfig()
     ttrl: TtrlConfig | None = None
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
@@ -276,9 +285,11 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _default_reward(cls, tree: Any) -> Any:
-        if isinstance(tree, dict) and tree.get("ttrl") is not None and isinstance(tree.get("reward", {}), dict):
-            return tree | {"reward": {"functions": ["math"]} | tree.get("reward", {})}
-        return tree
+        if not (isinstance(tree, dict) and isinstance(tree.get("reward", {}), dict)):
+            return tree
+        environment = isinstance(episode := tree.get("episode"), dict) and episode.get("environment")
+        default = "math" if tree.get("ttrl") is not None else "environment" if environment else None
+        return tree | {"reward": {"functions": [default]} | tree.get("reward", {})} if default else tree
 
     @field_validator("reward")
     @classmethod
@@ -289,10 +300,18 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _something_to_learn_from(self) -> Self:
-        if self.rollout.samples_per_prompt == 1:
+        if self.rollout.samples_per_prompt == 1 and self.algorithm.compares_samples:
             raise ValueError(
                 f"rollout.samples_per_prompt is 1, but {self.algorithm.name} compares samples of one prompt with each "
-                "other, so nothing would be learned. Set it to 2 or more (8 is usual)."
+                "other, so nothing would be learned. Set it to 2 or more (8 is usual), or use algorithm.name=ppo."
+            )
+        if not self.episode.environment and any(entry.function == "environment" for entry in self.reward.functions):
+            raise ValueError("reward.functions has environment, but episode.environment is not set. Set it.")
+        if self.critic != CriticConfig() and not self.algorithm.has_critic:
+            key = next(key for key, value in self.critic if value != getattr(CriticConfig(), key))
+            raise ValueError(
+                f"critic.{key} is set, but algorithm.advantage is {self.algorithm.advantage}, which has no critic. "
+                "Remove it, or use algorithm.name=ppo."
             )
         if self.ttrl and self.ttrl.votes_per_prompt < self.rollout.samples_per_prompt:
             raise ValueError(
@@ -315,7 +334,8 @@ class Config(Section):
 
     def changed(self, *prefixes: str) -> str:
         """The keys that begin so and are not at their defaults, as a list in words."""
-        defaults = Config(model=self.model, data=self.data, reward=self.reward).flat()
+        preset = AlgorithmConfig(name=self.algorithm.name)
+        defaults = Config.model_construct(model=self.model, data=self.data, reward=self.reward, algorithm=preset).flat()
         return ", ".join(k for k, value in self.flat().items() if k.startswith(prefixes) and value != defaults[k])
 
     def flat(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """From a prompt to the tokens that the model sees."""
 
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -14,8 +15,10 @@ from rollgrove.types import Message
 
 
 class Renderer:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> None:
-        self._tokenizer, self._config = tokenizer, config
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, config: DataConfig, tools: Sequence[dict[str, Any]] = ()
+    ) -> None:
+        self._tokenizer, self._config, self._tools = tokenizer, config, list(tools)
         self.chats = config.chat_template and bool(tokenizer.chat_template)
         self._why_not = "the tokenizer has no chat template" if config.chat_template else "data.chat_template is false"
         for key in ("system_prompt", "chat_template_kwargs"):
@@ -26,6 +29,12 @@ class Renderer:
         for name in config.chat_template_kwargs:
             if name not in json.dumps(tokenizer.chat_template):
                 raise InputError(f"data.chat_template_kwargs has {name}, which the model's chat template never reads.")
+        if tools and not self.chats:
+            raise InputError(f"episode.tools is set, but {self._why_not}, which tools need. Use a chat model.")
+        if tools and "tools" in config.chat_template_kwargs:
+            raise InputError("data.chat_template_kwargs has tools, and episode.tools is set too. Remove the first.")
+        self.describes_tools = bool(tools) and "tools" in json.dumps(tokenizer.chat_template)
+        """Whether the chat template does. If not, the system message is made to."""
 
     def messages(self, prompt: str | list[Message]) -> list[Message]:
         if not isinstance(prompt, str) and not self.chats:
@@ -41,6 +50,10 @@ class Renderer:
         if not self.chats:
             return str(messages[0]["content"])
         options: dict[str, Any] = {"add_generation_prompt": True, **self._config.chat_template_kwargs}
+        if self.describes_tools:
+            options["tools"] = self._tools
+        elif self._tools:
+            messages = _with_tools_in_words(messages, self._tools)
         try:
             return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:  # a template can raise anything
@@ -68,6 +81,19 @@ class Renderer:
         first = {"cut_left": start, "cut_right": stop - excess, "cut_middle": (start + stop - excess) // 2}
         at = first[self._config.overlong]
         return tokens[:at] + tokens[at + excess :]
+
+
+def _with_tools_in_words(messages: list[Message], tools: Sequence[dict[str, Any]]) -> list[Message]:
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    example = '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'
+    how = f"You can use these tools:\n{listed}\nTo use one, write {example}"
+    own = messages[0]["role"] == "system"
+    result: list[Message] = [{"role": "system", "content": f"{messages[0]['content']}\n\n{how}" if own else how}]
+    for is_tool, run in itertools.groupby(messages[own:], key=lambda message: message["role"] == "tool"):
+        some = list(run)
+        told = "\n".join(f"<tool_response>{message['content']}</tool_response>" for message in some)
+        result += [{"role": "user", "content": told}] if is_tool else some
+    return result
 
 
 def _common(one: Sequence[int], other: Sequence[int]) -> int:

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from rollgrove.config import FROM_PYTHON
-from rollgrove.data.arithmetic import arithmetic
+from rollgrove.data.arithmetic import BUILT_IN, built_in_rows
 from rollgrove.data.files import SUFFIXES, read_file
 from rollgrove.data.records import Place, Record, checked_record
 from rollgrove.errors import InputError
 from rollgrove.text import did_you_mean, first_line
 
-_BUILT_IN = {"builtin:arithmetic/train": "train", "builtin:arithmetic/test": "test"}
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _DATA_SET_MARKERS = ("state.json", "dataset_dict.json", "**/*.parquet")
 _USUAL_SPLITS = {"data.train": ("train",), "data.eval": ("test", "validation")}
@@ -24,8 +23,8 @@ def read_source(
     key: str, source: str, names_prompt: Callable[[str], bool], notify: Callable[[str], None]
 ) -> Iterator[Record]:
     """A source that doesn't exist is refused now. The rows are read later, one at a time."""
-    if source in _BUILT_IN:
-        return given_rows(source, arithmetic(_BUILT_IN[source]))
+    if source in BUILT_IN:
+        return given_rows(source, built_in_rows(source))
     if source == FROM_PYTHON:
         raise InputError(f"this run's {key} was a Python object. Pass it again, or set {key} to a file.")
     # Unlike Path's methods, these never raise.
@@ -46,7 +45,7 @@ def read_source(
     neighbours = os.listdir(Path(source).parent) if is_folder(Path(source).parent) else ()  # noqa: PTH208
     raise InputError(
         f"{key} is {source}, but there is no such file (looked from {Path.cwd()})."
-        + did_you_mean(Path(source).name, _BUILT_IN if name == "builtin" else neighbours)
+        + did_you_mean(Path(source).name, BUILT_IN if name == "builtin" else neighbours)
     )
 
 

@@ -1,16 +1,24 @@
 """A step's groups as each rank's micro-batches, without the samples that can't affect the gradient."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rollgrove.algorithms.losses import token_weights
+from rollgrove.config import Config
 from rollgrove.learner.packing import pack
 from rollgrove.model.policy import Scored
-from rollgrove.types import Group, Trajectory
+from rollgrove.types import Credit, Group, Lesson, Trajectory
 
-_Sample = tuple[Group, Trajectory, float]
+
+class Sample(NamedTuple):
+    prompt: Sequence[int]
+    reply: Trajectory
+    credit: Credit
+    weight: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,26 +26,23 @@ class MicroBatch:
     """The arrays have an entry for each token that the policy chose, sample after sample."""
 
     sequences: list[Scored]
-    advantages: NDArray[np.float32]
-    sampler_logprobs: NDArray[np.float32]
+    columns: dict[str, NDArray[np.float32]]
+    """`weights` in the update's loss, `sampler_logprobs`, and what the samples have of a Credit's fields."""
     fresh: NDArray[np.bool_]
     """Whether the sampler's log-prob is that of the very weights that the step begins with."""
-    filler: bool = False
-    """It counts for nothing, and is there because every rank must make the same passes."""
+    members: list[int]
+    """Which of the samples that were dealt. A filler has none: it is there since all ranks make the same passes."""
 
-
-@dataclass(frozen=True)
-class Update:
-    batches: list[MicroBatch]
-    tokens: int
-    """The loss's denominator, over all ranks. It includes the skipped samples."""
+    @property
+    def lengths(self) -> list[int]:
+        return [len(sequence.places) for sequence in self.sequences]
 
 
 @dataclass(frozen=True)
 class Share:
     """One rank's part of a step."""
 
-    updates: list[Update]
+    updates: list[list[MicroBatch]]
     checked: list[MicroBatch]
     """Not trained, only compared with the sampler."""
 
@@ -45,63 +50,92 @@ class Share:
 @dataclass(frozen=True)
 class Step:
     shares: list[Share]
+    tokens: int
+    """Those of the skipped samples included."""
     skipped: int
+
+
+def samples_of(groups: Sequence[Group]) -> list[Sample]:
+    """Those that have a reward, and a token to train."""
+    return [
+        Sample(reply.context(group.prompt), reply, credit)
+        for group in groups
+        for reply, credit, reward in zip(group.trajectories, group.credits, group.rewards, strict=True)
+        if reward is not None and any(reply.loss_mask)
+    ]
 
 
 @dataclass(frozen=True)
 class Batcher:
+    config: Config
     budget: int
     ranks: int
-    keep_zeros: bool
-    """For a loss, such as KL, that has a gradient where the advantage is 0."""
 
-    def prepare(self, groups_by_update: Sequence[Sequence[Group]], version: int, probe: Group | None) -> Step:
-        updates: list[list[Update]] = []
-        skipped = 0
+    def prepare(self, groups_by_update: Sequence[Sequence[Group]], lesson: Lesson, probe: Group | None) -> Step:
+        algorithm = self.config.algorithm
+        # These have a gradient where the advantage is 0, or may have.
+        kl_loss = algorithm.kl_coef and algorithm.kl_in == "loss"
+        keep_zeros = kl_loss or algorithm.entropy_coef or algorithm.has_critic or ":" in algorithm.loss
+        updates, tokens, skipped = [], 0, 0
         for groups in groups_by_update:
             samples = [
-                (group, trajectory, advantage)
-                for group in groups
-                for trajectory, advantage in zip(group.trajectories, group.advantages, strict=True)
-                if advantage is not None and any(trajectory.loss_mask)
+                sample
+                for sample in samples_of(groups)
+                if sample.credit.advantages is not None
+                and not (algorithm.mask_truncated and sample.reply.finish_reason == "length")
             ]
-            live = [sample for sample in samples if self.keep_zeros or sample[2] != 0]
-            tokens = sum(sum(trajectory.loss_mask) for _, trajectory, _ in samples)
-            updates.append([Update(batches, tokens) for batches in self._deal(live, version)])
-            skipped += len(samples) - len(live)
+            lengths = [sum(sample.reply.loss_mask) for sample in samples]
+            weights = token_weights(algorithm.aggregation, lengths, self.config.rollout.max_new_tokens)
+            weighed = (sample._replace(weight=weight) for sample, weight in zip(samples, weights, strict=True))
+            live = [sample for sample in weighed if keep_zeros or np.any(sample.credit.advantages)]
+            updates.append(self.deal(live, lesson.version))
+            tokens, skipped = tokens + sum(lengths), skipped + len(samples) - len(live)
         # The sampler is checked in every step, even if no trained token can show a fault.
-        spare: list[_Sample] = []
-        if not any(batch.fresh.any() for ranks in updates for update in ranks for batch in update.batches):
+        spare = []
+        if not (lesson.trains_policy and any(b.fresh.any() for ranks in updates for some in ranks for b in some)):
             group = probe or groups_by_update[0][0]
-            spare = [(group, reply, 0.0) for reply in group.trajectories[: None if probe else 1]]
-        checked = self._deal(spare, version)
-        return Step([Share([ranks[rank] for ranks in updates], checked[rank]) for rank in range(self.ranks)], skipped)
+            replies = group.trajectories[: None if probe else 1]
+            spare = [Sample(reply.context(group.prompt), reply, Credit()) for reply in replies if any(reply.loss_mask)]
+        checked = self.deal(spare, lesson.version)
+        shares = [Share([ranks[rank] for ranks in updates], checked[rank]) for rank in range(self.ranks)]
+        return Step(shares, tokens, skipped)
 
-    def _deal(self, samples: Sequence[_Sample], version: int) -> list[list[MicroBatch]]:
+    def deal(self, samples: Sequence[Sample], version: int) -> list[list[MicroBatch]]:
+        """For each rank, equally many."""
         sequences = [
             Scored(
-                np.concatenate([group.prompt.tokens, trajectory.tokens], dtype=np.int64),
-                np.flatnonzero(trajectory.loss_mask) + len(group.prompt.tokens),
+                np.concatenate([prompt, reply.tokens], dtype=np.int64), np.flatnonzero(reply.loss_mask) + len(prompt)
             )
-            for group, trajectory, _ in samples
+            for prompt, reply, *_ in samples
         ]
         batches = [
-            _micro_batch([samples[index] for index in members], [sequences[index] for index in members], version)
+            _micro_batch([samples[at] for at in members], [sequences[at] for at in members], members, version)
             for members in pack([sequence.inputs for sequence in sequences], self.budget, self.ranks)
         ]
-        batches += [_filler() for _ in range(-len(batches) % self.ranks)]
+        batches += [_filler(batches[0]) for _ in range(-len(batches) % self.ranks)]
         return [batches[rank :: self.ranks] for rank in range(self.ranks)]
 
 
-def _micro_batch(samples: Sequence[_Sample], sequences: list[Scored], version: int) -> MicroBatch:
+def _micro_batch(samples: Sequence[Sample], sequences: list[Scored], members: list[int], version: int) -> MicroBatch:
     lengths = [len(sequence.places) for sequence in sequences]
-    advantages = np.repeat([advantage for *_, advantage in samples], lengths)
-    logprobs = np.concatenate([np.compress(reply.loss_mask, reply.logprobs) for _, reply, _ in samples])
+    columns = {
+        "weights": np.repeat([sample.weight for sample in samples], lengths),
+        "sampler_logprobs": np.concatenate(
+            [np.compress(each.reply.loss_mask, each.reply.logprobs) for each in samples]
+        ),
+        **{
+            name: np.concatenate([getattr(sample.credit, name) for sample in samples])
+            for name in (field.name for field in fields(Credit))
+            if getattr(samples[0].credit, name) is not None
+        },
+    }
     # A sample that began under older weights has their KV, also for its later tokens.
-    fresh = np.repeat([reply.versions[0] == version for _, reply, _ in samples], lengths) & ~np.isnan(logprobs)
-    return MicroBatch(sequences, advantages.astype(np.float32), logprobs.astype(np.float32), fresh)
+    fresh = np.repeat([sample.reply.versions[0] == version for sample in samples], lengths)
+    fresh &= ~np.isnan(columns["sampler_logprobs"])
+    return MicroBatch(sequences, {name: each.astype(np.float32) for name, each in columns.items()}, fresh, members)
 
 
-def _filler() -> MicroBatch:
-    zero = np.zeros(1, np.float32)
-    return MicroBatch([Scored(np.zeros(2, np.int64), np.ones(1, np.int64))], zero, zero, zero != 0, filler=True)
+def _filler(like: MicroBatch) -> MicroBatch:
+    """It has the same columns, which decide what passes a rank makes."""
+    columns = dict.fromkeys(like.columns, np.zeros(1, np.float32))
+    return MicroBatch([Scored(np.zeros(2, np.int64), np.ones(1, np.int64))], columns, np.zeros(1, np.bool_), [])

@@ -6,38 +6,31 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
+from rollgrove.algorithms.credit import assign_credit
 from rollgrove.errors import InputError
-from rollgrove.learner.batches import Batcher, Step
-from rollgrove.learner.optimizer import MOMENTS
+from rollgrove.learner.batches import Batcher, Step, samples_of
+from rollgrove.learner.networks import Blueprint
 from rollgrove.learner.storage import FILE_BYTES, SavedTensors, write_tensors
 from rollgrove.learner.team import Team
-from rollgrove.learner.trainer import Blueprint, Report, Trainer
-from rollgrove.model.policy import trained_names
-from rollgrove.model.source import ModelSource
-from rollgrove.model.weights import Bucket, Dtypes, buckets, cast_buckets, fingerprint
-from rollgrove.model.writing import write_model
+from rollgrove.learner.trainer import Report, Trainer
+from rollgrove.model.export import Exporter
+from rollgrove.model.start import Start
+from rollgrove.model.weights import Bucket, Dtypes, buckets, fingerprint
 from rollgrove.runtime import Compute
-from rollgrove.types import Group, Metrics
+from rollgrove.types import Group, Lesson, Metrics
 
 
 class TeamLearner:
-    def __init__(
-        self, team: Team, blueprint: Blueprint, source: ModelSource, start: PreTrainedModel, compute: Compute
-    ) -> None:
-        """`start` has the starting weights. In one process it is the blueprint's model, which is trained in place."""
-        self._team, self._source, self._compute = team, source, compute
-        self._model, self._start, self._config = blueprint.model, start, blueprint.config
+    def __init__(self, team: Team, blueprint: Blueprint, start: Start, compute: Compute) -> None:
+        self._team, self._start, self._compute = team, start, compute
+        self._config, self._own = blueprint.config, blueprint.own
         budget = 1 if blueprint.route.plain_reason else blueprint.budgets.micro_batch_tokens
-        self._batcher = Batcher(budget, team.size, keep_zeros=self._config.algorithm.kl_coef > 0)
-        self._shapes = {
-            f"{kind}/{name}": torch.Size() if kind == "step" else self._model.get_parameter(name).shape
-            for name in trained_names(self._model)
-            for kind in ("weight", "step", *MOMENTS)
-        }
+        self._batcher = Batcher(self._config, budget, team.size)
+        self.exporter = Exporter(start, self, compute)
         # A resumed run must show that it has the same model: its name says little, and the KL reference isn't saved.
         self._origin = self._fingerprint({})
 
@@ -45,16 +38,24 @@ class TeamLearner:
     def intact(self) -> bool:
         return self._team.intact
 
+    @property
+    def products(self) -> list[str]:
+        lora = self._config.model.lora
+        return ["adapter", *["model"] * lora.merge] if lora else ["model"]
+
     async def start(self) -> None:
-        if self._start is not self._model:
-            starting = {name: weight.detach() for name, weight in self._start.named_parameters()}
-            for names in buckets({name: weight.nbytes for name, weight in starting.items()}):
-                await self._team.run(Trainer.fill, Bucket({name: starting[name] for name in names}))
+        starting = self._start.weights
+        for names in buckets({name: weight.nbytes for name, weight in starting.items() if self._start.is_outline}):
+            await self._team.run(Trainer.fill, Bucket({name: starting[name] for name in names}))
         await self._team.run(Trainer.rest)
 
-    async def train(self, updates: Sequence[Sequence[Group]], lr: float, version: int, probe: Group | None) -> Metrics:
-        step = await self._compute(self._batcher.prepare, updates, version, probe)
-        return self._metrics(step, await self._team.train(step.shares, lr))
+    async def train(self, updates: Sequence[Sequence[Group]], lesson: Lesson, probe: Group | None) -> Metrics:
+        algorithm, groups = self._config.algorithm, [group for update in updates for group in update]
+        if algorithm.has_critic or (algorithm.kl_coef and algorithm.kl_in == "reward"):
+            await self._inspect(groups, lesson)
+        credited = await self._compute(assign_credit, groups, algorithm, lesson.kl_coef, self._own.advantage)
+        step = await self._compute(self._batcher.prepare, updates, lesson, probe)
+        return self._metrics(step, lesson, await self._team.scatter(Trainer.train, step.shares, lesson)) | credited
 
     async def weights(self, dtypes: Dtypes) -> Bucket:
         return await self._team.run(Trainer.weights, dtypes)
@@ -67,9 +68,9 @@ class TeamLearner:
 
     async def save(self, folder: Path) -> None:
         samples: dict[str, Tensor] = {}
-        for number, keys in enumerate(files := self._files(), 1):
-            tensors = await self._team.run(Trainer.read, dict.fromkeys(keys, torch.float32))
-            samples |= {key: fingerprint([tensors[key]]) for key in keys if key.startswith("weight/")}
+        for number, shapes in enumerate(files := await self._files(), 1):
+            tensors = await self._team.run(Trainer.read, dict.fromkeys(shapes, torch.float32))
+            samples |= {key: fingerprint([tensors[key]]) for key in shapes if key.startswith("weight/")}
             if number == len(files):
                 tensors.update(origin=self._origin, fingerprint=self._fingerprint(samples))
             await self._compute(write_tensors, folder, number - 1, tensors)
@@ -81,55 +82,67 @@ class TeamLearner:
         already_trained = torch.equal(loaded, marks["fingerprint"]) and not self._config.algorithm.kl_coef
         if not (torch.equal(loaded, marks["origin"]) or already_trained):
             raise InputError(
-                f"the weights of {self._source.path} are not those that this run started from. Resume with the "
+                f"the weights of {self._start.source.path} are not those that this run started from. Resume with the "
                 "original weights, or choose another output."
             )
         self._origin = marks["origin"].clone()
-        for keys in self._files():
-            await self._team.run(Trainer.write, await self._compute(saved.read, {k: self._shapes[k] for k in keys}))
+        for shapes in await self._files():
+            await self._team.run(Trainer.write, await self._compute(saved.read, shapes))
 
-    async def export(self, folder: Path) -> None:
-        if self._start is self._model:
-            await self._compute(self._source.export, self._model, folder)
-            return
-        await write_model(folder, self._model, self, self._compute, torch.float32, untie=False)
-        await self._compute(self._source.export_companions, self._model, folder)
-        if (given := self._source.given) is not None:  # the caller's object is trained in place, wherever that is done
-            torch.nn.Module.float(given)
-            for dtypes in cast_buckets(given, {name: torch.float32 for name, _ in given.named_parameters()}):
-                for name, weight in (await self.weights(dtypes)).items():
-                    await self._compute(given.get_parameter(name).detach().copy_, weight)
+    async def export(self, product: str, folder: Path) -> None:
+        await (self.exporter.adapter if product == "adapter" else self.exporter.model)(folder)
 
-    def _files(self) -> list[list[str]]:
-        return list(buckets({key: 4 * shape.numel() for key, shape in self._shapes.items()}, FILE_BYTES))
+    async def _inspect(self, groups: Sequence[Group], lesson: Lesson) -> None:
+        """Give the samples' credits the log-probs and values that their advantages depend on."""
+        samples = samples_of(groups)
+        shares = await self._compute(self._batcher.deal, samples, lesson.version)
+        for share, results in zip(shares, await self._team.scatter(Trainer.inspect, shares), strict=True):
+            for batch, columns in zip(share, results, strict=True):
+                for name, column in columns.items():
+                    for member, part in zip(batch.members, np.split(column, np.cumsum(batch.lengths)), strict=False):
+                        setattr(samples[member].credit, name, part.copy())
+
+    async def _files(self) -> list[dict[str, torch.Size]]:
+        shapes = await self._team.run(Trainer.layout)
+        sizes = {key: 4 * shape.numel() for key, shape in shapes.items()}
+        return [{key: shapes[key] for key in keys} for keys in buckets(sizes, FILE_BYTES)]
 
     def _fingerprint(self, trained: dict[str, Tensor]) -> Tensor:
-        names = (name for name, _ in self._model.named_parameters())
-        samples = (trained.get(f"weight/{name}", fingerprint([self._start.get_parameter(name)])) for name in names)
-        return torch.cat(list(samples))
+        weights = ((name, self._start.weights[name]) for name, _ in self._start.model.named_parameters())
+        return torch.cat([trained.get(f"weight/{name}", fingerprint([weight])) for name, weight in weights])
 
-    def _metrics(self, step: Step, reports: Sequence[Report]) -> Metrics:
+    def _metrics(self, step: Step, lesson: Lesson, reports: Sequence[Report]) -> Metrics:
         sums: Counter[str] = Counter()
         for report in reports:
             sums.update(report.sums)
-        updates, norms = step.shares[0].updates, reports[0].norms
-        finite = [norm for norm in norms if math.isfinite(norm)]
-        tokens, trained = max(1, sum(update.tokens for update in updates)), int(sums["tokens"])
+        algorithm, norms, critic_norms = self._config.algorithm, reports[0].norms, reports[0].critic_norms
+        tokens, trained = max(1, step.tokens * self._config.train.passes), int(sums["tokens"])
         metrics: Metrics = {
-            "loss": sums["loss"] / len(updates),
-            "grad_norm": statistics.fmean(finite) if finite else None,
+            "loss": sums["loss"] / len(norms) if norms else None,
+            "grad_norm": _finite_mean(norms),
             "logprob_gap": sums["gap"] / sums["fresh"] if sums["fresh"] else None,
             "clip_fraction": sums["clipped"] / tokens,
-            **({"kl": sums["kl"] / tokens} if self._config.algorithm.kl_coef else {}),
-            "updates/applied": len(finite),
-            "updates/not_finite": len(norms) - len(finite),
+            "updates/applied": sum(map(math.isfinite, norms)),
+            "updates/not_finite": sum(not math.isfinite(norm) for norm in (*norms, *critic_norms)),
             "samples/skipped": step.skipped,
             "tokens/trained": trained,
         }
+        if algorithm.kl_coef:
+            metrics |= {"kl": sums["kl"] / trained if trained else None, "kl_coef": lesson.kl_coef}
+        if algorithm.entropy_coef and trained:
+            metrics["entropy"] = sums["entropy"] / trained
+        if critic_norms:
+            metrics["critic/loss"] = sums["critic_loss"] / len(critic_norms)
+            metrics["critic/grad_norm"] = _finite_mean(critic_norms)
         if self._config.importance != "none":
             metrics |= {
-                "importance/mean": sums["weight"] / trained if trained else None,
+                "importance/mean": sums["importance"] / trained if trained else None,
                 "importance/max": max(report.largest_ratio for report in reports) if trained else None,
                 "importance/out_of_bounds": sums["outside"] / trained if trained else None,
             }
         return metrics
+
+
+def _finite_mean(values: Sequence[float]) -> float | None:
+    finite = [value for value in values if math.isfinite(value)]
+    return statistics.fmean(finite) if finite else None

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from rollgrove.config.schema import TrainConfig
 from rollgrove.learner.shards import Shards, local
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
+    STATE = ("step", *_MOMENTS)
+
     def __init__(self, weights: Mapping[str, nn.Parameter], config: TrainConfig, shards: Shards) -> None:
         self.weights = weights
         self._max_norm, self._shards = config.max_grad_norm, shards
@@ -21,7 +23,7 @@ class Optimizer:
             self._rows.values(), betas=config.betas, weight_decay=config.weight_decay, fused=True
         )
         for rows in self._rows.values():
-            self._adamw.state[rows] = {"step": rows.new_zeros(())} | {kind: torch.zeros_like(rows) for kind in MOMENTS}
+            self._adamw.state[rows] = {"step": rows.new_zeros(())} | {kind: torch.zeros_like(rows) for kind in _MOMENTS}
         self.clear()
 
     def begin(self) -> None:
@@ -54,7 +56,7 @@ class Optimizer:
 
     def move_moments(self, device: torch.device) -> None:
         for state in self._adamw.state.values():
-            state.update({kind: state[kind].to(device) for kind in MOMENTS})
+            state.update({kind: state[kind].to(device) for kind in _MOMENTS})
 
     def state(self) -> Iterator[tuple[str, Tensor]]:
         """Live tensors, to be saved or overwritten in place."""

@@ -72,16 +72,23 @@ class _Root(nn.Module):
         super().__init__()
         self.model, self._policy = policy.model, policy
 
-    def forward(self, batch: Any, temperature: float) -> Tensor:
-        return self._policy.logprobs(batch, temperature).clone()  # FSDP2 hooks its output, which must be no view
+    def forward(self, method: str, *arguments: Any) -> Tensor:
+        output: Tensor = getattr(self._policy, method)(*arguments)
+        return output.clone()  # FSDP2 hooks its output, which must be no view
 
 
 @dataclass(frozen=True)
 class _ShardedPolicy(Policy):
     root: Any
 
-    def logprobs(self, sequences: Sequence[Scored], temperature: float) -> Tensor:
-        logprobs: Tensor = self.root(sequences, temperature)
+    def logprobs(self, sequences: Sequence[Scored], temperature: float, entropy: bool = False) -> Tensor:
+        return self._call("logprobs", sequences, temperature, entropy)
+
+    def values(self, sequences: Sequence[Scored]) -> Tensor:
+        return self._call("values", sequences)
+
+    def _call(self, *arguments: Any) -> Tensor:
+        output: Tensor = self.root(*arguments)
         if not torch.is_grad_enabled():  # the root's weights stay whole for a backward pass, and would go stale
             self.root.reshard()
-        return logprobs
+        return output

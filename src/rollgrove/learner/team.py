@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
-from rollgrove.learner.batches import Share
-from rollgrove.learner.trainer import Report, Trainer
+from rollgrove.learner.trainer import Trainer
 from rollgrove.runtime import Compute
 
 P = ParamSpec("P")
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -19,7 +19,10 @@ class Team(Protocol):
     @property
     def intact(self) -> bool: ...
 
-    async def train(self, shares: Sequence[Share], lr: float) -> list[Report]: ...
+    async def scatter(
+        self, method: Callable[Concatenate[Trainer, S, P], T], parts: Sequence[S], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[T]:
+        """Call a method on every rank with its own part, and return all results."""
 
     async def run(self, method: Callable[Concatenate[Trainer, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call a method on every rank, and return what the first one does."""
@@ -37,8 +40,10 @@ class Alone:
     def intact(self) -> bool:
         return not self.trainer.mid_step
 
-    async def train(self, shares: Sequence[Share], lr: float) -> list[Report]:
-        return [await self.compute(self.trainer.train, shares[0], lr)]
+    async def scatter(
+        self, method: Callable[Concatenate[Trainer, S, P], T], parts: Sequence[S], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[T]:
+        return [await self.compute(method, self.trainer, parts[0], *args, **kwargs)]
 
     async def run(self, method: Callable[Concatenate[Trainer, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await self.compute(method, self.trainer, *args, **kwargs)

@@ -1,39 +1,23 @@
-"""One rank of the learner: the passes, the loss and the optimizer. Every method is called on all ranks at once."""
+"""One rank of the learner: its passes and its optimizers. Every method is called on all ranks at once."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
-from transformers import PreTrainedModel
+from torch import Tensor
 
-from rollgrove.algorithms.importance import bounded, importance_ratios
-from rollgrove.algorithms.losses import clipped_policy_loss, k3
-from rollgrove.config import Config
-from rollgrove.errors import InputError
+from rollgrove.algorithms.losses import value_loss
 from rollgrove.learner.batches import MicroBatch, Share
-from rollgrove.learner.offload import Parking
+from rollgrove.learner.networks import Blueprint, FrozenCopy, Network, StartingAdapter, build_critic
+from rollgrove.learner.objective import policy_objective
 from rollgrove.learner.optimizer import Optimizer
 from rollgrove.learner.shards import Shards, local
-from rollgrove.model.linear import tune_for_training
-from rollgrove.model.memory import Budgets
-from rollgrove.model.policy import Policy, TreePolicy, text_body, trained_names
-from rollgrove.model.probe import Route
-from rollgrove.model.views import recompute_activations
+from rollgrove.model.policy import Policy
 from rollgrove.model.weights import Bucket, Dtypes, checksum
+from rollgrove.types import Floats, Lesson
 
-
-@dataclass(frozen=True)
-class Blueprint:
-    """All that a process needs to build its part of the run."""
-
-    model: PreTrainedModel
-    """In another process than the driver's, an outline, whose weights are sent afterwards."""
-    route: Route
-    dtype: torch.dtype
-    config: Config
-    budgets: Budgets
+_Known = dict[MicroBatch, dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -43,94 +27,118 @@ class Report:
     sums: dict[str, float]
     largest_ratio: float
     norms: list[float]
+    critic_norms: list[float]
 
 
 class Trainer:
     def __init__(self, blueprint: Blueprint, shards: Shards, check_stop: Callable[[], None] = lambda: None) -> None:
-        model, config = blueprint.model, blueprint.config
-        self._config, self._shards, self._check_stop = config, shards, check_stop
-        self._offload = blueprint.budgets.offload
-        self._shapes = {name: weight.shape for name, weight in model.named_parameters()}
-        trained = trained_names(model)
-        self._reference: Policy | None = None
-        self._frozen: dict[str, nn.Parameter] = {}
-        if config.algorithm.kl_coef and model.device.type == "meta":
-            self._reference, self._frozen = self._build(blueprint)
-        self._policy, self._weights = self._build(blueprint)
-        if config.algorithm.kl_coef and self._reference is None:
-            self._reference = self._policy.snapshot()
-        self._parking = Parking(map(local, self._reference.model.parameters() if self._reference else ()))
-        self.optimizer = Optimizer({name: self._weights[name] for name in trained}, config.train, shards)
+        config = self._config = blueprint.config
+        self._blueprint, self._shards, self._check_stop = blueprint, shards, check_stop
+        self._actor = Network(blueprint.model, blueprint, shards)
+        self._weights = dict(self._actor.weights)
+        self.optimizer = Optimizer(self._actor.trained, config.train, shards)
+        self._optimizers = [self.optimizer]
+        self._reference: FrozenCopy | StartingAdapter | None = None
+        if config.algorithm.kl_coef:
+            lora = config.model.lora is not None
+            self._reference = StartingAdapter(self._actor) if lora else FrozenCopy(self._actor, blueprint, shards)
+        self._critic = build_critic(blueprint, shards) if config.algorithm.has_critic else None
+        if self._critic:
+            trained = {f"critic/{name}": weight for name, weight in self._critic.trained.items()}
+            self._weights |= trained
+            self._optimizers.append(Optimizer(trained, config.train, shards))
         self.mid_step = False
         self.passes = 0
 
-    def _build(self, blueprint: Blueprint) -> tuple[Policy, dict[str, nn.Parameter]]:
-        """A policy, and its weights under the model's own names."""
-        model = blueprint.model
-        policy = blueprint.route.policy(model, blueprint.dtype)
-        if isinstance(policy, TreePolicy) and policy.dtype == torch.float32 and self._shards.device.type == "cpu":
-            tune_for_training(text_body(policy.model))
-        if blueprint.budgets.activation_checkpointing and not recompute_activations(policy.model):
-            raise InputError(
-                f"{model.config.model_type} models don't support activation checkpointing. Set "
-                "train.activation_checkpointing=false, with shorter sequences if memory needs that."
-            )
-        paths = {id(weight): path for path, weight in policy.model.named_parameters()}
-        names = {name: paths[id(weight)] for name, weight in model.named_parameters()}
-        if model.device.type == "meta":
-            policy = self._shards.spread(policy)
-        if len(list(policy.model.parameters())) != len(names):
-            raise InputError("this model's layers share weights, so FSDP2 can't split them. Set train.workers=1.")
-        return policy, {name: policy.model.get_parameter(path) for name, path in names.items()}
+    @torch.no_grad()
+    def inspect(self, batches: Sequence[MicroBatch]) -> list[dict[str, Floats]]:
+        """For each batch, the fields of a Credit that advantages depend on."""
+        known: _Known = {batch: {} for batch in batches}
+        if self._reference and self._config.algorithm.kl_in == "reward":
+            self._add_reference(known)
+            for batch in batches:
+                known[batch]["old_logprobs"] = self._logprobs(self._actor.policy, batch)
+        for batch in batches if self._critic else ():
+            known[batch]["values"] = self._values(batch)
+        return [{name: column.cpu().double().numpy() for name, column in each.items()} for each in known.values()]
 
-    def train(self, share: Share, lr: float) -> Report:
-        self._parking.fetch()
-        self.optimizer.move_moments(self._shards.device)
-        # Under the weights that the step begins with. The first update's own forward pass gives them for free.
-        old: dict[MicroBatch, Tensor] = {}
-        for batch in (*share.checked, *(batch for update in share.updates[1:] for batch in update.batches)):
-            with torch.no_grad():
-                old[batch] = self._logprobs(self._policy, batch)
+    def train(self, share: Share, lesson: Lesson) -> Report:
+        device, trained = self._shards.device, [batch for update in share.updates for batch in update]
+        known: _Known = {
+            batch: {name: torch.tensor(column, device=device) for name, column in batch.columns.items()}
+            for batch in (*share.checked, *trained)
+        }
+        with torch.no_grad():
+            if self._reference and self._config.algorithm.kl_in == "loss" and lesson.trains_policy:
+                self._add_reference({batch: known[batch] for batch in trained})
+            # Before the weights move. The first update's own forward pass gives its old log-probs for free.
+            for batch in (*share.checked, *(trained[len(share.updates[0]) :] if lesson.trains_policy else ())):
+                if "old_logprobs" not in known[batch]:
+                    known[batch]["old_logprobs"] = self._logprobs(self._actor.policy, batch)
 
         measures: dict[str, list[Tensor]] = defaultdict(list)
-        norms: list[float] = []
-        try:
-            for update in share.updates:
-                self.optimizer.begin()
-                for batch in update.batches:
-                    for name, value in self._backward(batch, old, update.tokens).items():
-                        measures[name].append(value)
-                self.mid_step = True
-                norms.append(self.optimizer.step(lr))
-        finally:
-            self.optimizer.clear()
-        for batch, logprobs in old.items():
-            gaps = (logprobs.cpu() - torch.from_numpy(batch.sampler_logprobs.copy()))[batch.fresh.nonzero()[0]].abs()
-            measures["gap"].append(gaps.sum())
-            measures["fresh"].append(torch.tensor(len(gaps)))
+
+        def learn(optimizer: Optimizer, backward: Callable[[MicroBatch], dict[str, Tensor]], lr: float) -> list[float]:
+            norms = []
+            optimizer.move_moments(device)
+            try:
+                for update in share.updates * self._config.train.passes:
+                    optimizer.begin()
+                    for batch in update:
+                        for name, value in backward(batch).items():
+                            measures[name].append(value)
+                    self.mid_step = True
+                    norms.append(optimizer.step(lr))
+            finally:
+                optimizer.clear()
+            return norms
+
+        norms, critic_norms = [], []
+        if lesson.trains_policy:
+            norms = learn(self.optimizer, lambda batch: self._policy_backward(batch, known[batch], lesson), lesson.lr)
+        if self._critic:
+            rate = self._config.critic.lr
+            critic_norms = learn(self._optimizers[1], lambda batch: self._critic_backward(batch, known[batch]), rate)
+        for batch, columns in known.items():
+            if "old_logprobs" in columns:
+                gaps = (columns["old_logprobs"] - columns["sampler_logprobs"]).cpu()[torch.tensor(batch.fresh)].abs()
+                measures["gap"].append(gaps.sum())
+                measures["fresh"].append(torch.tensor(len(gaps)))
         largest = max(map(float, measures.pop("largest_ratio", [])), default=0.0)
-        report = Report({name: float(torch.stack(values).sum()) for name, values in measures.items()}, largest, norms)
+        sums = {name: float(torch.stack(values).sum()) for name, values in measures.items()}
         self.mid_step = False
         self.rest()
-        return report
+        return Report(sums, largest, norms, critic_norms)
 
     def rest(self) -> None:
         """Leave the device to a sampler, which may be another process."""
-        if self._offload:
-            self.optimizer.move_moments(torch.device("cpu"))
-            self._parking.park()
-        if self._shards.device.type == "cuda" and self._config.rollout.engine == "vllm":
-            torch.cuda.empty_cache()
+        for optimizer in self._optimizers if self._blueprint.budgets.offload else ():
+            optimizer.move_moments(torch.device("cpu"))
+        if self._reference:
+            self._reference.rest()
+        self._release_memory()
 
     def score(self, tokens: Sequence[int]) -> list[float]:
-        return self._policy.score(tokens)
+        scores = self._actor.policy.score(tokens)
+        self._release_memory()
+        return scores
+
+    def layout(self) -> dict[str, torch.Size]:
+        """The whole shape of each tensor of a checkpoint."""
+        return {
+            f"{kind}/{name}": torch.Size() if kind == "step" else weight.shape
+            for optimizer in self._optimizers
+            for name, weight in optimizer.weights.items()
+            for kind in ("weight", *Optimizer.STATE)
+        }
 
     def read(self, dtypes: Dtypes, everywhere: bool = False) -> Bucket:
         """Whole tensors, by their keys in a checkpoint. Only the first rank keeps them, unless `everywhere`."""
         state, bucket = self._state(), Bucket()
         for key, dtype in dtypes.items():
             kind, _, name = key.partition("/")
-            whole = self._shards.whole(state[key].to(dtype), torch.Size() if kind == "step" else self._shapes[name])
+            shape = torch.Size() if kind == "step" else self._weights[name].shape
+            whole = self._shards.whole(state[key].to(dtype), shape)
             if everywhere or self._shards.rank == 0:
                 bucket[key] = whole
         return bucket
@@ -145,55 +153,61 @@ class Trainer:
             state[key].copy_(self._shards.part(whole))
 
     def fill(self, bucket: Bucket) -> None:
-        """Give an outline's weights, and its reference, their starting values."""
-        for weights in filter(None, (self._weights, self._frozen)):
-            for name, whole in bucket.items():
-                local(weights[name]).copy_(self._shards.part(whole))
+        """Give the models that were built from an outline their starting values."""
+        for model in filter(None, (self._actor, self._reference, self._critic)):
+            for name in bucket.keys() & model.rows.keys():
+                model.rows[name].copy_(self._shards.part(bucket[name]))
 
     def checksums(self, dtypes: Dtypes) -> dict[str, int]:
         """From the shards where they lie, so that they also vouch for the gathering."""
-        sums = [
-            checksum(local(self._weights[name]), dtype, self._shards.rows(self._shapes[name]).start)
-            for name, dtype in dtypes.items()
-        ]
+        weights = self._weights
+        sums = [checksum(local(weights[n]), dtypes[n], self._shards.rows(weights[n].shape).start) for n in dtypes]
         return dict(zip(dtypes, self._shards.sum(torch.stack(sums)).tolist(), strict=True))
 
+    def _release_memory(self) -> None:
+        if self._shards.device.type == "cuda" and self._config.rollout.engine == "vllm":
+            torch.cuda.empty_cache()
+
     def _state(self) -> Mapping[str, Tensor]:
-        return {f"weight/{name}": local(weight) for name, weight in self._weights.items()} | dict(
-            self.optimizer.state()
-        )
+        state = {f"weight/{name}": local(weight) for name, weight in self._weights.items()}
+        return state | {key: tensor for optimizer in self._optimizers for key, tensor in optimizer.state()}
+
+    def _add_reference(self, known: _Known) -> None:
+        assert self._reference is not None
+        with self._reference.policy() as reference:
+            for batch, columns in known.items():
+                columns["reference_logprobs"] = self._logprobs(reference, batch)
 
     @torch.enable_grad()
-    def _backward(self, batch: MicroBatch, old: dict[MicroBatch, Tensor], tokens: int) -> dict[str, Tensor]:
-        """Add this micro-batch's share to the gradient of an update of `tokens` tokens."""
-        algorithm, importance = self._config.algorithm, self._config.importance
-        with torch.no_grad():
-            reference = None if self._reference is None else self._logprobs(self._reference, batch)
-        logprobs = self._logprobs(self._policy, batch)
-        if batch.filler:
-            (logprobs.sum() * 0).backward()
+    def _policy_backward(self, batch: MicroBatch, known: dict[str, Tensor], lesson: Lesson) -> dict[str, Tensor]:
+        terms = self._logprobs(self._actor.policy, batch, entropy=self._config.algorithm.entropy_coef > 0)
+        if not batch.members:
+            (terms.sum() * 0).backward()
             return {}
-        old_logprobs, advantages = old.setdefault(batch, logprobs.detach()), logprobs.new_tensor(batch.advantages)
-        losses, clipped = clipped_policy_loss(
-            logprobs, old_logprobs, advantages, algorithm.clip_low, algorithm.clip_high
-        )
-        measures = {"clipped": clipped.sum(), "tokens": torch.tensor(len(losses))}
-        if importance != "none":
-            lengths = [len(s.places) for s in batch.sequences] if algorithm.importance_level == "sequence" else None
-            ratios = importance_ratios(old_logprobs, logprobs.new_tensor(batch.sampler_logprobs), lengths)
-            weights, outside = bounded(ratios, importance, algorithm.importance_min, algorithm.importance_max)
-            losses = losses * weights
-            measures |= {"weight": weights.sum(), "outside": outside.sum(), "largest_ratio": ratios.max()}
-        if reference is not None:
-            kl = k3(logprobs, reference)
-            losses = losses + algorithm.kl_coef * kl
-            measures["kl"] = kl.detach().sum()
-        loss = losses.sum() / tokens
+        new = dict(zip(("logprobs", "entropy"), torch.atleast_2d(terms), strict=False))
+        known.setdefault("old_logprobs", new["logprobs"].detach())
+        own = self._blueprint.own.loss
+        loss, sums = policy_objective(self._config, own, lesson.kl_coef, known | new, batch.lengths)
         loss.backward()
-        return measures | {"loss": loss.detach()}
+        return sums
 
-    def _logprobs(self, policy: Policy, batch: MicroBatch) -> Tensor:
+    @torch.enable_grad()
+    def _critic_backward(self, batch: MicroBatch, known: dict[str, Tensor]) -> dict[str, Tensor]:
+        losses = value_loss(self._values(batch), known["values"], known["returns"], self._config.critic.clip)
+        loss = (losses * known["weights"]).sum()
+        loss.backward()
+        return {"critic_loss": loss.detach()}
+
+    def _logprobs(self, policy: Policy, batch: MicroBatch, entropy: bool = False) -> Tensor:
+        self._before_a_pass()
+        return policy.logprobs(batch.sequences, self._config.rollout.temperature, entropy)
+
+    def _values(self, batch: MicroBatch) -> Tensor:
+        assert self._critic is not None
+        self._before_a_pass()
+        return self._critic.policy.values(batch.sequences)
+
+    def _before_a_pass(self) -> None:
         if not self.mid_step:  # once the weights have moved, the step must be finished
             self._check_stop()
         self.passes += 1
-        return policy.logprobs(batch.sequences, self._config.rollout.temperature)

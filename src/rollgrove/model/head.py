@@ -40,13 +40,16 @@ class Head:
             logits *= self.scale
         return logits if self.softcap is None else logits.div_(self.softcap).tanh_().mul_(self.softcap)
 
-    def logprobs(self, hidden: Tensor, places: Indices, targets: Indices, temperature: float) -> Tensor:
-        """The log-prob of `targets[i]` after `hidden[places[i]]`. A place with several targets is computed once."""
+    def logprobs(self, hidden: Tensor, places: Indices, targets: Indices, temperature: float, entropy: bool) -> Tensor:
+        """The log-prob of `targets[i]` after `hidden[places[i]]`. A place with several targets is computed once.
+
+        With `entropy` there is a second row: that of the distribution at each place.
+        """
         distinct, rows = np.unique(places, return_inverse=True)
         hidden = hidden.index_select(0, torch.from_numpy(distinct).to(hidden.device))
-        arguments = hidden, self.weight, self.bias, self, rows, targets, temperature
-        logprobs: Tensor = _ChunkedLogprobs.apply(*arguments)  # type: ignore[no-untyped-call]
-        return logprobs
+        arguments = hidden, self.weight, self.bias, self, rows, targets, temperature, entropy
+        terms: Tensor = _ChunkedLogprobs.apply(*arguments)  # type: ignore[no-untyped-call]
+        return terms if entropy else terms[0]
 
 
 def _chunks(head: Head, size: int, rows: Indices, targets: Indices) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
@@ -72,16 +75,19 @@ class _ChunkedLogprobs(torch.autograd.Function):
         rows: Indices,
         targets: Indices,
         temperature: float,
+        entropy: bool,
     ) -> Tensor:
         ctx.save_for_backward(hidden)
         ctx.arguments = head, rows, targets, temperature
         head = head.frozen()
-        logprobs = hidden.new_empty(len(rows), dtype=torch.float32)
+        terms = hidden.new_empty(1 + entropy, len(rows), dtype=torch.float32)
         for chunk, pairs, local, tokens in _chunks(head, len(hidden), rows, targets):
             logits = head.logits(hidden[chunk]).div_(temperature)
-            logprobs[pairs] = torch.log_softmax(logits, -1, out=logits)[local, tokens]
+            terms[0, pairs] = torch.log_softmax(logits, -1, out=logits)[local, tokens]
+            if entropy:
+                terms[1, pairs] = torch.special.entr(logits.exp_(), out=logits).sum(-1)[local]
             del logits  # or two chunks would be held at once
-        return logprobs
+        return terms
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -96,11 +102,17 @@ class _ChunkedLogprobs(torch.autograd.Function):
         for chunk, pairs, local, tokens in _chunks(head, len(hidden), rows, targets):
             logits = head.logits(hidden[chunk])
             slope = None if head.softcap is None else 1 - (logits / head.softcap) ** 2
-            # d log p(target) / d logits = onehot(target) − p
-            totals = grad.new_zeros(len(logits)).index_add_(0, local, grad[pairs])
-            grad_logits = torch.softmax(logits.div_(temperature), -1, out=logits).mul_(-totals[:, None])
+            totals = grad.new_zeros(len(grad), len(logits)).index_add_(1, local, grad[:, pairs])[..., None]
+            grad_logits = torch.softmax(logits.div_(temperature), -1, out=logits)
+            # d log p(target) / d logits = onehot(target) − p, and d H / d logits = −p log p − p H
+            if len(grad) == 1:
+                grad_logits.mul_(-totals[0])
+            else:
+                surprise = torch.special.entr(grad_logits)
+                grad_logits.mul_(-totals[0] - totals[1] * surprise.sum(-1, keepdim=True)).addcmul_(surprise, totals[1])
+                del surprise
             flat = local * grad_logits.shape[1] + tokens
-            grad_logits.view(-1).index_add_(0, flat, grad[pairs])
+            grad_logits.view(-1).index_add_(0, flat, grad[0, pairs])
             grad_logits = (grad_logits if slope is None else grad_logits.mul_(slope)).to(head.dtype)
             grad_hidden[chunk] = product(grad_logits, head.weight.T)
             if grad_weight is not None and grad_weight.dtype == head.dtype:
@@ -110,4 +122,4 @@ class _ChunkedLogprobs(torch.autograd.Function):
             if grad_bias is not None:
                 grad_bias += grad_logits.sum(0, dtype=grad_bias.dtype)
             del logits, slope, grad_logits
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None, None

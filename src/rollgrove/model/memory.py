@@ -36,6 +36,18 @@ class Workload:
     max_new_tokens: int
     samples_per_prompt: int
     prompts_at_once: int
+    turns: bool = False
+    """Whether samples are episodes. Each turn is then a prompt of its own, and KV is also kept between turns."""
+
+    @property
+    def longest_request(self) -> int:
+        return self.longest_sequence if self.turns else self.longest_prompt
+
+    @property
+    def cache_demand(self) -> int:
+        """The tokens that let all samples run at once."""
+        group = 3 * self.samples_per_prompt * self.longest_sequence if self.turns else self.group_tokens
+        return self.prompts_at_once * group
 
     @property
     def longest_sequence(self) -> int:
@@ -85,15 +97,16 @@ class Footprint:
 
     def resting(self, budgets: Budgets) -> int:
         """What the learner holds while its device samples."""
-        return self.resident - self.movable * budgets.offload
+        probing = 2 * self.gathered // 3 if self.placement and self.placement.vllm else 0
+        return self.resident - self.movable * budgets.offload + probing
 
     def sampler(self, budgets: Budgets) -> int:
         work = self.workload
         if self.placement and self.placement.vllm and not self.placement.starts_servers:
             return 0
-        cache = min(budgets.cache_tokens, work.prompts_at_once * work.group_tokens) * self.cache_per_token
+        cache = min(budgets.cache_tokens, work.cache_demand) * self.cache_per_token
         prefill_tokens = min(budgets.micro_batch_tokens, work.prompts_at_once * work.longest_prompt)
-        prefill = max(prefill_tokens, work.longest_prompt) * self.layer_per_token
+        prefill = max(prefill_tokens, work.longest_request) * self.layer_per_token
         return self.replica + self.sampler_weights + cache + prefill + self.sampler_logits
 
     def sampling(self, budgets: Budgets) -> int:
@@ -128,6 +141,7 @@ def estimate_footprint(
     reference: bool = False,
     plain_reason: str | None = None,
     placement: Placement | None = None,
+    adapter: int = 0,
 ) -> Footprint:
     config = model.get_text_config()
 
@@ -156,31 +170,36 @@ def estimate_footprint(
     ranks, on_ray = (placement.ranks, placement.on_ray) if placement else (1, False)
     vllm, copies = (placement.vllm, placement.copies_weights) if placement else (False, False)
     tensor_parallel = placement.config.vllm.tensor_parallel if placement and vllm else 1
-    # AdamW's two moments, and the reference, which a rank on Ray keeps in fp32.
-    movable = parameters * (8 + reference * (4 if on_ray else reference_width)) // ranks * trains
     outer = min(parameters, vocabulary * hidden * (1 if getattr(config, "tie_word_embeddings", False) else 2))
-    replica = parameters * width // tensor_parallel if vllm else parameters * reference_width + outer * (4 - width) // 2
+    cast = parameters * reference_width + outer * (4 - width) // 2
+    networks, trained = 1 + bool(placement and placement.config.algorithm.has_critic), adapter or parameters
+    frozen = cast // ranks if adapter else 0
+    if placement and placement.config.model.lora and placement.config.model.lora.quantize:
+        cast = frozen = outer * 4 + (parameters - outer) * 9 // 16
+    # AdamW's two moments, and the reference, which a rank on Ray keeps in fp32.
+    movable = trained * (8 * networks + reference * (4 if on_ray else reference_width)) // ranks * trains
+    replica = parameters * width // tensor_parallel if vllm else cast if on_ray or not adapter else 4 * adapter
     packs = hardware.device.type == "cpu" and not vllm
     return Footprint(
         workload=workload,
         trains=trains,
         plain_reason=plain_reason,
         placement=placement,
-        resident=4 * parameters // ranks + movable,
+        resident=frozen * (networks if on_ray else 1) + 4 * trained * networks // ranks + movable,
         movable=movable,
-        gradients=4 * parameters // ranks * trains,
+        gradients=4 * trained // ranks * trains,
         # The embeddings and the head, and two layers; each as weights, gradients and a buffer for the collective.
-        gathered=12 * (outer + 2 * (parameters - outer) // layers) * (ranks > 1),
+        gathered=(8 if adapter else 12) * (outer + 2 * (parameters - outer) // layers) * (ranks > 1),
         replica=replica * copies,
         prompt_copies_per_token=2 * copied // BLOCK_TOKENS[hardware.device.type],
-        cast_per_layer=(parameters - outer) // layers * width if width < 4 else 0,
-        sampler_weights=parameters * width if packs or (width < 4 and not copies) else 0,  # packed or cast
+        cast_per_layer=(parameters - outer) // layers * width if width < 4 and not adapter else 0,
+        sampler_weights=parameters * width if packs or (width < 4 and not (copies or adapter)) else 0,  # packed or cast
         cache_per_token=2 * layers * key_size * width // tensor_parallel,
         layers=layers,
         # What autograd keeps of two norms (in fp32), the attention and a gated MLP.
         layer_per_token=4 * 4 * hidden + width * (2 * hidden + 3 * heads * head_size + 4 * key_size + 4 * inner),
         boundary_per_token=4 * hidden,
-        learner_logits=4 * 3 * logits + (8 + width % 4) * vocabulary * hidden,
+        learner_logits=4 * 3 * logits + (8 * (not adapter) + width % 4) * vocabulary * hidden,
         sampler_logits=4 * 4 * rows * vocabulary,
     )
 
@@ -223,11 +242,13 @@ def fit_budgets(config: Config, footprint: Footprint, hardware: Hardware, saved:
         empty = replace(lean, micro_batch_tokens=tokens, cache_tokens=0, offload=offload)
         used = footprint.peak(empty) if footprint.keeps_cache else footprint.sampling(empty)
         fits = int(min(room - used, _GOOD_CACHE_BYTES[kind]) // footprint.cache_per_token)
-        return replace(empty, cache_tokens=cache or max(least, min(fits, MAX_DECODE_ROWS[kind] * least)))
+        return replace(
+            empty, cache_tokens=cache or max(least, min(fits, MAX_DECODE_ROWS[kind] * least * (3 if work.turns else 1)))
+        )
 
     budgets = filled(lean.offload)
     if offload is None and can_offload:  # it costs two copies a step, so it must buy a much larger cache
-        plain, wanted = filled(False), min(budgets.cache_tokens, work.prompts_at_once * work.group_tokens)
+        plain, wanted = filled(False), min(budgets.cache_tokens, work.cache_demand)
         if footprint.sampling(plain) <= room and plain.cache_tokens >= wanted / 2:
             budgets = plain
     if footprint.peak(budgets) > hardware.free_bytes:
@@ -240,6 +261,7 @@ def _too_large(config: Config, footprint: Footprint, hardware: Hardware, budgets
     fitted = config.changed("train.micro_batch_tokens", "train.activation_", "train.offload", "rollout.cache_tokens")
     if fixed > hardware.free_bytes:
         cure = f"Its weights and their training state take {gigabytes(fixed)}. Use a smaller model or a larger device"
+        cure += ", or model.lora" * (footprint.trains and config.model.lora is None)
         cure += ", or split them with train.workers." if footprint.trains and hardware.device.type == "cuda" else "."
     elif fitted and footprint.peak(Budgets(least, least, True, hardware.device.type == "cuda")) <= hardware.free_bytes:
         cure = f"Leave out {fitted}, to have it fitted."

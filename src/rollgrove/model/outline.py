@@ -18,7 +18,7 @@ def outline_of(model: PreTrainedModel, *, rebuild: bool) -> PreTrainedModel:
     if not rebuild:
         twin = with_weights(model, lambda _, weight: torch.empty_like(weight, device="meta"), trainable=True)
         nn.Module.float(twin)
-        _move_buffers(twin, torch.device("cpu"))
+        move_buffers(twin, torch.device("cpu"))
         return twin
 
     def emptied(_module: nn.Module, _name: str, weight: nn.Parameter) -> nn.Parameter | None:
@@ -64,10 +64,10 @@ def allocate(module: nn.Module, device: torch.device) -> None:
         for name, weight in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
             if weight in real:
                 setattr(owner, name, real[weight])
-    _move_buffers(module, device)
+    move_buffers(module, device)
 
 
-def _move_buffers(module: nn.Module, device: torch.device) -> None:
+def move_buffers(module: nn.Module, device: torch.device) -> None:
     for owner in module.modules():
         for name, buffer in list(owner.named_buffers(recurse=False)):
             setattr(owner, name, buffer.to(device))

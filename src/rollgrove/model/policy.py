@@ -36,8 +36,16 @@ class Policy:
     dtype: torch.dtype
     """Of the computation."""
 
-    def logprobs(self, sequences: Sequence[Scored], temperature: float) -> Tensor:
-        """Of the wanted tokens of all sequences, end to end, in fp32."""
+    def logprobs(self, sequences: Sequence[Scored], temperature: float, entropy: bool = False) -> Tensor:
+        """Of the wanted tokens of all sequences, end to end, in fp32. `entropy` adds a row of entropies."""
+        raise NotImplementedError
+
+    def values(self, sequences: Sequence[Scored]) -> Tensor:
+        """Of the state before each wanted token, from a model whose output layer has one row."""
+        head = self.model.get_output_embeddings()
+        return nn.functional.linear(self._states(sequences).float(), head.weight, head.bias)[:, 0]
+
+    def _states(self, sequences: Sequence[Scored]) -> Tensor:
         raise NotImplementedError
 
     @torch.no_grad()
@@ -82,12 +90,20 @@ def text_body(model: PreTrainedModel) -> nn.Module:
 class TreePolicy(Policy):
     """The fast path. `model` is a view with our attention function."""
 
-    def logprobs(self, sequences: Sequence[Scored], temperature: float) -> Tensor:
+    def logprobs(self, sequences: Sequence[Scored], temperature: float, entropy: bool = False) -> Tensor:
+        targets = np.concatenate([sequence.tokens[sequence.places] for sequence in sequences])
+        return self.head().logprobs(*self._forward(sequences), targets, temperature, entropy)
+
+    def _states(self, sequences: Sequence[Scored]) -> Tensor:
+        hidden, places = self._forward(sequences)
+        return hidden.index_select(0, torch.from_numpy(places).to(self.device))
+
+    def _forward(self, sequences: Sequence[Scored]) -> tuple[Tensor, Indices]:
+        """The forest's hidden states, and which of them predicts each wanted token."""
         forest = build_forest([sequence.inputs for sequence in sequences])
         hidden = self.hidden(forest.tokens, forest.positions, TreeLayout(forest, self.device))
         places = [path[sequence.places - 1] for path, sequence in zip(forest.paths, sequences, strict=True)]
-        targets = [sequence.tokens[sequence.places] for sequence in sequences]
-        return self.head().logprobs(hidden, np.concatenate(places), np.concatenate(targets), temperature)
+        return hidden, np.concatenate(places)
 
     def hidden(self, tokens: Indices, positions: Indices, layout: Layout) -> Tensor:
         """The last hidden state of each token in a packed row."""
@@ -116,17 +132,25 @@ class PlainPolicy(Policy):
     lockstep: bool = False
     """Every sequence takes the same number of passes, as the ranks of a sharded model must."""
 
-    def logprobs(self, sequences: Sequence[Scored], temperature: float) -> Tensor:
+    def logprobs(self, sequences: Sequence[Scored], temperature: float, entropy: bool = False) -> Tensor:
         parts = []
         for tokens, places in sequences:
             # A token sampled before the switch must be scored as it was sampled.
             early = places <= (self.rope_switch or 0)
             for some in (places[early], places[~early]):
                 if len(some):
-                    parts.append(self._score(Scored(tokens, some), temperature))
+                    parts.append(self._score(Scored(tokens, some), temperature, entropy))
                 elif self.lockstep and self.rope_switch:
-                    parts.append(self._score(Scored(tokens, np.ones(1, np.int64)), temperature)[:0])
-        return torch.cat(parts)
+                    parts.append(self._score(Scored(tokens, np.ones(1, np.int64)), temperature, entropy)[..., :0])
+        return torch.cat(parts, -1)
+
+    def _states(self, sequences: Sequence[Scored]) -> Tensor:
+        states = []
+        for sequence in sequences:
+            with self.autocast():
+                output = text_body(self.model)(torch.tensor(sequence.inputs, device=self.device)[None], use_cache=False)
+            states.append(output.last_hidden_state[0, torch.from_numpy(sequence.places - 1)])
+        return torch.cat(states)
 
     def call(self, tokens: Tensor, last: int, **options: Any) -> tuple[Tensor, Any]:
         """The fp32 logits after each of the `last` tokens, and the model's whole output."""
@@ -146,8 +170,10 @@ class PlainPolicy(Policy):
             logits, output = self.call(tokens[:, -1:], 1, use_cache=True, **{self.cache_name: cache})
         return logits[:, 0], output[self.cache_name]
 
-    def _score(self, sequence: Scored, temperature: float) -> Tensor:
-        tokens, places = (torch.from_numpy(array).to(self.device) for array in sequence)
+    def _score(self, sequence: Scored, temperature: float, entropy: bool) -> Tensor:
+        tokens, places = (torch.tensor(array, device=self.device) for array in sequence)
         first, last = int(sequence.places[0]), int(sequence.places[-1])
         logits, _ = self.call(tokens[None, :last], last - first + 1, use_cache=False)
-        return (logits[0] / temperature).log_softmax(-1)[places - first, tokens[places]]
+        logprobs = (logits[0] / temperature).log_softmax(-1)
+        chosen = logprobs[places - first, tokens[places]]
+        return torch.stack([chosen, -(logprobs.exp() * logprobs).sum(-1)[places - first]]) if entropy else chosen

@@ -38,6 +38,8 @@ class ModelSource:
     """The tokens that end a reply. Nothing else is taken from the model's generation settings."""
     parameters: int
     given: PreTrainedModel | None
+    shell: PreTrainedModel
+    """It has the model's layers, and need not have its weights."""
 
     @property
     def context(self) -> int | None:
@@ -120,6 +122,8 @@ def find_model(
         config, shell, generation, path = model.config, model, model.generation_config, model.name_or_path or ""
     else:
         raise InputError(f"model= is a {type(model).__name__}. Pass a causal language model of transformers.")
+    if getattr(shell, "peft_config", None):
+        raise InputError("model= has an adapter of peft in it. Pass the base model, and set model.lora.adapter.")
     if config.is_encoder_decoder:
         raise InputError(f"model.path is {path}, an encoder-decoder model. Use a causal language model.")
     if getattr(config, "quantization_config", None):
@@ -131,7 +135,7 @@ def find_model(
         ids = getattr(source, "eos_token_id", None)
         stop_ids.update([ids] if isinstance(ids, int) else ids or ())
     parameters = sum(parameter.numel() for parameter in shell.parameters())
-    return ModelSource(path or FROM_PYTHON, config, tokenizer, frozenset(stop_ids), parameters, model)
+    return ModelSource(path or FROM_PYTHON, config, tokenizer, frozenset(stop_ids), parameters, model, shell)
 
 
 def _read_config(path: str) -> PreTrainedConfig:
@@ -141,6 +145,7 @@ def _read_config(path: str) -> PreTrainedConfig:
     if folder.is_dir():
         if not (folder / "config.json").is_file():
             hint = f" Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
+            hint += " An adapter goes in model.lora.adapter." * (folder / "adapter_config.json").is_file()
             raise InputError(f"model.path is {path}, which has no config.json, so it holds no model.{hint}")
         if not any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
             raise InputError(f"model.path is {path}, which has no weights (model.safetensors). Copy the whole model.")

@@ -43,7 +43,7 @@ def with_weights(model: PreTrainedModel, new: Callable[[str, Tensor], Tensor], *
 
 
 def _rebuilt(model: PreTrainedModel, parameters: dict[int, Any]) -> PreTrainedModel:
-    twin = copy.deepcopy(model, memo=parameters)
+    twin = copy.deepcopy(model, memo=parameters | {id(buffer): buffer for buffer in model.buffers()})
     twin.eval()
     return twin
 

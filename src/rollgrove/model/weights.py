@@ -59,7 +59,9 @@ def buckets(sizes: Mapping[str, int], limit: int | None = None) -> Iterator[list
 
 
 def cast_buckets(model: torch.nn.Module, dtypes: Dtypes, limit: int | None = None) -> Iterator[Dtypes]:
-    sizes = {name: weight.numel() * dtypes[name].itemsize for name, weight in model.named_parameters()}
+    sizes = {
+        name: weight.numel() * dtypes[name].itemsize for name, weight in model.named_parameters() if name in dtypes
+    }
     return ({name: dtypes[name] for name in names} for names in buckets(sizes, limit))
 
 

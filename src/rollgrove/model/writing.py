@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import torch
@@ -11,14 +12,20 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from rollgrove.model.weights import WeightSource, cast_buckets
+from rollgrove.model.weights import Bucket, Dtypes, cast_buckets
 from rollgrove.runtime import Compute
 
 FILE_BYTES = 2**30
 
 
 async def write_model(
-    folder: Path, model: PreTrainedModel, source: WeightSource, compute: Compute, dtype: torch.dtype, *, untie: bool
+    folder: Path,
+    model: PreTrainedModel,
+    read: Callable[[Dtypes], Awaitable[Bucket]],
+    compute: Compute,
+    dtype: torch.dtype,
+    *,
+    untie: bool,
 ) -> None:
     """The config and the weights. `model` gives their names, and may be an outline."""
     first_names = {id(weight): name for name, weight in model.named_parameters()}
@@ -36,7 +43,7 @@ async def write_model(
 
     for number, part in enumerate(parts, 1):
         file = f"model-{number:05}-of-{len(parts):05}.safetensors" if len(parts) > 1 else "model.safetensors"
-        await compute(write, file, {**await source.weights(part), **(buffers if number == 1 else {})})
+        await compute(write, file, {**await read(part), **(buffers if number == 1 else {})})
     if len(parts) > 1:
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     config = copy.deepcopy(model.config)

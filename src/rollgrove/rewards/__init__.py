@@ -3,6 +3,17 @@
 from rollgrove.rewards.builtin.classifier import reward_model
 from rollgrove.rewards.builtin.graders import choice, exact, gsm8k, last_number, math
 from rollgrove.rewards.builtin.llm_judge import judge
-from rollgrove.rewards.builtin.shaping import overlong, regex
+from rollgrove.rewards.builtin.shaping import environment, overlong, regex
 
-__all__ = ["choice", "exact", "gsm8k", "judge", "last_number", "math", "overlong", "regex", "reward_model"]
+__all__ = [
+    "choice",
+    "environment",
+    "exact",
+    "gsm8k",
+    "judge",
+    "last_number",
+    "math",
+    "overlong",
+    "regex",
+    "reward_model",
+]

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from rollgrove.config import Config
-from rollgrove.config.schema import FunctionEntry
+from rollgrove.config.base import FunctionEntry
 from rollgrove.errors import InputError
 from rollgrove.rewards.builtin.graders import GRADERS, Exact, Grader, Math
 from rollgrove.rewards.builtin.setup import Traits, built_in_name, from_run, set_up

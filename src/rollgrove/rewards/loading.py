@@ -27,7 +27,7 @@ class Named:
     source: bytes | None
     """A file's code as it was at the start, so that a later edit can't give one run two rewards."""
 
-    def __call__(self) -> Callable[..., Any]:
+    def __call__(self, *, classes: bool = False) -> Callable[..., Any]:
         name = self.spec.rpartition(":")[2]
         try:
             module = _import_module(self.place) if self.source is None else _import_file(Path(self.place), self.source)
@@ -39,7 +39,7 @@ class Named:
                 f"{self.key} has {self.spec}, but importing it fails{''.join(lines[-1:])}: {first_line(error)}"
             ) from error
         function: Callable[..., Any] | None = getattr(module, name, None)
-        if not callable(function) or isinstance(function, type):
+        if not callable(function) or (isinstance(function, type) and not classes):
             hint = did_you_mean(name, [other for other, value in vars(module).items() if callable(value)])
             raise InputError(f"{self.key} has {self.spec}, but {self.place} has no function {name}.{hint}")
         return function

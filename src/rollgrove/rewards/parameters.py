@@ -10,8 +10,9 @@ from rollgrove.text import did_you_mean, excerpt
 from rollgrove.types import Prompt, Trajectory
 
 _OF_PROMPT = {"prompt": "text", "messages": "messages", "answer": "answer", "row": "row"}
-_OF_REPLY = {"completion": "text", "tokens": "tokens", "finish_reason": "finish_reason"}
-_OF_GROUP = {"completions": "text", "tokens": "tokens", "finish_reason": "finish_reason"}
+_BY_THEIR_NAMES = {name: name for name in ("tokens", "finish_reason", "turns", "environment_reward")}
+_OF_REPLY = {"completion": "text"} | _BY_THEIR_NAMES
+_OF_GROUP = {"completions": "text"} | _BY_THEIR_NAMES
 
 
 @dataclass(frozen=True)

@@ -39,8 +39,11 @@ class Scorer:
         self._pool.close()
 
     async def score(self, prompt: Prompt, trajectories: list[Trajectory]) -> Group:
-        columns = await gather(self._apply(reward, prompt, trajectories) for reward in self.rewards)
-        return Group(prompt, trajectories, [self._combine(parts) for parts in zip(*columns, strict=True)])
+        errors = [reply.episode and reply.episode.error for reply in trajectories]
+        sound = [reply for reply, error in zip(trajectories, errors, strict=True) if not error]
+        columns = await gather(self._apply(reward, prompt, sound) for reward in self.rewards if sound)
+        scores = (self._combine(parts) for parts in zip(*columns, strict=True))
+        return Group(prompt, trajectories, [Score(None, error=error) if error else next(scores) for error in errors])
 
     async def read(self, prompt: Prompt, trajectories: Sequence[Trajectory]) -> list[Score]:
         """Each reply's answer, as the field `answer`."""

@@ -25,7 +25,7 @@ class Voter:
     def restore(self, state: Mapping[str, Any]) -> None:
         self._first_votes = {row: (visit, answer) for row, visit, answer in state["first_votes"]}
 
-    async def score(self, prompt: Prompt, trajectories: list[Trajectory], visit: int) -> Group:
+    async def score(self, prompt: Prompt, trajectories: list[Trajectory], visit: int | None) -> Group:
         """All replies vote, and the first ones are kept. The label goes into the metrics, and nowhere else."""
         tally = await take_vote(self._scorer, prompt, trajectories)
         winner, kept = tally.winner(range(len(trajectories))), trajectories[: self._trained]
@@ -50,9 +50,9 @@ class Voter:
         tokens = sum(sum(reply.loss_mask) for reply in trajectories)
         return Group(relabelled, kept, scores, vote=Vote(voted, tally.answers, sum(agrees), tokens, metrics))
 
-    async def _moved(self, row: int, visit: int, voted: str | None) -> float | None:
+    async def _moved(self, row: int, visit: int | None, voted: str | None) -> float | None:
         """Whether the vote differs from the row's first. A checkpoint may hold a vote of a step that is then redone."""
-        if voted is None:
+        if voted is None or visit is None:  # a visit that dynamic sampling added has no place in the order
             return None
         first_visit, first = self._first_votes.setdefault(row, (visit, voted))
         if first_visit >= visit:

@@ -1,7 +1,7 @@
 """Continuous batching: finished samples leave the batch and waiting ones join, within a fixed cache."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from rollgrove.model.memory import MAX_DECODE_ROWS, Budgets, Workload
 from rollgrove.model.policy import TreePolicy
 from rollgrove.rollout.cache import Capacity, DecodeLayout, KVCache, PrefillLayout
 from rollgrove.rollout.jobs import Job, Sample, advance
+from rollgrove.rollout.turns import KeptKV, Past, ResumeLayout
 
 # A prompt keeps its slot until its slowest sample ends, so on average a slot serves only a part of its group.
 _SLOTS_PER_GROUP = 3
@@ -21,10 +22,10 @@ _SLOTS_PER_GROUP = 3
 def fit_capacity(cache_tokens: int, max_rows: int, work: Workload, samples_per_prompt: int) -> Capacity:
     """Split the budget between prompts and replies. Every sample can reach full length, so none is ever evicted."""
     slots_per_row = min(1.0, _SLOTS_PER_GROUP / samples_per_prompt)
-    rows = cache_tokens / (work.max_new_tokens + slots_per_row * work.longest_prompt)
+    rows = cache_tokens / (work.max_new_tokens + slots_per_row * work.longest_request)
     slots = max(1, int(min(rows, max_rows) * slots_per_row))
-    rows = max(1, min(max_rows, (cache_tokens - slots * work.longest_prompt) // work.max_new_tokens))
-    return Capacity(slots, work.longest_prompt, rows, work.max_new_tokens)
+    rows = max(1, min(max_rows, (cache_tokens - slots * work.longest_request) // work.max_new_tokens))
+    return Capacity(slots, work.longest_request, rows, work.max_new_tokens)
 
 
 @dataclass
@@ -35,7 +36,11 @@ class _Prefilled:
 
 class TreeEngine:
     def __init__(self, policy: TreePolicy, budgets: Budgets, work: Workload, samples_per_prompt: int) -> None:
-        capacity = fit_capacity(budgets.cache_tokens, MAX_DECODE_ROWS[policy.device.type], work, samples_per_prompt)
+        kept = budgets.cache_tokens // 3 * work.turns
+        capacity = fit_capacity(
+            budgets.cache_tokens - kept, MAX_DECODE_ROWS[policy.device.type], work, samples_per_prompt
+        )
+        self._kept = KeptKV(kept)
         self.cache = KVCache(capacity, policy.device)
         self._source = policy
         self._prefill_tokens = budgets.micro_batch_tokens
@@ -45,7 +50,12 @@ class TreeEngine:
         self._prompts: dict[Job, _Prefilled] = {}  # under the present weights, for samples that have yet to begin
         self.refresh()
 
+    @property
+    def keeps_kv(self) -> bool:
+        return bool(self._kept)
+
     def refresh(self) -> None:
+        self._kept.clear()
         self._policy, self._head = self._source, self._source.head()  # let the old copies go before making new ones
         self._policy, self._head = self._policy.for_sampling(), self._head.for_sampling()
         self._prompts.clear()
@@ -53,13 +63,24 @@ class TreeEngine:
     @torch.inference_mode()
     def step(self, arrivals: Sequence[Job], version: int) -> list[Sample]:
         for job in arrivals:
-            (self._waiting.extendleft if job.request.urgent else self._waiting.extend)(job.samples)
+            (self._waiting.extendleft if job.request.urgent or job.request.resumes else self._waiting.extend)(
+                job.samples
+            )
         hidden = [self._decode()] if self._running else []
         joiners = self._admit()
         hidden += [self._prompts[sample.job].last_hidden for sample in joiners]
         self._slots |= {sample: self._prompts[sample.job].slot for sample in joiners}
         batch = self._running + joiners
         advance(batch, self._head.logits(torch.cat(hidden)), version)
+        for row, sample in enumerate(batch):
+            request, reply = sample.job.request, sample.trajectory
+            if (
+                sample.finished
+                and request.resumes is not None
+                and reply.finish_reason == "stop"
+                and reply.versions[0] == version
+            ):
+                self._kept.keep(self.cache, self._slots[sample], row, request.tokens, reply.tokens[:-1])
         self._retire(batch)
         return batch
 
@@ -87,15 +108,37 @@ class TreeEngine:
                     break
                 new[job] = free_slots[len(new)]
             joiners.append(self._waiting.popleft())
-        batch: dict[Job, int] = {}
-        for job, slot in new.items():
-            if batch and sum(len(other.request.tokens) for other in (*batch, job)) > self._prefill_tokens:
-                self._prefill(batch)
-                batch = {}
-            batch[job] = slot
-        if batch:
-            self._prefill(batch)
+        pasts = {job: past for job in new if (past := self._kept.take(job.request.tokens[: job.request.resumes or 0]))}
+        for jobs in self._passes({job: job.request.tokens for job in new if job not in pasts}):
+            self._prefill({job: new[job] for job in jobs})
+        for jobs in self._passes({job: job.request.tokens[job.request.resumes :] for job in pasts}, merged=False):
+            self._resume({job: new[job] for job in jobs}, pasts)
         return joiners
+
+    def _passes(self, tokens: Mapping[Job, Sequence[int]], merged: bool = True) -> Iterator[list[Job]]:
+        """Jobs to compute together. `merged` is for a pass that computes equal sequences once."""
+        jobs: list[Job] = []
+        seen: set[tuple[int, ...]] = set()
+        size = 0
+        for job, own in tokens.items():
+            cost = 0 if merged and tuple(own) in seen else len(own)
+            if jobs and cost and size + cost > self._prefill_tokens:
+                yield jobs
+                jobs, seen, size = [], set(), 0
+            jobs.append(job)
+            seen.add(tuple(own))
+            size += cost
+        if jobs:
+            yield jobs
+
+    def _resume(self, slots: dict[Job, int], pasts: Mapping[Job, Past]) -> None:
+        places = [np.arange(job.request.resumes or 0, len(job.request.tokens)) for job in slots]
+        tokens = np.concatenate([job.request.tokens[job.request.resumes :] for job in slots], dtype=np.int64)
+        lengths = [len(each) for each in places]
+        layout = ResumeLayout(self.cache, [pasts[job] for job in slots], lengths, list(slots.values()))
+        hidden = self._policy.hidden(tokens, np.concatenate(places), layout)
+        for (job, slot), states in zip(slots.items(), hidden.split(lengths), strict=True):
+            self._prompts[job] = _Prefilled(slot, states[-1:].clone())
 
     def _prefill(self, slots: dict[Job, int]) -> None:
         forest = build_forest([np.asarray(job.request.tokens, np.int64) for job in slots])

@@ -85,6 +85,10 @@ def advance(samples: Sequence[Sample], logits: Tensor, version: int) -> None:
 class Engine(Protocol):
     """Lives for one busy spell."""
 
+    @property
+    def keeps_kv(self) -> bool:
+        """Whether it should outlast the spell, for episodes that are waiting for a tool."""
+
     def refresh(self) -> None:
         """The policy's weights have changed. Running samples keep their KV, and no other sample gets any of it."""
 

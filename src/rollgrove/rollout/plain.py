@@ -17,13 +17,17 @@ _PREFILL_FACTOR = 8
 class PlainEngine:
     def __init__(self, policy: PlainPolicy, budgets: Budgets, work: Workload) -> None:
         self._source, self._policy = policy, policy.for_sampling()
-        prefill_rows = _PREFILL_FACTOR * budgets.micro_batch_tokens // work.longest_prompt
+        prefill_rows = _PREFILL_FACTOR * budgets.micro_batch_tokens // work.longest_request
         cache_rows = budgets.cache_tokens // work.longest_sequence
         self._rows = max(1, min(MAX_DECODE_ROWS[policy.device.type], cache_rows, prefill_rows))
         self._waiting: deque[list[Sample]] = deque()
         self._batch: list[Sample] = []
         self._tokens = torch.empty(0)
         self._cache: Any = None
+
+    @property
+    def keeps_kv(self) -> bool:
+        return False
 
     def refresh(self) -> None:
         self._policy = self._source.for_sampling()

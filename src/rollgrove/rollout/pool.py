@@ -57,14 +57,20 @@ async def each_alive(members: Sequence[M], call: Callable[[M], Awaitable[object]
 class SamplerPool(Generic[M]):
     """The first `publish` starts the samplers."""
 
-    def __init__(self, fleet: Fleet[M], max_restarts: int, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, fleet: Fleet[M], max_restarts: int, warn: Callable[[str], None], *, shared: bool = False
+    ) -> None:
+        """`shared` is for samplers on the learner's devices, which can't start while it trains."""
+        self._shared = shared
         self._fleet, self._max_restarts, self._warn = fleet, max_restarts, warn
         self._started: list[M] = []
         self._members: dict[int, M] = {}
         self._replacing: dict[int, asyncio.Task[None]] = {}
         self._restarts: Counter[int] = Counter()
         self._samples: Counter[int] = Counter()
-        self._room = asyncio.Semaphore(GROUPS_AT_ONCE * fleet.size)
+        # Episodes that are under way have their own, and go back to the sampler that has their KV.
+        self._rooms = {resumes: asyncio.Semaphore(GROUPS_AT_ONCE * fleet.size) for resumes in (False, True)}
+        self._homes: dict[tuple[int, ...], int] = {}
         self._version = 0
         # Held while the learner's weights are not those of `_version`, so that no newcomer gets them.
         self._moving, self._gave_way = asyncio.Lock(), False
@@ -74,11 +80,14 @@ class SamplerPool(Generic[M]):
         return sum(member.tokens_generated for member in self._started)
 
     async def generate(self, request: Request) -> list[Trajectory]:
-        async with contextlib.nullcontext() if request.urgent else self._room:
+        async with contextlib.nullcontext() if request.urgent else self._rooms[bool(request.resumes)]:
             while True:
                 while not self._take_stock():
                     await asyncio.wait(self._replacing.values(), return_when=asyncio.FIRST_COMPLETED)
                 index = min(self._members, key=lambda index: (self._samples[index], index))
+                if request.resumes is not None:
+                    home = self._homes.get(episode := request.stream[:-1])
+                    index = self._homes[episode] = home if request.resumes and home in self._members else index
                 self._samples[index] += request.samples
                 try:
                     return await self._members[index].generate(request)
@@ -98,7 +107,7 @@ class SamplerPool(Generic[M]):
         if not self._gave_way:
             await self._moving.acquire()
         await self._fleet.sync(list(self._members.values()), version)
-        self._version, self._gave_way = version, False
+        self._version, self._gave_way, self._homes = version, False, {}
         self._moving.release()
         self._take_stock()
 
@@ -134,8 +143,9 @@ class SamplerPool(Generic[M]):
                 )
             self._restarts[index] += 1
             self._warn(f"{member.lost}. It is being replaced, and its groups are sampled again.")
-            member = await self._start(index)
+            newcomer = None if self._shared else await self._start(index)
             async with self._moving:
+                member = newcomer or await self._start(index)
                 await self._fleet.sync([member], self._version)
                 if not member.lost:
                     self._members[index] = member

@@ -1,14 +1,16 @@
 """Built-in samplers with weights of their own, which go live between two decode steps."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from rollgrove.errors import RunError
 from rollgrove.model.outline import allocate
+from rollgrove.model.policy import trained_names
 from rollgrove.model.probe import Route
 from rollgrove.model.views import sampling_dtypes, with_weights
 from rollgrove.model.weights import Bucket, Dtypes, WeightSource, cast_buckets, checksum
@@ -32,9 +34,13 @@ class Replica(BuiltinSampler):
         compute: Compute,
     ) -> None:
         dtypes = sampling_dtypes(model, dtype)
-        own = with_weights(
-            model, lambda name, w: torch.empty_like(w, dtype=dtypes[name], device="meta"), trainable=False
-        )
+
+        def blank(name: str, weight: Tensor) -> Tensor:
+            if not (weight.is_meta or weight.requires_grad) and weight.dtype == dtypes[name]:
+                return weight  # the learner is in this process, and never changes it
+            return torch.empty_like(weight, dtype=dtypes[name], device="meta")
+
+        own = with_weights(model, blank, trainable=False)
         allocate(own, device)
         super().__init__(route.policy(own, dtype), workshop, compute)
         self._weights = dict(own.named_parameters())
@@ -61,8 +67,8 @@ class Replica(BuiltinSampler):
             self._driver.cancel()
 
     def _take_over(self, version: int, checksums: Mapping[str, int]) -> None:
-        own = torch.stack([checksum(weight, weight.dtype) for weight in self._weights.values()]).tolist()
-        if wrong := [name for name, value in zip(self._weights, own, strict=True) if value != checksums[name]]:
+        own = torch.stack([checksum(self._weights[name], self._weights[name].dtype) for name in checksums]).tolist()
+        if wrong := [name for name, value in zip(checksums, own, strict=True) if value != checksums[name]]:
             raise RunError(
                 f"the weight sync after step {version} failed: a sampler's checksum differs from the learner's for "
                 f"{count(len(wrong), 'weight')}, such as {wrong[0]}. Nothing was sampled from them. If it happens "
@@ -92,9 +98,14 @@ class ReplicaFleet(Generic[R]):
     learner: WeightSource
     model: PreTrainedModel
     dtype: torch.dtype
+    _filled: set[R] = field(default_factory=set)
 
     async def sync(self, members: Sequence[R], version: int) -> None:
+        """Frozen weights are sent only once."""
         dtypes = sampling_dtypes(self.model, self.dtype)
+        if self._filled.issuperset(members):
+            dtypes = {name: dtypes[name] for name in trained_names(self.model)}
+        self._filled.update(members)
         checksums = await self.learner.checksums(dtypes)
         await each_alive(members, lambda member: member.hold())
         for some in cast_buckets(self.model, dtypes):

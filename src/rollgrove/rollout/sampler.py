@@ -55,9 +55,11 @@ class BuiltinSampler:
         while self._unfinished() > lull:
             self._stepped.clear()
             await self._stepped.wait()
+        if not self._results:
+            self._engine = None
 
     async def publish(self, version: int) -> None:
-        self._version = version
+        self._version, self._engine = version, None
 
     def _unfinished(self) -> int:
         return sum(job.unfinished for job in self._results)
@@ -79,7 +81,8 @@ class BuiltinSampler:
                 if not result.done():
                     result.set_exception(error)
         finally:
-            self._arrivals, self._results, self._engine = [], {}, None
+            self._engine = self._engine if self._engine and self._engine.keeps_kv and not self._results else None
+            self._arrivals, self._results = [], {}
             self._stepped.set()
 
     def _step(self, arrivals: list[Job], version: int) -> list[Sample]:
@@ -88,7 +91,8 @@ class BuiltinSampler:
 
     def _new_engine(self, first: Request) -> Engine:
         budgets, work = self._workshop.budgets, self._workshop.work
+        samples = work.samples_per_prompt if first.urgent else first.samples
         if isinstance(self._policy, TreePolicy):
-            return TreeEngine(self._policy, budgets, work, work.samples_per_prompt if first.urgent else first.samples)
+            return TreeEngine(self._policy, budgets, work, 1 if work.turns else samples)
         assert isinstance(self._policy, PlainPolicy)
         return PlainEngine(self._policy, budgets, work)

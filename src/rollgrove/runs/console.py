@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, Self
 
 from rich.console import Console as RichConsole
@@ -20,8 +21,10 @@ _STEP_COLUMNS = (
     ("majority", "ttrl/majority_ratio", ".2f"),
     ("moved", "ttrl/vote_moved", ".2f"),
     ("label_accuracy", "ttrl/label_accuracy", ".2f"),
+    ("turns", "episode/turns", ".2f"),
     ("length", "length/mean", ".1f"),
     ("grad_norm", "grad_norm", ".3g"),
+    ("explained", "critic/explained_variance", ".2f"),
     ("kl", "kl", ".2g"),
     ("importance", "importance/mean", ".3f"),
     ("logprob_gap", "logprob_gap", ".1e"),
@@ -90,7 +93,7 @@ class Console:
             say(f"warning: {message}", error=True)
 
     def finish(
-        self, summary: Mapping[str, Any], groups: Sequence[Group], warnings: Sequence[Mapping[str, Any]], model: str
+        self, summary: Mapping[str, Any], groups: Sequence[Group], warnings: Sequence[Mapping[str, Any]], product: Path
     ) -> None:
         lines = [
             f"\nFinished {count(summary['steps'], 'step')} in {_clock(summary['seconds'])}: "
@@ -105,7 +108,7 @@ class Console:
         if warnings:
             kinds = ", ".join(dict.fromkeys(warning["kind"] for warning in warnings))
             lines.append(f"This run had {count(len(warnings), 'warning')} ({kinds}): see warnings.jsonl.")
-        self.note("\n".join([*lines, f"The model is in {model}"]))
+        self.note("\n".join([*lines, f"The {product.name} is in {product}"]))
 
     def _status(self) -> Text:
         elapsed, rewards, seconds = time.monotonic() - self._since, list(self._rewards), list(self._seconds)

@@ -23,9 +23,12 @@ def trained_weights(run: Path, config: Config) -> tuple[Config, Checkpoint | Non
     checkpoint = None if folder.is_finished() else folder.latest_checkpoint()
     if checkpoint and config.model.path != FROM_PYTHON:
         return config, checkpoint
-    if not folder.model.is_dir():
+    if config.model.lora and not config.model.lora.merge and (folder.path / "adapter").is_dir():
+        lora = {"adapter": folder.path / "adapter", "quantize": config.model.lora.quantize}
+        return load_config(config, {"model.lora": lora}), checkpoint
+    if not folder.model.is_dir() or (checkpoint and config.model.lora):
         raise InputError(f"{run} has no model/ and no checkpoint that can be loaded yet. Let the run go on first.")
-    return load_config(config, {"model.path": folder.model}), checkpoint
+    return load_config(config, {"model.path": folder.model, "model.lora": None}), checkpoint
 
 
 def evaluation_folder(run: Path | None, output: str | None) -> Path:

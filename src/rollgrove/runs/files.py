@@ -74,13 +74,17 @@ def new_folder(path: Path) -> Iterator[Path]:
         try:
             scrap.mkdir(parents=True)
             yield scrap
-            for file in (*scrap.rglob("*"), scrap):
-                _sync(file)
+            sync_all(scrap)
             remove(path)
             scrap.rename(path)
             _sync(path.parent)
         finally:
             shutil.rmtree(scrap, ignore_errors=True)
+
+
+def sync_all(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        _sync(path)
 
 
 def remove(path: Path) -> None:

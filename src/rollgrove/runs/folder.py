@@ -1,5 +1,6 @@
 """The run folder. docs/runs.md describes its files."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -68,7 +69,8 @@ class RunFolder:
         record = files.read_json(record_path, FOLDER_FORMAT)
         if "experiment" not in record:
             raise InputError(f"output is {self.path}, whose run.json is not rollgrove's. Choose a new or empty folder.")
-        if not self._numbered("checkpoints") and not self.model.exists() and not any(m["step"] for m in self.history()):
+        trained = self.model.exists() or (self.path / "adapter").exists()
+        if not self._numbered("checkpoints") and not trained and not any(m["step"] for m in self.history()):
             return None
         changes = identity.differences(record["experiment"], config)
         if not changes and record["plan"]["data_fingerprint"] != data_fingerprint:
@@ -78,7 +80,7 @@ class RunFolder:
                 f"output is {self.path}, which holds a different experiment: {'; '.join(changes)}. Only run length, "
                 "placement and logging may change on resume. Undo the change, or choose another output."
             )
-        if self.model.exists() and not self._numbered("checkpoints"):
+        if trained and not self._numbered("checkpoints"):
             raise InputError(
                 f"output is {self.path}, which holds a trained model but no checkpoint to resume from. Choose another "
                 f"output; model.path={self.model} trains that model further."
@@ -160,14 +162,15 @@ class RunFolder:
     ) -> None:
         with files.new_folder(self.path / "checkpoints" / f"step-{step:06}") as folder:
             await write(folder)
+            await asyncio.to_thread(files.sync_all, folder)  # meanwhile the rewards of later steps must be heard
             content = {"format": CHECKPOINT_FORMAT, "step": step, "metrics": metrics, "state": state}
             (folder / "state.json").write_text(files.to_json(content))
         for _, path in self._numbered("checkpoints")[:-keep] if keep else ():
-            files.remove(path)
+            await asyncio.to_thread(files.remove, path)
 
-    async def save_model(self, write: Callable[[Path], Awaitable[None]]) -> None:
-        with files.new_folder(self.model) as folder:
-            await write(folder)
+    async def save_product(self, name: str, write: Callable[[str, Path], Awaitable[None]]) -> None:
+        with files.new_folder(self.path / name) as folder:
+            await write(name, folder)
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         files.write_text(self.path / "summary.json", files.to_json(dict(summary), indent=2))

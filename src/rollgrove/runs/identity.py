@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollgrove.config import Config
-from rollgrove.config.schema import DataConfig
+from rollgrove.config.schema import DataConfig, ModelConfig
 from rollgrove.text import excerpt
 
 _RUN_LENGTH = ("train.epochs", "train.steps")
@@ -20,6 +20,7 @@ _PLACEMENT = (
     "reward.timeout_s",
     "reward.workers",
     "reward.max_failure_rate",
+    "episode.timeout_s",
     "rollout.cache_tokens",
     "rollout.engine",
     "rollout.workers",
@@ -54,7 +55,8 @@ def experiment(config: Config) -> dict[str, Any]:
 
 def differences(saved: Mapping[str, Any], config: Config) -> list[str]:
     """A key that is newer than the saved run had its default there."""
-    base = Config(model=config.model, data=DataConfig(train=config.data.train), reward=config.reward, ttrl=config.ttrl)
+    model, data = ModelConfig(path=config.model.path), DataConfig(train=config.data.train)
+    base = Config.model_construct(model=model, data=data, reward=config.reward, ttrl=config.ttrl)
     before = experiment(base) | dict(saved)
     return [
         f"{key} was {excerpt(before[key])} and is now {excerpt(value)}"

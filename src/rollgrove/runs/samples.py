@@ -1,6 +1,5 @@
 """Samples as lines of JSON."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -20,8 +19,8 @@ def sample_lines(step: int | None, groups: Sequence[Group], max_bytes: float) ->
 
 
 def _group_lines(step: int | None, group: Group) -> Iterator[str]:
-    prompt, advantages = group.prompt, group.advantages or itertools.repeat(None)
-    for number, (reply, score, advantage) in enumerate(zip(group.trajectories, group.scores, advantages, strict=False)):
+    prompt, advantages = group.prompt, group.advantages
+    for number, (reply, score, advantage) in enumerate(zip(group.trajectories, group.scores, advantages, strict=True)):
         yield to_json(
             {
                 "step": step,
@@ -36,7 +35,8 @@ def _group_lines(step: int | None, group: Group) -> Iterator[str]:
                 "reward_fields": dict(score.fields),
                 "reward_error": score.error,
                 **(_vote(group.vote, number) if group.vote else {"answer": _text(prompt.answer)}),
-                "prompt_tokens": list(prompt.tokens),
+                **({"turns": reply.turns} if reply.episode else {}),
+                "prompt_tokens": list(reply.context(prompt)),
                 "tokens": reply.tokens,
                 "logprobs": [None if math.isnan(logprob) else logprob for logprob in reply.logprobs],
                 "loss_mask": [int(trained) for trained in reply.loss_mask],

@@ -1,4 +1,4 @@
-"""Rewards for the form of a reply, to add to one for its content."""
+"""Rewards that read no answer."""
 
 import re
 from collections.abc import Sequence
@@ -13,3 +13,8 @@ def regex(completion: str, pattern: str, whole: bool = False) -> float:
 def overlong(tokens: Sequence[int], max_new_tokens: int, buffer: int) -> float:
     """0, falling evenly to −1 over the last `buffer` tokens before the limit. A run fills in its own limit."""
     return -min(1.0, max(0, len(tokens) - (max_new_tokens - buffer)) / buffer)
+
+
+def environment(environment_reward: float | None) -> float:
+    """The sum of what the episode's environment gave."""
+    return environment_reward or 0.0

@@ -5,8 +5,9 @@ import contextlib
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Awaitable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
 import httpx
 import numpy as np
@@ -17,6 +18,8 @@ from rollgrove.rollout.jobs import Job, Sample, Vocabulary
 from rollgrove.text import excerpt, first_line
 from rollgrove.types import Request, Trajectory
 from rollgrove.warden import Ward
+
+T = TypeVar("T")
 
 _RETRY_SECONDS = (0.1, 1.0, 4.0)
 _PROGRESS = re.compile(r"(?m)^vllm:(?:generation|prompt)_tokens_total\b.* ([\d.e+]+)$")
@@ -44,7 +47,7 @@ class Server:
         limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
         self._http = httpx.AsyncClient(**client_options(url), timeout=None, limits=limits)  # the watch keeps the time
         self._watch = Watch(self.name, self._pulse, timeout)
-        self._model, self._priority, self._version, self._salt = "", 0, 0, ""
+        self.model, self._priority, self._version, self._salt = "", 0, 0, ""
         self._running = 0
         self._open, self._idle = asyncio.Event(), asyncio.Event()
         self._idle.set()
@@ -57,11 +60,11 @@ class Server:
         """Wait for it to come up. If it doesn't, it is lost."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while not self._model and not (self._ward and self._ward.status is not None):
+                while not self.model and not (self._ward and self._ward.status is not None):
                     with contextlib.suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
-                        self._model = (await self._http.get("/v1/models")).json()["data"][0]["id"]
-                    await asyncio.sleep(0 if self._model else 0.5)
-        if not self._model:
+                        self.model = (await self._http.get("/v1/models")).json()["data"][0]["id"]
+                    await asyncio.sleep(0 if self.model else 0.5)
+        if not self.model:
             self._gone(f"did not come up within {seconds:g} s")
             return
         self._watch.begin()
@@ -69,9 +72,11 @@ class Server:
             await self.wake()  # an earlier run may have been killed while it was asleep or paused
             await self.post("/resume")
             with contextlib.suppress(RunError):  # not every server takes priorities
-                await self._complete({"prompt": [0], "max_tokens": 1, "priority": -1})
+                await self._within_time("a probe", self._complete({"prompt": [0], "max_tokens": 1, "priority": -1}))
                 self._priority = -1
-            await self._check_logprobs_mode()
+            await self._within_time("a probe", self._check_logprobs_mode())
+            if not _PROGRESS.search(str(await self._within_time("/metrics", self._ask("GET", "/metrics")))):
+                raise RunError(f"{self.name} counts no tokens, so a hang could not be seen. Drop --disable-log-stats.")
 
     async def generate(self, request: Request) -> list[Trajectory]:
         while not self._open.is_set():
@@ -101,7 +106,7 @@ class Server:
     async def score(self, tokens: Sequence[int]) -> list[float]:
         """The log-probs of all but the first token, at temperature 1."""
         body = {"prompt": list(tokens), "max_tokens": 1, "prompt_logprobs": 0, "priority": self._priority}
-        choices = await self._complete(body | {"cache_salt": os.urandom(8).hex()})
+        choices = await self._within_time("a probe", self._complete(body | {"cache_salt": os.urandom(8).hex()}))
         with self._reading(choices):
             places = zip(tokens[1:], choices[0]["prompt_logprobs"][1:], strict=True)
             return [float(place[str(token)]["logprob"]) for token, place in places]
@@ -113,7 +118,7 @@ class Server:
             await self.post("/sleep", params={"level": 1})
 
     async def wake(self) -> None:
-        if (await self._ask("GET", "/is_sleeping")).get("is_sleeping"):
+        if await self._within_time("/is_sleeping", self._ask("GET", "/is_sleeping")) == {"is_sleeping": True}:
             await self.post("/wake_up")
 
     async def pause(self) -> None:
@@ -128,12 +133,25 @@ class Server:
         self._open.set()
 
     async def post(self, route: str, **options: Any) -> Any:
-        """The counters stand still during such a call, so it has a deadline instead."""
+        return await self._within_time(route, self._ask("POST", route, **options))
+
+    async def load(self, route: str, body: dict[str, Any], folder: Path) -> None:
+        """Have it read `folder`. If it can't and is still alive, a new server would do no better."""
+        try:
+            await self.post(route, json=body, retries=False)
+        except WorkerLost:
+            raise
+        except RunError as error:
+            await self._within_time("/health", self._ask("GET", "/health"))
+            raise RunError(f"{error}. It must be able to read {folder}, under that very path.") from None
+
+    async def _within_time(self, what: str, work: Awaitable[T]) -> T:
+        """The watch sees only sampling, so all else has a deadline."""
         try:
             async with asyncio.timeout(self._timeout):
-                return await self._ask("POST", route, **options)
+                return await work
         except TimeoutError:
-            raise self._gone(f"is frozen: no answer to {route} for {self._timeout:g} s (cluster.timeout_s)") from None
+            raise self._gone(f"is frozen: no answer to {what} for {self._timeout:g} s (cluster.timeout_s)") from None
 
     async def close(self) -> None:
         self._watch.give_up("was closed")
@@ -171,7 +189,7 @@ class Server:
             )
 
     async def _complete(self, body: dict[str, Any]) -> Any:
-        usual = {"model": self._model, "temperature": 1.0, "top_p": 1.0, "top_k": 0, "ignore_eos": True, **_NEUTRAL}
+        usual = {"model": self.model, "temperature": 1.0, "top_p": 1.0, "top_k": 0, "ignore_eos": True, **_NEUTRAL}
         wanted = {"logprobs": 0, "return_token_ids": True, "skip_special_tokens": False}
         self._running += 1
         self._idle.clear()
@@ -184,7 +202,7 @@ class Server:
         with self._reading(answer):
             return answer["choices"]
 
-    async def _ask(self, method: str, route: str, **options: Any) -> Any:
+    async def _ask(self, method: str, route: str, retries: bool = True, **options: Any) -> Any:
         for wait in (*_RETRY_SECONDS, None):
             if self.lost:
                 raise WorkerLost(self.lost)
@@ -194,10 +212,11 @@ class Server:
                 problem = f"can't be reached ({first_line(error)})"
             else:
                 if response.is_success:
-                    with self._reading(response.text):
-                        return response.json() if response.content else {}
+                    with contextlib.suppress(ValueError):
+                        return response.json()
+                    return response.text
                 problem = f"answered {route} with status {response.status_code}: {excerpt(response.text, 400)}"
-                if response.status_code < 500 and response.status_code != 429:
+                if not retries or (response.status_code < 500 and response.status_code != 429):
                     raise RunError(f"{self.name} {problem}")
             if wait is not None:
                 await self._watch.guard(asyncio.sleep(wait))

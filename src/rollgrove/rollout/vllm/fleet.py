@@ -66,7 +66,7 @@ class VllmFleet:
         return server
 
     async def sync(self, members: Sequence[Server], version: int) -> None:
-        # First, since a server that shares the learner's GPU is still asleep.
+        # First, since after a step a server that shares the learner's GPU is still asleep.
         expected = await self.learner.score(self.probe)
         await self.transport.prepare()
 

@@ -29,6 +29,7 @@ _ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",  # the routes that pause, sleep and reload
 }
 _CPU_DEFAULTS = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _OUR_FLAGS = {
     **dict.fromkeys(("--host", "--port", "--uds"), "vllm.urls"),
     **dict.fromkeys(("--tensor-parallel-size", "-tp"), "vllm.tensor_parallel"),
@@ -49,6 +50,8 @@ class Launcher:
     memory_share: float | None
     """Of a GPU that it shares with the learner."""
     logs: Path
+    adapters: tuple[int, int] | None = None
+    """Under LoRA, their rank and how many are live at once."""
 
     def launch(self, index: int, model: Path, seed: int) -> tuple[str, Ward]:
         with socket.create_server(("127.0.0.1", 0)) as spare:
@@ -67,12 +70,17 @@ class Launcher:
             "scheduling-policy": "priority",
             **({"gpu-memory-utilization": f"{self.memory_share:.2f}"} if self.memory_share else {}),
         }
+        if self.adapters:
+            rank = next((rank for rank in _LORA_RANKS if rank >= self.adapters[0]), self.adapters[0])
+            flags |= {"max-lora-rank": rank, "max-loras": self.adapters[1]}
         command = [python, "-m", "vllm.entrypoints.openai.api_server", *(f"--{k}={v}" for k, v in flags.items())]
+        command += ["--enable-lora"] * bool(self.adapters)
         command += ["--enable-sleep-mode"] * bool(self.memory_share) + list(self.config.args)
         devices = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus[index] if self.gpus else ())}
         path = {"PATH": os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)])}
         defaults = {} if self.gpus else _CPU_DEFAULTS | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-        env = defaults | os.environ | _ENVIRONMENT | devices | path
+        updates = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if self.adapters else {}
+        env = defaults | os.environ | updates | _ENVIRONMENT | devices | path
         return f"http://127.0.0.1:{port}", Ward(command, env, self.logs / f"vllm-{index}.log")
 
 
@@ -83,9 +91,9 @@ def find_python(config: VllmConfig) -> str:
     return str(Path(found).absolute())
 
 
-def check_vllm(config: VllmConfig, context: int) -> None:
+def check_vllm(config: VllmConfig, context: int, *, lora: bool) -> None:
     for url in config.urls:
-        _check_server(url, context)
+        _check_server(url, context, lora)
     if config.urls:
         return
     for flag in (argument.partition("=")[0].replace("_", "-") for argument in config.args):
@@ -99,11 +107,12 @@ def check_vllm(config: VllmConfig, context: int) -> None:
         )
 
 
-def _check_server(url: str, context: int) -> None:
+def _check_server(url: str, context: int, lora: bool) -> None:
     try:
         with httpx.Client(**client_options(url), timeout=10) as http:
             limit = http.get("/v1/models").raise_for_status().json()["data"][0].get("max_model_len") or context
             controllable = http.get("/is_paused").is_success
+            takes_adapters = not lora or http.get("/v1/load_lora_adapter").status_code != 404
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(
             f"vllm.urls has {excerpt(url)}, where no vLLM server answers ({first_line(error)}). Start it first. If it "
@@ -111,6 +120,11 @@ def _check_server(url: str, context: int) -> None:
         ) from None
     if not controllable:
         raise InputError(f"vllm.urls has {url}, which takes no new weights. Start it with VLLM_SERVER_DEV_MODE=1.")
+    if not takes_adapters:
+        raise InputError(
+            f"vllm.urls has {url}, which takes no adapters. Start it with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, "
+            "--enable-lora and a large enough --max-lora-rank."
+        )
     if limit < context:
         raise InputError(
             f"vllm.urls has {url}, which takes {limit:,} tokens, but a prompt and its reply can reach {context:,}. "
