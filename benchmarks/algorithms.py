@@ -1,4 +1,4 @@
-"""The arithmetic recipe under every preset and with LoRA, each in a process of its own. It draws docs/algorithms.svg."""
+"""The arithmetic recipe under every preset and with LoRA, each in its own process. It draws docs/algorithms.svg."""
 
 import argparse
 import json
@@ -60,8 +60,8 @@ def chart(results: dict[str, dict]) -> str:
         )
     height = 10 + 115 * -(-len(results) // 5)
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="770" height="{height}" font-family="sans-serif" font-size="12">'
-        f'\n<rect width="100%" height="100%" fill="white"/>\n{"".join(panels)}</svg>\n'
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="770" height="{height}" font-family="sans-serif" '
+        f'font-size="12">\n<rect width="100%" height="100%" fill="white"/>\n{"".join(panels)}</svg>\n'
     )
 
 
@@ -81,9 +81,8 @@ def main() -> None:
             options.results.write_text(json.dumps(saved))
     results, before = {name: saved[name] for name in RUNS if name in saved}, saved["before"]
     (Path(__file__).parent.parent / "docs/algorithms.svg").write_text(chart(results))
-    print(
-        f"Before training: {before:.1%}\n\n| Run | Changes to the recipe | Held out | Gain | Peak GB |\n|---|---|---|---|---|"
-    )
+    print(f"Before training: {before:.1%}\n")
+    print("| Run | Changes to the recipe | Held out | Gain | Peak GB |\n|---|---|---|---|---|")
     for name, result in results.items():
         changes = " ".join(each for each in result["settings"] if not each.startswith("algorithm.name"))
         after = result["after"]
