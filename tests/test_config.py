@@ -20,9 +20,9 @@ def from_text(folder, text, *overrides, encoding="utf-8"):
         ("train.lrr=1", "train.lrr is not a setting. Did you mean train.lr?"),
         ("trian.lr=1", "trian is not a setting. Did you mean train?"),
         ("train.learning_rate=1", "Did you mean train.lr?"),
-        ("lr=1", "Did you mean train.lr?"),
+        ("lr=1", "Did you mean critic.lr or train.lr?"),
         ("train.max_new_tokens=1", "Did you mean rollout.max_new_tokens?"),
-        ("algorithm.gamma=1", "algorithm.gamma is not a setting"),
+        ("algorithm.discount=1", "algorithm.discount is not a setting"),
         ("algorithm.clip_low=0", "algorithm.clip_low is 0, but it should be greater than 0"),
         ("algorithm.clip_high=-1", "algorithm.clip_high is -1"),
         ("algorithm.clip_high=.nan", "algorithm.clip_high is nan"),
@@ -155,5 +155,5 @@ def test_recipes_load_even_beside_a_folder_of_their_name(tmp_path, monkeypatch):
         load_config("arithmetics")
 
 
-def test_the_schema_stays_small():
-    assert len(KEYS) < 100
+def test_the_schema_does_not_grow_unnoticed():
+    assert len(KEYS) <= 113

@@ -166,15 +166,18 @@ def test_a_tools_schema_and_both_formats_of_calls():
     parameters = {"type": "object", "properties": properties, "required": ["query"]}
     assert tool.schema["function"] == {"name": "search", "description": "Find pages.", "parameters": parameters}
     assert tool.arguments(Call("search", {"query": 5, "schema": "2"})) == {"query": "5", "schema": 2}
-    assert find_calls('{"name": "a", "parameters": {"b": 1}}') == [Call("a", {"b": 1})]
-    assert find_calls(f"so {call('a')} and {call('b', c=2)}") == [Call("a", {}), Call("b", {"c": 2})]
-    assert find_calls('{"name": "Ada"}') == find_calls("42") == []
+    assert find_calls('{"name": "a", "parameters": {"b": 1}}', ["z"]) == [Call("a", {"b": 1})]
+    assert find_calls(f"so {call('a')} and {call('b', c=2)}", ["z"]) == [Call("a", {}), Call("b", {"c": 2})]
+    assert find_calls('{"name": "Ada"}', ["now"]) == find_calls("42", ["now"]) == []
+    assert find_calls('{"name": "now"}', ["now"]) == [Call("now")]
+    assert find_calls('{"name": "now", "parameters": {}', ["now"])[0].problem
+    assert find_calls(f"<think>{call('a')}? No, <tool_call></think>{call('b')}", ["a"]) == [Call("b", {})]
 
 
 def test_a_template_without_tools_gets_them_in_words_and_an_unknown_format_is_refused():
-    plain = letters("{% for m in messages %}<s>{{ m.role }} {{ m.content }}<eos>{% endfor %}<s>assistant ")
+    plain = letters("{# tools #}{% for m in messages %}<s>{{ m.role }} {{ m.content }}<eos>{% endfor %}<s>assistant ")
     (log,) = acted([call("calculator", expression="2") * 2, "."], [calculator], tokenizer=plain)
-    assert '<s>system You can use these tools:\n{"name": "calculator"' in plain.decode(log.episode.prompt)
+    assert '<s>user You can use these tools:\n{"name": "calculator"' in plain.decode(log.episode.prompt)
     assert part(log, False).startswith("<s>user <tool_response>2</tool_response>\n<tool_response>2<")
     with pytest.raises(InputError, match="writes a tool call as '<tool_call>calculator"):
         episodes_of(letters(TEMPLATE.replace("c.function | tojson", "c.function.name")), [calculator])
@@ -249,6 +252,11 @@ def test_an_environment_can_add_to_the_prompt_and_is_closed():
     )
 
 
+async def cancelled(self, completion):
+    (task := asyncio.create_task(asyncio.sleep(1))).cancel()
+    await task
+
+
 @pytest.mark.parametrize(
     ("step", "message"),
     [
@@ -256,6 +264,7 @@ def test_an_environment_can_add_to_the_prompt_and_is_closed():
         (lambda self, completion: time.sleep(2), "episode.timeout_s"),
         (lambda self, completion: ("more", float("nan")), "finite reward"),
         (lambda self, completion: 1.0, "Return the next message"),
+        (cancelled, "was cancelled"),
     ],
 )
 def test_a_failed_environment_is_no_zero_and_stops_the_run(project, step, message):
@@ -263,6 +272,37 @@ def test_a_failed_environment_is_no_zero_and_stops_the_run(project, step, messag
     settings = "episode.timeout_s=0.2", "rollout={max_new_tokens: 200, samples_per_prompt: 8}"
     with pytest.raises(RunError, match=f"(?s)The environment failed.*{message}"):
         project.train(*settings, environment=world, reward="environment")
+
+
+def test_votes_do_not_hide_a_failed_environment(project):
+    world = type("World", (Chatty,), {"reset": lambda self: 1 / 0})
+    with pytest.raises(RunError, match=r"(?s)The environment failed.*ZeroDivisionError"):
+        project.train("ttrl.votes_per_prompt=4", environment=world, reward="last_number")
+
+
+def test_open_episodes_are_limited():
+    counts = [0]
+
+    class World:
+        async def reset(self):
+            counts.append(counts[-1] + 1)
+            await asyncio.sleep(0.01)
+
+        async def step(self, completion):
+            counts.append(counts[-1] - 1)
+
+    assert len(acted(["x"], environment=World, samples=9, settings=["episode.concurrency=2"])) == 9 and max(counts) == 2
+
+
+def test_a_warning_when_being_cut_off_pays(project, capsys):
+    costly = type("World", (Chatty,), {"step": lambda self, completion: (None, -1)})
+    project.train(
+        "rollout={max_new_tokens: 16, samples_per_prompt: 16}",
+        "train={steps: 3, lr: 1e-6}",
+        environment=costly,
+        reward="environment",
+    )
+    assert "learning to run into it" in capsys.readouterr().err
 
 
 def test_some_failed_episodes_are_counted_and_left_out(project):

@@ -139,6 +139,14 @@ def test_the_merged_model_of_a_4_bit_run_is_what_sampled(project):
     assert line["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
 
 
+def test_a_finished_run_can_be_merged_later_and_never_keeps_an_old_merge(project):
+    for steps, merge in ((1, False), (1, True), (2, False)):
+        assert (
+            project.train(*LORA, f"train.steps={steps}", f"model.lora.merge={merge}".lower()).model_path.exists()
+            == merge
+        )
+
+
 def test_targets_and_alpha(project):
     run = project.train("model.lora={rank: 2, alpha: 6, targets: [q_proj, 1.mlp.up_proj]}")
     assert json.loads((run.adapter_path / "adapter_config.json").read_text())["lora_alpha"] == 6

@@ -89,7 +89,7 @@ def describe_scores(scores: Mapping[str, Any]) -> str:
 def plain_path_notice(reason: str) -> str:
     return (
         f"this model takes the plain path, because {reason}. That is correct but slower: no prompt is shared, and "
-        "samples are trained one at a time, whatever train.micro_batch_tokens says."
+        "samples are trained one at a time, whatever train.micro_batch_tokens says. Episodes are also sampled so."
     )
 
 

@@ -15,6 +15,7 @@ _GAP_LIMITS = {"fp32": (1e-3, 0.05), "bf16": (0.05, 0.3)}
 _NOT_FINITE_STEPS = 3
 _NO_SIGNAL_STEPS = 5
 _OUT_OF_BOUNDS_SHARE = 0.3
+_MASKED_SHARE = 0.9
 _REPEAT_EVERY = 50
 # On ttrl-arithmetic, runs that kept their accuracy stayed below this share, and collapsed ones passed it.
 _COLLAPSE_SHARE, _COLLAPSE_REVISITS = 0.2, 24
@@ -67,8 +68,21 @@ class Health:
             turns = (turn for group in groups for reply in group.trajectories for turn in reply.turns)
             said = next((turn["content"] for turn in turns if turn["role"] == "tool"), "")
             yield "tool_errors", f"for 3 steps every tool call has failed. One was answered {excerpt(said, 300)}."
+        if _begins(lines, lambda line: line.get("episode/cut_off_advantage", 0) > 0.1, after=3):
+            yield (
+                "cut_off_pays",
+                "for 3 steps, episodes that ran into a length limit have done better than the others, so the model is "
+                "learning to run into it. If turns have a cost, add a reward that penalises finish_reason 'length'.",
+            )
+        masks = self._config.algorithm.mask_truncated
+        if masks and _begins(lines, lambda line: line.get("length/truncated", 0) > _MASKED_SHARE, after=3):
+            yield (
+                "masked",
+                f"{line['length/truncated']:.0%} of the replies reach rollout.max_new_tokens, and "
+                "algorithm.mask_truncated leaves them out, so little or nothing is trained. Raise the limit.",
+            )
         if _begins(lines, lambda line: bool(line.get("reward/failed"))):
-            error = next(score.error for group in groups for score in group.scores if score.error)
+            error = next(score.error for group in groups for score in group.all_scores if score.error)
             yield "reward_failed", f"{line['reward/failed']} samples were left out of this step. {error}"
         if _begins(lines, lambda line: line.get("reward/no_signal") == 1, after=_NO_SIGNAL_STEPS):
             steps = f"for at least {_NO_SIGNAL_STEPS} steps all samples of each prompt have had the same reward"

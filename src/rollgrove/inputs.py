@@ -113,7 +113,7 @@ def load_inputs(config: Config, given: Given, *, training: bool) -> Inputs:
         episodes = Episodes(config.episode, Chat(source.tokenizer, renderer, source.stop_ids), tools, environment)
         episodes.chat.check(tools)
     if tools and not renderer.describes_tools:
-        notices["the model's chat template knows no tools, so a system message describes them."] = None
+        notices["the model's chat template knows no tools, so each prompt's first message describes them."] = None
     if environment and not any("environment_reward" in reward.parameters.taken for reward in rewards):
         notices["the environment's own rewards are not used. To use them, add environment to reward.functions."] = None
     vocabulary, sets_answer = (

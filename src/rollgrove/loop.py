@@ -54,8 +54,7 @@ class Loop:
                 await self._rescue(error)
             raise
         self.console.phase("writing the model")
-        for product in self.learner.products:
-            await self.folder.save_product(product, self.learner.export)
+        await self.folder.save_products(self.learner.products, self.learner.export)
         summary = summarise(self._history, self.plan.steps, self.plan.stop_reason)
         self.folder.write_summary(summary)
         self.console.finish(

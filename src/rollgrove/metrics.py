@@ -18,9 +18,9 @@ def mean(values: Iterable[float | None]) -> float | None:
 
 def reward_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
     """Failures, and the mean of each function's score and of its numeric fields."""
-    scores = [score for group in groups for score in group.scores]
+    scores = [score for group in groups for score in group.all_scores]
     fields = defaultdict(list)
-    for score in scores:
+    for score in (score for group in groups for score in group.scores):
         for name, value in score.fields.items():
             if isinstance(value, float):
                 fields[name].append(value)
@@ -45,12 +45,15 @@ def episode_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
     replies = [reply for group in groups for reply in group.trajectories]
     if not (episodes := [reply.episode for reply in replies if reply.episode]):
         return {}
+    advantages = (advantage for group in groups for advantage in group.advantages)
+    cut_off = [each for reply, each in zip(replies, advantages, strict=True) if reply.finish_reason == "length"]
     return {
         f"{prefix}/turns": mean([sum(turn["role"] == "assistant" for turn in each.turns) for each in episodes]),
         f"{prefix}/out_of_turns": mean([reply.finish_reason == "turns" for reply in replies]),
         f"{prefix}/tool_calls": sum(each.tool_calls for each in episodes),
         f"{prefix}/tool_errors": sum(each.tool_errors for each in episodes),
         f"{prefix}/failed": sum(each.error is not None for each in episodes),
+        **({f"{prefix}/cut_off_advantage": advantage} if (advantage := mean(cut_off)) is not None else {}),
     }
 
 
@@ -82,7 +85,7 @@ def batch_metrics(step: int, batch: Batch, config: Config) -> Metrics:
         "staleness/max": max((step - 1 - version for _, version in chosen), default=0),
         "staleness/mean": mean([step - 1 - version for _, version in chosen]),
         "prompts": len(batch.groups),
-        "samples/scored": len(replies),
+        "samples/scored": len(replies) + len(greedy),
         "samples/generated": (sum(len(vote.ballots) for vote in votes) or len(replies)) + len(greedy),
         "tokens/generated": (sum(vote.tokens for vote in votes) or len(chosen))
         + sum(sum(reply.loss_mask) for reply, _ in greedy),

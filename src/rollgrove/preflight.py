@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from rollgrove.config import Config
@@ -69,7 +70,7 @@ class Preflight:
 def preflight(config: Config, given: Given) -> Preflight:
     inputs = load_inputs(config, given, training=True)
     assert inputs.train is not None
-    plan, reward_code = Plan(config, len(inputs.train)), code_digest(inputs.rewards)
+    plan, reward_code = Plan(config, len(inputs.train)), code_digest(inputs.rewards, _other_code(config))
     contents = [inputs.source.path, inputs.train.fingerprint, reward_code if given.functions else None]
     folder = RunFolder(writable_folder(config.output or default_output(config, contents)))
     earlier, checkpoint = folder.check(config, inputs.train.fingerprint), folder.latest_checkpoint()
@@ -99,8 +100,15 @@ def preflight(config: Config, given: Given) -> Preflight:
     if saved and saved != budgets:
         notices.append("the memory budgets differ from this run's earlier ones, which changes only float rounding.")
     if earlier and earlier["reward_code"] != reward_code:
-        notices.append("the reward's code has changed since this run's earlier steps.")
+        notices.append("your functions' code has changed since this run's earlier steps.")
     return Preflight(plan, inputs, inputs.train, footprint, budgets, folder, checkpoint, reward_code, notices)
+
+
+def _other_code(config: Config) -> list[bytes]:
+    """The files of the user's advantage, loss, tools and environment."""
+    specs = [config.algorithm.advantage, config.algorithm.loss, *config.episode.tools]
+    specs += [config.episode.environment.function] if config.episode.environment else []
+    return [Path(place).read_bytes() for spec in specs if (place := spec.rpartition(":")[0]).endswith(".py")]
 
 
 def _disk_notices(config: Config, parameters: int, folder: RunFolder) -> list[str]:

@@ -156,6 +156,10 @@ class Group:
         return [None if each.advantages is None else float(each.advantages.mean()) for each in self.credits]
 
     @property
+    def all_scores(self) -> list[Score]:
+        return [*self.scores, *(self.greedy[1:] if self.greedy else ())]
+
+    @property
     def has_signal(self) -> bool:
         return len(set(self.rewards) - {None}) > 1
 

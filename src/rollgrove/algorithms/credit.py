@@ -19,12 +19,9 @@ GroupAdvantage = Callable[[list[float], list[int]], Sequence[float]]
 @dataclass(frozen=True)
 class _Sample:
     credit: Credit
+    reward: float
     token_rewards: Floats
     baseline: float
-
-    @property
-    def reward(self) -> float:
-        return float(self.token_rewards.sum())
 
 
 def assign_credit(
@@ -33,30 +30,32 @@ def assign_credit(
     """Fills in the advantages and returns of the groups' credits, from their log-probs and values where needed."""
     kls: list[float] = []
 
-    def token_rewards(credit: Credit, reward: float, length: int) -> Floats:
-        rewards = np.zeros(length)
+    def sample_of(credit: Credit, reward: float, length: int, baseline: float) -> _Sample:
+        penalties = np.zeros(length)
         if credit.reference_logprobs is not None:
             logprobs = torch.from_numpy(np.stack([np.asarray(credit.old_logprobs), credit.reference_logprobs]))
             kl = kl_estimate(algorithm.kl_estimator, logprobs[0], logprobs[1]).numpy()
             kls.append(float(kl.mean()))
-            rewards -= kl_coef * kl
-        rewards[-1] += reward
-        return rewards
+            penalties = kl_coef * kl
+        token_rewards = -penalties
+        token_rewards[-1:] += reward
+        return _Sample(credit, reward - float(penalties.sum()), token_rewards, baseline)
 
     scored = []
     for group in groups:
         baseline = group.greedy[1].reward if group.greedy else 0.0
         scored.append(
             [
-                _Sample(credit, token_rewards(credit, reward, sum(reply.loss_mask)), baseline)
+                sample_of(credit, reward, sum(reply.loss_mask), baseline)
                 for reply, reward, credit in zip(group.trajectories, group.rewards, group.credits, strict=True)
-                if reward is not None and baseline is not None and any(reply.loss_mask)
+                # One without a token to train can still be a part of its group's baseline.
+                if reward is not None and baseline is not None and (any(reply.loss_mask) or not algorithm.has_critic)
             ]
         )
     samples = [sample for group in scored for sample in group]
     advantages = _advantages([group for group in scored if group], algorithm, own) if samples else []
     for sample, advantage in zip(samples, advantages, strict=True):
-        sample.credit.advantages = advantage
+        sample.credit.advantages = advantage if len(advantage) else None
     metrics: Metrics = {"kl": statistics.fmean(kls)} if kls else {}
     return metrics | (
         _critic_metrics([sample.credit for sample in samples]) if algorithm.has_critic and samples else {}

@@ -137,6 +137,8 @@ class EpisodeConfig(Section):
     """What a tool or the environment returns is cut to this length."""
     timeout_s: Positive = 30.0
     """For each call of a tool or the environment."""
+    concurrency: Count = 512
+    """The most episodes that are open at one time."""
 
     @property
     def active(self) -> bool:
@@ -337,6 +339,11 @@ class Config(Section):
         preset = AlgorithmConfig(name=self.algorithm.name)
         defaults = Config.model_construct(model=self.model, data=self.data, reward=self.reward, algorithm=preset).flat()
         return ", ".join(k for k, value in self.flat().items() if k.startswith(prefixes) and value != defaults[k])
+
+    def for_saving(self) -> dict[str, Any]:
+        """Every setting, except the parts that the preset gives. Spelled out, they would override any other preset."""
+        tree = self.model_dump(mode="json")
+        return tree | {"algorithm": {key: tree["algorithm"][key] for key in ("name", *self.algorithm.overridden())}}
 
     def flat(self) -> dict[str, Any]:
         """The settings as JSON values, by dotted key."""

@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -33,8 +34,16 @@ class Renderer:
             raise InputError(f"episode.tools is set, but {self._why_not}, which tools need. Use a chat model.")
         if tools and "tools" in config.chat_template_kwargs:
             raise InputError("data.chat_template_kwargs has tools, and episode.tools is set too. Remove the first.")
-        self.describes_tools = bool(tools) and "tools" in json.dumps(tokenizer.chat_template)
-        """Whether the chat template does. If not, the system message is made to."""
+        self.describes_tools = bool(tools) and self._reads_tools()
+        """Whether the chat template does. If not, the first message is made to."""
+
+    def _reads_tools(self) -> bool:
+        asked, options = [{"role": "user", "content": "0"}], self._config.chat_template_kwargs
+        render: Any = partial(self._tokenizer.apply_chat_template, asked, tokenize=False)
+        try:
+            return bool(render(**options) != render(tools=self._tools, **options))
+        except Exception:  # a template can raise anything
+            return False
 
     def messages(self, prompt: str | list[Message]) -> list[Message]:
         if not isinstance(prompt, str) and not self.chats:
@@ -87,9 +96,9 @@ def _with_tools_in_words(messages: list[Message], tools: Sequence[dict[str, Any]
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     example = '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'
     how = f"You can use these tools:\n{listed}\nTo use one, write {example}"
-    own = messages[0]["role"] == "system"
-    result: list[Message] = [{"role": "system", "content": f"{messages[0]['content']}\n\n{how}" if own else how}]
-    for is_tool, run in itertools.groupby(messages[own:], key=lambda message: message["role"] == "tool"):
+    # In no message of its own, since some templates have no system role.
+    result: list[Message] = [{**messages[0], "content": f"{how}\n\n{messages[0]['content']}"}]
+    for is_tool, run in itertools.groupby(messages[1:], key=lambda message: message["role"] == "tool"):
         some = list(run)
         told = "\n".join(f"<tool_response>{message['content']}</tool_response>" for message in some)
         result += [{"role": "user", "content": told}] if is_tool else some

@@ -35,6 +35,10 @@ class Caller:
             async with deadline:
                 result = work() if inspect.iscoroutinefunction(function) else await self._on_thread(work)
                 return await result if inspect.isawaitable(result) else result
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise RuntimeError("something that it awaited was cancelled") from error
         except SystemExit as error:
             raise RuntimeError(f"it called sys.exit({error.code!r})") from error
         except TimeoutError:

@@ -71,7 +71,7 @@ class Chat:
         start = next((at for at, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b), len(prompt))
         end = next((at for at in range(start, len(whole)) if whole[at] in self._stop_ids), len(whole))
         text = str(self._tokenizer.decode(whole[start:end], skip_special_tokens=True))
-        if find_calls(text) != [Call(name, {"x": 1})]:
+        if find_calls(text, [name]) != [Call(name, {"x": 1})]:
             raise InputError(
                 f"episode.tools is set, but this model's chat template writes a tool call as {text[:200]!r}, and only "
                 "JSON, bare or in <tool_call> tags, can be read. Use episode.environment, and parse its replies there."

@@ -8,6 +8,7 @@ import math
 import numbers
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from rollgrove.config.schema import EpisodeConfig
@@ -37,6 +38,10 @@ class Episodes:
     tools: Sequence[Tool]
     environment: Environment | None
 
+    @cached_property
+    def room(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(self.config.concurrency)
+
     @property
     def added_to_prompt(self) -> int:
         """The most tokens that an environment's `reset` can add."""
@@ -61,6 +66,10 @@ class _Player:
         self._world: Any = None
 
     async def run(self) -> Trajectory:
+        async with self._episodes.room:
+            return await self._play()
+
+    async def _play(self) -> Trajectory:
         with self._caller:
             try:
                 await self._reset()
@@ -99,7 +108,10 @@ class _Player:
             self._episode.turns.append({"role": "assistant", "content": reply.text})
             if reply.finish_reason == "length":
                 return
-            calls, last = find_calls(reply.text) if self._episodes.tools else [], turn + 1 == self._config.max_turns
+            calls, last = (
+                find_calls(reply.text, [tool.name for tool in self._episodes.tools]),
+                turn + 1 == self._config.max_turns,
+            )
             answers = [] if calls and last else await self._use_tools(calls) if calls else await self._step(reply.text)
             if last and (calls or answers):
                 log.finish_reason = "turns"

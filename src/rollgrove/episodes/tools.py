@@ -4,7 +4,7 @@ import inspect
 import json
 import re
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from rollgrove.rewards.functions import function_name
 from rollgrove.text import first_line
 
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+_NAMED = re.compile(r'\{[^{]*?"name"\s*:\s*"([^"]*)"')
 _ARGUMENT_NOTES = re.compile(r"(?m)^ +(\w+)(?: \(.*?\))?: (.+)")
 
 
@@ -25,11 +26,18 @@ class Call:
     problem: str | None = None
 
 
-def find_calls(text: str) -> list[Call]:
-    """JSON in <tool_call> tags, as Qwen and Hermes write it, or a whole reply of JSON, as Llama 3 does."""
+def find_calls(text: str, names: Sequence[str]) -> list[Call]:
+    """JSON in <tool_call> tags, as Qwen and Hermes write it, or a whole reply of JSON, as Llama 3 does.
+
+    `names` are the tools', which tell a broken call of the second kind from an answer. Thinking of a call is none.
+    """
+    if not names:
+        return []
+    text = text.rpartition("</think>")[2].partition("<think>")[0].strip()
     if bodies := _TAGGED.findall(text):
         return [_read(body) for body in bodies]
-    return [call] if (call := _read(text)).problem is None and call.arguments is not None else []
+    call, named = _read(text), _NAMED.match(text)
+    return [call] if call.arguments is not None or (named and named[1] in names) else []
 
 
 def _read(body: str) -> Call:

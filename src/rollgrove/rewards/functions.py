@@ -114,7 +114,7 @@ def function_name(function: Callable[..., Any]) -> str:
     return built_in_name(function) or str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
-def code_digest(functions: Sequence[Function]) -> str:
+def code_digest(functions: Sequence[Function], files: Sequence[bytes] = ()) -> str:
     """Tells one reward's code from another's, where their names don't."""
 
     def parts(value: Any) -> Any:
@@ -130,7 +130,7 @@ def code_digest(functions: Sequence[Function]) -> str:
         return value if isinstance(value, str | int | float) else None
 
     described = [each.named.source if each.named else parts(each.function) for each in functions]
-    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr([*described, *files]).encode()).hexdigest()[:16]
 
 
 def _find(key: str, entry: FunctionEntry, objects: Objects) -> tuple[Callable[..., Any], Named | None]:

@@ -2,8 +2,9 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 from rollgrove.config.schema import RewardConfig
@@ -39,16 +40,19 @@ class Scorer:
         self._pool.close()
 
     async def score(self, prompt: Prompt, trajectories: list[Trajectory]) -> Group:
-        errors = [reply.episode and reply.episode.error for reply in trajectories]
-        sound = [reply for reply, error in zip(trajectories, errors, strict=True) if not error]
-        columns = await gather(self._apply(reward, prompt, sound) for reward in self.rewards if sound)
-        scores = (self._combine(parts) for parts in zip(*columns, strict=True))
-        return Group(prompt, trajectories, [Score(None, error=error) if error else next(scores) for error in errors])
+
+        async def combined(replies: Sequence[Trajectory]) -> list[Score]:
+            columns = await gather(self._apply(reward, prompt, replies) for reward in self.rewards)
+            return [self._combine(parts) for parts in zip(*columns, strict=True)]
+
+        return Group(prompt, trajectories, await _unless_failed(trajectories, combined))
 
     async def read(self, prompt: Prompt, trajectories: Sequence[Trajectory]) -> list[Score]:
         """Each reply's answer, as the field `answer`."""
         assert self.extractor is not None
-        return await self._apply(self.extractor.read, replace(prompt, answer=None), trajectories)
+        return await _unless_failed(
+            trajectories, partial(self._apply, self.extractor.read, replace(prompt, answer=None))
+        )
 
     async def compare(self, golds: list[Any], guesses: list[str]) -> list[Score]:
         """Pair by pair, a reward of 1 where they are the same. In a worker, since that can take any time."""
@@ -93,3 +97,13 @@ class Scorer:
         if not math.isfinite(sum(terms)):
             return Score(None, error=f"The weighted rewards {excerpt(terms)} have no finite sum.")
         return Score(sum(terms) if terms else None, fields)
+
+
+async def _unless_failed(
+    trajectories: Sequence[Trajectory], score: Callable[[Sequence[Trajectory]], Awaitable[list[Score]]]
+) -> list[Score]:
+    """An episode whose environment has failed is shown to no function."""
+    errors = [reply.episode.error if reply.episode else None for reply in trajectories]
+    sound = [reply for reply, error in zip(trajectories, errors, strict=True) if not error]
+    scores = iter(await score(sound) if sound else ())
+    return [Score(None, error=error) if error else next(scores) for error in errors]

@@ -45,6 +45,6 @@ def write_evaluation(
     path: Path, config: Config, step: int | None, scores: Mapping[str, Any], groups: Sequence[Group]
 ) -> None:
     files.write_text(path / "samples.jsonl", sample_lines(step, groups, math.inf))
-    files.write_text(path / "config.yaml", dump_yaml(config.model_dump(mode="json")))
+    files.write_text(path / "config.yaml", dump_yaml(config.for_saving()))
     content = {"format": EVALUATION_FORMAT, "checkpoint_step": step, **scores}
     files.write_text(path / "scores.json", files.to_json(content, indent=2))

@@ -110,7 +110,7 @@ class RunFolder:
         files.remove_scraps(self.path)
         record = {"format": FOLDER_FORMAT, "experiment": identity.experiment(config), "plan": plan}
         files.write_text(self.path / "run.json", files.to_json(record, indent=2))
-        files.write_text(self.path / "config.yaml", dump_yaml(config.model_dump(mode="json")))
+        files.write_text(self.path / "config.yaml", dump_yaml(config.for_saving()))
         files.remove(self.path / "summary.json")
         last = checkpoint.step if checkpoint else -1
         self.rewrite_metrics([line for line in self.history() if line["step"] <= last])
@@ -168,9 +168,12 @@ class RunFolder:
         for _, path in self._numbered("checkpoints")[:-keep] if keep else ():
             await asyncio.to_thread(files.remove, path)
 
-    async def save_product(self, name: str, write: Callable[[str, Path], Awaitable[None]]) -> None:
-        with files.new_folder(self.path / name) as folder:
-            await write(name, folder)
+    async def save_products(self, names: Sequence[str], write: Callable[[str, Path], Awaitable[None]]) -> None:
+        for name in names:
+            with files.new_folder(self.path / name) as folder:
+                await write(name, folder)
+        if self.model.name not in names:  # one that was merged at an earlier step would pass for this one's
+            files.remove(self.model)
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         files.write_text(self.path / "summary.json", files.to_json(dict(summary), indent=2))

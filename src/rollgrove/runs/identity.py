@@ -21,6 +21,7 @@ _PLACEMENT = (
     "reward.workers",
     "reward.max_failure_rate",
     "episode.timeout_s",
+    "episode.concurrency",
     "rollout.cache_tokens",
     "rollout.engine",
     "rollout.workers",
@@ -45,6 +46,7 @@ def experiment(config: Config) -> dict[str, Any]:
     settings = {key: value for key, value in config.flat().items() if not may_change(key)}
     settings["train.prompts_per_update"] = config.train.prompts_per_update or config.train.prompts_per_step
     settings["algorithm.importance"] = config.importance
+    (settings["model.lora"] or {}).pop("merge", None)
     settings["ttrl"] = config.ttrl is not None
     for entry in settings["reward.functions"]:
         del entry["name"], entry["concurrency"]
