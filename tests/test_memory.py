@@ -113,3 +113,15 @@ def test_the_optimizer_is_offloaded_only_if_that_buys_a_much_larger_cache():
     (_, roomy), (_, tight), (_, kept) = fit_placed(80), fit_placed(36), fit_placed(36, "train.offload=false")
     assert (roomy.offload, tight.offload, kept.offload) == (False, True, False)
     assert tight.cache_tokens > 2 * kept.cache_tokens
+
+
+def test_a_critic_costs_12_bytes_a_parameter_and_lora_saves_most():
+    hardware, size = Hardware(torch.device("cuda", 0), "bf16", 0, ""), 1_540_000_000
+
+    def held(*overrides, **options):
+        placement, work = Placement(config_with(overrides)), Workload(8, 8, 2, 1)
+        footprint = estimate_footprint(QWEN_1_5B, size, work, hardware, placement=placement, **options)
+        return (footprint.resident + footprint.gradients) / size
+
+    assert (held(), held("algorithm.name=ppo")) == (16, 28)
+    assert 2 < held(adapter=18_000_000, reference=True) < 2.6 and 1 < held(adapter=18_000_000, quantized=True) < 1.9

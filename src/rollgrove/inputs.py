@@ -76,6 +76,7 @@ class Inputs:
             reference=config.algorithm.kl_coef > 0,
             plain_reason=config_obstacle(self.source.config, work.longest_sequence),
             adapter=self.adapter.parameters if self.adapter else 0,
+            quantized=self.adapter is not None and self.adapter.settings.quantize,
             placement=Placement(config) if self.train else None,
         )
 
@@ -116,14 +117,12 @@ def load_inputs(config: Config, given: Given, *, training: bool) -> Inputs:
         notices["the model's chat template knows no tools, so each prompt's first message describes them."] = None
     if environment and not any("environment_reward" in reward.parameters.taken for reward in rewards):
         notices["the environment's own rewards are not used. To use them, add environment to reward.functions."] = None
-    vocabulary, sets_answer = (
-        source.config.get_text_config().vocab_size,
-        bool(environment and "answer" in environment.taken),
-    )
+    vocabulary = source.config.get_text_config().vocab_size
+    environment_reads_answer = environment is not None and "answer" in environment.taken
     datasets: list[Dataset] = []
     for key, name, rows in parts:
         voting = extractor if config.ttrl and key == "data.train" else None
-        answers = _labels(voting, notices) if voting else _answers(rewards, extractor, sets_answer)
+        answers = _labels(voting, notices) if voting else _answers(rewards, extractor, environment_reads_answer)
         taken = [dataset.name for dataset in datasets[training:]]
         names = (source_name(name) + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
         builder = PromptBuilder(config.data, renderer, vocabulary, answers)

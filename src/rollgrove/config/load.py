@@ -188,11 +188,8 @@ def _anchor_paths(tree: dict[str, Any], folder: Path | None) -> None:
     for section, key in (("model", "path"), ("data", "train"), ("data", "eval")):
         if isinstance(tree.get(section), dict) and key in tree[section]:
             tree[section][key] = anchored(tree[section][key])
-    if (
-        isinstance(tree.get("model"), dict)
-        and isinstance(lora := tree["model"].get("lora"), dict)
-        and "adapter" in lora
-    ):
+    lora = tree["model"].get("lora") if isinstance(tree.get("model"), dict) else None
+    if isinstance(lora, dict) and "adapter" in lora:
         lora["adapter"] = anchored(lora["adapter"])
     for section, _, key in (each.partition(".") for each in (*ENTRIES, *_CODE)):
         if isinstance(tree.get(section), dict) and ".py:" in str(value := tree[section].get(key)):

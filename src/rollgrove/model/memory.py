@@ -142,6 +142,7 @@ def estimate_footprint(
     plain_reason: str | None = None,
     placement: Placement | None = None,
     adapter: int = 0,
+    quantized: bool = False,
 ) -> Footprint:
     config = model.get_text_config()
 
@@ -171,10 +172,10 @@ def estimate_footprint(
     vllm, copies = (placement.vllm, placement.copies_weights) if placement else (False, False)
     tensor_parallel = placement.config.vllm.tensor_parallel if placement and vllm else 1
     outer = min(parameters, vocabulary * hidden * (1 if getattr(config, "tie_word_embeddings", False) else 2))
-    cast = parameters * reference_width + outer * (4 - width) // 2
+    cast = parameters * reference_width + min(outer, vocabulary * hidden) * (4 - width)  # embeddings stay in fp32
     networks, trained = 1 + bool(placement and placement.config.algorithm.has_critic), adapter or parameters
     frozen = cast // ranks if adapter else 0
-    if placement and placement.config.model.lora and placement.config.model.lora.quantize:
+    if quantized:
         cast = frozen = outer * 4 + (parameters - outer) * 9 // 16
     # AdamW's two moments, and the reference, which a rank on Ray keeps in fp32.
     movable = trained * (8 * networks + reference * (4 if on_ray else reference_width)) // ranks * trains
@@ -242,9 +243,8 @@ def fit_budgets(config: Config, footprint: Footprint, hardware: Hardware, saved:
         empty = replace(lean, micro_batch_tokens=tokens, cache_tokens=0, offload=offload)
         used = footprint.peak(empty) if footprint.keeps_cache else footprint.sampling(empty)
         fits = int(min(room - used, _GOOD_CACHE_BYTES[kind]) // footprint.cache_per_token)
-        return replace(
-            empty, cache_tokens=cache or max(least, min(fits, MAX_DECODE_ROWS[kind] * least * (3 if work.turns else 1)))
-        )
+        most = MAX_DECODE_ROWS[kind] * least * (3 if work.turns else 1)
+        return replace(empty, cache_tokens=cache or max(least, min(fits, most)))
 
     budgets = filled(lean.offload)
     if offload is None and can_offload:  # it costs two copies a step, so it must buy a much larger cache
