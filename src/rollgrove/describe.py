@@ -78,7 +78,7 @@ def describe_scores(scores: Mapping[str, Any]) -> str:
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
-    lines.append(f"\n{scores['length/truncated']:.0%} of the replies reached rollout.max_new_tokens.")
+    lines.append(f"\n{scores['length/truncated']:.0%} of the replies reached their length limit.")
     if left_out := scores["failed"] + scores["unjudged"]:
         lines.append(f"Left out: {count(left_out, 'sample')} without a reward, {scores['failed']} of them by failure.")
     if scores["failed_votes"]:
