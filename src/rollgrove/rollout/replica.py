@@ -21,7 +21,6 @@ from rollgrove.text import count
 
 
 class Replica(BuiltinSampler):
-    name = "the sampler"
     lost: str | None = None
 
     def __init__(
