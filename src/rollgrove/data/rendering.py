@@ -79,8 +79,8 @@ class Renderer:
     def cut(self, tokens: list[int], messages: list[Message]) -> list[int]:
         """Shorten the last user message alone, so that the template around it still asks for a reply."""
         one, other = self.tokens([self.text(with_question(messages, filler)) for filler in ("0", "a")])
-        start = min(_common(tokens, one), _common(one, other))
-        stop = len(tokens) - min(_common(tokens[start:][::-1], one[::-1]), _common(one[::-1], other[::-1]))
+        start = min(common_length(tokens, one), common_length(one, other))
+        stop = len(tokens) - min(common_length(tokens[start:][::-1], one[::-1]), common_length(one[::-1], other[::-1]))
         excess = len(tokens) - self._config.max_prompt_tokens
         if excess >= stop - start:
             raise BadRow(
@@ -105,6 +105,6 @@ def _with_tools_in_words(messages: list[Message], tools: Sequence[dict[str, Any]
     return result
 
 
-def _common(one: Sequence[int], other: Sequence[int]) -> int:
+def common_length(one: Sequence[int], other: Sequence[int]) -> int:
     pairs = enumerate(zip(one, other, strict=False))
     return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from transformers import PreTrainedTokenizerBase
 
 from rollgrove.data.cells import BadRow, last_user, with_question
-from rollgrove.data.rendering import Renderer
+from rollgrove.data.rendering import Renderer, common_length
 from rollgrove.episodes.tools import Call, Tool, find_calls
 from rollgrove.errors import InputError
 from rollgrove.types import Message
@@ -35,9 +35,8 @@ class Chat:
     def opening(self, messages: Sequence[Message], addition: str) -> list[int]:
         """The prompt, with more text in its last user message."""
         question = messages[last_user(list(messages))]["content"]
-        return self._renderer.tokens([self._renderer.text(with_question(list(messages), f"{question}\n\n{addition}"))])[
-            0
-        ]
+        text = self._renderer.text(with_question(list(messages), f"{question}\n\n{addition}"))
+        return self._renderer.tokens([text])[0]
 
     def between(self, last_token: int, messages: Sequence[Message]) -> list[int]:
         """From the end of the model's turn, through `messages`, to where its next begins."""
@@ -68,7 +67,7 @@ class Chat:
         call = {"type": "function", "id": "call00000", "function": {"name": name, "arguments": {"x": 1}}}
         calling: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
         prompt, whole = (self._encode(self._renderer.text(messages)) for messages in ([asked], [asked, calling]))
-        start = next((at for at, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b), len(prompt))
+        start = common_length(prompt, whole)
         end = next((at for at in range(start, len(whole)) if whole[at] in self._stop_ids), len(whole))
         text = str(self._tokenizer.decode(whole[start:end], skip_special_tokens=True))
         if find_calls(text, [name]) != [Call(name, {"x": 1})]:

@@ -108,8 +108,9 @@ class TeamLearner:
         return [{key: shapes[key] for key in keys} for keys in buckets(sizes, FILE_BYTES)]
 
     def _fingerprint(self, trained: dict[str, Tensor]) -> Tensor:
-        weights = ((name, self._start.weights[name]) for name, _ in self._start.model.named_parameters())
-        return torch.cat([trained.get(f"weight/{name}", fingerprint([weight])) for name, weight in weights])
+        keys = {f"weight/{name}": name for name, _ in self._start.model.named_parameters()}
+        starting = self._start.weights
+        return torch.cat([trained[k] if k in trained else fingerprint([starting[name]]) for k, name in keys.items()])
 
     def _metrics(self, step: Step, lesson: Lesson, reports: Sequence[Report]) -> Metrics:
         sums: Counter[str] = Counter()
