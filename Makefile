@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint quick test-vllm benchmark
+.PHONY: install demo test lint quick test-vllm test-trl benchmark
 
 install: $(VENV)/.installed
 
@@ -42,6 +42,9 @@ benchmarks/.venv/.installed: pyproject.toml constraints.txt benchmarks/requireme
 	$(PYTHON) -m venv benchmarks/.venv
 	benchmarks/.venv/bin/python -m pip install --quiet -c constraints.txt -e . -r benchmarks/requirements.txt
 	touch $@
+
+test-trl: benchmarks/.venv/.installed
+	benchmarks/.venv/bin/python benchmarks/trl_gradients.py
 
 benchmark: benchmarks/.venv/.installed
 	benchmarks/.venv/bin/python benchmarks/step_time.py $(ARGS)

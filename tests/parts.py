@@ -10,6 +10,7 @@ from reference import flat_gradient, logprobs
 from tiny import EOS, TOKENS, tiny_model, tiny_tokenizer
 
 from rollgrove import load_config
+from rollgrove.config.schema import ModelConfig
 from rollgrove.learner.custom import load_own_parts
 from rollgrove.learner.learner import TeamLearner
 from rollgrove.learner.networks import Blueprint
@@ -77,7 +78,7 @@ async def at_once(work, *arguments, **options):
 
 
 def learner_of(model, overrides=(), *, budget=1000, recompute=False, dtype=torch.float32, compute=at_once, **budgets):
-    config, source = config_with(overrides), find_model("", model, tiny_tokenizer())
+    config, source = config_with(overrides), find_model(ModelConfig(path="<python>"), model, tiny_tokenizer())
     adapter = config.model.lora and find_adapter(config.model.lora, model, "")
     hardware = Hardware(model.device, "bf16" if dtype == torch.bfloat16 else "fp32", 0, "")
     start = load_start(source, adapter, hardware, 1000, 0, here=True)
@@ -103,7 +104,7 @@ class Recording:
         return seen
 
     def step(self, updates, lr=1e-3, version=0, probe=None):
-        lesson = Lesson(version, lr, self.config.algorithm.kl_coef)
+        lesson = Lesson(version, [lr] * len(updates) * self.config.train.passes, self.config.algorithm.kl_coef)
         return asyncio.run(self.learner.train(updates, lesson, probe))
 
 

@@ -1,9 +1,11 @@
 """The algorithms' parts put together, in updates and in runs."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
-from parts import Recording, stale_groups
+from parts import Recording, config_with, stale_groups
 from reference import flat_weights, relative_error
 from test_resume import assert_same_run, configure
 from tiny import tiny_model
@@ -11,6 +13,7 @@ from tiny import tiny_model
 from rollgrove import InputError, RunError, load_config
 from rollgrove.algorithms import credit
 from rollgrove.config.algorithm import PRESETS, AlgorithmConfig
+from rollgrove.learner.objective import policy_objective
 from rollgrove.plan import Plan
 from rollgrove.types import Score, Trajectory
 
@@ -49,6 +52,7 @@ CHANGES = {
     "algorithm.name": ("dr_grpo", {}),
     "algorithm.advantage": ("rloo", {}),
     "algorithm.advantage_scale": ("batch", {}),
+    "algorithm.advantage_eps": (0.5, {}),
     "algorithm.gamma": (0.8, PPO),
     "algorithm.lam": (0.5, PPO),
     "algorithm.loss": ("cispo", {}),
@@ -77,7 +81,12 @@ CHANGES = {
 
 @pytest.mark.parametrize("key", CHANGES)
 def test_each_setting_changes_the_update(key):
-    in_runs = {"max_resamples", "kl_target", "kl_horizon"}  # they act between steps, and have tests below
+    in_runs = {
+        "max_resamples",
+        "resample_by",
+        "kl_target",
+        "kl_horizon",
+    }  # they act between steps, and have tests below
     assert {f"algorithm.{name}" for name in AlgorithmConfig.model_fields.keys() - in_runs} <= CHANGES.keys()
 
     def movement(overrides):
@@ -96,6 +105,7 @@ MIXTURES = {
     "batch scale, entropy, masking": ["algorithm={advantage_scale: batch, entropy_coef: 0.2, mask_truncated: true}"],
     "k1 in the loss": ["algorithm={kl_coef: 0.3, kl_estimator: k1, aggregation: seq-mean-token-sum}"],
     "k2 in the loss": ["algorithm={kl_coef: 0.3, kl_estimator: k2}"],
+    "weighted k3, bypass": ["algorithm={kl_coef: 0.3, kl_estimator: k3_weighted, importance: bypass}"],
     "k3 in the reward": ["algorithm={name: ppo, kl_coef: 0.3, kl_estimator: k3, lam: 0.9}"],
     "k1 in the reward": ["algorithm={name: remax, kl_coef: 0.3}"],
     "own parts": ["algorithm={advantage: 'own.py:ranks', loss: 'own.py:reinforce'}"],
@@ -218,6 +228,30 @@ def test_the_critic_warms_up_alone_and_learns_to_explain_the_returns(project, mo
 def test_an_adaptive_coefficient_moves_toward_its_target(project):
     lines = project.train("train.steps=4", "algorithm={kl_coef: 0.1, kl_target: 1e-7, kl_horizon: 8}").metrics
     assert [line["kl_coef"] for line in lines] == pytest.approx([0.1, 0.08, 0.096, 0.1152])
+
+
+def test_dynamic_sampling_can_compare_one_part_of_the_reward(project):
+    def graded(completion, row):
+        return {"score": len(completion), "acc": row["prompt"] == "1+2=" and len(completion) % 2}
+
+    def drawn(output, *more):
+        run = project.train("algorithm.max_resamples=2", f"output={output}", *more, reward=graded)
+        return [line["resample/drawn"] for line in run.metrics]
+
+    assert drawn("whole") == [0, 0] and min(drawn("part", "algorithm.resample_by=graded/acc")) > 0
+    with pytest.raises(RunError, match="the reward gave graded/acc"):
+        drawn("slip", "algorithm.resample_by=graded/ac")
+    with pytest.raises(InputError, match="the rewards are graded"):
+        drawn("other", "algorithm.resample_by=math/acc")
+
+
+def test_bypass_takes_the_ratio_to_the_sampler():
+    config = config_with(["algorithm.importance=bypass"])
+    logprobs = torch.tensor([-1.0, -1.0], requires_grad=True)
+    known = {"logprobs": logprobs, "old_logprobs": logprobs.detach(), "sampler_logprobs": torch.tensor([-1.1, -2.0])}
+    known |= {"advantages": torch.ones(2), "weights": torch.ones(2)}
+    policy_objective(config, None, 0.0, known, [2])[0].backward()
+    assert logprobs.grad.tolist() == pytest.approx([-math.exp(0.1), 0])
 
 
 def test_several_passes_count_as_updates(project):

@@ -1,27 +1,79 @@
-"""The docs against the code. `python tests/test_docs.py` rewrites the table of settings."""
+"""The docs against the code. `python tests/test_docs.py` rewrites the tables that are made from it."""
 
 import json
 import re
 from pathlib import Path
 
+import pytest
+
+from rollgrove.compat.trl import table as trl
+from rollgrove.compat.verl.keys import TABLE as VERL
 from rollgrove.config.keys import FIELDS, KEYS
 
 ROOT = Path(__file__).parent.parent
-CONFIG_PAGE = ROOT / "docs/config.md"
-HEADING = "## Settings\n\n| Key | Default | Meaning |\n|---|---|---|\n"
 
 
-def settings_table():
+def table(header, rows):
+    return "\n" + "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+
+
+def code(names):
+    return ", ".join(f"`{name}`" for name in (names.split() if isinstance(names, str) else names))
+
+
+def settings():
     def default(field):
         return "required" if field.is_required() else f"`{json.dumps(field.get_default(call_default_factory=True))}`"
 
+    rows = ((f"`{key}`", default(FIELDS[key]), " ".join(FIELDS[key].description.split())) for key in KEYS)
+    return table(("Key", "Default", "Meaning"), rows)
+
+
+def verl_keys():
+    translated = ((code(key), code([json.dumps(default)]), text) for key, (default, text) in VERL["translated"].items())
+    unsupported = (
+        (code(key), code(map(json.dumps, values)), why)
+        for why, keys in VERL["unsupported"].items()
+        for key, values in keys.items()
+    )
     return "".join(
-        f"| `{key}` | {default(FIELDS[key])} | {' '.join(FIELDS[key].description.split())} |\n" for key in KEYS
+        [
+            "\n`arr.` stands for `actor_rollout_ref.`. Braces expand as in a shell, and `.*` covers a subtree.\n",
+            "\n### Translated\n" + table(("Key", "Default", "Becomes"), translated),
+            "\n### Other spellings\n" + table(("Key", "Also"), (map(code, pair) for pair in VERL["spellings"].items())),
+            "\n### Refused\n" + table(("Key", "Unless it is", "Because"), unsupported),
+            "\n### Inert\n" + table(("Because", "Keys"), ((why, code(keys)) for why, keys in VERL["inert"].items())),
+            "\n### Placement only\n\n" + "".join(f"- `{keys}`\n" for keys in VERL["placement"]),
+        ]
     )
 
 
-def test_the_table_of_settings_is_current():
-    assert CONFIG_PAGE.read_text().partition(HEADING)[2] == settings_table()
+def trl_arguments():
+    refused = ((code(names), why) for names, why in trl.UNSUPPORTED.items())
+    return "".join(
+        [
+            "\n### Translated\n" + table(("Argument", "Becomes"), ((code(k), v) for k, v in trl.TRANSLATED.items())),
+            "\n### Refused\n\nThese, and any that are not on this page, must be at their defaults.\n",
+            table(("Argument", "Because"), refused),
+            f"\n### Only a warning\n\nThey affect TRL's logging: {code(trl.LOGGING)}.\n",
+            f"\n### Placement only\n\n{code(trl.PLACEMENT)}.\n",
+            f"\n### Inert\n\n{code(trl.INERT)}.\n",
+        ]
+    )
+
+
+# Each is the rest of its page, after the heading.
+GENERATED = {
+    "config.md": ("\n## Settings\n", settings),
+    "verl.md": ("\n## Keys\n", verl_keys),
+    "trl.md": ("\n## Arguments\n", trl_arguments),
+}
+
+
+@pytest.mark.parametrize("page", GENERATED)
+def test_generated_tables_are_current(page):
+    heading, generate = GENERATED[page]
+    assert (ROOT / "docs" / page).read_text().partition(heading)[2] == generate()
 
 
 def test_links_lead_somewhere():
@@ -40,4 +92,6 @@ def test_the_readmes_example_runs(project, model_folder):
 
 
 if __name__ == "__main__":
-    CONFIG_PAGE.write_text(CONFIG_PAGE.read_text().partition(HEADING)[0] + HEADING + settings_table())
+    for page, (heading, generate) in GENERATED.items():
+        path = ROOT / "docs" / page
+        path.write_text(path.read_text().partition(heading)[0] + heading + generate())

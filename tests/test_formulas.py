@@ -1,6 +1,7 @@
 """The algorithms' parts against small cases worked out by hand."""
 
 import math
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from rollgrove.algorithms.losses import (
     token_weights,
     value_loss,
 )
-from rollgrove.config.algorithm import AlgorithmConfig
+from rollgrove.config.algorithm import AlgorithmConfig, Estimator
 from rollgrove.plan import Plan
 from rollgrove.types import Score, Trajectory
 
@@ -117,8 +118,12 @@ def test_cispo_by_hand():
 
 def test_kl_estimators_and_the_value_loss_by_hand():
     policy, reference, two = torch.tensor([0.4, 0.1]).log(), torch.tensor([0.2, 0.2]).log(), math.log(2)
-    expected = {"k1": [two, -two], "k2": [two**2 / 2] * 2, "k3": [two - 0.5, 1 - two]}
-    assert all(kl_estimate(k, policy, reference).tolist() == pytest.approx(expected[k], rel=1e-5) for k in expected)
+    expected = {"k1": [two, -two], "k2": [two**2 / 2] * 2, "k3": [two - 0.5, 1 - two], "abs": [two, two]}
+    expected |= {"k3_capped": expected["k3"], "k3_weighted": [2 * (two - 0.5), (1 - two) / 2]}
+    assert kl_estimate("k3_capped", policy - 5, reference, reference).tolist() == [10, 10]
+    assert all(
+        kl_estimate(k, policy, reference, reference).tolist() == pytest.approx(expected[k], rel=1e-5) for k in expected
+    )
     values, old, returns = torch.tensor([0.9, -0.9, 0.2]), torch.zeros(3), torch.ones(3)
     assert value_loss(values, old, returns, 0.5).tolist() == pytest.approx([0.125, 1.805, 0.32])
     assert value_loss(values, old, returns, None)[0] == pytest.approx(0.005)
@@ -143,7 +148,7 @@ def test_log_ratios_of_100_give_finite_losses_and_gradients():
     logprobs, old = torch.tensor([-100.0, 0, -100, 0], requires_grad=True), torch.tensor([0.0, -100, 0, -100])
     inputs = logprobs, old, torch.tensor([1.0, 1, -1, -1]), 0.2, 0.2
     terms = [clipped_policy_loss(*inputs, 3.0)[0], gspo_loss(*inputs, [1] * 4)[0], cispo_loss(*inputs)[0]]
-    for term in terms + [kl_estimate(k, logprobs, old) for k in ("k1", "k2", "k3")]:
+    for term in terms + [kl_estimate(k, logprobs, old, old) for k in get_args(Estimator)]:
         assert term.isfinite().all() and torch.autograd.grad(term.sum(), logprobs)[0].isfinite().all()
 
 

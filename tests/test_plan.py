@@ -59,14 +59,30 @@ def test_the_order_follows_seed_and_epoch():
 @pytest.mark.parametrize(
     ("schedule", "rates"),
     [
-        ("constant", [0.5, 1, 1, 1, 1, 1]),
-        ("linear", [0.5, 1, 1, 0.75, 0.5, 0.25]),
-        ("cosine", [0.5, 1, 1, (2 + 2**0.5) / 4, 0.5, (2 - 2**0.5) / 4]),
+        ("constant", [0, 0.5, 1, 1, 1, 1]),
+        ("linear", [0, 0.5, 1, 0.75, 0.5, 0.25]),
+        ("cosine", [0, 0.5, 1, (2 + 2**0.5) / 4, 0.5, (2 - 2**0.5) / 4]),
     ],
 )
 def test_schedules(schedule, rates):
     plan = plan_of(10, steps=6, warmup_steps=2, lr=1.0, schedule=schedule)
     assert [plan.lr(step) for step in range(1, 7)] == pytest.approx(rates)
+
+
+def test_a_schedule_by_update_with_a_share_of_warm_up_and_a_floor():
+    train = {"prompts_per_step": 2, "prompts_per_update": 1, "schedule_by": "update", "schedule": "linear"}
+    plan = plan_of(10, steps=3, warmup_steps=0.49, lr=1.0, min_lr_ratio=0.2, **train)
+    assert [rate for step in (1, 2, 3) for rate in plan.lesson(step, {}).rates] == pytest.approx(
+        [0, 0.5, 1, 0.8, 0.6, 0.4]
+    )
+
+
+def test_dropping_the_last_step_of_an_epoch():
+    plan = Plan(config_with(["data.drop_last=true", "train={epochs: 3, prompts_per_step: 4}"]), 10)
+    visits = [visit for step in range(1, plan.steps + 1) for visit in plan.visits(step)]
+    assert (plan.steps, plan.prompt_visits, len({visit.number for visit in visits})) == (6, 24, 24)
+    assert len({visit.prompt for visit in visits}) > 8
+    assert Plan(plan.config, 3).prompt_visits == 9
 
 
 def test_when_it_evaluates_and_saves():

@@ -56,6 +56,23 @@ def test_parameters_are_filled_by_name(workers):
 
 
 @both_ways
+def test_arguments_fill_parameters_of_other_names(workers):
+    def one(text, level, truth, absent):
+        return {"score": 1, "saw": json.dumps([text, level, truth, absent])}
+
+    def many(texts, levels, answer="unfilled"):
+        return [{"score": 1, "saw": json.dumps([texts, levels, answer])}] * 2
+
+    names = {"text": "completion", "level": "row.level", "truth": "answer", "absent": "row.a.b", "spare": "prompt"}
+    entries = [(one, {"arguments": names}), (many, {"arguments": {"texts": "completions", "levels": ["row.level"]}})]
+    fields = scores(entries, workers=workers)[1].fields
+    assert json.loads(fields["f0/saw"]) == ["bb", 5, "4", None]
+    assert json.loads(fields["f1/saw"]) == [["a", "bb"], [5, 5], "unfilled"]
+    with pytest.raises(InputError, match="Did you mean completion"):
+        scores([(one, {"arguments": names | {"text": "complexion"}})])
+
+
+@both_ways
 def test_kinds_of_function_combine_by_weight(workers):
     async def awaited(completion):
         return np.float32(0.5)

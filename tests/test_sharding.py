@@ -19,6 +19,7 @@ from test_parity import score_for
 from tiny import FAST, PLAIN, save_tiny, tiny_model
 from transformers import AutoModelForCausalLM
 
+from rollgrove.config.schema import ModelConfig
 from rollgrove.learner.batches import Batcher, samples_of
 from rollgrove.learner.custom import load_own_parts
 from rollgrove.learner.learner import TeamLearner
@@ -74,7 +75,7 @@ class Ranks:
         return [pickle.loads((self.folder / f"result-{rank}").read_bytes()) for rank in range(RANKS)]
 
     def learner(self, folder, settings, budget, recompute=False, min_weights=2**16, precision="fp32"):
-        config, source = config_with([*settings, "train.max_grad_norm=null"]), find_model(str(folder))
+        config, source = config_with([*settings, "train.max_grad_norm=null"]), model_at(folder)
         adapter = config.model.lora and find_adapter(config.model.lora, source.shell, "")
         hardware = Hardware(torch.device("cpu"), precision, 0, "")
         start = load_start(source, adapter, hardware, 1000, 0, here=False)
@@ -87,6 +88,10 @@ class Ranks:
     def read(self, kind):
         keys = [key for key in asyncio.run(self.run(Trainer.layout)) if key.startswith(f"{kind}/")]
         return asyncio.run(self.run(Trainer.read, dict.fromkeys(keys, torch.float32)))
+
+
+def model_at(folder):
+    return find_model(ModelConfig(path=str(folder)))
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +116,7 @@ def test_three_ranks_have_the_plain_gradient(ranks, tmp_path, case):
     assert (route.plain_reason is None) == (family in FAST)
     plain = PlainTrainer(tiny_model(family), kl_coef=0.3, score=score_for(family))
     for _ in range(2):
-        metrics = asyncio.run(learner.train([groups], Lesson(0, 1e-2, 0.3), None))
+        metrics = asyncio.run(learner.train([groups], Lesson(0, [1e-2], 0.3), None))
         plain.step([groups], 0.0)
         assert relative_error(gradient := flat(ranks.read("exp_avg")), plain.gradients[-1]) < 1e-5
         assert metrics["grad_norm"] == pytest.approx(float(gradient.norm()), rel=1e-5)
@@ -139,7 +144,7 @@ def test_no_algorithms_gradient_depends_on_the_number_of_ranks(ranks, project, m
     (project.path / "own.py").write_text(OWN_PARTS)
     learner, _ = ranks.learner(model_folder, ON_RANKS[mixture], 40)
     asyncio.run(ranks.run(disturb))
-    asyncio.run(learner.train([uneven_batch()], Lesson(0, STILL, learner._config.algorithm.kl_coef), None))
+    asyncio.run(learner.train([uneven_batch()], Lesson(0, [STILL], learner._config.algorithm.kl_coef), None))
     assert relative_error(flat(ranks.read("exp_avg")), gradients(ON_RANKS[mixture], 1000)) < 1e-5
 
 
@@ -147,7 +152,7 @@ def test_no_algorithms_gradient_depends_on_the_number_of_ranks(ranks, project, m
 def test_ranks_keep_a_frozen_base_in_bf16(ranks, model_folder):
     learner, _ = ranks.learner(model_folder, ["model.lora.rank=2"], 1000, precision="bf16")
     alone = Recording(tiny_model(), ["model.lora.rank=2"], dtype=torch.bfloat16).step([uneven_groups()])
-    metrics = asyncio.run(learner.train([uneven_groups()], Lesson(0, 1e-3, 0.0), None))
+    metrics = asyncio.run(learner.train([uneven_groups()], Lesson(0, [1e-3], 0.0), None))
     assert metrics["grad_norm"] == pytest.approx(alone["grad_norm"], rel=0.05)
     dtypes = asyncio.run(ranks.run(lambda trainer: {name: w.dtype for name, w in trainer._actor.weights.items()}))
     assert dtypes["model.layers.0.mlp.up_proj.base_layer.weight"] == torch.bfloat16
@@ -169,7 +174,7 @@ def test_ranks_get_equal_passes_and_like_numbers_of_tokens(size, budget):
 
 
 def test_an_outline_has_no_weights_and_the_buffers_of_an_fp32_load(tmp_path):
-    source = find_model(str(save_tiny(tmp_path, "gemma3", torch.bfloat16)))
+    source = model_at(save_tiny(tmp_path, "gemma3", torch.bfloat16))
     start, whole = source.mapped(), source.load(torch.device("cpu"))
     outline = outline_of(start, rebuild=True)
     assert {weight.dtype for weight in start.parameters()} == {torch.bfloat16}
@@ -182,14 +187,14 @@ def test_an_outline_has_no_weights_and_the_buffers_of_an_fp32_load(tmp_path):
 def test_files_more_precise_than_their_config_are_not_rounded(tmp_path):
     config = save_tiny(tmp_path) / "config.json"
     config.write_text(config.read_text().replace("float32", "bfloat16"))
-    assert torch.equal(find_model(str(tmp_path)).mapped().lm_head.weight, tiny_model().lm_head.weight)
+    assert torch.equal(model_at(tmp_path).mapped().lm_head.weight, tiny_model().lm_head.weight)
 
 
 @pytest.mark.parametrize("untie", [False, True])
 @pytest.mark.parametrize("family", ["llama-tied", "mixtral", "gpt2"])
 def test_a_model_written_in_parts_is_what_transformers_writes(tmp_path, monkeypatch, family, untie):
     monkeypatch.setattr(writing, "FILE_BYTES", 30_000)
-    start, folder = find_model(str(save_tiny(tmp_path / "start", family))).mapped(), tmp_path / "parts"
+    start, folder = model_at(save_tiny(tmp_path / "start", family)).mapped(), tmp_path / "parts"
     folder.mkdir()
     outline, learner = outline_of(start, rebuild=True), learner_of(tiny_model(family))[0]
     asyncio.run(writing.write_model(folder, outline, learner.weights, at_once, torch.float32, untie=untie))

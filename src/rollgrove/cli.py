@@ -2,17 +2,12 @@
 
 import contextlib
 import json
-import os
-import signal
-import sys
-import traceback
-from collections.abc import Iterator
 from typing import Annotated
 
 import typer
 
 from rollgrove import recipes
-from rollgrove.errors import InputError, Interrupted, RunError
+from rollgrove.exits import exit_status, output_to_stderr
 from rollgrove.runs.console import say
 
 app = typer.Typer(
@@ -34,7 +29,7 @@ def train(source: Source, overrides: Overrides = None) -> None:
     """Train a model. The same command with the same output resumes."""
     from rollgrove.config import load_config
 
-    with _exit_status():
+    with exit_status():
         config = load_config(source, overrides or ())
         from rollgrove import api
 
@@ -46,15 +41,14 @@ def plan(source: Source, overrides: Overrides = None, as_json: AsJson = False) -
     """Check everything and say what would happen. Loads no weights."""
     from rollgrove.config import load_config
 
-    with _exit_status():
+    with exit_status():
         config = load_config(source, overrides or ())
-        with _output_to_stderr():
-            from rollgrove.describe import describe_training
+        with output_to_stderr():
+            from rollgrove.describe import plan_text
             from rollgrove.given import Given
-            from rollgrove.preflight import preflight
 
-            checked = preflight(config, Given())
-        say(json.dumps(checked.as_json(), indent=2) if as_json else describe_training(checked))
+            text = plan_text(config, Given(), as_json)
+        say(text)
 
 
 @app.command("eval")
@@ -66,8 +60,8 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a model, or a run's result, on data.eval."""
-    with _exit_status():
-        with _output_to_stderr() if as_json else contextlib.nullcontext():
+    with exit_status():
+        with output_to_stderr() if as_json else contextlib.nullcontext():
             from rollgrove import api
 
             result = api.evaluate(source, overrides or ())
@@ -75,44 +69,20 @@ def evaluate(
             say(json.dumps({"path": str(result.path), **result.scores}, indent=2))
 
 
+@app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def verl(context: typer.Context) -> None:
+    """Run a launch script of verl or TTRL, as it is."""
+    from rollgrove.compat.verl.script import main
+
+    main(context.args)
+
+
 @app.command("recipes")
 def show_recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None) -> None:
     """List the built-in recipes, or print one to start from."""
-    with _exit_status():
+    with exit_status():
         listing = (f"{recipe:<18}{recipes.summary(recipe)}" for recipe in recipes.names())
         say(recipes.read(name).rstrip() if name else "\n".join(listing))
-
-
-@contextlib.contextmanager
-def _exit_status() -> Iterator[None]:
-    try:
-        yield
-    except (InputError, RunError) as error:
-        say("error: " + str(error).replace("\n", "\n       "), error=True)
-        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
-    except Interrupted as stop:
-        say(f"Stopped by {stop}.", error=True)
-        raise typer.Exit(128 + stop.signum) from None
-    except KeyboardInterrupt:
-        raise typer.Exit(128 + signal.SIGINT) from None
-    except Exception:
-        say(traceback.format_exc(), error=True)
-        raise typer.Exit(1) from None
-
-
-@contextlib.contextmanager
-def _output_to_stderr() -> Iterator[None]:
-    """Whatever the user's code prints, even from C, must not mix with the result."""
-    sys.stdout.flush()
-    stdout = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(stdout, 1)
-        os.close(stdout)
 
 
 def main() -> None:

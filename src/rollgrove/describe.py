@@ -1,5 +1,6 @@
 """The plan, and an evaluation's scores, in words."""
 
+import json
 import shutil
 import textwrap
 from collections.abc import Iterable, Mapping
@@ -8,12 +9,18 @@ from typing import Any
 
 from rollgrove.config import Config
 from rollgrove.data.dataset import Dataset
+from rollgrove.given import Given
 from rollgrove.inputs import Inputs
 from rollgrove.model.memory import Budgets, Footprint
-from rollgrove.preflight import Preflight
+from rollgrove.preflight import Preflight, preflight
 from rollgrove.text import count, excerpt, gigabytes
 
 Lines = list[tuple[str, str]]
+
+
+def plan_text(config: Config, given: Given, as_json: bool) -> str:
+    checked = preflight(config, given)
+    return json.dumps(checked.as_json(), indent=2) if as_json else describe_training(checked)
 
 
 def describe_training(checked: Preflight) -> str:
@@ -41,7 +48,7 @@ def describe_training(checked: Preflight) -> str:
                 f"{count(plan.steps, 'step')}, {count(plan.prompt_visits, 'prompt visit')} "
                 f"({plan.prompt_visits / plan.prompts:.3g} × the data), ended by {plan.stop_reason}",
             ),
-            *_evaluation(inputs, f", before{during} and after training"),
+            *_evaluation(inputs, f", {'before' if config.eval.at_start else 'not before'}{during} and after training"),
             _algorithm(config),
             *_staleness(checked),
             *_workers(checked),
@@ -170,7 +177,10 @@ def _staleness(checked: Preflight) -> Lines:
         f"each {algorithm.importance_level}'s importance weight is {config.importance.removesuffix('e')}ed outside "
         f"{algorithm.importance_min:g} to {algorithm.importance_max:g}"
     )
-    parts = [ahead] * bool(config.rollout.max_staleness) + [weights] * (config.importance != "none")
+    parts = [ahead] * bool(config.rollout.max_staleness) + {
+        "none": [],
+        "bypass": ["the clip bounds the ratio to the sampler's own probabilities"],
+    }.get(config.importance, [weights])
     return [("lag", "; ".join(parts))] if parts else []
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from rollgrove.config import FROM_PYTHON
+from rollgrove.observer import Observer
 from rollgrove.rewards.builtin.setup import built_in_name
 from rollgrove.rewards.functions import function_name
 
@@ -26,6 +27,9 @@ class Given:
     """By the text that stands for each in the config."""
     overrides: dict[str, Any] = field(default_factory=dict)
     """These record the objects in the config."""
+    notices: Sequence[str] = ()
+    """A front end's, for the plan."""
+    observer: Observer = field(default_factory=Observer)
 
 
 def collect(

@@ -88,11 +88,12 @@ class Health:
             steps = f"for at least {_NO_SIGNAL_STEPS} steps all samples of each prompt have had the same reward"
             yield "no_signal", f"{steps}, which teaches nothing. {self._no_signal(line, groups)}"
         if _begins(lines, lambda line: line.get("resample/unfilled", 0) > 0.5):
+            flat = [group for group in groups if not group.has_signal(self._config.algorithm.resample_by)]
             yield (
                 "resample",
                 f"dynamic sampling drew all {len(groups)} groups that algorithm.max_resamples allows, and only "
-                f"{sum(group.has_signal for group in groups)} had rewards that differ. The step trains on those. "
-                + self._no_signal(line, [group for group in groups if not group.has_signal]),
+                f"{len(groups) - len(flat)} had rewards that differ. The step trains on those. "
+                + self._no_signal(line, flat),
             )
         earlier = range(len(lines) - (line["step"] - 1) % _REPEAT_EVERY, len(lines))
         if (share := _overturned(lines)) >= _COLLAPSE_SHARE and all(

@@ -104,7 +104,7 @@ def load_inputs(config: Config, given: Given, *, training: bool) -> Inputs:
     tools, environment = load_tools(config, given.functions), load_environment(config, given.functions)
     own = load_own_parts(config.algorithm) if training else OwnParts()
     hardware = _workers_hardware(Placement(config)) if training else find_hardware(config.model)
-    source = find_model(config.model.path, given.model, given.tokenizer)
+    source = find_model(config.model, given.model, given.tokenizer)
     adapter = find_adapter(config.model.lora, source.shell, source.path) if config.model.lora else None
     if not source.stop_ids and not config.rollout.stop:
         notices["the model has no end-of-text token, so every reply runs to the limit. Set rollout.stop."] = None
@@ -115,7 +115,7 @@ def load_inputs(config: Config, given: Given, *, training: bool) -> Inputs:
         episodes.chat.check(tools)
     if tools and not renderer.describes_tools:
         notices["the model's chat template knows no tools, so each prompt's first message describes them."] = None
-    if environment and not any("environment_reward" in reward.parameters.taken for reward in rewards):
+    if environment and not any({"environment_reward", "environment"} & each.parameters.taken for each in rewards):
         notices["the environment's own rewards are not used. To use them, add environment to reward.functions."] = None
     vocabulary = source.config.get_text_config().vocab_size
     environment_reads_answer = environment is not None and "answer" in environment.taken

@@ -10,6 +10,7 @@ from rollgrove.errors import Diverged, RanksLost, RunError
 from rollgrove.evaluation import Evaluator
 from rollgrove.health import Health
 from rollgrove.metrics import batch_metrics, summarise
+from rollgrove.observer import Observer
 from rollgrove.pipeline import Pipeline
 from rollgrove.plan import Plan
 from rollgrove.runs.console import Console
@@ -32,6 +33,7 @@ class Loop:
     folder: RunFolder
     console: Console
     runtime: Runtime
+    observer: Observer
 
     _history: list[dict[str, Any]] = field(default_factory=list)
     _examples: Sequence[Group] = ()
@@ -42,20 +44,24 @@ class Loop:
     async def run(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
         """Train from `checkpoint`, which the learner has restored, to the end of the plan. Returns the summary."""
         try:
-            done = await self._pick_up(checkpoint)
-            for step in range(done + 1, self.plan.steps + 1):
+            step = await self._pick_up(checkpoint)
+            while step < self.plan.steps and not self.observer.wants("stop"):
+                step += 1
                 line = await self._train_step(step)
-                if self.plan.saves(step, time.monotonic() - self._saved_at):
+                if self.plan.saves(step, time.monotonic() - self._saved_at) or self.observer.wants("save"):
                     await self._save()
                 await self._close_step(step, line)
+                if self.observer.wants("save") or self.observer.wants("stop"):
+                    await self._save()
         except Exception as error:
             await self.pipeline.drop()
             with contextlib.suppress(RunError):  # it must not hide the cause
                 await self._rescue(error)
             raise
+        await self.pipeline.drop()
         self.console.phase("writing the model")
         await self.folder.save_products(self.learner.products, self.learner.export)
-        summary = summarise(self._history, self.plan.steps, self.plan.stop_reason)
+        summary = summarise(self._history, step, self.plan.stop_reason if step == self.plan.steps else "callback")
         self.folder.write_summary(summary)
         self.console.finish(
             summary, self._examples, self.folder.warnings(), self.folder.path / self.learner.products[-1]
@@ -63,6 +69,7 @@ class Loop:
         return summary
 
     async def _train_step(self, step: int) -> Metrics:
+        await self.observer.step_begins(step)
         started, idle = time.perf_counter(), self.pipeline.idle_seconds
         self.console.phase("sampling", step, lambda: self.sampler.tokens_generated)
         batch = await self.runtime.unless_stopped(self.pipeline.batch(step, self._history))
@@ -73,7 +80,7 @@ class Loop:
         lesson = self.plan.lesson(step, self._history[-1] if self._history else {})
         learned = await self.learner.train(self.plan.updates(groups), lesson, batch.probe)
         self._unsaved, trained = None, time.perf_counter()
-        line = {"step": step, **batch_metrics(step, batch, self.plan.config), "lr": lesson.lr, **learned}
+        line = {"step": step, **batch_metrics(step, batch, self.plan.config), "lr": lesson.rates[0], **learned}
         self.folder.log_samples("rollouts", step, groups, self.plan.config.log.rollout_mb)
         self.health.check([*self._history, line])
         self._unsaved, self._examples = (step, line), groups[:3]
@@ -90,17 +97,19 @@ class Loop:
             "time/tokens_per_s": (line["tokens/generated"] or 0) / (ended - started),
         }
         self._warn(step, self.health.warnings([*self._history, line], [*groups, *batch.replaced]))
+        await self.observer.trained(line, groups)
         return line
 
     async def _close_step(self, step: int, line: Metrics) -> None:
         """Evaluate if it is due, and write the step's line."""
-        if self.plan.evaluates(step):
+        if self.plan.evaluates(step) or (self.observer.wants("evaluate") and self.evaluator.datasets):
             started = time.perf_counter()
             self.console.phase("evaluating", step, lambda: self.sampler.tokens_generated)
             metrics, groups = await self.runtime.unless_stopped(self.evaluator.run())
             self.folder.log_samples("eval", step, groups, self.plan.config.log.rollout_mb)
             self._warn(step, self.health.evaluation_warnings(groups))
             line, self._examples = line | metrics | {"time/eval": time.perf_counter() - started}, groups[:3]
+            await self.observer.evaluated(metrics, groups)
         elif step == 0:
             return
         again = bool(self._history) and self._history[-1]["step"] == step
@@ -125,7 +134,7 @@ class Loop:
             (step, line), self._unsaved = self._unsaved, None
             self.console.phase("saving")
             state, keep = self.pipeline.state(step), self.plan.config.checkpoint.keep
-            await self.folder.save_checkpoint(step, line, state, self.learner.save, keep)
+            await self.observer.saved(await self.folder.save_checkpoint(step, line, state, self.learner.save, keep))
             self._saved_at = time.monotonic()
 
     async def _rescue(self, error: Exception) -> None:

@@ -72,7 +72,7 @@ def batch_metrics(step: int, batch: Batch, config: Config) -> Metrics:
     ]
     resampled = {
         "resample/drawn": len(batch.replaced),
-        "resample/unfilled": mean([not group.has_signal for group in batch.groups]),
+        "resample/unfilled": mean([not group.has_signal(config.algorithm.resample_by) for group in batch.groups]),
     }
     return {
         "reward/mean": mean(rewards),

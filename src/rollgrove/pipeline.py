@@ -79,11 +79,11 @@ class Pipeline:
         self, step: int, planned: list[asyncio.Task[Group]], history: Sequence[Mapping[str, Any]]
     ) -> Batch:
         """Dynamic sampling goes in whole rounds, so that timing never decides which groups are trained."""
-        drawn = await asyncio.gather(*planned)
-        while spares := self.plan.spares(step, len(drawn), sum(group.has_signal for group in drawn)):
+        drawn, part = await asyncio.gather(*planned), self.plan.config.algorithm.resample_by
+        while spares := self.plan.spares(step, len(drawn), sum(group.has_signal(part) for group in drawn)):
             drawn += await asyncio.gather(*self._start_groups(spares, history))
-        found = (group for group in drawn[len(planned) :] if group.has_signal)
-        groups = [group if group.has_signal else next(found, group) for group in drawn[: len(planned)]]
+        found = (group for group in drawn[len(planned) :] if group.has_signal(part))
+        groups = [group if group.has_signal(part) else next(found, group) for group in drawn[: len(planned)]]
         kept = set(map(id, groups))
         return Batch(groups, [group for group in drawn if id(group) not in kept])
 

@@ -96,7 +96,7 @@ class Placement:
         if (rollout.top_p < 1 or rollout.top_k) and config.importance != "none":
             raise InputError(
                 "under rollout.top_p or rollout.top_k, vLLM gives no log-probs over the whole vocabulary, and the "
-                "importance weights need them. Leave out those keys, or set algorithm.importance=none."
+                "correction for lag needs them. Leave out those keys, or set algorithm.importance=none."
             )
 
     def check_gpus(self, available: int) -> None:

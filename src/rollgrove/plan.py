@@ -60,8 +60,12 @@ class Plan:
         return self.prompts_per_step * self.config.rollout.samples_per_prompt
 
     @property
+    def prompts_per_epoch(self) -> int:
+        return self.prompts - (self.prompts % self.prompts_per_step if self.config.data.drop_last else 0)
+
+    @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.prompts / self.prompts_per_step)
+        return math.ceil(self.prompts_per_epoch / self.prompts_per_step)
 
     @property
     def steps(self) -> int:
@@ -70,7 +74,7 @@ class Plan:
     @property
     def prompt_visits(self) -> int:
         epochs, steps = divmod(self.steps, self.steps_per_epoch)
-        return epochs * self.prompts + steps * self.prompts_per_step
+        return epochs * self.prompts_per_epoch + steps * self.prompts_per_step
 
     @property
     def stop_reason(self) -> str:
@@ -111,14 +115,24 @@ class Plan:
         size = self.prompts_per_update
         return [groups[start : start + size] for start in range(0, len(groups), size)]
 
-    def lr(self, step: int) -> float:
-        """Warm-up starts, and decay ends, one step short of zero, so that no step is wasted."""
-        train = self.config.train
-        if step <= train.warmup_steps:
-            return train.lr * step / train.warmup_steps
-        progress = (step - 1 - train.warmup_steps) / (self.steps - train.warmup_steps)
+    @property
+    def _ticks_per_step(self) -> int:
+        return self.updates_per_step if self.config.train.schedule_by == "update" else 1
+
+    @property
+    def warmup(self) -> int:
+        wanted = self.config.train.warmup_steps
+        return int(wanted if wanted >= 1 else wanted * (self.steps * self._ticks_per_step))
+
+    def lr(self, step: int, update: int = 0) -> float:
+        """As in verl and transformers, warm-up starts at zero, and decay ends one tick short of its floor."""
+        train, ticks = self.config.train, self._ticks_per_step
+        tick = (step - 1) * ticks + update % ticks
+        if tick < self.warmup:
+            return train.lr * tick / self.warmup
+        progress = (tick - self.warmup) / (self.steps * ticks - self.warmup)
         shapes = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-        return train.lr * shapes[train.schedule]
+        return train.lr * (train.min_lr_ratio + (1 - train.min_lr_ratio) * shapes[train.schedule])
 
     def lesson(self, step: int, before: Mapping[str, Any]) -> Lesson:
         """`before` is the line of the step before, which is all that an adaptive KL coefficient depends on."""
@@ -128,10 +142,12 @@ class Plan:
             error = min(0.2, max(-0.2, before["kl"] / algorithm.kl_target - 1))
             samples = before["prompts"] * self.config.rollout.samples_per_prompt
             kl_coef *= 1 + error * min(1.0, samples / algorithm.kl_horizon)
-        return Lesson(step - 1, self.lr(step), kl_coef, step > self.config.critic.warmup_steps)
+        rates = [self.lr(step, update) for update in range(self.updates_per_step)]
+        return Lesson(step - 1, rates, kl_coef, step > self.config.critic.warmup_steps)
 
     def evaluates(self, step: int) -> bool:
-        return self.config.data.eval is not None and (step in (0, self.steps) or _every(self.config.eval.every, step))
+        due = (step == self.steps or _every(self.config.eval.every, step)) if step else self.config.eval.at_start
+        return due and self.config.data.eval is not None
 
     def saves(self, step: int, seconds_since_save: float) -> bool:
         checkpoint = self.config.checkpoint
@@ -170,13 +186,16 @@ class Plan:
                 f"train.prompts_per_update is {train.prompts_per_update}, more than a step has: each step makes one "
                 "update. Raise train.prompts_per_step for larger updates."
             )
-        if train.warmup_steps >= self.steps and (train.warmup_steps > self.steps or train.schedule != "constant"):
-            notices.append(f"train.warmup_steps is {train.warmup_steps}: the whole run is warm-up.")
-        if self.updates_per_step == 1 and (
-            clips := config.changed("algorithm.clip_", "algorithm.dual_clip", "critic.clip")
-        ):
+        if self.warmup >= self.steps * self._ticks_per_step:
+            notices.append(f"train.warmup_steps is {self.warmup}: the whole run is warm-up, which starts at rate 0.")
+        if train.min_lr_ratio and train.schedule == "constant":
+            notices.append("train.min_lr_ratio: no effect, since train.schedule is constant.")
+        if not config.data.shuffle and (unseen := self.prompts - self.prompts_per_epoch):
+            notices.append(f"data.drop_last without data.shuffle never trains on the last {count(unseen, 'row')}.")
+        on_policy = self.updates_per_step == 1 and config.importance != "bypass"
+        if on_policy and (clips := config.changed("algorithm.clip_", "algorithm.dual_clip", "critic.clip")):
             notices.append(f"{clips}: no effect with one update a step, where the probability ratio is always 1.")
-        elif self.updates_per_step == 1 and config.algorithm.loss == "cispo":
+        elif on_policy and config.algorithm.loss == "cispo":
             notices.append("with one update a step the probability ratio is always 1, so cispo makes grpo's update.")
         if config.algorithm.kl_coef and (config.algorithm.kl_in, config.algorithm.kl_estimator) == ("loss", "k1"):
             notices.append("as a loss, k1 has a gradient of 0 on average, and holds nothing back. Use k2 or k3.")
@@ -184,7 +203,7 @@ class Plan:
             notices.append(f"critic.warmup_steps is {config.critic.warmup_steps}: only the critic ever learns.")
         if config.data.eval is None and (keys := config.changed("eval.")):
             notices.append(f"{keys}: no effect without data.eval.")
-        if config.importance == "none" and (keys := config.changed("algorithm.importance_")):
+        if config.importance in ("none", "bypass") and (keys := config.changed("algorithm.importance_")):
             notices.append(f"{keys}: no effect without importance weights. Set algorithm.importance.")
         if config.importance == "none" and config.rollout.max_staleness:
             notices.append("algorithm.importance is none, so stale samples are trained as if they were fresh.")

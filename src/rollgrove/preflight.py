@@ -87,7 +87,7 @@ def preflight(config: Config, given: Given) -> Preflight:
     saved = Budgets(**earlier["budgets"]) if earlier and earlier["device"] == str(inputs.hardware.device) else None
     budgets = fit_budgets(config, footprint, inputs.hardware, saved)
 
-    notices = plan.notices() + placement.notices() + inputs.notices
+    notices = [*given.notices, *plan.notices(), *placement.notices(), *inputs.notices]
     notices += _disk_notices(config, inputs.trained_parameters * (1 + config.algorithm.has_critic), folder)
     rows = budgets.cache_tokens // footprint.workload.longest_sequence
     if config.rollout.cache_tokens is None and not placement.vllm and rows < min(_FEW_ROWS, plan.generated_per_step):

@@ -13,6 +13,7 @@ import signal
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, ParamSpec, Protocol, TypeVar
 
@@ -45,6 +46,7 @@ class Runtime:
         loop = asyncio.SelectorEventLoop()
 
         def drive() -> None:
+            _running.set(self)
             try:
                 with asyncio.Runner(loop_factory=lambda: loop) as runner:
                     outcome.set_result(runner.run(main))
@@ -116,6 +118,14 @@ class Runtime:
         finally:
             for signum, handler in previous.items():
                 signal.signal(signum, signal.SIG_DFL if handler is None else handler)
+
+
+_running: ContextVar[Runtime] = ContextVar("runtime")
+
+
+async def on_callers_thread(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """For the code of a program that counts on its own thread, as code that uses signals does."""
+    return await _running.get().compute(work, *args, **kwargs)
 
 
 def fulfil(future: Future[T], work: Callable[[], T]) -> None:

@@ -8,6 +8,8 @@ from typing import Any, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from rollgrove.errors import RunError
+
 Floats = NDArray[np.float64]
 Row = Mapping[str, Any]
 Message = dict[str, Any]
@@ -67,6 +69,8 @@ class Episode:
     tool_calls: int = 0
     tool_errors: int = 0
     error: str | None = None
+    environment: Any = None
+    """The object, as the episode left it."""
 
 
 @dataclass
@@ -93,6 +97,10 @@ class Trajectory:
     def environment_reward(self) -> float | None:
         return self.episode.reward if self.episode else None
 
+    @property
+    def environment(self) -> Any:
+        return self.episode.environment if self.episode else None
+
     def context(self, prompt: Prompt) -> Sequence[int]:
         """The tokens that it follows."""
         return self.episode.prompt if self.episode else prompt.tokens
@@ -106,6 +114,14 @@ class Score:
     fields: Mapping[str, Any] = field(default_factory=dict)
     error: str | None = None
     timed_out: bool = False
+
+    def part(self, name: str) -> Any:
+        """`function` or `function/field`. A function that gave a bare number has that for any field."""
+        function = name.partition("/")[0]
+        offered = [field for field in self.fields if field.startswith(f"{function}/")]
+        if name not in self.fields and offered:
+            raise RunError(f"algorithm.resample_by is {name}, but the reward gave {', '.join(offered)}. Choose one.")
+        return self.fields.get(name, self.fields[function])
 
 
 @dataclass(frozen=True)
@@ -159,9 +175,10 @@ class Group:
     def all_scores(self) -> list[Score]:
         return [*self.scores, *(self.greedy[1:] if self.greedy else ())]
 
-    @property
-    def has_signal(self) -> bool:
-        return len(set(self.rewards) - {None}) > 1
+    def has_signal(self, part: str | None = None) -> bool:
+        """Whether the rewards differ, or the given part of them."""
+        values = [score.part(part) if part else score.reward for score in self.scores if score.reward is not None]
+        return len(set(values) - {None}) > 1
 
 
 @dataclass(frozen=True)
@@ -179,7 +196,8 @@ class Lesson:
 
     version: int
     """The steps that the weights have behind them."""
-    lr: float
+    rates: Sequence[float]
+    """One for each update of a full step."""
     kl_coef: float
     trains_policy: bool = True
 

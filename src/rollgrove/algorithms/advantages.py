@@ -14,14 +14,14 @@ def centred(rewards: Sequence[float]) -> list[float]:
     return [reward - mean for reward in rewards]
 
 
-def spread(rewards: Sequence[float]) -> float:
+def spread(rewards: Sequence[float], eps: float = 1e-6) -> float:
     """The standard deviation with divisor n − 1, kept from 0."""
-    return (statistics.stdev(rewards) if len(rewards) > 1 else 0.0) + 1e-6
+    return (statistics.stdev(rewards) if len(rewards) > 1 else 0.0) + eps
 
 
-def grpo(rewards: Sequence[float], scale: float | None = None) -> list[float]:
+def grpo(rewards: Sequence[float], scale: float | None = None, eps: float = 1e-6) -> list[float]:
     """(R − mean) / scale, which by default is the group's own spread."""
-    scale = scale or spread(rewards)
+    scale = scale or spread(rewards, eps)
     return [difference / scale for difference in centred(rewards)]
 
 

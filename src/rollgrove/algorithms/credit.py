@@ -34,7 +34,7 @@ def assign_credit(
         penalties = np.zeros(length)
         if credit.reference_logprobs is not None:
             logprobs = torch.from_numpy(np.stack([np.asarray(credit.old_logprobs), credit.reference_logprobs]))
-            kl = kl_estimate(algorithm.kl_estimator, logprobs[0], logprobs[1]).numpy()
+            kl = kl_estimate(algorithm.kl_estimator, logprobs[0], logprobs[1], logprobs[0]).numpy()
             kls.append(float(kl.mean()))
             penalties = kl_coef * kl
         token_rewards = -penalties
@@ -75,8 +75,9 @@ def _advantages(groups: list[list[_Sample]], algorithm: AlgorithmConfig, own: Gr
 
     match algorithm.advantage:
         case "grpo":
-            scale = {"group": None, "batch": spread([each.reward for each in samples]), "none": 1.0}
-            return by_group(lambda rewards, _: grpo(rewards, scale[algorithm.advantage_scale]))
+            eps = algorithm.advantage_eps
+            scale = {"group": None, "batch": spread([each.reward for each in samples], eps), "none": 1.0}
+            return by_group(lambda rewards, _: grpo(rewards, scale[algorithm.advantage_scale], eps))
         case "rloo":
             return by_group(lambda rewards, _: rloo(rewards))
         case "reinforce_pp_baseline":

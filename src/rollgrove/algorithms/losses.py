@@ -10,6 +10,7 @@ from rollgrove.config.algorithm import Aggregation, Estimator
 # Keeps exp() and its gradient finite in fp32, far beyond any ratio that matters.
 MAX_LOG_RATIO = 20.0
 _MAX_SEQUENCE_LOG_RATIO = 10.0
+_K3_CAP = 10.0
 
 
 def clipped_policy_loss(
@@ -47,13 +48,16 @@ def _clip(ratios: Tensor, advantages: Tensor, low: float, high: float, dual: flo
     return torch.where(capped, -advantages * dual, losses), clipped | capped
 
 
-def kl_estimate(estimator: Estimator, logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
-    """Of KL(policy || reference). k1 and k3 are unbiased, and k2 and k3 never negative."""
+def kl_estimate(estimator: Estimator, logprobs: Tensor, reference_logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
+    """Of KL(policy || reference). k1 and k3 are unbiased, and only k1 is ever negative."""
     log_ratio = logprobs - reference_logprobs
-    if estimator == "k3":
-        inverse = (-log_ratio).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
-        return torch.expm1(inverse) - inverse
-    return log_ratio if estimator == "k1" else log_ratio.square() / 2
+    if not estimator.startswith("k3"):
+        return {"k1": log_ratio, "k2": log_ratio.square() / 2, "abs": log_ratio.abs()}[estimator]
+    inverse = (-log_ratio).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    k3 = torch.expm1(inverse) - inverse
+    if estimator == "k3_weighted":  # which makes the gradient unbiased too
+        return k3 * (logprobs - old_logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+    return k3.clamp(max=_K3_CAP) if estimator == "k3_capped" else k3
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> Tensor:

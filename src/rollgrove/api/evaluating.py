@@ -15,7 +15,7 @@ from rollgrove.config.load import load_for_evaluation
 from rollgrove.describe import describe_evaluation, describe_scores
 from rollgrove.episodes.play import play
 from rollgrove.evaluation import Evaluator
-from rollgrove.given import Data, Entry, PathLike, collect
+from rollgrove.given import Data, Entry, Given, PathLike, collect
 from rollgrove.inputs import load_inputs
 from rollgrove.learner.storage import read_weights_into
 from rollgrove.model.memory import fit_budgets
@@ -52,6 +52,10 @@ def evaluate(
     is the run's result, or its latest checkpoint if it is unfinished.
     """
     given = collect(model, tokenizer, {"data.eval": data}, reward, None, tools, environment)
+    return evaluate_given(config, overrides, given)
+
+
+def evaluate_given(config: ConfigSource | None, overrides: Overrides, given: Given) -> Evaluation:
     run = Path(config) if isinstance(config, str | os.PathLike) and (Path(config) / "run.json").is_file() else None
     source = run / "config.yaml" if run else {} if config is None else config
     if not run and isinstance(config, str | os.PathLike) and (Path(config) / "config.json").is_file():
@@ -86,7 +90,9 @@ def evaluate(
                 await runtime.compute(read_weights_into, checkpoint.path, start.model)
             console.phase("evaluating", tokens=lambda: sampler.tokens_generated)
             player = partial(play, sampler.generate, inputs.episodes)
-            return await Evaluator(resolved, inputs.held_out, player, scorer).run()
+            metrics, groups = await Evaluator(resolved, inputs.held_out, player, scorer).run()
+            await given.observer.evaluated(metrics, groups)
+            return metrics, groups
 
     with computing(inputs.hardware.device, budgets), Console(0) as console:
         metrics, groups = runtime.run(main(console))

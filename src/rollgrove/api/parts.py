@@ -145,7 +145,14 @@ class Assembler:
             size=placement.samplers(on_gpus),
             on_gpus=on_gpus,
             launcher=Launcher(
-                config.vllm, blueprint.dtype, max(context, 3), gpus, share, checked.folder.logs, adapters
+                config.vllm,
+                blueprint.dtype,
+                max(context, 3),
+                gpus,
+                share,
+                checked.folder.logs,
+                adapters,
+                config.model.trust_remote_code,
             ),
             starting_model=starting_model,
             transport=AdapterTransport(checked.folder.scratch, learner.exporter, live) if adapter else files,

@@ -13,9 +13,10 @@ from rollgrove.config import Config, ConfigSource, Overrides, load_config
 from rollgrove.describe import describe_training
 from rollgrove.errors import InputError, RanksLost, RunError
 from rollgrove.evaluation import Evaluator
-from rollgrove.given import Data, Entry, PathLike, collect
+from rollgrove.given import Data, Entry, Given, PathLike, collect
 from rollgrove.health import Health
 from rollgrove.loop import Loop
+from rollgrove.observer import Observer
 from rollgrove.pipeline import Pipeline
 from rollgrove.preflight import preflight
 from rollgrove.rewards.scorer import Scorer
@@ -74,7 +75,11 @@ def train(
     given = collect(
         model, tokenizer, {"data.train": data, "data.eval": eval_data}, reward, extractor, tools, environment
     )
-    checked = preflight(load_config({} if config is None else config, overrides, given.overrides), given)
+    return train_given(load_config({} if config is None else config, overrides, given.overrides), given)
+
+
+def train_given(config: Config, given: Given) -> Run:
+    checked = preflight(config, given)
     say(describe_training(checked) + "\n")
     folder, runtime = checked.folder, Runtime()
     resolved = checked.plan.config.model_copy(update={"output": str(folder.path)})
@@ -85,11 +90,11 @@ def train(
         if folder.latest_checkpoint() != checked.checkpoint:
             raise InputError(f"output is {folder.path}, which another run has just written to. Run the command again.")
         with site_for(checked, console) as site:
-            summary = runtime.run(_train(Assembler(checked, site, runtime, console), resolved))
+            summary = runtime.run(_train(Assembler(checked, site, runtime, console), resolved, given.observer))
     return Run(folder.path, resolved, summary, folder.history())
 
 
-async def _train(assembler: Assembler, config: Config) -> dict[str, Any]:
+async def _train(assembler: Assembler, config: Config, observer: Observer) -> dict[str, Any]:
     """When a rank of the learner is lost, the run resumes from its checkpoint, as a new command would."""
     inputs, losses = assembler.checked.inputs, list[str]()
     async with Scorer(inputs.rewards, inputs.extractor, config.reward) as scorer:
@@ -97,7 +102,7 @@ async def _train(assembler: Assembler, config: Config) -> dict[str, Any]:
         await assembler.runtime.compute(assembler.load)
         while True:
             try:
-                return await _attempt(assembler, config, scorer, losses)
+                return await _attempt(assembler, config, scorer, observer, losses)
             except RanksLost as error:
                 assembler.runtime.check_stop()  # a scheduler signals the workers too
                 if len(losses) == config.cluster.max_restarts:
@@ -109,7 +114,9 @@ async def _train(assembler: Assembler, config: Config) -> dict[str, Any]:
                 assembler.console.phase("restarting the learner")
 
 
-async def _attempt(assembler: Assembler, config: Config, scorer: Scorer, losses: Sequence[str]) -> dict[str, Any]:
+async def _attempt(
+    assembler: Assembler, config: Config, scorer: Scorer, observer: Observer, losses: Sequence[str]
+) -> dict[str, Any]:
     checked, runtime = assembler.checked, assembler.runtime
     folder, checkpoint = checked.folder, checked.folder.latest_checkpoint()
     async with assembler.parts() as (sampler, learner):
@@ -135,5 +142,7 @@ async def _attempt(assembler: Assembler, config: Config, scorer: Scorer, losses:
             folder=folder,
             console=assembler.console,
             runtime=runtime,
+            observer=observer,
         )
+        await observer.begins(checkpoint.step if checkpoint else 0, learner)
         return await loop.run(checkpoint)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -12,6 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 import ray
 import torch
 import torch.distributed as dist
+from transformers.utils.hub import HF_MODULES_CACHE
 
 from rollgrove.learner.networks import Blueprint
 from rollgrove.learner.shards import Shards
@@ -34,6 +36,7 @@ class Worker:
     def __init__(self, device: str, threads: int | None) -> None:
         if home := os.environ.get("ROLLGROVE_HOME"):  # a private Ray has a home of its own
             os.environ["HOME"] = home
+        sys.path.append(HF_MODULES_CACHE)  # where the driver has put a model's own code
         self._device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
         self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads or 1,))
         self._heap = keeping_freed_memory(self._device)

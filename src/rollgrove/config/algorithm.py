@@ -9,7 +9,7 @@ from rollgrove.text import did_you_mean
 
 Preset = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "remax", "ppo"]
 Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
-Estimator = Literal["k1", "k2", "k3"]
+Estimator = Literal["k1", "k2", "k3", "abs", "k3_capped", "k3_weighted"]
 
 _KL_AS_PENALTY = {"kl_in": "reward", "kl_estimator": "k1"}
 PRESETS: dict[Preset, dict[str, Any]] = {
@@ -36,6 +36,8 @@ class AlgorithmConfig(Section):
     """`grpo`, `rloo`, `reinforce_pp`, `reinforce_pp_baseline`, `remax`, `gae`, or your own as `file.py:function`."""
     advantage_scale: Literal["group", "batch", "none"] = "group"
     """Whose standard deviation divides the `grpo` advantage."""
+    advantage_eps: Positive = 1e-6
+    """Added to that standard deviation."""
     gamma: Share = 1.0
     """The discount for each token, under `gae` and `reinforce_pp`."""
     lam: Annotated[float, Field(ge=0, le=1)] = 1.0
@@ -56,19 +58,22 @@ class AlgorithmConfig(Section):
     """Replies that reach the length limit count for their group's baseline, but are not trained."""
     max_resamples: Whole = 0
     """Dynamic sampling: a step may draw this many more groups for each prompt, to replace those with equal rewards."""
+    resample_by: Text | None = None
+    """Compare one part of the reward there, named as in the metrics: `function` or `function/field`."""
     kl_coef: NonNegative = 0.0
     """The weight of the KL divergence from the starting model."""
     kl_estimator: Estimator = "k3"
-    """`k1`, `k2` or `k3`."""
+    """`k1`, `k2`, `k3`, `abs`, `k3_capped` or `k3_weighted`."""
     kl_in: Literal["loss", "reward"] = "loss"
     """Whether KL is added to the `loss`, or taken from each token's `reward`."""
     kl_target: Positive | None = None
     """Adapt `kl_coef` after each step, toward this KL a token."""
     kl_horizon: Positive = 10000.0
     """The samples over which an adapting `kl_coef` moves by up to a fifth."""
-    importance: Literal["auto", "none", "truncate", "mask"] = "auto"
+    importance: Literal["auto", "none", "truncate", "mask", "bypass"] = "auto"
     """Weights that correct for the sampler's lag. Past their bounds they are cut back (`truncate`) or set to 0
-    (`mask`). `auto` is `truncate` under staleness, else `none`."""
+    (`mask`). `bypass` has none, and clips the ratio to the sampler instead. `auto` is `truncate` under
+    staleness, else `none`."""
     importance_level: Literal["token", "sequence"] = "token"
     """Each token has its own weight, or the product over its reply."""
     importance_min: NonNegative = 0.0
@@ -123,11 +128,17 @@ class AlgorithmConfig(Section):
     def in_use(self) -> dict[str, Any]:
         """The parts that have an effect, apart from the importance weights."""
         parts = {key: value for key, value in self if value and not key.startswith(("name", "importance"))}
+        if "advantage_eps" not in self.overridden():
+            del parts["advantage_eps"]
         return {key: value for key, value in parts.items() if not self._why_unread(key)}
 
     def _why_unread(self, key: str) -> str | None:
         decider, read = {
             "advantage_scale": ("advantage", self.advantage == "grpo"),
+            "advantage_eps": ("advantage_scale", self.advantage_scale != "none")
+            if self.advantage == "grpo"
+            else ("advantage", False),
+            "resample_by": ("max_resamples", self.max_resamples > 0),
             "gamma": ("advantage", self.advantage in ("gae", "reinforce_pp")),
             "lam": ("advantage", self.has_critic),
             "clip_low": ("loss", ":" not in self.loss),

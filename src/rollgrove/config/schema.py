@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, field_serializer, field_validator, model_validator
 
 from rollgrove.config.algorithm import AlgorithmConfig, CriticConfig
 from rollgrove.config.base import (
@@ -50,6 +50,10 @@ class ModelConfig(Section):
     """A Hugging Face hub name or a folder."""
     lora: LoraConfig | None = None
     """Train an adapter, with the keys below. Default: train all weights."""
+    overrides: dict[str, JsonValue] = Field(default_factory=dict)
+    """Replaces entries of the model's `config.json`, such as `max_position_embeddings`."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model or its tokenizer."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
@@ -79,6 +83,8 @@ class DataConfig(Section):
     """What becomes of a longer one: `drop`, `refuse`, `cut_left`, `cut_right` or `cut_middle`. The plan counts them."""
     shuffle: bool = True
     """Visit the rows in a new order each epoch."""
+    drop_last: bool = False
+    """Leave out an epoch's last step if it would be short."""
 
 
 class RewardEntry(FunctionEntry):
@@ -88,6 +94,8 @@ class RewardEntry(FunctionEntry):
     """Its name in the metrics, by default the function's."""
     concurrency: Count | None = None
     """For an async function, the most calls at one time (default 32)."""
+    arguments: dict[str, Text | Annotated[tuple[Text], OneOrMore]] = Field(default_factory=dict)
+    """For a function with other parameter names: what fills each, as in `{solution_str: completion}`."""
 
 
 class RewardConfig(Section):
@@ -175,9 +183,13 @@ class TrainConfig(Section):
     lr: Positive = 1e-6
     """AdamW's peak learning rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls after warm-up. It changes once a step."""
-    warmup_steps: Whole = 0
-    """The rate rises linearly, and reaches `lr` at this step."""
+    """How the rate falls after warm-up."""
+    schedule_by: Literal["step", "update"] = "step"
+    """How often the rate changes, and so what `warmup_steps` counts."""
+    warmup_steps: NonNegative = 0
+    """The rate rises from 0 over this many steps. Below 1 it is a share of the run, rounded down."""
+    min_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of `lr` that the schedule falls toward."""
     betas: Annotated[tuple[Decay, Decay], OneOrMore] = (0.9, 0.999)
     """AdamW's decay rates."""
     weight_decay: NonNegative = 0.0
@@ -195,6 +207,17 @@ class TrainConfig(Section):
     workers: Count = 1
     """Learner processes, each with one device. More than 1 runs FSDP2 on Ray."""
 
+    @field_validator("warmup_steps")
+    @classmethod
+    def _count_or_share(cls, value: float) -> float:
+        if value > 1 and value % 1:
+            raise ValueError(f"train.warmup_steps is {value}. Give a whole number, or a share of the run below 1.")
+        return value
+
+    @field_serializer("warmup_steps")
+    def _whole_as_such(self, value: float) -> int | float:
+        return value if value % 1 else int(value)
+
     @model_validator(mode="after")
     def _one_length(self) -> Self:
         if self.epochs is not None and self.steps is not None:
@@ -208,6 +231,8 @@ class TrainConfig(Section):
 class EvalConfig(Section):
     every: Whole = 10
     """Steps between evaluations. At 0, evaluate only before and after training."""
+    at_start: bool = True
+    """Evaluate before the first step."""
     samples_per_prompt: Count = 1
     """Replies scored for each prompt."""
     temperature: NonNegative = 0.0
@@ -328,7 +353,7 @@ class Config(Section):
         return self
 
     @property
-    def importance(self) -> Literal["none", "truncate", "mask"]:
+    def importance(self) -> Literal["none", "truncate", "mask", "bypass"]:
         """`algorithm.importance`, resolved."""
         if self.algorithm.importance == "auto":
             return "truncate" if self.rollout.max_staleness else "none"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from rollgrove.data.cells import BadRow, last_user, with_question
+from rollgrove.data.cells import BadRow, last_user, read_prompt, with_question
 from rollgrove.data.rendering import Renderer, common_length
 from rollgrove.episodes.tools import Call, Tool, find_calls
 from rollgrove.errors import InputError
@@ -32,11 +32,14 @@ class Chat:
         kept = tokens[: max(1, limit - len(self._encode(_CUT)))]
         return f"{self._tokenizer.decode(kept, skip_special_tokens=True)}{_CUT}"
 
-    def opening(self, messages: Sequence[Message], addition: str) -> list[int]:
-        """The prompt, with more text in its last user message."""
-        question = messages[last_user(list(messages))]["content"]
-        text = self._renderer.text(with_question(list(messages), f"{question}\n\n{addition}"))
-        return self._renderer.tokens([text])[0]
+    def opening(self, messages: Sequence[Message], change: str | list[Message], limit: int) -> list[int]:
+        """The prompt with more text in its last user message, or other messages in its place."""
+        if isinstance(change, str):
+            question = messages[last_user(list(messages))]["content"]
+            changed = with_question(list(messages), f"{question}\n\n{self.bounded(change, limit)}")
+        else:
+            changed = self._renderer.messages(read_prompt(change))
+        return self._renderer.tokens([self._renderer.text(changed)])[0]
 
     def between(self, last_token: int, messages: Sequence[Message]) -> list[int]:
         """From the end of the model's turn, through `messages`, to where its next begins."""

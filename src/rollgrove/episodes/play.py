@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from rollgrove.config.schema import EpisodeConfig
+from rollgrove.data.cells import BadRow
 from rollgrove.episodes.calling import Caller
 from rollgrove.episodes.chat import Chat
 from rollgrove.episodes.loading import Environment
@@ -63,7 +64,6 @@ class _Player:
         self._episode = Episode(prompt.tokens)
         self._log = Trajectory(episode=self._episode)
         self._caller = Caller(self._config.timeout_s)
-        self._world: Any = None
 
     async def run(self) -> Trajectory:
         async with self._episodes.room:
@@ -78,8 +78,8 @@ class _Player:
                 self._log.finish_reason, self._episode.error = "error", f"The environment failed: {error}"
             finally:
                 with contextlib.suppress(Exception):  # the episode itself is over, and sound or not as it was
-                    if hasattr(self._world, "close"):
-                        await self._caller(self._world.close)
+                    if hasattr(self._episode.environment, "close"):
+                        await self._caller(self._episode.environment.close)
         return self._log
 
     async def _reset(self) -> None:
@@ -87,14 +87,24 @@ class _Player:
             return
         prompt = self._prompt
         offered = copy.deepcopy({"prompt": prompt.text, "answer": prompt.answer, "row": prompt.row})
-        self._world = await self._ask(environment.make, **copy.deepcopy(dict(environment.kwargs)))
-        opening = await self._ask(self._world.reset, **{name: offered[name] for name in environment.taken})
-        if not isinstance(opening, str | None):
-            raise _Broken(f"reset returned {excerpt(opening)}. Return text to add to the prompt, or None.")
+        self._episode.environment = await self._ask(environment.make, **copy.deepcopy(dict(environment.kwargs)))
+        opening = await self._ask(
+            self._episode.environment.reset, **{name: offered[name] for name in environment.taken}
+        )
+        if not isinstance(opening, str | list | None):
+            raise _Broken(
+                f"reset returned {excerpt(opening)}. Return text to add to the prompt, messages to replace it, or None."
+            )
         if opening:
-            self._episode.prompt = self._chat.opening(prompt.messages, self._bounded(opening))
+            try:
+                self._episode.prompt = self._chat.opening(prompt.messages, opening, self._config.max_observation_tokens)
+            except BadRow as problem:
+                raise _Broken(f"what reset returned {problem}") from None
             if len(self._episode.prompt) > len(prompt.tokens) + self._episodes.added_to_prompt:
-                raise _Broken("reset adds to a prompt that was already cut. Set data.overlong=drop.")
+                raise _Broken(
+                    "reset adds more than episode.max_observation_tokens to the prompt, or adds to one that was cut. "
+                    "Raise that limit, or set data.overlong=drop."
+                )
 
     async def _take_turns(self) -> None:
         log, request, computed = self._log, self._request, 0
@@ -132,9 +142,9 @@ class _Player:
         log.versions += part.versions
 
     async def _step(self, completion: str) -> list[Message]:
-        if self._world is None:
+        if self._episode.environment is None:
             return []
-        result = await self._ask(self._world.step, completion)
+        result = await self._ask(self._episode.environment.step, completion)
         observation, reward = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
         finite = reward is None or (isinstance(reward, numbers.Real) and math.isfinite(reward))
         if not (isinstance(observation, str | None) and finite):

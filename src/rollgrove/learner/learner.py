@@ -135,7 +135,7 @@ class TeamLearner:
         if critic_norms:
             metrics["critic/loss"] = sums["critic_loss"] / len(critic_norms)
             metrics["critic/grad_norm"] = _finite_mean(critic_norms)
-        if self._config.importance != "none":
+        if self._config.importance in ("truncate", "mask"):
             metrics |= {
                 "importance/mean": sums["importance"] / trained if trained else None,
                 "importance/max": max(report.largest_ratio for report in reports) if trained else None,

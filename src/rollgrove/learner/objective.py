@@ -16,7 +16,8 @@ def policy_objective(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss, and sums for the metrics. `known` has the batch's columns, `logprobs`, and perhaps `entropy`."""
     algorithm, logprobs = config.algorithm, known["logprobs"]
-    inputs, clips = (logprobs, known["old_logprobs"], known["advantages"]), (algorithm.clip_low, algorithm.clip_high)
+    old = known["sampler_logprobs" if config.importance == "bypass" else "old_logprobs"]
+    inputs, clips = (logprobs, old, known["advantages"]), (algorithm.clip_low, algorithm.clip_high)
     if own is not None:
         losses, clipped = own(*inputs, lengths), torch.zeros_like(logprobs)
     elif algorithm.loss == "gspo":
@@ -27,14 +28,14 @@ def policy_objective(
         losses, clipped = clipped_policy_loss(*inputs, *clips, algorithm.dual_clip)
     sums = {"clipped": clipped.sum(), "tokens": torch.tensor(len(losses))}
 
-    if (importance := config.importance) != "none":
+    if (importance := config.importance) in ("truncate", "mask"):
         by_sequence = lengths if algorithm.importance_level == "sequence" else None
         ratios = importance_ratios(known["old_logprobs"], known["sampler_logprobs"], by_sequence)
         weights, outside = bounded(ratios, importance, algorithm.importance_min, algorithm.importance_max)
         losses = losses * weights
         sums |= {"importance": weights.sum(), "outside": outside.sum(), "largest_ratio": ratios.max()}
     if algorithm.kl_coef and algorithm.kl_in == "loss":
-        kl = kl_estimate(algorithm.kl_estimator, logprobs, known["reference_logprobs"])
+        kl = kl_estimate(algorithm.kl_estimator, logprobs, known["reference_logprobs"], old)
         losses = losses + kl_coef * kl
         sums["kl"] = kl.detach().sum()
     if algorithm.entropy_coef:

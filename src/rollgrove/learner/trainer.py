@@ -78,11 +78,13 @@ class Trainer:
 
         measures: dict[str, list[Tensor]] = defaultdict(list)
 
-        def learn(optimizer: Optimizer, backward: Callable[[MicroBatch], dict[str, Tensor]], lr: float) -> list[float]:
+        def learn(
+            optimizer: Optimizer, backward: Callable[[MicroBatch], dict[str, Tensor]], rates: Sequence[float]
+        ) -> list[float]:
             norms = []
             optimizer.move_moments(device)
             try:
-                for update in share.updates * self._config.train.passes:
+                for update, lr in zip(share.updates * self._config.train.passes, rates, strict=False):
                     optimizer.begin()
                     for batch in update:
                         for name, value in backward(batch).items():
@@ -95,9 +97,11 @@ class Trainer:
 
         norms, critic_norms = [], []
         if lesson.trains_policy:
-            norms = learn(self.optimizer, lambda batch: self._policy_backward(batch, known[batch], lesson), lesson.lr)
+            norms = learn(
+                self.optimizer, lambda batch: self._policy_backward(batch, known[batch], lesson), lesson.rates
+            )
         if self._critic:
-            rate = self._config.critic.lr
+            rate = [self._config.critic.lr] * len(lesson.rates)
             critic_norms = learn(self._optimizers[1], lambda batch: self._critic_backward(batch, known[batch]), rate)
         for batch, columns in known.items():
             if "old_logprobs" in columns:

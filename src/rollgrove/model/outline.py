@@ -5,7 +5,7 @@ import re
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from rollgrove.model.views import with_weights
 
@@ -25,7 +25,7 @@ def outline_of(model: PreTrainedModel, *, rebuild: bool) -> PreTrainedModel:
         return None if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(emptied):  # type: ignore[arg-type]
-        outline: PreTrainedModel = AutoModelForCausalLM.from_config(copy.deepcopy(model.config), dtype=torch.float32)
+        outline: PreTrainedModel = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
     saved = model.state_dict()
     for name, buffer in outline.named_buffers():
         if name in saved:

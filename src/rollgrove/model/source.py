@@ -23,7 +23,9 @@ from transformers import (
 )
 
 from rollgrove.config import FROM_PYTHON
+from rollgrove.config.schema import ModelConfig
 from rollgrove.errors import InputError
+from rollgrove.model.overrides import overridden
 from rollgrove.text import count, first_line
 
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
@@ -40,6 +42,7 @@ class ModelSource:
     given: PreTrainedModel | None
     shell: PreTrainedModel
     """It has the model's layers, and need not have its weights."""
+    trusted: bool
 
     @property
     def context(self) -> int | None:
@@ -55,7 +58,7 @@ class ModelSource:
         """The weights in fp32, whatever they were saved in: at the usual rates, bf16 would round updates away."""
         model = self.given
         if model is None:
-            model = self._read_weights(dtype=torch.float32)
+            model = self._read_weights(dtype=torch.float32, config=copy.deepcopy(self.config))
             # Weights mapped from a file can be unaligned, which changes the rounding of matrix products.
             for parameter in model.parameters():
                 parameter.data = parameter.data.clone()
@@ -96,7 +99,7 @@ class ModelSource:
         downloading = sys.stderr.isatty() and not Path(self.path).is_dir() and not _is_cached(self.path)
         with _blaming(self.path, "its weights can't be read"), _quiet(progress=downloading):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
-                self.path, output_loading_info=True, trust_remote_code=False, **options
+                self.path, output_loading_info=True, trust_remote_code=self.trusted, **options
             )
         model: PreTrainedModel = loaded[0]
         if missing := sorted(loaded[1]["missing_keys"]):
@@ -108,13 +111,17 @@ class ModelSource:
 
 
 def find_model(
-    path: str, model: PreTrainedModel | None = None, tokenizer: PreTrainedTokenizerBase | None = None
+    settings: ModelConfig, model: PreTrainedModel | None = None, tokenizer: PreTrainedTokenizerBase | None = None
 ) -> ModelSource:
-    """Check the model at `path`, or the objects given in its place. Reads no weights."""
+    """Check the model that the settings name, or the objects given in its place. Reads no weights."""
+    path, trusted = settings.path, settings.trust_remote_code
+    if model is not None and settings.overrides:
+        raise InputError("model.overrides is set, but model= is already built. Pass them to from_pretrained.")
     if model is None:
-        config = _read_config(path)
+        config = _read_config(path, trusted)
+        config = overridden(config, path, settings.overrides) if settings.overrides else config
         with _blaming(path, "it is not a causal language model"), _quiet(), torch.device("meta"):
-            shell = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+            shell = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trusted)
         generation = None
         with contextlib.suppress(OSError, ValueError), _quiet():
             generation = GenerationConfig.from_pretrained(path)
@@ -129,16 +136,16 @@ def find_model(
     if getattr(config, "quantization_config", None):
         raise InputError(f"model.path is {path}, whose weights are quantized and can't be trained. Use the original.")
     if tokenizer is None:
-        tokenizer = _read_tokenizer(path)
+        tokenizer = _read_tokenizer(path, trusted)
     stop_ids: set[int] = set()
     for source in (tokenizer, generation, config.get_text_config()):
         ids = getattr(source, "eos_token_id", None)
         stop_ids.update([ids] if isinstance(ids, int) else ids or ())
     parameters = sum(parameter.numel() for parameter in shell.parameters())
-    return ModelSource(path or FROM_PYTHON, config, tokenizer, frozenset(stop_ids), parameters, model, shell)
+    return ModelSource(path or FROM_PYTHON, config, tokenizer, frozenset(stop_ids), parameters, model, shell, trusted)
 
 
-def _read_config(path: str) -> PreTrainedConfig:
+def _read_config(path: str, trusted: bool) -> PreTrainedConfig:
     folder = Path(path)
     if path == FROM_PYTHON:
         raise InputError("this run's model was a Python object. Pass it as model= again, or set model.path.")
@@ -158,7 +165,7 @@ def _read_config(path: str) -> PreTrainedConfig:
             "network; a gated model needs `hf auth login`"
         )
     with _blaming(path, problem), _quiet():
-        config: PreTrainedConfig = AutoConfig.from_pretrained(path, trust_remote_code=False)
+        config: PreTrainedConfig = AutoConfig.from_pretrained(path, trust_remote_code=trusted)
     return config
 
 
@@ -167,11 +174,11 @@ def _is_cached(name: str) -> bool:
     return any(isinstance(try_to_load_from_cache(name, file), str) for file in files)
 
 
-def _read_tokenizer(path: str) -> PreTrainedTokenizerBase:
+def _read_tokenizer(path: str, trusted: bool) -> PreTrainedTokenizerBase:
     if not path:
         raise InputError("model= was not loaded from a name or folder, so its tokenizer is unknown. Pass tokenizer=.")
     with _blaming(path, "its tokenizer can't be loaded"), _quiet():
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(path, trust_remote_code=trusted)
     # Without tokenizer files, transformers makes one that knows only the special tokens.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
         raise InputError(f"model.path is {path}, which has no tokenizer files. Save the tokenizer there too.")
@@ -183,6 +190,8 @@ def _blaming(path: str, problem: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub, JSON, safetensors and each model's own checks all raise their own kinds
+        if "trust_remote_code" in str(error):
+            problem = "it needs Python code of its own. Read that code, and if you trust it set model.trust_remote_code"
         raise InputError(f"model.path is {path}, but {problem}. ({first_line(error)})") from error
 
 

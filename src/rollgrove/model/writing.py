@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
 
 from rollgrove.model.weights import Bucket, Dtypes, cast_buckets
 from rollgrove.runtime import Compute
@@ -50,6 +51,8 @@ async def write_model(
     config.architectures, config.dtype = [type(model).__name__], dtype
     if ties:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    if model.is_remote_code():
+        custom_object_save(model, folder)
     config.save_pretrained(folder)
 
 

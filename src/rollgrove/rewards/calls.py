@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from rollgrove.rewards.outcomes import Failure, Outcome, Reader, read_result
+from rollgrove.rewards.outcomes import Arguments, Failure, Outcome, Reader, read_result
 
 
-def call(function: Callable[..., Any], arguments: dict[str, Any], reader: Reader) -> Outcome:
+def call(function: Callable[..., Any], arguments: Arguments, reader: Reader) -> Outcome:
     try:
-        result = function(**arguments)
+        result = function(**arguments.values)
         if asyncio.iscoroutine(result):  # a lambda or decorator can hide that a function is async
             with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
                 result = runner.run(result)
@@ -18,12 +18,10 @@ def call(function: Callable[..., Any], arguments: dict[str, Any], reader: Reader
         return Failure.of(error)
 
 
-async def call_async(
-    function: Callable[..., Any], arguments: dict[str, Any], reader: Reader, timeout: float
-) -> Outcome:
+async def call_async(function: Callable[..., Any], arguments: Arguments, reader: Reader, timeout: float) -> Outcome:
     deadline = asyncio.timeout(timeout)
     try:
         async with deadline:
-            return read_result(await function(**arguments), arguments, reader)
+            return read_result(await function(**arguments.values), arguments, reader)
     except (Exception, SystemExit) as error:
         return Failure.timeout(timeout) if deadline.expired() else Failure.of(error)

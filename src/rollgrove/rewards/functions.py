@@ -10,6 +10,7 @@ from typing import Any
 
 from rollgrove.config import Config
 from rollgrove.config.base import FunctionEntry
+from rollgrove.config.schema import RewardEntry
 from rollgrove.errors import InputError
 from rollgrove.rewards.builtin.graders import GRADERS, Exact, Grader, Math
 from rollgrove.rewards.builtin.setup import Traits, built_in_name, from_run, set_up
@@ -67,6 +68,8 @@ def load_rewards(config: Config, objects: Objects, columns: Collection[str]) -> 
                 f"the reward {name} has concurrency {entry.concurrency}, but is not async. Remove that; "
                 "reward.workers sets how many plain functions run at once."
             )
+    if (part := config.algorithm.resample_by) and part.partition("/")[0] not in (names := [r.name for r in rewards]):
+        raise InputError(f"algorithm.resample_by is {part}, but the rewards are {', '.join(names)}. Name one of them.")
     if config.ttrl and not any(reward.weight and "answer" in reward.parameters.taken for reward in rewards):
         raise InputError(
             "ttrl is set, but no weighted function in reward.functions takes answer, so the votes would go unused. "
@@ -146,7 +149,10 @@ def _check(
     filled = from_run(function, config)
     if twice := filled.keys() & entry.kwargs.keys():
         raise InputError(f"{label} has {min(twice)} in its kwargs, but takes that from the run's settings. Remove it.")
-    parameters = read_parameters(label, function, entry.kwargs | filled, columns)
+    renamed = entry.arguments if isinstance(entry, RewardEntry) else {}
+    parameters = read_parameters(label, function, entry.kwargs | filled, columns, renamed)
+    if "environment" in parameters.taken and config.reward.workers:
+        raise InputError(f"{label} takes environment, an object of the trainer's own process. Set reward.workers=0.")
     try:
         return parameters, set_up(function, parameters.kwargs)
     except ValueError as error:

@@ -7,12 +7,11 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
 
 from rollgrove.errors import InputError
 from rollgrove.rewards.calls import call, call_async
 from rollgrove.rewards.functions import Function
-from rollgrove.rewards.outcomes import Failure, Outcome
+from rollgrove.rewards.outcomes import Arguments, Failure, Outcome
 from rollgrove.runtime import fulfil
 from rollgrove.text import first_line
 
@@ -44,8 +43,9 @@ class InlinePool:
         self._calls = queue.SimpleQueue()
         threading.Thread(target=serve, args=[self._calls], name="rollgrove-rewards", daemon=True).start()
 
-    async def call(self, reward: Function, arguments: dict[str, Any]) -> Outcome:
-        arguments = copy.deepcopy(arguments)  # it must not change what is trained
+    async def call(self, reward: Function, arguments: Arguments) -> Outcome:
+        # It must not change what is trained.
+        arguments = copy.deepcopy(arguments, {id(each): each for each in arguments.environments})
         if reward.is_async:
             return await call_async(reward.function, arguments, reward.reader, self._timeout)
         async with self._turn:

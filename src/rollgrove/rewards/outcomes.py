@@ -1,14 +1,23 @@
-"""What one call of a reward function came to, as plain data that can cross between processes."""
+"""One call of a reward function and what it came to, as plain data that can cross between processes."""
 
 import math
 import numbers
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rollgrove.text import excerpt
 from rollgrove.types import Score
+
+
+@dataclass(frozen=True)
+class Arguments:
+    values: dict[str, Any]
+    replies: int | None = None
+    """For a function that takes a whole group, how many results it owes."""
+    environments: Sequence[object] = ()
+    """Those among the values, which are never copied."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +39,11 @@ Outcome = list[Score] | Failure
 Reader = Callable[[Any], Score]
 
 
-def read_result(result: Any, arguments: Mapping[str, Any], reader: Reader) -> Outcome:
+def read_result(result: Any, arguments: Arguments, reader: Reader) -> Outcome:
     """A function gives one result, or one for each of its `completions`."""
-    if "completions" not in arguments:
+    if arguments.replies is None:
         return [reader(result)]
-    results, wanted = _plain(result), len(arguments["completions"])
+    results, wanted = _plain(result), arguments.replies
     if not isinstance(results, list | tuple) or len(results) != wanted:
         return Failure(f"it returned {excerpt(result)} for {wanted} completions, not a list of as many results")
     return [reader(item) for item in results]

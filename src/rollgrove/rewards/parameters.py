@@ -6,37 +6,75 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollgrove.errors import InputError
+from rollgrove.rewards.outcomes import Arguments
 from rollgrove.text import did_you_mean, excerpt
 from rollgrove.types import Prompt, Trajectory
 
 _OF_PROMPT = {"prompt": "text", "messages": "messages", "answer": "answer", "row": "row"}
-_BY_THEIR_NAMES = {name: name for name in ("tokens", "finish_reason", "turns", "environment_reward")}
+_BY_THEIR_NAMES = {name: name for name in ("tokens", "finish_reason", "turns", "environment_reward", "environment")}
 _OF_REPLY = {"completion": "text"} | _BY_THEIR_NAMES
 _OF_GROUP = {"completions": "text"} | _BY_THEIR_NAMES
+
+Source = str | tuple[str]
+"""One of our names, or `row.column`. In a list, it is repeated for each reply of the group."""
 
 
 @dataclass(frozen=True)
 class Parameters:
-    taken: frozenset[str]
-    """Which of our values the function takes."""
+    sources: Mapping[str, Source]
+    """What fills each parameter."""
     required: frozenset[str]
     kwargs: Mapping[str, Any]
 
-    def calls(self, prompt: Prompt, trajectories: Sequence[Trajectory]) -> list[dict[str, Any]]:
+    @property
+    def taken(self) -> set[str]:
+        """Which of our values the function takes."""
+        return set(map(_origin, self.sources.values()))
+
+    def calls(self, prompt: Prompt, trajectories: Sequence[Trajectory]) -> list[Arguments]:
         """The arguments of each call that a group needs."""
         shared = {name: getattr(prompt, field) for name, field in _OF_PROMPT.items()}
-        if "completions" in self.taken:
+        replies = len(trajectories) if "completions" in self.taken else None
+        if replies:
             own = [{name: [getattr(reply, field) for reply in trajectories] for name, field in _OF_GROUP.items()}]
         else:
             own = [{name: getattr(reply, field) for name, field in _OF_REPLY.items()} for reply in trajectories]
-        return [
-            {name: value for name, value in (shared | values).items() if name in self.taken} | dict(self.kwargs)
-            for values in own
-        ]
+
+        def read(source: Source, value: Any) -> Any:
+            if isinstance(source, tuple):
+                return [read(source[0], value)] * len(trajectories)
+            for key in source.split("."):
+                value = value.get(key) if isinstance(value, Mapping) else None
+            return value
+
+        environments = [reply.environment for reply in trajectories] if "environment" in self.taken else []
+        filled = ({name: read(source, shared | values) for name, source in self.sources.items()} for values in own)
+        return [Arguments(values | dict(self.kwargs), replies, environments) for values in filled]
+
+
+def _origin(source: Source) -> str:
+    return (source if isinstance(source, str) else source[0]).partition(".")[0]
+
+
+def _offer(label: str, renamed: Mapping[str, Source], named: Collection[str]) -> Mapping[str, Source]:
+    grouped = "completions" in (renamed.values() if renamed else named)
+    ours = [*(_OF_GROUP if grouped else _OF_REPLY), *_OF_PROMPT]
+    for name, source in renamed.items():
+        if (path := source if isinstance(source, str) else source[0]) not in ours and not path.startswith("row."):
+            raise InputError(
+                f"{label} has {name}: {path} in its arguments.{did_you_mean(path, ours)} Use {', '.join(ours)} or "
+                "row.column."
+            )
+    # A function that takes any keyword should not be bound to the trainer's process by that.
+    return renamed or {name: name for name in ours if name != "environment" or name in named}
 
 
 def read_parameters(
-    label: str, function: Callable[..., Any], kwargs: Mapping[str, Any], columns: Collection[str]
+    label: str,
+    function: Callable[..., Any],
+    kwargs: Mapping[str, Any],
+    columns: Collection[str],
+    renamed: Mapping[str, Source] | None = None,
 ) -> Parameters:
     """Refuse a function that can't be called. `label` names it, and `columns` are the data's, for messages."""
     try:
@@ -45,7 +83,7 @@ def read_parameters(
         raise InputError(f"{label} has no parameters that can be read. Wrap it in a function.") from None
     named = {p.name: p for p in signature if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in signature)
-    offered = [*(_OF_GROUP if "completions" in named else _OF_REPLY), *_OF_PROMPT]
+    offered = _offer(label, renamed or {}, named)
     for key in kwargs:
         if key in offered:
             raise InputError(f"{label} has {key} in its kwargs, but that is filled from each sample.")
@@ -59,7 +97,7 @@ def read_parameters(
             continue
         built_in = getattr(function, "__module__", "").startswith("rollgrove.")
         # Left at its default, it would look as if it had the column's value.
-        if p.name in columns and not built_in:
+        if p.name in columns and not built_in and not renamed:
             raise InputError(
                 f"{label} has a parameter {p.name}, but columns are not passed by name. Take row instead and read "
                 f"row[{p.name!r}], or set {p.name} in the entry's kwargs."
@@ -73,8 +111,12 @@ def read_parameters(
                 f"{label} has a parameter {p.name}, which nothing fills.{did_you_mean(p.name, offered)} Parameters are "
                 f"filled by name from {', '.join(offered)} and the entry's kwargs. row has {excerpt(list(columns))}."
             )
-    taken = frozenset(key for key in offered if key in named or takes_any)
-    if taken <= _OF_PROMPT.keys():
-        raise InputError(f"{label} never sees the reply. Give it a parameter named completion.")
-    required = frozenset(key for key in taken if key in named and named[key].default is named[key].empty)
-    return Parameters(taken, required, kwargs)
+    sources = {name: source for name, source in offered.items() if name in named or takes_any}
+    if set(map(_origin, sources.values())) <= _OF_PROMPT.keys():
+        wanted = next((name for name, source in offered.items() if source in ("completion", "completions")), None)
+        cure = f"Give it a parameter named {wanted}." if wanted else "Name completion in its arguments."
+        raise InputError(f"{label} never sees the reply. {cure}")
+    required = (
+        source for name, source in sources.items() if name in named and named[name].default is named[name].empty
+    )
+    return Parameters(sources, frozenset(map(_origin, required)), kwargs)

@@ -9,14 +9,13 @@ import socket
 import subprocess
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import cloudpickle
 
 from rollgrove.errors import InputError
 from rollgrove.rewards import worker
 from rollgrove.rewards.functions import Function
-from rollgrove.rewards.outcomes import Failure, Outcome, Reader
+from rollgrove.rewards.outcomes import Arguments, Failure, Outcome, Reader
 from rollgrove.runtime import gather
 from rollgrove.text import first_line
 
@@ -62,7 +61,7 @@ class _Process:
             )
         self._listener = asyncio.create_task(self._listen(reader))
 
-    async def call(self, index: int, arguments: dict[str, Any], read: Reader, timeout: float, grace: float) -> Outcome:
+    async def call(self, index: int, arguments: Arguments, read: Reader, timeout: float, grace: float) -> Outcome:
         assert self._writer is not None
         ticket = next(self._tickets)
         self._writer.write(worker.frame((ticket, index, arguments, read, timeout)))
@@ -147,7 +146,7 @@ class WorkerPool:
     async def start(self) -> None:
         await gather(each.ready() for each in self._workers)
 
-    async def call(self, function: Function, arguments: dict[str, Any]) -> Outcome:
+    async def call(self, function: Function, arguments: Arguments) -> Outcome:
         lane = self._lanes[function]
         message = lane.indices[function], arguments, function.reader, self._timeout
         if function.is_async:

@@ -10,7 +10,7 @@ from typing import Any, Self
 from rollgrove.config.schema import RewardConfig
 from rollgrove.rewards.functions import Extractor, Function
 from rollgrove.rewards.inline import InlinePool
-from rollgrove.rewards.outcomes import Failure
+from rollgrove.rewards.outcomes import Arguments, Failure
 from rollgrove.rewards.pool import WorkerPool
 from rollgrove.runtime import gather
 from rollgrove.text import excerpt
@@ -57,7 +57,8 @@ class Scorer:
     async def compare(self, golds: list[Any], guesses: list[str]) -> list[Score]:
         """Pair by pair, a reward of 1 where they are the same. In a worker, since that can take any time."""
         assert self.extractor is not None
-        return await self._call(self.extractor.compare, {"answer": golds, "completions": guesses}) if golds else []
+        pairs = Arguments({"answer": golds, "completions": guesses}, len(guesses))
+        return await self._call(self.extractor.compare, pairs) if golds else []
 
     async def _apply(self, function: Function, prompt: Prompt, trajectories: Sequence[Trajectory]) -> list[Score]:
         """One function's result for each trajectory."""
@@ -73,15 +74,14 @@ class Scorer:
             return reading if reading.error else Score(0.0)
         return (await self.compare([gold], [reading.fields["answer"]]))[0]
 
-    async def _call(self, function: Function, arguments: dict[str, Any]) -> list[Score]:
+    async def _call(self, function: Function, arguments: Arguments) -> list[Score]:
         if function in self._turns:
             async with self._turns[function]:  # waiting for a turn doesn't count toward the time-out
                 outcome = await self._pool.call(function, arguments)
         else:
             outcome = await self._pool.call(function, arguments)
         if isinstance(outcome, Failure):
-            size = len(arguments["completions"]) if "completions" in arguments else 1
-            return [Score(None, error=outcome.error, timed_out=outcome.timed_out)] * size
+            return [Score(None, error=outcome.error, timed_out=outcome.timed_out)] * (arguments.replies or 1)
         return outcome
 
     def _combine(self, parts: Sequence[Score]) -> Score:

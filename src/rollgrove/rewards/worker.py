@@ -18,7 +18,7 @@ from typing import Any
 from rollgrove.errors import InputError
 from rollgrove.rewards.calls import call, call_async
 from rollgrove.rewards.loading import Named
-from rollgrove.rewards.outcomes import Reader
+from rollgrove.rewards.outcomes import Arguments, Reader
 from rollgrove.text import first_line
 
 _HEADER = 8
@@ -55,7 +55,7 @@ def _serve(channel: socket.socket, functions: dict[int, Callable[..., Any]]) -> 
 async def _serve_async(channel: socket.socket, functions: dict[int, Callable[..., Any]]) -> None:
     reader, writer = await asyncio.open_connection(sock=channel)
 
-    async def answer(ticket: int, index: int, arguments: dict[str, Any], read: Reader, timeout: float) -> None:
+    async def answer(ticket: int, index: int, arguments: Arguments, read: Reader, timeout: float) -> None:
         writer.write(frame((ticket, await call_async(functions[index], arguments, read, timeout))))
 
     running = set()

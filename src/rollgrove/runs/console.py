@@ -95,10 +95,8 @@ class Console:
     def finish(
         self, summary: Mapping[str, Any], groups: Sequence[Group], warnings: Sequence[Mapping[str, Any]], product: Path
     ) -> None:
-        lines = [
-            f"\nFinished {count(summary['steps'], 'step')} in {_clock(summary['seconds'])}: "
-            f"{summary['stop_reason']} was reached."
-        ]
+        why = "a callback asked to stop" if (end := summary["stop_reason"]) == "callback" else f"{end} was reached"
+        lines = [f"\nFinished {count(summary['steps'], 'step')} in {_clock(summary['seconds'])}: {why}."]
         for label, key in (("Training reward", "train_reward"), ("Evaluation reward", "eval_reward")):
             if None not in (scores := (summary[f"{key}_before"], summary[f"{key}_after"])):
                 lines.append("{}: {:.3f} before, {:.3f} after".format(label, *scores))

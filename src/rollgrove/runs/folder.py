@@ -159,14 +159,16 @@ class RunFolder:
         state: Mapping[str, Any],
         write: Callable[[Path], Awaitable[None]],
         keep: int | None,
-    ) -> None:
-        with files.new_folder(self.path / "checkpoints" / f"step-{step:06}") as folder:
+    ) -> Checkpoint:
+        saved = Checkpoint(self.path / "checkpoints" / f"step-{step:06}", step, metrics, state)
+        with files.new_folder(saved.path) as folder:
             await write(folder)
             await asyncio.to_thread(files.sync_all, folder)  # meanwhile the rewards of later steps must be heard
             content = {"format": CHECKPOINT_FORMAT, "step": step, "metrics": metrics, "state": state}
             (folder / "state.json").write_text(files.to_json(content))
         for _, path in self._numbered("checkpoints")[:-keep] if keep else ():
             await asyncio.to_thread(files.remove, path)
+        return saved
 
     async def save_products(self, names: Sequence[str], write: Callable[[str, Path], Awaitable[None]]) -> None:
         for name in names:

@@ -17,6 +17,7 @@ _PLACEMENT = (
     "output",
     "model.device",
     "model.precision",
+    "model.trust_remote_code",
     "reward.timeout_s",
     "reward.workers",
     "reward.max_failure_rate",
@@ -46,7 +47,9 @@ def experiment(config: Config) -> dict[str, Any]:
     settings = {key: value for key, value in config.flat().items() if not may_change(key)}
     settings["train.prompts_per_update"] = config.train.prompts_per_update or config.train.prompts_per_step
     settings["algorithm.importance"] = config.importance
-    (settings["model.lora"] or {}).pop("merge", None)
+    if lora := settings["model.lora"]:  # an adapter may move, since the checkpoint knows its weights
+        del lora["merge"]
+        lora["adapter"] = lora["adapter"] is not None
     settings["ttrl"] = config.ttrl is not None
     for entry in settings["reward.functions"]:
         del entry["name"], entry["concurrency"]

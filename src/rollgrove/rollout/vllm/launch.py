@@ -52,6 +52,7 @@ class Launcher:
     logs: Path
     adapters: tuple[int, int] | None = None
     """Under LoRA, their rank and how many are live at once."""
+    trust_remote_code: bool = False
 
     def launch(self, index: int, model: Path, seed: int) -> tuple[str, Ward]:
         with socket.create_server(("127.0.0.1", 0)) as spare:
@@ -74,7 +75,7 @@ class Launcher:
             rank = next((rank for rank in _LORA_RANKS if rank >= self.adapters[0]), self.adapters[0])
             flags |= {"max-lora-rank": rank, "max-loras": self.adapters[1]}
         command = [python, "-m", "vllm.entrypoints.openai.api_server", *(f"--{k}={v}" for k, v in flags.items())]
-        command += ["--enable-lora"] * bool(self.adapters)
+        command += ["--enable-lora"] * bool(self.adapters) + ["--trust-remote-code"] * self.trust_remote_code
         command += ["--enable-sleep-mode"] * bool(self.memory_share) + list(self.config.args)
         devices = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus[index] if self.gpus else ())}
         path = {"PATH": os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)])}

@@ -1,0 +1,145 @@
+"""TRL's arguments, with its defaults. table.py says what becomes of each."""
+
+import inspect
+import os
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from transformers import TrainingArguments
+
+from rollgrove.errors import InputError
+from rollgrove.text import did_you_mean
+
+# TrainingArguments checks these against the machine, or imports what they name.
+_HARDWARE = {"bf16": False, "fp16": False, "bf16_full_eval": False, "tf32": None, "deepspeed": None, "fsdp": None}
+
+
+class UnknownArgument(InputError, TypeError):
+    pass
+
+
+@dataclass
+class GRPOConfig(TrainingArguments):
+    _VALID_DICT_FIELDS: ClassVar[list[str]] = [  # type: ignore[misc]
+        *TrainingArguments._VALID_DICT_FIELDS,
+        *("model_init_kwargs", "generation_kwargs", "chat_template_kwargs", "rollgrove"),
+        "transformers_continuous_batching_config",
+    ]
+
+    learning_rate: float = 1e-6
+    logging_steps: float = 10
+    bf16: bool = True
+    remove_unused_columns: bool = False
+
+    model_init_kwargs: dict[str, Any] | str | None = None
+    trust_remote_code: bool = False
+    router_aux_loss_coef: float | None = None
+    disable_dropout: bool = False
+    cast_lm_head_to_fp32: bool = False
+
+    num_generations: int = 8
+    num_generations_eval: int | None = None
+    generation_batch_size: int | None = None
+    steps_per_generation: int | None = None
+    num_iterations: int = 1
+    shuffle_dataset: bool = True
+    chat_template_kwargs: dict[str, Any] | str | None = None
+    max_completion_length: int | None = 512
+    max_tool_calling_iterations: int | None = None
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int | None = 0
+    min_p: float | None = None
+    repetition_penalty: float = 1.0
+    generation_kwargs: dict[str, Any] | str | None = None
+
+    loss_type: str = "dapo"
+    beta: float = 0.0
+    use_bias_correction_kl: bool = True
+    epsilon: float = 0.2
+    epsilon_high: float | None = None
+    delta: float | None = None
+    importance_sampling_level: str = "token"
+    reward_weights: list[float] | None = None
+    scale_rewards: str = "group"
+    multi_objective_aggregation: str = "sum_then_normalize"
+    mask_truncated_completions: bool = False
+    entropy_coef: float = 0.0
+    top_entropy_quantile: float = 1.0
+    off_policy_mask_threshold: float | None = None
+    use_adaptive_entropy: bool = False
+    entropy_coef_min: float = 0.0
+    entropy_coef_max: float = 1.0
+    entropy_coef_delta: float = 0.005
+    entropy_target: float = 0.2
+    sync_ref_model: bool = False
+    ref_model_mixup_alpha: float = 0.6
+    ref_model_sync_steps: int = 512
+    sapo_temperature_neg: float = 1.05
+    sapo_temperature_pos: float = 1.0
+    vespo_k_pos: float = 2.0
+    vespo_lambda_pos: float = 3.0
+    vespo_k_neg: float = 3.0
+    vespo_lambda_neg: float = 2.0
+
+    use_vllm: bool = False
+    vllm_mode: str = "colocate"
+    vllm_model_impl: str = "vllm"
+    vllm_enable_sleep_mode: bool = False
+    vllm_structured_outputs_regex: str | None = None
+    vllm_server_base_url: str | None = None
+    vllm_server_host: str = "0.0.0.0"
+    vllm_server_port: int = 8000
+    vllm_server_timeout: float = 240.0
+    vllm_group_port: int = 51216
+    vllm_gpu_memory_utilization: float = 0.3
+    vllm_max_model_length: int | None = None
+    vllm_tensor_parallel_size: int = 1
+    vllm_importance_sampling_correction: bool = True
+    vllm_importance_sampling_mode: str = "sequence_mask"
+    vllm_importance_sampling_clip_max: float | None = 3.0
+    vllm_importance_sampling_clip_min: float | None = None
+    vllm_importance_sampling_cap: float | None = None
+
+    ds3_gather_for_generation: bool = True
+    pad_to_multiple_of: int | str | None = "auto"
+    cache_implementation: str | None = None
+    use_transformers_paged: bool = False
+    use_transformers_continuous_batching: bool = False
+    transformers_continuous_batching_config: dict[str, Any] | str | None = None
+
+    log_completions: bool = False
+    log_multimodal: bool = True
+    num_completions_to_print: int | None = None
+    log_unique_prompts: bool = False
+    log_completions_hub_repo: str | None = None
+
+    # TRL and transformers have dropped these, and many programs still have them.
+    max_prompt_length: int | None = None
+    warmup_ratio: float | None = None
+    logging_dir: str | None = None
+    overwrite_output_dir: bool = False
+
+    rollgrove: dict[str, Any] | str | None = None
+    """Our own keys, applied last, as in {"train.workers": 4}."""
+
+    def __new__(cls, *_: Any, **given: Any) -> Self:
+        known = inspect.signature(cls.__init__).parameters
+        unknown = [name for name in given if name not in known]
+        if unknown and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
+            # A name that says neither train nor eval means training.
+            hints = (did_you_mean(name, [k for k in known if "eval" in name or "eval" not in k]) for name in unknown)
+            raise UnknownArgument(" ".join(map("GRPOConfig has no {}.{}".format, unknown, hints)))
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        if (processes := os.environ.get("WORLD_SIZE", "1")) != "1":
+            raise InputError(
+                f"the program was launched as {processes} processes, but rollgrove starts its own. Run it with plain "
+                f"python and rollgrove={{'train.workers': {processes}}}. For the same batch, multiply "
+                f"per_device_train_batch_size by {processes}."
+            )
+        wanted = {name: getattr(self, name) for name in _HARDWARE}
+        vars(self).update(_HARDWARE)
+        super().__post_init__()  # type: ignore[no-untyped-call]
+        vars(self).update(wanted)

@@ -1,0 +1,102 @@
+"""What becomes of each argument of GRPOConfig. docs/trl.md is made from this.
+
+One that is in none of these tables, such as a new one of `transformers`, is refused unless it is at its default.
+"""
+
+TRANSLATED = {
+    "output_dir": "`output`: a new folder under its rollgrove/",
+    "seed data_seed": "`seed`. The second must equal the first",
+    "model_init_kwargs": "`model.overrides`, the revision, and 4-bit loading. Weights are trained in fp32",
+    "trust_remote_code": "`model.trust_remote_code`",
+    "bf16 fp16": "`model.precision`: fp32 with bf16=False, else bf16 where that is fast",
+    "use_cpu": "`model.device`",
+    "disable_dropout": "Lets a peft_config have lora_dropout. Dropout is always off",
+    "router_aux_loss_coef": "Must be 0 or unset",
+    "shuffle_dataset": "`data.shuffle`",
+    "chat_template_kwargs": "`data.chat_template_kwargs`",
+    "max_prompt_length": "`data.max_prompt_tokens`, cutting from the left",
+    "num_generations": "`rollout.samples_per_prompt`",
+    "max_completion_length": "`rollout.max_new_tokens`",
+    "temperature": "`rollout.temperature`, also in evaluation",
+    "top_p": "`rollout.top_p`, also in evaluation",
+    "top_k": "`rollout.top_k`, also in evaluation",
+    "max_tool_calling_iterations": "`episode.max_turns`, less one",
+    "per_device_train_batch_size gradient_accumulation_steps": "`train.prompts_per_update`",
+    "generation_batch_size steps_per_generation": "`train.prompts_per_step`",
+    "num_iterations": "`train.passes`",
+    "max_steps num_train_epochs": "`train.steps`",
+    "learning_rate": "`train.lr`",
+    "lr_scheduler_type": "`train.schedule`: linear, cosine, cosine_with_min_lr, constant or constant_with_warmup",
+    "lr_scheduler_kwargs": "`train.min_lr_ratio`",
+    "warmup_steps warmup_ratio": "`train.warmup_steps`",
+    "optim": "Must be a form of AdamW",
+    "adam_beta1 adam_beta2": "`train.betas`",
+    "weight_decay": "`train.weight_decay`",
+    "max_grad_norm": "`train.max_grad_norm`",
+    "loss_type": "`algorithm.aggregation` and `algorithm.loss`: dapo, bnpo, grpo, dr_grpo, luspo or cispo",
+    "importance_sampling_level": "`algorithm.loss`: sequence is gspo",
+    "epsilon": "`algorithm.clip_low`",
+    "epsilon_high": "`algorithm.clip_high`",
+    "delta": "`algorithm.dual_clip`",
+    "scale_rewards": "`algorithm.advantage_scale`",
+    "beta": "`algorithm.kl_coef`",
+    "use_bias_correction_kl": "`algorithm.kl_estimator`: k3_weighted, else k3",
+    "entropy_coef": "`algorithm.entropy_coef`",
+    "mask_truncated_completions": "`algorithm.mask_truncated`",
+    "reward_weights": "The weights in `reward.functions`",
+    "use_vllm": "`rollout.engine`",
+    "vllm_importance_sampling_correction vllm_importance_sampling_mode": "`algorithm.importance`, under use_vllm",
+    "vllm_importance_sampling_clip_max vllm_importance_sampling_cap": "`algorithm.importance_max`",
+    "vllm_importance_sampling_clip_min": "`algorithm.importance_min`",
+    "num_generations_eval": "`eval.samples_per_prompt`",
+    "eval_on_start": "`eval.at_start`",
+    "eval_strategy eval_steps eval_delay metric_for_best_model greater_is_better": "As in TRL",
+    "logging_strategy logging_steps logging_first_step": "As in TRL, for state.log_history",
+    "save_strategy save_steps save_total_limit save_only_model": "As in TRL, except the strategy best",
+    "push_to_hub hub_model_id hub_token hub_private_repo hub_revision": "As in TRL",
+    "hub_strategy": "every_save or end",
+    "do_train do_eval do_predict resume_from_checkpoint": "For the program to read, as in TRL",
+    "rollgrove": "Our own keys, applied last",
+}
+
+PLACEMENT = """
+    per_device_eval_batch_size eval_accumulation_steps bf16_full_eval fp16_full_eval tf32 cast_lm_head_to_fp32
+    gradient_checkpointing gradient_checkpointing_kwargs activation_checkpointing activation_checkpointing_kwargs
+    torch_compile torch_compile_backend torch_compile_mode use_liger_kernel liger_kernel_config use_cache
+    torch_empty_cache_steps auto_find_batch_size pad_to_multiple_of cache_implementation use_transformers_paged
+    use_transformers_continuous_batching transformers_continuous_batching_config vllm_mode vllm_model_impl
+    vllm_enable_sleep_mode vllm_server_base_url vllm_server_host vllm_server_port vllm_server_timeout vllm_group_port
+    vllm_gpu_memory_utilization vllm_max_model_length vllm_tensor_parallel_size accelerator_config parallelism_config
+    dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor
+    dataloader_multiprocessing_context dataloader_in_order ddp_find_unused_parameters ddp_bucket_cap_mb
+    ddp_broadcast_buffers ddp_static_graph ddp_backend ddp_timeout fsdp fsdp_config deepspeed ds3_gather_for_generation
+    local_rank save_on_each_node average_tokens_across_devices
+"""
+
+LOGGING = """
+    report_to run_name project trackio_space_id trackio_bucket_id trackio_static_space_id logging_dir log_level
+    log_level_replica log_on_each_node logging_nan_inf_filter disable_tqdm include_num_input_tokens_seen
+    skip_memory_metrics debug log_completions log_multimodal num_completions_to_print log_unique_prompts
+    log_completions_hub_repo
+"""
+
+INERT = """
+    entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target ref_model_mixup_alpha ref_model_sync_steps
+    sapo_temperature_neg sapo_temperature_pos vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg
+    remove_unused_columns dataloader_drop_last label_names length_column_name prediction_loss_only
+    eval_do_concat_batches eval_use_gather_object include_for_metrics batch_eval_metrics overwrite_output_dir
+    hub_always_push enable_jit_checkpoint
+"""
+
+UNSUPPORTED = {
+    "min_p repetition_penalty generation_kwargs vllm_structured_outputs_regex": (
+        "replies are sampled with temperature, top_p and top_k alone"
+    ),
+    "multi_objective_aggregation": "rewards are always summed first",
+    "top_entropy_quantile off_policy_mask_threshold": "every token of a reply is trained",
+    "use_adaptive_entropy": "entropy_coef is constant",
+    "sync_ref_model": "the KL reference is the starting model",
+    "adam_epsilon optim_args optim_target_modules": "the optimizer is plain AdamW with epsilon 1e-8",
+    "load_best_model_at_end": "the run ends with its last weights; state.best_model_checkpoint names the best",
+    "ignore_data_skip restore_callback_states_from_checkpoint": "a resumed run goes on in the data, with new callbacks",
+}

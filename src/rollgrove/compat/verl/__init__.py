@@ -1,0 +1,1 @@
+"""Launch scripts of verl and TTRL. docs/verl.md describes what they mean here."""

@@ -1,0 +1,5 @@
+import sys
+
+from rollgrove.compat.verl.command import main
+
+main(sys.argv[1:])

@@ -1,0 +1,288 @@
+# Every key of verl's PPO, DAPO and fully-async configs, 0.4 to 0.9.1, and of TTRL's. docs/verl.md is made from this.
+# arr. stands for actor_rollout_ref. Braces expand as in a shell, and a final .* covers a whole subtree.
+# A key's own entry wins over a subtree's, and the deepest subtree over the others.
+
+translated:  # key: [verl's default, what it becomes]
+  data.train_files: [~/data/rlhf/gsm8k/train.parquet, "`data.train`"]
+  data.val_files: [~/data/rlhf/gsm8k/test.parquet, "`data.eval`"]
+  data.prompt_key: [prompt, "`data.prompt_column`"]
+  data.reward_fn_key: [data_source, The column that chooses the scorer]
+  data.suffix_prompt: [null, "`data.prompt_template`: added to the last user message"]
+  data.apply_chat_template_kwargs.*: [null, "`data.chat_template_kwargs`"]
+  data.max_prompt_length: [512, "`data.max_prompt_tokens`"]
+  data.max_response_length: [512, "`rollout.max_new_tokens`"]
+  data.filter_overlong_prompts: [false, "`data.overlong`: drop"]
+  data.truncation: [error, "`data.overlong`: refuse, or cut"]
+  data.train_batch_size: [1024, "`train.prompts_per_step`"]
+  data.gen_batch_size: [null, "The prompts drawn at a time, in place of the batch size"]
+  data.shuffle: [true, "`data.shuffle`"]
+  data.seed: [null, "`seed`"]
+  data.trust_remote_code: [false, "`model.trust_remote_code`"]
+  data.tokenizer: [null, "Must be the model's"]
+  arr.model.path: [~/models/deepseek-llm-7b-chat, "`model.path`"]
+  arr.model.{tokenizer_path,hf_config_path}: [null, "Must be the model's"]
+  arr.model.trust_remote_code: [false, "`model.trust_remote_code`"]
+  arr.model.override_config.*: [null, "`model.overrides`. Dropout must be 0"]
+  arr.model.lora_rank: [0, "`model.lora.rank`"]
+  arr.model.lora_alpha: [16, "`model.lora.alpha`"]
+  arr.model.target_modules: [all-linear, "`model.lora.targets`"]
+  arr.model.exclude_modules: [null, "May only name parts outside the decoder, such as `.*visual.*`"]
+  arr.model.lora_adapter_path: [null, "`model.lora.adapter`"]
+  arr.model.lora.rank: [0, "`model.lora.rank`, under Megatron"]
+  arr.model.lora.alpha: [32, "`model.lora.alpha`, under Megatron"]
+  arr.actor.ppo_mini_batch_size: [256, "`train.prompts_per_update`"]
+  arr.actor.ppo_epochs: [1, "`train.passes`"]
+  arr.actor.shuffle: [false, "Must be false, if a step has several updates"]
+  arr.actor.grad_clip: [1.0, "`train.max_grad_norm`"]
+  arr.actor.optim.lr: [1.0e-6, "`train.lr`"]
+  arr.actor.optim.betas: [[0.9, 0.999], "`train.betas`"]
+  arr.actor.optim.weight_decay: [0.01, "`train.weight_decay`"]
+  arr.actor.optim.lr_scheduler_type: [constant, "`train.schedule`"]
+  arr.actor.optim.lr_warmup_steps: [-1, "`train.warmup_steps`"]
+  arr.actor.optim.lr_warmup_steps_ratio: [0.0, "`train.warmup_steps`, as a share"]
+  arr.actor.optim.min_lr_ratio: [0.0, "`train.min_lr_ratio`"]
+  arr.actor.optim.min_lr: [0.0, "`train.min_lr_ratio`, under Megatron"]
+  arr.actor.optim.num_cycles: [0.5, "Must be 0.5, under a cosine"]
+  arr.actor.optim.lr_decay_steps: [null, "Must be null, if the rate decays"]
+  arr.actor.policy_loss.loss_mode: [vanilla, "`algorithm.loss`: vanilla, gspo or cispo"]
+  arr.actor.clip_ratio: [0.2, "Either of the next two, where that is null"]
+  arr.actor.clip_ratio_low: [0.2, "`algorithm.clip_low`"]
+  arr.actor.clip_ratio_high: [0.2, "`algorithm.clip_high`"]
+  arr.actor.clip_ratio_c: [3.0, "`algorithm.dual_clip`"]
+  arr.actor.loss_agg_mode: [token-mean, "`algorithm.aggregation`"]
+  arr.actor.loss_scale_factor: [null, "Must be the response length, where it is read"]
+  arr.actor.entropy_coeff: [0, "`algorithm.entropy_coef`"]
+  arr.actor.use_kl_loss: [false, "`algorithm.kl_in`: loss"]
+  arr.actor.kl_loss_coef: [0.001, "`algorithm.kl_coef`"]
+  arr.actor.kl_loss_type: [low_var_kl, "`algorithm.kl_estimator`"]
+  arr.actor.use_rollout_log_probs: [true, "`algorithm.importance`: false turns bypass off"]
+  arr.actor.tis_imp_ratio_cap: [-1, "`algorithm.importance_max`, with truncated token weights"]
+  arr.rollout.n: [1, "`rollout.samples_per_prompt`"]
+  arr.rollout.temperature: [1.0, "`rollout.temperature`"]
+  arr.rollout.top_p: [1, "`rollout.top_p`"]
+  arr.rollout.top_k: [-1, "`rollout.top_k`"]
+  arr.rollout.seed: [42, "`seed`, without data.seed"]
+  arr.rollout.max_model_len: [null, Must leave room for prompt and response]
+  arr.rollout.name: [vllm, "`rollout.engine`"]
+  arr.rollout.tensor_model_parallel_size: [2, "`vllm.tensor_parallel`"]
+  arr.rollout.val_kwargs.do_sample: [false, "`eval.temperature`: false is greedy"]
+  arr.rollout.val_kwargs.temperature: [0, "`eval.temperature`"]
+  arr.rollout.val_kwargs.n: [1, "`eval.samples_per_prompt`"]
+  arr.rollout.val_kwargs.top_p: [1.0, "`eval.top_p`"]
+  arr.rollout.val_kwargs.top_k: [-1, "`eval.top_k`"]
+  algorithm.adv_estimator: [gae, "`algorithm.advantage`: gae, grpo, rloo, remax, reinforce_plus_plus and its baseline"]
+  algorithm.norm_adv_by_std_in_grpo: [true, "`algorithm.advantage_scale`"]
+  algorithm.gamma: [1.0, "`algorithm.gamma`"]
+  algorithm.lam: [1.0, "`algorithm.lam`"]
+  algorithm.use_kl_in_reward: [false, "`algorithm.kl_in`: reward"]
+  algorithm.kl_penalty: [kl, "`algorithm.kl_estimator`"]
+  algorithm.kl_ctrl.kl_coef: [0.001, "`algorithm.kl_coef`"]
+  algorithm.kl_ctrl.type: [fixed, Whether the next two are read]
+  algorithm.kl_ctrl.target_kl: [0.1, "`algorithm.kl_target`"]
+  algorithm.kl_ctrl.horizon: [10000, "`algorithm.kl_horizon`"]
+  algorithm.filter_groups.enable: [false, Dynamic sampling]
+  algorithm.filter_groups.metric: [reward, "`algorithm.resample_by`"]
+  algorithm.filter_groups.max_num_gen_batches: [0, "`algorithm.max_resamples`"]
+  algorithm.rollout_correction.bypass_mode: [false, "`algorithm.importance`: bypass. True by default when async"]
+  algorithm.rollout_correction.rollout_is: [null, "`algorithm.importance_level`"]
+  algorithm.rollout_correction.rollout_is_threshold: [2.0, "`algorithm.importance_max`; as lo_hi, a mask"]
+  algorithm.rollout_is: [false, "`algorithm.importance`, in verl 0.6.0"]
+  algorithm.rollout_is_mode: [truncate, "`algorithm.importance`"]
+  algorithm.rollout_is_level: [token, "`algorithm.importance_level`"]
+  algorithm.rollout_is_threshold: [null, "`algorithm.importance_max`"]
+  algorithm.rollout_is_threshold_lower: [null, "`algorithm.importance_min`"]
+  critic.enable: [null, Must not be false under gae]
+  critic.optim.lr: [1.0e-5, "`critic.lr`"]
+  critic.cliprange_value: [0.5, "`critic.clip`"]
+  critic.{model.path,model.tokenizer_path,ppo_mini_batch_size,ppo_epochs,loss_agg_mode}: [null, "Must be the actor's"]
+  critic.optim.weight_decay: [0.01, "Must be the actor's"]
+  critic.optim.betas: [[0.9, 0.999], "Must be the actor's"]
+  critic.grad_clip: [1.0, "Must be the actor's"]
+  critic.model.lora_rank: [0, "Must be the actor's"]
+  critic.optim.lr_scheduler_type: [constant, Must be constant]
+  critic.optim.lr_warmup_steps: [-1, Must be no warm-up]
+  critic.optim.lr_warmup_steps_ratio: [0.0, Must be no warm-up]
+  critic.{shuffle,loss_scale_factor,model.{hf_config_path,custom_chat_template,external_lib,lora_adapter_path,lora.rank,override_config.*}}: [null, "Must be off, if there is a critic"]
+  trainer.critic_warmup: [0, "`critic.warmup_steps`"]
+  reward.custom_reward_function.path: [null, "`reward.functions`"]
+  reward.custom_reward_function.name: [compute_score, "`reward.functions`"]
+  reward.custom_reward_function.reward_kwargs.*: [null, Its kwargs]
+  reward.reward_manager.name: [naive, "naive, prime, dapo, batch or ttrl"]
+  reward.reward_kwargs.overlong_buffer_cfg.enable: [false, "The reward `overlong`, under the dapo manager"]
+  reward.reward_kwargs.overlong_buffer_cfg.len: [0, Its buffer]
+  reward.reward_kwargs.overlong_buffer_cfg.penalty_factor: [0.0, Its weight]
+  reward.reward_kwargs.max_resp_len: [null, Must be the response length]
+  reward.reward_kwargs.*: [null, "Further kwargs, under the batch manager"]
+  reward.reward_model.enable: [false, "The reward `reward_model`, on the CPU"]
+  reward.reward_model.model_path: [null, Its model]
+  reward.reward_kwargs.mode: [train, "Must be train, under the ttrl manager"]
+  ttrl.enable: [false, "`ttrl`"]
+  ttrl.n_votes_per_prompt: [null, "`ttrl.votes_per_prompt`"]
+  ttrl.n_samples_per_prompt: [null, "`rollout.samples_per_prompt`"]
+  async_training.trigger_parameter_sync_step: [4, "`train.prompts_per_step`, times the next and the mini-batch"]
+  async_training.require_batches: [1, See above]
+  async_training.staleness_threshold: [0.1, "`rollout.max_staleness`, rounded up"]
+  async_training.compute_prox_log_prob: [false, "`algorithm.importance`: true turns bypass off"]
+  rollout.n: [null, "Unused when async, and otherwise the group size"]
+  rollout.total_rollout_steps: [100, "`train.steps`, counted in prompts"]
+  rollout.n_gpus_per_node: [8, "`rollout.workers`"]
+  rollout.nnodes: [1, "`rollout.workers`"]
+  trainer.total_epochs: [30, "`train.epochs`"]
+  trainer.total_training_steps: [null, "`train.steps`"]
+  trainer.n_gpus_per_node: [8, "`train.workers`"]
+  trainer.nnodes: [1, "`train.workers`. More than one sets `cluster.address`"]
+  trainer.device: [cuda, "`model.device`"]
+  ray_kwargs.ray_init.address: [null, "`cluster.address`"]
+  trainer.val_before_train: [true, "`eval.at_start`"]
+  trainer.test_freq: [-1, "`eval.every`"]
+  trainer.save_freq: [-1, "`checkpoint.every`"]
+  trainer.max_actor_ckpt_to_keep: [null, "`checkpoint.keep`"]
+  trainer.default_local_dir: ["checkpoints/${trainer.project_name}/${trainer.experiment_name}", "`output`"]
+  trainer.project_name: [verl_examples, Part of the default folder]
+  trainer.experiment_name: [gsm8k, Part of the default folder]
+  trainer.resume_mode: [auto, "auto resumes; disable takes a new folder"]
+  trainer.logger: [[console, wandb], "The console, and the run folder"]
+
+spellings:  # the key above: its other names. Where a pattern ends in .*, what follows is kept.
+  data.max_prompt_length: arr.rollout.prompt_length
+  data.max_response_length: arr.rollout.response_length
+  arr.model.override_config.*: arr.model.override_config.model_config.*
+  arr.model.lora_adapter_path: arr.model.lora.adapter_path
+  arr.actor.grad_clip: arr.actor.optim.clip_grad
+  arr.actor.optim.lr_scheduler_type: arr.actor.optim.{warmup_style,lr_decay_style}
+  arr.actor.use_rollout_log_probs: async_training.use_rollout_log_probs
+  critic.grad_clip: critic.optim.clip_grad
+  critic.optim.lr_scheduler_type: critic.optim.{warmup_style,lr_decay_style}
+  reward.custom_reward_function.*: custom_reward_function.*
+  reward.reward_manager.name: "{reward_model.reward_manager,reward_manager.name}"
+  reward.reward_kwargs.*: reward_model.reward_kwargs.*
+  reward.reward_kwargs.overlong_buffer_cfg.*: "{reward_model.reward_kwargs.overlong_buffer_cfg,reward_model.overlong_buffer}.*"
+  reward.reward_model.enable: reward_model.enable
+  reward.reward_model.model_path: reward_model.model.path
+  ttrl.n_votes_per_prompt: "{reward_model.reward_kwargs.n_votes_per_prompt,arr.rollout.n_vote}"
+  ttrl.n_samples_per_prompt: reward_model.reward_kwargs.n_samples_per_prompt
+  trainer.total_epochs: rollout.total_epochs
+  trainer.test_freq: rollout.test_freq
+
+unsupported:  # why: {key: the values that are accepted, of which the first is verl's default}
+  the optimizer is always AdamW:
+    "{arr.actor,critic}.optim.{optimizer,name}": [AdamW, adamw, adam, Adam]
+    "{arr.actor,critic}.optim.optimizer_impl": [torch.optim]
+    "{arr.actor,critic}.optim.{eps,override_optimizer_config.eps}": [1.0e-8]
+    "{arr.actor,critic}.optim.override_optimizer_config.*": [null]
+    "{arr.actor,critic}.optim.weight_decay_incr_style": [constant]
+  the schedule starts at 0, and has no other shapes:
+    "{arr.actor,critic}.optim.zero_indexed_step": [true]
+    "{arr.actor,critic}.optim.{lr_warmup_init,lr_min,lr_start,min_lr_factor}": [0.0]
+    "{arr.actor,critic}.optim.lr_decay_ratio": [1.0]
+    "{arr.actor,critic}.optim.decay_type": [linear]
+  every reply is sampled from the model's own distribution, until it ends:
+    arr.rollout.do_sample: [true]
+    arr.rollout.{ignore_eos,use_fire_sampling}: [false]
+    arr.rollout.over_sample_rate: [0]
+    arr.rollout.repetition_penalty: [1.0]
+    "{skip.{rollout,rollout_tq,async_rollout}.enable,arr.rollout.skip.enable,arr.rollout.skip_rollout}": [false]
+    arr.rollout.engine_kwargs.vllm.{hf_overrides.*,override_generation_config.*,logits_processors}: [null]
+  verl's tools and agent loops are classes of verl; the keys under episode take plain functions:
+    arr.rollout.multi_turn.enable: [false]
+    "{arr.rollout.multi_turn,data}.{tool_config_path,function_tool_path}": [null]
+    arr.rollout.multi_turn.{interaction_config_path,completion_callback}: [null]
+    arr.rollout.agent.default_agent_loop: [single_turn_agent]
+    arr.rollout.agent.{agent_loop_config_path,agent_loop_manager_class,custom_async_server.path}: [null]
+  that is code written for verl's own classes:
+    data.{custom_cls.path,sampler.class_path,datagen.path}: [null]
+    "{arr.model,reward_model.model}.external_lib": [null]
+    "{reward.reward_manager,reward_manager}.source": [register]
+    "{reward.reward_manager,reward_manager}.module.path": [null]
+    reward_model.reward_loop_source: [null, register]
+    reward_model.reward_loop_module_path: [null]
+    trainer.{checkpoint_callback_class,v1.sampler.custom_sampler.path}: [null]
+  the whole of each file is used, so write a shorter one:
+    data.{train,val}_max_samples: [-1]
+  the chat template is the tokenizer's, so save it there:
+    arr.model.custom_chat_template: [null]
+  the KL reference is the starting model:
+    arr.ref.model.path: [null]
+  only plain LoRA is trained, without dropout:
+    arr.model.lora.type: [lora]
+    arr.model.lora.dropout: [0.0]
+    arr.model.lora.target_modules: [[linear_qkv, linear_proj, linear_fc1, linear_fc2]]
+    arr.model.lora.exclude_modules: [[]]
+    arr.model.lora.lora_A_init_method: [xavier, kaiming]
+    arr.model.lora.lora_B_init_method: [zero]
+    arr.model.target_parameters: [null]
+  samples can be weighted, but not rejected or resampled:
+    algorithm.rollout_correction.{rollout_rs,rollout_token_veto_threshold}: [null]
+    algorithm.rollout_correction.{rollout_is_batch_normalize,use_policy_gradient}: [false]
+    algorithm.rollout_correction.loss_type: [ppo_clip]
+    algorithm.rollout_is_veto_threshold: [1.0e-4]
+    algorithm.use_pf_ppo: [false]
+  rollgrove has no such feature:
+    distillation.enabled: [false]
+    arr.actor.{,fsdp_config.,megatron.,veomni.,torchtitan.}qat.enable: [false]
+    arr.rollout.{quantization,quantization_config_file}: [null]
+    arr.model.mtp.enable_train: [false]
+    arr.{actor,ref}.{,megatron.,veomni.}router_replay.mode: [disabled]
+    arr.rollout.enable_rollout_routing_replay: [false]
+    arr.model.override_config.moe_config.freeze_moe_router: [false]
+    arr.actor.load_weight: [true]
+    "{reward.,reward_model.,}sandbox_fusion.url": [null]
+    trainer.default_hdfs_dir: [null]
+  use the fully-async entry module for asynchronous training:
+    trainer.v1.trainer_mode: [sync]
+  use --print-config, and give that config to rollgrove eval:
+    trainer.val_only: [false]
+  a run resumes from its own folder:
+    trainer.resume_from_path: [null]
+
+placement:
+  - "{arr.actor,arr.ref,critic,reward_model}.{megatron,veomni,torchtitan}.*"
+  - "{arr.actor.fsdp_config,arr.ref.fsdp_config,critic.fsdp,critic.model.fsdp_config,reward_model.model.fsdp_config}.{param_offload,optimizer_offload,grad_offload,offload_policy,reshard_after_forward,fsdp_size,forward_prefetch,model_dtype,dtype,use_orig_params,seed,full_determinism,ulysses_sequence_parallel_size,entropy_from_logits_with_chunking,entropy_from_logits_chunk_size,entropy_checkpointing,use_torch_compile,use_no_sync_for_gradient_accumulation,pad_to_length,pad_to_length_bucket,forward_only,strategy,wrap_policy.*,mixed_precision.*,turbo_config.*,qat.*}"
+  - "{arr.actor,arr.ref,critic}.{strategy,ulysses_sequence_parallel_size,use_torch_compile,entropy_from_logits_with_chunking,entropy_from_logits_chunk_size,entropy_checkpointing,pad_to_length}"
+  - "{arr.actor,critic}.{ppo_micro_batch_size,ppo_micro_batch_size_per_gpu,use_dynamic_bsz,ppo_max_token_len_per_gpu,ppo_infer_max_token_len_per_gpu,ppo_infer_micro_batch_size_per_gpu}"
+  - arr.actor.{use_prefix_grouper,use_fused_kernels,use_remove_padding,sum_pi_squared_checkpointing}
+  - "{arr.actor,critic}.optim.{use_precision_aware_optimizer,main_grads_dtype,exp_avg_dtype,exp_avg_sq_dtype,use_layer_wise_distributed_optimizer}"
+  - "{arr.actor,critic}.optim.override_optimizer_config.{optimizer_offload_fraction,optimizer_cpu_offload,overlap_cpu_optimizer_d2h_h2d,use_precision_aware_optimizer,foreach,fused}"
+  - critic.{forward_micro_batch_size,forward_micro_batch_size_per_gpu,forward_max_token_len_per_gpu}
+  - arr.{ref,rollout}.log_prob_{micro_batch_size,micro_batch_size_per_gpu,use_dynamic_bsz,max_token_len_per_gpu}
+  - "{arr,critic}.model.{use_shm,enable_gradient_checkpointing,enable_activation_offload,use_remove_padding,use_liger,use_fused_kernels,fused_kernel_options.*,tiled_mlp.*,gradient_checkpointing_kwargs.*,mtp.*}"
+  - "{arr,critic}.model.override_config.{,_}attn_implementation"
+  - arr.model.lora.{merge,dtype,a2a_experimental}
+  - arr.rollout.{mode,nnodes,n_gpus_per_node,dtype,gpu_memory_utilization,standalone_gpu_memory_utilization,enforce_eager,cudagraph_capture_sizes,free_cache_engine,data_parallel_size,expert_parallel_size,pipeline_model_parallel_size,max_num_batched_tokens,max_num_seqs,enable_chunked_prefill,enable_prefix_caching,scheduling_policy,load_format,layered_summon,multi_stage_wake_up,full_determinism,skip_tokenizer_init,router_config_path,update_weights_bucket_megabytes,enable_sleep_mode,agent.num_workers}
+  - arr.rollout.{engine_kwargs,checkpoint_engine,disaggregation,layer_name_map,server,mtp,qat}.*
+  - "{arr.hybrid_engine,{arr,critic,reward_model}.nccl_timeout,model_engine}"
+  - data.{use_shm,val_batch_size,dataloader_num_workers,filter_overlong_prompts_workers}
+  - reward.{num_workers,reward_model.{enable_resource_pool,n_gpus_per_node,nnodes,rollout.*}}
+  - reward_model.{num_workers,enable_resource_pool,n_gpus_per_node,nnodes,rollout.*,strategy,micro_batch_size,micro_batch_size_per_gpu,use_dynamic_bsz,forward_max_token_len_per_gpu,launch_reward_fn_async,ulysses_sequence_parallel_size,use_reward_loop,model.{use_shm,use_remove_padding,use_fused_kernels}}
+  - algorithm.filter_groups.max_inflight_gen_batches
+  - async_training.{partial_rollout,use_trainer_do_validate,concurrent_samples_per_replica,use_dynamic_resource_scheduling,dynamic_schedule_{policy,deactivate_ratio,enable_rebalance},checkpoint_engine.*}
+  - trainer.{balance_batch,use_v1,use_legacy_worker_impl,ray_wait_register_center_timeout,esi_redundant_time}
+  - "{ray_kwargs,ray_init,transfer_queue}.*"
+
+inert:  # why: keys
+  rollgrove has its own logs and checkpoints:
+    - trainer.{log_val_generations,rollout_data_dir,validation_data_dir,del_local_ckpt_after_load,max_critic_ckpt_to_keep,remove_previous_ckpt_in_save}
+    - "{arr.actor,critic}.{checkpoint.*,optim.use_checkpoint_opt_param_scheduler}"
+    - arr.actor.{calculate_entropy,calculate_sum_pi_squared}
+    - arr.rollout.{disable_log_stats,calculate_log_probs,logprobs_mode,moe_load_balance_metrics_interval,trace.*,prometheus.*}
+    - "{arr,arr.actor,arr.ref,arr.rollout,critic,reward_model}.{profiler,profile}.*"
+    - "{global_profiler.*,hydra.*,trainer.{profile_steps,npu_profile.*,controller_nsight_options.*,worker_nsight_options.*}}"
+    - reward.reward_kwargs.overlong_buffer_cfg.log
+  verl derives them, or they choose its data structures:
+    - "{arr.actor,arr.ref,critic}.{rollout_n,data_loader_seed,optim.total_training_steps}"
+    - data.{return_raw_input_ids,return_raw_chat,return_full_prompt,validation_shuffle}
+    - "{arr.ref.{optim.*,load_weight},reward_model.load_weight,critic.kl_ctrl.*,arr.rollout.do_vote}"
+    - reward_model.{max_length,model.{input_tokenizer,trust_remote_code,override_config.*}}
+  prompts are text, and a row with anything else is refused:
+    - data.{image_key,video_key,audio_key,image_patch_size,return_multi_modal_inputs,mm_processor_kwargs.*}
+    - "{arr.actor.freeze_vision_tower,arr.model.lora.freeze_{vision_model,vision_projection,language_model},arr.rollout.limit_images}"
+  they belong to a feature that is off:
+    - arr.actor.{tau_pos,tau_neg,qat.*,policy_loss.{clip_cov_ratio,clip_cov_lb,clip_cov_ub,kl_cov_ratio,ppo_kl_coef,dro_beta}}
+    - "{arr.actor,critic}.optim.{lr_wsd_decay_style,lr_wsd_decay_steps,muon_{momentum,nesterov,split_qkv,scale_mode,coefficient_type,num_ns_steps,tp_mode,fp32_matmul_prec,extra_scale_factor,scalar_optimizer,match_adamw_update_rms}}"
+    - arr.rollout.multi_turn.{max_assistant_turns,max_user_turns,max_parallel_calls,max_tool_response_length,tool_response_truncate_side,use_inference_chat_template,tokenization_sanity_check_mode,format,num_repeat_rollouts}
+    - "{arr.rollout.{agent.custom_async_server.name,skip.*,skip_dump_dir},arr.{actor,ref}.router_replay.*,arr.model.lora.dropout_position}"
+    - algorithm.{pf_ppo.*,rollout_correction.{rollout_rs_threshold,rollout_rs_threshold_lower}}
+    - critic.{load_weight,optim.{min_lr,min_lr_ratio,num_cycles,lr_decay_steps},model.{trust_remote_code,lora_alpha,target_modules,exclude_modules,lora.*}}
+    - data.{custom_cls.name,sampler.class_name,datagen.name}
+    - "{{reward.reward_manager,reward_manager}.module.name,reward_model.reward_loop_class_name,{reward.,reward_model.,}sandbox_fusion.{max_concurrent,memory_limit_mb}}"
+    - "{distillation,skip,trainer.v1}.*"

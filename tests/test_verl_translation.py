@@ -1,0 +1,375 @@
+"""From verl's keys to ours."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+from rollgrove import InputError
+from rollgrove.compat import machine
+from rollgrove.compat.verl import machine as fitting
+from rollgrove.compat.verl.keys import KEYS, in_full, look_up, usual_name
+from rollgrove.compat.verl.overrides import read_command_line
+from rollgrove.compat.verl.scorers import by_data_source
+from rollgrove.compat.verl.settings import Settings
+from rollgrove.compat.verl.translate import translate
+from rollgrove.plan import Plan
+
+LISTED = [line.split(" ", 2) for line in (Path(__file__).parent / "verl_keys.txt").read_text().splitlines()[2:]]
+GRPO = "algorithm.adv_estimator=grpo arr.rollout.n=4"
+ASYNC = "recipe.fully_async_policy.fully_async_main"
+
+
+@pytest.fixture(autouse=True)
+def bare_machine(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setattr(fitting, "count_gpus", lambda: 0)
+
+
+def translated(arguments, module=None, prompts=1000):
+    """The config, and the notices as one text."""
+    result = translate(
+        [in_full(each) for each in (arguments.split() if isinstance(arguments, str) else arguments)], module
+    )
+    limit, notices = result.length.settle(prompts)
+    return result.report.config(result.settings | limit), "\n".join(notices + result.report.notices)
+
+
+def flat(*arguments, **options):
+    return translated(*arguments, **options)[0].flat()
+
+
+def refusal(*arguments):
+    with pytest.raises(InputError) as caught:
+        translated(*arguments)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("1e-6", 1e-6),
+        ("1_000", 1000),
+        ("007", "007"),
+        ("TRUE", True),
+        ("Null", None),
+        ("None", "None"),
+        ("", ""),
+        ("'3'", "3"),
+        ("0.5_2.0", "0.5_2.0"),
+        ("~/a b/c=d.parquet", "~/a b/c=d.parquet"),
+        (r"a\,b", "a,b"),
+        ("['console', \"wandb\"]", ["console", "wandb"]),
+        ("[[1,2],[],{a:b}]", [[1, 2], [], {"a": "b"}]),
+        ("{type: yarn, factor:4.0}", {"type": "yarn", "factor": 4.0}),
+        (r'"\nPut it in \boxed{}, \"so\""', r'\nPut it in \boxed{}, "so"'),
+        ("[${oc.env:A,b},c]", ["${oc.env:A,b}", "c"]),
+    ],
+)
+def test_hydras_values(text, value):
+    line = read_command_line([f"++a.b={text}"])
+    assert (line.changes, line.problems) == ([("a.b", value)], []) and type(line.changes[0][1]) is type(value)
+
+
+@pytest.mark.parametrize(
+    "argument", ["a=1,2", "a=[1,2", "a='b", "a={b}", "a='b'c", "--multirun", "word", "a=" + "[" * 5000]
+)
+def test_what_hydra_would_not_take(argument):
+    assert len(read_command_line([argument]).problems) == 1
+
+
+def test_later_values_win_and_references_follow_them(monkeypatch):
+    monkeypatch.setenv("ROOT", "/somewhere")
+    config = flat(
+        f"{GRPO} +size=8 data.train_batch_size=2 data.train_batch_size=${{size}} ++size=16 arr.actor.optim.lr=3 "
+        "~arr.actor.optim.lr arr.actor.ppo_mini_batch_size=${data.train_batch_size} trainer.experiment_name=n${size} "
+        "data.train_files=${oc.env:ROOT}/${oc.env:NOT_SET,a}.parquet data.max_response_length=${.max_prompt_length} "
+        "arr.actor.optim={weight_decay:0.5} arr.rollout.response_length=${data.max_response_length}"
+    )
+    assert [config[f"train.{key}"] for key in ("prompts_per_step", "prompts_per_update", "lr")] == [16, 16, 1e-6]
+    assert (config["data.train"], config["output"]) == (["/somewhere/a.parquet"], "checkpoints/verl_examples/n16")
+    assert (config["rollout.max_new_tokens"], config["train.weight_decay"]) == (512, 0.5)
+    assert "refers to itself" in refusal("data.seed=${arr.rollout.seed} arr.rollout.seed=${data.seed}")
+    assert "nothing.here has no value" in refusal("data.seed=${nothing.here}")
+
+
+def test_a_config_file_of_the_users(tmp_path):
+    (tmp_path / "conf").mkdir()
+    (tmp_path / "conf/base.yaml").write_text("defaults: [ppo_trainer, _self_]\ndata: {seed: 1, train_batch_size: 6}")
+    (tmp_path / "conf/mine.yaml").write_text(
+        "hydra: {searchpath: [x]}\ndefaults: [base]\ndata: {seed: 2, shuffle: false}"
+    )
+    config = flat(f"--config-path {tmp_path}/conf --config-name=mine data.shuffle=True")
+    assert (config["seed"], config["train.prompts_per_step"], config["data.shuffle"]) == (2, 6, True)
+    assert "Did you mean ppo_trainer" in refusal("--config-name=ppo_traner")
+    assert flat("-cn fully_async_ppo_trainer.yaml")["rollout.max_staleness"] == 1
+
+
+def test_unset_keys_have_verls_defaults():
+    expected = {
+        "algorithm.advantage": "gae",
+        "algorithm.dual_clip": 3.0,
+        "algorithm.kl_coef": 0.0,
+        "algorithm.importance": "none",
+        "train.prompts_per_step": 1024,
+        "train.prompts_per_update": 256,
+        "train.epochs": 30,
+        "train.weight_decay": 0.01,
+        "data.drop_last": True,
+        "data.overlong": "refuse",
+        "data.max_prompt_tokens": 512,
+        "rollout.samples_per_prompt": 1,
+        "checkpoint.keep": None,
+    }
+    assert flat("").items() >= expected.items()
+
+
+def test_every_key_of_verl_is_classified_and_has_its_default():
+    assert len(LISTED) > 1400
+    assert [key for _, key, *_ in LISTED if not look_up(usual_name(key)) and key != "actor_rollout_ref.ref.model"] == []
+    defaults = {key: json.loads(text[0]) for version, key, *text in LISTED if text and version == "0.9.1"}
+    ours = {key: KEYS[key].values[0] for key in defaults if key in KEYS and KEYS[key].values}
+    # Those that are null here follow the actor's.
+    assert len(ours) > 130 and {key for key, value in ours.items() if value not in (defaults[key], None)} == set()
+
+
+@pytest.mark.parametrize("versions", [("0.9.1",), ("0.8.0", "0.7.1", "0.7.0", "0.6.1", "0.6.0", "0.5.0", "0.4.1")])
+def test_spelling_out_verls_defaults_changes_nothing(versions, tmp_path):
+    other_trainers = ("async_training.", "rollout.", "hydra.", "data.gen_batch_size")
+    lines = [
+        f"{key}: {text[0]}"
+        for version, key, *text in LISTED
+        if text and version in versions and not key.startswith(other_trainers)
+    ]
+    (tmp_path / "all.yaml").write_text("\n".join(lines))
+    assert flat(f"-cp {tmp_path} -cn all data.val_files=[]") == flat("")
+
+
+def test_a_key_that_is_set_changes_the_config_or_is_reported_or_refused():
+    usual = translated(base := f"{GRPO} data.val_files=held-out")
+    for key, entry in KEYS.items():
+        name, default = key.replace("*", "anything"), (*entry.values, None)[0]
+        value = {bool: str(not default), int: "7", float: "0.75"}.get(type(default), "9")
+        try:
+            config, notices = translated(f"{base} {name}={value}")
+        except InputError:
+            assert entry.kind in ("translated", "unsupported"), name
+        else:
+            assert entry.kind != "unsupported" and (config, notices) != usual, name
+
+
+def test_all_refusals_come_at_once():
+    text = refusal(
+        "algorithm.adv_estimator=gpg data.trian_batch_size=4 actor.optim.lr=1 arr.rollout.multi_turn.enable=True "
+        "arr.actor.fsdp_config.param_ofload=True data.max_prompt_length=long arr.rollout.temperature=0 a=[1"
+    )
+    for part in (
+        "algorithm.adv_estimator is 'gpg'",
+        "Did you mean data.train_batch_size?",
+        "Did you mean actor_rollout_ref.actor.optim.lr?",
+        "multi_turn.enable is True",
+        "fsdp_config.param_offload?",
+        "'long', but it should be a number",
+        "rollout.temperature comes from actor_rollout_ref.rollout.temperature",
+        "lacks a closing ]",
+    ):
+        assert part in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("arr.actor.clip_ratio=0.1", {"algorithm.clip_low": 0.2, "algorithm.clip_high": 0.2}),
+        ("arr.actor.clip_ratio=0.1 arr.actor.clip_ratio_low=null", {"algorithm.clip_low": 0.1}),
+        ("algorithm.norm_adv_by_std_in_grpo=False", {"algorithm.advantage_scale": "none"}),
+        ("arr.actor.policy_loss.loss_mode=gspo", {"algorithm.loss": "gspo", "algorithm.aggregation": "token-mean"}),
+        (
+            "arr.actor.use_kl_loss=True algorithm.kl_ctrl.kl_coef=0",
+            {"algorithm.kl_coef": 0.001, "algorithm.kl_estimator": "k3_capped", "algorithm.kl_in": "loss"},
+        ),
+        ("arr.actor.use_kl_loss=True arr.actor.kl_loss_type=k3+", {"algorithm.kl_estimator": "k2"}),
+        (
+            "algorithm.use_kl_in_reward=True algorithm.kl_ctrl.type=adaptive algorithm.kl_penalty=abs",
+            {"algorithm.kl_in": "reward", "algorithm.kl_target": 0.1, "algorithm.kl_estimator": "abs"},
+        ),
+        ("algorithm.adv_estimator=gae trainer.critic_warmup=5", {"critic.warmup_steps": 4, "critic.lr": 1e-5}),
+        ("algorithm.rollout_correction.rollout_is=sequence", {"algorithm.importance_level": "sequence"}),
+        (
+            "algorithm.rollout_correction={rollout_is:token,rollout_is_threshold:0.5_4.0}",
+            {"algorithm.importance": "mask", "algorithm.importance_min": 0.5, "algorithm.importance_max": 4.0},
+        ),
+        ("algorithm.rollout_is=True algorithm.rollout_is_threshold=3", {"algorithm.importance_max": 3.0}),
+        ("data.truncation=middle", {"data.overlong": "cut_middle"}),
+        ("data.trust_remote_code=True", {"model.trust_remote_code": True}),
+        (
+            "+arr.model.override_config.{max_position_embeddings=99 attention_dropout=0. attn_implementation=sdpa}",
+            {"model.overrides": {"max_position_embeddings": 99}},
+        ),
+        ("+data.suffix_prompt='\\boxed{}{x}'", {"data.prompt_template": "{prompt}\\boxed{{}}{{x}}"}),
+        ("arr.rollout.val_kwargs.n=8 data.val_files=v", {"eval.samples_per_prompt": 1, "eval.temperature": 0.0}),
+        ("trainer.val_before_train=False data.val_files=v", {"data.eval": None}),
+        ("trainer.val_before_train=False trainer.test_freq=3 data.val_files=v", {"eval.at_start": False}),
+        ("arr.actor.strategy=megatron arr.actor.megatron.context_parallel_size=2 arr.rollout.name=sglang", {}),
+        (
+            "reward_model.reward_manager=ttrl +reward_model.reward_kwargs.n_votes_per_prompt=9",
+            {"ttrl.votes_per_prompt": 9, "rollout.samples_per_prompt": 4},
+        ),
+    ],
+)
+def test_meanings(arguments, expected):
+    prefix, brace, rest = arguments.partition(".{")
+    arguments = " ".join(f"{prefix}.{each}" for each in rest.rstrip("}").split()) if brace else arguments
+    assert flat(f"{GRPO} {arguments}").items() >= expected.items()
+
+
+def test_lora():
+    lora = flat(f"{GRPO} arr.model.lora_rank=32 arr.model.target_modules=[q_proj]")["model.lora"]
+    assert (lora["rank"], lora["alpha"], lora["targets"]) == (32, 16, ["q_proj"])
+
+
+def test_the_rate_is_verls_at_every_step():
+    optim = "arr.actor.optim={lr:1,warmup_style:cosine,lr_warmup_steps_ratio:0.03,min_lr_ratio:0.1}"
+    plan = Plan(translated(f"{GRPO} data.train_batch_size=32 trainer.total_epochs=10 {optim}")[0], 500)
+    verls = [s / 4 if s < 4 else 0.1 + 0.9 * (1 + math.cos(math.pi * (s - 4) / 146)) / 2 for s in range(150)]
+    assert [plan.lr(step) for step in range(1, plan.steps + 1)] == pytest.approx(verls)
+
+
+def test_dapo():
+    config, notices = translated(
+        f"{GRPO} data.train_batch_size=100 data.gen_batch_size=300 trainer.total_epochs=2 "
+        "algorithm.filter_groups={enable:True,metric:acc,max_num_gen_batches:10} "
+        "reward_model.overlong_buffer={enable:True,len:64,penalty_factor:0.5}",
+        "recipe.dapo.main_dapo",
+    )
+    assert (config.algorithm.max_resamples, config.algorithm.resample_by) == (29, "by_data_source/acc")
+    assert (config.train.prompts_per_step, config.train.steps) == (100, 6) and "gen_batch_size" in notices
+    penalty = config.reward.functions[1]
+    assert (penalty.function, penalty.weight, penalty.kwargs) == ("overlong", 0.5, {"buffer": 64})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "module", "visits", "said"),
+    [
+        ("trainer.total_training_steps=1000", None, 16000, ""),
+        (
+            "trainer.total_training_steps=1000 trainer.total_epochs=2",
+            None,
+            128,
+            "total_epochs is 2, which is the tighter",
+        ),
+        ("trainer.total_training_steps=3 trainer.total_epochs=2", None, 48, "steps is 3, which is the tighter"),
+        ("", ASYNC, 96, "total_rollout_steps is 100 by default, which is the tighter"),
+        ("rollout.total_epochs=50", ASYNC, 3500, ""),
+        ("rollout.total_epochs=50 trainer.total_epochs=50 rollout.total_rollout_steps=3500", ASYNC, 3488, "tighter"),
+        ("rollout.total_rollout_steps=64000", ASYNC, 64000, ""),
+        ("rollout.total_epochs=50 rollout.total_rollout_steps=320", ASYNC, 320, "steps is 320, which is the tighter"),
+    ],
+)
+def test_only_the_limits_that_are_set_end_a_run(arguments, module, visits, said):
+    config, notices = translated(
+        f"{GRPO} data.train_batch_size=16 arr.actor.ppo_mini_batch_size=4 {arguments}", module, 70
+    )
+    assert Plan(config, 70).prompt_visits == visits and said in notices
+
+
+def test_async():
+    config, notices = translated(f"{GRPO} arr.actor.ppo_mini_batch_size=5 async_training.require_batches=2", ASYNC)
+    assert (config.train.prompts_per_step, config.train.prompts_per_update) == (40, 5)
+    assert (config.rollout.max_staleness, config.importance) == (1, "bypass") and "rounded up" in notices
+    assert flat(f"{GRPO} async_training.compute_prox_log_prob=True")["algorithm.importance"] == "none"
+    text = refusal(f"{GRPO} rollout.total_epochs=50 trainer.total_epochs=30", ASYNC)
+    assert "rollout.total_epochs is 50 and trainer.total_epochs is 30" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ("arr.rollout.n=1", "comes from actor_rollout_ref.rollout.n"),
+        ("ttrl.enable=True ttrl.n_samples_per_prompt=8", "ttrl.n_samples_per_prompt is 8"),
+        ("arr.actor.use_kl_loss=True algorithm.use_kl_in_reward=True", "one KL term"),
+        ("algorithm.adv_estimator=gae critic.model.path=other", "critic.model.path is 'other'"),
+        (
+            "algorithm.adv_estimator=gae arr.actor.optim.weight_decay=0.1",
+            "critic.optim.weight_decay is 0.01 by default",
+        ),
+        ("algorithm.adv_estimator=gae critic.optim.lr_warmup_steps_ratio=0.1", "constant rate"),
+        ("+arr.model.override_config.attention_dropout=0.1", "dropout is always off"),
+        ("arr.actor.fsdp_config.qat.enable=True", "qat.enable is True"),
+        ("arr.actor.optim.warmup_style=cosine arr.actor.optim.lr_scheduler_type=constant", "one setting"),
+    ],
+)
+def test_refusals(arguments, named):
+    assert named in refusal(f"{GRPO} {arguments}")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "arguments", "module", "placement"),
+    [
+        (0, "", None, (1, 0, "builtin", 1, None)),
+        (3, "", None, (3, 0, "vllm", 2, None)),
+        (8, "trainer.n_gpus_per_node=1", None, (1, 0, "vllm", 1, None)),
+        (8, "trainer.n_gpus_per_node=4 rollout.n_gpus_per_node=4", ASYNC, (4, 2, "vllm", 2, None)),
+        (3, "arr.rollout.top_p=0.9", ASYNC, (2, 1, "builtin", 1, None)),
+        (1, "", ASYNC, (1, 0, "vllm", 1, None)),
+        (1, "trainer.nnodes=2", None, (16, 0, "builtin", 1, "auto")),
+    ],
+)
+def test_fitting_the_machine_leaves_the_experiment(monkeypatch, gpus, arguments, module, placement):
+    from rollgrove.runs.identity import experiment
+
+    on_a_cpu = translated(f"{GRPO} {arguments}", module)[0]
+    monkeypatch.setattr(fitting, "count_gpus", lambda: gpus)
+    monkeypatch.setattr(machine.importlib.util, "find_spec", lambda name: name)
+    config = translated(f"{GRPO} {arguments}", module)[0]
+    keys = ("train.workers", "rollout.workers", "rollout.engine", "vllm.tensor_parallel", "cluster.address")
+    assert tuple(map(config.flat().get, keys)) == placement and experiment(config) == experiment(on_a_cpu)
+
+
+def test_ttrls_reward_file(tmp_path):
+    path = tmp_path / "verl/utils/reward_score/ttrl_math/__init__.py"
+    arguments = f"{GRPO} ttrl.enable=True custom_reward_function.path={path} custom_reward_function.name=reward_func"
+    path.parent.mkdir(parents=True)
+    for source, function, said in (
+        (None, "math", "is not there"),
+        ("from verl.utils import x", "math", "needs verl"),
+        ("def reward_func(): ...", f"{path}:reward_func", ""),
+    ):
+        source and path.write_text(source)
+        config, notices = translated(arguments)
+        assert config.reward.functions[0].function == function and said in notices
+
+
+def test_the_output_folder_is_never_anothers(tmp_path):
+    def output(more=""):
+        return Path(flat(f"{GRPO} trainer.default_local_dir=out {more}")["output"]).as_posix()
+
+    assert output() == "out"
+    (tmp_path / "out/rollgrove").mkdir(parents=True)
+    (tmp_path / "out/train.log").touch()
+    (tmp_path / "out/rollgrove/run.json").touch()
+    assert (output(), output("trainer.resume_mode=disable")) == ("out/rollgrove", "out/rollgrove-2")
+
+
+@pytest.mark.parametrize(
+    ("source", "reply", "truth", "score"),
+    [
+        ("openai/gsm8k", "#### 3\nNo: #### 1,200", "1200", 1),
+        ("openai/gsm8k", "#### 12" + " " * 300, "12", 0),
+        ("openai/gsm8k", "It is 12.", "12", 0),
+        ("lighteval/MATH", r"\boxed{1} or \boxed{\dfrac12}", r"\frac{1}{2}", 1),
+        ("math_dapo", "Answer: 3\nanswer: **$34$**.", "34", 1),
+        ("aime2024", r"So \boxed{34}", "34", 1),
+        ("math_dapo", "Answer: 35", "34", -1),
+        ("math_dapo", "34", "34", -1),
+    ],
+)
+def test_scorers_by_data_source(source, reply, truth, score):
+    result = by_data_source(source, reply, truth)
+    assert (result["score"], result["acc"]) == (score, score == 1)
+
+
+def test_settings_keep_a_subtree_apart_from_its_own_keys():
+    script = Settings([("reward_model.reward_kwargs", {"a": {"b": 1}, "overlong_buffer_cfg": {"len": 3}})])
+    assert script.subtree("reward.reward_kwargs") == {"a": {"b": 1}}
