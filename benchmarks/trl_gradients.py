@@ -14,7 +14,7 @@ import torch
 import trl
 from datasets import Dataset
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from transformers import AutoModelForCausalLM, TrainerCallback, logging
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback, logging
 from workloads import MODEL, text_hash
 
 from rollgrove.compat import trl as ours
@@ -36,8 +36,9 @@ COMMON = {
     "use_cpu": True,
     "bf16": False,
 }
-CASES = [
-    *({"loss_type": loss, "beta": beta} for loss in ("grpo", "dapo", "dr_grpo") for beta in (0.0, 0.5)),
+CASES = [{"loss_type": loss, "beta": beta} for loss in ("grpo", "dapo", "dr_grpo") for beta in (0.0, 0.5)]
+# On a small random model, which rounds less: where a clip leaves little gradient, rounding is a larger share of it.
+FURTHER_CASES = [
     {"loss_type": "dapo", "beta": 0.5, "num_iterations": 2, "epsilon_high": 0.28, "delta": 1.5},
     {"loss_type": "grpo", "num_iterations": 2, "importance_sampling_level": "sequence", "scale_rewards": "batch"},
     {"loss_type": "cispo", "num_iterations": 2, "epsilon_high": 1.3, "scale_rewards": False},
@@ -53,9 +54,9 @@ def brief(completion_ids, **_):
     return [None if len(ids) % 5 == 0 else -len(ids) / 10 for ids in completion_ids]
 
 
-def train(library, arguments, rewards=(hashed, brief), **objects):
+def train(library, path, arguments, rewards=(hashed, brief), **objects):
     """The weights and the gradient before each update."""
-    model, updates = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), []
+    model, updates = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32), []
 
     def record(optimizer, *_):
         grads = {each.data_ptr(): each.grad for group in optimizer.param_groups for each in group["params"]}
@@ -71,14 +72,14 @@ def train(library, arguments, rewards=(hashed, brief), **objects):
     return updates
 
 
-def errors(arguments, for_trl):
+def errors(path, arguments, for_trl):
     replies = {}
 
     def hashed_and_kept(prompts, completions, completion_ids, **_):
         replies[prompts[0][0]["content"]] = completion_ids
         return hashed(completions)
 
-    updates = train(ours, arguments, (hashed_and_kept, brief))
+    updates = train(ours, path, arguments, (hashed_and_kept, brief))
 
     def replay(prompts, trainer):
         tokenize = trainer.processing_class.apply_chat_template
@@ -96,7 +97,7 @@ def errors(arguments, for_trl):
             ):
                 weight.detach().copy_(values.view_as(weight))
 
-    theirs = train(trl, arguments | for_trl, rollout_func=replay, callbacks=[SameWeights()])
+    theirs = train(trl, path, arguments | for_trl, rollout_func=replay, callbacks=[SameWeights()])
     return [float((a - b).double().norm() / b.double().norm()) for (_, a), (_, b) in zip(updates, theirs, strict=True)]
 
 
@@ -105,10 +106,15 @@ def main() -> None:
     logging.disable_progress_bar()
     print(f"TRL {trl.__version__}; the gradients' relative difference in each of two updates")
     worst = 0.0
-    for arguments in CASES:
-        worst = max(worst, *(found := errors(arguments, {})))
-        print(" ".join(f"{error:.1e}" for error in found), arguments, flush=True)
-    control = errors({"loss_type": "grpo", "beta": 0.5}, {"beta": 0.0})
+    with tempfile.TemporaryDirectory() as small:
+        torch.manual_seed(0)
+        config = AutoConfig.from_pretrained(MODEL, num_hidden_layers=2)
+        AutoModelForCausalLM.from_config(config).save_pretrained(small)
+        AutoTokenizer.from_pretrained(MODEL).save_pretrained(small)
+        for path, arguments in [*((small, each) for each in FURTHER_CASES), *((MODEL, each) for each in CASES)]:
+            worst = max(worst, *(found := errors(path, arguments, {})))
+            print(" ".join(f"{error:.1e}" for error in found), arguments, flush=True)
+    control = errors(MODEL, {"loss_type": "grpo", "beta": 0.5}, {"beta": 0.0})
     print(" ".join(f"{error:.1e}" for error in control), "a control, with beta on one side only")
     sys.exit(worst > TOLERANCE or max(control) <= TOLERANCE)
 

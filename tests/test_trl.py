@@ -15,6 +15,7 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig, PeftModel, get_peft_model
 from reference import flat_weights
+from safetensors.torch import load_file
 from test_episodes import call, letters
 from tiny import save_tiny, tiny_model, tiny_tokenizer
 from transformers import (
@@ -220,6 +221,7 @@ def test_bad_programs_fail_before_the_weights_load(make, monkeypatch, project):
     with pytest.raises(InputError, match="the method compute_loss"):
         Own("model")
     (project.path / "out/checkpoint-5").mkdir(parents=True)
+    (project.path / "out/checkpoint-5/trainer_state.json").touch()
     with pytest.raises(InputError, match="checkpoint-5 of another trainer"):
         make().train()
     monkeypatch.setenv("WORLD_SIZE", "2")
@@ -239,7 +241,10 @@ def test_callbacks_see_every_update_and_can_save_and_stop(make, project):
         def on_step_end(self, args, state, control, model, **_):
             events.append(state.global_step)
             control.should_save = state.global_step == 1
-            control.should_training_stop = state.global_step >= 4
+            (project.path / "out/checkpoint-2").mkdir(exist_ok=True)
+            if state.global_step == 1:
+                (project.path / "out/checkpoint-2/note").touch()
+            control.should_training_stop = state.global_step == 3
 
         def on_log(self, args, state, control, logs, **_):
             events.append("log" if "reward" in logs else "eval" if "eval_reward" in logs else "summary")
@@ -255,7 +260,7 @@ def test_callbacks_see_every_update_and_can_save_and_stop(make, project):
     trainer = make(callbacks=[Watch()], max_steps=20, num_iterations=2, eval_dataset=held_out, **cadence)
     assert trainer.train().global_step == 4
     assert events == [1, 2, "saved True", "eval", 3, 4, "log", "eval", "summary", "end"]
-    assert trainer.run.summary["stop_reason"] == "callback"
+    assert trainer.run.summary["stop_reason"] == "callback" and (project.path / "out/checkpoint-2/note").exists()
     during, after = trainer.state.log_history[-2], trainer.evaluate()
     assert after.items() <= during.items()
     assert after["eval_reward"] == pytest.approx((after["eval_a_reward"] + 5 * after["eval_b_reward"]) / 6)
@@ -289,6 +294,23 @@ def test_resuming_from_any_checkpoint_gives_the_unbroken_run(make, project, lora
     assert trained("out", "out/checkpoint-2") == unbroken
 
 
+def test_the_same_trainer_resumes_with_its_kl_reference(make):
+    (trainer := make(beta=0.5, max_steps=4, save_steps=2)).train()
+    unbroken = flat_weights(trainer.model)
+    trainer.train("out/checkpoint-2")
+    assert flat_weights(trainer.model).equal(unbroken)
+
+
+def test_an_adapter_is_trained_whole_and_saved_with_resized_embeddings(make, model_folder):
+    base = AutoModelForCausalLM.from_pretrained(model_folder)
+    base.resize_token_embeddings(40)
+    (trainer := make(base, peft_config=LoraConfig(r=2))).train()
+    assert any("embed_tokens" in name for name in load_file("out/checkpoint-2/adapter_model.safetensors"))
+    trainer.model.requires_grad_(False)
+    with pytest.raises(InputError, match="is_trainable=True"):
+        trainer.train()
+
+
 def test_a_peft_model_is_trained_in_place_and_its_base_left_alone(make, model_folder):
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(model_folder), LoraConfig(r=2, use_rslora=True))
     tokens, trainer = torch.arange(9)[None], make(model, learning_rate=0.05)
@@ -302,12 +324,13 @@ def test_a_peft_model_is_trained_in_place_and_its_base_left_alone(make, model_fo
     assert trainer.evaluate(Dataset.from_list(ROWS)) != make().evaluate(Dataset.from_list(ROWS))
 
 
-def test_a_stream_and_a_model_object(make):
-    model, rows = tiny_model(), Dataset.from_list(ROWS).to_iterable_dataset().repeat(None)
+def test_a_stream_and_a_model_object(make, project):
+    model, rows = tiny_model(), Dataset.from_list([{"prompt": str(n)} for n in range(900)]).to_iterable_dataset()
     trainer = GRPOTrainer(
         model, digits, GRPOConfig("out", **SMALL | {"max_steps": 4}), rows, processing_class=tiny_tokenizer()
     )
     assert trainer.train().global_step == 4 and trainer.run.summary["prompt_visits"] == 8
+    assert max(int(line["prompt"]) for line in project.samples(trainer.run.path.relative_to(project.path))) > 100
     assert not flat_weights(model).equal(flat_weights(tiny_model()))
 
 

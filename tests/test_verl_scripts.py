@@ -73,10 +73,12 @@ def directly(*more, action="train", sets=()):
 
 @pytest.mark.slow
 def test_a_script_trains_and_its_own_output_is_kept_apart(launch, project):
-    script = f"echo $1\npython -c 'print(6 * 7)'\nPATH=/usr/bin:/bin\n{TRAIN}\npython -m verl.model_merger merge\nfalse"
-    result = launch(script, "marker", "trainer.total_epochs=1", "--set", "seed=5", "reward.workers=0")
+    script = (
+        f"echo $1 $2\npython -c 'print(6 * 7)'\nPATH=/usr/bin:/bin\n{TRAIN}\npython -m verl.model_merger merge\nfalse"
+    )
+    result = launch(script, "marker", "trainer.total_epochs=1", "--set", "seed=5", "reward.workers=0", "--", "--flag")
     assert result.returncode == 0, result.stderr
-    assert result.stderr.startswith("marker\n42\n") and "ended with status 1" in result.stderr
+    assert result.stderr.startswith("marker --flag\n42\n") and "ended with status 1" in result.stderr
     assert "Finished 2 steps" in result.stdout and "marker" not in result.stdout and "names 8 GPUs" in result.stdout
     assert rollgrove.load_config("out/config.yaml").seed == 5
     project.assert_each_visit_trained_once("out")
@@ -119,6 +121,9 @@ def test_several_nodes_are_never_shrunk_to_one(launch, monkeypatch):
         f"{TRAIN} 2>&1 | tee log",
         f"exec 3>log; nohup {TRAIN} > log 2>&1 &",
         f"ray stop\nray job submit --no-wait --runtime-env=absent.yaml --working-dir . -- {TRAIN}",
+        f"uv sync\nuv run --frozen {TRAIN}",
+        f"PY={sys.executable}; exec $PY {TRAIN.removeprefix('python3')}",
+        f"cat > job.sh <<EOF\n{TRAIN}\nEOF\nray job submit -- bash job.sh",
         f"python3 -m recipe.dapo.main_dapo {SETTINGS}",
     ],
 )
@@ -135,7 +140,8 @@ def test_the_config_is_printed_however_the_trainer_is_called(launch, script):
         (f"{TRAIN} data.trian_files=x\necho done", "Did you mean data.train_files"),
         ("echo nothing", "never called verl's trainer"),
         ("python3 -m recipe.prime.main_prime a=1; true", "recipe.prime.main_prime"),
-        (f"/opt/env/bin/{TRAIN}", "given by its path"),
+        (f"{TRAIN} data.trian_files=x > log 2>&1", "Did you mean data.train_files"),
+        (f"ray job submit --runtime-env-json=[1] -- {TRAIN}", "a mapping as its runtime environment"),
         (f"{TRAIN}\n".replace("\n", "\r\n"), "Windows line ends"),
     ],
 )

@@ -15,6 +15,7 @@ from rollgrove.compat.verl.scorers import by_data_source
 from rollgrove.compat.verl.settings import Settings
 from rollgrove.compat.verl.translate import translate
 from rollgrove.plan import Plan
+from rollgrove.runs.identity import experiment
 
 LISTED = [line.split(" ", 2) for line in (Path(__file__).parent / "verl_keys.txt").read_text().splitlines()[2:]]
 GRPO = "algorithm.adv_estimator=grpo arr.rollout.n=4"
@@ -103,6 +104,9 @@ def test_a_config_file_of_the_users(tmp_path):
     )
     config = flat(f"--config-path {tmp_path}/conf --config-name=mine data.shuffle=True")
     assert (config["seed"], config["train.prompts_per_step"], config["data.shuffle"]) == (2, 6, True)
+    (tmp_path / "verl/trainer/config").mkdir(parents=True)
+    (tmp_path / "verl/trainer/config/ppo_trainer.yaml").write_text("data: {seed: 3}")
+    assert "ppo_trainer.yaml is taken to be verl's own, and is not read" in translated("")[1]
     assert "Did you mean ppo_trainer" in refusal("--config-name=ppo_traner")
     assert flat("-cn fully_async_ppo_trainer.yaml")["rollout.max_staleness"] == 1
 
@@ -209,6 +213,8 @@ def test_all_refusals_come_at_once():
         ),
         ("+data.suffix_prompt='\\boxed{}{x}'", {"data.prompt_template": "{prompt}\\boxed{{}}{{x}}"}),
         ("arr.rollout.val_kwargs.n=8 data.val_files=v", {"eval.samples_per_prompt": 1, "eval.temperature": 0.0}),
+        ("arr.rollout.val_kwargs={n:8,temperature:1} data.val_files=v", {"eval.samples_per_prompt": 8}),
+        ("data.train_batch_size=64 data.gen_batch_size=1", {"train.prompts_per_step": 64}),
         ("trainer.val_before_train=False data.val_files=v", {"data.eval": None}),
         ("trainer.val_before_train=False trainer.test_freq=3 data.val_files=v", {"eval.at_start": False}),
         ("arr.actor.strategy=megatron arr.actor.megatron.context_parallel_size=2 arr.rollout.name=sglang", {}),
@@ -317,8 +323,6 @@ def test_refusals(arguments, named):
     ],
 )
 def test_fitting_the_machine_leaves_the_experiment(monkeypatch, gpus, arguments, module, placement):
-    from rollgrove.runs.identity import experiment
-
     on_a_cpu = translated(f"{GRPO} {arguments}", module)[0]
     monkeypatch.setattr(fitting, "count_gpus", lambda: gpus)
     monkeypatch.setattr(machine.importlib.util, "find_spec", lambda name: name)

@@ -2,9 +2,10 @@
 
 import contextlib
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from rollgrove import recipes
 from rollgrove.exits import exit_status, output_to_stderr
@@ -69,7 +70,15 @@ def evaluate(
             say(json.dumps({"path": str(result.path), **result.scores}, indent=2))
 
 
-@app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+class _Unparsed(TyperCommand):
+    """Its arguments are another program's, `--` included."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.args = args
+        return args
+
+
+@app.command(cls=_Unparsed)
 def verl(context: typer.Context) -> None:
     """Run a launch script of verl or TTRL, as it is."""
     from rollgrove.compat.verl.script import main

@@ -146,7 +146,8 @@ class Loop:
                 self.console.warn(str(failure))
         saved = self.folder.latest_checkpoint()
         if saved and not isinstance(error, RanksLost):
-            self.console.note(f"Step {saved.step} is saved. To resume: rollgrove train {self.folder.path}/config.yaml")
+            how = self.observer.how_to_resume or f"rollgrove train {self.folder.path}/config.yaml"
+            self.console.note(f"Step {saved.step} is saved. To resume: {how}")
         reason = "interrupted" if isinstance(error, Stopped) else "failed"
         self.folder.write_summary(summarise(self._history, saved.step if saved else 0, reason))
 

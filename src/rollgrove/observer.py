@@ -13,6 +13,8 @@ Wish = Literal["save", "evaluate", "stop"]
 class Observer:
     """This one does nothing. The loop awaits each method, so blocking work belongs in `on_callers_thread`."""
 
+    how_to_resume: str | None = None
+
     async def begins(self, done: int, learner: WeightSource) -> None:
         """Training goes on after step `done`. This comes again if the learner is restarted."""
 

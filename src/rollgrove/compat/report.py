@@ -42,4 +42,6 @@ class Report:
             for key in dict.fromkeys(re.findall(r"(?<![\w./])[a-z]+(?:\.[a-z_]+)+", str(error))):
                 if theirs := [name for name, text in self.origins.items() if f"`{key}`" in text]:
                     lines.append(f"\n  {key} comes from {' or '.join(theirs)}")
+            if absent := re.search(r"No module named '(verl|trl)\b", str(error)):
+                lines.append(f"\n  Install {absent[1]} beside rollgrove, or copy what the file needs of it.")
             raise InputError(f"{error}{''.join(lines)}") from error.__cause__

@@ -44,7 +44,7 @@ class Parameters:
             if isinstance(source, tuple):
                 return [read(source[0], value)] * len(trajectories)
             for key in source.split("."):
-                value = value.get(key) if isinstance(value, Mapping) else None
+                value = (value or {}) if key == "*" else value.get(key) if isinstance(value, Mapping) else None
             return value
 
         environments = [reply.environment for reply in trajectories] if "environment" in self.taken else []

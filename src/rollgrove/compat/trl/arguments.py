@@ -143,3 +143,6 @@ class GRPOConfig(TrainingArguments):
         vars(self).update(_HARDWARE)
         super().__post_init__()  # type: ignore[no-untyped-call]
         vars(self).update(wanted)
+        if self.generation_batch_size is None:
+            self.steps_per_generation = self.steps_per_generation or self.gradient_accumulation_steps
+            self.generation_batch_size = self.per_device_train_batch_size * self.steps_per_generation

@@ -3,9 +3,11 @@
 import os
 import re
 import shutil
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from transformers import TrainerState
 
@@ -36,35 +38,34 @@ class Output:
     def write(
         self, checkpoint: Checkpoint | None, state: TrainerState, save_model: Callable[[Path], None], keep: int | None
     ) -> None:
-        with files.new_folder(self.path_of(state.global_step)) as folder:
+        with files.new_folder(target := self.path_of(state.global_step)) as folder:
+            if target.is_dir() and not _origin(target):  # a callback has put files there
+                shutil.copytree(target, folder, dirs_exist_ok=True)
             save_model(folder)
             state.save_to_json(str(folder / _STATE))
-            files.write_text(folder / _OURS / _ORIGIN, files.to_json({"format": FORMAT, "run": self.name}))
+            origin = {"format": FORMAT, "run": self.name, "written": time.time_ns()}
+            files.write_text(folder / _OURS / _ORIGIN, files.to_json(origin))
             if checkpoint:
                 _carry(self.run, checkpoint, folder / _OURS)
             if checkpoint and self.starting_adapter.exists():
                 shutil.copytree(self.starting_adapter, folder / _OURS / _ADAPTER, copy_function=_link)
-        earlier = [path for path in _checkpoints(self.folder) if self._is_ours(path)]
-        for path in earlier[:-keep] if keep else ():
-            if str(path) != state.best_model_checkpoint:
-                files.remove(path)
+        present = _checkpoints(self.folder)
+        spare = [path for path in present if path != target and str(path) != state.best_model_checkpoint]
+        for path in spare[: max(0, len(present) - keep)] if keep else ():
+            files.remove(path)
 
     def rewrite_state(self, state: TrainerState) -> None:
-        if self._is_ours(path := self.path_of(state.global_step)):
+        if _origin(path := self.path_of(state.global_step)).get("run") == self.name:
             state.save_to_json(str(scrap := files.scrap_for(path / _STATE)))
             scrap.replace(path / _STATE)
 
     def path_of(self, step: int) -> Path:
         return self.folder / f"checkpoint-{step}"
 
-    def _is_ours(self, checkpoint: Path) -> bool:
-        origin = checkpoint / _OURS / _ORIGIN
-        return origin.exists() and files.read_json(origin, FORMAT)["run"] == self.name
-
 
 def open_output(folder: Path, resume: str | os.PathLike[str] | bool | None) -> tuple[Output, TrainerState]:
     present = _checkpoints(folder)
-    if foreign := [path for path in present if not (path / _OURS / _ORIGIN).exists()]:
+    if foreign := [path for path in folder.glob("checkpoint-*") if (path / _STATE).exists() and not _origin(path)]:
         raise InputError(
             f"output_dir has {foreign[-1].name} of another trainer, which can't be resumed and is never overwritten. "
             f"Choose another output_dir; model={str(foreign[-1])!r} trains those weights further."
@@ -73,13 +74,13 @@ def open_output(folder: Path, resume: str | os.PathLike[str] | bool | None) -> t
         return Output(folder, fresh_name()), TrainerState()
     if resume is True and not present:
         raise InputError(f"resume_from_checkpoint is True, but {folder} has no checkpoint. Leave it out.")
-    source = max(present, key=lambda path: (path / _STATE).stat().st_mtime_ns) if resume is True else Path(resume)
+    source = present[-1] if resume is True else Path(resume)
     if not (checkpoint := RunFolder(source / _OURS).latest_checkpoint()):
         raise InputError(
             f"resume_from_checkpoint is {source}, which holds nothing to resume from. It should be a checkpoint-N "
             "that rollgrove wrote without save_only_model."
         )
-    output = Output(folder, Path(files.read_json(source / _OURS / _ORIGIN, FORMAT)["run"]).name)
+    output = Output(folder, Path(_origin(source)["run"]).name)
     latest = RunFolder(output.run).latest_checkpoint()
     if not latest or (latest.step, latest.metrics) != (checkpoint.step, checkpoint.metrics):
         output = Output(folder, fresh_name())  # the run has gone on from there, or is elsewhere
@@ -89,9 +90,15 @@ def open_output(folder: Path, resume: str | os.PathLike[str] | bool | None) -> t
     return output, TrainerState.load_from_json(str(source / _STATE))
 
 
+def _origin(checkpoint: Path) -> dict[str, Any]:
+    """Empty for a folder that is not ours."""
+    return files.read_json(path, FORMAT) if (path := checkpoint / _OURS / _ORIGIN).exists() else {}
+
+
 def _checkpoints(folder: Path) -> list[Path]:
+    """Ours, oldest first. After a run from an earlier one, that is not the order of their numbers."""
     found = (path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name))
-    return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
+    return sorted(filter(_origin, found), key=lambda path: _origin(path)["written"])
 
 
 def _carry(run: Path, checkpoint: Checkpoint, to: Path) -> None:

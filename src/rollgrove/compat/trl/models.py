@@ -38,6 +38,10 @@ class Model:
         self._check_adapter(args.disable_dropout)
         if self.quantize and not (self.has_adapter and getattr(quantization, "load_in_4bit", False)):
             raise InputError("quantization_config can be honoured only with load_in_4bit and a peft_config.")
+        if self.quantize and (quantization.bnb_4bit_quant_type != "nf4" or quantization.llm_int8_skip_modules):
+            raise InputError("quantization_config can be honoured only with bnb_4bit_quant_type='nf4', on all layers.")
+        if getattr(given, "is_quantized", False):
+            raise InputError("the model is already quantized. Pass its name, and quantization_config, to the trainer.")
         if not self.by_name and (options or quantization):
             warnings.warn("the model is already loaded, so the arguments for loading it have no effect.", stacklevel=3)
 
@@ -81,8 +85,27 @@ class Model:
         if not self.has_adapter:
             self._source.export(self.object, folder)
             return
-        self.object.save_pretrained(str(folder), save_embedding_layers=False)
+        self.object.save_pretrained(str(folder))
         self.tokenizer.save_pretrained(folder)
+
+    def save_bare_adapter(self, folder: Path) -> None:
+        """For a run to read. Resized embeddings come with the base."""
+        self.object.save_pretrained(str(folder), save_embedding_layers=False)
+
+    def check_trainable(self) -> None:
+        weights = self.object.named_parameters() if self.has_adapter else ()
+        if odd := [name for name, weight in weights if weight.requires_grad != (".lora_" in name)]:
+            raise InputError(
+                f"{odd[0]} is {'frozen' if '.lora_' in odd[0] else 'trainable'}, which can't be honoured: all of an "
+                "adapter is trained, and nothing else. Load one with is_trainable=True."
+            )
+
+    def forget_training(self) -> None:
+        """A resumed run needs the starting weights, for one as its KL reference."""
+        if self.by_name and not self.has_adapter:
+            saved = self._source.mapped().state_dict()
+            if all(saved[name].shape == weight.shape for name, weight in self.object.state_dict().items()):
+                self.object.load_state_dict(saved)
 
     async def take_weights(self, learner: WeightSource) -> None:
         """Where the run trains a copy: the adapter, or any model on Ray."""

@@ -50,6 +50,10 @@ class Program:
     def reward_names(self) -> list[str]:
         return list(self._rewards)
 
+    @property
+    def reward_functions(self) -> tuple[functions.Function, ...]:
+        return tuple(function for function, _ in self._rewards.values())
+
     def add_rewards(self, rewards: Any, tokenizers: Any) -> None:
         rewards = _listed(rewards)
         lists = {"reward_weights": self._args.reward_weights, "reward_processing_classes": _listed(tokenizers)}
@@ -118,6 +122,8 @@ class Program:
         if not isinstance(dataset, Sized) and steps <= 0:
             raise InputError("train_dataset has no length, so it has no epochs. Set max_steps.")
         needed = math.ceil(steps / rounds.pace) * rounds.prompts if steps > 0 else None
+        if not isinstance(dataset, Sized) and self._args.shuffle_dataset and hasattr(dataset, "shuffle"):
+            dataset = dataset.shuffle(seed=self._args.seed)
         rows = [{}] * rounds.prompts if dataset is None else dataset
         return read_rows("train_dataset", rows, needed, bool(self._environments))
 

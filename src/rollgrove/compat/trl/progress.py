@@ -24,6 +24,7 @@ from rollgrove.runs.folder import Checkpoint
 from rollgrove.runtime import on_callers_thread
 from rollgrove.types import Group, Metrics
 
+_WISHES = ("should_log", "should_save", "should_evaluate", "should_training_stop")
 _LATEST_ONLY = ("grad_norm", "learning_rate")
 
 
@@ -54,7 +55,7 @@ class Events(Observer):
         self.send("on_log", logs=entries)
 
     def of_samples(self, groups: Sequence[Group]) -> Metrics:
-        own, self._own = {name: mean(values) for name, values in self._own.items()}, defaultdict(list)
+        own = {name: mean(self._own.pop(name)) for name in list(self._own)}
         return logs.of_samples(groups, self.rewards) | own
 
     async def evaluated(self, metrics: Metrics, groups: Sequence[Group]) -> None:
@@ -80,6 +81,8 @@ class Progress(Observer):
     _checkpoint: Checkpoint | None = None
     _window: list[Metrics] = field(default_factory=list)
     losses: dict[int, float | None] = field(default_factory=dict)
+
+    how_to_resume = "call train(resume_from_checkpoint=True), unless save_strategy is 'no'"
 
     def wants(self, wish: Wish) -> bool:
         control = self.events.control
@@ -136,7 +139,7 @@ class Progress(Observer):
 
     def _end_step(self, step: int) -> None:
         """Each of TRL's updates in the round gets its events, so that none of `global_step` is skipped."""
-        events, wished = self.events, dict.fromkeys(("should_log", "should_save", "should_evaluate"), False)
+        events, wished = self.events, dict.fromkeys(_WISHES, False)
         first = events.state.global_step + 1
         self._move_to(step)
         for number in range(first, events.state.global_step + 1):

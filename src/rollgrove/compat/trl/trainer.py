@@ -7,10 +7,12 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence, Sized
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from accelerate import PartialState
+from accelerate import Accelerator
 from huggingface_hub import HfApi
 from transformers import DefaultFlowCallback, TrainerCallback, TrainerControl, TrainerState
 from transformers.trainer_callback import CallbackHandler
@@ -31,11 +33,12 @@ from rollgrove.runs.console import say
 from rollgrove.runs.identity import fresh_name
 from rollgrove.text import first_line
 
-# Methods of TRL's own loop, which would never be called here.
+# TRL's loop calls these, and ours would not.
 _LOOP_METHODS = (
     *("compute_loss", "_compute_loss", "training_step", "prediction_step", "_prepare_inputs", "_calculate_rewards"),
     *("_generate", "_generate_single_turn", "_generate_and_score_completions", "_get_per_token_logps_and_entropies"),
-    *("create_optimizer", "create_scheduler", "get_train_dataloader", "_get_train_sampler", "_save_checkpoint", "log"),
+    *("create_optimizer", "create_scheduler", "get_train_dataloader", "_get_train_sampler", "_save_checkpoint"),
+    *("_tool_call_loop", "log", "evaluate", "save_model"),
 )
 
 
@@ -58,7 +61,8 @@ class GRPOTrainer:
         environment_factory: Any = None,
     ) -> None:
         foreign = ["optimizers"] * any(each is not None for each in optimizers) + ["rollout_func"] * bool(rollout_func)
-        if foreign := foreign + [f"the method {name}" for name in _LOOP_METHODS if hasattr(self, name)]:
+        replaced = [n for n in _LOOP_METHODS if getattr(type(self), n, None) is not getattr(GRPOTrainer, n, None)]
+        if foreign := foreign + [f"the method {name}" for name in replaced]:
             raise InputError(f"{' and '.join(foreign)} can't be honoured, since the loop is not TRL's. Remove that.")
         name = str(getattr(model, "name_or_path", model)).rstrip("/").rpartition("/")[2]
         if not isinstance(args := args or GRPOConfig(f"{name}-GRPO"), GRPOConfig):
@@ -66,6 +70,7 @@ class GRPOTrainer:
         self.args, self.train_dataset, self.eval_dataset = args, train_dataset, eval_dataset
         self.run: Run | None = None
         """The latest run of `train`."""
+        self._has_trained = False
 
         self._model = Model(model, processing_class, args, peft_config, quantization_config)
         self.processing_class = self._model.tokenizer if processing_class is None else processing_class
@@ -93,17 +98,27 @@ class GRPOTrainer:
         return self._events.state
 
     @property
-    def accelerator(self) -> PartialState:
-        """Programs ask it whether they are the main process."""
-        return PartialState()
+    def reward_funcs(self) -> tuple[Any, ...]:
+        return self._program.reward_functions
 
-    def train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None) -> TrainOutput:
+    @cached_property
+    def accelerator(self) -> Accelerator:
+        """It has no part in training. Programs ask it whether they are the main process."""
+        return Accelerator(cpu=self.args.use_cpu)
+
+    def train(
+        self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, ignore_keys_for_eval: Any = None
+    ) -> TrainOutput:
         started, events = time.monotonic(), self._events
         output, events.state = open_output(self._folder, resume_from_checkpoint)
-        events.control, events.prefix, events.eval_sets = TrainerControl(), "eval", _ranges(self._during_training())
+        events.control, events.eval_sets = TrainerControl(), _ranges(self._during_training())
         self.callback_handler.model = self.model
+        self._model.check_trainable()
+        if resume_from_checkpoint and self._has_trained:
+            self._model.forget_training()
         if self._model.has_adapter and not output.starting_adapter.exists():
-            self._model.save(output.starting_adapter)
+            self._model.save_bare_adapter(output.starting_adapter)
+        self._has_trained = True
         job = self._program.job(self.train_dataset, self._during_training(), output.run, output.starting_adapter)
         plan = Plan(job.config, job.rows)
         progress = job.given.observer = Progress(events, plan, job.pace, self._model, output, self._after_save)
@@ -113,7 +128,7 @@ class GRPOTrainer:
         seconds, loss = time.monotonic() - started, mean(progress.losses.values()) or 0.0
         metrics = {
             "train_runtime": seconds,
-            "train_samples_per_second": len(progress.losses) * plan.prompts_per_step / seconds,
+            "train_samples_per_second": len(progress.losses) * plan.trained_per_step / seconds,
             "train_steps_per_second": math.ceil(len(progress.losses) * job.pace) / seconds,
             "train_loss": loss,
         }
@@ -126,16 +141,16 @@ class GRPOTrainer:
     ) -> dict[str, Any]:
         if (dataset := self.eval_dataset if eval_dataset is None else eval_dataset) is None:
             raise InputError("evaluate needs an eval_dataset. Pass one to it, or to the trainer.")
-        self._events.prefix, self._events.eval_sets = metric_key_prefix, _ranges(dataset)
+        events = replace(self._events, prefix=metric_key_prefix, eval_sets=_ranges(dataset))
         self.callback_handler.model = self.model
         with tempfile.TemporaryDirectory() as adapter:
             if self._model.has_adapter:
-                self._model.save(Path(adapter))
+                self._model.save_bare_adapter(Path(adapter))
             job = self._program.job(None, dataset, self._folder / "rollgrove" / f"eval-{fresh_name()}", Path(adapter))
-            job.given.observer = self._events
+            job.given.observer = events
             with job.report.in_their_words():
                 evaluate_given(job.config, {"output": job.config.output}, job.given)
-        return self._events.scores
+        return events.scores
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         self._model.save(Path(output_dir or self._folder))
@@ -167,6 +182,15 @@ class GRPOTrainer:
 
     def remove_callback(self, callback: Any) -> None:
         self.callback_handler.remove_callback(callback)
+
+    def pop_callback(self, callback: Any) -> Any:
+        return self.callback_handler.pop_callback(callback)
+
+    def log(self, logs: dict[str, Any]) -> None:
+        self._events.log(logs)
+
+    def create_model_card(self, **_: Any) -> None:
+        warnings.warn("create_model_card has no effect here.", stacklevel=2)
 
     def is_world_process_zero(self) -> bool:
         return True

@@ -3,8 +3,10 @@
 import argparse
 import os
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from rollgrove.compat.verl.keys import look_up, usual_name
@@ -30,7 +32,8 @@ def read_options(arguments: Sequence[str], program: str, first: str = "") -> tup
     parser = argparse.ArgumentParser(
         program,
         f"%(prog)s {first}[KEY=VALUE ...] [--set KEY=VALUE ...] [--plan [--json] | --print-config]",
-        "Train as verl would. KEY=VALUE is an override for verl, which is applied after a script's own.",
+        "Train as verl would. KEY=VALUE is an override for verl, which is applied after a script's own. What "
+        "follows -- is for the script.",
         allow_abbrev=False,
     )
     parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="One of rollgrove's keys, applied last.")
@@ -54,6 +57,7 @@ def serve(arguments: Sequence[str], options: Options, module: str | None = None)
     """Returns the text to print, unless it trains."""
     if not is_node_address(os.environ.get("RAY_ADDRESS", "")):
         os.environ.pop("RAY_ADDRESS", None)
+    sys.path.append(str(Path.cwd()))  # a reward file can import from here, as under `python -m`
     translation = translate(arguments, module, [each.partition("=")[0] for each in options.sets])
     report, config = translation.report, _config(translation, options)
     if options.action == "config":

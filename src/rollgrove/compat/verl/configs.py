@@ -39,9 +39,7 @@ _TELLTALES: dict[str, Trainer] = {
 
 def read_config(line: CommandLine, module: str | None) -> tuple[Trainer, list[tuple[str, Any]]]:
     """The trainer, and all changes to its defaults in their order."""
-    # Hydra looks from the entry module's folder, which is here if this is a checkout.
-    home = Path(*(module or "verl.trainer.main_ppo").split(".")[:-1])
-    folders = [home / (line.folder or "config"), Path(line.folder or ".")]
+    folders = _folders(line, module)
     bases: list[Trainer] = []
     changes = [*(_changes(line.name, folders, bases, ()) if line.name else ()), *line.changes]
     told = (trainer for key, _ in changes for start, trainer in _TELLTALES.items() if key.startswith(start))
@@ -49,15 +47,29 @@ def read_config(line: CommandLine, module: str | None) -> tuple[Trainer, list[tu
     return next((kind for kind in kinds if kind != "ppo"), "ppo"), changes
 
 
+def unread_config(line: CommandLine, module: str | None) -> Path | None:
+    """Reading one of verl's own would make each of its defaults a key that is set."""
+    stem = (line.name or "ppo_trainer").removesuffix(".yaml")
+    paths = (folder / f"{stem}.yaml" for folder in _folders(line, module) if stem in _OWN_CONFIGS)
+    return next((path for path in paths if path.is_file() and _in_a_checkout(path)), None)
+
+
+def _folders(line: CommandLine, module: str | None) -> list[Path]:
+    """Hydra looks from the entry module's folder, which is here if this is a checkout."""
+    home = Path(*(module or "verl.trainer.main_ppo").split(".")[:-1])
+    return [home / (line.folder or "config"), Path(line.folder or ".")]
+
+
+def _in_a_checkout(path: Path) -> bool:
+    return path.parent.name == "config" and bool({"verl", "recipe"} & set(path.parts[-5:-2]))
+
+
 def _changes(name: str, folders: list[Path], bases: list[Trainer], within: tuple[Path, ...]) -> Iterator[Any]:
     stem = name.removesuffix(".yaml").lstrip("/" * bool(within))
     paths = [path for folder in folders if (path := folder / f"{stem}.yaml").is_file() and path not in within]
     if stem in _OWN_CONFIGS:
         bases.append(_OWN_CONFIGS[stem])
-        # One inside a package is verl's own. Elsewhere it is the user's copy, which may have been edited.
-        paths = [
-            path for path in paths if not {"verl", "recipe"} & set(path.parts[-5:-2]) or path.parts[-2] != "config"
-        ]
+        paths = [path for path in paths if not _in_a_checkout(path)]
         if not paths:
             return
     if not paths:

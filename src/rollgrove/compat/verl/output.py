@@ -27,7 +27,8 @@ def evaluation(script: Settings) -> dict[str, Any]:
         return {}
     settings = {"data.eval": files, "eval.at_start": at_start, "eval.every": every}
     options = "arr.rollout.val_kwargs."
-    if script.flag(f"{options}do_sample") and (temperature := script.number(f"{options}temperature")):
+    greedy = script.is_set(f"{options}do_sample") and not script.flag(f"{options}do_sample")
+    if not greedy and (temperature := script.number(f"{options}temperature")):
         top_k = script.whole(f"{options}top_k")
         settings |= {
             "eval.temperature": temperature,

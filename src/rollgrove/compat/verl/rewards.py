@@ -53,7 +53,7 @@ def _main_reward(script: Settings, manager: str, votes: bool) -> dict[str, Any]:
     row = {"data_source": f"row.{script.text('data.reward_fn_key')}", "ground_truth": answer}
     if not path:
         return {"function": BY_DATA_SOURCE, "arguments": {"solution_str": "completion", **row}}
-    row["extra_info"] = "row.extra_info"
+    row["extra_info"] = "row.extra_info.*"
     entry = {
         "function": f"{path.removeprefix('pkg://').removeprefix('file://')}:"
         + (script.text("reward.custom_reward_function.name") or "compute_score"),

@@ -1,4 +1,4 @@
-"""`rollgrove verl`: run a launch script with stand-ins for `python` and `ray`, which serve its calls of the trainer."""
+"""`rollgrove verl`: run a launch script with stand-ins that serve its calls of the trainer."""
 
 import contextlib
 import json
@@ -22,28 +22,41 @@ from rollgrove.exits import exit_status
 from rollgrove.runs.console import say
 from rollgrove.runtime import STOP_SIGNALS
 
-_PROGRAMS = ("python", "python3", *(f"python3.{minor}" for minor in range(8, 16)), "ray")
-_BY_PATH = re.compile(rb"(?m)^[^#\n]*/python[\d.]*[\"']?\s+(-u\s+)?-m\s+\S*(main_ppo|main_dapo|fully_async_main)")
+_PROGRAMS = ("python", "python3", *(f"python3.{minor}" for minor in range(8, 16)), "ray", "uv")
 # It leaves its mark at once, so that a call in the background is not missed.
 _STAND_IN = """#!/bin/sh
 : > {folder}/$$.call
 exec {python} -P -m {module} {folder} {name} "$@"
+"""
+# For a python that the script finds some other way, which would run the real verl.
+_SITE_CUSTOMIZE = """
+import os, re, sys
+given = getattr(sys, "orig_argv", [])
+if "-m" in given[:-1] and re.fullmatch({pattern!r}, given[given.index("-m") + 1]):
+    os.execv({stand_in!r}, ["python"] + given[1:])
+sys.path.remove(os.path.dirname(__file__))
+ours = sys.modules.pop("sitecustomize")
+try:
+    import sitecustomize
+except ImportError:
+    sys.modules["sitecustomize"] = ours
 """
 # A call that the script has put in the background may take this long to show.
 _GRACE_SECONDS = 1.0
 
 
 def main(arguments: Sequence[str]) -> None:
-    options, rest = read_options(arguments, "rollgrove verl", "SCRIPT ")
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    options, rest = read_options(arguments[:split], "rollgrove verl", "SCRIPT ")
     with exit_status():
         if not rest:
             raise InputError("name a launch script, as in: rollgrove verl run_qwen.sh --plan")
         with tempfile.TemporaryDirectory(prefix="rollgrove-verl-") as folder:
-            status = _run(rest[0], rest[1:], options, Path(folder))
+            status = _run(rest[0], rest[1:], arguments[split + 1 :], options, Path(folder))
     raise SystemExit(status)
 
 
-def _run(script: str, arguments: Sequence[str], options: Options, folder: Path) -> int:
+def _run(script: str, arguments: Sequence[str], its_own: Sequence[str], options: Options, folder: Path) -> int:
     _check(script)
     # A script need not pass its arguments on, so overrides go straight to the trainer. Bare words are the script's.
     flags = {at + 1 for at, each in enumerate(arguments) if each.startswith("-") and "=" not in each}
@@ -53,20 +66,22 @@ def _run(script: str, arguments: Sequence[str], options: Options, folder: Path) 
     with os.fdopen(os.dup2(1, _spare_descriptor()), "wb") as stdout:
         job = stand_in.Job(options.action, options.sets, overrides, stdout.fileno(), *map(stand_in.identity, (1, 2)))
         (folder / "job.json").write_text(json.dumps(vars(job)))
-        command = ["bash", "--", script, *(arguments[at] for at in words)]
+        command = ["bash", "--", script, *(arguments[at] for at in words), *its_own]
         shell = subprocess.Popen(command, env=_environment(folder), stdout=2, pass_fds=[stdout.fileno()])
     signum = _wait(shell, folder)
 
     results = [json.loads(path.read_text()) for path in sorted(folder.glob("*.result"), key=os.path.getmtime)]
-    for text in filter(None, (result["text"] for result in results)):
-        say(text)
+    if texts := [result["text"] for result in results if result["text"]]:
+        say(("\n---\n" if options.action == "config" else "\n\n").join(texts))
+    for error in filter(None, (result["unseen_error"] for result in results)):
+        say(f"error: {error}", error=True)
     statuses: list[int | None] = [result["status"] for result in results]
     if signum:
         return 128 + signum
     if not statuses:
         raise InputError(
             f"{script} ended with status {shell.returncode}, and never called verl's trainer. It should run "
-            "`python -m verl.trainer.main_ppo`, or the DAPO or fully-async module, with python found on the PATH."
+            "`python -m verl.trainer.main_ppo`, or the DAPO or fully-async module."
         )
     if None in statuses:
         say("error: the trainer was killed, perhaps for memory. The same command resumes.", error=True)
@@ -85,11 +100,6 @@ def _check(script: str) -> None:
         raise InputError(f"{script} is not a shell script. Name the script that calls verl's trainer.")
     if text.count(b"\r\n") > text.count(b"\n") / 2:
         raise InputError(f"{script} has Windows line ends, which bash misreads. Convert it with dos2unix.")
-    if _BY_PATH.search(text):
-        raise InputError(
-            f"{script} starts the trainer with a python given by its path, which would be the real verl. Change that "
-            "to plain python3."
-        )
 
 
 def _spare_descriptor() -> int:
@@ -105,9 +115,14 @@ def _environment(folder: Path) -> dict[str, str]:
         (programs / name).chmod(0o700)
     # A function comes before the PATH, which a script changes when it activates an environment.
     functions = {
-        f"BASH_FUNC_{n}%%": f'() {{ {shlex.quote(str(programs / n))} "$@"; }}' for n in ("python", "python3", "ray")
+        f"BASH_FUNC_{n}%%": f'() {{ {shlex.quote(str(programs / n))} "$@"; }}'
+        for n in ("python", "python3", "ray", "uv")
     }
-    return os.environ | functions | {"PATH": f"{programs}{os.pathsep}{os.environ.get('PATH', os.defpath)}"}
+    hook = _SITE_CUSTOMIZE.format(pattern=stand_in.VERLS_OWN, stand_in=str(programs / "python"))
+    (programs / "sitecustomize.py").write_text(hook)
+    before = {"PATH": os.environ.get("PATH", os.defpath), "PYTHONPATH": os.environ.get("PYTHONPATH")}
+    paths = {name: os.pathsep.join(filter(None, [str(programs), value])) for name, value in before.items()}
+    return os.environ | functions | paths
 
 
 def _wait(shell: "subprocess.Popen[bytes]", folder: Path) -> int | None:

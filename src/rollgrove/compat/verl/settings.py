@@ -104,7 +104,7 @@ class Settings:
         values = {key: self._value(key) for key in list(self._spellings)}
         for key, value in values.items():
             entry, name = look_up(key), self._spellings[key][0]
-            if key in self._read or (entry is None and key in self._referred_to):
+            if key in self._read or (key in self._referred_to and (entry is None or key.endswith("_name"))):
                 continue
             if entry is None:
                 self.report.refusals.append(f"{name} is not a key of verl.{suggestion(name)}")
@@ -115,7 +115,7 @@ class Settings:
             elif entry.kind == "inert":
                 left[f"inert, since {entry.text}"].append(name)
             else:
-                left["inert with these settings, as in verl"].append(name)
+                left["inert with these settings"].append(name)
         self.report.notices += [f"{why}: {', '.join(names)}" for why, names in left.items()]
 
     def _write(self, name: str, value: Any) -> None:

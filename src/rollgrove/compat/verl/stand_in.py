@@ -1,4 +1,4 @@
-"""What a launch script gets for `python` and `ray`. It serves calls of verl's trainer, and passes the others on."""
+"""What a launch script gets for `python`, `ray` and `uv`. It serves verl's trainer, and passes all else on."""
 
 import itertools
 import json
@@ -7,14 +7,15 @@ import re
 import shutil
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
 from rollgrove.errors import InputError
 
-_VERLS_OWN = re.compile(r"verl\.(trainer|experimental)\.\S*main\w*|verl\.trainer\.\w+|recipe\.\S*main\w*")
+VERLS_OWN = r"verl\.trainer\.\w+|(verl\.experimental|recipe|dapo)\.\S*main\w*"
 
 
 @dataclass(frozen=True)
@@ -37,19 +38,35 @@ def identity(descriptor: int) -> list[int] | None:
 
 
 def main(folder: Path, program: str, arguments: Sequence[str]) -> None:
-    job, submitted = Job(**json.loads((folder / "job.json").read_text())), list[str]()
-    command = [program, *arguments]
-    if command[:3] == ["ray", "job", "submit"]:
-        at = next((at for at, each in enumerate(command) if re.fullmatch(r"(.*/)?python[\d.]*", each)), 0)
-        submitted, command = command[:at], command[at:]
-    module, rest = _module(command)
-    if module == "verl.model_merger" or (command[:2] in (["ray", "start"], ["ray", "stop"]) and job.action != "train"):
-        why = "the run's model/ needs no merging" if module else "nothing is trained"
-        print(f"notice: `{' '.join(command[: 3 if module else 2])}` is skipped, since {why}.", file=sys.stderr)
-    elif _VERLS_OWN.fullmatch(module) or module == "dapo.main_dapo":
-        _serve(folder, job, module, rest, submitted)
-    else:
-        _pass_on(folder, program, arguments)
+    job, command = Job(**json.loads((folder / "job.json").read_text())), [program, *arguments]
+    submits = command[:3] == ["ray", "job", "submit"]
+    first_python = next((at for at, each in enumerate(command) if re.fullmatch(r"(.*/)?python[\d.]*", each)), 0)
+    entry = command.index("--") + 1 if submits and "--" in command else first_python
+    entry *= submits or command[:2] == ["uv", "run"]
+    module, rest = _module(command[entry:])
+    if why := _why_skipped(command, module, job):
+        print(f"notice: `{module or ' '.join(command[:2])}` is skipped, since {why}.", file=sys.stderr)
+        return
+    if submits:
+        with _recorded(folder, job, only_failure=True):
+            _enter_job(command[:entry])
+    if re.fullmatch(VERLS_OWN, module):
+        _serve(folder, job, module, rest)
+    (folder / f"{os.getpid()}.call").unlink(missing_ok=True)
+    if submits:  # here, where its own calls are served too
+        _become(shutil.which(command[entry]), command[entry:])
+    beside_ours = shutil.which(program, path=Path(sys.executable).parent)
+    _become(shutil.which(program, path=_without_ours("PATH", folder)) or beside_ours, command)
+
+
+def _why_skipped(command: Sequence[str], module: str, job: Job) -> str | None:
+    if module == "verl.model_merger":
+        return "the run's model/ needs no merging"
+    if command[:2] == ["uv", "sync"]:
+        return "the trainer needs nothing of that environment"
+    return (
+        "nothing is trained" if command[:2] in (["ray", "start"], ["ray", "stop"]) and job.action != "train" else None
+    )
 
 
 def _module(command: Sequence[str]) -> tuple[str, Sequence[str]]:
@@ -57,7 +74,7 @@ def _module(command: Sequence[str]) -> tuple[str, Sequence[str]]:
     at = 1
     while at < len(command) and command[at].startswith("-") and command[at] not in ("-m", "-c", "-"):
         at += 1 + (command[at] in ("-W", "-X"))
-    if "python" not in command[0] or at >= len(command):
+    if at >= len(command) or "python" not in command[0]:
         return "", ()
     if command[at] == "-m":
         return "".join(command[at + 1 : at + 2]), command[at + 2 :]
@@ -65,27 +82,41 @@ def _module(command: Sequence[str]) -> tuple[str, Sequence[str]]:
     return (file[1].replace("/", "."), command[at + 1 :]) if file else ("", ())
 
 
-def _serve(folder: Path, job: Job, module: str, arguments: Sequence[str], submitted: Sequence[str]) -> NoReturn:
+def _serve(folder: Path, job: Job, module: str, arguments: Sequence[str]) -> NoReturn:
     from rollgrove.compat.verl.command import Options, serve
     from rollgrove.compat.verl.configs import ENTRY_MODULES
-    from rollgrove.exits import exit_status
 
-    result, text, status = folder / f"{os.getpid()}.result", None, 0
-    result.write_text(json.dumps({"status": None, "text": None}))
     # Output that the script sends elsewhere, as through tee, stays there.
     if identity(1) == job.stderr and identity(job.descriptor) == job.stdout:
         os.dup2(job.descriptor, 1)
-    os.environ["PATH"] = _real_path(folder)
+    os.environ.update({name: _without_ours(name, folder) for name in ("PATH", "PYTHONPATH")})
+    with _recorded(folder, job) as result:
+        if module not in ENTRY_MODULES:
+            raise InputError(f"the script runs {module}, but only {', '.join(ENTRY_MODULES)} can be served.")
+        result["text"] = serve([*arguments, *job.overrides], Options(job.action, job.sets), module)
+    raise SystemExit(0)
+
+
+@contextmanager
+def _recorded(folder: Path, job: Job, only_failure: bool = False) -> Iterator[dict[str, Any]]:
+    """The command learns the outcome from a file. A status of null is left by a call that was killed."""
+    from rollgrove.exits import exit_status
+
+    path, result = folder / f"{os.getpid()}.result", dict.fromkeys(("status", "text", "unseen_error"))
+    path.write_text(json.dumps(result))
     try:
         with exit_status():
-            if module not in ENTRY_MODULES:
-                raise InputError(f"the script runs {module}, but only {', '.join(ENTRY_MODULES)} can be served.")
-            _enter_job(submitted)
-            text = serve([*arguments, *job.overrides], Options(job.action, job.sets), module)
+            try:
+                yield result
+            except Exception as error:
+                result["unseen_error"] = None if identity(2) == job.stderr else str(error)
+                raise
+        result["status"] = 0
     except SystemExit as ending:
-        status = ending.code if isinstance(ending.code, int) else 1
-    result.write_text(json.dumps({"status": status, "text": text}))
-    raise SystemExit(status)
+        result["status"] = ending.code
+        raise
+    finally:
+        path.unlink() if only_failure and result["status"] == 0 else path.write_text(json.dumps(result))
 
 
 def _enter_job(submitted: Sequence[str]) -> None:
@@ -98,23 +129,25 @@ def _enter_job(submitted: Sequence[str]) -> None:
     if (file := Path(flags.get("--runtime-env", ""))).is_file():
         text = file.read_text()
     runtime = parse_yaml(text, "the job's runtime environment") or {}
-    os.environ.update({name: str(value) for name, value in (runtime.get("env_vars") or {}).items()})
+    if not (submitted and isinstance(runtime, dict) and isinstance(variables := runtime.get("env_vars") or {}, dict)):
+        raise InputError("`ray job submit` needs its command after --, and a mapping as its runtime environment.")
+    os.environ.update({name: str(value) for name, value in variables.items() if name not in ("PATH", "PYTHONPATH")})
     if Path(working := flags.get("--working-dir") or runtime.get("working_dir") or ".").is_dir():
         os.chdir(working)
 
 
-def _real_path(folder: Path) -> str:
-    return os.pathsep.join(each for each in os.get_exec_path() if each != str(folder / "bin"))
+def _without_ours(variable: str, folder: Path) -> str:
+    return os.pathsep.join(
+        each for each in os.environ.get(variable, "").split(os.pathsep) if each != str(folder / "bin")
+    )
 
 
-def _pass_on(folder: Path, program: str, arguments: Sequence[str]) -> NoReturn:
-    (folder / f"{os.getpid()}.call").unlink(missing_ok=True)
-    beside_ours = shutil.which(program, path=Path(sys.executable).parent)
-    if not (real := shutil.which(program, path=_real_path(folder)) or beside_ours):
-        print(f"{program}: command not found", file=sys.stderr)
+def _become(program: str | None, command: Sequence[str]) -> NoReturn:
+    if not program:
+        print(f"{command[0]}: command not found", file=sys.stderr)
         raise SystemExit(127)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the program would inherit that
-    os.execv(real, [real, *arguments])
+    os.execv(program, [program, *command[1:]])
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any
 
 from rollgrove.compat.report import Report
 from rollgrove.compat.verl.algorithm import algorithm
-from rollgrove.compat.verl.configs import read_config
+from rollgrove.compat.verl.configs import Trainer, read_config, unread_config
 from rollgrove.compat.verl.length import Length, read_length
 from rollgrove.compat.verl.machine import machine
 from rollgrove.compat.verl.output import evaluation, paths, records
@@ -38,16 +38,20 @@ def translate(arguments: Sequence[str], module: str | None = None, chosen: Colle
     trainer, changes = read_config(line, module)
     script, is_async = Settings(changes), trainer == "async"
     script.report.refusals += line.problems
+    if path := unread_config(line, module):
+        script.notice(f"{path} is taken to be verl's own, and is not read. Pass any edits in it as overrides.")
 
     scoring = manager(script, trainer)
     settings = _model(script) | _data(script) | _sampling(script) | _groups(script, scoring, is_async)
     settings |= algorithm(script, is_async) | evaluation(script) | records(script, "output" in chosen)
     rewards = reward_functions(script, scoring, "ttrl.votes_per_prompt" in settings)
     settings |= {"reward.functions": rewards, "reward.timeout_s": _REWARD_SECONDS}
-    batches, drawn = _async_batches(script) if is_async else _batches(script)
+    batches, drawn = _async_batches(script) if is_async else _batches(script, trainer)
     settings |= batches
     length = read_length(script, settings["train.prompts_per_step"], drawn, is_async)
     settings |= _optimizer(script, is_async) | _dynamic_sampling(script, length, rewards[0]["function"])
+    for name in script.subtree("reward.reward_kwargs") if scoring == "ttrl" else ():
+        script.report.refusals.append(f"reward_kwargs.{name} is not a key of TTRL's reward manager. Remove it.")
     settings |= machine(script, is_async, settings, chosen)
     script.account_for_the_rest()
     return Translation(settings, length, script.report)
@@ -130,9 +134,10 @@ def _groups(script: Settings, manager: str, is_async: bool) -> dict[str, Any]:
     }
 
 
-def _batches(script: Settings) -> tuple[dict[str, Any], int]:
-    """Also the prompts that verl takes from the data at a time."""
-    drawn = script.count("data.gen_batch_size" if script.is_set("data.gen_batch_size") else "data.train_batch_size")
+def _batches(script: Settings, trainer: Trainer) -> tuple[dict[str, Any], int]:
+    """Also the prompts that an epoch counts for a step. Only the DAPO recipe takes that from gen_batch_size."""
+    own = trainer == "dapo" and script.is_set("data.gen_batch_size")
+    drawn = script.count("data.gen_batch_size" if own else "data.train_batch_size")
     step = script.count("data.train_batch_size") if script.flag("algorithm.filter_groups.enable") else drawn
     return _updates(script, step), max(step, drawn)
 
