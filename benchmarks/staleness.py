@@ -8,7 +8,7 @@ import statistics
 import sys
 import tempfile
 
-from workloads import LR, MODEL, WORKLOADS, text_hash
+from workloads import MODEL, WORKLOADS, text_hash
 
 import rollgrove
 
@@ -38,7 +38,7 @@ def seconds_a_step(steps: int, staleness: int, wait: float) -> float:
             "data": {"shuffle": False},
             "reward": {"timeout_s": 600.0},
             "rollout": {"samples_per_prompt": SAMPLES, "max_new_tokens": NEW_TOKENS, "max_staleness": staleness},
-            "train": {"steps": steps, "prompts_per_step": PROMPTS, "lr": LR},
+            "train": {"steps": steps, "prompts_per_step": PROMPTS, "lr": 1e-6},
             "checkpoint": {"every": 0},
         }
         return rollgrove.train(config, data=rows, reward=slow_hash).summary["seconds"] / steps

@@ -1,79 +1,117 @@
-"""One trainer on one workload, in a process of its own: `trainers.py TRAINER WORKLOAD STEPS RESULT [MICRO_BATCH]`."""
+"""One trainer on one workload, in a process of its own: `trainers.py JOB RESULT`, both files of JSON."""
 
 import json
 import resource
+import statistics
 import sys
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
-from workloads import LR, MODEL, WORKLOADS, Workload, text_hash
+from workloads import MODEL, WORKLOADS, Workload
 
 
-def run_rollgrove(workload: Workload, steps: int, output: str) -> list[dict]:
+@dataclass(frozen=True)
+class Job:
+    trainer: str
+    workload: str
+    steps: int
+    device: str = "cpu"
+    model: str = MODEL
+    micro_batch: int | None = None
+    """TRL's, in samples."""
+
+
+def run_rollgrove(job: Job, workload: Workload, output: str) -> dict:
+    from phases import Stopwatch, floor_flop, peak_flops
+
     import rollgrove
+    from rollgrove.api.training import train_given
+    from rollgrove.config.schema import ModelConfig
+    from rollgrove.given import collect
+    from rollgrove.model.policy import text_body
+    from rollgrove.model.source import find_model
+    from rollgrove.observer import Observer
+
+    shell, watch, steps = find_model(ModelConfig(path=job.model)).shell, Stopwatch(job.device), []
+    head = shell.get_output_embeddings().weight.numel()
+    body = sum(weight.numel() for weight in text_body(shell).parameters()) - head
+
+    class Record(Observer):
+        async def trained(self, line, groups):
+            if line["samples/skipped"] and workload.skips_nothing:
+                raise RuntimeError("some samples were skipped, so the trainers did not do the same work")
+            figures = {"seconds": line["time/step"], "tokens": line["tokens/generated"], "reward": line["reward/mean"]}
+            steps.append(figures | {"floor_flop": floor_flop(groups, body, head), **watch.take(line)})
 
     config = {
         "output": output,
-        "model": {"path": MODEL, "device": "cpu", "precision": "fp32"},
+        "model": {"path": job.model, "device": job.device},
         "data": {"shuffle": False},
         "rollout": {"samples_per_prompt": workload.samples, "max_new_tokens": workload.new_tokens},
-        "train": {"steps": steps, "prompts_per_step": workload.prompts, "lr": LR},
+        "train": {"steps": job.steps, "prompts_per_step": workload.prompts, "lr": workload.lr},
     }
-    run = rollgrove.train(config, data=workload.rows(steps), reward=text_hash)
-    if any(line["samples/skipped"] for line in run.metrics):
-        sys.exit("some samples were skipped, so the trainers did not do the same work")
-    return [{"seconds": line["time/step"], "tokens": line["tokens/generated"]} for line in run.metrics]
+    given = collect(None, None, {"data.train": workload.rows(job.steps)}, workload.reward)
+    given.observer, before = Record(), peak_flops(job.device)
+    train_given(rollgrove.load_config(config, given.overrides), given)
+    return {"steps": steps, "peak_flops": max(before, peak_flops(job.device))}
 
 
-def run_trl(workload: Workload, steps: int, output: str, micro_batch: int) -> list[dict]:
+def run_trl(job: Job, workload: Workload, output: str) -> dict:
     import torch
     from datasets import Dataset
-    from transformers import AutoModelForCausalLM, TrainerCallback
+    from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    measured: list[dict] = []
+    steps, end = [], AutoTokenizer.from_pretrained(job.model).eos_token_id
 
-    def reward(completions, completion_ids, **_):
-        measured[-1]["tokens"] += sum(map(len, completion_ids))
-        return [text_hash(messages[0]["content"]) for messages in completions]
+    def reward(completions, completion_ids, answer, **_):
+        replies = zip(completions, answer, completion_ids, strict=True)
+        rewards = [workload.reward(m[0]["content"], a, "stop" if ids[-1] == end else "length") for m, a, ids in replies]
+        steps[-1] |= {"tokens": sum(map(len, completion_ids)), "reward": statistics.fmean(rewards)}
+        return rewards
 
     class Timer(TrainerCallback):
         def on_step_begin(self, *_, **__):
-            measured.append({"seconds": -time.perf_counter(), "tokens": 0})
+            steps.append({"seconds": -time.perf_counter()})
 
         def on_step_end(self, *_, **__):
-            measured[-1]["seconds"] += time.perf_counter()
+            if job.device != "cpu":
+                torch.cuda.synchronize()
+            steps[-1]["seconds"] += time.perf_counter()
 
     arguments = GRPOConfig(
         output_dir=output,
-        use_cpu=True,
-        bf16=False,
+        use_cpu=job.device == "cpu",
+        bf16=job.device != "cpu",
         gradient_checkpointing=False,
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=workload.prompts * workload.samples // micro_batch,
+        per_device_train_batch_size=job.micro_batch,
+        gradient_accumulation_steps=workload.prompts * workload.samples // job.micro_batch,
         num_generations=workload.samples,
         max_completion_length=workload.new_tokens,
-        max_steps=steps,
-        learning_rate=LR,
+        max_steps=job.steps,
+        learning_rate=workload.lr,
         lr_scheduler_type="constant",
         shuffle_dataset=False,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
     )
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    rows = Dataset.from_list(workload.rows(steps))
+    model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32)
+    rows = Dataset.from_list(workload.rows(job.steps))
     GRPOTrainer(model=model, reward_funcs=reward, args=arguments, train_dataset=rows, callbacks=[Timer()]).train()
-    return measured
+    return {"steps": steps}
 
 
-def main(trainer: str, workload: str, steps: str, result: str, *options: str) -> None:
-    run = {"rollgrove": run_rollgrove, "trl": run_trl}[trainer]
+def main(job_file: str, result: str) -> None:
+    job = Job(**json.loads(Path(job_file).read_text()))
     with tempfile.TemporaryDirectory() as output:
-        measured = run(WORKLOADS[workload], int(steps), output, *map(int, options))
+        measured = {"rollgrove": run_rollgrove, "trl": run_trl}[job.trainer](job, WORKLOADS[job.workload], output)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    Path(result).write_text(json.dumps({"steps": measured, "peak_bytes": peak}))
+    if job.device != "cpu":
+        peak = sys.modules["torch"].cuda.max_memory_allocated()
+    Path(result).write_text(json.dumps(measured | {"peak_bytes": peak}))
 
 
 if __name__ == "__main__":

@@ -5,8 +5,10 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rollgrove.data.arithmetic import built_in_rows
+from rollgrove.rewards import last_number
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LR = 1e-6
 
 _NAMES = [
     "Ada",
@@ -48,26 +50,52 @@ def _ledger(number: int, rng: random.Random) -> str:
     return f"{_NAMES[number % len(_NAMES)]} keeps this ledger. {' '.join(entries)} Describe what happened in it."
 
 
+def text_hash(completion: str, answer: str = "", finish_reason: str = "") -> float:
+    """Different replies get different rewards, so no group can be skipped."""
+    return int.from_bytes(hashlib.sha256(completion.encode()).digest()[:4]) / 2**32
+
+
+def right_and_ended(completion: str, answer: str, finish_reason: str) -> float:
+    """The reward of the recipe `arithmetic`."""
+    return last_number(completion, answer, finish_reason, require_stop=True)
+
+
+def _written(write: Callable[[int, random.Random], str]) -> Callable[[int], list[tuple[str, str]]]:
+    def questions(count: int) -> list[tuple[str, str]]:
+        rng = random.Random(0)
+        return [(write(number, rng), "none") for number in range(count)]
+
+    return questions
+
+
+def _sums_and_products(count: int) -> list[tuple[str, str]]:
+    rows = random.Random(0).sample(list(built_in_rows("builtin:arithmetic/train")), count)
+    return [(row["prompt"], str(row["answer"])) for row in rows]
+
+
 @dataclass(frozen=True)
 class Workload:
     prompts: int
     samples: int
     new_tokens: int
-    write_prompt: Callable[[int, random.Random], str]
+    questions: Callable[[int], list[tuple[str, str]]]
+    reward: Callable[[str, str, str], float] = text_hash
+    lr: float = 1e-6
+    steps: int | None = None
+    """Set where the model learns, so that its steps differ and their sum is what counts."""
+
+    @property
+    def skips_nothing(self) -> bool:
+        return self.reward is text_hash
 
     def rows(self, steps: int) -> list[dict]:
-        rng = random.Random(0)
-        texts = [self.write_prompt(number, rng) for number in range(steps * self.prompts)]
-        return [{"prompt": [{"role": "user", "content": text}]} for text in texts]
+        pairs = self.questions(steps * self.prompts)
+        return [{"prompt": [{"role": "user", "content": text}], "answer": answer} for text, answer in pairs]
 
 
 WORKLOADS = {
-    "short": Workload(4, 16, 32, _question),
-    "reasoning": Workload(2, 16, 192, _word_problem),
-    "long-prompt": Workload(2, 8, 32, _ledger),
+    "short": Workload(4, 16, 32, _written(_question)),
+    "reasoning": Workload(2, 16, 192, _written(_word_problem)),
+    "long-prompt": Workload(2, 8, 32, _written(_ledger)),
+    "arithmetic": Workload(8, 8, 16, _sums_and_products, right_and_ended, 2e-5, 8),
 }
-
-
-def text_hash(completion: str) -> float:
-    """Different replies get different rewards, so no group can be skipped."""
-    return int.from_bytes(hashlib.sha256(completion.encode()).digest()[:4]) / 2**32

@@ -8,6 +8,8 @@ import socket
 import torch
 from reference import flat_gradient, logprobs
 from tiny import EOS, TOKENS, tiny_model, tiny_tokenizer
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from rollgrove import load_config
 from rollgrove.config.schema import ModelConfig
@@ -66,6 +68,18 @@ def stale_groups():
         for reply, row in zip(group.trajectories, exact, strict=True):
             reply.logprobs = [logprob + rng.gauss(0, 0.6) for logprob in row.tolist()]
     return groups
+
+
+class Operators(TorchDispatchMode):
+    """Each call's name, and its arguments with tensors as their shapes."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.calls.append((str(function), tree_map_only(torch.Tensor, lambda each: each.shape, (args, kwargs))))
+        return function(*args, **(kwargs or {}))
 
 
 def choose_policy(model, dtype, longest_sequence):

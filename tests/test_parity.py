@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import reference
 import torch
-from parts import Recording, choose_policy, group_of, sample, uneven_groups
+from parts import Operators, Recording, choose_policy, group_of, sample, uneven_groups
 from reference import PlainTrainer, flat_weights, relative_error
 from tiny import FAST, PLAIN, TOKENS, tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from rollgrove import InputError
-from rollgrove.model import head, linear, tree_attention
+from rollgrove.model import head, kernels, linear, tree_attention
 from rollgrove.model.policy import Scored, TreePolicy
 from rollgrove.types import Request, Sampling
 
@@ -90,21 +90,45 @@ def test_long_branches_and_many_chunks_of_logits(family, device, monkeypatch):
     assert relative_error(ours.gradients[0], plain.gradients[0]) < 1e-5
 
 
-@pytest.mark.skipif(not linear.accelerated(torch.empty(linear.MIN_WEIGHTS)), reason="needs oneDNN on x86")
-@pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("family", ["llama-tied", "qwen2", "phi", "gemma2", "qwen3-moe"])
-def test_products_through_onednn(family, recompute, monkeypatch):
+@pytest.mark.parametrize("library", ["kernels", "default", "onednn"])
+@pytest.mark.parametrize(
+    ("family", "recompute"),
+    [("llama-tied", False), ("qwen2", True), ("phi", False), ("gemma2", False), ("qwen3-moe", True)],
+)
+def test_each_way_to_multiply_on_a_cpu(family, recompute, library, monkeypatch):
+    if library == "onednn" and not torch.backends.mkldnn.is_available():
+        pytest.skip("needs oneDNN")
     monkeypatch.setattr(linear, "MIN_WEIGHTS", 1)
+    monkeypatch.setattr(linear, "ONEDNN", library == "onednn")
+    if library != "kernels":
+        monkeypatch.setattr(kernels, "library", lambda: None)
     model, groups = tiny_model(family), uneven_groups()
     plain, ours = PlainTrainer(model, kl_coef=0.1), Recording(model, {"algorithm.kl_coef": 0.1}, recompute=recompute)
     plain.step([groups], 1e-2)
-    with torch.profiler.profile() as profile:
+    with Operators() as used:
         ours.step([groups], 1e-2)
-    assert "mkldnn::_linear_pointwise" in {event.name for event in profile.events()}
+    assert any("_linear_pointwise" in name for name, *_ in used.calls) == (library == "onednn")
     assert relative_error(ours.gradients[0], plain.gradients[0]) < 1e-5
     (replies,) = sample(model, [Request([4, 5, 6], 8, Sampling(12), (0,))])
     expected = torch.cat(reference.logprobs(model, [([4, 5, 6], reply.tokens) for reply in replies]))
     assert [logprob for reply in replies for logprob in reply.logprobs] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("hint", [None, 1.0, 0.3])
+@pytest.mark.parametrize("family", ["gemma2", "phi", "llama-tied"])
+def test_a_hint_of_the_slopes_saves_a_sweep_and_a_wrong_one_changes_nothing(family, hint, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 7 * len(TOKENS))
+    model, pairs, sweeps, run = tiny_model(family), pairs_of(uneven_groups()), [], head._Sweep.run
+    expected = torch.cat(reference.logprobs(model, pairs, 0.7))
+    slopes = torch.randn(len(expected))
+    expected.backward(slopes)
+    wanted = reference.flat_gradient(model)
+    model.zero_grad(set_to_none=family == "phi")
+    monkeypatch.setattr(head._Sweep, "run", lambda *arguments: sweeps.append(1) or run(*arguments))
+    sequences = [Scored(np.array([*p, *r]), np.arange(len(p), len(p) + len(r))) for p, r in pairs]
+    policy, _ = choose_policy(model, torch.float32, 100)
+    policy.logprobs(sequences, 0.7, False, hint and (lambda numbers, _: hint * slopes[None, numbers])).backward(slopes)
+    assert relative_error(reference.flat_gradient(model), wanted) < 1e-5 and len(sweeps) == (1 if hint == 1 else 2)
 
 
 def test_tokens_outside_the_loss_mask_are_context_only():

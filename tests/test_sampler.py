@@ -29,8 +29,9 @@ def tokens_of(groups):
     return [[reply.tokens for reply in group] for group in groups]
 
 
-def streams(count):
-    return [np.random.default_rng(number) for number in range(count)]
+def draw_each(logits, sampling):
+    rows = range(len(logits))
+    return draw(logits.clone(), sampling, rows, [np.random.default_rng(row) for row in rows])
 
 
 @pytest.mark.parametrize("options", [{"temperature": 0.5}, {"temperature": 1.5}, {"top_k": 5}, {"top_p": 0.7}])
@@ -59,7 +60,7 @@ def test_tokens_are_drawn_with_the_right_frequencies(options, expected):
     places, draws = [299, 3, 4, 130], 10_000  # within one bucket and across buckets
     logits = torch.full((draws, 300), -torch.inf)
     logits[:, places] = torch.tensor([0.4, 0.3, 0.2, 0.1]).log()
-    seen = Counter(draw(logits, Sampling(1, **options), streams(draws))[0])
+    seen = Counter(draw_each(logits, Sampling(1, **options))[0])
     assert set(seen) == {place for place, share in zip(places, expected, strict=True) if share}
     assert [seen[place] / draws for place in places] == pytest.approx(expected, abs=0.02)
 
@@ -67,12 +68,12 @@ def test_tokens_are_drawn_with_the_right_frequencies(options, expected):
 def test_a_nucleus_of_thousands_of_tokens():
     logits = torch.linspace(0, -1, 4000).repeat(2000, 1)
     last_inside = int((logits[0].softmax(0).cumsum(0) < 0.8).sum())
-    assert last_inside - 30 < max(draw(logits, Sampling(1, top_p=0.8), streams(2000))[0]) <= last_inside
+    assert last_inside - 30 < max(draw_each(logits, Sampling(1, top_p=0.8))[0]) <= last_inside
 
 
 def test_rounding_does_not_change_what_is_drawn():
     logits, noise = torch.randn(2, 500, 50_000, generator=torch.Generator().manual_seed(0))
-    assert draw(logits, Sampling(1), streams(500))[0] == draw(logits + 1e-5 * noise, Sampling(1), streams(500))[0]
+    assert draw_each(logits, Sampling(1))[0] == draw_each(logits + 1e-5 * noise, Sampling(1))[0]
 
 
 def test_samples_depend_on_their_stream_alone():
@@ -143,6 +144,8 @@ def test_2048_samples_stay_within_the_cache_and_prefill_each_prompt_once():
     fed, batch_sizes = [], []
     policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
     engine = TreeEngine(policy, Budgets(20, 1500, False), Workload(20, 16, 64, 32), 64)
+    prefill, prefilled = engine._prefill, []
+    engine._prefill = lambda slots: prefill(slots) or prefilled.append(fed[-1])
     vocabulary = Vocabulary(tiny_tokenizer(), frozenset([0, 1, 2]))
     prompts = np.random.default_rng(0).integers(len(TOKENS), size=(32, 20)).tolist()
     arrivals = jobs = [Job(Request(prompt, 64, Sampling(16), (n,)), vocabulary) for n, prompt in enumerate(prompts)]
@@ -151,7 +154,8 @@ def test_2048_samples_stay_within_the_cache_and_prefill_each_prompt_once():
         arrivals = []
         slabs = [engine.cache.prompts[0].keys, engine.cache.replies[0].keys]
         assert sum(slab.shape[0] * slab.shape[2] for slab in slabs) <= 1500
-    assert sum(fed) == 32 * 20 + sum(len(each.trajectory.tokens) - 1 for job in jobs for each in job.samples)
+    assert sum(fed) < 32 * 20 + sum(len(each.trajectory.tokens) - 1 for job in jobs for each in job.samples)
+    assert sum(prefilled) == 32 * 20
     # Waiting samples take the places of finished ones, so the batch stays nearly full until the end.
     assert np.mean(batch_sizes[:-16]) > 0.9 * engine.cache.capacity.rows
 
@@ -167,4 +171,4 @@ def test_the_cache_never_exceeds_its_budget(prompt, reply, samples, spare):
 @pytest.mark.parametrize("sampling", [Sampling(1), Sampling(1, 0.0), Sampling(1, top_p=0.5)])
 def test_logits_that_are_not_finite_stop_the_run(sampling):
     with pytest.raises(RunError, match="diverged"):
-        draw(torch.full((2, 30), torch.nan), sampling, streams(2))
+        draw_each(torch.full((2, 30), torch.nan), sampling)

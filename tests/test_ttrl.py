@@ -2,10 +2,14 @@ import json
 import random
 import signal
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from parts import config_with
+from reference import relative_error
 from test_resume import assert_same_run, signal_at
 
 import rollgrove
@@ -17,6 +21,7 @@ from rollgrove.plan import Plan
 from rollgrove.rewards.functions import load_extractor, load_rewards
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rewards.ttrl import Voter
+from rollgrove.rewards.voting import Tally
 from rollgrove.runtime import Runtime
 from rollgrove.types import Prompt, Trajectory
 
@@ -33,7 +38,11 @@ def vote(*rounds, label=None, trained=3, overrides=(), objects=None):
         async with Scorer(rewards, load_extractor(config, rewards, objects or {}, ()), config.reward) as scorer:
             voter, prompt = Voter(scorer, trained), Prompt(0, [1], "?", label, {})
             replies = [[Trajectory(text=text, finish_reason="stop") for text in texts] for texts in rounds]
-            return [await voter.score(prompt, some, visit) for visit, some in enumerate(replies)]
+
+            async def at_once(some, cast, _lead):
+                return some[cast:]
+
+            return [await voter.score(prompt, partial(at_once, some), visit) for visit, some in enumerate(replies)]
 
     return Runtime().run(main())
 
@@ -242,3 +251,29 @@ def test_replies_without_an_answer_get_a_diagnosis(project, capsys):
     run = project.train(*TTRL, "reward.functions=math")
     assert all(line["grad_norm"] == 0 for line in run.metrics)
     assert "No reply has an answer that ttrl.extractor can read" in capsys.readouterr().err
+
+
+@given(st.lists(st.sampled_from([None, "a", "a", "a", "b", "c"]), min_size=2, max_size=24))
+def test_votes_stop_only_when_no_later_ones_could_change_the_winner(answers):
+    def tally(some):
+        return Tally(some, [answer and some.index(answer) for answer in some], [None] * len(some))
+
+    settings = {"ttrl.votes_per_prompt": len(answers), "ttrl.early_stop": True, "rollout.samples_per_prompt": 2}
+    plan, cast, rounds = Plan(config_with(settings), 1), 0, 0
+    while more := plan.next_votes(cast, tally(answers[:cast]).lead()):
+        cast, rounds = cast + more, rounds + 1
+    endings = ([*answers[:cast], *[rival] * (len(answers) - cast)] for rival in "abcd")
+    winners = {tally(ending).winner(range(len(answers))) for ending in (*endings, answers)}
+    assert winners == {tally(answers[:cast]).winner(range(cast))} and 2 <= cast <= len(answers) and rounds <= 3
+
+
+def test_stopping_the_votes_early_changes_no_label_sample_or_gradient(project):
+    def parity(completion):
+        return "short" if len(completion) < 3 else "long"
+
+    for stop in (False, True):
+        settings = "ttrl.votes_per_prompt=64", f"ttrl.early_stop={stop}", f"output={stop}", "rollout.max_new_tokens=4"
+        project.train(*settings, "train.lr=1e-7", "train.prompts_per_step=6", reward="exact", extractor=parity)
+    full, early = ([(s["answer"], s["tokens"], s["reward"]) for s in project.samples(run)] for run in ("False", "True"))
+    assert full == early and relative_error(project.saved("True", "exp_avg"), project.saved("False", "exp_avg")) < 1e-5
+    assert project.lines("True/metrics.jsonl")[0]["samples/generated"] < 0.8 * 6 * 64

@@ -156,8 +156,9 @@ def _ttrl(checked: Preflight) -> Lines:
     return [
         (
             "ttrl",
-            f"{config.ttrl.votes_per_prompt} replies vote, read by {extractor.read.name}; the first "
-            f"{config.rollout.samples_per_prompt} are trained ({checked.plan.trained_per_step:,} a step); {labels}",
+            f"{'up to ' * config.ttrl.early_stop}{config.ttrl.votes_per_prompt} replies vote, read by "
+            f"{extractor.read.name}; the first {config.rollout.samples_per_prompt} are trained "
+            f"({checked.plan.trained_per_step:,} a step); {labels}",
         )
     ]
 
@@ -213,6 +214,7 @@ def _memory_by_phase(checked: Preflight) -> Lines:
         f"{count(budgets.micro_batch_tokens, 'token')}, activation checkpointing "
         + ("on" if budgets.activation_checkpointing else "off")
     )
+    learning += f", the sampler's results for {count(budgets.reuse_tokens, 'token')}" * bool(budgets.reuse_tokens)
     each = " for each worker" * (placement.devices > 1)
     phases = [sampling] * bool(footprint.sampling(budgets)) + [learning]
     return [("memory", _peak(checked.inputs, footprint, budgets) + each), *(("", phase) for phase in phases)]

@@ -93,11 +93,15 @@ class Pipeline:
         request = self.plan.request(visit, prompt)
         baseline = self.plan.baseline(request)
         greedy = self._start(self.play(prompt, baseline)) if baseline else None
-        replies = await self.play(prompt, request)
+
+        async def more_votes(cast: int, lead: int) -> list[Trajectory]:
+            wanted = self.plan.next_votes(cast, lead)
+            return await self.play(prompt, replace(request, samples=wanted, first=cast)) if wanted else []
+
         if self.voter:
-            group = await self.voter.score(prompt, replies, None if visit.spare else visit.number)
+            group = await self.voter.score(prompt, more_votes, None if visit.spare else visit.number)
         else:
-            group = await self.scorer.score(prompt, replies)
+            group = await self.scorer.score(prompt, await self.play(prompt, request))
         if greedy and (not group.vote or group.vote.answer is not None):
             scored = limit.check(await self.scorer.score(group.prompt, await greedy))
             group.greedy = scored.trajectories[0], scored.scores[0]

@@ -19,6 +19,8 @@ T = TypeVar("T")
 # Evaluation has random streams of its own, so it never changes what training samples.
 _TRAINING, _EVALUATION, _PROBE, _SPARE = range(4)
 _PROBE_SAMPLES, _PROBE_TOKENS = 2, 8
+# The share of its lead that a winner is expected to keep up.
+_CAUTION = 0.75
 
 
 class Visit(NamedTuple):
@@ -158,12 +160,38 @@ class Plan:
         rollout = self.config.rollout
         sampling = Sampling(rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, rollout.stop)
         stream = (_SPARE, visit.number, visit.spare) if visit.spare else (_TRAINING, visit.number)
-        return Request(prompt.tokens, self.generated_per_prompt, sampling, (self.config.seed, *stream))
+        return Request(
+            prompt.tokens,
+            self.generated_per_prompt,
+            sampling,
+            (self.config.seed, *stream),
+            trained=rollout.samples_per_prompt,
+        )
+
+    def next_votes(self, cast: int, lead: int) -> int:
+        """How many votes to sample after `cast`, if the winner so far can bear `lead` more against it.
+
+        Each round waits for its longest reply, so there are few: half, what the lead so far suggests, and the rest.
+        """
+        votes = self.generated_per_prompt
+        if not (self.config.ttrl and self.config.ttrl.early_stop):
+            return votes - cast
+        first = max(self.config.rollout.samples_per_prompt, math.ceil(votes / 2))
+        if cast == 0:
+            return first
+        if lead >= votes - cast:
+            return 0
+        enough = math.ceil(votes / (1 + _CAUTION * max(0, lead) / cast)) if cast == first else votes
+        return enough - cast
 
     def baseline(self, request: Request) -> Request | None:
         """ReMax's greedy reply to the same prompt."""
         greedy = Sampling(request.sampling.max_new_tokens, 0.0, stop=request.sampling.stop)
-        return replace(request, samples=1, sampling=greedy) if self.config.algorithm.advantage == "remax" else None
+        return (
+            replace(request, samples=1, sampling=greedy, trained=0)
+            if self.config.algorithm.advantage == "remax"
+            else None
+        )
 
     def probe(self, step: int, prompt: Prompt) -> Request | None:
         """A few fresh tokens, where a step's own may be stale or lack their log-probs."""

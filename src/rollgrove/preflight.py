@@ -97,6 +97,12 @@ def preflight(config: Config, given: Given) -> Preflight:
         )
     if config.train.offload and inputs.hardware.device.type == "cpu":
         notices.append("train.offload: no use on a CPU, whose memory is the host's.")
+    if config.train.reuse_tokens and not footprint.tape_per_token:
+        notices.append("train.reuse_tokens: no effect. It needs a CPU in fp32, one process, no staleness, no episodes.")
+    if inputs.hardware.device.type == "cuda" and not placement.vllm:
+        notices.append(
+            "the built-in sampler's speed on a GPU has not been measured. rollout.engine=vllm may be faster."
+        )
     if saved and saved != budgets:
         notices.append("the memory budgets differ from this run's earlier ones, which changes only float rounding.")
     if earlier and earlier["reward_code"] != reward_code:

@@ -54,6 +54,14 @@ class Request:
     """It goes ahead of those that wait."""
     resumes: int | None = None
     """For a turn of an episode: how many of `tokens` the turn before has computed, which is 0 for the first."""
+    trained: int = 0
+    """The samples with a number below this will be trained on."""
+    first: int = 0
+    """The number of the first sample, where this adds to an earlier request."""
+
+    @property
+    def numbers(self) -> range:
+        return range(self.first, self.first + self.samples)
 
 
 @dataclass

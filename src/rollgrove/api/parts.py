@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import shutil
 from collections.abc import AsyncIterator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from rollgrove.learner.shards import Shards
 from rollgrove.learner.team import Alone
 from rollgrove.learner.trainer import Trainer
 from rollgrove.model.hardware import visible_gpus
+from rollgrove.model.tape import Tape
 from rollgrove.model.weights import Dtypes
 from rollgrove.preflight import Preflight
 from rollgrove.rollout.pool import Fleet, SamplerPool
@@ -71,8 +72,10 @@ class Assembler:
         inputs, footprint, config = self.checked.inputs, self.checked.footprint, self.checked.plan.config
         start = self._start = load_model(inputs, footprint, self.console, here=self.site is None)
         dtype = inputs.hardware.dtype
-        self._blueprint = Blueprint(start.model, start.route, dtype, config, self.checked.budgets, inputs.own)
-        self._workshop: Workshop = workshop_for(inputs, footprint, self.checked.budgets)
+        budgets = self.checked.budgets
+        tape = Tape(budgets.reuse_tokens) if budgets.reuse_tokens else None
+        self._blueprint = Blueprint(start.model, start.route, dtype, config, budgets, inputs.own, tape)
+        self._workshop: Workshop = replace(workshop_for(inputs, footprint, budgets), tape=tape)
 
     @contextlib.asynccontextmanager
     async def parts(self) -> AsyncIterator[tuple[Sampler, TeamLearner]]:

@@ -29,7 +29,17 @@ _MAX_BYTES = 1_000_000
 _CODE = ("reward.functions", "episode.tools", "algorithm.advantage", "algorithm.loss")
 _RIVALS = {"train.steps": "epochs", "train.epochs": "steps"}
 _TRAINING_ONLY = (
-    *("train.", "algorithm.", "critic.", "checkpoint.", "log.", "ttrl.votes_per_prompt", "eval.every", "data.shuffle"),
+    *(
+        "train.",
+        "algorithm.",
+        "critic.",
+        "checkpoint.",
+        "log.",
+        "ttrl.votes_per_prompt",
+        "ttrl.early_stop",
+        "eval.every",
+        "data.shuffle",
+    ),
     *("eval.at_start", "data.drop_last"),
     *("data.train", "rollout.samples_per_prompt", "rollout.temperature", "rollout.top_"),
     *("rollout.max_staleness", "rollout.workers", "rollout.engine", "cluster.", "vllm."),

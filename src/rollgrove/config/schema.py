@@ -165,6 +165,8 @@ class EpisodeConfig(Section):
 class TtrlConfig(Section):
     votes_per_prompt: Count = 64
     """Replies that vote on the answer. The first `rollout.samples_per_prompt` of them are trained on."""
+    early_stop: bool = False
+    """Sample the votes in rounds, and leave out those that could no longer change the winner."""
     extractor: FunctionEntry | None = None
     """Reads a reply's vote: a built-in grader or your function. Default: the reward's grader, or else `math`."""
 
@@ -202,6 +204,8 @@ class TrainConfig(Section):
     """Tokens in one forward pass; a longer sample goes alone. Default: fitted to memory."""
     activation_checkpointing: bool | None = None
     """Recompute whole layers in the backward pass. Default: when memory needs it."""
+    reuse_tokens: Whole | None = None
+    """Tokens whose results the sampler keeps for the learner, on a CPU in one process. Default: fitted to memory."""
     offload: bool | None = None
     """Keep the optimizer and the KL reference in host memory while the GPU samples. Default: when memory needs it."""
     workers: Count = 1

@@ -53,7 +53,7 @@ async def play(generate: Generate, episodes: Episodes | None, prompt: Prompt, re
     """Every episode goes at its own pace."""
     if episodes is None:
         return await generate(request)
-    requests = (replace(request, samples=1, stream=(*request.stream, number)) for number in range(request.samples))
+    requests = (replace(request, samples=1, first=0, stream=(*request.stream, n)) for n in request.numbers)
     return await gather(_Player(episodes, generate, prompt, each).run() for each in requests)
 
 

@@ -17,7 +17,9 @@ from rollgrove.model.linear import tune_for_training
 from rollgrove.model.memory import Budgets
 from rollgrove.model.policy import Policy, TreePolicy, text_body, trained_names
 from rollgrove.model.probe import Route
-from rollgrove.model.views import recompute_activations, with_weights
+from rollgrove.model.recompute import recompute_activations
+from rollgrove.model.tape import Tape
+from rollgrove.model.views import with_weights
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Blueprint:
     config: Config
     budgets: Budgets
     own: OwnParts = field(default_factory=OwnParts)
+    tape: Tape | None = None
+    """Shared with a sampler that reads these very weights."""
 
 
 class Network:

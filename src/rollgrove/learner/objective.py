@@ -9,6 +9,7 @@ from rollgrove.algorithms.importance import bounded, importance_ratios
 from rollgrove.algorithms.losses import cispo_loss, clipped_policy_loss, gspo_loss, kl_estimate
 from rollgrove.config import Config
 from rollgrove.learner.custom import OwnLoss
+from rollgrove.model.head import Slopes
 
 
 def policy_objective(
@@ -43,3 +44,26 @@ def policy_objective(
         sums["entropy"] = known["entropy"].detach().sum()
     loss = (losses * known["weights"]).sum()
     return loss, sums | {"loss": loss.detach()}
+
+
+def objective_slopes(
+    config: Config, kl_coef: float, known: Mapping[str, Tensor], lengths: Sequence[int]
+) -> Slopes | None:
+    """For a loss whose gradient at a token needs no other token's new log-prob."""
+    algorithm, first = config.algorithm, "old_logprobs" not in known
+    by_sequence = config.importance in ("truncate", "mask") and algorithm.importance_level == "sequence"
+    gspo_moves = algorithm.loss == "gspo" and (not first or config.importance == "bypass")
+    if ":" in algorithm.loss or gspo_moves or (by_sequence and first):
+        return None
+
+    @torch.enable_grad()
+    def slopes(numbers: Tensor, terms: Tensor) -> Tensor:
+        whole = terms.new_zeros(len(terms), sum(lengths)).index_copy(1, numbers, terms).requires_grad_()
+        columns = {"old_logprobs": whole[0].detach(), **known, **named_terms(whole)}
+        return torch.autograd.grad(policy_objective(config, None, kl_coef, columns, lengths)[0], whole)[0][:, numbers]
+
+    return slopes
+
+
+def named_terms(terms: Tensor) -> dict[str, Tensor]:
+    return dict(zip(("logprobs", "entropy"), torch.atleast_2d(terms), strict=False))

@@ -24,15 +24,15 @@ class Optimizer:
         )
         for rows in self._rows.values():
             self._adamw.state[rows] = {"step": rows.new_zeros(())} | {kind: torch.zeros_like(rows) for kind in _MOMENTS}
+        # On a CPU, freed gradients would leave holes all over the heap, which stay in memory all the same.
+        lasting = weights if shards.device.type == "cpu" and shards.size == 1 else {}
+        self._gradients = {name: torch.empty_like(weight) for name, weight in lasting.items()}
         self.clear()
 
     def begin(self) -> None:
-        """Start from a gradient of zeros, not of none: if every sample is skipped, momentum and decay still apply.
-
-        Allocated now, the gradients also don't end up scattered between activations, fragmenting the heap.
-        """
-        for weight in self.weights.values():
-            weight.grad = torch.zeros_like(weight)
+        """Start from a gradient of zeros, not of none: if every sample is skipped, momentum and decay still apply."""
+        for name, weight in self.weights.items():
+            weight.grad = self._gradients[name].zero_() if self._gradients else torch.zeros_like(weight)
 
     def step(self, lr: float) -> float:
         """Apply and clear the gradient, and return its norm before clipping. If that isn't finite, apply nothing."""

@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from rollgrove.model.head import Slopes
 from rollgrove.model.outline import allocate
 from rollgrove.model.policy import PlainPolicy, Policy, Scored
-from rollgrove.model.views import layers_of
+from rollgrove.model.recompute import layers_of
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -81,8 +82,10 @@ class _Root(nn.Module):
 class _ShardedPolicy(Policy):
     root: Any
 
-    def logprobs(self, sequences: Sequence[Scored], temperature: float, entropy: bool = False) -> Tensor:
-        return self._call("logprobs", sequences, temperature, entropy)
+    def logprobs(
+        self, sequences: Sequence[Scored], temperature: float, entropy: bool = False, slopes: Slopes | None = None
+    ) -> Tensor:
+        return self._call("logprobs", sequences, temperature, entropy, slopes)
 
     def values(self, sequences: Sequence[Scored]) -> Tensor:
         return self._call("values", sequences)

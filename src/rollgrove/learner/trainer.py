@@ -10,9 +10,11 @@ from torch import Tensor
 from rollgrove.algorithms.losses import value_loss
 from rollgrove.learner.batches import MicroBatch, Share
 from rollgrove.learner.networks import Blueprint, FrozenCopy, Network, StartingAdapter, build_critic
-from rollgrove.learner.objective import policy_objective
+from rollgrove.learner.objective import named_terms, objective_slopes, policy_objective
 from rollgrove.learner.optimizer import Optimizer
+from rollgrove.learner.reuse import Reuse
 from rollgrove.learner.shards import Shards, local
+from rollgrove.model.head import Slopes
 from rollgrove.model.policy import Policy
 from rollgrove.model.weights import Bucket, Dtypes, checksum
 from rollgrove.types import Floats, Lesson
@@ -47,6 +49,7 @@ class Trainer:
             trained = {f"critic/{name}": weight for name, weight in self._critic.trained.items()}
             self._weights |= trained
             self._optimizers.append(Optimizer(trained, config.train, shards))
+        self._reuse = Reuse(blueprint.tape)
         self.mid_step = False
         self.passes = 0
 
@@ -90,12 +93,14 @@ class Trainer:
                         for name, value in backward(batch).items():
                             measures[name].append(value)
                     self.mid_step = True
+                    self._reuse.end()
                     norms.append(optimizer.step(lr))
             finally:
                 optimizer.clear()
             return norms
 
         norms, critic_norms = [], []
+        self._reuse.begin()
         if lesson.trains_policy:
             norms = learn(
                 self.optimizer, lambda batch: self._policy_backward(batch, known[batch], lesson), lesson.rates
@@ -105,7 +110,9 @@ class Trainer:
             critic_norms = learn(self._optimizers[1], lambda batch: self._critic_backward(batch, known[batch]), rate)
         for batch, columns in known.items():
             if "old_logprobs" in columns:
-                gaps = (columns["old_logprobs"] - columns["sampler_logprobs"]).cpu()[torch.tensor(batch.fresh)].abs()
+                gaps = (
+                    (columns["old_logprobs"] - columns["sampler_logprobs"]).cpu()[self._reuse.comparable(batch)].abs()
+                )
                 measures["gap"].append(gaps.sum())
                 measures["fresh"].append(torch.tensor(len(gaps)))
         largest = max(map(float, measures.pop("largest_ratio", [])), default=0.0)
@@ -153,6 +160,7 @@ class Trainer:
 
     def write(self, bucket: Bucket) -> None:
         state = self._state()
+        self._reuse.end()
         for key, whole in bucket.items():
             state[key].copy_(self._shards.part(whole))
 
@@ -184,15 +192,17 @@ class Trainer:
 
     @torch.enable_grad()
     def _policy_backward(self, batch: MicroBatch, known: dict[str, Tensor], lesson: Lesson) -> dict[str, Tensor]:
-        terms = self._logprobs(self._actor.policy, batch, entropy=self._config.algorithm.entropy_coef > 0)
-        if not batch.members:
-            (terms.sum() * 0).backward()
-            return {}
-        new = dict(zip(("logprobs", "entropy"), torch.atleast_2d(terms), strict=False))
-        known.setdefault("old_logprobs", new["logprobs"].detach())
-        own = self._blueprint.own.loss
-        loss, sums = policy_objective(self._config, own, lesson.kl_coef, known | new, batch.lengths)
-        loss.backward()
+        config, own = self._config, self._blueprint.own.loss
+        slopes = objective_slopes(config, lesson.kl_coef, known, batch.lengths) if batch.members else None
+        with self._reuse.playing(batch):
+            terms = self._logprobs(self._actor.policy, batch, config.algorithm.entropy_coef > 0, slopes)
+            if not batch.members:
+                (terms.sum() * 0).backward()
+                return {}
+            new = named_terms(terms)
+            known.setdefault("old_logprobs", new["logprobs"].detach())
+            loss, sums = policy_objective(config, own, lesson.kl_coef, known | new, batch.lengths)
+            loss.backward()
         return sums
 
     @torch.enable_grad()
@@ -202,9 +212,11 @@ class Trainer:
         loss.backward()
         return {"critic_loss": loss.detach()}
 
-    def _logprobs(self, policy: Policy, batch: MicroBatch, entropy: bool = False) -> Tensor:
+    def _logprobs(
+        self, policy: Policy, batch: MicroBatch, entropy: bool = False, slopes: Slopes | None = None
+    ) -> Tensor:
         self._before_a_pass()
-        return policy.logprobs(batch.sequences, self._config.rollout.temperature, entropy)
+        return policy.logprobs(batch.sequences, self._config.rollout.temperature, entropy, slopes)
 
     def _values(self, batch: MicroBatch) -> Tensor:
         assert self._critic is not None

@@ -29,6 +29,13 @@ class Forest:
     paths: list[Indices]
     """For each sequence, in the order given, where its tokens lie in the row."""
 
+    def parents(self) -> list[int]:
+        """The place of the token before each, or -1."""
+        parents = list(range(-1, len(self.tokens) - 1))
+        for segment in self.segments:
+            parents[segment.start] = segment.parent
+        return parents
+
     def ancestors(self, segment: Segment) -> Indices:
         return np.flatnonzero(self.ends[: segment.parent + 1] > segment.start)
 

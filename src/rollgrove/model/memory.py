@@ -16,6 +16,7 @@ from rollgrove.text import gigabytes
 MAX_DECODE_ROWS = {"cpu": 256, "cuda": 1024}
 _GOOD_MICRO_BATCH = {"cpu": 768, "cuda": 16384}
 _GOOD_CACHE_BYTES = {"cpu": 2e9, "cuda": float("inf")}
+_GOOD_TAPE_BYTES = 0.9e9
 # The rest is for fragmentation, and for the estimate being wrong.
 _USABLE = 0.85
 
@@ -26,6 +27,7 @@ class Budgets:
     cache_tokens: int
     activation_checkpointing: bool
     offload: bool = False
+    reuse_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Footprint:
     movable: int
     """The part of `resident` that can wait in host memory."""
     gradients: int
+    keeps_gradients: bool
     gathered: int
     """The weights and gradients that FSDP2 has whole at one time."""
     replica: int
@@ -78,6 +81,8 @@ class Footprint:
     """Autograd keeps the weights that autocast made, as it does activations."""
     sampler_weights: int
     cache_per_token: int
+    tape_per_token: int
+    """0 where the learner can't use what the sampler has computed."""
     layers: int
     layer_per_token: int
     boundary_per_token: int
@@ -98,7 +103,13 @@ class Footprint:
     def resting(self, budgets: Budgets) -> int:
         """What the learner holds while its device samples."""
         probing = 2 * self.gathered // 3 if self.placement and self.placement.vllm else 0
-        return self.resident - self.movable * budgets.offload + probing
+        return (
+            self.resident
+            + self.gradients * self.keeps_gradients
+            - self.movable * budgets.offload
+            + probing
+            + budgets.reuse_tokens * self.tape_per_token
+        )
 
     def sampler(self, budgets: Budgets) -> int:
         work = self.workload
@@ -124,7 +135,7 @@ class Footprint:
             activations = self.layers * tokens * self.boundary_per_token + 2 * layer
         stays = self.shared and not (self.placement and self.placement.vllm)  # vLLM sleeps
         guest = self.sampler(budgets) if self.keeps_cache else self.replica * stays
-        state = self.resident + self.gradients + self.gathered
+        state = self.resident + self.gradients + self.gathered + budgets.reuse_tokens * self.tape_per_token
         return state + activations + self.learner_logits + guest
 
     def peak(self, budgets: Budgets) -> int:
@@ -180,7 +191,7 @@ def estimate_footprint(
     # AdamW's two moments, and the reference, which a rank on Ray keeps in fp32.
     movable = trained * (8 * networks + reference * (4 if on_ray else reference_width)) // ranks * trains
     replica = parameters * width // tensor_parallel if vllm else cast if on_ray or not adapter else 4 * adapter
-    packs = hardware.device.type == "cpu" and not vllm
+    reuses = trains and hardware.device.type == "cpu" and width == 4 and not (copies or plain_reason or workload.turns)
     return Footprint(
         workload=workload,
         trains=trains,
@@ -189,18 +200,21 @@ def estimate_footprint(
         resident=frozen * (networks if on_ray else 1) + 4 * trained * networks // ranks + movable,
         movable=movable,
         gradients=4 * trained // ranks * trains,
+        keeps_gradients=hardware.device.type == "cpu" and ranks == 1,
         # The embeddings and the head, and two layers; each as weights, gradients and a buffer for the collective.
         gathered=(8 if adapter else 12) * (outer + 2 * (parameters - outer) // layers) * (ranks > 1),
         replica=replica * copies,
         prompt_copies_per_token=2 * copied // BLOCK_TOKENS[hardware.device.type],
         cast_per_layer=(parameters - outer) // layers * width if width < 4 and not adapter else 0,
-        sampler_weights=parameters * width if packs or (width < 4 and not (copies or adapter)) else 0,  # packed or cast
+        sampler_weights=parameters * width if width < 4 and not (copies or adapter) else 0,
         cache_per_token=2 * layers * key_size * width // tensor_parallel,
+        tape_per_token=4 * layers * (2 * hidden + heads * head_size + 2 * key_size + 2 * inner) * reuses,
         layers=layers,
         # What autograd keeps of two norms (in fp32), the attention and a gated MLP.
         layer_per_token=4 * 4 * hidden + width * (2 * hidden + 3 * heads * head_size + 4 * key_size + 4 * inner),
         boundary_per_token=4 * hidden,
-        learner_logits=4 * 3 * logits + (8 * (not adapter) + width % 4) * vocabulary * hidden,
+        learner_logits=4 * 3 * logits
+        + (8 * (not adapter and (ranks > 1 or hardware.device.type != "cpu")) + width % 4) * vocabulary * hidden,
         sampler_logits=4 * 4 * rows * vocabulary,
     )
 
@@ -218,17 +232,24 @@ def fit_budgets(config: Config, footprint: Footprint, hardware: Hardware, saved:
             f"rollout.cache_tokens is {cache:,}, too small for the longest prompt and one reply. "
             f"Set it to {work.longest_sequence:,} or more, or leave it out."
         )
+    reuse = config.train.reuse_tokens if footprint.tape_per_token else 0
     if saved is not None:
         recomputed = saved.activation_checkpointing if recompute is None else recompute
         offloaded = saved.offload if offload is None else offload
-        kept = Budgets(tokens or saved.micro_batch_tokens, cache or saved.cache_tokens, recomputed, offloaded)
+        kept = Budgets(
+            tokens or saved.micro_batch_tokens,
+            cache or saved.cache_tokens,
+            recomputed,
+            offloaded,
+            saved.reuse_tokens if reuse is None else reuse,
+        )
         if footprint.peak(kept) <= hardware.free_bytes and kept.cache_tokens >= work.longest_sequence:
             return kept
 
     room = _USABLE * hardware.free_bytes
     least = work.longest_sequence
     can_offload = kind == "cuda" and footprint.trains and footprint.shared and not footprint.keeps_cache
-    lean = Budgets(tokens or least, least, False, can_offload if offload is None else offload)
+    lean = Budgets(tokens or least, least, False, can_offload if offload is None else offload, reuse or 0)
     if footprint.keeps_cache:  # cache and activations compete for the same memory
         half = (room - footprint.learning(replace(lean, activation_checkpointing=True))) / 2
         lean = replace(lean, cache_tokens=cache or max(least, int(half // footprint.cache_per_token)))
@@ -251,6 +272,11 @@ def fit_budgets(config: Config, footprint: Footprint, hardware: Hardware, saved:
         plain, wanted = filled(False), min(budgets.cache_tokens, work.cache_demand)
         if footprint.sampling(plain) <= room and plain.cache_tokens >= wanted / 2:
             budgets = plain
+    if reuse is None:
+        demand = work.prompts_at_once * (work.longest_prompt + config.rollout.samples_per_prompt * work.max_new_tokens)
+        fits = int(min(room - footprint.peak(budgets), _GOOD_TAPE_BYTES) // footprint.tape_per_token)
+        # Where it would hold little of a step, its memory would come on top of the usual activations.
+        budgets = replace(budgets, reuse_tokens=min(fits, demand) if 2 * fits >= demand else 0)
     if footprint.peak(budgets) > hardware.free_bytes:
         raise InputError(_too_large(config, footprint, hardware, budgets))
     return budgets
@@ -258,7 +284,9 @@ def fit_budgets(config: Config, footprint: Footprint, hardware: Hardware, saved:
 
 def _too_large(config: Config, footprint: Footprint, hardware: Hardware, budgets: Budgets) -> str:
     least, fixed = footprint.workload.longest_sequence, footprint.resident + footprint.gradients
-    fitted = config.changed("train.micro_batch_tokens", "train.activation_", "train.offload", "rollout.cache_tokens")
+    fitted = config.changed(
+        "train.micro_batch_tokens", "train.activation_", "train.offload", "train.reuse_", "rollout.cache_"
+    )
     if fixed > hardware.free_bytes:
         cure = f"Its weights and their training state take {gigabytes(fixed)}. Use a smaller model or a larger device"
         cure += ", or model.lora" * (footprint.trains and config.model.lora is None)

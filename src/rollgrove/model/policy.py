@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from rollgrove.model.attention import Layout
 from rollgrove.model.forest import Indices, build_forest
-from rollgrove.model.head import Head
+from rollgrove.model.head import Head, Slopes
 from rollgrove.model.linear import speed_up_linear_layers
 from rollgrove.model.tree_attention import TreeLayout
 from rollgrove.model.views import frozen_view
@@ -36,8 +36,13 @@ class Policy:
     dtype: torch.dtype
     """Of the computation."""
 
-    def logprobs(self, sequences: Sequence[Scored], temperature: float, entropy: bool = False) -> Tensor:
-        """Of the wanted tokens of all sequences, end to end, in fp32. `entropy` adds a row of entropies."""
+    def logprobs(
+        self, sequences: Sequence[Scored], temperature: float, entropy: bool = False, slopes: Slopes | None = None
+    ) -> Tensor:
+        """Of the wanted tokens of all sequences, end to end, in fp32. `entropy` adds a row of entropies.
+
+        `slopes` is a hint, which can save work and never changes a gradient.
+        """
         raise NotImplementedError
 
     def values(self, sequences: Sequence[Scored]) -> Tensor:
@@ -65,7 +70,7 @@ class Policy:
         """Good until the weights next change."""
         model = frozen_view(self.model, self.dtype, detached=False)
         if self.dtype == torch.float32:
-            speed_up_linear_layers(text_body(model), pack=True)
+            speed_up_linear_layers(text_body(model))
         return replace(self, model=model)
 
     def snapshot(self) -> Self:
@@ -90,9 +95,11 @@ def text_body(model: PreTrainedModel) -> nn.Module:
 class TreePolicy(Policy):
     """The fast path. `model` is a view with our attention function."""
 
-    def logprobs(self, sequences: Sequence[Scored], temperature: float, entropy: bool = False) -> Tensor:
+    def logprobs(
+        self, sequences: Sequence[Scored], temperature: float, entropy: bool = False, slopes: Slopes | None = None
+    ) -> Tensor:
         targets = np.concatenate([sequence.tokens[sequence.places] for sequence in sequences])
-        return self.head().logprobs(*self._forward(sequences), targets, temperature, entropy)
+        return self.head().logprobs(*self._forward(sequences), targets, temperature, entropy, slopes)
 
     def _states(self, sequences: Sequence[Scored]) -> Tensor:
         hidden, places = self._forward(sequences)
@@ -107,7 +114,10 @@ class TreePolicy(Policy):
 
     def hidden(self, tokens: Indices, positions: Indices, layout: Layout) -> Tensor:
         """The last hidden state of each token in a packed row."""
-        ids, position_ids = torch.from_numpy(np.stack([tokens, positions])[:, None]).to(self.device)
+        return self.hidden_on_device(torch.from_numpy(np.stack([tokens, positions])).to(self.device), layout)
+
+    def hidden_on_device(self, tokens_and_positions: Tensor, layout: Layout) -> Tensor:
+        ids, position_ids = tokens_and_positions[:, None]
         with self.autocast():
             output = text_body(self.model)(input_ids=ids, position_ids=position_ids, use_cache=False, layout=layout)
         hidden: Tensor = output.last_hidden_state.squeeze(0)
@@ -132,7 +142,9 @@ class PlainPolicy(Policy):
     lockstep: bool = False
     """Every sequence takes the same number of passes, as the ranks of a sharded model must."""
 
-    def logprobs(self, sequences: Sequence[Scored], temperature: float, entropy: bool = False) -> Tensor:
+    def logprobs(
+        self, sequences: Sequence[Scored], temperature: float, entropy: bool = False, slopes: Slopes | None = None
+    ) -> Tensor:
         parts = []
         for tokens, places in sequences:
             # A token sampled before the switch must be scored as it was sampled.

@@ -61,7 +61,8 @@ class ModelSource:
             model = self._read_weights(dtype=torch.float32, config=copy.deepcopy(self.config))
             # Weights mapped from a file can be unaligned, which changes the rounding of matrix products.
             for parameter in model.parameters():
-                parameter.data = parameter.data.clone()
+                if not parameter.untyped_storage().resizable():
+                    parameter.data = parameter.data.clone()
         torch.nn.Module.to(model, device, torch.float32)
         return model
 

@@ -5,6 +5,7 @@ ones. In depth-first order, all that a block can see outside itself are the ance
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rollgrove.model.attention import LayerOptions
 from rollgrove.model.forest import Forest, Indices, Segment
+from rollgrove.model.recompute import kept
 
 # Short segments share a block up to this size: fewer kernel calls, for some masked-out work.
 BLOCK_TOKENS = {"cpu": 128, "cuda": 1024}
@@ -51,8 +53,8 @@ class TreeLayout:
     def _attend_block(self, number: int, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
         block = self._blocks[number]
         window = options.window if options.window is not None and options.window < block.depth else None
-        if options.softcap is not None or query.is_cuda:  # CUDA's masked kernel needs as many key heads as queries
-            repeats = query.shape[1] // key.shape[1]
+        on_cpu = query.is_cpu and options.softcap is None and query.shape[-1] == value.shape[-1]
+        if not on_cpu and (repeats := query.shape[1] // key.shape[1]) > 1:  # as CUDA's masked kernel needs them
             key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
         if options.softcap is not None:
             return _softcapped(query, key, value, self._mask(number, window, query.dtype), options)
@@ -63,10 +65,9 @@ class TreeLayout:
             mask = causal_lower_right(len(block.queries), len(block.keys))
         else:
             mask = self._mask(number, window, query.dtype)
-        grouped = key.shape[1] != query.shape[1]
-        return scaled_dot_product_attention(
-            query, key, value, mask, is_causal=mask is None, scale=options.scale, enable_gqa=grouped
-        )
+        if on_cpu:
+            return _KeptAttention.apply(query, key, value, mask, options.scale)  # type: ignore[no-untyped-call,no-any-return]
+        return scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=options.scale)
 
     def _block(self, run: list[Segment]) -> _Block:
         queries = np.arange(run[0].start, run[-1].stop)
@@ -84,6 +85,23 @@ class TreeLayout:
             mask = torch.full(visible.shape, -torch.inf, dtype=dtype, device=self._device)
             self._masks[number, window] = mask.masked_fill_(torch.from_numpy(visible).to(self._device), 0)
         return self._masks[number, window]
+
+
+class _KeptAttention(torch.autograd.Function):
+    """The kernels behind `scaled_dot_product_attention` on a CPU. Without a mask they are causal."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+        ctx.options = {"dropout_p": 0.0, "is_causal": mask is None, "attn_mask": mask, "scale": scale}
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        output, mass = kept(lambda: kernel(query, key, value, **ctx.options))
+        ctx.save_for_backward(query, key, value, output, mass)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        return *kernel(grad, *ctx.saved_tensors, **ctx.options), None, None
 
 
 def _runs(segments: list[Segment], limit: int) -> list[list[Segment]]:

@@ -1,14 +1,12 @@
 """Second module trees over a model's weights, which we can configure while the model itself stays as it is."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 
@@ -46,43 +44,3 @@ def _rebuilt(model: PreTrainedModel, parameters: dict[int, Any]) -> PreTrainedMo
     twin = copy.deepcopy(model, memo=parameters | {id(buffer): buffer for buffer in model.buffers()})
     twin.eval()
     return twin
-
-
-def recompute_activations(model: nn.Module, keep: Sequence[Any] = ()) -> int:
-    """Checkpoint each decoder layer of a view, and return how many there are. Results of the `keep` operators stay.
-
-    The switch in `transformers` works only in training mode, which would also turn dropout on.
-    """
-    layers = 0
-    for name, child in model.named_children():
-        if isinstance(child, GradientCheckpointingLayer | _Recomputed):
-            model.add_module(name, _Recomputed(child.layer if isinstance(child, _Recomputed) else child, keep))
-            layers += 1
-        else:
-            layers += recompute_activations(child, keep)
-    return layers
-
-
-def layers_of(model: nn.Module) -> Iterator[nn.Module]:
-    for child in model.children():
-        yield from [child] if isinstance(child, GradientCheckpointingLayer | _Recomputed) else layers_of(child)
-
-
-class _Recomputed(nn.Module):
-    def __init__(self, layer: nn.Module, keep: Sequence[Any]) -> None:
-        super().__init__()
-        self.layer = layer
-        # A closure, since views get copied and operators can't be.
-        self.contexts = (lambda: create_selective_checkpoint_contexts(list(keep))) if keep else noop_context_fn
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return self.layer(*args, **kwargs)
-        return checkpoint(self.layer, *args, use_reentrant=False, context_fn=self.contexts, **kwargs)
-
-    def __getattr__(self, name: str) -> Tensor | nn.Module:
-        # Models read attributes of their layers, such as the kind of attention.
-        if name == "layer" or name.startswith("__"):
-            return super().__getattr__(name)
-        value: Tensor | nn.Module = getattr(self.layer, name)
-        return value

@@ -1,16 +1,19 @@
 """Test-time RL: a way to score a group without its label, against the answer that most of its replies give."""
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from rollgrove.rewards.scorer import Scorer
-from rollgrove.rewards.voting import Tally, take_vote
+from rollgrove.rewards.voting import Tally, count_votes
 from rollgrove.types import Group, Metrics, Prompt, Score, Trajectory, Vote
 
 # Close votes move by chance, even in a healthy run. A vote that moves with this majority has been trained to.
 _FIRM_MAJORITY = 0.75
+
+MoreVotes = Callable[[int, int], Awaitable[list[Trajectory]]]
+"""From the number of votes so far and the winner's lead, to the next replies, or none."""
 
 
 class Voter:
@@ -25,9 +28,13 @@ class Voter:
     def restore(self, state: Mapping[str, Any]) -> None:
         self._first_votes = {row: (visit, answer) for row, visit, answer in state["first_votes"]}
 
-    async def score(self, prompt: Prompt, trajectories: list[Trajectory], visit: int | None) -> Group:
+    async def score(self, prompt: Prompt, more: MoreVotes, visit: int | None) -> Group:
         """All replies vote, and the first ones are kept. The label goes into the metrics, and nowhere else."""
-        tally = await take_vote(self._scorer, prompt, trajectories)
+        trajectories, readings, tally = list[Trajectory](), list[Score](), Tally([], [], [])
+        while replies := await more(len(trajectories), tally.lead()):
+            trajectories += replies
+            readings += await self._scorer.read(prompt, replies)
+            tally = await count_votes(self._scorer, readings)
         winner, kept = tally.winner(range(len(trajectories))), trajectories[: self._trained]
         voted = None if winner is None else tally.answers[winner]
         relabelled = replace(prompt, answer=voted)

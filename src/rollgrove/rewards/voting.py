@@ -22,10 +22,23 @@ class Tally:
         counts = Counter(self.pools[voter] for voter in voters if self.pools[voter] is not None)
         return next((voter for voter in voters if counts and counts[self.pools[voter]] == max(counts.values())), None)
 
+    def lead(self) -> int:
+        """How many more votes the winner can bear to go to any one other answer. Below 0 if there is no winner."""
+        if (winner := self.winner(range(len(self.pools)))) is None:
+            return -1
+        counts = Counter(pool for pool in self.pools if pool is not None)
+        own = counts.pop(winner)
+        # A tie is enough for an answer that came earlier.
+        return min([own, *(own - votes - (pool < winner) for pool, votes in counts.items())])
+
 
 async def take_vote(scorer: Scorer, prompt: Prompt, trajectories: Sequence[Trajectory]) -> Tally:
+    return await count_votes(scorer, await scorer.read(prompt, trajectories))
+
+
+async def count_votes(scorer: Scorer, readings: Sequence[Score]) -> Tally:
+    """A reply's pool depends only on those before it, so later votes change nothing but the counts."""
     assert scorer.extractor is not None
-    readings = await scorer.read(prompt, trajectories)
     answers: list[str | None] = [reading.fields.get("answer") for reading in readings]
     outcomes: dict[str, int | Score] = {}
     for number, answer in enumerate(answers):

@@ -14,12 +14,18 @@ _BUCKET = 128
 _LIKELY_NUCLEUS = 512
 
 
-def draw(logits: Tensor, sampling: Sampling, streams: Sequence[np.random.Generator]) -> tuple[list[int], list[float]]:
-    """One token for each row, with its log-prob over the whole vocabulary, before top-p and top-k."""
-    logprobs = (logits if sampling.temperature in (0, 1) else logits / sampling.temperature).log_softmax(-1)
-    tokens = logprobs.argmax(-1) if sampling.temperature == 0 else _race(_truncate(logprobs.exp(), sampling), streams)
-    tokens = tokens.clamp(max=logits.shape[1] - 1)
-    chosen = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
+def draw(
+    logits: Tensor, sampling: Sampling, rows: Sequence[int], streams: Sequence[np.random.Generator]
+) -> tuple[list[int], list[float]]:
+    """A token for each stream from its row of `logits`, with its log-prob before top-p and top-k. It works in place."""
+    index, greedy = torch.tensor(rows, device=logits.device), sampling.temperature == 0
+    tokens = logits.argmax(-1)[index] if greedy else None
+    probs = torch.softmax(
+        logits if sampling.temperature in (0, 1) else logits.div_(sampling.temperature), -1, out=logits
+    )
+    if tokens is None:
+        tokens = _race(_truncate(probs, sampling), index, streams).clamp(max=logits.shape[1] - 1)
+    chosen = probs[index, tokens].log().tolist()
     if not all(map(math.isfinite, chosen)):
         raise Diverged(
             "the model's logits are no longer finite, so it has diverged. Start again with a lower train.lr."
@@ -46,7 +52,7 @@ def _truncate(probs: Tensor, sampling: Sampling) -> Tensor:
     return probs.masked_fill_(probs < least, 0)
 
 
-def _race(weights: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
+def _race(weights: Tensor, index: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
     """Sample in proportion to `weights`: argmax(weight / Exp(1)), first among buckets of tokens, then within one.
 
     That takes hundreds of random numbers, not one for each word of the vocabulary. Inverting the CDF would take just
@@ -58,6 +64,6 @@ def _race(weights: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
     buckets = weights.view(rows, -1, _BUCKET)
     noise = np.stack([stream.standard_exponential(buckets.shape[1] + _BUCKET) for stream in streams])
     times = torch.from_numpy(noise.clip(min=1e-30).astype(np.float32)).to(weights.device)
-    bucket = (buckets.sum(-1) / times[:, _BUCKET:]).argmax(-1)
-    inside = buckets[torch.arange(rows, device=weights.device), bucket]
+    bucket = (buckets.sum(-1)[index] / times[:, _BUCKET:]).argmax(-1)
+    inside = buckets[index, bucket]
     return bucket * _BUCKET + (inside / times[:, :_BUCKET]).argmax(-1)

@@ -1,8 +1,11 @@
-"""Continuous batching: finished samples leave the batch and waiting ones join, within a fixed cache."""
+"""Continuous batching: finished samples leave the batch and waiting ones join, within a fixed cache.
 
-from collections import deque
+Samples of a prompt that have said the same so far are one row, and part when they first differ.
+"""
+
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,7 +14,9 @@ from torch import Tensor
 from rollgrove.model.forest import build_forest
 from rollgrove.model.memory import MAX_DECODE_ROWS, Budgets, Workload
 from rollgrove.model.policy import TreePolicy
-from rollgrove.rollout.cache import Capacity, DecodeLayout, KVCache, PrefillLayout
+from rollgrove.model.tape import ABSENT, ROOT, Tape
+from rollgrove.rollout.cache import Capacity, KVCache, PrefillLayout
+from rollgrove.rollout.decode import Decoder, Row
 from rollgrove.rollout.jobs import Job, Sample, advance
 from rollgrove.rollout.turns import KeptKV, Past, ResumeLayout
 
@@ -32,10 +37,31 @@ def fit_capacity(cache_tokens: int, max_rows: int, work: Workload, samples_per_p
 class _Prefilled:
     slot: int
     last_hidden: Tensor
+    on_tape: int = ABSENT
+
+
+@dataclass
+class _Branch:
+    """Samples of one job with the same tokens."""
+
+    samples: list[Sample]
+    slot: int
+    on_tape: int
+    """The tape's row for the last token that has been computed."""
+
+    @property
+    def reply(self) -> list[int]:
+        return self.samples[0].trajectory.tokens
+
+    @property
+    def is_trained(self) -> bool:
+        return self.samples[0].number < self.samples[0].job.request.trained
 
 
 class TreeEngine:
-    def __init__(self, policy: TreePolicy, budgets: Budgets, work: Workload, samples_per_prompt: int) -> None:
+    def __init__(
+        self, policy: TreePolicy, budgets: Budgets, work: Workload, samples_per_prompt: int, tape: Tape | None = None
+    ) -> None:
         kept = budgets.cache_tokens // 3 * work.turns
         capacity = fit_capacity(
             budgets.cache_tokens - kept, MAX_DECODE_ROWS[policy.device.type], work, samples_per_prompt
@@ -45,8 +71,8 @@ class TreeEngine:
         self._source = policy
         self._prefill_tokens = budgets.micro_batch_tokens
         self._waiting: deque[Sample] = deque()
-        self._running: list[Sample] = []  # in the order of their cache rows
-        self._slots: dict[Sample, int] = {}  # of the running samples' prompts
+        self._tape = Tape(0) if tape is None else tape
+        self._running: list[_Branch] = []  # in the order of their cache rows
         self._prompts: dict[Job, _Prefilled] = {}  # under the present weights, for samples that have yet to begin
         self.refresh()
 
@@ -57,7 +83,9 @@ class TreeEngine:
     def refresh(self) -> None:
         self._kept.clear()
         self._policy, self._head = self._source, self._source.head()  # let the old copies go before making new ones
-        self._policy, self._head = self._policy.for_sampling(), self._head.for_sampling()
+        self._decoder = Decoder(self._policy, self.cache)
+        self._policy, self._head = self._policy.for_sampling(), self._head.frozen()
+        self._decoder = Decoder(self._policy, self.cache)
         self._prompts.clear()
 
     @torch.inference_mode()
@@ -68,46 +96,44 @@ class TreeEngine:
             )
         hidden = [self._decode()] if self._running else []
         joiners = self._admit()
-        hidden += [self._prompts[sample.job].last_hidden for sample in joiners]
-        self._slots |= {sample: self._prompts[sample.job].slot for sample in joiners}
-        batch = self._running + joiners
-        advance(batch, self._head.logits(torch.cat(hidden)), version)
-        for row, sample in enumerate(batch):
-            request, reply = sample.job.request, sample.trajectory
-            if (
-                sample.finished
-                and request.resumes is not None
-                and reply.finish_reason == "stop"
-                and reply.versions[0] == version
-            ):
-                self._kept.keep(self.cache, self._slots[sample], row, request.tokens, reply.tokens[:-1])
-        self._retire(batch)
-        return batch
+        hidden += [self._prompts[job].last_hidden for job in joiners]
+        new = (_Branch(joiners[job], self._prompts[job].slot, self._prompts[job].on_tape) for job in joiners)
+        batch = [*self._running, *new]
+        advance([branch.samples for branch in batch], self._head.logits(torch.cat(hidden)), version)
+        for row, branch in enumerate(batch):
+            for sample in branch.samples:
+                request, reply = sample.job.request, sample.trajectory
+                if request.resumes is not None and reply.finish_reason == "stop" and reply.versions[0] == version:
+                    self._kept.keep(self.cache, branch.slot, row, request.tokens, reply.tokens[:-1])
+        self._regroup(batch)
+        return [sample for branch in batch for sample in branch.samples]
 
     def _decode(self) -> Tensor:
-        slots = [self._slots[sample] for sample in self._running]
-        prompt_lengths = [len(sample.job.request.tokens) for sample in self._running]
-        cached = [len(sample.trajectory.tokens) - 1 for sample in self._running]
-        tokens = np.array([sample.trajectory.tokens[-1] for sample in self._running])
-        layout = DecodeLayout(self.cache, slots, prompt_lengths, cached)
-        return self._policy.hidden(tokens, np.add(prompt_lengths, cached), layout)
+        running = self._running
+        rows = [Row(b.reply[-1], b.slot, len(b.samples[0].job.request.tokens), len(b.reply) - 1) for b in running]
+        before = [branch.on_tape if branch.is_trained else ABSENT for branch in running]
+        with self._tape.recording(np.array([row.token for row in rows]), before) as on_tape:
+            for branch, place in zip(running, on_tape, strict=True):
+                branch.on_tape = place
+            return self._decoder.hidden(rows)
 
-    def _admit(self) -> list[Sample]:
-        """Fill the free rows in order of arrival, and prefill the prompts that are new."""
+    def _admit(self) -> dict[Job, list[Sample]]:
+        """Take waiting samples in order while each could have a row of its own, and prefill new prompts."""
         capacity = self.cache.capacity
         if not self._running and self._waiting[0].job not in self._prompts:
             self._prompts.clear()  # an urgent job must not wait for the slot of one that waits for it
-        taken = {*self._slots.values(), *(prompt.slot for prompt in self._prompts.values())}
+        taken = {*(branch.slot for branch in self._running), *(prompt.slot for prompt in self._prompts.values())}
         free_slots = sorted(set(range(capacity.slots)) - taken)
-        joiners: list[Sample] = []
+        joiners: dict[Job, list[Sample]] = defaultdict(list)
         new: dict[Job, int] = {}
-        while self._waiting and len(self._running) + len(joiners) < capacity.rows:
+        room = capacity.rows - sum(len(branch.samples) for branch in self._running)
+        for _ in range(min(room, len(self._waiting))):
             job = self._waiting[0].job
             if job not in self._prompts and job not in new:
                 if len(new) == len(free_slots):
                     break
                 new[job] = free_slots[len(new)]
-            joiners.append(self._waiting.popleft())
+            joiners[job].append(self._waiting.popleft())
         pasts = {job: past for job in new if (past := self._kept.take(job.request.tokens[: job.request.resumes or 0]))}
         for jobs in self._passes({job: job.request.tokens for job in new if job not in pasts}):
             self._prefill({job: new[job] for job in jobs})
@@ -143,21 +169,30 @@ class TreeEngine:
     def _prefill(self, slots: dict[Job, int]) -> None:
         forest = build_forest([np.asarray(job.request.tokens, np.int64) for job in slots])
         layout = PrefillLayout(self.cache, forest, list(slots.values()))
-        hidden = self._policy.hidden(forest.tokens, forest.positions, layout)
+        before = [ROOT if any(job.request.trained > job.request.first for job in slots) else ABSENT] * len(
+            forest.tokens
+        )
+        with self._tape.recording(forest.tokens, before, forest.parents()) as on_tape:
+            hidden = self._policy.hidden(forest.tokens, forest.positions, layout)
         for (job, slot), path in zip(slots.items(), forest.paths, strict=True):
-            self._prompts[job] = _Prefilled(slot, hidden[int(path[-1]), None].clone())
+            self._prompts[job] = _Prefilled(slot, hidden[int(path[-1]), None].clone(), on_tape[path[-1]])
 
-    def _retire(self, batch: list[Sample]) -> None:
-        """Drop finished samples, and move the last rows into their places."""
+    def _regroup(self, batch: list[_Branch]) -> None:
+        """Drop finished samples, and part those that now differ. The running branches take the first rows."""
         self._prompts = {job: prompt for job, prompt in self._prompts.items() if job.unfinished}
-        self._slots = {sample: slot for sample, slot in self._slots.items() if not sample.finished}
-        size = sum(not sample.finished for sample in batch)
-        gaps = [row for row in range(size) if batch[row].finished]
-        movers = [row for row in range(size, len(batch)) if not batch[row].finished]
-        self._running = batch[:size]
-        for gap, mover in zip(gaps, movers, strict=True):
-            self._running[gap] = batch[mover]
-        cached = {mover: len(batch[mover].trajectory.tokens) - 1 for mover in movers}
-        if moves := [(mover, gap) for mover, gap in zip(movers, gaps, strict=True) if cached[mover]]:
-            sources, targets = zip(*moves, strict=True)
-            self.cache.move_rows(sources, targets, max(cached.values()))
+        parts = []
+        for row, branch in enumerate(batch):
+            by_token = defaultdict(list)
+            for sample in sorted((each for each in branch.samples if not each.finished), key=lambda each: each.number):
+                by_token[sample.trajectory.tokens[-1]].append(sample)
+            parts += [(row, replace(branch, samples=samples)) for samples in by_token.values()]
+        placed: dict[int, _Branch] = {}
+        movers = [(row, part) for row, part in parts if row >= len(parts) or placed.setdefault(row, part) is not part]
+        gaps, copies = [row for row in range(len(parts)) if row not in placed], []
+        for gap, (row, part) in zip(gaps, movers, strict=True):
+            placed[gap] = part
+            copies += [(row, gap, len(part.reply) - 1)] * (len(part.reply) > 1)
+        self._running = [placed[row] for row in range(len(parts))]
+        if copies:
+            sources, targets, lengths = zip(*copies, strict=True)
+            self.cache.copy_rows(sources, targets, max(lengths))

@@ -26,7 +26,7 @@ class Job:
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         self.request = request
         self.vocabulary = vocabulary
-        self.samples = [Sample(self, number) for number in range(request.samples)]
+        self.samples = [Sample(self, number) for number in request.numbers]
         self.unfinished = request.samples
         # A token holds at least a byte. One more, because decoders strip the space before a first token.
         self.stop_window = max((len(stop.encode()) + 1 for stop in request.sampling.stop), default=0)
@@ -34,7 +34,7 @@ class Job:
 
 class Sample:
     def __init__(self, job: Job, number: int) -> None:
-        self.job = job
+        self.job, self.number = job, number
         self.stream = np.random.default_rng((*job.request.stream, number))
         self.trajectory = Trajectory()
         self.finished = False
@@ -70,16 +70,17 @@ class Sample:
         return [stop for stop in self.job.request.sampling.stop if stop in tail]
 
 
-def advance(samples: Sequence[Sample], logits: Tensor, version: int) -> None:
-    """Give each sample its next token, from its row of `logits`."""
-    rows_by_sampling: dict[Sampling, list[int]] = defaultdict(list)
-    for row, sample in enumerate(samples):
-        rows_by_sampling[sample.job.request.sampling].append(row)
-    for sampling, rows in rows_by_sampling.items():
-        some = logits if len(rows) == len(samples) else logits[rows]
-        tokens, logprobs = draw(some, sampling, [samples[row].stream for row in rows])
-        for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
-            samples[row].append(token, logprob, version)
+def advance(rows: Sequence[Sequence[Sample]], logits: Tensor, version: int) -> None:
+    """Give each sample its next token. Those of one row of `logits` are of one job. The logits are used up."""
+    places_by_sampling: dict[Sampling, list[int]] = defaultdict(list)
+    for place, row in enumerate(rows):
+        places_by_sampling[row[0].job.request.sampling].append(place)
+    for sampling, places in places_by_sampling.items():
+        some = logits if len(places) == len(rows) else logits[places]
+        samples = [(at, sample) for at, place in enumerate(places) for sample in rows[place]]
+        tokens, logprobs = draw(some, sampling, [at for at, _ in samples], [sample.stream for _, sample in samples])
+        for (_, sample), token, logprob in zip(samples, tokens, logprobs, strict=True):
+            sample.append(token, logprob, version)
 
 
 class Engine(Protocol):

@@ -45,7 +45,7 @@ class PlainEngine:
         # Finished rows stay until the batch ends: there is no one way to take a row out of every kind of cache.
         rows = [row for row, sample in enumerate(self._batch) if not sample.finished]
         running = [self._batch[row] for row in rows]
-        advance(running, logits[rows], version)
+        advance([[sample] for sample in running], logits[rows], version)
         latest = self._tokens.new_tensor([[sample.trajectory.tokens[-1]] for sample in self._batch])
         self._tokens = torch.cat([self._tokens, latest], 1)
         return running

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from rollgrove.model.memory import Budgets, Workload
 from rollgrove.model.policy import PlainPolicy, Policy, TreePolicy
+from rollgrove.model.tape import Tape
 from rollgrove.rollout.engine import TreeEngine
 from rollgrove.rollout.jobs import Engine, Job, Sample, Vocabulary
 from rollgrove.rollout.plain import PlainEngine
@@ -23,6 +24,7 @@ class Workshop:
     vocabulary: Vocabulary
     budgets: Budgets
     work: Workload
+    tape: Tape | None = None
 
 
 class BuiltinSampler:
@@ -93,6 +95,6 @@ class BuiltinSampler:
         budgets, work = self._workshop.budgets, self._workshop.work
         samples = work.samples_per_prompt if first.urgent else first.samples
         if isinstance(self._policy, TreePolicy):
-            return TreeEngine(self._policy, budgets, work, 1 if work.turns else samples)
+            return TreeEngine(self._policy, budgets, work, 1 if work.turns else samples, self._workshop.tape)
         assert isinstance(self._policy, PlainPolicy)
         return PlainEngine(self._policy, budgets, work)

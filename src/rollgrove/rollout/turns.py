@@ -64,7 +64,8 @@ class ResumeLayout:
         for past, slot, queries, *new in zip(self._pasts, self._slots, *parts, strict=True):
             keys, values = (torch.cat(pair) for pair in zip(past[self._layer], new, strict=True))
             places = torch.arange(len(keys), device=keys.device)
-            slab.write(torch.full_like(places, slot), places, keys, values, (slot + 1, len(keys)))
+            slab.reserve((slot + 1, len(keys)))
+            slab.write(torch.full_like(places, slot), places, keys, values)
             distance = places[-len(queries) :, None] - places
             hidden = (distance < 0) | (distance >= (options.window or len(keys)))
             with torch.autocast(query.device.type, enabled=False):

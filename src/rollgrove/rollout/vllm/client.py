@@ -90,7 +90,9 @@ class Server:
                 "temperature": sampling.temperature,
                 "top_p": sampling.top_p,
                 "top_k": sampling.top_k or 0,
-                "seed": int(np.random.default_rng(request.stream).integers(2**62)) if self._on_gpu else None,
+                "seed": int(np.random.default_rng((*request.stream, request.first)).integers(2**62))
+                if self._on_gpu
+                else None,
                 "stop": list(sampling.stop),
                 "stop_token_ids": sorted(self._vocabulary.stop_ids),
                 "cache_salt": self._salt,

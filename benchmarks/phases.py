@@ -1,0 +1,88 @@
+"""Where a step's time goes, and the least that it could take. The timers are put around rollgrove from outside."""
+
+import functools
+import time
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+
+from rollgrove import loop, metrics
+from rollgrove.learner.optimizer import Optimizer
+from rollgrove.learner.trainer import Trainer
+from rollgrove.model import linear
+from rollgrove.model.forest import build_forest
+from rollgrove.model.policy import Scored
+from rollgrove.rollout import engine
+from rollgrove.runs.folder import RunFolder
+
+TIMED = {
+    "prefill": [(engine.TreeEngine, "refresh"), (engine.TreeEngine, "_prefill")],
+    "decode": [(engine.TreeEngine, "step")],
+    "sampling": [(engine, "advance")],
+    "forward": [(Trainer, "_logprobs")],
+    "backward": [(Trainer, "_policy_backward")],
+    "optimizer": [(Optimizer, "begin"), (Optimizer, "step")],
+    "logging": [(RunFolder, "log_samples"), (loop, "batch_metrics")],
+}
+PHASES = [*TIMED, "rewards", "other"]
+
+
+class Stopwatch:
+    """A timed call inside another counts only for itself."""
+
+    def __init__(self, device: str) -> None:
+        self._wait = torch.cuda.synchronize if device.startswith("cuda") else lambda: None
+        self._seconds: Counter[str] = Counter()
+        for phase, places in TIMED.items():
+            for owner, name in places:
+                setattr(owner, name, self._timed(phase, getattr(owner, name)))
+
+    def take(self, line: metrics.Metrics) -> dict[str, float]:
+        """The phases of the step that has just ended."""
+        seconds, self._seconds = self._seconds, Counter()
+        # What is left of the wait for a batch once nothing is being sampled.
+        seconds["rewards"] = max(0.0, line["time/sampler_idle"] - line["time/learn"] - line["time/sync"])
+        seconds["other"] = line["time/step"] - seconds.total()
+        return {phase: seconds[phase] for phase in PHASES}
+
+    def _timed(self, phase: str, function: Callable) -> Callable:
+        @functools.wraps(function)
+        def timed(*args, **kwargs):
+            self._wait()
+            started, inner = time.perf_counter(), self._seconds.total()
+            result = function(*args, **kwargs)
+            self._wait()
+            self._seconds[phase] += time.perf_counter() - started - (self._seconds.total() - inner)
+            return result
+
+        return timed
+
+
+def peak_flops(device: str) -> float:
+    """Of large matrix products, by the faster of the libraries that torch has."""
+    on_gpu = device.startswith("cuda")
+    size = 8192 if on_gpu else 1536
+    matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if on_gpu else torch.float32)
+    best = float("inf")
+    for _ in range(12):
+        for product in (lambda: matrix @ matrix, lambda: linear.product(matrix, matrix)):
+            started = time.perf_counter()
+            float(product()[0, 0])
+            best = min(best, time.perf_counter() - started)
+    return 2 * size**3 / best
+
+
+def floor_flop(groups, body_weights: int, head_weights: int) -> float:
+    """Four passes over the step's tree: sampling, forward, and two for backward. Attention is not counted."""
+    sequences = [
+        Scored(
+            torch.tensor([*group.prompt.tokens, *reply.tokens]).numpy(),
+            torch.arange(len(reply.tokens)).numpy() + len(group.prompt.tokens),
+        )
+        for group in groups
+        for reply in group.trajectories
+    ]
+    forest = build_forest([each.inputs for each in sequences])
+    predicting = {int(at) for path, each in zip(forest.paths, sequences, strict=True) for at in path[each.places - 1]}
+    return 4 * 2 * (len(forest.tokens) * body_weights + len(predicting) * head_weights)

@@ -1,0 +1,137 @@
+"""Shared rows, the compiled kernels, and steps that a GPU can replay."""
+
+import shutil
+
+import numpy as np
+import pytest
+import reference
+import torch
+from parts import Operators, Recording, choose_policy, group_of, sample
+from tiny import tiny_model, tiny_tokenizer
+
+from rollgrove.model import kernels
+from rollgrove.model.memory import Budgets, Workload
+from rollgrove.rollout import decode
+from rollgrove.rollout.engine import TreeEngine
+from rollgrove.rollout.jobs import Job, Vocabulary
+from rollgrove.types import Request, Sampling
+
+PROMPTS = [[4, 5, 6, 7, 8, 9, 10, 11, 12], [4, 5, 11], [12]]
+needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
+
+
+def assert_samples_are_the_models(model, temperature=0.3, tolerance=1e-4, **options):
+    """At a low temperature, replies stay together for a while."""
+    requests = [Request(prompt, 9, Sampling(70, temperature), (n,)) for n, prompt in enumerate(PROMPTS)]
+    for prompt, replies in zip(PROMPTS, sample(model, requests, **options), strict=True):
+        expected = torch.cat(reference.logprobs(model, [(prompt, reply.tokens) for reply in replies], temperature))
+        assert [p for reply in replies for p in reply.logprobs] == pytest.approx(expected.tolist(), abs=tolerance)
+
+
+def started(model, samples, sampling):
+    engine = TreeEngine(
+        choose_policy(model, torch.float32, 100)[0], Budgets(99, 9999, False), Workload(9, 40, samples, 3), samples
+    )
+    vocabulary = Vocabulary(tiny_tokenizer(), frozenset())
+    jobs = [Job(Request(prompt, samples, sampling, (n,)), vocabulary) for n, prompt in enumerate(PROMPTS)]
+    engine.step(jobs, 0)
+    return engine, jobs
+
+
+@pytest.fixture
+def without_kernels(monkeypatch):
+    monkeypatch.setattr(kernels, "library", lambda: None)
+
+
+def test_each_distinct_opening_is_computed_once():
+    model, fed = tiny_model(), []
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
+    engine, jobs = started(model, 12, Sampling(8, 0.2))
+    fed.clear()
+    while jobs[0].unfinished:
+        engine.step([], 0)
+    openings = {(job, *each.trajectory.tokens[:size]) for job in jobs for each in job.samples for size in range(1, 8)}
+    assert sum(fed) == len(openings) < 3 * 12 * 7 * 0.9
+
+
+@pytest.mark.parametrize("cache_tokens", [500, 10_000])
+@pytest.mark.parametrize("bucketed", [False, True])
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_rows_that_part_without_the_kernels(family, bucketed, cache_tokens, without_kernels, monkeypatch):
+    monkeypatch.setitem(decode.BUCKETED, "cpu", bucketed)
+    assert_samples_are_the_models(tiny_model(family), cache_tokens=cache_tokens)
+
+
+@needs_gcc
+@pytest.mark.parametrize(("family", "head_size"), [("llama", 64), ("qwen3", 112), ("gemma2", 16), ("mistral", 128)])
+def test_rows_that_part_through_the_kernels(family, head_size, monkeypatch):
+    calls, attend = [], kernels.attend
+    monkeypatch.setattr(kernels, "attend", lambda *arguments: calls.append(1) or attend(*arguments))
+    assert_samples_are_the_models(tiny_model(family, head_dim=head_size, initializer_range=0.1), cache_tokens=900)
+    assert calls
+
+
+@needs_gcc
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_the_kernels_at_every_vector_width(lanes, monkeypatch):
+    monkeypatch.setattr(kernels, "FLAGS", (*kernels.FLAGS, f"-DLANES={lanes}"))
+    built = kernels.library.__wrapped__()
+    monkeypatch.setattr(kernels, "library", lambda: built)
+    assert built.lanes() == lanes
+    for rows, outputs, depth in [(0, 3, 5), (1, 1, 1), (7, 13, 33), (17, 6, 16), (33, 100, 70), (70, 7, 257)]:
+        inputs, weight = torch.randn(rows, depth), torch.randn(outputs, depth)
+        result = kernels.product(inputs, weight)
+        assert torch.allclose(result.double(), inputs.double() @ weight.double().T, atol=1e-4)
+        assert torch.equal(kernels.product(inputs[-1:], weight), result[-1:])
+    assert_samples_are_the_models(tiny_model("qwen3"))
+
+
+def test_a_compiler_that_fails_leaves_the_work_to_torch(monkeypatch):
+    monkeypatch.setattr(kernels, "FLAGS", ("--no-such-flag",))
+    assert kernels.library.__wrapped__() is None
+
+
+def test_steps_of_one_shape_are_the_same_operators_on_the_table_alone(without_kernels, monkeypatch):
+    monkeypatch.setitem(decode.BUCKETED, "cpu", True)
+    (engine, _), seen, step = started(tiny_model("qwen3"), 5, Sampling(40, 0.5)), {}, decode.Decoder.step
+
+    def watched(self, shape, table):
+        with Operators() as used:
+            hidden = step(self, shape, table)
+        assert seen.setdefault(shape, used.calls) == used.calls
+        assert not [
+            name for name, _ in used.calls if any(s in name for s in (".item", "local_scalar", "nonzero", "lift_"))
+        ]
+        return hidden
+
+    monkeypatch.setattr(decode.Decoder, "step", watched)
+    for _ in range(39):
+        engine.step([], 0)
+    assert 0 < len(seen) < 5
+
+
+def test_reads_from_the_device_do_not_grow_with_layers_or_samples(without_kernels):
+    def reads(layers, samples):
+        model = tiny_model(num_hidden_layers=layers)
+        learner, (engine, _) = Recording(model), started(model, samples, Sampling(9))
+        replies = np.random.default_rng(0).integers(20, size=(samples, 5)).tolist()
+        with Operators() as used:
+            engine.step([], 0)
+            learner.step([[group_of([1, 2], replies, list(map(float, range(samples))))]])
+        return sum(any(s in name for s in (".item", "local_scalar", "nonzero")) for name, _ in used.calls)
+
+    assert reads(2, 3) == reads(4, 12) > 0
+
+
+def test_the_fused_kernel_takes_and_gives_these_shapes():
+    query, keys = (torch.empty(3, 2, size, 64, device="meta", dtype=torch.bfloat16) for size in (6, 128))
+    output, mass = decode.fused_attention(query, keys, keys, query.new_empty(3, 1, 6, 128), 1.0)
+    assert (output.shape, mass.shape, mass.dtype) == (query.shape, (3, 2, 6, 1), torch.float32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("capture", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.3)])
+def test_decoding_on_a_gpu(capture, dtype, tolerance, monkeypatch):
+    monkeypatch.setattr(decode, "CAPTURE", capture)
+    assert_samples_are_the_models(tiny_model("qwen3").cuda(), 1.0, tolerance, dtype=dtype, cache_tokens=900)
