@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from workloads import MODEL, WORKLOADS
+from workloads import MODEL, word_problem
 
 
 def measure(rows: int) -> tuple[float, float]:
@@ -19,7 +19,7 @@ def measure(rows: int) -> tuple[float, float]:
         data, config, rng = Path(folder, "rows.jsonl"), Path(folder, "config.yaml"), random.Random(0)
         with data.open("w") as file:
             for number in range(rows):
-                prompt, answer = WORKLOADS["reasoning"].write_prompt(number, rng), rf"\frac{{{number}}}{{7}}"
+                prompt, answer = word_problem(number, rng), rf"\frac{{{number}}}{{7}}"
                 print(json.dumps({"prompt": prompt, "answer": answer, "source": "shop", "id": number}), file=file)
         settings = {"model": {"path": MODEL}, "data": {"train": str(data)}, "reward": {"functions": ["math"]}}
         config.write_text(json.dumps(settings))

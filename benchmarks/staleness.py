@@ -8,7 +8,7 @@ import statistics
 import sys
 import tempfile
 
-from workloads import MODEL, WORKLOADS, text_hash
+from workloads import MODEL, short_question, text_hash
 
 import rollgrove
 
@@ -30,7 +30,7 @@ def draw_latencies(steps: int, wait: float) -> list[list[float]]:
 
 def seconds_a_step(steps: int, staleness: int, wait: float) -> float:
     rng, latencies = random.Random(0), draw_latencies(steps, wait)
-    rows = [{"prompt": WORKLOADS["short"].write_prompt(n, rng), "latencies": some} for n, some in enumerate(latencies)]
+    rows = [{"prompt": short_question(n, rng), "latencies": some} for n, some in enumerate(latencies)]
     with tempfile.TemporaryDirectory() as output, contextlib.redirect_stdout(sys.stderr):
         config = {
             "output": output,

@@ -7,32 +7,63 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 
 import psutil
-from workloads import WORKLOADS
+from phases import PHASES
+from trainers import Job
+from workloads import MODEL, WORKLOADS, save_random_model
 
 # TRL's fastest on the machine of docs/performance.md. Pass several sizes to find your own machine's.
-TRL_MICRO_BATCH = {"short": 4, "reasoning": 2, "long-prompt": 2}
+TRL_MICRO_BATCH = {"short": 4, "reasoning": 2, "long-prompt": 2, "arithmetic": 8}
+# Qwen2.5-1.5B's.
+LARGE = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "vocab_size": 151_936}
+LARGE |= {"num_attention_heads": 12, "num_key_value_heads": 2}
 
 
-def measure(trainer: str, workload: str, steps: int, threads: int, *options: int) -> dict:
+def measure(job: Job, threads: int) -> dict:
+    """Each figure is the median over the steps, or where the model learns, their sum."""
     environment = os.environ | {"OMP_NUM_THREADS": str(threads), "HF_HUB_DISABLE_TELEMETRY": "1"}
-    with tempfile.NamedTemporaryFile() as result:
-        command = [sys.executable, Path(__file__).with_name("trainers.py"), trainer, workload, steps, result.name]
-        done = subprocess.run([*map(str, command + list(options))], env=environment, capture_output=True, text=True)
+    with tempfile.TemporaryDirectory() as folder:
+        (asked := Path(folder, "job.json")).write_text(json.dumps(asdict(job)))
+        command = [sys.executable, Path(__file__).with_name("trainers.py"), asked, result := Path(folder, "result")]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
         if done.returncode:
-            sys.exit(f"{trainer} failed on {workload}, with status {done.returncode}:\n{done.stderr[-3000:]}")
-        measured = json.load(result)
-    times = [step["seconds"] for step in measured["steps"]]
-    figures = {
-        "seconds": statistics.median(times),
-        "tokens": statistics.mean(step["tokens"] for step in measured["steps"]),
-        "gigabytes": measured["peak_bytes"] / 1e9,
-    }
-    print(workload, trainer, *options, [round(seconds, 1) for seconds in times], file=sys.stderr, flush=True)
-    return figures
+            sys.exit(f"{job} failed, with status {done.returncode}:\n{done.stderr[-3000:]}")
+        measured = json.loads(result.read_text())
+    steps, summary = measured.pop("steps"), sum if WORKLOADS[job.workload].steps else statistics.median
+    print(job.workload, job.trainer, job.micro_batch or "", [round(s["seconds"], 1) for s in steps], file=sys.stderr)
+    figures = {name: summary(step[name] for step in steps) for name in steps[0]}
+    return measured | figures | {"reward": statistics.fmean(step["reward"] for step in steps[-3:])}
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    print("", *(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)), sep="\n")
+
+
+def compare(options: argparse.Namespace, model: str) -> None:
+    ratios, profiles = [], []
+    for name in options.workloads:
+        job = Job("rollgrove", name, WORKLOADS[name].steps or options.steps, options.device, model)
+        ours, sizes = measure(job, options.threads), options.trl_micro_batch or [TRL_MICRO_BATCH[name]]
+        floor = ours["floor_flop"] / ours["peak_flops"]
+        against_floor = [f"{floor:.1f}", f"{ours['seconds'] / floor:.2f}", f"{ours['peak_flops'] / 1e9:,.0f}"]
+        profiles.append([f"`{name}`", *(f"{ours[phase]:.1f}" for phase in PHASES), *against_floor])
+        theirs = [measure(replace(job, trainer="trl", micro_batch=n), options.threads) for n in sizes * options.trl]
+        both = [ours, *sorted(theirs, key=lambda each: each["seconds"])[:1]]
+        shown = {"seconds": (1, ".1f"), "tokens": (1, ",.0f"), "reward": (1, ".2f"), "peak_bytes": (1e9, ".2f")}
+        pairs = [" / ".join(f"{each[key] / unit:{form}}" for each in both) for key, (unit, form) in shown.items()]
+        ratios.append([f"`{name}`", f"{both[1]['seconds'] / ours['seconds']:.1f}×" if theirs else "-", *pairs])
+    versions = ", ".join(
+        f"{package} {version(package)}" for package in ("torch", "transformers", "trl")[: 2 + options.trl]
+    )
+    print(
+        f"{options.steps} steps on {options.device}, {options.threads} threads; {versions}. Pairs are rollgrove / TRL."
+    )
+    print_table(["Workload", "Ratio", "Seconds", "Tokens generated", "Reward at the end", "Peak GB"], ratios)
+    print_table(["Workload", *map(str.capitalize, PHASES), "Floor", "Step / floor", "Peak GFLOP/s"], profiles)
 
 
 def main() -> None:
@@ -40,24 +71,13 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--random-model", action="store_true", help="one of 1.5B parameters, which needs no download")
+    parser.add_argument("--no-trl", dest="trl", action="store_false")
     parser.add_argument("--trl-micro-batch", nargs="+", type=int, choices=[1, 2, 4, 8, 16], help="the fastest counts")
     options = parser.parse_args()
-
-    rows = []
-    for name in options.workloads:
-        ours = measure("rollgrove", name, options.steps, options.threads)
-        sizes = options.trl_micro_batch or [TRL_MICRO_BATCH[name]]
-        trl = min(
-            (measure("trl", name, options.steps, options.threads, size) for size in sizes), key=lambda m: m["seconds"]
-        )
-        rows.append(
-            f"| `{name}` | {ours['seconds']:.1f} | {trl['seconds']:.1f} | {trl['seconds'] / ours['seconds']:.1f}× "
-            f"| {ours['tokens']:,.0f} / {trl['tokens']:,.0f} | {ours['gigabytes']:.1f} / {trl['gigabytes']:.1f} |"
-        )
-    versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "transformers", "trl"))
-    print(f"Medians of {options.steps} steps, fp32, {options.threads} threads; {versions}\n")
-    print("| Workload | rollgrove, s | TRL, s | Ratio | Tokens a step, rollgrove / TRL | Peak GB, rollgrove / TRL |")
-    print("|---|---|---|---|---|---|", *rows, sep="\n")
+    with tempfile.TemporaryDirectory() as folder:
+        compare(options, save_random_model(folder, **LARGE) if options.random_model else MODEL)
 
 
 if __name__ == "__main__":

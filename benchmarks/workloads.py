@@ -29,11 +29,11 @@ _NAMES = [
 _GOODS = ["apples", "bricks", "candles", "drums", "eggs", "flags", "gloves", "hats", "jars", "kites", "lamps", "maps"]
 
 
-def _question(number: int, rng: random.Random) -> str:
+def short_question(number: int, rng: random.Random) -> str:
     return f"{11 + number} plus {rng.randint(2, 9)} is what?"
 
 
-def _word_problem(number: int, rng: random.Random) -> str:
+def word_problem(number: int, rng: random.Random) -> str:
     name, goods = _NAMES[number % len(_NAMES)], rng.choice(_GOODS)
     boxes, each, sold, price = (rng.randint(11, 39) for _ in range(4))
     return (
@@ -94,8 +94,32 @@ class Workload:
 
 
 WORKLOADS = {
-    "short": Workload(4, 16, 32, _written(_question)),
-    "reasoning": Workload(2, 16, 192, _written(_word_problem)),
+    "short": Workload(4, 16, 32, _written(short_question)),
+    "reasoning": Workload(2, 16, 192, _written(word_problem)),
     "long-prompt": Workload(2, 8, 32, _written(_ledger)),
     "arithmetic": Workload(8, 8, 16, _sums_and_products, right_and_ended, 2e-5, 8),
 }
+
+
+def save_random_model(folder: str, vocab_size: int, **shape: int) -> str:
+    """With a tokenizer of its own, in which a word or a sign is a token. A reply hardly ever ends by itself."""
+    import torch
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+
+    splitter = pre_tokenizers.Whitespace()
+    texts = [text for workload in WORKLOADS.values() for text, _ in workload.questions(64)]
+    words = list(
+        dict.fromkeys(["<end>", "<unknown>", *(w for text in texts for w, _ in splitter.pre_tokenize_str(text))])
+    )
+    words += (f"w{number}" for number in range(len(words), vocab_size))
+    backend = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unknown>"))
+    backend.pre_tokenizer = splitter
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", pad_token="<end>")
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    ends = {"bos_token_id": None, "eos_token_id": 0}
+    config = LlamaConfig(vocab_size=vocab_size, max_position_embeddings=8192, tie_word_embeddings=True, **ends, **shape)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    return folder
