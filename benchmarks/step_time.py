@@ -44,13 +44,18 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
 
 
 def compare(options: argparse.Namespace, model: str) -> None:
-    ratios, profiles = [], []
+    ratios, profiles, generation = [], [], []
     for name in options.workloads:
         job = Job("rollgrove", name, WORKLOADS[name].steps or options.steps, options.device, model)
         ours, sizes = measure(job, options.threads), options.trl_micro_batch or [TRL_MICRO_BATCH[name]]
         floor = ours["floor_flop"] / ours["peak_flops"]
         against_floor = [f"{floor:.1f}", f"{ours['seconds'] / floor:.2f}", f"{ours['peak_flops'] / 1e9:,.0f}"]
         profiles.append([f"`{name}`", *(f"{ours[phase]:.1f}" for phase in PHASES), *against_floor])
+        if options.vllm and not WORKLOADS[name].steps:
+            served = measure(replace(job, trainer="vllm", vllm=options.vllm), options.threads)
+            seconds = f"{ours['generation']:.1f} / {served['seconds']:.1f}"
+            tokens = f"{ours['tokens']:,} / {served['tokens']:,}"
+            generation.append([f"`{name}`", f"{served['seconds'] / ours['generation']:.1f}×", seconds, tokens])
         theirs = [measure(replace(job, trainer="trl", micro_batch=n), options.threads) for n in sizes * options.trl]
         both = [ours, *sorted(theirs, key=lambda each: each["seconds"])[:1]]
         shown = {"seconds": (1, ".1f"), "tokens": (1, ",.0f"), "reward": (1, ".2f"), "peak_bytes": (1e9, ".2f")}
@@ -64,6 +69,8 @@ def compare(options: argparse.Namespace, model: str) -> None:
     )
     print_table(["Workload", "Ratio", "Seconds", "Tokens generated", "Reward at the end", "Peak GB"], ratios)
     print_table(["Workload", *map(str.capitalize, PHASES), "Floor", "Step / floor", "Peak GFLOP/s"], profiles)
+    if generation:
+        print_table(["Generation alone", "Ratio", "Seconds, rollgrove / vLLM", "Tokens"], generation)
 
 
 def main() -> None:
@@ -73,6 +80,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--random-model", action="store_true", help="one of 1.5B parameters, which needs no download")
+    parser.add_argument("--vllm", help="an environment that has vLLM, to compare generation with")
     parser.add_argument("--no-trl", dest="trl", action="store_false")
     parser.add_argument("--trl-micro-batch", nargs="+", type=int, choices=[1, 2, 4, 8, 16], help="the fastest counts")
     options = parser.parse_args()

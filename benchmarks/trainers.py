@@ -21,6 +21,8 @@ class Job:
     model: str = MODEL
     micro_batch: int | None = None
     """TRL's, in samples."""
+    vllm: str | None = None
+    """An environment that has it."""
 
 
 def run_rollgrove(job: Job, workload: Workload, output: str) -> dict:
@@ -43,6 +45,7 @@ def run_rollgrove(job: Job, workload: Workload, output: str) -> dict:
             if line["samples/skipped"] and workload.skips_nothing:
                 raise RuntimeError("some samples were skipped, so the trainers did not do the same work")
             figures = {"seconds": line["time/step"], "tokens": line["tokens/generated"], "reward": line["reward/mean"]}
+            figures["generation"] = line["time/learner_idle"]
             steps.append(figures | {"floor_flop": floor_flop(groups, body, head), **watch.take(line)})
 
     config = {
@@ -56,6 +59,22 @@ def run_rollgrove(job: Job, workload: Workload, output: str) -> dict:
     given.observer, before = Record(), peak_flops(job.device)
     train_given(rollgrove.load_config(config, given.overrides), given)
     return {"steps": steps, "peak_flops": max(before, peak_flops(job.device))}
+
+
+def run_vllm(job: Job, workload: Workload, output: str) -> dict:
+    """Generation alone. With a constant reward nothing is trained."""
+    import rollgrove
+
+    config = {
+        "output": output,
+        "model": {"path": job.model, "device": job.device},
+        "data": {"shuffle": False},
+        "rollout": {"samples_per_prompt": workload.samples, "max_new_tokens": workload.new_tokens, "engine": "vllm"},
+        "vllm": {"python": job.vllm, "args": ["--enforce-eager"] * (job.device == "cpu")},
+        "train": {"steps": job.steps, "prompts_per_step": workload.prompts},
+    }
+    lines = rollgrove.train(config, data=workload.rows(job.steps), reward=lambda completion: 0).metrics
+    return {"steps": [{"seconds": s["time/learner_idle"], "tokens": s["tokens/generated"], "reward": 0} for s in lines]}
 
 
 def run_trl(job: Job, workload: Workload, output: str) -> dict:
@@ -107,7 +126,9 @@ def run_trl(job: Job, workload: Workload, output: str) -> dict:
 def main(job_file: str, result: str) -> None:
     job = Job(**json.loads(Path(job_file).read_text()))
     with tempfile.TemporaryDirectory() as output:
-        measured = {"rollgrove": run_rollgrove, "trl": run_trl}[job.trainer](job, WORKLOADS[job.workload], output)
+        measured = {"rollgrove": run_rollgrove, "trl": run_trl, "vllm": run_vllm}[job.trainer](
+            job, WORKLOADS[job.workload], output
+        )
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     if job.device != "cpu":
         peak = sys.modules["torch"].cuda.max_memory_allocated()

@@ -44,7 +44,7 @@ class Settings:
         """The key as the script spells it, with its value."""
         key = in_full(key)
         if not self.is_set(key):
-            return f"{key} is {_shown(self._value(key))} by default"
+            return f"{key} is {_shown(self._value(key))}" + " by default" * (key not in self._written)
         name = next(name for name in self._spellings[key] if self._resolved(name) is not None)
         return f"{name} is {_shown(self._resolved(name))}"
 
