@@ -1,12 +1,12 @@
 """The learner's first forward pass from what the sampler has computed."""
 
 import pytest
-import torch
 from reference import relative_error
 from tiny import save_tiny
 
 from rollgrove import RunError
 from rollgrove.model import linear
+from rollgrove.model.tape import Tape
 from rollgrove.rollout.cache import KVCache
 
 
@@ -52,14 +52,24 @@ def test_nothing_of_older_weights_is_reused(project):
     assert norms[0] == pytest.approx(norms[1], rel=1e-3)
 
 
-def test_a_fault_of_the_sampler_is_still_found(project, monkeypatch):
+def test_a_fault_of_the_tape_is_found(project, monkeypatch):
+    rows_of = Tape.rows_of
+    monkeypatch.setattr(Tape, "rows_of", lambda self, forest: (rows_of(self, forest) - 1).clip(min=0))
+    with pytest.raises(RunError, match="log-probs differ"):
+        project.train("train.reuse_tokens=1000", "rollout.samples_per_prompt=16")
+
+
+@pytest.mark.parametrize("slot", range(3))
+def test_a_fault_of_the_sampler_in_any_one_group_is_still_found(project, monkeypatch, slot):
     copy_rows = KVCache.copy_rows
 
     def forgetful(self, *arguments):
         copy_rows(self, *arguments)
         for slab in self.prompts:
-            slab.values.copy_(torch.zeros_like(slab.values))
+            slab.values[slot] = 0
 
     monkeypatch.setattr(KVCache, "copy_rows", forgetful)
     with pytest.raises(RunError, match="in step 1 the sampler's and the learner's log-probs differ"):
-        project.train("train.reuse_tokens=1000", "rollout={samples_per_prompt: 16, max_new_tokens: 12}")
+        project.train(
+            "train={reuse_tokens: 1000, prompts_per_step: 3}", "rollout={samples_per_prompt: 16, max_new_tokens: 12}"
+        )

@@ -118,10 +118,13 @@ class TeamLearner:
             sums.update(report.sums)
         algorithm, norms, critic_norms = self._config.algorithm, reports[0].norms, reports[0].critic_norms
         tokens, trained = max(1, step.tokens * self._config.train.passes), int(sums["tokens"])
+        gaps = [
+            sums[key.replace("compared", "gap")] / n for key, n in sums.items() if key.startswith("compared/") and n
+        ]
         metrics: Metrics = {
             "loss": sums["loss"] / len(norms) if norms else None,
             "grad_norm": _finite_mean(norms),
-            "logprob_gap": sums["gap"] / sums["fresh"] if sums["fresh"] else None,
+            "logprob_gap": float(np.max(gaps)) if gaps else None,
             "clip_fraction": sums["clipped"] / tokens,
             "updates/applied": sum(map(math.isfinite, norms)),
             "updates/not_finite": sum(not math.isfinite(norm) for norm in (*norms, *critic_norms)),

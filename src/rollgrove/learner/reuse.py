@@ -5,25 +5,31 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rollgrove.learner.batches import MicroBatch
 from rollgrove.model.forest import build_forest
 from rollgrove.model.tape import Tape
 
-# A witness is computed from this far before its reply, which is all of a short prompt.
+# The witness is computed from this far before its reply, which is all of a short prompt.
 _WITNESS_PROMPT_TOKENS = 64
+_ENDING_TOKENS = 4
 
 
 class Reuse:
-    """The tape agrees with the sampler whatever is wrong, so one sample, the witness, is computed anew."""
+    """The tape agrees with the sampler whatever the sampler got wrong.
+
+    So some tokens are computed anew: one whole sample, the witness, and the ending of one sample of every prompt.
+    """
 
     def __init__(self, tape: Tape | None) -> None:
         self._tape = tape
-        self._witnesses: dict[MicroBatch, int | None] = {}
+        self._anew: dict[MicroBatch, NDArray[np.bool_]] = {}
+        self._prompts: set[bytes] = set()
 
     def begin(self) -> None:
-        self._witnesses = {}
+        self._anew, self._prompts = {}, set()
 
     def end(self) -> None:
         if self._tape is not None:
@@ -34,17 +40,22 @@ class Reuse:
         if not self._tape:
             yield
             return
-        forest, fresh = build_forest([sequence.inputs for sequence in batch.sequences]), np.zeros(0, np.int64)
-        witness = self._witnesses[batch] = None if self._witnesses else int(np.argmax(batch.lengths))
-        if witness is not None:
-            fresh = forest.paths[witness][max(0, batch.sequences[witness].places[0] - _WITNESS_PROMPT_TOKENS) :]
-        with self._tape.playing(forest, fresh):
+        forest = build_forest([sequence.inputs for sequence in batch.sequences])
+        # For the witness and for the endings: the places in the forest.
+        anew = np.zeros((2, len(forest.tokens)), np.bool_)
+        for at in np.argsort(batch.lengths)[::-1]:
+            (tokens, places), path = batch.sequences[at], forest.paths[at]
+            if not self._prompts:
+                anew[0, path[max(0, places[0] - _WITNESS_PROMPT_TOKENS) :]] = True
+            if (prompt := tokens[: places[0]].tobytes()) not in self._prompts:
+                self._prompts.add(prompt)
+                anew[1, path[-_ENDING_TOKENS:]] = True
+        predicting = [path[each.places - 1] for path, each in zip(forest.paths, batch.sequences, strict=True)]
+        self._anew[batch] = anew[:, np.concatenate(predicting)]
+        with self._tape.playing(forest, np.flatnonzero(anew.any(0))):
             yield
 
-    def comparable(self, batch: MicroBatch) -> Tensor:
-        """The tokens whose two log-probs are of the same weights, and of two computations."""
-        if batch not in self._witnesses:
-            return torch.tensor(batch.fresh)
-        return torch.tensor(
-            batch.fresh & (np.repeat(range(len(batch.lengths)), batch.lengths) == self._witnesses[batch])
-        )
+    def compared(self, batch: MicroBatch) -> Tensor:
+        """Three sets of tokens, each with a mean gap of its own: all fresh ones, the witness's, and the endings."""
+        anew = self._anew.get(batch, np.zeros((2, len(batch.fresh)), np.bool_))
+        return torch.from_numpy(np.vstack([batch.fresh, anew & batch.fresh]))

@@ -110,11 +110,10 @@ class Trainer:
             critic_norms = learn(self._optimizers[1], lambda batch: self._critic_backward(batch, known[batch]), rate)
         for batch, columns in known.items():
             if "old_logprobs" in columns:
-                gaps = (
-                    (columns["old_logprobs"] - columns["sampler_logprobs"]).cpu()[self._reuse.comparable(batch)].abs()
-                )
-                measures["gap"].append(gaps.sum())
-                measures["fresh"].append(torch.tensor(len(gaps)))
+                gaps = (columns["old_logprobs"] - columns["sampler_logprobs"]).abs().cpu()
+                for kind, chosen in enumerate(self._reuse.compared(batch)):
+                    measures[f"gap/{kind}"].append(gaps[chosen].sum())
+                    measures[f"compared/{kind}"].append(chosen.sum())
         largest = max(map(float, measures.pop("largest_ratio", [])), default=0.0)
         sums = {name: float(torch.stack(values).sum()) for name, values in measures.items()}
         self.mid_step = False

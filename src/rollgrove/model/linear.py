@@ -123,6 +123,8 @@ def tune_for_training(view: nn.Module) -> None:
 
 def speed_up_linear_layers(view: nn.Module) -> None:
     for name, child in view.named_children():
+        if name.startswith("lora_"):  # little to compute, and as much again to keep
+            continue
         if type(child) is not nn.Linear:
             speed_up_linear_layers(child)
         elif accelerated(child.weight) and not (child._forward_hooks or child._forward_pre_hooks):

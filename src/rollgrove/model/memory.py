@@ -191,6 +191,7 @@ def estimate_footprint(
     # AdamW's two moments, and the reference, which a rank on Ray keeps in fp32.
     movable = trained * (8 * networks + reference * (4 if on_ray else reference_width)) // ranks * trains
     replica = parameters * width // tensor_parallel if vllm else cast if on_ray or not adapter else 4 * adapter
+    keeps_gradients = hardware.device.type == "cpu" and ranks == 1
     reuses = trains and hardware.device.type == "cpu" and width == 4 and not (copies or plain_reason or workload.turns)
     return Footprint(
         workload=workload,
@@ -199,8 +200,8 @@ def estimate_footprint(
         placement=placement,
         resident=frozen * (networks if on_ray else 1) + 4 * trained * networks // ranks + movable,
         movable=movable,
-        gradients=4 * trained // ranks * trains,
-        keeps_gradients=hardware.device.type == "cpu" and ranks == 1,
+        gradients=4 * trained // ranks * trains * (networks if keeps_gradients else 1),
+        keeps_gradients=keeps_gradients,
         # The embeddings and the head, and two layers; each as weights, gradients and a buffer for the collective.
         gathered=(8 if adapter else 12) * (outer + 2 * (parameters - outer) // layers) * (ranks > 1),
         replica=replica * copies,

@@ -53,6 +53,7 @@ class Decoder:
         self._policy, self._cache = policy, cache
         self._graphs: dict[Shape, Callable[[Tensor], Tensor]] = {}
         self._buffers: list[tuple[int, torch.Size]] = []
+        self._pool: Any = None  # it ends with its last graph
 
     def hidden(self, rows: Sequence[Row]) -> Tensor:
         cache, (shape, table) = self._cache, self._seat(rows)
@@ -64,7 +65,7 @@ class Decoder:
             return self.step(shape, table.to(cache.device))[: len(rows)]
         slabs = (states for slab in (*cache.prompts, *cache.replies) for states in (slab.keys, slab.values))
         if self._buffers != (buffers := [(states.data_ptr(), states.shape) for states in slabs]):
-            self._graphs, self._buffers = {}, buffers
+            self._graphs, self._buffers, self._pool = {}, buffers, torch.cuda.graph_pool_handle()
         if shape not in self._graphs:
             self._graphs[shape] = self._captured(partial(self.step, shape), table.to(cache.device))
         return self._graphs[shape](table)[: len(rows)]
@@ -90,10 +91,6 @@ class Decoder:
         seating[slots, seats] = range(len(rows))
         by_row[:, : len(rows)] = tokens, lengths + cached, slots, lengths, cached, seats
         return shape, torch.from_numpy(np.concatenate([by_row.ravel(), seating.ravel()]))
-
-    @cached_property
-    def _pool(self) -> Any:
-        return torch.cuda.graph_pool_handle()
 
     def _captured(self, step: Callable[[Tensor], Tensor], table: Tensor) -> Callable[[Tensor], Tensor]:
         step(table)  # libraries set themselves up in their first call, which can't be captured
