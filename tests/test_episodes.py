@@ -319,17 +319,17 @@ def test_some_failed_episodes_are_counted_and_left_out(project):
 
 def sampled(model, cache_tokens, monkeypatch):
     """Episodes from the built-in sampler, and how many tokens went through the model."""
-    computed, hidden, runtime = [], TreePolicy.hidden, Runtime()
+    computed, hidden, runtime = [], TreePolicy.hidden_on_device, Runtime()
     policy, tokenizer = choose_policy(model, torch.float32, 200)[0], tiny_tokenizer()
     monkeypatch.setattr(
-        TreePolicy, "hidden", lambda self, *given: computed.append(len(given[0])) or hidden(self, *given)
+        TreePolicy, "hidden_on_device", lambda self, *given: computed.append(given[0].shape[1]) or hidden(self, *given)
     )
     episodes, prompt = episodes_of(tokenizer, environment=Chatty, settings=["episode.max_turns=4"])
     work = Workload(len(prompt.tokens), 80, 6, 1, turns=True)
     workshop = Workshop(Vocabulary(tokenizer, frozenset([EOS, 5, 6])), Budgets(30, cache_tokens, False), work)
     request = Request(prompt.tokens, 6, Sampling(80, 0.8), (0,))
     logs = runtime.run(play(BuiltinSampler(policy, workshop, runtime.compute).generate, episodes, prompt, request))
-    monkeypatch.setattr(TreePolicy, "hidden", hidden)
+    monkeypatch.setattr(TreePolicy, "hidden_on_device", hidden)
     return prompt, logs, sum(computed)
 
 

@@ -198,7 +198,7 @@ def test_what_is_refused_before_weights_load(project, server):
     refused("neither an interpreter nor", "vllm.python=nowhere")
     refused("--host, which rollgrove sets", "vllm.args=[--host, 127.0.0.1]")
     refused("that is for servers which rollgrove starts", f"vllm.urls={server.url}", "rollout.workers=2")
-    refused("importance weights need them", "rollout={top_p: 0.9, max_staleness: 1}")
+    refused("correction for lag needs them", "rollout={top_p: 0.9, max_staleness: 1}")
     server.context = 8
     refused("--max-model-len", f"vllm.urls={server.url}/v1")
     server.fault = lambda route, body: (404, {}) if route == "/is_paused" else None
