@@ -229,6 +229,11 @@ def test_bad_programs_fail_before_the_weights_load(make, monkeypatch, project):
         make()
 
 
+def test_loading_options_without_effect_are_named(make, capsys):
+    make(model_init_kwargs={"dtype": "bfloat16"}, max_steps=1).train()
+    assert "whatever model_init_kwargs says: dtype" in capsys.readouterr().out
+
+
 def test_a_reward_that_raises_stops_the_run(make):
     with pytest.raises(RunError, match="ZeroDivisionError"):
         make(rewards=lambda completions: 1 / 0).train()

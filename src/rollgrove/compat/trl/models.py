@@ -32,6 +32,7 @@ class Model:
         options = dict(args.model_init_kwargs) if isinstance(args.model_init_kwargs, dict) else {}
         quantization = options.pop("quantization_config", None) or quantization
         self._given, self._peft_config, self._seed = given, peft_config, args.seed
+        self.unused_options = [name for name in options if name in _DECIDED_HERE and name != "trust_remote_code"]
         self.by_name = isinstance(given, str | Path)
         self.has_adapter = peft_config is not None or isinstance(given, peft.PeftModel)
         self.quantize = bool(quantization) and self.by_name

@@ -75,7 +75,6 @@ class Program:
         """All that shows before the weights are loaded."""
         job = self._job(train, held_out, {})
         if not self._model.is_loaded:
-            job.given.model = None
             here = self._model.settings.model_copy(update={"device": job.config.model.device})
             with job.report.in_their_words():
                 load_inputs(job.config.model_copy(update={"model": here}), job.given, training=True)
@@ -109,6 +108,8 @@ class Program:
         settings |= {"model.path": FROM_PYTHON, **self._prompts(rows[0], translation.report), **more}
         if getattr(self._model.config, "router_aux_loss_coef", 0) and args.router_aux_loss_coef is None:
             translation.report.notices.append("unlike TRL, this adds no loss that balances the model's experts.")
+        if unused := self._model.unused_options:
+            translation.report.notices.append(f"decided here, whatever model_init_kwargs says: {', '.join(unused)}")
         if not isinstance(args.rollgrove, dict | None):
             raise InputError("rollgrove should be a mapping from our keys to values, as in {'train.workers': 4}.")
         config = translation.report.config(settings, given.overrides, args.rollgrove or {})
