@@ -59,18 +59,17 @@ class Stopwatch:
         return timed
 
 
-def peak_flops(device: str) -> float:
-    """Of large matrix products, by the faster of the libraries that torch has."""
+def product_rates(device: str) -> list[float]:
+    """FLOP/s of large matrix products, each by the faster of the libraries that torch has."""
     on_gpu = device.startswith("cuda")
     size = 8192 if on_gpu else 1536
     matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if on_gpu else torch.float32)
-    best = float("inf")
-    for _ in range(12):
-        for product in (lambda: matrix @ matrix, lambda: linear.product(matrix, matrix)):
-            started = time.perf_counter()
-            float(product()[0, 0])
-            best = min(best, time.perf_counter() - started)
-    return 2 * size**3 / best
+    runs: dict[Callable, list[float]] = {torch.matmul: [], linear.product: []}
+    for product, rates in [*runs.items()] * 24:
+        started = time.perf_counter()
+        float(product(matrix, matrix)[0, 0])
+        rates.append(2 * size**3 / (time.perf_counter() - started))
+    return max(runs.values(), key=sum)
 
 
 def floor_flop(groups, body_weights: int, head_weights: int) -> float:

@@ -49,7 +49,8 @@ def compare(options: argparse.Namespace, model: str) -> None:
         job = Job("rollgrove", name, WORKLOADS[name].steps or options.steps, options.device, model)
         ours, sizes = measure(job, options.threads), options.trl_micro_batch or [TRL_MICRO_BATCH[name]]
         floor = ours["floor_flop"] / ours["peak_flops"]
-        against_floor = [f"{floor:.1f}", f"{ours['seconds'] / floor:.2f}", f"{ours['peak_flops'] / 1e9:,.0f}"]
+        rates = f"{ours['peak_flops'] / 1e9:,.0f} / {ours['usual_flops'] / 1e9:,.0f}"
+        against_floor = [f"{floor:.1f}", f"{ours['seconds'] / floor:.2f}", rates]
         profiles.append([f"`{name}`", *(f"{ours[phase]:.1f}" for phase in PHASES), *against_floor])
         if options.vllm and not WORKLOADS[name].steps:
             served = measure(replace(job, trainer="vllm", vllm=options.vllm), options.threads)
@@ -68,7 +69,7 @@ def compare(options: argparse.Namespace, model: str) -> None:
         f"{options.steps} steps on {options.device}, {options.threads} threads; {versions}. Pairs are rollgrove / TRL."
     )
     print_table(["Workload", "Ratio", "Seconds", "Tokens generated", "Reward at the end", "Peak GB"], ratios)
-    print_table(["Workload", *map(str.capitalize, PHASES), "Floor", "Step / floor", "Peak GFLOP/s"], profiles)
+    print_table(["Workload", *map(str.capitalize, PHASES), "Floor", "Step / floor", "GFLOP/s, peak / median"], profiles)
     if generation:
         print_table(["Generation alone", "Ratio", "Seconds, rollgrove / vLLM", "Tokens"], generation)
 

@@ -26,7 +26,7 @@ class Job:
 
 
 def run_rollgrove(job: Job, workload: Workload, output: str) -> dict:
-    from phases import Stopwatch, floor_flop, peak_flops
+    from phases import Stopwatch, floor_flop, product_rates
 
     import rollgrove
     from rollgrove.api.training import train_given
@@ -56,9 +56,10 @@ def run_rollgrove(job: Job, workload: Workload, output: str) -> dict:
         "train": {"steps": job.steps, "prompts_per_step": workload.prompts, "lr": workload.lr},
     }
     given = collect(None, None, {"data.train": workload.rows(job.steps)}, workload.reward)
-    given.observer, before = Record(), peak_flops(job.device)
+    given.observer, before = Record(), product_rates(job.device)
     train_given(rollgrove.load_config(config, given.overrides), given)
-    return {"steps": steps, "peak_flops": max(before, peak_flops(job.device))}
+    rates = before + product_rates(job.device)
+    return {"steps": steps, "peak_flops": max(rates), "usual_flops": statistics.median(rates)}
 
 
 def run_vllm(job: Job, workload: Workload, output: str) -> dict:

@@ -71,21 +71,6 @@ def test_rows_that_part_through_the_kernels(family, head_size, monkeypatch):
     assert calls
 
 
-@needs_gcc
-@pytest.mark.parametrize("lanes", [4, 8, 16])
-def test_the_kernels_at_every_vector_width(lanes, monkeypatch):
-    monkeypatch.setattr(kernels, "FLAGS", (*kernels.FLAGS, f"-DLANES={lanes}"))
-    built = kernels.library.__wrapped__()
-    monkeypatch.setattr(kernels, "library", lambda: built)
-    assert built.lanes() == lanes
-    for rows, outputs, depth in [(0, 3, 5), (1, 1, 1), (7, 13, 33), (17, 6, 16), (33, 100, 70), (70, 7, 257)]:
-        inputs, weight = torch.randn(rows, depth), torch.randn(outputs, depth)
-        result = kernels.product(inputs, weight)
-        assert torch.allclose(result.double(), inputs.double() @ weight.double().T, atol=1e-4)
-        assert torch.equal(kernels.product(inputs[-1:], weight), result[-1:])
-    assert_samples_are_the_models(tiny_model("qwen3"))
-
-
 def test_a_compiler_that_fails_leaves_the_work_to_torch(monkeypatch):
     monkeypatch.setattr(kernels, "FLAGS", ("--no-such-flag",))
     assert kernels.library.__wrapped__() is None

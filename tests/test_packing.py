@@ -42,7 +42,7 @@ def test_tree_attention_is_each_sequence_attending_to_itself(sequences, block_to
     usual, tree_attention.BLOCK_TOKENS["cpu"] = tree_attention.BLOCK_TOKENS["cpu"], block_tokens
     layout = TreeLayout(forest, torch.device("cpu"))
     tree_attention.BLOCK_TOKENS["cpu"] = usual
-    query, key, value = torch.randn(3, len(forest.tokens), 2, 4, generator=torch.Generator().manual_seed(0))
+    query, key, value = torch.randn(3, len(forest.tokens), 2, 3, generator=torch.Generator().manual_seed(0))
     output = layout.attend(query, key, value, LayerOptions(0.5, window, None))
     for path in forest.paths:
         distance = torch.arange(len(path))[:, None] - torch.arange(len(path))

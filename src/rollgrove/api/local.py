@@ -8,7 +8,7 @@ import torch
 from rollgrove.describe import plain_path_notice
 from rollgrove.errors import RunError
 from rollgrove.inputs import Inputs
-from rollgrove.model.hardware import keeping_freed_memory
+from rollgrove.model.heap import keeping_freed_memory
 from rollgrove.model.memory import Budgets, Footprint
 from rollgrove.model.start import Start, load_start
 from rollgrove.rollout.jobs import Vocabulary

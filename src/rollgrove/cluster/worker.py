@@ -18,7 +18,7 @@ from transformers.utils.hub import HF_MODULES_CACHE
 from rollgrove.learner.networks import Blueprint
 from rollgrove.learner.shards import Shards
 from rollgrove.learner.trainer import Trainer
-from rollgrove.model.hardware import keeping_freed_memory
+from rollgrove.model.heap import keeping_freed_memory
 from rollgrove.model.weights import Bucket, Dtypes
 from rollgrove.rollout.replica import Replica
 from rollgrove.rollout.sampler import Workshop

@@ -1,9 +1,7 @@
 """The device, its precision and its free memory."""
 
 import contextlib
-import ctypes
 import os
-import platform
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,22 +76,3 @@ def _cgroup_headroom(membership: Path, root: Path) -> Iterator[int]:
             with contextlib.suppress(OSError, ValueError, KeyError):  # no such file, or "max"
                 stat = dict(entry.split() for entry in (group / "memory.stat").read_text().splitlines())
                 yield int((group / limit).read_text()) - int(stat[used])
-
-
-@contextlib.contextmanager
-def keeping_freed_memory(device: torch.device) -> Iterator[None]:
-    """Have glibc reuse the memory of large tensors. It would map, fault in and unmap every one of them."""
-    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc, max_fast, trim_threshold, mmap_max = ctypes.CDLL(None), 1, -1, -4
-    libc.mallopt(max_fast, 0)  # small free blocks must merge, or they keep the large ones apart
-    libc.mallopt(mmap_max, 0)
-    libc.mallopt(trim_threshold, -1)
-    try:
-        yield
-    finally:
-        libc.mallopt(max_fast, 128)
-        libc.mallopt(mmap_max, 65536)
-        libc.mallopt(trim_threshold, 128 * 1024)
-        libc.malloc_trim(0)

@@ -14,9 +14,9 @@ from rollgrove.text import gigabytes
 
 # Beyond these, a larger batch is hardly faster.
 MAX_DECODE_ROWS = {"cpu": 256, "cuda": 1024}
-_GOOD_MICRO_BATCH = {"cpu": 768, "cuda": 16384}
+_GOOD_MICRO_BATCH = {"cpu": 1024, "cuda": 16384}
 _GOOD_CACHE_BYTES = {"cpu": 2e9, "cuda": float("inf")}
-_GOOD_TAPE_BYTES = 0.9e9
+_GOOD_TAPE_BYTES = 0.8e9
 # The rest is for fragmentation, and for the estimate being wrong.
 _USABLE = 0.85
 

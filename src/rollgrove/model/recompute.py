@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rollgrove.model.heap import shed_holes
+
 Results = tuple[Tensor, ...]
 
 _memo: ContextVar[Callable[[Callable[[], Results]], Results]] = ContextVar("memo", default=lambda compute: compute())
@@ -76,6 +78,7 @@ class _Recomputed(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.layer(*args, **kwargs)
+        shed_holes()
         return checkpoint(self.layer, *args, use_reentrant=False, context_fn=self.contexts, **kwargs)
 
     def __getattr__(self, name: str) -> Tensor | nn.Module:

@@ -2,6 +2,7 @@
 
 One mask over the whole row would be quadratic. Instead the row is cut into blocks: one long segment, or a few short
 ones. In depth-first order, all that a block can see outside itself are the ancestors of its first token.
+On a CPU, our kernel does the same with blocks of a few tokens.
 """
 
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
+from rollgrove.model import kernels
 from rollgrove.model.attention import LayerOptions
 from rollgrove.model.forest import Forest, Indices, Segment
 from rollgrove.model.recompute import kept
@@ -37,24 +39,28 @@ class TreeLayout:
         self._device = device
         self._blocks = [self._block(run) for run in _runs(forest.segments, BLOCK_TOKENS[device.type])]
         self._keys = torch.from_numpy(np.concatenate([block.keys for block in self._blocks])).to(device)
+        self._tree = torch.from_numpy(np.stack([forest.ends, forest.positions])).int()
         self._masks: dict[tuple[int, int | None], Tensor] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+        if options.softcap is None and kernels.can_attend(query, value):
+            states = query.contiguous(), key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
+            return _KernelAttention.apply(self._tree, options, *states)  # type: ignore[no-untyped-call,no-any-return]
         # One gather and one split for all blocks: slicing each out would cost a row-sized gradient per block.
         sizes = [len(block.keys) for block in self._blocks]
         keys, values = (states.index_select(0, self._keys).split(sizes) for states in (key, value))
         queries = query.split([len(block.queries) for block in self._blocks])
         outputs = []
-        for number, states in enumerate(zip(queries, keys, values, strict=True)):
-            q, k, v = (part.transpose(0, 1).unsqueeze(0) for part in states)
+        for number, block in enumerate(zip(queries, keys, values, strict=True)):
+            q, k, v = (part.transpose(0, 1).unsqueeze(0) for part in block)
             outputs.append(self._attend_block(number, q, k, v, options).squeeze(0).transpose(0, 1))
         return torch.cat(outputs)
 
     def _attend_block(self, number: int, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
         block = self._blocks[number]
         window = options.window if options.window is not None and options.window < block.depth else None
-        on_cpu = query.is_cpu and options.softcap is None and query.shape[-1] == value.shape[-1]
-        if not on_cpu and (repeats := query.shape[1] // key.shape[1]) > 1:  # as CUDA's masked kernel needs them
+        grouped = query.is_cpu and options.softcap is None
+        if not grouped and (repeats := query.shape[1] // key.shape[1]) > 1:  # as CUDA's masked kernel needs them
             key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
         if options.softcap is not None:
             return _softcapped(query, key, value, self._mask(number, window, query.dtype), options)
@@ -65,9 +71,9 @@ class TreeLayout:
             mask = causal_lower_right(len(block.queries), len(block.keys))
         else:
             mask = self._mask(number, window, query.dtype)
-        if on_cpu:
-            return _KeptAttention.apply(query, key, value, mask, options.scale)  # type: ignore[no-untyped-call,no-any-return]
-        return scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=options.scale)
+        return scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None, scale=options.scale, enable_gqa=grouped
+        )
 
     def _block(self, run: list[Segment]) -> _Block:
         queries = np.arange(run[0].start, run[-1].stop)
@@ -87,21 +93,17 @@ class TreeLayout:
         return self._masks[number, window]
 
 
-class _KeptAttention(torch.autograd.Function):
-    """The kernels behind `scaled_dot_product_attention` on a CPU. Without a mask they are causal."""
-
+class _KernelAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-        ctx.options = {"dropout_p": 0.0, "is_causal": mask is None, "attn_mask": mask, "scale": scale}
-        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        output, mass = kept(lambda: kernel(query, key, value, **ctx.options))
-        ctx.save_for_backward(query, key, value, output, mass)
+    def forward(ctx: Any, tree: Tensor, options: LayerOptions, *states: Tensor) -> Tensor:
+        ctx.arguments = tree, options
+        output, mass = kept(lambda: kernels.tree_forward(states, tree, options))
+        ctx.save_for_backward(*states, output, mass)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-        return *kernel(grad, *ctx.saved_tensors, **ctx.options), None, None
+        return None, None, *kernels.tree_backward(grad, ctx.saved_tensors, *ctx.arguments)
 
 
 def _runs(segments: list[Segment], limit: int) -> list[list[Segment]]:

@@ -120,7 +120,8 @@ class _Layout:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
         (prompts, replies), shape = next(self._slabs), self._shape
-        if kernels.can_attend(cache := (prompts.keys, prompts.values, replies.keys, replies.values)):
+        if kernels.can_attend(key, value):
+            cache = prompts.keys, prompts.values, replies.keys, replies.values
             return kernels.attend((query, key, value), cache, self._places, options)
         replies.write(self._rows, self._places[2], key, value)
         shared, own = np.s_[: shape.slots, :, : shape.prompt_width], np.s_[: shape.rows, :, : shape.reply_width]
