@@ -23,8 +23,7 @@ LARGE = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28
 LARGE |= {"num_attention_heads": 12, "num_key_value_heads": 2}
 
 
-def measure(job: Job, threads: int) -> dict:
-    """Each figure is the median over the steps, or where the model learns, their sum."""
+def run(job: Job, threads: int) -> dict:
     environment = os.environ | {"OMP_NUM_THREADS": str(threads), "HF_HUB_DISABLE_TELEMETRY": "1"}
     with tempfile.TemporaryDirectory() as folder:
         (asked := Path(folder, "job.json")).write_text(json.dumps(asdict(job)))
@@ -33,10 +32,19 @@ def measure(job: Job, threads: int) -> dict:
         if done.returncode:
             sys.exit(f"{job} failed, with status {done.returncode}:\n{done.stderr[-3000:]}")
         measured = json.loads(result.read_text())
-    steps, summary = measured.pop("steps"), sum if WORKLOADS[job.workload].steps else statistics.median
-    print(job.workload, job.trainer, job.micro_batch or "", [round(s["seconds"], 1) for s in steps], file=sys.stderr)
+    seconds = [round(step["seconds"], 1) for step in measured["steps"]]
+    print(job.workload, job.trainer, job.micro_batch or "", seconds, file=sys.stderr)
+    return measured
+
+
+def summarised(workload: str, *runs: dict) -> dict:
+    """Each figure is the median over the steps, or where the model learns, a run's sum. Peaks are the largest."""
+    steps = [step for each in runs for step in each["steps"]]
+    summary = (lambda values: sum(values) / len(runs)) if WORKLOADS[workload].steps else statistics.median
     figures = {name: summary(step[name] for step in steps) for name in steps[0]}
-    return measured | figures | {"reward": statistics.fmean(step["reward"] for step in steps[-3:])}
+    figures |= {name: max(each[name] for each in runs) for name in runs[0] if name != "steps"}
+    figures["usual_flops"] = statistics.fmean(each.get("usual_flops", 0) for each in runs)
+    return figures | {"reward": statistics.fmean(step["reward"] for step in steps[-3:])}
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:
@@ -47,17 +55,20 @@ def compare(options: argparse.Namespace, model: str) -> None:
     ratios, profiles, generation = [], [], []
     for name in options.workloads:
         job = Job("rollgrove", name, WORKLOADS[name].steps or options.steps, options.device, model)
-        ours, sizes = measure(job, options.threads), options.trl_micro_batch or [TRL_MICRO_BATCH[name]]
+        runs, sizes = [run(job, options.threads)], options.trl_micro_batch or [TRL_MICRO_BATCH[name]]
+        trl_jobs = [replace(job, trainer="trl", micro_batch=size) for size in sizes * options.trl]
+        theirs = [summarised(name, run(each, options.threads)) for each in trl_jobs]
+        # Before and after, since a shared machine's speed drifts, and our run is the shorter.
+        ours = summarised(name, *runs, *[run(job, options.threads) for _ in theirs[:1]])
         floor = ours["floor_flop"] / ours["peak_flops"]
         rates = f"{ours['peak_flops'] / 1e9:,.0f} / {ours['usual_flops'] / 1e9:,.0f}"
         against_floor = [f"{floor:.1f}", f"{ours['seconds'] / floor:.2f}", rates]
         profiles.append([f"`{name}`", *(f"{ours[phase]:.1f}" for phase in PHASES), *against_floor])
         if options.vllm and not WORKLOADS[name].steps:
-            served = measure(replace(job, trainer="vllm", vllm=options.vllm), options.threads)
+            served = summarised(name, run(replace(job, trainer="vllm", vllm=options.vllm), options.threads))
             seconds = f"{ours['generation']:.1f} / {served['seconds']:.1f}"
-            tokens = f"{ours['tokens']:,} / {served['tokens']:,}"
+            tokens = f"{ours['tokens']:,.0f} / {served['tokens']:,.0f}"
             generation.append([f"`{name}`", f"{served['seconds'] / ours['generation']:.1f}×", seconds, tokens])
-        theirs = [measure(replace(job, trainer="trl", micro_batch=n), options.threads) for n in sizes * options.trl]
         both = [ours, *sorted(theirs, key=lambda each: each["seconds"])[:1]]
         shown = {"seconds": (1, ".1f"), "tokens": (1, ",.0f"), "reward": (1, ".2f"), "peak_bytes": (1e9, ".2f")}
         pairs = [" / ".join(f"{each[key] / unit:{form}}" for each in both) for key, (unit, form) in shown.items()]

@@ -259,7 +259,7 @@ def test_plain_errors_before_ray_starts(project, monkeypatch):
     with pytest.raises(InputError, match="one of the cluster's nodes"):
         project.train("cluster.address=ray://127.0.0.1:10001")
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"train\.workers: that needs Ray"):
+    with pytest.raises(InputError, match=r"train\.workers needs the `ray` extra.*pip install .ray>="):
         preflight(rollgrove.load_config("config.yaml", ["train.workers=2"]), Given())
 
 

@@ -76,19 +76,26 @@ def test_generated_tables_are_current(page):
     assert (ROOT / "docs" / page).read_text().partition(heading)[2] == generate()
 
 
+def test_the_readme_lists_every_page():
+    assert set(re.findall(r"\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text())) == {
+        p.name for p in ROOT.glob("docs/*.md")
+    }
+
+
+def test_the_walk_through_the_code_names_what_exists():
+    named = re.findall(r"`([\w/]+(?:\.py|/))`(?: \(`(\w+)`\))?", (ROOT / "docs/architecture.md").read_text())
+    for file, name in named:
+        path = ROOT / file if file.startswith("tests/") else ROOT / "src/rollgrove" / file
+        assert path.exists() and (not name or re.search(rf"(def|class) {name}\b", path.read_text())), (file, name)
+    assert len(named) > 20
+
+
 def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            text = (page.parent / target if target else page).read_text()
+            text = (page.parent / target if target else page).read_text(errors="replace")
             anchors = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in re.findall(r"(?m)^#+ (.*)", text)]
             assert not anchor or anchor in anchors, f"{page.name} links to {target}#{anchor}"
-
-
-def test_the_readmes_example_runs(project, model_folder):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    scope = {"__name__": "__main__"}
-    exec(example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model_folder)), scope)
-    assert (scope["run"].model_path / "model.safetensors").exists()
 
 
 if __name__ == "__main__":

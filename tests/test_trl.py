@@ -55,7 +55,7 @@ def make(project, model_folder):
 def planned(rows=100, **arguments):
     translation = translate(GRPOConfig("out", **arguments), rows, episodes=False)
     given = {"model.path": "m", "data.train": "d", "data.eval": "d", "reward.functions": "math"}
-    return Plan(translation.report.config(translation.settings | given), rows), translation.report.notices
+    return Plan(translation.remarks.config(translation.settings | given), rows), translation.remarks.notices
 
 
 def test_trls_defaults():
@@ -142,9 +142,9 @@ def test_arguments():
 
 
 def test_what_trl_rejects_as_not_divisible_trains(make, capsys):
-    with pytest.warns(UserWarning, match="report_to, log_completions: no effect"):
+    with pytest.warns(UserWarning, match="log_completions: no effect"):
         trainer = make(
-            per_device_train_batch_size=1, max_steps=3, logging_steps=2, report_to="wandb", log_completions=True
+            per_device_train_batch_size=1, max_steps=3, logging_steps=2, report_to="tensorboard", log_completions=True
         )
     result = trainer.train()
     assert "notice  an update of 1 completion is rounded to 1 whole group of 4.\n" in capsys.readouterr().out

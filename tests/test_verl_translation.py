@@ -35,7 +35,7 @@ def translated(arguments, module=None, prompts=1000):
         [in_full(each) for each in (arguments.split() if isinstance(arguments, str) else arguments)], module
     )
     limit, notices = result.length.settle(prompts)
-    return result.report.config(result.settings | limit), "\n".join(notices + result.report.notices)
+    return result.remarks.config(result.settings | limit), "\n".join(notices + result.remarks.notices)
 
 
 def flat(*arguments, **options):

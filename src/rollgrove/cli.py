@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -70,6 +71,25 @@ def evaluate(
             say(json.dumps({"path": str(result.path), **result.scores}, indent=2))
 
 
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, finished or not.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Default: report.html, in the run's folder or for several runs here."),
+    ] = None,
+) -> None:
+    """Write one HTML file with the curves and samples of a run, or of several to compare."""
+    from rollgrove.reporting.page import write_report
+    from rollgrove.runs.folder import RunFolder
+
+    with exit_status():
+        runs = list(dict.fromkeys(runs))
+        output = output or RunFolder(runs[0] if len(runs) == 1 else Path()).report
+        write_report(runs, output)
+        say(str(output.absolute()))
+
+
 class _Unparsed(TyperCommand):
     """Its arguments are another program's, `--` included."""
 
@@ -92,6 +112,15 @@ def show_recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] =
     with exit_status():
         listing = (f"{recipe:<18}{recipes.summary(recipe)}" for recipe in recipes.names())
         say(recipes.read(name).rstrip() if name else "\n".join(listing))
+
+
+@app.command()
+def doctor() -> None:
+    """Print versions, devices and known conflicts, for a bug report. It prints no secrets."""
+    from rollgrove.doctor import diagnosis
+
+    with exit_status():
+        say(diagnosis())
 
 
 def main() -> None:

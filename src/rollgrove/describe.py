@@ -1,9 +1,7 @@
 """The plan, and an evaluation's scores, in words."""
 
 import json
-import shutil
-import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +11,8 @@ from rollgrove.given import Given
 from rollgrove.inputs import Inputs
 from rollgrove.model.memory import Budgets, Footprint
 from rollgrove.preflight import Preflight, preflight
-from rollgrove.text import count, excerpt, gigabytes
-
-Lines = list[tuple[str, str]]
+from rollgrove.redaction import without_secrets
+from rollgrove.text import Lines, count, excerpt, gigabytes, labelled
 
 
 def plan_text(config: Config, given: Given, as_json: bool) -> str:
@@ -24,40 +21,43 @@ def plan_text(config: Config, given: Given, as_json: bool) -> str:
 
 
 def describe_training(checked: Preflight) -> str:
+    return labelled(training_lines(checked))
+
+
+def training_lines(checked: Preflight) -> Lines:
     plan, inputs, config = checked.plan, checked.inputs, checked.plan.config
     samples, each = "votes" if config.ttrl else "samples", plan.generated_per_step // plan.prompts_per_step
     during = f", every {count(config.eval.every, 'step')}" if config.eval.every else ""
     resumes = f", resuming after step {checked.checkpoint.step}" if checked.checkpoint else ""
-    return _table(
-        [
-            _model(inputs),
-            ("data", _rows(inputs, checked.data)),
-            ("prompt", excerpt(inputs.source.tokenizer.decode(list(checked.data[0].tokens)), 300)),
-            *_episodes(inputs),
-            _reward(inputs),
-            *_ttrl(checked),
-            (
-                "step",
-                f"{count(plan.prompts_per_step, 'prompt')} × {each} = {plan.generated_per_step:,} "
-                f"{samples} of up to {count(config.rollout.max_new_tokens, 'token')}, then "
-                f"{count(plan.updates_per_step, 'update')} of {count(plan.prompts_per_update, 'prompt')} by "
-                f"{config.algorithm.name} at rate {config.train.lr:g} ({config.train.schedule})",
-            ),
-            (
-                "run",
-                f"{count(plan.steps, 'step')}, {count(plan.prompt_visits, 'prompt visit')} "
-                f"({plan.prompt_visits / plan.prompts:.3g} × the data), ended by {plan.stop_reason}",
-            ),
-            *_evaluation(inputs, f", {'before' if config.eval.at_start else 'not before'}{during} and after training"),
-            _algorithm(config),
-            *_staleness(checked),
-            *_workers(checked),
-            _device(inputs),
-            *_memory_by_phase(checked),
-            ("output", f"{checked.folder.path}{resumes}"),
-            *_notices(checked.notices, checked.footprint),
-        ]
-    )
+    trackers = f"; metrics also go to {', '.join(config.log.trackers)}" * bool(config.log.trackers)
+    return [
+        _model(inputs),
+        ("data", _rows(inputs, checked.data)),
+        ("prompt", excerpt(inputs.source.tokenizer.decode(list(checked.data[0].tokens)), 300)),
+        *_episodes(inputs),
+        _reward(inputs),
+        *_ttrl(checked),
+        (
+            "step",
+            f"{count(plan.prompts_per_step, 'prompt')} × {each} = {plan.generated_per_step:,} "
+            f"{samples} of up to {count(config.rollout.max_new_tokens, 'token')}, then "
+            f"{count(plan.updates_per_step, 'update')} of {count(plan.prompts_per_update, 'prompt')} by "
+            f"{config.algorithm.name} at rate {config.train.lr:g} ({config.train.schedule})",
+        ),
+        (
+            "run",
+            f"{count(plan.steps, 'step')}, {count(plan.prompt_visits, 'prompt visit')} "
+            f"({plan.prompt_visits / plan.prompts:.3g} × the data), ended by {plan.stop_reason}",
+        ),
+        *_evaluation(inputs, f", {'before' if config.eval.at_start else 'not before'}{during} and after training"),
+        _algorithm(config),
+        *_staleness(checked),
+        *_workers(checked),
+        _device(inputs),
+        *_memory_by_phase(checked),
+        ("output", f"{checked.folder.path}{resumes}{trackers}"),
+        *_notices(checked.notices, checked.footprint),
+    ]
 
 
 def describe_evaluation(
@@ -65,7 +65,7 @@ def describe_evaluation(
 ) -> str:
     machine = [_device(inputs), ("memory", f"{_peak(inputs, footprint, budgets)}; {_cache(budgets)}")]
     rest = [("output", str(output)), *_notices(notices + inputs.notices, footprint)]
-    return _table([_model(inputs), *_episodes(inputs), _reward(inputs), *_evaluation(inputs, ""), *machine, *rest])
+    return labelled([_model(inputs), *_episodes(inputs), _reward(inputs), *_evaluation(inputs, ""), *machine, *rest])
 
 
 def describe_scores(scores: Mapping[str, Any]) -> str:
@@ -149,10 +149,10 @@ def _rows(inputs: Inputs, data: Dataset) -> str:
 
 
 def _ttrl(checked: Preflight) -> Lines:
-    config, extractor, labelled = checked.plan.config, checked.inputs.extractor, checked.data.labelled
+    config, extractor, known = checked.plan.config, checked.inputs.extractor, checked.data.labelled
     if not (config.ttrl and extractor):
         return []
-    labels = f"the labels of {count(labelled, 'row')} feed metrics only" if labelled else "there are no labels"
+    labels = f"the labels of {count(known, 'row')} feed metrics only" if known else "there are no labels"
     return [
         (
             "ttrl",
@@ -195,7 +195,11 @@ def _workers(checked: Preflight) -> Lines:
     )
     samplers = placement.samplers(checked.inputs.hardware.device.type == "cuda")
     where = "on the learner's devices" if placement.shared else "on other devices"
-    where = f"at {', '.join(placement.config.vllm.urls)}" if placement.vllm and not placement.starts_servers else where
+    where = (
+        f"at {', '.join(without_secrets(list(placement.config.vllm.urls)))}"
+        if placement.vllm and not placement.starts_servers
+        else where
+    )
     return [("workers", f"{learner}; {count(samplers, 'vLLM server' if placement.vllm else 'sampler')} {where}")]
 
 
@@ -231,9 +235,3 @@ def _cache(budgets: Budgets) -> str:
 def _notices(notices: list[str], footprint: Footprint) -> Lines:
     plain = [plain_path_notice(footprint.plain_reason)] if footprint.plain_reason else []
     return [("notice", notice) for notice in notices + plain]
-
-
-def _table(lines: Iterable[tuple[str, str]]) -> str:
-    width = max(60, shutil.get_terminal_size((400, 0)).columns)
-    wrapper = textwrap.TextWrapper(width - 8, break_long_words=False, break_on_hyphens=False)
-    return "\n".join(f"{label:<8}" + ("\n" + " " * 8).join(wrapper.wrap(text)) for label, text in lines)

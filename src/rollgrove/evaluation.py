@@ -34,7 +34,7 @@ class Evaluator:
         """The same for two evaluations whose scores can be compared."""
         fixed = experiment(self.config)
         settings = [
-            self.config.eval.model_dump(exclude={"every"}),
+            self.config.eval.model_dump(exclude={"every", "at_start"}),
             *(
                 fixed.get(key)
                 for key in ("rollout.max_new_tokens", "rollout.stop", "reward.functions", "ttrl.extractor")

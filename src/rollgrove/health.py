@@ -1,14 +1,11 @@
 """Signs that a run trains wrongly, in words. They are read from the metrics, so a resumed run sees the same."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 from rollgrove.config import Config
 from rollgrove.errors import RunError
 from rollgrove.text import excerpt
-from rollgrove.types import Group
-
-Line = Mapping[str, Any]
+from rollgrove.types import Group, Line
 
 # The gap that rounding explains, and the one that nothing but a fault does.
 _GAP_LIMITS = {"fp32": (1e-3, 0.05), "bf16": (0.05, 0.3)}
@@ -21,19 +18,24 @@ _REPEAT_EVERY = 50
 _COLLAPSE_SHARE, _COLLAPSE_REVISITS = 0.2, 24
 
 
+def gap_limits(config: Config, precision: str) -> tuple[float, float]:
+    """The `logprob_gap` above which a run warns, and that above which it stops."""
+    usual, gross = _GAP_LIMITS[precision]
+    return usual, config.train.max_logprob_gap or gross
+
+
 class Health:
     def __init__(self, config: Config, precision: str) -> None:
         self._config, self._precision = config, precision
-        self.usual_gap, gross_gap = _GAP_LIMITS[precision]
-        self.max_gap = config.train.max_logprob_gap or gross_gap
+        self._usual_gap, self._max_gap = gap_limits(config, precision)
 
     def check(self, lines: Sequence[Line]) -> None:
         """Stop the run if the step of the last line must not be kept."""
         step, gap = lines[-1]["step"], lines[-1]["logprob_gap"]
-        if gap is not None and not gap <= self.max_gap:
+        if gap is not None and not gap <= self._max_gap:
             raise RunError(
                 f"in step {step} the sampler's and the learner's log-probs differ by {gap:.3g} on average, above "
-                f"train.max_logprob_gap ({self.max_gap:g}). {self._gap_diagnosis()} This step was not saved."
+                f"train.max_logprob_gap ({self._max_gap:g}). {self._gap_diagnosis()} This step was not saved."
             )
         if (
             _streak(lines, lambda line: line.get("updates/applied") == 0 < line["updates/not_finite"])
@@ -47,7 +49,7 @@ class Health:
     def warnings(self, lines: Sequence[Line], groups: Sequence[Group]) -> Iterator[tuple[str, str]]:
         """Kinds and messages for the step of the last line, whose samples are `groups`."""
         line = lines[-1]
-        if _begins(lines, lambda line: (line.get("logprob_gap") or 0) > self.usual_gap):
+        if _begins(lines, lambda line: (line.get("logprob_gap") or 0) > self._usual_gap):
             yield (
                 "logprob_gap",
                 f"the sampler's and the learner's log-probs differ by {line['logprob_gap']:.2g} on average, more than "

@@ -2,8 +2,9 @@
 
 import math
 import statistics
+import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from rollgrove.config import Config
@@ -93,6 +94,21 @@ def batch_metrics(step: int, batch: Batch, config: Config) -> Metrics:
         **(resampled if config.algorithm.max_resamples else {}),
         **(vote_metrics(votes) if votes else {}),
     }
+
+
+class StepClock:
+    def __init__(self, sampler_idle: Callable[[], float]) -> None:
+        """`sampler_idle` is a running total."""
+        self._sampler_idle, self._idle_before = sampler_idle, sampler_idle()
+        self._since, self._laps = time.perf_counter(), dict[str, float]()
+
+    def lap(self, name: str) -> None:
+        now = time.perf_counter()
+        self._laps[f"time/{name}"], self._since = now - self._since, now
+
+    def metrics(self, tokens: float | None) -> Metrics:
+        total, idle = sum(self._laps.values()), self._sampler_idle() - self._idle_before
+        return {"time/step": total, **self._laps, "time/sampler_idle": idle, "time/tokens_per_s": (tokens or 0) / total}
 
 
 def vote_metrics(votes: Sequence[Vote]) -> Metrics:

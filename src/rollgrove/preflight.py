@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from rollgrove import extras
 from rollgrove.config import Config
 from rollgrove.data.dataset import Dataset
 from rollgrove.errors import InputError
@@ -68,6 +69,8 @@ class Preflight:
 
 
 def preflight(config: Config, given: Given) -> Preflight:
+    for tracker in config.log.trackers:
+        extras.require(tracker, f"{tracker} in log.trackers")
     inputs = load_inputs(config, given, training=True)
     assert inputs.train is not None
     plan, reward_code = Plan(config, len(inputs.train)), code_digest(inputs.rewards, _other_code(config))
@@ -95,6 +98,8 @@ def preflight(config: Config, given: Given) -> Preflight:
             f"the KV cache has room for only {count(rows, 'sample')} of full length at a time, so sampling will be "
             "slow. More train.workers, or rollout.workers, would leave it more memory."
         )
+    if config.log.project and set(config.log.trackers) <= {"tensorboard"}:
+        notices.append("log.project: no effect, unless log.trackers has wandb, mlflow or trackio.")
     if config.train.offload and inputs.hardware.device.type == "cpu":
         notices.append("train.offload: no use on a CPU, whose memory is the host's.")
     if config.train.reuse_tokens and not footprint.tape_per_token:

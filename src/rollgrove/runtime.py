@@ -15,7 +15,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, ParamSpec, Protocol, Self, TypeVar
 
 from rollgrove.errors import Interrupted
 
@@ -34,9 +34,40 @@ class Compute(Protocol):
         """Do blocking work on the thread that does all the tensor work, one piece at a time."""
 
 
+class WorkQueue:
+    """Blocking work that one thread does, a piece at a time. Unlike an executor's, it can be left behind at exit."""
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+
+    @classmethod
+    def on_new_thread(cls, name: str) -> Self:
+        threading.Thread(target=(work := cls()).serve, name=f"rollgrove-{name}", daemon=True).start()
+        return work
+
+    async def do(self, work: Callable[[], T]) -> T:
+        self._queue.put((future := Future[T](), work))
+        return await asyncio.wrap_future(future)
+
+    def serve(self) -> None:
+        while job := self._queue.get():
+            future, work = job
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except (SystemExit, StopIteration) as error:  # neither can be passed on by a future
+                    future.set_exception(RuntimeError(f"it raised {error!r}").with_traceback(error.__traceback__))
+                except Exception as error:
+                    future.set_exception(error)
+            del job, future, work  # they may hold a whole batch
+
+    def close(self) -> None:
+        self._queue.put(None)
+
+
 class Runtime:
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._work = WorkQueue()
         self._signal: int | None = None
         self._defers = False
 
@@ -53,15 +84,13 @@ class Runtime:
             except BaseException as error:
                 outcome.set_exception(error)
             finally:
-                self._jobs.put(None)
+                self._work.close()
 
         thread = threading.Thread(target=drive, name="rollgrove-loop", daemon=True)
         with self._catching_signals():
             thread.start()
             try:
-                while job := self._jobs.get():
-                    fulfil(*job)
-                    del job  # it may hold a whole batch
+                self._work.serve()
             except BaseException:  # a signal that can't wait: save nothing, but let the workers be ended
                 with contextlib.suppress(RuntimeError):
                     loop.call_soon_threadsafe(lambda: [task.cancel() for task in asyncio.all_tasks(loop)])
@@ -74,9 +103,7 @@ class Runtime:
 
     async def compute(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Do blocking work on the caller's thread, one piece at a time."""
-        future: Future[T] = Future()
-        self._jobs.put((future, partial(work, *args, **kwargs)))
-        return await asyncio.wrap_future(future)
+        return await self._work.do(partial(work, *args, **kwargs))
 
     def defer_signals(self) -> None:
         """From now on there is work to save, so a signal only asks to stop. Ctrl-C after that still ends it at once."""
@@ -126,15 +153,6 @@ _running: ContextVar[Runtime] = ContextVar("runtime")
 async def on_callers_thread(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """For the code of a program that counts on its own thread, as code that uses signals does."""
     return await _running.get().compute(work, *args, **kwargs)
-
-
-def fulfil(future: Future[T], work: Callable[[], T]) -> None:
-    """Give `future` the outcome of `work`, unless nobody waits for it any more."""
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
 
 
 async def gather(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

@@ -3,8 +3,12 @@
 import codecs
 import difflib
 import re
+import shutil
+import textwrap
 from collections.abc import Iterable
 from typing import IO
+
+Lines = list[tuple[str, str]]
 
 _CHUNK, _CHUNKS_TO_SEARCH = 1 << 20, 256
 _BYTE_ORDER_MARKS = (
@@ -70,3 +74,10 @@ def first_line(error: BaseException) -> str:
     """The gist of another library's error."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+def labelled(lines: Lines, indent: int = 8) -> str:
+    """Labels in a column, and their texts wrapped beside them."""
+    width = max(60, shutil.get_terminal_size((400, 0)).columns)
+    wrapper = textwrap.TextWrapper(width - indent, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(label.ljust(indent) + ("\n" + " " * indent).join(wrapper.wrap(text)) for label, text in lines)

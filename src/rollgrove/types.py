@@ -14,6 +14,8 @@ Floats = NDArray[np.float64]
 Row = Mapping[str, Any]
 Message = dict[str, Any]
 Metrics = dict[str, float | None]
+Line = Mapping[str, Any]
+"""Of a JSONL file in the run folder."""
 FinishReason = Literal["stop", "length", "turns", "error"]
 
 

@@ -23,6 +23,7 @@ from rollgrove.rewards.scorer import Scorer
 from rollgrove.rollout.sampler import BuiltinSampler
 from rollgrove.runs.console import Console, say
 from rollgrove.runs.evaluations import evaluation_folder, trained_weights, write_evaluation
+from rollgrove.runs.folder import RunFolder
 from rollgrove.runtime import Runtime
 from rollgrove.types import Group, Metrics
 
@@ -56,7 +57,7 @@ def evaluate(
 
 
 def evaluate_given(config: ConfigSource | None, overrides: Overrides, given: Given) -> Evaluation:
-    run = Path(config) if isinstance(config, str | os.PathLike) and (Path(config) / "run.json").is_file() else None
+    run = Path(config) if isinstance(config, str | os.PathLike) and RunFolder(Path(config)).has_run else None
     source = run / "config.yaml" if run else {} if config is None else config
     if not run and isinstance(config, str | os.PathLike) and (Path(config) / "config.json").is_file():
         source = {"model": {"path": config}}
@@ -67,7 +68,7 @@ def evaluate_given(config: ConfigSource | None, overrides: Overrides, given: Giv
         notices += (
             [f"the run is unfinished, so this is its checkpoint of step {checkpoint.step}."] if checkpoint else []
         )
-    elif "model.path" not in changed and resolved.output and (Path(resolved.output) / "run.json").is_file():
+    elif "model.path" not in changed and resolved.output and RunFolder(Path(resolved.output)).has_run:
         notices.append(f"this is the model before training. For the trained one: rollgrove eval {resolved.output}")
     if keys := resolved.changed("train.workers", "rollout.workers", "rollout.engine", "cluster.address"):
         notices.append(f"{keys}: no effect here. This command uses one device, and the built-in sampler.")

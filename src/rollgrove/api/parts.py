@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from rollgrove.api.local import load_model, workshop_for
 from rollgrove.cluster.session import caller_is_connected, joined, private_ray
-from rollgrove.health import Health
+from rollgrove.health import gap_limits
+from rollgrove.journal import Journal
 from rollgrove.learner.learner import TeamLearner
 from rollgrove.learner.networks import Blueprint
 from rollgrove.learner.shards import Shards
@@ -61,12 +62,7 @@ class Assembler:
     site: "Site | None"
     runtime: Runtime
     console: Console
-
-    def warn(self, message: str) -> None:
-        """Of a worker that was lost."""
-        history = self.checked.folder.history()
-        self.checked.folder.log_warning(history[-1]["step"] if history else 0, "worker_lost", message)
-        self.console.warn(message)
+    journal: Journal
 
     def load(self) -> None:
         inputs, footprint, config = self.checked.inputs, self.checked.footprint, self.checked.plan.config
@@ -83,7 +79,6 @@ class Assembler:
         checked, blueprint, compute = self.checked, self._blueprint, self.runtime.compute
         placement = checked.placement
         async with contextlib.AsyncExitStack() as stack:
-            fleet: Fleet[Any]
             if self.site:
                 from rollgrove.cluster.samplers import ray_fleet
                 from rollgrove.cluster.team import RayTeam
@@ -92,23 +87,26 @@ class Assembler:
                 stack.push_async_callback(team.close)
                 await self.runtime.unless_stopped(team.start(blueprint))
                 learner = TeamLearner(team, blueprint, self._start, compute)
-                fleet = ray_fleet(self.site, team, learner, blueprint, self._workshop)
             else:
                 shards = Shards(checked.inputs.hardware.device)
                 trainer = await compute(Trainer, blueprint, shards, self.runtime.check_stop)
                 learner = TeamLearner(Alone(trainer, compute), blueprint, self._start, compute)
-                fleet = self._replica_here(learner)
             await self.runtime.unless_stopped(learner.start())
             if not placement.copies_weights:
-                yield (
-                    BuiltinSampler(blueprint.route.policy(blueprint.model, blueprint.dtype), self._workshop, compute),
-                    learner,
-                )
+                policy = blueprint.route.policy(blueprint.model, blueprint.dtype)
+                yield BuiltinSampler(policy, self._workshop, compute), learner
                 return
+            fleet: Fleet[Any]
             if placement.vllm:
                 stack.callback(shutil.rmtree, checked.folder.scratch, ignore_errors=True)
                 fleet = self._vllm(learner)
-            pool = SamplerPool[Any](fleet, blueprint.config.cluster.max_restarts, self.warn, shared=placement.shared)
+            elif self.site:
+                fleet = ray_fleet(self.site, team, learner, blueprint, self._workshop)
+            else:
+                fleet = self._replica_here(learner)
+            pool = SamplerPool[Any](
+                fleet, blueprint.config.cluster.max_restarts, self.journal.worker_lost, shared=placement.shared
+            )
             stack.push_async_callback(pool.close)
             yield pool, learner
 
@@ -137,7 +135,7 @@ class Assembler:
             await compute(checked.inputs.source.export_companions, self._start.base, folder)
             return folder
 
-        health = Health(config, hardware.precision)
+        usual_gap, max_gap = gap_limits(config, hardware.precision)
         gpus = share = None
         if on_gpus and placement.starts_servers:
             gpus = [[visible_gpus()[place] for place in places] for places in placement.server_devices(gpus=True)]
@@ -164,5 +162,5 @@ class Assembler:
             probe=list(
                 itertools.islice(itertools.cycle(checked.data[0].tokens), max(2, min(_PROBE_TOKENS, context - 1)))
             ),
-            gaps=(config.train.max_logprob_gap or health.usual_gap, health.max_gap),
+            gaps=(config.train.max_logprob_gap or usual_gap, max_gap),
         )

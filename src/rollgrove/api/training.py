@@ -10,19 +10,22 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from rollgrove.api.local import computing
 from rollgrove.api.parts import Assembler, site_for
 from rollgrove.config import Config, ConfigSource, Overrides, load_config
-from rollgrove.describe import describe_training
+from rollgrove.describe import describe_training, training_lines
 from rollgrove.errors import InputError, RanksLost, RunError
 from rollgrove.evaluation import Evaluator
 from rollgrove.given import Data, Entry, Given, PathLike, collect
 from rollgrove.health import Health
+from rollgrove.journal import Journal
 from rollgrove.loop import Loop
-from rollgrove.observer import Observer
+from rollgrove.observer import Callback, CallingBack, Observer
 from rollgrove.pipeline import Pipeline
 from rollgrove.preflight import preflight
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rewards.ttrl import Voter
 from rollgrove.runs.console import Console, say
+from rollgrove.runs.folder import RunFolder
 from rollgrove.runtime import Runtime
+from rollgrove.saver import Saver
 from rollgrove.text import count
 
 
@@ -38,12 +41,16 @@ class Run:
 
     @property
     def model_path(self) -> Path:
-        return self.path / "model"
+        return RunFolder(self.path).model
 
     @property
     def adapter_path(self) -> Path:
         """Where a run with `model.lora` has its adapter."""
-        return self.path / "adapter"
+        return RunFolder(self.path).adapter
+
+    @property
+    def report_path(self) -> Path:
+        return RunFolder(self.path).report
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -64,17 +71,21 @@ def train(
     environment: Entry | None = None,
     model: PreTrainedModel | PathLike | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
+    callback: Callback | None = None,
 ) -> Run:
     """Train, or resume the run in the config's `output`.
 
     `config` is a path, a recipe's name, a mapping or a Config, and `overrides` are as for `load_config`. The keywords
     replace `data.train`, `data.eval`, `reward.functions`, `ttrl.extractor`, `episode.tools`, `episode.environment` and
     `model.path`. A model object is converted to fp32 and trained in place, except under LoRA, which leaves it alone.
+    `callback` gets each step's metrics, and stops the run by returning True.
     Raises InputError, RunError or Interrupted.
     """
     given = collect(
         model, tokenizer, {"data.train": data, "data.eval": eval_data}, reward, extractor, tools, environment
     )
+    if callback is not None:
+        given.observer = CallingBack(callback)
     return train_given(load_config({} if config is None else config, overrides, given.overrides), given)
 
 
@@ -90,14 +101,16 @@ def train_given(config: Config, given: Given) -> Run:
         if folder.latest_checkpoint() != checked.checkpoint:
             raise InputError(f"output is {folder.path}, which another run has just written to. Run the command again.")
         with site_for(checked, console) as site:
-            summary = runtime.run(_train(Assembler(checked, site, runtime, console), resolved, given.observer))
-    return Run(folder.path, resolved, summary, folder.history())
+            journal = Journal(resolved, folder, console)
+            runtime.run(_train(Assembler(checked, site, runtime, console, journal), resolved, given.observer))
+        journal.show_result()
+    return Run(folder.path, resolved, journal.summary, folder.history())
 
 
-async def _train(assembler: Assembler, config: Config, observer: Observer) -> dict[str, Any]:
+async def _train(assembler: Assembler, config: Config, observer: Observer) -> None:
     """When a rank of the learner is lost, the run resumes from its checkpoint, as a new command would."""
     inputs, losses = assembler.checked.inputs, list[str]()
-    async with Scorer(inputs.rewards, inputs.extractor, config.reward) as scorer:
+    async with assembler.journal, Scorer(inputs.rewards, inputs.extractor, config.reward) as scorer:
         assembler.console.phase("loading the model")
         await assembler.runtime.compute(assembler.load)
         while True:
@@ -116,7 +129,7 @@ async def _train(assembler: Assembler, config: Config, observer: Observer) -> di
 
 async def _attempt(
     assembler: Assembler, config: Config, scorer: Scorer, observer: Observer, losses: Sequence[str]
-) -> dict[str, Any]:
+) -> None:
     checked, runtime = assembler.checked, assembler.runtime
     folder, checkpoint = checked.folder, checked.folder.latest_checkpoint()
     async with assembler.parts() as (sampler, learner):
@@ -126,12 +139,15 @@ async def _attempt(
             if voter:
                 voter.restore(checkpoint.state)
         runtime.defer_signals()
-        folder.begin(config, checked.as_json(), checkpoint)
+        assembler.journal.begin(checked.as_json() | {"in_words": training_lines(checked)}, checkpoint)
         if losses:
             start = f"the checkpoint of step {checkpoint.step}" if checkpoint else "the beginning"
             limit = config.cluster.max_restarts
-            assembler.warn(f"{losses[-1]}. The run goes on from {start} (restart {len(losses)} of at most {limit}).")
+            assembler.journal.worker_lost(
+                f"{losses[-1]}. The run goes on from {start} (restart {len(losses)} of at most {limit})."
+            )
         pipeline = Pipeline(checked.plan, checked.data, sampler, checked.inputs.episodes, scorer, voter)
+        await observer.begins(checkpoint.step if checkpoint else 0, learner)
         loop = Loop(
             plan=checked.plan,
             pipeline=pipeline,
@@ -139,10 +155,10 @@ async def _attempt(
             learner=learner,
             evaluator=Evaluator(config, checked.inputs.held_out, pipeline.play, scorer),
             health=Health(config, checked.inputs.hardware.precision),
-            folder=folder,
+            journal=assembler.journal,
+            saver=Saver(learner, pipeline.state, config, folder, assembler.console, observer),
             console=assembler.console,
             runtime=runtime,
             observer=observer,
         )
-        await observer.begins(checkpoint.step if checkpoint else 0, learner)
-        return await loop.run(checkpoint)
+        await loop.run(checkpoint)

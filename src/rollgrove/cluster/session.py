@@ -1,7 +1,6 @@
 """A connection to Ray: the caller's own, the user's cluster, or a private one that stays on loopback."""
 
 import contextlib
-import importlib.util
 import logging
 import os
 import secrets
@@ -14,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from rollgrove import extras
 from rollgrove.errors import InputError, RunError
 from rollgrove.placement import Placement
 from rollgrove.text import first_line
@@ -30,9 +30,7 @@ LOOPBACK = {
 
 
 def require_ray(placement: Placement) -> None:
-    if importlib.util.find_spec("ray") is None:
-        keys = placement.config.changed("train.workers", "rollout.workers", "cluster.address")
-        raise InputError(f"{keys}: that needs Ray, which is not installed. Install rollgrove with its `ray` extra.")
+    extras.require("ray", placement.config.changed("train.workers", "rollout.workers", "cluster.address"))
 
 
 def caller_is_connected() -> bool:

@@ -19,6 +19,7 @@ from rollgrove.config.messages import explain
 from rollgrove.config.schema import Config
 from rollgrove.config.yaml_text import parse_yaml
 from rollgrove.errors import InputError
+from rollgrove.redaction import HIDDEN, lacks_secrets
 from rollgrove.text import detect_encoding, did_you_mean, excerpt
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
@@ -29,18 +30,8 @@ _MAX_BYTES = 1_000_000
 _CODE = ("reward.functions", "episode.tools", "algorithm.advantage", "algorithm.loss")
 _RIVALS = {"train.steps": "epochs", "train.epochs": "steps"}
 _TRAINING_ONLY = (
-    *(
-        "train.",
-        "algorithm.",
-        "critic.",
-        "checkpoint.",
-        "log.",
-        "ttrl.votes_per_prompt",
-        "ttrl.early_stop",
-        "eval.every",
-        "data.shuffle",
-    ),
-    *("eval.at_start", "data.drop_last"),
+    *("train.", "algorithm.", "critic.", "checkpoint.", "log.", "ttrl.votes_per_prompt", "ttrl.early_stop"),
+    *("eval.every", "eval.at_start", "data.shuffle", "data.drop_last"),
     *("data.train", "rollout.samples_per_prompt", "rollout.temperature", "rollout.top_"),
     *("rollout.max_staleness", "rollout.workers", "rollout.engine", "cluster.", "vllm."),
 )
@@ -58,6 +49,8 @@ def load_for_evaluation(source: ConfigSource, *overrides: Overrides) -> tuple[Co
     """Where only one of the two data keys is needed. Also returns the overridden keys, and notices."""
     changes = [change for some in overrides for change in _changes(some)]
     tree, notices = _merged(source, changes), []
+    if not any(key.startswith("vllm") for key, _ in changes):
+        tree.pop("vllm", None)  # it is not used, and may lack a login that was not saved
     if isinstance(data := tree.setdefault("data", {}), dict):
         if not data.get("eval") and not data.get("train"):
             raise InputError("data.eval is missing. Set it to a file of prompts.")
@@ -91,9 +84,16 @@ def _merged(source: ConfigSource, changes: list[tuple[str, Any]]) -> dict[str, A
 
 def _validated(tree: dict[str, Any]) -> Config:
     try:
-        return Config.model_validate(tree)
+        config = Config.model_validate(tree)
     except ValidationError as error:
         raise InputError(explain(error)) from None
+    for key, value in config.flat().items():
+        if lacks_secrets(value):
+            raise InputError(
+                f"{key} has {HIDDEN}, where a password or key was not saved. Use the config that the run began with, "
+                f"or give {key} again as an override."
+            )
+    return config
 
 
 def _changes(overrides: Overrides) -> Iterator[tuple[str, Any]]:

@@ -36,6 +36,8 @@ _OTHER_NAMES = {
     "ppo_epochs": "train.passes",
     "num_iterations": "train.passes",
     "dtype": "model.precision",
+    "report_to": "log.trackers",
+    "logger": "log.trackers",
 }
 
 

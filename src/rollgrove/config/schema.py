@@ -22,6 +22,8 @@ from rollgrove.config.base import (
 FROM_PYTHON = "<python>"
 """Stands in the config for a model, data set or reward that was passed as an object."""
 
+TrackerName = Literal["tensorboard", "wandb", "mlflow", "trackio"]
+
 
 class LoraConfig(Section):
     rank: Count | None = None
@@ -269,6 +271,12 @@ class CheckpointConfig(Section):
 class LogConfig(Section):
     rollout_mb: NonNegative = 4.0
     """Each step saves whole groups up to this many megabytes, and at least one. 0 saves none."""
+    trackers: Annotated[tuple[TrackerName, ...], OneOrMore] = ()
+    """Also send the metrics to `tensorboard`, `wandb`, `mlflow` or `trackio`. Each needs the extra of its name."""
+    project: Text | None = None
+    """The trackers' project, or MLflow's experiment. Default: the tracker's own variable, or else `rollgrove`."""
+    name: Text | None = None
+    """The run's name in trackers and reports. Default: that of its folder."""
 
 
 class ClusterConfig(Section):

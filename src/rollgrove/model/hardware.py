@@ -33,7 +33,7 @@ def find_hardware(config: ModelConfig) -> Hardware:
     if config.device == "cpu" or (config.device == "auto" and not gpus):
         # Many CPUs emulate bf16, several times slower than fp32.
         precision = "fp32" if config.precision == "auto" else config.precision
-        return Hardware(torch.device("cpu"), precision, _free_host_memory(), count(torch.get_num_threads(), "thread"))
+        return Hardware(torch.device("cpu"), precision, free_host_memory(), count(torch.get_num_threads(), "thread"))
     index = int(config.device.partition(":")[2] or 0)
     if index >= gpus:
         raise InputError(
@@ -58,7 +58,7 @@ def visible_gpus() -> list[str]:
     ]
 
 
-def _free_host_memory() -> int:
+def free_host_memory() -> int:
     return min(
         [psutil.virtual_memory().available, *_cgroup_headroom(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))]
     )

@@ -41,13 +41,17 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
         yield
     finally:
         _kept.remove(heap)
-        libc.mallopt(_MAX_FAST, 128)
-        libc.mallopt(_MMAP_MAX, 65536)
-        libc.mallopt(_TRIM_THRESHOLD, 128 * 1024)
-        libc.malloc_trim(0)
+        if not _kept:  # a callback may evaluate in the middle of a run
+            libc.mallopt(_MAX_FAST, 128)
+            libc.mallopt(_MMAP_MAX, 65536)
+            libc.mallopt(_TRIM_THRESHOLD, 128 * 1024)
+            libc.malloc_trim(0)
 
 
 def shed_holes() -> None:
-    """Give freed memory back, but only where it would raise the peak: having it again costs page faults."""
+    """Give freed memory back, but only where it would raise the peak: having it again costs page faults.
+
+    Holes grow because glibc can't fit an aligned block into the place that one of the same size has left.
+    """
     for heap in _kept[:1]:
         heap.shed()

@@ -1,7 +1,6 @@
 """LoRA, with the layers and the file format of `peft`. The base is frozen, and nothing is ever merged into it."""
 
 import copy
-import importlib.util
 import math
 import warnings
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from rollgrove import extras
 from rollgrove.config.schema import LoraConfig
 from rollgrove.errors import InputError
 from rollgrove.model.policy import text_body
@@ -79,8 +79,8 @@ def find_adapter(settings: LoraConfig, model: PreTrainedModel, base_path: str) -
     """Checks the settings against `model`, of which it reads no weights."""
     import peft
 
-    if settings.quantize and importlib.util.find_spec("bitsandbytes") is None:
-        raise InputError("model.lora.quantize needs bitsandbytes. Install rollgrove with its `qlora` extra.")
+    if settings.quantize:
+        extras.require("qlora", "model.lora.quantize")
     if settings.adapter:
         config = _saved_config(settings.adapter)
     else:

@@ -176,6 +176,7 @@ def estimate_footprint(
             CHUNK_LOGITS[hardware.device.type], logits * workload.samples_per_prompt * workload.prompts_at_once
         )
     # Each block of attention keeps its own copy of the prompt's keys and values, for all heads on a GPU.
+    # Our CPU kernel copies none, but whether it can be used shows only on the worker.
     copied = 2 * workload.longest_prompt * width * (key_size if hardware.device.type == "cpu" else heads * head_size)
     # Experts are not cast: transformers computes them in the precision of their weights.
     reference_width = 4 if size("num_experts_per_tok", default=0) else width

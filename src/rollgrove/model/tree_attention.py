@@ -6,6 +6,7 @@ On a CPU, our kernel does the same with blocks of a few tokens.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -36,11 +37,17 @@ class _Block:
 class TreeLayout:
     def __init__(self, forest: Forest, device: torch.device) -> None:
         self._forest = forest
-        self._device = device
-        self._blocks = [self._block(run) for run in _runs(forest.segments, BLOCK_TOKENS[device.type])]
-        self._keys = torch.from_numpy(np.concatenate([block.keys for block in self._blocks])).to(device)
+        self._device, self._block_tokens = device, BLOCK_TOKENS[device.type]
         self._tree = torch.from_numpy(np.stack([forest.ends, forest.positions])).int()
         self._masks: dict[tuple[int, int | None], Tensor] = {}
+
+    @cached_property
+    def _blocks(self) -> list[_Block]:
+        return [self._block(run) for run in _runs(self._forest.segments, self._block_tokens)]
+
+    @cached_property
+    def _keys(self) -> Tensor:
+        return torch.from_numpy(np.concatenate([block.keys for block in self._blocks])).to(self._device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
         if options.softcap is None and kernels.can_attend(query, value):

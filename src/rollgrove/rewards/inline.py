@@ -2,20 +2,15 @@
 
 import asyncio
 import copy
-import queue
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from functools import partial
 
 from rollgrove.errors import InputError
 from rollgrove.rewards.calls import call, call_async
 from rollgrove.rewards.functions import Function
 from rollgrove.rewards.outcomes import Arguments, Failure, Outcome
-from rollgrove.runtime import fulfil
+from rollgrove.runtime import WorkQueue
 from rollgrove.text import first_line
-
-_Calls = queue.SimpleQueue[tuple[Future[Outcome], Callable[[], Outcome]] | None]
 
 
 class InlinePool:
@@ -24,7 +19,7 @@ class InlinePool:
     def __init__(self, functions: Sequence[Function], timeout: float) -> None:
         self._functions, self._timeout = functions, timeout
         self._turn = asyncio.Lock()
-        self._calls: _Calls = queue.SimpleQueue()
+        self._work = WorkQueue()
 
     async def start(self) -> None:
         for function in self._functions:
@@ -33,15 +28,7 @@ class InlinePool:
                     function.traits.warm_up()
             except Exception as error:
                 raise InputError(f"the reward {function.name} can't be loaded: {first_line(error)}") from error
-        self._new_thread()
-
-    def _new_thread(self) -> None:
-        def serve(calls: _Calls) -> None:
-            while job := calls.get():
-                fulfil(*job)
-
-        self._calls = queue.SimpleQueue()
-        threading.Thread(target=serve, args=[self._calls], name="rollgrove-rewards", daemon=True).start()
+        self._work = WorkQueue.on_new_thread("rewards")
 
     async def call(self, reward: Function, arguments: Arguments) -> Outcome:
         # It must not change what is trained.
@@ -49,14 +36,13 @@ class InlinePool:
         if reward.is_async:
             return await call_async(reward.function, arguments, reward.reader, self._timeout)
         async with self._turn:
-            result: Future[Outcome] = Future()
-            self._calls.put((result, partial(call, reward.function, arguments, reward.reader)))
+            work = partial(call, reward.function, arguments, reward.reader)
             try:
-                return await asyncio.wait_for(asyncio.wrap_future(result), self._timeout)
+                return await asyncio.wait_for(self._work.do(work), self._timeout)
             except TimeoutError:
                 self.close()
-                self._new_thread()
+                self._work = WorkQueue.on_new_thread("rewards")
                 return Failure.timeout(self._timeout)
 
     def close(self) -> None:
-        self._calls.put(None)
+        self._work.close()

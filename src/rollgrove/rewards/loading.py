@@ -62,10 +62,13 @@ def locate(key: str, spec: str) -> Named:
     return Named(key, spec, place or rollgrove.rewards.__name__, source)
 
 
+def import_also_from(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
 def _import_module(name: str) -> ModuleType:
-    # `python -m` would search the working directory, and users expect the same of a command.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    import_also_from(Path.cwd())  # `python -m` would search there, and users expect the same of a command
     return importlib.import_module(name)
 
 
@@ -73,8 +76,7 @@ def _import_file(path: Path, source: bytes) -> ModuleType:
     """One module for all entries that name this file. It can import its neighbours."""
     name = f"rollgrove_user_{hashlib.sha256(bytes(path.absolute()) + source).hexdigest()[:16]}"
     if name not in sys.modules:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
+        import_also_from(path.parent)
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
         module = sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -93,7 +93,12 @@ class Console:
             say(f"warning: {message}", error=True)
 
     def finish(
-        self, summary: Mapping[str, Any], groups: Sequence[Group], warnings: Sequence[Mapping[str, Any]], product: Path
+        self,
+        summary: Mapping[str, Any],
+        groups: Sequence[Group],
+        warnings: Sequence[Mapping[str, Any]],
+        product: Path,
+        report: Path,
     ) -> None:
         why = "a callback asked to stop" if (end := summary["stop_reason"]) == "callback" else f"{end} was reached"
         lines = [f"\nFinished {count(summary['steps'], 'step')} in {_clock(summary['seconds'])}: {why}."]
@@ -106,6 +111,7 @@ class Console:
         if warnings:
             kinds = ", ".join(dict.fromkeys(warning["kind"] for warning in warnings))
             lines.append(f"This run had {count(len(warnings), 'warning')} ({kinds}): see warnings.jsonl.")
+        lines += [f"The report is {report}"] * report.exists()
         self.note("\n".join([*lines, f"The {product.name} is in {product}"]))
 
     def _status(self) -> Text:

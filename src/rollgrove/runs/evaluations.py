@@ -8,6 +8,7 @@ from typing import Any
 from rollgrove.config import FROM_PYTHON, Config, load_config
 from rollgrove.config.yaml_text import dump_yaml
 from rollgrove.errors import InputError
+from rollgrove.redaction import Redactor, without_secrets
 from rollgrove.runs import files
 from rollgrove.runs.folder import Checkpoint, RunFolder, writable_folder
 from rollgrove.runs.identity import fresh_name
@@ -23,8 +24,8 @@ def trained_weights(run: Path, config: Config) -> tuple[Config, Checkpoint | Non
     checkpoint = None if folder.is_finished() else folder.latest_checkpoint()
     if checkpoint and config.model.path != FROM_PYTHON:
         return config, checkpoint
-    if config.model.lora and not config.model.lora.merge and (folder.path / "adapter").is_dir():
-        lora = {"adapter": folder.path / "adapter", "quantize": config.model.lora.quantize}
+    if config.model.lora and not config.model.lora.merge and folder.adapter.is_dir():
+        lora = {"adapter": folder.adapter, "quantize": config.model.lora.quantize}
         return load_config(config, {"model.lora": lora}), checkpoint
     if not folder.model.is_dir() or (checkpoint and config.model.lora):
         raise InputError(f"{run} has no model/ and no checkpoint that can be loaded yet. Let the run go on first.")
@@ -44,7 +45,7 @@ def evaluation_folder(run: Path | None, output: str | None) -> Path:
 def write_evaluation(
     path: Path, config: Config, step: int | None, scores: Mapping[str, Any], groups: Sequence[Group]
 ) -> None:
-    files.write_text(path / "samples.jsonl", sample_lines(step, groups, math.inf))
-    files.write_text(path / "config.yaml", dump_yaml(config.for_saving()))
+    files.write_text(path / "samples.jsonl", sample_lines(step, groups, math.inf, Redactor(config.flat())))
+    files.write_text(path / "config.yaml", dump_yaml(without_secrets(config.for_saving())))
     content = {"format": EVALUATION_FORMAT, "checkpoint_step": step, **scores}
     files.write_text(path / "scores.json", files.to_json(content, indent=2))

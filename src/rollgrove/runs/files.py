@@ -36,13 +36,18 @@ def read_json(path: Path, supported_format: int) -> dict[str, Any]:
     return content
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
-    """The complete lines of a JSONL file. A kill can leave the last one cut short."""
-    lines = path.read_text("utf-8").split("\n")[:-1] if path.exists() else []
+def read_lines(path: Path, *, whole: bool = False) -> list[dict[str, Any]]:
+    """The complete lines of a JSONL file, since a kill can leave the last one cut short. `whole` is for plain JSON."""
     try:
-        return [json.loads(line) for line in lines if line.strip()]
-    except ValueError as error:
-        raise InputError(f"{path} has a line that is not JSON ({error}). Remove that line.") from None
+        text = path.read_text("utf-8-sig")
+        lines = [json.loads(line) for line in ([text] if whole else text.split("\n")[:-1]) if line.strip()]
+    except FileNotFoundError:
+        return []
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} can't be read as JSON ({error}). Remove the damaged line.") from None
+    if not all(isinstance(line, dict) for line in lines):
+        raise InputError(f"{path} has a line that is not a JSON object. Remove that line.")
+    return lines
 
 
 def write_text(path: Path, text: str | Iterable[str]) -> None:

@@ -1,11 +1,9 @@
-"""The run folder. docs/runs.md describes its files."""
+"""The run folder. docs/formats.md describes its files."""
 
 import asyncio
 import contextlib
-import json
 import os
 import re
-import shutil
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +12,7 @@ from typing import Any
 from rollgrove.config import Config
 from rollgrove.config.yaml_text import dump_yaml
 from rollgrove.errors import InputError
+from rollgrove.redaction import Redactor, without_secrets
 from rollgrove.runs import files, identity
 from rollgrove.runs.lock import LOCK_NAME, locked
 from rollgrove.runs.samples import sample_lines
@@ -52,25 +51,24 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / "model"
+        self.adapter = path / "adapter"
         self.logs = path / "logs"
         self.scratch = files.scrap_for(path / "sync")
         """For files that last only as long as the run."""
+        self.report = path / "report.html"
+        self.redact = Redactor()
 
     def check(self, config: Config, data_fingerprint: str) -> dict[str, Any] | None:
         """Refuse a folder that this config may not write to. Returns the plan of the run there, if it has trained."""
-        record_path = self.path / "run.json"
-        if not record_path.exists():
+        if (record := self.record()) is None:
             if any(path.name != LOCK_NAME and not files.is_scrap(path) for path in self.path.glob("*")):
                 raise InputError(
                     f"output is {self.path}, which holds files that are not a rollgrove run. Nothing was changed. "
                     "Choose a new or empty folder."
                 )
             return None
-        record = files.read_json(record_path, FOLDER_FORMAT)
-        if "experiment" not in record:
-            raise InputError(f"output is {self.path}, whose run.json is not rollgrove's. Choose a new or empty folder.")
-        trained = self.model.exists() or (self.path / "adapter").exists()
-        if not self._numbered("checkpoints") and not trained and not any(m["step"] for m in self.history()):
+        trained = self.model.exists() or self.adapter.exists()
+        if not self.numbered("checkpoints") and not trained and not any(m["step"] for m in self.history()):
             return None
         changes = identity.differences(record["experiment"], config)
         if not changes and record["plan"]["data_fingerprint"] != data_fingerprint:
@@ -80,16 +78,30 @@ class RunFolder:
                 f"output is {self.path}, which holds a different experiment: {'; '.join(changes)}. Only run length, "
                 "placement and logging may change on resume. Undo the change, or choose another output."
             )
-        if trained and not self._numbered("checkpoints"):
+        if trained and not self.numbered("checkpoints"):
             raise InputError(
                 f"output is {self.path}, which holds a trained model but no checkpoint to resume from. Choose another "
                 f"output; model.path={self.model} trains that model further."
             )
         return dict(record["plan"])
 
+    @property
+    def has_run(self) -> bool:
+        return os.path.isfile(self.path / "run.json")  # noqa: PTH113 (it never raises)
+
+    def record(self) -> dict[str, Any] | None:
+        if not self.has_run:
+            return None
+        if not {"experiment", "plan"} <= (record := files.read_json(self.path / "run.json", FOLDER_FORMAT)).keys():
+            raise InputError(f"{self.path} has a run.json that is not rollgrove's. Choose another folder.")
+        return record
+
+    def summary(self) -> dict[str, Any] | None:
+        """None while the run goes on, and after it was killed."""
+        return next(iter(files.read_lines(self.path / "summary.json", whole=True)), None)
+
     def is_finished(self) -> bool:
-        summary = self.path / "summary.json"
-        return summary.exists() and json.loads(summary.read_text())["stop_reason"] not in ("interrupted", "failed")
+        return (summary := self.summary()) is not None and summary["stop_reason"] not in ("interrupted", "failed")
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -108,15 +120,17 @@ class RunFolder:
     def begin(self, config: Config, plan: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
         """Record the settings, and forget all that happened after the checkpoint."""
         files.remove_scraps(self.path)
-        record = {"format": FOLDER_FORMAT, "experiment": identity.experiment(config), "plan": plan}
+        self.redact = Redactor(config.flat())
+        record = {"format": FOLDER_FORMAT, "experiment": identity.experiment(config), "plan": self.redact(plan)}
         files.write_text(self.path / "run.json", files.to_json(record, indent=2))
-        files.write_text(self.path / "config.yaml", dump_yaml(config.for_saving()))
-        files.remove(self.path / "summary.json")
+        files.write_text(self.path / "config.yaml", dump_yaml(without_secrets(config.for_saving())))
+        for outdated in (self.path / "summary.json", self.report):
+            files.remove(outdated)
         last = checkpoint.step if checkpoint else -1
         self.rewrite_metrics([line for line in self.history() if line["step"] <= last])
         files.write_lines(self.path / "warnings.jsonl", [line for line in self.warnings() if line["step"] <= last])
         for kind in ("rollouts", "eval"):
-            for step, path in self._numbered(kind):
+            for step, path in self.numbered(kind):
                 if step > last:
                     files.remove(path)
 
@@ -133,20 +147,21 @@ class RunFolder:
         files.write_lines(self.path / "metrics.jsonl", lines)
 
     def log_warning(self, step: int, kind: str, message: str) -> None:
-        files.append_line(self.path / "warnings.jsonl", {"step": step, "kind": kind, "message": message})
+        files.append_line(self.path / "warnings.jsonl", {"step": step, "kind": kind, "message": self.redact(message)})
 
     def keep_log(self, log: Path, name: str) -> None:
-        if (self.path / "run.json").exists():  # without it, the folder would look like someone else's
+        if self.has_run:  # without it, the folder would look like someone else's
             with contextlib.suppress(OSError):
                 self.logs.mkdir(exist_ok=True)
-                shutil.copy(log, self.logs / name)
+                (self.logs / name).write_text(self.redact(log.read_text("utf-8", "replace")), "utf-8")
 
     def log_samples(self, kind: str, step: int, groups: Sequence[Group], megabytes: float) -> None:
         if megabytes:
-            files.write_text(self.path / kind / f"step-{step:06}.jsonl", sample_lines(step, groups, megabytes * 1e6))
+            lines = sample_lines(step, groups, megabytes * 1e6, self.redact)
+            files.write_text(self.path / kind / f"step-{step:06}.jsonl", lines)
 
     def latest_checkpoint(self) -> Checkpoint | None:
-        if not (saved := self._numbered("checkpoints")):
+        if not (saved := self.numbered("checkpoints")):
             return None
         step, path = saved[-1]
         content = files.read_json(path / "state.json", CHECKPOINT_FORMAT)
@@ -166,7 +181,7 @@ class RunFolder:
             await asyncio.to_thread(files.sync_all, folder)  # meanwhile the rewards of later steps must be heard
             content = {"format": CHECKPOINT_FORMAT, "step": step, "metrics": metrics, "state": state}
             (folder / "state.json").write_text(files.to_json(content))
-        for _, path in self._numbered("checkpoints")[:-keep] if keep else ():
+        for _, path in self.numbered("checkpoints")[:-keep] if keep else ():
             await asyncio.to_thread(files.remove, path)
         return saved
 
@@ -180,6 +195,7 @@ class RunFolder:
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         files.write_text(self.path / "summary.json", files.to_json(dict(summary), indent=2))
 
-    def _numbered(self, kind: str) -> list[tuple[int, Path]]:
+    def numbered(self, kind: str) -> list[tuple[int, Path]]:
+        """The steps in `checkpoints`, `rollouts` or `eval`, in order."""
         matches = ((_STEP_NAME.fullmatch(path.name), path) for path in (self.path / kind).glob("step-*"))
         return sorted((int(match[1]), path) for match, path in matches if match)

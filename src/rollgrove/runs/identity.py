@@ -10,6 +10,7 @@ from typing import Any
 
 from rollgrove.config import Config
 from rollgrove.config.schema import DataConfig, ModelConfig
+from rollgrove.redaction import without_secrets
 from rollgrove.text import excerpt
 
 _RUN_LENGTH = ("train.epochs", "train.steps")
@@ -46,7 +47,7 @@ def may_change(key: str) -> bool:
 
 
 def experiment(config: Config) -> dict[str, Any]:
-    settings = {key: value for key, value in config.flat().items() if not may_change(key)}
+    settings = {key: value for key, value in without_secrets(config.flat()).items() if not may_change(key)}
     settings["train.prompts_per_update"] = config.train.prompts_per_update or config.train.prompts_per_step
     settings["algorithm.importance"] = config.importance
     if lora := settings["model.lora"]:  # an adapter may move, since the checkpoint knows its weights

@@ -3,46 +3,48 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from rollgrove.redaction import Redactor
 from rollgrove.runs.files import to_json
 from rollgrove.types import Group, Vote
 
 
-def sample_lines(step: int | None, groups: Sequence[Group], max_bytes: float) -> Iterator[str]:
+def sample_lines(step: int | None, groups: Sequence[Group], max_bytes: float, redact: Redactor) -> Iterator[str]:
     """Whole groups for as long as they fit, and at least one."""
     written = 0
     for group in groups:
-        lines = "".join(_group_lines(step, group))
+        lines = "".join(_group_lines(step, group, redact))
         if written and written + len(lines) > max_bytes:
             return
         written += len(lines)
         yield lines
 
 
-def _group_lines(step: int | None, group: Group) -> Iterator[str]:
+def _group_lines(step: int | None, group: Group, redact: Redactor) -> Iterator[str]:
     prompt, advantages = group.prompt, group.advantages
     for number, (reply, score, advantage) in enumerate(zip(group.trajectories, group.scores, advantages, strict=True)):
-        yield to_json(
-            {
-                "step": step,
-                "row_index": prompt.row_index,
-                "sample": number,
-                "dataset": prompt.dataset,
-                "prompt": prompt.text,
-                "text": reply.text,
-                "finish_reason": reply.finish_reason,
-                "reward": score.reward,
-                "advantage": advantage,
-                "reward_fields": dict(score.fields),
-                "reward_error": score.error,
-                **(_vote(group.vote, number) if group.vote else {"answer": _text(prompt.answer)}),
-                **({"turns": reply.turns} if reply.episode else {}),
-                "prompt_tokens": list(reply.context(prompt)),
-                "tokens": reply.tokens,
-                "logprobs": [None if math.isnan(logprob) else logprob for logprob in reply.logprobs],
-                "loss_mask": [int(trained) for trained in reply.loss_mask],
-                "versions": reply.versions,
-            }
-        )
+        readable = {
+            "step": step,
+            "row_index": prompt.row_index,
+            "sample": number,
+            "dataset": prompt.dataset,
+            "prompt": prompt.text,
+            "text": reply.text,
+            "finish_reason": reply.finish_reason,
+            "reward": score.reward,
+            "advantage": advantage,
+            "reward_fields": dict(score.fields),
+            "reward_error": score.error,
+            **(_vote(group.vote, number) if group.vote else {"answer": _text(prompt.answer)}),
+            **({"turns": reply.turns} if reply.episode else {}),
+        }
+        by_token = {
+            "prompt_tokens": list(reply.context(prompt)),
+            "tokens": reply.tokens,
+            "logprobs": [None if math.isnan(logprob) else logprob for logprob in reply.logprobs],
+            "loss_mask": [int(trained) for trained in reply.loss_mask],
+            "versions": reply.versions,
+        }
+        yield to_json(redact(readable) | by_token)
 
 
 def _vote(vote: Vote, number: int) -> dict[str, object]:

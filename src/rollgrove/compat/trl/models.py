@@ -41,6 +41,8 @@ class Model:
             raise InputError("quantization_config can be honoured only with load_in_4bit and a peft_config.")
         if self.quantize and (quantization.bnb_4bit_quant_type != "nf4" or quantization.llm_int8_skip_modules):
             raise InputError("quantization_config can be honoured only with bnb_4bit_quant_type='nf4', on all layers.")
+        if self.quantize and quantization.bnb_4bit_use_double_quant:
+            warnings.warn("bnb_4bit_use_double_quant: no effect here. The scales stay in fp32.", stacklevel=3)
         if getattr(given, "is_quantized", False):
             raise InputError("the model is already quantized. Pass its name, and quantization_config, to the trainer.")
         if not self.by_name and (options or quantization):

@@ -8,7 +8,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from rollgrove.compat.report import Report
+from rollgrove.compat.remarks import Remarks
 from rollgrove.compat.trl import functions
 from rollgrove.compat.trl.arguments import GRPOConfig
 from rollgrove.compat.trl.datasets import read_rows
@@ -28,7 +28,7 @@ class Job:
     given: Given
     rows: int
     pace: Fraction
-    report: Report
+    remarks: Remarks
 
 
 class Program:
@@ -76,7 +76,7 @@ class Program:
         job = self._job(train, held_out, {})
         if not self._model.is_loaded:
             here = self._model.settings.model_copy(update={"device": job.config.model.device})
-            with job.report.in_their_words():
+            with job.remarks.in_their_words():
                 load_inputs(job.config.model_copy(update={"model": here}), job.given, training=True)
 
     def job(self, train: Any, held_out: Any, output: Path, adapter: Path) -> Job:
@@ -105,19 +105,19 @@ class Program:
         episode = environments.episode if environments else None
         given = collect(None, self._model.tokenizer, data, rewards, None, self._tools or None, episode)
         settings = {key: value for key, value in translation.settings.items() if scored or not key.startswith("eval.")}
-        settings |= {"model.path": FROM_PYTHON, **self._prompts(rows[0], translation.report), **more}
+        settings |= {"model.path": FROM_PYTHON, **self._prompts(rows[0], translation.remarks), **more}
         if getattr(self._model.config, "router_aux_loss_coef", 0) and args.router_aux_loss_coef is None:
-            translation.report.notices.append("unlike TRL, this adds no loss that balances the model's experts.")
+            translation.remarks.notices.append("unlike TRL, this adds no loss that balances the model's experts.")
         if unused := self._model.unused_options:
-            translation.report.notices.append(f"decided here, whatever model_init_kwargs says: {', '.join(unused)}")
+            translation.remarks.notices.append(f"decided here, whatever model_init_kwargs says: {', '.join(unused)}")
         if not isinstance(args.rollgrove, dict | None):
             raise InputError("rollgrove should be a mapping from our keys to values, as in {'train.workers': 4}.")
-        config = translation.report.config(settings, given.overrides, args.rollgrove or {})
-        given.notices, given.overrides = translation.report.notices, {}
-        return Job(config, given, len(rows), translation.rounds.pace, translation.report)
+        config = translation.remarks.config(settings, given.overrides, args.rollgrove or {})
+        given.notices, given.overrides = translation.remarks.notices, {}
+        return Job(config, given, len(rows), translation.rounds.pace, translation.remarks)
 
     def _training_rows(self, dataset: Any) -> Sequence[Row]:
-        rounds, steps = read_rounds(self._args, Report({})), self._args.max_steps
+        rounds, steps = read_rounds(self._args, Remarks({})), self._args.max_steps
         if dataset is None and not self._environments:
             raise InputError("there is no train_dataset. Pass one, or an environment_factory that writes the prompts.")
         if not isinstance(dataset, Sized) and steps <= 0:
@@ -128,12 +128,12 @@ class Program:
         rows = [{}] * rounds.prompts if dataset is None else dataset
         return read_rows("train_dataset", rows, needed, bool(self._environments))
 
-    def _prompts(self, first: Row, report: Report) -> dict[str, Any]:
+    def _prompts(self, first: Row, remarks: Remarks) -> dict[str, Any]:
         column = functions.STAND_IN_COLUMN if self._environments else "prompt"
         chats, template = not isinstance(first[column], str), json.dumps(self._model.tokenizer.chat_template)
         read = {name: value for name, value in self._template_kwargs().items() if chats and name in template}
         if unread := self._template_kwargs().keys() - read.keys():
-            report.notices.append(f"chat_template_kwargs has {', '.join(sorted(unread))}, which nothing reads.")
+            remarks.notices.append(f"chat_template_kwargs has {', '.join(sorted(unread))}, which nothing reads.")
         return {"data.prompt_column": column, "data.chat_template": chats, "data.chat_template_kwargs": read}
 
     def _template_kwargs(self) -> dict[str, Any]:

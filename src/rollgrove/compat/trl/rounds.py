@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 
-from rollgrove.compat.report import Report
+from rollgrove.compat.remarks import Remarks
 from rollgrove.compat.trl.arguments import GRPOConfig
 from rollgrove.text import count
 
@@ -26,16 +26,16 @@ class Rounds:
         return math.ceil(self.prompts / self.prompts_per_update) * self.passes
 
 
-def read_rounds(args: GRPOConfig, report: Report) -> Rounds:
+def read_rounds(args: GRPOConfig, remarks: Remarks) -> Rounds:
     given = {name: getattr(args, name) for name in (*_COUNTS, "steps_per_generation", "generation_batch_size")}
     wrong = [n for n, v in given.items() if not (isinstance(v, int) and v > 0) and (n in _COUNTS or v is not None)]
-    report.refusals += [f"{name} is {given[name]!r}, but it should be a whole number, at least 1." for name in wrong]
+    remarks.refusals += [f"{name} is {given[name]!r}, but it should be a whole number, at least 1." for name in wrong]
     if wrong:
         return Rounds(1, 1, 1, Fraction(1))
     batch, accumulation, group, iterations = (given[name] for name in _COUNTS)
     update, drawn = batch * accumulation, batch * (args.steps_per_generation or accumulation)
     if args.steps_per_generation and args.generation_batch_size not in (None, drawn):
-        report.refusals.append("generation_batch_size and steps_per_generation say different things. Remove one.")
+        remarks.refusals.append("generation_batch_size and steps_per_generation say different things. Remove one.")
     drawn = args.generation_batch_size or drawn
 
     pace = Fraction(drawn * iterations, update)
@@ -51,7 +51,7 @@ def read_rounds(args: GRPOConfig, report: Report) -> Rounds:
     if update % group or drawn % group or rounds.updates != pace:
         kept = f" One step counts as {float(pace):g} of TRL's, so the run sees as many prompts."
         groups = f"{count(rounds.prompts_per_update, 'whole group')} of {group}"
-        report.notices.append(
+        remarks.notices.append(
             f"an update of {count(update, 'completion')} is rounded to {groups}."
             + kept * (rounds.pace != rounds.updates)
         )

@@ -53,6 +53,8 @@ TRANSLATED = {
     "eval_strategy eval_steps eval_delay metric_for_best_model greater_is_better": "As in TRL",
     "logging_strategy logging_steps logging_first_step": "As in TRL, for state.log_history",
     "save_strategy save_steps save_total_limit save_only_model": "As in TRL, except the strategy best",
+    "report_to": "`log.trackers`, as far as they are installed. They get our metrics, by our steps",
+    "run_name project": "`log.name` and `log.project`",
     "push_to_hub hub_model_id hub_token hub_private_repo hub_revision": "As in TRL",
     "hub_strategy": "every_save or end",
     "do_train do_eval do_predict resume_from_checkpoint": "For the program to read, as in TRL",
@@ -74,7 +76,7 @@ PLACEMENT = """
 """
 
 LOGGING = """
-    report_to run_name project trackio_space_id trackio_bucket_id trackio_static_space_id logging_dir log_level
+    trackio_space_id trackio_bucket_id trackio_static_space_id logging_dir log_level
     log_level_replica log_on_each_node logging_nan_inf_filter disable_tqdm include_num_input_tokens_seen
     skip_memory_metrics debug log_completions log_multimodal num_completions_to_print log_unique_prompts
     log_completions_hub_repo

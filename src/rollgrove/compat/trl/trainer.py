@@ -122,7 +122,7 @@ class GRPOTrainer:
         job = self._program.job(self.train_dataset, self._during_training(), output.run, output.starting_adapter)
         plan = Plan(job.config, job.rows)
         progress = job.given.observer = Progress(events, plan, job.pace, self._model, output, self._after_save)
-        with job.report.in_their_words():
+        with job.remarks.in_their_words():
             self.run = train_given(job.config, job.given)
 
         seconds, loss = time.monotonic() - started, mean(progress.losses.values()) or 0.0
@@ -148,7 +148,7 @@ class GRPOTrainer:
                 self._model.save_bare_adapter(Path(adapter))
             job = self._program.job(None, dataset, self._folder / "rollgrove" / f"eval-{fresh_name()}", Path(adapter))
             job.given.observer = events
-            with job.report.in_their_words():
+            with job.remarks.in_their_words():
                 evaluate_given(job.config, {"output": job.config.output}, job.given)
         return events.scores
 

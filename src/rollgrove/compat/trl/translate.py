@@ -5,13 +5,15 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
-from rollgrove.compat.machine import count_gpus, vllm_obstacle
-from rollgrove.compat.report import Report
+from rollgrove import extras
+from rollgrove.compat.machine import count_gpus, usable_trackers, vllm_obstacle
+from rollgrove.compat.remarks import Remarks
 from rollgrove.compat.trl import table
 from rollgrove.compat.trl.arguments import GRPOConfig
 from rollgrove.compat.trl.rounds import Rounds, read_rounds
+from rollgrove.config.schema import TrackerName
 from rollgrove.text import count, did_you_mean, excerpt
 
 T = TypeVar("T")
@@ -41,16 +43,16 @@ _MIN_OBSERVATION_TOKENS = 1024
 class Translation:
     settings: dict[str, Any]
     rounds: Rounds
-    report: Report
+    remarks: Remarks
 
 
 def translate(args: GRPOConfig, rows: int, *, episodes: bool) -> Translation:
-    report = Report({name: text for names, text in table.TRANSLATED.items() for name in names.split()})
-    reader, rounds = _Reader(args, report), read_rounds(args, report)
+    remarks = Remarks({name: text for names, text in table.TRANSLATED.items() for name in names.split()})
+    reader, rounds = _Reader(args, remarks), read_rounds(args, remarks)
     settings = reader.sampling(episodes) | reader.algorithm() | reader.training(rounds, rows)
-    settings |= reader.machine(settings)
+    settings |= reader.machine(settings) | reader.trackers()
     reader.check_the_rest()
-    return Translation(settings, rounds, report)
+    return Translation(settings, rounds, remarks)
 
 
 def warn_of_logging(args: GRPOConfig) -> None:
@@ -71,7 +73,7 @@ def _changed(args: GRPOConfig) -> list[str]:
 @dataclass(frozen=True)
 class _Reader:
     args: GRPOConfig
-    report: Report
+    remarks: Remarks
 
     def sampling(self, episodes: bool) -> dict[str, Any]:
         args = self.args
@@ -133,13 +135,13 @@ class _Reader:
         if args.max_steps > 0:
             steps = math.ceil(args.max_steps / rounds.pace)
             if steps * rounds.pace - args.max_steps >= 1:
-                self.report.notices.append(
+                self.remarks.notices.append(
                     f"max_steps is {args.max_steps}, rounded up to {count(steps, 'whole round')} of generation."
                 )
         else:
             steps = math.ceil(args.num_train_epochs * max(1, rows // rounds.prompts))
         if (optimizer := self._choice("optim", {name: name for name in (*_ADAMW, *_SMALLER_ADAMW)})) not in _ADAMW:
-            self.report.notices.append(f"optim is {optimizer}, which runs as plain AdamW, with its state in fp32.")
+            self.remarks.notices.append(f"optim is {optimizer}, which runs as plain AdamW, with its state in fp32.")
         return {
             "data.drop_last": True,
             "train.steps": steps,
@@ -163,8 +165,18 @@ class _Reader:
         if not args.use_vllm or "rollout.engine" in chosen:
             return machine
         if obstacle := vllm_obstacle(settings, 0 if args.use_cpu else count_gpus(), chosen):
-            self.report.notices.append(f"the built-in sampler takes the place of vLLM, since {obstacle}.")
+            self.remarks.notices.append(f"the built-in sampler takes the place of vLLM, since {obstacle}.")
         return machine | {"rollout.engine": "builtin" if obstacle else "vllm"}
+
+    def trackers(self) -> dict[str, Any]:
+        args = self.args
+        names = [args.report_to] if isinstance(args.report_to, str) else list(args.report_to or ())
+        names = list(filter(extras.is_installed, get_args(TrackerName))) if "all" in names else names
+        return {
+            "log.trackers": usable_trackers((name for name in names if name != "none"), self.remarks.notices.append),
+            "log.project": args.project if "project" in _changed(args) else None,
+            "log.name": args.run_name or None,
+        }
 
     def check_the_rest(self) -> None:
         self._choice("save_strategy", dict.fromkeys(("steps", "epoch", "no")))
@@ -172,10 +184,10 @@ class _Reader:
         if (self.args.metric_for_best_model or "").endswith("loss"):
             self._refuse("metric_for_best_model", "an evaluation computes no loss. Use 'reward'.")
         reasons = {name: why for names, why in table.UNSUPPORTED.items() for name in names.split()}
-        changed = [name for name in _changed(self.args) if name not in (*self.report.origins, *table.LOGGING.split())]
+        changed = [name for name in _changed(self.args) if name not in (*self.remarks.origins, *table.LOGGING.split())]
         for names, what in ((table.PLACEMENT, "placement only, fitted to this machine"), (table.INERT, "inert")):
             if found := [name for name in changed if name in names.split()]:
-                self.report.notices.append(f"{what}: {', '.join(found)}")
+                self.remarks.notices.append(f"{what}: {', '.join(found)}")
                 changed = [name for name in changed if name not in found]
         for name in changed:
             self._refuse(name, f"that can't be honoured: {reasons.get(name, 'there is no such feature')}. Remove it.")
@@ -210,7 +222,7 @@ class _Reader:
         args, kind = self.args, _plain(self.args.lr_scheduler_type)
         warmup = args.warmup_steps or args.warmup_ratio or 0
         if warmup and kind == "constant":
-            self.report.notices.append("as in TRL, a constant rate has no warm-up. constant_with_warmup has one.")
+            self.remarks.notices.append("as in TRL, a constant rate has no warm-up. constant_with_warmup has one.")
         warmup = 0 if kind == "constant" else int(warmup) if warmup >= 1 else math.ceil(total * warmup)
         options = dict(args.lr_scheduler_kwargs) if isinstance(args.lr_scheduler_kwargs, dict) else {}
         floor = 0.0
@@ -232,7 +244,7 @@ class _Reader:
         return meanings.get(value, next(iter(meanings.values())))
 
     def _refuse(self, name: str, why: str) -> None:
-        self.report.refusals.append(f"{name} is {excerpt(_plain(getattr(self.args, name)), 100)}, but {why}")
+        self.remarks.refusals.append(f"{name} is {excerpt(_plain(getattr(self.args, name)), 100)}, but {why}")
 
 
 def _plain(value: Any) -> Any:

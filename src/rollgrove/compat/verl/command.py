@@ -3,7 +3,6 @@
 import argparse
 import os
 import re
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +17,7 @@ from rollgrove.config.keys import FIELDS
 from rollgrove.config.yaml_text import dump_yaml
 from rollgrove.errors import InputError
 from rollgrove.exits import exit_status, output_to_stderr
+from rollgrove.rewards.loading import import_also_from
 from rollgrove.runs.console import say
 
 
@@ -57,11 +57,11 @@ def serve(arguments: Sequence[str], options: Options, module: str | None = None)
     """Returns the text to print, unless it trains."""
     if not is_node_address(os.environ.get("RAY_ADDRESS", "")):
         os.environ.pop("RAY_ADDRESS", None)
-    sys.path.append(str(Path.cwd()))  # a reward file can import from here, as under `python -m`
+    import_also_from(Path.cwd())  # a reward file can import from here, as under `python -m`
     translation = translate(arguments, module, [each.partition("=")[0] for each in options.sets])
-    report, config = translation.report, _config(translation, options)
+    remarks, config = translation.remarks, _config(translation, options)
     if options.action == "config":
-        for notice in report.notices:
+        for notice in remarks.notices:
             say(f"notice: {notice}", error=True)
         return dump_yaml(config.for_saving()).rstrip()
     for entry in (entry for entry in config.reward.functions if entry.function == BY_DATA_SOURCE):
@@ -72,12 +72,12 @@ def serve(arguments: Sequence[str], options: Options, module: str | None = None)
     from rollgrove.describe import plan_text
     from rollgrove.given import Given
 
-    with report.in_their_words():
+    with remarks.in_their_words():
         if options.action == "train":
-            train_given(config, Given(notices=report.notices))
+            train_given(config, Given(notices=remarks.notices))
             return None
         with output_to_stderr():
-            return plan_text(config, Given(notices=report.notices), options.action == "json")
+            return plan_text(config, Given(notices=remarks.notices), options.action == "json")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -92,20 +92,20 @@ def _is_ours(key: str) -> bool:
 
 
 def _config(translation: Translation, options: Options) -> Config:
-    length, report = translation.length, translation.report
+    length, remarks = translation.length, translation.remarks
     limit, notices = length.settle(None)
-    config = report.config(translation.settings | limit, options.sets)
+    config = remarks.config(translation.settings | limit, options.sets)
     if any(re.match(r"train(\.steps=|\.epochs=|=.*\b(steps|epochs)\b)", each) for each in options.sets):
         return config
     if length.depends_on_data and (options.action != "config" or all(map(os.path.exists, config.data.train))):
         try:
-            with report.in_their_words(), output_to_stderr():
+            with remarks.in_their_words(), output_to_stderr():
                 limit, notices = length.settle(_count_prompts(config))
         except InputError:
             if options.action != "config":
                 raise
-    report.notices[:0] = notices
-    return report.config(translation.settings | limit, options.sets)
+    remarks.notices[:0] = notices
+    return remarks.config(translation.settings | limit, options.sets)
 
 
 def _count_prompts(config: Config) -> int:

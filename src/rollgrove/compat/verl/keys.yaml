@@ -138,10 +138,10 @@ translated:  # key: [verl's default, what it becomes]
   trainer.save_freq: [-1, "`checkpoint.every`"]
   trainer.max_actor_ckpt_to_keep: [null, "`checkpoint.keep`"]
   trainer.default_local_dir: ["checkpoints/${trainer.project_name}/${trainer.experiment_name}", "`output`"]
-  trainer.project_name: [verl_examples, Part of the default folder]
-  trainer.experiment_name: [gsm8k, Part of the default folder]
+  trainer.project_name: [verl_examples, "`log.project`, and part of the default folder"]
+  trainer.experiment_name: [gsm8k, "`log.name`, and part of the default folder"]
   trainer.resume_mode: [auto, "auto resumes; disable takes a new folder"]
-  trainer.logger: [[console, wandb], "The console, and the run folder"]
+  trainer.logger: [[console, wandb], "`log.trackers`, if the script sets it, as far as they are installed"]
 
 spellings:  # the key above: its other names. Where a pattern ends in .*, what follows is kept.
   data.max_prompt_length: arr.rollout.prompt_length

@@ -8,8 +8,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from rollgrove.compat.machine import usable_trackers
 from rollgrove.compat.verl.settings import Settings
 from rollgrove.runs.files import is_scrap
+from rollgrove.runs.folder import RunFolder
 from rollgrove.runs.lock import LOCK_NAME
 
 
@@ -42,9 +44,6 @@ def evaluation(script: Settings) -> dict[str, Any]:
 
 
 def records(script: Settings, output_is_chosen: bool) -> dict[str, Any]:
-    loggers = script.get("trainer.logger") or []
-    if trackers := [str(name) for name in (loggers if isinstance(loggers, list) else [loggers]) if name != "console"]:
-        script.notice(f"nothing is sent to {' or '.join(trackers)}. The metrics are in the run's metrics.jsonl.")
     folder = Path(os.path.expanduser(script.text("trainer.default_local_dir")))
     resumes = script.choice("trainer.resume_mode", {"auto": True, "disable": False})
     return {
@@ -52,7 +51,18 @@ def records(script: Settings, output_is_chosen: bool) -> dict[str, Any]:
         "checkpoint.every": max(0, script.whole("trainer.save_freq")),
         "checkpoint.minutes": None,
         "checkpoint.keep": max(0, script.whole("trainer.max_actor_ckpt_to_keep")) or None,
+        **_trackers(script),
     }
+
+
+def _trackers(script: Settings) -> dict[str, Any]:
+    """verl's default has wandb, but nothing is uploaded that a script has not asked for."""
+    loggers = script.get("trainer.logger") or []
+    names = [str(name) for name in (loggers if isinstance(loggers, list) else [loggers]) if name != "console"]
+    if not script.is_set("trainer.logger") or not (trackers := usable_trackers(names, script.notice)):
+        return {}
+    project = None if trackers == ["tensorboard"] else script.text("trainer.project_name")
+    return {"log.trackers": trackers, "log.project": project, "log.name": script.text("trainer.experiment_name")}
 
 
 def _usable(script: Settings, folder: Path, resumes: bool) -> Path:
@@ -69,4 +79,4 @@ def _usable(script: Settings, folder: Path, resumes: bool) -> Path:
 
 
 def _has_run(folder: Path) -> bool:
-    return os.path.exists(folder / "run.json")
+    return RunFolder(folder).has_run

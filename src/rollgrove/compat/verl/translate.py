@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rollgrove.compat.report import Report
+from rollgrove.compat.remarks import Remarks
 from rollgrove.compat.verl.algorithm import algorithm
 from rollgrove.compat.verl.configs import Trainer, read_config, unread_config
 from rollgrove.compat.verl.length import Length, read_length
@@ -29,7 +29,7 @@ class Translation:
     settings: dict[str, Any]
     """By dotted key, and without the length."""
     length: Length
-    report: Report
+    remarks: Remarks
 
 
 def translate(arguments: Sequence[str], module: str | None = None, chosen: Collection[str] = ()) -> Translation:
@@ -37,7 +37,7 @@ def translate(arguments: Sequence[str], module: str | None = None, chosen: Colle
     line = read_command_line(arguments)
     trainer, changes = read_config(line, module)
     script, is_async = Settings(changes), trainer == "async"
-    script.report.refusals += line.problems
+    script.remarks.refusals += line.problems
     if path := unread_config(line, module):
         script.notice(f"{path} is taken to be verl's own, and is not read. Pass any edits in it as overrides.")
 
@@ -51,10 +51,10 @@ def translate(arguments: Sequence[str], module: str | None = None, chosen: Colle
     length = read_length(script, settings["train.prompts_per_step"], drawn, is_async)
     settings |= _optimizer(script, is_async) | _dynamic_sampling(script, length, rewards[0]["function"])
     for name in script.subtree("reward.reward_kwargs") if scoring == "ttrl" else ():
-        script.report.refusals.append(f"reward_kwargs.{name} is not a key of TTRL's reward manager. Remove it.")
+        script.remarks.refusals.append(f"reward_kwargs.{name} is not a key of TTRL's reward manager. Remove it.")
     settings |= machine(script, is_async, settings, chosen)
     script.account_for_the_rest()
-    return Translation(settings, length, script.report)
+    return Translation(settings, length, script.remarks)
 
 
 def _model(script: Settings) -> dict[str, Any]:

@@ -37,6 +37,9 @@ _OUR_FLAGS = {
     "--model": "model.path",
     "--seed": "seed",
     "--dtype": "model.precision",
+    # On the command line, the server would write them to its log.
+    "--api-key": "the variable VLLM_API_KEY",
+    "--hf-token": "the variable HF_TOKEN",
 }
 
 
@@ -93,13 +96,13 @@ def find_python(config: VllmConfig) -> str:
 
 
 def check_vllm(config: VllmConfig, context: int, *, lora: bool) -> None:
+    for flag in (argument.partition("=")[0].partition(" ")[0].replace("_", "-") for argument in config.args):
+        if flag in _OUR_FLAGS:
+            raise InputError(f"vllm.args has {flag}, which is set in another way. Use {_OUR_FLAGS[flag]}.")
     for url in config.urls:
         _check_server(url, context, lora)
     if config.urls:
         return
-    for flag in (argument.partition("=")[0].replace("_", "-") for argument in config.args):
-        if flag in _OUR_FLAGS:
-            raise InputError(f"vllm.args has {flag}, which rollgrove sets itself. Use {_OUR_FLAGS[flag]}.")
     python, finds = find_python(config), "import importlib.util as u, sys; sys.exit(not u.find_spec('vllm'))"
     if subprocess.run([python, "-c", finds], capture_output=True, timeout=60, check=False).returncode:
         raise InputError(
