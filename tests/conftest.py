@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import subprocess
@@ -23,11 +24,16 @@ transformers.logging.disable_progress_bar()
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 for name in ("MLFLOW_TRACKING_URI", "TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL", "TRACKIO_WEBHOOK_URL"):
     os.environ.pop(name, None)
+os.environ["COLUMNS"] = "400"  # or plans would be wrapped within the phrases that tests look for
 
 REWARDS = """
 def digits(completion):
     return sum(map(str.isdigit, completion)) / max(1, len(completion))
 """
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk through all of torch and transformers
 
 
 def pytest_runtest_setup(item):

@@ -3,6 +3,7 @@
 Each victim is forked from this process, so torch is imported only once. Prints whether the run was killed.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -10,6 +11,7 @@ import sys
 import transformers.models.llama.modeling_llama  # noqa: F401
 
 from rollgrove import api
+from rollgrove.model import kernels
 
 
 def victim(output, fatal):
@@ -29,6 +31,8 @@ def victim(output, fatal):
     api.train("config.yaml", [f"output={output}"])
 
 
+kernels.library()
+gc.freeze()
 for line in sys.stdin:
     if not (child := os.fork()):
         victim(f"killed-{int(line)}", int(line))

@@ -148,6 +148,7 @@ def test_what_trl_rejects_as_not_divisible_trains(make, capsys):
         )
     result = trainer.train()
     assert "notice  an update of 1 completion is rounded to 1 whole group of 4.\n" in capsys.readouterr().out
+    assert list(trainer.run.path.glob("tensorboard/events.*"))
     lines, (logged, last) = trainer.run.metrics, trainer.state.log_history
     assert [(line["samples/generated"], line["updates/applied"]) for line in lines] == [(4, 1)] * 3
     assert (result.global_step, logged["step"], last["train_loss"]) == (3, 2, result.training_loss)

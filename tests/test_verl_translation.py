@@ -148,7 +148,15 @@ def test_spelling_out_verls_defaults_changes_nothing(versions, tmp_path):
         if text and version in versions and not key.startswith(other_trainers)
     ]
     (tmp_path / "all.yaml").write_text("\n".join(lines))
-    assert flat(f"-cp {tmp_path} -cn all data.val_files=[]") == flat("")
+    assert flat(f"-cp {tmp_path} -cn all data.val_files=[]") == flat("trainer.logger=[console,wandb]")
+
+
+def test_trackers_are_those_that_a_script_names_and_that_exist():
+    config, notices = translated(
+        "trainer.logger=[console,mlflow,swanlab] trainer.project_name=p trainer.experiment_name=e"
+    )
+    assert (config.log.trackers, config.log.project, config.log.name) == (("mlflow",), "p", "e")
+    assert "nothing is sent to swanlab" in str(notices) and not translated("")[0].log.trackers
 
 
 def test_a_key_that_is_set_changes_the_config_or_is_reported_or_refused():

@@ -196,7 +196,7 @@ def test_what_is_refused_before_weights_load(project, server):
         refused("no vLLM server answers", f"vllm.urls=http://127.0.0.1:{port}")
     refused("has no vLLM")
     refused("neither an interpreter nor", "vllm.python=nowhere")
-    refused("--host, which rollgrove sets", "vllm.args=[--host, 127.0.0.1]")
+    refused("--host, which is set in another way", "vllm.args=[--host, 127.0.0.1]")
     refused("that is for servers which rollgrove starts", f"vllm.urls={server.url}", "rollout.workers=2")
     refused("correction for lag needs them", "rollout={top_p: 0.9, max_staleness: 1}")
     server.context = 8

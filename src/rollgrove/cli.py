@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperCommand
 
 from rollgrove import recipes
-from rollgrove.exits import exit_status, output_to_stderr
+from rollgrove.exits import exit_status, import_the_trainer, output_to_stderr
 from rollgrove.runs.console import say
 
 app = typer.Typer(
@@ -33,6 +33,7 @@ def train(source: Source, overrides: Overrides = None) -> None:
 
     with exit_status():
         config = load_config(source, overrides or ())
+        import_the_trainer()
         from rollgrove import api
 
         api.train(config)
@@ -46,6 +47,7 @@ def plan(source: Source, overrides: Overrides = None, as_json: AsJson = False) -
     with exit_status():
         config = load_config(source, overrides or ())
         with output_to_stderr():
+            import_the_trainer()
             from rollgrove.describe import plan_text
             from rollgrove.given import Given
 
@@ -64,6 +66,7 @@ def evaluate(
     """Score a model, or a run's result, on data.eval."""
     with exit_status():
         with output_to_stderr() if as_json else contextlib.nullcontext():
+            import_the_trainer()
             from rollgrove import api
 
             result = api.evaluate(source, overrides or ())

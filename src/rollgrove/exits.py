@@ -1,6 +1,8 @@
-"""What every command does around its work: the exit status, and keeping standard output for the result."""
+"""What every command does around its work: a quick start, the exit status, and standard output for the result."""
 
 import contextlib
+import gc
+import importlib
 import os
 import signal
 import sys
@@ -41,3 +43,15 @@ def output_to_stderr() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(stdout, 1)
         os.close(stdout)
+
+
+def import_the_trainer() -> None:
+    """Collecting garbage while torch and transformers are imported, and again at exit, takes a third of that time."""
+    if "rollgrove.api" in sys.modules:
+        return
+    gc.disable()
+    try:
+        importlib.import_module("rollgrove.api")
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -93,7 +93,9 @@ class RunFolder:
         if not self.has_run:
             return None
         if not {"experiment", "plan"} <= (record := files.read_json(self.path / "run.json", FOLDER_FORMAT)).keys():
-            raise InputError(f"{self.path} has a run.json that is not rollgrove's. Choose another folder.")
+            raise InputError(
+                f"{self.path} has a run.json that is not rollgrove's. Name a run, or a new or empty folder."
+            )
         return record
 
     def summary(self) -> dict[str, Any] | None:

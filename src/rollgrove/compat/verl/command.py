@@ -16,7 +16,7 @@ from rollgrove.config import Config, load_config
 from rollgrove.config.keys import FIELDS
 from rollgrove.config.yaml_text import dump_yaml
 from rollgrove.errors import InputError
-from rollgrove.exits import exit_status, output_to_stderr
+from rollgrove.exits import exit_status, import_the_trainer, output_to_stderr
 from rollgrove.rewards.loading import import_also_from
 from rollgrove.runs.console import say
 
@@ -68,6 +68,7 @@ def serve(arguments: Sequence[str], options: Options, module: str | None = None)
         column = str(entry.arguments["data_source"]).removeprefix("row.")
         check_data_sources([*config.data.train, *(config.data.eval or ())], column)
 
+    import_the_trainer()
     from rollgrove.api.training import train_given
     from rollgrove.describe import plan_text
     from rollgrove.given import Given
