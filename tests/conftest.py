@@ -32,6 +32,15 @@ def digits(completion):
 """
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of the tests that make whole runs, only those of the basics are quick."""
+    for item in items:
+        basic = item.path.stem in ("test_training", "test_cli", "test_data")
+        if "project" in item.fixturenames and not basic:
+            item.add_marker("slow")
+
+
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would walk through all of torch and transformers
 

@@ -6,8 +6,9 @@ from transformers import AutoConfig
 
 from rollgrove import InputError
 from rollgrove.model import linear
+from rollgrove.model.fitting import fit_budgets
 from rollgrove.model.hardware import Hardware, _cgroup_headroom
-from rollgrove.model.memory import Budgets, Workload, estimate_footprint, fit_budgets
+from rollgrove.model.memory import Budgets, Workload, estimate_footprint
 from rollgrove.placement import Placement
 
 SHAPE = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}

@@ -148,7 +148,7 @@ def test_spelling_out_verls_defaults_changes_nothing(versions, tmp_path):
         if text and version in versions and not key.startswith(other_trainers)
     ]
     (tmp_path / "all.yaml").write_text("\n".join(lines))
-    assert flat(f"-cp {tmp_path} -cn all data.val_files=[]") == flat("trainer.logger=[console,wandb]")
+    assert flat(f"-cp {tmp_path} -cn all data.val_files=[] trainer.logger=console") == flat("")
 
 
 def test_trackers_are_those_that_a_script_names_and_that_exist():

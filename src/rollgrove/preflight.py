@@ -11,7 +11,8 @@ from rollgrove.data.dataset import Dataset
 from rollgrove.errors import InputError
 from rollgrove.given import Given
 from rollgrove.inputs import Inputs, load_inputs
-from rollgrove.model.memory import Budgets, Footprint, fit_budgets
+from rollgrove.model.fitting import fit_budgets
+from rollgrove.model.memory import Budgets, Footprint
 from rollgrove.placement import Placement
 from rollgrove.plan import Plan
 from rollgrove.rewards.functions import code_digest

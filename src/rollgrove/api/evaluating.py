@@ -18,7 +18,7 @@ from rollgrove.evaluation import Evaluator
 from rollgrove.given import Data, Entry, Given, PathLike, collect
 from rollgrove.inputs import load_inputs
 from rollgrove.learner.storage import read_weights_into
-from rollgrove.model.memory import fit_budgets
+from rollgrove.model.fitting import fit_budgets
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rollout.sampler import BuiltinSampler
 from rollgrove.runs.console import Console, say

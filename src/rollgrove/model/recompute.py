@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rollgrove.model import tape
 from rollgrove.model.heap import shed_holes
 
 Results = tuple[Tensor, ...]
@@ -79,8 +78,7 @@ class _Recomputed(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.layer(*args, **kwargs)
-        if tape.running.get():  # it comes on top of the usual activations, and leaves no room for holes
-            shed_holes()
+        shed_holes()
         return checkpoint(self.layer, *args, use_reentrant=False, context_fn=self.contexts, **kwargs)
 
     def __getattr__(self, name: str) -> Tensor | nn.Module:
