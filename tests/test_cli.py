@@ -4,6 +4,7 @@ import pty
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -23,6 +24,10 @@ def test_help_and_a_bad_key_need_no_torch(project):
         done = project.command(*arguments, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
         imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
         assert done.returncode == status and "typer" in imported and not imported & {"torch", "transformers"}
+
+
+def test_the_version():
+    assert invoke("--version").stdout == f"rollgrove {metadata.version('rollgrove')}\n"
 
 
 def test_a_printed_recipe_is_a_config(tmp_path):

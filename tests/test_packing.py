@@ -1,4 +1,5 @@
 import itertools
+from unittest import mock
 
 import numpy as np
 import torch
@@ -39,11 +40,9 @@ def test_a_forest_holds_each_prefix_once(sequences):
 @given(sequences, st.integers(1, 20), st.none() | st.integers(1, 6))
 def test_tree_attention_is_each_sequence_attending_to_itself(sequences, block_tokens, window):
     forest = build_forest(sequences)
-    usual, tree_attention.BLOCK_TOKENS["cpu"] = tree_attention.BLOCK_TOKENS["cpu"], block_tokens
-    layout = TreeLayout(forest, torch.device("cpu"))
-    tree_attention.BLOCK_TOKENS["cpu"] = usual
     query, key, value = torch.randn(3, len(forest.tokens), 2, 3, generator=torch.Generator().manual_seed(0))
-    output = layout.attend(query, key, value, LayerOptions(0.5, window, None))
+    with mock.patch.dict(tree_attention.BLOCK_TOKENS, cpu=block_tokens):
+        output = TreeLayout(forest, torch.device("cpu")).attend(query, key, value, LayerOptions(0.5, window, None))
     for path in forest.paths:
         distance = torch.arange(len(path))[:, None] - torch.arange(len(path))
         scores = torch.einsum("qhd,khd->hqk", query[path], key[path]) * 0.5

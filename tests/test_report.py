@@ -194,6 +194,15 @@ def test_a_failed_run_has_a_report_and_a_failed_report_fails_no_run(project, mon
     assert project.train().summary["steps"] == 2 and "report.html was not written" in capsys.readouterr().err
 
 
+def test_a_resume_takes_away_its_old_report_and_no_other_file(project, capsys):
+    path, seen = project.train("train.steps=1").report_path, []
+    project.train("train.steps=2", callback=lambda _: seen.append(path.exists()))
+    assert seen == [False] and content(path)[0]["step"] == 2
+    path.write_text("my notes")
+    project.train("train.steps=3")
+    assert path.read_text() == "my notes" and "is not a report" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -21,6 +22,7 @@ from tiny import save_tiny, tiny_model, tiny_tokenizer
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
+    BitsAndBytesConfig,
     EarlyStoppingCallback,
     HfArgumentParser,
     TrainerCallback,
@@ -439,3 +441,19 @@ def test_pushing_to_a_hub(make, monkeypatch):
     ]
     assert commits[1][3] >= {"model.safetensors", "config.json", "tokenizer.json"}
     assert subprocess.run(["grep", "-rq", "hf_secret", "out"]).returncode == 1
+
+
+def test_four_bits(make):
+    def trainer(**options):
+        quantization = BitsAndBytesConfig(load_in_4bit=True, **{"bnb_4bit_quant_type": "nf4"} | options)
+        return make(peft_config=LoraConfig(r=2, target_modules="all-linear"), quantization_config=quantization)
+
+    with pytest.raises(InputError, match="nf4"):
+        trainer(bnb_4bit_quant_type="fp4")
+    for name, value in (("bnb_4bit_use_double_quant", True), ("bnb_4bit_compute_dtype", torch.float16)):
+        with pytest.warns(UserWarning, match=f"{name}: no effect") as caught:
+            trainer(**{name: value})
+        assert __file__ in [warning.filename for warning in caught]
+    (trained := trainer()).train()
+    assert next(Path("out").rglob("config.yaml")).read_text().count("quantize: true") == 1
+    assert all(weight.any() for name, weight in trained.model.named_parameters() if "lora_B" in name)

@@ -23,6 +23,12 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("rollgrove")
     if name not in _HOMES:
         raise AttributeError(f"module 'rollgrove' has no attribute {name!r}")
     return getattr(import_module(f"rollgrove.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

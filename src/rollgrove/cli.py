@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+import rollgrove
 from rollgrove import recipes
 from rollgrove.exits import exit_status, import_the_trainer, output_to_stderr
 from rollgrove.runs.console import say
@@ -24,6 +25,19 @@ app = typer.Typer(
 Source = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or the name of a built-in recipe.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=1e-5.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        say(f"rollgrove {rollgrove.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command()

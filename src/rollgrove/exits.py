@@ -46,7 +46,7 @@ def output_to_stderr() -> Iterator[None]:
 
 
 def import_the_trainer() -> None:
-    """Collecting garbage while torch and transformers are imported, and again at exit, takes a third of that time."""
+    """torch and transformers make many lasting objects, which the collector would go through again and again."""
     if "rollgrove.api" in sys.modules:
         return
     gc.disable()

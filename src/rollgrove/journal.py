@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from rollgrove.config import Config
 from rollgrove.metrics import summarise
-from rollgrove.reporting.page import write_report
+from rollgrove.reporting.page import remove_report, write_report
 from rollgrove.runs.console import Console
 from rollgrove.runs.folder import Checkpoint, RunFolder
 from rollgrove.runtime import Stopped
@@ -45,6 +45,7 @@ class Journal:
 
     def begin(self, plan: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
         self._folder.begin(self._config, plan, checkpoint)
+        remove_report(self._folder.report)  # it would say that the run has ended
         self.history = self._folder.history()
         self._trackers = self._trackers or Trackers(self._config, self._folder, resumes=checkpoint is not None)
 

@@ -112,6 +112,13 @@ def adapted(model: PreTrainedModel, config: Any) -> PreTrainedModel:
     return twin.eval()  # type: ignore[no-any-return]
 
 
+def is_plain_lora(config: Any) -> bool:
+    """The other ways to initialise it begin by changing the base, which would have to be done again."""
+    import peft
+
+    return type(config) is peft.LoraConfig and config.init_lora_weights in (True, False, "gaussian")
+
+
 def linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     inside = set(text_body(model).modules())
     return {name: each for name, each in model.named_modules() if each in inside and type(each) in (nn.Linear, Conv1D)}
@@ -151,8 +158,7 @@ def _saved_config(path: str) -> Any:
         config = peft.PeftConfig.from_pretrained(path)
     except Exception as error:  # the hub, JSON and peft's own checks all raise their own kinds
         raise InputError(f"model.lora.adapter is {path}, which holds no peft adapter ({first_line(error)}).") from error
-    # These others begin by changing the base, which would have to be done again.
-    if type(config) is not peft.LoraConfig or config.init_lora_weights not in (True, False, "gaussian"):
+    if not is_plain_lora(config):
         raise InputError(
             f"model.lora.adapter is {path}, which is not plain LoRA. Merge it, and use that as model.path."
         )

@@ -36,14 +36,13 @@ class _Block:
 
 class TreeLayout:
     def __init__(self, forest: Forest, device: torch.device) -> None:
-        self._forest = forest
-        self._device, self._block_tokens = device, BLOCK_TOKENS[device.type]
+        self._forest, self._device = forest, device
         self._tree = torch.from_numpy(np.stack([forest.ends, forest.positions])).int()
         self._masks: dict[tuple[int, int | None], Tensor] = {}
 
     @cached_property
     def _blocks(self) -> list[_Block]:
-        return [self._block(run) for run in _runs(self._forest.segments, self._block_tokens)]
+        return [self._block(run) for run in _runs(self._forest.segments, BLOCK_TOKENS[self._device.type])]
 
     @cached_property
     def _keys(self) -> Tensor:

@@ -37,6 +37,11 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
         raise InputError(f"{output} can't be written ({error.__cause__}). Choose another --output.") from None
 
 
+def remove_report(path: Path) -> None:
+    if _is_report(path):
+        files.remove(path)
+
+
 def _is_report(path: Path) -> bool:
     if not (path.is_file() and os.access(path, os.R_OK)):
         return False

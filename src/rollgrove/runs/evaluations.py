@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from rollgrove.config import FROM_PYTHON, Config, load_config
-from rollgrove.config.yaml_text import dump_yaml
 from rollgrove.errors import InputError
-from rollgrove.redaction import Redactor, without_secrets
+from rollgrove.redaction import Redactor
 from rollgrove.runs import files
-from rollgrove.runs.folder import Checkpoint, RunFolder, writable_folder
+from rollgrove.runs.folder import Checkpoint, RunFolder, writable_folder, write_config
 from rollgrove.runs.identity import fresh_name
 from rollgrove.runs.samples import sample_lines
 from rollgrove.types import Group
@@ -46,6 +45,6 @@ def write_evaluation(
     path: Path, config: Config, step: int | None, scores: Mapping[str, Any], groups: Sequence[Group]
 ) -> None:
     files.write_text(path / "samples.jsonl", sample_lines(step, groups, math.inf, Redactor(config.flat())))
-    files.write_text(path / "config.yaml", dump_yaml(without_secrets(config.for_saving())))
+    write_config(path, config)
     content = {"format": EVALUATION_FORMAT, "checkpoint_step": step, **scores}
     files.write_text(path / "scores.json", files.to_json(content, indent=2))

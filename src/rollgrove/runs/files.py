@@ -4,7 +4,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -36,11 +36,19 @@ def read_json(path: Path, supported_format: int) -> dict[str, Any]:
     return content
 
 
-def read_lines(path: Path, *, whole: bool = False) -> list[dict[str, Any]]:
-    """The complete lines of a JSONL file, since a kill can leave the last one cut short. `whole` is for plain JSON."""
+def read_object(path: Path) -> dict[str, Any] | None:
+    """Of a JSON file that may not be there."""
+    return next(iter(_objects(path, lambda text: [text])), None)
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The complete lines of a JSONL file, since a kill can leave the last one cut short."""
+    return _objects(path, lambda text: text.split("\n")[:-1])
+
+
+def _objects(path: Path, split: Callable[[str], list[str]]) -> list[dict[str, Any]]:
     try:
-        text = path.read_text("utf-8-sig")
-        lines = [json.loads(line) for line in ([text] if whole else text.split("\n")[:-1]) if line.strip()]
+        lines = [json.loads(line) for line in split(path.read_text("utf-8-sig")) if line.strip()]
     except FileNotFoundError:
         return []
     except (OSError, ValueError, RecursionError) as error:

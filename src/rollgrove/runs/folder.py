@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,10 @@ def writable_folder(output: str | Path) -> Path:
     return path
 
 
+def write_config(folder: Path, config: Config) -> None:
+    files.write_text(folder / "config.yaml", dump_yaml(without_secrets(config.for_saving())))
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -56,7 +61,11 @@ class RunFolder:
         self.scratch = files.scrap_for(path / "sync")
         """For files that last only as long as the run."""
         self.report = path / "report.html"
-        self.redact = Redactor()
+
+    @cached_property
+    def redact(self) -> Redactor:
+        """Until the run begins, it knows only the environment's secrets."""
+        return Redactor()
 
     def check(self, config: Config, data_fingerprint: str) -> dict[str, Any] | None:
         """Refuse a folder that this config may not write to. Returns the plan of the run there, if it has trained."""
@@ -100,7 +109,7 @@ class RunFolder:
 
     def summary(self) -> dict[str, Any] | None:
         """None while the run goes on, and after it was killed."""
-        return next(iter(files.read_lines(self.path / "summary.json", whole=True)), None)
+        return files.read_object(self.path / "summary.json")
 
     def is_finished(self) -> bool:
         return (summary := self.summary()) is not None and summary["stop_reason"] not in ("interrupted", "failed")
@@ -125,9 +134,8 @@ class RunFolder:
         self.redact = Redactor(config.flat())
         record = {"format": FOLDER_FORMAT, "experiment": identity.experiment(config), "plan": self.redact(plan)}
         files.write_text(self.path / "run.json", files.to_json(record, indent=2))
-        files.write_text(self.path / "config.yaml", dump_yaml(without_secrets(config.for_saving())))
-        for outdated in (self.path / "summary.json", self.report):
-            files.remove(outdated)
+        write_config(self.path, config)
+        files.remove(self.path / "summary.json")
         last = checkpoint.step if checkpoint else -1
         self.rewrite_metrics([line for line in self.history() if line["step"] <= last])
         files.write_lines(self.path / "warnings.jsonl", [line for line in self.warnings() if line["step"] <= last])

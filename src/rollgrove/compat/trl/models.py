@@ -14,6 +14,7 @@ from rollgrove.compat.trl.arguments import GRPOConfig
 from rollgrove.config import FROM_PYTHON
 from rollgrove.config.schema import ModelConfig
 from rollgrove.errors import InputError
+from rollgrove.model.lora import is_plain_lora
 from rollgrove.model.source import find_model
 from rollgrove.model.views import with_weights
 from rollgrove.model.weights import WeightSource, cast_buckets
@@ -37,12 +38,8 @@ class Model:
         self.has_adapter = peft_config is not None or isinstance(given, peft.PeftModel)
         self.quantize = bool(quantization) and self.by_name
         self._check_adapter(args.disable_dropout)
-        if self.quantize and not (self.has_adapter and getattr(quantization, "load_in_4bit", False)):
-            raise InputError("quantization_config can be honoured only with load_in_4bit and a peft_config.")
-        if self.quantize and (quantization.bnb_4bit_quant_type != "nf4" or quantization.llm_int8_skip_modules):
-            raise InputError("quantization_config can be honoured only with bnb_4bit_quant_type='nf4', on all layers.")
-        if self.quantize and quantization.bnb_4bit_use_double_quant:
-            warnings.warn("bnb_4bit_use_double_quant: no effect here. The scales stay in fp32.", stacklevel=3)
+        if self.quantize:
+            self._check_quantization(quantization, bool(args.bf16))
         if getattr(given, "is_quantized", False):
             raise InputError("the model is already quantized. Pass its name, and quantization_config, to the trainer.")
         if not self.by_name and (options or quantization):
@@ -118,6 +115,16 @@ class Model:
             for name, weight in (await learner.weights(dtypes)).items():
                 await on_callers_thread(_overwrite, model.get_parameter(name), weight)
 
+    def _check_quantization(self, config: Any, bf16: bool) -> None:
+        if not (self.has_adapter and getattr(config, "load_in_4bit", False)):
+            raise InputError("quantization_config can be honoured only with load_in_4bit and a peft_config.")
+        if config.bnb_4bit_quant_type != "nf4" or config.llm_int8_skip_modules:
+            raise InputError("quantization_config can be honoured only with bnb_4bit_quant_type='nf4', on all layers.")
+        if config.bnb_4bit_use_double_quant:
+            warnings.warn("bnb_4bit_use_double_quant: no effect here. The scales stay in fp32.", stacklevel=4)
+        if config.bnb_4bit_compute_dtype not in (torch.float32, torch.bfloat16 if bf16 else None):
+            warnings.warn("bnb_4bit_compute_dtype: no effect here. All layers follow args.bf16.", stacklevel=4)
+
     def _check_adapter(self, disable_dropout: bool) -> None:
         config = self._peft_config
         if isinstance(self._given, peft.PeftModel):
@@ -126,7 +133,7 @@ class Model:
             config = self._given.peft_config["default"]
         if config is None:
             return
-        if type(config) is not peft.LoraConfig or config.init_lora_weights not in (True, False, "gaussian"):
+        if not is_plain_lora(config):
             raise InputError("peft_config can be honoured only as a LoraConfig with a plain init_lora_weights.")
         beyond = ("use_dora", "modules_to_save", "target_parameters", "trainable_token_indices", "lora_bias")
         if names := [name for name in beyond if getattr(config, name, None)] + ["bias"] * (config.bias != "none"):
