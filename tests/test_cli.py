@@ -26,6 +26,15 @@ def test_help_and_a_bad_key_need_no_torch(project):
         assert done.returncode == status and "typer" in imported and not imported & {"torch", "transformers"}
 
 
+@pytest.mark.parametrize(
+    ("flags", "cure"),
+    [(["--lr", "1e-5"], "train.lr=VALUE"), (["--num-generations=4"], "rollout.samples_per_prompt="), (["--x"], "lr=")],
+)
+def test_a_setting_given_as_a_flag(flags, cure):
+    result = invoke("train", "arithmetic", *flags)
+    assert result.exit_code == 2 and cure in result.stderr
+
+
 def test_the_version():
     assert invoke("--version").stdout == f"rollgrove {metadata.version('rollgrove')}\n"
 
@@ -74,7 +83,7 @@ def test_a_terminal_shows_live_progress_and_text_stays_text(project):
                     raise EOFError
     os.close(ours)
     assert process.returncode == 0
-    for phrase in ("step 2/2 · sampling", "tokens/s", "reward ▁", " left", "before,", "[red]x[/oops]"):
+    for phrase in ("step 2/2 · sampling", "tokens/s", "reward ▁", " left", "in the first step,", "[red]x[/oops]"):
         assert phrase in screen.decode()
     assert b"\x1b]0;" not in screen
 

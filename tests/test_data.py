@@ -336,6 +336,12 @@ def test_cutting_keeps_the_chat_template(project, side, kept):
     assert [prompt.row_index for prompt in checked("a.jsonl", options[0]).data] == [1]
 
 
+def test_a_prompt_that_has_its_chat_template_already(project):
+    write("a.jsonl", lines([{"prompt": "<user>1+2<eos><assistant>", "answer": 3}]))
+    assert "already has the chat template's <user>" in checked("a.jsonl").notices[-1]
+    assert checked("a.jsonl", "data.chat_template=false").notices == checked("a.jsonl").notices[:-1]
+
+
 @pytest.mark.parametrize("terminal", [False, True])
 def test_a_long_check_shows_progress(project, monkeypatch, capsys, terminal):
     monkeypatch.setenv("TTY_COMPATIBLE", str(int(terminal)))

@@ -11,6 +11,7 @@ from test_resume import signal_at
 
 import rollgrove
 from rollgrove import InputError, Interrupted
+from rollgrove.data.sources import source_names
 from rollgrove.estimates import Attempts, estimates, majority_at, pass_at
 from rollgrove.learner.trainer import Trainer
 from rollgrove.rewards.voting import Tally
@@ -132,9 +133,37 @@ def test_failed_held_out_samples_are_reported(project, capsys):
     assert "1 held-out samples are left out" in capsys.readouterr().err
 
 
-def test_an_evaluation_that_is_added_or_changed_on_resume(project):
+def test_an_evaluation_that_is_added_or_changed_on_resume(project, capsys):
     assert project.train().summary["eval_reward_after"] is None
     run = project.train(*SAMPLED)
     assert [line["step"] for line in run.metrics] == [1, 2] and run.summary["eval_reward_after"] > 0
-    assert project.train(*SAMPLED, "output=other").summary["eval_reward_before"] > 0
-    assert project.train("data.eval=test.jsonl", "output=other").summary["eval_reward_before"] is None
+    first = project.train(*SAMPLED, "output=other")
+    samples = project.lines("other/eval/step-000002.jsonl")
+    assert "have changed" not in capsys.readouterr().out
+    longer = project.train("data.eval=test.jsonl", "output=other", "train.steps=3")
+    assert "The earlier scores are kept" in capsys.readouterr().out
+    assert longer.metrics[:3] == first.metrics and project.lines("other/eval/step-000002.jsonl") == samples
+    assert first.summary["eval_reward_before"] > 0 and longer.summary["eval_reward_before"] is None
+
+
+def test_any_checkpoint_can_be_scored(project):
+    run = project.train(*SAMPLED, "eval.every=1", "checkpoint.every=1")
+    earlier, final = rollgrove.evaluate("run/checkpoints/step-000001"), rollgrove.evaluate(run)
+    assert earlier.scores == logged(run.metrics[1]) != final.scores
+    assert [json.loads((each.path / "scores.json").read_text())["step"] for each in (earlier, final)] == [1, 2]
+    with pytest.raises(InputError, match=r"no checkpoint step-7\. It has step-000001, step-000002"):
+        rollgrove.evaluate("run/checkpoints/step-7")
+    with pytest.raises(InputError, match="Score one of them"):
+        rollgrove.evaluate("run/checkpoints/step-000001", model=run.model_path)
+
+
+@pytest.mark.parametrize(
+    ("sources", "names"),
+    [
+        (["/my/project/test.jsonl", "/my/project/aime.JSON.gz"], ["test", "aime"]),
+        (["gsm8k/test.parquet", "math/test.parquet", "amc/*.csv"], ["gsm8k-test", "math-test", "amc"]),
+        (["a/b/test.csv", "c/b/test.csv"], ["b-test", "b-test-2"]),
+    ],
+)
+def test_the_names_of_sets(sources, names):
+    assert source_names(sources) == names

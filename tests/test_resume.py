@@ -146,10 +146,12 @@ def test_resume_keeps_the_budgets_when_free_memory_changes(project, monkeypatch)
     assert budgets() != tight
 
 
-def test_a_finished_run_can_be_repeated_lengthened_and_moved(project):
+def test_a_finished_run_can_be_repeated_lengthened_and_moved(project, capsys):
     project.train("train.steps=4", "output=unbroken")
     project.train()
+    assert "Nothing was trained" not in capsys.readouterr().out
     project.train()
+    assert "Nothing was trained" in capsys.readouterr().out.splitlines()[-1]
     shutil.move("train.jsonl", "moved.jsonl")
     project.train("train.steps=4", "data.train=moved.jsonl", "checkpoint.keep=5", "train.prompts_per_update=2")
     assert_same_run(project, "run")
@@ -315,6 +317,21 @@ def test_a_copied_run_goes_on_where_it_is(project):
     shutil.copytree(project.train().path, "fork")
     assert rollgrove.train("fork/config.yaml", ["train.steps=3"]).path == project.path / "fork"
     assert len(project.lines("run/metrics.jsonl")) == 2
+
+
+@pytest.mark.parametrize("config", ["config.yaml", "run"])
+def test_a_whole_project_can_move(project, model_folder, monkeypatch, capsys, config):
+    settings = ["model.path=start", "data.eval=test.jsonl"]
+    shutil.copytree(model_folder, "start")
+    project.train(*settings, "train.steps=3", "output=unbroken"), project.train(*settings)
+    moved = type(project)(project.path.rename(f"{project.path}-moved"))
+    monkeypatch.chdir(moved.path)
+    run = rollgrove.train(config, [*settings * (config != "run"), "train.steps=3"])
+    assert "changed" not in capsys.readouterr().out and run.summary["eval_reward_before"] is not None
+    assert moved.weights("run").equal(moved.weights("unbroken"))
+    shutil.copytree(model_folder, "another/start")
+    with pytest.raises(InputError, match=r"model\.path was"):
+        rollgrove.train("run", ["model.path=another/start"])
 
 
 @pytest.mark.parametrize(

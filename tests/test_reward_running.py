@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -11,6 +12,7 @@ import time
 import numpy as np
 import psutil
 import pytest
+import yaml
 from parts import config_with
 
 from rollgrove import InputError, RunError
@@ -279,3 +281,26 @@ def test_a_closure_in_a_script_without_a_main_guard(project):
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert (done.stdout + done.stderr).count("once") == 1
+
+
+def test_a_reward_that_was_written_for_another_trainer(project, capsys):
+    def zipped(completions, answer, **kwargs):
+        assert len(answer) == len(completions) and answer[0] == answer[-1]
+        return [len(completion) / len(each) for completion, each in zip(completions, answer, strict=True)]
+
+    def by_keyword(completions, **kwargs):
+        return [a == b for a, b in zip(completions, kwargs["answer"], strict=False)]
+
+    for reward in (zipped, by_keyword):
+        with pytest.raises(InputError, match="may expect answer as a list") as refusal:
+            project.train(reward=reward)
+    cure = yaml.safe_load(re.search(r"arguments: \{.*\}", str(refusal.value))[0])
+    sound = [lambda completions, answer: [0] * len(completions), lambda completions, **_: [0] * len(completions)]
+    assert project.train(reward=[{"function": zipped, **cure}, *sound]).metrics[0]["reward/failed"] == 0
+    assert "notice" not in capsys.readouterr().out
+
+    doubtful = [lambda completion, ground_truth=None: 0, lambda completions, answer, **_: [0] * len(completions)]
+    project.train("output=doubtful", reward=doubtful)
+    assert re.search(r"(?s)ground_truth, which keeps its default.*may expect answer as a list", capsys.readouterr().out)
+    with pytest.raises(InputError, match=r"rewards\.py:function"):
+        project.train("reward.functions=rewards.py")

@@ -18,7 +18,7 @@ def leaky(tokens, api_key, database):
 """
 
 
-def test_no_secret_reaches_the_folder_or_the_report(project, monkeypatch):
+def test_no_secret_reaches_the_folder_the_report_or_the_terminal(project, monkeypatch, capsys):
     monkeypatch.setenv("MY_SERVICE_TOKEN", IN_ENVIRONMENT)
     (project.path / "leaky.py").write_text(LEAKY)
 
@@ -30,6 +30,9 @@ def test_no_secret_reaches_the_folder_or_the_report(project, monkeypatch):
     run = rollgrove.train("config.yaml", settings(IN_CONFIG) | {"log.trackers": "tensorboard"})
     rollgrove.evaluate(run, settings(IN_CONFIG))
     saved = b"".join(path.read_bytes() for path in run.path.rglob("*") if path.is_file())
+    with pytest.raises(rollgrove.RunError, match=f"{HIDDEN} was refused") as failure:
+        rollgrove.train("config.yaml", settings(IN_CONFIG) | {"reward.max_failure_rate": 0, "output": "failed"})
+    saved += repr([capsys.readouterr(), failure.value]).encode()
     assert not [secret for secret in (IN_CONFIG, IN_URL, IN_ENVIRONMENT) if secret.encode() in saved]
     assert f"{HIDDEN} was refused".encode() in saved and f"Bearer {HIDDEN}".encode() in saved
 

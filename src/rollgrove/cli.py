@@ -10,6 +10,7 @@ from typer.core import TyperCommand
 
 import rollgrove
 from rollgrove import recipes
+from rollgrove.errors import InputError
 from rollgrove.exits import exit_status, import_the_trainer, output_to_stderr
 from rollgrove.runs.console import say
 
@@ -22,9 +23,30 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Source = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or the name of a built-in recipe.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=1e-5.")]
+Source = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, a built-in recipe or a run folder.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as rollout.max_new_tokens=256.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
+
+
+class _Command(TyperCommand):
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """As they are spelled here. typer would add brackets of its own."""
+        return [*(str(each.metavar) for each in self.params if each.param_type_name == "argument"), "[OPTIONS]"]
+
+
+class _WithOverrides(_Command):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Other trainers take their settings as flags."""
+        from rollgrove.config.messages import key_for
+
+        own = {"--", *(flag for each in self.get_params(ctx) for flag in each.opts)}
+        if foreign := [flag for each in args if (flag := each.partition("=")[0]).startswith("--") and flag not in own]:
+            example = f"{key}=VALUE" if (key := key_for(foreign[0][2:])) else "train.lr=1e-5"
+            with exit_status():
+                raise InputError(f"{foreign[0]} is not an option. Write settings without dashes, as in {example}.")
+        return super().parse_args(ctx, args)
 
 
 def _show_version(asked: bool) -> None:
@@ -40,7 +62,7 @@ def _options(
     pass
 
 
-@app.command()
+@app.command(cls=_WithOverrides)
 def train(source: Source, overrides: Overrides = None) -> None:
     """Train a model. The same command with the same output resumes."""
     from rollgrove.config import load_config
@@ -53,7 +75,7 @@ def train(source: Source, overrides: Overrides = None) -> None:
         api.train(config)
 
 
-@app.command()
+@app.command(cls=_WithOverrides)
 def plan(source: Source, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Check everything and say what would happen. Loads no weights."""
     from rollgrove.config import load_config
@@ -69,10 +91,13 @@ def plan(source: Source, overrides: Overrides = None, as_json: AsJson = False) -
         say(text)
 
 
-@app.command("eval")
+@app.command("eval", cls=_WithOverrides)
 def evaluate(
     source: Annotated[
-        str, typer.Argument(metavar="CONFIG", help="A YAML file, a recipe, a run folder or a model folder.")
+        str,
+        typer.Argument(
+            metavar="CONFIG", help="A YAML file, a recipe, or the folder of a run, a checkpoint or a model."
+        ),
     ],
     overrides: Overrides = None,
     as_json: AsJson = False,
@@ -88,7 +113,7 @@ def evaluate(
             say(json.dumps({"path": str(result.path), **result.scores}, indent=2))
 
 
-@app.command()
+@app.command(cls=_Command)
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, finished or not.")],
     output: Annotated[
@@ -96,7 +121,7 @@ def report(
         typer.Option("--output", "-o", help="Default: report.html, in the run's folder or for several runs here."),
     ] = None,
 ) -> None:
-    """Write one HTML file with the curves and samples of a run, or of several to compare."""
+    """Show a run, or compare several, in one HTML file."""
     from rollgrove.reporting.page import write_report
     from rollgrove.runs.folder import RunFolder
 
@@ -123,7 +148,7 @@ def verl(context: typer.Context) -> None:
     main(context.args)
 
 
-@app.command("recipes")
+@app.command("recipes", cls=_Command)
 def show_recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None) -> None:
     """List the built-in recipes, or print one to start from."""
     with exit_status():

@@ -22,26 +22,20 @@ from rollgrove.types import Group, Metrics, Play, Prompt
 MAX_SOURCES = 50
 
 
+def comparison_id(config: Config, datasets: Sequence[Dataset]) -> int:
+    """The same for two evaluations whose scores can be compared."""
+    fixed, keys = experiment(config), ("rollout.max_new_tokens", "rollout.stop", "reward.functions", "ttrl.extractor")
+    settings = [config.eval.model_dump(exclude={"every", "at_start"}), *map(fixed.get, keys)]
+    settings += [value for key, value in fixed.items() if key.startswith("episode.")]
+    return zlib.crc32(json.dumps([settings, [dataset.fingerprint for dataset in datasets]]).encode())
+
+
 @dataclass(frozen=True)
 class Evaluator:
     config: Config
     datasets: Sequence[Dataset]
     play: Play
     scorer: Scorer
-
-    @property
-    def test_id(self) -> int:
-        """The same for two evaluations whose scores can be compared."""
-        fixed = experiment(self.config)
-        settings = [
-            self.config.eval.model_dump(exclude={"every", "at_start"}),
-            *(
-                fixed.get(key)
-                for key in ("rollout.max_new_tokens", "rollout.stop", "reward.functions", "ttrl.extractor")
-            ),
-        ]
-        settings += [value for key, value in fixed.items() if key.startswith("episode.")]
-        return zlib.crc32(json.dumps([settings, [dataset.fingerprint for dataset in self.datasets]]).encode())
 
     async def run(self) -> tuple[Metrics, list[Group]]:
         samples = self.config.eval.samples_per_prompt
@@ -70,7 +64,7 @@ class Evaluator:
         metrics |= episode_metrics(groups, "eval/episode")
         metrics["eval/failed_votes"] = sum(bool(failure) for _, tally in results if tally for failure in tally.failures)
         metrics["eval/rows_dropped"] = sum(dataset.dropped for dataset in self.datasets)
-        return metrics | {"eval/test_id": self.test_id}, groups
+        return metrics | {"eval/test_id": comparison_id(self.config, self.datasets)}, groups
 
     def _passes(self, groups: Sequence[Group]) -> Sequence[Sequence[bool | None] | None]:
         """Right or wrong, by the function that checks the answer, if its scores are of that kind."""

@@ -13,7 +13,7 @@ from rollgrove.data.dataset import Dataset
 from rollgrove.data.prompts import Answers, PromptBuilder
 from rollgrove.data.records import Place, Record
 from rollgrove.data.rendering import Renderer
-from rollgrove.data.sources import given_rows, read_source, source_name
+from rollgrove.data.sources import given_rows, read_source, source_names
 from rollgrove.episodes.chat import Chat
 from rollgrove.episodes.loading import load_environment, load_tools
 from rollgrove.episodes.play import Episodes
@@ -90,7 +90,8 @@ def load_inputs(config: Config, given: Given, *, training: bool) -> Inputs:
             return given_rows(key, given.rows[key])
         return read_source(key, source, partial(names_prompt, config.data), notices.setdefault)
 
-    parts = [("data.eval", source, records("data.eval", source)) for source in config.data.eval or ()]
+    held_out = zip(source_names(config.data.eval or ()), config.data.eval or (), strict=True)
+    parts = [("data.eval", name, records("data.eval", source)) for name, source in held_out]
     if training:
         files = [records("data.train", source) for source in config.data.train]
         parts.insert(0, ("data.train", "train", itertools.chain(*files)))
@@ -100,6 +101,7 @@ def load_inputs(config: Config, given: Given, *, training: bool) -> Inputs:
 
     columns = [str(column) for record in first for column in record.row]
     rewards = load_rewards(config, given.functions, columns)
+    notices.update(dict.fromkeys(doubt for reward in rewards for doubt in reward.parameters.doubts))
     extractor = load_extractor(config, rewards, given.functions, columns)
     tools, environment = load_tools(config, given.functions), load_environment(config, given.functions)
     own = load_own_parts(config.algorithm) if training else OwnParts()
@@ -123,11 +125,12 @@ def load_inputs(config: Config, given: Given, *, training: bool) -> Inputs:
     for key, name, rows in parts:
         voting = extractor if config.ttrl and key == "data.train" else None
         answers = _labels(voting, notices) if voting else _answers(rewards, extractor, environment_reads_answer)
-        taken = [dataset.name for dataset in datasets[training:]]
-        names = (source_name(name) + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
         builder = PromptBuilder(config.data, renderer, vocabulary, answers)
         with with_progress(f"checking {key}", rows, lambda record: record.done) as watched:
-            datasets.append(builder.build(key, next(each for each in names if each not in taken), watched))
+            datasets.append(builder.build(key, name, watched))
+        if marker := renderer.template_marker(datasets[-1][0].text):
+            cure = "The template is applied again; to prevent that, set data.chat_template=false."
+            notices[f"the first prompt of {key} already has the chat template's {marker}. {cure}"] = None
     train = datasets.pop(0) if training else None
     return Inputs(config, source, adapter, own, hardware, rewards, extractor, episodes, train, datasets, list(notices))
 

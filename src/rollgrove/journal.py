@@ -60,13 +60,13 @@ class Journal:
     def warn(self, step: int, warnings: Iterable[tuple[str, str]]) -> None:
         for kind, message in warnings:
             self._folder.log_warning(step, kind, message)
-            self._console.warn(f"step {step}: {message}")
+            self._console.warn(f"step {step}: {self._folder.redact(message)}")
 
     def worker_lost(self, message: str) -> None:
         self.warn(self.last.get("step", 0), [("worker_lost", message)])
 
     def write(self, line: Metrics) -> None:
-        """A step's line. That of the last step is replaced, as when a resumed run evaluates it anew."""
+        """A step's line. That of the last step is replaced, when a resumed run adds its evaluation."""
         again = self.last.get("step") == line["step"]
         self.history[len(self.history) - again :] = [line]
         self._folder.rewrite_metrics(self.history) if again else self._folder.log_metrics(line)

@@ -108,7 +108,6 @@ class Loop:
         done, last = checkpoint.step if checkpoint else 0, self.journal.last
         self.console.phase("starting the samplers")
         await self.runtime.unless_stopped(self.sampler.publish(done))
-        is_outdated = self.plan.evaluates(done) and last.get("eval/test_id") != self.evaluator.test_id
-        if last.get("step") != done or is_outdated:
+        if last.get("step") != done or (self.plan.evaluates(done) and "eval/test_id" not in last):
             await self._close_step(done, checkpoint.metrics if checkpoint else {"step": 0})
         return done

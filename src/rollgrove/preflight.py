@@ -9,6 +9,7 @@ from rollgrove import extras
 from rollgrove.config import Config
 from rollgrove.data.dataset import Dataset
 from rollgrove.errors import InputError
+from rollgrove.evaluation import comparison_id
 from rollgrove.given import Given
 from rollgrove.inputs import Inputs, load_inputs
 from rollgrove.model.fitting import fit_budgets
@@ -113,7 +114,21 @@ def preflight(config: Config, given: Given) -> Preflight:
         notices.append("the memory budgets differ from this run's earlier ones, which changes only float rounding.")
     if earlier and earlier["reward_code"] != reward_code:
         notices.append("your functions' code has changed since this run's earlier steps.")
+    notices += _resume_notices(plan, inputs, folder, checkpoint.step) if checkpoint else []
     return Preflight(plan, inputs, inputs.train, footprint, budgets, folder, checkpoint, reward_code, notices)
+
+
+def _resume_notices(plan: Plan, inputs: Inputs, folder: RunFolder, done: int) -> list[str]:
+    notices = []
+    tests = [line["eval/test_id"] for line in folder.history() if "eval/test_id" in line and line["step"] <= done]
+    if tests and inputs.held_out and tests[-1] != comparison_id(plan.config, inputs.held_out):
+        notices.append(
+            "the evaluation's data or settings have changed. The earlier scores are kept, and can't be compared with "
+            "new ones. `rollgrove eval` scores a run or a checkpoint without training."
+        )
+    if done == plan.steps:
+        notices.append(f"this run has already made its {count(done, 'step')}, so nothing will be trained.")
+    return notices
 
 
 def _other_code(config: Config) -> list[bytes]:

@@ -1,9 +1,12 @@
 """Keeping passwords and keys out of what is saved or sent."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator
 from typing import Any
+
+from rollgrove.errors import InputError, RunError
 
 HIDDEN = "<secret>"
 
@@ -55,6 +58,15 @@ class Redactor:
         for secret in self._secrets if isinstance(value, str) else ():
             value = value.replace(secret, HIDDEN)
         return value
+
+    @contextlib.contextmanager
+    def in_errors(self) -> Iterator[None]:
+        """Ours quote those of the user's code, and end up in the logs of jobs."""
+        try:
+            yield
+        except (InputError, RunError) as error:
+            error.args = tuple(self(error.args))
+            raise
 
 
 def _secrets(value: Any, name: str = "") -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Which weights may be saved, and saving them."""
 
+import shlex
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -68,4 +69,4 @@ class Saver:
             return self.observer.how_to_resume
         if FROM_PYTHON in str(settings := self.config.flat()) or without_secrets(settings) != settings:
             return f"start it in the same way, with output={self.folder.path}"
-        return f"rollgrove train {self.folder.path}/config.yaml"
+        return f"rollgrove train {shlex.quote(str(self.folder.path))}"

@@ -14,15 +14,17 @@ from rollgrove.config import ConfigSource, Overrides, load_config
 from rollgrove.config.load import load_for_evaluation
 from rollgrove.describe import describe_evaluation, describe_scores
 from rollgrove.episodes.play import play
+from rollgrove.errors import InputError
 from rollgrove.evaluation import Evaluator
 from rollgrove.given import Data, Entry, Given, PathLike, collect
 from rollgrove.inputs import load_inputs
 from rollgrove.learner.storage import read_weights_into
 from rollgrove.model.fitting import fit_budgets
+from rollgrove.redaction import Redactor
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rollout.sampler import BuiltinSampler
 from rollgrove.runs.console import Console, say
-from rollgrove.runs.evaluations import evaluation_folder, trained_weights, write_evaluation
+from rollgrove.runs.evaluations import config_for, evaluation_folder, find_trained, write_evaluation
 from rollgrove.runs.folder import RunFolder
 from rollgrove.runtime import Runtime
 from rollgrove.types import Group, Metrics
@@ -50,26 +52,31 @@ def evaluate(
     """Score a model on `data.eval`, as training does.
 
     The arguments are those of `train`, except that `data` replaces `data.eval`. For a run folder or a Run, the model
-    is the run's result, or its latest checkpoint if it is unfinished.
+    is the run's result, or its latest checkpoint if it is unfinished. A checkpoint's folder can be named too.
     """
     given = collect(model, tokenizer, {"data.eval": data}, reward, None, tools, environment)
     return evaluate_given(config, overrides, given)
 
 
 def evaluate_given(config: ConfigSource | None, overrides: Overrides, given: Given) -> Evaluation:
-    run = Path(config) if isinstance(config, str | os.PathLike) and RunFolder(Path(config)).has_run else None
-    source = run / "config.yaml" if run else {} if config is None else config
-    if not run and isinstance(config, str | os.PathLike) and (Path(config) / "config.json").is_file():
+    path = Path(config) if isinstance(config, str | os.PathLike) else None
+    trained = find_trained(path) if path else None
+    run = trained.run.path if trained else None
+    source = run or ({} if config is None else config)
+    if path and not run and os.path.isfile(path / "config.json"):  # noqa: PTH113 (it never raises)
         source = {"model": {"path": config}}
     resolved, changed, notices = load_for_evaluation(source, overrides, given.overrides)
-    checkpoint = None
-    if run and "model.path" not in changed:
-        resolved, checkpoint = trained_weights(run, resolved)
-        notices += (
-            [f"the run is unfinished, so this is its checkpoint of step {checkpoint.step}."] if checkpoint else []
-        )
-    elif "model.path" not in changed and resolved.output and RunFolder(Path(resolved.output)).has_run:
+    if "model.path" in changed:
+        if trained and trained.is_chosen:
+            raise InputError(f"{path} is a checkpoint, and another model is given too. Score one of them.")
+        trained = None
+    elif trained:
+        resolved = config_for(trained, resolved)
+        if trained.checkpoint and not trained.is_chosen:
+            notices.append(f"the run is unfinished, so this is its checkpoint of step {trained.step}.")
+    elif resolved.output and RunFolder(Path(resolved.output)).has_run:
         notices.append(f"this is the model before training. For the trained one: rollgrove eval {resolved.output}")
+    checkpoint = trained.checkpoint if trained else None
     if keys := resolved.changed("train.workers", "rollout.workers", "rollout.engine", "cluster.address"):
         notices.append(f"{keys}: no effect here. This command uses one device, and the built-in sampler.")
     if (lora := resolved.model.lora) and not (checkpoint or lora.adapter or lora.quantize):
@@ -95,9 +102,9 @@ def evaluate_given(config: ConfigSource | None, overrides: Overrides, given: Giv
             await given.observer.evaluated(metrics, groups)
             return metrics, groups
 
-    with computing(inputs.hardware.device, budgets), Console(0) as console:
+    with Redactor(resolved.flat()).in_errors(), computing(inputs.hardware.device, budgets), Console(0) as console:
         metrics, groups = runtime.run(main(console))
     scores = {key.removeprefix("eval/"): value for key, value in metrics.items()}
-    write_evaluation(output, resolved, checkpoint.step if checkpoint else None, scores, groups)
+    write_evaluation(output, resolved, trained.step if trained else None, scores, groups)
     say(describe_scores(scores))
     return Evaluation(output, scores)

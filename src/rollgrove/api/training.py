@@ -19,7 +19,8 @@ from rollgrove.journal import Journal
 from rollgrove.loop import Loop
 from rollgrove.observer import Callback, CallingBack, Observer
 from rollgrove.pipeline import Pipeline
-from rollgrove.preflight import preflight
+from rollgrove.preflight import Preflight, preflight
+from rollgrove.redaction import Redactor
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rewards.ttrl import Voter
 from rollgrove.runs.console import Console, say
@@ -90,7 +91,11 @@ def train(
 
 
 def train_given(config: Config, given: Given) -> Run:
-    checked = preflight(config, given)
+    with Redactor(config.flat()).in_errors():
+        return _carry_out(preflight(config, given), given.observer)
+
+
+def _carry_out(checked: Preflight, observer: Observer) -> Run:
     say(describe_training(checked) + "\n")
     folder, runtime = checked.folder, Runtime()
     resolved = checked.plan.config.model_copy(update={"output": str(folder.path)})
@@ -102,8 +107,10 @@ def train_given(config: Config, given: Given) -> Run:
             raise InputError(f"output is {folder.path}, which another run has just written to. Run the command again.")
         with site_for(checked, console) as site:
             journal = Journal(resolved, folder, console)
-            runtime.run(_train(Assembler(checked, site, runtime, console, journal), resolved, given.observer))
+            runtime.run(_train(Assembler(checked, site, runtime, console, journal), resolved, observer))
         journal.show_result()
+        if checked.checkpoint and checked.checkpoint.step == checked.plan.steps:
+            console.note("Nothing was trained now. To go on, lengthen the run; to start again, choose another output.")
     return Run(folder.path, resolved, journal.summary, folder.history())
 
 

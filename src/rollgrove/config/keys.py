@@ -30,6 +30,9 @@ KEYS = [key for key in FIELDS if key not in SECTIONS]
 ENTRIES = ("ttrl.extractor", "episode.environment")
 """Each takes a function's name, or a mapping with that and its kwargs."""
 
+FUNCTION_KEYS = (*ENTRIES, "reward.functions", "episode.tools", "algorithm.advantage", "algorithm.loss")
+"""Those that can name a function in a file."""
+
 
 def takes_text(key: str) -> bool:
     """Whether a bare command-line value for this key is text, even if it looks like a number."""

@@ -1,9 +1,8 @@
 """From a file, recipe or mapping, plus overrides, to a Config."""
 
-# ruff: noqa: PTH100, PTH110, PTH111, PTH113, PTH207
-# Unlike Path's methods, these functions never raise on an odd name, and leave links as they are.
+# ruff: noqa: PTH111, PTH113
+# Unlike Path's methods, these functions never raise on an odd name.
 
-import glob
 import io
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,6 +15,7 @@ from rollgrove import recipes
 from rollgrove.config.base import Section
 from rollgrove.config.keys import ENTRIES, KEYS, SECTIONS, takes_structure, takes_text
 from rollgrove.config.messages import explain
+from rollgrove.config.paths import anchor_paths, follow_move
 from rollgrove.config.schema import Config
 from rollgrove.config.yaml_text import parse_yaml
 from rollgrove.errors import InputError
@@ -27,7 +27,6 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 Overrides = Iterable[str] | Mapping[str, Any]
 
 _MAX_BYTES = 1_000_000
-_CODE = ("reward.functions", "episode.tools", "algorithm.advantage", "algorithm.loss")
 _RIVALS = {"train.steps": "epochs", "train.epochs": "steps"}
 _TRAINING_ONLY = (
     *("train.", "algorithm.", "critic.", "checkpoint.", "log.", "ttrl.votes_per_prompt", "ttrl.early_stop"),
@@ -38,7 +37,7 @@ _TRAINING_ONLY = (
 
 
 def load_config(source: ConfigSource, *overrides: Overrides) -> Config:
-    """Read a YAML file, a recipe's name, a mapping or a Config.
+    """Read a YAML file, a recipe's name, a run's folder, a mapping or a Config.
 
     Each of `overrides` is a list of `key=value` strings, or a mapping from dotted keys to values. Later ones win.
     """
@@ -75,10 +74,10 @@ def _merged(source: ConfigSource, changes: list[tuple[str, Any]]) -> dict[str, A
     for key, value in changes:
         if key in _RIVALS and value is not None and isinstance(tree.get("train"), dict):
             tree["train"].pop(_RIVALS[key], None)
-    _anchor_paths(tree, folder)
+    anchor_paths(tree, folder)
     for key, value in changes:
         _assign(tree, key, _plain(value))
-    _anchor_paths(tree, None)
+    anchor_paths(tree, None)
     return tree
 
 
@@ -113,6 +112,8 @@ def _read(source: ConfigSource) -> tuple[dict[str, Any], Path | None]:
     path = Path(os.path.expanduser(source))
     if not os.path.isfile(path) and str(source) in recipes.names():
         return parse_yaml(recipes.read(str(source)), f"recipe {source}"), None
+    if os.path.isfile(path / "run.json"):
+        source = path = path / "config.yaml"
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES)
@@ -123,14 +124,14 @@ def _read(source: ConfigSource) -> tuple[dict[str, Any], Path | None]:
         hint = did_you_mean(str(source), recipes.names()) or " `rollgrove recipes` lists the recipes."
         raise InputError(f"{source} is neither a file nor a built-in recipe.{hint}") from None
     except IsADirectoryError:
-        raise InputError(f"{source} is a folder. Name a YAML file, such as a run's config.yaml.") from None
+        raise InputError(f"{source} is a folder, and holds no run. Name a YAML file, or a run's folder.") from None
     except (OSError, UnicodeError) as error:
         raise InputError(f"{source} can't be read: {error}. A config is a YAML file in UTF-8.") from None
     tree = parse_yaml(text, str(source))
     if not isinstance(tree, dict | None):
         raise InputError(f"{source} should hold a mapping of settings. `rollgrove recipes arithmetic` prints one.")
     if tree and path.name == "config.yaml" and path.with_name("run.json").exists():
-        tree["output"] = str(path.parent.absolute())  # a run that was copied or moved goes on where it now is
+        follow_move(tree, path.parent.absolute())
     return tree or {}, path.parent
 
 
@@ -171,38 +172,3 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
         tree.pop(last, None)
     else:
         tree[last] = value
-
-
-def _anchor_paths(tree: dict[str, Any], folder: Path | None) -> None:
-    """Make the paths that exist absolute, so that a run's saved config works from anywhere.
-
-    A relative path is looked for in the working directory, then in `folder`, where the config file is.
-    """
-
-    def anchored(value: Any) -> Any:
-        if isinstance(value, list):
-            return [anchored(item) for item in value]
-        if isinstance(value, dict) and "function" in value:
-            return value | {"function": anchored(value["function"])}
-        if not isinstance(value, str) or not value:
-            return value
-        # What follows a colon is a function or a split, unless it is part of the name.
-        for file, colon, rest in ((value, "", ""), value.partition(":")):
-            for base in (Path.cwd(), folder or Path.cwd()) if file and file != "builtin" else ():
-                name = os.path.expanduser(file)
-                if os.path.exists(path := os.path.abspath(base / name)):
-                    return path + colon + rest
-                if any(glob.iglob(path := os.path.abspath(Path(glob.escape(str(base)), name)), recursive=True)):
-                    return path
-        return value
-
-    for section, key in (("model", "path"), ("data", "train"), ("data", "eval")):
-        if isinstance(tree.get(section), dict) and key in tree[section]:
-            tree[section][key] = anchored(tree[section][key])
-    lora = tree["model"].get("lora") if isinstance(tree.get("model"), dict) else None
-    if isinstance(lora, dict) and "adapter" in lora:
-        lora["adapter"] = anchored(lora["adapter"])
-    for section, _, key in (each.partition(".") for each in (*ENTRIES, *_CODE)):
-        if isinstance(tree.get(section), dict) and ".py:" in str(value := tree[section].get(key)):
-            entries = [anchored(e) if ".py:" in str(e) else e for e in (value if isinstance(value, list) else [value])]
-            tree[section][key] = entries if isinstance(value, list) else entries[0]

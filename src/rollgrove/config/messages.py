@@ -11,6 +11,7 @@ _REQUIRED = {
     "data.train": "a file of prompts",
     "reward.functions": "a list of built-in names or file.py:function entries",
 }
+_MAIN_KEYS = {"model": "path", "data": "train", "reward": "functions", "algorithm": "name"}
 # What the same settings are called elsewhere, where spelling alone would not find them.
 _OTHER_NAMES = {
     "learning_rate": "train.lr",
@@ -62,13 +63,23 @@ def _sentence(problem: ErrorDetails) -> str:
             return f"{key} is missing." + (f" Set it to {_REQUIRED[key]}." if key in _REQUIRED else "")
         case "model_type":
             inner = ", ".join(k.removeprefix(f"{generic}.") for k in KEYS if k.rpartition(".")[0] == generic)
-            return f"{key} is {value}, but it should be a mapping. Its keys are {inner}."
+            main = _MAIN_KEYS.get(key) if isinstance(problem["input"], str) else None
+            cure = f"Did you mean {key}.{main}?" if main else f"Its keys are {inner}."
+            return f"{key} is {value}, but it should be a mapping. {cure}"
         case "too_short" | "too_long" | "missing" | "string_pattern_mismatch" | "string_too_short":
             why = "that is not allowed"
         case _:
             why = problem["msg"].replace("Input", "it", 1)
     meaning = FIELDS[generic].description if generic in FIELDS else None
     return f"{key} is {value}, but {why}." + (f" ({meaning})" if meaning else "")
+
+
+def key_for(name: str) -> str | None:
+    """The one that someone means who uses this name, with or without its section."""
+    name = name.replace("-", "_")
+    known = [key for key in KEYS if name in (key, key.rpartition(".")[2])]
+    known += [_OTHER_NAMES[name]] if name in _OTHER_NAMES else []
+    return min(known, key=lambda key: not key.startswith("train."), default=None)
 
 
 def _unknown(key: str, generic: str, name: str) -> str:

@@ -68,6 +68,11 @@ class Renderer:
         except Exception as error:  # a template can raise anything
             raise BadRow(f"has a prompt that the model's chat template refuses: {first_line(error)}") from None
 
+    def template_marker(self, text: str) -> str | None:
+        """A control token that `text` opens with, where the chat template would add its own."""
+        added = self._tokenizer.added_tokens_decoder.values() if self.chats else ()
+        return next((each.content for each in added if each.special and text.lstrip().startswith(each.content)), None)
+
     def tokens(self, texts: Sequence[str]) -> list[list[int]]:
         # A chat template writes its own special tokens.
         encoded = self._tokenizer(

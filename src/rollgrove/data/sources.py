@@ -1,9 +1,10 @@
 """Rows from wherever the config points: files, globs, the hub, the package or Python."""
 
 import glob
+import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
@@ -49,14 +50,17 @@ def read_source(
     )
 
 
-def source_name(source: str) -> str:
-    """A short name for a data set's metrics."""
-    if source == FROM_PYTHON:
-        return "data"
-    path = Path(source)
-    stem = re.sub(r"(\.(jsonl?|ndjson|parquet|csv|tsv|txt|gz))+$", "", path.name, flags=re.IGNORECASE)
-    generic = re.fullmatch(r"(train|test|val|validation|dev|eval|data)?[-_*?]*", stem)
-    return re.sub(r"[^\w.-]+", "-", f"{path.parent.name}-{stem}" if generic else stem).strip("-") or "data"
+def source_names(sources: Sequence[str]) -> list[str]:
+    """Short names for metrics. The folder is a part of one only where the file's name doesn't tell them apart."""
+    paths = [Path("data" if source == FROM_PYTHON else source) for source in sources]
+    stems = [re.sub(r"(?i)(\.(jsonl?|ndjson|parquet|csv|tsv|txt|gz))+$", "", path.name) for path in paths]
+    names: list[str] = []
+    for path, stem in zip(paths, stems, strict=True):
+        is_vague = stems.count(stem) > 1 or not stem.strip("-_*?")
+        name = re.sub(r"[^\w.-]+", "-", f"{path.parent.name}-{stem}" if is_vague else stem).strip("-") or "data"
+        numbered = (name + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
+        names.append(next(each for each in numbered if each not in names))
+    return names
 
 
 def given_rows(name: str, rows: Iterable[Any]) -> Iterator[Record]:

@@ -50,6 +50,8 @@ def locate(key: str, spec: str) -> Named:
     place, _, name = spec.rpartition(":")
     if place == FROM_PYTHON:
         raise InputError(f"this run's function {name} was a Python object. Pass it again, or name a file in {key}.")
+    if not place and name.endswith(".py"):
+        raise InputError(f"{key} has {spec}, which is a file. Name the function in it too, as {spec}:function.")
     if not place and name not in (built_in := rollgrove.rewards.__all__):
         raise InputError(
             f"{key} has {spec}, which is not built in.{did_you_mean(name, built_in)} The built-in rewards are "

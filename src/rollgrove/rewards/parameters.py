@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollgrove.errors import InputError
+from rollgrove.rewards.habits import foreign_habits
 from rollgrove.rewards.outcomes import Arguments
 from rollgrove.text import did_you_mean, excerpt
 from rollgrove.types import Prompt, Trajectory
@@ -25,6 +26,8 @@ class Parameters:
     """What fills each parameter."""
     required: frozenset[str]
     kwargs: Mapping[str, Any]
+    doubts: Sequence[str] = ()
+    """Signs that the function expects other values than it will get."""
 
     @property
     def taken(self) -> set[str]:
@@ -109,7 +112,8 @@ def read_parameters(
         if p.default is p.empty:
             raise InputError(
                 f"{label} has a parameter {p.name}, which nothing fills.{did_you_mean(p.name, offered)} Parameters are "
-                f"filled by name from {', '.join(offered)} and the entry's kwargs. row has {excerpt(list(columns))}."
+                f"filled by name from {', '.join(offered)} and the entry's kwargs. row has {excerpt(list(columns))}. "
+                "To keep other names, give the entry `arguments`."
             )
     sources = {name: source for name, source in offered.items() if name in named or takes_any}
     if set(map(_origin, sources.values())) <= _OF_PROMPT.keys():
@@ -119,4 +123,5 @@ def read_parameters(
     required = (
         source for name, source in sources.items() if name in named and named[name].default is named[name].empty
     )
-    return Parameters(sources, frozenset(map(_origin, required)), kwargs)
+    doubts = () if renamed else foreign_habits(label, function, named.keys() - sources.keys() - kwargs.keys())
+    return Parameters(sources, frozenset(map(_origin, required)), kwargs, doubts)

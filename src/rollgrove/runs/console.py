@@ -102,12 +102,17 @@ class Console:
     ) -> None:
         why = "a callback asked to stop" if (end := summary["stop_reason"]) == "callback" else f"{end} was reached"
         lines = [f"\nFinished {count(summary['steps'], 'step')} in {_clock(summary['seconds'])}: {why}."]
-        for label, key in (("Training reward", "train_reward"), ("Evaluation reward", "eval_reward")):
-            if None not in (scores := (summary[f"{key}_before"], summary[f"{key}_after"])):
-                lines.append("{}: {:.3f} before, {:.3f} after".format(label, *scores))
+        trained = summary["train_reward_before"], summary["train_reward_after"]
+        scored = summary["eval_reward_before"], summary["eval_reward_after"]
+        if None not in trained and summary["steps"] > 1:
+            lines.append("Training reward: {:.3f} in the first step, {:.3f} in the last".format(*trained))
+        if None not in scored:
+            lines.append("Evaluation reward: {:.3f} before, {:.3f} after".format(*scored))
         for group in groups[:3]:
             reward = "no reward" if group.rewards[0] is None else f"reward {group.rewards[0]:g}"
-            lines.append(f"  {excerpt(group.prompt.text, 70)} -> {excerpt(group.trajectories[0].text, 140)} ({reward})")
+            said = " -> ".join(excerpt(turn["content"], 140) for turn in group.trajectories[0].turns[:5])
+            more = " -> ..." * (len(group.trajectories[0].turns) > 5)
+            lines.append(f"  {excerpt(group.prompt.text, 70)} -> {said}{more} ({reward})")
         if warnings:
             kinds = ", ".join(dict.fromkeys(warning["kind"] for warning in warnings))
             lines.append(f"This run had {count(len(warnings), 'warning')} ({kinds}): see warnings.jsonl.")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from rollgrove.config import FROM_PYTHON, Config, load_config
 from rollgrove.errors import InputError
 from rollgrove.redaction import Redactor
 from rollgrove.runs import files
-from rollgrove.runs.folder import Checkpoint, RunFolder, writable_folder, write_config
+from rollgrove.runs.folder import Checkpoint, RunFolder, read_checkpoint, writable_folder, write_config
 from rollgrove.runs.identity import fresh_name
 from rollgrove.runs.samples import sample_lines
 from rollgrove.types import Group
@@ -17,18 +18,45 @@ from rollgrove.types import Group
 EVALUATION_FORMAT = 1
 
 
-def trained_weights(run: Path, config: Config) -> tuple[Config, Checkpoint | None]:
-    """The config for a run's newest weights, and the checkpoint to lay over its model if there is one."""
-    folder = RunFolder(run.absolute())
-    checkpoint = None if folder.is_finished() else folder.latest_checkpoint()
+@dataclass(frozen=True)
+class Trained:
+    """Weights that a run has left."""
+
+    run: RunFolder
+    checkpoint: Checkpoint | None
+    """None for the result of a finished run."""
+    is_chosen: bool = False
+
+    @property
+    def step(self) -> int | None:
+        return self.checkpoint.step if self.checkpoint else (self.run.summary() or {}).get("steps")
+
+
+def find_trained(path: Path) -> Trained | None:
+    """`path` may be a run, which stands for its newest weights, or one of its checkpoints."""
+    if (run := RunFolder(path.absolute())).has_run:
+        return Trained(run, None if run.is_finished() else run.latest_checkpoint())
+    if path.absolute().parent.name != "checkpoints" or not (run := RunFolder(path.absolute().parent.parent)).has_run:
+        return None
+    saved = {each.name: (step, each) for step, each in run.numbered("checkpoints")}
+    if path.name not in saved:
+        raise InputError(f"{run.path} has no checkpoint {path.name}. It has {', '.join(saved) or 'none'}.")
+    return Trained(run, read_checkpoint(*saved[path.name]), is_chosen=True)
+
+
+def config_for(trained: Trained, config: Config) -> Config:
+    """Its model is the one to score, once any checkpoint has been laid over it."""
+    folder, checkpoint = trained.run, trained.checkpoint
     if checkpoint and config.model.path != FROM_PYTHON:
-        return config, checkpoint
+        return config
     if config.model.lora and not config.model.lora.merge and folder.adapter.is_dir():
         lora = {"adapter": folder.adapter, "quantize": config.model.lora.quantize}
-        return load_config(config, {"model.lora": lora}), checkpoint
+        return load_config(config, {"model.lora": lora})
     if not folder.model.is_dir() or (checkpoint and config.model.lora):
-        raise InputError(f"{run} has no model/ and no checkpoint that can be loaded yet. Let the run go on first.")
-    return load_config(config, {"model.path": folder.model, "model.lora": None}), checkpoint
+        raise InputError(
+            f"{folder.path} has no model/ and no checkpoint that can be loaded yet. Let the run go on first."
+        )
+    return load_config(config, {"model.path": folder.model, "model.lora": None})
 
 
 def evaluation_folder(run: Path | None, output: str | None) -> Path:
@@ -46,5 +74,5 @@ def write_evaluation(
 ) -> None:
     files.write_text(path / "samples.jsonl", sample_lines(step, groups, math.inf, Redactor(config.flat())))
     write_config(path, config)
-    content = {"format": EVALUATION_FORMAT, "checkpoint_step": step, **scores}
+    content = {"format": EVALUATION_FORMAT, "step": step, **scores}
     files.write_text(path / "scores.json", files.to_json(content, indent=2))

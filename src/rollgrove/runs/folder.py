@@ -35,6 +35,11 @@ class Checkpoint:
     """What the loop's other parts remember."""
 
 
+def read_checkpoint(step: int, path: Path) -> Checkpoint:
+    content = files.read_json(path / "state.json", CHECKPOINT_FORMAT)
+    return Checkpoint(path, step, content["metrics"], content["state"])
+
+
 def writable_folder(output: str | Path) -> Path:
     """The absolute path, if a folder can be there."""
     path = Path(os.path.abspath(os.path.expanduser(output)))  # noqa: PTH100, PTH111 (they never raise)
@@ -171,11 +176,7 @@ class RunFolder:
             files.write_text(self.path / kind / f"step-{step:06}.jsonl", lines)
 
     def latest_checkpoint(self) -> Checkpoint | None:
-        if not (saved := self.numbered("checkpoints")):
-            return None
-        step, path = saved[-1]
-        content = files.read_json(path / "state.json", CHECKPOINT_FORMAT)
-        return Checkpoint(path, step, content["metrics"], content["state"])
+        return read_checkpoint(*saved[-1]) if (saved := self.numbered("checkpoints")) else None
 
     async def save_checkpoint(
         self,

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollgrove.config import Config
+from rollgrove.config.keys import FUNCTION_KEYS
 from rollgrove.config.schema import DataConfig, ModelConfig
 from rollgrove.redaction import without_secrets
 from rollgrove.text import excerpt
@@ -47,6 +48,17 @@ def may_change(key: str) -> bool:
 
 
 def experiment(config: Config) -> dict[str, Any]:
+    """A function's file may move. A change to its code gets a notice."""
+
+    def by_name(value: Any) -> Any:
+        if isinstance(value, dict):
+            return value | {"function": by_name(value["function"])}
+        return list(map(by_name, value)) if isinstance(value, list) else value and value.rpartition("/")[2]
+
+    return {key: by_name(value) if key in FUNCTION_KEYS else value for key, value in _fixed(config).items()}
+
+
+def _fixed(config: Config) -> dict[str, Any]:
     settings = {key: value for key, value in without_secrets(config.flat()).items() if not may_change(key)}
     settings["train.prompts_per_update"] = config.train.prompts_per_update or config.train.prompts_per_step
     settings["algorithm.importance"] = config.importance
@@ -66,6 +78,9 @@ def differences(saved: Mapping[str, Any], config: Config) -> list[str]:
     model, data = ModelConfig(path=config.model.path), DataConfig(train=config.data.train)
     base = Config.model_construct(model=model, data=data, reward=config.reward, ttrl=config.ttrl)
     before = experiment(base) | dict(saved)
+    was = Path(before["model.path"])
+    if was.is_absolute() and was.name == Path(config.model.path).name and not os.path.lexists(was):
+        before["model.path"] = config.model.path  # it has moved, and the checkpoint will check its weights
     return [
         f"{key} was {excerpt(before[key])} and is now {excerpt(value)}"
         for key, value in experiment(config).items()
@@ -79,7 +94,7 @@ def default_output(config: Config, contents: object) -> Path:
     `contents` tells apart the runs of one job whose objects have the same names in the config.
     """
     if job := os.environ.get("SLURM_JOB_ID"):
-        digest = hashlib.sha256(json.dumps([experiment(config), contents], sort_keys=True).encode())
+        digest = hashlib.sha256(json.dumps([_fixed(config), contents], sort_keys=True).encode())
         return Path("runs") / f"slurm-{job}-{digest.hexdigest()[:8]}"
     return Path("runs") / fresh_name()
 
