@@ -86,12 +86,26 @@ def test_a_runs_own_report(project, browse):
         expect(page.locator("#plan")).to_contain_text("2 prompts × 8 = 16 samples")
         expect(page.locator("#warnings")).to_contain_text(f"ValueError: {HOSTILE}")
         expect(page.locator("#time")).to_contain_text("Learning")
-        for title in ("Reward", "Evaluation", "Reward parts", "Length", "Entropy", "KL", "Log-prob gap", "Staleness"):
+        for title in (
+            "Reward",
+            "Evaluation",
+            "Reward parts",
+            "Length",
+            "Entropy",
+            "KL",
+            "Log-prob gap",
+            "Failed rewards",
+        ):
             figure = page.locator("figure", has=page.get_by_text(title, exact=True))
-            assert figure.locator("canvas").evaluate(PAINTED, ORANGE if title == "Staleness" else BLUE), title
+            assert figure.locator("canvas").evaluate(PAINTED, BLUE), title
+        expect(page.locator("figure", has_text="Staleness")).to_have_count(0)
 
         page.select_option("[name=kind]", "training")
         expect(page.locator(".groups button")).to_have_count(12)
+        rewards = [each["reward"] for each in samples if each["reward"] is not None]
+        for order, pick in (("Worst reply first", min), ("Best reply first", max)):
+            page.select_option("[name=order]", order)
+            assert f"reward {pick(rewards):.3g}" in page.locator(".sample header b").all_text_contents()
         said = next(each for each in samples if HOSTILE in each["text"] and len(each["tokens"]) > 3)
         page.fill("[name=text]", max(said["text"].split("\n"), key=len))
         page.fill("[name=firstStep]", str(said["step"])), page.fill("[name=lastStep]", str(said["step"]))
@@ -106,7 +120,7 @@ def test_a_runs_own_report(project, browse):
         assert 0 < len(low) < 12
         expect(page.locator(".groups button")).to_have_count(len(low))
 
-        row = int(re.search(r"row (\d+)", page.locator(".group > p").first.text_content())[1])
+        row = int(re.search(r"row_index (\d+)", page.locator(".group > p").first.text_content())[1])
         visits = sorted({each["step"] for each in samples if each["row_index"] == row})
         expect(page.locator(".trail button")).to_have_text([re.compile(f"step {step}") for step in visits])
         page.locator(".trail button").first.click()
@@ -125,16 +139,21 @@ def test_runs_with_votes_and_turns_overlay_on_a_phone(project, browse):
             return HOSTILE, len(completion)
 
     project.train("output=votes", "ttrl.votes_per_prompt=8", "reward.functions=last_number", "train.lr=2e-3")
-    project.train("output=turns", "rollout.max_new_tokens=200", "episode.max_turns=2", environment=Echo)
+    project.train(
+        "output=turns", "rollout.max_new_tokens=200", "episode.max_turns=2", "rollout.max_staleness=1", environment=Echo
+    )
     assert report("votes", "turns").stdout.strip() == str(project.path / "report.html")
     with browse("report.html", width=380) as page:
         reward = page.locator("figure", has=page.get_by_text("Reward", exact=True)).locator("canvas")
         assert reward.evaluate(PAINTED, BLUE) and reward.evaluate(PAINTED, ORANGE)
-        expect(page.locator("#curves")).to_contain_text("TTRL votes")
+        expect(page.locator("#curves")).to_contain_text("ttrl/majority_ratio")
+        stale = page.locator("figure", has=page.get_by_text("staleness/max", exact=True))
+        assert stale.locator("canvas").evaluate(PAINTED, ORANGE)
         expect(page.locator("#differences tr", has_text="train.lr").locator("td")).to_have_text(["0.002", "0.001"])
         expect(page.locator("#differences")).not_to_contain_text("seed")
         page.select_option("[name=run]", "0")
         expect(page.locator(".sample footer").first).to_contain_text(re.compile("voted|abstained"))
+        expect(page.locator("#samples")).to_contain_text(re.compile(r"\d of 8 votes"))
         page.select_option("[name=run]", "1")
         page.fill("[name=text]", "onerror")
         expect(page.locator(".turn.told pre").first).to_have_text(HOSTILE)
@@ -159,7 +178,7 @@ def test_five_thousand_steps_fit_and_the_report_says_what_it_thinned(project, br
     (shown,) = content(run.report_path)
     steps = [each["step"] for each in shown["groups"] if each["kind"] == "training"]
     assert (steps[0], steps[-1], max(shown["curves"]["logprob_gap"][1])) == (1, 5000, 9) and len(set(steps)) > 50
-    assert len({each["id"] for each in shown["groups"]}) < 4
+    assert len({each["row"] for each in shown["groups"]}) < 4
     with browse(run.report_path) as page:
         expect(page.locator("#thinned")).to_contain_text(re.compile("up to 3 steps.*of 5,000 saved steps"))
 

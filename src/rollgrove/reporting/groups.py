@@ -83,10 +83,12 @@ def _group(step: int, label: str, lines: Sequence[Line]) -> dict[str, Any]:
     return {
         "kind": label,
         "step": step,
-        "id": _prompt_id(first),
+        "dataset": shown(first.get("dataset"), 80),
+        "row": shown(first.get("row_index"), 20),
         "prompt": shown(first.get("prompt"), _TEXT),
         "answer": shown(first.get("answer"), _SHORT_TEXT),
         "votes": rounded(first.get("votes_for_answer")),
+        "cast": rounded(first.get("votes_cast")),
         "size": len(lines),
         "samples": [_sample(line, limit) for line in lines[:_MOST_SAMPLES]],
     }

@@ -48,7 +48,12 @@ def _group_lines(step: int | None, group: Group, redact: Redactor) -> Iterator[s
 
 
 def _vote(vote: Vote, number: int) -> dict[str, object]:
-    return {"answer": vote.answer, "vote": vote.ballots[number], "votes_for_answer": vote.count}
+    return {
+        "answer": vote.answer,
+        "vote": vote.ballots[number],
+        "votes_for_answer": vote.count,
+        "votes_cast": len(vote.ballots),
+    }
 
 
 def _text(answer: object) -> str | None:

@@ -2,18 +2,19 @@
 
 const CHARTS = [
   ["Reward", /^reward\/(mean|greedy)$/, "The mean of each step's samples."],
-  ["Evaluation", /^eval\/((set|source)\/.*\/)?reward$/, "Held-out reward, with bars of one standard error."],
+  ["Evaluation", /^eval\/((set|source)\/.*\/)?reward$/, "The reward on data.eval, with bars of one standard error."],
   ["Reward parts", /^reward\/parts\//, "Each function's score before weighting, and its fields."],
   ["TTRL votes", /^ttrl\/(majority_ratio|label_accuracy|abstained|vote_overturned)$/, "Agreement can rise while accuracy falls."],
   ["Length", /^length\/(mean|max)$/, "Tokens in a reply."],
-  ["Wasted samples", /^(length\/truncated|reward\/no_signal)$/, "The share cut off, and of groups with equal rewards."],
-  ["Pass and majority rates", /^eval\/(pass|maj)@\d+$/, "Held out."],
+  ["Cut off, or all alike", /^(length\/truncated|reward\/no_signal)$/, "Replies at the limit; groups with equal rewards."],
+  ["Failed rewards", /^(reward|eval)\/failed$/, "Samples that were left out.", "unless zero"],
+  ["Pass and majority rates", /^eval\/(pass|maj)@\d+$/, "On data.eval."],
   ["Turns", /^episode\/turns$/, "The model's replies in an episode."],
   ["Entropy", /^entropy$/, "Near 0, the samples of a prompt are all alike."],
   ["KL", /^kl$/, "From the starting model, for a token."],
   ["Gradient norm", /^grad_norm$/, "Before clipping."],
   ["Log-prob gap", /^logprob_gap$/, "Sampler against learner. It should be rounding alone."],
-  ["Staleness", /^staleness\//, "The age of trained tokens, in steps."],
+  ["Staleness", /^staleness\//, "The age of trained tokens, in steps.", "unless zero"],
   ["Seconds a step", /^time\/step$/, "Without evaluation and checkpoints."],
 ];
 const MOST_LINES = 8;
@@ -55,6 +56,8 @@ function drawErrorBars(plot, lines) {
 function chart(title, note, lines) {
   const holder = el("div.plot"), margin = Math.max(0, ...lines.flatMap(({ errors }) => [...errors.values()]));
   const axis = { stroke: "#7d8590", font: "11px system-ui, sans-serif", ticks: { show: false }, grid: { stroke: "#7d859026", width: 1 } };
+  // All charts span the whole run, until one is zoomed.
+  const horizontalRange = ({ data: [steps] }, low, high) => (low > steps[0] || high < steps.at(-1) ? [low, high] : [0, lastStep]);
   const verticalRange = (_, low, high) => {
     const pad = margin + ((high - low) * 0.06 || Math.abs(high) * 0.1 || 1);
     return [low >= 0 && !margin ? Math.max(0, low - pad) : low - pad, high + pad];
@@ -64,7 +67,7 @@ function chart(title, note, lines) {
     height: 190,
     padding: [8, 14, 0, 0],
     cursor: { y: false },
-    scales: { x: { time: false, range: (_, low, high) => (high > low ? [low, high] : [0, lastStep]) }, y: { range: verticalRange } },
+    scales: { x: { time: false, range: horizontalRange }, y: { range: verticalRange } },
     axes: [
       { ...axis, size: 26, incrs: [1, 10, 100, 1e3, 1e4, 1e5, 1e6].flatMap((unit) => [unit, 2 * unit, 5 * unit]) },
       { ...axis, size: 52, values: (_, ticks) => ticks.map((tick) => number(tick, 4)) },
@@ -88,11 +91,12 @@ function chart(title, note, lines) {
   return el("figure", el("figcaption", el("b", title), el("span", note)), holder);
 }
 
-function chartsOf([title, pattern, note]) {
-  const all = metrics.filter((metric) => pattern.test(metric)), found = all.slice(0, MOST_LINES);
+function chartsOf([title, pattern, note, unlessZero]) {
+  const moves = (metric) => runs.some((run) => run.curves[metric]?.[1].some(Boolean));
+  const all = metrics.filter((metric) => pattern.test(metric) && (!unlessZero || moves(metric))), found = all.slice(0, MOST_LINES);
   if (title === "Reward parts" && all.length === 1) return []; // it would repeat the reward
   if (all.length > found.length) note += ` These are ${found.length} of ${all.length}; the list below has all.`;
-  if (several) return found.map((metric) => chart(found.length > 1 ? `${title}: ${metric}` : title, note, acrossRuns(metric)));
+  if (several) return found.map((metric) => chart(found.length > 1 ? metric : title, note, acrossRuns(metric)));
   return found.length ? chart(title, note, found.map((metric, index) => line(runs[0], metric, metric, index))) : [];
 }
 

@@ -21,7 +21,8 @@ function styled(node, style) {
   return node;
 }
 
-const swatch = (index) => styled(el("span.swatch"), { background: colour(index) });
+const patch = (background) => styled(el("span.swatch"), { background });
+const swatch = (index) => patch(colour(index));
 const runLabel = (run) => el("span.run", swatch(runs.indexOf(run)), run.label);
 const section = (id, title, ...children) => having(el("section", el("h2", title), children), { id });
 const options = (pairs) => pairs.map(([value, text]) => having(el("option", text), { value }));

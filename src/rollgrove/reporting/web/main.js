@@ -8,15 +8,16 @@ function status(run) {
 }
 
 function change(run, metric) {
-  const [, values] = run.curves[metric] ?? [[], []];
-  if (values.length < 2 || (metric === "eval/reward" && run.tests.length > 1)) return number(values.at(-1));
+  const [steps, values] = run.curves[metric] ?? [[], []];
+  if (!values.length) return number(null);
+  if (values.length < 2 || (metric === "eval/reward" && run.tests.length > 1)) return `${number(values.at(-1))} at step ${steps.at(-1)}`;
   return `${number(values[0])} → ${number(values.at(-1))}`;
 }
 
 const FIGURES = {
   Steps: (run) => `${number(run.step, 9)} of ${number(run.steps, 9)}`,
   "Training reward": (run) => change(run, "reward/mean"),
-  "Held-out reward": (run) => change(run, "eval/reward"),
+  "Evaluation reward": (run) => change(run, "eval/reward"),
   "Tokens generated": (run) => number(run.tokens),
   Time: (run) => duration(sum(run.time.map(([, seconds]) => seconds))),
 };
@@ -31,15 +32,21 @@ function warningsSection() {
   const items = runs.flatMap((run) =>
     distinct(run.warnings.map(([, kind]) => kind)).map((kind) => {
       const [first, ...later] = run.warnings.filter((warning) => warning[1] === kind);
-      const said = ([step, , message]) => el("pre", el("b", `Step ${step}: `), message);
+      const said = ([step, , message]) => {
+        const [sentence, ...quoted] = (message ?? "").split("\n");
+        return [el("p", el("b", `Step ${step}: `), sentence), quoted.length > 0 && el("pre", quoted.join("\n"))];
+      };
       const again = later.length > 0 && el("details", el("summary", `${counted(later.length, "more warning")} of this kind`), later.map(said));
       return el("div.warning", several && runLabel(run), said(first), again);
     }),
   );
   if (distinct(runs.flatMap((run) => run.tests)).length > 1)
-    items.push(el("div.warning", "These evaluations differ in their data, reward or sampling, so not all their scores can be compared."));
+    items.push(el("div.warning", el("p", "These evaluations differ in their data, reward or sampling, so not all their scores can be compared.")));
   return items.length > 0 && section("warnings", "Warnings", items);
 }
+
+// Apart from those of the runs.
+const PHASE_COLOURS = ["#4f6b8f", "#9db8d9", "#c9a227", "#8a8f98"];
 
 function timeSection() {
   const bars = runs.map((run) => {
@@ -48,8 +55,8 @@ function timeSection() {
     return el(
       "div.time",
       several && runLabel(run),
-      el("div.bar", phases.map(({ seconds, index }) => styled(el("span"), { flexGrow: seconds / total, background: colour(index) }))),
-      el("p", phases.map(({ label, seconds, index }) => el("span", swatch(index), `${label} ${duration(seconds)} (${Math.round((100 * seconds) / total)}%)`))),
+      el("div.bar", phases.map(({ seconds, index }) => styled(el("span"), { flexGrow: seconds / total, background: PHASE_COLOURS[index] }))),
+      el("p", phases.map(({ label, seconds, index }) => el("span", patch(PHASE_COLOURS[index]), `${label} ${duration(seconds)} (${Math.round((100 * seconds) / total)}%)`))),
     );
   });
   const note = "As the learner saw it: sampling that ran beside learning, start-up and checkpoints are not counted.";

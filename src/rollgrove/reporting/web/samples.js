@@ -9,6 +9,13 @@ function meanReward(group) {
   return rewards.length ? sum(rewards) / rewards.length : null;
 }
 
+// By the best or the worst of the samples that pass the filters. A group without rewards comes last.
+const ORDERS = {
+  "Newest first": () => 0,
+  "Best reply first": (rewards) => -Math.max(-Number.MAX_VALUE, ...rewards),
+  "Worst reply first": (rewards) => Math.min(Number.MAX_VALUE, ...rewards),
+};
+
 const textOf = (sample) => [sample.text, ...(sample.turns ?? []).map(([, content]) => content), sample.error].join("\n");
 
 function sampleCard(sample, group, matches) {
@@ -26,16 +33,18 @@ function sampleCard(sample, group, matches) {
     `article.sample.${tone}.${matches ? "" : "dimmed"}`,
     el("header", facts),
     el("div.said", turns ?? (sample.text ? el("pre", sample.text) : el("p.quiet", "(empty)"))),
-    sample.error && el("pre.error", sample.error),
+    sample.error && el("details.error", el("summary", sample.error.trim().split("\n").at(-1)), el("pre", sample.error)),
     notes.length > 0 && el("footer", notes.map((note) => el("span", note))),
   );
 }
 
-/** The same prompt at other steps, and in other runs. */
+const when = (group) => `${group.kind === "training" ? "step" : "eval"} ${group.step}`;
+
+/** The same prompt at other steps, and in other runs. TTRL evaluates on the rows that it trains on. */
 function trail(group, choose) {
-  const visits = groups.filter((other) => other.id === group.id && other.prompt === group.prompt).reverse();
+  const visits = groups.filter((other) => other.row === group.row && other.prompt === group.prompt).reverse();
   const chips = visits.map((visit) =>
-    having(el("button", several && swatch(runs.indexOf(visit.run)), `step ${visit.step}`, el("b", number(meanReward(visit), 2))), {
+    having(el("button", several && swatch(runs.indexOf(visit.run)), when(visit), el("b", number(meanReward(visit), 2))), {
       ariaPressed: String(visit === group),
       onclick: () => choose(visit),
     }),
@@ -44,9 +53,9 @@ function trail(group, choose) {
 }
 
 function groupView(group, passes, choose) {
-  const answer = group.votes == null ? "Answer: " : `Voted answer (${counted(group.votes, "vote")}): `;
+  const answer = group.votes == null ? "Answer: " : `Voted answer (${group.votes} of ${counted(group.cast ?? 0, "vote")}): `;
   return [
-    el("p.quiet", several && [runLabel(group.run), " · "], `${group.kind}, step ${group.step} · ${group.id}`),
+    el("p.quiet", several && [runLabel(group.run), " · "], `${group.kind}, step ${group.step} · ${group.dataset}, row_index ${group.row}`),
     el("pre.prompt", group.prompt),
     group.answer != null && el("p.answer", el("span.quiet", answer), el("bdi", group.answer)),
     trail(group, choose),
@@ -63,6 +72,7 @@ function filterForm() {
     el("label", "Step", input("firstStep", "number", "from"), input("lastStep", "number", "to")),
     el("label", "Reward", input("lowestReward", "number", "from"), input("highestReward", "number", "to")),
     select("kind", [["", "Training and evaluation"], ["training", "Training"], ["evaluation", "Evaluation"]]),
+    select("order", Object.keys(ORDERS).map((name) => [name, name])),
     several && select("run", [["", "All runs"], ...runs.map((run, index) => [index, run.label])]),
   );
 }
@@ -91,7 +101,7 @@ function samplesSection() {
 
   function extend() {
     for (const group of found.slice(rows.size, rows.size + PAGE)) {
-      const where = el("small", several && swatch(runs.indexOf(group.run)), `${group.kind === "training" ? "step" : "eval"} ${group.step}`);
+      const where = el("small", several && swatch(runs.indexOf(group.run)), when(group));
       const row = el("button", where, el("span", group.prompt?.slice(0, 200)), el("b", number(meanReward(group), 2)));
       rows.set(group, having(row, { onclick: () => choose(group) }));
     }
@@ -101,8 +111,13 @@ function samplesSection() {
 
   function refresh() {
     passes = filterOf(form);
-    found = groups.filter((group) => group.samples.some((sample) => passes(group, sample)));
-    count.textContent = `${found.length.toLocaleString("en")} of ${counted(groups.length, "group")}`;
+    found = groups
+      .map((group) => [group, group.samples.filter((sample) => passes(group, sample))])
+      .filter(([, samples]) => samples.length)
+      .map(([group, samples]) => [group, ORDERS[form.elements.order.value](samples.flatMap(({ reward }) => reward ?? []))])
+      .sort((a, b) => a[1] - b[1])
+      .map(([group]) => group);
+    count.textContent = `${found.length.toLocaleString("en")} of ${counted(groups.length, "group")}, with their mean rewards`;
     rows.clear();
     extend();
     choose(found[0]);
