@@ -1,8 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Most tests are too small for a second thread, so two run at a time.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+# Most tests are too small for a second thread, and many wait for other processes. Three at a time fill 2 cores.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist worksteal
 
 .PHONY: install demo test lint quick test-install test-oldest test-vllm test-trl benchmark
 

@@ -1,5 +1,5 @@
 import os
-import sys
+from importlib import metadata
 
 import pytest
 from typer.testing import CliRunner
@@ -69,7 +69,7 @@ def test_doctor_lists_the_machine_and_no_secret(monkeypatch):
     monkeypatch.setenv("HTTPS_PROXY", f"http://me:{IN_URL}@127.0.0.1:1")
     result = CliRunner().invoke(cli.app, ["doctor"], env={"COLUMNS": "400"})
     assert result.exit_code == 0 and IN_ENVIRONMENT not in result.stdout and IN_URL not in result.stdout
-    for phrase in (f"torch {sys.modules['torch'].__version__}", "available", "ray: ray 2", "HF_TOKEN is set"):
+    for phrase in (f"torch {metadata.version('torch')}", "available", "ray: ray 2", "HF_TOKEN is set"):
         assert phrase in result.stdout
     assert " needs " not in result.stdout
 

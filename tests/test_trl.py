@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import gc
 import json
 import shutil
 import signal
@@ -350,7 +351,9 @@ def test_several_workers_train_the_programs_model(make):
 
 
 @pytest.mark.parametrize("rows", [CHATS, None])
-def test_tools_and_an_environment(make, project, monkeypatch, rows):
+def test_tools_and_an_environment(make, project, monkeypatch, request, rows):
+    gc.disable()  # environments must be used again without its help
+    request.addfinalizer(gc.enable)
     made, said, tokenizer = [], [], letters()
 
     class Counter:
@@ -403,7 +406,7 @@ def test_tools_and_an_environment(make, project, monkeypatch, rows):
     first = project.samples(trainer.run.path.relative_to(project.path))[0]
     assert tokenizer.decode(first["prompt_tokens"]).endswith(f"<s>user {opening}<eos>\n<s>assistant ")
     logged = trainer.state.log_history[0]
-    assert (logged["rewards/Counter/mean"], logged["tools/call_frequency"]) == (1.5, 2) and len(made) < 32
+    assert (logged["rewards/Counter/mean"], logged["tools/call_frequency"]) == (1.5, 2) and len(made) <= 8
 
 
 def test_pushing_to_a_hub(make, monkeypatch):

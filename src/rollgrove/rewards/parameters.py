@@ -44,26 +44,28 @@ class Parameters:
             own = [{name: getattr(reply, field) for name, field in _OF_REPLY.items()} for reply in trajectories]
 
         def read(source: Source, value: Any) -> Any:
-            if isinstance(source, tuple):
-                return [read(source[0], value)] * len(trajectories)
-            for key in source.split("."):
+            for key in _path(source).split("."):
                 value = (value or {}) if key == "*" else value.get(key) if isinstance(value, Mapping) else None
-            return value
+            return [value] * len(trajectories) if isinstance(source, tuple) else value
 
         environments = [reply.environment for reply in trajectories] if "environment" in self.taken else []
         filled = ({name: read(source, shared | values) for name, source in self.sources.items()} for values in own)
         return [Arguments(values | dict(self.kwargs), replies, environments) for values in filled]
 
 
+def _path(source: Source) -> str:
+    return source if isinstance(source, str) else source[0]
+
+
 def _origin(source: Source) -> str:
-    return (source if isinstance(source, str) else source[0]).partition(".")[0]
+    return _path(source).partition(".")[0]
 
 
 def _offer(label: str, renamed: Mapping[str, Source], named: Collection[str]) -> Mapping[str, Source]:
     grouped = "completions" in (renamed.values() if renamed else named)
     ours = [*(_OF_GROUP if grouped else _OF_REPLY), *_OF_PROMPT]
     for name, source in renamed.items():
-        if (path := source if isinstance(source, str) else source[0]) not in ours and not path.startswith("row."):
+        if (path := _path(source)) not in ours and not path.startswith("row."):
             raise InputError(
                 f"{label} has {name}: {path} in its arguments.{did_you_mean(path, ours)} Use {', '.join(ours)} or "
                 "row.column."
