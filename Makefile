@@ -1,8 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Most tests are too small for a second thread, and many wait for other processes. Three at a time fill 2 cores.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist worksteal
+# Most tests are too small for a second thread, so two run at a time.
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 .PHONY: install demo test lint quick test-install test-oldest test-vllm test-trl benchmark
 
@@ -31,12 +31,17 @@ quick: install
 test-install:
 	PYTHON=$(PYTHON) bash tests/installed.sh
 
-# It is laid over the usual environment, for this run only.
-OLDEST = $(shell sed -n 's/.*"transformers>=\(.*\)".*/\1/p' pyproject.toml)
+# An older transformers needs other versions of its neighbours, so of the constraints only torch's holds.
+OLDEST = $(shell sed -n 's/.*"transformers>=\(.*\)".*/transformers==\1/p' pyproject.toml; grep ^torch== constraints.txt)
 
-test-oldest: install
-	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/oldest "transformers==$(OLDEST)"
-	PYTHONPATH=$(abspath $(VENV)/oldest) $(PYTEST)
+.venv-oldest/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet $(OLDEST) -e ".[dev]"
+	touch $@
+
+test-oldest: BIN := .venv-oldest/bin
+test-oldest: .venv-oldest/.installed
+	$(PYTEST)
 
 # VLLM names an environment that has vLLM. Without it, a third party's CPU build is installed, for this test only.
 VLLM ?= .venv-vllm
