@@ -291,16 +291,21 @@ def test_a_reward_that_was_written_for_another_trainer(project, capsys):
     def by_keyword(completions, **kwargs):
         return [a == b for a, b in zip(completions, kwargs["answer"], strict=False)]
 
-    for reward in (zipped, by_keyword):
-        with pytest.raises(InputError, match="may expect answer as a list") as refusal:
+    for reward in (zipped, by_keyword, lambda completions, answer: [*zip(completions, answer, strict=False)]):
+        with pytest.raises(InputError, match="seems to expect answer as a list") as refusal:
             project.train(reward=reward)
     cure = yaml.safe_load(re.search(r"arguments: \{.*\}", str(refusal.value))[0])
-    sound = [lambda completions, answer: [0] * len(completions), lambda completions, **_: [0] * len(completions)]
+    sound = [
+        lambda completions, answer, tokens: [a == answer or len(b) for a, b in zip(completions, tokens, strict=True)],
+        lambda completions, **_: [0] * len(completions),
+    ]
     assert project.train(reward=[{"function": zipped, **cure}, *sound]).metrics[0]["reward/failed"] == 0
     assert "notice" not in capsys.readouterr().out
 
     doubtful = [lambda completion, ground_truth=None: 0, lambda completions, answer, **_: [0] * len(completions)]
     project.train("output=doubtful", reward=doubtful)
-    assert re.search(r"(?s)ground_truth, which keeps its default.*may expect answer as a list", capsys.readouterr().out)
+    assert re.search(
+        r"(?s)ground_truth, which keeps its default.*seems to expect answer as a list", capsys.readouterr().out
+    )
     with pytest.raises(InputError, match=r"rewards\.py:function"):
         project.train("reward.functions=rewards.py")

@@ -1,7 +1,9 @@
 """Functions that were written for TRL or verl can often be called by our rules, and then score wrongly."""
 
+import dis
 import inspect
-from collections.abc import Callable, Collection
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -24,25 +26,37 @@ def foreign_habits(label: str, function: Callable[..., Any], unfilled: Collectio
     ]
     parameters = inspect.signature(function).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    words = _words_in(function)
-    if "completions" in parameters and ("answer" in parameters or (takes_any and "answer" in words)):
+    instructions = list(_instructions(function))
+    if "completions" in parameters and ("answer" in parameters or (takes_any and "answer" in _named(instructions))):
         problem = (
-            f"{label} may expect answer as a list, as TRL passes it, but a group has one answer, and gets it once. "
-            "For a list, give its entry arguments: {completions: completions, answer: [answer]}."
+            f"{label} seems to expect answer as a list, as TRL passes it, but a group has one answer, and gets it "
+            "once. For a list, give its entry arguments: {completions: completions, answer: [answer]}."
         )
-        if takes_any and "zip" in words:  # it would pair the replies with the answer's letters
-            raise InputError(f"{problem} If it expects one, remove its ** parameter.")
-        notices += [problem] * (takes_any or "zip" in words)
+        zips = [names for names in _zipped(instructions) if "answer" in names]
+        if any(takes_any or "completions" in names for names in zips):  # the replies would meet the answer's letters
+            raise InputError(problem)
+        notices += [problem] * bool(takes_any or zips)
     return notices
 
 
-def _words_in(function: Callable[..., Any]) -> set[str]:
-    """The global names and the strings in its code."""
+def _instructions(function: Callable[..., Any]) -> Iterator[dis.Instruction]:
+    """Unlike the source, they are there for a function that was typed into a console too."""
     while isinstance(function, partial):
         function = function.func
     function = inspect.unwrap(function)
-    pending, words = [getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)], set()
-    for code in filter(inspect.iscode, pending):
-        pending += code.co_consts
-        words |= {word for word in (*code.co_names, *code.co_consts) if isinstance(word, str)}
-    return words
+    codes = [getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)]
+    for code in filter(inspect.iscode, codes):
+        codes += code.co_consts
+        yield from dis.get_instructions(code)
+
+
+def _zipped(instructions: list[dis.Instruction]) -> Iterator[set[str]]:
+    """For each `zip`, what is named up to the next call."""
+    for at, instruction in enumerate(instructions):
+        if instruction.argval == "zip":
+            yield _named(itertools.takewhile(lambda each: "CALL" not in each.opname, instructions[at:]))
+
+
+def _named(instructions: Iterable[dis.Instruction]) -> set[str]:
+    values = (each.argval if isinstance(each.argval, tuple) else (each.argval,) for each in instructions)
+    return {name for some in values for name in some if isinstance(name, str)}
