@@ -298,6 +298,7 @@ def test_a_reward_that_was_written_for_another_trainer(project, capsys):
     sound = [
         lambda completions, answer, tokens: [a == answer or len(b) for a, b in zip(completions, tokens, strict=True)],
         lambda completions, **_: [0] * len(completions),
+        "last_number",
     ]
     assert project.train(reward=[{"function": zipped, **cure}, *sound]).metrics[0]["reward/failed"] == 0
     assert "notice" not in capsys.readouterr().out

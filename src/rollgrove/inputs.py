@@ -27,6 +27,7 @@ from rollgrove.model.probe import config_obstacle
 from rollgrove.model.source import ModelSource, find_model
 from rollgrove.placement import Placement
 from rollgrove.rewards.functions import Extractor, Function, load_extractor, load_rewards
+from rollgrove.rewards.habits import foreign_habits
 from rollgrove.runs.progress import with_progress
 from rollgrove.text import excerpt
 
@@ -101,7 +102,8 @@ def load_inputs(config: Config, given: Given, *, training: bool) -> Inputs:
 
     columns = [str(column) for record in first for column in record.row]
     rewards = load_rewards(config, given.functions, columns)
-    notices.update(dict.fromkeys(doubt for reward in rewards for doubt in reward.parameters.doubts))
+    for reward, entry in zip(rewards, config.reward.functions, strict=True):
+        notices.update(dict.fromkeys(() if entry.arguments else foreign_habits(reward)))
     extractor = load_extractor(config, rewards, given.functions, columns)
     tools, environment = load_tools(config, given.functions), load_environment(config, given.functions)
     own = load_own_parts(config.algorithm) if training else OwnParts()

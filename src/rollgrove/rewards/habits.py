@@ -3,11 +3,12 @@
 import dis
 import inspect
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 from rollgrove.errors import InputError
+from rollgrove.rewards.functions import Function
 
 _THEIR_NAMES = {
     **dict.fromkeys(("ground_truth", "solution", "final_answer", "answers"), "answer"),
@@ -18,15 +19,16 @@ _THEIR_NAMES = {
 }
 
 
-def foreign_habits(label: str, function: Callable[..., Any], unfilled: Collection[str]) -> list[str]:
+def foreign_habits(reward: Function) -> list[str]:
     """Notices for the plan. What is all but certain is refused."""
+    label, parameters = f"the reward {reward.name}", inspect.signature(reward.function).parameters
+    unfilled = parameters.keys() - reward.parameters.sources.keys() - reward.parameters.kwargs.keys()
     notices = [
         f"{label} has a parameter {name}, which keeps its default. Here that value comes as {_THEIR_NAMES[name]}."
         for name in sorted(_THEIR_NAMES.keys() & unfilled)
     ]
-    parameters = inspect.signature(function).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    instructions = list(_instructions(function))
+    instructions = list(_instructions(reward.function))
     if "completions" in parameters and ("answer" in parameters or (takes_any and "answer" in _named(instructions))):
         problem = (
             f"{label} seems to expect answer as a list, as TRL passes it, but a group has one answer, and gets it "

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollgrove.errors import InputError
-from rollgrove.rewards.habits import foreign_habits
 from rollgrove.rewards.outcomes import Arguments
 from rollgrove.text import did_you_mean, excerpt
 from rollgrove.types import Prompt, Trajectory
@@ -26,8 +25,6 @@ class Parameters:
     """What fills each parameter."""
     required: frozenset[str]
     kwargs: Mapping[str, Any]
-    doubts: Sequence[str] = ()
-    """Signs that the function expects other values than it will get."""
 
     @property
     def taken(self) -> set[str]:
@@ -125,5 +122,4 @@ def read_parameters(
     required = (
         source for name, source in sources.items() if name in named and named[name].default is named[name].empty
     )
-    doubts = () if renamed else foreign_habits(label, function, named.keys() - sources.keys() - kwargs.keys())
-    return Parameters(sources, frozenset(map(_origin, required)), kwargs, doubts)
+    return Parameters(sources, frozenset(map(_origin, required)), kwargs)
