@@ -83,6 +83,7 @@ class TestVllm(SamplerContract):
         scene(act)
 
 
+@pytest.mark.timeout(1800)  # vLLM's LoRA takes ten minutes on 2 cores
 @pytest.mark.parametrize("changes", [[], ["rollout.max_staleness=1"], ["model.lora.rank=16", "train.lr=3e-4"]])
 def test_arithmetic_learns(tmp_path, changes):
     settings = {"output": str(tmp_path), "model.precision": "fp32", "data.eval": None, "eval": None, "train.steps": 12}
