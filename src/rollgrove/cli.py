@@ -39,10 +39,10 @@ class _Command(TyperCommand):
 class _WithOverrides(_Command):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Other trainers take their settings as flags."""
-        from rollgrove.config.messages import key_for
-
         own = {"--", *(flag for each in self.get_params(ctx) for flag in each.opts)}
         if foreign := [flag for each in args if (flag := each.partition("=")[0]).startswith("--") and flag not in own]:
+            from rollgrove.config.messages import key_for
+
             example = f"{key}=VALUE" if (key := key_for(foreign[0][2:])) else "train.lr=1e-5"
             with exit_status():
                 raise InputError(f"{foreign[0]} is not an option. Write settings without dashes, as in {example}.")

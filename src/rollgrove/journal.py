@@ -58,9 +58,9 @@ class Journal:
         self._examples = groups[:3]
 
     def warn(self, step: int, warnings: Iterable[tuple[str, str]]) -> None:
-        for kind, message in warnings:
-            self._folder.log_warning(step, kind, message)
-            self._console.warn(f"step {step}: {self._folder.redact(message)}")
+        for kind, text in warnings:
+            self._folder.log_warning(step, kind, message := self._folder.redact(text))
+            self._console.warn(f"step {step}: {message}")
 
     def worker_lost(self, message: str) -> None:
         self.warn(self.last.get("step", 0), [("worker_lost", message)])

@@ -111,9 +111,14 @@ def load_extractor(
     return replace(_extractor(name, grader or Exact(), function, parameters, named), reads_for=graded)
 
 
-def function_name(function: Callable[..., Any]) -> str:
+def without_partials(function: Callable[..., Any]) -> Callable[..., Any]:
     while isinstance(function, partial):
         function = function.func
+    return function
+
+
+def function_name(function: Callable[..., Any]) -> str:
+    function = without_partials(function)
     return built_in_name(function) or str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 

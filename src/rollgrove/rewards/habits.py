@@ -4,11 +4,10 @@ import dis
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Any
 
 from rollgrove.errors import InputError
-from rollgrove.rewards.functions import Function
+from rollgrove.rewards.functions import Function, without_partials
 
 _THEIR_NAMES = {
     **dict.fromkeys(("ground_truth", "solution", "final_answer", "answers"), "answer"),
@@ -43,9 +42,7 @@ def foreign_habits(reward: Function) -> list[str]:
 
 def _instructions(function: Callable[..., Any]) -> Iterator[dis.Instruction]:
     """Unlike the source, they are there for a function that was typed into a console too."""
-    while isinstance(function, partial):
-        function = function.func
-    function = inspect.unwrap(function)
+    function = inspect.unwrap(without_partials(function))
     codes = [getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)]
     for code in filter(inspect.iscode, codes):
         codes += code.co_consts

@@ -162,7 +162,7 @@ class RunFolder:
         files.write_lines(self.path / "metrics.jsonl", lines)
 
     def log_warning(self, step: int, kind: str, message: str) -> None:
-        files.append_line(self.path / "warnings.jsonl", {"step": step, "kind": kind, "message": self.redact(message)})
+        files.append_line(self.path / "warnings.jsonl", {"step": step, "kind": kind, "message": message})
 
     def keep_log(self, log: Path, name: str) -> None:
         if self.has_run:  # without it, the folder would look like someone else's
