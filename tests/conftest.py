@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import emulated_gpu
 import pytest
 import torch
 import transformers
@@ -47,7 +48,19 @@ def pytest_collection_finish():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+        pytest.skip("no CUDA device. `make test-gpu` emulates one")
+
+
+@pytest.fixture
+def quick_kernels():
+    """On the emulated GPU, torch references in place of Triton's slow interpreter. A real GPU runs the kernels."""
+    if not emulated_gpu.active:
+        yield
+        return
+    from emulated_gpu.stand_ins import references_for_kernels
+
+    with references_for_kernels():
+        yield
 
 
 @pytest.fixture(scope="session")

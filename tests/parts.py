@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import random
 import socket
+from dataclasses import replace
 
 import torch
 from reference import flat_gradient, logprobs
@@ -22,7 +23,7 @@ from rollgrove.learner.trainer import Trainer
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.lora import find_adapter
 from rollgrove.model.memory import Budgets, Workload
-from rollgrove.model.probe import find_route
+from rollgrove.model.probe import find_cuda_support, find_route
 from rollgrove.model.source import find_model
 from rollgrove.model.start import load_start
 from rollgrove.rollout.jobs import Vocabulary
@@ -82,8 +83,19 @@ class Operators(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
+def hardware_of(model, dtype):
+    return Hardware(model.device, "bf16" if dtype == torch.bfloat16 else "fp32", 0, "")
+
+
+def skip_check(check):
+    """In place of the check of the kernels at load, which would hide a wrong one behind its reference."""
+    return {}
+
+
 def choose_policy(model, dtype, longest_sequence):
     route = find_route(model, longest_sequence)
+    if model.device.type == "cuda" and not route.plain_reason:
+        route = replace(route, cuda=find_cuda_support(model, hardware_of(model, dtype), skip_check))
     return route.policy(model, dtype), route.plain_reason
 
 
@@ -94,8 +106,7 @@ async def at_once(work, *arguments, **options):
 def learner_of(model, overrides=(), *, budget=1000, recompute=False, dtype=torch.float32, compute=at_once, **budgets):
     config, source = config_with(overrides), find_model(ModelConfig(path="<python>"), model, tiny_tokenizer())
     adapter = config.model.lora and find_adapter(config.model.lora, model, "")
-    hardware = Hardware(model.device, "bf16" if dtype == torch.bfloat16 else "fp32", 0, "")
-    start = load_start(source, adapter, hardware, 1000, 0, here=True)
+    start = load_start(source, adapter, hardware_of(model, dtype), 1000, 0, here=True, check_kernels=skip_check)
     budgets, own = Budgets(budget, 1000, recompute, **budgets), load_own_parts(config.algorithm)
     blueprint = Blueprint(start.model, start.route, dtype, config, budgets, own)
     trainer = Trainer(blueprint, Shards(model.device))

@@ -71,7 +71,7 @@ def job_of(prompt, samples, urgent=False):
 def test_a_groups_waiting_samples_never_read_its_old_prompt():
     model = tiny_model(hidden_size=256, intermediate_size=256)  # wide enough for packed copies of the weights
     engine, job, old = engine_of(model, 26, 8), job_of([4, 5, 6, 7], 8), copy.deepcopy(model)
-    assert len(engine.step([job], 0)) < 8
+    assert engine.step([job], 0).tokens < 8
     nudge(model, 0.02)
     engine.refresh()
     while job.unfinished:

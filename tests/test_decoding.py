@@ -1,4 +1,4 @@
-"""Shared rows, the compiled kernels, and steps that a GPU can replay."""
+"""Decoding on a CPU: shared rows, and the compiled kernels."""
 
 import shutil
 
@@ -11,7 +11,6 @@ from tiny import tiny_model, tiny_tokenizer
 
 from rollgrove.model import kernels
 from rollgrove.model.memory import Budgets, Workload
-from rollgrove.rollout import decode
 from rollgrove.rollout.engine import TreeEngine
 from rollgrove.rollout.jobs import Job, Vocabulary
 from rollgrove.types import Request, Sampling
@@ -55,10 +54,8 @@ def test_each_distinct_opening_is_computed_once():
 
 
 @pytest.mark.parametrize("cache_tokens", [500, 10_000])
-@pytest.mark.parametrize("bucketed", [False, True])
-@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
-def test_rows_that_part_without_the_kernels(family, bucketed, cache_tokens, without_kernels, monkeypatch):
-    monkeypatch.setitem(decode.BUCKETED, "cpu", bucketed)
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt-oss"])
+def test_rows_that_part_without_the_kernels(family, cache_tokens, without_kernels):
     assert_samples_are_the_models(tiny_model(family), cache_tokens=cache_tokens)
 
 
@@ -76,25 +73,6 @@ def test_a_compiler_that_fails_leaves_the_work_to_torch(monkeypatch):
     assert kernels.library.__wrapped__() is None
 
 
-def test_steps_of_one_shape_are_the_same_operators_on_the_table_alone(without_kernels, monkeypatch):
-    monkeypatch.setitem(decode.BUCKETED, "cpu", True)
-    (engine, _), seen, step = started(tiny_model("qwen3"), 5, Sampling(40, 0.5)), {}, decode.Decoder.step
-
-    def watched(self, shape, table):
-        with Operators() as used:
-            hidden = step(self, shape, table)
-        assert seen.setdefault(shape, used.calls) == used.calls
-        assert not [
-            name for name, _ in used.calls if any(s in name for s in (".item", "local_scalar", "nonzero", "lift_"))
-        ]
-        return hidden
-
-    monkeypatch.setattr(decode.Decoder, "step", watched)
-    for _ in range(39):
-        engine.step([], 0)
-    assert 0 < len(seen) < 5
-
-
 def test_reads_from_the_device_do_not_grow_with_layers_or_samples(without_kernels):
     def reads(layers, samples):
         model = tiny_model(num_hidden_layers=layers)
@@ -106,17 +84,3 @@ def test_reads_from_the_device_do_not_grow_with_layers_or_samples(without_kernel
         return sum(any(s in name for s in (".item", "local_scalar", "nonzero")) for name, _ in used.calls)
 
     assert reads(2, 3) == reads(4, 12) > 0
-
-
-def test_the_fused_kernel_takes_and_gives_these_shapes():
-    query, keys = (torch.empty(3, 2, size, 64, device="meta", dtype=torch.bfloat16) for size in (6, 128))
-    output, mass = decode.fused_attention(query, keys, keys, query.new_empty(3, 1, 6, 128), 1.0)
-    assert (output.shape, mass.shape, mass.dtype) == (query.shape, (3, 2, 6, 1), torch.float32)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("capture", [False, True])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.3)])
-def test_decoding_on_a_gpu(capture, dtype, tolerance, monkeypatch):
-    monkeypatch.setattr(decode, "CAPTURE", capture)
-    assert_samples_are_the_models(tiny_model("qwen3").cuda(), 1.0, tolerance, dtype=dtype, cache_tokens=900)

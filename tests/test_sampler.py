@@ -150,7 +150,7 @@ def test_2048_samples_stay_within_the_cache_and_prefill_each_prompt_once():
     prompts = np.random.default_rng(0).integers(len(TOKENS), size=(32, 20)).tolist()
     arrivals = jobs = [Job(Request(prompt, 64, Sampling(16), (n,)), vocabulary) for n, prompt in enumerate(prompts)]
     while any(job.unfinished for job in jobs):
-        batch_sizes.append(len(engine.step(arrivals, 0)))
+        batch_sizes.append(engine.step(arrivals, 0).tokens)
         arrivals = []
         slabs = [engine.cache.prompts[0].keys, engine.cache.replies[0].keys]
         assert sum(slab.shape[0] * slab.shape[2] for slab in slabs) <= 1500

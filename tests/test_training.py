@@ -251,7 +251,7 @@ def test_constant_rewards_get_a_warning_with_samples(project, capsys):
 
 
 @pytest.mark.gpu
-def test_it_learns_on_a_gpu(project):
+def test_it_learns_on_a_gpu(project, quick_kernels):
     run = project.train("model.device=cuda", "train.steps=25", "train.lr=5e-3")
     assert run.summary["train_reward_after"] > 0.9
 

@@ -52,6 +52,7 @@ FAST = {
     "qwen3-moe": ("qwen3_moe", _MODERN | _EXPERTS | {"use_sliding_window": True, "sliding_window": WINDOW}),
     "granite": ("granite", _MODERN | {"logits_scaling": 2.0}),
     "cohere": ("cohere", _MODERN | {"logit_scale": 0.5}),
+    "gpt-oss": ("gpt_oss", _MODERN | _MIXED | {"num_local_experts": 4, "head_dim": 8}),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
 }
 # Each with a part of the reason that the user is given.
@@ -59,7 +60,6 @@ PLAIN = {
     "lfm2": ("lfm2", _MODERN | {"layer_types": ["conv", "full_attention"]}, "conv layers"),
     "mamba": ("mamba", {"state_size": 4}, ""),
     "bloom": ("bloom", {}, ""),
-    "gpt-oss": ("gpt_oss", _MODERN | _MIXED | {"num_local_experts": 4, "head_dim": 8}, "s_aux"),
     "phimoe": ("phimoe", _MODERN | {"num_local_experts": 4, "sliding_window": 13}, "sliding window"),
     "longrope": ("phi3", _MODERN | {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 14}, "LongRoPE"),
 }

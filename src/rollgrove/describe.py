@@ -53,7 +53,7 @@ def training_lines(checked: Preflight) -> Lines:
         _algorithm(config),
         *_staleness(checked),
         *_workers(checked),
-        _device(inputs),
+        _device(inputs, checked.footprint),
         *_memory_by_phase(checked),
         ("output", f"{checked.folder.path}{resumes}{trackers}"),
         *_notices(checked.notices, checked.footprint),
@@ -63,7 +63,7 @@ def training_lines(checked: Preflight) -> Lines:
 def describe_evaluation(
     inputs: Inputs, footprint: Footprint, budgets: Budgets, output: Path, notices: list[str]
 ) -> str:
-    machine = [_device(inputs), ("memory", f"{_peak(inputs, footprint, budgets)}; {_cache(budgets)}")]
+    machine = [_device(inputs, footprint), ("memory", f"{_peak(inputs, footprint, budgets)}; {_cache(budgets)}")]
     rest = [("output", str(output)), *_notices(notices + inputs.notices, footprint)]
     return labelled([_model(inputs), *_episodes(inputs), _reward(inputs), *_evaluation(inputs, ""), *machine, *rest])
 
@@ -91,13 +91,6 @@ def describe_scores(scores: Mapping[str, Any]) -> str:
     if scores["failed_votes"]:
         lines.append(f"Left out of maj@k: {count(scores['failed_votes'], 'vote')} that could not be read or compared.")
     return "\n".join(lines)
-
-
-def plain_path_notice(reason: str) -> str:
-    return (
-        f"this model takes the plain path, because {reason}. That is correct but slower: no prompt is shared, and "
-        "samples are trained one at a time, whatever train.micro_batch_tokens says. Episodes are also sampled so."
-    )
 
 
 def _model(inputs: Inputs) -> tuple[str, str]:
@@ -203,9 +196,15 @@ def _workers(checked: Preflight) -> Lines:
     return [("workers", f"{learner}; {count(samplers, 'vLLM server' if placement.vllm else 'sampler')} {where}")]
 
 
-def _device(inputs: Inputs) -> tuple[str, str]:
-    hardware = inputs.hardware
-    return "device", f"{hardware.device} ({hardware.description}), computing in {hardware.precision}"
+def _device(inputs: Inputs, footprint: Footprint) -> tuple[str, str]:
+    hardware, cuda = inputs.hardware, footprint.route.cuda
+    text = f"{hardware.device} ({hardware.description}), computing in {hardware.precision}"
+    if cuda and cuda.uses_kernels:
+        text += ", with Triton kernels"
+    uses_vllm = footprint.placement is not None and footprint.placement.vllm
+    if cuda and cuda.features.graphs and inputs.config.rollout.cuda_graphs and not uses_vllm:
+        text += " and CUDA graphs"
+    return "device", text
 
 
 def _memory_by_phase(checked: Preflight) -> Lines:
@@ -233,5 +232,4 @@ def _cache(budgets: Budgets) -> str:
 
 
 def _notices(notices: list[str], footprint: Footprint) -> Lines:
-    plain = [plain_path_notice(footprint.plain_reason)] if footprint.plain_reason else []
-    return [("notice", notice) for notice in notices + plain]
+    return [("notice", notice) for notice in (*notices, *footprint.route.fallbacks)]

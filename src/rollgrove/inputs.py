@@ -23,7 +23,7 @@ from rollgrove.learner.custom import OwnParts, load_own_parts
 from rollgrove.model.hardware import Hardware, find_hardware, visible_gpus
 from rollgrove.model.lora import Adapter, find_adapter
 from rollgrove.model.memory import Footprint, Workload, estimate_footprint
-from rollgrove.model.probe import config_obstacle
+from rollgrove.model.route import expected_route
 from rollgrove.model.source import ModelSource, find_model
 from rollgrove.placement import Placement
 from rollgrove.rewards.functions import Extractor, Function, load_extractor, load_rewards
@@ -75,7 +75,7 @@ class Inputs:
             self.hardware,
             trains=self.train is not None,
             reference=config.algorithm.kl_coef > 0,
-            plain_reason=config_obstacle(self.source.config, work.longest_sequence),
+            route=expected_route(self.source.shell, self.hardware, work.longest_sequence),
             adapter=self.adapter.parameters if self.adapter else 0,
             quantized=self.adapter is not None and self.adapter.settings.quantize,
             placement=Placement(config) if self.train else None,

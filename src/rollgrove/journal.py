@@ -62,8 +62,15 @@ class Journal:
             self._folder.log_warning(step, kind, message := self._folder.redact(text))
             self._console.warn(f"step {step}: {message}")
 
+    def warn_now(self, kind: str, message: str) -> None:
+        """For a warning that belongs to no step. It is filed under the last finished one."""
+        self.warn(self.last.get("step", 0), [(kind, message)])
+
     def worker_lost(self, message: str) -> None:
-        self.warn(self.last.get("step", 0), [("worker_lost", message)])
+        self.warn_now("worker_lost", message)
+
+    def out_of_memory(self, message: str) -> None:
+        self.warn_now("out_of_memory", message)
 
     def write(self, line: Metrics) -> None:
         """A step's line. That of the last step is replaced, when a resumed run adds its evaluation."""

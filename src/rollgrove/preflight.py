@@ -60,6 +60,7 @@ class Preflight:
             "samplers": self.placement.samplers(inputs.hardware.device.type == "cuda"),
             "device": str(inputs.hardware.device),
             "precision": inputs.hardware.precision,
+            **self.footprint.route.as_json(),
             "memory_needed": self.footprint.peak(self.budgets),
             "memory_sampling": self.footprint.sampling(self.budgets),
             "memory_learning": self.footprint.learning(self.budgets),
@@ -106,10 +107,8 @@ def preflight(config: Config, given: Given) -> Preflight:
         notices.append("train.offload: no use on a CPU, whose memory is the host's.")
     if config.train.reuse_tokens and not footprint.tape_per_token:
         notices.append("train.reuse_tokens: no effect. It needs a CPU in fp32, one process, no staleness, no episodes.")
-    if inputs.hardware.device.type == "cuda" and not placement.vllm:
-        notices.append(
-            "the built-in sampler's speed on a GPU has not been measured. rollout.engine=vllm may be faster."
-        )
+    if not config.rollout.cuda_graphs and (inputs.hardware.device.type != "cuda" or placement.vllm):
+        notices.append("rollout.cuda_graphs: no effect. It is for the built-in sampler on a GPU.")
     if saved and saved != budgets:
         notices.append("the memory budgets differ from this run's earlier ones, which changes only float rounding.")
     if earlier and earlier["reward_code"] != reward_code:

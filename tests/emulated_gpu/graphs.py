@@ -82,7 +82,7 @@ class Graph(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def capture(graph, pool=None, **_):
+def capture(graph, pool=None, stream=None, capture_error_mode="global"):
     global capturing
     Graph.captures += 1
     capturing = graph

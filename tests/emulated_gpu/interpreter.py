@@ -1,5 +1,7 @@
 """Triton's interpreter, working directly on the emulated device's memory. It needs TRITON_INTERPRET=1."""
 
+from dataclasses import replace
+
 import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
@@ -53,6 +55,9 @@ def _patch_language_once():
 def install():
     _mend_bf16()
     _patch_language_once()
+    # Its checks for integer overflow are computed, and then asserted only in debug mode.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
     interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
     interpreter.GridExecutor._restore_args_dev = lambda *_: None
     run = interpreter.InterpretedFunction.run

@@ -91,9 +91,11 @@ def evaluate_given(config: ConfigSource | None, overrides: Overrides, given: Giv
     async def main(console: Console) -> tuple[Metrics, list[Group]]:
         async with Scorer(inputs.rewards, inputs.extractor, resolved.reward) as scorer:
             console.phase("loading the model")
-            start = await runtime.compute(load_model, inputs, footprint, console, here=True)
+            start, fallbacks = await runtime.compute(load_model, inputs, footprint, here=True)
+            for fallback in fallbacks:
+                console.warn(fallback)
             policy = start.route.policy(start.model, inputs.hardware.dtype)
-            sampler = BuiltinSampler(policy, workshop_for(inputs, footprint, budgets), runtime.compute)
+            sampler = BuiltinSampler(policy, workshop_for(inputs, footprint, budgets, console.warn), runtime.compute)
             if checkpoint:
                 await runtime.compute(read_weights_into, checkpoint.path, start.model)
             console.phase("evaluating", tokens=lambda: sampler.tokens_generated)

@@ -1,38 +1,59 @@
 """What training and evaluation both do in the caller's process."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import torch
 
-from rollgrove.describe import plain_path_notice
 from rollgrove.errors import RunError
 from rollgrove.inputs import Inputs
+from rollgrove.model.cuda.kernel_check import KernelCheck
 from rollgrove.model.heap import keeping_freed_memory
 from rollgrove.model.memory import Budgets, Footprint
 from rollgrove.model.start import Start, load_start
 from rollgrove.rollout.jobs import Vocabulary
 from rollgrove.rollout.sampler import Workshop
-from rollgrove.runs.console import Console
 from rollgrove.text import first_line
 
 
-def load_model(inputs: Inputs, footprint: Footprint, console: Console, *, here: bool) -> Start:
-    longest = footprint.workload.longest_sequence
-    start = load_start(inputs.source, inputs.adapter, inputs.hardware, longest, inputs.config.seed, here=here)
-    if start.route.plain_reason and not footprint.plain_reason:
-        console.note(f"notice  {plain_path_notice(start.route.plain_reason)}")
-    return start
+def load_model(
+    inputs: Inputs,
+    footprint: Footprint,
+    *,
+    here: bool,
+    check_kernels: Callable[[KernelCheck], dict[str, str]] = KernelCheck.run,
+) -> tuple[Start, list[str]]:
+    """Return the model, and a warning for each fallback that the plan could not foresee."""
+    longest, config = footprint.workload.longest_sequence, inputs.config
+    start = load_start(
+        inputs.source, inputs.adapter, inputs.hardware, longest, config.seed, here=here, check_kernels=check_kernels
+    )
+    cuda = start.route.cuda
+    if cuda and not config.rollout.cuda_graphs:
+        cuda = replace(cuda, features=replace(cuda.features, graphs=False))
+        start = replace(start, route=replace(start.route, cuda=cuda))
+    return start, [fallback for fallback in start.route.fallbacks if fallback not in footprint.route.fallbacks]
 
 
-def workshop_for(inputs: Inputs, footprint: Footprint, budgets: Budgets) -> Workshop:
-    return Workshop(Vocabulary(inputs.source.tokenizer, inputs.source.stop_ids), budgets, footprint.workload)
+def workshop_for(
+    inputs: Inputs, footprint: Footprint, budgets: Budgets, on_retry: Callable[[str], None] | None
+) -> Workshop:
+    vocabulary = Vocabulary(inputs.source.tokenizer, inputs.source.stop_ids)
+    return Workshop(vocabulary, budgets, footprint.workload, on_retry=on_retry)
 
 
 @contextmanager
-def computing(device: torch.device, budgets: Budgets) -> Iterator[None]:
+def computing(device: torch.device, budgets: Budgets, *, here: bool = True) -> Iterator[None]:
+    """`here` is false if only workers use `device`, and this machine may have no such device."""
+    # Triton launches its kernels on the current GPU, wherever their tensors are.
+    current_gpu = torch.cuda.device(device) if here and device.type == "cuda" else nullcontext()
     try:
-        with keeping_freed_memory(device), torch.inference_mode(False):  # whatever the caller has turned on
+        with (
+            current_gpu,
+            keeping_freed_memory(device),
+            torch.inference_mode(False),
+        ):  # whatever the caller has turned on
             yield
     except torch.OutOfMemoryError as error:
         raise RunError(

@@ -17,7 +17,9 @@ from rollgrove.learner.networks import Blueprint
 from rollgrove.learner.shards import Shards
 from rollgrove.learner.team import Alone
 from rollgrove.learner.trainer import Trainer
+from rollgrove.model.cuda.kernel_check import KernelCheck
 from rollgrove.model.hardware import visible_gpus
+from rollgrove.model.route import Route
 from rollgrove.model.tape import Tape
 from rollgrove.model.weights import Dtypes
 from rollgrove.preflight import Preflight
@@ -66,12 +68,19 @@ class Assembler:
 
     def load(self) -> None:
         inputs, footprint, config = self.checked.inputs, self.checked.footprint, self.checked.plan.config
-        start = self._start = load_model(inputs, footprint, self.console, here=self.site is None)
+        check_kernels = self.site.check_kernels if self.site else KernelCheck.run
+        start, self.unplanned_fallbacks = load_model(inputs, footprint, here=not self.site, check_kernels=check_kernels)
+        self._start = start
         dtype = inputs.hardware.dtype
         budgets = self.checked.budgets
         tape = Tape(budgets.reuse_tokens) if budgets.reuse_tokens else None
         self._blueprint = Blueprint(start.model, start.route, dtype, config, budgets, inputs.own, tape)
-        self._workshop: Workshop = replace(workshop_for(inputs, footprint, budgets), tape=tape)
+        on_retry = None if self.site else self.journal.out_of_memory
+        self._workshop: Workshop = replace(workshop_for(inputs, footprint, budgets, on_retry), tape=tape)
+
+    @property
+    def route(self) -> Route:
+        return self._start.route
 
     @contextlib.asynccontextmanager
     async def parts(self) -> AsyncIterator[tuple[Sampler, TeamLearner]]:
@@ -89,11 +98,13 @@ class Assembler:
                 learner = TeamLearner(team, blueprint, self._start, compute)
             else:
                 shards = Shards(checked.inputs.hardware.device)
-                trainer = await compute(Trainer, blueprint, shards, self.runtime.check_stop)
+                trainer = await compute(Trainer, blueprint, shards, self.runtime.check_stop, self.journal.out_of_memory)
                 learner = TeamLearner(Alone(trainer, compute), blueprint, self._start, compute)
             await self.runtime.unless_stopped(learner.start())
             if not placement.copies_weights:
-                policy = blueprint.route.policy(blueprint.model, blueprint.dtype)
+                # On a GPU the two share one policy, and with it one bf16 copy of the weights.
+                route = blueprint.route
+                policy = trainer.policy if route.cuda else route.policy(blueprint.model, blueprint.dtype)
                 yield BuiltinSampler(policy, self._workshop, compute), learner
                 return
             fleet: Fleet[Any]

@@ -100,7 +100,8 @@ def _carry_out(checked: Preflight, observer: Observer) -> Run:
     folder, runtime = checked.folder, Runtime()
     resolved = checked.plan.config.model_copy(update={"output": str(folder.path)})
     device = checked.inputs.hardware.device
-    with folder.held(), computing(device, checked.budgets), Console(checked.plan.steps) as console:
+    here = not checked.placement.on_ray
+    with folder.held(), computing(device, checked.budgets, here=here), Console(checked.plan.steps) as console:
         # Another run may have used the folder between the plan and the lock.
         folder.check(resolved, checked.data.fingerprint)
         if folder.latest_checkpoint() != checked.checkpoint:
@@ -146,7 +147,10 @@ async def _attempt(
             if voter:
                 voter.restore(checkpoint.state)
         runtime.defer_signals()
-        assembler.journal.begin(checked.as_json() | {"in_words": training_lines(checked)}, checkpoint)
+        plan = checked.as_json() | assembler.route.as_json() | {"in_words": training_lines(checked)}
+        assembler.journal.begin(plan, checkpoint)
+        for fallback in assembler.unplanned_fallbacks:
+            assembler.journal.warn_now("fallback", fallback)
         if losses:
             start = f"the checkpoint of step {checkpoint.step}" if checkpoint else "the beginning"
             limit = config.cluster.max_restarts

@@ -13,9 +13,10 @@ import torch
 from ray.util.placement_group import PlacementGroup
 
 from rollgrove.cluster.resources import in_bundle
-from rollgrove.cluster.worker import Worker
+from rollgrove.cluster.worker import Worker, restore_home
 from rollgrove.errors import InputError, RunError, WorkerLost
 from rollgrove.liveness import Watch
+from rollgrove.model.cuda.kernel_check import KernelCheck
 from rollgrove.placement import Placement
 from rollgrove.rollout.pool import GROUPS_AT_ONCE
 from rollgrove.text import first_line
@@ -32,6 +33,21 @@ class Site:
     device: str
     scratch: Path | None
     """Under a private Ray, a folder that all workers see."""
+
+    def check_kernels(self, check: KernelCheck) -> dict[str, str]:
+        """Run it on the first rank's GPU, before that rank starts. All GPUs are taken to be alike."""
+        task = ray.remote(max_calls=1)(_run_check).options(**in_bundle(self.group, 0)).remote(check)
+        try:
+            problems: dict[str, str] = ray.get(task, timeout=_START_SECONDS)
+        except ray.exceptions.RayError as error:
+            cause = _story(error) if isinstance(error, ray.exceptions.RayTaskError) else first_line(error)
+            raise RunError(f"the check of the GPU kernels failed on a worker: {cause}") from None
+        return problems
+
+
+def _run_check(check: KernelCheck) -> dict[str, str]:
+    restore_home()
+    return check.run()
 
 
 class Remote:

@@ -32,10 +32,15 @@ Meeting = str | tuple[str, int]
 """Where the ranks find each other: a file, or the first rank's address."""
 
 
+def restore_home() -> None:
+    """A private Ray has a home folder of its own, but the caches of models and kernels are in the user's."""
+    if home := os.environ.get("ROLLGROVE_HOME"):
+        os.environ["HOME"] = home
+
+
 class Worker:
     def __init__(self, device: str, threads: int | None) -> None:
-        if home := os.environ.get("ROLLGROVE_HOME"):  # a private Ray has a home of its own
-            os.environ["HOME"] = home
+        restore_home()
         sys.path.append(HF_MODULES_CACHE)  # where the driver has put a model's own code
         self._device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
         self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads or 1,))

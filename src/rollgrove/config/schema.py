@@ -126,6 +126,8 @@ class RolloutConfig(Section):
     """A reply ends after any of these strings."""
     cache_tokens: Count | None = None
     """The size of the sampler's KV cache. Default: fitted to memory."""
+    cuda_graphs: bool = True
+    """Replay the built-in sampler's decode steps as CUDA graphs. Turn it off only to find a fault."""
     max_staleness: Whole = 0
     """How many steps sampling may run ahead of learning, and so the greatest age of a token. 0 is synchronous."""
     engine: Literal["builtin", "vllm"] = "builtin"

@@ -37,6 +37,18 @@ class MicroBatch:
     def lengths(self) -> list[int]:
         return [len(sequence.places) for sequence in self.sequences]
 
+    def split(self, max_tokens: int) -> list[tuple["MicroBatch", slice]]:
+        """Cut it into smaller micro-batches. Each comes with its rows of the columns."""
+        starts = np.cumsum([0, *self.lengths]).tolist()
+        pieces = []
+        # The sequences are already in the order in which `pack` puts them, so each piece is a run of them.
+        for run in pack([sequence.inputs for sequence in self.sequences], max_tokens):
+            samples = slice(run[0], run[-1] + 1)
+            rows = slice(starts[samples.start], starts[samples.stop])
+            columns = {name: column[rows] for name, column in self.columns.items()}
+            pieces.append((MicroBatch(self.sequences[samples], columns, self.fresh[rows], self.members[samples]), rows))
+        return pieces
+
 
 @dataclass(frozen=True)
 class Share:

@@ -16,8 +16,8 @@ from rollgrove.learner.shards import Shards, local
 from rollgrove.model.linear import tune_for_training
 from rollgrove.model.memory import Budgets
 from rollgrove.model.policy import Policy, TreePolicy, text_body, trained_names
-from rollgrove.model.probe import Route
 from rollgrove.model.recompute import recompute_activations
+from rollgrove.model.route import Route
 from rollgrove.model.tape import Tape
 from rollgrove.model.views import with_weights
 
@@ -114,3 +114,4 @@ class StartingAdapter:
         for name, waiting in self.rows.items():
             self.rows[name] = self._actor.rows[name].clone()
             self._actor.rows[name].copy_(waiting)
+        self._actor.policy.refresh_weights()

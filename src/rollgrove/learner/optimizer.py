@@ -31,6 +31,7 @@ class Optimizer:
 
     def begin(self) -> None:
         """Start from a gradient of zeros, not of none: if every sample is skipped, momentum and decay still apply."""
+        self.clear()
         for name, weight in self.weights.items():
             weight.grad = self._gradients[name].zero_() if self._gradients else torch.zeros_like(weight)
 

@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from rollgrove.learner.batches import MicroBatch
 from rollgrove.model.forest import build_forest
@@ -55,7 +53,7 @@ class Reuse:
         with self._tape.playing(forest, np.flatnonzero(anew.any(0))):
             yield
 
-    def compared(self, batch: MicroBatch) -> Tensor:
+    def compared(self, batch: MicroBatch) -> NDArray[np.bool_]:
         """Three sets of tokens, each with a mean gap of its own: all fresh ones, the witness's, and the endings."""
         anew = self._anew.get(batch, np.zeros((2, len(batch.fresh)), np.bool_))
-        return torch.from_numpy(np.vstack([batch.fresh, anew & batch.fresh]))
+        return np.vstack([batch.fresh, anew & batch.fresh])

@@ -1,7 +1,9 @@
 """The device, its precision and its free memory."""
 
 import contextlib
+import importlib.util
 import os
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +24,8 @@ class Hardware:
     description: str
     total_bytes: int = 0
     """Of a GPU."""
+    kernel_obstacle: str | None = None
+    """Why this GPU can't run our Triton kernels."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -47,7 +51,17 @@ def find_hardware(config: ModelConfig) -> Hardware:
     precision = "bf16" if has_bf16 and config.precision != "fp32" else "fp32"
     cached = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
     free, total = torch.cuda.mem_get_info(index)
-    return Hardware(device, precision, free + cached, name, total)
+    return Hardware(device, precision, free + cached, name, total, _kernel_obstacle(name, has_bf16))
+
+
+def _kernel_obstacle(gpu: str, has_bf16: bool) -> str | None:
+    if not has_bf16:
+        return f"the {gpu} has no bf16"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed (pip install triton)"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton finds no C compiler (install gcc, or set CC)"
+    return None
 
 
 def visible_gpus() -> list[str]:

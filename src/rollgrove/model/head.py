@@ -17,6 +17,12 @@ Slopes = Callable[[Tensor, Tensor], Tensor]
 """From the numbers of some targets and their terms, to the gradient that the loss is going to have for those terms."""
 
 
+def chunk_rows(vocabulary: int, device: torch.device) -> int:
+    """How many rows of logits are held at a time."""
+    rows = max(1, CHUNK_LOGITS[device.type] // vocabulary)
+    return rows - rows % 16 if rows > 16 else rows  # products work on whole vectors of rows
+
+
 @dataclass(frozen=True)
 class Head:
     """The output layer, with the scaling or capping that some families apply after it."""
@@ -34,7 +40,10 @@ class Head:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """In fp32, from a frozen head."""
-        logits = product(hidden.detach().to(self.dtype), self.weight, self.bias).float()
+        return self.scaled_and_capped(product(hidden.detach().to(self.dtype), self.weight, self.bias).float())
+
+    def scaled_and_capped(self, logits: Tensor) -> Tensor:
+        """Apply the family's scale and soft cap to the output layer's result, in place."""
         if self.scale != 1:
             logits *= self.scale
         return logits if self.softcap is None else logits.div_(self.softcap).tanh_().mul_(self.softcap)
@@ -113,8 +122,7 @@ class _Sweep:
     def _chunks(self, size: int) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
         """Slices of the hidden states, each with its targets: their numbers, their rows in the slice, their tokens."""
         device, rows = self.head.weight.device, self.rows
-        step = max(1, CHUNK_LOGITS[device.type] // self.head.weight.shape[0])
-        step -= step % 16 if step > 16 else 0  # products work on whole vectors of rows
+        step = chunk_rows(self.head.weight.shape[0], device)
         for start in range(0, size, step):
             pairs = np.flatnonzero((start <= rows) & (rows < start + step))
             table = torch.from_numpy(np.stack([pairs, rows[pairs] - start, self.targets[pairs]])).to(device)

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
 
+from rollgrove.model.cuda.inputs import PAGE_TOKENS, pages_for
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.head import CHUNK_LOGITS
+from rollgrove.model.route import Route
 from rollgrove.model.tree_attention import BLOCK_TOKENS
 from rollgrove.placement import Placement
 
@@ -44,6 +46,17 @@ class Workload:
         return self.prompts_at_once * group
 
     @property
+    def paged_cache_demand(self) -> int:
+        """The same in a paged cache, where a group shares the full pages of its prompt."""
+        shared = 0 if self.turns else (self.longest_prompt - 1) // PAGE_TOKENS
+        own = pages_for(self.longest_sequence) - shared
+        return PAGE_TOKENS * (self.prompts_at_once * shared + self.samples_at_once * own)
+
+    @property
+    def samples_at_once(self) -> int:
+        return self.prompts_at_once * self.samples_per_prompt
+
+    @property
     def longest_sequence(self) -> int:
         return self.longest_prompt + self.max_new_tokens
 
@@ -58,7 +71,8 @@ class Footprint:
 
     workload: Workload
     trains: bool
-    plain_reason: str | None
+    route: Route
+    """The one that is expected from the config."""
     placement: Placement | None
     """None for an evaluation, which has one process."""
     resident: int
@@ -142,12 +156,14 @@ def estimate_footprint(
     *,
     trains: bool = True,
     reference: bool = False,
-    plain_reason: str | None = None,
+    route: Route | None = None,
     placement: Placement | None = None,
     adapter: int = 0,
     quantized: bool = False,
 ) -> Footprint:
     config = model.get_text_config()
+    route = route or Route(None)
+    plain_reason = route.plain_reason
 
     def size(*names: str, default: int) -> int:
         values = (getattr(config, name, None) for name in names)
@@ -189,7 +205,7 @@ def estimate_footprint(
     return Footprint(
         workload=workload,
         trains=trains,
-        plain_reason=plain_reason,
+        route=route,
         placement=placement,
         resident=frozen * (networks if on_ray else 1) + 4 * trained * networks // ranks + movable,
         movable=movable,

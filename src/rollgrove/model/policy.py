@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rollgrove.model.attention import Layout
-from rollgrove.model.forest import Indices, build_forest
+from rollgrove.model.forest import Forest, Indices, build_forest
 from rollgrove.model.head import Head, Slopes
 from rollgrove.model.linear import speed_up_linear_layers
 from rollgrove.model.tree_attention import TreeLayout
+from rollgrove.model.upload import upload
 from rollgrove.model.views import frozen_view
 
 
@@ -66,6 +67,9 @@ class Policy:
         # A pass reads each weight once. The cache would only hold a cast copy of the whole model, even a sharded one.
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False)
 
+    def refresh_weights(self) -> None:
+        """Call this after the weights have changed. A policy that computes with a copy of them updates that copy."""
+
     def for_sampling(self) -> Self:
         """Good until the weights next change."""
         model = frozen_view(self.model, self.dtype, detached=False)
@@ -103,18 +107,21 @@ class TreePolicy(Policy):
 
     def _states(self, sequences: Sequence[Scored]) -> Tensor:
         hidden, places = self._forward(sequences)
-        return hidden.index_select(0, torch.from_numpy(places).to(self.device))
+        return hidden.index_select(0, upload(places, self.device))
 
     def _forward(self, sequences: Sequence[Scored]) -> tuple[Tensor, Indices]:
         """The forest's hidden states, and which of them predicts each wanted token."""
         forest = build_forest([sequence.inputs for sequence in sequences])
-        hidden = self.hidden(forest.tokens, forest.positions, TreeLayout(forest, self.device))
+        hidden = self.hidden(forest.tokens, forest.positions, self.tree_layout(forest))
         places = [path[sequence.places - 1] for path, sequence in zip(forest.paths, sequences, strict=True)]
         return hidden, np.concatenate(places)
 
+    def tree_layout(self, forest: Forest) -> Layout:
+        return TreeLayout(forest, self.device)
+
     def hidden(self, tokens: Indices, positions: Indices, layout: Layout) -> Tensor:
         """The last hidden state of each token in a packed row."""
-        return self.hidden_on_device(torch.from_numpy(np.stack([tokens, positions])).to(self.device), layout)
+        return self.hidden_on_device(upload(np.stack([tokens, positions]), self.device), layout)
 
     def hidden_on_device(self, tokens_and_positions: Tensor, layout: Layout) -> Tensor:
         ids, position_ids = tokens_and_positions[:, None]

@@ -1,19 +1,26 @@
-"""Choosing between the fast and the plain path, by the model's config and then by trying it."""
+"""Choosing between the fast and the plain path, and checking the parts of the CUDA path, by trying them."""
 
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from rollgrove.errors import InputError
 from rollgrove.model.attention import IMPLEMENTATION, LayerOptions, UnsupportedAttention
+from rollgrove.model.cuda.inspection import attention_shapes, makes_the_host_wait
+from rollgrove.model.cuda.kernel_check import KernelCheck
+from rollgrove.model.cuda.policy import CudaFeatures, CudaPolicy
+from rollgrove.model.cuda.support import CudaSupport, find_support
 from rollgrove.model.forest import Forest, build_forest
+from rollgrove.model.hardware import Hardware
 from rollgrove.model.linear import tune_for_training
-from rollgrove.model.policy import PlainPolicy, Policy, TreePolicy, text_body
+from rollgrove.model.policy import PlainPolicy, TreePolicy, text_body
+from rollgrove.model.route import Route, config_obstacle, plain_policy
 from rollgrove.model.tree_attention import TreeLayout
 from rollgrove.model.views import view
 from rollgrove.text import first_line
@@ -21,24 +28,6 @@ from rollgrove.text import first_line
 # Of the logits' spread. Rounding in fp32 stays about a hundred times below this.
 _TOLERANCE = 2e-3
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
-
-
-def config_obstacle(config: PreTrainedConfig, longest_sequence: int) -> str | None:
-    """Why the fast path can't serve this run, as far as the config shows. A short probe would miss these."""
-    text = config.get_text_config()
-    kinds = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if kinds:
-        return f"it has {' and '.join(sorted(kinds))} layers"
-    if (getattr(text, "attention_chunk_size", None) or longest_sequence) < longest_sequence:
-        return "it attends in chunks"
-    if (switch := rope_switch(config)) is not None and longest_sequence > switch:
-        return f"its LongRoPE changes every position once a sequence passes {switch:,} tokens, as this run's can"
-    return None
-
-
-def rope_switch(config: PreTrainedConfig) -> int | None:
-    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
 
 @contextmanager
@@ -52,30 +41,10 @@ def _without_tf32() -> Iterator[None]:
         matmul.fp32_precision = usual
 
 
-@dataclass(frozen=True)
-class Route:
-    """How a model is to be run. It holds for any model of the same config."""
-
-    plain_reason: str | None
-    cache_name: str | None = None
-
-    def policy(self, model: PreTrainedModel, dtype: torch.dtype) -> Policy:
-        if self.plain_reason is None:
-            return TreePolicy(view(model, IMPLEMENTATION), dtype)
-        return replace(_plain_policy(model), dtype=dtype, cache_name=self.cache_name)
-
-
-def _plain_policy(model: PreTrainedModel) -> PlainPolicy:
-    # Only eager attention is sure to apply a soft cap, and flash attention has no fp32.
-    capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
-    attention = "sdpa" if model._supports_sdpa and not capped else "eager"
-    return PlainPolicy(view(model, attention), torch.float32, rope_switch(model.config))
-
-
 @_without_tf32()
 def find_route(model: PreTrainedModel, longest_sequence: int) -> Route:
     """The fastest correct way to run an fp32 model."""
-    plain, forest = _plain_policy(model), _probe_forest(model, longest_sequence)
+    plain, forest = plain_policy(model), _probe_forest(model, longest_sequence)
     with torch.no_grad():
         expected = [_logits(plain, forest.tokens[path]) for path in forest.paths]
         _check_causal(plain, forest, expected[0])
@@ -88,8 +57,47 @@ def find_route(model: PreTrainedModel, longest_sequence: int) -> Route:
         except UnsupportedAttention as error:
             obstacle = str(error)
         except Exception as error:  # any code at all may be in a model
+            if not _is_the_models_fault(error):
+                raise
             obstacle = f"it fails on packed input ({first_line(error)})"
     return Route(None) if obstacle is None else Route(obstacle, _working_cache(plain, forest, expected[0]))
+
+
+def _is_the_models_fault(error: Exception) -> bool:
+    """Only a failure inside the model's own code may choose the plain path. A bug of ours must stop the run."""
+    if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError) or "same device" in str(error):
+        return False
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    innermost = next(name for name in reversed(modules) if not name.startswith(("torch.", "contextlib")))
+    return not innermost.startswith("rollgrove.")
+
+
+@_without_tf32()
+def find_cuda_support(
+    model: PreTrainedModel, hardware: Hardware, run_check: Callable[[KernelCheck], dict[str, str]] = KernelCheck.run
+) -> CudaSupport:
+    """For an fp32 model on the fast path, on any device. `run_check` must run its argument on a GPU of the run."""
+    stock = TreePolicy(view(model, IMPLEMENTATION), torch.float32)
+    layers = attention_shapes(stock)
+    support = find_support(model, layers, hardware)
+    if makes_the_host_wait(stock):
+        support = support.without_graphs("the model's layers exchange values with the host")
+    if support.features.fused_modules:
+        fused = CudaPolicy.build(model, torch.float32, CudaFeatures(frozenset(), fused_modules=True, graphs=False))
+        forest = _probe_forest(model, longest_sequence=12)
+        with torch.no_grad():
+            states = [each.hidden(forest.tokens, forest.positions, each.tree_layout(forest)) for each in (fused, stock)]
+        if attention_shapes(fused) != layers or not _agree(*states):
+            support = support.without_fused_modules("our fused modules differ from this model's own")
+    vocabulary, hidden_size = stock.head().weight.shape
+    distinct = list(dict.fromkeys(replace(layer, scale=1.0) for layer in layers))
+    check = KernelCheck(support.features.kernels, distinct, hidden_size, vocabulary, hardware.dtype, hardware.device)
+    for kernel, problem in run_check(check).items():
+        graphs = ", without CUDA graphs" if kernel == "paged_attention" else ""
+        support = support.without_kernels(
+            [kernel], f"torch operators replace the {kernel} kernel{graphs}, because it {problem}. Please report this"
+        )
+    return support
 
 
 def _probe_forest(model: PreTrainedModel, longest_sequence: int) -> Forest:

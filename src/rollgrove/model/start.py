@@ -1,17 +1,19 @@
 """The model that a run starts from, in the form that the run needs."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from rollgrove.model.cuda.kernel_check import KernelCheck
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.lora import Adapter, adapted, base_name, linear_layers
 from rollgrove.model.outline import move_buffers, outline_of, stand_in
-from rollgrove.model.probe import Route, find_route
+from rollgrove.model.probe import find_cuda_support, find_route
 from rollgrove.model.quantized import QuantizedLinear
+from rollgrove.model.route import Route
 from rollgrove.model.source import ModelSource
 from rollgrove.model.views import sampling_dtypes, with_weights
 
@@ -35,14 +37,29 @@ class Start:
 
 
 def load_start(
-    source: ModelSource, adapter: Adapter | None, hardware: Hardware, longest_sequence: int, seed: int, *, here: bool
+    source: ModelSource,
+    adapter: Adapter | None,
+    hardware: Hardware,
+    longest_sequence: int,
+    seed: int,
+    *,
+    here: bool,
+    check_kernels: Callable[[KernelCheck], dict[str, str]] = KernelCheck.run,
 ) -> Start:
+    """`here` is true if this process trains or samples. If it doesn't, `check_kernels` must use a worker's GPU."""
+
+    def route_of(model: PreTrainedModel) -> Route:
+        route = find_route(model, longest_sequence)
+        if route.plain_reason or hardware.device.type != "cuda":
+            return route
+        return replace(route, cuda=find_cuda_support(model, hardware, check_kernels))
+
     if here and adapter is None:
         model = source.load(hardware.device)
-        return Start(source, find_route(model, longest_sequence), model, _weights(model), model, _weights(model))
+        return Start(source, route_of(model), model, _weights(model), model, _weights(model))
     mapped = source.mapped()
     base, base_weights = outline_of(mapped, rebuild=source.given is None), _weights(mapped)
-    route = find_route(stand_in(base, mapped), longest_sequence)
+    route = route_of(stand_in(base, mapped))
     if adapter is None:
         return Start(source, route, base, base_weights, base, base_weights)
 

@@ -1,4 +1,4 @@
-"""The KV cache: a slot for each prompt, shared by its samples, and a row for each distinct reply so far."""
+"""The KV cache on a CPU: a slot for each prompt, shared by its samples, and a row for each distinct reply so far."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,9 +10,6 @@ from torch import Tensor
 from rollgrove.model.attention import LayerOptions
 from rollgrove.model.forest import Forest
 from rollgrove.model.tree_attention import TreeLayout
-
-# Fused attention on a GPU wants rows of whole blocks.
-_ALIGNMENT = {"cpu": 1, "cuda": 16}
 
 
 @dataclass(frozen=True)
@@ -50,9 +47,7 @@ class Slab:
 
 class KVCache:
     def __init__(self, capacity: Capacity, device: torch.device) -> None:
-        block = _ALIGNMENT[device.type]
-        prompt, reply = (-(-length // block) * block for length in (capacity.prompt_length, capacity.reply_length))
-        self.capacity = Capacity(capacity.slots, prompt, capacity.rows, reply)
+        self.capacity = capacity
         self.device = device
         self.prompts: list[Slab] = []
         self.replies: list[Slab] = []

@@ -1,15 +1,11 @@
-"""One more token for each row of the cache, which attends to its prompt and its reply where they lie.
-
-All that changes between steps is in one table of integers, and on a GPU its shape is rounded up to one of a few. So
-a step is the same kernels on the same buffers, and can be replayed as a CUDA graph.
-"""
+"""Decoding on a CPU: one more token for each row of the cache, which attends to its prompt and its own reply."""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple, dataclass
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,10 +15,6 @@ from rollgrove.model import kernels
 from rollgrove.model.attention import LayerOptions
 from rollgrove.model.policy import TreePolicy
 from rollgrove.rollout.cache import KVCache
-
-BUCKETED = {"cpu": False, "cuda": True}
-CAPTURE = False
-"""Replay steps as CUDA graphs. It is off until tests/test_decoding.py has passed on a GPU."""
 
 _FIRST_REPLY_LENGTH = 64
 # Finite, so that a part of which a window hides everything gets weight 0, and not NaN.
@@ -51,64 +43,26 @@ class Decoder:
 
     def __init__(self, policy: TreePolicy, cache: KVCache) -> None:
         self._policy, self._cache = policy, cache
-        self._graphs: dict[Shape, Callable[[Tensor], Tensor]] = {}
-        self._buffers: list[tuple[int, torch.Size]] = []
-        self._pool: Any = None  # it ends with its last graph
 
     def hidden(self, rows: Sequence[Row]) -> Tensor:
-        cache, (shape, table) = self._cache, self._seat(rows)
+        cache = self._cache
+        shape, by_row, seating = self._seat(rows)
         width = max(shape.reply_width, min(_FIRST_REPLY_LENGTH, cache.capacity.reply_length))
         for prompts, replies in zip(cache.prompts, cache.replies, strict=True):
             prompts.reserve((shape.slots, shape.prompt_width))
             replies.reserve((shape.rows, width))
-        if not (CAPTURE and cache.device.type == "cuda"):
-            return self.step(shape, table.to(cache.device))[: len(rows)]
-        slabs = (states for slab in (*cache.prompts, *cache.replies) for states in (slab.keys, slab.values))
-        if self._buffers != (buffers := [(states.data_ptr(), states.shape) for states in slabs]):
-            self._graphs, self._buffers, self._pool = {}, buffers, torch.cuda.graph_pool_handle()
-        if shape not in self._graphs:
-            self._graphs[shape] = self._captured(partial(self.step, shape), table.to(cache.device))
-        return self._graphs[shape](table)[: len(rows)]
-
-    def step(self, shape: Shape, table: Tensor) -> Tensor:
-        """It reads nothing back from the device, and no value but the table's."""
-        by_row, seating = table.split([6 * shape.rows, shape.slots * shape.seats])
-        by_row = by_row.view(6, -1)
-        layout = _Layout(self._cache, shape, by_row[2:5], by_row[5], seating.view(shape.slots, -1))
+        layout = _Layout(cache, shape, by_row[2:5], by_row[5], seating)
         return self._policy.hidden_on_device(by_row[:2], layout)
 
-    def _seat(self, rows: Sequence[Row]) -> tuple[Shape, Tensor]:
+    def _seat(self, rows: Sequence[Row]) -> tuple[Shape, Tensor, Tensor]:
         tokens, slots, lengths, cached = np.array(rows, np.int64).T
         counters = defaultdict[int, Iterator[int]](itertools.count)
         seats = [next(counters[slot]) for slot in slots.tolist()]
         shape = Shape(len(rows), int(slots.max()) + 1, max(seats) + 1, int(lengths.max()), int(cached.max()) + 1)
-        if BUCKETED[self._cache.device.type]:
-            most = self._cache.capacity
-            limits = most.rows, most.slots, most.rows, most.prompt_length, most.reply_length
-            shape = Shape(*map(min, map(_bucket, astuple(shape), (8, 1, 4, 64, 64)), limits))
-        # Spare seats repeat row 0, and spare rows write to a place that a later reply overwrites.
-        seating, by_row = np.zeros((shape.slots, shape.seats), np.int64), np.zeros((6, shape.rows), np.int64)
+        seating = np.zeros((shape.slots, shape.seats), np.int64)  # spare seats repeat row 0
         seating[slots, seats] = range(len(rows))
-        by_row[:, : len(rows)] = tokens, lengths + cached, slots, lengths, cached, seats
-        return shape, torch.from_numpy(np.concatenate([by_row.ravel(), seating.ravel()]))
-
-    def _captured(self, step: Callable[[Tensor], Tensor], table: Tensor) -> Callable[[Tensor], Tensor]:
-        step(table)  # libraries set themselves up in their first call, which can't be captured
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), self._pool, capture_error_mode="thread_local"):
-            output = step(table)
-
-        def replay(values: Tensor) -> Tensor:
-            table.copy_(values)
-            graph.replay()
-            return output.clone()
-
-        return replay
-
-
-def _bucket(size: int, unit: int) -> int:
-    """Whole units, and four sizes for each doubling."""
-    unit = max(unit, 1 << max(0, size.bit_length() - 3))
-    return -(-size // unit) * unit
+        by_row = np.stack([tokens, lengths + cached, slots, lengths, cached, seats])
+        return shape, torch.from_numpy(by_row), torch.from_numpy(seating)
 
 
 class _Layout:
@@ -120,7 +74,7 @@ class _Layout:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
         (prompts, replies), shape = next(self._slabs), self._shape
-        if kernels.can_attend(key, value):
+        if options.sinks is None and kernels.can_attend(key, value):
             cache = prompts.keys, prompts.values, replies.keys, replies.values
             return kernels.attend((query, key, value), cache, self._places, options)
         replies.write(self._rows, self._places[2], key, value)
@@ -132,6 +86,9 @@ class _Layout:
             of_prompt, prompt_mass = map(self._by_row, parts)
             of_reply, reply_mass = _attend(grouped, replies.keys[own], replies.values[own], in_reply, options)
             output = torch.lerp(of_reply.float(), of_prompt.float(), torch.sigmoid(prompt_mass - reply_mass))
+            if options.sinks is not None:  # they take their share of the softmax, and add no value
+                sinks = options.sinks.view(key.shape[1], -1, 1)
+                output *= torch.sigmoid(torch.logaddexp(prompt_mass, reply_mass) - sinks)
         return output.to(value.dtype).reshape(*query.shape[:2], -1)
 
     @cached_property
@@ -165,16 +122,6 @@ class _Layout:
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: LayerOptions) -> tuple[Tensor, Tensor]:
     """The output, and the log of the mass that it was divided by. Scores are in fp32, since bf16 would round them."""
-    if query.is_cuda and options.softcap is None and query.shape[-1] % 8 == values.shape[-1] % 8 == 0:
-        return fused_attention(query, keys, values, mask, options.scale)
     scores = options.cap((query.float() @ keys.float().mT).mul_(options.scale)).add_(mask)
     weights = scores.softmax(-1)
     return weights.to(values.dtype) @ values, scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
-
-
-def fused_attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """The kernel behind `scaled_dot_product_attention`, which alone gives the mass too."""
-    bias = mask.expand(-1, query.shape[1], -1, -1)
-    kernel = torch.ops.aten._scaled_dot_product_efficient_attention
-    output, mass, *_ = kernel(query.contiguous(), keys, values, bias, True, scale=scale)
-    return output, mass[..., : query.shape[2], None]

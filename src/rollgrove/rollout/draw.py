@@ -27,10 +27,12 @@ def draw(
         tokens = _race(_truncate(probs, sampling), index, streams).clamp(max=logits.shape[1] - 1)
     chosen = probs[index, tokens].log().tolist()
     if not all(map(math.isfinite, chosen)):
-        raise Diverged(
-            "the model's logits are no longer finite, so it has diverged. Start again with a lower train.lr."
-        )
+        raise diverged()
     return tokens.tolist(), chosen
+
+
+def diverged() -> Diverged:
+    return Diverged("the model's logits are no longer finite, so it has diverged. Start again with a lower train.lr.")
 
 
 def _truncate(probs: Tensor, sampling: Sampling) -> Tensor:

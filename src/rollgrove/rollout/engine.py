@@ -1,4 +1,4 @@
-"""Continuous batching: finished samples leave the batch and waiting ones join, within a fixed cache.
+"""Continuous batching on a CPU: finished samples leave the batch and waiting ones join, within a fixed cache.
 
 Samples of a prompt that have said the same so far are one row, and part when they first differ.
 """
@@ -17,7 +17,7 @@ from rollgrove.model.policy import TreePolicy
 from rollgrove.model.tape import ABSENT, ROOT, Tape
 from rollgrove.rollout.cache import Capacity, KVCache, PrefillLayout
 from rollgrove.rollout.decode import Decoder, Row
-from rollgrove.rollout.jobs import Job, Sample, advance
+from rollgrove.rollout.jobs import Job, Progress, Sample, advance
 from rollgrove.rollout.turns import KeptKV, Past, ResumeLayout
 
 # A prompt keeps its slot until its slowest sample ends, so on average a slot serves only a part of its group.
@@ -89,7 +89,7 @@ class TreeEngine:
         self._prompts.clear()
 
     @torch.inference_mode()
-    def step(self, arrivals: Sequence[Job], version: int) -> list[Sample]:
+    def step(self, arrivals: Sequence[Job], version: int) -> Progress:
         for job in arrivals:
             (self._waiting.extendleft if job.request.urgent or job.request.resumes else self._waiting.extend)(
                 job.samples
@@ -106,7 +106,8 @@ class TreeEngine:
                 if request.resumes is not None and reply.finish_reason == "stop" and reply.versions[0] == version:
                     self._kept.keep(self.cache, branch.slot, row, request.tokens, reply.tokens[:-1])
         self._regroup(batch)
-        return [sample for branch in batch for sample in branch.samples]
+        samples = [sample for branch in batch for sample in branch.samples]
+        return Progress(samples, len(samples))
 
     def _decode(self) -> Tensor:
         running = self._running

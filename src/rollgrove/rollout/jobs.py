@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -59,6 +59,35 @@ class Sample:
         self.finished = True
         self.job.unfinished -= 1
 
+    def extend(self, tokens: list[int], logprobs: list[float], version: int) -> int:
+        """Append tokens up to the one that ends the sample, exactly as `append` would. Returns how many it took."""
+        trajectory = self.trajectory
+        if not self._may_end_in(tokens):
+            trajectory.tokens += tokens
+            trajectory.logprobs += logprobs
+            trajectory.loss_mask += [True] * len(tokens)
+            trajectory.versions += [version] * len(tokens)
+            return len(tokens)
+        before = len(trajectory.tokens)
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            self.append(token, logprob, version)
+            if self.finished:
+                break
+        return len(trajectory.tokens) - before
+
+    def _may_end_in(self, tokens: list[int]) -> bool:
+        """A quick test, which decodes once for all of `tokens`. It may say yes wrongly, but never no."""
+        job, earlier = self.job, self.trajectory.tokens
+        if len(earlier) + len(tokens) >= job.request.sampling.max_new_tokens:
+            return True
+        if not job.vocabulary.stop_ids.isdisjoint(tokens):
+            return True
+        if not job.stop_window:
+            return False
+        text = job.vocabulary.text(earlier[-job.stop_window :] + tokens, special=True)
+        # An incomplete character can garble the byte tokens around it, and so hide a stop string.
+        return "\ufffd" in text or any(stop in text for stop in job.request.sampling.stop)
+
     def _stop_strings(self) -> list[str]:
         if not self.job.stop_window:
             return []
@@ -83,6 +112,14 @@ def advance(rows: Sequence[Sequence[Sample]], logits: Tensor, version: int) -> N
             sample.append(token, logprob, version)
 
 
+class Progress(NamedTuple):
+    """What one step of an engine did."""
+
+    samples: list[Sample]
+    """The samples that got new tokens."""
+    tokens: int
+
+
 class Engine(Protocol):
     """Lives for one busy spell."""
 
@@ -93,5 +130,5 @@ class Engine(Protocol):
     def refresh(self) -> None:
         """The policy's weights have changed. Running samples keep their KV, and no other sample gets any of it."""
 
-    def step(self, arrivals: Sequence[Job], version: int) -> list[Sample]:
-        """Take on new jobs, and give each running sample one more token. Returns those samples."""
+    def step(self, arrivals: Sequence[Job], version: int) -> Progress:
+        """Take on new jobs, and give each running sample at least one more token."""

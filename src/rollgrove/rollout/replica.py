@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from rollgrove.errors import RunError
 from rollgrove.model.outline import allocate
 from rollgrove.model.policy import trained_names
-from rollgrove.model.probe import Route
+from rollgrove.model.route import Route
 from rollgrove.model.views import sampling_dtypes, with_weights
 from rollgrove.model.weights import Bucket, Dtypes, WeightSource, cast_buckets, checksum
 from rollgrove.rollout.pool import Member, each_alive
@@ -73,6 +73,7 @@ class Replica(BuiltinSampler):
                 f"{count(len(wrong), 'weight')}, such as {wrong[0]}. Nothing was sampled from them. If it happens "
                 "again after resuming, suspect the memory or the network of the sampler's machine."
             )
+        self._policy.refresh_weights()
         if engine := self._engine:
             engine.refresh()
 

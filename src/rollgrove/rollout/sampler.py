@@ -1,13 +1,16 @@
 """The built-in sampler: takes requests on the event loop, and steps an engine while there are any."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from rollgrove.model.cuda.policy import CudaPolicy
 from rollgrove.model.memory import Budgets, Workload
 from rollgrove.model.policy import PlainPolicy, Policy, TreePolicy
 from rollgrove.model.tape import Tape
+from rollgrove.rollout.builtin.engine import EngineState, PagedEngine
 from rollgrove.rollout.engine import TreeEngine
-from rollgrove.rollout.jobs import Engine, Job, Sample, Vocabulary
+from rollgrove.rollout.jobs import Engine, Job, Progress, Vocabulary
 from rollgrove.rollout.plain import PlainEngine
 from rollgrove.runtime import Compute
 from rollgrove.types import Request, Trajectory
@@ -25,6 +28,8 @@ class Workshop:
     budgets: Budgets
     work: Workload
     tape: Tape | None = None
+    on_retry: Callable[[str], None] | None = None
+    """Gets a notice when sampling is retried after running out of GPU memory. Without it, that error is raised."""
 
 
 class BuiltinSampler:
@@ -38,6 +43,7 @@ class BuiltinSampler:
         self._results: dict[Job, asyncio.Future[None]] = {}
         self._driver: asyncio.Task[None] | None = None
         self._engine: Engine | None = None
+        self._gpu_state: EngineState | None = None
         self._live, self._stepped = asyncio.Event(), asyncio.Event()
         self._live.set()
 
@@ -72,8 +78,8 @@ class BuiltinSampler:
             while not all(result.done() for result in self._results.values()):
                 await self._live.wait()
                 arrivals, self._arrivals = self._arrivals, []
-                samples = await self._compute(self._step, arrivals, self._version)
-                self.tokens_generated += len(samples)
+                samples, tokens = await self._compute(self._step, arrivals, self._version)
+                self.tokens_generated += tokens
                 for job in dict.fromkeys(sample.job for sample in samples):
                     if not job.unfinished and not (result := self._results.pop(job)).done():
                         result.set_result(None)
@@ -87,14 +93,19 @@ class BuiltinSampler:
             self._arrivals, self._results = [], {}
             self._stepped.set()
 
-    def _step(self, arrivals: list[Job], version: int) -> list[Sample]:
+    def _step(self, arrivals: list[Job], version: int) -> Progress:
         engine = self._engine = self._engine or self._new_engine(arrivals[0].request)
         return engine.step(arrivals, version)
 
     def _new_engine(self, first: Request) -> Engine:
         budgets, work = self._workshop.budgets, self._workshop.work
+        if isinstance(self._policy, CudaPolicy):
+            policy = self._policy.for_sampling()
+            stop_ids = self._workshop.vocabulary.stop_ids
+            self._gpu_state = self._gpu_state or EngineState.create(policy, budgets, work, stop_ids)
+            return PagedEngine(self._gpu_state, self._workshop.on_retry)
         samples = work.samples_per_prompt if first.urgent else first.samples
         if isinstance(self._policy, TreePolicy):
             return TreeEngine(self._policy, budgets, work, 1 if work.turns else samples, self._workshop.tape)
         assert isinstance(self._policy, PlainPolicy)
-        return PlainEngine(self._policy, budgets, work)
+        return PlainEngine(self._policy, budgets, work, self._workshop.on_retry)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rollgrove.model.attention import LayerOptions
+from rollgrove.model.attention import LayerOptions, suffix_attention
 from rollgrove.rollout.cache import KVCache
 
 Past = list[tuple[Tensor, Tensor]]
@@ -66,12 +66,6 @@ class ResumeLayout:
             places = torch.arange(len(keys), device=keys.device)
             slab.reserve((slot + 1, len(keys)))
             slab.write(torch.full_like(places, slot), places, keys, values)
-            distance = places[-len(queries) :, None] - places
-            hidden = (distance < 0) | (distance >= (options.window or len(keys)))
-            with torch.autocast(query.device.type, enabled=False):
-                grouped = torch.unflatten(queries, 1, (keys.shape[1], -1)).float()
-                scores = options.cap(torch.einsum("qhgd,khd->hgqk", grouped, keys.float()) * options.scale)
-                weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1).to(values.dtype)
-                outputs.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2))
+            outputs.append(suffix_attention(queries, keys, values, options))
         self._layer += 1
         return torch.cat(outputs)

@@ -26,6 +26,7 @@ _PLACEMENT = (
     "episode.timeout_s",
     "episode.concurrency",
     "rollout.cache_tokens",
+    "rollout.cuda_graphs",
     "rollout.engine",
     "rollout.workers",
     "ttrl.early_stop",

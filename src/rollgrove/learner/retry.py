@@ -1,0 +1,66 @@
+"""Going on in smaller micro-batches after the GPU has run out of memory. The gradient stays the same."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from rollgrove.learner.batches import MicroBatch
+from rollgrove.model.forest import build_forest
+
+T = TypeVar("T")
+
+
+class OutOfMemoryRetry:
+    """What it has lowered stays low for the rest of the run."""
+
+    def __init__(self, on_retry: Callable[[str], None] | None, enable_checkpointing: Callable[[], bool]) -> None:
+        """Without `on_retry`, which gets the notices, nothing is retried: a rank can't repeat a pass alone.
+
+        `enable_checkpointing` is the last resort, for a single sample. It returns whether that changed anything.
+        """
+        self._on_retry = on_retry
+        self._enable_checkpointing = enable_checkpointing
+        self._max_tokens: int | None = None
+        self._current: MicroBatch | None = None
+
+    def map_pieces(self, work: Callable[[MicroBatch, slice], T], batch: MicroBatch) -> list[T]:
+        """Call `work` for each piece of `batch`, with the piece's rows of the columns. Usually there is one piece."""
+        pieces = [(batch, slice(None))] if self._max_tokens is None else batch.split(self._max_tokens)
+        results = []
+        for piece, rows in pieces:
+            self._current = piece
+            results.append(work(piece, rows))
+        self._current = None
+        return results
+
+    def run(self, attempt: Callable[[], T]) -> T:
+        """Call `attempt` until its calls of `map_pieces` fit. It must start from scratch each time."""
+        while True:
+            try:
+                return attempt()
+            except torch.OutOfMemoryError:
+                notice = self._on_retry and self._use_less_memory()
+                if not (self._on_retry and notice):
+                    raise
+            # Outside the handler, whose traceback would keep the failed pass's activations alive.
+            torch.cuda.empty_cache()
+            self._on_retry(f"the GPU ran out of memory in a micro-batch. {notice}")
+
+    def _use_less_memory(self) -> str | None:
+        failed, self._current = self._current, None
+        if failed is None:
+            return None
+        tokens = len(build_forest([sequence.inputs for sequence in failed.sequences]).tokens)
+        if tokens > max(len(sequence.inputs) for sequence in failed.sequences):
+            self._max_tokens = tokens // 2
+            return (
+                "Training goes on in smaller ones, with the same gradient. To avoid the retry, set "
+                f"train.micro_batch_tokens to {self._max_tokens:,} or less."
+            )
+        if self._enable_checkpointing():
+            return (
+                "It has a single sequence, so training goes on with activation checkpointing, and the same gradient. "
+                "To avoid the retry, set train.activation_checkpointing=true."
+            )
+        return None

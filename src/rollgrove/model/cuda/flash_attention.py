@@ -1,0 +1,155 @@
+"""Attention over a prefix tree as one call of torch's variable-length FlashAttention kernel.
+
+Each segment of the tree is one sequence of the call. Its queries are its own tokens, and its keys are gathered: its
+ancestors, then itself. The kernel aligns the causal mask at the bottom right, so each token sees exactly its ancestors.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollgrove.model.attention import LayerOptions
+from rollgrove.model.forest import Indices
+from rollgrove.model.tree_attention import TreeLayout
+from rollgrove.model.upload import upload
+
+MAX_HEAD_SIZE = 256
+# The kernel's backward pass pads its buffers by this many tokens for each sequence.
+_SEQUENCE_PADDING = 128
+_MIN_GATHER_LIMIT = 2**15
+
+
+def gather_limit(tokens: int) -> int:
+    """The most keys that one call gathers for a pass over `tokens` tokens, unless a single sequence has more.
+
+    Many short completions of a long prompt each need a copy of that prompt. They are split over several calls.
+    """
+    return max(2 * tokens, _MIN_GATHER_LIMIT)
+
+
+def supports_head_sizes(key_size: int, value_size: int) -> bool:
+    return key_size == value_size and key_size % 8 == 0 and key_size <= MAX_HEAD_SIZE
+
+
+def can_serve(query: Tensor, value: Tensor, options: LayerOptions) -> bool:
+    sizes_fit = supports_head_sizes(query.shape[2], value.shape[2])
+    return query.dtype == torch.bfloat16 and options.is_plain_softmax and sizes_fit
+
+
+class _Call(NamedTuple):
+    """Consecutive sequences that go to the kernel together."""
+
+    queries: slice
+    key_index: Tensor
+    query_starts: Tensor
+    key_starts: Tensor
+    max_queries: int
+    max_keys: int
+
+
+class VarlenAttention:
+    """Causal attention for sequences whose queries lie end to end, and whose keys are gathered by index."""
+
+    def __init__(self, query_lengths: Sequence[int], key_indices: Sequence[Indices], device: torch.device) -> None:
+        """Sequence `i` has the next `query_lengths[i]` queries, which are the last tokens of `key_indices[i]`."""
+        query_starts = np.cumsum([0, *query_lengths])
+        key_starts = np.cumsum([0, *map(len, key_indices)])
+        costs = key_starts + _SEQUENCE_PADDING * np.arange(len(key_starts))
+        limit = gather_limit(int(query_starts[-1]))
+        self._calls: list[_Call] = []
+        first = 0
+        while first < len(key_indices):
+            stop = max(first + 1, int(np.searchsorted(costs, costs[first] + limit, "right")) - 1)
+            queries = query_starts[first : stop + 1]
+            keys = key_starts[first : stop + 1]
+            call = _Call(
+                queries=slice(int(queries[0]), int(queries[-1])),
+                key_index=upload(np.concatenate(key_indices[first:stop]), device),
+                query_starts=upload((queries - queries[0]).astype(np.int32), device),
+                key_starts=upload((keys - keys[0]).astype(np.int32), device),
+                # It is only an upper bound. At 1 the kernel takes a path for decoding, with another output layout.
+                max_queries=max(2, int(np.diff(queries).max())),
+                max_keys=max(2, int(np.diff(keys).max())),
+            )
+            self._calls.append(call)
+            first = stop
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+        """All are [tokens, heads, head size]. `key` and `value` have the rows that the indices refer to."""
+        output: Tensor = _FlashAttention.apply(query.contiguous(), key, value, self._calls, options)  # type: ignore[no-untyped-call]
+        return output
+
+
+class FlashTreeLayout(TreeLayout):
+    """The learner's attention. Layers that the kernel can't serve use blockwise torch attention over the same tree."""
+
+    @cached_property
+    def _varlen(self) -> VarlenAttention:
+        segments = self._forest.segments
+        keys = [np.r_[self._forest.ancestors(segment), segment.start : segment.stop] for segment in segments]
+        return VarlenAttention([segment.stop - segment.start for segment in segments], keys, self._device)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+        if can_serve(query, value, options):
+            return self._varlen(query, key, value, options)
+        return super().attend(query, key, value, options)
+
+
+def _mask_arguments(options: LayerOptions) -> tuple[bool, dict[str, Any]]:
+    """`is_causal` and the keywords, as `torch.nn.attention.varlen.varlen_attn` passes them."""
+    left = -1 if options.window is None else options.window - 1
+    return options.window is None, {"scale": options.scale, "window_size_left": left, "window_size_right": 0}
+
+
+class _FlashAttention(torch.autograd.Function):
+    """It calls the operators behind `varlen_attn`, so that it can gather again in the backward pass.
+
+    `varlen_attn` itself would keep every layer's gathered keys: one copy of the prompt for each completion.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[_Call], options: LayerOptions
+    ) -> Tensor:
+        is_causal, keywords = _mask_arguments(options)
+        outputs = []
+        states = []
+        for call in calls:
+            gathered = key.index_select(0, call.key_index), value.index_select(0, call.key_index)
+            output, *state, _ = torch.ops.aten._flash_attention_forward(
+                query[call.queries], *gathered, *call[2:], 0.0, is_causal, False, **keywords
+            )
+            outputs.append(output)
+            states += state  # the log-sum-exp, and two tensors for dropout that the backward pass must be given
+        output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        ctx.save_for_backward(query, key, value, output, *states)
+        ctx.calls = calls
+        ctx.options = options
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, *states = ctx.saved_tensors
+        is_causal, keywords = _mask_arguments(ctx.options)
+        grad = grad.contiguous()
+        grad_queries = []
+        # In fp32, since a prompt's keys get a term from each of its completions.
+        totals = [each.new_zeros(each.shape, dtype=torch.float32) for each in (key, value)]
+        for number, call in enumerate(ctx.calls):
+            lse, *dropout_state = states[3 * number : 3 * number + 3]
+            rows = call.queries
+            gathered = key.index_select(0, call.key_index), value.index_select(0, call.key_index)
+            tensors = grad[rows], query[rows], *gathered, output[rows], lse
+            grad_query, *grad_gathered = torch.ops.aten._flash_attention_backward(
+                *tensors, *call[2:], 0.0, is_causal, *dropout_state, **keywords
+            )
+            del gathered, tensors
+            grad_queries.append(grad_query)
+            for total in totals:
+                total.index_add_(0, call.key_index, grad_gathered.pop(0).float())
+        grad_query = grad_queries[0] if len(grad_queries) == 1 else torch.cat(grad_queries)
+        return grad_query, totals[0].to(key.dtype), totals[1].to(value.dtype), None, None

@@ -1,0 +1,114 @@
+"""Faster versions of the stock norm, MLP and attention modules, over the same parameters.
+
+Only the classes listed here are replaced. A look-alike can differ where no short probe shows it, for example by scaling
+queries after position 8,192. Other modules stay stock, and still get our attention and the bf16 weights.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rollgrove.model.attention import LayerOptions, Layout
+from rollgrove.model.cuda.inputs import Activation
+from rollgrove.model.cuda.linear import ParallelLinears, has_hooks
+from rollgrove.model.cuda.operators import Operators
+
+_FAMILIES = ("Llama", "Qwen2", "Qwen3", "Qwen3Moe", "Mistral", "Mixtral", "Granite", "Phi3", "Gemma2", "Gemma3")
+_NORMS = {f"{family}RMSNorm" for family in (*_FAMILIES, "GptOss")}
+_MLPS = {f"{family}MLP" for family in _FAMILIES}
+_ATTENTIONS = {f"{family}Attention" for family in (*_FAMILIES, "GptOss")}
+# The others have it as an attribute of each layer, or have no window.
+_WINDOW_IN_CONFIG = {"MistralAttention", "MixtralAttention", "Phi3Attention"}
+_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
+
+
+class FusedRMSNorm(nn.Module):
+    def __init__(self, stock: Any, operators: Operators, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = stock.weight
+        is_gemma = type(stock).__name__.startswith("Gemma")
+        self.eps = stock.eps if is_gemma else stock.variance_epsilon
+        self.offset = 1.0 if is_gemma else 0.0
+        self.operators = operators
+        self.dtype = dtype
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return self.operators.rms_norm(hidden_states, self.weight, self.eps, self.offset, self.dtype)
+
+
+class FusedMLP(nn.Module):
+    def __init__(self, stock: Any, activation: Activation, operators: Operators) -> None:
+        super().__init__()
+        is_one_layer = hasattr(stock, "gate_up_proj")
+        self.gate_up = ParallelLinears([stock.gate_up_proj] if is_one_layer else [stock.gate_proj, stock.up_proj])
+        self.down_proj = stock.down_proj
+        self.activation = activation
+        self.operators = operators
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        projected = self.gate_up(hidden_states)
+        gate, up = projected if len(projected) == 2 else projected[0].chunk(2, -1)
+        output: Tensor = self.down_proj(self.operators.gated_activation(gate, up, self.activation))
+        return output
+
+
+class FusedAttention(nn.Module):
+    def __init__(self, stock: Any, operators: Operators) -> None:
+        super().__init__()
+        config = stock.config
+        is_one_layer = hasattr(stock, "qkv_proj")
+        self.qkv = ParallelLinears([stock.qkv_proj] if is_one_layer else [stock.q_proj, stock.k_proj, stock.v_proj])
+        self.o_proj = stock.o_proj
+        self.q_norm = getattr(stock, "q_norm", nn.Identity())
+        self.k_norm = getattr(stock, "k_norm", nn.Identity())
+        self.sinks = getattr(stock, "sinks", None)
+        self.head_size = stock.head_dim
+        heads = config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads
+        self.widths = [number * stock.head_dim for number in heads]
+        name = type(stock).__name__
+        self.scale = stock.scaling
+        self.window = getattr(config if name in _WINDOW_IN_CONFIG else stock, "sliding_window", None) or None
+        self.softcap = stock.attn_logit_softcapping if name == "Gemma2Attention" else None
+        self.angles_are_repeated = name != "GptOssAttention"
+        self.operators = operators
+
+    def forward(
+        self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], layout: Layout, **_: Any
+    ) -> tuple[Tensor, None]:
+        """`hidden_states` is [1, tokens, hidden size]. Like the stock module, it returns no attention weights."""
+        projected = self.qkv(hidden_states)
+        if len(projected) == 1:
+            projected = projected[0].split(self.widths, -1)
+        query, key, value = (states.squeeze(0).unflatten(1, (-1, self.head_size)) for states in projected)
+        pairs = position_embeddings[0].shape[-1] // (2 if self.angles_are_repeated else 1)
+        cos, sin = (angles[0, :, :pairs] for angles in position_embeddings)
+        query, key = self.operators.rotary(self.q_norm(query), self.k_norm(key), cos, sin)
+        output = layout.attend(query, key, value, LayerOptions(self.scale, self.window, self.softcap, self.sinks))
+        return self.o_proj(output.flatten(1).unsqueeze(0)), None
+
+
+def has_fused_modules(model: nn.Module) -> bool:
+    """Whether this is one of the families whose modules are replaced."""
+    return any(_stock_name(module) in _ATTENTIONS for module in model.modules())
+
+
+def fuse_modules(module: nn.Module, operators: Operators, dtype: torch.dtype) -> None:
+    """Replace the known modules of a view, in place. `dtype` is that of the computation."""
+    for name, child in module.named_children():
+        fuse_modules(child, operators, dtype)
+        stock_name = _stock_name(child)
+        if stock_name in _NORMS:
+            module.add_module(name, FusedRMSNorm(child, operators, dtype))
+        elif stock_name in _ATTENTIONS:
+            module.add_module(name, FusedAttention(child, operators))
+        elif stock_name in _MLPS:
+            activation = getattr(child.config, "hidden_activation", None) or getattr(child.config, "hidden_act", "")
+            if activation in _ACTIVATIONS:
+                module.add_module(name, FusedMLP(child, _ACTIVATIONS[activation], operators))
+
+
+def _stock_name(module: nn.Module) -> str | None:
+    """The class name of a module that is as `transformers` ships it. A model's own code may use the same names."""
+    is_stock = type(module).__module__.startswith("transformers.models.") and "forward" not in vars(module)
+    return type(module).__name__ if is_stock and not has_hooks(module) else None

@@ -1,0 +1,57 @@
+"""Inputs that the Triton kernels and their torch references have in common."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+PAGE_TOKENS = 64
+"""Tokens in one page of the KV cache."""
+
+VOCABULARY_BLOCK = 1024
+"""Sampling first draws a block of this many tokens, then a token inside it. Changing it changes what a seed draws."""
+
+Activation = Literal["silu", "gelu_tanh"]
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+class LayerKV(NamedTuple):
+    """One layer's part of the paged KV cache. The token at offset `i` of page `p` has slot `p * PAGE_TOKENS + i`."""
+
+    keys: Tensor
+    """[slots, key heads, head size]"""
+    values: Tensor
+    """[slots, key heads, value size]"""
+    addresses: Tensor
+    """[2] int64: where `keys` and `values` are in device memory.
+
+    The kernels read their pointers from here. A CUDA graph therefore stays valid when the cache is freed for the
+    learner, and is later allocated at another address.
+    """
+
+
+class SamplingBatch(NamedTuple):
+    """How to draw the next token of each row. Every tensor is [rows]."""
+
+    temperature: Tensor
+    """fp32. 0 is greedy."""
+    top_p: Tensor
+    """fp32. 1 keeps all tokens."""
+    top_k: Tensor
+    """int64. 0 keeps all tokens."""
+    seeds: Tensor
+    """int64, one for each sample."""
+    counters: Tensor
+    """int64: how many tokens the sample has generated so far."""
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What happens to the LM head's output before the softmax: scale, then soft cap, then temperature."""
+
+    scale: float
+    softcap: float | None
+    temperature: float

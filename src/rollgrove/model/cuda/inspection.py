@@ -1,0 +1,76 @@
+"""What a model asks of the GPU, found by running it on a few tokens. It works on any device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rollgrove.model.attention import LayerOptions
+from rollgrove.model.policy import TreePolicy
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """Of one attention layer."""
+
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    scale: float
+    window: int | None
+    softcap: float | None
+    has_sinks: bool
+
+
+class _ShapeRecorder:
+    """A layout that notes each layer's shapes, and attends to nothing."""
+
+    def __init__(self) -> None:
+        self.shapes: list[AttentionShape] = []
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+        sizes = query.shape[1], key.shape[1], key.shape[2], value.shape[2]
+        self.shapes.append(
+            AttentionShape(*sizes, options.scale, options.window, options.softcap, options.sinks is not None)
+        )
+        return value.new_zeros(*query.shape[:2], value.shape[2])
+
+
+@torch.no_grad()
+def attention_shapes(policy: TreePolicy) -> list[AttentionShape]:
+    """One for each attention layer, in the order in which they run."""
+    recorder = _ShapeRecorder()
+    policy.hidden_on_device(torch.zeros(2, 2, dtype=torch.int64, device=policy.device), recorder)
+    return recorder.shapes
+
+
+class _HostWaitDetector(TorchDispatchMode):
+    found = False
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        self.found |= _needs_the_host(func, args)
+        operator: Callable[..., Any] = func
+        return operator(*args, **(kwargs or {}))
+
+
+def _needs_the_host(operator: Any, arguments: tuple[Any, ...]) -> bool:
+    name = operator.overloadpacket.__name__
+    if name in ("index", "index_put", "index_put_"):  # the size of a boolean index is known only to the device
+        return any(index is not None and index.dtype == torch.bool for index in arguments[1])
+    if name == "lift_fresh":  # a tensor that is made from Python values, and has to be uploaded
+        return True
+    return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags))
+
+
+def makes_the_host_wait(policy: TreePolicy) -> bool:
+    """Whether the model's own layers read a value from the device or upload one. No CUDA graph can hold that."""
+    detector = _HostWaitDetector()  # type: ignore[no-untyped-call]
+    with detector:
+        attention_shapes(policy)
+    return detector.found

@@ -1,0 +1,170 @@
+"""The check at load: each kernel against its torch reference, on this GPU and at this model's shapes.
+
+It exists because the kernels have not yet passed their tests on a real GPU. A kernel that fails is left out of the run.
+"""
+
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollgrove.model.attention import LayerOptions
+from rollgrove.model.cuda.flash_attention import FlashTreeLayout, supports_head_sizes
+from rollgrove.model.cuda.inputs import PAGE_TOKENS, LayerKV, LogitTransform, SamplingBatch
+from rollgrove.model.cuda.inspection import AttentionShape
+from rollgrove.model.cuda.operators import FLASH_ATTENTION, Operators, select_operators
+from rollgrove.model.forest import build_forest
+from rollgrove.model.tree_attention import TreeLayout
+from rollgrove.text import first_line
+
+# Of the relative error. Rounding stays several times below these, and a wrong index or mask is far above them.
+_TOLERANCES = {torch.bfloat16: 0.03, torch.float32: 1e-3}
+
+
+@dataclass(frozen=True)
+class KernelCheck:
+    """It pickles, so that a worker with a GPU can run it for a driver without one."""
+
+    kernels: frozenset[str]
+    attention: Sequence[AttentionShape]
+    """The model's distinct attention layers."""
+    hidden_size: int
+    vocabulary: int
+    dtype: torch.dtype
+    device: torch.device
+
+    def run(self) -> dict[str, str]:
+        """Return what is wrong with each kernel that fails."""
+        problems = {kernel: self._problem(kernel) for kernel in sorted(self.kernels)}
+        return {kernel: problem for kernel, problem in problems.items() if problem}
+
+    def _problem(self, kernel: str) -> str | None:
+        from triton.errors import TritonError
+
+        # Triton builds a launcher with the C compiler. torch reports an unsupported GPU as a RuntimeError.
+        build_errors = (RuntimeError,) if kernel == FLASH_ATTENTION else (TritonError, subprocess.CalledProcessError)
+        expected = self._results(kernel, frozenset())
+        try:
+            actual = self._results(kernel, frozenset([kernel]))
+        except torch.OutOfMemoryError:
+            raise
+        except build_errors as error:
+            return f"can't run here ({first_line(error)})"
+        errors = torch.stack(
+            [(ours - plain).norm() / plain.norm() for ours, plain in zip(actual, expected, strict=True)]
+        )
+        worst = float(errors.max())
+        return None if worst <= _TOLERANCES[self.dtype] else f"differs from its torch reference by {worst:.1%}"
+
+    @torch.enable_grad()
+    def _results(self, kernel: str, enabled: frozenset[str]) -> list[Tensor]:
+        case = _CASES[kernel](self, select_operators(enabled), _Random(self.dtype, self.device))
+        return [result.detach().float() for result in case]
+
+
+class _Random:
+    """Gives the same inputs to a kernel and to its reference, and leaves torch's own random state alone."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+        self._dtype = dtype
+        self._device = device
+
+    def __call__(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self._device, dtype or self._dtype)
+
+    def with_gradients(self, function: Callable[..., Tensor | Sequence[Tensor]], *inputs: Tensor) -> list[Tensor]:
+        """The outputs of `function`, then the gradients of its inputs."""
+        result = function(*(tensor.requires_grad_() for tensor in inputs))
+        outputs = [result] if isinstance(result, Tensor) else list(result)
+        upstream = [self(*output.shape, dtype=output.dtype) for output in outputs]
+        return [*outputs, *torch.autograd.grad(outputs, inputs, upstream)]
+
+
+def _norm(check: KernelCheck, operators: Operators, random: _Random) -> Iterator[Tensor]:
+    norm = partial(operators.rms_norm, eps=1e-6, offset=1.0, dtype=check.dtype)
+    layer = check.attention[0]
+    for inputs in (random(1, 9, check.hidden_size, dtype=torch.float32), random(9, layer.heads, layer.key_size)):
+        yield from random.with_gradients(norm, inputs, random(inputs.shape[-1], dtype=torch.float32))
+
+
+def _rotary(check: KernelCheck, operators: Operators, random: _Random) -> Iterator[Tensor]:
+    layer = check.attention[0]
+    angles = random(9, layer.key_size // 2, dtype=torch.float32)
+    states = random(9, layer.heads, layer.key_size), random(9, layer.key_heads, layer.key_size)
+    yield from random.with_gradients(partial(operators.rotary, cos=angles.cos(), sin=angles.sin()), *states)
+
+
+def _activation(check: KernelCheck, operators: Operators, random: _Random) -> Iterator[Tensor]:
+    for activation in ("silu", "gelu_tanh"):
+        states = random(1, 3, 3 * check.hidden_size), random(1, 3, 3 * check.hidden_size)
+        yield from random.with_gradients(partial(operators.gated_activation, activation=activation), *states)
+
+
+def _logprobs(check: KernelCheck, operators: Operators, random: _Random) -> Iterator[Tensor]:
+    logits = 3 * random(3, check.vocabulary, dtype=torch.float32)
+    targets = torch.tensor([0, check.vocabulary // 2, check.vocabulary - 1], device=check.device)
+    for transform in (LogitTransform(1.0, None, 1.0), LogitTransform(0.5, 5.0, 0.7)):
+        statistics = operators.token_logprobs(logits, targets, transform)
+        yield from statistics
+        grad = random(2, 3, dtype=torch.float32)
+        yield operators.logits_gradient(logits, targets, transform, statistics, grad, check.dtype)
+
+
+def _sampling(check: KernelCheck, operators: Operators, random: _Random) -> Iterator[Tensor]:
+    settings = [1.0, 0.7, 0.0, 1.3], [1.0, 0.9, 1.0, 0.8], [0, 0, 0, 20], [1, 2**40, 3, 2**62], [0, 1, 2, 4000]
+    batch = SamplingBatch(*(torch.tensor(column, device=check.device) for column in settings))
+    logits = 3 * random(4, check.vocabulary, dtype=torch.float32)
+    thresholds = operators.truncation_thresholds(logits, batch)
+    # By the probability that they keep: rounding may move one token across the edge of a large nucleus.
+    yield (logits.softmax(-1) * (logits >= thresholds[:, None])).sum(-1)
+    for each in (None, thresholds):
+        tokens, logprobs = operators.sample_tokens(logits, batch, each)
+        yield torch.arange(check.vocabulary, device=check.device) == tokens[:, None]
+        yield logprobs
+
+
+def _options(layer: AttentionShape, random: _Random, window: int) -> LayerOptions:
+    """With a window short enough to matter here. The scale is the usual one, as the inputs have unit variance."""
+    sinks = random(layer.heads, dtype=torch.float32) if layer.has_sinks else None
+    return LayerOptions(layer.key_size**-0.5, layer.window and window, layer.softcap, sinks)
+
+
+def _paged_attention(check: KernelCheck, operators: Operators, random: _Random) -> Iterator[Tensor]:
+    pages = 8
+    lengths = torch.tensor([1, PAGE_TOKENS + 1, 5 * PAGE_TOKENS], device=check.device)
+    table = torch.tensor([[3, 0, 0, 0, 0], [7, 1, 0, 0, 0], [7, 6, 2, 5, 4]], dtype=torch.int32, device=check.device)
+    slots = torch.tensor([3 * PAGE_TOKENS, PAGE_TOKENS, 5 * PAGE_TOKENS - 1], device=check.device)
+    for layer in check.attention:
+        sizes = layer.key_size, layer.value_size
+        keys, values = (random(pages * PAGE_TOKENS, layer.key_heads, size) for size in sizes)
+        cache = LayerKV(keys, values, torch.tensor([keys.data_ptr(), values.data_ptr()], device=check.device))
+        operators.write_kv(cache, slots, *(random(3, layer.key_heads, size) for size in sizes))
+        query = random(3, layer.heads, layer.key_size)
+        yield from operators.paged_attention(query, cache, table, lengths, _options(layer, random, window=100))
+
+
+def _flash_attention(check: KernelCheck, operators: Operators, random: _Random) -> Iterator[Tensor]:
+    prompt = np.zeros(70, np.int64)
+    forest = build_forest([np.r_[prompt, np.full(length, length)] for length in (1, 30, 140)] + [prompt[:9] + 1])
+    layout = (FlashTreeLayout if FLASH_ATTENTION in operators.kernels else TreeLayout)(forest, check.device)
+    for layer in check.attention:
+        if supports_head_sizes(layer.key_size, layer.value_size) and not (layer.softcap or layer.has_sinks):
+            heads = layer.heads, layer.key_heads, layer.key_heads
+            states = [random(len(forest.tokens), number, layer.key_size) for number in heads]
+            yield from random.with_gradients(partial(layout.attend, options=_options(layer, random, 40)), *states)
+
+
+_CASES: dict[str, Callable[[KernelCheck, Operators, _Random], Iterator[Tensor]]] = {
+    "norm": _norm,
+    "rotary": _rotary,
+    "activation": _activation,
+    "logprobs": _logprobs,
+    "sampling": _sampling,
+    "paged_attention": _paged_attention,
+    FLASH_ATTENTION: _flash_attention,
+}

@@ -1,0 +1,5 @@
+"""Triton kernels. Each public function has a twin in `model/cuda/reference.py`, whose docstring describes both.
+
+Only `model/cuda/operators.py` imports these modules, and only where Triton is installed. All kernels compute in fp32,
+whatever the type of their inputs.
+"""

@@ -1,0 +1,193 @@
+"""Linear layers that compute with a bf16 copy of their fp32 master weight.
+
+Autocast would cast every weight in every pass, keep the cast for the backward pass, and round the gradient to bf16.
+Here there is one copy, which is refreshed in place after each update. The learner and the sampler read the same one,
+and a CUDA graph that was captured with it sees each new version.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from rollgrove.model.linear import gradient_in_place
+
+
+def matmul_fp32(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """Return `left @ right` in fp32. The result of bf16 inputs is never rounded to bf16."""
+    if left.dtype == torch.float32:
+        return torch.mm(left, right, out=out)
+    if out is None:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return torch.mm(left, right, out_dtype=torch.float32, out=out)
+
+
+def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add `left @ right` to the fp32 `total`, without a temporary of its size."""
+    if left.dtype == torch.float32:
+        total.addmm_(left, right)
+    else:
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+
+
+class MixedPrecisionLinear(nn.Module):
+    """Takes the place of an `nn.Linear` or a GPT-2 `Conv1D`, and has the same parameters.
+
+    Until `refresh_copies` has given it a copy, it casts its weight in each pass. That is what a rank of a sharded model
+    does, where the whole weight exists only during the pass.
+    """
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.weight: nn.Parameter = layer.weight  # type: ignore[assignment]
+        self.bias: nn.Parameter | None = layer.bias  # type: ignore[assignment]
+        self.is_transposed = isinstance(layer, Conv1D)
+        self.weight_copy: Tensor | None = None
+        self.bias_copy: Tensor | None = None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if not torch.is_autocast_enabled(inputs.device.type):  # some models keep a layer in fp32, such as a router
+            return nn.functional.linear(inputs, self.weight.T if self.is_transposed else self.weight, self.bias)
+        inputs = inputs.to(torch.bfloat16)
+        if not torch.is_grad_enabled():
+            return nn.functional.linear(inputs, self.bf16_weight(), self.bf16_bias())
+        return _MixedPrecisionProduct.apply(inputs, self.weight, self.bias, self)  # type: ignore[no-untyped-call,no-any-return]
+
+    def bf16_weight(self) -> Tensor:
+        """[outputs, inputs]"""
+        weight = self.weight.detach().to(torch.bfloat16) if self.weight_copy is None else self.weight_copy
+        return weight.T if self.is_transposed else weight
+
+    def bf16_bias(self) -> Tensor | None:
+        if self.bias is None or self.bias_copy is not None:
+            return self.bias_copy
+        return self.bias.detach().to(torch.bfloat16)
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        self.weight_copy = _refreshed(self.weight_copy, self.weight)
+        if self.bias is not None:
+            self.bias_copy = _refreshed(self.bias_copy, self.bias)
+
+
+def _refreshed(copy: Tensor | None, master: Tensor) -> Tensor | None:
+    if master.dtype == torch.bfloat16:  # a frozen weight, or a sampler's own, needs no copy
+        return None
+    return master.to(torch.bfloat16) if copy is None else copy.copy_(master)
+
+
+class _MixedPrecisionProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, layer: MixedPrecisionLinear) -> Tensor:
+        ctx.save_for_backward(inputs if weight.requires_grad else None)
+        ctx.layer = layer
+        ctx.total = gradient_in_place(weight)
+        return nn.functional.linear(inputs, layer.bf16_weight(), layer.bf16_bias())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs,) = ctx.saved_tensors
+        needs_inputs, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        grad_rows = grad.reshape(-1, grad.shape[-1])
+        grad_inputs = grad_weight = grad_bias = None
+        if needs_inputs:
+            grad_inputs = (grad_rows @ ctx.layer.bf16_weight()).view(*grad.shape[:-1], -1)
+        if needs_weight:
+            input_rows = inputs.reshape(-1, inputs.shape[-1])
+            factors = (input_rows.T, grad_rows) if ctx.layer.is_transposed else (grad_rows.T, input_rows)
+            if ctx.total is None:
+                grad_weight = matmul_fp32(*factors)
+            else:
+                add_matmul(ctx.total, *factors)
+        if needs_bias:
+            grad_bias = grad_rows.sum(0, dtype=torch.float32)
+        return grad_inputs, grad_weight, grad_bias, None
+
+
+class LoraLinear(nn.Module):
+    """Takes the place of peft's layer, which would convert its input to fp32 and back, and keep a copy of it."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.base_layer = layer.base_layer
+        self.down = layer.lora_A["default"]
+        self.up = layer.lora_B["default"]
+        self.scaling = layer.scaling["default"]
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        inputs = inputs.to(torch.bfloat16)
+        return torch.add(self.base_layer(inputs), self.up(self.down(inputs)), alpha=self.scaling)
+
+
+class ParallelLinears(nn.Module):
+    """Linear layers that read the same input, such as the query, key and value projections.
+
+    A decode step is limited by the number of its kernels, so sampling computes them as one product where it can.
+    """
+
+    def __init__(self, layers: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+        self._joined: tuple[Tensor, Tensor | None, list[int]] | None = None
+
+    def forward(self, inputs: Tensor) -> Sequence[Tensor]:
+        # Not the learner's passes without a gradient: they must round exactly as its passes with one do.
+        if self._joined is not None and torch.is_inference_mode_enabled():
+            weight, bias, sizes = self._joined
+            return torch.split(nn.functional.linear(inputs, weight, bias), sizes, -1)
+        return [layer(inputs) for layer in self.layers]
+
+    @torch.no_grad()
+    def join(self) -> None:
+        """Put the layers' bf16 weights side by side in one tensor. Their copies become slices of it."""
+        layers = [layer for layer in self.layers if isinstance(layer, MixedPrecisionLinear)]
+        biases: list[Tensor] = [layer.bias for layer in layers if layer.bias is not None]
+        if self._joined is not None or len(layers) != len(self.layers) or len(biases) not in (0, len(layers)):
+            return
+        sizes = [len(layer.weight) for layer in layers]
+        weight = torch.cat([layer.bf16_weight() for layer in layers])
+        for layer, rows in zip(layers, weight.split(sizes), strict=True):
+            if layer.weight.dtype == torch.bfloat16:
+                layer.weight.data = rows
+            else:
+                layer.weight_copy = rows
+        bias = None
+        if biases:
+            bias = torch.cat(biases).to(torch.bfloat16)
+            for layer, values in zip(layers, bias.split(sizes), strict=True):
+                layer.bias_copy = values
+        self._joined = weight, bias, sizes
+
+
+def use_mixed_precision(module: nn.Module) -> None:
+    """Replace the linear layers of a view, in place."""
+    for name, child in module.named_children():
+        if has_hooks(child):
+            continue
+        if type(child) in (nn.Linear, Conv1D):
+            module.add_module(name, MixedPrecisionLinear(child))
+            continue
+        if hasattr(child, "lora_A") and not child.lora_variant:
+            child = LoraLinear(child)
+            module.add_module(name, child)
+        use_mixed_precision(child)
+
+
+def refresh_copies(model: nn.Module) -> None:
+    """Make every bf16 copy equal to its master weight. Only the first call allocates."""
+    modules = list(model.modules())
+    # Under LoRA the frozen weights are shared with other module trees, so they must stay where they are.
+    if not any(hasattr(module, "base_layer") for module in modules):
+        for module in modules:
+            if isinstance(module, ParallelLinears):
+                module.join()
+    for module in modules:
+        if isinstance(module, MixedPrecisionLinear):
+            module.refresh()
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """A module with hooks is never replaced, since its replacement would not call them."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)

@@ -1,0 +1,50 @@
+"""The operators of the CUDA path. Each is a Triton kernel, or its torch reference where the kernel can't be used."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from torch import Tensor
+
+from rollgrove.model.cuda import reference
+
+TRITON_KERNELS = {
+    "norm": ("rms_norm",),
+    "rotary": ("rotary",),
+    "activation": ("gated_activation",),
+    "logprobs": ("token_logprobs", "logits_gradient"),
+    "paged_attention": ("write_kv", "paged_attention"),
+    "sampling": ("truncation_thresholds", "sample_tokens"),
+}
+"""Each module in `kernels/`, with the functions that it provides."""
+
+FLASH_ATTENTION = "flash_attention"
+"""torch's own variable-length kernel, which serves training and prefill."""
+
+ALL_KERNELS = frozenset([*TRITON_KERNELS, FLASH_ATTENTION])
+
+
+@dataclass(frozen=True)
+class Operators:
+    """`reference.py` describes the functions."""
+
+    kernels: frozenset[str]
+    rms_norm: Callable[..., Tensor]
+    rotary: Callable[..., tuple[Tensor, Tensor]]
+    gated_activation: Callable[..., Tensor]
+    token_logprobs: Callable[..., Tensor]
+    logits_gradient: Callable[..., Tensor]
+    write_kv: Callable[..., None]
+    paged_attention: Callable[..., Tensor]
+    truncation_thresholds: Callable[..., Tensor]
+    sample_tokens: Callable[..., tuple[Tensor, Tensor]]
+
+
+def select_operators(kernels: frozenset[str]) -> Operators:
+    """Use the named kernels, and torch references for the rest."""
+    functions: dict[str, Any] = {}
+    for kernel, names in TRITON_KERNELS.items():
+        module = import_module(f"rollgrove.model.cuda.kernels.{kernel}") if kernel in kernels else reference
+        functions |= {name: getattr(module, name) for name in names}
+    return Operators(kernels, **functions)

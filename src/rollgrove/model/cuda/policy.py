@@ -1,0 +1,73 @@
+"""The fast path on a GPU."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from transformers import PreTrainedModel
+
+from rollgrove.model.attention import IMPLEMENTATION, Layout
+from rollgrove.model.cuda.flash_attention import FlashTreeLayout
+from rollgrove.model.cuda.fused_modules import fuse_modules
+from rollgrove.model.cuda.head import CudaHead
+from rollgrove.model.cuda.linear import MixedPrecisionLinear, refresh_copies, use_mixed_precision
+from rollgrove.model.cuda.operators import FLASH_ATTENTION, Operators, select_operators
+from rollgrove.model.forest import Forest
+from rollgrove.model.policy import TreePolicy, text_body
+from rollgrove.model.views import frozen_view, view
+
+
+@dataclass(frozen=True)
+class CudaFeatures:
+    """Which parts of the CUDA path a run uses. They are decided once, at load, and sent to every worker."""
+
+    kernels: frozenset[str]
+    """Names from `operators.ALL_KERNELS`."""
+    fused_modules: bool
+    graphs: bool
+    """Whether a decode step can be captured as a CUDA graph."""
+
+
+@dataclass(frozen=True)
+class CudaPolicy(TreePolicy):
+    """The learner and a sampler in its process use the same object, and so the same bf16 copy of the weights."""
+
+    source: PreTrainedModel
+    """The stock model, of which `model` is a view."""
+    features: CudaFeatures
+    operators: Operators
+
+    @classmethod
+    def build(cls, source: PreTrainedModel, dtype: torch.dtype, features: CudaFeatures) -> Self:
+        model = view(source, IMPLEMENTATION)
+        if getattr(model.config, "_experts_implementation", None) == "auto":
+            # It would switch by the size of the batch to a method that rounds differently, and copies expert weights.
+            model.config._experts_implementation = "grouped_mm"
+        operators = select_operators(features.kernels)
+        if features.fused_modules:
+            fuse_modules(text_body(model), operators, dtype)
+        if dtype == torch.bfloat16:
+            use_mixed_precision(text_body(model))
+            model.set_output_embeddings(MixedPrecisionLinear(model.get_output_embeddings()))
+        return cls(model, dtype, source, features, operators)
+
+    def refresh_weights(self) -> None:
+        refresh_copies(self.model)
+
+    def for_sampling(self) -> Self:
+        self.refresh_weights()
+        return self
+
+    def snapshot(self) -> Self:
+        return self.build(frozen_view(self.source, self.dtype, detached=True), self.dtype, self.features)
+
+    def tree_layout(self, forest: Forest) -> Layout:
+        if FLASH_ATTENTION in self.features.kernels:
+            return FlashTreeLayout(forest, self.device)
+        return super().tree_layout(forest)
+
+    def head(self) -> CudaHead:
+        plain = super().head()
+        layer = self.model.get_output_embeddings()
+        weight = layer.bf16_weight() if isinstance(layer, MixedPrecisionLinear) else layer.weight.detach()
+        return CudaHead(plain.weight, plain.bias, plain.scale, plain.softcap, plain.dtype, weight, self.operators)

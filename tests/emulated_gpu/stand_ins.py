@@ -1,0 +1,63 @@
+"""Torch references in place of the Triton launches, for runs that would take hours in the interpreter.
+
+Everything else stays as on a GPU: the paged cache is still reached through its addresses, inside CUDA graphs.
+"""
+
+import contextlib
+import ctypes
+from dataclasses import replace
+from importlib import import_module
+from unittest import mock
+
+import torch
+
+from emulated_gpu import graphs
+from rollgrove.model.cuda import reference
+from rollgrove.model.cuda.inputs import PAGE_TOKENS, LayerKV, pages_for
+from rollgrove.model.cuda.operators import TRITON_KERNELS
+
+
+def _cache_at(addresses, slots, shapes, dtype):
+    """The first `slots` slots of the cache at these addresses, as CPU tensors over the same memory."""
+    tensors = []
+    for address, shape in zip(addresses.tolist(), shapes, strict=True):
+        memory = (ctypes.c_byte * (slots * shape.numel() * dtype.itemsize)).from_address(address)
+        tensors.append(torch.frombuffer(memory, dtype=dtype).view(slots, *shape))
+    return LayerKV(*tensors, addresses)
+
+
+def write_kv(cache, slots, key, value):
+    addresses = cache.addresses
+
+    def call():
+        on_host = _cache_at(addresses, int(slots.max()) + 1, (key.shape[1:], value.shape[1:]), key.dtype)
+        reference.write_kv(on_host, slots.cpu(), key.cpu(), value.cpu())
+
+    graphs.launch(call, [addresses, slots, key, value])
+
+
+def paged_attention(query, cache, page_table, lengths, options):
+    addresses, shapes = cache.addresses, (cache.keys.shape[1:], cache.values.shape[1:])
+    output = query.new_empty(*query.shape[:2], cache.values.shape[2])
+
+    def call():
+        table = page_table.cpu()[:, : max(1, pages_for(int(lengths.max())))]
+        table = table * (torch.arange(table.shape[1]) * PAGE_TOKENS < lengths.cpu()[:, None])  # the rest is never read
+        on_host = _cache_at(addresses, (int(table.max()) + 1) * PAGE_TOKENS, shapes, query.dtype)
+        host_options = replace(options, sinks=None if options.sinks is None else options.sinks.cpu())
+        output.copy_(reference.paged_attention(query.cpu(), on_host, table, lengths.cpu(), host_options))
+
+    graphs.launch(call, [query, addresses, page_table, lengths, output])
+    return output
+
+
+@contextlib.contextmanager
+def references_for_kernels():
+    """It affects the policies that are built inside it."""
+    own = {"write_kv": write_kv, "paged_attention": paged_attention}
+    with contextlib.ExitStack() as stack:
+        for kernel, names in TRITON_KERNELS.items():
+            module = import_module(f"rollgrove.model.cuda.kernels.{kernel}")
+            for name in names:
+                stack.enter_context(mock.patch.object(module, name, own.get(name) or getattr(reference, name)))
+        yield
