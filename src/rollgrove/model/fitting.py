@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from rollgrove.config import Config
 from rollgrove.errors import InputError
+from rollgrove.model.cuda.inputs import PAGE_TOKENS, pages_for
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.memory import MAX_DECODE_ROWS, Budgets, Footprint
 from rollgrove.text import gigabytes
@@ -61,12 +62,16 @@ def fit_budgets(config: Config, footprint: Footprint, hardware: Hardware, saved:
         empty = replace(lean, micro_batch_tokens=tokens, cache_tokens=0, offload=offload)
         used = footprint.peak(empty) if footprint.keeps_cache else footprint.sampling(empty)
         fits = int(min(room - used, _GOOD_CACHE_BYTES[kind]) // footprint.cache_per_token)
-        most = MAX_DECODE_ROWS[kind] * least * (3 if work.turns else 1)
+        row = least * (3 if work.turns else 1)
+        if footprint.route.cuda:  # its cache has whole pages
+            fits -= fits % PAGE_TOKENS
+            row = pages_for(least) * PAGE_TOKENS
+        most = MAX_DECODE_ROWS[kind] * row
         return replace(empty, cache_tokens=cache or max(least, min(fits, most)))
 
     budgets = filled(lean.offload)
     if offload is None and can_offload:  # it costs two copies a step, so it must buy a much larger cache
-        plain, wanted = filled(False), min(budgets.cache_tokens, work.cache_demand)
+        plain, wanted = filled(False), min(budgets.cache_tokens, footprint.cache_demand)
         if footprint.sampling(plain) <= room and plain.cache_tokens >= wanted / 2:
             budgets = plain
     if reuse is None:
@@ -80,7 +85,10 @@ def fit_budgets(config: Config, footprint: Footprint, hardware: Hardware, saved:
 
 
 def _too_large(config: Config, footprint: Footprint, hardware: Hardware, budgets: Budgets) -> str:
-    least, fixed = footprint.workload.longest_sequence, footprint.resident + footprint.gradients
+    least, fixed = (
+        footprint.workload.longest_sequence,
+        footprint.resident + footprint.compute_copy + footprint.gradients,
+    )
     fitted = config.changed(
         "train.micro_batch_tokens", "train.activation_", "train.offload", "train.reuse_", "rollout.cache_"
     )

@@ -4,10 +4,14 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
 
-from rollgrove.model.cuda.inputs import PAGE_TOKENS, pages_for
+from rollgrove.model.attention import QUERY_SLICE
+from rollgrove.model.cuda.flash_attention import gather_limit
+from rollgrove.model.cuda.inputs import PAGE_TOKENS, padded_rows, pages_for
+from rollgrove.model.cuda.memory import KernelMemory
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.head import CHUNK_LOGITS
 from rollgrove.model.route import Route
+from rollgrove.model.sizes import ModelSizes
 from rollgrove.model.tree_attention import BLOCK_TOKENS
 from rollgrove.placement import Placement
 
@@ -83,6 +87,8 @@ class Footprint:
     gathered: int
     """The weights and gradients that FSDP2 has whole at one time."""
     replica: int
+    compute_copy: int
+    """The learner's bf16 copy of the weights on a GPU, which a sampler in its process shares."""
     cast_per_layer: int
     """Autograd keeps the weights that autocast made, as it does activations."""
     sampler_weights: int
@@ -93,8 +99,19 @@ class Footprint:
     layer_per_token: int
     boundary_per_token: int
     prompt_copies_per_token: int
+    sliced_scores: int
+    """The attention scores that plain torch operators hold on a GPU, for one slice of queries."""
     learner_logits: int
     sampler_logits: int
+    decode_buffers: int
+    """On a GPU, the logits and the memory of the CUDA graphs. They stay while the learner trains."""
+    kernels: KernelMemory | None
+    """Where it is set, it gives the memory of a pass, in place of the estimates by token and layer."""
+
+    @property
+    def cache_demand(self) -> int:
+        """The tokens of KV cache that let all samples run at once."""
+        return self.workload.paged_cache_demand if self.route.cuda else self.workload.cache_demand
 
     @property
     def shared(self) -> bool:
@@ -111,6 +128,7 @@ class Footprint:
         probing = 2 * self.gathered // 3 if self.placement and self.placement.vllm else 0
         return (
             self.resident
+            + self.compute_copy
             + self.gradients * self.keeps_gradients
             - self.movable * budgets.offload
             + probing
@@ -118,13 +136,27 @@ class Footprint:
         )
 
     def sampler(self, budgets: Budgets) -> int:
-        work = self.workload
         if self.placement and self.placement.vllm and not self.placement.starts_servers:
             return 0
-        cache = min(budgets.cache_tokens, work.cache_demand) * self.cache_per_token
-        prefill_tokens = min(budgets.micro_batch_tokens, work.prompts_at_once * work.longest_prompt)
-        prefill = max(prefill_tokens, work.longest_request) * self.layer_per_token
-        return self.replica + self.sampler_weights + cache + prefill + self.sampler_logits
+        tokens = min(budgets.cache_tokens, self.cache_demand)
+        if self.route.cuda:
+            tokens = (pages_for(tokens) + 1) * PAGE_TOKENS  # with the padding page
+        weights = self.replica + self.sampler_weights
+        return (
+            weights + tokens * self.cache_per_token + self._prefill(budgets) + self.sampler_logits + self.decode_buffers
+        )
+
+    def _prefill(self, budgets: Budgets) -> int:
+        work = self.workload
+        if not self.route.cuda:
+            tokens = min(budgets.micro_batch_tokens, work.prompts_at_once * work.longest_prompt)
+            return max(tokens, work.longest_request) * self.layer_per_token
+        # A preempted sample is prefilled again with all its tokens.
+        tokens = min(budgets.micro_batch_tokens, self.cache_demand)
+        gathered = max(min(gather_limit(tokens), work.samples_at_once * work.longest_sequence), work.longest_sequence)
+        if self.kernels:
+            return self.kernels.forward_pass(tokens, gathered)
+        return tokens * self.layer_per_token + self.sliced_scores
 
     def sampling(self, budgets: Budgets) -> int:
         return self.sampler(budgets) + self.resting(budgets) * self.shared
@@ -134,15 +166,22 @@ class Footprint:
             return 0
         work = self.workload
         tokens = max(min(budgets.micro_batch_tokens, work.prompts_at_once * work.group_tokens), work.longest_sequence)
+        stays = self.shared and not (self.placement and self.placement.vllm)  # vLLM sleeps
+        guest = self.sampler(budgets) if self.keeps_cache else (self.replica + self.decode_buffers) * stays
+        state = self.resident + self.compute_copy + self.gradients + self.gathered
+        tape = budgets.reuse_tokens * self.tape_per_token
+        return state + tape + self._training_pass(tokens, budgets.activation_checkpointing) + guest
+
+    def _training_pass(self, tokens: int, checkpointing: bool) -> int:
+        work = self.workload
+        if self.kernels:
+            return self.kernels.training_pass(tokens, work.samples_at_once * work.longest_prompt, checkpointing)
         layer = tokens * self.layer_per_token + (tokens - work.longest_sequence) * self.prompt_copies_per_token
         layer += self.cast_per_layer
         activations = self.layers * layer
-        if budgets.activation_checkpointing:
+        if checkpointing:
             activations = self.layers * tokens * self.boundary_per_token + 2 * layer
-        stays = self.shared and not (self.placement and self.placement.vllm)  # vLLM sleeps
-        guest = self.sampler(budgets) if self.keeps_cache else self.replica * stays
-        state = self.resident + self.gradients + self.gathered + budgets.reuse_tokens * self.tape_per_token
-        return state + activations + self.learner_logits + guest
+        return activations + self.learner_logits + self.sliced_scores
 
     def peak(self, budgets: Budgets) -> int:
         return max(self.sampling(budgets), self.learning(budgets))
@@ -165,19 +204,10 @@ def estimate_footprint(
     route = route or Route(None)
     plain_reason = route.plain_reason
 
-    def size(*names: str, default: int) -> int:
-        values = (getattr(config, name, None) for name in names)
-        found = next((value for value in values if value), default)
-        return int(max(found) if isinstance(found, list | tuple) else found)
-
-    hidden, layers = size("hidden_size", "d_model", default=1024), size("num_hidden_layers", default=32)
-    heads = size("num_attention_heads", default=1)
-    head_size = size("qk_head_dim", "head_dim", default=hidden // heads)
-    key_size = size("num_key_value_heads", default=heads) * head_size
-    inner = size("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", default=4 * hidden)
-    inner = inner * size("num_experts_per_tok", default=1) + size("shared_expert_intermediate_size", default=0)
-    vocabulary, width = size("vocab_size", default=1), hardware.dtype.itemsize
-    rows = min(MAX_DECODE_ROWS[hardware.device.type], workload.prompts_at_once * workload.samples_per_prompt)
+    sizes, width = ModelSizes.of(model), hardware.dtype.itemsize
+    hidden, layers, vocabulary, inner = sizes.hidden, sizes.layers, sizes.vocabulary, sizes.intermediate
+    query_size, key_size = sizes.query_width, sizes.key_width
+    rows = min(MAX_DECODE_ROWS[hardware.device.type], workload.samples_at_once)
     logits = workload.max_new_tokens * vocabulary
     if not plain_reason:
         logits = min(
@@ -185,21 +215,40 @@ def estimate_footprint(
         )
     # Each block of attention keeps its own copy of the prompt's keys and values, for all heads on a GPU.
     # Our CPU kernel copies none, but whether it can be used shows only on the worker.
-    copied = 2 * workload.longest_prompt * width * (key_size if hardware.device.type == "cpu" else heads * head_size)
+    copied = 2 * workload.longest_prompt * width * (key_size if hardware.device.type == "cpu" else query_size)
     # Experts are not cast: transformers computes them in the precision of their weights.
-    reference_width = 4 if size("num_experts_per_tok", default=0) else width
+    reference_width = 4 if sizes.active_experts else width
     ranks, on_ray = (placement.ranks, placement.on_ray) if placement else (1, False)
     vllm, copies = (placement.vllm, placement.copies_weights) if placement else (False, False)
     tensor_parallel = placement.config.vllm.tensor_parallel if placement and vllm else 1
-    outer = min(parameters, vocabulary * hidden * (1 if getattr(config, "tie_word_embeddings", False) else 2))
+    tied = getattr(config, "tie_word_embeddings", False)
+    outer = min(parameters, vocabulary * hidden * (1 if tied else 2))
     cast = parameters * reference_width + min(outer, vocabulary * hidden) * (4 - width)  # embeddings stay in fp32
     networks, trained = 1 + bool(placement and placement.config.algorithm.has_critic), adapter or parameters
     frozen = cast // ranks if adapter else 0
     if quantized:
         cast = frozen = outer * 4 + (parameters - outer) * 9 // 16
     # AdamW's two moments, and the reference, which a rank on Ray keeps in fp32.
-    movable = trained * (8 * networks + reference * (4 if on_ray else reference_width)) // ranks * trains
+    reference_copy = 4 * trained if on_ray or adapter else cast
+    movable = (8 * networks * trained + reference * reference_copy) // ranks * trains
     replica = parameters * width // tensor_parallel if vllm else cast if on_ray or not adapter else 4 * adapter
+    # On the CUDA path a tied head needs a bf16 copy of the fp32 embeddings, also where the rest is already in bf16.
+    has_copies = route.cuda is not None and width < 4
+    tied_head = width * outer if has_copies and tied else 0
+    linear = adapter or parameters - outer
+    head = tied_head if adapter or tied else width * vocabulary * hidden
+    compute_copy = width * linear * networks + head if has_copies and ranks == 1 else 0
+    replica += 0 if vllm else tied_head
+    autocasts = width < 4 and not (route.cuda or adapter)
+    # What autograd keeps of two norms (in fp32), the attention and a gated MLP.
+    layer_per_token = 4 * 4 * hidden + width * (2 * hidden + 3 * query_size + 4 * key_size + 4 * inner)
+    kernels = KernelMemory.of(model, route.cuda.features, is_lora=adapter > 0) if route.cuda else None
+    decode_buffers = 0
+    if route.cuda and not vllm:
+        # Graphs of smaller batches mostly fit in the memory of the largest. Twice that covers the rest.
+        step = kernels.forward_pass(rows, 0) if kernels else rows * layer_per_token
+        decode_buffers = 4 * padded_rows(rows) * vocabulary + 2 * step
+    samples_in_kernel = route.cuda is not None and route.cuda.uses_kernels
     keeps_gradients = hardware.device.type == "cpu" and ranks == 1
     reuses = trains and hardware.device.type == "cpu" and width == 4 and not (copies or plain_reason or workload.turns)
     return Footprint(
@@ -214,16 +263,19 @@ def estimate_footprint(
         # The embeddings and the head, and two layers; each as weights, gradients and a buffer for the collective.
         gathered=(8 if adapter else 12) * (outer + 2 * (parameters - outer) // layers) * (ranks > 1),
         replica=replica * copies,
+        compute_copy=compute_copy,
         prompt_copies_per_token=2 * copied // BLOCK_TOKENS[hardware.device.type],
-        cast_per_layer=(parameters - outer) // layers * width if width < 4 and not adapter else 0,
-        sampler_weights=parameters * width if width < 4 and not (copies or adapter) else 0,
+        cast_per_layer=(parameters - outer) // layers * width if autocasts else 0,
+        sampler_weights=parameters * width if autocasts and not copies else 0,
         cache_per_token=2 * layers * key_size * width // tensor_parallel,
-        tape_per_token=4 * layers * (2 * hidden + heads * head_size + 2 * key_size + 2 * inner) * reuses,
+        tape_per_token=4 * layers * (2 * hidden + query_size + 2 * key_size + 2 * inner) * reuses,
         layers=layers,
-        # What autograd keeps of two norms (in fp32), the attention and a gated MLP.
-        layer_per_token=4 * 4 * hidden + width * (2 * hidden + 3 * heads * head_size + 4 * key_size + 4 * inner),
+        layer_per_token=layer_per_token,
         boundary_per_token=4 * hidden,
+        sliced_scores=4 * 4 * QUERY_SLICE * sizes.heads * workload.longest_sequence if route.cuda else 0,
         learner_logits=4 * 3 * logits
         + (8 * (not adapter and (ranks > 1 or hardware.device.type != "cpu")) + width % 4) * vocabulary * hidden,
-        sampler_logits=4 * 4 * rows * vocabulary,
+        sampler_logits=0 if samples_in_kernel and not vllm else 4 * 4 * rows * vocabulary,
+        decode_buffers=decode_buffers,
+        kernels=kernels,
     )

@@ -18,6 +18,12 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
+def padded_rows(rows: int) -> int:
+    """The batch size of the CUDA graph for `rows` rows: a multiple of 8, and one of four sizes for each doubling."""
+    unit = max(8, 1 << max(0, rows.bit_length() - 3))
+    return -(-rows // unit) * unit
+
+
 class LayerKV(NamedTuple):
     """One layer's part of the paged KV cache. The token at offset `i` of page `p` has slot `p * PAGE_TOKENS + i`."""
 

@@ -19,12 +19,6 @@ class StepOutput(NamedTuple):
     logprobs: Tensor
 
 
-def padded_rows(rows: int) -> int:
-    """Round up to a multiple of 8, and to one of four sizes for each doubling."""
-    unit = max(8, 1 << max(0, rows.bit_length() - 3))
-    return -(-rows // unit) * unit
-
-
 class DecodeGraphs:
     def __init__(self, state: Sequence[Tensor]) -> None:
         """`state` has the buffers that a step changes. The KV cache is not among them: a repeated write is harmless."""

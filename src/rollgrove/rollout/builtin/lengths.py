@@ -12,6 +12,8 @@ _PRIOR_WEIGHT = 2.0
 _PRIOR_SHARE_AT_LIMIT = 0.3
 # Older lengths fade, since they change as the model learns.
 _HISTORY = 2048
+# Standard deviations of the forecast to leave free. Without a margin, every second peak would cause preemptions.
+_MARGIN = 0.7
 
 
 class LengthStatistics:
@@ -40,17 +42,26 @@ class LengthStatistics:
 
 
 class Forecast:
+    """The number of generated tokens that a set of completions holds together: now, and at later decode steps."""
+
     def __init__(self, edges: Floats, survival: Floats) -> None:
         """`survival[i]` is the probability that a completion gets longer than `edges[i]` tokens."""
         self._edges = edges
         self._survival = np.maximum(survival, 1e-12)
+        self._mean = np.zeros(len(edges))
+        self._variance = np.zeros(len(edges))
 
-    def expected_tokens(self, generated: NDArray[np.int64], limits: NDArray[np.int64]) -> Floats:
-        """How many generated tokens these completions are expected to hold together: now, and at later decode steps."""
+    def add(self, generated: NDArray[np.int64], limits: NDArray[np.int64]) -> None:
+        """Add completions that have `generated` tokens so far, and may reach `limits`."""
         lengths = generated[:, None] + self._edges
         alive = np.interp(lengths, self._edges, self._survival)
-        alive /= alive[:, :1]
+        alive = alive / alive[:, :1]
         # A completion holds the most just before its limit, which can lie between two edges.
         alive[lengths >= limits[:, None] + self._edges[1]] = 0
-        total: Floats = (alive * np.minimum(lengths, limits[:, None])).sum(0)
-        return total
+        held = np.minimum(lengths, limits[:, None])
+        self._mean += (alive * held).sum(0)
+        self._variance += (alive * (1 - alive) * held**2).sum(0)
+
+    def peak_growth(self) -> float:
+        """How many more tokens than now they are likely to hold at their peak."""
+        return float((self._mean + _MARGIN * np.sqrt(self._variance)).max() - self._mean[0])

@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rollgrove.model.cuda.inputs import SamplingBatch, pages_for
+from rollgrove.model.cuda.inputs import SamplingBatch, padded_rows, pages_for
 from rollgrove.model.cuda.inspection import attention_shapes
 from rollgrove.model.cuda.policy import CudaPolicy
 from rollgrove.model.upload import upload
-from rollgrove.rollout.builtin.cuda_graphs import DecodeGraphs, StepOutput, padded_rows
+from rollgrove.rollout.builtin.cuda_graphs import DecodeGraphs, StepOutput
 from rollgrove.rollout.builtin.kv_cache import DecodeLayout, PagedKVCache, PrefillLayout
 from rollgrove.rollout.builtin.scheduler import DECODE_STEPS, Prefill, Schedule, Sequence
 

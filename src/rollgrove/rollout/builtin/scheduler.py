@@ -44,6 +44,9 @@ class Sequence:
         generated = min(len(self.generated) + DECODE_STEPS, self.sampling.max_new_tokens)
         return pages_for(len(self.prompt) + generated - 1)
 
+    def pages_at_limit(self) -> int:
+        return pages_for(len(self.prompt) + self.sampling.max_new_tokens - 1)
+
 
 class Prefill(NamedTuple):
     """Compute the KV of `tokens[start:]`. That of the earlier tokens is already in `pages`."""
@@ -136,7 +139,8 @@ class Scheduler:
         """
         generated, limits = _progress(self.running)
         forecast = self._lengths.forecast(generated)
-        expected = forecast.expected_tokens(generated, limits)
+        forecast.add(generated, limits)
+        most_growth = sum(sequence.pages_at_limit() - len(sequence.pages) for sequence in self.running)
         last_pages: dict[bytes, int] = {}
         while self._waiting and len(self.running) < self._max_rows:
             sequence = self._waiting[0]
@@ -144,10 +148,11 @@ class Scheduler:
             hashes = page_hashes(tokens)
             cached = self._pool.cached_prefix(hashes)
             cost = sequence.pages_to_decode() - self._pool.count_in_use(cached)
-            expected += forecast.expected_tokens(*_progress([sequence]))
+            forecast.add(*_progress([sequence]))
+            most_growth += sequence.pages_at_limit() - sequence.pages_to_decode()
             # Prompts are counted as if they stayed, which is safe: others are admitted as soon as they leave.
-            growth = (expected.max() - expected[0]) / PAGE_TOKENS if self.running else 0
-            if cost + int(growth) > self._pool.free:
+            growth = min(most_growth, forecast.peak_growth() / PAGE_TOKENS)
+            if cost + growth > self._pool.free:
                 return
             self.running.append(self._waiting.popleft())
             self._pool.share(cached)
