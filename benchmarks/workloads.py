@@ -101,11 +101,21 @@ WORKLOADS = {
 }
 
 
+def word_tokenizer(words: list[str]):
+    """A tokenizer in which each word or sign is a token. The first word ends a text, and the second is the unknown."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, words[1]))
+    backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=words[0], pad_token=words[0])
+
+
 def save_random_model(folder: str, vocab_size: int, **shape: int) -> str:
     """With a tokenizer of its own, in which a word or a sign is a token. A reply hardly ever ends by itself."""
     import torch
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+    from tokenizers import pre_tokenizers
+    from transformers import AutoModelForCausalLM, LlamaConfig
 
     splitter = pre_tokenizers.Whitespace()
     texts = [text for workload in WORKLOADS.values() for text, _ in workload.questions(64)]
@@ -113,9 +123,7 @@ def save_random_model(folder: str, vocab_size: int, **shape: int) -> str:
         dict.fromkeys(["<end>", "<unknown>", *(w for text in texts for w, _ in splitter.pre_tokenize_str(text))])
     )
     words += (f"w{number}" for number in range(len(words), vocab_size))
-    backend = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unknown>"))
-    backend.pre_tokenizer = splitter
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", pad_token="<end>")
+    tokenizer = word_tokenizer(words)
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
     tokenizer.save_pretrained(folder)
     torch.manual_seed(0)
