@@ -1,0 +1,55 @@
+"""Make rollgrove's samples end at their drawn lengths.
+
+The tokens are changed where the engine hands them to a sample. So the scheduler learns of an end only when it comes,
+as it does with a real model.
+"""
+
+import math
+import random
+from collections.abc import Callable
+
+from gpu_models import END_OF_TEXT, MODELS
+from gpu_work import Work, forced_token
+
+from rollgrove.rollout.jobs import Sample
+
+
+def _drawn_length(lengths: dict[int, list[int]], sample: Sample) -> int:
+    return lengths[sample.job.request.tokens[0]][sample.number]
+
+
+def force_lengths(lengths: dict[int, list[int]], on_end: Callable[[], None] | None = None) -> None:
+    """Patch `Sample` for the rest of this process. `on_end` is called whenever a sample gets its last token."""
+    append = Sample.append
+    extend = Sample.extend
+
+    def append_forced(sample, token, logprob, version):
+        token = forced_token(token, len(sample.trajectory.tokens) + 1, _drawn_length(lengths, sample))
+        append(sample, token, logprob, version)
+        if on_end and token == END_OF_TEXT:
+            on_end()
+
+    def extend_forced(sample, tokens, logprobs, version):
+        done = len(sample.trajectory.tokens)
+        length = _drawn_length(lengths, sample)
+        # Most calls pass straight through, so that the benchmark adds little to the host's work.
+        if done + len(tokens) >= length or END_OF_TEXT in tokens:
+            tokens = [forced_token(token, position, length) for position, token in enumerate(tokens, done + 1)]
+        return extend(sample, tokens, logprobs, version)
+
+    Sample.append = append_forced
+    Sample.extend = extend_forced
+
+
+def skip_sampling(work: Work, lengths: dict[int, list[int]]) -> None:
+    """Patch `Sample` so that its first token fills it with random tokens. This is for timing the learner alone."""
+    append = Sample.append
+    rng = random.Random(2)
+    uniform_logprob = -math.log(MODELS[work.model]["vocab_size"])
+
+    def fill(sample, _tokens, _logprobs, version):
+        for token in [*work.random_tokens(_drawn_length(lengths, sample) - 1, rng), END_OF_TEXT]:
+            append(sample, token, uniform_logprob, version)
+
+    Sample.append = fill
+    Sample.extend = fill
