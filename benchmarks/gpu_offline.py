@@ -1,0 +1,158 @@
+"""Run one part of the GPU checks on an offline host, with the wheels of `gpu_pack.py`. It installs nothing there.
+
+Further arguments go to pytest for `suite`, and to benchmarks/gpu.py for the other parts. For example:
+
+    python3 benchmarks/gpu_offline.py benchmark results --rehearse
+"""
+
+import argparse
+import ast
+import contextlib
+import importlib.machinery
+import importlib.metadata
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import zipfile
+from pathlib import Path
+
+from gpu_pack import PACK, ROOT
+from gpu_parts import OFFLINE
+from packaging.requirements import Requirement
+
+# Each limit is under 8 minutes, and their sum is under 22. The work is sized to fit by an estimate for one H100.
+SECONDS = {"suite": 330, "benchmark": 330, "trl": 460, "learning": 180}
+BENCHMARK_PARTS = {"benchmark": ["peaks", "step", "long"], "trl": ["trl"], "learning": ["learning"]}
+# The benchmark stops its parts this long before the limit, so that it can still print its table.
+REPORT_SECONDS = 25
+# The time between an interrupt, after which pytest prints its failures, and the kill.
+GRACE_SECONDS = 8
+
+
+def unpack(site: Path) -> None:
+    wheels = sorted(PACK.glob("*.whl"))
+    if not wheels:
+        sys.exit(f"{PACK} has no wheels. Run benchmarks/gpu_pack.py where pip works, and copy that folder here.")
+    for wheel in wheels:
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(site, [name for name in archive.namelist() if not name.startswith("rollgrove/")])
+
+
+def unmet_requirements(site: Path, search_path: list[str]) -> list[str]:
+    """What the packages in `site` require, and `search_path` does not have in a fitting version."""
+    unmet = []
+    for package in importlib.metadata.distributions(path=[str(site)]):
+        for requirement in map(Requirement, package.requires or ()):
+            if requirement.marker and not requirement.marker.evaluate({"extra": ""}):
+                continue
+            found = next(iter(importlib.metadata.distributions(name=requirement.name, path=search_path)), None)
+            if found is None or not requirement.specifier.contains(found.version, prereleases=True):
+                unmet.append(f"{package.name} requires {requirement}, but this host has {found and found.version}")
+    return unmet
+
+
+def missing_imports(test_file: Path, search_path: list[str]) -> list[str]:
+    """The packages that a file imports at its top, and that `search_path` lacks."""
+    modules = set()
+    for node in ast.parse(test_file.read_text()).body:
+        if isinstance(node, ast.Import):
+            modules.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            modules.add(node.module)
+    packages = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names
+    search_path = [str(test_file.parent), *search_path]
+    return sorted(name for name in packages if not importlib.machinery.PathFinder.find_spec(name, search_path))
+
+
+def suite_arguments(search_path: list[str], notes: list[str]) -> list[str]:
+    """Only the files with GPU tests are named, since others import packages that the host lacks."""
+    files = []
+    for path in sorted((ROOT / "tests").rglob("test_*.py")):
+        if "pytest.mark.gpu" not in path.read_text():
+            continue
+        missing = missing_imports(path, [str(ROOT / "tests"), str(ROOT / "benchmarks"), *search_path])
+        if missing:
+            notes.append(f"{path.name} is left out, because this host lacks {', '.join(missing)}")
+        else:
+            files.append(str(path.relative_to(ROOT)))
+    workers = min(6, max(1, len(os.sched_getaffinity(0)) // 2))
+    options = ["-p", "emulated_gpu.plugin", "-m", "gpu", f"--numprocesses={workers}", "--dist=worksteal"]
+    return ["-m", "pytest", *options, "--continue-on-collection-errors", *files]
+
+
+def run_logged(command: list[str], environment: dict[str, str], say, seconds: float) -> int:
+    """Run `command`, and pass each line of its output to `say`. Returns its status, or 124 at the time limit."""
+    process = subprocess.Popen(
+        command,
+        cwd=ROOT,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+    )
+
+    def forward_output() -> None:
+        for line in process.stdout:
+            say(line.rstrip("\n"))
+
+    reader = threading.Thread(target=forward_output, daemon=True)
+    reader.start()
+    try:
+        return process.wait(seconds - GRACE_SECONDS)
+    except subprocess.TimeoutExpired:
+        say("Stopping at the time limit.")
+        process.send_signal(signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(GRACE_SECONDS)
+        return 124
+    finally:
+        # The whole group, so that no worker keeps GPU memory from the next part.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        reader.join(2)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", choices=SECONDS)
+    parser.add_argument("output", type=Path, help="the folder for PART.log and results.jsonl")
+    parser.add_argument("further", nargs=argparse.REMAINDER)
+    options = parser.parse_args()
+    started = time.monotonic()
+    output = options.output.resolve()
+    output.mkdir(parents=True, exist_ok=True)
+    # So that a termination also reaches the `finally` that ends the part's processes.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+    with tempfile.TemporaryDirectory() as site, (output / f"{options.part}.log").open("w") as log:
+
+        def say(line: str) -> None:
+            print(line, flush=True)
+            print(line, file=log, flush=True)
+
+        unpack(Path(site))
+        own_path = [str(ROOT / "src"), site]
+        notes = unmet_requirements(Path(site), own_path + sys.path)
+        environment = os.environ | OFFLINE | {"PYTHONPATH": os.pathsep.join(own_path), "PYTHONUNBUFFERED": "1"}
+        seconds = SECONDS[options.part] - (time.monotonic() - started)
+        if options.part == "suite":
+            arguments = suite_arguments(own_path + sys.path, notes)
+            environment.setdefault("OMP_NUM_THREADS", "2")  # the workers share the cores
+        else:
+            arguments = ["benchmarks/gpu.py", *BENCHMARK_PARTS[options.part], f"--output={output / 'results.jsonl'}"]
+            arguments.append(f"--total-seconds={int(seconds) - REPORT_SECONDS}")
+        status = run_logged([sys.executable, *arguments, *options.further], environment, say, seconds)
+        for note in notes:
+            say(f"Note: {note}.")
+        say(f"{options.part} ended with status {status} after {time.monotonic() - started:.0f} s.")
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
