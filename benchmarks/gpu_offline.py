@@ -6,9 +6,7 @@ Further arguments go to pytest for `suite`, and to benchmarks/gpu.py for the oth
 """
 
 import argparse
-import ast
 import contextlib
-import importlib.machinery
 import importlib.metadata
 import os
 import signal
@@ -55,33 +53,12 @@ def unmet_requirements(site: Path, search_path: list[str]) -> list[str]:
     return unmet
 
 
-def missing_imports(test_file: Path, search_path: list[str]) -> list[str]:
-    """The packages that a file imports at its top, and that `search_path` lacks."""
-    modules = set()
-    for node in ast.parse(test_file.read_text()).body:
-        if isinstance(node, ast.Import):
-            modules.update(alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            modules.add(node.module)
-    packages = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names
-    search_path = [str(test_file.parent), *search_path]
-    return sorted(name for name in packages if not importlib.machinery.PathFinder.find_spec(name, search_path))
-
-
-def suite_arguments(search_path: list[str], notes: list[str]) -> list[str]:
-    """Only the files with GPU tests are named, since others import packages that the host lacks."""
-    files = []
-    for path in sorted((ROOT / "tests").rglob("test_*.py")):
-        if "pytest.mark.gpu" not in path.read_text():
-            continue
-        missing = missing_imports(path, [str(ROOT / "tests"), str(ROOT / "benchmarks"), *search_path])
-        if missing:
-            notes.append(f"{path.name} is left out, because this host lacks {', '.join(missing)}")
-        else:
-            files.append(str(path.relative_to(ROOT)))
+def suite_arguments() -> list[str]:
+    """Only the files with GPU tests are named, since each worker would spend time on importing the others."""
+    files = [path for path in sorted((ROOT / "tests").rglob("test_*.py")) if "pytest.mark.gpu" in path.read_text()]
     workers = min(6, max(1, len(os.sched_getaffinity(0)) // 2))
-    options = ["-p", "emulated_gpu.plugin", "-m", "gpu", f"--numprocesses={workers}", "--dist=worksteal"]
-    return ["-m", "pytest", *options, "--continue-on-collection-errors", *files]
+    options = ["-p", "emulated_gpu.plugin", "-p", "gpu_skip_extras", "-m", "gpu", "--continue-on-collection-errors"]
+    return ["-m", "pytest", *options, f"--numprocesses={workers}", "--dist=worksteal", *map(str, files)]
 
 
 def run_logged(command: list[str], environment: dict[str, str], say, seconds: float) -> int:
@@ -137,12 +114,12 @@ def main() -> int:
             print(line, file=log, flush=True)
 
         unpack(Path(site))
-        own_path = [str(ROOT / "src"), site]
+        own_path = [str(ROOT / "src"), site, str(ROOT / "benchmarks")]
         notes = unmet_requirements(Path(site), own_path + sys.path)
         environment = os.environ | OFFLINE | {"PYTHONPATH": os.pathsep.join(own_path), "PYTHONUNBUFFERED": "1"}
         seconds = SECONDS[options.part] - (time.monotonic() - started)
         if options.part == "suite":
-            arguments = suite_arguments(own_path + sys.path, notes)
+            arguments = suite_arguments()
             environment.setdefault("OMP_NUM_THREADS", "2")  # the workers share the cores
         else:
             arguments = ["benchmarks/gpu.py", *BENCHMARK_PARTS[options.part], f"--output={output / 'results.jsonl'}"]
