@@ -31,7 +31,7 @@ LONG = Work("qwen3-0.6b", prompts=2, samples=4, prompt_tokens=192, shortest=16_1
 REHEARSAL = Work("tiny", prompts=2, samples=2, prompt_tokens=8, shortest=4, longest=20)
 TRL_PROMPTS = 16
 LEARNING = {"pretraining_steps": 400, "steps": 40, "prompts": 25, "judged": True}
-SHORT_LEARNING = {"pretraining_steps": 20, "steps": 2, "prompts": 1, "judged": False}
+SHORT_LEARNING = {"pretraining_steps": 60, "steps": 2, "prompts": 1, "judged": False}
 # The time limit of each process. They are estimates for one H100, with room to spare.
 SECONDS = {"peaks": 60, "step": 240, "long": 120, "trl-rollgrove": 130, "trl": 300, "learning": 180}
 

@@ -32,8 +32,13 @@ def force_lengths(lengths: dict[int, list[int]], on_end: Callable[[], None] | No
     def extend_forced(sample, tokens, logprobs, version):
         done = len(sample.trajectory.tokens)
         length = _drawn_length(lengths, sample)
+        ends_by_chance = END_OF_TEXT in tokens
+        if ends_by_chance:
+            # The device has stopped this row, so the later tokens are not real. It goes on from the replaced token.
+            tokens = tokens[: tokens.index(END_OF_TEXT) + 1]
+            logprobs = logprobs[: len(tokens)]
         # Most calls pass straight through, so that the benchmark adds little to the host's work.
-        if done + len(tokens) >= length or END_OF_TEXT in tokens:
+        if ends_by_chance or done + len(tokens) >= length:
             tokens = [forced_token(token, position, length) for position, token in enumerate(tokens, done + 1)]
         return extend(sample, tokens, logprobs, version)
 
@@ -50,6 +55,7 @@ def skip_sampling(work: Work, lengths: dict[int, list[int]]) -> None:
     def fill(sample, _tokens, _logprobs, version):
         for token in [*work.random_tokens(_drawn_length(lengths, sample) - 1, rng), END_OF_TEXT]:
             append(sample, token, uniform_logprob, version)
+        return len(sample.trajectory.tokens)
 
     Sample.append = fill
     Sample.extend = fill

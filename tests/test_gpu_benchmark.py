@@ -100,7 +100,8 @@ def test_a_sample_ends_at_its_drawn_length_and_no_earlier(monkeypatch, chunk):
             if chunk == 1:
                 sample.append(token, -1.0, 0)
             else:
-                sample.extend([token] * chunk, [-1.0] * chunk, 0)
+                # After an end of text, the engine's tokens are not real and must not be taken.
+                sample.extend([token] + [3] * (chunk - 1), [-1.0] * chunk, 0)
     assert [sample.trajectory.tokens for sample in job.samples] == [[3] * 4 + [END_OF_TEXT], [2] * 19 + [END_OF_TEXT]]
     assert len(ends) == 2
 
