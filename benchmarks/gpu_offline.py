@@ -21,6 +21,8 @@ from pathlib import Path
 from gpu_pack import PACK, ROOT
 from gpu_parts import OFFLINE
 from packaging.requirements import Requirement
+from packaging.tags import sys_tags
+from packaging.utils import parse_wheel_filename
 
 # Each limit is under 8 minutes, and their sum is under 22. The work is sized to fit by an estimate for one H100.
 SECONDS = {"suite": 330, "benchmark": 330, "trl": 460, "learning": 180}
@@ -35,7 +37,11 @@ def unpack(site: Path) -> None:
     wheels = sorted(PACK.glob("*.whl"))
     if not wheels:
         sys.exit(f"{PACK} has no wheels. Run benchmarks/gpu_pack.py where pip works, and copy that folder here.")
+    supported = set(sys_tags())
     for wheel in wheels:
+        # In a rehearsal with another Python, that environment's own copy is used.
+        if supported.isdisjoint(parse_wheel_filename(wheel.name)[3]):
+            continue
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(site, [name for name in archive.namelist() if not name.startswith("rollgrove/")])
 
