@@ -14,8 +14,8 @@ using namespace c10;
 extern "C" {
 long emulated_host_waits = 0;
 long emulated_uploads = 0;
-// Fill new tensors with NaN or -1, so that a read of memory which nothing has written shows.
-long emulated_poison = 1;
+// The byte that new tensors are filled with, or -1 for none. 0xFF is NaN or -1, so a read of unwritten memory shows.
+long emulated_fill = 0xFF;
 }
 
 static const Device GPU(kCUDA, 0), HOST(kCPU);
@@ -129,8 +129,8 @@ static void run_on_host(const OperatorHandle& op, torch::jit::Stack* stack) {
   for (size_t place = first; place < stack->size(); place++) {
     for (const auto& result : tensors_in((*stack)[place])) {
       if (std::any_of(on_host.begin(), on_host.end(), [&](auto& other) { return other.is_same(result); })) continue;
-      if (emulated_poison && ALLOCATES.count(name) && result.scalar_type() != kBool && result.numel())
-        std::memset(result.storage().mutable_data(), 0xFF, result.storage().nbytes());
+      if (emulated_fill >= 0 && ALLOCATES.count(name) && result.scalar_type() != kBool && result.numel())
+        std::memset(result.storage().mutable_data(), emulated_fill, result.storage().nbytes());
       on_gpu.push_back(result);
     }
   }

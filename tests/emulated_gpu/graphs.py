@@ -69,7 +69,7 @@ class Graph(TorchDispatchMode):
             if contents is not None:
                 storage.copy_(contents)
         for tensor in self._results.values():
-            tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
+            tensor.fill_(torch.nan if tensor.is_floating_point() and library.variable("fill").value else 0)
 
     def _note_inputs(self, tensors, will_write):
         for tensor in tensors:

@@ -49,5 +49,17 @@ def inside_a_kernel():
             counter.value = value
 
 
+@contextlib.contextmanager
+def filling_new_tensors(byte):
+    """With this byte, or with None not at all."""
+    fill = variable("fill")
+    usual = fill.value
+    fill.value = -1 if byte is None else byte
+    try:
+        yield
+    finally:
+        fill.value = usual
+
+
 def set_storage_device(storage, on_gpu):
     _loaded.emulated_set_storage_device(ctypes.c_void_p(storage._cdata), int(on_gpu))

@@ -102,20 +102,16 @@ class MemoryTrace(TorchDispatchMode):
 
     @contextlib.contextmanager
     def tracing(self):
-        poison = library.variable("poison")
-        poison.value = 0
-        try:
-            with (
-                mock.patch.object(InterpretedFunction, "run", lambda *_, **__: None),
-                mock.patch.object(torch.cuda, "graph", self._capture),
-                mock.patch.object(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=lambda: None)),
-                mock.patch("rollgrove.rollout.builtin.cuda_graphs._agree", lambda *_: True),  # there are no values
-                torch.autograd.set_multithreading_enabled(False),
-                self,
-            ):
-                yield self
-        finally:
-            poison.value = 1
+        with (
+            library.filling_new_tensors(None),
+            mock.patch.object(InterpretedFunction, "run", lambda *_, **__: None),
+            mock.patch.object(torch.cuda, "graph", self._capture),
+            mock.patch.object(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=lambda: None)),
+            mock.patch("rollgrove.rollout.builtin.cuda_graphs._agree", lambda *_: True),  # there are no values
+            torch.autograd.set_multithreading_enabled(False),
+            self,
+        ):
+            yield self
 
 
 def _on_meta(tensor):

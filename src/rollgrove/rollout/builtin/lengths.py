@@ -9,11 +9,11 @@ _BINS = 64
 # The prior counts as this many completions. It says that a completion ends anywhere up to the limit with equal
 # probability, except for this share, which reaches the limit.
 _PRIOR_WEIGHT = 2.0
-_PRIOR_SHARE_AT_LIMIT = 0.3
+_PRIOR_SHARE_AT_LIMIT = 0.25
 # Older lengths fade, since they change as the model learns.
 _HISTORY = 2048
 # Standard deviations of the forecast to leave free. Without a margin, every second peak would cause preemptions.
-_MARGIN = 0.7
+_MARGIN = 0.5
 
 
 class LengthStatistics:
