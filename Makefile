@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Most tests are too small for a second thread, so two run at a time.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test lint quick test-install test-oldest test-vllm test-trl benchmark
+.PHONY: install demo test lint quick test-gpu test-install test-oldest test-vllm test-trl benchmark
 
 install: $(VENV)/.installed
 
@@ -23,10 +23,18 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(PYTEST)
+	$(PYTEST) -m "not gpu"
+ifeq ($(shell uname),Linux)
+	$(MAKE) test-gpu
+endif
+
+# On the GPU if there is one, and otherwise on the emulated one. The first and last lines of pytest's output say which.
+test-gpu: install
+	$(BIN)/python tests/emulated_gpu/compile_kernels.py
+	$(PYTEST) -p emulated_gpu.plugin -m gpu
 
 quick: install
-	$(PYTEST) -m "not slow and not real_model"
+	$(PYTEST) -m "not slow and not real_model and not gpu"
 
 test-install:
 	PYTHON=$(PYTHON) bash tests/installed.sh
@@ -41,7 +49,8 @@ OLDEST = $(shell sed -n 's/.*"transformers>=\(.*\)".*/transformers==\1/p' pyproj
 
 test-oldest: BIN := .venv-oldest/bin
 test-oldest: .venv-oldest/.installed
-	$(PYTEST)
+	$(PYTEST) -m "not gpu"
+	$(PYTEST) -p emulated_gpu.plugin -m gpu
 
 # VLLM names an environment that has vLLM. Without it, a third party's CPU build is installed, for this test only.
 VLLM ?= .venv-vllm

@@ -14,11 +14,13 @@ from rollgrove.model import linear
 from rollgrove.model.forest import build_forest
 from rollgrove.model.policy import Scored
 from rollgrove.rollout import engine
+from rollgrove.rollout.builtin.engine import PagedEngine
+from rollgrove.rollout.builtin.model_runner import ModelRunner
 from rollgrove.runs.folder import RunFolder
 
 TIMED = {
-    "prefill": [(engine.TreeEngine, "refresh"), (engine.TreeEngine, "_prefill")],
-    "decode": [(engine.TreeEngine, "step")],
+    "prefill": [(engine.TreeEngine, "refresh"), (engine.TreeEngine, "_prefill"), (ModelRunner, "prefill")],
+    "decode": [(engine.TreeEngine, "step"), (PagedEngine, "step")],
     "sampling": [(engine, "advance")],
     "forward": [(Trainer, "_logprobs")],
     "backward": [(Trainer, "_policy_backward")],

@@ -1,4 +1,4 @@
-"""`ranks.py FOLDER RANK SIZE`: a real FSDP2 rank without Ray. At each line of input it makes the call in a file."""
+"""`ranks.py FOLDER RANK SIZE DEVICE`: a real FSDP2 rank without Ray. Each line of input starts the call in a file."""
 
 import pickle
 import sys
@@ -18,7 +18,7 @@ for _ in sys.stdin:
     method, arguments = pickle.loads((folder / f"call-{rank}").read_bytes())
     if method is Trainer:
         linear.MIN_WEIGHTS = arguments[1]
-        trainer, result = Trainer(arguments[0], Shards(torch.device("cpu"), rank, size)), None
+        trainer, result = Trainer(arguments[0], Shards(torch.device(sys.argv[4]), rank, size)), None
     else:
         result = method(trainer, *arguments)
     (folder / f"result-{rank}").write_bytes(pickle.dumps(result))

@@ -22,12 +22,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rollgrove
 from rollgrove import InputError, RunError
+from rollgrove.api.parts import site_for
 from rollgrove.cluster import session
 from rollgrove.cluster.samplers import RemoteReplica
 from rollgrove.cluster.team import RayTeam
 from rollgrove.given import Given
 from rollgrove.learner.trainer import Trainer
 from rollgrove.preflight import preflight
+from rollgrove.runs.console import Console
 from rollgrove.warden import Ward
 
 pytestmark = pytest.mark.slow
@@ -280,3 +282,19 @@ def test_lora_a_critic_and_episodes_on_ranks_and_a_sampler(project):
     assert tokens(project, "run") == tokens(project, "alone") and run.adapter_path.exists()
     assert relative_error(project.saved("run", "exp_avg"), project.saved("alone", "exp_avg")) < 1e-4
     assert torch.allclose(project.weights("run"), project.weights("alone"), atol=1e-5)
+
+
+def test_the_check_of_the_kernels_runs_on_a_worker(project):
+    class Check:
+        def __init__(self, fails):
+            self.fails = fails
+
+        def run(self):
+            if self.fails:
+                raise ValueError("planted")
+            return {"process": os.getpid()}
+
+    with site_for(preflight(rollgrove.load_config("config.yaml", ["train.workers=2"]), Given()), Console(0)) as site:
+        assert site.check_kernels(Check(fails=False))["process"] != os.getpid()
+        with pytest.raises(RunError, match="GPU kernels failed on a worker: ValueError: planted"):
+            site.check_kernels(Check(fails=True))

@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM
 import rollgrove
 from rollgrove import RunError
 from rollgrove.describe import plan_text
+from rollgrove.doctor import diagnosis
 from rollgrove.given import Given
 from rollgrove.learner.trainer import Trainer
 from rollgrove.model import hardware, tree_attention
@@ -76,6 +77,7 @@ SETTINGS = {
     "kl": ["algorithm.kl_coef=0.05", "rollout.top_p=0.95", "train.offload=true"],
     "lora": ["model.lora.rank=4", "algorithm.kl_coef=0.05", "train.lr=0.02"],
     "ppo": ["algorithm.name=ppo", "critic.lr=0.003"],
+    "4 bits": ["model.lora={rank: 4, quantize: true}", "train.lr=0.02"],
     "staleness": ["rollout.max_staleness=2"],
     "stale lora": ["model.lora.rank=4", "rollout.max_staleness=1", "train.lr=0.02"],
 }
@@ -147,7 +149,7 @@ def plan_of(*overrides):
         ("gemma2", {}, True, "no soft cap"),
         ("gpt-oss", {}, True, "no attention sinks; decoding runs without CUDA graphs"),
         ("llama", {"head_dim": 264}, True, "at most 256"),
-        ("gpt2", {}, True, "no fused modules for gpt2"),
+        ("cohere", {}, True, "no fused modules for cohere"),
         (
             "llama",
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
@@ -175,6 +177,7 @@ def test_a_machine_without_kernels_gets_plain_torch_and_says_so(lacks, reason, p
     monkeypatch.setattr("rollgrove.model.cuda.operators.import_module", None)  # so no kernel can be used
     route, text = plan_of()
     assert route[:2] == (True, False) and reason in route[2] and reason in text and "Triton kernels" not in text
+    assert lacks == "bf16" or f"the GPU kernels can't be used, which slows steps: {reason}" in diagnosis()
     run = project.train(CUDA)
     assert largest_error(project, tiny_model(), 1) < (1e-4 if lacks == "bf16" else 0.15)
     assert run.metrics[-1]["logprob_gap"] < 0.05 and recorded_route(project) == route and not captures

@@ -242,3 +242,16 @@ def test_multimodal_gemma_trains_its_text_model_alone():
     assert ours.plain_reason is None
     assert relative_error(ours.gradients[0], plain.gradients[0]) < 1e-5
     assert torch.equal(tower, flat_weights(model.model.vision_tower))
+
+
+def test_only_a_failure_in_the_models_own_code_chooses_the_plain_path(monkeypatch):
+    def refuse_packed_input(_module, _arguments, keywords):
+        if "layout" in keywords:
+            raise ValueError("no packing here")
+
+    model = tiny_model()
+    model.model.layers[0].register_forward_pre_hook(refuse_packed_input, with_kwargs=True)
+    assert "no packing here" in choose_policy(model, torch.float32, 100)[1]
+    monkeypatch.setattr(tree_attention, "BLOCK_TOKENS", {})
+    with pytest.raises(KeyError):
+        choose_policy(tiny_model("gemma2"), torch.float32, 100)

@@ -8,10 +8,11 @@ import sys
 from pathlib import Path
 
 import cloudpickle
+import emulated_gpu
 import pytest
 import reference
 import torch
-from parts import Recording, at_once, config_with, group_of, learner_of, uneven_groups
+from parts import Recording, at_once, config_with, group_of, learner_of, skip_check, uneven_groups
 from reference import PlainTrainer, relative_error
 from safetensors.torch import load_file
 from test_algorithms import MIXTURES, OWN_PARTS, STILL, disturb, gradients, uneven_batch
@@ -50,38 +51,44 @@ CASES = {family: (family, uneven_groups(), 1000, False) for family in FAST | PLA
 
 
 class Ranks:
-    """A team of three processes."""
+    """A team of three processes, or of two on emulated GPUs."""
 
-    size, intact = RANKS, True
+    intact = True
 
-    def __init__(self, folder):
-        self.folder, env = folder, os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE}
-        command, pipes = [sys.executable, Path(__file__).with_name("ranks.py"), folder], {"stdin": -1, "stdout": -1}
-        self.processes = [
-            subprocess.Popen([*command, str(rank), str(RANKS)], env=env, **pipes) for rank in range(RANKS)
-        ]
+    def __init__(self, folder, device="cpu"):
+        self.folder, self.device, self.size = folder, torch.device(device), RANKS if device == "cpu" else 2
+        tests = Path(__file__).parent
+        env = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE}
+        program = [tests / "ranks.py"] if device == "cpu" else ["-m", "emulated_gpu.rank"]
+        commands = ([sys.executable, *program, folder, str(rank), str(self.size), device] for rank in range(self.size))
+        self.processes = [subprocess.Popen(command, env=env, cwd=tests, stdin=-1, stdout=-1) for command in commands]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.communicate()
 
     async def scatter(self, method, parts, *arguments):
         return self.call(method, [(part, *arguments) for part in parts])
 
     async def run(self, method, *arguments):
-        return self.call(method, [arguments] * RANKS)[0]
+        return self.call(method, [arguments] * self.size)[0]
 
     def call(self, method, arguments):
         for rank, process in enumerate(self.processes):
             (self.folder / f"call-{rank}").write_bytes(cloudpickle.dumps((method, arguments[rank])))
             os.write(process.stdin.fileno(), b"\n")
         assert all(b"done\n" in iter(process.stdout.readline, b"") for process in self.processes)
-        return [pickle.loads((self.folder / f"result-{rank}").read_bytes()) for rank in range(RANKS)]
+        return [pickle.loads((self.folder / f"result-{rank}").read_bytes()) for rank in range(self.size)]
 
     def learner(self, folder, settings, budget, recompute=False, min_weights=2**16, precision="fp32"):
         config, source = config_with([*settings, "train.max_grad_norm=null"]), model_at(folder)
         adapter = config.model.lora and find_adapter(config.model.lora, source.shell, "")
-        hardware = Hardware(torch.device("cpu"), precision, 0, "")
-        start = load_start(source, adapter, hardware, 1000, 0, here=False)
+        hardware = Hardware(self.device, precision, 0, "")
+        start = load_start(source, adapter, hardware, 1000, 0, here=False, check_kernels=skip_check)
         budgets, own = Budgets(budget, 100, recompute, offload=True), load_own_parts(config.algorithm)
         blueprint = Blueprint(start.model, start.route, hardware.dtype, config, budgets, own)
-        self.call(Trainer, [(blueprint, min_weights)] * RANKS)
+        self.call(Trainer, [(blueprint, min_weights)] * self.size)
         asyncio.run((learner := TeamLearner(self, blueprint, start, at_once)).start())
         return learner, start.route
 
@@ -97,9 +104,7 @@ def model_at(folder):
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     yield (team := Ranks(tmp_path_factory.mktemp("ranks")))
-    for process in team.processes:
-        process.kill()
-        process.communicate()
+    team.close()
 
 
 def flat(tensors):
@@ -130,6 +135,30 @@ def test_three_ranks_have_the_plain_gradient(ranks, tmp_path, case):
         ranks.run(lambda trainer: sum(w.to_local().numel() for w in trainer._actor.policy.model.parameters()))
     )
     assert held < 0.5 * len(gradient)  # of four experts, the first rank has two
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not emulated_gpu.active, reason="on real GPUs, tests/test_cluster.py trains on two")
+def test_ranks_on_gpus_have_the_gradient_of_one_process(tmp_path, request):
+    ranks = Ranks(tmp_path, "cuda:0")
+    request.addfinalizer(ranks.close)
+    cases = [("llama-tied", [], False), ("qwen2", ["algorithm.name=ppo"], True), ("qwen3", ["model.lora.rank=2"], True)]
+    for family, settings, recompute in cases:
+        settings = [*settings, "algorithm.kl_coef=0.3", "train.betas=[0, 0.9]"]
+        learner, route = ranks.learner(
+            save_tiny(tmp_path / family, family), settings, 1000, recompute, precision="bf16"
+        )
+        alone = Recording(tiny_model(family).cuda(), [*settings, "train.max_grad_norm=null"], dtype=torch.bfloat16)
+        assert route.cuda.uses_kernels and not route.fallbacks
+        for _ in range(2):
+            asyncio.run(learner.train([uneven_groups()[:2]], Lesson(0, [1e-2], 0.3), None))
+            alone.step([uneven_groups()[:2]], 1e-2)
+            moments = ranks.read("exp_avg")
+            assert (
+                relative_error(flat(moments), flat(alone.trainer.read(dict.fromkeys(moments, torch.float32))).cpu())
+                < 0.03
+            )
+            alone.trainer.write(ranks.read("weight"))
 
 
 ON_RANKS = MIXTURES | {

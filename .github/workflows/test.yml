@@ -10,14 +10,14 @@ permissions:
 
 jobs:
   test:
-    runs-on: ubuntu-latest  # it has gcc and Chromium
-    timeout-minutes: 45
+    runs-on: ubuntu-latest  # it has gcc, g++ and Chromium
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
         python: ["3.11", "3.13"]
     env:
-      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu  # a torch without gigabytes of CUDA
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu  # a CPU build of torch, which the emulated GPU needs
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

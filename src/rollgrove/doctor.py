@@ -94,13 +94,14 @@ def _devices() -> tuple[Lines, list[str]]:
     try:
         import torch
 
-        from rollgrove.model.hardware import free_host_memory
+        from rollgrove.model.hardware import free_host_memory, kernel_obstacle
 
         gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     except Exception as error:  # a broken install is what this command is for
         return [("cpu", count(cores, "core"))], [f"the devices can't be listed ({first_line(error)})."]
     threads, built, problems = torch.get_num_threads(), _kernels_build(), []
     vectors, total = torch.backends.cpu.get_cpu_capability(), psutil.virtual_memory().total
+    triton = f", triton {_version('triton') or 'is missing'}"
     lines = [
         (
             "cpu",
@@ -108,13 +109,18 @@ def _devices() -> tuple[Lines, list[str]]:
         ),
         ("memory", f"{gigabytes(free_host_memory())} of {gigabytes(total)} available"),
         *(("gpu", f"{gpu.name}, {gigabytes(gpu.total_memory)}, capability {gpu.major}.{gpu.minor}") for gpu in gpus),
-        ("cuda", f"{torch.version.cuda}, {count(len(gpus), 'GPU')}" if torch.version.cuda else "not in this torch"),
+        (
+            "cuda",
+            f"{torch.version.cuda}, {count(len(gpus), 'GPU')}{triton}" if torch.version.cuda else "not in this torch",
+        ),
     ]
     if not gpus and Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
         why = (
             f"Its CUDA {torch.version.cuda} may be newer than the driver" if torch.version.cuda else "It is a CPU build"
         )
         problems.append(f"this machine has an NVIDIA driver, but torch sees no GPU. {why}: install another build.")
+    obstacles = {kernel_obstacle(gpu.name, has_bf16=gpu.major >= 8) for gpu in gpus} - {None}
+    problems += [f"the GPU kernels can't be used, which slows steps: {obstacle}." for obstacle in obstacles]
     if not (built or gpus) and sys.platform == "linux":
         problems.append("the CPU kernels can't be built, which slows steps. Install gcc, or set TMPDIR.")
     if threads > cores:

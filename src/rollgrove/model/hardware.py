@@ -51,10 +51,11 @@ def find_hardware(config: ModelConfig) -> Hardware:
     precision = "bf16" if has_bf16 and config.precision != "fp32" else "fp32"
     cached = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
     free, total = torch.cuda.mem_get_info(index)
-    return Hardware(device, precision, free + cached, name, total, _kernel_obstacle(name, has_bf16))
+    return Hardware(device, precision, free + cached, name, total, kernel_obstacle(name, has_bf16))
 
 
-def _kernel_obstacle(gpu: str, has_bf16: bool) -> str | None:
+def kernel_obstacle(gpu: str, has_bf16: bool) -> str | None:
+    """Why this machine can't run our Triton kernels on that GPU."""
     if not has_bf16:
         return f"the {gpu} has no bf16"
     if importlib.util.find_spec("triton") is None:
