@@ -213,6 +213,13 @@ def test_an_unknown_change_to_the_logits_is_found():
     assert "differ" in choose_policy(model, torch.float32, 100)[1]
 
 
+def test_an_output_layer_with_further_parameters_is_found_also_while_they_change_nothing():
+    model = tiny_model()
+    model.lm_head.scale = torch.nn.Parameter(torch.ones(()))
+    model.lm_head.register_forward_hook(lambda layer, _, logits: logits * layer.scale)
+    assert "further parameters" in choose_policy(model, torch.float32, 100)[1]
+
+
 @pytest.mark.parametrize("family", ["phimoe", "longrope"])
 def test_a_limit_that_the_run_never_reaches_keeps_the_fast_path(family):
     assert choose_policy(tiny_model(family), torch.float32, 13)[1] is None

@@ -151,6 +151,8 @@ def _probe_obstacle(fast: TreePolicy, forest: Forest, expected: list[Tensor], lo
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     if slides and window and window < longest_sequence and layout.windows == {None}:
         return "it applies its sliding window only through the mask"
+    if {name for name, _ in fast.model.get_output_embeddings().named_parameters()} - {"weight", "bias"}:
+        return "its output layer has further parameters"
     logits = fast.head().frozen().logits(hidden)
     if not all(_agree(logits[path], wanted) for path, wanted in zip(forest.paths, expected, strict=True)):
         return "its logits on packed input differ from those of its own forward pass"

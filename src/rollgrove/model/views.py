@@ -14,6 +14,9 @@ def view(model: PreTrainedModel, attention: str) -> PreTrainedModel:
     """The very same parameters, without dropout, and with the given attention function."""
     twin = _rebuilt(model, {id(parameter): parameter for parameter in model.parameters()})
     twin.config._attn_implementation = attention
+    if getattr(twin.config, "_experts_implementation", None) == "auto":
+        # On a GPU it would switch, by the size of the batch, to a method that rounds differently and copies weights.
+        twin.config._experts_implementation = "grouped_mm"
     return twin
 
 

@@ -63,6 +63,8 @@ def _needs_the_host(operator: Any, arguments: tuple[Any, ...]) -> bool:
     name = operator.overloadpacket.__name__
     if name in ("index", "index_put", "index_put_"):  # the size of a boolean index is known only to the device
         return any(index is not None and index.dtype == torch.bool for index in arguments[1])
+    if name == "_grouped_mm":  # in fp32 it is a loop on the host, over the sizes of the groups
+        return True
     if name == "lift_fresh":  # a tensor that is made from Python values, and has to be uploaded
         return True
     return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags))

@@ -40,15 +40,14 @@ class CudaPolicy(TreePolicy):
     @classmethod
     def build(cls, source: PreTrainedModel, dtype: torch.dtype, features: CudaFeatures) -> Self:
         model = view(source, IMPLEMENTATION)
-        if getattr(model.config, "_experts_implementation", None) == "auto":
-            # It would switch by the size of the batch to a method that rounds differently, and copies expert weights.
-            model.config._experts_implementation = "grouped_mm"
         operators = select_operators(features.kernels)
         if features.fused_modules:
             fuse_modules(text_body(model), operators, dtype)
         if dtype == torch.bfloat16:
             use_mixed_precision(text_body(model))
-            model.set_output_embeddings(MixedPrecisionLinear(model.get_output_embeddings()))
+            head = model.get_output_embeddings()
+            name = next(name for name, module in model.named_modules() if module is head)
+            model.set_submodule(name, MixedPrecisionLinear(head))
         return cls(model, dtype, source, features, operators)
 
     def refresh_weights(self) -> None:
