@@ -127,11 +127,11 @@ def limit_memory(learner, fits):
         network.policy.model.get_input_embeddings().register_forward_hook(watch)
 
 
-def retrying(monkeypatch, settings=()):
+def retrying(monkeypatch, settings=(), **options):
     notices, build = [], Trainer.__init__
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "__init__", lambda *given: build(*given, on_retry=notices.append))
-        return Recording(tiny_model().cuda(), settings), notices
+        return Recording(tiny_model().cuda(), settings, **options), notices
 
 
 @pytest.mark.parametrize("settings", [["algorithm.importance=truncate"], ["algorithm.name=ppo", "train.passes=2"]])
@@ -146,6 +146,15 @@ def test_running_out_of_memory_is_retried_with_the_same_gradient(settings, quick
     seen = len(notices)
     tight.step([uneven_groups()])
     assert len(notices) == seen
+
+
+def test_a_retry_keeps_no_logprobs_of_the_failed_attempt(quick_kernels, monkeypatch):
+    (learner, notices), passes, given = retrying(monkeypatch, budget=40), itertools.count(1), []
+    limit_memory(learner, lambda _: next(passes) != 2)
+    backward = learner.trainer._policy_backward
+    learner.trainer._policy_backward = lambda *a, **k: given.append("old_logprobs" in a[1]) or backward(*a, **k)
+    learner.step([uneven_groups()])
+    assert len(notices) == 1 and len(given) > 3 and not any(given)
 
 
 def test_a_single_sequence_is_retried_with_activation_checkpointing(quick_kernels, monkeypatch):

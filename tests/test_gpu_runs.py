@@ -147,7 +147,12 @@ def plan_of(*overrides):
     ("family", "changes", "fast_path", "reason"),
     [
         ("gemma2", {}, True, "no soft cap"),
-        ("gpt-oss", {}, True, "no attention sinks; decoding runs without CUDA graphs"),
+        (
+            "gpt-oss",
+            {},
+            True,
+            "the experts compute in fp32, because they have no bf16 copy; decoding runs without CUDA",
+        ),
         ("llama", {"head_dim": 264}, True, "at most 256"),
         ("cohere", {}, True, "no fused modules for cohere"),
         (

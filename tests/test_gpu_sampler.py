@@ -94,6 +94,9 @@ def test_samples_depend_on_their_stream_alone(quick_kernels, monkeypatch):
     preempted = sample(model, requests, stop_ids=(), cache_tokens=8 * PAGE_TOKENS, prefill_tokens=50)
     assert len(releases) > 6 and tokens_of(preempted) == tokens_of(together)
     assert errors(model, requests, preempted).max() < 1e-4
+    # In bf16, keys from a prefill are rounded differently, which can change a draw.
+    in_bf16 = sample(model, requests, stop_ids=(), cache_tokens=8 * PAGE_TOKENS, dtype=torch.bfloat16)
+    assert len(releases) > 14 and errors(model, requests, in_bf16).mean() < 0.05
 
 
 def test_requests_with_different_settings_share_a_batch(quick_kernels):
@@ -186,6 +189,15 @@ def test_a_graph_that_differs_from_the_eager_step_stops_the_run(quick_kernels):
         sample(model, across_pages(2))
 
 
+def test_no_garbage_is_collected_during_a_capture(quick_kernels):
+    model, states = tiny_model().cuda(), []
+    model.model.norm.register_forward_hook(
+        lambda *_: states.append((torch.cuda.is_current_stream_capturing(), gc.isenabled()))
+    )
+    sample(model, across_pages(2)[:1])
+    assert set(states) == {(False, True), (True, False)} and gc.isenabled()
+
+
 def test_logits_that_are_not_finite_stop_the_run(quick_kernels):
     model = tiny_model().cuda()
 
@@ -204,7 +216,8 @@ def fail(monkeypatch, owner, name, calls):
     def failing(*args, **kwargs):
         result = method(*args, **kwargs)
         if next(numbers) in calls:
-            raise torch.OutOfMemoryError("injected")
+            # A capture allocates outside torch's allocator.
+            raise RuntimeError("CUDA error: out of memory") if name == "_step" else torch.OutOfMemoryError("injected")
         return result
 
     monkeypatch.setattr(owner, name, failing)

@@ -1,5 +1,7 @@
 """The GPU engine's scheduler, page pool and stop checks. None of them needs a GPU."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -118,6 +120,25 @@ def test_groups_prefixes_and_turns_share_pages():
     cache.scheduler.add([job_of([*history, 6, 6], resumes=len(history) - 1)])
     cache.step(rng)
     assert cache.prefilled - before == 120 + 16 + 1 - 2 * PAGE_TOKENS
+
+
+@pytest.mark.parametrize("filler_pages", range(6, 12))
+def test_a_twin_whose_middle_pages_were_evicted_is_prefilled(filler_pages):
+    """A sequence's first page is evicted while its later ones stay. Then another request takes those, between twins."""
+    cache, always_one = CheckedCache(16), SimpleNamespace(choice=lambda _, size, p: np.ones(size, int))
+    prompt = [5] * PAGE_TOKENS
+    history = [*prompt, *[1] * 150, 6]
+    rounds = [
+        [(prompt, 16), ([7] * 6 * PAGE_TOKENS, 40), (prompt, 150)],
+        [([9] * filler_pages * PAGE_TOKENS, 1)],
+        [(history, 16), ([8] * 3 * PAGE_TOKENS, 16), (history, 16)],
+    ]
+    for requests in rounds:
+        jobs = [job_of(tokens, limit=limit, resumes=0) for tokens, limit in requests]
+        cache.scheduler.add(jobs)
+        while any(job.unfinished for job in jobs):
+            cache.step(always_one)
+    assert [len(job.samples[0].trajectory.tokens) for job in jobs] == [16] * 3
 
 
 def test_an_urgent_request_goes_first():

@@ -15,7 +15,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import rollgrove
 from rollgrove import InputError, RunError
+from rollgrove.given import Given
 from rollgrove.learner.optimizer import Optimizer
+from rollgrove.preflight import preflight
 from rollgrove.rollout import jobs
 
 
@@ -267,3 +269,12 @@ def test_a_real_model(project):
         expected = reference.logprobs(model, [(line["prompt_tokens"], line["tokens"]) for line in samples])
     for line, wanted in zip(samples, expected, strict=True):
         assert line["logprobs"] == pytest.approx(wanted.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(("family", "fast_path"), [("llama", True), ("lfm2", False)])
+def test_the_plan_on_a_cpu_names_its_path_and_has_no_kernels(project, family, fast_path):
+    model = save_tiny(project.path / "other", family)
+    config = rollgrove.load_config("config.yaml", [f"model.path={model}", "rollout.cuda_graphs=false"])
+    plan = preflight(config, Given()).as_json()
+    assert (plan["fast_path"], plan["kernels"], plan["fallback_reason"] is None) == (fast_path, False, fast_path)
+    assert any(notice.startswith("rollout.cuda_graphs: no effect") for notice in plan["notices"])

@@ -120,9 +120,9 @@ def main():
             print(line + f", {spilled} bytes spilled" * bool(spilled))
             if spilled or shared > MAX_SHARED_BYTES:
                 problems.append(f"{line}, {spilled} bytes spilled")
-            # Decoding is bound by memory. These are the asynchronous 16-byte loads that keep it busy.
+            # Decoding is bound by memory. Without its alignment hint, the kernel loads 2 bytes at a time.
             if name.endswith("_attend_to_part") and "cp.async.cg" not in kernel.asm["ptx"]:
-                problems.append(f"{line}: its loads of keys and values are not pipelined")
+                problems.append(f"{line}: its loads of keys and values are not asynchronous 16-byte ones")
     if problems:
         sys.exit("\n".join(problems))
     print(f"Compiled for sm_80 and sm_90 with Triton {triton.__version__}. No compiled kernel was run.")

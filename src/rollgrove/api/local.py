@@ -9,6 +9,7 @@ import torch
 from rollgrove.errors import RunError
 from rollgrove.inputs import Inputs
 from rollgrove.model.cuda.kernel_check import KernelCheck
+from rollgrove.model.hardware import is_out_of_memory
 from rollgrove.model.heap import keeping_freed_memory
 from rollgrove.model.memory import Budgets, Footprint
 from rollgrove.model.start import Start, load_start
@@ -55,7 +56,9 @@ def computing(device: torch.device, budgets: Budgets, *, here: bool = True) -> I
             torch.inference_mode(False),
         ):  # whatever the caller has turned on
             yield
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         raise RunError(
             f"{device} ran out of memory. Lower train.micro_batch_tokens (now {budgets.micro_batch_tokens:,}) or "
             f"rollout.cache_tokens ({budgets.cache_tokens:,}), or set train.activation_checkpointing=true, and run "

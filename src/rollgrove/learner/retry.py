@@ -7,6 +7,7 @@ import torch
 
 from rollgrove.learner.batches import MicroBatch
 from rollgrove.model.forest import build_forest
+from rollgrove.model.hardware import is_out_of_memory
 
 T = TypeVar("T")
 
@@ -39,9 +40,11 @@ class OutOfMemoryRetry:
         while True:
             try:
                 return attempt()
-            except torch.OutOfMemoryError:
-                notice = self._on_retry and self._use_less_memory()
-                if not (self._on_retry and notice):
+            except RuntimeError as error:
+                if self._on_retry is None or not is_out_of_memory(error):
+                    raise
+                notice = self._use_less_memory()
+                if notice is None:
                     raise
             # Outside the handler, whose traceback would keep the failed pass's activations alive.
             torch.cuda.empty_cache()

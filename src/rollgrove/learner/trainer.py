@@ -228,12 +228,16 @@ class Trainer:
 
         optimizer.begin()
         all_sums = []
+        first_logprobs = {}
         for batch in update:
             sums = self._retry.map_pieces(partial(run_piece, known[batch]), batch)
             logprobs = [each.pop("logprobs") for each in sums if "logprobs" in each]
             if logprobs:
-                known[batch].setdefault("old_logprobs", torch.cat(logprobs))
+                first_logprobs[batch] = torch.cat(logprobs)
             all_sums += sums
+        # Only now: a retry in other pieces rounds differently, and its ratios must still be exactly 1.
+        for batch, column in first_logprobs.items():
+            known[batch].setdefault("old_logprobs", column)
         return all_sums
 
     def _state(self) -> Mapping[str, Tensor]:

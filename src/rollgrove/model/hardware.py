@@ -65,6 +65,12 @@ def kernel_obstacle(gpu: str, has_bf16: bool) -> str | None:
     return None
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Also for memory that CUDA, cuBLAS and Triton allocate themselves, which fails with other types of error."""
+    signs = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "Triton Error [CUDA]: out of memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
 def visible_gpus() -> list[str]:
     """As another process would name them in CUDA_VISIBLE_DEVICES."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")

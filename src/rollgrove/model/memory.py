@@ -141,10 +141,8 @@ class Footprint:
         tokens = min(budgets.cache_tokens, self.cache_demand)
         if self.route.cuda:
             tokens = (pages_for(tokens) + 1) * PAGE_TOKENS  # with the padding page
-        weights = self.replica + self.sampler_weights
-        return (
-            weights + tokens * self.cache_per_token + self._prefill(budgets) + self.sampler_logits + self.decode_buffers
-        )
+        passes = self._prefill(budgets) + self.sampler_logits + self.decode_buffers
+        return self.replica + self.sampler_weights + tokens * self.cache_per_token + passes
 
     def _prefill(self, budgets: Budgets) -> int:
         work = self.workload
@@ -200,10 +198,8 @@ def estimate_footprint(
     adapter: int = 0,
     quantized: bool = False,
 ) -> Footprint:
-    config = model.get_text_config()
     route = route or Route(None)
     plain_reason = route.plain_reason
-
     sizes, width = ModelSizes.of(model), hardware.dtype.itemsize
     hidden, layers, vocabulary, inner = sizes.hidden, sizes.layers, sizes.vocabulary, sizes.intermediate
     query_size, key_size = sizes.query_width, sizes.key_width
@@ -221,7 +217,7 @@ def estimate_footprint(
     ranks, on_ray = (placement.ranks, placement.on_ray) if placement else (1, False)
     vllm, copies = (placement.vllm, placement.copies_weights) if placement else (False, False)
     tensor_parallel = placement.config.vllm.tensor_parallel if placement and vllm else 1
-    tied = getattr(config, "tie_word_embeddings", False)
+    tied = getattr(model.get_text_config(), "tie_word_embeddings", False)
     outer = min(parameters, vocabulary * hidden * (1 if tied else 2))
     cast = parameters * reference_width + min(outer, vocabulary * hidden) * (4 - width)  # embeddings stay in fp32
     networks, trained = 1 + bool(placement and placement.config.algorithm.has_critic), adapter or parameters
@@ -232,13 +228,15 @@ def estimate_footprint(
     reference_copy = 4 * trained if on_ray or adapter else cast
     movable = (8 * networks * trained + reference * reference_copy) // ranks * trains
     replica = parameters * width // tensor_parallel if vllm else cast if on_ray or not adapter else 4 * adapter
-    # On the CUDA path a tied head needs a bf16 copy of the fp32 embeddings, also where the rest is already in bf16.
-    has_copies = route.cuda is not None and width < 4
-    tied_head = width * outer if has_copies and tied else 0
-    linear = adapter or parameters - outer
-    head = tied_head if adapter or tied else width * vocabulary * hidden
-    compute_copy = width * linear * networks + head if has_copies and ranks == 1 else 0
-    replica += 0 if vllm else tied_head
+    compute_copy = 0
+    if route.cuda and width < 4:
+        # The LM head needs a copy unless it is frozen in bf16. A tied one never is: it is the fp32 embeddings.
+        head_copy = width * vocabulary * hidden
+        layers_copy = width * (adapter or parameters - outer) * networks
+        if ranks == 1:
+            compute_copy = layers_copy + (head_copy if tied or not adapter else 0)
+        if tied and not vllm:
+            replica += head_copy
     autocasts = width < 4 and not (route.cuda or adapter)
     # What autograd keeps of two norms (in fp32), the attention and a gated MLP.
     layer_per_token = 4 * 4 * hidden + width * (2 * hidden + 3 * query_size + 4 * key_size + 4 * inner)

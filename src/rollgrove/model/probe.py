@@ -17,7 +17,7 @@ from rollgrove.model.cuda.kernel_check import KernelCheck
 from rollgrove.model.cuda.policy import CudaFeatures, CudaPolicy
 from rollgrove.model.cuda.support import CudaSupport, find_support
 from rollgrove.model.forest import Forest, build_forest
-from rollgrove.model.hardware import Hardware
+from rollgrove.model.hardware import Hardware, is_out_of_memory
 from rollgrove.model.linear import tune_for_training
 from rollgrove.model.policy import PlainPolicy, TreePolicy, text_body
 from rollgrove.model.route import Route, config_obstacle, plain_policy
@@ -65,7 +65,7 @@ def find_route(model: PreTrainedModel, longest_sequence: int) -> Route:
 
 def _is_the_models_fault(error: Exception) -> bool:
     """Only a failure inside the model's own code may choose the plain path. A bug of ours must stop the run."""
-    if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError) or "same device" in str(error):
+    if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError) or "same device" in str(error):
         return False
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
     innermost = next(name for name in reversed(modules) if not name.startswith(("torch.", "contextlib")))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from rollgrove.model.hardware import is_out_of_memory
 from rollgrove.model.memory import MAX_DECODE_ROWS, Budgets, Workload
 from rollgrove.model.policy import PlainPolicy
 from rollgrove.rollout.jobs import Job, Progress, Sample, advance
@@ -45,13 +46,14 @@ class PlainEngine:
             try:
                 logits = self._next_logits()
                 break
-            except torch.OutOfMemoryError:
-                if self._on_retry is None or self._rows == 1:
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or self._on_retry is None or self._rows == 1:
                     raise
                 self._rows = max(1, min(self._rows, len(self._batch)) // 2)
                 self._on_retry(
-                    "the GPU ran out of memory while sampling. Sampling goes on in smaller batches, and gives the same "
-                    f"samples. To avoid the retry, set rollout.cache_tokens to {self._rows * self._longest_sequence:,}."
+                    "the GPU ran out of memory while sampling. Sampling goes on in smaller batches, which changes only "
+                    "float rounding. To avoid the retry, set rollout.cache_tokens to "
+                    f"{self._rows * self._longest_sequence:,}."
                 )
             unfinished = [sample for sample in self._batch if not sample.finished]
             self._waiting = deque(batch for some in (unfinished, *self._waiting) for batch in self._batches(some))

@@ -19,8 +19,8 @@ def pages_for(tokens: int) -> int:
 
 
 def padded_rows(rows: int) -> int:
-    """The batch size of the CUDA graph for `rows` rows: a multiple of 8, and one of four sizes for each doubling."""
-    unit = max(8, 1 << max(0, rows.bit_length() - 3))
+    """The batch size of the CUDA graph for `rows` rows: a multiple of 8, and one of eight sizes for each doubling."""
+    unit = max(8, 1 << max(0, rows.bit_length() - 4))
     return -(-rows // unit) * unit
 
 

@@ -18,6 +18,7 @@ from rollgrove.model.cuda.inputs import PAGE_TOKENS, LayerKV, LogitTransform, Sa
 from rollgrove.model.cuda.inspection import AttentionShape
 from rollgrove.model.cuda.operators import FLASH_ATTENTION, Operators, select_operators
 from rollgrove.model.forest import build_forest
+from rollgrove.model.hardware import is_out_of_memory
 from rollgrove.model.tree_attention import TreeLayout
 from rollgrove.text import first_line
 
@@ -50,9 +51,9 @@ class KernelCheck:
         expected = self._results(kernel, frozenset())
         try:
             actual = self._results(kernel, frozenset([kernel]))
-        except torch.OutOfMemoryError:
-            raise
         except build_errors as error:
+            if is_out_of_memory(error):
+                raise
             return f"can't run here ({first_line(error)})"
         errors = torch.stack(
             [(ours - plain).norm() / plain.norm() for ours, plain in zip(actual, expected, strict=True)]

@@ -118,7 +118,13 @@ class LoraLinear(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         inputs = inputs.to(torch.bfloat16)
-        return torch.add(self.base_layer(inputs), self.up(self.down(inputs)), alpha=self.scaling)
+        outputs: Tensor = self.base_layer(inputs)
+        low_rank = self.down(inputs)
+        if not torch.is_inference_mode_enabled():
+            return torch.add(outputs, self.up(low_rank), alpha=self.scaling)
+        # In sampling, where every kernel counts, one does the second product and the sum.
+        outputs.view(-1, outputs.shape[-1]).addmm_(low_rank.flatten(0, -2), self.up.bf16_weight().T, alpha=self.scaling)
+        return outputs
 
 
 class ParallelLinears(nn.Module):

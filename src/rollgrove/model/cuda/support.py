@@ -85,6 +85,8 @@ def find_support(model: PreTrainedModel, attention: Iterable[AttentionShape], ha
     if not has_fused_modules(model):
         support = support.without_fused_modules(f"rollgrove has no fused modules for {config.model_type}")
     if ModelSizes.of(config).active_experts:
+        if hardware.precision == "bf16":
+            support = support.without_kernels([], "the experts compute in fp32, because they have no bf16 copy")
         support = support.without_graphs("a mixture of experts reads its routing on the host")
     rope_type = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "")
     if "dynamic" in rope_type or rope_type == "longrope":

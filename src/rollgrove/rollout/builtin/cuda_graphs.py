@@ -1,6 +1,8 @@
 """Decode steps as CUDA graphs: one for each padded batch size, captured when it is first needed."""
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+import gc
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -43,7 +45,10 @@ class DecodeGraphs:
             buffer.zero_()
         graph = torch.cuda.CUDAGraph()
         # Thread-local, since a reward function may use the GPU from another thread meanwhile.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        with (
+            _no_garbage_collection(),
+            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+        ):
             actual = step()
         self._restore(before)
         graph.replay()
@@ -59,6 +64,18 @@ class DecodeGraphs:
     def _restore(self, values: Sequence[Tensor]) -> None:
         for buffer, value in zip(self._state, values, strict=True):
             buffer.copy_(value)
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """A collection could destroy the graphs of an earlier run, and CUDA would then cancel the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _agree(actual: StepOutput, expected: StepOutput) -> bool:

@@ -8,6 +8,7 @@ import torch
 
 from rollgrove.model.cuda.inputs import PAGE_TOKENS, pages_for
 from rollgrove.model.cuda.policy import CudaPolicy
+from rollgrove.model.hardware import is_out_of_memory
 from rollgrove.model.memory import MAX_DECODE_ROWS, Budgets, Workload
 from rollgrove.rollout.builtin.kv_cache import PagedKVCache
 from rollgrove.rollout.builtin.lengths import LengthStatistics
@@ -83,15 +84,15 @@ class PagedEngine:
         return Progress([sequence.sample for sequence in running], generated)
 
     def _decode_with_retries(self) -> tuple[np.ndarray, np.ndarray]:
-        """A retry draws the same tokens: no sample changes before the step has succeeded, and draws have no state."""
+        """A retry uses the same random numbers: they have no state, and no sample changes before a step succeeds."""
         state = self._state
         has_retried = False
         while True:
             try:
                 result = self._decode()
                 break
-            except torch.OutOfMemoryError:
-                if self._on_retry is None or not state.shrink():
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or self._on_retry is None or not state.shrink():
                     raise
             # Outside the handler, whose traceback would keep the old cache alive.
             has_retried = True
@@ -100,9 +101,12 @@ class PagedEngine:
             self._scheduler.restart(state.pages, state.max_rows)
             torch.cuda.empty_cache()
         if has_retried and self._on_retry:
+            cure = f"set rollout.cache_tokens to {state.pages * PAGE_TOKENS:,}"
+            if state.pages == state.min_pages:
+                cure += f" and train.micro_batch_tokens to {state.prefill_tokens:,}"
             self._on_retry(
-                "the GPU ran out of memory while sampling. Sampling goes on with a smaller KV cache, and gives the "
-                f"same samples. To avoid the retry, set rollout.cache_tokens to {state.pages * PAGE_TOKENS:,} or less."
+                "the GPU ran out of memory while sampling. Sampling goes on in smaller pieces, which changes only "
+                f"float rounding. To avoid the retry, {cure}."
             )
         return result
 

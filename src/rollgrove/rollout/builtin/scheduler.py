@@ -164,7 +164,8 @@ class Scheduler:
                 continue
             last_page = sequence.pages[(len(tokens) - 1) // PAGE_TOKENS]
             twins_page = last_pages.setdefault(tokens.tobytes(), last_page)
-            if twins_page == last_page:
+            # A twin's full pages are usually cached, but one of them can have been evicted since it was admitted.
+            if twins_page == last_page or len(tokens) - start >= PAGE_TOKENS:
                 schedule.prefills.append(Prefill(tokens, start, sequence.pages))
             else:
                 schedule.page_copies.append((twins_page, last_page))

@@ -17,8 +17,8 @@ from rollgrove.model.cuda.kernels.common import tanh, with_dense_rows
 
 _WRITE_TILE_ELEMENTS = 1024
 _MERGE_TILE_ELEMENTS = 2048
-# Of one block of keys. Pipelining holds several blocks of keys and values in shared memory, of which a consumer GPU
-# has 99 KB.
+# Of one block of keys. A program holds one of keys and one of values in shared memory. At this size about five programs
+# fit on a multiprocessor, and each hides the others' waits for memory.
 _BLOCK_BYTES = 2**14
 _PROGRAMS_PER_MULTIPROCESSOR = 16
 _MAX_SPLITS = 32

@@ -7,6 +7,8 @@ from torch import Tensor
 from rollgrove.model.cuda.inputs import VOCABULARY_BLOCK, SamplingBatch
 
 _SEARCH_TILE = 512
+# One program searches a whole row, so it loads this many tiles at once. Otherwise it would mostly wait for memory.
+_TILES_AT_ONCE = 8
 
 
 @triton.jit
@@ -24,6 +26,7 @@ def _search_threshold(
     BY_PROBABILITY: tl.constexpr,
     VOCABULARY: tl.constexpr,
     TILE: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> tl.tensor:
     """Find the largest threshold whose tokens reach `wanted`, in number or in unnormalized probability.
 
@@ -36,11 +39,12 @@ def _search_threshold(
         # In int64, since 15 steps of the first pass are more than an int32 holds.
         candidates = _float_in_order((found + digit.to(tl.int64) * step).to(tl.int32))[:, None]
         reached = tl.zeros([16, TILE], tl.float32)
-        for start in range(0, VOCABULARY, TILE):
-            token = start + tl.arange(0, TILE)
-            x = tl.load(logits + token, token < VOCABULARY, -float("inf"))
-            weight = tl.exp((x - largest) / divisor) if BY_PROBABILITY else tl.where(token < VOCABULARY, 1.0, 0.0)
-            reached += tl.where(x[None, :] >= candidates, weight[None, :], 0.0)
+        for start in range(0, VOCABULARY, STRIDE):
+            for offset in tl.static_range(0, STRIDE, TILE):
+                token = start + offset + tl.arange(0, TILE)
+                x = tl.load(logits + token, token < VOCABULARY, -float("inf"))
+                weight = tl.exp((x - largest) / divisor) if BY_PROBABILITY else tl.where(token < VOCABULARY, 1.0, 0.0)
+                reached += tl.where(x[None, :] >= candidates, weight[None, :], 0.0)
         best = tl.max(tl.where(tl.sum(reached, 1) >= wanted, digit, 0), 0)
         found = (found + best.to(tl.int64) * step).to(tl.int32)
     threshold = _float_in_order(found)
@@ -56,6 +60,7 @@ def _thresholds(
     thresholds: tl.tensor,
     VOCABULARY: tl.constexpr,
     TILE: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     logits += row.to(tl.int64) * VOCABULARY
@@ -63,21 +68,22 @@ def _thresholds(
     top_p = tl.load(top_ps + row)
     threshold = tl.full([], -float("inf"), tl.float32)
     if top_k > 0:
-        threshold = _search_threshold(logits, top_k.to(tl.float32), 0.0, 1.0, False, VOCABULARY, TILE)
+        threshold = _search_threshold(logits, top_k.to(tl.float32), 0.0, 1.0, False, VOCABULARY, TILE, STRIDE)
     if top_p < 1:
         temperature = tl.load(temperatures + row)
         divisor = tl.where(temperature > 0, temperature, 1.0)
-        maxima = tl.full([TILE], -float("inf"), tl.float32)
-        for start in range(0, VOCABULARY, TILE):
-            token = start + tl.arange(0, TILE)
+        maxima = tl.full([STRIDE], -float("inf"), tl.float32)
+        for start in range(0, VOCABULARY, STRIDE):
+            token = start + tl.arange(0, STRIDE)
             maxima = tl.maximum(maxima, tl.load(logits + token, token < VOCABULARY, -float("inf")))
         largest = tl.max(maxima, 0)
-        totals = tl.zeros([TILE], tl.float32)
-        for start in range(0, VOCABULARY, TILE):
-            token = start + tl.arange(0, TILE)
+        totals = tl.zeros([STRIDE], tl.float32)
+        for start in range(0, VOCABULARY, STRIDE):
+            token = start + tl.arange(0, STRIDE)
             x = tl.load(logits + token, token < VOCABULARY, -float("inf"))
             totals += tl.where(x >= threshold, tl.exp((x - largest) / divisor), 0.0)
-        nucleus = _search_threshold(logits, top_p * tl.sum(totals, 0), largest, divisor, True, VOCABULARY, TILE)
+        wanted = top_p * tl.sum(totals, 0)
+        nucleus = _search_threshold(logits, wanted, largest, divisor, True, VOCABULARY, TILE, STRIDE)
         threshold = tl.maximum(threshold, nucleus)
     tl.store(thresholds + row, threshold)
 
@@ -179,9 +185,10 @@ def _draw(
 def truncation_thresholds(logits: Tensor, batch: SamplingBatch) -> Tensor:
     rows, vocabulary = logits.shape
     thresholds = logits.new_empty(rows)
-    tile = min(_SEARCH_TILE, triton.next_power_of_2(vocabulary))
+    stride = min(_TILES_AT_ONCE * _SEARCH_TILE, triton.next_power_of_2(vocabulary))
+    tile = min(_SEARCH_TILE, stride)
     settings = batch.temperature, batch.top_p, batch.top_k
-    _thresholds[(rows,)](logits.contiguous(), *settings, thresholds, vocabulary, tile, num_warps=8)
+    _thresholds[(rows,)](logits.contiguous(), *settings, thresholds, vocabulary, tile, stride, num_warps=8)
     return thresholds
 
 
