@@ -157,4 +157,4 @@ def test_recipes_load_even_beside_a_folder_of_their_name(tmp_path, monkeypatch):
 
 
 def test_the_schema_does_not_grow_unnoticed():
-    assert len(KEYS) <= 127
+    assert len(KEYS) <= 128

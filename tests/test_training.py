@@ -136,7 +136,7 @@ def test_the_saved_model_loads_in_plain_transformers(project, family):
     assert AutoTokenizer.from_pretrained(run.model_path).chat_template == CHAT_TEMPLATE
 
 
-@pytest.mark.parametrize("family", ["lfm2", "gpt-oss"])
+@pytest.mark.parametrize("family", ["lfm2", "bloom"])
 def test_other_models_train_on_the_plain_path_with_a_notice(project, family, capsys):
     run = project.train(f"model.path={save_tiny(project.path / family, family)}")
     assert capsys.readouterr().out.count("takes the plain path") == 1

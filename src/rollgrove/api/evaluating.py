@@ -91,7 +91,7 @@ def evaluate_given(config: ConfigSource | None, overrides: Overrides, given: Giv
     async def main(console: Console) -> tuple[Metrics, list[Group]]:
         async with Scorer(inputs.rewards, inputs.extractor, resolved.reward) as scorer:
             console.phase("loading the model")
-            start, fallbacks = await runtime.compute(load_model, inputs, footprint, here=True)
+            start, fallbacks = await runtime.compute(load_model, inputs, footprint, console, here=True)
             for fallback in fallbacks:
                 console.warn(fallback)
             policy = start.route.policy(start.model, inputs.hardware.dtype)

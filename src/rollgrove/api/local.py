@@ -15,17 +15,19 @@ from rollgrove.model.memory import Budgets, Footprint
 from rollgrove.model.start import Start, load_start
 from rollgrove.rollout.jobs import Vocabulary
 from rollgrove.rollout.sampler import Workshop
+from rollgrove.runs.console import Console
 from rollgrove.text import first_line
 
 
 def load_model(
     inputs: Inputs,
     footprint: Footprint,
+    console: Console,
     *,
     here: bool,
     check_kernels: Callable[[KernelCheck], dict[str, str]] = KernelCheck.run,
 ) -> tuple[Start, list[str]]:
-    """Return the model, and a warning for each fallback that the plan could not foresee."""
+    """Return the model, and a warning for each fallback on the GPU that the plan could not foresee."""
     longest, config = footprint.workload.longest_sequence, inputs.config
     start = load_start(
         inputs.source, inputs.adapter, inputs.hardware, longest, config.seed, here=here, check_kernels=check_kernels
@@ -34,7 +36,12 @@ def load_model(
     if cuda and not config.rollout.cuda_graphs:
         cuda = replace(cuda, features=replace(cuda.features, graphs=False))
         start = replace(start, route=replace(start.route, cuda=cuda))
-    return start, [fallback for fallback in start.route.fallbacks if fallback not in footprint.route.fallbacks]
+    unplanned = [fallback for fallback in start.route.fallbacks if fallback not in footprint.route.fallbacks]
+    if not start.route.plain_reason:
+        return start, unplanned
+    for notice in unplanned:  # the plain path is the normal one for such a model
+        console.note(f"notice  {notice}")
+    return start, []
 
 
 def workshop_for(

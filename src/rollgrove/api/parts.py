@@ -69,7 +69,9 @@ class Assembler:
     def load(self) -> None:
         inputs, footprint, config = self.checked.inputs, self.checked.footprint, self.checked.plan.config
         check_kernels = self.site.check_kernels if self.site else KernelCheck.run
-        start, self.unplanned_fallbacks = load_model(inputs, footprint, here=not self.site, check_kernels=check_kernels)
+        start, self.unplanned_fallbacks = load_model(
+            inputs, footprint, self.console, here=not self.site, check_kernels=check_kernels
+        )
         self._start = start
         dtype = inputs.hardware.dtype
         budgets = self.checked.budgets
