@@ -95,8 +95,9 @@ def test_samples_depend_on_their_stream_alone(quick_kernels, monkeypatch):
     assert len(releases) > 6 and tokens_of(preempted) == tokens_of(together)
     assert errors(model, requests, preempted).max() < 1e-4
     # In bf16, keys from a prefill are rounded differently, which can change a draw.
+    releases.clear()
     in_bf16 = sample(model, requests, stop_ids=(), cache_tokens=8 * PAGE_TOKENS, dtype=torch.bfloat16)
-    assert len(releases) > 14 and errors(model, requests, in_bf16).mean() < 0.05
+    assert len(releases) > 6 and errors(model, requests, in_bf16).mean() < 0.05
 
 
 def test_requests_with_different_settings_share_a_batch(quick_kernels):
