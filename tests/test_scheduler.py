@@ -20,7 +20,7 @@ from rollgrove.types import Request, Sampling
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("seed", range(10))
 def test_qwen3_1_7b_on_80_gb_with_512_samples_of_1_to_4k_tokens(seed):
     *_, budgets = planned(shell_of("1.7B"), 4096, 80)
     rng, statistics = np.random.default_rng(seed), LengthStatistics(4096)
