@@ -57,11 +57,8 @@ def computing(device: torch.device, budgets: Budgets, *, here: bool = True) -> I
     # Triton launches its kernels on the current GPU, wherever their tensors are.
     current_gpu = torch.cuda.device(device) if here and device.type == "cuda" else nullcontext()
     try:
-        with (
-            current_gpu,
-            keeping_freed_memory(device),
-            torch.inference_mode(False),
-        ):  # whatever the caller has turned on
+        # The caller may have turned inference mode on.
+        with current_gpu, keeping_freed_memory(device), torch.inference_mode(False):
             yield
     except RuntimeError as error:
         if not is_out_of_memory(error):
