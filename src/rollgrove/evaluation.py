@@ -14,7 +14,7 @@ from rollgrove.plan import evaluation_request
 from rollgrove.rewards.failures import FailureLimit
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rewards.voting import Tally, take_vote
-from rollgrove.runs.identity import experiment
+from rollgrove.runs.identity import eval_sampling, experiment
 from rollgrove.runtime import gather
 from rollgrove.types import Group, Metrics, Play, Prompt
 
@@ -25,7 +25,7 @@ MAX_SOURCES = 50
 def comparison_id(config: Config, datasets: Sequence[Dataset]) -> int:
     """The same for two evaluations whose scores can be compared."""
     fixed, keys = experiment(config), ("rollout.max_new_tokens", "rollout.stop", "reward.functions", "ttrl.extractor")
-    settings = [config.eval.model_dump(exclude={"every", "at_start"}), *map(fixed.get, keys)]
+    settings = [eval_sampling(config), *map(fixed.get, keys)]
     settings += [value for key, value in fixed.items() if key.startswith("episode.")]
     return zlib.crc32(json.dumps([settings, [dataset.fingerprint for dataset in datasets]]).encode())
 

@@ -1,4 +1,9 @@
-"""Which settings make a run the experiment that it is, and so may not change on resume."""
+"""The settings that identify a run's experiment, and so may not change on resume.
+
+These settings are stored in run.json. They are also hashed, into the folder name of a SLURM job and into
+`eval/test_id`. All three must stay the same when a later release adds a config key. So a key that the first release
+did not have is left out while it has its default. A new key needs no change here, unless it may change on resume.
+"""
 
 import hashlib
 import json
@@ -9,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from rollgrove.config import Config
+from rollgrove.config.algorithm import AlgorithmConfig
+from rollgrove.config.base import Section
 from rollgrove.config.keys import FUNCTION_KEYS
-from rollgrove.config.schema import DataConfig, ModelConfig
 from rollgrove.redaction import without_secrets
 from rollgrove.text import excerpt
 
@@ -42,51 +48,146 @@ _PLACEMENT = (
 _PLACEMENT_KWARGS = {"judge": ("url", "api_key_env", "retries", "request_timeout_s"), "reward_model": ("device",)}
 _LOGGING = ("version", "data.eval", "eval.", "checkpoint.", "log.")
 
+# The keys that the first release stored or hashed even at their defaults, by section. Never change this table:
+# adding or removing a name changes the hashes of existing runs.
+_ORIGINAL_KEYS = {
+    "": "seed model data reward rollout episode algorithm critic ttrl train eval",
+    "model": "path lora overrides",
+    "model.lora": "rank alpha targets adapter quantize",
+    "data": (
+        "prompt_column answer_column prompt_template system_prompt chat_template chat_template_kwargs "
+        "max_prompt_tokens overlong shuffle drop_last"
+    ),
+    "reward": "functions",
+    "reward.functions": "function kwargs weight arguments",
+    "rollout": "samples_per_prompt max_new_tokens temperature top_p top_k stop max_staleness",
+    "episode": "tools environment max_turns max_turn_tokens max_observation_tokens",
+    "episode.environment": "function kwargs",
+    "algorithm": (
+        "name advantage advantage_scale advantage_eps gamma lam loss clip_low clip_high dual_clip aggregation "
+        "entropy_coef mask_truncated max_resamples resample_by kl_coef kl_estimator kl_in kl_target kl_horizon "
+        "importance importance_level importance_min importance_max"
+    ),
+    "critic": "lr clip warmup_steps",
+    "ttrl": "votes_per_prompt extractor",
+    "ttrl.extractor": "function kwargs",
+    "train": (
+        "prompts_per_step prompts_per_update passes lr schedule schedule_by warmup_steps min_lr_ratio betas "
+        "weight_decay max_grad_norm"
+    ),
+    "eval": "samples_per_prompt temperature top_p top_k",
+}
+
 
 def may_change(key: str) -> bool:
+    """Whether the setting with this dotted key may change on resume."""
     # The training data may move: it is compared by content.
     return key == "data.train" or key.startswith(_RUN_LENGTH + _PLACEMENT + _LOGGING)
 
 
 def experiment(config: Config) -> dict[str, Any]:
-    """A function's file may move. A change to its code gets a notice."""
+    """The settings that may not change on resume, by dotted key, as run.json stores them.
 
-    def by_name(value: Any) -> Any:
-        if isinstance(value, dict):
-            return value | {"function": by_name(value["function"])}
-        return list(map(by_name, value)) if isinstance(value, list) else value and value.rpartition("/")[2]
+    A function is named without its folder, so its file may move. A change to its code only gets a notice.
+    """
+    settings = _fixed_settings(config)
+    for key in FUNCTION_KEYS:
+        if settings.get(key):
+            settings[key] = _without_folder(settings[key])
+    return settings
 
-    return {key: by_name(value) if key in FUNCTION_KEYS else value for key, value in _fixed(config).items()}
+
+def eval_sampling(config: Config) -> dict[str, Any]:
+    """The settings of the `eval` section that affect the scores, as `eval/test_id` hashes them."""
+    settings = _stable_dump(config)["eval"]
+    return {key: value for key, value in settings.items() if key not in ("every", "at_start")}
 
 
-def _fixed(config: Config) -> dict[str, Any]:
-    settings = {key: value for key, value in without_secrets(config.flat()).items() if not may_change(key)}
+def differences(saved: Mapping[str, Any], config: Config) -> list[str]:
+    """One phrase for each setting in which `config` differs from `saved`, the `experiment` of a stored run."""
+    before = {key: value for key, value in saved.items() if not may_change(key)}
+    now = experiment(config)
+    saved_model = Path(before["model.path"])
+    same_name = saved_model.name == Path(config.model.path).name
+    if saved_model.is_absolute() and same_name and not os.path.lexists(saved_model):
+        before["model.path"] = config.model.path  # it has moved, and the checkpoint will check its weights
+
+    def shown(settings: Mapping[str, Any], key: str) -> str:
+        return excerpt(settings[key]) if key in settings else "at its default"
+
+    phrases = []
+    for key in now | before:
+        section = key.partition(".")[0]
+        if key != section and before.get(section) != now.get(section):
+            continue  # the whole section was turned on or off, which has its own phrase
+        if key not in before or key not in now or before[key] != now[key]:
+            phrases.append(f"{key} was {shown(before, key)} and is now {shown(now, key)}")
+    return phrases
+
+
+def _without_folder(function: Any) -> Any:
+    """A function's name, a config entry or a list of these, with `folder/file.py:name` cut to `file.py:name`."""
+    if isinstance(function, list):
+        return [_without_folder(each) for each in function]
+    if isinstance(function, dict):
+        return function | {"function": _without_folder(function["function"])}
+    return function.rpartition("/")[2]
+
+
+def _fixed_settings(config: Config) -> dict[str, Any]:
+    """The settings that may not change on resume, by dotted key, with the full paths of functions."""
+    flat = {}
+    for name, value in _stable_dump(config).items():
+        if not isinstance(value, dict):
+            flat[name] = value
+            continue
+        flat |= {f"{name}.{key}": item for key, item in value.items()}
+        is_optional = type(config).model_fields[name].default is None
+        if is_optional and not may_change(f"{name}."):
+            flat[name] = True  # turning a section on is a change, even if all of its keys have their defaults
+
+    settings = {key: value for key, value in without_secrets(flat).items() if not may_change(key)}
     settings["train.prompts_per_update"] = config.train.prompts_per_update or config.train.prompts_per_step
     settings["algorithm.importance"] = config.importance
-    if lora := settings["model.lora"]:  # an adapter may move, since the checkpoint knows its weights
-        del lora["merge"]
-        lora["adapter"] = lora["adapter"] is not None
     settings["ttrl"] = config.ttrl is not None
+    lora = settings["model.lora"]
+    if lora:
+        lora.pop("merge", None)
+        lora["adapter"] = lora["adapter"] is not None  # an adapter may move, since the checkpoint knows its weights
     for entry in settings["reward.functions"]:
-        del entry["name"], entry["concurrency"]
+        entry.pop("name", None)
+        entry.pop("concurrency", None)
         for key in _PLACEMENT_KWARGS.get(entry["function"], ()):
             entry["kwargs"].pop(key, None)
     return settings
 
 
-def differences(saved: Mapping[str, Any], config: Config) -> list[str]:
-    """A key that is newer than the saved run had its default there."""
-    model, data = ModelConfig(path=config.model.path), DataConfig(train=config.data.train)
-    base = Config.model_construct(model=model, data=data, reward=config.reward, ttrl=config.ttrl)
-    before = experiment(base) | dict(saved)
-    was = Path(before["model.path"])
-    if was.is_absolute() and was.name == Path(config.model.path).name and not os.path.lexists(was):
-        before["model.path"] = config.model.path  # it has moved, and the checkpoint will check its weights
-    return [
-        f"{key} was {excerpt(before[key])} and is now {excerpt(value)}"
-        for key, value in experiment(config).items()
-        if before[key] != value
-    ]
+def _stable_dump(section: Section, path: str = "") -> dict[str, Any]:
+    """A section as JSON, without the keys that are not in _ORIGINAL_KEYS and have their defaults, at any depth.
+
+    `path` is the section's dotted key, and is empty for the whole config.
+    """
+    original = _ORIGINAL_KEYS.get(path, "").split()
+    dump: dict[str, Any] = {}
+    for name, dumped in section.model_dump(mode="json").items():
+        value = getattr(section, name)
+        if name not in original and value == _default(section, name):
+            continue
+        key = f"{path}.{name}" if path else name
+        if isinstance(value, Section):
+            dump[name] = _stable_dump(value, key)
+        elif isinstance(value, tuple) and all(isinstance(entry, Section) for entry in value):
+            dump[name] = [_stable_dump(entry, key) for entry in value]
+        else:
+            dump[name] = dumped
+    return dump
+
+
+def _default(section: Section, name: str) -> Any:
+    """The value that a key has when the user leaves it out. In the `algorithm` section, the preset decides that."""
+    if isinstance(section, AlgorithmConfig):
+        return getattr(type(section)(name=section.name), name)
+    return type(section).model_fields[name].get_default(call_default_factory=True)
 
 
 def default_output(config: Config, contents: object) -> Path:
@@ -94,8 +195,9 @@ def default_output(config: Config, contents: object) -> Path:
 
     `contents` tells apart the runs of one job whose objects have the same names in the config.
     """
-    if job := os.environ.get("SLURM_JOB_ID"):
-        digest = hashlib.sha256(json.dumps([_fixed(config), contents], sort_keys=True).encode())
+    job = os.environ.get("SLURM_JOB_ID")
+    if job:
+        digest = hashlib.sha256(json.dumps([_fixed_settings(config), contents], sort_keys=True).encode())
         return Path("runs") / f"slurm-{job}-{digest.hexdigest()[:8]}"
     return Path("runs") / fresh_name()
 
