@@ -21,8 +21,8 @@ import numpy as np
 import torch
 from emulated_gpu import library
 from emulated_gpu.graphs import tensors_in
-from parts import choose_policy, group_of, learner_of
-from tiny import TOKENS, tiny_model, tiny_tokenizer
+from support.components import choose_policy, group_of, learner_of
+from support.models import TOKENS, tiny_model, tiny_tokenizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 

@@ -1,10 +1,5 @@
 import gc
-import json
 import os
-import subprocess
-import sys
-from dataclasses import dataclass
-from pathlib import Path
 
 import emulated_gpu
 import pytest
@@ -12,11 +7,8 @@ import torch
 import transformers
 import yaml
 from hypothesis import settings
-from safetensors.torch import load_file
-from tiny import save_tiny
-
-import rollgrove
-from rollgrove.plan import Plan
+from support.models import save_tiny
+from support.project import Project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -37,7 +29,7 @@ def digits(completion):
 def pytest_collection_modifyitems(items):
     """Of the tests that make whole runs, only those of the basics are quick."""
     for item in items:
-        basic = item.path.stem in ("test_training", "test_cli", "test_data")
+        basic = item.path.stem in ("test_train", "test_health", "test_commands", "test_data")
         if "project" in item.fixturenames and not basic:
             item.add_marker("slow")
 
@@ -66,54 +58,6 @@ def quick_kernels():
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("model"))
-
-
-@dataclass
-class Project:
-    """A user's working directory: config.yaml, train.jsonl, test.jsonl and rewards.py."""
-
-    path: Path
-
-    def train(self, *overrides, **objects):
-        return rollgrove.train("config.yaml", overrides, **objects)
-
-    def command(self, *arguments, **options):
-        return subprocess.run(
-            [sys.executable, "-m", "rollgrove", *arguments], capture_output=True, text=True, **options
-        )
-
-    def write_rows(self, name, rows):
-        (self.path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
-
-    def lines(self, name):
-        return [json.loads(line) for line in (self.path / name).read_text().splitlines()]
-
-    def timeless_metrics(self, output):
-        lines = self.lines(f"{output}/metrics.jsonl")
-        return [{key: value for key, value in line.items() if not key.startswith("time/")} for line in lines]
-
-    def samples(self, output):
-        return [line for path in sorted(self.path.glob(f"{output}/rollouts/*")) for line in self.lines(path)]
-
-    def assert_each_visit_trained_once(self, output):
-        config = rollgrove.load_config(f"{output}/config.yaml")
-        plan = Plan(config, json.loads((self.path / output / "run.json").read_text())["plan"]["prompts"])
-        steps = range(1, plan.steps + 1)
-        visits = [(line["step"], line["row_index"]) for line in self.samples(output) if line["sample"] == 0]
-        assert visits == [(step, visit.prompt) for step in steps for visit in plan.visits(step)]
-        assert [line["step"] for line in self.lines(f"{output}/metrics.jsonl") if line["step"]] == list(steps)
-        # The optimizer counts for itself.
-        assert set(self.saved(output, "step").tolist()) == {sum(len(plan.updates(plan.visits(s))) for s in steps)}
-
-    def saved(self, output, kind):
-        """Of the latest checkpoint, end to end."""
-        folder = max(self.path.glob(f"{output}/checkpoints/step-*"))
-        tensors = {name: t for path in folder.glob("*.safetensors") for name, t in load_file(path).items()}
-        return torch.cat([tensors[name].flatten() for name in sorted(tensors) if name.startswith(f"{kind}/")])
-
-    def weights(self, output):
-        tensors = load_file(self.path / output / "model" / "model.safetensors")
-        return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
 
 
 @pytest.fixture

@@ -1,10 +1,9 @@
-"""tests/ranks.py on an emulated GPU."""
+"""tests/support/fsdp_rank.py on an emulated GPU."""
 
 import runpy
-from pathlib import Path
 
 import emulated_gpu
 
 emulated_gpu.use_gpu_or_emulate()
 runpy.run_module("emulated_gpu.collectives")["install"]()
-runpy.run_path(str(Path(__file__).parent.parent / "ranks.py"))
+runpy.run_module("support.fsdp_rank")

@@ -1,0 +1,300 @@
+"""Whole runs on a real Ray."""
+
+import importlib.util
+import ipaddress
+import json
+import os
+import re
+import secrets
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+from support.components import closed_port
+from support.models import CHAT_TEMPLATE, save_tiny, tiny_model, tiny_tokenizer
+from support.project import configure
+from support.reference import flat_weights, relative_error
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import rollgrove
+from rollgrove import InputError, RunError
+from rollgrove.api.parts import site_for
+from rollgrove.cluster import session
+from rollgrove.cluster.samplers import RemoteReplica
+from rollgrove.cluster.team import RayTeam
+from rollgrove.given import Given
+from rollgrove.learner.trainer import Trainer
+from rollgrove.preflight import preflight
+from rollgrove.runs.console import Console
+from rollgrove.warden import Ward
+
+pytestmark = pytest.mark.slow
+
+# Without momentum or clipping, AdamW's first moment is the last update's gradient.
+GRADIENT = "train={max_grad_norm: null, betas: [0, 0.999]}"
+
+
+def living(processes):
+    def lives(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 15
+    while (left := list(filter(lives, processes))) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return left
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_behind():
+    before, environment = set(psutil.Process().children(recursive=True)), dict(os.environ)
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    assert not living(set(psutil.Process().children(recursive=True)) - before)
+    assert signal.getsignal(signal.SIGTERM) is handler
+    assert all(os.environ.get(name) == environment.get(name) for name in ("HOME", "RAY_AUTH_TOKEN", *session.LOOPBACK))
+
+
+def tokens(project, output):
+    return [line["tokens"] for line in project.samples(output)]
+
+
+def assert_like_one_process(project, *settings, output="run"):
+    project.train(*settings, "output=alone")
+    assert tokens(project, output) == tokens(project, "alone")
+    assert relative_error(project.saved(output, "exp_avg"), project.saved("alone", "exp_avg")) < 1e-5
+    for ours, theirs in zip(*(project.lines(f"{run}/metrics.jsonl") for run in (output, "alone")), strict=True):
+        same = [key for key in theirs if not key.startswith("time/") and key != "logprob_gap"]
+        assert {key: ours[key] for key in same} == pytest.approx({key: theirs[key] for key in same}, 1e-4, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("workers", "sizes"),
+    [
+        (["train.workers=1", "rollout.workers=2"], ["train.prompts_per_step=5", "rollout.samples_per_prompt=7"]),
+        (["train.workers=2"], ["train.prompts_per_update=1", "train.micro_batch_tokens=12", "algorithm.kl_coef=0.1"]),
+        (["train.workers=3"], ["train.prompts_per_step=1", "rollout.samples_per_prompt=2"]),
+    ],
+)
+def test_any_number_of_workers_gives_the_same_samples_and_gradient(project, workers, sizes):
+    settings = GRADIENT, "train.lr=1e-6", "data.eval=test.jsonl", *sizes
+    project.train(*settings, *workers)
+    assert_like_one_process(project, *settings)
+
+
+def test_a_run_moves_from_three_workers_to_one_and_back(project):
+    configure(project, GRADIENT, "algorithm.kl_coef=0.1", f"model.path={save_tiny(project.path / 'm', 'llama-tied')}")
+    for steps, workers in ((1, 3), (2, 1), (3, 3)):
+        run = project.train(f"train.steps={steps}", f"train.workers={workers}")
+    project.assert_each_visit_trained_once("run")
+    project.train("train.steps=3", "output=alone")
+    assert tokens(project, "run") == tokens(project, "alone")
+    assert relative_error(project.saved("run", "exp_avg_sq"), project.saved("alone", "exp_avg_sq")) < 1e-4
+    start = flat_weights(tiny_model("llama-tied"))
+    ours, theirs = (AutoModelForCausalLM.from_pretrained(f"{output}/model") for output in ("run", "alone"))
+    assert relative_error(flat_weights(ours) - start, flat_weights(theirs) - start) < 1e-2
+    assert ours.lm_head.weight is ours.model.embed_tokens.weight
+    assert ours.generation_config.eos_token_id == theirs.generation_config.eos_token_id
+    assert AutoTokenizer.from_pretrained(run.model_path).chat_template == CHAT_TEMPLATE
+
+
+TWO_NODES = """
+import time
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+options = {"node_ip_address": "127.0.0.1", "include_dashboard": False, "dashboard_agent_listen_port": 0}
+cluster.add_node(num_cpus=2, **options)
+cluster.add_node(num_cpus=1, **options)
+print("ready at", cluster.address, flush=True)
+time.sleep(600)
+"""
+
+
+@pytest.fixture
+def two_nodes(monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
+    home, env = session.private_home()
+    ward = Ward([sys.executable, "-c", TWO_NODES], env | {"RAY_TMPDIR": str(home)}, home / "log", scratch=home)
+    try:
+        while not (ready := re.search(r"ready at (\S+)", said := ward.last_words())):
+            assert ward.status is None, said
+            time.sleep(0.1)
+        yield ready[1]
+    finally:
+        ward.end()
+        monkeypatch.undo()
+
+
+def test_joining_a_cluster_of_two_nodes(project, two_nodes, monkeypatch):
+    with pytest.raises(InputError, match=r"train\.workers=4: the run needs 4 CPUs, and the Ray cluster has 3 of 3"):
+        project.train("train.workers=4", f"cluster.address={two_nodes}")
+
+    nodes, start = set(), RayTeam.start
+
+    async def noting(team, blueprint):
+        import ray
+
+        nodes.update(ray.util.placement_group_table(team._site.group)["bundles_to_node_id"].values())
+        await start(team, blueprint)
+
+    # Neither the model nor the reward is in any file that a node could read.
+    objects = {"tokenizer": tiny_tokenizer(), "reward": lambda completion: len(set(completion))}
+    model = tiny_model()
+    monkeypatch.setattr(RayTeam, "start", noting)
+    monkeypatch.setenv("RAY_ADDRESS", two_nodes)
+    run = project.train(GRADIENT, "train={workers: 3, steps: 1}", model=model, **objects)
+    project.train(GRADIENT, "train.steps=1", "output=alone", model=tiny_model(), **objects)
+    assert len(nodes) == 2 and tokens(project, "run") == tokens(project, "alone")
+    assert relative_error(project.saved("run", "exp_avg"), project.saved("alone", "exp_avg")) < 1e-5
+    assert torch.equal(flat_weights(model), flat_weights(AutoModelForCausalLM.from_pretrained(run.model_path)))
+    assert not torch.equal(flat_weights(model), flat_weights(tiny_model()))
+
+
+def test_training_from_inside_a_ray_actor(project):
+    class Caller:
+        def train(self, folder):
+            async def length(completion):
+                return len(completion)
+
+            os.chdir(folder)
+            run = rollgrove.train("config.yaml", ["reward.workers=1"], reward=[length, "rewards.py:digits"])
+            return run.summary
+
+    with session.private_ray(1, [], lambda *_: None):
+        import ray
+
+        actor = ray.remote(Caller).remote()
+        summary = ray.get(actor.train.remote(str(project.path)))
+    assert (summary["steps"], summary["failed_rewards"]) == (2, 0)
+
+
+def harm(monkeypatch, owner, method, signums, victim):
+    """Before the calls of `method` that `signums` numbers, signal the worker that `victim` picks."""
+    original, calls = getattr(owner, method), iter(range(1, 10**6))
+
+    async def harming(self, *arguments):
+        if (remote := victim(self, *arguments)) and (signum := signums.get(next(calls))):
+            os.kill((await remote.actor.locate.remote())[1], signum)
+        return await original(self, *arguments)
+
+    monkeypatch.setattr(owner, method, harming)
+
+
+def lost_workers(project):
+    return [line["message"] for line in project.lines("run/warnings.jsonl") if line["kind"] == "worker_lost"]
+
+
+@pytest.mark.parametrize("during", ["generate", "load"])
+def test_a_sampler_that_dies_and_then_freezes_is_replaced(project, monkeypatch, during):
+    signums = {"generate": {4, 12}, "load": {2, 5}}[during]
+    signums = dict(zip(sorted(signums), (signal.SIGKILL, signal.SIGSTOP), strict=True))
+    harm(monkeypatch, RemoteReplica, "call", signums, lambda self, method, *_: method == during and self.remote)
+    project.train("train.steps=6", "rollout={workers: 1, max_staleness: 1}", "cluster.timeout_s=8")
+    died, froze = lost_workers(project)
+    assert "sampler 0 (process" in died and "died" in died and "frozen" in froze
+    project.assert_each_visit_trained_once("run")
+
+
+@pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_rank_restarts_the_run_from_its_checkpoint(project, monkeypatch, signum):
+    harm(monkeypatch, RayTeam, "scatter", {4: signum}, lambda team, *_: team.ranks[1])
+    settings = GRADIENT, "train={steps: 5, lr: 1e-6}", "checkpoint.every=2"
+    project.train(*settings, "train.workers=2", "cluster.timeout_s=8")
+    (message,) = lost_workers(project)
+    assert "learner rank 1" in message and "checkpoint of step 2" in message
+    project.assert_each_visit_trained_once("run")
+    assert_like_one_process(project, *settings)
+
+
+def test_restarts_are_bounded(project, monkeypatch):
+    harm(monkeypatch, RayTeam, "scatter", dict.fromkeys((1, 2), signal.SIGKILL), lambda team, *_: team.ranks[0])
+    with pytest.raises(RunError, match=r"learner rank 0 .* died .* had 1 restart, all that cluster\.max_restarts"):
+        project.train("rollout.workers=1", "cluster.max_restarts=1")
+    assert json.loads((project.path / "run/summary.json").read_text())["stop_reason"] == "failed"
+    assert list(project.path.glob("run/logs/ray-worker-*.log"))
+
+
+def test_an_error_in_one_rank_arrives_as_one_cause(project, monkeypatch):
+    train = Trainer.train
+
+    def failing(trainer, share, lr):
+        if trainer._shards.rank == 1:
+            raise KeyError("injected")
+        return train(trainer, share, lr)
+
+    monkeypatch.setattr(Trainer, "train", failing)
+    with pytest.raises(RunError, match=r"^learner rank 1 .* failed: KeyError: 'injected'\n") as caught:
+        project.train("train.workers=2")
+    assert "in failing" in str(caught.value) and len(str(caught.value).splitlines()) < 15
+
+
+@pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGTERM])
+def test_nothing_outlives_the_driver_or_leaves_loopback(project, signum):
+    configure(project, "train={steps: 40, workers: 2}", "rollout={workers: 1, max_staleness: 2}", "checkpoint.every=2")
+    command = [sys.executable, "-m", "rollgrove", "train", "config.yaml"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as driver:
+        next(line for line in driver.stdout if line.startswith("step  5/"))
+        family = [psutil.Process(driver.pid), *psutil.Process(driver.pid).children(recursive=True)]
+        sockets = [each for process in family if process.is_running() for each in process.net_connections()]
+        driver.send_signal(signum)
+        errors = driver.communicate(timeout=120)[1]
+    assert len(family) > 6 and not living(family) and "Traceback" not in errors
+    assert driver.returncode == (-signum if signum == signal.SIGKILL else 128 + signum)
+    addresses = {ipaddress.ip_address(end.ip) for each in sockets for end in (each.laddr, each.raddr) if end}
+    assert addresses and all((getattr(each, "ipv4_mapped", None) or each).is_loopback for each in addresses)
+    assert max(project.path.glob("run/checkpoints/*")).name >= "step-000004"
+    project.train("train.workers=1", "rollout.workers=0")
+    project.assert_each_visit_trained_once("run")
+
+
+def test_plain_errors_before_ray_starts(project, monkeypatch):
+    with pytest.raises(InputError, match=r"Ray cluster at 127\.0\.0\.1:\d+ can't be joined"), closed_port() as port:
+        project.train(f"cluster.address=127.0.0.1:{port}")
+    with pytest.raises(InputError, match="one of the cluster's nodes"):
+        project.train("cluster.address=ray://127.0.0.1:10001")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(InputError, match=r"train\.workers needs the `ray` extra.*pip install .ray>="):
+        preflight(rollgrove.load_config("config.yaml", ["train.workers=2"]), Given())
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("workers", ["train.workers=2", "rollout={workers: 1, max_staleness: 1}"])
+def test_it_learns_on_two_gpus(project, workers):
+    run = project.train("model.device=cuda", "train={steps: 30, lr: 5e-3}", workers)
+    assert run.metrics[-1]["reward/mean"] > 0.8
+
+
+def test_lora_a_critic_and_episodes_on_ranks_and_a_sampler(project):
+    settings = GRADIENT, "train.lr=1e-6", "model.lora.rank=2", "algorithm={name: ppo, kl_coef: 0.1}", "critic.lr=1e-7"
+    settings += "episode.environment=support.episodes:Chatty", "rollout.max_new_tokens=80", "reward=null"
+    project.train(*settings, "train.steps=1", "train.workers=2", "rollout.workers=1")
+    run = project.train(*settings, "train.workers=2")
+    project.train(*settings, "output=alone")
+    assert tokens(project, "run") == tokens(project, "alone") and run.adapter_path.exists()
+    assert relative_error(project.saved("run", "exp_avg"), project.saved("alone", "exp_avg")) < 1e-4
+    assert torch.allclose(project.weights("run"), project.weights("alone"), atol=1e-5)
+
+
+def test_the_check_of_the_kernels_runs_on_a_worker(project):
+    class Check:
+        def __init__(self, fails):
+            self.fails = fails
+
+        def run(self):
+            if self.fails:
+                raise ValueError("planted")
+            return {"process": os.getpid()}
+
+    with site_for(preflight(rollgrove.load_config("config.yaml", ["train.workers=2"]), Given()), Console(0)) as site:
+        assert site.check_kernels(Check(fails=False))["process"] != os.getpid()
+        with pytest.raises(RunError, match="GPU kernels failed on a worker: ValueError: planted"):
+            site.check_kernels(Check(fails=True))

@@ -1,0 +1,174 @@
+"""FSDP2 ranks against the plain implementation, and what it takes to feed and save them."""
+
+import asyncio
+import os
+import pickle
+import subprocess
+import sys
+
+import cloudpickle
+import emulated_gpu
+import pytest
+import torch
+from support import reference
+from support.algorithms import MIXTURES, OWN_PARTS, STILL, disturb, gradients, uneven_batch
+from support.components import Recording, at_once, config_with, group_of, model_at, skip_check, uneven_groups
+from support.models import FAST, PLAIN, save_tiny, tiny_model
+from support.parity import score_for
+from support.paths import TESTS
+from support.reference import PlainTrainer, relative_error
+
+from rollgrove.learner.custom import load_own_parts
+from rollgrove.learner.learner import TeamLearner
+from rollgrove.learner.networks import Blueprint
+from rollgrove.learner.trainer import Trainer
+from rollgrove.model.hardware import Hardware
+from rollgrove.model.lora import find_adapter
+from rollgrove.model.memory import Budgets
+from rollgrove.model.start import load_start
+from rollgrove.model.weights import checksum
+from rollgrove.types import Lesson
+from rollgrove.warden import LOOPBACK_INTERFACE
+
+RANKS = 3
+TWO_SAMPLES = [group_of([4, 5, 6], [[7], [8, 9, 10]], [0.0, 1.0])]
+# Family, groups, budget, recomputation.
+CASES = {family: (family, uneven_groups(), 1000, False) for family in FAST | PLAIN} | {
+    "small micro-batches": ("llama-tied", uneven_groups(), 20, False),
+    "one sample a pass, recomputed": ("gemma2", uneven_groups(), 1, True),
+    "fewer samples than ranks": ("qwen3-moe", TWO_SAMPLES, 1000, False),
+    "onednn": ("phi", uneven_groups(), 40, False),
+    "onednn, recomputed": ("llama-tied", uneven_groups(), 40, True),
+}
+
+
+class Ranks:
+    """A team of three processes, or of two on emulated GPUs."""
+
+    intact = True
+
+    def __init__(self, folder, device="cpu"):
+        self.folder, self.device, self.size = folder, torch.device(device), RANKS if device == "cpu" else 2
+        env = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE}
+        program = ["-m", "support.fsdp_rank" if device == "cpu" else "emulated_gpu.rank"]
+        commands = ([sys.executable, *program, folder, str(rank), str(self.size), device] for rank in range(self.size))
+        self.processes = [subprocess.Popen(command, env=env, cwd=TESTS, stdin=-1, stdout=-1) for command in commands]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.communicate()
+
+    async def scatter(self, method, parts, *arguments):
+        return self.call(method, [(part, *arguments) for part in parts])
+
+    async def run(self, method, *arguments):
+        return self.call(method, [arguments] * self.size)[0]
+
+    def call(self, method, arguments):
+        for rank, process in enumerate(self.processes):
+            (self.folder / f"call-{rank}").write_bytes(cloudpickle.dumps((method, arguments[rank])))
+            os.write(process.stdin.fileno(), b"\n")
+        assert all(b"done\n" in iter(process.stdout.readline, b"") for process in self.processes)
+        return [pickle.loads((self.folder / f"result-{rank}").read_bytes()) for rank in range(self.size)]
+
+    def learner(self, folder, settings, budget, recompute=False, min_weights=2**16, precision="fp32"):
+        config, source = config_with([*settings, "train.max_grad_norm=null"]), model_at(folder)
+        adapter = config.model.lora and find_adapter(config.model.lora, source.shell, "")
+        hardware = Hardware(self.device, precision, 0, "")
+        start = load_start(source, adapter, hardware, 1000, 0, here=False, check_kernels=skip_check)
+        budgets, own = Budgets(budget, 100, recompute, offload=True), load_own_parts(config.algorithm)
+        blueprint = Blueprint(start.model, start.route, hardware.dtype, config, budgets, own)
+        self.call(Trainer, [(blueprint, min_weights)] * self.size)
+        asyncio.run((learner := TeamLearner(self, blueprint, start, at_once)).start())
+        return learner, start.route
+
+    def read(self, kind):
+        keys = [key for key in asyncio.run(self.run(Trainer.layout)) if key.startswith(f"{kind}/")]
+        return asyncio.run(self.run(Trainer.read, dict.fromkeys(keys, torch.float32)))
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    yield (team := Ranks(tmp_path_factory.mktemp("ranks")))
+    team.close()
+
+
+def flat(tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors.values()])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_three_ranks_have_the_plain_gradient(ranks, tmp_path, case):
+    """Without momentum, AdamW's first moment is the gradient."""
+    family, groups, budget, recompute = CASES[case]
+    settings, min_weights = ["algorithm.kl_coef=0.3", "train.betas=[0, 0.9]"], 1 if "onednn" in case else 2**16
+    learner, route = ranks.learner(save_tiny(tmp_path, family), settings, budget, recompute, min_weights)
+    assert (route.plain_reason is None) == (family in FAST)
+    plain = PlainTrainer(tiny_model(family), kl_coef=0.3, score=score_for(family))
+    for _ in range(2):
+        metrics = asyncio.run(learner.train([groups], Lesson(0, [1e-2], 0.3), None))
+        plain.step([groups], 0.0)
+        assert relative_error(gradient := flat(ranks.read("exp_avg")), plain.gradients[-1]) < 1e-5
+        assert metrics["grad_norm"] == pytest.approx(float(gradient.norm()), rel=1e-5)
+        weights = {key.removeprefix("weight/"): weight for key, weight in ranks.read("weight").items()}
+        checksums = asyncio.run(learner.checksums(dict.fromkeys(weights, torch.bfloat16)))
+        assert checksums == {name: int(checksum(weight, torch.bfloat16)) for name, weight in weights.items()}
+        plain.model.load_state_dict(weights, strict=False)
+        expected = reference.logprobs(plain.model, [([4], [5, 6, 7])])[0].tolist()
+        assert asyncio.run(learner.score([4, 5, 6, 7])) == pytest.approx(expected, abs=1e-4)
+    held = asyncio.run(
+        ranks.run(lambda trainer: sum(w.to_local().numel() for w in trainer._actor.policy.model.parameters()))
+    )
+    assert held < 0.5 * len(gradient)  # of four experts, the first rank has two
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not emulated_gpu.active, reason="on real GPUs, the tests of Ray train on two")
+def test_ranks_on_gpus_have_the_gradient_of_one_process(tmp_path, request):
+    ranks = Ranks(tmp_path, "cuda:0")
+    request.addfinalizer(ranks.close)
+    cases = [("llama-tied", [], False), ("qwen2", ["algorithm.name=ppo"], True), ("qwen3", ["model.lora.rank=2"], True)]
+    for family, settings, recompute in cases:
+        settings = [*settings, "algorithm.kl_coef=0.3", "train.betas=[0, 0.9]"]
+        learner, route = ranks.learner(
+            save_tiny(tmp_path / family, family), settings, 1000, recompute, precision="bf16"
+        )
+        alone = Recording(tiny_model(family).cuda(), [*settings, "train.max_grad_norm=null"], dtype=torch.bfloat16)
+        assert route.cuda.uses_kernels and not route.fallbacks
+        for _ in range(2):
+            asyncio.run(learner.train([uneven_groups()[:2]], Lesson(0, [1e-2], 0.3), None))
+            alone.step([uneven_groups()[:2]], 1e-2)
+            moments = ranks.read("exp_avg")
+            assert (
+                relative_error(flat(moments), flat(alone.trainer.read(dict.fromkeys(moments, torch.float32))).cpu())
+                < 0.03
+            )
+            alone.trainer.write(ranks.read("weight"))
+
+
+ON_RANKS = MIXTURES | {
+    "lora": ["model.lora.rank=2", "algorithm={name: ppo, kl_coef: 0.3}"],
+    "qlora": ["model.lora={rank: 2, quantize: true}", "algorithm.kl_coef=0.3"],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mixture", ON_RANKS)
+def test_no_algorithms_gradient_depends_on_the_number_of_ranks(ranks, project, model_folder, mixture):
+    (project.path / "own.py").write_text(OWN_PARTS)
+    learner, _ = ranks.learner(model_folder, ON_RANKS[mixture], 40)
+    asyncio.run(ranks.run(disturb))
+    asyncio.run(learner.train([uneven_batch()], Lesson(0, [STILL], learner._config.algorithm.kl_coef), None))
+    assert relative_error(flat(ranks.read("exp_avg")), gradients(ON_RANKS[mixture], 1000)) < 1e-5
+
+
+@pytest.mark.slow
+def test_ranks_keep_a_frozen_base_in_bf16(ranks, model_folder):
+    learner, _ = ranks.learner(model_folder, ["model.lora.rank=2"], 1000, precision="bf16")
+    alone = Recording(tiny_model(), ["model.lora.rank=2"], dtype=torch.bfloat16).step([uneven_groups()])
+    metrics = asyncio.run(learner.train([uneven_groups()], Lesson(0, [1e-3], 0.0), None))
+    assert metrics["grad_norm"] == pytest.approx(alone["grad_norm"], rel=0.05)
+    dtypes = asyncio.run(ranks.run(lambda trainer: {name: w.dtype for name, w in trainer._actor.weights.items()}))
+    assert dtypes["model.layers.0.mlp.up_proj.base_layer.weight"] == torch.bfloat16

@@ -1,0 +1,230 @@
+"""Reports of real runs, in a real browser."""
+
+import contextlib
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from support.models import tiny_model, tiny_tokenizer
+from typer.testing import CliRunner
+
+import rollgrove
+from rollgrove import cli, journal
+
+HOSTILE = '</script><img src=x onerror="document.title=1"><!--'
+# Whether a canvas has a pixel in the colour of the first run, or of the second.
+PAINTED = """(canvas, [red, green, blue]) => {
+  const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
+  copy.drawImage(canvas, 0, 0);
+  const { data } = copy.getImageData(0, 0, canvas.width, canvas.height);
+  const near = (at, value) => Math.abs(data[at] - value) < 12;
+  return data.some((_, at) => at % 4 === 0 && near(at, red) && near(at + 1, green) && near(at + 2, blue));
+}"""
+BLUE, ORANGE = [0x2F, 0x7E, 0xD8], [0xE0, 0x7B, 0x22]
+
+
+def report(*arguments):
+    return CliRunner().invoke(cli.app, ["report", *map(str, arguments)])
+
+
+def content(path):
+    return json.loads(re.search(r'id="content">(.*?)</script>', Path(path).read_text("utf-8"))[1])["runs"]
+
+
+@pytest.fixture
+def browse():
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if program is None:
+        pytest.skip("needs Chromium on the PATH")
+
+    @contextlib.contextmanager
+    def opened(path, width=1300):
+        with sync_playwright() as playwright:
+            page = playwright.chromium.launch(executable_path=program).new_page(
+                viewport={"width": width, "height": 900}
+            )
+            problems, address = [], Path(path).absolute().as_uri()
+            page.on("console", lambda message: problems.append(message.text))
+            page.on("pageerror", lambda error: problems.append(error))
+            page.on("request", lambda request: request.url == address or problems.append(request.url))
+            page.goto(address)
+            assert not problems
+            yield page
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            assert not problems and not page.locator("img").count() and page.title().endswith("rollgrove")
+
+    return opened
+
+
+def hostile_run(project, *overrides, **objects):
+    """One of the model's tokens is HOSTILE, and the user's texts have it too."""
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens([HOSTILE])
+    project.write_rows("train.jsonl", [{"prompt": f"{n}+1= {HOSTILE}", "answer": HOSTILE} for n in range(4)])
+
+    def reward(tokens):
+        if tokens[0] == 5:
+            raise ValueError(HOSTILE)
+        return {"score": len(set(tokens)) / 6, HOSTILE: 1.0, "why": HOSTILE}
+
+    settings = ["train.steps=6", "data.eval=test.jsonl", "eval.every=2", f"log.name={HOSTILE}", *overrides]
+    return project.train(
+        *settings, model=tiny_model(vocab_size=len(tokenizer)), tokenizer=tokenizer, reward=reward, **objects
+    )
+
+
+@pytest.mark.slow
+def test_a_runs_own_report(project, browse):
+    run = hostile_run(project, "algorithm.kl_coef=0.1", "rollout.samples_per_prompt=8")
+    samples = project.samples("run")
+    with browse(run.report_path) as page:
+        expect(page.locator("h1")).to_have_text(HOSTILE)
+        expect(page.locator("#plan")).to_contain_text("2 prompts × 8 = 16 samples")
+        expect(page.locator("#warnings")).to_contain_text(f"ValueError: {HOSTILE}")
+        expect(page.locator("#time")).to_contain_text("Learning")
+        for title in (
+            "Reward",
+            "Evaluation",
+            "Reward parts",
+            "Length",
+            "Entropy",
+            "KL",
+            "Log-prob gap",
+            "Failed rewards",
+        ):
+            figure = page.locator("figure", has=page.get_by_text(title, exact=True))
+            assert figure.locator("canvas").evaluate(PAINTED, BLUE), title
+        expect(page.locator("figure", has_text="Staleness")).to_have_count(0)
+
+        page.select_option("[name=kind]", "training")
+        expect(page.locator(".groups button")).to_have_count(12)
+        rewards = [each["reward"] for each in samples if each["reward"] is not None]
+        for order, pick in (("Worst reply first", min), ("Best reply first", max)):
+            page.select_option("[name=order]", order)
+            assert f"reward {pick(rewards):.3g}" in page.locator(".sample header b").all_text_contents()
+        said = next(each for each in samples if HOSTILE in each["text"] and len(each["tokens"]) > 3)
+        page.fill("[name=text]", max(said["text"].split("\n"), key=len))
+        page.fill("[name=firstStep]", str(said["step"])), page.fill("[name=lastStep]", str(said["step"]))
+        page.locator(".groups button", has_text=said["prompt"][:4]).click()
+        assert said["text"] in page.locator(".sample:not(.dimmed) .said pre").all_text_contents()
+        expect(page.locator(".sample")).to_have_count(8)
+
+        for name in ("text", "firstStep", "lastStep"):
+            page.fill(f"[name={name}]", "")
+        page.fill("[name=highestReward]", "0.4")
+        low = {(each["step"], each["row_index"]) for each in samples if (each["reward"] or 1) <= 0.4}
+        assert 0 < len(low) < 12
+        expect(page.locator(".groups button")).to_have_count(len(low))
+
+        row = int(re.search(r"row_index (\d+)", page.locator(".group > p").first.text_content())[1])
+        visits = sorted({each["step"] for each in samples if each["row_index"] == row})
+        expect(page.locator(".trail button")).to_have_text([re.compile(f"step {step}") for step in visits])
+        page.locator(".trail button").first.click()
+        expect(page.locator(".group > p").first).to_contain_text(f"step {visits[0]} ")
+        page.fill("[name=text]", "in no reply")
+        expect(page.locator(".sample")).to_have_count(0)
+
+
+@pytest.mark.slow
+def test_runs_with_votes_and_turns_overlay_on_a_phone(project, browse):
+    class Echo:
+        def reset(self):
+            return None
+
+        def step(self, completion):
+            return HOSTILE, len(completion)
+
+    project.train("output=votes", "ttrl.votes_per_prompt=8", "reward.functions=last_number", "train.lr=2e-3")
+    project.train(
+        "output=turns", "rollout.max_new_tokens=200", "episode.max_turns=2", "rollout.max_staleness=1", environment=Echo
+    )
+    assert report("votes", "turns").stdout.strip() == str(project.path / "report.html")
+    with browse("report.html", width=380) as page:
+        reward = page.locator("figure", has=page.get_by_text("Reward", exact=True)).locator("canvas")
+        assert reward.evaluate(PAINTED, BLUE) and reward.evaluate(PAINTED, ORANGE)
+        expect(page.locator("#curves")).to_contain_text("ttrl/majority_ratio")
+        stale = page.locator("figure", has=page.get_by_text("staleness/max", exact=True))
+        assert stale.locator("canvas").evaluate(PAINTED, ORANGE)
+        expect(page.locator("#differences tr", has_text="train.lr").locator("td")).to_have_text(["0.002", "0.001"])
+        expect(page.locator("#differences")).not_to_contain_text("seed")
+        page.select_option("[name=run]", "0")
+        expect(page.locator(".sample footer").first).to_contain_text(re.compile("voted|abstained"))
+        expect(page.locator("#samples")).to_contain_text(re.compile(r"\d of 8 votes"))
+        page.select_option("[name=run]", "1")
+        page.fill("[name=text]", "onerror")
+        expect(page.locator(".turn.told pre").first).to_have_text(HOSTILE)
+
+
+@pytest.mark.slow
+def test_five_thousand_steps_fit_and_the_report_says_what_it_thinned(project, browse):
+    run = project.train("data.eval=test.jsonl")
+    line, sample = run.metrics[-1], project.samples("run")[0]
+    project.write_rows(
+        "run/metrics.jsonl", [line | {"step": n, "logprob_gap": 9 * (n == 1234)} for n in range(1, 5001)]
+    )
+    group = [sample | {"row_index": n // 8, "sample": n % 8, "text": "<汉> " * 700, "reward": n} for n in range(32)]
+    project.write_rows("group.jsonl", group)
+    for step in range(1, 5001):
+        for kind in ("rollouts", "eval")[: 1 + (step % 10 == 0)]:
+            (path := run.path / kind / f"step-{step:06}.jsonl").unlink(missing_ok=True)
+            path.hardlink_to("group.jsonl")
+    shutil.copytree("run", "twin", copy_function=lambda source, target: Path(target).hardlink_to(source))
+    assert report("run").exit_code == report("run", "twin").exit_code == 0
+    assert all(10e6 < path.stat().st_size < 20e6 for path in (run.report_path, Path("report.html")))
+    (shown,) = content(run.report_path)
+    steps = [each["step"] for each in shown["groups"] if each["kind"] == "training"]
+    assert (steps[0], steps[-1], max(shown["curves"]["logprob_gap"][1])) == (1, 5000, 9) and len(set(steps)) > 50
+    assert len({each["row"] for each in shown["groups"]}) < 4
+    with browse(run.report_path) as page:
+        expect(page.locator("#thinned")).to_contain_text(re.compile("up to 3 steps.*of 5,000 saved steps"))
+
+
+def test_a_run_in_progress_with_a_line_cut_short(project):
+    def look(line):
+        shutil.copytree("run", "copy")
+        for name in ("copy/metrics.jsonl", "copy/rollouts/step-000001.jsonl"):
+            with Path(name).open("a") as file:
+                file.write('{"step": 2, "rew')
+        assert report("run", "copy").exit_code == 0
+        return True
+
+    project.train(callback=look)
+    for run in content("report.html"):
+        assert (run["ending"], run["step"], run["steps"], len(run["groups"])) == (None, 1, 2, 2)
+    assert content("run/report.html")[0]["ending"] == "callback"
+
+
+def test_a_failed_run_has_a_report_and_a_failed_report_fails_no_run(project, monkeypatch, capsys):
+    with pytest.raises(rollgrove.RunError):
+        project.train("output=failed", reward=lambda completion: 1 / 0)
+    assert content("failed/report.html")[0]["ending"] == "failed"
+    monkeypatch.setattr(journal, "write_report", lambda *_: 1 / 0)
+    assert project.train().summary["steps"] == 2 and "report.html was not written" in capsys.readouterr().err
+
+
+def test_a_resume_takes_away_its_old_report_and_no_other_file(project, capsys):
+    path, seen = project.train("train.steps=1").report_path, []
+    project.train("train.steps=2", callback=lambda _: seen.append(path.exists()))
+    assert seen == [False] and content(path)[0]["step"] == 2
+    path.write_text("my notes")
+    project.train("train.steps=3")
+    assert path.read_text() == "my notes" and "is not a report" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent"], "absent is not a run folder"),
+        (["."], "such as run"),
+        (["run", "-o", "train.jsonl"], "is not a report. Nothing was changed"),
+        (["run", "-o", "run"], "is not a report"),
+        (["run", "-o", "train.jsonl/x.html"], "can't be written"),
+    ],
+)
+def test_bad_arguments(project, arguments, message):
+    project.train("train.steps=1")
+    result = report(*arguments)
+    assert result.exit_code == 2 and message in result.stderr and len(project.lines("train.jsonl")) == 6

@@ -1,0 +1,94 @@
+"""A real vLLM server. `make test-vllm` runs these."""
+
+import os
+import statistics
+
+import pytest
+import torch
+from support.components import config_with
+from support.models import tiny_tokenizer
+from support.sampler_contract import CONTEXT, PROMPT, SamplerContract, contract_model
+
+import rollgrove
+from rollgrove.rollout.vllm.fleet import VllmFleet
+from rollgrove.rollout.vllm.launch import Launcher
+from rollgrove.rollout.vllm.transport import FileTransport
+
+PYTHON = os.environ.get("ROLLGROVE_TEST_VLLM")
+pytestmark = [
+    pytest.mark.vllm,
+    pytest.mark.timeout(1800),
+    pytest.mark.skipif(not PYTHON, reason="run `make test-vllm`"),
+]
+
+
+class TestVllm(SamplerContract):
+    delivery = FileTransport, "deliver"
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def served(cls, tmp_path_factory):
+        """It starts from other weights than the tests have."""
+        folder, model = tmp_path_factory.mktemp("vllm"), contract_model(seed=1)
+        model.config.tie_word_embeddings = False
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+        model.save_pretrained(folder)
+        tiny_tokenizer().save_pretrained(folder)
+        config = config_with({"vllm": {"python": PYTHON, "args": ["--enforce-eager"]}})
+        gpus = [["0"]] if torch.cuda.is_available() else None
+        launcher = Launcher(config.vllm, torch.float32, CONTEXT, gpus, 0.2 if gpus else None, folder)
+        url, ward = launcher.launch(0, folder, 0)
+        yield url, launcher
+        ward.end()
+
+    @pytest.fixture
+    def fleet_for(self, served, tmp_path):
+        def fleet(learner, blueprint, vocabulary, compute):
+            config = config_with({"vllm.urls": served[0]})
+            transport = FileTransport(tmp_path, learner.exporter, torch.float32)
+            return VllmFleet(
+                config,
+                1,
+                torch.cuda.is_available(),
+                served[1],
+                None,
+                transport,
+                learner,
+                vocabulary,
+                PROMPT[:48],
+                (1e-3, 0.05),
+            )
+
+        return fleet
+
+    def test_it_sleeps_and_wakes(self, scene, monkeypatch):
+        async def act(sampler, _):
+            server = sampler._members[0]
+            monkeypatch.setattr(server, "_sleeps", True)
+            await sampler.give_way()
+            assert (await server._ask("GET", "/is_sleeping"))["is_sleeping"]
+            await sampler.publish(1)
+            assert not (await server._ask("GET", "/is_sleeping"))["is_sleeping"]
+
+        scene(act)
+
+    def test_its_progress_is_seen_and_probes_go_first(self, scene):
+        async def act(sampler, _):
+            server = sampler._members[0]
+            server._running = 1
+            before = await server._pulse()
+            await server.score(PROMPT)
+            assert await server._pulse() > before and server._priority == -1
+
+        scene(act)
+
+
+@pytest.mark.timeout(1800)  # vLLM's LoRA takes ten minutes on 2 cores
+@pytest.mark.parametrize("changes", [[], ["rollout.max_staleness=1"], ["model.lora.rank=16", "train.lr=3e-4"]])
+def test_arithmetic_learns(tmp_path, changes):
+    settings = {"output": str(tmp_path), "model.precision": "fp32", "data.eval": None, "eval": None, "train.steps": 12}
+    vllm = {"rollout.engine": "vllm", "vllm": {"python": PYTHON, "args": "--enforce-eager"}}
+    run = rollgrove.train(rollgrove.load_config("arithmetic", settings | vllm), changes)
+    rewards = [line["reward/mean"] for line in run.metrics]
+    assert statistics.fmean(rewards[-3:]) > statistics.fmean(rewards[:3]) + 0.25
+    assert max(line["logprob_gap"] for line in run.metrics) < 1e-3

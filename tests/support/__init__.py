@@ -1,0 +1,1 @@
+"""Helpers that several test files share. Shared fixtures are in tests/conftest.py."""

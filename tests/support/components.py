@@ -1,0 +1,161 @@
+"""The sampler and the learner on their own, and groups to feed them."""
+
+import asyncio
+import contextlib
+import random
+import socket
+from dataclasses import replace
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from rollgrove import load_config
+from rollgrove.config.schema import ModelConfig
+from rollgrove.learner.custom import load_own_parts
+from rollgrove.learner.learner import TeamLearner
+from rollgrove.learner.networks import Blueprint
+from rollgrove.learner.shards import Shards
+from rollgrove.learner.team import Alone
+from rollgrove.learner.trainer import Trainer
+from rollgrove.model.hardware import Hardware
+from rollgrove.model.lora import find_adapter
+from rollgrove.model.memory import Budgets, Workload
+from rollgrove.model.probe import find_cuda_support, find_route
+from rollgrove.model.source import find_model
+from rollgrove.model.start import load_start
+from rollgrove.rollout.jobs import Vocabulary
+from rollgrove.rollout.sampler import BuiltinSampler, Workshop
+from rollgrove.runtime import Runtime, gather
+from rollgrove.types import Group, Lesson, Prompt, Score, Trajectory
+from support.models import EOS, TOKENS, tiny_model, tiny_tokenizer
+from support.reference import flat_gradient, logprobs
+
+MINIMAL = {"model": {"path": "org/model"}, "data": {"train": "rows.jsonl"}, "reward": {"functions": ["last_number"]}}
+
+
+def config_with(overrides=()):
+    return load_config(MINIMAL, overrides)
+
+
+def group_of(prompt, replies, rewards):
+    trajectories = [Trajectory(list(r), [0.0] * len(r), [True] * len(r), [0] * len(r)) for r in replies]
+    return Group(Prompt(0, prompt, "", None, {}), trajectories, [Score(r) for r in rewards])
+
+
+def uneven_groups(seed=0):
+    """Prompts and replies longer than the windows, with shared openings, twins, and a group that teaches nothing."""
+    rng = random.Random(seed)
+
+    def tokens(length):
+        return [rng.randrange(len(TOKENS)) for _ in range(length)]
+
+    system, opening = tokens(4), tokens(3)
+    twin = opening + tokens(5)
+    return [
+        group_of(system + tokens(7), [tokens(length) for length in (1, 2, 9, 16)], [0.0, 1.0, 0.3, 1.0]),
+        group_of(system + tokens(2), [twin, twin, twin[:4], opening + tokens(9)], [1.0, 0.0, 0.5, 0.2]),
+        group_of(tokens(9), [tokens(6), tokens(3), tokens(7)], [7.0, 7.0, 7.0]),
+        group_of([5, EOS, 6], [[*tokens(7), EOS], tokens(12), tokens(2)], [1.0, 0.0, None]),
+        group_of([7], [tokens(1), tokens(8)], [0.0, 1.0]),
+    ]
+
+
+def stale_groups():
+    """As if other weights than tiny_model's had sampled them."""
+    groups, rng = uneven_groups(), random.Random(1)
+    for group in groups:
+        exact = logprobs(tiny_model(), [(group.prompt.tokens, reply.tokens) for reply in group.trajectories])
+        for reply, row in zip(group.trajectories, exact, strict=True):
+            reply.logprobs = [logprob + rng.gauss(0, 0.6) for logprob in row.tolist()]
+    return groups
+
+
+class Operators(TorchDispatchMode):
+    """Each call's name, and its arguments with tensors as their shapes."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.calls.append((str(function), tree_map_only(torch.Tensor, lambda each: each.shape, (args, kwargs))))
+        return function(*args, **(kwargs or {}))
+
+
+def hardware_of(model, dtype):
+    return Hardware(model.device, "bf16" if dtype == torch.bfloat16 else "fp32", 0, "")
+
+
+def skip_check(check):
+    """In place of the check of the kernels at load, which would hide a wrong one behind its reference."""
+    return {}
+
+
+def choose_policy(model, dtype, longest_sequence):
+    route = find_route(model, longest_sequence)
+    if model.device.type == "cuda" and not route.plain_reason:
+        route = replace(route, cuda=find_cuda_support(model, hardware_of(model, dtype), skip_check))
+    return route.policy(model, dtype), route.plain_reason
+
+
+async def at_once(work, *arguments, **options):
+    return work(*arguments, **options)
+
+
+def learner_of(model, overrides=(), *, budget=1000, recompute=False, dtype=torch.float32, compute=at_once, **budgets):
+    config, source = config_with(overrides), find_model(ModelConfig(path="<python>"), model, tiny_tokenizer())
+    adapter = config.model.lora and find_adapter(config.model.lora, model, "")
+    start = load_start(source, adapter, hardware_of(model, dtype), 1000, 0, here=True, check_kernels=skip_check)
+    budgets, own = Budgets(budget, 1000, recompute, **budgets), load_own_parts(config.algorithm)
+    blueprint = Blueprint(start.model, start.route, dtype, config, budgets, own)
+    trainer = Trainer(blueprint, Shards(model.device))
+    return TeamLearner(Alone(trainer, compute), blueprint, start, compute), trainer, blueprint
+
+
+class Recording:
+    """A learner that keeps each update's gradient as it was before clipping."""
+
+    def __init__(self, model, overrides=(), **options):
+        self.learner, self.trainer, blueprint = learner_of(model, overrides, **options)
+        self.model, self.config, self.plain_reason = blueprint.model, blueprint.config, blueprint.route.plain_reason
+        self.gradients = self._record(self.trainer.optimizer, lambda: flat_gradient(self.model))
+        critic = self.trainer._optimizers[-1]
+        self.critic_gradients = self._record(critic, lambda: {n: w.grad.clone() for n, w in critic.weights.items()})
+
+    def _record(self, optimizer, read):
+        step, seen = optimizer.step, []
+        optimizer.step = lambda lr: seen.append(read()) or step(lr)
+        return seen
+
+    def step(self, updates, lr=1e-3, version=0, probe=None):
+        lesson = Lesson(version, [lr] * len(updates) * self.config.train.passes, self.config.algorithm.kl_coef)
+        return asyncio.run(self.learner.train(updates, lesson, probe))
+
+
+def sample(model, requests, *, cache_tokens=10_000, stop_ids=(EOS,), dtype=torch.float32, prefill_tokens=1000):
+    """Each request's trajectories, from one batch."""
+    work = Workload(
+        max(len(request.tokens) for request in requests),
+        max(request.sampling.max_new_tokens for request in requests),
+        max(request.samples for request in requests),
+        len(requests),
+    )
+    policy, _ = choose_policy(model, dtype, work.longest_sequence)
+    runtime, vocabulary = Runtime(), Vocabulary(tiny_tokenizer(), frozenset(stop_ids))
+    sampler = BuiltinSampler(
+        policy, Workshop(vocabulary, Budgets(prefill_tokens, cache_tokens, False), work), runtime.compute
+    )
+    return runtime.run(gather(sampler.generate(request) for request in requests))
+
+
+@contextlib.contextmanager
+def closed_port():
+    """One that is ours, and where nothing listens."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield reserved.getsockname()[1]
+
+
+def model_at(folder):
+    return find_model(ModelConfig(path=str(folder)))

@@ -1,0 +1,21 @@
+"""A check of the built-in sampler's log-probs against the plain implementation."""
+
+import shutil
+
+import pytest
+import torch
+
+from rollgrove.types import Request, Sampling
+from support import reference
+from support.components import sample
+
+PROMPTS = [[4, 5, 6, 7, 8, 9, 10, 11, 12], [4, 5, 11], [12]]
+needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
+
+
+def assert_samples_are_the_models(model, temperature=0.3, tolerance=1e-4, **options):
+    """At a low temperature, replies stay together for a while."""
+    requests = [Request(prompt, 9, Sampling(70, temperature), (n,)) for n, prompt in enumerate(PROMPTS)]
+    for prompt, replies in zip(PROMPTS, sample(model, requests, **options), strict=True):
+        expected = torch.cat(reference.logprobs(model, [(prompt, reply.tokens) for reply in replies], temperature))
+        assert [p for reply in replies for p in reply.logprobs] == pytest.approx(expected.tolist(), abs=tolerance)

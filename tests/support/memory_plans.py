@@ -1,0 +1,48 @@
+"""Qwen models without weights, and the memory plans that they get on a GPU."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from rollgrove.model.fitting import fit_budgets
+from rollgrove.model.hardware import Hardware
+from rollgrove.model.lora import find_adapter
+from rollgrove.model.memory import Workload, estimate_footprint
+from rollgrove.model.route import expected_route
+from rollgrove.placement import Placement
+from support.components import config_with
+
+PROMPT_TOKENS, PROMPTS, SAMPLES = 200, 64, 8
+
+
+def shell_of(name):
+    """The published shapes of Qwen models, without weights."""
+    kind, hidden, intermediate, heads, key_heads, vocabulary, tied = {
+        "0.6B": ("qwen3", 1024, 3072, 16, 8, 151_936, True),
+        "1.5B": ("qwen2", 1536, 8960, 12, 2, 151_936, True),
+        "1.7B": ("qwen3", 2048, 6144, 16, 8, 151_936, True),
+        "7B": ("qwen2", 3584, 18_944, 28, 4, 152_064, False),
+    }[name]
+    widths = {"hidden_size": hidden, "intermediate_size": intermediate, "head_dim": 128, "vocab_size": vocabulary}
+    counts = {"num_hidden_layers": 28, "num_attention_heads": heads, "num_key_value_heads": key_heads}
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(kind, tie_word_embeddings=tied, **widths, **counts)
+        )
+
+
+def planned(shell, new_tokens, gigabytes, settings=()):
+    config = config_with([f"rollout.max_new_tokens={new_tokens}", *settings])
+    hardware = Hardware(torch.device("cuda", 0), "bf16", int(gigabytes * 1e9), "")
+    work = Workload(PROMPT_TOKENS, new_tokens, SAMPLES, PROMPTS)
+    adapter = config.model.lora and find_adapter(config.model.lora, shell, "")
+    footprint = estimate_footprint(
+        shell.config,
+        sum(weight.numel() for weight in shell.parameters()),
+        work,
+        hardware,
+        reference=config.algorithm.kl_coef > 0,
+        route=expected_route(shell, hardware, work.longest_sequence),
+        placement=Placement(config),
+        adapter=adapter.parameters if adapter else 0,
+    )
+    return config, adapter, footprint, fit_budgets(config, footprint, hardware)

@@ -1,0 +1,101 @@
+"""Tiny random models of real architectures, and a tokenizer for them."""
+
+import json
+
+import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+TOKENS = ["<eos>", "<unk>", "<user>", "<assistant>", *"0123456789+=?abcdef \n", "ab"]
+EOS = 0
+WINDOW = 5
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<user>{{ message.content }}<eos>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+
+_COMMON = {
+    "vocab_size": len(TOKENS),
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.15,
+    "bos_token_id": None,
+    "eos_token_id": EOS,
+    "pad_token_id": EOS,
+}
+_MODERN = {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 4096}
+_MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 10000.0,
+    "short_factor": [1.0] * 4,
+    "long_factor": [4.0] * 4,
+    "original_max_position_embeddings": 14,
+}
+
+FAST = {
+    "llama": ("llama", _MODERN | {"attention_dropout": 0.5}),
+    "llama-tied": ("llama", _MODERN | {"tie_word_embeddings": True}),
+    "qwen2": ("qwen2", _MODERN | _MIXED | {"use_sliding_window": True}),
+    "qwen3": ("qwen3", _MODERN | _MIXED | {"use_sliding_window": True, "head_dim": 16}),
+    "mistral": ("mistral", _MODERN | {"sliding_window": WINDOW}),
+    "gemma2": (
+        "gemma2",
+        _MODERN
+        | _MIXED
+        | {"head_dim": 8, "query_pre_attn_scalar": 4, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},
+    ),
+    "gemma3": ("gemma3_text", _MODERN | _MIXED | {"head_dim": 8, "query_pre_attn_scalar": 4}),
+    "phi3": ("phi3", _MODERN | {"sliding_window": WINDOW}),
+    "phi": ("phi", _MODERN),  # its output layer has a bias
+    "mixtral": ("mixtral", _MODERN | {"num_local_experts": 4, "sliding_window": WINDOW}),
+    "qwen3-moe": ("qwen3_moe", _MODERN | _EXPERTS | {"use_sliding_window": True, "sliding_window": WINDOW}),
+    "granite": ("granite", _MODERN | {"logits_scaling": 2.0}),
+    "cohere": ("cohere", _MODERN | {"logit_scale": 0.5}),
+    "gpt-oss": ("gpt_oss", _MODERN | _MIXED | {"num_local_experts": 4, "head_dim": 8}),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+}
+# Each with a part of the reason that the user is given.
+PLAIN = {
+    "lfm2": ("lfm2", _MODERN | {"layer_types": ["conv", "full_attention"]}, "conv layers"),
+    "mamba": ("mamba", {"state_size": 4}, ""),
+    "bloom": ("bloom", {}, ""),
+    "phimoe": ("phimoe", _MODERN | {"num_local_experts": 4, "sliding_window": 13}, "sliding window"),
+    "longrope": ("phi3", _MODERN | {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 14}, "LongRoPE"),
+}
+
+
+def tiny_model(family="llama", seed=0, **changes):
+    kind, settings, *_ = (FAST | PLAIN)[family]
+    config = AutoConfig.for_model(kind, **(_COMMON | settings | changes))
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if name.endswith("bias"):  # zeros would hide a forgotten one
+                weight.normal_(std=0.1)
+    return model
+
+
+def tiny_tokenizer(chat=True):
+    backend = Tokenizer(models.BPE({token: id for id, token in enumerate(TOKENS)}, [("a", "b")], unk_token="<unk>"))
+    backend.decoder = decoders.Fuse()
+    backend.add_special_tokens(TOKENS[:4])
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<eos>", pad_token="<eos>", unk_token="<unk>"
+    )
+    tokenizer.chat_template = CHAT_TEMPLATE if chat else None
+    return tokenizer
+
+
+def save_tiny(folder, family="llama", dtype=torch.float32, **changes):
+    tiny_model(family, **changes).to(dtype).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def edit_config(folder, **entries):
+    config = json.loads((folder / "config.json").read_text()) | entries
+    (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not None}))

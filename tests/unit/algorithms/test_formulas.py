@@ -1,0 +1,159 @@
+"""The algorithms' parts against small cases worked out by hand."""
+
+import math
+from typing import get_args
+
+import numpy as np
+import pytest
+import torch
+from support.components import config_with, group_of
+
+from rollgrove.algorithms import credit
+from rollgrove.algorithms.losses import (
+    cispo_loss,
+    clipped_policy_loss,
+    gspo_loss,
+    kl_estimate,
+    token_weights,
+    value_loss,
+)
+from rollgrove.config.algorithm import AlgorithmConfig, Estimator
+from rollgrove.plan import Plan
+from rollgrove.types import Score, Trajectory
+
+
+def two_groups():
+    return [group_of([1], [[2], [3, 4]], [0.0, 2.0]), group_of([1], [[2], [3], [4], [5]], [1.0, 1.0, None, 4.0])]
+
+
+def credited(groups, kl_coef=0.0, **settings):
+    metrics = credit.assign_credit(groups, AlgorithmConfig(kl_coef=kl_coef, **settings), kl_coef, None)
+    known = [each.advantages for group in groups for each in group.credits if each.advantages is not None]
+    return np.concatenate(known).tolist(), metrics
+
+
+def white(values):
+    return ((np.array(values) - np.mean(values)) / np.std(values, ddof=1)).tolist()
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [-(0.5**0.5), 0.5**0.5, 0.5**0.5, -(3**-0.5), -(3**-0.5), 2 * 3**-0.5]),
+        ({"advantage_scale": "none"}, [-1, 1, 1, -1, -1, 2]),
+        ({"advantage_scale": "batch"}, [x / 2.3**0.5 for x in (-1, 1, 1, -1, -1, 2)]),  # variance of 0, 2, 1, 1, 4
+        ({"advantage": "rloo"}, [-2, 2, 2, -1.5, -1.5, 3]),
+        ({"advantage": "reinforce_pp"}, white([0, 2, 2, 1, 1, 4])),
+        ({"advantage": "reinforce_pp", "gamma": 0.5}, white([0, 1, 2, 1, 1, 4])),
+        ({"advantage": "reinforce_pp_baseline"}, white([-1, 1, 1, -1, -1, 2])),
+    ],
+)
+def test_advantages_by_hand(settings, expected):
+    groups = two_groups()
+    assert credited(groups, **settings)[0] == pytest.approx(expected, rel=1e-5)
+    assert groups[1].advantages[2] is None
+
+
+@pytest.mark.parametrize("settings", [{}, {"advantage_scale": "batch"}, {"advantage": "rloo"}])
+def test_equal_and_lone_rewards_give_exactly_zero(settings):
+    rewards = [[0.0, 1.0], [0.1] * 3, [3.0], [7.0] * 3]
+    assert credited([group_of([1], [[2]] * len(r), r) for r in rewards], **settings)[0][2:] == [0.0] * 7
+
+
+def test_remax_by_hand_and_without_its_baseline():
+    groups = two_groups()
+    groups[0].greedy, groups[1].greedy = (Trajectory(), Score(0.5)), (Trajectory(), Score(None, error="failed"))
+    assert credited(groups, advantage="remax")[0] == [-0.5, 1.5, 1.5]
+
+
+def test_gae_by_hand_skips_masked_tokens():
+    group = group_of([1], [[2, 9, 9, 3, 4], [5]], [1.0, 0.0])
+    group.trajectories[0].loss_mask[1:3] = [False, False]
+    group.credits[0].values, group.credits[1].values = np.array([0.2, 0.4, 0.8]), np.array([0.3])
+    advantages, metrics = credited([group], advantage="gae", gamma=0.9, lam=0.5)
+    # δ = 0.16, 0.32, 0.2, summed backward with 0.45
+    assert advantages == pytest.approx(white([0.3445, 0.41, 0.2, -0.3]), rel=1e-5)
+    assert group.credits[0].returns.tolist() == pytest.approx([0.5445, 0.81, 1.0])
+    explained = 1 - np.var([0.3445, 0.41, 0.2, -0.3]) / np.var([0.5445, 0.81, 1.0, 0.0])
+    assert metrics["critic/explained_variance"] == pytest.approx(explained)
+
+
+@pytest.mark.parametrize(
+    ("advantage", "expected"), [("rloo", [-1.6, 1.6, 1.6]), ("reinforce_pp", white([-0.1, 1.5, 1.7]))]
+)
+def test_kl_in_the_reward_by_hand(advantage, expected):
+    group = two_groups()[0]
+    for each, log_ratios in zip(group.credits, ([1.0], [2.0, 3.0]), strict=True):
+        each.old_logprobs, each.reference_logprobs = np.array(log_ratios) - 5, np.full(len(log_ratios), -5.0)
+    advantages, metrics = credited([group], 0.1, advantage=advantage, kl_in="reward", kl_estimator="k1")
+    assert advantages == pytest.approx(expected, rel=1e-5) and metrics["kl"] == 1.75
+
+
+def loss_and_gradient(loss, ratios, advantages, *arguments):
+    logprobs = (torch.tensor(ratios).log() - 3).requires_grad_()
+    losses, clipped = loss(logprobs, torch.full_like(logprobs, -3.0), torch.tensor(advantages), *arguments)
+    return losses.tolist(), torch.autograd.grad(losses.sum(), logprobs)[0].tolist(), clipped.tolist()
+
+
+def test_separate_and_dual_clips_by_hand():
+    losses, gradient, clipped = loss_and_gradient(
+        clipped_policy_loss, [1.5, 1.25, 0.5, 0.5, 2.0, 5.0], [2.0, 2.0, 2.0, -1.0, -1.0, -1.0], 0.1, 0.3, 3.0
+    )
+    assert losses == pytest.approx([-2.6, -2.5, -1, 0.9, 2, 3]) and gradient == pytest.approx([0, -2.5, -1, 0, 2, 0])
+    assert clipped == [True, False, False, True, False, True]
+
+
+def test_gspo_by_hand():
+    # Geometric means of 1.1 and 2
+    losses, gradient, clipped = loss_and_gradient(gspo_loss, [2.42, 0.5, 1.0, 4.0], [1.0] * 4, 0.2, 0.2, [2, 2])
+    assert losses == pytest.approx([-1.1, -1.1, -1.2, -1.2]) and gradient == pytest.approx([-1.1, -1.1, 0, 0])
+    assert clipped == [False, False, True, True]
+
+
+def test_cispo_by_hand():
+    losses, gradient, clipped = loss_and_gradient(cispo_loss, [1.0, 9.0, 0.1], [2.0, 2.0, -1.0], 0.5, 4.0)
+    assert losses == pytest.approx([6, -10 * (math.log(9) - 3), 0.5 * (math.log(0.1) - 3)])
+    assert gradient == pytest.approx([-2, -10, 0.5]) and clipped == [False, True, True]
+
+
+def test_kl_estimators_and_the_value_loss_by_hand():
+    policy, reference, two = torch.tensor([0.4, 0.1]).log(), torch.tensor([0.2, 0.2]).log(), math.log(2)
+    expected = {"k1": [two, -two], "k2": [two**2 / 2] * 2, "k3": [two - 0.5, 1 - two], "abs": [two, two]}
+    expected |= {"k3_capped": expected["k3"], "k3_weighted": [2 * (two - 0.5), (1 - two) / 2]}
+    assert kl_estimate("k3_capped", policy - 5, reference, reference).tolist() == [10, 10]
+    assert all(
+        kl_estimate(k, policy, reference, reference).tolist() == pytest.approx(expected[k], rel=1e-5) for k in expected
+    )
+    values, old, returns = torch.tensor([0.9, -0.9, 0.2]), torch.zeros(3), torch.ones(3)
+    assert value_loss(values, old, returns, 0.5).tolist() == pytest.approx([0.125, 1.805, 0.32])
+    assert value_loss(values, old, returns, None)[0] == pytest.approx(0.005)
+
+
+@pytest.mark.parametrize(
+    ("aggregation", "expected"),
+    [
+        ("token-mean", 10 / 4),
+        ("token-sum", 10),
+        ("seq-mean-token-mean", (4 + 2) / 2),
+        ("seq-mean-token-sum", 10 / 2),
+        ("seq-mean-token-sum-norm", 10 / 2 / 8),
+    ],
+)
+def test_aggregations_by_hand(aggregation, expected):
+    first, second = token_weights(aggregation, [1, 3], 8)
+    assert first * 4 + second * (1 + 2 + 3) == pytest.approx(expected)
+
+
+def test_log_ratios_of_100_give_finite_losses_and_gradients():
+    logprobs, old = torch.tensor([-100.0, 0, -100, 0], requires_grad=True), torch.tensor([0.0, -100, 0, -100])
+    inputs = logprobs, old, torch.tensor([1.0, 1, -1, -1]), 0.2, 0.2
+    terms = [clipped_policy_loss(*inputs, 3.0)[0], gspo_loss(*inputs, [1] * 4)[0], cispo_loss(*inputs)[0]]
+    for term in terms + [kl_estimate(k, logprobs, old, old) for k in get_args(Estimator)]:
+        assert term.isfinite().all() and torch.autograd.grad(term.sum(), logprobs)[0].isfinite().all()
+
+
+def test_an_adaptive_coefficient_by_hand():
+    plan = Plan(config_with(["algorithm={kl_coef: 0.1, kl_target: 0.5, kl_horizon: 160}"]), 100)
+    line = {"prompts": 2, "kl_coef": 0.2}  # 16 samples, a tenth of the horizon
+    assert plan.lesson(1, {}).kl_coef == 0.1
+    assert [plan.lesson(2, line | {"kl": kl}).kl_coef for kl in (9, 0.55, 0)] == pytest.approx([0.204, 0.202, 0.196])

@@ -1,0 +1,104 @@
+"""The docs against the code. `python tests/unit/docs/test_docs.py` rewrites the tables that are made from it."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from rollgrove.compat.trl import table as trl
+from rollgrove.compat.verl.keys import TABLE as VERL
+from rollgrove.config.keys import FIELDS, KEYS
+
+ROOT = Path(__file__).parents[3]
+
+
+def table(header, rows):
+    return "\n" + "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+
+
+def code(names):
+    return ", ".join(f"`{name}`" for name in (names.split() if isinstance(names, str) else names))
+
+
+def settings():
+    def default(field):
+        return "required" if field.is_required() else f"`{json.dumps(field.get_default(call_default_factory=True))}`"
+
+    rows = ((f"`{key}`", default(FIELDS[key]), " ".join(FIELDS[key].description.split())) for key in KEYS)
+    return table(("Key", "Default", "Meaning"), rows)
+
+
+def verl_keys():
+    translated = ((code(key), code([json.dumps(default)]), text) for key, (default, text) in VERL["translated"].items())
+    unsupported = (
+        (code(key), code(map(json.dumps, values)), why)
+        for why, keys in VERL["unsupported"].items()
+        for key, values in keys.items()
+    )
+    return "".join(
+        [
+            "\n`arr.` stands for `actor_rollout_ref.`. Braces expand as in a shell, and `.*` covers a subtree.\n",
+            "\n### Translated\n" + table(("Key", "Default", "Becomes"), translated),
+            "\n### Other spellings\n" + table(("Key", "Also"), (map(code, pair) for pair in VERL["spellings"].items())),
+            "\n### Refused\n" + table(("Key", "Unless it is", "Because"), unsupported),
+            "\n### Inert\n" + table(("Because", "Keys"), ((why, code(keys)) for why, keys in VERL["inert"].items())),
+            "\n### Placement only\n\n" + "".join(f"- `{keys}`\n" for keys in VERL["placement"]),
+        ]
+    )
+
+
+def trl_arguments():
+    refused = ((code(names), why) for names, why in trl.UNSUPPORTED.items())
+    return "".join(
+        [
+            "\n### Translated\n" + table(("Argument", "Becomes"), ((code(k), v) for k, v in trl.TRANSLATED.items())),
+            "\n### Refused\n\nThese, and any that are not on this page, must be at their defaults.\n",
+            table(("Argument", "Because"), refused),
+            f"\n### Only a warning\n\nThey affect TRL's logging: {code(trl.LOGGING)}.\n",
+            f"\n### Placement only\n\n{code(trl.PLACEMENT)}.\n",
+            f"\n### Inert\n\n{code(trl.INERT)}.\n",
+        ]
+    )
+
+
+# Each is the rest of its page, after the heading.
+GENERATED = {
+    "config.md": ("\n## Settings\n", settings),
+    "verl.md": ("\n## Keys\n", verl_keys),
+    "trl.md": ("\n## Arguments\n", trl_arguments),
+}
+
+
+@pytest.mark.parametrize("page", GENERATED)
+def test_generated_tables_are_current(page):
+    heading, generate = GENERATED[page]
+    assert (ROOT / "docs" / page).read_text().partition(heading)[2] == generate()
+
+
+def test_the_readme_lists_every_page():
+    assert set(re.findall(r"\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text())) == {
+        p.name for p in ROOT.glob("docs/*.md")
+    }
+
+
+def test_the_walk_through_the_code_names_what_exists():
+    named = re.findall(r"`([\w/]+(?:\.py|/))`(?: \(`(\w+)`\))?", (ROOT / "docs/architecture.md").read_text())
+    for file, name in named:
+        path = ROOT / file if file.startswith("tests/") else ROOT / "src/rollgrove" / file
+        assert path.exists() and (not name or re.search(rf"(def|class) {name}\b", path.read_text())), (file, name)
+    assert len(named) > 20
+
+
+def test_links_lead_somewhere():
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            text = (page.parent / target if target else page).read_text(errors="replace")
+            anchors = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in re.findall(r"(?m)^#+ (.*)", text)]
+            assert not anchor or anchor in anchors, f"{page.name} links to {target}#{anchor}"
+
+
+if __name__ == "__main__":
+    for page, (heading, generate) in GENERATED.items():
+        path = ROOT / "docs" / page
+        path.write_text(path.read_text().partition(heading)[0] + heading + generate())

@@ -1,0 +1,33 @@
+import pytest
+import torch
+from support.components import Recording, config_with, group_of, uneven_groups
+from support.models import tiny_model
+from support.reference import relative_error
+
+from rollgrove.learner.batches import Batcher, samples_of
+from rollgrove.model.forest import build_forest
+
+
+@pytest.mark.parametrize("size", [2, 3, 8])
+@pytest.mark.parametrize("budget", [300, 100_000])
+def test_ranks_get_equal_passes_and_like_numbers_of_tokens(size, budget):
+    lengths = torch.randint(5, 60, (6, 16), generator=torch.Generator().manual_seed(0)).tolist()
+    groups = [
+        group_of([prompt] * 30, [[first] * length for first, length in enumerate(row)], list(map(float, range(16))))
+        for prompt, row in enumerate(lengths)
+    ]
+    shares = Batcher(config_with(), budget, size).deal(samples_of(groups), 0)
+    sizes = [[len(build_forest([s.inputs for s in batch.sequences]).tokens) for batch in share] for share in shares]
+    assert len(set(map(len, sizes))) == 1 and max(map(max, sizes)) <= budget
+    assert sum(len(batch.sequences) for share in shares for batch in share if batch.members) == 96
+    assert sum(map(max, zip(*sizes, strict=True))) < 1.25 * sum(map(sum, sizes)) / size
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_offloading_frees_the_device_and_changes_nothing(device):
+    plain, parked = (Recording(tiny_model().to(device), ["algorithm.kl_coef=0.3"], offload=on) for on in (False, True))
+    for learner in (plain, parked, plain, parked):
+        learner.step([uneven_groups()], 1e-2)
+    assert relative_error(parked.gradients[1], plain.gradients[1]) < 1e-5
+    assert not any(weight.untyped_storage().nbytes() for weight in parked.trainer._reference._policy.model.parameters())
+    assert all(tensor.is_cpu for key, tensor in parked.trainer.optimizer.state() if key.startswith("exp_avg"))

@@ -1,0 +1,35 @@
+from unittest import mock
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support.packing import prefixes, sequences
+
+from rollgrove.model import tree_attention
+from rollgrove.model.attention import LayerOptions
+from rollgrove.model.forest import build_forest
+from rollgrove.model.tree_attention import TreeLayout
+
+
+@given(sequences)
+def test_a_forest_holds_each_prefix_once(sequences):
+    forest = build_forest(sequences)
+    assert len(forest.tokens) == len(prefixes(sequences))
+    for sequence, path in zip(sequences, forest.paths, strict=True):
+        assert forest.tokens[path].tolist() == sequence.tolist()
+        assert forest.positions[path].tolist() == list(range(len(sequence)))
+        for depth, token in enumerate(path):
+            assert [j for j in range(token + 1) if token < forest.ends[j]] == path[: depth + 1].tolist()
+
+
+@given(sequences, st.integers(1, 20), st.none() | st.integers(1, 6))
+def test_tree_attention_is_each_sequence_attending_to_itself(sequences, block_tokens, window):
+    forest = build_forest(sequences)
+    query, key, value = torch.randn(3, len(forest.tokens), 2, 3, generator=torch.Generator().manual_seed(0))
+    with mock.patch.dict(tree_attention.BLOCK_TOKENS, cpu=block_tokens):
+        output = TreeLayout(forest, torch.device("cpu")).attend(query, key, value, LayerOptions(0.5, window, None))
+    for path in forest.paths:
+        distance = torch.arange(len(path))[:, None] - torch.arange(len(path))
+        scores = torch.einsum("qhd,khd->hqk", query[path], key[path]) * 0.5
+        weights = scores.masked_fill((distance < 0) | (distance >= (window or 99)), -torch.inf).softmax(-1)
+        torch.testing.assert_close(output[path], torch.einsum("hqk,khd->qhd", weights, value[path]))

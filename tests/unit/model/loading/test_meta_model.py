@@ -1,0 +1,22 @@
+import torch
+from support.components import model_at
+from support.models import save_tiny, tiny_model
+
+from rollgrove.model.outline import outline_of, stand_in
+
+
+def test_an_outline_has_no_weights_and_the_buffers_of_an_fp32_load(tmp_path):
+    source = model_at(save_tiny(tmp_path, "gemma3", torch.bfloat16))
+    start, whole = source.mapped(), source.load(torch.device("cpu"))
+    outline = outline_of(start, rebuild=True)
+    assert {weight.dtype for weight in start.parameters()} == {torch.bfloat16}
+    assert all(weight.is_meta and weight.dtype == torch.float32 for weight in outline.parameters())
+    assert all(torch.equal(buffer, whole.get_buffer(name)) for name, buffer in outline.named_buffers())
+    twin = stand_in(outline, start).model
+    assert twin.layers[0].mlp.up_proj.weight.data_ptr() == twin.layers[1].mlp.up_proj.weight.data_ptr()
+
+
+def test_files_more_precise_than_their_config_are_not_rounded(tmp_path):
+    config = save_tiny(tmp_path) / "config.json"
+    config.write_text(config.read_text().replace("float32", "bfloat16"))
+    assert torch.equal(model_at(tmp_path).mapped().lm_head.weight, tiny_model().lm_head.weight)

@@ -1,0 +1,39 @@
+import itertools
+import statistics
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollgrove.data.sources import source_names
+from rollgrove.estimates import Attempts, estimates, majority_at, pass_at
+from rollgrove.rewards.voting import Tally
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=8), st.integers(1, 8))
+def test_pass_at_k_is_the_mean_over_all_subsets(passes, k):
+    subsets = list(itertools.combinations(passes, k))
+    assert pass_at(k, [*passes, None]) == (pytest.approx(statistics.fmean(map(any, subsets))) if subsets else None)
+
+
+def test_majority_at_k_by_hand():
+    tally = Tally([None] * 8, [0, 1, 1, 0, None, None, 6, 1], [None] * 8)
+    passes = [pool == 1 for pool in tally.pools]
+    assert [majority_at(k, passes, tally) for k in (2, 4, 8)] == [1 / 4, 0, 1]
+
+
+def test_the_standard_error_is_over_prompts():
+    scores = estimates([Attempts(rewards, None, None) for rewards in ([1, 1], [0, None], [1, 0], [None, None])])
+    assert scores == {"reward": 0.5, "reward_stderr": pytest.approx(0.5 / 3**0.5), "prompts": 4}
+
+
+@pytest.mark.parametrize(
+    ("sources", "names"),
+    [
+        (["/my/project/test.jsonl", "/my/project/aime.JSON.gz"], ["test", "aime"]),
+        (["gsm8k/test.parquet", "math/test.parquet", "amc/*.csv"], ["gsm8k-test", "math-test", "amc"]),
+        (["a/b/test.csv", "c/b/test.csv"], ["b-test", "b-test-2"]),
+    ],
+)
+def test_the_names_of_sets(sources, names):
+    assert source_names(sources) == names

@@ -1,0 +1,115 @@
+"""`plan`'s memory for full-size models, against a trace of the real sampler and learner."""
+
+import emulated_gpu
+import numpy as np
+import pytest
+import torch
+from support.components import group_of
+from support.memory_plans import PROMPT_TOKENS, PROMPTS, SAMPLES, planned, shell_of
+from support.scheduler_simulation import VOCABULARY
+
+from rollgrove import InputError
+from rollgrove.learner.batches import Batcher, Share, samples_of
+from rollgrove.learner.networks import Blueprint
+from rollgrove.learner.shards import Shards
+from rollgrove.learner.trainer import Trainer
+from rollgrove.model.lora import adapted
+from rollgrove.model.outline import allocate
+from rollgrove.model.views import sampling_dtypes, with_weights
+from rollgrove.rollout.builtin.engine import EngineState, PagedEngine
+from rollgrove.rollout.jobs import Job
+from rollgrove.types import Lesson, Request, Sampling
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not emulated_gpu.active, reason="on a real GPU, benchmarks/gpu.py measures this"),
+]
+
+
+def on_gpu(shell, adapter):
+    """With the types that a run gives its weights, and without values."""
+    model = adapted(shell, adapter.config) if adapter else shell
+    dtypes = sampling_dtypes(model, torch.bfloat16 if adapter else torch.float32)
+    dtypes |= dict.fromkeys(adapter.shapes if adapter else (), torch.float32)
+    model = with_weights(model, lambda name, weight: weight.to(dtypes[name]), trainable=True)
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, torch.ones(buffer.shape))
+    allocate(model, torch.device("cuda", 0))
+    return model
+
+
+def fullest_share(config, budgets, work):
+    """One update of two micro-batches: one with the fewest samples that fill it, and one with a whole group."""
+    room = max(budgets.micro_batch_tokens, work.longest_sequence) - PROMPT_TOKENS
+    batches = []
+    for count in (-(-room // work.max_new_tokens), SAMPLES):
+        replies = [[number + 1] * (room // count) for number in range(count)]
+        group = group_of([9] * PROMPT_TOKENS, replies, [0.0] * count)
+        for credit in group.credits:
+            credit.advantages = credit.values = credit.returns = np.ones(room // count)
+        batches += Batcher(config, 10**9, 1).deal(samples_of([group]), 0)[0]
+    return Share([batches], [])
+
+
+def traced(shell, config, adapter, footprint, budgets):
+    """The peaks while sampling and while learning."""
+    from emulated_gpu.tracing import MemoryTrace
+
+    work = footprint.workload
+    with MemoryTrace().tracing() as trace:
+        blueprint = Blueprint(on_gpu(shell, adapter), footprint.route, torch.bfloat16, config, budgets)
+        trainer = Trainer(blueprint, Shards(torch.device("cuda", 0)))
+        if budgets.offload:  # these copies would touch all the memory
+            trainer.optimizer.move_moments = move_without_values(trainer.optimizer)
+        trainer.rest()
+        trace.take_peak()
+        state = EngineState.create(trainer.policy.for_sampling(), budgets, work, frozenset())
+        requests = [Request([n] * PROMPT_TOKENS, SAMPLES, Sampling(work.max_new_tokens), (n,)) for n in range(PROMPTS)]
+        # Short completions have been seen, so all samples start at once: the largest prefill and the largest graph.
+        for _ in range(1000):
+            state.lengths.record(1)
+        PagedEngine(state, None).step([Job(request, VOCABULARY) for request in requests], 0)
+        sampling = trace.take_peak()
+        trainer.train(fullest_share(config, budgets, work), Lesson(0, [1e-6], config.algorithm.kl_coef))
+        return sampling, trace.take_peak()
+
+
+def move_without_values(optimizer):
+    def move(device):
+        for state in optimizer._adamw.state.values():
+            state |= {kind: torch.empty(state[kind].shape, device=device) for kind in ("exp_avg", "exp_avg_sq")}
+
+    return move
+
+
+LORA = ["model.lora.rank=16"]
+
+
+@pytest.mark.parametrize("gigabytes", [24, 48, 80])
+@pytest.mark.parametrize(
+    ("name", "new_tokens", "settings"), [("0.6B", 30_000, []), ("1.5B", 4096, []), ("7B", 4096, LORA)]
+)
+def test_the_plan_is_never_below_the_traced_peak_and_at_most_15_percent_above(name, new_tokens, settings, gigabytes):
+    if (name, gigabytes) == ("1.5B", 24):
+        with pytest.raises(InputError, match="does not fit in memory"):
+            planned(shell_of(name), new_tokens, gigabytes, settings)
+        return
+    assert_plan_matches_trace(name, new_tokens, gigabytes, settings)
+
+
+@pytest.mark.parametrize("setting", ["algorithm.kl_coef=0.1", "algorithm.name=ppo"])
+def test_the_plan_counts_a_reference_and_a_critic(setting):
+    assert_plan_matches_trace("1.5B", 4096, 80, [setting, "train.offload=false"])
+
+
+def assert_plan_matches_trace(name, new_tokens, gigabytes, settings):
+    shell = shell_of(name)
+    config, adapter, footprint, budgets = planned(shell, new_tokens, gigabytes, settings)
+    sampling, learning = traced(shell, config, adapter, footprint, budgets)
+    print(
+        f"{name} on {gigabytes} GB, planned / traced GB: sampling {footprint.sampling(budgets) / 1e9:.1f} / "
+        f"{sampling / 1e9:.1f}, learning {footprint.learning(budgets) / 1e9:.1f} / {learning / 1e9:.1f}; {budgets}"
+    )
+    assert 1 <= footprint.sampling(budgets) / sampling <= 1.15
+    assert 1 <= footprint.learning(budgets) / learning <= 1.15

@@ -1,0 +1,73 @@
+"""Decoding on a CPU: shared rows, and the compiled kernels."""
+
+import numpy as np
+import pytest
+import torch
+from support.components import Operators, Recording, choose_policy, group_of
+from support.decoding import PROMPTS, assert_samples_are_the_models, needs_gcc
+from support.models import tiny_model, tiny_tokenizer
+
+from rollgrove.model import kernels
+from rollgrove.model.memory import Budgets, Workload
+from rollgrove.rollout.engine import TreeEngine
+from rollgrove.rollout.jobs import Job, Vocabulary
+from rollgrove.types import Request, Sampling
+
+
+def started(model, samples, sampling):
+    engine = TreeEngine(
+        choose_policy(model, torch.float32, 100)[0], Budgets(99, 9999, False), Workload(9, 40, samples, 3), samples
+    )
+    vocabulary = Vocabulary(tiny_tokenizer(), frozenset())
+    jobs = [Job(Request(prompt, samples, sampling, (n,)), vocabulary) for n, prompt in enumerate(PROMPTS)]
+    engine.step(jobs, 0)
+    return engine, jobs
+
+
+@pytest.fixture
+def without_kernels(monkeypatch):
+    monkeypatch.setattr(kernels, "library", lambda: None)
+
+
+def test_each_distinct_opening_is_computed_once():
+    model, fed = tiny_model(), []
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
+    engine, jobs = started(model, 12, Sampling(8, 0.2))
+    fed.clear()
+    while jobs[0].unfinished:
+        engine.step([], 0)
+    openings = {(job, *each.trajectory.tokens[:size]) for job in jobs for each in job.samples for size in range(1, 8)}
+    assert sum(fed) == len(openings) < 3 * 12 * 7 * 0.9
+
+
+@pytest.mark.parametrize("cache_tokens", [500, 10_000])
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt-oss"])
+def test_rows_that_part_without_the_kernels(family, cache_tokens, without_kernels):
+    assert_samples_are_the_models(tiny_model(family), cache_tokens=cache_tokens)
+
+
+@needs_gcc
+@pytest.mark.parametrize(("family", "head_size"), [("llama", 64), ("qwen3", 112), ("gemma2", 16), ("mistral", 128)])
+def test_rows_that_part_through_the_kernels(family, head_size, monkeypatch):
+    calls, attend = [], kernels.attend
+    monkeypatch.setattr(kernels, "attend", lambda *arguments: calls.append(1) or attend(*arguments))
+    assert_samples_are_the_models(tiny_model(family, head_dim=head_size, initializer_range=0.1), cache_tokens=900)
+    assert calls
+
+
+def test_a_compiler_that_fails_leaves_the_work_to_torch(monkeypatch):
+    monkeypatch.setattr(kernels, "FLAGS", ("--no-such-flag",))
+    assert kernels.library.__wrapped__() is None
+
+
+def test_reads_from_the_device_do_not_grow_with_layers_or_samples(without_kernels):
+    def reads(layers, samples):
+        model = tiny_model(num_hidden_layers=layers)
+        learner, (engine, _) = Recording(model), started(model, samples, Sampling(9))
+        replies = np.random.default_rng(0).integers(20, size=(samples, 5)).tolist()
+        with Operators() as used:
+            engine.step([], 0)
+            learner.step([[group_of([1, 2], replies, list(map(float, range(samples))))]])
+        return sum(any(s in name for s in (".item", "local_scalar", "nonzero")) for name, _ in used.calls)
+
+    assert reads(2, 3) == reads(4, 12) > 0
