@@ -26,13 +26,13 @@ from support.models import TOKENS, tiny_model, tiny_tokenizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 
-from rollgrove.learner.batches import Batcher, Share, samples_of
-from rollgrove.model import head
-from rollgrove.model.memory import Budgets, Workload
-from rollgrove.rollout.builtin.cuda_graphs import DecodeGraphs
-from rollgrove.rollout.builtin.engine import EngineState, PagedEngine
-from rollgrove.rollout.builtin.model_runner import ModelRunner
-from rollgrove.rollout.jobs import Job, Vocabulary
+from rollgrove.learner.batching import Batcher, Share, samples_of
+from rollgrove.model import lm_head
+from rollgrove.plan.budgets import Budgets, Workload
+from rollgrove.rollout.builtin.cuda.engine import EngineState, PagedEngine
+from rollgrove.rollout.builtin.cuda.graphs import DecodeGraphs
+from rollgrove.rollout.builtin.cuda.model_runner import ModelRunner
+from rollgrove.rollout.requests import Job, Vocabulary
 from rollgrove.types import Lesson, Request, Sampling
 
 PROMPTS, SAMPLES, NEW_TOKENS = 64, 8, 1024
@@ -152,7 +152,7 @@ def count_training(model):
         update = [batcher.deal(samples_of([group]), 0)[0][0] for _ in range(micro_batches)]
         return lambda: trainer.train(Share([update], []), Lesson(0, [1e-6], 0.0))
 
-    with mock.patch.dict(head.CHUNK_LOGITS, cuda=16 * len(TOKENS)), KernelCounter().counting() as counter:
+    with mock.patch.dict(lm_head.CHUNK_LOGITS, cuda=16 * len(TOKENS)), KernelCounter().counting() as counter:
         step(1)()  # the first step allocates the bf16 copy
         return counter.count(step(2)) - counter.count(step(1))
 

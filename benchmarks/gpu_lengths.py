@@ -11,7 +11,7 @@ from collections.abc import Callable
 from gpu_models import END_OF_TEXT, MODELS
 from gpu_work import Work, forced_token
 
-from rollgrove.rollout.jobs import Sample
+from rollgrove.rollout.requests import Sample
 
 
 def _drawn_length(lengths: dict[int, list[int]], sample: Sample) -> int:

@@ -7,15 +7,15 @@ from collections.abc import Callable
 
 import torch
 
-from rollgrove import loop, metrics
 from rollgrove.learner.optimizer import Optimizer
-from rollgrove.learner.trainer import Trainer
-from rollgrove.model import linear
-from rollgrove.model.forest import build_forest
+from rollgrove.learner.worker import Trainer
+from rollgrove.model.attention.prefix_tree import build_forest
+from rollgrove.model.cpu import linear
 from rollgrove.model.policy import Scored
-from rollgrove.rollout import engine
-from rollgrove.rollout.builtin.engine import PagedEngine
-from rollgrove.rollout.builtin.model_runner import ModelRunner
+from rollgrove.orchestrator import loop, metrics
+from rollgrove.rollout.builtin.cpu import engine
+from rollgrove.rollout.builtin.cuda.engine import PagedEngine
+from rollgrove.rollout.builtin.cuda.model_runner import ModelRunner
 from rollgrove.runs.folder import RunFolder
 
 TIMED = {

@@ -31,10 +31,10 @@ def run_rollgrove(job: Job, workload: Workload, output: str) -> dict:
     import rollgrove
     from rollgrove.api.training import train_given
     from rollgrove.config.schema import ModelConfig
-    from rollgrove.given import collect
+    from rollgrove.model.loading.source import find_model
     from rollgrove.model.policy import text_body
-    from rollgrove.model.source import find_model
-    from rollgrove.observer import Observer
+    from rollgrove.orchestrator.callbacks import Observer
+    from rollgrove.preflight.user_objects import collect
 
     shell, watch, steps = find_model(ModelConfig(path=job.model)).shell, Stopwatch(job.device), []
     head = shell.get_output_embeddings().weight.numel()

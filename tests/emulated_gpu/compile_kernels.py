@@ -17,7 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from rollgrove.model.attention import LayerOptions
+from rollgrove.model.attention.interface import LayerOptions
 from rollgrove.model.cuda.inputs import LayerKV, LogitTransform, SamplingBatch
 from rollgrove.model.cuda.operators import TRITON_KERNELS, select_operators
 

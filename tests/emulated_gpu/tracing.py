@@ -107,7 +107,7 @@ class MemoryTrace(TorchDispatchMode):
             mock.patch.object(InterpretedFunction, "run", lambda *_, **__: None),
             mock.patch.object(torch.cuda, "graph", self._capture),
             mock.patch.object(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=lambda: None)),
-            mock.patch("rollgrove.rollout.builtin.cuda_graphs._agree", lambda *_: True),  # there are no values
+            mock.patch("rollgrove.rollout.builtin.cuda.graphs._agree", lambda *_: True),  # there are no values
             torch.autograd.set_multithreading_enabled(False),
             self,
         ):

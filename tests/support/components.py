@@ -13,21 +13,21 @@ from torch.utils._pytree import tree_map_only
 from rollgrove import load_config
 from rollgrove.config.schema import ModelConfig
 from rollgrove.learner.custom import load_own_parts
-from rollgrove.learner.learner import TeamLearner
-from rollgrove.learner.networks import Blueprint
-from rollgrove.learner.shards import Shards
-from rollgrove.learner.team import Alone
-from rollgrove.learner.trainer import Trainer
+from rollgrove.learner.driver import TeamLearner
+from rollgrove.learner.fsdp import Shards
+from rollgrove.learner.models import Blueprint
+from rollgrove.learner.worker import Trainer
+from rollgrove.learner.worker_group import Alone
 from rollgrove.model.hardware import Hardware
+from rollgrove.model.loading.capability_probe import find_cuda_support, find_route
+from rollgrove.model.loading.initial_model import load_start
+from rollgrove.model.loading.source import find_model
 from rollgrove.model.lora import find_adapter
-from rollgrove.model.memory import Budgets, Workload
-from rollgrove.model.probe import find_cuda_support, find_route
-from rollgrove.model.source import find_model
-from rollgrove.model.start import load_start
-from rollgrove.rollout.jobs import Vocabulary
-from rollgrove.rollout.sampler import BuiltinSampler, Workshop
-from rollgrove.runtime import Runtime, gather
+from rollgrove.plan.budgets import Budgets, Workload
+from rollgrove.rollout.builtin.sampler import BuiltinSampler, Workshop
+from rollgrove.rollout.requests import Vocabulary
 from rollgrove.types import Group, Lesson, Prompt, Score, Trajectory
+from rollgrove.utils.runtime import Runtime, gather
 from support.models import EOS, TOKENS, tiny_model, tiny_tokenizer
 from support.reference import flat_gradient, logprobs
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from rollgrove.learner.shards import Shards
-from rollgrove.learner.trainer import Trainer
-from rollgrove.model import linear
+from rollgrove.learner.fsdp import Shards
+from rollgrove.learner.worker import Trainer
+from rollgrove.model.cpu import linear
 
 folder, rank, size = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
 torch.set_num_threads(1)

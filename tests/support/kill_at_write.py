@@ -11,7 +11,7 @@ import sys
 import transformers.models.llama.modeling_llama  # noqa: F401
 
 from rollgrove import api
-from rollgrove.model import kernels
+from rollgrove.model.cpu import kernels
 
 
 def victim(output, fatal):

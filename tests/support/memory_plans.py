@@ -3,12 +3,13 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rollgrove.model.fitting import fit_budgets
+from rollgrove.model.capabilities import expected_route
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.lora import find_adapter
-from rollgrove.model.memory import Workload, estimate_footprint
-from rollgrove.model.route import expected_route
-from rollgrove.placement import Placement
+from rollgrove.plan.budgets import Workload
+from rollgrove.plan.placement import Placement
+from rollgrove.preflight.fit_budgets import fit_budgets
+from rollgrove.preflight.memory_estimate import estimate_footprint
 from support.components import config_with
 
 PROMPT_TOKENS, PROMPTS, SAMPLES = 200, 64, 8

@@ -17,8 +17,8 @@ from typer.testing import CliRunner
 import rollgrove
 from rollgrove import cli
 from rollgrove.config.yaml_text import dump_yaml
-from rollgrove.plan import Plan
-from rollgrove.rollout import jobs
+from rollgrove.plan.training_plan import Plan
+from rollgrove.rollout import requests
 
 
 @dataclass
@@ -102,7 +102,7 @@ def signal_at(monkeypatch, owner, method, call, signum=signal.SIGTERM):
 
 
 def skew_the_sampler(monkeypatch, by):
-    append = jobs.Sample.append
+    append = requests.Sample.append
     monkeypatch.setattr(
-        jobs.Sample, "append", lambda self, token, p, version: append(self, token, p - by * version, version)
+        requests.Sample, "append", lambda self, token, p, version: append(self, token, p - by * version, version)
     )

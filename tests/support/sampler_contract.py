@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from rollgrove import RunError
-from rollgrove.rollout.jobs import Vocabulary
 from rollgrove.rollout.pool import SamplerPool
-from rollgrove.runtime import Runtime, gather
+from rollgrove.rollout.requests import Vocabulary
 from rollgrove.types import Request, Sampling
+from rollgrove.utils.runtime import Runtime, gather
 from support import reference
 from support.components import learner_of
 from support.models import EOS, TOKENS, tiny_model, tiny_tokenizer

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 
 from rollgrove.model.cuda.inputs import PAGE_TOKENS, pages_for
-from rollgrove.rollout.builtin.engine import EngineState, PagedEngine
-from rollgrove.rollout.builtin.lengths import LengthStatistics
-from rollgrove.rollout.builtin.scheduler import DECODE_STEPS
-from rollgrove.rollout.jobs import Job
+from rollgrove.rollout.builtin.cuda.engine import EngineState, PagedEngine
+from rollgrove.rollout.builtin.cuda.length_forecast import LengthStatistics
+from rollgrove.rollout.builtin.cuda.scheduler import DECODE_STEPS
+from rollgrove.rollout.requests import Job
 from rollgrove.types import Request, Sampling
 
 STOP = 0

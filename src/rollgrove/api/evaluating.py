@@ -9,25 +9,26 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from rollgrove.api.local import computing, load_model, workshop_for
+from rollgrove.api.local_model import computing, load_model, workshop_for
+from rollgrove.checkpoint.state import read_weights_into
 from rollgrove.config import ConfigSource, Overrides, load_config
 from rollgrove.config.load import load_for_evaluation
-from rollgrove.describe import describe_evaluation, describe_scores
-from rollgrove.episodes.play import play
+from rollgrove.episodes.runner import play
 from rollgrove.errors import InputError
-from rollgrove.evaluation import Evaluator
-from rollgrove.given import Data, Entry, Given, PathLike, collect
-from rollgrove.inputs import load_inputs
-from rollgrove.learner.storage import read_weights_into
-from rollgrove.model.fitting import fit_budgets
-from rollgrove.redaction import Redactor
+from rollgrove.monitor.console import Console
+from rollgrove.orchestrator.evaluation import Evaluator
+from rollgrove.preflight.describe import describe_evaluation, describe_scores
+from rollgrove.preflight.fit_budgets import fit_budgets
+from rollgrove.preflight.inputs import load_inputs
+from rollgrove.preflight.user_objects import Data, Entry, Given, PathLike, collect
 from rollgrove.rewards.scorer import Scorer
-from rollgrove.rollout.sampler import BuiltinSampler
-from rollgrove.runs.console import Console, say
+from rollgrove.rollout.builtin.sampler import BuiltinSampler
 from rollgrove.runs.evaluations import config_for, evaluation_folder, find_trained, write_evaluation
 from rollgrove.runs.folder import RunFolder
-from rollgrove.runtime import Runtime
 from rollgrove.types import Group, Metrics
+from rollgrove.utils.redaction import Redactor
+from rollgrove.utils.runtime import Runtime
+from rollgrove.utils.text import say
 
 
 @dataclass(frozen=True)

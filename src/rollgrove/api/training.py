@@ -7,27 +7,27 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from rollgrove.api.local import computing
-from rollgrove.api.parts import Assembler, site_for
+from rollgrove.api.build import Assembler, site_for
+from rollgrove.api.local_model import computing
 from rollgrove.config import Config, ConfigSource, Overrides, load_config
-from rollgrove.describe import describe_training, training_lines
 from rollgrove.errors import InputError, RanksLost, RunError
-from rollgrove.evaluation import Evaluator
-from rollgrove.given import Data, Entry, Given, PathLike, collect
-from rollgrove.health import Health
-from rollgrove.journal import Journal
-from rollgrove.loop import Loop
-from rollgrove.observer import Callback, CallingBack, Observer
-from rollgrove.pipeline import Pipeline
-from rollgrove.preflight import Preflight, preflight
-from rollgrove.redaction import Redactor
+from rollgrove.monitor.console import Console
+from rollgrove.monitor.run_logger import Journal
+from rollgrove.orchestrator.callbacks import Callback, CallingBack, Observer
+from rollgrove.orchestrator.checkpoint_manager import Saver
+from rollgrove.orchestrator.evaluation import Evaluator
+from rollgrove.orchestrator.health import Health
+from rollgrove.orchestrator.loop import Loop
+from rollgrove.orchestrator.rollout_scheduler import Pipeline
+from rollgrove.preflight.checks import Preflight, preflight
+from rollgrove.preflight.describe import describe_training, training_lines
+from rollgrove.preflight.user_objects import Data, Entry, Given, PathLike, collect
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rewards.ttrl import Voter
-from rollgrove.runs.console import Console, say
 from rollgrove.runs.folder import RunFolder
-from rollgrove.runtime import Runtime
-from rollgrove.saver import Saver
-from rollgrove.text import count
+from rollgrove.utils.redaction import Redactor
+from rollgrove.utils.runtime import Runtime
+from rollgrove.utils.text import count, say
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 from rollgrove.config.schema import ModelConfig
 from rollgrove.errors import InputError
 from rollgrove.model.hardware import Hardware, find_hardware
-from rollgrove.placement import Placement
-from rollgrove.text import count
+from rollgrove.plan.placement import Placement
+from rollgrove.utils.text import count
 
 _PLACING_SECONDS = 10
 _SURVEY_SECONDS = 300

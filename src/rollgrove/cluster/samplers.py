@@ -4,15 +4,15 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rollgrove.cluster.remote import Remote, Site
-from rollgrove.cluster.team import RayTeam
+from rollgrove.cluster.remote_worker import Remote, Site
+from rollgrove.cluster.worker_group import RayTeam
 from rollgrove.errors import WorkerLost
-from rollgrove.learner.networks import Blueprint
-from rollgrove.learner.trainer import Trainer
+from rollgrove.learner.models import Blueprint
+from rollgrove.learner.worker import Trainer
 from rollgrove.model.weights import Dtypes, WeightSource
+from rollgrove.rollout.builtin.replica import ReplicaFleet
+from rollgrove.rollout.builtin.sampler import Workshop
 from rollgrove.rollout.pool import each_alive
-from rollgrove.rollout.replica import ReplicaFleet
-from rollgrove.rollout.sampler import Workshop
 from rollgrove.types import Request, Trajectory
 
 

@@ -13,11 +13,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from rollgrove import extras
 from rollgrove.errors import InputError, RunError
-from rollgrove.placement import Placement
-from rollgrove.text import first_line
-from rollgrove.warden import LOOPBACK_INTERFACE, Ward
+from rollgrove.plan.placement import Placement
+from rollgrove.utils import extras
+from rollgrove.utils.supervisor import LOOPBACK_INTERFACE, Ward
+from rollgrove.utils.text import first_line
 
 _START_SECONDS = 120
 _CLUSTERS_ALLOWED = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"

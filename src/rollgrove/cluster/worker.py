@@ -15,13 +15,13 @@ import torch
 import torch.distributed as dist
 from transformers.utils.hub import HF_MODULES_CACHE
 
-from rollgrove.learner.networks import Blueprint
-from rollgrove.learner.shards import Shards
-from rollgrove.learner.trainer import Trainer
-from rollgrove.model.heap import keeping_freed_memory
+from rollgrove.learner.fsdp import Shards
+from rollgrove.learner.models import Blueprint
+from rollgrove.learner.worker import Trainer
+from rollgrove.model.cpu.heap import keeping_freed_memory
 from rollgrove.model.weights import Bucket, Dtypes
-from rollgrove.rollout.replica import Replica
-from rollgrove.rollout.sampler import Workshop
+from rollgrove.rollout.builtin.replica import Replica
+from rollgrove.rollout.builtin.sampler import Workshop
 from rollgrove.types import Request, Trajectory
 
 P = ParamSpec("P")

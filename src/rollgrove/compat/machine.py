@@ -4,8 +4,8 @@ import importlib.util
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, get_args
 
-from rollgrove import extras
 from rollgrove.config.schema import TrackerName
+from rollgrove.utils import extras
 
 
 def count_gpus() -> int:

@@ -19,8 +19,8 @@ from rollgrove.config.paths import anchor_paths, follow_move
 from rollgrove.config.schema import Config
 from rollgrove.config.yaml_text import parse_yaml
 from rollgrove.errors import InputError
-from rollgrove.redaction import HIDDEN, lacks_secrets
-from rollgrove.text import detect_encoding, did_you_mean, excerpt
+from rollgrove.utils.redaction import HIDDEN, lacks_secrets
+from rollgrove.utils.text import detect_encoding, did_you_mean, excerpt
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 

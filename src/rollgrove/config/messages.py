@@ -4,7 +4,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from rollgrove.config.keys import FIELDS, KEYS
-from rollgrove.text import did_you_mean, excerpt
+from rollgrove.utils.text import did_you_mean, excerpt
 
 _REQUIRED = {
     "model.path": "a hub name or a folder, such as HuggingFaceTB/SmolLM2-135M-Instruct",

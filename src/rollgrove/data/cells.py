@@ -11,8 +11,8 @@ from typing import Any
 
 from rollgrove.data.columns import LABEL_KEYS, Column, find_column, plain_name, value_at
 from rollgrove.errors import InputError
-from rollgrove.text import did_you_mean, excerpt
 from rollgrove.types import Message, Row
+from rollgrove.utils.text import did_you_mean, excerpt
 
 _SINGLE_BACKSLASH = re.compile(r"\frac[{\d]|\x08(?:oxed|egin|inom)|\t(?:imes|ext\{|heta)")
 _FIELD = re.compile(r"\{\{(\w*)\}\}|\{([^\W\d]\w*)\}")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from rollgrove.config.schema import DataConfig
 from rollgrove.data.records import Place, Record
 from rollgrove.errors import InputError
-from rollgrove.text import did_you_mean, excerpt
 from rollgrove.types import Row
+from rollgrove.utils.text import did_you_mean, excerpt
 
 Column = tuple[str, ...]
 """A key, or the keys that lead to a nested value."""

@@ -12,8 +12,8 @@ from rollgrove.data.dataset import Dataset
 from rollgrove.data.records import MAX_ROW_BYTES, Place, Record, too_large
 from rollgrove.data.rendering import Renderer
 from rollgrove.errors import InputError
-from rollgrove.text import count, first_line
 from rollgrove.types import Message, Row
+from rollgrove.utils.text import count, first_line
 
 # The tokenizer works on a batch in parallel, and needs about a hundred bytes for each character.
 _BATCH_ROWS, _BATCH_CHARACTERS = 1024, 2_000_000

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from rollgrove.errors import InputError
-from rollgrove.text import excerpt
+from rollgrove.utils.text import excerpt
 
 MAX_ROW_BYTES = 16_000_000
 MAX_DEPTH = 64

@@ -11,8 +11,8 @@ from transformers import PreTrainedTokenizerBase
 from rollgrove.config.schema import DataConfig
 from rollgrove.data.cells import BadRow, with_question
 from rollgrove.errors import InputError
-from rollgrove.text import first_line
 from rollgrove.types import Message
+from rollgrove.utils.text import first_line
 
 
 class Renderer:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
-from rollgrove.runtime import WorkQueue
+from rollgrove.utils.runtime import WorkQueue
 
 
 class Caller:

@@ -12,7 +12,7 @@ from rollgrove.episodes.tools import Tool
 from rollgrove.errors import InputError
 from rollgrove.rewards.functions import Objects
 from rollgrove.rewards.loading import locate
-from rollgrove.text import did_you_mean
+from rollgrove.utils.text import did_you_mean
 
 _OFFERED = ("prompt", "answer", "row")
 

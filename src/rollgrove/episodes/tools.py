@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from rollgrove.errors import InputError
 from rollgrove.rewards.functions import function_name
-from rollgrove.text import first_line
+from rollgrove.utils.text import first_line
 
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 _NAMED = re.compile(r'\{[^{]*?"name"\s*:\s*"([^"]*)"')

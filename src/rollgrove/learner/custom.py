@@ -14,7 +14,7 @@ from rollgrove.config.algorithm import AlgorithmConfig
 from rollgrove.errors import InputError, RunError
 from rollgrove.rewards.loading import Named, locate
 from rollgrove.rewards.outcomes import Failure
-from rollgrove.text import excerpt
+from rollgrove.utils.text import excerpt
 
 
 @dataclass

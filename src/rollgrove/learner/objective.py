@@ -9,7 +9,7 @@ from rollgrove.algorithms.importance import bounded, importance_ratios
 from rollgrove.algorithms.losses import cispo_loss, clipped_policy_loss, gspo_loss, kl_estimate
 from rollgrove.config import Config
 from rollgrove.learner.custom import OwnLoss
-from rollgrove.model.head import Slopes
+from rollgrove.model.lm_head import Slopes
 
 
 def policy_objective(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rollgrove.config.schema import TrainConfig
-from rollgrove.learner.shards import Shards, local
+from rollgrove.learner.fsdp import Shards, local
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 

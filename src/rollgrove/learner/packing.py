@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rollgrove.model.forest import Indices, depth_first
+from rollgrove.model.attention.prefix_tree import Indices, depth_first
 
 # The fixed cost of one more pass, in tokens: mostly reading the weights and writing their gradients.
 _PASS_COST = 64

@@ -5,8 +5,8 @@ from typing import TypeVar
 
 import torch
 
-from rollgrove.learner.batches import MicroBatch
-from rollgrove.model.forest import build_forest
+from rollgrove.learner.batching import MicroBatch
+from rollgrove.model.attention.prefix_tree import build_forest
 from rollgrove.model.hardware import is_out_of_memory
 
 T = TypeVar("T")

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import NDArray
 
-from rollgrove.learner.batches import MicroBatch
-from rollgrove.model.forest import build_forest
-from rollgrove.model.tape import Tape
+from rollgrove.learner.batching import MicroBatch
+from rollgrove.model.attention.prefix_tree import build_forest
+from rollgrove.model.cpu.activation_cache import Tape
 
 # The witness is computed from this far before its reply, which is all of a short prompt.
 _WITNESS_PROMPT_TOKENS = 64

@@ -13,7 +13,7 @@ import torch
 
 from rollgrove.config.schema import ModelConfig
 from rollgrove.errors import InputError
-from rollgrove.text import count
+from rollgrove.utils.text import count
 
 
 @dataclass(frozen=True)

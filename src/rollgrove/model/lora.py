@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from rollgrove import extras
 from rollgrove.config.schema import LoraConfig
 from rollgrove.errors import InputError
 from rollgrove.model.policy import text_body
 from rollgrove.model.views import with_weights
-from rollgrove.model.writing import save_tensors
-from rollgrove.text import did_you_mean, first_line
+from rollgrove.model.weights import save_tensors
+from rollgrove.utils import extras
+from rollgrove.utils.text import did_you_mean, first_line
 
 _DEFAULT_RANK = 16
 

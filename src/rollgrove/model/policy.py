@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rollgrove.model.attention import Layout
-from rollgrove.model.forest import Forest, Indices, build_forest
-from rollgrove.model.head import Head, Slopes
-from rollgrove.model.linear import speed_up_linear_layers
-from rollgrove.model.tree_attention import TreeLayout
+from rollgrove.model.attention.interface import Layout
+from rollgrove.model.attention.prefix_tree import Forest, Indices, build_forest
+from rollgrove.model.attention.tree_attention import TreeLayout
+from rollgrove.model.cpu.linear import speed_up_linear_layers
+from rollgrove.model.lm_head import Head, Slopes
 from rollgrove.model.upload import upload
 from rollgrove.model.views import frozen_view
 

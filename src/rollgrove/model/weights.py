@@ -4,9 +4,12 @@ import itertools
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor
 
 BUCKET_BYTES = 2**28
@@ -79,3 +82,10 @@ def fingerprint(weights: Iterable[Tensor]) -> Tensor:
     """A few values from every weight."""
     flat = (weight.detach().flatten() for weight in weights)
     return torch.cat([values[:: max(1, len(values) // 16)].float().cpu() for values in flat])
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error

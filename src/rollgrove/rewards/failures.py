@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollgrove.errors import RunError
-from rollgrove.text import excerpt
 from rollgrove.types import Group
+from rollgrove.utils.text import excerpt
 
 # Earlier steps count until the rate is over this many samples. It is over at least the smaller number, so that one
 # failure in a tiny first step doesn't decide.

@@ -17,7 +17,7 @@ from rollgrove.rewards.builtin.setup import Traits, built_in_name, from_run, set
 from rollgrove.rewards.loading import Named, locate
 from rollgrove.rewards.outcomes import Reader, read_answer, read_score
 from rollgrove.rewards.parameters import Parameters, read_parameters
-from rollgrove.text import did_you_mean
+from rollgrove.utils.text import did_you_mean
 
 Objects = Mapping[str, Callable[..., Any]]
 """Functions passed from Python, by the text that stands for them in the config."""

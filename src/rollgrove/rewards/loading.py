@@ -14,7 +14,7 @@ from typing import Any
 import rollgrove.rewards
 from rollgrove.config import FROM_PYTHON
 from rollgrove.errors import InputError
-from rollgrove.text import did_you_mean, first_line
+from rollgrove.utils.text import did_you_mean, first_line
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rollgrove.text import excerpt
 from rollgrove.types import Score
+from rollgrove.utils.text import excerpt
 
 
 @dataclass(frozen=True)

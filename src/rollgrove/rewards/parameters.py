@@ -7,8 +7,8 @@ from typing import Any
 
 from rollgrove.errors import InputError
 from rollgrove.rewards.outcomes import Arguments
-from rollgrove.text import did_you_mean, excerpt
 from rollgrove.types import Prompt, Trajectory
+from rollgrove.utils.text import did_you_mean, excerpt
 
 _OF_PROMPT = {"prompt": "text", "messages": "messages", "answer": "answer", "row": "row"}
 _BY_THEIR_NAMES = {name: name for name in ("tokens", "finish_reason", "turns", "environment_reward", "environment")}

@@ -9,12 +9,12 @@ from typing import Any, Self
 
 from rollgrove.config.schema import RewardConfig
 from rollgrove.rewards.functions import Extractor, Function
-from rollgrove.rewards.inline import InlinePool
 from rollgrove.rewards.outcomes import Arguments, Failure
-from rollgrove.rewards.pool import WorkerPool
-from rollgrove.runtime import gather
-from rollgrove.text import excerpt
+from rollgrove.rewards.workers.inline_pool import InlinePool
+from rollgrove.rewards.workers.process_pool import WorkerPool
 from rollgrove.types import Group, Prompt, Score, Trajectory
+from rollgrove.utils.runtime import gather
+from rollgrove.utils.text import excerpt
 
 
 class Scorer:

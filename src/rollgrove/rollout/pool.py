@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, Protocol, TypeVar
 
 from rollgrove.errors import RunError, WorkerLost
-from rollgrove.runtime import gather
-from rollgrove.text import count
 from rollgrove.types import Request, Trajectory
+from rollgrove.utils.runtime import gather
+from rollgrove.utils.text import count
 
 # For each sampler. Any more wait here, and go to whichever has least to do by then.
 GROUPS_AT_ONCE = 256

@@ -8,12 +8,12 @@ from typing import Any
 
 from rollgrove.config import FROM_PYTHON, Config, load_config
 from rollgrove.errors import InputError
-from rollgrove.redaction import Redactor
 from rollgrove.runs import files
 from rollgrove.runs.folder import Checkpoint, RunFolder, read_checkpoint, writable_folder, write_config
 from rollgrove.runs.identity import fresh_name
 from rollgrove.runs.samples import sample_lines
 from rollgrove.types import Group
+from rollgrove.utils.redaction import Redactor
 
 EVALUATION_FORMAT = 1
 

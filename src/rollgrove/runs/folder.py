@@ -13,12 +13,12 @@ from typing import Any
 from rollgrove.config import Config
 from rollgrove.config.yaml_text import dump_yaml
 from rollgrove.errors import InputError
-from rollgrove.redaction import Redactor, without_secrets
 from rollgrove.runs import files, identity
 from rollgrove.runs.lock import LOCK_NAME, locked
 from rollgrove.runs.samples import sample_lines
-from rollgrove.text import excerpt, first_line
 from rollgrove.types import Group, Metrics
+from rollgrove.utils.redaction import Redactor, without_secrets
+from rollgrove.utils.text import excerpt, first_line
 
 FOLDER_FORMAT = 1
 CHECKPOINT_FORMAT = 1

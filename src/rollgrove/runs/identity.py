@@ -17,8 +17,8 @@ from rollgrove.config import Config
 from rollgrove.config.algorithm import AlgorithmConfig
 from rollgrove.config.base import Section
 from rollgrove.config.keys import FUNCTION_KEYS
-from rollgrove.redaction import without_secrets
-from rollgrove.text import excerpt
+from rollgrove.utils.redaction import without_secrets
+from rollgrove.utils.text import excerpt
 
 _RUN_LENGTH = ("train.epochs", "train.steps")
 _PLACEMENT = (

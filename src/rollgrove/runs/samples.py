@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from rollgrove.redaction import Redactor
 from rollgrove.runs.files import to_json
 from rollgrove.types import Group, Vote
+from rollgrove.utils.redaction import Redactor
 
 
 def sample_lines(step: int | None, groups: Sequence[Group], max_bytes: float, redact: Redactor) -> Iterator[str]:

@@ -11,7 +11,7 @@ from support.reference import flat_weights
 from rollgrove import InputError, RunError
 from rollgrove.algorithms import credit
 from rollgrove.config.algorithm import PRESETS
-from rollgrove.plan import Plan
+from rollgrove.plan.training_plan import Plan
 
 
 def gain(project, preset, output):

@@ -7,7 +7,7 @@ from support.project import invoke, signal_at
 
 import rollgrove
 from rollgrove import InputError, Interrupted
-from rollgrove.learner.trainer import Trainer
+from rollgrove.learner.worker import Trainer
 
 SAMPLED = ["data.eval=test.jsonl", "eval={temperature: 1, samples_per_prompt: 6}"]
 

@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import rollgrove
 from rollgrove import InputError
-from rollgrove.given import Given
-from rollgrove.preflight import preflight
+from rollgrove.preflight.checks import preflight
+from rollgrove.preflight.user_objects import Given
 
 
 def load(folder):

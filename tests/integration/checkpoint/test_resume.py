@@ -16,14 +16,15 @@ from support.paths import TESTS
 from support.project import assert_same_run, configure, signal_at
 
 import rollgrove
-from rollgrove import InputError, Interrupted, RunError, inputs
+from rollgrove import InputError, Interrupted, RunError
+from rollgrove.checkpoint import model_files
 from rollgrove.errors import Diverged
-from rollgrove.learner import learner
+from rollgrove.learner import driver
 from rollgrove.learner.optimizer import Optimizer
-from rollgrove.learner.trainer import Trainer
-from rollgrove.model import writing
-from rollgrove.model.source import ModelSource
-from rollgrove.rollout.engine import TreeEngine
+from rollgrove.learner.worker import Trainer
+from rollgrove.model.loading.source import ModelSource
+from rollgrove.preflight import inputs
+from rollgrove.rollout.builtin.cpu.engine import TreeEngine
 
 RICH = [
     "data.eval=test.jsonl",
@@ -166,7 +167,7 @@ def test_checkpoints_also_come_by_time(project):
 
 def test_a_full_disk_leaves_the_earlier_checkpoint(project, monkeypatch):
     configure(project, "train.steps=3", "checkpoint={every: 1, keep: 1}")
-    save = writing.save_file
+    save = model_files.save_file
 
     def filling(tensors, path, metadata):
         if "000002" not in str(path):
@@ -175,7 +176,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(project, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
-        patch.setattr(writing, "save_file", filling)
+        patch.setattr(model_files, "save_file", filling)
         project.train()
     assert [path.name for path in (project.path / "run/checkpoints").iterdir()] == ["step-000001"]
     project.train()
@@ -185,7 +186,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(project, monkeypatch):
 
 def test_a_checkpoint_in_many_files(project, monkeypatch):
     project.train("train.steps=3", "output=unbroken")
-    monkeypatch.setattr(learner, "FILE_BYTES", 20_000)
+    monkeypatch.setattr(driver, "FILE_BYTES", 20_000)
     assert len(list(project.train().path.glob("checkpoints/*/*.safetensors"))) > 5
     project.train("train.steps=3")
     assert_same_run(project, "run")

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from support.project import invoke
 from transformers import AutoConfig
 
-from rollgrove.model.source import ModelSource
+from rollgrove.model.loading.source import ModelSource
 
 
 def test_help_and_a_bad_key_need_no_torch(project):

@@ -22,15 +22,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rollgrove
 from rollgrove import InputError, RunError
-from rollgrove.api.parts import site_for
+from rollgrove.api.build import site_for
 from rollgrove.cluster import session
 from rollgrove.cluster.samplers import RemoteReplica
-from rollgrove.cluster.team import RayTeam
-from rollgrove.given import Given
-from rollgrove.learner.trainer import Trainer
-from rollgrove.preflight import preflight
-from rollgrove.runs.console import Console
-from rollgrove.warden import Ward
+from rollgrove.cluster.worker_group import RayTeam
+from rollgrove.learner.worker import Trainer
+from rollgrove.monitor.console import Console
+from rollgrove.preflight.checks import preflight
+from rollgrove.preflight.user_objects import Given
+from rollgrove.utils.supervisor import Ward
 
 pytestmark = pytest.mark.slow
 

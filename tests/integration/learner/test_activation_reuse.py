@@ -5,9 +5,9 @@ from support.models import save_tiny
 from support.reference import relative_error
 
 from rollgrove import RunError
-from rollgrove.model import linear
-from rollgrove.model.tape import Tape
-from rollgrove.rollout.cache import KVCache
+from rollgrove.model.cpu import linear
+from rollgrove.model.cpu.activation_cache import Tape
+from rollgrove.rollout.builtin.cpu.kv_cache import KVCache
 
 
 @pytest.fixture(autouse=True)

@@ -19,16 +19,16 @@ from support.paths import TESTS
 from support.reference import PlainTrainer, relative_error
 
 from rollgrove.learner.custom import load_own_parts
-from rollgrove.learner.learner import TeamLearner
-from rollgrove.learner.networks import Blueprint
-from rollgrove.learner.trainer import Trainer
+from rollgrove.learner.driver import TeamLearner
+from rollgrove.learner.models import Blueprint
+from rollgrove.learner.worker import Trainer
 from rollgrove.model.hardware import Hardware
+from rollgrove.model.loading.initial_model import load_start
 from rollgrove.model.lora import find_adapter
-from rollgrove.model.memory import Budgets
-from rollgrove.model.start import load_start
 from rollgrove.model.weights import checksum
+from rollgrove.plan.budgets import Budgets
 from rollgrove.types import Lesson
-from rollgrove.warden import LOOPBACK_INTERFACE
+from rollgrove.utils.supervisor import LOOPBACK_INTERFACE
 
 RANKS = 3
 TWO_SAMPLES = [group_of([4, 5, 6], [[7], [8, 9, 10]], [0.0, 1.0])]

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rollgrove
 from rollgrove import InputError, RunError
-from rollgrove.rollout.replica import Replica
+from rollgrove.rollout.builtin.replica import Replica
 
 TOKENS = torch.tensor([[4, 5, 6, 7, 8, 9, 10]])
 LORA = "model.lora.rank=4", "train.lr=0.01"

@@ -12,7 +12,8 @@ from support.models import tiny_model, tiny_tokenizer
 from typer.testing import CliRunner
 
 import rollgrove
-from rollgrove import cli, journal
+from rollgrove import cli
+from rollgrove.monitor import run_logger
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><!--'
 # Whether a canvas has a pixel in the colour of the first run, or of the second.
@@ -201,7 +202,7 @@ def test_a_failed_run_has_a_report_and_a_failed_report_fails_no_run(project, mon
     with pytest.raises(rollgrove.RunError):
         project.train("output=failed", reward=lambda completion: 1 / 0)
     assert content("failed/report.html")[0]["ending"] == "failed"
-    monkeypatch.setattr(journal, "write_report", lambda *_: 1 / 0)
+    monkeypatch.setattr(run_logger, "write_report", lambda *_: 1 / 0)
     assert project.train().summary["steps"] == 2 and "report.html was not written" in capsys.readouterr().err
 
 

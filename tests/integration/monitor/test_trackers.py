@@ -11,9 +11,10 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from rollgrove import InputError, extras
-from rollgrove.model.source import ModelSource
-from rollgrove.trackers import backends, relay
+from rollgrove import InputError
+from rollgrove.model.loading.source import ModelSource
+from rollgrove.monitor.trackers import backends, relay
+from rollgrove.utils import extras
 
 TRACKERS = list(backends.BACKENDS)
 

@@ -15,8 +15,8 @@ from support.models import save_tiny
 from support.project import configure, skew_the_sampler
 
 from rollgrove import InputError, RunError
-from rollgrove.learner.trainer import Trainer
-from rollgrove.rollout.replica import Replica
+from rollgrove.learner.worker import Trainer
+from rollgrove.rollout.builtin.replica import Replica
 from rollgrove.types import Trajectory
 
 SLOW_REWARD = """

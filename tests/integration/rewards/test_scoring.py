@@ -17,8 +17,8 @@ from rollgrove import InputError, RunError
 from rollgrove.rewards.failures import FailureLimit
 from rollgrove.rewards.functions import load_rewards
 from rollgrove.rewards.scorer import Scorer
-from rollgrove.runtime import Runtime
 from rollgrove.types import Group, Prompt, Score, Trajectory
+from rollgrove.utils.runtime import Runtime
 
 PROMPT = Prompt(3, [1, 2], "2+2?", "4", {"level": 5})
 

@@ -10,8 +10,8 @@ from support.reference import relative_error
 
 import rollgrove
 from rollgrove import InputError, Interrupted, RunError
-from rollgrove.learner.learner import TeamLearner
-from rollgrove.learner.trainer import Trainer
+from rollgrove.learner.driver import TeamLearner
+from rollgrove.learner.worker import Trainer
 
 TTRL = ["ttrl.votes_per_prompt=12", "reward.functions=last_number", "rollout.max_new_tokens=3", "train.epochs=2"]
 

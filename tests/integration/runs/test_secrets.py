@@ -3,7 +3,7 @@ from support.secret_values import IN_CONFIG, IN_ENVIRONMENT, IN_URL
 
 import rollgrove
 from rollgrove import InputError
-from rollgrove.redaction import HIDDEN
+from rollgrove.utils.redaction import HIDDEN
 
 LEAKY = """
 import os

@@ -18,7 +18,7 @@ from rollgrove.algorithms.losses import (
     value_loss,
 )
 from rollgrove.config.algorithm import AlgorithmConfig, Estimator
-from rollgrove.plan import Plan
+from rollgrove.plan.training_plan import Plan
 from rollgrove.types import Score, Trajectory
 
 

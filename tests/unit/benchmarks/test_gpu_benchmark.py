@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 from workloads import word_tokenizer
 
-from rollgrove.rollout.jobs import Job, Sample, Vocabulary
+from rollgrove.rollout.requests import Job, Sample, Vocabulary
 from rollgrove.types import Request, Sampling
 
 

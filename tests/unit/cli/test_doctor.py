@@ -3,7 +3,8 @@ from importlib import metadata
 from support.secret_values import IN_ENVIRONMENT, IN_URL
 from typer.testing import CliRunner
 
-from rollgrove import cli, doctor
+from rollgrove import cli
+from rollgrove.cli import doctor
 
 
 def test_doctor_lists_the_machine_and_no_secret(monkeypatch):

@@ -12,11 +12,11 @@ from support.models import TOKENS, save_tiny, tiny_tokenizer
 from support.paths import SHARED_DATA
 
 from rollgrove import InputError, load_config
-from rollgrove.data import json_files
-from rollgrove.describe import describe_training
-from rollgrove.given import Given, collect
-from rollgrove.preflight import preflight
-from rollgrove.runs import progress
+from rollgrove.data.readers import json_files
+from rollgrove.preflight.checks import preflight
+from rollgrove.preflight.describe import describe_training
+from rollgrove.preflight.user_objects import Given, collect
+from rollgrove.utils import progress_bar
 
 CLEAN = [("1+2, é?", "3"), ('"ab"; 20+5\n=', "025"), ("100+42=", "142")]
 ROWS = [{"prompt": prompt, "answer": answer} for prompt, answer in CLEAN]
@@ -348,7 +348,7 @@ def test_a_long_check_shows_progress(project, monkeypatch, capsys, terminal):
     monkeypatch.setenv("TERM", "xterm")
     read("train.jsonl")
     assert capsys.readouterr().err == ""
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress_bar, "QUIET_SECONDS", 0)
     read("train.jsonl")
     shown = capsys.readouterr()
     assert "checking data.train" in shown.err and ("━" in shown.err) == terminal and shown.out == ""

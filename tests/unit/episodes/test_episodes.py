@@ -19,16 +19,16 @@ import rollgrove
 from rollgrove import InputError
 from rollgrove.data.rendering import Renderer
 from rollgrove.episodes import RunningTotal, calculator
-from rollgrove.episodes.chat import Chat
+from rollgrove.episodes.chat_format import Chat
 from rollgrove.episodes.loading import load_environment
-from rollgrove.episodes.play import Episodes, play
+from rollgrove.episodes.runner import Episodes, play
 from rollgrove.episodes.tools import Call, Tool, find_calls
-from rollgrove.model.memory import Budgets, Workload
 from rollgrove.model.policy import TreePolicy
-from rollgrove.rollout.jobs import Vocabulary
-from rollgrove.rollout.sampler import BuiltinSampler, Workshop
-from rollgrove.runtime import Runtime
+from rollgrove.plan.budgets import Budgets, Workload
+from rollgrove.rollout.builtin.sampler import BuiltinSampler, Workshop
+from rollgrove.rollout.requests import Vocabulary
 from rollgrove.types import Prompt, Request, Sampling, Trajectory
+from rollgrove.utils.runtime import Runtime
 
 
 def episodes_of(tokenizer, tools=(), environment=None, settings=()):

@@ -10,8 +10,8 @@ from support.models import FAST, TOKENS, tiny_model
 from support.parity import pairs_of, policy_logprobs
 from support.reference import PlainTrainer, logprobs, relative_error
 
-from rollgrove.learner.trainer import Trainer
-from rollgrove.model import head
+from rollgrove.learner.worker import Trainer
+from rollgrove.model import lm_head
 from rollgrove.model.cuda import flash_attention
 from rollgrove.model.cuda.linear import MixedPrecisionLinear
 from rollgrove.model.cuda.policy import CudaPolicy
@@ -59,13 +59,15 @@ def test_gradient_of_every_family_in_bf16(family, quick_kernels, monkeypatch):
 
 @pytest.mark.parametrize(("budget", "recompute"), [(1000, False), (20, True)])
 def test_bf16_through_the_triton_kernels_in_chunks_and_micro_batches(budget, recompute, monkeypatch):
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cuda", 16 * len(TOKENS))
+    monkeypatch.setitem(lm_head.CHUNK_LOGITS, "cuda", 16 * len(TOKENS))
     model = with_random_norms(tiny_model("qwen3"))
     assert gradient_error(model, dtype=torch.bfloat16, budget=budget, recompute=recompute) < BF16_ERROR
 
 
 def test_a_planted_wrong_mask_is_seen(quick_kernels, monkeypatch):
-    monkeypatch.setattr("rollgrove.model.forest.Forest.ancestors", lambda _, segment: np.arange(segment.start))
+    monkeypatch.setattr(
+        "rollgrove.model.attention.prefix_tree.Forest.ancestors", lambda _, segment: np.arange(segment.start)
+    )
     assert gradient_error(tiny_model().cuda(), dtype=torch.bfloat16) > 3 * BF16_ERROR
 
 

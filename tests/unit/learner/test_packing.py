@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from support.packing import prefixes, sequences
 
 from rollgrove.learner.packing import pack
-from rollgrove.model.forest import build_forest
-from rollgrove.model.tree_attention import TreeLayout
+from rollgrove.model.attention.prefix_tree import build_forest
+from rollgrove.model.attention.tree_attention import TreeLayout
 
 
 def group(prompt_token, prompt_length, replies, reply_length):

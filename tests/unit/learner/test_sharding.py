@@ -4,8 +4,8 @@ from support.components import Recording, config_with, group_of, uneven_groups
 from support.models import tiny_model
 from support.reference import relative_error
 
-from rollgrove.learner.batches import Batcher, samples_of
-from rollgrove.model.forest import build_forest
+from rollgrove.learner.batching import Batcher, samples_of
+from rollgrove.model.attention.prefix_tree import build_forest
 
 
 @pytest.mark.parametrize("size", [2, 3, 8])

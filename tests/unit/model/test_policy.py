@@ -7,7 +7,7 @@ from support.reference import PlainTrainer, flat_weights, relative_error
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from rollgrove import InputError
-from rollgrove.model import tree_attention
+from rollgrove.model.attention import tree_attention
 from rollgrove.model.policy import TreePolicy
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from rollgrove.reporting.curves import curves
+from rollgrove.monitor.report.curves import curves
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, 50, 51, 999])

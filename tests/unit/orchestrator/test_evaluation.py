@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollgrove.data.sources import source_names
-from rollgrove.estimates import Attempts, estimates, majority_at, pass_at
+from rollgrove.data.readers.sources import source_names
+from rollgrove.orchestrator.eval_metrics import Attempts, estimates, majority_at, pass_at
 from rollgrove.rewards.voting import Tally
 
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.components import config_with
 
-from rollgrove.plan import Plan
+from rollgrove.plan.training_plan import Plan
 
 
 def plan_of(prompts, **train):

@@ -9,15 +9,15 @@ from support.memory_plans import PROMPT_TOKENS, PROMPTS, SAMPLES, planned, shell
 from support.scheduler_simulation import VOCABULARY
 
 from rollgrove import InputError
-from rollgrove.learner.batches import Batcher, Share, samples_of
-from rollgrove.learner.networks import Blueprint
-from rollgrove.learner.shards import Shards
-from rollgrove.learner.trainer import Trainer
+from rollgrove.learner.batching import Batcher, Share, samples_of
+from rollgrove.learner.fsdp import Shards
+from rollgrove.learner.models import Blueprint
+from rollgrove.learner.worker import Trainer
+from rollgrove.model.loading.meta_model import allocate
 from rollgrove.model.lora import adapted
-from rollgrove.model.outline import allocate
 from rollgrove.model.views import sampling_dtypes, with_weights
-from rollgrove.rollout.builtin.engine import EngineState, PagedEngine
-from rollgrove.rollout.jobs import Job
+from rollgrove.rollout.builtin.cuda.engine import EngineState, PagedEngine
+from rollgrove.rollout.requests import Job
 from rollgrove.types import Lesson, Request, Sampling
 
 pytestmark = [

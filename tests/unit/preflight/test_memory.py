@@ -5,11 +5,12 @@ from support.models import tiny_model
 from transformers import AutoConfig
 
 from rollgrove import InputError
-from rollgrove.model import linear
-from rollgrove.model.fitting import fit_budgets
+from rollgrove.model.cpu import linear
 from rollgrove.model.hardware import Hardware, _cgroup_headroom
-from rollgrove.model.memory import Budgets, Workload, estimate_footprint
-from rollgrove.placement import Placement
+from rollgrove.plan.budgets import Budgets, Workload
+from rollgrove.plan.placement import Placement
+from rollgrove.preflight.fit_budgets import fit_budgets
+from rollgrove.preflight.memory_estimate import estimate_footprint
 
 SHAPE = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
 QWEN_1_5B = AutoConfig.for_model("qwen2", num_hidden_layers=28, vocab_size=151_936, **SHAPE)

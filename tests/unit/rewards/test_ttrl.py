@@ -7,13 +7,13 @@ from support.components import config_with
 
 from rollgrove import InputError, load_config
 from rollgrove.data.columns import without_labels
-from rollgrove.plan import Plan
+from rollgrove.plan.training_plan import Plan
 from rollgrove.rewards.functions import load_extractor, load_rewards
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rewards.ttrl import Voter
 from rollgrove.rewards.voting import Tally
-from rollgrove.runtime import Runtime
 from rollgrove.types import Prompt, Trajectory
+from rollgrove.utils.runtime import Runtime
 
 
 def vote(*rounds, label=None, trained=3, overrides=(), objects=None):

@@ -6,11 +6,11 @@ from support.components import choose_policy
 from support.models import tiny_model, tiny_tokenizer
 from support.sampler_contract import CONTEXT, SamplerContract, gap, nudge
 
-from rollgrove.model.memory import Budgets, Workload
-from rollgrove.rollout.engine import TreeEngine
-from rollgrove.rollout.jobs import Job, Vocabulary
-from rollgrove.rollout.replica import Replica, ReplicaFleet
-from rollgrove.rollout.sampler import Workshop
+from rollgrove.plan.budgets import Budgets, Workload
+from rollgrove.rollout.builtin.cpu.engine import TreeEngine
+from rollgrove.rollout.builtin.replica import Replica, ReplicaFleet
+from rollgrove.rollout.builtin.sampler import Workshop
+from rollgrove.rollout.requests import Job, Vocabulary
 from rollgrove.types import Request, Sampling
 
 

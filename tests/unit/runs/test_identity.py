@@ -19,7 +19,7 @@ from rollgrove.config.schema import (
     TrainConfig,
     TtrlConfig,
 )
-from rollgrove.evaluation import comparison_id
+from rollgrove.orchestrator.evaluation import comparison_id
 from rollgrove.runs.identity import default_output, differences, experiment
 
 # What commit 49cc34d computed for a few configs. write_identity.py beside it recorded them.

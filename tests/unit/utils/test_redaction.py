@@ -1,6 +1,6 @@
 import pytest
 
-from rollgrove.redaction import HIDDEN, without_secrets
+from rollgrove.utils.redaction import HIDDEN, without_secrets
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 from transformers import TrainingArguments
 
 from rollgrove.errors import InputError
-from rollgrove.text import did_you_mean
+from rollgrove.utils.text import did_you_mean
 
 # TrainingArguments checks these against the machine, or imports what they name.
 _HARDWARE = {"bf16": False, "fp16": False, "bf16_full_eval": False, "tf32": None, "deepspeed": None, "fsdp": None}

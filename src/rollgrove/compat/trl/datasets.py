@@ -6,8 +6,8 @@ from typing import Any
 
 from rollgrove.compat.trl.functions import STAND_IN_COLUMN
 from rollgrove.errors import InputError
-from rollgrove.text import did_you_mean, excerpt
 from rollgrove.types import Row
+from rollgrove.utils.text import did_you_mean, excerpt
 
 _STAND_IN = [{"role": "user", "content": "(written by the environment)"}]
 

@@ -21,9 +21,9 @@ from rollgrove.episodes.tools import find_calls
 from rollgrove.errors import InputError
 from rollgrove.rewards.builtin.classifier import check_reward_model, load_reward_model
 from rollgrove.rewards.functions import function_name
-from rollgrove.runtime import on_callers_thread
-from rollgrove.text import excerpt, first_line
 from rollgrove.types import Message, Row
+from rollgrove.utils.runtime import on_callers_thread
+from rollgrove.utils.text import excerpt, first_line
 
 STAND_IN_COLUMN = "rollgrove_prompt"
 """Where the environment writes the prompt, the data needs one to be checked with."""

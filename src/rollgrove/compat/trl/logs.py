@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from rollgrove.metrics import mean
+from rollgrove.orchestrator.metrics import mean
 from rollgrove.types import Group, Metrics
 
 _RENAMED = {

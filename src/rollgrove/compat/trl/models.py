@@ -14,12 +14,12 @@ from rollgrove.compat.trl.arguments import GRPOConfig
 from rollgrove.config import FROM_PYTHON
 from rollgrove.config.schema import ModelConfig
 from rollgrove.errors import InputError
+from rollgrove.model.loading.source import find_model
 from rollgrove.model.lora import is_plain_lora
-from rollgrove.model.source import find_model
 from rollgrove.model.views import with_weights
 from rollgrove.model.weights import WeightSource, cast_buckets
-from rollgrove.runtime import on_callers_thread
-from rollgrove.text import first_line
+from rollgrove.utils.runtime import on_callers_thread
+from rollgrove.utils.text import first_line
 
 _DECIDED_HERE = (
     *("dtype", "torch_dtype", "device_map", "attn_implementation", "use_cache", "low_cpu_mem_usage", "use_kernels"),

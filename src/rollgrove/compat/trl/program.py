@@ -8,7 +8,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from rollgrove.compat.remarks import Remarks
+from rollgrove.compat.diagnostics import Remarks
 from rollgrove.compat.trl import functions
 from rollgrove.compat.trl.arguments import GRPOConfig
 from rollgrove.compat.trl.datasets import read_rows
@@ -17,8 +17,8 @@ from rollgrove.compat.trl.rounds import read_rounds
 from rollgrove.compat.trl.translate import translate
 from rollgrove.config import FROM_PYTHON, Config
 from rollgrove.errors import InputError
-from rollgrove.given import Given, collect
-from rollgrove.inputs import load_inputs
+from rollgrove.preflight.inputs import load_inputs
+from rollgrove.preflight.user_objects import Given, collect
 from rollgrove.types import Row
 
 

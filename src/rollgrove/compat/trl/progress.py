@@ -15,14 +15,14 @@ from rollgrove.compat.trl.arguments import GRPOConfig
 from rollgrove.compat.trl.checkpoints import Output
 from rollgrove.compat.trl.models import Model
 from rollgrove.errors import RunError
-from rollgrove.metrics import mean
 from rollgrove.model.weights import WeightSource
-from rollgrove.observer import Observer, Wish
-from rollgrove.placement import Placement
-from rollgrove.plan import Plan
+from rollgrove.orchestrator.callbacks import Observer, Wish
+from rollgrove.orchestrator.metrics import mean
+from rollgrove.plan.placement import Placement
+from rollgrove.plan.training_plan import Plan
 from rollgrove.runs.folder import Checkpoint
-from rollgrove.runtime import on_callers_thread
 from rollgrove.types import Group, Metrics
+from rollgrove.utils.runtime import on_callers_thread
 
 _WISHES = ("should_log", "should_save", "should_evaluate", "should_training_stop")
 _LATEST_ONLY = ("grad_norm", "learning_rate")

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 
-from rollgrove.compat.remarks import Remarks
+from rollgrove.compat.diagnostics import Remarks
 from rollgrove.compat.trl.arguments import GRPOConfig
-from rollgrove.text import count
+from rollgrove.utils.text import count
 
 _COUNTS = ("per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", "num_iterations")
 

@@ -27,11 +27,10 @@ from rollgrove.compat.trl.program import Program
 from rollgrove.compat.trl.progress import Events, Progress
 from rollgrove.compat.trl.translate import warn_of_logging
 from rollgrove.errors import InputError
-from rollgrove.metrics import mean
-from rollgrove.plan import Plan
-from rollgrove.runs.console import say
+from rollgrove.orchestrator.metrics import mean
+from rollgrove.plan.training_plan import Plan
 from rollgrove.runs.identity import fresh_name
-from rollgrove.text import first_line
+from rollgrove.utils.text import first_line, say
 
 # TRL's loop calls these, and ours would not.
 _LOOP_METHODS = (

@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar, get_args
 
-from rollgrove import extras
+from rollgrove.compat.diagnostics import Remarks
 from rollgrove.compat.machine import count_gpus, usable_trackers, vllm_obstacle
-from rollgrove.compat.remarks import Remarks
 from rollgrove.compat.trl import table
 from rollgrove.compat.trl.arguments import GRPOConfig
 from rollgrove.compat.trl.rounds import Rounds, read_rounds
 from rollgrove.config.schema import TrackerName
-from rollgrove.text import count, did_you_mean, excerpt
+from rollgrove.utils import extras
+from rollgrove.utils.text import count, did_you_mean, excerpt
 
 T = TypeVar("T")
 

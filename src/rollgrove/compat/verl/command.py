@@ -16,9 +16,9 @@ from rollgrove.config import Config, load_config
 from rollgrove.config.keys import FIELDS
 from rollgrove.config.yaml_text import dump_yaml
 from rollgrove.errors import InputError
-from rollgrove.exits import exit_status, import_the_trainer, output_to_stderr
 from rollgrove.rewards.loading import import_also_from
-from rollgrove.runs.console import say
+from rollgrove.utils.command_line import exit_status, import_the_trainer, output_to_stderr
+from rollgrove.utils.text import say
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,8 @@ def serve(arguments: Sequence[str], options: Options, module: str | None = None)
 
     import_the_trainer()
     from rollgrove.api.training import train_given
-    from rollgrove.describe import plan_text
-    from rollgrove.given import Given
+    from rollgrove.preflight.describe import plan_text
+    from rollgrove.preflight.user_objects import Given
 
     with remarks.in_their_words():
         if options.action == "train":
@@ -110,8 +110,8 @@ def _config(translation: Translation, options: Options) -> Config:
 
 
 def _count_prompts(config: Config) -> int:
-    from rollgrove.given import Given
-    from rollgrove.inputs import load_inputs
+    from rollgrove.preflight.inputs import load_inputs
+    from rollgrove.preflight.user_objects import Given
 
     here = {"train.workers": 1, "rollout.workers": 0, "rollout.engine": "builtin", "cluster.address": None}
     return len(load_inputs(load_config(config, here | {"data.eval": None}), Given(), training=True).train or ())

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from rollgrove.compat.verl.overrides import CommandLine
 from rollgrove.config.yaml_text import parse_yaml
 from rollgrove.errors import InputError
-from rollgrove.text import did_you_mean, excerpt
+from rollgrove.utils.text import did_you_mean, excerpt
 
 Trainer = Literal["ppo", "dapo", "async"]
 

@@ -6,7 +6,7 @@ from importlib.resources import files
 from typing import Any, Literal, TypeVar
 
 from rollgrove.config.yaml_text import parse_yaml
-from rollgrove.text import did_you_mean
+from rollgrove.utils.text import did_you_mean
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollgrove.compat.verl.settings import Settings
-from rollgrove.text import count
+from rollgrove.utils.text import count
 
 
 @dataclass(frozen=True)

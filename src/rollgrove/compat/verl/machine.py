@@ -6,7 +6,7 @@ from typing import Any
 
 from rollgrove.compat.machine import count_gpus, vllm_obstacle
 from rollgrove.compat.verl.settings import Settings
-from rollgrove.text import count
+from rollgrove.utils.text import count
 
 
 def is_node_address(address: str) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollgrove.errors import InputError
-from rollgrove.text import excerpt
+from rollgrove.utils.text import excerpt
 
 DELETE = object()
 """The value of `~key`."""

@@ -10,7 +10,7 @@ from rollgrove.compat.verl import scorers
 from rollgrove.compat.verl.configs import Trainer
 from rollgrove.compat.verl.settings import Settings
 from rollgrove.errors import InputError
-from rollgrove.text import excerpt
+from rollgrove.utils.text import excerpt
 
 BY_DATA_SOURCE = f"{scorers.__name__}:by_data_source"
 _MANAGERS = ("naive", "prime", "dapo", "batch", "ttrl")

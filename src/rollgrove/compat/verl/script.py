@@ -15,12 +15,12 @@ from pathlib import Path
 
 import psutil
 
-from rollgrove.compat.verl import stand_in
+from rollgrove.compat.verl import shim
 from rollgrove.compat.verl.command import Options, read_options
 from rollgrove.errors import InputError
-from rollgrove.exits import exit_status
-from rollgrove.runs.console import say
-from rollgrove.runtime import STOP_SIGNALS
+from rollgrove.utils.command_line import exit_status
+from rollgrove.utils.runtime import STOP_SIGNALS
+from rollgrove.utils.text import say
 
 _PROGRAMS = ("python", "python3", *(f"python3.{minor}" for minor in range(8, 16)), "ray", "uv")
 # It leaves its mark at once, so that a call in the background is not missed.
@@ -64,7 +64,7 @@ def _run(script: str, arguments: Sequence[str], its_own: Sequence[str], options:
     overrides = [each for at, each in enumerate(arguments) if at not in words]
     sys.stdout.flush()
     with os.fdopen(os.dup2(1, _spare_descriptor()), "wb") as stdout:
-        job = stand_in.Job(options.action, options.sets, overrides, stdout.fileno(), *map(stand_in.identity, (1, 2)))
+        job = shim.Job(options.action, options.sets, overrides, stdout.fileno(), *map(shim.identity, (1, 2)))
         (folder / "job.json").write_text(json.dumps(vars(job)))
         command = ["bash", "--", script, *(arguments[at] for at in words), *its_own]
         shell = subprocess.Popen(command, env=_environment(folder), stdout=2, pass_fds=[stdout.fileno()])
@@ -104,21 +104,21 @@ def _check(script: str) -> None:
 
 def _spare_descriptor() -> int:
     """Above those that scripts redirect for themselves."""
-    return next(number for number in range(63, 255) if stand_in.identity(number) is None)
+    return next(number for number in range(63, 255) if shim.identity(number) is None)
 
 
 def _environment(folder: Path) -> dict[str, str]:
     (programs := folder / "bin").mkdir()
     quoted = {"folder": shlex.quote(str(folder)), "python": shlex.quote(sys.executable)}
     for name in _PROGRAMS:
-        (programs / name).write_text(_STAND_IN.format(**quoted, module=stand_in.__name__, name=name))
+        (programs / name).write_text(_STAND_IN.format(**quoted, module=shim.__name__, name=name))
         (programs / name).chmod(0o700)
     # A function comes before the PATH, which a script changes when it activates an environment.
     functions = {
         f"BASH_FUNC_{n}%%": f'() {{ {shlex.quote(str(programs / n))} "$@"; }}'
         for n in ("python", "python3", "ray", "uv")
     }
-    hook = _SITE_CUSTOMIZE.format(pattern=stand_in.VERLS_OWN, stand_in=str(programs / "python"))
+    hook = _SITE_CUSTOMIZE.format(pattern=shim.VERLS_OWN, stand_in=str(programs / "python"))
     (programs / "sitecustomize.py").write_text(hook)
     before = {"PATH": os.environ.get("PATH", os.defpath), "PYTHONPATH": os.environ.get("PYTHONPATH")}
     paths = {name: os.pathsep.join(filter(None, [str(programs), value])) for name, value in before.items()}

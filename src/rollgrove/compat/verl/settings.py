@@ -8,11 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from rollgrove.compat.remarks import Remarks
+from rollgrove.compat.diagnostics import Remarks
 from rollgrove.compat.verl.keys import KEYS, in_full, is_section, look_up, suggestion, usual_name
 from rollgrove.compat.verl.overrides import DELETE
 from rollgrove.errors import InputError
-from rollgrove.text import did_you_mean, excerpt
+from rollgrove.utils.text import did_you_mean, excerpt
 
 T = TypeVar("T")
 

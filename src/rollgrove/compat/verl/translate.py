@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rollgrove.compat.remarks import Remarks
+from rollgrove.compat.diagnostics import Remarks
 from rollgrove.compat.verl.algorithm import algorithm
 from rollgrove.compat.verl.configs import Trainer, read_config, unread_config
 from rollgrove.compat.verl.length import Length, read_length
@@ -16,7 +16,7 @@ from rollgrove.compat.verl.output import evaluation, paths, records
 from rollgrove.compat.verl.overrides import read_command_line
 from rollgrove.compat.verl.rewards import manager, reward_functions
 from rollgrove.compat.verl.settings import Settings
-from rollgrove.text import count
+from rollgrove.utils.text import count
 
 _TRUNCATIONS = {"error": "refuse", "left": "cut_left", "right": "cut_right", "middle": "cut_middle"}
 _SCHEDULES = {name: name for name in ("constant", "cosine", "linear")}

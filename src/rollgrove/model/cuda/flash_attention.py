@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollgrove.model.attention import LayerOptions
-from rollgrove.model.forest import Indices
-from rollgrove.model.tree_attention import TreeLayout
+from rollgrove.model.attention.interface import LayerOptions
+from rollgrove.model.attention.prefix_tree import Indices
+from rollgrove.model.attention.tree_attention import TreeLayout
 from rollgrove.model.upload import upload
 
 MAX_HEAD_SIZE = 256

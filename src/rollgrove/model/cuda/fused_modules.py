@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rollgrove.model.attention import LayerOptions, Layout
+from rollgrove.model.attention.interface import LayerOptions, Layout
 from rollgrove.model.cuda.inputs import Activation
 from rollgrove.model.cuda.linear import ParallelLinears, has_hooks
 from rollgrove.model.cuda.operators import Operators

@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollgrove.model.attention import LayerOptions
+from rollgrove.model.attention.interface import LayerOptions
+from rollgrove.model.attention.prefix_tree import build_forest
+from rollgrove.model.attention.tree_attention import TreeLayout
 from rollgrove.model.cuda.flash_attention import FlashTreeLayout, supports_head_sizes
 from rollgrove.model.cuda.inputs import PAGE_TOKENS, LayerKV, LogitTransform, SamplingBatch
 from rollgrove.model.cuda.inspection import AttentionShape
 from rollgrove.model.cuda.operators import FLASH_ATTENTION, Operators, select_operators
-from rollgrove.model.forest import build_forest
 from rollgrove.model.hardware import is_out_of_memory
-from rollgrove.model.tree_attention import TreeLayout
-from rollgrove.text import first_line
+from rollgrove.utils.text import first_line
 
 # Of the relative error. Rounding stays several times below these, and a wrong index or mask is far above them.
 _TOLERANCES = {torch.bfloat16: 0.03, torch.float32: 1e-3}

@@ -6,10 +6,12 @@ import torch
 from transformers import PreTrainedConfig
 
 from rollgrove.model.cuda.flash_attention import gather_limit
+from rollgrove.model.cuda.inputs import PAGE_TOKENS, pages_for
 from rollgrove.model.cuda.operators import ALL_KERNELS
 from rollgrove.model.cuda.policy import CudaFeatures
-from rollgrove.model.head import chunk_rows
+from rollgrove.model.lm_head import chunk_rows
 from rollgrove.model.sizes import ModelSizes
+from rollgrove.plan.budgets import Workload
 
 _BF16, _FP32 = 2, 4
 
@@ -73,3 +75,10 @@ class KernelMemory:
         rows = min(tokens, chunk_rows(sizes.vocabulary, torch.device("cuda")))
         head = rows * sizes.vocabulary * (_FP32 + _BF16)
         return stream + max(mlp, attention, head)
+
+
+def paged_cache_demand(workload: Workload) -> int:
+    """Return the tokens of paged KV cache that let all samples run at once. A group shares its prompt's full pages."""
+    shared = 0 if workload.turns else (workload.longest_prompt - 1) // PAGE_TOKENS
+    own = pages_for(workload.longest_sequence) - shared
+    return PAGE_TOKENS * (workload.prompts_at_once * shared + workload.samples_at_once * own)

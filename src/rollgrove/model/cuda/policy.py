@@ -6,13 +6,13 @@ from typing import Self
 import torch
 from transformers import PreTrainedModel
 
-from rollgrove.model.attention import IMPLEMENTATION, Layout
+from rollgrove.model.attention.interface import IMPLEMENTATION, Layout
+from rollgrove.model.attention.prefix_tree import Forest
 from rollgrove.model.cuda.flash_attention import FlashTreeLayout
 from rollgrove.model.cuda.fused_modules import fuse_modules
-from rollgrove.model.cuda.head import CudaHead
 from rollgrove.model.cuda.linear import MixedPrecisionLinear, refresh_copies, use_mixed_precision
+from rollgrove.model.cuda.lm_head import CudaHead
 from rollgrove.model.cuda.operators import FLASH_ATTENTION, Operators, select_operators
-from rollgrove.model.forest import Forest
 from rollgrove.model.policy import TreePolicy, text_body
 from rollgrove.model.views import frozen_view, view
 

@@ -7,7 +7,7 @@ check, so they bound their memory and never make the host wait.
 import torch
 from torch import Tensor, nn
 
-from rollgrove.model.attention import LayerOptions
+from rollgrove.model.attention.interface import LayerOptions
 from rollgrove.model.cuda.inputs import (
     PAGE_TOKENS,
     VOCABULARY_BLOCK,

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from rollgrove.text import first_line
 from rollgrove.types import Message
+from rollgrove.utils.text import first_line
 
 
 def reward_model(completion: str, messages: Sequence[Message], model: str, device: str = "cpu") -> float:

@@ -13,7 +13,7 @@ from rollgrove.config import Config
 from rollgrove.rewards.builtin.classifier import check_reward_model, load_reward_model
 from rollgrove.rewards.builtin.graders import GRADERS, Grader
 from rollgrove.rewards.builtin.llm_judge import check_judge
-from rollgrove.text import excerpt
+from rollgrove.utils.text import excerpt
 
 
 class Traits(NamedTuple):

@@ -1,1 +1,1 @@
-"""The built-in sampler's engine on a GPU: a scheduler, a paged KV cache, and decode steps as CUDA graphs."""
+"""The built-in sampler, with one engine for a CPU, one for a GPU, and a fallback for any model."""

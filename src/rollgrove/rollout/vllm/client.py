@@ -13,11 +13,11 @@ import httpx
 import numpy as np
 
 from rollgrove.errors import RunError, WorkerLost
-from rollgrove.liveness import Watch
-from rollgrove.rollout.jobs import Job, Sample, Vocabulary
-from rollgrove.text import excerpt, first_line
+from rollgrove.rollout.requests import Job, Sample, Vocabulary
 from rollgrove.types import Request, Trajectory
-from rollgrove.warden import Ward
+from rollgrove.utils.heartbeat import Watch
+from rollgrove.utils.supervisor import Ward
+from rollgrove.utils.text import excerpt, first_line
 
 T = TypeVar("T")
 

@@ -15,8 +15,8 @@ import torch
 from rollgrove.config.schema import VllmConfig
 from rollgrove.errors import InputError
 from rollgrove.rollout.vllm.client import client_options
-from rollgrove.text import excerpt, first_line
-from rollgrove.warden import LOOPBACK_INTERFACE, Ward
+from rollgrove.utils.supervisor import LOOPBACK_INTERFACE, Ward
+from rollgrove.utils.text import excerpt, first_line
 
 _ENVIRONMENT = {
     # Without these three, vLLM opens a socket toward a public address, and reports its usage.

@@ -11,8 +11,8 @@ from typing import Protocol
 
 import torch
 
+from rollgrove.checkpoint.export import Exporter
 from rollgrove.errors import RunError
-from rollgrove.model.export import Exporter
 from rollgrove.rollout.vllm.client import Server
 
 # vLLM refuses an output layer of their own for these.

@@ -30,7 +30,7 @@ from transformers import (
 
 from rollgrove import InputError, RunError
 from rollgrove.compat.trl import GRPOConfig, GRPOTrainer
-from rollgrove.pipeline import Pipeline
+from rollgrove.orchestrator.rollout_scheduler import Pipeline
 from rollgrove.types import Trajectory
 
 ROWS = [{"prompt": f"{n}+1=", "truth": n + 1} for n in range(6)]

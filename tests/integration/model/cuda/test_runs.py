@@ -12,14 +12,15 @@ from transformers import AutoModelForCausalLM
 
 import rollgrove
 from rollgrove import RunError
-from rollgrove.describe import plan_text
-from rollgrove.doctor import diagnosis
-from rollgrove.given import Given
-from rollgrove.learner.trainer import Trainer
-from rollgrove.model import hardware, tree_attention
+from rollgrove.cli.doctor import diagnosis
+from rollgrove.learner.worker import Trainer
+from rollgrove.model import hardware
+from rollgrove.model.attention import tree_attention
 from rollgrove.model.cuda import fused_modules
-from rollgrove.rollout.builtin.cuda_graphs import DecodeGraphs
-from rollgrove.rollout.builtin.model_runner import ModelRunner
+from rollgrove.preflight.describe import plan_text
+from rollgrove.preflight.user_objects import Given
+from rollgrove.rollout.builtin.cuda.graphs import DecodeGraphs
+from rollgrove.rollout.builtin.cuda.model_runner import ModelRunner
 
 pytestmark = pytest.mark.gpu
 CUDA = "model.device=cuda"

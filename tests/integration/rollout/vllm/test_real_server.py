@@ -10,7 +10,7 @@ from support.models import tiny_tokenizer
 from support.sampler_contract import CONTEXT, PROMPT, SamplerContract, contract_model
 
 import rollgrove
-from rollgrove.rollout.vllm.fleet import VllmFleet
+from rollgrove.rollout.vllm.backend import VllmFleet
 from rollgrove.rollout.vllm.launch import Launcher
 from rollgrove.rollout.vllm.transport import FileTransport
 

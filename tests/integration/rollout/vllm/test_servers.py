@@ -15,8 +15,8 @@ from support.models import save_tiny
 from support.paths import TESTS
 
 from rollgrove import InputError, RunError
-from rollgrove.api import parts
-from rollgrove.loop import Loop
+from rollgrove.api import build
+from rollgrove.orchestrator.loop import Loop
 from rollgrove.rollout.vllm import client
 from rollgrove.rollout.vllm.launch import Launcher
 from rollgrove.rollout.vllm.verify import SyncCheck
@@ -165,7 +165,7 @@ def test_a_tied_model_is_served_untied(project, server):
 
 
 def test_a_server_on_the_learners_gpu_sleeps_while_it_trains(project, server, monkeypatch):
-    monkeypatch.setattr(parts, "Launcher", lambda *fields: replace(Launcher(*fields), memory_share=0.5))
+    monkeypatch.setattr(build, "Launcher", lambda *fields: replace(Launcher(*fields), memory_share=0.5))
     train(project, "train.steps=3", "rollout.max_staleness=1", on=[server])
     routes = [route for route, _ in server.calls if route in ("/sleep", "/wake_up", "/collective_rpc")]
     assert routes == ["/collective_rpc"] + ["/sleep", "/wake_up", "/collective_rpc"] * 3

@@ -7,7 +7,7 @@ from transformers import HfArgumentParser
 from rollgrove import InputError
 from rollgrove.compat.trl import GRPOConfig, table
 from rollgrove.compat.trl.translate import translate
-from rollgrove.plan import Plan
+from rollgrove.plan.training_plan import Plan
 
 
 def planned(rows=100, **arguments):

@@ -14,7 +14,7 @@ from rollgrove.compat.verl.overrides import read_command_line
 from rollgrove.compat.verl.scorers import by_data_source
 from rollgrove.compat.verl.settings import Settings
 from rollgrove.compat.verl.translate import translate
-from rollgrove.plan import Plan
+from rollgrove.plan.training_plan import Plan
 from rollgrove.runs.identity import experiment
 
 LISTED = [line.split(" ", 2) for line in (Path(__file__).parent / "verl_keys.txt").read_text().splitlines()[2:]]

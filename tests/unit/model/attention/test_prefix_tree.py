@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.packing import prefixes, sequences
 
-from rollgrove.model import tree_attention
-from rollgrove.model.attention import LayerOptions
-from rollgrove.model.forest import build_forest
-from rollgrove.model.tree_attention import TreeLayout
+from rollgrove.model.attention import tree_attention
+from rollgrove.model.attention.interface import LayerOptions
+from rollgrove.model.attention.prefix_tree import build_forest
+from rollgrove.model.attention.tree_attention import TreeLayout
 
 
 @given(sequences)

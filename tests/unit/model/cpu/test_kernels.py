@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from support.decoding import assert_samples_are_the_models, needs_gcc
 from support.models import tiny_model
 
-from rollgrove.model import kernels
-from rollgrove.model.attention import LayerOptions
-from rollgrove.model.forest import build_forest
-from rollgrove.model.tree_attention import TreeLayout
+from rollgrove.model.attention.interface import LayerOptions
+from rollgrove.model.attention.prefix_tree import build_forest
+from rollgrove.model.attention.tree_attention import TreeLayout
+from rollgrove.model.cpu import kernels
 
 pytestmark = needs_gcc
 # Runs of one token, so that long stretches are shared.

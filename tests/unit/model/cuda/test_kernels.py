@@ -8,12 +8,12 @@ import pytest
 import torch
 from support.reference import relative_error
 
-from rollgrove.model.attention import LayerOptions
+from rollgrove.model.attention.interface import LayerOptions
+from rollgrove.model.attention.prefix_tree import build_forest
+from rollgrove.model.attention.tree_attention import TreeLayout
 from rollgrove.model.cuda import flash_attention, reference
 from rollgrove.model.cuda.inputs import PAGE_TOKENS, LayerKV, LogitTransform, SamplingBatch, pages_for
 from rollgrove.model.cuda.operators import ALL_KERNELS, select_operators
-from rollgrove.model.forest import build_forest
-from rollgrove.model.tree_attention import TreeLayout
 
 pytestmark = pytest.mark.gpu
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2}

@@ -2,7 +2,7 @@ import torch
 from support.components import model_at
 from support.models import save_tiny, tiny_model
 
-from rollgrove.model.outline import outline_of, stand_in
+from rollgrove.model.loading.meta_model import outline_of, stand_in
 
 
 def test_an_outline_has_no_weights_and_the_buffers_of_an_fp32_load(tmp_path):

@@ -7,10 +7,10 @@ from support.components import Operators, Recording, choose_policy, group_of
 from support.decoding import PROMPTS, assert_samples_are_the_models, needs_gcc
 from support.models import tiny_model, tiny_tokenizer
 
-from rollgrove.model import kernels
-from rollgrove.model.memory import Budgets, Workload
-from rollgrove.rollout.engine import TreeEngine
-from rollgrove.rollout.jobs import Job, Vocabulary
+from rollgrove.model.cpu import kernels
+from rollgrove.plan.budgets import Budgets, Workload
+from rollgrove.rollout.builtin.cpu.engine import TreeEngine
+from rollgrove.rollout.requests import Job, Vocabulary
 from rollgrove.types import Request, Sampling
 
 

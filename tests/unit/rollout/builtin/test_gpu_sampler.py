@@ -15,16 +15,16 @@ from support.sampler_contract import nudge
 from rollgrove import RunError
 from rollgrove.model.cuda import linear
 from rollgrove.model.cuda.inputs import PAGE_TOKENS
-from rollgrove.model.memory import Budgets, Workload
 from rollgrove.model.policy import PlainPolicy
-from rollgrove.rollout.builtin.cuda_graphs import DecodeGraphs
-from rollgrove.rollout.builtin.kv_cache import PagedKVCache
-from rollgrove.rollout.builtin.model_runner import ModelRunner
-from rollgrove.rollout.builtin.scheduler import Scheduler
-from rollgrove.rollout.jobs import Vocabulary
-from rollgrove.rollout.sampler import BuiltinSampler, Workshop
-from rollgrove.runtime import Runtime, gather
+from rollgrove.plan.budgets import Budgets, Workload
+from rollgrove.rollout.builtin.cuda.graphs import DecodeGraphs
+from rollgrove.rollout.builtin.cuda.kv_cache import PagedKVCache
+from rollgrove.rollout.builtin.cuda.model_runner import ModelRunner
+from rollgrove.rollout.builtin.cuda.scheduler import Scheduler
+from rollgrove.rollout.builtin.sampler import BuiltinSampler, Workshop
+from rollgrove.rollout.requests import Vocabulary
 from rollgrove.types import Request, Sampling
+from rollgrove.utils.runtime import Runtime, gather
 
 pytestmark = pytest.mark.gpu
 LONG = [4 + number * 7 % 20 for number in range(150)]
@@ -89,7 +89,7 @@ def test_samples_depend_on_their_stream_alone(quick_kernels, monkeypatch):
     assert all(len({tuple(reply.tokens) for reply in group}) == 2 for group in together)
     assert tokens_of(sample(model, requests[1:2], stop_ids=())) == tokens_of(together)[1:2]
     # Admit without foresight, so that the cache overflows.
-    monkeypatch.setattr("rollgrove.rollout.builtin.lengths.Forecast.peak_growth", lambda _: 0)
+    monkeypatch.setattr("rollgrove.rollout.builtin.cuda.length_forecast.Forecast.peak_growth", lambda _: 0)
     releases = count_calls(monkeypatch, Scheduler, "_release")
     preempted = sample(model, requests, stop_ids=(), cache_tokens=8 * PAGE_TOKENS, prefill_tokens=50)
     assert len(releases) > 6 and tokens_of(preempted) == tokens_of(together)

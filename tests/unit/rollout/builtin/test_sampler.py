@@ -12,10 +12,10 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from rollgrove import RunError
-from rollgrove.model.memory import Budgets, Workload
-from rollgrove.rollout.draw import draw
-from rollgrove.rollout.engine import TreeEngine, fit_capacity
-from rollgrove.rollout.jobs import Job, Vocabulary
+from rollgrove.plan.budgets import Budgets, Workload
+from rollgrove.rollout.builtin.cpu.engine import TreeEngine, fit_capacity
+from rollgrove.rollout.builtin.sampling import draw
+from rollgrove.rollout.requests import Job, Vocabulary
 from rollgrove.types import Request, Sampling
 
 PROMPTS = [[4, 5, 6, 7, 8, 9, 10], [4, 5, 11], [12], [4, 5, 11]]

@@ -13,9 +13,9 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from rollgrove.model.cuda.inputs import PAGE_TOKENS, pages_for
-from rollgrove.rollout.builtin.lengths import LengthStatistics
-from rollgrove.rollout.builtin.scheduler import DECODE_STEPS, Scheduler
-from rollgrove.rollout.jobs import Job, Vocabulary
+from rollgrove.rollout.builtin.cuda.length_forecast import LengthStatistics
+from rollgrove.rollout.builtin.cuda.scheduler import DECODE_STEPS, Scheduler
+from rollgrove.rollout.requests import Job, Vocabulary
 from rollgrove.types import Request, Sampling
 
 

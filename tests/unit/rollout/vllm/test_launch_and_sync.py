@@ -2,7 +2,7 @@ import pytest
 from support.components import config_with
 
 from rollgrove import InputError, RunError
-from rollgrove.placement import Placement
+from rollgrove.plan.placement import Placement
 from rollgrove.rollout.vllm.verify import SyncCheck
 
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollgrove.model.attention import LayerOptions
+from rollgrove.model.attention.interface import LayerOptions
 from rollgrove.model.cuda.inputs import PAGE_TOKENS, LayerKV
 from rollgrove.model.cuda.kernels.common import tanh, with_dense_rows
 

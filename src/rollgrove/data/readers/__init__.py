@@ -1,0 +1,1 @@
+"""Reading rows from files, globs, the Hugging Face hub or Python objects."""

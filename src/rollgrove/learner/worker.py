@@ -1,0 +1,291 @@
+"""One rank of the learner: its passes and its optimizers. Every method is called on all ranks at once."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rollgrove.algorithms.losses import value_loss
+from rollgrove.learner.batching import MicroBatch, Share
+from rollgrove.learner.fsdp import Shards, local
+from rollgrove.learner.models import Blueprint, FrozenCopy, Network, StartingAdapter, build_critic
+from rollgrove.learner.objective import named_terms, objective_slopes, policy_objective
+from rollgrove.learner.optimizer import Optimizer
+from rollgrove.learner.retry import OutOfMemoryRetry
+from rollgrove.learner.reuse import Reuse
+from rollgrove.model.activation_checkpointing import recompute_activations
+from rollgrove.model.lm_head import Slopes
+from rollgrove.model.policy import Policy
+from rollgrove.model.upload import upload
+from rollgrove.model.weights import Bucket, Dtypes, checksum
+from rollgrove.types import Floats, Lesson
+
+_Known = dict[MicroBatch, dict[str, Tensor]]
+_Backward = Callable[[MicroBatch, dict[str, Tensor]], dict[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Report:
+    """Of one rank's share of a step."""
+
+    sums: dict[str, float]
+    largest_ratio: float
+    norms: list[float]
+    critic_norms: list[float]
+
+
+class Trainer:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        shards: Shards,
+        check_stop: Callable[[], None] = lambda: None,
+        on_retry: Callable[[str], None] | None = None,
+    ) -> None:
+        """`on_retry` gets a notice when a pass is retried after running out of GPU memory. Without it, none is."""
+        config = self._config = blueprint.config
+        self._blueprint, self._shards, self._check_stop = blueprint, shards, check_stop
+        self._actor = Network(blueprint.model, blueprint, shards)
+        self._weights = dict(self._actor.weights)
+        self.optimizer = Optimizer(self._actor.trained, config.train, shards)
+        self._optimizers = [self.optimizer]
+        self._reference: FrozenCopy | StartingAdapter | None = None
+        if config.algorithm.kl_coef:
+            lora = config.model.lora is not None
+            self._reference = StartingAdapter(self._actor) if lora else FrozenCopy(self._actor, blueprint, shards)
+        self._critic = build_critic(blueprint, shards) if config.algorithm.has_critic else None
+        if self._critic:
+            trained = {f"critic/{name}": weight for name, weight in self._critic.trained.items()}
+            self._weights |= trained
+            self._optimizers.append(Optimizer(trained, config.train, shards))
+        self._reuse = Reuse(blueprint.tape)
+        self._retry = OutOfMemoryRetry(on_retry, self._enable_checkpointing)
+        self._may_enable_checkpointing = not (
+            blueprint.budgets.activation_checkpointing or config.train.activation_checkpointing is False
+        )
+        self.mid_step = False
+        self.passes = 0
+
+    @property
+    def policy(self) -> Policy:
+        return self._actor.policy
+
+    @torch.no_grad()
+    def inspect(self, batches: Sequence[MicroBatch]) -> list[dict[str, Floats]]:
+        """For each batch, the fields of a Credit that advantages depend on."""
+        known: _Known = {batch: {} for batch in batches}
+        self._wake()
+        if self._reference and self._config.algorithm.kl_in == "reward":
+            self._add_reference(known)
+            for batch in batches:
+                known[batch]["old_logprobs"] = self._score(partial(self._logprobs, self.policy), batch)
+        for batch in batches if self._critic else ():
+            known[batch]["values"] = self._score(self._values, batch)
+        return [{name: column.cpu().double().numpy() for name, column in each.items()} for each in known.values()]
+
+    def train(self, share: Share, lesson: Lesson) -> Report:
+        device, trained = self._shards.device, [batch for update in share.updates for batch in update]
+        self._wake()
+        known: _Known = {
+            batch: {name: upload(column.copy(), device) for name, column in batch.columns.items()}
+            for batch in (*share.checked, *trained)
+        }
+        with torch.no_grad():
+            if self._reference and self._config.algorithm.kl_in == "loss" and lesson.trains_policy:
+                self._add_reference({batch: known[batch] for batch in trained})
+            # Before the weights move. The first update's own forward pass gives its old log-probs for free.
+            for batch in (*share.checked, *(trained[len(share.updates[0]) :] if lesson.trains_policy else ())):
+                if "old_logprobs" not in known[batch]:
+                    known[batch]["old_logprobs"] = self._score(partial(self._logprobs, self.policy), batch)
+
+        measures: dict[str, list[Tensor]] = defaultdict(list)
+
+        def learn(network: Network, optimizer: Optimizer, backward: _Backward, rates: Sequence[float]) -> list[float]:
+            norms = []
+            optimizer.move_moments(device)
+            try:
+                for update, lr in zip(share.updates * self._config.train.passes, rates, strict=False):
+                    for sums in self._retry.run(partial(self._accumulate, optimizer, backward, update, known)):
+                        for name, value in sums.items():
+                            measures[name].append(value)
+                    self.mid_step = True
+                    self._reuse.end()
+                    norms.append(optimizer.step(lr))
+                    network.policy.refresh_weights()
+            finally:
+                optimizer.clear()
+            return norms
+
+        norms, critic_norms = [], []
+        self._reuse.begin()
+        if lesson.trains_policy:
+            norms = learn(self._actor, self.optimizer, partial(self._policy_backward, lesson=lesson), lesson.rates)
+        if self._critic:
+            rate = [self._config.critic.lr] * len(lesson.rates)
+            critic_norms = learn(self._critic, self._optimizers[1], self._critic_backward, rate)
+        for batch, columns in known.items():
+            if "old_logprobs" in columns:
+                gaps = (columns["old_logprobs"] - columns["sampler_logprobs"]).abs()
+                for kind, chosen in enumerate(upload(self._reuse.compared(batch), device)):
+                    measures[f"gap/{kind}"].append(torch.where(chosen, gaps, 0).sum())
+                    measures[f"compared/{kind}"].append(chosen.sum())
+        ratios = measures.pop("largest_ratio", None)
+        largest = float(torch.stack(ratios).max()) if ratios else 0.0
+        sums = {name: float(torch.stack(values).sum()) for name, values in measures.items()}
+        self.mid_step = False
+        self.rest()
+        return Report(sums, largest, norms, critic_norms)
+
+    def rest(self) -> None:
+        """Leave the device to a sampler, which may be another process."""
+        for optimizer in self._optimizers if self._blueprint.budgets.offload else ():
+            optimizer.move_moments(torch.device("cpu"))
+        if self._reference:
+            self._reference.rest()
+        self._release_memory()
+
+    def score(self, tokens: Sequence[int]) -> list[float]:
+        self._wake()
+        scores = self._actor.policy.score(tokens)
+        self._release_memory()
+        return scores
+
+    def layout(self) -> dict[str, torch.Size]:
+        """The whole shape of each tensor of a checkpoint."""
+        return {
+            f"{kind}/{name}": torch.Size() if kind == "step" else weight.shape
+            for optimizer in self._optimizers
+            for name, weight in optimizer.weights.items()
+            for kind in ("weight", *Optimizer.STATE)
+        }
+
+    def read(self, dtypes: Dtypes, everywhere: bool = False) -> Bucket:
+        """Whole tensors, by their keys in a checkpoint. Only the first rank keeps them, unless `everywhere`."""
+        state, bucket = self._state(), Bucket()
+        for key, dtype in dtypes.items():
+            kind, _, name = key.partition("/")
+            shape = torch.Size() if kind == "step" else self._weights[name].shape
+            whole = self._shards.whole(state[key].to(dtype), shape)
+            if everywhere or self._shards.rank == 0:
+                bucket[key] = whole
+        return bucket
+
+    def weights(self, dtypes: Dtypes, everywhere: bool = False) -> Bucket:
+        bucket = self.read({f"weight/{name}": dtype for name, dtype in dtypes.items()}, everywhere)
+        return Bucket(zip(dtypes, bucket.values(), strict=False))
+
+    def write(self, bucket: Bucket) -> None:
+        state = self._state()
+        self._reuse.end()
+        for key, whole in bucket.items():
+            state[key].copy_(self._shards.part(whole))
+
+    def fill(self, bucket: Bucket) -> None:
+        """Give the models that were built from an outline their starting values."""
+        for model in filter(None, (self._actor, self._reference, self._critic)):
+            for name in bucket.keys() & model.rows.keys():
+                model.rows[name].copy_(self._shards.part(bucket[name]))
+
+    def checksums(self, dtypes: Dtypes) -> dict[str, int]:
+        """From the shards where they lie, so that they also vouch for the gathering."""
+        weights = self._weights
+        sums = [checksum(local(weights[n]), dtypes[n], self._shards.rows(weights[n].shape).start) for n in dtypes]
+        return dict(zip(dtypes, self._shards.sum(torch.stack(sums)).tolist(), strict=True))
+
+    def _wake(self) -> None:
+        """Prepare for passes after a pause, in which a checkpoint or a callback may have changed the weights."""
+        self._release_memory()
+        for network in filter(None, (self._actor, self._critic)):
+            network.policy.refresh_weights()
+
+    def _release_memory(self) -> None:
+        """The KV cache and the activations take turns in the same memory. Cached blocks would fragment it."""
+        if self._shards.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _enable_checkpointing(self) -> bool:
+        allowed, self._may_enable_checkpointing = self._may_enable_checkpointing, False
+        networks = filter(None, (self._actor, self._critic))
+        return allowed and sum(recompute_activations(network.policy.model) for network in networks) > 0
+
+    def _score(self, compute: Callable[[MicroBatch], Tensor], batch: MicroBatch) -> Tensor:
+        """A pass without a gradient, which gives a value for each token."""
+        return torch.cat(self._retry.run(lambda: self._retry.map_pieces(lambda piece, _: compute(piece), batch)))
+
+    def _accumulate(
+        self, optimizer: Optimizer, backward: _Backward, update: Sequence[MicroBatch], known: _Known
+    ) -> list[dict[str, Tensor]]:
+        """Compute one update's gradient from zero, and return each pass's sums for the metrics.
+
+        A backward pass that fails has already added a part of its gradient, so a retry repeats the whole update.
+        """
+
+        def run_piece(columns: dict[str, Tensor], piece: MicroBatch, rows: slice) -> dict[str, Tensor]:
+            return backward(piece, {name: column[rows] for name, column in columns.items()})
+
+        optimizer.begin()
+        all_sums = []
+        first_logprobs = {}
+        for batch in update:
+            sums = self._retry.map_pieces(partial(run_piece, known[batch]), batch)
+            logprobs = [each.pop("logprobs") for each in sums if "logprobs" in each]
+            if logprobs:
+                first_logprobs[batch] = torch.cat(logprobs)
+            all_sums += sums
+        # Only now: a retry in other pieces rounds differently, and its ratios must still be exactly 1.
+        for batch, column in first_logprobs.items():
+            known[batch].setdefault("old_logprobs", column)
+        return all_sums
+
+    def _state(self) -> Mapping[str, Tensor]:
+        state = {f"weight/{name}": local(weight) for name, weight in self._weights.items()}
+        return state | {key: tensor for optimizer in self._optimizers for key, tensor in optimizer.state()}
+
+    def _add_reference(self, known: _Known) -> None:
+        assert self._reference is not None
+        with self._reference.policy() as reference:
+            for batch, columns in known.items():
+                columns["reference_logprobs"] = self._score(partial(self._logprobs, reference), batch)
+
+    @torch.enable_grad()
+    def _policy_backward(self, batch: MicroBatch, known: dict[str, Tensor], lesson: Lesson) -> dict[str, Tensor]:
+        """Returns sums for the metrics, and under `logprobs` the log-probs themselves."""
+        config, own = self._config, self._blueprint.own.loss
+        slopes = objective_slopes(config, lesson.kl_coef, known, batch.lengths) if batch.members else None
+        with self._reuse.playing(batch):
+            terms = self._logprobs(self._actor.policy, batch, config.algorithm.entropy_coef > 0, slopes)
+            if not batch.members:
+                (terms.sum() * 0).backward()
+                return {}
+            new = named_terms(terms)
+            logprobs = new["logprobs"].detach()
+            columns = {"old_logprobs": logprobs, **known, **new}
+            loss, sums = policy_objective(config, own, lesson.kl_coef, columns, batch.lengths)
+            loss.backward()
+        return sums | {"logprobs": logprobs}
+
+    @torch.enable_grad()
+    def _critic_backward(self, batch: MicroBatch, known: dict[str, Tensor]) -> dict[str, Tensor]:
+        losses = value_loss(self._values(batch), known["values"], known["returns"], self._config.critic.clip)
+        loss = (losses * known["weights"]).sum()
+        loss.backward()
+        return {"critic_loss": loss.detach()}
+
+    def _logprobs(
+        self, policy: Policy, batch: MicroBatch, entropy: bool = False, slopes: Slopes | None = None
+    ) -> Tensor:
+        self._before_a_pass()
+        return policy.logprobs(batch.sequences, self._config.rollout.temperature, entropy, slopes)
+
+    def _values(self, batch: MicroBatch) -> Tensor:
+        assert self._critic is not None
+        self._before_a_pass()
+        return self._critic.policy.values(batch.sequences)
+
+    def _before_a_pass(self) -> None:
+        if not self.mid_step:  # once the weights have moved, the step must be finished
+            self._check_stop()
+        self.passes += 1

@@ -1,0 +1,49 @@
+"""The learner's ranks, as the driver reaches them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
+
+from rollgrove.learner.worker import Trainer
+from rollgrove.utils.runtime import Compute
+
+P = ParamSpec("P")
+S = TypeVar("S")
+T = TypeVar("T")
+
+
+class Team(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def intact(self) -> bool: ...
+
+    async def scatter(
+        self, method: Callable[Concatenate[Trainer, S, P], T], parts: Sequence[S], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[T]:
+        """Call a method on every rank with its own part, and return all results."""
+
+    async def run(self, method: Callable[Concatenate[Trainer, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call a method on every rank, and return what the first one does."""
+
+
+@dataclass(frozen=True)
+class Alone:
+    """A team of one, in this process."""
+
+    trainer: Trainer
+    compute: Compute
+    size: int = 1
+
+    @property
+    def intact(self) -> bool:
+        return not self.trainer.mid_step
+
+    async def scatter(
+        self, method: Callable[Concatenate[Trainer, S, P], T], parts: Sequence[S], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[T]:
+        return [await self.compute(method, self.trainer, parts[0], *args, **kwargs)]
+
+    async def run(self, method: Callable[Concatenate[Trainer, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self.compute(method, self.trainer, *args, **kwargs)

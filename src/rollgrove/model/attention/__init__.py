@@ -1,0 +1,1 @@
+"""Attention over a prefix tree, inside stock `transformers` models."""

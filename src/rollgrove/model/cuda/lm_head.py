@@ -1,0 +1,102 @@
+"""The LM head on a GPU: fp32 logits, a chunk at a time, and no step at which the host waits for the device."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollgrove.model.attention.prefix_tree import Indices
+from rollgrove.model.cpu.linear import gradient_in_place
+from rollgrove.model.cuda.inputs import LogitTransform
+from rollgrove.model.cuda.linear import add_matmul, matmul_fp32
+from rollgrove.model.cuda.operators import Operators
+from rollgrove.model.lm_head import Head, Slopes, chunk_rows
+from rollgrove.model.upload import upload
+
+
+@dataclass(frozen=True)
+class CudaHead(Head):
+    compute_weight: Tensor
+    """[vocabulary, hidden size]: `weight` in the precision of the computation."""
+    operators: Operators
+
+    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        """[rows, vocabulary] in fp32, without a gradient."""
+        return self.scaled_and_capped(self.linear(hidden, out))
+
+    def linear(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        """The output layer alone. Rounding its result to bf16 would double the error of the log-probs."""
+        logits = matmul_fp32(hidden.detach().to(self.dtype), self.compute_weight.T, out)
+        return logits if self.bias is None else logits.add_(self.bias.detach())
+
+    def logprobs(
+        self,
+        hidden: Tensor,
+        places: Indices,
+        targets: Indices,
+        temperature: float,
+        entropy: bool,
+        slopes: Slopes | None,
+    ) -> Tensor:
+        """See `Head.logprobs`. The hint `slopes` is not used: verifying it would make the host wait."""
+        transform = LogitTransform(self.scale, self.softcap, temperature)
+        indices = upload(places, hidden.device), upload(targets, hidden.device)
+        terms: Tensor = _ChunkedLogprobs.apply(hidden, self.weight, self.bias, *indices, self, transform)  # type: ignore[no-untyped-call]
+        return terms if entropy else terms[0]
+
+
+def _chunks(targets: Tensor, head: CudaHead) -> Iterator[slice]:
+    step = chunk_rows(len(head.compute_weight), targets.device)
+    return (slice(start, start + step) for start in range(0, len(targets), step))
+
+
+class _ChunkedLogprobs(torch.autograd.Function):
+    """Returns [2, targets]: log-probs and entropies. It keeps no logits, and computes them again for the gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        places: Tensor,
+        targets: Tensor,
+        head: CudaHead,
+        transform: LogitTransform,
+    ) -> Tensor:
+        parts = [
+            head.operators.token_logprobs(head.linear(hidden[places[chunk]]), targets[chunk], transform)
+            for chunk in _chunks(targets, head)
+        ]
+        statistics = torch.cat(parts, 1)
+        ctx.save_for_backward(hidden, places, targets, statistics)
+        ctx.head = head
+        ctx.transform = transform
+        ctx.total = gradient_in_place(weight)
+        return statistics[:2].clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, places, targets, statistics = ctx.saved_tensors
+        head: CudaHead = ctx.head
+        _, needs_weight, needs_bias, *_ = ctx.needs_input_grad
+        grad_hidden = hidden.new_zeros(hidden.shape, dtype=torch.float32)
+        grad_weight = ctx.total
+        if needs_weight and grad_weight is None:
+            grad_weight = grad_hidden.new_zeros(head.compute_weight.shape)
+        grad_bias = grad_hidden.new_zeros(len(head.compute_weight)) if needs_bias else None
+        for chunk in _chunks(targets, head):
+            states = hidden[places[chunk]].to(head.dtype)
+            grad_logits = head.operators.logits_gradient(
+                head.linear(states), targets[chunk], ctx.transform, statistics[:, chunk], grad[:, chunk], head.dtype
+            )
+            grad_hidden.index_add_(0, places[chunk], matmul_fp32(grad_logits, head.compute_weight))
+            if needs_weight:
+                add_matmul(grad_weight, grad_logits.T, states)
+            if grad_bias is not None:
+                grad_bias += grad_logits.sum(0, dtype=torch.float32)
+            del grad_logits  # or two chunks would be held at once
+        returned_weight = grad_weight if ctx.total is None else None
+        return grad_hidden.to(hidden.dtype), returned_weight, grad_bias, None, None, None, None

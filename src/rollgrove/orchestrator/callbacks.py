@@ -1,0 +1,66 @@
+"""How other code follows a run, and asks it to save, evaluate or stop."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from rollgrove.errors import InputError
+from rollgrove.model.weights import WeightSource
+from rollgrove.runs.folder import Checkpoint
+from rollgrove.types import Group, Metrics
+from rollgrove.utils.runtime import on_callers_thread
+from rollgrove.utils.text import excerpt
+
+Wish = Literal["save", "evaluate", "stop"]
+
+
+class Observer:
+    """This one does nothing. The loop awaits each method, so blocking work belongs in `on_callers_thread`."""
+
+    how_to_resume: str | None = None
+
+    async def begins(self, done: int, learner: WeightSource) -> None:
+        """Training goes on after step `done`. This comes again if the learner is restarted."""
+
+    async def step_begins(self, step: int) -> None: ...
+
+    async def trained(self, line: Metrics, groups: Sequence[Group]) -> None: ...
+
+    async def saved(self, checkpoint: Checkpoint) -> None: ...
+
+    async def evaluated(self, metrics: Metrics, groups: Sequence[Group]) -> None: ...
+
+    async def logged(self, line: Metrics) -> None:
+        """The step's line, as metrics.jsonl has it."""
+
+    def wants(self, wish: Wish) -> bool:
+        """Asked after each step."""
+        return False
+
+
+Callback = Callable[[dict[str, Any]], Any]
+
+
+class CallingBack(Observer):
+    """The `callback` of `rollgrove.train`."""
+
+    def __init__(self, callback: Callback) -> None:
+        try:
+            inspect.signature(callback).bind({})
+        except ValueError:  # a built-in function may not tell its parameters
+            pass
+        except TypeError:
+            raise InputError(
+                f"callback is {excerpt(callback)}, but should be a function of one argument, a step's metrics."
+            ) from None
+        self._callback, self._stops = callback, False
+
+    async def logged(self, line: Metrics) -> None:
+        if line["step"]:
+            result = await on_callers_thread(self._callback, dict(line))
+            result = await result if inspect.isawaitable(result) else result
+            # Only True, also NumPy's or torch's: a callback that ends in file.write() means nothing by its result.
+            self._stops = (result.item() if getattr(result, "ndim", None) == 0 else result) is True
+
+    def wants(self, wish: Wish) -> bool:
+        return wish == "stop" and self._stops

@@ -1,0 +1,1 @@
+"""Everything that is checked and decided before weights load: inputs, memory and the printed plan."""

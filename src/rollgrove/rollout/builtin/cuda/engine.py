@@ -1,0 +1,119 @@
+"""The engine on a GPU. Each step schedules, prefills, and decodes several tokens for every running sample."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from rollgrove.model.cuda.inputs import PAGE_TOKENS, pages_for
+from rollgrove.model.cuda.memory import paged_cache_demand
+from rollgrove.model.cuda.policy import CudaPolicy
+from rollgrove.model.hardware import is_out_of_memory
+from rollgrove.plan.budgets import MAX_DECODE_ROWS, Budgets, Workload
+from rollgrove.rollout.builtin.cuda.kv_cache import PagedKVCache
+from rollgrove.rollout.builtin.cuda.length_forecast import LengthStatistics
+from rollgrove.rollout.builtin.cuda.model_runner import ModelRunner
+from rollgrove.rollout.builtin.cuda.scheduler import Scheduler
+from rollgrove.rollout.builtin.sampling import diverged
+from rollgrove.rollout.requests import Job, Progress
+
+_MIN_PREFILL_TOKENS = 256
+
+
+@dataclass
+class EngineState:
+    """What outlives an engine. The engine itself is dropped whenever it is idle, which frees its KV cache."""
+
+    runner: ModelRunner
+    lengths: LengthStatistics
+    pages: int
+    min_pages: int
+    max_rows: int
+    prefill_tokens: int
+
+    @classmethod
+    def create(cls, policy: CudaPolicy, budgets: Budgets, work: Workload, stop_ids: frozenset[int]) -> "EngineState":
+        max_rows = min(MAX_DECODE_ROWS["cuda"], work.samples_at_once)
+        return cls(
+            runner=ModelRunner(policy, max_rows, work.longest_sequence, stop_ids),
+            lengths=LengthStatistics(work.max_new_tokens),
+            pages=pages_for(min(budgets.cache_tokens, paged_cache_demand(work))),
+            min_pages=pages_for(work.longest_sequence),
+            max_rows=max_rows,
+            prefill_tokens=budgets.micro_batch_tokens,
+        )
+
+    def shrink(self) -> bool:
+        """Use less memory from now on. Returns False if that is not possible."""
+        before = self.pages, self.max_rows, self.prefill_tokens
+        if self.pages == self.min_pages:
+            self.max_rows = max(1, self.max_rows // 2)
+        self.pages = max(self.min_pages, self.pages * 3 // 4)
+        self.prefill_tokens = min(self.prefill_tokens, max(_MIN_PREFILL_TOKENS, self.prefill_tokens // 2))
+        return (self.pages, self.max_rows, self.prefill_tokens) != before
+
+
+class PagedEngine:
+    def __init__(self, state: EngineState, on_retry: Callable[[str], None] | None) -> None:
+        """`on_retry` gets a notice when a step is retried after running out of memory. Without it, none is."""
+        self._state = state
+        self._on_retry = on_retry
+        self._scheduler = Scheduler(state.pages, state.max_rows, state.lengths)
+        self._cache: PagedKVCache | None = None
+
+    @property
+    def keeps_kv(self) -> bool:
+        return self._scheduler.has_cached_turns
+
+    def refresh(self) -> None:
+        self._scheduler.weights_changed()
+
+    @torch.inference_mode()
+    def step(self, arrivals: Sequence[Job], version: int) -> Progress:
+        self._scheduler.add(arrivals)
+        tokens, logprobs = self._decode_with_retries()
+        running = self._scheduler.running
+        has_nan = not np.isfinite(logprobs).all()
+        generated = 0
+        for sequence, new_tokens, new_logprobs in zip(running, tokens.tolist(), logprobs.tolist(), strict=True):
+            taken = sequence.sample.extend(new_tokens, new_logprobs, version)
+            if has_nan and not np.isfinite(new_logprobs[:taken]).all():
+                raise diverged()
+            generated += taken
+        self._scheduler.remove_finished()
+        return Progress([sequence.sample for sequence in running], generated)
+
+    def _decode_with_retries(self) -> tuple[np.ndarray, np.ndarray]:
+        """A retry uses the same random numbers: they have no state, and no sample changes before a step succeeds."""
+        state = self._state
+        has_retried = False
+        while True:
+            try:
+                result = self._decode()
+                break
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or self._on_retry is None or not state.shrink():
+                    raise
+            # Outside the handler, whose traceback would keep the old cache alive.
+            has_retried = True
+            self._cache = None
+            state.runner.drop_graphs()
+            self._scheduler.restart(state.pages, state.max_rows)
+            torch.cuda.empty_cache()
+        if has_retried and self._on_retry:
+            cure = f"set rollout.cache_tokens to {state.pages * PAGE_TOKENS:,}"
+            if state.pages == state.min_pages:
+                cure += f" and train.micro_batch_tokens to {state.prefill_tokens:,}"
+            self._on_retry(
+                "the GPU ran out of memory while sampling. Sampling goes on in smaller pieces, which changes only "
+                f"float rounding. To avoid the retry, {cure}."
+            )
+        return result
+
+    def _decode(self) -> tuple[np.ndarray, np.ndarray]:
+        runner = self._state.runner
+        if self._cache is None:
+            self._cache = runner.allocate_cache(self._state.pages)
+        runner.prefill(self._cache, self._scheduler.schedule(), self._state.prefill_tokens)
+        return runner.decode(self._cache, self._scheduler.running)

@@ -1,0 +1,102 @@
+"""The tensors of the paged KV cache, and the attention layouts that write and read them."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollgrove.model.attention.interface import LayerOptions, suffix_attention
+from rollgrove.model.attention.prefix_tree import Indices
+from rollgrove.model.cuda import flash_attention
+from rollgrove.model.cuda.inputs import PAGE_TOKENS, LayerKV
+from rollgrove.model.cuda.inspection import AttentionShape
+from rollgrove.model.cuda.operators import FLASH_ATTENTION, Operators
+from rollgrove.model.upload import upload
+from rollgrove.rollout.builtin.cuda.scheduler import Prefill
+
+
+class PagedKVCache:
+    """Its memory is freed with this object. Nothing else, and no CUDA graph, refers to it."""
+
+    def __init__(self, pages: int, shapes: Sequence[AttentionShape], dtype: torch.dtype, addresses: Tensor) -> None:
+        """It writes where its tensors are into `addresses`, which is [layers, 2] and outlives it."""
+        slots = (pages + 1) * PAGE_TOKENS  # with the padding page
+        self.layers = [
+            LayerKV(
+                addresses.new_empty(slots, shape.key_heads, shape.key_size, dtype=dtype),
+                addresses.new_empty(slots, shape.key_heads, shape.value_size, dtype=dtype),
+                layer_addresses,
+            )
+            for shape, layer_addresses in zip(shapes, addresses, strict=True)
+        ]
+        pointers = np.array([(layer.keys.data_ptr(), layer.values.data_ptr()) for layer in self.layers], np.int64)
+        addresses.copy_(upload(pointers, addresses.device))
+
+    def copy_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
+        sources, targets = upload(np.array(pairs, np.int64).T, self.layers[0].keys.device)
+        for layer in self.layers:
+            for states in (layer.keys, layer.values):
+                by_page = torch.unflatten(states, 0, (-1, PAGE_TOKENS))
+                by_page.index_copy_(0, targets, by_page.index_select(0, sources))
+
+
+def _slots(prefill: Prefill) -> Indices:
+    positions = np.arange(len(prefill.tokens))
+    return np.array(prefill.pages, np.int64)[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+
+
+class PrefillLayout:
+    """Attention for the new tokens of several sequences, end to end.
+
+    Each layer first writes all new keys, and then reads every sequence's keys from the cache. A sequence can therefore
+    use a prefix that another one computes in the same pass.
+    """
+
+    def __init__(self, cache: PagedKVCache, prefills: Sequence[Prefill], operators: Operators) -> None:
+        self._layers = iter(cache.layers)
+        self._operators = operators
+        self._device = cache.layers[0].keys.device
+        self._slots = [_slots(prefill) for prefill in prefills]
+        self._query_lengths = [len(prefill.tokens) - prefill.start for prefill in prefills]
+        new_slots = [slots[prefill.start :] for slots, prefill in zip(self._slots, prefills, strict=True)]
+        self._new_slots = upload(np.concatenate(new_slots), self._device)
+
+    @cached_property
+    def _varlen(self) -> flash_attention.VarlenAttention:
+        return flash_attention.VarlenAttention(self._query_lengths, self._slots, self._device)
+
+    @cached_property
+    def _slots_on_device(self) -> list[Tensor]:
+        return [upload(slots, self._device) for slots in self._slots]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+        layer = next(self._layers)
+        self._operators.write_kv(layer, self._new_slots, key, value)
+        if FLASH_ATTENTION in self._operators.kernels and flash_attention.can_serve(query, value, options):
+            return self._varlen(query, layer.keys, layer.values, options)
+        sequences = zip(query.split(self._query_lengths), self._slots_on_device, strict=True)
+        return torch.cat(
+            [suffix_attention(queries, layer.keys[slots], layer.values[slots], options) for queries, slots in sequences]
+        )
+
+
+class DecodeLayout:
+    """Attention for one new token of each row. A row of length 0 is padding, or has finished."""
+
+    def __init__(self, cache: PagedKVCache, page_table: Tensor, lengths: Tensor, operators: Operators) -> None:
+        """`page_table` is [rows, pages]. `lengths` is [rows], and includes the new token."""
+        self._layers = iter(cache.layers)
+        self._page_table = page_table
+        self._lengths = lengths
+        self._operators = operators
+        positions = (lengths - 1).clamp(min=0)
+        pages = page_table.gather(1, (positions // PAGE_TOKENS)[:, None])[:, 0]
+        # Slot 0 is in the padding page.
+        self._slots = torch.where(lengths > 0, torch.add(positions % PAGE_TOKENS, pages, alpha=PAGE_TOKENS), 0)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+        layer = next(self._layers)
+        self._operators.write_kv(layer, self._slots, key, value)
+        return self._operators.paged_attention(query, layer, self._page_table, self._lengths, options)

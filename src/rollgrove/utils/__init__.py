@@ -1,0 +1,1 @@
+"""Helpers that know nothing of training: text, secrets, threads, child processes and logging."""
