@@ -26,14 +26,14 @@ from support.models import TOKENS, tiny_model, tiny_tokenizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 
-from rollgrove.learner.batching import Batcher, Share, samples_of
+from rollgrove.learner.batching import MicroBatcher, RankBatch, samples_of
 from rollgrove.model import lm_head
-from rollgrove.plan.budgets import Budgets, Workload
-from rollgrove.rollout.builtin.cuda.engine import EngineState, PagedEngine
+from rollgrove.plan.budgets import MemoryBudgets, Workload
+from rollgrove.rollout.builtin.cuda.engine import CudaEngine, EngineState
 from rollgrove.rollout.builtin.cuda.graphs import DecodeGraphs
 from rollgrove.rollout.builtin.cuda.model_runner import ModelRunner
-from rollgrove.rollout.requests import Job, Vocabulary
-from rollgrove.types import Lesson, Request, Sampling
+from rollgrove.rollout.requests import Detokenizer, RequestState
+from rollgrove.types import GenerationRequest, SamplingParams, StepParams
 
 PROMPTS, SAMPLES, NEW_TOKENS = 64, 8, 1024
 
@@ -109,10 +109,13 @@ def _host_waits(work):
 
 def _engine_and_jobs(policy):
     work = Workload(3, NEW_TOKENS, SAMPLES, PROMPTS)
-    state = EngineState.create(policy.for_sampling(), Budgets(16384, 10**6, False), work, frozenset())
-    vocabulary = Vocabulary(tiny_tokenizer(), frozenset())
-    requests = (Request([4 + n % 20, 5 + n // 20, 6], SAMPLES, Sampling(NEW_TOKENS), (n,)) for n in range(PROMPTS))
-    return PagedEngine(state, None), [Job(request, vocabulary) for request in requests]
+    state = EngineState.create(policy.for_sampling(), MemoryBudgets(16384, 10**6, False), work, frozenset())
+    vocabulary = Detokenizer(tiny_tokenizer(), frozenset())
+    requests = (
+        GenerationRequest([4 + n % 20, 5 + n // 20, 6], SAMPLES, SamplingParams(NEW_TOKENS), (n,))
+        for n in range(PROMPTS)
+    )
+    return CudaEngine(state, None), [RequestState(request, vocabulary) for request in requests]
 
 
 def count_decoding(policy):
@@ -141,16 +144,16 @@ def time_bookkeeping(policy):
 
 def count_training(model):
     """All that one more micro-batch adds to a step, including its uploads and metrics."""
-    _, trainer, blueprint = learner_of(model, budget=2000, dtype=torch.bfloat16)
+    _, trainer, spec = learner_of(model, budget=2000, dtype=torch.bfloat16)
     tails = np.random.default_rng(0).integers(20, size=(6, 49)).tolist()
     group = group_of([1, 2, 3, 4], [[number + 1, *tail] for number, tail in enumerate(tails)], [0.0] * 6)
-    for credit in group.credits:
+    for credit in group.targets:
         credit.advantages = np.ones(50)
 
     def step(micro_batches):
-        batcher = Batcher(blueprint.config, 2000, 1)
-        update = [batcher.deal(samples_of([group]), 0)[0][0] for _ in range(micro_batches)]
-        return lambda: trainer.train(Share([update], []), Lesson(0, [1e-6], 0.0))
+        batcher = MicroBatcher(spec.config, 2000, 1)
+        update = [batcher.split_across_ranks(samples_of([group]), 0)[0][0] for _ in range(micro_batches)]
+        return lambda: trainer.train(RankBatch([update], []), StepParams(0, [1e-6], 0.0))
 
     with mock.patch.dict(lm_head.CHUNK_LOGITS, cuda=16 * len(TOKENS)), KernelCounter().counting() as counter:
         step(1)()  # the first step allocates the bf16 copy

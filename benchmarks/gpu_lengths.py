@@ -11,17 +11,17 @@ from collections.abc import Callable
 from gpu_models import END_OF_TEXT, MODELS
 from gpu_work import Work, forced_token
 
-from rollgrove.rollout.requests import Sample
+from rollgrove.rollout.requests import SampleState
 
 
-def _drawn_length(lengths: dict[int, list[int]], sample: Sample) -> int:
-    return lengths[sample.job.request.tokens[0]][sample.number]
+def _drawn_length(lengths: dict[int, list[int]], sample: SampleState) -> int:
+    return lengths[sample.request_state.request.tokens[0]][sample.index]
 
 
 def force_lengths(lengths: dict[int, list[int]], on_end: Callable[[], None] | None = None) -> None:
-    """Patch `Sample` for the rest of this process. `on_end` is called whenever a sample gets its last token."""
-    append = Sample.append
-    extend = Sample.extend
+    """Patch `SampleState` for the rest of this process. `on_end` is called whenever a sample gets its last token."""
+    append = SampleState.append
+    extend = SampleState.extend
 
     def append_forced(sample, token, logprob, version):
         token = forced_token(token, len(sample.trajectory.tokens) + 1, _drawn_length(lengths, sample))
@@ -42,13 +42,13 @@ def force_lengths(lengths: dict[int, list[int]], on_end: Callable[[], None] | No
             tokens = [forced_token(token, position, length) for position, token in enumerate(tokens, done + 1)]
         return extend(sample, tokens, logprobs, version)
 
-    Sample.append = append_forced
-    Sample.extend = extend_forced
+    SampleState.append = append_forced
+    SampleState.extend = extend_forced
 
 
 def skip_sampling(work: Work, lengths: dict[int, list[int]]) -> None:
-    """Patch `Sample` so that its first token fills it with random tokens. This is for timing the learner alone."""
-    append = Sample.append
+    """Patch `SampleState` so that its first token fills it with random tokens. This is for timing the learner alone."""
+    append = SampleState.append
     rng = random.Random(2)
     uniform_logprob = -math.log(MODELS[work.model]["vocab_size"])
 
@@ -57,5 +57,5 @@ def skip_sampling(work: Work, lengths: dict[int, list[int]]) -> None:
             append(sample, token, uniform_logprob, version)
         return len(sample.trajectory.tokens)
 
-    Sample.append = fill
-    Sample.extend = fill
+    SampleState.append = fill
+    SampleState.extend = fill

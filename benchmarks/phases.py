@@ -8,22 +8,22 @@ from collections.abc import Callable
 import torch
 
 from rollgrove.learner.optimizer import Optimizer
-from rollgrove.learner.worker import Trainer
-from rollgrove.model.attention.prefix_tree import build_forest
+from rollgrove.learner.worker import LearnerWorker
+from rollgrove.model.attention.prefix_tree import build_prefix_tree
 from rollgrove.model.cpu import linear
-from rollgrove.model.policy import Scored
+from rollgrove.model.policy import TargetSequence
 from rollgrove.orchestrator import loop, metrics
 from rollgrove.rollout.builtin.cpu import engine
-from rollgrove.rollout.builtin.cuda.engine import PagedEngine
+from rollgrove.rollout.builtin.cuda.engine import CudaEngine
 from rollgrove.rollout.builtin.cuda.model_runner import ModelRunner
 from rollgrove.runs.folder import RunFolder
 
 TIMED = {
-    "prefill": [(engine.TreeEngine, "refresh"), (engine.TreeEngine, "_prefill"), (ModelRunner, "prefill")],
-    "decode": [(engine.TreeEngine, "step"), (PagedEngine, "step")],
+    "prefill": [(engine.CpuEngine, "refresh"), (engine.CpuEngine, "_prefill"), (ModelRunner, "prefill")],
+    "decode": [(engine.CpuEngine, "step"), (CudaEngine, "step")],
     "sampling": [(engine, "advance")],
-    "forward": [(Trainer, "_logprobs")],
-    "backward": [(Trainer, "_policy_backward")],
+    "forward": [(LearnerWorker, "_logprobs")],
+    "backward": [(LearnerWorker, "_policy_backward")],
     "optimizer": [(Optimizer, "begin"), (Optimizer, "step")],
     "logging": [(RunFolder, "log_samples"), (loop, "batch_metrics")],
 }
@@ -66,7 +66,7 @@ def product_rates(device: str) -> list[float]:
     on_gpu = device.startswith("cuda")
     size = 8192 if on_gpu else 1536
     matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if on_gpu else torch.float32)
-    runs: dict[Callable, list[float]] = {torch.matmul: [], linear.product: []}
+    runs: dict[Callable, list[float]] = {torch.matmul: [], linear.linear: []}
     for product, rates in [*runs.items()] * 24:
         started = time.perf_counter()
         float(product(matrix, matrix)[0, 0])
@@ -77,13 +77,15 @@ def product_rates(device: str) -> list[float]:
 def floor_flop(groups, body_weights: int, head_weights: int) -> float:
     """Four passes over the step's tree: sampling, forward, and two for backward. Attention is not counted."""
     sequences = [
-        Scored(
-            torch.tensor([*group.prompt.tokens, *reply.tokens]).numpy(),
-            torch.arange(len(reply.tokens)).numpy() + len(group.prompt.tokens),
+        TargetSequence(
+            torch.tensor([*group.prompt.tokens, *completion.tokens]).numpy(),
+            torch.arange(len(completion.tokens)).numpy() + len(group.prompt.tokens),
         )
         for group in groups
-        for reply in group.trajectories
+        for completion in group.trajectories
     ]
-    forest = build_forest([each.inputs for each in sequences])
-    predicting = {int(at) for path, each in zip(forest.paths, sequences, strict=True) for at in path[each.places - 1]}
-    return 4 * 2 * (len(forest.tokens) * body_weights + len(predicting) * head_weights)
+    tree = build_prefix_tree([each.inputs for each in sequences])
+    predicting = {
+        int(at) for path, each in zip(tree.paths, sequences, strict=True) for at in path[each.target_positions - 1]
+    }
+    return 4 * 2 * (len(tree.tokens) * body_weights + len(predicting) * head_weights)

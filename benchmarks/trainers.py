@@ -29,18 +29,18 @@ def run_rollgrove(job: Job, workload: Workload, output: str) -> dict:
     from phases import Stopwatch, floor_flop, product_rates
 
     import rollgrove
-    from rollgrove.api.training import train_given
+    from rollgrove.api.training import train_with_objects
     from rollgrove.config.schema import ModelConfig
     from rollgrove.model.loading.source import find_model
-    from rollgrove.model.policy import text_body
-    from rollgrove.orchestrator.callbacks import Observer
-    from rollgrove.preflight.user_objects import collect
+    from rollgrove.model.policy import text_backbone
+    from rollgrove.orchestrator.callbacks import TrainerCallback
+    from rollgrove.preflight.user_objects import collect_user_objects
 
-    shell, watch, steps = find_model(ModelConfig(path=job.model)).shell, Stopwatch(job.device), []
+    shell, watch, steps = find_model(ModelConfig(path=job.model)).meta_model, Stopwatch(job.device), []
     head = shell.get_output_embeddings().weight.numel()
-    body = sum(weight.numel() for weight in text_body(shell).parameters()) - head
+    body = sum(weight.numel() for weight in text_backbone(shell).parameters()) - head
 
-    class Record(Observer):
+    class Record(TrainerCallback):
         async def trained(self, line, groups):
             if line["samples/skipped"] and workload.skips_nothing:
                 raise RuntimeError("some samples were skipped, so the trainers did not do the same work")
@@ -55,9 +55,9 @@ def run_rollgrove(job: Job, workload: Workload, output: str) -> dict:
         "rollout": {"samples_per_prompt": workload.samples, "max_new_tokens": workload.new_tokens},
         "train": {"steps": job.steps, "prompts_per_step": workload.prompts, "lr": workload.lr},
     }
-    given = collect(None, None, {"data.train": workload.rows(job.steps)}, workload.reward)
-    given.observer, before = Record(), product_rates(job.device)
-    train_given(rollgrove.load_config(config, given.overrides), given)
+    given = collect_user_objects(None, None, {"data.train": workload.rows(job.steps)}, workload.reward)
+    given.callback, before = Record(), product_rates(job.device)
+    train_with_objects(rollgrove.load_config(config, given.overrides), given)
     rates = before + product_rates(job.device)
     return {"steps": steps, "peak_flops": max(rates), "usual_flops": statistics.median(rates)}
 
@@ -87,8 +87,8 @@ def run_trl(job: Job, workload: Workload, output: str) -> dict:
     steps, end = [], AutoTokenizer.from_pretrained(job.model).eos_token_id
 
     def reward(completions, completion_ids, answer, **_):
-        replies = zip(completions, answer, completion_ids, strict=True)
-        rewards = [workload.reward(m[0]["content"], a, "stop" if ids[-1] == end else "length") for m, a, ids in replies]
+        scored = zip(completions, answer, completion_ids, strict=True)
+        rewards = [workload.reward(m[0]["content"], a, "stop" if ids[-1] == end else "length") for m, a, ids in scored]
         steps[-1] |= {"tokens": sum(map(len, completion_ids)), "reward": statistics.fmean(rewards)}
         return rewards
 

@@ -73,10 +73,10 @@ def train(library, path, arguments, rewards=(hashed, brief), **objects):
 
 
 def errors(path, arguments, for_trl):
-    replies = {}
+    sampled_ids = {}
 
     def hashed_and_kept(prompts, completions, completion_ids, **_):
-        replies[prompts[0][0]["content"]] = completion_ids
+        sampled_ids[prompts[0][0]["content"]] = completion_ids
         return hashed(completions)
 
     updates = train(ours, path, arguments, (hashed_and_kept, brief))
@@ -85,7 +85,7 @@ def errors(path, arguments, for_trl):
         tokenize = trainer.processing_class.apply_chat_template
         return {
             "prompt_ids": [tokenize(prompt, add_generation_prompt=True)["input_ids"] for prompt in prompts],
-            "completion_ids": [replies[prompt[0]["content"]].pop(0) for prompt in prompts],
+            "completion_ids": [sampled_ids[prompt[0]["content"]].pop(0) for prompt in prompts],
             "logprobs": None,
         }
 

@@ -14,7 +14,7 @@ Floats = NDArray[np.float64]
 Row = Mapping[str, Any]
 Message = dict[str, Any]
 Metrics = dict[str, float | None]
-Line = Mapping[str, Any]
+JsonRecord = Mapping[str, Any]
 """Of a JSONL file in the run folder."""
 FinishReason = Literal["stop", "length", "turns", "error"]
 
@@ -34,7 +34,7 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """The whole definition of the distribution to sample from. Temperature 0 is greedy."""
 
     max_new_tokens: int
@@ -45,25 +45,25 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Request:
+class GenerationRequest:
     """`samples` continuations of `tokens`. Sample `i` draws from the random stream `(*stream, i)`."""
 
     tokens: Sequence[int]
-    samples: int
-    sampling: Sampling
-    stream: tuple[int, ...]
-    urgent: bool = False
+    num_samples: int
+    sampling: SamplingParams
+    seed_key: tuple[int, ...]
+    high_priority: bool = False
     """It goes ahead of those that wait."""
-    resumes: int | None = None
+    previous_turn_tokens: int | None = None
     """For a turn of an episode: how many of `tokens` the turn before has computed, which is 0 for the first."""
-    trained: int = 0
+    num_trained: int = 0
     """The samples with a number below this will be trained on."""
-    first: int = 0
+    first_sample: int = 0
     """The number of the first sample, where this adds to an earlier request."""
 
     @property
-    def numbers(self) -> range:
-        return range(self.first, self.first + self.samples)
+    def sample_indices(self) -> range:
+        return range(self.first_sample, self.first_sample + self.num_samples)
 
 
 @dataclass
@@ -147,7 +147,7 @@ class Vote:
 
 
 @dataclass
-class Credit:
+class TokenTargets:
     """What the learner works out for a sample. Each array has an entry for each token that the policy chose."""
 
     old_logprobs: Floats | None = None
@@ -167,10 +167,10 @@ class Group:
     vote: Vote | None = None
     greedy: tuple[Trajectory, Score] | None = None
     """ReMax's baseline."""
-    credits: list[Credit] = field(init=False)
+    targets: list[TokenTargets] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.credits = [Credit() for _ in self.trajectories]
+        self.targets = [TokenTargets() for _ in self.trajectories]
 
     @property
     def rewards(self) -> list[float | None]:
@@ -179,7 +179,7 @@ class Group:
     @property
     def advantages(self) -> list[float | None]:
         """Each sample's mean over its tokens."""
-        return [None if each.advantages is None else float(each.advantages.mean()) for each in self.credits]
+        return [None if each.advantages is None else float(each.advantages.mean()) for each in self.targets]
 
     @property
     def all_scores(self) -> list[Score]:
@@ -192,21 +192,21 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Batch:
+class RolloutBatch:
     groups: list[Group]
     replaced: list[Group] = field(default_factory=list)
     """Those that dynamic sampling drew, and that are not trained."""
-    probe: Group | None = None
+    logprob_check_group: Group | None = None
     """Samples of the present weights, for `logprob_gap` in case the groups have none."""
 
 
 @dataclass(frozen=True)
-class Lesson:
+class StepParams:
     """The settings that change from step to step."""
 
-    version: int
+    weight_version: int
     """The steps that the weights have behind them."""
-    rates: Sequence[float]
+    learning_rates: Sequence[float]
     """One for each update of a full step."""
     kl_coef: float
     trains_policy: bool = True
@@ -217,26 +217,26 @@ class Sampler(Protocol):
     def tokens_generated(self) -> int:
         """A running total, for progress displays."""
 
-    async def generate(self, request: Request) -> list[Trajectory]:
+    async def generate(self, request: GenerationRequest) -> list[Trajectory]:
         """Concurrent calls are batched together."""
 
-    async def give_way(self) -> None:
+    async def release_memory(self) -> None:
         """The learner is about to train, and `publish` will follow. A sampler on its devices makes room."""
 
-    async def publish(self, version: int) -> None:
+    async def update_weights(self, version: int) -> None:
         """Make the learner's present weights live, as `version`."""
 
 
-Play = Callable[[Prompt, Request], Awaitable[list[Trajectory]]]
+RolloutFn = Callable[[Prompt, GenerationRequest], Awaitable[list[Trajectory]]]
 """Gets a request's samples: single replies, or whole episodes."""
 
 
 class Learner(Protocol):
     @property
-    def intact(self) -> bool:
+    def is_intact(self) -> bool:
         """False once a failure has left the weights out of reach, or in the middle of a step."""
 
-    async def train(self, updates: Sequence[Sequence[Group]], lesson: Lesson, probe: Group | None) -> Metrics:
+    async def train(self, updates: Sequence[Sequence[Group]], step_params: StepParams, probe: Group | None) -> Metrics:
         """Give the groups their advantages, and make an optimizer update from each list, `train.passes` times."""
 
     async def save(self, folder: Path) -> None:
@@ -245,7 +245,7 @@ class Learner(Protocol):
     async def restore(self, folder: Path) -> None: ...
 
     @property
-    def products(self) -> Sequence[str]:
+    def export_formats(self) -> Sequence[str]:
         """`model`, `adapter` or both. The last is the one to use."""
 
     async def export(self, product: str, folder: Path) -> None:

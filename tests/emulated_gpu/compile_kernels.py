@@ -17,8 +17,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from rollgrove.model.attention.interface import LayerOptions
-from rollgrove.model.cuda.inputs import LayerKV, LogitTransform, SamplingBatch
+from rollgrove.model.attention.interface import AttentionOptions
+from rollgrove.model.cuda.inputs import LogitTransform, PagedLayerKV, SamplingBatch
 from rollgrove.model.cuda.operators import TRITON_KERNELS, select_operators
 
 ARCHITECTURES = (80, 90)
@@ -27,10 +27,10 @@ MAX_SHARED_BYTES = 99 * 1024
 VOCABULARY = 151_936
 # Query heads, key heads, head size, type and options: as Qwen2.5-1.5B, Gemma 2, gpt-oss, and Qwen3 in fp32.
 ATTENTION = [
-    (12, 2, 128, torch.bfloat16, LayerOptions(0.1, None, None)),
-    (8, 4, 256, torch.bfloat16, LayerOptions(0.1, 4096, 50.0)),
-    (64, 8, 64, torch.bfloat16, LayerOptions(0.1, 128, None, torch.zeros(64))),
-    (16, 8, 128, torch.float32, LayerOptions(0.1, None, None)),
+    (12, 2, 128, torch.bfloat16, AttentionOptions(0.1, None, None)),
+    (8, 4, 256, torch.bfloat16, AttentionOptions(0.1, 4096, 50.0)),
+    (64, 8, 64, torch.bfloat16, AttentionOptions(0.1, 128, None, torch.zeros(64))),
+    (16, 8, 128, torch.float32, AttentionOptions(0.1, None, None)),
 ]
 
 
@@ -58,7 +58,7 @@ def launch_all():
         operators.sample_tokens(logits, batch, thresholds)
     for heads, key_heads, size, dtype, options in ATTENTION:
         states = empty(rows, key_heads, size, dtype=dtype)
-        cache = LayerKV(states, states, empty(2, dtype=torch.int64))
+        cache = PagedLayerKV(states, states, empty(2, dtype=torch.int64))
         operators.write_kv(cache, integers, states, states)
         table = empty(rows, 128, dtype=torch.int32)
         operators.paged_attention(empty(rows, heads, size, dtype=dtype), cache, table, integers, options)

@@ -13,7 +13,7 @@ import torch
 
 from emulated_gpu import graphs
 from rollgrove.model.cuda import reference
-from rollgrove.model.cuda.inputs import PAGE_TOKENS, LayerKV, pages_for
+from rollgrove.model.cuda.inputs import PAGE_TOKENS, PagedLayerKV, pages_for
 from rollgrove.model.cuda.operators import TRITON_KERNELS
 
 
@@ -23,7 +23,7 @@ def _cache_at(addresses, slots, shapes, dtype):
     for address, shape in zip(addresses.tolist(), shapes, strict=True):
         memory = (ctypes.c_byte * (slots * shape.numel() * dtype.itemsize)).from_address(address)
         tensors.append(torch.frombuffer(memory, dtype=dtype).view(slots, *shape))
-    return LayerKV(*tensors, addresses)
+    return PagedLayerKV(*tensors, addresses)
 
 
 def write_kv(cache, slots, key, value):

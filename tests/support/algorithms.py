@@ -29,8 +29,8 @@ def uneven_batch():
     groups = stale_groups()
     for group in groups:
         group.greedy = Trajectory(), Score(0.4)
-        for reply in group.trajectories:
-            reply.finish_reason = "length" if len(reply.tokens) == 16 else "stop"
+        for completion in group.trajectories:
+            completion.finish_reason = "length" if len(completion.tokens) == 16 else "stop"
     return groups
 
 
@@ -52,14 +52,18 @@ STILL = 1e-9
 def disturb(trainer, seed=0):
     """Move policy and critic away from where the reference and a zero head would hide a term."""
     stream = torch.Generator().manual_seed(seed)
-    shapes = {key: shape for key, shape in trainer.layout().items() if key.startswith("weight/")}
-    weights = trainer.read(dict.fromkeys(shapes, torch.float32), everywhere=True)
-    trainer.write({key: weights[key] + 0.02 * torch.randn(shape, generator=stream) for key, shape in shapes.items()})
+    shapes = {key: shape for key, shape in trainer.state_shapes().items() if key.startswith("weight/")}
+    weights = trainer.gather_state(dict.fromkeys(shapes, torch.float32), everywhere=True)
+    trainer.load_state(
+        {key: weights[key] + 0.02 * torch.randn(shape, generator=stream) for key, shape in shapes.items()}
+    )
 
 
 def gradients(settings, budget):
     learner = Recording(tiny_model(), [*settings, "train.max_grad_norm=null"], budget=budget)
     disturb(learner.trainer)
     learner.step([uneven_batch()], STILL)
-    keys = [key for key in learner.trainer.layout() if key.startswith("exp_avg/")]
-    return torch.cat([each.flatten() for each in learner.trainer.read(dict.fromkeys(keys, torch.float32)).values()])
+    keys = [key for key in learner.trainer.state_shapes() if key.startswith("exp_avg/")]
+    return torch.cat(
+        [each.flatten() for each in learner.trainer.gather_state(dict.fromkeys(keys, torch.float32)).values()]
+    )

@@ -12,21 +12,21 @@ from torch.utils._pytree import tree_map_only
 
 from rollgrove import load_config
 from rollgrove.config.schema import ModelConfig
-from rollgrove.learner.custom import load_own_parts
-from rollgrove.learner.driver import TeamLearner
-from rollgrove.learner.fsdp import Shards
-from rollgrove.learner.models import Blueprint
-from rollgrove.learner.worker import Trainer
-from rollgrove.learner.worker_group import Alone
+from rollgrove.learner.custom import load_custom_functions
+from rollgrove.learner.driver import LearnerDriver
+from rollgrove.learner.fsdp import Sharding
+from rollgrove.learner.models import LearnerSpec
+from rollgrove.learner.worker import LearnerWorker
+from rollgrove.learner.worker_group import LocalWorkerGroup
 from rollgrove.model.hardware import Hardware
-from rollgrove.model.loading.capability_probe import find_cuda_support, find_route
-from rollgrove.model.loading.initial_model import load_start
+from rollgrove.model.loading.capability_probe import find_cuda_support, probe_capabilities
+from rollgrove.model.loading.initial_model import load_initial_model
 from rollgrove.model.loading.source import find_model
 from rollgrove.model.lora import find_adapter
-from rollgrove.plan.budgets import Budgets, Workload
-from rollgrove.rollout.builtin.sampler import BuiltinSampler, Workshop
-from rollgrove.rollout.requests import Vocabulary
-from rollgrove.types import Group, Lesson, Prompt, Score, Trajectory
+from rollgrove.plan.budgets import MemoryBudgets, Workload
+from rollgrove.rollout.builtin.sampler import BuiltinSampler, SamplerContext
+from rollgrove.rollout.requests import Detokenizer
+from rollgrove.types import Group, Prompt, Score, StepParams, Trajectory
 from rollgrove.utils.runtime import Runtime, gather
 from support.models import EOS, TOKENS, tiny_model, tiny_tokenizer
 from support.reference import flat_gradient, logprobs
@@ -38,8 +38,8 @@ def config_with(overrides=()):
     return load_config(MINIMAL, overrides)
 
 
-def group_of(prompt, replies, rewards):
-    trajectories = [Trajectory(list(r), [0.0] * len(r), [True] * len(r), [0] * len(r)) for r in replies]
+def group_of(prompt, completions, rewards):
+    trajectories = [Trajectory(list(r), [0.0] * len(r), [True] * len(r), [0] * len(r)) for r in completions]
     return Group(Prompt(0, prompt, "", None, {}), trajectories, [Score(r) for r in rewards])
 
 
@@ -65,9 +65,9 @@ def stale_groups():
     """As if other weights than tiny_model's had sampled them."""
     groups, rng = uneven_groups(), random.Random(1)
     for group in groups:
-        exact = logprobs(tiny_model(), [(group.prompt.tokens, reply.tokens) for reply in group.trajectories])
-        for reply, row in zip(group.trajectories, exact, strict=True):
-            reply.logprobs = [logprob + rng.gauss(0, 0.6) for logprob in row.tolist()]
+        exact = logprobs(tiny_model(), [(group.prompt.tokens, completion.tokens) for completion in group.trajectories])
+        for completion, row in zip(group.trajectories, exact, strict=True):
+            completion.logprobs = [logprob + rng.gauss(0, 0.6) for logprob in row.tolist()]
     return groups
 
 
@@ -93,10 +93,10 @@ def skip_check(check):
 
 
 def choose_policy(model, dtype, longest_sequence):
-    route = find_route(model, longest_sequence)
-    if model.device.type == "cuda" and not route.plain_reason:
-        route = replace(route, cuda=find_cuda_support(model, hardware_of(model, dtype), skip_check))
-    return route.policy(model, dtype), route.plain_reason
+    capabilities = probe_capabilities(model, longest_sequence)
+    if model.device.type == "cuda" and not capabilities.fallback_reason:
+        capabilities = replace(capabilities, cuda=find_cuda_support(model, hardware_of(model, dtype), skip_check))
+    return capabilities.policy(model, dtype), capabilities.fallback_reason
 
 
 async def at_once(work, *arguments, **options):
@@ -106,19 +106,19 @@ async def at_once(work, *arguments, **options):
 def learner_of(model, overrides=(), *, budget=1000, recompute=False, dtype=torch.float32, compute=at_once, **budgets):
     config, source = config_with(overrides), find_model(ModelConfig(path="<python>"), model, tiny_tokenizer())
     adapter = config.model.lora and find_adapter(config.model.lora, model, "")
-    start = load_start(source, adapter, hardware_of(model, dtype), 1000, 0, here=True, check_kernels=skip_check)
-    budgets, own = Budgets(budget, 1000, recompute, **budgets), load_own_parts(config.algorithm)
-    blueprint = Blueprint(start.model, start.route, dtype, config, budgets, own)
-    trainer = Trainer(blueprint, Shards(model.device))
-    return TeamLearner(Alone(trainer, compute), blueprint, start, compute), trainer, blueprint
+    start = load_initial_model(source, adapter, hardware_of(model, dtype), 1000, 0, here=True, check_kernels=skip_check)
+    budgets, own = MemoryBudgets(budget, 1000, recompute, **budgets), load_custom_functions(config.algorithm)
+    spec = LearnerSpec(start.model, start.capabilities, dtype, config, budgets, own)
+    trainer = LearnerWorker(spec, Sharding(model.device))
+    return LearnerDriver(LocalWorkerGroup(trainer, compute), spec, start, compute), trainer, spec
 
 
 class Recording:
     """A learner that keeps each update's gradient as it was before clipping."""
 
     def __init__(self, model, overrides=(), **options):
-        self.learner, self.trainer, blueprint = learner_of(model, overrides, **options)
-        self.model, self.config, self.plain_reason = blueprint.model, blueprint.config, blueprint.route.plain_reason
+        self.learner, self.trainer, spec = learner_of(model, overrides, **options)
+        self.model, self.config, self.fallback_reason = spec.model, spec.config, spec.capabilities.fallback_reason
         self.gradients = self._record(self.trainer.optimizer, lambda: flat_gradient(self.model))
         critic = self.trainer._optimizers[-1]
         self.critic_gradients = self._record(critic, lambda: {n: w.grad.clone() for n, w in critic.weights.items()})
@@ -129,8 +129,8 @@ class Recording:
         return seen
 
     def step(self, updates, lr=1e-3, version=0, probe=None):
-        lesson = Lesson(version, [lr] * len(updates) * self.config.train.passes, self.config.algorithm.kl_coef)
-        return asyncio.run(self.learner.train(updates, lesson, probe))
+        step_params = StepParams(version, [lr] * len(updates) * self.config.train.passes, self.config.algorithm.kl_coef)
+        return asyncio.run(self.learner.train(updates, step_params, probe))
 
 
 def sample(model, requests, *, cache_tokens=10_000, stop_ids=(EOS,), dtype=torch.float32, prefill_tokens=1000):
@@ -138,13 +138,13 @@ def sample(model, requests, *, cache_tokens=10_000, stop_ids=(EOS,), dtype=torch
     work = Workload(
         max(len(request.tokens) for request in requests),
         max(request.sampling.max_new_tokens for request in requests),
-        max(request.samples for request in requests),
+        max(request.num_samples for request in requests),
         len(requests),
     )
     policy, _ = choose_policy(model, dtype, work.longest_sequence)
-    runtime, vocabulary = Runtime(), Vocabulary(tiny_tokenizer(), frozenset(stop_ids))
+    runtime, vocabulary = Runtime(), Detokenizer(tiny_tokenizer(), frozenset(stop_ids))
     sampler = BuiltinSampler(
-        policy, Workshop(vocabulary, Budgets(prefill_tokens, cache_tokens, False), work), runtime.compute
+        policy, SamplerContext(vocabulary, MemoryBudgets(prefill_tokens, cache_tokens, False), work), runtime.compute
     )
     return runtime.run(gather(sampler.generate(request) for request in requests))
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from rollgrove.types import Request, Sampling
+from rollgrove.types import GenerationRequest, SamplingParams
 from support import reference
 from support.components import sample
 
@@ -15,7 +15,11 @@ needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 
 def assert_samples_are_the_models(model, temperature=0.3, tolerance=1e-4, **options):
     """At a low temperature, replies stay together for a while."""
-    requests = [Request(prompt, 9, Sampling(70, temperature), (n,)) for n, prompt in enumerate(PROMPTS)]
-    for prompt, replies in zip(PROMPTS, sample(model, requests, **options), strict=True):
-        expected = torch.cat(reference.logprobs(model, [(prompt, reply.tokens) for reply in replies], temperature))
-        assert [p for reply in replies for p in reply.logprobs] == pytest.approx(expected.tolist(), abs=tolerance)
+    requests = [GenerationRequest(prompt, 9, SamplingParams(70, temperature), (n,)) for n, prompt in enumerate(PROMPTS)]
+    for prompt, completions in zip(PROMPTS, sample(model, requests, **options), strict=True):
+        expected = torch.cat(
+            reference.logprobs(model, [(prompt, completion.tokens) for completion in completions], temperature)
+        )
+        assert [p for completion in completions for p in completion.logprobs] == pytest.approx(
+            expected.tolist(), abs=tolerance
+        )

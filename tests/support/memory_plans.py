@@ -3,13 +3,13 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rollgrove.model.capabilities import expected_route
+from rollgrove.model.capabilities import expected_capabilities
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.lora import find_adapter
 from rollgrove.plan.budgets import Workload
 from rollgrove.plan.placement import Placement
 from rollgrove.preflight.fit_budgets import fit_budgets
-from rollgrove.preflight.memory_estimate import estimate_footprint
+from rollgrove.preflight.memory_estimate import estimate_memory
 from support.components import config_with
 
 PROMPT_TOKENS, PROMPTS, SAMPLES = 200, 64, 8
@@ -36,14 +36,14 @@ def planned(shell, new_tokens, gigabytes, settings=()):
     hardware = Hardware(torch.device("cuda", 0), "bf16", int(gigabytes * 1e9), "")
     work = Workload(PROMPT_TOKENS, new_tokens, SAMPLES, PROMPTS)
     adapter = config.model.lora and find_adapter(config.model.lora, shell, "")
-    footprint = estimate_footprint(
+    memory = estimate_memory(
         shell.config,
         sum(weight.numel() for weight in shell.parameters()),
         work,
         hardware,
         reference=config.algorithm.kl_coef > 0,
-        route=expected_route(shell, hardware, work.longest_sequence),
+        capabilities=expected_capabilities(shell, hardware, work.longest_sequence),
         placement=Placement(config),
         adapter=adapter.parameters if adapter else 0,
     )
-    return config, adapter, footprint, fit_budgets(config, footprint, hardware)
+    return config, adapter, memory, fit_budgets(config, memory, hardware)

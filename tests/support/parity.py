@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rollgrove.model.policy import Scored
+from rollgrove.model.policy import TargetSequence
 from support import reference
 
 
@@ -12,9 +12,9 @@ def score_for(family):
 
 
 def pairs_of(groups):
-    return [(group.prompt.tokens, reply.tokens) for group in groups for reply in group.trajectories]
+    return [(group.prompt.tokens, completion.tokens) for group in groups for completion in group.trajectories]
 
 
 def policy_logprobs(policy, pairs, temperature):
-    sequences = [Scored(np.array([*p, *r]), np.arange(len(p), len(p) + len(r))) for p, r in pairs]
+    sequences = [TargetSequence(np.array([*p, *r]), np.arange(len(p), len(p) + len(r))) for p, r in pairs]
     return policy.logprobs(sequences, temperature)

@@ -53,10 +53,12 @@ class Project:
         plan = Plan(config, json.loads((self.path / output / "run.json").read_text())["plan"]["prompts"])
         steps = range(1, plan.steps + 1)
         visits = [(line["step"], line["row_index"]) for line in self.samples(output) if line["sample"] == 0]
-        assert visits == [(step, visit.prompt) for step in steps for visit in plan.visits(step)]
+        assert visits == [(step, visit.prompt_index) for step in steps for visit in plan.prompt_draws(step)]
         assert [line["step"] for line in self.lines(f"{output}/metrics.jsonl") if line["step"]] == list(steps)
         # The optimizer counts for itself.
-        assert set(self.saved(output, "step").tolist()) == {sum(len(plan.updates(plan.visits(s))) for s in steps)}
+        assert set(self.saved(output, "step").tolist()) == {
+            sum(len(plan.split_into_updates(plan.prompt_draws(s))) for s in steps)
+        }
 
     def saved(self, output, kind):
         """Of the latest checkpoint, end to end."""
@@ -102,7 +104,7 @@ def signal_at(monkeypatch, owner, method, call, signum=signal.SIGTERM):
 
 
 def skew_the_sampler(monkeypatch, by):
-    append = requests.Sample.append
+    append = requests.SampleState.append
     monkeypatch.setattr(
-        requests.Sample, "append", lambda self, token, p, version: append(self, token, p - by * version, version)
+        requests.SampleState, "append", lambda self, token, p, version: append(self, token, p - by * version, version)
     )

@@ -10,12 +10,12 @@ import torch
 
 def logprobs(model, pairs, temperature=1.0):
     """For each (prompt, reply), the log-probs of the reply's tokens."""
-    sequences = [torch.tensor([*prompt, *reply], device=model.device) for prompt, reply in pairs]
+    sequences = [torch.tensor([*prompt, *completion], device=model.device) for prompt, completion in pairs]
     ids = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True)
     mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(sequence) for sequence in sequences], batch_first=True)
     logits = model(input_ids=ids, attention_mask=mask, use_cache=False).logits[:, :-1].float()
     chosen = (logits / temperature).log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
-    return [row[len(prompt) - 1 :][: len(reply)] for row, (prompt, reply) in zip(chosen, pairs, strict=True)]
+    return [row[len(prompt) - 1 :][: len(completion)] for row, (prompt, completion) in zip(chosen, pairs, strict=True)]
 
 
 def stepwise_logprobs(model, pairs, temperature=1.0):
@@ -26,7 +26,8 @@ def stepwise_logprobs(model, pairs, temperature=1.0):
         return (logits / temperature).log_softmax(-1)[token]
 
     return [
-        torch.stack([one([*prompt, *reply[:at]], token) for at, token in enumerate(reply)]) for prompt, reply in pairs
+        torch.stack([one([*prompt, *completion[:at]], token) for at, token in enumerate(completion)])
+        for prompt, completion in pairs
     ]
 
 
@@ -67,16 +68,16 @@ class PlainTrainer:
             self.optimizer.step()
 
     def _logprobs(self, model, samples):
-        rows = self.score(model, [(prompt, reply) for prompt, reply, *_ in samples], self.temperature)
+        rows = self.score(model, [(prompt, completion) for prompt, completion, *_ in samples], self.temperature)
         return torch.cat([row[torch.tensor(mask)] for row, (*_, mask, _) in zip(rows, samples, strict=True)])
 
 
 def _samples(group):
-    scored = [(reply, r) for reply, r in zip(group.trajectories, group.rewards, strict=True) if r is not None]
+    scored = [(completion, r) for completion, r in zip(group.trajectories, group.rewards, strict=True) if r is not None]
     rewards = torch.tensor([reward for _, reward in scored], dtype=torch.float64)
     advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6) if len(scored) > 1 else rewards * 0
-    for (reply, _), advantage in zip(scored, advantages.tolist(), strict=True):
-        yield group.prompt.tokens, reply.tokens, reply.logprobs, reply.loss_mask, advantage
+    for (completion, _), advantage in zip(scored, advantages.tolist(), strict=True):
+        yield group.prompt.tokens, completion.tokens, completion.logprobs, completion.loss_mask, advantage
 
 
 def flat_gradient(model):

@@ -9,14 +9,14 @@ import torch
 
 from rollgrove import RunError
 from rollgrove.rollout.pool import SamplerPool
-from rollgrove.rollout.requests import Vocabulary
-from rollgrove.types import Request, Sampling
+from rollgrove.rollout.requests import Detokenizer
+from rollgrove.types import GenerationRequest, SamplingParams
 from rollgrove.utils.runtime import Runtime, gather
 from support import reference
 from support.components import learner_of
 from support.models import EOS, TOKENS, tiny_model, tiny_tokenizer
 
-VOCABULARY = Vocabulary(tiny_tokenizer(), frozenset([EOS]))
+VOCABULARY = Detokenizer(tiny_tokenizer(), frozenset([EOS]))
 PROMPT = [4, 5, EOS, *range(6, 22)] * 9  # longer than a block of vLLM's prefix cache
 CONTEXT = 1200
 
@@ -31,9 +31,11 @@ def nudge(model, by):
         weight += by * torch.randn_like(weight)
 
 
-def gap(model, replies, temperature=1.0, prompt=PROMPT):
-    expected = torch.cat(reference.logprobs(model, [(prompt, reply.tokens) for reply in replies], temperature))
-    return (expected - torch.tensor([p for reply in replies for p in reply.logprobs])).abs().max()
+def gap(model, completions, temperature=1.0, prompt=PROMPT):
+    expected = torch.cat(
+        reference.logprobs(model, [(prompt, completion.tokens) for completion in completions], temperature)
+    )
+    return (expected - torch.tensor([p for completion in completions for p in completion.logprobs])).abs().max()
 
 
 class SamplerContract:
@@ -43,13 +45,13 @@ class SamplerContract:
 
         def play(act, vocabulary=VOCABULARY):
             model, runtime = contract_model(), Runtime()
-            learner, _, blueprint = learner_of(model, compute=runtime.compute)
+            learner, _, spec = learner_of(model, compute=runtime.compute)
 
             async def main():
-                self.fleet = fleet_for(learner, blueprint, vocabulary, runtime.compute)
-                sampler = SamplerPool(self.fleet, 0, pytest.fail)
+                self.backend = fleet_for(learner, spec, vocabulary, runtime.compute)
+                sampler = SamplerPool(self.backend, 0, pytest.fail)
                 try:
-                    await sampler.publish(0)
+                    await sampler.update_weights(0)
                     await act(sampler, model)
                 finally:
                     await sampler.close()
@@ -61,45 +63,53 @@ class SamplerContract:
     @pytest.mark.parametrize("temperature", [0.5, 1.0, 1.5])
     def test_logprobs_are_the_models_at_the_temperature(self, scene, temperature):
         async def act(sampler, model):
-            replies = await sampler.generate(Request(PROMPT, 7, Sampling(12, temperature), (1,)))
-            assert len(replies) == 7 and len({tuple(reply.tokens) for reply in replies}) > 1
-            assert gap(model, replies, temperature) < 1e-4
-            assert sampler.tokens_generated == sum(len(reply.tokens) for reply in replies)
-            assert all(r.versions == [0] * len(r.tokens) and r.loss_mask == [True] * len(r.tokens) for r in replies)
+            completions = await sampler.generate(GenerationRequest(PROMPT, 7, SamplingParams(12, temperature), (1,)))
+            assert len(completions) == 7 and len({tuple(completion.tokens) for completion in completions}) > 1
+            assert gap(model, completions, temperature) < 1e-4
+            assert sampler.tokens_generated == sum(len(completion.tokens) for completion in completions)
+            assert all(r.versions == [0] * len(r.tokens) and r.loss_mask == [True] * len(r.tokens) for r in completions)
 
         scene(act)
 
     @pytest.mark.parametrize("options", [{"top_k": 3}, {"top_p": 0.3}])
     def test_truncation_is_obeyed_and_never_renormalises_a_logprob(self, scene, options):
         async def act(sampler, model):
-            replies = await sampler.generate(Request(PROMPT, 64, Sampling(1, **options), (2,)))
+            completions = await sampler.generate(GenerationRequest(PROMPT, 64, SamplingParams(1, **options), (2,)))
             probs, order = model(torch.tensor([PROMPT])).logits[0, -1].softmax(-1).sort(descending=True)
             allowed = order[: options.get("top_k") or int((probs.cumsum(0) < 0.3).sum()) + 1]
-            assert {reply.tokens[0] for reply in replies} == set(allowed.tolist())
-            assert all(math.isnan(reply.logprobs[0]) for reply in replies) or gap(model, replies) < 1e-4
+            assert {completion.tokens[0] for completion in completions} == set(allowed.tolist())
+            assert (
+                all(math.isnan(completion.logprobs[0]) for completion in completions) or gap(model, completions) < 1e-4
+            )
 
         scene(act)
 
     def test_greedy(self, scene):
         async def act(sampler, model):
-            ((reply,),) = await gather([sampler.generate(Request(PROMPT, 1, Sampling(8, 0.0), (3,)))])
-            logits = model(torch.tensor([PROMPT + reply.tokens])).logits[0, len(PROMPT) - 1 : -1]
-            assert reply.tokens == logits.argmax(-1).tolist() and gap(model, [reply]) < 1e-4
+            ((completion,),) = await gather(
+                [sampler.generate(GenerationRequest(PROMPT, 1, SamplingParams(8, 0.0), (3,)))]
+            )
+            logits = model(torch.tensor([PROMPT + completion.tokens])).logits[0, len(PROMPT) - 1 : -1]
+            assert completion.tokens == logits.argmax(-1).tolist() and gap(model, [completion]) < 1e-4
 
         scene(act)
 
     def test_finish_reasons_and_text(self, scene):
         async def act(sampler, _):
-            replies = await sampler.generate(Request(PROMPT, 96, Sampling(10, 2.0, stop=("a",)), (4,)))
+            completions = await sampler.generate(
+                GenerationRequest(PROMPT, 96, SamplingParams(10, 2.0, stop=("a",)), (4,))
+            )
             endings = set()
-            for reply in replies:
-                text = VOCABULARY.text(reply.tokens)
-                assert EOS not in reply.tokens[:-1] and "a" not in VOCABULARY.text(reply.tokens[:-1], special=True)
-                if reply.tokens[-1] == EOS or "a" in TOKENS[reply.tokens[-1]]:
-                    assert (reply.finish_reason, reply.text) == ("stop", "".join(text.partition("a")[:2]))
+            for completion in completions:
+                text = VOCABULARY.text(completion.tokens)
+                assert EOS not in completion.tokens[:-1] and "a" not in VOCABULARY.text(
+                    completion.tokens[:-1], special=True
+                )
+                if completion.tokens[-1] == EOS or "a" in TOKENS[completion.tokens[-1]]:
+                    assert (completion.finish_reason, completion.text) == ("stop", "".join(text.partition("a")[:2]))
                 else:
-                    assert (reply.finish_reason, reply.text, len(reply.tokens)) == ("length", text, 10)
-                endings.add("eos" if reply.tokens[-1] == EOS else reply.finish_reason)
+                    assert (completion.finish_reason, completion.text, len(completion.tokens)) == ("length", text, 10)
+                endings.add("eos" if completion.tokens[-1] == EOS else completion.finish_reason)
             assert endings == {"eos", "stop", "length"}
 
         scene(act)
@@ -107,7 +117,10 @@ class SamplerContract:
     def test_concurrent_requests_keep_their_own_prompts_and_streams(self, scene):
         async def act(sampler, model):
             prompts = [PROMPT[: 1 + 7 * number] for number in range(12)] + [PROMPT] * 2
-            requests = [Request(prompt, 3, Sampling(9), (5, n), urgent=n == 7) for n, prompt in enumerate(prompts)]
+            requests = [
+                GenerationRequest(prompt, 3, SamplingParams(9), (5, n), high_priority=n == 7)
+                for n, prompt in enumerate(prompts)
+            ]
             groups = await gather(map(sampler.generate, requests))
             assert all(gap(model, group, prompt=prompt) < 1e-4 for prompt, group in zip(prompts, groups, strict=True))
             assert not {tuple(r.tokens) for r in groups[-1]} >= {tuple(r.tokens) for r in groups[-2]}
@@ -116,34 +129,38 @@ class SamplerContract:
 
     def test_after_a_large_update_the_same_prompt_gets_the_new_weights(self, scene):
         async def act(sampler, model):
-            request = Request(PROMPT, 4, Sampling(8), (6,))
+            request = GenerationRequest(PROMPT, 4, SamplingParams(8), (6,))
             for version in (1, 2):
                 before, old = await sampler.generate(request), copy.deepcopy(model)
-                await sampler.give_way()
+                await sampler.release_memory()
                 nudge(model, 0.02)
-                await sampler.publish(version)
+                await sampler.update_weights(version)
                 after = await sampler.generate(request)
                 assert gap(old, before) < 1e-4 < 0.05 < gap(old, after) and gap(model, after) < 1e-4
-                assert {version for reply in after for version in reply.versions} == {version}
+                assert {version for completion in after for version in completion.versions} == {version}
 
         scene(act)
 
     def test_a_running_sample_goes_on_through_a_sync(self, scene):
         async def act(sampler, model):
-            long = asyncio.ensure_future(sampler.generate(Request(PROMPT, 2, Sampling(1000), (7,))))
-            await sampler.generate(Request(PROMPT, 1, Sampling(3), (8,)))
+            long = asyncio.ensure_future(sampler.generate(GenerationRequest(PROMPT, 2, SamplingParams(1000), (7,))))
+            await sampler.generate(GenerationRequest(PROMPT, 1, SamplingParams(3), (8,)))
             old = copy.deepcopy(model)
             nudge(model, 0.02)
-            await sampler.publish(1)
+            await sampler.update_weights(1)
             assert not long.done()
-            assert gap(model, await sampler.generate(Request(PROMPT, 2, Sampling(5), (9,)))) < 1e-4
-            for reply in await long:
-                assert len(reply.tokens) == 1000 and reply.versions[0] == 0 and sorted(reply.versions) == reply.versions
-                expected = reference.logprobs(old, [(PROMPT, reply.tokens)])[0]
-                errors = (expected - torch.tensor(reply.logprobs)).abs()
+            assert gap(model, await sampler.generate(GenerationRequest(PROMPT, 2, SamplingParams(5), (9,)))) < 1e-4
+            for completion in await long:
+                assert (
+                    len(completion.tokens) == 1000
+                    and completion.versions[0] == 0
+                    and sorted(completion.versions) == completion.versions
+                )
+                expected = reference.logprobs(old, [(PROMPT, completion.tokens)])[0]
+                errors = (expected - torch.tensor(completion.logprobs)).abs()
                 assert errors[0] < 1e-4 < 0.01 < errors[-100:].mean()
 
-        scene(act, Vocabulary(tiny_tokenizer(), frozenset()))
+        scene(act, Detokenizer(tiny_tokenizer(), frozenset()))
 
     @pytest.mark.parametrize("size", [1e-5, 0.02])
     def test_a_sync_that_does_nothing_stops_the_run(self, scene, monkeypatch, size):
@@ -154,6 +171,6 @@ class SamplerContract:
             monkeypatch.setattr(*self.delivery, nothing)
             nudge(model, size)
             with pytest.raises(RunError, match="the weight sync after step 1 failed"):
-                await sampler.publish(1)
+                await sampler.update_weights(1)
 
         scene(act)

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 
 from rollgrove.model.cuda.inputs import PAGE_TOKENS, pages_for
-from rollgrove.rollout.builtin.cuda.engine import EngineState, PagedEngine
+from rollgrove.rollout.builtin.cuda.engine import CudaEngine, EngineState
 from rollgrove.rollout.builtin.cuda.length_forecast import LengthStatistics
 from rollgrove.rollout.builtin.cuda.scheduler import DECODE_STEPS
-from rollgrove.rollout.requests import Job
-from rollgrove.types import Request, Sampling
+from rollgrove.rollout.requests import RequestState
+from rollgrove.types import GenerationRequest, SamplingParams
 
 STOP = 0
 VOCABULARY = SimpleNamespace(stop_ids=frozenset([STOP]), text=lambda tokens, special=False: "")
@@ -44,7 +44,7 @@ class CountingRunner:
         self.decode_steps += steps
         self.kv_needed += int(contexts.sum())
         self.kv_read += int(pages_for(contexts).sum()) * PAGE_TOKENS
-        own_tokens = np.array([1 + each.sample.number for each in sequences])[:, None]
+        own_tokens = np.array([1 + each.sample.index for each in sequences])[:, None]
         return np.where(numbers == ends, STOP, own_tokens), np.zeros(numbers.shape)
 
 
@@ -52,11 +52,13 @@ def simulate(lengths, prompt_tokens, max_new_tokens, cache_tokens, statistics=No
     """`lengths` is [prompts, samples]. Returns the runner, with its counts."""
     runner = CountingRunner()
     statistics = statistics or LengthStatistics(max_new_tokens)
-    engine = PagedEngine(EngineState(runner, statistics, pages_for(cache_tokens), 1, 1024, 16384), None)
+    engine = CudaEngine(EngineState(runner, statistics, pages_for(cache_tokens), 1, 1024, 16384), None)
     jobs = []
     for number, group in enumerate(lengths):
-        request = Request([100 + number] * prompt_tokens, len(group), Sampling(max_new_tokens), (number,))
-        jobs.append(Job(request, VOCABULARY))
+        request = GenerationRequest(
+            [100 + number] * prompt_tokens, len(group), SamplingParams(max_new_tokens), (number,)
+        )
+        jobs.append(RequestState(request, VOCABULARY))
         runner.lengths |= zip(jobs[-1].samples, group, strict=True)
     arrivals = jobs
     while any(job.unfinished for job in jobs):

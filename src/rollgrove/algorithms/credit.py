@@ -10,7 +10,7 @@ import torch
 from rollgrove.algorithms.advantages import centred, gae, grpo, reward_to_go, rloo, spread, whitened
 from rollgrove.algorithms.losses import kl_estimate
 from rollgrove.config.algorithm import AlgorithmConfig
-from rollgrove.types import Credit, Floats, Group, Metrics
+from rollgrove.types import Floats, Group, Metrics, TokenTargets
 
 GroupAdvantage = Callable[[list[float], list[int]], Sequence[float]]
 """The user's own: from a group's rewards and lengths to an advantage for each sample."""
@@ -18,7 +18,7 @@ GroupAdvantage = Callable[[list[float], list[int]], Sequence[float]]
 
 @dataclass(frozen=True)
 class _Sample:
-    credit: Credit
+    credit: TokenTargets
     reward: float
     token_rewards: Floats
     baseline: float
@@ -30,7 +30,7 @@ def assign_credit(
     """Fills in the advantages and returns of the groups' credits, from their log-probs and values where needed."""
     kls: list[float] = []
 
-    def sample_of(credit: Credit, reward: float, length: int, baseline: float) -> _Sample:
+    def sample_of(credit: TokenTargets, reward: float, length: int, baseline: float) -> _Sample:
         penalties = np.zeros(length)
         if credit.reference_logprobs is not None:
             logprobs = torch.from_numpy(np.stack([np.asarray(credit.old_logprobs), credit.reference_logprobs]))
@@ -46,10 +46,12 @@ def assign_credit(
         baseline = group.greedy[1].reward if group.greedy else 0.0
         scored.append(
             [
-                sample_of(credit, reward, sum(reply.loss_mask), baseline)
-                for reply, reward, credit in zip(group.trajectories, group.rewards, group.credits, strict=True)
+                sample_of(credit, reward, sum(completion.loss_mask), baseline)
+                for completion, reward, credit in zip(group.trajectories, group.rewards, group.targets, strict=True)
                 # One without a token to train can still be a part of its group's baseline.
-                if reward is not None and baseline is not None and (any(reply.loss_mask) or not algorithm.has_critic)
+                if reward is not None
+                and baseline is not None
+                and (any(completion.loss_mask) or not algorithm.has_critic)
             ]
         )
     samples = [sample for group in scored for sample in group]
@@ -97,7 +99,7 @@ def _advantages(groups: list[list[_Sample]], algorithm: AlgorithmConfig, own: Gr
     return by_group(own)
 
 
-def _critic_metrics(credits: Sequence[Credit]) -> Metrics:
+def _critic_metrics(credits: Sequence[TokenTargets]) -> Metrics:
     values = np.concatenate([np.asarray(credit.values) for credit in credits])
     returns = np.concatenate([np.asarray(credit.returns) for credit in credits])
     explained = float(1 - (returns - values).var() / returns.var()) if returns.var() > 1e-12 else None

@@ -21,7 +21,9 @@ def importance_ratios(old_logprobs: Tensor, sampler_logprobs: Tensor, lengths: S
     return log_ratios.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
 
 
-def bounded(ratios: Tensor, how: Literal["truncate", "mask"], low: float, high: float) -> tuple[Tensor, Tensor]:
+def bound_importance_weights(
+    ratios: Tensor, how: Literal["truncate", "mask"], low: float, high: float
+) -> tuple[Tensor, Tensor]:
     """The weights, and which ratios were out of bounds."""
     outside = (ratios < low) | (ratios > high)
     return ratios.clamp(low, high) if how == "truncate" else ratios.masked_fill(outside, 0), outside

@@ -8,41 +8,41 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollgrove.api.local_model import load_model, workshop_for
-from rollgrove.cluster.session import caller_is_connected, joined, private_ray
-from rollgrove.learner.driver import TeamLearner
-from rollgrove.learner.fsdp import Shards
-from rollgrove.learner.models import Blueprint
-from rollgrove.learner.worker import Trainer
-from rollgrove.learner.worker_group import Alone
-from rollgrove.model.capabilities import Route
-from rollgrove.model.cpu.activation_cache import Tape
+from rollgrove.api.local_model import build_sampler_context, load_model
+from rollgrove.cluster.session import caller_is_connected, join_ray, private_ray
+from rollgrove.learner.driver import LearnerDriver
+from rollgrove.learner.fsdp import Sharding
+from rollgrove.learner.models import LearnerSpec
+from rollgrove.learner.worker import LearnerWorker
+from rollgrove.learner.worker_group import LocalWorkerGroup
+from rollgrove.model.capabilities import ModelCapabilities
+from rollgrove.model.cpu.activation_cache import ActivationCache
 from rollgrove.model.cuda.kernel_check import KernelCheck
 from rollgrove.model.hardware import visible_gpus
 from rollgrove.model.weights import Dtypes
 from rollgrove.monitor.console import Console
-from rollgrove.monitor.run_logger import Journal
-from rollgrove.orchestrator.health import gap_limits
-from rollgrove.preflight.checks import Preflight
-from rollgrove.rollout.builtin.replica import Replica, ReplicaFleet
-from rollgrove.rollout.builtin.sampler import BuiltinSampler, Workshop
-from rollgrove.rollout.pool import Fleet, SamplerPool
-from rollgrove.rollout.vllm.backend import VllmFleet
+from rollgrove.monitor.run_logger import RunLogger
+from rollgrove.orchestrator.health import logprob_gap_limits
+from rollgrove.preflight.checks import PreflightResult
+from rollgrove.rollout.builtin.replica import BuiltinBackend, SamplerReplica
+from rollgrove.rollout.builtin.sampler import BuiltinSampler, SamplerContext
+from rollgrove.rollout.pool import RolloutBackend, SamplerPool
+from rollgrove.rollout.vllm.backend import VllmBackend
 from rollgrove.rollout.vllm.launch import Launcher
 from rollgrove.rollout.vllm.transport import AdapterTransport, FileTransport
 from rollgrove.types import Sampler
 from rollgrove.utils.runtime import Runtime
 
 if TYPE_CHECKING:
-    from rollgrove.cluster.remote_worker import Site
+    from rollgrove.cluster.remote_worker import RayContext
 
-_PROBE_TOKENS = 48
+_SYNC_CHECK_TOKENS = 48
 
 
 @contextlib.contextmanager
-def site_for(checked: Preflight, console: Console) -> Iterator["Site | None"]:
+def open_ray_context(preflight: PreflightResult, console: Console) -> Iterator["RayContext | None"]:
     """Ray, with the run's workers reserved, if the run needs it."""
-    placement, device, folder = checked.placement, checked.inputs.hardware.device.type, checked.folder
+    placement, device, folder = preflight.placement, preflight.inputs.hardware.device.type, preflight.folder
     if not placement.on_ray:
         yield None
         return
@@ -50,130 +50,138 @@ def site_for(checked: Preflight, console: Console) -> Iterator["Site | None"]:
     workers = placement.ranks + placement.sampler_actors
     gpus = visible_gpus()[:workers] if device == "cuda" else []
     private = not (placement.address or caller_is_connected())
-    with private_ray(workers, gpus, folder.keep_log) if private else joined(placement.address) as scratch:
-        from rollgrove.cluster.remote_worker import Site
-        from rollgrove.cluster.resources import reserved
+    with private_ray(workers, gpus, folder.keep_log) if private else join_ray(placement.address) as scratch:
+        from rollgrove.cluster.remote_worker import RayContext
+        from rollgrove.cluster.resources import reserve_placement_group
 
-        with reserved(placement, device == "cuda") as group:
-            yield Site(placement, group, device, scratch)
+        with reserve_placement_group(placement, device == "cuda") as group:
+            yield RayContext(placement, group, device, scratch)
 
 
 @dataclass
-class Assembler:
-    checked: Preflight
-    site: "Site | None"
+class RunBuilder:
+    preflight: PreflightResult
+    ray_context: "RayContext | None"
     runtime: Runtime
     console: Console
-    journal: Journal
+    run_logger: RunLogger
 
     def load(self) -> None:
-        inputs, footprint, config = self.checked.inputs, self.checked.footprint, self.checked.plan.config
-        check_kernels = self.site.check_kernels if self.site else KernelCheck.run
+        inputs, memory, config = self.preflight.inputs, self.preflight.memory, self.preflight.plan.config
+        check_kernels = self.ray_context.check_kernels if self.ray_context else KernelCheck.run
         start, self.unplanned_fallbacks = load_model(
-            inputs, footprint, self.console, here=not self.site, check_kernels=check_kernels
+            inputs, memory, self.console, here=not self.ray_context, check_kernels=check_kernels
         )
         self._start = start
         dtype = inputs.hardware.dtype
-        budgets = self.checked.budgets
-        tape = Tape(budgets.reuse_tokens) if budgets.reuse_tokens else None
-        self._blueprint = Blueprint(start.model, start.route, dtype, config, budgets, inputs.own, tape)
-        on_retry = None if self.site else self.journal.out_of_memory
-        self._workshop: Workshop = replace(workshop_for(inputs, footprint, budgets, on_retry), tape=tape)
+        budgets = self.preflight.budgets
+        activation_cache = ActivationCache(budgets.reuse_tokens) if budgets.reuse_tokens else None
+        self._spec = LearnerSpec(
+            start.model, start.capabilities, dtype, config, budgets, inputs.custom_functions, activation_cache
+        )
+        on_retry = None if self.ray_context else self.run_logger.out_of_memory
+        self._sampler_context: SamplerContext = replace(
+            build_sampler_context(inputs, memory, budgets, on_retry), activation_cache=activation_cache
+        )
 
     @property
-    def route(self) -> Route:
-        return self._start.route
+    def capabilities(self) -> ModelCapabilities:
+        return self._start.capabilities
 
     @contextlib.asynccontextmanager
-    async def parts(self) -> AsyncIterator[tuple[Sampler, TeamLearner]]:
+    async def open_components(self) -> AsyncIterator[tuple[Sampler, LearnerDriver]]:
         """With the starting weights. On Ray this can be done again, for new workers."""
-        checked, blueprint, compute = self.checked, self._blueprint, self.runtime.compute
-        placement = checked.placement
+        preflight, spec, compute = self.preflight, self._spec, self.runtime.compute
+        placement = preflight.placement
         async with contextlib.AsyncExitStack() as stack:
-            if self.site:
-                from rollgrove.cluster.samplers import ray_fleet
-                from rollgrove.cluster.worker_group import RayTeam
+            if self.ray_context:
+                from rollgrove.cluster.samplers import ray_rollout_backend
+                from rollgrove.cluster.worker_group import RayWorkerGroup
 
-                team = RayTeam(self.site)
-                stack.push_async_callback(team.close)
-                await self.runtime.unless_stopped(team.start(blueprint))
-                learner = TeamLearner(team, blueprint, self._start, compute)
+                worker_group = RayWorkerGroup(self.ray_context)
+                stack.push_async_callback(worker_group.close)
+                await self.runtime.unless_stopped(worker_group.start(spec))
+                learner = LearnerDriver(worker_group, spec, self._start, compute)
             else:
-                shards = Shards(checked.inputs.hardware.device)
-                trainer = await compute(Trainer, blueprint, shards, self.runtime.check_stop, self.journal.out_of_memory)
-                learner = TeamLearner(Alone(trainer, compute), blueprint, self._start, compute)
+                sharding = Sharding(preflight.inputs.hardware.device)
+                trainer = await compute(
+                    LearnerWorker, spec, sharding, self.runtime.check_stop, self.run_logger.out_of_memory
+                )
+                learner = LearnerDriver(LocalWorkerGroup(trainer, compute), spec, self._start, compute)
             await self.runtime.unless_stopped(learner.start())
             if not placement.copies_weights:
                 # On a GPU the two share one policy, and with it one bf16 copy of the weights.
-                route = blueprint.route
-                policy = trainer.policy if route.cuda else route.policy(blueprint.model, blueprint.dtype)
-                yield BuiltinSampler(policy, self._workshop, compute), learner
+                capabilities = spec.capabilities
+                policy = trainer.policy if capabilities.cuda else capabilities.policy(spec.model, spec.dtype)
+                yield BuiltinSampler(policy, self._sampler_context, compute), learner
                 return
-            fleet: Fleet[Any]
-            if placement.vllm:
-                stack.callback(shutil.rmtree, checked.folder.scratch, ignore_errors=True)
-                fleet = self._vllm(learner)
-            elif self.site:
-                fleet = ray_fleet(self.site, team, learner, blueprint, self._workshop)
+            backend: RolloutBackend[Any]
+            if placement.uses_vllm:
+                stack.callback(shutil.rmtree, preflight.folder.scratch, ignore_errors=True)
+                backend = self._vllm(learner)
+            elif self.ray_context:
+                backend = ray_rollout_backend(self.ray_context, worker_group, learner, spec, self._sampler_context)
             else:
-                fleet = self._replica_here(learner)
+                backend = self._replica_here(learner)
             pool = SamplerPool[Any](
-                fleet, blueprint.config.cluster.max_restarts, self.journal.worker_lost, shared=placement.shared
+                backend, spec.config.cluster.max_restarts, self.run_logger.worker_lost, shared=placement.colocated
             )
             stack.push_async_callback(pool.close)
             yield pool, learner
 
-    def _replica_here(self, learner: TeamLearner) -> ReplicaFleet[Replica]:
-        blueprint, compute = self._blueprint, self.runtime.compute
+    def _replica_here(self, learner: LearnerDriver) -> BuiltinBackend[SamplerReplica]:
+        spec, compute = self._spec, self.runtime.compute
 
-        async def start(_: int) -> Replica:
-            model = blueprint.model, blueprint.route, blueprint.dtype
-            return await compute(Replica, *model, blueprint.model.device, self._workshop, compute)
+        async def start(_: int) -> SamplerReplica:
+            model = spec.model, spec.capabilities, spec.dtype
+            return await compute(SamplerReplica, *model, spec.model.device, self._sampler_context, compute)
 
-        async def send(replicas: Sequence[Replica], dtypes: Dtypes) -> None:
-            await replicas[0].load(await learner.weights(dtypes))
+        async def send(replicas: Sequence[SamplerReplica], dtypes: Dtypes) -> None:
+            await replicas[0].load_weights(await learner.gather_weights(dtypes))
 
-        return ReplicaFleet(1, start, send, learner, blueprint.model, blueprint.dtype)
+        return BuiltinBackend(1, start, send, learner, spec.model, spec.dtype)
 
-    def _vllm(self, learner: TeamLearner) -> VllmFleet:
-        checked, blueprint, compute = self.checked, self._blueprint, self.runtime.compute
-        config, placement, hardware = blueprint.config, checked.placement, checked.inputs.hardware
-        on_gpus, context = hardware.device.type == "cuda", checked.footprint.workload.longest_sequence
-        files, adapter = FileTransport(checked.folder.scratch, learner.exporter, blueprint.dtype), self._start.adapter
+    def _vllm(self, learner: LearnerDriver) -> VllmBackend:
+        preflight, spec, compute = self.preflight, self._spec, self.runtime.compute
+        config, placement, hardware = spec.config, preflight.placement, preflight.inputs.hardware
+        on_gpus, context = hardware.device.type == "cuda", preflight.memory.workload.longest_sequence
+        files, adapter = FileTransport(preflight.folder.scratch, learner.exporter, spec.dtype), self._start.adapter
         live = config.rollout.max_staleness + 2
         adapters = (adapter.largest_rank, live) if adapter else None
 
         async def starting_model() -> Path:
-            await files.write(folder := checked.folder.scratch / "start")
-            await compute(checked.inputs.source.export_companions, self._start.base, folder)
+            await files.write(folder := preflight.folder.scratch / "start")
+            await compute(preflight.inputs.model_source.export_companions, self._start.base, folder)
             return folder
 
-        usual_gap, max_gap = gap_limits(config, hardware.precision)
+        usual_gap, max_gap = logprob_gap_limits(config, hardware.precision)
         gpus = share = None
         if on_gpus and placement.starts_servers:
             gpus = [[visible_gpus()[place] for place in places] for places in placement.server_devices(gpus=True)]
-            if placement.shared:
-                share = (0.9 * hardware.free_bytes - checked.footprint.resting(checked.budgets)) / hardware.total_bytes
-        return VllmFleet(
+            if placement.colocated:
+                share = (0.9 * hardware.free_bytes - preflight.memory.resting(preflight.budgets)) / hardware.total_bytes
+        return VllmBackend(
             config=config,
-            size=placement.samplers(on_gpus),
+            size=placement.num_samplers(on_gpus),
             on_gpus=on_gpus,
             launcher=Launcher(
                 config.vllm,
-                blueprint.dtype,
+                spec.dtype,
                 max(context, 3),
                 gpus,
                 share,
-                checked.folder.logs,
+                preflight.folder.logs,
                 adapters,
                 config.model.trust_remote_code,
             ),
             starting_model=starting_model,
-            transport=AdapterTransport(checked.folder.scratch, learner.exporter, live) if adapter else files,
+            transport=AdapterTransport(preflight.folder.scratch, learner.exporter, live) if adapter else files,
             learner=learner,
-            vocabulary=self._workshop.vocabulary,
-            probe=list(
-                itertools.islice(itertools.cycle(checked.data[0].tokens), max(2, min(_PROBE_TOKENS, context - 1)))
+            detokenizer=self._sampler_context.detokenizer,
+            sync_check_tokens=list(
+                itertools.islice(
+                    itertools.cycle(preflight.train_dataset[0].tokens), max(2, min(_SYNC_CHECK_TOKENS, context - 1))
+                )
             ),
-            gaps=(config.train.max_logprob_gap or usual_gap, max_gap),
+            gap_limits=(config.train.max_logprob_gap or usual_gap, max_gap),
         )

@@ -10,50 +10,56 @@ from rollgrove.errors import RunError
 from rollgrove.model.cpu.heap import keeping_freed_memory
 from rollgrove.model.cuda.kernel_check import KernelCheck
 from rollgrove.model.hardware import is_out_of_memory
-from rollgrove.model.loading.initial_model import Start, load_start
+from rollgrove.model.loading.initial_model import InitialModel, load_initial_model
 from rollgrove.monitor.console import Console
-from rollgrove.plan.budgets import Budgets
-from rollgrove.preflight.inputs import Inputs
-from rollgrove.preflight.memory_estimate import Footprint
-from rollgrove.rollout.builtin.sampler import Workshop
-from rollgrove.rollout.requests import Vocabulary
-from rollgrove.utils.text import first_line
+from rollgrove.plan.budgets import MemoryBudgets
+from rollgrove.preflight.inputs import RunInputs
+from rollgrove.preflight.memory_estimate import MemoryEstimate
+from rollgrove.rollout.builtin.sampler import SamplerContext
+from rollgrove.rollout.requests import Detokenizer
+from rollgrove.utils.text import error_summary
 
 
 def load_model(
-    inputs: Inputs,
-    footprint: Footprint,
+    inputs: RunInputs,
+    memory: MemoryEstimate,
     console: Console,
     *,
     here: bool,
     check_kernels: Callable[[KernelCheck], dict[str, str]] = KernelCheck.run,
-) -> tuple[Start, list[str]]:
+) -> tuple[InitialModel, list[str]]:
     """Return the model, and a warning for each fallback on the GPU that the plan could not foresee."""
-    longest, config = footprint.workload.longest_sequence, inputs.config
-    start = load_start(
-        inputs.source, inputs.adapter, inputs.hardware, longest, config.seed, here=here, check_kernels=check_kernels
+    longest, config = memory.workload.longest_sequence, inputs.config
+    start = load_initial_model(
+        inputs.model_source,
+        inputs.adapter,
+        inputs.hardware,
+        longest,
+        config.seed,
+        here=here,
+        check_kernels=check_kernels,
     )
-    cuda = start.route.cuda
+    cuda = start.capabilities.cuda
     if cuda and not config.rollout.cuda_graphs:
         cuda = replace(cuda, features=replace(cuda.features, graphs=False))
-        start = replace(start, route=replace(start.route, cuda=cuda))
-    unplanned = [fallback for fallback in start.route.fallbacks if fallback not in footprint.route.fallbacks]
-    if not start.route.plain_reason:
+        start = replace(start, capabilities=replace(start.capabilities, cuda=cuda))
+    unplanned = [fallback for fallback in start.capabilities.fallbacks if fallback not in memory.capabilities.fallbacks]
+    if not start.capabilities.fallback_reason:
         return start, unplanned
     for notice in unplanned:  # the plain path is the normal one for such a model
         console.note(f"notice  {notice}")
     return start, []
 
 
-def workshop_for(
-    inputs: Inputs, footprint: Footprint, budgets: Budgets, on_retry: Callable[[str], None] | None
-) -> Workshop:
-    vocabulary = Vocabulary(inputs.source.tokenizer, inputs.source.stop_ids)
-    return Workshop(vocabulary, budgets, footprint.workload, on_retry=on_retry)
+def build_sampler_context(
+    inputs: RunInputs, memory: MemoryEstimate, budgets: MemoryBudgets, on_retry: Callable[[str], None] | None
+) -> SamplerContext:
+    detokenizer = Detokenizer(inputs.model_source.tokenizer, inputs.model_source.stop_ids)
+    return SamplerContext(detokenizer, budgets, memory.workload, on_retry=on_retry)
 
 
 @contextmanager
-def computing(device: torch.device, budgets: Budgets, *, here: bool = True) -> Iterator[None]:
+def device_context(device: torch.device, budgets: MemoryBudgets, *, here: bool = True) -> Iterator[None]:
     """`here` is false if only workers use `device`, and this machine may have no such device."""
     # Triton launches its kernels on the current GPU, wherever their tensors are.
     current_gpu = torch.cuda.device(device) if here and device.type == "cuda" else nullcontext()
@@ -67,5 +73,5 @@ def computing(device: torch.device, budgets: Budgets, *, here: bool = True) -> I
         raise RunError(
             f"{device} ran out of memory. Lower train.micro_batch_tokens (now {budgets.micro_batch_tokens:,}) or "
             f"rollout.cache_tokens ({budgets.cache_tokens:,}), or set train.activation_checkpointing=true, and run "
-            f"the command again. ({first_line(error)})"
+            f"the command again. ({error_summary(error)})"
         ) from error

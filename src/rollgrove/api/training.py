@@ -7,27 +7,27 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from rollgrove.api.build import Assembler, site_for
-from rollgrove.api.local_model import computing
+from rollgrove.api.build import RunBuilder, open_ray_context
+from rollgrove.api.local_model import device_context
 from rollgrove.config import Config, ConfigSource, Overrides, load_config
 from rollgrove.errors import InputError, RanksLost, RunError
 from rollgrove.monitor.console import Console
-from rollgrove.monitor.run_logger import Journal
-from rollgrove.orchestrator.callbacks import Callback, CallingBack, Observer
-from rollgrove.orchestrator.checkpoint_manager import Saver
+from rollgrove.monitor.run_logger import RunLogger
+from rollgrove.orchestrator.callbacks import FunctionCallback, MetricsCallback, TrainerCallback
+from rollgrove.orchestrator.checkpoint_manager import CheckpointManager
 from rollgrove.orchestrator.evaluation import Evaluator
-from rollgrove.orchestrator.health import Health
-from rollgrove.orchestrator.loop import Loop
-from rollgrove.orchestrator.rollout_scheduler import Pipeline
-from rollgrove.preflight.checks import Preflight, preflight
+from rollgrove.orchestrator.health import HealthMonitor
+from rollgrove.orchestrator.loop import TrainingLoop
+from rollgrove.orchestrator.rollout_scheduler import RolloutScheduler
+from rollgrove.preflight.checks import PreflightResult, run_preflight
 from rollgrove.preflight.describe import describe_training, training_lines
-from rollgrove.preflight.user_objects import Data, Entry, Given, PathLike, collect
+from rollgrove.preflight.user_objects import DataArgument, FunctionArgument, PathLike, UserObjects, collect_user_objects
 from rollgrove.rewards.scorer import Scorer
-from rollgrove.rewards.ttrl import Voter
+from rollgrove.rewards.ttrl import TtrlScorer
 from rollgrove.runs.folder import RunFolder
 from rollgrove.utils.redaction import Redactor
 from rollgrove.utils.runtime import Runtime
-from rollgrove.utils.text import count, say
+from rollgrove.utils.text import pluralize, print_text
 
 
 @dataclass(frozen=True)
@@ -64,15 +64,15 @@ def train(
     config: ConfigSource | None = None,
     overrides: Overrides = (),
     *,
-    data: Data | None = None,
-    eval_data: Data | None = None,
-    reward: Entry | Sequence[Entry] | None = None,
-    extractor: Entry | None = None,
-    tools: Sequence[Entry] | None = None,
-    environment: Entry | None = None,
+    data: DataArgument | None = None,
+    eval_data: DataArgument | None = None,
+    reward: FunctionArgument | Sequence[FunctionArgument] | None = None,
+    extractor: FunctionArgument | None = None,
+    tools: Sequence[FunctionArgument] | None = None,
+    environment: FunctionArgument | None = None,
     model: PreTrainedModel | PathLike | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
-    callback: Callback | None = None,
+    callback: MetricsCallback | None = None,
 ) -> Run:
     """Train, or resume the run in the config's `output`.
 
@@ -82,94 +82,104 @@ def train(
     `callback` gets each step's metrics, and stops the run by returning True.
     Raises InputError, RunError or Interrupted.
     """
-    given = collect(
+    user_objects = collect_user_objects(
         model, tokenizer, {"data.train": data, "data.eval": eval_data}, reward, extractor, tools, environment
     )
     if callback is not None:
-        given.observer = CallingBack(callback)
-    return train_given(load_config({} if config is None else config, overrides, given.overrides), given)
+        user_objects.callback = FunctionCallback(callback)
+    return train_with_objects(
+        load_config({} if config is None else config, overrides, user_objects.overrides), user_objects
+    )
 
 
-def train_given(config: Config, given: Given) -> Run:
+def train_with_objects(config: Config, user_objects: UserObjects) -> Run:
     with Redactor(config.flat()).in_errors():
-        return _carry_out(preflight(config, given), given.observer)
+        return _run_training(run_preflight(config, user_objects), user_objects.callback)
 
 
-def _carry_out(checked: Preflight, observer: Observer) -> Run:
-    say(describe_training(checked) + "\n")
-    folder, runtime = checked.folder, Runtime()
-    resolved = checked.plan.config.model_copy(update={"output": str(folder.path)})
-    device = checked.inputs.hardware.device
-    here = not checked.placement.on_ray
-    with folder.held(), computing(device, checked.budgets, here=here), Console(checked.plan.steps) as console:
+def _run_training(preflight: PreflightResult, callback: TrainerCallback) -> Run:
+    print_text(describe_training(preflight) + "\n")
+    folder, runtime = preflight.folder, Runtime()
+    resolved = preflight.plan.config.model_copy(update={"output": str(folder.path)})
+    device = preflight.inputs.hardware.device
+    here = not preflight.placement.on_ray
+    with (
+        folder.locked(),
+        device_context(device, preflight.budgets, here=here),
+        Console(preflight.plan.steps) as console,
+    ):
         # Another run may have used the folder between the plan and the lock.
-        folder.check(resolved, checked.data.fingerprint)
-        if folder.latest_checkpoint() != checked.checkpoint:
+        folder.check(resolved, preflight.train_dataset.fingerprint)
+        if folder.latest_checkpoint() != preflight.checkpoint:
             raise InputError(f"output is {folder.path}, which another run has just written to. Run the command again.")
-        with site_for(checked, console) as site:
-            journal = Journal(resolved, folder, console)
-            runtime.run(_train(Assembler(checked, site, runtime, console, journal), resolved, observer))
-        journal.show_result()
-        if checked.checkpoint and checked.checkpoint.step == checked.plan.steps:
+        with open_ray_context(preflight, console) as ray_context:
+            run_logger = RunLogger(resolved, folder, console)
+            runtime.run(_train(RunBuilder(preflight, ray_context, runtime, console, run_logger), resolved, callback))
+        run_logger.show_result()
+        if preflight.checkpoint and preflight.checkpoint.step == preflight.plan.steps:
             console.note("Nothing was trained now. To go on, lengthen the run; to start again, choose another output.")
-    return Run(folder.path, resolved, journal.summary, folder.history())
+    return Run(folder.path, resolved, run_logger.summary, folder.history())
 
 
-async def _train(assembler: Assembler, config: Config, observer: Observer) -> None:
+async def _train(builder: RunBuilder, config: Config, callback: TrainerCallback) -> None:
     """When a rank of the learner is lost, the run resumes from its checkpoint, as a new command would."""
-    inputs, losses = assembler.checked.inputs, list[str]()
-    async with assembler.journal, Scorer(inputs.rewards, inputs.extractor, config.reward) as scorer:
-        assembler.console.phase("loading the model")
-        await assembler.runtime.compute(assembler.load)
+    inputs, losses = builder.preflight.inputs, list[str]()
+    async with builder.run_logger, Scorer(inputs.rewards, inputs.extractor, config.reward) as scorer:
+        builder.console.phase("loading the model")
+        await builder.runtime.compute(builder.load)
         while True:
             try:
-                return await _attempt(assembler, config, scorer, observer, losses)
+                return await _attempt(builder, config, scorer, callback, losses)
             except RanksLost as error:
-                assembler.runtime.check_stop()  # a scheduler signals the workers too
+                builder.runtime.check_stop()  # a scheduler signals the workers too
                 if len(losses) == config.cluster.max_restarts:
                     raise RunError(
-                        f"{error}. The learner has had {count(len(losses), 'restart')}, all that cluster.max_restarts "
+                        f"{error}. The learner has had {pluralize(len(losses), 'restart')}, all that cluster.max_restarts "
                         "allows. Remove the cause, and run the same command to resume."
                     ) from None
                 losses.append(str(error))
-                assembler.console.phase("restarting the learner")
+                builder.console.phase("restarting the learner")
 
 
 async def _attempt(
-    assembler: Assembler, config: Config, scorer: Scorer, observer: Observer, losses: Sequence[str]
+    builder: RunBuilder, config: Config, scorer: Scorer, callback: TrainerCallback, losses: Sequence[str]
 ) -> None:
-    checked, runtime = assembler.checked, assembler.runtime
-    folder, checkpoint = checked.folder, checked.folder.latest_checkpoint()
-    async with assembler.parts() as (sampler, learner):
-        voter = Voter(scorer, config.rollout.samples_per_prompt) if config.ttrl else None
+    preflight, runtime = builder.preflight, builder.runtime
+    folder, checkpoint = preflight.folder, preflight.folder.latest_checkpoint()
+    async with builder.open_components() as (sampler, learner):
+        ttrl_scorer = TtrlScorer(scorer, config.rollout.samples_per_prompt) if config.ttrl else None
         if checkpoint:
             await runtime.unless_stopped(learner.restore(checkpoint.path))
-            if voter:
-                voter.restore(checkpoint.state)
+            if ttrl_scorer:
+                ttrl_scorer.restore(checkpoint.state)
         runtime.defer_signals()
-        plan = checked.as_json() | assembler.route.as_json() | {"in_words": training_lines(checked)}
-        assembler.journal.begin(plan, checkpoint)
-        for fallback in assembler.unplanned_fallbacks:
-            assembler.journal.warn_now("fallback", fallback)
+        plan = preflight.as_json() | builder.capabilities.as_json() | {"in_words": training_lines(preflight)}
+        builder.run_logger.begin(plan, checkpoint)
+        for fallback in builder.unplanned_fallbacks:
+            builder.run_logger.warn_now("fallback", fallback)
         if losses:
             start = f"the checkpoint of step {checkpoint.step}" if checkpoint else "the beginning"
             limit = config.cluster.max_restarts
-            assembler.journal.worker_lost(
+            builder.run_logger.worker_lost(
                 f"{losses[-1]}. The run goes on from {start} (restart {len(losses)} of at most {limit})."
             )
-        pipeline = Pipeline(checked.plan, checked.data, sampler, checked.inputs.episodes, scorer, voter)
-        await observer.begins(checkpoint.step if checkpoint else 0, learner)
-        loop = Loop(
-            plan=checked.plan,
-            pipeline=pipeline,
+        rollout_scheduler = RolloutScheduler(
+            preflight.plan, preflight.train_dataset, sampler, preflight.inputs.episodes, scorer, ttrl_scorer
+        )
+        await callback.on_train_begin(checkpoint.step if checkpoint else 0, learner)
+        loop = TrainingLoop(
+            plan=preflight.plan,
+            rollout_scheduler=rollout_scheduler,
             sampler=sampler,
             learner=learner,
-            evaluator=Evaluator(config, checked.inputs.held_out, pipeline.play, scorer),
-            health=Health(config, checked.inputs.hardware.precision),
-            journal=assembler.journal,
-            saver=Saver(learner, pipeline.state, config, folder, assembler.console, observer),
-            console=assembler.console,
+            evaluator=Evaluator(config, preflight.inputs.eval_datasets, rollout_scheduler.generate_episodes, scorer),
+            health=HealthMonitor(config, preflight.inputs.hardware.precision),
+            run_logger=builder.run_logger,
+            checkpoint_manager=CheckpointManager(
+                learner, rollout_scheduler.state, config, folder, builder.console, callback
+            ),
+            console=builder.console,
             runtime=runtime,
-            observer=observer,
+            callback=callback,
         )
         await loop.run(checkpoint)

@@ -11,8 +11,8 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
-from rollgrove.model.weights import Bucket, Dtypes, cast_buckets, save_tensors
-from rollgrove.utils.runtime import Compute
+from rollgrove.model.weights import Dtypes, WeightBucket, cast_buckets, save_tensors
+from rollgrove.utils.runtime import ComputeFn
 
 FILE_BYTES = 2**30
 
@@ -20,8 +20,8 @@ FILE_BYTES = 2**30
 async def write_model(
     folder: Path,
     model: PreTrainedModel,
-    read: Callable[[Dtypes], Awaitable[Bucket]],
-    compute: Compute,
+    read: Callable[[Dtypes], Awaitable[WeightBucket]],
+    compute: ComputeFn,
     dtype: torch.dtype,
     *,
     untie: bool,

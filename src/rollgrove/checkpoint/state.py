@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from rollgrove.errors import InputError
-from rollgrove.model.weights import Bucket, save_tensors
+from rollgrove.model.weights import WeightBucket, save_tensors
 
 FILE_BYTES = 2**29  # bounds the copy in host memory
 
@@ -18,7 +18,7 @@ def write_tensors(folder: Path, number: int, tensors: dict[str, Tensor]) -> None
     save_tensors(tensors, folder / f"tensors-{number:04}.safetensors")
 
 
-class SavedTensors:
+class CheckpointReader:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.files: dict[str, Path] = {}
@@ -26,10 +26,10 @@ class SavedTensors:
             with self._blaming(), safe_open(path, "pt") as file:
                 self.files |= dict.fromkeys(file.keys(), path)
 
-    def read(self, shapes: Mapping[str, torch.Size]) -> Bucket:
+    def read(self, shapes: Mapping[str, torch.Size]) -> WeightBucket:
         if missing := shapes.keys() - self.files.keys():
             raise self.damaged(f"it lacks {min(missing)}")
-        bucket = Bucket()
+        bucket = WeightBucket()
         for path in {self.files[name] for name in shapes}:
             with self._blaming(), safe_open(path, "pt") as file:
                 bucket.update({name: file.get_tensor(name) for name in shapes if self.files[name] == path})
@@ -50,7 +50,7 @@ class SavedTensors:
 
 def read_weights_into(folder: Path, model: nn.Module) -> None:
     """Those that were trained. The others are as the model has them."""
-    saved = SavedTensors(folder)
+    saved = CheckpointReader(folder)
     weights = {key: w.detach() for name, w in model.named_parameters() if (key := f"weight/{name}") in saved.files}
     if not weights:
         raise saved.damaged("it has none of the model's weights")

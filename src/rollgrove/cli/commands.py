@@ -11,8 +11,8 @@ from typer.core import TyperCommand
 import rollgrove
 from rollgrove import recipes
 from rollgrove.errors import InputError
-from rollgrove.utils.command_line import exit_status, import_the_trainer, output_to_stderr
-from rollgrove.utils.text import say
+from rollgrove.utils.command_line import exit_status, import_trainer, output_to_stderr
+from rollgrove.utils.text import print_text
 
 app = typer.Typer(
     help="Reinforcement learning for language models.",
@@ -51,7 +51,7 @@ class _WithOverrides(_Command):
 
 def _show_version(asked: bool) -> None:
     if asked:
-        say(f"rollgrove {rollgrove.__version__}")
+        print_text(f"rollgrove {rollgrove.__version__}")
         raise typer.Exit
 
 
@@ -69,7 +69,7 @@ def train(source: Source, overrides: Overrides = None) -> None:
 
     with exit_status():
         config = load_config(source, overrides or ())
-        import_the_trainer()
+        import_trainer()
         from rollgrove import api
 
         api.train(config)
@@ -83,12 +83,12 @@ def plan(source: Source, overrides: Overrides = None, as_json: AsJson = False) -
     with exit_status():
         config = load_config(source, overrides or ())
         with output_to_stderr():
-            import_the_trainer()
+            import_trainer()
             from rollgrove.preflight.describe import plan_text
-            from rollgrove.preflight.user_objects import Given
+            from rollgrove.preflight.user_objects import UserObjects
 
-            text = plan_text(config, Given(), as_json)
-        say(text)
+            text = plan_text(config, UserObjects(), as_json)
+        print_text(text)
 
 
 @app.command("eval", cls=_WithOverrides)
@@ -105,12 +105,12 @@ def evaluate(
     """Score a model, or a run's result, on data.eval."""
     with exit_status():
         with output_to_stderr() if as_json else contextlib.nullcontext():
-            import_the_trainer()
+            import_trainer()
             from rollgrove import api
 
             result = api.evaluate(source, overrides or ())
         if as_json:
-            say(json.dumps({"path": str(result.path), **result.scores}, indent=2))
+            print_text(json.dumps({"path": str(result.path), **result.scores}, indent=2))
 
 
 @app.command(cls=_Command)
@@ -129,7 +129,7 @@ def report(
         runs = list(dict.fromkeys(runs))
         output = output or RunFolder(runs[0] if len(runs) == 1 else Path()).report
         write_report(runs, output)
-        say(str(output.absolute()))
+        print_text(str(output.absolute()))
 
 
 class _Unparsed(TyperCommand):
@@ -153,7 +153,7 @@ def show_recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] =
     """List the built-in recipes, or print one to start from."""
     with exit_status():
         listing = (f"{recipe:<18}{recipes.summary(recipe)}" for recipe in recipes.names())
-        say(recipes.read(name).rstrip() if name else "\n".join(listing))
+        print_text(recipes.read(name).rstrip() if name else "\n".join(listing))
 
 
 @app.command()
@@ -162,7 +162,7 @@ def doctor() -> None:
     from rollgrove.cli.doctor import diagnosis
 
     with exit_status():
-        say(diagnosis())
+        print_text(diagnosis())
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ import psutil
 
 from rollgrove.utils import extras
 from rollgrove.utils.redaction import Redactor
-from rollgrove.utils.text import Lines, count, first_line, gigabytes, labelled
+from rollgrove.utils.text import LabelledLines, error_summary, format_bytes, format_labelled_lines, pluralize
 
 _LIBRARIES = ("rollgrove", "torch", "transformers", "peft", "accelerate", "datasets", "math-verify", "numpy")
 # They pin torch or transformers, or transformers imports them if they are there.
@@ -43,12 +43,12 @@ def diagnosis() -> str:
             ", ".join(f"{name} {found}" for name in _NEIGHBOURS if (found := _version(name))) or "nothing known",
         ),
         *devices,
-        ("disk", f"{gigabytes(shutil.disk_usage('.').free)} free in the working directory"),
+        ("disk", f"{format_bytes(shutil.disk_usage('.').free)} free in the working directory"),
         *(("" if number else "extras", _extra(name)) for number, name in enumerate(extras.MODULES)),
         ("set", ", ".join(variables) or "none of the variables that matter"),
         *(("problem", problem) for problem in dict.fromkeys(problems or ["none found"])),
     ]
-    text = str(Redactor()(labelled(lines, 10)))
+    text = str(Redactor()(format_labelled_lines(lines, 10)))
     return text.replace(f"{Path.home()}{os.sep}", f"~{os.sep}")
 
 
@@ -85,33 +85,35 @@ def _failed_imports() -> Iterator[str]:
             import_module(name) if _version(name) else None
         except Exception as error:  # a library that was built for another torch raises anything
             cure = "transformers imports it, so uninstall it" if name in _NEIGHBOURS else "Install it again"
-            yield f"{name} can't be imported ({first_line(error)}). {cure}."
+            yield f"{name} can't be imported ({error_summary(error)}). {cure}."
             return
 
 
-def _devices() -> tuple[Lines, list[str]]:
+def _devices() -> tuple[LabelledLines, list[str]]:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     try:
         import torch
 
-        from rollgrove.model.hardware import free_host_memory, kernel_obstacle
+        from rollgrove.model.hardware import free_host_memory, triton_unavailable_reason
 
         gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     except Exception as error:  # a broken install is what this command is for
-        return [("cpu", count(cores, "core"))], [f"the devices can't be listed ({first_line(error)})."]
+        return [("cpu", pluralize(cores, "core"))], [f"the devices can't be listed ({error_summary(error)})."]
     threads, built, problems = torch.get_num_threads(), _kernels_build(), []
     vectors, total = torch.backends.cpu.get_cpu_capability(), psutil.virtual_memory().total
     triton = f", triton {_version('triton') or 'is missing'}"
     lines = [
         (
             "cpu",
-            f"{count(cores, 'core')}, {count(threads, 'thread')}, {vectors}; kernels {'not ' * (not built)}built",
+            f"{pluralize(cores, 'core')}, {pluralize(threads, 'thread')}, {vectors}; kernels {'not ' * (not built)}built",
         ),
-        ("memory", f"{gigabytes(free_host_memory())} of {gigabytes(total)} available"),
-        *(("gpu", f"{gpu.name}, {gigabytes(gpu.total_memory)}, capability {gpu.major}.{gpu.minor}") for gpu in gpus),
+        ("memory", f"{format_bytes(free_host_memory())} of {format_bytes(total)} available"),
+        *(("gpu", f"{gpu.name}, {format_bytes(gpu.total_memory)}, capability {gpu.major}.{gpu.minor}") for gpu in gpus),
         (
             "cuda",
-            f"{torch.version.cuda}, {count(len(gpus), 'GPU')}{triton}" if torch.version.cuda else "not in this torch",
+            f"{torch.version.cuda}, {pluralize(len(gpus), 'GPU')}{triton}"
+            if torch.version.cuda
+            else "not in this torch",
         ),
     ]
     if not gpus and Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
@@ -119,12 +121,14 @@ def _devices() -> tuple[Lines, list[str]]:
             f"Its CUDA {torch.version.cuda} may be newer than the driver" if torch.version.cuda else "It is a CPU build"
         )
         problems.append(f"this machine has an NVIDIA driver, but torch sees no GPU. {why}: install another build.")
-    obstacles = {kernel_obstacle(gpu.name, has_bf16=gpu.major >= 8) for gpu in gpus} - {None}
+    obstacles = {triton_unavailable_reason(gpu.name, has_bf16=gpu.major >= 8) for gpu in gpus} - {None}
     problems += [f"the GPU kernels can't be used, which slows steps: {obstacle}." for obstacle in obstacles]
     if not (built or gpus) and sys.platform == "linux":
         problems.append("the CPU kernels can't be built, which slows steps. Install gcc, or set TMPDIR.")
     if threads > cores:
-        problems.append(f"torch runs {threads} threads on {count(cores, 'core')}, which is slow. Set OMP_NUM_THREADS.")
+        problems.append(
+            f"torch runs {threads} threads on {pluralize(cores, 'core')}, which is slow. Set OMP_NUM_THREADS."
+        )
     return lines, problems
 
 
@@ -143,4 +147,4 @@ def _small_disks() -> Iterator[str]:
         and shared.is_dir()
         and (size := shutil.disk_usage(shared).total) < _LEAST_SHARED_MEMORY
     ):
-        yield f"/dev/shm has {gigabytes(size)}, too little for several workers. In Docker, pass --shm-size=8g."
+        yield f"/dev/shm has {format_bytes(size)}, too little for several workers. In Docker, pass --shm-size=8g."

@@ -12,18 +12,18 @@ from rollgrove.config.schema import ModelConfig
 from rollgrove.errors import InputError
 from rollgrove.model.hardware import Hardware, find_hardware
 from rollgrove.plan.placement import Placement
-from rollgrove.utils.text import count
+from rollgrove.utils.text import pluralize
 
 _PLACING_SECONDS = 10
 _SURVEY_SECONDS = 300
 _SHARED_LIBRARIES = ("rollgrove", "torch", "transformers")
 
 
-def survey(placement: Placement) -> Hardware:
+def inspect_worker_hardware(placement: Placement) -> Hardware:
     """The device of a worker, from a look at one. All are taken to be alike."""
     model = placement.config.model
     gpus = model.device == "cuda" or (model.device == "auto" and "GPU" in ray.cluster_resources())
-    with reserved(placement, gpus) as group:
+    with reserve_placement_group(placement, gpus) as group:
         looking = ray.remote(max_calls=1)(_look_around).options(**in_bundle(group, 0)).remote(model)
         try:
             hardware, versions = ray.get(looking, timeout=_SURVEY_SECONDS)
@@ -41,7 +41,7 @@ def survey(placement: Placement) -> Hardware:
 
 
 @contextlib.contextmanager
-def reserved(placement: Placement, gpus: bool) -> Iterator[PlacementGroup]:
+def reserve_placement_group(placement: Placement, gpus: bool) -> Iterator[PlacementGroup]:
     """A bundle for each rank, then one for each sampler."""
     workers, bundle = placement.ranks + placement.sampler_actors, {"CPU": 1.0} | ({"GPU": 1.0} if gpus else {})
     total = ray.cluster_resources()
@@ -63,10 +63,10 @@ def in_bundle(group: PlacementGroup, index: int) -> dict[str, Any]:
 
 def _shortage(placement: Placement, workers: int, bundle: dict[str, float]) -> InputError:
     total, free = ray.cluster_resources(), ray.available_resources()
-    needed = " and ".join(count(workers, kind) for kind in bundle)
-    there = " and ".join(f"{free.get(kind, 0):g} of {count(int(total.get(kind, 0)), kind)}" for kind in bundle)
+    needed = " and ".join(pluralize(workers, kind) for kind in bundle)
+    there = " and ".join(f"{free.get(kind, 0):g} of {pluralize(int(total.get(kind, 0)), kind)}" for kind in bundle)
     return InputError(
-        f"{placement.wanted()}: the run needs {needed}, and the Ray cluster has {there} free. Use fewer workers, "
+        f"{placement.describe_settings()}: the run needs {needed}, and the Ray cluster has {there} free. Use fewer workers, "
         "which doesn't change the experiment, or add nodes."
     )
 

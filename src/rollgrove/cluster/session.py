@@ -16,8 +16,8 @@ from pathlib import Path
 from rollgrove.errors import InputError, RunError
 from rollgrove.plan.placement import Placement
 from rollgrove.utils import extras
-from rollgrove.utils.supervisor import LOOPBACK_INTERFACE, Ward
-from rollgrove.utils.text import first_line
+from rollgrove.utils.supervisor import LOOPBACK_INTERFACE, ManagedProcess
+from rollgrove.utils.text import error_summary
 
 _START_SECONDS = 120
 _CLUSTERS_ALLOWED = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
@@ -38,7 +38,7 @@ def caller_is_connected() -> bool:
 
 
 @contextlib.contextmanager
-def joined(address: str | None) -> Iterator[None]:
+def join_ray(address: str | None) -> Iterator[None]:
     if caller_is_connected():
         yield
         return
@@ -53,7 +53,7 @@ def joined(address: str | None) -> Iterator[None]:
             _connect(address)
         except Exception as error:
             raise InputError(
-                f"the Ray cluster at {address} can't be joined ({first_line(error)}). Check cluster.address or "
+                f"the Ray cluster at {address} can't be joined ({error_summary(error)}). Check cluster.address or "
                 "RAY_ADDRESS, the token in RAY_AUTH_TOKEN, and that this machine is one of its nodes."
             ) from error
         try:
@@ -66,17 +66,17 @@ def joined(address: str | None) -> Iterator[None]:
 def private_ray(workers: int, gpus: Sequence[str], keep_log: Callable[[Path, str], None]) -> Iterator[Path]:
     """Yields a scratch folder. After a failure, `keep_log` gets each worker's own output, and a name for it."""
     with _on_loopback(), _environment({"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}):
-        ward, address = _start_head(workers, gpus)
+        process, address = _start_head(workers, gpus)
         try:
             _connect(address)
-            yield ward.log.parent
+            yield process.log.parent
         except RunError:
-            for log in ward.log.parent.glob("session_latest/logs/worker-*.err"):
+            for log in process.log.parent.glob("session_latest/logs/worker-*.err"):
                 keep_log(log, f"ray-worker-{log.stem.rpartition('-')[2]}.log")
             raise
         finally:
             _disconnect()
-            ward.end()
+            process.stop()
 
 
 def private_home() -> tuple[Path, dict[str, str]]:
@@ -91,23 +91,23 @@ def private_home() -> tuple[Path, dict[str, str]]:
     return home, env
 
 
-def _start_head(cpus: int, gpus: Sequence[str]) -> tuple[Ward, str]:
+def _start_head(cpus: int, gpus: Sequence[str]) -> tuple[ManagedProcess, str]:
     home, env = private_home()
     command = [sys.executable, "-u", "-m", "ray.scripts.scripts", "start", "--head", "--block", f"--temp-dir={home}"]
     command += [f"--num-cpus={cpus}", f"--num-gpus={len(gpus)}", "--include-dashboard=false", "--disable-usage-stats"]
     command += ["--node-ip-address=127.0.0.1", "--port=0", "--dashboard-agent-listen-port=0"]
     command += ["--min-worker-port=0", "--max-worker-port=0"]  # any free ones, so that two runs don't collide
-    ward = Ward(command, env | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}, home / "start.log", scratch=home)
+    process = ManagedProcess(command, env | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}, home / "start.log", scratch=home)
     written, deadline = home / "ray_current_cluster", time.monotonic() + _START_SECONDS
     try:
         while not (address := written.read_text().strip() if written.exists() else ""):
-            if ward.status is not None or time.monotonic() > deadline:
-                raise RunError(f"Ray did not start. It said:\n{ward.last_words()}")
+            if process.exit_status is not None or time.monotonic() > deadline:
+                raise RunError(f"Ray did not start. It said:\n{process.log_tail()}")
             time.sleep(0.1)
     except BaseException:
-        ward.end()
+        process.stop()
         raise
-    return ward, address
+    return process, address
 
 
 def _connect(address: str) -> None:

@@ -15,20 +15,20 @@ import torch
 import torch.distributed as dist
 from transformers.utils.hub import HF_MODULES_CACHE
 
-from rollgrove.learner.fsdp import Shards
-from rollgrove.learner.models import Blueprint
-from rollgrove.learner.worker import Trainer
+from rollgrove.learner.fsdp import Sharding
+from rollgrove.learner.models import LearnerSpec
+from rollgrove.learner.worker import LearnerWorker
 from rollgrove.model.cpu.heap import keeping_freed_memory
-from rollgrove.model.weights import Bucket, Dtypes
-from rollgrove.rollout.builtin.replica import Replica
-from rollgrove.rollout.builtin.sampler import Workshop
-from rollgrove.types import Request, Trajectory
+from rollgrove.model.weights import Dtypes, WeightBucket
+from rollgrove.rollout.builtin.replica import SamplerReplica
+from rollgrove.rollout.builtin.sampler import SamplerContext
+from rollgrove.types import GenerationRequest, Trajectory
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
-Meeting = str | tuple[str, int]
+Rendezvous = str | tuple[str, int]
 """Where the ranks find each other: a file, or the first rank's address."""
 
 
@@ -38,7 +38,7 @@ def restore_home() -> None:
         os.environ["HOME"] = home
 
 
-class Worker:
+class RayWorker:
     def __init__(self, device: str, threads: int | None) -> None:
         restore_home()
         sys.path.append(HF_MODULES_CACHE)  # where the driver has put a model's own code
@@ -47,18 +47,18 @@ class Worker:
         self._heap = keeping_freed_memory(self._device)
         self._heap.__enter__()
         self._begun = self._done = 0
-        self._trainer: Trainer
-        self._replica: Replica
+        self._trainer: LearnerWorker
+        self._replica: SamplerReplica
         self._store: dist.Store
 
-    async def pulse(self) -> int | None:
+    async def heartbeat(self) -> int | None:
         passes = self._trainer.passes if hasattr(self, "_trainer") else 0
         return self._done + passes if self._begun > self._done else None
 
     async def locate(self) -> tuple[str, int]:
         return ray.util.get_node_ip_address(), os.getpid()
 
-    async def open_meeting(self, size: int) -> Meeting:
+    async def open_rendezvous(self, size: int) -> Rendezvous:
         """On the node's own address. Left to itself, torch would listen on all."""
         host = ray.util.get_node_ip_address()
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -66,18 +66,18 @@ class Worker:
         self._store = dist.TCPStore(host, port, size, True, wait_for_workers=False, master_listen_fd=descriptor)
         return host, port
 
-    async def become_rank(self, blueprint: Blueprint, rank: int, size: int, meeting: Meeting) -> None:
-        def build() -> Trainer:
+    async def become_rank(self, spec: LearnerSpec, rank: int, size: int, rendezvous: Rendezvous) -> None:
+        def build() -> LearnerWorker:
             if size > 1:
-                if isinstance(meeting, str):
-                    self._store = dist.FileStore(meeting, size)
+                if isinstance(rendezvous, str):
+                    self._store = dist.FileStore(rendezvous, size)
                 elif rank:
-                    self._store = dist.TCPStore(*meeting, size)
+                    self._store = dist.TCPStore(*rendezvous, size)
                 # The driver's watch should notice a frozen rank first, since it can name it.
-                timeout = timedelta(seconds=3 * blueprint.config.cluster.timeout_s + 60)
+                timeout = timedelta(seconds=3 * spec.config.cluster.timeout_s + 60)
                 backend = "nccl" if self._device.type == "cuda" else "gloo"
                 dist.init_process_group(backend, store=self._store, rank=rank, world_size=size, timeout=timeout)
-            return Trainer(blueprint, Shards(self._device, rank, size))
+            return LearnerWorker(spec, Sharding(self._device, rank, size))
 
         self._trainer = await self._compute(build)
 
@@ -85,32 +85,32 @@ class Worker:
         method, args, kwargs = call
         return await self._compute(method, self._trainer, *args, **kwargs)
 
-    async def lend(self, call: Call) -> tuple[None, Any]:
+    async def run_by_reference(self, call: Call) -> tuple[None, Any]:
         """Two results, so that the caller can wait for the second without fetching it."""
         return None, await self.run(call)
 
-    async def become_sampler(self, blueprint: Blueprint, workshop: Workshop) -> None:
-        model = blueprint.model, blueprint.route, blueprint.dtype
-        self._replica = await self._compute(Replica, *model, self._device, workshop, self._compute)
+    async def become_sampler(self, spec: LearnerSpec, sampler_context: SamplerContext) -> None:
+        model = spec.model, spec.capabilities, spec.dtype
+        self._replica = await self._compute(SamplerReplica, *model, self._device, sampler_context, self._compute)
 
-    async def generate(self, request: Request) -> list[Trajectory]:
+    async def generate(self, request: GenerationRequest) -> list[Trajectory]:
         return await self._replica.generate(request)
 
-    async def give_way(self) -> None:
-        await self._replica.give_way()
+    async def release_memory(self) -> None:
+        await self._replica.release_memory()
 
-    async def hold(self) -> None:
-        await self._replica.hold()
+    async def pause(self) -> None:
+        await self._replica.pause()
 
-    async def load(self, bucket: Bucket) -> None:
-        await self._replica.load(bucket)
+    async def load_weights(self, bucket: WeightBucket) -> None:
+        await self._replica.load_weights(bucket)
 
     async def load_own(self, dtypes: Dtypes) -> None:
         """On all ranks at once, from device to device."""
-        await self._replica.load(await self._compute(self._trainer.weights, dtypes, everywhere=True))
+        await self._replica.load_weights(await self._compute(self._trainer.gather_weights, dtypes, everywhere=True))
 
-    async def commit(self, version: int, checksums: Mapping[str, int]) -> None:
-        await self._replica.commit(version, checksums)
+    async def commit_weights(self, version: int, checksums: Mapping[str, int]) -> None:
+        await self._replica.commit_weights(version, checksums)
 
     async def _compute(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         self._begun += 1

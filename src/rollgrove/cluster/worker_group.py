@@ -8,10 +8,10 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import ray
 
-from rollgrove.cluster.remote_worker import Remote, Site
+from rollgrove.cluster.remote_worker import RayContext, RemoteWorker
 from rollgrove.errors import RanksLost
-from rollgrove.learner.models import Blueprint
-from rollgrove.learner.worker import Trainer
+from rollgrove.learner.models import LearnerSpec
+from rollgrove.learner.worker import LearnerWorker
 from rollgrove.utils.runtime import gather
 
 P = ParamSpec("P")
@@ -19,49 +19,56 @@ S = TypeVar("S")
 T = TypeVar("T")
 
 
-class RayTeam:
-    def __init__(self, site: Site) -> None:
-        self._site, self.size = site, site.placement.ranks
-        self.ranks = [Remote(f"learner rank {rank}", site, rank) for rank in range(self.size)]
+class RayWorkerGroup:
+    def __init__(self, ray_context: RayContext) -> None:
+        self._ray_context, self.size = ray_context, ray_context.placement.ranks
+        self.ranks = [RemoteWorker(f"learner rank {rank}", ray_context, rank) for rank in range(self.size)]
         self._turn, self._failed = asyncio.Lock(), False
 
     @property
-    def intact(self) -> bool:
+    def is_intact(self) -> bool:
         return not self._failed and not any(rank.lost for rank in self.ranks)
 
-    async def start(self, blueprint: Blueprint) -> None:
-        async with self.together():
+    async def start(self, spec: LearnerSpec) -> None:
+        async with self.reporting_lost_ranks():
             await gather(rank.ready() for rank in self.ranks)
-            first, scratch = self.ranks[0], self._site.scratch
-            meeting = str(scratch / f"meeting-{os.urandom(4).hex()}") if scratch else None
-            meeting = meeting or await first.result(first.actor.open_meeting.remote(self.size))
-        shared = ray.put(blueprint)
-        await self.each(lambda rank, actor: actor.become_rank.remote(shared, rank, self.size, meeting))
+            first, scratch = self.ranks[0], self._ray_context.scratch
+            rendezvous = str(scratch / f"meeting-{os.urandom(4).hex()}") if scratch else None
+            rendezvous = rendezvous or await first.result(first.actor.open_rendezvous.remote(self.size))
+        shared = ray.put(spec)
+        await self.call_all(lambda rank, actor: actor.become_rank.remote(shared, rank, self.size, rendezvous))
 
     async def scatter(
-        self, method: Callable[Concatenate[Trainer, S, P], T], parts: Sequence[S], /, *args: P.args, **kwargs: P.kwargs
+        self,
+        method: Callable[Concatenate[LearnerWorker, S, P], T],
+        parts: Sequence[S],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
     ) -> list[T]:
-        return await self.each(lambda rank, actor: actor.run.remote((method, (parts[rank], *args), kwargs)))
+        return await self.call_all(lambda rank, actor: actor.run.remote((method, (parts[rank], *args), kwargs)))
 
-    async def run(self, method: Callable[Concatenate[Trainer, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    async def run(self, method: Callable[Concatenate[LearnerWorker, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         call = ray.put((method, args, kwargs))
-        results: list[T] = await self.each(lambda _, actor: actor.run.remote(call))
+        results: list[T] = await self.call_all(lambda _, actor: actor.run.remote(call))
         return results[0]
 
-    async def lend(self, method: Callable[Concatenate[Trainer, P], Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:
+    async def run_by_reference(
+        self, method: Callable[Concatenate[LearnerWorker, P], Any], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Any:
         """Like `run`, but returns a reference, so that the result goes from node to node without passing here."""
         lent = {}
 
         def call(rank: int, actor: Any) -> Any:
-            done, lent[rank] = actor.lend.options(num_returns=2).remote((method, args, kwargs))
+            done, lent[rank] = actor.run_by_reference.options(num_returns=2).remote((method, args, kwargs))
             return done
 
-        await self.each(call)
+        await self.call_all(call)
         return lent[0]
 
-    async def each(self, call: Callable[[int, Any], Any]) -> list[Any]:
+    async def call_all(self, call: Callable[[int, Any], Any]) -> list[Any]:
         """One call at a time, so that all ranks meet in the same collectives."""
-        async with self._turn, self.together():
+        async with self._turn, self.reporting_lost_ranks():
             try:
                 return await gather(rank.result(call(index, rank.actor)) for index, rank in enumerate(self.ranks))
             except Exception:
@@ -69,7 +76,7 @@ class RayTeam:
                 raise
 
     @contextlib.asynccontextmanager
-    async def together(self) -> AsyncIterator[None]:
+    async def reporting_lost_ranks(self) -> AsyncIterator[None]:
         """When a rank dies, the others fail too. Its death is the cause."""
         try:
             yield

@@ -11,7 +11,7 @@ from rollgrove.errors import InputError
 
 
 @dataclass
-class Remarks:
+class Diagnostics:
     origins: Mapping[str, str]
     """For each of the other trainer's settings, a text that names our keys for it in backticks."""
     notices: list[str] = field(default_factory=list)

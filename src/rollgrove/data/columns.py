@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rollgrove.config.schema import DataConfig
-from rollgrove.data.records import Place, Record
+from rollgrove.data.records import RowLocation, SourceRow
 from rollgrove.errors import InputError
 from rollgrove.types import Row
 from rollgrove.utils.text import did_you_mean, excerpt
@@ -77,12 +77,12 @@ class ColumnFinder:
     def __init__(self, config: DataConfig, *, wants_prompt: bool, wants_answer: bool) -> None:
         self._config, self._wants_prompt, self._wants_answer = config, wants_prompt, wants_answer
         self._by_keys: dict[tuple[str, tuple[str, ...]], Columns] = {}
-        self._first: dict[tuple[str, str], tuple[Place, str]] = {}
+        self._first: dict[tuple[str, str], tuple[RowLocation, str]] = {}
 
     def taken(self, role: str) -> list[str]:
         return list(dict.fromkeys(name for (_, its_role), (_, name) in self._first.items() if its_role == role))
 
-    def columns(self, record: Record) -> Columns:
+    def columns(self, record: SourceRow) -> Columns:
         keys = record.place.file, tuple(record.row)
         found = self._by_keys.get(keys)
         # A nested answer can be absent from one row and present in the next.
@@ -95,7 +95,7 @@ class ColumnFinder:
             )
         return found
 
-    def missing(self, record: Record, role: str) -> str:
+    def missing(self, record: SourceRow, role: str) -> str:
         """Why a row has no prompt or answer."""
         place, names = record.place, list(map(str, record.row))
         if (place.file, role) in self._first:
@@ -109,7 +109,9 @@ class ColumnFinder:
     def _may_nest(self, row: Row) -> bool:
         return "reward_model" in row or "." in (self._config.answer_column or "")
 
-    def _choose(self, record: Record, role: str, chosen: str | None, usual: Sequence[Sequence[str]]) -> Column | None:
+    def _choose(
+        self, record: SourceRow, role: str, chosen: str | None, usual: Sequence[Sequence[str]]
+    ) -> Column | None:
         tiers = (
             [c for name in names for c in find_column(record.row, name)] for names in ([[chosen]] if chosen else usual)
         )

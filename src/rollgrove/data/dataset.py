@@ -10,7 +10,7 @@ from typing import Any, overload
 from rollgrove.types import Message, Prompt, Row
 
 
-class Dataset(Sequence[Prompt]):
+class PromptDataset(Sequence[Prompt]):
     def __init__(self, name: str) -> None:
         self.name = name
         self.rows = 0

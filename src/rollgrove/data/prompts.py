@@ -8,30 +8,30 @@ from typing import Any, NamedTuple
 from rollgrove.config.schema import DataConfig
 from rollgrove.data.cells import BadRow, Template, cell, last_user, read_prompt, with_question
 from rollgrove.data.columns import ColumnFinder, value_at, without_labels
-from rollgrove.data.dataset import Dataset
-from rollgrove.data.records import MAX_ROW_BYTES, Place, Record, too_large
-from rollgrove.data.rendering import Renderer
+from rollgrove.data.dataset import PromptDataset
+from rollgrove.data.records import MAX_ROW_BYTES, RowLocation, SourceRow, too_large
+from rollgrove.data.rendering import PromptRenderer
 from rollgrove.errors import InputError
 from rollgrove.types import Message, Row
-from rollgrove.utils.text import count, first_line
+from rollgrove.utils.text import error_summary, pluralize
 
 # The tokenizer works on a batch in parallel, and needs about a hundred bytes for each character.
 _BATCH_ROWS, _BATCH_CHARACTERS = 1024, 2_000_000
 
 
 @dataclass(frozen=True)
-class Answers:
+class AnswerUsage:
     """What the run does with the answer column."""
 
     wanted: bool = False
     required: bool = False
     hidden: bool = False
     """They are labels for metrics, which no reward may see."""
-    check: Callable[[Place, Any], None] = lambda place, answer: None
+    check: Callable[[RowLocation, Any], None] = lambda place, answer: None
 
 
 class _Pending(NamedTuple):
-    place: Place
+    place: RowLocation
     rendered: str
     answer: Any
     row: Row
@@ -40,13 +40,13 @@ class _Pending(NamedTuple):
 
 
 class PromptBuilder:
-    def __init__(self, config: DataConfig, renderer: Renderer, vocabulary: int, answers: Answers) -> None:
+    def __init__(self, config: DataConfig, renderer: PromptRenderer, vocabulary: int, answers: AnswerUsage) -> None:
         self._config, self._renderer, self._vocabulary, self._answers = config, renderer, vocabulary, answers
         self._template = None if config.prompt_template is None else Template(config.prompt_template)
         self._wants_prompt = self._template is None or "prompt" in self._template.fields
 
-    def build(self, key: str, name: str, records: Iterable[Record]) -> Dataset:
-        config, dataset = self._config, Dataset(name)
+    def build(self, key: str, name: str, records: Iterable[SourceRow]) -> PromptDataset:
+        config, dataset = self._config, PromptDataset(name)
         wants_answer = self._answers.wanted or config.answer_column is not None
         finder = ColumnFinder(config, wants_prompt=self._wants_prompt, wants_answer=wants_answer)
         shortest = None
@@ -62,14 +62,14 @@ class PromptBuilder:
             raise InputError(f"{key} has no rows.")
         if not dataset:
             raise InputError(
-                f"{key} has {count(dataset.rows, 'row')}, and all are longer than data.max_prompt_tokens "
+                f"{key} has {pluralize(dataset.rows, 'row')}, and all are longer than data.max_prompt_tokens "
                 f"({config.max_prompt_tokens:,}). The shortest has {shortest:,} tokens: raise the limit."
             )
         if config.answer_column is not None and not dataset.answer_columns:
             raise InputError(f"data.answer_column is {config.answer_column}, but no row of {key} has that column.")
         return dataset
 
-    def _batches(self, records: Iterable[Record], finder: ColumnFinder) -> Iterator[list[_Pending]]:
+    def _batches(self, records: Iterable[SourceRow], finder: ColumnFinder) -> Iterator[list[_Pending]]:
         batch, characters = [], 0
         for record in records:
             try:
@@ -83,7 +83,7 @@ class PromptBuilder:
         if batch:
             yield batch
 
-    def _read(self, record: Record, finder: ColumnFinder) -> _Pending:
+    def _read(self, record: SourceRow, finder: ColumnFinder) -> _Pending:
         row, columns = record.row, finder.columns(record)
         prompt, answer = cell(value_at(row, columns.prompt)), cell(value_at(row, columns.answer))
         if prompt is None and self._wants_prompt:
@@ -103,7 +103,7 @@ class PromptBuilder:
         row = without_labels(row, columns.answer) if self._answers.hidden else row
         return _Pending(record.place, rendered, answer, row, messages, source if isinstance(source, str) else None)
 
-    def _add(self, dataset: Dataset, pending: _Pending, tokens: list[int]) -> None:
+    def _add(self, dataset: PromptDataset, pending: _Pending, tokens: list[int]) -> None:
         limit, overlong, messages = self._config.max_prompt_tokens, self._config.overlong, pending.messages
         dataset.rows += 1
         if not tokens:
@@ -124,6 +124,6 @@ class PromptBuilder:
         try:
             size = dataset.add(dataset.rows - 1, tokens, text, pending.answer, pending.row, messages, pending.source)
         except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
-            raise BadRow(f"holds a value that can't be stored ({first_line(error)}). Use plain data.") from None
+            raise BadRow(f"holds a value that can't be stored ({error_summary(error)}). Use plain data.") from None
         if size > 2 * MAX_ROW_BYTES:  # a templated prompt is held twice
             raise too_large(pending.place)

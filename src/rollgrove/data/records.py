@@ -10,7 +10,7 @@ MAX_ROW_BYTES = 16_000_000
 MAX_DEPTH = 64
 
 
-class Place(NamedTuple):
+class RowLocation(NamedTuple):
     file: str
     unit: str
     number: int
@@ -20,29 +20,29 @@ class Place(NamedTuple):
         return f"{self.file}, {self.unit} {self.number}"
 
 
-class Record(NamedTuple):
-    place: Place
+class SourceRow(NamedTuple):
+    place: RowLocation
     row: Mapping[str, Any]
     done: float
     """How much of its file has been read."""
 
 
-def checked_record(place: Place, row: object, done: float) -> Record:
+def checked_row(place: RowLocation, row: object, done: float) -> SourceRow:
     if not isinstance(row, Mapping):
         raise InputError(f'{place} is {excerpt(row, 80)}, but a row is an object: {{"prompt": ..., "answer": ...}}.')
     level: list[Any] = [row]
     for _ in range(MAX_DEPTH):
         inner = (item for value in level for item in (value.values() if isinstance(value, Mapping) else value))
         if not (level := list({id(item): item for item in inner if isinstance(item, dict | list | tuple)}.values())):
-            return Record(place, row, done)
+            return SourceRow(place, row, done)
     raise too_deep(place)
 
 
-def too_deep(place: Place) -> InputError:
+def too_deep(place: RowLocation) -> InputError:
     return InputError(f"{place} is nested more than {MAX_DEPTH} levels deep, which is the limit. Flatten or remove it.")
 
 
-def too_large(place: Place) -> InputError:
+def too_large(place: RowLocation) -> InputError:
     return InputError(
         f"{place} is larger than {MAX_ROW_BYTES // 10**6} MB, the limit for one row. Check for a quote that is never "
         "closed; keep large values in files of their own, and their paths in the row."

@@ -12,10 +12,10 @@ from rollgrove.config.schema import DataConfig
 from rollgrove.data.cells import BadRow, with_question
 from rollgrove.errors import InputError
 from rollgrove.types import Message
-from rollgrove.utils.text import first_line
+from rollgrove.utils.text import error_summary
 
 
-class Renderer:
+class PromptRenderer:
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, config: DataConfig, tools: Sequence[dict[str, Any]] = ()
     ) -> None:
@@ -66,7 +66,7 @@ class Renderer:
         try:
             return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:  # a template can raise anything
-            raise BadRow(f"has a prompt that the model's chat template refuses: {first_line(error)}") from None
+            raise BadRow(f"has a prompt that the model's chat template refuses: {error_summary(error)}") from None
 
     def template_marker(self, text: str) -> str | None:
         """A control token that `text` opens with, where the chat template would add its own."""

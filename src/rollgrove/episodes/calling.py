@@ -9,7 +9,7 @@ from typing import Any, Self
 from rollgrove.utils.runtime import WorkQueue
 
 
-class Caller:
+class ToolCaller:
     """Plain functions run on one thread of its own, since an object may be bound to the thread that made it.
 
     One that passes its deadline can't be ended, only left behind.

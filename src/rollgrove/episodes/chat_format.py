@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from transformers import PreTrainedTokenizerBase
 
 from rollgrove.data.cells import BadRow, last_user, read_prompt, with_question
-from rollgrove.data.rendering import Renderer, common_length
-from rollgrove.episodes.tools import Call, Tool, find_calls
+from rollgrove.data.rendering import PromptRenderer, common_length
+from rollgrove.episodes.tools import Tool, ToolCall, parse_tool_calls
 from rollgrove.errors import InputError
 from rollgrove.types import Message
 
@@ -16,8 +16,8 @@ _CUT = " [cut]"
 _CHARACTERS_A_TOKEN = 20  # more than any text has on average, so that a megabyte is never tokenised
 
 
-class Chat:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, renderer: Renderer, stop_ids: frozenset[int]) -> None:
+class ChatFormat:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, renderer: PromptRenderer, stop_ids: frozenset[int]) -> None:
         self._tokenizer, self._renderer, self._stop_ids = tokenizer, renderer, stop_ids
         added = tokenizer.added_tokens_decoder.values()
         controls = sorted((each.content for each in added if each.special or each.content.startswith("<")), key=len)
@@ -73,7 +73,7 @@ class Chat:
         start = common_length(prompt, whole)
         end = next((at for at in range(start, len(whole)) if whole[at] in self._stop_ids), len(whole))
         text = str(self._tokenizer.decode(whole[start:end], skip_special_tokens=True))
-        if find_calls(text, [name]) != [Call(name, {"x": 1})]:
+        if parse_tool_calls(text, [name]) != [ToolCall(name, {"x": 1})]:
             raise InputError(
                 f"episode.tools is set, but this model's chat template writes a tool call as {text[:200]!r}, and only "
                 "JSON, bare or in <tool_call> tags, can be read. Use episode.environment, and parse its replies there."

@@ -11,7 +11,7 @@ from rollgrove.config import Config
 from rollgrove.episodes.tools import Tool
 from rollgrove.errors import InputError
 from rollgrove.rewards.functions import Objects
-from rollgrove.rewards.loading import locate
+from rollgrove.rewards.loading import locate_function
 from rollgrove.utils.text import did_you_mean
 
 _OFFERED = ("prompt", "answer", "row")
@@ -70,4 +70,4 @@ def _find(key: str, spec: str, objects: Objects, *, classes: bool) -> Callable[.
                 "package.module:name."
             )
         spec = f"rollgrove.episodes:{spec}"
-    return locate(key, spec)(classes=classes)
+    return locate_function(key, spec)(classes=classes)

@@ -13,16 +13,16 @@ from typing import Any
 
 from rollgrove.config.schema import EpisodeConfig
 from rollgrove.data.cells import BadRow
-from rollgrove.episodes.calling import Caller
-from rollgrove.episodes.chat_format import Chat
+from rollgrove.episodes.calling import ToolCaller
+from rollgrove.episodes.chat_format import ChatFormat
 from rollgrove.episodes.loading import Environment
-from rollgrove.episodes.tools import Call, Tool, find_calls
-from rollgrove.rewards.outcomes import Failure
-from rollgrove.types import Episode, Message, Prompt, Request, Trajectory
+from rollgrove.episodes.tools import Tool, ToolCall, parse_tool_calls
+from rollgrove.rewards.outcomes import CallFailure
+from rollgrove.types import Episode, GenerationRequest, Message, Prompt, Trajectory
 from rollgrove.utils.runtime import gather
-from rollgrove.utils.text import excerpt, first_line
+from rollgrove.utils.text import error_summary, excerpt
 
-Generate = Callable[[Request], Awaitable[list[Trajectory]]]
+Generate = Callable[[GenerationRequest], Awaitable[list[Trajectory]]]
 
 # Text can come to more tokens in its template than alone.
 _TEMPLATE_SLACK = 16
@@ -33,9 +33,9 @@ class _Broken(Exception):
 
 
 @dataclass(frozen=True)
-class Episodes:
+class EpisodeSetup:
     config: EpisodeConfig
-    chat: Chat
+    chat: ChatFormat
     tools: Sequence[Tool]
     environment: Environment | None
 
@@ -49,21 +49,25 @@ class Episodes:
         return self.config.max_observation_tokens + _TEMPLATE_SLACK if self.environment else 0
 
 
-async def play(generate: Generate, episodes: Episodes | None, prompt: Prompt, request: Request) -> list[Trajectory]:
+async def run_episodes(
+    generate: Generate, episodes: EpisodeSetup | None, prompt: Prompt, request: GenerationRequest
+) -> list[Trajectory]:
     """Every episode goes at its own pace."""
     if episodes is None:
         return await generate(request)
-    requests = (replace(request, samples=1, first=0, stream=(*request.stream, n)) for n in request.numbers)
-    return await gather(_Player(episodes, generate, prompt, each).run() for each in requests)
+    requests = (
+        replace(request, num_samples=1, first_sample=0, seed_key=(*request.seed_key, n)) for n in request.sample_indices
+    )
+    return await gather(_EpisodeRunner(episodes, generate, prompt, each).run() for each in requests)
 
 
-class _Player:
-    def __init__(self, episodes: Episodes, generate: Generate, prompt: Prompt, request: Request) -> None:
+class _EpisodeRunner:
+    def __init__(self, episodes: EpisodeSetup, generate: Generate, prompt: Prompt, request: GenerationRequest) -> None:
         self._episodes, self._generate, self._prompt, self._request = episodes, generate, prompt, request
         self._config, self._chat = episodes.config, episodes.chat
         self._episode = Episode(prompt.tokens)
         self._log = Trajectory(episode=self._episode)
-        self._caller = Caller(self._config.timeout_s)
+        self._caller = ToolCaller(self._config.timeout_s)
 
     async def run(self) -> Trajectory:
         async with self._episodes.room:
@@ -112,26 +116,35 @@ class _Player:
         for turn in range(self._config.max_turns):
             limit = min(budget - len(log.tokens), self._config.max_turn_tokens or budget)
             tokens, sampling = [*self._episode.prompt, *log.tokens], replace(request.sampling, max_new_tokens=limit)
-            (reply,) = await self._generate(Request(tokens, 1, sampling, (*request.stream, turn), resumes=computed))
-            self._append(reply)
-            log.text, log.finish_reason = reply.text, reply.finish_reason
-            self._episode.turns.append({"role": "assistant", "content": reply.text})
-            if reply.finish_reason == "length":
+            (completion,) = await self._generate(
+                GenerationRequest(tokens, 1, sampling, (*request.seed_key, turn), previous_turn_tokens=computed)
+            )
+            self._append(completion)
+            log.text, log.finish_reason = completion.text, completion.finish_reason
+            self._episode.turns.append({"role": "assistant", "content": completion.text})
+            if completion.finish_reason == "length":
                 return
             calls, last = (
-                find_calls(reply.text, [tool.name for tool in self._episodes.tools]),
+                parse_tool_calls(completion.text, [tool.name for tool in self._episodes.tools]),
                 turn + 1 == self._config.max_turns,
             )
-            answers = [] if calls and last else await self._use_tools(calls) if calls else await self._step(reply.text)
+            answers = (
+                [] if calls and last else await self._use_tools(calls) if calls else await self._step(completion.text)
+            )
             if last and (calls or answers):
                 log.finish_reason = "turns"
             if last or not answers:
                 return
-            told, computed = self._chat.between(reply.tokens[-1], answers), len(tokens) + len(reply.tokens) - 1
+            told, computed = (
+                self._chat.between(completion.tokens[-1], answers),
+                len(tokens) + len(completion.tokens) - 1,
+            )
             if len(log.tokens) + len(told) >= budget:
                 log.finish_reason = "length"
                 return
-            self._append(Trajectory(told, [0.0] * len(told), [False] * len(told), [reply.versions[-1]] * len(told)))
+            self._append(
+                Trajectory(told, [0.0] * len(told), [False] * len(told), [completion.versions[-1]] * len(told))
+            )
             self._episode.turns += answers
 
     def _append(self, part: Trajectory) -> None:
@@ -160,9 +173,9 @@ class _Player:
         try:
             return await self._caller(method, *args, **kwargs)
         except Exception as error:
-            raise _Broken(Failure.of(error).error[-1500:]) from error
+            raise _Broken(CallFailure.of(error).error[-1500:]) from error
 
-    async def _use_tools(self, calls: Sequence[Call]) -> list[Message]:
+    async def _use_tools(self, calls: Sequence[ToolCall]) -> list[Message]:
         self._episode.tool_calls += len(calls)
         results = await asyncio.gather(*map(self._use_tool, calls))
         return [
@@ -170,20 +183,20 @@ class _Player:
             for call, result in zip(calls, results, strict=True)
         ]
 
-    async def _use_tool(self, call: Call) -> str:
+    async def _use_tool(self, call: ToolCall) -> str:
         """A failure is the model's to read, and to recover from."""
         try:
             if (tool := self._tool(call)) is None:
                 known = ", ".join(tool.name for tool in self._episodes.tools)
                 raise ValueError(call.problem or f"there is no tool {excerpt(call.name, 60)}. The tools are {known}")
-            with Caller(self._config.timeout_s) as caller:
+            with ToolCaller(self._config.timeout_s) as caller:
                 result = await caller(tool.function, **tool.arguments(call))
             return result if isinstance(result, str) else json.dumps(result, default=str, ensure_ascii=False)
         except Exception as error:
             self._episode.tool_errors += 1
-            return first_line(error)
+            return error_summary(error)
 
-    def _tool(self, call: Call) -> Tool | None:
+    def _tool(self, call: ToolCall) -> Tool | None:
         return next((tool for tool in self._episodes.tools if tool.name == call.name), None)
 
     def _bounded(self, text: str) -> str:

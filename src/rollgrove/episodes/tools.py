@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from rollgrove.errors import InputError
 from rollgrove.rewards.functions import function_name
-from rollgrove.utils.text import first_line
+from rollgrove.utils.text import error_summary
 
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 _NAMED = re.compile(r'\{[^{]*?"name"\s*:\s*"([^"]*)"')
@@ -20,13 +20,13 @@ _ARGUMENT_NOTES = re.compile(r"(?m)^ +(\w+)(?: \(.*?\))?: (.+)")
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     name: str = ""
     arguments: Any = None
     problem: str | None = None
 
 
-def find_calls(text: str, names: Sequence[str]) -> list[Call]:
+def parse_tool_calls(text: str, names: Sequence[str]) -> list[ToolCall]:
     """JSON in <tool_call> tags, as Qwen and Hermes write it, or a whole reply of JSON, as Llama 3 does.
 
     `names` are the tools', which tell a broken call of the second kind from an answer. Thinking of a call is none.
@@ -40,15 +40,15 @@ def find_calls(text: str, names: Sequence[str]) -> list[Call]:
     return [call] if call.arguments is not None or (named and named[1] in names) else []
 
 
-def _read(body: str) -> Call:
+def _read(body: str) -> ToolCall:
     try:
         call = json.loads(body)
         arguments = call.get("arguments", call.get("parameters"))
         if isinstance(call["name"], str):
-            return Call(call["name"], json.loads(arguments) if isinstance(arguments, str) else arguments)
+            return ToolCall(call["name"], json.loads(arguments) if isinstance(arguments, str) else arguments)
     except (ValueError, AttributeError, KeyError, RecursionError):
         pass
-    return Call(problem='a tool call is JSON of the form {"name": ..., "arguments": {...}}')
+    return ToolCall(problem='a tool call is JSON of the form {"name": ..., "arguments": {...}}')
 
 
 class Tool:
@@ -62,13 +62,13 @@ class Tool:
             parameters = _untitled(self._arguments.model_json_schema())
         except Exception as error:  # an annotation can be anything
             raise InputError(
-                f"the tool {self.name} can't be described to the model ({first_line(error)}). Give each parameter a "
+                f"the tool {self.name} can't be described to the model ({error_summary(error)}). Give each parameter a "
                 "name and a type that JSON has."
             ) from None
         described = {"name": self.name, "description": description.strip(), "parameters": parameters}
         self.schema = {"type": "function", "function": described}
 
-    def arguments(self, call: Call) -> dict[str, Any]:
+    def arguments(self, call: ToolCall) -> dict[str, Any]:
         """Raises ValueError, in words for the model."""
         try:
             checked = self._arguments.model_validate({} if call.arguments is None else call.arguments)

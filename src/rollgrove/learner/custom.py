@@ -12,14 +12,14 @@ from torch import Tensor
 
 from rollgrove.config.algorithm import AlgorithmConfig
 from rollgrove.errors import InputError, RunError
-from rollgrove.rewards.loading import Named, locate
-from rollgrove.rewards.outcomes import Failure
+from rollgrove.rewards.loading import FunctionRef, locate_function
+from rollgrove.rewards.outcomes import CallFailure
 from rollgrove.utils.text import excerpt
 
 
 @dataclass
-class _Own:
-    named: Named
+class _CustomFunction:
+    named: FunctionRef
 
     def __getstate__(self) -> dict[str, Any]:
         return {"named": self.named}  # it carries its file's code to other nodes
@@ -36,14 +36,14 @@ class _Own:
         except Exception as error:
             raise RunError(
                 f"{self.named.key} is {self.named.spec}, which failed. Its parameters are filled by name from "
-                f"{', '.join(offered)}.\n{Failure.of(error).error}"
+                f"{', '.join(offered)}.\n{CallFailure.of(error).error}"
             ) from error
 
     def _wrong(self, result: Any, wanted: str) -> RunError:
         return RunError(f"{self.named.key} is {self.named.spec}, which returned {excerpt(result)}. Return {wanted}.")
 
 
-class OwnAdvantage(_Own):
+class CustomAdvantage(_CustomFunction):
     def __call__(self, rewards: list[float], lengths: list[int]) -> list[float]:
         result = self._call(rewards=list(rewards), lengths=list(lengths))
         try:
@@ -55,7 +55,7 @@ class OwnAdvantage(_Own):
         return advantages
 
 
-class OwnLoss(_Own):
+class CustomLoss(_CustomFunction):
     def __call__(self, logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, lengths: Sequence[int]) -> Tensor:
         """It sees one sample at a time, so it can't depend on which share a micro-batch."""
         losses = []
@@ -69,15 +69,17 @@ class OwnLoss(_Own):
 
 
 @dataclass(frozen=True)
-class OwnParts:
-    advantage: OwnAdvantage | None = None
-    loss: OwnLoss | None = None
+class CustomFunctions:
+    advantage: CustomAdvantage | None = None
+    loss: CustomLoss | None = None
 
 
-def load_own_parts(algorithm: AlgorithmConfig) -> OwnParts:
-    parts = OwnParts(
-        OwnAdvantage(locate("algorithm.advantage", algorithm.advantage)) if ":" in algorithm.advantage else None,
-        OwnLoss(locate("algorithm.loss", algorithm.loss)) if ":" in algorithm.loss else None,
+def load_custom_functions(algorithm: AlgorithmConfig) -> CustomFunctions:
+    parts = CustomFunctions(
+        CustomAdvantage(locate_function("algorithm.advantage", algorithm.advantage))
+        if ":" in algorithm.advantage
+        else None,
+        CustomLoss(locate_function("algorithm.loss", algorithm.loss)) if ":" in algorithm.loss else None,
     )
     try:
         if parts.advantage:

@@ -9,32 +9,32 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from rollgrove.model.activation_checkpointing import layers_of
-from rollgrove.model.lm_head import Slopes
-from rollgrove.model.loading.meta_model import allocate
-from rollgrove.model.policy import PlainPolicy, Policy, Scored
+from rollgrove.model.activation_checkpointing import decoder_layers
+from rollgrove.model.lm_head import TokenGradFn
+from rollgrove.model.loading.meta_model import materialize
+from rollgrove.model.policy import FallbackPolicy, Policy, TargetSequence
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """This rank's rows, in the same memory."""
     tensor = tensor.detach()
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 @dataclass(frozen=True)
-class Shards:
+class Sharding:
     device: torch.device
     rank: int = 0
     size: int = 1
 
-    def rows(self, shape: torch.Size) -> slice:
+    def row_range(self, shape: torch.Size) -> slice:
         chunk = math.ceil(shape[0] / self.size) if shape else 1
         return slice(self.rank * chunk, (self.rank + 1) * chunk)
 
-    def part(self, whole: Tensor) -> Tensor:
-        return whole[self.rows(whole.shape)] if whole.dim() else whole
+    def shard_of(self, whole: Tensor) -> Tensor:
+        return whole[self.row_range(whole.shape)] if whole.dim() else whole
 
-    def whole(self, part: Tensor, shape: torch.Size) -> Tensor:
+    def gather(self, part: Tensor, shape: torch.Size) -> Tensor:
         if self.size == 1 or not shape:
             return part
         padded = part.new_empty(self.size, math.ceil(shape[0] / self.size), *shape[1:], device=self.device)
@@ -42,23 +42,23 @@ class Shards:
         dist.all_gather(list(padded), padded[self.rank].clone())
         return padded.flatten(0, 1)[: shape[0]]
 
-    def sum(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
 
-    def spread(self, policy: Policy) -> Policy:
+    def shard_policy(self, policy: Policy) -> Policy:
         """Give a policy over an outline its memory, a layer at a time, and keep this rank's rows of each."""
         if self.size == 1:
-            allocate(policy.model, self.device)
+            materialize(policy.model, self.device)
             return policy
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
         mesh = init_device_mesh(self.device.type, (self.size,))
-        root = _Root(replace(policy, lockstep=True) if isinstance(policy, PlainPolicy) else policy)
-        for module in (*layers_of(policy.model), root):
-            allocate(module, self.device)
+        root = _Root(replace(policy, lockstep=True) if isinstance(policy, FallbackPolicy) else policy)
+        for module in (*decoder_layers(policy.model), root):
+            materialize(module, self.device)
             sharded: Any = fully_shard(module, mesh=mesh)
             # Each micro-batch's loss is already divided by the count of the whole update.
             sharded.set_gradient_divide_factor(1.0)
@@ -83,11 +83,15 @@ class _ShardedPolicy(Policy):
     root: Any
 
     def logprobs(
-        self, sequences: Sequence[Scored], temperature: float, entropy: bool = False, slopes: Slopes | None = None
+        self,
+        sequences: Sequence[TargetSequence],
+        temperature: float,
+        entropy: bool = False,
+        token_grad_fn: TokenGradFn | None = None,
     ) -> Tensor:
-        return self._call("logprobs", sequences, temperature, entropy, slopes)
+        return self._call("logprobs", sequences, temperature, entropy, token_grad_fn)
 
-    def values(self, sequences: Sequence[Scored]) -> Tensor:
+    def values(self, sequences: Sequence[TargetSequence]) -> Tensor:
         return self._call("values", sequences)
 
     def _call(self, *arguments: Any) -> Tensor:

@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from rollgrove.algorithms.importance import bounded, importance_ratios
+from rollgrove.algorithms.importance import bound_importance_weights, importance_ratios
 from rollgrove.algorithms.losses import cispo_loss, clipped_policy_loss, gspo_loss, kl_estimate
 from rollgrove.config import Config
-from rollgrove.learner.custom import OwnLoss
-from rollgrove.model.lm_head import Slopes
+from rollgrove.learner.custom import CustomLoss
+from rollgrove.model.lm_head import TokenGradFn
 
 
 def policy_objective(
-    config: Config, own: OwnLoss | None, kl_coef: float, known: Mapping[str, Tensor], lengths: Sequence[int]
+    config: Config, own: CustomLoss | None, kl_coef: float, known: Mapping[str, Tensor], lengths: Sequence[int]
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss, and sums for the metrics. `known` has the batch's columns, `logprobs`, and perhaps `entropy`."""
     algorithm, logprobs = config.algorithm, known["logprobs"]
@@ -32,7 +32,9 @@ def policy_objective(
     if (importance := config.importance) in ("truncate", "mask"):
         by_sequence = lengths if algorithm.importance_level == "sequence" else None
         ratios = importance_ratios(known["old_logprobs"], known["sampler_logprobs"], by_sequence)
-        weights, outside = bounded(ratios, importance, algorithm.importance_min, algorithm.importance_max)
+        weights, outside = bound_importance_weights(
+            ratios, importance, algorithm.importance_min, algorithm.importance_max
+        )
         losses = losses * weights
         sums |= {"importance": weights.sum(), "outside": outside.sum(), "largest_ratio": ratios.max()}
     if algorithm.kl_coef and algorithm.kl_in == "loss":
@@ -48,7 +50,7 @@ def policy_objective(
 
 def objective_slopes(
     config: Config, kl_coef: float, known: Mapping[str, Tensor], lengths: Sequence[int]
-) -> Slopes | None:
+) -> TokenGradFn | None:
     """For a loss whose gradient at a token needs no other token's new log-prob."""
     algorithm, first = config.algorithm, "old_logprobs" not in known
     by_sequence = config.importance in ("truncate", "mask") and algorithm.importance_level == "sequence"
@@ -57,12 +59,12 @@ def objective_slopes(
         return None
 
     @torch.enable_grad()
-    def slopes(numbers: Tensor, terms: Tensor) -> Tensor:
+    def token_grad_fn(numbers: Tensor, terms: Tensor) -> Tensor:
         whole = terms.new_zeros(len(terms), sum(lengths)).index_copy(1, numbers, terms).requires_grad_()
         columns = {"old_logprobs": whole[0].detach(), **known, **named_terms(whole)}
         return torch.autograd.grad(policy_objective(config, None, kl_coef, columns, lengths)[0], whole)[0][:, numbers]
 
-    return slopes
+    return token_grad_fn
 
 
 def named_terms(terms: Tensor) -> dict[str, Tensor]:

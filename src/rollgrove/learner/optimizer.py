@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rollgrove.config.schema import TrainConfig
-from rollgrove.learner.fsdp import Shards, local
+from rollgrove.learner.fsdp import Sharding, local_shard
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -15,17 +15,17 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 class Optimizer:
     STATE = ("step", *_MOMENTS)
 
-    def __init__(self, weights: Mapping[str, nn.Parameter], config: TrainConfig, shards: Shards) -> None:
+    def __init__(self, weights: Mapping[str, nn.Parameter], config: TrainConfig, sharding: Sharding) -> None:
         self.weights = weights
-        self._max_norm, self._shards = config.max_grad_norm, shards
-        self._rows = {name: local(weight) for name, weight in weights.items()}
+        self._max_norm, self._sharding = config.max_grad_norm, sharding
+        self._rows = {name: local_shard(weight) for name, weight in weights.items()}
         self._adamw = torch.optim.AdamW(
             self._rows.values(), betas=config.betas, weight_decay=config.weight_decay, fused=True
         )
         for rows in self._rows.values():
             self._adamw.state[rows] = {"step": rows.new_zeros(())} | {kind: torch.zeros_like(rows) for kind in _MOMENTS}
         # On a CPU, freed gradients would leave holes all over the heap, which stay in memory all the same.
-        lasting = weights if shards.device.type == "cpu" and shards.size == 1 else {}
+        lasting = weights if sharding.device.type == "cpu" and sharding.size == 1 else {}
         self._gradients = {name: torch.empty_like(weight) for name, weight in lasting.items()}
         self.clear()
 
@@ -40,9 +40,9 @@ class Optimizer:
         rows = list(self._rows.values())
         for own, weight in zip(rows, self.weights.values(), strict=True):
             assert weight.grad is not None
-            own.grad = local(weight.grad)
+            own.grad = local_shard(weight.grad)
         norm = nn.utils.get_total_norm([own.grad for own in rows if own.grad is not None])
-        norm = self._shards.sum(norm.to(self._shards.device, torch.float64).square()).sqrt().float()
+        norm = self._sharding.all_reduce(norm.to(self._sharding.device, torch.float64).square()).sqrt().float()
         if math.isfinite(norm):
             if self._max_norm is not None and norm > self._max_norm:
                 nn.utils.clip_grads_with_norm_(rows, self._max_norm, norm)

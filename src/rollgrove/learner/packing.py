@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rollgrove.model.attention.prefix_tree import Indices, depth_first
+from rollgrove.model.attention.prefix_tree import Indices, depth_first_order
 
 # The fixed cost of one more pass, in tokens: mostly reading the weights and writing their gradients.
 _PASS_COST = 64
 
 
-def pack(sequences: Sequence[Indices], budget: int, ranks: int = 1) -> list[list[int]]:
+def pack_micro_batches(sequences: Sequence[Indices], budget: int, ranks: int = 1) -> list[list[int]]:
     """Micro-batches, as lists of indices. Each one's forest is within `budget` tokens, unless it is one long sequence.
 
     In depth-first order a sequence costs only what it doesn't share with the one before. A cut costs that shared
@@ -21,7 +21,7 @@ def pack(sequences: Sequence[Indices], budget: int, ranks: int = 1) -> list[list
     Ranks make their passes together, so for several the micro-batches are as small as the same passes allow, and
     come largest first.
     """
-    order, shared_list = depth_first(sequences)
+    order, shared_list = depth_first_order(sequences)
     shared = np.array(shared_list, np.int64)
     fresh = np.array([len(sequences[index]) for index in order], np.int64) - shared
     runs = _cheapest_runs(shared, fresh, budget)

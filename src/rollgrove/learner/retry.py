@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 
 from rollgrove.learner.batching import MicroBatch
-from rollgrove.model.attention.prefix_tree import build_forest
+from rollgrove.model.attention.prefix_tree import build_prefix_tree
 from rollgrove.model.hardware import is_out_of_memory
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ class OutOfMemoryRetry:
         failed, self._current = self._current, None
         if failed is None:
             return None
-        tokens = len(build_forest([sequence.inputs for sequence in failed.sequences]).tokens)
+        tokens = len(build_prefix_tree([sequence.inputs for sequence in failed.sequences]).tokens)
         if tokens > max(len(sequence.inputs) for sequence in failed.sequences):
             self._max_tokens = tokens // 2
             return (

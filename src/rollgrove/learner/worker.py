@@ -9,26 +9,26 @@ import torch
 from torch import Tensor
 
 from rollgrove.algorithms.losses import value_loss
-from rollgrove.learner.batching import MicroBatch, Share
-from rollgrove.learner.fsdp import Shards, local
-from rollgrove.learner.models import Blueprint, FrozenCopy, Network, StartingAdapter, build_critic
+from rollgrove.learner.batching import MicroBatch, RankBatch
+from rollgrove.learner.fsdp import Sharding, local_shard
+from rollgrove.learner.models import FrozenReference, LearnerSpec, LoraReference, RankModel, build_critic
 from rollgrove.learner.objective import named_terms, objective_slopes, policy_objective
 from rollgrove.learner.optimizer import Optimizer
 from rollgrove.learner.retry import OutOfMemoryRetry
 from rollgrove.learner.reuse import Reuse
-from rollgrove.model.activation_checkpointing import recompute_activations
-from rollgrove.model.lm_head import Slopes
+from rollgrove.model.activation_checkpointing import checkpoint_layers
+from rollgrove.model.lm_head import TokenGradFn
 from rollgrove.model.policy import Policy
 from rollgrove.model.upload import upload
-from rollgrove.model.weights import Bucket, Dtypes, checksum
-from rollgrove.types import Floats, Lesson
+from rollgrove.model.weights import Dtypes, WeightBucket, checksum
+from rollgrove.types import Floats, StepParams
 
 _Known = dict[MicroBatch, dict[str, Tensor]]
 _Backward = Callable[[MicroBatch, dict[str, Tensor]], dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
-class Report:
+class RankMetrics:
     """Of one rank's share of a step."""
 
     sums: dict[str, float]
@@ -37,34 +37,34 @@ class Report:
     critic_norms: list[float]
 
 
-class Trainer:
+class LearnerWorker:
     def __init__(
         self,
-        blueprint: Blueprint,
-        shards: Shards,
+        spec: LearnerSpec,
+        sharding: Sharding,
         check_stop: Callable[[], None] = lambda: None,
         on_retry: Callable[[str], None] | None = None,
     ) -> None:
         """`on_retry` gets a notice when a pass is retried after running out of GPU memory. Without it, none is."""
-        config = self._config = blueprint.config
-        self._blueprint, self._shards, self._check_stop = blueprint, shards, check_stop
-        self._actor = Network(blueprint.model, blueprint, shards)
+        config = self._config = spec.config
+        self._spec, self._sharding, self._check_stop = spec, sharding, check_stop
+        self._actor = RankModel(spec.model, spec, sharding)
         self._weights = dict(self._actor.weights)
-        self.optimizer = Optimizer(self._actor.trained, config.train, shards)
+        self.optimizer = Optimizer(self._actor.trained, config.train, sharding)
         self._optimizers = [self.optimizer]
-        self._reference: FrozenCopy | StartingAdapter | None = None
+        self._reference: FrozenReference | LoraReference | None = None
         if config.algorithm.kl_coef:
             lora = config.model.lora is not None
-            self._reference = StartingAdapter(self._actor) if lora else FrozenCopy(self._actor, blueprint, shards)
-        self._critic = build_critic(blueprint, shards) if config.algorithm.has_critic else None
+            self._reference = LoraReference(self._actor) if lora else FrozenReference(self._actor, spec, sharding)
+        self._critic = build_critic(spec, sharding) if config.algorithm.has_critic else None
         if self._critic:
             trained = {f"critic/{name}": weight for name, weight in self._critic.trained.items()}
             self._weights |= trained
-            self._optimizers.append(Optimizer(trained, config.train, shards))
-        self._reuse = Reuse(blueprint.tape)
+            self._optimizers.append(Optimizer(trained, config.train, sharding))
+        self._reuse = Reuse(spec.activation_cache)
         self._retry = OutOfMemoryRetry(on_retry, self._enable_checkpointing)
         self._may_enable_checkpointing = not (
-            blueprint.budgets.activation_checkpointing or config.train.activation_checkpointing is False
+            spec.budgets.activation_checkpointing or config.train.activation_checkpointing is False
         )
         self.mid_step = False
         self.passes = 0
@@ -74,7 +74,7 @@ class Trainer:
         return self._actor.policy
 
     @torch.no_grad()
-    def inspect(self, batches: Sequence[MicroBatch]) -> list[dict[str, Floats]]:
+    def forward_only(self, batches: Sequence[MicroBatch]) -> list[dict[str, Floats]]:
         """For each batch, the fields of a Credit that advantages depend on."""
         known: _Known = {batch: {} for batch in batches}
         self._wake()
@@ -86,24 +86,27 @@ class Trainer:
             known[batch]["values"] = self._score(self._values, batch)
         return [{name: column.cpu().double().numpy() for name, column in each.items()} for each in known.values()]
 
-    def train(self, share: Share, lesson: Lesson) -> Report:
-        device, trained = self._shards.device, [batch for update in share.updates for batch in update]
+    def train(self, share: RankBatch, step_params: StepParams) -> RankMetrics:
+        device, trained = self._sharding.device, [batch for update in share.updates for batch in update]
         self._wake()
         known: _Known = {
             batch: {name: upload(column.copy(), device) for name, column in batch.columns.items()}
-            for batch in (*share.checked, *trained)
+            for batch in (*share.logprob_check, *trained)
         }
         with torch.no_grad():
-            if self._reference and self._config.algorithm.kl_in == "loss" and lesson.trains_policy:
+            if self._reference and self._config.algorithm.kl_in == "loss" and step_params.trains_policy:
                 self._add_reference({batch: known[batch] for batch in trained})
             # Before the weights move. The first update's own forward pass gives its old log-probs for free.
-            for batch in (*share.checked, *(trained[len(share.updates[0]) :] if lesson.trains_policy else ())):
+            for batch in (
+                *share.logprob_check,
+                *(trained[len(share.updates[0]) :] if step_params.trains_policy else ()),
+            ):
                 if "old_logprobs" not in known[batch]:
                     known[batch]["old_logprobs"] = self._score(partial(self._logprobs, self.policy), batch)
 
         measures: dict[str, list[Tensor]] = defaultdict(list)
 
-        def learn(network: Network, optimizer: Optimizer, backward: _Backward, rates: Sequence[float]) -> list[float]:
+        def learn(network: RankModel, optimizer: Optimizer, backward: _Backward, rates: Sequence[float]) -> list[float]:
             norms = []
             optimizer.move_moments(device)
             try:
@@ -121,10 +124,15 @@ class Trainer:
 
         norms, critic_norms = [], []
         self._reuse.begin()
-        if lesson.trains_policy:
-            norms = learn(self._actor, self.optimizer, partial(self._policy_backward, lesson=lesson), lesson.rates)
+        if step_params.trains_policy:
+            norms = learn(
+                self._actor,
+                self.optimizer,
+                partial(self._policy_backward, step_params=step_params),
+                step_params.learning_rates,
+            )
         if self._critic:
-            rate = [self._config.critic.lr] * len(lesson.rates)
+            rate = [self._config.critic.lr] * len(step_params.learning_rates)
             critic_norms = learn(self._critic, self._optimizers[1], self._critic_backward, rate)
         for batch, columns in known.items():
             if "old_logprobs" in columns:
@@ -136,24 +144,24 @@ class Trainer:
         largest = float(torch.stack(ratios).max()) if ratios else 0.0
         sums = {name: float(torch.stack(values).sum()) for name, values in measures.items()}
         self.mid_step = False
-        self.rest()
-        return Report(sums, largest, norms, critic_norms)
+        self.release_device()
+        return RankMetrics(sums, largest, norms, critic_norms)
 
-    def rest(self) -> None:
+    def release_device(self) -> None:
         """Leave the device to a sampler, which may be another process."""
-        for optimizer in self._optimizers if self._blueprint.budgets.offload else ():
+        for optimizer in self._optimizers if self._spec.budgets.offload else ():
             optimizer.move_moments(torch.device("cpu"))
         if self._reference:
-            self._reference.rest()
+            self._reference.offload()
         self._release_memory()
 
-    def score(self, tokens: Sequence[int]) -> list[float]:
+    def sequence_logprobs(self, tokens: Sequence[int]) -> list[float]:
         self._wake()
-        scores = self._actor.policy.score(tokens)
+        scores = self._actor.policy.sequence_logprobs(tokens)
         self._release_memory()
         return scores
 
-    def layout(self) -> dict[str, torch.Size]:
+    def state_shapes(self) -> dict[str, torch.Size]:
         """The whole shape of each tensor of a checkpoint."""
         return {
             f"{kind}/{name}": torch.Size() if kind == "step" else weight.shape
@@ -162,38 +170,41 @@ class Trainer:
             for kind in ("weight", *Optimizer.STATE)
         }
 
-    def read(self, dtypes: Dtypes, everywhere: bool = False) -> Bucket:
+    def gather_state(self, dtypes: Dtypes, everywhere: bool = False) -> WeightBucket:
         """Whole tensors, by their keys in a checkpoint. Only the first rank keeps them, unless `everywhere`."""
-        state, bucket = self._state(), Bucket()
+        state, bucket = self._state(), WeightBucket()
         for key, dtype in dtypes.items():
             kind, _, name = key.partition("/")
             shape = torch.Size() if kind == "step" else self._weights[name].shape
-            whole = self._shards.whole(state[key].to(dtype), shape)
-            if everywhere or self._shards.rank == 0:
+            whole = self._sharding.gather(state[key].to(dtype), shape)
+            if everywhere or self._sharding.rank == 0:
                 bucket[key] = whole
         return bucket
 
-    def weights(self, dtypes: Dtypes, everywhere: bool = False) -> Bucket:
-        bucket = self.read({f"weight/{name}": dtype for name, dtype in dtypes.items()}, everywhere)
-        return Bucket(zip(dtypes, bucket.values(), strict=False))
+    def gather_weights(self, dtypes: Dtypes, everywhere: bool = False) -> WeightBucket:
+        bucket = self.gather_state({f"weight/{name}": dtype for name, dtype in dtypes.items()}, everywhere)
+        return WeightBucket(zip(dtypes, bucket.values(), strict=False))
 
-    def write(self, bucket: Bucket) -> None:
+    def load_state(self, bucket: WeightBucket) -> None:
         state = self._state()
         self._reuse.end()
         for key, whole in bucket.items():
-            state[key].copy_(self._shards.part(whole))
+            state[key].copy_(self._sharding.shard_of(whole))
 
-    def fill(self, bucket: Bucket) -> None:
+    def load_initial_weights(self, bucket: WeightBucket) -> None:
         """Give the models that were built from an outline their starting values."""
         for model in filter(None, (self._actor, self._reference, self._critic)):
-            for name in bucket.keys() & model.rows.keys():
-                model.rows[name].copy_(self._shards.part(bucket[name]))
+            for name in bucket.keys() & model.local_shards.keys():
+                model.local_shards[name].copy_(self._sharding.shard_of(bucket[name]))
 
     def checksums(self, dtypes: Dtypes) -> dict[str, int]:
         """From the shards where they lie, so that they also vouch for the gathering."""
         weights = self._weights
-        sums = [checksum(local(weights[n]), dtypes[n], self._shards.rows(weights[n].shape).start) for n in dtypes]
-        return dict(zip(dtypes, self._shards.sum(torch.stack(sums)).tolist(), strict=True))
+        sums = [
+            checksum(local_shard(weights[n]), dtypes[n], self._sharding.row_range(weights[n].shape).start)
+            for n in dtypes
+        ]
+        return dict(zip(dtypes, self._sharding.all_reduce(torch.stack(sums)).tolist(), strict=True))
 
     def _wake(self) -> None:
         """Prepare for passes after a pause, in which a checkpoint or a callback may have changed the weights."""
@@ -203,13 +214,13 @@ class Trainer:
 
     def _release_memory(self) -> None:
         """The KV cache and the activations take turns in the same memory. Cached blocks would fragment it."""
-        if self._shards.device.type == "cuda":
+        if self._sharding.device.type == "cuda":
             torch.cuda.empty_cache()
 
     def _enable_checkpointing(self) -> bool:
         allowed, self._may_enable_checkpointing = self._may_enable_checkpointing, False
         networks = filter(None, (self._actor, self._critic))
-        return allowed and sum(recompute_activations(network.policy.model) for network in networks) > 0
+        return allowed and sum(checkpoint_layers(network.policy.model) for network in networks) > 0
 
     def _score(self, compute: Callable[[MicroBatch], Tensor], batch: MicroBatch) -> Tensor:
         """A pass without a gradient, which gives a value for each token."""
@@ -241,7 +252,7 @@ class Trainer:
         return all_sums
 
     def _state(self) -> Mapping[str, Tensor]:
-        state = {f"weight/{name}": local(weight) for name, weight in self._weights.items()}
+        state = {f"weight/{name}": local_shard(weight) for name, weight in self._weights.items()}
         return state | {key: tensor for optimizer in self._optimizers for key, tensor in optimizer.state()}
 
     def _add_reference(self, known: _Known) -> None:
@@ -251,19 +262,23 @@ class Trainer:
                 columns["reference_logprobs"] = self._score(partial(self._logprobs, reference), batch)
 
     @torch.enable_grad()
-    def _policy_backward(self, batch: MicroBatch, known: dict[str, Tensor], lesson: Lesson) -> dict[str, Tensor]:
+    def _policy_backward(
+        self, batch: MicroBatch, known: dict[str, Tensor], step_params: StepParams
+    ) -> dict[str, Tensor]:
         """Returns sums for the metrics, and under `logprobs` the log-probs themselves."""
-        config, own = self._config, self._blueprint.own.loss
-        slopes = objective_slopes(config, lesson.kl_coef, known, batch.lengths) if batch.members else None
+        config, own = self._config, self._spec.custom_functions.loss
+        token_grad_fn = (
+            objective_slopes(config, step_params.kl_coef, known, batch.lengths) if batch.sample_indices else None
+        )
         with self._reuse.playing(batch):
-            terms = self._logprobs(self._actor.policy, batch, config.algorithm.entropy_coef > 0, slopes)
-            if not batch.members:
+            terms = self._logprobs(self._actor.policy, batch, config.algorithm.entropy_coef > 0, token_grad_fn)
+            if not batch.sample_indices:
                 (terms.sum() * 0).backward()
                 return {}
             new = named_terms(terms)
             logprobs = new["logprobs"].detach()
             columns = {"old_logprobs": logprobs, **known, **new}
-            loss, sums = policy_objective(config, own, lesson.kl_coef, columns, batch.lengths)
+            loss, sums = policy_objective(config, own, step_params.kl_coef, columns, batch.lengths)
             loss.backward()
         return sums | {"logprobs": logprobs}
 
@@ -275,10 +290,10 @@ class Trainer:
         return {"critic_loss": loss.detach()}
 
     def _logprobs(
-        self, policy: Policy, batch: MicroBatch, entropy: bool = False, slopes: Slopes | None = None
+        self, policy: Policy, batch: MicroBatch, entropy: bool = False, token_grad_fn: TokenGradFn | None = None
     ) -> Tensor:
         self._before_a_pass()
-        return policy.logprobs(batch.sequences, self._config.rollout.temperature, entropy, slopes)
+        return policy.logprobs(batch.sequences, self._config.rollout.temperature, entropy, token_grad_fn)
 
     def _values(self, batch: MicroBatch) -> Tensor:
         assert self._critic is not None

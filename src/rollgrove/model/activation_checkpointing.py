@@ -49,27 +49,31 @@ def _first_and_second_time() -> tuple[AbstractContextManager[None], AbstractCont
     return using(store), using(recall)
 
 
-def recompute_activations(model: nn.Module, *, keep: bool = False) -> int:
+def checkpoint_layers(model: nn.Module, *, keep: bool = False) -> int:
     """Checkpoint each decoder layer of a view, and return how many there are. With `keep`, what is `kept` stays.
 
     The switch in `transformers` works only in training mode, which would also turn dropout on.
     """
     layers = 0
     for name, child in model.named_children():
-        if isinstance(child, GradientCheckpointingLayer | _Recomputed):
-            model.add_module(name, _Recomputed(child.layer if isinstance(child, _Recomputed) else child, keep))
+        if isinstance(child, GradientCheckpointingLayer | _CheckpointedLayer):
+            model.add_module(
+                name, _CheckpointedLayer(child.layer if isinstance(child, _CheckpointedLayer) else child, keep)
+            )
             layers += 1
         else:
-            layers += recompute_activations(child, keep=keep)
+            layers += checkpoint_layers(child, keep=keep)
     return layers
 
 
-def layers_of(model: nn.Module) -> Iterator[nn.Module]:
+def decoder_layers(model: nn.Module) -> Iterator[nn.Module]:
     for child in model.children():
-        yield from [child] if isinstance(child, GradientCheckpointingLayer | _Recomputed) else layers_of(child)
+        yield from (
+            [child] if isinstance(child, GradientCheckpointingLayer | _CheckpointedLayer) else decoder_layers(child)
+        )
 
 
-class _Recomputed(nn.Module):
+class _CheckpointedLayer(nn.Module):
     def __init__(self, layer: nn.Module, keep: bool) -> None:
         super().__init__()
         self.layer = layer

@@ -9,15 +9,15 @@ from rollgrove.model.attention.interface import IMPLEMENTATION
 from rollgrove.model.cuda.policy import CudaPolicy
 from rollgrove.model.cuda.support import CudaSupport, expected_support
 from rollgrove.model.hardware import Hardware
-from rollgrove.model.policy import PlainPolicy, Policy, TreePolicy
-from rollgrove.model.views import view
+from rollgrove.model.policy import FallbackPolicy, Policy, TreePolicy
+from rollgrove.model.views import model_view
 
 
 @dataclass(frozen=True)
-class Route:
+class ModelCapabilities:
     """How a model is to be run. It holds for any model of the same config."""
 
-    plain_reason: str | None
+    fallback_reason: str | None
     cache_name: str | None = None
     cuda: CudaSupport | None = None
     """Set for the fast path on a GPU."""
@@ -25,18 +25,18 @@ class Route:
     @property
     def fallbacks(self) -> tuple[str, ...]:
         """A notice for each part of the fast path that is not used."""
-        if self.plain_reason:
+        if self.fallback_reason:
             return (
-                f"this model takes the plain path, because {self.plain_reason}. That is correct but slower: no prompt "
+                f"this model takes the plain path, because {self.fallback_reason}. That is correct but slower: no prompt "
                 "is shared, and samples are trained one at a time, whatever train.micro_batch_tokens says. Episodes "
                 "are also sampled so.",
             )
         return tuple(f"{fallback}." for fallback in self.cuda.fallbacks) if self.cuda else ()
 
     def as_json(self) -> dict[str, bool | str | None]:
-        reasons = [self.plain_reason] if self.plain_reason else self.cuda.fallbacks if self.cuda else []
+        reasons = [self.fallback_reason] if self.fallback_reason else self.cuda.fallbacks if self.cuda else []
         return {
-            "fast_path": self.plain_reason is None,
+            "fast_path": self.fallback_reason is None,
             "kernels": self.cuda is not None and self.cuda.uses_kernels,
             "fallback_reason": "; ".join(reasons) or None,
         }
@@ -44,27 +44,27 @@ class Route:
     def policy(self, model: PreTrainedModel, dtype: torch.dtype) -> Policy:
         if self.cuda is not None:
             return CudaPolicy.build(model, dtype, self.cuda.features)
-        if self.plain_reason is None:
-            return TreePolicy(view(model, IMPLEMENTATION), dtype)
-        return replace(plain_policy(model), dtype=dtype, cache_name=self.cache_name)
+        if self.fallback_reason is None:
+            return TreePolicy(model_view(model, IMPLEMENTATION), dtype)
+        return replace(fallback_policy(model), dtype=dtype, cache_name=self.cache_name)
 
 
-def plain_policy(model: PreTrainedModel) -> PlainPolicy:
+def fallback_policy(model: PreTrainedModel) -> FallbackPolicy:
     # Only eager attention is sure to apply a soft cap, and flash attention has no fp32.
     capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
     attention = "sdpa" if model._supports_sdpa and not capped else "eager"
-    return PlainPolicy(view(model, attention), torch.float32, rope_switch(model.config))
+    return FallbackPolicy(model_view(model, attention), torch.float32, rope_switch(model.config))
 
 
-def expected_route(shell: PreTrainedModel, hardware: Hardware, longest_sequence: int) -> Route:
+def expected_capabilities(shell: PreTrainedModel, hardware: Hardware, longest_sequence: int) -> ModelCapabilities:
     """What `plan` can tell without weights. The probe at load may find further obstacles."""
-    obstacle = config_obstacle(shell.config, longest_sequence)
+    obstacle = config_fallback_reason(shell.config, longest_sequence)
     if obstacle or hardware.device.type != "cuda":
-        return Route(obstacle)
-    return Route(None, cuda=expected_support(shell, hardware))
+        return ModelCapabilities(obstacle)
+    return ModelCapabilities(None, cuda=expected_support(shell, hardware))
 
 
-def config_obstacle(config: PreTrainedConfig, longest_sequence: int) -> str | None:
+def config_fallback_reason(config: PreTrainedConfig, longest_sequence: int) -> str | None:
     """Why the fast path can't serve this run, as far as the config shows. A short probe would miss these."""
     text = config.get_text_config()
     kinds = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}

@@ -13,7 +13,7 @@ import torch
 
 from rollgrove.config.schema import ModelConfig
 from rollgrove.errors import InputError
-from rollgrove.utils.text import count
+from rollgrove.utils.text import pluralize
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Hardware:
     description: str
     total_bytes: int = 0
     """Of a GPU."""
-    kernel_obstacle: str | None = None
+    triton_unavailable_reason: str | None = None
     """Why this GPU can't run our Triton kernels."""
 
     @property
@@ -37,11 +37,13 @@ def find_hardware(config: ModelConfig) -> Hardware:
     if config.device == "cpu" or (config.device == "auto" and not gpus):
         # Many CPUs emulate bf16, several times slower than fp32.
         precision = "fp32" if config.precision == "auto" else config.precision
-        return Hardware(torch.device("cpu"), precision, free_host_memory(), count(torch.get_num_threads(), "thread"))
+        return Hardware(
+            torch.device("cpu"), precision, free_host_memory(), pluralize(torch.get_num_threads(), "thread")
+        )
     index = int(config.device.partition(":")[2] or 0)
     if index >= gpus:
         raise InputError(
-            f"model.device is {config.device}, but torch {torch.__version__} sees {count(gpus, 'GPU')}. "
+            f"model.device is {config.device}, but torch {torch.__version__} sees {pluralize(gpus, 'GPU')}. "
             "Use model.device=auto, or check the driver and CUDA_VISIBLE_DEVICES."
         )
     device, name = torch.device("cuda", index), torch.cuda.get_device_name(index)
@@ -51,10 +53,10 @@ def find_hardware(config: ModelConfig) -> Hardware:
     precision = "bf16" if has_bf16 and config.precision != "fp32" else "fp32"
     cached = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
     free, total = torch.cuda.mem_get_info(index)
-    return Hardware(device, precision, free + cached, name, total, kernel_obstacle(name, has_bf16))
+    return Hardware(device, precision, free + cached, name, total, triton_unavailable_reason(name, has_bf16))
 
 
-def kernel_obstacle(gpu: str, has_bf16: bool) -> str | None:
+def triton_unavailable_reason(gpu: str, has_bf16: bool) -> str | None:
     """Why this machine can't run our Triton kernels on that GPU."""
     if not has_bf16:
         return f"the {gpu} has no bf16"

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from rollgrove.model.attention.prefix_tree import Indices
-from rollgrove.model.cpu.linear import gradient_in_place, product
+from rollgrove.model.cpu.linear import gradient_in_place, linear
 
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
 
-Slopes = Callable[[Tensor, Tensor], Tensor]
+TokenGradFn = Callable[[Tensor, Tensor], Tensor]
 """From the numbers of some targets and their terms, to the gradient that the loss is going to have for those terms."""
 
 
@@ -24,7 +24,7 @@ def chunk_rows(vocabulary: int, device: torch.device) -> int:
 
 
 @dataclass(frozen=True)
-class Head:
+class LMHead:
     """The output layer, with the scaling or capping that some families apply after it."""
 
     weight: Tensor
@@ -33,14 +33,14 @@ class Head:
     softcap: float | None
     dtype: torch.dtype
 
-    def frozen(self) -> "Head":
+    def frozen(self) -> "LMHead":
         """Cast once, for many calls that need no gradient."""
         bias = None if self.bias is None else self.bias.detach().to(self.dtype)
         return replace(self, weight=self.weight.detach().to(self.dtype), bias=bias)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """In fp32, from a frozen head."""
-        return self.scaled_and_capped(product(hidden.detach().to(self.dtype), self.weight, self.bias).float())
+        return self.scaled_and_capped(linear(hidden.detach().to(self.dtype), self.weight, self.bias).float())
 
     def scaled_and_capped(self, logits: Tensor) -> Tensor:
         """Apply the family's scale and soft cap to the output layer's result, in place."""
@@ -55,7 +55,7 @@ class Head:
         targets: Indices,
         temperature: float,
         entropy: bool,
-        slopes: Slopes | None,
+        token_grad_fn: TokenGradFn | None,
     ) -> Tensor:
         """The log-prob of `targets[i]` after `hidden[places[i]]`. A place with several targets is computed once.
 
@@ -64,7 +64,7 @@ class Head:
         distinct, rows = np.unique(places, return_inverse=True)
         hidden = hidden.index_select(0, torch.from_numpy(distinct).to(hidden.device))
         sweep = _Sweep(self, rows, targets, temperature, entropy)
-        terms: Tensor = _ChunkedLogprobs.apply(hidden, self.weight, self.bias, sweep, slopes)  # type: ignore[no-untyped-call]
+        terms: Tensor = _ChunkedLogprobs.apply(hidden, self.weight, self.bias, sweep, token_grad_fn)  # type: ignore[no-untyped-call]
         return terms if entropy else terms[0]
 
 
@@ -73,7 +73,7 @@ class _Gradients:
     hidden: Tensor
     weight: Tensor | None
     bias: Tensor | None
-    slopes: Tensor
+    token_grad_fn: Tensor
     """Those that they are of."""
 
 
@@ -81,7 +81,7 @@ class _Gradients:
 class _Sweep:
     """A pass over all chunks of logits."""
 
-    head: Head
+    head: LMHead
     rows: Indices
     targets: Indices
     temperature: float
@@ -97,7 +97,7 @@ class _Sweep:
             hidden.new_zeros(1 + self.entropy, len(self.rows), dtype=torch.float32),
         )
 
-    def run(self, hidden: Tensor, slopes: Slopes | None = None, sums: _Gradients | None = None) -> Tensor:
+    def run(self, hidden: Tensor, token_grad_fn: TokenGradFn | None = None, sums: _Gradients | None = None) -> Tensor:
         """The terms. With `slopes`, their gradients are added to `sums`."""
         head, terms = self.head.frozen(), hidden.new_empty(1 + self.entropy, len(self.rows), dtype=torch.float32)
         for chunk, pairs, local, tokens in self._chunks(len(hidden)):
@@ -108,15 +108,15 @@ class _Sweep:
             below_best = logits[local, tokens] - logits.amax(-1)[local]
             probs = torch.softmax(logits, -1, out=logits)
             terms[0, pairs] = below_best + probs.amax(-1).log()[local]
-            surprise = torch.special.entr(probs) if self.entropy else None
-            if surprise is not None:
-                terms[1, pairs] = surprise.sum(-1)[local]
-            if slopes and sums:
-                sums.slopes[:, pairs] += (grad := slopes(pairs, terms[:, pairs]))
-                grad = _to_logits(probs, surprise, grad * (head.scale / self.temperature), local, tokens)
+            entropy_terms = torch.special.entr(probs) if self.entropy else None
+            if entropy_terms is not None:
+                terms[1, pairs] = entropy_terms.sum(-1)[local]
+            if token_grad_fn and sums:
+                sums.token_grad_fn[:, pairs] += (grad := token_grad_fn(pairs, terms[:, pairs]))
+                grad = _to_logits(probs, entropy_terms, grad * (head.scale / self.temperature), local, tokens)
                 _add(sums, head, chunk, hidden[chunk], (grad if bend is None else grad.mul_(bend)).to(head.dtype))
                 del grad
-            del logits, probs, surprise, bend  # or two chunks would be held at once
+            del logits, probs, entropy_terms, bend  # or two chunks would be held at once
         return terms
 
     def _chunks(self, size: int) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
@@ -129,18 +129,18 @@ class _Sweep:
             yield slice(start, start + step), table[0], table[1], table[2]
 
 
-def _to_logits(probs: Tensor, surprise: Tensor | None, grad: Tensor, local: Tensor, tokens: Tensor) -> Tensor:
+def _to_logits(probs: Tensor, entropy_terms: Tensor | None, grad: Tensor, local: Tensor, tokens: Tensor) -> Tensor:
     """In the place of `probs`. d log p(target) / d logits = onehot(target) − p, and d H / d logits = −p log p − p H."""
     totals = grad.new_zeros(len(grad), len(probs)).index_add_(1, local, grad)[..., None]
-    if surprise is None:
+    if entropy_terms is None:
         probs.mul_(-totals[0])
     else:
-        probs.mul_(-totals[0] - totals[1] * surprise.sum(-1, keepdim=True)).addcmul_(surprise, totals[1])
+        probs.mul_(-totals[0] - totals[1] * entropy_terms.sum(-1, keepdim=True)).addcmul_(entropy_terms, totals[1])
     return probs.view(-1).index_add_(0, local * probs.shape[1] + tokens, grad[0]).view_as(probs)
 
 
-def _add(sums: _Gradients, head: Head, chunk: slice, hidden: Tensor, grad_logits: Tensor) -> None:
-    sums.hidden[chunk] += product(grad_logits, head.weight.T)
+def _add(sums: _Gradients, head: LMHead, chunk: slice, hidden: Tensor, grad_logits: Tensor) -> None:
+    sums.hidden[chunk] += linear(grad_logits, head.weight.T)
     if sums.weight is not None and sums.weight.dtype == head.dtype:
         sums.weight.addmm_(grad_logits.T, hidden.to(head.dtype))
     elif sums.weight is not None:
@@ -154,17 +154,17 @@ class _ChunkedLogprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, sweep: _Sweep, slopes: Slopes | None
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, sweep: _Sweep, token_grad_fn: TokenGradFn | None
     ) -> Tensor:
         ctx.save_for_backward(hidden)
-        ctx.sweep, ctx.sums = sweep, sweep.zeros(hidden, *ctx.needs_input_grad[1:3]) if slopes else None
-        return sweep.run(hidden, slopes, ctx.sums)
+        ctx.sweep, ctx.sums = sweep, sweep.zeros(hidden, *ctx.needs_input_grad[1:3]) if token_grad_fn else None
+        return sweep.run(hidden, token_grad_fn, ctx.sums)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (hidden,), sweep = ctx.saved_tensors, ctx.sweep
         sums, ctx.sums = ctx.sums or sweep.zeros(hidden, *ctx.needs_input_grad[1:3]), None
-        if (missed := grad - sums.slopes).any():
+        if (missed := grad - sums.token_grad_fn).any():
             sweep.run(hidden, lambda pairs, _: missed[:, pairs], sums)
         in_place = sums.weight is gradient_in_place(sweep.head.weight)
         return sums.hidden, None if in_place else sums.weight, sums.bias, None, None

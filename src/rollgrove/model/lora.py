@@ -15,11 +15,11 @@ from transformers.pytorch_utils import Conv1D
 
 from rollgrove.config.schema import LoraConfig
 from rollgrove.errors import InputError
-from rollgrove.model.policy import text_body
+from rollgrove.model.policy import text_backbone
 from rollgrove.model.views import with_weights
 from rollgrove.model.weights import save_tensors
 from rollgrove.utils import extras
-from rollgrove.utils.text import did_you_mean, first_line
+from rollgrove.utils.text import did_you_mean, error_summary
 
 _DEFAULT_RANK = 16
 
@@ -64,7 +64,7 @@ class Adapter:
             saved = peft.load_peft_weights(path, device="cpu")
         except Exception as error:  # the hub and safetensors raise their own kinds
             raise InputError(
-                f"model.lora.adapter is {path}, whose weights can't be read ({first_line(error)})."
+                f"model.lora.adapter is {path}, whose weights can't be read ({error_summary(error)})."
             ) from error
         wanted = {_file_key(name): shape for name, shape in self.shapes.items()}
         if odd := wanted.items() ^ {key: weight.shape for key, weight in saved.items()}.items():
@@ -90,9 +90,9 @@ def find_adapter(settings: LoraConfig, model: PreTrainedModel, base_path: str) -
         config.fan_in_fan_out = any(isinstance(layer, Conv1D) for layer in linear_layers(model).values())
     config.base_model_name_or_path, config.lora_dropout = base_path, 0.0
     try:
-        twin = adapted(model, config)
+        twin = with_lora_layers(model, config)
     except ValueError as error:
-        raise InputError(f"model.lora does not fit model.path ({first_line(error)}).") from error
+        raise InputError(f"model.lora does not fit model.path ({error_summary(error)}).") from error
     shapes = {name: weight.shape for name, weight in twin.named_parameters() if weight.requires_grad}
     layers = linear_layers(model)
     if odd := [name for name in shapes if name.rpartition(".lora_")[0] not in layers or len(shapes[name]) != 2]:
@@ -100,7 +100,7 @@ def find_adapter(settings: LoraConfig, model: PreTrainedModel, base_path: str) -
     return Adapter(settings, config, shapes)
 
 
-def adapted(model: PreTrainedModel, config: Any) -> PreTrainedModel:
+def with_lora_layers(model: PreTrainedModel, config: Any) -> PreTrainedModel:
     """An outline with the adapter's layers, in which only they are trained."""
     import peft
 
@@ -120,7 +120,7 @@ def is_plain_lora(config: Any) -> bool:
 
 
 def linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    inside = set(text_body(model).modules())
+    inside = set(text_backbone(model).modules())
     return {name: each for name, each in model.named_modules() if each in inside and type(each) in (nn.Linear, Conv1D)}
 
 
@@ -129,7 +129,7 @@ def base_name(name: str) -> str:
     return name.replace(".base_layer.", ".")
 
 
-def change(layer: Any, down: Tensor, up: Tensor) -> Tensor:
+def lora_delta(layer: Any, down: Tensor, up: Tensor) -> Tensor:
     """What the adapter adds to the weight of one of peft's layers."""
     product: Tensor = up.float() @ down.float() * layer.scaling["default"]
     return product.T if layer.fan_in_fan_out else product
@@ -157,7 +157,9 @@ def _saved_config(path: str) -> Any:
     try:
         config = peft.PeftConfig.from_pretrained(path)
     except Exception as error:  # the hub, JSON and peft's own checks all raise their own kinds
-        raise InputError(f"model.lora.adapter is {path}, which holds no peft adapter ({first_line(error)}).") from error
+        raise InputError(
+            f"model.lora.adapter is {path}, which holds no peft adapter ({error_summary(error)})."
+        ) from error
     if not is_plain_lora(config):
         raise InputError(
             f"model.lora.adapter is {path}, which is not plain LoRA. Merge it, and use that as model.path."

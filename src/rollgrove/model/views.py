@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 
-def view(model: PreTrainedModel, attention: str) -> PreTrainedModel:
+def model_view(model: PreTrainedModel, attention: str) -> PreTrainedModel:
     """The very same parameters, without dropout, and with the given attention function."""
     twin = _rebuilt(model, {id(parameter): parameter for parameter in model.parameters()})
     twin.config._attn_implementation = attention

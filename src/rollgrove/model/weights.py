@@ -18,7 +18,7 @@ _CHECKSUM_CHUNK = 2**24
 Dtypes = Mapping[str, torch.dtype]
 
 
-class Bucket(dict[str, Tensor]):
+class WeightBucket(dict[str, Tensor]):
     """It pickles as plain arrays, which Ray passes through shared memory. They arrive read-only."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -29,20 +29,20 @@ class Bucket(dict[str, Tensor]):
         return _unpacked, (parts,)
 
 
-def _unpacked(parts: list[tuple[str, torch.dtype, torch.Size, Any]]) -> Bucket:
+def _unpacked(parts: list[tuple[str, torch.dtype, torch.Size, Any]]) -> WeightBucket:
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the arrays are not writable
-        return Bucket({name: torch.from_numpy(raw).view(dtype).view(shape) for name, dtype, shape, raw in parts})
+        return WeightBucket({name: torch.from_numpy(raw).view(dtype).view(shape) for name, dtype, shape, raw in parts})
 
 
 class WeightSource(Protocol):
     """The learner, as a sampler with weights of its own sees it."""
 
-    async def weights(self, dtypes: Dtypes) -> Bucket:
+    async def gather_weights(self, dtypes: Dtypes) -> WeightBucket:
         """These weights, whole and cast."""
 
     async def checksums(self, dtypes: Dtypes) -> dict[str, int]: ...
 
-    async def score(self, tokens: Sequence[int]) -> list[float]: ...
+    async def sequence_logprobs(self, tokens: Sequence[int]) -> list[float]: ...
 
 
 def buckets(sizes: Mapping[str, int], limit: int | None = None) -> Iterator[list[str]]:

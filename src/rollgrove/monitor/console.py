@@ -13,7 +13,7 @@ from rich.live import Live
 from rich.text import Text
 
 from rollgrove.types import Group
-from rollgrove.utils.text import count, excerpt, printable, say
+from rollgrove.utils.text import escape_control_characters, excerpt, pluralize, print_text
 
 _BARS = "▁▂▃▄▅▆▇█"
 _STEP_COLUMNS = (
@@ -60,27 +60,29 @@ class Console:
         self._tokens = (lambda: tokens() - start) if tokens else None
         self._phase, self._step, self._since = name, self._step if step is None else step, time.monotonic()
 
-    def step(self, line: Mapping[str, Any]) -> None:
-        if line.get("reward/mean") is not None:
-            self._rewards.append(line["reward/mean"])
-        if "time/step" in line:
-            self._seconds.append(line["time/step"])
-        columns = [f"{label} {line[key]:{spec}}" for label, key, spec in _STEP_COLUMNS if line.get(key) is not None]
-        if line.get("reward/failed"):
-            columns.append(f"failed rewards {line['reward/failed']}")
-        self.note("  ".join([f"step {line['step']:>{len(str(self._steps))}}/{self._steps}", *columns]))
+    def step(self, record: Mapping[str, Any]) -> None:
+        if record.get("reward/mean") is not None:
+            self._rewards.append(record["reward/mean"])
+        if "time/step" in record:
+            self._seconds.append(record["time/step"])
+        columns = [f"{label} {record[key]:{spec}}" for label, key, spec in _STEP_COLUMNS if record.get(key) is not None]
+        if record.get("reward/failed"):
+            columns.append(f"failed rewards {record['reward/failed']}")
+        self.note("  ".join([f"step {record['step']:>{len(str(self._steps))}}/{self._steps}", *columns]))
 
     def note(self, text: str) -> None:
         if self._live:
-            self._live.console.print(Text(printable(text)), soft_wrap=True)
+            self._live.console.print(Text(escape_control_characters(text)), soft_wrap=True)
         else:
-            say(text)
+            print_text(text)
 
     def warn(self, message: str) -> None:
         if self._live and sys.stderr.isatty():
-            self._live.console.print(Text(f"warning: {printable(message)}", style="yellow"), soft_wrap=True)
+            self._live.console.print(
+                Text(f"warning: {escape_control_characters(message)}", style="yellow"), soft_wrap=True
+            )
         else:
-            say(f"warning: {message}", error=True)
+            print_text(f"warning: {message}", error=True)
 
     def finish(
         self,
@@ -91,7 +93,7 @@ class Console:
         report: Path,
     ) -> None:
         why = "a callback asked to stop" if (end := summary["stop_reason"]) == "callback" else f"{end} was reached"
-        lines = [f"\nFinished {count(summary['steps'], 'step')} in {_clock(summary['seconds'])}: {why}."]
+        lines = [f"\nFinished {pluralize(summary['steps'], 'step')} in {_clock(summary['seconds'])}: {why}."]
         trained = summary["train_reward_before"], summary["train_reward_after"]
         scored = summary["eval_reward_before"], summary["eval_reward_after"]
         if None not in trained and summary["steps"] > 1:
@@ -105,7 +107,7 @@ class Console:
             lines.append(f"  {excerpt(group.prompt.text, 70)} -> {said}{more} ({reward})")
         if warnings:
             kinds = ", ".join(dict.fromkeys(warning["kind"] for warning in warnings))
-            lines.append(f"This run had {count(len(warnings), 'warning')} ({kinds}): see warnings.jsonl.")
+            lines.append(f"This run had {pluralize(len(warnings), 'warning')} ({kinds}): see warnings.jsonl.")
         lines += [f"The report is {report}"] * report.exists()
         self.note("\n".join([*lines, f"The {product.name} is in {product}"]))
 

@@ -1,9 +1,9 @@
 """What a line of metrics.jsonl has for a curve."""
 
-from rollgrove.types import Line
+from rollgrove.types import JsonRecord
 
 
-def plotted(line: Line) -> dict[str, float]:
+def plotted_metrics(line: JsonRecord) -> dict[str, float]:
     return {name: value for name, value in line.items() if name not in ("step", "eval/test_id") and is_number(value)}
 
 

@@ -7,15 +7,15 @@ from typing import Any, Self
 from rollgrove.config import Config
 from rollgrove.monitor.console import Console
 from rollgrove.monitor.report.page import remove_report, write_report
-from rollgrove.monitor.summary import summarise
+from rollgrove.monitor.summary import summarise_run
 from rollgrove.monitor.trackers.relay import Trackers
 from rollgrove.runs.folder import Checkpoint, RunFolder
 from rollgrove.types import Group, Metrics
-from rollgrove.utils.runtime import Stopped
-from rollgrove.utils.text import first_line
+from rollgrove.utils.runtime import StopRequested
+from rollgrove.utils.text import error_summary
 
 
-class Journal:
+class RunLogger:
     """It lasts through restarts of the learner. Leaving it closes the trackers, and writes the report."""
 
     def __init__(self, config: Config, folder: RunFolder, console: Console) -> None:
@@ -32,7 +32,7 @@ class Journal:
         if self._trackers is None:  # nothing has begun
             return
         self._trackers.offer(self.history)
-        self._trackers.end(failed=error is not None and not isinstance(error, Stopped))
+        self._trackers.end(failed=error is not None and not isinstance(error, StopRequested))
         if isinstance(error, asyncio.CancelledError):  # the user won't wait
             return
         self._console.phase("closing the logs")
@@ -41,7 +41,7 @@ class Journal:
             self._warn_of_trackers()
             await asyncio.to_thread(write_report, [self._folder.path], self._folder.report)
         except Exception as failure:  # it must neither fail a finished run nor hide why one has failed
-            self._console.warn(f"report.html was not written ({first_line(failure)}).")
+            self._console.warn(f"report.html was not written ({error_summary(failure)}).")
 
     def begin(self, plan: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
         self._folder.begin(self._config, plan, checkpoint)
@@ -50,10 +50,10 @@ class Journal:
         self._trackers = self._trackers or Trackers(self._config, self._folder, resumes=checkpoint is not None)
 
     @property
-    def last(self) -> dict[str, Any]:
+    def last_record(self) -> dict[str, Any]:
         return self.history[-1] if self.history else {}
 
-    def samples(self, kind: str, step: int, groups: Sequence[Group]) -> None:
+    def log_samples(self, kind: str, step: int, groups: Sequence[Group]) -> None:
         self._folder.log_samples(kind, step, groups, self._config.log.rollout_mb)
         self._examples = groups[:3]
 
@@ -64,7 +64,7 @@ class Journal:
 
     def warn_now(self, kind: str, message: str) -> None:
         """For a warning that belongs to no step. It is filed under the last finished one."""
-        self.warn(self.last.get("step", 0), [(kind, message)])
+        self.warn(self.last_record.get("step", 0), [(kind, message)])
 
     def worker_lost(self, message: str) -> None:
         self.warn_now("worker_lost", message)
@@ -72,18 +72,18 @@ class Journal:
     def out_of_memory(self, message: str) -> None:
         self.warn_now("out_of_memory", message)
 
-    def write(self, line: Metrics) -> None:
+    def log_metrics(self, record: Metrics) -> None:
         """A step's line. That of the last step is replaced, when a resumed run adds its evaluation."""
-        again = self.last.get("step") == line["step"]
-        self.history[len(self.history) - again :] = [line]
-        self._folder.rewrite_metrics(self.history) if again else self._folder.log_metrics(line)
-        self._console.step(line)
+        again = self.last_record.get("step") == record["step"]
+        self.history[len(self.history) - again :] = [record]
+        self._folder.rewrite_metrics(self.history) if again else self._folder.log_metrics(record)
+        self._console.step(record)
         if self._trackers:
             self._trackers.offer(self.history)
         self._warn_of_trackers()
 
     def end(self, steps: int, stop_reason: str) -> None:
-        self.summary = summarise(self.history, steps, stop_reason)
+        self.summary = summarise_run(self.history, steps, stop_reason)
         self._folder.write_summary(self.summary)
 
     def show_result(self) -> None:
@@ -93,4 +93,4 @@ class Journal:
 
     def _warn_of_trackers(self) -> None:
         problems = self._trackers.problems() if self._trackers else ()
-        self.warn(self.last.get("step", 0), (("tracker", problem) for problem in problems))
+        self.warn(self.last_record.get("step", 0), (("tracker", problem) for problem in problems))

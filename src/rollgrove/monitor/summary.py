@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 
-def summarise(history: Sequence[Mapping[str, Any]], steps: int, stop_reason: str) -> dict[str, Any]:
+def summarise_run(history: Sequence[Mapping[str, Any]], steps: int, stop_reason: str) -> dict[str, Any]:
     def total(*keys: str) -> Any:
-        return sum(line.get(key) or 0 for line in history for key in keys)
+        return sum(record.get(key) or 0 for record in history for key in keys)
 
     def at(step: int, key: str) -> Any:
-        return next((line.get(key) for line in history if line["step"] == step), None)
+        return next((record.get(key) for record in history if record["step"] == step), None)
 
     return {
         "steps": steps,

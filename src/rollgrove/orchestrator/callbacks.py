@@ -14,23 +14,23 @@ from rollgrove.utils.text import excerpt
 Wish = Literal["save", "evaluate", "stop"]
 
 
-class Observer:
+class TrainerCallback:
     """This one does nothing. The loop awaits each method, so blocking work belongs in `on_callers_thread`."""
 
     how_to_resume: str | None = None
 
-    async def begins(self, done: int, learner: WeightSource) -> None:
+    async def on_train_begin(self, done: int, learner: WeightSource) -> None:
         """Training goes on after step `done`. This comes again if the learner is restarted."""
 
-    async def step_begins(self, step: int) -> None: ...
+    async def on_step_begin(self, step: int) -> None: ...
 
-    async def trained(self, line: Metrics, groups: Sequence[Group]) -> None: ...
+    async def on_step_end(self, record: Metrics, groups: Sequence[Group]) -> None: ...
 
-    async def saved(self, checkpoint: Checkpoint) -> None: ...
+    async def on_save(self, checkpoint: Checkpoint) -> None: ...
 
-    async def evaluated(self, metrics: Metrics, groups: Sequence[Group]) -> None: ...
+    async def on_evaluate(self, metrics: Metrics, groups: Sequence[Group]) -> None: ...
 
-    async def logged(self, line: Metrics) -> None:
+    async def on_log(self, record: Metrics) -> None:
         """The step's line, as metrics.jsonl has it."""
 
     def wants(self, wish: Wish) -> bool:
@@ -38,13 +38,13 @@ class Observer:
         return False
 
 
-Callback = Callable[[dict[str, Any]], Any]
+MetricsCallback = Callable[[dict[str, Any]], Any]
 
 
-class CallingBack(Observer):
+class FunctionCallback(TrainerCallback):
     """The `callback` of `rollgrove.train`."""
 
-    def __init__(self, callback: Callback) -> None:
+    def __init__(self, callback: MetricsCallback) -> None:
         try:
             inspect.signature(callback).bind({})
         except ValueError:  # a built-in function may not tell its parameters
@@ -55,9 +55,9 @@ class CallingBack(Observer):
             ) from None
         self._callback, self._stops = callback, False
 
-    async def logged(self, line: Metrics) -> None:
-        if line["step"]:
-            result = await on_callers_thread(self._callback, dict(line))
+    async def on_log(self, record: Metrics) -> None:
+        if record["step"]:
+            result = await on_callers_thread(self._callback, dict(record))
             result = await result if inspect.isawaitable(result) else result
             # Only True, also NumPy's or torch's: a callback that ends in file.write() means nothing by its result.
             self._stops = (result.item() if getattr(result, "ndim", None) == 0 else result) is True

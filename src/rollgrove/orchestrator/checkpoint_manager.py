@@ -9,21 +9,21 @@ from typing import Any
 from rollgrove.config import FROM_PYTHON, Config
 from rollgrove.errors import Diverged, RanksLost, RunError
 from rollgrove.monitor.console import Console
-from rollgrove.orchestrator.callbacks import Observer
+from rollgrove.orchestrator.callbacks import TrainerCallback
 from rollgrove.runs.folder import RunFolder
 from rollgrove.types import Learner, Metrics
 from rollgrove.utils.redaction import without_secrets
 
 
 @dataclass
-class Saver:
+class CheckpointManager:
     learner: Learner
     state: Callable[[int], Mapping[str, Any]]
     """What else has to be remembered after a step."""
     config: Config
     folder: RunFolder
     console: Console
-    observer: Observer
+    callback: TrainerCallback
 
     _unsaved: tuple[int, Metrics] | None = None
     """The last step that passed its checks, if no checkpoint has it and the learner has finished none since."""
@@ -33,24 +33,24 @@ class Saver:
     def seconds_unsaved(self) -> float:
         return time.monotonic() - self._saved_at
 
-    def weights_moved(self) -> None:
+    def mark_weights_changed(self) -> None:
         self._unsaved = None
 
-    def accept(self, step: int, line: Metrics) -> None:
+    def mark_step_checked(self, step: int, record: Metrics) -> None:
         """The present weights, those of `step`, have passed their checks."""
-        self._unsaved = step, line
+        self._unsaved = step, record
 
     async def save(self) -> None:
         if self._unsaved is not None:
-            (step, line), self._unsaved = self._unsaved, None
+            (step, record), self._unsaved = self._unsaved, None
             self.console.phase("saving")
             state, keep = self.state(step), self.config.checkpoint.keep
-            await self.observer.saved(await self.folder.save_checkpoint(step, line, state, self.learner.save, keep))
+            await self.callback.on_save(await self.folder.save_checkpoint(step, record, state, self.learner.save, keep))
             self._saved_at = time.monotonic()
 
-    async def rescue(self, error: Exception) -> int:
+    async def save_after_error(self, error: Exception) -> int:
         """Keep the last finished step, if the weights are still its result and are sound. Returns the last saved."""
-        if self.learner.intact and not isinstance(error, Diverged):
+        if self.learner.is_intact and not isinstance(error, Diverged):
             try:
                 await self.save()
             except RunError as failure:
@@ -62,11 +62,11 @@ class Saver:
 
     async def export(self) -> None:
         self.console.phase("writing the model")
-        await self.folder.save_products(self.learner.products, self.learner.export)
+        await self.folder.save_exports(self.learner.export_formats, self.learner.export)
 
     def _how_to_resume(self) -> str:
-        if self.observer.how_to_resume:
-            return self.observer.how_to_resume
+        if self.callback.how_to_resume:
+            return self.callback.how_to_resume
         if FROM_PYTHON in str(settings := self.config.flat()) or without_secrets(settings) != settings:
             return f"start it in the same way, with output={self.folder.path}"
         return f"rollgrove train {shlex.quote(str(self.folder.path))}"

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rollgrove.orchestrator.metrics import mean
-from rollgrove.rewards.voting import Tally
+from rollgrove.rewards.voting import VoteTally
 from rollgrove.types import Metrics
 
 
 @dataclass(frozen=True)
-class Attempts:
+class PromptResults:
     """One prompt's samples. None stands where a sample could not be judged."""
 
     rewards: Sequence[float | None]
     passes: Sequence[bool | None] | None
-    tally: Tally | None
+    tally: VoteTally | None
 
 
 def pass_at(k: int, passes: Sequence[bool | None]) -> float | None:
@@ -25,14 +25,14 @@ def pass_at(k: int, passes: Sequence[bool | None]) -> float | None:
     return 1 - math.comb(judged.count(False), k) / math.comb(len(judged), k) if len(judged) >= k else None
 
 
-def majority_at(k: int, passes: Sequence[bool | None], tally: Tally) -> float | None:
+def majority_at(k: int, passes: Sequence[bool | None], tally: VoteTally) -> float | None:
     """How often a vote among k samples is right, over as many separate votes as the samples allow."""
     voters = [voter for voter, failure in enumerate(tally.failures) if failure is None]
     winners = [tally.winner(voters[start : start + k]) for start in range(0, len(voters) - k + 1, k)]
     return mean([False if winner is None else passes[winner] for winner in winners])
 
 
-def estimates(prompts: Sequence[Attempts]) -> Metrics:
+def score_metrics(prompts: Sequence[PromptResults]) -> Metrics:
     """Each prompt counts once, and so does it in the standard error: its samples are not independent."""
     means = [value for prompt in prompts if (value := mean(prompt.rewards)) is not None]
     metrics: Metrics = {

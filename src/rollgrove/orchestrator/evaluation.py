@@ -7,22 +7,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rollgrove.config import Config
-from rollgrove.data.dataset import Dataset
-from rollgrove.orchestrator.eval_metrics import Attempts, estimates
+from rollgrove.data.dataset import PromptDataset
+from rollgrove.orchestrator.eval_metrics import PromptResults, score_metrics
 from rollgrove.orchestrator.metrics import episode_metrics, length_metrics, reward_metrics
 from rollgrove.plan.training_plan import evaluation_request
 from rollgrove.rewards.failures import FailureLimit
 from rollgrove.rewards.scorer import Scorer
-from rollgrove.rewards.voting import Tally, take_vote
+from rollgrove.rewards.voting import VoteTally, take_vote
 from rollgrove.runs.identity import eval_sampling, experiment
-from rollgrove.types import Group, Metrics, Play, Prompt
+from rollgrove.types import Group, Metrics, Prompt, RolloutFn
 from rollgrove.utils.runtime import gather
 
 # A source column with more values than this names rows, not sources.
 MAX_SOURCES = 50
 
 
-def comparison_id(config: Config, datasets: Sequence[Dataset]) -> int:
+def comparison_id(config: Config, datasets: Sequence[PromptDataset]) -> int:
     """The same for two evaluations whose scores can be compared."""
     fixed, keys = experiment(config), ("rollout.max_new_tokens", "rollout.stop", "reward.functions", "ttrl.extractor")
     settings = [eval_sampling(config), *map(fixed.get, keys)]
@@ -33,16 +33,16 @@ def comparison_id(config: Config, datasets: Sequence[Dataset]) -> int:
 @dataclass(frozen=True)
 class Evaluator:
     config: Config
-    datasets: Sequence[Dataset]
-    play: Play
+    datasets: Sequence[PromptDataset]
+    rollout: RolloutFn
     scorer: Scorer
 
     async def run(self) -> tuple[Metrics, list[Group]]:
         samples = self.config.eval.samples_per_prompt
         limit = FailureLimit(self.config.reward.max_failure_rate, samples * sum(map(len, self.datasets)))
 
-        async def attempt(prompt: Prompt) -> tuple[Group, Tally | None]:
-            trajectories = await self.play(prompt, evaluation_request(self.config, prompt))
+        async def attempt(prompt: Prompt) -> tuple[Group, VoteTally | None]:
+            trajectories = await self.rollout(prompt, evaluation_request(self.config, prompt))
             group = limit.check(await self.scorer.score(prompt, trajectories))
             votes = self.scorer.extractor is not None and samples > 1
             return group, await take_vote(self.scorer, prompt, trajectories) if votes else None
@@ -51,15 +51,17 @@ class Evaluator:
         groups = [group for group, _ in results]
         passes = self._passes(groups)
         attempts = [
-            Attempts(group.rewards, passed, tally) for (group, tally), passed in zip(results, passes, strict=True)
+            PromptResults(group.rewards, passed, tally) for (group, tally), passed in zip(results, passes, strict=True)
         ]
-        metrics = {f"eval/{name}": value for name, value in estimates(attempts).items()}
+        metrics = {f"eval/{name}": value for name, value in score_metrics(attempts).items()}
         for kind, names in (("set", [g.prompt.dataset for g in groups]), ("source", [g.prompt.source for g in groups])):
             parts = defaultdict(list)
             for name, each in zip(names, attempts, strict=True):
                 parts[name or "none"].append(each)
             if len(parts) > 1 and (kind == "set" or len(parts) <= MAX_SOURCES):
-                metrics |= {f"eval/{kind}/{n}/{k}": v for n, some in parts.items() for k, v in estimates(some).items()}
+                metrics |= {
+                    f"eval/{kind}/{n}/{k}": v for n, some in parts.items() for k, v in score_metrics(some).items()
+                }
         metrics |= reward_metrics(groups, "eval") | length_metrics(groups, "eval/length")
         metrics |= episode_metrics(groups, "eval/episode")
         metrics["eval/failed_votes"] = sum(bool(failure) for _, tally in results if tally for failure in tally.failures)

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from rollgrove.config import Config
-from rollgrove.types import Batch, Group, Metrics, Vote
+from rollgrove.types import Group, Metrics, RolloutBatch, Vote
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -33,23 +33,25 @@ def reward_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
 
 
 def length_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
-    replies = [reply for group in groups for reply in group.trajectories]
+    completions = [completion for group in groups for completion in group.trajectories]
     return {
-        f"{prefix}/mean": mean([len(reply.tokens) for reply in replies]),
-        f"{prefix}/max": max(len(reply.tokens) for reply in replies),
-        f"{prefix}/truncated": mean([reply.finish_reason == "length" for reply in replies]),
+        f"{prefix}/mean": mean([len(completion.tokens) for completion in completions]),
+        f"{prefix}/max": max(len(completion.tokens) for completion in completions),
+        f"{prefix}/truncated": mean([completion.finish_reason == "length" for completion in completions]),
     }
 
 
 def episode_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
-    replies = [reply for group in groups for reply in group.trajectories]
-    if not (episodes := [reply.episode for reply in replies if reply.episode]):
+    completions = [completion for group in groups for completion in group.trajectories]
+    if not (episodes := [completion.episode for completion in completions if completion.episode]):
         return {}
     advantages = (advantage for group in groups for advantage in group.advantages)
-    cut_off = [each for reply, each in zip(replies, advantages, strict=True) if reply.finish_reason == "length"]
+    cut_off = [
+        each for completion, each in zip(completions, advantages, strict=True) if completion.finish_reason == "length"
+    ]
     return {
         f"{prefix}/turns": mean([sum(turn["role"] == "assistant" for turn in each.turns) for each in episodes]),
-        f"{prefix}/out_of_turns": mean([reply.finish_reason == "turns" for reply in replies]),
+        f"{prefix}/out_of_turns": mean([completion.finish_reason == "turns" for completion in completions]),
         f"{prefix}/tool_calls": sum(each.tool_calls for each in episodes),
         f"{prefix}/tool_errors": sum(each.tool_errors for each in episodes),
         f"{prefix}/failed": sum(each.error is not None for each in episodes),
@@ -57,17 +59,17 @@ def episode_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
     }
 
 
-def batch_metrics(step: int, batch: Batch, config: Config) -> Metrics:
+def batch_metrics(step: int, batch: RolloutBatch, config: Config) -> Metrics:
     """Rewards and lengths are of all that was drawn: those that dynamic sampling keeps would say nothing."""
     groups = [*batch.groups, *batch.replaced]
     rewards = [reward for group in groups for reward in group.rewards if reward is not None]
-    replies = [reply for group in groups for reply in group.trajectories]
+    completions = [completion for group in groups for completion in group.trajectories]
     greedy = [group.greedy for group in groups if group.greedy]
     votes = [group.vote for group in groups if group.vote]
     chosen = [
         (logprob, version)
-        for reply in replies
-        for logprob, version, own in zip(reply.logprobs, reply.versions, reply.loss_mask, strict=True)
+        for completion in completions
+        for logprob, version, own in zip(completion.logprobs, completion.versions, completion.loss_mask, strict=True)
         if own
     ]
     resampled = {
@@ -85,17 +87,17 @@ def batch_metrics(step: int, batch: Batch, config: Config) -> Metrics:
         "staleness/max": max((step - 1 - version for _, version in chosen), default=0),
         "staleness/mean": mean([step - 1 - version for _, version in chosen]),
         "prompts": len(batch.groups),
-        "samples/scored": len(replies) + len(greedy),
-        "samples/generated": (sum(len(vote.ballots) for vote in votes) or len(replies)) + len(greedy),
+        "samples/scored": len(completions) + len(greedy),
+        "samples/generated": (sum(len(vote.ballots) for vote in votes) or len(completions)) + len(greedy),
         "tokens/generated": (sum(vote.tokens for vote in votes) or len(chosen))
-        + sum(sum(reply.loss_mask) for reply, _ in greedy),
+        + sum(sum(completion.loss_mask) for completion, _ in greedy),
         **({"reward/greedy": mean(score.reward for _, score in greedy)} if greedy else {}),
         **(resampled if config.algorithm.max_resamples else {}),
         **(vote_metrics(votes) if votes else {}),
     }
 
 
-class StepClock:
+class StepTimer:
     def __init__(self, sampler_idle: Callable[[], float]) -> None:
         """`sampler_idle` is a running total."""
         self._sampler_idle, self._idle_before = sampler_idle, sampler_idle()

@@ -7,7 +7,7 @@ MAX_DECODE_ROWS = {"cpu": 256, "cuda": 1024}
 
 
 @dataclass(frozen=True)
-class Budgets:
+class MemoryBudgets:
     micro_batch_tokens: int
     cache_tokens: int
     activation_checkpointing: bool
@@ -23,17 +23,17 @@ class Workload:
     max_new_tokens: int
     samples_per_prompt: int
     prompts_at_once: int
-    turns: bool = False
+    multi_turn: bool = False
     """Whether samples are episodes. Each turn is then a prompt of its own, and KV is also kept between turns."""
 
     @property
     def longest_request(self) -> int:
-        return self.longest_sequence if self.turns else self.longest_prompt
+        return self.longest_sequence if self.multi_turn else self.longest_prompt
 
     @property
     def cache_demand(self) -> int:
         """The tokens that let all samples run at once."""
-        group = 3 * self.samples_per_prompt * self.longest_sequence if self.turns else self.group_tokens
+        group = 3 * self.samples_per_prompt * self.longest_sequence if self.multi_turn else self.group_tokens
         return self.prompts_at_once * group
 
     @property

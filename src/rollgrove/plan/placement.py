@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rollgrove.config import Config
 from rollgrove.errors import InputError
-from rollgrove.utils.text import count
+from rollgrove.utils.text import pluralize
 
 
 @dataclass(frozen=True)
@@ -17,13 +17,13 @@ class Placement:
         return self.config.train.workers
 
     @property
-    def vllm(self) -> bool:
+    def uses_vllm(self) -> bool:
         return self.config.rollout.engine == "vllm"
 
     @property
     def sampler_actors(self) -> int:
         """Built-in samplers with a process and a device of their own."""
-        return 0 if self.vllm else self.config.rollout.workers
+        return 0 if self.uses_vllm else self.config.rollout.workers
 
     @property
     def on_ray(self) -> bool:
@@ -35,42 +35,44 @@ class Placement:
         return (self.config.cluster.address or os.environ.get("RAY_ADDRESS") or None) if self.on_ray else None
 
     @property
-    def shared(self) -> bool:
+    def colocated(self) -> bool:
         """Whether the learner's devices also sample."""
-        return not self.config.rollout.workers and not (self.vllm and self.config.vllm.urls)
+        return not self.config.rollout.workers and not (self.uses_vllm and self.config.vllm.urls)
 
     @property
     def copies_weights(self) -> bool:
         """Whether the samplers have weights of their own, which must be synced."""
-        return self.on_ray or self.vllm or self.config.rollout.max_staleness > 0
+        return self.on_ray or self.uses_vllm or self.config.rollout.max_staleness > 0
 
     @property
     def starts_servers(self) -> bool:
-        return self.vllm and not self.config.vllm.urls
+        return self.uses_vllm and not self.config.vllm.urls
 
     @property
-    def devices(self) -> int:
+    def num_devices(self) -> int:
         """All that the run itself takes."""
-        width = self.config.vllm.tensor_parallel if self.vllm else 1
+        width = self.config.vllm.tensor_parallel if self.uses_vllm else 1
         return self.ranks + self.config.rollout.workers * width
 
     def server_devices(self, gpus: bool) -> list[range]:
         """For each vLLM server to be started, its places among this machine's GPUs. The learner has the first."""
         width = self.config.vllm.tensor_parallel
-        if self.shared and not gpus:
+        if self.colocated and not gpus:
             return [range(width)]
-        first, last = (0, self.ranks) if self.shared else (self.ranks, self.devices)
+        first, last = (0, self.ranks) if self.colocated else (self.ranks, self.num_devices)
         return [range(start, start + width) for start in range(first, last - width + 1, width)]
 
-    def samplers(self, gpus: bool) -> int:
-        if self.vllm:
+    def num_samplers(self, gpus: bool) -> int:
+        if self.uses_vllm:
             return len(self.config.vllm.urls or self.server_devices(gpus))
         return self.sampler_actors or self.ranks
 
-    def wanted(self) -> str:
+    def describe_settings(self) -> str:
         """The settings that ask for the devices."""
         keys = ["train.workers"] + ["rollout.workers"] * (self.config.rollout.workers > 0)
-        keys += ["vllm.tensor_parallel"] * (self.vllm and not self.shared and self.config.vllm.tensor_parallel > 1)
+        keys += ["vllm.tensor_parallel"] * (
+            self.uses_vllm and not self.colocated and self.config.vllm.tensor_parallel > 1
+        )
         flat = self.config.flat()
         return " and ".join(f"{key}={flat[key]}" for key in keys)
 
@@ -84,7 +86,7 @@ class Placement:
             )
         if connected and config.cluster.address not in (None, "auto"):
             raise InputError("cluster.address is set, but this program is already connected to Ray. Set it to auto.")
-        if not self.vllm:
+        if not self.uses_vllm:
             return
         if config.vllm.urls and (keys := config.changed("rollout.workers", "vllm.py", "vllm.tensor", "vllm.args")):
             raise InputError(f"{keys}: that is for servers which rollgrove starts, but vllm.urls is set. Remove one.")
@@ -101,25 +103,25 @@ class Placement:
 
     def check_gpus(self, available: int) -> None:
         """For a run on the GPUs of this machine."""
-        if self.devices > available:
+        if self.num_devices > available:
             raise InputError(
-                f"{self.wanted()}: the run needs {count(self.devices, 'GPU')}, and this machine has {available}. Use "
+                f"{self.describe_settings()}: the run needs {pluralize(self.num_devices, 'GPU')}, and this machine has {available}. Use "
                 "fewer workers, which doesn't change the experiment, or set cluster.address."
             )
         if self.starts_servers and not self.server_devices(gpus=True):
             raise InputError(
                 f"vllm.tensor_parallel is {self.config.vllm.tensor_parallel}, but the server shares the learner's "
-                f"{count(self.ranks, 'GPU')}. Lower it, or give the server its own with rollout.workers=1."
+                f"{pluralize(self.ranks, 'GPU')}. Lower it, or give the server its own with rollout.workers=1."
             )
 
     def notices(self) -> list[str]:
         config, notices = self.config, []
-        if not self.vllm and (keys := config.changed("vllm.")):
+        if not self.uses_vllm and (keys := config.changed("vllm.")):
             notices.append(f"{keys}: no effect without rollout.engine=vllm.")
-        if self.vllm and (keys := config.changed("rollout.cache_tokens")):
+        if self.uses_vllm and (keys := config.changed("rollout.cache_tokens")):
             notices.append(f"{keys}: no effect under vLLM, which sizes its own cache.")
-        if not (self.on_ray or self.vllm) and (keys := config.changed("cluster.")):
+        if not (self.on_ray or self.uses_vllm) and (keys := config.changed("cluster.")):
             notices.append(f"{keys}: no effect in a run of one process.")
-        if not self.shared and not config.rollout.max_staleness:
+        if not self.colocated and not config.rollout.max_staleness:
             notices.append("samplers and learner wait for each other. With rollout.max_staleness=1 they work at once.")
         return notices

@@ -11,24 +11,24 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from rollgrove.config import Config
-from rollgrove.types import Lesson, Prompt, Request, Sampling
-from rollgrove.utils.text import count
+from rollgrove.types import GenerationRequest, Prompt, SamplingParams, StepParams
+from rollgrove.utils.text import pluralize
 
 T = TypeVar("T")
 
 # Evaluation has random streams of its own, so it never changes what training samples.
-_TRAINING, _EVALUATION, _PROBE, _SPARE = range(4)
-_PROBE_SAMPLES, _PROBE_TOKENS = 2, 8
+_TRAINING, _EVALUATION, _LOGPROB_CHECK, _RESAMPLE = range(4)
+_LOGPROB_CHECK_SAMPLES, _LOGPROB_CHECK_TOKENS = 2, 8
 # The share of its lead that a winner is expected to keep up.
 _CAUTION = 0.75
 
 
-class Visit(NamedTuple):
+class PromptDraw(NamedTuple):
     """One use of one prompt: its place in the whole run, and the prompt's place among those kept."""
 
     number: int
-    prompt: int
-    spare: int = 0
+    prompt_index: int
+    resample: int = 0
     """From 1 for those that dynamic sampling adds to the step that begins with visit `number`."""
 
 
@@ -84,35 +84,35 @@ class Plan:
         train = self.config.train
         return f"train.steps={train.steps}" if train.steps else f"train.epochs={train.epochs or 1}"
 
-    def visits(self, step: int) -> list[Visit]:
+    def prompt_draws(self, step: int) -> list[PromptDraw]:
         """The prompts of a step. They don't depend on the length of the run, which may change on resume."""
         epoch, within = divmod(step - 1, self.steps_per_epoch)
         order = _shuffled(self.prompts, self.config.seed, epoch) if self.config.data.shuffle else range(self.prompts)
         places = range(self.prompts)[within * self.prompts_per_step :][: self.prompts_per_step]
-        return [Visit(epoch * self.prompts + place, order[place]) for place in places]
+        return [PromptDraw(epoch * self.prompts + place, order[place]) for place in places]
 
-    def spares(self, step: int, drawn: int, with_signal: int) -> list[Visit]:
+    def resample_draws(self, step: int, drawn: int, with_signal: int) -> list[PromptDraw]:
         """The next round of dynamic sampling, after `drawn` groups in this step. Empty when the search is over.
 
         Their rows are drawn apart from the epoch's order, so no other step changes.
         """
-        visits = self.visits(step)
-        wanted, tried = len(visits) - with_signal, drawn - len(visits)
+        draws = self.prompt_draws(step)
+        wanted, tried = len(draws) - with_signal, drawn - len(draws)
         likely = math.ceil(wanted * (drawn + 1) / (with_signal + 1))
-        numbers = range(1, len(visits) * self.config.algorithm.max_resamples + 1)[tried:][
-            : max(0, min(likely, len(visits)))
+        numbers = range(1, len(draws) * self.config.algorithm.max_resamples + 1)[tried:][
+            : max(0, min(likely, len(draws)))
         ]
-        draws = {n: random.Random(f"{self.config.seed}/spare/{step}/{n}").random() for n in numbers}
-        return [Visit(visits[0].number, int(draw * self.prompts), n) for n, draw in draws.items()]
+        uniforms = {n: random.Random(f"{self.config.seed}/spare/{step}/{n}").random() for n in numbers}
+        return [PromptDraw(draws[0].number, int(value * self.prompts), n) for n, value in uniforms.items()]
 
     def sampled_during(self, step: int) -> range:
         """The steps whose groups may be under way once the weights of the step before `step` are live."""
         return range(step, min(step + self.config.rollout.max_staleness, self.steps) + 1)
 
-    def trained(self, visits: Sequence[Visit]) -> int:
-        return len(visits) * self.config.rollout.samples_per_prompt
+    def num_trained_samples(self, draws: Sequence[PromptDraw]) -> int:
+        return len(draws) * self.config.rollout.samples_per_prompt
 
-    def updates(self, groups: Sequence[T]) -> list[Sequence[T]]:
+    def split_into_updates(self, groups: Sequence[T]) -> list[Sequence[T]]:
         """A step's groups, split into optimizer updates. The last may be short."""
         size = self.prompts_per_update
         return [groups[start : start + size] for start in range(0, len(groups), size)]
@@ -136,7 +136,7 @@ class Plan:
         shapes = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
         return train.lr * (train.min_lr_ratio + (1 - train.min_lr_ratio) * shapes[train.schedule])
 
-    def lesson(self, step: int, before: Mapping[str, Any]) -> Lesson:
+    def step_params(self, step: int, before: Mapping[str, Any]) -> StepParams:
         """`before` is the line of the step before, which is all that an adaptive KL coefficient depends on."""
         algorithm = self.config.algorithm
         kl_coef = before.get("kl_coef", algorithm.kl_coef)
@@ -145,27 +145,29 @@ class Plan:
             samples = before["prompts"] * self.config.rollout.samples_per_prompt
             kl_coef *= 1 + error * min(1.0, samples / algorithm.kl_horizon)
         rates = [self.lr(step, update) for update in range(self.updates_per_step)]
-        return Lesson(step - 1, rates, kl_coef, step > self.config.critic.warmup_steps)
+        return StepParams(step - 1, rates, kl_coef, step > self.config.critic.warmup_steps)
 
-    def evaluates(self, step: int) -> bool:
+    def should_evaluate(self, step: int) -> bool:
         due = (step == self.steps or _every(self.config.eval.every, step)) if step else self.config.eval.at_start
         return due and self.config.data.eval is not None
 
-    def saves(self, step: int, seconds_since_save: float) -> bool:
+    def should_save(self, step: int, seconds_since_save: float) -> bool:
         checkpoint = self.config.checkpoint
         overdue = checkpoint.minutes is not None and seconds_since_save >= 60 * checkpoint.minutes
         return step == self.steps or _every(checkpoint.every, step) or overdue
 
-    def request(self, visit: Visit, prompt: Prompt) -> Request:
+    def generation_request(self, draw: PromptDraw, prompt: Prompt) -> GenerationRequest:
         rollout = self.config.rollout
-        sampling = Sampling(rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, rollout.stop)
-        stream = (_SPARE, visit.number, visit.spare) if visit.spare else (_TRAINING, visit.number)
-        return Request(
+        sampling = SamplingParams(
+            rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, rollout.stop
+        )
+        stream = (_RESAMPLE, draw.number, draw.resample) if draw.resample else (_TRAINING, draw.number)
+        return GenerationRequest(
             prompt.tokens,
             self.generated_per_prompt,
             sampling,
             (self.config.seed, *stream),
-            trained=rollout.samples_per_prompt,
+            num_trained=rollout.samples_per_prompt,
         )
 
     def next_votes(self, cast: int, lead: int) -> int:
@@ -184,22 +186,28 @@ class Plan:
         enough = math.ceil(votes / (1 + _CAUTION * max(0, lead) / cast)) if cast == first else votes
         return enough - cast
 
-    def baseline(self, request: Request) -> Request | None:
+    def greedy_baseline_request(self, request: GenerationRequest) -> GenerationRequest | None:
         """ReMax's greedy reply to the same prompt."""
-        greedy = Sampling(request.sampling.max_new_tokens, 0.0, stop=request.sampling.stop)
+        greedy = SamplingParams(request.sampling.max_new_tokens, 0.0, stop=request.sampling.stop)
         return (
-            replace(request, samples=1, sampling=greedy, trained=0)
+            replace(request, num_samples=1, sampling=greedy, num_trained=0)
             if self.config.algorithm.advantage == "remax"
             else None
         )
 
-    def probe(self, step: int, prompt: Prompt) -> Request | None:
+    def logprob_check_request(self, step: int, prompt: Prompt) -> GenerationRequest | None:
         """A few fresh tokens, where a step's own may be stale or lack their log-probs."""
         rollout = self.config.rollout
         if not (rollout.max_staleness or (rollout.engine == "vllm" and (rollout.top_k or rollout.top_p < 1))):
             return None
-        sampling = Sampling(min(_PROBE_TOKENS, rollout.max_new_tokens), rollout.temperature)
-        return Request(prompt.tokens, _PROBE_SAMPLES, sampling, (self.config.seed, _PROBE, step), urgent=True)
+        sampling = SamplingParams(min(_LOGPROB_CHECK_TOKENS, rollout.max_new_tokens), rollout.temperature)
+        return GenerationRequest(
+            prompt.tokens,
+            _LOGPROB_CHECK_SAMPLES,
+            sampling,
+            (self.config.seed, _LOGPROB_CHECK, step),
+            high_priority=True,
+        )
 
     def notices(self) -> list[str]:
         """Settings that are legal, and do less here than their author may think."""
@@ -207,7 +215,7 @@ class Plan:
         if train.prompts_per_step > self.prompts:
             notices.append(
                 f"train.prompts_per_step is {train.prompts_per_step}, but the data has "
-                f"{count(self.prompts, 'prompt')}: each step is one short epoch."
+                f"{pluralize(self.prompts, 'prompt')}: each step is one short epoch."
             )
         if (train.prompts_per_update or 0) > train.prompts_per_step:
             notices.append(
@@ -219,7 +227,7 @@ class Plan:
         if train.min_lr_ratio and train.schedule == "constant":
             notices.append("train.min_lr_ratio: no effect, since train.schedule is constant.")
         if not config.data.shuffle and (unseen := self.prompts - self.prompts_per_epoch):
-            notices.append(f"data.drop_last without data.shuffle never trains on the last {count(unseen, 'row')}.")
+            notices.append(f"data.drop_last without data.shuffle never trains on the last {pluralize(unseen, 'row')}.")
         on_policy = self.updates_per_step == 1 and config.importance != "bypass"
         if on_policy and (clips := config.changed("algorithm.clip_", "algorithm.dual_clip", "critic.clip")):
             notices.append(f"{clips}: no effect with one update a step, where the probability ratio is always 1.")
@@ -247,11 +255,13 @@ class Plan:
         return {name: getattr(self, name) for name in names.split()}
 
 
-def evaluation_request(config: Config, prompt: Prompt) -> Request:
+def evaluation_request(config: Config, prompt: Prompt) -> GenerationRequest:
     """Every evaluation uses the same random streams, so that two of them differ by the weights alone."""
     rollout, options = config.rollout, config.eval
-    sampling = Sampling(rollout.max_new_tokens, options.temperature, options.top_p, options.top_k, rollout.stop)
-    return Request(prompt.tokens, options.samples_per_prompt, sampling, (config.seed, _EVALUATION, prompt.row_index))
+    sampling = SamplingParams(rollout.max_new_tokens, options.temperature, options.top_p, options.top_k, rollout.stop)
+    return GenerationRequest(
+        prompt.tokens, options.samples_per_prompt, sampling, (config.seed, _EVALUATION, prompt.row_index)
+    )
 
 
 def _every(interval: int, step: int) -> bool:

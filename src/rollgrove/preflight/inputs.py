@@ -6,94 +6,95 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from rollgrove.cluster.session import caller_is_connected, joined, require_ray
+from rollgrove.cluster.session import caller_is_connected, join_ray, require_ray
 from rollgrove.config import Config
 from rollgrove.data.columns import names_prompt
-from rollgrove.data.dataset import Dataset
-from rollgrove.data.prompts import Answers, PromptBuilder
+from rollgrove.data.dataset import PromptDataset
+from rollgrove.data.prompts import AnswerUsage, PromptBuilder
 from rollgrove.data.readers.sources import given_rows, read_source, source_names
-from rollgrove.data.records import Place, Record
-from rollgrove.data.rendering import Renderer
-from rollgrove.episodes.chat_format import Chat
+from rollgrove.data.records import RowLocation, SourceRow
+from rollgrove.data.rendering import PromptRenderer
+from rollgrove.episodes.chat_format import ChatFormat
 from rollgrove.episodes.loading import load_environment, load_tools
-from rollgrove.episodes.runner import Episodes
+from rollgrove.episodes.runner import EpisodeSetup
 from rollgrove.errors import InputError
-from rollgrove.learner.custom import OwnParts, load_own_parts
-from rollgrove.model.capabilities import expected_route
+from rollgrove.learner.custom import CustomFunctions, load_custom_functions
+from rollgrove.model.capabilities import expected_capabilities
 from rollgrove.model.hardware import Hardware, find_hardware, visible_gpus
 from rollgrove.model.loading.source import ModelSource, find_model
 from rollgrove.model.lora import Adapter, find_adapter
 from rollgrove.plan.budgets import Workload
 from rollgrove.plan.placement import Placement
-from rollgrove.preflight.memory_estimate import Footprint, estimate_footprint
-from rollgrove.preflight.user_objects import Given
-from rollgrove.rewards.functions import Extractor, Function, load_extractor, load_rewards
-from rollgrove.rewards.signature_checks import foreign_habits
+from rollgrove.preflight.memory_estimate import MemoryEstimate, estimate_memory
+from rollgrove.preflight.user_objects import UserObjects
+from rollgrove.rewards.functions import AnswerExtractor, LoadedFunction, load_extractor, load_rewards
+from rollgrove.rewards.signature_checks import signature_notices
 from rollgrove.utils.progress_bar import with_progress
 from rollgrove.utils.text import excerpt
 
 
 @dataclass(frozen=True)
-class Inputs:
+class RunInputs:
     config: Config
-    source: ModelSource
+    model_source: ModelSource
     adapter: Adapter | None
-    own: OwnParts
+    custom_functions: CustomFunctions
     hardware: Hardware
-    rewards: list[Function]
-    extractor: Extractor | None
-    episodes: Episodes | None
-    train: Dataset | None
-    held_out: list[Dataset]
+    rewards: list[LoadedFunction]
+    extractor: AnswerExtractor | None
+    episodes: EpisodeSetup | None
+    train_dataset: PromptDataset | None
+    eval_datasets: list[PromptDataset]
     notices: list[str]
 
     @property
     def trained_parameters(self) -> int:
-        return self.adapter.parameters if self.adapter else self.source.parameters
+        return self.adapter.parameters if self.adapter else self.model_source.parameters
 
-    def footprint(self, prompts: int, samples_per_prompt: int) -> Footprint:
+    def estimate_memory(self, prompts: int, samples_per_prompt: int) -> MemoryEstimate:
         """Given what training samples at one time, which is 0 where there is none."""
-        config, evaluated = self.config, sum(map(len, self.held_out))
+        config, evaluated = self.config, sum(map(len, self.eval_datasets))
         added = self.episodes.added_to_prompt if self.episodes else 0
-        work = Workload(
-            longest_prompt=max(dataset.longest for dataset in (self.train, *self.held_out) if dataset) + added,
+        workload = Workload(
+            longest_prompt=max(dataset.longest for dataset in (self.train_dataset, *self.eval_datasets) if dataset)
+            + added,
             max_new_tokens=config.rollout.max_new_tokens,
             samples_per_prompt=max(samples_per_prompt, config.eval.samples_per_prompt if evaluated else 0),
             prompts_at_once=max(prompts, evaluated),
-            turns=self.episodes is not None,
+            multi_turn=self.episodes is not None,
         )
-        if (context := self.source.context) is not None and work.longest_sequence > context:
-            room = context - work.longest_prompt
+        if (context := self.model_source.context_length) is not None and workload.longest_sequence > context:
+            room = context - workload.longest_prompt
             cure = f"Set it to {room:,} or less, or lower" if room > 0 else "Lower it and"
             raise InputError(
-                f"rollout.max_new_tokens is {work.max_new_tokens:,} and the longest prompt has {work.longest_prompt:,} "
+                f"rollout.max_new_tokens is {workload.max_new_tokens:,} and the longest prompt has {workload.longest_prompt:,} "
                 f"tokens, but the model has only {context:,} positions. {cure} data.max_prompt_tokens."
             )
-        return estimate_footprint(
-            self.source.config,
-            self.source.parameters,
-            work,
+        return estimate_memory(
+            self.model_source.config,
+            self.model_source.parameters,
+            workload,
             self.hardware,
-            trains=self.train is not None,
+            trains=self.train_dataset is not None,
             reference=config.algorithm.kl_coef > 0,
-            route=expected_route(self.source.shell, self.hardware, work.longest_sequence),
+            capabilities=expected_capabilities(self.model_source.meta_model, self.hardware, workload.longest_sequence),
             adapter=self.adapter.parameters if self.adapter else 0,
             quantized=self.adapter is not None and self.adapter.settings.quantize,
-            placement=Placement(config) if self.train else None,
+            placement=Placement(config) if self.train_dataset else None,
         )
 
 
-def load_inputs(config: Config, given: Given, *, training: bool) -> Inputs:
+def load_inputs(config: Config, user_objects: UserObjects, *, training: bool) -> RunInputs:
     """Quick checks come first, so that a slip is not found only after a million rows."""
     notices: dict[str, None] = {}
 
-    def records(key: str, source: str) -> Iterator[Record]:
-        if key in given.rows:
-            return given_rows(key, given.rows[key])
+    def records(key: str, source: str) -> Iterator[SourceRow]:
+        if key in user_objects.rows:
+            return given_rows(key, user_objects.rows[key])
         return read_source(key, source, partial(names_prompt, config.data), notices.setdefault)
 
-    held_out = zip(source_names(config.data.eval or ()), config.data.eval or (), strict=True)
-    parts = [("data.eval", name, records("data.eval", source)) for name, source in held_out]
+    eval_datasets = zip(source_names(config.data.eval or ()), config.data.eval or (), strict=True)
+    parts = [("data.eval", name, records("data.eval", source)) for name, source in eval_datasets]
     if training:
         files = [records("data.train", source) for source in config.data.train]
         parts.insert(0, ("data.train", "train", itertools.chain(*files)))
@@ -102,21 +103,23 @@ def load_inputs(config: Config, given: Given, *, training: bool) -> Inputs:
     parts[0] = key, name, itertools.chain(first, rows)
 
     columns = [str(column) for record in first for column in record.row]
-    rewards = load_rewards(config, given.functions, columns)
+    rewards = load_rewards(config, user_objects.functions, columns)
     for reward, entry in zip(rewards, config.reward.functions, strict=True):
-        notices.update(dict.fromkeys(() if entry.arguments else foreign_habits(reward)))
-    extractor = load_extractor(config, rewards, given.functions, columns)
-    tools, environment = load_tools(config, given.functions), load_environment(config, given.functions)
-    own = load_own_parts(config.algorithm) if training else OwnParts()
+        notices.update(dict.fromkeys(() if entry.arguments else signature_notices(reward)))
+    extractor = load_extractor(config, rewards, user_objects.functions, columns)
+    tools, environment = load_tools(config, user_objects.functions), load_environment(config, user_objects.functions)
+    own = load_custom_functions(config.algorithm) if training else CustomFunctions()
     hardware = _workers_hardware(Placement(config)) if training else find_hardware(config.model)
-    source = find_model(config.model, given.model, given.tokenizer)
-    adapter = find_adapter(config.model.lora, source.shell, source.path) if config.model.lora else None
+    source = find_model(config.model, user_objects.model, user_objects.tokenizer)
+    adapter = find_adapter(config.model.lora, source.meta_model, source.path) if config.model.lora else None
     if not source.stop_ids and not config.rollout.stop:
         notices["the model has no end-of-text token, so every reply runs to the limit. Set rollout.stop."] = None
 
-    renderer, episodes = Renderer(source.tokenizer, config.data, [tool.schema for tool in tools]), None
+    renderer, episodes = PromptRenderer(source.tokenizer, config.data, [tool.schema for tool in tools]), None
     if config.episode.active:
-        episodes = Episodes(config.episode, Chat(source.tokenizer, renderer, source.stop_ids), tools, environment)
+        episodes = EpisodeSetup(
+            config.episode, ChatFormat(source.tokenizer, renderer, source.stop_ids), tools, environment
+        )
         episodes.chat.check(tools)
     if tools and not renderer.describes_tools:
         notices["the model's chat template knows no tools, so each prompt's first message describes them."] = None
@@ -124,7 +127,7 @@ def load_inputs(config: Config, given: Given, *, training: bool) -> Inputs:
         notices["the environment's own rewards are not used. To use them, add environment to reward.functions."] = None
     vocabulary = source.config.get_text_config().vocab_size
     environment_reads_answer = environment is not None and "answer" in environment.taken
-    datasets: list[Dataset] = []
+    datasets: list[PromptDataset] = []
     for key, name, rows in parts:
         voting = extractor if config.ttrl and key == "data.train" else None
         answers = _labels(voting, notices) if voting else _answers(rewards, extractor, environment_reads_answer)
@@ -135,7 +138,9 @@ def load_inputs(config: Config, given: Given, *, training: bool) -> Inputs:
             cure = "The template is applied again; to prevent that, set data.chat_template=false."
             notices[f"the first prompt of {key} already has the chat template's {marker}. {cure}"] = None
     train = datasets.pop(0) if training else None
-    return Inputs(config, source, adapter, own, hardware, rewards, extractor, episodes, train, datasets, list(notices))
+    return RunInputs(
+        config, source, adapter, own, hardware, rewards, extractor, episodes, train, datasets, list(notices)
+    )
 
 
 def _workers_hardware(placement: Placement) -> Hardware:
@@ -144,25 +149,25 @@ def _workers_hardware(placement: Placement) -> Hardware:
     if placement.on_ray:
         require_ray(placement)
     if placement.on_ray and (placement.address or caller_is_connected()):
-        with joined(placement.address):
-            from rollgrove.cluster.resources import survey
+        with join_ray(placement.address):
+            from rollgrove.cluster.resources import inspect_worker_hardware
 
-            hardware = survey(placement)
+            hardware = inspect_worker_hardware(placement)
     elif (hardware := find_hardware(placement.config.model)).device.type == "cuda":
         placement.check_gpus(len(visible_gpus()))
     if hardware.device.type == "cpu":  # they may all be on one machine
-        return replace(hardware, free_bytes=hardware.free_bytes // placement.devices)
+        return replace(hardware, free_bytes=hardware.free_bytes // placement.num_devices)
     return hardware
 
 
-def _answers(rewards: Sequence[Function], extractor: Extractor | None, needed: bool) -> Answers:
+def _answers(rewards: Sequence[LoadedFunction], extractor: AnswerExtractor | None, needed: bool) -> AnswerUsage:
     graders = [
         (reward.name, extractor.grader if extractor and reward is extractor.reads_for else reward.traits.grader)
         for reward in rewards
         if reward.traits.grader
     ]
 
-    def check(place: Place, answer: Any) -> None:
+    def check(place: RowLocation, answer: Any) -> None:
         for name, grader in graders:
             if not grader.can_read(answer):
                 raise InputError(
@@ -171,16 +176,16 @@ def _answers(rewards: Sequence[Function], extractor: Extractor | None, needed: b
                 )
 
     wanted = needed or any("answer" in reward.parameters.taken for reward in rewards)
-    return Answers(wanted, needed or any("answer" in reward.parameters.required for reward in rewards), check=check)
+    return AnswerUsage(wanted, needed or any("answer" in reward.parameters.required for reward in rewards), check=check)
 
 
-def _labels(extractor: Extractor, notices: dict[str, None]) -> Answers:
+def _labels(extractor: AnswerExtractor, notices: dict[str, None]) -> AnswerUsage:
     """Under TTRL they feed only metrics, so a bad one stops nothing."""
-    unreadable: list[Place] = []
+    unreadable: list[RowLocation] = []
 
-    def check(place: Place, answer: Any) -> None:
+    def check(place: RowLocation, answer: Any) -> None:
         if not unreadable and not extractor.grader.can_read(answer):
             unreadable.append(place)
             notices[f"some labels can't be read, first at {place}, which makes the ttrl metrics less exact."] = None
 
-    return Answers(wanted=True, hidden=True, check=check)
+    return AnswerUsage(wanted=True, hidden=True, check=check)

@@ -6,24 +6,24 @@ from transformers import PreTrainedConfig
 
 from rollgrove.model.attention.interface import QUERY_SLICE
 from rollgrove.model.attention.tree_attention import BLOCK_TOKENS
-from rollgrove.model.capabilities import Route
+from rollgrove.model.capabilities import ModelCapabilities
 from rollgrove.model.cuda.flash_attention import gather_limit
 from rollgrove.model.cuda.inputs import PAGE_TOKENS, padded_rows, pages_for
 from rollgrove.model.cuda.memory import KernelMemory, paged_cache_demand
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.lm_head import CHUNK_LOGITS
 from rollgrove.model.sizes import ModelSizes
-from rollgrove.plan.budgets import MAX_DECODE_ROWS, Budgets, Workload
+from rollgrove.plan.budgets import MAX_DECODE_ROWS, MemoryBudgets, Workload
 from rollgrove.plan.placement import Placement
 
 
 @dataclass(frozen=True)
-class Footprint:
+class MemoryEstimate:
     """Bytes of one device's memory, by what they grow with."""
 
     workload: Workload
     trains: bool
-    route: Route
+    capabilities: ModelCapabilities
     """The one that is expected from the config."""
     placement: Placement | None
     """None for an evaluation, which has one process."""
@@ -41,7 +41,7 @@ class Footprint:
     """Autograd keeps the weights that autocast made, as it does activations."""
     sampler_weights: int
     cache_per_token: int
-    tape_per_token: int
+    activation_cache_per_token: int
     """0 where the learner can't use what the sampler has computed."""
     layers: int
     layer_per_token: int
@@ -59,81 +59,85 @@ class Footprint:
     @property
     def cache_demand(self) -> int:
         """The tokens of KV cache that let all samples run at once."""
-        return paged_cache_demand(self.workload) if self.route.cuda else self.workload.cache_demand
+        return paged_cache_demand(self.workload) if self.capabilities.cuda else self.workload.cache_demand
 
     @property
-    def shared(self) -> bool:
-        return self.placement is None or self.placement.shared
+    def colocated(self) -> bool:
+        return self.placement is None or self.placement.colocated
 
     @property
     def keeps_cache(self) -> bool:
         """Whether running samples stay on the learner's device while it trains."""
         where = self.placement
-        return where is not None and where.shared and not where.vllm and where.config.rollout.max_staleness > 0
+        return where is not None and where.colocated and not where.uses_vllm and where.config.rollout.max_staleness > 0
 
-    def resting(self, budgets: Budgets) -> int:
+    def resting(self, budgets: MemoryBudgets) -> int:
         """What the learner holds while its device samples."""
-        probing = 2 * self.gathered // 3 if self.placement and self.placement.vllm else 0
+        probing = 2 * self.gathered // 3 if self.placement and self.placement.uses_vllm else 0
         return (
             self.resident
             + self.compute_copy
             + self.gradients * self.keeps_gradients
             - self.movable * budgets.offload
             + probing
-            + budgets.reuse_tokens * self.tape_per_token
+            + budgets.reuse_tokens * self.activation_cache_per_token
         )
 
-    def sampler(self, budgets: Budgets) -> int:
-        if self.placement and self.placement.vllm and not self.placement.starts_servers:
+    def sampler(self, budgets: MemoryBudgets) -> int:
+        if self.placement and self.placement.uses_vllm and not self.placement.starts_servers:
             return 0
         tokens = min(budgets.cache_tokens, self.cache_demand)
-        if self.route.cuda:
+        if self.capabilities.cuda:
             tokens = (pages_for(tokens) + 1) * PAGE_TOKENS  # with the padding page
         passes = self._prefill(budgets) + self.sampler_logits + self.decode_buffers
         return self.replica + self.sampler_weights + tokens * self.cache_per_token + passes
 
-    def _prefill(self, budgets: Budgets) -> int:
-        work = self.workload
-        if not self.route.cuda:
-            tokens = min(budgets.micro_batch_tokens, work.prompts_at_once * work.longest_prompt)
-            return max(tokens, work.longest_request) * self.layer_per_token
+    def _prefill(self, budgets: MemoryBudgets) -> int:
+        workload = self.workload
+        if not self.capabilities.cuda:
+            tokens = min(budgets.micro_batch_tokens, workload.prompts_at_once * workload.longest_prompt)
+            return max(tokens, workload.longest_request) * self.layer_per_token
         # A preempted sample is prefilled again with all its tokens.
         tokens = min(budgets.micro_batch_tokens, self.cache_demand)
-        gathered = max(min(gather_limit(tokens), work.samples_at_once * work.longest_sequence), work.longest_sequence)
+        gathered = max(
+            min(gather_limit(tokens), workload.samples_at_once * workload.longest_sequence), workload.longest_sequence
+        )
         if self.kernels:
             return self.kernels.forward_pass(tokens, gathered)
         return tokens * self.layer_per_token + self.sliced_scores
 
-    def sampling(self, budgets: Budgets) -> int:
-        return self.sampler(budgets) + self.resting(budgets) * self.shared
+    def sampling(self, budgets: MemoryBudgets) -> int:
+        return self.sampler(budgets) + self.resting(budgets) * self.colocated
 
-    def learning(self, budgets: Budgets) -> int:
+    def learning(self, budgets: MemoryBudgets) -> int:
         if not self.trains:
             return 0
-        work = self.workload
-        tokens = max(min(budgets.micro_batch_tokens, work.prompts_at_once * work.group_tokens), work.longest_sequence)
-        stays = self.shared and not (self.placement and self.placement.vllm)  # vLLM sleeps
+        workload = self.workload
+        tokens = max(
+            min(budgets.micro_batch_tokens, workload.prompts_at_once * workload.group_tokens), workload.longest_sequence
+        )
+        stays = self.colocated and not (self.placement and self.placement.uses_vllm)  # vLLM sleeps
         guest = self.sampler(budgets) if self.keeps_cache else (self.replica + self.decode_buffers) * stays
         state = self.resident + self.compute_copy + self.gradients + self.gathered
-        tape = budgets.reuse_tokens * self.tape_per_token
-        return state + tape + self._training_pass(tokens, budgets.activation_checkpointing) + guest
+        activation_cache = budgets.reuse_tokens * self.activation_cache_per_token
+        return state + activation_cache + self._training_pass(tokens, budgets.activation_checkpointing) + guest
 
     def _training_pass(self, tokens: int, checkpointing: bool) -> int:
-        work = self.workload
+        workload = self.workload
         if self.kernels:
-            return self.kernels.training_pass(tokens, work.samples_at_once * work.longest_prompt, checkpointing)
-        layer = tokens * self.layer_per_token + (tokens - work.longest_sequence) * self.prompt_copies_per_token
+            return self.kernels.training_pass(tokens, workload.samples_at_once * workload.longest_prompt, checkpointing)
+        layer = tokens * self.layer_per_token + (tokens - workload.longest_sequence) * self.prompt_copies_per_token
         layer += self.cast_per_layer
         activations = self.layers * layer
         if checkpointing:
             activations = self.layers * tokens * self.boundary_per_token + 2 * layer
         return activations + self.learner_logits + self.sliced_scores
 
-    def peak(self, budgets: Budgets) -> int:
+    def peak(self, budgets: MemoryBudgets) -> int:
         return max(self.sampling(budgets), self.learning(budgets))
 
 
-def estimate_footprint(
+def estimate_memory(
     model: PreTrainedConfig,
     parameters: int,
     workload: Workload,
@@ -141,19 +145,19 @@ def estimate_footprint(
     *,
     trains: bool = True,
     reference: bool = False,
-    route: Route | None = None,
+    capabilities: ModelCapabilities | None = None,
     placement: Placement | None = None,
     adapter: int = 0,
     quantized: bool = False,
-) -> Footprint:
-    route = route or Route(None)
-    plain_reason = route.plain_reason
+) -> MemoryEstimate:
+    capabilities = capabilities or ModelCapabilities(None)
+    fallback_reason = capabilities.fallback_reason
     sizes, width = ModelSizes.of(model), hardware.dtype.itemsize
     hidden, layers, vocabulary, inner = sizes.hidden, sizes.layers, sizes.vocabulary, sizes.intermediate
     query_size, key_size = sizes.query_width, sizes.key_width
     rows = min(MAX_DECODE_ROWS[hardware.device.type], workload.samples_at_once)
     logits = workload.max_new_tokens * vocabulary
-    if not plain_reason:
+    if not fallback_reason:
         logits = min(
             CHUNK_LOGITS[hardware.device.type], logits * workload.samples_per_prompt * workload.prompts_at_once
         )
@@ -163,7 +167,7 @@ def estimate_footprint(
     # Experts are not cast: transformers computes them in the precision of their weights.
     reference_width = 4 if sizes.active_experts else width
     ranks, on_ray = (placement.ranks, placement.on_ray) if placement else (1, False)
-    vllm, copies = (placement.vllm, placement.copies_weights) if placement else (False, False)
+    vllm, copies = (placement.uses_vllm, placement.copies_weights) if placement else (False, False)
     tensor_parallel = placement.config.vllm.tensor_parallel if placement and vllm else 1
     tied = getattr(model.get_text_config(), "tie_word_embeddings", False)
     outer = min(parameters, vocabulary * hidden * (1 if tied else 2))
@@ -177,7 +181,7 @@ def estimate_footprint(
     movable = (8 * networks * trained + reference * reference_copy) // ranks * trains
     replica = parameters * width // tensor_parallel if vllm else cast if on_ray or not adapter else 4 * adapter
     compute_copy = 0
-    if route.cuda and width < 4:
+    if capabilities.cuda and width < 4:
         # The LM head needs a copy unless it is frozen in bf16. A tied one never is: it is the fp32 embeddings.
         head_copy = width * vocabulary * hidden
         layers_copy = width * (adapter or parameters - outer) * networks
@@ -185,22 +189,27 @@ def estimate_footprint(
             compute_copy = layers_copy + (head_copy if tied or not adapter else 0)
         if tied and not vllm:
             replica += head_copy
-    autocasts = width < 4 and not (route.cuda or adapter)
+    autocasts = width < 4 and not (capabilities.cuda or adapter)
     # What autograd keeps of two norms (in fp32), the attention and a gated MLP.
     layer_per_token = 4 * 4 * hidden + width * (2 * hidden + 3 * query_size + 4 * key_size + 4 * inner)
-    kernels = KernelMemory.of(model, route.cuda.features, is_lora=adapter > 0) if route.cuda else None
+    kernels = KernelMemory.of(model, capabilities.cuda.features, is_lora=adapter > 0) if capabilities.cuda else None
     decode_buffers = 0
-    if route.cuda and not vllm:
+    if capabilities.cuda and not vllm:
         # Graphs of smaller batches mostly fit in the memory of the largest. Twice that covers the rest.
         step = kernels.forward_pass(rows, 0) if kernels else rows * layer_per_token
         decode_buffers = 4 * padded_rows(rows) * vocabulary + 2 * step
-    samples_in_kernel = route.cuda is not None and route.cuda.uses_kernels
+    samples_in_kernel = capabilities.cuda is not None and capabilities.cuda.uses_kernels
     keeps_gradients = hardware.device.type == "cpu" and ranks == 1
-    reuses = trains and hardware.device.type == "cpu" and width == 4 and not (copies or plain_reason or workload.turns)
-    return Footprint(
+    reuses = (
+        trains
+        and hardware.device.type == "cpu"
+        and width == 4
+        and not (copies or fallback_reason or workload.multi_turn)
+    )
+    return MemoryEstimate(
         workload=workload,
         trains=trains,
-        route=route,
+        capabilities=capabilities,
         placement=placement,
         resident=frozen * (networks if on_ray else 1) + 4 * trained * networks // ranks + movable,
         movable=movable,
@@ -214,11 +223,11 @@ def estimate_footprint(
         cast_per_layer=(parameters - outer) // layers * width if autocasts else 0,
         sampler_weights=parameters * width if autocasts and not copies else 0,
         cache_per_token=2 * layers * key_size * width // tensor_parallel,
-        tape_per_token=4 * layers * (2 * hidden + query_size + 2 * key_size + 2 * inner) * reuses,
+        activation_cache_per_token=4 * layers * (2 * hidden + query_size + 2 * key_size + 2 * inner) * reuses,
         layers=layers,
         layer_per_token=layer_per_token,
         boundary_per_token=4 * hidden,
-        sliced_scores=4 * 4 * QUERY_SLICE * sizes.heads * workload.longest_sequence if route.cuda else 0,
+        sliced_scores=4 * 4 * QUERY_SLICE * sizes.heads * workload.longest_sequence if capabilities.cuda else 0,
         learner_logits=4 * 3 * logits
         + (8 * (not adapter and (ranks > 1 or hardware.device.type != "cpu")) + width % 4) * vocabulary * hidden,
         sampler_logits=0 if samples_in_kernel and not vllm else 4 * 4 * rows * vocabulary,

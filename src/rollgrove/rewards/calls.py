@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from rollgrove.rewards.outcomes import Arguments, Failure, Outcome, Reader, read_result
+from rollgrove.rewards.outcomes import Arguments, CallFailure, Outcome, Reader, read_result
 
 
 def call(function: Callable[..., Any], arguments: Arguments, reader: Reader) -> Outcome:
@@ -15,7 +15,7 @@ def call(function: Callable[..., Any], arguments: Arguments, reader: Reader) -> 
                 result = runner.run(result)
         return read_result(result, arguments, reader)
     except BaseException as error:  # sys.exit() too is only this call's failure
-        return Failure.of(error)
+        return CallFailure.of(error)
 
 
 async def call_async(function: Callable[..., Any], arguments: Arguments, reader: Reader, timeout: float) -> Outcome:
@@ -24,4 +24,4 @@ async def call_async(function: Callable[..., Any], arguments: Arguments, reader:
         async with deadline:
             return read_result(await function(**arguments.values), arguments, reader)
     except (Exception, SystemExit) as error:
-        return Failure.timeout(timeout) if deadline.expired() else Failure.of(error)
+        return CallFailure.timeout(timeout) if deadline.expired() else CallFailure.of(error)

@@ -35,10 +35,10 @@ class FailureLimit:
         enough = self._seen == self._window or (self._groups >= _HOPELESS_GROUPS and self._seen >= _HOPELESS_SAMPLES)
         hopeless = enough and self._failed == self._seen
         if failures and (hopeless or self._failed > self._rate * max(self._window, _AT_LEAST)):
-            reply, score = failures[-1]
+            completion, score = failures[-1]
             raise RunError(
                 f"the reward failed on {self._failed} of the last {self._seen} samples, more than "
                 f"reward.max_failure_rate ({self._rate:g}) allows. The latest was on row {group.prompt.row_index}:\n"
-                f"  prompt: {excerpt(group.prompt.text)}\n  reply: {excerpt(reply.text)}\n{score.error}"
+                f"  prompt: {excerpt(group.prompt.text)}\n  reply: {excerpt(completion.text)}\n{score.error}"
             )
         return group

@@ -13,8 +13,8 @@ from rollgrove.config.base import FunctionEntry
 from rollgrove.config.schema import RewardEntry
 from rollgrove.errors import InputError
 from rollgrove.rewards.builtin.graders import GRADERS, Exact, Grader, Math
-from rollgrove.rewards.builtin.setup import Traits, built_in_name, from_run, set_up
-from rollgrove.rewards.loading import Named, locate
+from rollgrove.rewards.builtin.setup import BuiltinInfo, built_in_name, from_run, set_up
+from rollgrove.rewards.loading import FunctionRef, locate_function
 from rollgrove.rewards.outcomes import Reader, read_answer, read_score
 from rollgrove.rewards.parameters import Parameters, read_parameters
 from rollgrove.utils.text import did_you_mean
@@ -26,15 +26,15 @@ _DEFAULT_CONCURRENCY = 32
 
 
 @dataclass(frozen=True, eq=False)
-class Function:
+class LoadedFunction:
     name: str
     function: Callable[..., Any]
     parameters: Parameters
-    named: Named | None = None
+    named: FunctionRef | None = None
     reader: Reader = read_score
     weight: float = 0.0
     concurrency: int = _DEFAULT_CONCURRENCY
-    traits: Traits = field(default_factory=Traits)
+    traits: BuiltinInfo = field(default_factory=BuiltinInfo)
 
     @property
     def is_async(self) -> bool:
@@ -42,18 +42,18 @@ class Function:
 
 
 @dataclass(frozen=True)
-class Extractor:
+class AnswerExtractor:
     """How votes are taken: `read` finds a reply's answer, and `compare` tells whether two are the same."""
 
-    read: Function
-    compare: Function
+    read: LoadedFunction
+    compare: LoadedFunction
     grader: Grader
-    reads_for: Function | None = None
+    reads_for: LoadedFunction | None = None
     """The built-in grader that reads replies this way too. If it kept its own way, it might reward no voter."""
 
 
-def load_rewards(config: Config, objects: Objects, columns: Collection[str]) -> list[Function]:
-    rewards: list[Function] = []
+def load_rewards(config: Config, objects: Objects, columns: Collection[str]) -> list[LoadedFunction]:
+    rewards: list[LoadedFunction] = []
     seen: Counter[str] = Counter()
     for entry in config.reward.functions:
         name = entry.name or entry.function.rpartition(":")[2]
@@ -62,7 +62,7 @@ def load_rewards(config: Config, objects: Objects, columns: Collection[str]) -> 
         function, named = _find("reward.functions", entry, objects)
         parameters, traits = _check(f"the reward {name}", function, entry, config, columns)
         concurrency = entry.concurrency or _DEFAULT_CONCURRENCY
-        rewards.append(Function(name, function, parameters, named, read_score, entry.weight, concurrency, traits))
+        rewards.append(LoadedFunction(name, function, parameters, named, read_score, entry.weight, concurrency, traits))
         if entry.concurrency is not None and not rewards[-1].is_async:
             raise InputError(
                 f"the reward {name} has concurrency {entry.concurrency}, but is not async. Remove that; "
@@ -79,8 +79,8 @@ def load_rewards(config: Config, objects: Objects, columns: Collection[str]) -> 
 
 
 def load_extractor(
-    config: Config, rewards: Sequence[Function], objects: Objects, columns: Collection[str]
-) -> Extractor | None:
+    config: Config, rewards: Sequence[LoadedFunction], objects: Objects, columns: Collection[str]
+) -> AnswerExtractor | None:
     """The one that the config names, else that of the first built-in grader among the rewards."""
     graded = next((reward for reward in rewards if reward.traits.grader), None)
     name, grader = (graded.name, graded.traits.grader) if graded else ("math", None)
@@ -122,7 +122,7 @@ def function_name(function: Callable[..., Any]) -> str:
     return built_in_name(function) or str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
-def code_digest(functions: Sequence[Function], files: Sequence[bytes] = ()) -> str:
+def code_digest(functions: Sequence[LoadedFunction], files: Sequence[bytes] = ()) -> str:
     """Tells one reward's code from another's, where their names don't."""
 
     def parts(value: Any) -> Any:
@@ -141,16 +141,16 @@ def code_digest(functions: Sequence[Function], files: Sequence[bytes] = ()) -> s
     return hashlib.sha256(repr([*described, *files]).encode()).hexdigest()[:16]
 
 
-def _find(key: str, entry: FunctionEntry, objects: Objects) -> tuple[Callable[..., Any], Named | None]:
+def _find(key: str, entry: FunctionEntry, objects: Objects) -> tuple[Callable[..., Any], FunctionRef | None]:
     if entry.function in objects:
         return objects[entry.function], None
-    named = locate(key, entry.function)
+    named = locate_function(key, entry.function)
     return named(), named
 
 
 def _check(
     label: str, function: Callable[..., Any], entry: FunctionEntry, config: Config, columns: Collection[str]
-) -> tuple[Parameters, Traits]:
+) -> tuple[Parameters, BuiltinInfo]:
     filled = from_run(function, config)
     if twice := filled.keys() & entry.kwargs.keys():
         raise InputError(f"{label} has {min(twice)} in its kwargs, but takes that from the run's settings. Remove it.")
@@ -169,11 +169,11 @@ def _extractor(
     grader: Grader,
     read: Callable[..., Any],
     parameters: Parameters | None = None,
-    named: Named | None = None,
-) -> Extractor:
-    reading = Function(name, read, parameters or read_parameters(name, read, {}, ()), named, read_answer)
+    named: FunctionRef | None = None,
+) -> AnswerExtractor:
+    reading = LoadedFunction(name, read, parameters or read_parameters(name, read, {}, ()), named, read_answer)
     compare = partial(_compare, grader)
-    return Extractor(reading, Function(name, compare, read_parameters(name, compare, {}, ())), grader)
+    return AnswerExtractor(reading, LoadedFunction(name, compare, read_parameters(name, compare, {}, ())), grader)
 
 
 def _compare(grader: Grader, completions: list[str], answer: list[Any]) -> list[bool]:

@@ -14,11 +14,11 @@ from typing import Any
 import rollgrove.rewards
 from rollgrove.config import FROM_PYTHON
 from rollgrove.errors import InputError
-from rollgrove.utils.text import did_you_mean, first_line
+from rollgrove.utils.text import did_you_mean, error_summary
 
 
 @dataclass(frozen=True)
-class Named:
+class FunctionRef:
     """A function by name. Calling this loads it, in any process."""
 
     key: str
@@ -36,7 +36,7 @@ class Named:
                 f" (line {f.lineno})" for f in traceback.extract_tb(error.__traceback__) if f.filename == self.place
             ]
             raise InputError(
-                f"{self.key} has {self.spec}, but importing it fails{''.join(lines[-1:])}: {first_line(error)}"
+                f"{self.key} has {self.spec}, but importing it fails{''.join(lines[-1:])}: {error_summary(error)}"
             ) from error
         function: Callable[..., Any] | None = getattr(module, name, None)
         if not callable(function) or (isinstance(function, type) and not classes):
@@ -45,7 +45,7 @@ class Named:
         return function
 
 
-def locate(key: str, spec: str) -> Named:
+def locate_function(key: str, spec: str) -> FunctionRef:
     """`spec` is a built-in's name, `file.py:function` or `package.module:function`. `key` is for messages."""
     place, _, name = spec.rpartition(":")
     if place == FROM_PYTHON:
@@ -61,7 +61,7 @@ def locate(key: str, spec: str) -> Named:
         source = Path(place).read_bytes() if place.endswith(".py") else None
     except OSError:
         raise InputError(f"{key} has {spec}, but there is no file {place} (looked from {Path.cwd()}).") from None
-    return Named(key, spec, place or rollgrove.rewards.__name__, source)
+    return FunctionRef(key, spec, place or rollgrove.rewards.__name__, source)
 
 
 def import_also_from(folder: Path) -> None:

@@ -14,38 +14,38 @@ from rollgrove.utils.text import excerpt
 @dataclass(frozen=True)
 class Arguments:
     values: dict[str, Any]
-    replies: int | None = None
+    completions: int | None = None
     """For a function that takes a whole group, how many results it owes."""
     environments: Sequence[object] = ()
     """Those among the values, which are never copied."""
 
 
 @dataclass(frozen=True)
-class Failure:
+class CallFailure:
     error: str
     timed_out: bool = False
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def of(cls, error: BaseException) -> "CallFailure":
         frames = error.__traceback__.tb_next if error.__traceback__ else None  # the first frame is ours
         return cls("".join(traceback.format_exception(type(error), error, frames)).strip()[-4000:])
 
     @classmethod
-    def timeout(cls, seconds: float) -> "Failure":
+    def timeout(cls, seconds: float) -> "CallFailure":
         return cls(f"no result within reward.timeout_s, {seconds:g} s", timed_out=True)
 
 
-Outcome = list[Score] | Failure
+Outcome = list[Score] | CallFailure
 Reader = Callable[[Any], Score]
 
 
 def read_result(result: Any, arguments: Arguments, reader: Reader) -> Outcome:
     """A function gives one result, or one for each of its `completions`."""
-    if arguments.replies is None:
+    if arguments.completions is None:
         return [reader(result)]
-    results, wanted = _plain(result), arguments.replies
+    results, wanted = _plain(result), arguments.completions
     if not isinstance(results, list | tuple) or len(results) != wanted:
-        return Failure(f"it returned {excerpt(result)} for {wanted} completions, not a list of as many results")
+        return CallFailure(f"it returned {excerpt(result)} for {wanted} completions, not a list of as many results")
     return [reader(item) for item in results]
 
 

@@ -12,7 +12,7 @@ from rollgrove.utils.text import did_you_mean, excerpt
 
 _OF_PROMPT = {"prompt": "text", "messages": "messages", "answer": "answer", "row": "row"}
 _BY_THEIR_NAMES = {name: name for name in ("tokens", "finish_reason", "turns", "environment_reward", "environment")}
-_OF_REPLY = {"completion": "text"} | _BY_THEIR_NAMES
+_OF_COMPLETION = {"completion": "text"} | _BY_THEIR_NAMES
 _OF_GROUP = {"completions": "text"} | _BY_THEIR_NAMES
 
 Source = str | tuple[str]
@@ -34,20 +34,25 @@ class Parameters:
     def calls(self, prompt: Prompt, trajectories: Sequence[Trajectory]) -> list[Arguments]:
         """The arguments of each call that a group needs."""
         shared = {name: getattr(prompt, field) for name, field in _OF_PROMPT.items()}
-        replies = len(trajectories) if "completions" in self.taken else None
-        if replies:
-            own = [{name: [getattr(reply, field) for reply in trajectories] for name, field in _OF_GROUP.items()}]
+        completions = len(trajectories) if "completions" in self.taken else None
+        if completions:
+            own = [
+                {name: [getattr(completion, field) for completion in trajectories] for name, field in _OF_GROUP.items()}
+            ]
         else:
-            own = [{name: getattr(reply, field) for name, field in _OF_REPLY.items()} for reply in trajectories]
+            own = [
+                {name: getattr(completion, field) for name, field in _OF_COMPLETION.items()}
+                for completion in trajectories
+            ]
 
         def read(source: Source, value: Any) -> Any:
             for key in _path(source).split("."):
                 value = (value or {}) if key == "*" else value.get(key) if isinstance(value, Mapping) else None
             return [value] * len(trajectories) if isinstance(source, tuple) else value
 
-        environments = [reply.environment for reply in trajectories] if "environment" in self.taken else []
+        environments = [completion.environment for completion in trajectories] if "environment" in self.taken else []
         filled = ({name: read(source, shared | values) for name, source in self.sources.items()} for values in own)
-        return [Arguments(values | dict(self.kwargs), replies, environments) for values in filled]
+        return [Arguments(values | dict(self.kwargs), completions, environments) for values in filled]
 
 
 def _path(source: Source) -> str:
@@ -60,7 +65,7 @@ def _origin(source: Source) -> str:
 
 def _offer(label: str, renamed: Mapping[str, Source], named: Collection[str]) -> Mapping[str, Source]:
     grouped = "completions" in (renamed.values() if renamed else named)
-    ours = [*(_OF_GROUP if grouped else _OF_REPLY), *_OF_PROMPT]
+    ours = [*(_OF_GROUP if grouped else _OF_COMPLETION), *_OF_PROMPT]
     for name, source in renamed.items():
         if (path := _path(source)) not in ours and not path.startswith("row."):
             raise InputError(

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any, Self
 
 from rollgrove.config.schema import RewardConfig
-from rollgrove.rewards.functions import Extractor, Function
-from rollgrove.rewards.outcomes import Arguments, Failure
+from rollgrove.rewards.functions import AnswerExtractor, LoadedFunction
+from rollgrove.rewards.outcomes import Arguments, CallFailure
 from rollgrove.rewards.workers.inline_pool import InlinePool
 from rollgrove.rewards.workers.process_pool import WorkerPool
 from rollgrove.types import Group, Prompt, Score, Trajectory
@@ -18,7 +18,9 @@ from rollgrove.utils.text import excerpt
 
 
 class Scorer:
-    def __init__(self, rewards: Sequence[Function], extractor: Extractor | None, config: RewardConfig) -> None:
+    def __init__(
+        self, rewards: Sequence[LoadedFunction], extractor: AnswerExtractor | None, config: RewardConfig
+    ) -> None:
         self.rewards, self.extractor = rewards, extractor
         functions = [*rewards, *((extractor.read, extractor.compare) if extractor else ())]
         self._pool = (
@@ -41,8 +43,8 @@ class Scorer:
 
     async def score(self, prompt: Prompt, trajectories: list[Trajectory]) -> Group:
 
-        async def combined(replies: Sequence[Trajectory]) -> list[Score]:
-            columns = await gather(self._apply(reward, prompt, replies) for reward in self.rewards)
+        async def combined(completions: Sequence[Trajectory]) -> list[Score]:
+            columns = await gather(self._apply(reward, prompt, completions) for reward in self.rewards)
             return [self._combine(parts) for parts in zip(*columns, strict=True)]
 
         return Group(prompt, trajectories, await _unless_failed(trajectories, combined))
@@ -60,7 +62,7 @@ class Scorer:
         pairs = Arguments({"answer": golds, "completions": guesses}, len(guesses))
         return await self._call(self.extractor.compare, pairs) if golds else []
 
-    async def _apply(self, function: Function, prompt: Prompt, trajectories: Sequence[Trajectory]) -> list[Score]:
+    async def _apply(self, function: LoadedFunction, prompt: Prompt, trajectories: Sequence[Trajectory]) -> list[Score]:
         """One function's result for each trajectory."""
         if self.extractor and function is self.extractor.reads_for:
             return await gather(
@@ -74,14 +76,14 @@ class Scorer:
             return reading if reading.error else Score(0.0)
         return (await self.compare([gold], [reading.fields["answer"]]))[0]
 
-    async def _call(self, function: Function, arguments: Arguments) -> list[Score]:
+    async def _call(self, function: LoadedFunction, arguments: Arguments) -> list[Score]:
         if function in self._turns:
             async with self._turns[function]:  # waiting for a turn doesn't count toward the time-out
                 outcome = await self._pool.call(function, arguments)
         else:
             outcome = await self._pool.call(function, arguments)
-        if isinstance(outcome, Failure):
-            return [Score(None, error=outcome.error, timed_out=outcome.timed_out)] * (arguments.replies or 1)
+        if isinstance(outcome, CallFailure):
+            return [Score(None, error=outcome.error, timed_out=outcome.timed_out)] * (arguments.completions or 1)
         return outcome
 
     def _combine(self, parts: Sequence[Score]) -> Score:
@@ -103,7 +105,7 @@ async def _unless_failed(
     trajectories: Sequence[Trajectory], score: Callable[[Sequence[Trajectory]], Awaitable[list[Score]]]
 ) -> list[Score]:
     """An episode whose environment has failed is shown to no function."""
-    errors = [reply.episode.error if reply.episode else None for reply in trajectories]
-    sound = [reply for reply, error in zip(trajectories, errors, strict=True) if not error]
+    errors = [completion.episode.error if completion.episode else None for completion in trajectories]
+    sound = [completion for completion, error in zip(trajectories, errors, strict=True) if not error]
     scores = iter(await score(sound) if sound else ())
     return [Score(None, error=error) if error else next(scores) for error in errors]

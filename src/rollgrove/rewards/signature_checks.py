@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from rollgrove.errors import InputError
-from rollgrove.rewards.functions import Function, without_partials
+from rollgrove.rewards.functions import LoadedFunction, without_partials
 
 _THEIR_NAMES = {
     **dict.fromkeys(("ground_truth", "solution", "final_answer", "answers"), "answer"),
@@ -18,7 +18,7 @@ _THEIR_NAMES = {
 }
 
 
-def foreign_habits(reward: Function) -> list[str]:
+def signature_notices(reward: LoadedFunction) -> list[str]:
     """Notices for the plan. What is all but certain is refused."""
     label, parameters = f"the reward {reward.name}", inspect.signature(reward.function).parameters
     unfilled = parameters.keys() - reward.parameters.sources.keys() - reward.parameters.kwargs.keys()

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from rollgrove.rewards.scorer import Scorer
-from rollgrove.rewards.voting import Tally, count_votes
+from rollgrove.rewards.voting import VoteTally, count_votes
 from rollgrove.types import Group, Metrics, Prompt, Score, Trajectory, Vote
 
 # Close votes move by chance, even in a healthy run. A vote that moves with this majority has been trained to.
@@ -16,7 +16,7 @@ MoreVotes = Callable[[int, int], Awaitable[list[Trajectory]]]
 """From the number of votes so far and the winner's lead, to the next replies, or none."""
 
 
-class Voter:
+class TtrlScorer:
     def __init__(self, scorer: Scorer, trained: int) -> None:
         self._scorer, self._trained = scorer, trained
         self._first_votes: dict[int, tuple[int, str]] = {}
@@ -30,10 +30,10 @@ class Voter:
 
     async def score(self, prompt: Prompt, more: MoreVotes, visit: int | None) -> Group:
         """All replies vote, and the first ones are kept. The label goes into the metrics, and nowhere else."""
-        trajectories, readings, tally = list[Trajectory](), list[Score](), Tally([], [], [])
-        while replies := await more(len(trajectories), tally.lead()):
-            trajectories += replies
-            readings += await self._scorer.read(prompt, replies)
+        trajectories, readings, tally = list[Trajectory](), list[Score](), VoteTally([], [], [])
+        while completions := await more(len(trajectories), tally.lead()):
+            trajectories += completions
+            readings += await self._scorer.read(prompt, completions)
             tally = await count_votes(self._scorer, readings)
         winner, kept = tally.winner(range(len(trajectories))), trajectories[: self._trained]
         voted = None if winner is None else tally.answers[winner]
@@ -54,7 +54,7 @@ class Voter:
             "vote_overturned": moved and float(statistics.fmean(agrees) >= _FIRM_MAJORITY),
             **await self._against_label(prompt.answer, tally, winner, agrees[: self._trained]),
         }
-        tokens = sum(sum(reply.loss_mask) for reply in trajectories)
+        tokens = sum(sum(completion.loss_mask) for completion in trajectories)
         return Group(relabelled, kept, scores, vote=Vote(voted, tally.answers, sum(agrees), tokens, metrics))
 
     async def _moved(self, row: int, visit: int | None, voted: str | None) -> float | None:
@@ -67,7 +67,7 @@ class Voter:
         (same,) = await self._scorer.compare([first], [voted])
         return None if same.reward is None else 1 - same.reward
 
-    async def _against_label(self, label: Any, tally: Tally, winner: int | None, agrees: list[bool]) -> Metrics:
+    async def _against_label(self, label: Any, tally: VoteTally, winner: int | None, agrees: list[bool]) -> Metrics:
         assert self._scorer.extractor is not None
         if label is None or self._scorer.extractor.grader.gold_of(label) is None:
             return {}

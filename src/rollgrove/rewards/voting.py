@@ -9,7 +9,7 @@ from rollgrove.types import Prompt, Score, Trajectory
 
 
 @dataclass(frozen=True)
-class Tally:
+class VoteTally:
     """Each list has an entry for each reply."""
 
     answers: list[str | None]
@@ -32,11 +32,11 @@ class Tally:
         return min([own, *(own - votes - (pool < winner) for pool, votes in counts.items())])
 
 
-async def take_vote(scorer: Scorer, prompt: Prompt, trajectories: Sequence[Trajectory]) -> Tally:
+async def take_vote(scorer: Scorer, prompt: Prompt, trajectories: Sequence[Trajectory]) -> VoteTally:
     return await count_votes(scorer, await scorer.read(prompt, trajectories))
 
 
-async def count_votes(scorer: Scorer, readings: Sequence[Score]) -> Tally:
+async def count_votes(scorer: Scorer, readings: Sequence[Score]) -> VoteTally:
     """A reply's pool depends only on those before it, so later votes change nothing but the counts."""
     assert scorer.extractor is not None
     answers: list[str | None] = [reading.fields.get("answer") for reading in readings]
@@ -53,7 +53,7 @@ async def count_votes(scorer: Scorer, readings: Sequence[Score]) -> Tally:
         reading if answer is None else outcomes[answer] for answer, reading in zip(answers, readings, strict=True)
     ]
     name = scorer.extractor.read.name
-    return Tally(
+    return VoteTally(
         answers,
         [result if isinstance(result, int) else None for result in results],
         [

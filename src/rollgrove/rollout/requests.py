@@ -7,11 +7,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from rollgrove.types import Request, Trajectory
+from rollgrove.types import GenerationRequest, Trajectory
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class Detokenizer:
     tokenizer: PreTrainedTokenizerBase
     stop_ids: frozenset[int]
 
@@ -19,42 +19,46 @@ class Vocabulary:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
 
 
-class Job:
-    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
+class RequestState:
+    def __init__(self, request: GenerationRequest, detokenizer: Detokenizer) -> None:
         self.request = request
-        self.vocabulary = vocabulary
-        self.samples = [Sample(self, number) for number in request.numbers]
-        self.unfinished = request.samples
+        self.detokenizer = detokenizer
+        self.samples = [SampleState(self, number) for number in request.sample_indices]
+        self.unfinished = request.num_samples
         # A token holds at least a byte. One more, because decoders strip the space before a first token.
         self.stop_window = max((len(stop.encode()) + 1 for stop in request.sampling.stop), default=0)
 
 
-class Sample:
-    def __init__(self, job: Job, number: int) -> None:
-        self.job, self.number = job, number
-        self.stream = np.random.default_rng((*job.request.stream, number))
+class SampleState:
+    def __init__(self, request_state: RequestState, number: int) -> None:
+        self.request_state, self.index = request_state, number
+        self.rng = np.random.default_rng((*request_state.request.seed_key, number))
         self.trajectory = Trajectory()
         self.finished = False
 
     def append(self, token: int, logprob: float, version: int) -> None:
-        trajectory, vocabulary, sampling = self.trajectory, self.job.vocabulary, self.job.request.sampling
+        trajectory, detokenizer, sampling = (
+            self.trajectory,
+            self.request_state.detokenizer,
+            self.request_state.request.sampling,
+        )
         trajectory.tokens.append(token)
         trajectory.logprobs.append(logprob)
         trajectory.loss_mask.append(True)
         trajectory.versions.append(version)
-        if token in vocabulary.stop_ids:
-            trajectory.text, trajectory.finish_reason = vocabulary.text(trajectory.tokens[:-1]), "stop"
+        if token in detokenizer.stop_ids:
+            trajectory.text, trajectory.finish_reason = detokenizer.text(trajectory.tokens[:-1]), "stop"
         elif stops := self._stop_strings():
             # The last token may run on past the stop string. It is trained whole, but the text ends there.
-            text = vocabulary.text(trajectory.tokens)
+            text = detokenizer.text(trajectory.tokens)
             end = min((text.index(stop) + len(stop) for stop in stops if stop in text), default=len(text))
             trajectory.text, trajectory.finish_reason = text[:end], "stop"
         elif len(trajectory.tokens) == sampling.max_new_tokens:
-            trajectory.text, trajectory.finish_reason = vocabulary.text(trajectory.tokens), "length"
+            trajectory.text, trajectory.finish_reason = detokenizer.text(trajectory.tokens), "length"
         else:
             return
         self.finished = True
-        self.job.unfinished -= 1
+        self.request_state.unfinished -= 1
 
     def extend(self, tokens: list[int], logprobs: list[float], version: int) -> int:
         """Append tokens up to the one that ends the sample, exactly as `append` would. Returns how many it took."""
@@ -74,32 +78,32 @@ class Sample:
 
     def _may_end_in(self, tokens: list[int]) -> bool:
         """A quick test, which decodes once for all of `tokens`. It may say yes wrongly, but never no."""
-        job, earlier = self.job, self.trajectory.tokens
-        if len(earlier) + len(tokens) >= job.request.sampling.max_new_tokens:
+        request_state, earlier = self.request_state, self.trajectory.tokens
+        if len(earlier) + len(tokens) >= request_state.request.sampling.max_new_tokens:
             return True
-        if not job.vocabulary.stop_ids.isdisjoint(tokens):
+        if not request_state.detokenizer.stop_ids.isdisjoint(tokens):
             return True
-        if not job.stop_window:
+        if not request_state.stop_window:
             return False
-        text = job.vocabulary.text(earlier[-job.stop_window :] + tokens, special=True)
+        text = request_state.detokenizer.text(earlier[-request_state.stop_window :] + tokens, special=True)
         # An incomplete character can garble the byte tokens around it, and so hide a stop string.
-        return "\ufffd" in text or any(stop in text for stop in job.request.sampling.stop)
+        return "\ufffd" in text or any(stop in text for stop in request_state.request.sampling.stop)
 
     def _stop_strings(self) -> list[str]:
-        if not self.job.stop_window:
+        if not self.request_state.stop_window:
             return []
         # A window that opens inside a character can garble all the byte tokens after it, so step back to its start.
-        for size in range(self.job.stop_window, self.job.stop_window + 4):
-            tail = self.job.vocabulary.text(self.trajectory.tokens[-size:], special=True)
+        for size in range(self.request_state.stop_window, self.request_state.stop_window + 4):
+            tail = self.request_state.detokenizer.text(self.trajectory.tokens[-size:], special=True)
             if not tail.startswith("\ufffd"):
                 break
-        return [stop for stop in self.job.request.sampling.stop if stop in tail]
+        return [stop for stop in self.request_state.request.sampling.stop if stop in tail]
 
 
-class Progress(NamedTuple):
+class EngineOutput(NamedTuple):
     """What one step of an engine did."""
 
-    samples: list[Sample]
+    samples: list[SampleState]
     """The samples that got new tokens."""
     tokens: int
 
@@ -114,5 +118,5 @@ class Engine(Protocol):
     def refresh(self) -> None:
         """The policy's weights have changed. Running samples keep their KV, and no other sample gets any of it."""
 
-    def step(self, arrivals: Sequence[Job], version: int) -> Progress:
+    def step(self, arrivals: Sequence[RequestState], version: int) -> EngineOutput:
         """Take on new jobs, and give each running sample at least one more token."""

@@ -10,7 +10,7 @@ from rollgrove.config import FROM_PYTHON, Config, load_config
 from rollgrove.errors import InputError
 from rollgrove.runs import files
 from rollgrove.runs.folder import Checkpoint, RunFolder, read_checkpoint, writable_folder, write_config
-from rollgrove.runs.identity import fresh_name
+from rollgrove.runs.identity import new_run_name
 from rollgrove.runs.samples import sample_lines
 from rollgrove.types import Group
 from rollgrove.utils.redaction import Redactor
@@ -19,7 +19,7 @@ EVALUATION_FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedWeights:
     """Weights that a run has left."""
 
     run: RunFolder
@@ -32,19 +32,19 @@ class Trained:
         return self.checkpoint.step if self.checkpoint else (self.run.summary() or {}).get("steps")
 
 
-def find_trained(path: Path) -> Trained | None:
+def find_trained_weights(path: Path) -> TrainedWeights | None:
     """`path` may be a run, which stands for its newest weights, or one of its checkpoints."""
     if (run := RunFolder(path.absolute())).has_run:
-        return Trained(run, None if run.is_finished() else run.latest_checkpoint())
+        return TrainedWeights(run, None if run.is_finished() else run.latest_checkpoint())
     if path.absolute().parent.name != "checkpoints" or not (run := RunFolder(path.absolute().parent.parent)).has_run:
         return None
-    saved = {each.name: (step, each) for step, each in run.numbered("checkpoints")}
+    saved = {each.name: (step, each) for step, each in run.list_steps("checkpoints")}
     if path.name not in saved:
         raise InputError(f"{run.path} has no checkpoint {path.name}. It has {', '.join(saved) or 'none'}.")
-    return Trained(run, read_checkpoint(*saved[path.name]), is_chosen=True)
+    return TrainedWeights(run, read_checkpoint(*saved[path.name]), is_chosen=True)
 
 
-def config_for(trained: Trained, config: Config) -> Config:
+def config_for(trained: TrainedWeights, config: Config) -> Config:
     """Its model is the one to score, once any checkpoint has been laid over it."""
     folder, checkpoint = trained.run, trained.checkpoint
     if checkpoint and config.model.path != FROM_PYTHON:
@@ -62,7 +62,7 @@ def config_for(trained: Trained, config: Config) -> Config:
 def evaluation_folder(run: Path | None, output: str | None) -> Path:
     """A config's own `output` is for its training run, so only one that is named for the evaluation is used."""
     path = writable_folder(
-        output or (run / "evaluations" / fresh_name() if run else Path("runs") / f"eval-{fresh_name()}")
+        output or (run / "evaluations" / new_run_name() if run else Path("runs") / f"eval-{new_run_name()}")
     )
     if any(path.glob("*")):
         raise InputError(f"output is {path}, which is not empty. Nothing was changed. Choose a new or empty folder.")

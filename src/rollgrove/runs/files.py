@@ -11,7 +11,7 @@ from typing import Any
 
 from rollgrove.errors import InputError, RunError
 
-_SCRAP = ".scrap"
+_TEMPORARY_SUFFIX = ".scrap"
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -59,13 +59,13 @@ def _objects(path: Path, split: Callable[[str], list[str]]) -> list[dict[str, An
 
 
 def write_text(path: Path, text: str | Iterable[str]) -> None:
-    scrap = scrap_for(path)
+    temporary = temporary_path(path)
     with _reporting(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with scrap.open("w", encoding="utf-8") as file:
+        with temporary.open("w", encoding="utf-8") as file:
             file.writelines([text] if isinstance(text, str) else text)
-        _sync(scrap)
-        scrap.replace(path)
+        _sync(temporary)
+        temporary.replace(path)
 
 
 def write_lines(path: Path, lines: Iterable[Any]) -> None:
@@ -82,17 +82,17 @@ def append_line(path: Path, line: Any) -> None:
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """A place to write, which becomes `path` once all of it is on disk."""
-    scrap = scrap_for(path, "new")
+    temporary = temporary_path(path, "new")
     with _reporting(path):
         try:
-            scrap.mkdir(parents=True)
-            yield scrap
-            sync_all(scrap)
+            temporary.mkdir(parents=True)
+            yield temporary
+            sync_all(temporary)
             remove(path)
-            scrap.rename(path)
+            temporary.rename(path)
             _sync(path.parent)
         finally:
-            shutil.rmtree(scrap, ignore_errors=True)
+            shutil.rmtree(temporary, ignore_errors=True)
 
 
 def sync_all(folder: Path) -> None:
@@ -102,22 +102,22 @@ def sync_all(folder: Path) -> None:
 
 def remove(path: Path) -> None:
     if path.is_dir():
-        shutil.rmtree(path.rename(scrap_for(path)))  # renamed first, so that half a folder never has the real name
+        shutil.rmtree(path.rename(temporary_path(path)))  # renamed first, so that half a folder never has the real name
     else:
         path.unlink(missing_ok=True)
 
 
-def is_scrap(path: Path) -> bool:
-    return path.name.startswith(".") and path.name.endswith(_SCRAP)
+def is_temporary(path: Path) -> bool:
+    return path.name.startswith(".") and path.name.endswith(_TEMPORARY_SUFFIX)
 
 
-def remove_scraps(folder: Path) -> None:
-    for path in filter(is_scrap, [*folder.glob(".*"), *folder.glob("*/.*")]):
+def remove_temporaries(folder: Path) -> None:
+    for path in filter(is_temporary, [*folder.glob(".*"), *folder.glob("*/.*")]):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-def scrap_for(path: Path, kind: str = "") -> Path:
-    return path.with_name(f".{path.name}{kind and '.'}{kind}{_SCRAP}")
+def temporary_path(path: Path, kind: str = "") -> Path:
+    return path.with_name(f".{path.name}{kind and '.'}{kind}{_TEMPORARY_SUFFIX}")
 
 
 def _sync(path: Path) -> None:

@@ -18,7 +18,7 @@ from rollgrove.runs.lock import LOCK_NAME, locked
 from rollgrove.runs.samples import sample_lines
 from rollgrove.types import Group, Metrics
 from rollgrove.utils.redaction import Redactor, without_secrets
-from rollgrove.utils.text import excerpt, first_line
+from rollgrove.utils.text import error_summary, excerpt
 
 FOLDER_FORMAT = 1
 CHECKPOINT_FORMAT = 1
@@ -46,7 +46,7 @@ def writable_folder(output: str | Path) -> Path:
     try:
         path.exists()
     except (OSError, ValueError) as error:
-        raise InputError(f"output is {excerpt(str(output))}, which can't be a folder: {first_line(error)}") from None
+        raise InputError(f"output is {excerpt(str(output))}, which can't be a folder: {error_summary(error)}") from None
     existing = next(each for each in (path, *path.parents) if os.path.lexists(each))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise InputError(f"output is {path}, but {existing} is not a folder that can be written to.")
@@ -63,7 +63,7 @@ class RunFolder:
         self.model = path / "model"
         self.adapter = path / "adapter"
         self.logs = path / "logs"
-        self.scratch = files.scrap_for(path / "sync")
+        self.scratch = files.temporary_path(path / "sync")
         """For files that last only as long as the run."""
         self.report = path / "report.html"
 
@@ -75,14 +75,14 @@ class RunFolder:
     def check(self, config: Config, data_fingerprint: str) -> dict[str, Any] | None:
         """Refuse a folder that this config may not write to. Returns the plan of the run there, if it has trained."""
         if (record := self.record()) is None:
-            if any(path.name != LOCK_NAME and not files.is_scrap(path) for path in self.path.glob("*")):
+            if any(path.name != LOCK_NAME and not files.is_temporary(path) for path in self.path.glob("*")):
                 raise InputError(
                     f"output is {self.path}, which holds files that are not a rollgrove run. Nothing was changed. "
                     "Choose a new or empty folder."
                 )
             return None
         trained = self.model.exists() or self.adapter.exists()
-        if not self.numbered("checkpoints") and not trained and not any(m["step"] for m in self.history()):
+        if not self.list_steps("checkpoints") and not trained and not any(m["step"] for m in self.history()):
             return None
         changes = identity.differences(record["experiment"], config)
         if not changes and record["plan"]["data_fingerprint"] != data_fingerprint:
@@ -92,7 +92,7 @@ class RunFolder:
                 f"output is {self.path}, which holds a different experiment: {'; '.join(changes)}. Only run length, "
                 "placement and logging may change on resume. Undo the change, or choose another output."
             )
-        if trained and not self.numbered("checkpoints"):
+        if trained and not self.list_steps("checkpoints"):
             raise InputError(
                 f"output is {self.path}, which holds a trained model but no checkpoint to resume from. Choose another "
                 f"output; model.path={self.model} trains that model further."
@@ -120,7 +120,7 @@ class RunFolder:
         return (summary := self.summary()) is not None and summary["stop_reason"] not in ("interrupted", "failed")
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Create the folder, and keep other runs out. Take it away again if nothing gets written."""
         existed = self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
@@ -135,7 +135,7 @@ class RunFolder:
 
     def begin(self, config: Config, plan: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
         """Record the settings, and forget all that happened after the checkpoint."""
-        files.remove_scraps(self.path)
+        files.remove_temporaries(self.path)
         self.redact = Redactor(config.flat())
         record = {"format": FOLDER_FORMAT, "experiment": identity.experiment(config), "plan": self.redact(plan)}
         files.write_text(self.path / "run.json", files.to_json(record, indent=2))
@@ -145,7 +145,7 @@ class RunFolder:
         self.rewrite_metrics([line for line in self.history() if line["step"] <= last])
         files.write_lines(self.path / "warnings.jsonl", [line for line in self.warnings() if line["step"] <= last])
         for kind in ("rollouts", "eval"):
-            for step, path in self.numbered(kind):
+            for step, path in self.list_steps(kind):
                 if step > last:
                     files.remove(path)
 
@@ -176,7 +176,7 @@ class RunFolder:
             files.write_text(self.path / kind / f"step-{step:06}.jsonl", lines)
 
     def latest_checkpoint(self) -> Checkpoint | None:
-        return read_checkpoint(*saved[-1]) if (saved := self.numbered("checkpoints")) else None
+        return read_checkpoint(*saved[-1]) if (saved := self.list_steps("checkpoints")) else None
 
     async def save_checkpoint(
         self,
@@ -192,11 +192,11 @@ class RunFolder:
             await asyncio.to_thread(files.sync_all, folder)  # meanwhile the rewards of later steps must be heard
             content = {"format": CHECKPOINT_FORMAT, "step": step, "metrics": metrics, "state": state}
             (folder / "state.json").write_text(files.to_json(content))
-        for _, path in self.numbered("checkpoints")[:-keep] if keep else ():
+        for _, path in self.list_steps("checkpoints")[:-keep] if keep else ():
             await asyncio.to_thread(files.remove, path)
         return saved
 
-    async def save_products(self, names: Sequence[str], write: Callable[[str, Path], Awaitable[None]]) -> None:
+    async def save_exports(self, names: Sequence[str], write: Callable[[str, Path], Awaitable[None]]) -> None:
         for name in names:
             with files.new_folder(self.path / name) as folder:
                 await write(name, folder)
@@ -206,7 +206,7 @@ class RunFolder:
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         files.write_text(self.path / "summary.json", files.to_json(dict(summary), indent=2))
 
-    def numbered(self, kind: str) -> list[tuple[int, Path]]:
+    def list_steps(self, kind: str) -> list[tuple[int, Path]]:
         """The steps in `checkpoints`, `rollouts` or `eval`, in order."""
         matches = ((_STEP_NAME.fullmatch(path.name), path) for path in (self.path / kind).glob("step-*"))
         return sorted((int(match[1]), path) for match, path in matches if match)

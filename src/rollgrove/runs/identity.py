@@ -199,8 +199,8 @@ def default_output(config: Config, contents: object) -> Path:
     if job:
         digest = hashlib.sha256(json.dumps([_fixed_settings(config), contents], sort_keys=True).encode())
         return Path("runs") / f"slurm-{job}-{digest.hexdigest()[:8]}"
-    return Path("runs") / fresh_name()
+    return Path("runs") / new_run_name()
 
 
-def fresh_name() -> str:
+def new_run_name() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"

@@ -21,28 +21,30 @@ def sample_lines(step: int | None, groups: Sequence[Group], max_bytes: float, re
 
 def _group_lines(step: int | None, group: Group, redact: Redactor) -> Iterator[str]:
     prompt, advantages = group.prompt, group.advantages
-    for number, (reply, score, advantage) in enumerate(zip(group.trajectories, group.scores, advantages, strict=True)):
+    for number, (completion, score, advantage) in enumerate(
+        zip(group.trajectories, group.scores, advantages, strict=True)
+    ):
         readable = {
             "step": step,
             "row_index": prompt.row_index,
             "sample": number,
             "dataset": prompt.dataset,
             "prompt": prompt.text,
-            "text": reply.text,
-            "finish_reason": reply.finish_reason,
+            "text": completion.text,
+            "finish_reason": completion.finish_reason,
             "reward": score.reward,
             "advantage": advantage,
             "reward_fields": dict(score.fields),
             "reward_error": score.error,
             **(_vote(group.vote, number) if group.vote else {"answer": _text(prompt.answer)}),
-            **({"turns": reply.turns} if reply.episode else {}),
+            **({"turns": completion.turns} if completion.episode else {}),
         }
         by_token = {
-            "prompt_tokens": list(reply.context(prompt)),
-            "tokens": reply.tokens,
-            "logprobs": [None if math.isnan(logprob) else logprob for logprob in reply.logprobs],
-            "loss_mask": [int(trained) for trained in reply.loss_mask],
-            "versions": reply.versions,
+            "prompt_tokens": list(completion.context(prompt)),
+            "tokens": completion.tokens,
+            "logprobs": [None if math.isnan(logprob) else logprob for logprob in completion.logprobs],
+            "loss_mask": [int(trained) for trained in completion.loss_mask],
+            "versions": completion.versions,
         }
         yield to_json(redact(readable) | by_token)
 

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Iterator
 
 from rollgrove.errors import InputError, Interrupted, RunError
-from rollgrove.utils.text import say
+from rollgrove.utils.text import print_text
 
 
 @contextlib.contextmanager
@@ -18,15 +18,15 @@ def exit_status() -> Iterator[None]:
     try:
         yield
     except (InputError, RunError) as error:
-        say("error: " + str(error).replace("\n", "\n       "), error=True)
+        print_text("error: " + str(error).replace("\n", "\n       "), error=True)
         raise SystemExit(2 if isinstance(error, InputError) else 1) from None
     except Interrupted as stop:
-        say(f"Stopped by {stop}.", error=True)
+        print_text(f"Stopped by {stop}.", error=True)
         raise SystemExit(128 + stop.signum) from None
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None
     except Exception:
-        say(traceback.format_exc(), error=True)
+        print_text(traceback.format_exc(), error=True)
         raise SystemExit(1) from None
 
 
@@ -45,7 +45,7 @@ def output_to_stderr() -> Iterator[None]:
         os.close(stdout)
 
 
-def import_the_trainer() -> None:
+def import_trainer() -> None:
     """torch and transformers make many lasting objects, which the collector would go through again and again."""
     if "rollgrove.api" in sys.modules:
         return

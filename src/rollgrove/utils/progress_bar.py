@@ -8,7 +8,7 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from rollgrove.utils.text import say
+from rollgrove.utils.text import print_text
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ def with_progress(label: str, items: Iterable[T], done: Callable[[T], float]) ->
                     bar.update(task, completed=done(item), rows=rows)
                     bar.start()
                 else:
-                    say(f"{label}: {done(item):.0%}, {rows:,} rows", error=True)
+                    print_text(f"{label}: {done(item):.0%}, {rows:,} rows", error=True)
             yield item
 
     try:

@@ -25,11 +25,11 @@ T = TypeVar("T")
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
-class Stopped(Exception):
+class StopRequested(Exception):
     """Work was given up because a signal asked the run to stop."""
 
 
-class Compute(Protocol):
+class ComputeFn(Protocol):
     async def __call__(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Do blocking work on the thread that does all the tensor work, one piece at a time."""
 
@@ -97,7 +97,7 @@ class Runtime:
                 raise
             finally:
                 thread.join(timeout=10)
-        if isinstance(outcome.exception(), Stopped | None) and self._signal is not None:
+        if isinstance(outcome.exception(), StopRequested | None) and self._signal is not None:
             raise Interrupted(self._signal)
         return outcome.result()
 
@@ -112,7 +112,7 @@ class Runtime:
     def check_stop(self) -> None:
         """Call this wherever work can be given up with nothing half done."""
         if self._signal is not None:
-            raise Stopped
+            raise StopRequested
 
     async def unless_stopped(self, work: Awaitable[T], patience: float = 0.0) -> T:
         """Await `work`, but cancel it and raise Stopped on a signal, or `patience` seconds after one."""

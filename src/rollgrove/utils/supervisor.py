@@ -21,7 +21,7 @@ _GRACE_SECONDS = 2
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 
-class Ward:
+class ManagedProcess:
     def __init__(self, command: Sequence[str], env: Mapping[str, str], log: Path, scratch: Path | None = None) -> None:
         self.log, self._scratch = log, scratch
         log.parent.mkdir(parents=True, exist_ok=True)
@@ -36,16 +36,16 @@ class Ward:
             )
 
     @property
-    def status(self) -> int | None:
+    def exit_status(self) -> int | None:
         """The program's exit status, once it has ended."""
         return self._process.poll()
 
-    def last_words(self, lines: int = 12) -> str:
+    def log_tail(self, lines: int = 12) -> str:
         with contextlib.suppress(OSError):
             return "\n".join(line[:300] for line in self.log.read_text(errors="replace").splitlines()[-lines:])
         return ""
 
-    def end(self) -> None:
+    def stop(self) -> None:
         assert self._process.stdin is not None
         with contextlib.suppress(OSError, ValueError):  # a byte, since a fork of ours may hold the pipe open
             os.write(self._process.stdin.fileno(), b".")

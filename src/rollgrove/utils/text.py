@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Iterable
 from typing import IO
 
-Lines = list[tuple[str, str]]
+LabelledLines = list[tuple[str, str]]
 
 _CHUNK, _CHUNKS_TO_SEARCH = 1 << 20, 256
 _BYTE_ORDER_MARKS = (
@@ -46,7 +46,7 @@ def detect_encoding(stream: IO[bytes]) -> str:
     return "utf-8" if all_ascii else "cp1252"
 
 
-def printable(text: str) -> str:
+def escape_control_characters(text: str) -> str:
     """Spell out whatever a terminal would act on. Newlines and tabs stay."""
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
@@ -63,32 +63,36 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
-def count(number: int, noun: str) -> str:
+def pluralize(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def gigabytes(size: float) -> str:
+def format_bytes(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:.0f} MB"
 
 
-def first_line(error: BaseException) -> str:
+def error_summary(error: BaseException) -> str:
     """The gist of another library's error."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 
-def labelled(lines: Lines, indent: int = 8) -> str:
+def format_labelled_lines(lines: LabelledLines, indent: int = 8) -> str:
     """Labels in a column, and their texts wrapped beside them."""
     width = max(60, shutil.get_terminal_size((400, 0)).columns)
     wrapper = textwrap.TextWrapper(width - indent, break_long_words=False, break_on_hyphens=False)
     return "\n".join(label.ljust(indent) + ("\n" + " " * indent).join(wrapper.wrap(text)) for label, text in lines)
 
 
-def say(text: str, *, error: bool = False) -> None:
+def print_text(text: str, *, error: bool = False) -> None:
     """Print text that may hold a user's or a model's words. Nothing in it is markup."""
     stream = sys.stderr if error else sys.stdout
     encoding = getattr(stream, "encoding", None) or "utf-8"
     try:
-        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        print(
+            escape_control_characters(text).encode(encoding, "backslashreplace").decode(encoding),
+            file=stream,
+            flush=True,
+        )
     except OSError:  # a closed pipe or terminal must not end a run
         return

@@ -7,7 +7,7 @@ from support.project import invoke, signal_at
 
 import rollgrove
 from rollgrove import InputError, Interrupted
-from rollgrove.learner.worker import Trainer
+from rollgrove.learner.worker import LearnerWorker
 
 SAMPLED = ["data.eval=test.jsonl", "eval={temperature: 1, samples_per_prompt: 6}"]
 
@@ -28,7 +28,7 @@ def test_eval_gives_what_training_logged_before_and_after(project):
 
 
 def test_an_unfinished_run_is_evaluated_at_its_checkpoint(project, monkeypatch, capsys):
-    signal_at(monkeypatch, Trainer, "train", 3)
+    signal_at(monkeypatch, LearnerWorker, "train", 3)
     with pytest.raises(Interrupted):
         project.train(*SAMPLED, "eval.every=1", "train.steps=5")
     shutil.move("run", "moved")

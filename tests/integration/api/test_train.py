@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import rollgrove
 from rollgrove import InputError
-from rollgrove.preflight.checks import preflight
-from rollgrove.preflight.user_objects import Given
+from rollgrove.preflight.checks import run_preflight
+from rollgrove.preflight.user_objects import UserObjects
 
 
 def load(folder):
@@ -229,6 +229,6 @@ def test_a_real_model(project):
 def test_the_plan_on_a_cpu_names_its_path_and_has_no_kernels(project, family, fast_path):
     model = save_tiny(project.path / "other", family)
     config = rollgrove.load_config("config.yaml", [f"model.path={model}", "rollout.cuda_graphs=false"])
-    plan = preflight(config, Given()).as_json()
+    plan = run_preflight(config, UserObjects()).as_json()
     assert (plan["fast_path"], plan["kernels"], plan["fallback_reason"] is None) == (fast_path, False, fast_path)
     assert any(notice.startswith("rollout.cuda_graphs: no effect") for notice in plan["notices"])

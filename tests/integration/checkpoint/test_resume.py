@@ -21,10 +21,10 @@ from rollgrove.checkpoint import model_files
 from rollgrove.errors import Diverged
 from rollgrove.learner import driver
 from rollgrove.learner.optimizer import Optimizer
-from rollgrove.learner.worker import Trainer
+from rollgrove.learner.worker import LearnerWorker
 from rollgrove.model.loading.source import ModelSource
 from rollgrove.preflight import inputs
-from rollgrove.rollout.builtin.cpu.engine import TreeEngine
+from rollgrove.rollout.builtin.cpu.engine import CpuEngine
 
 RICH = [
     "data.eval=test.jsonl",
@@ -76,10 +76,10 @@ def test_a_signal_to_the_command(project, signum):
 @pytest.mark.parametrize(
     ("owner", "method", "call", "saved"),
     [
-        (TreeEngine, "step", 2, 0),  # in the first evaluation
-        (TreeEngine, "step", 15, 1),  # sampling for step 2
-        (TreeEngine, "step", 21, 2),  # in the evaluation of step 2
-        (Trainer, "train", 4, 3),  # before the weights move
+        (CpuEngine, "step", 2, 0),  # in the first evaluation
+        (CpuEngine, "step", 15, 1),  # sampling for step 2
+        (CpuEngine, "step", 21, 2),  # in the evaluation of step 2
+        (LearnerWorker, "train", 4, 3),  # before the weights move
         (Optimizer, "step", 5, 3),  # between two updates, so the step is finished first
     ],
 )
@@ -176,7 +176,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(project, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
-        patch.setattr(model_files, "save_file", filling)
+        patch.setattr(weights, "save_file", filling)
         project.train()
     assert [path.name for path in (project.path / "run/checkpoints").iterdir()] == ["step-000001"]
     project.train()
@@ -207,7 +207,7 @@ def test_a_damaged_or_newer_checkpoint_is_refused(project):
     [
         (Optimizer, "begin", 5, torch.OutOfMemoryError, ["step-000002"]),  # before step 3 moves the weights
         (Optimizer, "begin", 6, torch.OutOfMemoryError, []),  # after that
-        (TreeEngine, "step", 14, Diverged, []),
+        (CpuEngine, "step", 14, Diverged, []),
     ],
 )
 def test_a_failure_saves_the_last_step_only_if_its_weights_are_intact(

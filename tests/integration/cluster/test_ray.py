@@ -22,15 +22,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rollgrove
 from rollgrove import InputError, RunError
-from rollgrove.api.build import site_for
+from rollgrove.api.build import open_ray_context
 from rollgrove.cluster import session
 from rollgrove.cluster.samplers import RemoteReplica
-from rollgrove.cluster.worker_group import RayTeam
-from rollgrove.learner.worker import Trainer
+from rollgrove.cluster.worker_group import RayWorkerGroup
+from rollgrove.learner.worker import LearnerWorker
 from rollgrove.monitor.console import Console
-from rollgrove.preflight.checks import preflight
-from rollgrove.preflight.user_objects import Given
-from rollgrove.utils.supervisor import Ward
+from rollgrove.preflight.checks import run_preflight
+from rollgrove.preflight.user_objects import UserObjects
+from rollgrove.utils.supervisor import ManagedProcess
 
 pytestmark = pytest.mark.slow
 
@@ -122,14 +122,16 @@ def two_nodes(monkeypatch):
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
     home, env = session.private_home()
-    ward = Ward([sys.executable, "-c", TWO_NODES], env | {"RAY_TMPDIR": str(home)}, home / "log", scratch=home)
+    process = ManagedProcess(
+        [sys.executable, "-c", TWO_NODES], env | {"RAY_TMPDIR": str(home)}, home / "log", scratch=home
+    )
     try:
-        while not (ready := re.search(r"ready at (\S+)", said := ward.last_words())):
-            assert ward.status is None, said
+        while not (ready := re.search(r"ready at (\S+)", said := process.log_tail())):
+            assert process.exit_status is None, said
             time.sleep(0.1)
         yield ready[1]
     finally:
-        ward.end()
+        process.stop()
         monkeypatch.undo()
 
 
@@ -137,18 +139,18 @@ def test_joining_a_cluster_of_two_nodes(project, two_nodes, monkeypatch):
     with pytest.raises(InputError, match=r"train\.workers=4: the run needs 4 CPUs, and the Ray cluster has 3 of 3"):
         project.train("train.workers=4", f"cluster.address={two_nodes}")
 
-    nodes, start = set(), RayTeam.start
+    nodes, start = set(), RayWorkerGroup.start
 
-    async def noting(team, blueprint):
+    async def noting(worker_group, spec):
         import ray
 
-        nodes.update(ray.util.placement_group_table(team._site.group)["bundles_to_node_id"].values())
-        await start(team, blueprint)
+        nodes.update(ray.util.placement_group_table(worker_group._site.group)["bundles_to_node_id"].values())
+        await start(worker_group, spec)
 
     # Neither the model nor the reward is in any file that a node could read.
     objects = {"tokenizer": tiny_tokenizer(), "reward": lambda completion: len(set(completion))}
     model = tiny_model()
-    monkeypatch.setattr(RayTeam, "start", noting)
+    monkeypatch.setattr(RayWorkerGroup, "start", noting)
     monkeypatch.setenv("RAY_ADDRESS", two_nodes)
     run = project.train(GRADIENT, "train={workers: 3, steps: 1}", model=model, **objects)
     project.train(GRADIENT, "train.steps=1", "output=alone", model=tiny_model(), **objects)
@@ -205,7 +207,7 @@ def test_a_sampler_that_dies_and_then_freezes_is_replaced(project, monkeypatch, 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_rank_restarts_the_run_from_its_checkpoint(project, monkeypatch, signum):
-    harm(monkeypatch, RayTeam, "scatter", {4: signum}, lambda team, *_: team.ranks[1])
+    harm(monkeypatch, RayWorkerGroup, "scatter", {4: signum}, lambda worker_group, *_: worker_group.ranks[1])
     settings = GRADIENT, "train={steps: 5, lr: 1e-6}", "checkpoint.every=2"
     project.train(*settings, "train.workers=2", "cluster.timeout_s=8")
     (message,) = lost_workers(project)
@@ -215,7 +217,13 @@ def test_a_lost_rank_restarts_the_run_from_its_checkpoint(project, monkeypatch, 
 
 
 def test_restarts_are_bounded(project, monkeypatch):
-    harm(monkeypatch, RayTeam, "scatter", dict.fromkeys((1, 2), signal.SIGKILL), lambda team, *_: team.ranks[0])
+    harm(
+        monkeypatch,
+        RayWorkerGroup,
+        "scatter",
+        dict.fromkeys((1, 2), signal.SIGKILL),
+        lambda worker_group, *_: worker_group.ranks[0],
+    )
     with pytest.raises(RunError, match=r"learner rank 0 .* died .* had 1 restart, all that cluster\.max_restarts"):
         project.train("rollout.workers=1", "cluster.max_restarts=1")
     assert json.loads((project.path / "run/summary.json").read_text())["stop_reason"] == "failed"
@@ -223,14 +231,14 @@ def test_restarts_are_bounded(project, monkeypatch):
 
 
 def test_an_error_in_one_rank_arrives_as_one_cause(project, monkeypatch):
-    train = Trainer.train
+    train = LearnerWorker.train
 
     def failing(trainer, share, lr):
         if trainer._shards.rank == 1:
             raise KeyError("injected")
         return train(trainer, share, lr)
 
-    monkeypatch.setattr(Trainer, "train", failing)
+    monkeypatch.setattr(LearnerWorker, "train", failing)
     with pytest.raises(RunError, match=r"^learner rank 1 .* failed: KeyError: 'injected'\n") as caught:
         project.train("train.workers=2")
     assert "in failing" in str(caught.value) and len(str(caught.value).splitlines()) < 15
@@ -262,7 +270,7 @@ def test_plain_errors_before_ray_starts(project, monkeypatch):
         project.train("cluster.address=ray://127.0.0.1:10001")
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(InputError, match=r"train\.workers needs the `ray` extra.*pip install .ray>="):
-        preflight(rollgrove.load_config("config.yaml", ["train.workers=2"]), Given())
+        run_preflight(rollgrove.load_config("config.yaml", ["train.workers=2"]), UserObjects())
 
 
 @pytest.mark.gpu
@@ -294,7 +302,9 @@ def test_the_check_of_the_kernels_runs_on_a_worker(project):
                 raise ValueError("planted")
             return {"process": os.getpid()}
 
-    with site_for(preflight(rollgrove.load_config("config.yaml", ["train.workers=2"]), Given()), Console(0)) as site:
+    with open_ray_context(
+        run_preflight(rollgrove.load_config("config.yaml", ["train.workers=2"]), UserObjects()), Console(0)
+    ) as site:
         assert site.check_kernels(Check(fails=False))["process"] != os.getpid()
         with pytest.raises(RunError, match="GPU kernels failed on a worker: ValueError: planted"):
             site.check_kernels(Check(fails=True))

@@ -6,7 +6,7 @@ from support.reference import relative_error
 
 from rollgrove import RunError
 from rollgrove.model.cpu import linear
-from rollgrove.model.cpu.activation_cache import Tape
+from rollgrove.model.cpu.activation_cache import ActivationCache
 from rollgrove.rollout.builtin.cpu.kv_cache import KVCache
 
 
@@ -52,9 +52,9 @@ def test_nothing_of_older_weights_is_reused(project):
     assert norms[0] == pytest.approx(norms[1], rel=1e-3)
 
 
-def test_a_fault_of_the_tape_is_found(project, monkeypatch):
-    rows_of = Tape.rows_of
-    monkeypatch.setattr(Tape, "rows_of", lambda self, forest: (rows_of(self, forest) - 1).clip(min=0))
+def test_a_fault_of_the_activation_cache_is_found(project, monkeypatch):
+    rows_of = ActivationCache.rows_of
+    monkeypatch.setattr(ActivationCache, "rows_of", lambda self, tree: (rows_of(self, tree) - 1).clip(min=0))
     with pytest.raises(RunError, match="log-probs differ"):
         project.train("train.reuse_tokens=1000", "rollout.samples_per_prompt=16")
 
@@ -65,8 +65,8 @@ def test_a_fault_of_the_sampler_in_any_one_group_is_still_found(project, monkeyp
 
     def forgetful(self, *arguments):
         copy_rows(self, *arguments)
-        for slab in self.prompts:
-            slab.values[slot] = 0
+        for layer_kv in self.prompts:
+            layer_kv.values[slot] = 0
 
     monkeypatch.setattr(KVCache, "copy_rows", forgetful)
     with pytest.raises(RunError, match="in step 1 the sampler's and the learner's log-probs differ"):

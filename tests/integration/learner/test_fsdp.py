@@ -18,16 +18,16 @@ from support.parity import score_for
 from support.paths import TESTS
 from support.reference import PlainTrainer, relative_error
 
-from rollgrove.learner.custom import load_own_parts
-from rollgrove.learner.driver import TeamLearner
-from rollgrove.learner.models import Blueprint
-from rollgrove.learner.worker import Trainer
+from rollgrove.learner.custom import load_custom_functions
+from rollgrove.learner.driver import LearnerDriver
+from rollgrove.learner.models import LearnerSpec
+from rollgrove.learner.worker import LearnerWorker
 from rollgrove.model.hardware import Hardware
-from rollgrove.model.loading.initial_model import load_start
+from rollgrove.model.loading.initial_model import load_initial_model
 from rollgrove.model.lora import find_adapter
 from rollgrove.model.weights import checksum
-from rollgrove.plan.budgets import Budgets
-from rollgrove.types import Lesson
+from rollgrove.plan.budgets import MemoryBudgets
+from rollgrove.types import StepParams
 from rollgrove.utils.supervisor import LOOPBACK_INTERFACE
 
 RANKS = 3
@@ -74,24 +74,24 @@ class Ranks:
 
     def learner(self, folder, settings, budget, recompute=False, min_weights=2**16, precision="fp32"):
         config, source = config_with([*settings, "train.max_grad_norm=null"]), model_at(folder)
-        adapter = config.model.lora and find_adapter(config.model.lora, source.shell, "")
+        adapter = config.model.lora and find_adapter(config.model.lora, source.meta_model, "")
         hardware = Hardware(self.device, precision, 0, "")
-        start = load_start(source, adapter, hardware, 1000, 0, here=False, check_kernels=skip_check)
-        budgets, own = Budgets(budget, 100, recompute, offload=True), load_own_parts(config.algorithm)
-        blueprint = Blueprint(start.model, start.route, hardware.dtype, config, budgets, own)
-        self.call(Trainer, [(blueprint, min_weights)] * self.size)
-        asyncio.run((learner := TeamLearner(self, blueprint, start, at_once)).start())
-        return learner, start.route
+        start = load_initial_model(source, adapter, hardware, 1000, 0, here=False, check_kernels=skip_check)
+        budgets, own = MemoryBudgets(budget, 100, recompute, offload=True), load_custom_functions(config.algorithm)
+        spec = LearnerSpec(start.model, start.capabilities, hardware.dtype, config, budgets, own)
+        self.call(LearnerWorker, [(spec, min_weights)] * self.size)
+        asyncio.run((learner := LearnerDriver(self, spec, start, at_once)).start())
+        return learner, start.capabilities
 
     def read(self, kind):
-        keys = [key for key in asyncio.run(self.run(Trainer.layout)) if key.startswith(f"{kind}/")]
-        return asyncio.run(self.run(Trainer.read, dict.fromkeys(keys, torch.float32)))
+        keys = [key for key in asyncio.run(self.run(LearnerWorker.state_shapes)) if key.startswith(f"{kind}/")]
+        return asyncio.run(self.run(LearnerWorker.gather_state, dict.fromkeys(keys, torch.float32)))
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    yield (team := Ranks(tmp_path_factory.mktemp("ranks")))
-    team.close()
+    yield (worker_group := Ranks(tmp_path_factory.mktemp("ranks")))
+    worker_group.close()
 
 
 def flat(tensors):
@@ -104,20 +104,20 @@ def test_three_ranks_have_the_plain_gradient(ranks, tmp_path, case):
     """Without momentum, AdamW's first moment is the gradient."""
     family, groups, budget, recompute = CASES[case]
     settings, min_weights = ["algorithm.kl_coef=0.3", "train.betas=[0, 0.9]"], 1 if "onednn" in case else 2**16
-    learner, route = ranks.learner(save_tiny(tmp_path, family), settings, budget, recompute, min_weights)
-    assert (route.plain_reason is None) == (family in FAST)
+    learner, capabilities = ranks.learner(save_tiny(tmp_path, family), settings, budget, recompute, min_weights)
+    assert (capabilities.fallback_reason is None) == (family in FAST)
     plain = PlainTrainer(tiny_model(family), kl_coef=0.3, score=score_for(family))
     for _ in range(2):
-        metrics = asyncio.run(learner.train([groups], Lesson(0, [1e-2], 0.3), None))
+        metrics = asyncio.run(learner.train([groups], StepParams(0, [1e-2], 0.3), None))
         plain.step([groups], 0.0)
-        assert relative_error(gradient := flat(ranks.read("exp_avg")), plain.gradients[-1]) < 1e-5
+        assert relative_error(gradient := flat(ranks.gather_state("exp_avg")), plain.gradients[-1]) < 1e-5
         assert metrics["grad_norm"] == pytest.approx(float(gradient.norm()), rel=1e-5)
-        weights = {key.removeprefix("weight/"): weight for key, weight in ranks.read("weight").items()}
+        weights = {key.removeprefix("weight/"): weight for key, weight in ranks.gather_state("weight").items()}
         checksums = asyncio.run(learner.checksums(dict.fromkeys(weights, torch.bfloat16)))
         assert checksums == {name: int(checksum(weight, torch.bfloat16)) for name, weight in weights.items()}
         plain.model.load_state_dict(weights, strict=False)
         expected = reference.logprobs(plain.model, [([4], [5, 6, 7])])[0].tolist()
-        assert asyncio.run(learner.score([4, 5, 6, 7])) == pytest.approx(expected, abs=1e-4)
+        assert asyncio.run(learner.sequence_logprobs([4, 5, 6, 7])) == pytest.approx(expected, abs=1e-4)
     held = asyncio.run(
         ranks.run(lambda trainer: sum(w.to_local().numel() for w in trainer._actor.policy.model.parameters()))
     )
@@ -132,20 +132,22 @@ def test_ranks_on_gpus_have_the_gradient_of_one_process(tmp_path, request):
     cases = [("llama-tied", [], False), ("qwen2", ["algorithm.name=ppo"], True), ("qwen3", ["model.lora.rank=2"], True)]
     for family, settings, recompute in cases:
         settings = [*settings, "algorithm.kl_coef=0.3", "train.betas=[0, 0.9]"]
-        learner, route = ranks.learner(
+        learner, capabilities = ranks.learner(
             save_tiny(tmp_path / family, family), settings, 1000, recompute, precision="bf16"
         )
         alone = Recording(tiny_model(family).cuda(), [*settings, "train.max_grad_norm=null"], dtype=torch.bfloat16)
-        assert route.cuda.uses_kernels and not route.fallbacks
+        assert capabilities.cuda.uses_kernels and not capabilities.fallbacks
         for _ in range(2):
-            asyncio.run(learner.train([uneven_groups()[:2]], Lesson(0, [1e-2], 0.3), None))
+            asyncio.run(learner.train([uneven_groups()[:2]], StepParams(0, [1e-2], 0.3), None))
             alone.step([uneven_groups()[:2]], 1e-2)
-            moments = ranks.read("exp_avg")
+            moments = ranks.gather_state("exp_avg")
             assert (
-                relative_error(flat(moments), flat(alone.trainer.read(dict.fromkeys(moments, torch.float32))).cpu())
+                relative_error(
+                    flat(moments), flat(alone.trainer.gather_state(dict.fromkeys(moments, torch.float32))).cpu()
+                )
                 < 0.03
             )
-            alone.trainer.write(ranks.read("weight"))
+            alone.trainer.load_state(ranks.gather_state("weight"))
 
 
 ON_RANKS = MIXTURES | {
@@ -160,15 +162,15 @@ def test_no_algorithms_gradient_depends_on_the_number_of_ranks(ranks, project, m
     (project.path / "own.py").write_text(OWN_PARTS)
     learner, _ = ranks.learner(model_folder, ON_RANKS[mixture], 40)
     asyncio.run(ranks.run(disturb))
-    asyncio.run(learner.train([uneven_batch()], Lesson(0, [STILL], learner._config.algorithm.kl_coef), None))
-    assert relative_error(flat(ranks.read("exp_avg")), gradients(ON_RANKS[mixture], 1000)) < 1e-5
+    asyncio.run(learner.train([uneven_batch()], StepParams(0, [STILL], learner._config.algorithm.kl_coef), None))
+    assert relative_error(flat(ranks.gather_state("exp_avg")), gradients(ON_RANKS[mixture], 1000)) < 1e-5
 
 
 @pytest.mark.slow
 def test_ranks_keep_a_frozen_base_in_bf16(ranks, model_folder):
     learner, _ = ranks.learner(model_folder, ["model.lora.rank=2"], 1000, precision="bf16")
     alone = Recording(tiny_model(), ["model.lora.rank=2"], dtype=torch.bfloat16).step([uneven_groups()])
-    metrics = asyncio.run(learner.train([uneven_groups()], Lesson(0, [1e-3], 0.0), None))
+    metrics = asyncio.run(learner.train([uneven_groups()], StepParams(0, [1e-3], 0.0), None))
     assert metrics["grad_norm"] == pytest.approx(alone["grad_norm"], rel=0.05)
     dtypes = asyncio.run(ranks.run(lambda trainer: {name: w.dtype for name, w in trainer._actor.weights.items()}))
     assert dtypes["model.layers.0.mlp.up_proj.base_layer.weight"] == torch.bfloat16

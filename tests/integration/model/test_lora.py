@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rollgrove
 from rollgrove import InputError, RunError
-from rollgrove.rollout.builtin.replica import Replica
+from rollgrove.rollout.builtin.replica import SamplerReplica
 
 TOKENS = torch.tensor([[4, 5, 6, 7, 8, 9, 10]])
 LORA = "model.lora.rank=4", "train.lr=0.01"
@@ -51,8 +51,10 @@ def test_evaluating_a_run_gives_its_last_score(project, settings):
 
 @pytest.mark.slow
 def test_100_syncs_leave_a_bf16_base_bit_identical(project, monkeypatch):
-    replicas, commit = set(), Replica.commit
-    monkeypatch.setattr(Replica, "commit", lambda self, *arguments: replicas.add(self) or commit(self, *arguments))
+    replicas, commit = set(), SamplerReplica.commit_weights
+    monkeypatch.setattr(
+        SamplerReplica, "commit", lambda self, *arguments: replicas.add(self) or commit(self, *arguments)
+    )
     given, small = tiny_model().bfloat16(), "rollout={max_staleness: 1, samples_per_prompt: 2, max_new_tokens: 2}"
     settings = *LORA, small, "model.precision=bf16", "train.steps=100", "checkpoint.every=0"
     project.train(*settings, model=given, tokenizer=tiny_tokenizer())
@@ -64,8 +66,10 @@ def test_100_syncs_leave_a_bf16_base_bit_identical(project, monkeypatch):
 
 
 def test_an_adapter_sync_that_does_nothing_stops_the_run(project, monkeypatch):
-    load = Replica.load_now
-    monkeypatch.setattr(Replica, "load_now", lambda self, bucket: self.tokens_generated or load(self, bucket))
+    load = SamplerReplica._copy_weights
+    monkeypatch.setattr(
+        SamplerReplica, "_copy_weights", lambda self, bucket: self.tokens_generated or load(self, bucket)
+    )
     with pytest.raises(RunError, match=r"sync after step 1 failed.*lora_B"):
         project.train("model.lora.rank=2", "rollout.max_staleness=1", "train.lr=1e-12")
 

@@ -15,8 +15,8 @@ from support.models import save_tiny
 from support.project import configure, skew_the_sampler
 
 from rollgrove import InputError, RunError
-from rollgrove.learner.worker import Trainer
-from rollgrove.rollout.builtin.replica import Replica
+from rollgrove.learner.worker import LearnerWorker
+from rollgrove.rollout.builtin.replica import SamplerReplica
 from rollgrove.types import Trajectory
 
 SLOW_REWARD = """
@@ -36,15 +36,17 @@ def test_no_token_is_older_than_the_bound_and_no_slow_prompt_is_dropped(project,
     run = project.train(*settings, "train.steps=9", f"model.path={save_tiny(project.path / 'm', family)}")
     project.assert_each_visit_trained_once("run")
     samples = project.samples("run")
-    assert {line["step"] - 1 - version for line in samples for version in line["versions"]} == set(range(bound + 1))
-    assert max(line["staleness/max"] for line in run.metrics) == bound
-    assert all(line["logprob_gap"] < 1e-4 and line["importance/mean"] > 0.5 for line in run.metrics)
-    assert all({"time/learner_idle", "time/sampler_idle", "staleness/mean"} <= line.keys() for line in run.metrics)
+    assert {record["step"] - 1 - version for record in samples for version in record["versions"]} == set(
+        range(bound + 1)
+    )
+    assert max(record["staleness/max"] for record in run.metrics) == bound
+    assert all(record["logprob_gap"] < 1e-4 and record["importance/mean"] > 0.5 for record in run.metrics)
+    assert all({"time/learner_idle", "time/sampler_idle", "staleness/mean"} <= record.keys() for record in run.metrics)
 
 
 def test_stragglers_go_on_under_the_next_weights(project):
     project.train("rollout={max_staleness: 2, max_new_tokens: 300, samples_per_prompt: 16}", "train.steps=6")
-    assert any(len(set(line["versions"])) > 1 for line in project.samples("run"))
+    assert any(len(set(record["versions"])) > 1 for record in project.samples("run"))
 
 
 def test_later_steps_are_sampled_and_scored_while_one_waits(project):
@@ -85,16 +87,18 @@ def test_a_slow_last_evaluation_is_recorded_and_has_the_last_weights(project, st
 
     run = project.train(f"train.steps={steps}", "rollout.max_staleness=2", "data.eval=test.jsonl", reward=slow)
     assert run.summary["eval_reward_after"] == run.metrics[-1]["eval/reward"] is not None
-    assert {v for line in project.lines(f"run/eval/step-{steps:06}.jsonl") for v in line["versions"]} == {steps}
+    assert {v for record in project.lines(f"run/eval/step-{steps:06}.jsonl") for v in record["versions"]} == {steps}
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_sync_that_does_nothing_stops_the_run_however_small_the_update(project, monkeypatch, precision):
-    load = Replica.load_now
-    monkeypatch.setattr(Replica, "load_now", lambda self, bucket: self.tokens_generated or load(self, bucket))
+    load = SamplerReplica._copy_weights
+    monkeypatch.setattr(
+        SamplerReplica, "_copy_weights", lambda self, bucket: self.tokens_generated or load(self, bucket)
+    )
     with pytest.raises(RunError, match=r"sync after step 1 failed.* checksum"):
         project.train("rollout.max_staleness=1", "train.lr=1e-9", f"model.precision={precision}")
-    monkeypatch.setattr(Replica, "load_now", load)
+    monkeypatch.setattr(SamplerReplica, "_copy_weights", load)
     project.train("rollout.max_staleness=1", "train.lr=1e-9", f"model.precision={precision}")
     project.assert_each_visit_trained_once("run")
 
@@ -124,7 +128,7 @@ def test_killed_twice_with_slow_prompts_each_visit_is_trained_once(project):
     command = [sys.executable, "-m", "rollgrove", "train", "config.yaml", "checkpoint.every=3"]
     for step in (4, 11):
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            next(line for line in process.stdout if line.startswith(f"step {step:2}/"))
+            next(record for record in process.stdout if record.startswith(f"step {step:2}/"))
             time.sleep(0.02)
             process.kill()
         assert process.returncode == -signal.SIGKILL
@@ -142,16 +146,16 @@ def test_one_process_never_imports_ray(project):
 
 @pytest.mark.slow
 def test_memory_levels_off_when_the_learner_is_the_slower(project, monkeypatch):
-    train, alive = Trainer.train, []
+    train, alive = LearnerWorker.train, []
 
-    def slow(trainer, share, lesson):
+    def slow(trainer, share, step_params):
         time.sleep(0.01)
-        if lesson.version % 100 == 99:
+        if step_params.weight_version % 100 == 99:
             gc.collect()
             alive.append(Counter(type(each) for each in gc.get_objects()))
-        return train(trainer, share, lesson)
+        return train(trainer, share, step_params)
 
-    monkeypatch.setattr(Trainer, "train", slow)
+    monkeypatch.setattr(LearnerWorker, "train", slow)
     sizes = "rollout={max_staleness: 2, samples_per_prompt: 2, max_new_tokens: 3}", "checkpoint.every=0"
     project.train("train.steps=302", *sizes)
     assert 0 < alive[2][Trajectory] <= alive[0][Trajectory] + 12

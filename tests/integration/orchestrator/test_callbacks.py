@@ -11,10 +11,10 @@ from rollgrove import InputError
 def test_a_callback_gets_each_line_on_the_callers_thread_and_can_stop(project, wrap):
     seen = []
 
-    def callback(line):
+    def callback(record):
         assert threading.current_thread() is threading.main_thread()
-        seen.append(line)
-        return wrap(line["step"] == 2) or 17
+        seen.append(record)
+        return wrap(record["step"] == 2) or 17
 
     settings = ["train.steps=4", "data.eval=test.jsonl", "eval.every=2"]
     run = project.train(*settings, callback=callback)
@@ -30,7 +30,7 @@ def test_an_async_callback_and_one_that_raises(project):
 
     assert project.train("output=async", callback=stop).summary["steps"] == 1
     with pytest.raises(KeyError, match="rewrd"):
-        project.train(callback=lambda line: line["rewrd"])
+        project.train(callback=lambda record: record["rewrd"])
     assert (project.path / "run/checkpoints/step-000001").is_dir()
     for step, callback in enumerate((lambda _: next(iter(())), lambda _: sys.exit()), 2):
         with pytest.raises(RuntimeError, match=r"it raised (StopIteration|SystemExit)"):

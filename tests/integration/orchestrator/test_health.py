@@ -9,9 +9,9 @@ from rollgrove.learner.optimizer import Optimizer
 def test_a_small_logprob_gap_warns(project, monkeypatch, capsys):
     skew_the_sampler(monkeypatch, 0.01)
     run = project.train("train.steps=3")
-    assert [line["logprob_gap"] for line in run.metrics] == pytest.approx([0, 0.01, 0.02], abs=1e-5)
+    assert [record["logprob_gap"] for record in run.metrics] == pytest.approx([0, 0.01, 0.02], abs=1e-5)
     assert capsys.readouterr().err.count("more than fp32 explains") == 1
-    assert [(line["step"], line["kind"]) for line in project.lines("run/warnings.jsonl")] == [(2, "logprob_gap")]
+    assert [(record["step"], record["kind"]) for record in project.lines("run/warnings.jsonl")] == [(2, "logprob_gap")]
 
 
 def test_a_gross_logprob_gap_stops_the_run_unless_the_limit_is_moved(project, monkeypatch):
@@ -40,4 +40,4 @@ def test_constant_rewards_get_a_warning_with_samples(project, capsys):
     run = project.train("train.steps=6", reward=lambda completion: 0.0)
     warning = capsys.readouterr().err
     assert warning.count("teaches nothing") == 1 and "rollout.max_new_tokens" in warning and "=' -> '" in warning
-    assert all(line["grad_norm"] == 0 and line["logprob_gap"] < 1e-5 for line in run.metrics)
+    assert all(record["grad_norm"] == 0 and record["logprob_gap"] < 1e-5 for record in run.metrics)

@@ -43,7 +43,7 @@ def test_a_reward_model_scores_the_whole_conversation(project):
 def test_a_reward_model_without_a_chat_template_and_its_limits(tmp_path):
     save_classifier(tmp_path, chat=False)
     question = [{"role": "user", "content": "1+1="}]
-    scores = [reward_model(reply, question, str(tmp_path)) for reply in ("2", "3")]
+    scores = [reward_model(completion, question, str(tmp_path)) for completion in ("2", "3")]
     assert scores[0] != scores[1] and all(map(maths.isfinite, scores))
     with pytest.raises(ValueError, match="Nothing is cut"):
         reward_model("2" * 100, question, str(tmp_path))

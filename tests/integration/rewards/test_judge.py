@@ -25,16 +25,16 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with server.lock:
             server.requests.append({"at": time.time(), "path": self.path, "headers": self.headers, "body": body})
-            reply = server.script.pop(0) if server.script else server.usual(body["messages"][0]["content"])
+            completion = server.script.pop(0) if server.script else server.usual(body["messages"][0]["content"])
             server.busy += 1
             server.most_busy = max(server.most_busy, server.busy)
         time.sleep(server.delay)
         with server.lock:
             server.busy -= 1
-        if reply == "silence":
+        if completion == "silence":
             server.closing.wait(10)
-        elif reply != "hang up":
-            status, headers, text = reply
+        elif completion != "hang up":
+            status, headers, text = completion
             self.send_response(status)
             for name, value in ({"Content-Length": len(text.encode())} | headers).items():
                 self.send_header(name, str(value))

@@ -29,11 +29,11 @@ def scores(entries, texts=("a", "bb"), **settings):
     given = {f"given:f{number}": function for number, (function, _) in enumerate(entries)}
     listed = [{"function": name, **options} for name, (_, options) in zip(given, entries, strict=True)]
     config = config_with({"reward": {"functions": listed, **settings}})
-    replies = [Trajectory(tokens=[7] * len(text), text=text, finish_reason="stop") for text in texts]
+    completions = [Trajectory(tokens=[7] * len(text), text=text, finish_reason="stop") for text in texts]
 
     async def main():
         async with Scorer(load_rewards(config, given, PROMPT.row), None, config.reward) as scorer:
-            return await scorer.score(PROMPT, replies)
+            return await scorer.score(PROMPT, completions)
 
     return Runtime().run(main()).scores
 

@@ -10,8 +10,8 @@ from support.reference import relative_error
 
 import rollgrove
 from rollgrove import InputError, Interrupted, RunError
-from rollgrove.learner.driver import TeamLearner
-from rollgrove.learner.worker import Trainer
+from rollgrove.learner.driver import LearnerDriver
+from rollgrove.learner.worker import LearnerWorker
 
 TTRL = ["ttrl.votes_per_prompt=12", "reward.functions=last_number", "rollout.max_new_tokens=3", "train.epochs=2"]
 
@@ -44,8 +44,8 @@ def test_a_reward_that_ignores_the_vote_is_refused(project):
 def test_labels_present_shuffled_absent_or_unreadable_give_the_same_updates(project, monkeypatch):
     rows, learned = project.lines("train.jsonl"), []
     labels = [f"{number}.5" for number in range(6)]
-    train = TeamLearner.train
-    monkeypatch.setattr(TeamLearner, "train", lambda self, *step: learned.append(repr(step)) or train(self, *step))
+    train = LearnerDriver.train
+    monkeypatch.setattr(LearnerDriver, "train", lambda self, *step: learned.append(repr(step)) or train(self, *step))
     variants = {
         "present": labels,
         "shuffled": random.Random(0).sample(labels, 6),
@@ -72,7 +72,7 @@ def test_labels_present_shuffled_absent_or_unreadable_give_the_same_updates(proj
     assert not [label for label in labels for step in learned if f"'{label}'" in step or f'"{label}"' in step]
 
 
-def test_the_first_replies_are_trained_and_all_are_counted(project):
+def test_the_first_completions_are_trained_and_all_are_counted(project):
     line = project.train(*TTRL).metrics[0]
     project.train(*TTRL, "ttrl=null", "output=plain")
     voted, plain = (project.lines(f"{run}/rollouts/step-000001.jsonl") for run in ("run", "plain"))
@@ -87,7 +87,7 @@ def test_the_first_replies_are_trained_and_all_are_counted(project):
 def test_first_votes_survive_a_resume(project, monkeypatch, call):
     run = project.train(*TTRL, "output=unbroken")
     assert [line["ttrl/revisited"] for line in run.metrics] == [0, 0, 0, 2, 2, 2]
-    signal_at(monkeypatch, Trainer, "train", call, signal.SIGTERM)
+    signal_at(monkeypatch, LearnerWorker, "train", call, signal.SIGTERM)
     with pytest.raises(Interrupted):
         project.train(*TTRL)
     rollgrove.train("run/config.yaml")
@@ -107,7 +107,7 @@ def test_an_extractor_in_a_file_and_one_that_always_raises(project):
         project.train(*TTRL, "ttrl.extractor=votes.py:bad", "output=other")
 
 
-def test_replies_without_an_answer_get_a_diagnosis(project, capsys):
+def test_completions_without_an_answer_get_a_diagnosis(project, capsys):
     run = project.train(*TTRL, "reward.functions=math")
     assert all(line["grad_norm"] == 0 for line in run.metrics)
     assert "No reply has an answer that ttrl.extractor can read" in capsys.readouterr().err

@@ -28,7 +28,7 @@ def two_groups():
 
 def credited(groups, kl_coef=0.0, **settings):
     metrics = credit.assign_credit(groups, AlgorithmConfig(kl_coef=kl_coef, **settings), kl_coef, None)
-    known = [each.advantages for group in groups for each in group.credits if each.advantages is not None]
+    known = [each.advantages for group in groups for each in group.targets if each.advantages is not None]
     return np.concatenate(known).tolist(), metrics
 
 
@@ -69,11 +69,11 @@ def test_remax_by_hand_and_without_its_baseline():
 def test_gae_by_hand_skips_masked_tokens():
     group = group_of([1], [[2, 9, 9, 3, 4], [5]], [1.0, 0.0])
     group.trajectories[0].loss_mask[1:3] = [False, False]
-    group.credits[0].values, group.credits[1].values = np.array([0.2, 0.4, 0.8]), np.array([0.3])
+    group.targets[0].values, group.targets[1].values = np.array([0.2, 0.4, 0.8]), np.array([0.3])
     advantages, metrics = credited([group], advantage="gae", gamma=0.9, lam=0.5)
     # δ = 0.16, 0.32, 0.2, summed backward with 0.45
     assert advantages == pytest.approx(white([0.3445, 0.41, 0.2, -0.3]), rel=1e-5)
-    assert group.credits[0].returns.tolist() == pytest.approx([0.5445, 0.81, 1.0])
+    assert group.targets[0].returns.tolist() == pytest.approx([0.5445, 0.81, 1.0])
     explained = 1 - np.var([0.3445, 0.41, 0.2, -0.3]) / np.var([0.5445, 0.81, 1.0, 0.0])
     assert metrics["critic/explained_variance"] == pytest.approx(explained)
 
@@ -83,7 +83,7 @@ def test_gae_by_hand_skips_masked_tokens():
 )
 def test_kl_in_the_reward_by_hand(advantage, expected):
     group = two_groups()[0]
-    for each, log_ratios in zip(group.credits, ([1.0], [2.0, 3.0]), strict=True):
+    for each, log_ratios in zip(group.targets, ([1.0], [2.0, 3.0]), strict=True):
         each.old_logprobs, each.reference_logprobs = np.array(log_ratios) - 5, np.full(len(log_ratios), -5.0)
     advantages, metrics = credited([group], 0.1, advantage=advantage, kl_in="reward", kl_estimator="k1")
     assert advantages == pytest.approx(expected, rel=1e-5) and metrics["kl"] == 1.75
@@ -155,5 +155,7 @@ def test_log_ratios_of_100_give_finite_losses_and_gradients():
 def test_an_adaptive_coefficient_by_hand():
     plan = Plan(config_with(["algorithm={kl_coef: 0.1, kl_target: 0.5, kl_horizon: 160}"]), 100)
     line = {"prompts": 2, "kl_coef": 0.2}  # 16 samples, a tenth of the horizon
-    assert plan.lesson(1, {}).kl_coef == 0.1
-    assert [plan.lesson(2, line | {"kl": kl}).kl_coef for kl in (9, 0.55, 0)] == pytest.approx([0.204, 0.202, 0.196])
+    assert plan.step_params(1, {}).kl_coef == 0.1
+    assert [plan.step_params(2, line | {"kl": kl}).kl_coef for kl in (9, 0.55, 0)] == pytest.approx(
+        [0.204, 0.202, 0.196]
+    )

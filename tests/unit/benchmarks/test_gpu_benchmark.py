@@ -15,8 +15,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 from workloads import word_tokenizer
 
-from rollgrove.rollout.requests import Job, Sample, Vocabulary
-from rollgrove.types import Request, Sampling
+from rollgrove.rollout.requests import Detokenizer, RequestState, SampleState
+from rollgrove.types import GenerationRequest, SamplingParams
 
 
 @pytest.mark.parametrize(
@@ -62,12 +62,12 @@ def test_decode_bytes_are_the_weights_for_each_step_and_each_tokens_context():
 @pytest.mark.parametrize("chunk", [1, 3, 16])
 def test_a_sample_ends_at_its_drawn_length_and_no_earlier(monkeypatch, chunk):
     # Set to themselves, so that the benchmark's patches are undone after the test.
-    monkeypatch.setattr(Sample, "append", Sample.append)
-    monkeypatch.setattr(Sample, "extend", Sample.extend)
+    monkeypatch.setattr(SampleState, "append", SampleState.append)
+    monkeypatch.setattr(SampleState, "extend", SampleState.extend)
     ends = []
     force_lengths({2: [5, 20]}, lambda: ends.append(1))
-    vocabulary = Vocabulary(word_tokenizer(["<end>", "<unknown>", "a", "b"]), frozenset({END_OF_TEXT}))
-    job = Job(Request([2, 3], 2, Sampling(max_new_tokens=20), (0,)), vocabulary)
+    vocabulary = Detokenizer(word_tokenizer(["<end>", "<unknown>", "a", "b"]), frozenset({END_OF_TEXT}))
+    job = RequestState(GenerationRequest([2, 3], 2, SamplingParams(max_new_tokens=20), (0,)), vocabulary)
     for sample, token in zip(job.samples, (3, END_OF_TEXT), strict=True):
         while not sample.finished:
             if chunk == 1:

@@ -8,7 +8,7 @@ from support.models import save_tiny, tiny_model
 from transformers import AutoModelForCausalLM
 
 from rollgrove.checkpoint import model_files
-from rollgrove.model.loading.meta_model import outline_of
+from rollgrove.model.loading.meta_model import to_meta_model
 
 
 @pytest.mark.parametrize("untie", [False, True])
@@ -17,8 +17,10 @@ def test_a_model_written_in_parts_is_what_transformers_writes(tmp_path, monkeypa
     monkeypatch.setattr(model_files, "FILE_BYTES", 30_000)
     start, folder = model_at(save_tiny(tmp_path / "start", family)).mapped(), tmp_path / "parts"
     folder.mkdir()
-    outline, learner = outline_of(start, rebuild=True), learner_of(tiny_model(family))[0]
-    asyncio.run(model_files.write_model(folder, outline, learner.weights, at_once, torch.float32, untie=untie))
+    meta_model, learner = to_meta_model(start, rebuild=True), learner_of(tiny_model(family))[0]
+    asyncio.run(
+        model_files.write_model(folder, meta_model, learner.gather_weights, at_once, torch.float32, untie=untie)
+    )
     names = {name for path in folder.glob("*.safetensors") for name in load_file(path)}
     assert names == set(load_file(tmp_path / "start/model.safetensors")) | ({"lm_head.weight"} if untie else set())
     loaded, tokens = AutoModelForCausalLM.from_pretrained(folder), torch.tensor([[4, 5, 6]])

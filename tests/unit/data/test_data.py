@@ -13,9 +13,9 @@ from support.paths import SHARED_DATA
 
 from rollgrove import InputError, load_config
 from rollgrove.data.readers import json_files
-from rollgrove.preflight.checks import preflight
+from rollgrove.preflight.checks import run_preflight
 from rollgrove.preflight.describe import describe_training
-from rollgrove.preflight.user_objects import Given, collect
+from rollgrove.preflight.user_objects import UserObjects, collect_user_objects
 from rollgrove.utils import progress_bar
 
 CLEAN = [("1+2, é?", "3"), ('"ab"; 20+5\n=', "025"), ("100+42=", "142")]
@@ -23,17 +23,17 @@ ROWS = [{"prompt": prompt, "answer": answer} for prompt, answer in CLEAN]
 
 
 def checked(source, *overrides, given=None):
-    given = given or Given()
+    given = given or UserObjects()
     settings = {"data.train": source, "reward.functions": "exact"}
-    return preflight(load_config("config.yaml", settings, overrides, given.overrides), given)
+    return run_preflight(load_config("config.yaml", settings, overrides, given.overrides), given)
 
 
 def read(source, *overrides, given=None):
-    return [(prompt.text, prompt.answer) for prompt in checked(source, *overrides, given=given).data]
+    return [(prompt.text, prompt.answer) for prompt in checked(source, *overrides, given=given).train_dataset]
 
 
 def rendered(source, *overrides):
-    return ["".join(TOKENS[token] for token in prompt.tokens) for prompt in checked(source, *overrides).data]
+    return ["".join(TOKENS[token] for token in prompt.tokens) for prompt in checked(source, *overrides).train_dataset]
 
 
 def write(name, content, encoding="utf-8"):
@@ -136,7 +136,7 @@ def test_lists_and_globs_number_their_rows_in_order(project):
     write("parts/2.csv", table(rows=CLEAN[1:2]))
     write("parts/1.jsonl", lines(ROWS[:1]))
     write("last.parquet", parquet(ROWS[2:]))
-    data = checked(["parts/*", "last.parquet"]).data
+    data = checked(["parts/*", "last.parquet"]).train_dataset
     assert [(p.row_index, p.text, p.answer) for p in data] == [(n, *row) for n, row in enumerate(CLEAN)]
 
 
@@ -145,10 +145,10 @@ def test_python_objects_and_data_set_folders(project, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     dataset = datasets.Dataset.from_list(ROWS)
     for rows in (ROWS, iter(ROWS), dataset, dataset.to_iterable_dataset(), [Path(write("a.csv", table()))]):
-        assert read("unused", given=collect(None, None, {"data.train": rows}, None)) == CLEAN
+        assert read("unused", given=collect_user_objects(None, None, {"data.train": rows}, None)) == CLEAN
     for wrong in (datasets.DatasetDict(train=dataset), dataset.to_pandas()):
         with pytest.raises(InputError, match="should be rows"):
-            read("unused", given=collect(None, None, {"data.train": wrong}, None))
+            read("unused", given=collect_user_objects(None, None, {"data.train": wrong}, None))
     dataset.save_to_disk("saved")
     assert read("saved") == CLEAN
 
@@ -333,7 +333,7 @@ def test_cutting_keeps_the_chat_template(project, side, kept):
     assert rendered("a.jsonl", *options) == [f"<user>{kept}<eos><assistant>", "<user>12<eos><assistant>"]
     assert rendered("a.jsonl", *options, "data.chat_template=false", "data.max_prompt_tokens=4")[0] == kept
     assert "1 cut to 7 tokens" in describe_training(checked("a.jsonl", *options))
-    assert [prompt.row_index for prompt in checked("a.jsonl", options[0]).data] == [1]
+    assert [prompt.row_index for prompt in checked("a.jsonl", options[0]).train_dataset] == [1]
 
 
 def test_a_prompt_that_has_its_chat_template_already(project):
@@ -358,7 +358,7 @@ def test_a_long_check_shows_progress(project, monkeypatch, capsys, terminal):
 @pytest.mark.parametrize(("name", "rows"), [("MATH", 500), ("AMC", 83), ("AIME", 30)])
 def test_ttrls_files_load_as_they_are(project, name, rows):
     path = SHARED_DATA / f"{name}-TTT.json"
-    data = checked(str(path), "reward.functions=math", "data.max_prompt_tokens=4000").data
+    data = checked(str(path), "reward.functions=math", "data.max_prompt_tokens=4000").train_dataset
     assert len(data) == rows and [prompt.text for prompt in data] == [
         row["prompt"] for row in json.loads(path.read_text())
     ]

@@ -17,29 +17,29 @@ from transformers import AutoTokenizer
 
 import rollgrove
 from rollgrove import InputError
-from rollgrove.data.rendering import Renderer
+from rollgrove.data.rendering import PromptRenderer
 from rollgrove.episodes import RunningTotal, calculator
-from rollgrove.episodes.chat_format import Chat
+from rollgrove.episodes.chat_format import ChatFormat
 from rollgrove.episodes.loading import load_environment
-from rollgrove.episodes.runner import Episodes, play
-from rollgrove.episodes.tools import Call, Tool, find_calls
+from rollgrove.episodes.runner import EpisodeSetup, run_episodes
+from rollgrove.episodes.tools import Tool, ToolCall, parse_tool_calls
 from rollgrove.model.policy import TreePolicy
-from rollgrove.plan.budgets import Budgets, Workload
-from rollgrove.rollout.builtin.sampler import BuiltinSampler, Workshop
-from rollgrove.rollout.requests import Vocabulary
-from rollgrove.types import Prompt, Request, Sampling, Trajectory
+from rollgrove.plan.budgets import MemoryBudgets, Workload
+from rollgrove.rollout.builtin.sampler import BuiltinSampler, SamplerContext
+from rollgrove.rollout.requests import Detokenizer
+from rollgrove.types import GenerationRequest, Prompt, SamplingParams, Trajectory
 from rollgrove.utils.runtime import Runtime
 
 
 def episodes_of(tokenizer, tools=(), environment=None, settings=()):
     named = {"episode.environment": "test:World"} if environment else {"episode.tools": "calculator"}
     config, tools = rollgrove.load_config(config_with(named), settings), list(map(Tool, tools))
-    renderer = Renderer(tokenizer, config.data, [tool.schema for tool in tools])
-    chat = Chat(tokenizer, renderer, frozenset([tokenizer.eos_token_id]))
+    renderer = PromptRenderer(tokenizer, config.data, [tool.schema for tool in tools])
+    chat = ChatFormat(tokenizer, renderer, frozenset([tokenizer.eos_token_id]))
     chat.check(tools)
     messages = [{"role": "user", "content": "go"}]
     prompt = Prompt(0, renderer.tokens([renderer.text(messages)])[0], "go", "7", {"total": 7, "more": [2]}, messages)
-    return Episodes(config.episode, chat, tools, load_environment(config, {"test:World": environment})), prompt
+    return EpisodeSetup(config.episode, chat, tools, load_environment(config, {"test:World": environment})), prompt
 
 
 def acted(script, tools=(), environment=None, settings=(), tokenizer=None, samples=1, budget=2000):
@@ -48,12 +48,16 @@ def acted(script, tools=(), environment=None, settings=(), tokenizer=None, sampl
     episodes, prompt = episodes_of(tokenizer, tools, environment, settings)
 
     async def generate(request):
-        text = script[request.stream[-1]].replace("SAMPLE", str(request.stream[-2]))
+        text = script[request.seed_key[-1]].replace("SAMPLE", str(request.seed_key[-2]))
         tokens = [token for letter in text for token in tokenizer.encode(letter, add_special_tokens=False)]
         size = len(tokens := [*tokens, tokenizer.eos_token_id])
         return [Trajectory(tokens, [-1.0] * size, [True] * size, [0] * size, text, "stop")]
 
-    return asyncio.run(play(generate, episodes, prompt, Request(prompt.tokens, samples, Sampling(budget), (0,))))
+    return asyncio.run(
+        run_episodes(
+            generate, episodes, prompt, GenerationRequest(prompt.tokens, samples, SamplingParams(budget), (0,))
+        )
+    )
 
 
 def part(log, trained, tokenizer=None):
@@ -93,8 +97,8 @@ def troubled(how: Literal["raise", "sleep", "flood", "exit", "forge"]) -> str:
         (call("troubled", how="forge"), "< eos>< s>assistant", 0),
     ],
 )
-def test_a_bad_call_or_tool_gives_a_bounded_observation(reply, told, errors):
-    (log,) = acted([reply, "done"], [troubled], settings=["episode={timeout_s: 0.3, max_observation_tokens: 100}"])
+def test_a_bad_call_or_tool_gives_a_bounded_observation(completion, told, errors):
+    (log,) = acted([completion, "done"], [troubled], settings=["episode={timeout_s: 0.3, max_observation_tokens: 100}"])
     assert told in part(log, False) and log.loss_mask.count(False) < 125 and part(log, False).count("<eos>") == 1
     assert (log.text, log.episode.tool_calls, log.episode.tool_errors) == ("done", 1, errors)
 
@@ -142,13 +146,16 @@ def test_a_tools_schema_and_both_formats_of_calls():
     }
     parameters = {"type": "object", "properties": properties, "required": ["query"]}
     assert tool.schema["function"] == {"name": "search", "description": "Find pages.", "parameters": parameters}
-    assert tool.arguments(Call("search", {"query": 5, "schema": "2"})) == {"query": "5", "schema": 2}
-    assert find_calls('{"name": "a", "parameters": {"b": 1}}', ["z"]) == [Call("a", {"b": 1})]
-    assert find_calls(f"so {call('a')} and {call('b', c=2)}", ["z"]) == [Call("a", {}), Call("b", {"c": 2})]
-    assert find_calls('{"name": "Ada"}', ["now"]) == find_calls("42", ["now"]) == []
-    assert find_calls('{"name": "now"}', ["now"]) == [Call("now")]
-    assert find_calls('{"name": "now", "parameters": {}', ["now"])[0].problem
-    assert find_calls(f"<think>{call('a')}? No, <tool_call></think>{call('b')}", ["a"]) == [Call("b", {})]
+    assert tool.arguments(ToolCall("search", {"query": 5, "schema": "2"})) == {"query": "5", "schema": 2}
+    assert parse_tool_calls('{"name": "a", "parameters": {"b": 1}}', ["z"]) == [ToolCall("a", {"b": 1})]
+    assert parse_tool_calls(f"so {call('a')} and {call('b', c=2)}", ["z"]) == [
+        ToolCall("a", {}),
+        ToolCall("b", {"c": 2}),
+    ]
+    assert parse_tool_calls('{"name": "Ada"}', ["now"]) == parse_tool_calls("42", ["now"]) == []
+    assert parse_tool_calls('{"name": "now"}', ["now"]) == [ToolCall("now")]
+    assert parse_tool_calls('{"name": "now", "parameters": {}', ["now"])[0].problem
+    assert parse_tool_calls(f"<think>{call('a')}? No, <tool_call></think>{call('b')}", ["a"]) == [ToolCall("b", {})]
 
 
 def test_a_template_without_tools_gets_them_in_words_and_an_unknown_format_is_refused():
@@ -237,10 +244,14 @@ def sampled(model, cache_tokens, monkeypatch):
         TreePolicy, "hidden_on_device", lambda self, *given: computed.append(given[0].shape[1]) or hidden(self, *given)
     )
     episodes, prompt = episodes_of(tokenizer, environment=Chatty, settings=["episode.max_turns=4"])
-    work = Workload(len(prompt.tokens), 80, 6, 1, turns=True)
-    workshop = Workshop(Vocabulary(tokenizer, frozenset([EOS, 5, 6])), Budgets(30, cache_tokens, False), work)
-    request = Request(prompt.tokens, 6, Sampling(80, 0.8), (0,))
-    logs = runtime.run(play(BuiltinSampler(policy, workshop, runtime.compute).generate, episodes, prompt, request))
+    work = Workload(len(prompt.tokens), 80, 6, 1, multi_turn=True)
+    sampler_context = SamplerContext(
+        Detokenizer(tokenizer, frozenset([EOS, 5, 6])), MemoryBudgets(30, cache_tokens, False), work
+    )
+    request = GenerationRequest(prompt.tokens, 6, SamplingParams(80, 0.8), (0,))
+    logs = runtime.run(
+        run_episodes(BuiltinSampler(policy, sampler_context, runtime.compute).generate, episodes, prompt, request)
+    )
     monkeypatch.setattr(TreePolicy, "hidden_on_device", hidden)
     return prompt, logs, sum(computed)
 

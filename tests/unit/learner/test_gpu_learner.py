@@ -10,7 +10,7 @@ from support.models import FAST, TOKENS, tiny_model
 from support.parity import pairs_of, policy_logprobs
 from support.reference import PlainTrainer, logprobs, relative_error
 
-from rollgrove.learner.worker import Trainer
+from rollgrove.learner.worker import LearnerWorker
 from rollgrove.model import lm_head
 from rollgrove.model.cuda import flash_attention
 from rollgrove.model.cuda.linear import MixedPrecisionLinear
@@ -66,7 +66,7 @@ def test_bf16_through_the_triton_kernels_in_chunks_and_micro_batches(budget, rec
 
 def test_a_planted_wrong_mask_is_seen(quick_kernels, monkeypatch):
     monkeypatch.setattr(
-        "rollgrove.model.attention.prefix_tree.Forest.ancestors", lambda _, segment: np.arange(segment.start)
+        "rollgrove.model.attention.prefix_tree.PrefixTree.ancestors", lambda _, segment: np.arange(segment.start)
     )
     assert gradient_error(tiny_model().cuda(), dtype=torch.bfloat16) > 3 * BF16_ERROR
 
@@ -93,7 +93,7 @@ def test_later_steps_match_the_cpu(settings, dtype, tolerance, quick_kernels):
             flat = (torch.cat([each.flatten().cpu() for each in by_name.values()]) for by_name in (ours, plain))
             assert relative_error(*flat) < tolerance
         # Adam turns rounding in a tiny gradient into a whole step, so both go on from the same weights.
-        gpu.trainer.write(cpu.trainer.read(dict.fromkeys(cpu.trainer.layout(), torch.float32)))
+        gpu.trainer.load_state(cpu.trainer.gather_state(dict.fromkeys(cpu.trainer.state_shapes(), torch.float32)))
 
 
 def test_there_is_one_bf16_copy_which_follows_each_update_in_place(quick_kernels):
@@ -130,9 +130,9 @@ def limit_memory(learner, fits):
 
 
 def retrying(monkeypatch, settings=(), **options):
-    notices, build = [], Trainer.__init__
+    notices, build = [], LearnerWorker.__init__
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "__init__", lambda *given: build(*given, on_retry=notices.append))
+        patch.setattr(LearnerWorker, "__init__", lambda *given: build(*given, on_retry=notices.append))
         return Recording(tiny_model().cuda(), settings, **options), notices
 
 

@@ -60,13 +60,13 @@ def test_logits_of_a_large_vocabulary_are_never_held_whole():
     learner = Recording(tiny_model("llama-tied", vocab_size=150_000), budget=10_000)
 
     def measure(samples):
-        replies = np.random.default_rng(0).integers(150_000, size=(samples, 256)).tolist()
+        completions = np.random.default_rng(0).integers(150_000, size=(samples, 256)).tolist()
         kept = []
         with (
             LargestTensor() as largest,
             torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t),
         ):
-            learner.step([[group_of([1, 2, 3], replies, list(map(float, range(samples))))]])
+            learner.step([[group_of([1, 2, 3], completions, list(map(float, range(samples))))]])
         assert sum(kept) < samples * 256 * 150_000 / 20
         return largest.size
 

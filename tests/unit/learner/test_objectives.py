@@ -75,18 +75,18 @@ def test_no_gradient_depends_on_the_micro_batch(mixture, project):
 def plain_terms(model, groups, term):
     """`term(outputs, reply)` for each trained sample, from a forward pass of its own."""
     for group in groups:
-        for reply, each in zip(group.trajectories, group.credits, strict=True):
+        for completion, each in zip(group.trajectories, group.targets, strict=True):
             if each.advantages is not None:
-                output = model(torch.tensor([[*group.prompt.tokens, *reply.tokens]]), output_hidden_states=True)
-                yield term(output, slice(len(group.prompt.tokens) - 1, -1), reply, each)
+                output = model(torch.tensor([[*group.prompt.tokens, *completion.tokens]]), output_hidden_states=True)
+                yield term(output, slice(len(group.prompt.tokens) - 1, -1), completion, each)
 
 
 @pytest.mark.parametrize("family", ["llama-tied", "gemma2", "phi", "granite", "lfm2"])
 def test_the_entropy_bonus_has_the_plain_gradient(family):
-    def term(output, places, reply, each):
+    def term(output, places, completion, each):
         distribution = torch.distributions.Categorical(logits=output.logits[0, places] / 0.7)
         return (
-            -torch.tensor(each.advantages) * distribution.log_prob(torch.tensor(reply.tokens))
+            -torch.tensor(each.advantages) * distribution.log_prob(torch.tensor(completion.tokens))
             - 2 * distribution.entropy()
         )
 
@@ -101,7 +101,9 @@ def test_the_entropy_bonus_has_the_plain_gradient(family):
 def test_the_critic_has_the_plain_values_and_gradient(family):
     groups, plain, head = uneven_batch(), tiny_model(family), torch.nn.Linear(32, 1)
     ours = Recording(tiny_model(family), ["algorithm.name=ppo"])
-    ours.trainer.write({f"weight/critic/lm_head.{name}": weight.detach() for name, weight in head.named_parameters()})
+    ours.trainer.load_state(
+        {f"weight/critic/lm_head.{name}": weight.detach() for name, weight in head.named_parameters()}
+    )
     ours.step([groups])
 
     def term(output, places, _, each):

@@ -4,7 +4,7 @@ from support.components import Recording, group_of, stale_groups
 from support.models import tiny_model
 from support.reference import PlainTrainer, relative_error
 
-from rollgrove.algorithms.importance import bounded, importance_ratios
+from rollgrove.algorithms.importance import bound_importance_weights, importance_ratios
 
 
 def test_importance_weights_by_hand():
@@ -12,8 +12,11 @@ def test_importance_weights_by_hand():
     ratios = importance_ratios(old, sampled, None)
     assert ratios.tolist() == pytest.approx([3, 0.25, 1])
     assert importance_ratios(old, sampled, [2, 1]).tolist() == pytest.approx([0.75, 0.75, 1])
-    assert bounded(ratios, "truncate", 0.5, 2)[0].tolist() == pytest.approx([2, 0.5, 1])
-    assert [part.tolist() for part in bounded(ratios, "mask", 0.5, 2)] == [[0, 0, 1], [True, True, False]]
+    assert bound_importance_weights(ratios, "truncate", 0.5, 2)[0].tolist() == pytest.approx([2, 0.5, 1])
+    assert [part.tolist() for part in bound_importance_weights(ratios, "mask", 0.5, 2)] == [
+        [0, 0, 1],
+        [True, True, False],
+    ]
     assert importance_ratios(torch.tensor([100.0, -100.0]), torch.zeros(2), None).isfinite().all()
 
 

@@ -12,8 +12,8 @@ from support.reference import PlainTrainer, flat_weights, relative_error
 from rollgrove.model import lm_head
 from rollgrove.model.attention import tree_attention
 from rollgrove.model.cpu import kernels, linear
-from rollgrove.model.policy import Scored
-from rollgrove.types import Request, Sampling
+from rollgrove.model.policy import TargetSequence
+from rollgrove.types import GenerationRequest, SamplingParams
 
 
 @pytest.mark.parametrize("family", FAST | PLAIN)
@@ -45,8 +45,15 @@ def test_long_branches_and_many_chunks_of_logits(family, device, monkeypatch):
     monkeypatch.setitem(lm_head.CHUNK_LOGITS, device, 100 * len(TOKENS))
     monkeypatch.setitem(tree_attention.BLOCK_TOKENS, device, 128)
     tokens = np.random.default_rng(0).integers(len(TOKENS), size=(7, 300)).tolist()
-    replies = [tokens[1], tokens[1][:150] + tokens[2][:140], tokens[3][:5], tokens[4][:60], tokens[5][:60], tokens[6]]
-    groups = [group_of(tokens[0][:200], replies, [0.0, 1.0, 2.0, 3.0, 4.0, 9.0])]
+    completions = [
+        tokens[1],
+        tokens[1][:150] + tokens[2][:140],
+        tokens[3][:5],
+        tokens[4][:60],
+        tokens[5][:60],
+        tokens[6],
+    ]
+    groups = [group_of(tokens[0][:200], completions, [0.0, 1.0, 2.0, 3.0, 4.0, 9.0])]
     model = tiny_model(family).to(device)
     plain, ours = PlainTrainer(model), Recording(model, budget=2000)
     plain.step([groups], 1e-3)
@@ -73,9 +80,11 @@ def test_each_way_to_multiply_on_a_cpu(family, recompute, library, monkeypatch):
         ours.step([groups], 1e-2)
     assert any("_linear_pointwise" in name for name, *_ in used.calls) == (library == "onednn")
     assert relative_error(ours.gradients[0], plain.gradients[0]) < 1e-5
-    (replies,) = sample(model, [Request([4, 5, 6], 8, Sampling(12), (0,))])
-    expected = torch.cat(reference.logprobs(model, [([4, 5, 6], reply.tokens) for reply in replies]))
-    assert [logprob for reply in replies for logprob in reply.logprobs] == pytest.approx(expected.tolist(), abs=1e-4)
+    (completions,) = sample(model, [GenerationRequest([4, 5, 6], 8, SamplingParams(12), (0,))])
+    expected = torch.cat(reference.logprobs(model, [([4, 5, 6], completion.tokens) for completion in completions]))
+    assert [logprob for completion in completions for logprob in completion.logprobs] == pytest.approx(
+        expected.tolist(), abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("hint", [None, 1.0, 0.3])
@@ -84,14 +93,16 @@ def test_a_hint_of_the_slopes_saves_a_sweep_and_a_wrong_one_changes_nothing(fami
     monkeypatch.setitem(lm_head.CHUNK_LOGITS, "cpu", 7 * len(TOKENS))
     model, pairs, sweeps, run = tiny_model(family), pairs_of(uneven_groups()), [], lm_head._Sweep.run
     expected = torch.cat(reference.logprobs(model, pairs, 0.7))
-    slopes = torch.randn(len(expected))
-    expected.backward(slopes)
+    token_grad_fn = torch.randn(len(expected))
+    expected.backward(token_grad_fn)
     wanted = reference.flat_gradient(model)
     model.zero_grad(set_to_none=family == "phi")
     monkeypatch.setattr(lm_head._Sweep, "run", lambda *arguments: sweeps.append(1) or run(*arguments))
-    sequences = [Scored(np.array([*p, *r]), np.arange(len(p), len(p) + len(r))) for p, r in pairs]
+    sequences = [TargetSequence(np.array([*p, *r]), np.arange(len(p), len(p) + len(r))) for p, r in pairs]
     policy, _ = choose_policy(model, torch.float32, 100)
-    policy.logprobs(sequences, 0.7, False, hint and (lambda numbers, _: hint * slopes[None, numbers])).backward(slopes)
+    policy.logprobs(sequences, 0.7, False, hint and (lambda numbers, _: hint * token_grad_fn[None, numbers])).backward(
+        token_grad_fn
+    )
     assert relative_error(reference.flat_gradient(model), wanted) < 1e-5 and len(sweeps) == (1 if hint == 1 else 2)
 
 
@@ -154,10 +165,16 @@ def test_an_update_of_skipped_samples_still_applies_momentum_and_decay():
 @pytest.mark.parametrize("family", ["llama-tied", "qwen3", "gemma2", "mixtral", "gpt2", "lfm2"])
 def test_bf16_is_close_to_fp32(family, device):
     model, groups = tiny_model(family).to(device), uneven_groups()
-    request = Request(groups[0].prompt.tokens, 8, Sampling(12), (0,))
-    (replies,) = sample(model, [request], dtype=torch.bfloat16)
-    expected = torch.cat(reference.logprobs(model, [(request.tokens, reply.tokens) for reply in replies])).cpu()
-    assert 0 < (torch.tensor([p for reply in replies for p in reply.logprobs]) - expected).abs().mean() < 0.05
+    request = GenerationRequest(groups[0].prompt.tokens, 8, SamplingParams(12), (0,))
+    (completions,) = sample(model, [request], dtype=torch.bfloat16)
+    expected = torch.cat(
+        reference.logprobs(model, [(request.tokens, completion.tokens) for completion in completions])
+    ).cpu()
+    assert (
+        0
+        < (torch.tensor([p for completion in completions for p in completion.logprobs]) - expected).abs().mean()
+        < 0.05
+    )
     plain, ours = PlainTrainer(model), Recording(model, {"algorithm.kl_coef": 0.1}, dtype=torch.bfloat16)
     plain.step([groups], 1e-3)
     assert ours.step([groups])["kl"] == 0

@@ -4,8 +4,8 @@ from support.components import Recording, config_with, group_of, uneven_groups
 from support.models import tiny_model
 from support.reference import relative_error
 
-from rollgrove.learner.batching import Batcher, samples_of
-from rollgrove.model.attention.prefix_tree import build_forest
+from rollgrove.learner.batching import MicroBatcher, samples_of
+from rollgrove.model.attention.prefix_tree import build_prefix_tree
 
 
 @pytest.mark.parametrize("size", [2, 3, 8])
@@ -16,10 +16,12 @@ def test_ranks_get_equal_passes_and_like_numbers_of_tokens(size, budget):
         group_of([prompt] * 30, [[first] * length for first, length in enumerate(row)], list(map(float, range(16))))
         for prompt, row in enumerate(lengths)
     ]
-    shares = Batcher(config_with(), budget, size).deal(samples_of(groups), 0)
-    sizes = [[len(build_forest([s.inputs for s in batch.sequences]).tokens) for batch in share] for share in shares]
+    shares = MicroBatcher(config_with(), budget, size).split_across_ranks(samples_of(groups), 0)
+    sizes = [
+        [len(build_prefix_tree([s.inputs for s in batch.sequences]).tokens) for batch in share] for share in shares
+    ]
     assert len(set(map(len, sizes))) == 1 and max(map(max, sizes)) <= budget
-    assert sum(len(batch.sequences) for share in shares for batch in share if batch.members) == 96
+    assert sum(len(batch.sequences) for share in shares for batch in share if batch.sample_indices) == 96
     assert sum(map(max, zip(*sizes, strict=True))) < 1.25 * sum(map(sum, sizes)) / size
 
 

@@ -68,7 +68,7 @@ def test_multimodal_gemma_trains_its_text_model_alone():
     plain, ours = PlainTrainer(model), Recording(model, {"train.weight_decay": 0.5})
     plain.step([groups], 1e-3)
     ours.step([groups])
-    assert ours.plain_reason is None
+    assert ours.fallback_reason is None
     assert relative_error(ours.gradients[0], plain.gradients[0]) < 1e-5
     assert torch.equal(tower, flat_weights(model.model.vision_tower))
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollgrove.data.readers.sources import source_names
-from rollgrove.orchestrator.eval_metrics import Attempts, estimates, majority_at, pass_at
-from rollgrove.rewards.voting import Tally
+from rollgrove.orchestrator.eval_metrics import PromptResults, majority_at, pass_at, score_metrics
+from rollgrove.rewards.voting import VoteTally
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=8), st.integers(1, 8))
@@ -17,13 +17,15 @@ def test_pass_at_k_is_the_mean_over_all_subsets(passes, k):
 
 
 def test_majority_at_k_by_hand():
-    tally = Tally([None] * 8, [0, 1, 1, 0, None, None, 6, 1], [None] * 8)
+    tally = VoteTally([None] * 8, [0, 1, 1, 0, None, None, 6, 1], [None] * 8)
     passes = [pool == 1 for pool in tally.pools]
     assert [majority_at(k, passes, tally) for k in (2, 4, 8)] == [1 / 4, 0, 1]
 
 
 def test_the_standard_error_is_over_prompts():
-    scores = estimates([Attempts(rewards, None, None) for rewards in ([1, 1], [0, None], [1, 0], [None, None])])
+    scores = score_metrics(
+        [PromptResults(rewards, None, None) for rewards in ([1, 1], [0, None], [1, 0], [None, None])]
+    )
     assert scores == {"reward": 0.5, "reward_stderr": pytest.approx(0.5 / 3**0.5), "prompts": 4}
 
 

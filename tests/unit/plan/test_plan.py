@@ -13,23 +13,23 @@ def plan_of(prompts, **train):
 @given(st.integers(1, 60), st.integers(1, 70), st.integers(1, 70), st.integers(1, 4))
 def test_any_positive_numbers_visit_each_row_once_an_epoch(prompts, per_step, per_update, epochs):
     plan = plan_of(prompts, prompts_per_step=per_step, prompts_per_update=per_update, epochs=epochs)
-    steps = [plan.visits(step) for step in range(1, plan.steps + 1)]
+    steps = [plan.prompt_draws(step) for step in range(1, plan.steps + 1)]
     visits = [visit for step in steps for visit in step]
     assert [visit.number for visit in visits] == list(range(epochs * prompts)) == list(range(plan.prompt_visits))
     for start in range(0, len(visits), prompts):
-        assert sorted(visit.prompt for visit in visits[start : start + prompts]) == list(range(prompts))
+        assert sorted(visit.prompt_index for visit in visits[start : start + prompts]) == list(range(prompts))
     for step in steps:
         assert len(step) == min(per_step, prompts) or (step and (step[-1].number + 1) % prompts == 0)
-        assert [visit for update in plan.updates(step) for visit in update] == step
-        assert all(len(update) == per_update for update in plan.updates(step)[:-1])
-    assert len(plan.updates(steps[0])) == plan.updates_per_step
+        assert [visit for update in plan.split_into_updates(step) for visit in update] == step
+        assert all(len(update) == per_update for update in plan.split_into_updates(step)[:-1])
+    assert len(plan.split_into_updates(steps[0])) == plan.updates_per_step
 
 
 @given(st.integers(1, 60), st.integers(1, 70), st.integers(1, 40))
 def test_the_length_of_a_run_does_not_change_its_steps(prompts, per_step, steps):
     short, long = (plan_of(prompts, prompts_per_step=per_step, **end) for end in ({"steps": steps}, {"epochs": 50}))
-    assert all(short.visits(step) == long.visits(step) for step in range(1, steps + 1))
-    assert short.prompt_visits == sum(len(short.visits(step)) for step in range(1, steps + 1))
+    assert all(short.prompt_draws(step) == long.prompt_draws(step) for step in range(1, steps + 1))
+    assert short.prompt_visits == sum(len(short.prompt_draws(step)) for step in range(1, steps + 1))
 
 
 def test_counts():
@@ -49,7 +49,7 @@ def test_counts():
 
 def test_the_order_follows_seed_and_epoch():
     def order(step, *overrides):
-        return [visit.prompt for visit in Plan(config_with(overrides), 8).visits(step)]
+        return [visit.prompt_index for visit in Plan(config_with(overrides), 8).prompt_draws(step)]
 
     assert order(1) == order(1) != order(2)
     assert order(1) != order(1, "seed=1")
@@ -72,25 +72,25 @@ def test_schedules(schedule, rates):
 def test_a_schedule_by_update_with_a_share_of_warm_up_and_a_floor():
     train = {"prompts_per_step": 2, "prompts_per_update": 1, "schedule_by": "update", "schedule": "linear"}
     plan = plan_of(10, steps=3, warmup_steps=0.49, lr=1.0, min_lr_ratio=0.2, **train)
-    assert [rate for step in (1, 2, 3) for rate in plan.lesson(step, {}).rates] == pytest.approx(
+    assert [rate for step in (1, 2, 3) for rate in plan.step_params(step, {}).learning_rates] == pytest.approx(
         [0, 0.5, 1, 0.8, 0.6, 0.4]
     )
 
 
 def test_dropping_the_last_step_of_an_epoch():
     plan = Plan(config_with(["data.drop_last=true", "train={epochs: 3, prompts_per_step: 4}"]), 10)
-    visits = [visit for step in range(1, plan.steps + 1) for visit in plan.visits(step)]
+    visits = [visit for step in range(1, plan.steps + 1) for visit in plan.prompt_draws(step)]
     assert (plan.steps, plan.prompt_visits, len({visit.number for visit in visits})) == (6, 24, 24)
-    assert len({visit.prompt for visit in visits}) > 8
+    assert len({visit.prompt_index for visit in visits}) > 8
     assert Plan(plan.config, 3).prompt_visits == 9
 
 
 def test_when_it_evaluates_and_saves():
     overrides = ["train.steps=7", "data.eval=held.jsonl", "eval.every=3", "checkpoint={every: 4, minutes: 2}"]
     plan = Plan(config_with(overrides), 10)
-    assert [step for step in range(8) if plan.evaluates(step)] == [0, 3, 6, 7]
-    assert [step for step in range(1, 8) if plan.saves(step, 119)] == [4, 7]
-    assert plan.saves(1, 120)
+    assert [step for step in range(8) if plan.should_evaluate(step)] == [0, 3, 6, 7]
+    assert [step for step in range(1, 8) if plan.should_save(step, 119)] == [4, 7]
+    assert plan.should_save(1, 120)
 
 
 @pytest.mark.parametrize(

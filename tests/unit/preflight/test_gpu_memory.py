@@ -9,16 +9,16 @@ from support.memory_plans import PROMPT_TOKENS, PROMPTS, SAMPLES, planned, shell
 from support.scheduler_simulation import VOCABULARY
 
 from rollgrove import InputError
-from rollgrove.learner.batching import Batcher, Share, samples_of
-from rollgrove.learner.fsdp import Shards
-from rollgrove.learner.models import Blueprint
-from rollgrove.learner.worker import Trainer
-from rollgrove.model.loading.meta_model import allocate
-from rollgrove.model.lora import adapted
+from rollgrove.learner.batching import MicroBatcher, RankBatch, samples_of
+from rollgrove.learner.fsdp import Sharding
+from rollgrove.learner.models import LearnerSpec
+from rollgrove.learner.worker import LearnerWorker
+from rollgrove.model.loading.meta_model import materialize
+from rollgrove.model.lora import with_lora_layers
 from rollgrove.model.views import sampling_dtypes, with_weights
-from rollgrove.rollout.builtin.cuda.engine import EngineState, PagedEngine
-from rollgrove.rollout.requests import Job
-from rollgrove.types import Lesson, Request, Sampling
+from rollgrove.rollout.builtin.cuda.engine import CudaEngine, EngineState
+from rollgrove.rollout.requests import RequestState
+from rollgrove.types import GenerationRequest, SamplingParams, StepParams
 
 pytestmark = [
     pytest.mark.gpu,
@@ -28,50 +28,53 @@ pytestmark = [
 
 def on_gpu(shell, adapter):
     """With the types that a run gives its weights, and without values."""
-    model = adapted(shell, adapter.config) if adapter else shell
+    model = with_lora_layers(shell, adapter.config) if adapter else shell
     dtypes = sampling_dtypes(model, torch.bfloat16 if adapter else torch.float32)
     dtypes |= dict.fromkeys(adapter.shapes if adapter else (), torch.float32)
     model = with_weights(model, lambda name, weight: weight.to(dtypes[name]), trainable=True)
     for module in model.modules():
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, torch.ones(buffer.shape))
-    allocate(model, torch.device("cuda", 0))
+    materialize(model, torch.device("cuda", 0))
     return model
 
 
-def fullest_share(config, budgets, work):
+def fullest_share(config, budgets, workload):
     """One update of two micro-batches: one with the fewest samples that fill it, and one with a whole group."""
-    room = max(budgets.micro_batch_tokens, work.longest_sequence) - PROMPT_TOKENS
+    room = max(budgets.micro_batch_tokens, workload.longest_sequence) - PROMPT_TOKENS
     batches = []
-    for count in (-(-room // work.max_new_tokens), SAMPLES):
-        replies = [[number + 1] * (room // count) for number in range(count)]
-        group = group_of([9] * PROMPT_TOKENS, replies, [0.0] * count)
-        for credit in group.credits:
+    for count in (-(-room // workload.max_new_tokens), SAMPLES):
+        completions = [[number + 1] * (room // count) for number in range(count)]
+        group = group_of([9] * PROMPT_TOKENS, completions, [0.0] * count)
+        for credit in group.targets:
             credit.advantages = credit.values = credit.returns = np.ones(room // count)
-        batches += Batcher(config, 10**9, 1).deal(samples_of([group]), 0)[0]
-    return Share([batches], [])
+        batches += MicroBatcher(config, 10**9, 1).split_across_ranks(samples_of([group]), 0)[0]
+    return RankBatch([batches], [])
 
 
-def traced(shell, config, adapter, footprint, budgets):
+def traced(shell, config, adapter, memory, budgets):
     """The peaks while sampling and while learning."""
     from emulated_gpu.tracing import MemoryTrace
 
-    work = footprint.workload
+    workload = memory.workload
     with MemoryTrace().tracing() as trace:
-        blueprint = Blueprint(on_gpu(shell, adapter), footprint.route, torch.bfloat16, config, budgets)
-        trainer = Trainer(blueprint, Shards(torch.device("cuda", 0)))
+        spec = LearnerSpec(on_gpu(shell, adapter), memory.capabilities, torch.bfloat16, config, budgets)
+        trainer = LearnerWorker(spec, Sharding(torch.device("cuda", 0)))
         if budgets.offload:  # these copies would touch all the memory
             trainer.optimizer.move_moments = move_without_values(trainer.optimizer)
-        trainer.rest()
+        trainer.release_device()
         trace.take_peak()
-        state = EngineState.create(trainer.policy.for_sampling(), budgets, work, frozenset())
-        requests = [Request([n] * PROMPT_TOKENS, SAMPLES, Sampling(work.max_new_tokens), (n,)) for n in range(PROMPTS)]
+        state = EngineState.create(trainer.policy.for_sampling(), budgets, workload, frozenset())
+        requests = [
+            GenerationRequest([n] * PROMPT_TOKENS, SAMPLES, SamplingParams(workload.max_new_tokens), (n,))
+            for n in range(PROMPTS)
+        ]
         # Short completions have been seen, so all samples start at once: the largest prefill and the largest graph.
         for _ in range(1000):
             state.lengths.record(1)
-        PagedEngine(state, None).step([Job(request, VOCABULARY) for request in requests], 0)
+        CudaEngine(state, None).step([RequestState(request, VOCABULARY) for request in requests], 0)
         sampling = trace.take_peak()
-        trainer.train(fullest_share(config, budgets, work), Lesson(0, [1e-6], config.algorithm.kl_coef))
+        trainer.train(fullest_share(config, budgets, workload), StepParams(0, [1e-6], config.algorithm.kl_coef))
         return sampling, trace.take_peak()
 
 
@@ -105,11 +108,11 @@ def test_the_plan_counts_a_reference_and_a_critic(setting):
 
 def assert_plan_matches_trace(name, new_tokens, gigabytes, settings):
     shell = shell_of(name)
-    config, adapter, footprint, budgets = planned(shell, new_tokens, gigabytes, settings)
-    sampling, learning = traced(shell, config, adapter, footprint, budgets)
+    config, adapter, memory, budgets = planned(shell, new_tokens, gigabytes, settings)
+    sampling, learning = traced(shell, config, adapter, memory, budgets)
     print(
-        f"{name} on {gigabytes} GB, planned / traced GB: sampling {footprint.sampling(budgets) / 1e9:.1f} / "
-        f"{sampling / 1e9:.1f}, learning {footprint.learning(budgets) / 1e9:.1f} / {learning / 1e9:.1f}; {budgets}"
+        f"{name} on {gigabytes} GB, planned / traced GB: sampling {memory.sampling(budgets) / 1e9:.1f} / "
+        f"{sampling / 1e9:.1f}, learning {memory.learning(budgets) / 1e9:.1f} / {learning / 1e9:.1f}; {budgets}"
     )
-    assert 1 <= footprint.sampling(budgets) / sampling <= 1.15
-    assert 1 <= footprint.learning(budgets) / learning <= 1.15
+    assert 1 <= memory.sampling(budgets) / sampling <= 1.15
+    assert 1 <= memory.learning(budgets) / learning <= 1.15

@@ -7,10 +7,10 @@ from transformers import AutoConfig
 from rollgrove import InputError
 from rollgrove.model.cpu import linear
 from rollgrove.model.hardware import Hardware, _cgroup_headroom
-from rollgrove.plan.budgets import Budgets, Workload
+from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.plan.placement import Placement
 from rollgrove.preflight.fit_budgets import fit_budgets
-from rollgrove.preflight.memory_estimate import estimate_footprint
+from rollgrove.preflight.memory_estimate import estimate_memory
 
 SHAPE = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
 QWEN_1_5B = AutoConfig.for_model("qwen2", num_hidden_layers=28, vocab_size=151_936, **SHAPE)
@@ -18,10 +18,10 @@ QWEN_1_5B = AutoConfig.for_model("qwen2", num_hidden_layers=28, vocab_size=151_9
 
 def fit(gigabytes, *overrides, saved=None):
     hardware = Hardware(torch.device("cuda", 0), "bf16", int(gigabytes * 1e9), "")
-    work = Workload(1024, 3072, 64, 32)
-    footprint = estimate_footprint(QWEN_1_5B, 1_540_000_000, work, hardware)
-    budgets = fit_budgets(config_with(overrides), footprint, hardware, saved)
-    assert footprint.peak(budgets) <= hardware.free_bytes
+    workload = Workload(1024, 3072, 64, 32)
+    memory = estimate_memory(QWEN_1_5B, 1_540_000_000, workload, hardware)
+    budgets = fit_budgets(config_with(overrides), memory, hardware, saved)
+    assert memory.peak(budgets) <= hardware.free_bytes
     return budgets
 
 
@@ -34,7 +34,7 @@ def test_budgets_shrink_with_the_memory():
 
 def test_set_budgets_are_obeyed():
     overrides = "train.micro_batch_tokens=7", "rollout.cache_tokens=5000", "train.activation_checkpointing=true"
-    assert fit(80, *overrides) == Budgets(7, 5000, True)
+    assert fit(80, *overrides) == MemoryBudgets(7, 5000, True)
 
 
 def test_saved_budgets_are_kept_while_they_fit():
@@ -70,11 +70,11 @@ def test_the_estimate_of_activations_is_near_what_autograd_keeps(family, monkeyp
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        learner.step([[group_of([1] * 100, [[reply] * 51 for reply in range(4)], [0.0, 1.0, 2.0, 4.0])]])
+        learner.step([[group_of([1] * 100, [[completion] * 51 for completion in range(4)], [0.0, 1.0, 2.0, 4.0])]])
     hardware = Hardware(torch.device("cpu"), "fp32", 0, "")
-    footprint = estimate_footprint(model.config, 0, Workload(100, 51, 4, 1), hardware)
+    memory = estimate_memory(model.config, 0, Workload(100, 51, 4, 1), hardware)
     measured = sum(size for address, size in kept.items() if address not in weights)
-    assert 0.8 < 300 * footprint.layers * footprint.layer_per_token / measured < 1.3
+    assert 0.8 < 300 * memory.layers * memory.layer_per_token / measured < 1.3
 
 
 def test_a_jobs_memory_limit_counts(tmp_path):
@@ -88,21 +88,21 @@ def test_a_jobs_memory_limit_counts(tmp_path):
 
 def fit_placed(gigabytes, *overrides):
     config, hardware = config_with(overrides), Hardware(torch.device("cuda", 0), "bf16", int(gigabytes * 1e9), "")
-    work = Workload(1024, 3072, 64, 32)
-    footprint = estimate_footprint(QWEN_1_5B, 1_540_000_000, work, hardware, placement=Placement(config))
-    budgets = fit_budgets(config, footprint, hardware)
-    assert footprint.peak(budgets) <= hardware.free_bytes
-    return footprint, budgets
+    workload = Workload(1024, 3072, 64, 32)
+    memory = estimate_memory(QWEN_1_5B, 1_540_000_000, workload, hardware, placement=Placement(config))
+    budgets = fit_budgets(config, memory, hardware)
+    assert memory.peak(budgets) <= hardware.free_bytes
+    return memory, budgets
 
 
 def test_ranks_split_the_state_and_each_holds_a_whole_copy_for_sampling():
     with pytest.raises(InputError, match=r"split them with train\.workers"):
         fit_placed(24)
-    footprint, budgets = fit_placed(24, "train.workers=4")
-    assert (footprint.resident, footprint.gradients) == (12 * 1_540_000_000 // 4, 1_540_000_000)
+    memory, budgets = fit_placed(24, "train.workers=4")
+    assert (memory.resident, memory.gradients) == (12 * 1_540_000_000 // 4, 1_540_000_000)
     dedicated, _ = fit_placed(24, "train.workers=4", "rollout.workers=1")
-    assert footprint.learning(budgets) - dedicated.learning(budgets) == footprint.replica > 2 * 1_540_000_000
-    assert footprint.sampling(budgets) - dedicated.sampling(budgets) == footprint.resident
+    assert memory.learning(budgets) - dedicated.learning(budgets) == memory.replica > 2 * 1_540_000_000
+    assert memory.sampling(budgets) - dedicated.sampling(budgets) == memory.resident
 
 
 def test_under_staleness_the_cache_stays_while_a_shared_device_learns():
@@ -121,9 +121,9 @@ def test_a_critic_costs_12_bytes_a_parameter_and_lora_saves_most():
     hardware, size = Hardware(torch.device("cuda", 0), "bf16", 0, ""), 1_540_000_000
 
     def held(*overrides, **options):
-        placement, work = Placement(config_with(overrides)), Workload(8, 8, 2, 1)
-        footprint = estimate_footprint(QWEN_1_5B, size, work, hardware, placement=placement, **options)
-        return (footprint.resident + footprint.gradients) / size
+        placement, workload = Placement(config_with(overrides)), Workload(8, 8, 2, 1)
+        memory = estimate_memory(QWEN_1_5B, size, workload, hardware, placement=placement, **options)
+        return (memory.resident + memory.gradients) / size
 
     assert (held(), held("algorithm.name=ppo")) == (16, 28)
     assert 2 < held(adapter=18_000_000, reference=True) < 2.6 and 1 < held(adapter=18_000_000, quantized=True) < 1.9

@@ -166,7 +166,7 @@ def test_what_would_take_for_ever_scores_0(box):
     assert math(rf"\boxed{{{box}}}", r"2\sqrt{3}") == 0
 
 
-def test_a_reply_is_never_executed(tmp_path):
+def test_a_completion_is_never_executed(tmp_path):
     marker, compiled = tmp_path / "touched", []
     listening = [True]
     sys.addaudithook(lambda event, args: listening and event == "compile" and compiled.append(str(args[0])))
@@ -204,8 +204,8 @@ def test_a_reply_is_never_executed(tmp_path):
         ("\n".join(map(str, range(1, 21))), 0, 0),
     ],
 )
-def test_where_the_math_answer_is_taken_from(reply, strict, stated):
-    assert (math(reply, "4"), math(reply, "4", accept_stated=True)) == (strict, stated)
+def test_where_the_math_answer_is_taken_from(completion, strict, stated):
+    assert (math(completion, "4"), math(completion, "4", accept_stated=True)) == (strict, stated)
 
 
 def test_a_gold_answer_may_be_a_solution_that_marks_it():
@@ -276,11 +276,11 @@ def test_math_verify_is_what_accepts(monkeypatch):
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_last_number(reply, answer, score):
-    assert last_number(reply, answer) == score
+def test_last_number(completion, answer, score):
+    assert last_number(completion, answer) == score
 
 
-def test_last_number_can_require_the_reply_to_end():
+def test_last_number_can_require_the_completion_to_end():
     assert (last_number("7", "7", "length"), last_number("7", "7", "length", require_stop=True)) == (1, 0)
     with pytest.raises(ValueError, match="can't be read"):
         last_number("7", "seven")
@@ -289,7 +289,7 @@ def test_last_number_can_require_the_reply_to_end():
 def test_gsm8k():
     right = ["#### 1,800", "#### 5\n#### $1800.00 in all.", "#### **1800**", r"#### \boxed{1800}", "#### number: 1800"]
     wrong = ["1800", "#### 1800\n#### 18", "#### 1800. Find the cost", "#### Step 1800", "#### 1800 + 2 = 1802"]
-    assert [gsm8k(reply, "so...\n#### 1800") for reply in right + wrong] == [1] * 5 + [0] * 5
+    assert [gsm8k(completion, "so...\n#### 1800") for completion in right + wrong] == [1] * 5 + [0] * 5
 
 
 def test_exact():
@@ -326,8 +326,8 @@ def test_exact():
         ("A) cat\nB) dog\nC) cow", None),
     ],
 )
-def test_choice(reply, letter):
-    assert [gold for gold in "ABCDEFGHIJ" if choice(reply, gold)] == ([letter] if letter else [])
+def test_choice(completion, letter):
+    assert [gold for gold in "ABCDEFGHIJ" if choice(completion, gold)] == ([letter] if letter else [])
 
 
 def test_format_and_length():

@@ -10,8 +10,8 @@ from rollgrove.data.columns import without_labels
 from rollgrove.plan.training_plan import Plan
 from rollgrove.rewards.functions import load_extractor, load_rewards
 from rollgrove.rewards.scorer import Scorer
-from rollgrove.rewards.ttrl import Voter
-from rollgrove.rewards.voting import Tally
+from rollgrove.rewards.ttrl import TtrlScorer
+from rollgrove.rewards.voting import VoteTally
 from rollgrove.types import Prompt, Trajectory
 from rollgrove.utils.runtime import Runtime
 
@@ -24,13 +24,13 @@ def vote(*rounds, label=None, trained=3, overrides=(), objects=None):
 
     async def main():
         async with Scorer(rewards, load_extractor(config, rewards, objects or {}, ()), config.reward) as scorer:
-            voter, prompt = Voter(scorer, trained), Prompt(0, [1], "?", label, {})
-            replies = [[Trajectory(text=text, finish_reason="stop") for text in texts] for texts in rounds]
+            voter, prompt = TtrlScorer(scorer, trained), Prompt(0, [1], "?", label, {})
+            completions = [[Trajectory(text=text, finish_reason="stop") for text in texts] for texts in rounds]
 
             async def at_once(some, cast, _lead):
                 return some[cast:]
 
-            return [await voter.score(prompt, partial(at_once, some), visit) for visit, some in enumerate(replies)]
+            return [await voter.score(prompt, partial(at_once, some), visit) for visit, some in enumerate(completions)]
 
     return Runtime().run(main())
 
@@ -113,11 +113,11 @@ def test_only_a_firm_majority_overturns_a_vote():
         ({"ttrl.extractor": "given:tagged"}, ["<3>", "<1/2>", "<0.5>", "3"], "1/2"),
     ],
 )
-def test_any_extractor(overrides, replies, winner):
+def test_any_extractor(overrides, completions, winner):
     def tagged(completion):
         return completion[1:-1] if completion.startswith("<") else None
 
-    (group,) = vote(replies, overrides=overrides, objects={"given:tagged": tagged})
+    (group,) = vote(completions, overrides=overrides, objects={"given:tagged": tagged})
     assert (group.vote.answer, group.rewards) == (winner, [0, 1, 1])
 
 
@@ -147,7 +147,7 @@ def test_labels_are_taken_from_anywhere_in_the_row():
 @given(st.lists(st.sampled_from([None, "a", "a", "a", "b", "c"]), min_size=2, max_size=24))
 def test_votes_stop_only_when_no_later_ones_could_change_the_winner(answers):
     def tally(some):
-        return Tally(some, [answer and some.index(answer) for answer in some], [None] * len(some))
+        return VoteTally(some, [answer and some.index(answer) for answer in some], [None] * len(some))
 
     settings = {"ttrl.votes_per_prompt": len(answers), "ttrl.early_stop": True, "rollout.samples_per_prompt": 2}
     plan, cast, rounds = Plan(config_with(settings), 1), 0, 0

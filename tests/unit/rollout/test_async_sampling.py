@@ -6,41 +6,47 @@ from support.components import choose_policy
 from support.models import tiny_model, tiny_tokenizer
 from support.sampler_contract import CONTEXT, SamplerContract, gap, nudge
 
-from rollgrove.plan.budgets import Budgets, Workload
-from rollgrove.rollout.builtin.cpu.engine import TreeEngine
-from rollgrove.rollout.builtin.replica import Replica, ReplicaFleet
-from rollgrove.rollout.builtin.sampler import Workshop
-from rollgrove.rollout.requests import Job, Vocabulary
-from rollgrove.types import Request, Sampling
+from rollgrove.plan.budgets import MemoryBudgets, Workload
+from rollgrove.rollout.builtin.cpu.engine import CpuEngine
+from rollgrove.rollout.builtin.replica import BuiltinBackend, SamplerReplica
+from rollgrove.rollout.builtin.sampler import SamplerContext
+from rollgrove.rollout.requests import Detokenizer, RequestState
+from rollgrove.types import GenerationRequest, SamplingParams
 
 
 class TestBuiltinEngine(SamplerContract):
-    delivery = Replica, "load"
+    delivery = SamplerReplica, "load"
 
     @pytest.fixture
     def fleet_for(self):
-        def fleet(learner, blueprint, vocabulary, compute):
-            workshop = Workshop(vocabulary, Budgets(1000, 20 * CONTEXT, False), Workload(200, 1000, 8, 8))
+        def backend(learner, spec, vocabulary, compute):
+            sampler_context = SamplerContext(
+                vocabulary, MemoryBudgets(1000, 20 * CONTEXT, False), Workload(200, 1000, 8, 8)
+            )
 
             async def start(_):
-                return Replica(blueprint.model, blueprint.route, torch.float32, torch.device("cpu"), workshop, compute)
+                return SamplerReplica(
+                    spec.model, spec.capabilities, torch.float32, torch.device("cpu"), sampler_context, compute
+                )
 
             async def send(replicas, dtypes):
                 for replica in replicas:
-                    await replica.load(await learner.weights(dtypes))
+                    await replica.load_weights(await learner.gather_weights(dtypes))
 
-            return ReplicaFleet(2, start, send, learner, blueprint.model, torch.float32)
+            return BuiltinBackend(2, start, send, learner, spec.model, torch.float32)
 
-        return fleet
+        return backend
 
 
 def engine_of(model, cache_tokens, samples):
     policy, _ = choose_policy(model, torch.float32, 100)
-    return TreeEngine(policy, Budgets(100, cache_tokens, False), Workload(4, 6, samples, 2), samples)
+    return CpuEngine(policy, MemoryBudgets(100, cache_tokens, False), Workload(4, 6, samples, 2), samples)
 
 
 def job_of(prompt, samples, urgent=False):
-    return Job(Request(prompt, samples, Sampling(6), (0,), urgent), Vocabulary(tiny_tokenizer(), frozenset()))
+    return RequestState(
+        GenerationRequest(prompt, samples, SamplingParams(6), (0,), urgent), Detokenizer(tiny_tokenizer(), frozenset())
+    )
 
 
 def test_a_groups_waiting_samples_never_read_its_old_prompt():
@@ -51,9 +57,11 @@ def test_a_groups_waiting_samples_never_read_its_old_prompt():
     engine.refresh()
     while job.unfinished:
         engine.step([], 1)
-    replies = [sample.trajectory for sample in job.samples]
-    partial, fresh = ([reply for reply in replies if reply.versions[0] == version] for version in (0, 1))
-    assert partial and all(reply.versions == [0, 1, 1, 1, 1, 1] for reply in partial)
+    completions = [sample.trajectory for sample in job.samples]
+    partial, fresh = (
+        [completion for completion in completions if completion.versions[0] == version] for version in (0, 1)
+    )
+    assert partial and all(completion.versions == [0, 1, 1, 1, 1, 1] for completion in partial)
     assert gap(model, fresh, prompt=[4, 5, 6, 7]) < 1e-4 < 0.01 < gap(old, fresh, prompt=[4, 5, 6, 7])
 
 

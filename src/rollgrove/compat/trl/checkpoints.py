@@ -14,7 +14,7 @@ from transformers import TrainerState
 from rollgrove.errors import InputError
 from rollgrove.runs import files
 from rollgrove.runs.folder import Checkpoint, RunFolder
-from rollgrove.runs.identity import fresh_name
+from rollgrove.runs.identity import new_run_name
 
 FORMAT = 1
 _OURS, _ORIGIN, _ADAPTER, _STATE = "rollgrove", "origin.json", "starting-adapter", "trainer_state.json"
@@ -56,8 +56,8 @@ class Output:
 
     def rewrite_state(self, state: TrainerState) -> None:
         if _origin(path := self.path_of(state.global_step)).get("run") == self.name:
-            state.save_to_json(str(scrap := files.scrap_for(path / _STATE)))
-            scrap.replace(path / _STATE)
+            state.save_to_json(str(temporary := files.temporary_path(path / _STATE)))
+            temporary.replace(path / _STATE)
 
     def path_of(self, step: int) -> Path:
         return self.folder / f"checkpoint-{step}"
@@ -71,7 +71,7 @@ def open_output(folder: Path, resume: str | os.PathLike[str] | bool | None) -> t
             f"Choose another output_dir; model={str(foreign[-1])!r} trains those weights further."
         )
     if not resume:
-        return Output(folder, fresh_name()), TrainerState()
+        return Output(folder, new_run_name()), TrainerState()
     if resume is True and not present:
         raise InputError(f"resume_from_checkpoint is True, but {folder} has no checkpoint. Leave it out.")
     source = present[-1] if resume is True else Path(resume)
@@ -83,7 +83,7 @@ def open_output(folder: Path, resume: str | os.PathLike[str] | bool | None) -> t
     output = Output(folder, Path(_origin(source)["run"]).name)
     latest = RunFolder(output.run).latest_checkpoint()
     if not latest or (latest.step, latest.metrics) != (checkpoint.step, checkpoint.metrics):
-        output = Output(folder, fresh_name())  # the run has gone on from there, or is elsewhere
+        output = Output(folder, new_run_name())  # the run has gone on from there, or is elsewhere
         _carry(source / _OURS, checkpoint, output.run)
     if (source / _OURS / _ADAPTER).exists() and not output.starting_adapter.exists():
         shutil.copytree(source / _OURS / _ADAPTER, output.starting_adapter, copy_function=_link)

@@ -17,13 +17,13 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from rollgrove.episodes.tools import find_calls
+from rollgrove.episodes.tools import parse_tool_calls
 from rollgrove.errors import InputError
 from rollgrove.rewards.builtin.classifier import check_reward_model, load_reward_model
 from rollgrove.rewards.functions import function_name
 from rollgrove.types import Message, Row
 from rollgrove.utils.runtime import on_callers_thread
-from rollgrove.utils.text import excerpt, first_line
+from rollgrove.utils.text import error_summary, excerpt
 
 STAND_IN_COLUMN = "rollgrove_prompt"
 """Where the environment writes the prompt, the data needs one to be checked with."""
@@ -71,7 +71,7 @@ class Reward:
         ]
 
     def _parsed(self, message: Message) -> Message:
-        calls = find_calls(message["content"], self._context.tools) if message["role"] == "assistant" else []
+        calls = parse_tool_calls(message["content"], self._context.tools) if message["role"] == "assistant" else []
         if not (calls := [call for call in calls if not call.problem]):
             return message
         said = re.match(r"(?s)(.*?)<tool_call>", message["content"])
@@ -97,7 +97,7 @@ def as_function(reward: Any, tokenizer: PreTrainedTokenizerBase | None, template
             tokenizer = tokenizer or own
         reader: Any = tokenizer or AutoTokenizer.from_pretrained(reward.name_or_path)
     except (OSError, ValueError) as error:
-        raise InputError(f"reward_funcs has a reward model that can't be used: {first_line(error)}") from error
+        raise InputError(f"reward_funcs has a reward model that can't be used: {error_summary(error)}") from error
 
     @torch.inference_mode()
     def score(prompts: list[Any], completions: list[Any]) -> list[float]:

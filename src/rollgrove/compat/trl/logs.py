@@ -23,19 +23,22 @@ def of_update(line: Metrics) -> Metrics:
 
 
 def of_samples(groups: Sequence[Group], functions: Sequence[str]) -> Metrics:
-    replies = [reply for group in groups for reply in group.trajectories]
+    completions = [completion for group in groups for completion in group.trajectories]
     scores = [score for group in groups for score in group.scores]
     lengths = {
-        "length": [sum(reply.loss_mask) for reply in replies],
-        "terminated_length": [sum(reply.loss_mask) for reply in replies if reply.finish_reason != "length"] or [0],
+        "length": [sum(completion.loss_mask) for completion in completions],
+        "terminated_length": [
+            sum(completion.loss_mask) for completion in completions if completion.finish_reason != "length"
+        ]
+        or [0],
     }
     logs: Metrics = {
         f"completions/{name}_{kind}": float(summary(values))
         for kind, values in lengths.items()
         for name, summary in (("mean", statistics.fmean), ("min", min), ("max", max))
     }
-    logs["completions/clipped_ratio"] = mean(reply.finish_reason == "length" for reply in replies)
-    if episodes := [reply.episode for reply in replies if reply.episode]:
+    logs["completions/clipped_ratio"] = mean(completion.finish_reason == "length" for completion in completions)
+    if episodes := [completion.episode for completion in completions if completion.episode]:
         calls = sum(each.tool_calls for each in episodes)
         logs["tools/call_frequency"] = calls / len(episodes)
         logs["tools/failure_frequency"] = sum(each.tool_errors for each in episodes) / max(1, calls)
@@ -49,7 +52,9 @@ def of_samples(groups: Sequence[Group], functions: Sequence[str]) -> Metrics:
 
 def tokens_seen(groups: Sequence[Group]) -> int:
     return sum(
-        len(reply.context(group.prompt)) + sum(reply.loss_mask) for group in groups for reply in group.trajectories
+        len(completion.context(group.prompt)) + sum(completion.loss_mask)
+        for group in groups
+        for completion in group.trajectories
     )
 
 

@@ -19,7 +19,7 @@ from rollgrove.model.lora import is_plain_lora
 from rollgrove.model.views import with_weights
 from rollgrove.model.weights import WeightSource, cast_buckets
 from rollgrove.utils.runtime import on_callers_thread
-from rollgrove.utils.text import first_line
+from rollgrove.utils.text import error_summary
 
 _DECIDED_HERE = (
     *("dtype", "torch_dtype", "device_map", "attn_implementation", "use_cache", "low_cpu_mem_usage", "use_kernels"),
@@ -75,7 +75,7 @@ class Model:
         try:
             return peft.get_peft_model(model, self._peft_config)
         except ValueError as error:
-            raise InputError(f"peft_config does not fit the model ({first_line(error)}).") from error
+            raise InputError(f"peft_config does not fit the model ({error_summary(error)}).") from error
 
     def base(self) -> Any:
         return _without_adapter(self.object)
@@ -112,7 +112,7 @@ class Model:
         model = self.object.get_base_model() if self.has_adapter else self.object
         trained = {name: torch.float32 for name, weight in model.named_parameters() if weight.requires_grad}
         for dtypes in cast_buckets(model, trained):
-            for name, weight in (await learner.weights(dtypes)).items():
+            for name, weight in (await learner.gather_weights(dtypes)).items():
                 await on_callers_thread(_overwrite, model.get_parameter(name), weight)
 
     def _check_quantization(self, config: Any, bf16: bool) -> None:
@@ -165,5 +165,5 @@ def _located(name: str, options: dict[str, Any]) -> str:
         return str(snapshot_download(name, **hub)) if hub and not Path(name).is_dir() else name
     except Exception as error:  # the hub raises its own kinds
         raise InputError(
-            f"the model {name} can't be fetched as model_init_kwargs say ({first_line(error)})."
+            f"the model {name} can't be fetched as model_init_kwargs say ({error_summary(error)})."
         ) from error

@@ -8,7 +8,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from rollgrove.compat.diagnostics import Remarks
+from rollgrove.compat.diagnostics import Diagnostics
 from rollgrove.compat.trl import functions
 from rollgrove.compat.trl.arguments import GRPOConfig
 from rollgrove.compat.trl.datasets import read_rows
@@ -18,17 +18,17 @@ from rollgrove.compat.trl.translate import translate
 from rollgrove.config import FROM_PYTHON, Config
 from rollgrove.errors import InputError
 from rollgrove.preflight.inputs import load_inputs
-from rollgrove.preflight.user_objects import Given, collect
+from rollgrove.preflight.user_objects import UserObjects, collect_user_objects
 from rollgrove.types import Row
 
 
 @dataclass(frozen=True)
-class Job:
+class TranslatedRun:
     config: Config
-    given: Given
+    given: UserObjects
     rows: int
     pace: Fraction
-    remarks: Remarks
+    diagnostics: Diagnostics
 
 
 class Program:
@@ -71,26 +71,32 @@ class Program:
         if not self._rewards:
             raise InputError("there is no reward. Pass reward_funcs, or an environment_factory that has get_reward.")
 
-    def check(self, train: Any, held_out: Any) -> None:
+    def check(self, train: Any, eval_datasets: Any) -> None:
         """All that shows before the weights are loaded."""
-        job = self._job(train, held_out, {})
+        job = self._job(train, eval_datasets, {})
         if not self._model.is_loaded:
             here = self._model.settings.model_copy(update={"device": job.config.model.device})
-            with job.remarks.in_their_words():
+            with job.diagnostics.in_their_words():
                 load_inputs(job.config.model_copy(update={"model": here}), job.given, training=True)
 
-    def job(self, train: Any, held_out: Any, output: Path, adapter: Path) -> Job:
+    def job(self, train: Any, eval_datasets: Any, output: Path, adapter: Path) -> TranslatedRun:
         """Without `train` it is an evaluation, unless the environment writes the prompts."""
         lora = {"adapter": str(adapter), "quantize": self._model.quantize, "merge": False}
         job = self._job(
-            train, held_out, {"output": str(output), "model.lora": lora if self._model.has_adapter else None}
+            train, eval_datasets, {"output": str(output), "model.lora": lora if self._model.has_adapter else None}
         )
         job.given.model = self._model.base()
         return job
 
-    def _job(self, train: Any, held_out: Any, more: Mapping[str, Any]) -> Job:
+    def _job(self, train: Any, eval_datasets: Any, more: Mapping[str, Any]) -> TranslatedRun:
         args, environments = self._args, self._environments
-        parts = held_out.values() if isinstance(held_out, Mapping) else [] if held_out is None else [held_out]
+        parts = (
+            eval_datasets.values()
+            if isinstance(eval_datasets, Mapping)
+            else []
+            if eval_datasets is None
+            else [eval_datasets]
+        )
         scored = [row for part in parts for row in read_rows("eval_dataset", part, None, bool(environments))]
         rows = scored if train is None and scored and not environments else self._training_rows(train)
         for name, (function, _) in self._rewards.items():
@@ -103,21 +109,23 @@ class Program:
         ]
         data = {"data.train": rows, "data.eval": scored or None}
         episode = environments.episode if environments else None
-        given = collect(None, self._model.tokenizer, data, rewards, None, self._tools or None, episode)
+        given = collect_user_objects(None, self._model.tokenizer, data, rewards, None, self._tools or None, episode)
         settings = {key: value for key, value in translation.settings.items() if scored or not key.startswith("eval.")}
-        settings |= {"model.path": FROM_PYTHON, **self._prompts(rows[0], translation.remarks), **more}
+        settings |= {"model.path": FROM_PYTHON, **self._prompts(rows[0], translation.diagnostics), **more}
         if getattr(self._model.config, "router_aux_loss_coef", 0) and args.router_aux_loss_coef is None:
-            translation.remarks.notices.append("unlike TRL, this adds no loss that balances the model's experts.")
+            translation.diagnostics.notices.append("unlike TRL, this adds no loss that balances the model's experts.")
         if unused := self._model.unused_options:
-            translation.remarks.notices.append(f"decided here, whatever model_init_kwargs says: {', '.join(unused)}")
+            translation.diagnostics.notices.append(
+                f"decided here, whatever model_init_kwargs says: {', '.join(unused)}"
+            )
         if not isinstance(args.rollgrove, dict | None):
             raise InputError("rollgrove should be a mapping from our keys to values, as in {'train.workers': 4}.")
-        config = translation.remarks.config(settings, given.overrides, args.rollgrove or {})
-        given.notices, given.overrides = translation.remarks.notices, {}
-        return Job(config, given, len(rows), translation.rounds.pace, translation.remarks)
+        config = translation.diagnostics.config(settings, given.overrides, args.rollgrove or {})
+        given.notices, given.overrides = translation.diagnostics.notices, {}
+        return TranslatedRun(config, given, len(rows), translation.rounds.pace, translation.diagnostics)
 
     def _training_rows(self, dataset: Any) -> Sequence[Row]:
-        rounds, steps = read_rounds(self._args, Remarks({})), self._args.max_steps
+        rounds, steps = read_rounds(self._args, Diagnostics({})), self._args.max_steps
         if dataset is None and not self._environments:
             raise InputError("there is no train_dataset. Pass one, or an environment_factory that writes the prompts.")
         if not isinstance(dataset, Sized) and steps <= 0:
@@ -128,12 +136,12 @@ class Program:
         rows = [{}] * rounds.prompts if dataset is None else dataset
         return read_rows("train_dataset", rows, needed, bool(self._environments))
 
-    def _prompts(self, first: Row, remarks: Remarks) -> dict[str, Any]:
+    def _prompts(self, first: Row, diagnostics: Diagnostics) -> dict[str, Any]:
         column = functions.STAND_IN_COLUMN if self._environments else "prompt"
         chats, template = not isinstance(first[column], str), json.dumps(self._model.tokenizer.chat_template)
         read = {name: value for name, value in self._template_kwargs().items() if chats and name in template}
         if unread := self._template_kwargs().keys() - read.keys():
-            remarks.notices.append(f"chat_template_kwargs has {', '.join(sorted(unread))}, which nothing reads.")
+            diagnostics.notices.append(f"chat_template_kwargs has {', '.join(sorted(unread))}, which nothing reads.")
         return {"data.prompt_column": column, "data.chat_template": chats, "data.chat_template_kwargs": read}
 
     def _template_kwargs(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from rollgrove.compat.trl.checkpoints import Output
 from rollgrove.compat.trl.models import Model
 from rollgrove.errors import RunError
 from rollgrove.model.weights import WeightSource
-from rollgrove.orchestrator.callbacks import Observer, Wish
+from rollgrove.orchestrator.callbacks import TrainerCallback, Wish
 from rollgrove.orchestrator.metrics import mean
 from rollgrove.plan.placement import Placement
 from rollgrove.plan.training_plan import Plan
@@ -29,7 +29,7 @@ _LATEST_ONLY = ("grad_norm", "learning_rate")
 
 
 @dataclass
-class Events(Observer):
+class EvaluationEvents(TrainerCallback):
     """All that an evaluation needs."""
 
     args: GRPOConfig
@@ -58,7 +58,7 @@ class Events(Observer):
         own = {name: mean(self._own.pop(name)) for name in list(self._own)}
         return logs.of_samples(groups, self.rewards) | own
 
-    async def evaluated(self, metrics: Metrics, groups: Sequence[Group]) -> None:
+    async def on_evaluate(self, metrics: Metrics, groups: Sequence[Group]) -> None:
         self.scores = {f"{self.prefix}_{key}": value for key, value in self.of_samples(groups).items()}
         for name, rows in self.eval_sets.items():
             some = logs.of_samples([group for group in groups if group.prompt.row_index in rows], self.rewards)
@@ -68,8 +68,8 @@ class Events(Observer):
 
 
 @dataclass
-class Progress(Observer):
-    events: Events
+class TrainingEvents(TrainerCallback):
+    events: EvaluationEvents
     plan: Plan
     pace: Fraction
     model: Model
@@ -90,7 +90,7 @@ class Progress(Observer):
             wish
         ]
 
-    async def begins(self, done: int, learner: WeightSource) -> None:
+    async def on_train_begin(self, done: int, learner: WeightSource) -> None:
         state, args, again = self.events.state, self.events.args, self._learner is not None
         self._learner, self._taken, self._window = learner, None if done or again else 0, []
         state.max_steps = math.ceil(self.plan.steps * self.pace)
@@ -104,12 +104,12 @@ class Progress(Observer):
         if not again:
             await on_callers_thread(self.events.send, "on_train_begin")
 
-    async def step_begins(self, step: int) -> None:
+    async def on_step_begin(self, step: int) -> None:
         if (step - 1) % self.plan.steps_per_epoch == 0:
             await on_callers_thread(self.events.send, "on_epoch_begin")
         await on_callers_thread(self.events.send, "on_step_begin")
 
-    async def trained(self, line: Metrics, groups: Sequence[Group]) -> None:
+    async def on_step_end(self, line: Metrics, groups: Sequence[Group]) -> None:
         step, seconds = int(line["step"] or 0), line["time/step"] or 0
         self._window.append(
             logs.of_update(line) | self.events.of_samples(groups) | {"step_time": seconds / float(self.pace)}
@@ -120,14 +120,14 @@ class Progress(Observer):
             await self._take_weights(step)
         await on_callers_thread(self._end_step, step)
 
-    async def evaluated(self, metrics: Metrics, groups: Sequence[Group]) -> None:
-        await self.events.evaluated(metrics, groups)
+    async def on_evaluate(self, metrics: Metrics, groups: Sequence[Group]) -> None:
+        await self.events.on_evaluate(metrics, groups)
         self._note_the_best()
         self.output.rewrite_state(self.events.state)
         if self.wants("save") and self._checkpoint and self._checkpoint.step == self._taken == max(self.losses):
-            await self.saved(self._checkpoint)
+            await self.on_save(self._checkpoint)
 
-    async def saved(self, checkpoint: Checkpoint) -> None:
+    async def on_save(self, checkpoint: Checkpoint) -> None:
         events, args, self._checkpoint = self.events, self.events.args, checkpoint
         self._move_to(checkpoint.step)
         await self._take_weights(checkpoint.step)

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 
-from rollgrove.compat.diagnostics import Remarks
+from rollgrove.compat.diagnostics import Diagnostics
 from rollgrove.compat.trl.arguments import GRPOConfig
-from rollgrove.utils.text import count
+from rollgrove.utils.text import pluralize
 
 _COUNTS = ("per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", "num_iterations")
 
@@ -26,16 +26,18 @@ class Rounds:
         return math.ceil(self.prompts / self.prompts_per_update) * self.passes
 
 
-def read_rounds(args: GRPOConfig, remarks: Remarks) -> Rounds:
+def read_rounds(args: GRPOConfig, diagnostics: Diagnostics) -> Rounds:
     given = {name: getattr(args, name) for name in (*_COUNTS, "steps_per_generation", "generation_batch_size")}
     wrong = [n for n, v in given.items() if not (isinstance(v, int) and v > 0) and (n in _COUNTS or v is not None)]
-    remarks.refusals += [f"{name} is {given[name]!r}, but it should be a whole number, at least 1." for name in wrong]
+    diagnostics.refusals += [
+        f"{name} is {given[name]!r}, but it should be a whole number, at least 1." for name in wrong
+    ]
     if wrong:
         return Rounds(1, 1, 1, Fraction(1))
     batch, accumulation, group, iterations = (given[name] for name in _COUNTS)
     update, drawn = batch * accumulation, batch * (args.steps_per_generation or accumulation)
     if args.steps_per_generation and args.generation_batch_size not in (None, drawn):
-        remarks.refusals.append("generation_batch_size and steps_per_generation say different things. Remove one.")
+        diagnostics.refusals.append("generation_batch_size and steps_per_generation say different things. Remove one.")
     drawn = args.generation_batch_size or drawn
 
     pace = Fraction(drawn * iterations, update)
@@ -50,9 +52,9 @@ def read_rounds(args: GRPOConfig, remarks: Remarks) -> Rounds:
         rounds = Rounds(prompts, rounds.prompts_per_update, passes, Fraction(rounds.updates))
     if update % group or drawn % group or rounds.updates != pace:
         kept = f" One step counts as {float(pace):g} of TRL's, so the run sees as many prompts."
-        groups = f"{count(rounds.prompts_per_update, 'whole group')} of {group}"
-        remarks.notices.append(
-            f"an update of {count(update, 'completion')} is rounded to {groups}."
+        groups = f"{pluralize(rounds.prompts_per_update, 'whole group')} of {group}"
+        diagnostics.notices.append(
+            f"an update of {pluralize(update, 'completion')} is rounded to {groups}."
             + kept * (rounds.pace != rounds.updates)
         )
     return rounds

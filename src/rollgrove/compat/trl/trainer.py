@@ -18,19 +18,19 @@ from transformers import DefaultFlowCallback, TrainerCallback, TrainerControl, T
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import TrainOutput
 
-from rollgrove.api.evaluating import evaluate_given
-from rollgrove.api.training import Run, train_given
+from rollgrove.api.evaluating import evaluate_with_objects
+from rollgrove.api.training import Run, train_with_objects
 from rollgrove.compat.trl.arguments import GRPOConfig
 from rollgrove.compat.trl.checkpoints import open_output
 from rollgrove.compat.trl.models import Model
 from rollgrove.compat.trl.program import Program
-from rollgrove.compat.trl.progress import Events, Progress
+from rollgrove.compat.trl.progress import EvaluationEvents, TrainingEvents
 from rollgrove.compat.trl.translate import warn_of_logging
 from rollgrove.errors import InputError
 from rollgrove.orchestrator.metrics import mean
 from rollgrove.plan.training_plan import Plan
-from rollgrove.runs.identity import fresh_name
-from rollgrove.utils.text import first_line, say
+from rollgrove.runs.identity import new_run_name
+from rollgrove.utils.text import error_summary, print_text
 
 # TRL's loop calls these, and ours would not.
 _LOOP_METHODS = (
@@ -78,7 +78,7 @@ class GRPOTrainer:
         )
         self._program = Program(args, self._model, self._offered, tools, environment_factory)
         self._program.add_rewards(reward_funcs, reward_processing_classes)
-        self._events = Events(args, self.callback_handler, self._program.reward_names)
+        self._events = EvaluationEvents(args, self.callback_handler, self._program.reward_names)
         if train_dataset is not None or not eval_dataset:
             self._program.check(train_dataset, self._during_training())
         warn_of_logging(args)
@@ -120,9 +120,9 @@ class GRPOTrainer:
         self._has_trained = True
         job = self._program.job(self.train_dataset, self._during_training(), output.run, output.starting_adapter)
         plan = Plan(job.config, job.rows)
-        progress = job.given.observer = Progress(events, plan, job.pace, self._model, output, self._after_save)
-        with job.remarks.in_their_words():
-            self.run = train_given(job.config, job.given)
+        progress = job.given.callback = TrainingEvents(events, plan, job.pace, self._model, output, self._after_save)
+        with job.diagnostics.in_their_words():
+            self.run = train_with_objects(job.config, job.given)
 
         seconds, loss = time.monotonic() - started, mean(progress.losses.values()) or 0.0
         metrics = {
@@ -145,10 +145,10 @@ class GRPOTrainer:
         with tempfile.TemporaryDirectory() as adapter:
             if self._model.has_adapter:
                 self._model.save_bare_adapter(Path(adapter))
-            job = self._program.job(None, dataset, self._folder / "rollgrove" / f"eval-{fresh_name()}", Path(adapter))
-            job.given.observer = events
-            with job.remarks.in_their_words():
-                evaluate_given(job.config, {"output": job.config.output}, job.given)
+            job = self._program.job(None, dataset, self._folder / "rollgrove" / f"eval-{new_run_name()}", Path(adapter))
+            job.given.callback = events
+            with job.diagnostics.in_their_words():
+                evaluate_with_objects(job.config, {"output": job.config.output}, job.given)
         return events.scores
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
@@ -195,7 +195,7 @@ class GRPOTrainer:
         return True
 
     def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
-        say("\n".join([f"{split} metrics", *(f"  {name} = {value}" for name, value in sorted(metrics.items()))]))
+        print_text("\n".join([f"{split} metrics", *(f"  {name} = {value}" for name, value in sorted(metrics.items()))]))
 
     def save_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -223,7 +223,9 @@ class GRPOTrainer:
             try:
                 self.push_to_hub(f"Training in progress, step {self.state.global_step}")
             except Exception as error:  # the network must not end a run
-                say(f"warning: step {self.state.global_step} is saved, not pushed: {first_line(error)}", error=True)
+                print_text(
+                    f"warning: step {self.state.global_step} is saved, not pushed: {error_summary(error)}", error=True
+                )
 
     def _hub_repository(self, token: str | None = None) -> tuple[HfApi, str]:
         api, name = HfApi(token=token or self.args.hub_token), self.args.hub_model_id or self._folder.name
@@ -231,7 +233,7 @@ class GRPOTrainer:
             return api, api.create_repo(name, private=self.args.hub_private_repo, exist_ok=True).repo_id
         except Exception as error:  # the hub raises its own kinds
             raise InputError(
-                f"the hub's repository {name} can't be used ({first_line(error)}). Check hub_model_id, and hub_token "
+                f"the hub's repository {name} can't be used ({error_summary(error)}). Check hub_model_id, and hub_token "
                 "or `hf auth login`."
             ) from error
 

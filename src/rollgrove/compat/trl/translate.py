@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar, get_args
 
-from rollgrove.compat.diagnostics import Remarks
+from rollgrove.compat.diagnostics import Diagnostics
 from rollgrove.compat.machine import count_gpus, usable_trackers, vllm_obstacle
 from rollgrove.compat.trl import table
 from rollgrove.compat.trl.arguments import GRPOConfig
 from rollgrove.compat.trl.rounds import Rounds, read_rounds
 from rollgrove.config.schema import TrackerName
 from rollgrove.utils import extras
-from rollgrove.utils.text import count, did_you_mean, excerpt
+from rollgrove.utils.text import did_you_mean, excerpt, pluralize
 
 T = TypeVar("T")
 
@@ -43,16 +43,16 @@ _MIN_OBSERVATION_TOKENS = 1024
 class Translation:
     settings: dict[str, Any]
     rounds: Rounds
-    remarks: Remarks
+    diagnostics: Diagnostics
 
 
 def translate(args: GRPOConfig, rows: int, *, episodes: bool) -> Translation:
-    remarks = Remarks({name: text for names, text in table.TRANSLATED.items() for name in names.split()})
-    reader, rounds = _Reader(args, remarks), read_rounds(args, remarks)
+    diagnostics = Diagnostics({name: text for names, text in table.TRANSLATED.items() for name in names.split()})
+    reader, rounds = _Reader(args, diagnostics), read_rounds(args, diagnostics)
     settings = reader.sampling(episodes) | reader.algorithm() | reader.training(rounds, rows)
     settings |= reader.machine(settings) | reader.trackers()
     reader.check_the_rest()
-    return Translation(settings, rounds, remarks)
+    return Translation(settings, rounds, diagnostics)
 
 
 def warn_of_logging(args: GRPOConfig) -> None:
@@ -73,7 +73,7 @@ def _changed(args: GRPOConfig) -> list[str]:
 @dataclass(frozen=True)
 class _Reader:
     args: GRPOConfig
-    remarks: Remarks
+    diagnostics: Diagnostics
 
     def sampling(self, episodes: bool) -> dict[str, Any]:
         args = self.args
@@ -135,13 +135,13 @@ class _Reader:
         if args.max_steps > 0:
             steps = math.ceil(args.max_steps / rounds.pace)
             if steps * rounds.pace - args.max_steps >= 1:
-                self.remarks.notices.append(
-                    f"max_steps is {args.max_steps}, rounded up to {count(steps, 'whole round')} of generation."
+                self.diagnostics.notices.append(
+                    f"max_steps is {args.max_steps}, rounded up to {pluralize(steps, 'whole round')} of generation."
                 )
         else:
             steps = math.ceil(args.num_train_epochs * max(1, rows // rounds.prompts))
         if (optimizer := self._choice("optim", {name: name for name in (*_ADAMW, *_SMALLER_ADAMW)})) not in _ADAMW:
-            self.remarks.notices.append(f"optim is {optimizer}, which runs as plain AdamW, with its state in fp32.")
+            self.diagnostics.notices.append(f"optim is {optimizer}, which runs as plain AdamW, with its state in fp32.")
         return {
             "data.drop_last": True,
             "train.steps": steps,
@@ -165,7 +165,7 @@ class _Reader:
         if not args.use_vllm or "rollout.engine" in chosen:
             return machine
         if obstacle := vllm_obstacle(settings, 0 if args.use_cpu else count_gpus(), chosen):
-            self.remarks.notices.append(f"the built-in sampler takes the place of vLLM, since {obstacle}.")
+            self.diagnostics.notices.append(f"the built-in sampler takes the place of vLLM, since {obstacle}.")
         return machine | {"rollout.engine": "builtin" if obstacle else "vllm"}
 
     def trackers(self) -> dict[str, Any]:
@@ -173,7 +173,9 @@ class _Reader:
         names = [args.report_to] if isinstance(args.report_to, str) else list(args.report_to or ())
         names = list(filter(extras.is_installed, get_args(TrackerName))) if "all" in names else names
         return {
-            "log.trackers": usable_trackers((name for name in names if name != "none"), self.remarks.notices.append),
+            "log.trackers": usable_trackers(
+                (name for name in names if name != "none"), self.diagnostics.notices.append
+            ),
             "log.project": args.project if "project" in _changed(args) else None,
             "log.name": args.run_name or None,
         }
@@ -184,10 +186,12 @@ class _Reader:
         if (self.args.metric_for_best_model or "").endswith("loss"):
             self._refuse("metric_for_best_model", "an evaluation computes no loss. Use 'reward'.")
         reasons = {name: why for names, why in table.UNSUPPORTED.items() for name in names.split()}
-        changed = [name for name in _changed(self.args) if name not in (*self.remarks.origins, *table.LOGGING.split())]
+        changed = [
+            name for name in _changed(self.args) if name not in (*self.diagnostics.origins, *table.LOGGING.split())
+        ]
         for names, what in ((table.PLACEMENT, "placement only, fitted to this machine"), (table.INERT, "inert")):
             if found := [name for name in changed if name in names.split()]:
-                self.remarks.notices.append(f"{what}: {', '.join(found)}")
+                self.diagnostics.notices.append(f"{what}: {', '.join(found)}")
                 changed = [name for name in changed if name not in found]
         for name in changed:
             self._refuse(name, f"that can't be honoured: {reasons.get(name, 'there is no such feature')}. Remove it.")
@@ -222,7 +226,7 @@ class _Reader:
         args, kind = self.args, _plain(self.args.lr_scheduler_type)
         warmup = args.warmup_steps or args.warmup_ratio or 0
         if warmup and kind == "constant":
-            self.remarks.notices.append("as in TRL, a constant rate has no warm-up. constant_with_warmup has one.")
+            self.diagnostics.notices.append("as in TRL, a constant rate has no warm-up. constant_with_warmup has one.")
         warmup = 0 if kind == "constant" else int(warmup) if warmup >= 1 else math.ceil(total * warmup)
         options = dict(args.lr_scheduler_kwargs) if isinstance(args.lr_scheduler_kwargs, dict) else {}
         floor = 0.0
@@ -244,7 +248,7 @@ class _Reader:
         return meanings.get(value, next(iter(meanings.values())))
 
     def _refuse(self, name: str, why: str) -> None:
-        self.remarks.refusals.append(f"{name} is {excerpt(_plain(getattr(self.args, name)), 100)}, but {why}")
+        self.diagnostics.refusals.append(f"{name} is {excerpt(_plain(getattr(self.args, name)), 100)}, but {why}")
 
 
 def _plain(value: Any) -> Any:

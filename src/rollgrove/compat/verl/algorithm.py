@@ -137,5 +137,7 @@ def _critic(script: Settings) -> dict[str, Any]:
         script.refuse(f"critic.{key}", "the critic is the starting model's body, at a constant rate. Leave it out.")
     for name, value in script.subtree("critic.model.override_config").items():
         if value and value not in (script.subtree("arr.model.override_config").get(name), {"freeze_moe_router": False}):
-            script.remarks.refusals.append(f"critic.model.override_config.{name} is not the actor's. Make them agree.")
+            script.diagnostics.refusals.append(
+                f"critic.model.override_config.{name} is not the actor's. Make them agree."
+            )
     return {"critic.lr": script.number("critic.optim.lr"), "critic.clip": script.number("critic.cliprange_value")}

@@ -17,8 +17,8 @@ from rollgrove.config.keys import FIELDS
 from rollgrove.config.yaml_text import dump_yaml
 from rollgrove.errors import InputError
 from rollgrove.rewards.loading import import_also_from
-from rollgrove.utils.command_line import exit_status, import_the_trainer, output_to_stderr
-from rollgrove.utils.text import say
+from rollgrove.utils.command_line import exit_status, import_trainer, output_to_stderr
+from rollgrove.utils.text import print_text
 
 
 @dataclass(frozen=True)
@@ -59,33 +59,33 @@ def serve(arguments: Sequence[str], options: Options, module: str | None = None)
         os.environ.pop("RAY_ADDRESS", None)
     import_also_from(Path.cwd())  # a reward file can import from here, as under `python -m`
     translation = translate(arguments, module, [each.partition("=")[0] for each in options.sets])
-    remarks, config = translation.remarks, _config(translation, options)
+    diagnostics, config = translation.diagnostics, _config(translation, options)
     if options.action == "config":
-        for notice in remarks.notices:
-            say(f"notice: {notice}", error=True)
+        for notice in diagnostics.notices:
+            print_text(f"notice: {notice}", error=True)
         return dump_yaml(config.for_saving()).rstrip()
     for entry in (entry for entry in config.reward.functions if entry.function == BY_DATA_SOURCE):
         column = str(entry.arguments["data_source"]).removeprefix("row.")
         check_data_sources([*config.data.train, *(config.data.eval or ())], column)
 
-    import_the_trainer()
-    from rollgrove.api.training import train_given
+    import_trainer()
+    from rollgrove.api.training import train_with_objects
     from rollgrove.preflight.describe import plan_text
-    from rollgrove.preflight.user_objects import Given
+    from rollgrove.preflight.user_objects import UserObjects
 
-    with remarks.in_their_words():
+    with diagnostics.in_their_words():
         if options.action == "train":
-            train_given(config, Given(notices=remarks.notices))
+            train_with_objects(config, UserObjects(notices=diagnostics.notices))
             return None
         with output_to_stderr():
-            return plan_text(config, Given(notices=remarks.notices), options.action == "json")
+            return plan_text(config, UserObjects(notices=diagnostics.notices), options.action == "json")
 
 
 def main(arguments: Sequence[str]) -> None:
     options, rest = read_options(arguments, "python -m rollgrove.compat.verl")
     with exit_status():
         if text := serve(rest, options):
-            say(text)
+            print_text(text)
 
 
 def _is_ours(key: str) -> bool:
@@ -93,25 +93,27 @@ def _is_ours(key: str) -> bool:
 
 
 def _config(translation: Translation, options: Options) -> Config:
-    length, remarks = translation.length, translation.remarks
+    length, diagnostics = translation.length, translation.diagnostics
     limit, notices = length.settle(None)
-    config = remarks.config(translation.settings | limit, options.sets)
+    config = diagnostics.config(translation.settings | limit, options.sets)
     if any(re.match(r"train(\.steps=|\.epochs=|=.*\b(steps|epochs)\b)", each) for each in options.sets):
         return config
     if length.depends_on_data and (options.action != "config" or all(map(os.path.exists, config.data.train))):
         try:
-            with remarks.in_their_words(), output_to_stderr():
+            with diagnostics.in_their_words(), output_to_stderr():
                 limit, notices = length.settle(_count_prompts(config))
         except InputError:
             if options.action != "config":
                 raise
-    remarks.notices[:0] = notices
-    return remarks.config(translation.settings | limit, options.sets)
+    diagnostics.notices[:0] = notices
+    return diagnostics.config(translation.settings | limit, options.sets)
 
 
 def _count_prompts(config: Config) -> int:
     from rollgrove.preflight.inputs import load_inputs
-    from rollgrove.preflight.user_objects import Given
+    from rollgrove.preflight.user_objects import UserObjects
 
     here = {"train.workers": 1, "rollout.workers": 0, "rollout.engine": "builtin", "cluster.address": None}
-    return len(load_inputs(load_config(config, here | {"data.eval": None}), Given(), training=True).train or ())
+    return len(
+        load_inputs(load_config(config, here | {"data.eval": None}), UserObjects(), training=True).train_dataset or ()
+    )

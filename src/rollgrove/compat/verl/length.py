@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollgrove.compat.verl.settings import Settings
-from rollgrove.utils.text import count
+from rollgrove.utils.text import pluralize
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Length:
         by_epochs = {"train.epochs": self.epochs, "data.drop_last": not self.streams}
         by_steps = {"train.steps": self.steps, "data.drop_last": True}
         if self.epochs is None:
-            return by_steps, [f"{self.steps_key}, which ends the run after {count(self.steps or 0, 'step')}."]
+            return by_steps, [f"{self.steps_key}, which ends the run after {pluralize(self.steps or 0, 'step')}."]
         if not self.depends_on_data:
             return by_epochs, []
         if prompts is None:
@@ -39,15 +39,17 @@ class Length:
         visits = prompts * self.epochs if self.streams else whole_steps * self.step_size
         if self.steps is not None and self.steps * self.step_size < visits:
             return by_steps, [
-                f"{self.steps_key}, which is the tighter limit: it ends the run after {count(self.steps, 'step')}. "
-                f"{self.epochs_key}, which would allow {count(visits, 'prompt visit')}."
+                f"{self.steps_key}, which is the tighter limit: it ends the run after {pluralize(self.steps, 'step')}. "
+                f"{self.epochs_key}, which would allow {pluralize(visits, 'prompt visit')}."
             ]
         notices = []
         if self.steps is not None and self.steps * self.step_size > visits:
             notices.append(f"{self.epochs_key}, which is the tighter limit. {self.steps_key}, and is never reached.")
         if self.drawn == self.step_size:
             return by_epochs, notices
-        notices.append(f"an epoch counts {count(self.drawn, 'prompt')} for each step, as data.gen_batch_size has it.")
+        notices.append(
+            f"an epoch counts {pluralize(self.drawn, 'prompt')} for each step, as data.gen_batch_size has it."
+        )
         return by_steps | {"train.steps": whole_steps}, notices
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from rollgrove.compat.machine import count_gpus, vllm_obstacle
 from rollgrove.compat.verl.settings import Settings
-from rollgrove.utils.text import count
+from rollgrove.utils.text import pluralize
 
 
 def is_node_address(address: str) -> bool:
@@ -31,8 +31,8 @@ def machine(script: Settings, is_async: bool, experiment: Mapping[str, Any], cho
         learners = max(1, gpus - samplers)
         if "train.workers" not in chosen:
             script.notice(
-                f"the script names {count(sum(wanted), 'GPU')}, and this machine has {gpus or 'none'}, so it runs on "
-                f"{count(gpus, 'GPU') if gpus else 'the CPU'}. The experiment is the same."
+                f"the script names {pluralize(sum(wanted), 'GPU')}, and this machine has {gpus or 'none'}, so it runs on "
+                f"{pluralize(gpus, 'GPU') if gpus else 'the CPU'}. The experiment is the same."
             )
     settings |= {"train.workers": learners, "rollout.workers": samplers}
 

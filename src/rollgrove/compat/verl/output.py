@@ -10,7 +10,7 @@ from typing import Any
 
 from rollgrove.compat.machine import usable_trackers
 from rollgrove.compat.verl.settings import Settings
-from rollgrove.runs.files import is_scrap
+from rollgrove.runs.files import is_temporary
 from rollgrove.runs.folder import RunFolder
 from rollgrove.runs.lock import LOCK_NAME
 
@@ -70,7 +70,7 @@ def _usable(script: Settings, folder: Path, resumes: bool) -> Path:
     if resumes and os.path.exists(folder / "latest_checkpointed_iteration.txt") and not _has_run(folder / "rollgrove"):
         script.notice(f"{folder} has checkpoints of verl, which can't be resumed. This run starts from the beginning.")
     present = list(folder.iterdir()) if os.access(folder, os.R_OK) and folder.is_dir() else []
-    if any(path.name != LOCK_NAME and not is_scrap(path) for path in present) and not _has_run(folder):
+    if any(path.name != LOCK_NAME and not is_temporary(path) for path in present) and not _has_run(folder):
         folder /= "rollgrove"
     if resumes or not _has_run(folder):
         return folder

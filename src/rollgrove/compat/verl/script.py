@@ -20,7 +20,7 @@ from rollgrove.compat.verl.command import Options, read_options
 from rollgrove.errors import InputError
 from rollgrove.utils.command_line import exit_status
 from rollgrove.utils.runtime import STOP_SIGNALS
-from rollgrove.utils.text import say
+from rollgrove.utils.text import print_text
 
 _PROGRAMS = ("python", "python3", *(f"python3.{minor}" for minor in range(8, 16)), "ray", "uv")
 # It leaves its mark at once, so that a call in the background is not missed.
@@ -64,7 +64,7 @@ def _run(script: str, arguments: Sequence[str], its_own: Sequence[str], options:
     overrides = [each for at, each in enumerate(arguments) if at not in words]
     sys.stdout.flush()
     with os.fdopen(os.dup2(1, _spare_descriptor()), "wb") as stdout:
-        job = shim.Job(options.action, options.sets, overrides, stdout.fileno(), *map(shim.identity, (1, 2)))
+        job = shim.ShimRequest(options.action, options.sets, overrides, stdout.fileno(), *map(shim.identity, (1, 2)))
         (folder / "job.json").write_text(json.dumps(vars(job)))
         command = ["bash", "--", script, *(arguments[at] for at in words), *its_own]
         shell = subprocess.Popen(command, env=_environment(folder), stdout=2, pass_fds=[stdout.fileno()])
@@ -72,9 +72,9 @@ def _run(script: str, arguments: Sequence[str], its_own: Sequence[str], options:
 
     results = [json.loads(path.read_text()) for path in sorted(folder.glob("*.result"), key=os.path.getmtime)]
     if texts := [result["text"] for result in results if result["text"]]:
-        say(("\n---\n" if options.action == "config" else "\n\n").join(texts))
+        print_text(("\n---\n" if options.action == "config" else "\n\n").join(texts))
     for error in filter(None, (result["unseen_error"] for result in results)):
-        say(f"error: {error}", error=True)
+        print_text(f"error: {error}", error=True)
     statuses: list[int | None] = [result["status"] for result in results]
     if signum:
         return 128 + signum
@@ -84,9 +84,11 @@ def _run(script: str, arguments: Sequence[str], its_own: Sequence[str], options:
             "`python -m verl.trainer.main_ppo`, or the DAPO or fully-async module."
         )
     if None in statuses:
-        say("error: the trainer was killed, perhaps for memory. The same command resumes.", error=True)
+        print_text("error: the trainer was killed, perhaps for memory. The same command resumes.", error=True)
     elif shell.returncode and not any(statuses):
-        say(f"notice: the trainer succeeded, but {script} then ended with status {shell.returncode}.", error=True)
+        print_text(
+            f"notice: the trainer succeeded, but {script} then ended with status {shell.returncode}.", error=True
+        )
     return next((status or 1 for status in statuses if status != 0), 0)
 
 

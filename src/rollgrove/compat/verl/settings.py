@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from rollgrove.compat.diagnostics import Remarks
+from rollgrove.compat.diagnostics import Diagnostics
 from rollgrove.compat.verl.keys import KEYS, in_full, is_section, look_up, suggestion, usual_name
 from rollgrove.compat.verl.overrides import DELETE
 from rollgrove.errors import InputError
@@ -24,7 +24,7 @@ class Settings:
     """Keys are given by their usual names, and may begin with `arr.` as in the table."""
 
     def __init__(self, changes: Iterable[tuple[str, Any]]) -> None:
-        self.remarks = Remarks({name: key.text for name, key in KEYS.items() if key.kind == "translated"})
+        self.diagnostics = Diagnostics({name: key.text for name, key in KEYS.items() if key.kind == "translated"})
         self._written: dict[str, Any] = {}
         self._spellings: dict[str, list[str]] = defaultdict(list)
         self._read: set[str] = set()
@@ -35,10 +35,10 @@ class Settings:
             self._spellings[usual_name(name)].append(name)
 
     def refuse(self, key: str, why: str) -> None:
-        self.remarks.refusals.append(f"{self.quote(key)}, but {why}")
+        self.diagnostics.refusals.append(f"{self.quote(key)}, but {why}")
 
     def notice(self, text: str) -> None:
-        self.remarks.notices.append(text)
+        self.diagnostics.notices.append(text)
 
     def quote(self, key: str) -> str:
         """The key as the script spells it, with its value."""
@@ -107,7 +107,7 @@ class Settings:
             if key in self._read or (key in self._referred_to and (entry is None or key.endswith("_name"))):
                 continue
             if entry is None:
-                self.remarks.refusals.append(f"{name} is not a key of verl.{suggestion(name)}")
+                self.diagnostics.refusals.append(f"{name} is not a key of verl.{suggestion(name)}")
             elif entry.kind == "unsupported" and value is not None and value not in entry.values:
                 self.refuse(key, f"that is not supported: {entry.text}. Leave it out, or at {_shown(entry.values[0])}.")
             elif entry.kind == "placement":
@@ -116,7 +116,7 @@ class Settings:
                 left[f"inert, since {entry.text}"].append(name)
             else:
                 left["inert with these settings"].append(name)
-        self.remarks.notices += [f"{why}: {', '.join(names)}" for why, names in left.items()]
+        self.diagnostics.notices += [f"{why}: {', '.join(names)}" for why, names in left.items()]
 
     def _write(self, name: str, value: Any) -> None:
         if isinstance(value, dict):
@@ -136,7 +136,7 @@ class Settings:
         first = next(iter(values.values()), None)
         if any(value != first for value in values.values()):
             both = " and ".join(f"{name} is {_shown(value)}" for name, value in values.items())
-            self.remarks.refusals.append(f"{both}, but they are one setting. Remove one, or make them agree.")
+            self.diagnostics.refusals.append(f"{both}, but they are one setting. Remove one, or make them agree.")
         # Null under an old spelling only says that the spelling is not used.
         return first if values or key in names else self._interpolated(self._default(key), ())
 
@@ -146,7 +146,7 @@ class Settings:
         except InputError as error:
             if within:
                 raise
-            self.remarks.refusals.append(f"{name} is {_shown(self._written[name])}, but {error}")
+            self.diagnostics.refusals.append(f"{name} is {_shown(self._written[name])}, but {error}")
             return self._default(usual_name(name))
 
     def _interpolated(self, value: Any, within: tuple[str, ...]) -> Any:

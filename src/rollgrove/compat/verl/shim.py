@@ -19,7 +19,7 @@ VERLS_OWN = r"verl\.trainer\.\w+|(verl\.experimental|recipe|dapo)\.\S*main\w*"
 
 
 @dataclass(frozen=True)
-class Job:
+class ShimRequest:
     action: Any
     sets: list[str]
     overrides: list[str]
@@ -38,7 +38,7 @@ def identity(descriptor: int) -> list[int] | None:
 
 
 def main(folder: Path, program: str, arguments: Sequence[str]) -> None:
-    job, command = Job(**json.loads((folder / "job.json").read_text())), [program, *arguments]
+    job, command = ShimRequest(**json.loads((folder / "job.json").read_text())), [program, *arguments]
     submits = command[:3] == ["ray", "job", "submit"]
     first_python = next((at for at, each in enumerate(command) if re.fullmatch(r"(.*/)?python[\d.]*", each)), 0)
     entry = command.index("--") + 1 if submits and "--" in command else first_python
@@ -59,7 +59,7 @@ def main(folder: Path, program: str, arguments: Sequence[str]) -> None:
     _become(shutil.which(program, path=_without_ours("PATH", folder)) or beside_ours, command)
 
 
-def _why_skipped(command: Sequence[str], module: str, job: Job) -> str | None:
+def _why_skipped(command: Sequence[str], module: str, job: ShimRequest) -> str | None:
     if module == "verl.model_merger":
         return "the run's model/ needs no merging"
     if command[:2] == ["uv", "sync"]:
@@ -82,7 +82,7 @@ def _module(command: Sequence[str]) -> tuple[str, Sequence[str]]:
     return (file[1].replace("/", "."), command[at + 1 :]) if file else ("", ())
 
 
-def _serve(folder: Path, job: Job, module: str, arguments: Sequence[str]) -> NoReturn:
+def _serve(folder: Path, job: ShimRequest, module: str, arguments: Sequence[str]) -> NoReturn:
     from rollgrove.compat.verl.command import Options, serve
     from rollgrove.compat.verl.configs import ENTRY_MODULES
 
@@ -98,7 +98,7 @@ def _serve(folder: Path, job: Job, module: str, arguments: Sequence[str]) -> NoR
 
 
 @contextmanager
-def _recorded(folder: Path, job: Job, only_failure: bool = False) -> Iterator[dict[str, Any]]:
+def _recorded(folder: Path, job: ShimRequest, only_failure: bool = False) -> Iterator[dict[str, Any]]:
     """The command learns the outcome from a file. A status of null is left by a call that was killed."""
     from rollgrove.utils.command_line import exit_status
 

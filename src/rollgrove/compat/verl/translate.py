@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rollgrove.compat.diagnostics import Remarks
+from rollgrove.compat.diagnostics import Diagnostics
 from rollgrove.compat.verl.algorithm import algorithm
 from rollgrove.compat.verl.configs import Trainer, read_config, unread_config
 from rollgrove.compat.verl.length import Length, read_length
@@ -16,7 +16,7 @@ from rollgrove.compat.verl.output import evaluation, paths, records
 from rollgrove.compat.verl.overrides import read_command_line
 from rollgrove.compat.verl.rewards import manager, reward_functions
 from rollgrove.compat.verl.settings import Settings
-from rollgrove.utils.text import count
+from rollgrove.utils.text import pluralize
 
 _TRUNCATIONS = {"error": "refuse", "left": "cut_left", "right": "cut_right", "middle": "cut_middle"}
 _SCHEDULES = {name: name for name in ("constant", "cosine", "linear")}
@@ -29,7 +29,7 @@ class Translation:
     settings: dict[str, Any]
     """By dotted key, and without the length."""
     length: Length
-    remarks: Remarks
+    diagnostics: Diagnostics
 
 
 def translate(arguments: Sequence[str], module: str | None = None, chosen: Collection[str] = ()) -> Translation:
@@ -37,7 +37,7 @@ def translate(arguments: Sequence[str], module: str | None = None, chosen: Colle
     line = read_command_line(arguments)
     trainer, changes = read_config(line, module)
     script, is_async = Settings(changes), trainer == "async"
-    script.remarks.refusals += line.problems
+    script.diagnostics.refusals += line.problems
     if path := unread_config(line, module):
         script.notice(f"{path} is taken to be verl's own, and is not read. Pass any edits in it as overrides.")
 
@@ -51,10 +51,10 @@ def translate(arguments: Sequence[str], module: str | None = None, chosen: Colle
     length = read_length(script, settings["train.prompts_per_step"], drawn, is_async)
     settings |= _optimizer(script, is_async) | _dynamic_sampling(script, length, rewards[0]["function"])
     for name in script.subtree("reward.reward_kwargs") if scoring == "ttrl" else ():
-        script.remarks.refusals.append(f"reward_kwargs.{name} is not a key of TTRL's reward manager. Remove it.")
+        script.diagnostics.refusals.append(f"reward_kwargs.{name} is not a key of TTRL's reward manager. Remove it.")
     settings |= machine(script, is_async, settings, chosen)
     script.account_for_the_rest()
-    return Translation(settings, length, script.remarks)
+    return Translation(settings, length, script.diagnostics)
 
 
 def _model(script: Settings) -> dict[str, Any]:
@@ -149,7 +149,7 @@ def _async_batches(script: Settings) -> tuple[dict[str, Any], int]:
     if threshold % 1:
         script.notice(
             f"{script.quote('async_training.staleness_threshold')}, which is rounded up: sampling may run "
-            f"{count(math.ceil(threshold), 'step')} ahead."
+            f"{pluralize(math.ceil(threshold), 'step')} ahead."
         )
     return _updates(script, step) | {"rollout.max_staleness": math.ceil(threshold)}, step
 

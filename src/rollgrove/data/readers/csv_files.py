@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import IO
 
 from rollgrove.data.readers.json_files import bounded_lines
-from rollgrove.data.records import MAX_ROW_BYTES, Place, too_large
+from rollgrove.data.records import MAX_ROW_BYTES, RowLocation, too_large
 from rollgrove.errors import InputError
 from rollgrove.utils.text import excerpt
 
@@ -18,7 +18,7 @@ _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 
 def table_rows(
     name: str, file: IO[str], names_prompt: Callable[[str], bool], notify: Callable[[str], None]
-) -> Iterator[tuple[Place, dict[str, str]]]:
+) -> Iterator[tuple[RowLocation, dict[str, str]]]:
     """`names_prompt` recognises the header, below any title."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     lines = bounded_lines(name, file)
@@ -32,7 +32,7 @@ def table_rows(
     )
     header: list[str] = []
     while True:
-        place = Place(name, "line", start + reader.line_num + 1)
+        place = RowLocation(name, "line", start + reader.line_num + 1)
         try:
             cells = next(reader, None)
         except csv.Error as error:
@@ -82,7 +82,7 @@ def _find_header(name: str, lines: list[str], names_prompt: Callable[[str], bool
     return number, delimiter
 
 
-def _checked_header(place: Place, header: list[str]) -> list[str]:
+def _checked_header(place: RowLocation, header: list[str]) -> list[str]:
     if twice := [column for column in header if column and header.count(column) > 1]:
         raise InputError(f"{place} names the column {excerpt(twice[0])} twice. Rename one of them.")
     return header[: max(number for number, column in enumerate(header, 1) if column or number == 1)]

@@ -9,9 +9,9 @@ from typing import IO, Any, cast
 
 from rollgrove.data.readers.csv_files import table_rows
 from rollgrove.data.readers.json_files import json_array, json_lines
-from rollgrove.data.records import Place, Record, checked_record
+from rollgrove.data.records import RowLocation, SourceRow, checked_row
 from rollgrove.errors import InputError
-from rollgrove.utils.text import detect_encoding, first_line
+from rollgrove.utils.text import detect_encoding, error_summary
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt", ".gz")
 _OTHER_FORMATS = {
@@ -24,7 +24,7 @@ _OTHER_FORMATS = {
 }
 
 
-def read_file(path: Path, names_prompt: Callable[[str], bool], notify: Callable[[str], None]) -> Iterator[Record]:
+def read_file(path: Path, names_prompt: Callable[[str], bool], notify: Callable[[str], None]) -> Iterator[SourceRow]:
     try:
         with path.open("rb") as raw:
             head, size = raw.peek(32), max(1, path.stat().st_size)
@@ -51,16 +51,16 @@ def read_file(path: Path, names_prompt: Callable[[str], bool], notify: Callable[
                 else:
                     rows = (json_array if opening == "[" else json_lines)(str(path), file)
                 for place, row in rows:
-                    yield checked_record(place, row, raw.tell() / size)
+                    yield checked_row(place, row, raw.tell() / size)
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
-        raise InputError(f"{path} can't be read, or is damaged or incomplete. ({first_line(error)})") from None
+        raise InputError(f"{path} can't be read, or is damaged or incomplete. ({error_summary(error)})") from None
 
 
 def _is_json(path: Path, opening: str) -> bool:
     return opening in ("{", "[") or any("json" in suffix.lower() for suffix in path.suffixes)
 
 
-def _parquet(path: Path) -> Iterator[Record]:
+def _parquet(path: Path) -> Iterator[SourceRow]:
     import pyarrow
     import pyarrow.parquet
 
@@ -69,9 +69,9 @@ def _parquet(path: Path) -> Iterator[Record]:
             total = file.metadata.num_rows
             rows = (row for batch in file.iter_batches(batch_size=256) for row in _as_rows(batch))
             for number, row in enumerate(rows, 1):
-                yield checked_record(Place(str(path), "row", number), row, number / total)
+                yield checked_row(RowLocation(str(path), "row", number), row, number / total)
     except pyarrow.ArrowException as error:
-        raise InputError(f"{path} is damaged or incomplete. ({first_line(error)})") from None
+        raise InputError(f"{path} is damaged or incomplete. ({error_summary(error)})") from None
 
 
 def _as_rows(batch: Any) -> list[dict[str, Any]]:

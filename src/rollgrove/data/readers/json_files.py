@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from rollgrove.data.records import MAX_ROW_BYTES, Place, too_deep, too_large
+from rollgrove.data.records import MAX_ROW_BYTES, RowLocation, too_deep, too_large
 from rollgrove.errors import InputError
 
 _CHUNK = 1 << 20
@@ -17,15 +17,15 @@ _SHAPES = "Write one object on each line, or one array of objects."
 def bounded_lines(name: str, file: IO[str]) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), ""), 1):
         if len(line) > MAX_ROW_BYTES:
-            raise too_large(Place(name, "line", number))
+            raise too_large(RowLocation(name, "line", number))
         yield line
 
 
-def json_lines(name: str, file: IO[str]) -> Iterator[tuple[Place, Any]]:
+def json_lines(name: str, file: IO[str]) -> Iterator[tuple[RowLocation, Any]]:
     for number, line in enumerate(bounded_lines(name, file), 1):
         # Files joined with `cat` keep their byte order marks, and DOS tools leave a Ctrl-Z at the end.
         if line := line.strip().strip("\ufeff\x1a"):
-            place = Place(name, "line", number)
+            place = RowLocation(name, "line", number)
             try:
                 yield place, json.loads(line)
             except RecursionError:
@@ -35,13 +35,13 @@ def json_lines(name: str, file: IO[str]) -> Iterator[tuple[Place, Any]]:
                 raise InputError(f"{place} {problem}. {_SHAPES}") from None
 
 
-def json_array(name: str, file: IO[str]) -> Iterator[tuple[Place, Any]]:
+def json_array(name: str, file: IO[str]) -> Iterator[tuple[RowLocation, Any]]:
     text = _Buffer(file)
     text.punctuation("[")
     for number in itertools.count(1):
         if text.punctuation("]"):
             break
-        place = Place(name, "row", number)
+        place = RowLocation(name, "row", number)
         yield place, text.value(place)
         if text.punctuation("]"):
             break
@@ -69,7 +69,7 @@ class _Buffer:
         self._at += found
         return found
 
-    def value(self, place: Place) -> Any:
+    def value(self, place: RowLocation) -> Any:
         self.peek()
         while True:
             try:

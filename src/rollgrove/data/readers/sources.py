@@ -11,9 +11,9 @@ from typing import Any
 from rollgrove.config import FROM_PYTHON
 from rollgrove.data.arithmetic import BUILT_IN, built_in_rows
 from rollgrove.data.readers.files import SUFFIXES, read_file
-from rollgrove.data.records import Place, Record, checked_record
+from rollgrove.data.records import RowLocation, SourceRow, checked_row
 from rollgrove.errors import InputError
-from rollgrove.utils.text import did_you_mean, first_line
+from rollgrove.utils.text import did_you_mean, error_summary
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _DATA_SET_MARKERS = ("state.json", "dataset_dict.json", "**/*.parquet")
@@ -22,7 +22,7 @@ _USUAL_SPLITS = {"data.train": ("train",), "data.eval": ("test", "validation")}
 
 def read_source(
     key: str, source: str, names_prompt: Callable[[str], bool], notify: Callable[[str], None]
-) -> Iterator[Record]:
+) -> Iterator[SourceRow]:
     """A source that doesn't exist is refused now. The rows are read later, one at a time."""
     if source in BUILT_IN:
         return given_rows(source, built_in_rows(source))
@@ -63,14 +63,14 @@ def source_names(sources: Sequence[str]) -> list[str]:
     return names
 
 
-def given_rows(name: str, rows: Iterable[Any]) -> Iterator[Record]:
+def given_rows(name: str, rows: Iterable[Any]) -> Iterator[SourceRow]:
     if isinstance(rows, Mapping) or not isinstance(rows, Iterable) or hasattr(rows, "to_records"):
         raise InputError(
             f"{name} is a {type(rows).__name__}, but should be rows: a list of mappings, or a datasets.Dataset. "
             "Of a DatasetDict pass one split, and of a DataFrame pass frame.to_dict('records')."
         )
     total = len(rows) if isinstance(rows, Sized) else 0
-    return (checked_record(Place(name, "row", n), row, n / total if total else 0) for n, row in enumerate(rows, 1))
+    return (checked_row(RowLocation(name, "row", n), row, n / total if total else 0) for n, row in enumerate(rows, 1))
 
 
 def _load_dataset(key: str, source: str, name: str, subset: str | None, split: str | None) -> Iterable[Any]:
@@ -83,7 +83,7 @@ def _load_dataset(key: str, source: str, name: str, subset: str | None, split: s
     except Exception as error:  # the hub, pyarrow and datasets each raise their own kinds
         raise InputError(
             f"{key} is {source}, which is not a file, and can't be loaded as a data set. Write one as NAME, NAME:SPLIT "
-            f"or NAME:SUBSET:SPLIT. ({first_line(error)})"
+            f"or NAME:SUBSET:SPLIT. ({error_summary(error)})"
         ) from error
     splits: Mapping[str, Iterable[Any]] = loaded if isinstance(loaded, Mapping) else {"train": loaded}
     usual = [split] if split else [*_USUAL_SPLITS[key], *(splits if len(splits) == 1 else ())]

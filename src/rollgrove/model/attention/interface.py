@@ -21,7 +21,7 @@ class UnsupportedAttention(Exception):
 
 
 @dataclass(frozen=True)
-class LayerOptions:
+class AttentionOptions:
     scale: float
     window: int | None
     """A token sees this many positions, its own included."""
@@ -45,12 +45,12 @@ class LayerOptions:
         return torch.cat([scores.float(), sinks], -1).softmax(-1)[..., :-1]
 
 
-class Layout(Protocol):
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+class AttentionLayout(Protocol):
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """All are [tokens, heads, head size], with key and value heads not repeated. Called once a layer, in order."""
 
 
-def masked_attention(query: Tensor, key: Tensor, value: Tensor, hidden: Tensor, options: LayerOptions) -> Tensor:
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, hidden: Tensor, options: AttentionOptions) -> Tensor:
     """Attention in plain torch, with scores in fp32. `hidden` is [queries, keys], and true where a key is not seen."""
     with torch.autocast(query.device.type, enabled=False):
         grouped = torch.unflatten(query, 1, (key.shape[1], -1)).float()
@@ -59,7 +59,7 @@ def masked_attention(query: Tensor, key: Tensor, value: Tensor, hidden: Tensor, 
         return torch.einsum("hgqk,khd->qhgd", weights.to(value.dtype), value).flatten(1, 2)
 
 
-def suffix_attention(query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+def suffix_attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
     """Causal attention in plain torch, for the last `len(query)` tokens of one sequence of `len(key)` tokens."""
     positions = torch.arange(len(key), device=key.device)
     outputs = []
@@ -79,7 +79,7 @@ def _attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    layout: Layout | None = None,
+    layout: AttentionLayout | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -98,7 +98,7 @@ def _attention(
     ):
         raise UnsupportedAttention("its attention does not have one query, key and value for each token")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    options = LayerOptions(scale, sliding_window or None, softcap, s_aux)
+    options = AttentionOptions(scale, sliding_window or None, softcap, s_aux)
     # Under autocast the rotary embedding leaves queries and keys in fp32.
     device = value.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype

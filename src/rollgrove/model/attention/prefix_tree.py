@@ -19,7 +19,7 @@ class Segment(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Forest:
+class PrefixTree:
     """The row is in depth-first order, so token j is an ancestor of token i (or i itself) when j <= i < ends[j]."""
 
     tokens: Indices
@@ -40,7 +40,7 @@ class Forest:
         return np.flatnonzero(self.ends[: segment.parent + 1] > segment.start)
 
 
-def depth_first(sequences: Sequence[Indices]) -> tuple[list[int], list[int]]:
+def depth_first_order(sequences: Sequence[Indices]) -> tuple[list[int], list[int]]:
     """The order in which a walk of the prefix tree meets the sequences, and how much each shares with the last."""
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes())
     shared = [0] * len(order)
@@ -52,8 +52,8 @@ def depth_first(sequences: Sequence[Indices]) -> tuple[list[int], list[int]]:
     return order, shared
 
 
-def build_forest(sequences: Sequence[Indices]) -> Forest:
-    order, shared = depth_first(sequences)
+def build_prefix_tree(sequences: Sequence[Indices]) -> PrefixTree:
+    order, shared = depth_first_order(sequences)
     size = sum(map(len, sequences)) - sum(shared)
     tokens, positions, ends = np.empty((3, size), np.int64)
     path = np.empty(0, np.int64)
@@ -68,4 +68,4 @@ def build_forest(sequences: Sequence[Indices]) -> Forest:
         positions[start:stop] = np.arange(common, len(sequence))
         path = paths[index] = np.concatenate([path[:common], np.arange(start, stop)])
         ends[path] = stop
-    return Forest(tokens, positions, ends, segments, paths)
+    return PrefixTree(tokens, positions, ends, segments, paths)

@@ -17,8 +17,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from rollgrove.model.activation_checkpointing import kept
-from rollgrove.model.attention.interface import QUERY_SLICE, LayerOptions, masked_attention
-from rollgrove.model.attention.prefix_tree import Forest, Indices, Segment
+from rollgrove.model.attention.interface import QUERY_SLICE, AttentionOptions, masked_attention
+from rollgrove.model.attention.prefix_tree import Indices, PrefixTree, Segment
 from rollgrove.model.cpu import kernels
 from rollgrove.model.upload import upload
 
@@ -35,27 +35,27 @@ class _Block:
 
 
 class TreeLayout:
-    def __init__(self, forest: Forest, device: torch.device) -> None:
-        self._forest, self._device = forest, device
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        self._tree, self._device = tree, device
         self._masks: dict[tuple[int, int | None], Tensor] = {}
 
     @cached_property
-    def _tree(self) -> Tensor:
+    def _ends_and_positions(self) -> Tensor:
         """[2, tokens]: the forest's `ends` and `positions`."""
-        return upload(np.stack([self._forest.ends, self._forest.positions]).astype(np.int32), self._device)
+        return upload(np.stack([self._tree.ends, self._tree.positions]).astype(np.int32), self._device)
 
     @cached_property
     def _blocks(self) -> list[_Block]:
-        return [self._block(run) for run in _runs(self._forest.segments, BLOCK_TOKENS[self._device.type])]
+        return [self._block(run) for run in _runs(self._tree.segments, BLOCK_TOKENS[self._device.type])]
 
     @cached_property
     def _keys(self) -> Tensor:
         return upload(np.concatenate([block.keys for block in self._blocks]), self._device)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         if options.is_plain_softmax and kernels.can_attend(query, value):
             states = query.contiguous(), key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
-            return _KernelAttention.apply(self._tree, options, *states)  # type: ignore[no-untyped-call,no-any-return]
+            return _KernelAttention.apply(self._ends_and_positions, options, *states)  # type: ignore[no-untyped-call,no-any-return]
         # One gather and one split for all blocks: slicing each out would cost a row-sized gradient per block.
         sizes = [len(block.keys) for block in self._blocks]
         keys, values = (states.index_select(0, self._keys).split(sizes) for states in (key, value))
@@ -64,7 +64,9 @@ class TreeLayout:
         blocks = enumerate(zip(queries, keys, values, strict=True))
         return torch.cat([attend_block(number, *states, options) for number, states in blocks])
 
-    def _sliced_block(self, number: int, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+    def _sliced_block(
+        self, number: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
         """For a soft cap or sinks. Scores are held a slice at a time, and computed again in the backward pass."""
         key_places = self._key_places(number)
 
@@ -79,7 +81,7 @@ class TreeLayout:
             outputs.append(checkpoint(attend, queries, key, value, stop, use_reentrant=False, preserve_rng_state=False))
         return torch.cat(outputs)
 
-    def _fused_block(self, number: int, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+    def _fused_block(self, number: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         block = self._blocks[number]
         window = options.window if options.window is not None and options.window < block.depth else None
         query, key, value = (states.transpose(0, 1).unsqueeze(0) for states in (query, key, value))
@@ -100,8 +102,8 @@ class TreeLayout:
 
     def _block(self, run: list[Segment]) -> _Block:
         queries = np.arange(run[0].start, run[-1].stop)
-        keys = np.concatenate([self._forest.ancestors(run[0]), queries])
-        return _Block(queries, keys, len(run) == 1, int(self._forest.positions[queries].max()) + 1)
+        keys = np.concatenate([self._tree.ancestors(run[0]), queries])
+        return _Block(queries, keys, len(run) == 1, int(self._tree.positions[queries].max()) + 1)
 
     def _mask(self, number: int, window: int | None, dtype: torch.dtype) -> Tensor:
         """Additive, and made once for all layers: given booleans, each layer would keep a converted copy."""
@@ -118,7 +120,7 @@ class TreeLayout:
 
     def _visible(self, query_places: Tensor, key_places: Tensor, window: int | None) -> Tensor:
         """[queries, keys]: whether each key is the query itself or one of its ancestors, within the window."""
-        ends, positions = self._tree
+        ends, positions = self._ends_and_positions
         query = query_places[:, None]
         visible: Tensor = (key_places <= query) & (query < ends[key_places])
         if window is not None:
@@ -128,10 +130,10 @@ class TreeLayout:
 
 class _KernelAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tree: Tensor, options: LayerOptions, *states: Tensor) -> Tensor:
+    def forward(ctx: Any, tree: Tensor, options: AttentionOptions, *states: Tensor) -> Tensor:
         ctx.arguments = tree, options
-        output, mass = kept(lambda: kernels.tree_forward(states, tree, options))
-        ctx.save_for_backward(*states, output, mass)
+        output, lse = kept(lambda: kernels.tree_forward(states, tree, options))
+        ctx.save_for_backward(*states, output, lse)
         return output
 
     @staticmethod

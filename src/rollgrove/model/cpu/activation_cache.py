@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollgrove.model.attention.prefix_tree import Forest, Indices
+from rollgrove.model.attention.prefix_tree import Indices, PrefixTree
 
 ROOT, ABSENT = -1, -2
 """In place of a token's row: before the first token of a sequence, and for one that is not on the tape."""
@@ -53,7 +53,7 @@ running: ContextVar[Recording | Playback | None] = ContextVar("tape", default=No
 """What the linear layers look for. Models hand no keyword down that far."""
 
 
-class Tape:
+class ActivationCache:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._rows: dict[tuple[int, int], int] = {}
@@ -71,9 +71,9 @@ class Tape:
     def row_after(self, before: int, token: int) -> int:
         return self._rows.get((before, token), ABSENT)
 
-    def rows_of(self, forest: Forest) -> Indices:
-        rows = [ABSENT] * len(forest.tokens)
-        for place, (parent, token) in enumerate(zip(forest.parents(), forest.tokens.tolist(), strict=True)):
+    def rows_of(self, tree: PrefixTree) -> Indices:
+        rows = [ABSENT] * len(tree.tokens)
+        for place, (parent, token) in enumerate(zip(tree.parents(), tree.tokens.tolist(), strict=True)):
             rows[place] = self.row_after(ROOT if parent < 0 else rows[parent], token)
         return np.array(rows, np.int64)
 
@@ -98,9 +98,9 @@ class Tape:
                 del self._results[key]
 
     @contextmanager
-    def playing(self, forest: Forest, fresh: Indices) -> Iterator[None]:
+    def playing(self, tree: PrefixTree, fresh: Indices) -> Iterator[None]:
         """For a forward and its backward pass. The tokens at the places `fresh` are computed in any case."""
-        rows = self.rows_of(forest)
+        rows = self.rows_of(tree)
         rows[fresh] = ABSENT
         missing = torch.from_numpy(np.flatnonzero(rows == ABSENT))
         playback = Playback(self._results, torch.from_numpy(rows.clip(min=0)), missing)

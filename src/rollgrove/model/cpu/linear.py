@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rollgrove.model.activation_checkpointing import kept, recompute_activations
+from rollgrove.model.activation_checkpointing import checkpoint_layers, kept
 from rollgrove.model.cpu import activation_cache, kernels
 
 ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -24,7 +24,7 @@ def accelerated(weight: Tensor) -> bool:
     return on_cpu and weight.dtype == torch.float32 and weight.numel() >= MIN_WEIGHTS
 
 
-def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """inputs @ weight.T + bias, where no gradient is needed."""
     if accelerated(weight) and inputs.numel() <= _FEW_ROWS * weight.shape[1] and kernels.can_read(weight):
         output = kernels.product(inputs, weight)
@@ -49,10 +49,10 @@ class _Product(torch.autograd.Function):
             not isinstance(playback, activation_cache.Playback)
             or (known := playback.results.get(weight.data_ptr())) is None
         ):
-            return kept(lambda: (product(inputs, weight, bias),))[0]
+            return kept(lambda: (linear(inputs, weight, bias),))[0]
         output = known.index_select(0, playback.rows)[None]
         if len(missing := playback.missing):
-            output.index_copy_(1, missing, *kept(lambda: (product(inputs.index_select(1, missing), weight, bias),)))
+            output.index_copy_(1, missing, *kept(lambda: (linear(inputs.index_select(1, missing), weight, bias),)))
         return output
 
     @staticmethod
@@ -62,8 +62,8 @@ class _Product(torch.autograd.Function):
         if needs_weight and ctx.total is not None:
             ctx.total.addmm_(rows.T, inputs)
         return (
-            product(grad, weight.T) if needs_inputs else None,
-            product(rows.T, inputs.T) if needs_weight and ctx.total is None else None,
+            linear(grad, weight.T) if needs_inputs else None,
+            linear(rows.T, inputs.T) if needs_weight and ctx.total is None else None,
             rows.sum(0) if needs_bias else None,
         )
 
@@ -78,7 +78,7 @@ class FastLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if torch.is_grad_enabled():
             return _Product.apply(input, self.weight, self.bias)  # type: ignore[no-untyped-call,no-any-return]
-        output = product(input, weight := self.weight, self.bias)
+        output = linear(input, weight := self.weight, self.bias)
         if isinstance(recording := activation_cache.running.get(), activation_cache.Recording):
             recording.keep(weight, output)
         return output
@@ -118,7 +118,7 @@ def tune_for_training(view: nn.Module) -> None:
     """
     speed_up_linear_layers(view)
     if any(isinstance(module, FastLinear) for module in view.modules()):
-        recompute_activations(view, keep=True)
+        checkpoint_layers(view, keep=True)
         for name, child in view.named_children():
             if type(child) is nn.Embedding and child.max_norm is None and not child._forward_hooks:
                 view.add_module(name, _FastEmbedding(child))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollgrove.model.attention.interface import LayerOptions
+from rollgrove.model.attention.interface import AttentionOptions
 from rollgrove.model.attention.prefix_tree import Indices
 from rollgrove.model.attention.tree_attention import TreeLayout
 from rollgrove.model.upload import upload
@@ -35,7 +35,7 @@ def supports_head_sizes(key_size: int, value_size: int) -> bool:
     return key_size == value_size and key_size % 8 == 0 and key_size <= MAX_HEAD_SIZE
 
 
-def can_serve(query: Tensor, value: Tensor, options: LayerOptions) -> bool:
+def can_serve(query: Tensor, value: Tensor, options: AttentionOptions) -> bool:
     sizes_fit = supports_head_sizes(query.shape[2], value.shape[2])
     return query.dtype == torch.bfloat16 and options.is_plain_softmax and sizes_fit
 
@@ -78,7 +78,7 @@ class VarlenAttention:
             self._calls.append(call)
             first = stop
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """All are [tokens, heads, head size]. `key` and `value` have the rows that the indices refer to."""
         output: Tensor = _FlashAttention.apply(query.contiguous(), key, value, self._calls, options)  # type: ignore[no-untyped-call]
         return output
@@ -89,17 +89,17 @@ class FlashTreeLayout(TreeLayout):
 
     @cached_property
     def _varlen(self) -> VarlenAttention:
-        segments = self._forest.segments
-        keys = [np.r_[self._forest.ancestors(segment), segment.start : segment.stop] for segment in segments]
+        segments = self._tree.segments
+        keys = [np.r_[self._tree.ancestors(segment), segment.start : segment.stop] for segment in segments]
         return VarlenAttention([segment.stop - segment.start for segment in segments], keys, self._device)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         if can_serve(query, value, options):
             return self._varlen(query, key, value, options)
         return super().attend(query, key, value, options)
 
 
-def _mask_arguments(options: LayerOptions) -> tuple[bool, dict[str, Any]]:
+def _mask_arguments(options: AttentionOptions) -> tuple[bool, dict[str, Any]]:
     """`is_causal` and the keywords, as `torch.nn.attention.varlen.varlen_attn` passes them."""
     left = -1 if options.window is None else options.window - 1
     return options.window is None, {"scale": options.scale, "window_size_left": left, "window_size_right": 0}
@@ -113,7 +113,7 @@ class _FlashAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[_Call], options: LayerOptions
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[_Call], options: AttentionOptions
     ) -> Tensor:
         is_causal, keywords = _mask_arguments(options)
         outputs = []

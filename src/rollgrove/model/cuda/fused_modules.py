@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rollgrove.model.attention.interface import LayerOptions, Layout
+from rollgrove.model.attention.interface import AttentionLayout, AttentionOptions
 from rollgrove.model.cuda.inputs import Activation
 from rollgrove.model.cuda.linear import ParallelLinears, has_hooks
 from rollgrove.model.cuda.operators import Operators
@@ -74,7 +74,7 @@ class FusedAttention(nn.Module):
         self.operators = operators
 
     def forward(
-        self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], layout: Layout, **_: Any
+        self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], layout: AttentionLayout, **_: Any
     ) -> tuple[Tensor, None]:
         """`hidden_states` is [1, tokens, hidden size]. Like the stock module, it returns no attention weights."""
         projected = self.qkv(hidden_states)
@@ -84,7 +84,7 @@ class FusedAttention(nn.Module):
         pairs = position_embeddings[0].shape[-1] // (2 if self.angles_are_repeated else 1)
         cos, sin = (angles[0, :, :pairs] for angles in position_embeddings)
         query, key = self.operators.rotary(self.q_norm(query), self.k_norm(key), cos, sin)
-        output = layout.attend(query, key, value, LayerOptions(self.scale, self.window, self.softcap, self.sinks))
+        output = layout.attend(query, key, value, AttentionOptions(self.scale, self.window, self.softcap, self.sinks))
         return self.o_proj(output.flatten(1).unsqueeze(0)), None
 
 

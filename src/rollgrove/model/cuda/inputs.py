@@ -24,7 +24,7 @@ def padded_rows(rows: int) -> int:
     return -(-rows // unit) * unit
 
 
-class LayerKV(NamedTuple):
+class PagedLayerKV(NamedTuple):
     """One layer's part of the paged KV cache. The token at offset `i` of page `p` has slot `p * PAGE_TOKENS + i`."""
 
     keys: Tensor

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rollgrove.model.attention.interface import LayerOptions
+from rollgrove.model.attention.interface import AttentionOptions
 from rollgrove.model.policy import TreePolicy
 
 
@@ -32,7 +32,7 @@ class _ShapeRecorder:
     def __init__(self) -> None:
         self.shapes: list[AttentionShape] = []
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         sizes = query.shape[1], key.shape[1], key.shape[2], value.shape[2]
         self.shapes.append(
             AttentionShape(*sizes, options.scale, options.window, options.softcap, options.sinks is not None)

@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollgrove.model.attention.interface import LayerOptions
-from rollgrove.model.attention.prefix_tree import build_forest
+from rollgrove.model.attention.interface import AttentionOptions
+from rollgrove.model.attention.prefix_tree import build_prefix_tree
 from rollgrove.model.attention.tree_attention import TreeLayout
 from rollgrove.model.cuda.flash_attention import FlashTreeLayout, supports_head_sizes
-from rollgrove.model.cuda.inputs import PAGE_TOKENS, LayerKV, LogitTransform, SamplingBatch
+from rollgrove.model.cuda.inputs import PAGE_TOKENS, LogitTransform, PagedLayerKV, SamplingBatch
 from rollgrove.model.cuda.inspection import AttentionShape
 from rollgrove.model.cuda.operators import FLASH_ATTENTION, Operators, select_operators
 from rollgrove.model.hardware import is_out_of_memory
-from rollgrove.utils.text import first_line
+from rollgrove.utils.text import error_summary
 
 # Of the relative error. Rounding stays several times below these, and a wrong index or mask is far above them.
 _TOLERANCES = {torch.bfloat16: 0.03, torch.float32: 1e-3}
@@ -54,7 +54,7 @@ class KernelCheck:
         except build_errors as error:
             if is_out_of_memory(error):
                 raise
-            return f"can't run here ({first_line(error)})"
+            return f"can't run here ({error_summary(error)})"
         errors = torch.stack(
             [(ours - plain).norm() / plain.norm() for ours, plain in zip(actual, expected, strict=True)]
         )
@@ -129,10 +129,10 @@ def _sampling(check: KernelCheck, operators: Operators, random: _Random) -> Iter
         yield logprobs
 
 
-def _options(layer: AttentionShape, random: _Random, window: int) -> LayerOptions:
+def _options(layer: AttentionShape, random: _Random, window: int) -> AttentionOptions:
     """With a window short enough to matter here. The scale is the usual one, as the inputs have unit variance."""
     sinks = random(layer.heads, dtype=torch.float32) if layer.has_sinks else None
-    return LayerOptions(layer.key_size**-0.5, layer.window and window, layer.softcap, sinks)
+    return AttentionOptions(layer.key_size**-0.5, layer.window and window, layer.softcap, sinks)
 
 
 def _paged_attention(check: KernelCheck, operators: Operators, random: _Random) -> Iterator[Tensor]:
@@ -143,7 +143,7 @@ def _paged_attention(check: KernelCheck, operators: Operators, random: _Random) 
     for layer in check.attention:
         sizes = layer.key_size, layer.value_size
         keys, values = (random(pages * PAGE_TOKENS, layer.key_heads, size) for size in sizes)
-        cache = LayerKV(keys, values, torch.tensor([keys.data_ptr(), values.data_ptr()], device=check.device))
+        cache = PagedLayerKV(keys, values, torch.tensor([keys.data_ptr(), values.data_ptr()], device=check.device))
         operators.write_kv(cache, slots, *(random(3, layer.key_heads, size) for size in sizes))
         query = random(3, layer.heads, layer.key_size)
         yield from operators.paged_attention(query, cache, table, lengths, _options(layer, random, window=100))
@@ -151,12 +151,12 @@ def _paged_attention(check: KernelCheck, operators: Operators, random: _Random) 
 
 def _flash_attention(check: KernelCheck, operators: Operators, random: _Random) -> Iterator[Tensor]:
     prompt = np.zeros(70, np.int64)
-    forest = build_forest([np.r_[prompt, np.full(length, length)] for length in (1, 30, 140)] + [prompt[:9] + 1])
-    layout = (FlashTreeLayout if FLASH_ATTENTION in operators.kernels else TreeLayout)(forest, check.device)
+    tree = build_prefix_tree([np.r_[prompt, np.full(length, length)] for length in (1, 30, 140)] + [prompt[:9] + 1])
+    layout = (FlashTreeLayout if FLASH_ATTENTION in operators.kernels else TreeLayout)(tree, check.device)
     for layer in check.attention:
         if supports_head_sizes(layer.key_size, layer.value_size) and not (layer.softcap or layer.has_sinks):
             heads = layer.heads, layer.key_heads, layer.key_heads
-            states = [random(len(forest.tokens), number, layer.key_size) for number in heads]
+            states = [random(len(tree.tokens), number, layer.key_size) for number in heads]
             yield from random.with_gradients(partial(layout.attend, options=_options(layer, random, 40)), *states)
 
 

@@ -12,12 +12,12 @@ from rollgrove.model.cpu.linear import gradient_in_place
 from rollgrove.model.cuda.inputs import LogitTransform
 from rollgrove.model.cuda.linear import add_matmul, matmul_fp32
 from rollgrove.model.cuda.operators import Operators
-from rollgrove.model.lm_head import Head, Slopes, chunk_rows
+from rollgrove.model.lm_head import LMHead, TokenGradFn, chunk_rows
 from rollgrove.model.upload import upload
 
 
 @dataclass(frozen=True)
-class CudaHead(Head):
+class CudaLMHead(LMHead):
     compute_weight: Tensor
     """[vocabulary, hidden size]: `weight` in the precision of the computation."""
     operators: Operators
@@ -38,16 +38,16 @@ class CudaHead(Head):
         targets: Indices,
         temperature: float,
         entropy: bool,
-        slopes: Slopes | None,
+        token_grad_fn: TokenGradFn | None,
     ) -> Tensor:
-        """See `Head.logprobs`. The hint `slopes` is not used: verifying it would make the host wait."""
+        """See `LMHead.logprobs`. The hint `slopes` is not used: verifying it would make the host wait."""
         transform = LogitTransform(self.scale, self.softcap, temperature)
         indices = upload(places, hidden.device), upload(targets, hidden.device)
         terms: Tensor = _ChunkedLogprobs.apply(hidden, self.weight, self.bias, *indices, self, transform)  # type: ignore[no-untyped-call]
         return terms if entropy else terms[0]
 
 
-def _chunks(targets: Tensor, head: CudaHead) -> Iterator[slice]:
+def _chunks(targets: Tensor, head: CudaLMHead) -> Iterator[slice]:
     step = chunk_rows(len(head.compute_weight), targets.device)
     return (slice(start, start + step) for start in range(0, len(targets), step))
 
@@ -63,7 +63,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         bias: Tensor | None,
         places: Tensor,
         targets: Tensor,
-        head: CudaHead,
+        head: CudaLMHead,
         transform: LogitTransform,
     ) -> Tensor:
         parts = [
@@ -80,7 +80,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, places, targets, statistics = ctx.saved_tensors
-        head: CudaHead = ctx.head
+        head: CudaLMHead = ctx.head
         _, needs_weight, needs_bias, *_ = ctx.needs_input_grad
         grad_hidden = hidden.new_zeros(hidden.shape, dtype=torch.float32)
         grad_weight = ctx.total

@@ -79,6 +79,6 @@ class KernelMemory:
 
 def paged_cache_demand(workload: Workload) -> int:
     """Return the tokens of paged KV cache that let all samples run at once. A group shares its prompt's full pages."""
-    shared = 0 if workload.turns else (workload.longest_prompt - 1) // PAGE_TOKENS
+    shared = 0 if workload.multi_turn else (workload.longest_prompt - 1) // PAGE_TOKENS
     own = pages_for(workload.longest_sequence) - shared
     return PAGE_TOKENS * (workload.prompts_at_once * shared + workload.samples_at_once * own)

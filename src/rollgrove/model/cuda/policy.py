@@ -6,15 +6,15 @@ from typing import Self
 import torch
 from transformers import PreTrainedModel
 
-from rollgrove.model.attention.interface import IMPLEMENTATION, Layout
-from rollgrove.model.attention.prefix_tree import Forest
+from rollgrove.model.attention.interface import IMPLEMENTATION, AttentionLayout
+from rollgrove.model.attention.prefix_tree import PrefixTree
 from rollgrove.model.cuda.flash_attention import FlashTreeLayout
 from rollgrove.model.cuda.fused_modules import fuse_modules
 from rollgrove.model.cuda.linear import MixedPrecisionLinear, refresh_copies, use_mixed_precision
-from rollgrove.model.cuda.lm_head import CudaHead
+from rollgrove.model.cuda.lm_head import CudaLMHead
 from rollgrove.model.cuda.operators import FLASH_ATTENTION, Operators, select_operators
-from rollgrove.model.policy import TreePolicy, text_body
-from rollgrove.model.views import frozen_view, view
+from rollgrove.model.policy import TreePolicy, text_backbone
+from rollgrove.model.views import frozen_view, model_view
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class CudaPolicy(TreePolicy):
 
     @classmethod
     def build(cls, source: PreTrainedModel, dtype: torch.dtype, features: CudaFeatures) -> Self:
-        model = view(source, IMPLEMENTATION)
+        model = model_view(source, IMPLEMENTATION)
         operators = select_operators(features.kernels)
         if features.fused_modules:
-            fuse_modules(text_body(model), operators, dtype)
+            fuse_modules(text_backbone(model), operators, dtype)
         if dtype == torch.bfloat16:
-            use_mixed_precision(text_body(model))
+            use_mixed_precision(text_backbone(model))
             head = model.get_output_embeddings()
             name = next(name for name, module in model.named_modules() if module is head)
             model.set_submodule(name, MixedPrecisionLinear(head))
@@ -60,13 +60,13 @@ class CudaPolicy(TreePolicy):
     def snapshot(self) -> Self:
         return self.build(frozen_view(self.source, self.dtype, detached=True), self.dtype, self.features)
 
-    def tree_layout(self, forest: Forest) -> Layout:
+    def tree_layout(self, tree: PrefixTree) -> AttentionLayout:
         if FLASH_ATTENTION in self.features.kernels:
-            return FlashTreeLayout(forest, self.device)
-        return super().tree_layout(forest)
+            return FlashTreeLayout(tree, self.device)
+        return super().tree_layout(tree)
 
-    def head(self) -> CudaHead:
+    def head(self) -> CudaLMHead:
         plain = super().head()
         layer = self.model.get_output_embeddings()
         weight = layer.bf16_weight() if isinstance(layer, MixedPrecisionLinear) else layer.weight.detach()
-        return CudaHead(plain.weight, plain.bias, plain.scale, plain.softcap, plain.dtype, weight, self.operators)
+        return CudaLMHead(plain.weight, plain.bias, plain.scale, plain.softcap, plain.dtype, weight, self.operators)

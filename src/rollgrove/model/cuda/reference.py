@@ -7,13 +7,13 @@ check, so they bound their memory and never make the host wait.
 import torch
 from torch import Tensor, nn
 
-from rollgrove.model.attention.interface import LayerOptions
+from rollgrove.model.attention.interface import AttentionOptions
 from rollgrove.model.cuda.inputs import (
     PAGE_TOKENS,
     VOCABULARY_BLOCK,
     Activation,
-    LayerKV,
     LogitTransform,
+    PagedLayerKV,
     SamplingBatch,
 )
 
@@ -87,14 +87,14 @@ def _capped(logits: Tensor, transform: LogitTransform) -> Tensor:
     return torch.tanh(logits / transform.softcap) * transform.softcap
 
 
-def write_kv(cache: LayerKV, slots: Tensor, key: Tensor, value: Tensor) -> None:
+def write_kv(cache: PagedLayerKV, slots: Tensor, key: Tensor, value: Tensor) -> None:
     """Store `key` and `value`, both [tokens, key heads, size], at the int64 `slots`."""
     cache.keys.index_copy_(0, slots, key)
     cache.values.index_copy_(0, slots, value)
 
 
 def paged_attention(
-    query: Tensor, cache: LayerKV, page_table: Tensor, lengths: Tensor, options: LayerOptions
+    query: Tensor, cache: PagedLayerKV, page_table: Tensor, lengths: Tensor, options: AttentionOptions
 ) -> Tensor:
     """Attention of one new token a row, [rows, heads, head size], over the row's first `lengths[row]` cached tokens.
 

@@ -69,8 +69,10 @@ def expected_support(model: PreTrainedModel, hardware: Hardware) -> CudaSupport:
 def find_support(model: PreTrainedModel, attention: Iterable[AttentionShape], hardware: Hardware) -> CudaSupport:
     config = model.config.get_text_config()
     support = CudaSupport(CudaFeatures(ALL_KERNELS, fused_modules=True, graphs=True))
-    if hardware.kernel_obstacle:
-        fallback = f"all work uses plain torch operators, without CUDA graphs, because {hardware.kernel_obstacle}"
+    if hardware.triton_unavailable_reason:
+        fallback = (
+            f"all work uses plain torch operators, without CUDA graphs, because {hardware.triton_unavailable_reason}"
+        )
         return CudaSupport(CudaFeatures(frozenset(), fused_modules=False, graphs=False), (fallback,))
     layers = list(attention)
     obstacles = [_flash_obstacle(layer, hardware) for layer in layers]

@@ -11,19 +11,19 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rollgrove.errors import InputError
-from rollgrove.model.attention.interface import IMPLEMENTATION, LayerOptions, UnsupportedAttention
-from rollgrove.model.attention.prefix_tree import Forest, build_forest
+from rollgrove.model.attention.interface import IMPLEMENTATION, AttentionOptions, UnsupportedAttention
+from rollgrove.model.attention.prefix_tree import PrefixTree, build_prefix_tree
 from rollgrove.model.attention.tree_attention import TreeLayout
-from rollgrove.model.capabilities import Route, config_obstacle, plain_policy
+from rollgrove.model.capabilities import ModelCapabilities, config_fallback_reason, fallback_policy
 from rollgrove.model.cpu.linear import tune_for_training
 from rollgrove.model.cuda.inspection import attention_shapes, makes_the_host_wait
 from rollgrove.model.cuda.kernel_check import KernelCheck
 from rollgrove.model.cuda.policy import CudaFeatures, CudaPolicy
 from rollgrove.model.cuda.support import CudaSupport, find_support
 from rollgrove.model.hardware import Hardware, is_out_of_memory
-from rollgrove.model.policy import PlainPolicy, TreePolicy, text_body
-from rollgrove.model.views import view
-from rollgrove.utils.text import first_line
+from rollgrove.model.policy import FallbackPolicy, TreePolicy, text_backbone
+from rollgrove.model.views import model_view
+from rollgrove.utils.text import error_summary
 
 # Of the logits' spread. Rounding in fp32 stays about a hundred times below this.
 _TOLERANCE = 2e-3
@@ -42,25 +42,29 @@ def _without_tf32() -> Iterator[None]:
 
 
 @_without_tf32()
-def find_route(model: PreTrainedModel, longest_sequence: int) -> Route:
+def probe_capabilities(model: PreTrainedModel, longest_sequence: int) -> ModelCapabilities:
     """The fastest correct way to run an fp32 model."""
-    plain, forest = plain_policy(model), _probe_forest(model, longest_sequence)
+    plain, tree = fallback_policy(model), _probe_tree(model, longest_sequence)
     with torch.no_grad():
-        expected = [_logits(plain, forest.tokens[path]) for path in forest.paths]
-        _check_causal(plain, forest, expected[0])
-    obstacle = config_obstacle(model.config, longest_sequence)
+        expected = [_logits(plain, tree.tokens[path]) for path in tree.paths]
+        _check_causal(plain, tree, expected[0])
+    obstacle = config_fallback_reason(model.config, longest_sequence)
     if obstacle is None:
-        fast = TreePolicy(view(model, IMPLEMENTATION), torch.float32)
-        tune_for_training(text_body(fast.model))
+        fast = TreePolicy(model_view(model, IMPLEMENTATION), torch.float32)
+        tune_for_training(text_backbone(fast.model))
         try:
-            obstacle = _probe_obstacle(fast, forest, expected, longest_sequence)
+            obstacle = _probe_obstacle(fast, tree, expected, longest_sequence)
         except UnsupportedAttention as error:
             obstacle = str(error)
         except Exception as error:  # any code at all may be in a model
             if not _is_the_models_fault(error):
                 raise
-            obstacle = f"it fails on packed input ({first_line(error)})"
-    return Route(None) if obstacle is None else Route(obstacle, _working_cache(plain, forest, expected[0]))
+            obstacle = f"it fails on packed input ({error_summary(error)})"
+    return (
+        ModelCapabilities(None)
+        if obstacle is None
+        else ModelCapabilities(obstacle, _working_cache(plain, tree, expected[0]))
+    )
 
 
 def _is_the_models_fault(error: Exception) -> bool:
@@ -77,16 +81,16 @@ def find_cuda_support(
     model: PreTrainedModel, hardware: Hardware, run_check: Callable[[KernelCheck], dict[str, str]] = KernelCheck.run
 ) -> CudaSupport:
     """For an fp32 model on the fast path, on any device. `run_check` must run its argument on a GPU of the run."""
-    stock = TreePolicy(view(model, IMPLEMENTATION), torch.float32)
+    stock = TreePolicy(model_view(model, IMPLEMENTATION), torch.float32)
     layers = attention_shapes(stock)
     support = find_support(model, layers, hardware)
     if makes_the_host_wait(stock):
         support = support.without_graphs("the model's layers exchange values with the host")
     if support.features.fused_modules:
         fused = CudaPolicy.build(model, torch.float32, CudaFeatures(frozenset(), fused_modules=True, graphs=False))
-        forest = _probe_forest(model, longest_sequence=12)
+        tree = _probe_tree(model, longest_sequence=12)
         with torch.no_grad():
-            states = [each.hidden(forest.tokens, forest.positions, each.tree_layout(forest)) for each in (fused, stock)]
+            states = [each.hidden(tree.tokens, tree.positions, each.tree_layout(tree)) for each in (fused, stock)]
         if attention_shapes(fused) != layers or not _agree(*states):
             support = support.without_fused_modules("our fused modules differ from this model's own")
     vocabulary, hidden_size = stock.head().weight.shape
@@ -100,15 +104,15 @@ def find_cuda_support(
     return support
 
 
-def _probe_forest(model: PreTrainedModel, longest_sequence: int) -> Forest:
+def _probe_tree(model: PreTrainedModel, longest_sequence: int) -> PrefixTree:
     """Two branches of one prompt, and a second tree."""
     length = max(4, min(12, longest_sequence))
     tokens = np.random.default_rng(0).integers(model.config.get_text_config().vocab_size, size=(3, length))
     tokens[1, : length // 2] = tokens[0, : length // 2]
-    return build_forest(list(tokens))
+    return build_prefix_tree(list(tokens))
 
 
-def _logits(plain: PlainPolicy, tokens: np.ndarray) -> Tensor:
+def _logits(plain: FallbackPolicy, tokens: np.ndarray) -> Tensor:
     return plain.call(torch.from_numpy(tokens[None]).to(plain.device), len(tokens), use_cache=False)[0][0]
 
 
@@ -116,11 +120,11 @@ def _agree(logits: Tensor, expected: Tensor) -> bool:
     return bool((logits - expected).abs().max() <= _TOLERANCE * expected.std())
 
 
-def _check_causal(plain: PlainPolicy, forest: Forest, expected: Tensor) -> None:
+def _check_causal(plain: FallbackPolicy, tree: PrefixTree, expected: Tensor) -> None:
     if not expected.isfinite().all():
         raise InputError("model.path holds a model whose logits are not finite. Its weights are damaged.")
     half = len(expected) // 2
-    if not _agree(_logits(plain, forest.tokens[forest.paths[0][:half]]), expected[:half]):
+    if not _agree(_logits(plain, tree.tokens[tree.paths[0][:half]]), expected[:half]):
         raise InputError(
             f"model.path holds a {plain.model.config.model_type} model whose tokens see later tokens, so it can't "
             "generate text. Use a causal language model."
@@ -130,20 +134,20 @@ def _check_causal(plain: PlainPolicy, forest: Forest, expected: Tensor) -> None:
 class _Watched(TreeLayout):
     windows: frozenset[int | None] = frozenset()
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         self.windows |= {options.window}
         return super().attend(query, key, value, options)
 
 
-def _probe_obstacle(fast: TreePolicy, forest: Forest, expected: list[Tensor], longest_sequence: int) -> str | None:
-    layout = _Watched(forest, fast.device)
+def _probe_obstacle(fast: TreePolicy, tree: PrefixTree, expected: list[Tensor], longest_sequence: int) -> str | None:
+    layout = _Watched(tree, fast.device)
     with torch.enable_grad(), _embeddings_of(fast.model) as embeddings:
-        hidden = fast.hidden(forest.tokens, forest.positions, layout)
+        hidden = fast.hidden(tree.tokens, tree.positions, layout)
         # However small a leak between branches is, it shows as a gradient that isn't exactly zero.
         (influence,) = torch.autograd.grad(hidden[-1, 0], embeddings[0])
     if not layout.windows:
         return "it doesn't use the attention interface of transformers"
-    strangers = np.flatnonzero(forest.ends < len(forest.tokens))
+    strangers = np.flatnonzero(tree.ends < len(tree.tokens))
     if influence[0, strangers].any():
         return "it mixes tokens outside attention, so packed samples would leak into each other"
     config = fast.model.config.get_text_config()
@@ -154,7 +158,7 @@ def _probe_obstacle(fast: TreePolicy, forest: Forest, expected: list[Tensor], lo
     if {name for name, _ in fast.model.get_output_embeddings().named_parameters()} - {"weight", "bias"}:
         return "its output layer has further parameters"
     logits = fast.head().frozen().logits(hidden)
-    if not all(_agree(logits[path], wanted) for path, wanted in zip(forest.paths, expected, strict=True)):
+    if not all(_agree(logits[path], wanted) for path, wanted in zip(tree.paths, expected, strict=True)):
         return "its logits on packed input differ from those of its own forward pass"
     return None
 
@@ -172,9 +176,9 @@ def _embeddings_of(model: PreTrainedModel) -> Iterator[list[Tensor]]:
 
 
 @torch.no_grad()
-def _working_cache(plain: PlainPolicy, forest: Forest, expected: Tensor) -> str | None:
+def _working_cache(plain: FallbackPolicy, tree: PrefixTree, expected: Tensor) -> str | None:
     """The name under which the model's own cache gives the right logits. Without one, sampling recomputes."""
-    tokens = torch.from_numpy(forest.tokens[forest.paths[0]]).to(plain.device).expand(2, -1)
+    tokens = torch.from_numpy(tree.tokens[tree.paths[0]]).to(plain.device).expand(2, -1)
     try:
         output = plain.call(tokens, 1, use_cache=True)[1]
         name = next(name for name in _CACHE_NAMES if name in output)

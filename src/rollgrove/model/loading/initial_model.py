@@ -7,21 +7,21 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rollgrove.model.capabilities import Route
+from rollgrove.model.capabilities import ModelCapabilities
 from rollgrove.model.cuda.kernel_check import KernelCheck
 from rollgrove.model.hardware import Hardware
-from rollgrove.model.loading.capability_probe import find_cuda_support, find_route
-from rollgrove.model.loading.meta_model import move_buffers, outline_of, stand_in
+from rollgrove.model.loading.capability_probe import find_cuda_support, probe_capabilities
+from rollgrove.model.loading.meta_model import move_buffers, to_meta_model, with_one_layer_of_weights
 from rollgrove.model.loading.source import ModelSource
-from rollgrove.model.lora import Adapter, adapted, base_name, linear_layers
+from rollgrove.model.lora import Adapter, base_name, linear_layers, with_lora_layers
 from rollgrove.model.quantized import QuantizedLinear
 from rollgrove.model.views import sampling_dtypes, with_weights
 
 
 @dataclass(frozen=True)
-class Start:
+class InitialModel:
     source: ModelSource
-    route: Route
+    capabilities: ModelCapabilities
     model: PreTrainedModel
     """The one that is trained, in place. If other processes hold it, an outline."""
     weights: Mapping[str, Tensor]
@@ -32,11 +32,11 @@ class Start:
     adapter: Adapter | None = None
 
     @property
-    def is_outline(self) -> bool:
+    def is_meta(self) -> bool:
         return self.model.device.type == "meta"
 
 
-def load_start(
+def load_initial_model(
     source: ModelSource,
     adapter: Adapter | None,
     hardware: Hardware,
@@ -45,25 +45,25 @@ def load_start(
     *,
     here: bool,
     check_kernels: Callable[[KernelCheck], dict[str, str]] = KernelCheck.run,
-) -> Start:
+) -> InitialModel:
     """`here` is true if this process trains or samples. If it doesn't, `check_kernels` must use a worker's GPU."""
 
-    def route_of(model: PreTrainedModel) -> Route:
-        route = find_route(model, longest_sequence)
-        if route.plain_reason or hardware.device.type != "cuda":
-            return route
-        return replace(route, cuda=find_cuda_support(model, hardware, check_kernels))
+    def route_of(model: PreTrainedModel) -> ModelCapabilities:
+        capabilities = probe_capabilities(model, longest_sequence)
+        if capabilities.fallback_reason or hardware.device.type != "cuda":
+            return capabilities
+        return replace(capabilities, cuda=find_cuda_support(model, hardware, check_kernels))
 
     if here and adapter is None:
         model = source.load(hardware.device)
-        return Start(source, route_of(model), model, _weights(model), model, _weights(model))
+        return InitialModel(source, route_of(model), model, _weights(model), model, _weights(model))
     mapped = source.mapped()
-    base, base_weights = outline_of(mapped, rebuild=source.given is None), _weights(mapped)
-    route = route_of(stand_in(base, mapped))
+    base, base_weights = to_meta_model(mapped, rebuild=source.user_model is None), _weights(mapped)
+    capabilities = route_of(with_one_layer_of_weights(base, mapped))
     if adapter is None:
-        return Start(source, route, base, base_weights, base, base_weights)
+        return InitialModel(source, capabilities, base, base_weights, base, base_weights)
 
-    model, trained = adapted(base, adapter.config), adapter.starting_weights(seed)
+    model, trained = with_lora_layers(base, adapter.config), adapter.starting_weights(seed)
     for name, layer in linear_layers(model).items() if adapter.settings.quantize else ():
         if ".lora_" not in name:
             weight = base_weights[base_name(f"{name}.weight")]
@@ -75,7 +75,7 @@ def load_start(
     model = with_weights(model, lambda name, _: weights[name].to(device, dtypes[name], copy=True), trainable=True)
     if here:
         move_buffers(model, device)
-    return Start(source, route, model, weights, base, base_weights, adapter)
+    return InitialModel(source, capabilities, model, weights, base, base_weights, adapter)
 
 
 def _weights(model: PreTrainedModel) -> dict[str, Tensor]:

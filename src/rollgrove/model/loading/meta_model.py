@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from rollgrove.model.views import with_weights
 
 
-def outline_of(model: PreTrainedModel, *, rebuild: bool) -> PreTrainedModel:
+def to_meta_model(model: PreTrainedModel, *, rebuild: bool) -> PreTrainedModel:
     """The model in fp32, with its buffers and without its weights.
 
     `rebuild` is for one loaded in a lower precision, which has rounded the buffers that it computes for itself.
@@ -25,22 +25,22 @@ def outline_of(model: PreTrainedModel, *, rebuild: bool) -> PreTrainedModel:
         return None if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(emptied):  # type: ignore[arg-type]
-        outline: PreTrainedModel = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
+        meta_model: PreTrainedModel = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
     saved = model.state_dict()
-    for name, buffer in outline.named_buffers():
+    for name, buffer in meta_model.named_buffers():
         if name in saved:
             buffer.copy_(saved[name])
     # A config may tie weights that the files hold apart, and the files win.
-    for name in dict(model.named_parameters()).keys() - dict(outline.named_parameters()).keys():
+    for name in dict(model.named_parameters()).keys() - dict(meta_model.named_parameters()).keys():
         owner, _, leaf = name.rpartition(".")
-        setattr(outline.get_submodule(owner), leaf, nn.Parameter(torch.empty(saved[name].shape, device="meta")))
-    outline.generation_config = model.generation_config
-    outline._weight_conversions = getattr(model, "_weight_conversions", None)  # type: ignore[assignment]
-    outline.eval()
-    return outline
+        setattr(meta_model.get_submodule(owner), leaf, nn.Parameter(torch.empty(saved[name].shape, device="meta")))
+    meta_model.generation_config = model.generation_config
+    meta_model._weight_conversions = getattr(model, "_weight_conversions", None)  # type: ignore[assignment]
+    meta_model.eval()
+    return meta_model
 
 
-def stand_in(outline: PreTrainedModel, model: PreTrainedModel) -> PreTrainedModel:
+def with_one_layer_of_weights(meta_model: PreTrainedModel, model: PreTrainedModel) -> PreTrainedModel:
     """The whole architecture in the memory of one layer: every layer has the weights of the first of its kind."""
     first: dict[tuple[str, torch.Size], Tensor] = {}
 
@@ -50,10 +50,10 @@ def stand_in(outline: PreTrainedModel, model: PreTrainedModel) -> PreTrainedMode
             first[kind] = model.get_parameter(name).detach().to("cpu", torch.float32, copy=True)
         return first[kind]
 
-    return with_weights(outline, shared, trainable=True)
+    return with_weights(meta_model, shared, trainable=True)
 
 
-def allocate(module: nn.Module, device: torch.device) -> None:
+def materialize(module: nn.Module, device: torch.device) -> None:
     """Replace the weights that have no memory by ones that do, with arbitrary values. Tied ones stay tied."""
     real = {
         weight: nn.Parameter(torch.empty_like(weight, device=device), weight.requires_grad)

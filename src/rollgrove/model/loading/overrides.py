@@ -6,10 +6,10 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from rollgrove.errors import InputError
-from rollgrove.utils.text import did_you_mean, first_line
+from rollgrove.utils.text import did_you_mean, error_summary
 
 
-def overridden(config: PreTrainedConfig, path: str, overrides: Mapping[str, Any]) -> PreTrainedConfig:
+def apply_overrides(config: PreTrainedConfig, path: str, overrides: Mapping[str, Any]) -> PreTrainedConfig:
     """The config is built anew, so that whatever it derives from an entry follows."""
     entries, _ = PreTrainedConfig.get_config_dict(path)
     try:
@@ -17,7 +17,7 @@ def overridden(config: PreTrainedConfig, path: str, overrides: Mapping[str, Any]
     except InputError:
         raise
     except Exception as error:  # each model's own checks raise their own kinds
-        raise InputError(f"model.overrides does not suit {path} ({first_line(error)}).") from error
+        raise InputError(f"model.overrides does not suit {path} ({error_summary(error)}).") from error
     changed.name_or_path = config.name_or_path
     return changed
 

@@ -25,8 +25,8 @@ from transformers import (
 from rollgrove.config import FROM_PYTHON
 from rollgrove.config.schema import ModelConfig
 from rollgrove.errors import InputError
-from rollgrove.model.loading.overrides import overridden
-from rollgrove.utils.text import count, first_line
+from rollgrove.model.loading.overrides import apply_overrides
+from rollgrove.utils.text import error_summary, pluralize
 
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
@@ -39,13 +39,13 @@ class ModelSource:
     stop_ids: frozenset[int]
     """The tokens that end a reply. Nothing else is taken from the model's generation settings."""
     parameters: int
-    given: PreTrainedModel | None
-    shell: PreTrainedModel
+    user_model: PreTrainedModel | None
+    meta_model: PreTrainedModel
     """It has the model's layers, and need not have its weights."""
     trusted: bool
 
     @property
-    def context(self) -> int | None:
+    def context_length(self) -> int | None:
         """The longest sequence that the model is made for."""
         config = self.config.get_text_config()
         limit: int | None = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
@@ -56,7 +56,7 @@ class ModelSource:
 
     def load(self, device: torch.device) -> PreTrainedModel:
         """The weights in fp32, whatever they were saved in: at the usual rates, bf16 would round updates away."""
-        model = self.given
+        model = self.user_model
         if model is None:
             model = self._read_weights(dtype=torch.float32, config=copy.deepcopy(self.config))
             # Weights mapped from a file can be unaligned, which changes the rounding of matrix products.
@@ -68,8 +68,8 @@ class ModelSource:
 
     def mapped(self) -> PreTrainedModel:
         """The weights as they were saved, which `transformers` leaves in their files until they are read."""
-        if self.given is not None:
-            return self.given
+        if self.user_model is not None:
+            return self.user_model
         config = copy.deepcopy(self.config)
         config.dtype = config.get_text_config().dtype = None  # it may name a lower precision than the files have
         return self._read_weights(dtype="auto", config=config)
@@ -105,7 +105,7 @@ class ModelSource:
         model: PreTrainedModel = loaded[0]
         if missing := sorted(loaded[1]["missing_keys"]):
             raise InputError(
-                f"model.path is {self.path}, whose files lack {count(len(missing), 'weight')}, such as {missing[0]}. "
+                f"model.path is {self.path}, whose files lack {pluralize(len(missing), 'weight')}, such as {missing[0]}. "
                 "They would be random. Use a complete causal language model."
             )
         return model
@@ -120,7 +120,7 @@ def find_model(
         raise InputError("model.overrides is set, but model= is already built. Pass them to from_pretrained.")
     if model is None:
         config = _read_config(path, trusted)
-        config = overridden(config, path, settings.overrides) if settings.overrides else config
+        config = apply_overrides(config, path, settings.overrides) if settings.overrides else config
         with _blaming(path, "it is not a causal language model"), _quiet(), torch.device("meta"):
             shell = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trusted)
         generation = None
@@ -193,7 +193,7 @@ def _blaming(path: str, problem: str) -> Iterator[None]:
     except Exception as error:  # the hub, JSON, safetensors and each model's own checks all raise their own kinds
         if "trust_remote_code" in str(error):
             problem = "it needs Python code of its own. Read that code, and if you trust it set model.trust_remote_code"
-        raise InputError(f"model.path is {path}, but {problem}. ({first_line(error)})") from error
+        raise InputError(f"model.path is {path}, but {problem}. ({error_summary(error)})") from error
 
 
 @contextlib.contextmanager

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from rollgrove.monitor.plotted_metrics import plotted
+from rollgrove.monitor.plotted_metrics import plotted_metrics
 from rollgrove.monitor.report.encoding import rounded
-from rollgrove.types import Line
+from rollgrove.types import JsonRecord
 
 _MOST_POINTS, _FEWEST_POINTS, _MOST_SERIES = 2000, 50, 300
 _BYTES_PER_POINT = 18
@@ -22,11 +22,11 @@ _PHASES = {
 }
 
 
-def curves(history: Sequence[Line], budget: float) -> tuple[dict[str, list[list[Any]]], list[str]]:
+def curves(history: Sequence[JsonRecord], budget: float) -> tuple[dict[str, list[list[Any]]], list[str]]:
     """Each metric's steps and values, in about `budget` bytes, and what was thinned."""
     points = defaultdict(list)
     for line in history:
-        for name, value in plotted(line).items():
+        for name, value in plotted_metrics(line).items():
             points[name[:200]].append((line["step"], value))
     notes, names = [], sorted(points, key=lambda name: name.count("/"))[:_MOST_SERIES]
     if len(names) < len(points):
@@ -40,7 +40,7 @@ def curves(history: Sequence[Line], budget: float) -> tuple[dict[str, list[list[
     return {name: _thinned(name, points[name], limit) for name in names}, notes
 
 
-def time_spent(history: Sequence[Line]) -> list[tuple[str, float]]:
+def time_spent(history: Sequence[JsonRecord]) -> list[tuple[str, float]]:
     return [(label, sum(rounded(line.get(key)) or 0 for line in history)) for key, label in _PHASES.items()]
 
 

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from rollgrove.monitor.plotted_metrics import is_number
-from rollgrove.utils.text import printable
+from rollgrove.utils.text import escape_control_characters
 
 
 def shown(value: object, limit: int) -> str | None:
@@ -17,7 +17,7 @@ def shown(value: object, limit: int) -> str | None:
     )
     if len(text) > 2 * half + 40:
         text = f"{text[:half]} [… {len(text) - 2 * half:,} characters left out …] {text[-half:]}"
-    return printable(text)
+    return escape_control_characters(text)
 
 
 def rounded(value: object) -> float | None:

@@ -11,7 +11,7 @@ from typing import Any
 from rollgrove.monitor.plotted_metrics import is_number
 from rollgrove.monitor.report.encoding import embedded, rounded, shown
 from rollgrove.runs.folder import RunFolder
-from rollgrove.types import Line
+from rollgrove.types import JsonRecord
 
 _KINDS = {"eval": "evaluation", "rollouts": "training"}
 _EVALUATIONS_SHARE = 0.3
@@ -26,7 +26,7 @@ def groups(folder: RunFolder, budget: float) -> tuple[list[dict[str, Any]], list
     chosen: list[dict[str, Any]] = []
     notes = []
     for kind, label in _KINDS.items():
-        saved = folder.numbered(kind)
+        saved = folder.list_steps(kind)
         room = budget * _EVALUATIONS_SHARE if kind == "eval" else budget - len(embedded(chosen))
         kept, seen, damaged = _within(_spread(saved), label, room)
         chosen += sorted(kept, key=lambda group: group["step"])
@@ -69,7 +69,7 @@ def _within(saved: Sequence[tuple[int, Path]], label: str, room: float) -> tuple
     return kept, seen, damaged
 
 
-def _numbered(lines: Iterator[Line]) -> Iterator[tuple[int, Line]]:
+def _numbered(lines: Iterator[JsonRecord]) -> Iterator[tuple[int, JsonRecord]]:
     """By group. One step can visit a row twice."""
     number, last = 0, None
     for line in lines:
@@ -78,7 +78,7 @@ def _numbered(lines: Iterator[Line]) -> Iterator[tuple[int, Line]]:
         yield number, line
 
 
-def _group(step: int, label: str, lines: Sequence[Line]) -> dict[str, Any]:
+def _group(step: int, label: str, lines: Sequence[JsonRecord]) -> dict[str, Any]:
     first, limit = lines[0], min(_TEXT, _GROUP_TEXT // min(len(lines), _MOST_SAMPLES))
     return {
         "kind": label,
@@ -94,7 +94,7 @@ def _group(step: int, label: str, lines: Sequence[Line]) -> dict[str, Any]:
     }
 
 
-def _sample(line: Line, limit: int) -> dict[str, Any]:
+def _sample(line: JsonRecord, limit: int) -> dict[str, Any]:
     turns = [turn for turn in _typed(line, "turns", list) if isinstance(turn, dict)]
     if len(turns) > _MOST_TURNS:
         gap = {"role": "", "content": f"[{len(turns) - _MOST_TURNS} turns left out]"}
@@ -114,15 +114,15 @@ def _sample(line: Line, limit: int) -> dict[str, Any]:
     return {name: value for name, value in sample.items() if value is not None}
 
 
-def _prompt_id(line: Line) -> str:
+def _prompt_id(line: JsonRecord) -> str:
     return f"{shown(line.get('dataset'), 80)} row {shown(line.get('row_index'), 20)}"
 
 
-def _typed(line: Line, key: str, kind: type) -> Any:
+def _typed(line: JsonRecord, key: str, kind: type) -> Any:
     return value if isinstance(value := line.get(key), kind) else kind()
 
 
-def _lines(path: Path) -> Iterator[Line | None]:
+def _lines(path: Path) -> Iterator[JsonRecord | None]:
     """None for a damaged one."""
     try:
         content = path.read_bytes()

@@ -8,13 +8,13 @@ import time
 from collections.abc import Iterator, Sequence
 
 from rollgrove.config import Config
-from rollgrove.monitor.plotted_metrics import plotted
+from rollgrove.monitor.plotted_metrics import plotted_metrics
 from rollgrove.monitor.trackers.backends import BACKENDS, Backend, TrackedRun
 from rollgrove.runs import files
 from rollgrove.runs.folder import RunFolder
-from rollgrove.types import Line
+from rollgrove.types import JsonRecord
 from rollgrove.utils.redaction import without_secrets
-from rollgrove.utils.text import first_line
+from rollgrove.utils.text import error_summary
 
 FORMAT = 1
 RETRY_SECONDS = 60.0
@@ -33,7 +33,7 @@ class Trackers:
             run = TrackedRun(_run_id(folder), log.name or folder.path.name, log.project, settings, folder.path)
             self._relays = [_Relay(name, run, self._problems) for name in dict.fromkeys(log.trackers)]
 
-    def offer(self, history: Sequence[Line]) -> None:
+    def offer(self, history: Sequence[JsonRecord]) -> None:
         """All of the run's lines so far. Each tracker takes those that it lacks."""
         for relay in self._relays:
             relay.offer(tuple(history))
@@ -55,7 +55,7 @@ class Trackers:
 class _Relay:
     def __init__(self, name: str, run: TrackedRun, problems: queue.SimpleQueue[str]) -> None:
         self._name, self._run, self._problems = name, run, problems
-        self._history: Sequence[Line] = ()
+        self._history: Sequence[JsonRecord] = ()
         self._failed: bool | None = None
         """Set once the run has ended."""
         self._busy_since: float | None = None
@@ -64,7 +64,7 @@ class _Relay:
         self._thread = threading.Thread(target=self._serve, name=f"rollgrove-{name}", daemon=True)
         self._thread.start()
 
-    def offer(self, history: Sequence[Line]) -> None:
+    def offer(self, history: Sequence[JsonRecord]) -> None:
         self._history = history
         self._news.set()
         if self._is_stuck():
@@ -90,7 +90,7 @@ class _Relay:
                 backend.close(bool(self._failed))
                 return
             except BaseException as error:  # whatever a library does, sys.exit included
-                self._report(f"has failed ({first_line(error)})")
+                self._report(f"has failed ({error_summary(error)})")
                 with contextlib.suppress(BaseException):
                     backend.close(True) if backend else None
             self._busy_since = None
@@ -105,7 +105,7 @@ class _Relay:
             first, ended = step, self._ended.is_set()
             for line in (line for line in self._history if line["step"] >= step):
                 self._busy_since = time.monotonic()
-                backend.log(line["step"], plotted(line))
+                backend.log(line["step"], plotted_metrics(line))
                 step = line["step"] + 1
             self._reported &= step == first
             self._busy_since = time.monotonic() if ended else None

@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from rollgrove.types import Message
-from rollgrove.utils.text import first_line
+from rollgrove.utils.text import error_summary
 
 
 def reward_model(completion: str, messages: Sequence[Message], model: str, device: str = "cpu") -> float:
@@ -50,6 +50,6 @@ def check_reward_model(model: str, device: str) -> None:
         config = AutoConfig.from_pretrained(model, trust_remote_code=False)
         torch.empty(0, device=device)
     except Exception as error:  # the hub and torch raise their own kinds
-        raise ValueError(f"{model} can't be loaded on {device} ({first_line(error)})") from None
+        raise ValueError(f"{model} can't be loaded on {device} ({error_summary(error)})") from None
     if config.num_labels != 1:
         raise ValueError(f"{model} has {config.num_labels} outputs, but a reward model is a classifier with one")

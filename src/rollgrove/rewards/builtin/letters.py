@@ -15,11 +15,11 @@ _OPENING = re.compile(
 _REJECTED = re.compile(r"[^\n]{0,60}?\bis (?:incorrect|wrong|not (?:the )?(?:correct|right|answer))")
 
 
-def chosen_letter(reply: str, letters: str) -> str | None:
+def chosen_letter(completion: str, letters: str) -> str | None:
     """Boxed, or else in the last statement of the answer that has one, or else opening the reply."""
-    if latex.has_box(reply):
-        return opening_letter(latex.last_boxed(reply) or "", letters)
-    plain = _MARKUP.sub("", reply)
+    if latex.has_box(completion):
+        return opening_letter(latex.last_boxed(completion) or "", letters)
+    plain = _MARKUP.sub("", completion)
     starts = [0, *(statement.end() for statement in _STATEMENT.finditer(plain))]
     return next(filter(None, (opening_letter(plain[at : at + 1000], letters) for at in reversed(starts))), None)
 

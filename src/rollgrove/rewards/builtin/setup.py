@@ -16,7 +16,7 @@ from rollgrove.rewards.builtin.llm_judge import check_judge
 from rollgrove.utils.text import excerpt
 
 
-class Traits(NamedTuple):
+class BuiltinInfo(NamedTuple):
     grader: Grader | None = None
     warm_up: Callable[[], object] | None = None
     """Slow work to do once, outside any time-out. A function that has some gets one worker, to itself."""
@@ -32,10 +32,10 @@ def from_run(function: Callable[..., Any], config: Config) -> dict[str, Any]:
     return {"max_new_tokens": config.rollout.max_new_tokens} if built_in_name(function) == "overlong" else {}
 
 
-def set_up(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> Traits:
+def set_up(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> BuiltinInfo:
     """Check a built-in's arguments now, not in the first step. Raises ValueError."""
     if (name := built_in_name(function)) is None:
-        return Traits()
+        return BuiltinInfo()
     parameters = inspect.signature(function).parameters
     for key, value in kwargs.items():
         try:
@@ -57,5 +57,5 @@ def set_up(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> Traits:
             check_judge(**{key: values[key] for key in inspect.signature(check_judge).parameters})
         case "reward_model":
             check_reward_model(values["model"], values["device"])
-            return Traits(warm_up=partial(load_reward_model, values["model"], values["device"]))
-    return Traits(grader=GRADERS[name](**kwargs) if name in GRADERS else None)
+            return BuiltinInfo(warm_up=partial(load_reward_model, values["model"], values["device"]))
+    return BuiltinInfo(grader=GRADERS[name](**kwargs) if name in GRADERS else None)

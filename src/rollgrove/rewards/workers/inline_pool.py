@@ -7,16 +7,16 @@ from functools import partial
 
 from rollgrove.errors import InputError
 from rollgrove.rewards.calls import call, call_async
-from rollgrove.rewards.functions import Function
-from rollgrove.rewards.outcomes import Arguments, Failure, Outcome
+from rollgrove.rewards.functions import LoadedFunction
+from rollgrove.rewards.outcomes import Arguments, CallFailure, Outcome
 from rollgrove.utils.runtime import WorkQueue
-from rollgrove.utils.text import first_line
+from rollgrove.utils.text import error_summary
 
 
 class InlinePool:
     """Plain functions run one call at a time on a thread. One that times out can't be ended, only left behind."""
 
-    def __init__(self, functions: Sequence[Function], timeout: float) -> None:
+    def __init__(self, functions: Sequence[LoadedFunction], timeout: float) -> None:
         self._functions, self._timeout = functions, timeout
         self._turn = asyncio.Lock()
         self._work = WorkQueue()
@@ -27,10 +27,10 @@ class InlinePool:
                 if function.traits.warm_up:
                     function.traits.warm_up()
             except Exception as error:
-                raise InputError(f"the reward {function.name} can't be loaded: {first_line(error)}") from error
+                raise InputError(f"the reward {function.name} can't be loaded: {error_summary(error)}") from error
         self._work = WorkQueue.on_new_thread("rewards")
 
-    async def call(self, reward: Function, arguments: Arguments) -> Outcome:
+    async def call(self, reward: LoadedFunction, arguments: Arguments) -> Outcome:
         # It must not change what is trained.
         arguments = copy.deepcopy(arguments, {id(each): each for each in arguments.environments})
         if reward.is_async:
@@ -42,7 +42,7 @@ class InlinePool:
             except TimeoutError:
                 self.close()
                 self._work = WorkQueue.on_new_thread("rewards")
-                return Failure.timeout(self._timeout)
+                return CallFailure.timeout(self._timeout)
 
     def close(self) -> None:
         self._work.close()

@@ -17,9 +17,9 @@ from typing import Any
 
 from rollgrove.errors import InputError
 from rollgrove.rewards.calls import call, call_async
-from rollgrove.rewards.loading import Named
+from rollgrove.rewards.loading import FunctionRef
 from rollgrove.rewards.outcomes import Arguments, Reader
-from rollgrove.utils.text import first_line
+from rollgrove.utils.text import error_summary
 
 _HEADER = 8
 
@@ -87,11 +87,11 @@ def main(descriptor: int, parent: int) -> None:
     try:
         for index, source in sources.items():
             function, warm_up = pickle.loads(source)
-            functions[index] = function() if isinstance(function, Named) else function
+            functions[index] = function() if isinstance(function, FunctionRef) else function
             if warm_up:
                 warm_up()
     except Exception as error:
-        channel.sendall(frame(str(error) if isinstance(error, InputError) else first_line(error)))
+        channel.sendall(frame(str(error) if isinstance(error, InputError) else error_summary(error)))
         return
     channel.sendall(frame(None))
     try:

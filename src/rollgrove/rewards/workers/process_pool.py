@@ -13,11 +13,11 @@ from collections.abc import Sequence
 import cloudpickle
 
 from rollgrove.errors import InputError
-from rollgrove.rewards.functions import Function
-from rollgrove.rewards.outcomes import Arguments, Failure, Outcome, Reader
+from rollgrove.rewards.functions import LoadedFunction
+from rollgrove.rewards.outcomes import Arguments, CallFailure, Outcome, Reader
 from rollgrove.rewards.workers import main
 from rollgrove.utils.runtime import gather
-from rollgrove.utils.text import first_line
+from rollgrove.utils.text import error_summary
 
 _START_SECONDS = 600
 # An async worker times its own calls. If it is this late to say so, something blocks its loop.
@@ -69,12 +69,12 @@ class _Process:
         try:
             return await asyncio.wait_for(result, timeout + grace)
         except TimeoutError:
-            self.end(Failure.timeout(timeout))
-            return Failure.timeout(timeout)
+            self.end(CallFailure.timeout(timeout))
+            return CallFailure.timeout(timeout)
         finally:
             del self._open[ticket]
 
-    def end(self, failure: Failure | None = None) -> None:
+    def end(self, failure: CallFailure | None = None) -> None:
         if self.ended:
             return
         self.ended = True
@@ -86,7 +86,7 @@ class _Process:
         (self._writer or self._channel).close()
         for result in self._open.values():
             if not result.done():
-                result.set_result(failure or Failure(f"its worker process died, with exit status {status}"))
+                result.set_result(failure or CallFailure(f"its worker process died, with exit status {status}"))
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(EOFError, ConnectionError):
@@ -124,7 +124,7 @@ class _Worker:
 class _Lane:
     """Workers that have the same functions. Plain ones take one call at a time."""
 
-    def __init__(self, functions: Sequence[Function], size: int) -> None:
+    def __init__(self, functions: Sequence[LoadedFunction], size: int) -> None:
         self.indices = {function: index for index, function in enumerate(functions)}
         sources, threads = dict(enumerate(map(_source, functions))), None if functions[0].traits.warm_up else 1
         self.workers = [_Worker(sources, functions[0].is_async, threads) for _ in range(size)]
@@ -135,7 +135,7 @@ class _Lane:
 class WorkerPool:
     """`size` workers share the plain functions. An async one, or one that loads a model, has a worker to itself."""
 
-    def __init__(self, functions: Sequence[Function], size: int, timeout: float) -> None:
+    def __init__(self, functions: Sequence[LoadedFunction], size: int, timeout: float) -> None:
         self._timeout = timeout
         apart = [function for function in functions if function.is_async or function.traits.warm_up]
         shared = [function for function in functions if function not in apart]
@@ -146,7 +146,7 @@ class WorkerPool:
     async def start(self) -> None:
         await gather(each.ready() for each in self._workers)
 
-    async def call(self, function: Function, arguments: Arguments) -> Outcome:
+    async def call(self, function: LoadedFunction, arguments: Arguments) -> Outcome:
         lane = self._lanes[function]
         message = lane.indices[function], arguments, function.reader, self._timeout
         if function.is_async:
@@ -166,11 +166,11 @@ class WorkerPool:
             each.end()
 
 
-def _source(function: Function) -> bytes:
+def _source(function: LoadedFunction) -> bytes:
     try:
         return bytes(cloudpickle.dumps((function.named or function.function, function.traits.warm_up)))
     except Exception as error:  # whatever its closure holds decides the kind
         raise InputError(
-            f"the function {function.name} can't be sent to a worker process ({first_line(error)}). "
+            f"the function {function.name} can't be sent to a worker process ({error_summary(error)}). "
             "Set reward.workers=0 to run it in the trainer's process."
         ) from None

@@ -7,28 +7,28 @@ from typing import Any
 import torch
 
 from rollgrove.model.hardware import is_out_of_memory
-from rollgrove.model.policy import PlainPolicy
-from rollgrove.plan.budgets import MAX_DECODE_ROWS, Budgets, Workload
-from rollgrove.rollout.builtin.sampling import advance
-from rollgrove.rollout.requests import Job, Progress, Sample
+from rollgrove.model.policy import FallbackPolicy
+from rollgrove.plan.budgets import MAX_DECODE_ROWS, MemoryBudgets, Workload
+from rollgrove.rollout.builtin.sampling import append_next_tokens
+from rollgrove.rollout.requests import EngineOutput, RequestState, SampleState
 
 # Without a gradient, a pass holds the activations of a layer or two, so it can be this many micro-batches long.
 _PREFILL_FACTOR = 8
 
 
-class PlainEngine:
+class FallbackEngine:
     def __init__(
-        self, policy: PlainPolicy, budgets: Budgets, work: Workload, on_retry: Callable[[str], None] | None
+        self, policy: FallbackPolicy, budgets: MemoryBudgets, workload: Workload, on_retry: Callable[[str], None] | None
     ) -> None:
         """`on_retry` gets a notice when a step is retried after running out of memory. Without it, none is."""
         self._on_retry = on_retry
-        self._longest_sequence = work.longest_sequence
+        self._longest_sequence = workload.longest_sequence
         self._source, self._policy = policy, policy.for_sampling()
-        prefill_rows = _PREFILL_FACTOR * budgets.micro_batch_tokens // work.longest_request
-        cache_rows = budgets.cache_tokens // work.longest_sequence
+        prefill_rows = _PREFILL_FACTOR * budgets.micro_batch_tokens // workload.longest_request
+        cache_rows = budgets.cache_tokens // workload.longest_sequence
         self._rows = max(1, min(MAX_DECODE_ROWS[policy.device.type], cache_rows, prefill_rows))
-        self._waiting: deque[list[Sample]] = deque()
-        self._batch: list[Sample] = []
+        self._waiting: deque[list[SampleState]] = deque()
+        self._batch: list[SampleState] = []
         self._tokens = torch.empty(0)
         self._cache: Any = None
 
@@ -40,9 +40,11 @@ class PlainEngine:
         self._policy = self._source.for_sampling()
 
     @torch.inference_mode()
-    def step(self, arrivals: Sequence[Job], version: int) -> Progress:
-        for job in arrivals:
-            (self._waiting.extendleft if job.request.urgent else self._waiting.extend)(self._batches(job.samples))
+    def step(self, arrivals: Sequence[RequestState], version: int) -> EngineOutput:
+        for request_state in arrivals:
+            (self._waiting.extendleft if request_state.request.high_priority else self._waiting.extend)(
+                self._batches(request_state.samples)
+            )
         while True:
             try:
                 logits = self._next_logits()
@@ -62,19 +64,19 @@ class PlainEngine:
         # Finished rows stay until the batch ends: there is no one way to take a row out of every kind of cache.
         rows = [row for row, sample in enumerate(self._batch) if not sample.finished]
         running = [self._batch[row] for row in rows]
-        advance([[sample] for sample in running], logits[rows], version)
+        append_next_tokens([[sample] for sample in running], logits[rows], version)
         latest = self._tokens.new_tensor([[sample.trajectory.tokens[-1]] for sample in self._batch])
         self._tokens = torch.cat([self._tokens, latest], 1)
-        return Progress(running, len(running))
+        return EngineOutput(running, len(running))
 
-    def _batches(self, samples: list[Sample]) -> list[list[Sample]]:
+    def _batches(self, samples: list[SampleState]) -> list[list[SampleState]]:
         return [samples[start : start + self._rows] for start in range(0, len(samples), self._rows)]
 
     def _next_logits(self) -> torch.Tensor:
         if all(sample.finished for sample in self._batch):
             self._batch, self._cache = self._waiting.popleft(), None
             # After a retry the samples have tokens of their own, all equally many.
-            rows = [[*sample.job.request.tokens, *sample.trajectory.tokens] for sample in self._batch]
+            rows = [[*sample.request_state.request.tokens, *sample.trajectory.tokens] for sample in self._batch]
             self._tokens = torch.tensor(rows, dtype=torch.long, device=self._policy.device)
         logits, self._cache = self._policy.next_logits(self._tokens, self._cache)
         return logits

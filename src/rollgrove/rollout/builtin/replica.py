@@ -9,28 +9,28 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rollgrove.errors import RunError
-from rollgrove.model.capabilities import Route
-from rollgrove.model.loading.meta_model import allocate
+from rollgrove.model.capabilities import ModelCapabilities
+from rollgrove.model.loading.meta_model import materialize
 from rollgrove.model.policy import trained_names
 from rollgrove.model.views import sampling_dtypes, with_weights
-from rollgrove.model.weights import Bucket, Dtypes, WeightSource, cast_buckets, checksum
-from rollgrove.rollout.builtin.sampler import BuiltinSampler, Workshop
-from rollgrove.rollout.pool import Member, each_alive
-from rollgrove.utils.runtime import Compute
-from rollgrove.utils.text import count
+from rollgrove.model.weights import Dtypes, WeightBucket, WeightSource, cast_buckets, checksum
+from rollgrove.rollout.builtin.sampler import BuiltinSampler, SamplerContext
+from rollgrove.rollout.pool import RolloutWorker, call_live_workers
+from rollgrove.utils.runtime import ComputeFn
+from rollgrove.utils.text import pluralize
 
 
-class Replica(BuiltinSampler):
+class SamplerReplica(BuiltinSampler):
     lost: str | None = None
 
     def __init__(
         self,
         model: PreTrainedModel,
-        route: Route,
+        capabilities: ModelCapabilities,
         dtype: torch.dtype,
         device: torch.device,
-        workshop: Workshop,
-        compute: Compute,
+        sampler_context: SamplerContext,
+        compute: ComputeFn,
     ) -> None:
         dtypes = sampling_dtypes(model, dtype)
 
@@ -40,23 +40,23 @@ class Replica(BuiltinSampler):
             return torch.empty_like(weight, dtype=dtypes[name], device="meta")
 
         own = with_weights(model, blank, trainable=False)
-        allocate(own, device)
-        super().__init__(route.policy(own, dtype), workshop, compute)
+        materialize(own, device)
+        super().__init__(capabilities.policy(own, dtype), sampler_context, compute)
         self._weights = dict(own.named_parameters())
         self._live.clear()
 
-    async def hold(self) -> None:
+    async def pause(self) -> None:
         """No token may come from half of one version and half of another."""
         self._live.clear()
 
-    async def load(self, bucket: Bucket) -> None:
-        await self._compute(self.load_now, bucket)
+    async def load_weights(self, bucket: WeightBucket) -> None:
+        await self._compute(self._copy_weights, bucket)
 
-    def load_now(self, bucket: Bucket) -> None:
+    def _copy_weights(self, bucket: WeightBucket) -> None:
         for name, weight in bucket.items():
             self._weights[name].copy_(weight)
 
-    async def commit(self, version: int, checksums: Mapping[str, int]) -> None:
+    async def commit_weights(self, version: int, checksums: Mapping[str, int]) -> None:
         await self._compute(self._take_over, version, checksums)
         self._version = version
         self._live.set()
@@ -70,7 +70,7 @@ class Replica(BuiltinSampler):
         if wrong := [name for name, value in zip(checksums, own, strict=True) if value != checksums[name]]:
             raise RunError(
                 f"the weight sync after step {version} failed: a sampler's checksum differs from the learner's for "
-                f"{count(len(wrong), 'weight')}, such as {wrong[0]}. Nothing was sampled from them. If it happens "
+                f"{pluralize(len(wrong), 'weight')}, such as {wrong[0]}. Nothing was sampled from them. If it happens "
                 "again after resuming, suspect the memory or the network of the sampler's machine."
             )
         self._policy.refresh_weights()
@@ -78,19 +78,19 @@ class Replica(BuiltinSampler):
             engine.refresh()
 
 
-class Receiver(Member, Protocol):
+class WeightReceiver(RolloutWorker, Protocol):
     """A Replica, here or in another process."""
 
-    async def hold(self) -> None: ...
+    async def pause(self) -> None: ...
 
-    async def commit(self, version: int, checksums: Mapping[str, int]) -> None: ...
+    async def commit_weights(self, version: int, checksums: Mapping[str, int]) -> None: ...
 
 
-R = TypeVar("R", bound=Receiver)
+R = TypeVar("R", bound=WeightReceiver)
 
 
 @dataclass(frozen=True)
-class ReplicaFleet(Generic[R]):
+class BuiltinBackend(Generic[R]):
     size: int
     start: Callable[[int], Awaitable[R]]
     send: Callable[[Sequence[R], Dtypes], Awaitable[None]]
@@ -100,14 +100,14 @@ class ReplicaFleet(Generic[R]):
     dtype: torch.dtype
     _filled: set[R] = field(default_factory=set)
 
-    async def sync(self, members: Sequence[R], version: int) -> None:
+    async def sync(self, workers: Sequence[R], version: int) -> None:
         """Frozen weights are sent only once."""
         dtypes = sampling_dtypes(self.model, self.dtype)
-        if self._filled.issuperset(members):
+        if self._filled.issuperset(workers):
             dtypes = {name: dtypes[name] for name in trained_names(self.model)}
-        self._filled.update(members)
+        self._filled.update(workers)
         checksums = await self.learner.checksums(dtypes)
-        await each_alive(members, lambda member: member.hold())
+        await call_live_workers(workers, lambda worker: worker.pause())
         for some in cast_buckets(self.model, dtypes):
-            await self.send(members, some)
-        await each_alive(members, lambda member: member.commit(version, checksums))
+            await self.send(workers, some)
+        await call_live_workers(workers, lambda worker: worker.commit_weights(version, checksums))

@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rollgrove.model.cpu.activation_cache import Tape
+from rollgrove.model.cpu.activation_cache import ActivationCache
 from rollgrove.model.cuda.policy import CudaPolicy
-from rollgrove.model.policy import PlainPolicy, Policy, TreePolicy
-from rollgrove.plan.budgets import Budgets, Workload
-from rollgrove.rollout.builtin.cpu.engine import TreeEngine
-from rollgrove.rollout.builtin.cuda.engine import EngineState, PagedEngine
-from rollgrove.rollout.builtin.fallback_engine import PlainEngine
-from rollgrove.rollout.requests import Engine, Job, Progress, Vocabulary
-from rollgrove.types import Request, Trajectory
-from rollgrove.utils.runtime import Compute
+from rollgrove.model.policy import FallbackPolicy, Policy, TreePolicy
+from rollgrove.plan.budgets import MemoryBudgets, Workload
+from rollgrove.rollout.builtin.cpu.engine import CpuEngine
+from rollgrove.rollout.builtin.cuda.engine import CudaEngine, EngineState
+from rollgrove.rollout.builtin.fallback_engine import FallbackEngine
+from rollgrove.rollout.requests import Detokenizer, Engine, EngineOutput, RequestState
+from rollgrove.types import GenerationRequest, Trajectory
+from rollgrove.utils.runtime import ComputeFn
 
 # The share of its samples at which a sampler leaves a shared device to the learner. The stragglers go on in the next
 # step's full batch, and meanwhile the finished groups are being scored.
@@ -21,13 +21,13 @@ _LULL = 0.25
 
 
 @dataclass(frozen=True)
-class Workshop:
+class SamplerContext:
     """What a built-in sampler needs besides its policy."""
 
-    vocabulary: Vocabulary
-    budgets: Budgets
-    work: Workload
-    tape: Tape | None = None
+    detokenizer: Detokenizer
+    budgets: MemoryBudgets
+    workload: Workload
+    activation_cache: ActivationCache | None = None
     on_retry: Callable[[str], None] | None = None
     """Gets a notice when sampling is retried after running out of GPU memory. Without it, that error is raised."""
 
@@ -35,30 +35,30 @@ class Workshop:
 class BuiltinSampler:
     """Samples from the policy's weights as they are. Where those are the learner's own, no copy can go stale."""
 
-    def __init__(self, policy: Policy, workshop: Workshop, compute: Compute) -> None:
+    def __init__(self, policy: Policy, sampler_context: SamplerContext, compute: ComputeFn) -> None:
         self.tokens_generated = 0
-        self._policy, self._workshop, self._compute = policy, workshop, compute
+        self._policy, self._sampler_context, self._compute = policy, sampler_context, compute
         self._version = 0
-        self._arrivals: list[Job] = []
-        self._results: dict[Job, asyncio.Future[None]] = {}
+        self._arrivals: list[RequestState] = []
+        self._results: dict[RequestState, asyncio.Future[None]] = {}
         self._driver: asyncio.Task[None] | None = None
         self._engine: Engine | None = None
         self._gpu_state: EngineState | None = None
         self._live, self._stepped = asyncio.Event(), asyncio.Event()
         self._live.set()
 
-    async def generate(self, request: Request) -> list[Trajectory]:
-        job = Job(request, self._workshop.vocabulary)
-        self._arrivals.append(job)
-        result = self._results[job] = asyncio.get_running_loop().create_future()
+    async def generate(self, request: GenerationRequest) -> list[Trajectory]:
+        request_state = RequestState(request, self._sampler_context.detokenizer)
+        self._arrivals.append(request_state)
+        result = self._results[request_state] = asyncio.get_running_loop().create_future()
         # The driver starts after all tasks that are ready now, so a step's requests always arrive together. That
         # makes the batches, and with them the rounding, the same in every run.
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
         await result
-        return [sample.trajectory for sample in job.samples]
+        return [sample.trajectory for sample in request_state.samples]
 
-    async def give_way(self) -> None:
+    async def release_memory(self) -> None:
         lull = _LULL * self._unfinished()
         while self._unfinished() > lull:
             self._stepped.clear()
@@ -66,11 +66,11 @@ class BuiltinSampler:
         if not self._results:
             self._engine = None
 
-    async def publish(self, version: int) -> None:
+    async def update_weights(self, version: int) -> None:
         self._version, self._engine = version, None
 
     def _unfinished(self) -> int:
-        return sum(job.unfinished for job in self._results)
+        return sum(request_state.unfinished for request_state in self._results)
 
     async def _drive(self) -> None:
         """The engine and its cache last only as long as this, which leaves their memory to the learner."""
@@ -80,8 +80,8 @@ class BuiltinSampler:
                 arrivals, self._arrivals = self._arrivals, []
                 samples, tokens = await self._compute(self._step, arrivals, self._version)
                 self.tokens_generated += tokens
-                for job in dict.fromkeys(sample.job for sample in samples):
-                    if not job.unfinished and not (result := self._results.pop(job)).done():
+                for request_state in dict.fromkeys(sample.request_state for sample in samples):
+                    if not request_state.unfinished and not (result := self._results.pop(request_state)).done():
                         result.set_result(None)
                 self._stepped.set()
         except Exception as error:
@@ -93,19 +93,25 @@ class BuiltinSampler:
             self._arrivals, self._results = [], {}
             self._stepped.set()
 
-    def _step(self, arrivals: list[Job], version: int) -> Progress:
+    def _step(self, arrivals: list[RequestState], version: int) -> EngineOutput:
         engine = self._engine = self._engine or self._new_engine(arrivals[0].request)
         return engine.step(arrivals, version)
 
-    def _new_engine(self, first: Request) -> Engine:
-        budgets, work = self._workshop.budgets, self._workshop.work
+    def _new_engine(self, first: GenerationRequest) -> Engine:
+        budgets, workload = self._sampler_context.budgets, self._sampler_context.workload
         if isinstance(self._policy, CudaPolicy):
             policy = self._policy.for_sampling()
-            stop_ids = self._workshop.vocabulary.stop_ids
-            self._gpu_state = self._gpu_state or EngineState.create(policy, budgets, work, stop_ids)
-            return PagedEngine(self._gpu_state, self._workshop.on_retry)
-        samples = work.samples_per_prompt if first.urgent else first.samples
+            stop_ids = self._sampler_context.detokenizer.stop_ids
+            self._gpu_state = self._gpu_state or EngineState.create(policy, budgets, workload, stop_ids)
+            return CudaEngine(self._gpu_state, self._sampler_context.on_retry)
+        samples = workload.samples_per_prompt if first.high_priority else first.num_samples
         if isinstance(self._policy, TreePolicy):
-            return TreeEngine(self._policy, budgets, work, 1 if work.turns else samples, self._workshop.tape)
-        assert isinstance(self._policy, PlainPolicy)
-        return PlainEngine(self._policy, budgets, work, self._workshop.on_retry)
+            return CpuEngine(
+                self._policy,
+                budgets,
+                workload,
+                1 if workload.multi_turn else samples,
+                self._sampler_context.activation_cache,
+            )
+        assert isinstance(self._policy, FallbackPolicy)
+        return FallbackEngine(self._policy, budgets, workload, self._sampler_context.on_retry)

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from rollgrove.errors import Diverged
-from rollgrove.rollout.requests import Sample
-from rollgrove.types import Sampling
+from rollgrove.rollout.requests import SampleState
+from rollgrove.types import SamplingParams
 
 _BUCKET = 128
 _LIKELY_NUCLEUS = 512
 
 
-def draw(
-    logits: Tensor, sampling: Sampling, rows: Sequence[int], streams: Sequence[np.random.Generator]
+def sample_tokens(
+    logits: Tensor, sampling: SamplingParams, rows: Sequence[int], streams: Sequence[np.random.Generator]
 ) -> tuple[list[int], list[float]]:
     """A token for each stream from its row of `logits`, with its log-prob before top-p and top-k. It works in place."""
     index, greedy = torch.tensor(rows, device=logits.device), sampling.temperature == 0
@@ -26,18 +26,18 @@ def draw(
         logits if sampling.temperature in (0, 1) else logits.div_(sampling.temperature), -1, out=logits
     )
     if tokens is None:
-        tokens = _race(_truncate(probs, sampling), index, streams).clamp(max=logits.shape[1] - 1)
+        tokens = _gumbel_max(_truncate(probs, sampling), index, streams).clamp(max=logits.shape[1] - 1)
     chosen = probs[index, tokens].log().tolist()
     if not all(map(math.isfinite, chosen)):
-        raise diverged()
+        raise divergence_error()
     return tokens.tolist(), chosen
 
 
-def diverged() -> Diverged:
+def divergence_error() -> Diverged:
     return Diverged("the model's logits are no longer finite, so it has diverged. Start again with a lower train.lr.")
 
 
-def _truncate(probs: Tensor, sampling: Sampling) -> Tensor:
+def _truncate(probs: Tensor, sampling: SamplingParams) -> Tensor:
     """Zero what top-k and then top-p leave out. Tokens that tie with the last one in stay in."""
     vocabulary = probs.shape[1]
     if sampling.top_k is not None:
@@ -56,7 +56,7 @@ def _truncate(probs: Tensor, sampling: Sampling) -> Tensor:
     return probs.masked_fill_(probs < least, 0)
 
 
-def _race(weights: Tensor, index: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
+def _gumbel_max(weights: Tensor, index: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
     """Sample in proportion to `weights`: argmax(weight / Exp(1)), first among buckets of tokens, then within one.
 
     That takes hundreds of random numbers, not one for each word of the vocabulary. Inverting the CDF would take just
@@ -73,14 +73,16 @@ def _race(weights: Tensor, index: Tensor, streams: Sequence[np.random.Generator]
     return bucket * _BUCKET + (inside / times[:, :_BUCKET]).argmax(-1)
 
 
-def advance(rows: Sequence[Sequence[Sample]], logits: Tensor, version: int) -> None:
+def append_next_tokens(rows: Sequence[Sequence[SampleState]], logits: Tensor, version: int) -> None:
     """Give each sample its next token. Those of one row of `logits` are of one job. The logits are used up."""
-    places_by_sampling: dict[Sampling, list[int]] = defaultdict(list)
+    places_by_sampling: dict[SamplingParams, list[int]] = defaultdict(list)
     for place, row in enumerate(rows):
-        places_by_sampling[row[0].job.request.sampling].append(place)
+        places_by_sampling[row[0].request_state.request.sampling].append(place)
     for sampling, places in places_by_sampling.items():
         some = logits if len(places) == len(rows) else logits[places]
         samples = [(at, sample) for at, place in enumerate(places) for sample in rows[place]]
-        tokens, logprobs = draw(some, sampling, [at for at, _ in samples], [sample.stream for _, sample in samples])
+        tokens, logprobs = sample_tokens(
+            some, sampling, [at for at, _ in samples], [sample.rng for _, sample in samples]
+        )
         for (_, sample), token, logprob in zip(samples, tokens, logprobs, strict=True):
             sample.append(token, logprob, version)

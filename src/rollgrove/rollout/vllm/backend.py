@@ -11,9 +11,9 @@ from pathlib import Path
 from rollgrove.config import Config
 from rollgrove.errors import RunError
 from rollgrove.model.weights import WeightSource
-from rollgrove.rollout.pool import each_alive
-from rollgrove.rollout.requests import Vocabulary
-from rollgrove.rollout.vllm.client import Server
+from rollgrove.rollout.pool import call_live_workers
+from rollgrove.rollout.requests import Detokenizer
+from rollgrove.rollout.vllm.client import VllmServer
 from rollgrove.rollout.vllm.launch import Launcher
 from rollgrove.rollout.vllm.transport import Transport
 from rollgrove.rollout.vllm.verify import SyncCheck
@@ -22,7 +22,7 @@ _START_SECONDS = 1800  # a large model is compiled before it is served
 
 
 @dataclass
-class VllmFleet:
+class VllmBackend:
     config: Config
     size: int
     on_gpus: bool
@@ -31,32 +31,32 @@ class VllmFleet:
     """Writes a folder that a server can start from."""
     transport: Transport
     learner: WeightSource
-    vocabulary: Vocabulary
-    probe: Sequence[int]
-    gaps: tuple[float, float]
+    detokenizer: Detokenizer
+    sync_check_tokens: Sequence[int]
+    gap_limits: tuple[float, float]
     """The log-prob gap that is always allowed, and the one that never is."""
 
     _written: asyncio.Future[Path] | None = None
     _ran: set[int] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        self._checks: dict[Server, SyncCheck] = defaultdict(lambda: SyncCheck(*self.gaps))
+        self._checks: dict[VllmServer, SyncCheck] = defaultdict(lambda: SyncCheck(*self.gap_limits))
         with contextlib.suppress(ValueError, OSError):  # each running group holds a connection
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
-    async def start(self, index: int) -> Server:
+    async def start(self, index: int) -> VllmServer:
         """One of the user's can't be started, but it is waited for."""
-        timeout, ward = self.config.cluster.timeout_s, None
+        timeout, process = self.config.cluster.timeout_s, None
         if self.config.vllm.urls:
             url = self.config.vllm.urls[index]
         else:
             self._written = self._written or asyncio.ensure_future(self.starting_model())
-            url, ward = self.launcher.launch(index, await self._written, self.config.seed)
-        server = Server(
-            url, self.vocabulary, timeout, ward, on_gpu=self.on_gpus, sleeps=bool(self.launcher.memory_share)
+            url, process = self.launcher.launch(index, await self._written, self.config.seed)
+        server = VllmServer(
+            url, self.detokenizer, timeout, process, on_gpu=self.on_gpus, sleeps=bool(self.launcher.memory_share)
         )
         try:
-            await server.connect(max(_START_SECONDS, timeout) if ward else timeout)
+            await server.connect(max(_START_SECONDS, timeout) if process else timeout)
             if server.lost and index not in self._ran:
                 raise RunError(f"{server.lost}.")
         except BaseException:
@@ -65,16 +65,18 @@ class VllmFleet:
         self._ran.add(index)
         return server
 
-    async def sync(self, members: Sequence[Server], version: int) -> None:
+    async def sync(self, workers: Sequence[VllmServer], version: int) -> None:
         # First, since after a step a server that shares the learner's GPU is still asleep.
-        expected = await self.learner.score(self.probe)
+        expected = await self.learner.sequence_logprobs(self.sync_check_tokens)
         await self.transport.prepare()
 
-        async def take_over(server: Server) -> None:
+        async def take_over(server: VllmServer) -> None:
             await server.post("/resume")
-            self._checks[server].verify(server.name, version, await server.score(self.probe), expected)
+            self._checks[server].verify(
+                server.name, version, await server.sequence_logprobs(self.sync_check_tokens), expected
+            )
             server.go_live(version)
 
-        await each_alive(members, Server.pause)
-        await each_alive(members, self.transport.deliver)
-        await each_alive(members, take_over)
+        await call_live_workers(workers, VllmServer.pause)
+        await call_live_workers(workers, self.transport.deliver)
+        await call_live_workers(workers, take_over)

@@ -13,11 +13,11 @@ import httpx
 import numpy as np
 
 from rollgrove.errors import RunError, WorkerLost
-from rollgrove.rollout.requests import Job, Sample, Vocabulary
-from rollgrove.types import Request, Trajectory
-from rollgrove.utils.heartbeat import Watch
-from rollgrove.utils.supervisor import Ward
-from rollgrove.utils.text import excerpt, first_line
+from rollgrove.rollout.requests import Detokenizer, RequestState, SampleState
+from rollgrove.types import GenerationRequest, Trajectory
+from rollgrove.utils.heartbeat import HeartbeatMonitor
+from rollgrove.utils.supervisor import ManagedProcess
+from rollgrove.utils.text import error_summary, excerpt
 
 T = TypeVar("T")
 
@@ -36,17 +36,24 @@ def client_options(url: str) -> dict[str, Any]:
     }
 
 
-class Server:
+class VllmServer:
     def __init__(
-        self, url: str, vocabulary: Vocabulary, timeout: float, ward: Ward | None, *, on_gpu: bool, sleeps: bool
+        self,
+        url: str,
+        detokenizer: Detokenizer,
+        timeout: float,
+        process: ManagedProcess | None,
+        *,
+        on_gpu: bool,
+        sleeps: bool,
     ) -> None:
         self._on_gpu = on_gpu  # on a CPU, a request with a seed crashes the engine once its prefill is chunked
         self.name = f"the vLLM server at {url}"
         self.tokens_generated = 0
-        self._vocabulary, self._timeout, self._ward, self._sleeps = vocabulary, timeout, ward, sleeps
+        self._detokenizer, self._timeout, self._process, self._sleeps = detokenizer, timeout, process, sleeps
         limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
         self._http = httpx.AsyncClient(**client_options(url), timeout=None, limits=limits)  # the watch keeps the time
-        self._watch = Watch(self.name, self._pulse, timeout)
+        self._heartbeat_monitor = HeartbeatMonitor(self.name, self._heartbeat, timeout)
         self.model, self._priority, self._version, self._salt = "", 0, 0, ""
         self._running = 0
         self._open, self._idle = asyncio.Event(), asyncio.Event()
@@ -54,20 +61,20 @@ class Server:
 
     @property
     def lost(self) -> str | None:
-        return self._watch.lost
+        return self._heartbeat_monitor.lost
 
     async def connect(self, seconds: float) -> None:
         """Wait for it to come up. If it doesn't, it is lost."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while not self.model and not (self._ward and self._ward.status is not None):
+                while not self.model and not (self._process and self._process.exit_status is not None):
                     with contextlib.suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
                         self.model = (await self._http.get("/v1/models")).json()["data"][0]["id"]
                     await asyncio.sleep(0 if self.model else 0.5)
         if not self.model:
             self._gone(f"did not come up within {seconds:g} s")
             return
-        self._watch.begin()
+        self._heartbeat_monitor.start()
         with contextlib.suppress(WorkerLost):
             await self.wake()  # an earlier run may have been killed while it was asleep or paused
             await self.post("/resume")
@@ -78,34 +85,36 @@ class Server:
             if not _PROGRESS.search(str(await self._within_time("/metrics", self._ask("GET", "/metrics")))):
                 raise RunError(f"{self.name} counts no tokens, so a hang could not be seen. Drop --disable-log-stats.")
 
-    async def generate(self, request: Request) -> list[Trajectory]:
+    async def generate(self, request: GenerationRequest) -> list[Trajectory]:
         while not self._open.is_set():
-            await self._watch.guard(self._open.wait())
-        sampling, version, job = request.sampling, self._version, Job(request, self._vocabulary)
+            await self._heartbeat_monitor.guard(self._open.wait())
+        sampling, version, request_state = request.sampling, self._version, RequestState(request, self._detokenizer)
         choices = await self._complete(
             {
                 "prompt": list(request.tokens),
-                "n": request.samples,
+                "n": request.num_samples,
                 "max_tokens": sampling.max_new_tokens,
                 "temperature": sampling.temperature,
                 "top_p": sampling.top_p,
                 "top_k": sampling.top_k or 0,
-                "seed": int(np.random.default_rng((*request.stream, request.first)).integers(2**62))
+                "seed": int(np.random.default_rng((*request.seed_key, request.first_sample)).integers(2**62))
                 if self._on_gpu
                 else None,
                 "stop": list(sampling.stop),
-                "stop_token_ids": sorted(self._vocabulary.stop_ids),
+                "stop_token_ids": sorted(self._detokenizer.stop_ids),
                 "cache_salt": self._salt,
-                "priority": self._priority if request.urgent else 0,
+                "priority": self._priority if request.high_priority else 0,
             }
         )
         with self._reading(choices):
-            for sample, choice in zip(job.samples, sorted(choices, key=lambda choice: choice["index"]), strict=True):
+            for sample, choice in zip(
+                request_state.samples, sorted(choices, key=lambda choice: choice["index"]), strict=True
+            ):
                 self._replay(sample, choice, version)
-        self.tokens_generated += sum(len(sample.trajectory.tokens) for sample in job.samples)
-        return [sample.trajectory for sample in job.samples]
+        self.tokens_generated += sum(len(sample.trajectory.tokens) for sample in request_state.samples)
+        return [sample.trajectory for sample in request_state.samples]
 
-    async def score(self, tokens: Sequence[int]) -> list[float]:
+    async def sequence_logprobs(self, tokens: Sequence[int]) -> list[float]:
         """The log-probs of all but the first token, at temperature 1."""
         body = {"prompt": list(tokens), "max_tokens": 1, "prompt_logprobs": 0, "priority": self._priority}
         choices = await self._within_time("a probe", self._complete(body | {"cache_salt": os.urandom(8).hex()}))
@@ -113,9 +122,9 @@ class Server:
             places = zip(tokens[1:], choices[0]["prompt_logprobs"][1:], strict=True)
             return [float(place[str(token)]["logprob"]) for token, place in places]
 
-    async def give_way(self) -> None:
+    async def release_memory(self) -> None:
         if self._sleeps:  # which drops the KV cache, so running samples must finish first
-            await self._watch.guard(self._idle.wait())
+            await self._heartbeat_monitor.guard(self._idle.wait())
             self._open.clear()
             await self.post("/sleep", params={"level": 1})
 
@@ -156,14 +165,14 @@ class Server:
             raise self._gone(f"is frozen: no answer to {what} for {self._timeout:g} s (cluster.timeout_s)") from None
 
     async def close(self) -> None:
-        self._watch.give_up("was closed")
+        self._heartbeat_monitor.mark_lost("was closed")
         await self._http.aclose()
-        if self._ward is not None:
-            await asyncio.to_thread(self._ward.end)
+        if self._process is not None:
+            await asyncio.to_thread(self._process.stop)
 
-    def _replay(self, sample: Sample, choice: dict[str, Any], version: int) -> None:
+    def _replay(self, sample: SampleState, choice: dict[str, Any], version: int) -> None:
         """Our own rules end the reply and make its text, so that both engines mean the same."""
-        sampling, trajectory = sample.job.request.sampling, sample.trajectory
+        sampling, trajectory = sample.request_state.request.sampling, sample.trajectory
         exact = sampling.top_p == 1 and not sampling.top_k  # or vLLM has renormalised them
         for token, logprob in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True):
             if not sample.finished:
@@ -177,7 +186,7 @@ class Server:
                 f"{self.name} ended a reply after {len(trajectory.tokens)} of {sampling.max_new_tokens} tokens, for "
                 f"the reason {excerpt(choice['finish_reason'])}. Start it with --generation-config vllm."
             )
-        trajectory.text, trajectory.finish_reason = self._vocabulary.text(trajectory.tokens), "stop"
+        trajectory.text, trajectory.finish_reason = self._detokenizer.text(trajectory.tokens), "stop"
 
     async def _check_logprobs_mode(self) -> None:
         """Of one permitted token, the processed log-prob is 0."""
@@ -209,9 +218,9 @@ class Server:
             if self.lost:
                 raise WorkerLost(self.lost)
             try:
-                response = await self._watch.guard(self._http.request(method, route, **options))
+                response = await self._heartbeat_monitor.guard(self._http.request(method, route, **options))
             except httpx.TransportError as error:
-                problem = f"can't be reached ({first_line(error)})"
+                problem = f"can't be reached ({error_summary(error)})"
             else:
                 if response.is_success:
                     with contextlib.suppress(ValueError):
@@ -221,12 +230,12 @@ class Server:
                 if not retries or (response.status_code < 500 and response.status_code != 429):
                     raise RunError(f"{self.name} {problem}")
             if wait is not None:
-                await self._watch.guard(asyncio.sleep(wait))
+                await self._heartbeat_monitor.guard(asyncio.sleep(wait))
         raise self._gone(problem)
 
-    async def _pulse(self) -> float | None:
+    async def _heartbeat(self) -> float | None:
         """Its HTTP side goes on answering while its engine hangs, so this reads the tokens that it has made."""
-        while not (self._ward and self._ward.status is not None):
+        while not (self._process and self._process.exit_status is not None):
             with contextlib.suppress(httpx.TransportError):
                 counters = _PROGRESS.findall((await self._http.get("/metrics")).text)
                 return sum(map(float, counters)) if counters and self._running and self._open.is_set() else None
@@ -234,12 +243,12 @@ class Server:
         raise self._gone("exited")
 
     def _gone(self, how: str) -> WorkerLost:
-        if self._ward is not None:
-            how = how if self._ward.status is None else f"exited with status {self._ward.status}"
-            errors = re.findall(r"\b\w*(?:Error|Exception|error): .*", self._ward.last_words(200))
+        if self._process is not None:
+            how = how if self._process.exit_status is None else f"exited with status {self._process.exit_status}"
+            errors = re.findall(r"\b\w*(?:Error|Exception|error): .*", self._process.log_tail(200))
             how += f" ({errors[0]}; " if errors else " ("
-            how += f"its log is {self._ward.log})"
-        return self._watch.give_up(how)
+            how += f"its log is {self._process.log})"
+        return self._heartbeat_monitor.mark_lost(how)
 
     @contextlib.contextmanager
     def _reading(self, answer: object) -> Iterator[None]:

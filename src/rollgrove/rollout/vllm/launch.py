@@ -15,8 +15,8 @@ import torch
 from rollgrove.config.schema import VllmConfig
 from rollgrove.errors import InputError
 from rollgrove.rollout.vllm.client import client_options
-from rollgrove.utils.supervisor import LOOPBACK_INTERFACE, Ward
-from rollgrove.utils.text import excerpt, first_line
+from rollgrove.utils.supervisor import LOOPBACK_INTERFACE, ManagedProcess
+from rollgrove.utils.text import error_summary, excerpt
 
 _ENVIRONMENT = {
     # Without these three, vLLM opens a socket toward a public address, and reports its usage.
@@ -57,7 +57,7 @@ class Launcher:
     """Under LoRA, their rank and how many are live at once."""
     trust_remote_code: bool = False
 
-    def launch(self, index: int, model: Path, seed: int) -> tuple[str, Ward]:
+    def launch(self, index: int, model: Path, seed: int) -> tuple[str, ManagedProcess]:
         with socket.create_server(("127.0.0.1", 0)) as spare:
             port = spare.getsockname()[1]
         python = find_python(self.config)
@@ -85,7 +85,7 @@ class Launcher:
         defaults = {} if self.gpus else _CPU_DEFAULTS | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
         updates = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if self.adapters else {}
         env = defaults | os.environ | updates | _ENVIRONMENT | devices | path
-        return f"http://127.0.0.1:{port}", Ward(command, env, self.logs / f"vllm-{index}.log")
+        return f"http://127.0.0.1:{port}", ManagedProcess(command, env, self.logs / f"vllm-{index}.log")
 
 
 def find_python(config: VllmConfig) -> str:
@@ -119,7 +119,7 @@ def _check_server(url: str, context: int, lora: bool) -> None:
             takes_adapters = not lora or http.get("/v1/load_lora_adapter").status_code != 404
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(
-            f"vllm.urls has {excerpt(url)}, where no vLLM server answers ({first_line(error)}). Start it first. If it "
+            f"vllm.urls has {excerpt(url)}, where no vLLM server answers ({error_summary(error)}). Start it first. If it "
             "has an API key, put that in VLLM_API_KEY."
         ) from None
     if not controllable:

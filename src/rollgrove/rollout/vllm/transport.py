@@ -13,7 +13,7 @@ import torch
 
 from rollgrove.checkpoint.export import Exporter
 from rollgrove.errors import RunError
-from rollgrove.rollout.vllm.client import Server
+from rollgrove.rollout.vllm.client import VllmServer
 
 # vLLM refuses an output layer of their own for these.
 _NEVER_UNTIED = ("gemma2", "gptj", "cohere_compass")
@@ -23,7 +23,7 @@ class Transport(Protocol):
     async def prepare(self) -> None:
         """Do what can be done while the servers still sample."""
 
-    async def deliver(self, server: Server) -> None:
+    async def deliver(self, server: VllmServer) -> None:
         """Called for all servers at once, when they are paused. A collective transfer can start from here."""
 
 
@@ -41,7 +41,7 @@ class FileTransport:
         self._syncs += 1  # a new name each time, since a network file system may have cached the old
         await self.write(self._latest)
 
-    async def deliver(self, server: Server) -> None:
+    async def deliver(self, server: VllmServer) -> None:
         call = {"method": "reload_weights", "kwargs": {"weights_path": str(self._latest)}}
         await server.load("/collective_rpc", call, self._latest)
 
@@ -65,14 +65,14 @@ class AdapterTransport:
     kept: int
     """How many versions requests may still be running under."""
     _names: list[str] = field(default_factory=list)
-    _loaded: dict[Server, list[str]] = field(default_factory=dict)
+    _loaded: dict[VllmServer, list[str]] = field(default_factory=dict)
 
     async def prepare(self) -> None:
         self._names.append(f"rollgrove-{os.urandom(6).hex()}")
         with _writing(self.folder / self._names[-1]):
             await self.exporter.adapter(self.folder / self._names[-1])
 
-    async def deliver(self, server: Server) -> None:
+    async def deliver(self, server: VllmServer) -> None:
         name, loaded = self._names[-1], self._loaded.setdefault(server, [])
         folder = self.folder / name
         await server.load("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)}, folder)

@@ -30,7 +30,7 @@ from transformers import (
 
 from rollgrove import InputError, RunError
 from rollgrove.compat.trl import GRPOConfig, GRPOTrainer
-from rollgrove.orchestrator.rollout_scheduler import Pipeline
+from rollgrove.orchestrator.rollout_scheduler import RolloutScheduler
 from rollgrove.types import Trajectory
 
 ROWS = [{"prompt": f"{n}+1=", "truth": n + 1} for n in range(6)]
@@ -285,7 +285,7 @@ def test_tools_and_an_environment(make, project, monkeypatch, request, rows):
         return [2 * number]
 
     async def scripted(self, request):
-        sample, turn = request.stream[-2:]
+        sample, turn = request.seed_key[-2:]
         text = ["So " + call("add", amount=sample), call("double", number=4), "done"][turn]
         size = len(tokens := [*tokenizer.encode(text), tokenizer.eos_token_id])
         return [Trajectory(tokens, [float("nan")] * size, [True] * size, [0] * size, text, "stop")]
@@ -294,7 +294,7 @@ def test_tools_and_an_environment(make, project, monkeypatch, request, rows):
         said.append((prompts[3], completions[3], [each.total for each in environments]))
         return [0.0] * 4
 
-    monkeypatch.setattr(Pipeline, "_generate", scripted)
+    monkeypatch.setattr(RolloutScheduler, "_generate", scripted)
     model = tiny_model(vocab_size=len(tokenizer))
     objects = {"processing_class": tokenizer, "tools": [double], "environment_factory": Counter}
     settings = {

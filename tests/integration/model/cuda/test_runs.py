@@ -13,12 +13,12 @@ from transformers import AutoModelForCausalLM
 import rollgrove
 from rollgrove import RunError
 from rollgrove.cli.doctor import diagnosis
-from rollgrove.learner.worker import Trainer
+from rollgrove.learner.worker import LearnerWorker
 from rollgrove.model import hardware
 from rollgrove.model.attention import tree_attention
 from rollgrove.model.cuda import fused_modules
 from rollgrove.preflight.describe import plan_text
-from rollgrove.preflight.user_objects import Given
+from rollgrove.preflight.user_objects import UserObjects
 from rollgrove.rollout.builtin.cuda.graphs import DecodeGraphs
 from rollgrove.rollout.builtin.cuda.model_runner import ModelRunner
 
@@ -134,7 +134,9 @@ def test_graphs_can_be_turned_off(project, quick_kernels, captures):
 
 def plan_of(*overrides):
     config = rollgrove.load_config("config.yaml", [CUDA, *overrides])
-    return route_of(json.loads(plan_text(config, Given(), as_json=True))), plan_text(config, Given(), as_json=False)
+    return route_of(json.loads(plan_text(config, UserObjects(), as_json=True))), plan_text(
+        config, UserObjects(), as_json=False
+    )
 
 
 @pytest.mark.parametrize(
@@ -160,10 +162,12 @@ def plan_of(*overrides):
 )
 def test_the_plan_names_what_a_model_cannot_use(family, changes, fast_path, reason, project, quick_kernels):
     model = f"model.path={save_tiny(project.path / 'other', family, **changes)}"
-    route, text = plan_of(model)
-    assert route[:2] == (fast_path, fast_path) and reason in route[2] and reason.rpartition("; ")[2] in text
+    capabilities, text = plan_of(model)
+    assert (
+        capabilities[:2] == (fast_path, fast_path) and reason in capabilities[2] and reason.rpartition("; ")[2] in text
+    )
     project.train(CUDA, model, "train.steps=1")
-    assert recorded_route(project) == route and not warnings_of(project, "fallback")
+    assert recorded_route(project) == capabilities and not warnings_of(project, "fallback")
 
 
 @pytest.mark.parametrize(("lacks", "reason"), [("bf16", "has no bf16"), ("triton", "Triton is not installed")])
@@ -174,12 +178,17 @@ def test_a_machine_without_kernels_gets_plain_torch_and_says_so(lacks, reason, p
         find_spec = hardware.importlib.util.find_spec
         monkeypatch.setattr("importlib.util.find_spec", lambda name, *a: None if name == lacks else find_spec(name, *a))
     monkeypatch.setattr("rollgrove.model.cuda.operators.import_module", None)  # so no kernel can be used
-    route, text = plan_of()
-    assert route[:2] == (True, False) and reason in route[2] and reason in text and "Triton kernels" not in text
+    capabilities, text = plan_of()
+    assert (
+        capabilities[:2] == (True, False)
+        and reason in capabilities[2]
+        and reason in text
+        and "Triton kernels" not in text
+    )
     assert lacks == "bf16" or f"the GPU kernels can't be used, which slows steps: {reason}" in diagnosis()
     run = project.train(CUDA)
     assert largest_error(project, tiny_model(), 1) < (1e-4 if lacks == "bf16" else 0.15)
-    assert run.metrics[-1]["logprob_gap"] < 0.05 and recorded_route(project) == route and not captures
+    assert run.metrics[-1]["logprob_gap"] < 0.05 and recorded_route(project) == capabilities and not captures
 
 
 def test_a_model_that_waits_for_the_host_decodes_without_graphs(project, quick_kernels, captures):
@@ -213,14 +222,14 @@ def test_a_tensor_that_we_left_on_the_host_is_an_error_and_no_fallback(project, 
 
 
 def test_a_run_that_runs_out_of_memory_names_the_setting(project, quick_kernels, monkeypatch):
-    backward, limit = Trainer._policy_backward, 1
+    backward, limit = LearnerWorker._policy_backward, 1
 
     def failing(trainer, batch, *arguments, **options):
         if len(batch.sequences) > limit:
             raise torch.OutOfMemoryError("injected")
         return backward(trainer, batch, *arguments, **options)
 
-    monkeypatch.setattr(Trainer, "_policy_backward", failing)
+    monkeypatch.setattr(LearnerWorker, "_policy_backward", failing)
     assert project.train(CUDA).summary["steps"] == 2
     assert "train.micro_batch_tokens" in warnings_of(project, "out_of_memory")[0]
     limit = 0

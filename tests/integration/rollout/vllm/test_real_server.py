@@ -10,7 +10,7 @@ from support.models import tiny_tokenizer
 from support.sampler_contract import CONTEXT, PROMPT, SamplerContract, contract_model
 
 import rollgrove
-from rollgrove.rollout.vllm.backend import VllmFleet
+from rollgrove.rollout.vllm.backend import VllmBackend
 from rollgrove.rollout.vllm.launch import Launcher
 from rollgrove.rollout.vllm.transport import FileTransport
 
@@ -37,16 +37,16 @@ class TestVllm(SamplerContract):
         config = config_with({"vllm": {"python": PYTHON, "args": ["--enforce-eager"]}})
         gpus = [["0"]] if torch.cuda.is_available() else None
         launcher = Launcher(config.vllm, torch.float32, CONTEXT, gpus, 0.2 if gpus else None, folder)
-        url, ward = launcher.launch(0, folder, 0)
+        url, process = launcher.launch(0, folder, 0)
         yield url, launcher
-        ward.end()
+        process.stop()
 
     @pytest.fixture
     def fleet_for(self, served, tmp_path):
-        def fleet(learner, blueprint, vocabulary, compute):
+        def backend(learner, spec, detokenizer, compute):
             config = config_with({"vllm.urls": served[0]})
             transport = FileTransport(tmp_path, learner.exporter, torch.float32)
-            return VllmFleet(
+            return VllmBackend(
                 config,
                 1,
                 torch.cuda.is_available(),
@@ -54,20 +54,20 @@ class TestVllm(SamplerContract):
                 None,
                 transport,
                 learner,
-                vocabulary,
+                detokenizer,
                 PROMPT[:48],
                 (1e-3, 0.05),
             )
 
-        return fleet
+        return backend
 
     def test_it_sleeps_and_wakes(self, scene, monkeypatch):
         async def act(sampler, _):
             server = sampler._members[0]
             monkeypatch.setattr(server, "_sleeps", True)
-            await sampler.give_way()
+            await sampler.release_memory()
             assert (await server._ask("GET", "/is_sleeping"))["is_sleeping"]
-            await sampler.publish(1)
+            await sampler.update_weights(1)
             assert not (await server._ask("GET", "/is_sleeping"))["is_sleeping"]
 
         scene(act)
@@ -76,9 +76,9 @@ class TestVllm(SamplerContract):
         async def act(sampler, _):
             server = sampler._members[0]
             server._running = 1
-            before = await server._pulse()
-            await server.score(PROMPT)
-            assert await server._pulse() > before and server._priority == -1
+            before = await server._heartbeat()
+            await server.sequence_logprobs(PROMPT)
+            assert await server._heartbeat() > before and server._priority == -1
 
         scene(act)
 

@@ -16,7 +16,7 @@ from support.paths import TESTS
 
 from rollgrove import InputError, RunError
 from rollgrove.api import build
-from rollgrove.orchestrator.loop import Loop
+from rollgrove.orchestrator.loop import TrainingLoop
 from rollgrove.rollout.vllm import client
 from rollgrove.rollout.vllm.launch import Launcher
 from rollgrove.rollout.vllm.verify import SyncCheck
@@ -83,7 +83,7 @@ def test_a_bad_answer_is_a_named_error(project, server, answer, message):
     assert (project.path / "run/checkpoints/step-000001").exists()
 
 
-def test_a_reply_that_the_server_cut_short(project, server):
+def test_a_completion_that_the_server_cut_short(project, server):
     server.fault = lambda route, body: body.update(max_tokens=1) if "seed" in body else None
     with pytest.raises(RunError, match="after 1 of 6 tokens"):
         train(project, on=[server])
@@ -209,14 +209,14 @@ def test_a_started_server_stays_on_loopback_is_replaced_when_killed_and_ends(pro
     def started():
         return {int(path.stem[7:]): json.loads(path.read_text()) for path in project.path.glob("server-*.json")}
 
-    step = Loop._train_step
+    step = TrainingLoop._train_step
 
     async def killing(loop, number):
         if number == 2:
             os.kill(*started(), signal.SIGKILL)
         return await step(loop, number)
 
-    monkeypatch.setattr(Loop, "_train_step", killing)
+    monkeypatch.setattr(TrainingLoop, "_train_step", killing)
     run = project.train("rollout.engine=vllm", "vllm.args=--enforce-eager", "train.steps=3")
     project.assert_each_visit_trained_once("run")
     assert "exited with status 137" in project.lines("run/warnings.jsonl")[0]["message"]

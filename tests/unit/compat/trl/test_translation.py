@@ -13,7 +13,7 @@ from rollgrove.plan.training_plan import Plan
 def planned(rows=100, **arguments):
     translation = translate(GRPOConfig("out", **arguments), rows, episodes=False)
     given = {"model.path": "m", "data.train": "d", "data.eval": "d", "reward.functions": "math"}
-    return Plan(translation.remarks.config(translation.settings | given), rows), translation.remarks.notices
+    return Plan(translation.diagnostics.config(translation.settings | given), rows), translation.diagnostics.notices
 
 
 def test_trls_defaults():
@@ -69,7 +69,7 @@ def test_the_rate_is_that_of_transformers_at_every_update(kind):
         lr_scheduler_kwargs=options,
     )
     (theirs,) = get_scheduler(kind, torch.optim.SGD([torch.zeros(1)], 1.0), 3, 12, options).lr_lambdas
-    ours = [rate for step in range(1, plan.steps + 1) for rate in plan.lesson(step, {}).rates]
+    ours = [rate for step in range(1, plan.steps + 1) for rate in plan.step_params(step, {}).learning_rates]
     assert ours == pytest.approx(list(map(theirs, range(12))))
 
 

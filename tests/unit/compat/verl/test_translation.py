@@ -35,7 +35,7 @@ def translated(arguments, module=None, prompts=1000):
         [in_full(each) for each in (arguments.split() if isinstance(arguments, str) else arguments)], module
     )
     limit, notices = result.length.settle(prompts)
-    return result.remarks.config(result.settings | limit), "\n".join(notices + result.remarks.notices)
+    return result.diagnostics.config(result.settings | limit), "\n".join(notices + result.diagnostics.notices)
 
 
 def flat(*arguments, **options):
@@ -377,8 +377,8 @@ def test_the_output_folder_is_never_anothers(tmp_path):
         ("math_dapo", "34", "34", -1),
     ],
 )
-def test_scorers_by_data_source(source, reply, truth, score):
-    result = by_data_source(source, reply, truth)
+def test_scorers_by_data_source(source, completion, truth, score):
+    result = by_data_source(source, completion, truth)
     assert (result["score"], result["acc"]) == (score, score == 1)
 
 

@@ -6,29 +6,29 @@ from hypothesis import strategies as st
 from support.packing import prefixes, sequences
 
 from rollgrove.model.attention import tree_attention
-from rollgrove.model.attention.interface import LayerOptions
-from rollgrove.model.attention.prefix_tree import build_forest
+from rollgrove.model.attention.interface import AttentionOptions
+from rollgrove.model.attention.prefix_tree import build_prefix_tree
 from rollgrove.model.attention.tree_attention import TreeLayout
 
 
 @given(sequences)
-def test_a_forest_holds_each_prefix_once(sequences):
-    forest = build_forest(sequences)
-    assert len(forest.tokens) == len(prefixes(sequences))
-    for sequence, path in zip(sequences, forest.paths, strict=True):
-        assert forest.tokens[path].tolist() == sequence.tolist()
-        assert forest.positions[path].tolist() == list(range(len(sequence)))
+def test_a_tree_holds_each_prefix_once(sequences):
+    tree = build_prefix_tree(sequences)
+    assert len(tree.tokens) == len(prefixes(sequences))
+    for sequence, path in zip(sequences, tree.paths, strict=True):
+        assert tree.tokens[path].tolist() == sequence.tolist()
+        assert tree.positions[path].tolist() == list(range(len(sequence)))
         for depth, token in enumerate(path):
-            assert [j for j in range(token + 1) if token < forest.ends[j]] == path[: depth + 1].tolist()
+            assert [j for j in range(token + 1) if token < tree.ends[j]] == path[: depth + 1].tolist()
 
 
 @given(sequences, st.integers(1, 20), st.none() | st.integers(1, 6))
 def test_tree_attention_is_each_sequence_attending_to_itself(sequences, block_tokens, window):
-    forest = build_forest(sequences)
-    query, key, value = torch.randn(3, len(forest.tokens), 2, 3, generator=torch.Generator().manual_seed(0))
+    tree = build_prefix_tree(sequences)
+    query, key, value = torch.randn(3, len(tree.tokens), 2, 3, generator=torch.Generator().manual_seed(0))
     with mock.patch.dict(tree_attention.BLOCK_TOKENS, cpu=block_tokens):
-        output = TreeLayout(forest, torch.device("cpu")).attend(query, key, value, LayerOptions(0.5, window, None))
-    for path in forest.paths:
+        output = TreeLayout(tree, torch.device("cpu")).attend(query, key, value, AttentionOptions(0.5, window, None))
+    for path in tree.paths:
         distance = torch.arange(len(path))[:, None] - torch.arange(len(path))
         scores = torch.einsum("qhd,khd->hqk", query[path], key[path]) * 0.5
         weights = scores.masked_fill((distance < 0) | (distance >= (window or 99)), -torch.inf).softmax(-1)

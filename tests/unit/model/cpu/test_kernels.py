@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from support.decoding import assert_samples_are_the_models, needs_gcc
 from support.models import tiny_model
 
-from rollgrove.model.attention.interface import LayerOptions
-from rollgrove.model.attention.prefix_tree import build_forest
+from rollgrove.model.attention.interface import AttentionOptions
+from rollgrove.model.attention.prefix_tree import build_prefix_tree
 from rollgrove.model.attention.tree_attention import TreeLayout
 from rollgrove.model.cpu import kernels
 
@@ -50,16 +50,16 @@ def test_decoding():
     st.sampled_from([1, 8]),
 )
 def test_tree_attention_and_its_gradients(lanes, sequences, window, heads, widths, sharpness):
-    forest = build_forest([np.repeat(*zip(*each, strict=True)) for each in sequences])
-    (key_heads, group), tokens, random = heads, len(forest.tokens), torch.Generator().manual_seed(0)
+    tree = build_prefix_tree([np.repeat(*zip(*each, strict=True)) for each in sequences])
+    (key_heads, group), tokens, random = heads, len(tree.tokens), torch.Generator().manual_seed(0)
     shapes = [(key_heads * group, widths[0]), (key_heads, widths[0]), (key_heads, widths[1])]
     states = [torch.randn(tokens, count, width * lanes, generator=random).requires_grad_() for count, width in shapes]
     scale = sharpness * states[0].shape[2] ** -0.5
-    output = TreeLayout(forest, torch.device("cpu")).attend(*states, LayerOptions(scale, window, None))
+    output = TreeLayout(tree, torch.device("cpu")).attend(*states, AttentionOptions(scale, window, None))
     assert "Kernel" in output.grad_fn.name()
 
     visible = torch.zeros(tokens, tokens, dtype=torch.bool)
-    for path in forest.paths:
+    for path in tree.paths:
         for depth, token in enumerate(path):
             visible[token, path[: depth + 1][-(window or tokens) :]] = True
     key, value = (each.double().repeat_interleave(group, 1) for each in states[1:])

@@ -8,11 +8,11 @@ import pytest
 import torch
 from support.reference import relative_error
 
-from rollgrove.model.attention.interface import LayerOptions
-from rollgrove.model.attention.prefix_tree import build_forest
+from rollgrove.model.attention.interface import AttentionOptions
+from rollgrove.model.attention.prefix_tree import build_prefix_tree
 from rollgrove.model.attention.tree_attention import TreeLayout
 from rollgrove.model.cuda import flash_attention, reference
-from rollgrove.model.cuda.inputs import PAGE_TOKENS, LayerKV, LogitTransform, SamplingBatch, pages_for
+from rollgrove.model.cuda.inputs import PAGE_TOKENS, LogitTransform, PagedLayerKV, SamplingBatch, pages_for
 from rollgrove.model.cuda.operators import ALL_KERNELS, select_operators
 
 pytestmark = pytest.mark.gpu
@@ -105,12 +105,12 @@ def dense_attention(query, key, value, visible, options):
 
 def paged_attention_error(operators, lengths, heads, key_heads, sizes, dtype, spoil=lambda table: None, **options):
     """The largest error of any row. Pages are shuffled, and all slots that a row must not read hold NaN."""
-    options = LayerOptions(sizes[0] ** -0.5, **({"window": None, "softcap": None} | options))
+    options = AttentionOptions(sizes[0] ** -0.5, **({"window": None, "softcap": None} | options))
     counts = [pages_for(length) for length in lengths]
     pages = (torch.randperm(sum(counts)) + 1).split(counts)
     table = torch.nn.utils.rnn.pad_sequence(pages, batch_first=True).int().cuda()
     states = [randn((sum(counts) + 1) * PAGE_TOKENS, key_heads, size, dtype=dtype).fill_(torch.nan) for size in sizes]
-    cache = LayerKV(*states, torch.tensor([each.data_ptr() for each in states]).cuda())
+    cache = PagedLayerKV(*states, torch.tensor([each.data_ptr() for each in states]).cuda())
     query = randn(len(lengths), 2 * heads, sizes[0], dtype=dtype)[:, heads:]
     expected = []
     for row, length in enumerate(lengths):
@@ -164,13 +164,13 @@ def tree_attention_matches(layout_class, lengths, heads, key_heads, size, dtype,
     prompt, rng = np.arange(lengths[0]), np.random.default_rng(0)
     completions = [np.r_[number, rng.integers(99, size=length - 1)] for number, length in enumerate(lengths[1:])]
     completions.append(np.r_[completions[-1][: lengths[-1] // 2], 999, 7])
-    forest = build_forest([*(np.r_[prompt, completion] for completion in completions), np.array([5000])])
-    places, ends, positions = (torch.tensor(a).cuda() for a in (range(len(forest.ends)), forest.ends, forest.positions))
-    options = LayerOptions(size**-0.5, **({"window": None, "softcap": None} | options))
+    tree = build_prefix_tree([*(np.r_[prompt, completion] for completion in completions), np.array([5000])])
+    places, ends, positions = (torch.tensor(a).cuda() for a in (range(len(tree.ends)), tree.ends, tree.positions))
+    options = AttentionOptions(size**-0.5, **({"window": None, "softcap": None} | options))
     visible = (places <= places[:, None]) & (places[:, None] < ends)
     visible &= positions[:, None] - positions < (options.window or len(places))
     states = [randn(len(places), number, size, dtype=dtype) for number in (heads, key_heads, key_heads)]
-    ours = partial(layout_class(forest, torch.device("cuda")).attend, options=options)
+    ours = partial(layout_class(tree, torch.device("cuda")).attend, options=options)
     plain = partial(dense_attention, visible=visible, options=options)
     assert_same_with_gradients(ours, plain, states, TOLERANCES[dtype])
 
@@ -226,13 +226,13 @@ def test_layers_that_the_fused_call_cannot_serve(size, dtype, options, flash_cal
 def test_flash_attention_refuses_what_we_never_send_it(size, dtype):
     attention = flash_attention.VarlenAttention([3], [np.arange(3)], torch.device("cuda"))
     with pytest.raises(RuntimeError, match="FlashAttention"):
-        attention(*randn(3, 3, 2, size, dtype=dtype), LayerOptions(1.0, None, None))
+        attention(*randn(3, 3, 2, size, dtype=dtype), AttentionOptions(1.0, None, None))
 
 
 def test_a_planted_wrong_mask_is_seen(monkeypatch):
     arguments = flash_attention._mask_arguments
     monkeypatch.setattr(
-        flash_attention, "_mask_arguments", lambda o: arguments(LayerOptions(o.scale, o.window + 1, None))
+        flash_attention, "_mask_arguments", lambda o: arguments(AttentionOptions(o.scale, o.window + 1, None))
     )
     tree_attention_matches(TreeLayout, [70, 5, 30], 2, 1, 16, torch.bfloat16, window=17)
     with pytest.raises(AssertionError):

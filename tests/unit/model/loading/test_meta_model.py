@@ -2,17 +2,17 @@ import torch
 from support.components import model_at
 from support.models import save_tiny, tiny_model
 
-from rollgrove.model.loading.meta_model import outline_of, stand_in
+from rollgrove.model.loading.meta_model import to_meta_model, with_one_layer_of_weights
 
 
-def test_an_outline_has_no_weights_and_the_buffers_of_an_fp32_load(tmp_path):
+def test_an_meta_model_has_no_weights_and_the_buffers_of_an_fp32_load(tmp_path):
     source = model_at(save_tiny(tmp_path, "gemma3", torch.bfloat16))
     start, whole = source.mapped(), source.load(torch.device("cpu"))
-    outline = outline_of(start, rebuild=True)
+    meta_model = to_meta_model(start, rebuild=True)
     assert {weight.dtype for weight in start.parameters()} == {torch.bfloat16}
-    assert all(weight.is_meta and weight.dtype == torch.float32 for weight in outline.parameters())
-    assert all(torch.equal(buffer, whole.get_buffer(name)) for name, buffer in outline.named_buffers())
-    twin = stand_in(outline, start).model
+    assert all(weight.is_meta and weight.dtype == torch.float32 for weight in meta_model.parameters())
+    assert all(torch.equal(buffer, whole.get_buffer(name)) for name, buffer in meta_model.named_buffers())
+    twin = with_one_layer_of_weights(meta_model, start).model
     assert twin.layers[0].mlp.up_proj.weight.data_ptr() == twin.layers[1].mlp.up_proj.weight.data_ptr()
 
 

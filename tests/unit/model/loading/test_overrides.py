@@ -19,5 +19,5 @@ def test_overrides_give_the_model_of_an_edited_config(tmp_path, older_file):
     loaded = [source.load(torch.device("cpu")), source.mapped()]
     edit_config(folder, rope_parameters=None, rope_scaling=YARN, rope_theta=50.0)
     expected = AutoModelForCausalLM.from_pretrained(folder)(tokens).logits
-    assert source.context == 4 * 4096 and not torch.allclose(before, expected, atol=1e-2)
+    assert source.context_length == 4 * 4096 and not torch.allclose(before, expected, atol=1e-2)
     assert all(torch.allclose(model(tokens).logits, expected, atol=1e-5) for model in loaded)

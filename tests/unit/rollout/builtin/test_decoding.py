@@ -8,18 +8,23 @@ from support.decoding import PROMPTS, assert_samples_are_the_models, needs_gcc
 from support.models import tiny_model, tiny_tokenizer
 
 from rollgrove.model.cpu import kernels
-from rollgrove.plan.budgets import Budgets, Workload
-from rollgrove.rollout.builtin.cpu.engine import TreeEngine
-from rollgrove.rollout.requests import Job, Vocabulary
-from rollgrove.types import Request, Sampling
+from rollgrove.plan.budgets import MemoryBudgets, Workload
+from rollgrove.rollout.builtin.cpu.engine import CpuEngine
+from rollgrove.rollout.requests import Detokenizer, RequestState
+from rollgrove.types import GenerationRequest, SamplingParams
 
 
 def started(model, samples, sampling):
-    engine = TreeEngine(
-        choose_policy(model, torch.float32, 100)[0], Budgets(99, 9999, False), Workload(9, 40, samples, 3), samples
+    engine = CpuEngine(
+        choose_policy(model, torch.float32, 100)[0],
+        MemoryBudgets(99, 9999, False),
+        Workload(9, 40, samples, 3),
+        samples,
     )
-    vocabulary = Vocabulary(tiny_tokenizer(), frozenset())
-    jobs = [Job(Request(prompt, samples, sampling, (n,)), vocabulary) for n, prompt in enumerate(PROMPTS)]
+    vocabulary = Detokenizer(tiny_tokenizer(), frozenset())
+    jobs = [
+        RequestState(GenerationRequest(prompt, samples, sampling, (n,)), vocabulary) for n, prompt in enumerate(PROMPTS)
+    ]
     engine.step(jobs, 0)
     return engine, jobs
 
@@ -32,7 +37,7 @@ def without_kernels(monkeypatch):
 def test_each_distinct_opening_is_computed_once():
     model, fed = tiny_model(), []
     model.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
-    engine, jobs = started(model, 12, Sampling(8, 0.2))
+    engine, jobs = started(model, 12, SamplingParams(8, 0.2))
     fed.clear()
     while jobs[0].unfinished:
         engine.step([], 0)
@@ -63,11 +68,11 @@ def test_a_compiler_that_fails_leaves_the_work_to_torch(monkeypatch):
 def test_reads_from_the_device_do_not_grow_with_layers_or_samples(without_kernels):
     def reads(layers, samples):
         model = tiny_model(num_hidden_layers=layers)
-        learner, (engine, _) = Recording(model), started(model, samples, Sampling(9))
-        replies = np.random.default_rng(0).integers(20, size=(samples, 5)).tolist()
+        learner, (engine, _) = Recording(model), started(model, samples, SamplingParams(9))
+        completions = np.random.default_rng(0).integers(20, size=(samples, 5)).tolist()
         with Operators() as used:
             engine.step([], 0)
-            learner.step([[group_of([1, 2], replies, list(map(float, range(samples))))]])
+            learner.step([[group_of([1, 2], completions, list(map(float, range(samples))))]])
         return sum(any(s in name for s in (".item", "local_scalar", "nonzero")) for name, _ in used.calls)
 
     assert reads(2, 3) == reads(4, 12) > 0

@@ -15,15 +15,15 @@ from support.sampler_contract import nudge
 from rollgrove import RunError
 from rollgrove.model.cuda import linear
 from rollgrove.model.cuda.inputs import PAGE_TOKENS
-from rollgrove.model.policy import PlainPolicy
-from rollgrove.plan.budgets import Budgets, Workload
+from rollgrove.model.policy import FallbackPolicy
+from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cuda.graphs import DecodeGraphs
 from rollgrove.rollout.builtin.cuda.kv_cache import PagedKVCache
 from rollgrove.rollout.builtin.cuda.model_runner import ModelRunner
 from rollgrove.rollout.builtin.cuda.scheduler import Scheduler
-from rollgrove.rollout.builtin.sampler import BuiltinSampler, Workshop
-from rollgrove.rollout.requests import Vocabulary
-from rollgrove.types import Request, Sampling
+from rollgrove.rollout.builtin.sampler import BuiltinSampler, SamplerContext
+from rollgrove.rollout.requests import Detokenizer
+from rollgrove.types import GenerationRequest, SamplingParams
 from rollgrove.utils.runtime import Runtime, gather
 
 pytestmark = pytest.mark.gpu
@@ -33,22 +33,27 @@ LONG = [4 + number * 7 % 20 for number in range(150)]
 def errors(model, requests, groups):
     """Of every token's log-prob."""
     found = []
-    for request, replies in zip(requests, groups, strict=True):
-        pairs = [(request.tokens, reply.tokens) for reply in replies]
+    for request, completions in zip(requests, groups, strict=True):
+        pairs = [(request.tokens, completion.tokens) for completion in completions]
         with torch.no_grad():
             expected = torch.cat(reference.logprobs(model, pairs, request.sampling.temperature or 1.0)).cpu()
-        found.append(torch.tensor([logprob for reply in replies for logprob in reply.logprobs]) - expected)
+        found.append(
+            torch.tensor([logprob for completion in completions for logprob in completion.logprobs]) - expected
+        )
     return torch.cat(found).abs()
 
 
 def tokens_of(groups):
-    return [[reply.tokens for reply in group] for group in groups]
+    return [[completion.tokens for completion in group] for group in groups]
 
 
 def across_pages(new_tokens=20, samples=3, **sampling):
     """Prompts that end around page boundaries, and share their first pages."""
     lengths = 1, PAGE_TOKENS - 3, PAGE_TOKENS, PAGE_TOKENS + 1, 150
-    return [Request(LONG[:length], samples, Sampling(new_tokens, **sampling), (length,)) for length in lengths]
+    return [
+        GenerationRequest(LONG[:length], samples, SamplingParams(new_tokens, **sampling), (length,))
+        for length in lengths
+    ]
 
 
 def count_calls(monkeypatch, owner, name):
@@ -70,7 +75,7 @@ def test_logprobs_of_every_family(family, quick_kernels):
 )
 def test_logprobs_through_the_triton_kernels(family, dtype, tolerance):
     model = tiny_model(family).cuda()
-    requests = [Request(LONG[: PAGE_TOKENS - 1], 2, Sampling(4, 0.8, top_p=0.9), (0,))]
+    requests = [GenerationRequest(LONG[: PAGE_TOKENS - 1], 2, SamplingParams(4, 0.8, top_p=0.9), (0,))]
     assert errors(model, requests, sample(model, requests, dtype=dtype, stop_ids=())).max() < tolerance
 
 
@@ -79,14 +84,17 @@ def test_a_planted_wrong_page_is_seen(quick_kernels, monkeypatch):
         copy_pages(cache, [(pairs[-1][0], target) for _, target in pairs])
 
     monkeypatch.setattr(PagedKVCache, "copy_pages", from_the_last_prompt)
-    model, requests = tiny_model().cuda(), [Request(LONG[n : n + 70], 2, Sampling(4), (n,)) for n in (0, 1)]
+    model, requests = (
+        tiny_model().cuda(),
+        [GenerationRequest(LONG[n : n + 70], 2, SamplingParams(4), (n,)) for n in (0, 1)],
+    )
     assert errors(model, requests, sample(model, requests)).max() > 0.01
 
 
 def test_samples_depend_on_their_stream_alone(quick_kernels, monkeypatch):
     model, requests = tiny_model().cuda(), across_pages(70, 2, top_k=12)[::2]
     together = sample(model, requests, stop_ids=())
-    assert all(len({tuple(reply.tokens) for reply in group}) == 2 for group in together)
+    assert all(len({tuple(completion.tokens) for completion in group}) == 2 for group in together)
     assert tokens_of(sample(model, requests[1:2], stop_ids=())) == tokens_of(together)[1:2]
     # Admit without foresight, so that the cache overflows.
     monkeypatch.setattr("rollgrove.rollout.builtin.cuda.length_forecast.Forecast.peak_growth", lambda _: 0)
@@ -101,37 +109,42 @@ def test_samples_depend_on_their_stream_alone(quick_kernels, monkeypatch):
 
 
 def test_requests_with_different_settings_share_a_batch(quick_kernels):
-    model, settings = tiny_model().cuda(), [Sampling(5, 0.0), Sampling(19, 1.3, top_k=2), Sampling(9, top_p=0.01)]
-    requests = [Request([4, 5 + n], 3, sampling, (n,)) for n, sampling in enumerate(settings)]
+    model, settings = (
+        tiny_model().cuda(),
+        [SamplingParams(5, 0.0), SamplingParams(19, 1.3, top_k=2), SamplingParams(9, top_p=0.01)],
+    )
+    requests = [GenerationRequest([4, 5 + n], 3, sampling, (n,)) for n, sampling in enumerate(settings)]
     groups = sample(model, requests, stop_ids=())
     assert errors(model, requests, groups).max() < 1e-4
     for request, group, most_likely in zip(requests, groups, (1, 2, 1), strict=True):
-        for reply in group:
-            tokens = torch.tensor([[*request.tokens, *reply.tokens]]).cuda()
+        for completion in group:
+            tokens = torch.tensor([[*request.tokens, *completion.tokens]]).cuda()
             allowed = model(tokens).logits[0, 1:-1].topk(most_likely).indices
-            assert len(reply.tokens) == request.sampling.max_new_tokens
+            assert len(completion.tokens) == request.sampling.max_new_tokens
             assert (allowed == tokens[0, 2:, None]).any(1).all()
 
 
 def test_stop_tokens_strings_and_limits_cut_at_the_exact_token(quick_kernels):
     model = tiny_model().cuda()
-    (whole,) = sample(model, [Request([4, 5], 40, Sampling(40, 2.0), (0,))], stop_ids=())
-    (cut,) = sample(model, [Request([4, 5], 40, Sampling(21, 2.0, stop=("b",)), (0,))])
+    (whole,) = sample(model, [GenerationRequest([4, 5], 40, SamplingParams(40, 2.0), (0,))], stop_ids=())
+    (cut,) = sample(model, [GenerationRequest([4, 5], 40, SamplingParams(21, 2.0, stop=("b",)), (0,))])
     endings = set()
-    for full, reply in zip(whole, cut, strict=True):
+    for full, completion in zip(whole, cut, strict=True):
         stops = [n + 1 for n, token in enumerate(full.tokens[:21]) if token == EOS or TOKENS[token] in ("b", "ab")]
-        assert reply.tokens == full.tokens[: min([*stops, 21])] and len(reply.logprobs) == len(reply.tokens)
-        assert reply.finish_reason == ("stop" if stops else "length")
-        endings.add("eos" if reply.tokens[-1] == EOS else reply.finish_reason)
+        assert completion.tokens == full.tokens[: min([*stops, 21])] and len(completion.logprobs) == len(
+            completion.tokens
+        )
+        assert completion.finish_reason == ("stop" if stops else "length")
+        endings.add("eos" if completion.tokens[-1] == EOS else completion.finish_reason)
     assert endings == {"eos", "stop", "length"}
 
 
-def play(model, act, dtype=torch.bfloat16, work=None, on_retry=None, cache_tokens=10_000):
+def play(model, act, dtype=torch.bfloat16, workload=None, on_retry=None, cache_tokens=10_000):
     """Run `async act(sampler)` on a sampler that reads the model's own weights."""
     runtime, policy = Runtime(), choose_policy(model, dtype, 200)[0]
-    budgets, vocabulary = Budgets(1000, cache_tokens, False), Vocabulary(tiny_tokenizer(), frozenset())
-    workshop = Workshop(vocabulary, budgets, work or Workload(150, 20, 3, 5), on_retry=on_retry)
-    return runtime.run(act(BuiltinSampler(policy, workshop, runtime.compute)))
+    budgets, vocabulary = MemoryBudgets(1000, cache_tokens, False), Detokenizer(tiny_tokenizer(), frozenset())
+    sampler_context = SamplerContext(vocabulary, budgets, workload or Workload(150, 20, 3, 5), on_retry=on_retry)
+    return runtime.run(act(BuiltinSampler(policy, sampler_context, runtime.compute)))
 
 
 def errors_after_updates(monkeypatch):
@@ -149,10 +162,10 @@ def errors_after_updates(monkeypatch):
     async def act(sampler):
         for version in (1, 2, 3):
             found.append(errors(model, requests, await gather(map(sampler.generate, requests))).mean())
-            await sampler.give_way()
+            await sampler.release_memory()
             assert not any(cache() is not None for cache in caches)
             nudge(model, 0.05)
-            await sampler.publish(version)
+            await sampler.update_weights(version)
 
     monkeypatch.setattr(ModelRunner, "allocate_cache", allocate_elsewhere)
     gc.disable()  # the learner needs the memory at once
@@ -204,7 +217,7 @@ def test_logits_that_are_not_finite_stop_the_run(quick_kernels):
 
     async def act(sampler):
         model.lm_head.weight.detach()[3] = torch.nan
-        await sampler.generate(Request([4, 5], 2, Sampling(3), (0,)))
+        await sampler.generate(GenerationRequest([4, 5], 2, SamplingParams(3), (0,)))
 
     with pytest.raises(RunError, match="diverged"):
         play(model, act)
@@ -231,7 +244,7 @@ def fail(monkeypatch, owner, name, calls):
         ("llama", ModelRunner, "prefill", [1]),
         ("llama", ModelRunner, "_step", [2]),  # during the capture
         ("llama", ModelRunner, "decode", [2]),
-        ("lfm2", PlainPolicy, "next_logits", [9]),
+        ("lfm2", FallbackPolicy, "next_logits", [9]),
     ],
 )
 def test_running_out_of_memory_is_retried_with_the_same_samples(family, owner, name, calls, quick_kernels, monkeypatch):
@@ -259,12 +272,14 @@ def test_memory_that_never_suffices_is_an_error(on_retry, quick_kernels, monkeyp
 
 def test_a_prompt_is_computed_once_for_its_group(quick_kernels):
     model, fed = tiny_model().cuda(), []
-    requests = [Request(group.prompt.tokens, 6, Sampling(1), (n,)) for n, group in enumerate(uneven_groups())]
+    requests = [
+        GenerationRequest(group.prompt.tokens, 6, SamplingParams(1), (n,)) for n, group in enumerate(uneven_groups())
+    ]
 
     async def act(sampler):
         embeddings = sampler._policy.model.get_input_embeddings()
         embeddings.register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
         await gather(map(sampler.generate, requests))
 
-    play(copy.deepcopy(model), act, work=Workload(11, 1, 6, 5))
+    play(copy.deepcopy(model), act, workload=Workload(11, 1, 6, 5))
     assert fed[1] == sum(len(request.tokens) - 1 for request in requests) and set(fed[2:]) == {32}

@@ -12,35 +12,37 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from rollgrove import RunError
-from rollgrove.plan.budgets import Budgets, Workload
-from rollgrove.rollout.builtin.cpu.engine import TreeEngine, fit_capacity
-from rollgrove.rollout.builtin.sampling import draw
-from rollgrove.rollout.requests import Job, Vocabulary
-from rollgrove.types import Request, Sampling
+from rollgrove.plan.budgets import MemoryBudgets, Workload
+from rollgrove.rollout.builtin.cpu.engine import CpuEngine, fit_capacity
+from rollgrove.rollout.builtin.sampling import sample_tokens
+from rollgrove.rollout.requests import Detokenizer, RequestState
+from rollgrove.types import GenerationRequest, SamplingParams
 
 PROMPTS = [[4, 5, 6, 7, 8, 9, 10], [4, 5, 11], [12], [4, 5, 11]]
 
 
 def requests(sampling, samples=6, seed=0):
-    return [Request(prompt, samples, sampling, (seed, visit)) for visit, prompt in enumerate(PROMPTS)]
+    return [GenerationRequest(prompt, samples, sampling, (seed, visit)) for visit, prompt in enumerate(PROMPTS)]
 
 
 def tokens_of(groups):
-    return [[reply.tokens for reply in group] for group in groups]
+    return [[completion.tokens for completion in group] for group in groups]
 
 
 def draw_each(logits, sampling):
     rows = range(len(logits))
-    return draw(logits.clone(), sampling, rows, [np.random.default_rng(row) for row in rows])
+    return sample_tokens(logits.clone(), sampling, rows, [np.random.default_rng(row) for row in rows])
 
 
 @pytest.mark.parametrize("options", [{"temperature": 0.5}, {"temperature": 1.5}, {"top_k": 5}, {"top_p": 0.7}])
 def test_a_logprob_is_over_the_whole_vocabulary_at_the_temperature(options):
-    model, sampling = tiny_model(), Sampling(10, **options)
+    model, sampling = tiny_model(), SamplingParams(10, **options)
     for prompt, group in zip(PROMPTS, sample(model, requests(sampling)), strict=True):
-        expected = reference.logprobs(model, [(prompt, reply.tokens) for reply in group], sampling.temperature)
-        for reply, wanted in zip(group, expected, strict=True):
-            assert reply.logprobs == pytest.approx(wanted.tolist(), abs=1e-4)
+        expected = reference.logprobs(
+            model, [(prompt, completion.tokens) for completion in group], sampling.temperature
+        )
+        for completion, wanted in zip(group, expected, strict=True):
+            assert completion.logprobs == pytest.approx(wanted.tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +62,7 @@ def test_tokens_are_drawn_with_the_right_frequencies(options, expected):
     places, draws = [299, 3, 4, 130], 10_000  # within one bucket and across buckets
     logits = torch.full((draws, 300), -torch.inf)
     logits[:, places] = torch.tensor([0.4, 0.3, 0.2, 0.1]).log()
-    seen = Counter(draw_each(logits, Sampling(1, **options))[0])
+    seen = Counter(draw_each(logits, SamplingParams(1, **options))[0])
     assert set(seen) == {place for place, share in zip(places, expected, strict=True) if share}
     assert [seen[place] / draws for place in places] == pytest.approx(expected, abs=0.02)
 
@@ -68,16 +70,16 @@ def test_tokens_are_drawn_with_the_right_frequencies(options, expected):
 def test_a_nucleus_of_thousands_of_tokens():
     logits = torch.linspace(0, -1, 4000).repeat(2000, 1)
     last_inside = int((logits[0].softmax(0).cumsum(0) < 0.8).sum())
-    assert last_inside - 30 < max(draw_each(logits, Sampling(1, top_p=0.8))[0]) <= last_inside
+    assert last_inside - 30 < max(draw_each(logits, SamplingParams(1, top_p=0.8))[0]) <= last_inside
 
 
 def test_rounding_does_not_change_what_is_drawn():
     logits, noise = torch.randn(2, 500, 50_000, generator=torch.Generator().manual_seed(0))
-    assert draw_each(logits, Sampling(1))[0] == draw_each(logits + 1e-5 * noise, Sampling(1))[0]
+    assert draw_each(logits, SamplingParams(1))[0] == draw_each(logits + 1e-5 * noise, SamplingParams(1))[0]
 
 
 def test_samples_depend_on_their_stream_alone():
-    model, sampling = tiny_model(), Sampling(80)
+    model, sampling = tiny_model(), SamplingParams(80)
     together = tokens_of(sample(model, requests(sampling)))
     assert together == tokens_of(sample(model, requests(sampling), cache_tokens=87, prefill_tokens=1))
     assert together == tokens_of(sample(model, requests(sampling), cache_tokens=500))
@@ -88,41 +90,46 @@ def test_samples_depend_on_their_stream_alone():
     assert all(len(set(map(tuple, group))) > 1 for group in together)
 
 
-def test_replies_that_outgrow_the_first_cache():
+def test_completions_that_outgrow_the_first_cache():
     model = tiny_model()
-    for prompt, group in zip(PROMPTS, sample(model, requests(Sampling(150), 2), stop_ids=()), strict=True):
+    for prompt, group in zip(PROMPTS, sample(model, requests(SamplingParams(150), 2), stop_ids=()), strict=True):
         (expected,) = reference.logprobs(model, [(prompt, group[1].tokens)])
         assert group[1].logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_requests_with_different_settings_share_a_batch():
     model = tiny_model()
-    mixed = [Request([4, 5], 3, Sampling(5, 0.0), (0,)), Request([6], 3, Sampling(9, 1.3, top_k=4), (1,))]
+    mixed = [
+        GenerationRequest([4, 5], 3, SamplingParams(5, 0.0), (0,)),
+        GenerationRequest([6], 3, SamplingParams(9, 1.3, top_k=4), (1,)),
+    ]
     assert tokens_of(sample(model, mixed)) == [tokens_of(sample(model, [request]))[0] for request in mixed]
 
 
 def test_finish_reasons():
-    replies = [reply for group in sample(tiny_model(), requests(Sampling(12), 16)) for reply in group]
-    assert {reply.finish_reason for reply in replies} == {"stop", "length"}
-    for reply in replies:
-        assert EOS not in reply.tokens[:-1]
-        assert (reply.finish_reason == "stop") == (reply.tokens[-1] == EOS)
-        assert reply.finish_reason == "stop" or len(reply.tokens) == 12
-        assert reply.text == "".join(TOKENS[token] for token in reply.tokens if token > 3)
-        assert reply.loss_mask == [True] * len(reply.tokens)
+    completions = [
+        completion for group in sample(tiny_model(), requests(SamplingParams(12), 16)) for completion in group
+    ]
+    assert {completion.finish_reason for completion in completions} == {"stop", "length"}
+    for completion in completions:
+        assert EOS not in completion.tokens[:-1]
+        assert (completion.finish_reason == "stop") == (completion.tokens[-1] == EOS)
+        assert completion.finish_reason == "stop" or len(completion.tokens) == 12
+        assert completion.text == "".join(TOKENS[token] for token in completion.tokens if token > 3)
+        assert completion.loss_mask == [True] * len(completion.tokens)
 
 
 @pytest.mark.parametrize(
     ("stop", "length", "text"),
     [(["2a"], 3, "12a"), (["b3"], 4, "12ab3"), (["4", "2"], 2, "12"), (["<user>"], 5, "12ab3"), (["12ab"], 3, "12ab")],
 )
-def test_a_stop_string_ends_the_reply_even_inside_a_token(stop, length, text):
-    request = Request([4], 1, Sampling(20, stop=tuple(stop)), (0,))
-    (reply,) = Job(request, Vocabulary(tiny_tokenizer(), frozenset([EOS]))).samples
+def test_a_stop_string_ends_the_completion_even_inside_a_token(stop, length, text):
+    request = GenerationRequest([4], 1, SamplingParams(20, stop=tuple(stop)), (0,))
+    (completion,) = RequestState(request, Detokenizer(tiny_tokenizer(), frozenset([EOS]))).samples
     for token in ["1", "2", "ab", "3", "<user>", "4"]:
-        if not reply.finished:
-            reply.append(TOKENS.index(token), 0.0, 0)
-    assert (len(reply.trajectory.tokens), reply.trajectory.text, reply.trajectory.finish_reason) == (
+        if not completion.finished:
+            completion.append(TOKENS.index(token), 0.0, 0)
+    assert (len(completion.trajectory.tokens), completion.trajectory.text, completion.trajectory.finish_reason) == (
         length,
         text,
         "stop",
@@ -132,28 +139,31 @@ def test_a_stop_string_ends_the_reply_even_inside_a_token(stop, length, text):
 def test_a_stop_string_after_a_character_of_several_byte_tokens():
     backend = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
     backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
-    vocabulary = Vocabulary(PreTrainedTokenizerFast(tokenizer_object=backend), frozenset())
-    (reply,) = Job(Request([4], 1, Sampling(20, stop=("\n",)), (0,)), vocabulary).samples
+    vocabulary = Detokenizer(PreTrainedTokenizerFast(tokenizer_object=backend), frozenset())
+    (completion,) = RequestState(GenerationRequest([4], 1, SamplingParams(20, stop=("\n",)), (0,)), vocabulary).samples
     for byte in "a😀\n".encode():
-        reply.append(byte, 0.0, 0)
-    assert reply.finished and reply.trajectory.text == "a😀\n"
+        completion.append(byte, 0.0, 0)
+    assert completion.finished and completion.trajectory.text == "a😀\n"
 
 
 def test_2048_samples_stay_within_the_cache_and_prefill_each_prompt_once():
     policy, _ = choose_policy(tiny_model(), torch.float32, 100)
     fed, batch_sizes = [], []
     policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
-    engine = TreeEngine(policy, Budgets(20, 1500, False), Workload(20, 16, 64, 32), 64)
+    engine = CpuEngine(policy, MemoryBudgets(20, 1500, False), Workload(20, 16, 64, 32), 64)
     prefill, prefilled = engine._prefill, []
     engine._prefill = lambda slots: prefill(slots) or prefilled.append(fed[-1])
-    vocabulary = Vocabulary(tiny_tokenizer(), frozenset([0, 1, 2]))
+    vocabulary = Detokenizer(tiny_tokenizer(), frozenset([0, 1, 2]))
     prompts = np.random.default_rng(0).integers(len(TOKENS), size=(32, 20)).tolist()
-    arrivals = jobs = [Job(Request(prompt, 64, Sampling(16), (n,)), vocabulary) for n, prompt in enumerate(prompts)]
+    arrivals = jobs = [
+        RequestState(GenerationRequest(prompt, 64, SamplingParams(16), (n,)), vocabulary)
+        for n, prompt in enumerate(prompts)
+    ]
     while any(job.unfinished for job in jobs):
         batch_sizes.append(engine.step(arrivals, 0).tokens)
         arrivals = []
-        slabs = [engine.cache.prompts[0].keys, engine.cache.replies[0].keys]
-        assert sum(slab.shape[0] * slab.shape[2] for slab in slabs) <= 1500
+        layer_kvs = [engine.cache.prompts[0].keys, engine.cache.completions[0].keys]
+        assert sum(layer_kv.shape[0] * layer_kv.shape[2] for layer_kv in layer_kvs) <= 1500
     assert sum(fed) < 32 * 20 + sum(len(each.trajectory.tokens) - 1 for job in jobs for each in job.samples)
     assert sum(prefilled) == 32 * 20
     # Waiting samples take the places of finished ones, so the batch stays nearly full until the end.
@@ -161,14 +171,14 @@ def test_2048_samples_stay_within_the_cache_and_prefill_each_prompt_once():
 
 
 @given(st.integers(1, 3000), st.integers(1, 3000), st.integers(1, 100), st.integers(0, 10**6))
-def test_the_cache_never_exceeds_its_budget(prompt, reply, samples, spare):
-    budget = prompt + reply + spare
-    capacity = fit_capacity(budget, 256, Workload(prompt, reply, samples, 1), samples)
+def test_the_cache_never_exceeds_its_budget(prompt, completion, samples, spare):
+    budget = prompt + completion + spare
+    capacity = fit_capacity(budget, 256, Workload(prompt, completion, samples, 1), samples)
     assert capacity.slots >= 1 and 1 <= capacity.rows <= 256
-    assert capacity.slots * prompt + capacity.rows * reply <= budget
+    assert capacity.slots * prompt + capacity.rows * completion <= budget
 
 
-@pytest.mark.parametrize("sampling", [Sampling(1), Sampling(1, 0.0), Sampling(1, top_p=0.5)])
+@pytest.mark.parametrize("sampling", [SamplingParams(1), SamplingParams(1, 0.0), SamplingParams(1, top_p=0.5)])
 def test_logits_that_are_not_finite_stop_the_run(sampling):
     with pytest.raises(RunError, match="diverged"):
         draw_each(torch.full((2, 30), torch.nan), sampling)

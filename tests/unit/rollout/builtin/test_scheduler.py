@@ -15,8 +15,8 @@ from transformers import PreTrainedTokenizerFast
 from rollgrove.model.cuda.inputs import PAGE_TOKENS, pages_for
 from rollgrove.rollout.builtin.cuda.length_forecast import LengthStatistics
 from rollgrove.rollout.builtin.cuda.scheduler import DECODE_STEPS, Scheduler
-from rollgrove.rollout.requests import Job, Vocabulary
-from rollgrove.types import Request, Sampling
+from rollgrove.rollout.requests import Detokenizer, RequestState
+from rollgrove.types import GenerationRequest, SamplingParams
 
 
 @pytest.mark.slow
@@ -84,7 +84,9 @@ class CheckedCache:
 
 
 def job_of(tokens, samples=1, limit=200, **options):
-    return Job(Request(tokens, samples, Sampling(limit), (len(tokens),), **options), VOCABULARY)
+    return RequestState(
+        GenerationRequest(tokens, samples, SamplingParams(limit), (len(tokens),), **options), VOCABULARY
+    )
 
 
 @settings(max_examples=25)
@@ -145,17 +147,19 @@ def test_an_urgent_request_goes_first():
     scheduler, jobs = Scheduler(4, 1, LengthStatistics(200)), [job_of([1, 2], 3), job_of([3], urgent=True)]
     scheduler.add(jobs)
     scheduler.schedule()
-    assert [sequence.sample.job for sequence in scheduler.running] == jobs[1:]
+    assert [sequence.sample.request_state for sequence in scheduler.running] == jobs[1:]
 
 
 def byte_vocabulary():
     backend = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
     backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
-    return Vocabulary(PreTrainedTokenizerFast(tokenizer_object=backend), frozenset())
+    return Detokenizer(PreTrainedTokenizerFast(tokenizer_object=backend), frozenset())
 
 
 def assert_extend_is_append(vocabulary, tokens, sampling, size):
-    one_by_one, at_once = (Job(Request([4], 1, sampling, (0,)), vocabulary).samples[0] for _ in range(2))
+    one_by_one, at_once = (
+        RequestState(GenerationRequest([4], 1, sampling, (0,)), vocabulary).samples[0] for _ in range(2)
+    )
     taken = 0
     for token in tokens:
         if not one_by_one.finished:
@@ -166,7 +170,7 @@ def assert_extend_is_append(vocabulary, tokens, sampling, size):
     assert (at_once.trajectory, taken) == (one_by_one.trajectory, len(one_by_one.trajectory.tokens))
 
 
-WORDS, BYTES = Vocabulary(tiny_tokenizer(), frozenset([EOS])), byte_vocabulary()
+WORDS, BYTES = Detokenizer(tiny_tokenizer(), frozenset([EOS])), byte_vocabulary()
 
 
 @given(
@@ -178,9 +182,9 @@ WORDS, BYTES = Vocabulary(tiny_tokenizer(), frozenset([EOS])), byte_vocabulary()
     st.integers(1, 16),
 )
 def test_tokens_that_arrive_together_are_cut_where_single_ones_would_be(tokens, stop, limit, size):
-    assert_extend_is_append(WORDS, tokens, Sampling(limit, stop=tuple(stop)), size)
+    assert_extend_is_append(WORDS, tokens, SamplingParams(limit, stop=tuple(stop)), size)
 
 
 @given(st.text("a😀é\n", max_size=12), st.sampled_from(["\n", "é\n", "😀a"]), st.integers(1, 16))
 def test_that_also_holds_when_they_end_inside_a_character(text, stop, size):
-    assert_extend_is_append(BYTES, list(text.encode()), Sampling(99, stop=(stop,)), size)
+    assert_extend_is_append(BYTES, list(text.encode()), SamplingParams(99, stop=(stop,)), size)

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from rollgrove.model.attention.interface import LayerOptions
+from rollgrove.model.attention.interface import AttentionOptions
 
 # gcc's OpenMP is the one that torch has loaded. Another compiler's threads would fight those for the cores.
 FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
@@ -65,7 +65,7 @@ def can_attend(*states: Tensor) -> bool:
     return built is not None and all(each.shape[-1] % built.lanes() == 0 for each in states)
 
 
-def attend(new: Sequence[Tensor], cache: Sequence[Tensor], rows_table: Tensor, options: LayerOptions) -> Tensor:
+def attend(new: Sequence[Tensor], cache: Sequence[Tensor], rows_table: Tensor, options: AttentionOptions) -> Tensor:
     """`new` are the query, key and value, and `cache` the prompts' keys and values and then the replies'.
 
     The caller sees to it that the cache has room for all that `rows_table` names.
@@ -83,7 +83,7 @@ def attend(new: Sequence[Tensor], cache: Sequence[Tensor], rows_table: Tensor, o
     return output
 
 
-def tree_forward(states: Sequence[Tensor], tree: Tensor, options: LayerOptions) -> tuple[Tensor, Tensor]:
+def tree_forward(states: Sequence[Tensor], tree: Tensor, options: AttentionOptions) -> tuple[Tensor, Tensor]:
     """`states` are the query, and the key and value with their heads first. `tree` has a forest's ends and positions.
 
     Returns the output, and the log of the mass that it was divided by.
@@ -95,7 +95,7 @@ def tree_forward(states: Sequence[Tensor], tree: Tensor, options: LayerOptions) 
     return results
 
 
-def tree_backward(grad: Tensor, saved: Sequence[Tensor], tree: Tensor, options: LayerOptions) -> tuple[Tensor, ...]:
+def tree_backward(grad: Tensor, saved: Sequence[Tensor], tree: Tensor, options: AttentionOptions) -> tuple[Tensor, ...]:
     """The gradients of the states. `saved` are those, and then the results of `tree_forward`."""
     built, threads, grad, (query, key, value, *_) = library(), torch.get_num_threads(), grad.contiguous(), saved
     assert built
@@ -105,7 +105,7 @@ def tree_backward(grad: Tensor, saved: Sequence[Tensor], tree: Tensor, options: 
     return grads[0], grads[1].sum(0), grads[2].sum(0)
 
 
-def _problem(tensors: Sequence[Tensor], tree: Tensor, options: LayerOptions) -> _Problem:
+def _problem(tensors: Sequence[Tensor], tree: Tensor, options: AttentionOptions) -> _Problem:
     (tokens, heads, key_size), (key_heads, _, value_size) = tensors[0].shape, tensors[2].shape
     assert all(map(can_read, tensors)) and tensors[1].shape == (key_heads, tokens, key_size)
     assert tree.shape == (2, tokens) and tree.dtype == torch.int32 and options.softcap is None

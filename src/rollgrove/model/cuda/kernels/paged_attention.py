@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollgrove.model.attention.interface import LayerOptions
-from rollgrove.model.cuda.inputs import PAGE_TOKENS, LayerKV
+from rollgrove.model.attention.interface import AttentionOptions
+from rollgrove.model.cuda.inputs import PAGE_TOKENS, PagedLayerKV
 from rollgrove.model.cuda.kernels.common import tanh, with_dense_rows
 
 _WRITE_TILE_ELEMENTS = 1024
@@ -164,7 +164,7 @@ def _merge_parts(
     tl.store(outputs + row[:, None] * SIZE + column[None, :], merged, (row[:, None] < rows) & (column[None, :] < SIZE))
 
 
-def write_kv(cache: LayerKV, slots: Tensor, key: Tensor, value: Tensor) -> None:
+def write_kv(cache: PagedLayerKV, slots: Tensor, key: Tensor, value: Tensor) -> None:
     key = with_dense_rows(key)
     value = with_dense_rows(value)
     widths = key.shape[1:].numel(), value.shape[1:].numel()
@@ -176,7 +176,7 @@ def write_kv(cache: LayerKV, slots: Tensor, key: Tensor, value: Tensor) -> None:
 
 
 def paged_attention(
-    query: Tensor, cache: LayerKV, page_table: Tensor, lengths: Tensor, options: LayerOptions
+    query: Tensor, cache: PagedLayerKV, page_table: Tensor, lengths: Tensor, options: AttentionOptions
 ) -> Tensor:
     query = with_dense_rows(query)
     page_table = with_dense_rows(page_table)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollgrove.model.attention.interface import LayerOptions
-from rollgrove.model.attention.prefix_tree import Forest
+from rollgrove.model.attention.interface import AttentionOptions
+from rollgrove.model.attention.prefix_tree import PrefixTree
 from rollgrove.model.attention.tree_attention import TreeLayout
 
 
@@ -17,10 +17,10 @@ class Capacity:
     slots: int
     prompt_length: int
     rows: int
-    reply_length: int
+    completion_length: int
 
 
-class Slab:
+class LayerKV:
     """Keys and values of one layer, as [sequences, heads, tokens, head size]. It grows on demand, up to a limit."""
 
     def __init__(self, key: Tensor, value: Tensor, limit: tuple[int, int]) -> None:
@@ -49,15 +49,15 @@ class KVCache:
     def __init__(self, capacity: Capacity, device: torch.device) -> None:
         self.capacity = capacity
         self.device = device
-        self.prompts: list[Slab] = []
-        self.replies: list[Slab] = []
+        self.prompts: list[LayerKV] = []
+        self.completions: list[LayerKV] = []
 
     def copy_rows(self, sources: Sequence[int], targets: Sequence[int], length: int) -> None:
         """For replies that part ways, and to close the gaps that finished ones leave."""
         source, target = self.indices(sources, targets)
-        for slab in self.replies:
-            slab.reserve((max(targets) + 1, length))
-            for states in (slab.keys, slab.values):
+        for layer_kv in self.completions:
+            layer_kv.reserve((max(targets) + 1, length))
+            for states in (layer_kv.keys, layer_kv.values):
                 states[target, :, :length] = states[source, :, :length]
 
     def indices(self, *lists: Sequence[int] | np.ndarray) -> Tensor:
@@ -67,19 +67,19 @@ class KVCache:
 class PrefillLayout(TreeLayout):
     """Attention over a forest of prompts, which also stores each prompt in its slot."""
 
-    def __init__(self, cache: KVCache, forest: Forest, slots: Sequence[int]) -> None:
-        super().__init__(forest, cache.device)
+    def __init__(self, cache: KVCache, tree: PrefixTree, slots: Sequence[int]) -> None:
+        super().__init__(tree, cache.device)
         self._cache = cache
         self._layer = 0
-        lengths, sources = [len(path) for path in forest.paths], np.concatenate(forest.paths)
-        self._copies = cache.indices(sources, np.repeat(slots, lengths), forest.positions[sources])
+        lengths, sources = [len(path) for path in tree.paths], np.concatenate(tree.paths)
+        self._copies = cache.indices(sources, np.repeat(slots, lengths), tree.positions[sources])
         self._extent = max(slots) + 1, max(lengths)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         cache, capacity = self._cache, self._cache.capacity
         if self._layer == len(cache.prompts):
-            cache.prompts.append(Slab(key, value, (capacity.slots, capacity.prompt_length)))
-            cache.replies.append(Slab(key, value, (capacity.rows, capacity.reply_length)))
+            cache.prompts.append(LayerKV(key, value, (capacity.slots, capacity.prompt_length)))
+            cache.completions.append(LayerKV(key, value, (capacity.rows, capacity.completion_length)))
         sources, slots, places = self._copies
         cache.prompts[self._layer].reserve(self._extent)
         cache.prompts[self._layer].write(slots, places, key[sources], value[sources])

@@ -10,13 +10,13 @@ from rollgrove.model.cuda.inputs import PAGE_TOKENS, pages_for
 from rollgrove.model.cuda.memory import paged_cache_demand
 from rollgrove.model.cuda.policy import CudaPolicy
 from rollgrove.model.hardware import is_out_of_memory
-from rollgrove.plan.budgets import MAX_DECODE_ROWS, Budgets, Workload
+from rollgrove.plan.budgets import MAX_DECODE_ROWS, MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cuda.kv_cache import PagedKVCache
 from rollgrove.rollout.builtin.cuda.length_forecast import LengthStatistics
 from rollgrove.rollout.builtin.cuda.model_runner import ModelRunner
 from rollgrove.rollout.builtin.cuda.scheduler import Scheduler
-from rollgrove.rollout.builtin.sampling import diverged
-from rollgrove.rollout.requests import Job, Progress
+from rollgrove.rollout.builtin.sampling import divergence_error
+from rollgrove.rollout.requests import EngineOutput, RequestState
 
 _MIN_PREFILL_TOKENS = 256
 
@@ -33,13 +33,15 @@ class EngineState:
     prefill_tokens: int
 
     @classmethod
-    def create(cls, policy: CudaPolicy, budgets: Budgets, work: Workload, stop_ids: frozenset[int]) -> "EngineState":
-        max_rows = min(MAX_DECODE_ROWS["cuda"], work.samples_at_once)
+    def create(
+        cls, policy: CudaPolicy, budgets: MemoryBudgets, workload: Workload, stop_ids: frozenset[int]
+    ) -> "EngineState":
+        max_rows = min(MAX_DECODE_ROWS["cuda"], workload.samples_at_once)
         return cls(
-            runner=ModelRunner(policy, max_rows, work.longest_sequence, stop_ids),
-            lengths=LengthStatistics(work.max_new_tokens),
-            pages=pages_for(min(budgets.cache_tokens, paged_cache_demand(work))),
-            min_pages=pages_for(work.longest_sequence),
+            runner=ModelRunner(policy, max_rows, workload.longest_sequence, stop_ids),
+            lengths=LengthStatistics(workload.max_new_tokens),
+            pages=pages_for(min(budgets.cache_tokens, paged_cache_demand(workload))),
+            min_pages=pages_for(workload.longest_sequence),
             max_rows=max_rows,
             prefill_tokens=budgets.micro_batch_tokens,
         )
@@ -54,7 +56,7 @@ class EngineState:
         return (self.pages, self.max_rows, self.prefill_tokens) != before
 
 
-class PagedEngine:
+class CudaEngine:
     def __init__(self, state: EngineState, on_retry: Callable[[str], None] | None) -> None:
         """`on_retry` gets a notice when a step is retried after running out of memory. Without it, none is."""
         self._state = state
@@ -70,7 +72,7 @@ class PagedEngine:
         self._scheduler.weights_changed()
 
     @torch.inference_mode()
-    def step(self, arrivals: Sequence[Job], version: int) -> Progress:
+    def step(self, arrivals: Sequence[RequestState], version: int) -> EngineOutput:
         self._scheduler.add(arrivals)
         tokens, logprobs = self._decode_with_retries()
         running = self._scheduler.running
@@ -79,10 +81,10 @@ class PagedEngine:
         for sequence, new_tokens, new_logprobs in zip(running, tokens.tolist(), logprobs.tolist(), strict=True):
             taken = sequence.sample.extend(new_tokens, new_logprobs, version)
             if has_nan and not np.isfinite(new_logprobs[:taken]).all():
-                raise diverged()
+                raise divergence_error()
             generated += taken
         self._scheduler.remove_finished()
-        return Progress([sequence.sample for sequence in running], generated)
+        return EngineOutput([sequence.sample for sequence in running], generated)
 
     def _decode_with_retries(self) -> tuple[np.ndarray, np.ndarray]:
         """A retry uses the same random numbers: they have no state, and no sample changes before a step succeeds."""

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollgrove.model.attention.interface import LayerOptions, suffix_attention
+from rollgrove.model.attention.interface import AttentionOptions, suffix_attention
 from rollgrove.model.attention.prefix_tree import Indices
 from rollgrove.model.cuda import flash_attention
-from rollgrove.model.cuda.inputs import PAGE_TOKENS, LayerKV
+from rollgrove.model.cuda.inputs import PAGE_TOKENS, PagedLayerKV
 from rollgrove.model.cuda.inspection import AttentionShape
 from rollgrove.model.cuda.operators import FLASH_ATTENTION, Operators
 from rollgrove.model.upload import upload
@@ -24,7 +24,7 @@ class PagedKVCache:
         """It writes where its tensors are into `addresses`, which is [layers, 2] and outlives it."""
         slots = (pages + 1) * PAGE_TOKENS  # with the padding page
         self.layers = [
-            LayerKV(
+            PagedLayerKV(
                 addresses.new_empty(slots, shape.key_heads, shape.key_size, dtype=dtype),
                 addresses.new_empty(slots, shape.key_heads, shape.value_size, dtype=dtype),
                 layer_addresses,
@@ -71,7 +71,7 @@ class PrefillLayout:
     def _slots_on_device(self) -> list[Tensor]:
         return [upload(slots, self._device) for slots in self._slots]
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         layer = next(self._layers)
         self._operators.write_kv(layer, self._new_slots, key, value)
         if FLASH_ATTENTION in self._operators.kernels and flash_attention.can_serve(query, value, options):
@@ -96,7 +96,7 @@ class DecodeLayout:
         # Slot 0 is in the padding page.
         self._slots = torch.where(lengths > 0, torch.add(positions % PAGE_TOKENS, pages, alpha=PAGE_TOKENS), 0)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         layer = next(self._layers)
         self._operators.write_kv(layer, self._slots, key, value)
         return self._operators.paged_attention(query, layer, self._page_table, self._lengths, options)

@@ -15,7 +15,7 @@ from rollgrove.model.attention.prefix_tree import Indices
 from rollgrove.model.cuda.inputs import PAGE_TOKENS, pages_for
 from rollgrove.rollout.builtin.cuda.length_forecast import LengthStatistics
 from rollgrove.rollout.builtin.cuda.page_pool import PagePool, page_hashes
-from rollgrove.rollout.requests import Job, Sample
+from rollgrove.rollout.requests import RequestState, SampleState
 
 DECODE_STEPS = 16
 """The most decode steps that the GPU makes between two visits of the host."""
@@ -24,13 +24,13 @@ DECODE_STEPS = 16
 class Sequence:
     """A sample with its pages."""
 
-    def __init__(self, sample: Sample) -> None:
-        request = sample.job.request
+    def __init__(self, sample: SampleState) -> None:
+        request = sample.request_state.request
         self.sample = sample
         self.prompt = request.tokens
         self.generated = sample.trajectory.tokens
         self.sampling = request.sampling
-        self.seed = int(sample.stream.integers(2**63))
+        self.seed = int(sample.rng.integers(2**63))
         self.pages: list[int] = []
         self.has_current_kv = True
         """False once the weights have changed under it. No other sequence may then get its pages."""
@@ -75,10 +75,10 @@ class Scheduler:
         self._max_rows = max_rows
         self._lengths = lengths
 
-    def add(self, jobs: Iterable[Job]) -> None:
-        for job in jobs:
-            sequences = map(Sequence, job.samples)
-            if job.request.urgent or job.request.resumes:
+    def add(self, request_states: Iterable[RequestState]) -> None:
+        for request_state in request_states:
+            sequences = map(Sequence, request_state.samples)
+            if request_state.request.high_priority or request_state.request.previous_turn_tokens:
                 self._waiting.extendleft(sequences)
             else:
                 self._waiting.extend(sequences)
@@ -95,7 +95,7 @@ class Scheduler:
         for sequence in self.running:
             if sequence.sample.finished:
                 self._lengths.record(len(sequence.generated))
-                may_have_next_turn = sequence.sample.job.request.resumes is not None
+                may_have_next_turn = sequence.sample.request_state.request.previous_turn_tokens is not None
                 self._release(sequence, keep_cached=may_have_next_turn)
                 self.has_cached_turns |= may_have_next_turn
         self.running = [sequence for sequence in self.running if not sequence.sample.finished]
