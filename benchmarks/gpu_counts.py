@@ -21,12 +21,12 @@ import numpy as np
 import torch
 from emulated_gpu import library
 from emulated_gpu.graphs import tensors_in
-from support.components import choose_policy, group_of, learner_of
+from support.components import choose_policy, group_of, learner_of, micro_batches_of
 from support.models import TOKENS, tiny_model, tiny_tokenizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 
-from rollgrove.learner.batching import MicroBatcher, RankBatch, samples_of
+from rollgrove.learner.batching import RankBatch
 from rollgrove.model import lm_head
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cuda.engine import CudaEngine, EngineState
@@ -144,15 +144,12 @@ def time_bookkeeping(policy):
 
 def count_training(model):
     """All that one more micro-batch adds to a step, including its uploads and metrics."""
-    _, trainer, spec = learner_of(model, budget=2000, dtype=torch.bfloat16)
+    _, trainer, _ = learner_of(model, budget=2000, dtype=torch.bfloat16)
     tails = np.random.default_rng(0).integers(20, size=(6, 49)).tolist()
     group = group_of([1, 2, 3, 4], [[number + 1, *tail] for number, tail in enumerate(tails)], [0.0] * 6)
-    for credit in group.targets:
-        credit.advantages = np.ones(50)
 
     def step(micro_batches):
-        batcher = MicroBatcher(spec.config, 2000, 1)
-        update = [batcher.split_across_ranks(samples_of([group]), 0)[0][0] for _ in range(micro_batches)]
+        update = [micro_batches_of([group], 2000, columns=["advantages"])[0][0] for _ in range(micro_batches)]
         return lambda: trainer.train(RankBatch([update], []), StepParams(0, [1e-6], 0.0))
 
     with mock.patch.dict(lm_head.CHUNK_LOGITS, cuda=16 * len(TOKENS)), KernelCounter().counting() as counter:

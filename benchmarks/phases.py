@@ -21,7 +21,7 @@ from rollgrove.runs.folder import RunFolder
 TIMED = {
     "prefill": [(engine.CpuEngine, "refresh"), (engine.CpuEngine, "_prefill"), (ModelRunner, "prefill")],
     "decode": [(engine.CpuEngine, "step"), (CudaEngine, "step")],
-    "sampling": [(engine, "advance")],
+    "sampling": [(engine, "append_next_tokens")],
     "forward": [(LearnerWorker, "_logprobs")],
     "backward": [(LearnerWorker, "_policy_backward")],
     "optimizer": [(Optimizer, "begin"), (Optimizer, "step")],

@@ -1,6 +1,6 @@
-"""The few types that cross the layers."""
+"""The types that cross the layers: what rollouts produce, what the learner consumes, and the protocols of both."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -15,13 +15,24 @@ Row = Mapping[str, Any]
 Message = dict[str, Any]
 Metrics = dict[str, float | None]
 JsonRecord = Mapping[str, Any]
-"""Of a JSONL file in the run folder."""
+"""One line of a JSONL file in the run folder."""
 FinishReason = Literal["stop", "length", "turns", "error"]
+
+Column = Literal["sampler_logprobs", "old_logprobs", "reference_logprobs", "entropy", "values", "advantages", "returns"]
+"""The name of an array with one value for each trained token.
+
+- `sampler_logprobs`: the log-probs that the sampler reported (`rollout_log_probs` in verl). NaN where it had none.
+- `old_logprobs`: the learner's log-probs under the weights at the start of the step.
+- `reference_logprobs`: the log-probs of the reference model.
+- `entropy`: the entropy of the current policy. It has a gradient, so it exists only during a training pass.
+- `values`: the critic's values at the start of the step.
+- `advantages` and `returns`: the results of the advantage estimator.
+"""
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """One row of the data, as the model and the rewards see it."""
+    """One row of the data, in the form that the model and the reward functions see."""
 
     row_index: int
     tokens: Sequence[int]
@@ -35,7 +46,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """The whole definition of the distribution to sample from. Temperature 0 is greedy."""
+    """The complete definition of the distribution to sample from. Temperature 0 is greedy decoding."""
 
     max_new_tokens: int
     temperature: float = 1.0
@@ -46,20 +57,21 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    """`samples` continuations of `tokens`. Sample `i` draws from the random stream `(*stream, i)`."""
+    """A request for `num_samples` completions of the prompt `tokens`."""
 
     tokens: Sequence[int]
     num_samples: int
     sampling: SamplingParams
     seed_key: tuple[int, ...]
+    """Sample `i` has its own random stream, seeded with `(*seed_key, i)`. Batching can't change what it samples."""
     high_priority: bool = False
-    """It goes ahead of those that wait."""
+    """Whether the request is scheduled ahead of the waiting ones."""
     previous_turn_tokens: int | None = None
-    """For a turn of an episode: how many of `tokens` the turn before has computed, which is 0 for the first."""
+    """In a multi-turn episode, the number of `tokens` that the previous turn has computed. The first turn has 0."""
     num_trained: int = 0
-    """The samples with a number below this will be trained on."""
+    """The samples whose index is below this number will be trained on."""
     first_sample: int = 0
-    """The number of the first sample, where this adds to an earlier request."""
+    """The index of the first sample. It is above 0 if the request adds samples to an earlier one."""
 
     @property
     def sample_indices(self) -> range:
@@ -68,34 +80,34 @@ class GenerationRequest:
 
 @dataclass
 class Episode:
-    """What else there is to know of a trajectory with tools or an environment."""
+    """The details of a multi-turn trajectory, which has used tools or an environment."""
 
     prompt: Sequence[int]
-    """The environment may have added to it."""
+    """The prompt's tokens, including any text that the environment has added to it."""
     turns: list[Message] = field(default_factory=list)
     """All messages after the prompt."""
     reward: float | None = None
-    """The sum of the environment's."""
+    """The sum of the rewards that the environment returned."""
     tool_calls: int = 0
     tool_errors: int = 0
     error: str | None = None
     environment: Any = None
-    """The object, as the episode left it."""
+    """The environment object, in its state at the end of the episode."""
 
 
 @dataclass
 class Trajectory:
-    """All that follows a prompt. The four lists have one entry a token."""
+    """Everything that follows a prompt: one completion, or all turns of an episode. Each list is [tokens]."""
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    """NaN where the sampler can't supply one."""
+    """The sampler's log-prob of each token, or NaN where it can't supply one."""
     loss_mask: list[bool] = field(default_factory=list)
-    """Whether the policy chose the token. Only those are trained."""
+    """True for the tokens that the policy sampled. Only these are trained."""
     versions: list[int] = field(default_factory=list)
-    """The number of steps that the weights had behind them when they chose the token."""
+    """The weight version that sampled each token. A weight version is the number of finished training steps."""
     text: str = ""
-    """Of an episode, the model's last reply."""
+    """The completion's text. In an episode, the text of the last assistant turn."""
     finish_reason: FinishReason = "length"
     episode: Episode | None = None
 
@@ -111,142 +123,172 @@ class Trajectory:
     def environment(self) -> Any:
         return self.episode.environment if self.episode else None
 
-    def context(self, prompt: Prompt) -> Sequence[int]:
-        """The tokens that it follows."""
+    def prompt_tokens(self, prompt: Prompt) -> Sequence[int]:
+        """Return the tokens that come before this trajectory."""
         return self.episode.prompt if self.episode else prompt.tokens
 
 
 @dataclass(frozen=True)
 class Score:
-    """A trajectory's reward. It is None if a function failed (`error` says how) or none could judge."""
+    """The result of the reward functions for one trajectory."""
 
     reward: float | None
+    """None if a reward function failed (see `error`), or if every function returned None."""
     fields: Mapping[str, Any] = field(default_factory=dict)
+    """The value of each reward function, under `function`, and the extra values it returned, under `function/field`."""
     error: str | None = None
     timed_out: bool = False
 
-    def part(self, name: str) -> Any:
-        """`function` or `function/field`. A function that gave a bare number has that for any field."""
+    def field_value(self, name: str) -> Any:
+        """Return `fields[name]`. If the function returned a plain number, that number stands for any of its fields."""
         function = name.partition("/")[0]
-        offered = [field for field in self.fields if field.startswith(f"{function}/")]
-        if name not in self.fields and offered:
-            raise RunError(f"algorithm.resample_by is {name}, but the reward gave {', '.join(offered)}. Choose one.")
+        available = [field for field in self.fields if field.startswith(f"{function}/")]
+        if name not in self.fields and available:
+            raise RunError(f"algorithm.resample_by is {name}, but the reward gave {', '.join(available)}. Choose one.")
         return self.fields.get(name, self.fields[function])
 
 
 @dataclass(frozen=True)
 class Vote:
-    """How TTRL chose a group's answer. It is for the logs alone."""
+    """The majority vote by which TTRL chose a group's pseudo-label. It is only used for logging."""
 
     answer: str | None
     ballots: Sequence[str | None]
+    """The answer of each voting sample, or None if no answer could be extracted from it."""
     count: int
+    """The number of votes for `answer`."""
     tokens: int
-    """Generated by all who voted, trained or not."""
+    """The number of tokens that all voting samples generated, including the samples that are not trained."""
     metrics: Metrics
 
 
 @dataclass
-class TokenTargets:
-    """What the learner works out for a sample. Each array has an entry for each token that the policy chose."""
-
-    old_logprobs: Floats | None = None
-    reference_logprobs: Floats | None = None
-    values: Floats | None = None
-    advantages: Floats | None = None
-    returns: Floats | None = None
-
-
-@dataclass
 class Group:
-    """A prompt with its samples. A sample without a reward gets no advantage, and is not trained."""
+    """A prompt with its trajectories and their scores. A trajectory without a reward is not trained."""
 
     prompt: Prompt
     trajectories: list[Trajectory]
     scores: list[Score]
     vote: Vote | None = None
     greedy: tuple[Trajectory, Score] | None = None
-    """ReMax's baseline."""
-    targets: list[TokenTargets] = field(init=False)
+    """The greedy completion, whose reward is ReMax's baseline."""
+    advantages: list[float | None] = field(init=False)
+    """The mean advantage over each trajectory's tokens, for logging. It is None until the group is trained."""
 
     def __post_init__(self) -> None:
-        self.targets = [TokenTargets() for _ in self.trajectories]
+        self.advantages = [None] * len(self.trajectories)
 
     @property
     def rewards(self) -> list[float | None]:
         return [score.reward for score in self.scores]
 
     @property
-    def advantages(self) -> list[float | None]:
-        """Each sample's mean over its tokens."""
-        return [None if each.advantages is None else float(each.advantages.mean()) for each in self.targets]
-
-    @property
     def all_scores(self) -> list[Score]:
-        return [*self.scores, *(self.greedy[1:] if self.greedy else ())]
+        """The scores of the trajectories, and of the greedy completion if there is one."""
+        if self.greedy is None:
+            return list(self.scores)
+        return [*self.scores, self.greedy[1]]
 
-    def has_signal(self, part: str | None = None) -> bool:
-        """Whether the rewards differ, or the given part of them."""
-        values = [score.part(part) if part else score.reward for score in self.scores if score.reward is not None]
-        return len(set(values) - {None}) > 1
+    def has_signal(self, field_name: str | None = None) -> bool:
+        """Return whether the rewards differ within the group. With `field_name`, compare that field of the scores."""
+        scores = [score for score in self.scores if score.reward is not None]
+        values = {score.field_value(field_name) if field_name else score.reward for score in scores}
+        return len(values - {None}) > 1
 
 
 @dataclass(frozen=True)
 class RolloutBatch:
+    """The rollouts of one training step."""
+
     groups: list[Group]
     replaced: list[Group] = field(default_factory=list)
-    """Those that dynamic sampling drew, and that are not trained."""
+    """The groups that dynamic sampling filtered out. They are logged, but not trained."""
     logprob_check_group: Group | None = None
-    """Samples of the present weights, for `logprob_gap` in case the groups have none."""
+    """Samples from the current weights. They give `logprob_gap` in a step whose own groups are all stale."""
+
+
+@dataclass(frozen=True, eq=False)
+class TrainSample:
+    """One sequence to train on. This is all that the learner knows about the data: it sees no groups and no rewards."""
+
+    tokens: NDArray[np.int64]
+    """[sequence length]: the token ids of the prompt and the completion."""
+    loss_mask: NDArray[np.bool_]
+    """[sequence length]: true for the tokens that are trained."""
+    columns: dict[Column, Floats]
+    """Each column is [trained tokens]. Rollouts supply `sampler_logprobs`, and later stages add their own columns."""
+    weight_version: int | None
+    """The weight version that sampled the first token. Later tokens used its KV cache, even after a weight update."""
+    episode_id: tuple[int, int]
+    """The trajectory that the sample comes from: the index of its group in the step, and its index in the group."""
+
+    @property
+    def num_trained_tokens(self) -> int:
+        return int(np.count_nonzero(self.loss_mask))
 
 
 @dataclass(frozen=True)
 class StepParams:
-    """The settings that change from step to step."""
+    """The training settings that change from step to step."""
 
     weight_version: int
-    """The steps that the weights have behind them."""
+    """The version of the weights at the start of the step, which is the number of finished steps."""
     learning_rates: Sequence[float]
-    """One for each update of a full step."""
+    """The learning rate of each optimizer update of a full step."""
     kl_coef: float
     trains_policy: bool = True
+    """False during the critic's warm-up."""
 
 
 class Sampler(Protocol):
+    """The inference side of a run: the built-in sampler, or a pool of rollout workers."""
+
     @property
     def tokens_generated(self) -> int:
-        """A running total, for progress displays."""
+        """The running total of generated tokens, for progress displays."""
 
     async def generate(self, request: GenerationRequest) -> list[Trajectory]:
-        """Concurrent calls are batched together."""
+        """Return the request's completions. Concurrent calls are batched together."""
 
     async def release_memory(self) -> None:
-        """The learner is about to train, and `publish` will follow. A sampler on its devices makes room."""
+        """Free the KV cache if the sampler shares a device with the learner, which is about to train."""
 
     async def update_weights(self, version: int) -> None:
-        """Make the learner's present weights live, as `version`."""
+        """Sample from the learner's current weights from now on, and label their tokens with `version`."""
 
 
 RolloutFn = Callable[[Prompt, GenerationRequest], Awaitable[list[Trajectory]]]
-"""Gets a request's samples: single replies, or whole episodes."""
+"""A function that produces a request's trajectories: single completions, or whole episodes."""
 
 
 class Learner(Protocol):
+    """The training side of a run: the policy, its optimizer, and the reference model and critic if there are any."""
+
     @property
     def is_intact(self) -> bool:
-        """False once a failure has left the weights out of reach, or in the middle of a step."""
+        """False after a failure that has lost the weights, or that came between two updates of a step."""
 
-    async def train(self, updates: Sequence[Sequence[Group]], step_params: StepParams, probe: Group | None) -> Metrics:
-        """Give the groups their advantages, and make an optimizer update from each list, `train.passes` times."""
+    async def compute_columns(self, samples: Sequence[TrainSample], names: Collection[Column]) -> None:
+        """Add these columns to the samples, by forward passes of the policy, the reference model or the critic."""
+
+    async def train(
+        self, updates: Sequence[Sequence[TrainSample]], step_params: StepParams, check_samples: Sequence[TrainSample]
+    ) -> Metrics:
+        """Make one optimizer update from each list of samples, and repeat that `train.passes` times.
+
+        `check_samples` are not trained. They are used to compare the sampler's log-probs with the learner's, if no
+        trained token was sampled by the current weights.
+        """
 
     async def save(self, folder: Path) -> None:
-        """Write all that `restore` needs."""
+        """Write the weights and the optimizer state into `folder`."""
 
-    async def restore(self, folder: Path) -> None: ...
+    async def restore(self, folder: Path) -> None:
+        """Load what `save` has written."""
 
     @property
     def export_formats(self) -> Sequence[str]:
-        """`model`, `adapter` or both. The last is the one to use."""
+        """The formats that the run exports: `model`, `adapter`, or both. The last one is the main result."""
 
-    async def export(self, product: str, folder: Path) -> None:
-        """Write it for plain `transformers`, or `peft`."""
+    async def export(self, export_format: str, folder: Path) -> None:
+        """Write a model that `transformers` can load, or an adapter that `peft` can load."""

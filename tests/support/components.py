@@ -5,14 +5,17 @@ import contextlib
 import random
 import socket
 from dataclasses import replace
+from unittest import mock
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from rollgrove import load_config
+from rollgrove.algorithms.algorithm import load_algorithm
 from rollgrove.config.schema import ModelConfig
-from rollgrove.learner.custom import load_custom_functions
+from rollgrove.learner.batching import MicroBatcher
 from rollgrove.learner.driver import LearnerDriver
 from rollgrove.learner.fsdp import Sharding
 from rollgrove.learner.models import LearnerSpec
@@ -23,6 +26,7 @@ from rollgrove.model.loading.capability_probe import find_cuda_support, probe_ca
 from rollgrove.model.loading.initial_model import load_initial_model
 from rollgrove.model.loading.source import find_model
 from rollgrove.model.lora import find_adapter
+from rollgrove.orchestrator.group_trainer import GroupTrainer, train_samples_of
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.sampler import BuiltinSampler, SamplerContext
 from rollgrove.rollout.requests import Detokenizer
@@ -107,10 +111,25 @@ def learner_of(model, overrides=(), *, budget=1000, recompute=False, dtype=torch
     config, source = config_with(overrides), find_model(ModelConfig(path="<python>"), model, tiny_tokenizer())
     adapter = config.model.lora and find_adapter(config.model.lora, model, "")
     start = load_initial_model(source, adapter, hardware_of(model, dtype), 1000, 0, here=True, check_kernels=skip_check)
-    budgets, own = MemoryBudgets(budget, 1000, recompute, **budgets), load_custom_functions(config.algorithm)
-    spec = LearnerSpec(start.model, start.capabilities, dtype, config, budgets, own)
+    budgets = MemoryBudgets(budget, 1000, recompute, **budgets)
+    spec = LearnerSpec(start.model, start.capabilities, dtype, config, budgets, load_algorithm(config.algorithm))
     trainer = LearnerWorker(spec, Sharding(model.device))
     return LearnerDriver(LocalWorkerGroup(trainer, compute), spec, start, compute), trainer, spec
+
+
+def train_on_groups(learner, updates, step_params, logprob_check_group=None):
+    """Run one training step of a `LearnerDriver`, from the groups of each update."""
+    trainer = GroupTrainer(learner, learner._algorithm, learner._compute)
+    return asyncio.run(trainer.train(updates, step_params, logprob_check_group))
+
+
+def micro_batches_of(groups, micro_batch_tokens, num_ranks=1, columns=()):
+    """Return the micro-batches of each rank. The named columns are filled with ones."""
+    samples = [sample for group in groups for sample in train_samples_of(group)]
+    for sample in samples:
+        sample.columns.update(dict.fromkeys(columns, np.ones(sample.num_trained_tokens)))
+    batcher = MicroBatcher(load_algorithm(config_with().algorithm), 1, micro_batch_tokens, num_ranks)
+    return batcher.split_across_ranks(samples)
 
 
 class Recording:
@@ -130,7 +149,10 @@ class Recording:
 
     def step(self, updates, lr=1e-3, version=0, probe=None):
         step_params = StepParams(version, [lr] * len(updates) * self.config.train.passes, self.config.algorithm.kl_coef)
-        return asyncio.run(self.learner.train(updates, step_params, probe))
+        with mock.patch.object(self.learner, "train", wraps=self.learner.train) as train:
+            metrics = train_on_groups(self.learner, updates, step_params, probe)
+        self.samples = [sample for update in train.call_args.args[0] for sample in update]
+        return metrics
 
 
 def sample(model, requests, *, cache_tokens=10_000, stop_ids=(EOS,), dtype=torch.float32, prefill_tokens=1000):

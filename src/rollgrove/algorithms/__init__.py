@@ -1,1 +1,1 @@
-"""The mathematics, as small pure functions."""
+"""The mathematics of training: advantage estimators and losses, as small pure functions in a registry."""

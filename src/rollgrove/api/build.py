@@ -77,7 +77,7 @@ class RunBuilder:
         budgets = self.preflight.budgets
         activation_cache = ActivationCache(budgets.reuse_tokens) if budgets.reuse_tokens else None
         self._spec = LearnerSpec(
-            start.model, start.capabilities, dtype, config, budgets, inputs.custom_functions, activation_cache
+            start.model, start.capabilities, dtype, config, budgets, self.preflight.algorithm, activation_cache
         )
         on_retry = None if self.ray_context else self.run_logger.out_of_memory
         self._sampler_context: SamplerContext = replace(

@@ -16,6 +16,7 @@ from rollgrove.monitor.run_logger import RunLogger
 from rollgrove.orchestrator.callbacks import FunctionCallback, MetricsCallback, TrainerCallback
 from rollgrove.orchestrator.checkpoint_manager import CheckpointManager
 from rollgrove.orchestrator.evaluation import Evaluator
+from rollgrove.orchestrator.group_trainer import GroupTrainer
 from rollgrove.orchestrator.health import HealthMonitor
 from rollgrove.orchestrator.loop import TrainingLoop
 from rollgrove.orchestrator.rollout_scheduler import RolloutScheduler
@@ -171,7 +172,7 @@ async def _attempt(
             plan=preflight.plan,
             rollout_scheduler=rollout_scheduler,
             sampler=sampler,
-            learner=learner,
+            trainer=GroupTrainer(learner, preflight.algorithm, runtime.compute),
             evaluator=Evaluator(config, preflight.inputs.eval_datasets, rollout_scheduler.generate_episodes, scorer),
             health=HealthMonitor(config, preflight.inputs.hardware.precision),
             run_logger=builder.run_logger,

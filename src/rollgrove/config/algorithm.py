@@ -23,10 +23,22 @@ PRESETS: dict[Preset, dict[str, Any]] = {
     "remax": {"advantage": "remax", **_KL_AS_PENALTY},
     "ppo": {"advantage": "gae", **_KL_AS_PENALTY},
 }
-_BUILT_IN = {
-    "advantage": ("grpo", "rloo", "reinforce_pp", "reinforce_pp_baseline", "remax", "gae"),
-    "loss": ("clipped", "gspo", "cispo"),
+# The built-in advantage estimators and losses, each with the keys of `AlgorithmConfig` that it reads. Setting a key
+# that the chosen one does not read is an error. The functions are in `rollgrove.algorithms`, which needs torch.
+ADVANTAGE_SETTINGS: dict[str, tuple[str, ...]] = {
+    "grpo": ("advantage_scale", "advantage_eps"),
+    "rloo": (),
+    "reinforce_pp": ("gamma",),
+    "reinforce_pp_baseline": (),
+    "remax": (),
+    "gae": ("gamma", "lam"),
 }
+LOSS_SETTINGS: dict[str, tuple[str, ...]] = {
+    "clipped": ("clip_low", "clip_high", "dual_clip"),
+    "gspo": ("clip_low", "clip_high"),
+    "cispo": ("clip_low", "clip_high"),
+}
+_BUILT_IN = {"advantage": ADVANTAGE_SETTINGS, "loss": LOSS_SETTINGS}
 
 
 class AlgorithmConfig(Section):
@@ -93,7 +105,8 @@ class AlgorithmConfig(Section):
     @field_validator("advantage", "loss")
     @classmethod
     def _known(cls, value: str, info: ValidationInfo) -> str:
-        if ":" not in value and value not in (known := _BUILT_IN[str(info.field_name)]):
+        known = list(_BUILT_IN[str(info.field_name)])
+        if ":" not in value and value not in known:
             raise ValueError(
                 f"algorithm.{info.field_name} is {value}, which is not built in.{did_you_mean(value, known)} Use "
                 f"{', '.join(known)}, or file.py:function."
@@ -133,22 +146,29 @@ class AlgorithmConfig(Section):
         return {key: value for key, value in parts.items() if not self._why_unread(key)}
 
     def _why_unread(self, key: str) -> str | None:
-        decider, read = {
-            "advantage_scale": ("advantage", self.advantage == "grpo"),
-            "advantage_eps": ("advantage_scale", self.advantage_scale != "none")
-            if self.advantage == "grpo"
-            else ("advantage", False),
-            "resample_by": ("max_resamples", self.max_resamples > 0),
-            "gamma": ("advantage", self.advantage in ("gae", "reinforce_pp")),
-            "lam": ("advantage", self.has_critic),
-            "clip_low": ("loss", ":" not in self.loss),
-            "clip_high": ("loss", ":" not in self.loss),
-            "dual_clip": ("loss", self.loss == "clipped" or self.dual_clip is None),
-            **dict.fromkeys(("kl_estimator", "kl_in", "kl_target"), ("kl_coef", self.kl_coef > 0)),
-            "kl_horizon": ("kl_target", self.kl_target is not None),
-        }.get(key, ("name", True))
-        value = getattr(self, decider)
-        return None if read else f"algorithm.{decider} is {'not set' if value is None else value}"
+        """Return the setting that makes `key` have no effect, as text, or None if `key` is read."""
+        deciding_key = self._key_that_disables(key)
+        if deciding_key is None:
+            return None
+        value = getattr(self, deciding_key)
+        return f"algorithm.{deciding_key} is {'not set' if value is None else value}"
+
+    def _key_that_disables(self, key: str) -> str | None:
+        if getattr(self, key) is None:
+            return None
+        for part, settings in _BUILT_IN.items():
+            is_setting_of_part = any(key in keys for keys in settings.values())
+            if is_setting_of_part and key not in settings.get(getattr(self, part), ()):
+                return part
+        if key == "advantage_eps" and self.advantage_scale == "none":
+            return "advantage_scale"
+        if key == "resample_by" and not self.max_resamples:
+            return "max_resamples"
+        if key in ("kl_estimator", "kl_in", "kl_target") and not self.kl_coef:
+            return "kl_coef"
+        if key == "kl_horizon" and self.kl_target is None:
+            return "kl_target"
+        return None
 
 
 class CriticConfig(Section):

@@ -1,54 +1,51 @@
-"""A step's groups as each rank's micro-batches, without the samples that can't affect the gradient."""
+"""Splitting the samples of a step into the micro-batches of each rank."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rollgrove.algorithms.losses import token_weights
-from rollgrove.config import Config
+from rollgrove.algorithms.aggregation import token_weights
+from rollgrove.algorithms.algorithm import Algorithm
 from rollgrove.learner.packing import pack_micro_batches
 from rollgrove.model.policy import TargetSequence
-from rollgrove.types import Group, StepParams, TokenTargets, Trajectory
-
-
-class Sample(NamedTuple):
-    prompt: Sequence[int]
-    completion: Trajectory
-    credit: TokenTargets
-    weight: float = 0.0
+from rollgrove.types import StepParams, TrainSample
 
 
 @dataclass(frozen=True, eq=False)
 class MicroBatch:
-    """The arrays have an entry for each token that the policy chose, sample after sample."""
+    """The samples of one forward and backward pass. Each array is [trained tokens], one sample after another."""
 
     sequences: list[TargetSequence]
     columns: dict[str, NDArray[np.float32]]
-    """`weights` in the update's loss, `sampler_logprobs`, and what the samples have of a Credit's fields."""
+    """The samples' columns, and `loss_weights`: the weight of each token in the loss of the whole update."""
     on_policy: NDArray[np.bool_]
-    """Whether the sampler's log-prob is that of the very weights that the step begins with."""
+    """True where the sampler's log-prob comes from the weights that the step starts with, and so can be checked."""
     sample_indices: list[int]
-    """Which of the samples that were dealt. A filler has none: it is there since all ranks make the same passes."""
+    """The index of each sample in the list that was split. It is empty in a padding micro-batch."""
 
     @property
     def lengths(self) -> list[int]:
+        """The number of trained tokens in each sample."""
         return [len(sequence.target_positions) for sequence in self.sequences]
 
+    @property
+    def is_padding(self) -> bool:
+        """Whether the micro-batch only exists because FSDP needs the same number of passes on every rank."""
+        return not self.sample_indices
+
     def split(self, max_tokens: int) -> list[tuple["MicroBatch", slice]]:
-        """Cut it into smaller micro-batches. Each comes with its rows of the columns."""
+        """Return smaller micro-batches, each with the slice of this micro-batch's columns that belongs to it."""
         starts = np.cumsum([0, *self.lengths]).tolist()
         pieces = []
-        # The sequences are already in the order in which `pack` puts them, so each piece is a run of them.
-        for run in pack_micro_batches([sequence.inputs for sequence in self.sequences], max_tokens):
-            samples = slice(run[0], run[-1] + 1)
+        # The sequences are already in packing order, so the indices of each piece are consecutive.
+        for indices in pack_micro_batches([sequence.inputs for sequence in self.sequences], max_tokens):
+            samples = slice(indices[0], indices[-1] + 1)
             rows = slice(starts[samples.start], starts[samples.stop])
             columns = {name: column[rows] for name, column in self.columns.items()}
-            pieces.append(
-                (MicroBatch(self.sequences[samples], columns, self.on_policy[rows], self.sample_indices[samples]), rows)
-            )
+            piece = MicroBatch(self.sequences[samples], columns, self.on_policy[rows], self.sample_indices[samples])
+            pieces.append((piece, rows))
         return pieces
 
 
@@ -57,110 +54,88 @@ class RankBatch:
     """One rank's part of a step."""
 
     updates: list[list[MicroBatch]]
+    """The micro-batches of each optimizer update."""
     logprob_check: list[MicroBatch]
-    """Not trained, only compared with the sampler."""
+    """Micro-batches that are not trained. Their log-probs are only compared with the sampler's."""
 
 
 @dataclass(frozen=True)
 class StepBatch:
+    """A whole step, split across the ranks."""
+
     rank_batches: list[RankBatch]
-    tokens: int
-    """Those of the skipped samples included."""
-    skipped: int
-
-
-def samples_of(groups: Sequence[Group]) -> list[Sample]:
-    """Those that have a reward, and a token to train."""
-    return [
-        Sample(completion.context(group.prompt), completion, credit)
-        for group in groups
-        for completion, credit, reward in zip(group.trajectories, group.targets, group.rewards, strict=True)
-        if reward is not None and any(completion.loss_mask)
-    ]
+    num_tokens: int
+    """The number of trained tokens, including those of the skipped samples."""
+    num_skipped: int
+    """The number of samples that were left out because their gradient is exactly zero."""
 
 
 @dataclass(frozen=True)
 class MicroBatcher:
-    config: Config
-    budget: int
-    ranks: int
+    algorithm: Algorithm
+    max_new_tokens: int
+    micro_batch_tokens: int
+    num_ranks: int
 
     def prepare(
-        self, groups_by_update: Sequence[Sequence[Group]], step_params: StepParams, probe: Group | None
+        self, updates: Sequence[Sequence[TrainSample]], step_params: StepParams, check_samples: Sequence[TrainSample]
     ) -> StepBatch:
-        algorithm = self.config.algorithm
-        # These have a gradient where the advantage is 0, or may have.
-        kl_loss = algorithm.kl_coef and algorithm.kl_in == "loss"
-        keep_zeros = kl_loss or algorithm.entropy_coef or algorithm.has_critic or ":" in algorithm.loss
-        updates, tokens, skipped = [], 0, 0
-        for groups in groups_by_update:
-            samples = [
-                sample
-                for sample in samples_of(groups)
-                if sample.credit.advantages is not None
-                and not (algorithm.mask_truncated and sample.completion.finish_reason == "length")
-            ]
-            lengths = [sum(sample.completion.loss_mask) for sample in samples]
-            weights = token_weights(algorithm.aggregation, lengths, self.config.rollout.max_new_tokens)
-            weighed = (sample._replace(weight=weight) for sample, weight in zip(samples, weights, strict=True))
-            live = [sample for sample in weighed if keep_zeros or np.any(sample.credit.advantages)]
-            updates.append(self.split_across_ranks(live, step_params.weight_version))
-            tokens, skipped = tokens + sum(lengths), skipped + len(samples) - len(live)
-        # The sampler is checked in every step, even if no trained token can show a fault.
-        spare = []
-        if not (
-            step_params.trains_policy and any(b.on_policy.any() for ranks in updates for some in ranks for b in some)
-        ):
-            group = probe or groups_by_update[0][0]
-            completions = group.trajectories[: None if probe else 1]
-            spare = [
-                Sample(completion.context(group.prompt), completion, TokenTargets())
-                for completion in completions
-                if any(completion.loss_mask)
-            ]
-        checked = self.split_across_ranks(spare, step_params.weight_version)
-        shares = [RankBatch([ranks[rank] for ranks in updates], checked[rank]) for rank in range(self.ranks)]
-        return StepBatch(shares, tokens, skipped)
-
-    def split_across_ranks(self, samples: Sequence[Sample], version: int) -> list[list[MicroBatch]]:
-        """For each rank, equally many."""
-        sequences = [
-            TargetSequence(
-                np.concatenate([prompt, completion.tokens], dtype=np.int64),
-                np.flatnonzero(completion.loss_mask) + len(prompt),
+        rank_batches = [RankBatch(updates=[], logprob_check=[]) for _ in range(self.num_ranks)]
+        num_tokens = 0
+        num_skipped = 0
+        has_on_policy_token = False
+        for samples in updates:
+            lengths = [sample.num_trained_tokens for sample in samples]
+            # A skipped sample still counts in the denominator, so skipping it does not change the gradient.
+            weights = token_weights(self.algorithm.config.aggregation, lengths, self.max_new_tokens)
+            kept = [index for index, sample in enumerate(samples) if self._has_gradient(sample)]
+            batches_by_rank = self.split_across_ranks(
+                [samples[index] for index in kept], [weights[index] for index in kept], step_params.weight_version
             )
-            for prompt, completion, *_ in samples
-        ]
-        batches = [
-            _micro_batch([samples[at] for at in members], [sequences[at] for at in members], members, version)
-            for members in pack_micro_batches([sequence.inputs for sequence in sequences], self.budget, self.ranks)
-        ]
-        batches += [_filler(batches[0]) for _ in range(-len(batches) % self.ranks)]
-        return [batches[rank :: self.ranks] for rank in range(self.ranks)]
+            for rank_batch, batches in zip(rank_batches, batches_by_rank, strict=True):
+                rank_batch.updates.append(batches)
+                has_on_policy_token |= any(batch.on_policy.any() for batch in batches)
+            num_tokens += sum(lengths)
+            num_skipped += len(samples) - len(kept)
+
+        # The sampler's log-probs are checked in every step, even if no trained token can be used for that.
+        if not (step_params.trains_policy and has_on_policy_token):
+            batches_by_rank = self.split_across_ranks(check_samples, weight_version=step_params.weight_version)
+            for rank_batch, batches in zip(rank_batches, batches_by_rank, strict=True):
+                rank_batch.logprob_check.extend(batches)
+        return StepBatch(rank_batches, num_tokens, num_skipped)
+
+    def split_across_ranks(
+        self, samples: Sequence[TrainSample], loss_weights: Sequence[float] | None = None, weight_version: int = 0
+    ) -> list[list[MicroBatch]]:
+        """Return the micro-batches of each rank. All ranks get the same number of them."""
+        if loss_weights is None:
+            loss_weights = [0.0] * len(samples)
+        sequences = [TargetSequence(sample.tokens, np.flatnonzero(sample.loss_mask)) for sample in samples]
+        inputs = [sequence.inputs for sequence in sequences]
+
+        batches = []
+        for indices in pack_micro_batches(inputs, self.micro_batch_tokens, self.num_ranks):
+            members = [samples[index] for index in indices]
+            lengths = [sample.num_trained_tokens for sample in members]
+            columns = {"loss_weights": np.repeat([loss_weights[index] for index in indices], lengths)}
+            for name in members[0].columns:
+                columns[name] = np.concatenate([sample.columns[name] for sample in members])
+            on_policy = np.repeat([sample.weight_version == weight_version for sample in members], lengths)
+            on_policy &= ~np.isnan(columns["sampler_logprobs"])
+            fp32_columns = {name: column.astype(np.float32) for name, column in columns.items()}
+            batches.append(MicroBatch([sequences[index] for index in indices], fp32_columns, on_policy, indices))
+
+        while len(batches) % self.num_ranks:
+            batches.append(_padding_like(batches[0]))
+        return [batches[rank :: self.num_ranks] for rank in range(self.num_ranks)]
+
+    def _has_gradient(self, sample: TrainSample) -> bool:
+        return not self.algorithm.can_skip_zero_advantages or bool(sample.columns["advantages"].any())
 
 
-def _micro_batch(
-    samples: Sequence[Sample], sequences: list[TargetSequence], members: list[int], version: int
-) -> MicroBatch:
-    lengths = [len(sequence.target_positions) for sequence in sequences]
-    columns = {
-        "weights": np.repeat([sample.weight for sample in samples], lengths),
-        "sampler_logprobs": np.concatenate(
-            [np.compress(each.completion.loss_mask, each.completion.logprobs) for each in samples]
-        ),
-        **{
-            name: np.concatenate([getattr(sample.credit, name) for sample in samples])
-            for name in (field.name for field in fields(TokenTargets))
-            if getattr(samples[0].credit, name) is not None
-        },
-    }
-    # A sample that began under older weights has their KV, also for its later tokens.
-    fresh = np.repeat([sample.completion.versions[0] == version for sample in samples], lengths)
-    fresh &= ~np.isnan(columns["sampler_logprobs"])
-    return MicroBatch(sequences, {name: each.astype(np.float32) for name, each in columns.items()}, fresh, members)
-
-
-def _filler(like: MicroBatch) -> MicroBatch:
-    """It has the same columns, which decide what passes a rank makes."""
-    columns = dict.fromkeys(like.columns, np.zeros(1, np.float32))
-    return MicroBatch([TargetSequence(np.zeros(2, np.int64), np.ones(1, np.int64))], columns, np.zeros(1, np.bool_), [])
+def _padding_like(batch: MicroBatch) -> MicroBatch:
+    """Return a micro-batch of one dummy token. Its columns match, since they decide which passes a rank runs."""
+    sequence = TargetSequence(np.zeros(2, np.int64), np.ones(1, np.int64))
+    columns = dict.fromkeys(batch.columns, np.zeros(1, np.float32))
+    return MicroBatch([sequence], columns, on_policy=np.zeros(1, np.bool_), sample_indices=[])

@@ -1,38 +1,46 @@
-"""The learner as the loop sees it. Its ranks compute; this divides their work, and does all that touches the disk."""
+"""The learner as the training loop sees it. The driver splits the work across the ranks, and does all file access."""
 
-import math
-import statistics
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rollgrove.algorithms.credit import assign_credit
 from rollgrove.checkpoint.export import Exporter
 from rollgrove.checkpoint.state import FILE_BYTES, CheckpointReader, write_tensors
 from rollgrove.errors import InputError
-from rollgrove.learner.batching import MicroBatcher, StepBatch, samples_of
+from rollgrove.learner.batching import MicroBatcher
+from rollgrove.learner.metrics import learner_metrics
 from rollgrove.learner.models import LearnerSpec
-from rollgrove.learner.worker import LearnerWorker, RankMetrics
+from rollgrove.learner.worker import LearnerWorker
 from rollgrove.learner.worker_group import WorkerGroup
 from rollgrove.model.loading.initial_model import InitialModel
 from rollgrove.model.weights import Dtypes, WeightBucket, buckets, fingerprint
-from rollgrove.types import Group, Metrics, StepParams
+from rollgrove.types import Column, Metrics, StepParams, TrainSample
 from rollgrove.utils.runtime import ComputeFn
 
 
 class LearnerDriver:
-    def __init__(self, worker_group: WorkerGroup, spec: LearnerSpec, start: InitialModel, compute: ComputeFn) -> None:
-        self._worker_group, self._start, self._compute = worker_group, start, compute
-        self._config, self._own = spec.config, spec.custom_functions
-        budget = 1 if spec.capabilities.fallback_reason else spec.budgets.micro_batch_tokens
-        self._batcher = MicroBatcher(self._config, budget, worker_group.size)
-        self.exporter = Exporter(start, self, compute)
-        # A resumed run must show that it has the same model: its name says little, and the KL reference isn't saved.
-        self._origin = self._fingerprint({})
+    """Implements `Learner`, and `WeightSource` for weight syncs and exports."""
+
+    def __init__(
+        self, worker_group: WorkerGroup, spec: LearnerSpec, initial_model: InitialModel, compute: ComputeFn
+    ) -> None:
+        self._worker_group = worker_group
+        self._initial_model = initial_model
+        self._compute = compute
+        self._config = spec.config
+        self._algorithm = spec.algorithm
+        # The fallback path can't pack sequences, so each micro-batch has a single one.
+        micro_batch_tokens = 1 if spec.capabilities.fallback_reason else spec.budgets.micro_batch_tokens
+        self._batcher = MicroBatcher(
+            spec.algorithm, spec.config.rollout.max_new_tokens, micro_batch_tokens, worker_group.size
+        )
+        self.exporter = Exporter(initial_model, self, compute)
+        # A resumed run must have the same initial model, because checkpoints hold neither frozen weights nor the
+        # reference model. A model's name does not prove that, so each checkpoint stores this fingerprint.
+        self._initial_fingerprint = self._model_fingerprint({})
 
     @property
     def is_intact(self) -> bool:
@@ -41,28 +49,35 @@ class LearnerDriver:
     @property
     def export_formats(self) -> list[str]:
         lora = self._config.model.lora
-        return ["adapter", *["model"] * lora.merge] if lora else ["model"]
+        if lora is None:
+            return ["model"]
+        return ["adapter", "model"] if lora.merge else ["adapter"]
 
     async def start(self) -> None:
-        starting = self._start.weights
-        for names in buckets({name: weight.nbytes for name, weight in starting.items() if self._start.is_meta}):
-            await self._worker_group.run(
-                LearnerWorker.load_initial_weights, WeightBucket({name: starting[name] for name in names})
-            )
+        """Send the initial weights to the ranks, if they were built from a meta model."""
+        if self._initial_model.is_meta:
+            weights = self._initial_model.weights
+            for names in buckets({name: weight.nbytes for name, weight in weights.items()}):
+                bucket = WeightBucket({name: weights[name] for name in names})
+                await self._worker_group.run(LearnerWorker.load_initial_weights, bucket)
         await self._worker_group.run(LearnerWorker.release_device)
 
-    async def train(self, updates: Sequence[Sequence[Group]], step_params: StepParams, probe: Group | None) -> Metrics:
-        algorithm, groups = self._config.algorithm, [group for update in updates for group in update]
-        if algorithm.has_critic or (algorithm.kl_coef and algorithm.kl_in == "reward"):
-            await self._inspect(groups, step_params)
-        credited = await self._compute(assign_credit, groups, algorithm, step_params.kl_coef, self._own.advantage)
-        step = await self._compute(self._batcher.prepare, updates, step_params, probe)
-        return (
-            self._metrics(
-                step, step_params, await self._worker_group.scatter(LearnerWorker.train, step.rank_batches, step_params)
-            )
-            | credited
-        )
+    async def compute_columns(self, samples: Sequence[TrainSample], names: Collection[Column]) -> None:
+        batches_by_rank = await self._compute(self._batcher.split_across_ranks, samples)
+        results_by_rank = await self._worker_group.scatter(LearnerWorker.compute_columns, batches_by_rank, names)
+        for batches, results in zip(batches_by_rank, results_by_rank, strict=True):
+            for batch, columns in zip(batches, results, strict=True):
+                for name, column in columns.items():
+                    parts = np.split(column, np.cumsum(batch.lengths))
+                    for index, part in zip(batch.sample_indices, parts, strict=False):
+                        samples[index].columns[name] = part.copy()
+
+    async def train(
+        self, updates: Sequence[Sequence[TrainSample]], step_params: StepParams, check_samples: Sequence[TrainSample]
+    ) -> Metrics:
+        step = await self._compute(self._batcher.prepare, updates, step_params, check_samples)
+        rank_metrics = await self._worker_group.scatter(LearnerWorker.train, step.rank_batches, step_params)
+        return learner_metrics(self._config, step, step_params, rank_metrics)
 
     async def gather_weights(self, dtypes: Dtypes) -> WeightBucket:
         return await self._worker_group.run(LearnerWorker.gather_weights, dtypes)
@@ -74,90 +89,51 @@ class LearnerDriver:
         return await self._worker_group.run(LearnerWorker.sequence_logprobs, tokens)
 
     async def save(self, folder: Path) -> None:
-        samples: dict[str, Tensor] = {}
-        for number, shapes in enumerate(files := await self._files(), 1):
+        files = await self._checkpoint_files()
+        trained_fingerprints: dict[str, Tensor] = {}
+        for index, shapes in enumerate(files):
             tensors = await self._worker_group.run(LearnerWorker.gather_state, dict.fromkeys(shapes, torch.float32))
-            samples |= {key: fingerprint([tensors[key]]) for key in shapes if key.startswith("weight/")}
-            if number == len(files):
-                tensors.update(origin=self._origin, fingerprint=self._fingerprint(samples))
-            await self._compute(write_tensors, folder, number - 1, tensors)
+            for key in shapes:
+                if key.startswith("weight/"):
+                    trained_fingerprints[key] = fingerprint([tensors[key]])
+            if index == len(files) - 1:
+                tensors["origin"] = self._initial_fingerprint
+                tensors["fingerprint"] = self._model_fingerprint(trained_fingerprints)
+            await self._compute(write_tensors, folder, index, tensors)
 
     async def restore(self, folder: Path) -> None:
-        saved, loaded = CheckpointReader(folder), self._origin
-        marks = saved.read({"origin": loaded.shape, "fingerprint": loaded.shape})
-        # A model object that this run has trained in place is the same model too, but no reference for KL.
-        already_trained = torch.equal(loaded, marks["fingerprint"]) and not self._config.algorithm.kl_coef
-        if not (torch.equal(loaded, marks["origin"]) or already_trained):
+        checkpoint = CheckpointReader(folder)
+        loaded = self._initial_fingerprint
+        stored = checkpoint.read({"origin": loaded.shape, "fingerprint": loaded.shape})
+        # A model object that this run has already trained in place is accepted too, unless it must be the reference.
+        is_trained_model = torch.equal(loaded, stored["fingerprint"]) and not self._algorithm.needs_reference_model
+        if not (torch.equal(loaded, stored["origin"]) or is_trained_model):
             raise InputError(
-                f"the weights of {self._start.source.path} are not those that this run started from. Resume with the "
-                "original weights, or choose another output."
+                f"the weights of {self._initial_model.source.path} are not those that this run started from. Resume "
+                "with the original weights, or choose another output."
             )
-        self._origin = marks["origin"].clone()
-        for shapes in await self._files():
-            await self._worker_group.run(LearnerWorker.load_state, await self._compute(saved.read, shapes))
+        self._initial_fingerprint = stored["origin"].clone()
+        for shapes in await self._checkpoint_files():
+            tensors = await self._compute(checkpoint.read, shapes)
+            await self._worker_group.run(LearnerWorker.load_state, tensors)
 
-    async def export(self, product: str, folder: Path) -> None:
-        await (self.exporter.adapter if product == "adapter" else self.exporter.model)(folder)
+    async def export(self, export_format: str, folder: Path) -> None:
+        if export_format == "adapter":
+            await self.exporter.adapter(folder)
+        else:
+            await self.exporter.model(folder)
 
-    async def _inspect(self, groups: Sequence[Group], step_params: StepParams) -> None:
-        """Give the samples' credits the log-probs and values that their advantages depend on."""
-        samples = samples_of(groups)
-        shares = await self._compute(self._batcher.split_across_ranks, samples, step_params.weight_version)
-        for share, results in zip(
-            shares, await self._worker_group.scatter(LearnerWorker.forward_only, shares), strict=True
-        ):
-            for batch, columns in zip(share, results, strict=True):
-                for name, column in columns.items():
-                    for member, part in zip(
-                        batch.sample_indices, np.split(column, np.cumsum(batch.lengths)), strict=False
-                    ):
-                        setattr(samples[member].credit, name, part.copy())
-
-    async def _files(self) -> list[dict[str, torch.Size]]:
+    async def _checkpoint_files(self) -> list[dict[str, torch.Size]]:
+        """Return the keys and shapes of the fp32 tensors in each file of a checkpoint."""
         shapes = await self._worker_group.run(LearnerWorker.state_shapes)
-        sizes = {key: 4 * shape.numel() for key, shape in shapes.items()}
+        sizes = {key: torch.float32.itemsize * shape.numel() for key, shape in shapes.items()}
         return [{key: shapes[key] for key in keys} for keys in buckets(sizes, FILE_BYTES)]
 
-    def _fingerprint(self, trained: dict[str, Tensor]) -> Tensor:
-        keys = {f"weight/{name}": name for name, _ in self._start.model.named_parameters()}
-        starting = self._start.weights
-        return torch.cat([trained[k] if k in trained else fingerprint([starting[name]]) for k, name in keys.items()])
-
-    def _metrics(self, step: StepBatch, step_params: StepParams, reports: Sequence[RankMetrics]) -> Metrics:
-        sums: Counter[str] = Counter()
-        for report in reports:
-            sums.update(report.sums)
-        algorithm, norms, critic_norms = self._config.algorithm, reports[0].norms, reports[0].critic_norms
-        tokens, trained = max(1, step.tokens * self._config.train.passes), int(sums["tokens"])
-        gaps = [
-            sums[key.replace("compared", "gap")] / n for key, n in sums.items() if key.startswith("compared/") and n
-        ]
-        metrics: Metrics = {
-            "loss": sums["loss"] / len(norms) if norms else None,
-            "grad_norm": _finite_mean(norms),
-            "logprob_gap": float(np.max(gaps)) if gaps else None,
-            "clip_fraction": sums["clipped"] / tokens,
-            "updates/applied": sum(map(math.isfinite, norms)),
-            "updates/not_finite": sum(not math.isfinite(norm) for norm in (*norms, *critic_norms)),
-            "samples/skipped": step.skipped,
-            "tokens/trained": trained,
-        }
-        if algorithm.kl_coef:
-            metrics |= {"kl": sums["kl"] / trained if trained else None, "kl_coef": step_params.kl_coef}
-        if algorithm.entropy_coef and trained:
-            metrics["entropy"] = sums["entropy"] / trained
-        if critic_norms:
-            metrics["critic/loss"] = sums["critic_loss"] / len(critic_norms)
-            metrics["critic/grad_norm"] = _finite_mean(critic_norms)
-        if self._config.importance in ("truncate", "mask"):
-            metrics |= {
-                "importance/mean": sums["importance"] / trained if trained else None,
-                "importance/max": max(report.largest_ratio for report in reports) if trained else None,
-                "importance/out_of_bounds": sums["outside"] / trained if trained else None,
-            }
-        return metrics
-
-
-def _finite_mean(values: Sequence[float]) -> float | None:
-    finite = [value for value in values if math.isfinite(value)]
-    return statistics.fmean(finite) if finite else None
+    def _model_fingerprint(self, trained_fingerprints: dict[str, Tensor]) -> Tensor:
+        """Return the fingerprint of the whole model. A weight that is not listed still has its initial value."""
+        initial_weights = self._initial_model.weights
+        parts = []
+        for name, _ in self._initial_model.model.named_parameters():
+            part = trained_fingerprints.get(f"weight/{name}")
+            parts.append(fingerprint([initial_weights[name]]) if part is None else part)
+        return torch.cat(parts)

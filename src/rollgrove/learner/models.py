@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from rollgrove.algorithms.algorithm import Algorithm
 from rollgrove.config import Config
 from rollgrove.errors import InputError
-from rollgrove.learner.custom import CustomFunctions
 from rollgrove.learner.fsdp import Sharding, local_shard
 from rollgrove.learner.offload import CPUOffloader
 from rollgrove.model.activation_checkpointing import checkpoint_layers
@@ -32,7 +32,7 @@ class LearnerSpec:
     dtype: torch.dtype
     config: Config
     budgets: MemoryBudgets
-    custom_functions: CustomFunctions = field(default_factory=CustomFunctions)
+    algorithm: Algorithm
     activation_cache: ActivationCache | None = None
     """Shared with a sampler that reads these very weights."""
 

@@ -1,71 +1,96 @@
-"""A micro-batch's share of its update's loss, put together from the algorithm's parts."""
+"""The training objective of one micro-batch: policy loss, importance weights, KL term and entropy bonus."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from rollgrove.algorithms.algorithm import Algorithm
 from rollgrove.algorithms.importance import bound_importance_weights, importance_ratios
-from rollgrove.algorithms.losses import cispo_loss, clipped_policy_loss, gspo_loss, kl_estimate
-from rollgrove.config import Config
-from rollgrove.learner.custom import CustomLoss
+from rollgrove.algorithms.kl import kl_estimate
 from rollgrove.model.lm_head import TokenGradFn
 
 
-def policy_objective(
-    config: Config, own: CustomLoss | None, kl_coef: float, known: Mapping[str, Tensor], lengths: Sequence[int]
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss, and sums for the metrics. `known` has the batch's columns, `logprobs`, and perhaps `entropy`."""
-    algorithm, logprobs = config.algorithm, known["logprobs"]
-    old = known["sampler_logprobs" if config.importance == "bypass" else "old_logprobs"]
-    inputs, clips = (logprobs, old, known["advantages"]), (algorithm.clip_low, algorithm.clip_high)
-    if own is not None:
-        losses, clipped = own(*inputs, lengths), torch.zeros_like(logprobs)
-    elif algorithm.loss == "gspo":
-        losses, clipped = gspo_loss(*inputs, *clips, lengths)
-    elif algorithm.loss == "cispo":
-        losses, clipped = cispo_loss(*inputs, *clips)
-    else:
-        losses, clipped = clipped_policy_loss(*inputs, *clips, algorithm.dual_clip)
-    sums = {"clipped": clipped.sum(), "tokens": torch.tensor(len(losses))}
+@dataclass(frozen=True)
+class PolicyObjective:
+    algorithm: Algorithm
+    importance: str
+    """`algorithm.importance`, with `auto` resolved."""
+    kl_coef: float
 
-    if (importance := config.importance) in ("truncate", "mask"):
-        by_sequence = lengths if algorithm.importance_level == "sequence" else None
-        ratios = importance_ratios(known["old_logprobs"], known["sampler_logprobs"], by_sequence)
-        weights, outside = bound_importance_weights(
-            ratios, importance, algorithm.importance_min, algorithm.importance_max
-        )
-        losses = losses * weights
-        sums |= {"importance": weights.sum(), "outside": outside.sum(), "largest_ratio": ratios.max()}
-    if algorithm.kl_coef and algorithm.kl_in == "loss":
-        kl = kl_estimate(algorithm.kl_estimator, logprobs, known["reference_logprobs"], old)
-        losses = losses + kl_coef * kl
-        sums["kl"] = kl.detach().sum()
-    if algorithm.entropy_coef:
-        losses = losses - algorithm.entropy_coef * known["entropy"]
-        sums["entropy"] = known["entropy"].detach().sum()
-    loss = (losses * known["weights"]).sum()
-    return loss, sums | {"loss": loss.detach()}
+    @property
+    def needs_entropy(self) -> bool:
+        return "entropy" in self.algorithm.loss_columns
 
+    def __call__(
+        self, outputs: Tensor, columns: Mapping[str, Tensor], lengths: Sequence[int]
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the micro-batch's part of the update's loss, and sums over its tokens for the metrics.
 
-def objective_slopes(
-    config: Config, kl_coef: float, known: Mapping[str, Tensor], lengths: Sequence[int]
-) -> TokenGradFn | None:
-    """For a loss whose gradient at a token needs no other token's new log-prob."""
-    algorithm, first = config.algorithm, "old_logprobs" not in known
-    by_sequence = config.importance in ("truncate", "mask") and algorithm.importance_level == "sequence"
-    gspo_moves = algorithm.loss == "gspo" and (not first or config.importance == "bypass")
-    if ":" in algorithm.loss or gspo_moves or (by_sequence and first):
-        return None
+        `outputs` comes from the policy: the log-probs [tokens], or log-probs and entropy [2, tokens]. Each column is
+        [tokens]. The first update of a step has no `old_logprobs` yet, since its own log-probs are the old ones.
+        """
+        config = self.algorithm.config
+        outputs = torch.atleast_2d(outputs)
+        logprobs = outputs[0]
+        columns = {"old_logprobs": logprobs.detach(), **columns}
+        if self.needs_entropy:
+            columns["entropy"] = outputs[1]
+        if self.importance == "bypass":
+            columns["old_logprobs"] = columns["sampler_logprobs"]
 
-    @torch.enable_grad()
-    def token_grad_fn(numbers: Tensor, terms: Tensor) -> Tensor:
-        whole = terms.new_zeros(len(terms), sum(lengths)).index_copy(1, numbers, terms).requires_grad_()
-        columns = {"old_logprobs": whole[0].detach(), **known, **named_terms(whole)}
-        return torch.autograd.grad(policy_objective(config, None, kl_coef, columns, lengths)[0], whole)[0][:, numbers]
+        policy_loss = self.algorithm.loss
+        declared_columns = {name: columns[name] for name in policy_loss.columns}
+        losses, clipped = policy_loss.function(config, logprobs, lengths, **declared_columns)
+        sums = {"clipped": clipped.sum(), "tokens": torch.tensor(len(losses))}
 
-    return token_grad_fn
+        if self._has_importance_weights:
+            sequence_lengths = lengths if config.importance_level == "sequence" else None
+            ratios = importance_ratios(columns["old_logprobs"], columns["sampler_logprobs"], sequence_lengths)
+            weights, out_of_bounds = bound_importance_weights(
+                ratios, self.importance, config.importance_min, config.importance_max
+            )
+            losses = losses * weights
+            sums["importance"] = weights.sum()
+            sums["out_of_bounds"] = out_of_bounds.sum()
+            sums["max_importance_ratio"] = ratios.max()
+        if self.algorithm.has_kl_in_loss:
+            kl = kl_estimate(config.kl_estimator, logprobs, columns["reference_logprobs"], columns["old_logprobs"])
+            losses = losses + self.kl_coef * kl
+            sums["kl"] = kl.detach().sum()
+        if config.entropy_coef:
+            losses = losses - config.entropy_coef * columns["entropy"]
+            sums["entropy"] = columns["entropy"].detach().sum()
 
+        loss = (losses * columns["loss_weights"]).sum()
+        sums["loss"] = loss.detach()
+        return loss, sums
 
-def named_terms(terms: Tensor) -> dict[str, Tensor]:
-    return dict(zip(("logprobs", "entropy"), torch.atleast_2d(terms), strict=False))
+    def token_grad_fn(self, columns: Mapping[str, Tensor], lengths: Sequence[int]) -> TokenGradFn | None:
+        """Return a function for the loss's gradient at a subset of the tokens, or None if tokens depend on each other.
+
+        With such a function, the LM head computes the log-probs and their gradient in one pass over the logits.
+        """
+        if not self._is_per_token(is_first_update="old_logprobs" not in columns):
+            return None
+
+        @torch.enable_grad()
+        def gradient_at(token_indices: Tensor, outputs: Tensor) -> Tensor:
+            # The other tokens don't affect these tokens' gradients, so zeros can take their place.
+            all_outputs = outputs.new_zeros(len(outputs), sum(lengths)).index_copy(1, token_indices, outputs)
+            loss, _ = self(all_outputs.requires_grad_(), columns, lengths)
+            return torch.autograd.grad(loss, all_outputs)[0][:, token_indices]
+
+        return gradient_at
+
+    @property
+    def _has_importance_weights(self) -> bool:
+        return self.importance in ("truncate", "mask")
+
+    def _is_per_token(self, is_first_update: bool) -> bool:
+        if is_first_update and self._has_importance_weights and self.algorithm.config.importance_level == "sequence":
+            return False  # each weight needs the log-probs of the whole sample, which this very pass computes
+        if self.algorithm.loss.is_per_token == "on_policy":
+            return is_first_update and self.importance != "bypass"
+        return self.algorithm.loss.is_per_token == "always"

@@ -1,18 +1,18 @@
-"""One rank of the learner: its passes and its optimizers. Every method is called on all ranks at once."""
+"""One rank of the learner: its forward and backward passes, and its optimizers."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from rollgrove.algorithms.losses import value_loss
+from rollgrove.algorithms.value_loss import value_loss
 from rollgrove.learner.batching import MicroBatch, RankBatch
 from rollgrove.learner.fsdp import Sharding, local_shard
+from rollgrove.learner.metrics import RankMetrics
 from rollgrove.learner.models import FrozenReference, LearnerSpec, LoraReference, RankModel, build_critic
-from rollgrove.learner.objective import named_terms, objective_slopes, policy_objective
+from rollgrove.learner.objective import PolicyObjective
 from rollgrove.learner.optimizer import Optimizer
 from rollgrove.learner.retry import OutOfMemoryRetry
 from rollgrove.learner.reuse import Reuse
@@ -21,20 +21,10 @@ from rollgrove.model.lm_head import TokenGradFn
 from rollgrove.model.policy import Policy
 from rollgrove.model.upload import upload
 from rollgrove.model.weights import Dtypes, WeightBucket, checksum
-from rollgrove.types import Floats, StepParams
+from rollgrove.types import Column, Floats, StepParams
 
 _Known = dict[MicroBatch, dict[str, Tensor]]
 _Backward = Callable[[MicroBatch, dict[str, Tensor]], dict[str, Tensor]]
-
-
-@dataclass(frozen=True)
-class RankMetrics:
-    """Of one rank's share of a step."""
-
-    sums: dict[str, float]
-    largest_ratio: float
-    norms: list[float]
-    critic_norms: list[float]
 
 
 class LearnerWorker:
@@ -53,7 +43,7 @@ class LearnerWorker:
         self.optimizer = Optimizer(self._actor.trained, config.train, sharding)
         self._optimizers = [self.optimizer]
         self._reference: FrozenReference | LoraReference | None = None
-        if config.algorithm.kl_coef:
+        if spec.algorithm.needs_reference_model:
             lora = config.model.lora is not None
             self._reference = LoraReference(self._actor) if lora else FrozenReference(self._actor, spec, sharding)
         self._critic = build_critic(spec, sharding) if config.algorithm.has_critic else None
@@ -74,17 +64,24 @@ class LearnerWorker:
         return self._actor.policy
 
     @torch.no_grad()
-    def forward_only(self, batches: Sequence[MicroBatch]) -> list[dict[str, Floats]]:
-        """For each batch, the fields of a Credit that advantages depend on."""
-        known: _Known = {batch: {} for batch in batches}
+    def compute_columns(self, batches: Sequence[MicroBatch], names: Collection[Column]) -> list[dict[Column, Floats]]:
+        """Return the named columns of each micro-batch, from forward passes without a gradient."""
         self._wake()
-        if self._reference and self._config.algorithm.kl_in == "reward":
-            self._add_reference(known)
-            for batch in batches:
-                known[batch]["old_logprobs"] = self._score(partial(self._logprobs, self.policy), batch)
-        for batch in batches if self._critic else ():
-            known[batch]["values"] = self._score(self._values, batch)
-        return [{name: column.cpu().double().numpy() for name, column in each.items()} for each in known.values()]
+        results: list[dict[Column, Floats]] = [{} for _ in batches]
+
+        def add_column(name: Column, forward: Callable[[MicroBatch], Tensor]) -> None:
+            for batch, columns in zip(batches, results, strict=True):
+                columns[name] = self._score(forward, batch).cpu().double().numpy()
+
+        if "reference_logprobs" in names:
+            assert self._reference is not None
+            with self._reference.policy() as reference:
+                add_column("reference_logprobs", partial(self._logprobs, reference))
+        if "old_logprobs" in names:
+            add_column("old_logprobs", partial(self._logprobs, self.policy))
+        if "values" in names:
+            add_column("values", self._values)
+        return results
 
     def train(self, share: RankBatch, step_params: StepParams) -> RankMetrics:
         device, trained = self._sharding.device, [batch for update in share.updates for batch in update]
@@ -94,7 +91,11 @@ class LearnerWorker:
             for batch in (*share.logprob_check, *trained)
         }
         with torch.no_grad():
-            if self._reference and self._config.algorithm.kl_in == "loss" and step_params.trains_policy:
+            algorithm = self._spec.algorithm
+            if (
+                "reference_logprobs" in algorithm.loss_columns - algorithm.advantage_columns
+                and step_params.trains_policy
+            ):
                 self._add_reference({batch: known[batch] for batch in trained})
             # Before the weights move. The first update's own forward pass gives its old log-probs for free.
             for batch in (
@@ -140,7 +141,7 @@ class LearnerWorker:
                 for kind, chosen in enumerate(upload(self._reuse.compared(batch), device)):
                     measures[f"gap/{kind}"].append(torch.where(chosen, gaps, 0).sum())
                     measures[f"compared/{kind}"].append(chosen.sum())
-        ratios = measures.pop("largest_ratio", None)
+        ratios = measures.pop("max_importance_ratio", None)
         largest = float(torch.stack(ratios).max()) if ratios else 0.0
         sums = {name: float(torch.stack(values).sum()) for name, values in measures.items()}
         self.mid_step = False
@@ -266,26 +267,21 @@ class LearnerWorker:
         self, batch: MicroBatch, known: dict[str, Tensor], step_params: StepParams
     ) -> dict[str, Tensor]:
         """Returns sums for the metrics, and under `logprobs` the log-probs themselves."""
-        config, own = self._config, self._spec.custom_functions.loss
-        token_grad_fn = (
-            objective_slopes(config, step_params.kl_coef, known, batch.lengths) if batch.sample_indices else None
-        )
+        objective = PolicyObjective(self._spec.algorithm, self._config.importance, step_params.kl_coef)
+        token_grad_fn = None if batch.is_padding else objective.token_grad_fn(known, batch.lengths)
         with self._reuse.playing(batch):
-            terms = self._logprobs(self._actor.policy, batch, config.algorithm.entropy_coef > 0, token_grad_fn)
-            if not batch.sample_indices:
-                (terms.sum() * 0).backward()
+            outputs = self._logprobs(self._actor.policy, batch, objective.needs_entropy, token_grad_fn)
+            if batch.is_padding:
+                (outputs.sum() * 0).backward()
                 return {}
-            new = named_terms(terms)
-            logprobs = new["logprobs"].detach()
-            columns = {"old_logprobs": logprobs, **known, **new}
-            loss, sums = policy_objective(config, own, step_params.kl_coef, columns, batch.lengths)
+            loss, sums = objective(outputs, known, batch.lengths)
             loss.backward()
-        return sums | {"logprobs": logprobs}
+        return sums | {"logprobs": torch.atleast_2d(outputs)[0].detach()}
 
     @torch.enable_grad()
     def _critic_backward(self, batch: MicroBatch, known: dict[str, Tensor]) -> dict[str, Tensor]:
         losses = value_loss(self._values(batch), known["values"], known["returns"], self._config.critic.clip)
-        loss = (losses * known["weights"]).sum()
+        loss = (losses * known["loss_weights"]).sum()
         loss.backward()
         return {"critic_loss": loss.detach()}
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from rollgrove.errors import InputError
 from rollgrove.model.weights import WeightSource
@@ -10,8 +10,6 @@ from rollgrove.runs.folder import Checkpoint
 from rollgrove.types import Group, Metrics
 from rollgrove.utils.runtime import on_callers_thread
 from rollgrove.utils.text import excerpt
-
-Wish = Literal["save", "evaluate", "stop"]
 
 
 class TrainerCallback:
@@ -33,8 +31,17 @@ class TrainerCallback:
     async def on_log(self, record: Metrics) -> None:
         """The step's line, as metrics.jsonl has it."""
 
-    def wants(self, wish: Wish) -> bool:
-        """Asked after each step."""
+    @property
+    def should_save(self) -> bool:
+        """Whether to save a checkpoint now. The loop reads this and the two properties below after each step."""
+        return False
+
+    @property
+    def should_evaluate(self) -> bool:
+        return False
+
+    @property
+    def should_stop(self) -> bool:
         return False
 
 
@@ -62,5 +69,6 @@ class FunctionCallback(TrainerCallback):
             # Only True, also NumPy's or torch's: a callback that ends in file.write() means nothing by its result.
             self._stops = (result.item() if getattr(result, "ndim", None) == 0 else result) is True
 
-    def wants(self, wish: Wish) -> bool:
-        return wish == "stop" and self._stops
+    @property
+    def should_stop(self) -> bool:
+        return self._stops

@@ -10,12 +10,13 @@ from rollgrove.monitor.run_logger import RunLogger
 from rollgrove.orchestrator.callbacks import TrainerCallback
 from rollgrove.orchestrator.checkpoint_manager import CheckpointManager
 from rollgrove.orchestrator.evaluation import Evaluator
+from rollgrove.orchestrator.group_trainer import GroupTrainer
 from rollgrove.orchestrator.health import HealthMonitor
 from rollgrove.orchestrator.metrics import StepTimer, batch_metrics
 from rollgrove.orchestrator.rollout_scheduler import RolloutScheduler
 from rollgrove.plan.training_plan import Plan
 from rollgrove.runs.folder import Checkpoint
-from rollgrove.types import Learner, Metrics, Sampler
+from rollgrove.types import Metrics, Sampler
 from rollgrove.utils.runtime import Runtime, StopRequested
 
 # After a signal a sync gets this many seconds, so that the step's line can be completed.
@@ -27,7 +28,7 @@ class TrainingLoop:
     plan: Plan
     rollout_scheduler: RolloutScheduler
     sampler: Sampler
-    learner: Learner
+    trainer: GroupTrainer
     evaluator: Evaluator
     health: HealthMonitor
     run_logger: RunLogger
@@ -38,16 +39,15 @@ class TrainingLoop:
 
     async def run(self, checkpoint: Checkpoint | None) -> None:
         """Train from `checkpoint`, which the learner has restored, to the end of the plan."""
-        wants = self.callback.wants
         try:
             step = await self._pick_up(checkpoint)
-            while step < self.plan.steps and not wants("stop"):
+            while step < self.plan.steps and not self.callback.should_stop:
                 step += 1
                 record = await self._train_step(step)
-                if self.plan.should_save(step, self.checkpoint_manager.seconds_unsaved) or wants("save"):
+                if self.plan.should_save(step, self.checkpoint_manager.seconds_unsaved) or self.callback.should_save:
                     await self.checkpoint_manager.save()
                 await self._close_step(step, record)
-                if wants("save") or wants("stop"):
+                if self.callback.should_save or self.callback.should_stop:
                     await self.checkpoint_manager.save()
             await self.rollout_scheduler.cancel_pending()
             await self.checkpoint_manager.export()
@@ -70,7 +70,7 @@ class TrainingLoop:
 
         self.console.phase("learning")
         step_params = self.plan.step_params(step, self.run_logger.last_record)
-        learned = await self.learner.train(
+        learned = await self.trainer.train(
             self.plan.split_into_updates(batch.groups), step_params, batch.logprob_check_group
         )
         self.checkpoint_manager.mark_weights_changed()
@@ -97,7 +97,7 @@ class TrainingLoop:
 
     async def _close_step(self, step: int, record: Metrics) -> None:
         """Evaluate if it is due, and write the step's line."""
-        if self.plan.should_evaluate(step) or (self.callback.wants("evaluate") and self.evaluator.datasets):
+        if self.plan.should_evaluate(step) or (self.callback.should_evaluate and self.evaluator.datasets):
             started = time.perf_counter()
             self.console.phase("evaluating", step, lambda: self.sampler.tokens_generated)
             metrics, groups = await self.runtime.unless_stopped(self.evaluator.run())

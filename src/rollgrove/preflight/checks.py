@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from rollgrove.algorithms.algorithm import Algorithm
 from rollgrove.config import Config
 from rollgrove.data.dataset import PromptDataset
 from rollgrove.errors import InputError
@@ -37,6 +38,11 @@ class PreflightResult:
     checkpoint: Checkpoint | None
     reward_code: str
     notices: list[str]
+
+    @property
+    def algorithm(self) -> Algorithm:
+        assert self.inputs.algorithm is not None
+        return self.inputs.algorithm
 
     @property
     def placement(self) -> Placement:

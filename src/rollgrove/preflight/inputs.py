@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from rollgrove.algorithms.algorithm import Algorithm, load_algorithm
 from rollgrove.cluster.session import caller_is_connected, join_ray, require_ray
 from rollgrove.config import Config
 from rollgrove.data.columns import names_prompt
@@ -18,7 +19,6 @@ from rollgrove.episodes.chat_format import ChatFormat
 from rollgrove.episodes.loading import load_environment, load_tools
 from rollgrove.episodes.runner import EpisodeSetup
 from rollgrove.errors import InputError
-from rollgrove.learner.custom import CustomFunctions, load_custom_functions
 from rollgrove.model.capabilities import expected_capabilities
 from rollgrove.model.hardware import Hardware, find_hardware, visible_gpus
 from rollgrove.model.loading.source import ModelSource, find_model
@@ -38,7 +38,8 @@ class RunInputs:
     config: Config
     model_source: ModelSource
     adapter: Adapter | None
-    custom_functions: CustomFunctions
+    algorithm: Algorithm | None
+    """None for an evaluation, which trains nothing."""
     hardware: Hardware
     rewards: list[LoadedFunction]
     extractor: AnswerExtractor | None
@@ -76,7 +77,7 @@ class RunInputs:
             workload,
             self.hardware,
             trains=self.train_dataset is not None,
-            reference=config.algorithm.kl_coef > 0,
+            reference=self.algorithm is not None and self.algorithm.needs_reference_model,
             capabilities=expected_capabilities(self.model_source.meta_model, self.hardware, workload.longest_sequence),
             adapter=self.adapter.parameters if self.adapter else 0,
             quantized=self.adapter is not None and self.adapter.settings.quantize,
@@ -108,7 +109,7 @@ def load_inputs(config: Config, user_objects: UserObjects, *, training: bool) ->
         notices.update(dict.fromkeys(() if entry.arguments else signature_notices(reward)))
     extractor = load_extractor(config, rewards, user_objects.functions, columns)
     tools, environment = load_tools(config, user_objects.functions), load_environment(config, user_objects.functions)
-    own = load_custom_functions(config.algorithm) if training else CustomFunctions()
+    algorithm = load_algorithm(config.algorithm) if training else None
     hardware = _workers_hardware(Placement(config)) if training else find_hardware(config.model)
     source = find_model(config.model, user_objects.model, user_objects.tokenizer)
     adapter = find_adapter(config.model.lora, source.meta_model, source.path) if config.model.lora else None
@@ -139,7 +140,7 @@ def load_inputs(config: Config, user_objects: UserObjects, *, training: bool) ->
             notices[f"the first prompt of {key} already has the chat template's {marker}. {cure}"] = None
     train = datasets.pop(0) if training else None
     return RunInputs(
-        config, source, adapter, own, hardware, rewards, extractor, episodes, train, datasets, list(notices)
+        config, source, adapter, algorithm, hardware, rewards, extractor, episodes, train, datasets, list(notices)
     )
 
 

@@ -40,7 +40,7 @@ def _group_lines(step: int | None, group: Group, redact: Redactor) -> Iterator[s
             **({"turns": completion.turns} if completion.episode else {}),
         }
         by_token = {
-            "prompt_tokens": list(completion.context(prompt)),
+            "prompt_tokens": list(completion.prompt_tokens(prompt)),
             "tokens": completion.tokens,
             "logprobs": [None if math.isnan(logprob) else logprob for logprob in completion.logprobs],
             "loss_mask": [int(trained) for trained in completion.loss_mask],

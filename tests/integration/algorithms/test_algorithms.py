@@ -9,8 +9,8 @@ from support.project import assert_same_run, configure
 from support.reference import flat_weights
 
 from rollgrove import InputError, RunError
-from rollgrove.algorithms import credit
 from rollgrove.config.algorithm import PRESETS
+from rollgrove.learner.driver import LearnerDriver
 from rollgrove.plan.training_plan import Plan
 
 
@@ -25,8 +25,15 @@ def gain(project, preset, output):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_learns_and_unlearns_with_the_sign_flipped(project, monkeypatch, preset):
     assert gain(project, preset, "right") > 0.25
-    advantages = credit._advantages
-    monkeypatch.setattr(credit, "_advantages", lambda *arguments: [-each for each in advantages(*arguments)])
+    train = LearnerDriver.train
+
+    def train_with_flipped_advantages(self, updates, *arguments):
+        for update in updates:
+            for sample in update:
+                sample.columns["advantages"] = -sample.columns["advantages"]
+        return train(self, updates, *arguments)
+
+    monkeypatch.setattr(LearnerDriver, "train", train_with_flipped_advantages)
     assert gain(project, preset, "flipped") < -0.25
 
 

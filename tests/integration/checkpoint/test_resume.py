@@ -17,11 +17,11 @@ from support.project import assert_same_run, configure, signal_at
 
 import rollgrove
 from rollgrove import InputError, Interrupted, RunError
-from rollgrove.checkpoint import model_files
 from rollgrove.errors import Diverged
 from rollgrove.learner import driver
 from rollgrove.learner.optimizer import Optimizer
 from rollgrove.learner.worker import LearnerWorker
+from rollgrove.model import weights as weights_module
 from rollgrove.model.loading.source import ModelSource
 from rollgrove.preflight import inputs
 from rollgrove.rollout.builtin.cpu.engine import CpuEngine
@@ -167,7 +167,7 @@ def test_checkpoints_also_come_by_time(project):
 
 def test_a_full_disk_leaves_the_earlier_checkpoint(project, monkeypatch):
     configure(project, "train.steps=3", "checkpoint={every: 1, keep: 1}")
-    save = model_files.save_file
+    save = weights_module.save_file
 
     def filling(tensors, path, metadata):
         if "000002" not in str(path):
@@ -176,7 +176,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(project, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
-        patch.setattr(weights, "save_file", filling)
+        patch.setattr(weights_module, "save_file", filling)
         project.train()
     assert [path.name for path in (project.path / "run/checkpoints").iterdir()] == ["step-000001"]
     project.train()

@@ -12,13 +12,22 @@ import pytest
 import torch
 from support import reference
 from support.algorithms import MIXTURES, OWN_PARTS, STILL, disturb, gradients, uneven_batch
-from support.components import Recording, at_once, config_with, group_of, model_at, skip_check, uneven_groups
+from support.components import (
+    Recording,
+    at_once,
+    config_with,
+    group_of,
+    model_at,
+    skip_check,
+    train_on_groups,
+    uneven_groups,
+)
 from support.models import FAST, PLAIN, save_tiny, tiny_model
 from support.parity import score_for
 from support.paths import TESTS
 from support.reference import PlainTrainer, relative_error
 
-from rollgrove.learner.custom import load_custom_functions
+from rollgrove.algorithms.algorithm import load_algorithm
 from rollgrove.learner.driver import LearnerDriver
 from rollgrove.learner.models import LearnerSpec
 from rollgrove.learner.worker import LearnerWorker
@@ -45,7 +54,7 @@ CASES = {family: (family, uneven_groups(), 1000, False) for family in FAST | PLA
 class Ranks:
     """A team of three processes, or of two on emulated GPUs."""
 
-    intact = True
+    is_intact = True
 
     def __init__(self, folder, device="cpu"):
         self.folder, self.device, self.size = folder, torch.device(device), RANKS if device == "cpu" else 2
@@ -77,8 +86,10 @@ class Ranks:
         adapter = config.model.lora and find_adapter(config.model.lora, source.meta_model, "")
         hardware = Hardware(self.device, precision, 0, "")
         start = load_initial_model(source, adapter, hardware, 1000, 0, here=False, check_kernels=skip_check)
-        budgets, own = MemoryBudgets(budget, 100, recompute, offload=True), load_custom_functions(config.algorithm)
-        spec = LearnerSpec(start.model, start.capabilities, hardware.dtype, config, budgets, own)
+        budgets = MemoryBudgets(budget, 100, recompute, offload=True)
+        spec = LearnerSpec(
+            start.model, start.capabilities, hardware.dtype, config, budgets, load_algorithm(config.algorithm)
+        )
         self.call(LearnerWorker, [(spec, min_weights)] * self.size)
         asyncio.run((learner := LearnerDriver(self, spec, start, at_once)).start())
         return learner, start.capabilities
@@ -108,7 +119,7 @@ def test_three_ranks_have_the_plain_gradient(ranks, tmp_path, case):
     assert (capabilities.fallback_reason is None) == (family in FAST)
     plain = PlainTrainer(tiny_model(family), kl_coef=0.3, score=score_for(family))
     for _ in range(2):
-        metrics = asyncio.run(learner.train([groups], StepParams(0, [1e-2], 0.3), None))
+        metrics = train_on_groups(learner, [groups], StepParams(0, [1e-2], 0.3))
         plain.step([groups], 0.0)
         assert relative_error(gradient := flat(ranks.gather_state("exp_avg")), plain.gradients[-1]) < 1e-5
         assert metrics["grad_norm"] == pytest.approx(float(gradient.norm()), rel=1e-5)
@@ -138,7 +149,7 @@ def test_ranks_on_gpus_have_the_gradient_of_one_process(tmp_path, request):
         alone = Recording(tiny_model(family).cuda(), [*settings, "train.max_grad_norm=null"], dtype=torch.bfloat16)
         assert capabilities.cuda.uses_kernels and not capabilities.fallbacks
         for _ in range(2):
-            asyncio.run(learner.train([uneven_groups()[:2]], StepParams(0, [1e-2], 0.3), None))
+            train_on_groups(learner, [uneven_groups()[:2]], StepParams(0, [1e-2], 0.3))
             alone.step([uneven_groups()[:2]], 1e-2)
             moments = ranks.gather_state("exp_avg")
             assert (
@@ -162,7 +173,7 @@ def test_no_algorithms_gradient_depends_on_the_number_of_ranks(ranks, project, m
     (project.path / "own.py").write_text(OWN_PARTS)
     learner, _ = ranks.learner(model_folder, ON_RANKS[mixture], 40)
     asyncio.run(ranks.run(disturb))
-    asyncio.run(learner.train([uneven_batch()], StepParams(0, [STILL], learner._config.algorithm.kl_coef), None))
+    train_on_groups(learner, [uneven_batch()], StepParams(0, [STILL], learner._config.algorithm.kl_coef))
     assert relative_error(flat(ranks.gather_state("exp_avg")), gradients(ON_RANKS[mixture], 1000)) < 1e-5
 
 
@@ -170,7 +181,7 @@ def test_no_algorithms_gradient_depends_on_the_number_of_ranks(ranks, project, m
 def test_ranks_keep_a_frozen_base_in_bf16(ranks, model_folder):
     learner, _ = ranks.learner(model_folder, ["model.lora.rank=2"], 1000, precision="bf16")
     alone = Recording(tiny_model(), ["model.lora.rank=2"], dtype=torch.bfloat16).step([uneven_groups()])
-    metrics = asyncio.run(learner.train([uneven_groups()], StepParams(0, [1e-3], 0.0), None))
+    metrics = train_on_groups(learner, [uneven_groups()], StepParams(0, [1e-3], 0.0))
     assert metrics["grad_norm"] == pytest.approx(alone["grad_norm"], rel=0.05)
     dtypes = asyncio.run(ranks.run(lambda trainer: {name: w.dtype for name, w in trainer._actor.weights.items()}))
     assert dtypes["model.layers.0.mlp.up_proj.base_layer.weight"] == torch.bfloat16

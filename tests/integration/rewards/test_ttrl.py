@@ -10,8 +10,8 @@ from support.reference import relative_error
 
 import rollgrove
 from rollgrove import InputError, Interrupted, RunError
-from rollgrove.learner.driver import LearnerDriver
 from rollgrove.learner.worker import LearnerWorker
+from rollgrove.orchestrator.group_trainer import GroupTrainer
 
 TTRL = ["ttrl.votes_per_prompt=12", "reward.functions=last_number", "rollout.max_new_tokens=3", "train.epochs=2"]
 
@@ -44,8 +44,8 @@ def test_a_reward_that_ignores_the_vote_is_refused(project):
 def test_labels_present_shuffled_absent_or_unreadable_give_the_same_updates(project, monkeypatch):
     rows, learned = project.lines("train.jsonl"), []
     labels = [f"{number}.5" for number in range(6)]
-    train = LearnerDriver.train
-    monkeypatch.setattr(LearnerDriver, "train", lambda self, *step: learned.append(repr(step)) or train(self, *step))
+    train = GroupTrainer.train
+    monkeypatch.setattr(GroupTrainer, "train", lambda self, *step: learned.append(repr(step)) or train(self, *step))
     variants = {
         "present": labels,
         "shuffled": random.Random(0).sample(labels, 6),

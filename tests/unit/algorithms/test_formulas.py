@@ -1,35 +1,58 @@
 """The algorithms' parts against small cases worked out by hand."""
 
+import asyncio
 import math
 from typing import get_args
 
 import numpy as np
 import pytest
 import torch
-from support.components import config_with, group_of
+from support.components import at_once, config_with, group_of
 
-from rollgrove.algorithms import credit
-from rollgrove.algorithms.losses import (
-    cispo_loss,
-    clipped_policy_loss,
-    gspo_loss,
-    kl_estimate,
-    token_weights,
-    value_loss,
-)
-from rollgrove.config.algorithm import AlgorithmConfig, Estimator
+from rollgrove.algorithms.aggregation import token_weights
+from rollgrove.algorithms.algorithm import load_algorithm
+from rollgrove.algorithms.kl import kl_estimate
+from rollgrove.algorithms.registry import registered_advantages, registered_losses
+from rollgrove.algorithms.value_loss import value_loss
+from rollgrove.config.algorithm import ADVANTAGE_SETTINGS, LOSS_SETTINGS, AlgorithmConfig, Estimator
+from rollgrove.orchestrator.group_trainer import GroupTrainer
 from rollgrove.plan.training_plan import Plan
-from rollgrove.types import Score, Trajectory
+from rollgrove.types import Score, StepParams, Trajectory
 
 
 def two_groups():
     return [group_of([1], [[2], [3, 4]], [0.0, 2.0]), group_of([1], [[2], [3], [4], [5]], [1.0, 1.0, None, 4.0])]
 
 
-def credited(groups, kl_coef=0.0, **settings):
-    metrics = credit.assign_credit(groups, AlgorithmConfig(kl_coef=kl_coef, **settings), kl_coef, None)
-    known = [each.advantages for group in groups for each in group.targets if each.advantages is not None]
-    return np.concatenate(known).tolist(), metrics
+class LearnerWithKnownColumns:
+    """Supplies columns that were worked out by hand, and keeps the samples that it is asked to train on."""
+
+    def __init__(self, columns):
+        self.columns = columns
+
+    async def compute_columns(self, samples, names):
+        assert set(names) == set(self.columns)
+        for name, values in self.columns.items():
+            for sample, sample_values in zip(samples, values, strict=True):
+                sample.columns[name] = np.array(sample_values)
+
+    async def train(self, updates, step_params, check_samples):
+        self.samples = updates[0]
+        return {}
+
+
+def advantages_of(groups, columns=None, kl_coef=0.0, **settings):
+    """Return the advantage of every trained token, the metrics, and the training samples."""
+    learner = LearnerWithKnownColumns(columns or {})
+    trainer = GroupTrainer(learner, load_algorithm(AlgorithmConfig(kl_coef=kl_coef, **settings)), at_once)
+    metrics = asyncio.run(trainer.train([groups], StepParams(0, [0.0], kl_coef)))
+    advantages = np.concatenate([sample.columns["advantages"] for sample in learner.samples])
+    return advantages.tolist(), metrics, learner.samples
+
+
+def test_the_config_lists_exactly_the_registered_parts():
+    assert LOSS_SETTINGS.keys() == registered_losses().keys()
+    assert ADVANTAGE_SETTINGS.keys() == registered_advantages().keys()
 
 
 def white(values):
@@ -50,30 +73,30 @@ def white(values):
 )
 def test_advantages_by_hand(settings, expected):
     groups = two_groups()
-    assert credited(groups, **settings)[0] == pytest.approx(expected, rel=1e-5)
+    assert advantages_of(groups, **settings)[0] == pytest.approx(expected, rel=1e-5)
     assert groups[1].advantages[2] is None
 
 
 @pytest.mark.parametrize("settings", [{}, {"advantage_scale": "batch"}, {"advantage": "rloo"}])
 def test_equal_and_lone_rewards_give_exactly_zero(settings):
     rewards = [[0.0, 1.0], [0.1] * 3, [3.0], [7.0] * 3]
-    assert credited([group_of([1], [[2]] * len(r), r) for r in rewards], **settings)[0][2:] == [0.0] * 7
+    assert advantages_of([group_of([1], [[2]] * len(r), r) for r in rewards], **settings)[0][2:] == [0.0] * 7
 
 
 def test_remax_by_hand_and_without_its_baseline():
     groups = two_groups()
     groups[0].greedy, groups[1].greedy = (Trajectory(), Score(0.5)), (Trajectory(), Score(None, error="failed"))
-    assert credited(groups, advantage="remax")[0] == [-0.5, 1.5, 1.5]
+    assert advantages_of(groups, advantage="remax")[0] == [-0.5, 1.5, 1.5]
 
 
 def test_gae_by_hand_skips_masked_tokens():
     group = group_of([1], [[2, 9, 9, 3, 4], [5]], [1.0, 0.0])
     group.trajectories[0].loss_mask[1:3] = [False, False]
-    group.targets[0].values, group.targets[1].values = np.array([0.2, 0.4, 0.8]), np.array([0.3])
-    advantages, metrics = credited([group], advantage="gae", gamma=0.9, lam=0.5)
+    values = {"values": [[0.2, 0.4, 0.8], [0.3]]}
+    advantages, metrics, samples = advantages_of([group], values, advantage="gae", gamma=0.9, lam=0.5)
     # δ = 0.16, 0.32, 0.2, summed backward with 0.45
     assert advantages == pytest.approx(white([0.3445, 0.41, 0.2, -0.3]), rel=1e-5)
-    assert group.targets[0].returns.tolist() == pytest.approx([0.5445, 0.81, 1.0])
+    assert samples[0].columns["returns"].tolist() == pytest.approx([0.5445, 0.81, 1.0])
     explained = 1 - np.var([0.3445, 0.41, 0.2, -0.3]) / np.var([0.5445, 0.81, 1.0, 0.0])
     assert metrics["critic/explained_variance"] == pytest.approx(explained)
 
@@ -83,21 +106,33 @@ def test_gae_by_hand_skips_masked_tokens():
 )
 def test_kl_in_the_reward_by_hand(advantage, expected):
     group = two_groups()[0]
-    for each, log_ratios in zip(group.targets, ([1.0], [2.0, 3.0]), strict=True):
-        each.old_logprobs, each.reference_logprobs = np.array(log_ratios) - 5, np.full(len(log_ratios), -5.0)
-    advantages, metrics = credited([group], 0.1, advantage=advantage, kl_in="reward", kl_estimator="k1")
+    columns = {"old_logprobs": [[-4.0], [-3.0, -2.0]], "reference_logprobs": [[-5.0], [-5.0, -5.0]]}
+    advantages, metrics, _ = advantages_of(
+        [group], columns, 0.1, advantage=advantage, kl_in="reward", kl_estimator="k1"
+    )
     assert advantages == pytest.approx(expected, rel=1e-5) and metrics["kl"] == 1.75
 
 
-def loss_and_gradient(loss, ratios, advantages, *arguments):
+def loss_and_gradient(name, ratios, advantages, lengths=None, **settings):
     logprobs = (torch.tensor(ratios).log() - 3).requires_grad_()
-    losses, clipped = loss(logprobs, torch.full_like(logprobs, -3.0), torch.tensor(advantages), *arguments)
+    losses, clipped = registered_losses()[name].function(
+        AlgorithmConfig(loss=name, **settings),
+        logprobs,
+        lengths or [len(ratios)],
+        old_logprobs=torch.full_like(logprobs, -3.0),
+        advantages=torch.tensor(advantages),
+    )
     return losses.tolist(), torch.autograd.grad(losses.sum(), logprobs)[0].tolist(), clipped.tolist()
 
 
 def test_separate_and_dual_clips_by_hand():
     losses, gradient, clipped = loss_and_gradient(
-        clipped_policy_loss, [1.5, 1.25, 0.5, 0.5, 2.0, 5.0], [2.0, 2.0, 2.0, -1.0, -1.0, -1.0], 0.1, 0.3, 3.0
+        "clipped",
+        [1.5, 1.25, 0.5, 0.5, 2.0, 5.0],
+        [2.0, 2.0, 2.0, -1.0, -1.0, -1.0],
+        clip_low=0.1,
+        clip_high=0.3,
+        dual_clip=3.0,
     )
     assert losses == pytest.approx([-2.6, -2.5, -1, 0.9, 2, 3]) and gradient == pytest.approx([0, -2.5, -1, 0, 2, 0])
     assert clipped == [True, False, False, True, False, True]
@@ -105,13 +140,15 @@ def test_separate_and_dual_clips_by_hand():
 
 def test_gspo_by_hand():
     # Geometric means of 1.1 and 2
-    losses, gradient, clipped = loss_and_gradient(gspo_loss, [2.42, 0.5, 1.0, 4.0], [1.0] * 4, 0.2, 0.2, [2, 2])
+    losses, gradient, clipped = loss_and_gradient("gspo", [2.42, 0.5, 1.0, 4.0], [1.0] * 4, lengths=[2, 2])
     assert losses == pytest.approx([-1.1, -1.1, -1.2, -1.2]) and gradient == pytest.approx([-1.1, -1.1, 0, 0])
     assert clipped == [False, False, True, True]
 
 
 def test_cispo_by_hand():
-    losses, gradient, clipped = loss_and_gradient(cispo_loss, [1.0, 9.0, 0.1], [2.0, 2.0, -1.0], 0.5, 4.0)
+    losses, gradient, clipped = loss_and_gradient(
+        "cispo", [1.0, 9.0, 0.1], [2.0, 2.0, -1.0], clip_low=0.5, clip_high=4.0
+    )
     assert losses == pytest.approx([6, -10 * (math.log(9) - 3), 0.5 * (math.log(0.1) - 3)])
     assert gradient == pytest.approx([-2, -10, 0.5]) and clipped == [False, True, True]
 
@@ -146,8 +183,10 @@ def test_aggregations_by_hand(aggregation, expected):
 
 def test_log_ratios_of_100_give_finite_losses_and_gradients():
     logprobs, old = torch.tensor([-100.0, 0, -100, 0], requires_grad=True), torch.tensor([0.0, -100, 0, -100])
-    inputs = logprobs, old, torch.tensor([1.0, 1, -1, -1]), 0.2, 0.2
-    terms = [clipped_policy_loss(*inputs, 3.0)[0], gspo_loss(*inputs, [1] * 4)[0], cispo_loss(*inputs)[0]]
+    columns = {"old_logprobs": old, "advantages": torch.tensor([1.0, 1, -1, -1])}
+    terms = []
+    for config in AlgorithmConfig(dual_clip=3.0), AlgorithmConfig(loss="gspo"), AlgorithmConfig(loss="cispo"):
+        terms.append(registered_losses()[config.loss].function(config, logprobs, [1] * 4, **columns).losses)
     for term in terms + [kl_estimate(k, logprobs, old, old) for k in get_args(Estimator)]:
         assert term.isfinite().all() and torch.autograd.grad(term.sum(), logprobs)[0].isfinite().all()
 

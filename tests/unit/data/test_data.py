@@ -160,7 +160,7 @@ def test_python_objects_and_data_set_folders(project, monkeypatch):
     write("repo/a.parquet", parquet(ROWS[:2]))
     write("repo/b.parquet", parquet(ROWS[2:]))
     assert (read("repo"), read("repo:test"), read("repo:main:test")) == (CLEAN[:2], CLEAN[2:], CLEAN[2:])
-    assert len(checked("repo", "data.eval=repo").inputs.held_out[0]) == 1
+    assert len(checked("repo", "data.eval=repo").inputs.eval_datasets[0]) == 1
     with pytest.raises(InputError, match="has the splits train, test"):
         read("repo:dev")
 

@@ -84,7 +84,7 @@ def troubled(how: Literal["raise", "sleep", "flood", "exit", "forge"]) -> str:
 
 
 @pytest.mark.parametrize(
-    ("reply", "told", "errors"),
+    ("completion", "told", "errors"),
     [
         ('<tool_call>{"name": ', "a tool call is JSON", 1),
         ("<tool_call>[1]</tool_call>", "a tool call is JSON", 1),

@@ -7,8 +7,9 @@ from support.components import Recording, config_with
 from support.models import tiny_model
 from support.reference import flat_weights, relative_error
 
+from rollgrove.algorithms.algorithm import load_algorithm
 from rollgrove.config.algorithm import AlgorithmConfig
-from rollgrove.learner.objective import policy_objective
+from rollgrove.learner.objective import PolicyObjective
 
 KL = {"algorithm.kl_coef": 0.5}
 PPO = {"algorithm.name": "ppo", "critic.lr": 1e-2}
@@ -72,28 +73,25 @@ def test_no_gradient_depends_on_the_micro_batch(mixture, project):
     assert all(relative_error(gradients(MIXTURES[mixture], budget), whole) < 1e-5 for budget in (1, 25))
 
 
-def plain_terms(model, groups, term):
-    """`term(outputs, reply)` for each trained sample, from a forward pass of its own."""
-    for group in groups:
-        for completion, each in zip(group.trajectories, group.targets, strict=True):
-            if each.advantages is not None:
-                output = model(torch.tensor([[*group.prompt.tokens, *completion.tokens]]), output_hidden_states=True)
-                yield term(output, slice(len(group.prompt.tokens) - 1, -1), completion, each)
+def plain_terms(model, samples, term):
+    """Yield `term(model output, predicting positions, target tokens, columns)`, with one forward pass per sample."""
+    for sample in samples:
+        tokens = torch.from_numpy(sample.tokens)
+        targets = torch.from_numpy(sample.loss_mask).nonzero()[:, 0]
+        yield term(model(tokens[None], output_hidden_states=True), targets - 1, tokens[targets], sample.columns)
 
 
 @pytest.mark.parametrize("family", ["llama-tied", "gemma2", "phi", "granite", "lfm2"])
 def test_the_entropy_bonus_has_the_plain_gradient(family):
-    def term(output, places, completion, each):
+    def term(output, places, targets, columns):
         distribution = torch.distributions.Categorical(logits=output.logits[0, places] / 0.7)
-        return (
-            -torch.tensor(each.advantages) * distribution.log_prob(torch.tensor(completion.tokens))
-            - 2 * distribution.entropy()
-        )
+        return -torch.tensor(columns["advantages"]) * distribution.log_prob(targets) - 2 * distribution.entropy()
 
     groups, plain = uneven_batch(), tiny_model(family)
     ours = Recording(tiny_model(family), ["algorithm.entropy_coef=2", "rollout.temperature=0.7"])
     ours.step([groups])
-    torch.cat(list(plain_terms(plain, groups, term))).mean().backward()
+    assert len(ours.samples) == 15
+    torch.cat(list(plain_terms(plain, ours.samples, term))).mean().backward()
     assert relative_error(ours.gradients[0], torch.cat([w.grad.flatten() for w in plain.parameters()])) < 1e-5
 
 
@@ -106,12 +104,13 @@ def test_the_critic_has_the_plain_values_and_gradient(family):
     )
     ours.step([groups])
 
-    def term(output, places, _, each):
+    def term(output, places, _, columns):
         values = head(output.hidden_states[-1][0, places])[:, 0]
-        assert values.tolist() == pytest.approx(each.values.tolist(), abs=1e-4)
-        return (values - torch.tensor(each.returns)) ** 2 / 2
+        assert values.tolist() == pytest.approx(columns["values"].tolist(), abs=1e-4)
+        return (values - torch.tensor(columns["returns"])) ** 2 / 2
 
-    torch.cat(list(plain_terms(plain, groups, term))).mean().backward()
+    assert len(ours.samples) == 15
+    torch.cat(list(plain_terms(plain, ours.samples, term))).mean().backward()
     expected = [w.grad.flatten() for w in (*plain.base_model.parameters(), *head.parameters())]
     actual = [gradient.flatten() for gradient in ours.critic_gradients[0].values()]
     assert relative_error(torch.cat(actual), torch.cat(expected)) < 1e-5
@@ -120,7 +119,11 @@ def test_the_critic_has_the_plain_values_and_gradient(family):
 def test_bypass_takes_the_ratio_to_the_sampler():
     config = config_with(["algorithm.importance=bypass"])
     logprobs = torch.tensor([-1.0, -1.0], requires_grad=True)
-    known = {"logprobs": logprobs, "old_logprobs": logprobs.detach(), "sampler_logprobs": torch.tensor([-1.1, -2.0])}
-    known |= {"advantages": torch.ones(2), "weights": torch.ones(2)}
-    policy_objective(config, None, 0.0, known, [2])[0].backward()
+    columns = {
+        "sampler_logprobs": torch.tensor([-1.1, -2.0]),
+        "advantages": torch.ones(2),
+        "loss_weights": torch.ones(2),
+    }
+    loss, _ = PolicyObjective(load_algorithm(config.algorithm), config.importance, 0.0)(logprobs, columns, [2])
+    loss.backward()
     assert logprobs.grad.tolist() == pytest.approx([-math.exp(0.1), 0])

@@ -1,10 +1,9 @@
 import pytest
 import torch
-from support.components import Recording, config_with, group_of, uneven_groups
+from support.components import Recording, group_of, micro_batches_of, uneven_groups
 from support.models import tiny_model
 from support.reference import relative_error
 
-from rollgrove.learner.batching import MicroBatcher, samples_of
 from rollgrove.model.attention.prefix_tree import build_prefix_tree
 
 
@@ -16,7 +15,7 @@ def test_ranks_get_equal_passes_and_like_numbers_of_tokens(size, budget):
         group_of([prompt] * 30, [[first] * length for first, length in enumerate(row)], list(map(float, range(16))))
         for prompt, row in enumerate(lengths)
     ]
-    shares = MicroBatcher(config_with(), budget, size).split_across_ranks(samples_of(groups), 0)
+    shares = micro_batches_of(groups, budget, size)
     sizes = [
         [len(build_prefix_tree([s.inputs for s in batch.sequences]).tokens) for batch in share] for share in shares
     ]

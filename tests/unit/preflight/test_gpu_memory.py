@@ -1,15 +1,15 @@
 """`plan`'s memory for full-size models, against a trace of the real sampler and learner."""
 
 import emulated_gpu
-import numpy as np
 import pytest
 import torch
-from support.components import group_of
+from support.components import group_of, micro_batches_of
 from support.memory_plans import PROMPT_TOKENS, PROMPTS, SAMPLES, planned, shell_of
 from support.scheduler_simulation import VOCABULARY
 
 from rollgrove import InputError
-from rollgrove.learner.batching import MicroBatcher, RankBatch, samples_of
+from rollgrove.algorithms.algorithm import load_algorithm
+from rollgrove.learner.batching import RankBatch
 from rollgrove.learner.fsdp import Sharding
 from rollgrove.learner.models import LearnerSpec
 from rollgrove.learner.worker import LearnerWorker
@@ -39,16 +39,14 @@ def on_gpu(shell, adapter):
     return model
 
 
-def fullest_share(config, budgets, workload):
+def fullest_share(budgets, workload):
     """One update of two micro-batches: one with the fewest samples that fill it, and one with a whole group."""
     room = max(budgets.micro_batch_tokens, workload.longest_sequence) - PROMPT_TOKENS
     batches = []
     for count in (-(-room // workload.max_new_tokens), SAMPLES):
         completions = [[number + 1] * (room // count) for number in range(count)]
         group = group_of([9] * PROMPT_TOKENS, completions, [0.0] * count)
-        for credit in group.targets:
-            credit.advantages = credit.values = credit.returns = np.ones(room // count)
-        batches += MicroBatcher(config, 10**9, 1).split_across_ranks(samples_of([group]), 0)[0]
+        batches += micro_batches_of([group], 10**9, columns=["advantages", "values", "returns"])[0]
     return RankBatch([batches], [])
 
 
@@ -58,7 +56,14 @@ def traced(shell, config, adapter, memory, budgets):
 
     workload = memory.workload
     with MemoryTrace().tracing() as trace:
-        spec = LearnerSpec(on_gpu(shell, adapter), memory.capabilities, torch.bfloat16, config, budgets)
+        spec = LearnerSpec(
+            on_gpu(shell, adapter),
+            memory.capabilities,
+            torch.bfloat16,
+            config,
+            budgets,
+            load_algorithm(config.algorithm),
+        )
         trainer = LearnerWorker(spec, Sharding(torch.device("cuda", 0)))
         if budgets.offload:  # these copies would touch all the memory
             trainer.optimizer.move_moments = move_without_values(trainer.optimizer)
@@ -74,7 +79,7 @@ def traced(shell, config, adapter, memory, budgets):
             state.lengths.record(1)
         CudaEngine(state, None).step([RequestState(request, VOCABULARY) for request in requests], 0)
         sampling = trace.take_peak()
-        trainer.train(fullest_share(config, budgets, workload), StepParams(0, [1e-6], config.algorithm.kl_coef))
+        trainer.train(fullest_share(budgets, workload), StepParams(0, [1e-6], config.algorithm.kl_coef))
         return sampling, trace.take_peak()
 
 

@@ -187,7 +187,7 @@ def test_a_completion_is_never_executed(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("reply", "strict", "stated"),
+    ("completion", "strict", "stated"),
     [
         (r"\boxed{3}, no: \boxed{\frac{8}{2}}", 1, 1),
         (r"\boxed{4}, no: \boxed{3}", 0, 0),
@@ -251,7 +251,7 @@ def test_math_verify_is_what_accepts(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("reply", "answer", "score"),
+    ("completion", "answer", "score"),
     [
         ("3 + 4 = 7.", "7", 1),
         ("7, or else 8", "7", 0),
@@ -298,7 +298,7 @@ def test_exact():
 
 
 @pytest.mark.parametrize(
-    ("reply", "letter"),
+    ("completion", "letter"),
     [
         ("B", "B"),
         ("(b)", "B"),

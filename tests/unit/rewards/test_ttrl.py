@@ -99,7 +99,7 @@ def test_only_a_firm_majority_overturns_a_vote():
 
 
 @pytest.mark.parametrize(
-    ("overrides", "replies", "winner"),
+    ("overrides", "completions", "winner"),
     [
         ({"reward.functions": "last_number"}, ["1 or 4", "it is 5", "5.0"], "5"),
         ({"reward.functions": "choice"}, ["A", "The answer is (c)", "C. Paris"], "C"),

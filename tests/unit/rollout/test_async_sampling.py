@@ -15,7 +15,7 @@ from rollgrove.types import GenerationRequest, SamplingParams
 
 
 class TestBuiltinEngine(SamplerContract):
-    delivery = SamplerReplica, "load"
+    delivery = SamplerReplica, "load_weights"
 
     @pytest.fixture
     def fleet_for(self):

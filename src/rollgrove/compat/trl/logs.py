@@ -52,7 +52,7 @@ def of_samples(groups: Sequence[Group], functions: Sequence[str]) -> Metrics:
 
 def tokens_seen(groups: Sequence[Group]) -> int:
     return sum(
-        len(completion.context(group.prompt)) + sum(completion.loss_mask)
+        len(completion.prompt_tokens(group.prompt)) + sum(completion.loss_mask)
         for group in groups
         for completion in group.trajectories
     )

@@ -16,7 +16,7 @@ from rollgrove.compat.trl.checkpoints import Output
 from rollgrove.compat.trl.models import Model
 from rollgrove.errors import RunError
 from rollgrove.model.weights import WeightSource
-from rollgrove.orchestrator.callbacks import TrainerCallback, Wish
+from rollgrove.orchestrator.callbacks import TrainerCallback
 from rollgrove.orchestrator.metrics import mean
 from rollgrove.plan.placement import Placement
 from rollgrove.plan.training_plan import Plan
@@ -84,11 +84,17 @@ class TrainingEvents(TrainerCallback):
 
     how_to_resume = "call train(resume_from_checkpoint=True), unless save_strategy is 'no'"
 
-    def wants(self, wish: Wish) -> bool:
-        control = self.events.control
-        return {"save": control.should_save, "evaluate": control.should_evaluate, "stop": control.should_training_stop}[
-            wish
-        ]
+    @property
+    def should_save(self) -> bool:
+        return bool(self.events.control.should_save)
+
+    @property
+    def should_evaluate(self) -> bool:
+        return bool(self.events.control.should_evaluate)
+
+    @property
+    def should_stop(self) -> bool:
+        return bool(self.events.control.should_training_stop)
 
     async def on_train_begin(self, done: int, learner: WeightSource) -> None:
         state, args, again = self.events.state, self.events.args, self._learner is not None
@@ -124,14 +130,14 @@ class TrainingEvents(TrainerCallback):
         await self.events.on_evaluate(metrics, groups)
         self._note_the_best()
         self.output.rewrite_state(self.events.state)
-        if self.wants("save") and self._checkpoint and self._checkpoint.step == self._taken == max(self.losses):
+        if self.should_save and self._checkpoint and self._checkpoint.step == self._taken == max(self.losses):
             await self.on_save(self._checkpoint)
 
     async def on_save(self, checkpoint: Checkpoint) -> None:
         events, args, self._checkpoint = self.events, self.events.args, checkpoint
         self._move_to(checkpoint.step)
         await self._take_weights(checkpoint.step)
-        if self.wants("save") or args.save_strategy != "no":
+        if self.should_save or args.save_strategy != "no":
             kept = None if args.save_only_model else checkpoint
             await on_callers_thread(self.output.write, kept, events.state, self.model.save, args.save_total_limit)
             await on_callers_thread(self.after_save)
@@ -151,9 +157,9 @@ class TrainingEvents(TrainerCallback):
         vars(events.control).update(wished)
         if events.control.should_epoch_stop:
             raise RunError("a callback has set should_epoch_stop, which can't be honoured. Use should_training_stop.")
-        if step % self.plan.steps_per_epoch == 0 or self.wants("stop"):
+        if step % self.plan.steps_per_epoch == 0 or self.should_stop:
             events.send("on_epoch_end")
-        if self.wants("evaluate") and not self.plan.config.data.eval:
+        if self.should_evaluate and not self.plan.config.data.eval:
             raise RunError("a callback has set should_evaluate. That needs an eval_dataset, and an eval_strategy.")
         if events.control.should_log:
             window, self._window = self._window, []

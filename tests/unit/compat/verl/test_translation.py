@@ -365,7 +365,7 @@ def test_the_output_folder_is_never_anothers(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("source", "reply", "truth", "score"),
+    ("source", "completion", "truth", "score"),
     [
         ("openai/gsm8k", "#### 3\nNo: #### 1,200", "1200", 1),
         ("openai/gsm8k", "#### 12" + " " * 300, "12", 0),

@@ -97,7 +97,7 @@ def job_of(tokens, samples=1, limit=200, **options):
 )
 def test_every_sequence_always_reads_its_own_keys(requests, spare_pages, weight_updates):
     cache, rng = CheckedCache(pages_for(340) + spare_pages), np.random.default_rng(0)
-    jobs = [job_of([1] * length, samples, resumes=0) for length, samples in requests]
+    jobs = [job_of([1] * length, samples, previous_turn_tokens=0) for length, samples in requests]
     cache.scheduler.add(jobs)
     for step in range(1000):
         if not any(job.unfinished for job in jobs):
@@ -111,15 +111,15 @@ def test_every_sequence_always_reads_its_own_keys(requests, spare_pages, weight_
 
 def test_groups_prefixes_and_turns_share_pages():
     cache, rng, system = CheckedCache(100), np.random.default_rng(1), [7] * 130
-    jobs = [job_of([*system, n, n], 8, limit=16, resumes=0) for n in (8, 9)]
+    jobs = [job_of([*system, n, n], 8, limit=16, previous_turn_tokens=0) for n in (8, 9)]
     cache.scheduler.add(jobs)
     cache.step(rng)
     assert cache.prefilled == 131 + 3 and cache.scheduler.has_cached_turns
-    first_turn = job_of([5] * 120, limit=16, resumes=0)
+    first_turn = job_of([5] * 120, limit=16, previous_turn_tokens=0)
     cache.scheduler.add([first_turn])
     cache.step(rng)
     before, history = cache.prefilled, [5] * 120 + first_turn.samples[0].trajectory.tokens
-    cache.scheduler.add([job_of([*history, 6, 6], resumes=len(history) - 1)])
+    cache.scheduler.add([job_of([*history, 6, 6], previous_turn_tokens=len(history) - 1)])
     cache.step(rng)
     assert cache.prefilled - before == 120 + 16 + 1 - 2 * PAGE_TOKENS
 
@@ -136,7 +136,7 @@ def test_a_twin_whose_middle_pages_were_evicted_is_prefilled(filler_pages):
         [(history, 16), ([8] * 3 * PAGE_TOKENS, 16), (history, 16)],
     ]
     for requests in rounds:
-        jobs = [job_of(tokens, limit=limit, resumes=0) for tokens, limit in requests]
+        jobs = [job_of(tokens, limit=limit, previous_turn_tokens=0) for tokens, limit in requests]
         cache.scheduler.add(jobs)
         while any(job.unfinished for job in jobs):
             cache.step(always_one)
@@ -144,7 +144,7 @@ def test_a_twin_whose_middle_pages_were_evicted_is_prefilled(filler_pages):
 
 
 def test_an_urgent_request_goes_first():
-    scheduler, jobs = Scheduler(4, 1, LengthStatistics(200)), [job_of([1, 2], 3), job_of([3], urgent=True)]
+    scheduler, jobs = Scheduler(4, 1, LengthStatistics(200)), [job_of([1, 2], 3), job_of([3], high_priority=True)]
     scheduler.add(jobs)
     scheduler.schedule()
     assert [sequence.sample.request_state for sequence in scheduler.running] == jobs[1:]

@@ -1,0 +1,1 @@
+"""The built-in advantage estimators. `common.py` has the formulas that several of them use."""

@@ -1,0 +1,89 @@
+"""From the rewards of a step to the advantage of each token.
+
+This runs once for the whole step, before the samples are split into updates, ranks and micro-batches. No such split
+can therefore change an advantage.
+"""
+
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from rollgrove.algorithms.algorithm import Algorithm
+from rollgrove.algorithms.kl import kl_estimate
+from rollgrove.algorithms.registry import RewardedSample
+from rollgrove.types import Floats, Metrics, TrainSample
+
+
+class ScoredSample(NamedTuple):
+    """A training sample with the rewards that its advantages are computed from."""
+
+    sample: TrainSample
+    reward: float
+    greedy_reward: float
+
+
+def assign_advantages(groups: Sequence[Sequence[ScoredSample]], algorithm: Algorithm, kl_coef: float) -> Metrics:
+    """Add the column `advantages` to each sample, and `returns` if there is a critic. Return metrics about them.
+
+    The samples must have `algorithm.advantage_columns`. A sample with no token to train counts in its group's
+    baseline, but gets no column.
+    """
+    samples = [scored.sample for group in groups for scored in group]
+    if not samples:
+        return {}
+
+    mean_kls = []
+    rewarded_groups = []
+    for group in filter(None, groups):
+        rewarded_group = []
+        for scored in group:
+            kl = np.zeros(scored.sample.num_trained_tokens)
+            if algorithm.has_kl_in_reward and len(kl):
+                kl = _token_kl(scored.sample, algorithm)
+                mean_kls.append(float(kl.mean()))
+            rewarded_group.append(_with_penalties(scored, kl_coef * kl, algorithm))
+        rewarded_groups.append(rewarded_group)
+
+    all_targets = algorithm.advantage.function(algorithm.config, rewarded_groups)
+    for sample, targets in zip(samples, all_targets, strict=True):
+        if len(targets.advantages):
+            sample.columns["advantages"] = targets.advantages
+        if targets.returns is not None:
+            sample.columns["returns"] = targets.returns
+
+    metrics: Metrics = {}
+    if mean_kls:
+        metrics["kl"] = statistics.fmean(mean_kls)
+    if algorithm.config.has_critic:
+        metrics |= _critic_metrics(samples)
+    return metrics
+
+
+def _token_kl(sample: TrainSample, algorithm: Algorithm) -> Floats:
+    logprobs = torch.from_numpy(sample.columns["old_logprobs"])
+    reference_logprobs = torch.from_numpy(sample.columns["reference_logprobs"])
+    return kl_estimate(algorithm.config.kl_estimator, logprobs, reference_logprobs, logprobs).numpy()
+
+
+def _with_penalties(scored: ScoredSample, penalties: Floats, algorithm: Algorithm) -> RewardedSample:
+    token_rewards = -penalties
+    token_rewards[-1:] += scored.reward
+    return RewardedSample(
+        reward=scored.reward - float(penalties.sum()),
+        token_rewards=token_rewards,
+        greedy_reward=scored.greedy_reward,
+        # The learner computes no columns for a sample with no token to train.
+        columns={name: scored.sample.columns.get(name, np.zeros(0)) for name in algorithm.advantage.columns},
+    )
+
+
+def _critic_metrics(samples: Sequence[TrainSample]) -> Metrics:
+    values = np.concatenate([sample.columns["values"] for sample in samples])
+    returns = np.concatenate([sample.columns["returns"] for sample in samples])
+    explained_variance = None
+    if returns.var() > 1e-12:
+        explained_variance = float(1 - (returns - values).var() / returns.var())
+    return {"critic/value": float(values.mean()), "critic/explained_variance": explained_variance}

@@ -1,0 +1,75 @@
+"""The learner's metrics of one step, combined from the sums that each rank reports."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rollgrove.config import Config
+from rollgrove.learner.batching import StepBatch
+from rollgrove.types import Metrics, StepParams
+
+
+@dataclass(frozen=True)
+class RankMetrics:
+    """What one rank has measured in a step."""
+
+    sums: dict[str, float]
+    """Sums over the rank's tokens. `gap/N` and `compared/N` are the log-prob gap and token count of checked set N."""
+    max_importance_ratio: float
+    grad_norms: list[float]
+    """The policy's gradient norm in each update, before clipping. It is the same on all ranks."""
+    critic_grad_norms: list[float]
+
+
+def learner_metrics(config: Config, step: StepBatch, step_params: StepParams, ranks: Sequence[RankMetrics]) -> Metrics:
+    sums: Counter[str] = Counter()
+    for rank in ranks:
+        sums.update(rank.sums)
+    grad_norms = ranks[0].grad_norms
+    critic_grad_norms = ranks[0].critic_grad_norms
+    num_trained_tokens = int(sums["tokens"])
+
+    def token_mean(name: str) -> float | None:
+        return sums[name] / num_trained_tokens if num_trained_tokens else None
+
+    metrics: Metrics = {
+        "loss": sums["loss"] / len(grad_norms) if grad_norms else None,
+        "grad_norm": _mean_of_finite(grad_norms),
+        "logprob_gap": _largest_logprob_gap(sums),
+        "clip_fraction": sums["clipped"] / max(1, step.num_tokens * config.train.passes),
+        "updates/applied": sum(math.isfinite(norm) for norm in grad_norms),
+        "updates/not_finite": sum(not math.isfinite(norm) for norm in grad_norms + critic_grad_norms),
+        "samples/skipped": step.num_skipped,
+        "tokens/trained": num_trained_tokens,
+    }
+    if config.algorithm.kl_coef:
+        metrics["kl"] = token_mean("kl")
+        metrics["kl_coef"] = step_params.kl_coef
+    if config.algorithm.entropy_coef and num_trained_tokens:
+        metrics["entropy"] = token_mean("entropy")
+    if critic_grad_norms:
+        metrics["critic/loss"] = sums["critic_loss"] / len(critic_grad_norms)
+        metrics["critic/grad_norm"] = _mean_of_finite(critic_grad_norms)
+    if config.importance in ("truncate", "mask"):
+        metrics["importance/mean"] = token_mean("importance")
+        metrics["importance/max"] = max(rank.max_importance_ratio for rank in ranks) if num_trained_tokens else None
+        metrics["importance/out_of_bounds"] = token_mean("out_of_bounds")
+    return metrics
+
+
+def _largest_logprob_gap(sums: Counter[str]) -> float | None:
+    """Return the largest mean gap among the sets of tokens that were compared with the sampler."""
+    gaps = []
+    for key, count in sums.items():
+        if key.startswith("compared/") and count:
+            gaps.append(sums[key.replace("compared/", "gap/")] / count)
+    return float(np.max(gaps)) if gaps else None  # unlike max(), np.max never drops a NaN
+
+
+def _mean_of_finite(values: Sequence[float]) -> float | None:
+    finite = [value for value in values if math.isfinite(value)]
+    return statistics.fmean(finite) if finite else None
