@@ -1,18 +1,21 @@
+"""Settings for the whole suite, and every fixture that more than one test file uses.
+
+torch and transformers are imported inside the fixtures. The process that hands tests to the workers reads this file
+too, and would otherwise hold them up for seconds.
+"""
+
 import gc
 import os
 
 import emulated_gpu
 import pytest
-import torch
-import transformers
 import yaml
 from hypothesis import settings
-from support.models import save_tiny
-from support.project import Project
+
+pytest.register_assert_rewrite("support")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-transformers.logging.disable_progress_bar()
 # No test may upload anything, whoever is logged in.
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 for name in ("MLFLOW_TRACKING_URI", "TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL", "TRACKIO_WEBHOOK_URL"):
@@ -34,11 +37,21 @@ def pytest_collection_modifyitems(items):
             item.add_marker("slow")
 
 
+def pytest_collectstart():
+    gc.disable()  # the imports make many lasting objects, and almost no garbage
+
+
 def pytest_collection_finish():
+    import transformers
+
+    transformers.logging.disable_progress_bar()
     gc.freeze()  # or every full collection would walk through all of torch and transformers
+    gc.enable()
 
 
 def pytest_runtest_setup(item):
+    import torch
+
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device. `make test-gpu` emulates one")
 
@@ -57,11 +70,31 @@ def quick_kernels():
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
+    from support.models import save_tiny
+
     return save_tiny(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def warm_server():
+    """The server behind `warm_start`."""
+    from support.warm_start import running_server
+
+    with running_server() as server:
+        yield server
+
+
+@pytest.fixture
+def warm_start(warm_server, monkeypatch):
+    """Commands and Ray workers that the test starts don't import torch again. See support/warm_start."""
+    warm_server.enable(monkeypatch)
+    return warm_server
 
 
 @pytest.fixture
 def project(tmp_path, monkeypatch, model_folder):
+    from support.project import Project
+
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     monkeypatch.delenv("RAY_ADDRESS", raising=False)

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import copy
+import functools
 import random
 import socket
 from dataclasses import replace
@@ -67,9 +69,16 @@ def uneven_groups(seed=0):
 
 def stale_groups():
     """As if other weights than tiny_model's had sampled them."""
-    groups, rng = uneven_groups(), random.Random(1)
+    return copy.deepcopy(_stale_groups())
+
+
+@functools.cache
+def _stale_groups():
+    groups = uneven_groups()
+    rng = random.Random(1)
+    model = tiny_model()
     for group in groups:
-        exact = logprobs(tiny_model(), [(group.prompt.tokens, completion.tokens) for completion in group.trajectories])
+        exact = logprobs(model, [(group.prompt.tokens, completion.tokens) for completion in group.trajectories])
         for completion, row in zip(group.trajectories, exact, strict=True):
             completion.logprobs = [logprob + rng.gauss(0, 0.6) for logprob in row.tolist()]
     return groups

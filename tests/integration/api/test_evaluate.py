@@ -74,7 +74,7 @@ def test_scores_by_data_set_and_source(project):
 
 
 @pytest.mark.slow
-def test_the_command_prints_json_alone_and_needs_no_training_data(project):
+def test_the_command_prints_json_alone_and_needs_no_training_data(project, warm_start):
     done = project.command("eval", "config.yaml", "data=null", "data.eval=test.jsonl", "output=scored", "--json")
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["prompts"] == 5 and (project.path / "scored/samples.jsonl").exists()

@@ -36,7 +36,7 @@ RICH = [
 
 
 @pytest.mark.slow
-def test_a_kill_at_every_write_resumes_to_the_same_run(project):
+def test_a_kill_at_every_write_resumes_to_the_same_run(project, warm_start):
     configure(project, *RICH, "train.steps=3")
     project.train("output=unbroken")
     command = [sys.executable, "-P", TESTS / "support/kill_at_write.py"]
@@ -53,13 +53,13 @@ def test_a_kill_at_every_write_resumes_to_the_same_run(project):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
-def test_a_signal_to_the_command(project, signum):
+def test_a_signal_to_the_command(project, signum, warm_start):
     configure(project, *RICH, "train.steps=30", "reward.workers=1")
     command = [sys.executable, "-m", "rollgrove", "train", "config.yaml"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         next(line for line in process.stdout if line.startswith("step  3/"))
-        workers = psutil.Process(process.pid).children()
-        process.send_signal(signum)
+        workers = warm_start.program_of(process).children()
+        warm_start.program_of(process).send_signal(signum)
         errors = process.communicate(timeout=60)[1]
     assert process.returncode == (-signum if signum == signal.SIGKILL else 128 + signum)
     assert "Traceback" not in errors

@@ -21,7 +21,7 @@ def test_help_and_a_bad_key_need_no_torch(project):
 
 
 @pytest.mark.slow
-def test_plan_as_json_is_all_that_is_printed(project):
+def test_plan_as_json_is_all_that_is_printed(project, warm_start):
     with (project.path / "rewards.py").open("a") as file:
         file.write("import os\nprint('hello')\nos.write(1, b'from C')\n")
     done = project.command("plan", "config.yaml", "data.max_prompt_tokens=8", "train.epochs=3", "--json")

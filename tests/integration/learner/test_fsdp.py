@@ -100,8 +100,11 @@ class Ranks:
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    yield (worker_group := Ranks(tmp_path_factory.mktemp("ranks")))
+def ranks(tmp_path_factory, warm_server):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        warm_server.enable(monkeypatch)
+        worker_group = Ranks(tmp_path_factory.mktemp("ranks"))
+    yield worker_group
     worker_group.close()
 
 

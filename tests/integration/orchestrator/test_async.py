@@ -122,7 +122,7 @@ def test_the_bound_is_part_of_the_experiment(project):
 
 
 @pytest.mark.slow
-def test_killed_twice_with_slow_prompts_each_visit_is_trained_once(project):
+def test_killed_twice_with_slow_prompts_each_visit_is_trained_once(project, warm_start):
     (project.path / "slow.py").write_text(SLOW_REWARD)
     configure(project, "reward.functions=slow.py:slow", "rollout.max_staleness=2", "train.epochs=10")
     command = [sys.executable, "-m", "rollgrove", "train", "config.yaml", "checkpoint.every=3"]
@@ -130,7 +130,7 @@ def test_killed_twice_with_slow_prompts_each_visit_is_trained_once(project):
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
             next(record for record in process.stdout if record.startswith(f"step {step:2}/"))
             time.sleep(0.02)
-            process.kill()
+            warm_start.program_of(process).kill()
         assert process.returncode == -signal.SIGKILL
         state = json.loads(max(project.path.glob("run/checkpoints/step-*/state.json")).read_text())
         assert state["state"]["pending_visits"] == list(range(2 * state["step"], 2 * state["step"] + 4))

@@ -252,7 +252,7 @@ def test_a_stream_and_a_model_object(make, project):
 
 
 @pytest.mark.slow
-def test_several_workers_train_the_programs_model(make):
+def test_several_workers_train_the_programs_model(make, warm_start):
     models = [make(output=f"out{n}", max_steps=1, rollgrove={"train.workers": n}) for n in (1, 2)]
     one, two = (trainer.train() and flat_weights(trainer.model) - flat_weights(tiny_model()) for trainer in models)
     assert torch.cosine_similarity(one, two, dim=0) > 0.999

@@ -197,7 +197,7 @@ def test_what_is_refused_before_weights_load(project, server):
 
 
 @pytest.fixture
-def fake_installation(project, monkeypatch):
+def fake_installation(project, monkeypatch, warm_start):
     module = project.path / "site/vllm/entrypoints/openai/api_server.py"
     module.parent.mkdir(parents=True)
     module.write_text("from support.fake_vllm import main\nmain()\n")
