@@ -35,6 +35,20 @@ RICH = [
 ]
 
 
+@pytest.fixture(scope="module")
+def train_unbroken(tmp_path_factory):
+    """A function that trains a project's config.yaml into `unbroken`. Tests with the same config share one run."""
+    finished = {}
+
+    def train(project):
+        config = (project.path / "config.yaml").read_text().replace(str(project.path), "")
+        if config not in finished:
+            finished[config] = project.train(f"output={tmp_path_factory.mktemp('unbroken')}").path
+        (project.path / "unbroken").symlink_to(finished[config])
+
+    return train
+
+
 @pytest.mark.slow
 def test_a_kill_at_every_write_resumes_to_the_same_run(project, warm_start):
     configure(project, *RICH, "train.steps=3")
@@ -53,7 +67,7 @@ def test_a_kill_at_every_write_resumes_to_the_same_run(project, warm_start):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
-def test_a_signal_to_the_command(project, signum, warm_start):
+def test_a_signal_to_the_command(project, signum, warm_start, train_unbroken):
     configure(project, *RICH, "train.steps=30", "reward.workers=1")
     command = [sys.executable, "-m", "rollgrove", "train", "config.yaml"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
@@ -69,7 +83,7 @@ def test_a_signal_to_the_command(project, signum, warm_start):
         summary = json.loads((project.path / "run/summary.json").read_text())
         assert summary["stop_reason"] == "interrupted" and 3 <= summary["steps"] < 30
     project.train()
-    project.train("output=unbroken")
+    train_unbroken(project)
     assert_same_run(project, "run")
 
 
@@ -83,9 +97,11 @@ def test_a_signal_to_the_command(project, signum, warm_start):
         (Optimizer, "step", 5, 3),  # between two updates, so the step is finished first
     ],
 )
-def test_a_signal_in_any_phase_keeps_all_finished_steps(project, monkeypatch, owner, method, call, saved):
+def test_a_signal_in_any_phase_keeps_all_finished_steps(
+    project, monkeypatch, owner, method, call, saved, train_unbroken
+):
     configure(project, *RICH)
-    project.train("output=unbroken")
+    train_unbroken(project)
     handler = signal.getsignal(signal.SIGTERM)
     signal_at(monkeypatch, owner, method, call)
     with pytest.raises(Interrupted, match="SIGTERM"):
@@ -180,7 +196,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(project, monkeypatch):
         project.train()
     assert [path.name for path in (project.path / "run/checkpoints").iterdir()] == ["step-000001"]
     project.train()
-    project.train("output=unbroken")
+    train_unbroken(project)
     assert_same_run(project, "run")
 
 

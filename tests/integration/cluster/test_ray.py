@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -52,13 +53,41 @@ def living(processes):
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_left_behind():
+def nothing_is_left_behind(request):
     before, environment = set(psutil.Process().children(recursive=True)), dict(os.environ)
     handler = signal.getsignal(signal.SIGTERM)
     yield
-    assert not living(set(psutil.Process().children(recursive=True)) - before)
+    if "shared_ray" not in request.fixturenames:  # a shared head keeps idle workers, and is checked when it ends
+        assert not living(set(psutil.Process().children(recursive=True)) - before)
     assert signal.getsignal(signal.SIGTERM) is handler
     assert all(os.environ.get(name) == environment.get(name) for name in ("HOME", "RAY_AUTH_TOKEN", *session.LOOPBACK))
+
+
+@pytest.fixture(scope="module")
+def shared_head(warm_server):
+    """A private Ray with three CPUs, started as a run starts its own. Yields its log, address and token."""
+    before = set(psutil.Process().children(recursive=True))
+    token = secrets.token_hex(32)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        warm_server.enable(monkeypatch)
+        monkeypatch.setenv("RAY_AUTH_MODE", "token")
+        monkeypatch.setenv("RAY_AUTH_TOKEN", token)
+        head, address = session._start_head(3, [])
+    yield head.log, address, token
+    head.end()
+    assert not living(set(psutil.Process().children(recursive=True)) - before)
+
+
+@pytest.fixture
+def shared_ray(shared_head, monkeypatch):
+    """The test's runs use `shared_head` as their private Ray, since a new one takes about nine seconds of CPU time."""
+    log, address, token = shared_head
+
+    def lend_head(cpus, gpus):
+        os.environ["RAY_AUTH_TOKEN"] = token  # private_ray restores the variable
+        return SimpleNamespace(log=log, end=lambda: None), address
+
+    monkeypatch.setattr(session, "_start_head", lend_head)
 
 
 def tokens(project, output):
@@ -82,13 +111,13 @@ def assert_like_one_process(project, *settings, output="run"):
         (["train.workers=3"], ["train.prompts_per_step=1", "rollout.samples_per_prompt=2"]),
     ],
 )
-def test_any_number_of_workers_gives_the_same_samples_and_gradient(project, workers, sizes, warm_start):
+def test_any_number_of_workers_gives_the_same_samples_and_gradient(project, workers, sizes, shared_ray):
     settings = GRADIENT, "train.lr=1e-6", "data.eval=test.jsonl", *sizes
     project.train(*settings, *workers)
     assert_like_one_process(project, *settings)
 
 
-def test_a_run_moves_from_three_workers_to_one_and_back(project, warm_start):
+def test_a_run_moves_from_three_workers_to_one_and_back(project, shared_ray):
     configure(project, GRADIENT, "algorithm.kl_coef=0.1", f"model.path={save_tiny(project.path / 'm', 'llama-tied')}")
     for steps, workers in ((1, 3), (2, 1), (3, 3)):
         run = project.train(f"train.steps={steps}", f"train.workers={workers}")
@@ -160,7 +189,7 @@ def test_joining_a_cluster_of_two_nodes(project, two_nodes, monkeypatch):
     assert not torch.equal(flat_weights(model), flat_weights(tiny_model()))
 
 
-def test_training_from_inside_a_ray_actor(project, warm_start):
+def test_training_from_inside_a_ray_actor(project, shared_ray):
     class Caller:
         def train(self, folder):
             async def length(completion):
@@ -195,7 +224,7 @@ def lost_workers(project):
 
 
 @pytest.mark.parametrize("during", ["generate", "load"])
-def test_a_sampler_that_dies_and_then_freezes_is_replaced(project, monkeypatch, during, warm_start):
+def test_a_sampler_that_dies_and_then_freezes_is_replaced(project, monkeypatch, during, shared_ray):
     signums = {"generate": {4, 12}, "load": {2, 5}}[during]
     signums = dict(zip(sorted(signums), (signal.SIGKILL, signal.SIGSTOP), strict=True))
     harm(monkeypatch, RemoteReplica, "call", signums, lambda self, method, *_: method == during and self.remote)
@@ -206,7 +235,7 @@ def test_a_sampler_that_dies_and_then_freezes_is_replaced(project, monkeypatch, 
 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_lost_rank_restarts_the_run_from_its_checkpoint(project, monkeypatch, signum, warm_start):
+def test_a_lost_rank_restarts_the_run_from_its_checkpoint(project, monkeypatch, signum, shared_ray):
     harm(monkeypatch, RayWorkerGroup, "scatter", {4: signum}, lambda worker_group, *_: worker_group.ranks[1])
     settings = GRADIENT, "train={steps: 5, lr: 1e-6}", "checkpoint.every=2"
     project.train(*settings, "train.workers=2", "cluster.timeout_s=8")
@@ -230,7 +259,7 @@ def test_restarts_are_bounded(project, monkeypatch, warm_start):
     assert list(project.path.glob("run/logs/ray-worker-*.log"))
 
 
-def test_an_error_in_one_rank_arrives_as_one_cause(project, monkeypatch, warm_start):
+def test_an_error_in_one_rank_arrives_as_one_cause(project, monkeypatch, shared_ray):
     train = LearnerWorker.train
 
     def failing(trainer, share, lr):
@@ -245,7 +274,7 @@ def test_an_error_in_one_rank_arrives_as_one_cause(project, monkeypatch, warm_st
 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGTERM])
-def test_nothing_outlives_the_driver_or_leaves_loopback(project, signum, request):
+def test_nothing_outlives_the_driver_or_leaves_loopback(project, signum):
     configure(project, "train={steps: 40, workers: 2}", "rollout={workers: 1, max_staleness: 2}", "checkpoint.every=2")
     command = [sys.executable, "-m", "rollgrove", "train", "config.yaml"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as driver:
@@ -259,7 +288,6 @@ def test_nothing_outlives_the_driver_or_leaves_loopback(project, signum, request
     addresses = {ipaddress.ip_address(end.ip) for each in sockets for end in (each.laddr, each.raddr) if end}
     assert addresses and all((getattr(each, "ipv4_mapped", None) or each).is_loopback for each in addresses)
     assert max(project.path.glob("run/checkpoints/*")).name >= "step-000004"
-    request.getfixturevalue("warm_start")  # only now, since the process tree above must be the real one
     project.train("train.workers=1", "rollout.workers=0")
     project.assert_each_visit_trained_once("run")
 
@@ -282,7 +310,7 @@ def test_it_learns_on_two_gpus(project, workers):
     assert run.metrics[-1]["reward/mean"] > 0.8
 
 
-def test_lora_a_critic_and_episodes_on_ranks_and_a_sampler(project, warm_start):
+def test_lora_a_critic_and_episodes_on_ranks_and_a_sampler(project, shared_ray):
     settings = GRADIENT, "train.lr=1e-6", "model.lora.rank=2", "algorithm={name: ppo, kl_coef: 0.1}", "critic.lr=1e-7"
     settings += "episode.environment=support.episodes:Chatty", "rollout.max_new_tokens=80", "reward=null"
     project.train(*settings, "train.steps=1", "train.workers=2", "rollout.workers=1")

@@ -121,7 +121,7 @@ def test_a_programs_own_wandb_run_is_used_and_left_open(local):
 
 
 @pytest.mark.slow
-def test_a_server_that_is_down_and_a_missing_login_are_warnings(project, tmp_path):
+def test_a_server_that_is_down_and_a_missing_login_are_warnings(project, tmp_path, warm_start):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{closed.getsockname()[1]}"

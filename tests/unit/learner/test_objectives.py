@@ -1,3 +1,4 @@
+import functools
 import math
 
 import pytest
@@ -46,6 +47,22 @@ CHANGES = {
 }
 
 
+def movement(overrides):
+    """How far two steps with these settings move each weight."""
+    model = tiny_model()
+    start = flat_weights(model)
+    learner = Recording(model, overrides)
+    for groups in (uneven_batch(), uneven_batch()):
+        learner.step([groups[:1], groups[1:3], groups[3:]], lr=1e-3)
+    return flat_weights(model) - start
+
+
+@functools.cache
+def unchanged_movement(settings):
+    """The movement that a changed setting is compared with. Many settings share one."""
+    return movement(dict(settings))
+
+
 @pytest.mark.parametrize("key", CHANGES)
 def test_each_setting_changes_the_update(key):
     in_runs = {
@@ -56,14 +73,8 @@ def test_each_setting_changes_the_update(key):
     }  # they act between steps, and have tests below
     assert {f"algorithm.{name}" for name in AlgorithmConfig.model_fields.keys() - in_runs} <= CHANGES.keys()
 
-    def movement(overrides):
-        learner = Recording(model := tiny_model(), overrides)
-        for groups in (uneven_batch(), uneven_batch()):
-            learner.step([groups[:1], groups[1:3], groups[3:]], lr=1e-3)
-        return flat_weights(model) - flat_weights(tiny_model())
-
     value, others = CHANGES[key]
-    assert relative_error(movement(others | {key: value}), movement(others)) > 1e-3
+    assert relative_error(movement(others | {key: value}), unchanged_movement(tuple(others.items()))) > 1e-3
 
 
 @pytest.mark.parametrize("mixture", MIXTURES)

@@ -6,7 +6,7 @@ This process then only passes signals on to the server's fork, and ends in the s
 import os
 import sys
 
-MODULES = ("rollgrove", "rollgrove.compat.verl.stand_in", "support.fsdp_rank", "vllm.entrypoints.openai.api_server")
+MODULES = ("rollgrove", "support.fsdp_rank", "vllm.entrypoints.openai.api_server")
 SCRIPTS = ("/ray/_private/workers/default_worker.py", "/support/kill_at_write.py")
 
 
