@@ -53,7 +53,7 @@ def disturb(trainer, seed=0):
     """Move policy and critic away from where the reference and a zero head would hide a term."""
     stream = torch.Generator().manual_seed(seed)
     shapes = {key: shape for key, shape in trainer.state_shapes().items() if key.startswith("weight/")}
-    weights = trainer.gather_state(dict.fromkeys(shapes, torch.float32), everywhere=True)
+    weights = trainer.gather_state(dict.fromkeys(shapes, torch.float32), on_all_ranks=True)
     trainer.load_state(
         {key: weights[key] + 0.02 * torch.randn(shape, generator=stream) for key, shape in shapes.items()}
     )

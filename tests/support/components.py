@@ -6,7 +6,6 @@ import copy
 import functools
 import random
 import socket
-from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -24,7 +23,7 @@ from rollgrove.learner.models import LearnerSpec
 from rollgrove.learner.worker import LearnerWorker
 from rollgrove.learner.worker_group import LocalWorkerGroup
 from rollgrove.model.hardware import Hardware
-from rollgrove.model.loading.capability_probe import find_cuda_support, probe_capabilities
+from rollgrove.model.loading.capability_probe import probe_capabilities
 from rollgrove.model.loading.initial_model import load_initial_model
 from rollgrove.model.loading.source import find_model
 from rollgrove.model.lora import find_adapter
@@ -106,9 +105,7 @@ def skip_check(check):
 
 
 def choose_policy(model, dtype, longest_sequence):
-    capabilities = probe_capabilities(model, longest_sequence)
-    if model.device.type == "cuda" and not capabilities.fallback_reason:
-        capabilities = replace(capabilities, cuda=find_cuda_support(model, hardware_of(model, dtype), skip_check))
+    capabilities = probe_capabilities(model, hardware_of(model, dtype), longest_sequence, skip_check)
     return capabilities.policy(model, dtype), capabilities.fallback_reason
 
 
@@ -119,7 +116,7 @@ async def at_once(work, *arguments, **options):
 def learner_of(model, overrides=(), *, budget=1000, recompute=False, dtype=torch.float32, compute=at_once, **budgets):
     config, source = config_with(overrides), find_model(ModelConfig(path="<python>"), model, tiny_tokenizer())
     adapter = config.model.lora and find_adapter(config.model.lora, model, "")
-    start = load_initial_model(source, adapter, hardware_of(model, dtype), 1000, 0, here=True, check_kernels=skip_check)
+    start = load_initial_model(source, adapter, hardware_of(model, dtype), 1000, 0, here=True, run_check=skip_check)
     budgets = MemoryBudgets(budget, 1000, recompute, **budgets)
     spec = LearnerSpec(start.model, start.capabilities, dtype, config, budgets, load_algorithm(config.algorithm))
     trainer = LearnerWorker(spec, Sharding(model.device))

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import shutil
 from collections.abc import AsyncIterator, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +16,7 @@ from rollgrove.learner.models import LearnerSpec
 from rollgrove.learner.worker import LearnerWorker
 from rollgrove.learner.worker_group import LocalWorkerGroup
 from rollgrove.model.capabilities import ModelCapabilities
-from rollgrove.model.cpu.activation_cache import ActivationCache
-from rollgrove.model.cuda.kernel_check import KernelCheck
+from rollgrove.model.device import run_check_here
 from rollgrove.model.hardware import visible_gpus
 from rollgrove.model.weights import Dtypes
 from rollgrove.monitor.console import Console
@@ -25,7 +24,7 @@ from rollgrove.monitor.run_logger import RunLogger
 from rollgrove.orchestrator.health import logprob_gap_limits
 from rollgrove.preflight.checks import PreflightResult
 from rollgrove.rollout.builtin.replica import BuiltinBackend, SamplerReplica
-from rollgrove.rollout.builtin.sampler import BuiltinSampler, SamplerContext
+from rollgrove.rollout.builtin.sampler import BuiltinSampler
 from rollgrove.rollout.pool import RolloutBackend, SamplerPool
 from rollgrove.rollout.vllm.backend import VllmBackend
 from rollgrove.rollout.vllm.launch import Launcher
@@ -68,21 +67,17 @@ class RunBuilder:
 
     def load(self) -> None:
         inputs, memory, config = self.preflight.inputs, self.preflight.memory, self.preflight.plan.config
-        check_kernels = self.ray_context.check_kernels if self.ray_context else KernelCheck.run
+        run_check = self.ray_context.check_kernels if self.ray_context else run_check_here
         start, self.unplanned_fallbacks = load_model(
-            inputs, memory, self.console, here=not self.ray_context, check_kernels=check_kernels
+            inputs, memory, self.console, here=not self.ray_context, run_check=run_check
         )
         self._start = start
-        dtype = inputs.hardware.dtype
         budgets = self.preflight.budgets
-        activation_cache = ActivationCache(budgets.reuse_tokens) if budgets.reuse_tokens else None
         self._spec = LearnerSpec(
-            start.model, start.capabilities, dtype, config, budgets, self.preflight.algorithm, activation_cache
+            start.model, start.capabilities, inputs.hardware.dtype, config, budgets, self.preflight.algorithm
         )
         on_retry = None if self.ray_context else self.run_logger.out_of_memory
-        self._sampler_context: SamplerContext = replace(
-            build_sampler_context(inputs, memory, budgets, on_retry), activation_cache=activation_cache
-        )
+        self._sampler_context = build_sampler_context(inputs, memory, budgets, on_retry)
 
     @property
     def capabilities(self) -> ModelCapabilities:
@@ -110,9 +105,7 @@ class RunBuilder:
                 learner = LearnerDriver(LocalWorkerGroup(trainer, compute), spec, self._start, compute)
             await self.runtime.unless_stopped(learner.start())
             if not placement.copies_weights:
-                # On a GPU the two share one policy, and with it one bf16 copy of the weights.
-                capabilities = spec.capabilities
-                policy = trainer.policy if capabilities.cuda else capabilities.policy(spec.model, spec.dtype)
+                policy = spec.capabilities.colocated_sampler_policy(spec.model, trainer.policy)
                 yield BuiltinSampler(policy, self._sampler_context, compute), learner
                 return
             backend: RolloutBackend[Any]
@@ -159,7 +152,9 @@ class RunBuilder:
         if on_gpus and placement.starts_servers:
             gpus = [[visible_gpus()[place] for place in places] for places in placement.server_devices(gpus=True)]
             if placement.colocated:
-                share = (0.9 * hardware.free_bytes - preflight.memory.resting(preflight.budgets)) / hardware.total_bytes
+                share = (
+                    0.9 * hardware.free_bytes - preflight.memory.idle_learner(preflight.budgets)
+                ) / hardware.total_bytes
         return VllmBackend(
             config=config,
             size=placement.num_samplers(on_gpus),

@@ -1,71 +1,76 @@
-"""What training and evaluation both do in the caller's process."""
+"""Loading the model and setting up its device in the caller's process. Training and evaluation both use this."""
 
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import torch
 
 from rollgrove.errors import RunError
-from rollgrove.model.cpu.heap import keeping_freed_memory
-from rollgrove.model.cuda.kernel_check import KernelCheck
+from rollgrove.model.device import CheckRunner, run_check_here, tuning_for
 from rollgrove.model.hardware import is_out_of_memory
 from rollgrove.model.loading.initial_model import InitialModel, load_initial_model
 from rollgrove.monitor.console import Console
 from rollgrove.plan.budgets import MemoryBudgets
 from rollgrove.preflight.inputs import RunInputs
 from rollgrove.preflight.memory_estimate import MemoryEstimate
-from rollgrove.rollout.builtin.sampler import SamplerContext
+from rollgrove.rollout.builtin.engines import SamplerContext
 from rollgrove.rollout.requests import Detokenizer
 from rollgrove.utils.text import error_summary
 
+logger = logging.getLogger(__name__)
+
 
 def load_model(
-    inputs: RunInputs,
-    memory: MemoryEstimate,
-    console: Console,
-    *,
-    here: bool,
-    check_kernels: Callable[[KernelCheck], dict[str, str]] = KernelCheck.run,
+    inputs: RunInputs, memory: MemoryEstimate, console: Console, *, here: bool, run_check: CheckRunner = run_check_here
 ) -> tuple[InitialModel, list[str]]:
-    """Return the model, and a warning for each fallback on the GPU that the plan could not foresee."""
-    longest, config = memory.workload.longest_sequence, inputs.config
-    start = load_initial_model(
+    """Return the model, and a warning for each optimization that the plan expected but that failed its test at load.
+
+    `here` is false if only workers train and sample. This process then keeps a meta model.
+    """
+    logger.info("loading the model %s", inputs.model_source.path)
+    initial_model = load_initial_model(
         inputs.model_source,
         inputs.adapter,
         inputs.hardware,
-        longest,
-        config.seed,
+        memory.workload.longest_sequence,
+        inputs.config.seed,
         here=here,
-        check_kernels=check_kernels,
+        run_check=run_check,
     )
-    cuda = start.capabilities.cuda
-    if cuda and not config.rollout.cuda_graphs:
-        cuda = replace(cuda, features=replace(cuda.features, graphs=False))
-        start = replace(start, capabilities=replace(start.capabilities, cuda=cuda))
-    unplanned = [fallback for fallback in start.capabilities.fallbacks if fallback not in memory.capabilities.fallbacks]
-    if not start.capabilities.fallback_reason:
-        return start, unplanned
-    for notice in unplanned:  # the plain path is the normal one for such a model
+    capabilities = initial_model.capabilities
+    capabilities = replace(capabilities, fast_path=capabilities.fast_path.for_config(inputs.config))
+    initial_model = replace(initial_model, capabilities=capabilities)
+    logger.info("loaded the model: %s", capabilities.as_json())
+
+    unplanned = [fallback for fallback in capabilities.fallbacks if fallback not in memory.capabilities.fallbacks]
+    if not capabilities.fallback_reason:
+        return initial_model, unplanned
+    for notice in unplanned:  # the fallback path is normal for such a model, so this is not a warning
         console.note(f"notice  {notice}")
-    return start, []
+    return initial_model, []
 
 
 def build_sampler_context(
     inputs: RunInputs, memory: MemoryEstimate, budgets: MemoryBudgets, on_retry: Callable[[str], None] | None
 ) -> SamplerContext:
     detokenizer = Detokenizer(inputs.model_source.tokenizer, inputs.model_source.stop_ids)
-    return SamplerContext(detokenizer, budgets, memory.workload, on_retry=on_retry)
+    return SamplerContext(detokenizer, budgets, memory.workload, on_retry)
 
 
 @contextmanager
 def device_context(device: torch.device, budgets: MemoryBudgets, *, here: bool = True) -> Iterator[None]:
-    """`here` is false if only workers use `device`, and this machine may have no such device."""
-    # Triton launches its kernels on the current GPU, wherever their tensors are.
-    current_gpu = torch.cuda.device(device) if here and device.type == "cuda" else nullcontext()
+    """Set this process up for `device`, and turn an out-of-memory error into advice.
+
+    `here` is false if only workers use the device. This machine may then have no such device.
+    """
     try:
-        # The caller may have turned inference mode on.
-        with current_gpu, keeping_freed_memory(device), torch.inference_mode(False):
+        with ExitStack() as stack:
+            if here and device.type == "cuda":  # Triton launches kernels on the current GPU, wherever their tensors are
+                stack.enter_context(torch.cuda.device(device))
+            stack.enter_context(tuning_for(device).allocator_context())
+            stack.enter_context(torch.inference_mode(False))  # the caller may have turned it on
             yield
     except RuntimeError as error:
         if not is_out_of_memory(error):

@@ -18,10 +18,10 @@ from transformers.utils.hub import HF_MODULES_CACHE
 from rollgrove.learner.fsdp import Sharding
 from rollgrove.learner.models import LearnerSpec
 from rollgrove.learner.worker import LearnerWorker
-from rollgrove.model.cpu.heap import keeping_freed_memory
+from rollgrove.model.device import tuning_for
 from rollgrove.model.weights import Dtypes, WeightBucket
+from rollgrove.rollout.builtin.engines import SamplerContext
 from rollgrove.rollout.builtin.replica import SamplerReplica
-from rollgrove.rollout.builtin.sampler import SamplerContext
 from rollgrove.types import GenerationRequest, Trajectory
 
 P = ParamSpec("P")
@@ -44,15 +44,15 @@ class RayWorker:
         sys.path.append(HF_MODULES_CACHE)  # where the driver has put a model's own code
         self._device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
         self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads or 1,))
-        self._heap = keeping_freed_memory(self._device)
-        self._heap.__enter__()
+        self._allocator_context = tuning_for(self._device).allocator_context()
+        self._allocator_context.__enter__()
         self._begun = self._done = 0
         self._trainer: LearnerWorker
         self._replica: SamplerReplica
         self._store: dist.Store
 
     async def heartbeat(self) -> int | None:
-        passes = self._trainer.passes if hasattr(self, "_trainer") else 0
+        passes = self._trainer.num_passes if hasattr(self, "_trainer") else 0
         return self._done + passes if self._begun > self._done else None
 
     async def locate(self) -> tuple[str, int]:
@@ -107,7 +107,7 @@ class RayWorker:
 
     async def load_own(self, dtypes: Dtypes) -> None:
         """On all ranks at once, from device to device."""
-        await self._replica.load_weights(await self._compute(self._trainer.gather_weights, dtypes, everywhere=True))
+        await self._replica.load_weights(await self._compute(self._trainer.gather_weights, dtypes, on_all_ranks=True))
 
     async def commit_weights(self, version: int, checksums: Mapping[str, int]) -> None:
         await self._replica.commit_weights(version, checksums)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from rollgrove.config.schema import TrainConfig
 from rollgrove.learner.fsdp import Sharding, local_shard
+from rollgrove.model.device import tuning_for
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -24,9 +25,9 @@ class Optimizer:
         )
         for rows in self._rows.values():
             self._adamw.state[rows] = {"step": rows.new_zeros(())} | {kind: torch.zeros_like(rows) for kind in _MOMENTS}
-        # On a CPU, freed gradients would leave holes all over the heap, which stay in memory all the same.
-        lasting = weights if sharding.device.type == "cpu" and sharding.size == 1 else {}
-        self._gradients = {name: torch.empty_like(weight) for name, weight in lasting.items()}
+        self._gradients: dict[str, Tensor] = {}
+        if tuning_for(sharding.device).keeps_gradient_buffers and sharding.size == 1:
+            self._gradients = {name: torch.empty_like(weight) for name, weight in weights.items()}
         self.clear()
 
     def begin(self) -> None:

@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,19 +17,34 @@ from rollgrove.learner.models import FrozenReference, LearnerSpec, LoraReference
 from rollgrove.learner.objective import PolicyObjective
 from rollgrove.learner.optimizer import Optimizer
 from rollgrove.learner.retry import OutOfMemoryRetry
-from rollgrove.learner.reuse import Reuse
-from rollgrove.model.activation_checkpointing import checkpoint_layers
+from rollgrove.model.device import tuning_for
 from rollgrove.model.lm_head import TokenGradFn
-from rollgrove.model.policy import Policy
+from rollgrove.model.policy import Policy, TokenMasks
 from rollgrove.model.upload import upload
 from rollgrove.model.weights import Dtypes, WeightBucket, checksum
 from rollgrove.types import Column, Floats, StepParams
 
-_Known = dict[MicroBatch, dict[str, Tensor]]
-_Backward = Callable[[MicroBatch, dict[str, Tensor]], dict[str, Tensor]]
+_Tensors = dict[str, Tensor]
+_BackwardFn = Callable[[MicroBatch, _Tensors], _Tensors]
+"""A forward and backward pass over a micro-batch with its columns. It returns sums for the metrics."""
+
+
+@dataclass
+class _Step:
+    """The state of the training step in progress."""
+
+    rank_batch: RankBatch
+    columns: dict[MicroBatch, _Tensors]
+    """The columns of each micro-batch, on the device. The step adds the log-probs that it computes."""
+    separately_checked: dict[MicroBatch, TokenMasks] = field(default_factory=dict)
+    """See `Policy.training_pass`."""
+    sums: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+    """The sums of each pass. They stay on the device until the step ends, so that the host never waits for them."""
 
 
 class LearnerWorker:
+    """One rank of the learner. Its methods use collectives, so each one must be called on all ranks at once."""
+
     def __init__(
         self,
         spec: LearnerSpec,
@@ -35,29 +52,42 @@ class LearnerWorker:
         check_stop: Callable[[], None] = lambda: None,
         on_retry: Callable[[str], None] | None = None,
     ) -> None:
-        """`on_retry` gets a notice when a pass is retried after running out of GPU memory. Without it, none is."""
-        config = self._config = spec.config
-        self._spec, self._sharding, self._check_stop = spec, sharding, check_stop
-        self._actor = RankModel(spec.model, spec, sharding)
+        """`check_stop` raises if the run must stop. For `on_retry`, see `OutOfMemoryRetry`."""
+        config = spec.config
+        self._spec = spec
+        self._config = config
+        self._sharding = sharding
+        self._tuning = tuning_for(sharding.device)
+        self._check_stop = check_stop
+
+        self._actor = RankModel(spec.model, spec, sharding, spec.budgets.reuse_tokens)
+        self._trained_models = [self._actor]
         self._weights = dict(self._actor.weights)
-        self.optimizer = Optimizer(self._actor.trained, config.train, sharding)
+        self.optimizer = Optimizer(self._actor.trained_weights, config.train, sharding)
         self._optimizers = [self.optimizer]
+
         self._reference: FrozenReference | LoraReference | None = None
-        if spec.algorithm.needs_reference_model:
-            lora = config.model.lora is not None
-            self._reference = LoraReference(self._actor) if lora else FrozenReference(self._actor, spec, sharding)
-        self._critic = build_critic(spec, sharding) if config.algorithm.has_critic else None
-        if self._critic:
-            trained = {f"critic/{name}": weight for name, weight in self._critic.trained.items()}
-            self._weights |= trained
-            self._optimizers.append(Optimizer(trained, config.train, sharding))
-        self._reuse = Reuse(spec.activation_cache)
-        self._retry = OutOfMemoryRetry(on_retry, self._enable_checkpointing)
+        if spec.algorithm.needs_reference_model and config.model.lora is not None:
+            self._reference = LoraReference(self._actor)
+        elif spec.algorithm.needs_reference_model:
+            self._reference = FrozenReference(self._actor, spec, sharding)
+
+        self._critic: RankModel | None = None
+        if config.algorithm.has_critic:
+            self._critic = build_critic(spec, sharding)
+            self._trained_models.append(self._critic)
+            critic_weights = {f"critic/{name}": weight for name, weight in self._critic.trained_weights.items()}
+            self._weights |= critic_weights
+            self._optimizers.append(Optimizer(critic_weights, config.train, sharding))
+
+        self._retry = OutOfMemoryRetry(on_retry, self._enable_activation_checkpointing)
         self._may_enable_checkpointing = not (
             spec.budgets.activation_checkpointing or config.train.activation_checkpointing is False
         )
         self.mid_step = False
-        self.passes = 0
+        """True from a step's first optimizer update to its end. The weights are then not the result of any step."""
+        self.num_passes = 0
+        """The number of forward passes so far, by which the heartbeat shows progress."""
 
     @property
     def policy(self) -> Policy:
@@ -66,12 +96,12 @@ class LearnerWorker:
     @torch.no_grad()
     def compute_columns(self, batches: Sequence[MicroBatch], names: Collection[Column]) -> list[dict[Column, Floats]]:
         """Return the named columns of each micro-batch, from forward passes without a gradient."""
-        self._wake()
-        results: list[dict[Column, Floats]] = [{} for _ in batches]
+        self._prepare_for_passes()
+        results: list[dict[Column, Tensor]] = [{} for _ in batches]
 
         def add_column(name: Column, forward: Callable[[MicroBatch], Tensor]) -> None:
             for batch, columns in zip(batches, results, strict=True):
-                columns[name] = self._score(forward, batch).cpu().double().numpy()
+                columns[name] = self._forward_with_retry(forward, batch)
 
         if "reference_logprobs" in names:
             assert self._reference is not None
@@ -81,222 +111,250 @@ class LearnerWorker:
             add_column("old_logprobs", partial(self._logprobs, self.policy))
         if "values" in names:
             add_column("values", self._values)
-        return results
+        return [{name: column.cpu().double().numpy() for name, column in columns.items()} for columns in results]
 
-    def train(self, share: RankBatch, step_params: StepParams) -> RankMetrics:
-        device, trained = self._sharding.device, [batch for update in share.updates for batch in update]
-        self._wake()
-        known: _Known = {
-            batch: {name: upload(column.copy(), device) for name, column in batch.columns.items()}
-            for batch in (*share.logprob_check, *trained)
-        }
-        with torch.no_grad():
-            algorithm = self._spec.algorithm
-            if (
-                "reference_logprobs" in algorithm.loss_columns - algorithm.advantage_columns
-                and step_params.trains_policy
-            ):
-                self._add_reference({batch: known[batch] for batch in trained})
-            # Before the weights move. The first update's own forward pass gives its old log-probs for free.
-            for batch in (
-                *share.logprob_check,
-                *(trained[len(share.updates[0]) :] if step_params.trains_policy else ()),
-            ):
-                if "old_logprobs" not in known[batch]:
-                    known[batch]["old_logprobs"] = self._score(partial(self._logprobs, self.policy), batch)
+    def train(self, rank_batch: RankBatch, step_params: StepParams) -> RankMetrics:
+        """Run this rank's part of a step: all updates of the policy, and then all updates of the critic."""
+        self._prepare_for_passes()
+        trained_batches = [batch for update in rank_batch.updates for batch in update]
+        step = _Step(rank_batch, {batch: self._upload(batch) for batch in rank_batch.logprob_check + trained_batches})
 
-        measures: dict[str, list[Tensor]] = defaultdict(list)
-
-        def learn(network: RankModel, optimizer: Optimizer, backward: _Backward, rates: Sequence[float]) -> list[float]:
-            norms = []
-            optimizer.move_moments(device)
-            try:
-                for update, lr in zip(share.updates * self._config.train.passes, rates, strict=False):
-                    for sums in self._retry.run(partial(self._accumulate, optimizer, backward, update, known)):
-                        for name, value in sums.items():
-                            measures[name].append(value)
-                    self.mid_step = True
-                    self._reuse.end()
-                    norms.append(optimizer.step(lr))
-                    network.policy.refresh_weights()
-            finally:
-                optimizer.clear()
-            return norms
-
-        norms, critic_norms = [], []
-        self._reuse.begin()
+        self._add_old_logprobs(step, rank_batch.logprob_check)
+        grad_norms = []
         if step_params.trains_policy:
-            norms = learn(
-                self._actor,
-                self.optimizer,
-                partial(self._policy_backward, step_params=step_params),
-                step_params.learning_rates,
-            )
+            algorithm = self._spec.algorithm
+            if "reference_logprobs" in algorithm.loss_columns - algorithm.advantage_columns:
+                self._add_reference_logprobs(step, trained_batches)
+            # The first update needs no extra pass: the log-probs of its own forward pass are the old ones.
+            self._add_old_logprobs(step, trained_batches[len(rank_batch.updates[0]) :])
+            objective = PolicyObjective(algorithm, self._config.importance, step_params.kl_coef)
+            backward = partial(self._policy_backward, objective=objective, step=step)
+            grad_norms = self._run_updates(step, self._actor, self.optimizer, backward, step_params.learning_rates)
+
+        critic_grad_norms = []
         if self._critic:
-            rate = [self._config.critic.lr] * len(step_params.learning_rates)
-            critic_norms = learn(self._critic, self._optimizers[1], self._critic_backward, rate)
-        for batch, columns in known.items():
-            if "old_logprobs" in columns:
-                gaps = (columns["old_logprobs"] - columns["sampler_logprobs"]).abs()
-                for kind, chosen in enumerate(upload(self._reuse.compared(batch), device)):
-                    measures[f"gap/{kind}"].append(torch.where(chosen, gaps, 0).sum())
-                    measures[f"compared/{kind}"].append(chosen.sum())
-        ratios = measures.pop("max_importance_ratio", None)
-        largest = float(torch.stack(ratios).max()) if ratios else 0.0
-        sums = {name: float(torch.stack(values).sum()) for name, values in measures.items()}
+            learning_rates = [self._config.critic.lr] * len(step_params.learning_rates)
+            critic_grad_norms = self._run_updates(
+                step, self._critic, self._optimizers[1], self._critic_backward, learning_rates
+            )
+
+        self._measure_logprob_gaps(step)
+        ratios = step.sums.pop("max_importance_ratio", None)
+        max_importance_ratio = float(torch.stack(ratios).max()) if ratios else 0.0
+        sums = {name: float(torch.stack(values).sum()) for name, values in step.sums.items()}
         self.mid_step = False
         self.release_device()
-        return RankMetrics(sums, largest, norms, critic_norms)
+        return RankMetrics(sums, max_importance_ratio, grad_norms, critic_grad_norms)
 
     def release_device(self) -> None:
-        """Leave the device to a sampler, which may be another process."""
-        for optimizer in self._optimizers if self._spec.budgets.offload else ():
-            optimizer.move_moments(torch.device("cpu"))
+        """Free as much of the device's memory as possible for a sampler, which may be another process."""
+        if self._spec.budgets.offload:
+            for optimizer in self._optimizers:
+                optimizer.move_moments(torch.device("cpu"))
         if self._reference:
             self._reference.offload()
-        self._release_memory()
+        self._tuning.release_cached_memory()
 
     def sequence_logprobs(self, tokens: Sequence[int]) -> list[float]:
-        self._wake()
-        scores = self._actor.policy.sequence_logprobs(tokens)
-        self._release_memory()
-        return scores
+        self._prepare_for_passes()
+        logprobs = self.policy.sequence_logprobs(tokens)
+        self._tuning.release_cached_memory()
+        return logprobs
 
     def state_shapes(self) -> dict[str, torch.Size]:
-        """The whole shape of each tensor of a checkpoint."""
-        return {
-            f"{kind}/{name}": torch.Size() if kind == "step" else weight.shape
-            for optimizer in self._optimizers
-            for name, weight in optimizer.weights.items()
-            for kind in ("weight", *Optimizer.STATE)
-        }
+        """Return the unsharded shape of each tensor of a checkpoint, by its key `kind/weight name`."""
+        shapes = {}
+        for optimizer in self._optimizers:
+            for name in optimizer.weights:
+                for kind in ("weight", *Optimizer.STATE):
+                    shapes[f"{kind}/{name}"] = self._full_shape(f"{kind}/{name}")
+        return shapes
 
-    def gather_state(self, dtypes: Dtypes, everywhere: bool = False) -> WeightBucket:
-        """Whole tensors, by their keys in a checkpoint. Only the first rank keeps them, unless `everywhere`."""
-        state, bucket = self._state(), WeightBucket()
+    def gather_state(self, dtypes: Dtypes, on_all_ranks: bool = False) -> WeightBucket:
+        """Return unsharded tensors by their checkpoint keys. Unless `on_all_ranks`, only rank 0 gets them."""
+        state = self._local_state()
+        bucket = WeightBucket()
         for key, dtype in dtypes.items():
-            kind, _, name = key.partition("/")
-            shape = torch.Size() if kind == "step" else self._weights[name].shape
-            whole = self._sharding.gather(state[key].to(dtype), shape)
-            if everywhere or self._sharding.rank == 0:
-                bucket[key] = whole
+            full_tensor = self._sharding.gather(state[key].to(dtype), self._full_shape(key))
+            if on_all_ranks or self._sharding.rank == 0:
+                bucket[key] = full_tensor
         return bucket
 
-    def gather_weights(self, dtypes: Dtypes, everywhere: bool = False) -> WeightBucket:
-        bucket = self.gather_state({f"weight/{name}": dtype for name, dtype in dtypes.items()}, everywhere)
+    def gather_weights(self, dtypes: Dtypes, on_all_ranks: bool = False) -> WeightBucket:
+        """Do the same as `gather_state`, for the policy's weights by their own names."""
+        bucket = self.gather_state({f"weight/{name}": dtype for name, dtype in dtypes.items()}, on_all_ranks)
         return WeightBucket(zip(dtypes, bucket.values(), strict=False))
 
     def load_state(self, bucket: WeightBucket) -> None:
-        state = self._state()
-        self._reuse.end()
-        for key, whole in bucket.items():
-            state[key].copy_(self._sharding.shard_of(whole))
+        """Load unsharded tensors by their checkpoint keys."""
+        state = self._local_state()
+        self.policy.before_weights_change()
+        for key, full_tensor in bucket.items():
+            state[key].copy_(self._sharding.shard_of(full_tensor))
 
     def load_initial_weights(self, bucket: WeightBucket) -> None:
-        """Give the models that were built from an outline their starting values."""
+        """Fill in the weights of the models that were built from a meta model."""
         for model in filter(None, (self._actor, self._reference, self._critic)):
             for name in bucket.keys() & model.local_shards.keys():
                 model.local_shards[name].copy_(self._sharding.shard_of(bucket[name]))
 
     def checksums(self, dtypes: Dtypes) -> dict[str, int]:
-        """From the shards where they lie, so that they also vouch for the gathering."""
-        weights = self._weights
-        sums = [
-            checksum(local_shard(weights[n]), dtypes[n], self._sharding.row_range(weights[n].shape).start)
-            for n in dtypes
-        ]
-        return dict(zip(dtypes, self._sharding.all_reduce(torch.stack(sums)).tolist(), strict=True))
+        """Return each weight's checksum. It is computed from the shards, so it also verifies the gather."""
+        partial_sums = []
+        for name, dtype in dtypes.items():
+            weight = self._weights[name]
+            first_row = self._sharding.row_range(weight.shape).start
+            partial_sums.append(checksum(local_shard(weight), dtype, first_row))
+        return dict(zip(dtypes, self._sharding.all_reduce(torch.stack(partial_sums)).tolist(), strict=True))
 
-    def _wake(self) -> None:
-        """Prepare for passes after a pause, in which a checkpoint or a callback may have changed the weights."""
-        self._release_memory()
-        for network in filter(None, (self._actor, self._critic)):
-            network.policy.refresh_weights()
+    def _full_shape(self, key: str) -> torch.Size:
+        kind, _, name = key.partition("/")
+        return torch.Size() if kind == "step" else self._weights[name].shape
 
-    def _release_memory(self) -> None:
-        """The KV cache and the activations take turns in the same memory. Cached blocks would fragment it."""
-        if self._sharding.device.type == "cuda":
-            torch.cuda.empty_cache()
+    def _local_state(self) -> Mapping[str, Tensor]:
+        state = {f"weight/{name}": local_shard(weight) for name, weight in self._weights.items()}
+        for optimizer in self._optimizers:
+            state.update(optimizer.state())
+        return state
 
-    def _enable_checkpointing(self) -> bool:
-        allowed, self._may_enable_checkpointing = self._may_enable_checkpointing, False
-        networks = filter(None, (self._actor, self._critic))
-        return allowed and sum(checkpoint_layers(network.policy.model) for network in networks) > 0
+    def _prepare_for_passes(self) -> None:
+        """Take the device back from the sampler. Meanwhile a checkpoint or a callback may have changed the weights."""
+        self._tuning.release_cached_memory()
+        for model in self._trained_models:
+            model.policy.refresh_weights()
 
-    def _score(self, compute: Callable[[MicroBatch], Tensor], batch: MicroBatch) -> Tensor:
-        """A pass without a gradient, which gives a value for each token."""
-        return torch.cat(self._retry.run(lambda: self._retry.map_pieces(lambda piece, _: compute(piece), batch)))
+    def _upload(self, batch: MicroBatch) -> _Tensors:
+        return {name: upload(column.copy(), self._sharding.device) for name, column in batch.columns.items()}
 
-    def _accumulate(
-        self, optimizer: Optimizer, backward: _Backward, update: Sequence[MicroBatch], known: _Known
-    ) -> list[dict[str, Tensor]]:
-        """Compute one update's gradient from zero, and return each pass's sums for the metrics.
+    @torch.no_grad()
+    def _add_old_logprobs(self, step: _Step, batches: Sequence[MicroBatch]) -> None:
+        forward = partial(self._logprobs, self.policy)
+        for batch in batches:
+            if "old_logprobs" not in step.columns[batch]:
+                step.columns[batch]["old_logprobs"] = self._forward_with_retry(forward, batch)
+
+    @torch.no_grad()
+    def _add_reference_logprobs(self, step: _Step, batches: Sequence[MicroBatch]) -> None:
+        assert self._reference is not None
+        with self._reference.policy() as reference:
+            forward = partial(self._logprobs, reference)
+            for batch in batches:
+                step.columns[batch]["reference_logprobs"] = self._forward_with_retry(forward, batch)
+
+    def _run_updates(
+        self,
+        step: _Step,
+        model: RankModel,
+        optimizer: Optimizer,
+        backward: _BackwardFn,
+        learning_rates: Sequence[float],
+    ) -> list[float]:
+        """Make the step's optimizer updates for one model, and return the gradient norm of each."""
+        grad_norms = []
+        optimizer.move_moments(self._sharding.device)
+        updates = step.rank_batch.updates * self._config.train.passes
+        try:
+            for update, learning_rate in zip(updates, learning_rates, strict=False):
+                for sums in self._retry.run(partial(self._accumulate_gradient, step, optimizer, backward, update)):
+                    for name, value in sums.items():
+                        step.sums[name].append(value)
+                self.mid_step = True
+                self.policy.before_weights_change()
+                grad_norms.append(optimizer.step(learning_rate))
+                model.policy.refresh_weights()
+        finally:
+            optimizer.clear()
+        return grad_norms
+
+    def _accumulate_gradient(
+        self, step: _Step, optimizer: Optimizer, backward: _BackwardFn, update: Sequence[MicroBatch]
+    ) -> list[_Tensors]:
+        """Compute one update's gradient from zero, and return the sums of each pass.
 
         A backward pass that fails has already added a part of its gradient, so a retry repeats the whole update.
         """
 
-        def run_piece(columns: dict[str, Tensor], piece: MicroBatch, rows: slice) -> dict[str, Tensor]:
+        def run_piece(columns: _Tensors, piece: MicroBatch, rows: slice) -> _Tensors:
             return backward(piece, {name: column[rows] for name, column in columns.items()})
 
         optimizer.begin()
         all_sums = []
-        first_logprobs = {}
+        logprobs_by_batch = {}
         for batch in update:
-            sums = self._retry.map_pieces(partial(run_piece, known[batch]), batch)
-            logprobs = [each.pop("logprobs") for each in sums if "logprobs" in each]
+            sums_by_piece = self._retry.map_pieces(partial(run_piece, step.columns[batch]), batch)
+            logprobs = []
+            for sums in sums_by_piece:
+                if "logprobs" in sums:
+                    logprobs.append(sums.pop("logprobs"))
             if logprobs:
-                first_logprobs[batch] = torch.cat(logprobs)
-            all_sums += sums
-        # Only now: a retry in other pieces rounds differently, and its ratios must still be exactly 1.
-        for batch, column in first_logprobs.items():
-            known[batch].setdefault("old_logprobs", column)
+                logprobs_by_batch[batch] = torch.cat(logprobs)
+            all_sums += sums_by_piece
+        # These are stored only now: a retry in smaller pieces rounds differently, and its ratios must be exactly 1 too.
+        for batch, column in logprobs_by_batch.items():
+            step.columns[batch].setdefault("old_logprobs", column)
         return all_sums
-
-    def _state(self) -> Mapping[str, Tensor]:
-        state = {f"weight/{name}": local_shard(weight) for name, weight in self._weights.items()}
-        return state | {key: tensor for optimizer in self._optimizers for key, tensor in optimizer.state()}
-
-    def _add_reference(self, known: _Known) -> None:
-        assert self._reference is not None
-        with self._reference.policy() as reference:
-            for batch, columns in known.items():
-                columns["reference_logprobs"] = self._score(partial(self._logprobs, reference), batch)
 
     @torch.enable_grad()
     def _policy_backward(
-        self, batch: MicroBatch, known: dict[str, Tensor], step_params: StepParams
-    ) -> dict[str, Tensor]:
-        """Returns sums for the metrics, and under `logprobs` the log-probs themselves."""
-        objective = PolicyObjective(self._spec.algorithm, self._config.importance, step_params.kl_coef)
-        token_grad_fn = None if batch.is_padding else objective.token_grad_fn(known, batch.lengths)
-        with self._reuse.playing(batch):
-            outputs = self._logprobs(self._actor.policy, batch, objective.needs_entropy, token_grad_fn)
+        self, batch: MicroBatch, columns: _Tensors, objective: PolicyObjective, step: _Step
+    ) -> _Tensors:
+        """Return the sums for the metrics, and the log-probs themselves under the key `logprobs`."""
+        token_grad_fn = None if batch.is_padding else objective.token_grad_fn(columns, batch.lengths)
+        with self.policy.training_pass(batch.sequences) as separately_checked:
+            if separately_checked:
+                step.separately_checked[batch] = separately_checked
+            outputs = self._logprobs(self.policy, batch, objective.needs_entropy, token_grad_fn)
             if batch.is_padding:
                 (outputs.sum() * 0).backward()
                 return {}
-            loss, sums = objective(outputs, known, batch.lengths)
+            loss, sums = objective(outputs, columns, batch.lengths)
             loss.backward()
         return sums | {"logprobs": torch.atleast_2d(outputs)[0].detach()}
 
     @torch.enable_grad()
-    def _critic_backward(self, batch: MicroBatch, known: dict[str, Tensor]) -> dict[str, Tensor]:
-        losses = value_loss(self._values(batch), known["values"], known["returns"], self._config.critic.clip)
-        loss = (losses * known["loss_weights"]).sum()
+    def _critic_backward(self, batch: MicroBatch, columns: _Tensors) -> _Tensors:
+        losses = value_loss(self._values(batch), columns["values"], columns["returns"], self._config.critic.clip)
+        loss = (losses * columns["loss_weights"]).sum()
         loss.backward()
         return {"critic_loss": loss.detach()}
+
+    def _measure_logprob_gaps(self, step: _Step) -> None:
+        """Sum |learner's log-prob − sampler's log-prob| over the on-policy tokens, and over each subset of them."""
+        for batch, columns in step.columns.items():
+            if "old_logprobs" not in columns:
+                continue
+            gaps = (columns["old_logprobs"] - columns["sampler_logprobs"]).abs()
+            masks = np.vstack([batch.on_policy, *step.separately_checked.get(batch, ())]) & batch.on_policy
+            for number, mask in enumerate(upload(masks, self._sharding.device)):
+                step.sums[f"gap/{number}"].append(torch.where(mask, gaps, 0).sum())
+                step.sums[f"compared/{number}"].append(mask.sum())
+
+    def _enable_activation_checkpointing(self) -> bool:
+        """Turn it on after running out of memory, if the config allows that. Return whether anything has changed."""
+        if not self._may_enable_checkpointing:
+            return False
+        self._may_enable_checkpointing = False
+        has_changed = False
+        for model in self._trained_models:
+            has_changed |= model.enable_activation_checkpointing()
+        return has_changed
+
+    def _forward_with_retry(self, forward: Callable[[MicroBatch], Tensor], batch: MicroBatch) -> Tensor:
+        """Return `forward(batch)`, which is [trained tokens], computed in smaller pieces if memory runs out."""
+        return torch.cat(self._retry.run(lambda: self._retry.map_pieces(lambda piece, _: forward(piece), batch)))
 
     def _logprobs(
         self, policy: Policy, batch: MicroBatch, entropy: bool = False, token_grad_fn: TokenGradFn | None = None
     ) -> Tensor:
-        self._before_a_pass()
+        self._before_forward_pass()
         return policy.logprobs(batch.sequences, self._config.rollout.temperature, entropy, token_grad_fn)
 
     def _values(self, batch: MicroBatch) -> Tensor:
         assert self._critic is not None
-        self._before_a_pass()
+        self._before_forward_pass()
         return self._critic.policy.values(batch.sequences)
 
-    def _before_a_pass(self) -> None:
-        if not self.mid_step:  # once the weights have moved, the step must be finished
+    def _before_forward_pass(self) -> None:
+        if not self.mid_step:  # once the weights have changed, the step must be finished
             self._check_stop()
-        self.passes += 1
+        self.num_passes += 1

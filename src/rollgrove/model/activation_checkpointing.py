@@ -1,4 +1,4 @@
-"""Computing a decoder layer again in the backward pass, instead of keeping its activations."""
+"""Activation checkpointing: recomputing a decoder layer in the backward pass, instead of keeping its activations."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -11,82 +11,91 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rollgrove.model.cpu.heap import shed_holes
-
 Results = tuple[Tensor, ...]
+_Handler = Callable[[Callable[[], Results]], Results]
 
-_memo: ContextVar[Callable[[Callable[[], Results]], Results]] = ContextVar("memo", default=lambda compute: compute())
+_handler: ContextVar[_Handler] = ContextVar("selective_checkpointing", default=lambda compute: compute())
 
 
-def kept(compute: Callable[[], Results]) -> Results:
-    """For an autograd function's forward pass. In a layer that keeps such results, it runs only the first time.
+def saved_across_recompute(compute: Callable[[], Results]) -> Results:
+    """Return `compute()`. Under selective checkpointing, the recomputation gets the saved result instead.
 
-    torch's selective checkpointing does the same, but looks at every operator from Python.
+    Call this in the forward method of an autograd function. torch's own selective checkpointing does the same, but it
+    inspects every operator in Python, which is slow.
     """
-    return _memo.get()(compute)
+    return _handler.get()(compute)
 
 
-def _first_and_second_time() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-    waiting: deque[tuple[Results, list[int]]] = deque()
+def _selective_contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    """Return the contexts for a layer's forward pass and for its recomputation."""
+    saved: deque[tuple[Results, list[int]]] = deque()
 
-    def store(compute: Callable[[], Results]) -> Results:
+    def compute_and_save(compute: Callable[[], Results]) -> Results:
         results = compute()
-        waiting.append((tuple(each.detach() for each in results), [each._version for each in results]))
+        saved.append((tuple(tensor.detach() for tensor in results), [tensor._version for tensor in results]))
         return results
 
-    def recall(compute: Callable[[], Results]) -> Results:
-        results, versions = waiting.popleft()
-        return results if versions == [each._version for each in results] else compute()  # a model may overwrite one
+    def use_saved(compute: Callable[[], Results]) -> Results:
+        results, versions = saved.popleft()
+        if versions != [tensor._version for tensor in results]:  # the model has overwritten a result in place
+            return compute()
+        return results
 
-    @contextmanager
-    def using(memo: Callable[[Callable[[], Results]], Results]) -> Iterator[None]:
-        token = _memo.set(memo)
-        try:
-            yield
-        finally:
-            _memo.reset(token)
-
-    return using(store), using(recall)
+    return _using(compute_and_save), _using(use_saved)
 
 
-def checkpoint_layers(model: nn.Module, *, keep: bool = False) -> int:
-    """Checkpoint each decoder layer of a view, and return how many there are. With `keep`, what is `kept` stays.
+@contextmanager
+def _using(handler: _Handler) -> Iterator[None]:
+    token = _handler.set(handler)
+    try:
+        yield
+    finally:
+        _handler.reset(token)
 
-    The switch in `transformers` works only in training mode, which would also turn dropout on.
+
+def checkpoint_layers(model: nn.Module, before_layer: Callable[[], None], *, selective: bool = False) -> int:
+    """Turn on checkpointing for each decoder layer of a model view, and return the number of layers.
+
+    `before_layer` is called before each layer's forward pass. With `selective`, the results that go through
+    `saved_across_recompute` are kept, and only the cheap operators between them are recomputed.
+
+    We don't use the switch in `transformers`: it works only in training mode, which would also turn dropout on.
     """
-    layers = 0
+    num_layers = 0
     for name, child in model.named_children():
-        if isinstance(child, GradientCheckpointingLayer | _CheckpointedLayer):
-            model.add_module(
-                name, _CheckpointedLayer(child.layer if isinstance(child, _CheckpointedLayer) else child, keep)
-            )
-            layers += 1
+        if isinstance(child, _CheckpointedLayer):
+            child = child.layer
+        if isinstance(child, GradientCheckpointingLayer):
+            model.add_module(name, _CheckpointedLayer(child, before_layer, selective))
+            num_layers += 1
         else:
-            layers += checkpoint_layers(child, keep=keep)
-    return layers
+            num_layers += checkpoint_layers(child, before_layer, selective=selective)
+    return num_layers
 
 
 def decoder_layers(model: nn.Module) -> Iterator[nn.Module]:
     for child in model.children():
-        yield from (
-            [child] if isinstance(child, GradientCheckpointingLayer | _CheckpointedLayer) else decoder_layers(child)
-        )
+        if isinstance(child, GradientCheckpointingLayer | _CheckpointedLayer):
+            yield child
+        else:
+            yield from decoder_layers(child)
 
 
 class _CheckpointedLayer(nn.Module):
-    def __init__(self, layer: nn.Module, keep: bool) -> None:
+    def __init__(self, layer: nn.Module, before_layer: Callable[[], None], selective: bool) -> None:
         super().__init__()
         self.layer = layer
-        self.contexts = _first_and_second_time if keep else noop_context_fn
+        self._before_layer = before_layer
+        self._context_fn = _selective_contexts if selective else noop_context_fn
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.layer(*args, **kwargs)
-        shed_holes()
-        return checkpoint(self.layer, *args, use_reentrant=False, context_fn=self.contexts, **kwargs)
+        self._before_layer()
+        return checkpoint(self.layer, *args, use_reentrant=False, context_fn=self._context_fn, **kwargs)
 
     def __getattr__(self, name: str) -> Tensor | nn.Module:
-        # Models read attributes of their layers, such as the kind of attention.
+        # Models read attributes of their layers, such as the attention type.
         if name == "layer" or name.startswith("__"):
             return super().__getattr__(name)
         value: Tensor | nn.Module = getattr(self.layer, name)

@@ -1,82 +1,88 @@
-"""How a model is run: on the fast or the plain path, and with which parts of the CUDA path."""
+"""How a model is run: on its device's fast path, or on the fallback path (the model's own forward pass)."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from rollgrove.model.attention.interface import IMPLEMENTATION
-from rollgrove.model.cuda.policy import CudaPolicy
-from rollgrove.model.cuda.support import CudaSupport, expected_support
+from rollgrove.model.device import tuning_for
+from rollgrove.model.fast_path import FastPath
 from rollgrove.model.hardware import Hardware
-from rollgrove.model.policy import FallbackPolicy, Policy, TreePolicy
+from rollgrove.model.policy import FallbackPolicy, Policy
 from rollgrove.model.views import model_view
 
 
 @dataclass(frozen=True)
 class ModelCapabilities:
-    """How a model is to be run. It holds for any model of the same config."""
+    """The way to run a model. It is valid for every model with the same config."""
 
     fallback_reason: str | None
+    """The reason why the model can't use the fast path, or None if it can."""
     cache_name: str | None = None
-    cuda: CudaSupport | None = None
-    """Set for the fast path on a GPU."""
+    """The keyword under which the model takes its own generation cache. Only the fallback path uses it."""
+    fast_path: FastPath = field(default_factory=FastPath)
 
     @property
     def fallbacks(self) -> tuple[str, ...]:
-        """A notice for each part of the fast path that is not used."""
+        """A notice for each optimization that is not used."""
         if self.fallback_reason:
             return (
-                f"this model takes the plain path, because {self.fallback_reason}. That is correct but slower: no prompt "
-                "is shared, and samples are trained one at a time, whatever train.micro_batch_tokens says. Episodes "
-                "are also sampled so.",
+                f"this model uses the fallback path, because {self.fallback_reason}. The results are correct, but it "
+                "is slower: prompts are not shared, and each micro-batch has one sample, whatever "
+                "train.micro_batch_tokens says. Multi-turn episodes are also sampled one at a time.",
             )
-        return tuple(f"{fallback}." for fallback in self.cuda.fallbacks) if self.cuda else ()
+        return tuple(f"{fallback}." for fallback in self.fast_path.fallbacks)
 
     def as_json(self) -> dict[str, bool | str | None]:
-        reasons = [self.fallback_reason] if self.fallback_reason else self.cuda.fallbacks if self.cuda else []
         return {
             "fast_path": self.fallback_reason is None,
-            "kernels": self.cuda is not None and self.cuda.uses_kernels,
-            "fallback_reason": "; ".join(reasons) or None,
+            "kernels": self.fast_path.uses_kernels,
+            "fallback_reason": self.fallback_reason or "; ".join(self.fast_path.fallbacks) or None,
         }
 
     def policy(self, model: PreTrainedModel, dtype: torch.dtype) -> Policy:
-        if self.cuda is not None:
-            return CudaPolicy.build(model, dtype, self.cuda.features)
         if self.fallback_reason is None:
-            return TreePolicy(model_view(model, IMPLEMENTATION), dtype)
+            return self.fast_path.policy(model, dtype)
         return replace(fallback_policy(model), dtype=dtype, cache_name=self.cache_name)
+
+    def colocated_sampler_policy(self, model: PreTrainedModel, learner_policy: Policy) -> Policy:
+        """Return the policy for a sampler that reads the learner's own weights, in the learner's process."""
+        if self.fallback_reason is None:
+            return self.fast_path.colocated_sampler_policy(model, learner_policy)
+        return self.policy(model, learner_policy.dtype)
 
 
 def fallback_policy(model: PreTrainedModel) -> FallbackPolicy:
-    # Only eager attention is sure to apply a soft cap, and flash attention has no fp32.
-    capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
-    attention = "sdpa" if model._supports_sdpa and not capped else "eager"
+    # Only eager attention is sure to apply a soft cap, and FlashAttention has no fp32.
+    has_softcap = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    attention = "sdpa" if model._supports_sdpa and not has_softcap else "eager"
     return FallbackPolicy(model_view(model, attention), torch.float32, rope_switch(model.config))
 
 
-def expected_capabilities(shell: PreTrainedModel, hardware: Hardware, longest_sequence: int) -> ModelCapabilities:
-    """What `plan` can tell without weights. The probe at load may find further obstacles."""
-    obstacle = config_fallback_reason(shell.config, longest_sequence)
-    if obstacle or hardware.device.type != "cuda":
-        return ModelCapabilities(obstacle)
-    return ModelCapabilities(None, cuda=expected_support(shell, hardware))
+def expected_capabilities(meta_model: PreTrainedModel, hardware: Hardware, longest_sequence: int) -> ModelCapabilities:
+    """Return the capabilities as far as `plan` can tell without weights. The test at load may find more fallbacks."""
+    fallback_reason = config_fallback_reason(meta_model.config, longest_sequence)
+    if fallback_reason:
+        return ModelCapabilities(fallback_reason)
+    return ModelCapabilities(None, fast_path=tuning_for(hardware.device).expected_fast_path(meta_model, hardware))
 
 
 def config_fallback_reason(config: PreTrainedConfig, longest_sequence: int) -> str | None:
-    """Why the fast path can't serve this run, as far as the config shows. A short probe would miss these."""
-    text = config.get_text_config()
-    kinds = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if kinds:
-        return f"it has {' and '.join(sorted(kinds))} layers"
-    if (getattr(text, "attention_chunk_size", None) or longest_sequence) < longest_sequence:
+    """Return why the config rules out the fast path, or None. A test on a short input would miss these cases."""
+    text_config = config.get_text_config()
+    other_layer_types = set(getattr(text_config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if other_layer_types:
+        return f"it has {' and '.join(sorted(other_layer_types))} layers"
+    chunk_size = getattr(text_config, "attention_chunk_size", None)
+    if chunk_size and chunk_size < longest_sequence:
         return "it attends in chunks"
-    if (switch := rope_switch(config)) is not None and longest_sequence > switch:
+    switch = rope_switch(config)
+    if switch is not None and longest_sequence > switch:
         return f"its LongRoPE changes every position once a sequence passes {switch:,} tokens, as this run's can"
     return None
 
 
 def rope_switch(config: PreTrainedConfig) -> int | None:
+    """Return the sequence length above which LongRoPE uses its long frequencies, or None for any other RoPE."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None

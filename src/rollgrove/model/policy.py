@@ -1,33 +1,39 @@
-"""A model as a function from tokens to log-probs: over a forest, or plainly, one sequence at a time."""
+"""A policy is a model as a function from tokens to log-probs: on a prefix tree, or one sequence at a time."""
 
 import inspect
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rollgrove.model.attention.interface import AttentionLayout
 from rollgrove.model.attention.prefix_tree import Indices, PrefixTree, build_prefix_tree
 from rollgrove.model.attention.tree_attention import TreeLayout
-from rollgrove.model.cpu.linear import speed_up_linear_layers
+from rollgrove.model.device import tuning_for
 from rollgrove.model.lm_head import LMHead, TokenGradFn
 from rollgrove.model.upload import upload
 from rollgrove.model.views import frozen_view
 
+TokenMasks = Sequence[NDArray[np.bool_]]
+"""Several subsets of a micro-batch's target tokens. Each mask is [targets]."""
+
 
 class TargetSequence(NamedTuple):
-    """A token sequence, and the places in it whose log-probs are wanted. Place 0 has none."""
+    """A token sequence, and the positions of its targets: the tokens whose log-probs are needed."""
 
     tokens: Indices
     target_positions: Indices
+    """Ascending, and above 0, since nothing predicts the first token."""
 
     @property
     def inputs(self) -> Indices:
-        """The tokens that predict a wanted one."""
+        """The tokens that the model must read: all those before the last target."""
         return self.tokens[: self.target_positions[-1]]
 
 
@@ -35,7 +41,7 @@ class TargetSequence(NamedTuple):
 class Policy:
     model: PreTrainedModel
     dtype: torch.dtype
-    """Of the computation."""
+    """The precision of the computation, which can be lower than that of the weights."""
 
     def logprobs(
         self,
@@ -44,64 +50,89 @@ class Policy:
         entropy: bool = False,
         token_grad_fn: TokenGradFn | None = None,
     ) -> Tensor:
-        """Of the wanted tokens of all sequences, end to end, in fp32. `entropy` adds a row of entropies.
+        """Return the fp32 log-probs of all targets, one sequence after another, as [targets].
 
-        `slopes` is a hint, which can save work and never changes a gradient.
+        With `entropy` the result is [2, targets], and its second row has the entropies. `token_grad_fn` is a hint,
+        which can save work and never changes the gradient.
         """
         raise NotImplementedError
 
     def values(self, sequences: Sequence[TargetSequence]) -> Tensor:
-        """Of the state before each wanted token, from a model whose output layer has one row."""
+        """Return a critic's value of the state before each target, as [targets]. Its output layer has one row."""
         head = self.model.get_output_embeddings()
-        return nn.functional.linear(self._states(sequences).float(), head.weight, head.bias)[:, 0]
+        return nn.functional.linear(self._hidden_before_targets(sequences).float(), head.weight, head.bias)[:, 0]
 
-    def _states(self, sequences: Sequence[TargetSequence]) -> Tensor:
+    def _hidden_before_targets(self, sequences: Sequence[TargetSequence]) -> Tensor:
+        """Return the last hidden state of the token before each target, as [targets, hidden size]."""
         raise NotImplementedError
 
     @torch.no_grad()
     def sequence_logprobs(self, tokens: Sequence[int]) -> list[float]:
-        """The log-probs of all but the first token, at temperature 1."""
-        return self.logprobs([TargetSequence(np.array(tokens, np.int64), np.arange(1, len(tokens)))], 1.0).tolist()
+        """Return the log-probs of all tokens but the first, at temperature 1."""
+        sequence = TargetSequence(np.array(tokens, np.int64), np.arange(1, len(tokens)))
+        return self.logprobs([sequence], temperature=1.0).tolist()
 
     @property
     def device(self) -> torch.device:
         return self.model.device
 
     def autocast(self) -> torch.autocast:
-        # A pass reads each weight once. The cache would only hold a cast copy of the whole model, even a sharded one.
+        # A pass reads each weight once. Autocast's cache would only hold a cast copy of the whole model, even when the
+        # model is sharded.
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False)
+
+    def for_training(self, reuse_tokens: int = 0) -> Self:
+        """Return the policy tuned for backward passes. `reuse_tokens` is the budget of `train.reuse_tokens`."""
+        return self
+
+    def training_pass(self, sequences: Sequence[TargetSequence]) -> AbstractContextManager[TokenMasks]:
+        """Return the context for one forward and backward pass over `sequences`.
+
+        The context yields the subsets of the targets whose log-probs must be compared with the sampler's separately,
+        because a mean over all targets would hide an error in them.
+        """
+        return nullcontext(())
+
+    def before_weights_change(self) -> None:
+        """Drop anything that was computed with the current weights."""
 
     def refresh_weights(self) -> None:
         """Call this after the weights have changed. A policy that computes with a copy of them updates that copy."""
 
     def for_sampling(self) -> Self:
-        """Good until the weights next change."""
+        """Return a frozen policy for generation. It is valid until the weights change."""
         model = frozen_view(self.model, self.dtype, detached=False)
-        if self.dtype == torch.float32:
-            speed_up_linear_layers(text_backbone(model))
+        tuning_for(self.device).tune_for_inference(text_backbone(model), self.dtype)
         return replace(self, model=model)
 
     def snapshot(self) -> Self:
-        """The policy as it is now, for good."""
+        """Return a frozen copy of the policy, which later updates don't change."""
         return replace(self, model=frozen_view(self.model, self.dtype, detached=True))
 
 
 def trained_names(model: PreTrainedModel) -> list[str]:
-    """All weights that text passes through, unless the caller has frozen them. An image encoder would only decay."""
+    """Return the names of the weights that text passes through, except those that the caller has frozen.
+
+    An image encoder is left out: it would get no gradient, and weight decay would shrink it.
+    """
     unused = {id(weight) for weight in model.base_model.parameters()}
     unused -= {id(weight) for weight in text_backbone(model).parameters()}
     return [name for name, weight in model.named_parameters() if weight.requires_grad and id(weight) not in unused]
 
 
 def text_backbone(model: PreTrainedModel) -> nn.Module:
-    """The language model without its output layer, and without any image or audio encoder."""
-    body: nn.Module = model.base_model if model.config.get_text_config() is model.config else model.get_decoder()
-    return body
+    """Return the language model without its LM head, and without any image or audio encoder."""
+    is_text_only = model.config.get_text_config() is model.config
+    backbone: nn.Module = model.base_model if is_text_only else model.get_decoder()
+    return backbone
 
 
 @dataclass(frozen=True)
 class TreePolicy(Policy):
-    """The fast path. `model` is a view with our attention function."""
+    """The policy of the fast path. It merges the sequences into a prefix tree, and runs that as one packed row.
+
+    `model` is a view of the stock model that uses our attention function.
+    """
 
     def logprobs(
         self,
@@ -111,51 +142,61 @@ class TreePolicy(Policy):
         token_grad_fn: TokenGradFn | None = None,
     ) -> Tensor:
         targets = np.concatenate([sequence.tokens[sequence.target_positions] for sequence in sequences])
-        return self.head().logprobs(*self._forward(sequences), targets, temperature, entropy, token_grad_fn)
+        head = self.head()
+        hidden, hidden_indices = self._forward(sequences)
+        return head.logprobs(hidden, hidden_indices, targets, temperature, entropy, token_grad_fn)
 
-    def _states(self, sequences: Sequence[TargetSequence]) -> Tensor:
-        hidden, places = self._forward(sequences)
-        return hidden.index_select(0, upload(places, self.device))
+    def _hidden_before_targets(self, sequences: Sequence[TargetSequence]) -> Tensor:
+        hidden, hidden_indices = self._forward(sequences)
+        return hidden.index_select(0, upload(hidden_indices, self.device))
 
     def _forward(self, sequences: Sequence[TargetSequence]) -> tuple[Tensor, Indices]:
-        """The forest's hidden states, and which of them predicts each wanted token."""
+        """Return the tree's hidden states [tree tokens, hidden size], and the index of the one before each target."""
         tree = build_prefix_tree([sequence.inputs for sequence in sequences])
         hidden = self.hidden(tree.tokens, tree.positions, self.tree_layout(tree))
-        places = [path[sequence.target_positions - 1] for path, sequence in zip(tree.paths, sequences, strict=True)]
-        return hidden, np.concatenate(places)
+        return hidden, predicting_indices(tree, sequences)
 
     def tree_layout(self, tree: PrefixTree) -> AttentionLayout:
         return TreeLayout(tree, self.device)
 
     def hidden(self, tokens: Indices, positions: Indices, layout: AttentionLayout) -> Tensor:
-        """The last hidden state of each token in a packed row."""
+        """Return the last hidden state of each token of a packed row, as [tokens, hidden size]."""
         return self.hidden_on_device(upload(np.stack([tokens, positions]), self.device), layout)
 
     def hidden_on_device(self, tokens_and_positions: Tensor, layout: AttentionLayout) -> Tensor:
-        ids, position_ids = tokens_and_positions[:, None]
+        """Do the same as `hidden`, for an input of shape [2, tokens] that is already on the device."""
+        input_ids, position_ids = tokens_and_positions[:, None]
+        backbone = text_backbone(self.model)
         with self.autocast():
-            output = text_backbone(self.model)(input_ids=ids, position_ids=position_ids, use_cache=False, layout=layout)
+            output = backbone(input_ids=input_ids, position_ids=position_ids, use_cache=False, layout=layout)
         hidden: Tensor = output.last_hidden_state.squeeze(0)
         return hidden
 
     def head(self) -> LMHead:
-        layer, config = self.model.get_output_embeddings(), self.model.config.get_text_config()
+        layer = self.model.get_output_embeddings()
+        config = self.model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        # A multimodal wrapper applies no cap, whatever its text config says.
+        # A multimodal wrapper applies no soft cap, whatever its text config says.
         softcap = getattr(self.model.config, "final_logit_softcapping", None)
         return LMHead(layer.weight, layer.bias, scale, softcap, self.dtype)
 
 
+def predicting_indices(tree: PrefixTree, sequences: Sequence[TargetSequence]) -> Indices:
+    """Return, for each target, the index in the tree of the token that predicts it."""
+    paths = zip(tree.paths, sequences, strict=True)
+    return np.concatenate([path[sequence.target_positions - 1] for path, sequence in paths])
+
+
 @dataclass(frozen=True)
 class FallbackPolicy(Policy):
-    """The model's own forward pass, with nothing shared, packed or padded."""
+    """The policy of the fallback path: the model's own forward pass, with nothing shared, packed or padded."""
 
     rope_switch: int | None = None
-    """LongRoPE encodes every position differently once the input is longer than this."""
+    """The input length above which LongRoPE encodes every position differently."""
     cache_name: str | None = None
-    """What the model calls its generation cache, if it has one that works."""
+    """The keyword under which the model takes its generation cache, if it has one that works."""
     lockstep: bool = False
-    """Every sequence takes the same number of passes, as the ranks of a sharded model must."""
+    """Whether every sequence must take the same number of passes, as on the ranks of a sharded model."""
 
     def logprobs(
         self,
@@ -165,50 +206,57 @@ class FallbackPolicy(Policy):
         token_grad_fn: TokenGradFn | None = None,
     ) -> Tensor:
         parts = []
-        for tokens, places in sequences:
-            # A token sampled before the switch must be scored as it was sampled.
-            early = places <= (self.rope_switch or 0)
-            for some in (places[early], places[~early]):
-                if len(some):
-                    parts.append(self._score(TargetSequence(tokens, some), temperature, entropy))
+        for tokens, positions in sequences:
+            # A token that was sampled before LongRoPE's switch must be scored with the short frequencies too.
+            is_before_switch = positions <= (self.rope_switch or 0)
+            for part_positions in (positions[is_before_switch], positions[~is_before_switch]):
+                if len(part_positions):
+                    parts.append(self._score(TargetSequence(tokens, part_positions), temperature, entropy))
                 elif self.lockstep and self.rope_switch:
-                    parts.append(
-                        self._score(TargetSequence(tokens, np.ones(1, np.int64)), temperature, entropy)[..., :0]
-                    )
+                    dummy = self._score(TargetSequence(tokens, np.ones(1, np.int64)), temperature, entropy)
+                    parts.append(dummy[..., :0])
         return torch.cat(parts, -1)
 
-    def _states(self, sequences: Sequence[TargetSequence]) -> Tensor:
+    def _hidden_before_targets(self, sequences: Sequence[TargetSequence]) -> Tensor:
         states = []
         for sequence in sequences:
+            input_ids = torch.tensor(sequence.inputs, device=self.device)[None]
             with self.autocast():
-                output = text_backbone(self.model)(
-                    torch.tensor(sequence.inputs, device=self.device)[None], use_cache=False
-                )
+                output = text_backbone(self.model)(input_ids, use_cache=False)
             states.append(output.last_hidden_state[0, torch.from_numpy(sequence.target_positions - 1)])
         return torch.cat(states)
 
-    def call(self, tokens: Tensor, last: int, **options: Any) -> tuple[Tensor, Any]:
-        """The fp32 logits after each of the `last` tokens, and the model's whole output."""
+    def forward(self, tokens: Tensor, logits_to_keep: int, **options: Any) -> tuple[Tensor, Any]:
+        """Return the last fp32 logits [batch, logits_to_keep, vocabulary], and the model's whole output."""
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
-            options["logits_to_keep"] = last
+            options["logits_to_keep"] = logits_to_keep
         with self.autocast():
             output = self.model(input_ids=tokens, **options)
-        return output.logits[:, -last:].float(), output
+        return output.logits[:, -logits_to_keep:].float(), output
 
     def next_logits(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        """Logits for the token after `tokens`, and a cache. `cache` is None, or covers all but the last token."""
+        """Return the next token's logits [batch, vocabulary], and the new cache.
+
+        `tokens` is [batch, length]. `cache` is None, or it covers all tokens but the last.
+        """
         if self.cache_name is None:
-            return self.call(tokens, 1, use_cache=False)[0][:, 0], None
+            logits, _ = self.forward(tokens, 1, use_cache=False)
+            return logits[:, 0], None
         if cache is None or tokens.shape[1] - 1 == self.rope_switch:
-            logits, output = self.call(tokens, 1, use_cache=True)
+            logits, output = self.forward(tokens, 1, use_cache=True)
         else:
-            logits, output = self.call(tokens[:, -1:], 1, use_cache=True, **{self.cache_name: cache})
+            logits, output = self.forward(tokens[:, -1:], 1, use_cache=True, **{self.cache_name: cache})
         return logits[:, 0], output[self.cache_name]
 
     def _score(self, sequence: TargetSequence, temperature: float, entropy: bool) -> Tensor:
-        tokens, places = (torch.tensor(array, device=self.device) for array in sequence)
-        first, last = int(sequence.target_positions[0]), int(sequence.target_positions[-1])
-        logits, _ = self.call(tokens[None, :last], last - first + 1, use_cache=False)
+        tokens = torch.tensor(sequence.tokens, device=self.device)
+        positions = torch.tensor(sequence.target_positions, device=self.device)
+        first = int(sequence.target_positions[0])
+        last = int(sequence.target_positions[-1])
+        logits, _ = self.forward(tokens[None, :last], last - first + 1, use_cache=False)
         logprobs = (logits[0] / temperature).log_softmax(-1)
-        chosen = logprobs[places - first, tokens[places]]
-        return torch.stack([chosen, -(logprobs.exp() * logprobs).sum(-1)[places - first]]) if entropy else chosen
+        target_logprobs = logprobs[positions - first, tokens[positions]]
+        if not entropy:
+            return target_logprobs
+        entropies = -(logprobs.exp() * logprobs).sum(-1)[positions - first]
+        return torch.stack([target_logprobs, entropies])

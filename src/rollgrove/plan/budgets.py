@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 
-# Beyond this, a larger batch is hardly faster.
-MAX_DECODE_ROWS = {"cpu": 256, "cuda": 1024}
-
 
 @dataclass(frozen=True)
 class MemoryBudgets:

@@ -122,7 +122,7 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
         notices.append("log.project: no effect, unless log.trackers has wandb, mlflow or trackio.")
     if config.train.offload and inputs.hardware.device.type == "cpu":
         notices.append("train.offload: no use on a CPU, whose memory is the host's.")
-    if config.train.reuse_tokens and not memory.activation_cache_per_token:
+    if config.train.reuse_tokens and not memory.compute.reuse_bytes_per_token:
         notices.append("train.reuse_tokens: no effect. It needs a CPU in fp32, one process, no staleness, no episodes.")
     if not config.rollout.cuda_graphs and (inputs.hardware.device.type != "cuda" or placement.uses_vllm):
         notices.append("rollout.cuda_graphs: no effect. It is for the built-in sampler on a GPU.")

@@ -211,20 +211,18 @@ def _workers(preflight: PreflightResult) -> LabelledLines:
 
 
 def _device(inputs: RunInputs, memory: MemoryEstimate) -> tuple[str, str]:
-    hardware, cuda = inputs.hardware, memory.capabilities.cuda
+    hardware = inputs.hardware
     text = f"{hardware.device} ({hardware.description}), computing in {hardware.precision}"
-    if cuda and cuda.uses_kernels:
-        text += ", with Triton kernels"
-    uses_vllm = memory.placement is not None and memory.placement.uses_vllm
-    if cuda and cuda.features.graphs and inputs.config.rollout.cuda_graphs and not uses_vllm:
-        text += " and CUDA graphs"
+    optimizations = memory.capabilities.fast_path.describe(inputs.config)
+    if optimizations:
+        text += f", with {optimizations}"
     return "device", text
 
 
 def _memory_by_phase(preflight: PreflightResult) -> LabelledLines:
     memory, budgets, placement = preflight.memory, preflight.budgets, preflight.placement
     sampling = f"sampling {format_bytes(memory.sampling(budgets))}: {_cache(budgets)}"
-    sampling += f", the sampler's own weights ({format_bytes(memory.replica)})" * placement.copies_weights
+    sampling += f", the sampler's own weights ({format_bytes(memory.sampler_replica)})" * placement.copies_weights
     sampling += ", the optimizer in host memory" * budgets.offload
     learning = (
         f"learning {format_bytes(memory.learning(budgets))}: micro-batches of "

@@ -1,123 +1,169 @@
-"""The budgets that make a run fit its memory. They divide the work, and never change it."""
+"""Choosing the memory budgets that make a run fit its device. They divide the work, and never change the gradient."""
 
-from dataclasses import replace
+import math
+from dataclasses import dataclass, replace
 
 from rollgrove.config import Config
 from rollgrove.errors import InputError
-from rollgrove.model.cuda.inputs import PAGE_TOKENS, pages_for
+from rollgrove.model.device import DeviceTuning, tuning_for
 from rollgrove.model.hardware import Hardware
-from rollgrove.plan.budgets import MAX_DECODE_ROWS, MemoryBudgets
+from rollgrove.plan.budgets import MemoryBudgets
 from rollgrove.preflight.memory_estimate import MemoryEstimate
 from rollgrove.utils.text import format_bytes
 
-# Beyond these, more is hardly faster.
-_GOOD_MICRO_BATCH = {"cpu": 1024, "cuda": 16384}
-_GOOD_CACHE_BYTES = {"cpu": 2e9, "cuda": float("inf")}
-_GOOD_ACTIVATION_CACHE_BYTES = 0.8e9
-# The rest is for fragmentation, and for the estimate being wrong.
-_USABLE = 0.85
+# Reusing more of the sampler's activations than this is hardly faster.
+_MAX_REUSE_BYTES = 0.8e9
+# The rest of the free memory is left for fragmentation, and for errors in the estimate.
+_USABLE_FRACTION = 0.85
 
 
 def fit_budgets(
     config: Config, memory: MemoryEstimate, hardware: Hardware, saved: MemoryBudgets | None = None
 ) -> MemoryBudgets:
-    """The config's budgets where it sets them, and fitted ones elsewhere.
+    """Return the budgets that the config sets, and fitted values for the others.
 
-    Budgets change float rounding, so a resumed run keeps its `saved` ones for as long as they fit.
+    Budgets change float rounding, so a resumed run keeps its `saved` budgets for as long as they fit.
     """
-    workload, kind = memory.workload, hardware.device.type
-    tokens, cache = config.train.micro_batch_tokens, config.rollout.cache_tokens
-    recompute, offload = config.train.activation_checkpointing, config.train.offload
-    if cache is not None and cache < workload.longest_sequence:
+    longest_sequence = memory.workload.longest_sequence
+    cache_tokens = config.rollout.cache_tokens
+    if cache_tokens is not None and cache_tokens < longest_sequence:
         raise InputError(
-            f"rollout.cache_tokens is {cache:,}, too small for the longest prompt and one reply. "
-            f"Set it to {workload.longest_sequence:,} or more, or leave it out."
+            f"rollout.cache_tokens is {cache_tokens:,}, too small for the longest prompt and one completion. "
+            f"Set it to {longest_sequence:,} or more, or leave it out."
         )
-    reuse = config.train.reuse_tokens if memory.activation_cache_per_token else 0
+
+    fitter = _BudgetFitter(config, memory, tuning_for(hardware.device), _USABLE_FRACTION * hardware.free_bytes)
     if saved is not None:
-        recomputed = saved.activation_checkpointing if recompute is None else recompute
-        offloaded = saved.offload if offload is None else offload
-        kept = MemoryBudgets(
-            tokens or saved.micro_batch_tokens,
-            cache or saved.cache_tokens,
-            recomputed,
-            offloaded,
-            saved.reuse_tokens if reuse is None else reuse,
-        )
-        if memory.peak(kept) <= hardware.free_bytes and kept.cache_tokens >= workload.longest_sequence:
-            return kept
-
-    room = _USABLE * hardware.free_bytes
-    least = workload.longest_sequence
-    can_offload = kind == "cuda" and memory.trains and memory.colocated and not memory.keeps_cache
-    lean = MemoryBudgets(tokens or least, least, False, can_offload if offload is None else offload, reuse or 0)
-    if memory.keeps_cache:  # cache and activations compete for the same memory
-        half = (room - memory.learning(replace(lean, activation_checkpointing=True))) / 2
-        lean = replace(lean, cache_tokens=cache or max(least, int(half // memory.cache_per_token)))
-    lean = replace(lean, activation_checkpointing=memory.learning(lean) > room if recompute is None else recompute)
-    if tokens is None:
-        # A long prompt should be shared by replies of at least its own length.
-        tokens = max(_GOOD_MICRO_BATCH[kind], least, min(2 * workload.longest_prompt, workload.group_tokens))
-        while tokens > least and memory.peak(replace(lean, micro_batch_tokens=tokens)) > room:
-            tokens = max(least, tokens * 3 // 4)
-
-    def filled(offload: bool) -> MemoryBudgets:
-        empty = replace(lean, micro_batch_tokens=tokens, cache_tokens=0, offload=offload)
-        used = memory.peak(empty) if memory.keeps_cache else memory.sampling(empty)
-        fits = int(min(room - used, _GOOD_CACHE_BYTES[kind]) // memory.cache_per_token)
-        row = least * (3 if workload.multi_turn else 1)
-        if memory.capabilities.cuda:  # its cache has whole pages
-            fits -= fits % PAGE_TOKENS
-            row = pages_for(least) * PAGE_TOKENS
-        most = MAX_DECODE_ROWS[kind] * row
-        return replace(empty, cache_tokens=cache or max(least, min(fits, most)))
-
-    budgets = filled(lean.offload)
-    if offload is None and can_offload:  # it costs two copies a step, so it must buy a much larger cache
-        plain, wanted = filled(False), min(budgets.cache_tokens, memory.cache_demand)
-        if memory.sampling(plain) <= room and plain.cache_tokens >= wanted / 2:
-            budgets = plain
-    if reuse is None:
-        demand = workload.prompts_at_once * (
-            workload.longest_prompt + config.rollout.samples_per_prompt * workload.max_new_tokens
-        )
-        fits = int(min(room - memory.peak(budgets), _GOOD_ACTIVATION_CACHE_BYTES) // memory.activation_cache_per_token)
-        # Where it would hold little of a step, its memory would come on top of the usual activations.
-        budgets = replace(budgets, reuse_tokens=min(fits, demand) if 2 * fits >= demand else 0)
+        budgets = fitter.with_config_values(saved)
+        if memory.peak(budgets) <= hardware.free_bytes and budgets.cache_tokens >= longest_sequence:
+            return budgets
+    budgets = fitter.fit()
     if memory.peak(budgets) > hardware.free_bytes:
-        raise InputError(_too_large(config, memory, hardware, budgets))
+        raise InputError(
+            f"model.path is {config.model.path}, which does not fit in memory: the run needs about "
+            f"{format_bytes(memory.peak(budgets))}, and {hardware.device} has {format_bytes(hardware.free_bytes)} "
+            f"free. {_advice(config, memory, hardware)}"
+        )
     return budgets
 
 
-def _too_large(config: Config, memory: MemoryEstimate, hardware: Hardware, budgets: MemoryBudgets) -> str:
-    least, fixed = (
-        memory.workload.longest_sequence,
-        memory.resident + memory.compute_copy + memory.gradients,
-    )
-    fitted = config.changed(
+@dataclass(frozen=True)
+class _BudgetFitter:
+    config: Config
+    memory: MemoryEstimate
+    tuning: DeviceTuning
+    usable_bytes: float
+
+    @property
+    def _min_tokens(self) -> int:
+        """A micro-batch and the KV cache must each hold the longest sequence."""
+        return self.memory.workload.longest_sequence
+
+    def with_config_values(self, budgets: MemoryBudgets) -> MemoryBudgets:
+        """Return `budgets`, with each value that the config sets in place of its own."""
+        train = self.config.train
+        values = {
+            "micro_batch_tokens": train.micro_batch_tokens,
+            "cache_tokens": self.config.rollout.cache_tokens,
+            "activation_checkpointing": train.activation_checkpointing,
+            "offload": train.offload,
+            "reuse_tokens": train.reuse_tokens if self.memory.compute.reuse_bytes_per_token else 0,
+        }
+        return replace(budgets, **{name: value for name, value in values.items() if value is not None})  # type: ignore[arg-type]
+
+    def fit(self) -> MemoryBudgets:
+        """Start from the smallest budgets, and raise them one after another."""
+        memory = self.memory
+        train = self.config.train
+        can_offload = self.tuning.can_offload and memory.trains and memory.colocated and not memory.keeps_kv_cache
+        budgets = self.with_config_values(MemoryBudgets(self._min_tokens, self._min_tokens, False, can_offload))
+        budgets = replace(budgets, cache_tokens=self._min_tokens)
+
+        if memory.keeps_kv_cache:  # the KV cache and the activations compete for the same memory, and each gets half
+            unused_bytes = self.usable_bytes - memory.learning(replace(budgets, activation_checkpointing=True))
+            half = max(self._min_tokens, int(unused_bytes / 2 // memory.kv_bytes_per_token))
+            budgets = replace(budgets, cache_tokens=self.config.rollout.cache_tokens or half)
+        if train.activation_checkpointing is None:
+            budgets = replace(budgets, activation_checkpointing=memory.learning(budgets) > self.usable_bytes)
+        if train.micro_batch_tokens is None:
+            budgets = self._with_largest_micro_batch(budgets)
+        budgets = self._with_largest_kv_cache(budgets)
+        if train.offload is None and can_offload:
+            budgets = self._without_needless_offload(budgets)
+        if train.reuse_tokens is None and memory.compute.reuse_bytes_per_token:
+            budgets = self._with_activation_reuse(budgets)
+        return budgets
+
+    def _with_largest_micro_batch(self, budgets: MemoryBudgets) -> MemoryBudgets:
+        workload = self.memory.workload
+        # A long prompt should be shared by completions that are together at least as long as the prompt.
+        tokens_for_sharing = min(2 * workload.longest_prompt, workload.group_tokens)
+        tokens = max(self.tuning.target_micro_batch_tokens, self._min_tokens, tokens_for_sharing)
+        while tokens > self._min_tokens:
+            if self.memory.peak(replace(budgets, micro_batch_tokens=tokens)) <= self.usable_bytes:
+                break
+            tokens = max(self._min_tokens, tokens * 3 // 4)
+        return replace(budgets, micro_batch_tokens=tokens)
+
+    def _with_largest_kv_cache(self, budgets: MemoryBudgets) -> MemoryBudgets:
+        if self.config.rollout.cache_tokens:
+            return replace(budgets, cache_tokens=self.config.rollout.cache_tokens)
+        memory = self.memory
+        without_cache = replace(budgets, cache_tokens=0)
+        used_bytes = memory.peak(without_cache) if memory.keeps_kv_cache else memory.sampling(without_cache)
+        cache_bytes = min(self.usable_bytes - used_bytes, self.tuning.max_kv_cache_bytes)
+        tokens = math.floor(cache_bytes // memory.kv_bytes_per_token)
+        tokens -= tokens % memory.compute.kv_cache_granularity
+        tokens = min(tokens, self.tuning.max_decode_rows * memory.compute.kv_tokens_per_sample)
+        return replace(budgets, cache_tokens=max(self._min_tokens, tokens))
+
+    def _without_needless_offload(self, offloaded: MemoryBudgets) -> MemoryBudgets:
+        """Offloading costs two copies in each step, so it is only kept if it at least doubles the useful KV cache."""
+        not_offloaded = self._with_largest_kv_cache(replace(offloaded, offload=False))
+        useful_tokens = min(offloaded.cache_tokens, self.memory.compute.kv_cache_demand)
+        if self.memory.sampling(not_offloaded) <= self.usable_bytes and not_offloaded.cache_tokens >= useful_tokens / 2:
+            return not_offloaded
+        return offloaded
+
+    def _with_activation_reuse(self, budgets: MemoryBudgets) -> MemoryBudgets:
+        workload = self.memory.workload
+        group_tokens = workload.longest_prompt + self.config.rollout.samples_per_prompt * workload.max_new_tokens
+        step_tokens = workload.prompts_at_once * group_tokens
+        reuse_bytes = min(self.usable_bytes - self.memory.peak(budgets), _MAX_REUSE_BYTES)
+        tokens = int(reuse_bytes // self.memory.compute.reuse_bytes_per_token)
+        # A cache that holds little of a step would save little, and its memory would add to the usual activations.
+        if 2 * tokens < step_tokens:
+            return budgets
+        return replace(budgets, reuse_tokens=min(tokens, step_tokens))
+
+
+def _advice(config: Config, memory: MemoryEstimate, hardware: Hardware) -> str:
+    """Return what the user can do about a run that does not fit."""
+    tuning = tuning_for(hardware.device)
+    if memory.training_state > hardware.free_bytes:
+        advice = (
+            f"Its weights and their training state take {format_bytes(memory.training_state)}. Use a smaller model or "
+            "a larger device"
+        )
+        if memory.trains and config.model.lora is None:
+            advice += ", or model.lora"
+        if memory.trains and hardware.device.type != "cpu":
+            advice += ", or split them with train.workers"
+        return f"{advice}."
+
+    longest_sequence = memory.workload.longest_sequence
+    smallest = MemoryBudgets(longest_sequence, longest_sequence, True, offload=tuning.can_offload)
+    budget_keys = config.changed(
         "train.micro_batch_tokens", "train.activation_", "train.offload", "train.reuse_", "rollout.cache_"
     )
-    if fixed > hardware.free_bytes:
-        cure = (
-            f"Its weights and their training state take {format_bytes(fixed)}. Use a smaller model or a larger device"
-        )
-        cure += ", or model.lora" * (memory.trains and config.model.lora is None)
-        cure += ", or split them with train.workers." if memory.trains and hardware.device.type == "cuda" else "."
-    elif (
-        fitted and memory.peak(MemoryBudgets(least, least, True, hardware.device.type == "cuda")) <= hardware.free_bytes
-    ):
-        cure = f"Leave out {fitted}, to have it fitted."
-    elif memory.colocated and memory.replica > hardware.free_bytes / 4:
-        cure = (
-            f"The sampler's copy of the weights takes {format_bytes(memory.replica)}. Give the samplers devices of "
-            "their own with rollout.workers, or use a smaller model."
-        )
-    else:
-        cure = (
-            f"A sequence can reach {least:,} tokens. Lower rollout.max_new_tokens or data.max_prompt_tokens, or use "
-            "a smaller model."
+    if budget_keys and memory.peak(smallest) <= hardware.free_bytes:
+        return f"Leave out {budget_keys}, so that rollgrove can choose a value that fits."
+    if memory.colocated and memory.sampler_replica > hardware.free_bytes / 4:
+        return (
+            f"The sampler's copy of the weights takes {format_bytes(memory.sampler_replica)}. Give the samplers "
+            "devices of their own with rollout.workers, or use a smaller model."
         )
     return (
-        f"model.path is {config.model.path}, which does not fit in memory: the run needs about "
-        f"{format_bytes(memory.peak(budgets))}, and {hardware.device} has {format_bytes(hardware.free_bytes)} free. {cure}"
+        f"A sequence can reach {longest_sequence:,} tokens. Lower rollout.max_new_tokens or data.max_prompt_tokens, or "
+        "use a smaller model."
     )

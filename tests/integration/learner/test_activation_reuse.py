@@ -13,10 +13,12 @@ from rollgrove.rollout.builtin.cpu.kv_cache import KVCache
 @pytest.fixture(autouse=True)
 def rows_multiplied(monkeypatch):
     """By the learner's layers, on their way forward."""
-    rows, kept = [], linear.kept
+    rows, kept = [], linear.saved_across_recompute
     monkeypatch.setattr(linear, "MIN_WEIGHTS", 1)
     monkeypatch.setattr(
-        linear, "kept", lambda compute: kept(lambda: (rows.append((out := compute())[0].shape[1]), out)[1])
+        linear,
+        "saved_across_recompute",
+        lambda compute: kept(lambda: (rows.append((out := compute())[0].shape[1]), out)[1]),
     )
     return rows
 

@@ -85,7 +85,7 @@ class Ranks:
         config, source = config_with([*settings, "train.max_grad_norm=null"]), model_at(folder)
         adapter = config.model.lora and find_adapter(config.model.lora, source.meta_model, "")
         hardware = Hardware(self.device, precision, 0, "")
-        start = load_initial_model(source, adapter, hardware, 1000, 0, here=False, check_kernels=skip_check)
+        start = load_initial_model(source, adapter, hardware, 1000, 0, here=False, run_check=skip_check)
         budgets = MemoryBudgets(budget, 100, recompute, offload=True)
         spec = LearnerSpec(
             start.model, start.capabilities, hardware.dtype, config, budgets, load_algorithm(config.algorithm)
@@ -150,7 +150,7 @@ def test_ranks_on_gpus_have_the_gradient_of_one_process(tmp_path, request):
             save_tiny(tmp_path / family, family), settings, 1000, recompute, precision="bf16"
         )
         alone = Recording(tiny_model(family).cuda(), [*settings, "train.max_grad_norm=null"], dtype=torch.bfloat16)
-        assert capabilities.cuda.uses_kernels and not capabilities.fallbacks
+        assert capabilities.fast_path.uses_kernels and not capabilities.fallbacks
         for _ in range(2):
             train_on_groups(learner, [uneven_groups()[:2]], StepParams(0, [1e-2], 0.3))
             alone.step([uneven_groups()[:2]], 1e-2)

@@ -9,9 +9,9 @@ from support.models import FAST, PLAIN, TOKENS, tiny_model
 from support.parity import pairs_of, score_for
 from support.reference import PlainTrainer, flat_weights, relative_error
 
-from rollgrove.model import lm_head
-from rollgrove.model.attention import tree_attention
 from rollgrove.model.cpu import kernels, linear
+from rollgrove.model.cpu import lm_head as cpu_lm_head
+from rollgrove.model.device import tuning_for
 from rollgrove.model.policy import TargetSequence
 from rollgrove.types import GenerationRequest, SamplingParams
 
@@ -42,8 +42,8 @@ def test_gradient_does_not_depend_on_the_micro_batch(family, budget, recompute):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
 def test_long_branches_and_many_chunks_of_logits(family, device, monkeypatch):
-    monkeypatch.setitem(lm_head.CHUNK_LOGITS, device, 100 * len(TOKENS))
-    monkeypatch.setitem(tree_attention.BLOCK_TOKENS, device, 128)
+    monkeypatch.setattr(tuning_for(torch.device(device)), "logits_per_chunk", 100 * len(TOKENS))
+    monkeypatch.setattr(tuning_for(torch.device(device)), "attention_block_tokens", 128)
     tokens = np.random.default_rng(0).integers(len(TOKENS), size=(7, 300)).tolist()
     completions = [
         tokens[1],
@@ -90,14 +90,14 @@ def test_each_way_to_multiply_on_a_cpu(family, recompute, library, monkeypatch):
 @pytest.mark.parametrize("hint", [None, 1.0, 0.3])
 @pytest.mark.parametrize("family", ["gemma2", "phi", "llama-tied"])
 def test_a_hint_of_the_slopes_saves_a_sweep_and_a_wrong_one_changes_nothing(family, hint, monkeypatch):
-    monkeypatch.setitem(lm_head.CHUNK_LOGITS, "cpu", 7 * len(TOKENS))
-    model, pairs, sweeps, run = tiny_model(family), pairs_of(uneven_groups()), [], lm_head._Sweep.run
+    monkeypatch.setattr(tuning_for(torch.device("cpu")), "logits_per_chunk", 7 * len(TOKENS))
+    model, pairs, sweeps, run = tiny_model(family), pairs_of(uneven_groups()), [], cpu_lm_head._LogitsPass.run
     expected = torch.cat(reference.logprobs(model, pairs, 0.7))
     token_grad_fn = torch.randn(len(expected))
     expected.backward(token_grad_fn)
     wanted = reference.flat_gradient(model)
     model.zero_grad(set_to_none=family == "phi")
-    monkeypatch.setattr(lm_head._Sweep, "run", lambda *arguments: sweeps.append(1) or run(*arguments))
+    monkeypatch.setattr(cpu_lm_head._LogitsPass, "run", lambda *arguments: sweeps.append(1) or run(*arguments))
     sequences = [TargetSequence(np.array([*p, *r]), np.arange(len(p), len(p) + len(r))) for p, r in pairs]
     policy, _ = choose_policy(model, torch.float32, 100)
     policy.logprobs(sequences, 0.7, False, hint and (lambda numbers, _: hint * token_grad_fn[None, numbers])).backward(

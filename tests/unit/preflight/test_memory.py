@@ -74,7 +74,7 @@ def test_the_estimate_of_activations_is_near_what_autograd_keeps(family, monkeyp
     hardware = Hardware(torch.device("cpu"), "fp32", 0, "")
     memory = estimate_memory(model.config, 0, Workload(100, 51, 4, 1), hardware)
     measured = sum(size for address, size in kept.items() if address not in weights)
-    assert 0.8 < 300 * memory.layers * memory.layer_per_token / measured < 1.3
+    assert 0.8 < 300 * model.config.num_hidden_layers * memory.compute.layer_bytes_per_token / measured < 1.3
 
 
 def test_a_jobs_memory_limit_counts(tmp_path):
@@ -99,10 +99,10 @@ def test_ranks_split_the_state_and_each_holds_a_whole_copy_for_sampling():
     with pytest.raises(InputError, match=r"split them with train\.workers"):
         fit_placed(24)
     memory, budgets = fit_placed(24, "train.workers=4")
-    assert (memory.resident, memory.gradients) == (12 * 1_540_000_000 // 4, 1_540_000_000)
+    assert (memory.weights_and_optimizer, memory.gradients) == (12 * 1_540_000_000 // 4, 1_540_000_000)
     dedicated, _ = fit_placed(24, "train.workers=4", "rollout.workers=1")
-    assert memory.learning(budgets) - dedicated.learning(budgets) == memory.replica > 2 * 1_540_000_000
-    assert memory.sampling(budgets) - dedicated.sampling(budgets) == memory.resident
+    assert memory.learning(budgets) - dedicated.learning(budgets) == memory.sampler_replica > 2 * 1_540_000_000
+    assert memory.sampling(budgets) - dedicated.sampling(budgets) == memory.weights_and_optimizer
 
 
 def test_under_staleness_the_cache_stays_while_a_shared_device_learns():
@@ -123,7 +123,7 @@ def test_a_critic_costs_12_bytes_a_parameter_and_lora_saves_most():
     def held(*overrides, **options):
         placement, workload = Placement(config_with(overrides)), Workload(8, 8, 2, 1)
         memory = estimate_memory(QWEN_1_5B, size, workload, hardware, placement=placement, **options)
-        return (memory.resident + memory.gradients) / size
+        return (memory.weights_and_optimizer + memory.gradients) / size
 
     assert (held(), held("algorithm.name=ppo")) == (16, 28)
     assert 2 < held(adapter=18_000_000, reference=True) < 2.6 and 1 < held(adapter=18_000_000, quantized=True) < 1.9

@@ -2,12 +2,10 @@
 
 One mask over the whole row would be quadratic. Instead the row is cut into blocks: one long segment, or a few short
 ones. In depth-first order, all that a block can see outside itself are the ancestors of its first token.
-On a CPU, our kernel does the same with blocks of a few tokens.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,14 +14,10 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from rollgrove.model.activation_checkpointing import kept
 from rollgrove.model.attention.interface import QUERY_SLICE, AttentionOptions, masked_attention
 from rollgrove.model.attention.prefix_tree import Indices, PrefixTree, Segment
-from rollgrove.model.cpu import kernels
+from rollgrove.model.device import tuning_for
 from rollgrove.model.upload import upload
-
-# Short segments share a block up to this size: fewer kernel calls, for some masked-out work.
-BLOCK_TOKENS = {"cpu": 128, "cuda": 1024}
 
 
 @dataclass(frozen=True)
@@ -46,16 +40,13 @@ class TreeLayout:
 
     @cached_property
     def _blocks(self) -> list[_Block]:
-        return [self._block(run) for run in _runs(self._tree.segments, BLOCK_TOKENS[self._device.type])]
+        return [self._block(run) for run in _runs(self._tree.segments, tuning_for(self._device).attention_block_tokens)]
 
     @cached_property
     def _keys(self) -> Tensor:
         return upload(np.concatenate([block.keys for block in self._blocks]), self._device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        if options.is_plain_softmax and kernels.can_attend(query, value):
-            states = query.contiguous(), key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
-            return _KernelAttention.apply(self._ends_and_positions, options, *states)  # type: ignore[no-untyped-call,no-any-return]
         # One gather and one split for all blocks: slicing each out would cost a row-sized gradient per block.
         sizes = [len(block.keys) for block in self._blocks]
         keys, values = (states.index_select(0, self._keys).split(sizes) for states in (key, value))
@@ -85,7 +76,7 @@ class TreeLayout:
         block = self._blocks[number]
         window = options.window if options.window is not None and options.window < block.depth else None
         query, key, value = (states.transpose(0, 1).unsqueeze(0) for states in (query, key, value))
-        grouped = query.is_cpu
+        grouped = tuning_for(self._device).has_grouped_query_sdpa
         if not grouped and (repeats := query.shape[1] // key.shape[1]) > 1:  # as CUDA's masked kernel needs them
             key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
         mask: Tensor | None
@@ -126,19 +117,6 @@ class TreeLayout:
         if window is not None:
             visible &= positions[query] < positions[key_places] + window
         return visible
-
-
-class _KernelAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tree: Tensor, options: AttentionOptions, *states: Tensor) -> Tensor:
-        ctx.arguments = tree, options
-        output, lse = kept(lambda: kernels.tree_forward(states, tree, options))
-        ctx.save_for_backward(*states, output, lse)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *kernels.tree_backward(grad, ctx.saved_tensors, *ctx.arguments)
 
 
 def _runs(segments: list[Segment], limit: int) -> list[list[Segment]]:

@@ -1,4 +1,4 @@
-"""glibc's heap, while tensors on a CPU live in it."""
+"""Tuning glibc's malloc, which holds the tensors of a run on a CPU."""
 
 import contextlib
 import ctypes
@@ -6,52 +6,58 @@ import platform
 from collections.abc import Iterator
 
 import psutil
-import torch
 
-_MAX_FAST, _TRIM_THRESHOLD, _MMAP_MAX = 1, -1, -4
-_SPARE = 0.02
-"""The share of the process's memory that may be holes before they are given back."""
+# The parameters of mallopt(3), and glibc's default values for them.
+_M_MXFAST = 1
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_DEFAULTS = {_M_MXFAST: 128, _M_MMAP_MAX: 65536, _M_TRIM_THRESHOLD: 128 * 1024}
+
+# The process may grow by this fraction of its memory before free blocks are given back to the system.
+_ALLOWED_GROWTH = 0.02
 
 
 class _Heap:
     def __init__(self) -> None:
-        self.libc, self._process, self._needed = ctypes.CDLL(None), psutil.Process(), 0
+        self.libc = ctypes.CDLL(None)
+        self._process = psutil.Process()
+        self._peak_after_trim = 0
 
-    def shed(self) -> None:
-        if self._process.memory_info().rss > self._needed * (1 + _SPARE):
+    def trim_if_grown(self) -> None:
+        if self._process.memory_info().rss > self._peak_after_trim * (1 + _ALLOWED_GROWTH):
             self.libc.malloc_trim(0)
-            self._needed = max(self._needed, self._process.memory_info().rss)
+            self._peak_after_trim = max(self._peak_after_trim, self._process.memory_info().rss)
 
 
-_kept: list[_Heap] = []
+# One entry for each active `keeping_freed_memory`. They nest when a callback evaluates in the middle of a run.
+_active: list[_Heap] = []
 
 
 @contextlib.contextmanager
-def keeping_freed_memory(device: torch.device) -> Iterator[None]:
-    """Have glibc reuse the memory of large tensors. It would map, fault in and unmap every one of them."""
-    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+def keeping_freed_memory() -> Iterator[None]:
+    """Make glibc reuse the memory of large tensors. By default it would map, page in and unmap each one."""
+    if platform.libc_ver()[0] != "glibc":
         yield
         return
-    _kept.append(heap := _Heap())
-    libc = heap.libc
-    libc.mallopt(_MAX_FAST, 0)  # small free blocks must merge, or they keep the large ones apart
-    libc.mallopt(_MMAP_MAX, 0)
-    libc.mallopt(_TRIM_THRESHOLD, -1)
+    heap = _Heap()
+    _active.append(heap)
+    heap.libc.mallopt(_M_MXFAST, 0)  # small free blocks must merge, or they would keep the large ones apart
+    heap.libc.mallopt(_M_MMAP_MAX, 0)
+    heap.libc.mallopt(_M_TRIM_THRESHOLD, -1)
     try:
         yield
     finally:
-        _kept.remove(heap)
-        if not _kept:  # a callback may evaluate in the middle of a run
-            libc.mallopt(_MAX_FAST, 128)
-            libc.mallopt(_MMAP_MAX, 65536)
-            libc.mallopt(_TRIM_THRESHOLD, 128 * 1024)
-            libc.malloc_trim(0)
+        _active.remove(heap)
+        if not _active:
+            for parameter, default in _DEFAULTS.items():
+                heap.libc.mallopt(parameter, default)
+            heap.libc.malloc_trim(0)
 
 
-def shed_holes() -> None:
-    """Give freed memory back, but only where it would raise the peak: having it again costs page faults.
+def trim_if_fragmented() -> None:
+    """Give free blocks back to the system, but only if they would raise the peak: using them again costs page faults.
 
-    Holes grow because glibc can't fit an aligned block into the place that one of the same size has left.
+    The heap fragments because glibc can't fit an aligned block into the gap that one of the same size has left.
     """
-    for heap in _kept[:1]:
-        heap.shed()
+    if _active:
+        _active[0].trim_if_grown()

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rollgrove.model.activation_checkpointing import checkpoint_layers, kept
+from rollgrove.model.activation_checkpointing import checkpoint_layers, saved_across_recompute
 from rollgrove.model.cpu import activation_cache, kernels
+from rollgrove.model.cpu.heap import trim_if_fragmented
+from rollgrove.model.gradients import gradient_in_place
 
 ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 # For smaller weights, all this costs more than it saves.
@@ -34,11 +36,6 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return nn.functional.linear(inputs, weight, bias)
 
 
-def gradient_in_place(weight: Tensor) -> Tensor | None:
-    """Where a product can add its part of a weight's gradient, which spares autograd a tensor and a pass over both."""
-    return weight.grad if weight.is_leaf and type(weight.grad) is Tensor and not weight._backward_hooks else None
-
-
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -49,10 +46,12 @@ class _Product(torch.autograd.Function):
             not isinstance(playback, activation_cache.Playback)
             or (known := playback.results.get(weight.data_ptr())) is None
         ):
-            return kept(lambda: (linear(inputs, weight, bias),))[0]
+            return saved_across_recompute(lambda: (linear(inputs, weight, bias),))[0]
         output = known.index_select(0, playback.rows)[None]
         if len(missing := playback.missing):
-            output.index_copy_(1, missing, *kept(lambda: (linear(inputs.index_select(1, missing), weight, bias),)))
+            output.index_copy_(
+                1, missing, *saved_across_recompute(lambda: (linear(inputs.index_select(1, missing), weight, bias),))
+            )
         return output
 
     @staticmethod
@@ -118,7 +117,7 @@ def tune_for_training(view: nn.Module) -> None:
     """
     speed_up_linear_layers(view)
     if any(isinstance(module, FastLinear) for module in view.modules()):
-        checkpoint_layers(view, keep=True)
+        checkpoint_layers(view, trim_if_fragmented, selective=True)
         for name, child in view.named_children():
             if type(child) is nn.Embedding and child.max_norm is None and not child._forward_hooks:
                 view.add_module(name, _FastEmbedding(child))

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from rollgrove.model.attention.prefix_tree import Indices
-from rollgrove.model.cpu.linear import gradient_in_place
 from rollgrove.model.cuda.inputs import LogitTransform
 from rollgrove.model.cuda.linear import add_matmul, matmul_fp32
 from rollgrove.model.cuda.operators import Operators
+from rollgrove.model.gradients import gradient_in_place
 from rollgrove.model.lm_head import LMHead, TokenGradFn, chunk_rows
 from rollgrove.model.upload import upload
 
@@ -34,7 +34,7 @@ class CudaLMHead(LMHead):
     def logprobs(
         self,
         hidden: Tensor,
-        places: Indices,
+        hidden_indices: Indices,
         targets: Indices,
         temperature: float,
         entropy: bool,
@@ -42,7 +42,7 @@ class CudaLMHead(LMHead):
     ) -> Tensor:
         """See `LMHead.logprobs`. The hint `slopes` is not used: verifying it would make the host wait."""
         transform = LogitTransform(self.scale, self.softcap, temperature)
-        indices = upload(places, hidden.device), upload(targets, hidden.device)
+        indices = upload(hidden_indices, hidden.device), upload(targets, hidden.device)
         terms: Tensor = _ChunkedLogprobs.apply(hidden, self.weight, self.bias, *indices, self, transform)  # type: ignore[no-untyped-call]
         return terms if entropy else terms[0]
 
@@ -61,17 +61,17 @@ class _ChunkedLogprobs(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        places: Tensor,
+        hidden_indices: Tensor,
         targets: Tensor,
         head: CudaLMHead,
         transform: LogitTransform,
     ) -> Tensor:
         parts = [
-            head.operators.token_logprobs(head.linear(hidden[places[chunk]]), targets[chunk], transform)
+            head.operators.token_logprobs(head.linear(hidden[hidden_indices[chunk]]), targets[chunk], transform)
             for chunk in _chunks(targets, head)
         ]
         statistics = torch.cat(parts, 1)
-        ctx.save_for_backward(hidden, places, targets, statistics)
+        ctx.save_for_backward(hidden, hidden_indices, targets, statistics)
         ctx.head = head
         ctx.transform = transform
         ctx.total = gradient_in_place(weight)
@@ -79,7 +79,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, places, targets, statistics = ctx.saved_tensors
+        hidden, hidden_indices, targets, statistics = ctx.saved_tensors
         head: CudaLMHead = ctx.head
         _, needs_weight, needs_bias, *_ = ctx.needs_input_grad
         grad_hidden = hidden.new_zeros(hidden.shape, dtype=torch.float32)
@@ -88,11 +88,11 @@ class _ChunkedLogprobs(torch.autograd.Function):
             grad_weight = grad_hidden.new_zeros(head.compute_weight.shape)
         grad_bias = grad_hidden.new_zeros(len(head.compute_weight)) if needs_bias else None
         for chunk in _chunks(targets, head):
-            states = hidden[places[chunk]].to(head.dtype)
+            states = hidden[hidden_indices[chunk]].to(head.dtype)
             grad_logits = head.operators.logits_gradient(
                 head.linear(states), targets[chunk], ctx.transform, statistics[:, chunk], grad[:, chunk], head.dtype
             )
-            grad_hidden.index_add_(0, places[chunk], matmul_fp32(grad_logits, head.compute_weight))
+            grad_hidden.index_add_(0, hidden_indices[chunk], matmul_fp32(grad_logits, head.compute_weight))
             if needs_weight:
                 add_matmul(grad_weight, grad_logits.T, states)
             if grad_bias is not None:

@@ -1,19 +1,20 @@
-"""The bytes that the CUDA kernels hold for each token. tests/test_gpu_memory.py compares them with a trace."""
+"""The bytes that the CUDA kernels hold for each token. A test compares them with a trace of the real code."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from transformers import PreTrainedConfig
 
+from rollgrove.model.attention.interface import QUERY_SLICE
 from rollgrove.model.cuda.flash_attention import gather_limit
-from rollgrove.model.cuda.inputs import PAGE_TOKENS, pages_for
+from rollgrove.model.cuda.inputs import PAGE_TOKENS, padded_rows, pages_for
 from rollgrove.model.cuda.operators import ALL_KERNELS
 from rollgrove.model.cuda.policy import CudaFeatures
 from rollgrove.model.lm_head import chunk_rows
+from rollgrove.model.memory import BF16, FP32, ComputeMemory
 from rollgrove.model.sizes import ModelSizes
 from rollgrove.plan.budgets import Workload
-
-_BF16, _FP32 = 2, 4
 
 
 @dataclass(frozen=True)
@@ -39,41 +40,41 @@ class KernelMemory:
     def saved_per_token(self) -> int:
         """What one layer keeps for its backward pass."""
         sizes = self.sizes
-        norms = (2 * (_FP32 + _BF16) + (self.norms_per_layer - 2) * _BF16) * sizes.hidden
-        attention = _BF16 * 2 * (sizes.query_width + sizes.key_width) + _FP32 * sizes.heads
+        norms = (2 * (FP32 + BF16) + (self.norms_per_layer - 2) * BF16) * sizes.hidden
+        attention = BF16 * 2 * (sizes.query_width + sizes.key_width) + FP32 * sizes.heads
         if self.has_head_norms:
-            attention += _BF16 * (sizes.query_width + sizes.key_width)
-        return norms + attention + _BF16 * 3 * sizes.intermediate
+            attention += BF16 * (sizes.query_width + sizes.key_width)
+        return norms + attention + BF16 * 3 * sizes.intermediate
 
     def forward_pass(self, tokens: int, gathered: int) -> int:
         """The peak of a pass without a gradient, whose attention gathers `gathered` keys."""
         sizes = self.sizes
-        stream = (4 * _FP32 + 2 * _BF16) * sizes.hidden + 4 * _FP32 * sizes.head_size
-        attention = _BF16 * (tokens * 4 * (sizes.query_width + sizes.key_width) + gathered * 2 * sizes.key_width)
-        return tokens * stream + max(attention, tokens * _BF16 * 3 * sizes.intermediate)
+        stream = (4 * FP32 + 2 * BF16) * sizes.hidden + 4 * FP32 * sizes.head_size
+        attention = BF16 * (tokens * 4 * (sizes.query_width + sizes.key_width) + gathered * 2 * sizes.key_width)
+        return tokens * stream + max(attention, tokens * BF16 * 3 * sizes.intermediate)
 
     def training_pass(self, tokens: int, prompt_copies: int, checkpointing: bool) -> int:
         """The peak of a forward and backward pass. `prompt_copies` is the tokens of one prompt for each sample."""
         sizes = self.sizes
         saved = sizes.layers * self.saved_per_token
         if checkpointing:
-            saved = sizes.layers * _FP32 * sizes.hidden + self.saved_per_token
+            saved = sizes.layers * FP32 * sizes.hidden + self.saved_per_token
         # At the very end the embeddings' gradient is a whole table, which is then added to their `grad`.
-        embeddings = 0 if self.is_lora else _FP32 * (sizes.vocabulary + 2 * tokens) * sizes.hidden
+        embeddings = 0 if self.is_lora else FP32 * (sizes.vocabulary + 2 * tokens) * sizes.hidden
         return max(tokens * saved + self._backward_buffers(tokens, prompt_copies), embeddings)
 
     def _backward_buffers(self, tokens: int, prompt_copies: int) -> int:
         sizes = self.sizes
-        stream = tokens * ((2 * _FP32 + 2 * _BF16) * sizes.hidden + 4 * _FP32 * sizes.head_size)
-        mlp = tokens * _BF16 * (4 if self.is_lora else 2) * sizes.intermediate
+        stream = tokens * ((2 * FP32 + 2 * BF16) * sizes.hidden + 4 * FP32 * sizes.head_size)
+        mlp = tokens * BF16 * (4 if self.is_lora else 2) * sizes.intermediate
         # Gathered keys and values, their gradients, and FlashAttention's own gradients of them for each query head.
         gathered = min(gather_limit(tokens), tokens + prompt_copies)
-        attention = gathered * _BF16 * (4 * sizes.key_width + 2 * sizes.query_width)
-        attention += tokens * ((_FP32 + 2 * _BF16) * sizes.query_width + 2 * _FP32 * sizes.key_width)
+        attention = gathered * BF16 * (4 * sizes.key_width + 2 * sizes.query_width)
+        attention += tokens * ((FP32 + 2 * BF16) * sizes.query_width + 2 * FP32 * sizes.key_width)
         # By then the MLP's activations of that layer are gone.
-        attention -= tokens * _BF16 * 3 * sizes.intermediate
+        attention -= tokens * BF16 * 3 * sizes.intermediate
         rows = min(tokens, chunk_rows(sizes.vocabulary, torch.device("cuda")))
-        head = rows * sizes.vocabulary * (_FP32 + _BF16)
+        head = rows * sizes.vocabulary * (FP32 + BF16)
         return stream + max(mlp, attention, head)
 
 
@@ -82,3 +83,89 @@ def paged_cache_demand(workload: Workload) -> int:
     shared = 0 if workload.multi_turn else (workload.longest_prompt - 1) // PAGE_TOKENS
     own = pages_for(workload.longest_sequence) - shared
     return PAGE_TOKENS * (workload.prompts_at_once * shared + workload.samples_at_once * own)
+
+
+@dataclass(frozen=True)
+class CudaMemory(ComputeMemory):
+    """The memory of the CUDA path: a paged KV cache, a bf16 copy of the weights, and the buffers of CUDA graphs."""
+
+    features: CudaFeatures
+
+    @cached_property
+    def _kernels(self) -> KernelMemory | None:
+        """The exact sizes, if the whole model runs on our kernels. Otherwise the base class's estimates are used."""
+        return KernelMemory.of(self.run.model_config, self.features, is_lora=self.run.adapter_parameters > 0)
+
+    @property
+    def kv_cache_demand(self) -> int:
+        return paged_cache_demand(self.run.workload)
+
+    @property
+    def kv_cache_granularity(self) -> int:
+        return PAGE_TOKENS
+
+    @property
+    def kv_tokens_per_sample(self) -> int:
+        return pages_for(self.run.workload.longest_sequence) * PAGE_TOKENS
+
+    def allocated_kv_tokens(self, tokens: int) -> int:
+        return (pages_for(tokens) + 1) * PAGE_TOKENS  # one more page takes the writes of padding rows
+
+    @property
+    def learner_weight_copies(self) -> int:
+        run = self.run
+        if run.compute_bytes == FP32 or run.num_ranks > 1:
+            return 0
+        total = BF16 * (run.adapter_parameters or run.decoder_parameters) * run.num_networks
+        # The LM head needs a copy unless it is frozen in bf16. A tied head never is: it is the fp32 embedding table.
+        if run.has_tied_embeddings or not run.adapter_parameters:
+            total += BF16 * run.embedding_table_parameters
+        return total
+
+    @property
+    def replica_weight_copies(self) -> int:
+        run = self.run
+        if run.compute_bytes < FP32 and run.has_tied_embeddings and not run.uses_vllm:
+            return BF16 * run.embedding_table_parameters
+        return 0
+
+    @property
+    def sampler_buffers(self) -> int:
+        """The logits of a decode step, and the memory pool of the CUDA graphs."""
+        run = self.run
+        if run.uses_vllm:
+            return 0
+        if self._kernels:
+            decode_step = self._kernels.forward_pass(run.decode_rows, 0)
+        else:
+            decode_step = run.decode_rows * self.layer_bytes_per_token
+        # The graphs of smaller batches mostly fit in the memory of the largest one. Twice that covers the rest.
+        return FP32 * padded_rows(run.decode_rows) * run.sizes.vocabulary + 2 * decode_step
+
+    def sampling_pass(self, micro_batch_tokens: int) -> int:
+        workload = self.run.workload
+        # A preempted sample is prefilled again with all its tokens, so a prefill is not limited to the prompts.
+        tokens = min(micro_batch_tokens, self.kv_cache_demand)
+        if self._kernels:
+            gathered_keys = min(gather_limit(tokens), workload.samples_at_once * workload.longest_sequence)
+            prefill = self._kernels.forward_pass(tokens, max(gathered_keys, workload.longest_sequence))
+        else:
+            prefill = tokens * self.layer_bytes_per_token + self._attention_scores
+        samples_in_kernel = self.features.uses_triton and not self.run.uses_vllm
+        return prefill if samples_in_kernel else prefill + self._sampler_logits
+
+    def training_pass(self, tokens: int, activation_checkpointing: bool) -> int:
+        if not self._kernels:
+            return super().training_pass(tokens, activation_checkpointing) + self._attention_scores
+        workload = self.run.workload
+        prompt_copies = workload.samples_at_once * workload.longest_prompt
+        return self._kernels.training_pass(tokens, prompt_copies, activation_checkpointing)
+
+    @property
+    def _autocasts_weights(self) -> bool:
+        return False
+
+    @property
+    def _attention_scores(self) -> int:
+        """The attention scores that torch's operators hold for one slice of queries, about four times over."""
+        return 4 * FP32 * QUERY_SLICE * self.run.sizes.heads * self.run.workload.longest_sequence

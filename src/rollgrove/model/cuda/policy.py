@@ -12,7 +12,7 @@ from rollgrove.model.cuda.flash_attention import FlashTreeLayout
 from rollgrove.model.cuda.fused_modules import fuse_modules
 from rollgrove.model.cuda.linear import MixedPrecisionLinear, refresh_copies, use_mixed_precision
 from rollgrove.model.cuda.lm_head import CudaLMHead
-from rollgrove.model.cuda.operators import FLASH_ATTENTION, Operators, select_operators
+from rollgrove.model.cuda.operators import FLASH_ATTENTION, TRITON_KERNELS, Operators, select_operators
 from rollgrove.model.policy import TreePolicy, text_backbone
 from rollgrove.model.views import frozen_view, model_view
 
@@ -26,6 +26,10 @@ class CudaFeatures:
     fused_modules: bool
     graphs: bool
     """Whether a decode step can be captured as a CUDA graph."""
+
+    @property
+    def uses_triton(self) -> bool:
+        return not self.kernels.isdisjoint(TRITON_KERNELS)
 
 
 @dataclass(frozen=True)

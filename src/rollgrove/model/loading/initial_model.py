@@ -1,16 +1,16 @@
 """The model that a run starts from, in the form that the run needs."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from rollgrove.model.capabilities import ModelCapabilities
-from rollgrove.model.cuda.kernel_check import KernelCheck
+from rollgrove.model.device import CheckRunner, run_check_here
 from rollgrove.model.hardware import Hardware
-from rollgrove.model.loading.capability_probe import find_cuda_support, probe_capabilities
+from rollgrove.model.loading.capability_probe import probe_capabilities
 from rollgrove.model.loading.meta_model import move_buffers, to_meta_model, with_one_layer_of_weights
 from rollgrove.model.loading.source import ModelSource
 from rollgrove.model.lora import Adapter, base_name, linear_layers, with_lora_layers
@@ -44,22 +44,17 @@ def load_initial_model(
     seed: int,
     *,
     here: bool,
-    check_kernels: Callable[[KernelCheck], dict[str, str]] = KernelCheck.run,
+    run_check: CheckRunner = run_check_here,
 ) -> InitialModel:
-    """`here` is true if this process trains or samples. If it doesn't, `check_kernels` must use a worker's GPU."""
-
-    def route_of(model: PreTrainedModel) -> ModelCapabilities:
-        capabilities = probe_capabilities(model, longest_sequence)
-        if capabilities.fallback_reason or hardware.device.type != "cuda":
-            return capabilities
-        return replace(capabilities, cuda=find_cuda_support(model, hardware, check_kernels))
+    """`here` is true if this process trains or samples. If it doesn't, `run_check` must use a worker's GPU."""
 
     if here and adapter is None:
         model = source.load(hardware.device)
-        return InitialModel(source, route_of(model), model, _weights(model), model, _weights(model))
+        capabilities = probe_capabilities(model, hardware, longest_sequence, run_check)
+        return InitialModel(source, capabilities, model, _weights(model), model, _weights(model))
     mapped = source.mapped()
     base, base_weights = to_meta_model(mapped, rebuild=source.user_model is None), _weights(mapped)
-    capabilities = route_of(with_one_layer_of_weights(base, mapped))
+    capabilities = probe_capabilities(with_one_layer_of_weights(base, mapped), hardware, longest_sequence, run_check)
     if adapter is None:
         return InitialModel(source, capabilities, base, base_weights, base, base_weights)
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from rollgrove.model.device import tuning_for
 from rollgrove.model.hardware import is_out_of_memory
 from rollgrove.model.policy import FallbackPolicy
-from rollgrove.plan.budgets import MAX_DECODE_ROWS, MemoryBudgets, Workload
+from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.sampling import append_next_tokens
 from rollgrove.rollout.requests import EngineOutput, RequestState, SampleState
 
@@ -26,7 +27,7 @@ class FallbackEngine:
         self._source, self._policy = policy, policy.for_sampling()
         prefill_rows = _PREFILL_FACTOR * budgets.micro_batch_tokens // workload.longest_request
         cache_rows = budgets.cache_tokens // workload.longest_sequence
-        self._rows = max(1, min(MAX_DECODE_ROWS[policy.device.type], cache_rows, prefill_rows))
+        self._rows = max(1, min(tuning_for(policy.device).max_decode_rows, cache_rows, prefill_rows))
         self._waiting: deque[list[SampleState]] = deque()
         self._batch: list[SampleState] = []
         self._tokens = torch.empty(0)

@@ -1,35 +1,16 @@
 """The built-in sampler: takes requests on the event loop, and steps an engine while there are any."""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass
 
-from rollgrove.model.cpu.activation_cache import ActivationCache
-from rollgrove.model.cuda.policy import CudaPolicy
-from rollgrove.model.policy import FallbackPolicy, Policy, TreePolicy
-from rollgrove.plan.budgets import MemoryBudgets, Workload
-from rollgrove.rollout.builtin.cpu.engine import CpuEngine
-from rollgrove.rollout.builtin.cuda.engine import CudaEngine, EngineState
-from rollgrove.rollout.builtin.fallback_engine import FallbackEngine
-from rollgrove.rollout.requests import Detokenizer, Engine, EngineOutput, RequestState
+from rollgrove.model.policy import Policy
+from rollgrove.rollout.builtin.engines import EngineFactory, SamplerContext
+from rollgrove.rollout.requests import Engine, EngineOutput, RequestState
 from rollgrove.types import GenerationRequest, Trajectory
 from rollgrove.utils.runtime import ComputeFn
 
 # The share of its samples at which a sampler leaves a shared device to the learner. The stragglers go on in the next
 # step's full batch, and meanwhile the finished groups are being scored.
 _LULL = 0.25
-
-
-@dataclass(frozen=True)
-class SamplerContext:
-    """What a built-in sampler needs besides its policy."""
-
-    detokenizer: Detokenizer
-    budgets: MemoryBudgets
-    workload: Workload
-    activation_cache: ActivationCache | None = None
-    on_retry: Callable[[str], None] | None = None
-    """Gets a notice when sampling is retried after running out of GPU memory. Without it, that error is raised."""
 
 
 class BuiltinSampler:
@@ -43,7 +24,7 @@ class BuiltinSampler:
         self._results: dict[RequestState, asyncio.Future[None]] = {}
         self._driver: asyncio.Task[None] | None = None
         self._engine: Engine | None = None
-        self._gpu_state: EngineState | None = None
+        self._engine_factory = EngineFactory(policy, sampler_context)
         self._live, self._stepped = asyncio.Event(), asyncio.Event()
         self._live.set()
 
@@ -94,24 +75,5 @@ class BuiltinSampler:
             self._stepped.set()
 
     def _step(self, arrivals: list[RequestState], version: int) -> EngineOutput:
-        engine = self._engine = self._engine or self._new_engine(arrivals[0].request)
+        engine = self._engine = self._engine or self._engine_factory.new_engine(arrivals[0].request)
         return engine.step(arrivals, version)
-
-    def _new_engine(self, first: GenerationRequest) -> Engine:
-        budgets, workload = self._sampler_context.budgets, self._sampler_context.workload
-        if isinstance(self._policy, CudaPolicy):
-            policy = self._policy.for_sampling()
-            stop_ids = self._sampler_context.detokenizer.stop_ids
-            self._gpu_state = self._gpu_state or EngineState.create(policy, budgets, workload, stop_ids)
-            return CudaEngine(self._gpu_state, self._sampler_context.on_retry)
-        samples = workload.samples_per_prompt if first.high_priority else first.num_samples
-        if isinstance(self._policy, TreePolicy):
-            return CpuEngine(
-                self._policy,
-                budgets,
-                workload,
-                1 if workload.multi_turn else samples,
-                self._sampler_context.activation_cache,
-            )
-        assert isinstance(self._policy, FallbackPolicy)
-        return FallbackEngine(self._policy, budgets, workload, self._sampler_context.on_retry)

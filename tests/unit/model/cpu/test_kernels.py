@@ -10,8 +10,8 @@ from support.models import tiny_model
 
 from rollgrove.model.attention.interface import AttentionOptions
 from rollgrove.model.attention.prefix_tree import build_prefix_tree
-from rollgrove.model.attention.tree_attention import TreeLayout
 from rollgrove.model.cpu import kernels
+from rollgrove.model.cpu.tree_attention import CpuTreeLayout
 
 pytestmark = needs_gcc
 # Runs of one token, so that long stretches are shared.
@@ -55,7 +55,7 @@ def test_tree_attention_and_its_gradients(lanes, sequences, window, heads, width
     shapes = [(key_heads * group, widths[0]), (key_heads, widths[0]), (key_heads, widths[1])]
     states = [torch.randn(tokens, count, width * lanes, generator=random).requires_grad_() for count, width in shapes]
     scale = sharpness * states[0].shape[2] ** -0.5
-    output = TreeLayout(tree, torch.device("cpu")).attend(*states, AttentionOptions(scale, window, None))
+    output = CpuTreeLayout(tree, torch.device("cpu")).attend(*states, AttentionOptions(scale, window, None))
     assert "Kernel" in output.grad_fn.name()
 
     visible = torch.zeros(tokens, tokens, dtype=torch.bool)

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from rollgrove.model.attention.prefix_tree import build_prefix_tree
-from rollgrove.model.cpu.activation_cache import ABSENT, ROOT, ActivationCache
-from rollgrove.model.policy import TreePolicy
-from rollgrove.plan.budgets import MAX_DECODE_ROWS, MemoryBudgets, Workload
+from rollgrove.model.cpu.activation_cache import ABSENT, ROOT
+from rollgrove.model.cpu.policy import CpuPolicy
+from rollgrove.model.device import tuning_for
+from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cpu.decode import Decoder, Row
 from rollgrove.rollout.builtin.cpu.kv_cache import Capacity, KVCache, PrefillLayout
 from rollgrove.rollout.builtin.cpu.turn_cache import PastKV, ResumeLayout, TurnKVCache
@@ -62,22 +63,21 @@ class _Branch:
 class CpuEngine:
     def __init__(
         self,
-        policy: TreePolicy,
+        policy: CpuPolicy,
         budgets: MemoryBudgets,
         workload: Workload,
         samples_per_prompt: int,
-        activation_cache: ActivationCache | None = None,
     ) -> None:
         kept = budgets.cache_tokens // 3 * workload.multi_turn
         capacity = fit_capacity(
-            budgets.cache_tokens - kept, MAX_DECODE_ROWS[policy.device.type], workload, samples_per_prompt
+            budgets.cache_tokens - kept, tuning_for(policy.device).max_decode_rows, workload, samples_per_prompt
         )
         self._kept = TurnKVCache(kept)
         self.cache = KVCache(capacity, policy.device)
         self._source = policy
         self._prefill_tokens = budgets.micro_batch_tokens
         self._waiting: deque[SampleState] = deque()
-        self._activation_cache = ActivationCache(0) if activation_cache is None else activation_cache
+        self._activation_cache = policy.activation_reuse.cache
         self._running: list[_Branch] = []  # in the order of their cache rows
         self._prompts: dict[
             RequestState, _Prefilled

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rollgrove.model.attention.interface import AttentionOptions
 from rollgrove.model.attention.prefix_tree import PrefixTree
-from rollgrove.model.attention.tree_attention import TreeLayout
+from rollgrove.model.cpu.tree_attention import CpuTreeLayout
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class KVCache:
         return torch.from_numpy(np.array(lists, np.int64)).to(self.device)
 
 
-class PrefillLayout(TreeLayout):
+class PrefillLayout(CpuTreeLayout):
     """Attention over a forest of prompts, which also stores each prompt in its slot."""
 
     def __init__(self, cache: KVCache, tree: PrefixTree, slots: Sequence[int]) -> None:

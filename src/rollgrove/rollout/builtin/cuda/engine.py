@@ -9,8 +9,9 @@ import torch
 from rollgrove.model.cuda.inputs import PAGE_TOKENS, pages_for
 from rollgrove.model.cuda.memory import paged_cache_demand
 from rollgrove.model.cuda.policy import CudaPolicy
+from rollgrove.model.device import tuning_for
 from rollgrove.model.hardware import is_out_of_memory
-from rollgrove.plan.budgets import MAX_DECODE_ROWS, MemoryBudgets, Workload
+from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cuda.kv_cache import PagedKVCache
 from rollgrove.rollout.builtin.cuda.length_forecast import LengthStatistics
 from rollgrove.rollout.builtin.cuda.model_runner import ModelRunner
@@ -36,7 +37,7 @@ class EngineState:
     def create(
         cls, policy: CudaPolicy, budgets: MemoryBudgets, workload: Workload, stop_ids: frozenset[int]
     ) -> "EngineState":
-        max_rows = min(MAX_DECODE_ROWS["cuda"], workload.samples_at_once)
+        max_rows = min(tuning_for(policy.device).max_decode_rows, workload.samples_at_once)
         return cls(
             runner=ModelRunner(policy, max_rows, workload.longest_sequence, stop_ids),
             lengths=LengthStatistics(workload.max_new_tokens),

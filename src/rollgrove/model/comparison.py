@@ -1,0 +1,40 @@
+"""Tools for comparing two ways to run a model, which the tests at load use."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from rollgrove.model.attention.prefix_tree import PrefixTree, build_prefix_tree
+
+# Relative to the standard deviation of the outputs. Rounding in fp32 stays about a hundred times below this.
+_TOLERANCE = 2e-3
+_MIN_LENGTH = 4
+_MAX_LENGTH = 12
+
+
+def example_tree(model: PreTrainedModel, longest_sequence: int = _MAX_LENGTH) -> PrefixTree:
+    """Return a tree of three random sequences. The first two share their first half."""
+    length = max(_MIN_LENGTH, min(_MAX_LENGTH, longest_sequence))
+    tokens = np.random.default_rng(0).integers(model.config.get_text_config().vocab_size, size=(3, length))
+    tokens[1, : length // 2] = tokens[0, : length // 2]
+    return build_prefix_tree(list(tokens))
+
+
+def outputs_agree(actual: Tensor, expected: Tensor) -> bool:
+    return bool((actual - expected).abs().max() <= _TOLERANCE * expected.std())
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Turn TF32 off, since its rounding would look like a wrong result."""
+    matmul = torch.backends.cuda.matmul
+    previous = matmul.fp32_precision
+    matmul.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = previous

@@ -1,0 +1,36 @@
+"""Attention over a prefix tree with our C kernel, which works on blocks of a few tokens and copies no keys."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollgrove.model.activation_checkpointing import saved_across_recompute
+from rollgrove.model.attention.interface import AttentionOptions
+from rollgrove.model.attention.tree_attention import TreeLayout
+from rollgrove.model.cpu import kernels
+
+
+class CpuTreeLayout(TreeLayout):
+    """Uses the C kernel where it can, and torch's attention otherwise."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        if not (options.is_plain_softmax and kernels.can_attend(query, value)):
+            return super().attend(query, key, value, options)
+        # The kernel takes keys and values as [KV heads, tokens, head size].
+        states = query.contiguous(), key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
+        return _KernelAttention.apply(self._ends_and_positions, options, *states)  # type: ignore[no-untyped-call,no-any-return]
+
+
+class _KernelAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tree: Tensor, options: AttentionOptions, *states: Tensor) -> Tensor:
+        ctx.tree = tree
+        ctx.options = options
+        output, lse = saved_across_recompute(lambda: kernels.tree_forward(states, tree, options))
+        ctx.save_for_backward(*states, output, lse)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *kernels.tree_backward(grad, ctx.saved_tensors, ctx.tree, ctx.options)

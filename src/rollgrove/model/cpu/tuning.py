@@ -1,0 +1,77 @@
+"""The CPU's side of the device hook (see `model/device.py`)."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from rollgrove.model.attention.interface import IMPLEMENTATION
+from rollgrove.model.cpu import heap
+from rollgrove.model.cpu.linear import speed_up_linear_layers
+from rollgrove.model.cpu.policy import CpuPolicy
+from rollgrove.model.device import CheckRunner, DeviceTuning
+from rollgrove.model.fast_path import FastPath
+from rollgrove.model.hardware import Hardware
+from rollgrove.model.memory import FP32, ComputeMemory, RunShape
+from rollgrove.model.policy import Policy
+from rollgrove.model.views import model_view
+
+
+class CpuMemory(ComputeMemory):
+    @property
+    def reuse_bytes_per_token(self) -> int:
+        run = self.run
+        if not run.trains or run.compute_bytes != FP32 or run.sampler_has_own_weights or run.workload.multi_turn:
+            return 0
+        sizes = run.sizes
+        linear_outputs = 2 * sizes.hidden + sizes.query_width + 2 * sizes.key_width + 2 * sizes.intermediate
+        return FP32 * sizes.layers * linear_outputs
+
+
+@dataclass(frozen=True)
+class CpuFastPath(FastPath):
+    def policy(self, model: PreTrainedModel, dtype: torch.dtype) -> CpuPolicy:
+        return CpuPolicy(model_view(model, IMPLEMENTATION), dtype)
+
+    def colocated_sampler_policy(self, model: PreTrainedModel, learner_policy: Policy) -> Policy:
+        assert isinstance(learner_policy, CpuPolicy)
+        return replace(self.policy(model, learner_policy.dtype), activation_reuse=learner_policy.activation_reuse)
+
+    def memory(self, run: RunShape) -> ComputeMemory:
+        return CpuMemory(run)
+
+
+class CpuTuning(DeviceTuning):
+    max_decode_rows = 256
+    target_micro_batch_tokens = 1024
+    max_kv_cache_bytes = 2e9
+    logits_per_chunk = 2**23
+    attention_block_tokens = 128
+    has_grouped_query_sdpa = True
+    # Freed gradients would leave holes all over the heap, and those stay in the process's memory anyway.
+    keeps_gradient_buffers = True
+    can_offload = False
+
+    def probe_path(self) -> FastPath:
+        return CpuFastPath()
+
+    def expected_fast_path(self, meta_model: PreTrainedModel, hardware: Hardware) -> FastPath:
+        return CpuFastPath()
+
+    def find_fast_path(self, model: PreTrainedModel, hardware: Hardware, run_check: CheckRunner) -> FastPath:
+        return CpuFastPath()
+
+    def allocator_context(self) -> AbstractContextManager[None]:
+        return heap.keeping_freed_memory()
+
+    def before_checkpointed_layer(self) -> None:
+        heap.trim_if_fragmented()
+
+    def tune_for_inference(self, backbone: nn.Module, dtype: torch.dtype) -> None:
+        if dtype == torch.float32:
+            speed_up_linear_layers(backbone)
+
+
+TUNING = CpuTuning()

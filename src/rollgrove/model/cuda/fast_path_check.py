@@ -1,0 +1,49 @@
+"""Testing each optimization of the CUDA path at load, on the real model and the real GPU."""
+
+from dataclasses import replace
+
+import torch
+from transformers import PreTrainedModel
+
+from rollgrove.model.attention.interface import IMPLEMENTATION
+from rollgrove.model.comparison import example_tree, outputs_agree
+from rollgrove.model.cuda.fast_path import CudaFastPath, select_fast_path
+from rollgrove.model.cuda.inspection import attention_shapes, makes_the_host_wait
+from rollgrove.model.cuda.kernel_check import KernelCheck
+from rollgrove.model.cuda.policy import CudaFeatures, CudaPolicy
+from rollgrove.model.device import CheckRunner
+from rollgrove.model.hardware import Hardware
+from rollgrove.model.policy import TreePolicy
+from rollgrove.model.views import model_view
+
+
+def check_fast_path(model: PreTrainedModel, hardware: Hardware, run_check: CheckRunner) -> CudaFastPath:
+    """Return the CUDA path without the parts that fail their test. `model` is in fp32, on any device."""
+    stock = TreePolicy(model_view(model, IMPLEMENTATION), torch.float32)
+    layers = attention_shapes(stock)
+    fast_path = select_fast_path(model, layers, hardware)
+    if makes_the_host_wait(stock):
+        fast_path = fast_path.without_graphs("the model's layers exchange values with the host")
+    if fast_path.features.fused_modules:
+        fused = CudaPolicy.build(model, torch.float32, CudaFeatures(frozenset(), fused_modules=True, graphs=False))
+        if not _same_hidden_states(fused, stock) or attention_shapes(fused) != layers:
+            fast_path = fast_path.without_fused_modules("our fused modules differ from this model's own")
+
+    vocabulary, hidden_size = stock.head().weight.shape
+    distinct_layers = list(dict.fromkeys(replace(layer, scale=1.0) for layer in layers))
+    check = KernelCheck(
+        fast_path.features.kernels, distinct_layers, hidden_size, vocabulary, hardware.dtype, hardware.device
+    )
+    for kernel, problem in run_check(check).items():
+        graphs = ", without CUDA graphs" if kernel == "paged_attention" else ""
+        fallback = f"torch operators replace the {kernel} kernel{graphs}, because it {problem}. Please report this"
+        fast_path = fast_path.without_kernels([kernel], fallback)
+    return fast_path
+
+
+@torch.no_grad()
+def _same_hidden_states(policy: TreePolicy, stock: TreePolicy) -> bool:
+    tree = example_tree(stock.model)
+    actual = policy.hidden(tree.tokens, tree.positions, policy.tree_layout(tree))
+    expected = stock.hidden(tree.tokens, tree.positions, stock.tree_layout(tree))
+    return outputs_agree(actual, expected)

@@ -1,0 +1,49 @@
+"""The fast path: running a model on prefix trees, so that a shared prefix is computed only once."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from transformers import PreTrainedModel
+
+from rollgrove.config import Config
+from rollgrove.model.attention.interface import IMPLEMENTATION
+from rollgrove.model.memory import ComputeMemory, RunShape
+from rollgrove.model.policy import Policy, TreePolicy
+from rollgrove.model.views import model_view
+
+
+@dataclass(frozen=True)
+class FastPath:
+    """The fast path with torch's own operators. Each device's subclass adds its kernels.
+
+    The fast path is chosen once, at load, and is then sent to every worker.
+    """
+
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        """For each of the device's optimizations that this model can't use: what runs instead, and why."""
+        return ()
+
+    @property
+    def uses_kernels(self) -> bool:
+        """The value of `kernels` in `plan --json`, which is true only for GPU kernels."""
+        return False
+
+    def for_config(self, config: Config) -> Self:
+        """Return this fast path without the optimizations that the config turns off."""
+        return self
+
+    def describe(self, config: Config) -> str:
+        """Return the optimizations that the plan names, or an empty string."""
+        return ""
+
+    def policy(self, model: PreTrainedModel, dtype: torch.dtype) -> TreePolicy:
+        return TreePolicy(model_view(model, IMPLEMENTATION), dtype)
+
+    def colocated_sampler_policy(self, model: PreTrainedModel, learner_policy: Policy) -> Policy:
+        """Return the policy for a sampler that reads the learner's own weights, in the learner's process."""
+        return self.policy(model, learner_policy.dtype)
+
+    def memory(self, run: RunShape) -> ComputeMemory:
+        return ComputeMemory(run)

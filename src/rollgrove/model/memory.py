@@ -1,0 +1,180 @@
+"""An estimate of the memory that forward and backward passes need, in bytes. A device's fast path can refine it."""
+
+from dataclasses import dataclass
+
+import torch
+from transformers import PreTrainedConfig
+
+from rollgrove.model.device import DeviceTuning, tuning_for
+from rollgrove.model.sizes import ModelSizes
+from rollgrove.plan.budgets import Workload
+
+BF16 = 2
+FP32 = 4
+
+
+@dataclass(frozen=True)
+class RunShape:
+    """Everything about a run that its memory depends on, apart from the budgets."""
+
+    model_config: PreTrainedConfig
+    sizes: ModelSizes
+    parameters: int
+    adapter_parameters: int
+    """The number of LoRA parameters, or 0 for full fine-tuning."""
+    workload: Workload
+    device: torch.device
+    compute_bytes: int
+    """The size of one number in the precision of the computation."""
+    uses_fallback_path: bool
+    trains: bool
+    has_critic: bool
+    num_ranks: int
+    uses_vllm: bool
+    sampler_has_own_weights: bool
+
+    @property
+    def tuning(self) -> DeviceTuning:
+        return tuning_for(self.device)
+
+    @property
+    def num_networks(self) -> int:
+        return 2 if self.has_critic else 1
+
+    @property
+    def has_tied_embeddings(self) -> bool:
+        return bool(getattr(self.model_config.get_text_config(), "tie_word_embeddings", False))
+
+    @property
+    def embedding_table_parameters(self) -> int:
+        return self.sizes.vocabulary * self.sizes.hidden
+
+    @property
+    def embedding_and_head_parameters(self) -> int:
+        num_tables = 1 if self.has_tied_embeddings else 2
+        return min(self.parameters, num_tables * self.embedding_table_parameters)
+
+    @property
+    def decoder_parameters(self) -> int:
+        return self.parameters - self.embedding_and_head_parameters
+
+    @property
+    def keeps_gradient_buffers(self) -> bool:
+        return self.tuning.keeps_gradient_buffers and self.num_ranks == 1
+
+    @property
+    def decode_rows(self) -> int:
+        return min(self.tuning.max_decode_rows, self.workload.samples_at_once)
+
+
+@dataclass(frozen=True)
+class ComputeMemory:
+    """The memory of a model that runs on torch's own operators, under autocast."""
+
+    run: RunShape
+
+    @property
+    def kv_cache_demand(self) -> int:
+        """The tokens of KV cache that let all samples run at once."""
+        return self.run.workload.cache_demand
+
+    @property
+    def kv_cache_granularity(self) -> int:
+        """The number of tokens in the KV cache's unit of allocation."""
+        return 1
+
+    @property
+    def kv_tokens_per_sample(self) -> int:
+        """The most tokens of KV cache that one running sample can use."""
+        workload = self.run.workload
+        return workload.longest_sequence * (3 if workload.multi_turn else 1)
+
+    def allocated_kv_tokens(self, tokens: int) -> int:
+        return tokens
+
+    @property
+    def reuse_bytes_per_token(self) -> int:
+        """The cost of one token of `train.reuse_tokens`, or 0 if the learner can't reuse the sampler's activations."""
+        return 0
+
+    @property
+    def learner_weight_copies(self) -> int:
+        """The low-precision copies of its weights that the learner keeps for the whole run."""
+        return 0
+
+    @property
+    def replica_weight_copies(self) -> int:
+        """The low-precision copies that a sampler with its own weights keeps in addition to those weights."""
+        return 0
+
+    @property
+    def sampler_weight_copies(self) -> int:
+        """The low-precision copies that a sampler makes of the learner's weights, and frees after sampling."""
+        if self._autocasts_weights and not self.run.sampler_has_own_weights:
+            return self.run.parameters * self.run.compute_bytes
+        return 0
+
+    @property
+    def sampler_buffers(self) -> int:
+        """The sampler's buffers that stay allocated while the learner trains."""
+        return 0
+
+    @property
+    def layer_bytes_per_token(self) -> int:
+        """The activations that autograd keeps for one layer: two norms (in fp32), the attention and a gated MLP."""
+        sizes = self.run.sizes
+        others = 2 * sizes.hidden + 3 * sizes.query_width + 4 * sizes.key_width + 4 * sizes.intermediate
+        return 4 * FP32 * sizes.hidden + self.run.compute_bytes * others
+
+    def sampling_pass(self, micro_batch_tokens: int) -> int:
+        """Return the peak of a prefill, plus the logits of a decode step."""
+        workload = self.run.workload
+        tokens = min(micro_batch_tokens, workload.prompts_at_once * workload.longest_prompt)
+        return max(tokens, workload.longest_request) * self.layer_bytes_per_token + self._sampler_logits
+
+    def training_pass(self, tokens: int, activation_checkpointing: bool) -> int:
+        """Return the peak of a forward and backward pass over a micro-batch of `tokens` tokens."""
+        run = self.run
+        sizes = run.sizes
+        one_layer = tokens * self.layer_bytes_per_token
+        one_layer += (tokens - run.workload.longest_sequence) * self._prompt_copies_per_token
+        if self._autocasts_weights:  # autograd keeps the weights that autocast has made, as it keeps activations
+            one_layer += run.decoder_parameters // sizes.layers * run.compute_bytes
+        if activation_checkpointing:
+            activations = sizes.layers * tokens * FP32 * sizes.hidden + 2 * one_layer
+        else:
+            activations = sizes.layers * one_layer
+        return activations + self._lm_head_buffers
+
+    @property
+    def _autocasts_weights(self) -> bool:
+        return self.run.compute_bytes < FP32 and not self.run.adapter_parameters
+
+    @property
+    def _sampler_logits(self) -> int:
+        """Sampling with torch operators holds about four tensors of the logits' size."""
+        return 4 * FP32 * self.run.decode_rows * self.run.sizes.vocabulary
+
+    @property
+    def _prompt_copies_per_token(self) -> int:
+        """Each attention block has its own copy of the prompt's keys and values, and blocks are about half full.
+
+        The CPU's C kernel copies nothing, but only the worker can tell whether that kernel is available.
+        """
+        run = self.run
+        width = run.sizes.key_width if run.tuning.has_grouped_query_sdpa else run.sizes.query_width
+        bytes_per_block = 2 * run.workload.longest_prompt * run.compute_bytes * width
+        return 2 * bytes_per_block // run.tuning.attention_block_tokens
+
+    @property
+    def _lm_head_buffers(self) -> int:
+        run = self.run
+        num_logits = run.workload.max_new_tokens * run.sizes.vocabulary
+        if not run.uses_fallback_path:
+            num_logits = min(run.tuning.logits_per_chunk, num_logits * run.workload.samples_at_once)
+        total = 3 * FP32 * num_logits
+        if not run.adapter_parameters and not run.keeps_gradient_buffers:
+            total += 2 * FP32 * run.embedding_table_parameters  # temporary gradients of the head and the embeddings
+        if run.compute_bytes < FP32:
+            total += run.compute_bytes * run.embedding_table_parameters  # the head's cast weight
+        return total
