@@ -1,7 +1,8 @@
-"""The one place that picks back ends: from a placement to a sampler and a learner."""
+"""The one place that picks back ends: it builds the sampler and the learner that the placement asks for."""
 
 import contextlib
 import itertools
+import logging
 import shutil
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
@@ -32,33 +33,44 @@ from rollgrove.rollout.vllm.transport import AdapterTransport, FileTransport
 from rollgrove.types import Sampler
 from rollgrove.utils.runtime import Runtime
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Ray is an optional dependency, so the modules that import it are loaded only when they are used
     from rollgrove.cluster.remote_worker import RayContext
 
+logger = logging.getLogger(__name__)
+
+# The length of the sequence whose log-probs verify each weight sync to a vLLM server.
 _SYNC_CHECK_TOKENS = 48
+# The fraction of a GPU's free memory that the learner and a colocated vLLM server may use together.
+_COLOCATED_MEMORY_FRACTION = 0.9
 
 
 @contextlib.contextmanager
 def open_ray_context(preflight: PreflightResult, console: Console) -> Iterator["RayContext | None"]:
-    """Ray, with the run's workers reserved, if the run needs it."""
-    placement, device, folder = preflight.placement, preflight.inputs.hardware.device.type, preflight.folder
+    """Start or join Ray, and reserve the resources of the run's workers. Yields None if the run needs no Ray."""
+    placement = preflight.placement
     if not placement.on_ray:
         yield None
         return
     console.phase("starting Ray")
-    workers = placement.ranks + placement.sampler_actors
-    gpus = visible_gpus()[:workers] if device == "cuda" else []
-    private = not (placement.address or caller_is_connected())
-    with private_ray(workers, gpus, folder.keep_log) if private else join_ray(placement.address) as scratch:
+    device_type = preflight.inputs.hardware.device.type
+    if placement.address or caller_is_connected():
+        ray_session = join_ray(placement.address)
+    else:
+        num_workers = placement.ranks + placement.sampler_actors
+        gpus = visible_gpus()[:num_workers] if device_type == "cuda" else []
+        ray_session = private_ray(num_workers, gpus, preflight.folder.keep_log)
+    with ray_session as scratch:
         from rollgrove.cluster.remote_worker import RayContext
         from rollgrove.cluster.resources import reserve_placement_group
 
-        with reserve_placement_group(placement, device == "cuda") as group:
-            yield RayContext(placement, group, device, scratch)
+        with reserve_placement_group(placement, device_type == "cuda") as group:
+            yield RayContext(placement, group, device_type, scratch)
 
 
 @dataclass
 class RunBuilder:
+    """Builds a run's components. Call `load` once, and then `open_components`."""
+
     preflight: PreflightResult
     ray_context: "RayContext | None"
     runtime: Runtime
@@ -66,29 +78,36 @@ class RunBuilder:
     run_logger: RunLogger
 
     def load(self) -> None:
-        inputs, memory, config = self.preflight.inputs, self.preflight.memory, self.preflight.plan.config
+        """Load the initial model. If the learner is on Ray, this process keeps only a meta model."""
+        preflight = self.preflight
+        inputs = preflight.inputs
         run_check = self.ray_context.check_kernels if self.ray_context else run_check_here
-        start, self.unplanned_fallbacks = load_model(
-            inputs, memory, self.console, here=not self.ray_context, run_check=run_check
+        self._initial_model, self.unplanned_fallbacks = load_model(
+            inputs, preflight.memory, self.console, here=not self.ray_context, run_check=run_check
         )
-        self._start = start
-        budgets = self.preflight.budgets
         self._spec = LearnerSpec(
-            start.model, start.capabilities, inputs.hardware.dtype, config, budgets, self.preflight.algorithm
+            model=self._initial_model.model,
+            capabilities=self._initial_model.capabilities,
+            dtype=inputs.hardware.dtype,
+            config=preflight.plan.config,
+            budgets=preflight.budgets,
+            algorithm=preflight.algorithm,
         )
         on_retry = None if self.ray_context else self.run_logger.out_of_memory
-        self._sampler_context = build_sampler_context(inputs, memory, budgets, on_retry)
+        self._sampler_context = build_sampler_context(inputs, preflight.memory, preflight.budgets, on_retry)
 
     @property
     def capabilities(self) -> ModelCapabilities:
-        return self._start.capabilities
+        return self._initial_model.capabilities
 
     @contextlib.asynccontextmanager
     async def open_components(self) -> AsyncIterator[tuple[Sampler, LearnerDriver]]:
-        """With the starting weights. On Ray this can be done again, for new workers."""
-        preflight, spec, compute = self.preflight, self._spec, self.runtime.compute
-        placement = preflight.placement
+        """Yield a sampler and a learner with the initial weights. On Ray, calling this again starts new workers."""
+        spec = self._spec
+        placement = self.preflight.placement
+        compute = self.runtime.compute
         async with contextlib.AsyncExitStack() as stack:
+            logger.info("starting the learner on %d rank(s)", placement.ranks)
             if self.ray_context:
                 from rollgrove.cluster.samplers import ray_rollout_backend
                 from rollgrove.cluster.worker_group import RayWorkerGroup
@@ -96,87 +115,117 @@ class RunBuilder:
                 worker_group = RayWorkerGroup(self.ray_context)
                 stack.push_async_callback(worker_group.close)
                 await self.runtime.unless_stopped(worker_group.start(spec))
-                learner = LearnerDriver(worker_group, spec, self._start, compute)
+                learner = LearnerDriver(worker_group, spec, self._initial_model, compute)
             else:
-                sharding = Sharding(preflight.inputs.hardware.device)
-                trainer = await compute(
+                sharding = Sharding(self.preflight.inputs.hardware.device)
+                worker = await compute(
                     LearnerWorker, spec, sharding, self.runtime.check_stop, self.run_logger.out_of_memory
                 )
-                learner = LearnerDriver(LocalWorkerGroup(trainer, compute), spec, self._start, compute)
+                learner = LearnerDriver(LocalWorkerGroup(worker, compute), spec, self._initial_model, compute)
             await self.runtime.unless_stopped(learner.start())
+            logger.info("the learner has its initial weights")
+
             if not placement.copies_weights:
-                policy = spec.capabilities.colocated_sampler_policy(spec.model, trainer.policy)
+                policy = spec.capabilities.colocated_sampler_policy(spec.model, worker.policy)
                 yield BuiltinSampler(policy, self._sampler_context, compute), learner
                 return
+
             backend: RolloutBackend[Any]
             if placement.uses_vllm:
-                stack.callback(shutil.rmtree, preflight.folder.scratch, ignore_errors=True)
-                backend = self._vllm(learner)
+                stack.callback(shutil.rmtree, self.preflight.folder.scratch, ignore_errors=True)
+                backend = self._vllm_backend(learner)
             elif self.ray_context:
                 backend = ray_rollout_backend(self.ray_context, worker_group, learner, spec, self._sampler_context)
             else:
-                backend = self._replica_here(learner)
+                backend = self._local_replica_backend(learner)
             pool = SamplerPool[Any](
                 backend, spec.config.cluster.max_restarts, self.run_logger.worker_lost, shared=placement.colocated
             )
             stack.push_async_callback(pool.close)
             yield pool, learner
 
-    def _replica_here(self, learner: LearnerDriver) -> BuiltinBackend[SamplerReplica]:
-        spec, compute = self._spec, self.runtime.compute
+    def _local_replica_backend(self, learner: LearnerDriver) -> BuiltinBackend[SamplerReplica]:
+        """Return a back end with one built-in sampler in this process, which has its own copy of the weights."""
+        spec = self._spec
+        compute = self.runtime.compute
 
-        async def start(_: int) -> SamplerReplica:
-            model = spec.model, spec.capabilities, spec.dtype
-            return await compute(SamplerReplica, *model, spec.model.device, self._sampler_context, compute)
+        async def start_replica(_index: int) -> SamplerReplica:
+            device = spec.model.device
+            return await compute(
+                SamplerReplica, spec.model, spec.capabilities, spec.dtype, device, self._sampler_context, compute
+            )
 
-        async def send(replicas: Sequence[SamplerReplica], dtypes: Dtypes) -> None:
+        async def send_weights(replicas: Sequence[SamplerReplica], dtypes: Dtypes) -> None:
             await replicas[0].load_weights(await learner.gather_weights(dtypes))
 
-        return BuiltinBackend(1, start, send, learner, spec.model, spec.dtype)
+        return BuiltinBackend(1, start_replica, send_weights, learner, spec.model, spec.dtype)
 
-    def _vllm(self, learner: LearnerDriver) -> VllmBackend:
-        preflight, spec, compute = self.preflight, self._spec, self.runtime.compute
-        config, placement, hardware = spec.config, preflight.placement, preflight.inputs.hardware
-        on_gpus, context = hardware.device.type == "cuda", preflight.memory.workload.longest_sequence
-        files, adapter = FileTransport(preflight.folder.scratch, learner.exporter, spec.dtype), self._start.adapter
-        live = config.rollout.max_staleness + 2
-        adapters = (adapter.largest_rank, live) if adapter else None
+    def _vllm_backend(self, learner: LearnerDriver) -> VllmBackend:
+        preflight = self.preflight
+        config = self._spec.config
+        scratch = preflight.folder.scratch
+        file_transport = FileTransport(scratch, learner.exporter, self._spec.dtype)
 
-        async def starting_model() -> Path:
-            await files.write(folder := preflight.folder.scratch / "start")
-            await compute(preflight.inputs.model_source.export_companions, self._start.base, folder)
+        async def write_initial_model() -> Path:
+            folder = scratch / "start"
+            await file_transport.write(folder)
+            await self.runtime.compute(
+                preflight.inputs.model_source.export_companions, self._initial_model.base, folder
+            )
             return folder
 
-        usual_gap, max_gap = logprob_gap_limits(config, hardware.precision)
-        gpus = share = None
-        if on_gpus and placement.starts_servers:
-            gpus = [[visible_gpus()[place] for place in places] for places in placement.server_devices(gpus=True)]
-            if placement.colocated:
-                share = (
-                    0.9 * hardware.free_bytes - preflight.memory.idle_learner(preflight.budgets)
-                ) / hardware.total_bytes
+        transport: AdapterTransport | FileTransport = file_transport
+        if self._initial_model.adapter:
+            transport = AdapterTransport(scratch, learner.exporter, self._num_live_adapters)
+
+        # The check of a weight sync uses the first prompt, repeated or cut to the length that it needs.
+        num_check_tokens = max(2, min(_SYNC_CHECK_TOKENS, preflight.memory.workload.longest_sequence - 1))
+        check_tokens = itertools.islice(itertools.cycle(preflight.train_dataset[0].tokens), num_check_tokens)
+        usual_gap, max_gap = logprob_gap_limits(config, preflight.inputs.hardware.precision)
         return VllmBackend(
             config=config,
-            size=placement.num_samplers(on_gpus),
-            on_gpus=on_gpus,
-            launcher=Launcher(
-                config.vllm,
-                spec.dtype,
-                max(context, 3),
-                gpus,
-                share,
-                preflight.folder.logs,
-                adapters,
-                config.model.trust_remote_code,
-            ),
-            starting_model=starting_model,
-            transport=AdapterTransport(preflight.folder.scratch, learner.exporter, live) if adapter else files,
+            size=preflight.num_samplers,
+            on_gpus=preflight.inputs.hardware.device.type == "cuda",
+            launcher=self._vllm_launcher(),
+            starting_model=write_initial_model,
+            transport=transport,
             learner=learner,
             detokenizer=self._sampler_context.detokenizer,
-            sync_check_tokens=list(
-                itertools.islice(
-                    itertools.cycle(preflight.train_dataset[0].tokens), max(2, min(_SYNC_CHECK_TOKENS, context - 1))
-                )
-            ),
+            sync_check_tokens=list(check_tokens),
             gap_limits=(config.train.max_logprob_gap or usual_gap, max_gap),
+        )
+
+    @property
+    def _num_live_adapters(self) -> int:
+        """The LoRA versions that a vLLM server holds at once: each one that may be in use, and the one being loaded."""
+        return self._spec.config.rollout.max_staleness + 2
+
+    def _vllm_launcher(self) -> Launcher:
+        preflight = self.preflight
+        config = self._spec.config
+        placement = preflight.placement
+        hardware = preflight.inputs.hardware
+
+        gpus_by_server = None
+        gpu_memory_utilization = None
+        if hardware.device.type == "cuda" and placement.starts_servers:
+            gpus = visible_gpus()
+            gpus_by_server = [[gpus[index] for index in indices] for indices in placement.server_devices(gpus=True)]
+            if placement.colocated:
+                usable_bytes = _COLOCATED_MEMORY_FRACTION * hardware.free_bytes
+                vllm_bytes = usable_bytes - preflight.memory.idle_learner(preflight.budgets)
+                gpu_memory_utilization = vllm_bytes / hardware.total_bytes
+
+        adapter = self._initial_model.adapter
+        lora_limits = (adapter.largest_rank, self._num_live_adapters) if adapter else None
+        max_model_len = max(preflight.memory.workload.longest_sequence, 3)  # the shortest sync check needs 3 positions
+        return Launcher(
+            config.vllm,
+            self._spec.dtype,
+            max_model_len,
+            gpus_by_server,
+            gpu_memory_utilization,
+            preflight.folder.logs,
+            lora_limits,
+            config.model.trust_remote_code,
         )

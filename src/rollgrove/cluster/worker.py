@@ -1,4 +1,4 @@
-"""What runs in a Ray actor: a rank of the learner, a sampler, or both. It never touches a file of the run."""
+"""The Ray actor. It holds a rank of the learner, a sampler, or both, and never touches a file of the run."""
 
 import asyncio
 import os
@@ -28,17 +28,21 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+"""A method of `LearnerWorker`, with its positional and keyword arguments."""
 Rendezvous = str | tuple[str, int]
-"""Where the ranks find each other: a file, or the first rank's address."""
+"""The place where the ranks find each other: a file, or the host and port of rank 0."""
 
 
 def restore_home() -> None:
-    """A private Ray has a home folder of its own, but the caches of models and kernels are in the user's."""
-    if home := os.environ.get("ROLLGROVE_HOME"):
+    """Set HOME back to the user's, which has the model and kernel caches. A Ray that we start has its own HOME."""
+    home = os.environ.get("ROLLGROVE_HOME")
+    if home:
         os.environ["HOME"] = home
 
 
 class RayWorker:
+    """Tensor work runs on a thread of its own, so that the actor's event loop can always answer a heartbeat."""
+
     def __init__(self, device: str, threads: int | None) -> None:
         restore_home()
         sys.path.append(HF_MODULES_CACHE)  # where the driver has put a model's own code
@@ -46,23 +50,29 @@ class RayWorker:
         self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads or 1,))
         self._allocator_context = tuning_for(self._device).allocator_context()
         self._allocator_context.__enter__()
-        self._begun = self._done = 0
-        self._trainer: LearnerWorker
+        self._calls_started = 0
+        self._calls_finished = 0
+        self._learner: LearnerWorker
         self._replica: SamplerReplica
         self._store: dist.Store
 
     async def heartbeat(self) -> int | None:
-        passes = self._trainer.num_passes if hasattr(self, "_trainer") else 0
-        return self._done + passes if self._begun > self._done else None
+        """Return a counter that rises while the worker makes progress, or None if it is idle."""
+        if self._calls_started == self._calls_finished:
+            return None
+        num_passes = self._learner.num_passes if hasattr(self, "_learner") else 0
+        return self._calls_finished + num_passes
 
     async def locate(self) -> tuple[str, int]:
+        """Return the node's address and the process id."""
         return ray.util.get_node_ip_address(), os.getpid()
 
     async def open_rendezvous(self, size: int) -> Rendezvous:
-        """On the node's own address. Left to itself, torch would listen on all."""
+        """Open torch's TCPStore on the node's own address only. By default it would listen on all interfaces."""
         host = ray.util.get_node_ip_address()
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        port, descriptor = listener.getsockname()[1], listener.detach()
+        port = listener.getsockname()[1]
+        descriptor = listener.detach()
         self._store = dist.TCPStore(host, port, size, True, wait_for_workers=False, master_listen_fd=descriptor)
         return host, port
 
@@ -73,25 +83,26 @@ class RayWorker:
                     self._store = dist.FileStore(rendezvous, size)
                 elif rank:
                     self._store = dist.TCPStore(*rendezvous, size)
-                # The driver's watch should notice a frozen rank first, since it can name it.
+                # The driver's heartbeat must time out first, since only the driver can name the frozen rank.
                 timeout = timedelta(seconds=3 * spec.config.cluster.timeout_s + 60)
                 backend = "nccl" if self._device.type == "cuda" else "gloo"
                 dist.init_process_group(backend, store=self._store, rank=rank, world_size=size, timeout=timeout)
             return LearnerWorker(spec, Sharding(self._device, rank, size))
 
-        self._trainer = await self._compute(build)
+        self._learner = await self._compute(build)
 
     async def run(self, call: Call) -> Any:
         method, args, kwargs = call
-        return await self._compute(method, self._trainer, *args, **kwargs)
+        return await self._compute(method, self._learner, *args, **kwargs)
 
     async def run_by_reference(self, call: Call) -> tuple[None, Any]:
-        """Two results, so that the caller can wait for the second without fetching it."""
+        """Return None and the result as two Ray objects, so that the driver can wait without fetching the result."""
         return None, await self.run(call)
 
     async def become_sampler(self, spec: LearnerSpec, sampler_context: SamplerContext) -> None:
-        model = spec.model, spec.capabilities, spec.dtype
-        self._replica = await self._compute(SamplerReplica, *model, self._device, sampler_context, self._compute)
+        self._replica = await self._compute(
+            SamplerReplica, spec.model, spec.capabilities, spec.dtype, self._device, sampler_context, self._compute
+        )
 
     async def generate(self, request: GenerationRequest) -> list[Trajectory]:
         return await self._replica.generate(request)
@@ -106,15 +117,15 @@ class RayWorker:
         await self._replica.load_weights(bucket)
 
     async def load_own(self, dtypes: Dtypes) -> None:
-        """On all ranks at once, from device to device."""
-        await self._replica.load_weights(await self._compute(self._trainer.gather_weights, dtypes, on_all_ranks=True))
+        """Copy the learner's weights into this actor's sampler, on the device. All ranks must call this at once."""
+        await self._replica.load_weights(await self._compute(self._learner.gather_weights, dtypes, on_all_ranks=True))
 
     async def commit_weights(self, version: int, checksums: Mapping[str, int]) -> None:
         await self._replica.commit_weights(version, checksums)
 
     async def _compute(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        self._begun += 1
+        self._calls_started += 1
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, partial(work, *args, **kwargs))
         finally:
-            self._done += 1
+            self._calls_finished += 1

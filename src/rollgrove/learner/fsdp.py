@@ -1,4 +1,4 @@
-"""A rank's part of the model. FSDP2 splits every weight by rows; a process on its own has them all."""
+"""Sharding a model with FSDP2, which splits each weight by rows. A single rank keeps the model unsharded."""
 
 import math
 from collections.abc import Sequence
@@ -16,29 +16,34 @@ from rollgrove.model.policy import FallbackPolicy, Policy, TargetSequence
 
 
 def local_shard(tensor: Tensor) -> Tensor:
-    """This rank's rows, in the same memory."""
+    """Return this rank's rows of a sharded or unsharded tensor, without copying them."""
     tensor = tensor.detach()
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 @dataclass(frozen=True)
 class Sharding:
+    """This process's position among the learner's ranks, and the collectives between them."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
+    """The world size."""
 
     def row_range(self, shape: torch.Size) -> slice:
-        chunk = math.ceil(shape[0] / self.size) if shape else 1
-        return slice(self.rank * chunk, (self.rank + 1) * chunk)
+        """Return this rank's rows of a tensor with this shape. The last ranks can have fewer rows, or none."""
+        rows_per_rank = math.ceil(shape[0] / self.size) if shape else 1
+        return slice(self.rank * rows_per_rank, (self.rank + 1) * rows_per_rank)
 
-    def shard_of(self, whole: Tensor) -> Tensor:
-        return whole[self.row_range(whole.shape)] if whole.dim() else whole
+    def shard_of(self, full_tensor: Tensor) -> Tensor:
+        return full_tensor[self.row_range(full_tensor.shape)] if full_tensor.dim() else full_tensor
 
-    def gather(self, part: Tensor, shape: torch.Size) -> Tensor:
+    def gather(self, shard: Tensor, shape: torch.Size) -> Tensor:
+        """Return the full tensor of the given shape, from the shard of each rank. Scalars are not sharded."""
         if self.size == 1 or not shape:
-            return part
-        padded = part.new_empty(self.size, math.ceil(shape[0] / self.size), *shape[1:], device=self.device)
-        padded[self.rank, : len(part)] = part
+            return shard
+        padded = shard.new_empty(self.size, math.ceil(shape[0] / self.size), *shape[1:], device=self.device)
+        padded[self.rank, : len(shard)] = shard
         dist.all_gather(list(padded), padded[self.rank].clone())
         return padded.flatten(0, 1)[: shape[0]]
 
@@ -48,7 +53,7 @@ class Sharding:
         return tensor
 
     def shard_policy(self, policy: Policy) -> Policy:
-        """Give a policy over an outline its memory, a layer at a time, and keep this rank's rows of each."""
+        """Allocate and shard the weights of a meta model. Only one layer is unsharded at a time."""
         if self.size == 1:
             materialize(policy.model, self.device)
             return policy
@@ -56,30 +61,35 @@ class Sharding:
         from torch.distributed.fsdp import fully_shard
 
         mesh = init_device_mesh(self.device.type, (self.size,))
-        root = _Root(replace(policy, lockstep=True) if isinstance(policy, FallbackPolicy) else policy)
+        if isinstance(policy, FallbackPolicy):
+            policy = replace(policy, lockstep=True)
+        root = _Root(policy)
         for module in (*decoder_layers(policy.model), root):
             materialize(module, self.device)
             sharded: Any = fully_shard(module, mesh=mesh)
-            # Each micro-batch's loss is already divided by the count of the whole update.
+            # The gradients are summed, not averaged: each loss is already divided by the whole update's token count.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
         return _ShardedPolicy(policy.model, policy.dtype, root)
 
 
 class _Root(nn.Module):
-    """FSDP2 gathers weights for a module's forward pass. This makes one of the body and our chunked head."""
+    """The root module. FSDP2 gathers weights only inside a `forward`, so this wraps the backbone and our LM head."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.model, self._policy = policy.model, policy
+        self.model = policy.model
+        self._policy = policy
 
     def forward(self, method: str, *arguments: Any) -> Tensor:
         output: Tensor = getattr(self._policy, method)(*arguments)
-        return output.clone()  # FSDP2 hooks its output, which must be no view
+        return output.clone()  # FSDP2 puts a hook on the output, which must not be a view
 
 
 @dataclass(frozen=True)
 class _ShardedPolicy(Policy):
+    """A policy whose calls go through the FSDP2 root module."""
+
     root: Any
 
     def logprobs(
@@ -96,6 +106,7 @@ class _ShardedPolicy(Policy):
 
     def _call(self, *arguments: Any) -> Tensor:
         output: Tensor = self.root(*arguments)
-        if not torch.is_grad_enabled():  # the root's weights stay whole for a backward pass, and would go stale
+        # FSDP2 keeps the root's weights gathered until a backward pass. Without one, they would become stale.
+        if not torch.is_grad_enabled():
             self.root.reshard()
         return output

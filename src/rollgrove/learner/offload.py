@@ -1,4 +1,4 @@
-"""Frozen weights in host memory, while their device is needed for something else."""
+"""CPU offloading: keeping frozen weights in host memory while their device is needed for something else."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class CPUOffloader:
-    """It frees and refills the tensors' own storage, so all who hold them, FSDP2 among them, can go on doing so."""
+    """Frees and refills the tensors' own storage, so that every reference to them stays valid, FSDP2's included."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         storages = (tensor.untyped_storage() for tensor in tensors if tensor.numel())
@@ -15,7 +15,7 @@ class CPUOffloader:
         self._on_host: list[torch.UntypedStorage] = []
 
     def offload(self) -> None:
-        """The values never change, so they are copied out only once."""
+        """Free the device memory. The values never change, so they are copied to the host only the first time."""
         if not self._on_host:
             self._on_host = [torch.UntypedStorage(storage.nbytes()).copy_(storage) for storage in self._storages]
         for storage in self._storages:

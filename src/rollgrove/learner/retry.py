@@ -1,5 +1,6 @@
-"""Going on in smaller micro-batches after the GPU has run out of memory. The gradient stays the same."""
+"""Retrying in smaller micro-batches after the GPU has run out of memory. The gradient stays the same."""
 
+import logging
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -9,14 +10,16 @@ from rollgrove.learner.batching import MicroBatch
 from rollgrove.model.attention.prefix_tree import build_prefix_tree
 from rollgrove.model.hardware import is_out_of_memory
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 
 class OutOfMemoryRetry:
-    """What it has lowered stays low for the rest of the run."""
+    """Repeats work that ran out of memory. A lowered micro-batch size stays in force for the rest of the run."""
 
     def __init__(self, on_retry: Callable[[str], None] | None, enable_checkpointing: Callable[[], bool]) -> None:
-        """Without `on_retry`, which gets the notices, nothing is retried: a rank can't repeat a pass alone.
+        """`on_retry` gets a notice for each retry. If it is None nothing is retried: an FSDP rank can't retry alone.
 
         `enable_checkpointing` is the last resort, for a single sample. It returns whether that changed anything.
         """
@@ -48,22 +51,25 @@ class OutOfMemoryRetry:
                     raise
             # Outside the handler, whose traceback would keep the failed pass's activations alive.
             torch.cuda.empty_cache()
+            logger.info("retrying a micro-batch that ran out of GPU memory. %s", notice)
             self._on_retry(f"the GPU ran out of memory in a micro-batch. {notice}")
 
     def _use_less_memory(self) -> str | None:
-        failed, self._current = self._current, None
+        """Lower the memory of the next attempt, and return a notice that says how. Return None if nothing helps."""
+        failed = self._current
+        self._current = None
         if failed is None:
             return None
         tokens = len(build_prefix_tree([sequence.inputs for sequence in failed.sequences]).tokens)
         if tokens > max(len(sequence.inputs) for sequence in failed.sequences):
             self._max_tokens = tokens // 2
             return (
-                "Training goes on in smaller ones, with the same gradient. To avoid the retry, set "
+                "Training continues with smaller ones, with the same gradient. To avoid the retry, set "
                 f"train.micro_batch_tokens to {self._max_tokens:,} or less."
             )
         if self._enable_checkpointing():
             return (
-                "It has a single sequence, so training goes on with activation checkpointing, and the same gradient. "
+                "It has a single sequence, so training continues with activation checkpointing, and the same gradient. "
                 "To avoid the retry, set train.activation_checkpointing=true."
             )
         return None

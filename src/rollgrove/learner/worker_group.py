@@ -1,4 +1,4 @@
-"""The learner's ranks, as the driver reaches them."""
+"""The interface through which the driver calls the learner's ranks. `cluster/` has the implementation on Ray."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,23 +27,23 @@ class WorkerGroup(Protocol):
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> list[T]:
-        """Call a method on every rank with its own part, and return all results."""
+        """Call a method on every rank with that rank's item of `parts`, and return the results of all ranks."""
 
     async def run(self, method: Callable[Concatenate[LearnerWorker, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Call a method on every rank, and return what the first one does."""
+        """Call a method on every rank, with the same arguments, and return the result of rank 0."""
 
 
 @dataclass(frozen=True)
 class LocalWorkerGroup:
-    """A team of one, in this process."""
+    """A worker group with a single rank, which runs in this process."""
 
-    trainer: LearnerWorker
+    worker: LearnerWorker
     compute: ComputeFn
     size: int = 1
 
     @property
     def is_intact(self) -> bool:
-        return not self.trainer.mid_step
+        return not self.worker.mid_step
 
     async def scatter(
         self,
@@ -53,7 +53,7 @@ class LocalWorkerGroup:
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> list[T]:
-        return [await self.compute(method, self.trainer, parts[0], *args, **kwargs)]
+        return [await self.compute(method, self.worker, parts[0], *args, **kwargs)]
 
     async def run(self, method: Callable[Concatenate[LearnerWorker, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self.compute(method, self.trainer, *args, **kwargs)
+        return await self.compute(method, self.worker, *args, **kwargs)

@@ -1,10 +1,15 @@
-"""The sizes that a run can reach, and the memory budgets that divide its work."""
+"""The largest sizes that a run can reach, and the memory budgets that divide its work."""
 
 from dataclasses import dataclass
+
+# A multi-turn sample needs KV cache for its prompt, for its new turn, and for what is kept between turns.
+MULTI_TURN_KV_FACTOR = 3
 
 
 @dataclass(frozen=True)
 class MemoryBudgets:
+    """The values of the config keys with these names, as set or as fitted. The field names are stored in run.json."""
+
     micro_batch_tokens: int
     cache_tokens: int
     activation_checkpointing: bool
@@ -14,24 +19,26 @@ class MemoryBudgets:
 
 @dataclass(frozen=True)
 class Workload:
-    """The largest that anything gets in this run."""
+    """The upper limits of what a run samples at one time. All lengths are in tokens."""
 
     longest_prompt: int
     max_new_tokens: int
     samples_per_prompt: int
     prompts_at_once: int
     multi_turn: bool = False
-    """Whether samples are episodes. Each turn is then a prompt of its own, and KV is also kept between turns."""
+    """Whether samples are episodes. Each turn is then a request of its own, and KV is also kept between turns."""
 
     @property
     def longest_request(self) -> int:
+        """The longest input that the sampler must prefill."""
         return self.longest_sequence if self.multi_turn else self.longest_prompt
 
     @property
     def cache_demand(self) -> int:
-        """The tokens that let all samples run at once."""
-        group = 3 * self.samples_per_prompt * self.longest_sequence if self.multi_turn else self.group_tokens
-        return self.prompts_at_once * group
+        """The tokens of KV cache that let all samples run at once."""
+        if self.multi_turn:
+            return MULTI_TURN_KV_FACTOR * self.samples_at_once * self.longest_sequence
+        return self.prompts_at_once * self.group_tokens
 
     @property
     def samples_at_once(self) -> int:
@@ -43,4 +50,5 @@ class Workload:
 
     @property
     def group_tokens(self) -> int:
+        """The most tokens in a group, with its prompt counted once."""
         return self.longest_prompt + self.samples_per_prompt * self.max_new_tokens

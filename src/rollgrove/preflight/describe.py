@@ -1,19 +1,20 @@
-"""The plan, and an evaluation's scores, in words."""
+"""The plan as text: what `rollgrove plan` prints, and what training and evaluation print before they start."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from rollgrove.config import Config
 from rollgrove.data.dataset import PromptDataset
 from rollgrove.plan.budgets import MemoryBudgets
+from rollgrove.plan.training_plan import Plan
 from rollgrove.preflight.checks import PreflightResult, run_preflight
 from rollgrove.preflight.inputs import RunInputs
 from rollgrove.preflight.memory_estimate import MemoryEstimate
 from rollgrove.preflight.user_objects import UserObjects
 from rollgrove.utils.redaction import without_secrets
 from rollgrove.utils.text import LabelledLines, excerpt, format_bytes, format_labelled_lines, pluralize
+
+_PROMPT_EXCERPT_CHARACTERS = 300
 
 
 def plan_text(config: Config, user_objects: UserObjects, as_json: bool) -> str:
@@ -26,222 +27,247 @@ def describe_training(preflight: PreflightResult) -> str:
 
 
 def training_lines(preflight: PreflightResult) -> LabelledLines:
-    plan, inputs, config = preflight.plan, preflight.inputs, preflight.plan.config
-    samples, each = "votes" if config.ttrl else "samples", plan.generated_per_step // plan.prompts_per_step
-    during = f", every {pluralize(config.eval.every, 'step')}" if config.eval.every else ""
-    resumes = f", resuming after step {preflight.checkpoint.step}" if preflight.checkpoint else ""
-    trackers = f"; metrics also go to {', '.join(config.log.trackers)}" * bool(config.log.trackers)
+    inputs = preflight.inputs
+    config = preflight.plan.config
+    first_prompt = inputs.model_source.tokenizer.decode(list(preflight.train_dataset[0].tokens))
     return [
-        _model(inputs),
-        ("data", _rows(inputs, preflight.train_dataset)),
-        ("prompt", excerpt(inputs.model_source.tokenizer.decode(list(preflight.train_dataset[0].tokens)), 300)),
-        *_episodes(inputs),
-        _reward(inputs),
-        *_ttrl(preflight),
-        (
-            "step",
-            f"{pluralize(plan.prompts_per_step, 'prompt')} × {each} = {plan.generated_per_step:,} "
-            f"{samples} of up to {pluralize(config.rollout.max_new_tokens, 'token')}, then "
-            f"{pluralize(plan.updates_per_step, 'update')} of {pluralize(plan.prompts_per_update, 'prompt')} by "
-            f"{config.algorithm.name} at rate {config.train.lr:g} ({config.train.schedule})",
-        ),
-        (
-            "run",
-            f"{pluralize(plan.steps, 'step')}, {pluralize(plan.prompt_visits, 'prompt visit')} "
-            f"({plan.prompt_visits / plan.prompts:.3g} × the data), ended by {plan.stop_reason}",
-        ),
-        *_evaluation(inputs, f", {'before' if config.eval.at_start else 'not before'}{during} and after training"),
-        _algorithm(config),
-        *_staleness(preflight),
-        *_workers(preflight),
-        _device(inputs, preflight.memory),
-        *_memory_by_phase(preflight),
-        ("output", f"{preflight.folder.path}{resumes}{trackers}"),
-        *_notices(preflight.notices, preflight.memory),
+        ("model", _model(inputs)),
+        ("data", _dataset(inputs, preflight.train_dataset)),
+        ("prompt", excerpt(first_prompt, _PROMPT_EXCERPT_CHARACTERS)),
+        *_episode_lines(inputs),
+        ("reward", _reward(inputs)),
+        *_ttrl_lines(preflight),
+        ("step", _step(preflight.plan)),
+        ("run", _run_length(preflight.plan)),
+        *_eval_lines(inputs, _eval_schedule(config)),
+        ("method", _algorithm(config)),
+        *_off_policy_lines(config),
+        *_worker_lines(preflight),
+        ("device", _device(inputs, preflight.memory)),
+        *_memory_lines(preflight),
+        ("output", _output(preflight)),
+        *_notice_lines(preflight.notices, preflight.memory),
     ]
 
 
 def describe_evaluation(
     inputs: RunInputs, memory: MemoryEstimate, budgets: MemoryBudgets, output: Path, notices: list[str]
 ) -> str:
-    machine = [_device(inputs, memory), ("memory", f"{_peak(inputs, memory, budgets)}; {_cache(budgets)}")]
-    rest = [("output", str(output)), *_notices(notices + inputs.notices, memory)]
-    return format_labelled_lines(
-        [_model(inputs), *_episodes(inputs), _reward(inputs), *_evaluation(inputs, ""), *machine, *rest]
-    )
+    lines = [
+        ("model", _model(inputs)),
+        *_episode_lines(inputs),
+        ("reward", _reward(inputs)),
+        *_eval_lines(inputs, schedule=""),
+        ("device", _device(inputs, memory)),
+        ("memory", f"{_peak_memory(inputs, memory, budgets)}; {_kv_cache(budgets)}"),
+        ("output", str(output)),
+        *_notice_lines(notices + inputs.notices, memory),
+    ]
+    return format_labelled_lines(lines)
 
 
-def describe_scores(scores: Mapping[str, Any]) -> str:
-    """A row for all prompts, and one for each data set and source."""
-    parts = [key.removesuffix("prompts") for key in scores if key.endswith("/prompts") and not key.startswith("parts/")]
-    names = [name for name in scores if name.startswith(("pass@", "maj@"))]
-
-    def number(key: str) -> str:
-        return "-" if scores.get(key) is None else f"{scores[key]:.3f}"
-
-    rows = [["", "prompts", "reward", *names]]
-    for part in ["", *parts]:
-        reward = f"{number(part + 'reward')} ± {number(part + 'reward_stderr')}".removesuffix(" ± -")
-        label = part.rstrip("/").replace("/", " ", 1) or "all"
-        rows.append(
-            [excerpt(label, 60)[1:-1], f"{scores[part + 'prompts']:,}", reward, *(number(part + n) for n in names)]
-        )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
-    lines.append(f"\n{scores['length/truncated']:.0%} of the replies reached their length limit.")
-    if left_out := scores["failed"] + scores["unjudged"]:
-        lines.append(
-            f"Left out: {pluralize(left_out, 'sample')} without a reward, {scores['failed']} of them by failure."
-        )
-    if scores["failed_votes"]:
-        lines.append(
-            f"Left out of maj@k: {pluralize(scores['failed_votes'], 'vote')} that could not be read or compared."
-        )
-    return "\n".join(lines)
-
-
-def _model(inputs: RunInputs) -> tuple[str, str]:
-    source, adapter = inputs.model_source, inputs.adapter
+def _model(inputs: RunInputs) -> str:
+    source = inputs.model_source
     text = f"{source.path}: {source.config.model_type}, {source.parameters:,} parameters"
+    adapter = inputs.adapter
     if adapter:
-        text += (
-            " in 4 bits" * adapter.settings.quantize + f"; LoRA of rank {adapter.config.r} has {adapter.parameters:,}"
-        )
-        text += f", from {adapter.settings.adapter}" if adapter.settings.adapter else ""
-    return "model", text
+        if adapter.settings.quantize:
+            text += " in 4 bits"
+        text += f"; LoRA of rank {adapter.config.r} with {adapter.parameters:,} parameters"
+        if adapter.settings.adapter:
+            text += f", loaded from {adapter.settings.adapter}"
+    return text
 
 
-def _algorithm(config: Config) -> tuple[str, str]:
-    algorithm, overridden = config.algorithm, config.algorithm.overridden()
-    parts = [
-        f"{key}={value}" + (f" (the preset has {overridden[key]})" if key in overridden else "")
-        for key, value in algorithm.in_use().items()
-    ]
-    critic = config.critic
-    parts += [
-        f"a critic at rate {critic.lr:g}, alone for {pluralize(critic.warmup_steps, 'step')}"
-    ] * algorithm.has_critic
-    return "method", f"{algorithm.name}: {', '.join(parts)}"
-
-
-def _episodes(inputs: RunInputs) -> LabelledLines:
-    if (episodes := inputs.episodes) is None:
-        return []
-    config, parts = episodes.config, [f"the tool {tool.name}" for tool in episodes.tools]
-    parts += [f"the environment {episodes.environment.make.__name__}"] if episodes.environment else []
-    limits = f"{pluralize(config.max_observation_tokens, 'token')} and {config.timeout_s:g} s"
-    return [
-        (
-            "episode",
-            f"up to {pluralize(config.max_turns, 'turn')} with {', '.join(parts)}; each answers within {limits}",
-        )
-    ]
-
-
-def _reward(inputs: RunInputs) -> tuple[str, str]:
-    return "reward", " + ".join(f"{each.weight:g} × {each.name}".removeprefix("1 × ") for each in inputs.rewards)
-
-
-def _rows(inputs: RunInputs, data: PromptDataset) -> str:
+def _dataset(inputs: RunInputs, dataset: PromptDataset) -> str:
     limit = f"{inputs.config.data.max_prompt_tokens:,} tokens"
-    fate = f"{data.cut:,} cut to {limit}" if data.cut else f"{data.dropped:,} dropped"
-    fate += f" as longer than {limit}" if data.dropped else ""
-    taken = (("prompts", data.prompt_columns), ("answers", data.answer_columns))
-    columns = ", ".join(f"{role} from {' or '.join(map(repr, names))}" for role, names in taken if names)
-    return f"{pluralize(len(data), 'row')} kept, {fate}, the longest of {pluralize(data.longest, 'token')}; {columns}".rstrip(
-        "; "
+    long_prompts = f"{dataset.cut:,} cut to {limit}" if dataset.cut else f"{dataset.dropped:,} dropped"
+    if dataset.dropped:
+        long_prompts += f" as longer than {limit}"
+    text = (
+        f"{pluralize(len(dataset), 'row')} kept, {long_prompts}, longest prompt {pluralize(dataset.longest, 'token')}"
     )
 
+    sources = []
+    for role, columns in (("prompts", dataset.prompt_columns), ("answers", dataset.answer_columns)):
+        if columns:
+            sources.append(f"{role} from {' or '.join(map(repr, columns))}")
+    return f"{text}; {', '.join(sources)}" if sources else text
 
-def _ttrl(preflight: PreflightResult) -> LabelledLines:
-    config, extractor, known = preflight.plan.config, preflight.inputs.extractor, preflight.train_dataset.labelled
+
+def _episode_lines(inputs: RunInputs) -> LabelledLines:
+    episodes = inputs.episodes
+    if episodes is None:
+        return []
+    config = episodes.config
+    parts = [f"the tool {tool.name}" for tool in episodes.tools]
+    if episodes.environment:
+        parts.append(f"the environment {episodes.environment.make.__name__}")
+    text = (
+        f"up to {pluralize(config.max_turns, 'turn')} with {', '.join(parts)}; each observation is limited to "
+        f"{pluralize(config.max_observation_tokens, 'token')} and {config.timeout_s:g} s"
+    )
+    return [("episode", text)]
+
+
+def _reward(inputs: RunInputs) -> str:
+    return " + ".join(f"{reward.weight:g} × {reward.name}".removeprefix("1 × ") for reward in inputs.rewards)
+
+
+def _ttrl_lines(preflight: PreflightResult) -> LabelledLines:
+    config = preflight.plan.config
+    extractor = preflight.inputs.extractor
     if not (config.ttrl and extractor):
         return []
-    labels = f"the labels of {pluralize(known, 'row')} feed metrics only" if known else "there are no labels"
-    return [
-        (
-            "ttrl",
-            f"{'up to ' * config.ttrl.early_stop}{config.ttrl.votes_per_prompt} replies vote, read by "
-            f"{extractor.read.name}; the first {config.rollout.samples_per_prompt} are trained "
-            f"({preflight.plan.trained_per_step:,} a step); {labels}",
-        )
-    ]
+    voters = pluralize(config.ttrl.votes_per_prompt, "completion")
+    if config.ttrl.early_stop:
+        voters = f"up to {voters}"
+    labels = "there are no labels"
+    if preflight.train_dataset.labelled:
+        labels = f"the labels of {pluralize(preflight.train_dataset.labelled, 'row')} are used only for metrics"
+    text = (
+        f"majority vote of {voters} per prompt, with answers extracted by {extractor.read.name}; the first "
+        f"{config.rollout.samples_per_prompt} are trained ({preflight.plan.trained_per_step:,} per step); {labels}"
+    )
+    return [("ttrl", text)]
 
 
-def _evaluation(inputs: RunInputs, when: str) -> LabelledLines:
-    options = inputs.config.eval
+def _step(plan: Plan) -> str:
+    config = plan.config
+    per_prompt = plan.generated_per_step // plan.prompts_per_step
+    return (
+        f"{pluralize(plan.prompts_per_step, 'prompt')} × {per_prompt} = {plan.generated_per_step:,} "
+        f"{'votes' if config.ttrl else 'samples'} of up to {pluralize(config.rollout.max_new_tokens, 'token')}, then "
+        f"{pluralize(plan.updates_per_step, 'update')} of {pluralize(plan.prompts_per_update, 'prompt')} with "
+        f"{config.algorithm.name}, learning rate {config.train.lr:g} ({config.train.schedule})"
+    )
+
+
+def _run_length(plan: Plan) -> str:
+    return (
+        f"{pluralize(plan.steps, 'step')}, {pluralize(plan.prompt_visits, 'prompt')} in total "
+        f"({plan.prompt_visits / plan.prompts:.3g} epochs), ended by {plan.stop_reason}"
+    )
+
+
+def _eval_schedule(config: Config) -> str:
+    times = []
+    if config.eval.at_start:
+        times.append("before training")
+    if config.eval.every:
+        times.append(f"every {pluralize(config.eval.every, 'step')}")
+    times.append("after training")
+    return f"; {', '.join(times)}"
+
+
+def _eval_lines(inputs: RunInputs, schedule: str) -> LabelledLines:
     if not inputs.eval_datasets:
         return [("eval", "none")]
-    how = f"{pluralize(options.samples_per_prompt, 'sample')} a prompt at temperature {options.temperature:g}{when}"
-    return [("eval", how), *(("", f"{data.name}: {_rows(inputs, data)}") for data in inputs.eval_datasets)]
+    config = inputs.config.eval
+    sampling = f"{pluralize(config.samples_per_prompt, 'sample')} per prompt at temperature {config.temperature:g}"
+    datasets = [("", f"{dataset.name}: {_dataset(inputs, dataset)}") for dataset in inputs.eval_datasets]
+    return [("eval", sampling + schedule), *datasets]
 
 
-def _staleness(preflight: PreflightResult) -> LabelledLines:
-    config, algorithm = preflight.plan.config, preflight.plan.config.algorithm
-    ahead = f"sampling runs up to {pluralize(config.rollout.max_staleness, 'step')} ahead of learning"
-    weights = (
-        f"each {algorithm.importance_level}'s importance weight is {config.importance.removesuffix('e')}ed outside "
-        f"{algorithm.importance_min:g} to {algorithm.importance_max:g}"
-    )
-    parts = [ahead] * bool(config.rollout.max_staleness) + {
-        "none": [],
-        "bypass": ["the clip bounds the ratio to the sampler's own probabilities"],
-    }.get(config.importance, [weights])
-    return [("lag", "; ".join(parts))] if parts else []
+def _algorithm(config: Config) -> str:
+    preset_values = config.algorithm.overridden()
+    parts = []
+    for key, value in config.algorithm.in_use().items():
+        note = f" (the preset has {preset_values[key]})" if key in preset_values else ""
+        parts.append(f"{key}={value}{note}")
+    if config.algorithm.has_critic:
+        parts.append(f"critic learning rate {config.critic.lr:g}")
+        warmup_steps = config.critic.warmup_steps
+        parts.append(f"critic warm-up of {pluralize(warmup_steps, 'step')}" if warmup_steps else "no critic warm-up")
+    return f"{config.algorithm.name}: {', '.join(parts)}"
 
 
-def _workers(preflight: PreflightResult) -> LabelledLines:
+def _off_policy_lines(config: Config) -> LabelledLines:
+    algorithm = config.algorithm
+    parts = []
+    if config.rollout.max_staleness:
+        parts.append(f"sampling runs up to {pluralize(config.rollout.max_staleness, 'step')} ahead of training")
+    if config.importance == "bypass":
+        parts.append("no importance weights: the clipped ratio is taken against the sampler's log-probs")
+    elif config.importance != "none":
+        action = "truncated" if config.importance == "truncate" else "masked"
+        parts.append(
+            f"each {algorithm.importance_level}'s importance weight is {action} outside "
+            f"{algorithm.importance_min:g} to {algorithm.importance_max:g}"
+        )
+    return [("async", "; ".join(parts))] if parts else []
+
+
+def _worker_lines(preflight: PreflightResult) -> LabelledLines:
     placement = preflight.placement
     if not (placement.on_ray or placement.uses_vllm):
         return []
-    ray = f"the Ray cluster at {placement.address}" if placement.address else "Ray"
-    learner = (
-        f"{pluralize(placement.ranks, 'learner rank')} on {ray}" if placement.on_ray else "the learner in this process"
-    )
-    samplers = placement.num_samplers(preflight.inputs.hardware.device.type == "cuda")
-    where = "on the learner's devices" if placement.colocated else "on other devices"
-    where = (
-        f"at {', '.join(without_secrets(list(placement.config.vllm.urls)))}"
-        if placement.uses_vllm and not placement.starts_servers
-        else where
-    )
-    return [
-        ("workers", f"{learner}; {pluralize(samplers, 'vLLM server' if placement.uses_vllm else 'sampler')} {where}")
-    ]
+    learner = "the learner in this process"
+    if placement.on_ray:
+        cluster = f"the Ray cluster at {placement.address}" if placement.address else "Ray"
+        learner = f"{pluralize(placement.ranks, 'learner rank')} on {cluster}"
+
+    if placement.uses_vllm and not placement.starts_servers:
+        location = f"at {', '.join(without_secrets(list(placement.config.vllm.urls)))}"
+    elif placement.colocated:
+        location = "on the learner's devices"
+    else:
+        location = "on other devices"
+    samplers = pluralize(preflight.num_samplers, "vLLM server" if placement.uses_vllm else "sampler")
+    return [("workers", f"{learner}; {samplers} {location}")]
 
 
-def _device(inputs: RunInputs, memory: MemoryEstimate) -> tuple[str, str]:
+def _device(inputs: RunInputs, memory: MemoryEstimate) -> str:
     hardware = inputs.hardware
     text = f"{hardware.device} ({hardware.description}), computing in {hardware.precision}"
     optimizations = memory.capabilities.fast_path.describe(inputs.config)
-    if optimizations:
-        text += f", with {optimizations}"
-    return "device", text
+    return f"{text}, with {optimizations}" if optimizations else text
 
 
-def _memory_by_phase(preflight: PreflightResult) -> LabelledLines:
-    memory, budgets, placement = preflight.memory, preflight.budgets, preflight.placement
-    sampling = f"sampling {format_bytes(memory.sampling(budgets))}: {_cache(budgets)}"
-    sampling += f", the sampler's own weights ({format_bytes(memory.sampler_replica)})" * placement.copies_weights
-    sampling += ", the optimizer in host memory" * budgets.offload
-    learning = (
-        f"learning {format_bytes(memory.learning(budgets))}: micro-batches of "
+def _memory_lines(preflight: PreflightResult) -> LabelledLines:
+    memory = preflight.memory
+    budgets = preflight.budgets
+    peak = _peak_memory(preflight.inputs, memory, budgets)
+    if preflight.placement.num_devices > 1:
+        peak += " for each worker"
+    lines = [("memory", peak)]
+
+    if memory.sampling(budgets):
+        sampling = f"sampling {format_bytes(memory.sampling(budgets))}: {_kv_cache(budgets)}"
+        if preflight.placement.copies_weights:
+            sampling += f", the sampler's own weights ({format_bytes(memory.sampler_replica)})"
+        if budgets.offload:
+            sampling += ", the optimizer offloaded to host memory"
+        lines.append(("", sampling))
+
+    training = (
+        f"training {format_bytes(memory.learning(budgets))}: micro-batches of "
         f"{pluralize(budgets.micro_batch_tokens, 'token')}, activation checkpointing "
-        + ("on" if budgets.activation_checkpointing else "off")
+        f"{'on' if budgets.activation_checkpointing else 'off'}"
     )
-    learning += f", the sampler's results for {pluralize(budgets.reuse_tokens, 'token')}" * bool(budgets.reuse_tokens)
-    each = " for each worker" * (placement.num_devices > 1)
-    phases = [sampling] * bool(memory.sampling(budgets)) + [learning]
-    return [("memory", _peak(preflight.inputs, memory, budgets) + each), *(("", phase) for phase in phases)]
+    if budgets.reuse_tokens:
+        training += f", the sampler's activations reused for up to {pluralize(budgets.reuse_tokens, 'token')}"
+    lines.append(("", training))
+    return lines
 
 
-def _peak(inputs: RunInputs, memory: MemoryEstimate, budgets: MemoryBudgets) -> str:
+def _peak_memory(inputs: RunInputs, memory: MemoryEstimate, budgets: MemoryBudgets) -> str:
     return f"about {format_bytes(memory.peak(budgets))} of {format_bytes(inputs.hardware.free_bytes)} available"
 
 
-def _cache(budgets: MemoryBudgets) -> str:
+def _kv_cache(budgets: MemoryBudgets) -> str:
     return f"a KV cache of up to {pluralize(budgets.cache_tokens, 'token')}"
 
 
-def _notices(notices: list[str], memory: MemoryEstimate) -> LabelledLines:
+def _output(preflight: PreflightResult) -> str:
+    text = str(preflight.folder.path)
+    if preflight.checkpoint:
+        text += f", resuming after step {preflight.checkpoint.step}"
+    trackers = preflight.plan.config.log.trackers
+    if trackers:
+        text += f"; metrics also go to {', '.join(trackers)}"
+    return text
+
+
+def _notice_lines(notices: list[str], memory: MemoryEstimate) -> LabelledLines:
     return [("notice", notice) for notice in (*notices, *memory.capabilities.fallbacks)]

@@ -1,4 +1,4 @@
-"""What a Python caller passes as objects, in place of names in the config."""
+"""The objects that a Python caller passes in place of paths and names in the config."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,17 +19,40 @@ FunctionArgument = Callable[..., Any] | str | Mapping[str, Any]
 
 @dataclass
 class UserObjects:
+    """A config holds only text, so each object is kept here, and the config gets a placeholder for it."""
+
     model: PreTrainedModel | None = None
     tokenizer: PreTrainedTokenizerBase | None = None
     rows: dict[str, Any] = field(default_factory=dict)
-    """By config key."""
+    """The datasets, by config key (`data.train` or `data.eval`)."""
     functions: dict[str, Callable[..., Any]] = field(default_factory=dict)
-    """By the text that stands for each in the config."""
+    """The functions, by their placeholder in the config."""
     overrides: dict[str, Any] = field(default_factory=dict)
-    """These record the objects in the config."""
+    """The config overrides that put the placeholders in place."""
     notices: Sequence[str] = ()
-    """A front end's, for the plan."""
+    """The notices that the verl or TRL front end adds to the plan."""
     callback: TrainerCallback = field(default_factory=TrainerCallback)
+
+    def add_function(self, entry: Any) -> Any:
+        """Keep the entry's function, and return the entry as the config must have it."""
+        if isinstance(entry, Mapping) and "function" in entry:
+            return {**entry, "function": self.add_function(entry["function"])}
+        if not callable(entry):
+            return entry
+        name = built_in_name(entry)
+        if name:
+            return name
+        placeholder = f"{FROM_PYTHON}:{function_name(entry)}"
+        if placeholder in self.functions:
+            placeholder += f"_{len(self.functions) + 1}"
+        self.functions[placeholder] = entry
+        return placeholder
+
+    def add_functions(self, entries: Any) -> list[Any]:
+        """Do the same as `add_function`, for a list of entries or a single one."""
+        if not isinstance(entries, list | tuple):
+            entries = [entries]
+        return list(map(self.add_function, entries))
 
 
 def collect_user_objects(
@@ -41,40 +64,29 @@ def collect_user_objects(
     tools: Sequence[FunctionArgument] | None = None,
     environment: FunctionArgument | None = None,
 ) -> UserObjects:
+    """Sort the keyword arguments of `train` or `evaluate` into objects and config overrides."""
     user_objects = UserObjects(tokenizer=tokenizer)
+    overrides = user_objects.overrides
     if isinstance(model, str | os.PathLike):
-        user_objects.overrides["model.path"] = model
+        overrides["model.path"] = model
     elif model is not None:
-        user_objects.overrides["model.path"], user_objects.model = FROM_PYTHON, model
-    for key, rows in data.items():
-        first = rows[0] if isinstance(rows, list | tuple) and rows else rows
-        if isinstance(first, str | os.PathLike):
-            user_objects.overrides[key] = rows
-        elif rows is not None:
-            user_objects.overrides[key], user_objects.rows[key] = FROM_PYTHON, rows
+        overrides["model.path"] = FROM_PYTHON
+        user_objects.model = model
 
-    def named(entry: Any) -> Any:
-        if isinstance(entry, Mapping) and "function" in entry:
-            return {**entry, "function": named(entry["function"])}
-        if not callable(entry):
-            return entry
-        if name := built_in_name(entry):
-            return name
-        spec = f"{FROM_PYTHON}:{function_name(entry)}"
-        spec += f"_{len(user_objects.functions) + 1}" if spec in user_objects.functions else ""
-        user_objects.functions[spec] = entry
-        return spec
+    for key, rows in data.items():
+        first_item = rows[0] if isinstance(rows, list | tuple) and rows else rows
+        if isinstance(first_item, str | os.PathLike):
+            overrides[key] = rows
+        elif rows is not None:
+            overrides[key] = FROM_PYTHON
+            user_objects.rows[key] = rows
 
     if reward is not None:
-        user_objects.overrides["reward.functions"] = list(
-            map(named, reward if isinstance(reward, list | tuple) else [reward])
-        )
+        overrides["reward.functions"] = user_objects.add_functions(reward)
     if extractor is not None:
-        user_objects.overrides["ttrl.extractor"] = named(extractor)
+        overrides["ttrl.extractor"] = user_objects.add_function(extractor)
     if tools is not None:
-        user_objects.overrides["episode.tools"] = list(
-            map(named, tools if isinstance(tools, list | tuple) else [tools])
-        )
+        overrides["episode.tools"] = user_objects.add_functions(tools)
     if environment is not None:
-        user_objects.overrides["episode.environment"] = named(environment)
+        overrides["episode.environment"] = user_objects.add_function(environment)
     return user_objects

@@ -1,0 +1,105 @@
+"""Opening the training and evaluation data, and checking its answers against the reward functions."""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rollgrove.config import Config
+from rollgrove.data.columns import names_prompt
+from rollgrove.data.dataset import PromptDataset
+from rollgrove.data.prompts import AnswerUsage, PromptBuilder
+from rollgrove.data.readers.sources import given_rows, read_source, source_names
+from rollgrove.data.records import RowLocation, SourceRow
+from rollgrove.errors import InputError
+from rollgrove.preflight.user_objects import UserObjects
+from rollgrove.rewards.functions import AnswerExtractor, LoadedFunction
+from rollgrove.utils.progress_bar import with_progress
+from rollgrove.utils.text import excerpt
+
+logger = logging.getLogger(__name__)
+
+AddNotice = Callable[[str], None]
+
+
+@dataclass
+class DataSource:
+    """The rows of one dataset. They are read lazily, and only once."""
+
+    key: str
+    """The config key: `data.train` or `data.eval`."""
+    name: str
+    rows: Iterator[SourceRow]
+
+    def peek_columns(self) -> list[str]:
+        """Return the column names of the first row, without consuming it."""
+        first_rows = list(itertools.islice(self.rows, 1))
+        self.rows = itertools.chain(first_rows, self.rows)
+        return [str(column) for source_row in first_rows for column in source_row.row]
+
+    def build(self, builder: PromptBuilder) -> PromptDataset:
+        logger.info("reading and tokenizing %s (%s)", self.key, self.name)
+        with with_progress(f"checking {self.key}", self.rows, lambda source_row: source_row.done) as rows:
+            dataset = builder.build(self.key, self.name, rows)
+        logger.info("%s (%s) has %d prompts", self.key, self.name, len(dataset))
+        return dataset
+
+
+def open_data_sources(
+    config: Config, user_objects: UserObjects, add_notice: AddNotice, *, training: bool
+) -> list[DataSource]:
+    """Return the training data if `training`, with all its files as one source, and then each eval set."""
+
+    def rows_of(key: str, location: str) -> Iterator[SourceRow]:
+        if key in user_objects.rows:
+            return given_rows(key, user_objects.rows[key])
+        return read_source(key, location, partial(names_prompt, config.data), add_notice)
+
+    eval_locations = config.data.eval or ()
+    sources = [
+        DataSource("data.eval", name, rows_of("data.eval", location))
+        for name, location in zip(source_names(eval_locations), eval_locations, strict=True)
+    ]
+    if training:
+        files = [rows_of("data.train", location) for location in config.data.train]
+        sources.insert(0, DataSource("data.train", "train", itertools.chain(*files)))
+    return sources
+
+
+def reward_answer_usage(
+    rewards: Sequence[LoadedFunction], extractor: AnswerExtractor | None, environment_reads_answer: bool
+) -> AnswerUsage:
+    """Return how the rewards use each row's answer. An answer that a built-in grader can't read is an error."""
+    graders = []
+    for reward in rewards:
+        if reward.traits.grader and extractor and reward is extractor.reads_for:
+            graders.append((reward.name, extractor.grader))
+        elif reward.traits.grader:
+            graders.append((reward.name, reward.traits.grader))
+
+    def check(location: RowLocation, answer: Any) -> None:
+        for name, grader in graders:
+            if not grader.can_read(answer):
+                raise InputError(
+                    f"{location} has the answer {excerpt(answer, 100)}, which the reward {name} can't read, so no "
+                    "completion could match it. Correct it, or choose another reward or data.answer_column."
+                )
+
+    is_used = environment_reads_answer or any("answer" in reward.parameters.taken for reward in rewards)
+    is_required = environment_reads_answer or any("answer" in reward.parameters.required for reward in rewards)
+    return AnswerUsage(is_used, is_required, check=check)
+
+
+def ttrl_label_usage(extractor: AnswerExtractor, add_notice: AddNotice) -> AnswerUsage:
+    """Return how TTRL uses each row's answer: only for metrics, so an unreadable one is a notice and not an error."""
+    has_noticed = False
+
+    def check(location: RowLocation, answer: Any) -> None:
+        nonlocal has_noticed
+        if not has_noticed and not extractor.grader.can_read(answer):
+            has_noticed = True
+            add_notice(f"some labels can't be read, first at {location}, which makes the ttrl metrics less exact.")
+
+    return AnswerUsage(wanted=True, hidden=True, check=check)
