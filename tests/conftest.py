@@ -30,7 +30,7 @@ def digits(completion):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of the tests that make whole runs, only those of the basics are quick."""
+    """Mark the tests that train whole runs as slow, except those of the basic features."""
     for item in items:
         basic = item.path.stem in ("test_train", "test_health", "test_commands", "test_data")
         if "project" in item.fixturenames and not basic:
@@ -58,7 +58,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def quick_kernels():
-    """On the emulated GPU, torch references in place of Triton's slow interpreter. A real GPU runs the kernels."""
+    """Use torch references in place of Triton's slow interpreter on the emulated GPU. A real GPU runs the kernels."""
     if not emulated_gpu.active:
         yield
         return

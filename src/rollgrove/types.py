@@ -15,7 +15,7 @@ Row = Mapping[str, Any]
 Message = dict[str, Any]
 Metrics = dict[str, float | None]
 JsonRecord = Mapping[str, Any]
-"""One line of a JSONL file in the run folder."""
+"""A line of a JSONL file in the run folder."""
 FinishReason = Literal["stop", "length", "turns", "error"]
 
 Column = Literal["sampler_logprobs", "old_logprobs", "reference_logprobs", "entropy", "values", "advantages", "returns"]
@@ -32,7 +32,7 @@ Column = Literal["sampler_logprobs", "old_logprobs", "reference_logprobs", "entr
 
 @dataclass(frozen=True)
 class Prompt:
-    """One row of the data, in the form that the model and the reward functions see."""
+    """A row of the data, in the form that the model and the reward functions see."""
 
     row_index: int
     tokens: Sequence[int]
@@ -67,7 +67,7 @@ class GenerationRequest:
     high_priority: bool = False
     """Whether the request is scheduled ahead of the waiting ones."""
     previous_turn_tokens: int | None = None
-    """In a multi-turn episode, the number of `tokens` that the previous turn has computed. The first turn has 0."""
+    """The number of `tokens` that an episode's previous turn has computed: 0 in its first turn, None if single-turn."""
     num_trained: int = 0
     """The samples whose index is below this number will be trained on."""
     first_sample: int = 0
@@ -85,7 +85,7 @@ class Episode:
     prompt: Sequence[int]
     """The prompt's tokens, including any text that the environment has added to it."""
     turns: list[Message] = field(default_factory=list)
-    """All messages after the prompt."""
+    """The messages after the prompt."""
     reward: float | None = None
     """The sum of the rewards that the environment returned."""
     tool_calls: int = 0
@@ -133,7 +133,7 @@ class Score:
     """The result of the reward functions for one trajectory."""
 
     reward: float | None
-    """None if a reward function failed (see `error`), or if every function returned None."""
+    """The total reward. It is None if a reward function failed (see `error`), or if every function returned None."""
     fields: Mapping[str, Any] = field(default_factory=dict)
     """The value of each reward function, under `function`, and the extra values it returned, under `function/field`."""
     error: str | None = None
@@ -209,14 +209,14 @@ class RolloutBatch:
 
 @dataclass(frozen=True, eq=False)
 class TrainSample:
-    """One sequence to train on. This is all that the learner knows about the data: it sees no groups and no rewards."""
+    """A sequence to train on. This is all that the learner knows about the data: it sees no groups and no rewards."""
 
     tokens: NDArray[np.int64]
     """[sequence length]: the token ids of the prompt and the completion."""
     loss_mask: NDArray[np.bool_]
     """[sequence length]: true for the tokens that are trained."""
     columns: dict[Column, Floats]
-    """Each column is [trained tokens]. Rollouts supply `sampler_logprobs`, and later stages add their own columns."""
+    """Per-token values, each [trained tokens]. Rollouts supply `sampler_logprobs`, and later stages add columns."""
     weight_version: int | None
     """The weight version that sampled the first token. Later tokens used its KV cache, even after a weight update."""
     episode_id: tuple[int, int]

@@ -49,17 +49,17 @@ def group_of(prompt, completions, rewards):
 
 
 def uneven_groups(seed=0):
-    """Prompts and replies longer than the windows, with shared openings, twins, and a group that teaches nothing."""
+    """Return groups with sequences longer than the sliding windows, shared prefixes, duplicates and equal rewards."""
     rng = random.Random(seed)
 
     def tokens(length):
         return [rng.randrange(len(TOKENS)) for _ in range(length)]
 
     system, opening = tokens(4), tokens(3)
-    twin = opening + tokens(5)
+    duplicate = opening + tokens(5)
     return [
         group_of(system + tokens(7), [tokens(length) for length in (1, 2, 9, 16)], [0.0, 1.0, 0.3, 1.0]),
-        group_of(system + tokens(2), [twin, twin, twin[:4], opening + tokens(9)], [1.0, 0.0, 0.5, 0.2]),
+        group_of(system + tokens(2), [duplicate, duplicate, duplicate[:4], opening + tokens(9)], [1.0, 0.0, 0.5, 0.2]),
         group_of(tokens(9), [tokens(6), tokens(3), tokens(7)], [7.0, 7.0, 7.0]),
         group_of([5, EOS, 6], [[*tokens(7), EOS], tokens(12), tokens(2)], [1.0, 0.0, None]),
         group_of([7], [tokens(1), tokens(8)], [0.0, 1.0]),
@@ -67,7 +67,7 @@ def uneven_groups(seed=0):
 
 
 def stale_groups():
-    """As if other weights than tiny_model's had sampled them."""
+    """Return groups whose log-probs look as if other weights than tiny_model's had sampled them."""
     return copy.deepcopy(_stale_groups())
 
 
@@ -84,7 +84,7 @@ def _stale_groups():
 
 
 class Operators(TorchDispatchMode):
-    """Each call's name, and its arguments with tensors as their shapes."""
+    """Records the name and arguments of each torch operator, with tensors replaced by their shapes."""
 
     def __init__(self):
         super().__init__()
@@ -100,7 +100,7 @@ def hardware_of(model, dtype):
 
 
 def skip_check(check):
-    """In place of the check of the kernels at load, which would hide a wrong one behind its reference."""
+    """Skip the kernel check at load, which would hide a wrong kernel by falling back to its torch reference."""
     return {}
 
 
@@ -153,16 +153,16 @@ class Recording:
         optimizer.step = lambda lr: seen.append(read()) or step(lr)
         return seen
 
-    def step(self, updates, lr=1e-3, version=0, probe=None):
+    def step(self, updates, lr=1e-3, version=0, check_group=None):
         step_params = StepParams(version, [lr] * len(updates) * self.config.train.passes, self.config.algorithm.kl_coef)
         with mock.patch.object(self.learner, "train", wraps=self.learner.train) as train:
-            metrics = train_on_groups(self.learner, updates, step_params, probe)
+            metrics = train_on_groups(self.learner, updates, step_params, check_group)
         self.samples = [sample for update in train.call_args.args[0] for sample in update]
         return metrics
 
 
 def sample(model, requests, *, cache_tokens=10_000, stop_ids=(EOS,), dtype=torch.float32, prefill_tokens=1000):
-    """Each request's trajectories, from one batch."""
+    """Return the trajectories of each request, sampled in one batch."""
     work = Workload(
         max(len(request.tokens) for request in requests),
         max(request.sampling.max_new_tokens for request in requests),
@@ -179,7 +179,7 @@ def sample(model, requests, *, cache_tokens=10_000, stop_ids=(EOS,), dtype=torch
 
 @contextlib.contextmanager
 def closed_port():
-    """One that is ours, and where nothing listens."""
+    """Yield a loopback port that this process has reserved, and on which nothing listens."""
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         yield reserved.getsockname()[1]

@@ -15,7 +15,7 @@ from support.components import config_with
 PROMPT_TOKENS, PROMPTS, SAMPLES = 200, 64, 8
 
 
-def shell_of(name):
+def qwen_meta_model(name):
     """The published shapes of Qwen models, without weights."""
     kind, hidden, intermediate, heads, key_heads, vocabulary, tied = {
         "0.6B": ("qwen3", 1024, 3072, 16, 8, 151_936, True),
@@ -31,18 +31,18 @@ def shell_of(name):
         )
 
 
-def planned(shell, new_tokens, gigabytes, settings=()):
+def planned(meta_model, new_tokens, gigabytes, settings=()):
     config = config_with([f"rollout.max_new_tokens={new_tokens}", *settings])
     hardware = Hardware(torch.device("cuda", 0), "bf16", int(gigabytes * 1e9), "")
     work = Workload(PROMPT_TOKENS, new_tokens, SAMPLES, PROMPTS)
-    adapter = config.model.lora and find_adapter(config.model.lora, shell, "")
+    adapter = config.model.lora and find_adapter(config.model.lora, meta_model, "")
     memory = estimate_memory(
-        shell.config,
-        sum(weight.numel() for weight in shell.parameters()),
+        meta_model.config,
+        sum(weight.numel() for weight in meta_model.parameters()),
         work,
         hardware,
         reference=config.algorithm.kl_coef > 0,
-        capabilities=expected_capabilities(shell, hardware, work.longest_sequence),
+        capabilities=expected_capabilities(meta_model, hardware, work.longest_sequence),
         placement=Placement(config),
         adapter=adapter.parameters if adapter else 0,
     )

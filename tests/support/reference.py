@@ -9,7 +9,7 @@ import torch
 
 
 def logprobs(model, pairs, temperature=1.0):
-    """For each (prompt, reply), the log-probs of the reply's tokens."""
+    """Return the log-probs of the completion's tokens, for each (prompt, completion)."""
     sequences = [torch.tensor([*prompt, *completion], device=model.device) for prompt, completion in pairs]
     ids = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True)
     mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(sequence) for sequence in sequences], batch_first=True)

@@ -1,4 +1,4 @@
-"""From the rewards of a step to the advantage of each token.
+"""Computing the advantage of each token from the rewards of a step.
 
 This runs once for the whole step, before the samples are split into updates, ranks and micro-batches. No such split
 can therefore change an advantage.

@@ -45,7 +45,7 @@ class PolicyLoss:
     zero_advantage_is_zero_gradient: bool = False
     """Whether a sample whose advantages are all 0 has no gradient. The learner then skips such samples."""
     is_per_token: Literal["always", "on_policy", "never"] = "never"
-    """When a token's gradient depends on no other token's log-prob. `on_policy` means: while all ratios are 1.
+    """The cases in which a token's gradient depends on no other token's log-prob. `on_policy`: while all ratios are 1.
 
     The LM head can then compute log-probs and their gradient in one pass over the logits.
     """
@@ -53,7 +53,7 @@ class PolicyLoss:
 
 @dataclass(frozen=True)
 class RewardedSample:
-    """One sample as an advantage estimator sees it. Each array is [trained tokens]."""
+    """A sample as an advantage estimator sees it. Each array is [trained tokens]."""
 
     reward: float
     """The sample's reward, minus the KL penalty of all its tokens if `algorithm.kl_in` is `reward`."""

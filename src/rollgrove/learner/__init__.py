@@ -1,1 +1,1 @@
-"""From scored groups to new weights."""
+"""The learner: it trains the policy on `TrainSample`s, in one process or sharded across ranks."""

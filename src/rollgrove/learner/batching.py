@@ -51,7 +51,7 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class RankBatch:
-    """One rank's part of a step."""
+    """The part of a step that one rank trains on."""
 
     updates: list[list[MicroBatch]]
     """The micro-batches of each optimizer update."""
@@ -116,12 +116,12 @@ class MicroBatcher:
 
         batches = []
         for indices in pack_micro_batches(inputs, self.micro_batch_tokens, self.num_ranks):
-            members = [samples[index] for index in indices]
-            lengths = [sample.num_trained_tokens for sample in members]
+            batch_samples = [samples[index] for index in indices]
+            lengths = [sample.num_trained_tokens for sample in batch_samples]
             columns = {"loss_weights": np.repeat([loss_weights[index] for index in indices], lengths)}
-            for name in members[0].columns:
-                columns[name] = np.concatenate([sample.columns[name] for sample in members])
-            on_policy = np.repeat([sample.weight_version == weight_version for sample in members], lengths)
+            for name in batch_samples[0].columns:
+                columns[name] = np.concatenate([sample.columns[name] for sample in batch_samples])
+            on_policy = np.repeat([sample.weight_version == weight_version for sample in batch_samples], lengths)
             on_policy &= ~np.isnan(columns["sampler_logprobs"])
             fp32_columns = {name: column.astype(np.float32) for name, column in columns.items()}
             batches.append(MicroBatch([sequences[index] for index in indices], fp32_columns, on_policy, indices))

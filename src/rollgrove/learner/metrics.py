@@ -15,7 +15,7 @@ from rollgrove.types import Metrics, StepParams
 
 @dataclass(frozen=True)
 class RankMetrics:
-    """What one rank has measured in a step."""
+    """The measurements of one rank in one step."""
 
     sums: dict[str, float]
     """Sums over the rank's tokens. `gap/N` and `compared/N` are the log-prob gap and token count of checked set N."""

@@ -35,7 +35,7 @@ class LearnerSpec:
 
 
 class RankModel:
-    """One model on one rank: its `Policy`, and its weights under the names that the stock model gives them."""
+    """A model on one rank: its `Policy`, and its weights under the names that the stock model gives them."""
 
     def __init__(self, model: PreTrainedModel, spec: LearnerSpec, sharding: Sharding, reuse_tokens: int = 0) -> None:
         self._tuning = tuning_for(sharding.device)

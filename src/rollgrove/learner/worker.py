@@ -1,4 +1,4 @@
-"""One rank of the learner: its forward and backward passes, and its optimizers."""
+"""A rank of the learner: its forward and backward passes, and its optimizers."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -43,7 +43,7 @@ class _Step:
 
 
 class LearnerWorker:
-    """One rank of the learner. Its methods use collectives, so each one must be called on all ranks at once."""
+    """A rank of the learner. Its methods use collectives, so each one must be called on all ranks at once."""
 
     def __init__(
         self,

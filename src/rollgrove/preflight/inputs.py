@@ -33,7 +33,7 @@ class RunInputs:
     model_source: ModelSource
     adapter: Adapter | None
     algorithm: Algorithm | None
-    """None for an evaluation, which trains nothing."""
+    """The advantage estimator and the loss, or None in an evaluation."""
     hardware: Hardware
     rewards: list[LoadedFunction]
     extractor: AnswerExtractor | None

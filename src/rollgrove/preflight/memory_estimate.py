@@ -14,12 +14,12 @@ from rollgrove.plan.placement import Placement
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """All sizes are bytes on one device."""
+    """The memory that a run needs. All sizes are bytes on one device."""
 
     capabilities: ModelCapabilities
     """The capabilities that are expected from the model's config."""
     placement: Placement | None
-    """None for an evaluation, which has a single process."""
+    """The run's workers, or None in an evaluation, which has a single process."""
     compute: ComputeMemory
     """The activations, buffers and weight copies, which depend on the device."""
     weights_and_optimizer: int

@@ -12,7 +12,7 @@ from rollgrove.rollout.builtin.cpu.kv_cache import KVCache
 
 @pytest.fixture(autouse=True)
 def rows_multiplied(monkeypatch):
-    """By the learner's layers, on their way forward."""
+    """The number of rows in each forward matrix multiplication of the learner's linear layers."""
     rows, kept = [], linear.saved_across_recompute
     monkeypatch.setattr(linear, "MIN_WEIGHTS", 1)
     monkeypatch.setattr(

@@ -52,7 +52,7 @@ CASES = {family: (family, uneven_groups(), 1000, False) for family in FAST | PLA
 
 
 class Ranks:
-    """A team of three processes, or of two on emulated GPUs."""
+    """A worker group of three processes, or of two on emulated GPUs."""
 
     is_intact = True
 

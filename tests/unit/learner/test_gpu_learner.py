@@ -18,7 +18,7 @@ from rollgrove.model.device import tuning_for
 
 pytestmark = pytest.mark.gpu
 BF16_ERROR = 0.06
-"""Of a gradient in bf16, on the tiny models. Rounding can send a token to another expert, so mixtures get more."""
+"""The error of a bf16 gradient, on the tiny models. Rounding can send a token to another expert, so mixtures get more."""
 
 
 def with_random_norms(model):
@@ -168,7 +168,7 @@ def test_a_single_sequence_is_retried_with_activation_checkpointing(quick_kernel
     assert type(tight.trainer.policy.model.model.layers[0]).__name__ == "_Recomputed"
 
 
-def test_without_a_cure_or_on_a_rank_it_is_an_error(quick_kernels, monkeypatch):
+def test_when_nothing_helps_or_on_a_rank_it_is_an_error(quick_kernels, monkeypatch):
     alone, on_rank = retrying(monkeypatch)[0], Recording(tiny_model().cuda())
     passes = itertools.count()
     limit_memory(alone, lambda _: False)

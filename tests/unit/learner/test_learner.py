@@ -8,14 +8,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def test_a_gradient_that_is_not_finite_changes_nothing():
-    model, twin, groups = tiny_model(), tiny_model(), uneven_groups()
-    faulty, clean = Recording(model), Recording(twin)
+    model, second_model, groups = tiny_model(), tiny_model(), uneven_groups()
+    faulty, clean = Recording(model), Recording(second_model)
     with model.lm_head.weight.register_hook(lambda gradient: gradient * torch.nan):
         metrics = faulty.step([groups])
     assert (metrics["updates/applied"], metrics["updates/not_finite"], metrics["grad_norm"]) == (0, 1, None)
     faulty.step([groups])
     clean.step([groups])
-    assert torch.equal(flat_weights(model), flat_weights(twin))
+    assert torch.equal(flat_weights(model), flat_weights(second_model))
 
 
 def passes(learner, updates):
@@ -41,8 +41,11 @@ def test_no_work_is_done_twice_or_in_vain():
 
 def test_the_gap_is_measured_before_the_weights_move():
     model, groups = tiny_model(), uneven_groups()
-    twin = tiny_model()
-    one, three = Recording(model).step([groups], 0.1), Recording(twin).step([groups[:1], groups[1:3], groups[3:]], 0.1)
+    second_model = tiny_model()
+    one, three = (
+        Recording(model).step([groups], 0.1),
+        Recording(second_model).step([groups[:1], groups[1:3], groups[3:]], 0.1),
+    )
     assert one["logprob_gap"] == pytest.approx(three["logprob_gap"], rel=1e-5)
 
 

@@ -3,13 +3,14 @@ import math
 
 import pytest
 import torch
-from support.algorithms import MIXTURES, OWN_PARTS, gradients, uneven_batch
+from support.algorithms import MIXTURES, OWN_PARTS, disturb, gradients, uneven_batch
 from support.components import Recording, config_with
 from support.models import tiny_model
 from support.reference import flat_weights, relative_error
 
 from rollgrove.algorithms.algorithm import load_algorithm
-from rollgrove.config.algorithm import AlgorithmConfig
+from rollgrove.algorithms.registry import PolicyLoss, TokenLosses, registered_losses
+from rollgrove.config.algorithm import LOSS_SETTINGS, AlgorithmConfig
 from rollgrove.learner.objective import PolicyObjective
 
 KL = {"algorithm.kl_coef": 0.5}
@@ -48,7 +49,7 @@ CHANGES = {
 
 
 def movement(overrides):
-    """How far two steps with these settings move each weight."""
+    """Return how far two steps with these settings move each weight."""
     model = tiny_model()
     start = flat_weights(model)
     learner = Recording(model, overrides)
@@ -125,6 +126,33 @@ def test_the_critic_has_the_plain_values_and_gradient(family):
     expected = [w.grad.flatten() for w in (*plain.base_model.parameters(), *head.parameters())]
     actual = [gradient.flatten() for gradient in ours.critic_gradients[0].values()]
     assert relative_error(torch.cat(actual), torch.cat(expected)) < 1e-5
+
+
+def test_a_registered_loss_gets_the_columns_that_it_declares(monkeypatch):
+    """The learner builds a reference model and computes entropies for it, though no setting asks for them."""
+
+    def loss(config, logprobs, lengths, reference_logprobs, sampler_logprobs, entropy):
+        losses = (logprobs - reference_logprobs) ** 2 - sampler_logprobs * logprobs - entropy
+        return TokenLosses(losses, torch.zeros_like(losses))
+
+    columns = ("reference_logprobs", "sampler_logprobs", "entropy")
+    monkeypatch.setitem(registered_losses(), "mine", PolicyLoss(loss, columns))
+    monkeypatch.setitem(LOSS_SETTINGS, "mine", ())
+    ours = Recording(tiny_model(), ["algorithm.loss=mine"])
+    disturb(ours.trainer)
+    plain = tiny_model()
+    plain.load_state_dict(ours.model.state_dict())
+    ours.step([uneven_batch()])
+
+    def logprobs_and_entropy(output, places, targets, _):
+        distribution = torch.distributions.Categorical(logits=output.logits[0, places])
+        return torch.stack([distribution.log_prob(targets), distribution.entropy()])
+
+    logprobs, entropy = torch.cat(list(plain_terms(plain, ours.samples, logprobs_and_entropy)), 1)
+    reference_logprobs, _ = torch.cat(list(plain_terms(tiny_model(), ours.samples, logprobs_and_entropy)), 1)
+    sampler_logprobs = torch.cat([torch.tensor(sample.columns["sampler_logprobs"]) for sample in ours.samples])
+    loss(None, logprobs, None, reference_logprobs, sampler_logprobs, entropy).losses.mean().backward()
+    assert relative_error(ours.gradients[0], torch.cat([w.grad.flatten() for w in plain.parameters()])) < 1e-5
 
 
 def test_bypass_takes_the_ratio_to_the_sampler():

@@ -40,9 +40,9 @@ def test_the_decoupled_gradient(settings, weigh, budget):
 
 
 def test_only_samples_that_began_under_the_present_weights_count_for_the_gap():
-    groups, probe = stale_groups(), group_of([4, 5], [[6, 7]], [0.0])
+    groups, check_group = stale_groups(), group_of([4, 5], [[6, 7]], [0.0])
     groups[0].trajectories[3].versions[5:] = [1] * 11
     assert Recording(tiny_model()).step([groups], version=1)["logprob_gap"] is None
-    assert Recording(tiny_model()).step([groups], version=0, probe=probe)["logprob_gap"] < 1
-    probe.trajectories[0].versions = [1, 1]
-    assert Recording(tiny_model()).step([groups], version=1, probe=probe)["logprob_gap"] > 2
+    assert Recording(tiny_model()).step([groups], version=0, check_group=check_group)["logprob_gap"] < 1
+    check_group.trajectories[0].versions = [1, 1]
+    assert Recording(tiny_model()).step([groups], version=1, check_group=check_group)["logprob_gap"] > 2

@@ -89,7 +89,7 @@ def test_each_way_to_multiply_on_a_cpu(family, recompute, library, monkeypatch):
 
 @pytest.mark.parametrize("hint", [None, 1.0, 0.3])
 @pytest.mark.parametrize("family", ["gemma2", "phi", "llama-tied"])
-def test_a_hint_of_the_slopes_saves_a_sweep_and_a_wrong_one_changes_nothing(family, hint, monkeypatch):
+def test_a_gradient_hint_saves_a_pass_over_the_logits_and_a_wrong_one_changes_nothing(family, hint, monkeypatch):
     monkeypatch.setattr(tuning_for(torch.device("cpu")), "logits_per_chunk", 7 * len(TOKENS))
     model, pairs, sweeps, run = tiny_model(family), pairs_of(uneven_groups()), [], cpu_lm_head._LogitsPass.run
     expected = torch.cat(reference.logprobs(model, pairs, 0.7))

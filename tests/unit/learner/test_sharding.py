@@ -26,9 +26,13 @@ def test_ranks_get_equal_passes_and_like_numbers_of_tokens(size, budget):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_offloading_frees_the_device_and_changes_nothing(device):
-    plain, parked = (Recording(tiny_model().to(device), ["algorithm.kl_coef=0.3"], offload=on) for on in (False, True))
-    for learner in (plain, parked, plain, parked):
+    plain, offloaded = (
+        Recording(tiny_model().to(device), ["algorithm.kl_coef=0.3"], offload=on) for on in (False, True)
+    )
+    for learner in (plain, offloaded, plain, offloaded):
         learner.step([uneven_groups()], 1e-2)
-    assert relative_error(parked.gradients[1], plain.gradients[1]) < 1e-5
-    assert not any(weight.untyped_storage().nbytes() for weight in parked.trainer._reference._policy.model.parameters())
-    assert all(tensor.is_cpu for key, tensor in parked.trainer.optimizer.state() if key.startswith("exp_avg"))
+    assert relative_error(offloaded.gradients[1], plain.gradients[1]) < 1e-5
+    assert not any(
+        weight.untyped_storage().nbytes() for weight in offloaded.trainer._reference._policy.model.parameters()
+    )
+    assert all(tensor.is_cpu for key, tensor in offloaded.trainer.optimizer.state() if key.startswith("exp_avg"))

@@ -4,7 +4,7 @@ import emulated_gpu
 import pytest
 import torch
 from support.components import group_of, micro_batches_of
-from support.memory_plans import PROMPT_TOKENS, PROMPTS, SAMPLES, planned, shell_of
+from support.memory_plans import PROMPT_TOKENS, PROMPTS, SAMPLES, planned, qwen_meta_model
 from support.scheduler_simulation import VOCABULARY
 
 from rollgrove import InputError
@@ -26,9 +26,9 @@ pytestmark = [
 ]
 
 
-def on_gpu(shell, adapter):
-    """With the types that a run gives its weights, and without values."""
-    model = with_lora_layers(shell, adapter.config) if adapter else shell
+def on_gpu(meta_model, adapter):
+    """Return the model with the dtypes that a run gives its weights, and without their values."""
+    model = with_lora_layers(meta_model, adapter.config) if adapter else meta_model
     dtypes = sampling_dtypes(model, torch.bfloat16 if adapter else torch.float32)
     dtypes |= dict.fromkeys(adapter.shapes if adapter else (), torch.float32)
     model = with_weights(model, lambda name, weight: weight.to(dtypes[name]), trainable=True)
@@ -50,14 +50,14 @@ def fullest_share(budgets, workload):
     return RankBatch([batches], [])
 
 
-def traced(shell, config, adapter, memory, budgets):
+def traced(meta_model, config, adapter, memory, budgets):
     """The peaks while sampling and while learning."""
     from emulated_gpu.tracing import MemoryTrace
 
     workload = memory.workload
     with MemoryTrace().tracing() as trace:
         spec = LearnerSpec(
-            on_gpu(shell, adapter),
+            on_gpu(meta_model, adapter),
             memory.capabilities,
             torch.bfloat16,
             config,
@@ -101,7 +101,7 @@ LORA = ["model.lora.rank=16"]
 def test_the_plan_is_never_below_the_traced_peak_and_at_most_15_percent_above(name, new_tokens, settings, gigabytes):
     if (name, gigabytes) == ("1.5B", 24):
         with pytest.raises(InputError, match="does not fit in memory"):
-            planned(shell_of(name), new_tokens, gigabytes, settings)
+            planned(qwen_meta_model(name), new_tokens, gigabytes, settings)
         return
     assert_plan_matches_trace(name, new_tokens, gigabytes, settings)
 
@@ -112,9 +112,9 @@ def test_the_plan_counts_a_reference_and_a_critic(setting):
 
 
 def assert_plan_matches_trace(name, new_tokens, gigabytes, settings):
-    shell = shell_of(name)
-    config, adapter, memory, budgets = planned(shell, new_tokens, gigabytes, settings)
-    sampling, learning = traced(shell, config, adapter, memory, budgets)
+    meta_model = qwen_meta_model(name)
+    config, adapter, memory, budgets = planned(meta_model, new_tokens, gigabytes, settings)
+    sampling, learning = traced(meta_model, config, adapter, memory, budgets)
     print(
         f"{name} on {gigabytes} GB, planned / traced GB: sampling {memory.sampling(budgets) / 1e9:.1f} / "
         f"{sampling / 1e9:.1f}, learning {memory.learning(budgets) / 1e9:.1f} / {learning / 1e9:.1f}; {budgets}"

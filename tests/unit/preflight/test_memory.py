@@ -44,7 +44,7 @@ def test_saved_budgets_are_kept_while_they_fit():
 
 
 @pytest.mark.parametrize(
-    ("gigabytes", "overrides", "cure"),
+    ("gigabytes", "overrides", "advice"),
     [
         (16, [], "Use a smaller model"),
         (30, [], "Lower rollout.max_new_tokens"),
@@ -52,8 +52,8 @@ def test_saved_budgets_are_kept_while_they_fit():
         (80, ["rollout.cache_tokens=100"], "4,096 or more"),
     ],
 )
-def test_what_cannot_fit_is_refused_with_its_cure(gigabytes, overrides, cure):
-    with pytest.raises(InputError, match=cure):
+def test_what_cannot_fit_is_refused_with_advice(gigabytes, overrides, advice):
+    with pytest.raises(InputError, match=advice):
         fit(gigabytes, *overrides)
 
 

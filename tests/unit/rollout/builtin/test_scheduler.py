@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.memory_plans import planned, shell_of
+from support.memory_plans import planned, qwen_meta_model
 from support.models import EOS, TOKENS, tiny_tokenizer
 from support.scheduler_simulation import VOCABULARY, simulate
 from tokenizers import Tokenizer, decoders, models
@@ -22,7 +22,7 @@ from rollgrove.types import GenerationRequest, SamplingParams
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_qwen3_1_7b_on_80_gb_with_512_samples_of_1_to_4k_tokens(seed):
-    *_, budgets = planned(shell_of("1.7B"), 4096, 80)
+    *_, budgets = planned(qwen_meta_model("1.7B"), 4096, 80)
     rng, statistics = np.random.default_rng(seed), LengthStatistics(4096)
     for step in ("first", "second"):  # the first knows nothing of the lengths
         lengths = rng.integers(1024, 4097, (64, 8))
