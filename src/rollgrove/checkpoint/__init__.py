@@ -1,1 +1,1 @@
-"""Weights on disk: the tensors of a checkpoint, and the export of a model or an adapter."""
+"""Weights on disk: reading and writing a checkpoint's tensors, and exporting a model or a LoRA adapter."""

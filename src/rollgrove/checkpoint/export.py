@@ -1,4 +1,4 @@
-"""The trained weights as folders that other programs load."""
+"""Exporting the trained weights as folders that `transformers`, PEFT and vLLM can load."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,48 +16,80 @@ from rollgrove.utils.runtime import ComputeFn
 
 @dataclass(frozen=True)
 class Exporter:
+    """A writer of the learner's current weights, for the final model and for weight sync through files."""
+
     start: InitialModel
+    """The model that the run started with. Under LoRA, it also has the frozen base weights."""
     learner: WeightSource
     compute: ComputeFn
+    """The function that runs blocking work without blocking the event loop."""
 
     async def model(self, folder: Path) -> None:
-        """In fp32 with its tokenizer, and with any adapter merged into a copy of the base."""
-        start, given = self.start, self.start.source.user_model
-        if not (start.adapter or start.is_meta):
-            await self.compute(start.source.export, start.model, folder)
+        """Write the model in fp32, with its tokenizer. A LoRA adapter is merged into a copy of the base weights."""
+        initial_model = self.start
+        if not initial_model.adapter and not initial_model.is_meta:
+            # The model was trained in this process, so it already holds the trained weights.
+            await self.compute(initial_model.source.export, initial_model.model, folder)
             return
+
         await self.weights(folder, torch.float32, untie=False, merged=True)
-        await self.compute(start.source.export_companions, start.base, folder)
-        if given is not None and not start.adapter:  # the caller's object is trained in place, wherever that is done
-            torch.nn.Module.float(given)
-            for dtypes in cast_buckets(given, dict.fromkeys(start.weights, torch.float32)):
-                for name, weight in (await self.learner.gather_weights(dtypes)).items():
-                    await self.compute(given.get_parameter(name).detach().copy_, weight)
+        await self.compute(initial_model.source.export_companions, initial_model.base, folder)
+        user_model = initial_model.source.user_model
+        if user_model is not None and not initial_model.adapter:
+            await self._copy_weights_into(user_model)
 
     async def weights(self, folder: Path, dtype: torch.dtype, *, untie: bool, merged: bool) -> None:
-        trained = await self._adapter_weights() if merged and self.start.adapter else WeightBucket()
+        """Write the model's config and weights, without its tokenizer. See `write_model` for `untie`.
 
-        async def of_base(dtypes: Dtypes) -> WeightBucket:
-            return await self.compute(lambda: WeightBucket({n: self._merged(n, trained).to(dtypes[n]) for n in dtypes}))
+        Under LoRA, this writes the base weights, and `merged` says whether the adapter is added to them.
+        """
+        adapter_weights = WeightBucket()
+        if merged and self.start.adapter:
+            adapter_weights = await self._gather_adapter_weights()
 
-        read = of_base if self.start.adapter else self.learner.gather_weights
-        await write_model(folder, self.start.base, read, self.compute, dtype, untie=untie)
+        def merge(dtypes: Dtypes) -> WeightBucket:
+            return WeightBucket({name: self._merged_weight(name, adapter_weights).to(dtypes[name]) for name in dtypes})
+
+        async def read_base_weights(dtypes: Dtypes) -> WeightBucket:
+            return await self.compute(merge, dtypes)
+
+        read_weights = read_base_weights if self.start.adapter else self.learner.gather_weights
+        await write_model(folder, self.start.base, read_weights, self.compute, dtype, untie=untie)
 
     async def adapter(self, folder: Path) -> None:
+        """Write only the LoRA adapter, in PEFT's format."""
         assert self.start.adapter is not None
-        await self.compute(self.start.adapter.save, folder, await self._adapter_weights())
+        await self.compute(self.start.adapter.save, folder, await self._gather_adapter_weights())
 
-    async def _adapter_weights(self) -> WeightBucket:
+    async def _copy_weights_into(self, user_model: torch.nn.Module) -> None:
+        """Update the model object that the user passed in, which must end up trained even if workers trained copies."""
+        torch.nn.Module.float(user_model)
+        for dtypes in cast_buckets(user_model, dict.fromkeys(self.start.weights, torch.float32)):
+            bucket = await self.learner.gather_weights(dtypes)
+            for name, weight in bucket.items():
+                await self.compute(user_model.get_parameter(name).detach().copy_, weight)
+
+    async def _gather_adapter_weights(self) -> WeightBucket:
         assert self.start.adapter is not None
         return await self.learner.gather_weights(dict.fromkeys(self.start.adapter.shapes, torch.float32))
 
-    def _merged(self, name: str, trained: WeightBucket) -> Tensor:
-        owner, _, leaf = name.rpartition(".")
-        weight, layer = self.start.base_weights[name].cpu(), self.start.model.get_submodule(owner)
-        if leaf != "weight":
+    def _merged_weight(self, name: str, adapter_weights: WeightBucket) -> Tensor:
+        """Return a base parameter on the CPU, plus its LoRA update if `adapter_weights` has one for it."""
+        module_name, _, parameter_name = name.rpartition(".")
+        weight = self.start.base_weights[name].cpu()
+        layer = self.start.model.get_submodule(module_name)
+        if parameter_name != "weight":
             return weight
-        if isinstance(frozen := getattr(layer, "base_layer", layer), QuantizedLinear):  # what the adapter has seen
-            weight = frozen.dequantized(torch.float32).cpu()
-            weight = weight.T if frozen.transposed else weight
-        down, up = (trained.get(f"{owner}.lora_{half}.default.weight") for half in "AB")
-        return weight if down is None or up is None else weight.float() + lora_delta(layer, down, up).cpu()
+
+        base_layer = getattr(layer, "base_layer", layer)
+        if isinstance(base_layer, QuantizedLinear):
+            # The adapter was trained on top of the quantized weight, so that is used and not the original.
+            weight = base_layer.dequantized(torch.float32).cpu()
+            if base_layer.transposed:
+                weight = weight.T
+
+        lora_a = adapter_weights.get(f"{module_name}.lora_A.default.weight")
+        lora_b = adapter_weights.get(f"{module_name}.lora_B.default.weight")
+        if lora_a is None or lora_b is None:
+            return weight
+        return weight.float() + lora_delta(layer, lora_a, lora_b).cpu()

@@ -1,4 +1,7 @@
-"""Writing a model's folder a file at a time, in the layout that `transformers` and vLLM read."""
+"""Writing a model folder in the layout that `transformers` and vLLM read.
+
+Unlike `save_pretrained`, this fetches and writes one shard at a time, so the whole model is never in memory.
+"""
 
 import copy
 import json
@@ -14,41 +17,62 @@ from transformers.dynamic_module_utils import custom_object_save
 from rollgrove.model.weights import Dtypes, WeightBucket, cast_buckets, save_tensors
 from rollgrove.utils.runtime import ComputeFn
 
-FILE_BYTES = 2**30
+SHARD_BYTES = 2**30
 
 
 async def write_model(
     folder: Path,
     model: PreTrainedModel,
-    read: Callable[[Dtypes], Awaitable[WeightBucket]],
+    read_weights: Callable[[Dtypes], Awaitable[WeightBucket]],
     compute: ComputeFn,
     dtype: torch.dtype,
     *,
     untie: bool,
 ) -> None:
-    """The config and the weights. `model` gives their names, and may be an outline."""
-    first_names = {id(weight): name for name, weight in model.named_parameters()}
-    names = {name: first_names[id(weight)] for name, weight in model.named_parameters(remove_duplicate=False)}
-    ties = {alias: name for alias, name in names.items() if untie and alias != name}
-    buffers = {name: tensor for name, tensor in model.state_dict().items() if name not in names}
-    parts = list(cast_buckets(model, dict.fromkeys(names, dtype), FILE_BYTES))
-    files: dict[str, str] = {}
+    """Write a model's config, and its weights in `dtype`.
 
-    def write(file: str, tensors: dict[str, Tensor]) -> None:
-        tensors |= {alias: tensors[name].clone() for alias, name in ties.items() if name in tensors}
+    `model` gives the config, the buffers and the parameters' names, and may be a meta model. The parameters' values
+    come from `read_weights`. With `untie`, a tied weight such as `lm_head.weight` is written as a separate copy, and
+    the config says that the embeddings are not tied.
+    """
+    # A tied parameter has several names. Its primary name is the first, which is the only one that torch usually lists.
+    primary_name_by_id = {id(weight): name for name, weight in model.named_parameters()}
+    primary_names = {
+        name: primary_name_by_id[id(weight)] for name, weight in model.named_parameters(remove_duplicate=False)
+    }
+    untied_aliases = {}
+    if untie:
+        untied_aliases = {alias: name for alias, name in primary_names.items() if alias != name}
+    buffers = {name: tensor for name, tensor in model.state_dict().items() if name not in primary_names}
+    shards = list(cast_buckets(model, dict.fromkeys(primary_names, dtype), SHARD_BYTES))
+    weight_map: dict[str, str] = {}
+
+    def write_shard(file_name: str, tensors: dict[str, Tensor]) -> None:
+        tensors |= {alias: tensors[name].clone() for alias, name in untied_aliases.items() if name in tensors}
+        # transformers renames or fuses some weights when it loads them. The files need the original layout.
         tensors = revert_weight_conversion(model, tensors)
-        save_tensors(tensors, folder / file)
-        files.update(dict.fromkeys(tensors, file))
+        save_tensors(tensors, folder / file_name)
+        weight_map.update(dict.fromkeys(tensors, file_name))
 
-    for number, part in enumerate(parts, 1):
-        file = f"model-{number:05}-of-{len(parts):05}.safetensors" if len(parts) > 1 else "model.safetensors"
-        await compute(write, file, {**await read(part), **(buffers if number == 1 else {})})
-    if len(parts) > 1:
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    is_sharded = len(shards) > 1
+    for number, shard in enumerate(shards, 1):
+        file_name = f"model-{number:05}-of-{len(shards):05}.safetensors" if is_sharded else "model.safetensors"
+        shard_buffers = buffers if number == 1 else {}
+        # No variable holds the weights, so each shard is freed before the next is read.
+        await compute(write_shard, file_name, {**await read_weights(shard), **shard_buffers})
+    if is_sharded:
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    _write_config(folder, model, dtype, is_untied=bool(untied_aliases))
+
+
+def _write_config(folder: Path, model: PreTrainedModel, dtype: torch.dtype, is_untied: bool) -> None:
+    """Write config.json and, for a model with remote code, its Python files."""
     config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], dtype
-    if ties:
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    config.architectures = [type(model).__name__]
+    config.dtype = dtype
+    if is_untied:
+        config.tie_word_embeddings = False
+        config.get_text_config().tie_word_embeddings = False
     if model.is_remote_code():
         custom_object_save(model, folder)
     config.save_pretrained(folder)

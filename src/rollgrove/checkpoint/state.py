@@ -1,4 +1,7 @@
-"""Named tensors in a folder of safetensors files. How they are spread over the files means nothing."""
+"""Reading and writing a checkpoint's tensors.
+
+A checkpoint holds named tensors in a folder of safetensors files. Any tensor may be in any of the files.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,48 +14,60 @@ from torch import Tensor, nn
 from rollgrove.errors import InputError
 from rollgrove.model.weights import WeightBucket, save_tensors
 
-FILE_BYTES = 2**29  # bounds the copy in host memory
+FILE_BYTES = 2**29
+"""The target size of one file. Files are written one at a time, so this bounds the copy in host memory."""
 
 
-def write_tensors(folder: Path, number: int, tensors: dict[str, Tensor]) -> None:
-    save_tensors(tensors, folder / f"tensors-{number:04}.safetensors")
+def write_tensors(folder: Path, file_number: int, tensors: dict[str, Tensor]) -> None:
+    """Write one file of a checkpoint."""
+    save_tensors(tensors, folder / f"tensors-{file_number:04}.safetensors")
 
 
 class CheckpointReader:
+    """A reader that loads a checkpoint's tensors by name, so that the whole checkpoint is never in memory."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.files: dict[str, Path] = {}
+        self.file_by_tensor: dict[str, Path] = {}
         for path in sorted(folder.glob("*.safetensors")):
-            with self._blaming(), safe_open(path, "pt") as file:
-                self.files |= dict.fromkeys(file.keys(), path)
+            with self._report_read_errors(), safe_open(path, "pt") as file:
+                self.file_by_tensor |= dict.fromkeys(file.keys(), path)
 
     def read(self, shapes: Mapping[str, torch.Size]) -> WeightBucket:
-        if missing := shapes.keys() - self.files.keys():
-            raise self.damaged(f"it lacks {min(missing)}")
+        """Return the tensors that `shapes` names. Raise InputError if one is missing or has another shape."""
+        missing = shapes.keys() - self.file_by_tensor.keys()
+        if missing:
+            raise self.damaged_error(f"it lacks the tensor {min(missing)}")
+
         bucket = WeightBucket()
-        for path in {self.files[name] for name in shapes}:
-            with self._blaming(), safe_open(path, "pt") as file:
-                bucket.update({name: file.get_tensor(name) for name in shapes if self.files[name] == path})
+        for path in {self.file_by_tensor[name] for name in shapes}:
+            with self._report_read_errors(), safe_open(path, "pt") as file:
+                bucket.update({name: file.get_tensor(name) for name in shapes if self.file_by_tensor[name] == path})
         if any(bucket[name].shape != shape for name, shape in shapes.items()):
-            raise InputError(f"{self._folder} was saved from another model. Resume with that, or use a new output.")
+            raise InputError(
+                f"{self._folder} was saved from another model. Resume with that model, or use a new output folder."
+            )
         return bucket
 
-    def damaged(self, problem: str) -> InputError:
+    def damaged_error(self, problem: str) -> InputError:
+        """Return the error to raise for a checkpoint that is incomplete or can't be read."""
         return InputError(f"the checkpoint {self._folder} is damaged: {problem}. Move it away to use an earlier one.")
 
     @contextmanager
-    def _blaming(self) -> Iterator[None]:
+    def _report_read_errors(self) -> Iterator[None]:
         try:
             yield
         except (SafetensorError, OSError) as error:
-            raise self.damaged(str(error)) from None
+            raise self.damaged_error(str(error)) from None
 
 
 def read_weights_into(folder: Path, model: nn.Module) -> None:
-    """Those that were trained. The others are as the model has them."""
-    saved = CheckpointReader(folder)
-    weights = {key: w.detach() for name, w in model.named_parameters() if (key := f"weight/{name}") in saved.files}
-    if not weights:
-        raise saved.damaged("it has none of the model's weights")
-    for key, weight in weights.items():
-        weight.copy_(saved.read({key: weight.shape})[key])
+    """Copy a checkpoint's weights into `model`. A checkpoint has only the trained weights, so the others are kept."""
+    checkpoint = CheckpointReader(folder)
+    weights = {f"weight/{name}": weight.detach() for name, weight in model.named_parameters()}
+    saved_names = [name for name in weights if name in checkpoint.file_by_tensor]
+    if not saved_names:
+        raise checkpoint.damaged_error("it has none of the model's weights")
+    for name in saved_names:
+        weight = weights[name]
+        weight.copy_(checkpoint.read({name: weight.shape})[name])
