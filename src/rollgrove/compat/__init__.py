@@ -1,1 +1,1 @@
-"""Front ends for other trainers' scripts and programs. They only translate to a Config."""
+"""Front ends that run scripts and programs written for verl and TRL, by translating their settings into a Config."""

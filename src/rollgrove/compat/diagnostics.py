@@ -1,4 +1,4 @@
-"""What a translation has to say: notices for the plan, and refusals, which are all given at once."""
+"""Collecting the notices and errors that arise while verl's or TRL's settings are translated."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -9,23 +9,36 @@ from typing import Any
 from rollgrove.config import Config, Overrides, load_config
 from rollgrove.errors import InputError
 
+_DOTTED_KEY = re.compile(r"(?<![\w./])[a-z]+(?:\.[a-z_]+)+")
+
 
 @dataclass
 class Diagnostics:
+    """The messages of one translation."""
+
     origins: Mapping[str, str]
-    """For each of the other trainer's settings, a text that names our keys for it in backticks."""
+    """A description of each translated verl or TRL setting, which names its rollgrove keys in backticks."""
     notices: list[str] = field(default_factory=list)
+    """Messages that are printed with the plan, and don't stop the run."""
     refusals: list[str] = field(default_factory=list)
+    """Errors about settings that can't be translated. They are raised together, so the user can fix all at once."""
 
     def config(self, settings: Mapping[str, Any], *overrides: Overrides) -> Config:
-        """`settings` are by dotted key. Raises what the translation and the schema have against them."""
-        tree: dict[str, Any] = {}
+        """Return the Config for `settings`, which are by dotted key, with `overrides` applied after them.
+
+        Raise one InputError with all refusals and all validation errors, if there are any.
+        """
+        sections: dict[str, Any] = {}
         for key, value in settings.items():
             section, _, name = key.rpartition(".")
-            (tree.setdefault(section, {}) if section else tree)[name] = value
+            if section:
+                sections.setdefault(section, {})[name] = value
+            else:
+                sections[name] = value
+
         try:
             with self.in_their_words():
-                config = load_config(tree, *overrides)
+                config = load_config(sections, *overrides)
         except InputError as error:
             self.refusals.append(str(error))
         if self.refusals:
@@ -34,14 +47,22 @@ class Diagnostics:
 
     @contextmanager
     def in_their_words(self) -> Iterator[None]:
-        """Our errors name our keys, which the user has not written."""
+        """Extend an InputError from the block with the verl or TRL setting behind each rollgrove key that it names.
+
+        The user wrote those settings and not rollgrove's keys, so the original message would not say what to change.
+        """
         try:
             yield
         except InputError as error:
-            lines = []
-            for key in dict.fromkeys(re.findall(r"(?<![\w./])[a-z]+(?:\.[a-z_]+)+", str(error))):
-                if theirs := [name for name, text in self.origins.items() if f"`{key}`" in text]:
-                    lines.append(f"\n  {key} comes from {' or '.join(theirs)}")
-            if absent := re.search(r"No module named '(verl|trl)\b", str(error)):
-                lines.append(f"\n  Install {absent[1]} beside rollgrove, or copy what the file needs of it.")
-            raise InputError(f"{error}{''.join(lines)}") from error.__cause__
+            lines = [str(error)]
+            for key in dict.fromkeys(_DOTTED_KEY.findall(str(error))):
+                sources = [name for name, description in self.origins.items() if f"`{key}`" in description]
+                if sources:
+                    lines.append(f"  {key} comes from {' or '.join(sources)}")
+
+            missing_module = re.search(r"No module named '(verl|trl)\b", str(error))
+            if missing_module:
+                lines.append(
+                    f"  Install {missing_module[1]} in rollgrove's environment, or copy the code that your file needs."
+                )
+            raise InputError("\n".join(lines)) from error.__cause__

@@ -1,4 +1,4 @@
-"""Whether this machine has what a script or a program asks for."""
+"""Checking whether this machine has the GPUs, vLLM and the trackers that a verl script or a TRL program asks for."""
 
 import importlib.util
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -14,25 +14,31 @@ def count_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def vllm_obstacle(settings: Mapping[str, Any], gpus: int, chosen: Collection[str]) -> str | None:
-    """Why the built-in sampler has to stand in. `chosen` are those of our keys that the user sets."""
-    if not gpus:
+def vllm_obstacle(settings: Mapping[str, Any], num_gpus: int, overridden_keys: Collection[str]) -> str | None:
+    """Return why the built-in sampler must be used instead of vLLM, or None if vLLM can be used.
+
+    `settings` are the translated settings by dotted key. `overridden_keys` are the rollgrove keys that the user sets.
+    """
+    if not num_gpus:
         return "there is no GPU"
-    if "vllm.python" not in chosen and importlib.util.find_spec("vllm") is None:
+    if "vllm.python" not in overridden_keys and importlib.util.find_spec("vllm") is None:
         return "vLLM is not installed"
-    if (settings["rollout.top_k"] or settings["rollout.top_p"] < 1) and settings["algorithm.importance"] != "none":
-        return "under top-p or top-k, vLLM lacks the log-probs that the correction for lag needs"
+    truncates_distribution = settings["rollout.top_k"] or settings["rollout.top_p"] < 1
+    if truncates_distribution and settings["algorithm.importance"] != "none":
+        return "with top-p or top-k, vLLM does not return the log-probs that importance sampling needs"
     return None
 
 
-def usable_trackers(names: Iterable[str], notice: Callable[[str], None]) -> list[str]:
-    """Another trainer's program runs even where its trackers can't."""
+def usable_trackers(names: Iterable[str], add_notice: Callable[[str], None]) -> list[str]:
+    """Return the trackers that are supported and installed. The others get a notice, and don't stop the run."""
+    supported = get_args(TrackerName)
     usable = []
     for name in dict.fromkeys(names):
-        if name not in get_args(TrackerName):
-            notice(f"nothing is sent to {name}. The trackers are {', '.join(get_args(TrackerName))}.")
+        if name not in supported:
+            add_notice(f"nothing is sent to {name}. The supported trackers are {', '.join(supported)}.")
         elif not extras.is_installed(name):
-            notice(f"nothing is sent to {name}, which is not installed. To have it: {extras.install_command(name)}")
+            command = extras.install_command(name)
+            add_notice(f"nothing is sent to {name}, which is not installed. To install it: {command}")
         else:
             usable.append(name)
     return usable

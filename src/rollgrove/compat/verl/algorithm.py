@@ -1,10 +1,11 @@
-"""verl's advantage, loss, KL, rollout correction and critic."""
+"""Translating verl's advantage estimator, policy loss, KL term, rollout correction and critic."""
 
 from typing import Any, get_args
 
-from rollgrove.compat.verl.settings import Settings
+from rollgrove.compat.verl.settings import VerlSettings
 from rollgrove.config.algorithm import Aggregation
 
+# For each adv_estimator of verl: rollgrove's algorithm.name and algorithm.advantage.
 _ADVANTAGES = {
     "grpo": ("grpo", "grpo"),
     "grpo_vectorized": ("grpo", "grpo"),
@@ -16,128 +17,211 @@ _ADVANTAGES = {
     "remax": ("remax", "remax"),
 }
 _LOSSES = {"vanilla": "clipped", "gspo": "gspo", "cispo": "cispo"}
-_ESTIMATORS = {"kl": "k1", "k1": "k1", "abs": "abs", "mse": "k2", "k2": "k2", "low_var_kl": "k3_capped"}
-_ESTIMATORS |= {"k3": "k3_capped"}
-_LEVELS = {"token": "token", "sequence": "sequence"}
-_SHARED = ("ppo_mini_batch_size", "ppo_epochs", "loss_agg_mode", "grad_clip", "optim.weight_decay", "optim.betas")
+_AGGREGATIONS = {name: name for name in get_args(Aggregation)}
+_KL_ESTIMATORS = {
+    "kl": "k1",
+    "k1": "k1",
+    "abs": "abs",
+    "mse": "k2",
+    "k2": "k2",
+    "low_var_kl": "k3_capped",
+    "k3": "k3_capped",
+}
+_IMPORTANCE_LEVELS = {"token": "token", "sequence": "sequence"}
+# verl can set these separately for the critic. In rollgrove, the critic always uses the actor's.
+_ACTOR_KEY_BY_CRITIC_KEY = {
+    "critic.ppo_mini_batch_size": "arr.actor.ppo_mini_batch_size",
+    "critic.ppo_epochs": "arr.actor.ppo_epochs",
+    "critic.loss_agg_mode": "arr.actor.loss_agg_mode",
+    "critic.grad_clip": "arr.actor.grad_clip",
+    "critic.optim.weight_decay": "arr.actor.optim.weight_decay",
+    "critic.optim.betas": "arr.actor.optim.betas",
+    "critic.model.path": "arr.model.path",
+    "critic.model.tokenizer_path": "arr.model.path",
+    "critic.model.lora_rank": "arr.model.lora_rank",
+}
+_UNSUPPORTED_CRITIC_KEYS = (
+    "critic.shuffle",
+    "critic.loss_scale_factor",
+    "critic.model.hf_config_path",
+    "critic.model.custom_chat_template",
+    "critic.model.external_lib",
+    "critic.model.lora_adapter_path",
+    "critic.model.lora.rank",
+)
 
 
-def algorithm(script: Settings, is_async: bool) -> dict[str, Any]:
-    name, advantage = script.choice("algorithm.adv_estimator", _ADVANTAGES)
-    parts = {"name": name, "advantage": advantage, **_loss(script), **_kl(script), **_correction(script, is_async)}
+def translate_algorithm(verl: VerlSettings, is_async: bool) -> dict[str, Any]:
+    """Return rollgrove's `algorithm.*` and `critic.*` settings, by dotted key."""
+    name, advantage = verl.get_choice("algorithm.adv_estimator", _ADVANTAGES)
+    section: dict[str, Any] = {"name": name, "advantage": advantage}
+    section |= _policy_loss(verl)
+    section |= _kl_term(verl)
+    section |= _rollout_correction(verl, is_async)
     if advantage == "grpo":
-        parts["advantage_scale"] = "group" if script.flag("algorithm.norm_adv_by_std_in_grpo") else "none"
+        section["advantage_scale"] = "group" if verl.get_bool("algorithm.norm_adv_by_std_in_grpo") else "none"
     if advantage in ("gae", "reinforce_pp"):
-        parts["gamma"] = script.number("algorithm.gamma")
+        section["gamma"] = verl.get_float("algorithm.gamma")
     if advantage == "gae":
-        parts["lam"] = script.number("algorithm.lam")
-    # verl trains the actor from this step on, and counts from 1.
-    alone = max(0, script.whole("trainer.critic_warmup") - 1)
-    if alone and advantage != "gae":
-        script.refuse("trainer.critic_warmup", "there is no critic, so those steps would train nothing. Set it to 0.")
-    critic = _critic(script) | {"critic.warmup_steps": alone} if advantage == "gae" else {}
-    return {f"algorithm.{key}": value for key, value in parts.items()} | critic
+        section["lam"] = verl.get_float("algorithm.lam")
+    settings = {f"algorithm.{key}": value for key, value in section.items()}
+
+    # In verl, critic_warmup is the first step that trains the actor, and steps count from 1.
+    critic_warmup_steps = max(0, verl.get_int("trainer.critic_warmup") - 1)
+    if advantage == "gae":
+        _check_critic(verl)
+        settings["critic.lr"] = verl.get_float("critic.optim.lr")
+        settings["critic.clip"] = verl.get_float("critic.cliprange_value")
+        settings["critic.warmup_steps"] = critic_warmup_steps
+    elif critic_warmup_steps:
+        verl.refuse("trainer.critic_warmup", "there is no critic, so those steps would train nothing. Set it to 0.")
+    return settings
 
 
-def _loss(script: Settings) -> dict[str, Any]:
-    parts: dict[str, Any] = {
-        "loss": script.choice("arr.actor.policy_loss.loss_mode", _LOSSES),
-        "aggregation": script.choice("arr.actor.loss_agg_mode", {name: name for name in get_args(Aggregation)}),
-        "entropy_coef": script.number("arr.actor.entropy_coeff"),
+def _policy_loss(verl: VerlSettings) -> dict[str, Any]:
+    """Return the keys of the `algorithm` section that define the policy loss."""
+    section: dict[str, Any] = {
+        "loss": verl.get_choice("arr.actor.policy_loss.loss_mode", _LOSSES),
+        "aggregation": verl.get_choice("arr.actor.loss_agg_mode", _AGGREGATIONS),
+        "entropy_coef": verl.get_float("arr.actor.entropy_coeff"),
     }
     for side in ("low", "high"):
         key = f"arr.actor.clip_ratio_{side}"
-        parts[f"clip_{side}"] = script.number("arr.actor.clip_ratio" if script.get(key) is None else key)
-    parts["clip_low"] = min(1.0, parts["clip_low"])  # a ratio is never below 0 anyway
-    if parts["loss"] == "clipped":
-        parts["dual_clip"] = script.number("arr.actor.clip_ratio_c")
-    scale, width = "arr.actor.loss_scale_factor", script.count("data.max_response_length")
-    if parts["aggregation"] == "seq-mean-token-sum-norm" and script.number(scale) not in (0, width):
-        script.refuse(scale, f"the divisor is always data.max_response_length, {width}. Leave it out.")
-    return parts
+        if verl.get(key) is None:
+            key = "arr.actor.clip_ratio"
+        section[f"clip_{side}"] = verl.get_float(key)
+    section["clip_low"] = min(1.0, section["clip_low"])  # the ratio is never below 0, so a larger value acts like 1
+    if section["loss"] == "clipped":
+        section["dual_clip"] = verl.get_float("arr.actor.clip_ratio_c")
+
+    response_length = verl.get_positive_int("data.max_response_length")
+    scale_key = "arr.actor.loss_scale_factor"
+    if section["aggregation"] == "seq-mean-token-sum-norm" and verl.get_float(scale_key) not in (0, response_length):
+        verl.refuse(scale_key, f"the loss is always divided by data.max_response_length, {response_length}. Remove it.")
+    return section
 
 
-def _kl(script: Settings) -> dict[str, Any]:
-    as_loss = script.flag("arr.actor.use_kl_loss") and script.number("arr.actor.kl_loss_coef")
-    as_reward = script.flag("algorithm.use_kl_in_reward") and script.number("algorithm.kl_ctrl.kl_coef")
-    if as_loss and as_reward:
-        script.refuse("algorithm.use_kl_in_reward", "so is actor.use_kl_loss, and a run has one KL term. Turn one off.")
-    if as_loss:
-        if script.is_set("algorithm.kl_ctrl.kl_coef") and not script.number("algorithm.kl_ctrl.kl_coef"):
-            script.notice(
-                f"algorithm.kl_ctrl.kl_coef=0 is inert, and does not turn the KL loss off: as in verl, its weight is "
-                f"actor_rollout_ref.actor.kl_loss_coef, {as_loss:g}."
-            )
-        # With a plus, the value is only logged and the gradient is k2's.
-        estimators = _ESTIMATORS | {f"{name}+": "k2" for name in _ESTIMATORS}
-        return {
-            "kl_coef": as_loss,
-            "kl_in": "loss",
-            "kl_estimator": script.choice("arr.actor.kl_loss_type", estimators),
-        }
-    if not as_reward:
-        return {}
-    estimators = _ESTIMATORS | {f"{name}+": ours for name, ours in _ESTIMATORS.items()}
-    parts = {"kl_coef": as_reward, "kl_in": "reward", "kl_estimator": script.choice("algorithm.kl_penalty", estimators)}
-    if script.choice("algorithm.kl_ctrl.type", {"fixed": False, "adaptive": True}):
-        parts["kl_target"] = script.number("algorithm.kl_ctrl.target_kl")
-        parts["kl_horizon"] = script.number("algorithm.kl_ctrl.horizon")
-    return parts
+def _kl_term(verl: VerlSettings) -> dict[str, Any]:
+    """Return the keys of the `algorithm` section for a KL loss or a KL penalty in the reward, if there is one."""
+    loss_coef = 0.0
+    if verl.get_bool("arr.actor.use_kl_loss"):
+        loss_coef = verl.get_float("arr.actor.kl_loss_coef")
+    reward_coef = 0.0
+    if verl.get_bool("algorithm.use_kl_in_reward"):
+        reward_coef = verl.get_float("algorithm.kl_ctrl.kl_coef")
 
-
-def _correction(script: Settings, is_async: bool) -> dict[str, Any]:
-    new = "algorithm.rollout_correction."
-    bypass = script.flag(f"{new}bypass_mode") if script.is_set(f"{new}bypass_mode") else is_async
-    if bypass and is_async:
-        bypass = script.flag("arr.actor.use_rollout_log_probs") and not script.flag(
-            "async_training.compute_prox_log_prob"
+    if loss_coef and reward_coef:
+        verl.refuse(
+            "algorithm.use_kl_in_reward",
+            "actor.use_kl_loss is on too, and a run can have only one KL term. Turn one off.",
         )
-    if bypass:
+    if loss_coef:
+        return _kl_loss(verl, loss_coef)
+    if reward_coef:
+        return _kl_in_reward(verl, reward_coef)
+    return {}
+
+
+def _kl_loss(verl: VerlSettings, coef: float) -> dict[str, Any]:
+    if verl.is_set("algorithm.kl_ctrl.kl_coef") and not verl.get_float("algorithm.kl_ctrl.kl_coef"):
+        verl.add_notice(
+            "algorithm.kl_ctrl.kl_coef=0 has no effect, and does not turn the KL loss off. As in verl, the weight of "
+            f"that loss is actor_rollout_ref.actor.kl_loss_coef, which is {coef:g}."
+        )
+    # A type with a plus, such as k3+, has the gradient of k2. Its own value is only logged.
+    estimators = _KL_ESTIMATORS | {f"{name}+": "k2" for name in _KL_ESTIMATORS}
+    return {"kl_coef": coef, "kl_in": "loss", "kl_estimator": verl.get_choice("arr.actor.kl_loss_type", estimators)}
+
+
+def _kl_in_reward(verl: VerlSettings, coef: float) -> dict[str, Any]:
+    # A penalty in the reward has no gradient, so a plus changes nothing.
+    estimators = _KL_ESTIMATORS | {f"{name}+": estimator for name, estimator in _KL_ESTIMATORS.items()}
+    section = {"kl_coef": coef, "kl_in": "reward", "kl_estimator": verl.get_choice("algorithm.kl_penalty", estimators)}
+    is_adaptive = verl.get_choice("algorithm.kl_ctrl.type", {"fixed": False, "adaptive": True})
+    if is_adaptive:
+        section["kl_target"] = verl.get_float("algorithm.kl_ctrl.target_kl")
+        section["kl_horizon"] = verl.get_float("algorithm.kl_ctrl.horizon")
+    return section
+
+
+def _rollout_correction(verl: VerlSettings, is_async: bool) -> dict[str, Any]:
+    """Return the keys of the `algorithm` section for importance sampling. verl has had three sets of keys for it."""
+    if _uses_bypass_mode(verl, is_async):
         return {"importance": "bypass"}
-    if script.get(f"{new}rollout_is"):
-        level, threshold = script.choice(f"{new}rollout_is", _LEVELS), f"{new}rollout_is_threshold"
-        if "_" not in script.text(threshold):
-            return _weights("truncate", level, 0.0, script.number(threshold))
-        try:
-            low, high = map(float, script.text(threshold).split("_"))
-            return _weights("mask", level, low, high)
-        except ValueError:
-            script.refuse(threshold, "it should be a number, or two as in 0.5_2.0.")
-    elif script.is_set("algorithm.rollout_is_threshold") and script.flag("algorithm.rollout_is"):
-        high = script.number("algorithm.rollout_is_threshold")
-        how = script.choice("algorithm.rollout_is_mode", {"truncate": "truncate", "mask": "mask"})
-        low = (script.number("algorithm.rollout_is_threshold_lower") or 1 / max(1, high)) if how == "mask" else 0.0
-        return _weights(how, script.choice("algorithm.rollout_is_level", _LEVELS), low, high)
-    elif (high := script.number("arr.actor.tis_imp_ratio_cap")) > 0:
-        return _weights("truncate", "token", 0.0, high)
+    if verl.get("algorithm.rollout_correction.rollout_is"):
+        return _importance_from_current_keys(verl)
+    if verl.is_set("algorithm.rollout_is_threshold") and verl.get_bool("algorithm.rollout_is"):
+        return _importance_from_verl_060_keys(verl)
+    cap = verl.get_float("arr.actor.tis_imp_ratio_cap")
+    if cap > 0:
+        return _importance_settings("truncate", "token", low=0.0, high=cap)
     return {"importance": "none"}
 
 
-def _weights(how: str, level: str, low: float, high: float) -> dict[str, Any]:
-    return {"importance": how, "importance_level": level, "importance_min": low, "importance_max": high}
+def _uses_bypass_mode(verl: VerlSettings, is_async: bool) -> bool:
+    """Return whether the sampler's log-probs are used as the old log-probs. That is the async trainer's default."""
+    key = "algorithm.rollout_correction.bypass_mode"
+    if not is_async:
+        return verl.is_set(key) and verl.get_bool(key)
+    if verl.is_set(key) and not verl.get_bool(key):
+        return False
+    if not verl.get_bool("arr.actor.use_rollout_log_probs"):
+        return False
+    return not verl.get_bool("async_training.compute_prox_log_prob")
 
 
-def _critic(script: Settings) -> dict[str, Any]:
-    if script.get("critic.enable") is not None and not script.flag("critic.enable"):
-        script.refuse("critic.enable", "gae needs a critic. Leave it out, or change algorithm.adv_estimator.")
-    twins = {f"critic.{key}": f"arr.actor.{key}" for key in _SHARED}
-    twins |= dict.fromkeys(("critic.model.path", "critic.model.tokenizer_path"), "arr.model.path")
-    for key, twin in (twins | {"critic.model.lora_rank": "arr.model.lora_rank"}).items():
-        if script.get(key) not in (None, script.get(twin)):
-            script.refuse(key, f"the critic shares that with the actor, and {script.quote(twin)}. Make them agree.")
-    changed = {
-        "optim.lr_scheduler_type": script.text("critic.optim.lr_scheduler_type") != "constant",
-        "optim.lr_warmup_steps": script.whole("critic.optim.lr_warmup_steps") > 0,
-        "optim.lr_warmup_steps_ratio": script.number("critic.optim.lr_warmup_steps_ratio") > 0,
-    }
-    off = ("hf_config_path", "custom_chat_template", "external_lib", "lora_adapter_path", "lora.rank")
-    changed |= {key: bool(script.get(f"critic.{key}")) for key in ("shuffle", "loss_scale_factor")}
-    changed |= {f"model.{key}": bool(script.get(f"critic.model.{key}")) for key in off}
-    for key in (key for key, is_changed in changed.items() if is_changed):
-        script.refuse(f"critic.{key}", "the critic is the starting model's body, at a constant rate. Leave it out.")
-    for name, value in script.subtree("critic.model.override_config").items():
-        if value and value not in (script.subtree("arr.model.override_config").get(name), {"freeze_moe_router": False}):
-            script.diagnostics.refusals.append(
-                f"critic.model.override_config.{name} is not the actor's. Make them agree."
+def _importance_from_current_keys(verl: VerlSettings) -> dict[str, Any]:
+    """Translate `algorithm.rollout_correction`. A threshold of one number truncates, and "low_high" masks."""
+    level = verl.get_choice("algorithm.rollout_correction.rollout_is", _IMPORTANCE_LEVELS)
+    threshold_key = "algorithm.rollout_correction.rollout_is_threshold"
+    threshold = verl.get_str(threshold_key)
+    if "_" not in threshold:
+        return _importance_settings("truncate", level, low=0.0, high=verl.get_float(threshold_key))
+    try:
+        low, high = map(float, threshold.split("_"))
+    except ValueError:
+        verl.refuse(threshold_key, "it should be one number, or two numbers as in 0.5_2.0.")
+        return {"importance": "none"}
+    return _importance_settings("mask", level, low, high)
+
+
+def _importance_from_verl_060_keys(verl: VerlSettings) -> dict[str, Any]:
+    """Translate `algorithm.rollout_is*`, the keys of verl 0.6.0."""
+    high = verl.get_float("algorithm.rollout_is_threshold")
+    mode = verl.get_choice("algorithm.rollout_is_mode", {"truncate": "truncate", "mask": "mask"})
+    low = 0.0
+    if mode == "mask":
+        low = verl.get_float("algorithm.rollout_is_threshold_lower") or 1 / max(1, high)
+    level = verl.get_choice("algorithm.rollout_is_level", _IMPORTANCE_LEVELS)
+    return _importance_settings(mode, level, low, high)
+
+
+def _importance_settings(mode: str, level: str, low: float, high: float) -> dict[str, Any]:
+    return {"importance": mode, "importance_level": level, "importance_min": low, "importance_max": high}
+
+
+def _check_critic(verl: VerlSettings) -> None:
+    """Refuse the critic settings that rollgrove can't follow. Its critic is a copy of the actor's initial model."""
+    if verl.get("critic.enable") is not None and not verl.get_bool("critic.enable"):
+        verl.refuse("critic.enable", "gae needs a critic. Remove it, or change algorithm.adv_estimator.")
+    for key, actor_key in _ACTOR_KEY_BY_CRITIC_KEY.items():
+        if verl.get(key) not in (None, verl.get(actor_key)):
+            verl.refuse(key, f"the critic uses the actor's value, and {verl.describe(actor_key)}. Make them agree.")
+
+    refused_keys = []
+    if verl.get_str("critic.optim.lr_scheduler_type") != "constant":
+        refused_keys.append("critic.optim.lr_scheduler_type")
+    if verl.get_int("critic.optim.lr_warmup_steps") > 0:
+        refused_keys.append("critic.optim.lr_warmup_steps")
+    if verl.get_float("critic.optim.lr_warmup_steps_ratio") > 0:
+        refused_keys.append("critic.optim.lr_warmup_steps_ratio")
+    refused_keys += [key for key in _UNSUPPORTED_CRITIC_KEYS if verl.get(key)]
+    for key in refused_keys:
+        verl.refuse(key, "the critic is always a copy of the initial model, with a constant learning rate. Remove it.")
+
+    default_moe_config = {"freeze_moe_router": False}
+    for name, value in verl.get_subtree("critic.model.override_config").items():
+        if value and value not in (verl.get_subtree("arr.model.override_config").get(name), default_moe_config):
+            verl.diagnostics.refusals.append(
+                f"critic.model.override_config.{name} differs from the actor's value. Make them agree."
             )
-    return {"critic.lr": script.number("critic.optim.lr"), "critic.clip": script.number("critic.cliprange_value")}

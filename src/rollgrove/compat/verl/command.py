@@ -1,4 +1,4 @@
-"""One call of verl's trainer: translate it, and train, plan or print."""
+"""Handling one call of verl's trainer: translate its arguments, and then train, plan or print the config."""
 
 import argparse
 import os
@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from rollgrove.compat.verl.keys import look_up, usual_name
-from rollgrove.compat.verl.machine import is_node_address
+from rollgrove.compat.verl.keys import canonical_key, look_up
+from rollgrove.compat.verl.placement import is_node_address
 from rollgrove.compat.verl.rewards import BY_DATA_SOURCE, check_data_sources
 from rollgrove.compat.verl.translate import Translation, translate
 from rollgrove.config import Config, load_config
@@ -20,100 +20,134 @@ from rollgrove.rewards.loading import import_also_from
 from rollgrove.utils.command_line import exit_status, import_trainer, output_to_stderr
 from rollgrove.utils.text import print_text
 
+# This matches train.steps=..., train.epochs=..., and train={...} with one of the two inside.
+_RUN_LENGTH_OVERRIDE = re.compile(r"train(\.steps=|\.epochs=|=.*\b(steps|epochs)\b)")
+
 
 @dataclass(frozen=True)
 class Options:
+    """The command-line options that are rollgrove's and not verl's."""
+
     action: Literal["train", "plan", "json", "config"]
-    sets: list[str]
+    """The work to do: train, print the plan as text or as JSON, or print the translated config."""
+    rollgrove_overrides: list[str]
+    """The KEY=VALUE arguments of `--set`, which are applied after the translation."""
 
 
-def read_options(arguments: Sequence[str], program: str, first: str = "") -> tuple[Options, list[str]]:
-    """Ours, and the arguments that are left for verl."""
+def parse_options(arguments: Sequence[str], program: str, usage_prefix: str = "") -> tuple[Options, list[str]]:
+    """Return rollgrove's options, and the remaining arguments, which are for verl or the script."""
     parser = argparse.ArgumentParser(
-        program,
-        f"%(prog)s {first}[KEY=VALUE ...] [--set KEY=VALUE ...] [--plan [--json] | --print-config]",
-        "Train as verl would. KEY=VALUE is an override for verl, which is applied after a script's own. What "
-        "follows -- is for the script.",
+        prog=program,
+        usage=f"%(prog)s {usage_prefix}[KEY=VALUE ...] [--set KEY=VALUE ...] [--plan [--json] | --print-config]",
+        description="Train as verl would. KEY=VALUE is an override for verl, which is applied after the script's own. "
+        "Arguments after -- are passed to the script.",
         allow_abbrev=False,
     )
-    parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="One of rollgrove's keys, applied last.")
-    instead = parser.add_mutually_exclusive_group()
-    instead.add_argument("--plan", action="store_true", help="Check everything and say what would happen.")
-    instead.add_argument("--print-config", action="store_true", help="Print the config for `rollgrove train`.")
-    parser.add_argument("--json", action="store_true", help="With --plan, print JSON alone.")
-    given, rest = parser.parse_known_args(arguments)
-    if given.json and not given.plan:
-        parser.error("--json goes with --plan")
-    sets = given.set or []
-    if sets:  # as in `--set a=1 b=2`
-        sets += (ours := [each for each in rest if _is_ours(each.partition("=")[0])])
-        rest = [each for each in rest if each not in ours]
-    if given.plan:
-        return Options("json" if given.json else "plan", sets), rest
-    return Options("config" if given.print_config else "train", sets), rest
+    parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="Set a rollgrove key. It is applied last.")
+    dry_runs = parser.add_mutually_exclusive_group()
+    dry_runs.add_argument("--plan", action="store_true", help="Check everything and print what would happen.")
+    dry_runs.add_argument("--print-config", action="store_true", help="Print the config for `rollgrove train`.")
+    parser.add_argument("--json", action="store_true", help="With --plan, print only JSON.")
+    parsed, remaining = parser.parse_known_args(arguments)
+    if parsed.json and not parsed.plan:
+        parser.error("--json needs --plan")
+
+    overrides = parsed.set or []
+    if overrides:  # in `--set a=1 b=2`, argparse gives only a=1 to the flag
+        overrides += [argument for argument in remaining if _sets_rollgrove_key(argument)]
+        remaining = [argument for argument in remaining if not _sets_rollgrove_key(argument)]
+
+    if parsed.plan:
+        return Options("json" if parsed.json else "plan", overrides), remaining
+    return Options("config" if parsed.print_config else "train", overrides), remaining
 
 
-def serve(arguments: Sequence[str], options: Options, module: str | None = None) -> str | None:
-    """Returns the text to print, unless it trains."""
+def run_trainer(arguments: Sequence[str], options: Options, module: str | None = None) -> str | None:
+    """Do what `options.action` asks for. Return the plan or the config to print, or None after training.
+
+    `arguments` are those of verl's trainer, and `module` is the entry module that the script runs, if it is known.
+    """
     if not is_node_address(os.environ.get("RAY_ADDRESS", "")):
         os.environ.pop("RAY_ADDRESS", None)
-    import_also_from(Path.cwd())  # a reward file can import from here, as under `python -m`
-    translation = translate(arguments, module, [each.partition("=")[0] for each in options.sets])
-    diagnostics, config = translation.diagnostics, _config(translation, options)
+    import_also_from(Path.cwd())  # a reward file may import from the working directory, as under `python -m`
+
+    overridden_keys = [override.partition("=")[0] for override in options.rollgrove_overrides]
+    translation = translate(arguments, module, overridden_keys)
+    diagnostics = translation.diagnostics
+    config = _build_config(translation, options)
     if options.action == "config":
         for notice in diagnostics.notices:
             print_text(f"notice: {notice}", error=True)
         return dump_yaml(config.for_saving()).rstrip()
-    for entry in (entry for entry in config.reward.functions if entry.function == BY_DATA_SOURCE):
-        column = str(entry.arguments["data_source"]).removeprefix("row.")
-        check_data_sources([*config.data.train, *(config.data.eval or ())], column)
 
+    for entry in config.reward.functions:
+        if entry.function == BY_DATA_SOURCE:
+            column = str(entry.arguments["data_source"]).removeprefix("row.")
+            check_data_sources([*config.data.train, *(config.data.eval or ())], column)
+
+    # These imports load torch, which is slow, so they come after everything that does not need it.
     import_trainer()
     from rollgrove.api.training import train_with_objects
     from rollgrove.preflight.describe import plan_text
     from rollgrove.preflight.user_objects import UserObjects
 
+    user_objects = UserObjects(notices=diagnostics.notices)
     with diagnostics.in_their_words():
         if options.action == "train":
-            train_with_objects(config, UserObjects(notices=diagnostics.notices))
+            train_with_objects(config, user_objects)
             return None
         with output_to_stderr():
-            return plan_text(config, UserObjects(notices=diagnostics.notices), options.action == "json")
+            return plan_text(config, user_objects, options.action == "json")
 
 
 def main(arguments: Sequence[str]) -> None:
-    options, rest = read_options(arguments, "python -m rollgrove.compat.verl")
+    """Run `python -m rollgrove.compat.verl`, which takes verl's arguments without a script."""
+    options, verl_arguments = parse_options(arguments, "python -m rollgrove.compat.verl")
     with exit_status():
-        if text := serve(rest, options):
+        text = run_trainer(verl_arguments, options)
+        if text:
             print_text(text)
 
 
-def _is_ours(key: str) -> bool:
-    return key in FIELDS and look_up(usual_name(key)) is None
+def _sets_rollgrove_key(argument: str) -> bool:
+    """Return whether a KEY=VALUE argument has a key that rollgrove knows and verl does not."""
+    key = argument.partition("=")[0]
+    return key in FIELDS and look_up(canonical_key(key)) is None
 
 
-def _config(translation: Translation, options: Options) -> Config:
-    length, diagnostics = translation.length, translation.diagnostics
-    limit, notices = length.settle(None)
-    config = diagnostics.config(translation.settings | limit, options.sets)
-    if any(re.match(r"train(\.steps=|\.epochs=|=.*\b(steps|epochs)\b)", each) for each in options.sets):
+def _build_config(translation: Translation, options: Options) -> Config:
+    """Return the final config. If the run's length depends on the data, load the data to count its prompts."""
+    run_length = translation.run_length
+    diagnostics = translation.diagnostics
+    length_settings, notices = run_length.resolve(num_prompts=None)
+    config = diagnostics.config(translation.settings | length_settings, options.rollgrove_overrides)
+    if any(_RUN_LENGTH_OVERRIDE.match(override) for override in options.rollgrove_overrides):
         return config
-    if length.depends_on_data and (options.action != "config" or all(map(os.path.exists, config.data.train))):
+
+    data_is_required = options.action != "config"  # --print-config also works without the data and the model
+    if run_length.depends_on_data and (data_is_required or all(map(os.path.exists, config.data.train))):
         try:
             with diagnostics.in_their_words(), output_to_stderr():
-                limit, notices = length.settle(_count_prompts(config))
+                length_settings, notices = run_length.resolve(_count_prompts(config))
         except InputError:
-            if options.action != "config":
+            if data_is_required:
                 raise
-    diagnostics.notices[:0] = notices
-    return diagnostics.config(translation.settings | limit, options.sets)
+    diagnostics.notices[:0] = notices  # the run's length is reported first
+    return diagnostics.config(translation.settings | length_settings, options.rollgrove_overrides)
 
 
 def _count_prompts(config: Config) -> int:
+    """Return the number of training prompts, after the overlong ones are dropped."""
     from rollgrove.preflight.inputs import load_inputs
     from rollgrove.preflight.user_objects import UserObjects
 
-    here = {"train.workers": 1, "rollout.workers": 0, "rollout.engine": "builtin", "cluster.address": None}
-    return len(
-        load_inputs(load_config(config, here | {"data.eval": None}), UserObjects(), training=True).train_dataset or ()
-    )
+    # Counting needs no workers, no vLLM, no cluster and no eval set.
+    local_settings = {
+        "train.workers": 1,
+        "rollout.workers": 0,
+        "rollout.engine": "builtin",
+        "cluster.address": None,
+        "data.eval": None,
+    }
+    inputs = load_inputs(load_config(config, local_settings), UserObjects(), training=True)
+    return len(inputs.train_dataset or ())

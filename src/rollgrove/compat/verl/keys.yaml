@@ -1,8 +1,18 @@
-# Every key of verl's PPO, DAPO and fully-async configs, 0.4 to 0.9.1, and of TTRL's. docs/verl.md is made from this.
+# Every key of verl's PPO, DAPO and fully-async configs, 0.4 to 0.9.1, and of TTRL's.
+# The tables in docs/verl.md are generated from this file.
+#
+# Each key is in one of four sections:
+#   translated:  it becomes a rollgrove setting, or is checked against one.
+#   unsupported: it is refused, unless it has one of the listed values.
+#   placement:   it only affects speed, memory use or where the work runs. rollgrove chooses those itself.
+#   ignored:     it has no effect on training in rollgrove, for another reason.
+#
 # arr. stands for actor_rollout_ref. Braces expand as in a shell, and a final .* covers a whole subtree.
-# A key's own entry wins over a subtree's, and the deepest subtree over the others.
+# A key's own entry has priority over a subtree's, and a deeper subtree over a shallower one.
 
-translated:  # key: [verl's default, what it becomes]
+# key: [verl's default, what it becomes]
+# Error messages use the rollgrove keys in backticks to tell the user which verl key to change.
+translated:
   data.train_files: [~/data/rlhf/gsm8k/train.parquet, "`data.train`"]
   data.val_files: [~/data/rlhf/gsm8k/test.parquet, "`data.eval`"]
   data.prompt_key: [prompt, "`data.prompt_column`"]
@@ -11,10 +21,10 @@ translated:  # key: [verl's default, what it becomes]
   data.apply_chat_template_kwargs.*: [null, "`data.chat_template_kwargs`"]
   data.max_prompt_length: [512, "`data.max_prompt_tokens`"]
   data.max_response_length: [512, "`rollout.max_new_tokens`"]
-  data.filter_overlong_prompts: [false, "`data.overlong`: drop"]
-  data.truncation: [error, "`data.overlong`: refuse, or cut"]
+  data.filter_overlong_prompts: [false, "`data.overlong`: if true, overlong prompts are dropped"]
+  data.truncation: [error, "`data.overlong`: overlong prompts are refused or truncated"]
   data.train_batch_size: [1024, "`train.prompts_per_step`"]
-  data.gen_batch_size: [null, "Under the DAPO module, the prompts drawn at a time"]
+  data.gen_batch_size: [null, "With the DAPO module, the number of prompts in a generation batch"]
   data.shuffle: [true, "`data.shuffle`"]
   data.seed: [null, "`seed`"]
   data.trust_remote_code: [false, "`model.trust_remote_code`"]
@@ -39,18 +49,18 @@ translated:  # key: [verl's default, what it becomes]
   arr.actor.optim.weight_decay: [0.01, "`train.weight_decay`"]
   arr.actor.optim.lr_scheduler_type: [constant, "`train.schedule`"]
   arr.actor.optim.lr_warmup_steps: [-1, "`train.warmup_steps`"]
-  arr.actor.optim.lr_warmup_steps_ratio: [0.0, "`train.warmup_steps`, as a share"]
+  arr.actor.optim.lr_warmup_steps_ratio: [0.0, "`train.warmup_steps`, as a fraction of the run"]
   arr.actor.optim.min_lr_ratio: [0.0, "`train.min_lr_ratio`"]
   arr.actor.optim.min_lr: [0.0, "`train.min_lr_ratio`, under Megatron"]
-  arr.actor.optim.num_cycles: [0.5, "Must be 0.5, under a cosine"]
-  arr.actor.optim.lr_decay_steps: [null, "Must be null, if the rate decays"]
+  arr.actor.optim.num_cycles: [0.5, "Must be 0.5 with a cosine schedule"]
+  arr.actor.optim.lr_decay_steps: [null, "Must be null, if the learning rate decays"]
   arr.actor.policy_loss.loss_mode: [vanilla, "`algorithm.loss`: vanilla, gspo or cispo"]
-  arr.actor.clip_ratio: [0.2, "Either of the next two, where that is null"]
+  arr.actor.clip_ratio: [0.2, "The fallback for clip_ratio_low or clip_ratio_high, if that is null"]
   arr.actor.clip_ratio_low: [0.2, "`algorithm.clip_low`"]
   arr.actor.clip_ratio_high: [0.2, "`algorithm.clip_high`"]
   arr.actor.clip_ratio_c: [3.0, "`algorithm.dual_clip`"]
   arr.actor.loss_agg_mode: [token-mean, "`algorithm.aggregation`"]
-  arr.actor.loss_scale_factor: [null, "Must be the response length, where it is read"]
+  arr.actor.loss_scale_factor: [null, "Must be the response length, with seq-mean-token-sum-norm"]
   arr.actor.entropy_coeff: [0, "`algorithm.entropy_coef`"]
   arr.actor.use_kl_loss: [false, "`algorithm.kl_in`: loss"]
   arr.actor.kl_loss_coef: [0.001, "`algorithm.kl_coef`"]
@@ -61,11 +71,11 @@ translated:  # key: [verl's default, what it becomes]
   arr.rollout.temperature: [1.0, "`rollout.temperature`"]
   arr.rollout.top_p: [1, "`rollout.top_p`"]
   arr.rollout.top_k: [-1, "`rollout.top_k`"]
-  arr.rollout.seed: [42, "`seed`, without data.seed"]
+  arr.rollout.seed: [42, "`seed`, if data.seed is not set"]
   arr.rollout.max_model_len: [null, Must leave room for prompt and response]
   arr.rollout.name: [vllm, "`rollout.engine`"]
   arr.rollout.tensor_model_parallel_size: [2, "`vllm.tensor_parallel`"]
-  arr.rollout.val_kwargs.do_sample: [false, "`eval.temperature`: set to false, it is greedy"]
+  arr.rollout.val_kwargs.do_sample: [false, "`eval.temperature`: if this is set to false, validation is greedy"]
   arr.rollout.val_kwargs.temperature: [0, "`eval.temperature`"]
   arr.rollout.val_kwargs.n: [1, "`eval.samples_per_prompt`"]
   arr.rollout.val_kwargs.top_p: [1.0, "`eval.top_p`"]
@@ -77,7 +87,7 @@ translated:  # key: [verl's default, what it becomes]
   algorithm.use_kl_in_reward: [false, "`algorithm.kl_in`: reward"]
   algorithm.kl_penalty: [kl, "`algorithm.kl_estimator`"]
   algorithm.kl_ctrl.kl_coef: [0.001, "`algorithm.kl_coef`"]
-  algorithm.kl_ctrl.type: [fixed, Whether the next two are read]
+  algorithm.kl_ctrl.type: [fixed, "If it is adaptive, target_kl and horizon are used"]
   algorithm.kl_ctrl.target_kl: [0.1, "`algorithm.kl_target`"]
   algorithm.kl_ctrl.horizon: [10000, "`algorithm.kl_horizon`"]
   algorithm.filter_groups.enable: [false, Dynamic sampling]
@@ -85,7 +95,7 @@ translated:  # key: [verl's default, what it becomes]
   algorithm.filter_groups.max_num_gen_batches: [0, "`algorithm.max_resamples`"]
   algorithm.rollout_correction.bypass_mode: [false, "`algorithm.importance`: bypass. True by default when async"]
   algorithm.rollout_correction.rollout_is: [null, "`algorithm.importance_level`"]
-  algorithm.rollout_correction.rollout_is_threshold: [2.0, "`algorithm.importance_max`; as lo_hi, a mask"]
+  algorithm.rollout_correction.rollout_is_threshold: [2.0, "`algorithm.importance_max`. Two numbers, as in 0.5_2.0, mask the weights outside that range"]
   algorithm.rollout_is: [false, "`algorithm.importance`, in verl 0.6.0"]
   algorithm.rollout_is_mode: [truncate, "`algorithm.importance`"]
   algorithm.rollout_is_level: [token, "`algorithm.importance_level`"]
@@ -100,31 +110,31 @@ translated:  # key: [verl's default, what it becomes]
   critic.grad_clip: [1.0, "Must be the actor's"]
   critic.model.lora_rank: [0, "Must be the actor's"]
   critic.optim.lr_scheduler_type: [constant, Must be constant]
-  critic.optim.lr_warmup_steps: [-1, Must be no warm-up]
-  critic.optim.lr_warmup_steps_ratio: [0.0, Must be no warm-up]
+  critic.optim.lr_warmup_steps: [-1, Must not turn warm-up on]
+  critic.optim.lr_warmup_steps_ratio: [0.0, Must not turn warm-up on]
   critic.{shuffle,loss_scale_factor,model.{hf_config_path,custom_chat_template,external_lib,lora_adapter_path,lora.rank,override_config.*}}: [null, "Must be off, if there is a critic"]
   trainer.critic_warmup: [0, "`critic.warmup_steps`"]
   reward.custom_reward_function.path: [null, "`reward.functions`"]
   reward.custom_reward_function.name: [compute_score, "`reward.functions`"]
-  reward.custom_reward_function.reward_kwargs.*: [null, Its kwargs]
+  reward.custom_reward_function.reward_kwargs.*: [null, The reward function's keyword arguments]
   reward.reward_manager.name: [naive, "naive, prime, dapo, batch or ttrl"]
   reward.reward_kwargs.overlong_buffer_cfg.enable: [false, "The reward `overlong`, under the dapo manager"]
-  reward.reward_kwargs.overlong_buffer_cfg.len: [0, Its buffer]
-  reward.reward_kwargs.overlong_buffer_cfg.penalty_factor: [0.0, Its weight]
+  reward.reward_kwargs.overlong_buffer_cfg.len: [0, The buffer length of the overlong reward]
+  reward.reward_kwargs.overlong_buffer_cfg.penalty_factor: [0.0, The weight of the overlong reward]
   reward.reward_kwargs.max_resp_len: [null, Must be the response length]
-  reward.reward_kwargs.*: [null, "Further kwargs, under the batch manager"]
+  reward.reward_kwargs.*: [null, "More keyword arguments for the reward function, with the batch manager"]
   reward.reward_model.enable: [false, "The reward `reward_model`, on the CPU"]
-  reward.reward_model.model_path: [null, Its model]
+  reward.reward_model.model_path: [null, The reward model's path]
   reward.reward_kwargs.mode: [train, "Must be train, under the ttrl manager"]
   ttrl.enable: [false, "`ttrl`"]
   ttrl.n_votes_per_prompt: [null, "`ttrl.votes_per_prompt`"]
   ttrl.n_samples_per_prompt: [null, "`rollout.samples_per_prompt`"]
-  async_training.trigger_parameter_sync_step: [4, "`train.prompts_per_step`, times the next and the mini-batch"]
-  async_training.require_batches: [1, See above]
+  async_training.trigger_parameter_sync_step: [4, "`train.prompts_per_step`, which is this × require_batches × ppo_mini_batch_size"]
+  async_training.require_batches: [1, "A factor of the step's size, as in the row above"]
   async_training.staleness_threshold: [0.1, "`rollout.max_staleness`, rounded up"]
   async_training.compute_prox_log_prob: [false, "`algorithm.importance`: true turns bypass off"]
   rollout.n: [null, "Unused when async, and otherwise the group size"]
-  rollout.total_rollout_steps: [100, "`train.steps`, counted in prompts"]
+  rollout.total_rollout_steps: [100, "`train.steps`, after dividing by the prompts per step"]
   rollout.n_gpus_per_node: [8, "`rollout.workers`"]
   rollout.nnodes: [1, "`rollout.workers`"]
   trainer.total_epochs: [30, "`train.epochs`"]
@@ -141,9 +151,10 @@ translated:  # key: [verl's default, what it becomes]
   trainer.project_name: [verl_examples, "`log.project`, and part of the default folder"]
   trainer.experiment_name: [gsm8k, "`log.name`, and part of the default folder"]
   trainer.resume_mode: [auto, "auto resumes; disable takes a new folder"]
-  trainer.logger: [[console, wandb], "`log.trackers`, if the script sets it, as far as they are installed"]
+  trainer.logger: [[console, wandb], "`log.trackers`: those that are installed, and only if the script sets this key"]
 
-spellings:  # the key above: its other names. Where a pattern ends in .*, what follows is kept.
+# canonical key: its names in other versions. If a pattern ends in .*, the rest of the key stays the same.
+aliases:
   data.max_prompt_length: arr.rollout.prompt_length
   data.max_response_length: arr.rollout.response_length
   arr.model.override_config.*: arr.model.override_config.model_config.*
@@ -164,32 +175,33 @@ spellings:  # the key above: its other names. Where a pattern ends in .*, what f
   trainer.total_epochs: rollout.total_epochs
   trainer.test_freq: rollout.test_freq
 
-unsupported:  # why: {key: the values that are accepted, of which the first is verl's default}
+# reason: {key: the accepted values, of which the first is verl's default}
+unsupported:
   the optimizer is always AdamW:
     "{arr.actor,critic}.optim.{optimizer,name}": [AdamW, adamw, adam, Adam]
     "{arr.actor,critic}.optim.optimizer_impl": [torch.optim]
     "{arr.actor,critic}.optim.{eps,override_optimizer_config.eps}": [1.0e-8]
     "{arr.actor,critic}.optim.override_optimizer_config.*": [null]
     "{arr.actor,critic}.optim.weight_decay_incr_style": [constant]
-  the schedule starts at 0, and has no other shapes:
+  the learning rate warms up from 0, and then is constant or has a cosine or linear decay:
     "{arr.actor,critic}.optim.zero_indexed_step": [true]
     "{arr.actor,critic}.optim.{lr_warmup_init,lr_min,lr_start,min_lr_factor}": [0.0]
     "{arr.actor,critic}.optim.lr_decay_ratio": [1.0]
     "{arr.actor,critic}.optim.decay_type": [linear]
-  every reply is sampled from the model's own distribution, until it ends:
+  every completion is sampled from the model's own distribution, until it ends:
     arr.rollout.do_sample: [true]
     arr.rollout.{ignore_eos,use_fire_sampling}: [false]
     arr.rollout.over_sample_rate: [0]
     arr.rollout.repetition_penalty: [1.0]
     "{skip.{rollout,rollout_tq,async_rollout}.enable,arr.rollout.skip.enable,arr.rollout.skip_rollout}": [false]
     arr.rollout.engine_kwargs.vllm.{hf_overrides.*,override_generation_config.*,logits_processors}: [null]
-  verl's tools and agent loops are classes of verl; the keys under episode take plain functions:
+  verl's tools and agent loops are built on its own classes, while rollgrove's episode keys take plain functions:
     arr.rollout.multi_turn.enable: [false]
     "{arr.rollout.multi_turn,data}.{tool_config_path,function_tool_path}": [null]
     arr.rollout.multi_turn.{interaction_config_path,completion_callback}: [null]
     arr.rollout.agent.default_agent_loop: [single_turn_agent]
     arr.rollout.agent.{agent_loop_config_path,agent_loop_manager_class,custom_async_server.path}: [null]
-  that is code written for verl's own classes:
+  it loads code that is written for verl's own classes:
     data.{custom_cls.path,sampler.class_path,datagen.path}: [null]
     "{arr.model,reward_model.model}.external_lib": [null]
     "{reward.reward_manager,reward_manager}.source": [register]
@@ -197,11 +209,11 @@ unsupported:  # why: {key: the values that are accepted, of which the first is v
     reward_model.reward_loop_source: [null, register]
     reward_model.reward_loop_module_path: [null]
     trainer.{checkpoint_callback_class,v1.sampler.custom_sampler.path}: [null]
-  the whole of each file is used, so write a shorter one:
+  every row of a data file is used, so write a shorter file:
     data.{train,val}_max_samples: [-1]
   the chat template is the tokenizer's, so save it there:
     arr.model.custom_chat_template: [null]
-  the KL reference is the starting model:
+  the KL reference is always the initial model:
     arr.ref.model.path: [null]
   only plain LoRA is trained, without dropout:
     arr.model.lora.type: [lora]
@@ -260,7 +272,8 @@ placement:
   - trainer.{balance_batch,use_v1,use_legacy_worker_impl,ray_wait_register_center_timeout,esi_redundant_time}
   - "{ray_kwargs,ray_init,transfer_queue}.*"
 
-inert:  # why: keys
+# reason: keys
+ignored:
   rollgrove has its own logs and checkpoints:
     - trainer.{log_val_generations,rollout_data_dir,validation_data_dir,del_local_ckpt_after_load,max_critic_ckpt_to_keep,remove_previous_ckpt_in_save}
     - "{arr.actor,critic}.{checkpoint.*,optim.use_checkpoint_opt_param_scheduler}"
@@ -269,7 +282,7 @@ inert:  # why: keys
     - "{arr,arr.actor,arr.ref,arr.rollout,critic,reward_model}.{profiler,profile}.*"
     - "{global_profiler.*,hydra.*,trainer.{profile_steps,npu_profile.*,controller_nsight_options.*,worker_nsight_options.*}}"
     - reward.reward_kwargs.overlong_buffer_cfg.log
-  verl derives them, or they choose its data structures:
+  verl derives them from other keys, or they only affect its internal data structures:
     - "{arr.actor,arr.ref,critic}.{rollout_n,data_loader_seed,optim.total_training_steps}"
     - data.{return_raw_input_ids,return_raw_chat,return_full_prompt,validation_shuffle}
     - "{arr.ref.{optim.*,load_weight},reward_model.load_weight,critic.kl_ctrl.*,arr.rollout.do_vote}"

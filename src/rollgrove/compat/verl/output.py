@@ -1,82 +1,104 @@
-"""Where a script's run goes, and what it evaluates, saves and logs."""
+"""Translating verl's settings for evaluation, the output folder, checkpoints and trackers."""
 
 # ruff: noqa: PTH110, PTH111
-# Unlike Path's methods, these functions never raise on an odd name.
+# Unlike the methods of Path, os.path.exists and os.path.expanduser never raise an error for an unusual name.
 
-import itertools
 import os
 from pathlib import Path
 from typing import Any
 
 from rollgrove.compat.machine import usable_trackers
-from rollgrove.compat.verl.settings import Settings
+from rollgrove.compat.verl.settings import VerlSettings
 from rollgrove.runs.files import is_temporary
 from rollgrove.runs.folder import RunFolder
 from rollgrove.runs.lock import LOCK_NAME
 
 
-def paths(script: Settings, key: str) -> list[str]:
-    value = script.get(key)
-    return [os.path.expanduser(str(each)) for each in (value if isinstance(value, list) else [value]) if each]
-
-
-def evaluation(script: Settings) -> dict[str, Any]:
-    at_start, every = script.flag("trainer.val_before_train"), max(0, script.whole("trainer.test_freq"))
-    if not (at_start or every) or not (files := paths(script, "data.val_files")):
+def translate_evaluation(verl: VerlSettings) -> dict[str, Any]:
+    """Return `data.eval` and the `eval.*` settings, or nothing if the script does not validate."""
+    at_start = verl.get_bool("trainer.val_before_train")
+    interval = max(0, verl.get_int("trainer.test_freq"))
+    if not at_start and not interval:
         return {}
-    if not script.is_set("data.val_files") and not os.path.exists(files[0]):
-        script.notice("data.val_files is not set, so nothing is evaluated.")
+    files = verl.get_paths("data.val_files")
+    if not files:
         return {}
-    settings = {"data.eval": files, "eval.at_start": at_start, "eval.every": every}
-    options = "arr.rollout.val_kwargs."
-    greedy = script.is_set(f"{options}do_sample") and not script.flag(f"{options}do_sample")
-    if not greedy and (temperature := script.number(f"{options}temperature")):
-        top_k = script.whole(f"{options}top_k")
-        settings |= {
-            "eval.temperature": temperature,
-            "eval.samples_per_prompt": script.count(f"{options}n"),
-            "eval.top_p": script.number(f"{options}top_p"),
-            "eval.top_k": top_k if top_k > 0 else None,
-        }
-    elif script.flag(f"{options}do_sample"):
-        script.notice("validation is greedy, since val_kwargs.temperature is 0.")
-    return settings
+    if not verl.is_set("data.val_files") and not os.path.exists(files[0]):  # verl's default file is missing
+        verl.add_notice("data.val_files is not set, so nothing is evaluated.")
+        return {}
+    return {"data.eval": files, "eval.at_start": at_start, "eval.every": interval} | _eval_sampling(verl)
 
 
-def records(script: Settings, output_is_chosen: bool) -> dict[str, Any]:
-    folder = Path(os.path.expanduser(script.text("trainer.default_local_dir")))
-    resumes = script.choice("trainer.resume_mode", {"auto": True, "disable": False})
+def _eval_sampling(verl: VerlSettings) -> dict[str, Any]:
+    """Return the sampling settings of evaluation, or nothing if it is greedy, which is rollgrove's default."""
+    do_sample_key = "arr.rollout.val_kwargs.do_sample"
+    if verl.is_set(do_sample_key) and not verl.get_bool(do_sample_key):
+        return {}
+    temperature = verl.get_float("arr.rollout.val_kwargs.temperature")
+    if not temperature:
+        if verl.get_bool(do_sample_key):
+            verl.add_notice("validation is greedy, since val_kwargs.temperature is 0.")
+        return {}
+
+    top_k = verl.get_int("arr.rollout.val_kwargs.top_k")
     return {
-        "output": str(folder if output_is_chosen else _usable(script, folder, resumes)),
-        "checkpoint.every": max(0, script.whole("trainer.save_freq")),
-        "checkpoint.minutes": None,
-        "checkpoint.keep": max(0, script.whole("trainer.max_actor_ckpt_to_keep")) or None,
-        **_trackers(script),
+        "eval.temperature": temperature,
+        "eval.samples_per_prompt": verl.get_positive_int("arr.rollout.val_kwargs.n"),
+        "eval.top_p": verl.get_float("arr.rollout.val_kwargs.top_p"),
+        "eval.top_k": top_k if top_k > 0 else None,
     }
 
 
-def _trackers(script: Settings) -> dict[str, Any]:
-    """verl's default has wandb, but nothing is uploaded that a script has not asked for."""
-    loggers = script.get("trainer.logger") or []
-    names = [str(name) for name in (loggers if isinstance(loggers, list) else [loggers]) if name != "console"]
-    if not script.is_set("trainer.logger") or not (trackers := usable_trackers(names, script.notice)):
+def translate_output(verl: VerlSettings, output_is_overridden: bool) -> dict[str, Any]:
+    """Return `output`, and the `checkpoint.*` and `log.*` settings."""
+    folder = Path(os.path.expanduser(verl.get_str("trainer.default_local_dir")))
+    resume = verl.get_choice("trainer.resume_mode", {"auto": True, "disable": False})
+    if not output_is_overridden:
+        folder = _choose_run_folder(verl, folder, resume)
+    return {
+        "output": str(folder),
+        "checkpoint.every": max(0, verl.get_int("trainer.save_freq")),
+        "checkpoint.minutes": None,
+        "checkpoint.keep": max(0, verl.get_int("trainer.max_actor_ckpt_to_keep")) or None,
+        **_trackers(verl),
+    }
+
+
+def _trackers(verl: VerlSettings) -> dict[str, Any]:
+    """Return the `log.*` settings. verl's default includes wandb, but nothing is uploaded unless the script asks."""
+    loggers = verl.get("trainer.logger") or []
+    if not verl.is_set("trainer.logger"):
         return {}
-    project = None if trackers == ["tensorboard"] else script.text("trainer.project_name")
-    return {"log.trackers": trackers, "log.project": project, "log.name": script.text("trainer.experiment_name")}
+    if not isinstance(loggers, list):
+        loggers = [loggers]
+    trackers = usable_trackers([str(name) for name in loggers if name != "console"], verl.add_notice)
+    if not trackers:
+        return {}
+    project = None if trackers == ["tensorboard"] else verl.get_str("trainer.project_name")
+    return {"log.trackers": trackers, "log.project": project, "log.name": verl.get_str("trainer.experiment_name")}
 
 
-def _usable(script: Settings, folder: Path, resumes: bool) -> Path:
-    """Scripts often put their own log in the folder first, and verl may have used it."""
-    if resumes and os.path.exists(folder / "latest_checkpointed_iteration.txt") and not _has_run(folder / "rollgrove"):
-        script.notice(f"{folder} has checkpoints of verl, which can't be resumed. This run starts from the beginning.")
-    present = list(folder.iterdir()) if os.access(folder, os.R_OK) and folder.is_dir() else []
-    if any(path.name != LOCK_NAME and not is_temporary(path) for path in present) and not _has_run(folder):
-        folder /= "rollgrove"
-    if resumes or not _has_run(folder):
+def _choose_run_folder(verl: VerlSettings, folder: Path, resume: bool) -> Path:
+    """Return the script's output folder, or another one if using it would mix with or overwrite other files."""
+    subfolder = folder / "rollgrove"
+    if resume and os.path.exists(folder / "latest_checkpointed_iteration.txt") and not RunFolder(subfolder).has_run:
+        verl.add_notice(f"{folder} has checkpoints of verl, which can't be resumed. This run starts from step 0.")
+
+    # Scripts often put their own log in the folder first, and verl may have used the folder too.
+    if _has_files(folder) and not RunFolder(folder).has_run:
+        folder = subfolder
+    if resume or not RunFolder(folder).has_run:
         return folder
-    script.notice(f"trainer.resume_mode is disable, so the run in {folder} is left as it is.")
-    return next(path for n in itertools.count(2) if not os.path.exists(path := Path(f"{folder}-{n}")))
+
+    verl.add_notice(f"trainer.resume_mode is disable, so the run in {folder} is kept and a new folder is used.")
+    suffix = 2
+    while os.path.exists(f"{folder}-{suffix}"):
+        suffix += 1
+    return Path(f"{folder}-{suffix}")
 
 
-def _has_run(folder: Path) -> bool:
-    return RunFolder(folder).has_run
+def _has_files(folder: Path) -> bool:
+    """Return whether a folder holds anything but rollgrove's lock and temporary files."""
+    if not os.access(folder, os.R_OK) or not folder.is_dir():
+        return False
+    return any(path.name != LOCK_NAME and not is_temporary(path) for path in folder.iterdir())

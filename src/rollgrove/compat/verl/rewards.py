@@ -1,4 +1,7 @@
-"""verl's reward function, manager and model, as entries of reward.functions."""
+"""Translating verl's reward function, reward manager and reward model into entries of `reward.functions`."""
+
+# ruff: noqa: PTH111
+# Unlike Path.expanduser, os.path.expanduser never raises an error for an unusual name.
 
 import os
 import re
@@ -7,76 +10,111 @@ from pathlib import Path
 from typing import Any
 
 from rollgrove.compat.verl import scorers
-from rollgrove.compat.verl.configs import Trainer
-from rollgrove.compat.verl.settings import Settings
+from rollgrove.compat.verl.config_files import TrainerKind
+from rollgrove.compat.verl.settings import VerlSettings
 from rollgrove.errors import InputError
 from rollgrove.utils.text import excerpt
 
 BY_DATA_SOURCE = f"{scorers.__name__}:by_data_source"
-_MANAGERS = ("naive", "prime", "dapo", "batch", "ttrl")
-_NEEDS_VERL = re.compile(rb"(?m)^\s*(from\s+(verl\b|\.)|import\s+verl\b)")
-_OVERLONG = "reward.reward_kwargs.overlong_buffer_cfg."
+"""The reward of a script without a custom function. Stored configs hold this name, so the function must not move."""
+
+_REWARD_MANAGERS = ("naive", "prime", "dapo", "batch", "ttrl")
+_TTRL_REWARD_PATH = re.compile(r"(^|/)reward_score/ttrl\w*/|(^|/)ttrl_math(/__init__)?\.py$")
+# A relative import counts too, since TTRL's reward file is inside the verl package.
+_VERL_IMPORT = re.compile(rb"(?m)^\s*(from\s+(verl\b|\.)|import\s+verl\b)")
 
 
-def manager(script: Settings, trainer: Trainer) -> str:
-    if trainer == "dapo" and not script.is_set("reward.reward_manager.name"):
+def read_reward_manager(verl: VerlSettings, trainer: TrainerKind) -> str:
+    """Return the name of verl's reward manager. The DAPO recipe has its own default."""
+    if trainer == "dapo" and not verl.is_set("reward.reward_manager.name"):
         return "dapo"
-    return script.choice("reward.reward_manager.name", {name: name for name in _MANAGERS})
+    return verl.get_choice("reward.reward_manager.name", {name: name for name in _REWARD_MANAGERS})
 
 
-def reward_functions(script: Settings, manager: str, votes: bool) -> list[dict[str, Any]]:
-    entries = [_main_reward(script, manager, votes)]
-    if manager == "dapo" and script.flag(f"{_OVERLONG}enable"):
-        limit, key = script.count("data.max_response_length"), "reward.reward_kwargs.max_resp_len"
-        if script.whole(key) not in (0, limit):
-            script.refuse(key, f"the penalty ends at data.max_response_length, {limit}. Make them agree.")
-        weight, buffer = script.number(f"{_OVERLONG}penalty_factor"), script.count(f"{_OVERLONG}len")
-        entries.append({"function": "overlong", "weight": weight, "kwargs": {"buffer": buffer}})
+def translate_reward_functions(verl: VerlSettings, reward_manager: str, uses_ttrl: bool) -> list[dict[str, Any]]:
+    """Return the entries of `reward.functions`: the main reward, and then DAPO's length penalty if it is on."""
+    entries = [_main_reward(verl, reward_manager, uses_ttrl)]
+    if reward_manager == "dapo" and verl.get_bool("reward.reward_kwargs.overlong_buffer_cfg.enable"):
+        entries.append(_overlong_penalty(verl))
     return entries
 
 
-def _main_reward(script: Settings, manager: str, votes: bool) -> dict[str, Any]:
-    path = os.path.expanduser(script.text("reward.custom_reward_function.path"))  # noqa: PTH111 (it never raises)
-    if script.flag("reward.reward_model.enable"):
-        if path:
-            script.refuse("reward.reward_model.enable", "a function can't call that model. Use one of the two.")
-        script.notice("the reward model runs on the CPU, and its score alone is the reward.")
-        model = os.path.expanduser(script.text("reward.reward_model.model_path"))  # noqa: PTH111
-        return {"function": "reward_model", "kwargs": {"model": model}}
-    if why := _ttrls_own_but_unusable(path):
-        script.get("reward.custom_reward_function.name")
-        script.notice(f"TTRL's reward file {path} {why}, so the built-in grader math is used in its place.")
-    if why or (votes and not path):
-        return {"function": "math"}
-    # Our `answer` is checked before the run, and is the vote under TTRL. A function may not need it otherwise.
-    answer = "answer" if votes or not path else "row.reward_model.ground_truth"
-    row = {"data_source": f"row.{script.text('data.reward_fn_key')}", "ground_truth": answer}
-    if not path:
-        return {"function": BY_DATA_SOURCE, "arguments": {"solution_str": "completion", **row}}
-    row["extra_info"] = "row.extra_info.*"
-    entry = {
-        "function": f"{path.removeprefix('pkg://').removeprefix('file://')}:"
-        + (script.text("reward.custom_reward_function.name") or "compute_score"),
-        "kwargs": script.subtree("reward.custom_reward_function.reward_kwargs"),
+def _overlong_penalty(verl: VerlSettings) -> dict[str, Any]:
+    response_length = verl.get_positive_int("data.max_response_length")
+    if verl.get_int("reward.reward_kwargs.max_resp_len") not in (0, response_length):
+        verl.refuse(
+            "reward.reward_kwargs.max_resp_len",
+            f"the overlong buffer always ends at data.max_response_length, {response_length}. Make them agree.",
+        )
+    return {
+        "function": "overlong",
+        "weight": verl.get_float("reward.reward_kwargs.overlong_buffer_cfg.penalty_factor"),
+        "kwargs": {"buffer": verl.get_positive_int("reward.reward_kwargs.overlong_buffer_cfg.len")},
     }
-    if manager != "batch":
-        return entry | {"arguments": {"solution_str": "completion", **row}}
-    lists = {"solution_strs": "completions", **{f"{name}s": [source] for name, source in row.items()}}
-    kwargs = script.subtree("reward.reward_kwargs") | script.subtree("reward.custom_reward_function.reward_kwargs")
-    return entry | {"arguments": lists, "kwargs": kwargs}
 
 
-def _ttrls_own_but_unusable(path: str) -> str | None:
-    if not re.search(r"(^|/)reward_score/ttrl\w*/|(^|/)ttrl_math(/__init__)?\.py$", path):
+def _main_reward(verl: VerlSettings, reward_manager: str, uses_ttrl: bool) -> dict[str, Any]:
+    """Return the entry for the reward model, the `math` grader, the custom function or the scorers by data source."""
+    path = os.path.expanduser(verl.get_str("reward.custom_reward_function.path"))
+    if verl.get_bool("reward.reward_model.enable"):
+        if path:
+            verl.refuse(
+                "reward.reward_model.enable", "a custom reward function can't call that model. Use one of the two."
+            )
+        verl.add_notice("the reward model runs on the CPU, and its score is the whole reward.")
+        model_path = os.path.expanduser(verl.get_str("reward.reward_model.model_path"))
+        return {"function": "reward_model", "kwargs": {"model": model_path}}
+
+    problem = _problem_with_ttrl_reward_file(path)
+    if problem:
+        verl.get("reward.custom_reward_function.name")  # mark it as read: the notice below covers it
+        verl.add_notice(f"TTRL's reward file {path} {problem}, so the built-in grader math is used instead.")
+    if problem or (uses_ttrl and not path):
+        return {"function": "math"}
+
+    # rollgrove's `answer` must exist in every row, which is checked before the run. Under TTRL it is the majority
+    # vote. Otherwise a custom function gets the raw column, since it may not need a ground truth at all.
+    row_arguments = {
+        "data_source": f"row.{verl.get_str('data.reward_fn_key')}",
+        "ground_truth": "answer" if uses_ttrl or not path else "row.reward_model.ground_truth",
+    }
+    if not path:
+        return {"function": BY_DATA_SOURCE, "arguments": {"solution_str": "completion", **row_arguments}}
+    return _custom_function(verl, path, reward_manager, row_arguments | {"extra_info": "row.extra_info.*"})
+
+
+def _custom_function(
+    verl: VerlSettings, path: str, reward_manager: str, row_arguments: dict[str, str]
+) -> dict[str, Any]:
+    """Return the entry for a `custom_reward_function`. `row_arguments` maps its parameters to their sources."""
+    location = path.removeprefix("pkg://").removeprefix("file://")
+    name = verl.get_str("reward.custom_reward_function.name") or "compute_score"
+    kwargs = verl.get_subtree("reward.custom_reward_function.reward_kwargs")
+
+    arguments: dict[str, Any]
+    if reward_manager == "batch":
+        # The function takes lists, under plural names. A source in brackets is repeated for each sample of the group.
+        arguments = {"solution_strs": "completions"}
+        arguments |= {f"{parameter}s": [source] for parameter, source in row_arguments.items()}
+        kwargs = verl.get_subtree("reward.reward_kwargs") | kwargs
+    else:
+        arguments = {"solution_str": "completion", **row_arguments}
+    return {"function": f"{location}:{name}", "kwargs": kwargs, "arguments": arguments}
+
+
+def _problem_with_ttrl_reward_file(path: str) -> str | None:
+    """Return why the TTRL repository's reward file can't be used, or None if it can, or if `path` is another file."""
+    if not _TTRL_REWARD_PATH.search(path):
         return None
     try:
-        return "needs verl to import" if _NEEDS_VERL.search(Path(path).read_bytes()) else None
+        source = Path(path).read_bytes()
     except OSError:
-        return "is not there"
+        return "is missing"
+    return "needs verl to import" if _VERL_IMPORT.search(source) else None
 
 
 def check_data_sources(files: Iterable[str], column: str) -> None:
-    """Before the run, since a source without a scorer may first come up days into it."""
+    """Raise InputError if a row's data source has no scorer. The run itself might reach that row only after days."""
     import pyarrow
     from pyarrow import parquet
 
@@ -84,10 +122,11 @@ def check_data_sources(files: Iterable[str], column: str) -> None:
         try:
             table = parquet.ParquetFile(file).read([column])
         except (OSError, pyarrow.ArrowException):
-            continue  # the data's own checks say more
+            continue  # loading the data will give a better error message
         sources = table.column(0).to_pylist() if table.num_columns else [None]
-        if unknown := [source for source in dict.fromkeys(map(str, sources)) if not scorers.scorer_for(source)]:
-            raise InputError(
-                f"{file} has {column} {excerpt(unknown[0])}, for which there is no built-in scorer. Set "
-                "custom_reward_function.path, or choose a grader, as in --set reward.functions=math."
-            )
+        for source in dict.fromkeys(map(str, sources)):
+            if scorers.find_scorer(source) is None:
+                raise InputError(
+                    f"{file} has {column} {excerpt(source)}, for which there is no built-in scorer. Set "
+                    "custom_reward_function.path, or choose a grader, as in --set reward.functions=math."
+                )

@@ -1,53 +1,78 @@
-"""The scorers that verl chooses by a row's `data_source`."""
+"""Counterparts of verl's default scorers, which it chooses by a row's `data_source`."""
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from rollgrove.rewards.builtin.graders import Math
 
-Scored = tuple[bool, str | None]
-"""Whether the reply is right, and its answer."""
+Grade = tuple[bool, str | None]
+"""A pair: whether the completion is correct, and the answer that was extracted from it."""
 
-_TAIL = 300
-
-
-def _after_hashes(completion: str, answer: Any) -> Scored:
-    numbers = re.findall(r"#### (-?[\d.,]+)", completion[-_TAIL:])
-    guess = numbers[-1].replace(",", "") if numbers else None
-    return guess == str(answer), guess
+# As in verl, some scorers look for the answer only in this many characters at the end of the completion.
+_TAIL_CHARACTERS = 300
 
 
-def _boxed(completion: str, answer: Any) -> Scored:
-    return Math().matches(answer, guess := Math().extract(completion)), guess
+@dataclass(frozen=True)
+class DataSourceScorer:
+    """The grading rule of a data source. A correct completion always scores 1."""
+
+    grade: Callable[[str, Any], Grade]
+    """The function that compares a completion with the ground truth."""
+    wrong_score: float = 0.0
 
 
-def _boxed_or_stated(completion: str, answer: Any) -> Scored:
-    return Math().matches(answer, guess := Math(accept_stated=True).extract(completion)), guess
+def _grade_gsm8k(completion: str, ground_truth: Any) -> Grade:
+    """Compare the last `#### number` with the ground truth, as text."""
+    numbers = re.findall(r"#### (-?[\d.,]+)", completion[-_TAIL_CHARACTERS:])
+    prediction = numbers[-1].replace(",", "") if numbers else None
+    return prediction == str(ground_truth), prediction
 
 
-def _answer_line(completion: str, answer: Any) -> Scored:
-    if not (lines := re.findall(r"(?i)answer\s*:\s*(.+)", completion[-_TAIL:])):
-        return _boxed(completion[-_TAIL:], answer)
-    guess = Math().extract(lines[-1]) or lines[-1].strip(" *$.\r")
-    return Math().matches(answer, guess or None), guess
+def _grade_boxed(completion: str, ground_truth: Any) -> Grade:
+    """Grade the last boxed answer."""
+    prediction = Math().extract(completion)
+    return Math().matches(ground_truth, prediction), prediction
 
 
-SCORERS: dict[str, tuple[Callable[[str, Any], Scored], float]] = {
-    "openai/gsm8k": (_after_hashes, 0.0),
-    "lighteval/MATH|DigitalLearningGmbH/MATH-lighteval|HuggingFaceH4/MATH-500": (_boxed, 0.0),
-    "math|math_dapo|math_dapo_reasoning|aime.*": (_answer_line, -1.0),
-    "numina_(aops_forum|synthetic_math|amc_aime|synthetic_amc|cn_k12|olympiads)": (_boxed_or_stated, 0.0),
+def _grade_boxed_or_stated(completion: str, ground_truth: Any) -> Grade:
+    """Grade the last boxed answer, or else an answer that is stated in words."""
+    prediction = Math(accept_stated=True).extract(completion)
+    return Math().matches(ground_truth, prediction), prediction
+
+
+def _grade_answer_line(completion: str, ground_truth: Any) -> Grade:
+    """Grade the last `Answer:` line near the end of the completion, or else a boxed answer there."""
+    tail = completion[-_TAIL_CHARACTERS:]
+    answers = re.findall(r"(?i)answer\s*:\s*(.+)", tail)
+    if not answers:
+        return _grade_boxed(tail, ground_truth)
+    prediction = Math().extract(answers[-1]) or answers[-1].strip(" *$.\r")
+    return Math().matches(ground_truth, prediction or None), prediction
+
+
+_SCORERS_BY_PATTERN = {
+    "openai/gsm8k": DataSourceScorer(_grade_gsm8k),
+    "lighteval/MATH|DigitalLearningGmbH/MATH-lighteval|HuggingFaceH4/MATH-500": DataSourceScorer(_grade_boxed),
+    "math|math_dapo|math_dapo_reasoning|aime.*": DataSourceScorer(_grade_answer_line, wrong_score=-1.0),
+    "numina_(aops_forum|synthetic_math|amc_aime|synthetic_amc|cn_k12|olympiads)": DataSourceScorer(
+        _grade_boxed_or_stated
+    ),
 }
-"""By a pattern of sources: the scorer, and what a wrong reply gets."""
 
 
-def scorer_for(data_source: object) -> tuple[Callable[[str, Any], Scored], float] | None:
-    return next((found for pattern, found in SCORERS.items() if re.fullmatch(pattern, str(data_source))), None)
+def find_scorer(data_source: object) -> DataSourceScorer | None:
+    for pattern, scorer in _SCORERS_BY_PATTERN.items():
+        if re.fullmatch(pattern, str(data_source)):
+            return scorer
+    return None
 
 
 def by_data_source(data_source: str, solution_str: str, ground_truth: Any) -> dict[str, Any]:
-    if (found := scorer_for(data_source)) is None:
+    """Score a completion with the scorer for its data source, like verl's `default_compute_score`."""
+    scorer = find_scorer(data_source)
+    if scorer is None:
         raise ValueError(f"there is no built-in scorer for the data source {data_source!r}")
-    right, guess = found[0](solution_str, ground_truth)
-    return {"score": 1.0 if right else found[1], "acc": right, "pred": guess}
+    is_correct, prediction = scorer.grade(solution_str, ground_truth)
+    return {"score": 1.0 if is_correct else scorer.wrong_score, "acc": is_correct, "pred": prediction}

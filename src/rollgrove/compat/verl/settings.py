@@ -1,97 +1,124 @@
-"""A script's settings over verl's defaults. Whatever is set and never read is accounted for."""
+"""Typed access to a script's settings, with verl's defaults for the keys that it leaves out."""
 
 import math
 import os
-import re
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from rollgrove.compat.diagnostics import Diagnostics
-from rollgrove.compat.verl.keys import KEYS, in_full, is_section, look_up, suggestion, usual_name
-from rollgrove.compat.verl.overrides import DELETE
-from rollgrove.errors import InputError
-from rollgrove.utils.text import did_you_mean, excerpt
+from rollgrove.compat.verl.interpolation import MergedOverrides, format_value
+from rollgrove.compat.verl.keys import KEYS, default_value, expand_prefix, look_up, suggest_key
+from rollgrove.utils.text import did_you_mean
 
 T = TypeVar("T")
 
-_INNERMOST = re.compile(r"(?<!\\)\$\{([^{}]*)\}")
-_UNSET = object()
 
+class VerlSettings:
+    """The settings of one call of verl's trainer.
 
-class Settings:
-    """Keys are given by their usual names, and may begin with `arr.` as in the table."""
+    The methods take canonical keys, in which `arr.` may stand for `actor_rollout_ref.`.
 
-    def __init__(self, changes: Iterable[tuple[str, Any]]) -> None:
-        self.diagnostics = Diagnostics({name: key.text for name, key in KEYS.items() if key.kind == "translated"})
-        self._written: dict[str, Any] = {}
-        self._spellings: dict[str, list[str]] = defaultdict(list)
-        self._read: set[str] = set()
-        self._referred_to: set[str] = set()
-        for name, value in changes:
-            self._write(name, value)
-        for name in self._written:
-            self._spellings[usual_name(name)].append(name)
+    The `get` methods don't raise for a bad value. They record a refusal and return a usable value, so that the
+    translation goes on and the user sees all errors at once. They also mark the key as read, and
+    `report_unread_keys` reports the others. So read a key only if its value has an effect.
+    """
 
-    def refuse(self, key: str, why: str) -> None:
-        self.diagnostics.refusals.append(f"{self.quote(key)}, but {why}")
+    def __init__(self, overrides: Iterable[tuple[str, Any]]) -> None:
+        translated = {key: info.description for key, info in KEYS.items() if info.kind == "translated"}
+        self.diagnostics = Diagnostics(translated)
+        self._overrides = MergedOverrides(overrides, self.diagnostics)
+        self._read_keys: set[str] = set()
 
-    def notice(self, text: str) -> None:
+    def refuse(self, key: str, reason: str) -> None:
+        """Record the error "<key> is <value>, but <reason>"."""
+        self.diagnostics.refusals.append(f"{self.describe(key)}, but {reason}")
+
+    def add_notice(self, text: str) -> None:
         self.diagnostics.notices.append(text)
 
-    def quote(self, key: str) -> str:
-        """The key as the script spells it, with its value."""
-        key = in_full(key)
-        if not self.is_set(key):
-            return f"{key} is {_shown(self._value(key))}" + " by default" * (key not in self._written)
-        name = next(name for name in self._spellings[key] if self._resolved(name) is not None)
-        return f"{name} is {_shown(self._resolved(name))}"
+    def describe(self, key: str) -> str:
+        """Return "<key> is <value>" for a message, with the key under the name that the script uses."""
+        key = expand_prefix(key)
+        if self.is_set(key):
+            name, value = next(iter(self._non_null_values(key).items()))
+            return f"{name} is {format_value(value)}"
+        text = f"{key} is {format_value(self._value(key))}"
+        return text if key in self._overrides.raw_values else f"{text} by default"
 
     def is_set(self, key: str) -> bool:
-        return any(self._resolved(name) is not None for name in self._spellings.get(in_full(key), ()))
+        """Return whether the script gives the key a value other than null. This does not mark the key as read."""
+        names = self._overrides.names_by_key.get(expand_prefix(key), ())
+        return any(self._overrides.resolve(name) is not None for name in names)
 
     def get(self, key: str) -> Any:
-        self._read.add(in_full(key))
-        return self._value(in_full(key))
+        """Return the script's value or verl's default, without a check of its type."""
+        key = expand_prefix(key)
+        self._read_keys.add(key)
+        return self._value(key)
 
-    def flag(self, key: str) -> bool:
+    def get_bool(self, key: str) -> bool:
         value = self.get(key)
-        if isinstance(value, str) and value.lower() in ("true", "false"):  # as from the environment
+        if isinstance(value, str) and value.lower() in ("true", "false"):  # environment variables are strings
             return value.lower() == "true"
-        return bool(value if value in (True, False, None) else self._wrong(key, "true or false"))
+        if value not in (True, False, None):
+            value = self._refuse_type(key, "true or false")
+        return bool(value)
 
-    def number(self, key: str) -> float:
-        """Null, like an unset key without a default, is 0."""
+    def get_float(self, key: str) -> float:
+        """Return a finite number. Null counts as 0, and so does an unset key without a default."""
         value = self.get(key)
+        if value is None:
+            return 0.0
         try:
-            number = math.nan if isinstance(value, bool) else float(0 if value is None else value)
+            number = math.nan if isinstance(value, bool) else float(value)
         except (TypeError, ValueError, OverflowError):
             number = math.nan
-        return number if math.isfinite(number) else float(self._wrong(key, "a number") or 0)
+        if not math.isfinite(number):
+            return float(self._refuse_type(key, "a number") or 0)
+        return number
 
-    def whole(self, key: str) -> int:
-        return int(number if (number := self.number(key)) % 1 == 0 else self._wrong(key, "a whole number") or 0)
+    def get_int(self, key: str) -> int:
+        number = self.get_float(key)
+        if number % 1 != 0:
+            return int(self._refuse_type(key, "a whole number") or 0)
+        return int(number)
 
-    def count(self, key: str) -> int:
-        return max(1, number if (number := self.whole(key)) > 0 else self._wrong(key, "at least 1") or 1)
+    def get_positive_int(self, key: str) -> int:
+        number = self.get_int(key)
+        if number < 1:
+            number = self._refuse_type(key, "at least 1") or 1
+        return max(1, number)
 
-    def text(self, key: str) -> str:
+    def get_str(self, key: str) -> str:
+        """Return the value as a string. Null counts as the empty string."""
         value = self.get(key)
-        value = self._wrong(key, "text") if isinstance(value, list) else value
+        if isinstance(value, list):
+            value = self._refuse_type(key, "text")
         return "" if value is None else str(value)
 
-    def choice(self, key: str, meanings: Mapping[str, T]) -> T:
-        if (value := self.text(key)) not in meanings:
-            hint = did_you_mean(value, meanings)
-            self.refuse(key, f"that is not supported.{hint} The choices are {', '.join(meanings)}.")
-        return meanings.get(value, next(iter(meanings.values())))
+    def get_paths(self, key: str) -> list[str]:
+        """Return the paths of a key that holds one path or a list of them, with `~` expanded."""
+        value = self.get(key)
+        paths = value if isinstance(value, list) else [value]
+        # Path.expanduser would raise an error for an unknown user.
+        return [os.path.expanduser(str(path)) for path in paths if path]  # noqa: PTH111
 
-    def subtree(self, prefix: str) -> dict[str, Any]:
-        """What is set below `prefix`, apart from the keys with entries of their own."""
+    def get_choice(self, key: str, choices: Mapping[str, T]) -> T:
+        """Return what `choices` maps the key's value to. Any other value is refused, and gives the first choice."""
+        value = self.get_str(key)
+        if value in choices:
+            return choices[value]
+        self.refuse(key, f"that is not supported.{did_you_mean(value, choices)} The choices are {', '.join(choices)}.")
+        return next(iter(choices.values()))
+
+    def get_subtree(self, section: str) -> dict[str, Any]:
+        """Return the settings below `section` as nested dicts, without the keys that have their own table entries."""
+        prefix = f"{expand_prefix(section)}."
         tree: dict[str, Any] = {}
-        prefix = f"{in_full(prefix)}."
-        for key in [key for key in self._spellings if key.startswith(prefix) and look_up(key) is KEYS[f"{prefix}*"]]:
+        for key in self._overrides.names_by_key:
+            if not key.startswith(prefix) or look_up(key) is not KEYS[f"{prefix}*"]:
+                continue
             *parents, leaf = key.removeprefix(prefix).split(".")
             node = tree
             for parent in parents:
@@ -99,100 +126,55 @@ class Settings:
             node[leaf] = self.get(key)
         return tree
 
-    def account_for_the_rest(self) -> None:
-        left: dict[str, list[str]] = defaultdict(list)
-        values = {key: self._value(key) for key in list(self._spellings)}
+    def report_unread_keys(self) -> None:
+        """Refuse, or list in a notice, each key that the script sets and the translation has not read."""
+        # Resolve every value first, to learn which keys the interpolations refer to.
+        values = {key: self._value(key) for key in self._overrides.names_by_key}
+        names_by_reason: dict[str, list[str]] = defaultdict(list)
         for key, value in values.items():
-            entry, name = look_up(key), self._spellings[key][0]
-            if key in self._read or (key in self._referred_to and (entry is None or key.endswith("_name"))):
+            info = look_up(key)
+            name = self._overrides.names_by_key[key][0]
+            # A script's own variable, and the project and experiment names, have an effect through interpolations.
+            is_variable = key in self._overrides.referenced_keys and (info is None or key.endswith("_name"))
+            if key in self._read_keys or is_variable:
                 continue
-            if entry is None:
-                self.diagnostics.refusals.append(f"{name} is not a key of verl.{suggestion(name)}")
-            elif entry.kind == "unsupported" and value is not None and value not in entry.values:
-                self.refuse(key, f"that is not supported: {entry.text}. Leave it out, or at {_shown(entry.values[0])}.")
-            elif entry.kind == "placement":
-                left["placement only, which is fitted to this machine instead"].append(name)
-            elif entry.kind == "inert":
-                left[f"inert, since {entry.text}"].append(name)
-            else:
-                left["inert with these settings"].append(name)
-        self.diagnostics.notices += [f"{why}: {', '.join(names)}" for why, names in left.items()]
 
-    def _write(self, name: str, value: Any) -> None:
-        if isinstance(value, dict):
-            for inner, item in value.items():
-                self._write(f"{name}.{inner}", item)
-        elif not name.endswith("._target_"):
-            for other in [
-                key for key in self._written if f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.")
-            ]:
-                del self._written[other]
-            if value is not DELETE and not (value is None and is_section(name)):
-                self._written[name] = value
+            if info is None:
+                self.diagnostics.refusals.append(f"{name} is not a key of verl.{suggest_key(name)}")
+            elif info.kind == "unsupported" and value is not None and value not in info.values:
+                default = format_value(info.values[0])
+                self.refuse(key, f"that is not supported: {info.description}. Remove it, or set it to {default}.")
+            elif info.kind == "placement":
+                names_by_reason["ignored, since rollgrove fits placement and memory use to this machine"].append(name)
+            elif info.kind == "ignored":
+                names_by_reason[f"ignored, since {info.description}"].append(name)
+            else:
+                names_by_reason["ignored, since they have no effect with the other settings"].append(name)
+
+        for reason, names in names_by_reason.items():
+            self.add_notice(f"these keys are {reason}: {', '.join(names)}")
+
+    def _non_null_values(self, key: str) -> dict[str, Any]:
+        """Return the value under each name that the script uses for a key, without the nulls."""
+        values = {name: self._overrides.resolve(name) for name in self._overrides.names_by_key.get(key, ())}
+        return {name: value for name, value in values.items() if value is not None}
 
     def _value(self, key: str) -> Any:
-        names = self._spellings.get(key, [])
-        values = {name: value for name in names if (value := self._resolved(name)) is not None}
-        first = next(iter(values.values()), None)
+        """Return the script's value or verl's default. Aliases of the key that disagree are refused."""
+        values = self._non_null_values(key)
+        if not values:
+            # Null under the canonical name is a value. Under an alias, it only says that the alias is not used.
+            if key in self._overrides.names_by_key.get(key, ()):
+                return None
+            return self._overrides.interpolate(default_value(key))
+
+        first = next(iter(values.values()))
         if any(value != first for value in values.values()):
-            both = " and ".join(f"{name} is {_shown(value)}" for name, value in values.items())
-            self.diagnostics.refusals.append(f"{both}, but they are one setting. Remove one, or make them agree.")
-        # Null under an old spelling only says that the spelling is not used.
-        return first if values or key in names else self._interpolated(self._default(key), ())
+            conflict = " and ".join(f"{name} is {format_value(value)}" for name, value in values.items())
+            self.diagnostics.refusals.append(f"{conflict}, but they are one setting. Remove one, or make them agree.")
+        return first
 
-    def _resolved(self, name: str, within: tuple[str, ...] = ()) -> Any:
-        try:
-            return self._interpolated(self._written[name], (*within, name))
-        except InputError as error:
-            if within:
-                raise
-            self.diagnostics.refusals.append(f"{name} is {_shown(self._written[name])}, but {error}")
-            return self._default(usual_name(name))
-
-    def _interpolated(self, value: Any, within: tuple[str, ...]) -> Any:
-        if isinstance(value, list):
-            return [self._interpolated(item, within) for item in value]
-        while isinstance(value, str) and (match := _INNERMOST.search(value)):
-            found = self._look_up_reference(match[1].strip(), within)
-            if match[0] == value:
-                return found
-            inserted = ("null" if found is None else str(found)).replace("${", "\\${")
-            value = value[: match.start()] + inserted + value[match.end() :]
-        return value.replace("\\${", "${") if isinstance(value, str) else value
-
-    def _look_up_reference(self, reference: str, within: tuple[str, ...]) -> Any:
-        resolver, _, arguments = reference.partition(":") if ":" in reference else ("oc.select", "", reference)
-        name, comma, fallback = (part.strip().strip("'\"") for part in arguments.partition(","))
-        if resolver == "now":
-            return time.strftime(arguments)
-        if resolver not in ("oc.env", "oc.select"):
-            raise InputError(f"the resolver {resolver} is not supported. Compute the value in the script.")
-        found = os.environ.get(name, _UNSET) if resolver == "oc.env" else self._referred(name, within)
-        if found is _UNSET and not comma:
-            raise InputError(f"{name} has no value. Set it too.")
-        return found if found is not _UNSET else None if fallback == "null" else fallback
-
-    def _referred(self, name: str, within: tuple[str, ...]) -> Any:
-        if dots := len(name) - len(name.lstrip(".")):
-            name = ".".join([*within[-1].split(".")[:-dots], name[dots:]])
-        if name in within:
-            raise InputError(f"{name} refers to itself.")
-        self._referred_to.add(key := usual_name(name))
-        others = [each for each in self._spellings.get(key, ()) if each not in within]
-        if others:
-            return self._resolved(name if name in others else others[0], within)
-        entry = look_up(key)
-        return self._interpolated(entry.values[0], (*within, key)) if entry and entry.values else _UNSET
-
-    def _wrong(self, key: str, wanted: str) -> Any:
-        self.refuse(key, f"it should be {wanted}.")
-        return self._default(in_full(key))
-
-    @staticmethod
-    def _default(key: str) -> Any:
-        entry = look_up(key)
-        return entry.values[0] if entry and entry.values else None
-
-
-def _shown(value: Any) -> str:
-    return "null" if value is None else excerpt(value, 100)
+    def _refuse_type(self, key: str, expected: str) -> Any:
+        """Record that the key's value is not what was expected, and return verl's default to go on with."""
+        self.refuse(key, f"it should be {expected}.")
+        return default_value(expand_prefix(key))

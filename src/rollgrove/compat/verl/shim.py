@@ -1,4 +1,9 @@
-"""What a launch script gets for `python`, `ray` and `uv`. It serves verl's trainer, and passes all else on."""
+"""The program that a launch script gets in place of `python`, `ray` and `uv`.
+
+It runs rollgrove if the command calls verl's trainer, and the real program for almost any other command. `script.py`
+installs it, and describes the folder that the two share. The script may run `python` many times, so this module
+imports most of rollgrove only when it is needed.
+"""
 
 import itertools
 import json
@@ -15,21 +20,47 @@ from typing import Any, NoReturn
 
 from rollgrove.errors import InputError
 
-VERLS_OWN = r"verl\.trainer\.\w+|(verl\.experimental|recipe|dapo)\.\S*main\w*"
+VERL_MODULE_PATTERN = r"verl\.trainer\.\w+|(verl\.experimental|recipe|dapo)\.\S*main\w*"
+"""The entry modules that are intercepted. Unsupported ones are refused, so that the real verl never runs."""
+
+REQUEST_FILE = "request.json"
+STDOUT = 1
+STDERR = 2
+
+_SEARCH_PATH_VARIABLES = ("PATH", "PYTHONPATH")
+_COMMAND_NOT_FOUND_STATUS = 127
 
 
 @dataclass(frozen=True)
 class ShimRequest:
+    """The options and the output streams of `rollgrove verl`, which it passes to every shim."""
+
     action: Any
-    sets: list[str]
-    overrides: list[str]
-    descriptor: int
-    """Holds the command's standard output, since the script's own is the standard error."""
-    stdout: list[int] | None
-    stderr: list[int] | None
+    """The value of `Options.action`."""
+    rollgrove_overrides: list[str]
+    verl_arguments: list[str]
+    """The user's overrides for verl, which are applied after the script's own."""
+    stdout_descriptor: int
+    """An inherited copy of the command's standard output. The script's own standard output is redirected to stderr."""
+    stdout_identity: list[int] | None
+    """The `file_identity` of the command's standard output. With it, a shim notices a redirection by the script."""
+    stderr_identity: list[int] | None
 
 
-def identity(descriptor: int) -> list[int] | None:
+@dataclass
+class TrainerResult:
+    """The outcome of one call of the trainer, which the shim passes back to `rollgrove verl`."""
+
+    status: Any = None
+    """The exit status. It stays None if the process is killed."""
+    text: str | None = None
+    """The plan or the config to print."""
+    redirected_error: str | None = None
+    """The error message, if the script redirected standard error and so the user has not seen it."""
+
+
+def file_identity(descriptor: int) -> list[int] | None:
+    """Return the device and the inode of a file descriptor's file, or None if the descriptor is closed."""
     try:
         status = os.fstat(descriptor)
     except OSError:
@@ -38,117 +69,166 @@ def identity(descriptor: int) -> list[int] | None:
 
 
 def main(folder: Path, program: str, arguments: Sequence[str]) -> None:
-    job, command = ShimRequest(**json.loads((folder / "job.json").read_text())), [program, *arguments]
-    submits = command[:3] == ["ray", "job", "submit"]
-    first_python = next((at for at, each in enumerate(command) if re.fullmatch(r"(.*/)?python[\d.]*", each)), 0)
-    entry = command.index("--") + 1 if submits and "--" in command else first_python
-    entry *= submits or command[:2] == ["uv", "run"]
-    module, rest = _module(command[entry:])
-    if why := _why_skipped(command, module, job):
-        print(f"notice: `{module or ' '.join(command[:2])}` is skipped, since {why}.", file=sys.stderr)
+    """Handle one command of the script. `program` is the name that it called, such as `python3` or `ray`."""
+    request = ShimRequest(**json.loads((folder / REQUEST_FILE).read_text()))
+    command = [program, *arguments]
+    inner_start = _inner_command_start(command)
+    inner_command = command[inner_start:]
+    module, module_arguments = _parse_python_command(inner_command)
+
+    skip_reason = _skip_reason(command, module, request)
+    if skip_reason:
+        print(f"notice: `{module or ' '.join(command[:2])}` is skipped, since {skip_reason}.", file=sys.stderr)
         return
-    if submits:
-        with _recorded(folder, job, only_failure=True):
-            _enter_job(command[:entry])
-    if re.fullmatch(VERLS_OWN, module):
-        _serve(folder, job, module, rest)
+    if _is_ray_job(command):
+        with _record_result(folder, request, only_on_failure=True):
+            _apply_ray_job_environment(command[:inner_start])
+    if re.fullmatch(VERL_MODULE_PATTERN, module):
+        _run_trainer(folder, request, module, module_arguments)
+
+    # The command is not a call of the trainer, so `rollgrove verl` need not wait for it.
     (folder / f"{os.getpid()}.call").unlink(missing_ok=True)
-    if submits:  # here, where its own calls are served too
-        _become(shutil.which(command[entry]), command[entry:])
-    beside_ours = shutil.which(program, path=Path(sys.executable).parent)
-    _become(shutil.which(program, path=_without_ours("PATH", folder)) or beside_ours, command)
+    if _is_ray_job(command):
+        # The job runs here, with the shims still on PATH, so its own calls of the trainer are intercepted too.
+        _exec(shutil.which(inner_command[0]), inner_command)
+    real_program = shutil.which(program, path=_search_path_without_shims("PATH", folder))
+    _exec(real_program or shutil.which(program, path=Path(sys.executable).parent), command)
 
 
-def _why_skipped(command: Sequence[str], module: str, job: ShimRequest) -> str | None:
+def _is_ray_job(command: list[str]) -> bool:
+    return command[:3] == ["ray", "job", "submit"]
+
+
+def _inner_command_start(command: list[str]) -> int:
+    """Return the index of the command that `ray job submit` or `uv run` wraps, or 0 if there is none."""
+    if _is_ray_job(command) and "--" in command:
+        return command.index("--") + 1
+    if _is_ray_job(command) or command[:2] == ["uv", "run"]:
+        for index, argument in enumerate(command):
+            if re.fullmatch(r"(.*/)?python[\d.]*", argument):
+                return index
+    return 0
+
+
+def _skip_reason(command: list[str], module: str, request: ShimRequest) -> str | None:
+    """Return why the command should not run at all, or None if it should."""
     if module == "verl.model_merger":
-        return "the run's model/ needs no merging"
+        return "the run's model/ folder needs no merging"
     if command[:2] == ["uv", "sync"]:
-        return "the trainer needs nothing of that environment"
-    return (
-        "nothing is trained" if command[:2] in (["ray", "start"], ["ray", "stop"]) and job.action != "train" else None
-    )
+        return "rollgrove does not use that environment"
+    if command[:2] in (["ray", "start"], ["ray", "stop"]) and request.action != "train":
+        return "nothing is trained"
+    return None
 
 
-def _module(command: Sequence[str]) -> tuple[str, Sequence[str]]:
-    """What a python command runs, and its arguments."""
-    at = 1
-    while at < len(command) and command[at].startswith("-") and command[at] not in ("-m", "-c", "-"):
-        at += 1 + (command[at] in ("-W", "-X"))
-    if at >= len(command) or "python" not in command[0]:
+def _parse_python_command(command: Sequence[str]) -> tuple[str, Sequence[str]]:
+    """Return the module that a Python command runs, and the module's arguments.
+
+    A file of verl, such as `verl/trainer/main_ppo.py`, counts as its module. For any other command the module is "".
+    """
+    # Skip the interpreter's own options. -W and -X take a value.
+    index = 1
+    while index < len(command) and command[index].startswith("-") and command[index] not in ("-m", "-c", "-"):
+        index += 2 if command[index] in ("-W", "-X") else 1
+    if index >= len(command) or "python" not in command[0]:
         return "", ()
-    if command[at] == "-m":
-        return "".join(command[at + 1 : at + 2]), command[at + 2 :]
-    file = re.fullmatch(r"(?:.*/)?((?:verl/(?:trainer|experimental)|recipe)/.*)\.py", command[at])
-    return (file[1].replace("/", "."), command[at + 1 :]) if file else ("", ())
+
+    target, *arguments = command[index:]
+    if target == "-m" and arguments:
+        return arguments[0], arguments[1:]
+    verl_file = re.fullmatch(r"(?:.*/)?((?:verl/(?:trainer|experimental)|recipe)/.*)\.py", target)
+    if verl_file:
+        return verl_file[1].replace("/", "."), arguments
+    return "", ()
 
 
-def _serve(folder: Path, job: ShimRequest, module: str, arguments: Sequence[str]) -> NoReturn:
-    from rollgrove.compat.verl.command import Options, serve
-    from rollgrove.compat.verl.configs import ENTRY_MODULES
+def _run_trainer(folder: Path, request: ShimRequest, module: str, arguments: Sequence[str]) -> NoReturn:
+    """Run rollgrove in place of verl's entry module, and exit."""
+    from rollgrove.compat.verl.command import Options, run_trainer
+    from rollgrove.compat.verl.config_files import ENTRY_MODULES
 
-    # Output that the script sends elsewhere, as through tee, stays there.
-    if identity(1) == job.stderr and identity(job.descriptor) == job.stdout:
-        os.dup2(job.descriptor, 1)
-    os.environ.update({name: _without_ours(name, folder) for name in ("PATH", "PYTHONPATH")})
-    with _recorded(folder, job) as result:
+    # Write to the command's real standard output, unless the script has redirected this call, for example to tee.
+    is_redirected = file_identity(STDOUT) != request.stderr_identity
+    if not is_redirected and file_identity(request.stdout_descriptor) == request.stdout_identity:
+        os.dup2(request.stdout_descriptor, STDOUT)
+    for variable in _SEARCH_PATH_VARIABLES:
+        os.environ[variable] = _search_path_without_shims(variable, folder)
+
+    with _record_result(folder, request) as result:
         if module not in ENTRY_MODULES:
-            raise InputError(f"the script runs {module}, but only {', '.join(ENTRY_MODULES)} can be served.")
-        result["text"] = serve([*arguments, *job.overrides], Options(job.action, job.sets), module)
+            raise InputError(f"the script runs {module}, but rollgrove supports only {', '.join(ENTRY_MODULES)}.")
+        options = Options(request.action, request.rollgrove_overrides)
+        result.text = run_trainer([*arguments, *request.verl_arguments], options, module)
     raise SystemExit(0)
 
 
 @contextmanager
-def _recorded(folder: Path, job: ShimRequest, only_failure: bool = False) -> Iterator[dict[str, Any]]:
-    """The command learns the outcome from a file. A status of null is left by a call that was killed."""
+def _record_result(folder: Path, request: ShimRequest, only_on_failure: bool = False) -> Iterator[TrainerResult]:
+    """Write the outcome of the block to this process's .result file. An exception in the block ends the process."""
     from rollgrove.utils.command_line import exit_status
 
-    path, result = folder / f"{os.getpid()}.result", dict.fromkeys(("status", "text", "unseen_error"))
-    path.write_text(json.dumps(result))
+    path = folder / f"{os.getpid()}.result"
+    result = TrainerResult()
+    path.write_text(json.dumps(vars(result)))  # this version stays if the process is killed
     try:
         with exit_status():
             try:
                 yield result
             except Exception as error:
-                result["unseen_error"] = None if identity(2) == job.stderr else str(error)
+                if file_identity(STDERR) != request.stderr_identity:
+                    result.redirected_error = str(error)
                 raise
-        result["status"] = 0
-    except SystemExit as ending:
-        result["status"] = ending.code
+        result.status = 0
+    except SystemExit as system_exit:
+        result.status = system_exit.code
         raise
     finally:
-        path.unlink() if only_failure and result["status"] == 0 else path.write_text(json.dumps(result))
+        if only_on_failure and result.status == 0:
+            path.unlink()
+        else:
+            path.write_text(json.dumps(vars(result)))
 
 
-def _enter_job(submitted: Sequence[str]) -> None:
-    """The folder and the variables that `ray job submit` would have given it."""
+def _apply_ray_job_environment(submit_arguments: Sequence[str]) -> None:
+    """Set the working directory and the variables that Ray would give a job, from the arguments before its command."""
     from rollgrove.config.yaml_text import parse_yaml
 
-    parts = [part for each in submitted for part in (each.split("=", 1) if each.startswith("--") else [each])]
-    flags = dict(itertools.pairwise(parts))
-    text = flags.get("--runtime-env-json", "")
-    if (file := Path(flags.get("--runtime-env", ""))).is_file():
-        text = file.read_text()
-    runtime = parse_yaml(text, "the job's runtime environment") or {}
-    if not (submitted and isinstance(runtime, dict) and isinstance(variables := runtime.get("env_vars") or {}, dict)):
+    words = []
+    for argument in submit_arguments:
+        words += argument.split("=", 1) if argument.startswith("--") else [argument]
+    flags = dict(itertools.pairwise(words))  # each word maps to the next, and so each flag to its value
+
+    runtime_env_text = flags.get("--runtime-env-json", "")
+    runtime_env_file = Path(flags.get("--runtime-env", ""))
+    if runtime_env_file.is_file():
+        runtime_env_text = runtime_env_file.read_text()
+    runtime_env = parse_yaml(runtime_env_text, "the job's runtime environment") or {}
+    variables = (runtime_env.get("env_vars") or {}) if isinstance(runtime_env, dict) else None
+    if not submit_arguments or not isinstance(variables, dict):
         raise InputError("`ray job submit` needs its command after --, and a mapping as its runtime environment.")
-    os.environ.update({name: str(value) for name, value in variables.items() if name not in ("PATH", "PYTHONPATH")})
-    if Path(working := flags.get("--working-dir") or runtime.get("working_dir") or ".").is_dir():
-        os.chdir(working)
+
+    for name, value in variables.items():
+        if name not in _SEARCH_PATH_VARIABLES:  # the shims must stay on the search paths
+            os.environ[name] = str(value)
+    working_dir = flags.get("--working-dir") or runtime_env.get("working_dir") or "."
+    if Path(working_dir).is_dir():
+        os.chdir(working_dir)
 
 
-def _without_ours(variable: str, folder: Path) -> str:
-    return os.pathsep.join(
-        each for each in os.environ.get(variable, "").split(os.pathsep) if each != str(folder / "bin")
-    )
+def _search_path_without_shims(variable: str, folder: Path) -> str:
+    """Return the value of PATH or PYTHONPATH without the folder that holds the shims."""
+    entries = os.environ.get(variable, "").split(os.pathsep)
+    return os.pathsep.join(entry for entry in entries if entry != str(folder / "bin"))
 
 
-def _become(program: str | None, command: Sequence[str]) -> NoReturn:
-    if not program:
+def _exec(executable: str | None, command: Sequence[str]) -> NoReturn:
+    """Replace this process with `command`, or fail as a shell does if its executable was not found."""
+    if not executable:
         print(f"{command[0]}: command not found", file=sys.stderr)
-        raise SystemExit(127)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the program would inherit that
-    os.execv(program, [program, *command[1:]])
+        raise SystemExit(_COMMAND_NOT_FOUND_STATUS)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores SIGPIPE, and the program would inherit that
+    os.execv(executable, [executable, *command[1:]])
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], sys.argv[3:])
+    main(folder=Path(sys.argv[1]), program=sys.argv[2], arguments=sys.argv[3:])

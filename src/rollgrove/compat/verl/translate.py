@@ -1,6 +1,9 @@
-"""From the arguments of verl's trainer to our settings."""
+"""Translating the command line of verl's trainer into rollgrove's settings.
 
-import math
+Each `translate_*` function, here and in the neighbouring modules, returns some of those settings by dotted key.
+In verl's keys, `arr.` stands for `actor_rollout_ref.`.
+"""
+
 import os
 import re
 from collections.abc import Collection, Sequence
@@ -8,198 +11,182 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollgrove.compat.diagnostics import Diagnostics
-from rollgrove.compat.verl.algorithm import algorithm
-from rollgrove.compat.verl.configs import Trainer, read_config, unread_config
-from rollgrove.compat.verl.length import Length, read_length
-from rollgrove.compat.verl.machine import machine
-from rollgrove.compat.verl.output import evaluation, paths, records
-from rollgrove.compat.verl.overrides import read_command_line
-from rollgrove.compat.verl.rewards import manager, reward_functions
-from rollgrove.compat.verl.settings import Settings
-from rollgrove.utils.text import pluralize
+from rollgrove.compat.verl.algorithm import translate_algorithm
+from rollgrove.compat.verl.config_files import find_skipped_config, read_config
+from rollgrove.compat.verl.hydra_arguments import parse_hydra_arguments
+from rollgrove.compat.verl.output import translate_evaluation, translate_output
+from rollgrove.compat.verl.placement import translate_placement
+from rollgrove.compat.verl.rewards import read_reward_manager, translate_reward_functions
+from rollgrove.compat.verl.run_length import RunLength, read_run_length
+from rollgrove.compat.verl.settings import VerlSettings
+from rollgrove.compat.verl.training import translate_batch_sizes, translate_dynamic_sampling, translate_optimizer
 
 _TRUNCATIONS = {"error": "refuse", "left": "cut_left", "right": "cut_right", "middle": "cut_middle"}
-_SCHEDULES = {name: name for name in ("constant", "cosine", "linear")}
-# verl has no deadline for a reward, and no end to dynamic sampling unless one is set.
-_REWARD_SECONDS, _MAX_RESAMPLES = 300.0, 99
+# verl has no time limit for a reward function, so this one is generous.
+_REWARD_TIMEOUT_SECONDS = 300.0
 
 
 @dataclass(frozen=True)
 class Translation:
+    """The result of `translate`. It is only valid if `diagnostics` has no refusals."""
+
     settings: dict[str, Any]
-    """By dotted key, and without the length."""
-    length: Length
+    """rollgrove's settings by dotted key, without those for the run's length, which may depend on the data."""
+    run_length: RunLength
     diagnostics: Diagnostics
 
 
-def translate(arguments: Sequence[str], module: str | None = None, chosen: Collection[str] = ()) -> Translation:
-    """`module` is the entry module, if known, and `chosen` are those of our keys that will be overridden."""
-    line = read_command_line(arguments)
-    trainer, changes = read_config(line, module)
-    script, is_async = Settings(changes), trainer == "async"
-    script.diagnostics.refusals += line.problems
-    if path := unread_config(line, module):
-        script.notice(f"{path} is taken to be verl's own, and is not read. Pass any edits in it as overrides.")
+def translate(
+    arguments: Sequence[str], module: str | None = None, overridden_keys: Collection[str] = ()
+) -> Translation:
+    """Translate the arguments of one call of verl's trainer.
 
-    scoring = manager(script, trainer)
-    settings = _model(script) | _data(script) | _sampling(script) | _groups(script, scoring, is_async)
-    settings |= algorithm(script, is_async) | evaluation(script) | records(script, "output" in chosen)
-    rewards = reward_functions(script, scoring, "ttrl.votes_per_prompt" in settings)
-    settings |= {"reward.functions": rewards, "reward.timeout_s": _REWARD_SECONDS}
-    batches, drawn = _async_batches(script) if is_async else _batches(script, trainer)
-    settings |= batches
-    length = read_length(script, settings["train.prompts_per_step"], drawn, is_async)
-    settings |= _optimizer(script, is_async) | _dynamic_sampling(script, length, rewards[0]["function"])
-    for name in script.subtree("reward.reward_kwargs") if scoring == "ttrl" else ():
-        script.diagnostics.refusals.append(f"reward_kwargs.{name} is not a key of TTRL's reward manager. Remove it.")
-    settings |= machine(script, is_async, settings, chosen)
-    script.account_for_the_rest()
-    return Translation(settings, length, script.diagnostics)
+    `module` is the entry module that the script runs, if it is known. `overridden_keys` are the rollgrove keys that the
+    user gives with `--set`.
+    """
+    hydra_arguments = parse_hydra_arguments(arguments)
+    trainer, overrides = read_config(hydra_arguments, module)
+    is_async = trainer == "async"
+    verl = VerlSettings(overrides)
+    verl.diagnostics.refusals += hydra_arguments.errors
+    skipped_config = find_skipped_config(hydra_arguments, module)
+    if skipped_config:
+        verl.add_notice(
+            f"{skipped_config} is not read, since it looks like the config that ships with verl. "
+            "If you have edited it, pass your changes as overrides."
+        )
+
+    reward_manager = read_reward_manager(verl, trainer)
+    settings = _translate_model(verl)
+    settings |= _translate_data(verl)
+    settings |= _translate_sampling(verl)
+    settings |= _translate_group_size(verl, reward_manager, is_async)
+    settings |= translate_algorithm(verl, is_async)
+    settings |= translate_evaluation(verl)
+    settings |= translate_output(verl, output_is_overridden="output" in overridden_keys)
+
+    rewards = translate_reward_functions(verl, reward_manager, uses_ttrl="ttrl.votes_per_prompt" in settings)
+    settings["reward.functions"] = rewards
+    settings["reward.timeout_s"] = _REWARD_TIMEOUT_SECONDS
+
+    batch_sizes, drawn_per_step = translate_batch_sizes(verl, trainer)
+    settings |= batch_sizes
+    run_length = read_run_length(verl, settings["train.prompts_per_step"], drawn_per_step, is_async)
+    settings |= translate_optimizer(verl, is_async)
+    settings |= translate_dynamic_sampling(verl, run_length, main_reward=rewards[0]["function"])
+    if reward_manager == "ttrl":
+        for name in verl.get_subtree("reward.reward_kwargs"):
+            verl.diagnostics.refusals.append(f"reward_kwargs.{name} is not a key of TTRL's reward manager. Remove it.")
+    settings |= translate_placement(verl, is_async, settings, overridden_keys)
+
+    verl.report_unread_keys()
+    return Translation(settings, run_length, verl.diagnostics)
 
 
-def _model(script: Settings) -> dict[str, Any]:
-    path = script.text("arr.model.path")
+def _translate_model(verl: VerlSettings) -> dict[str, Any]:
+    path = verl.get_str("arr.model.path")
     for key in ("arr.model.tokenizer_path", "arr.model.hf_config_path", "data.tokenizer"):
-        if script.text(key) not in ("", path):
-            script.refuse(key, "the tokenizer and the config are read from the model's path. Save them there.")
-    overrides = script.subtree("arr.model.override_config")
-    for name in [name for name in overrides if re.search("dropout|pdrop", name)]:
-        if overrides.pop(name):
-            script.refuse(f"arr.model.override_config.{name}", "dropout is always off. Set it to 0.")
-    trusted = [script.flag("arr.model.trust_remote_code"), script.flag("data.trust_remote_code")]
+        if verl.get_str(key) not in ("", path):
+            verl.refuse(key, "the tokenizer and the config are read from the model's path. Save them there.")
+
+    config_overrides = {}
+    for name, value in verl.get_subtree("arr.model.override_config").items():
+        if not re.search("dropout|pdrop", name):
+            config_overrides[name] = value
+        elif value:
+            verl.refuse(f"arr.model.override_config.{name}", "dropout is always off. Set it to 0.")
+
+    trusts_model_code = verl.get_bool("arr.model.trust_remote_code")
+    trusts_tokenizer_code = verl.get_bool("data.trust_remote_code")
     return {
-        "model.path": os.path.expanduser(path),  # noqa: PTH111 (it never raises)
-        "model.trust_remote_code": any(trusted),
-        "model.overrides": overrides,
-        "model.lora": _lora(script),
+        "model.path": os.path.expanduser(path),  # noqa: PTH111 (unlike Path.expanduser, it never raises)
+        "model.trust_remote_code": trusts_model_code or trusts_tokenizer_code,
+        "model.overrides": config_overrides,
+        "model.lora": _lora_section(verl),
     }
 
 
-def _lora(script: Settings) -> dict[str, Any] | None:
-    if adapter := paths(script, "arr.model.lora_adapter_path"):
-        return {"adapter": adapter[0]}
-    if not (rank := script.whole("arr.model.lora_rank")):
-        rank = script.whole("arr.model.lora.rank")
-        return {"rank": rank, "alpha": script.number("arr.model.lora.alpha")} if rank else None
-    excluded = script.get("arr.model.exclude_modules")
+def _lora_section(verl: VerlSettings) -> dict[str, Any] | None:
+    """Return the value of `model.lora`, which is None for full fine-tuning."""
+    adapter_paths = verl.get_paths("arr.model.lora_adapter_path")
+    if adapter_paths:
+        return {"adapter": adapter_paths[0]}
+
+    rank = verl.get_int("arr.model.lora_rank")
+    if not rank:
+        megatron_rank = verl.get_int("arr.model.lora.rank")
+        if not megatron_rank:
+            return None
+        return {"rank": megatron_rank, "alpha": verl.get_float("arr.model.lora.alpha")}
+
+    # Excluding the vision tower is accepted, because it lies outside the decoder and gets no adapter anyway.
+    excluded = verl.get("arr.model.exclude_modules")
     if excluded and not re.fullmatch(r"[\W_]*(visual|vision\w*)[\W_]*", str(excluded)):
-        script.refuse("arr.model.exclude_modules", "only the layers to adapt can be named. Use target_modules.")
-    targets = script.get("arr.model.target_modules")
-    alpha = script.number("arr.model.lora_alpha")
+        verl.refuse("arr.model.exclude_modules", "layers can't be excluded. List those to adapt in target_modules.")
+    targets = verl.get("arr.model.target_modules")
+    alpha = verl.get_float("arr.model.lora_alpha")
     return {"rank": rank, "alpha": alpha, "targets": None if targets == "all-linear" else targets}
 
 
-def _data(script: Settings) -> dict[str, Any]:
-    drops, suffix = script.flag("data.filter_overlong_prompts"), script.text("data.suffix_prompt")
+def _translate_data(verl: VerlSettings) -> dict[str, Any]:
+    drops_overlong = verl.get_bool("data.filter_overlong_prompts")
+    suffix = verl.get_str("data.suffix_prompt")
+    prompt_template = None
+    if suffix:
+        # Double the braces of anything that looks like a placeholder, such as those in \boxed{}.
+        prompt_template = "{prompt}" + re.sub(r"\{\w*\}", r"{\g<0>}", suffix)
     return {
-        "seed": script.whole("data.seed" if script.is_set("data.seed") else "arr.rollout.seed"),
-        "data.train": paths(script, "data.train_files"),
-        "data.prompt_column": script.text("data.prompt_key"),
-        "data.prompt_template": "{prompt}" + re.sub(r"\{\w*\}", r"{\g<0>}", suffix) if suffix else None,
-        "data.chat_template_kwargs": script.subtree("data.apply_chat_template_kwargs"),
-        "data.max_prompt_tokens": script.count("data.max_prompt_length"),
-        "data.overlong": "drop" if drops else script.choice("data.truncation", _TRUNCATIONS),
-        "data.shuffle": script.flag("data.shuffle"),
+        "seed": verl.get_int("data.seed" if verl.is_set("data.seed") else "arr.rollout.seed"),
+        "data.train": verl.get_paths("data.train_files"),
+        "data.prompt_column": verl.get_str("data.prompt_key"),
+        "data.prompt_template": prompt_template,
+        "data.chat_template_kwargs": verl.get_subtree("data.apply_chat_template_kwargs"),
+        "data.max_prompt_tokens": verl.get_positive_int("data.max_prompt_length"),
+        "data.overlong": "drop" if drops_overlong else verl.get_choice("data.truncation", _TRUNCATIONS),
+        "data.shuffle": verl.get_bool("data.shuffle"),
     }
 
 
-def _sampling(script: Settings) -> dict[str, Any]:
-    response, top_k = script.count("data.max_response_length"), script.whole("arr.rollout.top_k")
-    if 0 < script.whole("arr.rollout.max_model_len") < (total := script.count("data.max_prompt_length") + response):
-        script.refuse("arr.rollout.max_model_len", f"prompt and response may come to {total:,} tokens. Raise it.")
+def _translate_sampling(verl: VerlSettings) -> dict[str, Any]:
+    response_length = verl.get_positive_int("data.max_response_length")
+    top_k = verl.get_int("arr.rollout.top_k")
+    max_model_length = verl.get_int("arr.rollout.max_model_len")
+    total_length = verl.get_positive_int("data.max_prompt_length") + response_length
+    if 0 < max_model_length < total_length:
+        verl.refuse(
+            "arr.rollout.max_model_len", f"a prompt and its response may have {total_length:,} tokens. Raise it."
+        )
     return {
-        "rollout.max_new_tokens": response,
-        "rollout.temperature": script.number("arr.rollout.temperature"),
-        "rollout.top_p": script.number("arr.rollout.top_p"),
+        "rollout.max_new_tokens": response_length,
+        "rollout.temperature": verl.get_float("arr.rollout.temperature"),
+        "rollout.top_p": verl.get_float("arr.rollout.top_p"),
         "rollout.top_k": top_k if top_k > 0 else None,
     }
 
 
-def _groups(script: Settings, manager: str, is_async: bool) -> dict[str, Any]:
-    votes = script.flag("ttrl.enable") or manager == "ttrl"
-    keys = [*["ttrl.n_samples_per_prompt"] * votes, "arr.rollout.n", *["rollout.n"] * (not is_async)]
-    given, *others = [key for key in keys if script.is_set(key)] or ["arr.rollout.n"]
-    size = script.count(given)
-    for key in (key for key in others if script.count(key) != size):
-        script.refuse(key, f"{script.quote(given)}, and both are the samples trained for each prompt. Make them agree.")
-    if given == "ttrl.n_samples_per_prompt" and not others:
-        script.notice(f"the group size, {size}, is taken from {given}, since actor_rollout_ref.rollout.n is not set.")
-    if not votes:
-        return {"rollout.samples_per_prompt": size}
-    if manager == "ttrl":
-        script.choice("reward.reward_kwargs.mode", {"train": None})
-    return {
-        "rollout.samples_per_prompt": size,
-        "ttrl.votes_per_prompt": script.whole("ttrl.n_votes_per_prompt") or size,
-    }
+def _translate_group_size(verl: VerlSettings, reward_manager: str, is_async: bool) -> dict[str, Any]:
+    """Return the number of samples that are trained for each prompt and, under TTRL, the number that vote."""
+    uses_ttrl = verl.get_bool("ttrl.enable") or reward_manager == "ttrl"
 
-
-def _batches(script: Settings, trainer: Trainer) -> tuple[dict[str, Any], int]:
-    """Also the prompts that an epoch counts for a step. Only the DAPO recipe takes that from gen_batch_size."""
-    own = trainer == "dapo" and script.is_set("data.gen_batch_size")
-    drawn = script.count("data.gen_batch_size" if own else "data.train_batch_size")
-    step = script.count("data.train_batch_size") if script.flag("algorithm.filter_groups.enable") else drawn
-    return _updates(script, step), max(step, drawn)
-
-
-def _async_batches(script: Settings) -> tuple[dict[str, Any], int]:
-    keys = ("async_training.trigger_parameter_sync_step", "async_training.require_batches")
-    step = math.prod(map(script.count, (*keys, "arr.actor.ppo_mini_batch_size")))
-    threshold = script.number("async_training.staleness_threshold")
-    if threshold % 1:
-        script.notice(
-            f"{script.quote('async_training.staleness_threshold')}, which is rounded up: sampling may run "
-            f"{pluralize(math.ceil(threshold), 'step')} ahead."
+    # Up to three keys give the group size. The first one that is set counts, and the others must agree with it.
+    candidate_keys = ["arr.rollout.n"]
+    if uses_ttrl:
+        candidate_keys.insert(0, "ttrl.n_samples_per_prompt")
+    if not is_async:
+        candidate_keys.append("rollout.n")
+    size_key, *other_keys = [key for key in candidate_keys if verl.is_set(key)] or ["arr.rollout.n"]
+    group_size = verl.get_positive_int(size_key)
+    for key in other_keys:
+        if verl.get_positive_int(key) != group_size:
+            verl.refuse(key, f"{verl.describe(size_key)}, and both set the group size. Make them agree.")
+    if size_key == "ttrl.n_samples_per_prompt" and not other_keys:
+        verl.add_notice(
+            f"the group size, {group_size}, is taken from {size_key}, since actor_rollout_ref.rollout.n is not set."
         )
-    return _updates(script, step) | {"rollout.max_staleness": math.ceil(threshold)}, step
 
-
-def _updates(script: Settings, step: int) -> dict[str, Any]:
-    update = script.count("arr.actor.ppo_mini_batch_size")
-    if update < step and script.flag("arr.actor.shuffle"):
-        script.refuse("arr.actor.shuffle", "each update takes whole groups, in the data's order. Set it to False.")
-    passes = script.count("arr.actor.ppo_epochs")
-    return {"train.prompts_per_step": step, "train.prompts_per_update": update, "train.passes": passes}
-
-
-def _optimizer(script: Settings, is_async: bool) -> dict[str, Any]:
-    optim = "arr.actor.optim."
-    rate, schedule = script.number(f"{optim}lr"), script.choice(f"{optim}lr_scheduler_type", _SCHEDULES)
-    warmup: float = script.whole(f"{optim}lr_warmup_steps")
-    if warmup < 0:
-        if not 0 <= (warmup := script.number(f"{optim}lr_warmup_steps_ratio")) < 1:
-            script.refuse(f"{optim}lr_warmup_steps_ratio", "it should be from 0 to below 1.")
-    elif is_async:  # the rate moves each time that the trainer has fetched its mini-batches
-        warmup *= script.count("async_training.require_batches") * script.count("arr.actor.ppo_epochs")
-    settings = {
-        "train.lr": rate,
-        "train.schedule": schedule,
-        "train.schedule_by": "update" if is_async else "step",
-        "train.warmup_steps": warmup,
-        "train.betas": script.get(f"{optim}betas"),
-        "train.weight_decay": script.number(f"{optim}weight_decay"),
-        "train.max_grad_norm": script.number("arr.actor.grad_clip"),
-    }
-    if schedule == "constant":
-        return settings
-    if schedule == "cosine" and script.number(f"{optim}num_cycles") != 0.5:
-        script.refuse(f"{optim}num_cycles", "the cosine always falls once, over the whole run. Leave it out.")
-    if script.get(f"{optim}lr_decay_steps"):
-        script.refuse(f"{optim}lr_decay_steps", "the rate always falls over the whole run. Leave it out.")
-    floor = script.number(f"{optim}min_lr_ratio") or script.number(f"{optim}min_lr") / (rate or 1)
-    return settings | {"train.min_lr_ratio": floor}
-
-
-def _dynamic_sampling(script: Settings, length: Length, reward: str) -> dict[str, Any]:
-    if not script.flag("algorithm.filter_groups.enable"):
-        return {}
-    rounds, metric = script.whole("algorithm.filter_groups.max_num_gen_batches"), "algorithm.filter_groups.metric"
-    resamples = math.ceil(rounds * length.drawn / length.step_size) - 1 if rounds > 0 else _MAX_RESAMPLES
-    if not resamples:
-        script.refuse("algorithm.filter_groups.max_num_gen_batches", "that leaves no groups to spare. Raise it.")
-    name, field = reward.rpartition(":")[2], script.text(metric)
-    if field == "seq_final_reward" and script.flag("algorithm.use_kl_in_reward"):
-        script.refuse(metric, "groups are compared before the KL penalty. Use seq_reward.")
-    whole = field in ("", "reward", "seq_reward", "seq_final_reward") or not resamples
-    part = None if whole else name if field == "score" else f"{name}/{field}"
-    return {"algorithm.max_resamples": resamples, "algorithm.resample_by": part}
+    settings = {"rollout.samples_per_prompt": group_size}
+    if reward_manager == "ttrl":
+        verl.get_choice("reward.reward_kwargs.mode", {"train": None})  # refuses any other mode
+    if uses_ttrl:
+        settings["ttrl.votes_per_prompt"] = verl.get_int("ttrl.n_votes_per_prompt") or group_size
+    return settings

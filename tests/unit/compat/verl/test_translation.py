@@ -1,4 +1,4 @@
-"""From verl's keys to ours."""
+"""Translating verl's keys into rollgrove's settings."""
 
 import json
 import math
@@ -8,34 +8,35 @@ import pytest
 
 from rollgrove import InputError
 from rollgrove.compat import machine
-from rollgrove.compat.verl import machine as fitting
-from rollgrove.compat.verl.keys import KEYS, in_full, look_up, usual_name
-from rollgrove.compat.verl.overrides import read_command_line
+from rollgrove.compat.verl import placement
+from rollgrove.compat.verl.hydra_arguments import parse_hydra_arguments
+from rollgrove.compat.verl.keys import KEYS, canonical_key, expand_prefix, look_up
 from rollgrove.compat.verl.scorers import by_data_source
-from rollgrove.compat.verl.settings import Settings
+from rollgrove.compat.verl.settings import VerlSettings
 from rollgrove.compat.verl.translate import translate
 from rollgrove.plan.training_plan import Plan
 from rollgrove.runs.identity import experiment
 
-LISTED = [line.split(" ", 2) for line in (Path(__file__).parent / "verl_keys.txt").read_text().splitlines()[2:]]
+VERL_KEY_LIST = [line.split(" ", 2) for line in (Path(__file__).parent / "verl_keys.txt").read_text().splitlines()[2:]]
 GRPO = "algorithm.adv_estimator=grpo arr.rollout.n=4"
 ASYNC = "recipe.fully_async_policy.fully_async_main"
 
 
 @pytest.fixture(autouse=True)
-def bare_machine(monkeypatch, tmp_path):
+def machine_without_gpus(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
-    monkeypatch.setattr(fitting, "count_gpus", lambda: 0)
+    monkeypatch.setattr(placement, "count_gpus", lambda: 0)
 
 
 def translated(arguments, module=None, prompts=1000):
-    """The config, and the notices as one text."""
+    """Return the config, and the notices as one string."""
     result = translate(
-        [in_full(each) for each in (arguments.split() if isinstance(arguments, str) else arguments)], module
+        [expand_prefix(argument) for argument in (arguments.split() if isinstance(arguments, str) else arguments)],
+        module,
     )
-    limit, notices = result.length.settle(prompts)
-    return result.diagnostics.config(result.settings | limit), "\n".join(notices + result.diagnostics.notices)
+    length_settings, notices = result.run_length.resolve(prompts)
+    return result.diagnostics.config(result.settings | length_settings), "\n".join(notices + result.diagnostics.notices)
 
 
 def flat(*arguments, **options):
@@ -69,19 +70,20 @@ def refusal(*arguments):
         ("[${oc.env:A,b},c]", ["${oc.env:A,b}", "c"]),
     ],
 )
-def test_hydras_values(text, value):
-    line = read_command_line([f"++a.b={text}"])
-    assert (line.changes, line.problems) == ([("a.b", value)], []) and type(line.changes[0][1]) is type(value)
+def test_values_are_parsed_as_in_hydra(text, value):
+    parsed = parse_hydra_arguments([f"++a.b={text}"])
+    assert (parsed.overrides, parsed.errors) == ([("a.b", value)], [])
+    assert type(parsed.overrides[0][1]) is type(value)
 
 
 @pytest.mark.parametrize(
     "argument", ["a=1,2", "a=[1,2", "a='b", "a={b}", "a='b'c", "--multirun", "word", "a=" + "[" * 5000]
 )
-def test_what_hydra_would_not_take(argument):
-    assert len(read_command_line([argument]).problems) == 1
+def test_malformed_arguments_are_errors(argument):
+    assert len(parse_hydra_arguments([argument]).errors) == 1
 
 
-def test_later_values_win_and_references_follow_them(monkeypatch):
+def test_later_overrides_win_and_interpolations_follow_them(monkeypatch):
     monkeypatch.setenv("ROOT", "/somewhere")
     config = flat(
         f"{GRPO} +size=8 data.train_batch_size=2 data.train_batch_size=${{size}} ++size=16 arr.actor.optim.lr=3 "
@@ -96,7 +98,7 @@ def test_later_values_win_and_references_follow_them(monkeypatch):
     assert "nothing.here has no value" in refusal("data.seed=${nothing.here}")
 
 
-def test_a_config_file_of_the_users(tmp_path):
+def test_user_config_files_are_read(tmp_path):
     (tmp_path / "conf").mkdir()
     (tmp_path / "conf/base.yaml").write_text("defaults: [ppo_trainer, _self_]\ndata: {seed: 1, train_batch_size: 6}")
     (tmp_path / "conf/mine.yaml").write_text(
@@ -106,7 +108,7 @@ def test_a_config_file_of_the_users(tmp_path):
     assert (config["seed"], config["train.prompts_per_step"], config["data.shuffle"]) == (2, 6, True)
     (tmp_path / "verl/trainer/config").mkdir(parents=True)
     (tmp_path / "verl/trainer/config/ppo_trainer.yaml").write_text("data: {seed: 3}")
-    assert "ppo_trainer.yaml is taken to be verl's own, and is not read" in translated("")[1]
+    assert "ppo_trainer.yaml is not read, since it looks like the config that ships with verl" in translated("")[1]
     assert "Did you mean ppo_trainer" in refusal("--config-name=ppo_traner")
     assert flat("-cn fully_async_ppo_trainer.yaml")["rollout.max_staleness"] == 1
 
@@ -131,12 +133,17 @@ def test_unset_keys_have_verls_defaults():
 
 
 def test_every_key_of_verl_is_classified_and_has_its_default():
-    assert len(LISTED) > 1400
-    assert [key for _, key, *_ in LISTED if not look_up(usual_name(key)) and key != "actor_rollout_ref.ref.model"] == []
-    defaults = {key: json.loads(text[0]) for version, key, *text in LISTED if text and version == "0.9.1"}
-    ours = {key: KEYS[key].values[0] for key in defaults if key in KEYS and KEYS[key].values}
-    # Those that are null here follow the actor's.
-    assert len(ours) > 130 and {key for key, value in ours.items() if value not in (defaults[key], None)} == set()
+    assert len(VERL_KEY_LIST) > 1400
+    assert [
+        key for _, key, *_ in VERL_KEY_LIST if not look_up(canonical_key(key)) and key != "actor_rollout_ref.ref.model"
+    ] == []
+    defaults = {key: json.loads(text[0]) for version, key, *text in VERL_KEY_LIST if text and version == "0.9.1"}
+    table_defaults = {key: KEYS[key].values[0] for key in defaults if key in KEYS and KEYS[key].values}
+    # The critic's keys are null in the table if they follow the actor's.
+    assert (
+        len(table_defaults) > 130
+        and {key for key, value in table_defaults.items() if value not in (defaults[key], None)} == set()
+    )
 
 
 @pytest.mark.parametrize("versions", [("0.9.1",), ("0.8.0", "0.7.1", "0.7.0", "0.6.1", "0.6.0", "0.5.0", "0.4.1")])
@@ -144,7 +151,7 @@ def test_spelling_out_verls_defaults_changes_nothing(versions, tmp_path):
     other_trainers = ("async_training.", "rollout.", "hydra.", "data.gen_batch_size")
     lines = [
         f"{key}: {text[0]}"
-        for version, key, *text in LISTED
+        for version, key, *text in VERL_KEY_LIST
         if text and version in versions and not key.startswith(other_trainers)
     ]
     (tmp_path / "all.yaml").write_text("\n".join(lines))
@@ -160,16 +167,18 @@ def test_trackers_are_those_that_a_script_names_and_that_exist():
 
 
 def test_a_key_that_is_set_changes_the_config_or_is_reported_or_refused():
-    usual = translated(base := f"{GRPO} data.val_files=held-out")
+    base = f"{GRPO} data.val_files=held-out"
+    baseline = translated(base)
     for key, entry in KEYS.items():
-        name, default = key.replace("*", "anything"), (*entry.values, None)[0]
+        name = key.replace("*", "anything")
+        default = entry.values[0] if entry.values else None
         value = {bool: str(not default), int: "7", float: "0.75"}.get(type(default), "9")
         try:
             config, notices = translated(f"{base} {name}={value}")
         except InputError:
             assert entry.kind in ("translated", "unsupported"), name
         else:
-            assert entry.kind != "unsupported" and (config, notices) != usual, name
+            assert entry.kind != "unsupported" and (config, notices) != baseline, name
 
 
 def test_all_refusals_come_at_once():
@@ -232,9 +241,9 @@ def test_all_refusals_come_at_once():
         ),
     ],
 )
-def test_meanings(arguments, expected):
+def test_keys_are_translated(arguments, expected):
     prefix, brace, rest = arguments.partition(".{")
-    arguments = " ".join(f"{prefix}.{each}" for each in rest.rstrip("}").split()) if brace else arguments
+    arguments = " ".join(f"{prefix}.{argument}" for argument in rest.rstrip("}").split()) if brace else arguments
     assert flat(f"{GRPO} {arguments}").items() >= expected.items()
 
 
@@ -243,11 +252,13 @@ def test_lora():
     assert (lora["rank"], lora["alpha"], lora["targets"]) == (32, 16, ["q_proj"])
 
 
-def test_the_rate_is_verls_at_every_step():
+def test_the_learning_rate_matches_verls_at_every_step():
     optim = "arr.actor.optim={lr:1,warmup_style:cosine,lr_warmup_steps_ratio:0.03,min_lr_ratio:0.1}"
     plan = Plan(translated(f"{GRPO} data.train_batch_size=32 trainer.total_epochs=10 {optim}")[0], 500)
-    verls = [s / 4 if s < 4 else 0.1 + 0.9 * (1 + math.cos(math.pi * (s - 4) / 146)) / 2 for s in range(150)]
-    assert [plan.lr(step) for step in range(1, plan.steps + 1)] == pytest.approx(verls)
+    verl_learning_rates = [
+        s / 4 if s < 4 else 0.1 + 0.9 * (1 + math.cos(math.pi * (s - 4) / 146)) / 2 for s in range(150)
+    ]
+    assert [plan.lr(step) for step in range(1, plan.steps + 1)] == pytest.approx(verl_learning_rates)
 
 
 def test_dapo():
@@ -264,7 +275,7 @@ def test_dapo():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "module", "visits", "said"),
+    ("arguments", "module", "prompt_draws", "expected_notice"),
     [
         ("trainer.total_training_steps=1000", None, 16000, ""),
         (
@@ -281,11 +292,11 @@ def test_dapo():
         ("rollout.total_epochs=50 rollout.total_rollout_steps=320", ASYNC, 320, "steps is 320, which is the tighter"),
     ],
 )
-def test_only_the_limits_that_are_set_end_a_run(arguments, module, visits, said):
+def test_only_the_limits_that_are_set_end_a_run(arguments, module, prompt_draws, expected_notice):
     config, notices = translated(
         f"{GRPO} data.train_batch_size=16 arr.actor.ppo_mini_batch_size=4 {arguments}", module, 70
     )
-    assert Plan(config, 70).prompt_visits == visits and said in notices
+    assert Plan(config, 70).prompt_visits == prompt_draws and expected_notice in notices
 
 
 def test_async():
@@ -308,7 +319,7 @@ def test_async():
             "algorithm.adv_estimator=gae arr.actor.optim.weight_decay=0.1",
             "critic.optim.weight_decay is 0.01 by default",
         ),
-        ("algorithm.adv_estimator=gae critic.optim.lr_warmup_steps_ratio=0.1", "constant rate"),
+        ("algorithm.adv_estimator=gae critic.optim.lr_warmup_steps_ratio=0.1", "constant learning rate"),
         ("+arr.model.override_config.attention_dropout=0.1", "dropout is always off"),
         ("arr.actor.fsdp_config.qat.enable=True", "qat.enable is True"),
         ("arr.actor.optim.warmup_style=cosine arr.actor.optim.lr_scheduler_type=constant", "one setting"),
@@ -319,7 +330,7 @@ def test_refusals(arguments, named):
 
 
 @pytest.mark.parametrize(
-    ("gpus", "arguments", "module", "placement"),
+    ("gpus", "arguments", "module", "expected_placement"),
     [
         (0, "", None, (1, 0, "builtin", 1, None)),
         (3, "", None, (3, 0, "vllm", 2, None)),
@@ -330,30 +341,31 @@ def test_refusals(arguments, named):
         (1, "trainer.nnodes=2", None, (16, 0, "builtin", 1, "auto")),
     ],
 )
-def test_fitting_the_machine_leaves_the_experiment(monkeypatch, gpus, arguments, module, placement):
-    on_a_cpu = translated(f"{GRPO} {arguments}", module)[0]
-    monkeypatch.setattr(fitting, "count_gpus", lambda: gpus)
+def test_placement_does_not_change_the_experiment(monkeypatch, gpus, arguments, module, expected_placement):
+    cpu_config = translated(f"{GRPO} {arguments}", module)[0]
+    monkeypatch.setattr(placement, "count_gpus", lambda: gpus)
     monkeypatch.setattr(machine.importlib.util, "find_spec", lambda name: name)
     config = translated(f"{GRPO} {arguments}", module)[0]
     keys = ("train.workers", "rollout.workers", "rollout.engine", "vllm.tensor_parallel", "cluster.address")
-    assert tuple(map(config.flat().get, keys)) == placement and experiment(config) == experiment(on_a_cpu)
+    assert tuple(map(config.flat().get, keys)) == expected_placement and experiment(config) == experiment(cpu_config)
 
 
 def test_ttrls_reward_file(tmp_path):
     path = tmp_path / "verl/utils/reward_score/ttrl_math/__init__.py"
     arguments = f"{GRPO} ttrl.enable=True custom_reward_function.path={path} custom_reward_function.name=reward_func"
     path.parent.mkdir(parents=True)
-    for source, function, said in (
-        (None, "math", "is not there"),
+    for source, function, expected_notice in (
+        (None, "math", "is missing"),
         ("from verl.utils import x", "math", "needs verl"),
         ("def reward_func(): ...", f"{path}:reward_func", ""),
     ):
-        source and path.write_text(source)
+        if source:
+            path.write_text(source)
         config, notices = translated(arguments)
-        assert config.reward.functions[0].function == function and said in notices
+        assert config.reward.functions[0].function == function and expected_notice in notices
 
 
-def test_the_output_folder_is_never_anothers(tmp_path):
+def test_the_output_folder_avoids_other_files_and_runs(tmp_path):
     def output(more=""):
         return Path(flat(f"{GRPO} trainer.default_local_dir=out {more}")["output"]).as_posix()
 
@@ -382,6 +394,6 @@ def test_scorers_by_data_source(source, completion, truth, score):
     assert (result["score"], result["acc"]) == (score, score == 1)
 
 
-def test_settings_keep_a_subtree_apart_from_its_own_keys():
-    script = Settings([("reward_model.reward_kwargs", {"a": {"b": 1}, "overlong_buffer_cfg": {"len": 3}})])
-    assert script.subtree("reward.reward_kwargs") == {"a": {"b": 1}}
+def test_a_subtree_excludes_keys_with_their_own_table_entries():
+    verl = VerlSettings([("reward_model.reward_kwargs", {"a": {"b": 1}, "overlong_buffer_cfg": {"len": 3}})])
+    assert verl.get_subtree("reward.reward_kwargs") == {"a": {"b": 1}}
