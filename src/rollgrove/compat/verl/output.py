@@ -82,7 +82,9 @@ def _choose_run_folder(verl: VerlSettings, folder: Path, resume: bool) -> Path:
     """Return the script's output folder, or another one if using it would mix with or overwrite other files."""
     subfolder = folder / "rollgrove"
     if resume and os.path.exists(folder / "latest_checkpointed_iteration.txt") and not RunFolder(subfolder).has_run:
-        verl.add_notice(f"{folder} has checkpoints of verl, which can't be resumed. This run starts from step 0.")
+        verl.add_notice(
+            f"{folder} has checkpoints of verl, which can't be resumed. This run starts from the beginning."
+        )
 
     # Scripts often put their own log in the folder first, and verl may have used the folder too.
     if _has_files(folder) and not RunFolder(folder).has_run:
