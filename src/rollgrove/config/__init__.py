@@ -1,4 +1,4 @@
-"""The typed, frozen and strict configuration, and how it is read."""
+"""The config: its schema (typed, frozen and strict), and loading it from YAML with overrides."""
 
 from rollgrove.config.load import ConfigSource, Overrides, load_config
 from rollgrove.config.schema import FROM_PYTHON, Config

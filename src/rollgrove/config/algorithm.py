@@ -1,10 +1,17 @@
-"""The algorithm as parts, and the presets that combine them."""
+"""The `algorithm` and `critic` config sections, and the presets for the known algorithms."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from rollgrove.config.base import NonNegative, Positive, Section, Share, Text, Whole
+from rollgrove.config.base import (
+    NonEmptyStr,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveFraction,
+    Section,
+)
 from rollgrove.utils.text import did_you_mean
 
 Preset = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "remax", "ppo"]
@@ -42,69 +49,86 @@ _BUILT_IN = {"advantage": ADVANTAGE_SETTINGS, "loss": LOSS_SETTINGS}
 
 
 class AlgorithmConfig(Section):
+    """The `algorithm` section: the advantage estimator, the policy loss, KL and importance sampling."""
+
     name: Preset = "grpo"
-    """A preset. It sets the defaults of the keys below, which are those of `grpo` here."""
-    advantage: Text = "grpo"
-    """`grpo`, `rloo`, `reinforce_pp`, `reinforce_pp_baseline`, `remax`, `gae`, or your own as `file.py:function`."""
+    """The algorithm preset: `grpo`, `dr_grpo`, `dapo`, `gspo`, `cispo`, `rloo`, `reinforce_pp`, `remax` or `ppo`. It
+    sets the defaults of the other `algorithm` keys. The defaults shown here are those of `grpo`."""
+    advantage: NonEmptyStr = "grpo"
+    """The advantage estimator: `grpo`, `rloo`, `reinforce_pp`, `reinforce_pp_baseline`, `remax`, `gae`, or your own as
+    `file.py:function` (verl: `adv_estimator`)."""
     advantage_scale: Literal["group", "batch", "none"] = "group"
-    """Whose standard deviation divides the `grpo` advantage."""
-    advantage_eps: Positive = 1e-6
-    """Added to that standard deviation."""
-    gamma: Share = 1.0
-    """The discount for each token, under `gae` and `reinforce_pp`."""
+    """Advantage normalization for `grpo`: divide by the reward standard deviation of the `group` or of the `batch`, or
+    `none` (verl: `norm_adv_by_std_in_grpo`; TRL: `scale_rewards`)."""
+    advantage_eps: PositiveFloat = 1e-6
+    """The epsilon that is added to the standard deviation in advantage normalization."""
+    gamma: PositiveFraction = 1.0
+    """The discount factor per token, for `gae` and `reinforce_pp`."""
     lam: Annotated[float, Field(ge=0, le=1)] = 1.0
-    """GAE's λ."""
-    loss: Text = "clipped"
-    """`clipped`, `gspo`, `cispo`, or your own as `file.py:function`."""
-    clip_low: Share = 0.2
-    """The probability ratio is clipped at 1 − this."""
-    clip_high: Positive = 0.2
-    """The probability ratio is clipped at 1 + this."""
+    """The lambda (λ) of GAE."""
+    loss: NonEmptyStr = "clipped"
+    """The policy loss: `clipped` (PPO's clipped surrogate), `gspo`, `cispo`, or your own as `file.py:function` (verl:
+    `loss_mode`)."""
+    clip_low: PositiveFraction = 0.2
+    """The lower clip range: the probability ratio is clipped at 1 − `clip_low` (verl: `clip_ratio_low`; TRL:
+    `epsilon`)."""
+    clip_high: PositiveFloat = 0.2
+    """The upper clip range: the probability ratio is clipped at 1 + `clip_high` (verl: `clip_ratio_high`; TRL:
+    `epsilon_high`)."""
     dual_clip: Annotated[float, Field(gt=1)] | None = None
-    """Under `clipped`, the largest ratio that counts where the advantage is negative."""
+    """Dual-clip PPO, for the `clipped` loss: the upper bound on the ratio where the advantage is negative (verl:
+    `clip_ratio_c`; TRL: `delta`)."""
     aggregation: Aggregation = "token-mean"
-    """`token-mean`, `token-sum`, `seq-mean-token-mean`, `seq-mean-token-sum` or `seq-mean-token-sum-norm`."""
-    entropy_coef: NonNegative = 0.0
-    """The weight of the entropy bonus."""
+    """The loss aggregation mode: `token-mean`, `token-sum`, `seq-mean-token-mean`, `seq-mean-token-sum` or
+    `seq-mean-token-sum-norm` (verl: `loss_agg_mode`; TRL: part of `loss_type`)."""
+    entropy_coef: NonNegativeFloat = 0.0
+    """The coefficient of the entropy bonus (verl: `entropy_coeff`)."""
     mask_truncated: bool = False
-    """Replies that reach the length limit count for their group's baseline, but are not trained."""
-    max_resamples: Whole = 0
-    """Dynamic sampling: a step may draw this many more groups for each prompt, to replace those with equal rewards."""
-    resample_by: Text | None = None
-    """Compare one part of the reward there, named as in the metrics: `function` or `function/field`."""
-    kl_coef: NonNegative = 0.0
-    """The weight of the KL divergence from the starting model."""
+    """Whether to mask truncated completions out of the loss (overlong filtering). They still count for their group's
+    baseline (TRL: `mask_truncated_completions`)."""
+    max_resamples: NonNegativeInt = 0
+    """Dynamic sampling, as in DAPO: the maximum number of extra groups that a step may sample per prompt, to replace
+    groups whose rewards are all equal (verl: `filter_groups`)."""
+    resample_by: NonEmptyStr | None = None
+    """The reward component that dynamic sampling compares, named as in the metrics: `function` or `function/field`.
+    Default: the total reward."""
+    kl_coef: NonNegativeFloat = 0.0
+    """The coefficient of the KL divergence from the reference model, which is the initial model (verl: `kl_loss_coef`,
+    `kl_coef`; TRL: `beta`)."""
     kl_estimator: Estimator = "k3"
-    """`k1`, `k2`, `k3`, `abs`, `k3_capped` or `k3_weighted`."""
+    """The KL estimator: `k1`, `k2`, `k3`, `abs`, `k3_capped` or `k3_weighted` (verl: `kl_loss_type`, `kl_penalty`)."""
     kl_in: Literal["loss", "reward"] = "loss"
-    """Whether KL is added to the `loss`, or taken from each token's `reward`."""
-    kl_target: Positive | None = None
-    """Adapt `kl_coef` after each step, toward this KL a token."""
-    kl_horizon: Positive = 10000.0
-    """The samples over which an adapting `kl_coef` moves by up to a fifth."""
+    """The place of the KL penalty: added to the `loss`, or subtracted from each token's `reward` (verl: `use_kl_loss`,
+    `use_kl_in_reward`)."""
+    kl_target: PositiveFloat | None = None
+    """Adaptive KL control: the target KL per token. If it is set, `kl_coef` is adjusted after each step (verl:
+    `target_kl`)."""
+    kl_horizon: PositiveFloat = 10000.0
+    """The horizon of adaptive KL control: the number of samples over which `kl_coef` changes by at most 20%."""
     importance: Literal["auto", "none", "truncate", "mask", "bypass"] = "auto"
-    """Weights that correct for the sampler's lag. Past their bounds they are cut back (`truncate`) or set to 0
-    (`mask`). `bypass` has none, and clips the ratio to the sampler instead. `auto` is `truncate` under
-    staleness, else `none`."""
+    """Importance sampling correction for off-policy rollouts. Weights outside the bounds are clamped (`truncate`, known
+    as TIS) or set to 0 (`mask`). `bypass` uses no weights, and clips the ratio to the sampler's log-probs instead.
+    `auto` is `truncate` if `rollout.max_staleness` is above 0, and `none` otherwise."""
     importance_level: Literal["token", "sequence"] = "token"
-    """Each token has its own weight, or the product over its reply."""
-    importance_min: NonNegative = 0.0
-    """The weights' lower bound."""
-    importance_max: Positive = 2.0
-    """The weights' upper bound."""
+    """The level of the importance weights: one per `token`, or their product over the whole `sequence`."""
+    importance_min: NonNegativeFloat = 0.0
+    """The lower bound of the importance weights."""
+    importance_max: PositiveFloat = 2.0
+    """The upper bound of the importance weights (verl: `tis_imp_ratio_cap`)."""
 
     @model_validator(mode="after")
-    def _bounds_hold_one(self) -> Self:
+    def _check_importance_bounds(self) -> Self:
         if not self.importance_min < 1 <= self.importance_max:
             raise ValueError(
                 f"algorithm.importance_min is {self.importance_min} and algorithm.importance_max is "
-                f"{self.importance_max}, but a fresh token has weight 1. Set the first below 1, and the second above."
+                f"{self.importance_max}, but an on-policy token has weight 1. Set importance_min below 1, and "
+                "importance_max to 1 or more."
             )
         return self
 
     @field_validator("advantage", "loss")
     @classmethod
-    def _known(cls, value: str, info: ValidationInfo) -> str:
+    def _check_name_is_known(cls, value: str, info: ValidationInfo) -> str:
         known = list(_BUILT_IN[str(info.field_name)])
         if ":" not in value and value not in known:
             raise ValueError(
@@ -114,13 +138,18 @@ class AlgorithmConfig(Section):
         return value
 
     @model_validator(mode="after")
-    def _resolve(self) -> Self:
-        # Not marked as set, so that they follow if the name is overridden later.
-        vars(self).update({key: value for key, value in PRESETS[self.name].items() if key not in self.model_fields_set})
+    def _apply_preset(self) -> Self:
+        """Fill in the preset's values, and reject settings that have no effect."""
+        # Writing to vars() does not mark the keys as set, so they follow the preset if `name` is overridden later.
+        for key, value in PRESETS[self.name].items():
+            if key not in self.model_fields_set:
+                vars(self)[key] = value
+
         for key in self.overridden():
-            if why := self._why_unread(key):
+            reason = self._why_unread(key)
+            if reason:
                 raise ValueError(
-                    f"algorithm.{key} is {getattr(self, key)}, but {why}, which never reads it. Remove it."
+                    f"algorithm.{key} is {getattr(self, key)}, but {reason}, which never reads it. Remove it."
                 )
         return self
 
@@ -130,20 +159,20 @@ class AlgorithmConfig(Section):
 
     @property
     def compares_samples(self) -> bool:
-        """Whether a group needs two samples to teach anything."""
+        """Whether a group needs at least two samples to give a learning signal."""
         return self.advantage in ("grpo", "rloo", "reinforce_pp_baseline") or self.max_resamples > 0
 
     def overridden(self) -> dict[str, Any]:
-        """The preset's own value of each part that differs from it."""
+        """Return the keys that differ from the preset, each with the value that the preset has."""
         preset = {key: field.default for key, field in type(self).model_fields.items()} | PRESETS[self.name]
         return {key: value for key, value in preset.items() if key != "name" and getattr(self, key) != value}
 
     def in_use(self) -> dict[str, Any]:
-        """The parts that have an effect, apart from the importance weights."""
-        parts = {key: value for key, value in self if value and not key.startswith(("name", "importance"))}
+        """Return the settings that have an effect, without `name` and the importance sampling keys."""
+        settings = {key: value for key, value in self if value and not key.startswith(("name", "importance"))}
         if "advantage_eps" not in self.overridden():
-            del parts["advantage_eps"]
-        return {key: value for key, value in parts.items() if not self._why_unread(key)}
+            del settings["advantage_eps"]
+        return {key: value for key, value in settings.items() if not self._why_unread(key)}
 
     def _why_unread(self, key: str) -> str | None:
         """Return the setting that makes `key` have no effect, as text, or None if `key` is read."""
@@ -172,9 +201,13 @@ class AlgorithmConfig(Section):
 
 
 class CriticConfig(Section):
-    lr: Positive = 1e-5
-    """The critic's learning rate, which is constant. Its optimizer is otherwise the policy's."""
-    clip: Positive | None = 0.5
-    """A value may move this far in a step before its loss is clipped."""
-    warmup_steps: Whole = 0
-    """Steps in which only the critic learns."""
+    """The `critic` section: PPO's value model."""
+
+    lr: PositiveFloat = 1e-5
+    """The learning rate of the critic (value model). It is constant. The other optimizer settings are the same as the
+    policy's."""
+    clip: PositiveFloat | None = 0.5
+    """The value clip range: how far a value may move in one step before its loss is clipped (verl:
+    `cliprange_value`)."""
+    warmup_steps: NonNegativeInt = 0
+    """Critic warmup: the number of initial steps in which only the critic is trained (verl: `critic_warmup`)."""

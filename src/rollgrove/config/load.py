@@ -1,11 +1,14 @@
-"""From a file, recipe or mapping, plus overrides, to a Config."""
+"""Loading a Config from a file, a recipe or a mapping, and applying overrides.
+
+A `tree` is a config as nested dicts, before validation.
+"""
 
 # ruff: noqa: PTH111, PTH113
-# Unlike Path's methods, these functions never raise on an odd name.
+# This file uses os.path, because Path's methods can raise on an invalid or very long name.
 
 import io
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +16,9 @@ from pydantic import ValidationError
 
 from rollgrove import recipes
 from rollgrove.config.base import Section
-from rollgrove.config.keys import ENTRIES, KEYS, SECTIONS, takes_structure, takes_text
-from rollgrove.config.messages import explain
-from rollgrove.config.paths import anchor_paths, follow_move
+from rollgrove.config.keys import FUNCTION_ENTRY_KEYS, KEYS, SECTIONS, takes_structure, takes_text
+from rollgrove.config.messages import format_validation_error
+from rollgrove.config.paths import make_paths_absolute, relocate_run
 from rollgrove.config.schema import Config
 from rollgrove.config.yaml_text import parse_yaml
 from rollgrove.errors import InputError
@@ -27,65 +30,104 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 Overrides = Iterable[str] | Mapping[str, Any]
 
 _MAX_BYTES = 1_000_000
-_RIVALS = {"train.steps": "epochs", "train.epochs": "steps"}
-_TRAINING_ONLY = (
-    *("train.", "algorithm.", "critic.", "checkpoint.", "log.", "ttrl.votes_per_prompt", "ttrl.early_stop"),
-    *("eval.every", "eval.at_start", "data.shuffle", "data.drop_last"),
-    *("data.train", "rollout.samples_per_prompt", "rollout.temperature", "rollout.top_"),
-    *("rollout.max_staleness", "rollout.workers", "rollout.engine", "cluster.", "vllm."),
+# An override of one of these keys removes the other one from the `train` section.
+_EXCLUSIVE_KEYS = {"train.steps": "epochs", "train.epochs": "steps"}
+_TRAINING_ONLY_PREFIXES = (
+    "train.",
+    "algorithm.",
+    "critic.",
+    "checkpoint.",
+    "log.",
+    "cluster.",
+    "vllm.",
+    "ttrl.votes_per_prompt",
+    "ttrl.early_stop",
+    "eval.every",
+    "eval.at_start",
+    "data.train",
+    "data.shuffle",
+    "data.drop_last",
+    "rollout.samples_per_prompt",
+    "rollout.temperature",
+    "rollout.top_",
+    "rollout.max_staleness",
+    "rollout.workers",
+    "rollout.engine",
 )
 
 
 def load_config(source: ConfigSource, *overrides: Overrides) -> Config:
-    """Read a YAML file, a recipe's name, a run's folder, a mapping or a Config.
+    """Load and validate a config from a YAML file, a recipe's name, a run folder, a mapping or a Config.
 
     Each of `overrides` is a list of `key=value` strings, or a mapping from dotted keys to values. Later ones win.
     """
-    return _validated(_merged(source, [change for some in overrides for change in _changes(some)]))
+    return _validate(_merge(source, _flatten_overrides(overrides)))
 
 
 def load_for_evaluation(source: ConfigSource, *overrides: Overrides) -> tuple[Config, set[str], list[str]]:
-    """Where only one of the two data keys is needed. Also returns the overridden keys, and notices."""
-    changes = [change for some in overrides for change in _changes(some)]
-    tree, notices = _merged(source, changes), []
-    if not any(key.startswith("vllm") for key, _ in changes):
-        tree.pop("vllm", None)  # it is not used, and may lack a login that was not saved
-    if isinstance(data := tree.setdefault("data", {}), dict):
+    """Load a config for `rollgrove eval`, which needs only one of `data.train` and `data.eval`.
+
+    Returns the config, the overridden keys, and notices for the user.
+    """
+    changes = _flatten_overrides(overrides)
+    overridden_keys = {key for key, _ in changes}
+    tree = _merge(source, changes)
+    if not any(key.startswith("vllm") for key in overridden_keys):
+        # Evaluation does not use vLLM, and a saved URL may have had its credentials removed.
+        tree.pop("vllm", None)
+
+    notices = []
+    allowed_keys = {"train.micro_batch_tokens"}
+    data = tree.setdefault("data", {})
+    if isinstance(data, dict):
         if not data.get("eval") and not data.get("train"):
             raise InputError("data.eval is missing. Set it to a file of prompts.")
+        if not data.get("train"):
+            data["train"] = data["eval"]
         if not data.get("eval"):
+            data["eval"] = data["train"]
             notices.append("there is no data.eval, so data.train is scored.")
-        data.update(train=data.get("train") or data["eval"], eval=data.get("eval") or data["train"])
-    config, changed = _validated(tree), {key for key, _ in changes}
-    unused = changed - {"train.micro_batch_tokens"} - ({"data.train"} if notices else set())
-    if unused := {key for key in unused if key.startswith(_TRAINING_ONLY)}:
-        key = min(unused)
-        twin = key.replace("rollout.", "eval.").replace("data.train", "data.eval")
-        twin = twin if twin in KEYS else key
-        raise InputError(f"{key} has no effect on an evaluation." + (f" Use {twin}." if twin != key else " Remove it."))
-    return config, changed, notices
+            allowed_keys.add("data.train")
+
+    config = _validate(tree)
+    _reject_training_keys(overridden_keys - allowed_keys)
+    return config, overridden_keys, notices
 
 
-def _merged(source: ConfigSource, changes: list[tuple[str, Any]]) -> dict[str, Any]:
-    tree, folder = _read(source)
+def _reject_training_keys(keys: set[str]) -> None:
+    """Raise if any key affects only training. Suggest the matching evaluation key, if there is one."""
+    training_keys = [key for key in keys if key.startswith(_TRAINING_ONLY_PREFIXES)]
+    if not training_keys:
+        return
+    key = min(training_keys)
+    eval_key = key.replace("rollout.", "eval.").replace("data.train", "data.eval")
+    advice = f"Use {eval_key}." if eval_key != key and eval_key in KEYS else "Remove it."
+    raise InputError(f"{key} has no effect on an evaluation. {advice}")
+
+
+def _merge(source: ConfigSource, changes: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Read the source, apply the overrides and make all paths absolute."""
+    tree, config_folder = _read_source(source)
     for section in SECTIONS:
         if section in tree and tree[section] is None:
             del tree[section]
     for key, value in changes:
-        if key in _RIVALS and value is not None and isinstance(tree.get("train"), dict):
-            tree["train"].pop(_RIVALS[key], None)
-    anchor_paths(tree, folder)
+        if key in _EXCLUSIVE_KEYS and value is not None and isinstance(tree.get("train"), dict):
+            tree["train"].pop(_EXCLUSIVE_KEYS[key], None)
+
+    # A path in the file may be relative to the file. A path in an override is relative to the working directory.
+    make_paths_absolute(tree, config_folder)
     for key, value in changes:
-        _assign(tree, key, _plain(value))
-    anchor_paths(tree, None)
+        _assign(tree, key, _to_plain_data(value))
+    make_paths_absolute(tree, None)
     return tree
 
 
-def _validated(tree: dict[str, Any]) -> Config:
+def _validate(tree: dict[str, Any]) -> Config:
     try:
         config = Config.model_validate(tree)
     except ValidationError as error:
-        raise InputError(explain(error)) from None
+        raise InputError(format_validation_error(error)) from None
     for key, value in config.flat().items():
         if lacks_secrets(value):
             raise InputError(
@@ -95,80 +137,110 @@ def _validated(tree: dict[str, Any]) -> Config:
     return config
 
 
-def _changes(overrides: Overrides) -> Iterator[tuple[str, Any]]:
-    texts = [overrides] if isinstance(overrides, str) else overrides
-    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, texts):
-        if key in SECTIONS and isinstance(value, Mapping) and value:
-            yield from ((f"{key}.{name}", item) for name, item in value.items())
-        else:
-            yield key, value
+def _flatten_overrides(all_overrides: Iterable[Overrides]) -> list[tuple[str, Any]]:
+    """Return (dotted key, value) pairs. A mapping for a section changes only the keys that it contains."""
+    changes: list[tuple[str, Any]] = []
+    for overrides in all_overrides:
+        for key, value in _key_value_pairs(overrides):
+            if key in SECTIONS and isinstance(value, Mapping) and value:
+                changes.extend((f"{key}.{name}", item) for name, item in value.items())
+            else:
+                changes.append((key, value))
+    return changes
 
 
-def _read(source: ConfigSource) -> tuple[dict[str, Any], Path | None]:
+def _key_value_pairs(overrides: Overrides) -> Iterable[tuple[str, Any]]:
+    if isinstance(overrides, Mapping):
+        return overrides.items()
+    if isinstance(overrides, str):
+        return [_parse_override(overrides)]
+    return map(_parse_override, overrides)
+
+
+def _read_source(source: ConfigSource) -> tuple[dict[str, Any], Path | None]:
+    """Return the config tree, and the folder of the config file if there is one."""
     if isinstance(source, Config | Mapping):
-        return _plain(source), None
+        return _to_plain_data(source), None
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"the config is {excerpt(source)}. Pass a path, a recipe's name, a mapping or a Config.")
+
     path = Path(os.path.expanduser(source))
-    if not os.path.isfile(path) and str(source) in recipes.names():
-        return parse_yaml(recipes.read(str(source)), f"recipe {source}"), None
+    name = str(source)
+    if not os.path.isfile(path) and name in recipes.names():
+        return parse_yaml(recipes.read(name), f"recipe {name}"), None
     if os.path.isfile(path / "run.json"):
-        source = path = path / "config.yaml"
+        path = path / "config.yaml"
+        name = str(path)
+
+    tree = parse_yaml(_read_text(path, name), name)
+    if not isinstance(tree, dict | None):
+        raise InputError(f"{name} should hold a mapping of settings. `rollgrove recipes arithmetic` prints one.")
+    if tree and path.name == "config.yaml" and path.with_name("run.json").exists():
+        relocate_run(tree, path.parent.absolute())
+    return tree or {}, path.parent
+
+
+def _read_text(path: Path, name: str) -> str:
+    """Return the text of a config file, which error messages call `name`."""
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES)
             if file.read(1):
-                raise InputError(f"{source} is over {_MAX_BYTES // 10**6} MB, too large for a config. Is it the data?")
-        text = content.decode(detect_encoding(io.BytesIO(content)))
+                raise InputError(f"{name} is over {_MAX_BYTES // 10**6} MB, too large for a config. Is it the data?")
+        return content.decode(detect_encoding(io.BytesIO(content)))
     except FileNotFoundError:
-        hint = did_you_mean(str(source), recipes.names()) or " `rollgrove recipes` lists the recipes."
-        raise InputError(f"{source} is neither a file nor a built-in recipe.{hint}") from None
+        hint = did_you_mean(name, recipes.names()) or " `rollgrove recipes` lists the recipes."
+        raise InputError(f"{name} is neither a file nor a built-in recipe.{hint}") from None
     except IsADirectoryError:
-        raise InputError(f"{source} is a folder, and holds no run. Name a YAML file, or a run's folder.") from None
+        raise InputError(f"{name} is a folder, and holds no run. Name a YAML file, or a run's folder.") from None
     except (OSError, UnicodeError) as error:
-        raise InputError(f"{source} can't be read: {error}. A config is a YAML file in UTF-8.") from None
-    tree = parse_yaml(text, str(source))
-    if not isinstance(tree, dict | None):
-        raise InputError(f"{source} should hold a mapping of settings. `rollgrove recipes arithmetic` prints one.")
-    if tree and path.name == "config.yaml" and path.with_name("run.json").exists():
-        follow_move(tree, path.parent.absolute())
-    return tree or {}, path.parent
+        raise InputError(f"{name} can't be read: {error}. A config is a YAML file in UTF-8.") from None
 
 
-def _plain(value: Any) -> Any:
-    """A copy made of dicts, lists and scalars, so that the caller's objects are never changed."""
+def _to_plain_data(value: Any) -> Any:
+    """Return a copy made of dicts, lists and scalars, so that the caller's objects are never changed."""
     if isinstance(value, Section):
         return value.model_dump(mode="json", exclude_unset=True)
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _to_plain_data(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+        return [_to_plain_data(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value
 
 
 def _parse_override(override: str) -> tuple[str, Any]:
+    """Parse `key=value`. The value is YAML, except that a key of type string needs no quotes."""
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise InputError(f"{excerpt(override)} is not an override. Write key=value, such as train.lr=1e-5.")
     if not text:
         raise InputError(f"{key}= has no value. Give it one, or write {key}=null to unset it.")
-    if takes_text(key) and text != "null" and text[0] not in "\"'" + ("[{" if takes_structure(key) else ""):
-        return key, text
+
+    if takes_text(key):
+        is_quoted = text[0] in "\"'"
+        is_structure = text[0] in "[{" and takes_structure(key)
+        if text != "null" and not is_quoted and not is_structure:
+            return key, text
     return key, parse_yaml(text, f"the value of {key}")
 
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    """Set a dotted key in the tree, and create any missing sections on the way."""
     *parents, last = key.split(".")
+    section = tree
     for depth, name in enumerate(parents, 1):
-        if tree.get(name) is None:
-            tree[name] = {}
-        elif isinstance(tree[name], str) and ".".join(parents[:depth]) in ENTRIES:
-            tree[name] = {"function": tree[name]}
-        tree = tree[name]
-        if not isinstance(tree, dict):
-            whole = ".".join(parents[:depth])
-            raise InputError(f"{key} can't be set, because {whole} is not a mapping. Set {whole} as a whole.")
+        parent_key = ".".join(parents[:depth])
+        if section.get(name) is None:
+            section[name] = {}
+        elif isinstance(section[name], str) and parent_key in FUNCTION_ENTRY_KEYS:
+            section[name] = {"function": section[name]}
+        section = section[name]
+        if not isinstance(section, dict):
+            raise InputError(f"{key} can't be set, because {parent_key} is not a mapping. Set {parent_key} as a whole.")
+
     if value is None and key in SECTIONS:
-        tree.pop(last, None)
+        section.pop(last, None)
     else:
-        tree[last] = value
+        section[last] = value

@@ -1,4 +1,4 @@
-"""Validation errors in words: the key, its value, why it can't work and what to do."""
+"""Turning pydantic's validation errors into messages that name the key, its value, the problem and the fix."""
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -6,14 +6,15 @@ from pydantic_core import ErrorDetails
 from rollgrove.config.keys import FIELDS, KEYS
 from rollgrove.utils.text import did_you_mean, excerpt
 
-_REQUIRED = {
+_REQUIRED_KEYS = {
     "model.path": "a hub name or a folder, such as HuggingFaceTB/SmolLM2-135M-Instruct",
     "data.train": "a file of prompts",
     "reward.functions": "a list of built-in names or file.py:function entries",
 }
+# The key that a user probably means when they give a section a string, as in `model=gpt2`.
 _MAIN_KEYS = {"model": "path", "data": "train", "reward": "functions", "algorithm": "name"}
-# What the same settings are called elsewhere, where spelling alone would not find them.
-_OTHER_NAMES = {
+# The names of our settings in verl, TRL and peft, where a spelling suggestion would not find them.
+_FOREIGN_NAMES = {
     "learning_rate": "train.lr",
     "batch_size": "train.prompts_per_step",
     "train_batch_size": "train.prompts_per_step",
@@ -42,55 +43,86 @@ _OTHER_NAMES = {
 }
 
 
-def explain(error: ValidationError) -> str:
+def format_validation_error(error: ValidationError) -> str:
+    """Return one line for each distinct problem."""
     problems = error.errors(include_url=False)
-    # A list whose only entry is wrong is also reported as too short.
-    problems = [p for p in problems if p["type"] != "too_short" or not p["input"] or len(problems) == 1]
-    return "\n".join(dict.fromkeys(_sentence(problem) for problem in problems))
+    if len(problems) > 1:
+        # pydantic also reports a list as too short when its only entry is invalid, which would mislead.
+        problems = [problem for problem in problems if not (problem["type"] == "too_short" and problem["input"])]
+    return "\n".join(dict.fromkeys(_describe_problem(problem) for problem in problems))
 
 
-def _sentence(problem: ErrorDetails) -> str:
-    key = ".".join(str(part) for part in problem["loc"])
-    generic = ".".join(part for part in problem["loc"] if isinstance(part, str))
+def _describe_problem(problem: ErrorDetails) -> str:
+    location = problem["loc"]
+    key = ".".join(str(part) for part in location)
+    schema_key = ".".join(part for part in location if isinstance(part, str))  # the key without list indices
     value = excerpt(problem["input"], 80)
+
     match problem["type"]:
         case "value_error":
             return str(problem["ctx"]["error"])
         case "extra_forbidden":
-            return _unknown(key, generic, str(problem["loc"][-1]))
-        case "missing" if isinstance(problem["loc"][-1], str):
-            key = next((required for required in _REQUIRED if required.startswith(f"{key}.")), key)
-            return f"{key} is missing." + (f" Set it to {_REQUIRED[key]}." if key in _REQUIRED else "")
+            return _describe_unknown_key(key, schema_key, name=str(location[-1]))
+        case "missing" if isinstance(location[-1], str):
+            return _describe_missing_key(key)
         case "model_type":
-            inner = ", ".join(k.removeprefix(f"{generic}.") for k in KEYS if k.rpartition(".")[0] == generic)
-            main = _MAIN_KEYS.get(key) if isinstance(problem["input"], str) else None
-            cure = f"Did you mean {key}.{main}?" if main else f"Its keys are {inner}."
-            return f"{key} is {value}, but it should be a mapping. {cure}"
+            if isinstance(problem["input"], str) and key in _MAIN_KEYS:
+                advice = f"Did you mean {key}.{_MAIN_KEYS[key]}?"
+            else:
+                names = [known.rpartition(".")[2] for known in KEYS if known.rpartition(".")[0] == schema_key]
+                advice = f"Its keys are {', '.join(names)}."
+            return f"{key} is {value}, but it should be a mapping. {advice}"
         case "too_short" | "too_long" | "missing" | "string_pattern_mismatch" | "string_too_short":
-            why = "that is not allowed"
+            reason = "that is not allowed"
         case _:
-            why = problem["msg"].replace("Input", "it", 1)
-    meaning = FIELDS[generic].description if generic in FIELDS else None
-    return f"{key} is {value}, but {why}." + (f" ({meaning})" if meaning else "")
+            reason = problem["msg"].replace("Input", "it", 1)
+
+    message = f"{key} is {value}, but {reason}."
+    description = FIELDS[schema_key].description if schema_key in FIELDS else None
+    if description:
+        # A docstring may span several lines, but each problem must stay on one.
+        message += f" ({' '.join(description.split())})"
+    return message
 
 
-def key_for(name: str) -> str | None:
-    """The one that someone means who uses this name, with or without its section."""
-    name = name.replace("-", "_")
-    known = [key for key in KEYS if name in (key, key.rpartition(".")[2])]
-    known += [_OTHER_NAMES[name]] if name in _OTHER_NAMES else []
-    return min(known, key=lambda key: not key.startswith("train."), default=None)
+def _describe_missing_key(key: str) -> str:
+    """Describe a missing key. If a whole section is missing, name the required key inside it."""
+    for required_key, example in _REQUIRED_KEYS.items():
+        if required_key == key or required_key.startswith(f"{key}."):
+            return f"{required_key} is missing. Set it to {example}."
+    return f"{key} is missing."
 
 
-def _unknown(key: str, generic: str, name: str) -> str:
+def _describe_unknown_key(key: str, schema_key: str, name: str) -> str:
+    """Describe an unknown key, whose last part is `name`, and suggest the key that was probably meant."""
     if "." in name:
         section, _, inner = name.partition(".")
         return f"{key} is written with a dot, which is for the command line. Write it as {section}: {{{inner}: ...}}."
-    elsewhere = [known for known in KEYS if known.rpartition(".")[2] == name.lower()]
-    if name in _OTHER_NAMES or elsewhere:
-        return f"{key} is not a setting. Did you mean {_OTHER_NAMES.get(name) or ' or '.join(elsewhere)}?"
-    parent = generic.rpartition(".")[0]
-    siblings = {known.rpartition(".")[2]: known for known in FIELDS if known.rpartition(".")[0] == parent}
-    if hint := did_you_mean(name, siblings):
-        return f"{key} is not a setting." + hint.replace("mean ", f"mean {parent}." if parent else "mean ")
-    return f"{key} is not a setting. The keys {f'under {parent}' if parent else 'here'} are {', '.join(siblings)}."
+    if name in _FOREIGN_NAMES:
+        return f"{key} is not a setting. Did you mean {_FOREIGN_NAMES[name]}?"
+
+    in_other_sections = [known for known in KEYS if known.rpartition(".")[2] == name.lower()]
+    if in_other_sections:
+        return f"{key} is not a setting. Did you mean {' or '.join(in_other_sections)}?"
+
+    parent = schema_key.rpartition(".")[0]
+    siblings = [known.rpartition(".")[2] for known in FIELDS if known.rpartition(".")[0] == parent]
+    hint = did_you_mean(name, siblings)
+    if hint:
+        if parent:
+            hint = hint.replace("mean ", f"mean {parent}.")
+        return f"{key} is not a setting.{hint}"
+    scope = f"under {parent}" if parent else "here"
+    return f"{key} is not a setting. The keys {scope} are {', '.join(siblings)}."
+
+
+def key_for(name: str) -> str | None:
+    """Return the dotted key that a user probably means by `name`, which may lack its section or come from verl or TRL.
+
+    If several keys match, one in the `train` section is preferred.
+    """
+    name = name.replace("-", "_")
+    matches = [key for key in KEYS if name in (key, key.rpartition(".")[2])]
+    if name in _FOREIGN_NAMES:
+        matches.append(_FOREIGN_NAMES[name])
+    return min(matches, key=lambda key: not key.startswith("train."), default=None)

@@ -1,7 +1,7 @@
-"""The paths in a config. They are made absolute, so that a run's saved config works from anywhere."""
+"""Making the paths in a config absolute, so that a run's saved config works from any directory."""
 
 # ruff: noqa: PTH100, PTH110, PTH111, PTH117, PTH207
-# Unlike Path's methods, these functions never raise on an odd name, and leave links as they are.
+# This file uses os.path, because Path's methods can raise on an invalid or very long name, and resolve symlinks.
 
 import glob
 import os
@@ -11,49 +11,73 @@ from typing import Any
 
 from rollgrove.config.keys import FUNCTION_KEYS
 
-
-def anchor_paths(tree: dict[str, Any], folder: Path | None) -> None:
-    """A relative path is looked for in the working directory, then in `folder`, where the config file is."""
-    _change_paths(tree, lambda path: _found(path, Path.cwd(), folder or Path.cwd()) or path)
+_PATH_KEYS = ("model.path", "model.lora.adapter", "data.train", "data.eval")
 
 
-def follow_move(tree: dict[str, Any], run: Path) -> None:
-    """A run that was copied or moved goes on where it now is. Inputs that are gone may have moved along with it."""
-    old, tree["output"] = str(tree.get("output")), str(run)
+def make_paths_absolute(tree: dict[str, Any], config_folder: Path | None) -> None:
+    """Resolve each relative path against the working directory, or else `config_folder`. Changes `tree` in place.
 
-    def moved(path: str) -> str:
-        is_gone = os.path.isabs(old) and os.path.isabs(path) and not _found(path, run)
-        return (is_gone and _found(os.path.relpath(path, old), run)) or path
+    A value that is found in neither place is left unchanged, since it may be a hub name.
+    """
 
-    _change_paths(tree, moved)
+    def absolute(path: str) -> str:
+        return _find_path(path, Path.cwd(), config_folder or Path.cwd()) or path
+
+    _map_paths(tree, absolute)
 
 
-def _found(value: str, *bases: Path) -> str | None:
-    # What follows a colon is a function or a split, unless it is part of the name.
-    for file, colon, rest in ((value, "", ""), value.partition(":")):
-        for base in bases if file and file != "builtin" else ():
-            name = os.path.expanduser(file)
-            if os.path.exists(path := os.path.abspath(base / name)):
-                return path + colon + rest
-            if any(glob.iglob(path := os.path.abspath(Path(glob.escape(str(base)), name)), recursive=True)):
-                return path
+def relocate_run(tree: dict[str, Any], run_folder: Path) -> None:
+    """Point a saved config at the folder where the run is now, in case it was copied or moved. Changes `tree` in place.
+
+    An input that no longer exists may have moved with the run, so it is looked for at the same relative position.
+    """
+    old_folder = str(tree.get("output"))
+    tree["output"] = str(run_folder)
+
+    def relocated(path: str) -> str:
+        is_missing = os.path.isabs(old_folder) and os.path.isabs(path) and not _find_path(path, run_folder)
+        if not is_missing:
+            return path
+        return _find_path(os.path.relpath(path, old_folder), run_folder) or path
+
+    _map_paths(tree, relocated)
+
+
+def _find_path(value: str, *bases: Path) -> str | None:
+    """Return `value` as an absolute path or glob under the first base folder where it exists, or None."""
+    # A colon may be part of the file name, or it may start a suffix: `file.py:function` or `folder:split`.
+    for file, colon, suffix in ((value, "", ""), value.partition(":")):
+        if not file or file == "builtin":
+            continue
+        name = os.path.expanduser(file)
+        for base in bases:
+            path = os.path.abspath(base / name)
+            if os.path.exists(path):
+                return path + colon + suffix
+            pattern = os.path.abspath(Path(glob.escape(str(base)), name))
+            if any(glob.iglob(pattern, recursive=True)):
+                return pattern
     return None
 
 
-def _change_paths(tree: dict[str, Any], change: Callable[[str], str]) -> None:
-    """The tree has not been checked, so anything may be anywhere."""
+def _map_paths(tree: dict[str, Any], transform: Callable[[str], str]) -> None:
+    """Apply `transform` to every path in the tree. The tree is not validated yet, so any value may have any type."""
 
-    def changed(value: Any, mark: str) -> Any:
+    def map_value(value: Any, is_function: bool) -> Any:
         if isinstance(value, list):
-            return [changed(item, mark) for item in value]
+            return [map_value(item, is_function) for item in value]
         if isinstance(value, dict) and "function" in value:
-            return value | {"function": changed(value["function"], mark)}
-        return change(value) if isinstance(value, str) and value and mark in value else value
+            return value | {"function": map_value(value["function"], is_function)}
+        if not isinstance(value, str) or not value:
+            return value
+        if is_function and ".py:" not in value:
+            return value  # a built-in name or `package.module:function`
+        return transform(value)
 
-    for key in ("model.path", "model.lora.adapter", "data.train", "data.eval", *FUNCTION_KEYS):
-        *sections, name = key.split(".")
-        place: Any = tree
-        for section in sections:
-            place = place.get(section) if isinstance(place, dict) else None
-        if isinstance(place, dict) and name in place:
-            place[name] = changed(place[name], ".py:" if key in FUNCTION_KEYS else "")
+    for key in (*_PATH_KEYS, *FUNCTION_KEYS):
+        *parents, name = key.split(".")
+        section: Any = tree
+        for parent in parents:
+            section = section.get(parent) if isinstance(section, dict) else None
+        if isinstance(section, dict) and name in section:
+            section[name] = map_value(section[name], is_function=key in FUNCTION_KEYS)

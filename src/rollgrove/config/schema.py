@@ -1,4 +1,4 @@
-"""Every setting. A field's docstring is its entry in docs/config.md."""
+"""The config schema. Each field's docstring becomes its entry in docs/config.md."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -6,159 +6,196 @@ from pydantic import Field, JsonValue, field_serializer, field_validator, model_
 
 from rollgrove.config.algorithm import AlgorithmConfig, CriticConfig
 from rollgrove.config.base import (
-    Count,
-    Decay,
+    AdamBeta,
     FunctionEntry,
-    NonNegative,
+    NonEmptyStr,
+    NonEmptyStrs,
+    NonNegativeFloat,
+    NonNegativeInt,
     OneOrMore,
-    Positive,
+    PositiveFloat,
+    PositiveFraction,
+    PositiveInt,
     Section,
-    Share,
-    Sources,
-    Text,
-    Whole,
 )
 
 FROM_PYTHON = "<python>"
-"""Stands in the config for a model, data set or reward that was passed as an object."""
+"""The placeholder in a config for a model, dataset or reward that was passed as a Python object."""
 
 TrackerName = Literal["tensorboard", "wandb", "mlflow", "trackio"]
 
 
 class LoraConfig(Section):
-    rank: Count | None = None
-    """Default: 16."""
-    alpha: Positive | None = None
-    """The adapter is scaled by alpha / rank. Default: twice the rank."""
-    targets: Sources | None = None
-    """The linear layers to adapt, by the ends of their names. Default: all in the decoder layers."""
-    adapter: Text | None = None
-    """A `peft` adapter to go on training, as a folder or a hub name. It brings its own rank, alpha and targets."""
+    """The `model.lora` section: LoRA and QLoRA."""
+
+    rank: PositiveInt | None = None
+    """The LoRA rank (`r` in `peft`). Default: 16."""
+    alpha: PositiveFloat | None = None
+    """The LoRA alpha (`lora_alpha`). The adapter is scaled by alpha / rank. Default: twice the rank."""
+    targets: NonEmptyStrs | None = None
+    """The linear layers to adapt (`target_modules`), matched by the ends of their names. Default: all linear layers in
+    the decoder layers."""
+    adapter: NonEmptyStr | None = None
+    """An existing `peft` adapter to continue training, as a folder or a hub name. It defines the rank, alpha and
+    targets."""
     quantize: bool = False
-    """Hold the frozen layers in 4 bits (QLoRA). Needs the `qlora` extra."""
+    """QLoRA: store the frozen layers with 4-bit quantization. Needs the `qlora` extra."""
     merge: bool = True
-    """Write merged weights to `model/`, as well as the adapter to `adapter/`."""
+    """Whether to export the merged weights to `model/`, in addition to the adapter in `adapter/`."""
 
     @model_validator(mode="after")
-    def _one_shape(self) -> Self:
-        for key in ("rank", "alpha", "targets") if self.adapter else ():
+    def _check_adapter_conflicts(self) -> Self:
+        if not self.adapter:
+            return self
+        for key in ("rank", "alpha", "targets"):
             if getattr(self, key) is not None:
-                raise ValueError(f"model.lora.{key} is set, but model.lora.adapter brings its own. Remove one of them.")
+                raise ValueError(
+                    f"model.lora.{key} is set, but model.lora.adapter already defines it. Remove one of them."
+                )
         return self
 
 
 class ModelConfig(Section):
-    path: Text
-    """A Hugging Face hub name or a folder."""
+    """The `model` section: the policy model."""
+
+    path: NonEmptyStr
+    """The model to train: a Hugging Face hub name or a local folder."""
     lora: LoraConfig | None = None
-    """Train an adapter, with the keys below. Default: train all weights."""
+    """LoRA settings, with the keys below. Default: full fine-tuning of all weights."""
     overrides: dict[str, JsonValue] = Field(default_factory=dict)
-    """Replaces entries of the model's `config.json`, such as `max_position_embeddings`."""
+    """Values that replace entries of the model's `config.json`, such as `max_position_embeddings` (verl:
+    `override_config`)."""
     trust_remote_code: bool = False
-    """Run the Python code that comes with the model or its tokenizer."""
+    """Whether to run the Python code that comes with the model or its tokenizer."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
-    """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
+    """The device: `cpu`, `cuda` or `cuda:N`. `auto` uses a GPU if there is one."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of the computation; weights and optimizer are always fp32. `auto` is bf16 on a GPU that has it, else fp32."""
+    """The compute dtype (mixed precision): `fp32` or `bf16`. Master weights and optimizer state are always fp32. `auto`
+    is bf16 on a GPU that supports it, and fp32 otherwise."""
 
 
 class DataConfig(Section):
-    train: Sources
-    """Files, globs or hub data sets of prompts, read one after another."""
-    eval: Sources | None = None
-    """Held-out prompts, scored before, during and after training. Each entry is also reported on its own."""
-    prompt_column: Text | None = None
-    """Default: found by its name. A dot leads into a nested value."""
-    answer_column: Text | None = None
-    """Default: found by its name."""
-    prompt_template: Text | None = None
-    """Rewrites the user's message. `{prompt}` and `{column}` are filled in."""
-    system_prompt: Text | None = None
-    """Put before each prompt as a system message."""
+    """The `data` section: where the prompts come from, and how they are formatted."""
+
+    train: NonEmptyStrs
+    """The training dataset: files, globs or hub datasets of prompts, concatenated in order (verl: `train_files`)."""
+    eval: NonEmptyStrs | None = None
+    """The eval (validation) sets, scored before, during and after training. Each entry also gets its own metrics (verl:
+    `val_files`)."""
+    prompt_column: NonEmptyStr | None = None
+    """The column that holds the prompt (verl: `prompt_key`). Use a dot for a nested value. Default: detected from the
+    column names."""
+    answer_column: NonEmptyStr | None = None
+    """The column that holds the ground-truth answer. Default: detected from the column names."""
+    prompt_template: NonEmptyStr | None = None
+    """A template that replaces the last user message. `{prompt}` and `{column}` are filled in."""
+    system_prompt: NonEmptyStr | None = None
+    """A system message to put before each prompt."""
     chat_template: bool = True
-    """Make a text prompt one user message, if the tokenizer has a chat template."""
+    """Whether to apply the tokenizer's chat template, if it has one. A text prompt then becomes one user message."""
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
-    """Variables for the chat template, such as `enable_thinking`."""
-    max_prompt_tokens: Count = 1024
-    """The longest prompt, chat template included."""
+    """Extra variables for the chat template, such as `enable_thinking`."""
+    max_prompt_tokens: PositiveInt = 1024
+    """The maximum prompt length in tokens, including the chat template (verl, TRL: `max_prompt_length`)."""
     overlong: Literal["drop", "refuse", "cut_left", "cut_right", "cut_middle"] = "drop"
-    """What becomes of a longer one: `drop`, `refuse`, `cut_left`, `cut_right` or `cut_middle`. The plan counts them."""
+    """The handling of longer prompts: filter them out (`drop`), raise an error (`refuse`), or truncate them
+    (`cut_left`, `cut_right`, `cut_middle`). The plan counts them (verl: `filter_overlong_prompts`, `truncation`)."""
     shuffle: bool = True
-    """Visit the rows in a new order each epoch."""
+    """Whether to shuffle the rows in each epoch."""
     drop_last: bool = False
-    """Leave out an epoch's last step if it would be short."""
+    """Whether to drop the last step of an epoch if its batch is incomplete."""
 
 
 class RewardEntry(FunctionEntry):
+    """An entry of `reward.functions`."""
+
     weight: float = 1.0
-    """Its factor in the summed reward. At 0 it is only logged."""
-    name: Text | None = None
-    """Its name in the metrics, by default the function's."""
-    concurrency: Count | None = None
-    """For an async function, the most calls at one time (default 32)."""
-    arguments: dict[str, Text | Annotated[tuple[Text], OneOrMore]] = Field(default_factory=dict)
-    """For a function with other parameter names: what fills each, as in `{solution_str: completion}`."""
+    """The function's weight in the total reward, which is a weighted sum. With weight 0 its score is only logged (TRL:
+    `reward_weights`)."""
+    name: NonEmptyStr | None = None
+    """The name to use in the metrics. Default: the function's name."""
+    concurrency: PositiveInt | None = None
+    """The maximum number of concurrent calls of an async function. Default: 32."""
+    arguments: dict[str, NonEmptyStr | Annotated[tuple[NonEmptyStr], OneOrMore]] = Field(default_factory=dict)
+    """A mapping from the function's parameter names to the values that rollgrove provides, such as `{solution_str:
+    completion}`. Use it if the function has other parameter names."""
 
 
 class RewardConfig(Section):
+    """The `reward` section: the reward functions, and how they are run."""
+
     functions: Annotated[tuple[RewardEntry, ...], OneOrMore, Field(min_length=1)]
-    """Each entry is a function, or a mapping with the keys below."""
-    timeout_s: Positive = 30.0
-    """A call that takes longer has failed."""
-    workers: Whole = 2
-    """Processes that run the functions. At 0 they run in the trainer's own, for debugging or to keep state."""
+    """The reward functions (TRL: `reward_funcs`). Each entry is a function's name, or a mapping with the keys below."""
+    timeout_s: PositiveFloat = 30.0
+    """The timeout for one reward call, in seconds. A call that takes longer counts as failed."""
+    workers: NonNegativeInt = 2
+    """The number of processes that run the reward functions. With 0 they run in the trainer's process, which helps with
+    debugging and with functions that keep state."""
     max_failure_rate: Annotated[float, Field(ge=0, lt=1)] = 0.25
-    """The run stops when a larger share of the latest samples fail or time out."""
+    """The fraction of recent samples whose reward may fail or time out. Above it, the run stops."""
 
 
 class RolloutConfig(Section):
-    samples_per_prompt: Count = 8
-    """The size of a group."""
-    max_new_tokens: Count = 512
-    """A reply that reaches this length ends with finish reason `length`."""
-    temperature: Positive = 1.0
-    """Divides the logits, in sampling and in training alike."""
-    top_p: Share = 1.0
-    """Sample from the likeliest tokens that together hold this much probability."""
-    top_k: Count | None = None
-    """Sample from this many of the likeliest tokens. Applies before `top_p`."""
-    stop: Annotated[tuple[Text, ...], OneOrMore] = ()
-    """A reply ends after any of these strings."""
-    cache_tokens: Count | None = None
-    """The size of the sampler's KV cache. Default: fitted to memory."""
+    """The `rollout` section: generating completions for training."""
+
+    samples_per_prompt: PositiveInt = 8
+    """The group size: completions per prompt (verl: `rollout.n`; TRL: `num_generations`)."""
+    max_new_tokens: PositiveInt = 512
+    """The maximum completion length in tokens. A completion that reaches it is truncated, with finish reason `length`
+    (verl: `max_response_length`; TRL: `max_completion_length`)."""
+    temperature: PositiveFloat = 1.0
+    """The sampling temperature. The learner also divides its logits by it."""
+    top_p: PositiveFraction = 1.0
+    """Nucleus (top-p) sampling: sample from the most likely tokens that together have this probability."""
+    top_k: PositiveInt | None = None
+    """Top-k sampling: sample from this many of the most likely tokens. It is applied before `top_p`."""
+    stop: Annotated[tuple[NonEmptyStr, ...], OneOrMore] = ()
+    """Stop strings. A completion ends after any of them."""
+    cache_tokens: PositiveInt | None = None
+    """The size of the built-in sampler's KV cache, in tokens. Default: chosen to fit the free memory."""
     cuda_graphs: bool = True
-    """Replay the built-in sampler's decode steps as CUDA graphs. Turn it off only to find a fault."""
-    max_staleness: Whole = 0
-    """How many steps sampling may run ahead of learning, and so the greatest age of a token. 0 is synchronous."""
+    """Whether the built-in sampler runs its decode steps as CUDA graphs. Turn it off only for debugging."""
+    max_staleness: NonNegativeInt = 0
+    """Async (off-policy) training: the number of steps that generation may run ahead of training, which is also the
+    maximum age of a token. 0 means synchronous training."""
     engine: Literal["builtin", "vllm"] = "builtin"
-    """The sampler: `builtin` or `vllm`."""
-    workers: Whole = 0
-    """Samplers with devices of their own. At 0 the learner's devices sample, then train."""
+    """The inference engine that generates completions: `builtin` or `vllm` (verl: `rollout.name`; TRL: `use_vllm`)."""
+    workers: NonNegativeInt = 0
+    """The number of rollout workers with dedicated devices (disaggregated). With 0, generation is colocated: the
+    learner's devices generate, then train."""
 
 
 class EpisodeConfig(Section):
-    tools: Annotated[tuple[Text, ...], OneOrMore] = ()
-    """Functions that the model may call: `calculator`, `file.py:function` or `package.module:function`."""
+    """The `episode` section: multi-turn rollouts with tools or an environment."""
+
+    tools: Annotated[tuple[NonEmptyStr, ...], OneOrMore] = ()
+    """Tool calling: the functions that the model may call, as `calculator`, `file.py:function` or
+    `package.module:function`."""
     environment: FunctionEntry | None = None
-    """A class with `reset` and `step` that answers each reply, named like a function."""
-    max_turns: Count = 8
-    """The model's replies in one episode. All of its tokens together are limited by `rollout.max_new_tokens`."""
-    max_turn_tokens: Count | None = None
-    """A single reply that reaches this length ends the episode."""
-    max_observation_tokens: Count = 256
-    """What a tool or the environment returns is cut to this length."""
-    timeout_s: Positive = 30.0
-    """For each call of a tool or the environment."""
-    concurrency: Count = 512
-    """The most episodes that are open at one time."""
+    """A multi-turn environment: a class with `reset` and `step` that responds to each assistant turn. Name it in the
+    same way as a function."""
+    max_turns: PositiveInt = 8
+    """The maximum number of assistant turns in an episode. `rollout.max_new_tokens` limits the total tokens of the
+    episode."""
+    max_turn_tokens: PositiveInt | None = None
+    """The maximum length of one assistant turn, in tokens. A turn that reaches it ends the episode."""
+    max_observation_tokens: PositiveInt = 256
+    """The maximum length of a tool result or an environment observation, in tokens. Longer ones are truncated."""
+    timeout_s: PositiveFloat = 30.0
+    """The timeout for one call of a tool or the environment, in seconds."""
+    concurrency: PositiveInt = 512
+    """The maximum number of episodes that run at the same time."""
 
     @property
     def active(self) -> bool:
+        """Whether rollouts are multi-turn episodes."""
         return bool(self.tools or self.environment)
 
     @model_validator(mode="after")
-    def _limits_need_episodes(self) -> Self:
-        for key, value in self if not self.active else ():
+    def _check_unused_limits(self) -> Self:
+        if self.active:
+            return self
+        for key, value in self:
             if value != type(self).model_fields[key].default:
                 raise ValueError(
                     f"episode.{key} is set, but there are no episode.tools or episode.environment. Remove it."
@@ -167,67 +204,83 @@ class EpisodeConfig(Section):
 
 
 class TtrlConfig(Section):
-    votes_per_prompt: Count = 64
-    """Replies that vote on the answer. The first `rollout.samples_per_prompt` of them are trained on."""
+    """The `ttrl` section: test-time RL, where a majority vote replaces the ground-truth answer."""
+
+    votes_per_prompt: PositiveInt = 64
+    """The number of completions in the majority vote of test-time RL (`n_votes_per_prompt` in TTRL's code). The first
+    `rollout.samples_per_prompt` of them are trained on."""
     early_stop: bool = False
-    """Sample the votes in rounds, and leave out those that could no longer change the winner."""
+    """Whether to sample the votes in rounds, and stop when the remaining votes can no longer change the majority
+    answer."""
     extractor: FunctionEntry | None = None
-    """Reads a reply's vote: a built-in grader or your function. Default: the reward's grader, or else `math`."""
+    """The function that extracts the answer from a completion: a built-in grader or your own. Default: the reward's
+    grader if there is one, otherwise `math`."""
 
 
 class TrainConfig(Section):
-    epochs: Count | None = None
-    """Passes over the data; 1 if `steps` is not set either."""
-    steps: Count | None = None
-    """The number of steps, in place of `epochs`."""
-    prompts_per_step: Count = 8
-    """Prompts sampled with the same weights."""
-    prompts_per_update: Count | None = None
-    """Prompts in one optimizer update. Default: the whole step."""
-    passes: Count = 1
-    """How often a step goes through its updates, in the same order."""
-    lr: Positive = 1e-6
-    """AdamW's peak learning rate."""
+    """The `train` section: run length, batch sizes, the optimizer and the learner's memory."""
+
+    epochs: PositiveInt | None = None
+    """The number of epochs (verl: `total_epochs`; TRL: `num_train_epochs`). Default: 1, unless `steps` is set."""
+    steps: PositiveInt | None = None
+    """The total number of training steps, instead of `epochs` (verl: `total_training_steps`)."""
+    prompts_per_step: PositiveInt = 8
+    """The rollout batch size, in prompts. All of them are sampled with the same weights (verl: `train_batch_size`)."""
+    prompts_per_update: PositiveInt | None = None
+    """The mini-batch size: prompts per optimizer update (verl: `ppo_mini_batch_size`). Default: the whole step."""
+    passes: PositiveInt = 1
+    """The number of passes over a step's mini-batches, always in the same order (verl: `ppo_epochs`; TRL:
+    `num_iterations`)."""
+    lr: PositiveFloat = 1e-6
+    """The peak learning rate of AdamW (TRL: `learning_rate`)."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls after warm-up."""
+    """The learning rate schedule after warm-up: `constant`, `linear` or `cosine` (verl, TRL: `lr_scheduler_type`)."""
     schedule_by: Literal["step", "update"] = "step"
-    """How often the rate changes, and so what `warmup_steps` counts."""
-    warmup_steps: NonNegative = 0
-    """The rate rises from 0 over this many steps. Below 1 it is a share of the run, rounded down."""
+    """The unit of the learning rate schedule and of `warmup_steps`: a `step`, or an optimizer `update`."""
+    warmup_steps: NonNegativeFloat = 0
+    """Learning rate warmup: the number of steps over which the learning rate rises from 0. A value below 1 is a
+    fraction of the run, rounded down (TRL: `warmup_ratio`)."""
     min_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """The share of `lr` that the schedule falls toward."""
-    betas: Annotated[tuple[Decay, Decay], OneOrMore] = (0.9, 0.999)
-    """AdamW's decay rates."""
-    weight_decay: NonNegative = 0.0
-    """AdamW's weight decay, on all trained weights."""
-    max_grad_norm: Positive | None = 1.0
-    """A longer gradient is scaled down to this norm. `null` turns that off."""
-    max_logprob_gap: Positive | None = None
-    """The run stops if sampler and learner differ by more. Default: 0.05 in fp32, 0.3 in bf16."""
-    micro_batch_tokens: Count | None = None
-    """Tokens in one forward pass; a longer sample goes alone. Default: fitted to memory."""
+    """The learning rate that the schedule decays toward, as a fraction of `lr`."""
+    betas: Annotated[tuple[AdamBeta, AdamBeta], OneOrMore] = (0.9, 0.999)
+    """AdamW's beta1 and beta2."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's weight decay. It applies to all trained weights."""
+    max_grad_norm: PositiveFloat | None = 1.0
+    """Gradient clipping: the maximum gradient norm (verl: `grad_clip`). `null` turns clipping off."""
+    max_logprob_gap: PositiveFloat | None = None
+    """The limit on training-inference mismatch. The run stops if the mean absolute difference between the sampler's and
+    the learner's log-probs is larger. Default: 0.05 in fp32, 0.3 in bf16."""
+    micro_batch_tokens: PositiveInt | None = None
+    """The micro-batch size for gradient accumulation, in tokens. A longer sample gets a micro-batch to itself (verl:
+    `ppo_max_token_len_per_gpu`). Default: chosen to fit the free memory."""
     activation_checkpointing: bool | None = None
-    """Recompute whole layers in the backward pass. Default: when memory needs it."""
-    reuse_tokens: Whole | None = None
-    """Tokens whose results the sampler keeps for the learner, on a CPU in one process. Default: fitted to memory."""
+    """Gradient checkpointing: recompute whole layers in the backward pass (TRL: `gradient_checkpointing`). Default: on
+    if memory requires it."""
+    reuse_tokens: NonNegativeInt | None = None
+    """The size of the activation cache, in tokens: the sampler keeps these activations for the learner to reuse. Used
+    only on the CPU, in single-process runs. Default: chosen to fit the free memory."""
     offload: bool | None = None
-    """Keep the optimizer and the KL reference in host memory while the GPU samples. Default: when memory needs it."""
-    workers: Count = 1
-    """Learner processes, each with one device. More than 1 runs FSDP2 on Ray."""
+    """CPU offload: keep the optimizer state and the reference model in host memory while the GPU generates. Default: on
+    if memory requires it."""
+    workers: PositiveInt = 1
+    """The number of learner ranks (the data-parallel world size), each with one device. More than 1 uses FSDP2 on
+    Ray."""
 
     @field_validator("warmup_steps")
     @classmethod
-    def _count_or_share(cls, value: float) -> float:
+    def _check_warmup_steps(cls, value: float) -> float:
         if value > 1 and value % 1:
-            raise ValueError(f"train.warmup_steps is {value}. Give a whole number, or a share of the run below 1.")
+            raise ValueError(f"train.warmup_steps is {value}. Use a whole number, or a fraction of the run below 1.")
         return value
 
     @field_serializer("warmup_steps")
-    def _whole_as_such(self, value: float) -> int | float:
+    def _serialize_warmup_steps(self, value: float) -> int | float:
+        """Write a whole number as an int: 4, not 4.0."""
         return value if value % 1 else int(value)
 
     @model_validator(mode="after")
-    def _one_length(self) -> Self:
+    def _check_run_length(self) -> Self:
         if self.epochs is not None and self.steps is not None:
             raise ValueError(
                 f"train.epochs is {self.epochs} and train.steps is {self.steps}, but only one thing can end the run. "
@@ -237,77 +290,100 @@ class TrainConfig(Section):
 
 
 class EvalConfig(Section):
-    every: Whole = 10
-    """Steps between evaluations. At 0, evaluate only before and after training."""
+    """The `eval` section: when and how `data.eval` is scored."""
+
+    every: NonNegativeInt = 10
+    """The number of steps between evaluations (verl: `test_freq`; TRL: `eval_steps`). With 0, evaluation runs only
+    before and after training."""
     at_start: bool = True
-    """Evaluate before the first step."""
-    samples_per_prompt: Count = 1
-    """Replies scored for each prompt."""
-    temperature: NonNegative = 0.0
-    """0 is greedy."""
-    top_p: Share = 1.0
-    """As `rollout.top_p`, which evaluation does not inherit."""
-    top_k: Count | None = None
-    """As `rollout.top_k`, which evaluation does not inherit."""
+    """Whether to evaluate before the first step (verl: `val_before_train`; TRL: `eval_on_start`)."""
+    samples_per_prompt: PositiveInt = 1
+    """The number of completions to score for each eval prompt (verl: `val_kwargs.n`)."""
+    temperature: NonNegativeFloat = 0.0
+    """The sampling temperature for evaluation. 0 means greedy decoding."""
+    top_p: PositiveFraction = 1.0
+    """Top-p sampling for evaluation. It is not inherited from `rollout.top_p`."""
+    top_k: PositiveInt | None = None
+    """Top-k sampling for evaluation. It is not inherited from `rollout.top_k`."""
 
     @model_validator(mode="after")
-    def _greedy_has_no_options(self) -> Self:
-        for key, neutral in (("samples_per_prompt", 1), ("top_p", 1.0), ("top_k", None)):
-            if self.temperature == 0 and getattr(self, key) != neutral:
+    def _check_greedy_options(self) -> Self:
+        if self.temperature != 0:
+            return self
+        for key, default in (("samples_per_prompt", 1), ("top_p", 1.0), ("top_k", None)):
+            if getattr(self, key) != default:
                 raise ValueError(
-                    f"eval.{key} is {getattr(self, key)}, but eval.temperature is 0, so every reply to a prompt is the "
-                    f"same. Set eval.temperature above 0, or eval.{key} to {neutral or 'null'}."
+                    f"eval.{key} is {getattr(self, key)}, but eval.temperature is 0 (greedy), so all completions of a "
+                    f"prompt are the same. Set eval.temperature above 0, or eval.{key} to {default or 'null'}."
                 )
         return self
 
 
 class CheckpointConfig(Section):
-    every: Whole = 10
-    """Steps between checkpoints; 0 for none by count. The last step is always saved."""
-    minutes: Positive | None = 30.0
-    """Also save after a step that ends this long after the last checkpoint."""
-    keep: Count | None = 2
-    """How many of the newest to keep. `null` keeps all."""
+    """The `checkpoint` section: when resumable checkpoints are saved."""
+
+    every: NonNegativeInt = 10
+    """The number of steps between checkpoints (verl: `save_freq`; TRL: `save_steps`). 0 turns off saving by step count.
+    The last step is always saved."""
+    minutes: PositiveFloat | None = 30.0
+    """The time between checkpoints: a step is also saved if it ends this many minutes after the last checkpoint."""
+    keep: PositiveInt | None = 2
+    """The number of most recent checkpoints to keep (TRL: `save_total_limit`). `null` keeps all."""
 
 
 class LogConfig(Section):
-    rollout_mb: NonNegative = 4.0
-    """Each step saves whole groups up to this many megabytes, and at least one. 0 saves none."""
+    """The `log` section: saved rollouts and experiment trackers."""
+
+    rollout_mb: NonNegativeFloat = 4.0
+    """The size limit for the completions that each step saves, in megabytes. Only whole groups are saved, and always at
+    least one. 0 saves none."""
     trackers: Annotated[tuple[TrackerName, ...], OneOrMore] = ()
-    """Also send the metrics to `tensorboard`, `wandb`, `mlflow` or `trackio`. Each needs the extra of its name."""
-    project: Text | None = None
-    """The trackers' project, or MLflow's experiment. Default: the tracker's own variable, or else `rollgrove`."""
-    name: Text | None = None
-    """The run's name in trackers and reports. Default: that of its folder."""
+    """Experiment trackers that also receive the metrics: `tensorboard`, `wandb`, `mlflow` or `trackio`. Each needs the
+    extra with the same name (verl: `trainer.logger`; TRL: `report_to`)."""
+    project: NonEmptyStr | None = None
+    """The project name in trackers, or the experiment name in MLflow. Default: the tracker's environment variable if it
+    is set, otherwise `rollgrove`."""
+    name: NonEmptyStr | None = None
+    """The run name in trackers and reports (verl: `experiment_name`; TRL: `run_name`). Default: the name of the run
+    folder."""
 
 
 class ClusterConfig(Section):
-    address: Text | None = None
-    """The Ray cluster to join: `host:port` or `auto`. Default: `RAY_ADDRESS`, or else a private Ray on this machine."""
-    timeout_s: Positive = 300.0
-    """A worker or server that gives no sign of progress for this long is frozen."""
-    max_restarts: Whole = 3
-    """How often the learner's ranks, and each sampler, may be replaced."""
+    """The `cluster` section: Ray and fault tolerance."""
+
+    address: NonEmptyStr | None = None
+    """The address of a Ray cluster to join: `host:port` or `auto`. Default: `RAY_ADDRESS` if it is set, otherwise a
+    private Ray instance on this machine."""
+    timeout_s: PositiveFloat = 300.0
+    """The heartbeat timeout, in seconds. A worker or server that shows no progress for this long counts as hung."""
+    max_restarts: NonNegativeInt = 3
+    """The number of times that the learner's ranks, and each rollout worker, may be restarted after a failure."""
 
 
 class VllmConfig(Section):
+    """The `vllm` section, which applies if `rollout.engine` is `vllm`."""
+
     urls: Annotated[tuple[Annotated[str, Field(pattern=r"^https?://[^/\s]+")], ...], OneOrMore] = ()
-    """Servers that are already running. Default: rollgrove starts its own."""
-    python: Text | None = None
-    """The interpreter, or the virtual environment, that has vLLM. Default: rollgrove's own."""
-    tensor_parallel: Count = 1
-    """GPUs for each server."""
-    args: Annotated[tuple[Text, ...], OneOrMore] = ()
-    """Further flags for the servers, such as `--enforce-eager`."""
+    """The URLs of vLLM servers that are already running (server mode). Default: rollgrove starts the servers."""
+    python: NonEmptyStr | None = None
+    """The Python interpreter or virtual environment in which vLLM is installed. Default: the one that runs
+    rollgrove."""
+    tensor_parallel: PositiveInt = 1
+    """The tensor parallel size: GPUs per server (verl: `tensor_model_parallel_size`)."""
+    args: Annotated[tuple[NonEmptyStr, ...], OneOrMore] = ()
+    """Extra command-line flags for the servers, such as `--enforce-eager`."""
 
 
 class Config(Section):
+    """The settings of a run. Create one with `load_config`."""
+
     version: Literal[1] = 1
-    """The version of this format."""
-    output: Text | None = None
-    """The run folder. The same folder resumes. Default: a new one under `runs/`."""
+    """The version of the config format."""
+    output: NonEmptyStr | None = None
+    """The run folder (TRL: `output_dir`). If it already holds this run, the run resumes. Default: a new folder under
+    `runs/`."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    """Decides the order of the rows and every sample."""
+    """The random seed for data shuffling and for all sampling."""
     model: ModelConfig
     data: DataConfig
     reward: RewardConfig
@@ -325,22 +401,30 @@ class Config(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _default_reward(cls, tree: Any) -> Any:
-        if not (isinstance(tree, dict) and isinstance(tree.get("reward", {}), dict)):
+    def _add_default_reward(cls, tree: Any) -> Any:
+        """Fill in `reward.functions` for TTRL and for environments, which have a default reward."""
+        if not isinstance(tree, dict) or not isinstance(tree.get("reward", {}), dict):
             return tree
-        environment = isinstance(episode := tree.get("episode"), dict) and episode.get("environment")
-        default = "math" if tree.get("ttrl") is not None else "environment" if environment else None
-        return tree | {"reward": {"functions": [default]} | tree.get("reward", {})} if default else tree
+
+        episode = tree.get("episode")
+        if tree.get("ttrl") is not None:
+            default = "math"
+        elif isinstance(episode, dict) and episode.get("environment"):
+            default = "environment"
+        else:
+            return tree
+        reward = {"functions": [default]} | tree.get("reward", {})
+        return tree | {"reward": reward}
 
     @field_validator("reward")
     @classmethod
-    def _some_weight(cls, reward: RewardConfig) -> RewardConfig:
+    def _check_reward_weights(cls, reward: RewardConfig) -> RewardConfig:
         if not any(entry.weight for entry in reward.functions):
             raise ValueError("every entry of reward.functions has weight 0, so there is no reward. Give one a weight.")
         return reward
 
     @model_validator(mode="after")
-    def _something_to_learn_from(self) -> Self:
+    def _check_across_sections(self) -> Self:
         if self.rollout.samples_per_prompt == 1 and self.algorithm.compares_samples:
             raise ValueError(
                 f"rollout.samples_per_prompt is 1, but {self.algorithm.name} compares samples of one prompt with each "
@@ -357,7 +441,8 @@ class Config(Section):
         if self.ttrl and self.ttrl.votes_per_prompt < self.rollout.samples_per_prompt:
             raise ValueError(
                 f"ttrl.votes_per_prompt is {self.ttrl.votes_per_prompt}, but the {self.rollout.samples_per_prompt} "
-                "samples of rollout.samples_per_prompt are taken from the voters. Raise the first, or lower the second."
+                "samples of rollout.samples_per_prompt are taken from the votes. Raise ttrl.votes_per_prompt, or "
+                "lower rollout.samples_per_prompt."
             )
         if self.rollout.top_k == 1:
             raise ValueError(
@@ -368,25 +453,34 @@ class Config(Section):
 
     @property
     def importance(self) -> Literal["none", "truncate", "mask", "bypass"]:
-        """`algorithm.importance`, resolved."""
+        """The value of `algorithm.importance`, with `auto` resolved."""
         if self.algorithm.importance == "auto":
             return "truncate" if self.rollout.max_staleness else "none"
         return self.algorithm.importance
 
     def changed(self, *prefixes: str) -> str:
-        """The keys that begin so and are not at their defaults, as a list in words."""
+        """Return the keys that start with one of `prefixes` and differ from their defaults, joined with commas."""
         preset = AlgorithmConfig(name=self.algorithm.name)
         defaults = Config.model_construct(model=self.model, data=self.data, reward=self.reward, algorithm=preset).flat()
-        return ", ".join(k for k, value in self.flat().items() if k.startswith(prefixes) and value != defaults[k])
+        keys = [key for key, value in self.flat().items() if key.startswith(prefixes) and value != defaults[key]]
+        return ", ".join(keys)
 
     def for_saving(self) -> dict[str, Any]:
-        """Every setting, except the parts that the preset gives. Spelled out, they would override any other preset."""
+        """Return all settings as nested JSON values, without the `algorithm` keys that come from the preset.
+
+        If those keys were saved, they would override the preset when the user later changes `algorithm.name`.
+        """
         tree = self.model_dump(mode="json")
-        return tree | {"algorithm": {key: tree["algorithm"][key] for key in ("name", *self.algorithm.overridden())}}
+        saved_keys = ("name", *self.algorithm.overridden())
+        tree["algorithm"] = {key: tree["algorithm"][key] for key in saved_keys}
+        return tree
 
     def flat(self) -> dict[str, Any]:
-        """The settings as JSON values, by dotted key."""
+        """Return all settings as JSON values, under keys of the form `section.key`."""
         flat: dict[str, Any] = {}
         for name, value in self.model_dump(mode="json").items():
-            flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
+            if isinstance(value, dict):
+                flat |= {f"{name}.{key}": item for key, item in value.items()}
+            else:
+                flat[name] = value
         return flat

@@ -1,7 +1,10 @@
-"""YAML without the surprises of version 1.1: `1e-6` is a number, `no` and `1:30` are text, no key comes twice."""
+"""Reading and writing YAML without the surprises of YAML 1.1.
+
+Here `1e-6` is a number, `no` and `1:30` are strings, and a duplicate key is an error.
+"""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import yaml
@@ -17,10 +20,13 @@ _SCALARS = {
     r"|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)",
     "merge": r"<<",
 }
+# A small file can expand to a huge tree through YAML aliases.
 _MAX_VALUES = 100_000
 
 
 class _Loader(yaml.SafeLoader):
+    """A loader that rejects duplicate keys, and recognizes only the scalars in `_SCALARS`."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, _ in node.value:
@@ -32,18 +38,19 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes whatever either version of YAML would read as something other than text."""
+    """A dumper that quotes every string which `_Loader` or YAML 1.1 would read as another type."""
 
 
 _Loader.yaml_implicit_resolvers = {}
 for _name, _pattern in _SCALARS.items():
-    for _side in (_Loader, _Dumper):
-        _side.add_implicit_resolver(_TAG + _name, re.compile(f"(?:{_pattern})$"), None)
+    for _yaml_class in (_Loader, _Dumper):
+        _yaml_class.add_implicit_resolver(_TAG + _name, re.compile(f"(?:{_pattern})$"), None)
 
 
 def parse_yaml(text: str, origin: str) -> Any:
+    """Parse YAML text. `origin` names its source in error messages."""
     try:
-        return _unshared(yaml.load(text, _Loader), iter(range(_MAX_VALUES)))
+        return _expand_aliases(yaml.load(text, _Loader), iter(range(_MAX_VALUES)))
     except yaml.MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
@@ -54,12 +61,17 @@ def parse_yaml(text: str, origin: str) -> Any:
         raise InputError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None
 
 
-def _unshared(value: Any, allowance: Any) -> Any:
-    """Copy what anchors share, so that an override changes one place only."""
-    next(allowance)
+def _expand_aliases(value: Any, budget: Iterator[int]) -> Any:
+    """Return a deep copy in which YAML aliases share nothing, so that an override changes only one place.
+
+    Each value takes one item from `budget`. StopIteration is raised when the budget is used up.
+    """
+    next(budget)
     if isinstance(value, dict):
-        return {key: _unshared(item, allowance) for key, item in value.items()}
-    return [_unshared(item, allowance) for item in value] if isinstance(value, list) else value
+        return {key: _expand_aliases(item, budget) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_expand_aliases(item, budget) for item in value]
+    return value
 
 
 def dump_yaml(value: Any) -> str:

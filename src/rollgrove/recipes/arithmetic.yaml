@@ -7,7 +7,7 @@ data:
 reward:
   functions:
     - function: last_number
-      kwargs: {require_stop: true}  # a reply that runs into the length limit scores 0
+      kwargs: {require_stop: true}  # a completion that reaches the length limit scores 0
 rollout:
   samples_per_prompt: 8
   max_new_tokens: 16

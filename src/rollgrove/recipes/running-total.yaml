@@ -5,7 +5,7 @@ data:
   train: builtin:running-total/train
   eval: builtin:running-total/test
 episode:
-  environment: RunningTotal  # or file.py:YourClass. It also gives the reward
+  environment: RunningTotal  # or file.py:YourClass. The environment also provides the reward
   max_turns: 3
   max_turn_tokens: 16
 rollout:

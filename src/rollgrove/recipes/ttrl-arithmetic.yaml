@@ -2,12 +2,12 @@
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
-  train: builtin:arithmetic/test  # test-time training: the questions to be answered are the ones trained on
+  train: builtin:arithmetic/test  # test-time training: the model trains on the test questions, without their answers
   eval: builtin:arithmetic/test
 reward:
   functions:
     - function: last_number
-      kwargs: {require_stop: true}  # a reply that runs into the length limit has no vote, and scores 0
+      kwargs: {require_stop: true}  # a completion that reaches the length limit has no vote, and scores 0
 ttrl:
   votes_per_prompt: 16
 rollout:
@@ -16,7 +16,7 @@ rollout:
 train:
   epochs: 2
   prompts_per_step: 8
-  lr: 5.0e-6  # four times this can collapse into agreeing on wrong answers
+  lr: 5.0e-6  # at four times this learning rate, the majority vote can collapse onto wrong answers
 eval:
   every: 0
   samples_per_prompt: 4
