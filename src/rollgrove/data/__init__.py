@@ -1,1 +1,1 @@
-"""From files of rows to checked, tokenised prompts."""
+"""Loading datasets: reading rows, validating them, and turning them into tokenized prompts."""

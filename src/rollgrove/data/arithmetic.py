@@ -1,4 +1,4 @@
-"""The data of the built-in recipes. Of each set, 64 rows are held out."""
+"""The generated datasets of the built-in recipes."""
 
 import itertools
 import random
@@ -7,25 +7,29 @@ from typing import Any
 
 Rows = list[dict[str, Any]]
 
+_NUM_TEST_ROWS = 64
+
 
 def _arithmetic() -> Rows:
-    """361 sums and 81 products."""
+    """Return 361 sums and 81 products."""
     sums = [(f"What is {a} + {b}?", a + b) for a in range(2, 21) for b in range(2, 21)]
     products = [(f"What is {a} times {b}?", a * b) for a in range(2, 11) for b in range(2, 11)]
     return [{"prompt": prompt, "answer": str(answer)} for prompt, answer in sums + products]
 
 
 def _running_total() -> Rows:
+    """Return rows for the `RunningTotal` environment: a first sum, and two more numbers to add in later turns."""
     numbers = itertools.product(range(2, 10), range(2, 10), range(1, 6), range(1, 6))
     return [{"prompt": f"What is {a} + {b}?", "total": a + b, "more": more} for a, b, *more in numbers]
 
 
-_SETS: dict[str, Callable[[], Rows]] = {"arithmetic": _arithmetic, "running-total": _running_total}
-BUILT_IN = [f"builtin:{name}/{split}" for name in _SETS for split in ("train", "test")]
+_DATASETS: dict[str, Callable[[], Rows]] = {"arithmetic": _arithmetic, "running-total": _running_total}
+BUILT_IN = [f"builtin:{name}/{split}" for name in _DATASETS for split in ("train", "test")]
 
 
 def built_in_rows(source: str) -> Rows:
+    """Return the rows of `builtin:NAME/SPLIT`. The split is the same on every call."""
     name, _, split = source.removeprefix("builtin:").partition("/")
-    draw = random.Random(0).random
-    rows = sorted(_SETS[name](), key=lambda _: draw())
-    return rows[:64] if split == "test" else rows[64:]
+    rng = random.Random(0)
+    rows = sorted(_DATASETS[name](), key=lambda _: rng.random())
+    return rows[:_NUM_TEST_ROWS] if split == "test" else rows[_NUM_TEST_ROWS:]

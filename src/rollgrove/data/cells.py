@@ -1,4 +1,4 @@
-"""A row's values as text and as conversations."""
+"""Interpreting the values of a row: as text, as chat messages, and in `data.prompt_template`."""
 
 import ast
 import json
@@ -9,47 +9,67 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from rollgrove.data.columns import LABEL_KEYS, Column, find_column, plain_name, value_at
+from rollgrove.data.columns import LABEL_KEYS, Column, find_column, normalize_name, value_at
 from rollgrove.errors import InputError
 from rollgrove.types import Message, Row
 from rollgrove.utils.text import did_you_mean, excerpt
 
-_SINGLE_BACKSLASH = re.compile(r"\frac[{\d]|\x08(?:oxed|egin|inom)|\t(?:imes|ext\{|heta)")
-_FIELD = re.compile(r"\{\{(\w*)\}\}|\{([^\W\d]\w*)\}")
+# LaTeX commands whose backslash was read as an escape: `\f` in \frac, `\b` in \boxed, `\t` in \times.
+_GARBLED_LATEX = re.compile(r"\frac[{\d]|\x08(?:oxed|egin|inom)|\t(?:imes|ext\{|heta)")
+# Group 1 is the name in an escaped `{{name}}`, and group 2 the name in a `{name}` placeholder.
+_PLACEHOLDER = re.compile(r"\{\{(\w*)\}\}|\{([^\W\d]\w*)\}")
+# The start of a list of messages that is stored as text. Group 1 is the quote character.
+_SERIALIZED_CHAT = re.compile(r"""\[\s*\{\s*(["'])(role|content)\1""")
 
 
 class BadRow(Exception):
-    """The message continues a sentence that begins with the row's place."""
+    """An error in one row. The message has no subject ("has no ..."): the caller puts the row's location before it."""
 
 
-def cell(value: Any) -> Any:
-    """A number as the text that a person would write, and a blank as None. Lists and mappings stay."""
+def normalize_cell(value: Any) -> Any:
+    """Return a number as text, and a blank value as None. Non-empty text, lists and mappings are unchanged."""
     if isinstance(value, str):
-        if not value.isascii() and re.search("[\ud800-\udfff]", value):
-            raise BadRow("has bytes that are not valid text. Save the file as UTF-8.")
-        if garbled := _SINGLE_BACKSLASH.search(value):
-            raise BadRow(f"has {garbled[0]!r}, which is LaTeX whose backslash was read as an escape. Write it twice.")
+        _check_text(value)
         return value if value.strip() else None
-    value = value.tolist() if hasattr(value, "tolist") else value
+    if hasattr(value, "tolist"):
+        value = value.tolist()
     if isinstance(value, numbers.Integral):
         return str(value)
     if isinstance(value, float | Decimal):
-        # A column with one gap or one decimal turns all its integers into floats: 142.0 was 142.
-        return re.sub(r"\.0+$", "", f"{Decimal(str(value)):f}") if math.isfinite(value) else None
-    return None if isinstance(value, list | tuple | Mapping) and not value else value
+        if not math.isfinite(value):
+            return None
+        # One missing or decimal value turns all integers of a column into floats, so read 142.0 as 142.
+        return re.sub(r"\.0+$", "", f"{Decimal(str(value)):f}")
+    if isinstance(value, list | tuple | Mapping) and not value:
+        return None
+    return value
+
+
+def _check_text(text: str) -> None:
+    """Raise BadRow if the text was damaged by a wrong encoding or by unescaped backslashes."""
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        raise BadRow("has bytes that are not valid text. Save the file as UTF-8.")
+    garbled = _GARBLED_LATEX.search(text)
+    if garbled:
+        raise BadRow(f"has {garbled[0]!r}, which is LaTeX whose backslash was read as an escape. Double the backslash.")
 
 
 def read_prompt(value: Any) -> str | list[Message]:
-    if isinstance(value, str) and (opening := re.match(r"""\[\s*\{\s*(["'])(role|content)\1""", value)):
-        try:  # a chat in a table's cell, as JSON or as pandas writes it
-            value = json.loads(value) if opening[1] == '"' else ast.literal_eval(value)
+    """Return the value of a prompt column as text or as validated chat messages."""
+    if isinstance(value, str):
+        chat_start = _SERIALIZED_CHAT.match(value)
+        if not chat_start:
+            return value
+        # A CSV cell can hold messages as JSON, or as the Python literal that pandas writes.
+        try:
+            value = json.loads(value) if chat_start[1] == '"' else ast.literal_eval(value)
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             raise BadRow("has a prompt that begins like a list of messages, but is not valid JSON.") from None
-    if isinstance(value, str):
-        return value
-    if not isinstance(value, list | tuple) or not all(isinstance(m, Mapping) and m.get("role") for m in value):
+
+    is_chat = isinstance(value, list | tuple) and all(isinstance(item, Mapping) and item.get("role") for item in value)
+    if not is_chat:
         raise BadRow(f"has the prompt {excerpt(value, 80)}, which is neither text nor messages with role and content.")
-    messages = [_message(message) for message in value]
+    messages = [_read_message(message) for message in value]
     if messages[-1]["role"] == "assistant":
         raise BadRow("ends its prompt with the assistant's message, which the model should write. Remove that message.")
     if not any(message["role"] == "user" and message["content"].strip() for message in messages):
@@ -57,17 +77,22 @@ def read_prompt(value: Any) -> str | list[Message]:
     return messages
 
 
-def _message(message: Mapping[str, Any]) -> Message:
+def _read_message(message: Mapping[str, Any]) -> Message:
+    """Return the message with its content as one string."""
     content = message.get("content")
-    if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
+    if isinstance(content, list) and all(map(_is_text_part, content)):
         content = "".join(part["text"] for part in content)
     if content is None and message.get("tool_calls"):
         content = ""
     if not isinstance(content, str):
         raise BadRow(f"has a message whose content is {excerpt(content, 80)}. Only text is supported.")
-    cell(content)
-    # Parquet gives every message the keys of all others, as None.
+    _check_text(content)
+    # Parquet gives every message the keys of all the other messages, with the value None.
     return {key: value for key, value in message.items() if value is not None} | {"content": content}
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
 
 
 def last_user(messages: list[Message]) -> int:
@@ -75,31 +100,40 @@ def last_user(messages: list[Message]) -> int:
 
 
 def with_question(messages: list[Message], text: str) -> list[Message]:
+    """Return a copy of `messages` in which the last user message has the content `text`."""
     index = last_user(messages)
     return [*messages[:index], {**messages[index], "content": text}, *messages[index + 1 :]]
 
 
-class Template:
-    """`{prompt}` and `{column}` are filled in. `{{name}}` gives `{name}`, and all other braces are text."""
+class PromptTemplate:
+    """The template in `data.prompt_template`.
+
+    `{prompt}` and `{column}` are filled in. `{{name}}` gives the text `{name}`, and all other braces are plain text.
+    """
 
     def __init__(self, text: str) -> None:
         self._text = text
-        self.fields = [match[2] for match in _FIELD.finditer(text) if match[2]]
+        self.fields = [match[2] for match in _PLACEHOLDER.finditer(text) if match[2]]
         if not self.fields:
             raise InputError("data.prompt_template has no {prompt} or {column}, so all prompts would be the same.")
 
-    def fill(self, prompt: str, row: Row, answer: Column | None) -> str:
-        def value(match: re.Match[str]) -> str:
-            if not (name := match[2]):
-                return f"{{{match[1]}}}"
+    def fill(self, prompt: str, row: Row, answer_column: Column | None) -> str:
+        """Return the filled-in template. Raise BadRow if a placeholder is unknown or would leak the answer."""
+
+        def replacement(match: re.Match[str]) -> str:
+            escaped_name, name = match.groups()
+            if not name:
+                return f"{{{escaped_name}}}"
             if name == "prompt":
                 return prompt
-            literal = f"To keep the braces as text, write {{{{{name}}}}}."
-            if not (found := find_column(row, name)):
-                hint = did_you_mean(name, map(str, row))
-                raise BadRow(f"has no column {name}, which data.prompt_template asks for.{hint} {literal}")
-            if found[0] == answer or (answer is None and plain_name(name) in LABEL_KEYS):
-                raise BadRow(f"would give its answer away, since data.prompt_template has {{{name}}}. {literal}")
-            return str(cell(value_at(row, found[0])) or "")
 
-        return _FIELD.sub(value, self._text)
+            escape_hint = f"To keep the braces as text, write {{{{{name}}}}}."
+            columns = find_column(row, name)
+            if not columns:
+                hint = did_you_mean(name, map(str, row))
+                raise BadRow(f"has no column {name}, which data.prompt_template asks for.{hint} {escape_hint}")
+            if columns[0] == answer_column or (answer_column is None and normalize_name(name) in LABEL_KEYS):
+                raise BadRow(f"would give its answer away, since data.prompt_template has {{{name}}}. {escape_hint}")
+            return str(normalize_cell(value_at(row, columns[0])) or "")
+
+        return _PLACEHOLDER.sub(replacement, self._text)

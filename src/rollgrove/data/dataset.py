@@ -1,4 +1,4 @@
-"""Checked prompts, stored compactly: a million rows as Python objects would take many gigabytes."""
+"""The in-memory dataset of validated, tokenized prompts."""
 
 import hashlib
 import json
@@ -11,13 +11,18 @@ from rollgrove.types import Message, Prompt, Row
 
 
 class PromptDataset(Sequence[Prompt]):
+    """A sequence of prompts, each stored as pickled bytes: a million rows as Python objects would take many GB."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.rows = 0
-        """All that were read, dropped ones included."""
+        """The number of rows that were read, including the dropped ones."""
         self.cut = 0
+        """The number of prompts that were truncated."""
         self.labelled = 0
+        """The number of prompts that have an answer."""
         self.longest = 0
+        """The length of the longest prompt, in tokens."""
         self.prompt_columns: list[str] = []
         self.answer_columns: list[str] = []
         self._digest = hashlib.sha256()
@@ -25,23 +30,28 @@ class PromptDataset(Sequence[Prompt]):
 
     @property
     def dropped(self) -> int:
+        """The number of rows that were dropped because their prompts are too long."""
         return self.rows - len(self)
 
     @property
     def fingerprint(self) -> str:
-        """Of the content, wherever it was read from."""
+        """A hash of the rows and their tokens, which does not depend on file paths. It is stored in run.json."""
         return self._digest.hexdigest()
 
     def add(
         self, row_index: int, tokens: list[int], text: str, answer: Any, row: Row, messages: list[Message], source: Any
     ) -> int:
-        """Returns the size of the entry in bytes."""
-        packed = array("i", tokens).tobytes()
-        self._entries.append(pickle.dumps((row_index, packed, text, answer, dict(row), messages, source)))
-        self._digest.update(packed + json.dumps([row_index, answer, dict(row)], default=str, skipkeys=True).encode())
+        """Append a prompt. Return the size of its entry in bytes, without the tokens."""
+        token_bytes = array("i", tokens).tobytes()
+        entry = pickle.dumps((row_index, token_bytes, text, answer, dict(row), messages, source))
+        self._entries.append(entry)
+
+        row_json = json.dumps([row_index, answer, dict(row)], default=str, skipkeys=True)
+        self._digest.update(token_bytes + row_json.encode())
         self.longest = max(self.longest, len(tokens))
-        self.labelled += answer is not None
-        return len(self._entries[-1]) - len(packed)
+        if answer is not None:
+            self.labelled += 1
+        return len(entry) - len(token_bytes)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -52,6 +62,6 @@ class PromptDataset(Sequence[Prompt]):
     def __getitem__(self, index: slice) -> Sequence[Prompt]: ...
     def __getitem__(self, index: int | slice) -> Prompt | Sequence[Prompt]:
         if isinstance(index, slice):
-            return [self[each] for each in range(len(self))[index]]
-        row_index, packed, text, answer, row, messages, source = pickle.loads(self._entries[index])
-        return Prompt(row_index, array("i", packed).tolist(), text, answer, row, messages, self.name, source)
+            return [self[position] for position in range(len(self))[index]]
+        row_index, token_bytes, text, answer, row, messages, source = pickle.loads(self._entries[index])
+        return Prompt(row_index, array("i", token_bytes).tolist(), text, answer, row, messages, self.name, source)

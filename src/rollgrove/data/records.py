@@ -1,4 +1,4 @@
-"""A row with its place in the data, and the limits on its size."""
+"""A raw row with its location in the data, and the limits on a row's size."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,39 +11,53 @@ MAX_DEPTH = 64
 
 
 class RowLocation(NamedTuple):
+    """The position of a row, for error messages."""
+
     file: str
     unit: str
+    """The thing that `number` counts: "line" or "row"."""
     number: int
-    """Counted from 1, as editors do."""
+    """The line or row number, counted from 1 as in an editor."""
 
     def __str__(self) -> str:
         return f"{self.file}, {self.unit} {self.number}"
 
 
 class SourceRow(NamedTuple):
-    place: RowLocation
+    """A row as it was read from its source."""
+
+    location: RowLocation
     row: Mapping[str, Any]
     done: float
-    """How much of its file has been read."""
+    """The fraction of the source that has been read so far, for the progress bar."""
 
 
-def checked_row(place: RowLocation, row: object, done: float) -> SourceRow:
+def checked_row(location: RowLocation, row: object, done: float) -> SourceRow:
+    """Return a SourceRow, after checking that the row is a mapping and is not nested too deeply."""
     if not isinstance(row, Mapping):
-        raise InputError(f'{place} is {excerpt(row, 80)}, but a row is an object: {{"prompt": ..., "answer": ...}}.')
-    level: list[Any] = [row]
+        raise InputError(f'{location} is {excerpt(row, 80)}, but a row is an object: {{"prompt": ..., "answer": ...}}.')
+
+    containers: list[Any] = [row]
     for _ in range(MAX_DEPTH):
-        inner = (item for value in level for item in (value.values() if isinstance(value, Mapping) else value))
-        if not (level := list({id(item): item for item in inner if isinstance(item, dict | list | tuple)}.values())):
-            return SourceRow(place, row, done)
-    raise too_deep(place)
+        # Keyed by id, so that a container with many references to it is visited only once per level.
+        children = {}
+        for container in containers:
+            items = container.values() if isinstance(container, Mapping) else container
+            for item in items:
+                if isinstance(item, dict | list | tuple):
+                    children[id(item)] = item
+        if not children:
+            return SourceRow(location, row, done)
+        containers = list(children.values())
+    raise too_deep(location)
 
 
-def too_deep(place: RowLocation) -> InputError:
-    return InputError(f"{place} is nested more than {MAX_DEPTH} levels deep, which is the limit. Flatten or remove it.")
+def too_deep(location: RowLocation) -> InputError:
+    return InputError(f"{location} is nested more than {MAX_DEPTH} levels deep, the limit. Flatten or remove it.")
 
 
-def too_large(place: RowLocation) -> InputError:
+def too_large(location: RowLocation) -> InputError:
     return InputError(
-        f"{place} is larger than {MAX_ROW_BYTES // 10**6} MB, the limit for one row. Check for a quote that is never "
-        "closed; keep large values in files of their own, and their paths in the row."
+        f"{location} is larger than {MAX_ROW_BYTES // 10**6} MB, the limit for one row. Check for a quote that is "
+        "never closed. Keep large values in separate files, and put their paths in the row."
     )

@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import logging
 from pathlib import Path
 
 import datasets
@@ -22,18 +23,21 @@ CLEAN = [("1+2, é?", "3"), ('"ab"; 20+5\n=', "025"), ("100+42=", "142")]
 ROWS = [{"prompt": prompt, "answer": answer} for prompt, answer in CLEAN]
 
 
-def checked(source, *overrides, given=None):
-    given = given or UserObjects()
+def preflight(source, *overrides, user_objects=None):
+    user_objects = user_objects or UserObjects()
     settings = {"data.train": source, "reward.functions": "exact"}
-    return run_preflight(load_config("config.yaml", settings, overrides, given.overrides), given)
+    return run_preflight(load_config("config.yaml", settings, overrides, user_objects.overrides), user_objects)
 
 
-def read(source, *overrides, given=None):
-    return [(prompt.text, prompt.answer) for prompt in checked(source, *overrides, given=given).train_dataset]
+def read(source, *overrides, user_objects=None):
+    return [
+        (prompt.text, prompt.answer)
+        for prompt in preflight(source, *overrides, user_objects=user_objects).train_dataset
+    ]
 
 
 def rendered(source, *overrides):
-    return ["".join(TOKENS[token] for token in prompt.tokens) for prompt in checked(source, *overrides).train_dataset]
+    return ["".join(TOKENS[token] for token in prompt.tokens) for prompt in preflight(source, *overrides).train_dataset]
 
 
 def write(name, content, encoding="utf-8"):
@@ -42,11 +46,11 @@ def write(name, content, encoding="utf-8"):
     return name
 
 
-def lines(rows):
+def jsonl(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
-def table(delimiter=",", header=("prompt", "answer"), rows=CLEAN):
+def csv_text(delimiter=",", header=("prompt", "answer"), rows=CLEAN):
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *rows])
     return text.getvalue()
@@ -63,11 +67,11 @@ def chat(text):
 
 
 TEXTS = {
-    "a.jsonl": lines(ROWS),
+    "a.jsonl": jsonl(ROWS),
     "a.json": json.dumps(ROWS, indent=2, ensure_ascii=False),
-    "a.csv": table(),
-    "a.tsv": table("\t"),
-    "semicolons.csv": table(";"),
+    "a.csv": csv_text(),
+    "a.tsv": csv_text("\t"),
+    "semicolons.csv": csv_text(";"),
 }
 
 
@@ -80,28 +84,29 @@ def test_every_format_in_every_encoding(project, name, encoding):
 
 VARIANTS = {
     "a.parquet": parquet(ROWS),
-    "lines-named.json": lines(ROWS),
+    "lines-named.json": jsonl(ROWS),
     "array-named.jsonl": json.dumps(ROWS),
-    "no-suffix": lines(ROWS),
-    "blank-lines.jsonl": "\n" + lines(ROWS).replace("\n", "\n  \n"),
-    "numbers.jsonl": lines([ROWS[0] | {"answer": 3}, ROWS[1], ROWS[2] | {"answer": 142.0}]),
-    "case.jsonl": lines(
+    "no-suffix": jsonl(ROWS),
+    "blank-lines.jsonl": "\n" + jsonl(ROWS).replace("\n", "\n  \n"),
+    "numbers.jsonl": jsonl([ROWS[0] | {"answer": 3}, ROWS[1], ROWS[2] | {"answer": 142.0}]),
+    "case.jsonl": jsonl(
         [{"Question": p, "ANSWER ": f" {a} "} for p, a in CLEAN[:2]] + [{"question": "100+42=", "answer": 142}]
     ),
-    "chat.jsonl": lines({"messages": chat(p), "ground_truth": a} for p, a in CLEAN),
-    "parts.jsonl": lines({"prompt": chat([{"type": "text", "text": p}]), "solution": a} for p, a in CLEAN),
-    "math.jsonl": lines({"problem": p, "solution": "long", "answer": a} for p, a in CLEAN),
+    "chat.jsonl": jsonl({"messages": chat(p), "ground_truth": a} for p, a in CLEAN),
+    "parts.jsonl": jsonl({"prompt": chat([{"type": "text", "text": p}]), "solution": a} for p, a in CLEAN),
+    "math.jsonl": jsonl({"problem": p, "solution": "long", "answer": a} for p, a in CLEAN),
     "verl.parquet": parquet(
         [{"prompt": chat(p), "reward_model": {"style": "rule", "ground_truth": a}} for p, a in CLEAN]
     ),
-    "title.csv": "Question\nExported today, by me\n\n" + table(header=("Question", "Final Answer")),
-    "title-padded.csv": "sep=;\nMy prompts;;\n" + table(";", ("Prompt", "Answer", ""), [(*row, "") for row in CLEAN]),
-    "blank-rows.csv": table(rows=[("", ""), CLEAN[0], (), CLEAN[1], ("prompt", "answer"), CLEAN[2], (" ", "")]),
-    "index.csv": table(header=("", "prompt", "answer"), rows=[(n, *row) for n, row in enumerate(CLEAN)]),
-    "chat.csv": table(rows=[(json.dumps(chat(p)), a) for p, a in CLEAN]),
-    "pandas-chat.csv": table(rows=[(chat(p), a) for p, a in CLEAN]),
-    "wordy-title.csv": "Quiz, question, and answer set\n" + table(),
-    "tabs.txt": table("\t"),
+    "title.csv": "Question\nExported today, by me\n\n" + csv_text(header=("Question", "Final Answer")),
+    "title-padded.csv": "sep=;\nMy prompts;;\n"
+    + csv_text(";", ("Prompt", "Answer", ""), [(*row, "") for row in CLEAN]),
+    "blank-rows.csv": csv_text(rows=[("", ""), CLEAN[0], (), CLEAN[1], ("prompt", "answer"), CLEAN[2], (" ", "")]),
+    "index.csv": csv_text(header=("", "prompt", "answer"), rows=[(n, *row) for n, row in enumerate(CLEAN)]),
+    "chat.csv": csv_text(rows=[(json.dumps(chat(p)), a) for p, a in CLEAN]),
+    "pandas-chat.csv": csv_text(rows=[(chat(p), a) for p, a in CLEAN]),
+    "wordy-title.csv": "Quiz, question, and answer set\n" + csv_text(),
+    "tabs.txt": csv_text("\t"),
 }
 
 
@@ -124,31 +129,31 @@ def test_a_float32_answer_and_a_plain_folder(project):
     )
     assert read("a.parquet") == [("1", "0.1")]
     with pytest.raises(InputError, match="a plain folder"):
-        read(str(Path(write("folder/train.csv", table())).parent))
+        read(str(Path(write("folder/train.csv", csv_text())).parent))
 
 
 def test_an_array_is_read_in_pieces(project, monkeypatch):
-    monkeypatch.setattr(json_files, "_CHUNK", 7)
+    monkeypatch.setattr(json_files, "_CHUNK_CHARACTERS", 7)
     assert read(write("a.json", TEXTS["a.json"])) == CLEAN
 
 
 def test_lists_and_globs_number_their_rows_in_order(project):
-    write("parts/2.csv", table(rows=CLEAN[1:2]))
-    write("parts/1.jsonl", lines(ROWS[:1]))
+    write("parts/2.csv", csv_text(rows=CLEAN[1:2]))
+    write("parts/1.jsonl", jsonl(ROWS[:1]))
     write("last.parquet", parquet(ROWS[2:]))
-    data = checked(["parts/*", "last.parquet"]).train_dataset
+    data = preflight(["parts/*", "last.parquet"]).train_dataset
     assert [(p.row_index, p.text, p.answer) for p in data] == [(n, *row) for n, row in enumerate(CLEAN)]
 
 
-def test_python_objects_and_data_set_folders(project, monkeypatch):
+def test_python_objects_and_dataset_folders(project, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", project.path / "cache")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     dataset = datasets.Dataset.from_list(ROWS)
-    for rows in (ROWS, iter(ROWS), dataset, dataset.to_iterable_dataset(), [Path(write("a.csv", table()))]):
-        assert read("unused", given=collect_user_objects(None, None, {"data.train": rows}, None)) == CLEAN
+    for rows in (ROWS, iter(ROWS), dataset, dataset.to_iterable_dataset(), [Path(write("a.csv", csv_text()))]):
+        assert read("unused", user_objects=collect_user_objects(None, None, {"data.train": rows}, None)) == CLEAN
     for wrong in (datasets.DatasetDict(train=dataset), dataset.to_pandas()):
         with pytest.raises(InputError, match="should be rows"):
-            read("unused", given=collect_user_objects(None, None, {"data.train": wrong}, None))
+            read("unused", user_objects=collect_user_objects(None, None, {"data.train": wrong}, None))
     dataset.save_to_disk("saved")
     assert read("saved") == CLEAN
 
@@ -160,7 +165,7 @@ def test_python_objects_and_data_set_folders(project, monkeypatch):
     write("repo/a.parquet", parquet(ROWS[:2]))
     write("repo/b.parquet", parquet(ROWS[2:]))
     assert (read("repo"), read("repo:test"), read("repo:main:test")) == (CLEAN[:2], CLEAN[2:], CLEAN[2:])
-    assert len(checked("repo", "data.eval=repo").inputs.eval_datasets[0]) == 1
+    assert len(preflight("repo", "data.eval=repo").inputs.eval_datasets[0]) == 1
     with pytest.raises(InputError, match="has the splits train, test"):
         read("repo:dev")
 
@@ -168,21 +173,32 @@ def test_python_objects_and_data_set_folders(project, monkeypatch):
 def test_a_hub_name_is_passed_to_the_datasets_library(project, monkeypatch):
     def load(name, subset):
         if name != "org/sums":
-            raise ConnectionError("no such data set")
+            raise ConnectionError("no such dataset")
         return {"train": ROWS[:1], "hard": ROWS if subset == "main" else []}
 
     monkeypatch.setattr(datasets, "load_dataset", load)
     assert (read("org/sums"), read("org/sums:main:hard")) == (CLEAN[:1], CLEAN)
-    with pytest.raises(InputError, match=r"org/other.*no such data set"):
+    with pytest.raises(InputError, match=r"org/other.*no such dataset"):
         read("org/other")
     with pytest.raises(InputError, match="no such file"):
         read("data/train.jsonl")
 
 
+def test_loading_a_hub_dataset_is_logged(project, monkeypatch, caplog):
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, subset: {"train": ROWS})
+    with caplog.at_level(logging.INFO, logger="rollgrove.data"):
+        read("org/sums")
+    assert "Loading the dataset org/sums for data.train" in caplog.text
+    assert "Loaded the dataset org/sums in" in caplog.text
+
+
 DEEP = "[" * 100 + "]" * 100
 BAD = {
-    "no-answer.jsonl": (lines([*ROWS, {"prompt": "1"}]), "no-answer.jsonl, line 4 has nothing in its column answer"),
-    "empty-answer.csv": (table(rows=[*CLEAN, ("1", " ")]), "empty-answer.csv, line 6 has nothing in its column answer"),
+    "no-answer.jsonl": (jsonl([*ROWS, {"prompt": "1"}]), "no-answer.jsonl, line 4 has nothing in its column answer"),
+    "empty-answer.csv": (
+        csv_text(rows=[*CLEAN, ("1", " ")]),
+        "empty-answer.csv, line 6 has nothing in its column answer",
+    ),
     "nan.parquet": (
         parquet([{"prompt": "1", "answer": a} for a in (1.0, float("nan"))]),
         "nan.parquet, row 2 has nothing",
@@ -191,12 +207,12 @@ BAD = {
         json.dumps([*ROWS, {"prompt": None, "answer": 1}]),
         "null.json, row 4 has nothing in its column prompt",
     ),
-    "unlabelled.jsonl": (lines([{"prompt": "1"}]), "data.answer_column"),
-    "unknown.csv": (table(header=("Frage", "answer")), "has no prompt column among ['Frage', 'answer']"),
-    "two-prompts.jsonl": (lines([{"question": "1", "problem": "2", "answer": 1}]), "data.prompt_column=question"),
-    "two-answers.jsonl": (lines([ROWS[0] | {"ground_truth": 2}]), "answer and ground_truth"),
+    "unlabelled.jsonl": (jsonl([{"prompt": "1"}]), "data.answer_column"),
+    "unknown.csv": (csv_text(header=("Frage", "answer")), "has no prompt column among ['Frage', 'answer']"),
+    "two-prompts.jsonl": (jsonl([{"question": "1", "problem": "2", "answer": 1}]), "data.prompt_column=question"),
+    "two-answers.jsonl": (jsonl([ROWS[0] | {"ground_truth": 2}]), "answer and ground_truth"),
     "mixed.jsonl": (
-        lines([ROWS[0] | {"solution": "x"}, {"prompt": "1", "solution": "x"}]),
+        jsonl([ROWS[0] | {"solution": "x"}, {"prompt": "1", "solution": "x"}]),
         "line 2 would take its answer",
     ),
     "twice.csv": ("prompt,answer,answer\n1,2,3\n", "names the column 'answer' twice"),
@@ -204,26 +220,26 @@ BAD = {
     "quote.csv": ('prompt,answer\n1,2\n"3,4\n5,6\n', "line 3 has a misplaced or unclosed quote"),
     "latex.jsonl": ('{"prompt": "\\sqrt", "answer": 1}', "must be doubled"),
     "escape.jsonl": ('{"prompt": "\\frac{1}{2}", "answer": 1}', "backslash was read as an escape"),
-    "spare-column.csv": ("prompt,answer,\nWhat is 1, 2,3,\n", "line 2 has more cells"),
+    "extra-column.csv": ("prompt,answer,\nWhat is 1, 2,3,\n", "line 2 has more cells"),
     "wrapped.json": (json.dumps({"data": ROWS}, indent=1), "opens an object of several lines"),
     "a.parquet.gz": (gzip.compress(parquet(ROWS)), "unpack it"),
     "cut-off.json": (json.dumps(ROWS)[:-1], "Is the file complete?"),
     "broken.json": (json.dumps(ROWS)[:-9], "row 3 is not JSON"),
     "two-arrays.json": (json.dumps(ROWS) * 2, "goes on after the end"),
-    "scalar.jsonl": (lines([ROWS[0], "text"]), "line 2 is 'text', but a row is an object"),
+    "scalar.jsonl": (jsonl([ROWS[0], "text"]), "line 2 is 'text', but a row is an object"),
     "stray-byte.jsonl": (
-        lines(ROWS).encode() + b'{"prompt": "\xff", "answer": 1}',
+        jsonl(ROWS).encode() + b'{"prompt": "\xff", "answer": 1}',
         "line 4 has bytes that are not valid",
     ),
     "answered.jsonl": (
-        lines([{"prompt": [*chat("1"), {"role": "assistant", "content": "2"}], "answer": 2}]),
+        jsonl([{"prompt": [*chat("1"), {"role": "assistant", "content": "2"}], "answer": 2}]),
         "assistant",
     ),
-    "image.jsonl": (lines([{"prompt": chat([{"type": "image"}]), "answer": 2}]), "Only text"),
+    "image.jsonl": (jsonl([{"prompt": chat([{"type": "image"}]), "answer": 2}]), "Only text"),
     "empty.jsonl": ("", "has no rows"),
     "header.csv": ("prompt,answer\n", "has no rows"),
     "book.xlsx": (b"PK\x03\x04", "workbook"),
-    "half.jsonl.gz": (gzip.compress(lines(ROWS).encode())[:-20], "damaged or incomplete"),
+    "half.jsonl.gz": (gzip.compress(jsonl(ROWS).encode())[:-20], "damaged or incomplete"),
     "half.parquet": (parquet(ROWS)[:-20], "damaged or incomplete"),
     "deep.jsonl": (f'{{"prompt": "1", "answer": 1, "x": {DEEP}}}', "line 1 is nested more than 64"),
     "deeper.json": ("[" * 100_000, "row 1 is nested more than 64"),
@@ -252,31 +268,31 @@ def test_an_endless_row_is_refused_at_the_limit(project, name, opening, unit):
 
 
 def test_columns_can_be_named_and_the_plan_says_which_it_took(project):
-    write("a.jsonl", lines({"question": "no", "Frage": p, "meta": {"gold": a}} for p, a in CLEAN))
+    write("a.jsonl", jsonl({"question": "no", "Frage": p, "meta": {"gold": a}} for p, a in CLEAN))
     options = "data.prompt_column=frage", "data.answer_column=meta.gold"
     assert read("a.jsonl", *options) == CLEAN
-    assert "prompts from 'Frage', answers from 'meta.gold'" in describe_training(checked("a.jsonl", *options))
+    assert "prompts from 'Frage', answers from 'meta.gold'" in describe_training(preflight("a.jsonl", *options))
     with pytest.raises(InputError, match="Did you mean question"):
         read("a.jsonl", "data.prompt_column=questoin")
 
 
 def test_a_decimal_comma_gets_a_notice(project):
-    assert "1,5" in checked(write("a.csv", "prompt;answer\n3/2;1,5\n")).notices[-1]
+    assert "1,5" in preflight(write("a.csv", "prompt;answer\n3/2;1,5\n")).notices[-1]
 
 
-def test_a_gold_answer_that_the_grader_cannot_read(project):
-    write("a.jsonl", lines([*ROWS, {"prompt": "1", "answer": "seven"}]))
+def test_a_ground_truth_answer_that_the_grader_cannot_read(project):
+    write("a.jsonl", jsonl([*ROWS, {"prompt": "1", "answer": "seven"}]))
     with pytest.raises(InputError, match=r"line 4 has the answer 'seven', which the reward last_number can't read"):
-        checked("a.jsonl", "reward.functions=last_number")
+        preflight("a.jsonl", "reward.functions=last_number")
 
 
 def test_a_functions_parameters_are_checked_against_the_columns(project):
-    write("a.jsonl", lines([ROWS[0] | {"level": 3}]))
+    write("a.jsonl", jsonl([ROWS[0] | {"level": 3}]))
     write("f.py", "def one(completion, level=0): ...\ndef two(completion, tier): ...")
     with pytest.raises(InputError, match=r"read row\['level'\]"):
-        checked("a.jsonl", "reward.functions=f.py:one")
+        preflight("a.jsonl", "reward.functions=f.py:one")
     with pytest.raises(InputError, match=r"tier, which nothing fills.*row has \['prompt', 'answer', 'level'\]"):
-        checked("a.jsonl", "reward.functions=f.py:two")
+        preflight("a.jsonl", "reward.functions=f.py:two")
 
 
 def test_one_reward_serves_text_and_chat(project):
@@ -290,7 +306,7 @@ def test_one_reward_serves_text_and_chat(project):
 
 
 def test_system_prompt_template_and_chat_arguments(project):
-    write("a.jsonl", lines([{"question": "1+2", "Level": 3.0, "answer": "3"}]))
+    write("a.jsonl", jsonl([{"question": "1+2", "Level": 3.0, "answer": "3"}]))
     folder = save_tiny(project.path / "thinker")
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template += "{% if think %}?{% endif %}"
@@ -320,26 +336,26 @@ def test_system_prompt_template_and_chat_arguments(project):
     ],
 )
 def test_settings_that_cannot_work_on_the_rows(project, overrides, message):
-    write("a.jsonl", lines([{"prompt": [{"role": "system", "content": "000"}, *chat("123")], "answer": 1}]))
+    write("a.jsonl", jsonl([{"prompt": [{"role": "system", "content": "000"}, *chat("123")], "answer": 1}]))
     with pytest.raises(InputError) as error:
-        checked("a.jsonl", *overrides)
+        preflight("a.jsonl", *overrides)
     assert message in str(error.value)
 
 
 @pytest.mark.parametrize(("side", "kept"), [("left", "6789"), ("right", "0123"), ("middle", "0189")])
-def test_cutting_keeps_the_chat_template(project, side, kept):
-    write("a.jsonl", lines([{"prompt": "0123456789", "answer": 1}, {"prompt": "12", "answer": 1}]))
+def test_truncation_keeps_the_chat_template(project, side, kept):
+    write("a.jsonl", jsonl([{"prompt": "0123456789", "answer": 1}, {"prompt": "12", "answer": 1}]))
     options = "data.max_prompt_tokens=7", f"data.overlong=cut_{side}"
     assert rendered("a.jsonl", *options) == [f"<user>{kept}<eos><assistant>", "<user>12<eos><assistant>"]
     assert rendered("a.jsonl", *options, "data.chat_template=false", "data.max_prompt_tokens=4")[0] == kept
-    assert "1 cut to 7 tokens" in describe_training(checked("a.jsonl", *options))
-    assert [prompt.row_index for prompt in checked("a.jsonl", options[0]).train_dataset] == [1]
+    assert "1 cut to 7 tokens" in describe_training(preflight("a.jsonl", *options))
+    assert [prompt.row_index for prompt in preflight("a.jsonl", options[0]).train_dataset] == [1]
 
 
 def test_a_prompt_that_has_its_chat_template_already(project):
-    write("a.jsonl", lines([{"prompt": "<user>1+2<eos><assistant>", "answer": 3}]))
-    assert "already has the chat template's <user>" in checked("a.jsonl").notices[-1]
-    assert checked("a.jsonl", "data.chat_template=false").notices == checked("a.jsonl").notices[:-1]
+    write("a.jsonl", jsonl([{"prompt": "<user>1+2<eos><assistant>", "answer": 3}]))
+    assert "already has the chat template's <user>" in preflight("a.jsonl").notices[-1]
+    assert preflight("a.jsonl", "data.chat_template=false").notices == preflight("a.jsonl").notices[:-1]
 
 
 @pytest.mark.parametrize("terminal", [False, True])
@@ -358,7 +374,7 @@ def test_a_long_check_shows_progress(project, monkeypatch, capsys, terminal):
 @pytest.mark.parametrize(("name", "rows"), [("MATH", 500), ("AMC", 83), ("AIME", 30)])
 def test_ttrls_files_load_as_they_are(project, name, rows):
     path = SHARED_DATA / f"{name}-TTT.json"
-    data = checked(str(path), "reward.functions=math", "data.max_prompt_tokens=4000").train_dataset
+    data = preflight(str(path), "reward.functions=math", "data.max_prompt_tokens=4000").train_dataset
     assert len(data) == rows and [prompt.text for prompt in data] == [
         row["prompt"] for row in json.loads(path.read_text())
     ]

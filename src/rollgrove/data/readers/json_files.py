@@ -1,4 +1,4 @@
-"""JSON lines and JSON arrays, a row at a time."""
+"""Reading JSON Lines files and JSON arrays one row at a time, without loading the whole file."""
 
 import itertools
 import json
@@ -9,92 +9,107 @@ from typing import IO, Any
 from rollgrove.data.records import MAX_ROW_BYTES, RowLocation, too_deep, too_large
 from rollgrove.errors import InputError
 
-_CHUNK = 1 << 20
-_SPACE = re.compile(r"\s*")
-_SHAPES = "Write one object on each line, or one array of objects."
+_CHUNK_CHARACTERS = 1 << 20
+_WHITESPACE = re.compile(r"\s*")
+_FORMAT_HINT = "Write one object on each line, or one array of objects."
 
 
 def bounded_lines(name: str, file: IO[str]) -> Iterator[str]:
+    """Yield the lines of a file. Raise on a line longer than MAX_ROW_BYTES, without reading all of it."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), ""), 1):
         if len(line) > MAX_ROW_BYTES:
             raise too_large(RowLocation(name, "line", number))
         yield line
 
 
-def json_lines(name: str, file: IO[str]) -> Iterator[tuple[RowLocation, Any]]:
+def read_json_lines(name: str, file: IO[str]) -> Iterator[tuple[RowLocation, Any]]:
     for number, line in enumerate(bounded_lines(name, file), 1):
         # Files joined with `cat` keep their byte order marks, and DOS tools leave a Ctrl-Z at the end.
-        if line := line.strip().strip("\ufeff\x1a"):
-            place = RowLocation(name, "line", number)
-            try:
-                yield place, json.loads(line)
-            except RecursionError:
-                raise too_deep(place) from None
-            except ValueError as error:
-                problem = "opens an object of several lines" if line == "{" else f"is not JSON: {_problem(error)}"
-                raise InputError(f"{place} {problem}. {_SHAPES}") from None
+        line = line.strip().strip("\ufeff\x1a")
+        if not line:
+            continue
+        location = RowLocation(name, "line", number)
+        try:
+            yield location, json.loads(line)
+        except RecursionError:
+            raise too_deep(location) from None
+        except ValueError as error:
+            if line == "{":
+                raise InputError(f"{location} opens an object of several lines. {_FORMAT_HINT}") from None
+            raise InputError(f"{location} is not JSON: {_describe_json_error(error)}. {_FORMAT_HINT}") from None
 
 
-def json_array(name: str, file: IO[str]) -> Iterator[tuple[RowLocation, Any]]:
-    text = _Buffer(file)
-    text.punctuation("[")
+def read_json_array(name: str, file: IO[str]) -> Iterator[tuple[RowLocation, Any]]:
+    scanner = _JsonScanner(file)
+    scanner.consume("[")
     for number in itertools.count(1):
-        if text.punctuation("]"):
+        if scanner.consume("]"):
             break
-        place = RowLocation(name, "row", number)
-        yield place, text.value(place)
-        if text.punctuation("]"):
+        location = RowLocation(name, "row", number)
+        yield location, scanner.read_value(location)
+        if scanner.consume("]"):
             break
-        if not text.punctuation(","):
-            raise InputError(f"{place} is followed by neither a comma nor the array's end. Is the file complete?")
-    if text.peek().strip("\x1a"):
-        raise InputError(f"{name} goes on after the end of its array. {_SHAPES}")
+        if not scanner.consume(","):
+            raise InputError(f"{location} is followed by neither a comma nor the array's end. Is the file complete?")
+    if scanner.peek().strip("\x1a"):
+        raise InputError(f"{name} goes on after the end of its array. {_FORMAT_HINT}")
 
 
-class _Buffer:
+class _JsonScanner:
+    """A buffered reader that takes JSON values and punctuation from a file, one at a time."""
+
     def __init__(self, file: IO[str]) -> None:
-        self._file, self._text, self._at = file, "", 0
+        self._file = file
+        self._text = ""
+        self._position = 0
         self._decoder = json.JSONDecoder()
 
     def peek(self) -> str:
-        """The next character that isn't white space, or nothing at the end."""
+        """Skip whitespace, and return the next character without consuming it. Return "" at the end of the file."""
         while True:
-            space = _SPACE.match(self._text, self._at)
-            self._at = space.end() if space else self._at
-            if self._at < len(self._text) or not self._read():
-                return self._text[self._at : self._at + 1]
+            space = _WHITESPACE.match(self._text, self._position)
+            if space:
+                self._position = space.end()
+            if self._position < len(self._text) or not self._read_more():
+                return self._text[self._position : self._position + 1]
 
-    def punctuation(self, mark: str) -> bool:
-        found = self.peek() == mark
-        self._at += found
-        return found
+    def consume(self, character: str) -> bool:
+        """Consume the next character if it is `character`, and return whether it was."""
+        if self.peek() != character:
+            return False
+        self._position += 1
+        return True
 
-    def value(self, place: RowLocation) -> Any:
+    def read_value(self, location: RowLocation) -> Any:
+        """Decode and return the next JSON value."""
         self.peek()
         while True:
             try:
-                value, self._at = self._decoder.raw_decode(self._text, self._at)
+                value, self._position = self._decoder.raw_decode(self._text, self._position)
             except RecursionError:
-                raise too_deep(place) from None
+                raise too_deep(location) from None
             except ValueError as error:
-                # Whether the row is wrong or only cut off by the buffer's end shows once more is read.
-                if len(self._text) - self._at > MAX_ROW_BYTES:
-                    if "Unterminated" in str(error) or getattr(error, "pos", 0) > len(self._text) - 20:
-                        raise too_large(place) from None
-                elif self._read():
+                # The row is either invalid or cut off by the end of the buffer. Reading more shows which.
+                if len(self._text) - self._position > MAX_ROW_BYTES:
+                    is_near_end = getattr(error, "pos", 0) > len(self._text) - 20
+                    if is_near_end or "Unterminated" in str(error):
+                        raise too_large(location) from None
+                elif self._read_more():
                     continue
-                raise InputError(f"{place} is not JSON: {_problem(error)}. {_SHAPES}") from None
+                raise InputError(f"{location} is not JSON: {_describe_json_error(error)}. {_FORMAT_HINT}") from None
             else:
                 return value
 
-    def _read(self) -> bool:
-        rest = self._text[self._at :]
-        more = self._file.read(max(_CHUNK, len(rest)))
-        self._text, self._at = rest + more, 0
+    def _read_more(self) -> bool:
+        """Drop the consumed text and read more. Return False at the end of the file."""
+        rest = self._text[self._position :]
+        more = self._file.read(max(_CHUNK_CHARACTERS, len(rest)))
+        self._text = rest + more
+        self._position = 0
         return bool(more)
 
 
-def _problem(error: ValueError) -> str:
+def _describe_json_error(error: ValueError) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return str(error).partition(":")[0]
     near = error.doc[max(0, error.pos - 15) : error.pos + 15]

@@ -1,9 +1,10 @@
-"""Rows from wherever the config points: files, globs, the hub, the package or Python."""
+"""Resolving an entry of `data.train` or `data.eval` to rows: files, globs, hub datasets, built-in data or objects."""
 
 import glob
-import itertools
+import logging
 import os
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
@@ -15,81 +16,138 @@ from rollgrove.data.records import RowLocation, SourceRow, checked_row
 from rollgrove.errors import InputError
 from rollgrove.utils.text import did_you_mean, error_summary
 
+logger = logging.getLogger(__name__)
+
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_DATA_SET_MARKERS = ("state.json", "dataset_dict.json", "**/*.parquet")
-_USUAL_SPLITS = {"data.train": ("train",), "data.eval": ("test", "validation")}
+# The files that `save_to_disk` of the datasets library writes.
+_SAVED_DATASET_FILES = ("state.json", "dataset_dict.json")
+_DEFAULT_SPLITS = {"data.train": ("train",), "data.eval": ("test", "validation")}
+
+# This file uses os.path, because Path's methods can raise on an invalid or very long name.
+# ruff: noqa: PTH112, PTH113, PTH207, PTH208
 
 
 def read_source(
     key: str, source: str, names_prompt: Callable[[str], bool], notify: Callable[[str], None]
 ) -> Iterator[SourceRow]:
-    """A source that doesn't exist is refused now. The rows are read later, one at a time."""
+    """Return a lazy iterator over the rows of `source`, which is one entry of the config key `key`.
+
+    A source that does not exist raises at once. See `read_csv` for the two callbacks.
+    """
     if source in BUILT_IN:
         return given_rows(source, built_in_rows(source))
     if source == FROM_PYTHON:
         raise InputError(f"this run's {key} was a Python object. Pass it again, or set {key} to a file.")
-    # Unlike Path's methods, these never raise.
-    is_file, is_folder = os.path.isfile, os.path.isdir
-    if files := [source] if is_file(source) else sorted(filter(is_file, glob.glob(source, recursive=True))):  # noqa: PTH207
-        return (
-            record._replace(done=(number + record.done) / len(files))
-            for number, file in enumerate(files)
-            for record in read_file(Path(file), names_prompt, notify)
-        )
-    name, *parts = source.split(":")
-    on_hub = _HUB_NAME.fullmatch(name) and not name.lower().endswith(SUFFIXES) and not is_folder(name.split("/")[0])
-    if is_folder(name) and not any(any(Path(name).glob(marker)) for marker in _DATA_SET_MARKERS):
-        # The datasets library would guess the types of a table's cells, and turn 025 into 25.
+    files = _matching_files(source)
+    if files:
+        return _read_files(files, names_prompt, notify)
+
+    name, *qualifiers = source.split(":")
+    is_folder = os.path.isdir(name)
+    if is_folder and not _is_dataset_folder(Path(name)):
+        # The datasets library would guess the types of CSV cells, and turn 025 into 25.
         raise InputError(f"{key} is {source}, a plain folder. Name its files, as in {Path(name) / '*.jsonl'}.")
-    if len(parts) <= 2 and (is_folder(name) or on_hub):
-        return given_rows(source, _load_dataset(key, source, name, *[None] * (2 - len(parts)), *parts))
-    neighbours = os.listdir(Path(source).parent) if is_folder(Path(source).parent) else ()  # noqa: PTH208
-    raise InputError(
-        f"{key} is {source}, but there is no such file (looked from {Path.cwd()})."
-        + did_you_mean(Path(source).name, BUILT_IN if name == "builtin" else neighbours)
-    )
+    if len(qualifiers) <= 2 and (is_folder or _looks_like_hub_name(name)):
+        subset = qualifiers[0] if len(qualifiers) == 2 else None
+        split = qualifiers[-1] if qualifiers else None
+        return given_rows(source, _load_dataset(key, source, name, subset, split))
+
+    parent = Path(source).parent
+    similar_names = os.listdir(parent) if os.path.isdir(parent) else []
+    hint = did_you_mean(Path(source).name, BUILT_IN if name == "builtin" else similar_names)
+    raise InputError(f"{key} is {source}, but there is no such file (looked from {Path.cwd()}).{hint}")
+
+
+def _matching_files(source: str) -> list[str]:
+    if os.path.isfile(source):
+        return [source]
+    return sorted(filter(os.path.isfile, glob.glob(source, recursive=True)))
+
+
+def _read_files(
+    files: Sequence[str], names_prompt: Callable[[str], bool], notify: Callable[[str], None]
+) -> Iterator[SourceRow]:
+    for index, file in enumerate(files):
+        logger.debug("Reading data file %s (%s of %s)", file, index + 1, len(files))
+        for record in read_file(Path(file), names_prompt, notify):
+            yield record._replace(done=(index + record.done) / len(files))
+
+
+def _is_dataset_folder(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in (*_SAVED_DATASET_FILES, "**/*.parquet"))
+
+
+def _looks_like_hub_name(name: str) -> bool:
+    """Return whether `name` has the form `owner/dataset`, and is not more likely a mistyped local path."""
+    if not _HUB_NAME.fullmatch(name):
+        return False
+    return not name.lower().endswith(SUFFIXES) and not os.path.isdir(name.split("/")[0])
 
 
 def source_names(sources: Sequence[str]) -> list[str]:
-    """Short names for metrics. The folder is a part of one only where the file's name doesn't tell them apart."""
+    """Return a short, unique name for each source, for use in metric names.
+
+    The name is the file name without its suffixes. The folder name is added only if that is ambiguous.
+    """
     paths = [Path("data" if source == FROM_PYTHON else source) for source in sources]
     stems = [re.sub(r"(?i)(\.(jsonl?|ndjson|parquet|csv|tsv|txt|gz))+$", "", path.name) for path in paths]
     names: list[str] = []
     for path, stem in zip(paths, stems, strict=True):
-        is_vague = stems.count(stem) > 1 or not stem.strip("-_*?")
-        name = re.sub(r"[^\w.-]+", "-", f"{path.parent.name}-{stem}" if is_vague else stem).strip("-") or "data"
-        numbered = (name + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
-        names.append(next(each for each in numbered if each not in names))
+        is_ambiguous = stems.count(stem) > 1 or not stem.strip("-_*?")
+        base_name = f"{path.parent.name}-{stem}" if is_ambiguous else stem
+        base_name = re.sub(r"[^\w.-]+", "-", base_name).strip("-") or "data"
+
+        name = base_name
+        number = 1
+        while name in names:
+            number += 1
+            name = f"{base_name}-{number}"
+        names.append(name)
     return names
 
 
 def given_rows(name: str, rows: Iterable[Any]) -> Iterator[SourceRow]:
-    if isinstance(rows, Mapping) or not isinstance(rows, Iterable) or hasattr(rows, "to_records"):
+    """Return a lazy iterator over the rows of a Python object. An object of the wrong type raises at once."""
+    is_dataframe = hasattr(rows, "to_records")
+    if isinstance(rows, Mapping) or not isinstance(rows, Iterable) or is_dataframe:
         raise InputError(
             f"{name} is a {type(rows).__name__}, but should be rows: a list of mappings, or a datasets.Dataset. "
-            "Of a DatasetDict pass one split, and of a DataFrame pass frame.to_dict('records')."
+            "For a DatasetDict, pass one split. For a DataFrame, pass frame.to_dict('records')."
         )
     total = len(rows) if isinstance(rows, Sized) else 0
-    return (checked_row(RowLocation(name, "row", n), row, n / total if total else 0) for n, row in enumerate(rows, 1))
+    return (
+        checked_row(RowLocation(name, "row", number), row, number / total if total else 0)
+        for number, row in enumerate(rows, 1)
+    )
 
 
 def _load_dataset(key: str, source: str, name: str, subset: str | None, split: str | None) -> Iterable[Any]:
-    """`name` is on the hub, or a folder that the datasets library can read."""
+    """Load one split with the datasets library. `name` is a hub name, or a folder that the library can read."""
     import datasets
 
+    logger.info("Loading the dataset %s for %s", source, key)
+    start = time.monotonic()
     try:
-        saved = any((Path(name) / marker).exists() for marker in ("state.json", "dataset_dict.json"))
-        loaded = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, subset)
-    except Exception as error:  # the hub, pyarrow and datasets each raise their own kinds
+        is_saved = any((Path(name) / file).exists() for file in _SAVED_DATASET_FILES)
+        loaded = datasets.load_from_disk(name) if is_saved else datasets.load_dataset(name, subset)
+    except Exception as error:  # the hub, pyarrow and datasets each raise their own exception types
         raise InputError(
-            f"{key} is {source}, which is not a file, and can't be loaded as a data set. Write one as NAME, NAME:SPLIT "
+            f"{key} is {source}, which is not a file, and can't be loaded as a dataset. Write one as NAME, NAME:SPLIT "
             f"or NAME:SUBSET:SPLIT. ({error_summary(error)})"
         ) from error
+    logger.info("Loaded the dataset %s in %.1f s", source, time.monotonic() - start)
+
     splits: Mapping[str, Iterable[Any]] = loaded if isinstance(loaded, Mapping) else {"train": loaded}
-    usual = [split] if split else [*_USUAL_SPLITS[key], *(splits if len(splits) == 1 else ())]
-    if (saved and subset) or not (found := [candidate for candidate in usual if candidate in splits]):
+    if split:
+        candidates = [split]
+    elif len(splits) == 1:
+        candidates = list(splits)
+    else:
+        candidates = list(_DEFAULT_SPLITS[key])
+    available = [candidate for candidate in candidates if candidate in splits]
+    if not available or (is_saved and subset):  # a dataset from `save_to_disk` has no subsets
         raise InputError(
-            f"{key} is {source}, but that data set has the splits {', '.join(splits)}. Name one, as NAME:SPLIT or "
+            f"{key} is {source}, but that dataset has the splits {', '.join(splits)}. Name one, as NAME:SPLIT or "
             "NAME:SUBSET:SPLIT."
         )
-    return splits[found[0]]
+    return splits[available[0]]
