@@ -1,1 +1,1 @@
-"""What a run leaves on disk and shows on the terminal."""
+"""The run folder on disk: its files, its lock, and the rules for resuming from it."""

@@ -1,4 +1,4 @@
-"""Where `rollgrove eval` finds a run's weights, and where it leaves its results."""
+"""The files of `rollgrove eval`: finding a run's trained weights, and writing the results."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,50 +20,65 @@ EVALUATION_FORMAT = 1
 
 @dataclass(frozen=True)
 class TrainedWeights:
-    """Weights that a run has left."""
+    """The weights of a training run that are to be evaluated."""
 
     run: RunFolder
     checkpoint: Checkpoint | None
-    """None for the result of a finished run."""
+    """The checkpoint to load, or None to use the model that the run exported."""
     is_chosen: bool = False
+    """Whether the user named this checkpoint, rather than the whole run."""
 
     @property
     def step(self) -> int | None:
-        return self.checkpoint.step if self.checkpoint else (self.run.summary() or {}).get("steps")
+        if self.checkpoint:
+            return self.checkpoint.step
+        summary = self.run.summary()
+        return summary.get("steps") if summary else None
 
 
 def find_trained_weights(path: Path) -> TrainedWeights | None:
-    """`path` may be a run, which stands for its newest weights, or one of its checkpoints."""
-    if (run := RunFolder(path.absolute())).has_run:
-        return TrainedWeights(run, None if run.is_finished() else run.latest_checkpoint())
-    if path.absolute().parent.name != "checkpoints" or not (run := RunFolder(path.absolute().parent.parent)).has_run:
+    """Return the weights in a checkpoint folder, or the newest weights in a run folder. Return None for other paths."""
+    run = RunFolder(path.absolute())
+    if run.has_run:
+        checkpoint = None if run.is_finished() else run.latest_checkpoint()
+        return TrainedWeights(run, checkpoint)
+
+    parent = path.absolute().parent
+    run = RunFolder(parent.parent)
+    if parent.name != "checkpoints" or not run.has_run:
         return None
-    saved = {each.name: (step, each) for step, each in run.list_steps("checkpoints")}
-    if path.name not in saved:
-        raise InputError(f"{run.path} has no checkpoint {path.name}. It has {', '.join(saved) or 'none'}.")
-    return TrainedWeights(run, read_checkpoint(*saved[path.name]), is_chosen=True)
+    checkpoints = {folder.name: (step, folder) for step, folder in run.list_steps("checkpoints")}
+    if path.name not in checkpoints:
+        raise InputError(f"{run.path} has no checkpoint {path.name}. It has {', '.join(checkpoints) or 'none'}.")
+    return TrainedWeights(run, read_checkpoint(*checkpoints[path.name]), is_chosen=True)
 
 
 def config_for(trained: TrainedWeights, config: Config) -> Config:
-    """Its model is the one to score, once any checkpoint has been laid over it."""
-    folder, checkpoint = trained.run, trained.checkpoint
-    if checkpoint and config.model.path != FROM_PYTHON:
+    """Return a config whose `model` section names the model to load. The caller loads any checkpoint on top of it."""
+    folder = trained.run
+    lora = config.model.lora
+    if trained.checkpoint and config.model.path != FROM_PYTHON:
         return config
-    if config.model.lora and not config.model.lora.merge and folder.adapter.is_dir():
-        lora = {"adapter": folder.adapter, "quantize": config.model.lora.quantize}
-        return load_config(config, {"model.lora": lora})
-    if not folder.model.is_dir() or (checkpoint and config.model.lora):
+    if lora and not lora.merge and folder.adapter.is_dir():
+        return load_config(config, {"model.lora": {"adapter": folder.adapter, "quantize": lora.quantize}})
+    if not folder.model.is_dir() or (trained.checkpoint and lora):
         raise InputError(
-            f"{folder.path} has no model/ and no checkpoint that can be loaded yet. Let the run go on first."
+            f"{folder.path} has no model/ and no checkpoint that can be loaded yet. Continue training first."
         )
     return load_config(config, {"model.path": folder.model, "model.lora": None})
 
 
 def evaluation_folder(run: Path | None, output: str | None) -> Path:
-    """A config's own `output` is for its training run, so only one that is named for the evaluation is used."""
-    path = writable_folder(
-        output or (run / "evaluations" / new_run_name() if run else Path("runs") / f"eval-{new_run_name()}")
-    )
+    """Return the empty folder for an evaluation's results.
+
+    `output` must be one that the user gave for this evaluation. The `output` in a config belongs to its training run.
+    """
+    if output:
+        path = writable_folder(output)
+    elif run:
+        path = writable_folder(run / "evaluations" / new_run_name())
+    else:
+        path = writable_folder(Path("runs") / f"eval-{new_run_name()}")
     if any(path.glob("*")):
         raise InputError(f"output is {path}, which is not empty. Nothing was changed. Choose a new or empty folder.")
     return path
@@ -72,6 +87,7 @@ def evaluation_folder(run: Path | None, output: str | None) -> Path:
 def write_evaluation(
     path: Path, config: Config, step: int | None, scores: Mapping[str, Any], groups: Sequence[Group]
 ) -> None:
+    """Write samples.jsonl, config.yaml and scores.json."""
     files.write_text(path / "samples.jsonl", sample_lines(step, groups, math.inf, Redactor(config.flat())))
     write_config(path, config)
     content = {"format": EVALUATION_FORMAT, "step": step, **scores}

@@ -1,4 +1,4 @@
-"""Writing so that a kill at any moment leaves either the old state or the new."""
+"""Reading and writing a run's files. Writes are atomic: a kill at any moment leaves the old state or the new one."""
 
 import json
 import math
@@ -15,17 +15,18 @@ _TEMPORARY_SUFFIX = ".scrap"
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON, in which a number that isn't finite becomes null."""
+    """Return standard JSON with a final newline. NaN and infinity become null, also in nested dicts."""
 
-    def strict(item: Any) -> Any:
+    def replace_non_finite(item: Any) -> Any:
         if isinstance(item, dict):
-            return {key: strict(inner) for key, inner in item.items()}
+            return {key: replace_non_finite(inner) for key, inner in item.items()}
         return None if isinstance(item, float) and not math.isfinite(item) else item
 
-    return json.dumps(strict(value), indent=indent, allow_nan=False) + "\n"
+    return json.dumps(replace_non_finite(value), indent=indent, allow_nan=False) + "\n"
 
 
 def read_json(path: Path, supported_format: int) -> dict[str, Any]:
+    """Read a JSON file that has a `format` version. Raise if it is damaged or comes from a newer release."""
     try:
         content: dict[str, Any] = json.loads(path.read_text("utf-8"))
         newer = content["format"] > supported_format
@@ -37,72 +38,79 @@ def read_json(path: Path, supported_format: int) -> dict[str, Any]:
 
 
 def read_object(path: Path) -> dict[str, Any] | None:
-    """Of a JSON file that may not be there."""
-    return next(iter(_objects(path, lambda text: [text])), None)
+    """Return the JSON object in a file, or None if the file is missing or empty."""
+    objects = _read_objects(path, split=lambda text: [text])
+    return objects[0] if objects else None
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """The complete lines of a JSONL file, since a kill can leave the last one cut short."""
-    return _objects(path, lambda text: text.split("\n")[:-1])
+    """Return the objects in a JSONL file. An unfinished last line, which a kill can leave behind, is ignored."""
+    return _read_objects(path, split=lambda text: text.split("\n")[:-1])
 
 
-def _objects(path: Path, split: Callable[[str], list[str]]) -> list[dict[str, Any]]:
+def _read_objects(path: Path, split: Callable[[str], list[str]]) -> list[dict[str, Any]]:
     try:
-        lines = [json.loads(line) for line in split(path.read_text("utf-8-sig")) if line.strip()]
+        objects = [json.loads(part) for part in split(path.read_text("utf-8-sig")) if part.strip()]
     except FileNotFoundError:
         return []
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} can't be read as JSON ({error}). Remove the damaged line.") from None
-    if not all(isinstance(line, dict) for line in lines):
+    if not all(isinstance(item, dict) for item in objects):
         raise InputError(f"{path} has a line that is not a JSON object. Remove that line.")
-    return lines
+    return objects
 
 
 def write_text(path: Path, text: str | Iterable[str]) -> None:
+    """Replace a file atomically, with a string or with the concatenation of several."""
     temporary = temporary_path(path)
-    with _reporting(path):
+    with _reporting_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with temporary.open("w", encoding="utf-8") as file:
             file.writelines([text] if isinstance(text, str) else text)
-        _sync(temporary)
+        _fsync(temporary)
         temporary.replace(path)
 
 
-def write_lines(path: Path, lines: Iterable[Any]) -> None:
-    write_text(path, map(to_json, lines))
+def write_lines(path: Path, records: Iterable[Any]) -> None:
+    """Replace a JSONL file atomically."""
+    write_text(path, map(to_json, records))
 
 
-def append_line(path: Path, line: Any) -> None:
-    with _reporting(path), path.open("a", encoding="utf-8") as file:
-        file.write(to_json(line))
+def append_line(path: Path, record: Any) -> None:
+    """Append one record to a JSONL file, and flush it to disk."""
+    with _reporting_write_errors(path), path.open("a", encoding="utf-8") as file:
+        file.write(to_json(record))
         file.flush()
         os.fsync(file.fileno())
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """A place to write, which becomes `path` once all of it is on disk."""
+    """Yield a temporary folder to write into. It is renamed to `path` once all of its content is on disk."""
     temporary = temporary_path(path, "new")
-    with _reporting(path):
+    with _reporting_write_errors(path):
         try:
             temporary.mkdir(parents=True)
             yield temporary
             sync_all(temporary)
             remove(path)
             temporary.rename(path)
-            _sync(path.parent)
+            _fsync(path.parent)
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
 
 
 def sync_all(folder: Path) -> None:
+    """Flush a folder and everything in it to disk."""
     for path in (*folder.rglob("*"), folder):
-        _sync(path)
+        _fsync(path)
 
 
 def remove(path: Path) -> None:
+    """Remove a file or a folder, if it exists."""
     if path.is_dir():
-        shutil.rmtree(path.rename(temporary_path(path)))  # renamed first, so that half a folder never has the real name
+        # Rename it first, so that a half-deleted folder never has the real name.
+        shutil.rmtree(path.rename(temporary_path(path)))
     else:
         path.unlink(missing_ok=True)
 
@@ -112,15 +120,21 @@ def is_temporary(path: Path) -> bool:
 
 
 def remove_temporaries(folder: Path) -> None:
+    """Remove the temporary files that a killed run left in a folder and its direct subfolders."""
     for path in filter(is_temporary, [*folder.glob(".*"), *folder.glob("*/.*")]):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
 
 def temporary_path(path: Path, kind: str = "") -> Path:
-    return path.with_name(f".{path.name}{kind and '.'}{kind}{_TEMPORARY_SUFFIX}")
+    """Return a hidden path next to `path`. `kind` distinguishes several temporaries for the same path."""
+    name = f"{path.name}.{kind}" if kind else path.name
+    return path.with_name(f".{name}{_TEMPORARY_SUFFIX}")
 
 
-def _sync(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -129,7 +143,8 @@ def _sync(path: Path) -> None:
 
 
 @contextmanager
-def _reporting(path: Path) -> Iterator[None]:
+def _reporting_write_errors(path: Path) -> Iterator[None]:
+    """Turn an OSError into a RunError that tells the user how to continue."""
     try:
         yield
     except OSError as error:

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import re
+import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +22,8 @@ from rollgrove.types import Group, Metrics
 from rollgrove.utils.redaction import Redactor, without_secrets
 from rollgrove.utils.text import error_summary, excerpt
 
+logger = logging.getLogger(__name__)
+
 FOLDER_FORMAT = 1
 CHECKPOINT_FORMAT = 1
 _STEP_NAME = re.compile(r"step-(\d+)(\.jsonl)?")
@@ -27,12 +31,14 @@ _STEP_NAME = re.compile(r"step-(\d+)(\.jsonl)?")
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A saved checkpoint, with the content of its state.json."""
+
     path: Path
     step: int
     metrics: Metrics
-    """The step's own line, which is written only after its checkpoint and its evaluation."""
+    """The step's metrics record. It is stored here because metrics.jsonl gets it only after checkpoint and eval."""
     state: Mapping[str, Any]
-    """What the loop's other parts remember."""
+    """The training loop's state other than tensors, such as the pending prompt draws."""
 
 
 def read_checkpoint(step: int, path: Path) -> Checkpoint:
@@ -41,87 +47,100 @@ def read_checkpoint(step: int, path: Path) -> Checkpoint:
 
 
 def writable_folder(output: str | Path) -> Path:
-    """The absolute path, if a folder can be there."""
-    path = Path(os.path.abspath(os.path.expanduser(output)))  # noqa: PTH100, PTH111 (they never raise)
+    """Return `output` as an absolute path. Raise if it is not a writable folder and can't be created as one."""
+    path = Path(os.path.abspath(os.path.expanduser(output)))  # noqa: PTH100, PTH111 (os.path never raises)
     try:
         path.exists()
     except (OSError, ValueError) as error:
         raise InputError(f"output is {excerpt(str(output))}, which can't be a folder: {error_summary(error)}") from None
-    existing = next(each for each in (path, *path.parents) if os.path.lexists(each))
+    existing = next(ancestor for ancestor in (path, *path.parents) if os.path.lexists(ancestor))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise InputError(f"output is {path}, but {existing} is not a folder that can be written to.")
     return path
 
 
 def write_config(folder: Path, config: Config) -> None:
+    """Write config.yaml, with secrets removed."""
     files.write_text(folder / "config.yaml", dump_yaml(without_secrets(config.for_saving())))
 
 
 class RunFolder:
+    """The files of one run. Creating this object does not touch the disk."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / "model"
         self.adapter = path / "adapter"
         self.logs = path / "logs"
         self.scratch = files.temporary_path(path / "sync")
-        """For files that last only as long as the run."""
+        """A temporary folder for weight sync, which exists only while the run is active."""
         self.report = path / "report.html"
 
     @cached_property
     def redact(self) -> Redactor:
-        """Until the run begins, it knows only the environment's secrets."""
+        """The function that hides secrets. It knows those in the environment, and after `begin` those in the config."""
         return Redactor()
 
     def check(self, config: Config, data_fingerprint: str) -> dict[str, Any] | None:
-        """Refuse a folder that this config may not write to. Returns the plan of the run there, if it has trained."""
-        if (record := self.record()) is None:
+        """Raise if this config may not write to the folder.
+
+        Returns the stored plan if the folder holds a run to resume. Returns None if training starts from scratch.
+        """
+        run_info = self.record()
+        if run_info is None:
             if any(path.name != LOCK_NAME and not files.is_temporary(path) for path in self.path.glob("*")):
                 raise InputError(
                     f"output is {self.path}, which holds files that are not a rollgrove run. Nothing was changed. "
                     "Choose a new or empty folder."
                 )
             return None
-        trained = self.model.exists() or self.adapter.exists()
-        if not self.list_steps("checkpoints") and not trained and not any(m["step"] for m in self.history()):
-            return None
-        changes = identity.differences(record["experiment"], config)
-        if not changes and record["plan"]["data_fingerprint"] != data_fingerprint:
+
+        has_model = self.model.exists() or self.adapter.exists()
+        has_checkpoint = bool(self.list_steps("checkpoints"))
+        if not has_model and not has_checkpoint and not any(record["step"] for record in self.history()):
+            return None  # nothing was trained yet, so any setting may change
+
+        changes = identity.differences(run_info["experiment"], config)
+        if not changes and run_info["plan"]["data_fingerprint"] != data_fingerprint:
             changes = ["data.train has other rows, or they are tokenised differently"]
         if changes:
             raise InputError(
                 f"output is {self.path}, which holds a different experiment: {'; '.join(changes)}. Only run length, "
                 "placement and logging may change on resume. Undo the change, or choose another output."
             )
-        if trained and not self.list_steps("checkpoints"):
+        if has_model and not has_checkpoint:
             raise InputError(
                 f"output is {self.path}, which holds a trained model but no checkpoint to resume from. Choose another "
                 f"output; model.path={self.model} trains that model further."
             )
-        return dict(record["plan"])
+        return dict(run_info["plan"])
 
     @property
     def has_run(self) -> bool:
-        return os.path.isfile(self.path / "run.json")  # noqa: PTH113 (it never raises)
+        return os.path.isfile(self.path / "run.json")  # noqa: PTH113 (os.path never raises)
 
     def record(self) -> dict[str, Any] | None:
+        """Return the content of run.json, or None if there is no such file."""
         if not self.has_run:
             return None
-        if not {"experiment", "plan"} <= (record := files.read_json(self.path / "run.json", FOLDER_FORMAT)).keys():
+        run_info = files.read_json(self.path / "run.json", FOLDER_FORMAT)
+        if "experiment" not in run_info or "plan" not in run_info:
             raise InputError(
                 f"{self.path} has a run.json that is not rollgrove's. Name a run, or a new or empty folder."
             )
-        return record
+        return run_info
 
     def summary(self) -> dict[str, Any] | None:
-        """None while the run goes on, and after it was killed."""
+        """Return the content of summary.json. Return None while the run is active, or if it was killed."""
         return files.read_object(self.path / "summary.json")
 
     def is_finished(self) -> bool:
-        return (summary := self.summary()) is not None and summary["stop_reason"] not in ("interrupted", "failed")
+        summary = self.summary()
+        return summary is not None and summary["stop_reason"] not in ("interrupted", "failed")
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Create the folder, and keep other runs out. Take it away again if nothing gets written."""
+        """Create the folder and lock it against other runs. Remove a new folder again if nothing is written to it."""
         existed = self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         with locked(self.path):
@@ -134,49 +153,60 @@ class RunFolder:
                         self.path.rmdir()
 
     def begin(self, config: Config, plan: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
-        """Record the settings, and forget all that happened after the checkpoint."""
+        """Write run.json and config.yaml, and discard everything that was logged after the checkpoint."""
         files.remove_temporaries(self.path)
         self.redact = Redactor(config.flat())
-        record = {"format": FOLDER_FORMAT, "experiment": identity.experiment(config), "plan": self.redact(plan)}
-        files.write_text(self.path / "run.json", files.to_json(record, indent=2))
+        run_info = {"format": FOLDER_FORMAT, "experiment": identity.experiment(config), "plan": self.redact(plan)}
+        files.write_text(self.path / "run.json", files.to_json(run_info, indent=2))
         write_config(self.path, config)
+
         files.remove(self.path / "summary.json")
-        last = checkpoint.step if checkpoint else -1
-        self.rewrite_metrics([line for line in self.history() if line["step"] <= last])
-        files.write_lines(self.path / "warnings.jsonl", [line for line in self.warnings() if line["step"] <= last])
+        last_step = checkpoint.step if checkpoint else -1
+        self.rewrite_metrics([record for record in self.history() if record["step"] <= last_step])
+        warnings = [warning for warning in self.warnings() if warning["step"] <= last_step]
+        files.write_lines(self.path / "warnings.jsonl", warnings)
         for kind in ("rollouts", "eval"):
             for step, path in self.list_steps(kind):
-                if step > last:
+                if step > last_step:
                     files.remove(path)
 
     def history(self) -> list[dict[str, Any]]:
+        """Return the metrics records of all logged steps."""
         return files.read_lines(self.path / "metrics.jsonl")
 
     def warnings(self) -> list[dict[str, Any]]:
         return files.read_lines(self.path / "warnings.jsonl")
 
-    def log_metrics(self, line: Metrics) -> None:
-        files.append_line(self.path / "metrics.jsonl", line)
+    def log_metrics(self, record: Metrics) -> None:
+        files.append_line(self.path / "metrics.jsonl", record)
 
-    def rewrite_metrics(self, lines: Sequence[Metrics]) -> None:
-        files.write_lines(self.path / "metrics.jsonl", lines)
+    def rewrite_metrics(self, records: Sequence[Metrics]) -> None:
+        files.write_lines(self.path / "metrics.jsonl", records)
 
     def log_warning(self, step: int, kind: str, message: str) -> None:
         files.append_line(self.path / "warnings.jsonl", {"step": step, "kind": kind, "message": message})
 
     def keep_log(self, log: Path, name: str) -> None:
-        if self.has_run:  # without it, the folder would look like someone else's
-            with contextlib.suppress(OSError):
-                self.logs.mkdir(exist_ok=True)
-                (self.logs / name).write_text(self.redact(log.read_text("utf-8", "replace")), "utf-8")
+        """Copy a log file to `logs/name`, with secrets hidden. A failure to copy is ignored."""
+        if not self.has_run:
+            return  # a folder with logs but no run.json would later be rejected as not being a run
+        with contextlib.suppress(OSError):
+            self.logs.mkdir(exist_ok=True)
+            text = log.read_text("utf-8", errors="replace")
+            (self.logs / name).write_text(self.redact(text), "utf-8")
 
     def log_samples(self, kind: str, step: int, groups: Sequence[Group], megabytes: float) -> None:
+        """Save a step's samples, up to a size limit. `kind` is the subfolder: `rollouts` or `eval`."""
         if megabytes:
             lines = sample_lines(step, groups, megabytes * 1e6, self.redact)
             files.write_text(self.path / kind / f"step-{step:06}.jsonl", lines)
 
     def latest_checkpoint(self) -> Checkpoint | None:
-        return read_checkpoint(*saved[-1]) if (saved := self.list_steps("checkpoints")) else None
+        checkpoints = self.list_steps("checkpoints")
+        if not checkpoints:
+            return None
+        step, path = checkpoints[-1]
+        return read_checkpoint(step, path)
 
     async def save_checkpoint(
         self,
@@ -186,27 +216,44 @@ class RunFolder:
         write: Callable[[Path], Awaitable[None]],
         keep: int | None,
     ) -> Checkpoint:
-        saved = Checkpoint(self.path / "checkpoints" / f"step-{step:06}", step, metrics, state)
-        with files.new_folder(saved.path) as folder:
+        """Save a checkpoint atomically, then remove all but the newest `keep`. `write` stores the tensors."""
+        checkpoint = Checkpoint(self.path / "checkpoints" / f"step-{step:06}", step, metrics, state)
+        logger.info("Saving the checkpoint %s", checkpoint.path)
+        start = time.monotonic()
+        with files.new_folder(checkpoint.path) as folder:
             await write(folder)
-            await asyncio.to_thread(files.sync_all, folder)  # meanwhile the rewards of later steps must be heard
+            # Flush in a thread, so that the event loop can keep receiving the rewards of later steps.
+            await asyncio.to_thread(files.sync_all, folder)
             content = {"format": CHECKPOINT_FORMAT, "step": step, "metrics": metrics, "state": state}
             (folder / "state.json").write_text(files.to_json(content))
-        for _, path in self.list_steps("checkpoints")[:-keep] if keep else ():
-            await asyncio.to_thread(files.remove, path)
-        return saved
+        logger.info("Saved the checkpoint of step %s in %.1f s", step, time.monotonic() - start)
+
+        if keep:
+            for _, path in self.list_steps("checkpoints")[:-keep]:
+                logger.debug("Removing the old checkpoint %s", path)
+                await asyncio.to_thread(files.remove, path)
+        return checkpoint
 
     async def save_exports(self, names: Sequence[str], write: Callable[[str, Path], Awaitable[None]]) -> None:
+        """Write each export (`model`, `adapter`) atomically, by calling `write(name, folder)`."""
         for name in names:
+            logger.info("Exporting %s", self.path / name)
+            start = time.monotonic()
             with files.new_folder(self.path / name) as folder:
                 await write(name, folder)
-        if self.model.name not in names:  # one that was merged at an earlier step would pass for this one's
+            logger.info("Exported %s in %.1f s", self.path / name, time.monotonic() - start)
+        if self.model.name not in names:
+            # A merged model from an earlier step would be mistaken for the current one.
             files.remove(self.model)
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         files.write_text(self.path / "summary.json", files.to_json(dict(summary), indent=2))
 
     def list_steps(self, kind: str) -> list[tuple[int, Path]]:
-        """The steps in `checkpoints`, `rollouts` or `eval`, in order."""
-        matches = ((_STEP_NAME.fullmatch(path.name), path) for path in (self.path / kind).glob("step-*"))
-        return sorted((int(match[1]), path) for match, path in matches if match)
+        """Return (step, path) for each entry of the subfolder `checkpoints`, `rollouts` or `eval`, sorted by step."""
+        steps = []
+        for path in (self.path / kind).glob("step-*"):
+            match = _STEP_NAME.fullmatch(path.name)
+            if match:
+                steps.append((int(match[1]), path))
+        return sorted(steps)

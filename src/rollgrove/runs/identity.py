@@ -20,7 +20,9 @@ from rollgrove.config.keys import FUNCTION_KEYS
 from rollgrove.utils.redaction import without_secrets
 from rollgrove.utils.text import excerpt
 
+# The settings that may change on resume, as prefixes of dotted keys.
 _RUN_LENGTH = ("train.epochs", "train.steps")
+# Placement settings decide where and how fast the work is done, but not what is learned.
 _PLACEMENT = (
     "output",
     "model.device",
@@ -45,6 +47,7 @@ _PLACEMENT = (
     "cluster.",
     "vllm.",
 )
+# The kwargs of built-in rewards that may change on resume.
 _PLACEMENT_KWARGS = {"judge": ("url", "api_key_env", "retries", "request_timeout_s"), "reward_model": ("device",)}
 _LOGGING = ("version", "data.eval", "eval.", "checkpoint.", "log.")
 
@@ -80,13 +83,13 @@ _ORIGINAL_KEYS = {
 
 
 def may_change(key: str) -> bool:
-    """Whether the setting with this dotted key may change on resume."""
+    """Return whether the setting with this dotted key may change on resume."""
     # The training data may move: it is compared by content.
     return key == "data.train" or key.startswith(_RUN_LENGTH + _PLACEMENT + _LOGGING)
 
 
 def experiment(config: Config) -> dict[str, Any]:
-    """The settings that may not change on resume, by dotted key, as run.json stores them.
+    """Return the settings that may not change on resume, by dotted key, as run.json stores them.
 
     A function is named without its folder, so its file may move. A change to its code only gets a notice.
     """
@@ -98,21 +101,21 @@ def experiment(config: Config) -> dict[str, Any]:
 
 
 def eval_sampling(config: Config) -> dict[str, Any]:
-    """The settings of the `eval` section that affect the scores, as `eval/test_id` hashes them."""
+    """Return the settings of the `eval` section that affect the scores, as `eval/test_id` hashes them."""
     settings = _stable_dump(config)["eval"]
     return {key: value for key, value in settings.items() if key not in ("every", "at_start")}
 
 
 def differences(saved: Mapping[str, Any], config: Config) -> list[str]:
-    """One phrase for each setting in which `config` differs from `saved`, the `experiment` of a stored run."""
+    """Return a phrase for each setting in which `config` differs from `saved`, the `experiment` of a stored run."""
     before = {key: value for key, value in saved.items() if not may_change(key)}
     now = experiment(config)
     saved_model = Path(before["model.path"])
     same_name = saved_model.name == Path(config.model.path).name
     if saved_model.is_absolute() and same_name and not os.path.lexists(saved_model):
-        before["model.path"] = config.model.path  # it has moved, and the checkpoint will check its weights
+        before["model.path"] = config.model.path  # the model has moved, and resuming will verify its weights
 
-    def shown(settings: Mapping[str, Any], key: str) -> str:
+    def describe(settings: Mapping[str, Any], key: str) -> str:
         return excerpt(settings[key]) if key in settings else "at its default"
 
     phrases = []
@@ -121,21 +124,21 @@ def differences(saved: Mapping[str, Any], config: Config) -> list[str]:
         if key != section and before.get(section) != now.get(section):
             continue  # the whole section was turned on or off, which has its own phrase
         if key not in before or key not in now or before[key] != now[key]:
-            phrases.append(f"{key} was {shown(before, key)} and is now {shown(now, key)}")
+            phrases.append(f"{key} was {describe(before, key)} and is now {describe(now, key)}")
     return phrases
 
 
 def _without_folder(function: Any) -> Any:
-    """A function's name, a config entry or a list of these, with `folder/file.py:name` cut to `file.py:name`."""
+    """Shorten `folder/file.py:name` to `file.py:name`, in a string, a config entry or a list of these."""
     if isinstance(function, list):
-        return [_without_folder(each) for each in function]
+        return [_without_folder(item) for item in function]
     if isinstance(function, dict):
         return function | {"function": _without_folder(function["function"])}
     return function.rpartition("/")[2]
 
 
 def _fixed_settings(config: Config) -> dict[str, Any]:
-    """The settings that may not change on resume, by dotted key, with the full paths of functions."""
+    """Return the settings that may not change on resume, by dotted key, with the full paths of functions."""
     flat = {}
     for name, value in _stable_dump(config).items():
         if not isinstance(value, dict):
@@ -153,7 +156,7 @@ def _fixed_settings(config: Config) -> dict[str, Any]:
     lora = settings["model.lora"]
     if lora:
         lora.pop("merge", None)
-        lora["adapter"] = lora["adapter"] is not None  # an adapter may move, since the checkpoint knows its weights
+        lora["adapter"] = lora["adapter"] is not None  # an adapter may move, since resuming verifies its weights
     for entry in settings["reward.functions"]:
         entry.pop("name", None)
         entry.pop("concurrency", None)
@@ -163,7 +166,7 @@ def _fixed_settings(config: Config) -> dict[str, Any]:
 
 
 def _stable_dump(section: Section, path: str = "") -> dict[str, Any]:
-    """A section as JSON, without the keys that are not in _ORIGINAL_KEYS and have their defaults, at any depth.
+    """Return a section as JSON. Keys that are not in _ORIGINAL_KEYS are left out if they have their defaults.
 
     `path` is the section's dotted key, and is empty for the whole config.
     """
@@ -184,16 +187,17 @@ def _stable_dump(section: Section, path: str = "") -> dict[str, Any]:
 
 
 def _default(section: Section, name: str) -> Any:
-    """The value that a key has when the user leaves it out. In the `algorithm` section, the preset decides that."""
+    """Return the value that a key has if the user leaves it out. In the `algorithm` section, the preset decides."""
     if isinstance(section, AlgorithmConfig):
         return getattr(type(section)(name=section.name), name)
     return type(section).model_fields[name].get_default(call_default_factory=True)
 
 
 def default_output(config: Config, contents: object) -> Path:
-    """A new folder under runs/. A requeued SLURM job gets its earlier one, and so resumes.
+    """Return a new folder name under runs/. A requeued SLURM job gets its earlier folder, and so resumes.
 
-    `contents` tells apart the runs of one job whose objects have the same names in the config.
+    `contents` is JSON that describes the actual inputs. It distinguishes runs of one job that have equal configs but
+    were passed different Python objects.
     """
     job = os.environ.get("SLURM_JOB_ID")
     if job:

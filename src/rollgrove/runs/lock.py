@@ -1,38 +1,62 @@
-"""One live run to a folder.
+"""The lock that keeps two active runs from using the same folder.
 
-The kernel drops a file lock when its holder dies, so a dead run is no obstacle. Some cluster file systems keep such
-locks to one host, have none, or keep them past a crash, so the holder also leaves a heartbeat in the file.
+The kernel releases a file lock (flock) when its holder dies, so a dead run never blocks a new one. But on some cluster
+file systems, locks work only within one host, are not supported, or outlive a crash. So the holder also writes a
+heartbeat into the lock file, in the form `host, process PID, counter`.
 """
 
 import contextlib
 import fcntl
 import itertools
+import logging
 import os
 import socket
 import threading
 import time
 from collections.abc import Iterator
+from enum import Enum, auto
 from pathlib import Path
 
 from rollgrove.errors import InputError
 
+logger = logging.getLogger(__name__)
+
 LOCK_NAME = ".lock"
-_BEAT_SECONDS = 1.0
-_MISSED_BEATS = 6
+_HEARTBEAT_SECONDS = 1.0
+_MAX_MISSED_HEARTBEATS = 6
+
+
+class _LockResult(Enum):
+    ACQUIRED = auto()
+    HELD_BY_OTHER = auto()
+    UNSUPPORTED = auto()
+    """The file system has no locks."""
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    path, host = folder / LOCK_NAME, socket.gethostname()
-    with contextlib.ExitStack() as files:
-        descriptor, refused = _try_lock(path, files)
+    """Hold the folder's lock. Raise InputError if an active run already holds it."""
+    path = folder / LOCK_NAME
+    host = socket.gethostname()
+    with contextlib.ExitStack() as open_files:
+        descriptor, result = _try_lock(path, open_files)
         holder = path.read_text()
-        kernel_knows = refused is not None and (not holder or holder.startswith(f"{host},"))
-        live = refused if kernel_knows else bool(holder) and _beats(path, holder)
-        if refused and not live:  # NFS keeps a crashed host's lock, but only on the old file
+
+        holder_is_remote = bool(holder) and not holder.startswith(f"{host},")
+        if result is _LockResult.UNSUPPORTED or holder_is_remote:
+            # The result of flock can't be trusted here, so watch the heartbeat.
+            in_use = bool(holder) and _has_heartbeat(path, holder)
+        else:
+            in_use = result is _LockResult.HELD_BY_OTHER
+
+        if result is _LockResult.HELD_BY_OTHER and not in_use:
+            # NFS keeps the lock of a crashed host. That lock belongs to the old file, so a new file is free of it.
+            logger.info("Replacing the stale lock file %s", path)
             path.unlink()
-            descriptor, live = _try_lock(path, files)
-        if live:
+            descriptor, result = _try_lock(path, open_files)
+            in_use = result is _LockResult.HELD_BY_OTHER
+
+        if in_use:
             raise InputError(
                 f"output is {folder}, which a live run is using ({holder.rpartition(',')[0] or 'just starting'}). "
                 "Stop that run, or choose another output."
@@ -41,41 +65,53 @@ def locked(folder: Path) -> Iterator[None]:
             yield
 
 
-def _try_lock(path: Path, files: contextlib.ExitStack) -> tuple[int, bool | None]:
-    """The open file, and whether another holds its lock. That is None on a file system without locks."""
+def _try_lock(path: Path, open_files: contextlib.ExitStack) -> tuple[int, _LockResult]:
+    """Open the lock file and try to lock it without waiting. Return its file descriptor and the result."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    files.callback(os.close, descriptor)
+    open_files.callback(os.close, descriptor)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return descriptor, True if isinstance(error, BlockingIOError) else None
-    return descriptor, False
+    except BlockingIOError:
+        return descriptor, _LockResult.HELD_BY_OTHER
+    except OSError:
+        return descriptor, _LockResult.UNSUPPORTED
+    return descriptor, _LockResult.ACQUIRED
 
 
-def _beats(path: Path, seen: str) -> bool:
-    for _ in range(_MISSED_BEATS):
-        time.sleep(_BEAT_SECONDS)
-        if (now := path.read_text()) != seen:
-            return bool(now)
-    return False
+def _has_heartbeat(path: Path, initial_content: str) -> bool:
+    """Watch the lock file for a few seconds, and return whether its holder is still writing to it."""
+    holder = initial_content.rpartition(",")[0]
+    timeout = _MAX_MISSED_HEARTBEATS * _HEARTBEAT_SECONDS
+    logger.info("Waiting up to %.0f s for a heartbeat in %s from %s", timeout, path, holder)
+    is_alive = False
+    for _ in range(_MAX_MISSED_HEARTBEATS):
+        time.sleep(_HEARTBEAT_SECONDS)
+        content = path.read_text()
+        if content != initial_content:
+            is_alive = bool(content)  # an empty file means that the holder has released the lock
+            break
+    logger.info("The run on %s is %s", holder, "still active" if is_alive else "no longer active")
+    return is_alive
 
 
 @contextlib.contextmanager
 def _heartbeat(descriptor: int, holder: str) -> Iterator[None]:
-    released, numbers = threading.Event(), itertools.count()
+    """Write a heartbeat to the lock file from a background thread, and empty the file on exit."""
+    released = threading.Event()
+    counter = itertools.count()
 
-    def beat() -> None:
-        with contextlib.suppress(OSError):  # a full disk is for the next real write to report
-            os.pwrite(descriptor, f"{holder}, {next(numbers):012}".encode(), 0)
+    def write_heartbeat() -> None:
+        with contextlib.suppress(OSError):  # if the disk is full, the next real write reports it
+            os.pwrite(descriptor, f"{holder}, {next(counter):012}".encode(), 0)
             os.fsync(descriptor)
 
-    def keep_beating() -> None:
-        while not released.wait(_BEAT_SECONDS):
-            beat()
+    def write_until_released() -> None:
+        while not released.wait(_HEARTBEAT_SECONDS):
+            write_heartbeat()
 
     os.ftruncate(descriptor, 0)
-    beat()
-    thread = threading.Thread(target=keep_beating, name="rollgrove-lock", daemon=True)
+    write_heartbeat()
+    thread = threading.Thread(target=write_until_released, name="rollgrove-lock", daemon=True)
     thread.start()
     try:
         yield

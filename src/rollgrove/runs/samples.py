@@ -1,4 +1,4 @@
-"""Samples as lines of JSON."""
+"""Formatting samples as JSONL, for `rollouts/` and `eval/` in the run folder. docs/formats.md lists the fields."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from rollgrove.utils.redaction import Redactor
 
 
 def sample_lines(step: int | None, groups: Sequence[Group], max_bytes: float, redact: Redactor) -> Iterator[str]:
-    """Whole groups for as long as they fit, and at least one."""
+    """Yield the JSONL text of one whole group at a time, up to `max_bytes` in total. The first is always yielded."""
     written = 0
     for group in groups:
         lines = "".join(_group_lines(step, group, redact))
@@ -20,43 +20,45 @@ def sample_lines(step: int | None, groups: Sequence[Group], max_bytes: float, re
 
 
 def _group_lines(step: int | None, group: Group, redact: Redactor) -> Iterator[str]:
-    prompt, advantages = group.prompt, group.advantages
-    for number, (completion, score, advantage) in enumerate(
-        zip(group.trajectories, group.scores, advantages, strict=True)
-    ):
-        readable = {
+    prompt = group.prompt
+    samples = zip(group.trajectories, group.scores, group.advantages, strict=True)
+    for index, (trajectory, score, advantage) in enumerate(samples):
+        fields: dict[str, object] = {
             "step": step,
             "row_index": prompt.row_index,
-            "sample": number,
+            "sample": index,
             "dataset": prompt.dataset,
             "prompt": prompt.text,
-            "text": completion.text,
-            "finish_reason": completion.finish_reason,
+            "text": trajectory.text,
+            "finish_reason": trajectory.finish_reason,
             "reward": score.reward,
             "advantage": advantage,
             "reward_fields": dict(score.fields),
             "reward_error": score.error,
-            **(_vote(group.vote, number) if group.vote else {"answer": _text(prompt.answer)}),
-            **({"turns": completion.turns} if completion.episode else {}),
         }
-        by_token = {
-            "prompt_tokens": list(completion.prompt_tokens(prompt)),
-            "tokens": completion.tokens,
-            "logprobs": [None if math.isnan(logprob) else logprob for logprob in completion.logprobs],
-            "loss_mask": [int(trained) for trained in completion.loss_mask],
-            "versions": completion.versions,
+        if group.vote:
+            fields |= _vote_fields(group.vote, index)
+        else:
+            fields["answer"] = None if prompt.answer is None else str(prompt.answer)
+        if trajectory.episode:
+            fields["turns"] = trajectory.turns
+
+        # These hold only numbers, so they need no redaction.
+        token_fields = {
+            "prompt_tokens": list(trajectory.prompt_tokens(prompt)),
+            "tokens": trajectory.tokens,
+            "logprobs": [None if math.isnan(logprob) else logprob for logprob in trajectory.logprobs],
+            "loss_mask": [int(trained) for trained in trajectory.loss_mask],
+            "versions": trajectory.versions,
         }
-        yield to_json(redact(readable) | by_token)
+        yield to_json(redact(fields) | token_fields)
 
 
-def _vote(vote: Vote, number: int) -> dict[str, object]:
+def _vote_fields(vote: Vote, sample_index: int) -> dict[str, object]:
+    """Return the TTRL fields of a sample. `answer` is then the majority answer, not the ground truth."""
     return {
         "answer": vote.answer,
-        "vote": vote.ballots[number],
+        "vote": vote.ballots[sample_index],
         "votes_for_answer": vote.count,
         "votes_cast": len(vote.ballots),
     }
-
-
-def _text(answer: object) -> str | None:
-    return None if answer is None else str(answer)

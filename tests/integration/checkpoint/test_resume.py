@@ -26,7 +26,7 @@ from rollgrove.model.loading.source import ModelSource
 from rollgrove.preflight import inputs
 from rollgrove.rollout.builtin.cpu.engine import CpuEngine
 
-RICH = [
+MANY_FEATURES = [
     "data.eval=test.jsonl",
     "eval={every: 2, temperature: 1}",
     "algorithm.kl_coef=0.05",
@@ -51,7 +51,7 @@ def train_unbroken(tmp_path_factory):
 
 @pytest.mark.slow
 def test_a_kill_at_every_write_resumes_to_the_same_run(project, warm_start):
-    configure(project, *RICH, "train.steps=3")
+    configure(project, *MANY_FEATURES, "train.steps=3")
     project.train("output=unbroken")
     command = [sys.executable, "-P", TESTS / "support/kill_at_write.py"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as killer:
@@ -68,7 +68,7 @@ def test_a_kill_at_every_write_resumes_to_the_same_run(project, warm_start):
 @pytest.mark.slow
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_to_the_command(project, signum, warm_start, train_unbroken):
-    configure(project, *RICH, "train.steps=30", "reward.workers=1")
+    configure(project, *MANY_FEATURES, "train.steps=30", "reward.workers=1")
     command = [sys.executable, "-m", "rollgrove", "train", "config.yaml"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         next(line for line in process.stdout if line.startswith("step  3/"))
@@ -100,7 +100,7 @@ def test_a_signal_to_the_command(project, signum, warm_start, train_unbroken):
 def test_a_signal_in_any_phase_keeps_all_finished_steps(
     project, monkeypatch, owner, method, call, saved, train_unbroken
 ):
-    configure(project, *RICH)
+    configure(project, *MANY_FEATURES)
     train_unbroken(project)
     handler = signal.getsignal(signal.SIGTERM)
     signal_at(monkeypatch, owner, method, call)
@@ -141,7 +141,7 @@ def test_a_finished_run_can_be_repeated_lengthened_and_moved(project, capsys):
         project.train("train.steps=3", "data.train=moved.jsonl")
 
 
-def test_a_bf16_checkpoint_moves_at_a_low_rate_as_in_fp32(project):
+def test_a_bf16_checkpoint_trains_at_a_low_learning_rate_as_in_fp32(project):
     folder = save_tiny(project.path / "half", dtype=torch.bfloat16)
     tiny_model().bfloat16().float().save_pretrained(save_tiny(project.path / "full"))
     for steps in (2, 4):
@@ -176,7 +176,7 @@ def test_resuming_with_kl_needs_the_same_starting_model(project):
         project.train("algorithm.kl_coef=0.1", "train.steps=3", model=model, tokenizer=tiny_tokenizer())
 
 
-def test_checkpoints_also_come_by_time(project):
+def test_checkpoints_are_also_saved_by_time(project):
     run = project.train("train.steps=3", "checkpoint={every: 0, minutes: 1e-9, keep: null}")
     assert len(list((run.path / "checkpoints").iterdir())) == 3
 

@@ -1,4 +1,5 @@
 import fcntl
+import logging
 import os
 import shutil
 import threading
@@ -38,18 +39,19 @@ def test_two_live_runs_cannot_share_a_folder(project):
     assert project.train().summary["steps"] == 2
 
 
-def test_another_hosts_lock_counts_only_while_its_heart_beats(project, monkeypatch):
-    monkeypatch.setattr(lock, "_BEAT_SECONDS", 0.1)
+def test_another_hosts_lock_counts_only_while_it_has_a_heartbeat(project, monkeypatch):
+    monkeypatch.setattr(lock, "_HEARTBEAT_SECONDS", 0.1)
     (project.path / "run").mkdir()
-    path, dead = project.path / "run" / lock.LOCK_NAME, threading.Event()
+    path = project.path / "run" / lock.LOCK_NAME
+    dead = threading.Event()
     path.write_text("node7, process 1, 0")
 
-    def beat():
+    def write_heartbeats():
         with path.open("r+", buffering=1) as file:
             while not dead.wait(0.01):
                 os.pwrite(file.fileno(), f"node7, process 1, {time.monotonic_ns()}".encode(), 0)
 
-    thread = threading.Thread(target=beat)
+    thread = threading.Thread(target=write_heartbeats)
     thread.start()
     try:
         with pytest.raises(InputError, match="node7"):
@@ -86,7 +88,7 @@ def test_lambdas_are_told_apart_by_their_code(project, monkeypatch, capsys):
     assert "code has changed" in capsys.readouterr().out
 
 
-def test_a_copied_run_goes_on_where_it_is(project):
+def test_a_copied_run_resumes_in_its_new_folder(project):
     shutil.copytree(project.train().path, "fork")
     assert rollgrove.train("fork/config.yaml", ["train.steps=3"]).path == project.path / "fork"
     assert len(project.lines("run/metrics.jsonl")) == 2
@@ -96,21 +98,33 @@ def test_a_copied_run_goes_on_where_it_is(project):
 def test_a_whole_project_can_move(project, model_folder, monkeypatch, capsys, config):
     settings = ["model.path=start", "data.eval=test.jsonl"]
     shutil.copytree(model_folder, "start")
-    project.train(*settings, "train.steps=3", "output=unbroken"), project.train(*settings)
+    project.train(*settings, "train.steps=3", "output=uninterrupted")
+    project.train(*settings)
     moved = type(project)(project.path.rename(f"{project.path}-moved"))
     monkeypatch.chdir(moved.path)
-    run = rollgrove.train(config, [*settings * (config != "run"), "train.steps=3"])
+    overrides = [] if config == "run" else settings  # a run folder has them in its saved config
+    run = rollgrove.train(config, [*overrides, "train.steps=3"])
     assert "changed" not in capsys.readouterr().out and run.summary["eval_reward_before"] is not None
-    assert moved.weights("run").equal(moved.weights("unbroken"))
+    assert moved.weights("run").equal(moved.weights("uninterrupted"))
     shutil.copytree(model_folder, "another/start")
     with pytest.raises(InputError, match=r"model\.path was"):
         rollgrove.train("run", ["model.path=another/start"])
 
 
 def test_a_lock_that_the_file_server_keeps_for_a_dead_host(project, monkeypatch):
-    monkeypatch.setattr(lock, "_BEAT_SECONDS", 0.01)
+    monkeypatch.setattr(lock, "_HEARTBEAT_SECONDS", 0.01)
     (project.path / "run").mkdir()
     with (project.path / "run" / lock.LOCK_NAME).open("w") as stale:
         fcntl.flock(stale, fcntl.LOCK_EX)
         print("node7, process 1, 0", file=stale, flush=True)
         assert project.train().summary["steps"] == 2
+
+
+def test_waiting_for_a_lock_and_saving_are_logged(project, monkeypatch, caplog):
+    monkeypatch.setattr(lock, "_HEARTBEAT_SECONDS", 0.01)
+    (project.path / "run").mkdir()
+    (project.path / "run" / lock.LOCK_NAME).write_text("node7, process 1, 0")
+    with caplog.at_level(logging.INFO, logger="rollgrove.runs"):
+        project.train()
+    for phrase in ("for a heartbeat", "node7, process 1 is no longer active", "checkpoint of step 2", "Exported"):
+        assert phrase in caplog.text

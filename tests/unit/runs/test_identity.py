@@ -96,10 +96,10 @@ def later_config(key, value):
     """The recorded config that has every optional section, under the later schema, with one key set."""
     tree = json.loads(json.dumps(RECORDED["everything"]["config"]))
     *parents, last = key.split(".")
-    place = tree
+    section = tree
     for name in parents:
-        place = place[int(name)] if name.isdigit() else place.setdefault(name, {})
-    place[last] = value
+        section = section[int(name)] if name.isdigit() else section.setdefault(name, {})
+    section[last] = value
     return LaterConfig.model_validate(tree)
 
 
