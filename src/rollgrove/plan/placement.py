@@ -1,4 +1,4 @@
-"""Where the parts of a run go. That divides the work, and never changes the experiment."""
+"""The assignment of a run's learner and samplers to processes and devices. It never changes the experiment."""
 
 import os
 from dataclasses import dataclass
@@ -10,10 +10,13 @@ from rollgrove.utils.text import pluralize
 
 @dataclass(frozen=True)
 class Placement:
+    """The processes and devices that a config asks for."""
+
     config: Config
 
     @property
     def ranks(self) -> int:
+        """The number of learner ranks."""
         return self.config.train.workers
 
     @property
@@ -22,45 +25,53 @@ class Placement:
 
     @property
     def sampler_actors(self) -> int:
-        """Built-in samplers with a process and a device of their own."""
+        """The number of built-in samplers that have their own Ray actor and device."""
         return 0 if self.uses_vllm else self.config.rollout.workers
 
     @property
     def on_ray(self) -> bool:
+        """Whether the run uses Ray."""
         return self.ranks > 1 or self.sampler_actors > 0 or self.config.cluster.address is not None
 
     @property
     def address(self) -> str | None:
-        """Of the cluster to join. None where Ray is private, or not needed."""
-        return (self.config.cluster.address or os.environ.get("RAY_ADDRESS") or None) if self.on_ray else None
+        """The address of the Ray cluster to join. It is None if the run starts a private Ray, or needs none."""
+        if not self.on_ray:
+            return None
+        return self.config.cluster.address or os.environ.get("RAY_ADDRESS") or None
 
     @property
     def colocated(self) -> bool:
-        """Whether the learner's devices also sample."""
+        """Whether generation runs on the learner's devices."""
         return not self.config.rollout.workers and not (self.uses_vllm and self.config.vllm.urls)
 
     @property
     def copies_weights(self) -> bool:
-        """Whether the samplers have weights of their own, which must be synced."""
+        """Whether the samplers have their own copy of the weights, and so need weight sync."""
         return self.on_ray or self.uses_vllm or self.config.rollout.max_staleness > 0
 
     @property
     def starts_servers(self) -> bool:
+        """Whether rollgrove starts the vLLM servers itself."""
         return self.uses_vllm and not self.config.vllm.urls
 
     @property
     def num_devices(self) -> int:
-        """All that the run itself takes."""
-        width = self.config.vllm.tensor_parallel if self.uses_vllm else 1
-        return self.ranks + self.config.rollout.workers * width
+        """The number of devices that the run uses, not counting external vLLM servers."""
+        devices_per_worker = self.config.vllm.tensor_parallel if self.uses_vllm else 1
+        return self.ranks + self.config.rollout.workers * devices_per_worker
 
     def server_devices(self, gpus: bool) -> list[range]:
-        """For each vLLM server to be started, its places among this machine's GPUs. The learner has the first."""
-        width = self.config.vllm.tensor_parallel
+        """Return the device indices of each vLLM server to start. The learner uses the first devices.
+
+        `gpus` is False for a run on the CPU.
+        """
+        tensor_parallel = self.config.vllm.tensor_parallel
         if self.colocated and not gpus:
-            return [range(width)]
-        first, last = (0, self.ranks) if self.colocated else (self.ranks, self.num_devices)
-        return [range(start, start + width) for start in range(first, last - width + 1, width)]
+            return [range(tensor_parallel)]
+        devices = range(self.ranks) if self.colocated else range(self.ranks, self.num_devices)
+        num_servers = len(devices) // tensor_parallel
+        return [devices[index * tensor_parallel : (index + 1) * tensor_parallel] for index in range(num_servers)]
 
     def num_samplers(self, gpus: bool) -> int:
         if self.uses_vllm:
@@ -68,17 +79,21 @@ class Placement:
         return self.sampler_actors or self.ranks
 
     def describe_settings(self) -> str:
-        """The settings that ask for the devices."""
-        keys = ["train.workers"] + ["rollout.workers"] * (self.config.rollout.workers > 0)
-        keys += ["vllm.tensor_parallel"] * (
-            self.uses_vllm and not self.colocated and self.config.vllm.tensor_parallel > 1
-        )
-        flat = self.config.flat()
-        return " and ".join(f"{key}={flat[key]}" for key in keys)
+        """Return the settings that determine the number of devices, as text for an error message."""
+        config = self.config
+        settings = [f"train.workers={config.train.workers}"]
+        if config.rollout.workers > 0:
+            settings.append(f"rollout.workers={config.rollout.workers}")
+        if self.uses_vllm and not self.colocated and config.vllm.tensor_parallel > 1:
+            settings.append(f"vllm.tensor_parallel={config.vllm.tensor_parallel}")
+        return " and ".join(settings)
 
     def check(self, connected: bool = False) -> None:
-        """`connected` is for a caller that already has a connection to Ray."""
-        config, rollout = self.config, self.config.rollout
+        """Raise if the placement settings contradict each other.
+
+        `connected` says whether the calling program is already connected to Ray.
+        """
+        config = self.config
         if ":" in config.model.device and (self.on_ray or self.starts_servers):
             raise InputError(
                 f"model.device is {config.model.device}, but the run has other processes, which get a GPU each. Use "
@@ -86,27 +101,33 @@ class Placement:
             )
         if connected and config.cluster.address not in (None, "auto"):
             raise InputError("cluster.address is set, but this program is already connected to Ray. Set it to auto.")
-        if not self.uses_vllm:
-            return
-        if config.vllm.urls and (keys := config.changed("rollout.workers", "vllm.py", "vllm.tensor", "vllm.args")):
-            raise InputError(f"{keys}: that is for servers which rollgrove starts, but vllm.urls is set. Remove one.")
+        if self.uses_vllm:
+            self._check_vllm(connected)
+
+    def _check_vllm(self, connected: bool) -> None:
+        config = self.config
+        launch_keys = config.changed("rollout.workers", "vllm.python", "vllm.tensor_parallel", "vllm.args")
+        if config.vllm.urls and launch_keys:
+            raise InputError(
+                f"{launch_keys}: only for servers which rollgrove starts, but vllm.urls is set. Remove one of them."
+            )
         if self.starts_servers and self.on_ray and (self.address or connected):
             raise InputError(
                 "rollout.engine is vllm, and the run joins a Ray cluster, where rollgrove starts no servers. Start "
                 "them on GPUs that Ray doesn't manage, and set vllm.urls."
             )
-        if (rollout.top_p < 1 or rollout.top_k) and config.importance != "none":
+        if (config.rollout.top_p < 1 or config.rollout.top_k) and config.importance != "none":
             raise InputError(
-                "under rollout.top_p or rollout.top_k, vLLM gives no log-probs over the whole vocabulary, and the "
-                "correction for lag needs them. Leave out those keys, or set algorithm.importance=none."
+                "with rollout.top_p or rollout.top_k, vLLM gives no log-probs over the whole vocabulary, but "
+                "importance sampling needs them. Leave out those keys, or set algorithm.importance=none."
             )
 
     def check_gpus(self, available: int) -> None:
-        """For a run on the GPUs of this machine."""
+        """Raise if the run does not fit on the `available` GPUs of this machine."""
         if self.num_devices > available:
             raise InputError(
-                f"{self.describe_settings()}: the run needs {pluralize(self.num_devices, 'GPU')}, and this machine has {available}. Use "
-                "fewer workers, which doesn't change the experiment, or set cluster.address."
+                f"{self.describe_settings()}: the run needs {pluralize(self.num_devices, 'GPU')}, and this machine "
+                f"has {available}. Use fewer workers, which doesn't change the experiment, or set cluster.address."
             )
         if self.starts_servers and not self.server_devices(gpus=True):
             raise InputError(
@@ -115,13 +136,21 @@ class Placement:
             )
 
     def notices(self) -> list[str]:
-        config, notices = self.config, []
-        if not self.uses_vllm and (keys := config.changed("vllm.")):
-            notices.append(f"{keys}: no effect without rollout.engine=vllm.")
-        if self.uses_vllm and (keys := config.changed("rollout.cache_tokens")):
-            notices.append(f"{keys}: no effect under vLLM, which sizes its own cache.")
-        if not (self.on_ray or self.uses_vllm) and (keys := config.changed("cluster.")):
-            notices.append(f"{keys}: no effect in a run of one process.")
+        """Return notices about placement settings that have no effect or waste time."""
+        config = self.config
+        notices = []
+
+        vllm_keys = config.changed("vllm.")
+        if vllm_keys and not self.uses_vllm:
+            notices.append(f"{vllm_keys}: no effect without rollout.engine=vllm.")
+        if self.uses_vllm and config.changed("rollout.cache_tokens"):
+            notices.append("rollout.cache_tokens: no effect under vLLM, which sizes its own KV cache.")
+        cluster_keys = config.changed("cluster.")
+        if cluster_keys and not self.on_ray and not self.uses_vllm:
+            notices.append(f"{cluster_keys}: no effect in a run of one process.")
         if not self.colocated and not config.rollout.max_staleness:
-            notices.append("samplers and learner wait for each other. With rollout.max_staleness=1 they work at once.")
+            notices.append(
+                "the rollout workers and the learner have separate devices, but wait for each other. Set "
+                "rollout.max_staleness=1 to overlap generation and training."
+            )
         return notices

@@ -1,11 +1,11 @@
-"""The plan: every count of a run, from the config and the number of prompts alone.
+"""The training plan: the steps, batches, schedules and seeds of a run, from the config and the number of prompts.
 
-No other code derives a count or decides when to stop.
+No other code derives these counts or decides when to stop. Steps are numbered from 1, and step 0 is the initial model.
 """
 
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
@@ -16,26 +16,39 @@ from rollgrove.utils.text import pluralize
 
 T = TypeVar("T")
 
-# Evaluation has random streams of its own, so it never changes what training samples.
-_TRAINING, _EVALUATION, _LOGPROB_CHECK, _RESAMPLE = range(4)
-_LOGPROB_CHECK_SAMPLES, _LOGPROB_CHECK_TOKENS = 2, 8
-# The share of its lead that a winner is expected to keep up.
-_CAUTION = 0.75
+# The ids of the random streams, which are part of each request's seed. Changing one changes what a run samples.
+# Evaluation has its own stream, so it never affects training.
+_TRAINING = 0
+_EVALUATION = 1
+_LOGPROB_CHECK = 2
+_RESAMPLE = 3
+
+_LOGPROB_CHECK_SAMPLES = 2
+_LOGPROB_CHECK_TOKENS = 8
+# TTRL early stopping assumes that the majority answer's lead keeps growing at this fraction of its rate so far.
+_EXPECTED_LEAD_GROWTH = 0.75
+# The adaptive KL controller clips its relative error to this size.
+_MAX_KL_ERROR = 0.2
 
 
 class PromptDraw(NamedTuple):
-    """One use of one prompt: its place in the whole run, and the prompt's place among those kept."""
+    """A single use of a prompt in training. A prompt is drawn once per epoch."""
 
     number: int
+    """The position of this draw in the run, which seeds its sampling. Resamples use the step's first number."""
     prompt_index: int
+    """The index of the prompt in the dataset, where dropped rows are not counted."""
     resample: int = 0
-    """From 1 for those that dynamic sampling adds to the step that begins with visit `number`."""
+    """The number of this draw among those that dynamic sampling added to the step, from 1. It is 0 for all others."""
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The schedule of a training run. All methods are pure functions of the two fields and their arguments."""
+
     config: Config
     prompts: int
+    """The number of prompts in the training dataset."""
 
     @property
     def prompts_per_step(self) -> int:
@@ -51,11 +64,13 @@ class Plan:
 
     @property
     def generated_per_prompt(self) -> int:
+        """The number of completions sampled for each prompt. With TTRL, only some of them are trained on."""
         return self.config.ttrl.votes_per_prompt if self.config.ttrl else self.config.rollout.samples_per_prompt
 
     @property
     def generated_per_step(self) -> int:
-        return self.prompts_per_step * (self.generated_per_prompt + (self.config.algorithm.advantage == "remax"))
+        num_greedy_baselines = 1 if self.config.algorithm.advantage == "remax" else 0
+        return self.prompts_per_step * (self.generated_per_prompt + num_greedy_baselines)
 
     @property
     def trained_per_step(self) -> int:
@@ -63,7 +78,9 @@ class Plan:
 
     @property
     def prompts_per_epoch(self) -> int:
-        return self.prompts - (self.prompts % self.prompts_per_step if self.config.data.drop_last else 0)
+        if self.config.data.drop_last:
+            return self.prompts - self.prompts % self.prompts_per_step
+        return self.prompts
 
     @property
     def steps_per_epoch(self) -> int:
@@ -75,8 +92,9 @@ class Plan:
 
     @property
     def prompt_visits(self) -> int:
-        epochs, steps = divmod(self.steps, self.steps_per_epoch)
-        return epochs * self.prompts_per_epoch + steps * self.prompts_per_step
+        """The number of prompt draws in the whole run, without those of dynamic sampling."""
+        full_epochs, remaining_steps = divmod(self.steps, self.steps_per_epoch)
+        return full_epochs * self.prompts_per_epoch + remaining_steps * self.prompts_per_step
 
     @property
     def stop_reason(self) -> str:
@@ -85,191 +103,260 @@ class Plan:
         return f"train.steps={train.steps}" if train.steps else f"train.epochs={train.epochs or 1}"
 
     def prompt_draws(self, step: int) -> list[PromptDraw]:
-        """The prompts of a step. They don't depend on the length of the run, which may change on resume."""
-        epoch, within = divmod(step - 1, self.steps_per_epoch)
+        """Return the prompts of a step. They don't depend on the length of the run, which may change on resume."""
+        epoch, step_in_epoch = divmod(step - 1, self.steps_per_epoch)
         order = _shuffled(self.prompts, self.config.seed, epoch) if self.config.data.shuffle else range(self.prompts)
-        places = range(self.prompts)[within * self.prompts_per_step :][: self.prompts_per_step]
-        return [PromptDraw(epoch * self.prompts + place, order[place]) for place in places]
+        start = step_in_epoch * self.prompts_per_step
+        stop = min(start + self.prompts_per_step, self.prompts)
+        return [PromptDraw(epoch * self.prompts + position, order[position]) for position in range(start, stop)]
 
-    def resample_draws(self, step: int, drawn: int, with_signal: int) -> list[PromptDraw]:
-        """The next round of dynamic sampling, after `drawn` groups in this step. Empty when the search is over.
+    def resample_draws(self, step: int, num_drawn: int, num_with_signal: int) -> list[PromptDraw]:
+        """Return the next round of prompts for dynamic sampling, or [] if the step is full or out of resamples.
 
-        Their rows are drawn apart from the epoch's order, so no other step changes.
+        `num_drawn` groups were sampled in this step so far, and the rewards differ within `num_with_signal` of them.
+        The prompts are drawn at random, independently of the epoch's order, so that no other step changes.
         """
         draws = self.prompt_draws(step)
-        wanted, tried = len(draws) - with_signal, drawn - len(draws)
-        likely = math.ceil(wanted * (drawn + 1) / (with_signal + 1))
-        numbers = range(1, len(draws) * self.config.algorithm.max_resamples + 1)[tried:][
-            : max(0, min(likely, len(draws)))
-        ]
-        uniforms = {n: random.Random(f"{self.config.seed}/spare/{step}/{n}").random() for n in numbers}
-        return [PromptDraw(draws[0].number, int(value * self.prompts), n) for n, value in uniforms.items()]
+        batch_size = len(draws)
+        num_missing = batch_size - num_with_signal
+        num_resampled = num_drawn - batch_size
+        num_allowed = batch_size * self.config.algorithm.max_resamples - num_resampled
+        # Estimate from the success rate so far how many more groups will fill the step.
+        num_needed = math.ceil(num_missing * (num_drawn + 1) / (num_with_signal + 1))
+        round_size = min(num_needed, batch_size, num_allowed)
+
+        resamples = []
+        for resample in range(num_resampled + 1, num_resampled + round_size + 1):
+            # "spare" means resample. It is part of the seed, so changing it would change which prompts are drawn.
+            rng = random.Random(f"{self.config.seed}/spare/{step}/{resample}")
+            resamples.append(PromptDraw(draws[0].number, int(rng.random() * self.prompts), resample))
+        return resamples
 
     def sampled_during(self, step: int) -> range:
-        """The steps whose groups may be under way once the weights of the step before `step` are live."""
+        """Return the steps whose rollouts may be generated once the samplers have the weights from `step - 1`."""
         return range(step, min(step + self.config.rollout.max_staleness, self.steps) + 1)
 
     def num_trained_samples(self, draws: Sequence[PromptDraw]) -> int:
         return len(draws) * self.config.rollout.samples_per_prompt
 
     def split_into_updates(self, groups: Sequence[T]) -> list[Sequence[T]]:
-        """A step's groups, split into optimizer updates. The last may be short."""
+        """Split a step's groups into the mini-batches of its optimizer updates. The last one may be smaller."""
         size = self.prompts_per_update
         return [groups[start : start + size] for start in range(0, len(groups), size)]
 
     @property
-    def _ticks_per_step(self) -> int:
+    def _scheduler_steps_per_step(self) -> int:
+        """The number of times that the learning rate scheduler advances in one training step."""
         return self.updates_per_step if self.config.train.schedule_by == "update" else 1
 
     @property
+    def _total_scheduler_steps(self) -> int:
+        return self.steps * self._scheduler_steps_per_step
+
+    @property
     def warmup(self) -> int:
-        wanted = self.config.train.warmup_steps
-        return int(wanted if wanted >= 1 else wanted * (self.steps * self._ticks_per_step))
+        """The length of the learning rate warm-up, in scheduler steps."""
+        warmup_steps = self.config.train.warmup_steps
+        if warmup_steps >= 1:
+            return int(warmup_steps)
+        return int(warmup_steps * self._total_scheduler_steps)
 
     def lr(self, step: int, update: int = 0) -> float:
-        """As in verl and transformers, warm-up starts at zero, and decay ends one tick short of its floor."""
-        train, ticks = self.config.train, self._ticks_per_step
-        tick = (step - 1) * ticks + update % ticks
-        if tick < self.warmup:
-            return train.lr * tick / self.warmup
-        progress = (tick - self.warmup) / (self.steps * ticks - self.warmup)
-        shapes = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-        return train.lr * (train.min_lr_ratio + (1 - train.min_lr_ratio) * shapes[train.schedule])
+        """Return the learning rate of one optimizer update in a step.
 
-    def step_params(self, step: int, before: Mapping[str, Any]) -> StepParams:
-        """`before` is the line of the step before, which is all that an adaptive KL coefficient depends on."""
+        As in verl and transformers, warm-up starts at 0, and the decay ends one scheduler step before its minimum.
+        """
+        train = self.config.train
+        per_step = self._scheduler_steps_per_step
+        scheduler_step = (step - 1) * per_step + update % per_step
+        if scheduler_step < self.warmup:
+            return train.lr * scheduler_step / self.warmup
+
+        progress = (scheduler_step - self.warmup) / (self._total_scheduler_steps - self.warmup)
+        if train.schedule == "linear":
+            decay = 1 - progress
+        elif train.schedule == "cosine":
+            decay = (1 + math.cos(math.pi * progress)) / 2
+        else:
+            decay = 1.0
+        return train.lr * (train.min_lr_ratio + (1 - train.min_lr_ratio) * decay)
+
+    def step_params(self, step: int, previous_metrics: Mapping[str, Any]) -> StepParams:
+        """Return the hyperparameters of a step, given the metrics record of the step before it."""
+        learning_rates = [self.lr(step, update) for update in range(self.updates_per_step)]
+        trains_policy = step > self.config.critic.warmup_steps
+        return StepParams(step - 1, learning_rates, self._kl_coef(previous_metrics), trains_policy)
+
+    def _kl_coef(self, previous_metrics: Mapping[str, Any]) -> float:
+        """Return the KL coefficient. The adaptive KL controller has no state other than the previous metrics record."""
         algorithm = self.config.algorithm
-        kl_coef = before.get("kl_coef", algorithm.kl_coef)
-        if algorithm.kl_target and before.get("kl") is not None:
-            error = min(0.2, max(-0.2, before["kl"] / algorithm.kl_target - 1))
-            samples = before["prompts"] * self.config.rollout.samples_per_prompt
-            kl_coef *= 1 + error * min(1.0, samples / algorithm.kl_horizon)
-        rates = [self.lr(step, update) for update in range(self.updates_per_step)]
-        return StepParams(step - 1, rates, kl_coef, step > self.config.critic.warmup_steps)
+        kl_coef: float = previous_metrics.get("kl_coef", algorithm.kl_coef)
+        if algorithm.kl_target and previous_metrics.get("kl") is not None:
+            error = min(_MAX_KL_ERROR, max(-_MAX_KL_ERROR, previous_metrics["kl"] / algorithm.kl_target - 1))
+            num_samples = previous_metrics["prompts"] * self.config.rollout.samples_per_prompt
+            kl_coef *= 1 + error * min(1.0, num_samples / algorithm.kl_horizon)
+        return kl_coef
 
     def should_evaluate(self, step: int) -> bool:
-        due = (step == self.steps or _every(self.config.eval.every, step)) if step else self.config.eval.at_start
-        return due and self.config.data.eval is not None
+        if self.config.data.eval is None:
+            return False
+        if step == 0:
+            return self.config.eval.at_start
+        return step == self.steps or _is_due(step, self.config.eval.every)
 
     def should_save(self, step: int, seconds_since_save: float) -> bool:
         checkpoint = self.config.checkpoint
         overdue = checkpoint.minutes is not None and seconds_since_save >= 60 * checkpoint.minutes
-        return step == self.steps or _every(checkpoint.every, step) or overdue
+        return step == self.steps or _is_due(step, checkpoint.every) or overdue
 
     def generation_request(self, draw: PromptDraw, prompt: Prompt) -> GenerationRequest:
+        """Return the request that samples the group for one prompt draw."""
         rollout = self.config.rollout
         sampling = SamplingParams(
             rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, rollout.stop
         )
         stream = (_RESAMPLE, draw.number, draw.resample) if draw.resample else (_TRAINING, draw.number)
+        seed = (self.config.seed, *stream)
         return GenerationRequest(
-            prompt.tokens,
-            self.generated_per_prompt,
-            sampling,
-            (self.config.seed, *stream),
-            num_trained=rollout.samples_per_prompt,
+            prompt.tokens, self.generated_per_prompt, sampling, seed, num_trained=rollout.samples_per_prompt
         )
 
-    def next_votes(self, cast: int, lead: int) -> int:
-        """How many votes to sample after `cast`, if the winner so far can bear `lead` more against it.
+    def next_votes(self, votes_cast: int, lead: int) -> int:
+        """Return how many more TTRL votes to sample for a prompt, or 0 if the vote is over.
 
-        Each round waits for its longest reply, so there are few: half, what the lead so far suggests, and the rest.
+        `lead` is the number of further votes for another answer that the current majority answer can survive.
+        Each round waits for its longest completion, so early stopping uses at most three rounds: half of the votes,
+        then as many as the lead suggests, then the rest.
         """
-        votes = self.generated_per_prompt
+        total_votes = self.generated_per_prompt
+        remaining = total_votes - votes_cast
         if not (self.config.ttrl and self.config.ttrl.early_stop):
-            return votes - cast
-        first = max(self.config.rollout.samples_per_prompt, math.ceil(votes / 2))
-        if cast == 0:
-            return first
-        if lead >= votes - cast:
+            return remaining
+
+        first_round = max(self.config.rollout.samples_per_prompt, math.ceil(total_votes / 2))
+        if votes_cast == 0:
+            return first_round
+        if lead >= remaining:
             return 0
-        enough = math.ceil(votes / (1 + _CAUTION * max(0, lead) / cast)) if cast == first else votes
-        return enough - cast
+        if votes_cast != first_round:
+            return remaining
+        # The number of votes at which the growing lead is expected to equal the votes that are left.
+        votes_to_decide = math.ceil(total_votes / (1 + _EXPECTED_LEAD_GROWTH * max(0, lead) / votes_cast))
+        return votes_to_decide - votes_cast
 
     def greedy_baseline_request(self, request: GenerationRequest) -> GenerationRequest | None:
-        """ReMax's greedy reply to the same prompt."""
-        greedy = SamplingParams(request.sampling.max_new_tokens, 0.0, stop=request.sampling.stop)
-        return (
-            replace(request, num_samples=1, sampling=greedy, num_trained=0)
-            if self.config.algorithm.advantage == "remax"
-            else None
-        )
+        """Return the request for ReMax's baseline, a greedy completion of the same prompt. Otherwise return None."""
+        if self.config.algorithm.advantage != "remax":
+            return None
+        greedy = SamplingParams(request.sampling.max_new_tokens, temperature=0.0, stop=request.sampling.stop)
+        return replace(request, num_samples=1, sampling=greedy, num_trained=0)
 
     def logprob_check_request(self, step: int, prompt: Prompt) -> GenerationRequest | None:
-        """A few fresh tokens, where a step's own may be stale or lack their log-probs."""
+        """Return a request for a few on-policy tokens, on which to compare the sampler's and the learner's log-probs.
+
+        Returns None if the step's own tokens can be used. They can't if they may be stale or may have no log-probs.
+        """
         rollout = self.config.rollout
-        if not (rollout.max_staleness or (rollout.engine == "vllm" and (rollout.top_k or rollout.top_p < 1))):
+        lacks_logprobs = rollout.engine == "vllm" and (rollout.top_k or rollout.top_p < 1)
+        if not rollout.max_staleness and not lacks_logprobs:
             return None
         sampling = SamplingParams(min(_LOGPROB_CHECK_TOKENS, rollout.max_new_tokens), rollout.temperature)
-        return GenerationRequest(
-            prompt.tokens,
-            _LOGPROB_CHECK_SAMPLES,
-            sampling,
-            (self.config.seed, _LOGPROB_CHECK, step),
-            high_priority=True,
-        )
+        seed = (self.config.seed, _LOGPROB_CHECK, step)
+        return GenerationRequest(prompt.tokens, _LOGPROB_CHECK_SAMPLES, sampling, seed, high_priority=True)
 
     def notices(self) -> list[str]:
-        """Settings that are legal, and do less here than their author may think."""
-        config, train, notices = self.config, self.config.train, []
+        """Return notices about settings that are valid, but do less in this run than the user may expect."""
+        return [*self._schedule_notices(), *self._loss_notices(), *self._eval_notices(), *self._rollout_notices()]
+
+    def _schedule_notices(self) -> Iterator[str]:
+        train = self.config.train
         if train.prompts_per_step > self.prompts:
-            notices.append(
+            yield (
                 f"train.prompts_per_step is {train.prompts_per_step}, but the data has "
                 f"{pluralize(self.prompts, 'prompt')}: each step is one short epoch."
             )
         if (train.prompts_per_update or 0) > train.prompts_per_step:
-            notices.append(
+            yield (
                 f"train.prompts_per_update is {train.prompts_per_update}, more than a step has: each step makes one "
                 "update. Raise train.prompts_per_step for larger updates."
             )
-        if self.warmup >= self.steps * self._ticks_per_step:
-            notices.append(f"train.warmup_steps is {self.warmup}: the whole run is warm-up, which starts at rate 0.")
+        if self.warmup >= self._total_scheduler_steps:
+            yield (
+                f"train.warmup_steps is {self.warmup}: the whole run is warm-up, so the learning rate starts at 0 and "
+                "never reaches train.lr."
+            )
         if train.min_lr_ratio and train.schedule == "constant":
-            notices.append("train.min_lr_ratio: no effect, since train.schedule is constant.")
-        if not config.data.shuffle and (unseen := self.prompts - self.prompts_per_epoch):
-            notices.append(f"data.drop_last without data.shuffle never trains on the last {pluralize(unseen, 'row')}.")
-        on_policy = self.updates_per_step == 1 and config.importance != "bypass"
-        if on_policy and (clips := config.changed("algorithm.clip_", "algorithm.dual_clip", "critic.clip")):
-            notices.append(f"{clips}: no effect with one update a step, where the probability ratio is always 1.")
-        elif on_policy and config.algorithm.loss == "cispo":
-            notices.append("with one update a step the probability ratio is always 1, so cispo makes grpo's update.")
-        if config.algorithm.kl_coef and (config.algorithm.kl_in, config.algorithm.kl_estimator) == ("loss", "k1"):
-            notices.append("as a loss, k1 has a gradient of 0 on average, and holds nothing back. Use k2 or k3.")
+            yield "train.min_lr_ratio: no effect, since train.schedule is constant."
+        num_unused = self.prompts - self.prompts_per_epoch
+        if num_unused and not self.config.data.shuffle:
+            yield f"data.drop_last without data.shuffle never trains on the last {pluralize(num_unused, 'row')}."
+
+    def _loss_notices(self) -> Iterator[str]:
+        config = self.config
+        algorithm = config.algorithm
+        if self.updates_per_step == 1 and config.importance != "bypass":
+            clip_keys = config.changed("algorithm.clip_", "algorithm.dual_clip", "critic.clip")
+            if clip_keys:
+                yield f"{clip_keys}: no effect with one update a step, where the probability ratio is always 1."
+            elif algorithm.loss == "cispo":
+                yield "with one update a step the probability ratio is always 1, so cispo trains the same as grpo."
+        if algorithm.kl_coef and algorithm.kl_in == "loss" and algorithm.kl_estimator == "k1":
+            yield (
+                "algorithm.kl_estimator is k1, which as a loss has a gradient of 0 on average, so it does not keep the "
+                "policy near the reference model. Use k2 or k3."
+            )
         if config.critic.warmup_steps >= self.steps:
-            notices.append(f"critic.warmup_steps is {config.critic.warmup_steps}: only the critic ever learns.")
-        if config.data.eval is None and (keys := config.changed("eval.")):
-            notices.append(f"{keys}: no effect without data.eval.")
-        if config.importance in ("none", "bypass") and (keys := config.changed("algorithm.importance_")):
-            notices.append(f"{keys}: no effect without importance weights. Set algorithm.importance.")
+            yield f"critic.warmup_steps is {config.critic.warmup_steps}: only the critic ever learns."
+
+    def _eval_notices(self) -> Iterator[str]:
+        eval_keys = self.config.changed("eval.")
+        if eval_keys and self.config.data.eval is None:
+            yield f"{eval_keys}: no effect without data.eval."
+
+    def _rollout_notices(self) -> Iterator[str]:
+        config = self.config
+        importance_keys = config.changed("algorithm.importance_")
+        if importance_keys and config.importance in ("none", "bypass"):
+            yield f"{importance_keys}: no effect without importance weights. Set algorithm.importance."
         if config.importance == "none" and config.rollout.max_staleness:
-            notices.append("algorithm.importance is none, so stale samples are trained as if they were fresh.")
+            yield "algorithm.importance is none, so stale samples are trained as if they were on-policy."
         if config.ttrl and self.prompt_visits <= self.prompts:
-            notices.append("no prompt is visited twice, so this run can't warn of a collapse by its moving votes.")
-        return notices
+            yield (
+                "TTRL collapse detection is off: it compares a prompt's majority answer across epochs, and this run "
+                "has at most one. Train for 2 or more."
+            )
 
     def counts(self) -> dict[str, int | str]:
-        names = (
-            "prompts steps prompt_visits prompts_per_step prompts_per_update generated_per_step trained_per_step "
-            "updates_per_step stop_reason"
-        )
-        return {name: getattr(self, name) for name in names.split()}
+        """Return the main counts, under the keys that run.json and `rollgrove plan --json` use."""
+        return {
+            "prompts": self.prompts,
+            "steps": self.steps,
+            "prompt_visits": self.prompt_visits,  # a "visit" is a prompt draw; the key is part of the file format
+            "prompts_per_step": self.prompts_per_step,
+            "prompts_per_update": self.prompts_per_update,
+            "generated_per_step": self.generated_per_step,
+            "trained_per_step": self.trained_per_step,
+            "updates_per_step": self.updates_per_step,
+            "stop_reason": self.stop_reason,
+        }
 
 
 def evaluation_request(config: Config, prompt: Prompt) -> GenerationRequest:
-    """Every evaluation uses the same random streams, so that two of them differ by the weights alone."""
-    rollout, options = config.rollout, config.eval
+    """Return the request for one eval prompt. Every evaluation uses the same seeds, so only the weights differ."""
+    rollout = config.rollout
+    options = config.eval
     sampling = SamplingParams(rollout.max_new_tokens, options.temperature, options.top_p, options.top_k, rollout.stop)
-    return GenerationRequest(
-        prompt.tokens, options.samples_per_prompt, sampling, (config.seed, _EVALUATION, prompt.row_index)
-    )
+    seed = (config.seed, _EVALUATION, prompt.row_index)
+    return GenerationRequest(prompt.tokens, options.samples_per_prompt, sampling, seed)
 
 
-def _every(interval: int, step: int) -> bool:
+def _is_due(step: int, interval: int) -> bool:
     return interval > 0 and step % interval == 0
 
 
 @lru_cache(maxsize=2)
 def _shuffled(size: int, seed: int, epoch: int) -> Sequence[int]:
-    # Of the random module, only random() itself is promised to stay the same across Python versions.
-    draw = random.Random(f"{seed}/{epoch}").random
-    return sorted(range(size), key=lambda _: draw())
+    """Return the order of the prompts in an epoch."""
+    # Python guarantees the same results across versions only for random(), and not for shuffle().
+    rng = random.Random(f"{seed}/{epoch}")
+    return sorted(range(size), key=lambda _: rng.random())

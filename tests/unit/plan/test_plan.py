@@ -11,16 +11,16 @@ def plan_of(prompts, **train):
 
 
 @given(st.integers(1, 60), st.integers(1, 70), st.integers(1, 70), st.integers(1, 4))
-def test_any_positive_numbers_visit_each_row_once_an_epoch(prompts, per_step, per_update, epochs):
+def test_any_positive_sizes_draw_each_row_once_per_epoch(prompts, per_step, per_update, epochs):
     plan = plan_of(prompts, prompts_per_step=per_step, prompts_per_update=per_update, epochs=epochs)
     steps = [plan.prompt_draws(step) for step in range(1, plan.steps + 1)]
-    visits = [visit for step in steps for visit in step]
-    assert [visit.number for visit in visits] == list(range(epochs * prompts)) == list(range(plan.prompt_visits))
-    for start in range(0, len(visits), prompts):
-        assert sorted(visit.prompt_index for visit in visits[start : start + prompts]) == list(range(prompts))
+    draws = [draw for step in steps for draw in step]
+    assert [draw.number for draw in draws] == list(range(epochs * prompts)) == list(range(plan.prompt_visits))
+    for start in range(0, len(draws), prompts):
+        assert sorted(draw.prompt_index for draw in draws[start : start + prompts]) == list(range(prompts))
     for step in steps:
         assert len(step) == min(per_step, prompts) or (step and (step[-1].number + 1) % prompts == 0)
-        assert [visit for update in plan.split_into_updates(step) for visit in update] == step
+        assert [draw for update in plan.split_into_updates(step) for draw in update] == step
         assert all(len(update) == per_update for update in plan.split_into_updates(step)[:-1])
     assert len(plan.split_into_updates(steps[0])) == plan.updates_per_step
 
@@ -49,7 +49,7 @@ def test_counts():
 
 def test_the_order_follows_seed_and_epoch():
     def order(step, *overrides):
-        return [visit.prompt_index for visit in Plan(config_with(overrides), 8).prompt_draws(step)]
+        return [draw.prompt_index for draw in Plan(config_with(overrides), 8).prompt_draws(step)]
 
     assert order(1) == order(1) != order(2)
     assert order(1) != order(1, "seed=1")
@@ -57,19 +57,19 @@ def test_the_order_follows_seed_and_epoch():
 
 
 @pytest.mark.parametrize(
-    ("schedule", "rates"),
+    ("schedule", "learning_rates"),
     [
         ("constant", [0, 0.5, 1, 1, 1, 1]),
         ("linear", [0, 0.5, 1, 0.75, 0.5, 0.25]),
         ("cosine", [0, 0.5, 1, (2 + 2**0.5) / 4, 0.5, (2 - 2**0.5) / 4]),
     ],
 )
-def test_schedules(schedule, rates):
+def test_schedules(schedule, learning_rates):
     plan = plan_of(10, steps=6, warmup_steps=2, lr=1.0, schedule=schedule)
-    assert [plan.lr(step) for step in range(1, 7)] == pytest.approx(rates)
+    assert [plan.lr(step) for step in range(1, 7)] == pytest.approx(learning_rates)
 
 
-def test_a_schedule_by_update_with_a_share_of_warm_up_and_a_floor():
+def test_a_schedule_by_update_with_a_warmup_ratio_and_a_minimum():
     train = {"prompts_per_step": 2, "prompts_per_update": 1, "schedule_by": "update", "schedule": "linear"}
     plan = plan_of(10, steps=3, warmup_steps=0.49, lr=1.0, min_lr_ratio=0.2, **train)
     assert [rate for step in (1, 2, 3) for rate in plan.step_params(step, {}).learning_rates] == pytest.approx(
@@ -79,9 +79,9 @@ def test_a_schedule_by_update_with_a_share_of_warm_up_and_a_floor():
 
 def test_dropping_the_last_step_of_an_epoch():
     plan = Plan(config_with(["data.drop_last=true", "train={epochs: 3, prompts_per_step: 4}"]), 10)
-    visits = [visit for step in range(1, plan.steps + 1) for visit in plan.prompt_draws(step)]
-    assert (plan.steps, plan.prompt_visits, len({visit.number for visit in visits})) == (6, 24, 24)
-    assert len({visit.prompt_index for visit in visits}) > 8
+    draws = [draw for step in range(1, plan.steps + 1) for draw in plan.prompt_draws(step)]
+    assert (plan.steps, plan.prompt_visits, len({draw.number for draw in draws})) == (6, 24, 24)
+    assert len({draw.prompt_index for draw in draws}) > 8
     assert Plan(plan.config, 3).prompt_visits == 9
 
 
