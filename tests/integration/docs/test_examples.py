@@ -49,20 +49,20 @@ def succeeds(*arguments):
 
 
 @pytest.fixture
-def stand_ins(project, model_folder):
-    """A folder is found before a name on the hub."""
+def substitute_models(project, model_folder):
+    """Link hub names to the tiny model. This works because a local folder is preferred to a hub name."""
 
-    def put(*names):
+    def substitute(*names):
         for path in map(Path, names):
             path.parent.mkdir(exist_ok=True)
             path.symlink_to(model_folder)
 
-    put(*LARGE)
-    return put
+    substitute(*LARGE)
+    return substitute
 
 
-def test_the_first_run(project, stand_ins):
-    stand_ins(SMALL)
+def test_the_first_run(project, substitute_models):
+    substitute_models(SMALL)
     for language, text in blocks(TUTORIAL):
         if named := re.match(r"# (\w+\.(?:py|yaml))\n", text):
             Path(named[1]).write_text(text)
@@ -75,8 +75,8 @@ def test_the_first_run(project, stand_ins):
 
 
 @pytest.mark.parametrize(("page", "text"), examples("python"))
-def test_python(page, text, project, stand_ins):
-    stand_ins(SMALL)
+def test_python(page, text, project, substitute_models):
+    substitute_models(SMALL)
     project.write_rows("train.jsonl", [{"prompt": "1+1=", "answer": "2", "secret": 2}] * 2)
     scope = {"__name__": "__main__", "rollgrove": rollgrove, "config": "config.yaml", "MODEL": SMALL, "torch": torch}
     exec(text, scope := scope | {"AutoModelForCausalLM": AutoModelForCausalLM, "AutoTokenizer": AutoTokenizer})
@@ -89,7 +89,7 @@ def test_python(page, text, project, stand_ins):
 
 
 @pytest.mark.parametrize(("page", "text"), examples("yaml"))
-def test_settings(page, text, project, stand_ins, monkeypatch):
+def test_settings(page, text, project, substitute_models, monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", "key")
     Path("questions.jsonl").write_text('{"prompt": "1+1="}')
     Path("problems.csv").write_text("prompt,answer,subject\n1+1=,2,sums\n")
@@ -106,19 +106,19 @@ def test_settings(page, text, project, stand_ins, monkeypatch):
         assert json.loads(succeeds("plan", "mine.yaml", "--json"))["steps"] == 2
 
 
-@pytest.mark.parametrize(("page", "text"), [each for each in examples("sh") if commands(each.values[1])])
+@pytest.mark.parametrize(("page", "text"), [example for example in examples("sh") if commands(example.values[1])])
 def test_commands_have_real_flags_and_settings(page, text, project):
-    """Most need GPUs or servers, so they are only read."""
+    """Most need GPUs or servers, so they are only parsed."""
     for name, *arguments in commands(text):
         command = get_command(cli.app).commands[name]
         if name != "verl":
-            given = command.make_context(name, arguments[: [*arguments, ">"].index(">")]).params
-            assert rollgrove.load_config("config.yaml", given.get("overrides") or ())
+            parameters = command.make_context(name, arguments[: [*arguments, ">"].index(">")]).params
+            assert rollgrove.load_config("config.yaml", parameters.get("overrides") or ())
 
 
 @pytest.mark.real_model
 @pytest.mark.parametrize("name", recipes.names())
-def test_every_recipe_passes_plan(name, project, stand_ins):
+def test_every_recipe_passes_plan(name, project, substitute_models):
     gsm8k = {"question": "1+1=", "answer": "1+1=<<1+1=2>>2\n#### 2"}
     math = {"problem": "1+1=", "solution": r"It is $\boxed{2}$.", "answer": "2", "subject": "Algebra", "level": 1}
     for file, row in {

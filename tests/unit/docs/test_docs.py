@@ -1,4 +1,4 @@
-"""The docs against the code. `python tests/unit/docs/test_docs.py` rewrites the tables that are made from it."""
+"""Checks that the docs match the code. `python tests/unit/docs/test_docs.py` rewrites the generated tables."""
 
 import json
 import re
@@ -62,7 +62,7 @@ def trl_arguments():
     )
 
 
-# Each is the rest of its page, after the heading.
+# For each page: a heading, and the function that generates everything after it.
 GENERATED = {
     "config.md": ("\n## Settings\n", settings),
     "verl.md": ("\n## Keys\n", verl_keys),
