@@ -1,4 +1,4 @@
-"""The built-in rewards, under their config names. Each is a plain function, like those that users write."""
+"""The built-in rewards, under their config names. They are ordinary functions, like a user's own rewards."""
 
 from rollgrove.rewards.builtin.classifier import reward_model
 from rollgrove.rewards.builtin.graders import choice, exact, gsm8k, last_number, math

@@ -1,27 +1,33 @@
-"""Calling a function, in whichever process."""
+"""Make one call of a reward function. The same code runs in a reward worker and in the trainer's process."""
 
 import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from rollgrove.rewards.outcomes import Arguments, CallFailure, Outcome, Reader, read_result
+from rollgrove.rewards.outcomes import Arguments, CallFailure, Outcome, ResultParser, parse_result
 
 
-def call(function: Callable[..., Any], arguments: Arguments, reader: Reader) -> Outcome:
+def call(function: Callable[..., Any], arguments: Arguments, parser: ResultParser) -> Outcome:
+    """Call a sync function and return its scores, or a `CallFailure`. The caller enforces the timeout."""
     try:
         result = function(**arguments.values)
-        if asyncio.iscoroutine(result):  # a lambda or decorator can hide that a function is async
+        if asyncio.iscoroutine(result):  # a lambda or a decorator can hide that a function is async
             with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
                 result = runner.run(result)
-        return read_result(result, arguments, reader)
-    except BaseException as error:  # sys.exit() too is only this call's failure
+        return parse_result(result, arguments, parser)
+    except BaseException as error:  # even sys.exit() must fail only this call
         return CallFailure.of(error)
 
 
-async def call_async(function: Callable[..., Any], arguments: Arguments, reader: Reader, timeout: float) -> Outcome:
+async def call_async(
+    function: Callable[..., Any], arguments: Arguments, parser: ResultParser, timeout: float
+) -> Outcome:
+    """Call an async function and return its scores, or a `CallFailure`. Cancel the call after `timeout` seconds."""
     deadline = asyncio.timeout(timeout)
     try:
         async with deadline:
-            return read_result(await function(**arguments.values), arguments, reader)
+            return parse_result(await function(**arguments.values), arguments, parser)
     except (Exception, SystemExit) as error:
-        return CallFailure.timeout(timeout) if deadline.expired() else CallFailure.of(error)
+        if deadline.expired():
+            return CallFailure.timeout(timeout)
+        return CallFailure.of(error)

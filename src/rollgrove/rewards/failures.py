@@ -1,4 +1,4 @@
-"""Stopping a run whose rewards fail too often."""
+"""Stop a run whose reward functions fail too often (`reward.max_failure_rate`)."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,38 +7,61 @@ from rollgrove.errors import RunError
 from rollgrove.types import Group
 from rollgrove.utils.text import excerpt
 
-# Earlier steps count until the rate is over this many samples. It is over at least the smaller number, so that one
-# failure in a tiny first step doesn't decide.
-_WINDOW, _AT_LEAST = 256, 32
-_HOPELESS_GROUPS, _HOPELESS_SAMPLES = 4, 64
+# Earlier steps are added to the window until it has this many samples.
+_TARGET_WINDOW = 256
+# A smaller window counts as this size, so that one failure in a tiny first step doesn't stop the run.
+_MIN_WINDOW = 32
+# If every sample has failed after this many groups and samples, the run stops at once. Otherwise the user would have
+# to wait for a large step's worth of timeouts.
+_EARLY_STOP_GROUPS = 4
+_EARLY_STOP_SAMPLES = 64
 
 
 class FailureLimit:
-    """For one step or evaluation of `samples` samples. The order in which its groups end doesn't move the limit."""
+    """The limit on failed rewards in one training step or one evaluation, which will score `samples` samples.
 
-    def __init__(self, rate: float, samples: int, history: Sequence[Mapping[str, Any]] = ()) -> None:
-        self._rate, self._window = rate, samples
-        self._failed = self._seen = self._groups = 0
-        for line in reversed(history):
-            if self._window >= _WINDOW:
+    `history` has the metrics records of the earlier steps. The size of the window is fixed in advance, so the order in
+    which the groups finish doesn't change the number of failures that are allowed.
+    """
+
+    def __init__(self, max_failure_rate: float, samples: int, history: Sequence[Mapping[str, Any]] = ()) -> None:
+        self._max_failure_rate = max_failure_rate
+        self._window = samples
+        self._num_failed = 0
+        self._num_scored = 0
+        self._num_groups = 0
+
+        for record in reversed(history):
+            if self._window >= _TARGET_WINDOW:
                 break
-            self._window += line.get("samples/scored", 0)
-            self._seen += line.get("samples/scored", 0)
-            self._failed += line.get("reward/failed", 0)
+            self._window += record.get("samples/scored", 0)
+            self._num_scored += record.get("samples/scored", 0)
+            self._num_failed += record.get("reward/failed", 0)
 
     def check(self, group: Group) -> Group:
-        failures = [pair for pair in zip(group.trajectories, group.scores, strict=True) if pair[1].error is not None]
-        self._failed += len(failures)
-        self._seen += len(group.scores)
-        self._groups += 1
-        # When nothing succeeds, don't sit through a large step's worth of time-outs.
-        enough = self._seen == self._window or (self._groups >= _HOPELESS_GROUPS and self._seen >= _HOPELESS_SAMPLES)
-        hopeless = enough and self._failed == self._seen
-        if failures and (hopeless or self._failed > self._rate * max(self._window, _AT_LEAST)):
-            completion, score = failures[-1]
+        """Count the group's failures, and return the group. Raise `RunError` if they exceed the limit."""
+        failures = [
+            (trajectory, score)
+            for trajectory, score in zip(group.trajectories, group.scores, strict=True)
+            if score.error is not None
+        ]
+        self._num_failed += len(failures)
+        self._num_scored += len(group.scores)
+        self._num_groups += 1
+
+        max_failures = self._max_failure_rate * max(self._window, _MIN_WINDOW)
+        if failures and (self._nothing_succeeds() or self._num_failed > max_failures):
+            trajectory, score = failures[-1]
             raise RunError(
-                f"the reward failed on {self._failed} of the last {self._seen} samples, more than "
-                f"reward.max_failure_rate ({self._rate:g}) allows. The latest was on row {group.prompt.row_index}:\n"
-                f"  prompt: {excerpt(group.prompt.text)}\n  reply: {excerpt(completion.text)}\n{score.error}"
+                f"the reward failed on {self._num_failed} of the last {self._num_scored} samples, more than "
+                f"reward.max_failure_rate ({self._max_failure_rate:g}) allows. "
+                f"The latest failure was on row {group.prompt.row_index}:\n"
+                f"  prompt: {excerpt(group.prompt.text)}\n  completion: {excerpt(trajectory.text)}\n{score.error}"
             )
         return group
+
+    def _nothing_succeeds(self) -> bool:
+        """Return whether every sample so far has failed, and there have been enough samples to give up."""
+        is_window_full = self._num_scored == self._window
+        can_stop_early = self._num_groups >= _EARLY_STOP_GROUPS and self._num_scored >= _EARLY_STOP_SAMPLES
+        return (is_window_full or can_stop_early) and self._num_failed == self._num_scored

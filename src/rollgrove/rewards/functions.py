@@ -1,10 +1,10 @@
-"""The run's functions, loaded and checked: its rewards, and the answer extractor for votes."""
+"""Load and check a run's reward functions, and the answer extractor that majority voting uses."""
 
 import hashlib
 import inspect
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -13,27 +13,33 @@ from rollgrove.config.base import FunctionEntry
 from rollgrove.config.schema import RewardEntry
 from rollgrove.errors import InputError
 from rollgrove.rewards.builtin.graders import GRADERS, Exact, Grader, Math
-from rollgrove.rewards.builtin.setup import BuiltinInfo, built_in_name, from_run, set_up
+from rollgrove.rewards.builtin.setup import BuiltinInfo, built_in_name, kwargs_from_config, set_up_builtin
 from rollgrove.rewards.loading import FunctionRef, locate_function
-from rollgrove.rewards.outcomes import Reader, read_answer, read_score
-from rollgrove.rewards.parameters import Parameters, read_parameters
+from rollgrove.rewards.outcomes import ResultParser, parse_answer, parse_score
+from rollgrove.rewards.parameters import Parameters, bind_parameters
 from rollgrove.utils.text import did_you_mean
 
-Objects = Mapping[str, Callable[..., Any]]
-"""Functions passed from Python, by the text that stands for them in the config."""
+UserFunctions = Mapping[str, Callable[..., Any]]
+"""The functions that were passed as Python objects, keyed by their placeholder names in the config."""
 
 _DEFAULT_CONCURRENCY = 32
+# The options of built-in graders that also affect how two answers are compared. The others only affect extraction.
+_COMPARISON_OPTIONS = frozenset({"ignore_case", "letters"})
 
 
 @dataclass(frozen=True, eq=False)
 class LoadedFunction:
+    """A function that the scorer can call: a reward, or one of the two functions of an `AnswerExtractor`."""
+
     name: str
     function: Callable[..., Any]
     parameters: Parameters
-    named: FunctionRef | None = None
-    reader: Reader = read_score
+    reference: FunctionRef | None = None
+    """The reference by which a worker imports the function. Without one, the function itself is pickled."""
+    parser: ResultParser = parse_score
     weight: float = 0.0
     concurrency: int = _DEFAULT_CONCURRENCY
+    """The maximum number of concurrent calls, if the function is async."""
     traits: BuiltinInfo = field(default_factory=BuiltinInfo)
 
     @property
@@ -43,142 +49,223 @@ class LoadedFunction:
 
 @dataclass(frozen=True)
 class AnswerExtractor:
-    """How votes are taken: `read` finds a reply's answer, and `compare` tells whether two are the same."""
+    """The functions that majority voting needs, for TTRL and for maj@k."""
 
     read: LoadedFunction
+    """The function that extracts the answer from a completion."""
     compare: LoadedFunction
+    """The function that decides whether two answers are equivalent, by the rule of `grader`."""
     grader: Grader
     reads_for: LoadedFunction | None = None
-    """The built-in grader that reads replies this way too. If it kept its own way, it might reward no voter."""
+    """The built-in grader among the rewards that uses this extractor in place of its own.
+
+    If it kept its own, it could give 0 to the very completions that voted for the majority answer.
+    """
 
 
-def load_rewards(config: Config, objects: Objects, columns: Collection[str]) -> list[LoadedFunction]:
-    rewards: list[LoadedFunction] = []
-    seen: Counter[str] = Counter()
+def load_rewards(config: Config, user_functions: UserFunctions, columns: Collection[str]) -> list[LoadedFunction]:
+    """Load the entries of `reward.functions`, and check that they can be called. `columns` are the dataset's."""
+    rewards = []
+    name_counts: Counter[str] = Counter()
     for entry in config.reward.functions:
         name = entry.name or entry.function.rpartition(":")[2]
-        seen[name] += 1
-        name = name if seen[name] == 1 else f"{name}_{seen[name]}"
-        function, named = _find("reward.functions", entry, objects)
-        parameters, traits = _check(f"the reward {name}", function, entry, config, columns)
-        concurrency = entry.concurrency or _DEFAULT_CONCURRENCY
-        rewards.append(LoadedFunction(name, function, parameters, named, read_score, entry.weight, concurrency, traits))
-        if entry.concurrency is not None and not rewards[-1].is_async:
-            raise InputError(
-                f"the reward {name} has concurrency {entry.concurrency}, but is not async. Remove that; "
-                "reward.workers sets how many plain functions run at once."
-            )
-    if (part := config.algorithm.resample_by) and part.partition("/")[0] not in (names := [r.name for r in rewards]):
-        raise InputError(f"algorithm.resample_by is {part}, but the rewards are {', '.join(names)}. Name one of them.")
-    if config.ttrl and not any(reward.weight and "answer" in reward.parameters.taken for reward in rewards):
-        raise InputError(
-            "ttrl is set, but no weighted function in reward.functions takes answer, so the votes would go unused. "
-            "Add a grader such as math, or give your function that parameter."
+        name_counts[name] += 1
+        if name_counts[name] > 1:
+            name = f"{name}_{name_counts[name]}"
+
+        function, reference = _resolve("reward.functions", entry, user_functions)
+        parameters, traits = _check_entry(f"the reward {name}", function, entry, config, columns)
+        reward = LoadedFunction(
+            name,
+            function,
+            parameters,
+            reference,
+            weight=entry.weight,
+            concurrency=entry.concurrency or _DEFAULT_CONCURRENCY,
+            traits=traits,
         )
+        if entry.concurrency is not None and not reward.is_async:
+            raise InputError(
+                f"the reward {name} has concurrency {entry.concurrency}, but is not async. Remove concurrency: "
+                "reward.workers sets how many sync functions run at once."
+            )
+        rewards.append(reward)
+
+    _check_rewards_fit_algorithm(config, rewards)
     return rewards
 
 
+def _check_rewards_fit_algorithm(config: Config, rewards: Sequence[LoadedFunction]) -> None:
+    """Check that dynamic sampling and TTRL have the rewards that they depend on."""
+    names = [reward.name for reward in rewards]
+    resample_by = config.algorithm.resample_by
+    if resample_by and resample_by.partition("/")[0] not in names:
+        raise InputError(
+            f"algorithm.resample_by is {resample_by}, but the rewards are {', '.join(names)}. Name one of them."
+        )
+    if config.ttrl and not any(reward.weight and "answer" in reward.parameters.taken for reward in rewards):
+        raise InputError(
+            "ttrl is set, but no function in reward.functions has both a non-zero weight and a parameter named answer, "
+            "so the votes would go unused. Add a grader such as math, or give your function that parameter."
+        )
+
+
 def load_extractor(
-    config: Config, rewards: Sequence[LoadedFunction], objects: Objects, columns: Collection[str]
+    config: Config, rewards: Sequence[LoadedFunction], user_functions: UserFunctions, columns: Collection[str]
 ) -> AnswerExtractor | None:
-    """The one that the config names, else that of the first built-in grader among the rewards."""
-    graded = next((reward for reward in rewards if reward.traits.grader), None)
-    name, grader = (graded.name, graded.traits.grader) if graded else ("math", None)
-    if config.ttrl is None or (entry := config.ttrl.extractor) is None:
-        grader = grader or (Math() if config.ttrl else None)
-        return _extractor(name, grader, grader.extract) if grader else None
+    """Return the extractor that `ttrl.extractor` names, or else that of the first built-in grader among the rewards.
+
+    If there is neither, a TTRL run uses the extractor of `math`, and any other run has no extractor.
+    """
+    grader_reward = next((reward for reward in rewards if reward.traits.grader), None)
+    if config.ttrl and config.ttrl.extractor is not None:
+        return _load_configured_extractor(config.ttrl.extractor, config, grader_reward, user_functions, columns)
+    if grader_reward and grader_reward.traits.grader:
+        return _grader_extractor(grader_reward.name, grader_reward.traits.grader)
+    if config.ttrl:
+        return _grader_extractor("math", Math())
+    return None
+
+
+def _load_configured_extractor(
+    entry: FunctionEntry,
+    config: Config,
+    grader_reward: LoadedFunction | None,
+    user_functions: UserFunctions,
+    columns: Collection[str],
+) -> AnswerExtractor:
+    """Load `ttrl.extractor`. `grader_reward` is the first built-in grader among the rewards."""
     name = entry.function.rpartition(":")[2]
     if ":" not in entry.function and name not in GRADERS:
         raise InputError(
             f"ttrl.extractor is {name}, which is not a built-in grader.{did_you_mean(name, GRADERS)} Use "
             f"{', '.join(GRADERS)}, or file.py:function."
         )
-    function, named = _find("ttrl.extractor", entry, objects)
-    parameters, traits = _check(f"the extractor {name}", function, entry, config, columns)
-    if graded and (
-        unused := graded.parameters.kwargs.keys() - (set() if traits.grader else {"ignore_case", "letters"})
-    ):
-        raise InputError(
-            f"the reward {graded.name} has {min(unused)} in its kwargs, but ttrl.extractor reads the replies for it. "
-            "Remove one of the two."
-        )
+    function, reference = _resolve("ttrl.extractor", entry, user_functions)
+    parameters, traits = _check_entry(f"the extractor {name}", function, entry, config, columns)
+
+    if grader_reward:
+        ignored_options = set(grader_reward.parameters.kwargs)
+        if not traits.grader:  # the answers of a user's extractor are still compared by the reward's grader
+            ignored_options -= _COMPARISON_OPTIONS
+        if ignored_options:
+            raise InputError(
+                f"the reward {grader_reward.name} has {min(ignored_options)} in its kwargs, which would have no "
+                "effect: ttrl.extractor extracts the answers for this reward. Remove the option or ttrl.extractor."
+            )
+
     if traits.grader:
-        return replace(_extractor(name, traits.grader, traits.grader.extract), reads_for=graded)
+        return _grader_extractor(name, traits.grader, grader_reward)
     if "answer" in parameters.required:
         raise InputError(
-            f"the extractor {name} takes answer, but its job is to find one. It should return the reply's."
+            f"the extractor {name} has a parameter answer, but an extractor is not given the answer. Remove the "
+            "parameter, and return the answer that the completion contains."
         )
-    return replace(_extractor(name, grader or Exact(), function, parameters, named), reads_for=graded)
+    grader: Grader = Exact()
+    if grader_reward and grader_reward.traits.grader:
+        grader = grader_reward.traits.grader
+    extract = LoadedFunction(name, function, parameters, reference, parser=parse_answer)
+    return AnswerExtractor(extract, _comparison_function(name, grader), grader, grader_reward)
+
+
+def _grader_extractor(name: str, grader: Grader, reads_for: LoadedFunction | None = None) -> AnswerExtractor:
+    """Return an extractor that both extracts and compares answers with a built-in grader."""
+    parameters = bind_parameters(name, grader.extract, kwargs={}, columns=())
+    extract = LoadedFunction(name, grader.extract, parameters, parser=parse_answer)
+    return AnswerExtractor(extract, _comparison_function(name, grader), grader, reads_for)
+
+
+def _comparison_function(name: str, grader: Grader) -> LoadedFunction:
+    compare = partial(_compare_pairs, grader)
+    return LoadedFunction(name, compare, bind_parameters(name, compare, kwargs={}, columns=()))
+
+
+def _compare_pairs(grader: Grader, completions: list[str], answer: list[Any]) -> list[bool]:
+    """Return whether `completions[i]`, an extracted answer, is equivalent to `answer[i]`.
+
+    The parameters have the names of a group reward, so that the scorer can call this like one. A user's extractor may
+    return an answer that the grader can't parse. Such an answer equals only the identical text.
+    """
+    return [
+        gold == guess or (grader.parse_gold(gold) is not None and grader.matches(gold, guess))
+        for gold, guess in zip(answer, completions, strict=True)
+    ]
+
+
+def _resolve(
+    config_key: str, entry: FunctionEntry, user_functions: UserFunctions
+) -> tuple[Callable[..., Any], FunctionRef | None]:
+    """Return the entry's function, and its reference if it was imported by name."""
+    if entry.function in user_functions:
+        return user_functions[entry.function], None
+    reference = locate_function(config_key, entry.function)
+    return reference(), reference
+
+
+def _check_entry(
+    label: str, function: Callable[..., Any], entry: FunctionEntry, config: Config, columns: Collection[str]
+) -> tuple[Parameters, BuiltinInfo]:
+    """Check that the function can be called with the entry's options. `label` names it in error messages."""
+    config_kwargs = kwargs_from_config(function, config)
+    duplicates = config_kwargs.keys() & entry.kwargs.keys()
+    if duplicates:
+        raise InputError(
+            f"{label} has {min(duplicates)} in its kwargs, but takes that from the run's settings. Remove it."
+        )
+
+    argument_sources = entry.arguments if isinstance(entry, RewardEntry) else {}
+    parameters = bind_parameters(label, function, entry.kwargs | config_kwargs, columns, argument_sources)
+    if "environment" in parameters.taken and config.reward.workers:
+        raise InputError(
+            f"{label} has a parameter environment, but the environment object exists only in the trainer's process, "
+            f"and reward.workers is {config.reward.workers}. Set reward.workers=0."
+        )
+    try:
+        return parameters, set_up_builtin(function, parameters.kwargs)
+    except ValueError as error:
+        raise InputError(f"{label} has wrong kwargs: {error}.") from None
 
 
 def without_partials(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the function inside any `functools.partial` wrappers."""
     while isinstance(function, partial):
         function = function.func
     return function
 
 
 def function_name(function: Callable[..., Any]) -> str:
+    """Return the name by which a Python object appears in configs, metrics and tool descriptions."""
     function = without_partials(function)
     return built_in_name(function) or str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
 def code_digest(functions: Sequence[LoadedFunction], files: Sequence[bytes] = ()) -> str:
-    """Tells one reward's code from another's, where their names don't."""
+    """Return a hash of the functions' code and of `files`. It tells apart two rewards that have the same name.
 
-    def parts(value: Any) -> Any:
-        if isinstance(value, partial):
-            return parts(value.func), *map(constant, (*value.args, *value.keywords.values()))
-        if (code := getattr(value, "__code__", None)) is None:
-            return type(value).__name__, *map(constant, getattr(value, "__dict__", {}).values())
-        seen = inspect.getclosurevars(value)
-        values = (*code.co_consts, *(value.__defaults__ or ()), *seen.nonlocals.values(), *seen.globals.values())
-        return code.co_code, code.co_names, *map(constant, values)
-
-    def constant(value: Any) -> Any:
-        return value if isinstance(value, str | int | float) else None
-
-    described = [each.named.source if each.named else parts(each.function) for each in functions]
-    return hashlib.sha256(repr([*described, *files]).encode()).hexdigest()[:16]
-
-
-def _find(key: str, entry: FunctionEntry, objects: Objects) -> tuple[Callable[..., Any], FunctionRef | None]:
-    if entry.function in objects:
-        return objects[entry.function], None
-    named = locate_function(key, entry.function)
-    return named(), named
-
-
-def _check(
-    label: str, function: Callable[..., Any], entry: FunctionEntry, config: Config, columns: Collection[str]
-) -> tuple[Parameters, BuiltinInfo]:
-    filled = from_run(function, config)
-    if twice := filled.keys() & entry.kwargs.keys():
-        raise InputError(f"{label} has {min(twice)} in its kwargs, but takes that from the run's settings. Remove it.")
-    renamed = entry.arguments if isinstance(entry, RewardEntry) else {}
-    parameters = read_parameters(label, function, entry.kwargs | filled, columns, renamed)
-    if "environment" in parameters.taken and config.reward.workers:
-        raise InputError(f"{label} takes environment, an object of the trainer's own process. Set reward.workers=0.")
-    try:
-        return parameters, set_up(function, parameters.kwargs)
-    except ValueError as error:
-        raise InputError(f"{label} has wrong kwargs: {error}.") from None
-
-
-def _extractor(
-    name: str,
-    grader: Grader,
-    read: Callable[..., Any],
-    parameters: Parameters | None = None,
-    named: FunctionRef | None = None,
-) -> AnswerExtractor:
-    reading = LoadedFunction(name, read, parameters or read_parameters(name, read, {}, ()), named, read_answer)
-    compare = partial(_compare, grader)
-    return AnswerExtractor(reading, LoadedFunction(name, compare, read_parameters(name, compare, {}, ())), grader)
-
-
-def _compare(grader: Grader, completions: list[str], answer: list[Any]) -> list[bool]:
-    """Pair by pair. A user's extractor may find what the grader can't read, which then equals only itself."""
-    return [
-        gold == guess or (grader.gold_of(gold) is not None and grader.matches(gold, guess))
-        for gold, guess in zip(answer, completions, strict=True)
+    The hash is stored in a run as `reward_code`, and can be part of the default output folder's name, so what goes
+    into it must not change. For `functools.partial` of a built-in reward, that includes the built-in's own bytecode,
+    docstring and constants.
+    """
+    descriptions = [
+        loaded.reference.source if loaded.reference else _describe_code(loaded.function) for loaded in functions
     ]
+    return hashlib.sha256(repr([*descriptions, *files]).encode()).hexdigest()[:16]
+
+
+def _describe_code(function: Any) -> Any:
+    """Return a tuple of a callable's bytecode and of the strings and numbers that it refers to."""
+    if isinstance(function, partial):
+        bound_values = (*function.args, *function.keywords.values())
+        return _describe_code(function.func), *map(_scalar_or_none, bound_values)
+
+    code = getattr(function, "__code__", None)
+    if code is None:  # a callable object
+        return type(function).__name__, *map(_scalar_or_none, getattr(function, "__dict__", {}).values())
+
+    closure = inspect.getclosurevars(function)
+    values = (*code.co_consts, *(function.__defaults__ or ()), *closure.nonlocals.values(), *closure.globals.values())
+    return code.co_code, code.co_names, *map(_scalar_or_none, values)
+
+
+def _scalar_or_none(value: Any) -> Any:
+    return value if isinstance(value, str | int | float) else None

@@ -1,4 +1,4 @@
-"""Finding the function that a config entry names."""
+"""Import the function that a config entry names."""
 
 import hashlib
 import importlib
@@ -19,69 +19,88 @@ from rollgrove.utils.text import did_you_mean, error_summary
 
 @dataclass(frozen=True)
 class FunctionRef:
-    """A function by name. Calling this loads it, in any process."""
+    """A picklable reference to a function. Calling the reference imports the function, in any process."""
 
     key: str
+    """The config key that names the function, for error messages."""
     spec: str
-    place: str
+    """The function as the config names it, such as `rewards.py:score`."""
+    location: str
+    """The path of a Python file, or the name of a module."""
     source: bytes | None
-    """A file's code as it was at the start, so that a later edit can't give one run two rewards."""
+    """The file's code when the run started, so that a later edit can't change the run. None for a module."""
 
-    def __call__(self, *, classes: bool = False) -> Callable[..., Any]:
+    def __call__(self, *, allow_class: bool = False) -> Callable[..., Any]:
+        module = self._import()
         name = self.spec.rpartition(":")[2]
-        try:
-            module = _import_module(self.place) if self.source is None else _import_file(Path(self.place), self.source)
-        except (Exception, SystemExit) as error:
-            lines = [
-                f" (line {f.lineno})" for f in traceback.extract_tb(error.__traceback__) if f.filename == self.place
-            ]
-            raise InputError(
-                f"{self.key} has {self.spec}, but importing it fails{''.join(lines[-1:])}: {error_summary(error)}"
-            ) from error
         function: Callable[..., Any] | None = getattr(module, name, None)
-        if not callable(function) or (isinstance(function, type) and not classes):
+        if not callable(function) or (isinstance(function, type) and not allow_class):
             hint = did_you_mean(name, [other for other, value in vars(module).items() if callable(value)])
-            raise InputError(f"{self.key} has {self.spec}, but {self.place} has no function {name}.{hint}")
+            raise InputError(f"{self.key} has {self.spec}, but {self.location} has no function {name}.{hint}")
         return function
+
+    def _import(self) -> ModuleType:
+        try:
+            if self.source is None:
+                return _import_module(self.location)
+            return _import_file(Path(self.location), self.source)
+        except (Exception, SystemExit) as error:
+            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == self.location]
+            line = f" (line {frames[-1].lineno})" if frames else ""
+            raise InputError(
+                f"{self.key} has {self.spec}, but importing it fails{line}: {error_summary(error)}"
+            ) from error
 
 
 def locate_function(key: str, spec: str) -> FunctionRef:
-    """`spec` is a built-in's name, `file.py:function` or `package.module:function`. `key` is for messages."""
-    place, _, name = spec.rpartition(":")
-    if place == FROM_PYTHON:
+    """Return a reference to the function that `spec` names, without importing it.
+
+    `spec` is the name of a built-in reward, `file.py:function` or `package.module:function`. `key` is the config key
+    that holds it, for error messages.
+    """
+    location, _, name = spec.rpartition(":")
+    if location == FROM_PYTHON:
         raise InputError(f"this run's function {name} was a Python object. Pass it again, or name a file in {key}.")
-    if not place and name.endswith(".py"):
+    if not location and name.endswith(".py"):
         raise InputError(f"{key} has {spec}, which is a file. Name the function in it too, as {spec}:function.")
-    if not place and name not in (built_in := rollgrove.rewards.__all__):
+    builtin_names = rollgrove.rewards.__all__
+    if not location and name not in builtin_names:
         raise InputError(
-            f"{key} has {spec}, which is not built in.{did_you_mean(name, built_in)} The built-in rewards are "
-            f"{', '.join(built_in)}; name your own as file.py:function or package.module:function."
+            f"{key} has {spec}, which is not built in.{did_you_mean(name, builtin_names)} The built-in rewards are "
+            f"{', '.join(builtin_names)}; name your own as file.py:function or package.module:function."
         )
-    try:
-        source = Path(place).read_bytes() if place.endswith(".py") else None
-    except OSError:
-        raise InputError(f"{key} has {spec}, but there is no file {place} (looked from {Path.cwd()}).") from None
-    return FunctionRef(key, spec, place or rollgrove.rewards.__name__, source)
+
+    source = None
+    if location.endswith(".py"):
+        try:
+            source = Path(location).read_bytes()
+        except OSError:
+            raise InputError(
+                f"{key} has {spec}, but there is no file {location} (the working directory is {Path.cwd()})."
+            ) from None
+    return FunctionRef(key, spec, location or rollgrove.rewards.__name__, source)
 
 
 def import_also_from(folder: Path) -> None:
+    """Append `folder` to `sys.path`, unless it is already there."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
 
 
 def _import_module(name: str) -> ModuleType:
-    import_also_from(Path.cwd())  # `python -m` would search there, and users expect the same of a command
+    import_also_from(Path.cwd())  # `python -m` searches the working directory, and users expect the same of a command
     return importlib.import_module(name)
 
 
 def _import_file(path: Path, source: bytes) -> ModuleType:
-    """One module for all entries that name this file. It can import its neighbours."""
+    """Run `source` as a module, which can import the files next to `path`. All entries for a file share the module."""
     name = f"rollgrove_user_{hashlib.sha256(bytes(path.absolute()) + source).hexdigest()[:16]}"
     if name not in sys.modules:
         import_also_from(path.parent)
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        module = importlib.util.module_from_spec(spec)
+        sys.modules[name] = module
         try:
             exec(compile(source, path, "exec"), vars(module))
         except BaseException:

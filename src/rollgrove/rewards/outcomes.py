@@ -1,4 +1,4 @@
-"""One call of a reward function and what it came to, as plain data that can cross between processes."""
+"""The arguments and the result of one reward call, as data that can be sent between processes."""
 
 import math
 import numbers
@@ -10,82 +10,106 @@ from typing import Any
 from rollgrove.types import Score
 from rollgrove.utils.text import excerpt
 
+_MAX_TRACEBACK_CHARACTERS = 4000
+_MAX_FIELD_CHARACTERS = 2000
+
 
 @dataclass(frozen=True)
 class Arguments:
+    """The arguments of one call."""
+
     values: dict[str, Any]
-    completions: int | None = None
-    """For a function that takes a whole group, how many results it owes."""
+    """The keyword arguments."""
+    group_size: int | None = None
+    """The number of results that a group reward must return. None if the function scores one completion."""
     environments: Sequence[object] = ()
-    """Those among the values, which are never copied."""
+    """The environment objects among the values. The other values are copied for the call, but these never are."""
 
 
 @dataclass(frozen=True)
 class CallFailure:
+    """A call that raised, timed out, killed its worker, or returned the wrong number of results."""
+
     error: str
     timed_out: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> "CallFailure":
-        frames = error.__traceback__.tb_next if error.__traceback__ else None  # the first frame is ours
-        return cls("".join(traceback.format_exception(type(error), error, frames)).strip()[-4000:])
+        """Return a failure with the end of the exception's traceback."""
+        frames = error.__traceback__.tb_next if error.__traceback__ else None  # the first frame is rollgrove's
+        text = "".join(traceback.format_exception(type(error), error, frames)).strip()
+        return cls(text[-_MAX_TRACEBACK_CHARACTERS:])
 
     @classmethod
     def timeout(cls, seconds: float) -> "CallFailure":
-        return cls(f"no result within reward.timeout_s, {seconds:g} s", timed_out=True)
+        return cls(f"no result within {seconds:g} s (reward.timeout_s)", timed_out=True)
 
 
 Outcome = list[Score] | CallFailure
-Reader = Callable[[Any], Score]
+"""The result of one call: a score for each completion that it was given, or a failure of the whole call."""
+ResultParser = Callable[[Any], Score]
+"""A function that converts the result for one completion: `parse_score` or `parse_answer`."""
 
 
-def read_result(result: Any, arguments: Arguments, reader: Reader) -> Outcome:
-    """A function gives one result, or one for each of its `completions`."""
-    if arguments.completions is None:
-        return [reader(result)]
-    results, wanted = _plain(result), arguments.completions
-    if not isinstance(results, list | tuple) or len(results) != wanted:
-        return CallFailure(f"it returned {excerpt(result)} for {wanted} completions, not a list of as many results")
-    return [reader(item) for item in results]
+def parse_result(result: Any, arguments: Arguments, parser: ResultParser) -> Outcome:
+    """Convert what a function returned: a single result, or a list with one for each completion of the group."""
+    group_size = arguments.group_size
+    if group_size is None:
+        return [parser(result)]
+    results = _to_python(result)
+    if not isinstance(results, list | tuple) or len(results) != group_size:
+        return CallFailure(f"it returned {excerpt(result)} for {group_size} completions, not a list of as many results")
+    return [parser(item) for item in results]
 
 
-def read_answer(result: Any) -> Score:
-    """An extractor's result: the answer as a field, or no field for a reply that has none."""
+def parse_answer(result: Any) -> Score:
+    """Convert an answer extractor's result. The score has the field `answer`, unless the completion has no answer."""
     if result is None:
         return Score(None)
-    if not isinstance(result, str) and _finite(result) is None:
+    if not isinstance(result, str) and _finite_or_none(result) is None:
         return Score(None, error=f"it returned {excerpt(result)}, which is neither text, a number nor None")
-    return Score(None, {"answer": answer} if (answer := str(_plain(result)).strip()) else {})
+    answer = str(_to_python(result)).strip()
+    if not answer:
+        return Score(None)
+    return Score(None, {"answer": answer})
 
 
-def read_score(result: Any) -> Score:
-    value, fields = result, {}
+def parse_score(result: Any) -> Score:
+    """Convert a reward function's result: a number, None, or a mapping with the key `score` and extra fields."""
+    value = result
+    fields = {}
     if isinstance(result, Mapping):
         if "score" not in result:
             return Score(None, error=f"it returned {excerpt(result)}, which has no key 'score'")
-        value, fields = result["score"], {str(key): _field(item) for key, item in result.items() if key != "score"}
+        value = result["score"]
+        fields = {str(key): _loggable(item) for key, item in result.items() if key != "score"}
+
     if value is None:
         return Score(None, fields)
-    if (number := _finite(value)) is None:
+    reward = _finite_or_none(value)
+    if reward is None:
         return Score(None, error=f"it returned {excerpt(value)}, which is not a finite number")
-    return Score(number, fields)
+    return Score(reward, fields)
 
 
-def _plain(value: Any) -> Any:
-    """NumPy's and torch's values as Python's."""
+def _to_python(value: Any) -> Any:
+    """Convert a NumPy or torch value to a Python number or list."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _finite(value: Any) -> float | None:
-    value = _plain(value)
+def _finite_or_none(value: Any) -> float | None:
+    value = _to_python(value)
+    if not isinstance(value, numbers.Number):
+        return None
     try:
-        number = float(value) if isinstance(value, numbers.Number) else math.nan  # type: ignore[arg-type]
+        number = float(value)  # type: ignore[arg-type]
     except (OverflowError, TypeError, ValueError):
         return None
     return number if math.isfinite(number) else None
 
 
-def _field(value: Any) -> float | str | None:
-    if value is None or isinstance(_plain(value), numbers.Number):
-        return _finite(value)
-    return str(value)[:2000]
+def _loggable(value: Any) -> float | str | None:
+    """Convert an extra field to a value that can be written as JSON."""
+    if value is None or isinstance(_to_python(value), numbers.Number):
+        return _finite_or_none(value)
+    return str(value)[:_MAX_FIELD_CHARACTERS]

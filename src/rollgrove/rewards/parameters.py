@@ -1,8 +1,13 @@
-"""Filling a function's parameters by name."""
+"""Fill a reward function's parameters by name.
+
+The values on offer are called *inputs* here: `completion`, `prompt`, `answer`, `row` and so on. A function that takes
+the input `completions` is a *group reward*: it is called once for a whole group, and returns a list.
+"""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from inspect import Parameter
 from typing import Any
 
 from rollgrove.errors import InputError
@@ -10,121 +15,189 @@ from rollgrove.rewards.outcomes import Arguments
 from rollgrove.types import Prompt, Trajectory
 from rollgrove.utils.text import did_you_mean, excerpt
 
-_OF_PROMPT = {"prompt": "text", "messages": "messages", "answer": "answer", "row": "row"}
-_BY_THEIR_NAMES = {name: name for name in ("tokens", "finish_reason", "turns", "environment_reward", "environment")}
-_OF_COMPLETION = {"completion": "text"} | _BY_THEIR_NAMES
-_OF_GROUP = {"completions": "text"} | _BY_THEIR_NAMES
+# These tables map the name of an input to the attribute of `Prompt` or `Trajectory` that holds its value.
+_PROMPT_INPUTS = {"prompt": "text", "messages": "messages", "answer": "answer", "row": "row"}
+_TRAJECTORY_INPUTS = {name: name for name in ("tokens", "finish_reason", "turns", "environment_reward", "environment")}
+_SINGLE_INPUTS = {"completion": "text"} | _TRAJECTORY_INPUTS
+_GROUP_INPUTS = {"completions": "text"} | _TRAJECTORY_INPUTS
 
 Source = str | tuple[str]
-"""One of our names, or `row.column`. In a list, it is repeated for each reply of the group."""
+"""The source of a parameter's value: the name of an input, or a path into the row such as `row.extra_info.level`.
+
+A one-element tuple (`[answer]` in YAML) means a list that repeats the value for each completion of the group.
+"""
 
 
 @dataclass(frozen=True)
 class Parameters:
+    """The recipe for building a function's arguments."""
+
     sources: Mapping[str, Source]
-    """What fills each parameter."""
+    """The source of each parameter that is filled from the sample."""
     required: frozenset[str]
+    """The inputs that go to a parameter without a default."""
     kwargs: Mapping[str, Any]
+    """The constant arguments from the config."""
 
     @property
     def taken(self) -> set[str]:
-        """Which of our values the function takes."""
-        return set(map(_origin, self.sources.values()))
+        """The inputs that the function receives."""
+        return set(map(_input_name, self.sources.values()))
 
-    def calls(self, prompt: Prompt, trajectories: Sequence[Trajectory]) -> list[Arguments]:
-        """The arguments of each call that a group needs."""
-        shared = {name: getattr(prompt, field) for name, field in _OF_PROMPT.items()}
-        completions = len(trajectories) if "completions" in self.taken else None
-        if completions:
-            own = [
-                {name: [getattr(completion, field) for completion in trajectories] for name, field in _OF_GROUP.items()}
-            ]
+    def build_arguments(self, prompt: Prompt, trajectories: Sequence[Trajectory]) -> list[Arguments]:
+        """Return the arguments of the calls that score a group: one call for each trajectory, or one for all."""
+        prompt_inputs = {name: getattr(prompt, attribute) for name, attribute in _PROMPT_INPUTS.items()}
+        group_size = len(trajectories) if "completions" in self.taken else None
+        if group_size:
+            group_inputs = {
+                name: [getattr(trajectory, attribute) for trajectory in trajectories]
+                for name, attribute in _GROUP_INPUTS.items()
+            }
+            inputs_by_call = [group_inputs]
         else:
-            own = [
-                {name: getattr(completion, field) for name, field in _OF_COMPLETION.items()}
-                for completion in trajectories
+            inputs_by_call = [
+                {name: getattr(trajectory, attribute) for name, attribute in _SINGLE_INPUTS.items()}
+                for trajectory in trajectories
             ]
 
-        def read(source: Source, value: Any) -> Any:
-            for key in _path(source).split("."):
-                value = (value or {}) if key == "*" else value.get(key) if isinstance(value, Mapping) else None
-            return [value] * len(trajectories) if isinstance(source, tuple) else value
+        environments = []
+        if "environment" in self.taken:
+            environments = [trajectory.environment for trajectory in trajectories]
 
-        environments = [completion.environment for completion in trajectories] if "environment" in self.taken else []
-        filled = ({name: read(source, shared | values) for name, source in self.sources.items()} for values in own)
-        return [Arguments(values | dict(self.kwargs), completions, environments) for values in filled]
+        calls = []
+        for call_inputs in inputs_by_call:
+            inputs = prompt_inputs | call_inputs
+            values = {name: _look_up(source, inputs, len(trajectories)) for name, source in self.sources.items()}
+            calls.append(Arguments(values | dict(self.kwargs), group_size, environments))
+        return calls
+
+
+def _look_up(source: Source, inputs: Mapping[str, Any], group_size: int) -> Any:
+    """Return the value at the source's path. A missing value is None, or `{}` if the path ends in `.*`."""
+    value: Any = inputs
+    for key in _path(source).split("."):
+        if key == "*":
+            value = value or {}
+        elif isinstance(value, Mapping):
+            value = value.get(key)
+        else:
+            value = None
+    if isinstance(source, tuple):
+        return [value] * group_size
+    return value
 
 
 def _path(source: Source) -> str:
     return source if isinstance(source, str) else source[0]
 
 
-def _origin(source: Source) -> str:
+def _input_name(source: Source) -> str:
+    """Return the input that a source starts from: `row` for `row.level`."""
     return _path(source).partition(".")[0]
 
 
-def _offer(label: str, renamed: Mapping[str, Source], named: Collection[str]) -> Mapping[str, Source]:
-    grouped = "completions" in (renamed.values() if renamed else named)
-    ours = [*(_OF_GROUP if grouped else _OF_COMPLETION), *_OF_PROMPT]
-    for name, source in renamed.items():
-        if (path := _path(source)) not in ours and not path.startswith("row."):
-            raise InputError(
-                f"{label} has {name}: {path} in its arguments.{did_you_mean(path, ours)} Use {', '.join(ours)} or "
-                "row.column."
-            )
-    # A function that takes any keyword should not be bound to the trainer's process by that.
-    return renamed or {name: name for name in ours if name != "environment" or name in named}
-
-
-def read_parameters(
+def bind_parameters(
     label: str,
     function: Callable[..., Any],
     kwargs: Mapping[str, Any],
     columns: Collection[str],
-    renamed: Mapping[str, Source] | None = None,
+    argument_sources: Mapping[str, Source] | None = None,
 ) -> Parameters:
-    """Refuse a function that can't be called. `label` names it, and `columns` are the data's, for messages."""
+    """Decide what fills each parameter of `function`. Raise `InputError` if it can't be called.
+
+    `kwargs` and `argument_sources` are the `kwargs` and `arguments` of the function's config entry. `label` names the
+    function in error messages, and `columns` are the dataset's.
+    """
     try:
-        signature = inspect.signature(function).parameters.values()
+        parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
-        raise InputError(f"{label} has no parameters that can be read. Wrap it in a function.") from None
-    named = {p.name: p for p in signature if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in signature)
-    offered = _offer(label, renamed or {}, named)
+        raise InputError(f"{label} has no signature that Python can inspect. Wrap it in a function.") from None
+    keyword_kinds = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+    keyword_parameters = {parameter.name: parameter for parameter in parameters if parameter.kind in keyword_kinds}
+    has_var_keyword = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters)
+    available = _available_sources(label, argument_sources or {}, keyword_parameters)
+
     for key in kwargs:
-        if key in offered:
-            raise InputError(f"{label} has {key} in its kwargs, but that is filled from each sample.")
-        if key not in named and not takes_any:
-            hint = did_you_mean(key, named) or f" It takes {', '.join(named)}."
+        if key in available:
+            raise InputError(f"{label} has {key} in its kwargs, but that is filled from each sample. Remove it.")
+        if key not in keyword_parameters and not has_var_keyword:
+            hint = did_you_mean(key, keyword_parameters) or f" It takes {', '.join(keyword_parameters)}."
             raise InputError(f"{label} has {key} in its kwargs, but no such parameter.{hint}")
-    for p in signature:
-        if p.default is p.empty and p.kind is p.POSITIONAL_ONLY:
-            raise InputError(f"{label} takes {p.name} by position only, but parameters are filled by name.")
-        if p.name not in named or p.name in offered or p.name in kwargs:
-            continue
-        built_in = getattr(function, "__module__", "").startswith("rollgrove.")
-        # Left at its default, it would look as if it had the column's value.
-        if p.name in columns and not built_in and not renamed:
-            raise InputError(
-                f"{label} has a parameter {p.name}, but columns are not passed by name. Take row instead and read "
-                f"row[{p.name!r}], or set {p.name} in the entry's kwargs."
-            )
-        if p.default is p.empty and built_in:
-            raise InputError(
-                f"{label} needs {p.name}. Write its entry as {{function: ..., kwargs: {{{p.name}: ...}}}}."
-            )
-        if p.default is p.empty:
-            raise InputError(
-                f"{label} has a parameter {p.name}, which nothing fills.{did_you_mean(p.name, offered)} Parameters are "
-                f"filled by name from {', '.join(offered)} and the entry's kwargs. row has {excerpt(list(columns))}. "
-                "To keep other names, give the entry `arguments`."
-            )
-    sources = {name: source for name, source in offered.items() if name in named or takes_any}
-    if set(map(_origin, sources.values())) <= _OF_PROMPT.keys():
-        wanted = next((name for name, source in offered.items() if source in ("completion", "completions")), None)
-        cure = f"Give it a parameter named {wanted}." if wanted else "Name completion in its arguments."
-        raise InputError(f"{label} never sees the reply. {cure}")
-    required = (
-        source for name, source in sources.items() if name in named and named[name].default is named[name].empty
+
+    for parameter in parameters:
+        if parameter.default is Parameter.empty and parameter.kind is Parameter.POSITIONAL_ONLY:
+            raise InputError(f"{label} takes {parameter.name} by position only, but parameters are filled by name.")
+        if parameter.name in keyword_parameters and parameter.name not in available and parameter.name not in kwargs:
+            _check_unfilled(label, function, parameter, available, columns, has_arguments=bool(argument_sources))
+
+    sources = {name: source for name, source in available.items() if name in keyword_parameters or has_var_keyword}
+    _check_receives_completion(label, sources, available)
+    required = frozenset(
+        _input_name(source)
+        for name, source in sources.items()
+        if name in keyword_parameters and keyword_parameters[name].default is Parameter.empty
     )
-    return Parameters(sources, frozenset(map(_origin, required)), kwargs)
+    return Parameters(sources, required, kwargs)
+
+
+def _available_sources(
+    label: str, argument_sources: Mapping[str, Source], parameter_names: Collection[str]
+) -> Mapping[str, Source]:
+    """Return the parameter names that can be filled, with their sources. `argument_sources` replaces the defaults."""
+    if argument_sources:
+        is_group_reward = "completions" in argument_sources.values()
+    else:
+        is_group_reward = "completions" in parameter_names
+    trajectory_inputs = _GROUP_INPUTS if is_group_reward else _SINGLE_INPUTS
+    inputs = [*trajectory_inputs, *_PROMPT_INPUTS]
+
+    for name, source in argument_sources.items():
+        path = _path(source)
+        if path not in inputs and not path.startswith("row."):
+            raise InputError(
+                f"{label} has {name}: {path} in its arguments, but there is no such value.{did_you_mean(path, inputs)} "
+                f"Use {', '.join(inputs)} or row.column."
+            )
+    if argument_sources:
+        return argument_sources
+    # `**kwargs` alone does not get `environment`, which would force the function to run in the trainer's process.
+    return {name: name for name in inputs if name != "environment" or name in parameter_names}
+
+
+def _check_unfilled(
+    label: str,
+    function: Callable[..., Any],
+    parameter: Parameter,
+    available: Collection[str],
+    columns: Collection[str],
+    *,
+    has_arguments: bool,
+) -> None:
+    """Raise `InputError` unless this parameter, which gets no value, can safely keep its default."""
+    name = parameter.name
+    is_builtin = getattr(function, "__module__", "").startswith("rollgrove.")
+    # This is an error even with a default: the user expects the column's value, and would silently get the default.
+    if name in columns and not is_builtin and not has_arguments:
+        raise InputError(
+            f"{label} has a parameter {name}, but columns are not passed by name. Take row instead and read "
+            f"row[{name!r}], or set {name} in the entry's kwargs."
+        )
+    if parameter.default is not Parameter.empty:
+        return
+    if is_builtin:
+        raise InputError(f"{label} needs {name}. Write its entry as {{function: ..., kwargs: {{{name}: ...}}}}.")
+    raise InputError(
+        f"{label} has a parameter {name}, which nothing fills.{did_you_mean(name, available)} Parameters are "
+        f"filled by name from {', '.join(available)} and the entry's kwargs. row has {excerpt(list(columns))}. "
+        "To keep other parameter names, map them in the entry's `arguments`."
+    )
+
+
+def _check_receives_completion(label: str, sources: Mapping[str, Source], available: Mapping[str, Source]) -> None:
+    """Raise `InputError` if the function gets only prompt inputs, which are the same for the whole group."""
+    if any(_input_name(source) not in _PROMPT_INPUTS for source in sources.values()):
+        return
+    for name, source in available.items():
+        if source in ("completion", "completions"):
+            raise InputError(f"{label} never sees the completion. Give it a parameter named {name}.")
+    raise InputError(f"{label} never sees the completion. Map a parameter to completion in the entry's arguments.")

@@ -1,4 +1,7 @@
-"""Functions that were written for TRL or verl can often be called by our rules, and then score wrongly."""
+"""Detect reward functions that were written for TRL or verl.
+
+Such a function often has a signature that rollgrove can call, but then silently computes wrong rewards.
+"""
 
 import dis
 import inspect
@@ -9,53 +12,75 @@ from typing import Any
 from rollgrove.errors import InputError
 from rollgrove.rewards.functions import LoadedFunction, without_partials
 
-_THEIR_NAMES = {
-    **dict.fromkeys(("ground_truth", "solution", "final_answer", "answers"), "answer"),
+# Parameter names that are common in TRL and verl, and rollgrove's name for the same value.
+_FOREIGN_NAMES = {
+    "ground_truth": "answer",
+    "solution": "answer",
+    "final_answer": "answer",
+    "answers": "answer",
     "prompts": "prompt",
     "completion_ids": "tokens",
     "solution_str": "completion",
-    **dict.fromkeys(("extra_info", "data_source"), "row"),
+    "extra_info": "row",
+    "data_source": "row",
 }
 
 
 def signature_notices(reward: LoadedFunction) -> list[str]:
-    """Notices for the plan. What is all but certain is refused."""
-    label, parameters = f"the reward {reward.name}", inspect.signature(reward.function).parameters
+    """Return notices about likely mistakes in a reward's signature. Raise `InputError` if one is almost certain."""
+    parameters = inspect.signature(reward.function).parameters
     unfilled = parameters.keys() - reward.parameters.sources.keys() - reward.parameters.kwargs.keys()
     notices = [
-        f"{label} has a parameter {name}, which keeps its default. Here that value comes as {_THEIR_NAMES[name]}."
-        for name in sorted(_THEIR_NAMES.keys() & unfilled)
+        f"the reward {reward.name} has a parameter {name}, which keeps its default. rollgrove passes that value as "
+        f"{_FOREIGN_NAMES[name]}."
+        for name in sorted(_FOREIGN_NAMES.keys() & unfilled)
     ]
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    instructions = list(_instructions(reward.function))
-    if "completions" in parameters and ("answer" in parameters or (takes_any and "answer" in _named(instructions))):
-        problem = (
-            f"{label} seems to expect answer as a list, as TRL passes it, but a group has one answer, and gets it "
-            "once. For a list, give its entry arguments: {completions: completions, answer: [answer]}."
+
+    has_var_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    instructions = list(_bytecode(reward.function))
+    uses_answer = "answer" in parameters or (has_var_keyword and "answer" in _names_in(instructions))
+    if "completions" in parameters and uses_answer:
+        message = (
+            f"the reward {reward.name} seems to expect answer as a list, as TRL passes it, but rollgrove passes the "
+            "group's answer as a single value. To get a list, add this to the reward's entry: "
+            "arguments: {completions: completions, answer: [answer]}."
         )
-        zips = [names for names in _zipped(instructions) if "answer" in names]
-        if any(takes_any or "completions" in names for names in zips):  # the replies would meet the answer's letters
-            raise InputError(problem)
-        notices += [problem] * bool(takes_any or zips)
+        zips_with_answer = [names for names in _zip_arguments(instructions) if "answer" in names]
+        # zip(completions, answer) would pair the completions with the characters of the answer.
+        if any(has_var_keyword or "completions" in names for names in zips_with_answer):
+            raise InputError(message)
+        if has_var_keyword or zips_with_answer:
+            notices.append(message)
     return notices
 
 
-def _instructions(function: Callable[..., Any]) -> Iterator[dis.Instruction]:
-    """Unlike the source, they are there for a function that was typed into a console too."""
+def _bytecode(function: Callable[..., Any]) -> Iterator[dis.Instruction]:
+    """Yield the instructions of a function, and of the functions and comprehensions inside it.
+
+    Unlike the source code, they are also available for a function that was typed into a console.
+    """
     function = inspect.unwrap(without_partials(function))
-    codes = [getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)]
-    for code in filter(inspect.iscode, codes):
-        codes += code.co_consts
-        yield from dis.get_instructions(code)
+    pending = [getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)]
+    while pending:
+        code = pending.pop(0)
+        if inspect.iscode(code):
+            pending += code.co_consts
+            yield from dis.get_instructions(code)
 
 
-def _zipped(instructions: list[dis.Instruction]) -> Iterator[set[str]]:
-    """For each `zip`, what is named up to the next call."""
-    for at, instruction in enumerate(instructions):
+def _zip_arguments(instructions: list[dis.Instruction]) -> Iterator[set[str]]:
+    """Yield the names in the arguments of each `zip`: all that appear between `zip` and the next call."""
+    for index, instruction in enumerate(instructions):
         if instruction.argval == "zip":
-            yield _named(itertools.takewhile(lambda each: "CALL" not in each.opname, instructions[at:]))
+            yield _names_in(itertools.takewhile(lambda later: "CALL" not in later.opname, instructions[index:]))
 
 
-def _named(instructions: Iterable[dis.Instruction]) -> set[str]:
-    values = (each.argval if isinstance(each.argval, tuple) else (each.argval,) for each in instructions)
-    return {name for some in values for name in some if isinstance(name, str)}
+def _names_in(instructions: Iterable[dis.Instruction]) -> set[str]:
+    """Return the variable names and string constants that the instructions refer to."""
+    values: list[object] = []
+    for instruction in instructions:
+        if isinstance(instruction.argval, tuple):
+            values += instruction.argval
+        else:
+            values.append(instruction.argval)
+    return {value for value in values if isinstance(value, str)}

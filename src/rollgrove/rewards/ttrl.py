@@ -1,4 +1,4 @@
-"""Test-time RL: a way to score a group without its label, against the answer that most of its replies give."""
+"""Test-time RL (TTRL): score a group without its label, using the majority answer of its completions as the label."""
 
 import statistics
 from collections.abc import Awaitable, Callable, Mapping
@@ -9,78 +9,121 @@ from rollgrove.rewards.scorer import Scorer
 from rollgrove.rewards.voting import VoteTally, count_votes
 from rollgrove.types import Group, Metrics, Prompt, Score, Trajectory, Vote
 
-# Close votes move by chance, even in a healthy run. A vote that moves with this majority has been trained to.
-_FIRM_MAJORITY = 0.75
+# A narrow majority changes by chance, even in a healthy run. If a new answer wins with this share of the votes, it is
+# the training that has changed the answer.
+_STRONG_MAJORITY = 0.75
 
-MoreVotes = Callable[[int, int], Awaitable[list[Trajectory]]]
-"""From the number of votes so far and the winner's lead, to the next replies, or none."""
+SampleVotesFn = Callable[[int, int], Awaitable[list[Trajectory]]]
+"""A function that samples the next round of completions, or returns an empty list to end the vote.
+
+Its arguments are the number of votes so far and the current winner's lead (`VoteTally.lead`).
+"""
 
 
 class TtrlScorer:
-    def __init__(self, scorer: Scorer, trained: int) -> None:
-        self._scorer, self._trained = scorer, trained
+    """The scorer of a TTRL run. All completions of a prompt vote, and the first `num_trained` become its group."""
+
+    def __init__(self, scorer: Scorer, num_trained: int) -> None:
+        self._scorer = scorer
+        self._num_trained = num_trained
         self._first_votes: dict[int, tuple[int, str]] = {}
-        """By row: the visit that first elected an answer, and that answer."""
+        """The first majority answer of each row, for collapse detection: row index -> (prompt draw number, answer)."""
 
     def state(self) -> dict[str, Any]:
-        return {"first_votes": [[row, visit, answer] for row, (visit, answer) in sorted(self._first_votes.items())]}
+        """Return the state to save in a checkpoint."""
+        return {"first_votes": [[row, draw, answer] for row, (draw, answer) in sorted(self._first_votes.items())]}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._first_votes = {row: (visit, answer) for row, visit, answer in state["first_votes"]}
+        self._first_votes = {row: (draw, answer) for row, draw, answer in state["first_votes"]}
 
-    async def score(self, prompt: Prompt, more: MoreVotes, visit: int | None) -> Group:
-        """All replies vote, and the first ones are kept. The label goes into the metrics, and nowhere else."""
-        trajectories, readings, tally = list[Trajectory](), list[Score](), VoteTally([], [], [])
-        while completions := await more(len(trajectories), tally.lead()):
-            trajectories += completions
-            readings += await self._scorer.read(prompt, completions)
-            tally = await count_votes(self._scorer, readings)
-        winner, kept = tally.winner(range(len(trajectories))), trajectories[: self._trained]
-        voted = None if winner is None else tally.answers[winner]
-        relabelled = replace(prompt, answer=voted)
-        # Without a winner there are no rewards, which is no advantage under any estimator.
-        scores = [Score(None)] * len(kept) if voted is None else (await self._scorer.score(relabelled, kept)).scores
+    async def score(self, prompt: Prompt, sample_votes: SampleVotesFn, draw_number: int | None) -> Group:
+        """Sample completions, take the vote, and score the trained completions against the majority answer.
+
+        `draw_number` is the position of this prompt draw in the run. It is None for a resample (dynamic sampling),
+        which has no such position. The true label, `prompt.answer`, is used for metrics only.
+        """
+        trajectories, tally = await self._collect_votes(prompt, sample_votes)
+        winner = tally.winner(range(len(trajectories)))
+        pseudo_label = None if winner is None else tally.answers[winner]
+        relabelled_prompt = replace(prompt, answer=pseudo_label)
+
+        trained = trajectories[: self._num_trained]
+        if pseudo_label is None:
+            scores = [Score(None)] * len(trained)  # without rewards, no estimator gives the group an advantage
+        else:
+            scores = (await self._scorer.score(relabelled_prompt, trained)).scores
         scores = [failure or score for failure, score in zip(tally.failures, scores, strict=False)]
 
-        agrees = [winner is not None and pool == winner for pool in tally.pools]
-        moved = await self._moved(prompt.row_index, visit, voted)
+        in_majority = [winner is not None and cluster == winner for cluster in tally.clusters]
+        majority_ratio = statistics.fmean(in_majority)
+        vote_moved = await self._vote_moved(prompt.row_index, draw_number, pseudo_label)
+        vote_overturned = vote_moved
+        if vote_moved:
+            vote_overturned = float(majority_ratio >= _STRONG_MAJORITY)
         metrics: Metrics = {
-            "majority_ratio": statistics.fmean(agrees),
-            "majority_voting_reward": statistics.fmean(agrees[: self._trained]),
-            "abstained": statistics.fmean(pool is None for pool in tally.pools),
+            "majority_ratio": majority_ratio,
+            "majority_voting_reward": statistics.fmean(in_majority[: self._num_trained]),
+            "abstained": statistics.fmean(cluster is None for cluster in tally.clusters),
             "failed_votes": statistics.fmean(failure is not None for failure in tally.failures),
             "no_winner": float(winner is None),
-            "vote_moved": moved,
-            "vote_overturned": moved and float(statistics.fmean(agrees) >= _FIRM_MAJORITY),
-            **await self._against_label(prompt.answer, tally, winner, agrees[: self._trained]),
+            "vote_moved": vote_moved,
+            "vote_overturned": vote_overturned,
         }
-        tokens = sum(sum(completion.loss_mask) for completion in trajectories)
-        return Group(relabelled, kept, scores, vote=Vote(voted, tally.answers, sum(agrees), tokens, metrics))
+        metrics |= await self._label_metrics(prompt.answer, pseudo_label, tally, in_majority[: self._num_trained])
 
-    async def _moved(self, row: int, visit: int | None, voted: str | None) -> float | None:
-        """Whether the vote differs from the row's first. A checkpoint may hold a vote of a step that is then redone."""
-        if voted is None or visit is None:  # a visit that dynamic sampling added has no place in the order
-            return None
-        first_visit, first = self._first_votes.setdefault(row, (visit, voted))
-        if first_visit >= visit:
-            return None
-        (same,) = await self._scorer.compare([first], [voted])
-        return None if same.reward is None else 1 - same.reward
+        num_tokens = sum(sum(trajectory.loss_mask) for trajectory in trajectories)
+        vote = Vote(pseudo_label, tally.answers, sum(in_majority), num_tokens, metrics)
+        return Group(relabelled_prompt, trained, scores, vote=vote)
 
-    async def _against_label(self, label: Any, tally: VoteTally, winner: int | None, agrees: list[bool]) -> Metrics:
+    async def _collect_votes(self, prompt: Prompt, sample_votes: SampleVotesFn) -> tuple[list[Trajectory], VoteTally]:
+        """Sample completions round by round, and return them all with their vote count."""
+        trajectories: list[Trajectory] = []
+        extractions: list[Score] = []
+        tally = VoteTally(answers=[], clusters=[], failures=[])
+        while True:
+            new_trajectories = await sample_votes(len(trajectories), tally.lead())
+            if not new_trajectories:
+                return trajectories, tally
+            trajectories += new_trajectories
+            extractions += await self._scorer.extract_answers(prompt, new_trajectories)
+            tally = await count_votes(self._scorer, extractions)
+
+    async def _vote_moved(self, row_index: int, draw_number: int | None, pseudo_label: str | None) -> float | None:
+        """Return 1 if the majority answer differs from the row's first one, 0 if not, and None if that is unknown."""
+        if pseudo_label is None or draw_number is None:
+            return None
+        first_draw_number, first_answer = self._first_votes.setdefault(row_index, (draw_number, pseudo_label))
+        # Either this is the row's first vote, or the checkpoint held a vote of a step that is now being repeated.
+        if first_draw_number >= draw_number:
+            return None
+        (is_same,) = await self._scorer.compare([first_answer], [pseudo_label])
+        if is_same.reward is None:
+            return None
+        return 1 - is_same.reward
+
+    async def _label_metrics(
+        self, label: Any, pseudo_label: str | None, tally: VoteTally, in_majority: list[bool]
+    ) -> Metrics:
+        """Return the metrics that need the true label, or none if it is missing or can't be compared.
+
+        `in_majority` says for each trained completion whether it voted for the pseudo-label.
+        """
         assert self._scorer.extractor is not None
-        if label is None or self._scorer.extractor.grader.gold_of(label) is None:
+        if label is None or self._scorer.extractor.grader.parse_gold(label) is None:
             return {}
-        voted, kept = None if winner is None else tally.answers[winner], tally.answers[: self._trained]
-        distinct = [answer for answer in dict.fromkeys([voted, *kept]) if answer is not None]
-        verdicts = await self._scorer.compare([label] * len(distinct), distinct)
-        if any(verdict.reward is None for verdict in verdicts):
+
+        trained_answers = tally.answers[: self._num_trained]
+        distinct = [answer for answer in dict.fromkeys([pseudo_label, *trained_answers]) if answer is not None]
+        comparisons = await self._scorer.compare([label] * len(distinct), distinct)
+        if any(comparison.reward is None for comparison in comparisons):
             return {}
-        right = {answer for answer, verdict in zip(distinct, verdicts, strict=True) if verdict.reward}
-        truths = [answer in right for answer in kept]
+
+        correct = {answer for answer, comparison in zip(distinct, comparisons, strict=True) if comparison.reward}
+        is_correct = [answer in correct for answer in trained_answers]
+        rewards_agree = [by_vote == by_label for by_vote, by_label in zip(in_majority, is_correct, strict=True)]
         return {
-            "label_accuracy": float(voted in right),
-            "reward_accuracy": statistics.fmean(a == b for a, b in zip(agrees, truths, strict=True)),
-            "ground_truth_reward": statistics.fmean(truths),
-            f"pass@{self._trained}": float(any(truths)),
+            "label_accuracy": float(pseudo_label in correct),
+            "reward_accuracy": statistics.fmean(rewards_agree),
+            "ground_truth_reward": statistics.fmean(is_correct),
+            f"pass@{self._num_trained}": float(any(is_correct)),
         }

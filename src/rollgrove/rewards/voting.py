@@ -1,4 +1,7 @@
-"""Taking a vote among replies."""
+"""Majority voting over the completions of one prompt, for TTRL and maj@k.
+
+Equivalent answers, such as 1/2 and 0.5, form one cluster, and their votes count together.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,56 +13,81 @@ from rollgrove.types import Prompt, Score, Trajectory
 
 @dataclass(frozen=True)
 class VoteTally:
-    """Each list has an entry for each reply."""
+    """The votes of a prompt's completions. Each list is [completions]."""
 
     answers: list[str | None]
-    pools: list[int | None]
-    """The earliest reply whose answer is the same, or None for a reply that abstains."""
+    """The extracted answers, with None where a completion has no answer."""
+    clusters: list[int | None]
+    """The cluster of each answer, as the index of the cluster's first completion. None means no vote."""
     failures: list[Score | None]
+    """A score with the error where the extraction or the comparison failed, and None elsewhere."""
 
     def winner(self, voters: Sequence[int]) -> int | None:
-        """The first of these replies to have voted for the winning answer. Of tied answers, the earliest wins."""
-        counts = Counter(self.pools[voter] for voter in voters if self.pools[voter] is not None)
-        return next((voter for voter in voters if counts and counts[self.pools[voter]] == max(counts.values())), None)
+        """Return the first of the completions `voters` that gave their majority answer. The earliest wins a tie."""
+        counts = Counter(self.clusters[voter] for voter in voters if self.clusters[voter] is not None)
+        if not counts:
+            return None
+        most_votes = max(counts.values())
+        return next(voter for voter in voters if counts[self.clusters[voter]] == most_votes)
 
     def lead(self) -> int:
-        """How many more votes the winner can bear to go to any one other answer. Below 0 if there is no winner."""
-        if (winner := self.winner(range(len(self.pools)))) is None:
+        """Return how many more votes any other answer could get without winning, or -1 if there is no winner."""
+        winner = self.winner(range(len(self.clusters)))
+        if winner is None:
             return -1
-        counts = Counter(pool for pool in self.pools if pool is not None)
-        own = counts.pop(winner)
-        # A tie is enough for an answer that came earlier.
-        return min([own, *(own - votes - (pool < winner) for pool, votes in counts.items())])
+        counts = Counter(cluster for cluster in self.clusters if cluster is not None)
+        winner_votes = counts.pop(winner)
+
+        margins = [winner_votes]  # over an answer that has not appeared yet
+        for cluster, votes in counts.items():
+            margin = winner_votes - votes
+            if cluster < winner:  # an earlier answer needs only a tie
+                margin -= 1
+            margins.append(margin)
+        return min(margins)
 
 
 async def take_vote(scorer: Scorer, prompt: Prompt, trajectories: Sequence[Trajectory]) -> VoteTally:
-    return await count_votes(scorer, await scorer.read(prompt, trajectories))
+    """Extract the answer of each trajectory, and count the votes."""
+    return await count_votes(scorer, await scorer.extract_answers(prompt, trajectories))
 
 
-async def count_votes(scorer: Scorer, readings: Sequence[Score]) -> VoteTally:
-    """A reply's pool depends only on those before it, so later votes change nothing but the counts."""
+async def count_votes(scorer: Scorer, extractions: Sequence[Score]) -> VoteTally:
+    """Cluster the results of `Scorer.extract_answers`.
+
+    An answer's cluster depends only on the answers before it, so later votes change nothing but the counts.
+    """
     assert scorer.extractor is not None
-    answers: list[str | None] = [reading.fields.get("answer") for reading in readings]
-    outcomes: dict[str, int | Score] = {}
-    for number, answer in enumerate(answers):
-        if answer is not None and answer not in outcomes:
-            pooled = {earlier: pool for earlier, pool in outcomes.items() if isinstance(pool, int)}
-            verdicts = await scorer.compare(list(pooled), [answer] * len(pooled))
-            # It must match all of a pool: 5 cm and 5 m each match 5, but not each other.
-            against = {pool for pool, verdict in zip(pooled.values(), verdicts, strict=True) if not verdict.reward}
-            failure = next((verdict for verdict in verdicts if verdict.error is not None), None)
-            outcomes[answer] = failure or next((pool for pool in pooled.values() if pool not in against), number)
-    results = [
-        reading if answer is None else outcomes[answer] for answer, reading in zip(answers, readings, strict=True)
-    ]
-    name = scorer.extractor.read.name
-    return VoteTally(
-        answers,
-        [result if isinstance(result, int) else None for result in results],
-        [
-            replace(result, error=f"The extractor {name} failed: {result.error}")
-            if isinstance(result, Score) and result.error is not None
-            else None
-            for result in results
-        ],
-    )
+    answers: list[str | None] = [extraction.fields.get("answer") for extraction in extractions]
+    cluster_of: dict[str, int] = {}
+    failure_of: dict[str, Score] = {}
+    for index, answer in enumerate(answers):
+        if answer is None or answer in cluster_of or answer in failure_of:
+            continue
+        comparisons = await scorer.compare(list(cluster_of), [answer] * len(cluster_of))
+        errors = [comparison for comparison in comparisons if comparison.error is not None]
+        if errors:
+            failure_of[answer] = errors[0]
+            continue
+        # The answer must match every answer of a cluster: "5 cm" and "5 m" both match "5", but not each other.
+        mismatched = {
+            cluster
+            for cluster, comparison in zip(cluster_of.values(), comparisons, strict=True)
+            if not comparison.reward
+        }
+        cluster_of[answer] = next((cluster for cluster in cluster_of.values() if cluster not in mismatched), index)
+
+    tally = VoteTally(answers, clusters=[], failures=[])
+    for answer, extraction in zip(answers, extractions, strict=True):
+        cluster = None
+        failure: Score | None = extraction
+        if answer is not None:
+            cluster = cluster_of.get(answer)
+            failure = failure_of.get(answer)
+        tally.clusters.append(cluster)
+        if failure is None or failure.error is None:
+            tally.failures.append(None)
+        else:
+            message = f"The extractor {scorer.extractor.read.name} failed: {failure.error}"
+            tally.failures.append(replace(failure, error=message))
+    return tally

@@ -15,9 +15,9 @@ def test_built_ins_combine_and_are_logged_apart(project):
         {"function": "regex", "kwargs": {"pattern": "[0-9]"}, "weight": 0.5, "name": "format"},
         {"function": "overlong", "kwargs": {"buffer": 2}, "weight": 2},
     ]
-    line = project.train(reward=entries).metrics[0]
-    parts = [line[f"reward/parts/{name}"] for name in ("last_number", "format", "overlong")]
-    assert line["reward/mean"] == pytest.approx(parts[0] + 0.5 * parts[1] + 2 * parts[2])
+    record = project.train(reward=entries).metrics[0]
+    parts = [record[f"reward/parts/{name}"] for name in ("last_number", "format", "overlong")]
+    assert record["reward/mean"] == pytest.approx(parts[0] + 0.5 * parts[1] + 2 * parts[2])
     lengths = [len(sample["tokens"]) for sample in project.lines("run/rollouts/step-000001.jsonl")]
     assert parts[2] == pytest.approx(-sum(max(0, length - 4) / 2 for length in lengths) / 8) and parts[2] < 0
 

@@ -3,6 +3,7 @@
 import asyncio
 import email.utils
 import json
+import logging
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -25,16 +26,18 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with server.lock:
             server.requests.append({"at": time.time(), "path": self.path, "headers": self.headers, "body": body})
-            completion = server.script.pop(0) if server.script else server.usual(body["messages"][0]["content"])
+            response = (
+                server.script.pop(0) if server.script else server.default_response(body["messages"][0]["content"])
+            )
             server.busy += 1
             server.most_busy = max(server.most_busy, server.busy)
         time.sleep(server.delay)
         with server.lock:
             server.busy -= 1
-        if completion == "silence":
+        if response == "silence":
             server.closing.wait(10)
-        elif completion != "hang up":
-            status, headers, text = completion
+        elif response != "hang up":
+            status, headers, text = response
             self.send_response(status)
             for name, value in ({"Content-Length": len(text.encode())} | headers).items():
                 self.send_header(name, str(value))
@@ -51,7 +54,11 @@ def server(monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         vars(server).update(script=[], requests=[], busy=0, most_busy=0, delay=0)
-        server.lock, server.closing, server.usual = threading.Lock(), threading.Event(), lambda _: verdict("Score: 7")
+        server.lock, server.closing, server.default_response = (
+            threading.Lock(),
+            threading.Event(),
+            lambda _: verdict("Score: 7"),
+        )
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -138,9 +145,18 @@ def test_a_refusal_is_not_retried_and_shows_no_key(server, monkeypatch):
     assert [request["headers"]["Authorization"] for request in server.requests] == ["Bearer sk-123"]
 
 
+def test_a_retry_is_logged_without_the_key(server, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "rollgrove")
+    monkeypatch.setenv("JUDGE_KEY", "sk-123")
+    server.script = [(429, {}, "too many requests for sk-123")]
+    ask(server, api_key_env="JUDGE_KEY")
+    assert "the judge at 127.0.0.1 failed" in caplog.text and "429" in caplog.text
+    assert "sk-123" not in caplog.text
+
+
 def test_a_run_with_a_judge_keeps_to_its_concurrency(project, server):
     server.script, server.delay = [FAULTS["429"], FAULTS["500"], FAULTS["html"], "hang up"], 0.2
-    server.usual = lambda question: verdict(f"Score: {len(question) % 10}")
+    server.default_response = lambda question: verdict(f"Score: {len(question) % 10}")
     entry = {"function": "judge", "kwargs": {"url": server.url, "model": "m"}, "concurrency": 3}
     run = project.train("reward.workers=1", reward=entry)
     assert server.most_busy == 3 and len(server.requests) == 16 + 4
@@ -149,6 +165,6 @@ def test_a_run_with_a_judge_keeps_to_its_concurrency(project, server):
 
 
 def test_a_judge_that_is_down_stops_the_run(project, server):
-    server.usual = lambda _: FAULTS["500"]
+    server.default_response = lambda _: FAULTS["500"]
     with pytest.raises(RunError, match="it answered 500"):
         project.train(reward={"function": "judge", "kwargs": {"url": server.url, "model": "m", "retries": 0}})

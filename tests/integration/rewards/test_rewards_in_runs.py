@@ -13,7 +13,7 @@ def test_an_edit_during_the_run_does_not_reach_a_replaced_worker(project):
     code = "import os\ndef digits(completion):\n    if not os.path.exists('edited'):\n        open('edited', 'w')\n"
     code += "        open('rewards.py', 'w').close()\n        os._exit(1)\n    return 5\n"
     (project.path / "rewards.py").write_text(code)
-    assert [line["reward/mean"] for line in project.train("reward.workers=1").metrics] == [5, 5]
+    assert [record["reward/mean"] for record in project.train("reward.workers=1").metrics] == [5, 5]
 
 
 @both_ways
@@ -21,7 +21,7 @@ def test_a_reward_that_always_raises_stops_the_run_with_traceback_and_sample(pro
     (project.path / "rewards.py").write_text("def digits(completion, row):\n    return row['absent']\n")
     with pytest.raises(RunError) as error:
         project.train(f"reward.workers={workers}", "train.steps=50")
-    for part in ('rewards.py", line 2', "KeyError: 'absent'", "prompt: '", "reply: '"):
+    for part in ('rewards.py", line 2', "KeyError: 'absent'", "prompt: '", "completion: '"):
         assert part in str(error.value)
     assert project.lines("run/metrics.jsonl") == []
 
@@ -29,9 +29,9 @@ def test_a_reward_that_always_raises_stops_the_run_with_traceback_and_sample(pro
 def test_failed_samples_are_left_out_and_counted(project, capsys):
     run = project.train("reward.max_failure_rate=0.9", reward=lambda tokens: tokens[-1] / (tokens[0] % 3))
     samples = project.lines("run/rollouts/step-000001.jsonl")
-    failed = [line for line in samples if line["reward"] is None]
+    failed = [sample for sample in samples if sample["reward"] is None]
     assert 0 < len(failed) == run.metrics[0]["reward/failed"] < 8
-    assert all(line["advantage"] is None and "ZeroDivisionError" in line["reward_error"] for line in failed)
+    assert all(sample["advantage"] is None and "ZeroDivisionError" in sample["reward_error"] for sample in failed)
     assert run.metrics[0]["reward/mean"] == pytest.approx(sum(s["reward"] or 0 for s in samples) / (8 - len(failed)))
     assert "ZeroDivisionError" in capsys.readouterr().err
 
@@ -71,7 +71,7 @@ def test_a_closure_in_a_script_without_a_main_guard(project):
 def test_a_reward_that_was_written_for_another_trainer(project, capsys):
     def zipped(completions, answer, **kwargs):
         assert len(answer) == len(completions) and answer[0] == answer[-1]
-        return [len(completion) / len(each) for completion, each in zip(completions, answer, strict=True)]
+        return [len(completion) / len(gold) for completion, gold in zip(completions, answer, strict=True)]
 
     def by_keyword(completions, **kwargs):
         return [a == b for a, b in zip(completions, kwargs["answer"], strict=False)]
@@ -79,13 +79,13 @@ def test_a_reward_that_was_written_for_another_trainer(project, capsys):
     for reward in (zipped, by_keyword, lambda completions, answer: [*zip(completions, answer, strict=False)]):
         with pytest.raises(InputError, match="seems to expect answer as a list") as refusal:
             project.train(reward=reward)
-    cure = yaml.safe_load(re.search(r"arguments: \{.*\}", str(refusal.value))[0])
-    sound = [
+    suggested_entry = yaml.safe_load(re.search(r"arguments: \{.*\}", str(refusal.value))[0])
+    valid = [
         lambda completions, answer, tokens: [a == answer or len(b) for a, b in zip(completions, tokens, strict=True)],
         lambda completions, **_: [0] * len(completions),
         "last_number",
     ]
-    assert project.train(reward=[{"function": zipped, **cure}, *sound]).metrics[0]["reward/failed"] == 0
+    assert project.train(reward=[{"function": zipped, **suggested_entry}, *valid]).metrics[0]["reward/failed"] == 0
     assert "notice" not in capsys.readouterr().out
 
     doubtful = [lambda completion, ground_truth=None: 0, lambda completions, answer, **_: [0] * len(completions)]

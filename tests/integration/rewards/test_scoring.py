@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import logging
 import os
+import re
 import sys
 import threading
 import time
@@ -24,15 +26,15 @@ PROMPT = Prompt(3, [1, 2], "2+2?", "4", {"level": 5})
 
 
 def scores(entries, texts=("a", "bb"), **settings):
-    """An entry is a function, or a function with its options."""
+    """Score the texts. An entry is a function, or a pair of a function and its options."""
     entries = [entry if isinstance(entry, tuple) else (entry, {}) for entry in entries]
-    given = {f"given:f{number}": function for number, (function, _) in enumerate(entries)}
-    listed = [{"function": name, **options} for name, (_, options) in zip(given, entries, strict=True)]
+    user_functions = {f"given:f{number}": function for number, (function, _) in enumerate(entries)}
+    listed = [{"function": name, **options} for name, (_, options) in zip(user_functions, entries, strict=True)]
     config = config_with({"reward": {"functions": listed, **settings}})
     completions = [Trajectory(tokens=[7] * len(text), text=text, finish_reason="stop") for text in texts]
 
     async def main():
-        async with Scorer(load_rewards(config, given, PROMPT.row), None, config.reward) as scorer:
+        async with Scorer(load_rewards(config, user_functions, PROMPT.row), None, config.reward) as scorer:
             return await scorer.score(PROMPT, completions)
 
     return Runtime().run(main()).scores
@@ -62,7 +64,7 @@ def test_arguments_fill_parameters_of_other_names(workers):
     def many(texts, levels, answer="unfilled"):
         return [{"score": 1, "saw": json.dumps([texts, levels, answer])}] * 2
 
-    names = {"text": "completion", "level": "row.level", "truth": "answer", "absent": "row.a.b", "spare": "prompt"}
+    names = {"text": "completion", "level": "row.level", "truth": "answer", "absent": "row.a.b", "unused": "prompt"}
     entries = [(one, {"arguments": names}), (many, {"arguments": {"texts": "completions", "levels": ["row.level"]}})]
     fields = scores(entries, workers=workers)[1].fields
     assert json.loads(fields["f0/saw"]) == ["bb", 5, "4", None]
@@ -77,8 +79,8 @@ def test_kinds_of_function_combine_by_weight(workers):
         return np.float32(0.5)
 
     class Callable:
-        async def __call__(self, **given):
-            return len(given["tokens"]) > 1
+        async def __call__(self, **kwargs):
+            return len(kwargs["tokens"]) > 1
 
     entries = [
         (lambda completion: len(completion), {"weight": 10}),
@@ -110,7 +112,7 @@ def test_none_is_no_failure_and_a_short_list_is_one():
         (lambda completion, level: 0, {}, r"row\['level'\]"),
         (lambda completoin: 0, {}, "Did you mean completion?"),
         (lambda completion, /: 0, {}, "by position only"),
-        (lambda answer: 0, {}, "never sees the reply"),
+        (lambda answer: 0, {}, "never sees the completion"),
         (lambda completion, completions: 0, {}, "nothing fills"),
         (lambda completion, scale=1: 0, {"kwargs": {"scael": 2}}, "Did you mean scale?"),
         (lambda completion, answer: 0, {"kwargs": {"answer": 2}}, "filled from each sample"),
@@ -142,6 +144,14 @@ def test_a_worker_that_dies_or_spins_in_c_is_replaced():
     assert "exit status 7" in died.error and spun.timed_out and "SystemExit" in exited.error and fine.reward == 1
 
 
+def test_the_log_shows_a_worker_that_hangs_and_its_replacement(caplog):
+    caplog.set_level(logging.INFO, "rollgrove")
+    scores([lambda completion: completion != "hang" or time.sleep(100)], ["hang", "fine"], workers=1, timeout_s=1)
+    first_pid, second_pid = re.findall(r"starting a reward worker \(pid (\d+)\) for f0", caplog.text)
+    assert f"(pid {first_pid}) gave no result within 1 s" in caplog.text
+    assert f"(pid {second_pid}) is ready after" in caplog.text
+
+
 def test_workers_call_on_their_main_thread():
     parent = os.getpid()
     assert rewards(
@@ -160,7 +170,7 @@ def test_async_functions_run_together_up_to_their_limit(workers):
         state["running"] -= 1
         return state["most"]
 
-    # The last ones wait longer than the time-out for their turn.
+    # The last ones wait longer than the timeout for a free slot.
     assert rewards([(crowd, {"concurrency": 3})], ["x"] * 21, workers=workers, timeout_s=1)[-1] == 3
 
 
@@ -194,13 +204,13 @@ def test_in_process_functions_keep_state_but_cannot_change_the_samples():
     assert seen == [(2, {"level": 5})] * 2
 
 
-def test_a_function_that_cannot_be_sent_names_the_way_out():
+def test_a_function_that_cannot_be_sent_names_the_setting_to_change():
     lock = threading.Lock()
     with pytest.raises(InputError, match=r"reward\.workers=0"):
         scores([lambda completion: lock.locked()])
 
 
-def outcomes(failed, fine):
+def group_with(failed, fine):
     return Group(PROMPT, [Trajectory()] * (failed + fine), [Score(None, error="boom")] * failed + [Score(1)] * fine)
 
 
@@ -209,7 +219,7 @@ def test_the_failure_rate_is_over_the_step_and_the_ones_before():
         limit = FailureLimit(0.25, samples, [{"samples/scored": 64, "reward/failed": failed} for failed in history])
         try:
             for group in groups:
-                limit.check(outcomes(*group))
+                limit.check(group_with(*group))
         except RunError:
             return True
         return False

@@ -18,11 +18,11 @@ TTRL = ["ttrl.votes_per_prompt=12", "reward.functions=last_number", "rollout.max
 
 @pytest.mark.parametrize(("drifting", "warnings"), [(0, 0), (1, 0), (2, 1), (6, 1)])
 def test_overturned_votes_warn_of_a_collapse_once(project, capsys, drifting, warnings):
-    visits = Counter()
+    draws = Counter()
 
     def extractor(completions, prompt):
-        visits[prompt] += 1
-        return [int(visits[prompt] > 1 and sorted(prompts).index(prompt) < drifting)] * len(completions)
+        draws[prompt] += 1
+        return [int(draws[prompt] > 1 and sorted(prompts).index(prompt) < drifting)] * len(completions)
 
     prompts = [row["prompt"] for row in project.lines("train.jsonl")]
     project.train(*TTRL, "train={epochs: 8, prompts_per_step: 6}", extractor=extractor)
@@ -33,7 +33,7 @@ def test_overturned_votes_warn_of_a_collapse_once(project, capsys, drifting, war
 def test_a_reward_that_ignores_the_vote_is_refused(project):
     with pytest.raises(InputError, match="votes would go unused"):
         project.train("ttrl={}")
-    with pytest.raises(InputError, match="reads the replies for it"):
+    with pytest.raises(InputError, match="extracts the answers for this reward"):
         project.train(
             *TTRL, "ttrl.extractor=math", reward={"function": "last_number", "kwargs": {"require_stop": True}}
         )
@@ -68,25 +68,25 @@ def test_labels_present_shuffled_absent_or_unreadable_give_the_same_updates(proj
         assert project.lines(f"{name}/rollouts/step-000006.jsonl") == project.lines(
             "present/rollouts/step-000006.jsonl"
         )
-    assert any(line["grad_norm"] > 0 for line in run.metrics)
+    assert any(record["grad_norm"] > 0 for record in run.metrics)
     assert not [label for label in labels for step in learned if f"'{label}'" in step or f'"{label}"' in step]
 
 
 def test_the_first_completions_are_trained_and_all_are_counted(project):
-    line = project.train(*TTRL).metrics[0]
+    record = project.train(*TTRL).metrics[0]
     project.train(*TTRL, "ttrl=null", "output=plain")
     voted, plain = (project.lines(f"{run}/rollouts/step-000001.jsonl") for run in ("run", "plain"))
     assert [sample["tokens"] for sample in voted] == [sample["tokens"] for sample in plain]
-    assert (line["samples/generated"], line["samples/scored"]) == (24, 8)
-    assert line["tokens/generated"] > 2 * sum(len(sample["tokens"]) for sample in voted)
-    assert line["ttrl/majority_voting_reward"] == line["reward/mean"]
+    assert (record["samples/generated"], record["samples/scored"]) == (24, 8)
+    assert record["tokens/generated"] > 2 * sum(len(sample["tokens"]) for sample in voted)
+    assert record["ttrl/majority_voting_reward"] == record["reward/mean"]
     assert all(sample["reward"] == (sample["vote"] == sample["answer"]) for sample in voted)
 
 
 @pytest.mark.parametrize("call", [2, 5])
 def test_first_votes_survive_a_resume(project, monkeypatch, call):
     run = project.train(*TTRL, "output=unbroken")
-    assert [line["ttrl/revisited"] for line in run.metrics] == [0, 0, 0, 2, 2, 2]
+    assert [record["ttrl/revisited"] for record in run.metrics] == [0, 0, 0, 2, 2, 2]
     signal_at(monkeypatch, LearnerWorker, "train", call, signal.SIGTERM)
     with pytest.raises(Interrupted):
         project.train(*TTRL)
@@ -109,7 +109,7 @@ def test_an_extractor_in_a_file_and_one_that_always_raises(project):
 
 def test_completions_without_an_answer_get_a_diagnosis(project, capsys):
     run = project.train(*TTRL, "reward.functions=math")
-    assert all(line["grad_norm"] == 0 for line in run.metrics)
+    assert all(record["grad_norm"] == 0 for record in run.metrics)
     assert "No reply has an answer that ttrl.extractor can read" in capsys.readouterr().err
 
 

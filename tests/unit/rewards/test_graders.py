@@ -162,7 +162,7 @@ def test_different_answers(one, other):
     ],
     ids=lambda box: box[:20],
 )
-def test_what_would_take_for_ever_scores_0(box):
+def test_an_answer_that_is_too_slow_to_evaluate_scores_0(box):
     assert math(rf"\boxed{{{box}}}", r"2\sqrt{3}") == 0
 
 
@@ -231,7 +231,7 @@ def test_public_gold_answers_match_themselves_and_no_different_one():
     assert all(Math().can_read(answer) and math(rf"\boxed{{{answer}}}", answer) for answer in answers)
 
     def value(text):
-        """Worked out apart from the grader."""
+        """Compute an answer's value independently of the grader."""
         text = re.sub(r"\\\$|\^\\circ|\\(text|mbox)\{ [a-z]+\}(\^2)?|,\\! ?|^x=", "", text).replace("58,500", "58500")
         if text in ("1,-2", "-2,1"):
             return "-2 and 1"
@@ -356,7 +356,7 @@ def test_format_and_length():
         ("judge", {"url": "http://localhost", "model": "m", "template": "{completion} {question}"}, "has {question}"),
         ("judge", {"url": "http://me:secret@localhost", "model": "m"}, "Use api_key_env"),
         ("judge", {"url": "http://localhost", "model": "m", "api_key_env": "sk-secret"}, "environment variable"),
-        ("judge", {"url": "http://localhost", "model": "m", "template": "Rate {prompt}"}, "never see the reply"),
+        ("judge", {"url": "http://localhost", "model": "m", "template": "Rate {prompt}"}, "never see the completion"),
     ],
 )
 def test_a_built_ins_arguments_are_checked_in_the_plan(function, kwargs, message):

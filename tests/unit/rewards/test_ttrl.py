@@ -17,20 +17,22 @@ from rollgrove.utils.runtime import Runtime
 
 
 def vote(*rounds, label=None, trained=3, overrides=(), objects=None):
-    """The groups from successive visits to one prompt."""
+    """Return the groups of successive draws of one prompt. Each round has the completions of one draw."""
     settings = {"reward": {"functions": "math", "workers": 0}, "ttrl": {}}
     config = config_with(settings | dict(overrides))
     rewards = load_rewards(config, objects or {}, ())
 
     async def main():
         async with Scorer(rewards, load_extractor(config, rewards, objects or {}, ()), config.reward) as scorer:
-            voter, prompt = TtrlScorer(scorer, trained), Prompt(0, [1], "?", label, {})
+            ttrl_scorer, prompt = TtrlScorer(scorer, trained), Prompt(0, [1], "?", label, {})
             completions = [[Trajectory(text=text, finish_reason="stop") for text in texts] for texts in rounds]
 
-            async def at_once(some, cast, _lead):
-                return some[cast:]
+            async def at_once(votes, cast, _lead):
+                return votes[cast:]
 
-            return [await voter.score(prompt, partial(at_once, some), visit) for visit, some in enumerate(completions)]
+            return [
+                await ttrl_scorer.score(prompt, partial(at_once, votes), draw) for draw, votes in enumerate(completions)
+            ]
 
     return Runtime().run(main())
 
@@ -40,7 +42,7 @@ def boxed(*answers):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_equal_answers_pool_their_votes(workers):
+def test_equivalent_answers_count_together(workers):
     (group,) = vote(boxed("3", "1/2", "3", "0.5", r"\frac{2}{4}"), overrides={"reward.workers": workers})
     assert (group.vote.answer, group.vote.count, group.prompt.answer) == ("1/2", 3, "1/2")
     assert group.rewards == [0, 1, 0] and len(group.trajectories) == 3
@@ -50,7 +52,7 @@ def test_a_tie_goes_to_the_earliest():
     assert vote(boxed(None, "7", "3", "3", "7.0", None, None))[0].vote.answer == "7"
 
 
-def test_a_pool_holds_only_answers_that_all_match():
+def test_a_cluster_holds_only_answers_that_all_match():
     assert vote(boxed(r"50\%", 50, 0.5, 0.5, 7, 7, 7))[0].vote.answer == "7"
 
 
@@ -93,7 +95,7 @@ def test_a_vote_has_moved_when_it_differs_from_the_first():
     assert [group.vote.metrics["vote_moved"] for group in groups] == [None, None, 0, 1, 1, None, 0]
 
 
-def test_only_a_firm_majority_overturns_a_vote():
+def test_only_a_strong_majority_overturns_a_vote():
     groups = vote(boxed(1, 1, 2, 3), boxed(1, 1, 1, 1), boxed(2, 2, 1, None), boxed(2, 2, 2, 1))
     assert [group.vote.metrics["vote_overturned"] for group in groups] == [None, 0, 0, 1]
 
@@ -146,8 +148,8 @@ def test_labels_are_taken_from_anywhere_in_the_row():
 
 @given(st.lists(st.sampled_from([None, "a", "a", "a", "b", "c"]), min_size=2, max_size=24))
 def test_votes_stop_only_when_no_later_ones_could_change_the_winner(answers):
-    def tally(some):
-        return VoteTally(some, [answer and some.index(answer) for answer in some], [None] * len(some))
+    def tally(votes):
+        return VoteTally(votes, [answer and votes.index(answer) for answer in votes], [None] * len(votes))
 
     settings = {"ttrl.votes_per_prompt": len(answers), "ttrl.early_stop": True, "rollout.samples_per_prompt": 2}
     plan, cast, rounds = Plan(config_with(settings), 1), 0, 0

@@ -1,6 +1,7 @@
-"""Rewards that read one answer from a reply, and compare it with the gold answer: 1 if it is the same, else 0.
+"""Graders: rewards that extract an answer from a completion, and give 1 if it equals the gold answer and 0 if not.
 
-Each is a Grader underneath, whose parts TTRL and maj@k use to take and pool votes.
+Each reward function at the end of this file wraps a `Grader` class. TTRL and maj@k use the class directly, to extract
+answers and to compare them with each other.
 """
 
 import re
@@ -11,118 +12,153 @@ from fractions import Fraction
 from typing import Any
 
 from rollgrove.rewards.builtin import latex
-from rollgrove.rewards.builtin.letters import chosen_letter, opening_letter
+from rollgrove.rewards.builtin.letters import chosen_letter, leading_letter
 
+# An unsigned number, with optional thousands separators: 1250, 1,250.5, 1{,}250 or .5
 _DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\}|,\\!)\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
-# After a digit or a bracket, a dash is a subtraction or a range.
+# A signed number, fraction (3/4) or scientific notation (1.5e3). A dash after a digit, letter or bracket is a
+# subtraction or a range, so it is not taken as a sign.
 _NUMBER = re.compile(
     rf"(?P<sign>(?<![\w)])[-\u2212\u2013](?:\\?\$)?)?(?P<value>{_DIGITS})"
     r"(?:/(?P<divisor>[1-9]\d*)(?![.,]?\d)|[eE](?P<exponent>[-+]?\d{1,2})\b)?"
 )
 _FRACTION = re.compile(r"\\[dt]?frac ?(?:\{(-?\d+)\}|(\d))(?:\{(\d+)\}|(\d))")
+# The exponent of a unit, such as the 2 of cm^2, which must not be taken for the last number.
 _UNIT_POWER = re.compile(r"(?<=[a-zA-Z}])\^\{?[23]\}?(?!\d)")
+# A Markdown heading after "####", such as "1. Find the cost" or "Step 2".
+_HEADING = re.compile(r"^\W*(?:\d+[.):]\W* [a-zA-Z]|(?i:step|part|case))")
 _MAX_DIGITS = 500
 
 
 class Grader(ABC):
+    """A rule for extracting an answer from a completion, and for comparing it with the gold answer."""
+
     @abstractmethod
     def extract(self, completion: str, finish_reason: str = "stop") -> str | None:
-        """The reply's answer, if it has one."""
+        """Return the completion's answer, or None if it has none."""
 
     @abstractmethod
-    def gold(self, answer: str) -> str | None:
-        """The gold answer in the form that `same` takes, if it can be read."""
+    def normalize(self, answer: str) -> str | None:
+        """Return a gold answer in the form that `equivalent` takes, or None if it can't be parsed."""
 
-    def same(self, gold: str, guess: str) -> bool:
+    def equivalent(self, gold: str, guess: str) -> bool:
+        """Return whether an extracted answer, `guess`, equals a normalized gold answer."""
         return gold == guess
 
     def can_read(self, answer: Any) -> bool:
-        return self.gold_of(answer) is not None
+        """Return whether a value from the dataset can serve as a gold answer."""
+        return self.parse_gold(answer) is not None
 
     def matches(self, answer: Any, guess: str | None) -> bool:
-        if (gold := self.gold_of(answer)) is None:
+        """Return whether an extracted answer, `guess`, equals a value from the dataset."""
+        gold = self.parse_gold(answer)
+        if gold is None:
             raise ValueError(f"the gold answer {answer!r} can't be read")
-        return guess is not None and self.same(gold, guess)
+        return guess is not None and self.equivalent(gold, guess)
 
-    def gold_of(self, answer: Any) -> str | None:
-        """The same for a value of any type."""
+    def parse_gold(self, answer: Any) -> str | None:
+        """Normalize a value from the dataset: a string, a number, or a list with one of those. Else return None."""
         if isinstance(answer, list | tuple) and len(answer) == 1:
             answer = answer[0]
-        return self.gold(str(answer).strip()) if isinstance(answer, str | int | float) else None
+        if not isinstance(answer, str | int | float):
+            return None
+        return self.normalize(str(answer).strip())
 
 
 @dataclass(frozen=True)
 class Math(Grader):
+    r"""The grader that takes the last `\boxed{}`, and compares answers by mathematical equality."""
+
     accept_stated: bool = False
+    """Whether a completion without a box may give its answer as "the answer is ..."."""
 
     def extract(self, completion: str, finish_reason: str = "stop") -> str | None:
-        found = latex.last_boxed(completion)
-        if found is None and self.accept_stated and not latex.has_box(completion):
-            found = latex.stated_answer(completion)
-        return found if found and len(found) <= latex.MAX_LENGTH and not latex.is_blank(found) else None
+        answer = latex.last_boxed(completion)
+        if answer is None and self.accept_stated and not latex.has_box(completion):
+            answer = latex.stated_answer(completion)
+        if not answer or len(answer) > latex.MAX_LENGTH or latex.is_placeholder(answer):
+            return None
+        return answer
 
-    def gold(self, answer: str) -> str | None:
-        found = latex.last_boxed(answer) if latex.has_box(answer) else answer.rpartition("####")[2].strip()
-        return found if found and len(found) <= latex.MAX_LENGTH else None
+    def normalize(self, answer: str) -> str | None:
+        gold = latex.last_boxed(answer) if latex.has_box(answer) else answer.rpartition("####")[2].strip()
+        if not gold or len(gold) > latex.MAX_LENGTH:
+            return None
+        return gold
 
     def can_read(self, answer: Any) -> bool:
-        # With several boxes, the answer may be all of them or the last.
-        return (
-            (gold := self.gold_of(answer)) is not None and latex.is_answer(gold) and len(latex.boxes(str(answer))) <= 1
-        )
+        gold = self.parse_gold(answer)
+        # A solution with several different boxes is ambiguous: its answer could be all of them, or the last.
+        return gold is not None and latex.is_short_answer(gold) and len(latex.box_contents(str(answer))) <= 1
 
-    def same(self, gold: str, guess: str) -> bool:
+    def equivalent(self, gold: str, guess: str) -> bool:
         return latex.equivalent(gold, guess)
 
 
 @dataclass(frozen=True)
 class LastNumber(Grader):
+    """The grader that takes the last number in the completion, and compares exact values."""
+
     require_stop: bool = False
+    """Whether a truncated completion counts as having no answer."""
 
     def extract(self, completion: str, finish_reason: str = "stop") -> str | None:
-        numbers = _numbers(completion)
-        return _plain(numbers[-1]) if numbers and (finish_reason == "stop" or not self.require_stop) else None
+        numbers = _find_numbers(completion)
+        if not numbers or (self.require_stop and finish_reason != "stop"):
+            return None
+        return _canonical_number(numbers[-1])
 
-    def gold(self, answer: str) -> str | None:
-        bare = _slashed(answer.rpartition("####")[2].strip()).removeprefix("\\").lstrip("$+").rstrip("%. ")
-        return _plain(number) if (number := _NUMBER.fullmatch(bare)) else None
+    def normalize(self, answer: str) -> str | None:
+        text = _replace_fractions(answer.rpartition("####")[2].strip())
+        number = _NUMBER.fullmatch(text.removeprefix("\\").lstrip("$+").rstrip("%. "))
+        return _canonical_number(number) if number else None
 
-    def same(self, gold: str, guess: str) -> bool:
-        return (number := self.gold(guess)) is not None and Fraction(gold) == Fraction(number)
+    def equivalent(self, gold: str, guess: str) -> bool:
+        number = self.normalize(guess)
+        return number is not None and Fraction(gold) == Fraction(number)
 
 
 @dataclass(frozen=True)
 class Gsm8k(Grader):
+    """The grader that takes the number after the last `####`. That line must have exactly one number."""
+
     def extract(self, completion: str, finish_reason: str = "stop") -> str | None:
-        _, mark, rest = completion.rpartition("####")
+        _, marker, rest = completion.rpartition("####")
         line = rest.lstrip().partition("\n")[0]
-        is_heading = re.search(r"^\W*(?:\d+[.):]\W* [a-zA-Z]|(?i:step|part|case))", line)
-        numbers = _numbers(line)
-        return _plain(numbers[0]) if mark and len(numbers) == 1 and not is_heading else None
+        numbers = _find_numbers(line)
+        if not marker or len(numbers) != 1 or _HEADING.search(line):
+            return None
+        return _canonical_number(numbers[0])
 
-    def gold(self, answer: str) -> str | None:
-        return LastNumber().gold(answer)
+    def normalize(self, answer: str) -> str | None:
+        return LastNumber().normalize(answer)
 
-    def same(self, gold: str, guess: str) -> bool:
-        return LastNumber().same(gold, guess)
+    def equivalent(self, gold: str, guess: str) -> bool:
+        return LastNumber().equivalent(gold, guess)
 
 
 @dataclass(frozen=True)
 class Exact(Grader):
+    """The grader that takes the whole completion, without the whitespace around it, and compares text."""
+
     ignore_case: bool = False
 
     def extract(self, completion: str, finish_reason: str = "stop") -> str | None:
-        return self.gold(completion.strip())
+        return self.normalize(completion.strip())
 
-    def gold(self, answer: str) -> str | None:
-        return (answer.casefold() if self.ignore_case else answer) or None
+    def normalize(self, answer: str) -> str | None:
+        if self.ignore_case:
+            answer = answer.casefold()
+        return answer or None
 
-    def same(self, gold: str, guess: str) -> bool:
-        return gold == self.gold(guess)
+    def equivalent(self, gold: str, guess: str) -> bool:
+        return gold == self.normalize(guess)
 
 
 @dataclass(frozen=True)
 class Choice(Grader):
+    """The grader for multiple-choice questions, which takes the letter of the chosen option."""
+
     letters: str = "ABCDEFGHIJ"
 
     def __post_init__(self) -> None:
@@ -132,27 +168,34 @@ class Choice(Grader):
     def extract(self, completion: str, finish_reason: str = "stop") -> str | None:
         return chosen_letter(completion, self.letters)
 
-    def gold(self, answer: str) -> str | None:
-        return opening_letter(answer, self.letters)
+    def normalize(self, answer: str) -> str | None:
+        return leading_letter(answer, self.letters)
 
-    def same(self, gold: str, guess: str) -> bool:
-        return gold == self.gold(guess)
-
-
-def _slashed(text: str) -> str:
-    return _FRACTION.sub(lambda parts: f"{parts[1] or parts[2]}/{parts[3] or parts[4]}", text)
+    def equivalent(self, gold: str, guess: str) -> bool:
+        return gold == self.normalize(guess)
 
 
-def _numbers(text: str) -> list[re.Match[str]]:
-    return list(_NUMBER.finditer(_UNIT_POWER.sub("", _slashed(text))))
+def _replace_fractions(text: str) -> str:
+    r"""Rewrite `\frac{3}{4}` and `\frac34` as `3/4`."""
+    return _FRACTION.sub(lambda match: f"{match[1] or match[2]}/{match[3] or match[4]}", text)
 
 
-def _plain(number: re.Match[str]) -> str | None:
-    digits = re.sub(r"[^\d.]", "", number["value"])
-    if len(number[0]) > _MAX_DIGITS or (number["divisor"] and "." in digits):
+def _find_numbers(text: str) -> list[re.Match[str]]:
+    return list(_NUMBER.finditer(_UNIT_POWER.sub("", _replace_fractions(text))))
+
+
+def _canonical_number(number: re.Match[str]) -> str | None:
+    """Convert a match of `_NUMBER` to text that `Fraction` can parse. Return None for a huge number, or for 1.5/2."""
+    text = re.sub(r"[^\d.]", "", number["value"])
+    if len(number[0]) > _MAX_DIGITS or (number["divisor"] and "." in text):
         return None
-    digits = f"{Decimal(f'{digits}e' + number['exponent']):f}" if number["exponent"] else digits
-    return ("-" if number["sign"] else "") + digits + (f"/{number['divisor']}" if number["divisor"] else "")
+    if number["exponent"]:
+        text = format(Decimal(f"{text}e{number['exponent']}"), "f")
+    if number["sign"]:
+        text = f"-{text}"
+    if number["divisor"]:
+        text = f"{text}/{number['divisor']}"
+    return text
 
 
 def _grade(grader: Grader, completion: str, answer: Any, finish_reason: str = "stop") -> float:
@@ -191,3 +234,4 @@ GRADERS: dict[str, type[Grader]] = {
     "exact": Exact,
     "choice": Choice,
 }
+"""The class behind each grader. A class has the same options as its reward function."""

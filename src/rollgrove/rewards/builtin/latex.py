@@ -1,4 +1,7 @@
-"""Mathematical answers as text: finding them in a reply, and telling whether two are the same."""
+"""Find a LaTeX answer in a completion, and decide whether two answers are equivalent.
+
+This file compares by text and by simple rules. What those can't decide goes to `symbolic.py`.
+"""
 
 import re
 from fractions import Fraction
@@ -8,124 +11,169 @@ from typing import NamedTuple
 from rollgrove.rewards.builtin import units
 
 MAX_LENGTH = 400
+"""The number of characters above which a text is not accepted as an answer."""
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _STATED = re.compile(r"\banswer[*\s]{0,4}(?:is\b[*\s]{0,4}:?|[:=])", re.IGNORECASE)
+# A command that sets text, such as \text or \mathrm.
 _TEXT = r"\\(?:text(?:bf|it|rm|normal)?|mbox|math(?:rm|bf|it))\s*"
+# Markup that doesn't affect the value: \left, \right, math delimiters and Markdown's bold.
 _DECORATION = re.compile(r"\\left\b\.?|\\right\b\.?|\\displaystyle|\\!\s*|(?<!\\)\\[()\[\]]|(?<!\\)\$|\*\*$|^\*\*")
 _SPACE = re.compile(r"(?<!\\)\\[,;: ]|\\q?quad|~|\s")
 _PLAIN_NUMBER = re.compile(r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)")
-_SPELLINGS = {"−": "-", "×": r"\times ", "π": r"\pi ", "∞": r"\infty ", "°": r"^\circ", "√": r"\sqrt"}
-# A comma between thousands: marked as one, or in a number that stands alone.
+_UNICODE_TO_LATEX = {"−": "-", "×": r"\times ", "π": r"\pi ", "∞": r"\infty ", "°": r"^\circ", "√": r"\sqrt"}
+# A thousands separator that LaTeX marks as one: 10,\!080 or 10{,}080.
 _MARKED_COMMA = re.compile(r"(?<=\d)(?:,\\!\s*|\{,\})(?=\d{3})")
+# A number with unmarked thousands separators, such as 1,000. It must stand alone, or it could be a list.
 _GROUPED = re.compile(r"(^-?|= ?-?|(?<!\\)\{-?)([1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+))(?=(?:\.\d+)?(?:$|\}))")
+# A multiple-choice letter followed by its value: (C) 12.
 _OPTION = re.compile(rf"(?:{_TEXT}\{{ ?\(([A-E])\) ?\}}|\(([A-E])\)(?= )) ?(.+)")
+# The subscript that gives a number's base: the 8 of 52_8.
+_BASE = re.compile(r"(?<![\w\\])\(?\d[\dA-F.]*\)?_\{?(\w+|\\\w+\{\w+)")
+# Answers that are words, not products of variables. The first pattern is for the content of \text{}.
+_WORDS_IN_TEXT = re.compile(r"[^\d]*[a-zA-Z]{2}[^\d]*")
+_BARE_WORDS = re.compile(r"[a-zA-Z]{2,}(?: [a-zA-Z]{2,})+|[a-zA-Z]{4,}|[A-Z]{3}|(?i:yes|no|odd)")
+# Any space that is not between two digits.
+_IGNORABLE_SPACE = re.compile(r"(?<!\d) | (?!\d)")
 
 
 class _Answer(NamedTuple):
+    """An answer that has been split into the parts that are compared separately."""
+
     value: str
     unit: units.Unit = frozenset()
     bases: tuple[str, ...] = ()
+    """The bases of its numbers: ("8",) for 52_8."""
     is_words: bool = False
+    """Whether the value is compared as text, not as mathematics."""
     option: str | None = None
-    """The C of "(C) 12"."""
+    """The multiple-choice letter before the value: the C of "(C) 12"."""
 
 
 def has_box(text: str) -> bool:
     return _BOX.search(text) is not None
 
 
-def boxes(text: str) -> set[str | None]:
-    return {_content(text[box.end() :]) for box in _BOX.finditer(text)}
+def box_contents(text: str) -> set[str | None]:
+    """Return the distinct contents of all boxes, with None for a box that is never closed."""
+    return {_box_content(text[box.end() :]) for box in _BOX.finditer(text)}
 
 
 def last_boxed(text: str) -> str | None:
-    """The content of the last box. If that is never closed, an earlier one doesn't count."""
-    ends = [box.end() for box in _BOX.finditer(text)]
-    return _content(text[ends[-1] :]) if ends else None
+    """Return the content of the last box. If that box is never closed, return None, not an earlier box."""
+    boxes = list(_BOX.finditer(text))
+    if not boxes:
+        return None
+    return _box_content(text[boxes[-1].end() :])
 
 
 def stated_answer(text: str) -> str | None:
-    """The rest of the sentence after the last "answer is" or "Answer:"."""
-    if not (statements := list(_STATED.finditer(text))):
+    """Return the rest of the sentence after the last "answer is" or "Answer:"."""
+    statements = list(_STATED.finditer(text))
+    if not statements:
         return None
     line = re.sub(r"^(?:[*\s]|\\\[|\$\$)+", "", text[statements[-1].end() :]).partition("\n")[0]
     return re.split(r"\.(?:\s|$)", line, maxsplit=1)[0].strip("* \t")
 
 
-def is_blank(text: str) -> bool:
-    """A placeholder, which is no answer."""
-    return not re.search(r"[^\W_]|[<>]", re.sub(rf"{_TEXT}|\\[lc]?dots|\\phantom\{{.*\}}", "", _read(text).value))
+def is_placeholder(text: str) -> bool:
+    r"""Return whether the text only stands where an answer should be, like `?`, `\dots` or `\text{}`."""
+    content = re.sub(rf"{_TEXT}|\\[lc]?dots|\\phantom\{{.*\}}", "", _parse(text).value)
+    return not re.search(r"[^\W_]|[<>]", content)
 
 
-def is_answer(text: str) -> bool:
-    """Whether a reply could match this, as mathematics or as a few words. A worked solution can't be matched."""
-    answer = _read(text)
-    words = re.findall(r"(?<![\\\w])[a-zA-Z]{2,}(?= )", re.sub(rf"{_TEXT}\{{[^{{}}]*\}}", "", answer.value))
-    closed = len(re.findall(r"(?<!\\)\{", text)) == len(re.findall(r"(?<!\\)\}", text))
-    missing = text.casefold().lstrip("#") in ("n/a", "nan", "null")
-    return closed and not missing and not is_blank(text) and len(words) <= (6 if answer.is_words else 3)
+def is_short_answer(text: str) -> bool:
+    """Return whether a gold answer is a formula or a few words. No completion could match a worked solution."""
+    answer = _parse(text)
+    without_text_commands = re.sub(rf"{_TEXT}\{{[^{{}}]*\}}", "", answer.value)
+    words = re.findall(r"(?<![\\\w])[a-zA-Z]{2,}(?= )", without_text_commands)
+    max_words = 6 if answer.is_words else 3
+    has_balanced_braces = len(re.findall(r"(?<!\\)\{", text)) == len(re.findall(r"(?<!\\)\}", text))
+    is_missing_value = text.casefold().lstrip("#") in ("n/a", "nan", "null")
+    return has_balanced_braces and not is_missing_value and not is_placeholder(text) and len(words) <= max_words
 
 
-def equivalent(gold: str, guess: str) -> bool:
-    one, other = _read(gold), _read(guess)
-    for lettered, plain in ((one, other), (other, one)):
-        if lettered.option and re.fullmatch("[A-E]", letter := _spelling(plain.value)):
-            return lettered.option == letter
-    if one.bases != other.bases or not units.compatible(one.unit, other.unit):
+def equivalent(gold_text: str, guess_text: str) -> bool:
+    """Return whether two answers are the same. docs/rewards.md lists the rules."""
+    gold = _parse(gold_text)
+    guess = _parse(guess_text)
+    for with_option, other in ((gold, guess), (guess, gold)):  # "(C) 12" matches "C"
+        if with_option.option:
+            letter = _without_markup(other.value)
+            if re.fullmatch("[A-E]", letter):
+                return with_option.option == letter
+
+    if gold.bases != guess.bases or not units.compatible(gold.unit, guess.unit):
         return False
-    if one.is_words or other.is_words:
-        return _spelling(one.value).casefold() == _spelling(other.value).casefold()
-    if _same_value(one.value, other.value):
+    if gold.is_words or guess.is_words:
+        return _without_markup(gold.value).casefold() == _without_markup(guess.value).casefold()
+    if _same_value(gold.value, guess.value):
         return True
-    if {one.unit, other.unit} == {units.PERCENT, frozenset()}:
-        return _same_value(*(rf"\frac{{{each.value}}}{{100}}" if each.unit else each.value for each in (one, other)))
+    if {gold.unit, guess.unit} == {units.PERCENT, frozenset()}:  # 12.5% also matches 0.125
+        return _same_value(_percent_as_fraction(gold), _percent_as_fraction(guess))
     return False
 
 
-def _content(rest: str) -> str | None:
+def _percent_as_fraction(answer: _Answer) -> str:
+    if answer.unit == units.PERCENT:
+        return rf"\frac{{{answer.value}}}{{100}}"
+    return answer.value
+
+
+def _box_content(rest: str) -> str | None:
+    r"""Return the content of a box, given the text after `\boxed`. Return None if the box is never closed."""
     if not rest.startswith("{"):
-        bare = re.match(r"([^$\s]+)\$", rest)  # \boxed 5$
-        return bare[1] if bare else None
+        without_braces = re.match(r"([^$\s]+)\$", rest)  # \boxed 5$
+        return without_braces[1] if without_braces else None
     depth = 0
-    for brace in re.finditer(r"\\.|[{}]", rest, re.DOTALL):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+    for token in re.finditer(r"\\.|[{}]", rest, re.DOTALL):  # `\\.` skips escaped braces
+        if token[0] == "{":
+            depth += 1
+        elif token[0] == "}":
+            depth -= 1
         if depth == 0:
-            return rest[1 : brace.start()].strip()
+            return rest[1 : token.start()].strip()
     return None
 
 
 def _same_value(gold: str, guess: str) -> bool:
-    one, other = ([part.strip() for part in text.split(",")] for text in (gold, guess))
-    if all(map(_PLAIN_NUMBER.fullmatch, one + other)):
-        return sorted(map(Fraction, one)) == sorted(map(Fraction, other))
-    if re.sub(r"(?<!\d) | (?!\d)", "", gold) == re.sub(r"(?<!\d) | (?!\d)", "", guess):
+    """Compare two values without units. Decimal numbers, lists of them, and identical texts don't need SymPy."""
+    gold_items = [item.strip() for item in gold.split(",")]
+    guess_items = [item.strip() for item in guess.split(",")]
+    if all(map(_PLAIN_NUMBER.fullmatch, gold_items + guess_items)):
+        return sorted(map(Fraction, gold_items)) == sorted(map(Fraction, guess_items))
+    if _IGNORABLE_SPACE.sub("", gold) == _IGNORABLE_SPACE.sub("", guess):
         return True
-    from rollgrove.rewards.builtin.symbolic import verified  # sympy takes a second to import
+    from rollgrove.rewards.builtin.symbolic import symbolically_equal  # SymPy takes a second to import
 
-    return verified(gold, guess)
+    return symbolically_equal(gold, guess)
 
 
-def _spelling(text: str) -> str:
+def _without_markup(text: str) -> str:
     return re.sub(rf"{_TEXT}|[{{}}() ]", "", text)
 
 
 @lru_cache(maxsize=4096)
-def _read(text: str) -> _Answer:
-    for sign, spelling in _SPELLINGS.items():
-        text = text.replace(sign, spelling)
-    text = " ".join(_SPACE.sub(" ", _DECORATION.sub("", _MARKED_COMMA.sub("", text))).split()).rstrip(". ")
-    if whole := re.fullmatch(rf"{_TEXT}\{{([^{{}}]*)\}}", text):
-        text = whole[1].strip()
-    if lettered := _OPTION.fullmatch(text):
-        return _read(lettered[3])._replace(option=lettered[1] or lettered[2])
-    # As products of letters, "east" would equal "seat", and the angle ABC would equal ACB.
-    spelled = (
-        r"[^\d]*[a-zA-Z]{2}[^\d]*" if whole else r"[a-zA-Z]{2,}(?: [a-zA-Z]{2,})+|[a-zA-Z]{4,}|[A-Z]{3}|(?i:yes|no|odd)"
-    )
-    if re.fullmatch(spelled, text):
+def _parse(text: str) -> _Answer:
+    """Normalize an answer's notation, and split off its option letter and its unit."""
+    for symbol, command in _UNICODE_TO_LATEX.items():
+        text = text.replace(symbol, command)
+    text = _DECORATION.sub("", _MARKED_COMMA.sub("", text))
+    text = " ".join(_SPACE.sub(" ", text).split()).rstrip(". ")
+
+    text_command = re.fullmatch(rf"{_TEXT}\{{([^{{}}]*)\}}", text)
+    if text_command:
+        text = text_command[1].strip()
+    option = _OPTION.fullmatch(text)
+    if option:
+        return _parse(option[3])._replace(option=option[1] or option[2])
+
+    # As products of variables, "east" would equal "seat", and the angle ABC would equal ACB.
+    words_pattern = _WORDS_IN_TEXT if text_command else _BARE_WORDS
+    if words_pattern.fullmatch(text):
         return _Answer(text, is_words=True)
+
     text, unit = units.split_unit(text)
     text = _GROUPED.sub(lambda number: number[1] + re.sub("[, ]", "", number[2]), text)
-    text = re.sub(r"\\math(?:rm|bf|it) ?\{([a-zA-Z])\}", r" \1", text)
-    return _Answer(text, unit, tuple(re.findall(r"(?<![\w\\])\(?\d[\dA-F.]*\)?_\{?(\w+|\\\w+\{\w+)", text)))
+    text = re.sub(r"\\math(?:rm|bf|it) ?\{([a-zA-Z])\}", r" \1", text)  # \mathrm{i} is the variable i
+    return _Answer(text, unit, bases=tuple(_BASE.findall(text)))

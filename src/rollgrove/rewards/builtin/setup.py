@@ -1,4 +1,4 @@
-"""What a run knows about the built-in rewards, beyond their parameters."""
+"""Check the options of the built-in rewards before a run starts, and prepare those that need it."""
 
 import inspect
 import re
@@ -17,45 +17,59 @@ from rollgrove.utils.text import excerpt
 
 
 class BuiltinInfo(NamedTuple):
+    """The extra information that a run has about a built-in reward. Both fields are None for a user's function."""
+
     grader: Grader | None = None
+    """The object behind a grader, with the entry's options."""
     warm_up: Callable[[], object] | None = None
-    """Slow work to do once, outside any time-out. A function that has some gets one worker, to itself."""
+    """Slow work that is done once, outside `reward.timeout_s`. A reward that has any gets a worker to itself."""
 
 
 def built_in_name(function: Callable[..., Any]) -> str | None:
-    """However it was named: in the config, as rollgrove.rewards:math, or as an object."""
+    """Return the config name of a built-in reward, however the user referred to it, or None for any other function."""
     return next((name for name in rollgrove.rewards.__all__ if getattr(rollgrove.rewards, name) is function), None)
 
 
-def from_run(function: Callable[..., Any], config: Config) -> dict[str, Any]:
-    """Arguments that repeat a setting, and so are not the user's to give."""
-    return {"max_new_tokens": config.rollout.max_new_tokens} if built_in_name(function) == "overlong" else {}
+def kwargs_from_config(function: Callable[..., Any], config: Config) -> dict[str, Any]:
+    """Return the arguments that a built-in reward takes from the run's settings. The user must not set them again."""
+    if built_in_name(function) == "overlong":
+        return {"max_new_tokens": config.rollout.max_new_tokens}
+    return {}
 
 
-def set_up(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> BuiltinInfo:
-    """Check a built-in's arguments now, not in the first step. Raises ValueError."""
-    if (name := built_in_name(function)) is None:
+def set_up_builtin(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> BuiltinInfo:
+    """Check a built-in reward's options, so that a mistake raises `ValueError` now and not in the first step."""
+    name = built_in_name(function)
+    if name is None:
         return BuiltinInfo()
     parameters = inspect.signature(function).parameters
+    _check_types(parameters, kwargs)
+    if name in GRADERS:
+        return BuiltinInfo(grader=GRADERS[name](**kwargs))
+
+    options = {key: parameter.default for key, parameter in parameters.items()} | dict(kwargs)
+    match name:
+        case "regex":
+            try:
+                re.compile(options["pattern"])
+            except re.error as error:
+                raise ValueError(f"pattern is not a regular expression: {error}") from None
+        case "overlong":
+            if not 0 < options["buffer"] <= options["max_new_tokens"]:
+                raise ValueError(f"buffer is {options['buffer']}, but should be from 1 to rollout.max_new_tokens")
+        case "judge":
+            check_judge(**{key: options[key] for key in inspect.signature(check_judge).parameters})
+        case "reward_model":
+            check_reward_model(options["model"], options["device"])
+            return BuiltinInfo(warm_up=partial(load_reward_model, options["model"], options["device"]))
+    return BuiltinInfo()
+
+
+def _check_types(parameters: Mapping[str, inspect.Parameter], kwargs: Mapping[str, Any]) -> None:
+    """Check each option against the type hint of its parameter."""
     for key, value in kwargs.items():
         try:
             TypeAdapter(parameters[key].annotation).validate_python(value, strict=True)
         except ValidationError as error:
-            raise ValueError(
-                f"{key} is {excerpt(value)}, but {error.errors()[0]['msg'].replace('Input', 'it')}"
-            ) from None
-    values = {key: parameter.default for key, parameter in parameters.items()} | dict(kwargs)
-    match name:
-        case "regex":
-            try:
-                re.compile(values["pattern"])
-            except re.error as error:
-                raise ValueError(f"pattern is not a regular expression: {error}") from None
-        case "overlong" if not 0 < values["buffer"] <= values["max_new_tokens"]:
-            raise ValueError(f"buffer is {values['buffer']}, but should be from 1 to rollout.max_new_tokens")
-        case "judge":
-            check_judge(**{key: values[key] for key in inspect.signature(check_judge).parameters})
-        case "reward_model":
-            check_reward_model(values["model"], values["device"])
-            return BuiltinInfo(warm_up=partial(load_reward_model, values["model"], values["device"]))
-    return BuiltinInfo(grader=GRADERS[name](**kwargs) if name in GRADERS else None)
+            reason = error.errors()[0]["msg"].replace("Input", "it")  # pydantic says "Input should be ..."
+            raise ValueError(f"{key} is {excerpt(value)}, but {reason}") from None

@@ -1,4 +1,4 @@
-"""Rewards that read no answer."""
+"""Rewards that need no gold answer: a format check, DAPO's overlong penalty, and the environment's reward."""
 
 import re
 from collections.abc import Sequence

@@ -1,7 +1,8 @@
-"""Equality by math-verify, without its false accepts, and without its time-outs.
+"""Symbolic equality with math-verify, plus checks that reject the wrong answers which it would accept.
 
-Those need the main thread, and would make a slow machine score a right answer 0. Instead, text that could take long
-to evaluate is never parsed, and the reward's own time-out catches the rest as a failure.
+math-verify's own timeouts are turned off. They work only on the main thread, and on a slow machine they would give a
+correct answer a score of 0. Instead, text that could take long to evaluate is never parsed, and any other slow case
+runs into `reward.timeout_s`, which counts as a failure.
 """
 
 import logging
@@ -13,7 +14,7 @@ from typing import Any
 import sympy
 from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse, verify
 
-logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its time-outs are off
+logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its timeouts are off
 
 # LaTeX only: math-verify's other extractor evaluates the text as Python.
 _NORMALIZATION = LatexNormalizationConfig(
@@ -21,6 +22,7 @@ _NORMALIZATION = LatexNormalizationConfig(
 )
 _EXTRACTION = [LatexExtractionConfig(normalization_config=_NORMALIZATION, boxed_match_priority=0)]
 
+# Text that is never parsed, because that could take very long or would give a wrong value.
 _RISKY = re.compile(
     r"""
       \\(?:sum|prod|i+nt|lim|det|operatorname|Gamma|gcd|lcm|xrightarrow|variable)   # computed while parsing
@@ -33,162 +35,198 @@ _RISKY = re.compile(
     """,
     re.VERBOSE,
 )
-# The parser reads any whole number before another as a mixed number, and would make 2(3) come to 5.
+# The places where a \cdot is inserted. The parser reads an integer before another number as a mixed number, so it
+# would evaluate 2(3) to 5.
 _IMPLIED_PRODUCT = re.compile(
     r"((?<![\d_^.])\d+(?= ?(?:\(|\\d?binom|\\l(?:floor|ceil)))"
     r"|(?:\)|\\d?binom\{[^{}]*\}\{[^{}]*\})(?= ?(?:[(\d]|\\d?(?:binom|frac))))"
 )
 _MAX_NESTING = 8
-_DIGITS = 60
+_MAX_EXPONENT_DEPTH = 2
+_PRECISION_DIGITS = 60
+_RELATIVE_TOLERANCE = 1e-5
 
 
-def verified(gold_text: str, guess_text: str) -> bool:
-    gold, guess = _parsed(gold_text), _parsed(guess_text)
+def symbolically_equal(gold_text: str, guess_text: str) -> bool:
+    """Return whether math-verify finds two LaTeX answers equal, and none of the stricter checks here disagrees."""
+    gold = _parse(gold_text)
+    guess = _parse(guess_text)
     if gold is None or guess is None or _differ_in_kind(gold, guess) or _differ_in_value(gold_text, guess_text):
         return False
-    if _is_false(gold) or _is_false(guess) or _not_worth_solving(gold, guess):
+    if _has_false_equation(gold) or _has_false_equation(guess) or _reject_without_solving(gold, guess):
         return False
     return bool(verify(gold, guess, allow_set_relation_comp=True, timeout_seconds=None))
 
 
 @lru_cache(maxsize=4096)
-def _parsed(text: str) -> Any:
-    if _RISKY.search(text) or _too_deep(text):
+def _parse(text: str) -> Any:
+    """Return the SymPy expression for a LaTeX answer, or None if it is risky or can't be parsed."""
+    if _RISKY.search(text) or _is_too_deep(text):
         return None
     text = _IMPLIED_PRODUCT.sub(r"\1\\cdot ", text)
-    found = parse(rf"\boxed{{{text}}}", _EXTRACTION, "no_fallback", "first_match", parsing_timeout=None)
-    return found[0] if found else None
+    expressions = parse(rf"\boxed{{{text}}}", _EXTRACTION, "no_fallback", "first_match", parsing_timeout=None)
+    return expressions[0] if expressions else None
 
 
-def _too_deep(text: str) -> bool:
-    """Deep brackets take the parser minutes, and a tower such as 9^{9^{9^9}} has no end. x^{y^2} is still fine."""
-    powers = [0]  # at each depth of brackets, how many exponents it lies inside
-    chain = 0
+def _is_too_deep(text: str) -> bool:
+    """Return whether brackets or exponents are nested too deeply to evaluate.
+
+    Deep brackets take the parser minutes, and a tower such as 9^{9^{9^9}} never finishes. x^{y^2} is still allowed.
+    """
+    exponent_depths = [0]  # for each open bracket, the number of exponents that it is inside
+    carets = 0  # the number of exponents that have begun since that bracket: 2 at the end of 9^9^9
     for token in re.findall(r"\\[a-zA-Z]+|[\d.]+|\S", text):
         if token == "^":
-            chain += 1
-            if powers[-1] + chain > 2:
+            carets += 1
+            if exponent_depths[-1] + carets > _MAX_EXPONENT_DEPTH:
                 return True
         elif token in "([{":
-            powers.append(powers[-1] + chain)
-            chain = 0
-        elif token in ")]}" and len(powers) > 1:
-            inside = powers.pop()
-            chain = inside - powers[-1]
+            exponent_depths.append(exponent_depths[-1] + carets)
+            carets = 0
+        elif token in ")]}" and len(exponent_depths) > 1:
+            inner_depth = exponent_depths.pop()
+            carets = inner_depth - exponent_depths[-1]
         elif not token[0].isalnum():
-            chain = 0
-        if len(powers) > _MAX_NESTING or (token == "!" and powers[-1] + chain):
+            carets = 0
+        is_factorial_in_exponent = token == "!" and exponent_depths[-1] + carets > 0
+        if len(exponent_depths) > _MAX_NESTING or is_factorial_in_exponent:
             return True
-    return bool(re.search(r"\^[{( ]*[\d.]+ ?\^[{( ]*\d\d", text))
+    return bool(re.search(r"\^[{( ]*[\d.]+ ?\^[{( ]*\d\d", text))  # a second exponent of two digits: 2^{3^{40}}
 
 
 def _differ_in_kind(gold: Any, guess: Any) -> bool:
-    """math-verify takes the list 1, 2 for the point (1, 2), and the plane x + y = 0 for the number 0."""
-    for one, other in ((gold, guess), (guess, gold)):
-        if isinstance(one, sympy.FiniteSet) and isinstance(other, sympy.Tuple | sympy.Interval):
+    """Return whether the answers are different kinds of object.
+
+    math-verify would match the list 1, 2 with the point (1, 2), and the plane x + y = 0 with the number 0.
+    """
+    for first, second in ((gold, guess), (guess, gold)):
+        if isinstance(first, sympy.FiniteSet) and isinstance(second, sympy.Tuple | sympy.Interval):
             return True
-        is_formula = isinstance(one, sympy.Eq) and one.lhs.free_symbols and not _is_name(one.lhs)
-        if is_formula and not isinstance(other, sympy.Eq | sympy.And):
+        is_implicit_equation = isinstance(first, sympy.Eq) and first.lhs.free_symbols and not _is_name(first.lhs)
+        if is_implicit_equation and not isinstance(second, sympy.Eq | sympy.And):
             return True
     return False
 
 
-def _is_false(answer: Any) -> bool:
-    """Of 3 + 4 = 8, math-verify would read only the 8."""
-    sides = [
-        (each.lhs, each.rhs) for each in _relations(answer) if isinstance(each, sympy.Eq) and not each.free_symbols
-    ]
-    return any(
-        (one := _value(a)) is not None and (other := _value(b)) is not None and abs(one - other) > 1e-5 * abs(one)
-        for a, b in sides
-    )
+def _has_false_equation(answer: Any) -> bool:
+    """Return whether the answer has a false equation, such as 3 + 4 = 8. math-verify would read only the 8."""
+    for relation in _relations(answer):
+        if not isinstance(relation, sympy.Eq) or relation.free_symbols:
+            continue
+        left = _evaluate(relation.lhs)
+        if left is None:
+            continue
+        right = _evaluate(relation.rhs)
+        if right is not None and abs(left - right) > _RELATIVE_TOLERANCE * abs(left):
+            return True
+    return False
 
 
-def _not_worth_solving(gold: Any, guess: Any) -> bool:
-    """To compare two relations, or one with a set, math-verify solves them, which may never end."""
+def _reject_without_solving(gold: Any, guess: Any) -> bool:
+    """Return whether the answers are relations that clearly differ, or that are too hard to solve.
+
+    To compare two relations, or a relation with a set, math-verify solves them, which may never finish.
+    """
     if isinstance(gold, sympy.Eq) and isinstance(guess, sympy.Eq):
-        # Two forms of one equation are multiples of each other.
+        # Two forms of one equation are multiples of each other, so `lhs - rhs` has the same ratio at two points.
         values = [
-            _value(each.lhs - each.rhs, point)
-            for each in (gold, guess)
+            _evaluate(equation.lhs - equation.rhs, point)
+            for equation in (gold, guess)
             for point in (0, 1)
-            if isinstance(each.lhs, sympy.Expr) and isinstance(each.rhs, sympy.Expr)
+            if isinstance(equation.lhs, sympy.Expr) and isinstance(equation.rhs, sympy.Expr)
         ]
         if len(values) == 4 and None not in values:
-            a, b, c, d = values
-            return bool(abs(a * d - b * c) > 1e-5 * abs(a * d))
-    if not all(_relations(each) or isinstance(each, sympy.Set) for each in (gold, guess)) or gold == guess:
+            gold_0, gold_1, guess_0, guess_1 = values
+            return bool(abs(gold_0 * guess_1 - gold_1 * guess_0) > _RELATIVE_TOLERANCE * abs(gold_0 * guess_1))
+
+    needs_solving = all(_relations(answer) or isinstance(answer, sympy.Set) for answer in (gold, guess))
+    if not needs_solving or gold == guess:
         return False
-    terms = (
-        term for each in (gold, guess) for relation in _relations(each) for term in sympy.preorder_traversal(relation)
-    )
-    return any(
-        term.free_symbols and not (term.is_Pow and term.exp in (-1, 2)) and not isinstance(term, sympy.Abs)
-        for term in terms
-        if term.is_Pow or (term.is_Function and not _is_name(term))
-    )
+    relations = [*_relations(gold), *_relations(guess)]
+    return any(_is_hard_to_solve(term) for relation in relations for term in sympy.preorder_traversal(relation))
+
+
+def _is_hard_to_solve(term: Any) -> bool:
+    """Return whether the term is a power or a function of a variable, other than x^2, 1/x and |x|."""
+    if not (term.is_Pow or (term.is_Function and not _is_name(term))):
+        return False
+    return bool(term.free_symbols) and not (term.is_Pow and term.exp in (-1, 2)) and not isinstance(term, sympy.Abs)
 
 
 def _relations(answer: Any) -> list[Any]:
-    return [
-        each for each in (answer.args if isinstance(answer, sympy.And) else [answer]) if isinstance(each, sympy.Rel)
-    ]
+    """Return the equations and inequalities of an answer. A chain such as 0 < x < 1 has two."""
+    parts = answer.args if isinstance(answer, sympy.And) else [answer]
+    return [part for part in parts if isinstance(part, sympy.Rel)]
 
 
 def _is_name(expression: Any) -> bool:
-    """Such as x, AB, f(x) or (x, y)."""
+    """Return whether the expression only names something, like x, AB, f(x) or (x, y)."""
     if isinstance(expression, sympy.Mul | sympy.Tuple):
         return all(map(_is_name, expression.args))
     return isinstance(expression, sympy.Symbol | sympy.core.function.AppliedUndef)
 
 
 def _differ_in_value(gold_text: str, guess_text: str) -> bool:
-    """math-verify's tolerance is absolute, so to it all tiny numbers are equal. This one is relative."""
-    gold, guess = _values(gold_text), _values(guess_text)
-    if gold is None or guess is None:
+    """Return whether the answers differ numerically, by a relative tolerance.
+
+    math-verify's tolerance is absolute, so it finds all tiny numbers equal.
+    """
+    gold_values = _numeric_values(gold_text)
+    guess_values = _numeric_values(guess_text)
+    if gold_values is None or guess_values is None:
         return False
-    rounded = any(_parsed(text).has(sympy.Float) for text in (gold_text, guess_text))
-    tolerance = sympy.Float(10) ** (-5 if rounded else 10 - _DIGITS)
+    # A decimal may have been rounded, so 5 digits are enough. Exact values must agree in all but the last 10 digits.
+    has_decimal = any(_parse(text).has(sympy.Float) for text in (gold_text, guess_text))
+    required_digits = 5 if has_decimal else _PRECISION_DIGITS - 10
+    tolerance = sympy.Float(10) ** -required_digits
 
-    def covered(values: list[Any], by: list[Any]) -> bool:
-        return all(any(abs(value - other) <= tolerance * abs(value) for other in by) for value in values)
+    def all_found_in(values: list[Any], others: list[Any]) -> bool:
+        return all(any(abs(value - other) <= tolerance * abs(value) for other in others) for value in values)
 
-    return not (covered(gold, guess) and covered(guess, gold))
+    return not (all_found_in(gold_values, guess_values) and all_found_in(guess_values, gold_values))
 
 
 @lru_cache(maxsize=4096)
-def _values(text: str) -> list[Any] | None:
-    """The finite numbers that an answer is made of, with a fixed arbitrary value for each variable."""
+def _numeric_values(text: str) -> list[Any] | None:
+    """Return the finite values of an answer's components, or None if one of them can't be evaluated."""
     try:
-        values = [_value(part) for part in _parts(_parsed(text))]
+        values = [_evaluate(component) for component in _components(_parse(text))]
     except TypeError:
         return None
-    return None if any(value is None for value in values) else [value for value in values if value.is_finite]
+    if any(value is None for value in values):
+        return None
+    return [value for value in values if value.is_finite]
 
 
-def _value(expression: Any, point: int = 0) -> Any:
-    """None where it can't be told. A check then has no opinion, and math-verify decides."""
+def _evaluate(expression: Any, point: int = 0) -> Any:
+    """Evaluate an expression numerically. Each variable gets a pseudo-random value, fixed by its name and `point`.
+
+    Return None if that fails. The check that asked is then skipped, and math-verify decides.
+    """
     try:
-        at = {s: sympy.Float(random.Random(f"{s.name}{point}").uniform(1, 2), _DIGITS) for s in expression.free_symbols}
-        value = expression.evalf(_DIGITS, subs=at, strict=True)
-        return value if value.is_number and all(side.is_Number for side in value.as_real_imag()) else None
-    except Exception:  # sympy raises many kinds
+        substitutions = {
+            symbol: sympy.Float(random.Random(f"{symbol.name}{point}").uniform(1, 2), _PRECISION_DIGITS)
+            for symbol in expression.free_symbols
+        }
+        value = expression.evalf(_PRECISION_DIGITS, subs=substitutions, strict=True)
+        if value.is_number and all(part.is_Number for part in value.as_real_imag()):
+            return value
+        return None
+    except Exception:  # SymPy raises many types of error
         return None
 
 
-def _parts(expression: Any) -> list[Any]:
-    if (
-        isinstance(expression, sympy.Eq)
-        and isinstance(expression.lhs, sympy.Symbol)
-        and not expression.rhs.free_symbols
-    ):
-        return _parts(expression.rhs)
+def _components(expression: Any) -> list[Any]:
+    """Return the scalar expressions in an assignment (x = 5), interval, matrix, set or tuple, or raise `TypeError`."""
+    is_assignment = isinstance(expression, sympy.Eq) and isinstance(expression.lhs, sympy.Symbol)
+    if is_assignment and not expression.rhs.free_symbols:
+        return _components(expression.rhs)
     if isinstance(expression, sympy.Interval):
         return [expression.start, expression.end]
     if isinstance(expression, sympy.MatrixBase):
         return list(expression)
     if isinstance(expression, sympy.FiniteSet | sympy.Tuple):
-        return [part for element in expression.args for part in _parts(element)]
+        return [component for element in expression.args for component in _components(element)]
     if isinstance(expression, sympy.Expr):
         return [expression]
     raise TypeError(expression)

@@ -1,10 +1,15 @@
-"""The unit after a number. math-verify's own list would also take the variables from 2ab, 3m and 5t."""
+"""Split the unit off a numerical answer, for the `math` grader.
+
+math-verify can do that too, but its list of units would also strip the variables from 2ab, 3m and 5t.
+"""
 
 import re
 
 Unit = frozenset[str]
+"""The symbols of a unit, each with its power: {"km", "h"} for km/h, {"cm2"} for cm^2, and empty for no unit."""
 PERCENT = frozenset("%")
 
+# The singular spellings of each symbol. Plurals are made by adding "s", which is why "inche" is listed.
 _NAMES = {
     "deg": "degree deg",
     "rad": "radian rad",
@@ -31,34 +36,56 @@ _NAMES = {
 }
 _SYMBOLS = {name + plural: unit for unit, names in _NAMES.items() for name in names.split() for plural in ("", "s")}
 _POWERS = {"square": "2", "sq": "2", "cubic": "3"}
-# Words that change a number's value, or hedge it.
-_NO_UNIT = re.compile(
+# Words that are not units, because they change the value ("5 million"), hedge it ("5 or more"), or are variables.
+_NOT_A_UNIT = re.compile(
     r"^(or|and|to|not|pi|squared|cubed|factorial|half|halves|thirds?|(four|fif|six|seven|eigh|nin|ten)ths?)\b"
     r"|\b(hundred|thousand|\w+illion|dozen|below|negative)|^[a-fi-kn-rt-z]$|^(more|less)$"
 )
 _TEXT = r"\\(?:text(?:rm|normal)?|mbox|mathrm)\s*"
 _POWER = r"(?:\^\{?(\d)\}?)?"
-_IN_TEXT = re.compile(rf"(.+?) ?{_TEXT}\{{([a-zA-Z ./]+)\}}{_POWER}")
-_BARE = re.compile(rf"([-\d.,/]*\d) ((?:[a-zA-Z]{{3,}}|[cmk]m|kg|ft)(?: [a-zA-Z]+){{0,2}}){_POWER}")
-_SIGN = re.compile(r"([^%^]+?) ?(?:(\\?%)|(?:\^ ?\{? ?\\circ ?\}?|\\degree) ?(?:(?:" + _TEXT + r")?\{? ?([CF])\}?)?)")
+# 5 \text{ cm}^2
+_UNIT_IN_TEXT = re.compile(rf"(.+?) ?{_TEXT}\{{([a-zA-Z ./]+)\}}{_POWER}")
+# 12 apples, 5 cm
+_BARE_UNIT = re.compile(rf"([-\d.,/]*\d) ((?:[a-zA-Z]{{3,}}|[cmk]m|kg|ft)(?: [a-zA-Z]+){{0,2}}){_POWER}")
+# 12.5\%, 30^\circ C
+_PERCENT_OR_DEGREES = re.compile(
+    r"([^%^]+?) ?(?:(\\?%)|(?:\^ ?\{? ?\\circ ?\}?|\\degree) ?(?:(?:" + _TEXT + r")?\{? ?([CF])\}?)?)"
+)
 
 
 def split_unit(text: str) -> tuple[str, Unit]:
-    """The value, and the words of its unit."""
+    """Return the text without its unit, and the unit."""
     unit: set[str] = set()
-    if currency := re.match(r"\\?([$€£]) ?", text):
-        text, unit = text[currency.end() :], {currency[1]}
-    if sign := _SIGN.fullmatch(text):
-        return sign[1], frozenset(unit | ({"%"} if sign[2] else {"deg", *(sign[3] or "").lower()}))
-    named = _IN_TEXT.fullmatch(text) or _BARE.fullmatch(text)
-    if named and re.search(r"\d|\\pi", named[1]) and not _NO_UNIT.search(name := named[2].lower().strip(" .")):
-        words = re.findall(r"[a-z]+", name.replace(".m", "m"))
-        power = named[3] or "".join(_POWERS.get(word, "") for word in words)
-        kept = (word for word in words if word not in (*_POWERS, "per", "unit", "units"))
-        text, unit = named[1], unit | {_SYMBOLS.get(word, word.removesuffix("s")) + power for word in kept}
+    currency = re.match(r"\\?([$€£]) ?", text)
+    if currency:
+        text = text[currency.end() :]
+        unit.add(currency[1])
+
+    match = _PERCENT_OR_DEGREES.fullmatch(text)
+    if match:
+        value, percent_sign, temperature_scale = match.groups()
+        unit.add("%" if percent_sign else "deg")
+        if temperature_scale:
+            unit.add(temperature_scale.lower())
+        return value, frozenset(unit)
+
+    match = _UNIT_IN_TEXT.fullmatch(text) or _BARE_UNIT.fullmatch(text)
+    if match:
+        value, name, exponent = match.groups()
+        name = name.lower().strip(" .")
+        if re.search(r"\d|\\pi", value) and not _NOT_A_UNIT.search(name):
+            return value, frozenset(unit | _unit_symbols(name, exponent))
     return text, frozenset(unit)
 
 
-def compatible(one: Unit, other: Unit) -> bool:
-    """One side may say less, or nothing. Nothing is converted."""
-    return one <= other or other <= one
+def _unit_symbols(name: str, exponent: str | None) -> set[str]:
+    """Convert a unit's name to symbols: "square centimeters" gives {"cm2"}. An unknown word is its own symbol."""
+    words = re.findall(r"[a-z]+", name.replace(".m", "m"))  # "p.m" is one word
+    power = exponent or "".join(_POWERS.get(word, "") for word in words)
+    unit_words = [word for word in words if word not in (*_POWERS, "per", "unit", "units")]
+    return {_SYMBOLS.get(word, word.removesuffix("s")) + power for word in unit_words}
+
+
+def compatible(first: Unit, second: Unit) -> bool:
+    """Return whether two units agree. One answer may leave out all or part of the unit. Units are never converted."""
+    return first <= second or second <= first

@@ -1,175 +1,211 @@
-"""Reward functions in worker processes, which are replaced when they hang or die."""
+"""Run reward functions in worker processes, and replace a worker that hangs or dies. `main.py` is the worker's side."""
 
 import asyncio
 import contextlib
 import itertools
+import logging
 import os
 import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 
 import cloudpickle
 
 from rollgrove.errors import InputError
 from rollgrove.rewards.functions import LoadedFunction
-from rollgrove.rewards.outcomes import Arguments, CallFailure, Outcome, Reader
+from rollgrove.rewards.outcomes import Arguments, CallFailure, Outcome, ResultParser
 from rollgrove.rewards.workers import main
 from rollgrove.utils.runtime import gather
 from rollgrove.utils.text import error_summary
 
-_START_SECONDS = 600
-# An async worker times its own calls. If it is this late to say so, something blocks its loop.
-_GRACE_SECONDS = 2
+logger = logging.getLogger(__name__)
+
+_STARTUP_TIMEOUT_SECONDS = 600
+# An async worker enforces the timeout itself. If it is this late in reporting one, its event loop is blocked.
+_ASYNC_GRACE_SECONDS = 2
+_STDERR_FD = 2
 
 
-class _Process:
-    """One worker's life. When it ends, its open calls fail."""
+class _WorkerProcess:
+    """One worker process and the socket to it. When the process ends, its pending calls fail."""
 
-    def __init__(self, threads: int | None) -> None:
-        limits = {"OMP_NUM_THREADS": str(threads)} if threads else {}
-        self._channel, theirs = socket.socketpair()
-        with theirs:
+    def __init__(self, num_threads: int | None) -> None:
+        thread_limit = {"OMP_NUM_THREADS": str(num_threads)} if num_threads else {}
+        self._socket, child_socket = socket.socketpair()
+        with child_socket:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", main.__name__, str(theirs.fileno()), str(os.getpid())],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-P", "-u", "-m", main.__name__, str(child_socket.fileno()), str(os.getpid())],
+                pass_fds=[child_socket.fileno()],
                 stdin=subprocess.DEVNULL,
-                stdout=2,  # standard output may be holding JSON
-                start_new_session=True,  # Ctrl-C is for the trainer
-                env={**limits, **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                stdout=_STDERR_FD,  # the command may be writing JSON to standard output
+                start_new_session=True,  # Ctrl-C must reach only the trainer
+                env={**thread_limit, **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             )
-        self._open: dict[int, asyncio.Future[Outcome]] = {}
-        self._tickets = itertools.count()
+        self._pending_calls: dict[int, asyncio.Future[Outcome]] = {}
+        self._call_ids = itertools.count()
         self._writer: asyncio.StreamWriter | None = None
-        self._listener: asyncio.Task[None] | None = None
-        self.ended = False
+        self._receiver: asyncio.Task[None] | None = None
+        self.has_ended = False
 
-    async def load(self, sources: dict[int, bytes], concurrent: bool) -> None:
-        reader, self._writer = await asyncio.open_connection(sock=self._channel)
-        self._writer.write(main.frame((sys.path, sources, concurrent)))
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    async def load(self, pickled_functions: dict[int, bytes], is_async: bool) -> None:
+        """Send the functions to the worker, and wait until it has loaded them."""
+        reader, self._writer = await asyncio.open_connection(sock=self._socket)
+        self._writer.write(main.encode_message((sys.path, pickled_functions, is_async)))
         try:
-            problem = await asyncio.wait_for(main.receive(reader), _START_SECONDS)
+            error = await asyncio.wait_for(main.receive_message(reader), _STARTUP_TIMEOUT_SECONDS)
         except TimeoutError:
-            problem = f"importing them takes more than {_START_SECONDS} s"
+            error = f"importing them takes more than {_STARTUP_TIMEOUT_SECONDS} s"
         except (EOFError, ConnectionError):
-            problem = "it exits while importing them"
-        if problem is not None:
+            error = "it exits while importing them"
+        if error is not None:
             raise InputError(
-                f"a worker process can't load the reward functions: {problem}\n"
+                f"a worker process can't load the reward functions: {error}\n"
                 "With reward.workers=0 they run in the trainer's process."
             )
-        self._listener = asyncio.create_task(self._listen(reader))
+        self._receiver = asyncio.create_task(self._receive_outcomes(reader))
 
-    async def call(self, index: int, arguments: Arguments, read: Reader, timeout: float, grace: float) -> Outcome:
+    async def call(
+        self, index: int, arguments: Arguments, parser: ResultParser, timeout: float, grace: float = 0
+    ) -> Outcome:
+        """Call the function `index`. Kill the process if there is no outcome within `timeout + grace` seconds."""
         assert self._writer is not None
-        ticket = next(self._tickets)
-        self._writer.write(main.frame((ticket, index, arguments, read, timeout)))
-        result = self._open[ticket] = asyncio.Future[Outcome]()
+        call_id = next(self._call_ids)
+        self._writer.write(main.encode_message((call_id, index, arguments, parser, timeout)))
+        future = asyncio.Future[Outcome]()
+        self._pending_calls[call_id] = future
         try:
-            return await asyncio.wait_for(result, timeout + grace)
+            return await asyncio.wait_for(future, timeout + grace)
         except TimeoutError:
-            self.end(CallFailure.timeout(timeout))
+            logger.info("reward worker (pid %s) gave no result within %g s; killing it", self.pid, timeout)
+            self.kill(CallFailure.timeout(timeout))
             return CallFailure.timeout(timeout)
         finally:
-            del self._open[ticket]
+            del self._pending_calls[call_id]
 
-    def end(self, failure: CallFailure | None = None) -> None:
-        if self.ended:
+    def kill(self, failure: CallFailure | None = None) -> None:
+        """Kill the process, and fail its pending calls with `failure`, or else with the exit status."""
+        if self.has_ended:
             return
-        self.ended = True
+        self.has_ended = True
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)  # with whatever the function has started
+            os.killpg(self.pid, signal.SIGKILL)  # the whole group, since a reward function may have started processes
         status = self._process.wait()
-        if self._listener is not None:
-            self._listener.cancel()
-        (self._writer or self._channel).close()
-        for result in self._open.values():
-            if not result.done():
-                result.set_result(failure or CallFailure(f"its worker process died, with exit status {status}"))
+        logger.info("reward worker (pid %s) ended with exit status %s", self.pid, status)
 
-    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        if self._receiver is not None:
+            self._receiver.cancel()
+        (self._writer or self._socket).close()
+        for future in self._pending_calls.values():
+            if not future.done():
+                future.set_result(failure or CallFailure(f"its worker process died, with exit status {status}"))
+
+    async def _receive_outcomes(self, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
-                ticket, outcome = await main.receive(reader)
-                if ticket in self._open and not self._open[ticket].done():
-                    self._open[ticket].set_result(outcome)
-        self.end()
+                call_id, outcome = await main.receive_message(reader)
+                future = self._pending_calls.get(call_id)
+                if future is not None and not future.done():
+                    future.set_result(outcome)
+        self.kill()
 
 
-class _Worker:
-    """A place in the pool, filled by one process after another."""
+class _WorkerSlot:
+    """A slot in the pool. It holds one process at a time, and starts a new one when the last has ended."""
 
-    def __init__(self, sources: dict[int, bytes], concurrent: bool, threads: int | None) -> None:
-        self._sources, self._concurrent, self._threads = sources, concurrent, threads
-        self._process: _Process | None = None
-        self._starting = asyncio.Lock()
+    def __init__(self, functions: Sequence[LoadedFunction], pickled_functions: dict[int, bytes]) -> None:
+        self._names = ", ".join(function.name for function in functions)
+        self._pickled_functions = pickled_functions
+        self._is_async = functions[0].is_async
+        self._num_threads = None if functions[0].traits.warm_up else 1  # only a reward model may use all cores
+        self._process: _WorkerProcess | None = None
+        self._start_lock = asyncio.Lock()
 
-    async def ready(self) -> _Process:
-        async with self._starting:
-            if self._process is None or self._process.ended:
-                self._process = _Process(self._threads)
+    async def running_process(self) -> _WorkerProcess:
+        """Return the slot's process, with its functions loaded. Start one if there is none."""
+        async with self._start_lock:
+            if self._process is None or self._process.has_ended:
+                start = time.monotonic()
+                self._process = _WorkerProcess(self._num_threads)
+                logger.info("starting a reward worker (pid %s) for %s", self._process.pid, self._names)
                 try:
-                    await self._process.load(self._sources, self._concurrent)
+                    await self._process.load(self._pickled_functions, self._is_async)
                 except BaseException:
-                    self._process.end()
+                    self._process.kill()
                     raise
+                logger.info("reward worker (pid %s) is ready after %.1f s", self._process.pid, time.monotonic() - start)
             return self._process
 
-    def end(self) -> None:
+    def kill(self) -> None:
         if self._process is not None:
-            self._process.end()
+            self._process.kill()
 
 
-class _Lane:
-    """Workers that have the same functions. Plain ones take one call at a time."""
+class _SubPool:
+    """A set of workers that have all loaded the same functions. A sync worker takes one call at a time."""
 
-    def __init__(self, functions: Sequence[LoadedFunction], size: int) -> None:
-        self.indices = {function: index for index, function in enumerate(functions)}
-        sources, threads = dict(enumerate(map(_source, functions))), None if functions[0].traits.warm_up else 1
-        self.workers = [_Worker(sources, functions[0].is_async, threads) for _ in range(size)]
-        self.idle = list(self.workers)
-        self.vacancy = asyncio.Semaphore(size)
+    def __init__(self, functions: Sequence[LoadedFunction], num_workers: int) -> None:
+        self.function_indices = {function: index for index, function in enumerate(functions)}
+        pickled_functions = {index: _pickle_function(function) for index, function in enumerate(functions)}
+        self.slots = [_WorkerSlot(functions, pickled_functions) for _ in range(num_workers)]
+        self.idle_slots = list(self.slots)
+        self.has_idle_slot = asyncio.Semaphore(num_workers)
 
 
 class WorkerPool:
-    """`size` workers share the plain functions. An async one, or one that loads a model, has a worker to itself."""
+    """The reward workers of a run.
 
-    def __init__(self, functions: Sequence[LoadedFunction], size: int, timeout: float) -> None:
+    The sync functions share `num_workers` workers. An async function, or one that loads a model, gets an extra worker
+    to itself.
+    """
+
+    def __init__(self, functions: Sequence[LoadedFunction], num_workers: int, timeout: float) -> None:
         self._timeout = timeout
-        apart = [function for function in functions if function.is_async or function.traits.warm_up]
-        shared = [function for function in functions if function not in apart]
-        lanes = [_Lane([function], 1) for function in apart] + ([_Lane(shared, size)] if shared else [])
-        self._lanes = {function: lane for lane in lanes for function in lane.indices}
-        self._workers = [each for lane in lanes for each in lane.workers]
+        dedicated = [function for function in functions if function.is_async or function.traits.warm_up]
+        shared = [function for function in functions if function not in dedicated]
+        sub_pools = [_SubPool([function], num_workers=1) for function in dedicated]
+        if shared:
+            sub_pools.append(_SubPool(shared, num_workers))
+        self._sub_pool_of = {function: sub_pool for sub_pool in sub_pools for function in sub_pool.function_indices}
+        self._slots = [slot for sub_pool in sub_pools for slot in sub_pool.slots]
 
     async def start(self) -> None:
-        await gather(each.ready() for each in self._workers)
+        await gather(slot.running_process() for slot in self._slots)
 
     async def call(self, function: LoadedFunction, arguments: Arguments) -> Outcome:
-        lane = self._lanes[function]
-        message = lane.indices[function], arguments, function.reader, self._timeout
+        sub_pool = self._sub_pool_of[function]
+        index = sub_pool.function_indices[function]
         if function.is_async:
-            return await (await lane.workers[0].ready()).call(*message, _GRACE_SECONDS)
-        async with lane.vacancy:
-            chosen = lane.idle.pop()
+            process = await sub_pool.slots[0].running_process()
+            return await process.call(index, arguments, function.parser, self._timeout, grace=_ASYNC_GRACE_SECONDS)
+
+        async with sub_pool.has_idle_slot:
+            slot = sub_pool.idle_slots.pop()
             try:
-                return await (await chosen.ready()).call(*message, 0)
+                process = await slot.running_process()
+                return await process.call(index, arguments, function.parser, self._timeout)
             except asyncio.CancelledError:
-                chosen.end()  # it is still busy with a call that nobody wants
+                slot.kill()  # it is still busy with the cancelled call
                 raise
             finally:
-                lane.idle.append(chosen)
+                sub_pool.idle_slots.append(slot)
 
     def close(self) -> None:
-        for each in self._workers:
-            each.end()
+        for slot in self._slots:
+            slot.kill()
 
 
-def _source(function: LoadedFunction) -> bytes:
+def _pickle_function(function: LoadedFunction) -> bytes:
+    """Pickle the function, or its reference if it has one, together with its warm-up."""
     try:
-        return bytes(cloudpickle.dumps((function.named or function.function, function.traits.warm_up)))
-    except Exception as error:  # whatever its closure holds decides the kind
+        return bytes(cloudpickle.dumps((function.reference or function.function, function.traits.warm_up)))
+    except Exception as error:  # the type of the error depends on what the function's closure holds
         raise InputError(
             f"the function {function.name} can't be sent to a worker process ({error_summary(error)}). "
             "Set reward.workers=0 to run it in the trainer's process."
