@@ -16,6 +16,7 @@ TEMPLATE = (
 
 
 def letters(template=TEMPLATE):
+    """Return a tokenizer with one token for each character. Its one merge, "ab", reveals any re-tokenization."""
     tokens = ["<eos>", "<s>", *string.printable, "ab"]
     backend = Tokenizer(models.BPE({token: id for id, token in enumerate(tokens)}, [("a", "b")]))
     backend.decoder = decoders.Fuse()
@@ -26,14 +27,16 @@ def letters(template=TEMPLATE):
 
 
 def call(name, **arguments):
+    """Return the text of a tool call."""
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
 class Chatty:
-    """Answers every reply, and pays for digits."""
+    """An environment that answers every assistant turn, and rewards the share of digits in it."""
 
     def __init__(self, opening=None):
-        self.opening, self.thread = opening, threading.get_ident()
+        self.opening = opening
+        self.thread = threading.get_ident()
 
     def reset(self, row):
         return self.opening

@@ -1,4 +1,4 @@
-"""Episodes of several turns, with tools or an environment. The built-in ones are here under their config names."""
+"""Multi-turn episodes, with tools or an environment. The built-in ones are exported under their config names."""
 
 from rollgrove.episodes.builtin import RunningTotal, calculator
 

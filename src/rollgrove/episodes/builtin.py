@@ -12,7 +12,8 @@ from rollgrove.types import Row
 
 Number = Fraction | float
 
-_MAX_CHARACTERS, _MAX_BITS = 500, 4000
+_MAX_CHARACTERS = 500
+_MAX_BITS = 4000
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -31,6 +32,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 _CONSTANTS = {"pi": math.pi, "e": math.e}
 
 
+# The model reads this docstring and the error messages below, so a change to them changes training.
 def calculator(expression: str) -> str:
     """Work out an arithmetic expression.
 
@@ -39,48 +41,61 @@ def calculator(expression: str) -> str:
     """
     if len(expression) > _MAX_CHARACTERS:
         raise ValueError(f"the expression has more than {_MAX_CHARACTERS} characters")
-    value = _value(ast.parse(expression.strip().replace("^", "**"), mode="eval").body)
-    return str(value.numerator) if isinstance(value, Fraction) and value.denominator == 1 else f"{float(value):.12g}"
+    tree = ast.parse(expression.strip().replace("^", "**"), mode="eval")
+    value = _evaluate(tree.body)
+    if isinstance(value, Fraction) and value.denominator == 1:
+        return str(value.numerator)
+    return f"{float(value):.12g}"
 
 
-def _value(node: ast.expr) -> Number:
-    """The text is only parsed. Fractions keep 0.1 + 0.2 exact."""
+def _evaluate(node: ast.expr) -> Number:
+    """Compute the value of a syntax tree, without running it as Python. Fractions keep 0.1 + 0.2 exact."""
     match node:
         case ast.Constant(int() | float() as number) if not isinstance(number, bool):
             value: Any = Fraction(str(number))
         case ast.Name(name) if name in _CONSTANTS:
             value = _CONSTANTS[name]
         case ast.UnaryOp(sign, operand) if type(sign) in _OPERATORS:
-            value = _OPERATORS[type(sign)](_value(operand))
-        case ast.BinOp(left, how, right) if type(how) in _OPERATORS:
-            one, other = _value(left), _value(right)
-            if isinstance(how, ast.Pow) and _bits(one) * math.fabs(other) > 2 * _MAX_BITS:
+            value = _OPERATORS[type(sign)](_evaluate(operand))
+        case ast.BinOp(left, operation, right) if type(operation) in _OPERATORS:
+            left_value = _evaluate(left)
+            right_value = _evaluate(right)
+            if isinstance(operation, ast.Pow) and _bit_length(left_value) * math.fabs(right_value) > 2 * _MAX_BITS:
                 raise OverflowError("the result is too large")
-            value = _OPERATORS[type(how)](one, other)
+            value = _OPERATORS[type(operation)](left_value, right_value)
         case ast.Call(ast.Name(name), [argument], []) if name in _FUNCTIONS:
-            value = _FUNCTIONS[name](_value(argument))
+            value = _FUNCTIONS[name](_evaluate(argument))
         case _:
             raise ValueError(f"use only numbers, + - * / // % **, pi, e and {', '.join(_FUNCTIONS)}")
-    if isinstance(value, complex) or _bits(value) > _MAX_BITS:
+    if isinstance(value, complex) or _bit_length(value) > _MAX_BITS:
         raise ArithmeticError("the result is too large, or not a real number")
     return value if isinstance(value, float) else Fraction(value)
 
 
-def _bits(value: Number | int) -> int:
-    return 0 if isinstance(value, float) else max(abs(value.numerator), value.denominator).bit_length()
+def _bit_length(value: Number | int) -> int:
+    """Return the size of an exact number. A float counts as 0, since its size is fixed."""
+    if isinstance(value, float):
+        return 0
+    return max(abs(value.numerator), value.denominator).bit_length()
 
 
 class RunningTotal:
-    """After a first sum, it names more numbers to add, one a turn. Each right total earns a share of 1."""
+    """An environment in which the prompt asks for a sum, and each later turn asks to add one more number.
+
+    A row has the first sum in `total`, and the later numbers in `more`. Each correct total earns an equal share of a
+    reward of 1, and a wrong one ends the episode.
+    """
 
     def reset(self, row: Row) -> None:
-        self._total, self._coming = row["total"], list(row["more"])
-        self._share = 1 / (len(self._coming) + 1)
+        self._total = row["total"]
+        self._remaining_numbers = list(row["more"])
+        self._reward_per_turn = 1 / (len(self._remaining_numbers) + 1)
 
     def step(self, completion: str) -> tuple[str | None, float]:
         if not last_number(completion, str(self._total)):
             return None, 0.0
-        if not self._coming:
-            return None, self._share
-        self._total += (number := self._coming.pop(0))
-        return f"What is that number + {number}?", self._share
+        if not self._remaining_numbers:
+            return None, self._reward_per_turn
+        number = self._remaining_numbers.pop(0)
+        self._total += number
+        return f"What is that number + {number}?", self._reward_per_turn

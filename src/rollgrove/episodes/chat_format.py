@@ -1,4 +1,7 @@
-"""The tokens between a model's turns. Earlier turns are never rendered again, since a template may rewrite them."""
+"""Tokenize the messages between two assistant turns, with the model's chat template.
+
+Earlier turns are never rendered again, since a template may rewrite them (Qwen3's drops their reasoning).
+"""
 
 import re
 from collections.abc import Sequence
@@ -11,72 +14,102 @@ from rollgrove.episodes.tools import Tool, ToolCall, parse_tool_calls
 from rollgrove.errors import InputError
 from rollgrove.types import Message
 
-_MARK = "ROLLGROVE0REPLY"
-_CUT = " [cut]"
-_CHARACTERS_A_TOKEN = 20  # more than any text has on average, so that a megabyte is never tokenised
+# The content of a dummy assistant turn. In the rendered text, it shows where that turn's content ends.
+_PLACEHOLDER = "ROLLGROVE0REPLY"
+_TRUNCATION_MARK = " [cut]"
+# No real text averages this many characters per token. Cutting the text first avoids tokenizing megabytes.
+_MAX_CHARACTERS_PER_TOKEN = 20
+_MATCH_NOTHING = "(?!)"
 
 
 class ChatFormat:
+    """The chat template and the tokenizer of a model, applied one turn at a time."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, renderer: PromptRenderer, stop_ids: frozenset[int]) -> None:
-        self._tokenizer, self._renderer, self._stop_ids = tokenizer, renderer, stop_ids
-        added = tokenizer.added_tokens_decoder.values()
-        controls = sorted((each.content for each in added if each.special or each.content.startswith("<")), key=len)
-        self._control = re.compile("|".join(map(re.escape, reversed(controls))) or "(?!)")
+        self._tokenizer = tokenizer
+        self._renderer = renderer
+        self._stop_ids = stop_ids
 
-    def bounded(self, text: str, limit: int) -> str:
-        """Text from outside, of at most about `limit` tokens, in which nothing reads as a control token."""
-        head = text[: limit * _CHARACTERS_A_TOKEN].encode(errors="replace").decode()
-        head = self._control.sub(lambda match: f"{match[0][0]} {match[0][1:]}", head)
-        if len(tokens := self._encode(head)) <= limit and len(text) <= limit * _CHARACTERS_A_TOKEN:
-            return head
-        kept = tokens[: max(1, limit - len(self._encode(_CUT)))]
-        return f"{self._tokenizer.decode(kept, skip_special_tokens=True)}{_CUT}"
+        added_tokens = tokenizer.added_tokens_decoder.values()
+        special_tokens = [token.content for token in added_tokens if token.special or token.content.startswith("<")]
+        longest_first = sorted(special_tokens, key=len, reverse=True)
+        self._special_token_pattern = re.compile("|".join(map(re.escape, longest_first)) or _MATCH_NOTHING)
 
-    def opening(self, messages: Sequence[Message], change: str | list[Message], limit: int) -> list[int]:
-        """The prompt with more text in its last user message, or other messages in its place."""
-        if isinstance(change, str):
+    def sanitize(self, text: str, max_tokens: int) -> str:
+        """Make the output of a tool or an environment safe to put into the conversation.
+
+        Truncate it to about `max_tokens` tokens, and break up special tokens with a space: `<eos>` becomes `< eos>`.
+        """
+        max_characters = max_tokens * _MAX_CHARACTERS_PER_TOKEN
+        escaped = text[:max_characters].encode(errors="replace").decode()
+        escaped = self._special_token_pattern.sub(lambda match: f"{match[0][0]} {match[0][1:]}", escaped)
+        tokens = self._encode(escaped)
+        if len(tokens) <= max_tokens and len(text) <= max_characters:
+            return escaped
+        kept_tokens = tokens[: max(1, max_tokens - len(self._encode(_TRUNCATION_MARK)))]
+        return f"{self._tokenizer.decode(kept_tokens, skip_special_tokens=True)}{_TRUNCATION_MARK}"
+
+    def prompt_after_reset(
+        self, messages: Sequence[Message], reset_result: str | list[Message], max_tokens: int
+    ) -> list[int]:
+        """Return the prompt's tokens. Text from `reset` is appended to the last user message; messages replace all."""
+        if isinstance(reset_result, str):
             question = messages[last_user(list(messages))]["content"]
-            changed = with_question(list(messages), f"{question}\n\n{self.bounded(change, limit)}")
+            new_messages = with_question(list(messages), f"{question}\n\n{self.sanitize(reset_result, max_tokens)}")
         else:
-            changed = self._renderer.messages(read_prompt(change))
-        return self._renderer.tokens([self._renderer.text(changed)])[0]
+            new_messages = self._renderer.messages(read_prompt(reset_result))
+        return self._renderer.tokens([self._renderer.text(new_messages)])[0]
 
-    def between(self, last_token: int, messages: Sequence[Message]) -> list[int]:
-        """From the end of the model's turn, through `messages`, to where its next begins."""
+    def tokens_between_turns(self, last_token: int, messages: Sequence[Message]) -> list[int]:
+        """Return the tokens that close an assistant turn, render `messages`, and open the next assistant turn.
+
+        `last_token` is the last token that the model sampled.
+        """
         if not self._renderer.chats:
             return self._encode(messages[0]["content"])
-        before: list[Message] = [{"role": "user", "content": "0"}, {"role": "assistant", "content": _MARK}]
-        _, marked, after = self._renderer.text([*before, *messages]).partition(_MARK)
-        if not marked:
-            raise BadRow("leaves out the model's earlier turns")
-        tokens = self._encode(after)
-        # The model has closed its turn itself, unless a stop string did.
-        closers = [at + 1 for at, token in enumerate(tokens[:2]) if token in self._stop_ids]
-        return tokens[closers[0] :] if closers and last_token in self._stop_ids else tokens
+
+        dummy_turns: list[Message] = [{"role": "user", "content": "0"}, {"role": "assistant", "content": _PLACEHOLDER}]
+        _, placeholder, rest = self._renderer.text([*dummy_turns, *messages]).partition(_PLACEHOLDER)
+        if not placeholder:
+            raise BadRow("loses the earlier assistant turns when the chat template renders it")
+        tokens = self._encode(rest)
+
+        # If the model sampled an end-of-turn token, drop the template's. After a stop string, the template's is needed.
+        if last_token in self._stop_ids:
+            for index, token in enumerate(tokens[:2]):
+                if token in self._stop_ids:
+                    return tokens[index + 1 :]
+        return tokens
 
     def check(self, tools: Sequence[Tool]) -> None:
+        """Raise `InputError` if the chat template can't render a multi-turn conversation with these tools."""
         try:
-            self.between(-1, [{"role": "user", "content": "1"}])
+            self.tokens_between_turns(-1, [{"role": "user", "content": "1"}])
             if tools:
-                self.between(-1, [{"role": "tool", "name": tools[0].name, "content": "1"}])
+                self.tokens_between_turns(-1, [{"role": "tool", "name": tools[0].name, "content": "1"}])
             if tools and self._renderer.describes_tools:
-                self._check_calls(tools[0].name)
-        except BadRow as problem:
-            raise InputError(f"episodes can't be played with this model: a test conversation {problem}.") from None
-
-    def _check_calls(self, name: str) -> None:
-        """The model will call tools as its template does."""
-        asked: Message = {"role": "user", "content": "0"}
-        call = {"type": "function", "id": "call00000", "function": {"name": name, "arguments": {"x": 1}}}
-        calling: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
-        prompt, whole = (self._encode(self._renderer.text(messages)) for messages in ([asked], [asked, calling]))
-        start = common_length(prompt, whole)
-        end = next((at for at in range(start, len(whole)) if whole[at] in self._stop_ids), len(whole))
-        text = str(self._tokenizer.decode(whole[start:end], skip_special_tokens=True))
-        if parse_tool_calls(text, [name]) != [ToolCall(name, {"x": 1})]:
+                self._check_tool_call_format(tools[0].name)
+        except BadRow as error:
             raise InputError(
-                f"episode.tools is set, but this model's chat template writes a tool call as {text[:200]!r}, and only "
-                "JSON, bare or in <tool_call> tags, can be read. Use episode.environment, and parse its replies there."
+                f"multi-turn episodes can't be run with this model: a test conversation {error}."
+            ) from None
+
+    def _check_tool_call_format(self, tool_name: str) -> None:
+        """Check that a tool call as the template renders it can be parsed, since the model will use the same format."""
+        user_turn: Message = {"role": "user", "content": "0"}
+        call = {"type": "function", "id": "call00000", "function": {"name": tool_name, "arguments": {"x": 1}}}
+        assistant_turn: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
+        prompt_tokens = self._encode(self._renderer.text([user_turn]))
+        tokens = self._encode(self._renderer.text([user_turn, assistant_turn]))
+
+        start = common_length(prompt_tokens, tokens)
+        end = next((index for index in range(start, len(tokens)) if tokens[index] in self._stop_ids), len(tokens))
+        text = str(self._tokenizer.decode(tokens[start:end], skip_special_tokens=True))
+        if parse_tool_calls(text, [tool_name]) != [ToolCall(tool_name, {"x": 1})]:
+            raise InputError(
+                f"episode.tools is set, but this model's chat template writes a tool call as {text[:200]!r}. rollgrove "
+                "can parse only JSON, bare or in <tool_call> tags. Use episode.environment, and parse the calls in "
+                "its step method."
             )
 
     def _encode(self, text: str) -> list[int]:

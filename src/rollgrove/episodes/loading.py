@@ -1,4 +1,4 @@
-"""Finding and checking a run's tools and environment."""
+"""Load and check a run's tools and environment."""
 
 import inspect
 from collections import Counter
@@ -10,64 +10,89 @@ import rollgrove.episodes
 from rollgrove.config import Config
 from rollgrove.episodes.tools import Tool
 from rollgrove.errors import InputError
-from rollgrove.rewards.functions import Objects
+from rollgrove.rewards.functions import UserFunctions
 from rollgrove.rewards.loading import locate_function
 from rollgrove.utils.text import did_you_mean
 
-_OFFERED = ("prompt", "answer", "row")
+# The values that an environment's `reset` can take, by parameter name.
+_RESET_INPUTS = ("prompt", "answer", "row")
 
 
 @dataclass(frozen=True)
-class Environment:
-    make: Callable[..., Any]
+class EnvironmentSpec:
+    """The recipe for creating an environment object. Each episode gets a new one."""
+
+    environment_class: Callable[..., Any]
     kwargs: Mapping[str, Any]
+    """The arguments of the constructor."""
     taken: frozenset[str]
-    """The parameters of its `reset`."""
+    """The values among `prompt`, `answer` and `row` that `reset` takes."""
 
 
-def load_tools(config: Config, objects: Objects) -> list[Tool]:
-    tools = [Tool(_find("episode.tools", spec, objects, classes=False)) for spec in config.episode.tools]
-    if twice := [name for name, number in Counter(tool.name for tool in tools).items() if number > 1]:
-        raise InputError(f"episode.tools has two functions called {twice[0]}, which the model can't tell apart.")
+def load_tools(config: Config, user_functions: UserFunctions) -> list[Tool]:
+    tools = [Tool(_resolve("episode.tools", spec, user_functions, is_class=False)) for spec in config.episode.tools]
+    duplicates = [name for name, count in Counter(tool.name for tool in tools).items() if count > 1]
+    if duplicates:
+        raise InputError(
+            f"episode.tools has two functions called {duplicates[0]}, which the model can't tell apart. Rename one."
+        )
     return tools
 
 
-def load_environment(config: Config, objects: Objects) -> Environment | None:
-    if (entry := config.episode.environment) is None:
+def load_environment(config: Config, user_functions: UserFunctions) -> EnvironmentSpec | None:
+    """Load `episode.environment` if it is set, and check the signatures of its constructor, `reset` and `step`."""
+    entry = config.episode.environment
+    if entry is None:
         return None
-    made = _find("episode.environment", entry.function, objects, classes=True)
+    environment_class = _resolve("episode.environment", entry.function, user_functions, is_class=True)
     label = f"the environment {entry.function.rpartition(':')[2]}"
-    reset, step = (getattr(made, method, None) for method in ("reset", "step"))
-    if not (isinstance(made, type) and callable(reset) and callable(step)):
+
+    reset = getattr(environment_class, "reset", None)
+    step = getattr(environment_class, "step", None)
+    if not (isinstance(environment_class, type) and callable(reset) and callable(step)):
         raise InputError(f"{label} should be a class with the methods reset(self) and step(self, completion).")
-    for method, arguments, keywords in ((made, (), entry.kwargs), (step, ("self", "completion"), {})):
-        try:
-            inspect.signature(method).bind(*arguments, **keywords)
-        except TypeError as error:
-            how = "with the reply, as step(completion)" if arguments else "with the entry's kwargs"
-            raise InputError(f"{label} can't be called {how}: {error}.") from None
-    parameters = list(inspect.signature(reset).parameters.values())[1:]
-    for each in parameters:
-        if each.name not in _OFFERED and each.default is each.empty and each.kind is not each.VAR_KEYWORD:
+    try:
+        inspect.signature(environment_class).bind(**entry.kwargs)
+    except TypeError as error:
+        raise InputError(f"{label} can't be created with the entry's kwargs: {error}.") from None
+    try:
+        inspect.signature(step).bind("self", "completion")
+    except TypeError as error:
+        raise InputError(f"{label} has a step method that can't be called as step(completion): {error}.") from None
+
+    reset_inputs = _reset_inputs(label, reset)
+    if config.ttrl and "answer" in reset_inputs:
+        raise InputError(
+            f"{label} takes answer in reset, but ttrl is set, and TTRL must not train on labels. Remove the parameter."
+        )
+    return EnvironmentSpec(environment_class, entry.kwargs, reset_inputs)
+
+
+def _reset_inputs(label: str, reset: Callable[..., Any]) -> frozenset[str]:
+    """Return the values that `reset` takes. Raise `InputError` if it needs any other."""
+    parameters = list(inspect.signature(reset).parameters.values())[1:]  # without `self`
+    for parameter in parameters:
+        is_required = parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD
+        if is_required and parameter.name not in _RESET_INPUTS:
             raise InputError(
-                f"{label} has a parameter {each.name} in reset, which nothing fills. Parameters are filled by name "
-                f"from {', '.join(_OFFERED)}."
+                f"{label} has a parameter {parameter.name} in reset, which nothing fills. Parameters are filled by "
+                f"name from {', '.join(_RESET_INPUTS)}."
             )
-    taken = frozenset(each.name for each in parameters if each.name in _OFFERED)
-    if config.ttrl and "answer" in taken:
-        raise InputError(f"{label} takes answer in reset, but under ttrl no label may reach training. Remove that.")
-    return Environment(made, entry.kwargs, taken)
+    return frozenset(parameter.name for parameter in parameters if parameter.name in _RESET_INPUTS)
 
 
-def _find(key: str, spec: str, objects: Objects, *, classes: bool) -> Callable[..., Any]:
-    if spec in objects:
-        return objects[spec]
+def _resolve(config_key: str, spec: str, user_functions: UserFunctions, *, is_class: bool) -> Callable[..., Any]:
+    """Return the tool or the environment class that `spec` names."""
+    if spec in user_functions:
+        return user_functions[spec]
     if ":" not in spec:
-        known = [name for name in rollgrove.episodes.__all__ if name[0].isupper() == classes]
-        if spec not in known:
+        # The built-in environments are the names that begin with a capital.
+        builtin_names = [name for name in rollgrove.episodes.__all__ if name[0].isupper() == is_class]
+        if spec not in builtin_names:
             raise InputError(
-                f"{key} has {spec}, which is not built in.{did_you_mean(spec, known)} Name your own as file.py:name or "
-                "package.module:name."
+                f"{config_key} has {spec}, which is not built in.{did_you_mean(spec, builtin_names)} Name your own as "
+                "file.py:name or package.module:name."
             )
         spec = f"rollgrove.episodes:{spec}"
-    return locate_function(key, spec)(classes=classes)
+    reference = locate_function(config_key, spec)
+    return reference(allow_class=is_class)

@@ -1,9 +1,14 @@
-"""An episode is a log of tokens that only grows: what the model sampled, and between its turns what it was told."""
+"""Run multi-turn episodes: sample an assistant turn, pass it to the tools or the environment, and repeat.
+
+An episode's token sequence is append-only. It holds the tokens that the model sampled, and between them the
+observations (tool results or environment messages), which are masked out of the loss.
+"""
 
 import asyncio
 import contextlib
 import copy
 import json
+import logging
 import math
 import numbers
 from collections.abc import Awaitable, Callable, Sequence
@@ -15,189 +20,252 @@ from rollgrove.config.schema import EpisodeConfig
 from rollgrove.data.cells import BadRow
 from rollgrove.episodes.calling import ToolCaller
 from rollgrove.episodes.chat_format import ChatFormat
-from rollgrove.episodes.loading import Environment
+from rollgrove.episodes.loading import EnvironmentSpec
 from rollgrove.episodes.tools import Tool, ToolCall, parse_tool_calls
 from rollgrove.rewards.outcomes import CallFailure
 from rollgrove.types import Episode, GenerationRequest, Message, Prompt, Trajectory
 from rollgrove.utils.runtime import gather
 from rollgrove.utils.text import error_summary, excerpt
 
-Generate = Callable[[GenerationRequest], Awaitable[list[Trajectory]]]
+logger = logging.getLogger(__name__)
 
-# Text can come to more tokens in its template than alone.
-_TEMPLATE_SLACK = 16
+GenerateFn = Callable[[GenerationRequest], Awaitable[list[Trajectory]]]
+
+# A text can have more tokens inside the chat template than on its own.
+_TEMPLATE_SLACK_TOKENS = 16
+_MAX_TRACEBACK_CHARACTERS = 1500
 
 
-class _Broken(Exception):
-    """The environment has failed, so the episode says nothing about the model."""
+class _EnvironmentFailure(Exception):
+    """A failure of the environment. The episode then says nothing about the model, and is not scored."""
 
 
 @dataclass(frozen=True)
 class EpisodeSetup:
+    """The objects that all episodes of a run share."""
+
     config: EpisodeConfig
     chat: ChatFormat
     tools: Sequence[Tool]
-    environment: Environment | None
+    environment: EnvironmentSpec | None
 
     @cached_property
-    def room(self) -> asyncio.Semaphore:
+    def concurrency_limit(self) -> asyncio.Semaphore:
         return asyncio.Semaphore(self.config.concurrency)
 
     @property
     def added_to_prompt(self) -> int:
-        """The most tokens that an environment's `reset` can add."""
-        return self.config.max_observation_tokens + _TEMPLATE_SLACK if self.environment else 0
+        """The maximum number of tokens that an environment's `reset` can add to a prompt."""
+        if self.environment is None:
+            return 0
+        return self.config.max_observation_tokens + _TEMPLATE_SLACK_TOKENS
 
 
 async def run_episodes(
-    generate: Generate, episodes: EpisodeSetup | None, prompt: Prompt, request: GenerationRequest
+    generate: GenerateFn, setup: EpisodeSetup | None, prompt: Prompt, request: GenerationRequest
 ) -> list[Trajectory]:
-    """Every episode goes at its own pace."""
-    if episodes is None:
+    """Return one episode for each sample of the request, or single-turn completions if `setup` is None.
+
+    The episodes run concurrently, and none waits for another's turns.
+    """
+    if setup is None:
         return await generate(request)
-    requests = (
-        replace(request, num_samples=1, first_sample=0, seed_key=(*request.seed_key, n)) for n in request.sample_indices
+    episode_requests = [
+        replace(request, num_samples=1, first_sample=0, seed_key=(*request.seed_key, sample_index))
+        for sample_index in request.sample_indices
+    ]
+    return await gather(
+        _EpisodeRunner(setup, generate, prompt, episode_request).run() for episode_request in episode_requests
     )
-    return await gather(_EpisodeRunner(episodes, generate, prompt, each).run() for each in requests)
 
 
 class _EpisodeRunner:
-    def __init__(self, episodes: EpisodeSetup, generate: Generate, prompt: Prompt, request: GenerationRequest) -> None:
-        self._episodes, self._generate, self._prompt, self._request = episodes, generate, prompt, request
-        self._config, self._chat = episodes.config, episodes.chat
+    """The state of one episode while it runs."""
+
+    def __init__(self, setup: EpisodeSetup, generate: GenerateFn, prompt: Prompt, request: GenerationRequest) -> None:
+        self._setup = setup
+        self._config = setup.config
+        self._chat_format = setup.chat
+        self._generate = generate
+        self._prompt = prompt
+        self._request = request
         self._episode = Episode(prompt.tokens)
-        self._log = Trajectory(episode=self._episode)
-        self._caller = ToolCaller(self._config.timeout_s)
+        self._trajectory = Trajectory(episode=self._episode)
+        self._environment_caller = ToolCaller(self._config.timeout_s)
 
     async def run(self) -> Trajectory:
-        async with self._episodes.room:
-            return await self._play()
+        async with self._setup.concurrency_limit:
+            with self._environment_caller:
+                try:
+                    await self._reset_environment()
+                    await self._run_turns()
+                except _EnvironmentFailure as error:
+                    self._trajectory.finish_reason = "error"
+                    self._episode.error = f"The environment failed: {error}"
+                finally:
+                    await self._close_environment()
+        logger.debug(
+            "an episode of row %s ended after %s messages, with finish reason %s",
+            self._prompt.row_index,
+            len(self._episode.turns),
+            self._trajectory.finish_reason,
+        )
+        return self._trajectory
 
-    async def _play(self) -> Trajectory:
-        with self._caller:
-            try:
-                await self._reset()
-                await self._take_turns()
-            except _Broken as error:
-                self._log.finish_reason, self._episode.error = "error", f"The environment failed: {error}"
-            finally:
-                with contextlib.suppress(Exception):  # the episode itself is over, and sound or not as it was
-                    if hasattr(self._episode.environment, "close"):
-                        await self._caller(self._episode.environment.close)
-        return self._log
-
-    async def _reset(self) -> None:
-        if (environment := self._episodes.environment) is None:
+    async def _reset_environment(self) -> None:
+        """Create the environment if the run has one, call its `reset`, and apply the result to the prompt."""
+        spec = self._setup.environment
+        if spec is None:
             return
         prompt = self._prompt
-        offered = copy.deepcopy({"prompt": prompt.text, "answer": prompt.answer, "row": prompt.row})
-        self._episode.environment = await self._ask(environment.make, **copy.deepcopy(dict(environment.kwargs)))
-        opening = await self._ask(
-            self._episode.environment.reset, **{name: offered[name] for name in environment.taken}
-        )
-        if not isinstance(opening, str | list | None):
-            raise _Broken(
-                f"reset returned {excerpt(opening)}. Return text to add to the prompt, messages to replace it, or None."
+        inputs = copy.deepcopy({"prompt": prompt.text, "answer": prompt.answer, "row": prompt.row})
+        environment = await self._call_environment(spec.environment_class, **copy.deepcopy(dict(spec.kwargs)))
+        self._episode.environment = environment
+        result = await self._call_environment(environment.reset, **{name: inputs[name] for name in spec.taken})
+        if not isinstance(result, str | list | None):
+            raise _EnvironmentFailure(
+                f"reset returned {excerpt(result)}. Return text to add to the prompt, messages to replace it, or None."
             )
-        if opening:
-            try:
-                self._episode.prompt = self._chat.opening(prompt.messages, opening, self._config.max_observation_tokens)
-            except BadRow as problem:
-                raise _Broken(f"what reset returned {problem}") from None
-            if len(self._episode.prompt) > len(prompt.tokens) + self._episodes.added_to_prompt:
-                raise _Broken(
-                    "reset adds more than episode.max_observation_tokens to the prompt, or adds to one that was cut. "
-                    "Raise that limit, or set data.overlong=drop."
-                )
+        if not result:
+            return
 
-    async def _take_turns(self) -> None:
-        log, request, computed = self._log, self._request, 0
-        budget = request.sampling.max_new_tokens
-        for turn in range(self._config.max_turns):
-            limit = min(budget - len(log.tokens), self._config.max_turn_tokens or budget)
-            tokens, sampling = [*self._episode.prompt, *log.tokens], replace(request.sampling, max_new_tokens=limit)
-            (completion,) = await self._generate(
-                GenerationRequest(tokens, 1, sampling, (*request.seed_key, turn), previous_turn_tokens=computed)
+        max_tokens = self._config.max_observation_tokens
+        try:
+            self._episode.prompt = self._chat_format.prompt_after_reset(prompt.messages, result, max_tokens)
+        except BadRow as error:
+            raise _EnvironmentFailure(f"the prompt that reset returned {error}") from None
+        if len(self._episode.prompt) > len(prompt.tokens) + self._setup.added_to_prompt:
+            raise _EnvironmentFailure(
+                f"reset adds more than episode.max_observation_tokens ({max_tokens}) to the prompt, or adds to a "
+                "prompt that was truncated. Raise that limit, or set data.overlong=drop."
             )
-            self._append(completion)
-            log.text, log.finish_reason = completion.text, completion.finish_reason
-            self._episode.turns.append({"role": "assistant", "content": completion.text})
+
+    async def _close_environment(self) -> None:
+        with contextlib.suppress(Exception):  # the episode is over, and an error here doesn't change its result
+            if hasattr(self._episode.environment, "close"):
+                await self._environment_caller(self._episode.environment.close)
+
+    async def _run_turns(self) -> None:
+        """Alternate assistant turns and observations, until there is no observation or a limit is reached."""
+        trajectory = self._trajectory
+        tool_names = [tool.name for tool in self._setup.tools]
+        num_cached_tokens = 0
+        for turn in range(self._config.max_turns):
+            completion = await self._sample_turn(turn, num_cached_tokens)
             if completion.finish_reason == "length":
                 return
-            calls, last = (
-                parse_tool_calls(completion.text, [tool.name for tool in self._episodes.tools]),
-                turn + 1 == self._config.max_turns,
-            )
-            answers = (
-                [] if calls and last else await self._use_tools(calls) if calls else await self._step(completion.text)
-            )
-            if last and (calls or answers):
-                log.finish_reason = "turns"
-            if last or not answers:
-                return
-            told, computed = (
-                self._chat.between(completion.tokens[-1], answers),
-                len(tokens) + len(completion.tokens) - 1,
-            )
-            if len(log.tokens) + len(told) >= budget:
-                log.finish_reason = "length"
-                return
-            self._append(
-                Trajectory(told, [0.0] * len(told), [False] * len(told), [completion.versions[-1]] * len(told))
-            )
-            self._episode.turns += answers
 
-    def _append(self, part: Trajectory) -> None:
-        log = self._log
-        log.tokens += part.tokens
-        log.logprobs += part.logprobs
-        log.loss_mask += part.loss_mask
-        log.versions += part.versions
+            is_last_turn = turn + 1 == self._config.max_turns
+            tool_calls = parse_tool_calls(completion.text, tool_names)
+            if tool_calls and is_last_turn:  # the model could not see the results, so the tools are not called
+                trajectory.finish_reason = "turns"
+                return
+            if tool_calls:
+                observations = await self._call_tools(tool_calls)
+            else:
+                observations = await self._step_environment(completion.text)
+            if not observations:
+                return
+            if is_last_turn:
+                trajectory.finish_reason = "turns"
+                return
 
-    async def _step(self, completion: str) -> list[Message]:
+            # The last sampled token has not been through the model, so it is not in the KV cache.
+            num_cached_tokens = len(self._episode.prompt) + len(trajectory.tokens) - 1
+            tokens = self._chat_format.tokens_between_turns(completion.tokens[-1], observations)
+            if len(trajectory.tokens) + len(tokens) >= self._request.sampling.max_new_tokens:
+                trajectory.finish_reason = "length"
+                return
+            self._append_observation(tokens, weight_version=completion.versions[-1])
+            self._episode.turns += observations
+
+    async def _sample_turn(self, turn: int, num_cached_tokens: int) -> Trajectory:
+        """Sample one assistant turn, append it to the episode, and return it."""
+        trajectory = self._trajectory
+        episode_limit = self._request.sampling.max_new_tokens
+        turn_limit = min(episode_limit - len(trajectory.tokens), self._config.max_turn_tokens or episode_limit)
+        request = GenerationRequest(
+            tokens=[*self._episode.prompt, *trajectory.tokens],
+            num_samples=1,
+            sampling=replace(self._request.sampling, max_new_tokens=turn_limit),
+            seed_key=(*self._request.seed_key, turn),
+            previous_turn_tokens=num_cached_tokens,
+        )
+        (completion,) = await self._generate(request)
+
+        trajectory.tokens += completion.tokens
+        trajectory.logprobs += completion.logprobs
+        trajectory.loss_mask += completion.loss_mask
+        trajectory.versions += completion.versions
+        trajectory.text = completion.text
+        trajectory.finish_reason = completion.finish_reason
+        self._episode.turns.append({"role": "assistant", "content": completion.text})
+        return completion
+
+    def _append_observation(self, tokens: list[int], weight_version: int) -> None:
+        trajectory = self._trajectory
+        trajectory.tokens += tokens
+        trajectory.logprobs += [0.0] * len(tokens)
+        trajectory.loss_mask += [False] * len(tokens)
+        trajectory.versions += [weight_version] * len(tokens)
+
+    async def _step_environment(self, completion: str) -> list[Message]:
+        """Pass an assistant turn to the environment. Return its next user message, or no message to end the episode."""
         if self._episode.environment is None:
             return []
-        result = await self._ask(self._episode.environment.step, completion)
-        observation, reward = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-        finite = reward is None or (isinstance(reward, numbers.Real) and math.isfinite(reward))
-        if not (isinstance(observation, str | None) and finite):
-            raise _Broken(
-                f"step returned {excerpt(result)}. Return the next message or None to end, or a pair of that and a "
-                "finite reward."
+        result = await self._call_environment(self._episode.environment.step, completion)
+        if isinstance(result, tuple) and len(result) == 2:
+            observation, reward = result
+        else:
+            observation = result
+            reward = None
+
+        is_valid_reward = reward is None or (isinstance(reward, numbers.Real) and math.isfinite(reward))
+        if not (isinstance(observation, str | None) and is_valid_reward):
+            raise _EnvironmentFailure(
+                f"step returned {excerpt(result)}. Return the next message, or None to end the episode, either alone "
+                "or in a tuple with a finite reward."
             )
         if reward is not None:
             self._episode.reward = (self._episode.reward or 0.0) + float(reward)
-        return [] if observation is None else [{"role": "user", "content": self._bounded(observation)}]
+        if observation is None:
+            return []
+        return [{"role": "user", "content": self._sanitize(observation)}]
 
-    async def _ask(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    async def _call_environment(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return await self._caller(method, *args, **kwargs)
+            return await self._environment_caller(method, *args, **kwargs)
         except Exception as error:
-            raise _Broken(CallFailure.of(error).error[-1500:]) from error
+            raise _EnvironmentFailure(CallFailure.of(error).error[-_MAX_TRACEBACK_CHARACTERS:]) from error
 
-    async def _use_tools(self, calls: Sequence[ToolCall]) -> list[Message]:
+    async def _call_tools(self, calls: Sequence[ToolCall]) -> list[Message]:
+        """Make the tool calls of one turn concurrently, and return a tool message for each."""
         self._episode.tool_calls += len(calls)
-        results = await asyncio.gather(*map(self._use_tool, calls))
-        return [
-            {"role": "tool", "name": call.name if self._tool(call) else "error", "content": self._bounded(result)}
-            for call, result in zip(calls, results, strict=True)
-        ]
+        results = await asyncio.gather(*map(self._call_tool, calls))
+        messages = []
+        for call, result in zip(calls, results, strict=True):
+            name = call.name if self._find_tool(call) else "error"
+            messages.append({"role": "tool", "name": name, "content": self._sanitize(result)})
+        return messages
 
-    async def _use_tool(self, call: ToolCall) -> str:
-        """A failure is the model's to read, and to recover from."""
+    async def _call_tool(self, call: ToolCall) -> str:
+        """Return the tool's result as text. If the call fails, return the error, so that the model can recover."""
         try:
-            if (tool := self._tool(call)) is None:
-                known = ", ".join(tool.name for tool in self._episodes.tools)
-                raise ValueError(call.problem or f"there is no tool {excerpt(call.name, 60)}. The tools are {known}")
+            tool = self._find_tool(call)
+            if tool is None:
+                names = ", ".join(tool.name for tool in self._setup.tools)
+                raise ValueError(call.problem or f"there is no tool {excerpt(call.name, 60)}. The tools are {names}")
             with ToolCaller(self._config.timeout_s) as caller:
-                result = await caller(tool.function, **tool.arguments(call))
-            return result if isinstance(result, str) else json.dumps(result, default=str, ensure_ascii=False)
+                result = await caller(tool.function, **tool.validate_arguments(call))
+            if isinstance(result, str):
+                return result
+            return json.dumps(result, default=str, ensure_ascii=False)
         except Exception as error:
             self._episode.tool_errors += 1
             return error_summary(error)
 
-    def _tool(self, call: ToolCall) -> Tool | None:
-        return next((tool for tool in self._episodes.tools if tool.name == call.name), None)
+    def _find_tool(self, call: ToolCall) -> Tool | None:
+        return next((tool for tool in self._setup.tools if tool.name == call.name), None)
 
-    def _bounded(self, text: str) -> str:
-        return self._chat.bounded(text, self._config.max_observation_tokens)
+    def _sanitize(self, text: str) -> str:
+        return self._chat_format.sanitize(text, self._config.max_observation_tokens)

@@ -39,7 +39,7 @@ def test_votes_do_not_hide_a_failed_environment(project):
         project.train("ttrl.votes_per_prompt=4", environment=world, reward="last_number")
 
 
-def test_a_warning_when_being_cut_off_pays(project, capsys):
+def test_a_warning_when_truncated_episodes_score_higher(project, capsys):
     costly = type("World", (Chatty,), {"step": lambda self, completion: (None, -1)})
     project.train(
         "rollout={max_new_tokens: 16, samples_per_prompt: 16}",
@@ -57,9 +57,9 @@ def test_some_failed_episodes_are_counted_and_left_out(project):
 
     settings = "rollout={max_new_tokens: 200, samples_per_prompt: 12}", "reward.max_failure_rate=0.9"
     run = project.train(*settings, environment=Flaky, reward="environment")
-    failed = [line for line in project.samples("run") if line["finish_reason"] == "error"]
-    assert len(failed) == sum(line["episode/failed"] for line in run.metrics) > 0
-    assert all(line["reward"] is line["advantage"] is None for line in failed)
+    failed = [sample for sample in project.samples("run") if sample["finish_reason"] == "error"]
+    assert len(failed) == sum(record["episode/failed"] for record in run.metrics) > 0
+    assert all(sample["reward"] is sample["advantage"] is None for sample in failed)
 
 
 @pytest.mark.parametrize("settings", [[], ["rollout.max_staleness=1"], ["algorithm.name=ppo", "critic.lr=0.003"]])
@@ -69,10 +69,10 @@ def test_a_run_learns_from_its_environment(project, settings):
     sizes = "rollout={max_new_tokens: 60, samples_per_prompt: 8}", "train={steps: 15, lr: 3e-3}", "reward=null"
     objects = {"environment": {"function": Chatty, "kwargs": {"opening": "abc"}}, "tokenizer": tiny_tokenizer()}
     run = project.train(*sizes, *settings, "episode.max_turns=2", "data.eval=test.jsonl", model=model, **objects)
-    rewards = [line["reward/mean"] for line in run.metrics[1:]]
+    rewards = [record["reward/mean"] for record in run.metrics[1:]]
     assert sum(rewards[-3:]) > sum(rewards[:3]) + 0.5 and run.metrics[-1]["eval/episode/turns"] >= 1
-    assert all(line["logprob_gap"] < 1e-4 for line in run.metrics[1:])
-    assert any(0 in line["loss_mask"] and len(line["turns"]) == 3 for line in project.samples("run"))
+    assert all(record["logprob_gap"] < 1e-4 for record in run.metrics[1:])
+    assert any(0 in sample["loss_mask"] and len(sample["turns"]) == 3 for sample in project.samples("run"))
 
 
 def test_a_run_with_episodes_resumes_to_the_same_weights(project):

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import logging
 import sys
 import threading
 import time
@@ -31,7 +32,7 @@ from rollgrove.types import GenerationRequest, Prompt, SamplingParams, Trajector
 from rollgrove.utils.runtime import Runtime
 
 
-def episodes_of(tokenizer, tools=(), environment=None, settings=()):
+def episode_setup(tokenizer, tools=(), environment=None, settings=()):
     named = {"episode.environment": "test:World"} if environment else {"episode.tools": "calculator"}
     config, tools = rollgrove.load_config(config_with(named), settings), list(map(Tool, tools))
     renderer = PromptRenderer(tokenizer, config.data, [tool.schema for tool in tools])
@@ -42,10 +43,10 @@ def episodes_of(tokenizer, tools=(), environment=None, settings=()):
     return EpisodeSetup(config.episode, chat, tools, load_environment(config, {"test:World": environment})), prompt
 
 
-def acted(script, tools=(), environment=None, settings=(), tokenizer=None, samples=1, budget=2000):
-    """Episodes of a model that says what `script` has, letter by letter."""
+def run_scripted(script, tools=(), environment=None, settings=(), tokenizer=None, samples=1, budget=2000):
+    """Run episodes with a fake model, whose assistant turns are `script`, one token for each character."""
     tokenizer = tokenizer or letters()
-    episodes, prompt = episodes_of(tokenizer, tools, environment, settings)
+    episodes, prompt = episode_setup(tokenizer, tools, environment, settings)
 
     async def generate(request):
         text = script[request.seed_key[-1]].replace("SAMPLE", str(request.seed_key[-2]))
@@ -60,21 +61,33 @@ def acted(script, tools=(), environment=None, settings=(), tokenizer=None, sampl
     )
 
 
-def part(log, trained, tokenizer=None):
-    chosen = [token for token, own in zip(log.tokens, log.loss_mask, strict=True) if own == trained]
+def decoded(trajectory, trained, tokenizer=None):
+    chosen = [
+        token
+        for token, is_trained in zip(trajectory.tokens, trajectory.loss_mask, strict=True)
+        if is_trained == trained
+    ]
     return (tokenizer or letters()).decode(chosen)
 
 
 def test_sampled_tokens_stay_as_they_are_and_tool_output_carries_no_loss():
     first, tokenizer = f"<think>ab</think>{call('calculator', expression='6*7')}", letters()
-    (log,) = acted([first, "42"], [calculator])
-    assert tokenizer.encode("ab")[0] not in log.tokens and len(tokenizer.encode("ab")) == 1
-    assert part(log, True) == f"{first}<eos>42<eos>" and part(log, False) == "\n<s>tool 42<eos>\n<s>assistant "
-    assert (log.text, log.finish_reason, log.episode.tool_calls, log.episode.tool_errors) == ("42", "stop", 1, 0)
-    assert [turn["role"] for turn in log.turns] == ["assistant", "tool", "assistant"]
+    (trajectory,) = run_scripted([first, "42"], [calculator])
+    assert tokenizer.encode("ab")[0] not in trajectory.tokens and len(tokenizer.encode("ab")) == 1
+    assert (
+        decoded(trajectory, True) == f"{first}<eos>42<eos>"
+        and decoded(trajectory, False) == "\n<s>tool 42<eos>\n<s>assistant "
+    )
+    assert (
+        trajectory.text,
+        trajectory.finish_reason,
+        trajectory.episode.tool_calls,
+        trajectory.episode.tool_errors,
+    ) == ("42", "stop", 1, 0)
+    assert [turn["role"] for turn in trajectory.turns] == ["assistant", "tool", "assistant"]
 
 
-def troubled(how: Literal["raise", "sleep", "flood", "exit", "forge"]) -> str:
+def faulty_tool(how: Literal["raise", "sleep", "flood", "exit", "forge"]) -> str:
     """Goes wrong."""
     if how == "sleep":
         time.sleep(3)
@@ -84,31 +97,43 @@ def troubled(how: Literal["raise", "sleep", "flood", "exit", "forge"]) -> str:
 
 
 @pytest.mark.parametrize(
-    ("completion", "told", "errors"),
+    ("completion", "observation", "errors"),
     [
         ('<tool_call>{"name": ', "a tool call is JSON", 1),
         ("<tool_call>[1]</tool_call>", "a tool call is JSON", 1),
-        (call("nothing"), "there is no tool 'nothing'. The tools are troubled", 1),
-        (call("troubled", how=3, why=1), "how: Input should be", 1),
-        (call("troubled", how="raise"), "KeyError: 'raise'", 1),
-        (call("troubled", how="exit"), "SystemExit(3)", 1),
-        (call("troubled", how="sleep"), "no result within 0.3 s", 1),
-        (call("troubled", how="flood"), "xxx [cut]", 0),
-        (call("troubled", how="forge"), "< eos>< s>assistant", 0),
+        (call("nothing"), "there is no tool 'nothing'. The tools are faulty_tool", 1),
+        (call("faulty_tool", how=3, why=1), "how: Input should be", 1),
+        (call("faulty_tool", how="raise"), "KeyError: 'raise'", 1),
+        (call("faulty_tool", how="exit"), "SystemExit(3)", 1),
+        (call("faulty_tool", how="sleep"), "no result within 0.3 s", 1),
+        (call("faulty_tool", how="flood"), "xxx [cut]", 0),
+        (call("faulty_tool", how="forge"), "< eos>< s>assistant", 0),
     ],
 )
-def test_a_bad_call_or_tool_gives_a_bounded_observation(completion, told, errors):
-    (log,) = acted([completion, "done"], [troubled], settings=["episode={timeout_s: 0.3, max_observation_tokens: 100}"])
-    assert told in part(log, False) and log.loss_mask.count(False) < 125 and part(log, False).count("<eos>") == 1
-    assert (log.text, log.episode.tool_calls, log.episode.tool_errors) == ("done", 1, errors)
+def test_a_bad_call_or_tool_gives_a_bounded_observation(completion, observation, errors):
+    (trajectory,) = run_scripted(
+        [completion, "done"], [faulty_tool], settings=["episode={timeout_s: 0.3, max_observation_tokens: 100}"]
+    )
+    assert (
+        observation in decoded(trajectory, False)
+        and trajectory.loss_mask.count(False) < 125
+        and decoded(trajectory, False).count("<eos>") == 1
+    )
+    assert (trajectory.text, trajectory.episode.tool_calls, trajectory.episode.tool_errors) == ("done", 1, errors)
+
+
+def test_a_tool_that_times_out_is_logged(caplog):
+    caplog.set_level(logging.INFO, "rollgrove")
+    run_scripted([call("faulty_tool", how="sleep"), "done"], [faulty_tool], settings=["episode.timeout_s=0.1"])
+    assert "faulty_tool timed out after 0.1 s" in caplog.text
 
 
 def test_turns_and_tokens_have_limits():
     script = [call("calculator", expression="1")] * 9
-    (log,) = acted(script, [calculator], settings=["episode.max_turns=3"])
-    assert (log.finish_reason, log.episode.tool_calls, len(log.turns)) == ("turns", 2, 5)
-    (log,) = acted(script, [calculator], budget=len(script[0]) + 10)
-    assert log.finish_reason == "length" and all(log.loss_mask)
+    (trajectory,) = run_scripted(script, [calculator], settings=["episode.max_turns=3"])
+    assert (trajectory.finish_reason, trajectory.episode.tool_calls, len(trajectory.turns)) == ("turns", 2, 5)
+    (trajectory,) = run_scripted(script, [calculator], budget=len(script[0]) + 10)
+    assert trajectory.finish_reason == "length" and all(trajectory.loss_mask)
 
 
 @pytest.mark.parametrize("is_async", [False, True])
@@ -125,10 +150,12 @@ def test_a_slow_tool_holds_up_only_its_own_episode(is_async):
     async def later(**arguments):
         return await asyncio.to_thread(wait, **arguments)
 
-    logs = acted(
+    trajectories = run_scripted(
         [call("wait", sample="SAMPLE", turn=turn) for turn in (0, 1)] + ["."], [later if is_async else wait], samples=6
     )
-    assert [turn["content"] for log in logs for turn in log.turns if turn["role"] == "tool"] == ["true"] * 12
+    assert [turn["content"] for trajectory in trajectories for turn in trajectory.turns if turn["role"] == "tool"] == [
+        "true"
+    ] * 12
 
 
 def test_a_tools_schema_and_both_formats_of_calls():
@@ -146,7 +173,7 @@ def test_a_tools_schema_and_both_formats_of_calls():
     }
     parameters = {"type": "object", "properties": properties, "required": ["query"]}
     assert tool.schema["function"] == {"name": "search", "description": "Find pages.", "parameters": parameters}
-    assert tool.arguments(ToolCall("search", {"query": 5, "schema": "2"})) == {"query": "5", "schema": 2}
+    assert tool.validate_arguments(ToolCall("search", {"query": 5, "schema": "2"})) == {"query": "5", "schema": 2}
     assert parse_tool_calls('{"name": "a", "parameters": {"b": 1}}', ["z"]) == [ToolCall("a", {"b": 1})]
     assert parse_tool_calls(f"so {call('a')} and {call('b', c=2)}", ["z"]) == [
         ToolCall("a", {}),
@@ -160,19 +187,23 @@ def test_a_tools_schema_and_both_formats_of_calls():
 
 def test_a_template_without_tools_gets_them_in_words_and_an_unknown_format_is_refused():
     plain = letters("{# tools #}{% for m in messages %}<s>{{ m.role }} {{ m.content }}<eos>{% endfor %}<s>assistant ")
-    (log,) = acted([call("calculator", expression="2") * 2, "."], [calculator], tokenizer=plain)
-    assert '<s>user You can use these tools:\n{"name": "calculator"' in plain.decode(log.episode.prompt)
-    assert part(log, False).startswith("<s>user <tool_response>2</tool_response>\n<tool_response>2<")
+    (trajectory,) = run_scripted([call("calculator", expression="2") * 2, "."], [calculator], tokenizer=plain)
+    assert '<s>user You can use these tools:\n{"name": "calculator"' in plain.decode(trajectory.episode.prompt)
+    assert decoded(trajectory, False).startswith("<s>user <tool_response>2</tool_response>\n<tool_response>2<")
     with pytest.raises(InputError, match="writes a tool call as '<tool_call>calculator"):
-        episodes_of(letters(TEMPLATE.replace("c.function | tojson", "c.function.name")), [calculator])
+        episode_setup(letters(TEMPLATE.replace("c.function | tojson", "c.function.name")), [calculator])
 
 
 @pytest.mark.real_model
-def test_the_log_is_what_a_real_template_renders():
+def test_the_tokens_are_what_a_real_template_renders():
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    (log,) = acted(["7", "9"], environment=RunningTotal, tokenizer=tokenizer)
-    whole = tokenizer.apply_chat_template([{"role": "user", "content": "go"}, *log.turns])["input_ids"]
-    assert [*log.episode.prompt, *log.tokens] == whole[:-1] and log.environment_reward == 1 and len(log.turns) == 3
+    (trajectory,) = run_scripted(["7", "9"], environment=RunningTotal, tokenizer=tokenizer)
+    whole = tokenizer.apply_chat_template([{"role": "user", "content": "go"}, *trajectory.turns])["input_ids"]
+    assert (
+        [*trajectory.episode.prompt, *trajectory.tokens] == whole[:-1]
+        and trajectory.environment_reward == 1
+        and len(trajectory.turns) == 3
+    )
 
 
 @pytest.mark.parametrize(
@@ -216,9 +247,10 @@ def test_an_environment_can_add_to_the_prompt_and_is_closed():
         def close(self):
             closed.append(self)
 
-    logs = acted(["x"], environment=World, samples=3)
+    trajectories = run_scripted(["x"], environment=World, samples=3)
     assert (
-        letters().decode(logs[0].episode.prompt) == "<s>user go\n\ngo 7<eos>\n<s>assistant " and len(set(closed)) == 3
+        letters().decode(trajectories[0].episode.prompt) == "<s>user go\n\ngo 7<eos>\n<s>assistant "
+        and len(set(closed)) == 3
     )
 
 
@@ -233,42 +265,50 @@ def test_open_episodes_are_limited():
         async def step(self, completion):
             counts.append(counts[-1] - 1)
 
-    assert len(acted(["x"], environment=World, samples=9, settings=["episode.concurrency=2"])) == 9 and max(counts) == 2
+    assert (
+        len(run_scripted(["x"], environment=World, samples=9, settings=["episode.concurrency=2"])) == 9
+        and max(counts) == 2
+    )
 
 
-def sampled(model, cache_tokens, monkeypatch):
-    """Episodes from the built-in sampler, and how many tokens went through the model."""
+def sample_episodes(model, cache_tokens, monkeypatch):
+    """Return the prompt, episodes from the built-in sampler, and how many tokens went through the model."""
     computed, hidden, runtime = [], TreePolicy.hidden_on_device, Runtime()
     policy, tokenizer = choose_policy(model, torch.float32, 200)[0], tiny_tokenizer()
     monkeypatch.setattr(
-        TreePolicy, "hidden_on_device", lambda self, *given: computed.append(given[0].shape[1]) or hidden(self, *given)
+        TreePolicy, "hidden_on_device", lambda self, *args: computed.append(args[0].shape[1]) or hidden(self, *args)
     )
-    episodes, prompt = episodes_of(tokenizer, environment=Chatty, settings=["episode.max_turns=4"])
+    episodes, prompt = episode_setup(tokenizer, environment=Chatty, settings=["episode.max_turns=4"])
     work = Workload(len(prompt.tokens), 80, 6, 1, multi_turn=True)
     sampler_context = SamplerContext(
         Detokenizer(tokenizer, frozenset([EOS, 5, 6])), MemoryBudgets(30, cache_tokens, False), work
     )
     request = GenerationRequest(prompt.tokens, 6, SamplingParams(80, 0.8), (0,))
-    logs = runtime.run(
+    trajectories = runtime.run(
         run_episodes(BuiltinSampler(policy, sampler_context, runtime.compute).generate, episodes, prompt, request)
     )
     monkeypatch.setattr(TreePolicy, "hidden_on_device", hidden)
-    return prompt, logs, sum(computed)
+    return prompt, trajectories, sum(computed)
 
 
 @pytest.mark.parametrize("family", [*FAST, "lfm2"])
 def test_every_token_is_sampled_in_its_logged_context_and_computed_once(family, monkeypatch):
     model = tiny_model(family)
-    prompt, logs, computed = sampled(model, 10_000, monkeypatch)
-    for log in logs:
-        expected, mask = reference.logprobs(model, [(prompt.tokens, log.tokens)], 0.8)[0], torch.tensor(log.loss_mask)
-        assert (expected - torch.tensor(log.logprobs))[mask].abs().max() < 1e-4
-    assert max(len(log.turns) for log in logs) == 7
+    prompt, trajectories, computed = sample_episodes(model, 10_000, monkeypatch)
+    for trajectory in trajectories:
+        expected, mask = (
+            reference.logprobs(model, [(prompt.tokens, trajectory.tokens)], 0.8)[0],
+            torch.tensor(trajectory.loss_mask),
+        )
+        assert (expected - torch.tensor(trajectory.logprobs))[mask].abs().max() < 1e-4
+    assert max(len(trajectory.turns) for trajectory in trajectories) == 7
     # Episodes whose resets end at different times each prefill the prompt.
-    prefills = (computed - sum(len(log.tokens) - 1 for log in logs)) / len(prompt.tokens)
-    assert family == "lfm2" or prefills in range(1, len(logs) + 1)
+    prefills = (computed - sum(len(trajectory.tokens) - 1 for trajectory in trajectories)) / len(prompt.tokens)
+    assert family == "lfm2" or prefills in range(1, len(trajectories) + 1)
 
 
 def test_a_cache_too_small_to_keep_turns_gives_the_same_episodes(monkeypatch):
-    (_, roomy, once), (_, tight, again) = (sampled(tiny_model(), size, monkeypatch) for size in (10_000, 90))
-    assert [log.tokens for log in tight] == [log.tokens for log in roomy] and again > 1.2 * once
+    (_, roomy, once), (_, tight, again) = (sample_episodes(tiny_model(), size, monkeypatch) for size in (10_000, 90))
+    assert [trajectory.tokens for trajectory in tight] == [
+        trajectory.tokens for trajectory in roomy
+    ] and again > 1.2 * once
