@@ -22,7 +22,7 @@ _RESET_INPUTS = ("prompt", "answer", "row")
 class EnvironmentSpec:
     """The recipe for creating an environment object. Each episode gets a new one."""
 
-    environment_class: Callable[..., Any]
+    make: Callable[..., Any]
     kwargs: Mapping[str, Any]
     """The arguments of the constructor."""
     taken: frozenset[str]

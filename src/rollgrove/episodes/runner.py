@@ -119,7 +119,7 @@ class _EpisodeRunner:
             return
         prompt = self._prompt
         inputs = copy.deepcopy({"prompt": prompt.text, "answer": prompt.answer, "row": prompt.row})
-        environment = await self._call_environment(spec.environment_class, **copy.deepcopy(dict(spec.kwargs)))
+        environment = await self._call_environment(spec.make, **copy.deepcopy(dict(spec.kwargs)))
         self._episode.environment = environment
         result = await self._call_environment(environment.reset, **{name: inputs[name] for name in spec.taken})
         if not isinstance(result, str | list | None):

@@ -1,1 +1,1 @@
-"""Where reward functions run: in worker processes, or in the trainer's own process."""
+"""The pools that run reward functions: in worker processes, or in the trainer's own process."""

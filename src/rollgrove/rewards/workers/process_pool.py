@@ -30,7 +30,7 @@ _STDERR_FD = 2
 
 
 class _WorkerProcess:
-    """One worker process and the socket to it. When the process ends, its pending calls fail."""
+    """A worker process and the socket to it. When the process ends, its pending calls fail."""
 
     def __init__(self, num_threads: int | None) -> None:
         thread_limit = {"OMP_NUM_THREADS": str(num_threads)} if num_threads else {}
