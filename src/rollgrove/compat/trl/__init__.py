@@ -1,4 +1,4 @@
-"""TRL's GRPO trainer, for programs that change only their import. docs/trl.md describes what they mean here."""
+"""A drop-in replacement for TRL's GRPO trainer: a TRL script only has to change its import. See docs/trl.md."""
 
 from rollgrove.compat.trl.arguments import GRPOConfig
 from rollgrove.compat.trl.trainer import GRPOTrainer

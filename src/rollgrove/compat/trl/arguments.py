@@ -1,4 +1,4 @@
-"""TRL's arguments, with its defaults. table.py says what becomes of each."""
+"""`GRPOConfig`, with TRL's arguments and defaults. table.py says how each argument is handled."""
 
 import inspect
 import os
@@ -10,19 +10,32 @@ from transformers import TrainingArguments
 from rollgrove.errors import InputError
 from rollgrove.utils.text import did_you_mean
 
-# TrainingArguments checks these against the machine, or imports what they name.
-_HARDWARE = {"bf16": False, "fp16": False, "bf16_full_eval": False, "tf32": None, "deepspeed": None, "fsdp": None}
+# TrainingArguments checks these arguments against the hardware, or imports the library that they name. rollgrove
+# chooses the hardware settings itself, so TrainingArguments sees these neutral values while it validates.
+_NEUTRAL_HARDWARE_ARGUMENTS = {
+    "bf16": False,
+    "fp16": False,
+    "bf16_full_eval": False,
+    "tf32": None,
+    "deepspeed": None,
+    "fsdp": None,
+}
 
 
 class UnknownArgument(InputError, TypeError):
-    pass
+    """An unknown keyword of `GRPOConfig`. Under TRL that is a `TypeError`, so this class is one too."""
 
 
 @dataclass
 class GRPOConfig(TrainingArguments):
+    """The arguments of `GRPOTrainer`. Names, defaults and units are those of TRL's `GRPOConfig`."""
+
     _VALID_DICT_FIELDS: ClassVar[list[str]] = [  # type: ignore[misc]
         *TrainingArguments._VALID_DICT_FIELDS,
-        *("model_init_kwargs", "generation_kwargs", "chat_template_kwargs", "rollgrove"),
+        "model_init_kwargs",
+        "generation_kwargs",
+        "chat_template_kwargs",
+        "rollgrove",
         "transformers_continuous_batching_config",
     ]
 
@@ -114,35 +127,44 @@ class GRPOConfig(TrainingArguments):
     log_unique_prompts: bool = False
     log_completions_hub_repo: str | None = None
 
-    # TRL and transformers have dropped these, and many programs still have them.
+    # TRL and transformers have removed these arguments, but many scripts still pass them.
     max_prompt_length: int | None = None
     warmup_ratio: float | None = None
     logging_dir: str | None = None
     overwrite_output_dir: bool = False
 
     rollgrove: dict[str, Any] | str | None = None
-    """Our own keys, applied last, as in {"train.workers": 4}."""
+    """Overrides of rollgrove's config keys, such as {"train.workers": 4}. They are applied last."""
 
-    def __new__(cls, *_: Any, **given: Any) -> Self:
-        known = inspect.signature(cls.__init__).parameters
-        unknown = [name for name in given if name not in known]
-        if unknown and not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
-            # A name that says neither train nor eval means training.
-            hints = (did_you_mean(name, [k for k in known if "eval" in name or "eval" not in k]) for name in unknown)
-            raise UnknownArgument(" ".join(map("GRPOConfig has no {}.{}".format, unknown, hints)))
-        return super().__new__(cls)
+    def __new__(cls, *_: Any, **kwargs: Any) -> Self:
+        """Reject unknown keywords with a suggestion, before the generated `__init__` rejects them without one."""
+        parameters = inspect.signature(cls.__init__).parameters
+        accepts_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        unknown_names = [name for name in kwargs if name not in parameters]
+        if accepts_any_keyword or not unknown_names:
+            return super().__new__(cls)
+
+        messages = []
+        for name in unknown_names:
+            # A name without "eval" most likely means the training argument, so don't suggest an eval argument.
+            candidates = [known for known in parameters if "eval" in name or "eval" not in known]
+            messages.append(f"GRPOConfig has no argument {name}.{did_you_mean(name, candidates)}")
+        raise UnknownArgument(" ".join(messages))
 
     def __post_init__(self) -> None:
-        if (processes := os.environ.get("WORLD_SIZE", "1")) != "1":
+        world_size = os.environ.get("WORLD_SIZE", "1")
+        if world_size != "1":
             raise InputError(
-                f"the program was launched as {processes} processes, but rollgrove starts its own. Run it with plain "
-                f"python and rollgrove={{'train.workers': {processes}}}. For the same batch, multiply "
-                f"per_device_train_batch_size by {processes}."
+                f"the script was launched as {world_size} processes, but rollgrove starts its own workers. Run it with "
+                f"plain python, and set rollgrove={{'train.workers': {world_size}}} in GRPOConfig. To keep the same "
+                f"batch size, multiply per_device_train_batch_size by {world_size}."
             )
-        wanted = {name: getattr(self, name) for name in _HARDWARE}
-        vars(self).update(_HARDWARE)
+
+        user_values = {name: getattr(self, name) for name in _NEUTRAL_HARDWARE_ARGUMENTS}
+        vars(self).update(_NEUTRAL_HARDWARE_ARGUMENTS)
         super().__post_init__()  # type: ignore[no-untyped-call]
-        vars(self).update(wanted)
+        vars(self).update(user_values)
+
         if self.generation_batch_size is None:
             self.steps_per_generation = self.steps_per_generation or self.gradient_accumulation_steps
             self.generation_batch_size = self.per_device_train_batch_size * self.steps_per_generation

@@ -1,5 +1,7 @@
-"""A program's model, which stays its own object, and ours to train."""
+"""The model of a TRL script: loading it, checking its adapter, saving it, and keeping its weights up to date."""
 
+import logging
+import time
 import warnings
 from functools import cached_property
 from pathlib import Path
@@ -21,130 +23,179 @@ from rollgrove.model.weights import WeightSource, cast_buckets
 from rollgrove.utils.runtime import on_callers_thread
 from rollgrove.utils.text import error_summary
 
-_DECIDED_HERE = (
-    *("dtype", "torch_dtype", "device_map", "attn_implementation", "use_cache", "low_cpu_mem_usage", "use_kernels"),
-    "trust_remote_code",
+logger = logging.getLogger(__name__)
+
+# Entries of `model_init_kwargs` that are ignored, because rollgrove chooses these settings itself.
+_IGNORED_INIT_KWARGS = (
+    "dtype",
+    "torch_dtype",
+    "device_map",
+    "attn_implementation",
+    "use_cache",
+    "low_cpu_mem_usage",
+    "use_kernels",
 )
-_OF_THE_HUB = ("revision", "cache_dir", "token", "local_files_only")
+# Entries of `model_init_kwargs` that say how to download the model.
+_HUB_INIT_KWARGS = ("revision", "cache_dir", "token", "local_files_only")
+_UNSUPPORTED_LORA_OPTIONS = ("use_dora", "modules_to_save", "target_parameters", "trainable_token_indices", "lora_bias")
 
 
-class Model:
-    def __init__(self, given: Any, tokenizer: Any, args: GRPOConfig, peft_config: Any, quantization: Any) -> None:
-        options = dict(args.model_init_kwargs) if isinstance(args.model_init_kwargs, dict) else {}
-        quantization = options.pop("quantization_config", None) or quantization
-        self._given, self._peft_config, self._seed = given, peft_config, args.seed
-        self.unused_options = [name for name in options if name in _DECIDED_HERE and name != "trust_remote_code"]
-        self.by_name = isinstance(given, str | Path)
-        self.has_adapter = peft_config is not None or isinstance(given, peft.PeftModel)
-        self.quantize = bool(quantization) and self.by_name
-        self._check_adapter(args.disable_dropout)
+class UserModel:
+    """The `model` argument of the trainer, with its tokenizer and its LoRA and quantization settings.
+
+    The script keeps its own model object. A run either trains that object in place, or trains a copy whose weights
+    `copy_weights_from` writes back.
+    """
+
+    def __init__(
+        self, model: Any, tokenizer: Any, args: GRPOConfig, peft_config: Any, quantization_config: Any
+    ) -> None:
+        init_kwargs = dict(args.model_init_kwargs) if isinstance(args.model_init_kwargs, dict) else {}
+        quantization_config = init_kwargs.pop("quantization_config", None) or quantization_config
+        self._model_or_name = model
+        self._peft_config = peft_config
+        self._seed = args.seed
+        self.ignored_init_kwargs = [name for name in init_kwargs if name in _IGNORED_INIT_KWARGS]
+        self.is_from_name = isinstance(model, str | Path)
+        self.has_adapter = peft_config is not None or isinstance(model, peft.PeftModel)
+        self.quantize = bool(quantization_config) and self.is_from_name
+
+        _check_adapter(model, peft_config, disable_dropout=args.disable_dropout)
         if self.quantize:
-            self._check_quantization(quantization, bool(args.bf16))
-        if getattr(given, "is_quantized", False):
-            raise InputError("the model is already quantized. Pass its name, and quantization_config, to the trainer.")
-        if not self.by_name and (options or quantization):
-            warnings.warn("the model is already loaded, so the arguments for loading it have no effect.", stacklevel=3)
-
-        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # of a processor
-        trusted = bool(args.trust_remote_code or options.get("trust_remote_code"))
-        if self.by_name:
-            overrides = {name: value for name, value in options.items() if name not in (*_DECIDED_HERE, *_OF_THE_HUB)}
-            self.settings = ModelConfig(
-                path=_located(str(given), options), overrides=overrides, trust_remote_code=trusted
+            _check_quantization(quantization_config, has_adapter=self.has_adapter, bf16=bool(args.bf16))
+        if getattr(model, "is_quantized", False):
+            raise InputError("the model is already quantized. Pass its name and a quantization_config to the trainer.")
+        if not self.is_from_name and (init_kwargs or quantization_config):
+            warnings.warn(
+                "the model is already loaded, so model_init_kwargs and quantization_config have no effect.",
+                stacklevel=3,
             )
+
+        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # `processing_class` may be a processor
+        trust_remote_code = bool(args.trust_remote_code or init_kwargs.get("trust_remote_code"))
+        if self.is_from_name:
+            loading_kwargs = (*_IGNORED_INIT_KWARGS, *_HUB_INIT_KWARGS, "trust_remote_code")
+            overrides = {name: value for name, value in init_kwargs.items() if name not in loading_kwargs}
+            path = _resolve_model_path(str(model), init_kwargs)
+            self.settings = ModelConfig(path=path, overrides=overrides, trust_remote_code=trust_remote_code)
             self._source = find_model(self.settings, None, tokenizer)
         else:
-            self.settings = ModelConfig(path=FROM_PYTHON, trust_remote_code=trusted)
-            self._source = find_model(self.settings, _without_adapter(given), tokenizer)
+            self.settings = ModelConfig(path=FROM_PYTHON, trust_remote_code=trust_remote_code)
+            self._source = find_model(self.settings, _without_adapter(model), tokenizer)
         self.tokenizer: PreTrainedTokenizerBase = self._source.tokenizer
         self.config = self._source.config
 
     @property
     def is_loaded(self) -> bool:
-        return "object" in vars(self) or not self.by_name
+        """Whether the weights are loaded: either the script passed a model object, or `module` has been used."""
+        return "module" in vars(self) or not self.is_from_name
 
     @cached_property
-    def object(self) -> Any:
-        """Loaded on first use, so that all else is checked first."""
-        model = self._given
-        if self.by_name:
-            model = self._source.mapped() if self.has_adapter else self._source.load(torch.device("cpu"))
+    def module(self) -> Any:
+        """The `transformers` or `peft` model. Weights load on first use, so that all other checks come first."""
+        if not self.is_from_name:
+            model = self._model_or_name
+        elif self.has_adapter:
+            model = self._source.mapped()
+        else:
+            model = self._source.load(torch.device("cpu"))
         if self._peft_config is None:
             return model
+
         set_seed(self._seed)
         try:
             return peft.get_peft_model(model, self._peft_config)
         except ValueError as error:
             raise InputError(f"peft_config does not fit the model ({error_summary(error)}).") from error
 
-    def base(self) -> Any:
-        return _without_adapter(self.object)
+    def base_model(self) -> Any:
+        """Return the model without its adapter. It shares its weights with `module`."""
+        return _without_adapter(self.module)
 
     def save(self, folder: Path) -> None:
-        """The adapter, if there is one, and else the model."""
+        """Save the tokenizer and the adapter, or the whole model if there is no adapter."""
         if not self.has_adapter:
-            self._source.export(self.object, folder)
+            self._source.export(self.module, folder)
             return
-        self.object.save_pretrained(str(folder))
+        self.module.save_pretrained(str(folder))
         self.tokenizer.save_pretrained(folder)
 
-    def save_bare_adapter(self, folder: Path) -> None:
-        """For a run to read. Resized embeddings come with the base."""
-        self.object.save_pretrained(str(folder), save_embedding_layers=False)
+    def save_adapter_for_run(self, folder: Path) -> None:
+        """Save the adapter for a run to load. Resized embeddings are left out: the run gets them from the base."""
+        self.module.save_pretrained(str(folder), save_embedding_layers=False)
 
     def check_trainable(self) -> None:
-        weights = self.object.named_parameters() if self.has_adapter else ()
-        if odd := [name for name, weight in weights if weight.requires_grad != (".lora_" in name)]:
-            raise InputError(
-                f"{odd[0]} is {'frozen' if '.lora_' in odd[0] else 'trainable'}, which can't be honoured: all of an "
-                "adapter is trained, and nothing else. Load one with is_trainable=True."
-            )
+        """Raise `InputError` if the model has an adapter, and the trainable weights are not exactly the adapter's."""
+        if not self.has_adapter:
+            return
+        for name, weight in self.module.named_parameters():
+            if weight.requires_grad != (".lora_" in name):
+                status = "trainable" if weight.requires_grad else "frozen"
+                raise InputError(
+                    f"{name} is {status}, which is not supported: rollgrove trains all weights of an adapter, and no "
+                    "other weights. Load the adapter with is_trainable=True."
+                )
 
-    def forget_training(self) -> None:
-        """A resumed run needs the starting weights, for one as its KL reference."""
-        if self.by_name and not self.has_adapter:
+    def restore_initial_weights(self) -> None:
+        """Reload a fully trained model from its files. A resumed run needs them, for example as its KL reference."""
+        if self.is_from_name and not self.has_adapter:
             saved = self._source.mapped().state_dict()
-            if all(saved[name].shape == weight.shape for name, weight in self.object.state_dict().items()):
-                self.object.load_state_dict(saved)
+            if all(saved[name].shape == weight.shape for name, weight in self.module.state_dict().items()):
+                self.module.load_state_dict(saved)
 
-    async def take_weights(self, learner: WeightSource) -> None:
-        """Where the run trains a copy: the adapter, or any model on Ray."""
-        model = self.object.get_base_model() if self.has_adapter else self.object
-        trained = {name: torch.float32 for name, weight in model.named_parameters() if weight.requires_grad}
-        for dtypes in cast_buckets(model, trained):
-            for name, weight in (await learner.gather_weights(dtypes)).items():
+    async def copy_weights_from(self, learner: WeightSource) -> None:
+        """Copy the trained weights into the script's model.
+
+        This is needed whenever the run trains a copy: for an adapter, and for any model that is trained on Ray.
+        """
+        logger.debug("copying the trained weights into the script's model")
+        model = self.module.get_base_model() if self.has_adapter else self.module
+        trainable = {name: torch.float32 for name, weight in model.named_parameters() if weight.requires_grad}
+        for dtypes in cast_buckets(model, trainable):
+            weights = await learner.gather_weights(dtypes)
+            for name, weight in weights.items():
                 await on_callers_thread(_overwrite, model.get_parameter(name), weight)
 
-    def _check_quantization(self, config: Any, bf16: bool) -> None:
-        if not (self.has_adapter and getattr(config, "load_in_4bit", False)):
-            raise InputError("quantization_config can be honoured only with load_in_4bit and a peft_config.")
-        if config.bnb_4bit_quant_type != "nf4" or config.llm_int8_skip_modules:
-            raise InputError("quantization_config can be honoured only with bnb_4bit_quant_type='nf4', on all layers.")
-        if config.bnb_4bit_use_double_quant:
-            warnings.warn("bnb_4bit_use_double_quant: no effect here. The scales stay in fp32.", stacklevel=4)
-        if config.bnb_4bit_compute_dtype not in (torch.float32, torch.bfloat16 if bf16 else None):
-            warnings.warn("bnb_4bit_compute_dtype: no effect here. All layers follow args.bf16.", stacklevel=4)
 
-    def _check_adapter(self, disable_dropout: bool) -> None:
-        config = self._peft_config
-        if isinstance(self._given, peft.PeftModel):
-            if config is not None or list(self._given.peft_config) != ["default"]:
-                raise InputError("a PeftModel can have only its default adapter, and no peft_config. Merge the others.")
-            config = self._given.peft_config["default"]
-        if config is None:
-            return
-        if not is_plain_lora(config):
-            raise InputError("peft_config can be honoured only as a LoraConfig with a plain init_lora_weights.")
-        beyond = ("use_dora", "modules_to_save", "target_parameters", "trainable_token_indices", "lora_bias")
-        if names := [name for name in beyond if getattr(config, name, None)] + ["bias"] * (config.bias != "none"):
+def _check_quantization(config: Any, *, has_adapter: bool, bf16: bool) -> None:
+    """Refuse any quantization but NF4 with LoRA, and warn about options that have no effect."""
+    if not (has_adapter and getattr(config, "load_in_4bit", False)):
+        raise InputError("quantization_config is supported only with load_in_4bit=True and a peft_config.")
+    if config.bnb_4bit_quant_type != "nf4" or config.llm_int8_skip_modules:
+        raise InputError(
+            "quantization_config is supported only with bnb_4bit_quant_type='nf4', and without llm_int8_skip_modules."
+        )
+    # With stacklevel=4, a warning points at the script's line that builds the trainer.
+    if config.bnb_4bit_use_double_quant:
+        warnings.warn("bnb_4bit_use_double_quant: no effect in rollgrove. The scales stay in fp32.", stacklevel=4)
+    if config.bnb_4bit_compute_dtype not in (torch.float32, torch.bfloat16 if bf16 else None):
+        warnings.warn("bnb_4bit_compute_dtype: no effect in rollgrove. All layers follow args.bf16.", stacklevel=4)
+
+
+def _check_adapter(model: Any, peft_config: Any, *, disable_dropout: bool) -> None:
+    """Refuse any adapter but a single plain LoRA adapter without dropout."""
+    if isinstance(model, peft.PeftModel):
+        if peft_config is not None or list(model.peft_config) != ["default"]:
             raise InputError(
-                f"peft_config has {', '.join(names)}, which can't be honoured: only plain LoRA is trained."
+                "a PeftModel must have only its default adapter, and can't be combined with a peft_config. Merge the "
+                "other adapters into the base model."
             )
-        if config.lora_dropout and not disable_dropout:
-            raise InputError(
-                f"peft_config has lora_dropout={config.lora_dropout}, which can't be honoured: the policy that is "
-                "trained must be the one that was sampled. Set it to 0."
-            )
+        peft_config = model.peft_config["default"]
+    if peft_config is None:
+        return
+
+    if not is_plain_lora(peft_config):
+        raise InputError("peft_config must be a LoraConfig whose init_lora_weights is True, False or 'gaussian'.")
+    unsupported = [name for name in _UNSUPPORTED_LORA_OPTIONS if getattr(peft_config, name, None)]
+    if peft_config.bias != "none":
+        unsupported.append("bias")
+    if unsupported:
+        raise InputError(f"peft_config sets {', '.join(unsupported)}, but only plain LoRA is supported.")
+    if peft_config.lora_dropout and not disable_dropout:
+        raise InputError(
+            f"peft_config has lora_dropout={peft_config.lora_dropout}, which is not supported: with dropout, the "
+            "trained policy would differ from the sampled one. Set it to 0."
+        )
 
 
 def _overwrite(parameter: torch.Tensor, weight: torch.Tensor) -> None:
@@ -152,18 +203,27 @@ def _overwrite(parameter: torch.Tensor, weight: torch.Tensor) -> None:
 
 
 def _without_adapter(model: Any) -> Any:
-    """The same weights. The program's own object keeps its adapter."""
+    """Return a model without the adapter that shares the base weights. The script's own object keeps its adapter."""
     if not isinstance(model, peft.PeftModel):
         return model
-    twin: Any = with_weights(model, lambda _, weight: weight.detach(), trainable=False)  # type: ignore[arg-type]
-    return twin.unload()
+    view: Any = with_weights(model, lambda _, weight: weight.detach(), trainable=False)  # type: ignore[arg-type]
+    return view.unload()
 
 
-def _located(name: str, options: dict[str, Any]) -> str:
-    hub = {key: options[key] for key in _OF_THE_HUB if options.get(key) not in (None, False, "main")}
+def _resolve_model_path(name: str, init_kwargs: dict[str, Any]) -> str:
+    """Return `name`, or the folder that it was downloaded to if `init_kwargs` has hub options such as a revision."""
+    hub_kwargs = {
+        key: init_kwargs[key] for key in _HUB_INIT_KWARGS if init_kwargs.get(key) not in (None, False, "main")
+    }
     try:
-        return str(snapshot_download(name, **hub)) if hub and not Path(name).is_dir() else name
-    except Exception as error:  # the hub raises its own kinds
+        if not hub_kwargs or Path(name).is_dir():
+            return name
+        logger.info("downloading the model %s", name)
+        started = time.monotonic()
+        path = str(snapshot_download(name, **hub_kwargs))
+    except Exception as error:  # huggingface_hub raises many exception types
         raise InputError(
-            f"the model {name} can't be fetched as model_init_kwargs say ({error_summary(error)})."
+            f"the model {name} can't be downloaded with the options in model_init_kwargs ({error_summary(error)})."
         ) from error
+    logger.info("downloaded the model %s in %.1f s", name, time.monotonic() - started)
+    return path

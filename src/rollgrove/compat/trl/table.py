@@ -1,16 +1,18 @@
-"""What becomes of each argument of GRPOConfig. docs/trl.md is made from this.
+"""Tables that say how each argument of GRPOConfig is handled. The tables in docs/trl.md are generated from them.
 
-One that is in none of these tables, such as a new one of `transformers`, is refused unless it is at its default.
+An argument that is in none of these tables, such as a new one in `transformers`, is refused unless it has its default
+value. A key of a dict below can list several arguments, separated by spaces.
 """
 
+# Arguments that take effect. Error messages use the config keys in backticks to tell which argument set a key.
 TRANSLATED = {
-    "output_dir": "`output`: a new folder under its rollgrove/",
-    "seed data_seed": "`seed`. The second must equal the first",
+    "output_dir": "`output`. Each run gets a new folder in output_dir/rollgrove/",
+    "seed data_seed": "`seed`. data_seed must be unset or equal to seed",
     "model_init_kwargs": "`model.overrides`, the revision, and 4-bit loading. Weights are trained in fp32",
     "trust_remote_code": "`model.trust_remote_code`",
-    "bf16 fp16": "`model.precision`: fp32 with bf16=False, else bf16 where that is fast",
+    "bf16 fp16": "`model.precision`: fp32 with bf16=False, otherwise bf16 on hardware where it is fast",
     "use_cpu": "`model.device`",
-    "disable_dropout": "Lets a peft_config have lora_dropout. Dropout is always off",
+    "disable_dropout": "Allows lora_dropout in a peft_config. Dropout is always off",
     "router_aux_loss_coef": "Must be 0 or unset",
     "shuffle_dataset": "`data.shuffle`",
     "chat_template_kwargs": "`data.chat_template_kwargs`",
@@ -20,7 +22,7 @@ TRANSLATED = {
     "temperature": "`rollout.temperature`, also in evaluation",
     "top_p": "`rollout.top_p`, also in evaluation",
     "top_k": "`rollout.top_k`, also in evaluation",
-    "max_tool_calling_iterations": "`episode.max_turns`, less one",
+    "max_tool_calling_iterations": "`episode.max_turns`, which is this value plus one",
     "per_device_train_batch_size gradient_accumulation_steps": "`train.prompts_per_update`",
     "generation_batch_size steps_per_generation": "`train.prompts_per_step`",
     "num_iterations": "`train.passes`",
@@ -29,38 +31,39 @@ TRANSLATED = {
     "lr_scheduler_type": "`train.schedule`: linear, cosine, cosine_with_min_lr, constant or constant_with_warmup",
     "lr_scheduler_kwargs": "`train.min_lr_ratio`",
     "warmup_steps warmup_ratio": "`train.warmup_steps`",
-    "optim": "Must be a form of AdamW",
+    "optim": "Must be a variant of AdamW",
     "adam_beta1 adam_beta2": "`train.betas`",
     "weight_decay": "`train.weight_decay`",
     "max_grad_norm": "`train.max_grad_norm`",
     "loss_type": "`algorithm.aggregation` and `algorithm.loss`: dapo, bnpo, grpo, dr_grpo, luspo or cispo",
-    "importance_sampling_level": "`algorithm.loss`: sequence is gspo",
+    "importance_sampling_level": "`algorithm.loss`: sequence selects gspo",
     "epsilon": "`algorithm.clip_low`",
     "epsilon_high": "`algorithm.clip_high`",
     "delta": "`algorithm.dual_clip`",
     "scale_rewards": "`algorithm.advantage_scale`",
     "beta": "`algorithm.kl_coef`",
-    "use_bias_correction_kl": "`algorithm.kl_estimator`: k3_weighted, else k3",
+    "use_bias_correction_kl": "`algorithm.kl_estimator`: k3_weighted if True, k3 if False",
     "entropy_coef": "`algorithm.entropy_coef`",
     "mask_truncated_completions": "`algorithm.mask_truncated`",
     "reward_weights": "The weights in `reward.functions`",
     "use_vllm": "`rollout.engine`",
-    "vllm_importance_sampling_correction vllm_importance_sampling_mode": "`algorithm.importance`, under use_vllm",
+    "vllm_importance_sampling_correction vllm_importance_sampling_mode": "`algorithm.importance`, with use_vllm=True",
     "vllm_importance_sampling_clip_max vllm_importance_sampling_cap": "`algorithm.importance_max`",
     "vllm_importance_sampling_clip_min": "`algorithm.importance_min`",
     "num_generations_eval": "`eval.samples_per_prompt`",
     "eval_on_start": "`eval.at_start`",
     "eval_strategy eval_steps eval_delay metric_for_best_model greater_is_better": "As in TRL",
     "logging_strategy logging_steps logging_first_step": "As in TRL, for state.log_history",
-    "save_strategy save_steps save_total_limit save_only_model": "As in TRL, except the strategy best",
-    "report_to": "`log.trackers`, as far as they are installed. They get our metrics, by our steps",
+    "save_strategy save_steps save_total_limit save_only_model": "As in TRL, except that save_strategy can't be best",
+    "report_to": "`log.trackers`, if installed. They get rollgrove's metrics and step numbers",
     "run_name project": "`log.name` and `log.project`",
     "push_to_hub hub_model_id hub_token hub_private_repo hub_revision": "As in TRL",
     "hub_strategy": "every_save or end",
-    "do_train do_eval do_predict resume_from_checkpoint": "For the program to read, as in TRL",
-    "rollgrove": "Our own keys, applied last",
+    "do_train do_eval do_predict resume_from_checkpoint": "Only read by your script, as in TRL",
+    "rollgrove": "Overrides of rollgrove's config keys, applied last",
 }
 
+# Arguments for hardware, memory and speed. rollgrove decides these itself, and lists any that are set in a notice.
 PLACEMENT = """
     per_device_eval_batch_size eval_accumulation_steps bf16_full_eval fp16_full_eval tf32 cast_lm_head_to_fp32
     gradient_checkpointing gradient_checkpointing_kwargs activation_checkpointing activation_checkpointing_kwargs
@@ -75,6 +78,7 @@ PLACEMENT = """
     local_rank save_on_each_node average_tokens_across_devices
 """
 
+# Arguments that only affect TRL's logging. Setting one gives a warning.
 LOGGING = """
     trackio_space_id trackio_bucket_id trackio_static_space_id logging_dir log_level
     log_level_replica log_on_each_node logging_nan_inf_filter disable_tqdm include_num_input_tokens_seen
@@ -82,6 +86,7 @@ LOGGING = """
     log_completions_hub_repo
 """
 
+# Arguments that have no effect here, for example the parameters of an unsupported feature. A notice lists them.
 INERT = """
     entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target ref_model_mixup_alpha ref_model_sync_steps
     sapo_temperature_neg sapo_temperature_pos vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg
@@ -90,15 +95,18 @@ INERT = """
     hub_always_push enable_jit_checkpoint
 """
 
+# Arguments that must have their default values, with the reason.
 UNSUPPORTED = {
     "min_p repetition_penalty generation_kwargs vllm_structured_outputs_regex": (
-        "replies are sampled with temperature, top_p and top_k alone"
+        "completions are sampled with temperature, top_p and top_k only"
     ),
-    "multi_objective_aggregation": "rewards are always summed first",
-    "top_entropy_quantile off_policy_mask_threshold": "every token of a reply is trained",
+    "multi_objective_aggregation": "rewards are always summed before they are normalized",
+    "top_entropy_quantile off_policy_mask_threshold": "every token of a completion is trained",
     "use_adaptive_entropy": "entropy_coef is constant",
-    "sync_ref_model": "the KL reference is the starting model",
+    "sync_ref_model": "the KL reference is always the initial model",
     "adam_epsilon optim_args optim_target_modules": "the optimizer is plain AdamW with epsilon 1e-8",
-    "load_best_model_at_end": "the run ends with its last weights; state.best_model_checkpoint names the best",
-    "ignore_data_skip restore_callback_states_from_checkpoint": "a resumed run goes on in the data, with new callbacks",
+    "load_best_model_at_end": "a run ends with its last weights. state.best_model_checkpoint names the best ones",
+    "ignore_data_skip restore_callback_states_from_checkpoint": (
+        "a resumed run keeps its position in the data, and does not restore callback states"
+    ),
 }

@@ -1,4 +1,4 @@
-"""From a GRPOConfig to our settings."""
+"""Translating a GRPOConfig into rollgrove's config keys."""
 
 import math
 import os
@@ -11,13 +11,14 @@ from rollgrove.compat.diagnostics import Diagnostics
 from rollgrove.compat.machine import count_gpus, usable_trackers, vllm_obstacle
 from rollgrove.compat.trl import table
 from rollgrove.compat.trl.arguments import GRPOConfig
-from rollgrove.compat.trl.rounds import Rounds, read_rounds
+from rollgrove.compat.trl.batch_sizes import BatchSizes, convert_batch_sizes
 from rollgrove.config.schema import TrackerName
 from rollgrove.utils import extras
 from rollgrove.utils.text import did_you_mean, excerpt, pluralize
 
 T = TypeVar("T")
 
+# The keys of the next four dicts are the supported values of a TRL argument, and the values are rollgrove's.
 _AGGREGATIONS = {
     "dapo": "token-mean",
     "bnpo": "token-mean",
@@ -26,231 +27,331 @@ _AGGREGATIONS = {
     "dr_grpo": "seq-mean-token-sum-norm",
     "luspo": "seq-mean-token-sum",
 }
-_SCALES = {"group": "group", "batch": "batch", "none": "none", "true": "group", "false": "none"}
-_SCHEDULES = {"linear": "linear", "cosine": "cosine", "cosine_with_min_lr": "cosine"}
-_SCHEDULES |= {"constant": "constant", "constant_with_warmup": "constant"}
-_CORRECTIONS = {f"{level}_{how}": (level, how) for level in ("sequence", "token") for how in ("mask", "truncate")}
+_ADVANTAGE_SCALES = {"group": "group", "batch": "batch", "none": "none", "true": "group", "false": "none"}
+_SCHEDULES = {
+    "linear": "linear",
+    "cosine": "cosine",
+    "cosine_with_min_lr": "cosine",
+    "constant": "constant",
+    "constant_with_warmup": "constant",
+}
+_IMPORTANCE_SAMPLING_MODES = {
+    "sequence_mask": ("sequence", "mask"),
+    "sequence_truncate": ("sequence", "truncate"),
+    "token_mask": ("token", "mask"),
+    "token_truncate": ("token", "truncate"),
+}
 _ADAMW = ("adamw_torch", "adamw_torch_fused")
-_SMALLER_ADAMW = ("adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit", "paged_adamw_32bit")
+_LOW_MEMORY_ADAMW = ("adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit", "paged_adamw_32bit")
+
 _NO_LIMIT = 10**9
-# TRL waits for a program's functions for ever, and stops at the first that raises.
-_PATIENCE_SECONDS = 3600.0
-# An environment's opening text has to fit, as well as what tools return.
+# TRL adds this to the standard deviation of the rewards before it divides by it.
+_TRL_ADVANTAGE_EPS = 1e-4
+_DEFAULT_CISPO_CAP = 5.0
+# TRL waits for reward functions and tools without a time limit. An hour comes close to that.
+_TIMEOUT_SECONDS = 3600.0
+# The limit must leave room for an environment's first observation, as well as for tool results.
 _MIN_OBSERVATION_TOKENS = 1024
 
 
 @dataclass(frozen=True)
 class Translation:
     settings: dict[str, Any]
-    rounds: Rounds
+    """The values of rollgrove's config keys, by dotted key."""
+    batch_sizes: BatchSizes
     diagnostics: Diagnostics
 
 
-def translate(args: GRPOConfig, rows: int, *, episodes: bool) -> Translation:
-    diagnostics = Diagnostics({name: text for names, text in table.TRANSLATED.items() for name in names.split()})
-    reader, rounds = _Reader(args, diagnostics), read_rounds(args, diagnostics)
-    settings = reader.sampling(episodes) | reader.algorithm() | reader.training(rounds, rows)
-    settings |= reader.machine(settings) | reader.trackers()
-    reader.check_the_rest()
-    return Translation(settings, rounds, diagnostics)
+def translate(args: GRPOConfig, num_rows: int, *, multi_turn: bool) -> Translation:
+    """Translate `args` for a training set of `num_rows` rows. `multi_turn` is set if there are tools or an environment.
+
+    Unsupported values don't raise here. The diagnostics collect them, so that they are all reported together.
+    """
+    diagnostics = Diagnostics(_by_argument(table.TRANSLATED))
+    translator = _Translator(args, diagnostics)
+    batch_sizes = convert_batch_sizes(args, diagnostics)
+
+    settings = translator.sampling_settings()
+    if multi_turn:
+        settings |= translator.episode_settings()
+    settings |= translator.algorithm_settings()
+    settings |= translator.training_settings(batch_sizes, num_rows)
+    settings |= translator.hardware_settings(settings)
+    settings |= translator.tracker_settings()
+    translator.check_other_arguments()
+    return Translation(settings, batch_sizes, diagnostics)
 
 
-def warn_of_logging(args: GRPOConfig) -> None:
-    if names := [name for name in _changed(args) if name in table.LOGGING.split()]:
+def warn_about_logging_arguments(args: GRPOConfig) -> None:
+    """Warn if the script sets arguments that only affect TRL's own logging."""
+    names = [name for name in _non_default_arguments(args) if name in table.LOGGING.split()]
+    if names:
         warnings.warn(
-            f"{', '.join(names)}: no effect here. Metrics and completions are in the run folder, under "
+            f"{', '.join(names)}: no effect in rollgrove. Metrics and completions are saved in the run folder, under "
             f"{os.path.join(args.output_dir or '', 'rollgrove')}.",  # noqa: PTH118
             stacklevel=3,
         )
 
 
-def _changed(args: GRPOConfig) -> list[str]:
+def _non_default_arguments(args: GRPOConfig) -> list[str]:
+    """Return the names of the arguments that differ from their defaults. None, False, 0 and empty count as equal."""
     defaults = GRPOConfig(use_cpu=args.use_cpu)
-    values = ((each.name, getattr(args, each.name), getattr(defaults, each.name)) for each in fields(GRPOConfig))
-    return [name for name, value, default in values if value != default and (value or default)]
+    names = []
+    for field in fields(GRPOConfig):
+        value = getattr(args, field.name)
+        default = getattr(defaults, field.name)
+        if value != default and (value or default):
+            names.append(field.name)
+    return names
+
+
+def _by_argument(entries: Mapping[str, str]) -> dict[str, str]:
+    """Expand a dict of table.py, whose keys can list several arguments, into one entry for each argument."""
+    return {name: text for names, text in entries.items() for name in names.split()}
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _Translator:
+    """The translation, with one method for each topic. The methods add their errors and notices to `diagnostics`."""
+
     args: GRPOConfig
     diagnostics: Diagnostics
 
-    def sampling(self, episodes: bool) -> dict[str, Any]:
+    def sampling_settings(self) -> dict[str, Any]:
+        """Return the settings for prompts, sampling, rewards, evaluation and checkpoints."""
         args = self.args
         if args.max_completion_length is None:
-            self._refuse("max_completion_length", "memory is planned from it. Set a limit.")
+            self._refuse("max_completion_length", "rollgrove needs a limit to plan its memory. Set one.")
         if args.data_seed not in (None, args.seed):
-            self._refuse("data_seed", "one seed decides the order and the samples. Remove it.")
-        limit = args.max_completion_length or 1
-        distribution = {"temperature": args.temperature, "top_p": args.top_p, "top_k": max(0, args.top_k or 0) or None}
-        settings = {
+            self._refuse("data_seed", "rollgrove uses seed for both the data order and sampling. Remove data_seed.")
+
+        sampling = {"temperature": args.temperature, "top_p": args.top_p, "top_k": max(0, args.top_k or 0) or None}
+        return {
             "seed": args.seed,
             "data.shuffle": bool(args.shuffle_dataset),
             "data.max_prompt_tokens": args.max_prompt_length or _NO_LIMIT,
             "data.overlong": "cut_left",
             "rollout.samples_per_prompt": args.num_generations,
-            "rollout.max_new_tokens": limit,
-            **{f"{section}.{key}": value for section in ("rollout", "eval") for key, value in distribution.items()},
+            "rollout.max_new_tokens": self._max_new_tokens,
+            **{f"rollout.{key}": value for key, value in sampling.items()},
+            **{f"eval.{key}": value for key, value in sampling.items()},
             "eval.samples_per_prompt": args.num_generations_eval or args.num_generations,
             "eval.at_start": args.eval_on_start,
+            # As in TRL, reward functions run in the script's process, and the first exception stops the run.
             "reward.workers": 0,
-            "reward.timeout_s": _PATIENCE_SECONDS,
+            "reward.timeout_s": _TIMEOUT_SECONDS,
             "reward.max_failure_rate": 0.0,
-            # The program's callbacks say when.
+            # The script's callbacks decide when to evaluate and save, so the run's own intervals are off.
             "eval.every": 0,
             "checkpoint.every": 0,
             "checkpoint.minutes": None,
             "checkpoint.keep": 1,
         }
-        if not episodes:
-            return settings
-        calls = args.max_tool_calling_iterations
-        return settings | {
-            "episode.max_turns": limit if calls is None else calls + 1,
-            "episode.max_observation_tokens": max(limit, _MIN_OBSERVATION_TOKENS),
-            "episode.timeout_s": _PATIENCE_SECONDS,
+
+    def episode_settings(self) -> dict[str, Any]:
+        max_iterations = self.args.max_tool_calling_iterations
+        return {
+            # Every turn has at least one token, so the token limit as a turn limit means no limit.
+            "episode.max_turns": self._max_new_tokens if max_iterations is None else max_iterations + 1,
+            "episode.max_observation_tokens": max(self._max_new_tokens, _MIN_OBSERVATION_TOKENS),
+            "episode.timeout_s": _TIMEOUT_SECONDS,
         }
 
-    def algorithm(self) -> dict[str, Any]:
-        args, scale = self.args, self._choice("scale_rewards", _SCALES)
-        parts: dict[str, Any] = {
-            "advantage_scale": scale,
-            **({} if scale == "none" else {"advantage_eps": 1e-4}),
-            "aggregation": self._choice("loss_type", _AGGREGATIONS),
-            "entropy_coef": args.entropy_coef,
-            "mask_truncated": args.mask_truncated_completions,
-            **self._clipping(),
-            **self._correction(),
-        }
+    def algorithm_settings(self) -> dict[str, Any]:
+        args = self.args
+        algorithm: dict[str, Any] = {"advantage_scale": self._look_up("scale_rewards", _ADVANTAGE_SCALES)}
+        if algorithm["advantage_scale"] != "none":
+            algorithm["advantage_eps"] = _TRL_ADVANTAGE_EPS
+        algorithm["aggregation"] = self._look_up("loss_type", _AGGREGATIONS)
+        algorithm["entropy_coef"] = args.entropy_coef
+        algorithm["mask_truncated"] = args.mask_truncated_completions
+        algorithm |= self._loss_and_clipping()
+        algorithm |= self._importance_sampling_correction()
         if args.beta:
-            parts |= {"kl_coef": args.beta, "kl_estimator": "k3_weighted" if args.use_bias_correction_kl else "k3"}
-        if args.entropy_coef and parts["aggregation"] != "token-mean":
-            self._refuse("entropy_coef", "the bonus is averaged as the loss is, not over tokens. Use loss_type='dapo'.")
-        if args.router_aux_loss_coef:
-            self._refuse("router_aux_loss_coef", "there is no loss for the routers. Set it to 0.")
-        return {f"algorithm.{key}": value for key, value in parts.items()}
+            algorithm["kl_coef"] = args.beta
+            algorithm["kl_estimator"] = "k3_weighted" if args.use_bias_correction_kl else "k3"
 
-    def training(self, rounds: Rounds, rows: int) -> dict[str, Any]:
+        if args.entropy_coef and algorithm["aggregation"] != "token-mean":
+            self._refuse(
+                "entropy_coef",
+                "rollgrove averages the entropy bonus like the loss, while TRL always averages it over tokens. Use "
+                "loss_type='dapo'.",
+            )
+        if args.router_aux_loss_coef:
+            self._refuse("router_aux_loss_coef", "rollgrove has no auxiliary loss for MoE routers. Set it to 0.")
+        return {f"algorithm.{key}": value for key, value in algorithm.items()}
+
+    def training_settings(self, sizes: BatchSizes, num_rows: int) -> dict[str, Any]:
+        """Return the settings for the length of the run, the batch sizes and the optimizer."""
         args = self.args
         if args.max_steps > 0:
-            steps = math.ceil(args.max_steps / rounds.pace)
-            if steps * rounds.pace - args.max_steps >= 1:
+            total_trl_steps = args.max_steps
+            steps = math.ceil(args.max_steps / sizes.trl_steps_per_step)
+            if steps * sizes.trl_steps_per_step - args.max_steps >= 1:
                 self.diagnostics.notices.append(
-                    f"max_steps is {args.max_steps}, rounded up to {pluralize(steps, 'whole round')} of generation."
+                    f"max_steps is {args.max_steps}, which ends within a generation batch. It is rounded up to "
+                    f"{pluralize(steps, 'whole step')}, with one generation batch in each."
                 )
         else:
-            steps = math.ceil(args.num_train_epochs * max(1, rows // rounds.prompts))
-        if (optimizer := self._choice("optim", {name: name for name in (*_ADAMW, *_SMALLER_ADAMW)})) not in _ADAMW:
+            steps = math.ceil(args.num_train_epochs * max(1, num_rows // sizes.prompts_per_step))
+            total_trl_steps = math.ceil(steps * sizes.trl_steps_per_step)
+
+        optimizer = self._look_up("optim", {name: name for name in (*_ADAMW, *_LOW_MEMORY_ADAMW)})
+        if optimizer not in _ADAMW:
             self.diagnostics.notices.append(f"optim is {optimizer}, which runs as plain AdamW, with its state in fp32.")
         return {
             "data.drop_last": True,
             "train.steps": steps,
-            "train.prompts_per_step": rounds.prompts,
-            "train.prompts_per_update": rounds.prompts_per_update,
-            "train.passes": rounds.passes,
+            "train.prompts_per_step": sizes.prompts_per_step,
+            "train.prompts_per_update": sizes.prompts_per_update,
+            "train.passes": sizes.passes,
             "train.betas": [args.adam_beta1, args.adam_beta2],
             "train.weight_decay": args.weight_decay,
             "train.max_grad_norm": args.max_grad_norm or None,
-            **self._schedule(rounds, args.max_steps if args.max_steps > 0 else math.ceil(steps * rounds.pace)),
+            **self._learning_rate_schedule(sizes, total_trl_steps),
         }
 
-    def machine(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+    def hardware_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the device, precision and rollout engine. `settings` are those that were translated so far."""
         args = self.args
-        machine = {
+        hardware = {
             "model.device": "cpu" if args.use_cpu else "auto",
             "model.precision": "fp32" if args.bf16 is False and not args.fp16 else "auto",
             "model.trust_remote_code": args.trust_remote_code,
         }
-        chosen = args.rollgrove if isinstance(args.rollgrove, dict) else {}
-        if not args.use_vllm or "rollout.engine" in chosen:
-            return machine
-        if obstacle := vllm_obstacle(settings, 0 if args.use_cpu else count_gpus(), chosen):
-            self.diagnostics.notices.append(f"the built-in sampler takes the place of vLLM, since {obstacle}.")
-        return machine | {"rollout.engine": "builtin" if obstacle else "vllm"}
+        overrides = args.rollgrove if isinstance(args.rollgrove, dict) else {}
+        if not args.use_vllm or "rollout.engine" in overrides:
+            return hardware
 
-    def trackers(self) -> dict[str, Any]:
+        num_gpus = 0 if args.use_cpu else count_gpus()
+        reason = vllm_obstacle(settings, num_gpus, overrides)
+        if reason:
+            self.diagnostics.notices.append(f"the built-in sampler is used in place of vLLM, because {reason}.")
+            return hardware | {"rollout.engine": "builtin"}
+        return hardware | {"rollout.engine": "vllm"}
+
+    def tracker_settings(self) -> dict[str, Any]:
         args = self.args
         names = [args.report_to] if isinstance(args.report_to, str) else list(args.report_to or ())
-        names = list(filter(extras.is_installed, get_args(TrackerName))) if "all" in names else names
+        if "all" in names:
+            names = [name for name in get_args(TrackerName) if extras.is_installed(name)]
+        names = [name for name in names if name != "none"]
         return {
-            "log.trackers": usable_trackers(
-                (name for name in names if name != "none"), self.diagnostics.notices.append
-            ),
-            "log.project": args.project if "project" in _changed(args) else None,
+            "log.trackers": usable_trackers(names, self.diagnostics.notices.append),
+            "log.project": args.project if "project" in _non_default_arguments(args) else None,
             "log.name": args.run_name or None,
         }
 
-    def check_the_rest(self) -> None:
-        self._choice("save_strategy", dict.fromkeys(("steps", "epoch", "no")))
-        self._choice("hub_strategy", dict.fromkeys(("every_save", "end")))
+    def check_other_arguments(self) -> None:
+        """Check the arguments that set no config key. Each one that is not at its default is listed or refused."""
+        self._look_up("save_strategy", dict.fromkeys(("steps", "epoch", "no")))
+        self._look_up("hub_strategy", dict.fromkeys(("every_save", "end")))
         if (self.args.metric_for_best_model or "").endswith("loss"):
-            self._refuse("metric_for_best_model", "an evaluation computes no loss. Use 'reward'.")
-        reasons = {name: why for names, why in table.UNSUPPORTED.items() for name in names.split()}
-        changed = [
-            name for name in _changed(self.args) if name not in (*self.diagnostics.origins, *table.LOGGING.split())
-        ]
-        for names, what in ((table.PLACEMENT, "placement only, fitted to this machine"), (table.INERT, "inert")):
-            if found := [name for name in changed if name in names.split()]:
-                self.diagnostics.notices.append(f"{what}: {', '.join(found)}")
-                changed = [name for name in changed if name not in found]
-        for name in changed:
-            self._refuse(name, f"that can't be honoured: {reasons.get(name, 'there is no such feature')}. Remove it.")
+            self._refuse("metric_for_best_model", "rollgrove computes no loss in an evaluation. Use 'reward'.")
 
-    def _clipping(self) -> dict[str, Any]:
+        handled = (*_by_argument(table.TRANSLATED), *table.LOGGING.split())
+        remaining = [name for name in _non_default_arguments(self.args) if name not in handled]
+        ignored_tables = (
+            (table.PLACEMENT, "ignored, because rollgrove chooses hardware and memory settings for this machine"),
+            (table.INERT, "ignored, because they have no effect in this run"),
+        )
+        for names, explanation in ignored_tables:
+            ignored = [name for name in remaining if name in names.split()]
+            if ignored:
+                self.diagnostics.notices.append(f"these arguments are {explanation}: {', '.join(ignored)}")
+                remaining = [name for name in remaining if name not in ignored]
+
+        reasons = _by_argument(table.UNSUPPORTED)
+        for name in remaining:
+            reason = reasons.get(name, "rollgrove has no such feature")
+            self._refuse(name, f"that is not supported: {reason}. Remove the argument.")
+
+    @property
+    def _max_new_tokens(self) -> int:
+        # A missing limit is refused. The value 1 only lets the translation go on to find further errors.
+        return self.args.max_completion_length or 1
+
+    def _loss_and_clipping(self) -> dict[str, Any]:
+        """Return the `algorithm` keys for the policy loss and its clip range."""
         args = self.args
-        by_sequence = self._choice("importance_sampling_level", {"token": False, "sequence": True})
+        is_sequence_level = self._look_up("importance_sampling_level", {"token": False, "sequence": True})
         if args.loss_type == "cispo":
-            if by_sequence:
-                self._refuse("importance_sampling_level", "cispo has a ratio for each token. Use 'token'.")
-            if (cap := 5.0 if args.epsilon_high is None else args.epsilon_high) <= 1:
-                self._refuse("epsilon_high", "under cispo it caps the ratio itself. Set it above 1, as to 5.")
-            return {"loss": "cispo", "clip_low": 1.0, "clip_high": cap - 1 if cap > 1 else 1.0}
-        high = args.epsilon if args.epsilon_high is None else args.epsilon_high
-        parts = {"loss": "gspo" if by_sequence else "clipped", "clip_low": min(1.0, args.epsilon), "clip_high": high}
-        if args.delta is not None and (by_sequence or args.delta < 1 + high):
-            self._refuse("delta", "it works only above 1 + epsilon_high, with a ratio for each token.")
-            return parts
-        return parts | {"dual_clip": args.delta}
+            if is_sequence_level:
+                self._refuse("importance_sampling_level", "cispo uses one ratio for each token. Use 'token'.")
+            # For cispo, TRL's epsilon_high is the largest ratio. rollgrove's largest ratio is 1 + clip_high.
+            max_ratio = _DEFAULT_CISPO_CAP if args.epsilon_high is None else args.epsilon_high
+            if max_ratio <= 1:
+                self._refuse("epsilon_high", "with cispo it is the largest ratio. Set it above 1, for example to 5.")
+            return {"loss": "cispo", "clip_low": 1.0, "clip_high": max_ratio - 1 if max_ratio > 1 else 1.0}
 
-    def _correction(self) -> dict[str, Any]:
+        clip_high = args.epsilon if args.epsilon_high is None else args.epsilon_high
+        loss = "gspo" if is_sequence_level else "clipped"
+        clipping = {"loss": loss, "clip_low": min(1.0, args.epsilon), "clip_high": clip_high}
+        if args.delta is not None and (is_sequence_level or args.delta < 1 + clip_high):
+            self._refuse("delta", "it must be at least 1 + epsilon_high, and needs importance_sampling_level='token'.")
+            return clipping
+        return clipping | {"dual_clip": args.delta}
+
+    def _importance_sampling_correction(self) -> dict[str, Any]:
+        """Return the `algorithm` keys that correct for the mismatch between the sampler and the learner."""
         args = self.args
         if not (args.use_vllm and args.vllm_importance_sampling_correction):
             return {"importance": "none"}
-        level, how = self._choice("vllm_importance_sampling_mode", _CORRECTIONS)
-        high = args.vllm_importance_sampling_cap or args.vllm_importance_sampling_clip_max or _NO_LIMIT
-        low = args.vllm_importance_sampling_clip_min or 0.0
-        return {"importance": how, "importance_level": level, "importance_min": low, "importance_max": high}
-
-    def _schedule(self, rounds: Rounds, total: int) -> dict[str, Any]:
-        """`total` is in TRL's updates."""
-        args, kind = self.args, _plain(self.args.lr_scheduler_type)
-        warmup = args.warmup_steps or args.warmup_ratio or 0
-        if warmup and kind == "constant":
-            self.diagnostics.notices.append("as in TRL, a constant rate has no warm-up. constant_with_warmup has one.")
-        warmup = 0 if kind == "constant" else int(warmup) if warmup >= 1 else math.ceil(total * warmup)
-        options = dict(args.lr_scheduler_kwargs) if isinstance(args.lr_scheduler_kwargs, dict) else {}
-        floor = 0.0
-        if kind == "cosine_with_min_lr":
-            floor = options.pop("min_lr_rate", None) or (options.pop("min_lr", None) or 0) / (args.learning_rate or 1)
-        if any(value is not None and (name, value) != ("num_cycles", 0.5) for name, value in options.items()):
-            self._refuse("lr_scheduler_kwargs", "only min_lr or min_lr_rate of cosine_with_min_lr can be set.")
+        level, method = self._look_up("vllm_importance_sampling_mode", _IMPORTANCE_SAMPLING_MODES)
         return {
-            "train.lr": args.learning_rate,
-            "train.schedule": self._choice("lr_scheduler_type", _SCHEDULES),
-            "train.schedule_by": "update",
-            "train.warmup_steps": math.ceil(warmup * rounds.updates / rounds.pace),
-            "train.min_lr_ratio": floor,
+            "importance": method,
+            "importance_level": level,
+            "importance_min": args.vllm_importance_sampling_clip_min or 0.0,
+            "importance_max": args.vllm_importance_sampling_cap or args.vllm_importance_sampling_clip_max or _NO_LIMIT,
         }
 
-    def _choice(self, name: str, meanings: Mapping[str, T]) -> T:
-        if (value := str(_plain(getattr(self.args, name))).lower()) not in meanings:
-            self._refuse(name, f"that can't be honoured.{did_you_mean(value, meanings)} Use {', '.join(meanings)}.")
-        return meanings.get(value, next(iter(meanings.values())))
+    def _learning_rate_schedule(self, sizes: BatchSizes, total_trl_steps: int) -> dict[str, Any]:
+        args = self.args
+        scheduler = _enum_value(args.lr_scheduler_type)
+        warmup = args.warmup_steps or args.warmup_ratio or 0
+        if scheduler == "constant":
+            warmup_trl_steps = 0
+            if warmup:
+                self.diagnostics.notices.append(
+                    "as in TRL, lr_scheduler_type='constant' ignores the warm-up. Use 'constant_with_warmup' to get it."
+                )
+        elif warmup >= 1:
+            warmup_trl_steps = int(warmup)
+        else:  # a value below 1 is a fraction of the run
+            warmup_trl_steps = math.ceil(total_trl_steps * warmup)
 
-    def _refuse(self, name: str, why: str) -> None:
-        self.diagnostics.refusals.append(f"{name} is {excerpt(_plain(getattr(self.args, name)), 100)}, but {why}")
+        kwargs = dict(args.lr_scheduler_kwargs) if isinstance(args.lr_scheduler_kwargs, dict) else {}
+        min_lr_ratio = 0.0
+        if scheduler == "cosine_with_min_lr":
+            min_lr_ratio = kwargs.pop("min_lr_rate", None)
+            if not min_lr_ratio:
+                min_lr = kwargs.pop("min_lr", None) or 0
+                min_lr_ratio = min_lr / (args.learning_rate or 1)
+        # num_cycles=0.5 is the default of `transformers`, so it changes nothing.
+        if any(value is not None and (name, value) != ("num_cycles", 0.5) for name, value in kwargs.items()):
+            self._refuse("lr_scheduler_kwargs", "it can only set min_lr or min_lr_rate, for cosine_with_min_lr.")
+        return {
+            "train.lr": args.learning_rate,
+            "train.schedule": self._look_up("lr_scheduler_type", _SCHEDULES),
+            "train.schedule_by": "update",
+            "train.warmup_steps": math.ceil(warmup_trl_steps * sizes.updates_per_step / sizes.trl_steps_per_step),
+            "train.min_lr_ratio": min_lr_ratio,
+        }
+
+    def _look_up(self, name: str, choices: Mapping[str, T]) -> T:
+        """Return the translation of an argument's value. Refuse an unknown value, and go on with the first choice."""
+        value = str(_enum_value(getattr(self.args, name))).lower()
+        if value in choices:
+            return choices[value]
+        self._refuse(name, f"that is not supported.{did_you_mean(value, choices)} Use one of {', '.join(choices)}.")
+        return next(iter(choices.values()))
+
+    def _refuse(self, name: str, reason: str) -> None:
+        """Record the error "<name> is <value>, but <reason>"."""
+        value = _enum_value(getattr(self.args, name))
+        self.diagnostics.refusals.append(f"{name} is {excerpt(value, 100)}, but {reason}")
 
 
-def _plain(value: Any) -> Any:
-    """TrainingArguments turns some names into enums."""
+def _enum_value(value: Any) -> Any:
+    """Return the string of an argument that TrainingArguments has turned into an enum, and any other value as it is."""
     return getattr(value, "value", value)

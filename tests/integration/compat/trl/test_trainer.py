@@ -1,4 +1,4 @@
-"""Programs that were written for TRL."""
+"""Scripts that were written for TRL, run through rollgrove's GRPOTrainer."""
 
 import asyncio
 import dataclasses
@@ -44,10 +44,10 @@ def digits(completions, **kwargs):
 
 @pytest.fixture
 def make(project, model_folder):
-    def make(model=None, rewards=digits, rows=ROWS, output="out", **given):
+    def make(model=None, rewards=digits, rows=ROWS, output="out", **kwargs):
         names = {field.name for field in dataclasses.fields(GRPOConfig)}
-        args = GRPOConfig(output, **SMALL | {name: given.pop(name) for name in names & given.keys()})
-        return GRPOTrainer(model or str(model_folder), rewards, args, rows and Dataset.from_list(rows), **given)
+        args = GRPOConfig(output, **SMALL | {name: kwargs.pop(name) for name in names & kwargs.keys()})
+        return GRPOTrainer(model or str(model_folder), rewards, args, rows and Dataset.from_list(rows), **kwargs)
 
     return make
 
@@ -60,10 +60,12 @@ def test_what_trl_rejects_as_not_divisible_trains(make, capsys):
     result = trainer.train()
     assert "notice  an update of 1 completion is rounded to 1 whole group of 4.\n" in capsys.readouterr().out
     assert list(trainer.run.path.glob("tensorboard/events.*"))
-    lines, (logged, last) = trainer.run.metrics, trainer.state.log_history
-    assert [(line["samples/generated"], line["updates/applied"]) for line in lines] == [(4, 1)] * 3
+    records, (logged, last) = trainer.run.metrics, trainer.state.log_history
+    assert [(record["samples/generated"], record["updates/applied"]) for record in records] == [(4, 1)] * 3
     assert (result.global_step, logged["step"], last["train_loss"]) == (3, 2, result.training_loss)
-    assert logged["reward"] == logged["rewards/digits/mean"] == (lines[0]["reward/mean"] + lines[1]["reward/mean"]) / 2
+    assert (
+        logged["reward"] == logged["rewards/digits/mean"] == (records[0]["reward/mean"] + records[1]["reward/mean"]) / 2
+    )
     assert (logged["learning_rate"], logged["epoch"]) == pytest.approx((2e-3 / 3, 2 / 6))
     assert logged.keys() >= {"loss", "grad_norm", "reward_std", "completions/mean_length", "num_tokens", "entropy"}
     trainer.save_model("final")
@@ -77,7 +79,7 @@ def test_rewards_are_called_as_trl_calls_them(make, project, rows):
     seen = []
 
     def plain(prompts, completions, completion_ids, truth, trainer_state, log_metric, log_extra, **rest):
-        signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))  # only the main thread may
+        signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))  # this works only on the main thread
         seen.append((prompts, completions, completion_ids, truth, trainer_state.global_step, rest))
         log_metric("calls", 3)
         log_extra("size", [len(ids) for ids in completion_ids])
@@ -92,13 +94,13 @@ def test_rewards_are_called_as_trl_calls_them(make, project, rows):
     )
     trainer.train()
     samples = project.samples(trainer.run.path.relative_to(project.path))
-    prompts, completions, ids, truth, step, rest = next(each for each in seen if each[3][0] == 3)
+    prompts, completions, ids, truth, step, rest = next(arguments for arguments in seen if arguments[3][0] == 3)
     assert (prompts, truth, step, rest) == ([rows[2]["prompt"]] * 4, [3] * 4, 1, {})
-    assert ids == [line["tokens"] for line in samples[8:12]]
-    texts = [line["text"] for line in samples[8:12]]
+    assert ids == [record["tokens"] for record in samples[8:12]]
+    texts = [record["text"] for record in samples[8:12]]
     assert completions == (texts if rows is ROWS else [[{"role": "assistant", "content": text}] for text in texts])
     assert (samples[0]["prompt_tokens"][0] == 2) == (rows is CHATS)  # text gets no chat template
-    assert [line["reward"] - line["reward_fields"]["plain/size"] for line in samples[:4]] == [0, 10, 0, 20]
+    assert [record["reward"] - record["reward_fields"]["plain/size"] for record in samples[:4]] == [0, 10, 0, 20]
     assert (trainer.state.log_history[0]["calls"], trainer.state.log_history[0]["rewards/awaited/mean"]) == (3, 1.5)
 
 
@@ -106,18 +108,19 @@ def test_a_reward_model(make, project):
     judge = AutoModelForSequenceClassification.from_pretrained(save_tiny(project.path / "judge"), num_labels=1)
     judge.save_pretrained("judge")
     for output, reward in (("named", "judge"), ("object", judge)):
-        (trainer := make(rewards=reward, output=output, max_steps=1)).train()
-        for line in project.samples(trainer.run.path.relative_to(project.path)):
-            tokens = tiny_tokenizer()(line["prompt"] + line["text"], return_tensors="pt")
-            assert line["reward_fields"]["judge"] == pytest.approx(judge(**tokens).logits.item(), abs=1e-5)
+        trainer = make(rewards=reward, output=output, max_steps=1)
+        trainer.train()
+        for record in project.samples(trainer.run.path.relative_to(project.path)):
+            tokens = tiny_tokenizer()(record["prompt"] + record["text"], return_tensors="pt")
+            assert record["reward_fields"]["judge"] == pytest.approx(judge(**tokens).logits.item(), abs=1e-5)
 
 
-def test_bad_programs_fail_before_the_weights_load(make, monkeypatch, project):
-    class Own(GRPOTrainer):
+def test_bad_scripts_fail_before_the_weights_load(make, monkeypatch, project):
+    class CustomTrainer(GRPOTrainer):
         def compute_loss(self): ...
 
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", None)
-    for given, said in (
+    for kwargs, message in (
         ({"rewards": lambda completions, answer: 0}, "missing a required argument: 'answer'"),
         ({"rows": [*ROWS, {"prompt": None, "truth": 1}]}, "row 7"),
         ({"rows": [{"question": "1"}]}, "no column prompt"),
@@ -128,13 +131,13 @@ def test_bad_programs_fail_before_the_weights_load(make, monkeypatch, project):
         ({"rollout_func": print}, "rollout_func"),
         ({"model_init_kwargs": {"hiden_size": 3}}, "Did you mean hidden_size"),
     ):
-        with pytest.raises(InputError, match=said):
-            make(**given)
+        with pytest.raises(InputError, match=message):
+            make(**kwargs)
     with pytest.raises(InputError, match="the method compute_loss"):
-        Own("model")
+        CustomTrainer("model")
     (project.path / "out/checkpoint-5").mkdir(parents=True)
     (project.path / "out/checkpoint-5/trainer_state.json").touch()
-    with pytest.raises(InputError, match="checkpoint-5 of another trainer"):
+    with pytest.raises(InputError, match="checkpoint-5 from another trainer"):
         make().train()
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(InputError, match="launched as 2 processes"):
@@ -143,7 +146,7 @@ def test_bad_programs_fail_before_the_weights_load(make, monkeypatch, project):
 
 def test_loading_options_without_effect_are_named(make, capsys):
     make(model_init_kwargs={"dtype": "bfloat16"}, max_steps=1).train()
-    assert "whatever model_init_kwargs says: dtype" in capsys.readouterr().out
+    assert "ignores them in model_init_kwargs: dtype" in capsys.readouterr().out
 
 
 def test_a_reward_that_raises_stops_the_run(make):
@@ -172,9 +175,9 @@ def test_callbacks_see_every_update_and_can_save_and_stop(make, project):
         def on_train_end(self, *_, **__):
             events.append("end")
 
-    held_out = {"a": Dataset.from_list(ROWS[:1]), "b": Dataset.from_list(ROWS[1:])}
-    cadence = {"save_strategy": "no", "logging_steps": 3, "eval_strategy": "steps", "eval_steps": 2}
-    trainer = make(callbacks=[Watch()], max_steps=20, num_iterations=2, eval_dataset=held_out, **cadence)
+    eval_sets = {"a": Dataset.from_list(ROWS[:1]), "b": Dataset.from_list(ROWS[1:])}
+    intervals = {"save_strategy": "no", "logging_steps": 3, "eval_strategy": "steps", "eval_steps": 2}
+    trainer = make(callbacks=[Watch()], max_steps=20, num_iterations=2, eval_dataset=eval_sets, **intervals)
     assert trainer.train().global_step == 4
     assert events == [1, 2, "saved True", "eval", 3, 4, "log", "eval", "summary", "end"]
     assert trainer.run.summary["stop_reason"] == "callback" and (project.path / "out/checkpoint-2/note").exists()
@@ -184,14 +187,14 @@ def test_callbacks_see_every_update_and_can_save_and_stop(make, project):
 
 
 def test_early_stopping(make):
-    cadence = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "metric_for_best_model": "reward"}
+    intervals = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "metric_for_best_model": "reward"}
     rewards, callbacks = (lambda completions: [1.0] * len(completions)), [EarlyStoppingCallback(2)]
-    trainer = make(rewards=rewards, callbacks=callbacks, max_steps=9, eval_dataset=Dataset.from_list(ROWS), **cadence)
+    trainer = make(rewards=rewards, callbacks=callbacks, max_steps=9, eval_dataset=Dataset.from_list(ROWS), **intervals)
     assert trainer.train().global_step == 3 and trainer.state.best_model_checkpoint.endswith("checkpoint-1")
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_resuming_from_any_checkpoint_gives_the_unbroken_run(make, project, lora):
+def test_resuming_from_any_checkpoint_equals_the_uninterrupted_run(make, project, lora):
     def trained(output, resume=None, **more):
         adapter = {"peft_config": LoraConfig(r=2, target_modules="all-linear")} if lora else {}
         trainer = make(output=output, max_steps=4, save_steps=1, logging_steps=1, beta=0.1, **adapter, **more)
@@ -203,25 +206,27 @@ def test_resuming_from_any_checkpoint_gives_the_unbroken_run(make, project, lora
         def on_step_end(self, args, state, control, **_):
             control.should_training_stop = state.global_step == 3
 
-    unbroken = trained("unbroken")
-    assert trained("out", callbacks=[Stop()], save_total_limit=2) != unbroken
+    uninterrupted = trained("uninterrupted")
+    assert trained("out", callbacks=[Stop()], save_total_limit=2) != uninterrupted
     assert sorted(path.name for path in project.path.glob("out/checkpoint-*")) == ["checkpoint-2", "checkpoint-3"]
     shutil.copytree("out/checkpoint-2", "moved")
-    assert trained("out", True) == trained("out", True) == trained("elsewhere", "moved") == unbroken
-    assert trained("out", "out/checkpoint-2") == unbroken
+    assert trained("out", True) == trained("out", True) == trained("elsewhere", "moved") == uninterrupted
+    assert trained("out", "out/checkpoint-2") == uninterrupted
 
 
 def test_the_same_trainer_resumes_with_its_kl_reference(make):
-    (trainer := make(beta=0.5, max_steps=4, save_steps=2)).train()
-    unbroken = flat_weights(trainer.model)
+    trainer = make(beta=0.5, max_steps=4, save_steps=2)
+    trainer.train()
+    uninterrupted = flat_weights(trainer.model)
     trainer.train("out/checkpoint-2")
-    assert flat_weights(trainer.model).equal(unbroken)
+    assert flat_weights(trainer.model).equal(uninterrupted)
 
 
 def test_an_adapter_is_trained_whole_and_saved_with_resized_embeddings(make, model_folder):
     base = AutoModelForCausalLM.from_pretrained(model_folder)
     base.resize_token_embeddings(40)
-    (trainer := make(base, peft_config=LoraConfig(r=2))).train()
+    trainer = make(base, peft_config=LoraConfig(r=2))
+    trainer.train()
     assert any("embed_tokens" in name for name in load_file("out/checkpoint-2/adapter_model.safetensors"))
     trainer.model.requires_grad_(False)
     with pytest.raises(InputError, match="is_trainable=True"):
@@ -247,12 +252,12 @@ def test_a_stream_and_a_model_object(make, project):
         model, digits, GRPOConfig("out", **SMALL | {"max_steps": 4}), rows, processing_class=tiny_tokenizer()
     )
     assert trainer.train().global_step == 4 and trainer.run.summary["prompt_visits"] == 8
-    assert max(int(line["prompt"]) for line in project.samples(trainer.run.path.relative_to(project.path))) > 100
+    assert max(int(record["prompt"]) for record in project.samples(trainer.run.path.relative_to(project.path))) > 100
     assert not flat_weights(model).equal(flat_weights(tiny_model()))
 
 
 @pytest.mark.slow
-def test_several_workers_train_the_programs_model(make, warm_start):
+def test_several_workers_train_the_scripts_model(make, warm_start):
     models = [make(output=f"out{n}", max_steps=1, rollgrove={"train.workers": n}) for n in (1, 2)]
     one, two = (trainer.train() and flat_weights(trainer.model) - flat_weights(tiny_model()) for trainer in models)
     assert torch.cosine_similarity(one, two, dim=0) > 0.999
@@ -260,13 +265,15 @@ def test_several_workers_train_the_programs_model(make, warm_start):
 
 @pytest.mark.parametrize("rows", [CHATS, None])
 def test_tools_and_an_environment(make, project, monkeypatch, request, rows):
-    gc.disable()  # environments must be used again without its help
+    gc.disable()  # environment instances must be reused without the garbage collector's help
     request.addfinalizer(gc.enable)
-    made, said, tokenizer = [], [], letters()
+    instances = []
+    reward_calls = []
+    tokenizer = letters()
 
     class Counter:
         def __init__(self):
-            made.append(self)
+            instances.append(self)
 
         def reset(self, **row):
             self.total = 0
@@ -291,7 +298,7 @@ def test_tools_and_an_environment(make, project, monkeypatch, request, rows):
         return [Trajectory(tokens, [float("nan")] * size, [True] * size, [0] * size, text, "stop")]
 
     def watch(prompts, completions, environments, **_):
-        said.append((prompts[3], completions[3], [each.total for each in environments]))
+        reward_calls.append((prompts[3], completions[3], [environment.total for environment in environments]))
         return [0.0] * 4
 
     monkeypatch.setattr(RolloutScheduler, "_generate", scripted)
@@ -303,10 +310,11 @@ def test_tools_and_an_environment(make, project, monkeypatch, request, rows):
         "per_device_train_batch_size": 4,
         "shuffle_dataset": False,
     }
-    (trainer := make(model, watch, rows, logging_steps=1, **objects, **settings)).train()
-    prompt, completion, totals = said[0]
+    trainer = make(model, watch, rows, logging_steps=1, **objects, **settings)
+    trainer.train()
+    prompt, completion, totals = reward_calls[0]
     opening = "0+1= to 1" if rows else " to any"
-    assert prompt == [{"role": "user", "content": opening}] and all(each[2] == [0, 1, 2, 3] for each in said)
+    assert prompt == [{"role": "user", "content": opening}] and all(seen[2] == [0, 1, 2, 3] for seen in reward_calls)
     assert [message["content"] for message in completion] == ["So", str(totals[3]), "", "[8]", "done"]
     assert completion[0]["tool_calls"] == [
         {"type": "function", "function": {"name": "add", "arguments": {"amount": 3}}}
@@ -314,7 +322,7 @@ def test_tools_and_an_environment(make, project, monkeypatch, request, rows):
     first = project.samples(trainer.run.path.relative_to(project.path))[0]
     assert tokenizer.decode(first["prompt_tokens"]).endswith(f"<s>user {opening}<eos>\n<s>assistant ")
     logged = trainer.state.log_history[0]
-    assert (logged["rewards/Counter/mean"], logged["tools/call_frequency"]) == (1.5, 2) and len(made) <= 8
+    assert (logged["rewards/Counter/mean"], logged["tools/call_frequency"]) == (1.5, 2) and len(instances) <= 8
 
 
 def test_pushing_to_a_hub(make, monkeypatch):
@@ -327,7 +335,7 @@ def test_pushing_to_a_hub(make, monkeypatch):
                 files = json.loads(body)["files"]
                 answer = {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]}
             elif "/commit/" in self.path:
-                header, *files = (json.loads(line)["value"] for line in body.splitlines())
+                header, *files = (json.loads(text)["value"] for text in body.splitlines())
                 commits.append(
                     (self.path, self.headers["Authorization"], header["summary"], {f["path"] for f in files})
                 )
@@ -365,6 +373,7 @@ def test_four_bits(make):
         with pytest.warns(UserWarning, match=f"{name}: no effect") as caught:
             trainer(**{name: value})
         assert __file__ in [warning.filename for warning in caught]
-    (trained := trainer()).train()
+    trained = trainer()
+    trained.train()
     assert next(Path("out").rglob("config.yaml")).read_text().count("quantize: true") == 1
     assert all(weight.any() for name, weight in trained.model.named_parameters() if "lora_B" in name)

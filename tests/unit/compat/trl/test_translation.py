@@ -11,26 +11,24 @@ from rollgrove.plan.training_plan import Plan
 
 
 def planned(rows=100, **arguments):
-    translation = translate(GRPOConfig("out", **arguments), rows, episodes=False)
-    given = {"model.path": "m", "data.train": "d", "data.eval": "d", "reward.functions": "math"}
-    return Plan(translation.diagnostics.config(translation.settings | given), rows), translation.diagnostics.notices
+    """Return the plan and the notices for these GRPOConfig arguments."""
+    translation = translate(GRPOConfig("out", **arguments), rows, multi_turn=False)
+    required = {"model.path": "m", "data.train": "d", "data.eval": "d", "reward.functions": "math"}
+    return Plan(translation.diagnostics.config(translation.settings | required), rows), translation.diagnostics.notices
 
 
 def test_trls_defaults():
     plan, notices = planned()
     expected = {"train.lr": 1e-6, "train.schedule": "linear", "algorithm.advantage_eps": 1e-4, "seed": 42}
     expected |= {"algorithm.aggregation": "token-mean", "rollout.max_new_tokens": 512, "algorithm.dual_clip": None}
-    assert plan.config.flat().items() >= expected.items() and (plan.steps, plan.prompts_per_step, notices) == (
-        300,
-        1,
-        [],
-    )
+    assert plan.config.flat().items() >= expected.items()
+    assert (plan.steps, plan.prompts_per_step, notices) == (300, 1, [])
 
 
 @pytest.mark.parametrize(
-    ("batch", "accumulation", "slices", "group", "iterations", "expected"),
+    ("batch", "accumulation", "steps_per_generation", "group", "iterations", "expected"),
     [
-        # prompts a step, prompts an update, passes, and the prompts of max_steps=12
+        # Expected: prompts per step, prompts per update, passes, and the total prompts with max_steps=12.
         (8, 4, None, 8, 1, (4, 4, 1, 48)),
         (8, 2, 4, 8, 2, (4, 2, 2, 12)),
         (8, 4, 2, 8, 1, (4, 4, 1, 48)),
@@ -42,11 +40,13 @@ def test_trls_defaults():
         (3, 3, None, 4, 2, (3, 3, 2, 18)),
     ],
 )
-def test_batches_are_whole_groups_and_keep_trls_prompts(batch, accumulation, slices, group, iterations, expected):
+def test_batches_are_whole_groups_and_keep_trls_prompts(
+    batch, accumulation, steps_per_generation, group, iterations, expected
+):
     plan, notices = planned(
         per_device_train_batch_size=batch,
         gradient_accumulation_steps=accumulation,
-        steps_per_generation=slices,
+        steps_per_generation=steps_per_generation,
         num_generations=group,
         num_iterations=iterations,
         max_steps=12,
@@ -56,7 +56,7 @@ def test_batches_are_whole_groups_and_keep_trls_prompts(batch, accumulation, sli
 
 
 @pytest.mark.parametrize("kind", ["linear", "cosine", "constant", "constant_with_warmup", "cosine_with_min_lr"])
-def test_the_rate_is_that_of_transformers_at_every_update(kind):
+def test_the_learning_rate_is_that_of_transformers_at_every_update(kind):
     from transformers import get_scheduler
 
     options = {"min_lr_rate": 0.1} if kind == "cosine_with_min_lr" else None
@@ -68,9 +68,9 @@ def test_the_rate_is_that_of_transformers_at_every_update(kind):
         lr_scheduler_type=kind,
         lr_scheduler_kwargs=options,
     )
-    (theirs,) = get_scheduler(kind, torch.optim.SGD([torch.zeros(1)], 1.0), 3, 12, options).lr_lambdas
-    ours = [rate for step in range(1, plan.steps + 1) for rate in plan.step_params(step, {}).learning_rates]
-    assert ours == pytest.approx(list(map(theirs, range(12))))
+    (trl_schedule,) = get_scheduler(kind, torch.optim.SGD([torch.zeros(1)], 1.0), 3, 12, options).lr_lambdas
+    learning_rates = [rate for step in range(1, plan.steps + 1) for rate in plan.step_params(step, {}).learning_rates]
+    assert learning_rates == pytest.approx(list(map(trl_schedule, range(12))))
 
 
 def test_every_argument_is_in_one_table_or_refused():
@@ -90,10 +90,11 @@ def test_every_argument_is_in_one_table_or_refused():
 def test_arguments():
     with pytest.raises(TypeError, match="Did you mean per_device_train_batch_size"):
         GRPOConfig(per_device_batch_size=1)
-    line = ["--beta", "0.1", "--bf16", "--reward_weights", "1", "2", "--chat_template_kwargs", '{"a": false}']
-    (args,) = HfArgumentParser(GRPOConfig).parse_args_into_dataclasses(line)
+    argv = ["--beta", "0.1", "--bf16", "--reward_weights", "1", "2", "--chat_template_kwargs", '{"a": false}']
+    (args,) = HfArgumentParser(GRPOConfig).parse_args_into_dataclasses(argv)
     assert (args.beta, args.bf16, args.reward_weights, args.chat_template_kwargs) == (0.1, True, [1, 2], {"a": False})
     assert dataclasses.replace(args, beta=0.2).beta == 0.2
-    config, notices = (plan := planned(use_vllm=True, use_cpu=True, gradient_checkpointing=True))[0].config, plan[1]
+    plan, notices = planned(use_vllm=True, use_cpu=True, gradient_checkpointing=True)
+    config = plan.config
     assert (config.importance, config.algorithm.importance_max, config.rollout.engine) == ("mask", 3, "builtin")
-    assert "place of vLLM" in notices[0] and "gradient_checkpointing" in notices[1]
+    assert "in place of vLLM" in notices[0] and "gradient_checkpointing" in notices[1]

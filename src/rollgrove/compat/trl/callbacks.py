@@ -1,0 +1,260 @@
+"""Turning the events of a rollgrove run into TRL's callback events, `state` and `log_history`.
+
+In this file, `step` is a rollgrove step, which generates one batch and makes all the updates on it. `global_step` is
+TRL's counter of updates. `TrainerCallback` is rollgrove's callback class, not the one in `transformers`.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+from transformers import TrainerControl, TrainerState
+from transformers.trainer_callback import CallbackHandler
+
+from rollgrove.compat.trl.arguments import GRPOConfig
+from rollgrove.compat.trl.checkpoints import OutputDir
+from rollgrove.compat.trl.metrics import count_tokens, sample_metrics, update_metrics
+from rollgrove.compat.trl.models import UserModel
+from rollgrove.errors import RunError
+from rollgrove.model.weights import WeightSource
+from rollgrove.orchestrator.callbacks import TrainerCallback
+from rollgrove.orchestrator.metrics import mean
+from rollgrove.plan.placement import Placement
+from rollgrove.plan.training_plan import Plan
+from rollgrove.runs.folder import Checkpoint
+from rollgrove.types import Group, Metrics
+from rollgrove.utils.runtime import on_callers_thread
+
+_CONTROL_FLAGS = ("should_log", "should_save", "should_evaluate", "should_training_stop")
+# A log entry has the latest value of these metrics. All others are averaged over the steps since the last entry.
+_UNAVERAGED_METRICS = ("grad_norm", "learning_rate")
+
+
+@dataclass
+class EventDispatcher(TrainerCallback):
+    """The owner of TRL's `state` and `control`, which sends events to the script's callbacks.
+
+    `evaluate()` passes it to the run directly. `train()` wraps it in a `TrainingCallback`.
+    """
+
+    args: GRPOConfig
+    handler: CallbackHandler
+    reward_names: Sequence[str]
+    state: TrainerState = field(default_factory=TrainerState)
+    control: TrainerControl = field(default_factory=TrainerControl)
+    metric_key_prefix: str = "eval"
+    eval_sets: Mapping[str, range] = field(default_factory=dict)
+    """The row indices of each named eval set."""
+    eval_metrics: dict[str, Any] = field(default_factory=dict)
+    """The metrics of the latest evaluation."""
+    _custom_metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """The values that reward functions have passed to `log_metric` since the last step or evaluation."""
+
+    def log_metric(self, name: str, value: float) -> None:
+        self._custom_metrics[name].append(float(value))
+
+    def send(self, event: str, **kwargs: Any) -> None:
+        """Call the method named `event` on all of the script's callbacks."""
+        self.control = getattr(self.handler, event)(self.args, self.state, self.control, **kwargs)
+
+    def log(self, logs: dict[str, Any]) -> None:
+        """Add an entry to `log_history` and send `on_log`, as `Trainer.log` does."""
+        logs["epoch"] = self.state.epoch
+        self.state.log_history.append({**logs, "step": self.state.global_step})
+        self.send("on_log", logs=logs)
+
+    def collect_metrics(self, groups: Sequence[Group]) -> Metrics:
+        """Return the metrics of the groups and the means of the custom metrics, and reset the custom metrics."""
+        custom_means = {}
+        for name in list(self._custom_metrics):
+            custom_means[name] = mean(self._custom_metrics.pop(name))
+        return sample_metrics(groups, self.reward_names) | custom_means
+
+    async def on_evaluate(self, metrics: Metrics, groups: Sequence[Group]) -> None:
+        prefix = self.metric_key_prefix
+        self.eval_metrics = {f"{prefix}_{key}": value for key, value in self.collect_metrics(groups).items()}
+        for set_name, rows in self.eval_sets.items():
+            set_groups = [group for group in groups if group.prompt.row_index in rows]
+            for key, value in sample_metrics(set_groups, self.reward_names).items():
+                self.eval_metrics[f"{prefix}_{set_name}_{key}"] = value
+        await on_callers_thread(self.log, self.eval_metrics)
+        await on_callers_thread(self.send, "on_evaluate", metrics=self.eval_metrics)
+
+
+@dataclass
+class TrainingCallback(TrainerCallback):
+    """The callback of a training run. The script's callbacks decide through it when to save, evaluate and stop."""
+
+    events: EventDispatcher
+    plan: Plan
+    trl_steps_per_step: Fraction
+    model: UserModel
+    output: OutputDir
+    after_save: Callable[[], None]
+
+    losses: dict[int, float | None] = field(default_factory=dict)
+    """The loss of each step that this call of `train()` has trained."""
+    _learner: WeightSource | None = None
+    _synced_step: int | None = None
+    """The step whose weights the script's model has, or None if that is unknown."""
+    _last_checkpoint: Checkpoint | None = None
+    _unlogged_metrics: list[Metrics] = field(default_factory=list)
+    """The metrics of each step since the last log entry."""
+
+    how_to_resume = "call train(resume_from_checkpoint=True), unless save_strategy is 'no'"
+
+    @property
+    def should_save(self) -> bool:
+        return bool(self.events.control.should_save)
+
+    @property
+    def should_evaluate(self) -> bool:
+        return bool(self.events.control.should_evaluate)
+
+    @property
+    def should_stop(self) -> bool:
+        return bool(self.events.control.should_training_stop)
+
+    async def on_train_begin(self, done: int, learner: WeightSource) -> None:
+        """Set up `state` for training after step `done`. A restart of the learner calls this again."""
+        is_restart = self._learner is not None
+        self._learner = learner
+        self._synced_step = None if done or is_restart else 0
+        self._unlogged_metrics = []
+
+        state = self.events.state
+        args = self.events.args
+        state.max_steps = math.ceil(self.plan.steps * self.trl_steps_per_step)
+        if args.max_steps > 0:
+            state.max_steps = min(state.max_steps, args.max_steps)
+        state.num_train_epochs = math.ceil(self.plan.steps / self.plan.steps_per_epoch)
+        state.train_batch_size = args.per_device_train_batch_size
+        state.compute_steps(args, state.max_steps)
+        self._set_state_to_step(done)
+        state.log_history = [entry for entry in state.log_history if entry["step"] <= state.global_step]
+
+        await self._sync_model(done)
+        if not is_restart:
+            await on_callers_thread(self.events.send, "on_train_begin")
+
+    async def on_step_begin(self, step: int) -> None:
+        if (step - 1) % self.plan.steps_per_epoch == 0:
+            await on_callers_thread(self.events.send, "on_epoch_begin")
+        await on_callers_thread(self.events.send, "on_step_begin")
+
+    async def on_step_end(self, record: Metrics, groups: Sequence[Group]) -> None:
+        step = int(record["step"] or 0)
+        metrics = update_metrics(record) | self.events.collect_metrics(groups)
+        metrics["step_time"] = (record["time/step"] or 0) / float(self.trl_steps_per_step)
+        self._unlogged_metrics.append(metrics)
+        self.events.state.num_input_tokens_seen += count_tokens(groups)
+        self.losses[step] = record["loss"]
+
+        # DefaultFlowCallback is always there. Any further callback is the script's, and may read the model.
+        if len(self.events.handler.callbacks) > 1:
+            await self._sync_model(step)
+        await on_callers_thread(self._finish_step, step)
+
+    async def on_evaluate(self, metrics: Metrics, groups: Sequence[Group]) -> None:
+        await self.events.on_evaluate(metrics, groups)
+        self._update_best_metric()
+        # A run saves before it evaluates, so the checkpoint's trainer_state.json still lacks this evaluation.
+        self.output.rewrite_state(self.events.state)
+        # A callback may ask for a save in `on_evaluate`. Write it now if the run has a checkpoint of this step.
+        checkpoint = self._last_checkpoint
+        if self.should_save and checkpoint and checkpoint.step == self._synced_step == max(self.losses):
+            await self.on_save(checkpoint)
+
+    async def on_save(self, checkpoint: Checkpoint) -> None:
+        self._last_checkpoint = checkpoint
+        self._set_state_to_step(checkpoint.step)
+        await self._sync_model(checkpoint.step)
+
+        args = self.events.args
+        if self.should_save or args.save_strategy != "no":
+            await on_callers_thread(
+                self.output.write_checkpoint,
+                checkpoint=None if args.save_only_model else checkpoint,
+                state=self.events.state,
+                save_model=self.model.save,
+                save_total_limit=args.save_total_limit,
+            )
+            await on_callers_thread(self.after_save)
+            await on_callers_thread(self.events.send, "on_save")
+
+    def _finish_step(self, step: int) -> None:
+        """Send the events at the end of a step, and write a log entry if a callback asks for one."""
+        events = self.events
+        self._send_update_events(step)
+        if events.control.should_epoch_stop:
+            raise RunError("a callback has set should_epoch_stop, which is not supported. Use should_training_stop.")
+        if step % self.plan.steps_per_epoch == 0 or self.should_stop:
+            events.send("on_epoch_end")
+        if self.should_evaluate and not self.plan.config.data.eval:
+            raise RunError("a callback has set should_evaluate, which needs an eval_dataset and an eval_strategy.")
+        if events.control.should_log:
+            self._log_recent_steps()
+
+    def _send_update_events(self, step: int) -> None:
+        """Send TRL's step events for each `global_step` that the step covers, so that callbacks miss none.
+
+        Afterwards, a flag of `control` is set if any of these events has set it.
+        """
+        events = self.events
+        flags = dict.fromkeys(_CONTROL_FLAGS, False)
+        first_global_step = events.state.global_step + 1
+        self._set_state_to_step(step)
+        last_global_step = events.state.global_step
+        for global_step in range(first_global_step, last_global_step + 1):
+            if global_step > first_global_step:  # the first `on_step_begin` was sent when the step began
+                events.send("on_step_begin")
+            events.state.global_step = global_step
+            events.send("on_step_end")
+            flags = {name: is_set or getattr(events.control, name) for name, is_set in flags.items()}
+        vars(events.control).update(flags)
+
+    def _log_recent_steps(self) -> None:
+        recent = self._unlogged_metrics
+        self._unlogged_metrics = []
+        names = dict.fromkeys(name for metrics in recent for name in metrics)
+        logs: dict[str, Any] = {name: mean(metrics.get(name) for metrics in recent) for name in names}
+        for name in _UNAVERAGED_METRICS:
+            logs[name] = recent[-1][name]
+        logs["num_tokens"] = self.events.state.num_input_tokens_seen
+        self.events.log(logs)
+
+    def _set_state_to_step(self, step: int) -> None:
+        state = self.events.state
+        state.global_step = min(math.ceil(step * self.trl_steps_per_step), state.max_steps)
+        state.epoch = step / self.plan.steps_per_epoch
+
+    def _update_best_metric(self) -> None:
+        """Update the `best_*` fields of `state` from the latest evaluation."""
+        state = self.events.state
+        args = self.events.args
+        eval_metrics = self.events.eval_metrics
+        if not args.metric_for_best_model:
+            return
+        name = f"eval_{args.metric_for_best_model.removeprefix('eval_')}"
+        if name not in eval_metrics:
+            raise RunError(f"metric_for_best_model is {name}, but the metrics are {', '.join(eval_metrics)}.")
+
+        score = eval_metrics[name]
+        sign = 1 if args.greater_is_better else -1
+        if score is not None and (state.best_metric is None or sign * score > sign * state.best_metric):
+            state.best_metric = score
+            state.best_global_step = state.global_step
+            path = self.output.checkpoint_path(state.global_step)
+            if path.exists():
+                state.best_model_checkpoint = str(path)
+
+    async def _sync_model(self, step: int) -> None:
+        """Give the script's model the weights after `step`. A model that is trained in place has them already."""
+        if self._learner and self._synced_step != step:
+            trains_a_copy = self.model.has_adapter or Placement(self.plan.config).on_ray
+            if trains_a_copy:
+                await self.model.copy_weights_from(self._learner)
+        self._synced_step = step

@@ -1,0 +1,149 @@
+"""Adapters from TRL's `reward_funcs`, both functions and reward models, to rollgrove's reward functions."""
+
+import copy
+import inspect
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+from rollgrove.compat.trl.calling import Function, accepted_kwargs, call_user_function
+from rollgrove.compat.trl.datasets import PLACEHOLDER_PROMPT_COLUMN
+from rollgrove.episodes.tools import parse_tool_calls
+from rollgrove.errors import InputError
+from rollgrove.rewards.builtin.classifier import check_reward_model, load_reward_model
+from rollgrove.rewards.functions import function_name
+from rollgrove.types import Message, Row
+from rollgrove.utils.text import error_summary, excerpt
+
+# TRL passes every dataset column to a reward function, except these.
+_RESERVED_COLUMNS = ("prompt", "completion")
+
+
+@dataclass
+class RewardContext:
+    """The state that all reward functions of one trainer share."""
+
+    trainer_kwargs: Callable[[], dict[str, Any]]
+    """A function that returns the keyword arguments that come from the trainer: `trainer_state` and `log_metric`."""
+    tool_names: list[str] = field(default_factory=list)
+
+
+class Reward:
+    """A rollgrove group reward that calls a TRL reward function with TRL's keyword arguments."""
+
+    def __init__(self, function: Function, name: str, context: RewardContext) -> None:
+        # `reward_code` in run.json is a hash of this class's name and of these attributes, in this order.
+        self._function = function
+        self._context = context
+        self.__name__ = name
+
+    async def __call__(
+        self, completions: list[str], turns: list[list[Message]], tokens: list[Any], row: Row, environment: list[Any]
+    ) -> Any:
+        """Score one group. Return a dict for each completion, with its score and its `log_extra` fields."""
+        kwargs: dict[str, Any] = {
+            column: [copy.deepcopy(value) for _ in completions]
+            for column, value in row.items()
+            if column not in (*_RESERVED_COLUMNS, PLACEHOLDER_PROMPT_COLUMN)
+        }
+        prompts = [episode.prompt if episode else copy.deepcopy(row["prompt"]) for episode in environment]
+        kwargs["prompts"] = prompts
+        if isinstance(prompts[0], str):
+            kwargs["completions"] = completions
+        else:
+            kwargs["completions"] = [[self._to_trl_message(message) for message in messages] for messages in turns]
+        kwargs["completion_ids"] = tokens
+        extra_fields: dict[str, Sequence[Any]] = {}
+        kwargs["log_extra"] = extra_fields.__setitem__
+        if environment[0]:
+            kwargs["environments"] = [episode.instance for episode in environment]
+        kwargs.update(self._context.trainer_kwargs())
+
+        scores = await call_user_function(self._function, **accepted_kwargs(self._function, kwargs))
+        if isinstance(scores, str | dict) or not hasattr(scores, "__len__"):
+            return scores  # not a list of scores: pass it on unchanged, so that the scorer reports the real value
+
+        results = []
+        for index, score in enumerate(scores):
+            result = {name: values[index] for name, values in extra_fields.items()}
+            result["score"] = None if _is_nan(score) else score  # TRL reads NaN as "no score", like None
+            results.append(result)
+        return results
+
+    def _to_trl_message(self, message: Message) -> Message:
+        """Return the message with its valid tool calls moved from the text into `tool_calls`, as TRL passes them."""
+        if message["role"] != "assistant":
+            return message
+        calls = [call for call in parse_tool_calls(message["content"], self._context.tool_names) if not call.problem]
+        if not calls:
+            return message
+
+        before_first_call = re.match(r"(?s)(.*?)<tool_call>", message["content"])
+        content = before_first_call[1].strip() if before_first_call else ""
+        tool_calls = [
+            {"type": "function", "function": {"name": call.name, "arguments": call.arguments}} for call in calls
+        ]
+        return {"role": "assistant", "content": content, "tool_calls": tool_calls}
+
+
+def reward_name(reward: Any) -> str:
+    """Return the name of a reward in the metrics: the function's name, or the last part of a reward model's path."""
+    model_path = reward if isinstance(reward, str) else getattr(reward, "name_or_path", None)
+    if not model_path:
+        return function_name(reward)
+    return str(model_path).rstrip("/").rpartition("/")[2]
+
+
+def as_reward_function(
+    reward: Any, tokenizer: PreTrainedTokenizerBase | None, chat_template_kwargs: dict[str, Any]
+) -> Function:
+    """Return an entry of `reward_funcs` as a TRL reward function. A reward model, or the name of one, is wrapped."""
+    if not isinstance(reward, str | PreTrainedModel):
+        if not callable(reward):
+            raise InputError(f"reward_funcs contains {excerpt(reward)}. Pass functions, reward models or model names.")
+        return reward  # type: ignore[no-any-return]
+
+    try:
+        if isinstance(reward, str):
+            check_reward_model(reward, "cpu")
+            reward, default_tokenizer = load_reward_model(reward, "cuda" if torch.cuda.is_available() else "cpu")
+            tokenizer = tokenizer or default_tokenizer
+        reward_tokenizer: Any = tokenizer or AutoTokenizer.from_pretrained(reward.name_or_path)
+    except (OSError, ValueError) as error:
+        raise InputError(f"reward_funcs has a reward model that can't be used: {error_summary(error)}") from error
+
+    @torch.inference_mode()
+    def score(prompts: list[Any], completions: list[Any]) -> list[float]:
+        scores = []
+        for prompt, completion in zip(prompts, completions, strict=True):
+            text = prompt + completion
+            if not isinstance(text, str):  # a list of messages
+                text = reward_tokenizer.apply_chat_template(text, **{"tokenize": False, **chat_template_kwargs})
+            inputs = reward_tokenizer(text, add_special_tokens=False, return_tensors="pt").to(reward.device)
+            scores.append(float(reward.eval()(**inputs).logits[0, 0]))
+        return scores
+
+    return score
+
+
+def check_reward_signature(function: Function, name: str, columns: Sequence[str], *, has_environment: bool) -> None:
+    """Raise `InputError` if the function requires an argument that it will not be passed."""
+    available = ["prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"]
+    if has_environment:
+        available.append("environments")
+    available += [column for column in columns if column not in _RESERVED_COLUMNS]
+    try:
+        inspect.signature(function).bind(**accepted_kwargs(function, dict.fromkeys(available)))
+    except TypeError as error:
+        raise InputError(
+            f"the reward function {name} can't be called: {error}. The available arguments are {', '.join(available)}."
+        ) from None
+
+
+def _is_nan(score: Any) -> bool:
+    return hasattr(score, "__float__") and math.isnan(score)
