@@ -1,12 +1,17 @@
-"""What a line of metrics.jsonl has for a curve."""
+"""Choosing the values of a metrics record that trackers and the report plot."""
 
 from rollgrove.types import JsonRecord
 
+# These keys identify a record or an evaluation. They are not measurements.
+_IDENTIFIERS = ("step", "eval/test_id")
+_MAX_MAGNITUDE = 1e300
 
-def plotted_metrics(line: JsonRecord) -> dict[str, float]:
-    return {name: value for name, value in line.items() if name not in ("step", "eval/test_id") and is_number(value)}
+
+def plotted_metrics(record: JsonRecord) -> dict[str, float]:
+    """Return the numeric metrics of one record of metrics.jsonl."""
+    return {name: value for name, value in record.items() if name not in _IDENTIFIERS and is_number(value)}
 
 
 def is_number(value: object) -> bool:
-    """A finite one, and far enough from infinite to be summed."""
-    return isinstance(value, int | float) and abs(value) < 1e300
+    """Return whether the value is a finite number, and small enough that a sum of many does not overflow."""
+    return isinstance(value, int | float) and abs(value) < _MAX_MAGNITUDE

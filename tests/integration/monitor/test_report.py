@@ -16,7 +16,7 @@ from rollgrove import cli
 from rollgrove.monitor import run_logger
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><!--'
-# Whether a canvas has a pixel in the colour of the first run, or of the second.
+# A script that tells whether a canvas has a pixel of a colour. BLUE and ORANGE are the first two runs' colours.
 PAINTED = """(canvas, [red, green, blue]) => {
   const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
   copy.drawImage(canvas, 0, 0);
@@ -102,30 +102,31 @@ def test_a_runs_own_report(project, browse):
 
         page.select_option("[name=kind]", "training")
         expect(page.locator(".groups button")).to_have_count(12)
-        rewards = [each["reward"] for each in samples if each["reward"] is not None]
-        for order, pick in (("Worst reply first", min), ("Best reply first", max)):
+        rewards = [sample["reward"] for sample in samples if sample["reward"] is not None]
+        for order, pick in (("Worst completion first", min), ("Best completion first", max)):
             page.select_option("[name=order]", order)
             assert f"reward {pick(rewards):.3g}" in page.locator(".sample header b").all_text_contents()
-        said = next(each for each in samples if HOSTILE in each["text"] and len(each["tokens"]) > 3)
-        page.fill("[name=text]", max(said["text"].split("\n"), key=len))
-        page.fill("[name=firstStep]", str(said["step"])), page.fill("[name=lastStep]", str(said["step"]))
-        page.locator(".groups button", has_text=said["prompt"][:4]).click()
-        assert said["text"] in page.locator(".sample:not(.dimmed) .said pre").all_text_contents()
+        hostile_sample = next(sample for sample in samples if HOSTILE in sample["text"] and len(sample["tokens"]) > 3)
+        page.fill("[name=text]", max(hostile_sample["text"].split("\n"), key=len))
+        page.fill("[name=firstStep]", str(hostile_sample["step"]))
+        page.fill("[name=lastStep]", str(hostile_sample["step"]))
+        page.locator(".groups button", has_text=hostile_sample["prompt"][:4]).click()
+        assert hostile_sample["text"] in page.locator(".sample:not(.dimmed) .completion pre").all_text_contents()
         expect(page.locator(".sample")).to_have_count(8)
 
         for name in ("text", "firstStep", "lastStep"):
             page.fill(f"[name={name}]", "")
         page.fill("[name=highestReward]", "0.4")
-        low = {(each["step"], each["row_index"]) for each in samples if (each["reward"] or 1) <= 0.4}
+        low = {(sample["step"], sample["row_index"]) for sample in samples if (sample["reward"] or 1) <= 0.4}
         assert 0 < len(low) < 12
         expect(page.locator(".groups button")).to_have_count(len(low))
 
         row = int(re.search(r"row_index (\d+)", page.locator(".group > p").first.text_content())[1])
-        visits = sorted({each["step"] for each in samples if each["row_index"] == row})
-        expect(page.locator(".trail button")).to_have_text([re.compile(f"step {step}") for step in visits])
-        page.locator(".trail button").first.click()
-        expect(page.locator(".group > p").first).to_contain_text(f"step {visits[0]} ")
-        page.fill("[name=text]", "in no reply")
+        prompt_steps = sorted({sample["step"] for sample in samples if sample["row_index"] == row})
+        expect(page.locator(".history button")).to_have_text([re.compile(f"step {step}") for step in prompt_steps])
+        page.locator(".history button").first.click()
+        expect(page.locator(".group > p").first).to_contain_text(f"step {prompt_steps[0]} ")
+        page.fill("[name=text]", "in no completion")
         expect(page.locator(".sample")).to_have_count(0)
 
 
@@ -156,15 +157,15 @@ def test_runs_with_votes_and_turns_overlay_on_a_phone(project, browse):
         expect(page.locator("#samples")).to_contain_text(re.compile(r"\d of 8 votes"))
         page.select_option("[name=run]", "1")
         page.fill("[name=text]", "onerror")
-        expect(page.locator(".turn.told pre").first).to_have_text(HOSTILE)
+        expect(page.locator(".turn.observation pre").first).to_have_text(HOSTILE)
 
 
 @pytest.mark.slow
-def test_five_thousand_steps_fit_and_the_report_says_what_it_thinned(project, browse):
+def test_five_thousand_steps_fit_and_the_report_says_what_it_left_out(project, browse):
     run = project.train("data.eval=test.jsonl")
-    line, sample = run.metrics[-1], project.samples("run")[0]
+    record, sample = run.metrics[-1], project.samples("run")[0]
     project.write_rows(
-        "run/metrics.jsonl", [line | {"step": n, "logprob_gap": 9 * (n == 1234)} for n in range(1, 5001)]
+        "run/metrics.jsonl", [record | {"step": n, "logprob_gap": 9 * (n == 1234)} for n in range(1, 5001)]
     )
     group = [sample | {"row_index": n // 8, "sample": n % 8, "text": "<汉> " * 700, "reward": n} for n in range(32)]
     project.write_rows("group.jsonl", group)
@@ -172,19 +173,19 @@ def test_five_thousand_steps_fit_and_the_report_says_what_it_thinned(project, br
         for kind in ("rollouts", "eval")[: 1 + (step % 10 == 0)]:
             (path := run.path / kind / f"step-{step:06}.jsonl").unlink(missing_ok=True)
             path.hardlink_to("group.jsonl")
-    shutil.copytree("run", "twin", copy_function=lambda source, target: Path(target).hardlink_to(source))
-    assert report("run").exit_code == report("run", "twin").exit_code == 0
+    shutil.copytree("run", "copy", copy_function=lambda source, target: Path(target).hardlink_to(source))
+    assert report("run").exit_code == report("run", "copy").exit_code == 0
     assert all(10e6 < path.stat().st_size < 20e6 for path in (run.report_path, Path("report.html")))
     (shown,) = content(run.report_path)
-    steps = [each["step"] for each in shown["groups"] if each["kind"] == "training"]
+    steps = [group["step"] for group in shown["groups"] if group["kind"] == "training"]
     assert (steps[0], steps[-1], max(shown["curves"]["logprob_gap"][1])) == (1, 5000, 9) and len(set(steps)) > 50
-    assert len({each["row"] for each in shown["groups"]}) < 4
+    assert len({group["row"] for group in shown["groups"]}) < 4
     with browse(run.report_path) as page:
-        expect(page.locator("#thinned")).to_contain_text(re.compile("up to 3 steps.*of 5,000 saved steps"))
+        expect(page.locator("#omitted")).to_contain_text(re.compile("up to 3 steps.*of 5,000 saved steps"))
 
 
 def test_a_run_in_progress_with_a_line_cut_short(project):
-    def look(line):
+    def look(record):
         shutil.copytree("run", "copy")
         for name in ("copy/metrics.jsonl", "copy/rollouts/step-000001.jsonl"):
             with Path(name).open("a") as file:
@@ -194,19 +195,19 @@ def test_a_run_in_progress_with_a_line_cut_short(project):
 
     project.train(callback=look)
     for run in content("report.html"):
-        assert (run["ending"], run["step"], run["steps"], len(run["groups"])) == (None, 1, 2, 2)
-    assert content("run/report.html")[0]["ending"] == "callback"
+        assert (run["stopReason"], run["step"], run["steps"], len(run["groups"])) == (None, 1, 2, 2)
+    assert content("run/report.html")[0]["stopReason"] == "callback"
 
 
 def test_a_failed_run_has_a_report_and_a_failed_report_fails_no_run(project, monkeypatch, capsys):
     with pytest.raises(rollgrove.RunError):
         project.train("output=failed", reward=lambda completion: 1 / 0)
-    assert content("failed/report.html")[0]["ending"] == "failed"
+    assert content("failed/report.html")[0]["stopReason"] == "failed"
     monkeypatch.setattr(run_logger, "write_report", lambda *_: 1 / 0)
     assert project.train().summary["steps"] == 2 and "report.html was not written" in capsys.readouterr().err
 
 
-def test_a_resume_takes_away_its_old_report_and_no_other_file(project, capsys):
+def test_a_resume_removes_its_old_report_and_no_other_file(project, capsys):
     path, seen = project.train("train.steps=1").report_path, []
     project.train("train.steps=2", callback=lambda _: seen.append(path.exists()))
     assert seen == [False] and content(path)[0]["step"] == 2

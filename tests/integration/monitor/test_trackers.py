@@ -1,6 +1,7 @@
-"""The real libraries, in their local modes. Each is read back as its own tools would."""
+"""The real tracker libraries, in their local modes. The results are read back from each tracker's own storage."""
 
 import json
+import logging
 import os
 import socket
 import struct
@@ -23,7 +24,7 @@ def from_tensorboard(path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     events = EventAccumulator(str(path / "run/tensorboard")).Reload()
-    return {tag: [(each.step, each.value) for each in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+    return {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
 
 
 def from_mlflow(path):
@@ -33,7 +34,7 @@ def from_mlflow(path):
     (run,) = client.search_runs([client.get_experiment_by_name("sums").experiment_id])
     assert (run.info.run_name, run.info.status, run.data.params["train.lr"]) == ("first", "FINISHED", "0.001")
     histories = {name: client.get_metric_history(run.info.run_id, name) for name in run.data.metrics}
-    return {name.replace("_at_", "@"): sorted((m.step, m.value) for m in each) for name, each in histories.items()}
+    return {name.replace("_at_", "@"): sorted((m.step, m.value) for m in points) for name, points in histories.items()}
 
 
 def from_trackio(path):
@@ -41,9 +42,9 @@ def from_trackio(path):
 
     (name,) = SQLiteStorage.get_runs("sums")
     curves = defaultdict(list)
-    for line in sorted(SQLiteStorage.get_logs("sums", name), key=lambda line: line["step"]):
-        for key, value in line.items():
-            curves[key].append((line["step"], value))
+    for metrics in sorted(SQLiteStorage.get_logs("sums", name), key=lambda metrics: metrics["step"]):
+        for key, value in metrics.items():
+            curves[key].append((metrics["step"], value))
     assert name.startswith("first-")
     return curves
 
@@ -54,11 +55,15 @@ def from_wandb(path):
 
     logs = sorted(path.glob("wandb/offline-run-*/run-*.wandb"))
     assert len({log.name for log in logs}) == 1
-    content, at, record, curves = logs[-1].read_bytes(), 7, b"", defaultdict(list)
-    while at + 7 <= len(content):
-        size, kind = struct.unpack_from("<HB", content, at + 4)
-        record, at = record + content[at + 7 : at + 7 + size], at + 7 + size
-        at += -at % 2**15 if -at % 2**15 < 7 else 0
+    content = logs[-1].read_bytes()
+    offset = 7
+    record = b""
+    curves = defaultdict(list)
+    while offset + 7 <= len(content):
+        size, kind = struct.unpack_from("<HB", content, offset + 4)
+        record += content[offset + 7 : offset + 7 + size]
+        offset += 7 + size
+        offset += -offset % 2**15 if -offset % 2**15 < 7 else 0
         if kind in (1, 4):
             history, record = Record.FromString(record).history, b""
             for item in history.item:
@@ -68,7 +73,7 @@ def from_wandb(path):
 
 @pytest.fixture(scope="session", autouse=True)
 def trackio_folder(tmp_path_factory):
-    os.environ["TRACKIO_DIR"] = str(tmp_path_factory.mktemp("trackio"))  # it is read at the import
+    os.environ["TRACKIO_DIR"] = str(tmp_path_factory.mktemp("trackio"))  # it is read at import time
 
 
 @pytest.fixture
@@ -90,14 +95,13 @@ def test_a_resumed_run_continues_its_curves(local, tracker):
         "checkpoint.keep=null",
         "reward.functions=[rewards.py:digits, exact]",
     ]
-    local.train(*settings, callback=lambda line: line["step"] == 3)
-    (local.path / "run/checkpoints/step-000003").rename(
-        "lost"
-    )  # as after a kill: step 3 was sent, and is trained again
+    local.train(*settings, callback=lambda metrics: metrics["step"] == 3)
+    # Simulate a kill: step 3 was sent to the tracker, but its checkpoint is lost, so it is trained again.
+    (local.path / "run/checkpoints/step-000003").rename("lost")
     run = local.train(*settings)
     curves = globals()[f"from_{tracker}"](local.path)
     for name in ("reward/mean", "grad_norm", "eval/reward", "eval/pass@1"):
-        expected = [(line["step"], line[name]) for line in run.metrics if name in line]
+        expected = [(metrics["step"], metrics[name]) for metrics in run.metrics if name in metrics]
         assert len(expected) > 3 and np.array(curves[name]) == pytest.approx(np.array(expected))
     assert "tracker" not in (run.path / "warnings.jsonl").read_text()
 
@@ -110,12 +114,12 @@ def test_a_tracker_that_is_added_on_resume_gets_the_earlier_steps(local):
 
 
 @pytest.mark.slow
-def test_a_programs_own_wandb_run_is_used_and_left_open(local):
+def test_a_scripts_own_wandb_run_is_used_and_left_open(local):
     import wandb
 
-    with wandb.init() as own:
+    with wandb.init() as user_run:
         local.train("log.trackers=wandb")
-        own.log({"later": 1})
+        user_run.log({"later": 1})
     curves = from_wandb(local.path)
     assert [value for _, value in curves["rollgrove_step"]] == [1, 2] and curves["later"]
 
@@ -149,14 +153,16 @@ def test_a_faulty_tracker_stops_neither_the_run_nor_another_tracker(local, monke
     setattr(Faulty, where, fail)
     monkeypatch.setitem(backends.BACKENDS, "trackio", Faulty)
     backends.TensorBoard(backends.TrackedRun("", "", None, {}, local.path)).close(False)  # its import is slow
-    monkeypatch.setattr(relay, "PATIENCE_SECONDS", 1.0)
+    monkeypatch.setattr(relay, "TIMEOUT_SECONDS", 1.0)
     run = local.train("log.trackers=[trackio, tensorboard]")
     released.set()
     assert run.summary["steps"] == 2 and len(from_tensorboard(local.path)["grad_norm"]) == 2
     assert "the tracker trackio has" in local.lines("run/warnings.jsonl")[0]["message"]
 
 
-def test_a_tracker_that_recovers_gets_what_it_missed(local, monkeypatch):
+def test_a_tracker_that_recovers_gets_what_it_missed(local, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, logger=relay.logger.name)
+    monkeypatch.setattr(relay.logger, "handlers", [caplog.handler])  # works even if records don't propagate
     received, faults = [], [OSError("for a moment")]
 
     class Flaky:
@@ -173,6 +179,9 @@ def test_a_tracker_that_recovers_gets_what_it_missed(local, monkeypatch):
     monkeypatch.setitem(backends.BACKENDS, "trackio", Flaky)
     local.train("log.trackers=trackio", "train.steps=4")
     assert received == [1, 2, 3, 4]
+    assert "trackio failed with OSError (attempt 1)" in caplog.text
+    assert "opening the tracker trackio (attempt 2)" in caplog.text
+    assert "for a moment" not in caplog.text  # an error's message may hold credentials
 
 
 @pytest.mark.parametrize("tracker", TRACKERS)

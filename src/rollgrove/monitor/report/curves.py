@@ -1,4 +1,4 @@
-"""A run's metrics as series of a size that a page can hold."""
+"""Turning a run's metrics into curves, downsampled so that they fit into the report."""
 
 import math
 import statistics
@@ -7,14 +7,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from rollgrove.monitor.plotted_metrics import plotted_metrics
-from rollgrove.monitor.report.encoding import rounded
+from rollgrove.monitor.report.encoding import display_number
 from rollgrove.types import JsonRecord
 
-_MOST_POINTS, _FEWEST_POINTS, _MOST_SERIES = 2000, 50, 300
+_MAX_CURVES = 300
+_MAX_POINTS = 2000
+_MIN_POINTS = 50
 _BYTES_PER_POINT = 18
-# One bad step must stay visible, where a mean would hide it.
-_PEAKS = ("logprob_gap", "grad_norm", "/max", "/failed", "/timed_out", "/not_finite")
-_PHASES = {
+_MAX_NAME_CHARS = 200
+# Metrics with these suffixes are downsampled with the maximum, because a mean would hide a single bad step.
+_PEAK_SUFFIXES = ("logprob_gap", "grad_norm", "/max", "/failed", "/timed_out", "/not_finite")
+_PHASE_LABELS = {
     "time/learner_idle": "Sampling and scoring",
     "time/learn": "Learning",
     "time/sync": "Syncing weights",
@@ -22,41 +25,62 @@ _PHASES = {
 }
 
 
-def curves(history: Sequence[JsonRecord], budget: float) -> tuple[dict[str, list[list[Any]]], list[str]]:
-    """Each metric's steps and values, in about `budget` bytes, and what was thinned."""
+def build_curves(history: Sequence[JsonRecord], max_bytes: float) -> tuple[dict[str, list[list[Any]]], list[str]]:
+    """Return [steps, values] for each metric, in about `max_bytes` in total, and notes on what was left out."""
     points = defaultdict(list)
-    for line in history:
-        for name, value in plotted_metrics(line).items():
-            points[name[:200]].append((line["step"], value))
-    notes, names = [], sorted(points, key=lambda name: name.count("/"))[:_MOST_SERIES]
+    for record in history:
+        for name, value in plotted_metrics(record).items():
+            points[name[:_MAX_NAME_CHARS]].append((record["step"], value))
+
+    # If there are too many metrics, keep the general ones, which have the fewest levels in their names.
+    names = sorted(points, key=lambda name: name.count("/"))[:_MAX_CURVES]
+    notes = []
     if len(names) < len(points):
         notes.append(f"{len(points) - len(names):,} of the {len(points):,} metrics are left out.")
-    limit = max(_FEWEST_POINTS, min(_MOST_POINTS, int(budget / _BYTES_PER_POINT / max(1, len(names)))))
-    if (longest := max((len(points[name]) for name in names), default=0)) > limit:
+
+    points_that_fit = int(max_bytes / _BYTES_PER_POINT / max(1, len(names)))
+    max_points = max(_MIN_POINTS, min(_MAX_POINTS, points_that_fit))
+    longest = max((len(points[name]) for name in names), default=0)
+    if longest > max_points:
         notes.append(
-            f"A point of a long curve stands for up to {math.ceil(longest / limit)} steps. It is their mean, or for "
-            "log-prob gaps, gradient norms, maxima and failures their largest. Evaluations are picked, not averaged."
+            f"Long curves are downsampled: one point covers up to {math.ceil(longest / max_points)} steps, and shows "
+            "their mean. For log-prob gaps, gradient norms, maxima and failures it shows the largest value, and for "
+            "evaluations the last one."
         )
-    return {name: _thinned(name, points[name], limit) for name in names}, notes
+    return {name: _downsample(name, points[name], max_points) for name in names}, notes
 
 
-def time_spent(history: Sequence[JsonRecord]) -> list[tuple[str, float]]:
-    return [(label, sum(rounded(line.get(key)) or 0 for line in history)) for key, label in _PHASES.items()]
+def time_by_phase(history: Sequence[JsonRecord]) -> list[tuple[str, float]]:
+    """Return the label and the total seconds of each phase of a step."""
+    return [
+        (label, sum(display_number(record.get(metric)) or 0 for record in history))
+        for metric, label in _PHASE_LABELS.items()
+    ]
 
 
-def _thinned(name: str, points: Sequence[tuple[int, float]], limit: int) -> list[list[Any]]:
-    size = math.ceil(len(points) / limit)
-    # The first and the last stay as they are, for the page's "before" and "after".
+def _downsample(name: str, points: Sequence[tuple[int, float]], max_points: int) -> list[list[Any]]:
+    """Return [steps, values], with consecutive points merged so that about `max_points` remain."""
+    bucket_size = math.ceil(len(points) / max_points)
+    # The first and the last point are never merged, because the overview shows them as "first → last".
     inner = points[1:-1]
-    runs = [points[:1], *(inner[start : start + size] for start in range(0, len(inner), size)), points[1:][-1:]]
+    buckets = [points[:1]]
+    buckets += [inner[start : start + bucket_size] for start in range(0, len(inner), bucket_size)]
+    if len(points) > 1:
+        buckets.append(points[-1:])
 
-    def merged(values: list[float]) -> float:
-        return (
-            values[-1]
-            if name.startswith("eval/")
-            else max(values)
-            if name.endswith(_PEAKS)
-            else statistics.fmean(values)
-        )
+    steps = []
+    values = []
+    for bucket in buckets:
+        last_step, _ = bucket[-1]
+        steps.append(last_step)
+        values.append(display_number(_merge(name, [value for _, value in bucket])))
+    return [steps, values]
 
-    return [[run[-1][0] for run in runs if run], [rounded(merged([v for _, v in run])) for run in runs if run]]
+
+def _merge(name: str, values: Sequence[float]) -> float:
+    """Return the one value that represents consecutive values of a metric."""
+    if name.startswith("eval/"):
+        return values[-1]
+    if name.endswith(_PEAK_SUFFIXES):
+        return max(values)
+    return statistics.fmean(values)

@@ -1,4 +1,4 @@
-"""Text and numbers on their way into a page."""
+"""Shortening and encoding the text and numbers that a report embeds."""
 
 import json
 from typing import Any
@@ -6,24 +6,36 @@ from typing import Any
 from rollgrove.monitor.plotted_metrics import is_number
 from rollgrove.utils.text import escape_control_characters
 
+_MIN_CHARS_AT_EACH_END = 10
+# This is about the length of the marker that replaces the middle of a text. Removing less would save nothing.
+_MIN_REMOVED_CHARS = 40
 
-def shown(value: object, limit: int) -> str | None:
-    """Of a long text the beginning and the end, where its answer is."""
+
+def display_text(value: object, max_chars: int) -> str | None:
+    """Return the value as text of about `max_chars` characters, or None for None.
+
+    A long text loses its middle, since the end of a completion holds its answer.
+    """
     if value is None:
         return None
-    text, half = (
-        value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str),
-        max(10, limit // 2),
-    )
-    if len(text) > 2 * half + 40:
-        text = f"{text[:half]} [… {len(text) - 2 * half:,} characters left out …] {text[-half:]}"
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    half = max(_MIN_CHARS_AT_EACH_END, max_chars // 2)
+    num_removed = len(text) - 2 * half
+    if num_removed > _MIN_REMOVED_CHARS:
+        text = f"{text[:half]} [… {num_removed:,} characters left out …] {text[-half:]}"
     return escape_control_characters(text)
 
 
-def rounded(value: object) -> float | None:
+def display_number(value: object) -> float | None:
+    """Return the value rounded to five significant digits, or None if it is not a finite number."""
     return float(f"{value:.5g}") if is_number(value) else None
 
 
-def embedded(value: Any) -> str:
-    """JSON in ASCII, in which nothing can end a script element or open a comment."""
+def to_script_json(value: Any) -> str:
+    """Return ASCII JSON that is safe inside a <script> element: it can't end the element or open an HTML comment."""
     return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
+
+
+def embedded_size(value: Any) -> int:
+    """Return the number of bytes that the value adds to the page."""
+    return len(to_script_json(value))

@@ -1,7 +1,12 @@
-"""Putting the page together. All text reaches it as JSON, and its policy lets only our own script run."""
+"""Writing the report's HTML file.
+
+Prompts and completions are untrusted text. They reach the page only as JSON, and the page's Content Security Policy
+allows no script but the report's own.
+"""
 
 import base64
 import hashlib
+import logging
 import os
 import time
 from collections.abc import Sequence
@@ -10,40 +15,55 @@ from string import Template
 
 from rollgrove.errors import InputError, RunError
 from rollgrove.monitor.report.content import run_content
-from rollgrove.monitor.report.encoding import embedded
+from rollgrove.monitor.report.encoding import to_script_json
 from rollgrove.runs import files
 
-_HERE = Path(__file__).parent
+logger = logging.getLogger(__name__)
+
+_PACKAGE_FOLDER = Path(__file__).parent
+# The scripts are joined in this order, and each one uses the globals of the earlier ones.
 _SCRIPTS = ("uplot/uPlot.iife.min.js", "web/dom.js", "web/charts.js", "web/samples.js", "web/main.js")
 _STYLES = ("uplot/uPlot.min.css", "web/style.css")
-_MARK = b'<meta name="generator" content="rollgrove">'
-_CONTENT_BYTES = 16e6
+# A file is a report, and may be overwritten, only if this tag is among its first bytes.
+_GENERATOR_TAG = b'<meta name="generator" content="rollgrove">'
+_HEADER_BYTES = 400
+_MAX_CONTENT_BYTES = 16e6
 
 
 def write_report(runs: Sequence[Path], output: Path) -> None:
-    contents = [run_content(path, _CONTENT_BYTES / len(runs)) for path in runs]
-    script, style = ("\n".join((_HERE / name).read_text("utf-8") for name in names) for names in (_SCRIPTS, _STYLES))
-    page = Template((_HERE / "web/page.html").read_text("utf-8")).substitute(
-        digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        style=style,
+    """Write one report of the run folders. An existing `output` is replaced only if it is a report."""
+    logger.info("writing the report %s", output)
+    started = time.monotonic()
+    contents = [run_content(path, _MAX_CONTENT_BYTES / len(runs)) for path in runs]
+    script = _read_assets(_SCRIPTS)
+    page = Template(_read_assets(["web/page.html"])).substitute(
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        style=_read_assets(_STYLES),
         script=script,
-        content=embedded({"written": time.strftime("%Y-%m-%d %H:%M %Z"), "runs": contents}),
+        content=to_script_json({"written": time.strftime("%Y-%m-%d %H:%M %Z"), "runs": contents}),
     )
+
     if os.path.lexists(output) and not _is_report(output):
         raise InputError(f"{output} exists, and is not a report. Nothing was changed. Choose another --output.")
     try:
         files.write_text(output, page)
     except RunError as error:
         raise InputError(f"{output} can't be written ({error.__cause__}). Choose another --output.") from None
+    logger.info("wrote the report %s in %.1f s", output, time.monotonic() - started)
 
 
 def remove_report(path: Path) -> None:
+    """Remove the file if it is a report. Leave any other file alone."""
     if _is_report(path):
         files.remove(path)
+
+
+def _read_assets(names: Sequence[str]) -> str:
+    return "\n".join((_PACKAGE_FOLDER / name).read_text("utf-8") for name in names)
 
 
 def _is_report(path: Path) -> bool:
     if not (path.is_file() and os.access(path, os.R_OK)):
         return False
     with path.open("rb") as file:
-        return _MARK in file.read(400)
+        return _GENERATOR_TAG in file.read(_HEADER_BYTES)

@@ -1,1 +1,1 @@
-"""Copies of a run's metrics in experiment trackers."""
+"""Sending a run's metrics to experiment trackers: TensorBoard, Weights & Biases, MLflow and Trackio."""

@@ -1,97 +1,139 @@
-// The page: how each run went, and then the sections.
+// The overview of each run, the smaller sections, and the assembly of the page.
+// A function named `...Section` returns null if it has nothing to show.
 
-for (const run of runs) run.label = runs.some((other) => other !== run && other.name === run.name) ? run.path : run.name;
-
-function status(run) {
-  const endings = { interrupted: "Interrupted", failed: "Failed", callback: "Stopped by a callback" };
-  return run.ending == null ? "In progress, or killed" : Object.hasOwn(endings, run.ending) ? endings[run.ending] : "Finished";
+// Runs that have the same name are labelled with their paths.
+for (const run of runs) {
+  const isNameShared = runs.some((other) => other !== run && other.name === run.name);
+  run.label = isNameShared ? run.path : run.name;
 }
 
-function change(run, metric) {
+function runStatus(run) {
+  if (run.stopReason == null) return "In progress, or killed";
+  if (run.stopReason === "interrupted") return "Interrupted";
+  if (run.stopReason === "failed") return "Failed";
+  if (run.stopReason === "callback") return "Stopped by a callback";
+  return "Finished";
+}
+
+/** Return "first → last" for a metric, or only its last value if there is nothing to compare that with. */
+function formatChange(run, metric) {
   const [steps, values] = run.curves[metric] ?? [[], []];
-  if (!values.length) return number(null);
-  if (values.length < 2 || (metric === "eval/reward" && run.tests.length > 1)) return `${number(values.at(-1))} at step ${steps.at(-1)}`;
-  return `${number(values[0])} → ${number(values.at(-1))}`;
+  if (!values.length) return formatNumber(null);
+  const evaluationsDiffer = metric === "eval/reward" && run.evalIds.length > 1;
+  if (values.length < 2 || evaluationsDiffer) return `${formatNumber(values.at(-1))} at step ${steps.at(-1)}`;
+  return `${formatNumber(values[0])} → ${formatNumber(values.at(-1))}`;
 }
 
+const totalSeconds = (run) => sum(run.time.map(([, seconds]) => seconds));
+
+// The headline figures of the overview.
 const FIGURES = {
-  Steps: (run) => `${number(run.step, 9)} of ${number(run.steps, 9)}`,
-  "Training reward": (run) => change(run, "reward/mean"),
-  "Evaluation reward": (run) => change(run, "eval/reward"),
-  "Tokens generated": (run) => number(run.tokens),
-  Time: (run) => duration(sum(run.time.map(([, seconds]) => seconds))),
+  Steps: (run) => `${formatNumber(run.step, 9)} of ${formatNumber(run.steps, 9)}`,
+  "Training reward": (run) => formatChange(run, "reward/mean"),
+  "Evaluation reward": (run) => formatChange(run, "eval/reward"),
+  "Tokens generated": (run) => formatNumber(run.tokens),
+  Time: (run) => formatDuration(totalSeconds(run)),
 };
 
 function overview() {
-  const figures = (run) => Object.values(FIGURES).map((figure) => figure(run));
-  if (several) return table(["Run", "Status", ...Object.keys(FIGURES)], runs.map((run) => [runLabel(run), status(run), ...figures(run)]));
-  return el("dl.figures", Object.entries(FIGURES).map(([name, figure]) => el("div", el("dt", name), el("dd", figure(runs[0])))));
+  if (isComparison) {
+    const figuresOf = (run) => Object.values(FIGURES).map((format) => format(run));
+    const rows = runs.map((run) => [runLabel(run), runStatus(run), ...figuresOf(run)]);
+    return table(["Run", "Status", ...Object.keys(FIGURES)], rows);
+  }
+  const cards = Object.entries(FIGURES).map(([name, format]) => el("div", el("dt", name), el("dd", format(runs[0]))));
+  return el("dl.figures", cards);
+}
+
+/** Return the nodes of one warning: its first line as text, and further lines, such as a traceback, preformatted. */
+function warningMessage([step, , message]) {
+  const [firstLine, ...otherLines] = (message ?? "").split("\n");
+  return [el("p", el("b", `Step ${step}: `), firstLine), otherLines.length > 0 && el("pre", otherLines.join("\n"))];
+}
+
+/** Return a card with a run's first warning of one kind. The later ones are collapsed. */
+function warningCard(run, kind) {
+  const [first, ...later] = run.warnings.filter(([, warningKind]) => warningKind === kind);
+  const summary = el("summary", `${pluralize(later.length, "more warning")} of this kind`);
+  const collapsed = later.length > 0 && el("details", summary, later.map(warningMessage));
+  return el("div.warning", isComparison && runLabel(run), warningMessage(first), collapsed);
 }
 
 function warningsSection() {
-  const items = runs.flatMap((run) =>
-    distinct(run.warnings.map(([, kind]) => kind)).map((kind) => {
-      const [first, ...later] = run.warnings.filter((warning) => warning[1] === kind);
-      const said = ([step, , message]) => {
-        const [sentence, ...quoted] = (message ?? "").split("\n");
-        return [el("p", el("b", `Step ${step}: `), sentence), quoted.length > 0 && el("pre", quoted.join("\n"))];
-      };
-      const again = later.length > 0 && el("details", el("summary", `${counted(later.length, "more warning")} of this kind`), later.map(said));
-      return el("div.warning", several && runLabel(run), said(first), again);
-    }),
-  );
-  if (distinct(runs.flatMap((run) => run.tests)).length > 1)
-    items.push(el("div.warning", el("p", "These evaluations differ in their data, reward or sampling, so not all their scores can be compared.")));
-  return items.length > 0 && section("warnings", "Warnings", items);
+  const cards = runs.flatMap((run) => {
+    const kinds = distinct(run.warnings.map(([, kind]) => kind));
+    return kinds.map((kind) => warningCard(run, kind));
+  });
+  if (distinct(runs.flatMap((run) => run.evalIds)).length > 1) {
+    const message = "These evaluations differ in their data, reward or sampling, so not all scores are comparable.";
+    cards.push(el("div.warning", el("p", message)));
+  }
+  return cards.length ? section("warnings", "Warnings", cards) : null;
 }
 
-// Apart from those of the runs.
+// These differ from the colours of the runs, so that the two are not confused.
 const PHASE_COLOURS = ["#4f6b8f", "#9db8d9", "#c9a227", "#8a8f98"];
 
-function timeSection() {
-  const bars = runs.map((run) => {
-    const total = sum(run.time.map(([, seconds]) => seconds));
-    const phases = run.time.map(([label, seconds], index) => ({ label, seconds, index })).filter(({ seconds }) => seconds > 0);
-    return el(
-      "div.time",
-      several && runLabel(run),
-      el("div.bar", phases.map(({ seconds, index }) => styled(el("span"), { flexGrow: seconds / total, background: PHASE_COLOURS[index] }))),
-      el("p", phases.map(({ label, seconds, index }) => el("span", patch(PHASE_COLOURS[index]), `${label} ${duration(seconds)} (${Math.round((100 * seconds) / total)}%)`))),
-    );
+/** Return a stacked bar of the run's time in each phase, with a legend. */
+function timeBar(run) {
+  const total = totalSeconds(run);
+  const phases = run.time
+    .map(([label, seconds], index) => ({ label, seconds, colour: PHASE_COLOURS[index] }))
+    .filter(({ seconds }) => seconds > 0);
+  const segments = phases.map(({ seconds, colour }) =>
+    withStyle(el("span"), { flexGrow: seconds / total, background: colour }),
+  );
+  const legend = phases.map(({ label, seconds, colour }) => {
+    const percent = Math.round((100 * seconds) / total);
+    return el("span", swatch(colour), `${label} ${formatDuration(seconds)} (${percent}%)`);
   });
-  const note = "As the learner saw it: sampling that ran beside learning, start-up and checkpoints are not counted.";
-  return metrics.length > 0 && section("time", "Where the time went", bars, el("p.quiet", note));
+  return el("div.time", isComparison && runLabel(run), el("div.bar", segments), el("p", legend));
+}
+
+function timeSection() {
+  if (!metricNames.length) return null;
+  const note =
+    "Measured on the learner. Start-up, checkpoints, and sampling that overlapped with learning are not counted.";
+  return section("time", "Time breakdown", runs.map(timeBar), el("p.quiet", note));
 }
 
 function differencesSection() {
-  const keys = distinct(runs.flatMap((run) => Object.keys(run.settings))).filter((key) => !["output", "log.name"].includes(key));
-  const rows = keys.map((key) => [key, ...runs.map((run) => run.settings[key] ?? "–")]).filter(([, ...values]) => distinct(values).length > 1);
-  return section("differences", "Config differences", rows.length ? table(["Key", ...runs.map(runLabel)], rows) : el("p.quiet", "There are none."));
+  if (!isComparison) return null;
+  const namingKeys = ["output", "log.name"]; // these always differ
+  const keys = distinct(runs.flatMap((run) => Object.keys(run.settings))).filter((key) => !namingKeys.includes(key));
+  const rows = keys
+    .map((key) => [key, ...runs.map((run) => run.settings[key] ?? "–")])
+    .filter(([, ...values]) => distinct(values).length > 1);
+  const content = rows.length ? table(["Key", ...runs.map(runLabel)], rows) : el("p.quiet", "There are none.");
+  return section("differences", "Config differences", content);
 }
 
 function planSection() {
   const plans = runs.map((run) => {
     const settings = Object.entries(run.settings).filter(([, value]) => value != null);
     const parts = [table(null, run.plan), el("details", el("summary", "All settings"), table(null, settings))];
-    return several ? el("details", el("summary", runLabel(run)), parts) : parts;
+    return isComparison ? el("details", el("summary", runLabel(run)), parts) : parts;
   });
   return section("plan", "Plan", plans);
 }
 
-function thinnedSection() {
-  const notes = runs.flatMap((run) => run.thinned.map((note) => el("li", several && [runLabel(run), ": "], note)));
-  return notes.length > 0 && section("thinned", "What was thinned", el("ul", notes));
+function omittedSection() {
+  const notes = runs.flatMap((run) => run.omitted.map((note) => el("li", isComparison && [runLabel(run), ": "], note)));
+  return notes.length ? section("omitted", "What was left out", el("ul", notes)) : null;
 }
 
-const sections = [warningsSection(), several && differencesSection(), curvesSection(), timeSection(), samplesSection(), planSection(), thinnedSection()].filter(Boolean);
-const heading = several ? counted(runs.length, "run") : runs[0].name;
+const sections = [
+  warningsSection(),
+  differencesSection(),
+  curvesSection(),
+  timeSection(),
+  samplesSection(),
+  planSection(),
+  omittedSection(),
+].filter(Boolean);
+const links = sections.map((node) => withProperties(el("a", node.firstChild.textContent), { href: `#${node.id}` }));
+const heading = isComparison ? pluralize(runs.length, "run") : runs[0].name;
+const subtitle = el("p.quiet", !isComparison && `${runStatus(runs[0])} · `, `report written ${written}`);
+
 document.title = `${heading} · rollgrove`;
-document.body.append(
-  el(
-    "header.top",
-    el("h1", heading),
-    el("p.quiet", !several && `${status(runs[0])} · `, `report of ${written}`),
-    el("nav", sections.map((each) => having(el("a", each.firstChild.textContent), { href: `#${each.id}` }))),
-  ),
-  el("main", overview(), sections),
-);
+document.body.append(el("header.top", el("h1", heading), subtitle, el("nav", links)), el("main", overview(), sections));
