@@ -1,6 +1,6 @@
-"""A stand-in for a vLLM server, with a real model behind it, to inject faults into.
+"""A fake vLLM server that runs a real model, and lets tests inject faults. test_real_server.py tests real vLLM.
 
-test_real_server.py tests the real one. As a program it takes vLLM's flags, and records them.
+When it is run as a program, it takes vLLM's flags and records them in a file.
 """
 
 import copy
@@ -21,10 +21,14 @@ class FakeVllm(ThreadingHTTPServer):
 
     def __init__(self, folder, port=0):
         super().__init__(("127.0.0.1", port), Handler)
-        self.model, self.url = AutoModelForCausalLM.from_pretrained(folder), f"http://127.0.0.1:{self.server_port}"
-        self.calls, self.tokens, self.asleep, self.context = [], 0, False, 4096
+        self.model = AutoModelForCausalLM.from_pretrained(folder)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.calls = []
+        self.tokens = 0
+        self.asleep = False
+        self.context = 4096
         self.fault = lambda route, body: None
-        """May return a status and a body, to answer in the server's place."""
+        """A hook for each request. If it returns a status and a body, those are the response."""
         self.adapters = {}
         self.released = threading.Event()
 
@@ -40,7 +44,8 @@ class FakeVllm(ThreadingHTTPServer):
     def handle_error(self, *_):
         pass
 
-    def groups(self):
+    def generation_requests(self):
+        """Return the bodies of the requests for samples. Only those have a `seed` key."""
         return [body for route, body in self.calls if route == "/v1/completions" and "seed" in body]
 
     def answer(self, route, body):
@@ -70,7 +75,7 @@ class FakeVllm(ThreadingHTTPServer):
     @torch.no_grad()
     def complete(self, body, index):
         assert not self.asleep
-        stream, prompt = torch.Generator().manual_seed(self.tokens + index), body["prompt"]
+        generator, prompt = torch.Generator().manual_seed(self.tokens + index), body["prompt"]
         tokens, logprobs = [], []
         while len(tokens) < body["max_tokens"] and not (tokens and tokens[-1] in body.get("stop_token_ids", ())):
             logits = self.adapters.get(body["model"], self.model)(torch.tensor([prompt + tokens])).logits[0]
@@ -79,12 +84,15 @@ class FakeVllm(ThreadingHTTPServer):
                 body.get("allowed_token_ids") or last.topk(body["top_k"] or len(last)).indices.tolist()
             )
             last = torch.full_like(last, -torch.inf).index_copy(0, allowed, last[allowed]).log_softmax(-1)
-            tokens.append(int(torch.multinomial(last.exp(), 1, generator=stream)))
+            tokens.append(int(torch.multinomial(last.exp(), 1, generator=generator)))
             logprobs.append(float(last[tokens[-1]]))
             self.tokens += 1
-        given = [{token: {"logprob": float(logits[at].log_softmax(-1)[token])}} for at, token in enumerate(prompt[1:])]
+        prompt_logprobs = [
+            {token: {"logprob": float(logits[position].log_softmax(-1)[token])}}
+            for position, token in enumerate(prompt[1:])
+        ]
         choice = {"index": index, "token_ids": tokens, "logprobs": {"token_logprobs": logprobs}}
-        return choice | {"finish_reason": "length", "prompt_logprobs": [None, *given]}
+        return choice | {"finish_reason": "length", "prompt_logprobs": [None, *prompt_logprobs]}
 
 
 LOADING = threading.Lock()

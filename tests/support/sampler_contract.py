@@ -1,4 +1,4 @@
-"""What every sampler with weights of its own must do. A subclass gives the fixture `fleet_for`."""
+"""The contract tests that every rollout back end must pass."""
 
 import asyncio
 import copy
@@ -16,7 +16,7 @@ from support import reference
 from support.components import learner_of
 from support.models import EOS, TOKENS, tiny_model, tiny_tokenizer
 
-VOCABULARY = Detokenizer(tiny_tokenizer(), frozenset([EOS]))
+DETOKENIZER = Detokenizer(tiny_tokenizer(), frozenset([EOS]))
 PROMPT = [4, 5, EOS, *range(6, 22)] * 9  # longer than a block of vLLM's prefix cache
 CONTEXT = 1200
 
@@ -27,53 +27,70 @@ def contract_model(seed=0):
 
 @torch.no_grad()
 def nudge(model, by):
+    """Add Gaussian noise with the standard deviation `by` to all weights."""
     for weight in model.parameters():
         weight += by * torch.randn_like(weight)
 
 
 def gap(model, completions, temperature=1.0, prompt=PROMPT):
+    """Return the largest difference between the completions' log-probs and those that `model` gives."""
     expected = torch.cat(
         reference.logprobs(model, [(prompt, completion.tokens) for completion in completions], temperature)
     )
-    return (expected - torch.tensor([p for completion in completions for p in completion.logprobs])).abs().max()
+    return (
+        (expected - torch.tensor([logprob for completion in completions for logprob in completion.logprobs]))
+        .abs()
+        .max()
+    )
 
 
 class SamplerContract:
-    @pytest.fixture
-    def scene(self, fleet_for):
-        """Plays `async act(sampler, model)`, once the model's weights are live as version 0."""
+    """The tests of one `RolloutBackend`. A subclass, whose name must start with `Test`, provides two things:
 
-        def play(act, vocabulary=VOCABULARY):
+    - The fixture `fleet_for`: a function `(learner, spec, detokenizer, compute)` that returns the back end.
+    - The attribute `delivery`: the class and the name of the async method that loads weights into a worker. One test
+      disables that method, to check that the back end notices.
+    """
+
+    @pytest.fixture
+    def run_with_sampler(self, fleet_for):
+        """Return a function that runs `async check(sampler, model)`, after syncing the model's weights as version 0."""
+
+        def run(check, detokenizer=DETOKENIZER):
             model, runtime = contract_model(), Runtime()
             learner, _, spec = learner_of(model, compute=runtime.compute)
 
             async def main():
-                self.backend = fleet_for(learner, spec, vocabulary, runtime.compute)
+                self.backend = fleet_for(learner, spec, detokenizer, runtime.compute)
                 sampler = SamplerPool(self.backend, 0, pytest.fail)
                 try:
                     await sampler.update_weights(0)
-                    await act(sampler, model)
+                    await check(sampler, model)
                 finally:
                     await sampler.close()
 
             runtime.run(main())
 
-        return play
+        return run
 
     @pytest.mark.parametrize("temperature", [0.5, 1.0, 1.5])
-    def test_logprobs_are_the_models_at_the_temperature(self, scene, temperature):
-        async def act(sampler, model):
+    def test_logprobs_are_the_models_at_the_temperature(self, run_with_sampler, temperature):
+        async def check(sampler, model):
             completions = await sampler.generate(GenerationRequest(PROMPT, 7, SamplingParams(12, temperature), (1,)))
             assert len(completions) == 7 and len({tuple(completion.tokens) for completion in completions}) > 1
             assert gap(model, completions, temperature) < 1e-4
             assert sampler.tokens_generated == sum(len(completion.tokens) for completion in completions)
-            assert all(r.versions == [0] * len(r.tokens) and r.loss_mask == [True] * len(r.tokens) for r in completions)
+            assert all(
+                completion.versions == [0] * len(completion.tokens)
+                and completion.loss_mask == [True] * len(completion.tokens)
+                for completion in completions
+            )
 
-        scene(act)
+        run_with_sampler(check)
 
     @pytest.mark.parametrize("options", [{"top_k": 3}, {"top_p": 0.3}])
-    def test_truncation_is_obeyed_and_never_renormalises_a_logprob(self, scene, options):
-        async def act(sampler, model):
+    def test_truncation_is_obeyed_and_never_renormalises_a_logprob(self, run_with_sampler, options):
+        async def check(sampler, model):
             completions = await sampler.generate(GenerationRequest(PROMPT, 64, SamplingParams(1, **options), (2,)))
             probs, order = model(torch.tensor([PROMPT])).logits[0, -1].softmax(-1).sort(descending=True)
             allowed = order[: options.get("top_k") or int((probs.cumsum(0) < 0.3).sum()) + 1]
@@ -82,27 +99,27 @@ class SamplerContract:
                 all(math.isnan(completion.logprobs[0]) for completion in completions) or gap(model, completions) < 1e-4
             )
 
-        scene(act)
+        run_with_sampler(check)
 
-    def test_greedy(self, scene):
-        async def act(sampler, model):
+    def test_greedy(self, run_with_sampler):
+        async def check(sampler, model):
             ((completion,),) = await gather(
                 [sampler.generate(GenerationRequest(PROMPT, 1, SamplingParams(8, 0.0), (3,)))]
             )
             logits = model(torch.tensor([PROMPT + completion.tokens])).logits[0, len(PROMPT) - 1 : -1]
             assert completion.tokens == logits.argmax(-1).tolist() and gap(model, [completion]) < 1e-4
 
-        scene(act)
+        run_with_sampler(check)
 
-    def test_finish_reasons_and_text(self, scene):
-        async def act(sampler, _):
+    def test_finish_reasons_and_text(self, run_with_sampler):
+        async def check(sampler, _):
             completions = await sampler.generate(
                 GenerationRequest(PROMPT, 96, SamplingParams(10, 2.0, stop=("a",)), (4,))
             )
             endings = set()
             for completion in completions:
-                text = VOCABULARY.text(completion.tokens)
-                assert EOS not in completion.tokens[:-1] and "a" not in VOCABULARY.text(
+                text = DETOKENIZER.text(completion.tokens)
+                assert EOS not in completion.tokens[:-1] and "a" not in DETOKENIZER.text(
                     completion.tokens[:-1], special=True
                 )
                 if completion.tokens[-1] == EOS or "a" in TOKENS[completion.tokens[-1]]:
@@ -112,10 +129,10 @@ class SamplerContract:
                 endings.add("eos" if completion.tokens[-1] == EOS else completion.finish_reason)
             assert endings == {"eos", "stop", "length"}
 
-        scene(act)
+        run_with_sampler(check)
 
-    def test_concurrent_requests_keep_their_own_prompts_and_streams(self, scene):
-        async def act(sampler, model):
+    def test_concurrent_requests_keep_their_own_prompts_and_streams(self, run_with_sampler):
+        async def check(sampler, model):
             prompts = [PROMPT[: 1 + 7 * number] for number in range(12)] + [PROMPT] * 2
             requests = [
                 GenerationRequest(prompt, 3, SamplingParams(9), (5, n), high_priority=n == 7)
@@ -123,12 +140,14 @@ class SamplerContract:
             ]
             groups = await gather(map(sampler.generate, requests))
             assert all(gap(model, group, prompt=prompt) < 1e-4 for prompt, group in zip(prompts, groups, strict=True))
-            assert not {tuple(r.tokens) for r in groups[-1]} >= {tuple(r.tokens) for r in groups[-2]}
+            assert not {tuple(completion.tokens) for completion in groups[-1]} >= {
+                tuple(completion.tokens) for completion in groups[-2]
+            }
 
-        scene(act)
+        run_with_sampler(check)
 
-    def test_after_a_large_update_the_same_prompt_gets_the_new_weights(self, scene):
-        async def act(sampler, model):
+    def test_after_a_large_update_the_same_prompt_gets_the_new_weights(self, run_with_sampler):
+        async def check(sampler, model):
             request = GenerationRequest(PROMPT, 4, SamplingParams(8), (6,))
             for version in (1, 2):
                 before, old = await sampler.generate(request), copy.deepcopy(model)
@@ -139,10 +158,10 @@ class SamplerContract:
                 assert gap(old, before) < 1e-4 < 0.05 < gap(old, after) and gap(model, after) < 1e-4
                 assert {version for completion in after for version in completion.versions} == {version}
 
-        scene(act)
+        run_with_sampler(check)
 
-    def test_a_running_sample_goes_on_through_a_sync(self, scene):
-        async def act(sampler, model):
+    def test_a_running_sample_continues_through_a_weight_sync(self, run_with_sampler):
+        async def check(sampler, model):
             long = asyncio.ensure_future(sampler.generate(GenerationRequest(PROMPT, 2, SamplingParams(1000), (7,))))
             await sampler.generate(GenerationRequest(PROMPT, 1, SamplingParams(3), (8,)))
             old = copy.deepcopy(model)
@@ -160,17 +179,17 @@ class SamplerContract:
                 errors = (expected - torch.tensor(completion.logprobs)).abs()
                 assert errors[0] < 1e-4 < 0.01 < errors[-100:].mean()
 
-        scene(act, Detokenizer(tiny_tokenizer(), frozenset()))
+        run_with_sampler(check, Detokenizer(tiny_tokenizer(), frozenset()))
 
     @pytest.mark.parametrize("size", [1e-5, 0.02])
-    def test_a_sync_that_does_nothing_stops_the_run(self, scene, monkeypatch, size):
-        async def nothing(*_):
+    def test_a_sync_that_does_nothing_stops_the_run(self, run_with_sampler, monkeypatch, size):
+        async def do_nothing(*_):
             pass
 
-        async def act(sampler, model):
-            monkeypatch.setattr(*self.delivery, nothing)
+        async def check(sampler, model):
+            monkeypatch.setattr(*self.delivery, do_nothing)
             nudge(model, size)
             with pytest.raises(RunError, match="the weight sync after step 1 failed"):
                 await sampler.update_weights(1)
 
-        scene(act)
+        run_with_sampler(check)

@@ -1,1 +1,1 @@
-"""The learner's ranks and the samplers as Ray actors. A run of one process never imports Ray."""
+"""Running the learner's ranks and the rollout workers as Ray actors. A single-process run never imports Ray."""

@@ -1,4 +1,4 @@
-"""Built-in samplers on Ray: in the learner's ranks, or in workers of their own."""
+"""Built-in samplers on Ray. They are either colocated with the learner's ranks, or have dedicated actors."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -17,14 +17,21 @@ from rollgrove.types import GenerationRequest, Trajectory
 
 
 class RemoteReplica:
-    def __init__(self, remote: RemoteWorker, worker_group: RayWorkerGroup | None) -> None:
-        """`team` is the one that it is a rank of. Such a sampler can't be replaced alone."""
-        self.remote, self._worker_group = remote, worker_group
+    """The driver's handle to a `SamplerReplica` in a Ray actor."""
+
+    def __init__(self, remote: RemoteWorker, colocated_with: RayWorkerGroup | None) -> None:
+        """Create the handle. `colocated_with` is the learner's worker group if `remote` is one of its ranks."""
+        self.remote = remote
+        self._colocated_with = colocated_with
         self.tokens_generated = 0
 
     @property
     def lost(self) -> str | None:
-        return None if self._worker_group else self.remote.lost
+        # The pool can't replace a colocated sampler alone. If its rank is lost, `call` raises `RanksLost` instead,
+        # which restarts all workers.
+        if self._colocated_with:
+            return None
+        return self.remote.lost
 
     async def generate(self, request: GenerationRequest) -> list[Trajectory]:
         trajectories: list[Trajectory] = await self.call("generate", request)
@@ -32,7 +39,7 @@ class RemoteReplica:
         return trajectories
 
     async def release_memory(self) -> None:
-        if self._worker_group:
+        if self._colocated_with:
             await self.call("release_memory")
 
     async def pause(self) -> None:
@@ -42,12 +49,16 @@ class RemoteReplica:
         await self.call("commit_weights", version, checksums)
 
     async def close(self) -> None:
-        if not self._worker_group:
+        if not self._colocated_with:  # a rank's actor is closed by its worker group
             await self.remote.close()
 
     async def call(self, method: str, *args: Any) -> Any:
-        async with self._worker_group.reporting_lost_ranks() if self._worker_group else contextlib.nullcontext():
-            return await self.remote.result(getattr(self.remote.actor, method).remote(*args))
+        """Call the `RayWorker` method with this name, and return its result."""
+        async with contextlib.AsyncExitStack() as stack:
+            if self._colocated_with:
+                await stack.enter_async_context(self._colocated_with.reporting_lost_ranks())
+            object_ref = getattr(self.remote.actor, method).remote(*args)
+            return await self.remote.result(object_ref)
 
 
 def ray_rollout_backend(
@@ -57,31 +68,37 @@ def ray_rollout_backend(
     spec: LearnerSpec,
     sampler_context: SamplerContext,
 ) -> BuiltinBackend[RemoteReplica]:
-    dedicated = ray_context.placement.sampler_actors
+    """Return a back end with `rollout.workers` dedicated samplers or, if that is 0, a sampler in each learner rank."""
+    num_dedicated = ray_context.placement.sampler_actors
 
     async def start(index: int) -> RemoteReplica:
-        remote = (
-            RemoteWorker(f"sampler {index}", ray_context, worker_group.size + index)
-            if dedicated
-            else worker_group.ranks[index]
-        )
-        replica = RemoteReplica(remote, None if dedicated else worker_group)
+        if num_dedicated:
+            remote = RemoteWorker(f"sampler {index}", ray_context, bundle=worker_group.size + index)
+            replica = RemoteReplica(remote, colocated_with=None)
+        else:
+            replica = RemoteReplica(worker_group.ranks[index], colocated_with=worker_group)
+
         try:
+            # A replica that is lost while it starts is still returned, so that the pool replaces it.
             with contextlib.suppress(WorkerLost):
-                if dedicated:
-                    await remote.ready()
+                if num_dedicated:
+                    await replica.remote.wait_until_started()
                 await replica.call("become_sampler", spec, sampler_context)
         except BaseException:
             await replica.close()
             raise
         return replica
 
-    async def send(replicas: Sequence[RemoteReplica], dtypes: Dtypes) -> None:
-        if not dedicated:
-            await worker_group.call_all(lambda _, actor: actor.load_own.remote(dtypes))
-            return
-        bucket = await worker_group.run_by_reference(LearnerWorker.gather_weights, dtypes)
+    async def send_to_dedicated(replicas: Sequence[RemoteReplica], dtypes: Dtypes) -> None:
+        """Gather a bucket of weights into Ray's object store, from where each sampler fetches it."""
+        bucket_ref = await worker_group.run_by_reference(LearnerWorker.gather_weights, dtypes)
         async with worker_group.reporting_lost_ranks():
-            await call_live_workers(replicas, lambda replica: replica.call("load_weights", bucket))
+            await call_live_workers(replicas, lambda replica: replica.call("load_weights", bucket_ref))
 
-    return BuiltinBackend(dedicated or worker_group.size, start, send, learner, spec.model, spec.dtype)
+    async def send_to_colocated(replicas: Sequence[RemoteReplica], dtypes: Dtypes) -> None:
+        """Let each rank gather a bucket of weights, and copy it into its own sampler."""
+        await worker_group.call_all(lambda _, actor: actor.load_own.remote(dtypes))
+
+    if num_dedicated:
+        return BuiltinBackend(num_dedicated, start, send_to_dedicated, learner, spec.model, spec.dtype)
+    return BuiltinBackend(worker_group.size, start, send_to_colocated, learner, spec.model, spec.dtype)

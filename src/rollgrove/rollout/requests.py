@@ -1,4 +1,4 @@
-"""A request in progress: its samples, their random streams, and when each one ends."""
+"""The state of a request during generation, the stop conditions of its samples, and the `Engine` protocol."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,116 +7,151 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from rollgrove.types import GenerationRequest, Trajectory
+from rollgrove.types import FinishReason, GenerationRequest, Trajectory
+
+# A tokenizer decodes the bytes of an incomplete UTF-8 character to this.
+_REPLACEMENT_CHARACTER = "\ufffd"
+_MAX_BYTES_PER_CHARACTER = 4
 
 
 @dataclass(frozen=True)
 class Detokenizer:
+    """A tokenizer for decoding completions, together with the ids of the tokens that end one."""
+
     tokenizer: PreTrainedTokenizerBase
     stop_ids: frozenset[int]
 
     def text(self, tokens: list[int], *, special: bool = False) -> str:
+        """Decode `tokens`. Special tokens are left out unless `special` is true."""
         return str(self.tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
 
 
 class RequestState:
+    """A request that is being generated, with the state of each of its samples."""
+
     def __init__(self, request: GenerationRequest, detokenizer: Detokenizer) -> None:
         self.request = request
         self.detokenizer = detokenizer
-        self.samples = [SampleState(self, number) for number in request.sample_indices]
+        self.samples = [SampleState(self, index) for index in request.sample_indices]
         self.unfinished = request.num_samples
-        # A token holds at least a byte. One more, because decoders strip the space before a first token.
+        """The number of samples that have not finished."""
         self.stop_window = max((len(stop.encode()) + 1 for stop in request.sampling.stop), default=0)
+        """The number of trailing tokens to search for a stop string, or 0 if there are no stop strings.
+
+        A token has at least one byte. One more token is needed because decoders strip a space before the first token.
+        """
 
 
 class SampleState:
-    def __init__(self, request_state: RequestState, number: int) -> None:
-        self.request_state, self.index = request_state, number
-        self.rng = np.random.default_rng((*request_state.request.seed_key, number))
+    """A completion that is being generated. Every engine adds tokens through it, so they all stop in the same way."""
+
+    def __init__(self, request_state: RequestState, index: int) -> None:
+        self.request_state = request_state
+        self.index = index
+        self.rng = np.random.default_rng((*request_state.request.seed_key, index))
         self.trajectory = Trajectory()
         self.finished = False
 
     def append(self, token: int, logprob: float, version: int) -> None:
-        trajectory, detokenizer, sampling = (
-            self.trajectory,
-            self.request_state.detokenizer,
-            self.request_state.request.sampling,
-        )
+        """Add a token. Finish the sample at a stop token, a stop string or the length limit."""
+        trajectory = self.trajectory
         trajectory.tokens.append(token)
         trajectory.logprobs.append(logprob)
         trajectory.loss_mask.append(True)
         trajectory.versions.append(version)
+
+        detokenizer = self.request_state.detokenizer
         if token in detokenizer.stop_ids:
-            trajectory.text, trajectory.finish_reason = detokenizer.text(trajectory.tokens[:-1]), "stop"
-        elif stops := self._stop_strings():
-            # The last token may run on past the stop string. It is trained whole, but the text ends there.
-            text = detokenizer.text(trajectory.tokens)
-            end = min((text.index(stop) + len(stop) for stop in stops if stop in text), default=len(text))
-            trajectory.text, trajectory.finish_reason = text[:end], "stop"
-        elif len(trajectory.tokens) == sampling.max_new_tokens:
-            trajectory.text, trajectory.finish_reason = detokenizer.text(trajectory.tokens), "length"
-        else:
+            self._finish(detokenizer.text(trajectory.tokens[:-1]), "stop")
             return
-        self.finished = True
-        self.request_state.unfinished -= 1
+
+        stop_strings = self._matching_stop_strings()
+        if stop_strings:
+            # The last token may extend past the stop string. The whole token is trained, but the text is cut there.
+            text = detokenizer.text(trajectory.tokens)
+            end = min((text.index(stop) + len(stop) for stop in stop_strings if stop in text), default=len(text))
+            self._finish(text[:end], "stop")
+        elif len(trajectory.tokens) == self.request_state.request.sampling.max_new_tokens:
+            self._finish(detokenizer.text(trajectory.tokens), "length")
 
     def extend(self, tokens: list[int], logprobs: list[float], version: int) -> int:
-        """Append tokens up to the one that ends the sample, exactly as `append` would. Returns how many it took."""
+        """Add tokens until the sample finishes, exactly as repeated `append` calls would. Return the number added."""
         trajectory = self.trajectory
-        if not self._may_end_in(tokens):
+        if not self._may_finish_within(tokens):
             trajectory.tokens += tokens
             trajectory.logprobs += logprobs
             trajectory.loss_mask += [True] * len(tokens)
             trajectory.versions += [version] * len(tokens)
             return len(tokens)
-        before = len(trajectory.tokens)
+
+        previous_length = len(trajectory.tokens)
         for token, logprob in zip(tokens, logprobs, strict=True):
             self.append(token, logprob, version)
             if self.finished:
                 break
-        return len(trajectory.tokens) - before
+        return len(trajectory.tokens) - previous_length
 
-    def _may_end_in(self, tokens: list[int]) -> bool:
-        """A quick test, which decodes once for all of `tokens`. It may say yes wrongly, but never no."""
-        request_state, earlier = self.request_state, self.trajectory.tokens
-        if len(earlier) + len(tokens) >= request_state.request.sampling.max_new_tokens:
+    def _finish(self, text: str, reason: FinishReason) -> None:
+        self.trajectory.text = text
+        self.trajectory.finish_reason = reason
+        self.finished = True
+        self.request_state.unfinished -= 1
+
+    def _may_finish_within(self, new_tokens: list[int]) -> bool:
+        """Return whether one of `new_tokens` could finish the sample.
+
+        This is fast because it decodes only once. It can give false positives, but never false negatives.
+        """
+        request_state = self.request_state
+        sampling = request_state.request.sampling
+        old_tokens = self.trajectory.tokens
+        if len(old_tokens) + len(new_tokens) >= sampling.max_new_tokens:
             return True
-        if not request_state.detokenizer.stop_ids.isdisjoint(tokens):
+        if not request_state.detokenizer.stop_ids.isdisjoint(new_tokens):
             return True
         if not request_state.stop_window:
             return False
-        text = request_state.detokenizer.text(earlier[-request_state.stop_window :] + tokens, special=True)
-        # An incomplete character can garble the byte tokens around it, and so hide a stop string.
-        return "\ufffd" in text or any(stop in text for stop in request_state.request.sampling.stop)
 
-    def _stop_strings(self) -> list[str]:
-        if not self.request_state.stop_window:
+        text = request_state.detokenizer.text(old_tokens[-request_state.stop_window :] + new_tokens, special=True)
+        # An incomplete character can corrupt the decoding of the byte tokens around it, and so hide a stop string.
+        return _REPLACEMENT_CHARACTER in text or any(stop in text for stop in sampling.stop)
+
+    def _matching_stop_strings(self) -> list[str]:
+        """Return the stop strings that occur in the text of the last tokens."""
+        window = self.request_state.stop_window
+        if not window:
             return []
-        # A window that opens inside a character can garble all the byte tokens after it, so step back to its start.
-        for size in range(self.request_state.stop_window, self.request_state.stop_window + 4):
+
+        # A window that starts inside a character can corrupt the decoding of all byte tokens after it. Widen the
+        # window until it starts at a character boundary.
+        for size in range(window, window + _MAX_BYTES_PER_CHARACTER):
             tail = self.request_state.detokenizer.text(self.trajectory.tokens[-size:], special=True)
-            if not tail.startswith("\ufffd"):
+            if not tail.startswith(_REPLACEMENT_CHARACTER):
                 break
         return [stop for stop in self.request_state.request.sampling.stop if stop in tail]
 
 
 class EngineOutput(NamedTuple):
-    """What one step of an engine did."""
+    """The result of one engine step."""
 
     samples: list[SampleState]
     """The samples that got new tokens."""
     tokens: int
+    """The total number of new tokens."""
 
 
 class Engine(Protocol):
-    """Lives for one busy spell."""
+    """The part of the built-in sampler that batches requests and runs the model. It owns the KV cache.
+
+    The sampler creates an engine when requests arrive, and drops it when all have finished, which frees the cache.
+    """
 
     @property
     def keeps_kv(self) -> bool:
-        """Whether it should outlast the spell, for episodes that are waiting for a tool."""
+        """Whether to keep the engine while it is idle, because it has the KV of episodes that wait for a tool."""
 
     def refresh(self) -> None:
-        """The policy's weights have changed. Running samples keep their KV, and no other sample gets any of it."""
+        """Handle a change of the policy's weights. Running samples keep their KV, but no other sample may reuse it."""
 
     def step(self, arrivals: Sequence[RequestState], version: int) -> EngineOutput:
-        """Take on new jobs, and give each running sample at least one more token."""
+        """Add the new requests in `arrivals`, and generate at least one token for each running sample."""

@@ -39,17 +39,17 @@ pytestmark = pytest.mark.slow
 GRADIENT = "train={max_grad_norm: null, betas: [0, 0.999]}"
 
 
-def living(processes):
-    def lives(process):
+def still_running(processes):
+    def is_running(process):
         try:
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return False
 
     deadline = time.monotonic() + 15
-    while (left := list(filter(lives, processes))) and time.monotonic() < deadline:
+    while (running := list(filter(is_running, processes))) and time.monotonic() < deadline:
         time.sleep(0.2)
-    return left
+    return running
 
 
 @pytest.fixture(autouse=True)
@@ -58,9 +58,12 @@ def nothing_is_left_behind(request):
     handler = signal.getsignal(signal.SIGTERM)
     yield
     if "shared_ray" not in request.fixturenames:  # a shared head keeps idle workers, and is checked when it ends
-        assert not living(set(psutil.Process().children(recursive=True)) - before)
+        assert not still_running(set(psutil.Process().children(recursive=True)) - before)
     assert signal.getsignal(signal.SIGTERM) is handler
-    assert all(os.environ.get(name) == environment.get(name) for name in ("HOME", "RAY_AUTH_TOKEN", *session.LOOPBACK))
+    assert all(
+        os.environ.get(name) == environment.get(name)
+        for name in ("HOME", "RAY_AUTH_TOKEN", *session.LOOPBACK_ENVIRONMENT)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -74,33 +77,33 @@ def shared_head(warm_server):
         monkeypatch.setenv("RAY_AUTH_TOKEN", token)
         head, address = session._start_head(3, [])
     yield head.log, address, token
-    head.end()
-    assert not living(set(psutil.Process().children(recursive=True)) - before)
+    head.stop()
+    assert not still_running(set(psutil.Process().children(recursive=True)) - before)
 
 
 @pytest.fixture
 def shared_ray(shared_head, monkeypatch):
-    """The test's runs use `shared_head` as their private Ray, since a new one takes about nine seconds of CPU time."""
+    """Make the test's runs use `shared_head` as their private Ray. A new one takes about nine seconds of CPU time."""
     log, address, token = shared_head
 
-    def lend_head(cpus, gpus):
+    def reuse_head(cpus, gpus):
         os.environ["RAY_AUTH_TOKEN"] = token  # private_ray restores the variable
-        return SimpleNamespace(log=log, end=lambda: None), address
+        return SimpleNamespace(log=log, stop=lambda: None), address
 
-    monkeypatch.setattr(session, "_start_head", lend_head)
+    monkeypatch.setattr(session, "_start_head", reuse_head)
 
 
 def tokens(project, output):
-    return [line["tokens"] for line in project.samples(output)]
+    return [record["tokens"] for record in project.samples(output)]
 
 
 def assert_like_one_process(project, *settings, output="run"):
     project.train(*settings, "output=alone")
     assert tokens(project, output) == tokens(project, "alone")
     assert relative_error(project.saved(output, "exp_avg"), project.saved("alone", "exp_avg")) < 1e-5
-    for ours, theirs in zip(*(project.lines(f"{run}/metrics.jsonl") for run in (output, "alone")), strict=True):
-        same = [key for key in theirs if not key.startswith("time/") and key != "logprob_gap"]
-        assert {key: ours[key] for key in same} == pytest.approx({key: theirs[key] for key in same}, 1e-4, 1e-6)
+    for actual, expected in zip(*(project.lines(f"{run}/metrics.jsonl") for run in (output, "alone")), strict=True):
+        keys = [key for key in expected if not key.startswith("time/") and key != "logprob_gap"]
+        assert {key: actual[key] for key in keys} == pytest.approx({key: expected[key] for key in keys}, 1e-4, 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -126,10 +129,10 @@ def test_a_run_moves_from_three_workers_to_one_and_back(project, shared_ray):
     assert tokens(project, "run") == tokens(project, "alone")
     assert relative_error(project.saved("run", "exp_avg_sq"), project.saved("alone", "exp_avg_sq")) < 1e-4
     start = flat_weights(tiny_model("llama-tied"))
-    ours, theirs = (AutoModelForCausalLM.from_pretrained(f"{output}/model") for output in ("run", "alone"))
-    assert relative_error(flat_weights(ours) - start, flat_weights(theirs) - start) < 1e-2
-    assert ours.lm_head.weight is ours.model.embed_tokens.weight
-    assert ours.generation_config.eos_token_id == theirs.generation_config.eos_token_id
+    actual, expected = (AutoModelForCausalLM.from_pretrained(f"{output}/model") for output in ("run", "alone"))
+    assert relative_error(flat_weights(actual) - start, flat_weights(expected) - start) < 1e-2
+    assert actual.lm_head.weight is actual.model.embed_tokens.weight
+    assert actual.generation_config.eos_token_id == expected.generation_config.eos_token_id
     assert AutoTokenizer.from_pretrained(run.model_path).chat_template == CHAT_TEMPLATE
 
 
@@ -155,8 +158,8 @@ def two_nodes(monkeypatch, warm_start):
         [sys.executable, "-c", TWO_NODES], env | {"RAY_TMPDIR": str(home)}, home / "log", scratch=home
     )
     try:
-        while not (ready := re.search(r"ready at (\S+)", said := process.log_tail())):
-            assert process.exit_status is None, said
+        while not (ready := re.search(r"ready at (\S+)", log := process.log_tail())):
+            assert process.exit_status is None, log
             time.sleep(0.1)
         yield ready[1]
     finally:
@@ -170,16 +173,16 @@ def test_joining_a_cluster_of_two_nodes(project, two_nodes, monkeypatch):
 
     nodes, start = set(), RayWorkerGroup.start
 
-    async def noting(worker_group, spec):
+    async def record_nodes(worker_group, spec):
         import ray
 
-        nodes.update(ray.util.placement_group_table(worker_group._site.group)["bundles_to_node_id"].values())
+        nodes.update(ray.util.placement_group_table(worker_group._ray_context.group)["bundles_to_node_id"].values())
         await start(worker_group, spec)
 
     # Neither the model nor the reward is in any file that a node could read.
     objects = {"tokenizer": tiny_tokenizer(), "reward": lambda completion: len(set(completion))}
     model = tiny_model()
-    monkeypatch.setattr(RayWorkerGroup, "start", noting)
+    monkeypatch.setattr(RayWorkerGroup, "start", record_nodes)
     monkeypatch.setenv("RAY_ADDRESS", two_nodes)
     run = project.train(GRADIENT, "train={workers: 3, steps: 1}", model=model, **objects)
     project.train(GRADIENT, "train.steps=1", "output=alone", model=tiny_model(), **objects)
@@ -207,27 +210,27 @@ def test_training_from_inside_a_ray_actor(project, shared_ray):
     assert (summary["steps"], summary["failed_rewards"]) == (2, 0)
 
 
-def harm(monkeypatch, owner, method, signums, victim):
-    """Before the calls of `method` that `signums` numbers, signal the worker that `victim` picks."""
+def send_signals(monkeypatch, owner, method, signums, choose_worker):
+    """Send `signums[n]` to the worker that `choose_worker` returns, before the n-th call of `method` that has one."""
     original, calls = getattr(owner, method), iter(range(1, 10**6))
 
-    async def harming(self, *arguments):
-        if (remote := victim(self, *arguments)) and (signum := signums.get(next(calls))):
+    async def signal_and_call(self, *arguments):
+        if (remote := choose_worker(self, *arguments)) and (signum := signums.get(next(calls))):
             os.kill((await remote.actor.locate.remote())[1], signum)
         return await original(self, *arguments)
 
-    monkeypatch.setattr(owner, method, harming)
+    monkeypatch.setattr(owner, method, signal_and_call)
 
 
 def lost_workers(project):
-    return [line["message"] for line in project.lines("run/warnings.jsonl") if line["kind"] == "worker_lost"]
+    return [record["message"] for record in project.lines("run/warnings.jsonl") if record["kind"] == "worker_lost"]
 
 
-@pytest.mark.parametrize("during", ["generate", "load"])
+@pytest.mark.parametrize("during", ["generate", "load_weights"])
 def test_a_sampler_that_dies_and_then_freezes_is_replaced(project, monkeypatch, during, shared_ray):
-    signums = {"generate": {4, 12}, "load": {2, 5}}[during]
+    signums = {"generate": {4, 12}, "load_weights": {2, 5}}[during]
     signums = dict(zip(sorted(signums), (signal.SIGKILL, signal.SIGSTOP), strict=True))
-    harm(monkeypatch, RemoteReplica, "call", signums, lambda self, method, *_: method == during and self.remote)
+    send_signals(monkeypatch, RemoteReplica, "call", signums, lambda self, method, *_: method == during and self.remote)
     project.train("train.steps=6", "rollout={workers: 1, max_staleness: 1}", "cluster.timeout_s=8")
     died, froze = lost_workers(project)
     assert "sampler 0 (process" in died and "died" in died and "frozen" in froze
@@ -236,7 +239,7 @@ def test_a_sampler_that_dies_and_then_freezes_is_replaced(project, monkeypatch, 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_rank_restarts_the_run_from_its_checkpoint(project, monkeypatch, signum, shared_ray):
-    harm(monkeypatch, RayWorkerGroup, "scatter", {4: signum}, lambda worker_group, *_: worker_group.ranks[1])
+    send_signals(monkeypatch, RayWorkerGroup, "scatter", {4: signum}, lambda worker_group, *_: worker_group.ranks[1])
     settings = GRADIENT, "train={steps: 5, lr: 1e-6}", "checkpoint.every=2"
     project.train(*settings, "train.workers=2", "cluster.timeout_s=8")
     (message,) = lost_workers(project)
@@ -246,14 +249,14 @@ def test_a_lost_rank_restarts_the_run_from_its_checkpoint(project, monkeypatch, 
 
 
 def test_restarts_are_bounded(project, monkeypatch, warm_start):
-    harm(
+    send_signals(
         monkeypatch,
         RayWorkerGroup,
         "scatter",
         dict.fromkeys((1, 2), signal.SIGKILL),
         lambda worker_group, *_: worker_group.ranks[0],
     )
-    with pytest.raises(RunError, match=r"learner rank 0 .* died .* had 1 restart, all that cluster\.max_restarts"):
+    with pytest.raises(RunError, match=r"learner rank 0 .* died .* had 1 restart, .*cluster\.max_restarts"):
         project.train("rollout.workers=1", "cluster.max_restarts=1")
     assert json.loads((project.path / "run/summary.json").read_text())["stop_reason"] == "failed"
     assert list(project.path.glob("run/logs/ray-worker-*.log"))
@@ -262,10 +265,10 @@ def test_restarts_are_bounded(project, monkeypatch, warm_start):
 def test_an_error_in_one_rank_arrives_as_one_cause(project, monkeypatch, shared_ray):
     train = LearnerWorker.train
 
-    def failing(trainer, share, lr):
-        if trainer._shards.rank == 1:
+    def failing(worker, batch, step_params):
+        if worker._sharding.rank == 1:
             raise KeyError("injected")
-        return train(trainer, share, lr)
+        return train(worker, batch, step_params)
 
     monkeypatch.setattr(LearnerWorker, "train", failing)
     with pytest.raises(RunError, match=r"^learner rank 1 .* failed: KeyError: 'injected'\n") as caught:
@@ -279,14 +282,14 @@ def test_nothing_outlives_the_driver_or_leaves_loopback(project, signum):
     command = [sys.executable, "-m", "rollgrove", "train", "config.yaml"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as driver:
         next(line for line in driver.stdout if line.startswith("step  5/"))
-        family = [psutil.Process(driver.pid), *psutil.Process(driver.pid).children(recursive=True)]
-        sockets = [each for process in family if process.is_running() for each in process.net_connections()]
+        processes = [psutil.Process(driver.pid), *psutil.Process(driver.pid).children(recursive=True)]
+        sockets = [conn for process in processes if process.is_running() for conn in process.net_connections()]
         driver.send_signal(signum)
         errors = driver.communicate(timeout=120)[1]
-    assert len(family) > 6 and not living(family) and "Traceback" not in errors
+    assert len(processes) > 6 and not still_running(processes) and "Traceback" not in errors
     assert driver.returncode == (-signum if signum == signal.SIGKILL else 128 + signum)
-    addresses = {ipaddress.ip_address(end.ip) for each in sockets for end in (each.laddr, each.raddr) if end}
-    assert addresses and all((getattr(each, "ipv4_mapped", None) or each).is_loopback for each in addresses)
+    addresses = {ipaddress.ip_address(end.ip) for conn in sockets for end in (conn.laddr, conn.raddr) if end}
+    assert addresses and all((getattr(ip, "ipv4_mapped", None) or ip).is_loopback for ip in addresses)
     assert max(project.path.glob("run/checkpoints/*")).name >= "step-000004"
     project.train("train.workers=1", "rollout.workers=0")
     project.assert_each_visit_trained_once("run")
@@ -333,7 +336,7 @@ def test_the_check_of_the_kernels_runs_on_a_worker(project, warm_start):
 
     with open_ray_context(
         run_preflight(rollgrove.load_config("config.yaml", ["train.workers=2"]), UserObjects()), Console(0)
-    ) as site:
-        assert site.check_kernels(Check(fails=False))["process"] != os.getpid()
+    ) as ray_context:
+        assert ray_context.check_kernels(Check(fails=False))["process"] != os.getpid()
         with pytest.raises(RunError, match="GPU kernels failed on a worker: ValueError: planted"):
-            site.check_kernels(Check(fails=True))
+            ray_context.check_kernels(Check(fails=True))

@@ -1,4 +1,7 @@
-"""Built-in samplers with weights of their own, which go live between two decode steps."""
+"""Built-in samplers that have their own copy of the weights, and the back end that syncs those copies.
+
+Async training and runs on Ray need such copies. New weights take effect between two decode steps.
+"""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +24,13 @@ from rollgrove.utils.text import pluralize
 
 
 class SamplerReplica(BuiltinSampler):
+    """A built-in sampler with its own copy of the weights. It generates nothing before its first weight sync.
+
+    A weight sync calls `pause`, then `load_weights` for each bucket, and then `commit_weights`.
+    """
+
     lost: str | None = None
+    """Always None, since a replica can't be lost separately from its process."""
 
     def __init__(
         self,
@@ -34,30 +43,28 @@ class SamplerReplica(BuiltinSampler):
     ) -> None:
         dtypes = sampling_dtypes(model, dtype)
 
-        def blank(name: str, weight: Tensor) -> Tensor:
-            if not (weight.is_meta or weight.requires_grad) and weight.dtype == dtypes[name]:
-                return weight  # the learner is in this process, and never changes it
+        def share_or_create(name: str, weight: Tensor) -> Tensor:
+            # A frozen weight that has data belongs to a learner in this process, which never changes it.
+            if not weight.is_meta and not weight.requires_grad and weight.dtype == dtypes[name]:
+                return weight
             return torch.empty_like(weight, dtype=dtypes[name], device="meta")
 
-        own = with_weights(model, blank, trainable=False)
-        materialize(own, device)
-        super().__init__(capabilities.policy(own, dtype), sampler_context, compute)
-        self._weights = dict(own.named_parameters())
+        model_copy = with_weights(model, share_or_create, trainable=False)
+        materialize(model_copy, device)
+        super().__init__(capabilities.policy(model_copy, dtype), sampler_context, compute)
+        self._weights = dict(model_copy.named_parameters())
         self._live.clear()
 
     async def pause(self) -> None:
-        """No token may come from half of one version and half of another."""
+        """Stop decoding until `commit_weights`, so that no token is sampled from a mix of two weight versions."""
         self._live.clear()
 
     async def load_weights(self, bucket: WeightBucket) -> None:
         await self._compute(self._copy_weights, bucket)
 
-    def _copy_weights(self, bucket: WeightBucket) -> None:
-        for name, weight in bucket.items():
-            self._weights[name].copy_(weight)
-
     async def commit_weights(self, version: int, checksums: Mapping[str, int]) -> None:
-        await self._compute(self._take_over, version, checksums)
+        """Verify the loaded weights against the learner's `checksums`, and resume decoding with them."""
+        await self._compute(self._activate_weights, version, checksums)
         self._version = version
         self._live.set()
 
@@ -65,49 +72,62 @@ class SamplerReplica(BuiltinSampler):
         if self._driver is not None:
             self._driver.cancel()
 
-    def _take_over(self, version: int, checksums: Mapping[str, int]) -> None:
-        own = torch.stack([checksum(self._weights[name], self._weights[name].dtype) for name in checksums]).tolist()
-        if wrong := [name for name, value in zip(checksums, own, strict=True) if value != checksums[name]]:
+    def _copy_weights(self, bucket: WeightBucket) -> None:
+        for name, weight in bucket.items():
+            self._weights[name].copy_(weight)
+
+    def _activate_weights(self, version: int, checksums: Mapping[str, int]) -> None:
+        self._verify_checksums(version, checksums)
+        self._policy.refresh_weights()
+        engine = self._engine  # read once, because the event loop's thread may drop the engine at any time
+        if engine is not None:
+            engine.refresh()
+
+    def _verify_checksums(self, version: int, expected: Mapping[str, int]) -> None:
+        weights = [self._weights[name] for name in expected]
+        actual = torch.stack([checksum(weight, weight.dtype) for weight in weights]).tolist()
+        mismatched = [name for name, value in zip(expected, actual, strict=True) if value != expected[name]]
+        if mismatched:
             raise RunError(
                 f"the weight sync after step {version} failed: a sampler's checksum differs from the learner's for "
-                f"{pluralize(len(wrong), 'weight')}, such as {wrong[0]}. Nothing was sampled from them. If it happens "
-                "again after resuming, suspect the memory or the network of the sampler's machine."
+                f"{pluralize(len(mismatched), 'weight')}, such as {mismatched[0]}. Nothing was sampled from them. If "
+                "it happens again after resuming, check the memory and the network of the sampler's machine."
             )
-        self._policy.refresh_weights()
-        if engine := self._engine:
-            engine.refresh()
 
 
 class WeightReceiver(RolloutWorker, Protocol):
-    """A Replica, here or in another process."""
+    """A `SamplerReplica` in this process, or a handle to one in another process."""
 
     async def pause(self) -> None: ...
 
     async def commit_weights(self, version: int, checksums: Mapping[str, int]) -> None: ...
 
 
-R = TypeVar("R", bound=WeightReceiver)
+ReplicaT = TypeVar("ReplicaT", bound=WeightReceiver)
 
 
 @dataclass(frozen=True)
-class BuiltinBackend(Generic[R]):
+class BuiltinBackend(Generic[ReplicaT]):
+    """The `RolloutBackend` of the built-in sampler."""
+
     size: int
-    start: Callable[[int], Awaitable[R]]
-    send: Callable[[Sequence[R], Dtypes], Awaitable[None]]
-    """Gets these weights from the learner to the replicas."""
+    start: Callable[[int], Awaitable[ReplicaT]]
+    send: Callable[[Sequence[ReplicaT], Dtypes], Awaitable[None]]
+    """An async function that copies one bucket of weights, given by names and dtypes, from the learner to replicas."""
     learner: WeightSource
     model: PreTrainedModel
     dtype: torch.dtype
-    _filled: set[R] = field(default_factory=set)
+    _synced_before: set[ReplicaT] = field(default_factory=set)
 
-    async def sync(self, workers: Sequence[R], version: int) -> None:
-        """Frozen weights are sent only once."""
+    async def sync_weights(self, workers: Sequence[ReplicaT], version: int) -> None:
+        """Send the learner's weights in buckets. Frozen weights are sent only if one of the workers is new."""
         dtypes = sampling_dtypes(self.model, self.dtype)
-        if self._filled.issuperset(workers):
+        if self._synced_before.issuperset(workers):
             dtypes = {name: dtypes[name] for name in trained_names(self.model)}
-        self._filled.update(workers)
+        self._synced_before.update(workers)
         checksums = await self.learner.checksums(dtypes)
+
         await call_live_workers(workers, lambda worker: worker.pause())
-        for some in cast_buckets(self.model, dtypes):
-            await self.send(workers, some)
+        for bucket_dtypes in cast_buckets(self.model, dtypes):
+            await self.send(workers, bucket_dtypes)
         await call_live_workers(workers, lambda worker: worker.commit_weights(version, checksums))

@@ -1,1 +1,1 @@
-"""Sampling on vLLM servers, over HTTP and in token ids. vLLM itself is never imported."""
+"""Sampling on vLLM servers. Requests go over HTTP and use token ids, so vLLM itself is never imported."""

@@ -1,4 +1,4 @@
-"""A run's vLLM servers."""
+"""The vLLM back end: it starts or connects to the servers of a run, and syncs their weights."""
 
 import asyncio
 import contextlib
@@ -15,68 +15,87 @@ from rollgrove.rollout.pool import call_live_workers
 from rollgrove.rollout.requests import Detokenizer
 from rollgrove.rollout.vllm.client import VllmServer
 from rollgrove.rollout.vllm.launch import Launcher
-from rollgrove.rollout.vllm.transport import Transport
-from rollgrove.rollout.vllm.verify import SyncCheck
+from rollgrove.rollout.vllm.transport import WeightTransport
+from rollgrove.rollout.vllm.verify import WeightSyncCheck
 
-_START_SECONDS = 1800  # a large model is compiled before it is served
+# vLLM compiles a model before it serves it, which takes long for a large one.
+_START_TIMEOUT_SECONDS = 1800
 
 
 @dataclass
 class VllmBackend:
+    """The `RolloutBackend` whose workers are vLLM servers."""
+
     config: Config
     size: int
     on_gpus: bool
     launcher: Launcher
     starting_model: Callable[[], Awaitable[Path]]
-    """Writes a folder that a server can start from."""
-    transport: Transport
+    """An async function that writes the model folder from which new servers start, and returns its path."""
+    transport: WeightTransport
     learner: WeightSource
     detokenizer: Detokenizer
     sync_check_tokens: Sequence[int]
+    """The token sequence on which each server's log-probs are compared with the learner's after a weight sync."""
     gap_limits: tuple[float, float]
-    """The log-prob gap that is always allowed, and the one that never is."""
+    """The mean log-prob difference that is always accepted in that comparison, and the largest that ever is."""
 
-    _written: asyncio.Future[Path] | None = None
-    _ran: set[int] = field(default_factory=set)
+    _starting_model_task: asyncio.Future[Path] | None = None
+    _started_before: set[int] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        self._checks: dict[VllmServer, SyncCheck] = defaultdict(lambda: SyncCheck(*self.gap_limits))
-        with contextlib.suppress(ValueError, OSError):  # each running group holds a connection
-            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        self._sync_checks: dict[VllmServer, WeightSyncCheck] = defaultdict(lambda: WeightSyncCheck(*self.gap_limits))
+        _raise_open_file_limit()
 
     async def start(self, index: int) -> VllmServer:
-        """One of the user's can't be started, but it is waited for."""
-        timeout, process = self.config.cluster.timeout_s, None
+        """Launch server `index` and wait until it is ready. With `vllm.urls`, only wait for the user's server.
+
+        A failure of the first start is an error. After a failed restart, return the lost server, so that the pool
+        can try again.
+        """
+        timeout = self.config.cluster.timeout_s
         if self.config.vllm.urls:
             url = self.config.vllm.urls[index]
+            process = None
+            start_timeout = timeout
         else:
-            self._written = self._written or asyncio.ensure_future(self.starting_model())
-            url, process = self.launcher.launch(index, await self._written, self.config.seed)
+            if self._starting_model_task is None:
+                self._starting_model_task = asyncio.ensure_future(self.starting_model())
+            url, process = self.launcher.launch(index, await self._starting_model_task, self.config.seed)
+            start_timeout = max(_START_TIMEOUT_SECONDS, timeout)
+
         server = VllmServer(
-            url, self.detokenizer, timeout, process, on_gpu=self.on_gpus, sleeps=bool(self.launcher.memory_share)
+            url, self.detokenizer, timeout, process, on_gpu=self.on_gpus, sleep_mode=self.launcher.sleep_mode
         )
         try:
-            await server.connect(max(_START_SECONDS, timeout) if process else timeout)
-            if server.lost and index not in self._ran:
+            await server.connect(start_timeout)
+            if server.lost and index not in self._started_before:
                 raise RunError(f"{server.lost}.")
         except BaseException:
             await server.close()
             raise
-        self._ran.add(index)
+        self._started_before.add(index)
         return server
 
-    async def sync(self, workers: Sequence[VllmServer], version: int) -> None:
-        # First, since after a step a server that shares the learner's GPU is still asleep.
-        expected = await self.learner.sequence_logprobs(self.sync_check_tokens)
+    async def sync_weights(self, workers: Sequence[VllmServer], version: int) -> None:
+        """Pause the servers, load the learner's weights into them, and verify their log-probs."""
+        # This forward pass comes first. A colocated server is still asleep, so the learner has the GPU's memory.
+        learner_logprobs = await self.learner.sequence_logprobs(self.sync_check_tokens)
         await self.transport.prepare()
 
-        async def take_over(server: VllmServer) -> None:
+        async def resume_and_verify(server: VllmServer) -> None:
             await server.post("/resume")
-            self._checks[server].verify(
-                server.name, version, await server.sequence_logprobs(self.sync_check_tokens), expected
-            )
-            server.go_live(version)
+            server_logprobs = await server.sequence_logprobs(self.sync_check_tokens)
+            self._sync_checks[server].verify(server.name, version, server_logprobs, learner_logprobs)
+            server.accept_requests(version)
 
         await call_live_workers(workers, VllmServer.pause)
         await call_live_workers(workers, self.transport.deliver)
-        await call_live_workers(workers, take_over)
+        await call_live_workers(workers, resume_and_verify)
+
+
+def _raise_open_file_limit() -> None:
+    """Allow as many open files as the system permits, since each running request holds a connection."""
+    with contextlib.suppress(ValueError, OSError):
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

@@ -1,5 +1,6 @@
-"""Starting vLLM servers on this machine, and checking beforehand all that can be checked."""
+"""Launching vLLM servers on this machine, and checking the vLLM settings before a run starts."""
 
+import logging
 import os
 import shutil
 import socket
@@ -14,11 +15,13 @@ import torch
 
 from rollgrove.config.schema import VllmConfig
 from rollgrove.errors import InputError
-from rollgrove.rollout.vllm.client import client_options
+from rollgrove.rollout.vllm.connection import client_options
 from rollgrove.utils.supervisor import LOOPBACK_INTERFACE, ManagedProcess
 from rollgrove.utils.text import error_summary, excerpt
 
-_ENVIRONMENT = {
+logger = logging.getLogger(__name__)
+
+_REQUIRED_ENVIRONMENT = {
     # Without these three, vLLM opens a socket toward a public address, and reports its usage.
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
@@ -26,111 +29,170 @@ _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
     "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
     "HF_HUB_OFFLINE": "1",
-    "VLLM_SERVER_DEV_MODE": "1",  # the routes that pause, sleep and reload
+    "VLLM_SERVER_DEV_MODE": "1",  # enables the routes that pause, sleep and reload weights
 }
-_CPU_DEFAULTS = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-_OUR_FLAGS = {
-    **dict.fromkeys(("--host", "--port", "--uds"), "vllm.urls"),
-    **dict.fromkeys(("--tensor-parallel-size", "-tp"), "vllm.tensor_parallel"),
-    **dict.fromkeys(("--logprobs-mode", "--generation-config"), "the keys of rollout"),
+_CPU_DEFAULT_ENVIRONMENT = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+# The values that vLLM accepts for --max-lora-rank.
+_SUPPORTED_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+# The flags that vllm.args must not contain, each with what the user should set instead.
+_RESERVED_FLAGS = {
+    "--host": "vllm.urls",
+    "--port": "vllm.urls",
+    "--uds": "vllm.urls",
+    "--tensor-parallel-size": "vllm.tensor_parallel",
+    "-tp": "vllm.tensor_parallel",
+    "--logprobs-mode": "the settings in the rollout section",
+    "--generation-config": "the settings in the rollout section",
     "--model": "model.path",
     "--seed": "seed",
     "--dtype": "model.precision",
-    # On the command line, the server would write them to its log.
-    "--api-key": "the variable VLLM_API_KEY",
-    "--hf-token": "the variable HF_TOKEN",
+    # The server writes its command line to its log, so secrets must not be there.
+    "--api-key": "the environment variable VLLM_API_KEY",
+    "--hf-token": "the environment variable HF_TOKEN",
 }
 
 
 @dataclass(frozen=True)
 class Launcher:
+    """The settings from which the command and the environment of each vLLM server are built."""
+
     config: VllmConfig
     dtype: torch.dtype
-    context: int
+    max_model_len: int
     gpus: Sequence[Sequence[str]] | None
-    """For each server, its CUDA_VISIBLE_DEVICES. None on the CPU."""
-    memory_share: float | None
-    """Of a GPU that it shares with the learner."""
-    logs: Path
-    adapters: tuple[int, int] | None = None
-    """Under LoRA, their rank and how many are live at once."""
+    """The CUDA_VISIBLE_DEVICES of each server, or None on the CPU."""
+    gpu_memory_utilization: float | None
+    """The fraction of GPU memory that a colocated server may use. None if it doesn't share the learner's GPU."""
+    log_folder: Path
+    lora_limits: tuple[int, int] | None = None
+    """The largest LoRA rank, and the number of adapters that can be in use at once. None without LoRA."""
     trust_remote_code: bool = False
 
+    @property
+    def sleep_mode(self) -> bool:
+        """Whether the servers share the learner's GPUs, and so must sleep while it trains."""
+        return bool(self.gpu_memory_utilization)
+
     def launch(self, index: int, model: Path, seed: int) -> tuple[str, ManagedProcess]:
-        with socket.create_server(("127.0.0.1", 0)) as spare:
-            port = spare.getsockname()[1]
+        """Start server `index` on a free loopback port. Return its URL and process, without waiting until it is up."""
+        port = _find_free_port()
         python = find_python(self.config)
-        flags = {
-            "model": model,
-            "host": "127.0.0.1",
-            "port": port,
-            "dtype": str(self.dtype).removeprefix("torch."),
-            "max-model-len": self.context,
-            "seed": (1000 * seed + index) % 2**31,
-            "tensor-parallel-size": self.config.tensor_parallel,
-            "logprobs-mode": "processed_logprobs",
-            "generation-config": "vllm",
-            "scheduling-policy": "priority",
-            **({"gpu-memory-utilization": f"{self.memory_share:.2f}"} if self.memory_share else {}),
-        }
-        if self.adapters:
-            rank = next((rank for rank in _LORA_RANKS if rank >= self.adapters[0]), self.adapters[0])
-            flags |= {"max-lora-rank": rank, "max-loras": self.adapters[1]}
-        command = [python, "-m", "vllm.entrypoints.openai.api_server", *(f"--{k}={v}" for k, v in flags.items())]
-        command += ["--enable-lora"] * bool(self.adapters) + ["--trust-remote-code"] * self.trust_remote_code
-        command += ["--enable-sleep-mode"] * bool(self.memory_share) + list(self.config.args)
-        devices = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus[index] if self.gpus else ())}
-        path = {"PATH": os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)])}
-        defaults = {} if self.gpus else _CPU_DEFAULTS | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-        updates = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if self.adapters else {}
-        env = defaults | os.environ | updates | _ENVIRONMENT | devices | path
-        return f"http://127.0.0.1:{port}", ManagedProcess(command, env, self.logs / f"vllm-{index}.log")
+        server_seed = (1000 * seed + index) % 2**31
+        command = [python, "-m", "vllm.entrypoints.openai.api_server", *self._flags(model, port, server_seed)]
+        url = f"http://127.0.0.1:{port}"
+        log = self.log_folder / f"vllm-{index}.log"
+
+        logger.info("launching vLLM server %s at %s, with its log in %s", index, url, log)
+        return url, ManagedProcess(command, self._environment(index, python), log)
+
+    def _flags(self, model: Path, port: int, seed: int) -> list[str]:
+        flags = [
+            f"--model={model}",
+            "--host=127.0.0.1",
+            f"--port={port}",
+            f"--dtype={str(self.dtype).removeprefix('torch.')}",
+            f"--max-model-len={self.max_model_len}",
+            f"--seed={seed}",
+            f"--tensor-parallel-size={self.config.tensor_parallel}",
+            "--logprobs-mode=processed_logprobs",
+            "--generation-config=vllm",
+            "--scheduling-policy=priority",
+        ]
+        if self.sleep_mode:
+            flags += [f"--gpu-memory-utilization={self.gpu_memory_utilization:.2f}", "--enable-sleep-mode"]
+        if self.lora_limits:
+            rank, max_loras = self.lora_limits
+            max_rank = next((supported for supported in _SUPPORTED_LORA_RANKS if supported >= rank), rank)
+            flags += [f"--max-lora-rank={max_rank}", f"--max-loras={max_loras}", "--enable-lora"]
+        if self.trust_remote_code:
+            flags.append("--trust-remote-code")
+        return [*flags, *self.config.args]
+
+    def _environment(self, index: int, python: str) -> dict[str, str]:
+        """Return this process's environment, with the variables that server `index` needs."""
+        env: dict[str, str] = {}
+        if not self.gpus:  # the user's environment overrides these defaults
+            env |= _CPU_DEFAULT_ENVIRONMENT
+            env["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+        env |= os.environ
+        env |= _REQUIRED_ENVIRONMENT
+        if self.lora_limits:
+            env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus[index]) if self.gpus else ""
+        env["PATH"] = os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)])
+        return env
+
+
+def _find_free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
 
 
 def find_python(config: VllmConfig) -> str:
-    given = Path(config.python or sys.executable).expanduser()
-    if not (found := shutil.which(given / "bin" / "python" if given.is_dir() else given)):
+    """Return the absolute path of the interpreter that runs vLLM. `vllm.python` may also name a virtual environment."""
+    path = Path(config.python or sys.executable).expanduser()
+    if path.is_dir():
+        path = path / "bin" / "python"
+    executable = shutil.which(path)
+    if not executable:
         raise InputError(f"vllm.python is {config.python}, which is neither an interpreter nor a virtual environment.")
-    return str(Path(found).absolute())
+    return str(Path(executable).absolute())
 
 
 def check_vllm(config: VllmConfig, context: int, *, lora: bool) -> None:
-    for flag in (argument.partition("=")[0].partition(" ")[0].replace("_", "-") for argument in config.args):
-        if flag in _OUR_FLAGS:
-            raise InputError(f"vllm.args has {flag}, which is set in another way. Use {_OUR_FLAGS[flag]}.")
-    for url in config.urls:
-        _check_server(url, context, lora)
+    """Raise `InputError` if the run can't use vLLM as configured. `context` is its longest sequence, in tokens."""
+    _check_extra_flags(config.args)
     if config.urls:
-        return
-    python, finds = find_python(config), "import importlib.util as u, sys; sys.exit(not u.find_spec('vllm'))"
-    if subprocess.run([python, "-c", finds], capture_output=True, timeout=60, check=False).returncode:
+        for url in config.urls:
+            _check_running_server(url, context, lora)
+    else:
+        _check_installation(find_python(config))
+
+
+def _check_extra_flags(arguments: Sequence[str]) -> None:
+    for argument in arguments:
+        # vLLM also accepts underscores in a flag's name.
+        flag = argument.partition("=")[0].partition(" ")[0].replace("_", "-")
+        if flag in _RESERVED_FLAGS:
+            raise InputError(f"vllm.args has {flag}, which is set in another way. Use {_RESERVED_FLAGS[flag]}.")
+
+
+def _check_installation(python: str) -> None:
+    script = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm'))"
+    result = subprocess.run([python, "-c", script], capture_output=True, timeout=60, check=False)
+    if result.returncode:
         raise InputError(
-            f"rollout.engine is vllm, but {python} has no vLLM. Install it in an environment of its own, since it "
-            "pins torch, and set vllm.python to that. Or set vllm.urls."
+            f"rollout.engine is vllm, but {python} has no vLLM. Install vLLM in a separate environment, since it "
+            "pins torch, and set vllm.python to that environment. Or set vllm.urls to use servers that are running."
         )
 
 
-def _check_server(url: str, context: int, lora: bool) -> None:
+def _check_running_server(url: str, longest_sequence: int, lora: bool) -> None:
     try:
         with httpx.Client(**client_options(url), timeout=10) as http:
-            limit = http.get("/v1/models").raise_for_status().json()["data"][0].get("max_model_len") or context
-            controllable = http.get("/is_paused").is_success
-            takes_adapters = not lora or http.get("/v1/load_lora_adapter").status_code != 404
+            model = http.get("/v1/models").raise_for_status().json()["data"][0]
+            max_model_len = model.get("max_model_len") or longest_sequence
+            is_in_dev_mode = http.get("/is_paused").is_success
+            lacks_lora_route = lora and http.get("/v1/load_lora_adapter").status_code == httpx.codes.NOT_FOUND
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(
-            f"vllm.urls has {excerpt(url)}, where no vLLM server answers ({error_summary(error)}). Start it first. If it "
-            "has an API key, put that in VLLM_API_KEY."
+            f"vllm.urls has {excerpt(url)}, where no vLLM server answers ({error_summary(error)}). Start it first. "
+            "If it has an API key, put that in VLLM_API_KEY."
         ) from None
-    if not controllable:
-        raise InputError(f"vllm.urls has {url}, which takes no new weights. Start it with VLLM_SERVER_DEV_MODE=1.")
-    if not takes_adapters:
+
+    if not is_in_dev_mode:
         raise InputError(
-            f"vllm.urls has {url}, which takes no adapters. Start it with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, "
-            "--enable-lora and a large enough --max-lora-rank."
+            f"vllm.urls has {url}, but that server does not accept weight updates. Start it with "
+            "VLLM_SERVER_DEV_MODE=1."
         )
-    if limit < context:
+    if lacks_lora_route:
         raise InputError(
-            f"vllm.urls has {url}, which takes {limit:,} tokens, but a prompt and its reply can reach {context:,}. "
-            "Start it with a larger --max-model-len, or lower rollout.max_new_tokens."
+            f"vllm.urls has {url}, but that server does not accept LoRA adapters. Start it with "
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora and a large enough --max-lora-rank."
+        )
+    if max_model_len < longest_sequence:
+        raise InputError(
+            f"vllm.urls has {url}, but that server accepts at most {max_model_len:,} tokens, and a prompt with its "
+            f"completion can have {longest_sequence:,}. Start it with a larger --max-model-len, or lower "
+            "rollout.max_new_tokens."
         )

@@ -1,8 +1,10 @@
-"""How weights get from the learner into vLLM."""
+"""Weight transports: the ways in which the learner's weights get into vLLM servers."""
 
 import asyncio
+import logging
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,81 +17,107 @@ from rollgrove.checkpoint.export import Exporter
 from rollgrove.errors import RunError
 from rollgrove.rollout.vllm.client import VllmServer
 
-# vLLM refuses an output layer of their own for these.
-_NEVER_UNTIED = ("gemma2", "gptj", "cohere_compass")
+logger = logging.getLogger(__name__)
+
+# For these model types, vLLM rejects an LM head that is not tied to the embeddings.
+_ALWAYS_TIED_MODEL_TYPES = ("gemma2", "gptj", "cohere_compass")
 
 
-class Transport(Protocol):
+class WeightTransport(Protocol):
+    """The two phases of a weight transfer."""
+
     async def prepare(self) -> None:
-        """Do what can be done while the servers still sample."""
+        """Do the work that is possible while the servers are still sampling."""
 
     async def deliver(self, server: VllmServer) -> None:
-        """Called for all servers at once, when they are paused. A collective transfer can start from here."""
+        """Load the weights into a paused server.
+
+        This is called for all servers concurrently, so it can start a collective transfer.
+        """
 
 
 @dataclass
 class FileTransport:
-    """Through safetensors files, in a folder that the servers see under the same path."""
+    """A transport that writes all weights to safetensors files. The servers must see `folder` at the same path."""
 
     folder: Path
     exporter: Exporter
     dtype: torch.dtype
-    _syncs: int = 0
+    _sync_count: int = 0
 
     async def prepare(self) -> None:
-        await asyncio.to_thread(shutil.rmtree, self._latest, ignore_errors=True)
-        self._syncs += 1  # a new name each time, since a network file system may have cached the old
-        await self.write(self._latest)
+        await asyncio.to_thread(shutil.rmtree, self._latest_folder, ignore_errors=True)
+        # Each sync uses a new folder name, since a network file system may have cached the old files.
+        self._sync_count += 1
+        await self.write(self._latest_folder)
 
     async def deliver(self, server: VllmServer) -> None:
-        call = {"method": "reload_weights", "kwargs": {"weights_path": str(self._latest)}}
-        await server.load("/collective_rpc", call, self._latest)
+        body = {"method": "reload_weights", "kwargs": {"weights_path": str(self._latest_folder)}}
+        await server.load_from_folder("/collective_rpc", body, self._latest_folder)
 
     async def write(self, folder: Path) -> None:
-        """Without any adapter. Untied, because vLLM can reload tied embeddings and keep its old output layer."""
-        with _writing(folder):
-            untie = self.exporter.start.base.config.model_type not in _NEVER_UNTIED
+        """Write the model's weights, without any LoRA adapter, into a new folder."""
+        with _writing_to(folder):
+            # When vLLM reloads tied embeddings, it can keep its old LM head. So the head is written separately.
+            untie = self.exporter.start.base.config.model_type not in _ALWAYS_TIED_MODEL_TYPES
             await self.exporter.weights(folder, self.dtype, untie=untie, merged=False)
 
     @property
-    def _latest(self) -> Path:
-        return self.folder / f"weights-{self._syncs}"
+    def _latest_folder(self) -> Path:
+        return self.folder / f"weights-{self._sync_count}"
 
 
 @dataclass
 class AdapterTransport:
-    """LoRA: each version is a new adapter beside the base, and a running request keeps the one it began with."""
+    """A transport for LoRA. Each weight version is a new adapter, and a running request keeps its first adapter."""
 
     folder: Path
     exporter: Exporter
-    kept: int
-    """How many versions requests may still be running under."""
-    _names: list[str] = field(default_factory=list)
-    _loaded: dict[VllmServer, list[str]] = field(default_factory=dict)
+    max_loaded: int
+    """The number of adapters that a server keeps loaded, because running requests may still use them."""
+    _adapters_on_disk: list[str] = field(default_factory=list)
+    _loaded_adapters: dict[VllmServer, list[str]] = field(default_factory=dict)
 
     async def prepare(self) -> None:
-        self._names.append(f"rollgrove-{os.urandom(6).hex()}")
-        with _writing(self.folder / self._names[-1]):
-            await self.exporter.adapter(self.folder / self._names[-1])
+        name = f"rollgrove-{os.urandom(6).hex()}"
+        self._adapters_on_disk.append(name)
+        with _writing_to(self.folder / name):
+            await self.exporter.adapter(self.folder / name)
 
     async def deliver(self, server: VllmServer) -> None:
-        name, loaded = self._names[-1], self._loaded.setdefault(server, [])
+        name = self._adapters_on_disk[-1]
         folder = self.folder / name
-        await server.load("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)}, folder)
+        loaded = self._loaded_adapters.setdefault(server, [])
+        await server.load_from_folder("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)}, folder)
         server.model = name
         loaded.append(name)
-        while len(loaded) > self.kept:
-            await server.post("/v1/unload_lora_adapter", json={"lora_name": loaded.pop(0)})
-        needed = {each for other, names in self._loaded.items() if not other.lost for each in names}
-        for old in set(self._names) - needed:
-            shutil.rmtree(self.folder / old, ignore_errors=True)
-            self._names.remove(old)
+
+        while len(loaded) > self.max_loaded:
+            oldest = loaded.pop(0)
+            await server.post("/v1/unload_lora_adapter", json={"lora_name": oldest})
+        self._delete_unused_adapters()
+
+    def _delete_unused_adapters(self) -> None:
+        """Delete the files of the adapters that no healthy server has loaded."""
+        in_use: set[str] = set()
+        for server, names in self._loaded_adapters.items():
+            if not server.lost:
+                in_use.update(names)
+        for name in set(self._adapters_on_disk) - in_use:
+            shutil.rmtree(self.folder / name, ignore_errors=True)
+            self._adapters_on_disk.remove(name)
 
 
 @contextmanager
-def _writing(folder: Path) -> Iterator[None]:
+def _writing_to(folder: Path) -> Iterator[None]:
+    """Create `folder`, and turn a failure to write there into a `RunError`."""
+    logger.debug("writing the weights for vLLM to %s", folder)
+    start_time = time.monotonic()
     try:
         folder.mkdir(parents=True)
         yield
     except OSError as error:
-        raise RunError(f"the weights for vLLM can't be written to {folder}: {error}. Make room there.") from error
+        raise RunError(
+            f"the weights for vLLM can't be written to {folder}: {error}. Free some disk space there."
+        ) from error
+    logger.debug("wrote the weights for vLLM in %.1f s", time.monotonic() - start_time)

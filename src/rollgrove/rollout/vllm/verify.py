@@ -1,4 +1,4 @@
-"""Checking a sync by its effect, since vLLM can answer 200 to a reload and keep old weights."""
+"""Verifying a weight sync by comparing log-probs, since vLLM can answer a reload with 200 and keep its old weights."""
 
 from collections.abc import Sequence
 
@@ -6,43 +6,77 @@ import numpy as np
 
 from rollgrove.errors import RunError
 
-_FLOAT_NOISE = 1e-6
-# A difference of this many times the noise is no rounding.
-_CLEAR = 10
-_SHORTFALL = 0.25
+# The smallest mean log-prob difference that is treated as rounding noise.
+_MIN_NOISE = 1e-6
+# A difference of this many times the noise can't be explained by rounding.
+_SIGNIFICANCE_FACTOR = 10
+# A server has followed a change of the learner's log-probs if its gap is at most this fraction of the change.
+_MAX_GAP_FRACTION = 0.25
 
 
-class SyncCheck:
-    """For one server. The gap at its first sync is the noise between the two engines. After that:
+class WeightSyncCheck:
+    """The check of one server's weight syncs. Both the server and the learner score the same token sequence.
 
-    - The gap must stay near the noise, which finds a part of the model that is stale.
-    - If the learner's log-probs change, the server's must. That finds a lost update of any size, in any precision,
-      unless other requests in the batch disturb the rounding.
-    - The server must follow the learner's moves. One that hides in the noise adds up with the next ones.
+    The "gap" is the mean absolute difference between their log-probs. The gap at the first sync is taken as the
+    rounding noise between the two engines. Every later sync must pass three tests:
+
+    1. If the learner's log-probs have changed, the server's must have changed too. This detects a lost update of any
+       size and in any precision, unless other requests in the server's batch change its rounding.
+    2. The gap must stay close to the noise. This detects that a part of the model is stale.
+    3. If the learner's log-probs have changed by much more than the noise, the server's must have followed. The change
+       is measured from a baseline, so that small updates add up until they are significant.
     """
 
     def __init__(self, usual_gap: float, max_gap: float) -> None:
-        self._usual_gap, self._limit = usual_gap, max_gap
-        self._noise = _FLOAT_NOISE
-        self._anchor: np.ndarray | None = None
-        self._last: tuple[Sequence[float], np.ndarray] | None = None
+        """Create the check. Test 2 always accepts a gap up to `usual_gap`, and never accepts one above `max_gap`."""
+        self._usual_gap = usual_gap
+        self._gap_limit = max_gap
+        self._noise = _MIN_NOISE
+        # The learner's log-probs at the first sync, or at the last one that had a significant change.
+        self._baseline: np.ndarray | None = None
+        # The server's and the learner's log-probs at the previous sync.
+        self._previous: tuple[Sequence[float], np.ndarray] | None = None
 
-    def verify(self, name: str, version: int, served: Sequence[float], learned: Sequence[float]) -> None:
-        now = np.array(learned)
-        gap = float(np.abs(np.array(served) - now).mean())
-        moved = 0.0 if self._anchor is None else float(np.abs(now - self._anchor).mean())
-        clear = moved > _CLEAR * self._noise
-        unmoved = self._last and served == self._last[0] and np.abs(now - self._last[1]).mean() > _CLEAR * _FLOAT_NOISE
-        if unmoved or not gap <= self._limit or (clear and gap > max(_SHORTFALL * moved, _CLEAR / 2 * self._noise)):
-            how = "are as before, while" if unmoved else f"differ from the learner's by {gap:.2g} on average, and"
-            raise RunError(
-                f"the weight sync after step {version} failed: on a probe, the log-probs of {name} {how} training "
-                f"has moved them by {moved:.2g}. It must serve the same architecture, without quantization, and with "
-                "an output layer that is not tied to the embeddings."
-            )
-        if self._anchor is None:
-            self._noise = max(gap, _FLOAT_NOISE)
-            self._limit = min(self._limit, max(self._usual_gap, _CLEAR * gap))
-        if clear or self._anchor is None:
-            self._anchor = now
-        self._last = served, now
+    def verify(
+        self, server_name: str, version: int, server_logprobs: Sequence[float], learner_logprobs: Sequence[float]
+    ) -> None:
+        """Raise `RunError` if the server's log-probs show that it doesn't have the learner's weights."""
+        learner = np.array(learner_logprobs)
+        gap = _mean_difference(np.array(server_logprobs), learner)
+        change = 0.0 if self._baseline is None else _mean_difference(learner, self._baseline)
+        is_significant = change > _SIGNIFICANCE_FACTOR * self._noise
+
+        if self._only_the_learner_changed(server_logprobs, learner):
+            raise _sync_error(version, f"the log-probs of {server_name} are unchanged", change)
+        is_within_limit = gap <= self._gap_limit  # false for NaN
+        allowed_lag = max(_MAX_GAP_FRACTION * change, _SIGNIFICANCE_FACTOR / 2 * self._noise)
+        if not is_within_limit or (is_significant and gap > allowed_lag):
+            symptom = f"the log-probs of {server_name} differ from the learner's by {gap:.2g} on average"
+            raise _sync_error(version, symptom, change)
+
+        is_first_sync = self._baseline is None
+        if is_first_sync:
+            self._noise = max(gap, _MIN_NOISE)
+            self._gap_limit = min(self._gap_limit, max(self._usual_gap, _SIGNIFICANCE_FACTOR * gap))
+        if is_first_sync or is_significant:
+            self._baseline = learner
+        self._previous = (server_logprobs, learner)
+
+    def _only_the_learner_changed(self, server_logprobs: Sequence[float], learner: np.ndarray) -> bool:
+        if self._previous is None:
+            return False
+        previous_server, previous_learner = self._previous
+        learner_changed = _mean_difference(learner, previous_learner) > _SIGNIFICANCE_FACTOR * _MIN_NOISE
+        return learner_changed and server_logprobs == previous_server
+
+
+def _mean_difference(first: np.ndarray, second: np.ndarray) -> float:
+    return float(np.abs(first - second).mean())
+
+
+def _sync_error(version: int, symptom: str, change: float) -> RunError:
+    return RunError(
+        f"the weight sync after step {version} failed: on a test sequence, {symptom}. Training has changed the "
+        f"learner's by {change:.2g}. The server must run the same architecture, without quantization, and with an LM "
+        "head that is not tied to the embeddings."
+    )

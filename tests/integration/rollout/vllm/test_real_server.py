@@ -27,8 +27,8 @@ class TestVllm(SamplerContract):
 
     @pytest.fixture(scope="class")
     @classmethod
-    def served(cls, tmp_path_factory):
-        """It starts from other weights than the tests have."""
+    def real_server(cls, tmp_path_factory):
+        """Launch a server whose weights differ from the tests' model, so that the first sync matters."""
         folder, model = tmp_path_factory.mktemp("vllm"), contract_model(seed=1)
         model.config.tie_word_embeddings = False
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
@@ -42,15 +42,15 @@ class TestVllm(SamplerContract):
         process.stop()
 
     @pytest.fixture
-    def fleet_for(self, served, tmp_path):
+    def fleet_for(self, real_server, tmp_path):
         def backend(learner, spec, detokenizer, compute):
-            config = config_with({"vllm.urls": served[0]})
+            config = config_with({"vllm.urls": real_server[0]})
             transport = FileTransport(tmp_path, learner.exporter, torch.float32)
             return VllmBackend(
                 config,
                 1,
                 torch.cuda.is_available(),
-                served[1],
+                real_server[1],
                 None,
                 transport,
                 learner,
@@ -61,26 +61,26 @@ class TestVllm(SamplerContract):
 
         return backend
 
-    def test_it_sleeps_and_wakes(self, scene, monkeypatch):
-        async def act(sampler, _):
-            server = sampler._members[0]
-            monkeypatch.setattr(server, "_sleeps", True)
+    def test_it_sleeps_and_wakes(self, run_with_sampler, monkeypatch):
+        async def check(sampler, _):
+            server = sampler._workers[0]
+            monkeypatch.setattr(server, "_sleep_mode", True)
             await sampler.release_memory()
-            assert (await server._ask("GET", "/is_sleeping"))["is_sleeping"]
+            assert (await server._connection.request("GET", "/is_sleeping"))["is_sleeping"]
             await sampler.update_weights(1)
-            assert not (await server._ask("GET", "/is_sleeping"))["is_sleeping"]
+            assert not (await server._connection.request("GET", "/is_sleeping"))["is_sleeping"]
 
-        scene(act)
+        run_with_sampler(check)
 
-    def test_its_progress_is_seen_and_probes_go_first(self, scene):
-        async def act(sampler, _):
-            server = sampler._members[0]
-            server._running = 1
-            before = await server._heartbeat()
+    def test_its_progress_is_seen_and_sync_checks_have_priority(self, run_with_sampler):
+        async def check(sampler, _):
+            server = sampler._workers[0]
+            server._running_requests = 1
+            before = await server._connection._heartbeat()
             await server.sequence_logprobs(PROMPT)
-            assert await server._heartbeat() > before and server._priority == -1
+            assert await server._connection._heartbeat() > before and server._high_priority == -1
 
-        scene(act)
+        run_with_sampler(check)
 
 
 @pytest.mark.timeout(1800)  # vLLM's LoRA takes ten minutes on 2 cores
@@ -89,6 +89,6 @@ def test_arithmetic_learns(tmp_path, changes):
     settings = {"output": str(tmp_path), "model.precision": "fp32", "data.eval": None, "eval": None, "train.steps": 12}
     vllm = {"rollout.engine": "vllm", "vllm": {"python": PYTHON, "args": "--enforce-eager"}}
     run = rollgrove.train(rollgrove.load_config("arithmetic", settings | vllm), changes)
-    rewards = [line["reward/mean"] for line in run.metrics]
+    rewards = [record["reward/mean"] for record in run.metrics]
     assert statistics.fmean(rewards[-3:]) > statistics.fmean(rewards[:3]) + 0.25
-    assert max(line["logprob_gap"] for line in run.metrics) < 1e-3
+    assert max(record["logprob_gap"] for record in run.metrics) < 1e-3

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import os
 import signal
 from dataclasses import replace
@@ -17,14 +18,14 @@ from support.paths import TESTS
 from rollgrove import InputError, RunError
 from rollgrove.api import build
 from rollgrove.orchestrator.loop import TrainingLoop
-from rollgrove.rollout.vllm import client
+from rollgrove.rollout.vllm import connection
 from rollgrove.rollout.vllm.launch import Launcher
-from rollgrove.rollout.vllm.verify import SyncCheck
+from rollgrove.rollout.vllm.verify import WeightSyncCheck
 
 
 @pytest.fixture
 def server(model_folder, monkeypatch):
-    monkeypatch.setattr(client, "_RETRY_SECONDS", (0.01, 0.01))
+    monkeypatch.setattr(connection, "_RETRY_DELAYS_SECONDS", (0.01, 0.01))
     with FakeVllm(model_folder) as fake:
         yield fake
 
@@ -33,37 +34,46 @@ def train(project, *settings, on):
     return project.train("rollout.engine=vllm", f"vllm.urls={[server.url for server in on]}", *settings)
 
 
-def on_groups(answer, which):
-    """A fault for the requests of those numbers that ask for samples."""
+def on_generation_requests(answer, which):
+    """Return a fault that responds with `answer()` to the generation requests whose numbers are in `which`."""
     numbers = itertools.count(1)
     return lambda route, body: answer() if "seed" in body and next(numbers) in which else None
 
 
-@pytest.mark.parametrize("bound", [0, 2])
-def test_a_run_on_two_servers(project, server, model_folder, bound):
+@pytest.mark.parametrize("max_staleness", [0, 2])
+def test_a_run_on_two_servers(project, server, model_folder, max_staleness):
     with FakeVllm(model_folder) as other:
         run = train(
-            project, "train.steps=4", f"rollout={{max_staleness: {bound}, temperature: 0.7}}", on=[server, other]
+            project,
+            "train.steps=4",
+            f"rollout={{max_staleness: {max_staleness}, temperature: 0.7}}",
+            on=[server, other],
         )
     project.assert_each_visit_trained_once("run")
-    assert all(line["logprob_gap"] < 1e-4 and line["staleness/max"] <= bound for line in run.metrics)
-    assert bound or len(server.groups()) == len(other.groups()) == 4
-    assert bound or len({body["cache_salt"] for body in server.groups()}) == 4
+    assert all(record["logprob_gap"] < 1e-4 and record["staleness/max"] <= max_staleness for record in run.metrics)
+    assert max_staleness or len(server.generation_requests()) == len(other.generation_requests()) == 4
+    assert max_staleness or len({body["cache_salt"] for body in server.generation_requests()}) == 4
     assert not list(run.path.glob(".*.scrap"))
 
 
 def test_without_exact_logprobs_the_learner_uses_its_own_and_the_sampler_is_still_checked(project, server):
     run = train(project, "rollout.top_k=3", on=[server])
-    assert {logprob for line in project.samples("run") for logprob in line["logprobs"]} == {None}
-    assert all(line["logprob_gap"] < 1e-4 and line["entropy"] is None for line in run.metrics)
+    assert {logprob for record in project.samples("run") for logprob in record["logprobs"]} == {None}
+    assert all(record["logprob_gap"] < 1e-4 and record["entropy"] is None for record in run.metrics)
     assert run.metrics[0]["grad_norm"] > 0
 
 
-def test_passing_errors_are_tried_again(project, server):
+def test_temporary_errors_are_retried_and_logged(project, server, caplog):
+    caplog.set_level(logging.INFO, "rollgrove")
     answers = iter([(429, "busy"), (503, "later")])
-    server.fault = on_groups(answers.__next__, {1, 3})
-    train(project, on=[server])
+    server.fault = on_generation_requests(answers.__next__, {1, 3})
+    logging.getLogger("rollgrove.rollout").addHandler(caplog.handler)  # a run's own handlers may stop propagation
+    try:
+        train(project, on=[server])
+    finally:
+        logging.getLogger("rollgrove.rollout").removeHandler(caplog.handler)
     assert not project.lines("run/warnings.jsonl")
+    assert "(status 429, attempt 1), retrying" in caplog.text and f"{server.url} is ready" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -77,7 +87,7 @@ def test_passing_errors_are_tried_again(project, server):
     ],
 )
 def test_a_bad_answer_is_a_named_error(project, server, answer, message):
-    server.fault = on_groups(lambda: answer, range(3, 99))
+    server.fault = on_generation_requests(lambda: answer, range(3, 99))
     with pytest.raises(RunError, match=f"the vLLM server at {server.url} .*{message}"):
         train(project, "cluster.max_restarts=1", on=[server])
     assert (project.path / "run/checkpoints/step-000001").exists()
@@ -89,12 +99,15 @@ def test_a_completion_that_the_server_cut_short(project, server):
         train(project, on=[server])
 
 
-@pytest.mark.parametrize("route", ["samples", "a probe", "/collective_rpc", "/is_sleeping", "/pause"])
+@pytest.mark.parametrize("route", ["samples", "sync check", "/collective_rpc", "/is_sleeping", "/pause"])
 def test_a_server_that_hangs_has_its_groups_sampled_again(project, server, route):
     calls = itertools.count(1)
 
     def hang(called, body):
-        called = "samples" if "seed" in body else "a probe" if "prompt_logprobs" in body else called
+        if "seed" in body:
+            called = "samples"
+        elif "prompt_logprobs" in body:
+            called = "sync check"
         if called == route and next(calls) == 3:
             server.released.wait()
 
@@ -107,9 +120,12 @@ def test_a_server_that_hangs_has_its_groups_sampled_again(project, server, route
 
 def test_a_server_that_goes_away_leaves_its_groups_to_the_other(project, server, model_folder):
     with FakeVllm(model_folder) as other:
-        other.fault = lambda route, body: 1 / 0 if len(other.groups()) > 1 else None
+        other.fault = lambda route, body: 1 / 0 if len(other.generation_requests()) > 1 else None
         train(project, "train.steps=4", on=[server, other])
-    assert len(server.groups()) == 7 and "can't be reached" in project.lines("run/warnings.jsonl")[0]["message"]
+    assert (
+        len(server.generation_requests()) == 7
+        and "can't be reached" in project.lines("run/warnings.jsonl")[0]["message"]
+    )
     project.assert_each_visit_trained_once("run")
 
 
@@ -117,22 +133,22 @@ def test_a_server_that_goes_away_leaves_its_groups_to_the_other(project, server,
 def test_a_sync_that_answers_200_and_leaves_old_weights_stops_the_run(project, server, fault):
     reload = server.reload
 
-    def partly(folder):
+    def reload_partly(folder):
         old = server.model
         reload(folder)
         server.model.lm_head = old.lm_head
         server.model = old if fault == "nothing" else server.model
 
-    server.reload = partly
-    with pytest.raises(RunError, match=r"weight sync after step 1 failed: on a probe"):
+    server.reload = reload_partly
+    with pytest.raises(RunError, match=r"weight sync after step 1 failed: on a test sequence"):
         train(project, "train.lr=1e-5" if fault == "nothing" else "train.lr=1e-3", on=[server])
 
 
 def test_in_bf16_a_small_lost_update_shows_at_once():
-    check = SyncCheck(0.05, 0.3)
+    check = WeightSyncCheck(0.05, 0.3)
     check.verify("it", 0, [-1.02], [-1.0])
     check.verify("it", 1, [-1.02], [-1.0])
-    with pytest.raises(RunError, match=r"after step 2 .* are as before"):
+    with pytest.raises(RunError, match=r"after step 2 .* are unchanged"):
         check.verify("it", 2, [-1.02], [-1.001])
 
 
@@ -151,7 +167,7 @@ def test_a_server_without_counters_is_refused(project, server):
 
 def test_each_version_of_an_adapter_is_loaded_under_a_new_name_and_checked(project, server):
     run = train(project, "model.lora.rank=2", "train={steps: 5, lr: 0.01}", on=[server])
-    assert len({body["model"] for body in server.groups()}) == 5 and len(server.adapters) == 2
+    assert len({body["model"] for body in server.generation_requests()}) == 5 and len(server.adapters) == 2
     assert run.metrics[-1]["logprob_gap"] < 1e-4 and "/collective_rpc" not in dict(server.calls)
     server.fault = lambda route, body: (200, "Success") if "lora_adapter" in route else None
     with pytest.raises(RunError, match="weight sync after step 1 failed"):
@@ -165,7 +181,9 @@ def test_a_tied_model_is_served_untied(project, server):
 
 
 def test_a_server_on_the_learners_gpu_sleeps_while_it_trains(project, server, monkeypatch):
-    monkeypatch.setattr(build, "Launcher", lambda *fields: replace(Launcher(*fields), memory_share=0.5))
+    monkeypatch.setattr(
+        build, "Launcher", lambda *args, **kwargs: replace(Launcher(*args, **kwargs), gpu_memory_utilization=0.5)
+    )
     train(project, "train.steps=3", "rollout.max_staleness=1", on=[server])
     routes = [route for route, _ in server.calls if route in ("/sleep", "/wake_up", "/collective_rpc")]
     assert routes == ["/collective_rpc"] + ["/sleep", "/wake_up", "/collective_rpc"] * 3
@@ -211,12 +229,12 @@ def test_a_started_server_stays_on_loopback_is_replaced_when_killed_and_ends(pro
 
     step = TrainingLoop._train_step
 
-    async def killing(loop, number):
+    async def kill_and_step(loop, number):
         if number == 2:
             os.kill(*started(), signal.SIGKILL)
         return await step(loop, number)
 
-    monkeypatch.setattr(TrainingLoop, "_train_step", killing)
+    monkeypatch.setattr(TrainingLoop, "_train_step", kill_and_step)
     run = project.train("rollout.engine=vllm", "vllm.args=--enforce-eager", "train.steps=3")
     project.assert_each_visit_trained_once("run")
     assert "exited with status 137" in project.lines("run/warnings.jsonl")[0]["message"]
