@@ -45,7 +45,7 @@ def test_a_cache_that_holds_every_sample_at_its_limit_runs_them_all_at_once():
 
 
 class CheckedCache:
-    """Carries out a scheduler's orders on tokens in place of keys, so that any wrong page shows."""
+    """A fake KV cache that stores a hash of each token's prefix, so that reading a wrong page is detected."""
 
     def __init__(self, pages):
         self.scheduler = Scheduler(pages, 64, LengthStatistics(200))
@@ -83,7 +83,7 @@ class CheckedCache:
         self.slots[self.slot(pages, position)] = hash(tuple(tokens[: position + 1])), self.version
 
 
-def job_of(tokens, samples=1, limit=200, **options):
+def request_state_of(tokens, samples=1, limit=200, **options):
     return RequestState(
         GenerationRequest(tokens, samples, SamplingParams(limit), (len(tokens),), **options), VOCABULARY
     )
@@ -95,38 +95,41 @@ def job_of(tokens, samples=1, limit=200, **options):
     st.integers(0, 14),
     st.sets(st.integers(0, 12), max_size=2),
 )
-def test_every_sequence_always_reads_its_own_keys(requests, spare_pages, weight_updates):
-    cache, rng = CheckedCache(pages_for(340) + spare_pages), np.random.default_rng(0)
-    jobs = [job_of([1] * length, samples, previous_turn_tokens=0) for length, samples in requests]
-    cache.scheduler.add(jobs)
+def test_every_sequence_always_reads_its_own_keys(requests, extra_pages, weight_updates):
+    cache, rng = CheckedCache(pages_for(340) + extra_pages), np.random.default_rng(0)
+    request_states = [request_state_of([1] * length, samples, previous_turn_tokens=0) for length, samples in requests]
+    cache.scheduler.add(request_states)
     for step in range(1000):
-        if not any(job.unfinished for job in jobs):
+        if not any(state.unfinished for state in request_states):
             break
         if step in weight_updates:
             cache.version += 1
             cache.scheduler.weights_changed()
         cache.step(rng)
-    assert not any(job.unfinished for job in jobs) and cache.scheduler._pool.free == cache.scheduler._pool.size
+    assert (
+        not any(state.unfinished for state in request_states)
+        and cache.scheduler._pool.num_free == cache.scheduler._pool.size
+    )
 
 
 def test_groups_prefixes_and_turns_share_pages():
     cache, rng, system = CheckedCache(100), np.random.default_rng(1), [7] * 130
-    jobs = [job_of([*system, n, n], 8, limit=16, previous_turn_tokens=0) for n in (8, 9)]
-    cache.scheduler.add(jobs)
+    request_states = [request_state_of([*system, n, n], 8, limit=16, previous_turn_tokens=0) for n in (8, 9)]
+    cache.scheduler.add(request_states)
     cache.step(rng)
     assert cache.prefilled == 131 + 3 and cache.scheduler.has_cached_turns
-    first_turn = job_of([5] * 120, limit=16, previous_turn_tokens=0)
+    first_turn = request_state_of([5] * 120, limit=16, previous_turn_tokens=0)
     cache.scheduler.add([first_turn])
     cache.step(rng)
     before, history = cache.prefilled, [5] * 120 + first_turn.samples[0].trajectory.tokens
-    cache.scheduler.add([job_of([*history, 6, 6], previous_turn_tokens=len(history) - 1)])
+    cache.scheduler.add([request_state_of([*history, 6, 6], previous_turn_tokens=len(history) - 1)])
     cache.step(rng)
     assert cache.prefilled - before == 120 + 16 + 1 - 2 * PAGE_TOKENS
 
 
 @pytest.mark.parametrize("filler_pages", range(6, 12))
-def test_a_twin_whose_middle_pages_were_evicted_is_prefilled(filler_pages):
-    """A sequence's first page is evicted while its later ones stay. Then another request takes those, between twins."""
+def test_a_duplicate_sequence_whose_middle_pages_were_evicted_is_prefilled(filler_pages):
+    """A sequence's first page is evicted. Its later pages are then evicted between two identical requests."""
     cache, always_one = CheckedCache(16), SimpleNamespace(choice=lambda _, size, p: np.ones(size, int))
     prompt = [5] * PAGE_TOKENS
     history = [*prompt, *[1] * 150, 6]
@@ -136,46 +139,49 @@ def test_a_twin_whose_middle_pages_were_evicted_is_prefilled(filler_pages):
         [(history, 16), ([8] * 3 * PAGE_TOKENS, 16), (history, 16)],
     ]
     for requests in rounds:
-        jobs = [job_of(tokens, limit=limit, previous_turn_tokens=0) for tokens, limit in requests]
-        cache.scheduler.add(jobs)
-        while any(job.unfinished for job in jobs):
+        request_states = [request_state_of(tokens, limit=limit, previous_turn_tokens=0) for tokens, limit in requests]
+        cache.scheduler.add(request_states)
+        while any(state.unfinished for state in request_states):
             cache.step(always_one)
-    assert [len(job.samples[0].trajectory.tokens) for job in jobs] == [16] * 3
+    assert [len(state.samples[0].trajectory.tokens) for state in request_states] == [16] * 3
 
 
-def test_an_urgent_request_goes_first():
-    scheduler, jobs = Scheduler(4, 1, LengthStatistics(200)), [job_of([1, 2], 3), job_of([3], high_priority=True)]
-    scheduler.add(jobs)
+def test_a_high_priority_request_goes_first():
+    scheduler, request_states = (
+        Scheduler(4, 1, LengthStatistics(200)),
+        [request_state_of([1, 2], 3), request_state_of([3], high_priority=True)],
+    )
+    scheduler.add(request_states)
     scheduler.schedule()
-    assert [sequence.sample.request_state for sequence in scheduler.running] == jobs[1:]
+    assert [sequence.sample.request_state for sequence in scheduler.running] == request_states[1:]
 
 
-def byte_vocabulary():
+def byte_detokenizer():
     backend = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
     backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     return Detokenizer(PreTrainedTokenizerFast(tokenizer_object=backend), frozenset())
 
 
-def assert_extend_is_append(vocabulary, tokens, sampling, size):
+def assert_extend_is_append(detokenizer, tokens, sampling, size):
     one_by_one, at_once = (
-        RequestState(GenerationRequest([4], 1, sampling, (0,)), vocabulary).samples[0] for _ in range(2)
+        RequestState(GenerationRequest([4], 1, sampling, (0,)), detokenizer).samples[0] for _ in range(2)
     )
     taken = 0
     for token in tokens:
         if not one_by_one.finished:
             one_by_one.append(token, -token, 3)
-    for some in (tokens[start : start + size] for start in range(0, len(tokens), size)):
+    for chunk in (tokens[start : start + size] for start in range(0, len(tokens), size)):
         if not at_once.finished:
-            taken += at_once.extend(some, [-token for token in some], 3)
+            taken += at_once.extend(chunk, [-token for token in chunk], 3)
     assert (at_once.trajectory, taken) == (one_by_one.trajectory, len(one_by_one.trajectory.tokens))
 
 
-WORDS, BYTES = Detokenizer(tiny_tokenizer(), frozenset([EOS])), byte_vocabulary()
+WORDS, BYTES = Detokenizer(tiny_tokenizer(), frozenset([EOS])), byte_detokenizer()
 
 
 @given(
     st.lists(
-        st.sampled_from([TOKENS.index(each) for each in ("1", "2", "ab", "a", "<user>")] * 9 + [EOS]), max_size=40
+        st.sampled_from([TOKENS.index(token) for token in ("1", "2", "ab", "a", "<user>")] * 9 + [EOS]), max_size=40
     ),
     st.lists(st.sampled_from(["12a", "b1", "<user>2", "2222"]), max_size=2),
     st.integers(1, 45),

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,54 +11,70 @@ from torch import Tensor
 
 from rollgrove.errors import RunError
 
-# cuBLAS may choose another algorithm under capture, which rounds differently.
+logger = logging.getLogger(__name__)
+
+# The allowed difference between a graph and an eager step. During capture, cuBLAS may choose another algorithm, which
+# rounds differently.
 _TOLERANCE = 0.05
 
 
 class StepOutput(NamedTuple):
+    """The results of one decode step."""
+
     hidden: Tensor
-    """[rows, hidden size]"""
+    """[rows, hidden size]: the final hidden states."""
     tokens: Tensor
+    """[rows]: the sampled tokens."""
     logprobs: Tensor
+    """[rows]: their log-probs."""
 
 
 class DecodeGraphs:
+    """A cache of CUDA graphs that share one memory pool."""
+
     def __init__(self, state: Sequence[Tensor]) -> None:
-        """`state` has the buffers that a step changes. The KV cache is not among them: a repeated write is harmless."""
+        """Create an empty cache. `state` has the buffers that a step changes, which are restored after a capture.
+
+        The KV cache need not be among them, because writing the same KV twice is harmless.
+        """
         self._state = state
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(state[0].device)
 
     def run(self, key: Hashable, step: Callable[[], StepOutput], times: int) -> None:
-        """Make `times` steps. All calls with one `key` must pass a `step` that launches the same kernels."""
+        """Run `step` `times` times. All calls with the same `key` must pass a `step` that launches the same kernels."""
         if key not in self._graphs:
+            logger.debug("capturing the CUDA graph for %s", key)
             self._graphs[key] = self._capture(step)
         for _ in range(times):
             self._graphs[key].replay()
 
     def _capture(self, step: Callable[[], StepOutput]) -> torch.cuda.CUDAGraph:
         """Capture `step`, check one replay against the eager step, and leave the state as it was."""
-        before = [buffer.clone() for buffer in self._state]
+        saved_state = [buffer.clone() for buffer in self._state]
         expected = step()  # this also compiles the kernels, which can't happen during a capture
-        # The capture sees an empty batch. If the graph froze anything that it should read, the replay then differs.
+
+        # Capture with an empty batch. If the graph has made a constant of a value that it should read from a buffer,
+        # the replay on the real batch then differs from the eager step.
         for buffer in self._state:
             buffer.zero_()
         graph = torch.cuda.CUDAGraph()
-        # Thread-local, since a reward function may use the GPU from another thread meanwhile.
+        # The error mode is thread-local, since a reward function may use the GPU from another thread at the same time.
         with (
             _no_garbage_collection(),
             torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
         ):
             actual = step()
-        self._restore(before)
+
+        self._restore(saved_state)
         graph.replay()
-        agree = _agree(actual, expected)
-        self._restore(before)
-        if not agree:
+        outputs_agree = _agree(actual, expected)
+        self._restore(saved_state)
+        if not outputs_agree:
             raise RunError(
                 "a decode step gives other results as a CUDA graph than without one. This is a bug in rollgrove or in "
-                "the model's code. Please report it, and set rollout.cuda_graphs=false to go on."
+                "the model's code. Please report it, and set rollout.cuda_graphs=false to continue."
             )
         return graph
 
@@ -68,7 +85,7 @@ class DecodeGraphs:
 
 @contextlib.contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """A collection could destroy the graphs of an earlier run, and CUDA would then cancel the capture."""
+    """Disable garbage collection. It could destroy an earlier run's graphs, which makes CUDA cancel a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -79,9 +96,14 @@ def _no_garbage_collection() -> Iterator[None]:
 
 
 def _agree(actual: StepOutput, expected: StepOutput) -> bool:
-    """Rounding can change a drawn token, so the draws are compared only in rows with identical hidden states."""
-    errors = (actual.hidden.float() - expected.hidden.float()).norm(dim=1)
-    close = errors <= _TOLERANCE * expected.hidden.float().norm(dim=1)
-    same_draw = (actual.tokens == expected.tokens) & ((actual.logprobs - expected.logprobs).abs() <= _TOLERANCE)
-    has_diverged = ~expected.logprobs.isfinite()  # the engine reports that, with its real cause
-    return bool((has_diverged | (close & (same_draw | (errors > 0)))).all())
+    """Return whether a graph's replay matches the eager step in every row."""
+    hidden_errors = (actual.hidden.float() - expected.hidden.float()).norm(dim=1)
+    hidden_is_close = hidden_errors <= _TOLERANCE * expected.hidden.float().norm(dim=1)
+
+    same_sample = (actual.tokens == expected.tokens) & ((actual.logprobs - expected.logprobs).abs() <= _TOLERANCE)
+    # Rounding can change a sampled token, so the samples must match only in rows with identical hidden states.
+    sample_is_acceptable = same_sample | (hidden_errors > 0)
+
+    # Rows with non-finite log-probs pass here. The engine reports them, with their real cause.
+    has_diverged = ~expected.logprobs.isfinite()
+    return bool((has_diverged | (hidden_is_close & sample_is_acceptable)).all())

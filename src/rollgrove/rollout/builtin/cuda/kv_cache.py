@@ -18,11 +18,17 @@ from rollgrove.rollout.builtin.cuda.scheduler import Prefill
 
 
 class PagedKVCache:
-    """Its memory is freed with this object. Nothing else, and no CUDA graph, refers to it."""
+    """The keys and values of all layers. Each is [slots, KV heads, head size], where a slot holds one token.
+
+    The memory is freed when this object is dropped. Nothing else refers to it, not even a CUDA graph.
+    """
 
     def __init__(self, pages: int, shapes: Sequence[AttentionShape], dtype: torch.dtype, addresses: Tensor) -> None:
-        """It writes where its tensors are into `addresses`, which is [layers, 2] and outlives it."""
-        slots = (pages + 1) * PAGE_TOKENS  # with the padding page
+        """Allocate the cache, and write the address of each layer's keys and values into `addresses`, [layers, 2].
+
+        `addresses` outlives the cache. The kernels find the cache through it, so CUDA graphs work with a new cache too.
+        """
+        slots = (pages + 1) * PAGE_TOKENS  # one more page, for padding
         self.layers = [
             PagedLayerKV(
                 addresses.new_empty(slots, shape.key_heads, shape.key_size, dtype=dtype),
@@ -35,6 +41,7 @@ class PagedKVCache:
         addresses.copy_(upload(pointers, addresses.device))
 
     def copy_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """Copy the KV of each (source, target) pair of pages, in all layers."""
         sources, targets = upload(np.array(pairs, np.int64).T, self.layers[0].keys.device)
         for layer in self.layers:
             for states in (layer.keys, layer.values):
@@ -42,23 +49,25 @@ class PagedKVCache:
                 by_page.index_copy_(0, targets, by_page.index_select(0, sources))
 
 
-def _slots(prefill: Prefill) -> Indices:
+def _slot_mapping(prefill: Prefill) -> Indices:
+    """Return the cache slot of each token of the sequence, including the cached prefix, as [tokens]."""
     positions = np.arange(len(prefill.tokens))
-    return np.array(prefill.pages, np.int64)[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+    pages = np.array(prefill.pages, np.int64)[positions // PAGE_TOKENS]
+    return pages * PAGE_TOKENS + positions % PAGE_TOKENS
 
 
 class PrefillLayout:
-    """Attention for the new tokens of several sequences, end to end.
+    """The attention of one prefill pass, over the new tokens of several sequences that are packed into one row.
 
-    Each layer first writes all new keys, and then reads every sequence's keys from the cache. A sequence can therefore
-    use a prefix that another one computes in the same pass.
+    Each layer first writes all new KV to the cache, and then reads every sequence's KV from there. So a sequence can
+    use a prefix that another sequence computes in the same pass.
     """
 
     def __init__(self, cache: PagedKVCache, prefills: Sequence[Prefill], operators: Operators) -> None:
         self._layers = iter(cache.layers)
         self._operators = operators
         self._device = cache.layers[0].keys.device
-        self._slots = [_slots(prefill) for prefill in prefills]
+        self._slots = [_slot_mapping(prefill) for prefill in prefills]
         self._query_lengths = [len(prefill.tokens) - prefill.start for prefill in prefills]
         new_slots = [slots[prefill.start :] for slots, prefill in zip(self._slots, prefills, strict=True)]
         self._new_slots = upload(np.concatenate(new_slots), self._device)
@@ -72,10 +81,13 @@ class PrefillLayout:
         return [upload(slots, self._device) for slots in self._slots]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        """Run the next layer's attention. The tensors are [new tokens, heads, head size], and so is the result."""
         layer = next(self._layers)
         self._operators.write_kv(layer, self._new_slots, key, value)
         if FLASH_ATTENTION in self._operators.kernels and flash_attention.can_serve(query, value, options):
             return self._varlen(query, layer.keys, layer.values, options)
+
+        # Without FlashAttention, attend to one sequence at a time.
         sequences = zip(query.split(self._query_lengths), self._slots_on_device, strict=True)
         return torch.cat(
             [suffix_attention(queries, layer.keys[slots], layer.values[slots], options) for queries, slots in sequences]
@@ -83,20 +95,21 @@ class PrefillLayout:
 
 
 class DecodeLayout:
-    """Attention for one new token of each row. A row of length 0 is padding, or has finished."""
+    """The attention of one decode step, with one new token in each row. A padding or finished row has length 0."""
 
     def __init__(self, cache: PagedKVCache, page_table: Tensor, lengths: Tensor, operators: Operators) -> None:
-        """`page_table` is [rows, pages]. `lengths` is [rows], and includes the new token."""
+        """Create the layout. `page_table` is [rows, pages]. `lengths` is [rows], and includes the new token."""
         self._layers = iter(cache.layers)
         self._page_table = page_table
         self._lengths = lengths
         self._operators = operators
         positions = (lengths - 1).clamp(min=0)
         pages = page_table.gather(1, (positions // PAGE_TOKENS)[:, None])[:, 0]
-        # Slot 0 is in the padding page.
+        # slot = page * PAGE_TOKENS + offset in the page. Rows of length 0 write to slot 0, in the padding page.
         self._slots = torch.where(lengths > 0, torch.add(positions % PAGE_TOKENS, pages, alpha=PAGE_TOKENS), 0)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        """Run the next layer's attention. The tensors are [rows, heads, head size], and so is the result."""
         layer = next(self._layers)
         self._operators.write_kv(layer, self._slots, key, value)
         return self._operators.paged_attention(query, layer, self._page_table, self._lengths, options)

@@ -1,4 +1,4 @@
-"""The bookkeeping of the paged KV cache: which pages are free, shared, or cached for a later request. No tensors."""
+"""The allocator of the paged KV cache, with prefix caching. It is like vLLM's block pool, and uses no tensors."""
 
 import hashlib
 from collections import OrderedDict
@@ -8,11 +8,14 @@ from rollgrove.model.attention.prefix_tree import Indices
 from rollgrove.model.cuda.inputs import PAGE_TOKENS
 
 PADDING_PAGE = 0
-"""Never allocated. The rows that pad a batch write their keys here."""
+"""The page to which the padding rows of a batch write their KV. It is never allocated."""
 
 
 def page_hashes(tokens: Indices) -> list[bytes]:
-    """A hash for each full page of `tokens`. It covers all tokens up to the page's end, as the page's keys do."""
+    """Return a hash for each full page of `tokens`.
+
+    A hash covers all tokens from the start of the sequence to the end of the page, since the page's KV depends on them.
+    """
     digest = hashlib.blake2b(digest_size=16)
     hashes = []
     for stop in range(PAGE_TOKENS, len(tokens) + 1, PAGE_TOKENS):
@@ -22,25 +25,27 @@ def page_hashes(tokens: Indices) -> list[bytes]:
 
 
 class PagePool:
-    """Pages with reference counts, and a prefix cache over the full ones.
+    """Reference-counted pages with the ids 1 to `size`, and a prefix cache of the full ones.
 
-    A cached page that nobody uses counts as free. It keeps its contents until it is needed for something else.
+    A cached page that no sequence uses counts as free. It keeps its contents until it is allocated again.
     """
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._references = [0] * (size + 1)
+        self._ref_counts = [0] * (size + 1)
+        # The free pages that are not in the prefix cache.
         self._empty = list(range(size, PADDING_PAGE, -1))
+        # The free pages that are in the prefix cache, as an ordered set with the least recently used page first.
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._page_of_hash: dict[bytes, int] = {}
         self._hash_of_page: dict[int, bytes] = {}
 
     @property
-    def free(self) -> int:
+    def num_free(self) -> int:
         return len(self._empty) + len(self._evictable)
 
     def cached_prefix(self, hashes: Iterable[bytes]) -> list[int]:
-        """The pages of the longest prefix that is cached. Call `share` to keep them."""
+        """Return the pages of the longest cached prefix. They can be evicted until `share` is called on them."""
         pages = []
         for page_hash in hashes:
             if page_hash not in self._page_of_hash:
@@ -49,31 +54,35 @@ class PagePool:
         return pages
 
     def count_in_use(self, pages: Iterable[int]) -> int:
-        return sum(self._references[page] > 0 for page in pages)
+        """Return how many of `pages` are used by at least one sequence."""
+        return sum(self._ref_counts[page] > 0 for page in pages)
 
     def share(self, pages: Iterable[int]) -> None:
+        """Add a reference to each of these cached pages, which protects them from eviction."""
         for page in pages:
             self._evictable.pop(page, None)
-            self._references[page] += 1
+            self._ref_counts[page] += 1
 
     def allocate(self, count: int) -> list[int]:
-        """Take `count` free pages. Cached ones go last, the least recently used first."""
+        """Return `count` free pages. Use the empty ones first, and then evict the least recently used."""
         pages = []
         for _ in range(count):
             if self._empty:
                 page = self._empty.pop()
             else:
                 page, _ = self._evictable.popitem(last=False)
-                del self._page_of_hash[self._hash_of_page.pop(page)]
-            self._references[page] = 1
+                page_hash = self._hash_of_page.pop(page)
+                del self._page_of_hash[page_hash]
+            self._ref_counts[page] = 1
             pages.append(page)
         return pages
 
     def release(self, pages: Sequence[int]) -> None:
-        # From the end, so that a sequence's later pages are evicted first. They are useless without the earlier ones.
+        """Remove a reference from each page of a sequence. A page without references becomes free."""
+        # In reverse, so that the later pages are evicted first. They are useless without the earlier ones.
         for page in reversed(pages):
-            self._references[page] -= 1
-            if self._references[page]:
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page]:
                 continue
             if page in self._hash_of_page:
                 self._evictable[page] = None
@@ -81,14 +90,14 @@ class PagePool:
                 self._empty.append(page)
 
     def add_to_cache(self, hashes: Iterable[bytes], pages: Iterable[int]) -> None:
-        """Offer a sequence's full pages to other requests. They must never be written again."""
+        """Add a sequence's full pages to the prefix cache. They must never be written again."""
         for page_hash, page in zip(hashes, pages, strict=False):
             if page_hash not in self._page_of_hash:
                 self._page_of_hash[page_hash] = page
                 self._hash_of_page[page] = page_hash
 
     def clear_cache(self) -> None:
-        """Forget all prefixes. Pages that are in use stay with their sequences."""
+        """Empty the prefix cache. Pages that are in use stay with their sequences."""
         self._empty += self._evictable
         self._evictable.clear()
         self._page_of_hash.clear()

@@ -1,7 +1,10 @@
-"""Continuous batching over a paged KV cache: which samples run, which wait, and which are preempted. No tensors.
+"""Continuous batching over a paged KV cache: which sequences run, which wait, and which are preempted.
 
-A running sequence has the KV of all its tokens but the last, which the next decode step reads. So a new sample, a new
-turn and a preempted sample all start in the same way: prefill what the prefix cache lacks, then decode.
+The design is that of vLLM's scheduler, where a page is called a block. This module uses no tensors.
+
+A running sequence has the KV of all its tokens except the last, which is the input of the next decode step. So a new
+sample, a new turn and a preempted sample all start in the same way: prefill what is not in the prefix cache, then
+decode.
 """
 
 from collections import deque
@@ -18,38 +21,41 @@ from rollgrove.rollout.builtin.cuda.page_pool import PagePool, page_hashes
 from rollgrove.rollout.requests import RequestState, SampleState
 
 DECODE_STEPS = 16
-"""The most decode steps that the GPU makes between two visits of the host."""
+"""The largest number of decode steps that the GPU runs between two calls of the scheduler (multi-step scheduling)."""
 
 
 class Sequence:
-    """A sample with its pages."""
+    """A sample, together with the pages that hold its KV."""
 
     def __init__(self, sample: SampleState) -> None:
         request = sample.request_state.request
         self.sample = sample
         self.prompt = request.tokens
         self.generated = sample.trajectory.tokens
+        """The sample's own list of generated tokens, not a copy, so it grows as the sample does."""
         self.sampling = request.sampling
         self.seed = int(sample.rng.integers(2**63))
         self.pages: list[int] = []
+        """The page table: the ids of its pages, in token order. It is empty while the sequence waits."""
         self.has_current_kv = True
-        """False once the weights have changed under it. No other sequence may then get its pages."""
+        """False if the weights have changed while it ran. Its pages must then not enter the prefix cache."""
 
     def computed_tokens(self) -> Indices:
-        """The tokens whose KV it has while it runs."""
+        """Return the tokens whose KV is in the cache while the sequence runs, which are all but the last."""
         return np.array([*self.prompt, *self.generated][:-1], np.int64)
 
-    def pages_to_decode(self) -> int:
-        """How many pages it needs in all, for the next `DECODE_STEPS` steps."""
-        generated = min(len(self.generated) + DECODE_STEPS, self.sampling.max_new_tokens)
-        return pages_for(len(self.prompt) + generated - 1)
+    def pages_for_next_steps(self) -> int:
+        """Return the total number of pages that it needs to run the next `DECODE_STEPS` steps."""
+        num_generated = min(len(self.generated) + DECODE_STEPS, self.sampling.max_new_tokens)
+        return pages_for(len(self.prompt) + num_generated - 1)
 
-    def pages_at_limit(self) -> int:
+    def pages_at_max_length(self) -> int:
+        """Return the total number of pages that it needs if it generates `max_new_tokens` tokens."""
         return pages_for(len(self.prompt) + self.sampling.max_new_tokens - 1)
 
 
 class Prefill(NamedTuple):
-    """Compute the KV of `tokens[start:]`. That of the earlier tokens is already in `pages`."""
+    """An instruction to compute the KV of `tokens[start:]`. The KV of the earlier tokens is already in `pages`."""
 
     tokens: Indices
     start: int
@@ -58,126 +64,158 @@ class Prefill(NamedTuple):
 
 @dataclass
 class Schedule:
-    """What must happen before the running sequences can decode, in this order."""
+    """The work to do before the running sequences can decode: first the prefills, then the page copies."""
 
     prefills: list[Prefill] = field(default_factory=list)
-    """A prefill may read pages that an earlier one writes."""
+    """The prefills, in order. One may read pages that an earlier one writes."""
     page_copies: list[tuple[int, int]] = field(default_factory=list)
-    """Source and target. A prompt's last, partly filled page is copied, since each sample goes on writing to it."""
+    """(source, target) pairs. Samples can't share a prompt's last, partly filled page, since each one writes to it."""
 
 
 class Scheduler:
+    """The waiting queue and the running batch of one engine. It assigns the pages of the KV cache."""
+
     def __init__(self, pages: int, max_rows: int, lengths: LengthStatistics) -> None:
+        """Create a scheduler for a cache of `pages` pages, which runs at most `max_rows` sequences at once."""
         self.running: list[Sequence] = []
         self.has_cached_turns = False
+        """Whether the prefix cache has finished turns of episodes, which their next turns can reuse."""
         self._waiting: deque[Sequence] = deque()
         self._pool = PagePool(pages)
-        self._max_rows = max_rows
-        self._lengths = lengths
+        self._max_running = max_rows
+        self._length_statistics = lengths
 
     def add(self, request_states: Iterable[RequestState]) -> None:
+        """Queue the samples of new requests. High-priority requests and later turns of episodes go to the front."""
         for request_state in request_states:
-            sequences = map(Sequence, request_state.samples)
-            if request_state.request.high_priority or request_state.request.previous_turn_tokens:
+            request = request_state.request
+            sequences = [Sequence(sample) for sample in request_state.samples]
+            if request.high_priority or request.previous_turn_tokens:
                 self._waiting.extendleft(sequences)
             else:
                 self._waiting.extend(sequences)
 
     def schedule(self) -> Schedule:
-        """Give each running sequence the pages for its next steps, preempting if need be. Then admit waiting ones."""
+        """Allocate pages for the next steps of the running sequences. If none is preempted, admit waiting ones."""
         schedule = Schedule()
-        if not self._grow_running() and self._waiting:
-            self._admit(schedule)
+        has_preempted = self._allocate_for_running()
+        if self._waiting and not has_preempted:
+            self._admit_waiting(schedule)
         assert self.running, "the cache is too small for a single sequence"
         return schedule
 
     def remove_finished(self) -> None:
+        """Free the pages of the finished sequences. The pages of an episode's turn stay in the prefix cache."""
         for sequence in self.running:
             if sequence.sample.finished:
-                self._lengths.record(len(sequence.generated))
+                self._length_statistics.record(len(sequence.generated))
                 may_have_next_turn = sequence.sample.request_state.request.previous_turn_tokens is not None
                 self._release(sequence, keep_cached=may_have_next_turn)
-                self.has_cached_turns |= may_have_next_turn
+                if may_have_next_turn:
+                    self.has_cached_turns = True
         self.running = [sequence for sequence in self.running if not sequence.sample.finished]
 
     def weights_changed(self) -> None:
-        """Running sequences go on with the KV that they have. No other sequence gets any of it."""
+        """Clear the prefix cache. Running sequences continue with their old KV, but no other sequence reuses it."""
         self._pool.clear_cache()
         self.has_cached_turns = False
         for sequence in self.running:
             sequence.has_current_kv = False
 
     def restart(self, pages: int, max_rows: int) -> None:
-        """Preempt every sequence, and go on with an empty cache of this size."""
+        """Preempt every sequence, and continue with an empty cache of `pages` pages."""
         self._waiting.extendleft(reversed(self.running))
         self.running = []
         self.has_cached_turns = False
         self._pool = PagePool(pages)
-        self._max_rows = max_rows
+        self._max_running = max_rows
 
-    def _grow_running(self) -> bool:
-        """Return whether any sequence was preempted. Those with the fewest tokens go first: they lose the least."""
-        missing = {sequence: sequence.pages_to_decode() - len(sequence.pages) for sequence in self.running}
-        needed = sum(missing.values())
-        preempts = needed > self._pool.free
-        if preempts:
+    def _allocate_for_running(self) -> bool:
+        """Give each running sequence the pages for its next steps. Return whether any had to be preempted for that."""
+        missing_pages = {sequence: sequence.pages_for_next_steps() - len(sequence.pages) for sequence in self.running}
+        total_missing = sum(missing_pages.values())
+
+        must_preempt = total_missing > self._pool.num_free
+        if must_preempt:
+            # Preempt the sequences with the fewest generated tokens first, since they are the cheapest to recompute.
             self.running.sort(key=lambda sequence: -len(sequence.generated))
-        while needed > self._pool.free:
-            victim = self.running.pop()
-            needed -= missing.pop(victim)
-            self._release(victim, keep_cached=True)
-            self._waiting.appendleft(victim)
-        for sequence, count in missing.items():
+        while total_missing > self._pool.num_free:
+            preempted = self.running.pop()
+            total_missing -= missing_pages.pop(preempted)
+            self._release(preempted, keep_cached=True)
+            self._waiting.appendleft(preempted)
+
+        for sequence, count in missing_pages.items():
             if count:
                 sequence.pages += self._pool.allocate(count)
-        return preempts
+        return must_preempt
 
-    def _admit(self, schedule: Schedule) -> None:
-        """Admit in order, for as long as the cache is expected to hold all running sequences at their peak.
+    def _admit_waiting(self, schedule: Schedule) -> None:
+        """Admit waiting sequences in order, as long as the forecast peak of all running sequences fits in the cache.
 
         Reserving `max_new_tokens` for each would leave most of the cache empty, since most completions end earlier.
         """
-        generated, limits = _progress(self.running)
-        forecast = self._lengths.forecast(generated)
-        forecast.add(generated, limits)
-        most_growth = sum(sequence.pages_at_limit() - len(sequence.pages) for sequence in self.running)
-        last_pages: dict[bytes, int] = {}
-        while self._waiting and len(self.running) < self._max_rows:
+        num_generated, max_new_tokens = _generated_and_limits(self.running)
+        forecast = self._length_statistics.forecast(num_generated)
+        forecast.add(num_generated, max_new_tokens)
+        # "Growth" is the number of pages that the running sequences will need in addition to those that they have.
+        worst_case_growth = sum(sequence.pages_at_max_length() - len(sequence.pages) for sequence in self.running)
+        last_page_by_tokens: dict[bytes, int] = {}
+
+        while self._waiting and len(self.running) < self._max_running:
             sequence = self._waiting[0]
             tokens = sequence.computed_tokens()
             hashes = page_hashes(tokens)
-            cached = self._pool.cached_prefix(hashes)
-            cost = sequence.pages_to_decode() - self._pool.count_in_use(cached)
-            forecast.add(*_progress([sequence]))
-            most_growth += sequence.pages_at_limit() - sequence.pages_to_decode()
-            # Prompts are counted as if they stayed, which is safe: others are admitted as soon as they leave.
-            growth = min(most_growth, forecast.peak_growth() / PAGE_TOKENS)
-            if cost + growth > self._pool.free:
+            cached_pages = self._pool.cached_prefix(hashes)
+            num_pages = sequence.pages_for_next_steps()
+
+            # A cached page that no sequence uses counts as free, so only the pages that are in use cost nothing.
+            pages_needed_now = num_pages - self._pool.count_in_use(cached_pages)
+            forecast.add(*_generated_and_limits([sequence]))
+            worst_case_growth += sequence.pages_at_max_length() - num_pages
+            # The forecast doesn't count on the pages of prompts being freed. That is the safe side, and it costs
+            # little, because more sequences are admitted as soon as those pages are free.
+            expected_growth = min(worst_case_growth, forecast.peak_growth() / PAGE_TOKENS)
+            if pages_needed_now + expected_growth > self._pool.num_free:
                 return
+
             self.running.append(self._waiting.popleft())
-            self._pool.share(cached)
-            sequence.pages = cached + self._pool.allocate(sequence.pages_to_decode() - len(cached))
+            self._pool.share(cached_pages)
+            sequence.pages = cached_pages + self._pool.allocate(num_pages - len(cached_pages))
             sequence.has_current_kv = True
             self._pool.add_to_cache(hashes, sequence.pages)
-            start = len(cached) * PAGE_TOKENS
-            if start == len(tokens):
-                continue
-            last_page = sequence.pages[(len(tokens) - 1) // PAGE_TOKENS]
-            twins_page = last_pages.setdefault(tokens.tobytes(), last_page)
-            # A twin's full pages are usually cached, but one of them can have been evicted since it was admitted.
-            if twins_page == last_page or len(tokens) - start >= PAGE_TOKENS:
-                schedule.prefills.append(Prefill(tokens, start, sequence.pages))
-            else:
-                schedule.page_copies.append((twins_page, last_page))
+
+            num_cached_tokens = len(cached_pages) * PAGE_TOKENS
+            if num_cached_tokens < len(tokens):
+                _add_prefill_or_copy(schedule, Prefill(tokens, num_cached_tokens, sequence.pages), last_page_by_tokens)
 
     def _release(self, sequence: Sequence, keep_cached: bool) -> None:
+        """Free the sequence's pages. With `keep_cached`, its full pages stay in the prefix cache until evicted."""
         if keep_cached and sequence.has_current_kv:
             self._pool.add_to_cache(page_hashes(sequence.computed_tokens()), sequence.pages)
         self._pool.release(sequence.pages)
         sequence.pages = []
 
 
-def _progress(sequences: list[Sequence]) -> tuple[Indices, Indices]:
-    """The tokens that each has generated, and the most that it may."""
-    generated = np.array([len(sequence.generated) for sequence in sequences], np.int64)
-    return generated, np.array([sequence.sampling.max_new_tokens for sequence in sequences], np.int64)
+def _add_prefill_or_copy(schedule: Schedule, prefill: Prefill, last_page_by_tokens: dict[bytes, int]) -> None:
+    """Add `prefill` to the schedule, or a page copy if an identical sequence computes the only missing page.
+
+    `last_page_by_tokens` maps the tokens of each sequence that is already in this schedule to its last page.
+    """
+    tokens, start, pages = prefill
+    last_page = pages[(len(tokens) - 1) // PAGE_TOKENS]
+    source_page = last_page_by_tokens.setdefault(tokens.tobytes(), last_page)
+    is_duplicate = source_page != last_page
+    # The identical sequence's full pages are usually cached, but one may have been evicted since it was admitted.
+    lacks_only_last_page = len(tokens) - start < PAGE_TOKENS
+    if is_duplicate and lacks_only_last_page:
+        schedule.page_copies.append((source_page, last_page))
+    else:
+        schedule.prefills.append(prefill)
+
+
+def _generated_and_limits(sequences: list[Sequence]) -> tuple[Indices, Indices]:
+    """Return the number of generated tokens and the `max_new_tokens` of the sequences, each as [sequences]."""
+    num_generated = np.array([len(sequence.generated) for sequence in sequences], np.int64)
+    max_new_tokens = np.array([sequence.sampling.max_new_tokens for sequence in sequences], np.int64)
+    return num_generated, max_new_tokens
