@@ -1,5 +1,6 @@
 """Reinforcement learning for language models."""
 
+import logging
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +12,11 @@ if TYPE_CHECKING:
 
 __all__ = ["Config", "Evaluation", "InputError", "Interrupted", "Run", "RunError", "evaluate", "load_config", "train"]
 
-# Resolved on first use: `rollgrove --help` and the reward workers must start without torch.
-_HOMES = {
+# As in any library, log records go nowhere unless the calling program configures logging. See utils/logs.py.
+logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+# These names are imported on first use, because `rollgrove --help` and the reward workers must start without torch.
+_MODULE_OF_LAZY_NAME = {
     "Config": "config",
     "load_config": "config",
     "Run": "api",
@@ -25,9 +29,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("rollgrove")
-    if name not in _HOMES:
+    if name not in _MODULE_OF_LAZY_NAME:
         raise AttributeError(f"module 'rollgrove' has no attribute {name!r}")
-    return getattr(import_module(f"rollgrove.{_HOMES[name]}"), name)
+    return getattr(import_module(f"rollgrove.{_MODULE_OF_LAZY_NAME[name]}"), name)
 
 
 def __dir__() -> list[str]:

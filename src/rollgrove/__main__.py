@@ -1,3 +1,5 @@
+"""The entry point of `python -m rollgrove`."""
+
 from rollgrove.cli import main
 
 main()

@@ -1,26 +1,26 @@
-"""The ways in which a command ends early."""
+"""The exceptions that end a command early, with their exit statuses."""
 
 import signal
 
 
 class InputError(ValueError):
-    """The config, data, model or reward is wrong. The message names the cause and the cure. Exit status 2."""
+    """An error in the config, data, model or reward. The message names the cause and the fix. Exit status 2."""
 
 
 class RunError(RuntimeError):
-    """The run started, and can't go on. Exit status 1."""
+    """An error after the run has started, which keeps it from continuing. Exit status 1."""
 
 
 class Diverged(RunError):
-    """The weights themselves have gone bad, so they must not be saved."""
+    """Training has diverged: the weights themselves are bad, so they must not be saved."""
 
 
 class WorkerLost(RunError):
-    """Another process of the run died or froze. A new one can take its place."""
+    """A worker process or a server has died or frozen. A new one can replace it."""
 
 
 class RanksLost(RunError):
-    """The learner's state is gone with one of its ranks. The run can go on from its last checkpoint."""
+    """A rank of the learner was lost, and the learner's state with it. The run can restart from its last checkpoint."""
 
 
 class Interrupted(KeyboardInterrupt):

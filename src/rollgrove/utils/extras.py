@@ -1,4 +1,4 @@
-"""The optional packages."""
+"""Optional dependencies (pip extras): whether they are installed, and how to install them."""
 
 import importlib.metadata
 import importlib.util
@@ -16,30 +16,43 @@ MODULES = {
     "mlflow": "mlflow",
     "trackio": "trackio",
 }
-"""What each extra makes importable."""
+"""The module that each extra installs."""
 
 
 def is_installed(extra: str) -> bool:
-    # wandb leaves a folder of its name behind, which Python would take for a package without code.
+    # wandb writes its logs to a folder named `wandb`. Python finds that as a namespace package, which has no origin.
     spec = importlib.util.find_spec(MODULES[extra])
     return spec is not None and spec.origin is not None
 
 
 def require(extra: str, feature: str) -> None:
+    """Raise InputError if the extra is not installed. `feature` names what needs it, for the message."""
     if not is_installed(extra):
         raise InputError(f"{feature} needs the `{extra}` extra, which is not installed. Run: {install_command(extra)}")
 
 
 def install_command(extra: str) -> str:
-    """It names the packages themselves, which works wherever rollgrove came from."""
+    """Return a pip command that installs the extra.
+
+    It names the extra's packages, not `rollgrove[extra]`, so that it works however rollgrove itself was installed.
+    """
     core = requirements("rollgrove")
-    wanted = [f"{each.name}{each.specifier}" for each in requirements("rollgrove", extra) if each not in core]
-    return shlex.join(["pip", "install", *(wanted or [MODULES[extra]])])
+    packages = [
+        f"{requirement.name}{requirement.specifier}"
+        for requirement in requirements("rollgrove", extra)
+        if requirement not in core
+    ]
+    return shlex.join(["pip", "install", *(packages or [MODULES[extra]])])
 
 
 def requirements(package: str, extra: str = "") -> list[Requirement]:
+    """Return the requirements of a package on this platform, with those of `extra`. Empty if it is not installed."""
     try:
         declared = map(Requirement, importlib.metadata.requires(package) or ())
     except importlib.metadata.PackageNotFoundError:
         return []
-    return [each for each in declared if each.marker is None or each.marker.evaluate({"extra": extra})]
+    return [
+        requirement
+        for requirement in declared
+        if requirement.marker is None or requirement.marker.evaluate({"extra": extra})
+    ]

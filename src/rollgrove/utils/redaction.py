@@ -1,4 +1,4 @@
-"""Keeping passwords and keys out of what is saved or sent."""
+"""Hiding secrets, such as passwords and API keys, in everything that is saved, printed or sent to a tracker."""
 
 import contextlib
 import os
@@ -10,58 +10,87 @@ from rollgrove.errors import InputError, RunError
 
 HIDDEN = "<secret>"
 
-_CERTAIN = re.compile(
+# A setting with such a name is always a secret.
+_SECRET_NAME = re.compile(
     r"(?i)(?:^|[_.-])(?:(?:api|access|secret|private|auth)[_-]?key|(?:api|access|auth|bearer|hf|hub|write)[_-]?token"
     r"|client[_-]?secret|password|passwd|authorization)$"
 )
-# These may as well be a column's name or a game's solution, so the value has to look the part.
-_POSSIBLE = re.compile(r"(?i)(?:key|token|secret|credentials?)$")
-_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-][\w+/=.:-]{15,}")
-_KNOWN_FORM = re.compile(r"(?:hf_|sk-|ghp_|github_pat_)(?=.*[A-Z\d])[\w-]{30,}")
-_IN_URL = re.compile(r"(?i)(?<=://)[^/\s@'\"]+(?=@)|(?:(?<=key=)|(?<=token=))[\w.%+=-]{8,}")
+# A setting with such a name may also hold a column name or a game's solution. It is a secret only if its value looks
+# random: at least 16 characters, with both letters and digits.
+_POSSIBLE_SECRET_NAME = re.compile(r"(?i)(?:key|token|secret|credentials?)$")
+_RANDOM_LOOKING_VALUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-][\w+/=.:-]{15,}")
+# The tokens of Hugging Face, OpenAI and GitHub are secrets under any name.
+_KNOWN_TOKEN_FORMAT = re.compile(r"(?:hf_|sk-|ghp_|github_pat_)(?=.*[A-Z\d])[\w-]{30,}")
+# The `user:password` part of a URL, or the value of a query parameter that ends in `key` or `token`.
+_SECRET_IN_URL = re.compile(r"(?i)(?<=://)[^/\s@'\"]+(?=@)|(?:(?<=key=)|(?<=token=))[\w.%+=-]{8,}")
+_URL = re.compile(r"[\w+]+://\S+")
+# The part after "Bearer " or "user:", which a message may quote without that prefix.
+_SECRET_AFTER_PREFIX = re.compile(r"(?:^Bearer |^[^:]*:)(.+)")
+# A value that is only the marker, or a URL that contains it.
+_HIDDEN_VALUE = re.compile(rf"\s*(?:[\w+]+://\S*{HIDDEN}\S*|{HIDDEN})\s*")
 _PLACEHOLDERS = ("", "EMPTY", HIDDEN)
-# A shorter one would also be found in ordinary text.
-_SHORTEST_IN_TEXT = 8
+# Shorter secrets are not searched for in free text, because they would also match ordinary words.
+_MIN_LENGTH_IN_TEXT = 8
 
 
 def without_secrets(settings: Any, name: str = "") -> Any:
-    """Settings as JSON. It goes by their names and values alone, so the result is the same in any environment."""
+    """Return a copy of JSON-like settings in which each secret is replaced by `HIDDEN`. `name` is their key.
+
+    Only the settings' own names and values are used, so the result does not depend on environment variables.
+    """
     if isinstance(settings, dict):
         return {key: without_secrets(value, str(key)) for key, value in settings.items()}
     if isinstance(settings, list):
         return [without_secrets(value, name) for value in settings]
-    for secret in _secrets(settings, name):
+    for secret in _find_secrets(settings, name):
         settings = str(settings).replace(secret, HIDDEN)
     return settings
 
 
+def without_url_credentials(text: str) -> str:
+    """Return the text with the login and the keys of every URL in it replaced by `HIDDEN`."""
+    return _URL.sub(lambda url: _SECRET_IN_URL.sub(HIDDEN, url[0]), text)
+
+
 def lacks_secrets(settings: Any) -> bool:
-    """Whether `without_secrets` has taken some out. A prompt may speak of a <secret> too."""
-    if isinstance(settings, dict | list):
-        return any(map(lacks_secrets, settings.values() if isinstance(settings, dict) else settings))
-    return isinstance(settings, str) and bool(re.fullmatch(rf"\s*(?:[\w+]+://\S*{HIDDEN}\S*|{HIDDEN})\s*", settings))
+    """Return whether `without_secrets` has hidden a value in these settings.
+
+    The marker inside a longer text does not count, because a prompt may contain "<secret>" too.
+    """
+    if isinstance(settings, dict):
+        return any(map(lacks_secrets, settings.values()))
+    if isinstance(settings, list):
+        return any(map(lacks_secrets, settings))
+    return isinstance(settings, str) and bool(_HIDDEN_VALUE.fullmatch(settings))
 
 
 class Redactor:
-    """Takes the secrets of some settings, and those in the environment, out of any text that quotes them."""
+    """A function that hides known secrets in any text. It knows those in `settings` and in environment variables."""
 
     def __init__(self, settings: Any = None) -> None:
-        found = {*_secrets(settings), *_secrets(dict(os.environ))}
-        found |= {part for secret in found for part in re.findall(r"(?:^Bearer |^[^:]*:)(.+)", secret)}
-        self._secrets = sorted((each for each in found if len(each) >= _SHORTEST_IN_TEXT), key=len, reverse=True)
+        secrets = {*_find_secrets(settings), *_find_secrets(dict(os.environ))}
+        secrets |= {part for secret in secrets for part in _SECRET_AFTER_PREFIX.findall(secret)}
+        long_secrets = [secret for secret in secrets if len(secret) >= _MIN_LENGTH_IN_TEXT]
+        # The longest come first, because one secret may contain another.
+        self._secrets = sorted(long_secrets, key=len, reverse=True)
 
     def __call__(self, value: Any) -> Any:
+        """Return a copy of a string, or of nested dicts and lists, with the secrets replaced by `HIDDEN`."""
         if isinstance(value, dict):
-            return {key: self(inner) for key, inner in value.items()}
+            return {key: self(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self(inner) for inner in value]
-        for secret in self._secrets if isinstance(value, str) else ():
-            value = value.replace(secret, HIDDEN)
+            return [self(item) for item in value]
+        if isinstance(value, str):
+            for secret in self._secrets:
+                value = value.replace(secret, HIDDEN)
         return value
 
     @contextlib.contextmanager
-    def in_errors(self) -> Iterator[None]:
-        """Ours quote those of the user's code, and end up in the logs of jobs."""
+    def hide_in_errors(self) -> Iterator[None]:
+        """Hide the secrets in an InputError or RunError that the block raises.
+
+        These messages quote exceptions from the user's code, and often end up in the logs of cluster jobs.
+        """
         try:
             yield
         except (InputError, RunError) as error:
@@ -69,15 +98,25 @@ class Redactor:
             raise
 
 
-def _secrets(value: Any, name: str = "") -> Iterator[str]:
+def _find_secrets(value: Any, name: str = "") -> Iterator[str]:
+    """Yield the secrets in a setting whose key is `name`, searching nested dicts and lists."""
     if isinstance(value, dict):
-        for key, inner in value.items():
-            yield from _secrets(inner, key)
+        for key, item in value.items():
+            yield from _find_secrets(item, key)
     elif isinstance(value, list):
-        for inner in value:
-            yield from _secrets(inner, name)
-    elif type(value) in (str, int) and (text := str(value).strip()) not in _PLACEHOLDERS:
-        if _CERTAIN.search(name) or (_POSSIBLE.search(name) and _RANDOM.fullmatch(text)) or _KNOWN_FORM.fullmatch(text):
+        for item in value:
+            yield from _find_secrets(item, name)
+    elif type(value) in (str, int):  # Unlike `isinstance`, this excludes booleans.
+        text = str(value).strip()
+        if text in _PLACEHOLDERS:
+            return
+        if _is_secret(name, text):
             yield text
-        elif re.fullmatch(r"[\w+]+://\S+", text):
-            yield from _IN_URL.findall(text)
+        elif _URL.fullmatch(text):
+            yield from _SECRET_IN_URL.findall(text)
+
+
+def _is_secret(name: str, text: str) -> bool:
+    if _SECRET_NAME.search(name) or _KNOWN_TOKEN_FORMAT.fullmatch(text):
+        return True
+    return bool(_POSSIBLE_SECRET_NAME.search(name) and _RANDOM_LOOKING_VALUE.fullmatch(text))

@@ -1,11 +1,16 @@
-"""Programs that can't outlive the run, even if the run gets SIGKILL.
+"""Child programs, such as Ray and vLLM, that can't outlive the run, even if the run is killed with SIGKILL.
 
-Each runs under a warden, `python warden.py PARENT SCRATCH COMMAND...`, which waits for its parent to end or
-to close the pipe between them, then ends every process below it and removes the scratch folder.
+Each program runs under a supervisor process, which is this file run as a script:
+
+    python supervisor.py PARENT_PID SCRATCH_FOLDER COMMAND...
+
+The supervisor starts the command. It waits until the program exits, the parent exits, or the parent writes to or closes
+the pipe between them. Then it kills all its descendants. If the parent is gone, it also removes the scratch folder.
 """
 
 import contextlib
 import ctypes
+import logging
 import os
 import select
 import shutil
@@ -17,13 +22,24 @@ from pathlib import Path
 
 import psutil
 
-_GRACE_SECONDS = 2
+logger = logging.getLogger(__name__)
+
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+
+# The time that a program gets between SIGTERM and SIGKILL.
+_GRACE_SECONDS = 2
+_STOP_TIMEOUT_SECONDS = 60
+_POLL_SECONDS = 0.2
+# The Linux `prctl` option that makes orphaned descendants children of this process, so that it can still find them.
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 class ManagedProcess:
+    """A program that runs under a supervisor. Its output is appended to `log`, and `scratch` is removed at the end."""
+
     def __init__(self, command: Sequence[str], env: Mapping[str, str], log: Path, scratch: Path | None = None) -> None:
-        self.log, self._scratch = log, scratch
+        self.log = log
+        self._scratch = scratch
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as output:
             self._process = subprocess.Popen(
@@ -32,52 +48,80 @@ class ManagedProcess:
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
-                start_new_session=True,  # Ctrl-C is for the driver, which has a step to save
+                start_new_session=True,  # Ctrl-C must reach only the driver, which first saves its last step.
             )
+        # The arguments are not logged, because they may contain an API key.
+        logger.info("started %s under supervisor process %d, with output in %s", command[0], self._process.pid, log)
 
     @property
     def exit_status(self) -> int | None:
-        """The program's exit status, once it has ended."""
+        """The program's exit status, or None while it is running."""
         return self._process.poll()
 
     def log_tail(self, lines: int = 12) -> str:
+        """Return the last lines of the program's output, or an empty string if the log can't be read."""
         with contextlib.suppress(OSError):
             return "\n".join(line[:300] for line in self.log.read_text(errors="replace").splitlines()[-lines:])
         return ""
 
     def stop(self) -> None:
+        """Stop the program and all its descendants, and remove the scratch folder."""
         assert self._process.stdin is not None
-        with contextlib.suppress(OSError, ValueError):  # a byte, since a fork of ours may hold the pipe open
+        logger.info("stopping supervisor process %d", self._process.pid)
+        with contextlib.suppress(OSError, ValueError):
+            # Closing the pipe is not enough, because a fork of this process may keep it open.
             os.write(self._process.stdin.fileno(), b".")
             self._process.stdin.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):  # a process stuck in a driver can't be hurried
-            self._process.wait(60)
+        try:
+            status = self._process.wait(_STOP_TIMEOUT_SECONDS)
+        except subprocess.TimeoutExpired:  # A process that is stuck in a device driver can't be killed.
+            logger.info("supervisor process %d is still running after %d s", self._process.pid, _STOP_TIMEOUT_SECONDS)
+        else:
+            logger.info("supervisor process %d exited with status %d", self._process.pid, status)
         if self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
 
-def main(parent: int, scratch: str, command: list[str]) -> int:
+def supervise(parent_pid: int, scratch: str, command: list[str]) -> int:
+    """Run `command` as the module's docstring describes, and return its exit status."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(36, 1)  # PR_SET_CHILD_SUBREAPER: orphans stay below us
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    # A job scheduler may signal every process of the job. The supervisor must survive that, to clean up.
     for signum in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(signum, lambda *_: None)
+
     program = subprocess.Popen(command, stdin=subprocess.DEVNULL)
-    while program.poll() is None and os.getppid() == parent and not select.select([sys.stdin], [], [], 0.2)[0]:
-        pass
-    known = psutil.Process().children(recursive=True)
+    while program.poll() is None and os.getppid() == parent_pid:
+        stop_requested, _, _ = select.select([sys.stdin], [], [], _POLL_SECONDS)
+        if stop_requested:
+            break
+    _kill_descendants(program)
+
+    if scratch and os.getppid() != parent_pid:  # A living parent may still read the logs, and removes them itself.
+        shutil.rmtree(scratch, ignore_errors=True)
+    if program.returncode < 0:  # The program was killed by a signal. Report that as a shell does.
+        return 128 - program.returncode
+    return program.returncode
+
+
+def _kill_descendants(program: subprocess.Popen[bytes]) -> None:
+    """Ask `program` to exit, and then kill every descendant of this process until none is left."""
+    # They are listed first, because without a subreaper the program's children can't be found after it has exited.
+    known_descendants = psutil.Process().children(recursive=True)
     program.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
         program.wait(_GRACE_SECONDS)
-    while below := {*known, *psutil.Process().children(recursive=True)}:
-        for process in below:
+
+    while True:
+        descendants = {*known_descendants, *psutil.Process().children(recursive=True)}
+        if not descendants:
+            return
+        for process in descendants:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         program.wait()
-        known = psutil.wait_procs(below, timeout=1)[1]
-    if scratch and os.getppid() != parent:  # a living parent may want to read the log
-        shutil.rmtree(scratch, ignore_errors=True)
-    return program.returncode if program.returncode >= 0 else 128 - program.returncode
+        _, known_descendants = psutil.wait_procs(descendants, timeout=1)
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]), sys.argv[2], sys.argv[3:]))
+    sys.exit(supervise(parent_pid=int(sys.argv[1]), scratch=sys.argv[2], command=sys.argv[3:]))

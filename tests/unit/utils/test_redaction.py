@@ -4,7 +4,7 @@ from rollgrove.utils.redaction import HIDDEN, without_secrets
 
 
 @pytest.mark.parametrize(
-    ("name", "value", "kept"),
+    ("name", "value", "redacted"),
     [
         ("OPENAI_API_KEY", "x", HIDDEN),
         ("Authorization", "Bearer abc", HIDDEN),
@@ -21,5 +21,5 @@ from rollgrove.utils.redaction import HIDDEN, without_secrets
         ("system_prompt", "Write to http://me@example.org please", None),
     ],
 )
-def test_what_counts_as_a_secret(name, value, kept):
-    assert without_secrets({"kwargs": [{name: value}]}) == {"kwargs": [{name: kept or value}]}
+def test_what_counts_as_a_secret(name, value, redacted):
+    assert without_secrets({"kwargs": [{name: value}]}) == {"kwargs": [{name: redacted or value}]}
