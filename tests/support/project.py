@@ -28,9 +28,11 @@ class Project:
     path: Path
 
     def train(self, *overrides, **objects):
+        """Train in this process, with config.yaml."""
         return rollgrove.train("config.yaml", overrides, **objects)
 
     def command(self, *arguments, **options):
+        """Run the `rollgrove` command in a new process."""
         return subprocess.run(
             [sys.executable, "-m", "rollgrove", *arguments], capture_output=True, text=True, **options
         )
@@ -39,60 +41,71 @@ class Project:
         (self.path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
     def lines(self, name):
+        """Return the records of a JSONL file."""
         return [json.loads(line) for line in (self.path / name).read_text().splitlines()]
 
     def timeless_metrics(self, output):
-        lines = self.lines(f"{output}/metrics.jsonl")
-        return [{key: value for key, value in line.items() if not key.startswith("time/")} for line in lines]
+        """Return a run's metrics records without the timings, which differ from run to run."""
+        records = self.lines(f"{output}/metrics.jsonl")
+        return [{key: value for key, value in record.items() if not key.startswith("time/")} for record in records]
 
     def samples(self, output):
-        return [line for path in sorted(self.path.glob(f"{output}/rollouts/*")) for line in self.lines(path)]
+        """Return the logged training samples of all steps."""
+        return [sample for path in sorted(self.path.glob(f"{output}/rollouts/*")) for sample in self.lines(path)]
 
     def assert_each_visit_trained_once(self, output):
+        """Check that the run has trained exactly the prompt draws of its plan, in order."""
         config = rollgrove.load_config(f"{output}/config.yaml")
         plan = Plan(config, json.loads((self.path / output / "run.json").read_text())["plan"]["prompts"])
         steps = range(1, plan.steps + 1)
-        visits = [(line["step"], line["row_index"]) for line in self.samples(output) if line["sample"] == 0]
-        assert visits == [(step, visit.prompt_index) for step in steps for visit in plan.prompt_draws(step)]
-        assert [line["step"] for line in self.lines(f"{output}/metrics.jsonl") if line["step"]] == list(steps)
-        # The optimizer counts for itself.
-        assert set(self.saved(output, "step").tolist()) == {
-            sum(len(plan.split_into_updates(plan.prompt_draws(s))) for s in steps)
-        }
+
+        trained = [(sample["step"], sample["row_index"]) for sample in self.samples(output) if sample["sample"] == 0]
+        assert trained == [(step, draw.prompt_index) for step in steps for draw in plan.prompt_draws(step)]
+        assert [record["step"] for record in self.lines(f"{output}/metrics.jsonl") if record["step"]] == list(steps)
+
+        # The optimizer's own step counter is independent of the logs.
+        num_updates = sum(len(plan.split_into_updates(plan.prompt_draws(step))) for step in steps)
+        assert set(self.saved(output, "step").tolist()) == {num_updates}
 
     def saved(self, output, kind):
-        """Of the latest checkpoint, end to end."""
+        """Return the latest checkpoint's tensors whose names start with `kind/`, concatenated into one vector."""
         folder = max(self.path.glob(f"{output}/checkpoints/step-*"))
         tensors = {name: t for path in folder.glob("*.safetensors") for name, t in load_file(path).items()}
         return torch.cat([tensors[name].flatten() for name in sorted(tensors) if name.startswith(f"{kind}/")])
 
     def weights(self, output):
+        """Return the exported model's weights, concatenated into one vector."""
         tensors = load_file(self.path / output / "model" / "model.safetensors")
         return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
 
 
 def invoke(*arguments):
+    """Run the `rollgrove` command in this process."""
     return CliRunner().invoke(cli.app, arguments)
 
 
 def configure(project, *overrides):
+    """Write the overrides into the project's config.yaml."""
     config = rollgrove.load_config("config.yaml", overrides)
     (project.path / "config.yaml").write_text(dump_yaml(config.model_dump(mode="json")))
 
 
 def assert_same_run(project, output, unbroken="unbroken"):
+    """Check that a resumed run has the same weights, metrics and samples as one that was never interrupted."""
     assert torch.equal(project.weights(output), project.weights(unbroken))
     assert project.timeless_metrics(output) == project.timeless_metrics(unbroken)
     for kind in ("rollouts", "eval"):
-        ours, theirs = (
+        resumed_files, unbroken_files = (
             {p.name: p.read_text() for p in (project.path / run / kind).glob("*")} for run in (output, unbroken)
         )
-        assert ours == theirs
+        assert resumed_files == unbroken_files
     assert not list((project.path / output).rglob("*.scrap"))
 
 
 def signal_at(monkeypatch, owner, method, call, signum=signal.SIGTERM):
-    original, calls = getattr(owner, method), itertools.count(1)
+    """Send this process a signal at the start of call number `call` of the method."""
+    original = getattr(owner, method)
+    calls = itertools.count(1)
 
     def signalling(*arguments):
         if next(calls) == call:
@@ -104,6 +117,7 @@ def signal_at(monkeypatch, owner, method, call, signum=signal.SIGTERM):
 
 
 def skew_the_sampler(monkeypatch, by):
+    """Make the sampler report log-probs that are too low by `by` times the weight version."""
     append = requests.SampleState.append
     monkeypatch.setattr(
         requests.SampleState, "append", lambda self, token, p, version: append(self, token, p - by * version, version)

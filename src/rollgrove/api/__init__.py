@@ -1,4 +1,7 @@
-"""From a config to parts to the loop. This is the one place that picks back ends."""
+"""`rollgrove.train` and `rollgrove.evaluate`, which build a run's components from its config and run them.
+
+This is the only package that chooses back ends.
+"""
 
 from rollgrove.api.evaluating import Evaluation, evaluate
 from rollgrove.api.training import Run, train

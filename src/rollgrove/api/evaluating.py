@@ -1,5 +1,6 @@
-"""`rollgrove.evaluate`."""
+"""`rollgrove.evaluate`: score a model, a checkpoint or the result of a run, on one device."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from rollgrove.api.local_model import build_sampler_context, device_context, load_model
 from rollgrove.checkpoint.state import read_weights_into
-from rollgrove.config import ConfigSource, Overrides, load_config
+from rollgrove.config import Config, ConfigSource, Overrides, load_config
 from rollgrove.config.load import load_for_evaluation
 from rollgrove.episodes.runner import run_episodes
 from rollgrove.errors import InputError
@@ -23,20 +24,31 @@ from rollgrove.preflight.inputs import load_inputs
 from rollgrove.preflight.user_objects import DataArgument, FunctionArgument, PathLike, UserObjects, collect_user_objects
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rollout.builtin.sampler import BuiltinSampler
-from rollgrove.runs.evaluations import config_for, evaluation_folder, find_trained_weights, write_evaluation
+from rollgrove.runs.evaluations import (
+    TrainedWeights,
+    config_for,
+    evaluation_folder,
+    find_trained_weights,
+    write_evaluation,
+)
 from rollgrove.runs.folder import RunFolder
 from rollgrove.types import Group, Metrics
+from rollgrove.utils.logs import hide_secrets_in_logs, log_phase
 from rollgrove.utils.redaction import Redactor
 from rollgrove.utils.runtime import Runtime
 from rollgrove.utils.text import print_text
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The result of `evaluate`."""
+
     path: Path
     """The folder with the scores and all samples."""
     scores: dict[str, Any]
-    """What training logs under `eval/`, without that prefix."""
+    """The metrics that training logs under `eval/`, without that prefix."""
 
 
 def evaluate(
@@ -50,66 +62,114 @@ def evaluate(
     model: PreTrainedModel | PathLike | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
 ) -> Evaluation:
-    """Score a model on `data.eval`, as training does.
+    """Evaluate a model on `data.eval`, in the same way as training does.
 
-    The arguments are those of `train`, except that `data` replaces `data.eval`. For a run folder or a Run, the model
-    is the run's result, or its latest checkpoint if it is unfinished. A checkpoint's folder can be named too.
+    The arguments are those of `train`, except that `data` replaces `data.eval`. If `config` is a run folder or a Run,
+    the model is that run's result, or its latest checkpoint if the run is unfinished. `config` can also be the folder
+    of a checkpoint or of a model.
     """
     user_objects = collect_user_objects(model, tokenizer, {"data.eval": data}, reward, None, tools, environment)
     return evaluate_with_objects(config, overrides, user_objects)
 
 
 def evaluate_with_objects(config: ConfigSource | None, overrides: Overrides, user_objects: UserObjects) -> Evaluation:
-    path = Path(config) if isinstance(config, str | os.PathLike) else None
+    """Evaluate with Python objects that have already been collected. The TRL front end calls this."""
+    target = _resolve_target(config, overrides, user_objects)
+    redactor = Redactor(target.config.flat())
+    with hide_secrets_in_logs(redactor):
+        metrics, groups = _run_evaluation(target, user_objects, redactor)
+
+    scores = {key.removeprefix("eval/"): value for key, value in metrics.items()}
+    step = target.trained_weights.step if target.trained_weights else None
+    write_evaluation(target.output, target.config, step, scores, groups)
+    print_text(describe_scores(scores))
+    return Evaluation(target.output, scores)
+
+
+@dataclass(frozen=True)
+class _EvaluationTarget:
+    """The weights to evaluate, the settings to use, and the folder for the results."""
+
+    config: Config
+    trained_weights: TrainedWeights | None
+    """The weights from a run folder. None if the model is just `model.path`."""
+    output: Path
+    notices: list[str]
+
+
+def _resolve_target(source: ConfigSource | None, overrides: Overrides, user_objects: UserObjects) -> _EvaluationTarget:
+    """Work out what to evaluate. `source` is a config, or the folder of a run, a checkpoint or a model."""
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
     trained = find_trained_weights(path) if path else None
-    run = trained.run.path if trained else None
-    source = run or ({} if config is None else config)
-    if path and not run and os.path.isfile(path / "config.json"):  # noqa: PTH113 (it never raises)
-        source = {"model": {"path": config}}
-    resolved, changed, notices = load_for_evaluation(source, overrides, user_objects.overrides)
-    if "model.path" in changed:
+    run_path = trained.run.path if trained else None
+    if run_path:
+        source = run_path
+    elif path and os.path.isfile(path / "config.json"):  # noqa: PTH113 (unlike Path.is_file, it never raises)
+        source = {"model": {"path": source}}
+    elif source is None:
+        source = {}
+    config, changed_keys, notices = load_for_evaluation(source, overrides, user_objects.overrides)
+
+    if "model.path" in changed_keys:
         if trained and trained.is_chosen:
             raise InputError(f"{path} is a checkpoint, and another model is given too. Score one of them.")
         trained = None
     elif trained:
-        resolved = config_for(trained, resolved)
+        config = config_for(trained, config)
         if trained.checkpoint and not trained.is_chosen:
             notices.append(f"the run is unfinished, so this is its checkpoint of step {trained.step}.")
-    elif resolved.output and RunFolder(Path(resolved.output)).has_run:
-        notices.append(f"this is the model before training. For the trained one: rollgrove eval {resolved.output}")
-    checkpoint = trained.checkpoint if trained else None
-    if keys := resolved.changed("train.workers", "rollout.workers", "rollout.engine", "cluster.address"):
-        notices.append(f"{keys}: no effect here. This command uses one device, and the built-in sampler.")
-    if (lora := resolved.model.lora) and not (checkpoint or lora.adapter or lora.quantize):
-        resolved = load_config(resolved, {"model.lora": None})  # a new adapter changes nothing
-    output = evaluation_folder(run, resolved.output if "output" in changed else None)
+    elif config.output and RunFolder(Path(config.output)).has_run:
+        notices.append(f"this is the model before training. For the trained one: rollgrove eval {config.output}")
 
-    inputs = load_inputs(resolved, user_objects, training=False)
-    memory = inputs.estimate_memory(0, 0)
-    budgets, runtime = fit_budgets(resolved, memory, inputs.hardware), Runtime()
-    print_text(describe_evaluation(inputs, memory, budgets, output, notices) + "\n")
+    ignored_keys = config.changed("train.workers", "rollout.workers", "rollout.engine", "cluster.address")
+    if ignored_keys:
+        notices.append(f"{ignored_keys}: no effect here. This command uses one device, and the built-in sampler.")
 
-    async def main(console: Console) -> tuple[Metrics, list[Group]]:
-        async with Scorer(inputs.rewards, inputs.extractor, resolved.reward) as scorer:
+    lora = config.model.lora
+    has_checkpoint = trained is not None and trained.checkpoint is not None
+    if lora and not (has_checkpoint or lora.adapter or lora.quantize):
+        config = load_config(config, {"model.lora": None})  # An untrained adapter does not change the model's output.
+
+    output = evaluation_folder(run_path, config.output if "output" in changed_keys else None)
+    return _EvaluationTarget(config, trained, output, notices)
+
+
+def _run_evaluation(
+    target: _EvaluationTarget, user_objects: UserObjects, redactor: Redactor
+) -> tuple[Metrics, list[Group]]:
+    """Check the inputs, print the plan, load the model, and sample and score the eval sets."""
+    config = target.config
+    checkpoint = target.trained_weights.checkpoint if target.trained_weights else None
+    with log_phase(logger, "preflight checks"):
+        inputs = load_inputs(config, user_objects, training=False)
+        memory = inputs.estimate_memory(0, 0)
+        budgets = fit_budgets(config, memory, inputs.hardware)
+    print_text(describe_evaluation(inputs, memory, budgets, target.output, target.notices) + "\n")
+    runtime = Runtime()
+
+    async def load_sampler(console: Console) -> BuiltinSampler:
+        initial_model, fallbacks = await runtime.compute(load_model, inputs, memory, console, here=True)
+        for fallback in fallbacks:
+            console.warn(fallback)
+        policy = initial_model.capabilities.policy(initial_model.model, inputs.hardware.dtype)
+        sampler_context = build_sampler_context(inputs, memory, budgets, console.warn)
+        sampler = BuiltinSampler(policy, sampler_context, runtime.compute)
+        if checkpoint:
+            await runtime.compute(read_weights_into, checkpoint.path, initial_model.model)
+        return sampler
+
+    async def sample_and_score(console: Console) -> tuple[Metrics, list[Group]]:
+        async with Scorer(inputs.rewards, inputs.extractor, config.reward) as scorer:
             console.phase("loading the model")
-            start, fallbacks = await runtime.compute(load_model, inputs, memory, console, here=True)
-            for fallback in fallbacks:
-                console.warn(fallback)
-            policy = start.capabilities.policy(start.model, inputs.hardware.dtype)
-            sampler = BuiltinSampler(
-                policy, build_sampler_context(inputs, memory, budgets, console.warn), runtime.compute
-            )
-            if checkpoint:
-                await runtime.compute(read_weights_into, checkpoint.path, start.model)
-            console.phase("evaluating", tokens=lambda: sampler.tokens_generated)
-            player = partial(run_episodes, sampler.generate, inputs.episodes)
-            metrics, groups = await Evaluator(resolved, inputs.eval_datasets, player, scorer).run()
+            with log_phase(logger, "loading the model"):
+                sampler = await load_sampler(console)
+
+            console.phase("evaluating", count_tokens=lambda: sampler.tokens_generated)
+            rollout = partial(run_episodes, sampler.generate, inputs.episodes)
+            with log_phase(logger, "evaluation"):
+                metrics, groups = await Evaluator(config, inputs.eval_datasets, rollout, scorer).run()
             await user_objects.callback.on_evaluate(metrics, groups)
             return metrics, groups
 
-    with Redactor(resolved.flat()).in_errors(), device_context(inputs.hardware.device, budgets), Console(0) as console:
-        metrics, groups = runtime.run(main(console))
-    scores = {key.removeprefix("eval/"): value for key, value in metrics.items()}
-    write_evaluation(output, resolved, trained.step if trained else None, scores, groups)
-    print_text(describe_scores(scores))
-    return Evaluation(output, scores)
+    with redactor.hide_in_errors(), device_context(inputs.hardware.device, budgets), Console(total_steps=0) as console:
+        return runtime.run(sample_and_score(console))

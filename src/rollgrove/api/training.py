@@ -1,5 +1,7 @@
-"""`rollgrove.train`."""
+"""`rollgrove.train`: check the inputs, lock the run folder, build the components, and run the training loop."""
 
+import logging
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,21 +27,25 @@ from rollgrove.preflight.describe import describe_training, training_lines
 from rollgrove.preflight.user_objects import DataArgument, FunctionArgument, PathLike, UserObjects, collect_user_objects
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rewards.ttrl import TtrlScorer
-from rollgrove.runs.folder import RunFolder
+from rollgrove.runs.folder import Checkpoint, RunFolder
+from rollgrove.utils.logs import LogFile, log_phase, log_to_file
 from rollgrove.utils.redaction import Redactor
 from rollgrove.utils.runtime import Runtime
 from rollgrove.utils.text import pluralize, print_text
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run."""
+    """A finished run. It can be used wherever the path of its folder can."""
 
     path: Path
     config: Config
     summary: dict[str, Any]
+    """The content of summary.json."""
     metrics: list[dict[str, Any]]
-    """The lines of metrics.jsonl."""
+    """The records of metrics.jsonl, one for each step."""
 
     @property
     def model_path(self) -> Path:
@@ -47,7 +53,7 @@ class Run:
 
     @property
     def adapter_path(self) -> Path:
-        """Where a run with `model.lora` has its adapter."""
+        """The folder of the LoRA adapter. It exists only in a run with `model.lora`."""
         return RunFolder(self.path).adapter
 
     @property
@@ -75,95 +81,120 @@ def train(
     tokenizer: PreTrainedTokenizerBase | None = None,
     callback: MetricsCallback | None = None,
 ) -> Run:
-    """Train, or resume the run in the config's `output`.
+    """Train a model, or resume the run in the config's `output` folder. This blocks until the run ends.
 
-    `config` is a path, a recipe's name, a mapping or a Config, and `overrides` are as for `load_config`. The keywords
-    replace `data.train`, `data.eval`, `reward.functions`, `ttrl.extractor`, `episode.tools`, `episode.environment` and
-    `model.path`. A model object is converted to fp32 and trained in place, except under LoRA, which leaves it alone.
-    `callback` gets each step's metrics, and stops the run by returning True.
-    Raises InputError, RunError or Interrupted.
+    Args:
+        config: A YAML file, a run folder, a recipe's name, a mapping or a Config.
+        overrides: `key=value` strings, or a mapping from dotted keys to values, as for `load_config`.
+        data: Replaces `data.train`.
+        eval_data: Replaces `data.eval`.
+        reward: Replaces `reward.functions`.
+        extractor: Replaces `ttrl.extractor`.
+        tools: Replaces `episode.tools`.
+        environment: Replaces `episode.environment`.
+        model: Replaces `model.path`. A model object is converted to fp32 and trained in place. With LoRA, it is not
+            changed.
+        tokenizer: Replaces the tokenizer that is saved with the model.
+        callback: A function that gets each step's metrics. It stops the run by returning True.
+
+    Raises:
+        InputError: The config, data, model or reward is wrong.
+        RunError: The run started, but can't continue.
+        Interrupted: A signal stopped the run.
     """
-    user_objects = collect_user_objects(
-        model, tokenizer, {"data.train": data, "data.eval": eval_data}, reward, extractor, tools, environment
-    )
+    datasets = {"data.train": data, "data.eval": eval_data}
+    user_objects = collect_user_objects(model, tokenizer, datasets, reward, extractor, tools, environment)
     if callback is not None:
         user_objects.callback = FunctionCallback(callback)
-    return train_with_objects(
-        load_config({} if config is None else config, overrides, user_objects.overrides), user_objects
-    )
+    loaded_config = load_config({} if config is None else config, overrides, user_objects.overrides)
+    return train_with_objects(loaded_config, user_objects)
 
 
 def train_with_objects(config: Config, user_objects: UserObjects) -> Run:
-    with Redactor(config.flat()).in_errors():
-        return _run_training(run_preflight(config, user_objects), user_objects.callback)
+    """Train with a loaded config and the Python objects that it refers to. The verl and TRL front ends call this."""
+    redactor = Redactor(config.flat())
+    with redactor.hide_in_errors(), log_to_file(redactor) as log_file:
+        logger.info("the run starts in process %d", os.getpid())
+        with log_phase(logger, "preflight checks"):
+            preflight = run_preflight(config, user_objects)
+        print_text(describe_training(preflight) + "\n")
+        return _train_in_folder(preflight, user_objects.callback, log_file)
 
 
-def _run_training(preflight: PreflightResult, callback: TrainerCallback) -> Run:
-    print_text(describe_training(preflight) + "\n")
-    folder, runtime = preflight.folder, Runtime()
-    resolved = preflight.plan.config.model_copy(update={"output": str(folder.path)})
-    device = preflight.inputs.hardware.device
-    here = not preflight.placement.on_ray
+def _train_in_folder(preflight: PreflightResult, callback: TrainerCallback, log_file: LogFile) -> Run:
+    """Lock the run folder, start Ray if the run needs it, and train."""
+    folder = preflight.folder
+    config = preflight.plan.config.model_copy(update={"output": str(folder.path)})
     with (
         folder.locked(),
-        device_context(device, preflight.budgets, here=here),
+        device_context(preflight.inputs.hardware.device, preflight.budgets, here=not preflight.placement.on_ray),
         Console(preflight.plan.steps) as console,
     ):
-        # Another run may have used the folder between the plan and the lock.
-        folder.check(resolved, preflight.train_dataset.fingerprint)
+        # Another run may have used the folder between the preflight checks and the lock.
+        folder.check(config, preflight.train_dataset.fingerprint)
         if folder.latest_checkpoint() != preflight.checkpoint:
             raise InputError(f"output is {folder.path}, which another run has just written to. Run the command again.")
+        if folder.has_run:  # In a new folder, `RunLogger.begin` opens the file.
+            log_file.open(folder.logs)
+
         with open_ray_context(preflight, console) as ray_context:
-            run_logger = RunLogger(resolved, folder, console)
-            runtime.run(_train(RunBuilder(preflight, ray_context, runtime, console, run_logger), resolved, callback))
-        run_logger.show_result()
+            runtime = Runtime()
+            run_logger = RunLogger(config, folder, console, log_file)
+            builder = RunBuilder(preflight, ray_context, runtime, console, run_logger)
+            runtime.run(_train_with_restarts(builder, config, callback))
+
+        run_logger.print_summary()
         if preflight.checkpoint and preflight.checkpoint.step == preflight.plan.steps:
-            console.note("Nothing was trained now. To go on, lengthen the run; to start again, choose another output.")
-    return Run(folder.path, resolved, run_logger.summary, folder.history())
+            console.note(
+                "Nothing was trained, because this run had already finished. To continue it, raise train.steps or "
+                "train.epochs. To start again, choose another output."
+            )
+    return Run(folder.path, config, run_logger.summary, folder.history())
 
 
-async def _train(builder: RunBuilder, config: Config, callback: TrainerCallback) -> None:
-    """When a rank of the learner is lost, the run resumes from its checkpoint, as a new command would."""
-    inputs, losses = builder.preflight.inputs, list[str]()
+async def _train_with_restarts(builder: RunBuilder, config: Config, callback: TrainerCallback) -> None:
+    """Load the model and train. If a rank of the learner is lost, start new workers from the latest checkpoint."""
+    inputs = builder.preflight.inputs
+    max_restarts = config.cluster.max_restarts
+    restart_reasons: list[str] = []
     async with builder.run_logger, Scorer(inputs.rewards, inputs.extractor, config.reward) as scorer:
         builder.console.phase("loading the model")
-        await builder.runtime.compute(builder.load)
+        with log_phase(logger, "loading the model"):
+            await builder.runtime.compute(builder.load)
+
         while True:
             try:
-                return await _attempt(builder, config, scorer, callback, losses)
+                return await _train_from_latest_checkpoint(builder, config, scorer, callback, restart_reasons)
             except RanksLost as error:
-                builder.runtime.check_stop()  # a scheduler signals the workers too
-                if len(losses) == config.cluster.max_restarts:
+                # A job scheduler signals the workers too. If that is why they are gone, stop instead of restarting.
+                builder.runtime.check_stop()
+                if len(restart_reasons) == max_restarts:
                     raise RunError(
-                        f"{error}. The learner has had {pluralize(len(losses), 'restart')}, all that cluster.max_restarts "
-                        "allows. Remove the cause, and run the same command to resume."
+                        f"{error}. The learner has had {pluralize(len(restart_reasons), 'restart')}, all that "
+                        "cluster.max_restarts allows. Remove the cause, and run the same command to resume."
                     ) from None
-                losses.append(str(error))
+                restart_reasons.append(str(error))
+                logger.info("restarting the learner (restart %d of at most %d)", len(restart_reasons), max_restarts)
                 builder.console.phase("restarting the learner")
 
 
-async def _attempt(
-    builder: RunBuilder, config: Config, scorer: Scorer, callback: TrainerCallback, losses: Sequence[str]
+async def _train_from_latest_checkpoint(
+    builder: RunBuilder, config: Config, scorer: Scorer, callback: TrainerCallback, restart_reasons: Sequence[str]
 ) -> None:
-    preflight, runtime = builder.preflight, builder.runtime
-    folder, checkpoint = preflight.folder, preflight.folder.latest_checkpoint()
+    """Start the sampler and the learner, restore the latest checkpoint if there is one, and run the training loop."""
+    preflight = builder.preflight
+    runtime = builder.runtime
+    checkpoint = preflight.folder.latest_checkpoint()
     async with builder.open_components() as (sampler, learner):
         ttrl_scorer = TtrlScorer(scorer, config.rollout.samples_per_prompt) if config.ttrl else None
         if checkpoint:
-            await runtime.unless_stopped(learner.restore(checkpoint.path))
+            with log_phase(logger, f"restoring the checkpoint of step {checkpoint.step}"):
+                await runtime.unless_stopped(learner.restore(checkpoint.path))
             if ttrl_scorer:
                 ttrl_scorer.restore(checkpoint.state)
+
         runtime.defer_signals()
-        plan = preflight.as_json() | builder.capabilities.as_json() | {"in_words": training_lines(preflight)}
-        builder.run_logger.begin(plan, checkpoint)
-        for fallback in builder.unplanned_fallbacks:
-            builder.run_logger.warn_now("fallback", fallback)
-        if losses:
-            start = f"the checkpoint of step {checkpoint.step}" if checkpoint else "the beginning"
-            limit = config.cluster.max_restarts
-            builder.run_logger.worker_lost(
-                f"{losses[-1]}. The run goes on from {start} (restart {len(losses)} of at most {limit})."
-            )
+        _record_start(builder, checkpoint, restart_reasons)
         rollout_scheduler = RolloutScheduler(
             preflight.plan, preflight.train_dataset, sampler, preflight.inputs.episodes, scorer, ttrl_scorer
         )
@@ -177,10 +208,28 @@ async def _attempt(
             health=HealthMonitor(config, preflight.inputs.hardware.precision),
             run_logger=builder.run_logger,
             checkpoint_manager=CheckpointManager(
-                learner, rollout_scheduler.state, config, folder, builder.console, callback
+                learner, rollout_scheduler.state, config, preflight.folder, builder.console, callback
             ),
             console=builder.console,
             runtime=runtime,
             callback=callback,
         )
         await loop.run(checkpoint)
+
+
+def _record_start(builder: RunBuilder, checkpoint: Checkpoint | None, restart_reasons: Sequence[str]) -> None:
+    """Write the plan into the run folder, and warn about unexpected fallbacks and about a restart."""
+    preflight = builder.preflight
+    # The stored key "in_words" has the lines that `rollgrove plan` prints.
+    plan = preflight.as_json() | builder.capabilities.as_json() | {"in_words": training_lines(preflight)}
+    builder.run_logger.begin(plan, checkpoint)
+
+    for fallback in builder.unplanned_fallbacks:
+        builder.run_logger.warn_now("fallback", fallback)
+    if restart_reasons:
+        start = f"the checkpoint of step {checkpoint.step}" if checkpoint else "the beginning"
+        max_restarts = preflight.plan.config.cluster.max_restarts
+        builder.run_logger.worker_lost(
+            f"{restart_reasons[-1]}. The run goes on from {start} "
+            f"(restart {len(restart_reasons)} of at most {max_restarts})."
+        )

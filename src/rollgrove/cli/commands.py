@@ -1,7 +1,11 @@
-"""The `rollgrove` command. Heavy imports wait until the config has been read."""
+"""The `rollgrove` command and its subcommands.
+
+Slow imports, such as torch, are inside the functions, so that `--help` and errors in the config appear at once.
+"""
 
 import contextlib
 import json
+import logging
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +16,11 @@ import rollgrove
 from rollgrove import recipes
 from rollgrove.errors import InputError
 from rollgrove.utils.command_line import exit_status, import_trainer, output_to_stderr
+from rollgrove.utils.logs import hide_secrets_in_logs, log_phase, log_to_stderr
+from rollgrove.utils.redaction import Redactor
 from rollgrove.utils.text import print_text
+
+logger = logging.getLogger(__name__)
 
 app = typer.Typer(
     help="Reinforcement learning for language models.",
@@ -27,47 +35,70 @@ Source = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, a bu
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as rollout.max_new_tokens=256.")
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else on standard output.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the log on standard error.")]
 
 
 class _Command(TyperCommand):
+    """A command whose usage line shows each argument's `metavar` unchanged. typer would add its own brackets."""
+
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        """As they are spelled here. typer would add brackets of its own."""
-        return [*(str(each.metavar) for each in self.params if each.param_type_name == "argument"), "[OPTIONS]"]
+        arguments = [str(param.metavar) for param in self.params if param.param_type_name == "argument"]
+        return [*arguments, "[OPTIONS]"]
 
 
-class _WithOverrides(_Command):
+class _CommandWithOverrides(_Command):
+    """A command that explains the `key=value` syntax to a user who writes a setting as a flag, as in other trainers."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Other trainers take their settings as flags."""
-        own = {"--", *(flag for each in self.get_params(ctx) for flag in each.opts)}
-        if foreign := [flag for each in args if (flag := each.partition("=")[0]).startswith("--") and flag not in own]:
-            from rollgrove.config.messages import key_for
-
-            example = f"{key}=VALUE" if (key := key_for(foreign[0][2:])) else "train.lr=1e-5"
-            with exit_status():
-                raise InputError(f"{foreign[0]} is not an option. Write settings without dashes, as in {example}.")
+        known_flags = {"--", *(flag for param in self.get_params(ctx) for flag in param.opts)}
+        for argument in args:
+            flag = argument.partition("=")[0]
+            if flag.startswith("--") and flag not in known_flags:
+                with exit_status():
+                    raise _unknown_flag_error(flag)
         return super().parse_args(ctx, args)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+class _PassThroughCommand(TyperCommand):
+    """A command whose arguments, including `--`, belong to another program and are not parsed."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.args = args
+        return args
+
+
+def _unknown_flag_error(flag: str) -> InputError:
+    from rollgrove.config.messages import key_for
+
+    key = key_for(flag.removeprefix("--"))
+    example = f"{key}=VALUE" if key else "train.lr=1e-5"
+    return InputError(f"{flag} is not an option. Write settings without dashes, as in {example}.")
+
+
+def _show_log_if(verbose: bool) -> contextlib.AbstractContextManager[None]:
+    return log_to_stderr() if verbose else contextlib.nullcontext()
+
+
+def _show_version(requested: bool) -> None:
+    if requested:
         print_text(f"rollgrove {rollgrove.__version__}")
         raise typer.Exit
 
 
 @app.callback()
-def _options(
+def _global_options(
     _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
     pass
 
 
-@app.command(cls=_WithOverrides)
-def train(source: Source, overrides: Overrides = None) -> None:
-    """Train a model. The same command with the same output resumes."""
+@app.command(cls=_CommandWithOverrides)
+def train(source: Source, overrides: Overrides = None, verbose: Verbose = False) -> None:
+    """Train a model. To resume a run, repeat the command with the same output."""
     from rollgrove.config import load_config
 
-    with exit_status():
+    with exit_status(), _show_log_if(verbose):
         config = load_config(source, overrides or ())
         import_trainer()
         from rollgrove import api
@@ -75,23 +106,24 @@ def train(source: Source, overrides: Overrides = None) -> None:
         api.train(config)
 
 
-@app.command(cls=_WithOverrides)
-def plan(source: Source, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Check everything and say what would happen. Loads no weights."""
+@app.command(cls=_CommandWithOverrides)
+def plan(source: Source, overrides: Overrides = None, as_json: AsJson = False, verbose: Verbose = False) -> None:
+    """Check the config, data and rewards, and print the plan of the run. Loads no weights."""
     from rollgrove.config import load_config
 
-    with exit_status():
+    with exit_status(), _show_log_if(verbose):
         config = load_config(source, overrides or ())
         with output_to_stderr():
             import_trainer()
             from rollgrove.preflight.describe import plan_text
             from rollgrove.preflight.user_objects import UserObjects
 
-            text = plan_text(config, UserObjects(), as_json)
+            with hide_secrets_in_logs(Redactor(config.flat())), log_phase(logger, "preflight checks"):
+                text = plan_text(config, UserObjects(), as_json)
         print_text(text)
 
 
-@app.command("eval", cls=_WithOverrides)
+@app.command("eval", cls=_CommandWithOverrides)
 def evaluate(
     source: Annotated[
         str,
@@ -101,9 +133,10 @@ def evaluate(
     ],
     overrides: Overrides = None,
     as_json: AsJson = False,
+    verbose: Verbose = False,
 ) -> None:
-    """Score a model, or a run's result, on data.eval."""
-    with exit_status():
+    """Evaluate a model, or the result of a run, on data.eval."""
+    with exit_status(), _show_log_if(verbose):
         with output_to_stderr() if as_json else contextlib.nullcontext():
             import_trainer()
             from rollgrove import api
@@ -118,31 +151,25 @@ def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, finished or not.")],
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="Default: report.html, in the run's folder or for several runs here."),
+        typer.Option("--output", "-o", help="Default: report.html in the run's folder, or here for several runs."),
     ] = None,
 ) -> None:
-    """Show a run, or compare several, in one HTML file."""
+    """Write an HTML report of one run, or a comparison of several."""
     from rollgrove.monitor.report.page import write_report
     from rollgrove.runs.folder import RunFolder
 
     with exit_status():
-        runs = list(dict.fromkeys(runs))
-        output = output or RunFolder(runs[0] if len(runs) == 1 else Path()).report
+        runs = list(dict.fromkeys(runs))  # without duplicates
+        if output is None:
+            folder = runs[0] if len(runs) == 1 else Path()
+            output = RunFolder(folder).report
         write_report(runs, output)
         print_text(str(output.absolute()))
 
 
-class _Unparsed(TyperCommand):
-    """Its arguments are another program's, `--` included."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        ctx.args = args
-        return args
-
-
-@app.command(cls=_Unparsed)
+@app.command(cls=_PassThroughCommand)
 def verl(context: typer.Context) -> None:
-    """Run a launch script of verl or TTRL, as it is."""
+    """Run a launch script of verl or TTRL without changing it."""
     from rollgrove.compat.verl.script import main
 
     main(context.args)
@@ -152,8 +179,10 @@ def verl(context: typer.Context) -> None:
 def show_recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None) -> None:
     """List the built-in recipes, or print one to start from."""
     with exit_status():
-        listing = (f"{recipe:<18}{recipes.summary(recipe)}" for recipe in recipes.names())
-        print_text(recipes.read(name).rstrip() if name else "\n".join(listing))
+        if name:
+            print_text(recipes.read(name).rstrip())
+        else:
+            print_text("\n".join(f"{recipe:<18}{recipes.summary(recipe)}" for recipe in recipes.names()))
 
 
 @app.command()

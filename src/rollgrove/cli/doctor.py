@@ -1,13 +1,17 @@
-"""What a bug report should say about this machine, and the faults of a set-up that are known."""
+"""`rollgrove doctor`: a description of this machine for a bug report, and checks for known installation problems.
+
+The command must also work when torch or transformers can't be imported.
+"""
 
 import contextlib
 import os
 import platform
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib import import_module, metadata
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -16,114 +20,141 @@ from rollgrove.utils.redaction import Redactor
 from rollgrove.utils.text import LabelledLines, error_summary, format_bytes, format_labelled_lines, pluralize
 
 _LIBRARIES = ("rollgrove", "torch", "transformers", "peft", "accelerate", "datasets", "math-verify", "numpy")
-# They pin torch or transformers, or transformers imports them if they are there.
-_NEIGHBOURS = ("torchvision", "torchaudio", "vllm", "flash-attn", "trl", "verl")
-_VARIABLES = (
-    *("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "PYTORCH_CUDA_ALLOC_CONF", "NCCL_SOCKET_IFNAME", "HF_HUB_OFFLINE"),
-    *("WANDB_MODE", "SLURM_JOB_ID"),
+# Packages that rollgrove does not need but that can break it: they pin torch or transformers, or transformers imports
+# them if they are installed.
+_RELATED_PACKAGES = ("torchvision", "torchaudio", "vllm", "flash-attn", "trl", "verl")
+_PUBLIC_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "OMP_NUM_THREADS",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "NCCL_SOCKET_IFNAME",
+    "HF_HUB_OFFLINE",
+    "WANDB_MODE",
+    "SLURM_JOB_ID",
 )
-# Their values are secrets, or name someone's machines.
-_PRIVATE = (
-    *("HF_TOKEN", "HF_ENDPOINT", "HF_HOME", "WANDB_API_KEY", "VLLM_API_KEY", "RAY_ADDRESS", "RAY_AUTH_TOKEN"),
-    *("MLFLOW_TRACKING_URI", "HTTPS_PROXY", "PYTHONPATH"),
+# The values of these variables are not printed, because they are secrets or reveal private hosts and paths.
+_PRIVATE_VARIABLES = (
+    "HF_TOKEN",
+    "HF_ENDPOINT",
+    "HF_HOME",
+    "WANDB_API_KEY",
+    "VLLM_API_KEY",
+    "RAY_ADDRESS",
+    "RAY_AUTH_TOKEN",
+    "MLFLOW_TRACKING_URI",
+    "HTTPS_PROXY",
+    "PYTHONPATH",
 )
-_LEAST_DISK, _LEAST_SHARED_MEMORY = 5e9, 1e9
+_MIN_FREE_DISK_BYTES = 5e9
+_MIN_SHARED_MEMORY_BYTES = 1e9
+_FIRST_CAPABILITY_WITH_BF16 = 8
 
 
 def diagnosis() -> str:
-    devices, problems = _devices()
-    problems = [*_unmet_requirements(), *_failed_imports(), *problems, *_small_disks()]
-    variables = [f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ]
-    variables += [f"{name} is set" for name in _PRIVATE if name in os.environ]
+    """Return the text that `rollgrove doctor` prints. Secrets and the path of the home folder are hidden."""
+    device_lines, device_problems = _inspect_devices()
+    problems = [*_requirement_problems(), *_import_problems(), *device_problems, *_disk_problems()]
+
+    versions = [f"{name} {_version(name) or 'is missing'}" for name in _LIBRARIES]
+    related_versions = [f"{name} {_version(name)}" for name in _RELATED_PACKAGES if _version(name)]
+    variables = [f"{name}={os.environ[name]}" for name in _PUBLIC_VARIABLES if name in os.environ]
+    variables += [f"{name} is set" for name in _PRIVATE_VARIABLES if name in os.environ]
+
     lines = [
         ("system", f"{platform.platform()}; Python {platform.python_version()}"),
-        ("versions", ", ".join(f"{name} {_version(name) or 'is missing'}" for name in _LIBRARIES)),
-        (
-            "beside",
-            ", ".join(f"{name} {found}" for name in _NEIGHBOURS if (found := _version(name))) or "nothing known",
-        ),
-        *devices,
+        ("versions", ", ".join(versions)),
+        ("related", ", ".join(related_versions) or "no package that is known to conflict"),
+        *device_lines,
         ("disk", f"{format_bytes(shutil.disk_usage('.').free)} free in the working directory"),
-        *(("" if number else "extras", _extra(name)) for number, name in enumerate(extras.MODULES)),
-        ("set", ", ".join(variables) or "none of the variables that matter"),
-        *(("problem", problem) for problem in dict.fromkeys(problems or ["none found"])),
     ]
-    text = str(Redactor()(format_labelled_lines(lines, 10)))
+    for index, extra in enumerate(extras.MODULES):
+        label = "extras" if index == 0 else ""
+        lines.append((label, _describe_extra(extra)))
+    lines.append(("env", ", ".join(variables) or "no relevant environment variable is set"))
+    lines += [("problem", problem) for problem in dict.fromkeys(problems or ["none found"])]
+
+    text = str(Redactor()(format_labelled_lines(lines, indent=10)))
     return text.replace(f"{Path.home()}{os.sep}", f"~{os.sep}")
 
 
 def _version(package: str) -> str | None:
+    """Return the installed version of a package, or None if it is not installed."""
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
 
 
-def _extra(name: str) -> str:
-    if not extras.is_installed(name):
-        return f"{name}: not installed ({extras.install_command(name)})"
-    module = extras.MODULES[name]
-    return f"{name}: {module} {_version(module) or _version(f'{module}-skinny')}"
+def _describe_extra(extra: str) -> str:
+    if not extras.is_installed(extra):
+        return f"{extra}: not installed ({extras.install_command(extra)})"
+    module = extras.MODULES[extra]
+    version = _version(module) or _version(f"{module}-skinny")  # MLflow is also published as mlflow-skinny.
+    return f"{extra}: {module} {version}"
 
 
-def _unmet_requirements() -> Iterator[str]:
-    own = [("rollgrove", extra) for extra in ("", *filter(extras.is_installed, extras.MODULES))]
-    for package, extra in (*own, *((name, "") for name in (*_LIBRARIES[1:], *_NEIGHBOURS))):
-        for needed in extras.requirements(package, extra):
-            found, wish = _version(needed.name), f"{needed.name}{needed.specifier}"
-            if found is None and package == "rollgrove":
-                yield f"rollgrove needs {wish}, which is missing. Run: pip install '{wish}'"
-            elif found and not needed.specifier.contains(found, prereleases=True):
-                apart = f"Give {package} an environment of its own, or uninstall it."
-                cure = apart if package in _NEIGHBOURS else f"Run: pip install '{wish}'"
-                yield f"{package} needs {wish}, but {found} is installed. {cure}"
+def _requirement_problems() -> Iterator[str]:
+    """Yield the unmet requirements of rollgrove, of its installed extras, and of the libraries around it."""
+    packages = [("rollgrove", "")]
+    packages += [("rollgrove", extra) for extra in extras.MODULES if extras.is_installed(extra)]
+    packages += [(name, "") for name in (*_LIBRARIES, *_RELATED_PACKAGES) if name != "rollgrove"]
+
+    for package, extra in packages:
+        for requirement in extras.requirements(package, extra):
+            installed = _version(requirement.name)
+            required = f"{requirement.name}{requirement.specifier}"
+            if installed is None and package == "rollgrove":
+                yield f"rollgrove needs {required}, which is missing. Run: pip install '{required}'"
+            elif installed and not requirement.specifier.contains(installed, prereleases=True):
+                if package in _RELATED_PACKAGES:
+                    advice = f"Give {package} an environment of its own, or uninstall it."
+                else:
+                    advice = f"Run: pip install '{required}'"
+                yield f"{package} needs {required}, but {installed} is installed. {advice}"
 
 
-def _failed_imports() -> Iterator[str]:
+def _import_problems() -> Iterator[str]:
+    """Yield the first library that is installed but can't be imported. The later ones depend on the earlier ones."""
     for name in ("torch", "torchvision", "torchaudio", "transformers", "peft"):
         try:
-            import_module(name) if _version(name) else None
-        except Exception as error:  # a library that was built for another torch raises anything
-            cure = "transformers imports it, so uninstall it" if name in _NEIGHBOURS else "Install it again"
-            yield f"{name} can't be imported ({error_summary(error)}). {cure}."
+            if _version(name):
+                import_module(name)
+        except Exception as error:  # A library that was built for another version of torch can raise any exception.
+            advice = "transformers imports it, so uninstall it" if name in _RELATED_PACKAGES else "Install it again"
+            yield f"{name} can't be imported ({error_summary(error)}). {advice}."
             return
 
 
-def _devices() -> tuple[LabelledLines, list[str]]:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+def _inspect_devices() -> tuple[LabelledLines, list[str]]:
+    """Return the lines that describe the CPU, the memory and the GPUs, and the problems that were found with them."""
+    cores = _count_usable_cores()
     try:
         import torch
 
-        from rollgrove.model.hardware import free_host_memory, triton_unavailable_reason
+        from rollgrove.model.hardware import free_host_memory
 
         gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-    except Exception as error:  # a broken install is what this command is for
+    except Exception as error:  # The command exists to diagnose broken installations, so it must not fail here.
         return [("cpu", pluralize(cores, "core"))], [f"the devices can't be listed ({error_summary(error)})."]
-    threads, built, problems = torch.get_num_threads(), _kernels_build(), []
-    vectors, total = torch.backends.cpu.get_cpu_capability(), psutil.virtual_memory().total
-    triton = f", triton {_version('triton') or 'is missing'}"
+
+    threads = torch.get_num_threads()
+    has_cpu_kernels = _can_build_cpu_kernels()
+    instruction_set = torch.backends.cpu.get_cpu_capability()
+    kernel_status = "kernels built" if has_cpu_kernels else "kernels not built"
     lines = [
-        (
-            "cpu",
-            f"{pluralize(cores, 'core')}, {pluralize(threads, 'thread')}, {vectors}; kernels {'not ' * (not built)}built",
-        ),
-        ("memory", f"{format_bytes(free_host_memory())} of {format_bytes(total)} available"),
-        *(("gpu", f"{gpu.name}, {format_bytes(gpu.total_memory)}, capability {gpu.major}.{gpu.minor}") for gpu in gpus),
-        (
-            "cuda",
-            f"{torch.version.cuda}, {pluralize(len(gpus), 'GPU')}{triton}"
-            if torch.version.cuda
-            else "not in this torch",
-        ),
+        ("cpu", f"{pluralize(cores, 'core')}, {pluralize(threads, 'thread')}, {instruction_set}; {kernel_status}"),
+        ("memory", f"{format_bytes(free_host_memory())} of {format_bytes(psutil.virtual_memory().total)} available"),
     ]
-    if not gpus and Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
-        why = (
-            f"Its CUDA {torch.version.cuda} may be newer than the driver" if torch.version.cuda else "It is a CPU build"
-        )
-        problems.append(f"this machine has an NVIDIA driver, but torch sees no GPU. {why}: install another build.")
-    obstacles = {triton_unavailable_reason(gpu.name, has_bf16=gpu.major >= 8) for gpu in gpus} - {None}
-    problems += [f"the GPU kernels can't be used, which slows steps: {obstacle}." for obstacle in obstacles]
-    if not (built or gpus) and sys.platform == "linux":
+    for gpu in gpus:
+        lines.append(("gpu", f"{gpu.name}, {format_bytes(gpu.total_memory)}, capability {gpu.major}.{gpu.minor}"))
+    if torch.version.cuda:
+        triton_version = _version("triton") or "is missing"
+        lines.append(("cuda", f"{torch.version.cuda}, {pluralize(len(gpus), 'GPU')}, triton {triton_version}"))
+    else:
+        lines.append(("cuda", "not in this build of torch"))
+
+    problems = list(_gpu_problems(gpus, torch.version.cuda))
+    if not has_cpu_kernels and not gpus and sys.platform == "linux":
         problems.append("the CPU kernels can't be built, which slows steps. Install gcc, or set TMPDIR.")
     if threads > cores:
         problems.append(
@@ -132,19 +163,42 @@ def _devices() -> tuple[LabelledLines, list[str]]:
     return lines, problems
 
 
-def _kernels_build() -> bool:
-    with contextlib.suppress(Exception):  # it imports transformers, whose faults are named elsewhere
+def _gpu_problems(gpus: Sequence[Any], cuda_version: str | None) -> Iterator[str]:
+    """Yield the problems with the GPUs. `gpus` has the device properties of those that torch sees."""
+    from rollgrove.model.hardware import triton_unavailable_reason
+
+    has_driver = Path("/dev/nvidiactl").exists()
+    gpus_are_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+    if not gpus and has_driver and not gpus_are_hidden:
+        cause = f"Its CUDA {cuda_version} may be newer than the driver" if cuda_version else "It is a CPU build"
+        yield f"this machine has an NVIDIA driver, but torch sees no GPU. {cause}: install another build."
+
+    reasons = {triton_unavailable_reason(gpu.name, has_bf16=gpu.major >= _FIRST_CAPABILITY_WITH_BF16) for gpu in gpus}
+    for reason in reasons - {None}:
+        yield f"the GPU kernels can't be used, which slows steps: {reason}."
+
+
+def _count_usable_cores() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _can_build_cpu_kernels() -> bool:
+    with contextlib.suppress(Exception):  # This imports transformers, whose failure `_import_problems` reports.
         return import_module("rollgrove.model.cpu.kernels").library() is not None
     return False
 
 
-def _small_disks() -> Iterator[str]:
-    if shutil.disk_usage(".").free < _LEAST_DISK:
-        yield "the working directory's disk is nearly full, and a checkpoint takes 12 bytes a parameter. Set output."
-    shared = Path("/dev/shm")
-    if (
-        extras.is_installed("ray")
-        and shared.is_dir()
-        and (size := shutil.disk_usage(shared).total) < _LEAST_SHARED_MEMORY
-    ):
-        yield f"/dev/shm has {format_bytes(size)}, too little for several workers. In Docker, pass --shm-size=8g."
+def _disk_problems() -> Iterator[str]:
+    if shutil.disk_usage(".").free < _MIN_FREE_DISK_BYTES:
+        yield (
+            "the working directory's disk is nearly full, and a checkpoint takes 12 bytes per parameter. "
+            "Set output to a folder on another disk."
+        )
+
+    shared_memory = Path("/dev/shm")
+    if extras.is_installed("ray") and shared_memory.is_dir():
+        size = shutil.disk_usage(shared_memory).total
+        if size < _MIN_SHARED_MEMORY_BYTES:
+            yield f"/dev/shm has {format_bytes(size)}, too little for several workers. In Docker, pass --shm-size=8g."

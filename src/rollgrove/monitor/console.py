@@ -1,4 +1,4 @@
-"""What a run shows: live progress on a terminal, and one plain line a step anywhere else."""
+"""The console output of a run: one line for each step and, on a terminal, a live status line below them."""
 
 import sys
 import time
@@ -15,7 +15,12 @@ from rich.text import Text
 from rollgrove.types import Group
 from rollgrove.utils.text import escape_control_characters, excerpt, pluralize, print_text
 
-_BARS = "▁▂▃▄▅▆▇█"
+_SPARKLINE_BARS = "▁▂▃▄▅▆▇█"
+_SPARKLINE_STEPS = 24
+_STEPS_FOR_TIME_ESTIMATE = 10
+_MAX_EXAMPLES = 3
+_MAX_TURNS_IN_EXAMPLE = 5
+# The columns of a step's line: the label, the metric and its format. A column is shown if the step has the metric.
 _STEP_COLUMNS = (
     ("reward", "reward/mean", ".3f"),
     ("majority", "ttrl/majority_ratio", ".2f"),
@@ -35,15 +40,21 @@ _STEP_COLUMNS = (
 
 
 class Console:
-    def __init__(self, steps: int) -> None:
-        self._steps, self._step = steps, 0
-        self._phase, self._since = "starting", time.monotonic()
-        self._tokens: Callable[[], int] | None = None
-        self._rewards: deque[float] = deque(maxlen=24)
-        self._seconds: deque[float] = deque(maxlen=10)
+    """The console of a run with `total_steps` steps, or 0 for an evaluation. Entering it starts the status line."""
+
+    def __init__(self, total_steps: int) -> None:
+        self._total_steps = total_steps
+        self._current_step = 0
+        self._phase = "starting"
+        self._phase_start = time.monotonic()
+        self._count_phase_tokens: Callable[[], int] | None = None
+        self._recent_rewards: deque[float] = deque(maxlen=_SPARKLINE_STEPS)
+        self._recent_step_seconds: deque[float] = deque(maxlen=_STEPS_FOR_TIME_ESTIMATE)
+
         terminal = RichConsole(force_jupyter=False)
-        live = Live(console=terminal, get_renderable=self._status, transient=True, refresh_per_second=2)
-        self._live = live if terminal.is_terminal else None
+        self._live: Live | None = None
+        if terminal.is_terminal:
+            self._live = Live(console=terminal, get_renderable=self._status_line, transient=True, refresh_per_second=2)
 
     def __enter__(self) -> Self:
         if self._live:
@@ -54,76 +65,116 @@ class Console:
         if self._live:
             self._live.stop()
 
-    def phase(self, name: str, step: int | None = None, tokens: Callable[[], int] | None = None) -> None:
-        """`tokens` is a running total, whose rate is shown."""
-        start = tokens() if tokens else 0
-        self._tokens = (lambda: tokens() - start) if tokens else None
-        self._phase, self._step, self._since = name, self._step if step is None else step, time.monotonic()
+    def phase(self, name: str, step: int | None = None, count_tokens: Callable[[], int] | None = None) -> None:
+        """Show a new phase in the status line. `count_tokens` returns a running total, which is shown as tokens/s."""
+        if count_tokens:
+            tokens_at_start = count_tokens()
+            self._count_phase_tokens = lambda: count_tokens() - tokens_at_start
+        else:
+            self._count_phase_tokens = None
+        self._phase = name
+        self._phase_start = time.monotonic()
+        if step is not None:
+            self._current_step = step
 
-    def step(self, record: Mapping[str, Any]) -> None:
+    def print_step(self, record: Mapping[str, Any]) -> None:
+        """Print the line for a step's metrics record."""
         if record.get("reward/mean") is not None:
-            self._rewards.append(record["reward/mean"])
+            self._recent_rewards.append(record["reward/mean"])
         if "time/step" in record:
-            self._seconds.append(record["time/step"])
-        columns = [f"{label} {record[key]:{spec}}" for label, key, spec in _STEP_COLUMNS if record.get(key) is not None]
+            self._recent_step_seconds.append(record["time/step"])
+
+        width = len(str(self._total_steps))
+        columns = [f"step {record['step']:>{width}}/{self._total_steps}"]
+        for label, metric, number_format in _STEP_COLUMNS:
+            if record.get(metric) is not None:
+                columns.append(f"{label} {record[metric]:{number_format}}")
         if record.get("reward/failed"):
             columns.append(f"failed rewards {record['reward/failed']}")
-        self.note("  ".join([f"step {record['step']:>{len(str(self._steps))}}/{self._steps}", *columns]))
+        self.note("  ".join(columns))
 
     def note(self, text: str) -> None:
+        """Print text on standard output, above the status line."""
         if self._live:
             self._live.console.print(Text(escape_control_characters(text)), soft_wrap=True)
         else:
             print_text(text)
 
     def warn(self, message: str) -> None:
+        """Print a warning on standard error. On a terminal it is yellow, and appears above the status line."""
         if self._live and sys.stderr.isatty():
-            self._live.console.print(
-                Text(f"warning: {escape_control_characters(message)}", style="yellow"), soft_wrap=True
-            )
+            text = Text(f"warning: {escape_control_characters(message)}", style="yellow")
+            self._live.console.print(text, soft_wrap=True)
         else:
             print_text(f"warning: {message}", error=True)
 
-    def finish(
+    def print_summary(
         self,
         summary: Mapping[str, Any],
-        groups: Sequence[Group],
+        example_groups: Sequence[Group],
         warnings: Sequence[Mapping[str, Any]],
-        product: Path,
-        report: Path,
+        export_path: Path,
+        report_path: Path,
     ) -> None:
-        why = "a callback asked to stop" if (end := summary["stop_reason"]) == "callback" else f"{end} was reached"
-        lines = [f"\nFinished {pluralize(summary['steps'], 'step')} in {_clock(summary['seconds'])}: {why}."]
-        trained = summary["train_reward_before"], summary["train_reward_after"]
-        scored = summary["eval_reward_before"], summary["eval_reward_after"]
-        if None not in trained and summary["steps"] > 1:
-            lines.append("Training reward: {:.3f} in the first step, {:.3f} in the last".format(*trained))
-        if None not in scored:
-            lines.append("Evaluation reward: {:.3f} before, {:.3f} after".format(*scored))
-        for group in groups[:3]:
-            reward = "no reward" if group.rewards[0] is None else f"reward {group.rewards[0]:g}"
-            said = " -> ".join(excerpt(turn["content"], 140) for turn in group.trajectories[0].turns[:5])
-            more = " -> ..." * (len(group.trajectories[0].turns) > 5)
-            lines.append(f"  {excerpt(group.prompt.text, 70)} -> {said}{more} ({reward})")
+        """Print the result of a finished run: its rewards, a few samples, and where its files are."""
+        stop_reason = summary["stop_reason"]
+        explanation = "a callback asked to stop" if stop_reason == "callback" else f"{stop_reason} was reached"
+        duration = _format_duration(summary["seconds"])
+        lines = [f"\nFinished {pluralize(summary['steps'], 'step')} in {duration}: {explanation}."]
+
+        train_rewards = (summary["train_reward_before"], summary["train_reward_after"])
+        if None not in train_rewards and summary["steps"] > 1:
+            lines.append("Training reward: {:.3f} in the first step, {:.3f} in the last".format(*train_rewards))
+        eval_rewards = (summary["eval_reward_before"], summary["eval_reward_after"])
+        if None not in eval_rewards:
+            lines.append("Evaluation reward: {:.3f} before, {:.3f} after".format(*eval_rewards))
+
+        lines += [_format_example(group) for group in example_groups[:_MAX_EXAMPLES]]
         if warnings:
             kinds = ", ".join(dict.fromkeys(warning["kind"] for warning in warnings))
             lines.append(f"This run had {pluralize(len(warnings), 'warning')} ({kinds}): see warnings.jsonl.")
-        lines += [f"The report is {report}"] * report.exists()
-        self.note("\n".join([*lines, f"The {product.name} is in {product}"]))
+        if report_path.exists():
+            lines.append(f"The report is {report_path}")
+        lines.append(f"The {export_path.name} is in {export_path}")
+        self.note("\n".join(lines))
 
-    def _status(self) -> Text:
-        elapsed, rewards, seconds = time.monotonic() - self._since, list(self._rewards), list(self._seconds)
-        parts = [f"step {self._step}/{self._steps}"] * bool(self._steps) + [f"{self._phase} {elapsed:.0f} s"]
-        if tokens := self._tokens:
-            parts.append(f"{tokens() / max(elapsed, 0.1):,.0f} tokens/s")
+    def _status_line(self) -> Text:
+        # rich calls this on its own thread, so anything that the loop may change meanwhile is copied first.
+        rewards = list(self._recent_rewards)
+        step_seconds = list(self._recent_step_seconds)
+        count_phase_tokens = self._count_phase_tokens
+        phase_seconds = time.monotonic() - self._phase_start
+
+        parts = []
+        if self._total_steps:
+            parts.append(f"step {self._current_step}/{self._total_steps}")
+        parts.append(f"{self._phase} {phase_seconds:.0f} s")
+        if count_phase_tokens:
+            parts.append(f"{count_phase_tokens() / max(phase_seconds, 0.1):,.0f} tokens/s")
         if rewards:
-            low, span = min(rewards), (max(rewards) - min(rewards)) or 1
-            trend = "".join(_BARS[round((reward - low) / span * (len(_BARS) - 1))] for reward in rewards)
-            parts.append(f"reward {trend} {rewards[-1]:.2f}")
-        if seconds:
-            parts.append(f"{_clock((self._steps - self._step + 0.5) * sum(seconds) / len(seconds))} left")
+            parts.append(f"reward {_sparkline(rewards)} {rewards[-1]:.2f}")
+        if step_seconds:
+            steps_left = self._total_steps - self._current_step + 0.5  # The current step is assumed to be half done.
+            parts.append(f"{_format_duration(steps_left * sum(step_seconds) / len(step_seconds))} left")
         return Text(" · ".join(parts), style="bold cyan")
 
 
-def _clock(seconds: float) -> str:
+def _format_example(group: Group) -> str:
+    """Return one line with the group's prompt, the turns of its first trajectory, and that trajectory's reward."""
+    turns = group.trajectories[0].turns
+    transcript = " -> ".join(excerpt(turn["content"], 140) for turn in turns[:_MAX_TURNS_IN_EXAMPLE])
+    if len(turns) > _MAX_TURNS_IN_EXAMPLE:
+        transcript += " -> ..."
+    reward = "no reward" if group.rewards[0] is None else f"reward {group.rewards[0]:g}"
+    return f"  {excerpt(group.prompt.text, 70)} -> {transcript} ({reward})"
+
+
+def _sparkline(values: Sequence[float]) -> str:
+    lowest = min(values)
+    span = (max(values) - lowest) or 1
+    top_level = len(_SPARKLINE_BARS) - 1
+    return "".join(_SPARKLINE_BARS[round((value - lowest) / span * top_level)] for value in values)
+
+
+def _format_duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))

@@ -1,4 +1,4 @@
-"""How other code follows a run, and asks it to save, evaluate or stop."""
+"""Callbacks, through which other code follows a run and asks it to save, evaluate or stop."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -13,23 +13,31 @@ from rollgrove.utils.text import excerpt
 
 
 class TrainerCallback:
-    """This one does nothing. The loop awaits each method, so blocking work belongs in `on_callers_thread`."""
+    """The base class of callbacks. Its methods do nothing.
+
+    The methods run on the event loop, so a subclass must pass blocking work to `on_callers_thread`.
+    """
 
     how_to_resume: str | None = None
+    """The instruction that is printed after a failure, if the usual `rollgrove train RUN` would be wrong."""
 
-    async def on_train_begin(self, done: int, learner: WeightSource) -> None:
-        """Training goes on after step `done`. This comes again if the learner is restarted."""
+    async def on_train_begin(self, finished_steps: int, learner: WeightSource) -> None:
+        """Handle the start of training. This is called again after each restart of the learner."""
 
-    async def on_step_begin(self, step: int) -> None: ...
+    async def on_step_begin(self, step: int) -> None:
+        """Handle the start of a step. Steps are numbered from 1."""
 
-    async def on_step_end(self, record: Metrics, groups: Sequence[Group]) -> None: ...
+    async def on_step_end(self, record: Metrics, groups: Sequence[Group]) -> None:
+        """Handle the end of a step, after its weight sync and before its checkpoint and evaluation."""
 
-    async def on_save(self, checkpoint: Checkpoint) -> None: ...
+    async def on_save(self, checkpoint: Checkpoint) -> None:
+        """Handle a checkpoint that has just been written."""
 
-    async def on_evaluate(self, metrics: Metrics, groups: Sequence[Group]) -> None: ...
+    async def on_evaluate(self, metrics: Metrics, groups: Sequence[Group]) -> None:
+        """Handle the results of an evaluation."""
 
     async def on_log(self, record: Metrics) -> None:
-        """The step's line, as metrics.jsonl has it."""
+        """Handle the step's complete metrics record, as it is written to metrics.jsonl."""
 
     @property
     def should_save(self) -> bool:
@@ -49,26 +57,31 @@ MetricsCallback = Callable[[dict[str, Any]], Any]
 
 
 class FunctionCallback(TrainerCallback):
-    """The `callback` of `rollgrove.train`."""
+    """The adapter for the `callback` function of `rollgrove.train`, which gets each step's metrics record."""
 
     def __init__(self, callback: MetricsCallback) -> None:
         try:
             inspect.signature(callback).bind({})
-        except ValueError:  # a built-in function may not tell its parameters
+        except ValueError:  # Some built-in functions have no signature to inspect.
             pass
         except TypeError:
             raise InputError(
                 f"callback is {excerpt(callback)}, but should be a function of one argument, a step's metrics."
             ) from None
-        self._callback, self._stops = callback, False
+        self._callback = callback
+        self._stop_requested = False
 
     async def on_log(self, record: Metrics) -> None:
-        if record["step"]:
-            result = await on_callers_thread(self._callback, dict(record))
-            result = await result if inspect.isawaitable(result) else result
-            # Only True, also NumPy's or torch's: a callback that ends in file.write() means nothing by its result.
-            self._stops = (result.item() if getattr(result, "ndim", None) == 0 else result) is True
+        if not record["step"]:  # Step 0 is the evaluation before training.
+            return
+        result = await on_callers_thread(self._callback, dict(record))
+        if inspect.isawaitable(result):
+            result = await result
+        if getattr(result, "ndim", None) == 0:  # a NumPy or torch scalar
+            result = result.item()
+        # Other truthy values don't stop the run: `lambda record: file.write(...)` returns a number by accident.
+        self._stop_requested = result is True
 
     @property
     def should_stop(self) -> bool:
-        return self._stops
+        return self._stop_requested

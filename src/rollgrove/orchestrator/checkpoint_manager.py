@@ -1,5 +1,6 @@
-"""Which weights may be saved, and saving them."""
+"""Saving checkpoints and exporting the final model. Only weights that have passed the health checks are saved."""
 
+import logging
 import shlex
 import time
 from collections.abc import Callable, Mapping
@@ -12,61 +13,84 @@ from rollgrove.monitor.console import Console
 from rollgrove.orchestrator.callbacks import TrainerCallback
 from rollgrove.runs.folder import RunFolder
 from rollgrove.types import Learner, Metrics
+from rollgrove.utils.logs import log_phase
 from rollgrove.utils.redaction import without_secrets
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
 class CheckpointManager:
+    """The part of the loop that tracks whether the current weights may be saved, and saves them."""
+
     learner: Learner
-    state: Callable[[int], Mapping[str, Any]]
-    """What else has to be remembered after a step."""
+    get_loop_state: Callable[[int], Mapping[str, Any]]
+    """A function that returns what the checkpoint of a step stores in addition to the learner's state."""
     config: Config
     folder: RunFolder
     console: Console
     callback: TrainerCallback
 
-    _unsaved: tuple[int, Metrics] | None = None
-    """The last step that passed its checks, if no checkpoint has it and the learner has finished none since."""
-    _saved_at: float = field(default_factory=time.monotonic)
+    _unsaved_step: tuple[int, Metrics] | None = None
+    """The step that produced the current weights, and its metrics. None if it is already saved or is not checked."""
+    _last_save_time: float = field(default_factory=time.monotonic)
 
     @property
-    def seconds_unsaved(self) -> float:
-        return time.monotonic() - self._saved_at
+    def seconds_since_save(self) -> float:
+        return time.monotonic() - self._last_save_time
 
     def mark_weights_changed(self) -> None:
-        self._unsaved = None
+        """Record that the learner has new weights, which must not be saved until they are checked."""
+        self._unsaved_step = None
 
     def mark_step_checked(self, step: int, record: Metrics) -> None:
-        """The present weights, those of `step`, have passed their checks."""
-        self._unsaved = step, record
+        """Record that the current weights, the result of `step`, have passed the health checks."""
+        self._unsaved_step = (step, record)
 
     async def save(self) -> None:
-        if self._unsaved is not None:
-            (step, record), self._unsaved = self._unsaved, None
-            self.console.phase("saving")
-            state, keep = self.state(step), self.config.checkpoint.keep
-            await self.callback.on_save(await self.folder.save_checkpoint(step, record, state, self.learner.save, keep))
-            self._saved_at = time.monotonic()
+        """Save a checkpoint of the current weights. Do nothing if they are already saved or are not checked."""
+        if self._unsaved_step is None:
+            return
+        step, record = self._unsaved_step
+        self._unsaved_step = None
+
+        self.console.phase("saving")
+        with log_phase(logger, f"step {step}: saving"):
+            checkpoint = await self.folder.save_checkpoint(
+                step, record, self.get_loop_state(step), self.learner.save, self.config.checkpoint.keep
+            )
+            await self.callback.on_save(checkpoint)
+        self._last_save_time = time.monotonic()
 
     async def save_after_error(self, error: Exception) -> int:
-        """Keep the last finished step, if the weights are still its result and are sound. Returns the last saved."""
+        """Save the last finished step, if the learner still has exactly its weights and they have not diverged.
+
+        Return the step of the latest checkpoint, or 0 if there is none.
+        """
         if self.learner.is_intact and not isinstance(error, Diverged):
             try:
                 await self.save()
-            except RunError as failure:
-                self.console.warn(str(failure))
-        saved = self.folder.latest_checkpoint()
-        if saved and not isinstance(error, RanksLost):
-            self.console.note(f"Step {saved.step} is saved. To resume: {self._how_to_resume()}")
-        return saved.step if saved else 0
+            except RunError as save_error:
+                self.console.warn(str(save_error))
+
+        checkpoint = self.folder.latest_checkpoint()
+        if checkpoint is None:
+            return 0
+        if not isinstance(error, RanksLost):  # After a lost rank, the run restarts by itself.
+            self.console.note(f"Step {checkpoint.step} is saved. To resume: {self._how_to_resume()}")
+        return checkpoint.step
 
     async def export(self) -> None:
+        """Write the final model, the LoRA adapter, or both into the run folder."""
         self.console.phase("writing the model")
-        await self.folder.save_exports(self.learner.export_formats, self.learner.export)
+        with log_phase(logger, "export"):
+            await self.folder.save_exports(self.learner.export_formats, self.learner.export)
 
     def _how_to_resume(self) -> str:
         if self.callback.how_to_resume:
             return self.callback.how_to_resume
-        if FROM_PYTHON in str(settings := self.config.flat()) or without_secrets(settings) != settings:
+        # The saved config has neither Python objects nor secrets, so it can't resume a run that needs them.
+        settings = self.config.flat()
+        if FROM_PYTHON in str(settings) or without_secrets(settings) != settings:
             return f"start it in the same way, with output={self.folder.path}"
         return f"rollgrove train {shlex.quote(str(self.folder.path))}"

@@ -1,4 +1,4 @@
-"""Scores of a set of prompts, from several samples of each."""
+"""Evaluation metrics from several samples of each prompt: the mean reward, pass@k and maj@k."""
 
 import math
 import statistics
@@ -12,38 +12,59 @@ from rollgrove.types import Metrics
 
 @dataclass(frozen=True)
 class PromptResults:
-    """One prompt's samples. None stands where a sample could not be judged."""
+    """The results of one prompt's samples. Each sequence is [samples], with None for a sample that has no score."""
 
     rewards: Sequence[float | None]
-    passes: Sequence[bool | None] | None
+    is_correct: Sequence[bool | None] | None
+    """Whether each sample is correct. The whole field is None if the scores are not binary."""
     tally: VoteTally | None
+    """The samples' answers, for majority voting. None if there is no answer extractor, or only one sample."""
 
 
-def pass_at(k: int, passes: Sequence[bool | None]) -> float | None:
-    """The chance that k of the samples, drawn without replacement, include a right one. That is unbiased."""
-    judged = [passed for passed in passes if passed is not None]
-    return 1 - math.comb(judged.count(False), k) / math.comb(len(judged), k) if len(judged) >= k else None
+def pass_at(k: int, is_correct: Sequence[bool | None]) -> float | None:
+    """Return the unbiased estimate of pass@k, or None if fewer than k samples have a score.
+
+    This is the probability that k of the samples, drawn without replacement, include a correct one.
+    """
+    graded = [correct for correct in is_correct if correct is not None]
+    if len(graded) < k:
+        return None
+    return 1 - math.comb(graded.count(False), k) / math.comb(len(graded), k)
 
 
-def majority_at(k: int, passes: Sequence[bool | None], tally: VoteTally) -> float | None:
-    """How often a vote among k samples is right, over as many separate votes as the samples allow."""
-    voters = [voter for voter, failure in enumerate(tally.failures) if failure is None]
+def majority_at(k: int, is_correct: Sequence[bool | None], tally: VoteTally) -> float | None:
+    """Return maj@k: split the samples into disjoint sets of k, and average whether each set's majority is correct.
+
+    Samples on which the extractor failed don't vote. A set in which no sample has an answer counts as incorrect.
+    """
+    voters = [index for index, failure in enumerate(tally.failures) if failure is None]
     winners = [tally.winner(voters[start : start + k]) for start in range(0, len(voters) - k + 1, k)]
-    return mean([False if winner is None else passes[winner] for winner in winners])
+    return mean([False if winner is None else is_correct[winner] for winner in winners])
 
 
 def score_metrics(prompts: Sequence[PromptResults]) -> Metrics:
-    """Each prompt counts once, and so does it in the standard error: its samples are not independent."""
-    means = [value for prompt in prompts if (value := mean(prompt.rewards)) is not None]
-    metrics: Metrics = {
-        "reward": mean(means),
-        "reward_stderr": statistics.stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None,
-        "prompts": len(prompts),
-    }
-    samples = len(prompts[0].rewards)
-    sizes = sorted({samples, *(2**power for power in range(samples.bit_length()))})
-    if graded := [(prompt.passes, prompt.tally) for prompt in prompts if prompt.passes is not None]:
-        metrics |= {f"pass@{k}": mean([pass_at(k, passes) for passes, _ in graded]) for k in sizes}
-        if voted := [(passes, tally) for passes, tally in graded if tally is not None]:
-            metrics |= {f"maj@{k}": mean([majority_at(k, *each) for each in voted]) for k in sizes[1:]}
+    """Return the metrics of a set of prompts, each of which has the same weight.
+
+    The standard error is over prompts, not samples, because the samples of one prompt are not independent.
+    """
+    all_means = [mean(prompt.rewards) for prompt in prompts]
+    prompt_means = [value for value in all_means if value is not None]
+    standard_error = None
+    if len(prompt_means) > 1:
+        standard_error = statistics.stdev(prompt_means) / math.sqrt(len(prompt_means))
+    metrics: Metrics = {"reward": mean(prompt_means), "reward_stderr": standard_error, "prompts": len(prompts)}
+
+    # k is every power of two up to the number of samples, and that number itself.
+    num_samples = len(prompts[0].rewards)
+    k_values = sorted({num_samples, *(2**power for power in range(num_samples.bit_length()))})
+
+    graded = [(prompt.is_correct, prompt.tally) for prompt in prompts if prompt.is_correct is not None]
+    if graded:
+        for k in k_values:
+            metrics[f"pass@{k}"] = mean([pass_at(k, is_correct) for is_correct, _ in graded])
+
+    voted = [(is_correct, tally) for is_correct, tally in graded if tally is not None]
+    if voted:
+        for k in k_values[1:]:  # A vote needs at least two samples.
+            metrics[f"maj@{k}"] = mean([majority_at(k, is_correct, tally) for is_correct, tally in voted])
     return metrics

@@ -1,4 +1,7 @@
-"""Signs that a run trains wrongly, in words. They are read from the metrics, so a resumed run sees the same."""
+"""Health checks: errors and warnings about a run that trains wrongly.
+
+The checks keep no state. They read the run's metrics records, so a resumed run gives the same warnings.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -7,166 +10,239 @@ from rollgrove.errors import RunError
 from rollgrove.types import Group, JsonRecord
 from rollgrove.utils.text import excerpt
 
-# The gap that rounding explains, and the one that nothing but a fault does.
-_GAP_LIMITS = {"fp32": (1e-3, 0.05), "bf16": (0.05, 0.3)}
+HealthWarning = tuple[str, str]
+"""A warning's kind, which is stored in warnings.jsonl, and its message."""
+
+# For each precision: the largest `logprob_gap` that rounding explains, and the gap above which there must be a fault.
+_LOGPROB_GAP_LIMITS = {"fp32": (1e-3, 0.05), "bf16": (0.05, 0.3)}
+
+# The number of consecutive steps for which a problem must last before it is reported.
 _NOT_FINITE_STEPS = 3
 _NO_SIGNAL_STEPS = 5
-_OUT_OF_BOUNDS_SHARE = 0.3
-_MASKED_SHARE = 0.9
-_REPEAT_EVERY = 50
-# On ttrl-arithmetic, runs that kept their accuracy stayed below this share, and collapsed ones passed it.
-_COLLAPSE_SHARE, _COLLAPSE_REVISITS = 0.2, 24
+_PERSISTENT_STEPS = 3
+# While a problem lasts, its warning is repeated at this interval.
+_REPEAT_EVERY_STEPS = 50
+
+_MAX_OUT_OF_BOUNDS_FRACTION = 0.3
+_MAX_MASKED_FRACTION = 0.9
+_MAX_TRUNCATED_ADVANTAGE = 0.1
+_MAX_UNFILLED_FRACTION = 0.5
+
+# TTRL collapse is measured on at least this many prompts that were also voted on earlier. On the ttrl-arithmetic
+# recipe, runs that kept their accuracy stayed below this fraction of overturned votes, and collapsed runs passed it.
+_COLLAPSE_MIN_PROMPTS = 24
+_COLLAPSE_FRACTION = 0.2
 
 
 def logprob_gap_limits(config: Config, precision: str) -> tuple[float, float]:
-    """The `logprob_gap` above which a run warns, and that above which it stops."""
-    usual, gross = _GAP_LIMITS[precision]
-    return usual, config.train.max_logprob_gap or gross
+    """Return the `logprob_gap` above which a run warns, and the one above which it stops."""
+    warning_gap, default_max_gap = _LOGPROB_GAP_LIMITS[precision]
+    return warning_gap, config.train.max_logprob_gap or default_max_gap
 
 
 class HealthMonitor:
+    """The checks after each step. In every method, `records` is the run's metrics so far, ending with this step's."""
+
     def __init__(self, config: Config, precision: str) -> None:
-        self._config, self._precision = config, precision
-        self._usual_gap, self._max_gap = logprob_gap_limits(config, precision)
+        self._config = config
+        self._precision = precision
+        self._warning_gap, self._max_gap = logprob_gap_limits(config, precision)
 
     def check(self, records: Sequence[JsonRecord]) -> None:
-        """Stop the run if the step of the last line must not be kept."""
-        step, gap = records[-1]["step"], records[-1]["logprob_gap"]
-        if gap is not None and not gap <= self._max_gap:
+        """Raise RunError if the result of this step must not be saved."""
+        step = records[-1]["step"]
+        gap = records[-1]["logprob_gap"]
+        if gap is not None and not gap <= self._max_gap:  # Unlike `gap > max_gap`, this is also true for NaN.
             raise RunError(
                 f"in step {step} the sampler's and the learner's log-probs differ by {gap:.3g} on average, above "
-                f"train.max_logprob_gap ({self._max_gap:g}). {self._gap_diagnosis()} This step was not saved."
+                f"train.max_logprob_gap ({self._max_gap:g}). {self._explain_logprob_gap()} This step was not saved."
             )
-        if (
-            _streak(records, lambda record: record.get("updates/applied") == 0 < record["updates/not_finite"])
-            >= _NOT_FINITE_STEPS
-        ):
+        if _count_consecutive_steps(records, _has_no_finite_gradient) >= _NOT_FINITE_STEPS:
             raise RunError(
                 f"no gradient has been finite for {_NOT_FINITE_STEPS} steps, up to step {step}, so nothing is being "
                 "learned. Try model.precision=fp32, or start again with a lower train.lr."
             )
 
-    def warnings(self, records: Sequence[JsonRecord], groups: Sequence[Group]) -> Iterator[tuple[str, str]]:
-        """Kinds and messages for the step of the last line, whose samples are `groups`."""
+    def warnings(self, records: Sequence[JsonRecord], groups: Sequence[Group]) -> Iterator[HealthWarning]:
+        """Yield the warnings for this step. `groups` has all groups that it sampled, trained or not."""
+        yield from self._gradient_warnings(records)
+        yield from self._trajectory_warnings(records, groups)
+        yield from self._reward_warnings(records, groups)
+        yield from _ttrl_warnings(records)
+
+    def evaluation_warnings(self, groups: Sequence[Group]) -> Iterator[HealthWarning]:
+        """Yield a warning if a reward function failed during an evaluation."""
+        errors = [score.error for group in groups for score in group.scores if score.error]
+        if errors:
+            yield "eval_failed", f"{len(errors)} eval samples are left out of the score, which may bias it. {errors[0]}"
+
+    def _gradient_warnings(self, records: Sequence[JsonRecord]) -> Iterator[HealthWarning]:
         record = records[-1]
-        if _begins(records, lambda record: (record.get("logprob_gap") or 0) > self._usual_gap):
-            yield (
-                "logprob_gap",
-                f"the sampler's and the learner's log-probs differ by {record['logprob_gap']:.2g} on average, more than "
-                f"{self._precision} explains. {self._gap_diagnosis()}",
+        if _is_warning_due(records, _metric_above("logprob_gap", self._warning_gap)):
+            message = (
+                f"the sampler's and the learner's log-probs differ by {record['logprob_gap']:.2g} on average, more "
+                f"than rounding in {self._precision} explains. {self._explain_logprob_gap()}"
             )
+            yield "logprob_gap", message
+
         if record["updates/not_finite"]:
-            yield (
-                "not_finite",
-                f"{record['updates/not_finite']} of this step's gradients were not finite, and not applied.",
-            )
-        if _begins(
-            records, lambda record: (record.get("importance/out_of_bounds") or 0) > _OUT_OF_BOUNDS_SHARE, after=3
-        ):
-            yield (
-                "importance",
+            message = f"{record['updates/not_finite']} of this step's gradients were not finite, and not applied."
+            yield "not_finite", message
+
+        is_off_policy = _metric_above("importance/out_of_bounds", _MAX_OUT_OF_BOUNDS_FRACTION)
+        if _is_warning_due(records, is_off_policy, min_steps=_PERSISTENT_STEPS):
+            message = (
                 f"{record['importance/out_of_bounds']:.0%} of the importance weights are out of bounds, so the samples "
-                "are far from the policy that is trained. Lower rollout.max_staleness or train.lr.",
+                "are far off-policy. Lower rollout.max_staleness or train.lr."
             )
-        if _begins(
-            records, lambda record: 0 < record.get("episode/tool_calls", 0) == record["episode/tool_errors"], after=3
-        ):
-            turns = (turn for group in groups for completion in group.trajectories for turn in completion.turns)
-            said = next((turn["content"] for turn in turns if turn["role"] == "tool"), "")
-            yield "tool_errors", f"for 3 steps every tool call has failed. One was answered {excerpt(said, 300)}."
-        if _begins(records, lambda record: record.get("episode/cut_off_advantage", 0) > 0.1, after=3):
-            yield (
-                "cut_off_pays",
-                "for 3 steps, episodes that ran into a length limit have done better than the others, so the model is "
-                "learning to run into it. If turns have a cost, add a reward that penalises finish_reason 'length'.",
+            yield "importance", message
+
+    def _trajectory_warnings(self, records: Sequence[JsonRecord], groups: Sequence[Group]) -> Iterator[HealthWarning]:
+        if _is_warning_due(records, _all_tool_calls_failed, min_steps=_PERSISTENT_STEPS):
+            turns = (turn for group in groups for trajectory in group.trajectories for turn in trajectory.turns)
+            tool_result = next((turn["content"] for turn in turns if turn["role"] == "tool"), "")
+            message = (
+                f"for {_PERSISTENT_STEPS} steps every tool call has failed. "
+                f"The result of one call was {excerpt(tool_result, 300)}."
             )
-        masks = self._config.algorithm.mask_truncated
-        if masks and _begins(records, lambda record: record.get("length/truncated", 0) > _MASKED_SHARE, after=3):
-            yield (
-                "masked",
-                f"{record['length/truncated']:.0%} of the replies reach rollout.max_new_tokens, and "
-                "algorithm.mask_truncated leaves them out, so little or nothing is trained. Raise the limit.",
+            yield "tool_errors", message
+
+        truncation_is_rewarded = _metric_above("episode/cut_off_advantage", _MAX_TRUNCATED_ADVANTAGE)
+        if _is_warning_due(records, truncation_is_rewarded, min_steps=_PERSISTENT_STEPS):
+            message = (
+                f"for {_PERSISTENT_STEPS} steps, episodes that ran into a length limit have had higher rewards than "
+                "the others, so the model is learning to run into it. If turns have a cost, add a reward that "
+                "penalises finish_reason 'length'."
             )
-        if _begins(records, lambda record: bool(record.get("reward/failed"))):
+            yield "cut_off_pays", message
+
+        if self._config.algorithm.mask_truncated:
+            is_mostly_truncated = _metric_above("length/truncated", _MAX_MASKED_FRACTION)
+            if _is_warning_due(records, is_mostly_truncated, min_steps=_PERSISTENT_STEPS):
+                message = (
+                    f"{records[-1]['length/truncated']:.0%} of the completions reach rollout.max_new_tokens, and "
+                    "algorithm.mask_truncated leaves them out, so little or nothing is trained. Raise the limit."
+                )
+                yield "masked", message
+
+    def _reward_warnings(self, records: Sequence[JsonRecord], groups: Sequence[Group]) -> Iterator[HealthWarning]:
+        record = records[-1]
+        if _is_warning_due(records, _metric_above("reward/failed", 0)):
             error = next(score.error for group in groups for score in group.all_scores if score.error)
             yield "reward_failed", f"{record['reward/failed']} samples were left out of this step. {error}"
-        if _begins(records, lambda record: record.get("reward/no_signal") == 1, after=_NO_SIGNAL_STEPS):
-            steps = f"for at least {_NO_SIGNAL_STEPS} steps all samples of each prompt have had the same reward"
-            yield "no_signal", f"{steps}, which teaches nothing. {self._no_signal(record, groups)}"
-        if _begins(records, lambda record: record.get("resample/unfilled", 0) > 0.5):
-            flat = [group for group in groups if not group.has_signal(self._config.algorithm.resample_by)]
-            yield (
-                "resample",
+
+        if _is_warning_due(records, _has_no_signal, min_steps=_NO_SIGNAL_STEPS):
+            message = (
+                f"for at least {_NO_SIGNAL_STEPS} steps all samples of each prompt have had the same reward, so every "
+                f"advantage is 0 and the model learns nothing. {self._explain_equal_rewards(record, groups)}"
+            )
+            yield "no_signal", message
+
+        if _is_warning_due(records, _metric_above("resample/unfilled", _MAX_UNFILLED_FRACTION)):
+            without_signal = [group for group in groups if not group.has_signal(self._config.algorithm.resample_by)]
+            message = (
                 f"dynamic sampling drew all {len(groups)} groups that algorithm.max_resamples allows, and only "
-                f"{len(groups) - len(flat)} had rewards that differ. The step trains on those. "
-                + self._no_signal(record, flat),
+                f"{len(groups) - len(without_signal)} had rewards that differ. The step trains on those. "
+                f"{self._explain_equal_rewards(record, without_signal)}"
             )
-        earlier = range(len(records) - (record["step"] - 1) % _REPEAT_EVERY, len(records))
-        if (share := _overturned(records)) >= _COLLAPSE_SHARE and all(
-            _overturned(records[:n]) < _COLLAPSE_SHARE for n in earlier
-        ):
-            yield (
-                "ttrl_collapse",
-                f"TTRL may be collapsing: on {share:.0%} of the prompts it has just revisited, the model now firmly "
-                "agrees on another answer than it first voted for. The reward measures only agreement, so it rises "
-                "even if those answers are wrong. Read some replies in rollouts/; if they are, start again with a "
-                "lower train.lr or with algorithm.kl_coef.",
-            )
+            yield "resample", message
 
-    def evaluation_warnings(self, groups: Sequence[Group]) -> Iterator[tuple[str, str]]:
-        if errors := [score.error for group in groups for score in group.scores if score.error]:
-            yield (
-                "eval_failed",
-                f"{len(errors)} held-out samples are left out of the score, and may bias it. {errors[0]}",
-            )
-
-    def _gap_diagnosis(self) -> str:
-        advice = "Try model.precision=fp32. " if self._precision != "fp32" else ""
+    def _explain_logprob_gap(self) -> str:
+        advice = "Possible causes are"
+        if self._precision != "fp32":
+            advice = "Try model.precision=fp32. Other possible causes are"
         return (
-            "They should compute the same distribution, so the gradient is not that of the policy which was sampled. "
-            f"{advice}Otherwise suspect a model whose output depends on the rest of its batch, or on chance, or code "
-            "that changes the weights during the run."
+            "The two should compute the same distribution. As they don't, the gradient is not that of the policy that "
+            f"was sampled. {advice} a model whose output is random or depends on the rest of its batch, and code that "
+            "changes the weights during the run."
         )
 
-    def _no_signal(self, record: JsonRecord, groups: Sequence[Group]) -> str:
+    def _explain_equal_rewards(self, record: JsonRecord, groups: Sequence[Group]) -> str:
+        """Return the likely reason why the rewards within each group are equal, followed by a few example samples."""
         if record.get("ttrl/no_winner") == 1:
-            cause = "No reply has an answer that ttrl.extractor can read. Ask for its format in data.prompt_template."
+            cause = (
+                "No completion has an answer that ttrl.extractor can read. Ask for its format in data.prompt_template."
+            )
         elif record["reward/mean"] is None:
-            cause = "No sample got a reward: the functions return None or fail."
-        elif all(len({completion.text for completion in group.trajectories}) == 1 for group in groups):
+            cause = "No sample got a reward: the reward functions return None or fail."
+        elif all(len({trajectory.text for trajectory in group.trajectories}) == 1 for group in groups):
             cause = "The samples of a prompt are all the same: the task is learned, or rollout.temperature is too low."
         elif record["length/truncated"] > 0.5:
             limit = self._config.rollout.max_new_tokens
-            cause = f"Most replies are cut off at rollout.max_new_tokens ({limit}), perhaps before their answer."
+            cause = f"Most completions are truncated at rollout.max_new_tokens ({limit}), perhaps before their answer."
         elif record["reward/mean"] > 0:
-            cause = "The task may be too easy, or the reward may not depend on the reply."
+            cause = "The task may be too easy, or the reward may not depend on the completion."
         else:
             cause = "The task may be too hard, or the reward may expect a format that the prompt doesn't ask for."
-        samples = [
+        examples = [
             f"\n  {excerpt(group.prompt.text, 80)} -> {excerpt(group.trajectories[0].text, 160)}: {group.rewards[0]}"
             for group in groups[:3]
         ]
-        return cause + "".join(samples)
+        return cause + "".join(examples)
 
 
-def _overturned(records: Sequence[JsonRecord]) -> float:
-    """The share of overturned votes, over as many of the latest steps as it takes to tell."""
-    revisits = overturned = 0.0
+def _ttrl_warnings(records: Sequence[JsonRecord]) -> Iterator[HealthWarning]:
+    """Yield a warning if TTRL seems to collapse, at most once in each block of `_REPEAT_EVERY_STEPS` steps."""
+    fraction = _overturned_vote_fraction(records)
+    if fraction < _COLLAPSE_FRACTION:
+        return
+    earlier_steps_in_block = (records[-1]["step"] - 1) % _REPEAT_EVERY_STEPS
+    for end in range(len(records) - earlier_steps_in_block, len(records)):
+        if _overturned_vote_fraction(records[:end]) >= _COLLAPSE_FRACTION:
+            return
+    message = (
+        f"TTRL may be collapsing: on {fraction:.0%} of the recent prompts that it has seen before, a large majority of "
+        "samples now gives another answer than the first vote chose. The reward measures only agreement, so it rises "
+        "even if those answers are wrong. Read some completions in rollouts/. If they are wrong, start again with a "
+        "lower train.lr or with algorithm.kl_coef."
+    )
+    yield "ttrl_collapse", message
+
+
+def _overturned_vote_fraction(records: Sequence[JsonRecord]) -> float:
+    """Return the fraction of repeated prompts on which a large majority now disagrees with the prompt's first vote.
+
+    It uses as many of the latest steps as it needs to count `_COLLAPSE_MIN_PROMPTS` prompts, and is 0 with fewer.
+    """
+    num_repeated = 0.0
+    num_overturned = 0.0
     for record in reversed(records):
         if "ttrl/revisited" not in record:
             break
-        revisits += record["ttrl/revisited"]
-        overturned += record["ttrl/revisited"] * (record["ttrl/vote_overturned"] or 0)
-        if revisits >= _COLLAPSE_REVISITS:
-            return float(overturned / revisits)
+        num_repeated += record["ttrl/revisited"]
+        num_overturned += record["ttrl/revisited"] * (record["ttrl/vote_overturned"] or 0)
+        if num_repeated >= _COLLAPSE_MIN_PROMPTS:
+            return float(num_overturned / num_repeated)
     return 0.0
 
 
-def _streak(records: Sequence[JsonRecord], holds: Callable[[JsonRecord], bool]) -> int:
-    return next((length for length, record in enumerate(reversed(records)) if not holds(record)), len(records))
+def _metric_above(name: str, threshold: float) -> Callable[[JsonRecord], bool]:
+    """Return a condition that is true for a record in which this metric exists and is above the threshold."""
+    return lambda record: (record.get(name) or 0) > threshold
 
 
-def _begins(records: Sequence[JsonRecord], holds: Callable[[JsonRecord], bool], after: int = 1) -> bool:
-    """Whether it has now held for `after` steps running. While it goes on, this is true again once in a while."""
-    streak = _streak(records, holds)
-    return streak >= after and (streak - after) % _REPEAT_EVERY == 0
+def _has_no_finite_gradient(record: JsonRecord) -> bool:
+    return bool(record.get("updates/applied") == 0 and record["updates/not_finite"] > 0)
+
+
+def _all_tool_calls_failed(record: JsonRecord) -> bool:
+    tool_calls = record.get("episode/tool_calls", 0)
+    return bool(tool_calls > 0 and record["episode/tool_errors"] == tool_calls)
+
+
+def _has_no_signal(record: JsonRecord) -> bool:
+    return record.get("reward/no_signal") == 1
+
+
+def _count_consecutive_steps(records: Sequence[JsonRecord], condition: Callable[[JsonRecord], bool]) -> int:
+    """Return the number of consecutive records, counted back from the last one, that meet the condition."""
+    for count, record in enumerate(reversed(records)):
+        if not condition(record):
+            return count
+    return len(records)
+
+
+def _is_warning_due(records: Sequence[JsonRecord], condition: Callable[[JsonRecord], bool], min_steps: int = 1) -> bool:
+    """Return True when the condition has held for `min_steps` consecutive steps, and then at regular intervals."""
+    num_steps = _count_consecutive_steps(records, condition)
+    return num_steps >= min_steps and (num_steps - min_steps) % _REPEAT_EVERY_STEPS == 0

@@ -1,6 +1,13 @@
-"""The training loop. It obeys the plan, and knows its sampler and learner only by their protocols."""
+"""The training loop.
+
+Each step collects rollouts, trains on them, checks the result and syncs the new weights to the sampler. Then it saves a
+checkpoint and evaluates, if the plan says so. Synchronous and asynchronous runs use this same loop: they differ only in
+how early the `RolloutScheduler` starts a step's rollouts. The loop knows the sampler and the learner only by their
+protocols, so it is also the same for every back end.
+"""
 
 import contextlib
+import logging
 import time
 from dataclasses import dataclass
 
@@ -17,10 +24,13 @@ from rollgrove.orchestrator.rollout_scheduler import RolloutScheduler
 from rollgrove.plan.training_plan import Plan
 from rollgrove.runs.folder import Checkpoint
 from rollgrove.types import Metrics, Sampler
+from rollgrove.utils.logs import log_phase
 from rollgrove.utils.runtime import Runtime, StopRequested
 
-# After a signal a sync gets this many seconds, so that the step's line can be completed.
-_SYNC_PATIENCE = 5.0
+logger = logging.getLogger(__name__)
+
+# After a stop signal, a running weight sync gets this long to finish, so that the step's metrics can be completed.
+_SYNC_GRACE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -38,83 +48,103 @@ class TrainingLoop:
     callback: TrainerCallback
 
     async def run(self, checkpoint: Checkpoint | None) -> None:
-        """Train from `checkpoint`, which the learner has restored, to the end of the plan."""
+        """Train from `checkpoint`, which the learner has already restored, to the end of the plan."""
+        checkpoint_manager = self.checkpoint_manager
         try:
-            step = await self._pick_up(checkpoint)
+            step = await self._start_from(checkpoint)
             while step < self.plan.steps and not self.callback.should_stop:
                 step += 1
                 record = await self._train_step(step)
-                if self.plan.should_save(step, self.checkpoint_manager.seconds_unsaved) or self.callback.should_save:
-                    await self.checkpoint_manager.save()
-                await self._close_step(step, record)
+                if self.plan.should_save(step, checkpoint_manager.seconds_since_save) or self.callback.should_save:
+                    await checkpoint_manager.save()
+                await self._evaluate_and_log(step, record)
+                # The callback is asked again, because it has only now seen the step's complete metrics.
                 if self.callback.should_save or self.callback.should_stop:
-                    await self.checkpoint_manager.save()
+                    await checkpoint_manager.save()
             await self.rollout_scheduler.cancel_pending()
-            await self.checkpoint_manager.export()
+            await checkpoint_manager.export()
         except Exception as error:
             await self.rollout_scheduler.cancel_pending()
-            with contextlib.suppress(RunError):  # it must not hide the cause
-                saved = await self.checkpoint_manager.save_after_error(error)
-                self.run_logger.end(saved, "interrupted" if isinstance(error, StopRequested) else "failed")
+            with contextlib.suppress(RunError):  # A failure to save must not hide the original error.
+                saved_step = await checkpoint_manager.save_after_error(error)
+                stop_reason = "interrupted" if isinstance(error, StopRequested) else "failed"
+                self.run_logger.end(saved_step, stop_reason)
             raise
-        self.run_logger.end(step, self.plan.stop_reason if step == self.plan.steps else "callback")
+        stop_reason = self.plan.stop_reason if step == self.plan.steps else "callback"
+        self.run_logger.end(step, stop_reason)
+
+    async def _start_from(self, checkpoint: Checkpoint | None) -> int:
+        """Give the sampler its first weights, and return the number of finished steps.
+
+        This also runs the evaluation before training. On resume, it completes the checkpoint's step if the earlier run
+        ended before it wrote that step's metrics, or if the new settings ask for an evaluation there.
+        """
+        step = checkpoint.step if checkpoint else 0
+        last_record = self.run_logger.last_record
+
+        self.console.phase("starting the samplers")
+        with log_phase(logger, f"step {step}: sampler start-up and weight sync"):
+            await self.runtime.unless_stopped(self.sampler.update_weights(step))
+
+        is_logged = last_record.get("step") == step
+        lacks_evaluation = self.plan.should_evaluate(step) and "eval/test_id" not in last_record
+        if not is_logged or lacks_evaluation:
+            await self._evaluate_and_log(step, checkpoint.metrics if checkpoint else {"step": 0})
+        return step
 
     async def _train_step(self, step: int) -> Metrics:
+        """Run the rollouts, the training and the weight sync of one step. Return its metrics record."""
         await self.callback.on_step_begin(step)
-        clock, history = StepTimer(lambda: self.rollout_scheduler.idle_seconds), self.run_logger.history
+        timer = StepTimer(lambda: self.rollout_scheduler.idle_seconds)
+        history = self.run_logger.history
 
         self.console.phase("sampling", step, lambda: self.sampler.tokens_generated)
-        batch = await self.runtime.unless_stopped(self.rollout_scheduler.next_batch(step, history))
-        await self.runtime.unless_stopped(self.sampler.release_memory())
-        clock.lap("learner_idle")
+        with log_phase(logger, f"step {step}: rollouts"):
+            batch = await self.runtime.unless_stopped(self.rollout_scheduler.next_batch(step, history))
+            await self.runtime.unless_stopped(self.sampler.release_memory())
+        timer.lap("learner_idle")
 
-        self.console.phase("learning")
-        step_params = self.plan.step_params(step, self.run_logger.last_record)
-        learned = await self.trainer.train(
-            self.plan.split_into_updates(batch.groups), step_params, batch.logprob_check_group
-        )
-        self.checkpoint_manager.mark_weights_changed()
-        clock.lap("learn")
+        self.console.phase("training")
+        with log_phase(logger, f"step {step}: training"):
+            step_params = self.plan.step_params(step, self.run_logger.last_record)
+            updates = self.plan.split_into_updates(batch.groups)
+            train_metrics = await self.trainer.train(updates, step_params, batch.logprob_check_group)
+            self.checkpoint_manager.mark_weights_changed()
+        timer.lap("learn")
 
         record = {
             "step": step,
             **batch_metrics(step, batch, self.plan.config),
             "lr": step_params.learning_rates[0],
-            **learned,
+            **train_metrics,
         }
         self.run_logger.log_samples("rollouts", step, batch.groups)
         self.health.check([*history, record])
         self.checkpoint_manager.mark_step_checked(step, record)
 
         self.console.phase("syncing the weights")
-        await self.runtime.unless_stopped(self.sampler.update_weights(step), patience=_SYNC_PATIENCE)
-        clock.lap("sync")
+        with log_phase(logger, f"step {step}: weight sync"):
+            await self.runtime.unless_stopped(self.sampler.update_weights(step), grace_seconds=_SYNC_GRACE_SECONDS)
+        timer.lap("sync")
 
-        record |= clock.metrics(record["tokens/generated"])  # in place, so that a checkpoint has them too
+        # The update is in place, so that the checkpoint manager's reference to the record gets the timings too.
+        record |= timer.metrics(record["tokens/generated"])
         self.run_logger.warn(step, self.health.warnings([*history, record], [*batch.groups, *batch.replaced]))
         await self.callback.on_step_end(record, batch.groups)
         return record
 
-    async def _close_step(self, step: int, record: Metrics) -> None:
-        """Evaluate if it is due, and write the step's line."""
+    async def _evaluate_and_log(self, step: int, record: Metrics) -> None:
+        """Evaluate if the plan or the callback asks for it, and then write the step's metrics record."""
         if self.plan.should_evaluate(step) or (self.callback.should_evaluate and self.evaluator.datasets):
-            started = time.perf_counter()
+            start_time = time.perf_counter()
             self.console.phase("evaluating", step, lambda: self.sampler.tokens_generated)
-            metrics, groups = await self.runtime.unless_stopped(self.evaluator.run())
+            with log_phase(logger, f"step {step}: evaluation"):
+                eval_metrics, groups = await self.runtime.unless_stopped(self.evaluator.run())
             self.run_logger.log_samples("eval", step, groups)
             self.run_logger.warn(step, self.health.evaluation_warnings(groups))
-            record = record | metrics | {"time/eval": time.perf_counter() - started}
-            await self.callback.on_evaluate(metrics, groups)
+            record = record | eval_metrics | {"time/eval": time.perf_counter() - start_time}
+            await self.callback.on_evaluate(eval_metrics, groups)
         elif step == 0:
-            return
+            return  # Without an evaluation, step 0 has nothing to log.
         self.run_logger.log_metrics(record)
         await self.callback.on_log(record)
-
-    async def _pick_up(self, checkpoint: Checkpoint | None) -> int:
-        """Close the checkpoint's step, if the run ended before that or an evaluation has become due since."""
-        done, last = checkpoint.step if checkpoint else 0, self.run_logger.last_record
-        self.console.phase("starting the samplers")
-        await self.runtime.unless_stopped(self.sampler.update_weights(done))
-        if last.get("step") != done or (self.plan.should_evaluate(done) and "eval/test_id" not in last):
-            await self._close_step(done, checkpoint.metrics if checkpoint else {"step": 0})
-        return done

@@ -1,4 +1,4 @@
-"""A step's samples, and a whole run, as numbers."""
+"""The metrics of a step's rollouts, and its timings. docs/runs.md describes each metric."""
 
 import math
 import statistics
@@ -7,117 +7,162 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from rollgrove.config import Config
-from rollgrove.types import Group, Metrics, RolloutBatch, Vote
+from rollgrove.types import Group, Metrics, RolloutBatch, Trajectory, Vote
 
 
 def mean(values: Iterable[float | None]) -> float | None:
-    """Of those that are there."""
+    """Return the mean of the values that are not None, or None if there are no such values."""
     known = [value for value in values if value is not None]
     return statistics.fmean(known) if known else None
 
 
+def batch_metrics(step: int, batch: RolloutBatch, config: Config) -> Metrics:
+    """Return the metrics of a step's rollouts. The batch must have been trained, so that it has its advantages.
+
+    Rewards and lengths include the groups that dynamic sampling filtered out. The remaining groups alone would be a
+    biased sample, which does not show the model's progress.
+    """
+    groups = [*batch.groups, *batch.replaced]
+    trajectories = _all_trajectories(groups)
+    rewards = [reward for group in groups for reward in group.rewards if reward is not None]
+    all_rewards_equal = len(set(rewards)) < 2
+    # The log-prob and weight version of each token that the policy sampled. Tool results, for example, are left out.
+    sampled_tokens = [
+        (logprob, version)
+        for trajectory in trajectories
+        for logprob, version, is_sampled in zip(
+            trajectory.logprobs, trajectory.versions, trajectory.loss_mask, strict=True
+        )
+        if is_sampled
+    ]
+    current_version = step - 1
+
+    # TTRL samples more completions for its votes than it keeps in the groups, and ReMax adds a greedy one to each.
+    votes = [group.vote for group in groups if group.vote]
+    greedy_baselines = [group.greedy for group in groups if group.greedy]
+    num_samples = sum(len(vote.ballots) for vote in votes) or len(trajectories)
+    num_tokens = sum(vote.tokens for vote in votes) or len(sampled_tokens)
+    num_greedy_tokens = sum(sum(trajectory.loss_mask) for trajectory, _ in greedy_baselines)
+
+    metrics: Metrics = {
+        "reward/mean": mean(rewards),
+        "reward/std": statistics.pstdev(rewards) if rewards else None,
+        "reward/no_signal": mean([all_rewards_equal or not any(group.advantages) for group in batch.groups]),
+        **reward_metrics(groups, "reward"),
+        **length_metrics(groups, "length"),
+        **episode_metrics(groups, "episode"),
+        "entropy": mean([-logprob for logprob, _ in sampled_tokens if not math.isnan(logprob)]),
+        "staleness/max": max((current_version - version for _, version in sampled_tokens), default=0),
+        "staleness/mean": mean([current_version - version for _, version in sampled_tokens]),
+        "prompts": len(batch.groups),
+        "samples/scored": len(trajectories) + len(greedy_baselines),
+        "samples/generated": num_samples + len(greedy_baselines),
+        "tokens/generated": num_tokens + num_greedy_tokens,
+    }
+    if greedy_baselines:
+        metrics["reward/greedy"] = mean(score.reward for _, score in greedy_baselines)
+    # This is computed in every run, because `has_signal` raises if `resample_by` names a field that no score has.
+    unfilled_fraction = mean([not group.has_signal(config.algorithm.resample_by) for group in batch.groups])
+    if config.algorithm.max_resamples:
+        metrics["resample/drawn"] = len(batch.replaced)
+        metrics["resample/unfilled"] = unfilled_fraction
+    if votes:
+        metrics |= vote_metrics(votes)
+    return metrics
+
+
 def reward_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
-    """Failures, and the mean of each function's score and of its numeric fields."""
+    """Return the numbers of samples without a reward, and the mean of each reward function and its numeric fields."""
     scores = [score for group in groups for score in group.all_scores]
-    fields = defaultdict(list)
-    for score in (score for group in groups for score in group.scores):
-        for name, value in score.fields.items():
-            if isinstance(value, float):
-                fields[name].append(value)
+    values_by_field = defaultdict(list)
+    for group in groups:
+        for score in group.scores:
+            for name, value in score.fields.items():
+                if isinstance(value, float):
+                    values_by_field[name].append(value)
     return {
         f"{prefix}/failed": sum(score.error is not None for score in scores),
         f"{prefix}/timed_out": sum(score.timed_out for score in scores),
         f"{prefix}/unjudged": sum(score.reward is None and score.error is None for score in scores),
-        **{f"{prefix}/parts/{name}": mean(values) for name, values in fields.items()},
+        **{f"{prefix}/parts/{name}": mean(values) for name, values in values_by_field.items()},
     }
 
 
 def length_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
-    completions = [completion for group in groups for completion in group.trajectories]
+    """Return the mean and maximum length in tokens, and the fraction of trajectories that hit the length limit."""
+    trajectories = _all_trajectories(groups)
+    lengths = [len(trajectory.tokens) for trajectory in trajectories]
     return {
-        f"{prefix}/mean": mean([len(completion.tokens) for completion in completions]),
-        f"{prefix}/max": max(len(completion.tokens) for completion in completions),
-        f"{prefix}/truncated": mean([completion.finish_reason == "length" for completion in completions]),
+        f"{prefix}/mean": mean(lengths),
+        f"{prefix}/max": max(lengths),
+        f"{prefix}/truncated": mean([trajectory.finish_reason == "length" for trajectory in trajectories]),
     }
 
 
 def episode_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
-    completions = [completion for group in groups for completion in group.trajectories]
-    if not (episodes := [completion.episode for completion in completions if completion.episode]):
+    """Return the metrics of multi-turn episodes. In a single-turn run, the result is empty."""
+    trajectories = _all_trajectories(groups)
+    episodes = [trajectory.episode for trajectory in trajectories if trajectory.episode]
+    if not episodes:
         return {}
-    advantages = (advantage for group in groups for advantage in group.advantages)
-    cut_off = [
-        each for completion, each in zip(completions, advantages, strict=True) if completion.finish_reason == "length"
-    ]
-    return {
-        f"{prefix}/turns": mean([sum(turn["role"] == "assistant" for turn in each.turns) for each in episodes]),
-        f"{prefix}/out_of_turns": mean([completion.finish_reason == "turns" for completion in completions]),
-        f"{prefix}/tool_calls": sum(each.tool_calls for each in episodes),
-        f"{prefix}/tool_errors": sum(each.tool_errors for each in episodes),
-        f"{prefix}/failed": sum(each.error is not None for each in episodes),
-        **({f"{prefix}/cut_off_advantage": advantage} if (advantage := mean(cut_off)) is not None else {}),
+
+    assistant_turns = [sum(turn["role"] == "assistant" for turn in episode.turns) for episode in episodes]
+    metrics: Metrics = {
+        f"{prefix}/turns": mean(assistant_turns),
+        f"{prefix}/out_of_turns": mean([trajectory.finish_reason == "turns" for trajectory in trajectories]),
+        f"{prefix}/tool_calls": sum(episode.tool_calls for episode in episodes),
+        f"{prefix}/tool_errors": sum(episode.tool_errors for episode in episodes),
+        f"{prefix}/failed": sum(episode.error is not None for episode in episodes),
     }
 
+    advantages = [advantage for group in groups for advantage in group.advantages]
+    truncated_advantage = mean(
+        advantage
+        for trajectory, advantage in zip(trajectories, advantages, strict=True)
+        if trajectory.finish_reason == "length"
+    )
+    if truncated_advantage is not None:
+        metrics[f"{prefix}/cut_off_advantage"] = truncated_advantage
+    return metrics
 
-def batch_metrics(step: int, batch: RolloutBatch, config: Config) -> Metrics:
-    """Rewards and lengths are of all that was drawn: those that dynamic sampling keeps would say nothing."""
-    groups = [*batch.groups, *batch.replaced]
-    rewards = [reward for group in groups for reward in group.rewards if reward is not None]
-    completions = [completion for group in groups for completion in group.trajectories]
-    greedy = [group.greedy for group in groups if group.greedy]
-    votes = [group.vote for group in groups if group.vote]
-    chosen = [
-        (logprob, version)
-        for completion in completions
-        for logprob, version, own in zip(completion.logprobs, completion.versions, completion.loss_mask, strict=True)
-        if own
-    ]
-    resampled = {
-        "resample/drawn": len(batch.replaced),
-        "resample/unfilled": mean([not group.has_signal(config.algorithm.resample_by) for group in batch.groups]),
-    }
+
+def vote_metrics(votes: Sequence[Vote]) -> Metrics:
+    """Return the TTRL metrics. Each metric of a single vote is averaged over the prompts that have it."""
+    names = dict.fromkeys(name for vote in votes for name in vote.metrics)
+    wins_by_answer = Counter(vote.answer for vote in votes if vote.answer is not None)
     return {
-        "reward/mean": mean(rewards),
-        "reward/std": statistics.pstdev(rewards) if rewards else None,
-        "reward/no_signal": mean([len(set(rewards)) < 2 or not any(group.advantages) for group in batch.groups]),
-        **reward_metrics(groups, "reward"),
-        **length_metrics(groups, "length"),
-        **episode_metrics(groups, "episode"),
-        "entropy": mean([-logprob for logprob, _ in chosen if not math.isnan(logprob)]),
-        "staleness/max": max((step - 1 - version for _, version in chosen), default=0),
-        "staleness/mean": mean([step - 1 - version for _, version in chosen]),
-        "prompts": len(batch.groups),
-        "samples/scored": len(completions) + len(greedy),
-        "samples/generated": (sum(len(vote.ballots) for vote in votes) or len(completions)) + len(greedy),
-        "tokens/generated": (sum(vote.tokens for vote in votes) or len(chosen))
-        + sum(sum(completion.loss_mask) for completion, _ in greedy),
-        **({"reward/greedy": mean(score.reward for _, score in greedy)} if greedy else {}),
-        **(resampled if config.algorithm.max_resamples else {}),
-        **(vote_metrics(votes) if votes else {}),
+        **{f"ttrl/{name}": mean(vote.metrics.get(name) for vote in votes) for name in names},
+        # The number of prompts that have an earlier vote to compare with.
+        "ttrl/revisited": sum(vote.metrics["vote_moved"] is not None for vote in votes),
+        "ttrl/same_answer": max(wins_by_answer.values(), default=0) / len(votes),
     }
 
 
 class StepTimer:
-    def __init__(self, sampler_idle: Callable[[], float]) -> None:
-        """`sampler_idle` is a running total."""
-        self._sampler_idle, self._idle_before = sampler_idle, sampler_idle()
-        self._since, self._laps = time.perf_counter(), dict[str, float]()
+    """A stopwatch for the phases of one step, which gives the `time/` metrics. It starts when it is created."""
+
+    def __init__(self, get_sampler_idle_seconds: Callable[[], float]) -> None:
+        """Start the timer. `get_sampler_idle_seconds` returns a running total."""
+        self._get_sampler_idle_seconds = get_sampler_idle_seconds
+        self._idle_seconds_at_start = get_sampler_idle_seconds()
+        self._lap_start = time.perf_counter()
+        self._laps: dict[str, float] = {}
 
     def lap(self, name: str) -> None:
+        """Record the time since the previous lap as `time/<name>`."""
         now = time.perf_counter()
-        self._laps[f"time/{name}"], self._since = now - self._since, now
+        self._laps[f"time/{name}"] = now - self._lap_start
+        self._lap_start = now
 
-    def metrics(self, tokens: float | None) -> Metrics:
-        total, idle = sum(self._laps.values()), self._sampler_idle() - self._idle_before
-        return {"time/step": total, **self._laps, "time/sampler_idle": idle, "time/tokens_per_s": (tokens or 0) / total}
+    def metrics(self, tokens_generated: float | None) -> Metrics:
+        step_seconds = sum(self._laps.values())
+        return {
+            "time/step": step_seconds,
+            **self._laps,
+            "time/sampler_idle": self._get_sampler_idle_seconds() - self._idle_seconds_at_start,
+            "time/tokens_per_s": (tokens_generated or 0) / step_seconds,
+        }
 
 
-def vote_metrics(votes: Sequence[Vote]) -> Metrics:
-    """Each prompt's own figures, averaged over those that have them."""
-    names = dict.fromkeys(name for vote in votes for name in vote.metrics)
-    winners = Counter(vote.answer for vote in votes if vote.answer is not None)
-    return {
-        **{f"ttrl/{name}": mean(vote.metrics.get(name) for vote in votes) for name in names},
-        "ttrl/revisited": sum(vote.metrics["vote_moved"] is not None for vote in votes),
-        "ttrl/same_answer": max(winners.values(), default=0) / len(votes),
-    }
+def _all_trajectories(groups: Sequence[Group]) -> list[Trajectory]:
+    return [trajectory for group in groups for trajectory in group.trajectories]

@@ -1,8 +1,9 @@
-"""The groups of the coming steps, from their requests to their rewards."""
+"""Rollout scheduling: generating and scoring the groups of the current step and, in an async run, of later steps."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -11,13 +12,20 @@ from rollgrove.plan.training_plan import Plan, PromptDraw
 from rollgrove.rewards.failures import FailureLimit
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rewards.ttrl import TtrlScorer
-from rollgrove.types import GenerationRequest, Group, Prompt, RolloutBatch, Sampler, Trajectory
+from rollgrove.types import GenerationRequest, Group, JsonRecord, Prompt, RolloutBatch, Sampler, Trajectory
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 
 @dataclass
 class RolloutScheduler:
+    """The producer of each step's batch. Every group is an asyncio task that generates and then scores its samples.
+
+    `history`, in the methods below, is the run's metrics records. The limit on reward failures takes them into account.
+    """
+
     plan: Plan
     prompts: Sequence[Prompt]
     sampler: Sampler
@@ -25,102 +33,160 @@ class RolloutScheduler:
     scorer: Scorer
     ttrl_scorer: TtrlScorer | None
 
-    _pending: dict[int, asyncio.Task[RolloutBatch]] = field(default_factory=dict)
-    _tasks: set[asyncio.Task[Any]] = field(default_factory=set)
-    _sampling: int = 0
-    _idle: float = 0.0
+    _pending_batches: dict[int, asyncio.Task[RolloutBatch]] = field(default_factory=dict)
+    """The batches that have been started and not yet returned, by step."""
+    _running_tasks: set[asyncio.Task[Any]] = field(default_factory=set)
+    _num_open_requests: int = 0
+    _past_idle_seconds: float = 0.0
     _idle_since: float = field(default_factory=time.perf_counter)
 
-    async def next_batch(self, step: int, history: Sequence[Mapping[str, Any]]) -> RolloutBatch:
-        """The weights of the step before must be live.
+    async def next_batch(self, step: int, history: Sequence[JsonRecord]) -> RolloutBatch:
+        """Wait for the scored groups of `step`. The sampler must already have the weights of the step before.
 
-        It starts all that may start under those weights. That alone bounds the age of every token.
+        This first starts the rollouts of every step up to `step + rollout.max_staleness`. Rollouts start nowhere else,
+        which is enough to keep every trained token within the staleness bound.
         """
-        prompt = self.prompts[self.plan.prompt_draws(step)[0].prompt_index]
-        request = self.plan.logprob_check_request(step, prompt)
-        probe = self._start(self._sample_only(prompt, request)) if request else None
-        for coming in self.plan.sampled_during(step):
-            if coming not in self._pending:
-                planned = self._start_groups(self.plan.prompt_draws(coming), history)
-                self._pending[coming] = self._start(self._complete(coming, planned, history))
-        batch = await self._pending[step]
-        del self._pending[step]
-        return replace(batch, logprob_check_group=await probe if probe else None)
+        first_prompt = self.prompts[self.plan.prompt_draws(step)[0].prompt_index]
+        check_request = self.plan.logprob_check_request(step, first_prompt)
+        check_task = None
+        if check_request:
+            check_task = self._start_task(self._generate_unscored_group(first_prompt, check_request))
+
+        for future_step in self.plan.sampled_during(step):
+            if future_step not in self._pending_batches:
+                group_tasks = self._start_groups(self.plan.prompt_draws(future_step), history)
+                logger.debug("step %d: started %d groups", future_step, len(group_tasks))
+                batch_task = self._start_task(self._collect_batch(future_step, group_tasks, history))
+                self._pending_batches[future_step] = batch_task
+
+        batch = await self._pending_batches[step]
+        del self._pending_batches[step]
+        if check_task:
+            batch = replace(batch, logprob_check_group=await check_task)
+        return batch
 
     @property
     def idle_seconds(self) -> float:
-        """A running total of the time in which the samplers had nothing to do."""
-        return self._idle + (0 if self._sampling else time.perf_counter() - self._idle_since)
+        """The running total of the time in which the sampler had no request."""
+        if self._num_open_requests:
+            return self._past_idle_seconds
+        return self._past_idle_seconds + (time.perf_counter() - self._idle_since)
 
     def state(self, step: int) -> dict[str, Any]:
-        """For the checkpoint of `step`. The pending visits are those under way, which a resumed run samples again."""
-        pending = [draw.number for later in self._pending if later > step for draw in self.plan.prompt_draws(later)]
-        return {"pending_visits": pending, **(self.ttrl_scorer.state() if self.ttrl_scorer else {})}
+        """Return the state to store in the checkpoint of `step`."""
+        later_steps = [pending_step for pending_step in self._pending_batches if pending_step > step]
+        pending_draws = [draw.number for later_step in later_steps for draw in self.plan.prompt_draws(later_step)]
+        # The stored key "pending_visits" lists the prompt draws that are in progress. A resumed run samples them again.
+        state: dict[str, Any] = {"pending_visits": pending_draws}
+        if self.ttrl_scorer:
+            state.update(self.ttrl_scorer.state())
+        return state
 
     async def generate_episodes(self, prompt: Prompt, request: GenerationRequest) -> list[Trajectory]:
+        """Return the request's trajectories: multi-turn episodes if the run has them, or else single completions."""
         return await run_episodes(self._generate, self.episodes, prompt, request)
 
     async def cancel_pending(self) -> None:
-        for task in (tasks := list(self._tasks)):
+        """Cancel all rollouts that are in progress, and wait until they have ended."""
+        tasks = list(self._running_tasks)
+        for task in tasks:
             task.cancel()
-        await asyncio.gather(*tasks, *self._pending.values(), return_exceptions=True)
+        await asyncio.gather(*tasks, *self._pending_batches.values(), return_exceptions=True)
 
-    def _start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # the step's first failure is enough
+    def _start_task(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(coroutine)
+        self._running_tasks.add(task)
+        task.add_done_callback(self._on_task_done)
         return task
 
-    def _start_groups(
-        self, draws: Sequence[PromptDraw], history: Sequence[Mapping[str, Any]]
-    ) -> list[asyncio.Task[Group]]:
-        limit = FailureLimit(self.plan.config.reward.max_failure_rate, self.plan.num_trained_samples(draws), history)
-        return [self._start(self._roll_out(draw, limit)) for draw in draws]
+    def _on_task_done(self, task: asyncio.Task[Any]) -> None:
+        self._running_tasks.discard(task)
+        if not task.cancelled():
+            # Only a step's first failure is raised. Reading the exception keeps asyncio from printing all the others.
+            task.exception()
 
-    async def _complete(
-        self, step: int, planned: list[asyncio.Task[Group]], history: Sequence[Mapping[str, Any]]
+    def _start_groups(self, draws: Sequence[PromptDraw], history: Sequence[JsonRecord]) -> list[asyncio.Task[Group]]:
+        max_failure_rate = self.plan.config.reward.max_failure_rate
+        failure_limit = FailureLimit(max_failure_rate, self.plan.num_trained_samples(draws), history)
+        tasks = []
+        for draw in draws:
+            tasks.append(self._start_task(self._generate_and_score(draw, failure_limit)))
+        return tasks
+
+    async def _collect_batch(
+        self, step: int, group_tasks: list[asyncio.Task[Group]], history: Sequence[JsonRecord]
     ) -> RolloutBatch:
-        """Dynamic sampling goes in whole rounds, so that timing never decides which groups are trained."""
-        drawn, part = await asyncio.gather(*planned), self.plan.config.algorithm.resample_by
-        while resamples := self.plan.resample_draws(step, len(drawn), sum(group.has_signal(part) for group in drawn)):
-            drawn += await asyncio.gather(*self._start_groups(resamples, history))
-        found = (group for group in drawn[len(planned) :] if group.has_signal(part))
-        groups = [group if group.has_signal(part) else next(found, group) for group in drawn[: len(planned)]]
-        kept = set(map(id, groups))
-        return RolloutBatch(groups, [group for group in drawn if id(group) not in kept])
+        """Wait for a step's groups. With dynamic sampling (DAPO), replace those whose rewards are all equal.
 
-    async def _roll_out(self, draw: PromptDraw, limit: FailureLimit) -> Group:
-        """Each group is scored as soon as it is complete, while others still generate."""
+        Replacements are sampled in whole rounds, so that timing never decides which groups are trained.
+        """
+        resample_by = self.plan.config.algorithm.resample_by
+        all_groups = await asyncio.gather(*group_tasks)
+        while True:
+            num_with_signal = sum(group.has_signal(resample_by) for group in all_groups)
+            draws = self.plan.resample_draws(step, len(all_groups), num_with_signal)
+            if not draws:
+                break
+            logger.info(
+                "step %d: %d of %d groups have rewards that differ, so dynamic sampling draws %d more",
+                step,
+                num_with_signal,
+                len(all_groups),
+                len(draws),
+            )
+            all_groups += await asyncio.gather(*self._start_groups(draws, history))
+
+        batch_size = len(group_tasks)
+        replacements = (group for group in all_groups[batch_size:] if group.has_signal(resample_by))
+        batch_groups = all_groups[:batch_size]
+        for index, group in enumerate(batch_groups):
+            if not group.has_signal(resample_by):
+                batch_groups[index] = next(replacements, group)  # The group stays if no replacement is left.
+
+        kept_ids = {id(group) for group in batch_groups}
+        return RolloutBatch(batch_groups, replaced=[group for group in all_groups if id(group) not in kept_ids])
+
+    async def _generate_and_score(self, draw: PromptDraw, failure_limit: FailureLimit) -> Group:
+        """Return one scored group. It is scored as soon as it is generated, while other groups are still generating."""
         prompt = self.prompts[draw.prompt_index]
         request = self.plan.generation_request(draw, prompt)
-        baseline = self.plan.greedy_baseline_request(request)
-        greedy = self._start(self.generate_episodes(prompt, baseline)) if baseline else None
+        greedy_request = self.plan.greedy_baseline_request(request)  # None unless the algorithm is ReMax
+        greedy_task = None
+        if greedy_request:
+            greedy_task = self._start_task(self.generate_episodes(prompt, greedy_request))
 
-        async def more_votes(cast: int, lead: int) -> list[Trajectory]:
-            wanted = self.plan.next_votes(cast, lead)
-            return (
-                await self.generate_episodes(prompt, replace(request, num_samples=wanted, first_sample=cast))
-                if wanted
-                else []
-            )
+        async def generate_more_votes(num_votes_cast: int, lead: int) -> list[Trajectory]:
+            """Return TTRL's next round of samples, or none if the vote is over. `lead` is the winner's margin."""
+            num_samples = self.plan.next_votes(num_votes_cast, lead)
+            if not num_samples:
+                return []
+            round_request = replace(request, num_samples=num_samples, first_sample=num_votes_cast)
+            return await self.generate_episodes(prompt, round_request)
 
         if self.ttrl_scorer:
-            group = await self.ttrl_scorer.score(prompt, more_votes, None if draw.resample else draw.number)
+            draw_number = None if draw.resample else draw.number
+            group = await self.ttrl_scorer.score(prompt, generate_more_votes, draw_number)
         else:
             group = await self.scorer.score(prompt, await self.generate_episodes(prompt, request))
-        if greedy and (not group.vote or group.vote.answer is not None):
-            scored = limit.check(await self.scorer.score(group.prompt, await greedy))
-            group.greedy = scored.trajectories[0], scored.scores[0]
-        elif greedy:
-            await greedy
-        return limit.check(group)
 
-    async def _sample_only(self, prompt: Prompt, request: GenerationRequest) -> Group:
-        return Group(prompt, await self._generate(request), [])
+        if greedy_task:
+            greedy_trajectories = await greedy_task
+            # If TTRL's vote had no winner, there is no pseudo-label to score the greedy completion against.
+            if not group.vote or group.vote.answer is not None:
+                greedy_group = failure_limit.check(await self.scorer.score(group.prompt, greedy_trajectories))
+                group.greedy = (greedy_group.trajectories[0], greedy_group.scores[0])
+        logger.debug("the group for row %d is generated and scored", prompt.row_index)
+        return failure_limit.check(group)
+
+    async def _generate_unscored_group(self, prompt: Prompt, request: GenerationRequest) -> Group:
+        return Group(prompt, await self._generate(request), scores=[])
 
     async def _generate(self, request: GenerationRequest) -> list[Trajectory]:
-        self._idle, self._sampling = self.idle_seconds, self._sampling + 1
+        """Call the sampler, and keep track of its idle time."""
+        self._past_idle_seconds = self.idle_seconds
+        self._num_open_requests += 1
         try:
             return await self.sampler.generate(request)
         finally:
-            self._sampling, self._idle_since = self._sampling - 1, time.perf_counter()
+            self._num_open_requests -= 1
+            self._idle_since = time.perf_counter()

@@ -12,8 +12,8 @@ from rollgrove.learner.worker import LearnerWorker
 SAMPLED = ["data.eval=test.jsonl", "eval={temperature: 1, samples_per_prompt: 6}"]
 
 
-def logged(line):
-    return {key.removeprefix("eval/"): value for key, value in line.items() if key.startswith("eval/")}
+def logged(record):
+    return {key.removeprefix("eval/"): value for key, value in record.items() if key.startswith("eval/")}
 
 
 def test_eval_gives_what_training_logged_before_and_after(project):
@@ -54,8 +54,10 @@ def test_pass_and_majority_follow_from_the_saved_samples(project):
         "maj@6",
     ]
     assert result.scores["pass@1"] == pytest.approx(result.scores["parts/last_number"])
-    assert result.scores["pass@6"] == statistics.fmean(a in some for a, some in zip(answers, votes, strict=True))
-    winners = [statistics.mode(some) if some else None for some in votes]
+    assert result.scores["pass@6"] == statistics.fmean(
+        a in group_votes for a, group_votes in zip(answers, votes, strict=True)
+    )
+    winners = [statistics.mode(group_votes) if group_votes else None for group_votes in votes]
     assert 0 < result.scores["maj@6"] == statistics.fmean(a == w for a, w in zip(answers, winners, strict=True))
 
 
@@ -75,9 +77,9 @@ def test_scores_by_data_set_and_source(project):
 
 @pytest.mark.slow
 def test_the_command_prints_json_alone_and_needs_no_training_data(project, warm_start):
-    done = project.command("eval", "config.yaml", "data=null", "data.eval=test.jsonl", "output=scored", "--json")
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["prompts"] == 5 and (project.path / "scored/samples.jsonl").exists()
+    result = project.command("eval", "config.yaml", "data=null", "data.eval=test.jsonl", "output=scored", "--json")
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["prompts"] == 5 and (project.path / "scored/samples.jsonl").exists()
 
 
 @pytest.mark.parametrize(
@@ -101,18 +103,18 @@ def test_an_extractor_that_always_fails_is_no_score_of_zero(project):
         rollgrove.evaluate("config.yaml", [*SAMPLED, "ttrl.extractor=votes.py:bad"], reward="last_number")
 
 
-def test_failed_held_out_samples_are_reported(project, capsys):
+def test_failed_eval_samples_are_reported(project, capsys):
     run = project.train(
         "data.eval=test.jsonl", reward=lambda completion, prompt: len(completion) / (prompt != "345+2=")
     )
     assert run.metrics[0]["eval/failed"] == 1
-    assert "1 held-out samples are left out" in capsys.readouterr().err
+    assert "1 eval samples are left out" in capsys.readouterr().err
 
 
 def test_an_evaluation_that_is_added_or_changed_on_resume(project, capsys):
     assert project.train().summary["eval_reward_after"] is None
     run = project.train(*SAMPLED)
-    assert [line["step"] for line in run.metrics] == [1, 2] and run.summary["eval_reward_after"] > 0
+    assert [record["step"] for record in run.metrics] == [1, 2] and run.summary["eval_reward_after"] > 0
     first = project.train(*SAMPLED, "output=other")
     samples = project.lines("other/eval/step-000002.jsonl")
     assert "have changed" not in capsys.readouterr().out
@@ -126,7 +128,10 @@ def test_any_checkpoint_can_be_scored(project):
     run = project.train(*SAMPLED, "eval.every=1", "checkpoint.every=1")
     earlier, final = rollgrove.evaluate("run/checkpoints/step-000001"), rollgrove.evaluate(run)
     assert earlier.scores == logged(run.metrics[1]) != final.scores
-    assert [json.loads((each.path / "scores.json").read_text())["step"] for each in (earlier, final)] == [1, 2]
+    assert [json.loads((evaluation.path / "scores.json").read_text())["step"] for evaluation in (earlier, final)] == [
+        1,
+        2,
+    ]
     with pytest.raises(InputError, match=r"no checkpoint step-7\. It has step-000001, step-000002"):
         rollgrove.evaluate("run/checkpoints/step-7")
     with pytest.raises(InputError, match="Score one of them"):

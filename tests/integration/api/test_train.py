@@ -31,24 +31,24 @@ def test_it_learns(project):
     assert run.summary["eval_reward_after"] > 0.9
 
 
-def test_a_run_makes_the_plain_methods_updates_from_its_logged_samples(project, model_folder):
+def test_a_run_makes_the_reference_trainers_updates_from_its_logged_samples(project, model_folder):
     run = project.train(
         "train={steps: 3, prompts_per_step: 3, prompts_per_update: 2, schedule: linear}", "algorithm.kl_coef=0.1"
     )
     plain = PlainTrainer(load(model_folder), kl_coef=0.1)
     start = flat_weights(plain.model)
-    for line in run.metrics:
-        samples = project.lines(f"run/rollouts/step-{line['step']:06}.jsonl")
-        rows = [samples[at : at + 4] for at in range(0, 12, 4)]
+    for record in run.metrics:
+        samples = project.lines(f"run/rollouts/step-{record['step']:06}.jsonl")
+        rows = [samples[first : first + 4] for first in range(0, 12, 4)]
         groups = [group_of(r[0]["prompt_tokens"], [s["tokens"] for s in r], [s["reward"] for s in r]) for r in rows]
-        plain.step([groups[:2], groups[2:]], line["lr"])
-        assert line["grad_norm"] == pytest.approx(sum(float(g.norm()) for g in plain.gradients[-2:]) / 2, rel=1e-3)
-    assert [line["lr"] for line in run.metrics] == pytest.approx([1e-3, 2e-3 / 3, 1e-3 / 3])
+        plain.step([groups[:2], groups[2:]], record["lr"])
+        assert record["grad_norm"] == pytest.approx(sum(float(g.norm()) for g in plain.gradients[-2:]) / 2, rel=1e-3)
+    assert [record["lr"] for record in run.metrics] == pytest.approx([1e-3, 2e-3 / 3, 1e-3 / 3])
     assert relative_error(flat_weights(load(run.model_path)) - start, flat_weights(plain.model) - start) < 1e-2
 
 
 @pytest.mark.parametrize(("prompts", "samples", "budget"), [(1, 4, 1), (3, 7, 1), (3, 7, 25)])
-def test_nothing_has_to_divide_anything(project, prompts, samples, budget):
+def test_batch_sizes_need_not_divide_each_other(project, prompts, samples, budget):
     sizes = f"train.prompts_per_step={prompts}", f"rollout.samples_per_prompt={samples}", "train.steps=1"
     (split,) = project.train(*sizes, f"train.micro_batch_tokens={budget}", "rollout.cache_tokens=30").metrics
     (whole,) = project.train(*sizes, "output=whole").metrics
@@ -68,23 +68,23 @@ def test_six_prompts_for_fifty_epochs(project, capsys):
 def test_the_run_folder(project):
     run = project.train("train.steps=5", "data.eval=test.jsonl", "eval.every=2", "checkpoint={every: 1, keep: 2}")
     metrics = project.lines("run/metrics.jsonl")
-    assert metrics == run.metrics and [line["step"] for line in metrics] == [0, 1, 2, 3, 4, 5]
-    assert [line["step"] for line in metrics if "eval/reward" in line] == [0, 2, 4, 5]
+    assert metrics == run.metrics and [record["step"] for record in metrics] == [0, 1, 2, 3, 4, 5]
+    assert [record["step"] for record in metrics if "eval/reward" in record] == [0, 2, 4, 5]
     assert {"reward/mean", "grad_norm", "lr", "logprob_gap", "staleness/max", "time/step"} <= metrics[1].keys()
-    assert all(line["logprob_gap"] < 1e-5 and line["staleness/max"] == 0 for line in metrics[1:])
+    assert all(record["logprob_gap"] < 1e-5 and record["staleness/max"] == 0 for record in metrics[1:])
     assert sorted(path.name for path in (run.path / "checkpoints").iterdir()) == ["step-000004", "step-000005"]
     assert json.loads((run.path / "summary.json").read_text()) == run.summary
     assert rollgrove.load_config(run.path / "config.yaml") == run.config
-    assert [line["row_index"] for line in project.lines("run/eval/step-000000.jsonl")] == [0, 1, 2, 3, 4]
+    assert [sample["row_index"] for sample in project.lines("run/eval/step-000000.jsonl")] == [0, 1, 2, 3, 4]
 
     samples, rows = project.lines("run/rollouts/step-000003.jsonl"), project.lines("train.jsonl")
-    assert [line["sample"] for line in samples] == [0, 1, 2, 3] * 2
-    assert sum(line["reward"] for line in samples) / 8 == pytest.approx(metrics[3]["reward/mean"])
-    for line in samples:
-        prompt = "".join(TOKENS[token] for token in line["prompt_tokens"])
-        assert prompt == f"<user>{rows[line['row_index']]['prompt']}<eos><assistant>"
-        assert line["versions"] == [2] * len(line["tokens"]) and len(line["logprobs"]) == len(line["loss_mask"])
-        assert {"step", "text", "finish_reason", "advantage"} <= line.keys()
+    assert [sample["sample"] for sample in samples] == [0, 1, 2, 3] * 2
+    assert sum(sample["reward"] for sample in samples) / 8 == pytest.approx(metrics[3]["reward/mean"])
+    for sample in samples:
+        prompt = "".join(TOKENS[token] for token in sample["prompt_tokens"])
+        assert prompt == f"<user>{rows[sample['row_index']]['prompt']}<eos><assistant>"
+        assert sample["versions"] == [2] * len(sample["tokens"]) and len(sample["logprobs"]) == len(sample["loss_mask"])
+        assert {"step", "text", "finish_reason", "advantage"} <= sample.keys()
 
 
 def test_the_rollout_log_keeps_whole_groups_within_its_size(project):
@@ -106,9 +106,11 @@ def test_after_a_large_update_the_sampler_has_the_new_weights(project, precision
     model = load(project.train("train.steps=1", "train.lr=0.05", f"model.precision={precision}").model_path)
     project.train("train.steps=2", "train.lr=0.05", f"model.precision={precision}", "output=longer")
     samples = project.lines("longer/rollouts/step-000002.jsonl")
-    fresh = torch.cat(reference.logprobs(model, [(line["prompt_tokens"], line["tokens"]) for line in samples]))
-    logged = torch.tensor([logprob for line in samples for logprob in line["logprobs"]])
-    assert (logged - fresh).abs().max() < (1e-4 if precision == "fp32" else 0.1)
+    recomputed = torch.cat(
+        reference.logprobs(model, [(sample["prompt_tokens"], sample["tokens"]) for sample in samples])
+    )
+    logged = torch.tensor([logprob for sample in samples for logprob in sample["logprobs"]])
+    assert (logged - recomputed).abs().max() < (1e-4 if precision == "fp32" else 0.1)
 
 
 def test_sampling_settings_are_not_inherited_from_the_model(project):
@@ -135,10 +137,10 @@ def test_the_saved_model_loads_in_plain_transformers(project, family):
 
 
 @pytest.mark.parametrize("family", ["lfm2", "bloom"])
-def test_other_models_train_on_the_plain_path_with_a_notice(project, family, capsys):
+def test_other_models_train_on_the_fallback_path_with_a_notice(project, family, capsys):
     run = project.train(f"model.path={save_tiny(project.path / family, family)}")
     assert capsys.readouterr().out.count("takes the plain path") == 1
-    assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 1e-5 for line in run.metrics)
+    assert all(record["grad_norm"] > 0 and record["logprob_gap"] < 1e-5 for record in run.metrics)
 
 
 def test_everything_can_be_an_object(project):
@@ -155,9 +157,9 @@ def test_everything_can_be_an_object(project):
             model=tiny_model(),
             tokenizer=tiny_tokenizer(),
         )
-    line = run.metrics[1]
-    assert line["reward/mean"] == pytest.approx(line["reward/parts/lambda"] + 0.5 * line["reward/parts/lambda_2"])
-    assert run.path.parent.name == "runs" and line["grad_norm"] > 0
+    record = run.metrics[1]
+    assert record["reward/mean"] == pytest.approx(record["reward/parts/lambda"] + 0.5 * record["reward/parts/lambda_2"])
+    assert run.path.parent.name == "runs" and record["grad_norm"] > 0
     with pytest.raises(InputError, match="was a Python object"):
         rollgrove.train(run.path / "config.yaml")
 
@@ -216,13 +218,13 @@ def test_it_learns_on_a_gpu(project, quick_kernels):
 def test_a_real_model(project):
     overrides = ["train.steps=2", "train.prompts_per_step=4", "data.eval=null", "model.device=cpu", "output=run"]
     run = rollgrove.train("arithmetic", overrides)
-    assert all(line["logprob_gap"] < 1e-4 for line in run.metrics)
+    assert all(record["logprob_gap"] < 1e-4 for record in run.metrics)
     model = AutoModelForCausalLM.from_pretrained(run.config.model.path, dtype=torch.float32)
     samples = project.lines("run/rollouts/step-000001.jsonl")[::4]
     with torch.no_grad():
-        expected = reference.logprobs(model, [(line["prompt_tokens"], line["tokens"]) for line in samples])
-    for line, wanted in zip(samples, expected, strict=True):
-        assert line["logprobs"] == pytest.approx(wanted.tolist(), abs=1e-4)
+        expected = reference.logprobs(model, [(sample["prompt_tokens"], sample["tokens"]) for sample in samples])
+    for sample, expected_logprobs in zip(samples, expected, strict=True):
+        assert sample["logprobs"] == pytest.approx(expected_logprobs.tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize(("family", "fast_path"), [("llama", True), ("lfm2", False)])

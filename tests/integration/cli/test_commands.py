@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
@@ -15,22 +16,22 @@ from rollgrove.model.loading.source import ModelSource
 
 def test_help_and_a_bad_key_need_no_torch(project):
     for arguments, status in ((["--help"], 0), (["train", "--help"], 0), (["train", "config.yaml", "x=1"], 2)):
-        done = project.command(*arguments, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
-        imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-        assert done.returncode == status and "typer" in imported and not imported & {"torch", "transformers"}
+        result = project.command(*arguments, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+        imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+        assert result.returncode == status and "typer" in imported and not imported & {"torch", "transformers"}
 
 
 @pytest.mark.slow
 def test_plan_as_json_is_all_that_is_printed(project, warm_start):
     with (project.path / "rewards.py").open("a") as file:
         file.write("import os\nprint('hello')\nos.write(1, b'from C')\n")
-    done = project.command("plan", "config.yaml", "data.max_prompt_tokens=8", "train.epochs=3", "--json")
-    plan = json.loads(done.stdout)
+    result = project.command("plan", "config.yaml", "data.max_prompt_tokens=8", "train.epochs=3", "--json")
+    plan = json.loads(result.stdout)
     assert (plan["prompts"], plan["rows_dropped"], plan["steps"], plan["prompt_visits"]) == (5, 1, 9, 15)
-    assert "hello" in done.stderr and not (project.path / "run").exists()
+    assert "hello" in result.stderr and not (project.path / "run").exists()
 
 
-def test_train_prints_the_plan_and_then_a_plain_line_a_step(project):
+def test_train_prints_the_plan_and_then_one_line_for_each_step(project):
     plan, output = invoke("plan", "config.yaml").stdout, invoke("train", "config.yaml").stdout
     for phrase in ("6 rows kept, 0 dropped", "2 prompts × 4 = 8 samples", "1 update", "ended by train.steps=2", "fp32"):
         assert phrase in plan and phrase in output
@@ -39,27 +40,33 @@ def test_train_prints_the_plan_and_then_a_plain_line_a_step(project):
 
 
 @pytest.mark.slow
-def test_a_terminal_shows_live_progress_and_text_stays_text(project):
+@pytest.mark.parametrize("flags", [[], ["--verbose"]])
+def test_a_terminal_shows_live_progress_and_text_stays_text(project, flags):
     project.write_rows("train.jsonl", [{"prompt": "[red]x[/oops]\x1b]0;title\x07"}] * 2)
     (project.path / "rewards.py").write_text(
         "import time\ndef digits(tokens):\n    time.sleep(0.2)\n    return tokens[0]"
     )
-    ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "rollgrove", "train", "config.yaml"]
+    our_end, child_end = pty.openpty()
+    command = [sys.executable, "-m", "rollgrove", "train", "config.yaml", *flags]
     environment = {"TERM": "xterm", "COLUMNS": "120", "PYTHONUTF8": "1"}
     screen = b""
-    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=os.environ | environment) as process:
-        os.close(theirs)
+    with subprocess.Popen(command, stdout=child_end, stderr=child_end, env=os.environ | environment) as process:
+        os.close(child_end)
         with pytest.raises((OSError, EOFError)):
             while True:
-                screen += (chunk := os.read(ours, 4096))
+                chunk = os.read(our_end, 4096)
+                screen += chunk
                 if not chunk:
                     raise EOFError
-    os.close(ours)
+    os.close(our_end)
     assert process.returncode == 0
     for phrase in ("step 2/2 · sampling", "tokens/s", "reward ▁", " left", "in the first step,", "[red]x[/oops]"):
         assert phrase in screen.decode()
     assert b"\x1b]0;" not in screen
+    # The status line is erased before each log record, so no record is printed after it on the same line.
+    log_lines = [line for line in screen.decode().split("\n") if " INFO rollgrove" in line]
+    assert bool(log_lines) == bool(flags)
+    assert all(re.match(r"\d{4}-\d\d-\d\d ", line.rpartition("\x1b[2K")[2]) for line in log_lines)
 
 
 @pytest.fixture
@@ -107,9 +114,9 @@ def test_bad_input_is_refused_before_weights_load(project, broken_models, monkey
 
 
 @pytest.mark.slow
-def test_a_model_that_the_hub_does_not_give(project):
-    done = project.command("train", "config.yaml", "model.path=org/absent", env=os.environ | {"HF_HUB_OFFLINE": "1"})
-    assert done.returncode == 2 and "org/absent" in done.stderr and "Traceback" not in done.stderr
+def test_a_model_that_is_not_on_the_hub(project):
+    result = project.command("train", "config.yaml", "model.path=org/absent", env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    assert result.returncode == 2 and "org/absent" in result.stderr and "Traceback" not in result.stderr
 
 
 def test_missing_weights_are_not_made_up(project, model_folder):

@@ -1,4 +1,4 @@
-"""Sampling ahead of learning, in one process."""
+"""Asynchronous training in one process: rollouts run ahead of the learner."""
 
 import asyncio
 import gc
@@ -44,7 +44,7 @@ def test_no_token_is_older_than_the_bound_and_no_slow_prompt_is_dropped(project,
     assert all({"time/learner_idle", "time/sampler_idle", "staleness/mean"} <= record.keys() for record in run.metrics)
 
 
-def test_stragglers_go_on_under_the_next_weights(project):
+def test_partial_rollouts_continue_with_the_next_weights(project):
     project.train("rollout={max_staleness: 2, max_new_tokens: 300, samples_per_prompt: 16}", "train.steps=6")
     assert any(len(set(record["versions"])) > 1 for record in project.samples("run"))
 
@@ -122,13 +122,13 @@ def test_the_bound_is_part_of_the_experiment(project):
 
 
 @pytest.mark.slow
-def test_killed_twice_with_slow_prompts_each_visit_is_trained_once(project, warm_start):
+def test_killed_twice_with_slow_prompts_each_prompt_draw_is_trained_once(project, warm_start):
     (project.path / "slow.py").write_text(SLOW_REWARD)
     configure(project, "reward.functions=slow.py:slow", "rollout.max_staleness=2", "train.epochs=10")
     command = [sys.executable, "-m", "rollgrove", "train", "config.yaml", "checkpoint.every=3"]
     for step in (4, 11):
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            next(record for record in process.stdout if record.startswith(f"step {step:2}/"))
+            next(line for line in process.stdout if line.startswith(f"step {step:2}/"))
             time.sleep(0.02)
             warm_start.program_of(process).kill()
         assert process.returncode == -signal.SIGKILL
@@ -148,12 +148,12 @@ def test_one_process_never_imports_ray(project):
 def test_memory_levels_off_when_the_learner_is_the_slower(project, monkeypatch):
     train, alive = LearnerWorker.train, []
 
-    def slow(trainer, share, step_params):
+    def slow(worker, rank_batch, step_params):
         time.sleep(0.01)
         if step_params.weight_version % 100 == 99:
             gc.collect()
-            alive.append(Counter(type(each) for each in gc.get_objects()))
-        return train(trainer, share, step_params)
+            alive.append(Counter(type(obj) for obj in gc.get_objects()))
+        return train(worker, rank_batch, step_params)
 
     monkeypatch.setattr(LearnerWorker, "train", slow)
     sizes = "rollout={max_staleness: 2, samples_per_prompt: 2, max_new_tokens: 3}", "checkpoint.every=0"

@@ -8,7 +8,7 @@ from rollgrove import InputError
 
 
 @pytest.mark.parametrize("wrap", [bool, np.bool_])
-def test_a_callback_gets_each_line_on_the_callers_thread_and_can_stop(project, wrap):
+def test_a_callback_gets_each_record_on_the_callers_thread_and_can_stop(project, wrap):
     seen = []
 
     def callback(record):

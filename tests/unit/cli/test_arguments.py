@@ -7,12 +7,12 @@ from rollgrove import load_config
 
 
 @pytest.mark.parametrize(
-    ("flags", "cure"),
+    ("flags", "suggestion"),
     [(["--lr", "1e-5"], "train.lr=VALUE"), (["--num-generations=4"], "rollout.samples_per_prompt="), (["--x"], "lr=")],
 )
-def test_a_setting_given_as_a_flag(flags, cure):
+def test_a_setting_given_as_a_flag(flags, suggestion):
     result = invoke("train", "arithmetic", *flags)
-    assert result.exit_code == 2 and cure in result.stderr
+    assert result.exit_code == 2 and suggestion in result.stderr
 
 
 def test_the_version():

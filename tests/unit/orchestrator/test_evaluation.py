@@ -11,15 +11,15 @@ from rollgrove.rewards.voting import VoteTally
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=8), st.integers(1, 8))
-def test_pass_at_k_is_the_mean_over_all_subsets(passes, k):
-    subsets = list(itertools.combinations(passes, k))
-    assert pass_at(k, [*passes, None]) == (pytest.approx(statistics.fmean(map(any, subsets))) if subsets else None)
+def test_pass_at_k_is_the_mean_over_all_subsets(is_correct, k):
+    subsets = list(itertools.combinations(is_correct, k))
+    assert pass_at(k, [*is_correct, None]) == (pytest.approx(statistics.fmean(map(any, subsets))) if subsets else None)
 
 
 def test_majority_at_k_by_hand():
     tally = VoteTally([None] * 8, [0, 1, 1, 0, None, None, 6, 1], [None] * 8)
-    passes = [pool == 1 for pool in tally.pools]
-    assert [majority_at(k, passes, tally) for k in (2, 4, 8)] == [1 / 4, 0, 1]
+    is_correct = [pool == 1 for pool in tally.pools]
+    assert [majority_at(k, is_correct, tally) for k in (2, 4, 8)] == [1 / 4, 0, 1]
 
 
 def test_the_standard_error_is_over_prompts():
@@ -37,5 +37,5 @@ def test_the_standard_error_is_over_prompts():
         (["a/b/test.csv", "c/b/test.csv"], ["b-test", "b-test-2"]),
     ],
 )
-def test_the_names_of_sets(sources, names):
+def test_the_names_of_eval_sets(sources, names):
     assert source_names(sources) == names
