@@ -66,7 +66,10 @@ def test_a_terminal_shows_live_progress_and_text_stays_text(project, flags):
     # The status line is erased before each log record, so no record is printed after it on the same line.
     log_lines = [line for line in screen.decode().split("\n") if " INFO rollgrove" in line]
     assert bool(log_lines) == bool(flags)
-    assert all(re.match(r"\d{4}-\d\d-\d\d ", line.rpartition("\x1b[2K")[2]) for line in log_lines)
+    erase_line = "\x1b[2K"
+    for line in log_lines:
+        visible = re.sub(r"\x1b\[\??[\d;]*[A-Za-z]", "", line.rpartition(erase_line)[2])
+        assert re.match(r"\d{4}-\d\d-\d\d ", visible), line
 
 
 @pytest.fixture
