@@ -1,6 +1,6 @@
-"""Which parts of the CUDA path can serve a model on a GPU, and the reason for each part that can't.
+"""Choose the CUDA optimizations that a model can use, and record the reason for each one that it can't use.
 
-`plan` asks with what the model's config shows. At load the same questions are asked of the running model.
+`rollgrove plan` makes this choice from the model's config. At load, it is made again from the running model.
 """
 
 from collections.abc import Iterable
@@ -29,9 +29,11 @@ _MAX_DECODE_HEAD_SIZE = 512
 
 @dataclass(frozen=True)
 class CudaFastPath(FastPath):
+    """The fast path on a GPU: the optimizations that are in use, and a notice for each fallback."""
+
     features: CudaFeatures
     notices: tuple[str, ...] = ()
-    """For each optimization that is not used: what runs instead, and why."""
+    """One notice for each optimization that is not used. It says what runs instead, and why."""
 
     @property
     def fallbacks(self) -> tuple[str, ...]:
@@ -58,33 +60,41 @@ class CudaFastPath(FastPath):
         return CudaPolicy.build(model, dtype, self.features)
 
     def colocated_sampler_policy(self, model: PreTrainedModel, learner_policy: Policy) -> Policy:
-        """The sampler shares the learner's policy, and with it one bf16 copy of the weights."""
+        """Return the learner's own policy, so that the sampler and the learner share one bf16 copy of the weights."""
         return learner_policy
 
     def memory(self, run: RunShape) -> ComputeMemory:
         return CudaMemory(run, self.features)
 
-    def without_kernels(self, kernels: Iterable[str], fallback: str) -> "CudaFastPath":
-        remaining = self.features.kernels.difference(kernels)
+    def with_notice(self, notice: str) -> Self:
+        """Return this fast path with one more fallback notice, and the same features."""
+        return replace(self, notices=(*self.notices, notice))
+
+    def without_kernel(self, kernel: str, notice: str) -> Self:
+        """Return this fast path with torch operators in place of `kernel`."""
+        remaining = self.features.kernels - {kernel}
         # A graph of the torch reference would be tied to one address of the KV cache, and to one sequence length.
         graphs = self.features.graphs and "paged_attention" in remaining
-        return CudaFastPath(replace(self.features, kernels=remaining, graphs=graphs), (*self.fallbacks, fallback))
+        features = replace(self.features, kernels=remaining, graphs=graphs)
+        return replace(self, features=features).with_notice(notice)
 
-    def without_fused_modules(self, reason: str) -> "CudaFastPath":
+    def without_fused_modules(self, reason: str) -> Self:
         if not self.features.fused_modules:
             return self
-        fallback = f"norms, RoPE and the MLP's activation use plain torch operators, because {reason}"
-        return CudaFastPath(replace(self.features, fused_modules=False), (*self.fallbacks, fallback))
+        features = replace(self.features, fused_modules=False)
+        notice = f"norms, RoPE and the MLP's activation use plain torch operators, because {reason}"
+        return replace(self, features=features).with_notice(notice)
 
-    def without_graphs(self, reason: str) -> "CudaFastPath":
+    def without_graphs(self, reason: str) -> Self:
         if not self.features.graphs:
             return self
-        fallback = f"decoding runs without CUDA graphs, because {reason}"
-        return CudaFastPath(replace(self.features, graphs=False), (*self.fallbacks, fallback))
+        features = replace(self.features, graphs=False)
+        notice = f"decoding runs without CUDA graphs, because {reason}"
+        return replace(self, features=features).with_notice(notice)
 
 
 def expected_fast_path(model: PreTrainedModel, hardware: Hardware) -> CudaFastPath:
-    """From the config and the modules of `model`, which needs no weights."""
+    """Return the fast path that the config and the modules of `model` allow. No weights are read."""
     config = model.config.get_text_config()
     sizes = ModelSizes.of(config)
     layer = AttentionShape(
@@ -101,36 +111,51 @@ def expected_fast_path(model: PreTrainedModel, hardware: Hardware) -> CudaFastPa
 
 
 def select_fast_path(model: PreTrainedModel, attention: Iterable[AttentionShape], hardware: Hardware) -> CudaFastPath:
-    config = model.config.get_text_config()
-    fast_path = CudaFastPath(CudaFeatures(ALL_KERNELS, fused_modules=True, graphs=True))
+    """Start from all optimizations, and remove those that the hardware or the model can't use."""
     if hardware.triton_unavailable_reason:
-        fallback = (
+        notice = (
             f"all work uses plain torch operators, without CUDA graphs, because {hardware.triton_unavailable_reason}"
         )
-        return CudaFastPath(CudaFeatures(frozenset(), fused_modules=False, graphs=False), (fallback,))
-    layers = list(attention)
-    obstacles = [_flash_obstacle(layer, hardware) for layer in layers]
-    if any(obstacles):
-        reason = next(filter(None, obstacles))
-        fallback = f"training and prefill use blockwise torch attention, because {reason}"
-        fast_path = fast_path.without_kernels([FLASH_ATTENTION] if all(obstacles) else [], fallback)
-    if any(max(layer.key_size, layer.value_size) > _MAX_DECODE_HEAD_SIZE for layer in layers):
-        reason = f"its heads are larger than {_MAX_DECODE_HEAD_SIZE}"
-        fallback = f"decoding uses torch attention, without CUDA graphs, because {reason}"
-        fast_path = fast_path.without_kernels(["paged_attention"], fallback)
+        return CudaFastPath(CudaFeatures(frozenset(), fused_modules=False, graphs=False), (notice,))
+
+    config = model.config.get_text_config()
+    fast_path = CudaFastPath(CudaFeatures(ALL_KERNELS, fused_modules=True, graphs=True))
+    fast_path = _select_attention_kernels(fast_path, list(attention), hardware)
     if not has_fused_modules(model):
         fast_path = fast_path.without_fused_modules(f"rollgrove has no fused modules for {config.model_type}")
     if ModelSizes.of(config).active_experts:
         if hardware.precision == "bf16":
-            fast_path = fast_path.without_kernels([], "the experts compute in fp32, because they have no bf16 copy")
+            fast_path = fast_path.with_notice("the experts compute in fp32, because they have no bf16 copy")
         fast_path = fast_path.without_graphs("a mixture of experts reads its routing on the host")
+
     rope_type = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "")
     if "dynamic" in rope_type or rope_type == "longrope":
         fast_path = fast_path.without_graphs(f"{rope_type} RoPE reads the largest position on the host")
     return fast_path
 
 
-def _flash_obstacle(layer: AttentionShape, hardware: Hardware) -> str | None:
+def _select_attention_kernels(
+    fast_path: CudaFastPath, layers: list[AttentionShape], hardware: Hardware
+) -> CudaFastPath:
+    """Return `fast_path` without the attention kernels that don't support `layers`."""
+    flash_reasons = [_flash_unsupported_reason(layer, hardware) for layer in layers]
+    if any(flash_reasons):
+        reason = next(filter(None, flash_reasons))
+        notice = f"training and prefill use blockwise torch attention, because {reason}"
+        if all(flash_reasons):
+            fast_path = fast_path.without_kernel(FLASH_ATTENTION, notice)
+        else:  # the other layers still use FlashAttention
+            fast_path = fast_path.with_notice(notice)
+
+    if any(max(layer.key_size, layer.value_size) > _MAX_DECODE_HEAD_SIZE for layer in layers):
+        reason = f"the model's attention heads are larger than {_MAX_DECODE_HEAD_SIZE}"
+        notice = f"decoding uses torch attention, without CUDA graphs, because {reason}"
+        fast_path = fast_path.without_kernel("paged_attention", notice)
+    return fast_path
+
+
+def _flash_unsupported_reason(layer: AttentionShape, hardware: Hardware) -> str | None:
+    """Return why FlashAttention can't run this layer, or None if it can."""
     if hardware.precision != "bf16":
         return "FlashAttention has no fp32"
     if layer.softcap:

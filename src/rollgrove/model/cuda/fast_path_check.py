@@ -1,4 +1,4 @@
-"""Testing each optimization of the CUDA path at load, on the real model and the real GPU."""
+"""Test each optimization of the CUDA path at load, on the real model and the real GPU."""
 
 from dataclasses import replace
 
@@ -29,20 +29,21 @@ def check_fast_path(model: PreTrainedModel, hardware: Hardware, run_check: Check
         if not _same_hidden_states(fused, stock) or attention_shapes(fused) != layers:
             fast_path = fast_path.without_fused_modules("our fused modules differ from this model's own")
 
-    vocabulary, hidden_size = stock.head().weight.shape
+    vocab_size, hidden_size = stock.head().weight.shape
     distinct_layers = list(dict.fromkeys(replace(layer, scale=1.0) for layer in layers))
     check = KernelCheck(
-        fast_path.features.kernels, distinct_layers, hidden_size, vocabulary, hardware.dtype, hardware.device
+        fast_path.features.kernels, distinct_layers, hidden_size, vocab_size, hardware.dtype, hardware.device
     )
     for kernel, problem in run_check(check).items():
-        graphs = ", without CUDA graphs" if kernel == "paged_attention" else ""
-        fallback = f"torch operators replace the {kernel} kernel{graphs}, because it {problem}. Please report this"
-        fast_path = fast_path.without_kernels([kernel], fallback)
+        graphs_note = ", without CUDA graphs" if kernel == "paged_attention" else ""
+        notice = f"torch operators replace the {kernel} kernel{graphs_note}, because it {problem}. Please report this"
+        fast_path = fast_path.without_kernel(kernel, notice)
     return fast_path
 
 
 @torch.no_grad()
 def _same_hidden_states(policy: TreePolicy, stock: TreePolicy) -> bool:
+    """Return whether `policy` gives the same hidden states as the unchanged `transformers` model, on a small tree."""
     tree = example_tree(stock.model)
     actual = policy.hidden(tree.tokens, tree.positions, policy.tree_layout(tree))
     expected = stock.hidden(tree.tokens, tree.positions, stock.tree_layout(tree))

@@ -24,7 +24,7 @@ _MIN_GATHER_LIMIT = 2**15
 
 
 def gather_limit(tokens: int) -> int:
-    """The most keys that one call gathers for a pass over `tokens` tokens, unless a single sequence has more.
+    """Return the most keys that one call gathers in a pass over `tokens` tokens. Only a single sequence can exceed it.
 
     Many short completions of a long prompt each need a copy of that prompt. They are split over several calls.
     """
@@ -36,12 +36,13 @@ def supports_head_sizes(key_size: int, value_size: int) -> bool:
 
 
 def can_serve(query: Tensor, value: Tensor, options: AttentionOptions) -> bool:
+    """Return whether FlashAttention supports this layer. `query` and `value` are [tokens, heads, head size]."""
     sizes_fit = supports_head_sizes(query.shape[2], value.shape[2])
     return query.dtype == torch.bfloat16 and options.is_plain_softmax and sizes_fit
 
 
 class _Call(NamedTuple):
-    """Consecutive sequences that go to the kernel together."""
+    """The arguments for one kernel call, over consecutive sequences. The last four are in the kernel's own order."""
 
     queries: slice
     key_index: Tensor
@@ -55,7 +56,10 @@ class VarlenAttention:
     """Causal attention for sequences whose queries lie end to end, and whose keys are gathered by index."""
 
     def __init__(self, query_lengths: Sequence[int], key_indices: Sequence[Indices], device: torch.device) -> None:
-        """Sequence `i` has the next `query_lengths[i]` queries, which are the last tokens of `key_indices[i]`."""
+        """Split the sequences into kernel calls.
+
+        Sequence `i` has the next `query_lengths[i]` queries, which are the last tokens of `key_indices[i]`.
+        """
         query_starts = np.cumsum([0, *query_lengths])
         key_starts = np.cumsum([0, *map(len, key_indices)])
         costs = key_starts + _SEQUENCE_PADDING * np.arange(len(key_starts))
@@ -79,13 +83,13 @@ class VarlenAttention:
             first = stop
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        """All are [tokens, heads, head size]. `key` and `value` have the rows that the indices refer to."""
+        """Return the attention output. All tensors are [tokens, heads, head size], and the indices refer to `key`."""
         output: Tensor = _FlashAttention.apply(query.contiguous(), key, value, self._calls, options)  # type: ignore[no-untyped-call]
         return output
 
 
 class FlashTreeLayout(TreeLayout):
-    """The learner's attention. Layers that the kernel can't serve use blockwise torch attention over the same tree."""
+    """The learner's attention over a prefix tree. Unsupported layers fall back to blockwise torch attention."""
 
     @cached_property
     def _varlen(self) -> VarlenAttention:
@@ -100,13 +104,13 @@ class FlashTreeLayout(TreeLayout):
 
 
 def _mask_arguments(options: AttentionOptions) -> tuple[bool, dict[str, Any]]:
-    """`is_causal` and the keywords, as `torch.nn.attention.varlen.varlen_attn` passes them."""
+    """Return `is_causal` and the keywords, as `torch.nn.attention.varlen.varlen_attn` passes them."""
     left = -1 if options.window is None else options.window - 1
     return options.window is None, {"scale": options.scale, "window_size_left": left, "window_size_right": 0}
 
 
 class _FlashAttention(torch.autograd.Function):
-    """It calls the operators behind `varlen_attn`, so that it can gather again in the backward pass.
+    """FlashAttention through the operators behind `varlen_attn`, with the keys gathered again in the backward pass.
 
     `varlen_attn` itself would keep every layer's gathered keys: one copy of the prompt for each completion.
     """
@@ -138,7 +142,7 @@ class _FlashAttention(torch.autograd.Function):
         grad = grad.contiguous()
         grad_queries = []
         # In fp32, since a prompt's keys get a term from each of its completions.
-        totals = [each.new_zeros(each.shape, dtype=torch.float32) for each in (key, value)]
+        grad_sums = [tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (key, value)]
         for number, call in enumerate(ctx.calls):
             lse, *dropout_state = states[3 * number : 3 * number + 3]
             rows = call.queries
@@ -149,7 +153,7 @@ class _FlashAttention(torch.autograd.Function):
             )
             del gathered, tensors
             grad_queries.append(grad_query)
-            for total in totals:
-                total.index_add_(0, call.key_index, grad_gathered.pop(0).float())
+            for grad_sum in grad_sums:
+                grad_sum.index_add_(0, call.key_index, grad_gathered.pop(0).float())
         grad_query = grad_queries[0] if len(grad_queries) == 1 else torch.cat(grad_queries)
-        return grad_query, totals[0].to(key.dtype), totals[1].to(value.dtype), None, None
+        return grad_query, grad_sums[0].to(key.dtype), grad_sums[1].to(value.dtype), None, None

@@ -1,7 +1,7 @@
-"""Faster versions of the stock norm, MLP and attention modules, over the same parameters.
+"""Faster versions of the stock (`transformers`) norm, MLP and attention modules, over the same parameters.
 
-Only the classes listed here are replaced. A look-alike can differ where no short probe shows it, for example by scaling
-queries after position 8,192. Other modules stay stock, and still get our attention and the bf16 weights.
+Only the classes listed here are replaced. A similar class can differ in a way that no short test shows: for example, it
+may scale queries after position 8,192. Other modules are kept, and still get our attention and the bf16 weights.
 """
 
 from typing import Any
@@ -18,18 +18,23 @@ _FAMILIES = ("Llama", "Qwen2", "Qwen3", "Qwen3Moe", "Mistral", "Mixtral", "Grani
 _NORMS = {f"{family}RMSNorm" for family in (*_FAMILIES, "GptOss")}
 _MLPS = {f"{family}MLP" for family in _FAMILIES}
 _ATTENTIONS = {f"{family}Attention" for family in (*_FAMILIES, "GptOss")}
-# The others have it as an attribute of each layer, or have no window.
+# These read the sliding window from the config. The others have it as an attribute of each layer, or have none.
 _WINDOW_IN_CONFIG = {"MistralAttention", "MixtralAttention", "Phi3Attention"}
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 
 
 class FusedRMSNorm(nn.Module):
+    """RMSNorm as one operator."""
+
     def __init__(self, stock: Any, operators: Operators, dtype: torch.dtype) -> None:
         super().__init__()
         self.weight = stock.weight
-        is_gemma = type(stock).__name__.startswith("Gemma")
-        self.eps = stock.eps if is_gemma else stock.variance_epsilon
-        self.offset = 1.0 if is_gemma else 0.0
+        if type(stock).__name__.startswith("Gemma"):  # it scales by 1 + weight
+            self.eps = stock.eps
+            self.offset = 1.0
+        else:
+            self.eps = stock.variance_epsilon
+            self.offset = 0.0
         self.operators = operators
         self.dtype = dtype
 
@@ -38,27 +43,37 @@ class FusedRMSNorm(nn.Module):
 
 
 class FusedMLP(nn.Module):
+    """A gated MLP (SwiGLU or GeGLU) whose activation and product are one operator."""
+
     def __init__(self, stock: Any, activation: Activation, operators: Operators) -> None:
         super().__init__()
-        is_one_layer = hasattr(stock, "gate_up_proj")
-        self.gate_up = ParallelLinears([stock.gate_up_proj] if is_one_layer else [stock.gate_proj, stock.up_proj])
+        if hasattr(stock, "gate_up_proj"):
+            self.gate_up = ParallelLinears([stock.gate_up_proj])
+        else:
+            self.gate_up = ParallelLinears([stock.gate_proj, stock.up_proj])
         self.down_proj = stock.down_proj
         self.activation = activation
         self.operators = operators
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         projected = self.gate_up(hidden_states)
-        gate, up = projected if len(projected) == 2 else projected[0].chunk(2, -1)
+        if len(projected) == 1:
+            projected = projected[0].chunk(2, -1)
+        gate, up = projected
         output: Tensor = self.down_proj(self.operators.gated_activation(gate, up, self.activation))
         return output
 
 
 class FusedAttention(nn.Module):
+    """An attention module that applies RoPE to queries and keys in one operator."""
+
     def __init__(self, stock: Any, operators: Operators) -> None:
         super().__init__()
         config = stock.config
-        is_one_layer = hasattr(stock, "qkv_proj")
-        self.qkv = ParallelLinears([stock.qkv_proj] if is_one_layer else [stock.q_proj, stock.k_proj, stock.v_proj])
+        if hasattr(stock, "qkv_proj"):
+            self.qkv = ParallelLinears([stock.qkv_proj])
+        else:
+            self.qkv = ParallelLinears([stock.q_proj, stock.k_proj, stock.v_proj])
         self.o_proj = stock.o_proj
         self.q_norm = getattr(stock, "q_norm", nn.Identity())
         self.k_norm = getattr(stock, "k_norm", nn.Identity())
@@ -68,7 +83,8 @@ class FusedAttention(nn.Module):
         self.widths = [number * stock.head_dim for number in heads]
         name = type(stock).__name__
         self.scale = stock.scaling
-        self.window = getattr(config if name in _WINDOW_IN_CONFIG else stock, "sliding_window", None) or None
+        window_owner = config if name in _WINDOW_IN_CONFIG else stock
+        self.window = getattr(window_owner, "sliding_window", None) or None
         self.softcap = stock.attn_logit_softcapping if name == "Gemma2Attention" else None
         self.angles_are_repeated = name != "GptOssAttention"
         self.operators = operators
@@ -76,12 +92,15 @@ class FusedAttention(nn.Module):
     def forward(
         self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], layout: AttentionLayout, **_: Any
     ) -> tuple[Tensor, None]:
-        """`hidden_states` is [1, tokens, hidden size]. Like the stock module, it returns no attention weights."""
+        """Return the output, and None for the attention weights. `hidden_states` is [1, tokens, hidden size]."""
         projected = self.qkv(hidden_states)
         if len(projected) == 1:
             projected = projected[0].split(self.widths, -1)
         query, key, value = (states.squeeze(0).unflatten(1, (-1, self.head_size)) for states in projected)
-        pairs = position_embeddings[0].shape[-1] // (2 if self.angles_are_repeated else 1)
+
+        pairs = position_embeddings[0].shape[-1]
+        if self.angles_are_repeated:  # `transformers` stores each RoPE angle twice, once for each half of a head
+            pairs //= 2
         cos, sin = (angles[0, :, :pairs] for angles in position_embeddings)
         query, key = self.operators.rotary(self.q_norm(query), self.k_norm(key), cos, sin)
         output = layout.attend(query, key, value, AttentionOptions(self.scale, self.window, self.softcap, self.sinks))
@@ -89,7 +108,7 @@ class FusedAttention(nn.Module):
 
 
 def has_fused_modules(model: nn.Module) -> bool:
-    """Whether this is one of the families whose modules are replaced."""
+    """Return whether the model is of a family whose modules are replaced."""
     return any(_stock_name(module) in _ATTENTIONS for module in model.modules())
 
 
@@ -109,6 +128,11 @@ def fuse_modules(module: nn.Module, operators: Operators, dtype: torch.dtype) ->
 
 
 def _stock_name(module: nn.Module) -> str | None:
-    """The class name of a module that is as `transformers` ships it. A model's own code may use the same names."""
+    """Return the class name of a module that is exactly as `transformers` ships it, or None for any other module.
+
+    The name alone is not enough, because a model's own code may use the same names.
+    """
     is_stock = type(module).__module__.startswith("transformers.models.") and "forward" not in vars(module)
-    return type(module).__name__ if is_stock and not has_hooks(module) else None
+    if not is_stock or has_hooks(module):
+        return None
+    return type(module).__name__

@@ -15,17 +15,21 @@ Activation = Literal["silu", "gelu_tanh"]
 
 
 def pages_for(tokens: int) -> int:
+    """Return the number of KV cache pages that hold `tokens` tokens, rounded up."""
     return -(-tokens // PAGE_TOKENS)
 
 
 def padded_rows(rows: int) -> int:
-    """The batch size of the CUDA graph for `rows` rows: a multiple of 8, and one of eight sizes for each doubling."""
+    """Return the batch size of the CUDA graph that runs `rows` rows.
+
+    Sizes are multiples of 8, with at most eight sizes from one power of two to the next, so few graphs are captured.
+    """
     unit = max(8, 1 << max(0, rows.bit_length() - 4))
     return -(-rows // unit) * unit
 
 
 class PagedLayerKV(NamedTuple):
-    """One layer's part of the paged KV cache. The token at offset `i` of page `p` has slot `p * PAGE_TOKENS + i`."""
+    """The paged KV cache of one layer. The token at offset `i` of page `p` has slot `p * PAGE_TOKENS + i`."""
 
     keys: Tensor
     """[slots, key heads, head size]"""
@@ -40,7 +44,7 @@ class PagedLayerKV(NamedTuple):
 
 
 class SamplingBatch(NamedTuple):
-    """How to draw the next token of each row. Every tensor is [rows]."""
+    """The sampling settings and random state of each row. Every tensor is [rows]."""
 
     temperature: Tensor
     """fp32. 0 is greedy."""
@@ -56,7 +60,7 @@ class SamplingBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """What happens to the LM head's output before the softmax: scale, then soft cap, then temperature."""
+    """The steps between the LM head's output and the softmax: scale, then soft cap, then temperature."""
 
     scale: float
     softcap: float | None

@@ -1,4 +1,4 @@
-"""What a model asks of the GPU, found by running it on a few tokens. It works on any device."""
+"""Find a model's attention shapes and host waits by running it on a few tokens. This works on any device."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from rollgrove.model.policy import TreePolicy
 
 @dataclass(frozen=True)
 class AttentionShape:
-    """Of one attention layer."""
+    """The sizes and options of one attention layer."""
 
     heads: int
     key_heads: int
@@ -27,7 +27,7 @@ class AttentionShape:
 
 
 class _ShapeRecorder:
-    """A layout that notes each layer's shapes, and attends to nothing."""
+    """An attention layout that records each layer's shapes, and returns zeros."""
 
     def __init__(self) -> None:
         self.shapes: list[AttentionShape] = []
@@ -42,13 +42,15 @@ class _ShapeRecorder:
 
 @torch.no_grad()
 def attention_shapes(policy: TreePolicy) -> list[AttentionShape]:
-    """One for each attention layer, in the order in which they run."""
+    """Return the shape of each attention layer, in the order in which the layers run."""
     recorder = _ShapeRecorder()
     policy.hidden_on_device(torch.zeros(2, 2, dtype=torch.int64, device=policy.device), recorder)
     return recorder.shapes
 
 
 class _HostWaitDetector(TorchDispatchMode):
+    """A dispatch mode that sets `found` if any operator needs the host (the CPU) to exchange data with the GPU."""
+
     found = False
 
     def __torch_dispatch__(
@@ -71,7 +73,7 @@ def _needs_the_host(operator: Any, arguments: tuple[Any, ...]) -> bool:
 
 
 def makes_the_host_wait(policy: TreePolicy) -> bool:
-    """Whether the model's own layers read a value from the device or upload one. No CUDA graph can hold that."""
+    """Return whether the model's layers read a value from the device or upload one. A CUDA graph can do neither."""
     detector = _HostWaitDetector()  # type: ignore[no-untyped-call]
     with detector:
         attention_shapes(policy)

@@ -1,9 +1,11 @@
-"""The check at load: each kernel against its torch reference, on this GPU and at this model's shapes.
+"""Compare each kernel at load with its torch reference, on this GPU and at this model's shapes.
 
 It exists because the kernels have not yet passed their tests on a real GPU. A kernel that fails is left out of the run.
 """
 
+import logging
 import subprocess
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -22,13 +24,16 @@ from rollgrove.model.cuda.operators import FLASH_ATTENTION, Operators, select_op
 from rollgrove.model.hardware import is_out_of_memory
 from rollgrove.utils.text import error_summary
 
-# Of the relative error. Rounding stays several times below these, and a wrong index or mask is far above them.
+logger = logging.getLogger(__name__)
+
+# The largest relative error that passes. Rounding errors are several times smaller,
+# and a wrong index or mask gives a far larger one.
 _TOLERANCES = {torch.bfloat16: 0.03, torch.float32: 1e-3}
 
 
 @dataclass(frozen=True)
 class KernelCheck:
-    """It pickles, so that a worker with a GPU can run it for a driver without one."""
+    """A self-test of the kernels. It can be pickled, so that a worker with a GPU can run it for a driver with none."""
 
     kernels: frozenset[str]
     attention: Sequence[AttentionShape]
@@ -39,9 +44,17 @@ class KernelCheck:
     device: torch.device
 
     def run(self) -> dict[str, str]:
-        """Return what is wrong with each kernel that fails."""
-        problems = {kernel: self._problem(kernel) for kernel in sorted(self.kernels)}
-        return {kernel: problem for kernel, problem in problems.items() if problem}
+        """Return a description of the problem for each kernel that fails."""
+        logger.info("compiling and checking %d GPU kernels on %s", len(self.kernels), self.device)
+        started = time.monotonic()
+        problems = {}
+        for kernel in sorted(self.kernels):
+            logger.debug("checking the %s kernel", kernel)
+            problem = self._problem(kernel)
+            if problem:
+                problems[kernel] = problem
+        logger.info("checked the GPU kernels in %.1f s: %d failed", time.monotonic() - started, len(problems))
+        return problems
 
     def _problem(self, kernel: str) -> str | None:
         from triton.errors import TritonError
@@ -55,20 +68,23 @@ class KernelCheck:
             if is_out_of_memory(error):
                 raise
             return f"can't run here ({error_summary(error)})"
-        errors = torch.stack(
-            [(ours - plain).norm() / plain.norm() for ours, plain in zip(actual, expected, strict=True)]
-        )
-        worst = float(errors.max())
-        return None if worst <= _TOLERANCES[self.dtype] else f"differs from its torch reference by {worst:.1%}"
+
+        pairs = zip(actual, expected, strict=True)
+        errors = torch.stack([(result - reference).norm() / reference.norm() for result, reference in pairs])
+        largest_error = float(errors.max())
+        if largest_error <= _TOLERANCES[self.dtype]:
+            return None
+        return f"differs from its torch reference by {largest_error:.1%}"
 
     @torch.enable_grad()
     def _results(self, kernel: str, enabled: frozenset[str]) -> list[Tensor]:
+        """Run the test case for `kernel`, with only the `enabled` kernels in use, and return its results in fp32."""
         case = _CASES[kernel](self, select_operators(enabled), _Random(self.dtype, self.device))
         return [result.detach().float() for result in case]
 
 
 class _Random:
-    """Gives the same inputs to a kernel and to its reference, and leaves torch's own random state alone."""
+    """Random inputs that are the same for a kernel and its reference. torch's global random state is not touched."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._generator = torch.Generator().manual_seed(0)
@@ -79,7 +95,7 @@ class _Random:
         return torch.randn(shape, generator=self._generator).to(self._device, dtype or self._dtype)
 
     def with_gradients(self, function: Callable[..., Tensor | Sequence[Tensor]], *inputs: Tensor) -> list[Tensor]:
-        """The outputs of `function`, then the gradients of its inputs."""
+        """Return the outputs of `function`, followed by the gradients of its inputs."""
         result = function(*(tensor.requires_grad_() for tensor in inputs))
         outputs = [result] if isinstance(result, Tensor) else list(result)
         upstream = [self(*output.shape, dtype=output.dtype) for output in outputs]
@@ -117,20 +133,29 @@ def _logprobs(check: KernelCheck, operators: Operators, random: _Random) -> Iter
 
 
 def _sampling(check: KernelCheck, operators: Operators, random: _Random) -> Iterator[Tensor]:
-    settings = [1.0, 0.7, 0.0, 1.3], [1.0, 0.9, 1.0, 0.8], [0, 0, 0, 20], [1, 2**40, 3, 2**62], [0, 1, 2, 4000]
-    batch = SamplingBatch(*(torch.tensor(column, device=check.device) for column in settings))
+    column = partial(torch.tensor, device=check.device)
+    batch = SamplingBatch(
+        temperature=column([1.0, 0.7, 0.0, 1.3]),
+        top_p=column([1.0, 0.9, 1.0, 0.8]),
+        top_k=column([0, 0, 0, 20]),
+        seeds=column([1, 2**40, 3, 2**62]),
+        counters=column([0, 1, 2, 4000]),
+    )
     logits = 3 * random(4, check.vocabulary, dtype=torch.float32)
     thresholds = operators.truncation_thresholds(logits, batch)
-    # By the probability that they keep: rounding may move one token across the edge of a large nucleus.
+    # Compare the probability that the thresholds keep: rounding may move one token across the edge of a large nucleus.
     yield (logits.softmax(-1) * (logits >= thresholds[:, None])).sum(-1)
-    for each in (None, thresholds):
-        tokens, logprobs = operators.sample_tokens(logits, batch, each)
+    for truncation in (None, thresholds):
+        tokens, logprobs = operators.sample_tokens(logits, batch, truncation)
         yield torch.arange(check.vocabulary, device=check.device) == tokens[:, None]
         yield logprobs
 
 
 def _options(layer: AttentionShape, random: _Random, window: int) -> AttentionOptions:
-    """With a window short enough to matter here. The scale is the usual one, as the inputs have unit variance."""
+    """Return the layer's options, with any sliding window shortened to `window` so that it affects the test.
+
+    The scale is the usual one, because the inputs have unit variance.
+    """
     sinks = random(layer.heads, dtype=torch.float32) if layer.has_sinks else None
     return AttentionOptions(layer.key_size**-0.5, layer.window and window, layer.softcap, sinks)
 
@@ -152,12 +177,14 @@ def _paged_attention(check: KernelCheck, operators: Operators, random: _Random) 
 def _flash_attention(check: KernelCheck, operators: Operators, random: _Random) -> Iterator[Tensor]:
     prompt = np.zeros(70, np.int64)
     tree = build_prefix_tree([np.r_[prompt, np.full(length, length)] for length in (1, 30, 140)] + [prompt[:9] + 1])
-    layout = (FlashTreeLayout if FLASH_ATTENTION in operators.kernels else TreeLayout)(tree, check.device)
+    layout_class = FlashTreeLayout if FLASH_ATTENTION in operators.kernels else TreeLayout
+    layout = layout_class(tree, check.device)
     for layer in check.attention:
         if supports_head_sizes(layer.key_size, layer.value_size) and not (layer.softcap or layer.has_sinks):
             heads = layer.heads, layer.key_heads, layer.key_heads
             states = [random(len(tree.tokens), number, layer.key_size) for number in heads]
-            yield from random.with_gradients(partial(layout.attend, options=_options(layer, random, 40)), *states)
+            options = _options(layer, random, window=40)
+            yield from random.with_gradients(partial(layout.attend, options=options), *states)
 
 
 _CASES: dict[str, Callable[[KernelCheck, Operators, _Random], Iterator[Tensor]]] = {

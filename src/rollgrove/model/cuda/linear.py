@@ -33,7 +33,7 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 class MixedPrecisionLinear(nn.Module):
-    """Takes the place of an `nn.Linear` or a GPT-2 `Conv1D`, and has the same parameters.
+    """A replacement for an `nn.Linear` or a GPT-2 `Conv1D`, with the same parameters.
 
     Until `refresh_copies` has given it a copy, it casts its weight in each pass. That is what a rank of a sharded model
     does, where the whole weight exists only during the pass.
@@ -49,15 +49,18 @@ class MixedPrecisionLinear(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         if not torch.is_autocast_enabled(inputs.device.type):  # some models keep a layer in fp32, such as a router
-            return nn.functional.linear(inputs, self.weight.T if self.is_transposed else self.weight, self.bias)
+            weight = self.weight.T if self.is_transposed else self.weight
+            return nn.functional.linear(inputs, weight, self.bias)
         inputs = inputs.to(torch.bfloat16)
         if not torch.is_grad_enabled():
             return nn.functional.linear(inputs, self.bf16_weight(), self.bf16_bias())
         return _MixedPrecisionProduct.apply(inputs, self.weight, self.bias, self)  # type: ignore[no-untyped-call,no-any-return]
 
     def bf16_weight(self) -> Tensor:
-        """[outputs, inputs]"""
-        weight = self.weight.detach().to(torch.bfloat16) if self.weight_copy is None else self.weight_copy
+        """Return the weight in bf16, as [outputs, inputs]."""
+        weight = self.weight_copy
+        if weight is None:
+            weight = self.weight.detach().to(torch.bfloat16)
         return weight.T if self.is_transposed else weight
 
     def bf16_bias(self) -> Tensor | None:
@@ -73,17 +76,22 @@ class MixedPrecisionLinear(nn.Module):
 
 
 def _refreshed(copy: Tensor | None, master: Tensor) -> Tensor | None:
+    """Return a bf16 copy of `master`. An existing `copy` is overwritten in place."""
     if master.dtype == torch.bfloat16:  # a frozen weight, or a sampler's own, needs no copy
         return None
-    return master.to(torch.bfloat16) if copy is None else copy.copy_(master)
+    if copy is None:
+        return master.to(torch.bfloat16)
+    return copy.copy_(master)
 
 
 class _MixedPrecisionProduct(torch.autograd.Function):
+    """A bf16 linear layer whose weight gradient is computed in fp32, and added to `weight.grad` in place if it can."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, layer: MixedPrecisionLinear) -> Tensor:
         ctx.save_for_backward(inputs if weight.requires_grad else None)
         ctx.layer = layer
-        ctx.total = gradient_in_place(weight)
+        ctx.grad_buffer = gradient_in_place(weight)
         return nn.functional.linear(inputs, layer.bf16_weight(), layer.bf16_bias())
 
     @staticmethod
@@ -91,23 +99,25 @@ class _MixedPrecisionProduct(torch.autograd.Function):
         (inputs,) = ctx.saved_tensors
         needs_inputs, needs_weight, needs_bias, _ = ctx.needs_input_grad
         grad_rows = grad.reshape(-1, grad.shape[-1])
-        grad_inputs = grad_weight = grad_bias = None
+        grad_inputs = None
+        grad_weight = None
+        grad_bias = None
         if needs_inputs:
             grad_inputs = (grad_rows @ ctx.layer.bf16_weight()).view(*grad.shape[:-1], -1)
         if needs_weight:
             input_rows = inputs.reshape(-1, inputs.shape[-1])
             factors = (input_rows.T, grad_rows) if ctx.layer.is_transposed else (grad_rows.T, input_rows)
-            if ctx.total is None:
+            if ctx.grad_buffer is None:
                 grad_weight = matmul_fp32(*factors)
             else:
-                add_matmul(ctx.total, *factors)
+                add_matmul(ctx.grad_buffer, *factors)
         if needs_bias:
             grad_bias = grad_rows.sum(0, dtype=torch.float32)
         return grad_inputs, grad_weight, grad_bias, None
 
 
 class LoraLinear(nn.Module):
-    """Takes the place of peft's layer, which would convert its input to fp32 and back, and keep a copy of it."""
+    """A replacement for peft's LoRA layer, which would convert its input to fp32 and back, and keep a copy of it."""
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
@@ -122,7 +132,7 @@ class LoraLinear(nn.Module):
         low_rank = self.down(inputs)
         if not torch.is_inference_mode_enabled():
             return torch.add(outputs, self.up(low_rank), alpha=self.scaling)
-        # In sampling, where every kernel counts, one does the second product and the sum.
+        # Sampling is limited by the number of kernels, so one kernel does both the second product and the sum.
         outputs.view(-1, outputs.shape[-1]).addmm_(low_rank.flatten(0, -2), self.up.bf16_weight().T, alpha=self.scaling)
         return outputs
 
@@ -139,7 +149,7 @@ class ParallelLinears(nn.Module):
         self._joined: tuple[Tensor, Tensor | None, list[int]] | None = None
 
     def forward(self, inputs: Tensor) -> Sequence[Tensor]:
-        # Not the learner's passes without a gradient: they must round exactly as its passes with one do.
+        # Only the sampler uses the joined weight. The learner's passes must round alike with and without a gradient.
         if self._joined is not None and torch.is_inference_mode_enabled():
             weight, bias, sizes = self._joined
             return torch.split(nn.functional.linear(inputs, weight, bias), sizes, -1)

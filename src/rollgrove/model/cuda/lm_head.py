@@ -18,18 +18,22 @@ from rollgrove.model.upload import upload
 
 @dataclass(frozen=True)
 class CudaLMHead(LMHead):
+    """An LM head that multiplies in the precision of the computation, and returns fp32 logits."""
+
     compute_weight: Tensor
     """[vocabulary, hidden size]: `weight` in the precision of the computation."""
     operators: Operators
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
-        """[rows, vocabulary] in fp32, without a gradient."""
+        """Return the logits, [rows, vocabulary] in fp32, without a gradient."""
         return self.scaled_and_capped(self.linear(hidden, out))
 
     def linear(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
-        """The output layer alone. Rounding its result to bf16 would double the error of the log-probs."""
+        """Apply the output layer alone, and return fp32. Rounding to bf16 would double the error of the log-probs."""
         logits = matmul_fp32(hidden.detach().to(self.dtype), self.compute_weight.T, out)
-        return logits if self.bias is None else logits.add_(self.bias.detach())
+        if self.bias is not None:
+            logits.add_(self.bias.detach())
+        return logits
 
     def logprobs(
         self,
@@ -40,7 +44,7 @@ class CudaLMHead(LMHead):
         entropy: bool,
         token_grad_fn: TokenGradFn | None,
     ) -> Tensor:
-        """See `LMHead.logprobs`. The hint `slopes` is not used: verifying it would make the host wait."""
+        """See `LMHead.logprobs`. `token_grad_fn` is not used, because verifying its result would make the host wait."""
         transform = LogitTransform(self.scale, self.softcap, temperature)
         indices = upload(hidden_indices, hidden.device), upload(targets, hidden.device)
         terms: Tensor = _ChunkedLogprobs.apply(hidden, self.weight, self.bias, *indices, self, transform)  # type: ignore[no-untyped-call]
@@ -53,7 +57,7 @@ def _chunks(targets: Tensor, head: CudaLMHead) -> Iterator[slice]:
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
-    """Returns [2, targets]: log-probs and entropies. It keeps no logits, and computes them again for the gradient."""
+    """Log-probs and entropies as [2, targets]. No logits are saved: the backward pass computes them again."""
 
     @staticmethod
     def forward(
@@ -74,7 +78,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         ctx.save_for_backward(hidden, hidden_indices, targets, statistics)
         ctx.head = head
         ctx.transform = transform
-        ctx.total = gradient_in_place(weight)
+        ctx.grad_buffer = gradient_in_place(weight)
         return statistics[:2].clone()
 
     @staticmethod
@@ -83,7 +87,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         head: CudaLMHead = ctx.head
         _, needs_weight, needs_bias, *_ = ctx.needs_input_grad
         grad_hidden = hidden.new_zeros(hidden.shape, dtype=torch.float32)
-        grad_weight = ctx.total
+        grad_weight = ctx.grad_buffer
         if needs_weight and grad_weight is None:
             grad_weight = grad_hidden.new_zeros(head.compute_weight.shape)
         grad_bias = grad_hidden.new_zeros(len(head.compute_weight)) if needs_bias else None
@@ -97,6 +101,6 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 add_matmul(grad_weight, grad_logits.T, states)
             if grad_bias is not None:
                 grad_bias += grad_logits.sum(0, dtype=torch.float32)
-            del grad_logits  # or two chunks would be held at once
-        returned_weight = grad_weight if ctx.total is None else None
+            del grad_logits  # otherwise two chunks would be held at once
+        returned_weight = grad_weight if ctx.grad_buffer is None else None
         return grad_hidden.to(hidden.dtype), returned_weight, grad_bias, None, None, None, None

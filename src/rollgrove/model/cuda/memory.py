@@ -1,4 +1,4 @@
-"""The bytes that the CUDA kernels hold for each token. A test compares them with a trace of the real code."""
+"""Memory estimates for the CUDA path, in bytes. A test compares them with a trace of the real code."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,26 +19,32 @@ from rollgrove.plan.budgets import Workload
 
 @dataclass(frozen=True)
 class KernelMemory:
-    """For a model with fused modules and FlashAttention, which computes in bf16 with an fp32 residual stream."""
+    """The activation memory of a model that runs on fused modules and FlashAttention.
+
+    Such a model computes in bf16, and keeps its residual stream in fp32.
+    """
 
     sizes: ModelSizes
     has_head_norms: bool
     """Whether queries and keys have norms of their own, as in Qwen3."""
     norms_per_layer: int
-    """Not counting those of the heads."""
+    """The number of norms in a decoder layer, without the query and key norms."""
     is_lora: bool
 
     @classmethod
     def of(cls, model: PreTrainedConfig, features: CudaFeatures, is_lora: bool) -> "KernelMemory | None":
-        """None if a part of the model runs on plain torch operators, which keep more."""
-        sizes, family = ModelSizes.of(model), model.get_text_config().model_type
+        """Return None if a part of the model runs on plain torch operators, which use more memory."""
+        sizes = ModelSizes.of(model)
+        family = model.get_text_config().model_type
         if features.kernels != ALL_KERNELS or not features.fused_modules or sizes.active_experts:
             return None
-        return cls(sizes, family.startswith(("qwen3", "gemma3")), 4 if family.startswith("gemma") else 2, is_lora)
+        has_head_norms = family.startswith(("qwen3", "gemma3"))
+        norms_per_layer = 4 if family.startswith("gemma") else 2
+        return cls(sizes, has_head_norms, norms_per_layer, is_lora)
 
     @property
     def saved_per_token(self) -> int:
-        """What one layer keeps for its backward pass."""
+        """The bytes that one layer saves for its backward pass, for each token."""
         sizes = self.sizes
         norms = (2 * (FP32 + BF16) + (self.norms_per_layer - 2) * BF16) * sizes.hidden
         attention = BF16 * 2 * (sizes.query_width + sizes.key_width) + FP32 * sizes.heads
@@ -46,15 +52,18 @@ class KernelMemory:
             attention += BF16 * (sizes.query_width + sizes.key_width)
         return norms + attention + BF16 * 3 * sizes.intermediate
 
-    def forward_pass(self, tokens: int, gathered: int) -> int:
-        """The peak of a pass without a gradient, whose attention gathers `gathered` keys."""
+    def forward_pass(self, tokens: int, gathered_keys: int) -> int:
+        """Return the peak bytes of a forward pass without a gradient, whose attention gathers `gathered_keys` keys."""
         sizes = self.sizes
-        stream = (4 * FP32 + 2 * BF16) * sizes.hidden + 4 * FP32 * sizes.head_size
-        attention = BF16 * (tokens * 4 * (sizes.query_width + sizes.key_width) + gathered * 2 * sizes.key_width)
-        return tokens * stream + max(attention, tokens * BF16 * 3 * sizes.intermediate)
+        residual_stream = (4 * FP32 + 2 * BF16) * sizes.hidden + 4 * FP32 * sizes.head_size
+        attention = BF16 * (tokens * 4 * (sizes.query_width + sizes.key_width) + gathered_keys * 2 * sizes.key_width)
+        return tokens * residual_stream + max(attention, tokens * BF16 * 3 * sizes.intermediate)
 
     def training_pass(self, tokens: int, prompt_copies: int, checkpointing: bool) -> int:
-        """The peak of a forward and backward pass. `prompt_copies` is the tokens of one prompt for each sample."""
+        """Return the peak bytes of a forward and backward pass.
+
+        `prompt_copies` is a number of tokens: attention gathers one copy of the prompt's keys for each sample.
+        """
         sizes = self.sizes
         saved = sizes.layers * self.saved_per_token
         if checkpointing:
@@ -64,25 +73,29 @@ class KernelMemory:
         return max(tokens * saved + self._backward_buffers(tokens, prompt_copies), embeddings)
 
     def _backward_buffers(self, tokens: int, prompt_copies: int) -> int:
+        """Return the peak bytes of the backward pass's temporary tensors."""
         sizes = self.sizes
-        stream = tokens * ((2 * FP32 + 2 * BF16) * sizes.hidden + 4 * FP32 * sizes.head_size)
-        mlp = tokens * BF16 * (4 if self.is_lora else 2) * sizes.intermediate
+        residual_stream = tokens * ((2 * FP32 + 2 * BF16) * sizes.hidden + 4 * FP32 * sizes.head_size)
+        mlp_tensors = 4 if self.is_lora else 2
+        mlp = tokens * BF16 * mlp_tensors * sizes.intermediate
+
         # Gathered keys and values, their gradients, and FlashAttention's own gradients of them for each query head.
         gathered = min(gather_limit(tokens), tokens + prompt_copies)
         attention = gathered * BF16 * (4 * sizes.key_width + 2 * sizes.query_width)
         attention += tokens * ((FP32 + 2 * BF16) * sizes.query_width + 2 * FP32 * sizes.key_width)
-        # By then the MLP's activations of that layer are gone.
+        # The same layer's MLP activations are already freed when the backward pass reaches attention.
         attention -= tokens * BF16 * 3 * sizes.intermediate
+
         rows = min(tokens, chunk_rows(sizes.vocabulary, torch.device("cuda")))
         head = rows * sizes.vocabulary * (FP32 + BF16)
-        return stream + max(mlp, attention, head)
+        return residual_stream + max(mlp, attention, head)
 
 
 def paged_cache_demand(workload: Workload) -> int:
     """Return the tokens of paged KV cache that let all samples run at once. A group shares its prompt's full pages."""
-    shared = 0 if workload.multi_turn else (workload.longest_prompt - 1) // PAGE_TOKENS
-    own = pages_for(workload.longest_sequence) - shared
-    return PAGE_TOKENS * (workload.prompts_at_once * shared + workload.samples_at_once * own)
+    shared_pages = 0 if workload.multi_turn else (workload.longest_prompt - 1) // PAGE_TOKENS
+    pages_per_sample = pages_for(workload.longest_sequence) - shared_pages
+    return PAGE_TOKENS * (workload.prompts_at_once * shared_pages + workload.samples_at_once * pages_per_sample)
 
 
 @dataclass(frozen=True)
@@ -136,7 +149,7 @@ class CudaMemory(ComputeMemory):
         if run.uses_vllm:
             return 0
         if self._kernels:
-            decode_step = self._kernels.forward_pass(run.decode_rows, 0)
+            decode_step = self._kernels.forward_pass(run.decode_rows, gathered_keys=0)
         else:
             decode_step = run.decode_rows * self.layer_bytes_per_token
         # The graphs of smaller batches mostly fit in the memory of the largest one. Twice that covers the rest.
@@ -152,7 +165,9 @@ class CudaMemory(ComputeMemory):
         else:
             prefill = tokens * self.layer_bytes_per_token + self._attention_scores
         samples_in_kernel = self.features.uses_triton and not self.run.uses_vllm
-        return prefill if samples_in_kernel else prefill + self._sampler_logits
+        if samples_in_kernel:
+            return prefill
+        return prefill + self._sampler_logits
 
     def training_pass(self, tokens: int, activation_checkpointing: bool) -> int:
         if not self._kernels:
@@ -167,5 +182,5 @@ class CudaMemory(ComputeMemory):
 
     @property
     def _attention_scores(self) -> int:
-        """The attention scores that torch's operators hold for one slice of queries, about four times over."""
+        """The bytes of the attention scores for one slice of queries. torch's operators hold about four copies."""
         return 4 * FP32 * QUERY_SLICE * self.run.sizes.heads * self.run.workload.longest_sequence

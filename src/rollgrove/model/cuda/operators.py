@@ -17,7 +17,7 @@ TRITON_KERNELS = {
     "paged_attention": ("write_kv", "paged_attention"),
     "sampling": ("truncation_thresholds", "sample_tokens"),
 }
-"""Each module in `kernels/`, with the functions that it provides."""
+"""The modules in `kernels/`, each with the functions that it provides."""
 
 FLASH_ATTENTION = "flash_attention"
 """torch's own variable-length kernel, which serves training and prefill."""
@@ -27,7 +27,7 @@ ALL_KERNELS = frozenset([*TRITON_KERNELS, FLASH_ATTENTION])
 
 @dataclass(frozen=True)
 class Operators:
-    """`reference.py` describes the functions."""
+    """The implementation that a run uses for each operator. `reference.py` describes what each one computes."""
 
     kernels: frozenset[str]
     rms_norm: Callable[..., Tensor]
@@ -42,9 +42,11 @@ class Operators:
 
 
 def select_operators(kernels: frozenset[str]) -> Operators:
-    """Use the named kernels, and torch references for the rest."""
+    """Return the Triton kernels that `kernels` names, and the torch references for all other operators."""
     functions: dict[str, Any] = {}
     for kernel, names in TRITON_KERNELS.items():
-        module = import_module(f"rollgrove.model.cuda.kernels.{kernel}") if kernel in kernels else reference
+        module = reference
+        if kernel in kernels:
+            module = import_module(f"rollgrove.model.cuda.kernels.{kernel}")
         functions |= {name: getattr(module, name) for name in names}
     return Operators(kernels, **functions)

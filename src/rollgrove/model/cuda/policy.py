@@ -1,4 +1,4 @@
-"""The fast path on a GPU."""
+"""The policy on a GPU: a view of the model with fused modules, FlashAttention and bf16 copies of the weights."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -19,7 +19,7 @@ from rollgrove.model.views import frozen_view, model_view
 
 @dataclass(frozen=True)
 class CudaFeatures:
-    """Which parts of the CUDA path a run uses. They are decided once, at load, and sent to every worker."""
+    """The CUDA optimizations that a run uses. They are chosen once, at load, and sent to every worker."""
 
     kernels: frozenset[str]
     """Names from `operators.ALL_KERNELS`."""
@@ -34,10 +34,13 @@ class CudaFeatures:
 
 @dataclass(frozen=True)
 class CudaPolicy(TreePolicy):
-    """The learner and a sampler in its process use the same object, and so the same bf16 copy of the weights."""
+    """A policy that runs on the CUDA kernels.
+
+    The learner and a sampler in its process use the same object, and so the same bf16 copy of the weights.
+    """
 
     source: PreTrainedModel
-    """The stock model, of which `model` is a view."""
+    """The unchanged `transformers` model. `model` is a view of it: other modules over the same parameters."""
     features: CudaFeatures
     operators: Operators
 
@@ -70,7 +73,8 @@ class CudaPolicy(TreePolicy):
         return super().tree_layout(tree)
 
     def head(self) -> CudaLMHead:
-        plain = super().head()
+        base = super().head()
         layer = self.model.get_output_embeddings()
-        weight = layer.bf16_weight() if isinstance(layer, MixedPrecisionLinear) else layer.weight.detach()
-        return CudaLMHead(plain.weight, plain.bias, plain.scale, plain.softcap, plain.dtype, weight, self.operators)
+        has_bf16_weight = isinstance(layer, MixedPrecisionLinear)
+        compute_weight = layer.bf16_weight() if has_bf16_weight else layer.weight.detach()
+        return CudaLMHead(base.weight, base.bias, base.scale, base.softcap, base.dtype, compute_weight, self.operators)

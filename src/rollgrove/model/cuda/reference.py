@@ -17,6 +17,7 @@ from rollgrove.model.cuda.inputs import (
     SamplingBatch,
 )
 
+# These two bound the memory: the most KV tokens that are gathered, and logits that are sorted, at one time.
 _GATHERED_TOKENS = 2**15
 _SORTED_LOGITS = 2**23
 _UINT32 = 2**32 - 1
@@ -46,7 +47,7 @@ def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
 
 
 def gated_activation(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-    """SwiGLU or GeGLU: `activation(gate) * up`."""
+    """Return `activation(gate) * up`, which is SwiGLU or GeGLU."""
     if activation == "silu":
         return nn.functional.silu(gate) * up
     return nn.functional.gelu(gate, approximate="tanh") * up
@@ -64,8 +65,9 @@ def token_logprobs(logits: Tensor, targets: Tensor, transform: LogitTransform) -
 def logits_gradient(
     logits: Tensor, targets: Tensor, transform: LogitTransform, statistics: Tensor, grad: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    """The backward pass of `token_logprobs`, whose result was `statistics`. Returns [rows, vocabulary] in `dtype`.
+    """Return the gradient of the logits, [rows, vocabulary] in `dtype`: the backward pass of `token_logprobs`.
 
+    `statistics` is the result of `token_logprobs`.
     `grad` is [2, rows]: the gradients of the log-probs and of the entropies.
     """
     _, entropy, lse = statistics[..., None]
@@ -96,9 +98,10 @@ def write_kv(cache: PagedLayerKV, slots: Tensor, key: Tensor, value: Tensor) -> 
 def paged_attention(
     query: Tensor, cache: PagedLayerKV, page_table: Tensor, lengths: Tensor, options: AttentionOptions
 ) -> Tensor:
-    """Attention of one new token a row, [rows, heads, head size], over the row's first `lengths[row]` cached tokens.
+    """Attend from each row's one new token to the row's first `lengths[row]` cached tokens.
 
-    `page_table` is [rows, pages] int32. A row of length 0 is padding, and gets zeros.
+    `query` is [rows, heads, head size]. `page_table` is [rows, pages] int32.
+    A row of length 0 is padding, and gets zeros.
     """
     width = page_table.shape[1] * PAGE_TOKENS
     positions = torch.arange(width, device=query.device)
@@ -107,19 +110,19 @@ def paged_attention(
     for queries, pages, length in zip(query.split(chunk), page_table.split(chunk), lengths.split(chunk), strict=True):
         slots = pages[:, positions // PAGE_TOKENS].long() * PAGE_TOKENS + positions % PAGE_TOKENS
         distance = length[:, None] - 1 - positions
-        hidden = (distance < 0) | (distance >= (options.window or width))
+        masked = (distance < 0) | (distance >= (options.window or width))
         # Slots that were never written can hold NaN, which a weight of 0 would not remove.
-        values = cache.values[slots].masked_fill_(hidden[:, :, None, None], 0)
+        values = cache.values[slots].masked_fill_(masked[:, :, None, None], 0)
         with torch.autocast(query.device.type, enabled=False):
             grouped = torch.unflatten(queries, 1, (cache.keys.shape[1], -1)).float()
             scores = options.cap(torch.einsum("rhgd,rkhd->hgrk", grouped, cache.keys[slots].float()) * options.scale)
-            weights = options.softmax(scores.masked_fill_(hidden, -1e30).flatten(0, 1)).view_as(scores)
+            weights = options.softmax(scores.masked_fill_(masked, -1e30).flatten(0, 1)).view_as(scores)
             outputs.append(torch.einsum("hgrk,rkhd->rhgd", weights.to(values.dtype), values).flatten(1, 2))
     return torch.cat(outputs)
 
 
 def truncation_thresholds(logits: Tensor, batch: SamplingBatch) -> Tensor:
-    """For each row, the smallest logit that top-k and then top-p keep. Tokens that tie with it are kept too."""
+    """Return each row's smallest logit that top-k and then top-p keep. Tokens that tie with it are kept too."""
     vocabulary = logits.shape[1]
     chunk = max(1, _SORTED_LOGITS // vocabulary)
     thresholds = []
@@ -160,12 +163,12 @@ def sample_tokens(logits: Tensor, batch: SamplingBatch, thresholds: Tensor | Non
 
 
 def _divisor(temperature: Tensor) -> Tensor:
-    """A greedy row reports its log-prob at temperature 1."""
+    """Return the temperature to divide by. A greedy row (temperature 0) reports its log-prob at temperature 1."""
     return torch.where(temperature > 0, temperature, 1.0)
 
 
 def _gumbel_noise(batch: SamplingBatch, size: int, level: int) -> Tensor:
-    """Return [rows, size]. Small uniform numbers win, since that is where floats are finest."""
+    """Return Gumbel noise, [rows, size]. Small uniform numbers give the largest noise, as floats are finest near 0."""
     index = torch.arange(size, device=batch.seeds.device).expand(len(batch.seeds), -1)
     counters = batch.counters[:, None].expand_as(index)
     bits = philox(batch.seeds[:, None], (index, counters, torch.full_like(index, level), torch.zeros_like(index)))
@@ -174,7 +177,7 @@ def _gumbel_noise(batch: SamplingBatch, size: int, level: int) -> Tensor:
 
 
 def philox(seeds: Tensor, counter: tuple[Tensor, Tensor, Tensor, Tensor]) -> Tensor:
-    """The first 32-bit word of Philox4x32-10 (Salmon et al., 2011). Each word is held in an int64."""
+    """Return the first 32-bit word of Philox4x32-10 (Salmon et al., 2011). Each word is held in an int64."""
     word0, word1, word2, word3 = counter
     key0 = seeds & _UINT32
     key1 = (seeds >> 32) & _UINT32

@@ -13,6 +13,8 @@ from rollgrove.model.hardware import Hardware
 
 
 class CudaTuning(DeviceTuning):
+    """The sizes and methods that suit an NVIDIA GPU. `DeviceTuning` describes each of them."""
+
     max_decode_rows = 1024
     target_micro_batch_tokens = 16384
     max_kv_cache_bytes = math.inf

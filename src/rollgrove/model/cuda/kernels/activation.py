@@ -1,4 +1,4 @@
-"""SwiGLU and GeGLU in one kernel for each direction. The activation itself is not kept, but computed again."""
+"""SwiGLU and GeGLU as one forward and one backward kernel. The backward pass recomputes the activation."""
 
 from typing import Any
 
@@ -18,11 +18,11 @@ def _activate(x: tl.tensor, GELU: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Return the activation and its derivative. Both activations are x × sigmoid(z), for some z of x."""
     if GELU:  # 1 + tanh(y) is 2 × sigmoid(2y), and the constant is 2 × sqrt(2 / pi)
         gate = tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-        slope = 1.5957691216057308 * (1.0 + 3.0 * 0.044715 * x * x)
+        z_derivative = 1.5957691216057308 * (1.0 + 3.0 * 0.044715 * x * x)
     else:
         gate = tl.sigmoid(x)
-        slope = 1.0
-    return x * gate, gate + x * gate * (1.0 - gate) * slope
+        z_derivative = 1.0
+    return x * gate, gate + x * gate * (1.0 - gate) * z_derivative
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -41,19 +41,19 @@ def _gated(
     TILE_ROWS: tl.constexpr,
     TILE_SIZE: tl.constexpr,
 ) -> None:
-    """The forward pass writes `outputs`. The backward pass reads their gradient from there."""
+    """Run either pass. The forward pass writes `outputs`, and in the backward pass `outputs` holds their gradient."""
     row = (tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
     column = (tl.program_id(1) * TILE_SIZE + tl.arange(0, TILE_SIZE))[None, :]
     inside = (row < tokens) & (column < SIZE)
-    place = row * SIZE + column
+    index = row * SIZE + column
     activated, derivative = _activate(tl.load(gates + row * gate_stride + column, inside, 0.0).to(tl.float32), GELU)
     up = tl.load(ups + row * up_stride + column, inside, 0.0).to(tl.float32)
     if BACKWARD:
-        grad = tl.load(outputs + place, inside, 0.0).to(tl.float32)
-        tl.store(grad_gates + place, (grad * up * derivative).to(grad_gates.dtype.element_ty), inside)
-        tl.store(grad_ups + place, (grad * activated).to(grad_ups.dtype.element_ty), inside)
+        grad = tl.load(outputs + index, inside, 0.0).to(tl.float32)
+        tl.store(grad_gates + index, (grad * up * derivative).to(grad_gates.dtype.element_ty), inside)
+        tl.store(grad_ups + index, (grad * activated).to(grad_ups.dtype.element_ty), inside)
     else:
-        tl.store(outputs + place, (activated * up).to(outputs.dtype.element_ty), inside)
+        tl.store(outputs + index, (activated * up).to(outputs.dtype.element_ty), inside)
 
 
 def gated_activation(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:

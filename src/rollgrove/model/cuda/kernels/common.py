@@ -7,7 +7,7 @@ from torch import Tensor
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """Triton's own is in libdevice, which its interpreter can't call."""
+    """Return tanh(x). Triton's own tanh is in libdevice, which Triton's interpreter can't call."""
     return 2.0 * tl.sigmoid(2.0 * x) - 1.0
 
 

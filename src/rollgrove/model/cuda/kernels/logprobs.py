@@ -1,4 +1,4 @@
-"""From a chunk of logits to log-probs and entropies, and back, reading the logits once in each direction."""
+"""Log-probs and entropies from a chunk of logits, and their gradient. Each kernel reads the logits once."""
 
 import torch
 import triton
@@ -72,11 +72,11 @@ def _backward(
     token = (tl.program_id(1) * TILE_SIZE + tl.arange(0, TILE_SIZE))[None, :]
     inside = (row < rows) & (token < VOCABULARY)
     scores = tl.load(logits + row * VOCABULARY + token, inside, 0.0) * scale
-    slope = scale / temperature
+    score_derivative = scale / temperature
     if CAPPED:
         squashed = tanh(scores / softcap)
         scores = squashed * softcap
-        slope = slope * (1.0 - squashed * squashed)
+        score_derivative = score_derivative * (1.0 - squashed * squashed)
     logprobs = scores / temperature - tl.load(statistics + 2 * rows + row, row < rows, 0.0)
     entropy = tl.load(statistics + rows + row, row < rows, 0.0)
     grad_logprob = tl.load(grad + row, row < rows, 0.0)
@@ -84,7 +84,8 @@ def _backward(
     # d log p(target) / d score = onehot(target) - p, and d entropy / d score = -p (log p + entropy).
     result = tl.where(token == tl.load(targets + row, row < rows, 0), grad_logprob, 0.0)
     result -= tl.exp(logprobs) * (grad_logprob + grad_entropy * (logprobs + entropy))
-    tl.store(grad_logits + row * VOCABULARY + token, (result * slope).to(grad_logits.dtype.element_ty), inside)
+    result *= score_derivative
+    tl.store(grad_logits + row * VOCABULARY + token, result.to(grad_logits.dtype.element_ty), inside)
 
 
 def token_logprobs(logits: Tensor, targets: Tensor, transform: LogitTransform) -> Tensor:

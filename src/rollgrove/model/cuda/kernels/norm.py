@@ -1,4 +1,4 @@
-"""RMSNorm in one kernel for each direction. Only the input is kept for the backward pass."""
+"""RMSNorm as one forward and one backward kernel. Only the input is kept for the backward pass."""
 
 from typing import Any
 
@@ -72,8 +72,9 @@ def _backward(
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype) -> Tensor:
-    # As [tokens, heads, size]. A batch of one sequence has one "head".
-    by_token = inputs.flatten(0, -3) if inputs.dim() > 2 and len(inputs) > 1 else inputs.reshape(-1, 1, len(weight))
+    # The kernel takes [tokens, heads, size]. Hidden states, which are [1, tokens, size], count as one head.
+    has_heads = inputs.dim() > 2 and len(inputs) > 1
+    by_token = inputs.flatten(0, -3) if has_heads else inputs.reshape(-1, 1, len(weight))
     output: Tensor = _RMSNorm.apply(with_dense_rows(by_token), weight, eps, offset, dtype)  # type: ignore[no-untyped-call]
     return output.view(inputs.shape)
 
@@ -97,7 +98,8 @@ class _RMSNorm(torch.autograd.Function):
         parts = inputs.new_empty(programs, len(weight), dtype=torch.float32)
         tensors = inputs, weight, grad.contiguous(), grad_inputs, parts
         _backward[(programs,)](*tensors, rows, inputs.stride(0), *ctx.constants, **layout)
-        return grad_inputs, parts.sum(0) if ctx.needs_input_grad[1] else None, None, None, None
+        grad_weight = parts.sum(0) if ctx.needs_input_grad[1] else None
+        return grad_inputs, grad_weight, None, None, None
 
 
 def _tiling(inputs: Tensor) -> tuple[int, int, dict[str, int]]:

@@ -17,8 +17,8 @@ from rollgrove.model.cuda.kernels.common import tanh, with_dense_rows
 
 _WRITE_TILE_ELEMENTS = 1024
 _MERGE_TILE_ELEMENTS = 2048
-# Of one block of keys. A program holds one of keys and one of values in shared memory. At this size about five programs
-# fit on a multiprocessor, and each hides the others' waits for memory.
+# The size of one block of keys. A program holds one block of keys and one of values in shared memory. At this size,
+# about five programs fit on a multiprocessor, and each hides the others' waits for memory.
 _BLOCK_BYTES = 2**14
 _PROGRAMS_PER_MULTIPROCESSOR = 16
 _MAX_SPLITS = 32
@@ -93,11 +93,11 @@ def _attend_to_part(
     start = (first_block + split * blocks_per_split) * BLOCK
     stop = tl.minimum(start + blocks_per_split * BLOCK, length)
 
-    member = tl.arange(0, TILE_GROUP)
-    head = key_head * GROUP + member
+    head_in_group = tl.arange(0, TILE_GROUP)
+    head = key_head * GROUP + head_in_group
     key_column = tl.arange(0, TILE_KEY)[None, :]
     value_column = tl.arange(0, TILE_VALUE)[None, :]
-    in_query = (member[:, None] < GROUP) & (key_column < KEY_SIZE)
+    in_query = (head_in_group[:, None] < GROUP) & (key_column < KEY_SIZE)
     query = tl.load(queries + row * query_stride + head[:, None] * KEY_SIZE + key_column, in_query, 0.0)
     keys = _cache_pointer(addresses, queries) + key_head * KEY_SIZE
     values = _cache_pointer(addresses + 1, queries) + key_head * VALUE_SIZE
@@ -129,9 +129,9 @@ def _attend_to_part(
 
     total = tl.maximum(total, 1e-30)  # a part without tokens gets output 0, and next to no weight in the merge
     part = (row * (KEY_HEADS * GROUP) + head) * splits + split
-    in_output = (member[:, None] < GROUP) & (value_column < VALUE_SIZE)
+    in_output = (head_in_group[:, None] < GROUP) & (value_column < VALUE_SIZE)
     tl.store(part_outputs + part[:, None] * VALUE_SIZE + value_column, output / total[:, None], in_output)
-    tl.store(part_lse + part, largest + tl.log(total), member < GROUP)
+    tl.store(part_lse + part, largest + tl.log(total), head_in_group < GROUP)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -148,7 +148,7 @@ def _merge_parts(
     TILE_ROWS: tl.constexpr,
     TILE_SIZE: tl.constexpr,
 ) -> None:
-    """A row is one head of one sequence."""
+    """Merge the parts' outputs, weighted by their log-sum-exp. A row is one head of one sequence."""
     row = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     part = row[:, None] * SPLITS + tl.arange(0, SPLITS)[None, :]
     column = tl.arange(0, TILE_SIZE)
@@ -224,9 +224,9 @@ def paged_attention(
 
 
 def _count_splits(programs_per_split: int, pages: int, device: torch.device) -> int:
-    """Enough parts to fill the GPU when there are few rows, as a power of two."""
-    wanted = triton.cdiv(_PROGRAMS_PER_MULTIPROCESSOR * _multiprocessors(device), programs_per_split)
-    splits: int = triton.next_power_of_2(min(wanted, triton.cdiv(pages, _MIN_PAGES_PER_SPLIT), _MAX_SPLITS))
+    """Return the number of parts to split each row's keys into: a power of two, and enough to fill the GPU."""
+    splits_to_fill_gpu = triton.cdiv(_PROGRAMS_PER_MULTIPROCESSOR * _multiprocessors(device), programs_per_split)
+    splits: int = triton.next_power_of_2(min(splits_to_fill_gpu, triton.cdiv(pages, _MIN_PAGES_PER_SPLIT), _MAX_SPLITS))
     return splits
 
 

@@ -20,7 +20,7 @@ def _float_in_order(rank: tl.tensor) -> tl.tensor:
 @triton.jit
 def _search_threshold(
     logits: tl.tensor,
-    wanted: tl.tensor,
+    required: tl.tensor,
     largest: tl.tensor,
     divisor: tl.tensor,
     BY_PROBABILITY: tl.constexpr,
@@ -28,7 +28,7 @@ def _search_threshold(
     TILE: tl.constexpr,
     STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    """Find the largest threshold whose tokens reach `wanted`, in number or in unnormalized probability.
+    """Find the largest threshold whose tokens reach `required`, in number or in unnormalized probability.
 
     It is a radix search: each of the 8 passes over the row tries 16 candidates, and fixes 4 bits of the float.
     """
@@ -45,7 +45,7 @@ def _search_threshold(
                 x = tl.load(logits + token, token < VOCABULARY, -float("inf"))
                 weight = tl.exp((x - largest) / divisor) if BY_PROBABILITY else tl.where(token < VOCABULARY, 1.0, 0.0)
                 reached += tl.where(x[None, :] >= candidates, weight[None, :], 0.0)
-        best = tl.max(tl.where(tl.sum(reached, 1) >= wanted, digit, 0), 0)
+        best = tl.max(tl.where(tl.sum(reached, 1) >= required, digit, 0), 0)
         found = (found + best.to(tl.int64) * step).to(tl.int32)
     threshold = _float_in_order(found)
     return tl.where(threshold == threshold, threshold, -float("inf"))  # NaN when not even all tokens reach it
@@ -82,8 +82,8 @@ def _thresholds(
             token = start + tl.arange(0, STRIDE)
             x = tl.load(logits + token, token < VOCABULARY, -float("inf"))
             totals += tl.where(x >= threshold, tl.exp((x - largest) / divisor), 0.0)
-        wanted = top_p * tl.sum(totals, 0)
-        nucleus = _search_threshold(logits, wanted, largest, divisor, True, VOCABULARY, TILE, STRIDE)
+        required = top_p * tl.sum(totals, 0)
+        nucleus = _search_threshold(logits, required, largest, divisor, True, VOCABULARY, TILE, STRIDE)
         threshold = tl.maximum(threshold, nucleus)
     tl.store(thresholds + row, threshold)
 
@@ -142,9 +142,9 @@ def _summarize_block(
     scores, kept = _load_block(logits, thresholds, temperature, row, block, TRUNCATES, VOCABULARY, BLOCK)
     lse = _logsumexp(scores)
     kept_lse = _logsumexp(kept) if TRUNCATES else lse
-    place = row * tl.num_programs(0) + block
-    tl.store(block_lse + place, lse)
-    tl.store(block_scores + place, tl.where(temperature > 0, kept_lse, tl.max(kept, 0)))
+    index = row * tl.num_programs(0) + block
+    tl.store(block_lse + index, lse)
+    tl.store(block_scores + index, tl.where(temperature > 0, kept_lse, tl.max(kept, 0)))
 
 
 @triton.jit

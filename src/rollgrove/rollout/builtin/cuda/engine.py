@@ -1,5 +1,6 @@
 """The engine on a GPU. Each step schedules, prefills, and decodes several tokens for every running sample."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -19,19 +20,26 @@ from rollgrove.rollout.builtin.cuda.scheduler import Scheduler
 from rollgrove.rollout.builtin.sampling import divergence_error
 from rollgrove.rollout.requests import EngineOutput, RequestState
 
+logger = logging.getLogger(__name__)
+
 _MIN_PREFILL_TOKENS = 256
 
 
 @dataclass
 class EngineState:
-    """What outlives an engine. The engine itself is dropped whenever it is idle, which frees its KV cache."""
+    """The state that lasts for the whole run. An engine is dropped whenever it is idle, which frees its KV cache."""
 
     runner: ModelRunner
     lengths: LengthStatistics
+    """The lengths of past completions, from which the scheduler forecasts the KV cache's use."""
     pages: int
+    """The size of the KV cache."""
     min_pages: int
+    """The pages of one sequence of the greatest length. The KV cache never shrinks below this."""
     max_rows: int
+    """The largest decode batch."""
     prefill_tokens: int
+    """The most tokens in one prefill pass."""
 
     @classmethod
     def create(
@@ -48,7 +56,7 @@ class EngineState:
         )
 
     def shrink(self) -> bool:
-        """Use less memory from now on. Returns False if that is not possible."""
+        """Lower the sizes after running out of memory. Return False if none of them can be lowered."""
         before = self.pages, self.max_rows, self.prefill_tokens
         if self.pages == self.min_pages:
             self.max_rows = max(1, self.max_rows // 2)
@@ -58,8 +66,10 @@ class EngineState:
 
 
 class CudaEngine:
+    """Continuous batching over a paged KV cache, which is allocated at the first step."""
+
     def __init__(self, state: EngineState, on_retry: Callable[[str], None] | None) -> None:
-        """`on_retry` gets a notice when a step is retried after running out of memory. Without it, none is."""
+        """Create an engine. `on_retry` gets a notice after an out-of-memory retry. With None, nothing is retried."""
         self._state = state
         self._on_retry = on_retry
         self._scheduler = Scheduler(state.pages, state.max_rows, state.lengths)
@@ -80,17 +90,20 @@ class CudaEngine:
         has_nan = not np.isfinite(logprobs).all()
         generated = 0
         for sequence, new_tokens, new_logprobs in zip(running, tokens.tolist(), logprobs.tolist(), strict=True):
-            taken = sequence.sample.extend(new_tokens, new_logprobs, version)
-            if has_nan and not np.isfinite(new_logprobs[:taken]).all():
+            num_accepted = sequence.sample.extend(new_tokens, new_logprobs, version)
+            if has_nan and not np.isfinite(new_logprobs[:num_accepted]).all():
                 raise divergence_error()
-            generated += taken
+            generated += num_accepted
         self._scheduler.remove_finished()
         return EngineOutput([sequence.sample for sequence in running], generated)
 
     def _decode_with_retries(self) -> tuple[np.ndarray, np.ndarray]:
-        """A retry uses the same random numbers: they have no state, and no sample changes before a step succeeds."""
+        """Return `_decode()`, retried with smaller sizes for as long as the GPU runs out of memory.
+
+        A retry draws the same random numbers: they have no state, and no sample changes before a step succeeds.
+        """
         state = self._state
-        has_retried = False
+        retries = 0
         while True:
             try:
                 result = self._decode()
@@ -98,23 +111,33 @@ class CudaEngine:
             except RuntimeError as error:
                 if not is_out_of_memory(error) or self._on_retry is None or not state.shrink():
                     raise
-            # Outside the handler, whose traceback would keep the old cache alive.
-            has_retried = True
+            retries += 1
+            logger.info(
+                "out of GPU memory while sampling; retry %d with %d KV cache tokens, %d rows and %d prefill tokens",
+                retries,
+                state.pages * PAGE_TOKENS,
+                state.max_rows,
+                state.prefill_tokens,
+            )
+            # Free the memory outside the `except` block, whose traceback would keep the old cache alive.
             self._cache = None
             state.runner.drop_graphs()
             self._scheduler.restart(state.pages, state.max_rows)
             torch.cuda.empty_cache()
-        if has_retried and self._on_retry:
-            cure = f"set rollout.cache_tokens to {state.pages * PAGE_TOKENS:,}"
+
+        if retries and self._on_retry:
+            logger.info("sampling succeeded at retry %d", retries)
+            advice = f"set rollout.cache_tokens to {state.pages * PAGE_TOKENS:,}"
             if state.pages == state.min_pages:
-                cure += f" and train.micro_batch_tokens to {state.prefill_tokens:,}"
+                advice += f" and train.micro_batch_tokens to {state.prefill_tokens:,}"
             self._on_retry(
                 "the GPU ran out of memory while sampling. Sampling goes on in smaller pieces, which changes only "
-                f"float rounding. To avoid the retry, {cure}."
+                f"float rounding. To avoid the retry, {advice}."
             )
         return result
 
     def _decode(self) -> tuple[np.ndarray, np.ndarray]:
+        """Prefill the admitted samples and decode. Return the new tokens and log-probs, each [sequences, steps]."""
         runner = self._state.runner
         if self._cache is None:
             self._cache = runner.allocate_cache(self._state.pages)

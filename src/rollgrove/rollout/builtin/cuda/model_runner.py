@@ -17,13 +17,14 @@ from rollgrove.rollout.builtin.cuda.kv_cache import DecodeLayout, PagedKVCache, 
 from rollgrove.rollout.builtin.cuda.scheduler import DECODE_STEPS, Prefill, Schedule, Sequence
 
 
-class _Rows(NamedTuple):
+class _RowState(NamedTuple):
     """The integer state of the running sequences. Each is a [rows] slice of one tensor, which is uploaded at once."""
 
     tokens: Tensor
     """The last token, whose KV the next step computes."""
     positions: Tensor
     generated: Tensor
+    """The number of tokens generated so far."""
     limits: Tensor
     """A row is active while it has generated fewer tokens than this. A stop token sets it to 0."""
     seeds: Tensor
@@ -31,39 +32,44 @@ class _Rows(NamedTuple):
 
 
 class ModelRunner:
-    """It lasts for the whole run. All that a decode step reads or writes is in its buffers, so its graphs last too."""
+    """The prefill and decode passes of the model, over fixed buffers.
+
+    One runner lasts for the whole run. A decode step reads and writes only its buffers, so the CUDA graphs last too.
+    """
 
     def __init__(self, policy: CudaPolicy, max_rows: int, longest_sequence: int, stop_ids: frozenset[int]) -> None:
         self._policy = policy
         self._head = policy.head()
         self._shapes = attention_shapes(policy)
-        self._device = device = policy.device
+        device = policy.device
+        self._device = device
         vocabulary = len(self._head.compute_weight)
         rows = padded_rows(max_rows)
         self._addresses = torch.zeros(len(self._shapes), 2, dtype=torch.int64, device=device)
         self._is_stop_token = upload(np.isin(np.arange(vocabulary), list(stop_ids)), device)
-        self._integers = torch.zeros(len(_Rows._fields), rows, dtype=torch.int64, device=device)
-        self._floats = torch.zeros(2, rows, device=device)
+        self._integers = torch.zeros(len(_RowState._fields), rows, dtype=torch.int64, device=device)
+        self._floats = torch.zeros(2, rows, device=device)  # temperature and top-p
         self._page_table = torch.zeros(rows, pages_for(longest_sequence), dtype=torch.int32, device=device)
         self._step_number = torch.zeros(1, dtype=torch.int64, device=device)
         # Tokens and log-probs, in one type that holds both exactly, so that one copy brings them to the host.
         self._results = torch.zeros(DECODE_STEPS, 2, rows, dtype=torch.float64, device=device)
-        # Not in the graphs' own memory, where each batch size could end up with a copy.
+        # The logits are allocated outside the graphs' memory pool, where each batch size could get its own copy.
         self._logits = torch.empty(rows, vocabulary, device=device)
         self._graphs: DecodeGraphs | None = None
         self.drop_graphs()
 
     def drop_graphs(self) -> None:
-        """Free their memory. They are captured again when they are needed."""
+        """Free the CUDA graphs' memory. They are captured again when they are needed."""
         state = [self._integers, self._step_number, self._results]
         self._graphs = DecodeGraphs(state) if self._policy.features.graphs else None
 
     def allocate_cache(self, pages: int) -> PagedKVCache:
-        """Only the cache that was allocated last may be used."""
+        """Return a new KV cache. It replaces any earlier one, which must no longer be used."""
         return PagedKVCache(pages, self._shapes, self._policy.dtype, self._addresses)
 
     def prefill(self, cache: PagedKVCache, schedule: Schedule, max_tokens: int) -> None:
-        for prefills in _passes(schedule.prefills, max_tokens):
+        """Write the KV of the scheduled prefills to the cache, in passes of at most `max_tokens` tokens."""
+        for prefills in _split_into_passes(schedule.prefills, max_tokens):
             tokens = np.concatenate([prefill.tokens[prefill.start :] for prefill in prefills])
             positions = np.concatenate([np.arange(prefill.start, len(prefill.tokens)) for prefill in prefills])
             self._policy.hidden(tokens, positions, PrefillLayout(cache, prefills, self._policy.operators))
@@ -87,26 +93,35 @@ class ModelRunner:
         return tokens.astype(np.int64), logprobs
 
     def _upload(self, sequences: list[Sequence]) -> tuple[int, bool, int]:
-        """Return the number of steps to make, whether any row has top-k or top-p, and the most pages of a row."""
+        """Copy the sequences' state into the GPU buffers.
+
+        Return the number of steps to make, whether any row has top-k or top-p, and the most pages that a row has.
+        """
         integers = np.zeros(self._integers.shape, np.int64)
         integers[:, : len(sequences)] = np.array([_integer_state(sequence) for sequence in sequences]).T
         floats = np.ones(self._floats.shape, np.float32)
-        floats[:, : len(sequences)] = np.array([(s.sampling.temperature, s.sampling.top_p) for s in sequences]).T
+        settings = [(sequence.sampling.temperature, sequence.sampling.top_p) for sequence in sequences]
+        floats[:, : len(sequences)] = np.array(settings).T
         pages = max(len(sequence.pages) for sequence in sequences)
         page_table = np.zeros((len(sequences), pages), np.int32)
         for row, sequence in zip(page_table, sequences, strict=True):
             row[: len(sequence.pages)] = sequence.pages
+
         self._integers.copy_(upload(integers, self._device))
         self._floats.copy_(upload(floats, self._device))
         self._page_table[: len(sequences), :pages] = upload(page_table, self._device)
         self._step_number.zero_()
+
         _, _, generated, limits, _, top_k = integers
-        return min(DECODE_STEPS, int((limits - generated).max())), bool(top_k.any() or (floats[1] < 1).any()), pages
+        _, top_p = floats
+        steps = min(DECODE_STEPS, int((limits - generated).max()))
+        truncates = bool(top_k.any() or (top_p < 1).any())
+        return steps, truncates, pages
 
     def _step(self, cache: PagedKVCache, rows: int, pages: int, truncates: bool) -> StepOutput:
-        """One decode step. It depends on no Python value but its arguments, and never waits for the GPU."""
+        """Run one decode step. It depends on no Python value but its arguments, and never waits for the GPU."""
         operators = self._policy.operators
-        state = _Rows(*self._integers[:, :rows])
+        state = _RowState(*self._integers[:, :rows])
         temperature, top_p = self._floats[:, :rows]
         active = state.generated < state.limits
         lengths = torch.where(active, state.positions + 1, 0)
@@ -117,9 +132,8 @@ class ModelRunner:
         thresholds = operators.truncation_thresholds(logits, batch) if truncates else None
         tokens, logprobs = operators.sample_tokens(logits, batch, thresholds)
 
-        self._results[:, :, :rows].index_copy_(
-            0, self._step_number, torch.stack([tokens.double(), logprobs.double()])[None]
-        )
+        step_results = torch.stack([tokens.double(), logprobs.double()])
+        self._results[:, :, :rows].index_copy_(0, self._step_number, step_results[None])
         self._step_number += 1
         state.tokens.copy_(tokens)
         state.positions.add_(active)
@@ -129,7 +143,7 @@ class ModelRunner:
 
 
 def _integer_state(sequence: Sequence) -> tuple[int, ...]:
-    """In the order of `_Rows`."""
+    """Return the sequence's integer state, in the order of the fields of `_RowState`."""
     generated = len(sequence.generated)
     last_token = sequence.generated[-1] if generated else sequence.prompt[-1]
     sampling = sequence.sampling
@@ -137,10 +151,10 @@ def _integer_state(sequence: Sequence) -> tuple[int, ...]:
     return last_token, position, generated, sampling.max_new_tokens, sequence.seed, sampling.top_k or 0
 
 
-def _passes(prefills: list[Prefill], max_tokens: int) -> Iterator[list[Prefill]]:
+def _split_into_passes(prefills: list[Prefill], max_tokens: int) -> Iterator[list[Prefill]]:
     """Pack the prefills, in order, into passes of at most `max_tokens` new tokens. A long one spans several passes."""
     batch: list[Prefill] = []
-    room = max_tokens
+    room = max_tokens  # the tokens that still fit in this pass
     for tokens, start, pages in prefills:
         while start < len(tokens):
             stop = min(len(tokens), start + room)
