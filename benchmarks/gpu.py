@@ -1,10 +1,10 @@
 """Measure rollgrove on one GPU, with random models and no download.
 
 Parts:
-  peaks     the bandwidth of a copy and the rate of a bf16 matrix product
+  peaks     the bandwidth of a copy and the FLOP/s of a bf16 matrix product
   step      a whole GRPO step: time by phase, decode GB/s, training FLOP/s, and peak memory against the plan
   long      the learner alone, for Qwen3-0.6B at 16k-token sequences
-  trl       TRL's GRPOTrainer and rollgrove on the same work, with fewer prompts (needs TRL)
+  trl       TRL's GRPOTrainer and rollgrove on the same work, with trl_work prompts (needs TRL)
   learning  pretrain a small model, and check that GRPO raises its reward
 
 Results go to stdout and to a JSON lines file as they come, and a table follows. The exit status is 1 if a part
@@ -32,7 +32,7 @@ REHEARSAL = Work("tiny", prompts=2, samples=2, prompt_tokens=8, shortest=4, long
 TRL_PROMPTS = 16
 LEARNING = {"pretraining_steps": 400, "steps": 40, "prompts": 25, "judged": True}
 SHORT_LEARNING = {"pretraining_steps": 60, "steps": 2, "prompts": 1, "judged": False}
-# The time limit of each process. They are estimates for one H100, with room to spare.
+# The time limit of each process. They are estimates for one H100, with a margin.
 SECONDS = {"peaks": 60, "step": 240, "long": 120, "trl-rollgrove": 130, "trl": 300, "learning": 180}
 
 
@@ -77,10 +77,15 @@ def print_counts(as_json: bool) -> None:
         import gpu_counts
 
         counts = gpu_counts.measure()
-    print(json.dumps(counts) if as_json else "\n".join(f"{key}: {value}" for key, value in counts.items()))
+    if as_json:
+        print(json.dumps(counts))
+    else:
+        for key, value in counts.items():
+            print(f"{key}: {value}")
 
 
 def step_work(options: argparse.Namespace) -> Work:
+    """Return the work of the `step` part, with the sizes from the command line."""
     work = REHEARSAL if options.rehearse else STEP
     shortest, longest = options.lengths or (work.shortest, work.longest)
     return replace(
@@ -105,19 +110,20 @@ def run_parts(options: argparse.Namespace, runner: Runner, real_gpu: bool) -> No
     if "peaks" in options.parts:
         run("peaks", "gpu_peaks:measure", SECONDS["peaks"])
     if "step" in options.parts:
-        run_rollgrove("step", work, options.steps + 1 if options.profile else options.steps, profile=options.profile)
+        steps = options.steps + 1 if options.profile else options.steps
+        run_rollgrove("step", work, steps, profile=options.profile)
     if "long" in options.parts:
         long = REHEARSAL if options.rehearse else LONG
         run_rollgrove("long", replace(long, timed_steps=options.steps), learner_only=True)
     if "trl" in options.parts:
-        fewer = replace(work, prompts=options.trl_prompts or min(TRL_PROMPTS, work.prompts))
-        run_rollgrove("trl-rollgrove", fewer)
+        trl_work = replace(work, prompts=options.trl_prompts or min(TRL_PROMPTS, work.prompts))
+        run_rollgrove("trl-rollgrove", trl_work)
         # TRL's own Triton kernels don't run in the interpreter, so it can't use the emulated GPU.
         seconds = SECONDS["trl"] * options.steps
-        run_trl = partial(run, function="gpu_trl:measure", seconds=seconds, on_cpu=not real_gpu, work=asdict(fewer))
+        run_trl = partial(run, function="gpu_trl:measure", seconds=seconds, on_cpu=not real_gpu, work=asdict(trl_work))
         run_trl("trl-generate", continuous_batching=False)
-        rival = timed_step(runner.results(), "trl-generate")
-        seconds_to_beat = rival["seconds"] if rival else None
+        generate_step = timed_step(runner.results(), "trl-generate")
+        seconds_to_beat = generate_step["seconds"] if generate_step else None
         run_trl("trl-continuous", continuous_batching=True, seconds_to_beat=seconds_to_beat)
     if "learning" in options.parts:
         sizes = SHORT_LEARNING if options.rehearse else LEARNING
@@ -143,10 +149,10 @@ def main() -> int:
     print(f"\n{hardware}")
     if options.rehearse:
         print(f"This is {NOT_A_SPEED}.")
+    elif real_gpu and default_sizes:
+        print("The targets are for one H100.")
     elif real_gpu:
-        print(
-            "The targets are for one H100" + ("." if default_sizes else " and the default sizes, which these are not.")
-        )
+        print("The targets are for one H100 and the default sizes. This run has other sizes.")
     print("\n" + report(results, judged=real_gpu and default_sizes and not options.rehearse))
     return int(any(result["kind"] == "failure" for result in results))
 

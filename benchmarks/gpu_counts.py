@@ -1,5 +1,6 @@
-"""Kernels and host waits of a decode step and of a micro-batch. They don't depend on the GPU, which may be emulated.
+"""Count the kernels and host waits of a decode step and of a micro-batch. They don't depend on the GPU.
 
+The GPU may be emulated.
 The model has 28 narrow layers and computes in bf16. A decode step has 512 rows. The micro-batch has 6 completions and
 19 chunks of logits, as 16k tokens with Qwen's vocabulary would. A kernel is a Triton launch, or a torch operator that
 writes GPU memory. Those in a CUDA graph count at every replay.
@@ -35,11 +36,13 @@ from rollgrove.rollout.builtin.cuda.model_runner import ModelRunner
 from rollgrove.rollout.requests import Detokenizer, RequestState
 from rollgrove.types import GenerationRequest, SamplingParams, StepParams
 
-PROMPTS, SAMPLES, NEW_TOKENS = 64, 8, 1024
+PROMPTS = 64
+SAMPLES = 8
+NEW_TOKENS = 1024
 
 
 class KernelCounter(TorchDispatchMode):
-    """It must be active when a graph is captured, to know what a replay launches."""
+    """A counter of kernel launches. It must be active when a graph is captured, to know what a replay launches."""
 
     kernels = 0
 
@@ -58,23 +61,28 @@ class KernelCounter(TorchDispatchMode):
 
     @contextlib.contextmanager
     def counting(self):
-        launcher, capture, replay = KernelInterface.__getitem__, torch.cuda.graph, torch.cuda.CUDAGraph.replay
-        in_graph = {}
+        launcher = KernelInterface.__getitem__
+        capture = torch.cuda.graph
+        replay = torch.cuda.CUDAGraph.replay
+        kernels_per_graph = {}
 
         def counted_launcher(kernel, grid):
             self.kernels += 1
             # No count depends on a value, and the interpreter would take minutes for each step.
-            return (lambda *_, **__: None) if emulated_gpu.active else launcher(kernel, grid)
+            if emulated_gpu.active:
+                return lambda *_, **__: None
+            return launcher(kernel, grid)
 
         @contextlib.contextmanager
         def counted_capture(graph, *args, **kwargs):
             with capture(graph, *args, **kwargs):
                 before = self.kernels
                 yield
-                in_graph[graph], self.kernels = self.kernels - before, before
+                kernels_per_graph[graph] = self.kernels - before
+                self.kernels = before
 
         def counted_replay(graph):
-            self.kernels += in_graph[graph]
+            self.kernels += kernels_per_graph[graph]
             replay(graph)
 
         with (
@@ -107,50 +115,55 @@ def _host_waits(work):
     return sum("synchronizing CUDA operation" in str(warning.message) for warning in caught)
 
 
-def _engine_and_jobs(policy):
+def _engine_and_requests(policy):
     work = Workload(3, NEW_TOKENS, SAMPLES, PROMPTS)
     state = EngineState.create(policy.for_sampling(), MemoryBudgets(16384, 10**6, False), work, frozenset())
-    vocabulary = Detokenizer(tiny_tokenizer(), frozenset())
+    detokenizer = Detokenizer(tiny_tokenizer(), frozenset())
     requests = (
         GenerationRequest([4 + n % 20, 5 + n // 20, 6], SAMPLES, SamplingParams(NEW_TOKENS), (n,))
         for n in range(PROMPTS)
     )
-    return CudaEngine(state, None), [RequestState(request, vocabulary) for request in requests]
+    return CudaEngine(state, None), [RequestState(request, detokenizer) for request in requests]
 
 
 def count_decoding(policy):
+    """Return the kernels and host waits of one decode step."""
     with KernelCounter().counting() as counter:
-        engine, jobs = _engine_and_jobs(policy)
-        engine.step(jobs, 0)  # prefill and capture
-        before = len(jobs[0].samples[0].trajectory.tokens)
+        engine, request_states = _engine_and_requests(policy)
+        engine.step(request_states, 0)  # prefill and capture
+        before = len(request_states[0].samples[0].trajectory.tokens)
         counts = counter.count(lambda: engine.step([], 0))
-    lengths = [len(sample.trajectory.tokens) for job in jobs for sample in job.samples]
+    lengths = [len(sample.trajectory.tokens) for request in request_states for sample in request.samples]
     assert set(lengths) == {lengths[0]}, "not all 512 rows ran"
     return counts / (lengths[0] - before)
 
 
 def time_bookkeeping(policy):
-    """Microseconds a token, over whole completions: scheduling, uploads, read-back, stop checks and the final text."""
-    engine, arrivals = _engine_and_jobs(policy)
-    jobs, tokens = arrivals, 0
+    """Return the host's microseconds per token, averaged over whole completions.
+
+    That covers scheduling, uploads, reading the results, stop checks and decoding the final text.
+    """
+    engine, arrivals = _engine_and_requests(policy)
+    request_states = arrivals
+    tokens = 0
     with mock.patch.object(DecodeGraphs, "run", lambda *_: None), mock.patch.object(ModelRunner, "prefill"):
         engine._cache = "unused"
         start = time.thread_time()
-        while any(job.unfinished for job in jobs):
+        while any(request.unfinished for request in request_states):
             tokens += engine.step(arrivals, 0).tokens
             arrivals = []
         return (time.thread_time() - start) / tokens * 1e6
 
 
 def count_training(model):
-    """All that one more micro-batch adds to a step, including its uploads and metrics."""
-    _, trainer, _ = learner_of(model, budget=2000, dtype=torch.bfloat16)
+    """Return the kernels and host waits that one more micro-batch adds to a step, with its uploads and metrics."""
+    _, learner, _ = learner_of(model, budget=2000, dtype=torch.bfloat16)
     tails = np.random.default_rng(0).integers(20, size=(6, 49)).tolist()
     group = group_of([1, 2, 3, 4], [[number + 1, *tail] for number, tail in enumerate(tails)], [0.0] * 6)
 
     def step(micro_batches):
         update = [micro_batches_of([group], 2000, columns=["advantages"])[0][0] for _ in range(micro_batches)]
-        return lambda: trainer.train(RankBatch([update], []), StepParams(0, [1e-6], 0.0))
+        return lambda: learner.train(RankBatch([update], []), StepParams(0, [1e-6], 0.0))
 
     small_chunks = mock.patch.object(tuning_for(model.device), "logits_per_chunk", 16 * len(TOKENS))
     with small_chunks, KernelCounter().counting() as counter:

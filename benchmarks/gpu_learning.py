@@ -27,12 +27,12 @@ def _prompt(left: int, right: int) -> str:
 
 
 def _completion(left: int, right: int, total: int) -> str:
-    """It repeats the question, so that every decode step needs the KV cache."""
+    """Return the target text. It repeats the question, so that every decode step needs the KV cache."""
     return f"{left} + {right} = {total // 10} {total % 10}"
 
 
 def pretrain(tokenizer, steps: int, device: str):
-    """Train a new model with plain torch, so that the starting point owes nothing to the code under test."""
+    """Train a new model with plain torch, so that the starting point does not depend on the code under test."""
     torch.manual_seed(0)
     rng = random.Random(0)
     model = AutoModelForCausalLM.from_config(model_config("tiny", vocab_size=len(WORDS), **SHAPE)).to(device)
@@ -57,7 +57,7 @@ def right_answer(completion: str, answer: str, finish_reason: str) -> float:
 
 
 def check(part, overrides: list[str], pretraining_steps: int, steps: int, prompts: int, judged: bool) -> None:
-    """Raises if the reward does not rise enough. A run of a few steps can't show that, so it is not `judged`."""
+    """Pretrain, run GRPO, and raise if the reward does not rise enough. With `judged` false, any gain passes."""
     tokenizer = word_tokenizer(WORDS)
     model = pretrain(tokenizer, pretraining_steps, part.device)
     rows = [{"prompt": _prompt(left, right), "answer": _completion(left, right, left + right)} for left, right in SUMS]

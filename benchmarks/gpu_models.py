@@ -50,7 +50,7 @@ END_OF_TEXT = 0
 
 
 def model_config(name: str, **changes):
-    """The transformers config of `MODELS[name]`, with `changes` on top."""
+    """Return the transformers config of `MODELS[name]`, with `changes` on top."""
     from transformers import AutoConfig
 
     shared = {

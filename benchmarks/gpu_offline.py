@@ -33,7 +33,7 @@ REPORT_SECONDS = 25
 GRACE_SECONDS = 8
 
 
-def unpack(site: Path) -> None:
+def unpack(packages_dir: Path) -> None:
     wheels = sorted(PACK.glob("*.whl"))
     if not wheels:
         sys.exit(f"{PACK} has no wheels. Run benchmarks/gpu_pack.py where pip works, and copy that folder here.")
@@ -43,13 +43,13 @@ def unpack(site: Path) -> None:
         if supported.isdisjoint(parse_wheel_filename(wheel.name)[3]):
             continue
         with zipfile.ZipFile(wheel) as archive:
-            archive.extractall(site, [name for name in archive.namelist() if not name.startswith("rollgrove/")])
+            archive.extractall(packages_dir, [name for name in archive.namelist() if not name.startswith("rollgrove/")])
 
 
-def unmet_requirements(site: Path, search_path: list[str]) -> list[str]:
-    """What the packages in `site` require, and `search_path` does not have in a fitting version."""
+def unmet_requirements(packages_dir: Path, search_path: list[str]) -> list[str]:
+    """Return a note for each requirement of the packages in `packages_dir` that `search_path` does not meet."""
     unmet = []
-    for package in importlib.metadata.distributions(path=[str(site)]):
+    for package in importlib.metadata.distributions(path=[str(packages_dir)]):
         for requirement in map(Requirement, package.requires or ()):
             if requirement.marker and not requirement.marker.evaluate({"extra": ""}):
                 continue
@@ -60,15 +60,15 @@ def unmet_requirements(site: Path, search_path: list[str]) -> list[str]:
 
 
 def suite_arguments() -> list[str]:
-    """Only the files with GPU tests are named, since each worker would spend time on importing the others."""
+    """Return pytest's arguments. They name only the files with GPU tests, so that no worker imports the others."""
     files = [path for path in sorted((ROOT / "tests").rglob("test_*.py")) if "pytest.mark.gpu" in path.read_text()]
     workers = min(6, max(1, len(os.sched_getaffinity(0)) // 2))
     options = ["-p", "emulated_gpu.plugin", "-p", "gpu_skip_extras", "-m", "gpu", "--continue-on-collection-errors"]
     return ["-m", "pytest", *options, f"--numprocesses={workers}", "--dist=worksteal", *map(str, files)]
 
 
-def run_logged(command: list[str], environment: dict[str, str], say, seconds: float) -> int:
-    """Run `command`, and pass each line of its output to `say`. Returns its status, or 124 at the time limit."""
+def run_logged(command: list[str], environment: dict[str, str], log_line, seconds: float) -> int:
+    """Run `command`, and pass each line of its output to `log_line`. Return its status, or 124 at the time limit."""
     process = subprocess.Popen(
         command,
         cwd=ROOT,
@@ -82,14 +82,14 @@ def run_logged(command: list[str], environment: dict[str, str], say, seconds: fl
 
     def forward_output() -> None:
         for line in process.stdout:
-            say(line.rstrip("\n"))
+            log_line(line.rstrip("\n"))
 
     reader = threading.Thread(target=forward_output, daemon=True)
     reader.start()
     try:
         return process.wait(seconds - GRACE_SECONDS)
     except subprocess.TimeoutExpired:
-        say("Stopping at the time limit.")
+        log_line("Stopping at the time limit.")
         process.send_signal(signal.SIGINT)
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(GRACE_SECONDS)
@@ -105,7 +105,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=SECONDS)
     parser.add_argument("output", type=Path, help="the folder for PART.log and results.jsonl")
-    parser.add_argument("further", nargs=argparse.REMAINDER)
+    parser.add_argument("extra_arguments", nargs=argparse.REMAINDER)
     options = parser.parse_args()
     started = time.monotonic()
     output = options.output.resolve()
@@ -113,16 +113,16 @@ def main() -> int:
     # So that a termination also reaches the `finally` that ends the part's processes.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
-    with tempfile.TemporaryDirectory() as site, (output / f"{options.part}.log").open("w") as log:
+    with tempfile.TemporaryDirectory() as packages_dir, (output / f"{options.part}.log").open("w") as log:
 
-        def say(line: str) -> None:
+        def log_line(line: str) -> None:
             print(line, flush=True)
             print(line, file=log, flush=True)
 
-        unpack(Path(site))
-        own_path = [str(ROOT / "src"), site, str(ROOT / "benchmarks")]
-        notes = unmet_requirements(Path(site), own_path + sys.path)
-        environment = os.environ | OFFLINE | {"PYTHONPATH": os.pathsep.join(own_path), "PYTHONUNBUFFERED": "1"}
+        unpack(Path(packages_dir))
+        python_path = [str(ROOT / "src"), packages_dir, str(ROOT / "benchmarks")]
+        notes = unmet_requirements(Path(packages_dir), python_path + sys.path)
+        environment = os.environ | OFFLINE | {"PYTHONPATH": os.pathsep.join(python_path), "PYTHONUNBUFFERED": "1"}
         seconds = SECONDS[options.part] - (time.monotonic() - started)
         if options.part == "suite":
             arguments = suite_arguments()
@@ -130,10 +130,10 @@ def main() -> int:
         else:
             arguments = ["benchmarks/gpu.py", *BENCHMARK_PARTS[options.part], f"--output={output / 'results.jsonl'}"]
             arguments.append(f"--total-seconds={int(seconds) - REPORT_SECONDS}")
-        status = run_logged([sys.executable, *arguments, *options.further], environment, say, seconds)
+        status = run_logged([sys.executable, *arguments, *options.extra_arguments], environment, log_line, seconds)
         for note in notes:
-            say(f"Note: {note}.")
-        say(f"{options.part} ended with status {status} after {time.monotonic() - started:.0f} s.")
+            log_line(f"Note: {note}.")
+        log_line(f"{options.part} ended with status {status} after {time.monotonic() - started:.0f} s.")
     return status
 
 

@@ -38,8 +38,8 @@ def _pip(*arguments: str | Path) -> None:
 def fetch_wheels(folder: Path) -> None:
     host = ["--only-binary=:all:", "--python-version=3.12", "--implementation=cp"]
     host += [f"--platform={platform}" for platform in PLATFORMS]
-    wanted = ["-c", "constraints.txt", "-r", "benchmarks/requirements.txt", *MISSING, *REPLACED]
-    _pip("download", "--dest", folder, *host, *wanted)
+    requirements = ["-c", "constraints.txt", "-r", "benchmarks/requirements.txt", *MISSING, *REPLACED]
+    _pip("download", "--dest", folder, *host, *requirements)
     # Only this wheel's metadata is used. The code that runs on the host is the working tree's.
     _pip("wheel", "--wheel-dir", folder, ".")
 

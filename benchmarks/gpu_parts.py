@@ -26,22 +26,22 @@ def choose_device(device: str) -> str:
 
 
 def is_real_gpu(hardware: str) -> bool:
-    """`hardware` is the line that `choose_device` returns."""
+    """Return whether `hardware`, the line that `choose_device` returns, describes a real GPU."""
     return hardware.startswith("real GPU")
 
 
 def describe_device(device: str) -> str:
-    """`choose_device` in another process, so that this one holds no GPU memory. Exits if there is no device."""
+    """Run `choose_device` in another process, so that this one holds no GPU memory. Exit if there is no device."""
     code = f"import gpu_parts; print(gpu_parts.choose_device({device!r}))"
-    done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, stdout=subprocess.PIPE, text=True)
-    if done.returncode:
+    process = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, stdout=subprocess.PIPE, text=True)
+    if process.returncode:
         sys.exit("There is no GPU, real or emulated. To rehearse on the CPU, use --rehearse --device cpu.")
-    return done.stdout.splitlines()[-1]
+    return process.stdout.splitlines()[-1]
 
 
 @dataclass(frozen=True)
 class Part:
-    """What a part's function gets as its first argument."""
+    """One part of the benchmark. The part's function gets this as its first argument, and records its results on it."""
 
     name: str
     device: str
@@ -62,6 +62,8 @@ class Part:
 
 
 class Runner:
+    """A launcher of parts, which collects their results in one JSON lines file."""
+
     def __init__(self, results_file: Path, device: str, hardware: str, rehearsal: bool, total_seconds: float) -> None:
         self._file = results_file
         self._part = Part("", device, hardware, rehearsal, str(results_file))
@@ -71,7 +73,7 @@ class Runner:
         self._earlier_bytes = results_file.stat().st_size
 
     def results(self) -> list[dict]:
-        """The results of this run. Those of earlier runs stay in the file, but are not returned."""
+        """Return the results of this run. Those of earlier runs stay in the file, but are not returned."""
         return [json.loads(line) for line in self._file.read_bytes()[self._earlier_bytes :].splitlines()]
 
     def run(self, name: str, function: str, seconds: float, on_cpu: bool = False, **arguments) -> None:
@@ -91,7 +93,7 @@ class Runner:
             part.record("failure", error=f"stopped at its time limit of {seconds:.0f} s")
             return
         if status:
-            if not any(each["part"] == name and each["kind"] == "failure" for each in self.results()):
+            if not any(result["part"] == name and result["kind"] == "failure" for result in self.results()):
                 part.record("failure", error=f"its process ended with status {status}")
             return
         part.record("finished", seconds=time.monotonic() - started)

@@ -1,4 +1,4 @@
-"""The device's own peaks: the bandwidth of a copy, and the rate of a bf16 matrix product."""
+"""Measure the device's peak speeds: the bandwidth of a copy, and the FLOP/s of a bf16 matrix product."""
 
 import time
 from importlib.metadata import version
@@ -13,7 +13,7 @@ def synchronized_time(device: str) -> float:
 
 
 def _best_seconds(call, device: str) -> float:
-    """The time of one call, from the fastest of five rounds. A slower round would flatter the trainers."""
+    """Return the time of one call, from the fastest of five rounds. A lower peak would flatter the trainers."""
     rounds = []
     for _ in range(5):
         started = synchronized_time(device)

@@ -1,4 +1,4 @@
-"""The kernels that take the most time in one step, for sampling and for learning."""
+"""Find the kernels that take the most time in one step, for sampling and for learning."""
 
 from collections import Counter
 
@@ -11,7 +11,7 @@ TOP_KERNELS = 15
 
 
 class StepProfiler:
-    """Profiles a window in the middle of sampling, and all of learning.
+    """A profiler for a window in the middle of sampling, and for all of learning.
 
     All of sampling would be millions of kernels. The phases are told apart by counting the samples that have ended.
     """

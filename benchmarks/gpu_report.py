@@ -19,6 +19,8 @@ TRL_MODES = ("trl-generate", "trl-continuous")
 
 @dataclass(frozen=True)
 class Figure:
+    """One row of the report's table. `met` is None if the figure is not judged."""
+
     name: str
     value: str
     target: str = ""
@@ -30,7 +32,7 @@ def select(results: list[dict], part: str, kind: str) -> list[dict]:
 
 
 def timed_step(results: list[dict], part: str) -> dict | None:
-    """The part's last timed step, with each time replaced by its median over the timed steps."""
+    """Return the part's last timed step, with each time replaced by its median over the timed steps."""
     steps = select(results, part, "step")
     if not steps:
         return None
@@ -38,13 +40,13 @@ def timed_step(results: list[dict], part: str) -> dict | None:
     return steps[-1] | times
 
 
-def _path(part: str, result: dict) -> Figure:
+def _fast_path_figure(part: str, result: dict) -> Figure:
     reason = result["fallback_reason"]
     value = f"fast_path={result['fast_path']}, kernels={result['kernels']}, fallback_reason={reason}"
     return Figure(f"{part}: path", value, "no fallback", result["fast_path"] and result["kernels"] and not reason)
 
 
-def _phases(part: str, step: dict) -> Figure:
+def _step_time_figure(part: str, step: dict) -> Figure:
     phases = [phase for phase in ("sampling", "learning", "sync") if f"{phase}_seconds" in step]
     split = ", ".join(f"{phase} {step[f'{phase}_seconds']:.1f}" for phase in phases)
     return Figure(f"{part}: a step of {step['tokens']:,} tokens", f"{step['seconds']:.1f} s ({split})")
@@ -53,7 +55,11 @@ def _phases(part: str, step: dict) -> Figure:
 def _rollgrove_figures(results: list[dict], part: str, step: dict) -> list[Figure]:
     first, second = select(results, part, "warm-up")
     warm_up = f"{first['seconds'] - second['seconds']:.1f} s more in the first warm-up step than in the second"
-    figures = [_phases(part, step), Figure(f"{part}: compilation and capture", warm_up), _path(part, step)]
+    figures = [
+        _step_time_figure(part, step),
+        Figure(f"{part}: compilation and capture", warm_up),
+        _fast_path_figure(part, step),
+    ]
     peak = step["peak_allocated"]
     if peak:
         planned = step["memory_needed"]
@@ -65,12 +71,12 @@ def _rollgrove_figures(results: list[dict], part: str, step: dict) -> list[Figur
     return figures
 
 
-def _against_peak(name: str, rate: float, peak: float | None, unit: str, target: float) -> Figure:
+def _against_peak(name: str, speed: float, peak: float | None, unit: str, target: float) -> Figure:
     scale = {"GB/s": 1e9, "TFLOP/s": 1e12}[unit]
     if peak is None:
-        return Figure(name, f"{rate / scale:,.1f} {unit}, and no peak was measured", f"{target:.0%}")
-    value = f"{rate / scale:,.1f} of {peak / scale:,.1f} {unit} = {rate / peak:.0%}"
-    return Figure(name, value, f"{target:.0%}", rate / peak >= target)
+        return Figure(name, f"{speed / scale:,.1f} {unit}, and no peak was measured", f"{target:.0%}")
+    value = f"{speed / scale:,.1f} of {peak / scale:,.1f} {unit} = {speed / peak:.0%}"
+    return Figure(name, value, f"{target:.0%}", speed / peak >= target)
 
 
 def _roofline_figures(step: dict, peaks: dict) -> list[Figure]:
@@ -91,7 +97,7 @@ def _trl_figures(results: list[dict]) -> list[Figure]:
     for mode in TRL_MODES:
         step = timed_step(results, mode)
         if step:
-            figures.append(_phases(mode, step))
+            figures.append(_step_time_figure(mode, step))
             seconds.append(step["seconds"])
             compared.append(mode)
         for result in select(results, mode, "slower"):
@@ -123,15 +129,15 @@ def figures_of(results: list[dict]) -> list[Figure]:
     if steps["step"]:
         figures += _roofline_figures(steps["step"], peaks)
     if steps["long"]:
-        rate = steps["long"]["tokens"] / steps["long"]["learning_seconds"]
+        speed = steps["long"]["tokens"] / steps["long"]["learning_seconds"]
         figures.append(
-            Figure("long: learner tokens/s", f"{rate:,.0f}", f"{LONG_TOKENS_PER_S:,}", rate > LONG_TOKENS_PER_S)
+            Figure("long: learner tokens/s", f"{speed:,.0f}", f"{LONG_TOKENS_PER_S:,}", speed > LONG_TOKENS_PER_S)
         )
     figures += _trl_figures(results)
     for result in select(results, "learning", "learning"):
         gain = result["required_gain"]
         value = f"{result['reward_before']:.2f} to {result['reward_after']:.2f} in {len(result['rewards'])} steps"
-        figures.append(_path("learning", result))
+        figures.append(_fast_path_figure("learning", result))
         if gain is None:
             figures.append(Figure("learning: reward", f"{value}, too few to judge"))
         else:
@@ -149,10 +155,12 @@ def _profile_lines(result: dict) -> list[str]:
 
 
 def report(results: list[dict], judged: bool) -> str:
-    """A Markdown table. Unless `judged`, it shows the targets but does not say whether they are met."""
+    """Return a Markdown table. If `judged` is false, it shows the targets but does not say whether they are met."""
     lines = ["| Figure | Measured | Target | Met |", "|---|---|---|---|"]
     for figure in figures_of(results):
-        verdict = {True: "yes", False: "NO", None: ""}[figure.met if judged else None]
+        verdict = ""
+        if judged and figure.met is not None:
+            verdict = "yes" if figure.met else "NO"
         lines.append(f"| {figure.name} | {figure.value} | {figure.target} | {verdict} |")
     for result in select(results, "step", "profile"):
         lines += _profile_lines(result)

@@ -15,7 +15,7 @@ import rollgrove
 
 
 class _Measured(BaseException):
-    """Ends the run. After an `Exception` or a normal end, rollgrove would write tens of GB of checkpoint."""
+    """The signal to end the run. After an `Exception` or a normal end, rollgrove would save tens of GB."""
 
 
 def plan_summary(output: str | Path) -> dict:

@@ -36,7 +36,7 @@ PROGRESS_WINDOW_SECONDS = 15
 
 
 def _divisors(number: int) -> list[int]:
-    """From the largest to the smallest."""
+    """Return the divisors of `number`, from the largest to the smallest."""
     return [divisor for divisor in range(number, 0, -1) if number % divisor == 0]
 
 
@@ -45,14 +45,14 @@ def _weight_bytes(model) -> int:
 
 
 def _largest_generation_batch(model, work: Work) -> int:
-    """In samples: whole groups, whose KV at full length fits beside the gradients and AdamW's two moments."""
+    """Return the most samples, in whole groups, whose full-length KV fits beside the gradients and AdamW's moments."""
     free = torch.cuda.mem_get_info()[0] - 3 * _weight_bytes(model) - RESERVE_BYTES
     group_bytes = work.samples * (work.prompt_tokens + work.longest) * kv_bytes_per_token(MODELS[work.model])
     return work.samples * next((groups for groups in _divisors(work.prompts) if groups * group_bytes <= free), 1)
 
 
 def _largest_micro_batch(model, work: Work, generation_batch: int) -> int | None:
-    """In samples, by trying a pass of full-length sequences. None if not even one fits."""
+    """Return the most full-length samples that fit in a pass, found by trying. Return None if not even one fits."""
     fitting = None
     for size in reversed(_divisors(generation_batch)):
         try:
@@ -66,7 +66,7 @@ def _largest_micro_batch(model, work: Work, generation_batch: int) -> int | None
 
 
 def _try_pass(model, size: int, length: int) -> None:
-    """The gradients stay, as they do between micro-batches."""
+    """Run a forward and a backward pass. The gradients stay allocated, as they do between micro-batches."""
     moments_and_reserve = torch.empty(2 * _weight_bytes(model) + RESERVE_BYTES, dtype=torch.uint8, device="cuda")
     tokens = torch.ones(size, length, dtype=torch.long, device="cuda")
     mask = torch.ones_like(tokens)
@@ -98,7 +98,7 @@ def _batch_settings(model, work: Work, device: str) -> dict:
 
 
 class ForcedLengthTrainer(GRPOTrainer):
-    """Ends each completion at its drawn length, in both of TRL's ways to generate, and times the generation."""
+    """A trainer that ends each completion at its drawn length, in both of TRL's generation modes, and times them."""
 
     def force_lengths(self, work: Work, device: str) -> None:
         self.work = work
@@ -122,12 +122,12 @@ class ForcedLengthTrainer(GRPOTrainer):
         return result
 
     def _next_length(self, first_token: int) -> int:
-        """The length of the next sample of the prompt that opens with this token."""
+        """Return the length of the next sample of the prompt that opens with this token."""
         self._requests_seen[first_token] += 1
         return self._lengths[first_token][self._requests_seen[first_token] - 1]
 
     def _made_up_completions(self, prompt_ids) -> list[list[int]]:
-        """Random completions with the timed step's lengths, so that the learner has met all its shapes by then."""
+        """Return random completions with the timed step's lengths, so that warm-up covers all the learner's shapes."""
         rng = random.Random(2)
         lengths = [self._next_length(prompt[0] + self.work.prompts) for prompt in prompt_ids]
         return [[*self.work.random_tokens(length - 1, rng), END_OF_TEXT] for length in lengths]
@@ -200,17 +200,17 @@ class StepRecorder(TrainerCallback):
         )
 
     def _give_up_if_slower(self) -> None:
-        """End the process once continuous batching can't be the faster mode, even at its best rate so far."""
+        """End the process once continuous batching can't be the faster mode, even at its best speed so far."""
         work = self._trainer.work
-        best_rate = 0.0
+        best_tokens_per_s = 0.0
         before = 0
         while not self._timed_step_ended.wait(PROGRESS_WINDOW_SECONDS):
             streamed = self._trainer.tokens_streamed
-            best_rate = max(best_rate, (streamed - before) / PROGRESS_WINDOW_SECONDS)
+            best_tokens_per_s = max(best_tokens_per_s, (streamed - before) / PROGRESS_WINDOW_SECONDS)
             seconds = time.perf_counter() - self._started
             # The first window with tokens also holds the set-up and the prefill, so it is too early to judge.
             if before:
-                seconds += (work.tokens(work.steps) - streamed) / best_rate
+                seconds += (work.tokens(work.steps) - streamed) / best_tokens_per_s
             if seconds > self._seconds_to_beat:
                 self._part.record("slower", projected_seconds=seconds, seconds_to_beat=self._seconds_to_beat)
                 os._exit(0)  # the generation thread can't be interrupted

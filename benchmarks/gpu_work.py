@@ -12,7 +12,10 @@ WARM_UP_STEPS = 2
 
 @dataclass(frozen=True)
 class Work:
-    """Steps are counted from 1. The warm-up steps come first, and every later step has the same lengths."""
+    """The model and the sizes of a benchmark run.
+
+    Steps are counted from 1. The warm-up steps come first, and every later step has the same lengths.
+    """
 
     model: str
     prompts: int
@@ -30,7 +33,7 @@ class Work:
         return WARM_UP_STEPS + self.timed_steps
 
     def lengths(self, step: int) -> list[list[int]]:
-        """The completion lengths of a step, as [prompts][samples]."""
+        """Return the completion lengths of a step, as [prompts][samples]."""
         rng = random.Random(0)
         divisor = self.warm_up_divisor if step <= WARM_UP_STEPS else 1
         return [
@@ -42,7 +45,7 @@ class Work:
         return sum(map(sum, self.lengths(step)))
 
     def lengths_by_first_token(self, steps: int) -> dict[int, list[int]]:
-        """Each prompt opens with a token of its own, by which its lengths are found inside a sampler."""
+        """Return each prompt's completion lengths by its first token, which is unique and visible inside a sampler."""
         groups = [group for step in range(1, steps + 1) for group in self.lengths(step)]
         return dict(enumerate(groups, FIRST_WORD))
 
@@ -76,7 +79,7 @@ class Work:
 
 
 def forced_token(token: int, position: int, length: int) -> int:
-    """The token that stands at `position` (from 1) of a completion that must have exactly `length` tokens."""
+    """Return the token to put at `position` (from 1) of a completion that must have exactly `length` tokens."""
     if position == length:
         return END_OF_TEXT
     return FIRST_WORD if token == END_OF_TEXT else token

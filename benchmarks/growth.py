@@ -1,47 +1,77 @@
-"""How a step's time and memory grow with the size of a group, on a small random model. Run nothing else meanwhile."""
+"""Measure how a step's time and memory grow with the group size, on a small random model. Use an idle machine."""
 
 import argparse
 import multiprocessing
-import resource
 import statistics
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
 
+from peak_memory import peak_resident_bytes
 from workloads import save_random_model, text_hash
 
-SHAPE = {"num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 1024}
-SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+SHAPE = {
+    "num_hidden_layers": 4,
+    "hidden_size": 256,
+    "intermediate_size": 1024,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
 
 
-def train(model: str, samples: int, prompt: int, new_tokens: int, steps: int) -> tuple[float, float, int]:
-    """Seconds a step, the peak in GB, and the tokens of a step."""
+class Case(NamedTuple):
+    """The sizes of one run, which trains on one group in each step."""
+
+    samples: int
+    prompt_tokens: int
+    new_tokens: int
+    steps: int
+
+
+def train(model: str, case: Case) -> tuple[float, float, int]:
+    """Return the median seconds per step, this process's peak memory in GB, and the tokens trained in a step."""
     import rollgrove
 
-    rows = [{"prompt": " ".join(f"w{1000 + 7 * step + place}" for place in range(prompt))} for step in range(steps)]
+    rows = []
+    for step in range(case.steps):
+        words = [f"w{1000 + 7 * step + position}" for position in range(case.prompt_tokens)]
+        rows.append({"prompt": " ".join(words)})
     with tempfile.TemporaryDirectory() as output:
         config = {
             "output": output,
             "model": {"path": model, "device": "cpu"},
-            "rollout": {"samples_per_prompt": samples, "max_new_tokens": new_tokens},
-            "train": {"steps": steps, "prompts_per_step": 1},
+            "rollout": {"samples_per_prompt": case.samples, "max_new_tokens": case.new_tokens},
+            "train": {"steps": case.steps, "prompts_per_step": 1},
         }
-        lines = rollgrove.train(config, data=rows, reward=text_hash).metrics
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    return statistics.median(line["time/step"] for line in lines), peak, lines[-1]["tokens/trained"]
+        records = rollgrove.train(config, data=rows, reward=text_hash).metrics
+    seconds = statistics.median(record["time/step"] for record in records)
+    return seconds, peak_resident_bytes() / 1e9, records[-1]["tokens/trained"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--long", action="store_true", help="one group of 32 replies of 3,072 tokens, vocabulary 150k")
-    cases = [(32, 1024, 3072, 1)] if (long := parser.parse_args().long) else [(n, 256, 64, 3) for n in (8, 80, 800)]
+    parser.add_argument(
+        "--long", action="store_true", help="one group of 32 completions of 3,072 tokens, with a vocabulary of 150,000"
+    )
+    if parser.parse_args().long:
+        vocab_size = 150_000
+        cases = [Case(samples=32, prompt_tokens=1024, new_tokens=3072, steps=1)]
+    else:
+        vocab_size = 8000
+        cases = [Case(samples, prompt_tokens=256, new_tokens=64, steps=3) for samples in (8, 80, 800)]
+
+    results = []
     with tempfile.TemporaryDirectory() as folder:
-        model, results = save_random_model(folder, 150_000 if long else 8000, **SHAPE), []
-        for case in cases:  # each in a process of its own, for its own peak
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                results.append(process.submit(train, model, *case).result())
+        model = save_random_model(folder, vocab_size, **SHAPE)
+        for case in cases:
+            # Each case runs in a new process, so that the peak memory is its own.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+                results.append(executor.submit(train, model, case).result())
+
     print("\n| Samples | Prompt / new tokens | Tokens trained | Seconds | Peak GB |\n|---|---|---|---|---|")
-    for (samples, prompt, new_tokens, _), (seconds, peak, tokens) in zip(cases, results, strict=True):
-        print(f"| {samples} | {prompt:,} / {new_tokens:,} | {tokens:,} | {seconds:.2f} | {peak:.2f} |")
+    for case, (seconds, peak_gb, tokens) in zip(cases, results, strict=True):
+        lengths = f"{case.prompt_tokens:,} / {case.new_tokens:,}"
+        print(f"| {case.samples} | {lengths} | {tokens:,} | {seconds:.2f} | {peak_gb:.2f} |")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
-"""Where a step's time goes, and the least that it could take. The timers are put around rollgrove from outside."""
+"""Time the phases of a step, and compute a lower bound for it. The timers are patched into rollgrove from outside."""
 
 import functools
 import time
 from collections import Counter
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from rollgrove.learner.optimizer import Optimizer
@@ -12,12 +13,14 @@ from rollgrove.learner.worker import LearnerWorker
 from rollgrove.model.attention.prefix_tree import build_prefix_tree
 from rollgrove.model.cpu import linear
 from rollgrove.model.policy import TargetSequence
-from rollgrove.orchestrator import loop, metrics
+from rollgrove.orchestrator import loop
 from rollgrove.rollout.builtin.cpu import engine
 from rollgrove.rollout.builtin.cuda.engine import CudaEngine
 from rollgrove.rollout.builtin.cuda.model_runner import ModelRunner
 from rollgrove.runs.folder import RunFolder
+from rollgrove.types import Metrics
 
+# The functions that count as each phase, as (class or module, attribute name).
 TIMED = {
     "prefill": [(engine.CpuEngine, "refresh"), (engine.CpuEngine, "_prefill"), (ModelRunner, "prefill")],
     "decode": [(engine.CpuEngine, "step"), (CudaEngine, "step")],
@@ -30,62 +33,75 @@ TIMED = {
 PHASES = [*TIMED, "rewards", "other"]
 
 
-class Stopwatch:
-    """A timed call inside another counts only for itself."""
+class PhaseTimer:
+    """The seconds spent in each phase. A timed call inside another one counts only for the inner phase."""
 
     def __init__(self, device: str) -> None:
-        self._wait = torch.cuda.synchronize if device.startswith("cuda") else lambda: None
+        self._on_gpu = device.startswith("cuda")
         self._seconds: Counter[str] = Counter()
-        for phase, places in TIMED.items():
-            for owner, name in places:
+        for phase, functions in TIMED.items():
+            for owner, name in functions:
                 setattr(owner, name, self._timed(phase, getattr(owner, name)))
 
-    def take(self, line: metrics.Metrics) -> dict[str, float]:
-        """The phases of the step that has just ended."""
-        seconds, self._seconds = self._seconds, Counter()
-        # What is left of the wait for a batch once nothing is being sampled.
-        seconds["rewards"] = max(0.0, line["time/sampler_idle"] - line["time/learn"] - line["time/sync"])
-        seconds["other"] = line["time/step"] - seconds.total()
+    def end_step(self, record: Metrics) -> dict[str, float]:
+        """Return the seconds of each phase in the step that has just ended, and reset the timers."""
+        seconds = self._seconds
+        self._seconds = Counter()
+        # The sampler is idle during learning, during the weight sync, and while the last rewards are computed.
+        seconds["rewards"] = max(0.0, record["time/sampler_idle"] - record["time/learn"] - record["time/sync"])
+        seconds["other"] = record["time/step"] - seconds.total()
         return {phase: seconds[phase] for phase in PHASES}
+
+    def _synchronize(self) -> None:
+        if self._on_gpu:
+            torch.cuda.synchronize()
 
     def _timed(self, phase: str, function: Callable) -> Callable:
         @functools.wraps(function)
         def timed(*args, **kwargs):
-            self._wait()
-            started, inner = time.perf_counter(), self._seconds.total()
+            self._synchronize()
+            started = time.perf_counter()
+            counted_before = self._seconds.total()
             result = function(*args, **kwargs)
-            self._wait()
-            self._seconds[phase] += time.perf_counter() - started - (self._seconds.total() - inner)
+            self._synchronize()
+            inner_seconds = self._seconds.total() - counted_before
+            self._seconds[phase] += time.perf_counter() - started - inner_seconds
             return result
 
         return timed
 
 
-def product_rates(device: str) -> list[float]:
-    """FLOP/s of large matrix products, each by the faster of the libraries that torch has."""
+def matmul_flop_per_s(device: str) -> list[float]:
+    """Return the FLOP/s of 24 large matrix products, by the faster of `torch.matmul` and rollgrove's linear layer."""
     on_gpu = device.startswith("cuda")
     size = 8192 if on_gpu else 1536
-    matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if on_gpu else torch.float32)
-    runs: dict[Callable, list[float]] = {torch.matmul: [], linear.linear: []}
-    for product, rates in [*runs.items()] * 24:
-        started = time.perf_counter()
-        float(product(matrix, matrix)[0, 0])
-        rates.append(2 * size**3 / (time.perf_counter() - started))
-    return max(runs.values(), key=sum)
+    dtype = torch.bfloat16 if on_gpu else torch.float32
+    matrix = torch.randn(size, size, device=device, dtype=dtype)
+    speeds: dict[Callable, list[float]] = {torch.matmul: [], linear.linear: []}
+    for _ in range(24):
+        for matmul in speeds:
+            started = time.perf_counter()
+            float(matmul(matrix, matrix)[0, 0])  # reading a value waits for the GPU
+            speeds[matmul].append(2 * size**3 / (time.perf_counter() - started))
+    return max(speeds.values(), key=sum)
 
 
 def floor_flop(groups, body_weights: int, head_weights: int) -> float:
-    """Four passes over the step's tree: sampling, forward, and two for backward. Attention is not counted."""
-    sequences = [
-        TargetSequence(
-            torch.tensor([*group.prompt.tokens, *completion.tokens]).numpy(),
-            torch.arange(len(completion.tokens)).numpy() + len(group.prompt.tokens),
-        )
-        for group in groups
-        for completion in group.trajectories
-    ]
-    tree = build_prefix_tree([each.inputs for each in sequences])
-    predicting = {
-        int(at) for path, each in zip(tree.paths, sequences, strict=True) for at in path[each.target_positions - 1]
-    }
-    return 4 * 2 * (len(tree.tokens) * body_weights + len(predicting) * head_weights)
+    """Return the fewest FLOPs that a step needs, without attention.
+
+    That is four passes over the step's prefix tree: one for sampling, one forward, and two for the backward pass.
+    """
+    sequences = []
+    for group in groups:
+        prompt = group.prompt.tokens
+        for completion in group.trajectories:
+            tokens = np.array([*prompt, *completion.tokens])
+            sequences.append(TargetSequence(tokens, np.arange(len(prompt), len(tokens))))
+    tree = build_prefix_tree([sequence.inputs for sequence in sequences])
+
+    # The LM head runs only on the tree's tokens that predict a completion token.
+    predicting_tokens = set()
+    for path, sequence in zip(tree.paths, sequences, strict=True):
+        predicting_tokens.update(path[sequence.target_positions - 1].tolist())
+    flop_per_pass = 2 * (len(tree.tokens) * body_weights + len(predicting_tokens) * head_weights)
+    return 4 * flop_per_pass

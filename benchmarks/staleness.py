@@ -1,4 +1,4 @@
-"""What sampling ahead gains when rewards are slow, and when they are not. Run nothing else meanwhile."""
+"""Compare synchronous and asynchronous training, with slow rewards and with instant ones. Use an idle machine."""
 
 import argparse
 import asyncio
@@ -12,25 +12,36 @@ from workloads import MODEL, short_question, text_hash
 
 import rollgrove
 
-PROMPTS, SAMPLES, NEW_TOKENS = 8, 8, 16
+PROMPTS = 8
+SAMPLES = 8
+NEW_TOKENS = 16
 
 
 async def slow_hash(completions: list[str], row: dict) -> list[float]:
+    """Return the hash rewards of a group, after waiting for the latency of its slowest sample."""
     await asyncio.gather(*map(asyncio.sleep, row["latencies"]))
     return list(map(text_hash, completions))
 
 
-def draw_latencies(steps: int, wait: float) -> list[list[float]]:
-    """For each prompt's samples. Log-normal with sigma 1, scaled so that a step's slowest takes `wait` on average."""
+def draw_latencies(steps: int, wait_seconds: float) -> list[list[float]]:
+    """Return the reward latencies, as [prompts][samples].
+
+    They are log-normal with sigma 1, and are scaled so that a step's slowest reward takes `wait_seconds` on average.
+    """
     rng = random.Random(0)
-    draws = [[rng.lognormvariate(0, 1) for _ in range(SAMPLES)] for _ in range(steps * PROMPTS)]
-    slowest = statistics.fmean(max(map(max, draws[at : at + PROMPTS])) for at in range(0, len(draws), PROMPTS))
-    return [[draw * wait / slowest for draw in group] for group in draws]
+    groups = [[rng.lognormvariate(0, 1) for _ in range(SAMPLES)] for _ in range(steps * PROMPTS)]
+    slowest_per_group = [max(group) for group in groups]
+    slowest_per_step = [max(slowest_per_group[start : start + PROMPTS]) for start in range(0, len(groups), PROMPTS)]
+    mean_slowest = statistics.fmean(slowest_per_step)
+    return [[latency * wait_seconds / mean_slowest for latency in group] for group in groups]
 
 
-def seconds_a_step(steps: int, staleness: int, wait: float) -> float:
-    rng, latencies = random.Random(0), draw_latencies(steps, wait)
-    rows = [{"prompt": short_question(n, rng), "latencies": some} for n, some in enumerate(latencies)]
+def seconds_per_step(steps: int, staleness: int, wait_seconds: float) -> float:
+    rng = random.Random(0)
+    rows = [
+        {"prompt": short_question(number, rng), "latencies": latencies}
+        for number, latencies in enumerate(draw_latencies(steps, wait_seconds))
+    ]
     with tempfile.TemporaryDirectory() as output, contextlib.redirect_stdout(sys.stderr):
         config = {
             "output": output,
@@ -49,15 +60,21 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--staleness", type=int, default=2)
     options = parser.parse_args()
-    compute = seconds_a_step(options.steps, 0, 0.0)
-    rows = [
-        ("None", compute, seconds_a_step(options.steps, options.staleness, 0.0)),
-        ("Log-normal", *(seconds_a_step(options.steps, bound, compute) for bound in (0, options.staleness))),
-    ]
-    print(f"| Reward latency | Waiting, of a sync step | Sync, s a step | Staleness {options.staleness} | Ratio |")
+
+    compute_seconds = seconds_per_step(options.steps, staleness=0, wait_seconds=0.0)
+    async_without_wait = seconds_per_step(options.steps, options.staleness, wait_seconds=0.0)
+    sync_with_wait = seconds_per_step(options.steps, staleness=0, wait_seconds=compute_seconds)
+    async_with_wait = seconds_per_step(options.steps, options.staleness, wait_seconds=compute_seconds)
+    rows = [("None", compute_seconds, async_without_wait), ("Log-normal", sync_with_wait, async_with_wait)]
+
+    print(
+        f"| Reward latency | Share of a sync step spent waiting | Sync, s | Staleness {options.staleness}, s | Ratio |"
+    )
     print("|---|---|---|---|---|")
-    for name, sync, ahead in rows:
-        print(f"| {name} | {1 - compute / sync:.0%} | {sync:.2f} | {ahead:.2f} | {sync / ahead:.2f}× |")
+    for name, sync_seconds, async_seconds in rows:
+        waiting = 1 - compute_seconds / sync_seconds
+        speedup = sync_seconds / async_seconds
+        print(f"| {name} | {waiting:.0%} | {sync_seconds:.2f} | {async_seconds:.2f} | {speedup:.2f}× |")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
-"""One trainer on one workload, in a process of its own: `trainers.py JOB RESULT`, both files of JSON."""
+"""Time one trainer on one workload. `step_time.py` runs this as `trainers.py JOB RESULT`, where both are JSON files."""
 
 import json
-import resource
 import statistics
 import sys
 import tempfile
@@ -9,24 +8,28 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from peak_memory import peak_resident_bytes
 from workloads import MODEL, WORKLOADS, Workload
 
 
 @dataclass(frozen=True)
 class Job:
+    """One measurement."""
+
     trainer: str
+    """A key of `TRAINERS`."""
     workload: str
     steps: int
     device: str = "cpu"
     model: str = MODEL
     micro_batch: int | None = None
-    """TRL's, in samples."""
+    """TRL's micro-batch size, in samples."""
     vllm: str | None = None
-    """An environment that has it."""
+    """The path of a Python environment that has vLLM."""
 
 
 def run_rollgrove(job: Job, workload: Workload, output: str) -> dict:
-    from phases import Stopwatch, floor_flop, product_rates
+    from phases import PhaseTimer, floor_flop, matmul_flop_per_s
 
     import rollgrove
     from rollgrove.api.training import train_with_objects
@@ -36,17 +39,25 @@ def run_rollgrove(job: Job, workload: Workload, output: str) -> dict:
     from rollgrove.orchestrator.callbacks import TrainerCallback
     from rollgrove.preflight.user_objects import collect_user_objects
 
-    shell, watch, steps = find_model(ModelConfig(path=job.model)).meta_model, Stopwatch(job.device), []
-    head = shell.get_output_embeddings().weight.numel()
-    body = sum(weight.numel() for weight in text_backbone(shell).parameters()) - head
+    meta_model = find_model(ModelConfig(path=job.model)).meta_model
+    head_weights = meta_model.get_output_embeddings().weight.numel()
+    # The input embeddings have the size of the LM head, and cost no FLOPs.
+    body_weights = sum(weight.numel() for weight in text_backbone(meta_model).parameters()) - head_weights
+    timer = PhaseTimer(job.device)
+    steps = []
 
-    class Record(TrainerCallback):
-        async def trained(self, line, groups):
-            if line["samples/skipped"] and workload.skips_nothing:
+    class StepRecorder(TrainerCallback):
+        async def on_step_end(self, record, groups):
+            if record["samples/skipped"] and workload.skips_nothing:
                 raise RuntimeError("some samples were skipped, so the trainers did not do the same work")
-            figures = {"seconds": line["time/step"], "tokens": line["tokens/generated"], "reward": line["reward/mean"]}
-            figures["generation"] = line["time/learner_idle"]
-            steps.append(figures | {"floor_flop": floor_flop(groups, body, head), **watch.take(line)})
+            figures = {
+                "seconds": record["time/step"],
+                "tokens": record["tokens/generated"],
+                "reward": record["reward/mean"],
+                "generation": record["time/learner_idle"],
+                "floor_flop": floor_flop(groups, body_weights, head_weights),
+            }
+            steps.append(figures | timer.end_step(record))
 
     config = {
         "output": output,
@@ -55,27 +66,35 @@ def run_rollgrove(job: Job, workload: Workload, output: str) -> dict:
         "rollout": {"samples_per_prompt": workload.samples, "max_new_tokens": workload.new_tokens},
         "train": {"steps": job.steps, "prompts_per_step": workload.prompts, "lr": workload.lr},
     }
-    given = collect_user_objects(None, None, {"data.train": workload.rows(job.steps)}, workload.reward)
-    given.callback, before = Record(), product_rates(job.device)
-    train_with_objects(rollgrove.load_config(config, given.overrides), given)
-    rates = before + product_rates(job.device)
-    return {"steps": steps, "peak_flops": max(rates), "usual_flops": statistics.median(rates)}
+    data = {"data.train": workload.rows(job.steps)}
+    user_objects = collect_user_objects(model=None, tokenizer=None, data=data, reward=workload.reward)
+    user_objects.callback = StepRecorder()
+
+    speeds = matmul_flop_per_s(job.device)
+    train_with_objects(rollgrove.load_config(config, user_objects.overrides), user_objects)
+    speeds += matmul_flop_per_s(job.device)
+    return {"steps": steps, "peak_flops": max(speeds), "usual_flops": statistics.median(speeds)}
 
 
 def run_vllm(job: Job, workload: Workload, output: str) -> dict:
-    """Generation alone. With a constant reward nothing is trained."""
+    """Time generation alone. The reward is constant, so nothing is trained."""
     import rollgrove
 
+    vllm_args = ["--enforce-eager"] if job.device == "cpu" else []
     config = {
         "output": output,
         "model": {"path": job.model, "device": job.device},
         "data": {"shuffle": False},
         "rollout": {"samples_per_prompt": workload.samples, "max_new_tokens": workload.new_tokens, "engine": "vllm"},
-        "vllm": {"python": job.vllm, "args": ["--enforce-eager"] * (job.device == "cpu")},
+        "vllm": {"python": job.vllm, "args": vllm_args},
         "train": {"steps": job.steps, "prompts_per_step": workload.prompts},
     }
-    lines = rollgrove.train(config, data=workload.rows(job.steps), reward=lambda completion: 0).metrics
-    return {"steps": [{"seconds": s["time/learner_idle"], "tokens": s["tokens/generated"], "reward": 0} for s in lines]}
+    records = rollgrove.train(config, data=workload.rows(job.steps), reward=lambda completion: 0).metrics
+    steps = [
+        {"seconds": record["time/learner_idle"], "tokens": record["tokens/generated"], "reward": 0}
+        for record in records
+    ]
+    return {"steps": steps}
 
 
 def run_trl(job: Job, workload: Workload, output: str) -> dict:
@@ -84,22 +103,26 @@ def run_trl(job: Job, workload: Workload, output: str) -> dict:
     from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    steps, end = [], AutoTokenizer.from_pretrained(job.model).eos_token_id
+    steps = []
+    eos_token_id = AutoTokenizer.from_pretrained(job.model).eos_token_id
 
     def reward(completions, completion_ids, answer, **_):
-        scored = zip(completions, answer, completion_ids, strict=True)
-        rewards = [workload.reward(m[0]["content"], a, "stop" if ids[-1] == end else "length") for m, a, ids in scored]
+        rewards = []
+        for messages, expected, tokens in zip(completions, answer, completion_ids, strict=True):
+            finish_reason = "stop" if tokens[-1] == eos_token_id else "length"
+            rewards.append(workload.reward(messages[0]["content"], expected, finish_reason))
         steps[-1] |= {"tokens": sum(map(len, completion_ids)), "reward": statistics.fmean(rewards)}
         return rewards
 
     class Timer(TrainerCallback):
         def on_step_begin(self, *_, **__):
-            steps.append({"seconds": -time.perf_counter()})
+            steps.append({})
+            self.started = time.perf_counter()
 
         def on_step_end(self, *_, **__):
             if job.device != "cpu":
                 torch.cuda.synchronize()
-            steps[-1]["seconds"] += time.perf_counter()
+            steps[-1]["seconds"] = time.perf_counter() - self.started
 
     arguments = GRPOConfig(
         output_dir=output,
@@ -124,16 +147,21 @@ def run_trl(job: Job, workload: Workload, output: str) -> dict:
     return {"steps": steps}
 
 
-def main(job_file: str, result: str) -> None:
+TRAINERS = {"rollgrove": run_rollgrove, "trl": run_trl, "vllm": run_vllm}
+
+
+def main(job_file: str, result_file: str) -> None:
     job = Job(**json.loads(Path(job_file).read_text()))
+    run_trainer = TRAINERS[job.trainer]
     with tempfile.TemporaryDirectory() as output:
-        measured = {"rollgrove": run_rollgrove, "trl": run_trl, "vllm": run_vllm}[job.trainer](
-            job, WORKLOADS[job.workload], output
-        )
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    if job.device != "cpu":
-        peak = sys.modules["torch"].cuda.max_memory_allocated()
-    Path(result).write_text(json.dumps(measured | {"peak_bytes": peak}))
+        measured = run_trainer(job, WORKLOADS[job.workload], output)
+    if job.device == "cpu":
+        measured["peak_bytes"] = peak_resident_bytes()
+    else:
+        import torch
+
+        measured["peak_bytes"] = torch.cuda.max_memory_allocated()
+    Path(result_file).write_text(json.dumps(measured))
 
 
 if __name__ == "__main__":

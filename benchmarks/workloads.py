@@ -34,11 +34,12 @@ def short_question(number: int, rng: random.Random) -> str:
 
 
 def word_problem(number: int, rng: random.Random) -> str:
-    name, goods = _NAMES[number % len(_NAMES)], rng.choice(_GOODS)
-    boxes, each, sold, price = (rng.randint(11, 39) for _ in range(4))
+    name = _NAMES[number % len(_NAMES)]
+    goods = rng.choice(_GOODS)
+    boxes, per_box, sold, price = (rng.randint(11, 39) for _ in range(4))
     return (
-        f"{name} buys {boxes} boxes of {each} {goods} each, gives {sold} {goods} away, and sells the rest for {price} "
-        "cents apiece. How much money does that bring in? Explain every step in detail."
+        f"{name} buys {boxes} boxes of {per_box} {goods} each, gives {sold} {goods} away, and sells the rest for "
+        f"{price} cents apiece. How much money does that bring in? Explain every step in detail."
     )
 
 
@@ -51,16 +52,18 @@ def _ledger(number: int, rng: random.Random) -> str:
 
 
 def text_hash(completion: str, answer: str = "", finish_reason: str = "") -> float:
-    """Different replies get different rewards, so no group can be skipped."""
+    """Return a hash of the text in [0, 1). Different completions get different rewards, so no group is skipped."""
     return int.from_bytes(hashlib.sha256(completion.encode()).digest()[:4]) / 2**32
 
 
-def right_and_ended(completion: str, answer: str, finish_reason: str) -> float:
-    """The reward of the recipe `arithmetic`."""
+def arithmetic_reward(completion: str, answer: str, finish_reason: str) -> float:
+    """Return the reward of the `arithmetic` recipe."""
     return last_number(completion, answer, finish_reason, require_stop=True)
 
 
-def _written(write: Callable[[int, random.Random], str]) -> Callable[[int], list[tuple[str, str]]]:
+def _generated_questions(write: Callable[[int, random.Random], str]) -> Callable[[int], list[tuple[str, str]]]:
+    """Return a function that writes `count` questions with `write`. They have no real answer."""
+
     def questions(count: int) -> list[tuple[str, str]]:
         rng = random.Random(0)
         return [(write(number, rng), "none") for number in range(count)]
@@ -75,14 +78,17 @@ def _sums_and_products(count: int) -> list[tuple[str, str]]:
 
 @dataclass(frozen=True)
 class Workload:
+    """The size of a step, with its questions and reward."""
+
     prompts: int
     samples: int
     new_tokens: int
     questions: Callable[[int], list[tuple[str, str]]]
+    """A function that returns the given number of (question, answer) pairs."""
     reward: Callable[[str, str, str], float] = text_hash
     lr: float = 1e-6
     steps: int | None = None
-    """Set where the model learns, so that its steps differ and their sum is what counts."""
+    """A fixed number of steps, for a workload in which the model learns. Its steps differ, so their sum is reported."""
 
     @property
     def skips_nothing(self) -> bool:
@@ -94,15 +100,17 @@ class Workload:
 
 
 WORKLOADS = {
-    "short": Workload(4, 16, 32, _written(short_question)),
-    "reasoning": Workload(2, 16, 192, _written(word_problem)),
-    "long-prompt": Workload(2, 8, 32, _written(_ledger)),
-    "arithmetic": Workload(8, 8, 16, _sums_and_products, right_and_ended, 2e-5, 8),
+    "short": Workload(prompts=4, samples=16, new_tokens=32, questions=_generated_questions(short_question)),
+    "reasoning": Workload(prompts=2, samples=16, new_tokens=192, questions=_generated_questions(word_problem)),
+    "long-prompt": Workload(prompts=2, samples=8, new_tokens=32, questions=_generated_questions(_ledger)),
+    "arithmetic": Workload(
+        prompts=8, samples=8, new_tokens=16, questions=_sums_and_products, reward=arithmetic_reward, lr=2e-5, steps=8
+    ),
 }
 
 
 def word_tokenizer(words: list[str]):
-    """A tokenizer in which each word or sign is a token. The first word ends a text, and the second is the unknown."""
+    """Return a tokenizer with one token for each of `words`. The first is the EOS token, and the second the unknown."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -112,22 +120,27 @@ def word_tokenizer(words: list[str]):
 
 
 def save_random_model(folder: str, vocab_size: int, **shape: int) -> str:
-    """With a tokenizer of its own, in which a word or a sign is a token. A reply hardly ever ends by itself."""
+    """Save a random Llama model and a word-level tokenizer in `folder`, and return `folder`.
+
+    The model hardly ever draws its EOS token, so nearly all completions reach the length limit.
+    """
     import torch
     from tokenizers import pre_tokenizers
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     splitter = pre_tokenizers.Whitespace()
     texts = [text for workload in WORKLOADS.values() for text, _ in workload.questions(64)]
-    words = list(
-        dict.fromkeys(["<end>", "<unknown>", *(w for text in texts for w, _ in splitter.pre_tokenize_str(text))])
-    )
+    prompt_words = [word for text in texts for word, _ in splitter.pre_tokenize_str(text)]
+    words = list(dict.fromkeys(["<end>", "<unknown>", *prompt_words]))
     words += (f"w{number}" for number in range(len(words), vocab_size))
     tokenizer = word_tokenizer(words)
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
     tokenizer.save_pretrained(folder)
+
     torch.manual_seed(0)
-    ends = {"bos_token_id": None, "eos_token_id": 0}
-    config = LlamaConfig(vocab_size=vocab_size, max_position_embeddings=8192, tie_word_embeddings=True, **ends, **shape)
+    special_tokens = {"bos_token_id": None, "eos_token_id": 0}
+    config = LlamaConfig(
+        vocab_size=vocab_size, max_position_embeddings=8192, tie_word_embeddings=True, **special_tokens, **shape
+    )
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     return folder
