@@ -35,7 +35,8 @@ ATTENTION = [
 
 
 def launch_all():
-    operators, rows = select_operators(frozenset(TRITON_KERNELS)), 8
+    operators = select_operators(frozenset(TRITON_KERNELS))
+    rows = 8
 
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, requires_grad=dtype.is_floating_point)
@@ -49,7 +50,9 @@ def launch_all():
         backward(*operators.rotary(empty(rows, 12, 128), empty(rows, 2, 128), *torch.empty(2, rows, pairs)))
     for activation in ("silu", "gelu_tanh"):
         backward(operators.gated_activation(empty(1, rows, 8960), empty(1, rows, 8960), activation))
-    logits, integers, floats = torch.empty(rows, VOCABULARY), empty(rows, dtype=torch.int64), torch.empty(rows)
+    logits = torch.empty(rows, VOCABULARY)
+    integers = empty(rows, dtype=torch.int64)
+    floats = torch.empty(rows)
     for transform in (LogitTransform(1.0, None, 1.0), LogitTransform(1.0, 30.0, 1.0)):
         statistics = operators.token_logprobs(logits, integers, transform)
         operators.logits_gradient(logits, integers, transform, statistics, statistics[:2], torch.bfloat16)
@@ -72,7 +75,8 @@ def compile_for(architecture):
         get_current_stream=lambda device=None: 0,
     )
     triton.runtime.driver.set_active(driver)
-    compiled, run = {}, JITFunction.run
+    compiled = {}
+    run = JITFunction.run
 
     def compile_only(function, *args, grid, warmup, **kwargs):
         compiled[run(function, *args, grid=grid, warmup=True, **kwargs)] = function

@@ -48,7 +48,7 @@ class Graph(TorchDispatchMode):
         return output
 
     def record(self, call, tensors):
-        """For work that bypasses the dispatcher, and writes to tensors that exist. It is not run now."""
+        """Record work that bypasses the dispatcher and writes to existing tensors. It runs only at a replay."""
         self._note_inputs(tensors, will_write=False)
         self._calls.append((call, []))
 
@@ -73,7 +73,8 @@ class Graph(TorchDispatchMode):
 
     def _note_inputs(self, tensors, will_write):
         for tensor in tensors:
-            key, storage = _storage(tensor), tensor.untyped_storage()
+            key = _storage(tensor)
+            storage = tensor.untyped_storage()
             if tensor.is_cuda and key not in self._results:
                 contents = self._inputs.get(key, (None, None, None))[2]
                 if will_write and contents is None:

@@ -19,7 +19,7 @@ def _to_fp32(handle):
 
 
 def _to_bf16(handle):
-    """To the nearest, and ties to even. The interpreter would round toward zero."""
+    """Round to the nearest value, with ties to even. The interpreter would round toward zero."""
     bits = np.ascontiguousarray(handle.data).view(np.uint32)
     rounded = np.where(np.isnan(handle.data), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
     return interpreter.TensorHandle(rounded.astype(np.uint16), tl.bfloat16)
@@ -27,7 +27,9 @@ def _to_bf16(handle):
 
 def _mend_bf16():
     builder = interpreter.InterpreterBuilder
-    cast, dot, binary = builder.cast_impl, builder.create_dot, builder.binary_op
+    cast = builder.cast_impl
+    dot = builder.create_dot
+    binary = builder.binary_op
 
     def cast_impl(self, source, target):
         if target.scalar == tl.bfloat16:

@@ -20,7 +20,8 @@ def load():
     digest = hashlib.sha256(_SOURCE.read_bytes() + version("torch").encode()).hexdigest()[:12]
     built = Path(sys.prefix, "lib", f"libemulated_gpu-{digest}.so")
     if not built.exists():
-        torch, partial = torch_folder(), built.with_suffix(f".{os.getpid()}")
+        torch = torch_folder()
+        partial = built.with_suffix(f".{os.getpid()}")
         linking = [f"-L{torch}/lib", "-lc10", "-ltorch_cpu", f"-Wl,-rpath,{torch}/lib"]
         command = ["g++", "-std=c++20", "-O1", "-shared", "-fPIC", f"-I{torch}/include", _SOURCE, *linking]
         subprocess.run([*command, "-o", partial], check=True)
@@ -33,13 +34,13 @@ def variable(name):
 
 
 def host_waits():
-    """How often the host would have waited for a real GPU so far."""
+    """Return how often the host would have waited for a real GPU so far."""
     return variable("host_waits").value
 
 
 @contextlib.contextmanager
 def inside_a_kernel():
-    """For a stand-in, whose own reads and copies a real kernel would not make."""
+    """Don't count host waits and uploads inside this context. A shim makes some that a real kernel would not."""
     counters = [variable("host_waits"), variable("uploads")]
     before = [counter.value for counter in counters]
     try:
@@ -51,7 +52,7 @@ def inside_a_kernel():
 
 @contextlib.contextmanager
 def filling_new_tensors(byte):
-    """With this byte, or with None not at all."""
+    """Fill new tensors with this byte inside the context. With None, they are not filled."""
     fill = variable("fill")
     usual = fill.value
     fill.value = -1 if byte is None else byte

@@ -1,4 +1,4 @@
-"""Stand-ins for the operators that only CUDA has. Each refuses what the real one refuses."""
+"""Shims for the operators that only CUDA has. Each refuses what the real one refuses."""
 
 import torch
 
@@ -59,11 +59,12 @@ def check_flash_inputs(query, key, value, query_starts, key_starts):
 
 
 def _sequences(query, key, query_starts, key_starts, max_query, max_key, causal, options):
-    """For each sequence: its rows of the queries and of the keys, and its scores as [heads, queries, keys].
+    """Yield each sequence's rows of the queries and of the keys, and its scores as [heads, queries, keys].
 
     The causal mask and the window are aligned at the bottom right, as in FlashAttention 2.
     """
-    query_starts, key_starts = query_starts.tolist(), key_starts.tolist()
+    query_starts = query_starts.tolist()
+    key_starts = key_starts.tolist()
     _require((query_starts[-1], key_starts[-1]) == (len(query), len(key)), "cu_seqlens don't cover the tokens")
     left, right = (options.get(name) for name in ("window_size_left", "window_size_right"))
     right = 0 if causal else right
@@ -86,8 +87,9 @@ def _by_head(states, query):
 
 def _flash_forward(query, key, value, query_starts, key_starts, max_query, max_key, dropout, causal, _, **options):
     check_flash_inputs(query, key, value, query_starts, key_starts)
-    _require(dropout == 0 and options.get("seqused_k") is None, "the stand-in has no dropout or seqused_k")
-    output, lse = torch.empty_like(query), query.new_empty(query.shape[1], len(query), dtype=torch.float32)
+    _require(dropout == 0 and options.get("seqused_k") is None, "the shim has no dropout or seqused_k")
+    output = torch.empty_like(query)
+    lse = query.new_empty(query.shape[1], len(query), dtype=torch.float32)
     with library.inside_a_kernel(), torch.autocast("cuda", enabled=False):
         sequences = _sequences(query, key, query_starts, key_starts, max_query, max_key, causal, options)
         for queries, keys, scores in sequences:
@@ -111,7 +113,8 @@ def _flash_backward(grad, query, key, value, output, lse, query_starts, key_star
     with library.inside_a_kernel(), torch.autocast("cuda", enabled=False):
         sequences = _sequences(query, key, query_starts, key_starts, max_query, max_key, causal, options)
         for queries, keys, scores in sequences:
-            probs, upstream = (scores - lse[:, queries, None]).exp(), _by_head(grad[queries], query)
+            probs = (scores - lse[:, queries, None]).exp()
+            upstream = _by_head(grad[queries], query)
             mean = (upstream * _by_head(output[queries], query)).sum(-1, keepdim=True)
             grad_scores = probs * (upstream @ _by_head(value[keys], query).mT - mean) * options["scale"]
             grad_query[queries] = (grad_scores @ _by_head(key[keys], query)).transpose(0, 1)
@@ -127,12 +130,12 @@ def _integer_histogram(values, bins=100, min=0, max=0):
 
 
 def install():
-    stand_ins = {
+    shims = {
         **dict.fromkeys(("mm", "mm.dtype", "mm.dtype_out"), _mm),
         **dict.fromkeys(("addmm", "addmm.dtype", "addmm.dtype_out"), _addmm),
         "_flash_attention_forward": _flash_forward,
         "_flash_attention_backward": _flash_backward,
         "histc": _integer_histogram,
     }
-    for name, function in stand_ins.items():
+    for name, function in shims.items():
         _library.impl(name, function, "CUDA")

@@ -18,7 +18,7 @@ from rollgrove.model.cuda.operators import TRITON_KERNELS
 
 
 def _cache_at(addresses, slots, shapes, dtype):
-    """The first `slots` slots of the cache at these addresses, as CPU tensors over the same memory."""
+    """Return the first `slots` slots of the cache at these addresses, as CPU tensors over the same memory."""
     tensors = []
     for address, shape in zip(addresses.tolist(), shapes, strict=True):
         memory = (ctypes.c_byte * (slots * shape.numel() * dtype.itemsize)).from_address(address)
@@ -37,7 +37,8 @@ def write_kv(cache, slots, key, value):
 
 
 def paged_attention(query, cache, page_table, lengths, options):
-    addresses, shapes = cache.addresses, (cache.keys.shape[1:], cache.values.shape[1:])
+    addresses = cache.addresses
+    shapes = (cache.keys.shape[1:], cache.values.shape[1:])
     output = query.new_empty(*query.shape[:2], cache.values.shape[2])
 
     def call():
@@ -53,11 +54,11 @@ def paged_attention(query, cache, page_table, lengths, options):
 
 @contextlib.contextmanager
 def references_for_kernels():
-    """It affects the policies that are built inside it."""
-    own = {"write_kv": write_kv, "paged_attention": paged_attention}
+    """Replace the Triton kernels with their torch references, for the policies that are built inside the context."""
+    by_address = {"write_kv": write_kv, "paged_attention": paged_attention}
     with contextlib.ExitStack() as stack:
         for kernel, names in TRITON_KERNELS.items():
             module = import_module(f"rollgrove.model.cuda.kernels.{kernel}")
             for name in names:
-                stack.enter_context(mock.patch.object(module, name, own.get(name) or getattr(reference, name)))
+                stack.enter_context(mock.patch.object(module, name, by_address.get(name) or getattr(reference, name)))
         yield

@@ -31,7 +31,8 @@ class MemoryTrace(TorchDispatchMode):
         self.peak = 0
 
     def take_peak(self):
-        peak, self.peak = self.peak, 0
+        peak = self.peak
+        self.peak = 0
         return peak
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
@@ -67,7 +68,7 @@ class MemoryTrace(TorchDispatchMode):
         return torch.empty_like(query), lse, *(query.new_empty(2) for _ in range(3))
 
     def _flash_backward(self, grad, query, key, value, output, lse, query_starts, *_):
-        """With the buffers that FlashAttention 2 allocates inside the call."""
+        """Allocate the gradients, and the buffers that FlashAttention 2 allocates inside the call."""
         _, heads, size = query.shape
         padded = len(query) + 128 * (len(query_starts) - 1)
         inside = [query.new_empty(padded, heads, size + 1, dtype=torch.float32)]
@@ -95,7 +96,8 @@ class MemoryTrace(TorchDispatchMode):
     @contextlib.contextmanager
     def _capture(self, *_, **__):
         """A graph's memory stays reserved. Graphs of other sizes are counted as if they could share none of it."""
-        outer, held = self.take_peak(), self._held + self._graph_pool
+        outer = self.take_peak()
+        held = self._held + self._graph_pool
         yield
         self._graph_pool += self.peak - held
         self.peak = max(outer, self.peak)

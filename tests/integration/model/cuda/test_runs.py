@@ -1,4 +1,4 @@
-"""Whole runs on a GPU, and what they say when a part of the fast path can't be used."""
+"""Whole runs on a GPU, and what they report when a part of the fast path can't be used."""
 
 import json
 
@@ -28,31 +28,32 @@ CUDA = "model.device=cuda"
 
 @pytest.fixture
 def captures(monkeypatch):
-    calls, capture = [], DecodeGraphs._capture
+    calls = []
+    capture = DecodeGraphs._capture
     monkeypatch.setattr(DecodeGraphs, "_capture", lambda *arguments: calls.append(1) or capture(*arguments))
     return calls
 
 
-def route_of(plan):
+def capabilities_of(plan):
     return plan["fast_path"], plan["kernels"], plan["fallback_reason"]
 
 
-def recorded_route(project, output="run"):
-    return route_of(json.loads((project.path / output / "run.json").read_text())["plan"])
+def recorded_capabilities(project, output="run"):
+    return capabilities_of(json.loads((project.path / output / "run.json").read_text())["plan"])
 
 
 def warnings_of(project, kind):
-    return [line["message"] for line in project.lines("run/warnings.jsonl") if line["kind"] == kind]
+    return [record["message"] for record in project.lines("run/warnings.jsonl") if record["kind"] == kind]
 
 
 def largest_error(project, model, step):
-    """Of the log-probs of a step's saved samples, against the plain forward pass of `model`."""
+    """Return the largest log-prob error in a step's saved samples, against the plain forward pass of `model`."""
     errors = []
-    for line in project.lines(f"run/rollouts/step-{step:06}.jsonl"):
+    for record in project.lines(f"run/rollouts/step-{step:06}.jsonl"):
         with torch.no_grad():
-            (expected,) = reference.logprobs(model, [(line["prompt_tokens"], line["tokens"])])
-        mask = line.get("loss_mask") or [True] * len(expected)
-        errors += [abs(a - b) for a, b, kept in zip(line["logprobs"], expected.tolist(), mask, strict=True) if kept]
+            (expected,) = reference.logprobs(model, [(record["prompt_tokens"], record["tokens"])])
+        mask = record.get("loss_mask") or [True] * len(expected)
+        errors += [abs(a - b) for a, b, kept in zip(record["logprobs"], expected.tolist(), mask, strict=True) if kept]
     return max(errors)
 
 
@@ -61,8 +62,8 @@ def test_a_run_and_its_resume_through_the_triton_kernels(project, captures):
     first = project.train(*settings, "train.steps=1")
     trained = AutoModelForCausalLM.from_pretrained(first.model_path)
     run = project.train(*settings, "train.steps=2")
-    assert recorded_route(project) == (True, True, None) and len(captures) == 2
-    assert all(line["logprob_gap"] < 0.05 for line in run.metrics) and not project.lines("run/warnings.jsonl")
+    assert recorded_capabilities(project) == (True, True, None) and len(captures) == 2
+    assert all(record["logprob_gap"] < 0.05 for record in run.metrics) and not project.lines("run/warnings.jsonl")
     assert largest_error(project, tiny_model(), 1) < 0.15 and largest_error(project, trained, 2) < 0.15
     assert largest_error(project, tiny_model(), 2) > 0.5
 
@@ -78,14 +79,14 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("name", SETTINGS)
-def test_it_learns_and_resumes_with(name, project, quick_kernels, captures):
+def test_a_run_learns_and_resumes(name, project, quick_kernels, captures):
     settings = CUDA, "train.lr=5e-3", "rollout.samples_per_prompt=8", *SETTINGS[name]
     project.train(*settings, "train.steps=4")
     run = project.train(*settings, "train.steps=16")
     project.assert_each_visit_trained_once("run")
     assert run.summary["train_reward_after"] > run.summary["train_reward_before"] + 0.15
-    assert max(line["logprob_gap"] or 0 for line in run.metrics) < 0.05
-    assert recorded_route(project) == (True, True, None)
+    assert max(record["logprob_gap"] or 0 for record in run.metrics) < 0.05
+    assert recorded_capabilities(project) == (True, True, None)
     assert 2 <= len(captures) <= (10 if "stale" in name else 2)  # one for each batch size, and none for each step
 
 
@@ -95,25 +96,29 @@ def test_a_resumed_run_is_the_uninterrupted_one(name, project, quick_kernels):
     project.train(*settings, "train.steps=3", "output=whole")
     for steps in (2, 3):
         project.train(*settings, f"train.steps={steps}")
-    tokens = [[line["tokens"] for line in project.samples(output)] for output in ("run", "whole")]
+    tokens = [[record["tokens"] for record in project.samples(output)] for output in ("run", "whole")]
     assert tokens[0] == tokens[1]
     assert reference.relative_error(project.saved("run", "exp_avg"), project.saved("whole", "exp_avg")) < 1e-3
 
 
 @pytest.mark.parametrize("settings", [[], ["rollout.max_staleness=1"]])
 def test_episodes(settings, project, quick_kernels, monkeypatch):
-    model, starts, prefill = tiny_model(), [], ModelRunner.prefill
+    model = tiny_model()
+    starts = []
+    prefill = ModelRunner.prefill
     model.generation_config.eos_token_id = [EOS, 17, 18, 19]
 
     def watched(runner, cache, schedule, max_tokens):
-        starts.extend(each.start for each in schedule.prefills)
+        starts.extend(item.start for item in schedule.prefills)
         prefill(runner, cache, schedule, max_tokens)
 
     monkeypatch.setattr(ModelRunner, "prefill", watched)
     objects = {"environment": {"function": Chatty, "kwargs": {"opening": "abc" * 30}}, "tokenizer": tiny_tokenizer()}
     sizes = "rollout.max_new_tokens=60", "episode.max_turns=3", "reward=null", "model.precision=fp32"
     run = project.train(CUDA, *sizes, *settings, model=model, **objects)
-    assert largest_error(project, tiny_model(), 1) < 1e-4 and all(line["logprob_gap"] < 1e-4 for line in run.metrics)
+    assert largest_error(project, tiny_model(), 1) < 1e-4 and all(
+        record["logprob_gap"] < 1e-4 for record in run.metrics
+    )
     assert run.metrics[0]["episode/turns"] > 1.5 and sum(map(bool, starts)) > len(starts) / 2  # from cached pages
 
 
@@ -129,12 +134,14 @@ def test_graphs_can_be_turned_off(project, quick_kernels, captures):
     captures.clear()
     project.train(CUDA, "model.precision=fp32", "rollout.cuda_graphs=false")
     assert not captures
-    assert [line["tokens"] for line in project.samples("run")] == [line["tokens"] for line in project.samples("graphs")]
+    assert [record["tokens"] for record in project.samples("run")] == [
+        record["tokens"] for record in project.samples("graphs")
+    ]
 
 
 def plan_of(*overrides):
     config = rollgrove.load_config("config.yaml", [CUDA, *overrides])
-    return route_of(json.loads(plan_text(config, UserObjects(), as_json=True))), plan_text(
+    return capabilities_of(json.loads(plan_text(config, UserObjects(), as_json=True))), plan_text(
         config, UserObjects(), as_json=False
     )
 
@@ -167,7 +174,7 @@ def test_the_plan_names_what_a_model_cannot_use(family, changes, fast_path, reas
         capabilities[:2] == (fast_path, fast_path) and reason in capabilities[2] and reason.rpartition("; ")[2] in text
     )
     project.train(CUDA, model, "train.steps=1")
-    assert recorded_route(project) == capabilities and not warnings_of(project, "fallback")
+    assert recorded_capabilities(project) == capabilities and not warnings_of(project, "fallback")
 
 
 @pytest.mark.parametrize(("lacks", "reason"), [("bf16", "has no bf16"), ("triton", "Triton is not installed")])
@@ -188,7 +195,7 @@ def test_a_machine_without_kernels_gets_plain_torch_and_says_so(lacks, reason, p
     assert lacks == "bf16" or f"the GPU kernels can't be used, which slows steps: {reason}" in diagnosis()
     run = project.train(CUDA)
     assert largest_error(project, tiny_model(), 1) < (1e-4 if lacks == "bf16" else 0.15)
-    assert run.metrics[-1]["logprob_gap"] < 0.05 and recorded_route(project) == capabilities and not captures
+    assert run.metrics[-1]["logprob_gap"] < 0.05 and recorded_capabilities(project) == capabilities and not captures
 
 
 def test_a_model_that_waits_for_the_host_decodes_without_graphs(project, quick_kernels, captures):
@@ -212,7 +219,7 @@ def test_a_run_warns_of_a_wrong_kernel_and_goes_on_with_its_reference(project, q
     project.train(CUDA, "model.precision=fp32")
     (warning,) = warnings_of(project, "fallback")
     assert "the paged_attention kernel" in warning and warning in capsys.readouterr().err
-    assert "paged_attention" in recorded_route(project)[2] and largest_error(project, tiny_model(), 1) < 1e-4
+    assert "paged_attention" in recorded_capabilities(project)[2] and largest_error(project, tiny_model(), 1) < 1e-4
 
 
 def test_a_tensor_that_we_left_on_the_host_is_an_error_and_no_fallback(project, monkeypatch):
@@ -222,12 +229,13 @@ def test_a_tensor_that_we_left_on_the_host_is_an_error_and_no_fallback(project, 
 
 
 def test_a_run_that_runs_out_of_memory_names_the_setting(project, quick_kernels, monkeypatch):
-    backward, limit = LearnerWorker._policy_backward, 1
+    backward = LearnerWorker._policy_backward
+    limit = 1
 
-    def failing(trainer, batch, *arguments, **options):
+    def failing(learner, batch, *arguments, **options):
         if len(batch.sequences) > limit:
             raise torch.OutOfMemoryError("injected")
-        return backward(trainer, batch, *arguments, **options)
+        return backward(learner, batch, *arguments, **options)
 
     monkeypatch.setattr(LearnerWorker, "_policy_backward", failing)
     assert project.train(CUDA).summary["steps"] == 2

@@ -38,3 +38,10 @@ def test_the_check_at_load_finds_a_wrong_kernel(kernel, function, monkeypatch):
             flash_attention, "_mask_arguments", lambda options: arguments(replace(options, window=None))
         )
     assert "differs from its torch reference" in check.run()[kernel]
+
+
+def test_the_check_logs_its_start_and_its_end(caplog):
+    caplog.set_level("INFO", logger="rollgrove.model.cuda.kernel_check")
+    layer = AttentionShape(3, 1, 16, 16, 1.0, window=None, softcap=None, has_sinks=False)
+    KernelCheck(frozenset(["rotary"]), [layer], 32, 1100, torch.bfloat16, torch.device("cuda")).run()
+    assert "compiling and checking 1 GPU kernels on cuda" in caplog.text and "0 failed" in caplog.text

@@ -1,4 +1,4 @@
-"""Each GPU kernel against its torch reference, and the references against the definitions."""
+"""Tests of each GPU kernel against its torch reference, and of the references against the definitions."""
 
 from collections import Counter
 from functools import partial
@@ -79,7 +79,8 @@ def test_gated_activation(kernels, tokens, size, activation, dtype):
 @pytest.mark.parametrize("transform", [LogitTransform(1.0, None, 1.0), LogitTransform(0.5, 4.0, 0.7)])
 @pytest.mark.parametrize(("rows", "vocabulary"), [(9, 2), (200, 25), (3, 4096), (3, 4097), (2, 50_257)])
 def test_logprobs_and_their_gradient(kernels, rows, vocabulary, transform):
-    logits, grad = (5 * randn(rows, vocabulary)).requires_grad_(), randn(2, rows)
+    logits = (5 * randn(rows, vocabulary)).requires_grad_()
+    grad = randn(2, rows)
     targets = torch.linspace(0, vocabulary - 1, rows).long().cuda()
     scores = logits * transform.scale
     scores = torch.tanh(scores / transform.softcap) * transform.softcap if transform.softcap else scores
@@ -94,7 +95,7 @@ def test_logprobs_and_their_gradient(kernels, rows, vocabulary, transform):
 
 
 def dense_attention(query, key, value, visible, options):
-    """By the definition, in fp32. `visible` is [queries, keys]."""
+    """Compute attention by its definition, in fp32. `visible` is [queries, keys]."""
     key, value = (states.float().repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
     scores = torch.einsum("qhd,khd->hqk", query.float(), key) * options.scale
     scores = torch.tanh(scores / options.softcap) * options.softcap if options.softcap else scores
@@ -161,7 +162,8 @@ def test_a_planted_wrong_page_is_seen(kernels):
 
 def tree_attention_matches(layout_class, lengths, heads, key_heads, size, dtype, **options):
     """A prompt with completions of these lengths, of which two open alike, and a second tree of one token."""
-    prompt, rng = np.arange(lengths[0]), np.random.default_rng(0)
+    prompt = np.arange(lengths[0])
+    rng = np.random.default_rng(0)
     completions = [np.r_[number, rng.integers(99, size=length - 1)] for number, length in enumerate(lengths[1:])]
     completions.append(np.r_[completions[-1][: lengths[-1] // 2], 999, 7])
     tree = build_prefix_tree([*(np.r_[prompt, completion] for completion in completions), np.array([5000])])
@@ -177,8 +179,9 @@ def tree_attention_matches(layout_class, lengths, heads, key_heads, size, dtype,
 
 @pytest.fixture
 def flash_calls(monkeypatch):
-    """For each layer that reaches FlashAttention, its number of calls."""
-    calls, apply = [], flash_attention._FlashAttention.apply
+    """Record the number of kernel calls of each layer that reaches FlashAttention."""
+    calls = []
+    apply = flash_attention._FlashAttention.apply
     monkeypatch.setattr(flash_attention._FlashAttention, "apply", lambda *a: calls.append(len(a[3])) or apply(*a))
     return calls
 
@@ -250,7 +253,8 @@ def draw(operators, logits, batch):
 
 
 def test_philox_gives_its_published_test_vectors():
-    zeros, ones = torch.zeros(1, dtype=torch.int64).cuda(), torch.full((1,), 2**32 - 1).cuda()
+    zeros = torch.zeros(1, dtype=torch.int64).cuda()
+    ones = torch.full((1,), 2**32 - 1).cuda()
     assert int(reference.philox(zeros, (zeros,) * 4)) == 0x6627E8D5
     assert int(reference.philox(zeros - 1, (ones,) * 4)) == 0x408F276D
 
@@ -258,7 +262,8 @@ def test_philox_gives_its_published_test_vectors():
 @pytest.mark.parametrize("vocabulary", [2, 25, 1024, 1025, 5000])
 def test_sampling_draws_what_the_reference_draws(kernels, vocabulary):
     settings = [1.0, 0.0, 0.6, 1.5, 1.0, 0.8], [1.0, 1.0, 0.9, 1.0, 0.01, 0.5], [0, 0, 0, 7, 0, 10**6]
-    logits, batch = 2 * randn(6, vocabulary) - 3, batch_of(6, *settings, counter=77)
+    logits = 2 * randn(6, vocabulary) - 3
+    batch = batch_of(6, *settings, counter=77)
     logits[3] = logits[3].round()  # ties at the edge of top-k
     thresholds = [each.truncation_thresholds(logits, batch)[:, None] for each in (kernels, reference)]
     assert torch.equal(logits >= thresholds[0], logits >= thresholds[1])
@@ -280,7 +285,8 @@ def test_sampling_draws_what_the_reference_draws(kernels, vocabulary):
     ],
 )
 def test_tokens_are_drawn_with_the_right_frequencies(options, expected):
-    places, draws = [1029, 3, 4, 1024], 3000  # two in each block of the vocabulary
+    places = [1029, 3, 4, 1024]  # two in each block of the vocabulary
+    draws = 3000
     logits = torch.full((draws, 1030), -torch.inf)
     logits[:, places] = torch.tensor([0.4, 0.3, 0.2, 0.1]).log()
     seen = Counter(draw(reference, logits.cuda(), batch_of(draws, **options))[0].tolist())
@@ -289,7 +295,8 @@ def test_tokens_are_drawn_with_the_right_frequencies(options, expected):
 
 
 def test_a_draw_depends_on_its_seed_and_counter_and_not_on_the_batch(kernels):
-    logits, batch = randn(1, 1500).expand(4, -1), batch_of(4)
+    logits = randn(1, 1500).expand(4, -1)
+    batch = batch_of(4)
     tokens = draw(kernels, logits, batch)[0].tolist()
     assert draw(kernels, logits[2:3], SamplingBatch(*(column[2:3] for column in batch)))[0].tolist() == tokens[2:3]
     assert len({*tokens, *draw(kernels, logits, batch_of(4, counter=1))[0].tolist()}) == 8

@@ -31,7 +31,7 @@ LONG = [4 + number * 7 % 20 for number in range(150)]
 
 
 def errors(model, requests, groups):
-    """Of every token's log-prob."""
+    """Return the absolute error of every token's log-prob."""
     found = []
     for request, completions in zip(requests, groups, strict=True):
         pairs = [(request.tokens, completion.tokens) for completion in completions]
@@ -57,14 +57,16 @@ def across_pages(new_tokens=20, samples=3, **sampling):
 
 
 def count_calls(monkeypatch, owner, name):
-    calls, method = [], getattr(owner, name)
+    calls = []
+    method = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args, **kwargs: calls.append(name) or method(*args, **kwargs))
     return calls
 
 
 @pytest.mark.parametrize("family", FAST)
 def test_logprobs_of_every_family(family, quick_kernels):
-    model, requests = tiny_model(family).cuda(), across_pages(8, 2, temperature=0.8)
+    model = tiny_model(family).cuda()
+    requests = across_pages(8, 2, temperature=0.8)
     assert errors(model, requests, sample(model, requests, prefill_tokens=100)).max() < 1e-4
     assert 0 < errors(model, requests, sample(model, requests, dtype=torch.bfloat16)).mean() < 0.05
 
@@ -84,15 +86,14 @@ def test_a_planted_wrong_page_is_seen(quick_kernels, monkeypatch):
         copy_pages(cache, [(pairs[-1][0], target) for _, target in pairs])
 
     monkeypatch.setattr(PagedKVCache, "copy_pages", from_the_last_prompt)
-    model, requests = (
-        tiny_model().cuda(),
-        [GenerationRequest(LONG[n : n + 70], 2, SamplingParams(4), (n,)) for n in (0, 1)],
-    )
+    model = tiny_model().cuda()
+    requests = [GenerationRequest(LONG[n : n + 70], 2, SamplingParams(4), (n,)) for n in (0, 1)]
     assert errors(model, requests, sample(model, requests)).max() > 0.01
 
 
 def test_samples_depend_on_their_stream_alone(quick_kernels, monkeypatch):
-    model, requests = tiny_model().cuda(), across_pages(70, 2, top_k=12)[::2]
+    model = tiny_model().cuda()
+    requests = across_pages(70, 2, top_k=12)[::2]
     together = sample(model, requests, stop_ids=())
     assert all(len({tuple(completion.tokens) for completion in group}) == 2 for group in together)
     assert tokens_of(sample(model, requests[1:2], stop_ids=())) == tokens_of(together)[1:2]
@@ -109,10 +110,8 @@ def test_samples_depend_on_their_stream_alone(quick_kernels, monkeypatch):
 
 
 def test_requests_with_different_settings_share_a_batch(quick_kernels):
-    model, settings = (
-        tiny_model().cuda(),
-        [SamplingParams(5, 0.0), SamplingParams(19, 1.3, top_k=2), SamplingParams(9, top_p=0.01)],
-    )
+    model = tiny_model().cuda()
+    settings = [SamplingParams(5, 0.0), SamplingParams(19, 1.3, top_k=2), SamplingParams(9, top_p=0.01)]
     requests = [GenerationRequest([4, 5 + n], 3, sampling, (n,)) for n, sampling in enumerate(settings)]
     groups = sample(model, requests, stop_ids=())
     assert errors(model, requests, groups).max() < 1e-4
@@ -139,18 +138,24 @@ def test_stop_tokens_strings_and_limits_cut_at_the_exact_token(quick_kernels):
     assert endings == {"eos", "stop", "length"}
 
 
-def play(model, act, dtype=torch.bfloat16, workload=None, on_retry=None, cache_tokens=10_000):
-    """Run `async act(sampler)` on a sampler that reads the model's own weights."""
-    runtime, policy = Runtime(), choose_policy(model, dtype, 200)[0]
-    budgets, vocabulary = MemoryBudgets(1000, cache_tokens, False), Detokenizer(tiny_tokenizer(), frozenset())
+def run_with_sampler(model, scenario, dtype=torch.bfloat16, workload=None, on_retry=None, cache_tokens=10_000):
+    """Run `async scenario(sampler)` on a sampler that reads the model's own weights."""
+    runtime = Runtime()
+    policy = choose_policy(model, dtype, 200)[0]
+    budgets = MemoryBudgets(1000, cache_tokens, False)
+    vocabulary = Detokenizer(tiny_tokenizer(), frozenset())
     sampler_context = SamplerContext(vocabulary, budgets, workload or Workload(150, 20, 3, 5), on_retry=on_retry)
-    return runtime.run(act(BuiltinSampler(policy, sampler_context, runtime.compute)))
+    return runtime.run(scenario(BuiltinSampler(policy, sampler_context, runtime.compute)))
 
 
 def errors_after_updates(monkeypatch):
     """The mean error in each of three steps, with the graphs that were captured and the caches that are still held."""
-    model, requests, found = tiny_model("qwen2").cuda(), across_pages(6)[-2:], []
-    captures, caches, blockers = count_calls(monkeypatch, DecodeGraphs, "_capture"), [], []
+    model = tiny_model("qwen2").cuda()
+    requests = across_pages(6)[-2:]
+    found = []
+    captures = count_calls(monkeypatch, DecodeGraphs, "_capture")
+    caches = []
+    blockers = []
     allocate = ModelRunner.allocate_cache
 
     def allocate_elsewhere(runner, pages):
@@ -159,7 +164,7 @@ def errors_after_updates(monkeypatch):
         caches.append(weakref.ref(cache.layers[0].values))
         return cache
 
-    async def act(sampler):
+    async def scenario(sampler):
         for version in (1, 2, 3):
             found.append(errors(model, requests, await gather(map(sampler.generate, requests))).mean())
             await sampler.release_memory()
@@ -170,7 +175,7 @@ def errors_after_updates(monkeypatch):
     monkeypatch.setattr(ModelRunner, "allocate_cache", allocate_elsewhere)
     gc.disable()  # the learner needs the memory at once
     try:
-        play(model, act)
+        run_with_sampler(model, scenario)
     finally:
         gc.enable()
     return found, len(captures), len(caches)
@@ -193,7 +198,8 @@ def test_planted_stale_weights_in_a_graph_are_seen(quick_kernels, monkeypatch):
 
 
 def test_a_graph_that_differs_from_the_eager_step_stops_the_run(quick_kernels):
-    model, calls = tiny_model().cuda(), itertools.count()
+    model = tiny_model().cuda()
+    calls = itertools.count()
 
     def depends_on_python(_module, _inputs, output):
         return output * (1 + next(calls) % 2) if torch.is_inference_mode_enabled() else output
@@ -204,7 +210,8 @@ def test_a_graph_that_differs_from_the_eager_step_stops_the_run(quick_kernels):
 
 
 def test_no_garbage_is_collected_during_a_capture(quick_kernels):
-    model, states = tiny_model().cuda(), []
+    model = tiny_model().cuda()
+    states = []
     model.model.norm.register_forward_hook(
         lambda *_: states.append((torch.cuda.is_current_stream_capturing(), gc.isenabled()))
     )
@@ -215,17 +222,18 @@ def test_no_garbage_is_collected_during_a_capture(quick_kernels):
 def test_logits_that_are_not_finite_stop_the_run(quick_kernels):
     model = tiny_model().cuda()
 
-    async def act(sampler):
+    async def scenario(sampler):
         model.lm_head.weight.detach()[3] = torch.nan
         await sampler.generate(GenerationRequest([4, 5], 2, SamplingParams(3), (0,)))
 
     with pytest.raises(RunError, match="diverged"):
-        play(model, act)
+        run_with_sampler(model, scenario)
 
 
 def fail(monkeypatch, owner, name, calls):
     """Run out of memory in these calls, after they have done their work."""
-    method, numbers = getattr(owner, name), itertools.count(1)
+    method = getattr(owner, name)
+    numbers = itertools.count(1)
 
     def failing(*args, **kwargs):
         result = method(*args, **kwargs)
@@ -247,39 +255,46 @@ def fail(monkeypatch, owner, name, calls):
         ("lfm2", FallbackPolicy, "next_logits", [9]),
     ],
 )
-def test_running_out_of_memory_is_retried_with_the_same_samples(family, owner, name, calls, quick_kernels, monkeypatch):
-    model, requests, notices = tiny_model(family).cuda(), across_pages(20, 2)[1::3], []
+def test_running_out_of_memory_is_retried_with_the_same_samples(
+    family, owner, name, calls, quick_kernels, monkeypatch, caplog
+):
+    caplog.set_level("INFO", logger="rollgrove.rollout.builtin.cuda.engine")
+    model = tiny_model(family).cuda()
+    requests = across_pages(20, 2)[1::3]
+    notices = []
 
-    async def act(sampler):
+    async def scenario(sampler):
         return await gather(map(sampler.generate, requests))
 
-    async def act_with_faults(sampler):
+    async def scenario_with_faults(sampler):
         fail(monkeypatch, owner, name, calls)
-        return await act(sampler)
+        return await scenario(sampler)
 
-    expected = play(model, act, torch.float32)
-    groups = play(model, act_with_faults, torch.float32, on_retry=notices.append)
+    expected = run_with_sampler(model, scenario, torch.float32)
+    groups = run_with_sampler(model, scenario_with_faults, torch.float32, on_retry=notices.append)
     assert tokens_of(groups) == tokens_of(expected) and errors(model, requests, groups).max() < 1e-4
     assert len(notices) == 1 and "set rollout.cache_tokens to" in notices[0]
+    assert "retry 1 with" in caplog.text and "sampling succeeded at retry" in caplog.text
 
 
 @pytest.mark.parametrize("on_retry", [None, print], ids=["on a rank", "in one process"])
 def test_memory_that_never_suffices_is_an_error(on_retry, quick_kernels, monkeypatch):
     fail(monkeypatch, ModelRunner, "allocate_cache", range(100) if on_retry else [1])
     with pytest.raises(torch.OutOfMemoryError):
-        play(tiny_model().cuda(), lambda sampler: sampler.generate(across_pages()[0]), on_retry=on_retry)
+        run_with_sampler(tiny_model().cuda(), lambda sampler: sampler.generate(across_pages()[0]), on_retry=on_retry)
 
 
 def test_a_prompt_is_computed_once_for_its_group(quick_kernels):
-    model, fed = tiny_model().cuda(), []
+    model = tiny_model().cuda()
+    fed = []
     requests = [
         GenerationRequest(group.prompt.tokens, 6, SamplingParams(1), (n,)) for n, group in enumerate(uneven_groups())
     ]
 
-    async def act(sampler):
+    async def scenario(sampler):
         embeddings = sampler._policy.model.get_input_embeddings()
         embeddings.register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
         await gather(map(sampler.generate, requests))
 
-    play(copy.deepcopy(model), act, workload=Workload(11, 1, 6, 5))
+    run_with_sampler(copy.deepcopy(model), scenario, workload=Workload(11, 1, 6, 5))
     assert fed[1] == sum(len(request.tokens) - 1 for request in requests) and set(fed[2:]) == {32}
