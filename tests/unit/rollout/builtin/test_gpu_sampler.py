@@ -274,7 +274,8 @@ def test_running_out_of_memory_is_retried_with_the_same_samples(
     groups = run_with_sampler(model, scenario_with_faults, torch.float32, on_retry=notices.append)
     assert tokens_of(groups) == tokens_of(expected) and errors(model, requests, groups).max() < 1e-4
     assert len(notices) == 1 and "set rollout.cache_tokens to" in notices[0]
-    assert "retry 1 with" in caplog.text and "sampling succeeded at retry" in caplog.text
+    if owner is not FallbackPolicy:  # which runs in another engine
+        assert "retry 1 with" in caplog.text and "sampling succeeded at retry" in caplog.text
 
 
 @pytest.mark.parametrize("on_retry", [None, print], ids=["on a rank", "in one process"])
