@@ -1,4 +1,4 @@
-"""A check of the built-in sampler's log-probs against the plain implementation."""
+"""A check of the built-in sampler's log-probs against the reference implementation."""
 
 import shutil
 
@@ -13,8 +13,8 @@ PROMPTS = [[4, 5, 6, 7, 8, 9, 10, 11, 12], [4, 5, 11], [12]]
 needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 
 
-def assert_samples_are_the_models(model, temperature=0.3, tolerance=1e-4, **options):
-    """At a low temperature, replies stay together for a while."""
+def assert_logprobs_match_reference(model, temperature=0.3, tolerance=1e-4, **options):
+    """Sample and check the log-probs. At a low temperature, completions share a prefix for a while."""
     requests = [GenerationRequest(prompt, 9, SamplingParams(70, temperature), (n,)) for n, prompt in enumerate(PROMPTS)]
     for prompt, completions in zip(PROMPTS, sample(model, requests, **options), strict=True):
         expected = torch.cat(

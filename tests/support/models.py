@@ -35,6 +35,7 @@ _LONGROPE = {
     "original_max_position_embeddings": 14,
 }
 
+# The families that use the fast path, each with its model type and its config entries.
 FAST = {
     "llama": ("llama", _MODERN | {"attention_dropout": 0.5}),
     "llama-tied": ("llama", _MODERN | {"tie_word_embeddings": True}),
@@ -57,7 +58,7 @@ FAST = {
     "gpt-oss": ("gpt_oss", _MODERN | _MIXED | {"num_local_experts": 4, "head_dim": 8}),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
 }
-# Each with a part of the reason that the user is given.
+# The families that need the fallback path, each with a part of the reason that the user is given.
 PLAIN = {
     "lfm2": ("lfm2", _MODERN | {"layer_types": ["conv", "full_attention"]}, "conv layers"),
     "mamba": ("mamba", {"state_size": 4}, ""),

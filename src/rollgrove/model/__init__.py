@@ -1,1 +1,1 @@
-"""Stock `transformers` models, run over a forest of shared prefixes."""
+"""Running stock `transformers` models, with shared prefixes computed once through a prefix tree."""

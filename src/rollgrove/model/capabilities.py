@@ -1,4 +1,4 @@
-"""How a model is run: on its device's fast path, or on the fallback path (the model's own forward pass)."""
+"""The way to run a model: on its device's fast path, or on the fallback path (the model's own forward pass)."""
 
 from dataclasses import dataclass, field, replace
 

@@ -1,4 +1,4 @@
-"""The device, its precision and its free memory."""
+"""Finding the device of a run, its compute precision, and its free memory."""
 
 import contextlib
 import importlib.util
@@ -15,17 +15,23 @@ from rollgrove.config.schema import ModelConfig
 from rollgrove.errors import InputError
 from rollgrove.utils.text import pluralize
 
+_FIRST_CAPABILITY_WITH_BF16 = (8, 0)  # Ampere
+
 
 @dataclass(frozen=True)
 class Hardware:
+    """The device that a run computes on."""
+
     device: torch.device
     precision: str
+    """The compute precision: "bf16" or "fp32"."""
     free_bytes: int
     description: str
+    """The GPU's name, or the CPU's number of threads, for the user."""
     total_bytes: int = 0
-    """Of a GPU."""
+    """The GPU's total memory, or 0 on a CPU."""
     triton_unavailable_reason: str | None = None
-    """Why this GPU can't run our Triton kernels."""
+    """The reason why this GPU can't run our Triton kernels, or None if it can."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -33,31 +39,44 @@ class Hardware:
 
 
 def find_hardware(config: ModelConfig) -> Hardware:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if config.device == "cpu" or (config.device == "auto" and not gpus):
-        # Many CPUs emulate bf16, several times slower than fp32.
+    """Resolve `model.device` and `model.precision` on this machine."""
+    num_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if config.device == "cpu" or (config.device == "auto" and not num_gpus):
+        # Many CPUs only emulate bf16, which is several times slower than fp32.
         precision = "fp32" if config.precision == "auto" else config.precision
-        return Hardware(
-            torch.device("cpu"), precision, free_host_memory(), pluralize(torch.get_num_threads(), "thread")
-        )
+        description = pluralize(torch.get_num_threads(), "thread")
+        return Hardware(torch.device("cpu"), precision, free_host_memory(), description)
+    return _find_gpu(config, num_gpus)
+
+
+def _find_gpu(config: ModelConfig, num_gpus: int) -> Hardware:
     index = int(config.device.partition(":")[2] or 0)
-    if index >= gpus:
+    if index >= num_gpus:
         raise InputError(
-            f"model.device is {config.device}, but torch {torch.__version__} sees {pluralize(gpus, 'GPU')}. "
+            f"model.device is {config.device}, but torch {torch.__version__} sees {pluralize(num_gpus, 'GPU')}. "
             "Use model.device=auto, or check the driver and CUDA_VISIBLE_DEVICES."
         )
-    device, name = torch.device("cuda", index), torch.cuda.get_device_name(index)
-    has_bf16 = torch.cuda.get_device_capability(index) >= (8, 0)
+
+    name = torch.cuda.get_device_name(index)
+    has_bf16 = torch.cuda.get_device_capability(index) >= _FIRST_CAPABILITY_WITH_BF16
     if config.precision == "bf16" and not has_bf16:
         raise InputError(f"model.precision is bf16, which the {name} lacks. Use model.precision=auto.")
-    precision = "bf16" if has_bf16 and config.precision != "fp32" else "fp32"
-    cached = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
-    free, total = torch.cuda.mem_get_info(index)
-    return Hardware(device, precision, free + cached, name, total, triton_unavailable_reason(name, has_bf16))
+
+    # The unused blocks in torch's caching allocator are free to us, though CUDA counts them as used.
+    cached_bytes = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
+    free_bytes, total_bytes = torch.cuda.mem_get_info(index)
+    return Hardware(
+        device=torch.device("cuda", index),
+        precision="bf16" if has_bf16 and config.precision != "fp32" else "fp32",
+        free_bytes=free_bytes + cached_bytes,
+        description=name,
+        total_bytes=total_bytes,
+        triton_unavailable_reason=triton_unavailable_reason(name, has_bf16),
+    )
 
 
 def triton_unavailable_reason(gpu: str, has_bf16: bool) -> str | None:
-    """Why this machine can't run our Triton kernels on that GPU."""
+    """Return why this machine can't run our Triton kernels on the named GPU, or None if it can."""
     if not has_bf16:
         return f"the {gpu} has no bf16"
     if importlib.util.find_spec("triton") is None:
@@ -68,34 +87,47 @@ def triton_unavailable_reason(gpu: str, has_bf16: bool) -> str | None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Also for memory that CUDA, cuBLAS and Triton allocate themselves, which fails with other types of error."""
-    signs = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "Triton Error [CUDA]: out of memory")
-    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+    """Return whether the GPU ran out of memory. CUDA, cuBLAS and Triton report that with other types than torch."""
+    messages = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "Triton Error [CUDA]: out of memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(message in str(error) for message in messages)
 
 
 def visible_gpus() -> list[str]:
-    """As another process would name them in CUDA_VISIBLE_DEVICES."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return (listed.split(",") if listed else list(map(str, range(torch.cuda.device_count()))))[
-        : torch.cuda.device_count()
-    ]
+    """Return this process's GPUs, by the ids that another process would list in CUDA_VISIBLE_DEVICES."""
+    num_gpus = torch.cuda.device_count()
+    visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible_devices:
+        return visible_devices.split(",")[:num_gpus]
+    return [str(index) for index in range(num_gpus)]
 
 
 def free_host_memory() -> int:
-    return min(
-        [psutil.virtual_memory().available, *_cgroup_headroom(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))]
-    )
+    """Return the bytes of RAM that this process can still use.
+
+    Containers and SLURM jobs are killed at their cgroup's limit, long before the machine is full.
+    """
+    available_bytes = psutil.virtual_memory().available
+    return min([available_bytes, *_cgroup_headroom(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
 
 
-def _cgroup_headroom(membership: Path, root: Path) -> Iterator[int]:
-    """Containers and SLURM jobs are killed at their own limit, long before the machine is full."""
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+def _cgroup_headroom(cgroup_list: Path, cgroup_root: Path) -> Iterator[int]:
+    """Yield the bytes left under each memory limit of this process's cgroups and of their parents."""
+    if not cgroup_list.exists():
+        return
+    for line in cgroup_list.read_text().splitlines():
         _, controller, path = line.split(":", 2)
-        if controller not in ("", "memory"):
+        if controller == "memory":  # cgroup v1
+            limit_file = "memory.limit_in_bytes"
+            usage_key = "total_rss"
+        elif controller == "":  # cgroup v2
+            limit_file = "memory.max"
+            usage_key = "anon"
+        else:
             continue
-        limit, used = ("memory.limit_in_bytes", "total_rss") if controller else ("memory.max", "anon")
-        own = Path(path.lstrip("/"))
-        for group in (root / controller / folder for folder in (own, *own.parents)):
-            with contextlib.suppress(OSError, ValueError, KeyError):  # no such file, or "max"
-                stat = dict(entry.split() for entry in (group / "memory.stat").read_text().splitlines())
-                yield int((group / limit).read_text()) - int(stat[used])
+
+        process_cgroup = Path(path.lstrip("/"))
+        for cgroup in (process_cgroup, *process_cgroup.parents):
+            folder = cgroup_root / controller / cgroup
+            with contextlib.suppress(OSError, ValueError, KeyError):  # a file is missing, or the limit is "max"
+                stats = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
+                yield int((folder / limit_file).read_text()) - int(stats[usage_key])

@@ -1,6 +1,7 @@
-"""LoRA, with the layers and the file format of `peft`. The base is frozen, and nothing is ever merged into it."""
+"""LoRA, with the layers and the file format of `peft`. The base model is frozen, and is never merged in place."""
 
 import copy
+import logging
 import math
 import warnings
 from collections.abc import Mapping
@@ -21,151 +22,197 @@ from rollgrove.model.weights import save_tensors
 from rollgrove.utils import extras
 from rollgrove.utils.text import did_you_mean, error_summary
 
+logger = logging.getLogger(__name__)
+
 _DEFAULT_RANK = 16
 
 
 @dataclass(frozen=True)
 class Adapter:
+    """The description of a run's LoRA adapter. It holds no weights."""
+
     settings: LoraConfig
+    """The `model.lora` section of the run's config."""
     config: Any
-    """peft's."""
+    """The `peft.LoraConfig`."""
     shapes: dict[str, torch.Size]
+    """The shape of each trained weight, by its name in the model."""
 
     @property
     def parameters(self) -> int:
+        """The number of trained parameters."""
         return sum(shape.numel() for shape in self.shapes.values())
 
     @property
     def largest_rank(self) -> int:
         return max(shape[0] for name, shape in self.shapes.items() if ".lora_A." in name)
 
-    def starting_weights(self, seed: int) -> dict[str, Tensor]:
-        """Drawn here, so that they are the same on any device and in any precision."""
+    def initial_weights(self, seed: int) -> dict[str, Tensor]:
+        """Return the weights of `model.lora.adapter`, or else new ones: a uniform A and a zero B, as in `peft`.
+
+        New weights are drawn on the CPU in fp32, so that they are the same for any device and precision.
+        """
         if self.settings.adapter:
-            return self._read(self.settings.adapter)
-        stream = torch.Generator().manual_seed(seed)
-        return {
-            name: (2 * torch.rand(shape, generator=stream) - 1) / math.sqrt(shape[1])
-            if ".lora_A." in name
-            else torch.zeros(shape)
-            for name, shape in self.shapes.items()
-        }
+            return self._read_weights(self.settings.adapter)
+        generator = torch.Generator().manual_seed(seed)
+        weights = {}
+        for name, shape in self.shapes.items():
+            if ".lora_A." in name:
+                weights[name] = (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(shape[1])
+            else:
+                weights[name] = torch.zeros(shape)
+        return weights
 
     def save(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
+        """Write the adapter in the format that `PeftModel.from_pretrained` reads."""
         self.config.save_pretrained(str(folder))
-        save_tensors(
-            {_file_key(name): weight for name, weight in weights.items()}, folder / "adapter_model.safetensors"
-        )
+        tensors = {_peft_file_key(name): weight for name, weight in weights.items()}
+        save_tensors(tensors, folder / "adapter_model.safetensors")
 
-    def _read(self, path: str) -> dict[str, Tensor]:
+    def _read_weights(self, path: str) -> dict[str, Tensor]:
         import peft
 
+        logger.info("reading the weights of the adapter in model.lora.adapter")
         try:
             saved = peft.load_peft_weights(path, device="cpu")
-        except Exception as error:  # the hub and safetensors raise their own kinds
+        except Exception as error:  # the hub and safetensors raise different exception types
             raise InputError(
                 f"model.lora.adapter is {path}, whose weights can't be read ({error_summary(error)})."
             ) from error
-        wanted = {_file_key(name): shape for name, shape in self.shapes.items()}
-        if odd := wanted.items() ^ {key: weight.shape for key, weight in saved.items()}.items():
+        logger.info("read the adapter's %d weights", len(saved))
+
+        expected_shapes = {_peft_file_key(name): shape for name, shape in self.shapes.items()}
+        saved_shapes = {key: weight.shape for key, weight in saved.items()}
+        mismatches = expected_shapes.items() ^ saved_shapes.items()
+        if mismatches:
+            first_key, _ = min(mismatches)
             raise InputError(
-                f"model.lora.adapter is {path}, which does not fit this model at {min(odd)[0]}. Set model.path to the "
+                f"model.lora.adapter is {path}, which does not fit this model at {first_key}. Set model.path to the "
                 "model that it was trained on."
             )
-        return {name: saved[_file_key(name)].float() for name in self.shapes}
+        return {name: saved[_peft_file_key(name)].float() for name in self.shapes}
 
 
 def find_adapter(settings: LoraConfig, model: PreTrainedModel, base_path: str) -> Adapter:
-    """Checks the settings against `model`, of which it reads no weights."""
-    import peft
-
+    """Check the settings against the layers of `model`, and describe the adapter. No weights are read."""
     if settings.quantize:
         extras.require("qlora", "model.lora.quantize")
-    if settings.adapter:
-        config = _saved_config(settings.adapter)
-    else:
-        rank = settings.rank or _DEFAULT_RANK
-        config = peft.LoraConfig(r=rank, target_modules=_targets(settings, model), task_type="CAUSAL_LM")
-        config.lora_alpha = settings.alpha or 2 * rank  # type: ignore[assignment]
-        config.fan_in_fan_out = any(isinstance(layer, Conv1D) for layer in linear_layers(model).values())
-    config.base_model_name_or_path, config.lora_dropout = base_path, 0.0
+    config = _read_peft_config(settings.adapter) if settings.adapter else _new_peft_config(settings, model)
+    config.base_model_name_or_path = base_path
+    config.lora_dropout = 0.0
+
     try:
-        twin = with_lora_layers(model, config)
+        lora_model = with_lora_layers(model, config)
     except ValueError as error:
         raise InputError(f"model.lora does not fit model.path ({error_summary(error)}).") from error
-    shapes = {name: weight.shape for name, weight in twin.named_parameters() if weight.requires_grad}
+    shapes = {name: weight.shape for name, weight in lora_model.named_parameters() if weight.requires_grad}
+
     layers = linear_layers(model)
-    if odd := [name for name in shapes if name.rpartition(".lora_")[0] not in layers or len(shapes[name]) != 2]:
-        raise InputError(f"model.lora would train {odd[0]}, but only plain LoRA on the decoder's linear layers works.")
+    for name, shape in shapes.items():
+        layer_name = name.rpartition(".lora_")[0]
+        if layer_name not in layers or len(shape) != 2:
+            raise InputError(
+                f"model.lora would train {name}, but only plain LoRA on the decoder's linear layers is supported."
+            )
     return Adapter(settings, config, shapes)
 
 
 def with_lora_layers(model: PreTrainedModel, config: Any) -> PreTrainedModel:
-    """An outline with the adapter's layers, in which only they are trained."""
+    """Return a meta model with the LoRA layers of a `peft.LoraConfig` added. Only their weights require gradients."""
     import peft
 
-    twin = with_weights(model, lambda _, w: torch.empty_like(w, dtype=torch.float32, device="meta"), trainable=False)
-    fresh = copy.deepcopy(config)
-    fresh.inference_mode, fresh.init_lora_weights = False, True
+    lora_model = with_weights(
+        model, lambda _, weight: torch.empty_like(weight, dtype=torch.float32, device="meta"), trainable=False
+    )
+    training_config = copy.deepcopy(config)
+    training_config.inference_mode = False
+    training_config.init_lora_weights = True
     with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-        peft.inject_adapter_in_model(fresh, twin, low_cpu_mem_usage=True)
-    return twin.eval()  # type: ignore[no-any-return]
+        peft.inject_adapter_in_model(training_config, lora_model, low_cpu_mem_usage=True)
+    return lora_model.eval()  # type: ignore[no-any-return]
 
 
 def is_plain_lora(config: Any) -> bool:
-    """The other ways to initialise it begin by changing the base, which would have to be done again."""
+    """Return whether a `peft` config is LoRA over an unchanged base model.
+
+    Other initializations, such as PiSSA, begin by changing the base weights, and that would have to be done again.
+    """
     import peft
 
     return type(config) is peft.LoraConfig and config.init_lora_weights in (True, False, "gaussian")
 
 
 def linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    inside = set(text_backbone(model).modules())
-    return {name: each for name, each in model.named_modules() if each in inside and type(each) in (nn.Linear, Conv1D)}
+    """Return the decoder's linear layers by name. That leaves out the LM head and any image encoder."""
+    decoder_modules = set(text_backbone(model).modules())
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if module in decoder_modules and type(module) in (nn.Linear, Conv1D)
+    }
 
 
-def base_name(name: str) -> str:
-    """What a frozen weight of an adapted model is called without the adapter."""
+def base_weight_name(name: str) -> str:
+    """Return the name that a frozen weight of a LoRA model has in the base model."""
     return name.replace(".base_layer.", ".")
 
 
-def lora_delta(layer: Any, down: Tensor, up: Tensor) -> Tensor:
-    """What the adapter adds to the weight of one of peft's layers."""
-    product: Tensor = up.float() @ down.float() * layer.scaling["default"]
-    return product.T if layer.fan_in_fan_out else product
+def lora_delta(layer: Any, lora_a: Tensor, lora_b: Tensor) -> Tensor:
+    """Return the scaled product B @ A in fp32, which merging adds to the base weight of a `peft` layer.
+
+    `lora_a` is [rank, in features], and `lora_b` is [out features, rank]. The result has the base weight's shape.
+    """
+    delta: Tensor = lora_b.float() @ lora_a.float() * layer.scaling["default"]
+    return delta.T if layer.fan_in_fan_out else delta
 
 
-def _targets(settings: LoraConfig, model: PreTrainedModel) -> list[str]:
-    layers = list(linear_layers(model))
-    leaves = sorted({name.rpartition(".")[2] for name in layers})
+def _new_peft_config(settings: LoraConfig, model: PreTrainedModel) -> Any:
+    import peft
+
+    rank = settings.rank or _DEFAULT_RANK
+    config = peft.LoraConfig(r=rank, target_modules=_target_modules(settings, model), task_type="CAUSAL_LM")
+    config.lora_alpha = settings.alpha or 2 * rank  # type: ignore[assignment]
+    config.fan_in_fan_out = any(isinstance(layer, Conv1D) for layer in linear_layers(model).values())
+    return config
+
+
+def _target_modules(settings: LoraConfig, model: PreTrainedModel) -> list[str]:
+    """Check `model.lora.targets`, and return the `target_modules` for `peft`."""
+    layer_names = list(linear_layers(model))
+    short_names = sorted({name.rpartition(".")[2] for name in layer_names})
     for target in settings.targets or ():
-        if not any(f".{name}".endswith(f".{target}") for name in layers):
+        if not any(f".{name}".endswith(f".{target}") for name in layer_names):
             raise InputError(
-                f"model.lora.targets has {target}, which is no linear layer of the decoder."
-                f"{did_you_mean(target, leaves)} Those are {', '.join(leaves)}."
+                f"model.lora.targets has {target}, which is not a linear layer of the decoder."
+                f"{did_you_mean(target, short_names)} The linear layers are {', '.join(short_names)}."
             )
-    short = list(settings.targets or leaves)
-    endings = tuple(f".{target}" for target in short)
-    # peft would also match the like-named layers of an image encoder.
-    matches = [name for name, _ in model.named_modules() if name.endswith(endings)]
-    return short if set(matches) <= set(layers) else [name for name in matches if name in layers]
+
+    targets = list(settings.targets or short_names)
+    suffixes = tuple(f".{target}" for target in targets)
+    matches = [name for name, _ in model.named_modules() if name.endswith(suffixes)]
+    if set(matches) <= set(layer_names):
+        return targets
+    # The suffixes also match layers outside the decoder, as in an image encoder, so give `peft` the full names.
+    return [name for name in matches if name in layer_names]
 
 
-def _saved_config(path: str) -> Any:
+def _read_peft_config(path: str) -> Any:
     import peft
 
     try:
         config = peft.PeftConfig.from_pretrained(path)
-    except Exception as error:  # the hub, JSON and peft's own checks all raise their own kinds
+    except Exception as error:  # the hub, JSON and peft's checks raise different exception types
         raise InputError(
             f"model.lora.adapter is {path}, which holds no peft adapter ({error_summary(error)})."
         ) from error
     if not is_plain_lora(config):
         raise InputError(
-            f"model.lora.adapter is {path}, which is not plain LoRA. Merge it, and use that as model.path."
+            f"model.lora.adapter is {path}, which is not plain LoRA. Merge it into its base model, and use the result "
+            "as model.path."
         )
     return config
 
 
-def _file_key(name: str) -> str:
+def _peft_file_key(name: str) -> str:
+    """Return the key under which `peft` saves the adapter weight that has this name in our model."""
     return f"base_model.model.{name.replace('.default.', '.')}"

@@ -1,4 +1,4 @@
-"""Frozen linear layers in 4 bits (NF4), through bitsandbytes."""
+"""Frozen linear layers in 4 bits (NF4) for QLoRA, through bitsandbytes."""
 
 from typing import Any
 
@@ -6,45 +6,56 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-_BLOCK = 64
+# The number of weights that share one scale.
+_BLOCK_SIZE = 64
 
 
 class QuantizedLinear(nn.Module):
-    """Its weight is held in buffers, so views share it, and neither FSDP2 nor a sync touches it."""
+    """A frozen linear layer with a 4-bit weight.
+
+    The weight is held in buffers, so views of the model share it, and neither FSDP2 nor a weight sync touches it.
+    """
 
     packed: Tensor
     scales: Tensor
 
     def __init__(self, layer: nn.Module, weight: Tensor, device: torch.device) -> None:
-        """It takes the place of `layer`, whose weight has these values. `device` does the work."""
+        """Build a replacement for `layer`, whose weight has the values `weight`. The quantization runs on `device`."""
         from bitsandbytes.functional import quantize_4bit
 
         super().__init__()
-        self.transposed, self.bias = isinstance(layer, Conv1D), layer.bias
-        weight = (weight.T if self.transposed else weight).detach().to(device, torch.float32).contiguous()
-        packed, state = quantize_4bit(weight, blocksize=_BLOCK, quant_type="nf4")
+        self.bias = layer.bias
+        self.transposed = isinstance(layer, Conv1D)  # GPT-2's Conv1D stores [in features, out features]
+        if self.transposed:
+            weight = weight.T
+
+        weight = weight.detach().to(device, torch.float32).contiguous()
+        packed, state = quantize_4bit(weight, blocksize=_BLOCK_SIZE, quant_type="nf4")
         self.shape = weight.shape
         self.register_buffer("packed", packed.cpu(), persistent=False)
         self.register_buffer("scales", state.absmax.cpu(), persistent=False)
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
-        """As [outputs, inputs]."""
+        """Return the weight in `dtype`, as [out features, in features]."""
         import bitsandbytes  # noqa: F401 (it registers the operator)
 
-        # As one row: the CPU kernel takes the wrong scales for rows that are not whole blocks.
-        row = 1, self.shape.numel()
-        weight: Tensor = torch.ops.bitsandbytes.dequantize_4bit(self.packed, self.scales, _BLOCK, "nf4", row, dtype)
+        # Dequantize as one long row. The CPU kernel uses the wrong scales if a row is not a whole number of blocks.
+        flat_shape = (1, self.shape.numel())
+        weight: Tensor = torch.ops.bitsandbytes.dequantize_4bit(
+            self.packed, self.scales, _BLOCK_SIZE, "nf4", flat_shape, dtype
+        )
         return weight.view(self.shape)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        kind = inputs.device.type
-        inputs = inputs.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else inputs
-        output: Tensor = _Product.apply(inputs, self)  # type: ignore[no-untyped-call]
+        device_type = inputs.device.type
+        if torch.is_autocast_enabled(device_type):
+            inputs = inputs.to(torch.get_autocast_dtype(device_type))
+        output: Tensor = _DequantizedLinearFunction.apply(inputs, self)  # type: ignore[no-untyped-call]
         return output if self.bias is None else output + self.bias.to(output.dtype)  # type: ignore[operator]
 
 
-class _Product(torch.autograd.Function):
-    """Unpacks the weight again for the backward pass. Kept, all layers' would be held at once."""
+class _DequantizedLinearFunction(torch.autograd.Function):
+    """A matmul that dequantizes again in the backward pass. Saving the weight would hold every layer's at once."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, layer: QuantizedLinear) -> Tensor:

@@ -1,4 +1,4 @@
-"""A model's dimensions, under whichever names its config has them."""
+"""A model's dimensions, read from its config. Model families use different names for them."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -8,24 +8,32 @@ from transformers import PreTrainedConfig
 
 @dataclass(frozen=True)
 class ModelSizes:
+    """The dimensions of a decoder. One that the config lacks gets a rough default."""
+
     hidden: int
     layers: int
     heads: int
     key_heads: int
+    """The number of KV heads."""
     head_size: int
     intermediate: int
-    """The width of the MLP that one token passes through. In a mixture, that of its active experts together."""
+    """The width of the MLP that one token passes through. In an MoE model, the sum over the active experts."""
     active_experts: int
+    """The number of experts that each token passes through, or 0 for a dense model."""
     vocabulary: int
 
     @classmethod
-    def of(cls, model: PreTrainedConfig) -> Self:
-        config = model.get_text_config()
+    def of(cls, model_config: PreTrainedConfig) -> Self:
+        """Read the sizes from a config. A multimodal model gives those of its text decoder."""
+        config = model_config.get_text_config()
 
         def size(*names: str, default: int) -> int:
-            values = (getattr(config, name, None) for name in names)
-            found = next((value for value in values if value), default)
-            return int(max(found) if isinstance(found, list | tuple) else found)
+            """Return the first of these entries that is set. A list with one value per layer gives its maximum."""
+            for name in names:
+                value = getattr(config, name, None)
+                if value:
+                    return int(max(value) if isinstance(value, list | tuple) else value)
+            return default
 
         hidden = size("hidden_size", "d_model", default=1024)
         heads = size("num_attention_heads", default=1)

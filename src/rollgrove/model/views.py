@@ -1,4 +1,7 @@
-"""Second module trees over a model's weights, which we can configure while the model itself stays as it is."""
+"""Views of a model: copies of its modules that can share its weights.
+
+A view can get another attention function or faster layers, while the model itself stays as it is.
+"""
 
 import copy
 from collections.abc import Callable
@@ -11,39 +14,50 @@ from transformers.pytorch_utils import Conv1D
 
 
 def model_view(model: PreTrainedModel, attention: str) -> PreTrainedModel:
-    """The very same parameters, without dropout, and with the given attention function."""
-    twin = _rebuilt(model, {id(parameter): parameter for parameter in model.parameters()})
-    twin.config._attn_implementation = attention
-    if getattr(twin.config, "_experts_implementation", None) == "auto":
-        # On a GPU it would switch, by the size of the batch, to a method that rounds differently and copies weights.
-        twin.config._experts_implementation = "grouped_mm"
-    return twin
+    """Return a view with the same parameter objects, without dropout, and with this `attn_implementation`."""
+    view = _copy_modules(model, {id(parameter): parameter for parameter in model.parameters()})
+    view.config._attn_implementation = attention
+    if getattr(view.config, "_experts_implementation", None) == "auto":
+        # On a GPU, "auto" switches by batch size to an MoE method that rounds differently and copies weights.
+        view.config._experts_implementation = "grouped_mm"
+    return view
 
 
 def frozen_view(model: PreTrainedModel, dtype: torch.dtype, *, detached: bool) -> PreTrainedModel:
-    """For passes without a gradient. What autocast would cast on every call is cast here once.
+    """Return a view for passes without gradients. The weights that autocast would cast on every call are cast once.
 
-    The other weights are shared with `model`, unless `detached` asks for a copy that training leaves alone.
+    The other weights are shared with `model`, unless `detached` asks for a copy that training doesn't change.
     """
     dtypes = sampling_dtypes(model, dtype)
     return with_weights(model, lambda name, weight: weight.detach().to(dtypes[name], copy=detached), trainable=False)
 
 
 def sampling_dtypes(model: PreTrainedModel, dtype: torch.dtype) -> dict[str, torch.dtype]:
-    """For each weight, the precision that a pass under autocast reads of it."""
+    """Return the dtype in which a forward pass under autocast to `dtype` reads each weight."""
     modules = list(model.modules())
-    cast = {id(module.weight) for module in modules if isinstance(module, nn.Linear | Conv1D)}
-    cast -= {id(module.weight) for module in modules if isinstance(module, nn.Embedding)}
-    return {name: dtype if id(weight) in cast else weight.dtype for name, weight in model.named_parameters()}
+    cast_ids = {id(module.weight) for module in modules if isinstance(module, nn.Linear | Conv1D)}
+    # An LM head that is tied to the embedding is also read in full precision.
+    cast_ids -= {id(module.weight) for module in modules if isinstance(module, nn.Embedding)}
+    return {name: dtype if id(weight) in cast_ids else weight.dtype for name, weight in model.named_parameters()}
 
 
-def with_weights(model: PreTrainedModel, new: Callable[[str, Tensor], Tensor], *, trainable: bool) -> PreTrainedModel:
-    """A twin that has `new(name, weight)` for each weight. Frozen weights stay frozen, and tied ones tied."""
-    weights = model.named_parameters()
-    return _rebuilt(model, {id(w): nn.Parameter(new(name, w), trainable and w.requires_grad) for name, w in weights})
+def with_weights(
+    model: PreTrainedModel, new_weight: Callable[[str, Tensor], Tensor], *, trainable: bool
+) -> PreTrainedModel:
+    """Return a view in which each weight is replaced by `new_weight(name, weight)`.
+
+    Tied weights stay tied. Frozen weights stay frozen, and without `trainable` all weights are frozen.
+    """
+    parameters = {
+        id(weight): nn.Parameter(new_weight(name, weight), requires_grad=trainable and weight.requires_grad)
+        for name, weight in model.named_parameters()
+    }
+    return _copy_modules(model, parameters)
 
 
-def _rebuilt(model: PreTrainedModel, parameters: dict[int, Any]) -> PreTrainedModel:
-    twin = copy.deepcopy(model, memo=parameters | {id(buffer): buffer for buffer in model.buffers()})
-    twin.eval()
-    return twin
+def _copy_modules(model: PreTrainedModel, parameters: dict[int, Any]) -> PreTrainedModel:
+    """Return a copy in eval mode that shares the buffers. `parameters` maps each parameter's id to its replacement."""
+    # deepcopy takes any object whose id is in `memo` from there, instead of copying it.
+    view = copy.deepcopy(model, memo=parameters | {id(buffer): buffer for buffer in model.buffers()})
+    view.eval()
+    return view

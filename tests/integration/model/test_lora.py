@@ -28,9 +28,9 @@ def test_the_merged_model_and_the_adapter_load_and_are_what_was_trained(project,
     adapted = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), run.adapter_path)
     assert torch.allclose(merged(TOKENS).logits, adapted(TOKENS).logits, atol=1e-4)
     assert not torch.allclose(merged(TOKENS).logits, tiny_model(family)(TOKENS).logits, atol=1e-2)
-    for line in project.lines("run/eval/step-000002.jsonl"):
-        expected = reference.logprobs(merged, [(line["prompt_tokens"], line["tokens"])])[0]
-        assert line["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
+    for record in project.lines("run/eval/step-000002.jsonl"):
+        expected = reference.logprobs(merged, [(record["prompt_tokens"], record["tokens"])])[0]
+        assert record["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
     assert AutoTokenizer.from_pretrained(run.model_path).chat_template == CHAT_TEMPLATE
     assert merged.generation_config.eos_token_id == EOS
     assert all("lora_" in key for key in load_file(next(run.path.glob("checkpoints/*/*.safetensors"))) if "/" in key)
@@ -53,15 +53,15 @@ def test_evaluating_a_run_gives_its_last_score(project, settings):
 def test_100_syncs_leave_a_bf16_base_bit_identical(project, monkeypatch):
     replicas, commit = set(), SamplerReplica.commit_weights
     monkeypatch.setattr(
-        SamplerReplica, "commit", lambda self, *arguments: replicas.add(self) or commit(self, *arguments)
+        SamplerReplica, "commit_weights", lambda self, *arguments: replicas.add(self) or commit(self, *arguments)
     )
-    given, small = tiny_model().bfloat16(), "rollout={max_staleness: 1, samples_per_prompt: 2, max_new_tokens: 2}"
+    user_model, small = tiny_model().bfloat16(), "rollout={max_staleness: 1, samples_per_prompt: 2, max_new_tokens: 2}"
     settings = *LORA, small, "model.precision=bf16", "train.steps=100", "checkpoint.every=0"
-    project.train(*settings, model=given, tokenizer=tiny_tokenizer())
+    project.train(*settings, model=user_model, tokenizer=tiny_tokenizer())
     (replica,) = replicas
-    assert torch.equal(flat_weights(given), flat_weights(tiny_model().bfloat16()))
+    assert torch.equal(flat_weights(user_model), flat_weights(tiny_model().bfloat16()))
     frozen = {name.replace(".base_layer", ""): w for name, w in replica._weights.items() if "lora_" not in name}
-    assert all(torch.equal(frozen[name].bfloat16(), weight) for name, weight in given.named_parameters())
+    assert all(torch.equal(frozen[name].bfloat16(), weight) for name, weight in user_model.named_parameters())
     assert frozen["model.layers.0.mlp.up_proj.weight"].dtype == torch.bfloat16
 
 
@@ -83,9 +83,12 @@ def test_it_learns(project, quantize):
 
 def test_the_merged_model_of_a_4_bit_run_is_what_sampled(project):
     run = project.train(*LORA, "model.lora.quantize=true", "data.eval=test.jsonl")
-    line, merged = project.lines("run/eval/step-000002.jsonl")[0], AutoModelForCausalLM.from_pretrained(run.model_path)
-    expected = reference.logprobs(merged, [(line["prompt_tokens"], line["tokens"])])[0]
-    assert line["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
+    record, merged = (
+        project.lines("run/eval/step-000002.jsonl")[0],
+        AutoModelForCausalLM.from_pretrained(run.model_path),
+    )
+    expected = reference.logprobs(merged, [(record["prompt_tokens"], record["tokens"])])[0]
+    assert record["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_a_finished_run_can_be_merged_later_and_never_keeps_an_old_merge(project):
@@ -106,7 +109,7 @@ def test_targets_and_alpha(project):
     ("settings", "message"),
     [
         ("model.lora.targets=q_prog", "Did you mean q_proj"),
-        ("model.lora.targets=lm_head", "no linear layer of the decoder"),
+        ("model.lora.targets=lm_head", "not a linear layer of the decoder"),
         ("model.lora={adapter: dora, rank: 2}", "brings its own"),
         ("model.lora.adapter=dora", "only plain LoRA"),
         ("model.lora.adapter=./", "holds no peft adapter"),
@@ -114,7 +117,7 @@ def test_targets_and_alpha(project):
         ("model.path=wide", "An adapter goes in model.lora.adapter"),
     ],
 )
-def test_what_is_refused(project, settings, message):
+def test_invalid_settings_are_refused(project, settings, message):
     save_trained_adapter(project.path / "dora", use_dora=True)
     save_trained_adapter(project.path / "wide", "qwen3")
     with pytest.raises(InputError, match=message):

@@ -12,15 +12,15 @@ from rollgrove.model.quantized import QuantizedLinear
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("family", ["llama-tied", "gpt2", "phi", "lfm2"])
 def test_the_gradient_and_the_reference_are_those_of_peft(tmp_path, family, recompute):
-    plain = PlainTrainer(save_trained_adapter(tmp_path, family, use_rslora=True, lora_dropout=0.3), kl_coef=0.5)
+    reference = PlainTrainer(save_trained_adapter(tmp_path, family, use_rslora=True, lora_dropout=0.3), kl_coef=0.5)
     settings = {"model.lora.adapter": tmp_path, "algorithm.kl_coef": 0.5}
     ours = Recording(tiny_model(family), settings, recompute=recompute, budget=30)
     for step in range(2):
-        plain.step([uneven_groups()], 0.0)
+        reference.step([uneven_groups()], 0.0)
         metrics = ours.step([uneven_groups()], 1e-2)
-        assert relative_error(ours.gradients[-1], plain.gradients[-1]) < 1e-5
+        assert relative_error(ours.gradients[-1], reference.gradients[-1]) < 1e-5
         assert (metrics["kl"] == 0) == (step == 0)
-        plain.model.base_model.model.load_state_dict(ours.model.state_dict())
+        reference.model.base_model.model.load_state_dict(ours.model.state_dict())
 
 
 def test_the_reference_and_the_critic_hold_no_copy_of_the_base():
@@ -45,8 +45,8 @@ def test_a_4_bit_base_trains_as_its_unpacked_weights_would(family, device):
         values = values.T if layer.transposed else values
         assert 0.01 < relative_error(values, weight.detach()) < 0.15 and layer.packed.nbytes == weight.numel() // 2
         weight.detach().copy_(values)
-    plain = Recording(unpacked, ["model.lora.rank=2"])
-    for learner in (ours, plain):
+    reference = Recording(unpacked, ["model.lora.rank=2"])
+    for learner in (ours, reference):
         learner.step([uneven_groups()])
-    actual, expected = (learner.gradients[0][learner.gradients[0] != 0] for learner in (ours, plain))
+    actual, expected = (learner.gradients[0][learner.gradients[0] != 0] for learner in (ours, reference))
     assert len(layers) > 7 and relative_error(actual, expected) < 1e-5

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from rollgrove import InputError
 from rollgrove.model.attention import tree_attention
-from rollgrove.model.policy import TreePolicy
+from rollgrove.model.cpu.policy import CpuPolicy
 
 
 @pytest.mark.parametrize("family", FAST | PLAIN)
@@ -16,7 +16,7 @@ def test_logprobs_and_the_choice_of_path(family):
     model, pairs = tiny_model(family), pairs_of(uneven_groups())
     policy, reason = choose_policy(model, torch.float32, 1000)
     if family in FAST:
-        assert (type(policy), reason) == (TreePolicy, None)
+        assert (type(policy), reason) == (CpuPolicy, None)
     else:
         assert reason and PLAIN[family][2] in reason
     expected = torch.cat(score_for(family)(model, pairs, 0.7))
@@ -65,15 +65,15 @@ def test_multimodal_gemma_trains_its_text_model_alone():
     )
     model, groups = AutoModelForImageTextToText.from_config(config).eval(), uneven_groups()
     tower = flat_weights(model.model.vision_tower)
-    plain, ours = PlainTrainer(model), Recording(model, {"train.weight_decay": 0.5})
-    plain.step([groups], 1e-3)
+    reference, ours = PlainTrainer(model), Recording(model, {"train.weight_decay": 0.5})
+    reference.step([groups], 1e-3)
     ours.step([groups])
     assert ours.fallback_reason is None
-    assert relative_error(ours.gradients[0], plain.gradients[0]) < 1e-5
+    assert relative_error(ours.gradients[0], reference.gradients[0]) < 1e-5
     assert torch.equal(tower, flat_weights(model.model.vision_tower))
 
 
-def test_only_a_failure_in_the_models_own_code_chooses_the_plain_path(monkeypatch):
+def test_only_a_failure_in_the_models_own_code_chooses_the_fallback_path(monkeypatch):
     def refuse_packed_input(_module, _arguments, keywords):
         if "layout" in keywords:
             raise ValueError("no packing here")

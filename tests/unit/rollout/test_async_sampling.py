@@ -8,8 +8,8 @@ from support.sampler_contract import CONTEXT, SamplerContract, gap, nudge
 
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cpu.engine import CpuEngine
+from rollgrove.rollout.builtin.engines import SamplerContext
 from rollgrove.rollout.builtin.replica import BuiltinBackend, SamplerReplica
-from rollgrove.rollout.builtin.sampler import SamplerContext
 from rollgrove.rollout.requests import Detokenizer, RequestState
 from rollgrove.types import GenerationRequest, SamplingParams
 
@@ -19,9 +19,9 @@ class TestBuiltinEngine(SamplerContract):
 
     @pytest.fixture
     def fleet_for(self):
-        def backend(learner, spec, vocabulary, compute):
+        def backend(learner, spec, detokenizer, compute):
             sampler_context = SamplerContext(
-                vocabulary, MemoryBudgets(1000, 20 * CONTEXT, False), Workload(200, 1000, 8, 8)
+                detokenizer, MemoryBudgets(1000, 20 * CONTEXT, False), Workload(200, 1000, 8, 8)
             )
 
             async def start(_):
@@ -43,34 +43,38 @@ def engine_of(model, cache_tokens, samples):
     return CpuEngine(policy, MemoryBudgets(100, cache_tokens, False), Workload(4, 6, samples, 2), samples)
 
 
-def job_of(prompt, samples, urgent=False):
+def request_state_of(prompt, samples, high_priority=False):
     return RequestState(
-        GenerationRequest(prompt, samples, SamplingParams(6), (0,), urgent), Detokenizer(tiny_tokenizer(), frozenset())
+        GenerationRequest(prompt, samples, SamplingParams(6), (0,), high_priority),
+        Detokenizer(tiny_tokenizer(), frozenset()),
     )
 
 
 def test_a_groups_waiting_samples_never_read_its_old_prompt():
     model = tiny_model(hidden_size=256, intermediate_size=256)  # wide enough for packed copies of the weights
-    engine, job, old = engine_of(model, 26, 8), job_of([4, 5, 6, 7], 8), copy.deepcopy(model)
-    assert engine.step([job], 0).tokens < 8
+    engine, state, old = engine_of(model, 26, 8), request_state_of([4, 5, 6, 7], 8), copy.deepcopy(model)
+    assert engine.step([state], 0).tokens < 8
     nudge(model, 0.02)
     engine.refresh()
-    while job.unfinished:
+    while state.unfinished:
         engine.step([], 1)
-    completions = [sample.trajectory for sample in job.samples]
-    partial, fresh = (
+    completions = [sample.trajectory for sample in state.samples]
+    partial, on_policy = (
         [completion for completion in completions if completion.versions[0] == version] for version in (0, 1)
     )
     assert partial and all(completion.versions == [0, 1, 1, 1, 1, 1] for completion in partial)
-    assert gap(model, fresh, prompt=[4, 5, 6, 7]) < 1e-4 < 0.01 < gap(old, fresh, prompt=[4, 5, 6, 7])
+    assert gap(model, on_policy, prompt=[4, 5, 6, 7]) < 1e-4 < 0.01 < gap(old, on_policy, prompt=[4, 5, 6, 7])
 
 
-def test_an_urgent_job_goes_first_even_with_one_slot():
-    engine, jobs = engine_of(tiny_model(), 10, 4), [job_of([4, 5], 4), job_of([6], 2, urgent=True)]
-    engine.step(jobs[:1], 0)
-    engine.step(jobs[1:], 0)
-    while jobs[1].unfinished:
+def test_a_high_priority_request_goes_first_even_with_one_slot():
+    engine, states = (
+        engine_of(tiny_model(), 10, 4),
+        [request_state_of([4, 5], 4), request_state_of([6], 2, high_priority=True)],
+    )
+    engine.step(states[:1], 0)
+    engine.step(states[1:], 0)
+    while states[1].unfinished:
         engine.step([], 0)
-    assert jobs[0].unfinished == 3
-    while jobs[0].unfinished:
+    assert states[0].unfinished == 3
+    while states[0].unfinished:
         engine.step([], 0)

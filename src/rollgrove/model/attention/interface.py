@@ -1,7 +1,8 @@
-"""Our attention function inside stock models.
+"""Our attention function, which runs inside stock models through the `AttentionInterface` of `transformers`.
 
-The model is called with one packed row and a `layout` keyword, which `transformers` hands on to the function
-registered here. The layout knows which token sees which: a forest in training and prefill, the KV cache in decoding.
+The model is called with one packed row of tokens and a `layout` keyword, which `transformers` passes on to the function
+registered here. The layout knows which token sees which. It holds a prefix tree in training and prefill, and the KV
+cache in decoding.
 """
 
 from dataclasses import dataclass, field
@@ -11,34 +12,38 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+# The `attn_implementation` under which our function is registered.
 IMPLEMENTATION = "rollgrove"
 # Attention in plain torch holds the scores of this many queries at a time.
 QUERY_SLICE = 256
 
 
 class UnsupportedAttention(Exception):
-    """The model asks something of its attention function that ours doesn't do."""
+    """The model needs an attention feature that our function doesn't have. The message is the fallback reason."""
 
 
 @dataclass(frozen=True)
 class AttentionOptions:
+    """The settings of one attention layer."""
+
     scale: float
     window: int | None
-    """A token sees this many positions, its own included."""
+    """The sliding window: a token sees this many positions, including its own."""
     softcap: float | None
     sinks: Tensor | None = field(default=None, compare=False)
-    """[heads]: a learned score that takes a share of each head's softmax, and has no value."""
+    """[heads]: the attention sinks. Each is a learned score that takes a part of the softmax, and adds no value."""
 
     @property
     def is_plain_softmax(self) -> bool:
-        """Whether fused attention kernels can compute it. They have neither a soft cap nor sinks."""
+        """Whether there is neither a soft cap nor sinks, which fused attention kernels don't support."""
         return self.softcap is None and self.sinks is None
 
     def cap(self, scores: Tensor) -> Tensor:
+        """Apply the soft cap, if there is one."""
         return scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap
 
     def softmax(self, scores: Tensor) -> Tensor:
-        """Attention weights in fp32, from `scores` of shape [heads, queries, keys]."""
+        """Return the attention weights in fp32, for `scores` of shape [heads, queries, keys]."""
         if self.sinks is None:
             return scores.softmax(-1, dtype=torch.float32)
         sinks = self.sinks.float()[:, None, None].expand(-1, scores.shape[1], 1)
@@ -46,33 +51,42 @@ class AttentionOptions:
 
 
 class AttentionLayout(Protocol):
+    """The attention of one forward pass. It knows which keys each token of the packed row can see."""
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        """All are [tokens, heads, head size], with key and value heads not repeated. Called once a layer, in order."""
+        """Return the attention output [tokens, heads, head size]. This is called once for each layer, in order.
+
+        `query` is [tokens, heads, head size]. `key` and `value` are [tokens, KV heads, head size].
+        """
 
 
-def masked_attention(query: Tensor, key: Tensor, value: Tensor, hidden: Tensor, options: AttentionOptions) -> Tensor:
-    """Attention in plain torch, with scores in fp32. `hidden` is [queries, keys], and true where a key is not seen."""
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, is_masked: Tensor, options: AttentionOptions) -> Tensor:
+    """Compute attention in plain torch, with fp32 scores. The shapes are those of `AttentionLayout.attend`.
+
+    `is_masked` is [queries, keys], and true where the query can't see the key.
+    """
     with torch.autocast(query.device.type, enabled=False):
-        grouped = torch.unflatten(query, 1, (key.shape[1], -1)).float()
-        scores = options.cap(torch.einsum("qhgd,khd->hgqk", grouped, key.float()) * options.scale)
-        weights = options.softmax(scores.masked_fill(hidden, -torch.inf).flatten(0, 1)).view_as(scores)
+        # q: query, k: key, h: KV head, g: query head within the KV head's group, d: head dimension.
+        grouped_query = torch.unflatten(query, 1, (key.shape[1], -1)).float()
+        scores = options.cap(torch.einsum("qhgd,khd->hgqk", grouped_query, key.float()) * options.scale)
+        weights = options.softmax(scores.masked_fill(is_masked, -torch.inf).flatten(0, 1)).view_as(scores)
         return torch.einsum("hgqk,khd->qhgd", weights.to(value.dtype), value).flatten(1, 2)
 
 
 def suffix_attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-    """Causal attention in plain torch, for the last `len(query)` tokens of one sequence of `len(key)` tokens."""
+    """Compute causal attention in plain torch, for the last `len(query)` tokens of a sequence of `len(key)` tokens."""
     positions = torch.arange(len(key), device=key.device)
     outputs = []
     stop = len(key) - len(query)
     for queries in query.split(QUERY_SLICE):
         stop += len(queries)
         distance = positions[stop - len(queries) : stop, None] - positions[:stop]
-        hidden = (distance < 0) | (distance >= (options.window or stop))
-        outputs.append(masked_attention(queries, key[:stop], value[:stop], hidden, options))
+        is_masked = (distance < 0) | (distance >= (options.window or stop))
+        outputs.append(masked_attention(queries, key[:stop], value[:stop], is_masked, options))
     return torch.cat(outputs)
 
 
-def _attention(
+def _attention_forward(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -84,26 +98,31 @@ def _attention(
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **others: Any,
+    **other_inputs: Any,
 ) -> tuple[Tensor, None]:
+    """Pass a call from `transformers` on to the layout. The signature is theirs, and `s_aux` has the attention sinks.
+
+    The inputs are [1, heads or KV heads, tokens, head size]. The output is [1, tokens, heads, head size].
+    """
     if layout is None:
-        raise UnsupportedAttention("its layers don't pass keywords on to attention")
+        raise UnsupportedAttention("its layers don't pass keyword arguments on to the attention function")
     if attention_mask is not None:
         raise UnsupportedAttention("it makes its own attention mask")
-    for name, other in others.items():
-        if isinstance(other, Tensor) and name not in ("position_ids", "cache_position"):
+    for name, other_input in other_inputs.items():
+        if isinstance(other_input, Tensor) and name not in ("position_ids", "cache_position"):
             raise UnsupportedAttention(f"its attention takes an extra input, {name}")
-    if any(
-        states.dim() != 4 or (len(states), states.shape[2]) != (1, query.shape[2]) for states in (query, key, value)
-    ):
-        raise UnsupportedAttention("its attention does not have one query, key and value for each token")
+    for states in (query, key, value):
+        if states.dim() != 4 or len(states) != 1 or states.shape[2] != query.shape[2]:
+            raise UnsupportedAttention("its attention does not have one query, key and value for each token")
+
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     options = AttentionOptions(scale, sliding_window or None, softcap, s_aux)
+
     # Under autocast the rotary embedding leaves queries and keys in fp32.
-    device = value.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    device_type = value.device.type
+    dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else value.dtype
     query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
     return layout.attend(query, key, value, options).unsqueeze(0), None
 
 
-AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionInterface.register(IMPLEMENTATION, _attention_forward)

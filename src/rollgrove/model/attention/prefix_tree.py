@@ -1,4 +1,14 @@
-"""Token sequences merged by their common prefixes, and laid out as one packed row."""
+"""The prefix tree: token sequences merged by their common prefixes, and laid out as one packed row.
+
+For example, the sequences `a b c d` and `a b e` become:
+
+    index      0  1  2  3  4
+    tokens     a  b  c  d  e
+    positions  0  1  2  3  2
+    ends       5  5  4  4  5
+
+Their paths are [0, 1, 2, 3] and [0, 1, 4]. The segments are 0:4 with no parent, and 4:5 with parent 1.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,64 +18,84 @@ import numpy as np
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
+"""A one-dimensional array of token ids, positions or indices."""
 
 
 class Segment(NamedTuple):
-    """The tokens `start:stop` of the row. They follow the token at `parent`, or begin a tree if that is -1."""
+    """The tokens `start:stop` of the row, which one sequence adds to the tree. Each follows the one before it."""
 
     start: int
     stop: int
     parent: int
+    """The index of the token that the first token follows, or -1 if it starts its sequence."""
 
 
 @dataclass(frozen=True)
 class PrefixTree:
-    """The row is in depth-first order, so token j is an ancestor of token i (or i itself) when j <= i < ends[j]."""
+    """Sequences with each distinct prefix stored once. The tree has several roots if their first tokens differ.
+
+    The row is in depth-first order, so token j is an ancestor of token i (or i itself) when j <= i < ends[j].
+    """
 
     tokens: Indices
+    """[tokens]: the token ids."""
     positions: Indices
+    """[tokens]: the position of each token within its sequences."""
     ends: Indices
+    """[tokens]: the index just past each token's subtree."""
     segments: list[Segment]
     paths: list[Indices]
-    """For each sequence, in the order given, where its tokens lie in the row."""
+    """The indices in the row of each sequence's tokens. The sequences are in the caller's order."""
 
     def parents(self) -> list[int]:
-        """The place of the token before each, or -1."""
+        """Return the index of each token's parent, or -1 for a root."""
         parents = list(range(-1, len(self.tokens) - 1))
         for segment in self.segments:
             parents[segment.start] = segment.parent
         return parents
 
     def ancestors(self, segment: Segment) -> Indices:
+        """Return the indices of the tokens that come before the segment in its sequence."""
         return np.flatnonzero(self.ends[: segment.parent + 1] > segment.start)
 
 
 def depth_first_order(sequences: Sequence[Indices]) -> tuple[list[int], list[int]]:
-    """The order in which a walk of the prefix tree meets the sequences, and how much each shares with the last."""
+    """Sort the sequences lexicographically, which is the depth-first order of their prefix tree.
+
+    Returns their indices in that order, and the length of the prefix that each shares with the one before it.
+    """
+    # Big-endian bytes compare in the same order as the token ids.
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes())
-    shared = [0] * len(order)
-    for place in range(1, len(order)):
-        before, after = sequences[order[place - 1]], sequences[order[place]]
-        length = min(len(before), len(after))
-        differences = np.flatnonzero(before[:length] != after[:length])
-        shared[place] = int(differences[0]) if len(differences) else length
-    return order, shared
+    shared_lengths = [0] * len(order)
+    for rank in range(1, len(order)):
+        previous = sequences[order[rank - 1]]
+        current = sequences[order[rank]]
+        length = min(len(previous), len(current))
+        differences = np.flatnonzero(previous[:length] != current[:length])
+        shared_lengths[rank] = int(differences[0]) if len(differences) else length
+    return order, shared_lengths
 
 
 def build_prefix_tree(sequences: Sequence[Indices]) -> PrefixTree:
-    order, shared = depth_first_order(sequences)
-    size = sum(map(len, sequences)) - sum(shared)
-    tokens, positions, ends = np.empty((3, size), np.int64)
-    path = np.empty(0, np.int64)
+    """Merge the sequences. In depth-first order, each appends the tokens that it doesn't share with the last one."""
+    order, shared_lengths = depth_first_order(sequences)
+    num_tokens = sum(map(len, sequences)) - sum(shared_lengths)
+    tokens, positions, ends = np.empty((3, num_tokens), np.int64)
+    path = np.empty(0, np.int64)  # the path of the previous sequence
     paths = [path] * len(sequences)
-    segments, stop = [], 0
-    for index, common in zip(order, shared, strict=True):
+    segments = []
+
+    stop = 0
+    for index, shared_length in zip(order, shared_lengths, strict=True):
         sequence = sequences[index]
-        start, stop = stop, stop + len(sequence) - common
+        start = stop
+        stop = start + len(sequence) - shared_length
         if stop > start:
-            segments.append(Segment(start, stop, int(path[common - 1]) if common else -1))
-        tokens[start:stop] = sequence[common:]
-        positions[start:stop] = np.arange(common, len(sequence))
-        path = paths[index] = np.concatenate([path[:common], np.arange(start, stop)])
+            parent = int(path[shared_length - 1]) if shared_length else -1
+            segments.append(Segment(start, stop, parent))
+        tokens[start:stop] = sequence[shared_length:]
+        positions[start:stop] = np.arange(shared_length, len(sequence))
+        path = np.concatenate([path[:shared_length], np.arange(start, stop)])
+        paths[index] = path
         ends[path] = stop
     return PrefixTree(tokens, positions, ends, segments, paths)

@@ -1,7 +1,7 @@
-"""Attention over a forest, at a cost that grows linearly with the number of branches.
+"""Attention over a prefix tree in torch, at a cost that grows linearly with the number of branches.
 
-One mask over the whole row would be quadratic. Instead the row is cut into blocks: one long segment, or a few short
-ones. In depth-first order, all that a block can see outside itself are the ancestors of its first token.
+One mask over the whole packed row would be quadratic. Instead the row is cut into blocks: one long segment, or a few
+short ones. In depth-first order, the only tokens that a block can see outside itself are its first token's ancestors.
 """
 
 from dataclasses import dataclass
@@ -22,108 +22,143 @@ from rollgrove.model.upload import upload
 
 @dataclass(frozen=True)
 class _Block:
+    """Consecutive tokens of the row, whose attention is computed in one call."""
+
     queries: Indices
+    """The indices of the block's tokens."""
     keys: Indices
-    is_chain: bool
-    depth: int
+    """The indices of the first token's ancestors, followed by `queries`."""
+    is_one_segment: bool
+    """Whether the block has no branches, so that its mask is the usual causal one."""
+    longest_sequence: int
 
 
 class TreeLayout:
+    """The `AttentionLayout` of a prefix tree, in which each token attends to itself and its ancestors."""
+
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
-        self._tree, self._device = tree, device
-        self._masks: dict[tuple[int, int | None], Tensor] = {}
+        self._tree = tree
+        self._device = device
+        self._mask_cache: dict[tuple[int, int | None], Tensor] = {}
 
     @cached_property
     def _ends_and_positions(self) -> Tensor:
-        """[2, tokens]: the forest's `ends` and `positions`."""
+        """[2, tokens]: the tree's `ends` and `positions`."""
         return upload(np.stack([self._tree.ends, self._tree.positions]).astype(np.int32), self._device)
 
     @cached_property
     def _blocks(self) -> list[_Block]:
-        return [self._block(run) for run in _runs(self._tree.segments, tuning_for(self._device).attention_block_tokens)]
+        max_tokens = tuning_for(self._device).attention_block_tokens
+        return [self._make_block(segments) for segments in _group_segments(self._tree.segments, max_tokens)]
 
     @cached_property
-    def _keys(self) -> Tensor:
+    def _all_key_indices(self) -> Tensor:
+        """The `keys` of all blocks, concatenated."""
         return upload(np.concatenate([block.keys for block in self._blocks]), self._device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        # One gather and one split for all blocks: slicing each out would cost a row-sized gradient per block.
-        sizes = [len(block.keys) for block in self._blocks]
-        keys, values = (states.index_select(0, self._keys).split(sizes) for states in (key, value))
-        queries = query.split([len(block.queries) for block in self._blocks])
-        attend_block = self._fused_block if options.is_plain_softmax else self._sliced_block
-        blocks = enumerate(zip(queries, keys, values, strict=True))
-        return torch.cat([attend_block(number, *states, options) for number, states in blocks])
+        # Use one gather and one split for all blocks. A slice for each block would cost a row-sized gradient each.
+        key_counts = [len(block.keys) for block in self._blocks]
+        keys = torch.split(key.index_select(0, self._all_key_indices), key_counts)
+        values = torch.split(value.index_select(0, self._all_key_indices), key_counts)
+        queries = torch.split(query, [len(block.queries) for block in self._blocks])
 
-    def _sliced_block(
-        self, number: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+        attend_block = self._attend_with_sdpa if options.is_plain_softmax else self._attend_in_slices
+        outputs = [
+            attend_block(index, queries[index], keys[index], values[index], options)
+            for index in range(len(self._blocks))
+        ]
+        return torch.cat(outputs)
+
+    def _attend_with_sdpa(
+        self, block_index: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
-        """For a soft cap or sinks. Scores are held a slice at a time, and computed again in the backward pass."""
-        key_places = self._key_places(number)
+        """Compute one block with torch's fused attention. The tensors are [tokens, heads, head size]."""
+        block = self._blocks[block_index]
+        window = options.window
+        if window is not None and window >= block.longest_sequence:  # it hides nothing in this block
+            window = None
 
-        def attend(queries: Tensor, key: Tensor, value: Tensor, stop: int) -> Tensor:
-            visible = self._visible(key_places[stop - len(queries) : stop], key_places[:stop], options.window)
+        query, key, value = (states.transpose(0, 1).unsqueeze(0) for states in (query, key, value))
+        enable_gqa = tuning_for(self._device).has_grouped_query_sdpa
+        queries_per_kv_head = query.shape[1] // key.shape[1]
+        if not enable_gqa and queries_per_kv_head > 1:  # CUDA's masked kernel needs a KV head for each query head
+            key = key.repeat_interleave(queries_per_kv_head, 1)
+            value = value.repeat_interleave(queries_per_kv_head, 1)
+
+        is_causal = block.is_one_segment and window is None
+        mask: Tensor | None
+        if is_causal and len(block.keys) == len(block.queries):
+            mask = None
+        elif is_causal and query.is_cuda:
+            mask = causal_lower_right(len(block.queries), len(block.keys))
+        else:
+            mask = self._additive_mask(block_index, window, query.dtype)
+        output = scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None, scale=options.scale, enable_gqa=enable_gqa
+        )
+        return output.squeeze(0).transpose(0, 1)
+
+    def _attend_in_slices(
+        self, block_index: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        """Compute one block with a soft cap or attention sinks, which torch's fused attention doesn't support.
+
+        The scores are held for one slice of queries at a time, and are recomputed in the backward pass.
+        """
+        key_indices = self._key_indices(block_index)
+
+        def attend_slice(queries: Tensor, key: Tensor, value: Tensor, stop: int) -> Tensor:
+            visible = self._visible(key_indices[stop - len(queries) : stop], key_indices[:stop], options.window)
             return masked_attention(queries, key[:stop], value[:stop], ~visible, options)
 
         outputs = []
         stop = len(key) - len(query)  # a block's keys end with its queries, and no query sees a later key
         for queries in query.split(QUERY_SLICE):
             stop += len(queries)
-            outputs.append(checkpoint(attend, queries, key, value, stop, use_reentrant=False, preserve_rng_state=False))
+            output = checkpoint(attend_slice, queries, key, value, stop, use_reentrant=False, preserve_rng_state=False)
+            outputs.append(output)
         return torch.cat(outputs)
 
-    def _fused_block(self, number: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        block = self._blocks[number]
-        window = options.window if options.window is not None and options.window < block.depth else None
-        query, key, value = (states.transpose(0, 1).unsqueeze(0) for states in (query, key, value))
-        grouped = tuning_for(self._device).has_grouped_query_sdpa
-        if not grouped and (repeats := query.shape[1] // key.shape[1]) > 1:  # as CUDA's masked kernel needs them
-            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-        mask: Tensor | None
-        if block.is_chain and window is None and len(block.keys) == len(block.queries):
-            mask = None
-        elif block.is_chain and window is None and query.is_cuda:
-            mask = causal_lower_right(len(block.queries), len(block.keys))
-        else:
-            mask = self._mask(number, window, query.dtype)
-        output = scaled_dot_product_attention(
-            query, key, value, mask, is_causal=mask is None, scale=options.scale, enable_gqa=grouped
-        )
-        return output.squeeze(0).transpose(0, 1)
+    def _make_block(self, segments: list[Segment]) -> _Block:
+        queries = np.arange(segments[0].start, segments[-1].stop)
+        keys = np.concatenate([self._tree.ancestors(segments[0]), queries])
+        longest_sequence = int(self._tree.positions[queries].max()) + 1
+        return _Block(queries, keys, is_one_segment=len(segments) == 1, longest_sequence=longest_sequence)
 
-    def _block(self, run: list[Segment]) -> _Block:
-        queries = np.arange(run[0].start, run[-1].stop)
-        keys = np.concatenate([self._tree.ancestors(run[0]), queries])
-        return _Block(queries, keys, len(run) == 1, int(self._tree.positions[queries].max()) + 1)
+    def _additive_mask(self, block_index: int, window: int | None, dtype: torch.dtype) -> Tensor:
+        """Return a block's mask [queries, keys] of 0 and -inf, which all layers share.
 
-    def _mask(self, number: int, window: int | None, dtype: torch.dtype) -> Tensor:
-        """Additive, and made once for all layers: given booleans, each layer would keep a converted copy."""
-        if (number, window) not in self._masks:
-            key_places = self._key_places(number)
-            visible = self._visible(key_places[-len(self._blocks[number].queries) :], key_places, window)
+        With a boolean mask, each layer would keep its own converted copy for the backward pass.
+        """
+        if (block_index, window) not in self._mask_cache:
+            key_indices = self._key_indices(block_index)
+            query_indices = key_indices[-len(self._blocks[block_index].queries) :]
+            visible = self._visible(query_indices, key_indices, window)
             mask = torch.full(visible.shape, -torch.inf, dtype=dtype, device=self._device)
-            self._masks[number, window] = mask.masked_fill_(visible, 0)
-        return self._masks[number, window]
+            self._mask_cache[block_index, window] = mask.masked_fill_(visible, 0)
+        return self._mask_cache[block_index, window]
 
-    def _key_places(self, number: int) -> Tensor:
-        """Where the keys of a block are in the row."""
-        return torch.split(self._keys, [len(block.keys) for block in self._blocks])[number]
+    def _key_indices(self, block_index: int) -> Tensor:
+        """Return a block's `keys`, on the device."""
+        return torch.split(self._all_key_indices, [len(block.keys) for block in self._blocks])[block_index]
 
-    def _visible(self, query_places: Tensor, key_places: Tensor, window: int | None) -> Tensor:
-        """[queries, keys]: whether each key is the query itself or one of its ancestors, within the window."""
+    def _visible(self, query_indices: Tensor, key_indices: Tensor, window: int | None) -> Tensor:
+        """Return [queries, keys]: whether each key is the query itself or one of its ancestors, within the window."""
         ends, positions = self._ends_and_positions
-        query = query_places[:, None]
-        visible: Tensor = (key_places <= query) & (query < ends[key_places])
+        query_column = query_indices[:, None]
+        visible: Tensor = (key_indices <= query_column) & (query_column < ends[key_indices])
         if window is not None:
-            visible &= positions[query] < positions[key_places] + window
+            visible &= positions[query_column] < positions[key_indices] + window
         return visible
 
 
-def _runs(segments: list[Segment], limit: int) -> list[list[Segment]]:
-    runs: list[list[Segment]] = []
+def _group_segments(segments: list[Segment], max_tokens: int) -> list[list[Segment]]:
+    """Group consecutive segments into blocks of up to `max_tokens`. A longer segment is a block by itself."""
+    groups: list[list[Segment]] = []
     for segment in segments:
-        if runs and segment.stop - runs[-1][0].start <= limit:
-            runs[-1].append(segment)
+        if groups and segment.stop - groups[-1][0].start <= max_tokens:
+            groups[-1].append(segment)
         else:
-            runs.append([segment])
-    return runs
+            groups.append([segment])
+    return groups

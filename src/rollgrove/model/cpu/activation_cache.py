@@ -1,6 +1,7 @@
-"""The linear layers' results from sampling, kept so that the learner's forward pass need not compute them again.
+"""The activation cache: the linear layers' outputs from sampling, kept so that the learner need not recompute them.
 
-A token's results depend only on the weights and on the tokens before it, so the tape is a tree of tokens.
+A token's activations depend only on the weights and on the tokens before it. The cache is therefore a trie of tokens,
+and each node of the trie has one row in every layer's tensor of outputs.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,104 +15,146 @@ from torch import Tensor
 
 from rollgrove.model.attention.prefix_tree import Indices, PrefixTree
 
-ROOT, ABSENT = -1, -2
-"""In place of a token's row: before the first token of a sequence, and for one that is not on the tape."""
+SEQUENCE_START = -1
+"""The pseudo-row that comes before the first token of every sequence."""
+NOT_CACHED = -2
+"""The pseudo-row of a token that is not in the cache. No token after it is cached either."""
+
+LayerOutputs = dict[int, Tensor]
+"""A tensor [capacity, output features] for each linear layer.
+
+The key is the memory address of the layer's weight, so a model with other weights (such as the reference) never hits.
+"""
 
 
 @dataclass
-class Recording:
-    """Of one pass of the sampler."""
+class CacheWriter:
+    """The state of one forward pass of the sampler that adds tokens to the cache."""
 
-    results: dict[int, Tensor]
+    outputs: LayerOutputs
     capacity: int
-    tokens: int
-    sources: Tensor
-    start: int
-    calls: list[int] = field(default_factory=list)
+    num_tokens: int
+    """The number of tokens in the pass."""
+    new_indices: Tensor
+    """[new tokens]: the indices within the pass of the tokens to add."""
+    first_row: int
+    """The row of the first new token. The others follow it."""
+    called_layers: list[int] = field(default_factory=list)
 
-    def keep(self, weight: Tensor, output: Tensor) -> None:
-        if output.shape[:-1] != (1, self.tokens):  # such as an expert's, whose rows are not the tokens
+    def write(self, weight: Tensor, output: Tensor) -> None:
+        """Store the new tokens' part of a linear layer's `output` [1, tokens, output features]."""
+        if output.shape[:-1] != (1, self.num_tokens):  # such as an MoE expert, which sees only some tokens
             return
-        self.calls.append(key := weight.data_ptr())
-        if key not in self.results and self.start == 0:
-            self.results[key] = output.new_empty(self.capacity, output.shape[-1])
-        if key in self.results:
-            torch.index_select(output[0], 0, self.sources, out=self.results[key][self.start :][: len(self.sources)])
+        layer = weight.data_ptr()
+        self.called_layers.append(layer)
+        # A layer can join only while the cache is empty, or its earlier rows would be missing.
+        if layer not in self.outputs and self.first_row == 0:
+            self.outputs[layer] = output.new_empty(self.capacity, output.shape[-1])
+        if layer in self.outputs:
+            new_rows = self.outputs[layer][self.first_row : self.first_row + len(self.new_indices)]
+            torch.index_select(output[0], 0, self.new_indices, out=new_rows)
 
 
 @dataclass(frozen=True)
-class Playback:
-    """For one pass of the learner."""
+class CacheReader:
+    """The state of one forward and backward pass of the learner that reads from the cache."""
 
-    results: dict[int, Tensor]
+    outputs: LayerOutputs
     rows: Tensor
-    missing: Tensor
-    """The tokens that have to be computed."""
+    """[tokens]: the row of each token of the pass, or 0 for a missing one."""
+    missing_indices: Tensor
+    """[missing tokens]: the indices within the pass of the tokens that must be computed."""
 
 
-running: ContextVar[Recording | Playback | None] = ContextVar("tape", default=None)
-"""What the linear layers look for. Models hand no keyword down that far."""
+current_pass: ContextVar[CacheWriter | CacheReader | None] = ContextVar("activation_cache_pass", default=None)
+"""The writer or reader that the linear layers use. It is global because models pass no keyword down to those layers."""
 
 
 class ActivationCache:
+    """The outputs of the linear layers for up to `capacity` tokens, under the current weights."""
+
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._rows: dict[tuple[int, int], int] = {}
-        """By the row of the token before, and the token."""
-        self._results: dict[int, Tensor] = {}
-        """By where a layer's weight lies in memory, so that no other weights can be taken for it."""
+        """The trie, which maps (the previous token's row, a token id) to that token's row."""
+        self._outputs: LayerOutputs = {}
 
     def __bool__(self) -> bool:
-        return bool(self._rows and self._results)
+        return bool(self._rows and self._outputs)
 
     def clear(self) -> None:
-        """The weights are about to change."""
+        """Forget all tokens, before the weights change. The tensors stay allocated."""
         self._rows.clear()
 
-    def row_after(self, before: int, token: int) -> int:
-        return self._rows.get((before, token), ABSENT)
-
     def rows_of(self, tree: PrefixTree) -> Indices:
-        rows = [ABSENT] * len(tree.tokens)
-        for place, (parent, token) in enumerate(zip(tree.parents(), tree.tokens.tolist(), strict=True)):
-            rows[place] = self.row_after(ROOT if parent < 0 else rows[parent], token)
+        """Return the row of each token of the tree, or NOT_CACHED, as [tokens]."""
+        rows: list[int] = []
+        for parent, token in zip(tree.parents(), tree.tokens.tolist(), strict=True):
+            previous_row = SEQUENCE_START if parent < 0 else rows[parent]
+            rows.append(self._rows.get((previous_row, token), NOT_CACHED))
         return np.array(rows, np.int64)
 
     @contextmanager
-    def recording(self, tokens: Indices, before: Sequence[int], parents: Sequence[int] = ()) -> Iterator[list[int]]:
-        """Keep a pass over `tokens`, as far as there is room, and yield their rows.
+    def writing(
+        self, tokens: Indices, previous_rows: Sequence[int], parents: Sequence[int] = ()
+    ) -> Iterator[list[int]]:
+        """Cache the forward pass over `tokens` that runs in this context, as far as there is room. Yields their rows.
 
-        Each follows the row that `before` has for it, or else the token of this pass that `parents` names.
+        Token i follows token `parents[i]` of the same pass. If it has no parent, it follows row `previous_rows[i]`.
         """
-        start, sources, rows = len(self._rows), [], list[int]()
-        for place, token in enumerate(tokens.tolist()):
-            last = rows[parents[place]] if parents and parents[place] >= 0 else before[place]
-            if last != ABSENT and (last, token) not in self._rows and len(self._rows) < self._capacity:
-                self._rows[last, token] = len(self._rows)
-                sources.append(place)
-            rows.append(self.row_after(last, token))
-        recording = Recording(self._results, self._capacity, len(tokens), torch.tensor(sources), start)
-        with _running(recording if sources else None):
+        first_row = len(self._rows)
+        rows, new_indices = self._insert(tokens, previous_rows, parents)
+        if not new_indices:
+            with _set_current_pass(None):
+                yield rows
+            return
+
+        writer = CacheWriter(self._outputs, self._capacity, len(tokens), torch.tensor(new_indices), first_row)
+        with _set_current_pass(writer):
             yield rows
-        if sources and sorted(recording.calls) != sorted(self._results):
-            for key in [key for key in self._results if recording.calls.count(key) != 1]:
-                del self._results[key]
+
+        # A layer that was skipped, or called twice, does not have exactly one output for each token. Stop caching it.
+        if sorted(writer.called_layers) != sorted(self._outputs):
+            for layer in list(self._outputs):
+                if writer.called_layers.count(layer) != 1:
+                    del self._outputs[layer]
+
+    def _insert(
+        self, tokens: Indices, previous_rows: Sequence[int], parents: Sequence[int]
+    ) -> tuple[list[int], list[int]]:
+        """Add the tokens to the trie. Returns the row of each token, and the indices of the tokens that are new."""
+        rows: list[int] = []
+        new_indices = []
+        for index, token in enumerate(tokens.tolist()):
+            has_parent = bool(parents) and parents[index] >= 0
+            previous_row = rows[parents[index]] if has_parent else previous_rows[index]
+            key = (previous_row, token)
+            if previous_row != NOT_CACHED and key not in self._rows and len(self._rows) < self._capacity:
+                self._rows[key] = len(self._rows)
+                new_indices.append(index)
+            rows.append(self._rows.get(key, NOT_CACHED))
+        return rows, new_indices
 
     @contextmanager
-    def playing(self, tree: PrefixTree, fresh: Indices) -> Iterator[None]:
-        """For a forward and its backward pass. The tokens at the places `fresh` are computed in any case."""
+    def reading(self, tree: PrefixTree, recomputed_indices: Indices) -> Iterator[None]:
+        """Let the forward and backward pass over `tree` that run in this context read from the cache.
+
+        The tokens at `recomputed_indices` are computed even if they are cached.
+        """
         rows = self.rows_of(tree)
-        rows[fresh] = ABSENT
-        missing = torch.from_numpy(np.flatnonzero(rows == ABSENT))
-        playback = Playback(self._results, torch.from_numpy(rows.clip(min=0)), missing)
-        with _running(playback if len(missing) < len(rows) else None):
+        rows[recomputed_indices] = NOT_CACHED
+        missing_indices = torch.from_numpy(np.flatnonzero(rows == NOT_CACHED))
+        reader = None
+        if len(missing_indices) < len(rows):
+            reader = CacheReader(self._outputs, torch.from_numpy(rows.clip(min=0)), missing_indices)
+        with _set_current_pass(reader):
             yield
 
 
 @contextmanager
-def _running(state: Recording | Playback | None) -> Iterator[None]:
-    token = running.set(state)
+def _set_current_pass(state: CacheWriter | CacheReader | None) -> Iterator[None]:
+    reset_token = current_pass.set(state)
     try:
         yield
     finally:
-        running.reset(token)
+        current_pass.reset(reset_token)

@@ -50,5 +50,5 @@ class ActivationReuse:
                 in_last_tokens[path[-_RECOMPUTED_LAST_TOKENS:]] = True
 
         predicting = predicting_indices(tree, sequences)
-        with self.cache.playing(tree, np.flatnonzero(in_whole_sample | in_last_tokens)):
+        with self.cache.reading(tree, np.flatnonzero(in_whole_sample | in_last_tokens)):
             yield in_whole_sample[predicting], in_last_tokens[predicting]

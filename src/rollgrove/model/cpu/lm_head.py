@@ -59,7 +59,7 @@ class _Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class _LogitsPass:
-    """One pass over all chunks of logits."""
+    """A single pass over all chunks of logits."""
 
     head: LMHead
     target_rows: Indices

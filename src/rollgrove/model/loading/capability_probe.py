@@ -61,7 +61,7 @@ def _try_fast_path(
 
 
 def _is_raised_by_model_code(error: Exception) -> bool:
-    """Only a failure inside the model's own code may select the fallback path. A bug of ours must stop the run."""
+    """Return whether the model's own code failed, which selects the fallback path. Our own bugs must stop the run."""
     if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError) or "same device" in str(error):
         return False
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]

@@ -1,4 +1,4 @@
-"""The model that a run starts from, in the form that the run needs."""
+"""Loading the model that a run starts from: on this process's device or as a meta model, with or without LoRA."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,21 +13,23 @@ from rollgrove.model.hardware import Hardware
 from rollgrove.model.loading.capability_probe import probe_capabilities
 from rollgrove.model.loading.meta_model import move_buffers, to_meta_model, with_one_layer_of_weights
 from rollgrove.model.loading.source import ModelSource
-from rollgrove.model.lora import Adapter, base_name, linear_layers, with_lora_layers
+from rollgrove.model.lora import Adapter, base_weight_name, linear_layers, with_lora_layers
 from rollgrove.model.quantized import QuantizedLinear
 from rollgrove.model.views import sampling_dtypes, with_weights
 
 
 @dataclass(frozen=True)
 class InitialModel:
+    """The model at the start of a run, and the fastest correct way to run it."""
+
     source: ModelSource
     capabilities: ModelCapabilities
     model: PreTrainedModel
-    """The one that is trained, in place. If other processes hold it, an outline."""
+    """The model that is trained, in place. It is a meta model if only worker processes hold the weights."""
     weights: Mapping[str, Tensor]
-    """What to fill an outline with. Of a model that is here, its live weights."""
+    """The values with which to fill a meta model. If this process trains all weights, these are the live tensors."""
     base: PreTrainedModel
-    """The model without an adapter. It may be an outline."""
+    """The model without its LoRA adapter. It may be a meta model."""
     base_weights: Mapping[str, Tensor]
     adapter: Adapter | None = None
 
@@ -46,26 +48,36 @@ def load_initial_model(
     here: bool,
     run_check: CheckRunner = run_check_here,
 ) -> InitialModel:
-    """`here` is true if this process trains or samples. If it doesn't, `run_check` must use a worker's GPU."""
+    """Load the model, test its capabilities, and add the LoRA adapter if there is one.
 
+    `here` is true if this process trains or samples. Otherwise the result has a meta model, and `run_check` must
+    use a worker's GPU.
+    """
     if here and adapter is None:
         model = source.load(hardware.device)
         capabilities = probe_capabilities(model, hardware, longest_sequence, run_check)
-        return InitialModel(source, capabilities, model, _weights(model), model, _weights(model))
-    mapped = source.mapped()
-    base, base_weights = to_meta_model(mapped, rebuild=source.user_model is None), _weights(mapped)
-    capabilities = probe_capabilities(with_one_layer_of_weights(base, mapped), hardware, longest_sequence, run_check)
+        return InitialModel(source, capabilities, model, _named_weights(model), model, _named_weights(model))
+
+    # The other cases never hold all the weights in fp32, so the probe runs on one layer's weights.
+    mmap_model = source.mapped()
+    base = to_meta_model(mmap_model, rebuild=source.user_model is None)
+    base_weights = _named_weights(mmap_model)
+    capabilities = probe_capabilities(
+        with_one_layer_of_weights(base, mmap_model), hardware, longest_sequence, run_check
+    )
     if adapter is None:
         return InitialModel(source, capabilities, base, base_weights, base, base_weights)
 
-    model, trained = with_lora_layers(base, adapter.config), adapter.starting_weights(seed)
-    for name, layer in linear_layers(model).items() if adapter.settings.quantize else ():
-        if ".lora_" not in name:
-            weight = base_weights[base_name(f"{name}.weight")]
-            model.set_submodule(name, QuantizedLinear(layer, weight, hardware.device if here else torch.device("cpu")))
-    weights = {name: trained[name] if name in trained else base_weights[base_name(name)] for name in _weights(model)}
-    # A frozen weight needs no more precision than a pass reads of it.
-    dtypes = sampling_dtypes(model, hardware.dtype) | dict.fromkeys(trained, torch.float32)
+    model = with_lora_layers(base, adapter.config)
+    adapter_weights = adapter.initial_weights(seed)
+    if adapter.settings.quantize:
+        _quantize_base_layers(model, base_weights, hardware.device if here else torch.device("cpu"))
+    weights = {}
+    for name, _ in model.named_parameters():
+        weights[name] = adapter_weights[name] if name in adapter_weights else base_weights[base_weight_name(name)]
+
+    # The adapter is trained in fp32. A frozen weight needs only the precision in which a forward pass reads it.
+    dtypes = sampling_dtypes(model, hardware.dtype) | dict.fromkeys(adapter_weights, torch.float32)
     device = hardware.device if here else torch.device("meta")
     model = with_weights(model, lambda name, _: weights[name].to(device, dtypes[name], copy=True), trainable=True)
     if here:
@@ -73,5 +85,13 @@ def load_initial_model(
     return InitialModel(source, capabilities, model, weights, base, base_weights, adapter)
 
 
-def _weights(model: PreTrainedModel) -> dict[str, Tensor]:
+def _quantize_base_layers(model: PreTrainedModel, base_weights: Mapping[str, Tensor], device: torch.device) -> None:
+    """Replace the decoder's frozen linear layers by 4-bit layers. The quantization runs on `device`."""
+    for name, layer in linear_layers(model).items():
+        if ".lora_" not in name:
+            weight = base_weights[base_weight_name(f"{name}.weight")]
+            model.set_submodule(name, QuantizedLinear(layer, weight, device))
+
+
+def _named_weights(model: PreTrainedModel) -> dict[str, Tensor]:
     return {name: weight.detach() for name, weight in model.named_parameters()}

@@ -1,9 +1,11 @@
-"""Finding a model: all that can be known without its weights, and then the weights."""
+"""Finding and checking a model's config and tokenizer without reading its weights, and loading the weights later."""
 
 import contextlib
 import copy
+import logging
 import re
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,25 +30,32 @@ from rollgrove.errors import InputError
 from rollgrove.model.loading.overrides import apply_overrides
 from rollgrove.utils.text import error_summary, pluralize
 
+logger = logging.getLogger(__name__)
+
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A model that has been found and checked. Its weights are read only on request."""
+
     path: str
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     stop_ids: frozenset[int]
-    """The tokens that end a reply. Nothing else is taken from the model's generation settings."""
+    """The EOS tokens, which end a completion. Nothing else is taken from the model's generation config."""
     parameters: int
+    """The number of parameters."""
     user_model: PreTrainedModel | None
+    """The object that the user passed as `model=`, if any."""
     meta_model: PreTrainedModel
-    """It has the model's layers, and need not have its weights."""
-    trusted: bool
+    """A model for inspecting the layers. It is on the meta device, unless it is `user_model`."""
+    trust_remote_code: bool
 
     @property
     def context_length(self) -> int | None:
-        """The longest sequence that the model is made for."""
+        """The longest sequence that the model is made for, or None if its config doesn't say."""
         config = self.config.get_text_config()
         limit: int | None = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
         rope = getattr(config, "rope_parameters", None) or {}
@@ -55,11 +64,14 @@ class ModelSource:
         return limit if limit and limit > 0 else None
 
     def load(self, device: torch.device) -> PreTrainedModel:
-        """The weights in fp32, whatever they were saved in: at the usual rates, bf16 would round updates away."""
+        """Return the model on `device` in fp32, whatever precision it was saved in.
+
+        At the usual learning rates, bf16 weights would round the updates away.
+        """
         model = self.user_model
         if model is None:
-            model = self._read_weights(dtype=torch.float32, config=copy.deepcopy(self.config))
-            # Weights mapped from a file can be unaligned, which changes the rounding of matrix products.
+            model = self._from_pretrained(dtype=torch.float32, config=copy.deepcopy(self.config))
+            # Copy any memory-mapped weights. They can be unaligned, which changes the rounding of matmuls.
             for parameter in model.parameters():
                 if not parameter.untyped_storage().resizable():
                     parameter.data = parameter.data.clone()
@@ -67,46 +79,55 @@ class ModelSource:
         return model
 
     def mapped(self) -> PreTrainedModel:
-        """The weights as they were saved, which `transformers` leaves in their files until they are read."""
+        """Return the model in its saved precision. The weights are memory-mapped, so they are read only when used."""
         if self.user_model is not None:
             return self.user_model
         config = copy.deepcopy(self.config)
-        config.dtype = config.get_text_config().dtype = None  # it may name a lower precision than the files have
-        return self._read_weights(dtype="auto", config=config)
+        # The config may name a lower precision than the files have.
+        config.dtype = None
+        config.get_text_config().dtype = None
+        return self._from_pretrained(dtype="auto", config=config)
 
     def export(self, model: PreTrainedModel, folder: Path) -> None:
-        original, model.generation_config = model.generation_config, self._savable(model.generation_config)
+        """Save the model and the tokenizer to `folder`, in the Hugging Face format."""
+        original_generation_config = model.generation_config
+        model.generation_config = self._savable_generation_config(original_generation_config)
         try:
-            with _quiet():
+            with _quiet_transformers():
                 model.save_pretrained(folder)
                 self.tokenizer.save_pretrained(folder)
         finally:
-            model.generation_config = original
+            model.generation_config = original_generation_config
 
     def export_companions(self, model: PreTrainedModel, folder: Path) -> None:
-        """All of `export` but the weights and their config."""
-        with _quiet():
-            self._savable(model.generation_config).save_pretrained(folder)
+        """Save the tokenizer and the generation config: all that `export` saves, except the weights and config.json."""
+        with _quiet_transformers():
+            self._savable_generation_config(model.generation_config).save_pretrained(folder)
             self.tokenizer.save_pretrained(folder)
 
-    def _savable(self, generation: GenerationConfig) -> GenerationConfig:
+    def _savable_generation_config(self, generation_config: GenerationConfig) -> GenerationConfig:
         try:
-            generation.validate(strict=True)
-        except ValueError:  # transformers loads such settings, but refuses to save them
+            generation_config.validate(strict=True)
+        except ValueError:  # transformers loads inconsistent settings, but refuses to save them
             return GenerationConfig(eos_token_id=sorted(self.stop_ids))
-        return generation
+        return generation_config
 
-    def _read_weights(self, **options: Any) -> PreTrainedModel:
-        downloading = sys.stderr.isatty() and not Path(self.path).is_dir() and not _is_cached(self.path)
-        with _blaming(self.path, "its weights can't be read"), _quiet(progress=downloading):
+    def _from_pretrained(self, **options: Any) -> PreTrainedModel:
+        show_progress = sys.stderr.isatty() and not Path(self.path).is_dir() and not _is_in_hub_cache(self.path)
+        logger.info("reading the weights of %s", self.path)
+        start_time = time.monotonic()
+        with _as_input_error(self.path, "its weights can't be read"), _quiet_transformers(show_progress=show_progress):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
-                self.path, output_loading_info=True, trust_remote_code=self.trusted, **options
+                self.path, output_loading_info=True, trust_remote_code=self.trust_remote_code, **options
             )
+        logger.info("read the weights of %s in %.1f s", self.path, time.monotonic() - start_time)
+
         model: PreTrainedModel = loaded[0]
-        if missing := sorted(loaded[1]["missing_keys"]):
+        missing = sorted(loaded[1]["missing_keys"])
+        if missing:
             raise InputError(
-                f"model.path is {self.path}, whose files lack {pluralize(len(missing), 'weight')}, such as {missing[0]}. "
-                "They would be random. Use a complete causal language model."
+                f"model.path is {self.path}, whose files lack {pluralize(len(missing), 'weight')}, such as "
+                f"{missing[0]}. They would be initialized at random. Use a complete causal language model."
             )
         return model
 
@@ -114,98 +135,159 @@ class ModelSource:
 def find_model(
     settings: ModelConfig, model: PreTrainedModel | None = None, tokenizer: PreTrainedTokenizerBase | None = None
 ) -> ModelSource:
-    """Check the model that the settings name, or the objects given in its place. Reads no weights."""
-    path, trusted = settings.path, settings.trust_remote_code
-    if model is not None and settings.overrides:
-        raise InputError("model.overrides is set, but model= is already built. Pass them to from_pretrained.")
+    """Check the model at `model.path`, or the objects that the user passed instead. No weights are read."""
     if model is None:
-        config = _read_config(path, trusted)
-        config = apply_overrides(config, path, settings.overrides) if settings.overrides else config
-        with _blaming(path, "it is not a causal language model"), _quiet(), torch.device("meta"):
-            shell = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trusted)
-        generation = None
-        with contextlib.suppress(OSError, ValueError), _quiet():
-            generation = GenerationConfig.from_pretrained(path)
-    elif isinstance(model, PreTrainedModel) and model.can_generate():
-        config, shell, generation, path = model.config, model, model.generation_config, model.name_or_path or ""
+        path = settings.path
+        config = _read_config(path, settings.trust_remote_code)
+        if settings.overrides:
+            config = apply_overrides(config, path, settings.overrides)
+        meta_model = _build_meta_model(path, config, settings.trust_remote_code)
+        generation_config = _read_generation_config(path)
     else:
+        _check_user_model(model, settings)
+        path = model.name_or_path or ""
+        config = model.config
+        meta_model = model
+        generation_config = model.generation_config
+
+    _check_trainable(path, config, meta_model)
+    if tokenizer is None:
+        tokenizer = _read_tokenizer(path, settings.trust_remote_code)
+    return ModelSource(
+        path=path or FROM_PYTHON,
+        config=config,
+        tokenizer=tokenizer,
+        stop_ids=_eos_token_ids(tokenizer, generation_config, config.get_text_config()),
+        parameters=sum(parameter.numel() for parameter in meta_model.parameters()),
+        user_model=model,
+        meta_model=meta_model,
+        trust_remote_code=settings.trust_remote_code,
+    )
+
+
+def _check_user_model(model: object, settings: ModelConfig) -> None:
+    if settings.overrides:
+        raise InputError(
+            "model.overrides is set, but the model passed as model= is already built. Pass the overrides to "
+            "from_pretrained instead."
+        )
+    if not (isinstance(model, PreTrainedModel) and model.can_generate()):
         raise InputError(f"model= is a {type(model).__name__}. Pass a causal language model of transformers.")
-    if getattr(shell, "peft_config", None):
-        raise InputError("model= has an adapter of peft in it. Pass the base model, and set model.lora.adapter.")
+
+
+def _check_trainable(path: str, config: PreTrainedConfig, model: PreTrainedModel) -> None:
+    if getattr(model, "peft_config", None):
+        raise InputError("model= already has a peft adapter. Pass the base model, and set model.lora.adapter.")
     if config.is_encoder_decoder:
         raise InputError(f"model.path is {path}, an encoder-decoder model. Use a causal language model.")
     if getattr(config, "quantization_config", None):
-        raise InputError(f"model.path is {path}, whose weights are quantized and can't be trained. Use the original.")
-    if tokenizer is None:
-        tokenizer = _read_tokenizer(path, trusted)
-    stop_ids: set[int] = set()
-    for source in (tokenizer, generation, config.get_text_config()):
-        ids = getattr(source, "eos_token_id", None)
-        stop_ids.update([ids] if isinstance(ids, int) else ids or ())
-    parameters = sum(parameter.numel() for parameter in shell.parameters())
-    return ModelSource(path or FROM_PYTHON, config, tokenizer, frozenset(stop_ids), parameters, model, shell, trusted)
+        raise InputError(
+            f"model.path is {path}, whose weights are quantized and can't be trained. Use the unquantized model."
+        )
 
 
-def _read_config(path: str, trusted: bool) -> PreTrainedConfig:
-    folder = Path(path)
+def _eos_token_ids(*sources: object) -> frozenset[int]:
+    """Return the union of the objects' `eos_token_id`, each of which may be missing, one id, or a list."""
+    token_ids: set[int] = set()
+    for source in sources:
+        eos_token_id = getattr(source, "eos_token_id", None)
+        if isinstance(eos_token_id, int):
+            token_ids.add(eos_token_id)
+        elif eos_token_id:
+            token_ids.update(eos_token_id)
+    return frozenset(token_ids)
+
+
+def _read_config(path: str, trust_remote_code: bool) -> PreTrainedConfig:
     if path == FROM_PYTHON:
         raise InputError("this run's model was a Python object. Pass it as model= again, or set model.path.")
-    if folder.is_dir():
-        if not (folder / "config.json").is_file():
-            hint = f" Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
-            hint += " An adapter goes in model.lora.adapter." * (folder / "adapter_config.json").is_file()
-            raise InputError(f"model.path is {path}, which has no config.json, so it holds no model.{hint}")
-        if not any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
-            raise InputError(f"model.path is {path}, which has no weights (model.safetensors). Copy the whole model.")
-    elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path):
-        raise InputError(f"model.path is {path}, which is neither a folder nor a hub name like org/model.")
-    problem = "its config.json can't be used"
-    if not folder.is_dir():
+    if Path(path).is_dir():
+        _check_model_folder(path)
+        problem = "its config.json can't be used"
+    elif _HUB_NAME.fullmatch(path):
+        logger.info("looking up %s on the Hugging Face hub, or in its local cache", path)
         problem = (
             "there is no such folder, and the hub gave no usable model of that name. Check the spelling and the "
             "network; a gated model needs `hf auth login`"
         )
-    with _blaming(path, problem), _quiet():
-        config: PreTrainedConfig = AutoConfig.from_pretrained(path, trust_remote_code=trusted)
+    else:
+        raise InputError(f"model.path is {path}, which is neither a folder nor a hub name like org/model.")
+
+    with _as_input_error(path, problem), _quiet_transformers():
+        config: PreTrainedConfig = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+    logger.info("read the config of %s", path)
     return config
 
 
-def _is_cached(name: str) -> bool:
-    files = ("model.safetensors", "model.safetensors.index.json")
-    return any(isinstance(try_to_load_from_cache(name, file), str) for file in files)
+def _check_model_folder(path: str) -> None:
+    folder = Path(path)
+    if not (folder / "config.json").is_file():
+        message = f"model.path is {path}, which has no config.json, so it holds no model."
+        if (folder / "model").is_dir():  # probably a run folder
+            message += f" Did you mean {folder / 'model'}?"
+        if (folder / "adapter_config.json").is_file():
+            message += " An adapter goes in model.lora.adapter."
+        raise InputError(message)
+    if not any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
+        raise InputError(f"model.path is {path}, which has no weights (model.safetensors). Copy the whole model.")
 
 
-def _read_tokenizer(path: str, trusted: bool) -> PreTrainedTokenizerBase:
+def _build_meta_model(path: str, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
+    with _as_input_error(path, "it is not a causal language model"), _quiet_transformers(), torch.device("meta"):
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), trust_remote_code=trust_remote_code
+        )
+    return model
+
+
+def _read_generation_config(path: str) -> GenerationConfig | None:
+    """Return the model's generation config, or None if it has no usable one."""
+    try:
+        with _quiet_transformers():
+            return GenerationConfig.from_pretrained(path)
+    except (OSError, ValueError):
+        return None
+
+
+def _read_tokenizer(path: str, trust_remote_code: bool) -> PreTrainedTokenizerBase:
     if not path:
         raise InputError("model= was not loaded from a name or folder, so its tokenizer is unknown. Pass tokenizer=.")
-    with _blaming(path, "its tokenizer can't be loaded"), _quiet():
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(path, trust_remote_code=trusted)
-    # Without tokenizer files, transformers makes one that knows only the special tokens.
+    with _as_input_error(path, "its tokenizer can't be loaded"), _quiet_transformers():
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
+    # Without tokenizer files, transformers makes a tokenizer that knows only the special tokens.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
         raise InputError(f"model.path is {path}, which has no tokenizer files. Save the tokenizer there too.")
     return tokenizer
 
 
+def _is_in_hub_cache(name: str) -> bool:
+    files = ("model.safetensors", "model.safetensors.index.json")
+    return any(isinstance(try_to_load_from_cache(name, file), str) for file in files)
+
+
 @contextlib.contextmanager
-def _blaming(path: str, problem: str) -> Iterator[None]:
+def _as_input_error(path: str, problem: str) -> Iterator[None]:
+    """Turn any exception into an `InputError` that names `model.path` and the problem."""
     try:
         yield
-    except Exception as error:  # the hub, JSON, safetensors and each model's own checks all raise their own kinds
+    except Exception as error:  # the hub, JSON, safetensors and each model's checks raise different exception types
         if "trust_remote_code" in str(error):
             problem = "it needs Python code of its own. Read that code, and if you trust it set model.trust_remote_code"
         raise InputError(f"model.path is {path}, but {problem}. ({error_summary(error)})") from error
 
 
 @contextlib.contextmanager
-def _quiet(progress: bool = False) -> Iterator[None]:
-    logging = transformers.logging
-    verbosity, hide = logging.get_verbosity(), logging.is_progress_bar_enabled() and not progress
-    logging.set_verbosity_error()
-    if hide:
-        logging.disable_progress_bar()
+def _quiet_transformers(*, show_progress: bool = False) -> Iterator[None]:
+    """Hide the warnings of `transformers`, and its progress bars unless `show_progress` is set."""
+    hf_logging = transformers.logging
+    verbosity = hf_logging.get_verbosity()
+    hide_progress = hf_logging.is_progress_bar_enabled() and not show_progress
+    hf_logging.set_verbosity_error()
+    if hide_progress:
+        hf_logging.disable_progress_bar()
     try:
         yield
     finally:
-        logging.set_verbosity(verbosity)
-        if hide:
-            logging.enable_progress_bar()
+        hf_logging.set_verbosity(verbosity)
+        if hide_progress:
+            hf_logging.enable_progress_bar()

@@ -1,4 +1,4 @@
-"""From logits to tokens."""
+"""Sampling tokens from logits, with temperature, top-k and top-p. The CPU engine and the fallback engine use it."""
 
 import math
 from collections import defaultdict
@@ -12,77 +12,101 @@ from rollgrove.errors import Diverged
 from rollgrove.rollout.requests import SampleState
 from rollgrove.types import SamplingParams
 
-_BUCKET = 128
-_LIKELY_NUCLEUS = 512
+# `_gumbel_max` divides the vocabulary into buckets of this many tokens.
+_BUCKET_SIZE = 128
+# Top-p looks at this many tokens first, and sorts the whole vocabulary only if they don't reach p.
+_TOP_P_CANDIDATES = 512
+# The noise is a divisor, so it must not be 0.
+_MIN_NOISE = 1e-30
+
+
+def append_next_tokens(samples_by_row: Sequence[Sequence[SampleState]], logits: Tensor, version: int) -> None:
+    """Draw the next token of each sample, and append it. `logits` is [rows, vocabulary], and may be overwritten.
+
+    The samples in `samples_by_row[i]` belong to one request, and all draw from `logits[i]`.
+    """
+    rows_by_params: dict[SamplingParams, list[int]] = defaultdict(list)
+    for row, row_samples in enumerate(samples_by_row):
+        rows_by_params[row_samples[0].request_state.request.sampling].append(row)
+
+    for sampling, rows in rows_by_params.items():
+        selected_logits = logits if len(rows) == len(samples_by_row) else logits[rows]
+        samples = [sample for row in rows for sample in samples_by_row[row]]
+        logits_rows = [index for index, row in enumerate(rows) for _ in samples_by_row[row]]
+        tokens, logprobs = sample_tokens(selected_logits, sampling, logits_rows, [sample.rng for sample in samples])
+        for sample, token, logprob in zip(samples, tokens, logprobs, strict=True):
+            sample.append(token, logprob, version)
 
 
 def sample_tokens(
-    logits: Tensor, sampling: SamplingParams, rows: Sequence[int], streams: Sequence[np.random.Generator]
+    logits: Tensor, sampling: SamplingParams, rows: Sequence[int], rngs: Sequence[np.random.Generator]
 ) -> tuple[list[int], list[float]]:
-    """A token for each stream from its row of `logits`, with its log-prob before top-p and top-k. It works in place."""
-    index, greedy = torch.tensor(rows, device=logits.device), sampling.temperature == 0
-    tokens = logits.argmax(-1)[index] if greedy else None
-    probs = torch.softmax(
-        logits if sampling.temperature in (0, 1) else logits.div_(sampling.temperature), -1, out=logits
-    )
-    if tokens is None:
-        tokens = _gumbel_max(_truncate(probs, sampling), index, streams).clamp(max=logits.shape[1] - 1)
-    chosen = probs[index, tokens].log().tolist()
-    if not all(map(math.isfinite, chosen)):
+    """Draw token i from `logits[rows[i]]` with `rngs[i]`. `logits` is [rows, vocabulary], and is overwritten.
+
+    Returns the tokens and their log-probs, which include the temperature, but not top-k or top-p.
+    """
+    row_indices = torch.tensor(rows, device=logits.device)
+    if sampling.temperature == 0:
+        tokens = logits.argmax(-1)[row_indices]
+        probs = torch.softmax(logits, -1, out=logits)
+    else:
+        if sampling.temperature != 1:
+            logits.div_(sampling.temperature)
+        probs = torch.softmax(logits, -1, out=logits)
+        tokens = _gumbel_max(_apply_top_k_top_p(probs, sampling), row_indices, rngs)
+        tokens = tokens.clamp(max=logits.shape[1] - 1)  # NaN logits could select the padding of the last bucket
+
+    logprobs = probs[row_indices, tokens].log().tolist()
+    if not all(map(math.isfinite, logprobs)):
         raise divergence_error()
-    return tokens.tolist(), chosen
+    return tokens.tolist(), logprobs
 
 
 def divergence_error() -> Diverged:
     return Diverged("the model's logits are no longer finite, so it has diverged. Start again with a lower train.lr.")
 
 
-def _truncate(probs: Tensor, sampling: SamplingParams) -> Tensor:
-    """Zero what top-k and then top-p leave out. Tokens that tie with the last one in stay in."""
+def _apply_top_k_top_p(probs: Tensor, sampling: SamplingParams) -> Tensor:
+    """Zero, in place, the tokens that top-k and then top-p exclude from `probs` [rows, vocabulary].
+
+    The result is not renormalized. A token that ties with the last included one is included too.
+    """
     vocabulary = probs.shape[1]
     if sampling.top_k is not None:
-        likeliest = probs.topk(min(sampling.top_k, vocabulary)).values
-        mass = likeliest.sum(-1, keepdim=True)
+        top_probs = probs.topk(min(sampling.top_k, vocabulary)).values
+        total_prob = top_probs.sum(-1, keepdim=True)
     elif sampling.top_p < 1:
-        likeliest, mass = probs.topk(min(_LIKELY_NUCLEUS, vocabulary)).values, probs.new_ones(())
-        if (likeliest.sum(-1) < sampling.top_p).any():
-            likeliest = probs.sort(descending=True).values
+        top_probs = probs.topk(min(_TOP_P_CANDIDATES, vocabulary)).values
+        total_prob = probs.new_ones(())
+        if (top_probs.sum(-1) < sampling.top_p).any():
+            top_probs = probs.sort(descending=True).values
     else:
         return probs
-    least = likeliest[:, -1:]
+
+    threshold = top_probs[:, -1:]
     if sampling.top_p < 1:
-        short_of_p = (likeliest.cumsum(-1) < sampling.top_p * mass).sum(-1, keepdim=True)
-        least = likeliest.gather(1, short_of_p.clamp(max=likeliest.shape[1] - 1))
-    return probs.masked_fill_(probs < least, 0)
+        num_below_p = (top_probs.cumsum(-1) < sampling.top_p * total_prob).sum(-1, keepdim=True)
+        threshold = top_probs.gather(1, num_below_p.clamp(max=top_probs.shape[1] - 1))
+    return probs.masked_fill_(probs < threshold, 0)
 
 
-def _gumbel_max(weights: Tensor, index: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
-    """Sample in proportion to `weights`: argmax(weight / Exp(1)), first among buckets of tokens, then within one.
+def _gumbel_max(weights: Tensor, row_indices: Tensor, rngs: Sequence[np.random.Generator]) -> Tensor:
+    """Return one token for each of `row_indices`, drawn in proportion to that row of `weights` [rows, vocabulary].
 
-    That takes hundreds of random numbers, not one for each word of the vocabulary. Inverting the CDF would take just
-    one, but rounding that depends on the batch moves all its boundaries, and would often change the token.
+    This is the Gumbel-max trick, argmax(weight / Exp(1) noise), first over buckets of tokens and then within a bucket.
+    That takes hundreds of random numbers, instead of one for each token of the vocabulary. Inverting the CDF would take
+    just one, but rounding that depends on the batch moves all the CDF's boundaries, and would often change the token.
     """
-    rows, vocabulary = weights.shape
-    if vocabulary % _BUCKET:
-        weights = torch.nn.functional.pad(weights, (0, -vocabulary % _BUCKET))
-    buckets = weights.view(rows, -1, _BUCKET)
-    noise = np.stack([stream.standard_exponential(buckets.shape[1] + _BUCKET) for stream in streams])
-    times = torch.from_numpy(noise.clip(min=1e-30).astype(np.float32)).to(weights.device)
-    bucket = (buckets.sum(-1)[index] / times[:, _BUCKET:]).argmax(-1)
-    inside = buckets[index, bucket]
-    return bucket * _BUCKET + (inside / times[:, :_BUCKET]).argmax(-1)
+    num_rows, vocabulary = weights.shape
+    if vocabulary % _BUCKET_SIZE:
+        weights = torch.nn.functional.pad(weights, (0, -vocabulary % _BUCKET_SIZE))
+    buckets = weights.view(num_rows, -1, _BUCKET_SIZE)
 
+    draws = np.stack([rng.standard_exponential(buckets.shape[1] + _BUCKET_SIZE) for rng in rngs])
+    noise = torch.from_numpy(draws.clip(min=_MIN_NOISE).astype(np.float32)).to(weights.device)
+    token_noise = noise[:, :_BUCKET_SIZE]
+    bucket_noise = noise[:, _BUCKET_SIZE:]
 
-def append_next_tokens(rows: Sequence[Sequence[SampleState]], logits: Tensor, version: int) -> None:
-    """Give each sample its next token. Those of one row of `logits` are of one job. The logits are used up."""
-    places_by_sampling: dict[SamplingParams, list[int]] = defaultdict(list)
-    for place, row in enumerate(rows):
-        places_by_sampling[row[0].request_state.request.sampling].append(place)
-    for sampling, places in places_by_sampling.items():
-        some = logits if len(places) == len(rows) else logits[places]
-        samples = [(at, sample) for at, place in enumerate(places) for sample in rows[place]]
-        tokens, logprobs = sample_tokens(
-            some, sampling, [at for at, _ in samples], [sample.rng for _, sample in samples]
-        )
-        for (_, sample), token, logprob in zip(samples, tokens, logprobs, strict=True):
-            sample.append(token, logprob, version)
+    bucket = (buckets.sum(-1)[row_indices] / bucket_noise).argmax(-1)
+    offset_in_bucket = (buckets[row_indices, bucket] / token_noise).argmax(-1)
+    return bucket * _BUCKET_SIZE + offset_in_bucket

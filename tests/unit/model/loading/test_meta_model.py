@@ -5,15 +5,15 @@ from support.models import save_tiny, tiny_model
 from rollgrove.model.loading.meta_model import to_meta_model, with_one_layer_of_weights
 
 
-def test_an_meta_model_has_no_weights_and_the_buffers_of_an_fp32_load(tmp_path):
+def test_a_meta_model_has_no_weights_and_the_buffers_of_an_fp32_load(tmp_path):
     source = model_at(save_tiny(tmp_path, "gemma3", torch.bfloat16))
-    start, whole = source.mapped(), source.load(torch.device("cpu"))
-    meta_model = to_meta_model(start, rebuild=True)
-    assert {weight.dtype for weight in start.parameters()} == {torch.bfloat16}
+    saved, in_fp32 = source.mapped(), source.load(torch.device("cpu"))
+    meta_model = to_meta_model(saved, rebuild=True)
+    assert {weight.dtype for weight in saved.parameters()} == {torch.bfloat16}
     assert all(weight.is_meta and weight.dtype == torch.float32 for weight in meta_model.parameters())
-    assert all(torch.equal(buffer, whole.get_buffer(name)) for name, buffer in meta_model.named_buffers())
-    twin = with_one_layer_of_weights(meta_model, start).model
-    assert twin.layers[0].mlp.up_proj.weight.data_ptr() == twin.layers[1].mlp.up_proj.weight.data_ptr()
+    assert all(torch.equal(buffer, in_fp32.get_buffer(name)) for name, buffer in meta_model.named_buffers())
+    probe_model = with_one_layer_of_weights(meta_model, saved).model
+    assert probe_model.layers[0].mlp.up_proj.weight.data_ptr() == probe_model.layers[1].mlp.up_proj.weight.data_ptr()
 
 
 def test_files_more_precise_than_their_config_are_not_rounded(tmp_path):

@@ -13,7 +13,8 @@ from transformers import PreTrainedTokenizerFast
 
 from rollgrove import RunError
 from rollgrove.plan.budgets import MemoryBudgets, Workload
-from rollgrove.rollout.builtin.cpu.engine import CpuEngine, fit_capacity
+from rollgrove.rollout.builtin.cpu.engine import CpuEngine
+from rollgrove.rollout.builtin.cpu.kv_cache import fit_capacity
 from rollgrove.rollout.builtin.sampling import sample_tokens
 from rollgrove.rollout.requests import Detokenizer, RequestState
 from rollgrove.types import GenerationRequest, SamplingParams
@@ -22,14 +23,14 @@ PROMPTS = [[4, 5, 6, 7, 8, 9, 10], [4, 5, 11], [12], [4, 5, 11]]
 
 
 def requests(sampling, samples=6, seed=0):
-    return [GenerationRequest(prompt, samples, sampling, (seed, visit)) for visit, prompt in enumerate(PROMPTS)]
+    return [GenerationRequest(prompt, samples, sampling, (seed, number)) for number, prompt in enumerate(PROMPTS)]
 
 
 def tokens_of(groups):
     return [[completion.tokens for completion in group] for group in groups]
 
 
-def draw_each(logits, sampling):
+def sample_each_row(logits, sampling):
     rows = range(len(logits))
     return sample_tokens(logits.clone(), sampling, rows, [np.random.default_rng(row) for row in rows])
 
@@ -41,8 +42,8 @@ def test_a_logprob_is_over_the_whole_vocabulary_at_the_temperature(options):
         expected = reference.logprobs(
             model, [(prompt, completion.tokens) for completion in group], sampling.temperature
         )
-        for completion, wanted in zip(group, expected, strict=True):
-            assert completion.logprobs == pytest.approx(wanted.tolist(), abs=1e-4)
+        for completion, logprobs in zip(group, expected, strict=True):
+            assert completion.logprobs == pytest.approx(logprobs.tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -59,23 +60,23 @@ def test_a_logprob_is_over_the_whole_vocabulary_at_the_temperature(options):
     ],
 )
 def test_tokens_are_drawn_with_the_right_frequencies(options, expected):
-    places, draws = [299, 3, 4, 130], 10_000  # within one bucket and across buckets
+    token_ids, draws = [299, 3, 4, 130], 10_000  # within one bucket and across buckets
     logits = torch.full((draws, 300), -torch.inf)
-    logits[:, places] = torch.tensor([0.4, 0.3, 0.2, 0.1]).log()
-    seen = Counter(draw_each(logits, SamplingParams(1, **options))[0])
-    assert set(seen) == {place for place, share in zip(places, expected, strict=True) if share}
-    assert [seen[place] / draws for place in places] == pytest.approx(expected, abs=0.02)
+    logits[:, token_ids] = torch.tensor([0.4, 0.3, 0.2, 0.1]).log()
+    seen = Counter(sample_each_row(logits, SamplingParams(1, **options))[0])
+    assert set(seen) == {token for token, share in zip(token_ids, expected, strict=True) if share}
+    assert [seen[token] / draws for token in token_ids] == pytest.approx(expected, abs=0.02)
 
 
 def test_a_nucleus_of_thousands_of_tokens():
     logits = torch.linspace(0, -1, 4000).repeat(2000, 1)
     last_inside = int((logits[0].softmax(0).cumsum(0) < 0.8).sum())
-    assert last_inside - 30 < max(draw_each(logits, SamplingParams(1, top_p=0.8))[0]) <= last_inside
+    assert last_inside - 30 < max(sample_each_row(logits, SamplingParams(1, top_p=0.8))[0]) <= last_inside
 
 
 def test_rounding_does_not_change_what_is_drawn():
     logits, noise = torch.randn(2, 500, 50_000, generator=torch.Generator().manual_seed(0))
-    assert draw_each(logits, SamplingParams(1))[0] == draw_each(logits + 1e-5 * noise, SamplingParams(1))[0]
+    assert sample_each_row(logits, SamplingParams(1))[0] == sample_each_row(logits + 1e-5 * noise, SamplingParams(1))[0]
 
 
 def test_samples_depend_on_their_stream_alone():
@@ -139,8 +140,8 @@ def test_a_stop_string_ends_the_completion_even_inside_a_token(stop, length, tex
 def test_a_stop_string_after_a_character_of_several_byte_tokens():
     backend = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
     backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
-    vocabulary = Detokenizer(PreTrainedTokenizerFast(tokenizer_object=backend), frozenset())
-    (completion,) = RequestState(GenerationRequest([4], 1, SamplingParams(20, stop=("\n",)), (0,)), vocabulary).samples
+    detokenizer = Detokenizer(PreTrainedTokenizerFast(tokenizer_object=backend), frozenset())
+    (completion,) = RequestState(GenerationRequest([4], 1, SamplingParams(20, stop=("\n",)), (0,)), detokenizer).samples
     for byte in "a😀\n".encode():
         completion.append(byte, 0.0, 0)
     assert completion.finished and completion.trajectory.text == "a😀\n"
@@ -148,31 +149,40 @@ def test_a_stop_string_after_a_character_of_several_byte_tokens():
 
 def test_2048_samples_stay_within_the_cache_and_prefill_each_prompt_once():
     policy, _ = choose_policy(tiny_model(), torch.float32, 100)
-    fed, batch_sizes = [], []
-    policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
+    input_sizes, batch_sizes = [], []
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: input_sizes.append(ids[0].numel()))
     engine = CpuEngine(policy, MemoryBudgets(20, 1500, False), Workload(20, 16, 64, 32), 64)
-    prefill, prefilled = engine._prefill, []
-    engine._prefill = lambda slots: prefill(slots) or prefilled.append(fed[-1])
-    vocabulary = Detokenizer(tiny_tokenizer(), frozenset([0, 1, 2]))
+    prefill_batch = engine._runner._prefill_batch
+    prefill_sizes = []
+
+    def recording_prefill_batch(slots):
+        prompts = prefill_batch(slots)
+        prefill_sizes.append(input_sizes[-1])
+        return prompts
+
+    engine._runner._prefill_batch = recording_prefill_batch
+    detokenizer = Detokenizer(tiny_tokenizer(), frozenset([0, 1, 2]))
     prompts = np.random.default_rng(0).integers(len(TOKENS), size=(32, 20)).tolist()
-    arrivals = jobs = [
-        RequestState(GenerationRequest(prompt, 64, SamplingParams(16), (n,)), vocabulary)
+    arrivals = states = [
+        RequestState(GenerationRequest(prompt, 64, SamplingParams(16), (n,)), detokenizer)
         for n, prompt in enumerate(prompts)
     ]
-    while any(job.unfinished for job in jobs):
+    while any(state.unfinished for state in states):
         batch_sizes.append(engine.step(arrivals, 0).tokens)
         arrivals = []
         layer_kvs = [engine.cache.prompts[0].keys, engine.cache.completions[0].keys]
         assert sum(layer_kv.shape[0] * layer_kv.shape[2] for layer_kv in layer_kvs) <= 1500
-    assert sum(fed) < 32 * 20 + sum(len(each.trajectory.tokens) - 1 for job in jobs for each in job.samples)
-    assert sum(prefilled) == 32 * 20
+    assert sum(input_sizes) < 32 * 20 + sum(
+        len(completion.trajectory.tokens) - 1 for state in states for completion in state.samples
+    )
+    assert sum(prefill_sizes) == 32 * 20
     # Waiting samples take the places of finished ones, so the batch stays nearly full until the end.
     assert np.mean(batch_sizes[:-16]) > 0.9 * engine.cache.capacity.rows
 
 
 @given(st.integers(1, 3000), st.integers(1, 3000), st.integers(1, 100), st.integers(0, 10**6))
-def test_the_cache_never_exceeds_its_budget(prompt, completion, samples, spare):
-    budget = prompt + completion + spare
+def test_the_cache_never_exceeds_its_budget(prompt, completion, samples, extra_tokens):
+    budget = prompt + completion + extra_tokens
     capacity = fit_capacity(budget, 256, Workload(prompt, completion, samples, 1), samples)
     assert capacity.slots >= 1 and 1 <= capacity.rows <= 256
     assert capacity.slots * prompt + capacity.rows * completion <= budget
@@ -181,4 +191,4 @@ def test_the_cache_never_exceeds_its_budget(prompt, completion, samples, spare):
 @pytest.mark.parametrize("sampling", [SamplingParams(1), SamplingParams(1, 0.0), SamplingParams(1, top_p=0.5)])
 def test_logits_that_are_not_finite_stop_the_run(sampling):
     with pytest.raises(RunError, match="diverged"):
-        draw_each(torch.full((2, 30), torch.nan), sampling)
+        sample_each_row(torch.full((2, 30), torch.nan), sampling)

@@ -1,13 +1,20 @@
-"""What libraries serve badly on a CPU, in C. It is built for this very processor on first use, or torch stands in."""
+"""C kernels for the operations that torch does slowly on a CPU: matmuls with few rows, and two kinds of attention.
+
+gcc compiles them for this very processor on first use. If that fails, `can_read` and `can_attend` return False, and
+the callers use torch instead. All tensors are fp32.
+"""
 
 import ctypes
 import functools
+import logging
 import math
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
+from ctypes import c_float, c_int, c_int64, c_void_p
 from pathlib import Path
 
 import torch
@@ -15,102 +22,182 @@ from torch import Tensor
 
 from rollgrove.model.attention.interface import AttentionOptions
 
-# gcc's OpenMP is the one that torch has loaded. Another compiler's threads would fight those for the cores.
+logger = logging.getLogger(__name__)
+
 FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
-_POINTER, _SIZE = ctypes.c_void_p, ctypes.c_int64
-_HERE = Path(__file__).absolute().parent
-# Each part of the backward pass has its own gradients of the keys and values.
-_MOST_PARTS = 16
+_SOURCE_FOLDER = Path(__file__).absolute().parent
+_COMPILE_TIMEOUT_SECONDS = 120
+# Scratch buffers are larger than their contents by two of the widest SIMD vectors (16 floats each).
+_SCRATCH_PADDING = 32
+# Each split of the backward pass needs its own copy of the key and value gradients, so their number is limited.
+_MAX_BACKWARD_SPLITS = 16
 
 
-class _Problem(ctypes.Structure):
-    _fields_ = (("tensors", _POINTER * 7), ("sizes", _SIZE * 6), ("scale", ctypes.c_float))
+class _TreeArguments(ctypes.Structure):
+    """The struct `TreeArguments` of tree.c."""
+
+    _fields_ = (("tensors", c_void_p * 7), ("sizes", c_int64 * 6), ("scale", c_float))
 
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    if sys.platform != "linux" or not (compiler := shutil.which("gcc")):
+    """Compile and load the kernels, once for each process. Returns None if this machine can't do that."""
+    # It must be gcc, whose OpenMP runtime torch has already loaded. A second runtime would compete for the cores.
+    compiler = shutil.which("gcc") if sys.platform == "linux" else None
+    if compiler is None:
+        logger.info("not compiling the CPU kernels, which need Linux and gcc; using torch instead")
         return None
-    sources = "".join(f'#include "{path.name}"\n' for path in sorted(_HERE.glob("*.c"))).encode()
+
+    logger.info("compiling the CPU kernels with %s", compiler)
+    start_time = time.monotonic()
+    compiled = _compile(compiler)
+    if compiled is None:
+        return None
+    logger.info("compiled the CPU kernels in %.1f s", time.monotonic() - start_time)
+
+    compiled.matmul.argtypes = [*[c_void_p] * 4, *[c_int64] * 3, c_int]
+    compiled.decode_attention.argtypes = [*[c_void_p] * 10, *[c_int64] * 9, c_float, c_float, c_int]
+    compiled.tree_forward.argtypes = [ctypes.POINTER(_TreeArguments), c_int]
+    compiled.tree_backward.argtypes = [ctypes.POINTER(_TreeArguments), *[c_void_p] * 4, c_int64, c_int]
+    return compiled
+
+
+def _compile(compiler: str) -> ctypes.CDLL | None:
+    source = "".join(f'#include "{path.name}"\n' for path in sorted(_SOURCE_FOLDER.glob("*.c"))).encode()
     with tempfile.TemporaryDirectory() as folder:
-        command = [compiler, *FLAGS, f"-I{_HERE}", "-x", "c", "-", "-o", built := f"{folder}/kernels.so", "-lm"]
+        output_path = f"{folder}/kernels.so"
+        command = [compiler, *FLAGS, f"-I{_SOURCE_FOLDER}", "-x", "c", "-", "-o", output_path, "-lm"]
         try:
-            subprocess.run(command, input=sources, cwd=folder, capture_output=True, check=True, timeout=120)
-            loaded = ctypes.CDLL(built)
-        except (OSError, subprocess.SubprocessError):  # as without headers, or where /tmp may hold no programs
+            subprocess.run(
+                command, input=source, cwd=folder, capture_output=True, check=True, timeout=_COMPILE_TIMEOUT_SECONDS
+            )
+            return ctypes.CDLL(output_path)
+        except (OSError, subprocess.SubprocessError) as error:  # such as missing C headers, or a noexec /tmp
+            logger.info("could not build the CPU kernels; using torch instead: %s", error)
             return None
-    loaded.product.argtypes = [*[_POINTER] * 4, *[_SIZE] * 3, ctypes.c_int]
-    loaded.attend.argtypes = [*[_POINTER] * 10, *[_SIZE] * 9, ctypes.c_float, ctypes.c_float, ctypes.c_int]
-    loaded.tree_forward.argtypes = [ctypes.POINTER(_Problem), ctypes.c_int]
-    loaded.tree_backward.argtypes = [ctypes.POINTER(_Problem), *[_POINTER] * 4, _SIZE, ctypes.c_int]
-    return loaded
 
 
 def can_read(tensor: Tensor) -> bool:
+    """Return whether the kernels are available, and can take this tensor without a copy."""
     return tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous() and library() is not None
 
 
-def product(inputs: Tensor, weight: Tensor) -> Tensor:
-    """inputs @ weight.T"""
-    built, inputs, (outputs, depth) = library(), inputs.contiguous(), weight.shape
-    assert built and can_read(inputs) and can_read(weight) and inputs.shape[-1] == depth
-    rows = inputs.numel() // depth
-    result, scratch = inputs.new_empty(*inputs.shape[:-1], outputs), inputs.new_empty(rows + 32, depth)
-    built.product(*_addresses(inputs, weight, result, scratch), rows, outputs, depth, torch.get_num_threads())
-    return result
-
-
 def can_attend(*states: Tensor) -> bool:
-    built = library() if all(each.is_cpu and each.dtype == torch.float32 for each in states) else None
-    return built is not None and all(each.shape[-1] % built.lanes() == 0 for each in states)
+    """Return whether the attention kernels can take these tensors. A head must be a whole number of SIMD vectors."""
+    if not all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in states):
+        return False
+    compiled = library()
+    return compiled is not None and all(tensor.shape[-1] % compiled.lanes() == 0 for tensor in states)
 
 
-def attend(new: Sequence[Tensor], cache: Sequence[Tensor], rows_table: Tensor, options: AttentionOptions) -> Tensor:
-    """`new` are the query, key and value, and `cache` the prompts' keys and values and then the replies'.
+def matmul(inputs: Tensor, weight: Tensor) -> Tensor:
+    """Return `inputs @ weight.T`, for `inputs` [..., in features] and `weight` [out features, in features]."""
+    compiled = library()
+    inputs = inputs.contiguous()
+    out_features, in_features = weight.shape
+    assert compiled and can_read(inputs) and can_read(weight) and inputs.shape[-1] == in_features
 
-    The caller sees to it that the cache has room for all that `rows_table` names.
+    rows = inputs.numel() // in_features
+    output = inputs.new_empty(*inputs.shape[:-1], out_features)
+    scratch = inputs.new_empty(rows + _SCRATCH_PADDING, in_features)
+    pointers = _addresses(inputs, weight, output, scratch)
+    compiled.matmul(*pointers, rows, out_features, in_features, torch.get_num_threads())
+    return output
+
+
+def decode_attention(
+    query: Tensor, key: Tensor, value: Tensor, cache: Sequence[Tensor], row_table: Tensor, options: AttentionOptions
+) -> Tensor:
+    """Write each row's new key and value to the KV cache, and return the attention output [rows, heads, head size].
+
+    `query`, `key` and `value` are [rows, heads or KV heads, head size]. `cache` has the prompts' keys and values, and
+    then the completions' keys and values, each as [sequences, KV heads, capacity, head size]. `row_table` is [3, rows],
+    with each row's prompt slot, prompt length, and number of cached completion tokens.
+
+    The caller must make sure that the cache is large enough for every entry of `row_table`.
     """
-    built, threads = library(), torch.get_num_threads()
-    query, key, value = (states.contiguous() for states in new)
-    assert built and all(map(can_read, (query, *cache)))
-    assert rows_table.shape == (3, len(query)) and len(query) <= len(cache[2])
-    (rows, heads, key_size), (_, key_heads, value_size) = query.shape, value.shape
-    lanes, rooms = built.lanes(), (cache[0].shape[2], cache[2].shape[2])
-    output, scratch = query.new_empty(rows, heads, value_size), query.new_empty(threads, sum(rooms) + 32)
-    sizes = rows, key_heads, heads // key_heads, key_size // lanes, value_size // lanes, *rooms, scratch.shape[1]
-    pointers = _addresses(query, key, value, *cache, rows_table, output, scratch)
-    built.attend(*pointers, *sizes, options.window or 0, options.scale, options.softcap or 0.0, threads)
+    compiled = library()
+    query = query.contiguous()
+    key = key.contiguous()
+    value = value.contiguous()
+    prompt_keys, _, completion_keys, _ = cache
+    assert compiled and all(map(can_read, (query, *cache)))
+    assert row_table.shape == (3, len(query)) and len(query) <= len(completion_keys)
+
+    rows, heads, key_size = query.shape
+    _, kv_heads, value_size = value.shape
+    prompt_capacity = prompt_keys.shape[2]
+    completion_capacity = completion_keys.shape[2]
+    scratch_length = prompt_capacity + completion_capacity + _SCRATCH_PADDING
+    lanes = compiled.lanes()
+    threads = torch.get_num_threads()
+
+    output = query.new_empty(rows, heads, value_size)
+    scratch = query.new_empty(threads, scratch_length)
+    compiled.decode_attention(
+        *_addresses(query, key, value, *cache, row_table, output, scratch),
+        rows,
+        kv_heads,
+        heads // kv_heads,
+        key_size // lanes,
+        value_size // lanes,
+        prompt_capacity,
+        completion_capacity,
+        scratch_length,
+        options.window or 0,
+        options.scale,
+        options.softcap or 0.0,
+        threads,
+    )
     return output
 
 
 def tree_forward(states: Sequence[Tensor], tree: Tensor, options: AttentionOptions) -> tuple[Tensor, Tensor]:
-    """`states` are the query, and the key and value with their heads first. `tree` has a forest's ends and positions.
+    """Return attention over a prefix tree as [tokens, heads, head size], and the scores' log-sum-exp [tokens, heads].
 
-    Returns the output, and the log of the mass that it was divided by.
+    `states` has the query [tokens, heads, head size], and the key and value [KV heads, tokens, head size]. `tree` is
+    [2, tokens] in int32, with the `ends` and `positions` of the `PrefixTree`.
     """
-    built, (query, _, value) = library(), states
-    assert built
-    results = query.new_empty(*query.shape[:2], value.shape[2]), query.new_empty(query.shape[:2])
-    built.tree_forward(_problem([*states, *results], tree, options), torch.get_num_threads())
-    return results
+    compiled = library()
+    assert compiled
+    query, _, value = states
+    output = query.new_empty(*query.shape[:2], value.shape[2])
+    lse = query.new_empty(query.shape[:2])
+    compiled.tree_forward(_tree_arguments([*states, output, lse], tree, options), torch.get_num_threads())
+    return output, lse
 
 
-def tree_backward(grad: Tensor, saved: Sequence[Tensor], tree: Tensor, options: AttentionOptions) -> tuple[Tensor, ...]:
-    """The gradients of the states. `saved` are those, and then the results of `tree_forward`."""
-    built, threads, grad, (query, key, value, *_) = library(), torch.get_num_threads(), grad.contiguous(), saved
-    assert built
-    parts = min(threads // math.gcd(threads, len(key)), _MOST_PARTS)
-    grads = torch.empty_like(query), key.new_zeros(parts, *key.shape), value.new_zeros(parts, *value.shape)
-    built.tree_backward(_problem(saved, tree, options), *_addresses(grad, *grads), parts, threads)
-    return grads[0], grads[1].sum(0), grads[2].sum(0)
+def tree_backward(
+    output_grad: Tensor, saved: Sequence[Tensor], tree: Tensor, options: AttentionOptions
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradients of the query, key and value. `saved` has those three, and the results of `tree_forward`."""
+    compiled = library()
+    assert compiled
+    output_grad = output_grad.contiguous()
+    query, key, value, *_ = saved
+
+    # Split each KV head's work so that the number of tasks is a multiple of the number of threads.
+    threads = torch.get_num_threads()
+    splits = min(threads // math.gcd(threads, len(key)), _MAX_BACKWARD_SPLITS)
+    query_grad = torch.empty_like(query)
+    key_grads = key.new_zeros(splits, *key.shape)
+    value_grads = value.new_zeros(splits, *value.shape)
+    pointers = _addresses(output_grad, query_grad, key_grads, value_grads)
+    compiled.tree_backward(_tree_arguments(saved, tree, options), *pointers, splits, threads)
+    return query_grad, key_grads.sum(0), value_grads.sum(0)
 
 
-def _problem(tensors: Sequence[Tensor], tree: Tensor, options: AttentionOptions) -> _Problem:
-    (tokens, heads, key_size), (key_heads, _, value_size) = tensors[0].shape, tensors[2].shape
-    assert all(map(can_read, tensors)) and tensors[1].shape == (key_heads, tokens, key_size)
+def _tree_arguments(tensors: Sequence[Tensor], tree: Tensor, options: AttentionOptions) -> _TreeArguments:
+    """Pack the arguments of the tree kernels. `tensors` has the query, key, value, output and log-sum-exp."""
+    query, key, value, *_ = tensors
+    tokens, heads, key_size = query.shape
+    kv_heads, _, value_size = value.shape
+    assert all(map(can_read, tensors)) and key.shape == (kv_heads, tokens, key_size)
     assert tree.shape == (2, tokens) and tree.dtype == torch.int32 and options.softcap is None
-    sizes = tokens, key_heads, heads // key_heads, key_size, value_size, min(options.window or tokens, tokens)
-    return _Problem(tuple(_addresses(*tensors, *tree)), sizes, options.scale)
+
+    window = min(options.window or tokens, tokens)
+    sizes = (tokens, kv_heads, heads // kv_heads, key_size, value_size, window)
+    return _TreeArguments(tuple(_addresses(*tensors, *tree)), sizes, options.scale)
 
 
 def _addresses(*tensors: Tensor) -> list[int]:

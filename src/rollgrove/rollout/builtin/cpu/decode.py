@@ -1,11 +1,10 @@
-"""Decoding on a CPU: one more token for each row of the cache, which attends to its prompt and its own reply."""
+"""Attention in a decode step on a CPU. Each row's new token attends to the row's prompt and to its own completion."""
 
-import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,119 +12,165 @@ from torch import Tensor
 
 from rollgrove.model.attention.interface import AttentionOptions
 from rollgrove.model.cpu import kernels
-from rollgrove.model.policy import TreePolicy
-from rollgrove.rollout.builtin.cpu.kv_cache import KVCache
+from rollgrove.rollout.builtin.cpu.kv_cache import Extent, KVCache, LayerKV
 
-_FIRST_COMPLETION_LENGTH = 64
-# Finite, so that a part of which a window hides everything gets weight 0, and not NaN.
-_HIDDEN = -1e30
+# Not -inf: a sliding window can mask a whole prompt, which must then get weight 0, and not NaN.
+_MASKED_SCORE = -1e30
 
 
-class Row(NamedTuple):
+class DecodeRow(NamedTuple):
+    """The input of one row of a decode step."""
+
     token: int
     slot: int
     prompt_length: int
-    cached: int
+    cached_tokens: int
+    """The number of completion tokens whose KV is in the cache: all of those before `token`."""
 
 
 @dataclass(frozen=True)
-class Shape:
-    rows: int
-    slots: int
-    seats: int
-    """The rows of a prompt sit side by side, to meet its keys at once."""
-    prompt_width: int
-    completion_width: int
+class DecodeBatch:
+    """The rows of a decode step, as tensors. A group is the set of rows that share a prompt slot."""
+
+    tokens_and_positions: Tensor
+    """[2, rows]"""
+    row_table: Tensor
+    """[3, rows]: each row's `slot`, `prompt_length` and `cached_tokens`."""
+    group_ranks: Tensor
+    """[rows]: the index of each row within its group."""
+    rows_by_slot: Tensor
+    """[slots, largest group]: the rows of each group, padded with row 0."""
+    prompts_extent: Extent
+    """The part of the prompt cache that the step reads."""
+    completions_extent: Extent
+    """The part of the completion cache that the step reads and writes."""
+
+    @classmethod
+    def from_rows(cls, rows: Sequence[DecodeRow]) -> Self:
+        tokens, slots, prompt_lengths, cached_tokens = np.array(rows, np.int64).T
+        prompts_extent = Extent(int(slots.max()) + 1, int(prompt_lengths.max()))
+        completions_extent = Extent(len(rows), int(cached_tokens.max()) + 1)
+
+        group_sizes: dict[int, int] = defaultdict(int)
+        group_ranks = []
+        for slot in slots.tolist():
+            group_ranks.append(group_sizes[slot])
+            group_sizes[slot] += 1
+        rows_by_slot = np.zeros((prompts_extent.sequences, max(group_ranks) + 1), np.int64)
+        rows_by_slot[slots, group_ranks] = range(len(rows))
+
+        positions = prompt_lengths + cached_tokens
+        table = torch.from_numpy(np.stack([tokens, positions, slots, prompt_lengths, cached_tokens, group_ranks]))
+        return cls(
+            tokens_and_positions=table[:2],
+            row_table=table[2:5],
+            group_ranks=table[5],
+            rows_by_slot=torch.from_numpy(rows_by_slot),
+            prompts_extent=prompts_extent,
+            completions_extent=completions_extent,
+        )
 
 
-class Decoder:
-    """Good for as long as `policy` is."""
+class DecodeLayout:
+    """The `AttentionLayout` of one decode step. It also writes each row's new key and value to the KV cache."""
 
-    def __init__(self, policy: TreePolicy, cache: KVCache) -> None:
-        self._policy, self._cache = policy, cache
-
-    def hidden(self, rows: Sequence[Row]) -> Tensor:
-        cache = self._cache
-        shape, by_row, seating = self._seat(rows)
-        width = max(shape.completion_width, min(_FIRST_COMPLETION_LENGTH, cache.capacity.completion_length))
-        for prompts, completions in zip(cache.prompts, cache.completions, strict=True):
-            prompts.reserve((shape.slots, shape.prompt_width))
-            completions.reserve((shape.rows, width))
-        layout = _Layout(cache, shape, by_row[2:5], by_row[5], seating)
-        return self._policy.hidden_on_device(by_row[:2], layout)
-
-    def _seat(self, rows: Sequence[Row]) -> tuple[Shape, Tensor, Tensor]:
-        tokens, slots, lengths, cached = np.array(rows, np.int64).T
-        counters = defaultdict[int, Iterator[int]](itertools.count)
-        seats = [next(counters[slot]) for slot in slots.tolist()]
-        shape = Shape(len(rows), int(slots.max()) + 1, max(seats) + 1, int(lengths.max()), int(cached.max()) + 1)
-        seating = np.zeros((shape.slots, shape.seats), np.int64)  # spare seats repeat row 0
-        seating[slots, seats] = range(len(rows))
-        by_row = np.stack([tokens, lengths + cached, slots, lengths, cached, seats])
-        return shape, torch.from_numpy(by_row), torch.from_numpy(seating)
-
-
-class _Layout:
-    def __init__(self, cache: KVCache, shape: Shape, places: Tensor, seats: Tensor, seating: Tensor) -> None:
-        """`places` has each row's slot, the length of its prompt, and how many tokens of its reply are cached."""
+    def __init__(self, cache: KVCache, batch: DecodeBatch) -> None:
+        self._batch = batch
         self._layer_kvs = zip(cache.prompts, cache.completions, strict=True)
-        self._shape, self._places, self._seats, self._seating = shape, places, seats, seating
-        self._masks: dict[tuple[int | None, int], tuple[Tensor, Tensor]] = {}
+        self._mask_cache: dict[tuple[int | None, int], tuple[Tensor, Tensor]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        (prompts, completions), shape = next(self._layer_kvs), self._shape
+        prompts, completions = next(self._layer_kvs)
         if options.sinks is None and kernels.can_attend(key, value):
-            cache = prompts.keys, prompts.values, completions.keys, completions.values
-            return kernels.attend((query, key, value), cache, self._places, options)
-        completions.write(self._rows, self._places[2], key, value)
-        shared, own = np.s_[: shape.slots, :, : shape.prompt_width], np.s_[: shape.rows, :, : shape.completion_width]
-        grouped = query.unflatten(1, (key.shape[1], -1))  # [rows, key heads, queries of each, head size]
-        in_prompt, in_completion = self._mask(options.window, grouped)
-        with torch.autocast(query.device.type, enabled=False):
-            parts = _attend(self._by_prompt(grouped), prompts.keys[shared], prompts.values[shared], in_prompt, options)
-            of_prompt, prompt_lse = map(self._by_row, parts)
-            of_completion, completion_lse = _attend(
-                grouped, completions.keys[own], completions.values[own], in_completion, options
-            )
-            output = torch.lerp(of_completion.float(), of_prompt.float(), torch.sigmoid(prompt_lse - completion_lse))
-            if options.sinks is not None:  # they take their share of the softmax, and add no value
-                sinks = options.sinks.view(key.shape[1], -1, 1)
-                output *= torch.sigmoid(torch.logaddexp(prompt_lse, completion_lse) - sinks)
+            cache = (prompts.keys, prompts.values, completions.keys, completions.values)
+            return kernels.decode_attention(query, key, value, cache, self._batch.row_table, options)
+
+        cached_tokens = self._batch.row_table[2]
+        completions.write(self._row_indices, cached_tokens, key, value)
+        grouped_query = query.unflatten(1, (key.shape[1], -1))
+        output = self._attend_in_torch(grouped_query, prompts, completions, options)
         return output.to(value.dtype).reshape(*query.shape[:2], -1)
 
-    @cached_property
-    def _rows(self) -> Tensor:
-        return torch.arange(self._shape.rows, device=self._places.device)
+    def _attend_in_torch(
+        self, query: Tensor, prompts: LayerKV, completions: LayerKV, options: AttentionOptions
+    ) -> Tensor:
+        """Attend to the prompts and to the completions separately, and merge the results by their log-sum-exps (LSE).
 
-    def _by_prompt(self, by_row: Tensor) -> Tensor:
-        """[rows, heads, queries, n] to [slots, heads, seats × queries, n]."""
-        return by_row[self._seating].transpose(1, 2).flatten(2, 3)
-
-    def _by_row(self, by_prompt: Tensor) -> Tensor:
-        return torch.unflatten(by_prompt, 2, (self._shape.seats, -1))[self._places[0], :, self._seats]
-
-    def _mask(self, window: int | None, query: Tensor) -> tuple[Tensor, Tensor]:
-        if (key := (window, query.shape[2])) not in self._masks:
-            lengths, cached = self._places[1:, :, None]
-            in_prompt = torch.arange(self._shape.prompt_width, device=query.device)
-            in_completion = torch.arange(self._shape.completion_width, device=query.device)
-            hidden = [in_prompt >= lengths, in_completion > cached]
-            if window is not None:
-                hidden = [
-                    hidden[0] | (lengths + cached - in_prompt >= window),
-                    hidden[1] | (cached - in_completion >= window),
-                ]
-            prompt, completion = (
-                (each.to(query.dtype) * _HIDDEN)[:, None, None].expand(-1, 1, key[1], -1) for each in hidden
+        `query` and the fp32 result are [rows, KV heads, queries per KV head, head size].
+        """
+        prompt_mask, completion_mask = self._masks(options.window, query)
+        with torch.autocast(query.device.type, enabled=False):
+            # All rows of a group meet their prompt's keys in one matrix product, so those keys are never copied.
+            prompt_keys, prompt_values = prompts.view(self._batch.prompts_extent)
+            output_by_slot, lse_by_slot = _attention_with_lse(
+                self._group_by_slot(query), prompt_keys, prompt_values, prompt_mask, options
             )
-            self._masks[key] = self._by_prompt(prompt), completion.contiguous()
-        return self._masks[key]
+            prompt_output = self._ungroup(output_by_slot)
+            prompt_lse = self._ungroup(lse_by_slot)
+
+            completion_keys, completion_values = completions.view(self._batch.completions_extent)
+            completion_output, completion_lse = _attention_with_lse(
+                query, completion_keys, completion_values, completion_mask, options
+            )
+
+            prompt_weight = torch.sigmoid(prompt_lse - completion_lse)
+            output = torch.lerp(completion_output.float(), prompt_output.float(), prompt_weight)
+            if options.sinks is not None:  # attention sinks take a part of the softmax, and add no value
+                sinks = options.sinks.view(query.shape[1], -1, 1)
+                output *= torch.sigmoid(torch.logaddexp(prompt_lse, completion_lse) - sinks)
+        return output
+
+    @cached_property
+    def _row_indices(self) -> Tensor:
+        return torch.arange(self._batch.completions_extent.sequences, device=self._batch.row_table.device)
+
+    def _group_by_slot(self, by_row: Tensor) -> Tensor:
+        """Rearrange [rows, heads, queries, n] to [slots, heads, largest group × queries, n]."""
+        return by_row[self._batch.rows_by_slot].transpose(1, 2).flatten(2, 3)
+
+    def _ungroup(self, by_slot: Tensor) -> Tensor:
+        """Undo `_group_by_slot`, and drop its padding."""
+        batch = self._batch
+        slots = batch.row_table[0]
+        largest_group = batch.rows_by_slot.shape[1]
+        return torch.unflatten(by_slot, 2, (largest_group, -1))[slots, :, batch.group_ranks]
+
+    def _masks(self, window: int | None, query: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the additive masks of the prompt and of the completion. Layers with the same window share them."""
+        cache_key = (window, query.shape[2])
+        if cache_key not in self._mask_cache:
+            self._mask_cache[cache_key] = self._build_masks(window, query)
+        return self._mask_cache[cache_key]
+
+    def _build_masks(self, window: int | None, query: Tensor) -> tuple[Tensor, Tensor]:
+        prompt_lengths, cached_tokens = self._batch.row_table[1:, :, None]
+        prompt_offsets = torch.arange(self._batch.prompts_extent.tokens, device=query.device)
+        completion_offsets = torch.arange(self._batch.completions_extent.tokens, device=query.device)
+
+        masked_in_prompt = prompt_offsets >= prompt_lengths
+        masked_in_completion = completion_offsets > cached_tokens
+        if window is not None:
+            masked_in_prompt |= prompt_lengths + cached_tokens - prompt_offsets >= window
+            masked_in_completion |= cached_tokens - completion_offsets >= window
+
+        def additive(is_masked: Tensor) -> Tensor:
+            """Turn booleans [rows, keys] into scores to add, as [rows, 1, queries per KV head, keys]."""
+            mask = query.new_zeros(is_masked.shape).masked_fill_(is_masked, _MASKED_SCORE)
+            return mask[:, None, None].expand(-1, 1, query.shape[2], -1)
+
+        return self._group_by_slot(additive(masked_in_prompt)), additive(masked_in_completion).contiguous()
 
 
-def _attend(
+def _attention_with_lse(
     query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: AttentionOptions
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the log of the mass that it was divided by. Scores are in fp32, since bf16 would round them."""
-    scores = options.cap((query.float() @ keys.float().mT).mul_(options.scale)).add_(mask)
+    """Return the output [batch, heads, queries, head size], and the scores' log-sum-exp [batch, heads, queries, 1].
+
+    The scores are in fp32, since bf16 would round them.
+    """
+    scores = (query.float() @ keys.float().mT).mul_(options.scale)
+    scores = options.cap(scores).add_(mask)
     weights = scores.softmax(-1)
-    return weights.to(values.dtype) @ values, scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
+    output = weights.to(values.dtype) @ values
+    lse = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
+    return output, lse

@@ -1,4 +1,7 @@
-"""The KV of episodes between their turns. Losing any of it costs a prefill, and changes nothing else."""
+"""A prefix cache for multi-turn episodes, which keeps an episode's KV while it waits for a tool or an environment.
+
+Losing an entry costs one more prefill, and changes nothing else.
+"""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -7,65 +10,89 @@ import torch
 from torch import Tensor
 
 from rollgrove.model.attention.interface import AttentionOptions, suffix_attention
-from rollgrove.rollout.builtin.cpu.kv_cache import KVCache
+from rollgrove.rollout.builtin.cpu.kv_cache import Extent, KVCache
 
 PastKV = list[tuple[Tensor, Tensor]]
-"""Each layer's keys and values, as [tokens, heads, head size]."""
+"""The keys and values of an episode so far: one pair for each layer, as [tokens, KV heads, head size]."""
 
 
 class TurnKVCache:
-    def __init__(self, limit: int) -> None:
-        self._room = self._limit = limit
-        self._pasts: OrderedDict[tuple[int, ...], PastKV] = OrderedDict()
+    """The KV of episodes between two turns, looked up by their tokens. The oldest entry is evicted first."""
+
+    def __init__(self, max_tokens: int) -> None:
+        self._max_tokens = max_tokens
+        self._free_tokens = max_tokens
+        self._entries: OrderedDict[tuple[int, ...], PastKV] = OrderedDict()
 
     def __bool__(self) -> bool:
-        return bool(self._pasts)
+        return bool(self._entries)
 
-    def keep(self, cache: KVCache, slot: int, row: int, prompt: Sequence[int], completion: Sequence[int]) -> None:
-        """Copy a finished turn out of the cache. `reply` is its part that has been computed."""
+    def put(self, cache: KVCache, slot: int, row: int, prompt: Sequence[int], completion: Sequence[int]) -> None:
+        """Copy a finished turn from its slot and row of `cache`. `completion` has only the tokens that have KV."""
         tokens = (*prompt, *completion)
-        if tokens in self._pasts or len(tokens) > self._limit:
+        if tokens in self._entries or len(tokens) > self._max_tokens:
             return
-        self._room -= len(tokens)
-        while self._room < 0:
-            self._room += len(self._pasts.popitem(last=False)[0])
+        self._free_tokens -= len(tokens)
+        while self._free_tokens < 0:
+            evicted_tokens = self._entries.popitem(last=False)[0]
+            self._free_tokens += len(evicted_tokens)
 
-        def joined(prompts: Tensor, completions: Tensor) -> Tensor:
-            parts = [prompts[slot, :, : len(prompt)], *([completions[row, :, : len(completion)]] if completion else [])]
+        def concatenate(prompt_states: Tensor, completion_states: Tensor) -> Tensor:
+            parts = [prompt_states[slot, :, : len(prompt)]]
+            if completion:
+                parts.append(completion_states[row, :, : len(completion)])
             return torch.cat(parts, 1).transpose(0, 1)
 
-        layers = zip(cache.prompts, cache.completions, strict=True)
-        self._pasts[tokens] = [
-            (joined(one.keys, other.keys), joined(one.values, other.values)) for one, other in layers
+        self._entries[tokens] = [
+            (concatenate(prompts.keys, completions.keys), concatenate(prompts.values, completions.values))
+            for prompts, completions in zip(cache.prompts, cache.completions, strict=True)
         ]
 
-    def take(self, tokens: Sequence[int]) -> PastKV | None:
-        """It stays for a twin of the episode, but is the next to go."""
-        if (key := tuple(tokens)) not in self._pasts:
+    def get(self, tokens: Sequence[int]) -> PastKV | None:
+        """Return the cached KV for this prefix, or None.
+
+        The entry is kept, since an identical episode may need it, but it is the next to be evicted.
+        """
+        key = tuple(tokens)
+        if key not in self._entries:
             return None
-        self._pasts.move_to_end(key, last=False)
-        return self._pasts[key]
+        self._entries.move_to_end(key, last=False)
+        return self._entries[key]
 
     def clear(self) -> None:
-        self._pasts.clear()
-        self._room = self._limit
+        self._entries.clear()
+        self._free_tokens = self._max_tokens
 
 
-class ResumeLayout:
-    """Attention for the new tokens of several episodes, end to end. It stores each whole episode in its slot."""
+class ExtendLayout:
+    """Attention for a prefill that extends cached prefixes. It also writes each whole episode's KV to its slot.
 
-    def __init__(self, cache: KVCache, pasts: Sequence[PastKV], lengths: Sequence[int], slots: Sequence[int]) -> None:
-        self._cache, self._pasts, self._lengths, self._slots = cache, pasts, list(lengths), slots
+    The packed row has the new tokens of one episode after another, and `lengths` has their numbers.
+    """
+
+    def __init__(
+        self, cache: KVCache, past_kvs: Sequence[PastKV], lengths: Sequence[int], slots: Sequence[int]
+    ) -> None:
+        self._cache = cache
+        self._past_kvs = past_kvs
+        self._lengths = list(lengths)
+        self._slots = slots
         self._layer = 0
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        layer_kv, outputs = self._cache.prompts[self._layer], []
-        parts = (states.split(self._lengths) for states in (query, key, value))
-        for past, slot, queries, *new in zip(self._pasts, self._slots, *parts, strict=True):
-            keys, values = (torch.cat(pair) for pair in zip(past[self._layer], new, strict=True))
-            places = torch.arange(len(keys), device=keys.device)
-            layer_kv.reserve((slot + 1, len(keys)))
-            layer_kv.write(torch.full_like(places, slot), places, keys, values)
-            outputs.append(suffix_attention(queries, keys, values, options))
+        layer_kv = self._cache.prompts[self._layer]
+        queries = torch.split(query, self._lengths)
+        new_keys = torch.split(key, self._lengths)
+        new_values = torch.split(value, self._lengths)
+
+        outputs = []
+        for episode, slot in enumerate(self._slots):
+            past_keys, past_values = self._past_kvs[episode][self._layer]
+            keys = torch.cat([past_keys, new_keys[episode]])
+            values = torch.cat([past_values, new_values[episode]])
+            positions = torch.arange(len(keys), device=keys.device)
+            layer_kv.reserve(Extent(slot + 1, len(keys)))
+            layer_kv.write(torch.full_like(positions, slot), positions, keys, values)
+            outputs.append(suffix_attention(queries[episode], keys, values, options))
         self._layer += 1
         return torch.cat(outputs)
