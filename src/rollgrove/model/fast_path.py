@@ -22,7 +22,7 @@ class FastPath:
 
     @property
     def fallbacks(self) -> tuple[str, ...]:
-        """For each of the device's optimizations that this model can't use: what runs instead, and why."""
+        """A notice for each of the device's optimizations that this model can't use: what runs instead, and why."""
         return ()
 
     @property

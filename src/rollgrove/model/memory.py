@@ -157,8 +157,9 @@ class ComputeMemory:
 
     @property
     def _prompt_copies_per_token(self) -> int:
-        """Each attention block has its own copy of the prompt's keys and values, and blocks are about half full.
+        """The bytes of copied prompt keys and values in one layer, for each token of a micro-batch.
 
+        Each attention block has its own copy of the prompt's keys and values, and blocks are about half full.
         The CPU's C kernel copies nothing, but only the worker can tell whether that kernel is available.
         """
         run = self.run
