@@ -22,7 +22,7 @@ from rollgrove.types import Metrics
 
 # The functions that count as each phase, as (class or module, attribute name).
 TIMED = {
-    "prefill": [(engine.CpuEngine, "refresh"), (engine.CpuEngine, "_prefill"), (ModelRunner, "prefill")],
+    "prefill": [(engine.CpuEngine, "weights_changed"), (engine.CpuEngine, "_prefill"), (ModelRunner, "prefill")],
     "decode": [(engine.CpuEngine, "step"), (CudaEngine, "step")],
     "sampling": [(engine, "append_next_tokens")],
     "forward": [(LearnerWorker, "_logprobs")],

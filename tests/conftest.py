@@ -62,7 +62,7 @@ def quick_kernels():
     if not emulated_gpu.active:
         yield
         return
-    from emulated_gpu.stand_ins import references_for_kernels
+    from emulated_gpu.reference_kernels import references_for_kernels
 
     with references_for_kernels():
         yield

@@ -10,13 +10,13 @@ import emulated_gpu
 
 def main():
     description = emulated_gpu.use_gpu_or_emulate()
-    from emulated_gpu import graphs, stand_ins
+    from emulated_gpu import graphs, reference_kernels
     from rollgrove import cli
 
     if not emulated_gpu.active:
         raise SystemExit(f"There is a {description}. Run rollgrove itself.")
     print("EMULATED GPU, with torch references in place of the Triton launches. Nothing runs on a real GPU.")
-    with stand_ins.references_for_kernels(), contextlib.ExitStack() as stack:
+    with reference_kernels.references_for_kernels(), contextlib.ExitStack() as stack:
         stack.callback(lambda: print(f"{graphs.Graph.captures} graphs captured, {graphs.Graph.replays} replays"))
         cli.app(prog_name="rollgrove")
 

@@ -29,7 +29,8 @@ from rollgrove.model.loading.source import find_model
 from rollgrove.model.lora import find_adapter
 from rollgrove.orchestrator.group_trainer import GroupTrainer, train_samples_of
 from rollgrove.plan.budgets import MemoryBudgets, Workload
-from rollgrove.rollout.builtin.sampler import BuiltinSampler, SamplerContext
+from rollgrove.rollout.builtin.engines import SamplerContext
+from rollgrove.rollout.builtin.sampler import BuiltinSampler
 from rollgrove.rollout.requests import Detokenizer
 from rollgrove.types import Group, Prompt, Score, StepParams, Trajectory
 from rollgrove.utils.runtime import Runtime, gather
@@ -116,7 +117,9 @@ async def at_once(work, *arguments, **options):
 def learner_of(model, overrides=(), *, budget=1000, recompute=False, dtype=torch.float32, compute=at_once, **budgets):
     config, source = config_with(overrides), find_model(ModelConfig(path="<python>"), model, tiny_tokenizer())
     adapter = config.model.lora and find_adapter(config.model.lora, model, "")
-    start = load_initial_model(source, adapter, hardware_of(model, dtype), 1000, 0, here=True, run_check=skip_check)
+    start = load_initial_model(
+        source, adapter, hardware_of(model, dtype), 1000, 0, in_process=True, run_check=skip_check
+    )
     budgets = MemoryBudgets(budget, 1000, recompute, **budgets)
     spec = LearnerSpec(start.model, start.capabilities, dtype, config, budgets, load_algorithm(config.algorithm))
     trainer = LearnerWorker(spec, Sharding(model.device))

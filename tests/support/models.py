@@ -59,7 +59,7 @@ FAST = {
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
 }
 # The families that need the fallback path, each with a part of the reason that the user is given.
-PLAIN = {
+FALLBACK = {
     "lfm2": ("lfm2", _MODERN | {"layer_types": ["conv", "full_attention"]}, "conv layers"),
     "mamba": ("mamba", {"state_size": 4}, ""),
     "bloom": ("bloom", {}, ""),
@@ -69,7 +69,7 @@ PLAIN = {
 
 
 def tiny_model(family="llama", seed=0, **changes):
-    kind, settings, *_ = (FAST | PLAIN)[family]
+    kind, settings, *_ = (FAST | FALLBACK)[family]
     config = AutoConfig.for_model(kind, **(_COMMON | settings | changes))
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()

@@ -44,7 +44,7 @@ class Project:
         """Return the records of a JSONL file."""
         return [json.loads(line) for line in (self.path / name).read_text().splitlines()]
 
-    def timeless_metrics(self, output):
+    def metrics_without_timings(self, output):
         """Return a run's metrics records without the timings, which differ from run to run."""
         records = self.lines(f"{output}/metrics.jsonl")
         return [{key: value for key, value in record.items() if not key.startswith("time/")} for record in records]
@@ -53,7 +53,7 @@ class Project:
         """Return the logged training samples of all steps."""
         return [sample for path in sorted(self.path.glob(f"{output}/rollouts/*")) for sample in self.lines(path)]
 
-    def assert_each_visit_trained_once(self, output):
+    def assert_each_draw_trained_once(self, output):
         """Check that the run has trained exactly the prompt draws of its plan, in order."""
         config = rollgrove.load_config(f"{output}/config.yaml")
         plan = Plan(config, json.loads((self.path / output / "run.json").read_text())["plan"]["prompts"])
@@ -93,7 +93,7 @@ def configure(project, *overrides):
 def assert_same_run(project, output, unbroken="unbroken"):
     """Check that a resumed run has the same weights, metrics and samples as one that was never interrupted."""
     assert torch.equal(project.weights(output), project.weights(unbroken))
-    assert project.timeless_metrics(output) == project.timeless_metrics(unbroken)
+    assert project.metrics_without_timings(output) == project.metrics_without_timings(unbroken)
     for kind in ("rollouts", "eval"):
         resumed_files, unbroken_files = (
             {p.name: p.read_text() for p in (project.path / run / kind).glob("*")} for run in (output, unbroken)

@@ -32,7 +32,7 @@ def nudge(model, by):
         weight += by * torch.randn_like(weight)
 
 
-def gap(model, completions, temperature=1.0, prompt=PROMPT):
+def max_logprob_gap(model, completions, temperature=1.0, prompt=PROMPT):
     """Return the largest difference between the completions' log-probs and those that `model` gives."""
     expected = torch.cat(
         reference.logprobs(model, [(prompt, completion.tokens) for completion in completions], temperature)
@@ -47,13 +47,14 @@ def gap(model, completions, temperature=1.0, prompt=PROMPT):
 class SamplerContract:
     """The tests of one `RolloutBackend`. A subclass, whose name must start with `Test`, provides two things:
 
-    - The fixture `fleet_for`: a function `(learner, spec, detokenizer, compute)` that returns the back end.
-    - The attribute `delivery`: the class and the name of the async method that loads weights into a worker. One test
+    - The fixture `make_backend`: a function `(learner, spec, detokenizer, compute)` that returns the back end.
+    - The attribute `weight_loading_method`: the class and the name of the async method that loads weights into a
+      worker. One test
       disables that method, to check that the back end notices.
     """
 
     @pytest.fixture
-    def run_with_sampler(self, fleet_for):
+    def run_with_sampler(self, make_backend):
         """Return a function that runs `async check(sampler, model)`, after syncing the model's weights as version 0."""
 
         def run(check, detokenizer=DETOKENIZER):
@@ -61,7 +62,7 @@ class SamplerContract:
             learner, _, spec = learner_of(model, compute=runtime.compute)
 
             async def main():
-                self.backend = fleet_for(learner, spec, detokenizer, runtime.compute)
+                self.backend = make_backend(learner, spec, detokenizer, runtime.compute)
                 sampler = SamplerPool(self.backend, 0, pytest.fail)
                 try:
                     await sampler.update_weights(0)
@@ -78,7 +79,7 @@ class SamplerContract:
         async def check(sampler, model):
             completions = await sampler.generate(GenerationRequest(PROMPT, 7, SamplingParams(12, temperature), (1,)))
             assert len(completions) == 7 and len({tuple(completion.tokens) for completion in completions}) > 1
-            assert gap(model, completions, temperature) < 1e-4
+            assert max_logprob_gap(model, completions, temperature) < 1e-4
             assert sampler.tokens_generated == sum(len(completion.tokens) for completion in completions)
             assert all(
                 completion.versions == [0] * len(completion.tokens)
@@ -96,7 +97,8 @@ class SamplerContract:
             allowed = order[: options.get("top_k") or int((probs.cumsum(0) < 0.3).sum()) + 1]
             assert {completion.tokens[0] for completion in completions} == set(allowed.tolist())
             assert (
-                all(math.isnan(completion.logprobs[0]) for completion in completions) or gap(model, completions) < 1e-4
+                all(math.isnan(completion.logprobs[0]) for completion in completions)
+                or max_logprob_gap(model, completions) < 1e-4
             )
 
         run_with_sampler(check)
@@ -107,7 +109,7 @@ class SamplerContract:
                 [sampler.generate(GenerationRequest(PROMPT, 1, SamplingParams(8, 0.0), (3,)))]
             )
             logits = model(torch.tensor([PROMPT + completion.tokens])).logits[0, len(PROMPT) - 1 : -1]
-            assert completion.tokens == logits.argmax(-1).tolist() and gap(model, [completion]) < 1e-4
+            assert completion.tokens == logits.argmax(-1).tolist() and max_logprob_gap(model, [completion]) < 1e-4
 
         run_with_sampler(check)
 
@@ -139,7 +141,10 @@ class SamplerContract:
                 for n, prompt in enumerate(prompts)
             ]
             groups = await gather(map(sampler.generate, requests))
-            assert all(gap(model, group, prompt=prompt) < 1e-4 for prompt, group in zip(prompts, groups, strict=True))
+            assert all(
+                max_logprob_gap(model, group, prompt=prompt) < 1e-4
+                for prompt, group in zip(prompts, groups, strict=True)
+            )
             assert not {tuple(completion.tokens) for completion in groups[-1]} >= {
                 tuple(completion.tokens) for completion in groups[-2]
             }
@@ -155,7 +160,10 @@ class SamplerContract:
                 nudge(model, 0.02)
                 await sampler.update_weights(version)
                 after = await sampler.generate(request)
-                assert gap(old, before) < 1e-4 < 0.05 < gap(old, after) and gap(model, after) < 1e-4
+                assert (
+                    max_logprob_gap(old, before) < 1e-4 < 0.05 < max_logprob_gap(old, after)
+                    and max_logprob_gap(model, after) < 1e-4
+                )
                 assert {version for completion in after for version in completion.versions} == {version}
 
         run_with_sampler(check)
@@ -168,7 +176,10 @@ class SamplerContract:
             nudge(model, 0.02)
             await sampler.update_weights(1)
             assert not long.done()
-            assert gap(model, await sampler.generate(GenerationRequest(PROMPT, 2, SamplingParams(5), (9,)))) < 1e-4
+            assert (
+                max_logprob_gap(model, await sampler.generate(GenerationRequest(PROMPT, 2, SamplingParams(5), (9,))))
+                < 1e-4
+            )
             for completion in await long:
                 assert (
                     len(completion.tokens) == 1000
@@ -187,7 +198,7 @@ class SamplerContract:
             pass
 
         async def check(sampler, model):
-            monkeypatch.setattr(*self.delivery, do_nothing)
+            monkeypatch.setattr(*self.weight_loading_method, do_nothing)
             nudge(model, size)
             with pytest.raises(RunError, match="the weight sync after step 1 failed"):
                 await sampler.update_weights(1)

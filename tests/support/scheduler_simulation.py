@@ -13,7 +13,7 @@ from rollgrove.rollout.requests import RequestState
 from rollgrove.types import GenerationRequest, SamplingParams
 
 STOP = 0
-VOCABULARY = SimpleNamespace(stop_ids=frozenset([STOP]), text=lambda tokens, special=False: "")
+DETOKENIZER = SimpleNamespace(stop_ids=frozenset([STOP]), text=lambda tokens, special=False: "")
 
 
 @dataclass
@@ -63,7 +63,7 @@ def simulate(lengths, prompt_tokens, max_new_tokens, cache_tokens, statistics=No
         request = GenerationRequest(
             [100 + number] * prompt_tokens, len(group), SamplingParams(max_new_tokens), (number,)
         )
-        request_states.append(RequestState(request, VOCABULARY))
+        request_states.append(RequestState(request, DETOKENIZER))
         runner.lengths |= zip(request_states[-1].samples, group, strict=True)
     arrivals = request_states
     while any(state.unfinished for state in request_states):

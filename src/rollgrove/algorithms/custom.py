@@ -45,7 +45,7 @@ class _CustomFunction:
         except Exception as error:
             raise RunError(
                 f"{self.reference.key} is {self.reference.spec}, which failed. Its parameters are filled by name from "
-                f"{', '.join(available)}.\n{CallFailure.of(error).error}"
+                f"{', '.join(available)}.\n{CallFailure.from_exception(error).error}"
             ) from error
 
     def _wrong_result(self, result: Any, expected: str) -> RunError:

@@ -28,7 +28,7 @@ from rollgrove.rollout.builtin.replica import BuiltinBackend, SamplerReplica
 from rollgrove.rollout.builtin.sampler import BuiltinSampler
 from rollgrove.rollout.pool import RolloutBackend, SamplerPool
 from rollgrove.rollout.vllm.backend import VllmBackend
-from rollgrove.rollout.vllm.launch import Launcher
+from rollgrove.rollout.vllm.launch import VllmLauncher
 from rollgrove.rollout.vllm.transport import AdapterTransport, FileTransport
 from rollgrove.types import Sampler
 from rollgrove.utils.runtime import Runtime
@@ -53,6 +53,7 @@ def open_ray_context(preflight: PreflightResult, console: Console) -> Iterator["
         return
     console.phase("starting Ray")
     device_type = preflight.inputs.hardware.device.type
+    ray_session: contextlib.AbstractContextManager[Path | None]
     if placement.address or caller_is_connected():
         ray_session = join_ray(placement.address)
     else:
@@ -139,7 +140,7 @@ class RunBuilder:
             else:
                 backend = self._local_replica_backend(learner)
             pool = SamplerPool[Any](
-                backend, spec.config.cluster.max_restarts, self.run_logger.worker_lost, shared=placement.colocated
+                backend, spec.config.cluster.max_restarts, self.run_logger.worker_lost, colocated=placement.colocated
             )
             stack.push_async_callback(pool.close)
             yield pool, learner
@@ -170,7 +171,7 @@ class RunBuilder:
             folder = scratch / "start"
             await file_transport.write(folder)
             await self.runtime.compute(
-                preflight.inputs.model_source.export_companions, self._initial_model.base, folder
+                preflight.inputs.model_source.export_auxiliary_files, self._initial_model.base, folder
             )
             return folder
 
@@ -200,7 +201,7 @@ class RunBuilder:
         """The LoRA versions that a vLLM server holds at once: each one that may be in use, and the one being loaded."""
         return self._spec.config.rollout.max_staleness + 2
 
-    def _vllm_launcher(self) -> Launcher:
+    def _vllm_launcher(self) -> VllmLauncher:
         preflight = self.preflight
         config = self._spec.config
         placement = preflight.placement
@@ -219,7 +220,7 @@ class RunBuilder:
         adapter = self._initial_model.adapter
         lora_limits = (adapter.largest_rank, self._num_live_adapters) if adapter else None
         max_model_len = max(preflight.memory.workload.longest_sequence, 3)  # the shortest sync check needs 3 positions
-        return Launcher(
+        return VllmLauncher(
             config.vllm,
             self._spec.dtype,
             max_model_len,

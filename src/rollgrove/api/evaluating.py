@@ -17,8 +17,9 @@ from rollgrove.config.load import load_for_evaluation
 from rollgrove.episodes.runner import run_episodes
 from rollgrove.errors import InputError
 from rollgrove.monitor.console import Console
+from rollgrove.monitor.score_table import describe_scores
 from rollgrove.orchestrator.evaluation import Evaluator
-from rollgrove.preflight.describe import describe_evaluation, describe_scores
+from rollgrove.preflight.describe import describe_evaluation
 from rollgrove.preflight.fit_budgets import fit_budgets
 from rollgrove.preflight.inputs import load_inputs
 from rollgrove.preflight.user_objects import DataArgument, FunctionArgument, PathLike, UserObjects, collect_user_objects
@@ -26,7 +27,7 @@ from rollgrove.rewards.scorer import Scorer
 from rollgrove.rollout.builtin.sampler import BuiltinSampler
 from rollgrove.runs.evaluations import (
     TrainedWeights,
-    config_for,
+    config_for_trained_weights,
     evaluation_folder,
     find_trained_weights,
     write_evaluation,
@@ -111,12 +112,12 @@ def _resolve_target(source: ConfigSource | None, overrides: Overrides, user_obje
     config, changed_keys, notices = load_for_evaluation(source, overrides, user_objects.overrides)
 
     if "model.path" in changed_keys:
-        if trained and trained.is_chosen:
+        if trained and trained.is_explicit_checkpoint:
             raise InputError(f"{path} is a checkpoint, and another model is given too. Score one of them.")
         trained = None
     elif trained:
-        config = config_for(trained, config)
-        if trained.checkpoint and not trained.is_chosen:
+        config = config_for_trained_weights(trained, config)
+        if trained.checkpoint and not trained.is_explicit_checkpoint:
             notices.append(f"the run is unfinished, so this is its checkpoint of step {trained.step}.")
     elif config.output and RunFolder(Path(config.output)).has_run:
         notices.append(f"this is the model before training. For the trained one: rollgrove eval {config.output}")

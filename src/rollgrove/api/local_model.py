@@ -36,7 +36,7 @@ def load_model(
         inputs.hardware,
         memory.workload.longest_sequence,
         inputs.config.seed,
-        here=here,
+        in_process=here,
         run_check=run_check,
     )
     capabilities = initial_model.capabilities

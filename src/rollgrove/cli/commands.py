@@ -15,7 +15,7 @@ from typer.core import TyperCommand
 import rollgrove
 from rollgrove import recipes
 from rollgrove.errors import InputError
-from rollgrove.utils.command_line import exit_status, import_trainer, output_to_stderr
+from rollgrove.utils.command_line import exit_on_error, import_api, output_to_stderr
 from rollgrove.utils.logs import hide_secrets_in_logs, log_phase, log_to_stderr
 from rollgrove.utils.redaction import Redactor
 from rollgrove.utils.text import print_text
@@ -55,7 +55,7 @@ class _CommandWithOverrides(_Command):
         for argument in args:
             flag = argument.partition("=")[0]
             if flag.startswith("--") and flag not in known_flags:
-                with exit_status():
+                with exit_on_error():
                     raise _unknown_flag_error(flag)
         return super().parse_args(ctx, args)
 
@@ -98,9 +98,9 @@ def train(source: Source, overrides: Overrides = None, verbose: Verbose = False)
     """Train a model. To resume a run, repeat the command with the same output."""
     from rollgrove.config import load_config
 
-    with exit_status(), _show_log_if(verbose):
+    with exit_on_error(), _show_log_if(verbose):
         config = load_config(source, overrides or ())
-        import_trainer()
+        import_api()
         from rollgrove import api
 
         api.train(config)
@@ -111,10 +111,10 @@ def plan(source: Source, overrides: Overrides = None, as_json: AsJson = False, v
     """Check the config, data and rewards, and print the plan of the run. Loads no weights."""
     from rollgrove.config import load_config
 
-    with exit_status(), _show_log_if(verbose):
+    with exit_on_error(), _show_log_if(verbose):
         config = load_config(source, overrides or ())
         with output_to_stderr():
-            import_trainer()
+            import_api()
             from rollgrove.preflight.describe import plan_text
             from rollgrove.preflight.user_objects import UserObjects
 
@@ -136,9 +136,9 @@ def evaluate(
     verbose: Verbose = False,
 ) -> None:
     """Evaluate a model, or the result of a run, on data.eval."""
-    with exit_status(), _show_log_if(verbose):
+    with exit_on_error(), _show_log_if(verbose):
         with output_to_stderr() if as_json else contextlib.nullcontext():
-            import_trainer()
+            import_api()
             from rollgrove import api
 
             result = api.evaluate(source, overrides or ())
@@ -158,7 +158,7 @@ def report(
     from rollgrove.monitor.report.page import write_report
     from rollgrove.runs.folder import RunFolder
 
-    with exit_status():
+    with exit_on_error():
         runs = list(dict.fromkeys(runs))  # without duplicates
         if output is None:
             folder = runs[0] if len(runs) == 1 else Path()
@@ -178,7 +178,7 @@ def verl(context: typer.Context) -> None:
 @app.command("recipes", cls=_Command)
 def show_recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None) -> None:
     """List the built-in recipes, or print one to start from."""
-    with exit_status():
+    with exit_on_error():
         if name:
             print_text(recipes.read(name).rstrip())
         else:
@@ -190,7 +190,7 @@ def doctor() -> None:
     """Print versions, devices and known conflicts, for a bug report. It prints no secrets."""
     from rollgrove.cli.doctor import diagnosis
 
-    with exit_status():
+    with exit_on_error():
         print_text(diagnosis())
 
 

@@ -17,7 +17,7 @@ from ray.util.placement_group import PlacementGroup
 from rollgrove.cluster.resources import bundle_options
 from rollgrove.cluster.worker import RayWorker, restore_home
 from rollgrove.errors import InputError, RunError, WorkerLost
-from rollgrove.model.cuda.kernel_check import KernelCheck
+from rollgrove.model.device import DeviceCheck
 from rollgrove.plan.placement import Placement
 from rollgrove.rollout.pool import MAX_REQUESTS_PER_WORKER
 from rollgrove.utils.heartbeat import HeartbeatMonitor
@@ -42,7 +42,7 @@ class RayContext:
     scratch: Path | None
     """A folder that all workers can see, if rollgrove has started Ray itself. None on a cluster that the run joined."""
 
-    def check_kernels(self, check: KernelCheck) -> dict[str, str]:
+    def check_kernels(self, check: DeviceCheck) -> dict[str, str]:
         """Run the kernel check on the GPU of rank 0, before that rank starts. All GPUs are assumed to be the same."""
         logger.info("checking the GPU kernels on a Ray worker")
         start_time = time.monotonic()
@@ -57,7 +57,7 @@ class RayContext:
         return problems
 
 
-def _run_kernel_check(check: KernelCheck) -> dict[str, str]:
+def _run_kernel_check(check: DeviceCheck) -> dict[str, str]:
     restore_home()
     return check.run()
 

@@ -10,8 +10,8 @@ from rollgrove.errors import WorkerLost
 from rollgrove.learner.models import LearnerSpec
 from rollgrove.learner.worker import LearnerWorker
 from rollgrove.model.weights import Dtypes, WeightSource
+from rollgrove.rollout.builtin.engines import SamplerContext
 from rollgrove.rollout.builtin.replica import BuiltinBackend
-from rollgrove.rollout.builtin.sampler import SamplerContext
 from rollgrove.rollout.pool import call_live_workers
 from rollgrove.types import GenerationRequest, Trajectory
 

@@ -23,7 +23,7 @@ class Diagnostics:
     refusals: list[str] = field(default_factory=list)
     """Errors about settings that can't be translated. They are raised together, so the user can fix all at once."""
 
-    def config(self, settings: Mapping[str, Any], *overrides: Overrides) -> Config:
+    def build_config(self, settings: Mapping[str, Any], *overrides: Overrides) -> Config:
         """Return the Config for `settings`, which are by dotted key, with `overrides` applied after them.
 
         Raise one InputError with all refusals and all validation errors, if there are any.
@@ -37,7 +37,7 @@ class Diagnostics:
                 sections[name] = value
 
         try:
-            with self.in_their_words():
+            with self.explain_translated_keys():
                 config = load_config(sections, *overrides)
         except InputError as error:
             self.refusals.append(str(error))
@@ -46,7 +46,7 @@ class Diagnostics:
         return config
 
     @contextmanager
-    def in_their_words(self) -> Iterator[None]:
+    def explain_translated_keys(self) -> Iterator[None]:
         """Extend an InputError from the block with the verl or TRL setting behind each rollgrove key that it names.
 
         The user wrote those settings and not rollgrove's keys, so the original message would not say what to change.

@@ -14,7 +14,7 @@ def count_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def vllm_obstacle(settings: Mapping[str, Any], num_gpus: int, overridden_keys: Collection[str]) -> str | None:
+def why_vllm_is_unusable(settings: Mapping[str, Any], num_gpus: int, overridden_keys: Collection[str]) -> str | None:
     """Return why the built-in sampler must be used instead of vLLM, or None if vLLM can be used.
 
     `settings` are the translated settings by dotted key. `overridden_keys` are the rollgrove keys that the user sets.

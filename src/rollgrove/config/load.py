@@ -22,7 +22,7 @@ from rollgrove.config.paths import make_paths_absolute, relocate_run
 from rollgrove.config.schema import Config
 from rollgrove.config.yaml_text import parse_yaml
 from rollgrove.errors import InputError
-from rollgrove.utils.redaction import HIDDEN, lacks_secrets
+from rollgrove.utils.redaction import HIDDEN, has_hidden_secrets
 from rollgrove.utils.text import detect_encoding, did_you_mean, excerpt
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
@@ -129,7 +129,7 @@ def _validate(tree: dict[str, Any]) -> Config:
     except ValidationError as error:
         raise InputError(format_validation_error(error)) from None
     for key, value in config.flat().items():
-        if lacks_secrets(value):
+        if has_hidden_secrets(value):
             raise InputError(
                 f"{key} has {HIDDEN}, where a password or key was not saved. Use the config that the run began with, "
                 f"or give {key} again as an override."

@@ -95,13 +95,13 @@ def _is_text_part(part: Any) -> bool:
     return isinstance(part, Mapping) and isinstance(part.get("text"), str)
 
 
-def last_user(messages: list[Message]) -> int:
+def last_user_index(messages: list[Message]) -> int:
     return max(index for index, message in enumerate(messages) if message["role"] == "user")
 
 
-def with_question(messages: list[Message], text: str) -> list[Message]:
+def replace_last_user_message(messages: list[Message], text: str) -> list[Message]:
     """Return a copy of `messages` in which the last user message has the content `text`."""
-    index = last_user(messages)
+    index = last_user_index(messages)
     return [*messages[:index], {**messages[index], "content": text}, *messages[index + 1 :]]
 
 

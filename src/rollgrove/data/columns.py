@@ -48,7 +48,7 @@ def normalize_name(name: object) -> str:
     return re.sub(r"[\s-]+", "_", str(name).strip().casefold())
 
 
-def names_prompt(config: DataConfig, name: str) -> bool:
+def is_prompt_column(config: DataConfig, name: str) -> bool:
     if config.prompt_column:
         return normalize_name(name) == normalize_name(config.prompt_column)
     return any(normalize_name(name) in tier for tier in _PROMPT_NAMES)

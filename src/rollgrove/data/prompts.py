@@ -9,10 +9,10 @@ from rollgrove.config.schema import DataConfig
 from rollgrove.data.cells import (
     BadRow,
     PromptTemplate,
-    last_user,
+    last_user_index,
     normalize_cell,
     read_prompt,
-    with_question,
+    replace_last_user_message,
 )
 from rollgrove.data.columns import ColumnFinder, value_at, without_labels
 from rollgrove.data.dataset import PromptDataset
@@ -31,7 +31,7 @@ _BATCH_CHARACTERS = 2_000_000
 class AnswerUsage:
     """The way in which a run uses the answer column."""
 
-    wanted: bool = False
+    read_answers: bool = False
     """Whether to read the answer column at all."""
     required: bool = False
     """Whether a row without an answer is an error."""
@@ -68,7 +68,7 @@ class PromptBuilder:
         """Return the dataset called `name`. `key` is `data.train` or `data.eval`, for error messages."""
         config = self._config
         dataset = PromptDataset(name)
-        reads_answer = self._answers.wanted or config.answer_column is not None
+        reads_answer = self._answers.read_answers or config.answer_column is not None
         finder = ColumnFinder(config, reads_prompt=self._reads_prompt, reads_answer=reads_answer)
 
         shortest = None
@@ -129,8 +129,8 @@ class PromptBuilder:
 
         messages = self._renderer.messages("" if prompt is None else read_prompt(prompt))
         if self._template is not None:
-            question = messages[last_user(messages)]["content"]
-            messages = with_question(messages, self._template.fill(question, row, columns.answer))
+            question = messages[last_user_index(messages)]["content"]
+            messages = replace_last_user_message(messages, self._template.fill(question, row, columns.answer))
         rendered = self._renderer.text(messages)
         if len(rendered) > MAX_ROW_BYTES:
             raise too_large(record.location)
@@ -165,7 +165,7 @@ class PromptBuilder:
                 f"has the token {max(tokens)}, which is outside the model's vocabulary. Use the model's own tokenizer."
             )
 
-        text = row.messages[last_user(row.messages)]["content"]
+        text = row.messages[last_user_index(row.messages)]["content"]
         try:
             size = dataset.add(row_index, tokens, text, row.answer, row.row, row.messages, row.source)
         except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:

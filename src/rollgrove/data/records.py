@@ -28,11 +28,11 @@ class SourceRow(NamedTuple):
 
     location: RowLocation
     row: Mapping[str, Any]
-    done: float
+    fraction_read: float
     """The fraction of the source that has been read so far, for the progress bar."""
 
 
-def checked_row(location: RowLocation, row: object, done: float) -> SourceRow:
+def checked_row(location: RowLocation, row: object, fraction_read: float) -> SourceRow:
     """Return a SourceRow, after checking that the row is a mapping and is not nested too deeply."""
     if not isinstance(row, Mapping):
         raise InputError(f'{location} is {excerpt(row, 80)}, but a row is an object: {{"prompt": ..., "answer": ...}}.')
@@ -47,7 +47,7 @@ def checked_row(location: RowLocation, row: object, done: float) -> SourceRow:
                 if isinstance(item, dict | list | tuple):
                     children[id(item)] = item
         if not children:
-            return SourceRow(location, row, done)
+            return SourceRow(location, row, fraction_read)
         containers = list(children.values())
     raise too_deep(location)
 

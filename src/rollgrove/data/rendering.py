@@ -9,7 +9,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from rollgrove.config.schema import DataConfig
-from rollgrove.data.cells import BadRow, with_question
+from rollgrove.data.cells import BadRow, replace_last_user_message
 from rollgrove.errors import InputError
 from rollgrove.types import Message
 from rollgrove.utils.text import error_summary
@@ -24,7 +24,7 @@ class PromptRenderer:
         self._tokenizer = tokenizer
         self._config = config
         self._tools = list(tools)
-        self.chats = config.chat_template and bool(tokenizer.chat_template)
+        self.uses_chat_template = config.chat_template and bool(tokenizer.chat_template)
         self._check_settings()
         self.describes_tools = bool(tools) and self._template_reads_tools()
         """Whether the chat template describes the tools. If it does not, `text` describes them in the first message."""
@@ -36,7 +36,7 @@ class PromptRenderer:
     def _check_settings(self) -> None:
         config = self._config
         for key in ("system_prompt", "chat_template_kwargs"):
-            if getattr(config, key) and not self.chats:
+            if getattr(config, key) and not self.uses_chat_template:
                 raise InputError(
                     f"data.{key} is set, but {self._no_template_reason}. Remove it. To add plain text to each prompt, "
                     "use data.prompt_template."
@@ -44,7 +44,7 @@ class PromptRenderer:
         for name in config.chat_template_kwargs:
             if name not in json.dumps(self._tokenizer.chat_template):
                 raise InputError(f"data.chat_template_kwargs has {name}, which the model's chat template never reads.")
-        if self._tools and not self.chats:
+        if self._tools and not self.uses_chat_template:
             raise InputError(
                 f"episode.tools is set, but {self._no_template_reason}, which tools need. Use a chat model."
             )
@@ -66,7 +66,7 @@ class PromptRenderer:
         messages: list[Message]
         if isinstance(prompt, str):
             messages = [{"role": "user", "content": prompt}]
-        elif self.chats:
+        elif self.uses_chat_template:
             messages = prompt
         else:
             raise BadRow(
@@ -82,7 +82,7 @@ class PromptRenderer:
 
     def text(self, messages: list[Message]) -> str:
         """Return the text that the model sees: the messages in the chat template, with the generation prompt."""
-        if not self.chats:
+        if not self.uses_chat_template:
             return str(messages[0]["content"])
         options: dict[str, Any] = {"add_generation_prompt": True, **self._config.chat_template_kwargs}
         if self.describes_tools:
@@ -94,9 +94,9 @@ class PromptRenderer:
         except Exception as error:  # a template can raise anything
             raise BadRow(f"has a prompt that the model's chat template refuses: {error_summary(error)}") from None
 
-    def template_marker(self, text: str) -> str | None:
+    def leading_special_token(self, text: str) -> str | None:
         """Return the special token that `text` starts with, if any. It suggests that the text is already templated."""
-        if not self.chats:
+        if not self.uses_chat_template:
             return None
         for token in self._tokenizer.added_tokens_decoder.values():
             if token.special and text.lstrip().startswith(token.content):
@@ -107,7 +107,7 @@ class PromptRenderer:
         """Return the token ids of each text."""
         # A chat template writes its own special tokens.
         encoded = self._tokenizer(
-            list(texts), add_special_tokens=not self.chats, return_attention_mask=False, verbose=False
+            list(texts), add_special_tokens=not self.uses_chat_template, return_attention_mask=False, verbose=False
         )
         tokens: list[list[int]] = encoded["input_ids"]
         return tokens
@@ -136,12 +136,12 @@ class PromptRenderer:
     def _last_user_span(self, tokens: list[int], messages: list[Message]) -> tuple[int, int]:
         """Return the start and stop index of the last user message's content in `tokens`."""
         # Render the chat with two different dummy messages. The prefix and suffix that all three share are template.
-        texts = [self.text(with_question(messages, dummy)) for dummy in ("0", "a")]
+        texts = [self.text(replace_last_user_message(messages, dummy)) for dummy in ("0", "a")]
         first, second = self.tokens(texts)
-        prefix_length = min(common_length(tokens, first), common_length(first, second))
+        prefix_length = min(common_prefix_length(tokens, first), common_prefix_length(first, second))
         suffix_length = min(
-            common_length(tokens[prefix_length:][::-1], first[::-1]),
-            common_length(first[::-1], second[::-1]),
+            common_prefix_length(tokens[prefix_length:][::-1], first[::-1]),
+            common_prefix_length(first[::-1], second[::-1]),
         )
         return prefix_length, len(tokens) - suffix_length
 
@@ -163,7 +163,7 @@ def _inline_tools(messages: list[Message], tools: Sequence[dict[str, Any]]) -> l
     return result
 
 
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
     for index, (left, right) in enumerate(zip(first, second, strict=False)):
         if left != right:
             return index

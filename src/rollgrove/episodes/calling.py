@@ -61,4 +61,4 @@ class ToolCaller:
     async def _run_on_thread(self, job: Callable[[], Any]) -> Any:
         if self._work_queue is None:
             self._work_queue = WorkQueue.on_new_thread("episode")
-        return await self._work_queue.do(job)
+        return await self._work_queue.run(job)

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from rollgrove.data.cells import BadRow, last_user, read_prompt, with_question
-from rollgrove.data.rendering import PromptRenderer, common_length
+from rollgrove.data.cells import BadRow, last_user_index, read_prompt, replace_last_user_message
+from rollgrove.data.rendering import PromptRenderer, common_prefix_length
 from rollgrove.episodes.tools import Tool, ToolCall, parse_tool_calls
 from rollgrove.errors import InputError
 from rollgrove.types import Message
@@ -54,8 +54,10 @@ class ChatFormat:
     ) -> list[int]:
         """Return the prompt's tokens. Text from `reset` is appended to the last user message; messages replace all."""
         if isinstance(reset_result, str):
-            question = messages[last_user(list(messages))]["content"]
-            new_messages = with_question(list(messages), f"{question}\n\n{self.sanitize(reset_result, max_tokens)}")
+            question = messages[last_user_index(list(messages))]["content"]
+            new_messages = replace_last_user_message(
+                list(messages), f"{question}\n\n{self.sanitize(reset_result, max_tokens)}"
+            )
         else:
             new_messages = self._renderer.messages(read_prompt(reset_result))
         return self._renderer.tokens([self._renderer.text(new_messages)])[0]
@@ -65,7 +67,7 @@ class ChatFormat:
 
         `last_token` is the last token that the model sampled.
         """
-        if not self._renderer.chats:
+        if not self._renderer.uses_chat_template:
             return self._encode(messages[0]["content"])
 
         dummy_turns: list[Message] = [{"role": "user", "content": "0"}, {"role": "assistant", "content": _PLACEHOLDER}]
@@ -102,7 +104,7 @@ class ChatFormat:
         prompt_tokens = self._encode(self._renderer.text([user_turn]))
         tokens = self._encode(self._renderer.text([user_turn, assistant_turn]))
 
-        start = common_length(prompt_tokens, tokens)
+        start = common_prefix_length(prompt_tokens, tokens)
         end = next((index for index in range(start, len(tokens)) if tokens[index] in self._stop_ids), len(tokens))
         text = str(self._tokenizer.decode(tokens[start:end], skip_special_tokens=True))
         if parse_tool_calls(text, [tool_name]) != [ToolCall(tool_name, {"x": 1})]:

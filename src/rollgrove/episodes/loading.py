@@ -22,10 +22,10 @@ _RESET_INPUTS = ("prompt", "answer", "row")
 class EnvironmentSpec:
     """The recipe for creating an environment object. Each episode gets a new one."""
 
-    make: Callable[..., Any]
+    environment_class: Callable[..., Any]
     kwargs: Mapping[str, Any]
     """The arguments of the constructor."""
-    taken: frozenset[str]
+    reset_inputs: frozenset[str]
     """The values among `prompt`, `answer` and `row` that `reset` takes."""
 
 

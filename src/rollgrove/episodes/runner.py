@@ -54,7 +54,7 @@ class EpisodeSetup:
         return asyncio.Semaphore(self.config.concurrency)
 
     @property
-    def added_to_prompt(self) -> int:
+    def max_added_prompt_tokens(self) -> int:
         """The maximum number of tokens that an environment's `reset` can add to a prompt."""
         if self.environment is None:
             return 0
@@ -119,9 +119,9 @@ class _EpisodeRunner:
             return
         prompt = self._prompt
         inputs = copy.deepcopy({"prompt": prompt.text, "answer": prompt.answer, "row": prompt.row})
-        environment = await self._call_environment(spec.make, **copy.deepcopy(dict(spec.kwargs)))
+        environment = await self._call_environment(spec.environment_class, **copy.deepcopy(dict(spec.kwargs)))
         self._episode.environment = environment
-        result = await self._call_environment(environment.reset, **{name: inputs[name] for name in spec.taken})
+        result = await self._call_environment(environment.reset, **{name: inputs[name] for name in spec.reset_inputs})
         if not isinstance(result, str | list | None):
             raise _EnvironmentFailure(
                 f"reset returned {excerpt(result)}. Return text to add to the prompt, messages to replace it, or None."
@@ -134,7 +134,7 @@ class _EpisodeRunner:
             self._episode.prompt = self._chat_format.prompt_after_reset(prompt.messages, result, max_tokens)
         except BadRow as error:
             raise _EnvironmentFailure(f"the prompt that reset returned {error}") from None
-        if len(self._episode.prompt) > len(prompt.tokens) + self._setup.added_to_prompt:
+        if len(self._episode.prompt) > len(prompt.tokens) + self._setup.max_added_prompt_tokens:
             raise _EnvironmentFailure(
                 f"reset adds more than episode.max_observation_tokens ({max_tokens}) to the prompt, or adds to a "
                 "prompt that was truncated. Raise that limit, or set data.overlong=drop."
@@ -236,7 +236,7 @@ class _EpisodeRunner:
         try:
             return await self._environment_caller(method, *args, **kwargs)
         except Exception as error:
-            raise _EnvironmentFailure(CallFailure.of(error).error[-_MAX_TRACEBACK_CHARACTERS:]) from error
+            raise _EnvironmentFailure(CallFailure.from_exception(error).error[-_MAX_TRACEBACK_CHARACTERS:]) from error
 
     async def _call_tools(self, calls: Sequence[ToolCall]) -> list[Message]:
         """Make the tool calls of one turn concurrently, and return a tool message for each."""

@@ -16,7 +16,7 @@ from rollgrove.learner.models import LearnerSpec
 from rollgrove.learner.worker import LearnerWorker
 from rollgrove.learner.worker_group import WorkerGroup
 from rollgrove.model.loading.initial_model import InitialModel
-from rollgrove.model.weights import Dtypes, WeightBucket, buckets, fingerprint
+from rollgrove.model.weights import Dtypes, WeightBucket, fingerprint, split_into_buckets
 from rollgrove.types import Column, Metrics, StepParams, TrainSample
 from rollgrove.utils.runtime import ComputeFn
 
@@ -57,7 +57,7 @@ class LearnerDriver:
         """Send the initial weights to the ranks, if they were built from a meta model."""
         if self._initial_model.is_meta:
             weights = self._initial_model.weights
-            for names in buckets({name: weight.nbytes for name, weight in weights.items()}):
+            for names in split_into_buckets({name: weight.nbytes for name, weight in weights.items()}):
                 bucket = WeightBucket({name: weights[name] for name in names})
                 await self._worker_group.run(LearnerWorker.load_initial_weights, bucket)
         await self._worker_group.run(LearnerWorker.release_device)
@@ -119,15 +119,15 @@ class LearnerDriver:
 
     async def export(self, export_format: str, folder: Path) -> None:
         if export_format == "adapter":
-            await self.exporter.adapter(folder)
+            await self.exporter.export_adapter(folder)
         else:
-            await self.exporter.model(folder)
+            await self.exporter.export_model(folder)
 
     async def _checkpoint_files(self) -> list[dict[str, torch.Size]]:
         """Return the keys and shapes of the fp32 tensors in each file of a checkpoint."""
         shapes = await self._worker_group.run(LearnerWorker.state_shapes)
         sizes = {key: torch.float32.itemsize * shape.numel() for key, shape in shapes.items()}
-        return [{key: shapes[key] for key in keys} for keys in buckets(sizes, FILE_BYTES)]
+        return [{key: shapes[key] for key in keys} for keys in split_into_buckets(sizes, FILE_BYTES)]
 
     def _model_fingerprint(self, trained_fingerprints: dict[str, Tensor]) -> Tensor:
         """Return the fingerprint of the whole model. A weight that is not listed still has its initial value."""

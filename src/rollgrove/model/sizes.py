@@ -23,7 +23,7 @@ class ModelSizes:
     vocabulary: int
 
     @classmethod
-    def of(cls, model_config: PreTrainedConfig) -> Self:
+    def from_config(cls, model_config: PreTrainedConfig) -> Self:
         """Read the sizes from a config. A multimodal model gives those of its text decoder."""
         config = model_config.get_text_config()
 

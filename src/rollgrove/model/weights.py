@@ -54,7 +54,7 @@ class WeightSource(Protocol):
         """Return the learner's log-probs of all tokens but the first, to compare with the sampler's."""
 
 
-def buckets(sizes: Mapping[str, int], limit: int | None = None) -> Iterator[list[str]]:
+def split_into_buckets(sizes: Mapping[str, int], limit: int | None = None) -> Iterator[list[str]]:
     """Yield the names in order, in groups of up to `limit` bytes (default: `BUCKET_BYTES`). `sizes` is in bytes.
 
     A decoder layer is never split, even if it is larger than the limit, since file formats may fuse its weights.
@@ -84,7 +84,7 @@ def cast_buckets(model: torch.nn.Module, dtypes: Dtypes, limit: int | None = Non
     sizes = {
         name: weight.numel() * dtypes[name].itemsize for name, weight in model.named_parameters() if name in dtypes
     }
-    return ({name: dtypes[name] for name in names} for names in buckets(sizes, limit))
+    return ({name: dtypes[name] for name in names} for names in split_into_buckets(sizes, limit))
 
 
 def checksum(rows: Tensor, dtype: torch.dtype, first_row: int = 0) -> Tensor:

@@ -97,7 +97,7 @@ class Evaluator:
         """
         grader = min(
             self.scorer.rewards,
-            key=lambda reward: (not reward.traits.grader, "answer" not in reward.parameters.required),
+            key=lambda reward: (not reward.builtin_info.grader, "answer" not in reward.parameters.required),
         )
         grades_by_group = [[score.fields.get(grader.name) for score in group.scores] for group in groups]
         distinct_grades = {grade for grades in grades_by_group for grade in grades}

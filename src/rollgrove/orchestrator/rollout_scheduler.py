@@ -52,7 +52,7 @@ class RolloutScheduler:
         if check_request:
             check_task = self._start_task(self._generate_unscored_group(first_prompt, check_request))
 
-        for future_step in self.plan.sampled_during(step):
+        for future_step in self.plan.steps_in_flight(step):
             if future_step not in self._pending_batches:
                 group_tasks = self._start_groups(self.plan.prompt_draws(future_step), history)
                 logger.debug("step %d: started %d groups", future_step, len(group_tasks))
@@ -157,7 +157,7 @@ class RolloutScheduler:
 
         async def generate_more_votes(num_votes_cast: int, lead: int) -> list[Trajectory]:
             """Return TTRL's next round of samples, or none if the vote is over. `lead` is the winner's margin."""
-            num_samples = self.plan.next_votes(num_votes_cast, lead)
+            num_samples = self.plan.next_vote_round_size(num_votes_cast, lead)
             if not num_samples:
                 return []
             round_request = replace(request, num_samples=num_samples, first_sample=num_votes_cast)

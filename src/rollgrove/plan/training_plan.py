@@ -91,7 +91,7 @@ class Plan:
         return self.config.train.steps or (self.config.train.epochs or 1) * self.steps_per_epoch
 
     @property
-    def prompt_visits(self) -> int:
+    def num_prompt_draws(self) -> int:
         """The number of prompt draws in the whole run, without those of dynamic sampling."""
         full_epochs, remaining_steps = divmod(self.steps, self.steps_per_epoch)
         return full_epochs * self.prompts_per_epoch + remaining_steps * self.prompts_per_step
@@ -132,7 +132,7 @@ class Plan:
             resamples.append(PromptDraw(draws[0].number, int(rng.random() * self.prompts), resample))
         return resamples
 
-    def sampled_during(self, step: int) -> range:
+    def steps_in_flight(self, step: int) -> range:
         """Return the steps whose rollouts may be generated once the samplers have the weights from `step - 1`."""
         return range(step, min(step + self.config.rollout.max_staleness, self.steps) + 1)
 
@@ -221,7 +221,7 @@ class Plan:
             prompt.tokens, self.generated_per_prompt, sampling, seed, num_trained=rollout.samples_per_prompt
         )
 
-    def next_votes(self, votes_cast: int, lead: int) -> int:
+    def next_vote_round_size(self, votes_cast: int, lead: int) -> int:
         """Return how many more TTRL votes to sample for a prompt, or 0 if the vote is over.
 
         `lead` is the number of further votes for another answer that the current majority answer can survive.
@@ -320,7 +320,7 @@ class Plan:
             yield f"{importance_keys}: no effect without importance weights. Set algorithm.importance."
         if config.importance == "none" and config.rollout.max_staleness:
             yield "algorithm.importance is none, so stale samples are trained as if they were on-policy."
-        if config.ttrl and self.prompt_visits <= self.prompts:
+        if config.ttrl and self.num_prompt_draws <= self.prompts:
             yield (
                 "TTRL collapse detection is off: it compares a prompt's majority answer across epochs, and this run "
                 "has at most one. Train for 2 or more."
@@ -331,7 +331,7 @@ class Plan:
         return {
             "prompts": self.prompts,
             "steps": self.steps,
-            "prompt_visits": self.prompt_visits,  # a "visit" is a prompt draw; the key is part of the file format
+            "prompt_visits": self.num_prompt_draws,  # a "visit" is a prompt draw; the key is part of the file format
             "prompts_per_step": self.prompts_per_step,
             "prompts_per_update": self.prompts_per_update,
             "generated_per_step": self.generated_per_step,

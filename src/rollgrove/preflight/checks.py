@@ -106,7 +106,7 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
         )
 
     placement = Placement(config)
-    prompts_at_once = plan.prompts_per_step * len(plan.sampled_during(1))
+    prompts_at_once = plan.prompts_per_step * len(plan.steps_in_flight(1))
     memory = inputs.estimate_memory(prompts_at_once, plan.generated_per_prompt)
     if placement.uses_vllm:
         check_vllm(config.vllm, memory.workload.longest_sequence, lora=inputs.adapter is not None)

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from rollgrove.config import Config
-from rollgrove.data.columns import names_prompt
+from rollgrove.data.columns import is_prompt_column
 from rollgrove.data.dataset import PromptDataset
 from rollgrove.data.prompts import AnswerUsage, PromptBuilder
-from rollgrove.data.readers.sources import given_rows, read_source, source_names
+from rollgrove.data.readers.sources import read_python_rows, read_source, source_names
 from rollgrove.data.records import RowLocation, SourceRow
 from rollgrove.errors import InputError
 from rollgrove.preflight.user_objects import UserObjects
@@ -41,7 +41,7 @@ class DataSource:
 
     def build(self, builder: PromptBuilder) -> PromptDataset:
         logger.info("reading and tokenizing %s (%s)", self.key, self.name)
-        with with_progress(f"checking {self.key}", self.rows, lambda source_row: source_row.done) as rows:
+        with with_progress(f"checking {self.key}", self.rows, lambda source_row: source_row.fraction_read) as rows:
             dataset = builder.build(self.key, self.name, rows)
         logger.info("%s (%s) has %d prompts", self.key, self.name, len(dataset))
         return dataset
@@ -54,8 +54,8 @@ def open_data_sources(
 
     def rows_of(key: str, location: str) -> Iterator[SourceRow]:
         if key in user_objects.rows:
-            return given_rows(key, user_objects.rows[key])
-        return read_source(key, location, partial(names_prompt, config.data), add_notice)
+            return read_python_rows(key, user_objects.rows[key])
+        return read_source(key, location, partial(is_prompt_column, config.data), add_notice)
 
     eval_locations = config.data.eval or ()
     sources = [
@@ -74,10 +74,10 @@ def reward_answer_usage(
     """Return how the rewards use each row's answer. An answer that a built-in grader can't read is an error."""
     graders = []
     for reward in rewards:
-        if reward.traits.grader and extractor and reward is extractor.reads_for:
+        if reward.builtin_info.grader and extractor and reward is extractor.extracts_for:
             graders.append((reward.name, extractor.grader))
-        elif reward.traits.grader:
-            graders.append((reward.name, reward.traits.grader))
+        elif reward.builtin_info.grader:
+            graders.append((reward.name, reward.builtin_info.grader))
 
     def check(location: RowLocation, answer: Any) -> None:
         for name, grader in graders:
@@ -87,7 +87,7 @@ def reward_answer_usage(
                     "completion could match it. Correct it, or choose another reward or data.answer_column."
                 )
 
-    is_used = environment_reads_answer or any("answer" in reward.parameters.taken for reward in rewards)
+    is_used = environment_reads_answer or any("answer" in reward.parameters.inputs for reward in rewards)
     is_required = environment_reads_answer or any("answer" in reward.parameters.required for reward in rewards)
     return AnswerUsage(is_used, is_required, check=check)
 
@@ -102,4 +102,4 @@ def ttrl_label_usage(extractor: AnswerExtractor, add_notice: AddNotice) -> Answe
             has_noticed = True
             add_notice(f"some labels can't be read, first at {location}, which makes the ttrl metrics less exact.")
 
-    return AnswerUsage(wanted=True, hidden=True, check=check)
+    return AnswerUsage(read_answers=True, hidden=True, check=check)

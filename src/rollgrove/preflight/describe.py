@@ -102,7 +102,7 @@ def _episode_lines(inputs: RunInputs) -> LabelledLines:
     config = episodes.config
     parts = [f"the tool {tool.name}" for tool in episodes.tools]
     if episodes.environment:
-        parts.append(f"the environment {episodes.environment.make.__name__}")
+        parts.append(f"the environment {episodes.environment.environment_class.__name__}")
     text = (
         f"up to {pluralize(config.max_turns, 'turn')} with {', '.join(parts)}; each observation is limited to "
         f"{pluralize(config.max_observation_tokens, 'token')} and {config.timeout_s:g} s"
@@ -126,7 +126,7 @@ def _ttrl_lines(preflight: PreflightResult) -> LabelledLines:
     if preflight.train_dataset.labelled:
         labels = f"the labels of {pluralize(preflight.train_dataset.labelled, 'row')} are used only for metrics"
     text = (
-        f"majority vote of {voters} per prompt, with answers extracted by {extractor.read.name}; the first "
+        f"majority vote of {voters} per prompt, with answers extracted by {extractor.extract.name}; the first "
         f"{config.rollout.samples_per_prompt} are trained ({preflight.plan.trained_per_step:,} per step); {labels}"
     )
     return [("ttrl", text)]
@@ -145,8 +145,8 @@ def _step(plan: Plan) -> str:
 
 def _run_length(plan: Plan) -> str:
     return (
-        f"{pluralize(plan.steps, 'step')}, {pluralize(plan.prompt_visits, 'prompt')} in total "
-        f"({plan.prompt_visits / plan.prompts:.3g} epochs), ended by {plan.stop_reason}"
+        f"{pluralize(plan.steps, 'step')}, {pluralize(plan.num_prompt_draws, 'prompt')} in total "
+        f"({plan.num_prompt_draws / plan.prompts:.3g} epochs), ended by {plan.stop_reason}"
     )
 
 

@@ -54,7 +54,7 @@ class RunInputs:
             samples_per_prompt = max(samples_per_prompt, config.eval.samples_per_prompt)
         longest_prompt = max(dataset.longest for dataset in (self.train_dataset, *self.eval_datasets) if dataset)
         if self.episodes:
-            longest_prompt += self.episodes.added_to_prompt
+            longest_prompt += self.episodes.max_added_prompt_tokens
         workload = Workload(
             longest_prompt=longest_prompt,
             max_new_tokens=config.rollout.max_new_tokens,
@@ -112,13 +112,13 @@ def load_inputs(config: Config, user_objects: UserObjects, *, training: bool) ->
         notices.setdefault(
             "the model's chat template has no support for tools, so each prompt's first message describes them."
         )
-    if environment and not any({"environment_reward", "environment"} & reward.parameters.taken for reward in rewards):
+    if environment and not any({"environment_reward", "environment"} & reward.parameters.inputs for reward in rewards):
         notices.setdefault(
             "the environment's own rewards are not used. To use them, add environment to reward.functions."
         )
 
     vocabulary_size = model_source.config.get_text_config().vocab_size
-    environment_reads_answer = environment is not None and "answer" in environment.taken
+    environment_reads_answer = environment is not None and "answer" in environment.reset_inputs
     datasets = []
     for source in sources:
         if config.ttrl and extractor and source.key == "data.train":
@@ -127,7 +127,7 @@ def load_inputs(config: Config, user_objects: UserObjects, *, training: bool) ->
             answer_usage = reward_answer_usage(rewards, extractor, environment_reads_answer)
         dataset = source.build(PromptBuilder(config.data, renderer, vocabulary_size, answer_usage))
         datasets.append(dataset)
-        marker = renderer.template_marker(dataset[0].text)
+        marker = renderer.leading_special_token(dataset[0].text)
         if marker:
             notices.setdefault(
                 f"the first prompt of {source.key} already has the chat template's {marker}. The template is applied "

@@ -123,7 +123,7 @@ def estimate_memory(
     capabilities = capabilities or ModelCapabilities(None)
     run = RunShape(
         model_config=model,
-        sizes=ModelSizes.of(model),
+        sizes=ModelSizes.from_config(model),
         parameters=parameters,
         adapter_parameters=adapter,
         workload=workload,

@@ -16,7 +16,7 @@ def call(function: Callable[..., Any], arguments: Arguments, parser: ResultParse
                 result = runner.run(result)
         return parse_result(result, arguments, parser)
     except BaseException as error:  # even sys.exit() must fail only this call
-        return CallFailure.of(error)
+        return CallFailure.from_exception(error)
 
 
 async def call_async(
@@ -30,4 +30,4 @@ async def call_async(
     except (Exception, SystemExit) as error:
         if deadline.expired():
             return CallFailure.timeout(timeout)
-        return CallFailure.of(error)
+        return CallFailure.from_exception(error)

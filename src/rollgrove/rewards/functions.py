@@ -40,7 +40,7 @@ class LoadedFunction:
     weight: float = 0.0
     concurrency: int = _DEFAULT_CONCURRENCY
     """The maximum number of concurrent calls, if the function is async."""
-    traits: BuiltinInfo = field(default_factory=BuiltinInfo)
+    builtin_info: BuiltinInfo = field(default_factory=BuiltinInfo)
 
     @property
     def is_async(self) -> bool:
@@ -51,12 +51,12 @@ class LoadedFunction:
 class AnswerExtractor:
     """The functions that majority voting needs, for TTRL and for maj@k."""
 
-    read: LoadedFunction
+    extract: LoadedFunction
     """The function that extracts the answer from a completion."""
     compare: LoadedFunction
     """The function that decides whether two answers are equivalent, by the rule of `grader`."""
     grader: Grader
-    reads_for: LoadedFunction | None = None
+    extracts_for: LoadedFunction | None = None
     """The built-in grader among the rewards that uses this extractor in place of its own.
 
     If it kept its own, it could give 0 to the very completions that voted for the majority answer.
@@ -74,7 +74,7 @@ def load_rewards(config: Config, user_functions: UserFunctions, columns: Collect
             name = f"{name}_{name_counts[name]}"
 
         function, reference = _resolve("reward.functions", entry, user_functions)
-        parameters, traits = _check_entry(f"the reward {name}", function, entry, config, columns)
+        parameters, builtin_info = _check_entry(f"the reward {name}", function, entry, config, columns)
         reward = LoadedFunction(
             name,
             function,
@@ -82,7 +82,7 @@ def load_rewards(config: Config, user_functions: UserFunctions, columns: Collect
             reference,
             weight=entry.weight,
             concurrency=entry.concurrency or _DEFAULT_CONCURRENCY,
-            traits=traits,
+            builtin_info=builtin_info,
         )
         if entry.concurrency is not None and not reward.is_async:
             raise InputError(
@@ -103,7 +103,7 @@ def _check_rewards_fit_algorithm(config: Config, rewards: Sequence[LoadedFunctio
         raise InputError(
             f"algorithm.resample_by is {resample_by}, but the rewards are {', '.join(names)}. Name one of them."
         )
-    if config.ttrl and not any(reward.weight and "answer" in reward.parameters.taken for reward in rewards):
+    if config.ttrl and not any(reward.weight and "answer" in reward.parameters.inputs for reward in rewards):
         raise InputError(
             "ttrl is set, but no function in reward.functions has both a non-zero weight and a parameter named answer, "
             "so the votes would go unused. Add a grader such as math, or give your function that parameter."
@@ -117,11 +117,11 @@ def load_extractor(
 
     If there is neither, a TTRL run uses the extractor of `math`, and any other run has no extractor.
     """
-    grader_reward = next((reward for reward in rewards if reward.traits.grader), None)
+    grader_reward = next((reward for reward in rewards if reward.builtin_info.grader), None)
     if config.ttrl and config.ttrl.extractor is not None:
         return _load_configured_extractor(config.ttrl.extractor, config, grader_reward, user_functions, columns)
-    if grader_reward and grader_reward.traits.grader:
-        return _grader_extractor(grader_reward.name, grader_reward.traits.grader)
+    if grader_reward and grader_reward.builtin_info.grader:
+        return _grader_extractor(grader_reward.name, grader_reward.builtin_info.grader)
     if config.ttrl:
         return _grader_extractor("math", Math())
     return None
@@ -142,11 +142,11 @@ def _load_configured_extractor(
             f"{', '.join(GRADERS)}, or file.py:function."
         )
     function, reference = _resolve("ttrl.extractor", entry, user_functions)
-    parameters, traits = _check_entry(f"the extractor {name}", function, entry, config, columns)
+    parameters, builtin_info = _check_entry(f"the extractor {name}", function, entry, config, columns)
 
     if grader_reward:
         ignored_options = set(grader_reward.parameters.kwargs)
-        if not traits.grader:  # the answers of a user's extractor are still compared by the reward's grader
+        if not builtin_info.grader:  # the answers of a user's extractor are still compared by the reward's grader
             ignored_options -= _COMPARISON_OPTIONS
         if ignored_options:
             raise InputError(
@@ -154,25 +154,25 @@ def _load_configured_extractor(
                 "effect: ttrl.extractor extracts the answers for this reward. Remove the option or ttrl.extractor."
             )
 
-    if traits.grader:
-        return _grader_extractor(name, traits.grader, grader_reward)
+    if builtin_info.grader:
+        return _grader_extractor(name, builtin_info.grader, grader_reward)
     if "answer" in parameters.required:
         raise InputError(
             f"the extractor {name} has a parameter answer, but an extractor is not given the answer. Remove the "
             "parameter, and return the answer that the completion contains."
         )
     grader: Grader = Exact()
-    if grader_reward and grader_reward.traits.grader:
-        grader = grader_reward.traits.grader
+    if grader_reward and grader_reward.builtin_info.grader:
+        grader = grader_reward.builtin_info.grader
     extract = LoadedFunction(name, function, parameters, reference, parser=parse_answer)
     return AnswerExtractor(extract, _comparison_function(name, grader), grader, grader_reward)
 
 
-def _grader_extractor(name: str, grader: Grader, reads_for: LoadedFunction | None = None) -> AnswerExtractor:
+def _grader_extractor(name: str, grader: Grader, extracts_for: LoadedFunction | None = None) -> AnswerExtractor:
     """Return an extractor that both extracts and compares answers with a built-in grader."""
     parameters = bind_parameters(name, grader.extract, kwargs={}, columns=())
     extract = LoadedFunction(name, grader.extract, parameters, parser=parse_answer)
-    return AnswerExtractor(extract, _comparison_function(name, grader), grader, reads_for)
+    return AnswerExtractor(extract, _comparison_function(name, grader), grader, extracts_for)
 
 
 def _comparison_function(name: str, grader: Grader) -> LoadedFunction:
@@ -215,7 +215,7 @@ def _check_entry(
 
     argument_sources = entry.arguments if isinstance(entry, RewardEntry) else {}
     parameters = bind_parameters(label, function, entry.kwargs | config_kwargs, columns, argument_sources)
-    if "environment" in parameters.taken and config.reward.workers:
+    if "environment" in parameters.inputs and config.reward.workers:
         raise InputError(
             f"{label} has a parameter environment, but the environment object exists only in the trainer's process, "
             f"and reward.workers is {config.reward.workers}. Set reward.workers=0."

@@ -81,14 +81,14 @@ def locate_function(key: str, spec: str) -> FunctionRef:
     return FunctionRef(key, spec, location or rollgrove.rewards.__name__, source)
 
 
-def import_also_from(folder: Path) -> None:
+def add_to_import_path(folder: Path) -> None:
     """Append `folder` to `sys.path`, unless it is already there."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
 
 
 def _import_module(name: str) -> ModuleType:
-    import_also_from(Path.cwd())  # `python -m` searches the working directory, and users expect the same of a command
+    add_to_import_path(Path.cwd())  # `python -m` searches the working directory, and users expect the same of a command
     return importlib.import_module(name)
 
 
@@ -96,7 +96,7 @@ def _import_file(path: Path, source: bytes) -> ModuleType:
     """Run `source` as a module, which can import the files next to `path`. All entries for a file share the module."""
     name = f"rollgrove_user_{hashlib.sha256(bytes(path.absolute()) + source).hexdigest()[:16]}"
     if name not in sys.modules:
-        import_also_from(path.parent)
+        add_to_import_path(path.parent)
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
         module = importlib.util.module_from_spec(spec)

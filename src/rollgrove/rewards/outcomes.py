@@ -34,7 +34,7 @@ class CallFailure:
     timed_out: bool = False
 
     @classmethod
-    def of(cls, error: BaseException) -> "CallFailure":
+    def from_exception(cls, error: BaseException) -> "CallFailure":
         """Return a failure with the end of the exception's traceback."""
         frames = error.__traceback__.tb_next if error.__traceback__ else None  # the first frame is rollgrove's
         text = "".join(traceback.format_exception(type(error), error, frames)).strip()

@@ -40,14 +40,14 @@ class Parameters:
     """The constant arguments from the config."""
 
     @property
-    def taken(self) -> set[str]:
+    def inputs(self) -> set[str]:
         """The inputs that the function receives."""
         return set(map(_input_name, self.sources.values()))
 
     def build_arguments(self, prompt: Prompt, trajectories: Sequence[Trajectory]) -> list[Arguments]:
         """Return the arguments of the calls that score a group: one call for each trajectory, or one for all."""
         prompt_inputs = {name: getattr(prompt, attribute) for name, attribute in _PROMPT_INPUTS.items()}
-        group_size = len(trajectories) if "completions" in self.taken else None
+        group_size = len(trajectories) if "completions" in self.inputs else None
         if group_size:
             group_inputs = {
                 name: [getattr(trajectory, attribute) for trajectory in trajectories]
@@ -61,7 +61,7 @@ class Parameters:
             ]
 
         environments = []
-        if "environment" in self.taken:
+        if "environment" in self.inputs:
             environments = [trajectory.environment for trajectory in trajectories]
 
         calls = []

@@ -31,7 +31,7 @@ class Scorer:
 
         functions = list(rewards)
         if extractor:
-            functions += [extractor.read, extractor.compare]
+            functions += [extractor.extract, extractor.compare]
         self._pool: WorkerPool | InlinePool
         if config.workers:
             self._pool = WorkerPool(functions, config.workers, config.timeout_s)
@@ -61,7 +61,7 @@ class Scorer:
         """Return a score for each trajectory, whose field `answer` is the extracted answer if there is one."""
         assert self.extractor is not None
         without_label = replace(prompt, answer=None)
-        return await _skip_failed_episodes(trajectories, partial(self._apply, self.extractor.read, without_label))
+        return await _skip_failed_episodes(trajectories, partial(self._apply, self.extractor.extract, without_label))
 
     async def compare(self, golds: list[Any], guesses: list[str]) -> list[Score]:
         """Return a score for each pair `(golds[i], guesses[i])`, with reward 1 if they are equivalent and 0 if not.
@@ -80,7 +80,7 @@ class Scorer:
 
     async def _apply(self, function: LoadedFunction, prompt: Prompt, trajectories: Sequence[Trajectory]) -> list[Score]:
         """Return one function's score for each trajectory."""
-        if self.extractor and function is self.extractor.reads_for:
+        if self.extractor and function is self.extractor.extracts_for:
             extractions = await self.extract_answers(prompt, trajectories)
             return await gather(self._grade_extraction(extraction, prompt.answer) for extraction in extractions)
 

@@ -88,6 +88,6 @@ async def count_votes(scorer: Scorer, extractions: Sequence[Score]) -> VoteTally
         if failure is None or failure.error is None:
             tally.failures.append(None)
         else:
-            message = f"The extractor {scorer.extractor.read.name} failed: {failure.error}"
+            message = f"The extractor {scorer.extractor.extract.name} failed: {failure.error}"
             tally.failures.append(replace(failure, error=message))
     return tally

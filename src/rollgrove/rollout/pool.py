@@ -76,13 +76,18 @@ class SamplerPool(Generic[WorkerT]):
     """A `Sampler` that is made of several rollout workers. The first `update_weights` starts them."""
 
     def __init__(
-        self, backend: RolloutBackend[WorkerT], max_restarts: int, warn: Callable[[str], None], *, shared: bool = False
+        self,
+        backend: RolloutBackend[WorkerT],
+        max_restarts: int,
+        warn: Callable[[str], None],
+        *,
+        colocated: bool = False,
     ) -> None:
-        """Create the pool. `shared` workers use the learner's devices, so they can't start while it trains."""
+        """Create the pool. `colocated` workers use the learner's devices, so can't start while it trains."""
         self._backend = backend
         self._max_restarts = max_restarts
         self._warn = warn
-        self._colocated = shared
+        self._colocated = colocated
         self._version = 0
 
         # All workers that were ever started, including the lost ones.

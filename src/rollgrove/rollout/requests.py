@@ -150,7 +150,7 @@ class Engine(Protocol):
     def keeps_kv(self) -> bool:
         """Whether to keep the engine while it is idle, because it has the KV of episodes that wait for a tool."""
 
-    def refresh(self) -> None:
+    def weights_changed(self) -> None:
         """Handle a change of the policy's weights. Running samples keep their KV, but no other sample may reuse it."""
 
     def step(self, arrivals: Sequence[RequestState], version: int) -> EngineOutput:

@@ -25,7 +25,7 @@ class TrainedWeights:
     run: RunFolder
     checkpoint: Checkpoint | None
     """The checkpoint to load, or None to use the model that the run exported."""
-    is_chosen: bool = False
+    is_explicit_checkpoint: bool = False
     """Whether the user named this checkpoint, rather than the whole run."""
 
     @property
@@ -50,10 +50,10 @@ def find_trained_weights(path: Path) -> TrainedWeights | None:
     checkpoints = {folder.name: (step, folder) for step, folder in run.list_steps("checkpoints")}
     if path.name not in checkpoints:
         raise InputError(f"{run.path} has no checkpoint {path.name}. It has {', '.join(checkpoints) or 'none'}.")
-    return TrainedWeights(run, read_checkpoint(*checkpoints[path.name]), is_chosen=True)
+    return TrainedWeights(run, read_checkpoint(*checkpoints[path.name]), is_explicit_checkpoint=True)
 
 
-def config_for(trained: TrainedWeights, config: Config) -> Config:
+def config_for_trained_weights(trained: TrainedWeights, config: Config) -> Config:
     """Return a config whose `model` section names the model to load. The caller loads any checkpoint on top of it."""
     folder = trained.run
     lora = config.model.lora

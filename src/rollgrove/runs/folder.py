@@ -86,7 +86,7 @@ class RunFolder:
 
         Returns the stored plan if the folder holds a run to resume. Returns None if training starts from scratch.
         """
-        run_info = self.record()
+        run_info = self.read_run_info()
         if run_info is None:
             if any(path.name != LOCK_NAME and not files.is_temporary(path) for path in self.path.glob("*")):
                 raise InputError(
@@ -119,7 +119,7 @@ class RunFolder:
     def has_run(self) -> bool:
         return os.path.isfile(self.path / "run.json")  # noqa: PTH113 (os.path never raises)
 
-    def record(self) -> dict[str, Any] | None:
+    def read_run_info(self) -> dict[str, Any] | None:
         """Return the content of run.json, or None if there is no such file."""
         if not self.has_run:
             return None

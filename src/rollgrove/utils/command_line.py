@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def exit_status() -> Iterator[None]:
+def exit_on_error() -> Iterator[None]:
     """Turn an exception in the block into a message on standard error and the matching exit status."""
     try:
         yield
@@ -54,7 +54,7 @@ def output_to_stderr() -> Iterator[None]:
         os.close(saved_stdout)
 
 
-def import_trainer() -> None:
+def import_api() -> None:
     """Import `rollgrove.api` with the garbage collector paused.
 
     torch and transformers create many long-lived objects, which the collector would otherwise scan again and again.

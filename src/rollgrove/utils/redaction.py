@@ -52,15 +52,15 @@ def without_url_credentials(text: str) -> str:
     return _URL.sub(lambda url: _SECRET_IN_URL.sub(HIDDEN, url[0]), text)
 
 
-def lacks_secrets(settings: Any) -> bool:
+def has_hidden_secrets(settings: Any) -> bool:
     """Return whether `without_secrets` has hidden a value in these settings.
 
     The marker inside a longer text does not count, because a prompt may contain "<secret>" too.
     """
     if isinstance(settings, dict):
-        return any(map(lacks_secrets, settings.values()))
+        return any(map(has_hidden_secrets, settings.values()))
     if isinstance(settings, list):
-        return any(map(lacks_secrets, settings))
+        return any(map(has_hidden_secrets, settings))
     return isinstance(settings, str) and bool(_HIDDEN_VALUE.fullmatch(settings))
 
 

@@ -58,7 +58,7 @@ class WorkQueue:
         threading.Thread(target=work_queue.serve, name=f"rollgrove-{name}", daemon=True).start()
         return work_queue
 
-    async def do(self, work: Callable[[], T]) -> T:
+    async def run(self, work: Callable[[], T]) -> T:
         """Run `work` on the queue's thread, and return its result."""
         future: Future[T] = Future()
         self._queue.put((future, work))
@@ -135,7 +135,7 @@ class Runtime:
 
     async def compute(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Run a blocking function on the caller's thread. Calls run one at a time, in order."""
-        return await self._work_queue.do(partial(work, *args, **kwargs))
+        return await self._work_queue.run(partial(work, *args, **kwargs))
 
     def defer_signals(self) -> None:
         """Make a signal request a graceful stop instead of an immediate exit, because there is now progress to save.

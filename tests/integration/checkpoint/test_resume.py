@@ -181,7 +181,7 @@ def test_checkpoints_are_also_saved_by_time(project):
     assert len(list((run.path / "checkpoints").iterdir())) == 3
 
 
-def test_a_full_disk_leaves_the_earlier_checkpoint(project, monkeypatch):
+def test_a_full_disk_leaves_the_earlier_checkpoint(project, monkeypatch, train_unbroken):
     configure(project, "train.steps=3", "checkpoint={every: 1, keep: 1}")
     save = weights_module.save_file
 

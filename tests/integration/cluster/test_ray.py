@@ -124,7 +124,7 @@ def test_a_run_moves_from_three_workers_to_one_and_back(project, shared_ray):
     configure(project, GRADIENT, "algorithm.kl_coef=0.1", f"model.path={save_tiny(project.path / 'm', 'llama-tied')}")
     for steps, workers in ((1, 3), (2, 1), (3, 3)):
         run = project.train(f"train.steps={steps}", f"train.workers={workers}")
-    project.assert_each_visit_trained_once("run")
+    project.assert_each_draw_trained_once("run")
     project.train("train.steps=3", "output=alone")
     assert tokens(project, "run") == tokens(project, "alone")
     assert relative_error(project.saved("run", "exp_avg_sq"), project.saved("alone", "exp_avg_sq")) < 1e-4
@@ -234,7 +234,7 @@ def test_a_sampler_that_dies_and_then_freezes_is_replaced(project, monkeypatch, 
     project.train("train.steps=6", "rollout={workers: 1, max_staleness: 1}", "cluster.timeout_s=8")
     died, froze = lost_workers(project)
     assert "sampler 0 (process" in died and "died" in died and "frozen" in froze
-    project.assert_each_visit_trained_once("run")
+    project.assert_each_draw_trained_once("run")
 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP])
@@ -244,7 +244,7 @@ def test_a_lost_rank_restarts_the_run_from_its_checkpoint(project, monkeypatch, 
     project.train(*settings, "train.workers=2", "cluster.timeout_s=8")
     (message,) = lost_workers(project)
     assert "learner rank 1" in message and "checkpoint of step 2" in message
-    project.assert_each_visit_trained_once("run")
+    project.assert_each_draw_trained_once("run")
     assert_like_one_process(project, *settings)
 
 
@@ -292,7 +292,7 @@ def test_nothing_outlives_the_driver_or_leaves_loopback(project, signum):
     assert addresses and all((getattr(ip, "ipv4_mapped", None) or ip).is_loopback for ip in addresses)
     assert max(project.path.glob("run/checkpoints/*")).name >= "step-000004"
     project.train("train.workers=1", "rollout.workers=0")
-    project.assert_each_visit_trained_once("run")
+    project.assert_each_draw_trained_once("run")
 
 
 def test_plain_errors_before_ray_starts(project, monkeypatch):

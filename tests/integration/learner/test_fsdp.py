@@ -22,7 +22,7 @@ from support.components import (
     train_on_groups,
     uneven_groups,
 )
-from support.models import FAST, PLAIN, save_tiny, tiny_model
+from support.models import FALLBACK, FAST, save_tiny, tiny_model
 from support.parity import score_for
 from support.paths import TESTS
 from support.reference import PlainTrainer, relative_error
@@ -42,7 +42,7 @@ from rollgrove.utils.supervisor import LOOPBACK_INTERFACE
 RANKS = 3
 TWO_SAMPLES = [group_of([4, 5, 6], [[7], [8, 9, 10]], [0.0, 1.0])]
 # Family, groups, budget, recomputation.
-CASES = {family: (family, uneven_groups(), 1000, False) for family in FAST | PLAIN} | {
+CASES = {family: (family, uneven_groups(), 1000, False) for family in FAST | FALLBACK} | {
     "small micro-batches": ("llama-tied", uneven_groups(), 20, False),
     "one sample a pass, recomputed": ("gemma2", uneven_groups(), 1, True),
     "fewer samples than ranks": ("qwen3-moe", TWO_SAMPLES, 1000, False),
@@ -85,7 +85,7 @@ class Ranks:
         config, source = config_with([*settings, "train.max_grad_norm=null"]), model_at(folder)
         adapter = config.model.lora and find_adapter(config.model.lora, source.meta_model, "")
         hardware = Hardware(self.device, precision, 0, "")
-        start = load_initial_model(source, adapter, hardware, 1000, 0, here=False, run_check=skip_check)
+        start = load_initial_model(source, adapter, hardware, 1000, 0, in_process=False, run_check=skip_check)
         budgets = MemoryBudgets(budget, 100, recompute, offload=True)
         spec = LearnerSpec(
             start.model, start.capabilities, hardware.dtype, config, budgets, load_algorithm(config.algorithm)

@@ -110,7 +110,7 @@ def test_targets_and_alpha(project):
     [
         ("model.lora.targets=q_prog", "Did you mean q_proj"),
         ("model.lora.targets=lm_head", "not a linear layer of the decoder"),
-        ("model.lora={adapter: dora, rank: 2}", "brings its own"),
+        ("model.lora={adapter: dora, rank: 2}", "already defines it"),
         ("model.lora.adapter=dora", "only plain LoRA"),
         ("model.lora.adapter=./", "holds no peft adapter"),
         ("model.lora.adapter=wide", "does not fit this model"),

@@ -34,7 +34,7 @@ def test_no_token_is_older_than_the_bound_and_no_slow_prompt_is_dropped(project,
     (project.path / "slow.py").write_text(SLOW_REWARD)
     settings = f"rollout.max_staleness={bound}", "rollout.max_new_tokens=40", "reward.functions=slow.py:slow"
     run = project.train(*settings, "train.steps=9", f"model.path={save_tiny(project.path / 'm', family)}")
-    project.assert_each_visit_trained_once("run")
+    project.assert_each_draw_trained_once("run")
     samples = project.samples("run")
     assert {record["step"] - 1 - version for record in samples for version in record["versions"]} == set(
         range(bound + 1)
@@ -70,7 +70,7 @@ def test_64_prompts_for_50_epochs(project, bound):
     sizes = f"rollout={{max_staleness: {bound}, samples_per_prompt: 2, max_new_tokens: 2}}", "train.prompts_per_step=48"
     summary = project.train("train.epochs=50", *sizes, "checkpoint.every=0").summary
     assert (summary["prompt_visits"], summary["stop_reason"]) == (3200, "train.epochs=50")
-    project.assert_each_visit_trained_once("run")
+    project.assert_each_draw_trained_once("run")
 
 
 def test_it_learns(project):
@@ -100,7 +100,7 @@ def test_a_sync_that_does_nothing_stops_the_run_however_small_the_update(project
         project.train("rollout.max_staleness=1", "train.lr=1e-9", f"model.precision={precision}")
     monkeypatch.setattr(SamplerReplica, "_copy_weights", load)
     project.train("rollout.max_staleness=1", "train.lr=1e-9", f"model.precision={precision}")
-    project.assert_each_visit_trained_once("run")
+    project.assert_each_draw_trained_once("run")
 
 
 def test_a_wrong_sampler_is_seen_even_if_every_trained_token_is_stale(project, monkeypatch):
@@ -135,7 +135,7 @@ def test_killed_twice_with_slow_prompts_each_prompt_draw_is_trained_once(project
         state = json.loads(max(project.path.glob("run/checkpoints/step-*/state.json")).read_text())
         assert state["state"]["pending_visits"] == list(range(2 * state["step"], 2 * state["step"] + 4))
     assert project.train().summary["prompt_visits"] == 60
-    project.assert_each_visit_trained_once("run")
+    project.assert_each_draw_trained_once("run")
 
 
 def test_one_process_never_imports_ray(project):

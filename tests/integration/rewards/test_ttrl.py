@@ -110,7 +110,7 @@ def test_an_extractor_in_a_file_and_one_that_always_raises(project):
 def test_completions_without_an_answer_get_a_diagnosis(project, capsys):
     run = project.train(*TTRL, "reward.functions=math")
     assert all(record["grad_norm"] == 0 for record in run.metrics)
-    assert "No reply has an answer that ttrl.extractor can read" in capsys.readouterr().err
+    assert "No completion has an answer that ttrl.extractor can read" in capsys.readouterr().err
 
 
 def test_stopping_the_votes_early_changes_no_label_sample_or_gradient(project):

@@ -15,7 +15,7 @@ from rollgrove.model.loading.meta_model import to_meta_model
 @pytest.mark.parametrize("family", ["llama-tied", "mixtral", "gpt2"])
 def test_a_model_written_in_shards_is_what_transformers_writes(tmp_path, monkeypatch, family, untie):
     monkeypatch.setattr(model_files, "SHARD_BYTES", 30_000)
-    model = model_at(save_tiny(tmp_path / "start", family)).mapped()
+    model = model_at(save_tiny(tmp_path / "start", family)).load_mmap()
     folder = tmp_path / "shards"
     folder.mkdir()
     meta_model = to_meta_model(model, rebuild=True)

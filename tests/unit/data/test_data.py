@@ -302,7 +302,7 @@ def test_one_reward_serves_text_and_chat(project):
     project.write_rows("chat.jsonl", [row | {"prompt": chat(row["prompt"])} for row in project.lines("train.jsonl")])
     project.train(reward=reward)
     project.train("data.train=chat.jsonl", "output=chat", reward=reward)
-    assert project.timeless_metrics("run") == project.timeless_metrics("chat")
+    assert project.metrics_without_timings("run") == project.metrics_without_timings("chat")
 
 
 def test_system_prompt_template_and_chat_arguments(project):

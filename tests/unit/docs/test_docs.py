@@ -40,10 +40,11 @@ def verl_keys():
         [
             "\n`arr.` stands for `actor_rollout_ref.`. Braces expand as in a shell, and `.*` covers a subtree.\n",
             "\n### Translated\n" + table(("Key", "Default", "Becomes"), translated),
-            "\n### Other spellings\n" + table(("Key", "Also"), (map(code, pair) for pair in VERL["spellings"].items())),
-            "\n### Refused\n" + table(("Key", "Unless it is", "Because"), unsupported),
-            "\n### Inert\n" + table(("Because", "Keys"), ((why, code(keys)) for why, keys in VERL["inert"].items())),
-            "\n### Placement only\n\n" + "".join(f"- `{keys}`\n" for keys in VERL["placement"]),
+            "\n### Aliases\n" + table(("Key", "Aliases"), (map(code, pair) for pair in VERL["aliases"].items())),
+            "\n### Refused\n" + table(("Key", "Accepted values", "Reason"), unsupported),
+            "\n### Ignored\n" + table(("Reason", "Keys"), ((why, code(keys)) for why, keys in VERL["ignored"].items())),
+            "\n### Placement only\n\nThese keys are ignored. They only affect speed, memory use or devices.\n\n"
+            + "".join(f"- `{keys}`\n" for keys in VERL["placement"]),
         ]
     )
 

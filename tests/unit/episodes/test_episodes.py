@@ -26,7 +26,8 @@ from rollgrove.episodes.runner import EpisodeSetup, run_episodes
 from rollgrove.episodes.tools import Tool, ToolCall, parse_tool_calls
 from rollgrove.model.policy import TreePolicy
 from rollgrove.plan.budgets import MemoryBudgets, Workload
-from rollgrove.rollout.builtin.sampler import BuiltinSampler, SamplerContext
+from rollgrove.rollout.builtin.engines import SamplerContext
+from rollgrove.rollout.builtin.sampler import BuiltinSampler
 from rollgrove.rollout.requests import Detokenizer
 from rollgrove.types import GenerationRequest, Prompt, SamplingParams, Trajectory
 from rollgrove.utils.runtime import Runtime

@@ -18,7 +18,7 @@ from rollgrove.model.device import tuning_for
 
 pytestmark = pytest.mark.gpu
 BF16_ERROR = 0.06
-"""The error of a bf16 gradient, on the tiny models. Rounding can send a token to another expert, so mixtures get more."""
+"""The error of a bf16 gradient on the tiny models. Rounding can send a token to another expert, so MoEs get more."""
 
 
 def with_random_norms(model):

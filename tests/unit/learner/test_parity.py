@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import reference
 from support.components import Operators, Recording, choose_policy, group_of, sample, uneven_groups
-from support.models import FAST, PLAIN, TOKENS, tiny_model
+from support.models import FALLBACK, FAST, TOKENS, tiny_model
 from support.parity import pairs_of, score_for
 from support.reference import PlainTrainer, flat_weights, relative_error
 
@@ -16,7 +16,7 @@ from rollgrove.model.policy import TargetSequence
 from rollgrove.types import GenerationRequest, SamplingParams
 
 
-@pytest.mark.parametrize("family", FAST | PLAIN)
+@pytest.mark.parametrize("family", FAST | FALLBACK)
 def test_gradient(family):
     model, groups = tiny_model(family), uneven_groups()
     plain = PlainTrainer(model, temperature=0.7, score=score_for(family))

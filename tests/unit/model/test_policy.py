@@ -1,7 +1,7 @@
 import pytest
 import torch
 from support.components import Recording, choose_policy, uneven_groups
-from support.models import FAST, PLAIN, tiny_model
+from support.models import FALLBACK, FAST, tiny_model
 from support.parity import pairs_of, policy_logprobs, score_for
 from support.reference import PlainTrainer, flat_weights, relative_error
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -11,14 +11,14 @@ from rollgrove.model.attention import tree_attention
 from rollgrove.model.cpu.policy import CpuPolicy
 
 
-@pytest.mark.parametrize("family", FAST | PLAIN)
+@pytest.mark.parametrize("family", FAST | FALLBACK)
 def test_logprobs_and_the_choice_of_path(family):
     model, pairs = tiny_model(family), pairs_of(uneven_groups())
     policy, reason = choose_policy(model, torch.float32, 1000)
     if family in FAST:
         assert (type(policy), reason) == (CpuPolicy, None)
     else:
-        assert reason and PLAIN[family][2] in reason
+        assert reason and FALLBACK[family][2] in reason
     expected = torch.cat(score_for(family)(model, pairs, 0.7))
     assert (policy_logprobs(policy, pairs, 0.7) - expected).abs().max() < 1e-4
 

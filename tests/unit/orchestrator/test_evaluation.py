@@ -18,7 +18,7 @@ def test_pass_at_k_is_the_mean_over_all_subsets(is_correct, k):
 
 def test_majority_at_k_by_hand():
     tally = VoteTally([None] * 8, [0, 1, 1, 0, None, None, 6, 1], [None] * 8)
-    is_correct = [pool == 1 for pool in tally.pools]
+    is_correct = [pool == 1 for pool in tally.clusters]
     assert [majority_at(k, is_correct, tally) for k in (2, 4, 8)] == [1 / 4, 0, 1]
 
 

@@ -15,7 +15,7 @@ def test_any_positive_sizes_draw_each_row_once_per_epoch(prompts, per_step, per_
     plan = plan_of(prompts, prompts_per_step=per_step, prompts_per_update=per_update, epochs=epochs)
     steps = [plan.prompt_draws(step) for step in range(1, plan.steps + 1)]
     draws = [draw for step in steps for draw in step]
-    assert [draw.number for draw in draws] == list(range(epochs * prompts)) == list(range(plan.prompt_visits))
+    assert [draw.number for draw in draws] == list(range(epochs * prompts)) == list(range(plan.num_prompt_draws))
     for start in range(0, len(draws), prompts):
         assert sorted(draw.prompt_index for draw in draws[start : start + prompts]) == list(range(prompts))
     for step in steps:
@@ -29,7 +29,7 @@ def test_any_positive_sizes_draw_each_row_once_per_epoch(prompts, per_step, per_
 def test_the_length_of_a_run_does_not_change_its_steps(prompts, per_step, steps):
     short, long = (plan_of(prompts, prompts_per_step=per_step, **end) for end in ({"steps": steps}, {"epochs": 50}))
     assert all(short.prompt_draws(step) == long.prompt_draws(step) for step in range(1, steps + 1))
-    assert short.prompt_visits == sum(len(short.prompt_draws(step)) for step in range(1, steps + 1))
+    assert short.num_prompt_draws == sum(len(short.prompt_draws(step)) for step in range(1, steps + 1))
 
 
 def test_counts():
@@ -80,9 +80,9 @@ def test_a_schedule_by_update_with_a_warmup_ratio_and_a_minimum():
 def test_dropping_the_last_step_of_an_epoch():
     plan = Plan(config_with(["data.drop_last=true", "train={epochs: 3, prompts_per_step: 4}"]), 10)
     draws = [draw for step in range(1, plan.steps + 1) for draw in plan.prompt_draws(step)]
-    assert (plan.steps, plan.prompt_visits, len({draw.number for draw in draws})) == (6, 24, 24)
+    assert (plan.steps, plan.num_prompt_draws, len({draw.number for draw in draws})) == (6, 24, 24)
     assert len({draw.prompt_index for draw in draws}) > 8
-    assert Plan(plan.config, 3).prompt_visits == 9
+    assert Plan(plan.config, 3).num_prompt_draws == 9
 
 
 def test_when_it_evaluates_and_saves():

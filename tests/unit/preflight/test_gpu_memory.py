@@ -5,7 +5,7 @@ import pytest
 import torch
 from support.components import group_of, micro_batches_of
 from support.memory_plans import PROMPT_TOKENS, PROMPTS, SAMPLES, planned, qwen_meta_model
-from support.scheduler_simulation import VOCABULARY
+from support.scheduler_simulation import DETOKENIZER
 
 from rollgrove import InputError
 from rollgrove.algorithms.algorithm import load_algorithm
@@ -77,7 +77,7 @@ def traced(meta_model, config, adapter, memory, budgets):
         # Short completions have been seen, so all samples start at once: the largest prefill and the largest graph.
         for _ in range(1000):
             state.lengths.record(1)
-        CudaEngine(state, None).step([RequestState(request, VOCABULARY) for request in requests], 0)
+        CudaEngine(state, None).step([RequestState(request, DETOKENIZER) for request in requests], 0)
         sampling = trace.take_peak()
         trainer.train(fullest_share(budgets, workload), StepParams(0, [1e-6], config.algorithm.kl_coef))
         return sampling, trace.take_peak()

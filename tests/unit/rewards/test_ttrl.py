@@ -135,7 +135,7 @@ def test_config_and_plan():
     config = load_config(minimal, ["ttrl.votes_per_prompt=20", "reward.timeout_s=5"])
     assert [entry.function for entry in config.reward.functions] == ["math"]
     assert (Plan(config, 100).generated_per_step, Plan(config, 100).trained_per_step) == (160, 64)
-    with pytest.raises(InputError, match="taken from the voters"):
+    with pytest.raises(InputError, match="taken from the votes"):
         load_config(minimal, ["ttrl.votes_per_prompt=4"])
     counts = Plan(load_config("ttrl-math"), 500).counts()
     assert [counts[key] for key in ("generated_per_step", "trained_per_step", "updates_per_step")] == [2048, 1024, 32]
@@ -153,7 +153,7 @@ def test_votes_stop_only_when_no_later_ones_could_change_the_winner(answers):
 
     settings = {"ttrl.votes_per_prompt": len(answers), "ttrl.early_stop": True, "rollout.samples_per_prompt": 2}
     plan, cast, rounds = Plan(config_with(settings), 1), 0, 0
-    while more := plan.next_votes(cast, tally(answers[:cast]).lead()):
+    while more := plan.next_vote_round_size(cast, tally(answers[:cast]).lead()):
         cast, rounds = cast + more, rounds + 1
     endings = ([*answers[:cast], *[rival] * (len(answers) - cast)] for rival in "abcd")
     winners = {tally(ending).winner(range(len(answers))) for ending in (*endings, answers)}

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.components import choose_policy
 from support.models import tiny_model, tiny_tokenizer
-from support.sampler_contract import CONTEXT, SamplerContract, gap, nudge
+from support.sampler_contract import CONTEXT, SamplerContract, max_logprob_gap, nudge
 
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cpu.engine import CpuEngine
@@ -15,10 +15,10 @@ from rollgrove.types import GenerationRequest, SamplingParams
 
 
 class TestBuiltinEngine(SamplerContract):
-    delivery = SamplerReplica, "load_weights"
+    weight_loading_method = SamplerReplica, "load_weights"
 
     @pytest.fixture
-    def fleet_for(self):
+    def make_backend(self):
         def backend(learner, spec, detokenizer, compute):
             sampler_context = SamplerContext(
                 detokenizer, MemoryBudgets(1000, 20 * CONTEXT, False), Workload(200, 1000, 8, 8)
@@ -55,7 +55,7 @@ def test_a_groups_waiting_samples_never_read_its_old_prompt():
     engine, state, old = engine_of(model, 26, 8), request_state_of([4, 5, 6, 7], 8), copy.deepcopy(model)
     assert engine.step([state], 0).tokens < 8
     nudge(model, 0.02)
-    engine.refresh()
+    engine.weights_changed()
     while state.unfinished:
         engine.step([], 1)
     completions = [sample.trajectory for sample in state.samples]
@@ -63,7 +63,12 @@ def test_a_groups_waiting_samples_never_read_its_old_prompt():
         [completion for completion in completions if completion.versions[0] == version] for version in (0, 1)
     )
     assert partial and all(completion.versions == [0, 1, 1, 1, 1, 1] for completion in partial)
-    assert gap(model, on_policy, prompt=[4, 5, 6, 7]) < 1e-4 < 0.01 < gap(old, on_policy, prompt=[4, 5, 6, 7])
+    assert (
+        max_logprob_gap(model, on_policy, prompt=[4, 5, 6, 7])
+        < 1e-4
+        < 0.01
+        < max_logprob_gap(old, on_policy, prompt=[4, 5, 6, 7])
+    )
 
 
 def test_a_high_priority_request_goes_first_even_with_one_slot():

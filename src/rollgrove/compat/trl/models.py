@@ -96,7 +96,7 @@ class UserModel:
         if not self.is_from_name:
             model = self._model_or_name
         elif self.has_adapter:
-            model = self._source.mapped()
+            model = self._source.load_mmap()
         else:
             model = self._source.load(torch.device("cpu"))
         if self._peft_config is None:
@@ -139,7 +139,7 @@ class UserModel:
     def restore_initial_weights(self) -> None:
         """Reload a fully trained model from its files. A resumed run needs them, for example as its KL reference."""
         if self.is_from_name and not self.has_adapter:
-            saved = self._source.mapped().state_dict()
+            saved = self._source.load_mmap().state_dict()
             if all(saved[name].shape == weight.shape for name, weight in self.module.state_dict().items()):
                 self.module.load_state_dict(saved)
 

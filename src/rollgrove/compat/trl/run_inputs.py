@@ -94,7 +94,7 @@ class RunInputsBuilder:
             # The translated config expects a model object. There is none yet, so check against the model's files.
             model_config = self._model.settings.model_copy(update={"device": inputs.config.model.device})
             config = inputs.config.model_copy(update={"model": model_config})
-            with inputs.diagnostics.in_their_words():
+            with inputs.diagnostics.explain_translated_keys():
                 load_inputs(config, inputs.user_objects, training=True)
 
     def build(self, train_dataset: Any, eval_dataset: Any, *, run_folder: Path, adapter_folder: Path) -> RunInputs:
@@ -137,7 +137,7 @@ class RunInputsBuilder:
                 "the argument rollgrove must be a dict of config keys and values, such as {'train.workers': 4}."
             )
 
-        config = diagnostics.config(settings, user_objects.overrides, args.rollgrove or {})
+        config = diagnostics.build_config(settings, user_objects.overrides, args.rollgrove or {})
         user_objects.notices = diagnostics.notices
         user_objects.overrides = {}  # the config includes them now
         return RunInputs(config, user_objects, len(train_rows), translation.batch_sizes.trl_steps_per_step, diagnostics)

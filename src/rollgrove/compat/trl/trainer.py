@@ -158,7 +158,7 @@ class GRPOTrainer:
         plan = Plan(inputs.config, inputs.num_rows)
         callback = TrainingCallback(events, plan, inputs.trl_steps_per_step, self._model, output, self._after_save)
         inputs.user_objects.callback = callback
-        with inputs.diagnostics.in_their_words():
+        with inputs.diagnostics.explain_translated_keys():
             self.run = train_with_objects(inputs.config, inputs.user_objects)
 
         seconds = time.monotonic() - started
@@ -192,7 +192,7 @@ class GRPOTrainer:
             run_folder = self._output_dir / "rollgrove" / f"eval-{new_run_name()}"
             inputs = self._builder.build(None, eval_dataset, run_folder=run_folder, adapter_folder=adapter_folder)
             inputs.user_objects.callback = events
-            with inputs.diagnostics.in_their_words():
+            with inputs.diagnostics.explain_translated_keys():
                 evaluate_with_objects(inputs.config, {"output": inputs.config.output}, inputs.user_objects)
         return events.eval_metrics
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from typing import Any, TypeVar, get_args
 
 from rollgrove.compat.diagnostics import Diagnostics
-from rollgrove.compat.machine import count_gpus, usable_trackers, vllm_obstacle
+from rollgrove.compat.machine import count_gpus, usable_trackers, why_vllm_is_unusable
 from rollgrove.compat.trl import table
 from rollgrove.compat.trl.arguments import GRPOConfig
 from rollgrove.compat.trl.batch_sizes import BatchSizes, convert_batch_sizes
@@ -224,7 +224,7 @@ class _Translator:
             return hardware
 
         num_gpus = 0 if args.use_cpu else count_gpus()
-        reason = vllm_obstacle(settings, num_gpus, overrides)
+        reason = why_vllm_is_unusable(settings, num_gpus, overrides)
         if reason:
             self.diagnostics.notices.append(f"the built-in sampler is used in place of vLLM, because {reason}.")
             return hardware | {"rollout.engine": "builtin"}

@@ -1,6 +1,7 @@
 """Handling one call of verl's trainer: translate its arguments, and then train, plan or print the config."""
 
 import argparse
+import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -16,8 +17,9 @@ from rollgrove.config import Config, load_config
 from rollgrove.config.keys import FIELDS
 from rollgrove.config.yaml_text import dump_yaml
 from rollgrove.errors import InputError
-from rollgrove.rewards.loading import import_also_from
-from rollgrove.utils.command_line import exit_status, import_trainer, output_to_stderr
+from rollgrove.rewards.loading import add_to_import_path
+from rollgrove.utils.command_line import exit_on_error, import_api, output_to_stderr
+from rollgrove.utils.logs import log_to_stderr
 from rollgrove.utils.text import print_text
 
 # This matches train.steps=..., train.epochs=..., and train={...} with one of the two inside.
@@ -32,6 +34,11 @@ class Options:
     """The work to do: train, print the plan as text or as JSON, or print the translated config."""
     rollgrove_overrides: list[str]
     """The KEY=VALUE arguments of `--set`, which are applied after the translation."""
+    verbose: bool = False
+
+    def show_log(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context that shows the log on standard error, if `--verbose` was given."""
+        return log_to_stderr() if self.verbose else contextlib.nullcontext()
 
 
 def parse_options(arguments: Sequence[str], program: str, usage_prefix: str = "") -> tuple[Options, list[str]]:
@@ -48,6 +55,7 @@ def parse_options(arguments: Sequence[str], program: str, usage_prefix: str = ""
     dry_runs.add_argument("--plan", action="store_true", help="Check everything and print what would happen.")
     dry_runs.add_argument("--print-config", action="store_true", help="Print the config for `rollgrove train`.")
     parser.add_argument("--json", action="store_true", help="With --plan, print only JSON.")
+    parser.add_argument("--verbose", "-v", action="store_true", help="Show the log on standard error.")
     parsed, remaining = parser.parse_known_args(arguments)
     if parsed.json and not parsed.plan:
         parser.error("--json needs --plan")
@@ -58,8 +66,8 @@ def parse_options(arguments: Sequence[str], program: str, usage_prefix: str = ""
         remaining = [argument for argument in remaining if not _sets_rollgrove_key(argument)]
 
     if parsed.plan:
-        return Options("json" if parsed.json else "plan", overrides), remaining
-    return Options("config" if parsed.print_config else "train", overrides), remaining
+        return Options("json" if parsed.json else "plan", overrides, parsed.verbose), remaining
+    return Options("config" if parsed.print_config else "train", overrides, parsed.verbose), remaining
 
 
 def run_trainer(arguments: Sequence[str], options: Options, module: str | None = None) -> str | None:
@@ -69,7 +77,7 @@ def run_trainer(arguments: Sequence[str], options: Options, module: str | None =
     """
     if not is_node_address(os.environ.get("RAY_ADDRESS", "")):
         os.environ.pop("RAY_ADDRESS", None)
-    import_also_from(Path.cwd())  # a reward file may import from the working directory, as under `python -m`
+    add_to_import_path(Path.cwd())  # a reward file may import from the working directory, as under `python -m`
 
     overridden_keys = [override.partition("=")[0] for override in options.rollgrove_overrides]
     translation = translate(arguments, module, overridden_keys)
@@ -86,13 +94,13 @@ def run_trainer(arguments: Sequence[str], options: Options, module: str | None =
             check_data_sources([*config.data.train, *(config.data.eval or ())], column)
 
     # These imports load torch, which is slow, so they come after everything that does not need it.
-    import_trainer()
+    import_api()
     from rollgrove.api.training import train_with_objects
     from rollgrove.preflight.describe import plan_text
     from rollgrove.preflight.user_objects import UserObjects
 
     user_objects = UserObjects(notices=diagnostics.notices)
-    with diagnostics.in_their_words():
+    with diagnostics.explain_translated_keys():
         if options.action == "train":
             train_with_objects(config, user_objects)
             return None
@@ -103,7 +111,7 @@ def run_trainer(arguments: Sequence[str], options: Options, module: str | None =
 def main(arguments: Sequence[str]) -> None:
     """Run `python -m rollgrove.compat.verl`, which takes verl's arguments without a script."""
     options, verl_arguments = parse_options(arguments, "python -m rollgrove.compat.verl")
-    with exit_status():
+    with exit_on_error(), options.show_log():
         text = run_trainer(verl_arguments, options)
         if text:
             print_text(text)
@@ -120,20 +128,20 @@ def _build_config(translation: Translation, options: Options) -> Config:
     run_length = translation.run_length
     diagnostics = translation.diagnostics
     length_settings, notices = run_length.resolve(num_prompts=None)
-    config = diagnostics.config(translation.settings | length_settings, options.rollgrove_overrides)
+    config = diagnostics.build_config(translation.settings | length_settings, options.rollgrove_overrides)
     if any(_RUN_LENGTH_OVERRIDE.match(override) for override in options.rollgrove_overrides):
         return config
 
     data_is_required = options.action != "config"  # --print-config also works without the data and the model
     if run_length.depends_on_data and (data_is_required or all(map(os.path.exists, config.data.train))):
         try:
-            with diagnostics.in_their_words(), output_to_stderr():
+            with diagnostics.explain_translated_keys(), output_to_stderr():
                 length_settings, notices = run_length.resolve(_count_prompts(config))
         except InputError:
             if data_is_required:
                 raise
     diagnostics.notices[:0] = notices  # the run's length is reported first
-    return diagnostics.config(translation.settings | length_settings, options.rollgrove_overrides)
+    return diagnostics.build_config(translation.settings | length_settings, options.rollgrove_overrides)
 
 
 def _count_prompts(config: Config) -> int:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from rollgrove.compat.machine import count_gpus, vllm_obstacle
+from rollgrove.compat.machine import count_gpus, why_vllm_is_unusable
 from rollgrove.compat.verl.settings import VerlSettings
 from rollgrove.utils.text import pluralize
 
@@ -60,7 +60,7 @@ def translate_placement(
     if joins_cluster:
         reason = "rollgrove starts no vLLM servers on a cluster (to use your own, add --set vllm.urls=URL)"
     else:
-        reason = vllm_obstacle(experiment, available_gpus, overridden_keys)
+        reason = why_vllm_is_unusable(experiment, available_gpus, overridden_keys)
     if reason:
         verl.add_notice(f"the built-in sampler is used instead of {engine}, since {reason}.")
         return settings

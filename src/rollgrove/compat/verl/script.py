@@ -28,7 +28,7 @@ import psutil
 from rollgrove.compat.verl import shim
 from rollgrove.compat.verl.command import Options, parse_options
 from rollgrove.errors import InputError
-from rollgrove.utils.command_line import exit_status
+from rollgrove.utils.command_line import exit_on_error
 from rollgrove.utils.runtime import STOP_SIGNALS
 from rollgrove.utils.text import print_text
 
@@ -66,7 +66,7 @@ def main(arguments: Sequence[str]) -> None:
     """Run `rollgrove verl SCRIPT ...`, and exit with the trainer's status."""
     separator = arguments.index("--") if "--" in arguments else len(arguments)
     options, remaining = parse_options(arguments[:separator], "rollgrove verl", usage_prefix="SCRIPT ")
-    with exit_status():
+    with exit_on_error(), options.show_log():
         if not remaining:
             raise InputError("name a launch script, as in: rollgrove verl run_qwen.sh --plan")
         script = remaining[0]
@@ -124,6 +124,7 @@ def _start_script(
         request = shim.ShimRequest(
             action=options.action,
             rollgrove_overrides=options.rollgrove_overrides,
+            verbose=options.verbose,
             verl_arguments=verl_arguments,
             stdout_descriptor=stdout_copy.fileno(),
             stdout_identity=shim.file_identity(shim.STDOUT),

@@ -38,6 +38,7 @@ class ShimRequest:
     action: Any
     """The value of `Options.action`."""
     rollgrove_overrides: list[str]
+    verbose: bool
     verl_arguments: list[str]
     """The user's overrides for verl, which are applied after the script's own."""
     stdout_descriptor: int
@@ -157,21 +158,22 @@ def _run_trainer(folder: Path, request: ShimRequest, module: str, arguments: Seq
     with _record_result(folder, request) as result:
         if module not in ENTRY_MODULES:
             raise InputError(f"the script runs {module}, but rollgrove supports only {', '.join(ENTRY_MODULES)}.")
-        options = Options(request.action, request.rollgrove_overrides)
-        result.text = run_trainer([*arguments, *request.verl_arguments], options, module)
+        options = Options(request.action, request.rollgrove_overrides, request.verbose)
+        with options.show_log():
+            result.text = run_trainer([*arguments, *request.verl_arguments], options, module)
     raise SystemExit(0)
 
 
 @contextmanager
 def _record_result(folder: Path, request: ShimRequest, only_on_failure: bool = False) -> Iterator[TrainerResult]:
     """Write the outcome of the block to this process's .result file. An exception in the block ends the process."""
-    from rollgrove.utils.command_line import exit_status
+    from rollgrove.utils.command_line import exit_on_error
 
     path = folder / f"{os.getpid()}.result"
     result = TrainerResult()
     path.write_text(json.dumps(vars(result)))  # this version stays if the process is killed
     try:
-        with exit_status():
+        with exit_on_error():
             try:
                 yield result
             except Exception as error:

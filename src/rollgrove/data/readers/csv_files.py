@@ -33,16 +33,16 @@ class _HeaderCandidate(NamedTuple):
 
 
 def read_csv(
-    name: str, file: IO[str], names_prompt: Callable[[str], bool], notify: Callable[[str], None]
+    name: str, file: IO[str], is_prompt_column: Callable[[str], bool], notify: Callable[[str], None]
 ) -> Iterator[tuple[RowLocation, dict[str, str]]]:
     """Yield the rows of a CSV or TSV file, skipping blank rows and repeated headers.
 
-    `names_prompt` helps to find the header if there is a title above it. `notify` receives notices for the user.
+    `is_prompt_column` helps to find the header if there is a title above it. `notify` receives notices for the user.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     lines = bounded_lines(name, file)
     first_lines = list(itertools.islice(lines, _HEADER_SEARCH_LINES))
-    header_index, delimiter = _find_header(name, first_lines, names_prompt)
+    header_index, delimiter = _find_header(name, first_lines, is_prompt_column)
     is_padded = f"{delimiter} " in first_lines[header_index]
     table_lines = itertools.chain(first_lines[header_index:], lines)
 
@@ -93,7 +93,7 @@ def _parse_lines(
         yield location, cells
 
 
-def _find_header(name: str, lines: list[str], names_prompt: Callable[[str], bool]) -> tuple[int, str]:
+def _find_header(name: str, lines: list[str], is_prompt_column: Callable[[str], bool]) -> tuple[int, str]:
     """Return the index of the header line, and the delimiter.
 
     The header is the first line that names a prompt column, or else the first line that has several cells.
@@ -109,7 +109,7 @@ def _find_header(name: str, lines: list[str], names_prompt: Callable[[str], bool
     if not candidates:
         raise InputError(f"{name} is empty.")
 
-    with_prompt = [line for line in candidates if any(map(names_prompt, line.cells))]
+    with_prompt = [line for line in candidates if any(map(is_prompt_column, line.cells))]
     # A title can be the single word "Question", above a header that has this word too.
     with_prompt_and_more = [line for line in with_prompt if line.has_several_cells]
     # A header has as many cells as the line below it.

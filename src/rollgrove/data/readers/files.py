@@ -29,7 +29,7 @@ _UNSUPPORTED_FORMATS = {
 
 
 def read_file(
-    path: Path, names_prompt: Callable[[str], bool], notify: Callable[[str], None]
+    path: Path, is_prompt_column: Callable[[str], bool], notify: Callable[[str], None]
 ) -> Iterator[SourceRow]:
     """Yield the rows of a JSONL, JSON, Parquet, CSV or TSV file. See `read_csv` for the two callbacks."""
     try:
@@ -44,7 +44,7 @@ def read_file(
                 return
 
             with _open_text(raw, is_gzip=first_bytes.startswith(_GZIP_MAGIC)) as file:
-                for location, row in _read_text_rows(path, file, names_prompt, notify):
+                for location, row in _read_text_rows(path, file, is_prompt_column, notify):
                     yield checked_row(location, row, raw.tell() / size)
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise InputError(f"{path} can't be read, or is damaged or incomplete. ({error_summary(error)})") from None
@@ -63,7 +63,7 @@ def _open_text(raw: IO[bytes], is_gzip: bool) -> IO[str]:
 
 
 def _read_text_rows(
-    path: Path, file: IO[str], names_prompt: Callable[[str], bool], notify: Callable[[str], None]
+    path: Path, file: IO[str], is_prompt_column: Callable[[str], bool], notify: Callable[[str], None]
 ) -> Iterator[tuple[RowLocation, Any]]:
     """Choose the reader for a text file, from its suffixes and its first character."""
     first_character = file.read(_PREVIEW_CHARACTERS).lstrip()[:1]
@@ -74,7 +74,7 @@ def _read_text_rows(
     suffixes = [suffix.lower() for suffix in path.suffixes]
     looks_like_json = first_character in ("{", "[") or any("json" in suffix for suffix in suffixes)
     if ".csv" in suffixes or ".tsv" in suffixes or not looks_like_json:
-        return read_csv(str(path), file, names_prompt, notify)
+        return read_csv(str(path), file, is_prompt_column, notify)
     if first_character == "[":
         return read_json_array(str(path), file)
     return read_json_lines(str(path), file)

@@ -28,19 +28,19 @@ _DEFAULT_SPLITS = {"data.train": ("train",), "data.eval": ("test", "validation")
 
 
 def read_source(
-    key: str, source: str, names_prompt: Callable[[str], bool], notify: Callable[[str], None]
+    key: str, source: str, is_prompt_column: Callable[[str], bool], notify: Callable[[str], None]
 ) -> Iterator[SourceRow]:
     """Return a lazy iterator over the rows of `source`, which is one entry of the config key `key`.
 
     A source that does not exist raises at once. See `read_csv` for the two callbacks.
     """
     if source in BUILT_IN:
-        return given_rows(source, built_in_rows(source))
+        return read_python_rows(source, built_in_rows(source))
     if source == FROM_PYTHON:
         raise InputError(f"this run's {key} was a Python object. Pass it again, or set {key} to a file.")
     files = _matching_files(source)
     if files:
-        return _read_files(files, names_prompt, notify)
+        return _read_files(files, is_prompt_column, notify)
 
     name, *qualifiers = source.split(":")
     is_folder = os.path.isdir(name)
@@ -50,7 +50,7 @@ def read_source(
     if len(qualifiers) <= 2 and (is_folder or _looks_like_hub_name(name)):
         subset = qualifiers[0] if len(qualifiers) == 2 else None
         split = qualifiers[-1] if qualifiers else None
-        return given_rows(source, _load_dataset(key, source, name, subset, split))
+        return read_python_rows(source, _load_dataset(key, source, name, subset, split))
 
     parent = Path(source).parent
     similar_names = os.listdir(parent) if os.path.isdir(parent) else []
@@ -65,12 +65,12 @@ def _matching_files(source: str) -> list[str]:
 
 
 def _read_files(
-    files: Sequence[str], names_prompt: Callable[[str], bool], notify: Callable[[str], None]
+    files: Sequence[str], is_prompt_column: Callable[[str], bool], notify: Callable[[str], None]
 ) -> Iterator[SourceRow]:
     for index, file in enumerate(files):
         logger.debug("Reading data file %s (%s of %s)", file, index + 1, len(files))
-        for record in read_file(Path(file), names_prompt, notify):
-            yield record._replace(done=(index + record.done) / len(files))
+        for record in read_file(Path(file), is_prompt_column, notify):
+            yield record._replace(fraction_read=(index + record.fraction_read) / len(files))
 
 
 def _is_dataset_folder(folder: Path) -> bool:
@@ -106,7 +106,7 @@ def source_names(sources: Sequence[str]) -> list[str]:
     return names
 
 
-def given_rows(name: str, rows: Iterable[Any]) -> Iterator[SourceRow]:
+def read_python_rows(name: str, rows: Iterable[Any]) -> Iterator[SourceRow]:
     """Return a lazy iterator over the rows of a Python object. An object of the wrong type raises at once."""
     is_dataframe = hasattr(rows, "to_records")
     if isinstance(rows, Mapping) or not isinstance(rows, Iterable) or is_dataframe:

@@ -96,7 +96,7 @@ class CudaFastPath(FastPath):
 def expected_fast_path(model: PreTrainedModel, hardware: Hardware) -> CudaFastPath:
     """Return the fast path that the config and the modules of `model` allow. No weights are read."""
     config = model.config.get_text_config()
-    sizes = ModelSizes.of(config)
+    sizes = ModelSizes.from_config(config)
     layer = AttentionShape(
         heads=sizes.heads,
         key_heads=sizes.key_heads,
@@ -123,7 +123,7 @@ def select_fast_path(model: PreTrainedModel, attention: Iterable[AttentionShape]
     fast_path = _select_attention_kernels(fast_path, list(attention), hardware)
     if not has_fused_modules(model):
         fast_path = fast_path.without_fused_modules(f"rollgrove has no fused modules for {config.model_type}")
-    if ModelSizes.of(config).active_experts:
+    if ModelSizes.from_config(config).active_experts:
         if hardware.precision == "bf16":
             fast_path = fast_path.with_notice("the experts compute in fp32, because they have no bf16 copy")
         fast_path = fast_path.without_graphs("a mixture of experts reads its routing on the host")

@@ -34,7 +34,7 @@ class KernelMemory:
     @classmethod
     def of(cls, model: PreTrainedConfig, features: CudaFeatures, is_lora: bool) -> "KernelMemory | None":
         """Return None if a part of the model runs on plain torch operators, which use more memory."""
-        sizes = ModelSizes.of(model)
+        sizes = ModelSizes.from_config(model)
         family = model.get_text_config().model_type
         if features.kernels != ALL_KERNELS or not features.fused_modules or sizes.active_experts:
             return None

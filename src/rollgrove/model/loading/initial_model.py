@@ -45,21 +45,21 @@ def load_initial_model(
     longest_sequence: int,
     seed: int,
     *,
-    here: bool,
+    in_process: bool,
     run_check: CheckRunner = run_check_here,
 ) -> InitialModel:
     """Load the model, test its capabilities, and add the LoRA adapter if there is one.
 
-    `here` is true if this process trains or samples. Otherwise the result has a meta model, and `run_check` must
+    `in_process` is true if this process trains or samples. Otherwise the result has a meta model, and `run_check` must
     use a worker's GPU.
     """
-    if here and adapter is None:
+    if in_process and adapter is None:
         model = source.load(hardware.device)
         capabilities = probe_capabilities(model, hardware, longest_sequence, run_check)
         return InitialModel(source, capabilities, model, _named_weights(model), model, _named_weights(model))
 
     # The other cases never hold all the weights in fp32, so the probe runs on one layer's weights.
-    mmap_model = source.mapped()
+    mmap_model = source.load_mmap()
     base = to_meta_model(mmap_model, rebuild=source.user_model is None)
     base_weights = _named_weights(mmap_model)
     capabilities = probe_capabilities(
@@ -71,16 +71,16 @@ def load_initial_model(
     model = with_lora_layers(base, adapter.config)
     adapter_weights = adapter.initial_weights(seed)
     if adapter.settings.quantize:
-        _quantize_base_layers(model, base_weights, hardware.device if here else torch.device("cpu"))
+        _quantize_base_layers(model, base_weights, hardware.device if in_process else torch.device("cpu"))
     weights = {}
     for name, _ in model.named_parameters():
         weights[name] = adapter_weights[name] if name in adapter_weights else base_weights[base_weight_name(name)]
 
     # The adapter is trained in fp32. A frozen weight needs only the precision in which a forward pass reads it.
     dtypes = sampling_dtypes(model, hardware.dtype) | dict.fromkeys(adapter_weights, torch.float32)
-    device = hardware.device if here else torch.device("meta")
+    device = hardware.device if in_process else torch.device("meta")
     model = with_weights(model, lambda name, _: weights[name].to(device, dtypes[name], copy=True), trainable=True)
-    if here:
+    if in_process:
         move_buffers(model, device)
     return InitialModel(source, capabilities, model, weights, base, base_weights, adapter)
 

@@ -78,7 +78,7 @@ class ModelSource:
         torch.nn.Module.to(model, device, torch.float32)
         return model
 
-    def mapped(self) -> PreTrainedModel:
+    def load_mmap(self) -> PreTrainedModel:
         """Return the model in its saved precision. The weights are memory-mapped, so they are read only when used."""
         if self.user_model is not None:
             return self.user_model
@@ -99,7 +99,7 @@ class ModelSource:
         finally:
             model.generation_config = original_generation_config
 
-    def export_companions(self, model: PreTrainedModel, folder: Path) -> None:
+    def export_auxiliary_files(self, model: PreTrainedModel, folder: Path) -> None:
         """Save the tokenizer and the generation config: all that `export` saves, except the weights and config.json."""
         with _quiet_transformers():
             self._savable_generation_config(model.generation_config).save_pretrained(folder)

@@ -27,7 +27,7 @@ def run_content(path: Path, max_bytes: float) -> dict[str, Any]:
     This only reads the run folder. So the run may still be training, or may come from another machine.
     """
     folder = RunFolder(path)
-    run_json = folder.record()
+    run_json = folder.read_run_info()
     if run_json is None:
         raise InputError(f"{path} is not a run folder: it has no run.json. {_suggest_run_folder(path)}")
     history = folder.history()

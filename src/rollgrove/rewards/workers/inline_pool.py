@@ -44,7 +44,7 @@ class InlinePool:
         async with self._thread_lock:  # the wait for the thread doesn't count toward the timeout
             job = partial(call, reward.function, arguments, reward.parser)
             try:
-                return await asyncio.wait_for(self._work_queue.do(job), self._timeout)
+                return await asyncio.wait_for(self._work_queue.run(job), self._timeout)
             except TimeoutError:
                 logger.info("the reward %s timed out after %g s; starting a new thread", reward.name, self._timeout)
                 self.close()
@@ -57,12 +57,12 @@ class InlinePool:
 
 def _warm_up(function: LoadedFunction) -> None:
     """Do the function's slow preparation, such as loading a reward model, if it has any."""
-    if not function.traits.warm_up:
+    if not function.builtin_info.warm_up:
         return
     logger.info("loading the reward %s", function.name)
     start = time.monotonic()
     try:
-        function.traits.warm_up()
+        function.builtin_info.warm_up()
     except Exception as error:
         raise InputError(f"the reward {function.name} can't be loaded: {error_summary(error)}") from error
     logger.info("loaded the reward %s in %.1f s", function.name, time.monotonic() - start)

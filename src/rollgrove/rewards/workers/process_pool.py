@@ -123,7 +123,7 @@ class _WorkerSlot:
         self._names = ", ".join(function.name for function in functions)
         self._pickled_functions = pickled_functions
         self._is_async = functions[0].is_async
-        self._num_threads = None if functions[0].traits.warm_up else 1  # only a reward model may use all cores
+        self._num_threads = None if functions[0].builtin_info.warm_up else 1  # only a reward model may use all cores
         self._process: _WorkerProcess | None = None
         self._start_lock = asyncio.Lock()
 
@@ -167,7 +167,7 @@ class WorkerPool:
 
     def __init__(self, functions: Sequence[LoadedFunction], num_workers: int, timeout: float) -> None:
         self._timeout = timeout
-        dedicated = [function for function in functions if function.is_async or function.traits.warm_up]
+        dedicated = [function for function in functions if function.is_async or function.builtin_info.warm_up]
         shared = [function for function in functions if function not in dedicated]
         sub_pools = [_SubPool([function], num_workers=1) for function in dedicated]
         if shared:
@@ -204,7 +204,7 @@ class WorkerPool:
 def _pickle_function(function: LoadedFunction) -> bytes:
     """Pickle the function, or its reference if it has one, together with its warm-up."""
     try:
-        return bytes(cloudpickle.dumps((function.reference or function.function, function.traits.warm_up)))
+        return bytes(cloudpickle.dumps((function.reference or function.function, function.builtin_info.warm_up)))
     except Exception as error:  # the type of the error depends on what the function's closure holds
         raise InputError(
             f"the function {function.name} can't be sent to a worker process ({error_summary(error)}). "

@@ -51,7 +51,7 @@ class FallbackEngine:
     def keeps_kv(self) -> bool:
         return False
 
-    def refresh(self) -> None:
+    def weights_changed(self) -> None:
         self._policy = self._source_policy.for_sampling()
 
     @torch.inference_mode()

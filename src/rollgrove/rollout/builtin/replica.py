@@ -17,7 +17,8 @@ from rollgrove.model.loading.meta_model import materialize
 from rollgrove.model.policy import trained_names
 from rollgrove.model.views import sampling_dtypes, with_weights
 from rollgrove.model.weights import Dtypes, WeightBucket, WeightSource, cast_buckets, checksum
-from rollgrove.rollout.builtin.sampler import BuiltinSampler, SamplerContext
+from rollgrove.rollout.builtin.engines import SamplerContext
+from rollgrove.rollout.builtin.sampler import BuiltinSampler
 from rollgrove.rollout.pool import RolloutWorker, call_live_workers
 from rollgrove.utils.runtime import ComputeFn
 from rollgrove.utils.text import pluralize
@@ -53,11 +54,11 @@ class SamplerReplica(BuiltinSampler):
         materialize(model_copy, device)
         super().__init__(capabilities.policy(model_copy, dtype), sampler_context, compute)
         self._weights = dict(model_copy.named_parameters())
-        self._live.clear()
+        self._weights_ready.clear()
 
     async def pause(self) -> None:
         """Stop decoding until `commit_weights`, so that no token is sampled from a mix of two weight versions."""
-        self._live.clear()
+        self._weights_ready.clear()
 
     async def load_weights(self, bucket: WeightBucket) -> None:
         await self._compute(self._copy_weights, bucket)
@@ -66,11 +67,11 @@ class SamplerReplica(BuiltinSampler):
         """Verify the loaded weights against the learner's `checksums`, and resume decoding with them."""
         await self._compute(self._activate_weights, version, checksums)
         self._version = version
-        self._live.set()
+        self._weights_ready.set()
 
     async def close(self) -> None:
-        if self._driver is not None:
-            self._driver.cancel()
+        if self._engine_task is not None:
+            self._engine_task.cancel()
 
     def _copy_weights(self, bucket: WeightBucket) -> None:
         for name, weight in bucket.items():
@@ -81,7 +82,7 @@ class SamplerReplica(BuiltinSampler):
         self._policy.refresh_weights()
         engine = self._engine  # read once, because the event loop's thread may drop the engine at any time
         if engine is not None:
-            engine.refresh()
+            engine.weights_changed()
 
     def _verify_checksums(self, version: int, expected: Mapping[str, int]) -> None:
         weights = [self._weights[name] for name in expected]

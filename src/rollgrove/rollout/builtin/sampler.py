@@ -33,12 +33,12 @@ class BuiltinSampler:
         """A future for each unfinished request."""
         self._engine: Engine | None = None
         self._engine_factory = EngineFactory(policy, sampler_context)
-        self._driver: asyncio.Task[None] | None = None
+        self._engine_task: asyncio.Task[None] | None = None
 
         self._step_finished = asyncio.Event()
         # A subclass clears this event to pause sampling while it receives new weights.
-        self._live = asyncio.Event()
-        self._live.set()
+        self._weights_ready = asyncio.Event()
+        self._weights_ready.set()
 
     async def generate(self, request: GenerationRequest) -> list[Trajectory]:
         """Return the request's completions, once all of them are finished."""
@@ -49,8 +49,8 @@ class BuiltinSampler:
 
         # The engine loop starts after all tasks that are ready now, so a training step's requests always arrive
         # together. That makes the batches, and with them the float rounding, the same in every run.
-        if self._driver is None or self._driver.done():
-            self._driver = asyncio.create_task(self._run_engine())
+        if self._engine_task is None or self._engine_task.done():
+            self._engine_task = asyncio.create_task(self._run_engine())
         await finished
         return [sample.trajectory for sample in request_state.samples]
 
@@ -78,7 +78,7 @@ class BuiltinSampler:
         start_time = time.monotonic()
         try:
             while not all(future.done() for future in self._pending.values()):
-                await self._live.wait()
+                await self._weights_ready.wait()
                 arrivals = self._arrivals
                 self._arrivals = []
                 output = await self._compute(self._step, arrivals, self._version)

@@ -14,7 +14,7 @@ from rollgrove.model.weights import WeightSource
 from rollgrove.rollout.pool import call_live_workers
 from rollgrove.rollout.requests import Detokenizer
 from rollgrove.rollout.vllm.client import VllmServer
-from rollgrove.rollout.vllm.launch import Launcher
+from rollgrove.rollout.vllm.launch import VllmLauncher
 from rollgrove.rollout.vllm.transport import WeightTransport
 from rollgrove.rollout.vllm.verify import WeightSyncCheck
 
@@ -29,7 +29,7 @@ class VllmBackend:
     config: Config
     size: int
     on_gpus: bool
-    launcher: Launcher
+    launcher: VllmLauncher
     starting_model: Callable[[], Awaitable[Path]]
     """An async function that writes the model folder from which new servers start, and returns its path."""
     transport: WeightTransport

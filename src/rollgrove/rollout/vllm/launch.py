@@ -53,7 +53,7 @@ _RESERVED_FLAGS = {
 
 
 @dataclass(frozen=True)
-class Launcher:
+class VllmLauncher:
     """The settings from which the command and the environment of each vLLM server are built."""
 
     config: VllmConfig

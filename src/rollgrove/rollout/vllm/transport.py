@@ -59,8 +59,8 @@ class FileTransport:
         """Write the model's weights, without any LoRA adapter, into a new folder."""
         with _writing_to(folder):
             # When vLLM reloads tied embeddings, it can keep its old LM head. So the head is written separately.
-            untie = self.exporter.start.base.config.model_type not in _ALWAYS_TIED_MODEL_TYPES
-            await self.exporter.weights(folder, self.dtype, untie=untie, merged=False)
+            untie = self.exporter.initial_model.base.config.model_type not in _ALWAYS_TIED_MODEL_TYPES
+            await self.exporter.export_weights(folder, self.dtype, untie=untie, merged=False)
 
     @property
     def _latest_folder(self) -> Path:
@@ -82,7 +82,7 @@ class AdapterTransport:
         name = f"rollgrove-{os.urandom(6).hex()}"
         self._adapters_on_disk.append(name)
         with _writing_to(self.folder / name):
-            await self.exporter.adapter(self.folder / name)
+            await self.exporter.export_adapter(self.folder / name)
 
     async def deliver(self, server: VllmServer) -> None:
         name = self._adapters_on_disk[-1]

@@ -82,7 +82,7 @@ def test_a_script_trains_and_its_own_output_goes_to_stderr(launch, project):
     assert result.stderr.startswith("marker --flag\n42\n") and "ended with status 1" in result.stderr
     assert "Finished 2 steps" in result.stdout and "marker" not in result.stdout and "asks for 8 GPUs" in result.stdout
     assert rollgrove.load_config("out/config.yaml").seed == 5
-    project.assert_each_visit_trained_once("out")
+    project.assert_each_draw_trained_once("out")
     for sample in project.samples("out"):
         assert sample["reward"] == len(sample["text"]) + 2
         assert sample["reward_fields"]["compute_score/saw"] == f"sums {sample['row_index'] + 1} {sample['row_index']}"
@@ -210,3 +210,10 @@ def test_ttrls_script_plans_what_it_means(launch, project, monkeypatch):
     keys = ("prompts_per_step", "generated_per_step", "trained_per_step", "updates_per_step")
     assert [plan[key] for key in (*keys, "steps")] == [32, 2048, 1024, 32, 150]
     assert any("taken from ttrl.n_samples_per_prompt" in notice for notice in plan["notices"])
+
+
+def test_verbose_shows_the_log(launch):
+    result = launch(TRAIN, "--print-config", "--verbose")
+    assert result.returncode == 0, result.stderr
+    assert "Started the launch script run.sh" in result.stderr
+    assert "Started the launch script" not in result.stdout

@@ -83,7 +83,7 @@ def test_a_run_learns_and_resumes(name, project, quick_kernels, captures):
     settings = CUDA, "train.lr=5e-3", "rollout.samples_per_prompt=8", *SETTINGS[name]
     project.train(*settings, "train.steps=4")
     run = project.train(*settings, "train.steps=16")
-    project.assert_each_visit_trained_once("run")
+    project.assert_each_draw_trained_once("run")
     assert run.summary["train_reward_after"] > run.summary["train_reward_before"] + 0.15
     assert max(record["logprob_gap"] or 0 for record in run.metrics) < 0.05
     assert recorded_capabilities(project) == (True, True, None)

@@ -11,7 +11,7 @@ from support.sampler_contract import CONTEXT, PROMPT, SamplerContract, contract_
 
 import rollgrove
 from rollgrove.rollout.vllm.backend import VllmBackend
-from rollgrove.rollout.vllm.launch import Launcher
+from rollgrove.rollout.vllm.launch import VllmLauncher
 from rollgrove.rollout.vllm.transport import FileTransport
 
 PYTHON = os.environ.get("ROLLGROVE_TEST_VLLM")
@@ -23,7 +23,7 @@ pytestmark = [
 
 
 class TestVllm(SamplerContract):
-    delivery = FileTransport, "deliver"
+    weight_loading_method = FileTransport, "deliver"
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -36,13 +36,13 @@ class TestVllm(SamplerContract):
         tiny_tokenizer().save_pretrained(folder)
         config = config_with({"vllm": {"python": PYTHON, "args": ["--enforce-eager"]}})
         gpus = [["0"]] if torch.cuda.is_available() else None
-        launcher = Launcher(config.vllm, torch.float32, CONTEXT, gpus, 0.2 if gpus else None, folder)
+        launcher = VllmLauncher(config.vllm, torch.float32, CONTEXT, gpus, 0.2 if gpus else None, folder)
         url, process = launcher.launch(0, folder, 0)
         yield url, launcher
         process.stop()
 
     @pytest.fixture
-    def fleet_for(self, real_server, tmp_path):
+    def make_backend(self, real_server, tmp_path):
         def backend(learner, spec, detokenizer, compute):
             config = config_with({"vllm.urls": real_server[0]})
             transport = FileTransport(tmp_path, learner.exporter, torch.float32)

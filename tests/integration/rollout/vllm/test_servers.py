@@ -19,7 +19,7 @@ from rollgrove import InputError, RunError
 from rollgrove.api import build
 from rollgrove.orchestrator.loop import TrainingLoop
 from rollgrove.rollout.vllm import connection
-from rollgrove.rollout.vllm.launch import Launcher
+from rollgrove.rollout.vllm.launch import VllmLauncher
 from rollgrove.rollout.vllm.verify import WeightSyncCheck
 
 
@@ -49,7 +49,7 @@ def test_a_run_on_two_servers(project, server, model_folder, max_staleness):
             f"rollout={{max_staleness: {max_staleness}, temperature: 0.7}}",
             on=[server, other],
         )
-    project.assert_each_visit_trained_once("run")
+    project.assert_each_draw_trained_once("run")
     assert all(record["logprob_gap"] < 1e-4 and record["staleness/max"] <= max_staleness for record in run.metrics)
     assert max_staleness or len(server.generation_requests()) == len(other.generation_requests()) == 4
     assert max_staleness or len({body["cache_salt"] for body in server.generation_requests()}) == 4
@@ -115,7 +115,7 @@ def test_a_server_that_hangs_has_its_groups_sampled_again(project, server, route
     train(project, "train.steps=3", "cluster.timeout_s=2", on=[server])
     (warning,) = project.lines("run/warnings.jsonl")
     assert "is frozen" in warning["message"]
-    project.assert_each_visit_trained_once("run")
+    project.assert_each_draw_trained_once("run")
 
 
 def test_a_server_that_goes_away_leaves_its_groups_to_the_other(project, server, model_folder):
@@ -126,7 +126,7 @@ def test_a_server_that_goes_away_leaves_its_groups_to_the_other(project, server,
         len(server.generation_requests()) == 7
         and "can't be reached" in project.lines("run/warnings.jsonl")[0]["message"]
     )
-    project.assert_each_visit_trained_once("run")
+    project.assert_each_draw_trained_once("run")
 
 
 @pytest.mark.parametrize("fault", ["nothing", "the head"])
@@ -182,7 +182,9 @@ def test_a_tied_model_is_served_untied(project, server):
 
 def test_a_server_on_the_learners_gpu_sleeps_while_it_trains(project, server, monkeypatch):
     monkeypatch.setattr(
-        build, "Launcher", lambda *args, **kwargs: replace(Launcher(*args, **kwargs), gpu_memory_utilization=0.5)
+        build,
+        "VllmLauncher",
+        lambda *args, **kwargs: replace(VllmLauncher(*args, **kwargs), gpu_memory_utilization=0.5),
     )
     train(project, "train.steps=3", "rollout.max_staleness=1", on=[server])
     routes = [route for route, _ in server.calls if route in ("/sleep", "/wake_up", "/collective_rpc")]
@@ -206,8 +208,8 @@ def test_what_is_refused_before_weights_load(project, server):
     refused("has no vLLM")
     refused("neither an interpreter nor", "vllm.python=nowhere")
     refused("--host, which is set in another way", "vllm.args=[--host, 127.0.0.1]")
-    refused("that is for servers which rollgrove starts", f"vllm.urls={server.url}", "rollout.workers=2")
-    refused("correction for lag needs them", "rollout={top_p: 0.9, max_staleness: 1}")
+    refused("only for servers which rollgrove starts", f"vllm.urls={server.url}", "rollout.workers=2")
+    refused("importance sampling needs them", "rollout={top_p: 0.9, max_staleness: 1}")
     server.context = 8
     refused("--max-model-len", f"vllm.urls={server.url}/v1")
     server.fault = lambda route, body: (404, {}) if route == "/is_paused" else None
@@ -236,7 +238,7 @@ def test_a_started_server_stays_on_loopback_is_replaced_when_killed_and_ends(pro
 
     monkeypatch.setattr(TrainingLoop, "_train_step", kill_and_step)
     run = project.train("rollout.engine=vllm", "vllm.args=--enforce-eager", "train.steps=3")
-    project.assert_each_visit_trained_once("run")
+    project.assert_each_draw_trained_once("run")
     assert "exited with status 137" in project.lines("run/warnings.jsonl")[0]["message"]
     assert run.metrics[-1]["logprob_gap"] < 1e-4 and len(started()) == 2
     for pid, record in started().items():

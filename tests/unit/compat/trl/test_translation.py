@@ -14,7 +14,9 @@ def planned(rows=100, **arguments):
     """Return the plan and the notices for these GRPOConfig arguments."""
     translation = translate(GRPOConfig("out", **arguments), rows, multi_turn=False)
     required = {"model.path": "m", "data.train": "d", "data.eval": "d", "reward.functions": "math"}
-    return Plan(translation.diagnostics.config(translation.settings | required), rows), translation.diagnostics.notices
+    return Plan(
+        translation.diagnostics.build_config(translation.settings | required), rows
+    ), translation.diagnostics.notices
 
 
 def test_trls_defaults():
@@ -51,7 +53,7 @@ def test_batches_are_whole_groups_and_keep_trls_prompts(
         num_iterations=iterations,
         max_steps=12,
     )
-    assert (plan.prompts_per_step, plan.prompts_per_update, plan.config.train.passes, plan.prompt_visits) == expected
+    assert (plan.prompts_per_step, plan.prompts_per_update, plan.config.train.passes, plan.num_prompt_draws) == expected
     assert len(notices) == bool(batch * accumulation % group) and all("\n" not in notice for notice in notices)
 
 

@@ -36,7 +36,9 @@ def translated(arguments, module=None, prompts=1000):
         module,
     )
     length_settings, notices = result.run_length.resolve(prompts)
-    return result.diagnostics.config(result.settings | length_settings), "\n".join(notices + result.diagnostics.notices)
+    return result.diagnostics.build_config(result.settings | length_settings), "\n".join(
+        notices + result.diagnostics.notices
+    )
 
 
 def flat(*arguments, **options):
@@ -296,7 +298,7 @@ def test_only_the_limits_that_are_set_end_a_run(arguments, module, prompt_draws,
     config, notices = translated(
         f"{GRPO} data.train_batch_size=16 arr.actor.ppo_mini_batch_size=4 {arguments}", module, 70
     )
-    assert Plan(config, 70).prompt_visits == prompt_draws and expected_notice in notices
+    assert Plan(config, 70).num_prompt_draws == prompt_draws and expected_notice in notices
 
 
 def test_async():

@@ -16,7 +16,7 @@ def test_overrides_give_the_model_of_an_edited_config(tmp_path, older_file):
         edit_config(folder, rope_parameters=None, rope_theta=10000.0)
     before = AutoModelForCausalLM.from_pretrained(folder)(tokens).logits
     source = find_model(ModelConfig(path=str(folder), overrides={"rope_scaling": YARN, "rope_theta": 50.0}))
-    loaded = [source.load(torch.device("cpu")), source.mapped()]
+    loaded = [source.load(torch.device("cpu")), source.load_mmap()]
     edit_config(folder, rope_parameters=None, rope_scaling=YARN, rope_theta=50.0)
     expected = AutoModelForCausalLM.from_pretrained(folder)(tokens).logits
     assert source.context_length == 4 * 4096 and not torch.allclose(before, expected, atol=1e-2)

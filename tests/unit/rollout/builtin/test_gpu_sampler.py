@@ -21,7 +21,8 @@ from rollgrove.rollout.builtin.cuda.graphs import DecodeGraphs
 from rollgrove.rollout.builtin.cuda.kv_cache import PagedKVCache
 from rollgrove.rollout.builtin.cuda.model_runner import ModelRunner
 from rollgrove.rollout.builtin.cuda.scheduler import Scheduler
-from rollgrove.rollout.builtin.sampler import BuiltinSampler, SamplerContext
+from rollgrove.rollout.builtin.engines import SamplerContext
+from rollgrove.rollout.builtin.sampler import BuiltinSampler
 from rollgrove.rollout.requests import Detokenizer
 from rollgrove.types import GenerationRequest, SamplingParams
 from rollgrove.utils.runtime import Runtime, gather

@@ -1,13 +1,13 @@
 import pytest
 import torch
 from support.components import sample, uneven_groups
-from support.models import FAST, PLAIN, tiny_model
+from support.models import FALLBACK, FAST, tiny_model
 from support.parity import score_for
 
 from rollgrove.types import GenerationRequest, SamplingParams
 
 
-@pytest.mark.parametrize("family", FAST | PLAIN)
+@pytest.mark.parametrize("family", FAST | FALLBACK)
 def test_sampler_logprobs(family):
     model, sampling = tiny_model(family), SamplingParams(14, temperature=0.8)
     requests = [

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.memory_plans import planned, qwen_meta_model
 from support.models import EOS, TOKENS, tiny_tokenizer
-from support.scheduler_simulation import VOCABULARY, simulate
+from support.scheduler_simulation import DETOKENIZER, simulate
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
@@ -85,7 +85,7 @@ class CheckedCache:
 
 def request_state_of(tokens, samples=1, limit=200, **options):
     return RequestState(
-        GenerationRequest(tokens, samples, SamplingParams(limit), (len(tokens),), **options), VOCABULARY
+        GenerationRequest(tokens, samples, SamplingParams(limit), (len(tokens),), **options), DETOKENIZER
     )
 
 

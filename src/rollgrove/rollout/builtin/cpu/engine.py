@@ -31,13 +31,13 @@ class CpuEngine:
         self._turn_cache = TurnKVCache(turn_cache_tokens)
         self._scheduler = CpuScheduler(self.cache)
         self._runner = CpuModelRunner(policy, self.cache, budgets.micro_batch_tokens)
-        self.refresh()
+        self.weights_changed()
 
     @property
     def keeps_kv(self) -> bool:
         return bool(self._turn_cache)
 
-    def refresh(self) -> None:
+    def weights_changed(self) -> None:
         """Switch to the policy's current weights. Running samples keep their KV, and all other KV is dropped."""
         self._turn_cache.clear()
         self._runner.refresh_weights()

@@ -79,7 +79,7 @@ class CudaEngine:
     def keeps_kv(self) -> bool:
         return self._scheduler.has_cached_turns
 
-    def refresh(self) -> None:
+    def weights_changed(self) -> None:
         self._scheduler.weights_changed()
 
     @torch.inference_mode()
