@@ -49,8 +49,7 @@ class SamplerContract:
 
     - The fixture `make_backend`: a function `(learner, spec, detokenizer, compute)` that returns the back end.
     - The attribute `weight_loading_method`: the class and the name of the async method that loads weights into a
-      worker. One test
-      disables that method, to check that the back end notices.
+      worker. One test disables that method, to check that the back end notices.
     """
 
     @pytest.fixture

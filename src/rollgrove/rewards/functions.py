@@ -243,8 +243,7 @@ def code_digest(functions: Sequence[LoadedFunction], files: Sequence[bytes] = ()
     """Return a hash of the functions' code and of `files`. It tells apart two rewards that have the same name.
 
     The hash is stored in a run as `reward_code`, and can be part of the default output folder's name, so what goes
-    into it must not change. For `functools.partial` of a built-in reward, that includes the built-in's own bytecode,
-    docstring and constants.
+    into it must not change.
     """
     descriptions = [
         loaded.reference.source if loaded.reference else _describe_code(loaded.function) for loaded in functions
@@ -257,6 +256,10 @@ def _describe_code(function: Any) -> Any:
     if isinstance(function, partial):
         bound_values = (*function.args, *function.keywords.values())
         return _describe_code(function.func), *map(_scalar_or_none, bound_values)
+
+    name = built_in_name(function)
+    if name:  # A built-in reward is not the user's code, and editing it must not change the hash.
+        return name
 
     code = getattr(function, "__code__", None)
     if code is None:  # a callable object

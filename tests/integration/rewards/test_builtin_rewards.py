@@ -45,7 +45,7 @@ def test_a_reward_model_without_a_chat_template_and_its_limits(tmp_path):
     question = [{"role": "user", "content": "1+1="}]
     scores = [reward_model(completion, question, str(tmp_path)) for completion in ("2", "3")]
     assert scores[0] != scores[1] and all(map(maths.isfinite, scores))
-    with pytest.raises(ValueError, match="Nothing is cut"):
+    with pytest.raises(ValueError, match="not truncated"):
         reward_model("2" * 100, question, str(tmp_path))
 
 

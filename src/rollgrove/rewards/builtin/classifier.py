@@ -9,7 +9,7 @@ from rollgrove.utils.text import error_summary
 
 
 def reward_model(completion: str, messages: Sequence[Message], model: str, device: str = "cpu") -> float:
-    """The model's output for the conversation: through its chat template, or else as a pair of prompt and reply."""
+    """Return the model's score. The input uses its chat template, or else is the pair (prompt, completion)."""
     import torch  # not at the top, so that a reward worker without a model starts quickly
 
     classifier, tokenizer = load_reward_model(model, device)
@@ -23,7 +23,7 @@ def reward_model(completion: str, messages: Sequence[Message], model: str, devic
     length = inputs["input_ids"].shape[1]
     limit = min(getattr(classifier.config, "max_position_embeddings", None) or length, tokenizer.model_max_length)
     if length > limit:
-        raise ValueError(f"prompt and reply have {length:,} tokens, and {model} reads {limit:,}. Nothing is cut.")
+        raise ValueError(f"the input has {length:,} tokens, but {model} takes at most {limit:,}. It is not truncated.")
     with torch.inference_mode():
         return float(classifier(**inputs.to(device)).logits)
 

@@ -203,27 +203,27 @@ def _grade(grader: Grader, completion: str, answer: Any, finish_reason: str = "s
 
 
 def math(completion: str, answer: Any, accept_stated: bool = False) -> float:
-    """The last boxed answer, by mathematical equality. `accept_stated` also takes "the answer is ..." without a box."""
+    """Grade the last boxed answer by mathematical equality. `accept_stated` also takes "the answer is ..." unboxed."""
     return _grade(Math(accept_stated), completion, answer)
 
 
 def gsm8k(completion: str, answer: Any) -> float:
-    """The number after the last `####`."""
+    """Grade the number after the last `####`."""
     return _grade(Gsm8k(), completion, answer)
 
 
 def last_number(completion: str, answer: Any, finish_reason: str = "stop", require_stop: bool = False) -> float:
-    """The last number in the reply. With `require_stop`, the reply must also have ended by itself."""
+    """Grade the last number in the completion. With `require_stop`, a truncated completion scores 0."""
     return _grade(LastNumber(require_stop), completion, answer, finish_reason)
 
 
 def exact(completion: str, answer: Any, ignore_case: bool = False) -> float:
-    """The whole reply, without the white space around it."""
+    """Grade the whole completion as text, without the whitespace around it."""
     return _grade(Exact(ignore_case), completion, answer)
 
 
 def choice(completion: str, answer: Any, letters: str = "ABCDEFGHIJ") -> float:
-    """One letter: boxed, stated as the answer, or opening the reply."""
+    """Grade a multiple-choice letter that is boxed, is stated as the answer, or begins the completion."""
     return _grade(Choice(letters), completion, answer)
 
 

@@ -70,7 +70,7 @@ async def judge(
     retries: int = 4,
     request_timeout_s: float = 20,
 ) -> dict[str, Any]:
-    """The judge's last "Score: N", divided by `max_score`. If no attempt gives one, this raises: it never guesses."""
+    """Return the judge's last "Score: N", divided by `max_score`. Raise `JudgeError` if no attempt gives a score."""
     if answer is None and "{answer}" in template:
         raise JudgeError("the template has {answer}, but this row has none")
     reference = "" if answer is None else f"\n<correct_answer>\n{answer}\n</correct_answer>\n"
@@ -89,11 +89,9 @@ async def judge(
 
     for attempt in range(retries + 1):
         if attempt:  # exponential backoff, with jitter
-            await asyncio.sleep(
-                min(_LONGEST_WAIT, _FIRST_WAIT * 2 ** (attempt - 1)) * random.SystemRandom().uniform(0.5, 1)
-            )
-        while (pause := _not_before.get(endpoint, 0) - time.monotonic()) > 0:  # noqa: ASYNC110 (other calls can extend it)
-            await asyncio.sleep(pause)
+            backoff = min(_LONGEST_WAIT, _FIRST_WAIT * 2 ** (attempt - 1))
+            await asyncio.sleep(backoff * random.SystemRandom().uniform(0.5, 1))
+        await _wait_for_retry_after(endpoint)
         try:
             verdict = await _ask(endpoint, body, key, request_timeout_s)
             return {"score": _score(verdict, max_score), "attempts": attempt + 1, "verdict": verdict}
@@ -125,6 +123,15 @@ def check_judge(
         )
     if not (max_score > 0 and request_timeout_s > 0 and retries >= 0):
         raise ValueError("max_score and request_timeout_s must be above 0, and retries at least 0")
+
+
+async def _wait_for_retry_after(endpoint: str) -> None:
+    """Wait until the endpoint's Retry-After time has passed. Other calls can extend that time meanwhile."""
+    while True:
+        seconds = _not_before.get(endpoint, 0) - time.monotonic()
+        if seconds <= 0:
+            return
+        await asyncio.sleep(seconds)
 
 
 async def _ask(endpoint: str, body: dict[str, Any], key: str | None, timeout: float) -> str:
