@@ -28,7 +28,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 
 from rollgrove.learner.batching import RankBatch
-from rollgrove.model.device import tuning_for
+from rollgrove.model.device import device_tuning
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cuda.engine import CudaEngine, EngineState
 from rollgrove.rollout.builtin.cuda.graphs import DecodeGraphs
@@ -165,7 +165,7 @@ def count_training(model):
         update = [micro_batches_of([group], 2000, columns=["advantages"])[0][0] for _ in range(micro_batches)]
         return lambda: learner.train(RankBatch([update], []), StepParams(0, [1e-6], 0.0))
 
-    small_chunks = mock.patch.object(tuning_for(model.device), "logits_per_chunk", 16 * len(TOKENS))
+    small_chunks = mock.patch.object(device_tuning(model.device), "logits_per_chunk", 16 * len(TOKENS))
     with small_chunks, KernelCounter().counting() as counter:
         step(1)()  # the first step allocates the bf16 copy
         return counter.count(step(2)) - counter.count(step(1))

@@ -153,7 +153,7 @@ class Vote:
     """The majority vote by which TTRL chose a group's pseudo-label. It is only used for logging."""
 
     answer: str | None
-    ballots: Sequence[str | None]
+    sample_answers: Sequence[str | None]
     """The answer of each voting sample, or None if no answer could be extracted from it."""
     count: int
     """The number of votes for `answer`."""
@@ -189,7 +189,7 @@ class Group:
             return list(self.scores)
         return [*self.scores, self.greedy[1]]
 
-    def has_signal(self, field_name: str | None = None) -> bool:
+    def rewards_differ(self, field_name: str | None = None) -> bool:
         """Return whether the rewards differ within the group. With `field_name`, compare that field of the scores."""
         scores = [score for score in self.scores if score.reward is not None]
         values = {score.field_value(field_name) if field_name else score.reward for score in scores}

@@ -149,9 +149,9 @@ def _run_evaluation(
     runtime = Runtime()
 
     async def load_sampler(console: Console) -> BuiltinSampler:
-        initial_model, fallbacks = await runtime.compute(load_model, inputs, memory, console, here=True)
-        for fallback in fallbacks:
-            console.warn(fallback)
+        initial_model, load_warnings = await runtime.compute(load_model, inputs, memory, console, here=True)
+        for warning in load_warnings:
+            console.warn(warning)
         policy = initial_model.capabilities.policy(initial_model.model, inputs.hardware.dtype)
         sampler_context = build_sampler_context(inputs, memory, budgets, console.warn)
         sampler = BuiltinSampler(policy, sampler_context, runtime.compute)

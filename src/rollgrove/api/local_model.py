@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from rollgrove.errors import RunError
-from rollgrove.model.device import CheckRunner, run_check_here, tuning_for
+from rollgrove.model.device import CheckRunner, device_tuning, run_check_here
 from rollgrove.model.hardware import is_out_of_memory
 from rollgrove.model.loading.initial_model import InitialModel, load_initial_model
 from rollgrove.monitor.console import Console
@@ -44,7 +44,7 @@ def load_model(
     initial_model = replace(initial_model, capabilities=capabilities)
     logger.info("loaded the model: %s", capabilities.as_json())
 
-    unplanned = [fallback for fallback in capabilities.fallbacks if fallback not in memory.capabilities.fallbacks]
+    unplanned = [notice for notice in capabilities.notices if notice not in memory.capabilities.notices]
     if not capabilities.fallback_reason:
         return initial_model, unplanned
     for notice in unplanned:  # the fallback path is normal for such a model, so this is not a warning
@@ -69,7 +69,7 @@ def device_context(device: torch.device, budgets: MemoryBudgets, *, here: bool =
         with ExitStack() as stack:
             if here and device.type == "cuda":  # Triton launches kernels on the current GPU, wherever their tensors are
                 stack.enter_context(torch.cuda.device(device))
-            stack.enter_context(tuning_for(device).allocator_context())
+            stack.enter_context(device_tuning(device).allocator_context())
             stack.enter_context(torch.inference_mode(False))  # the caller may have turned it on
             yield
     except RuntimeError as error:

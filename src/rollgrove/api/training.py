@@ -224,7 +224,7 @@ def _record_start(builder: RunBuilder, checkpoint: Checkpoint | None, restart_re
     plan = preflight.as_json() | builder.capabilities.as_json() | {"in_words": training_lines(preflight)}
     builder.run_logger.begin(plan, checkpoint)
 
-    for fallback in builder.unplanned_fallbacks:
+    for fallback in builder.load_warnings:
         builder.run_logger.warn_now("fallback", fallback)
     if restart_reasons:
         start = f"the checkpoint of step {checkpoint.step}" if checkpoint else "the beginning"

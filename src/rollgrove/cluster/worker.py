@@ -18,7 +18,7 @@ from transformers.utils.hub import HF_MODULES_CACHE
 from rollgrove.learner.fsdp import Sharding
 from rollgrove.learner.models import LearnerSpec
 from rollgrove.learner.worker import LearnerWorker
-from rollgrove.model.device import tuning_for
+from rollgrove.model.device import device_tuning
 from rollgrove.model.weights import Dtypes, WeightBucket
 from rollgrove.rollout.builtin.engines import SamplerContext
 from rollgrove.rollout.builtin.replica import SamplerReplica
@@ -48,7 +48,7 @@ class RayWorker:
         sys.path.append(HF_MODULES_CACHE)  # where the driver has put a model's own code
         self._device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
         self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads or 1,))
-        self._allocator_context = tuning_for(self._device).allocator_context()
+        self._allocator_context = device_tuning(self._device).allocator_context()
         self._allocator_context.__enter__()
         self._calls_started = 0
         self._calls_finished = 0

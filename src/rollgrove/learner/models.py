@@ -15,7 +15,7 @@ from rollgrove.learner.fsdp import Sharding, local_shard
 from rollgrove.learner.offload import CPUOffloader
 from rollgrove.model.activation_checkpointing import checkpoint_layers
 from rollgrove.model.capabilities import ModelCapabilities
-from rollgrove.model.device import tuning_for
+from rollgrove.model.device import device_tuning
 from rollgrove.model.policy import Policy, trained_names
 from rollgrove.model.views import with_weights
 from rollgrove.plan.budgets import MemoryBudgets
@@ -38,7 +38,7 @@ class RankModel:
     """A model on one rank: its `Policy`, and its weights under the names that the stock model gives them."""
 
     def __init__(self, model: PreTrainedModel, spec: LearnerSpec, sharding: Sharding, reuse_tokens: int = 0) -> None:
-        self._tuning = tuning_for(sharding.device)
+        self._tuning = device_tuning(sharding.device)
         self.policy: Policy = spec.capabilities.policy(model, spec.dtype).for_training(reuse_tokens)
         if spec.budgets.activation_checkpointing and not self.enable_activation_checkpointing():
             raise InputError(

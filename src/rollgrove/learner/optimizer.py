@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rollgrove.config.schema import TrainConfig
 from rollgrove.learner.fsdp import Sharding, local_shard
-from rollgrove.model.device import tuning_for
+from rollgrove.model.device import device_tuning
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -31,7 +31,7 @@ class Optimizer:
             moments = {kind: torch.zeros_like(shard) for kind in _MOMENTS}
             self._adamw.state[shard] = {"step": shard.new_zeros(()), **moments}
         self._gradient_buffers: dict[str, Tensor] = {}
-        if tuning_for(sharding.device).keeps_gradient_buffers and sharding.size == 1:
+        if device_tuning(sharding.device).keeps_gradient_buffers and sharding.size == 1:
             self._gradient_buffers = {name: torch.empty_like(weight) for name, weight in weights.items()}
         self.clear()
 

@@ -17,7 +17,7 @@ from rollgrove.learner.models import FrozenReference, LearnerSpec, LoraReference
 from rollgrove.learner.objective import PolicyObjective
 from rollgrove.learner.optimizer import Optimizer
 from rollgrove.learner.retry import OutOfMemoryRetry
-from rollgrove.model.device import tuning_for
+from rollgrove.model.device import device_tuning
 from rollgrove.model.lm_head import TokenGradFn
 from rollgrove.model.policy import Policy, TokenMasks
 from rollgrove.model.upload import upload
@@ -57,7 +57,7 @@ class LearnerWorker:
         self._spec = spec
         self._config = config
         self._sharding = sharding
-        self._tuning = tuning_for(sharding.device)
+        self._tuning = device_tuning(sharding.device)
         self._check_stop = check_stop
 
         self._actor = RankModel(spec.model, spec, sharding, spec.budgets.reuse_tokens)

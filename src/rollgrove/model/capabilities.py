@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from rollgrove.model.device import tuning_for
+from rollgrove.model.device import device_tuning
 from rollgrove.model.fast_path import FastPath
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.policy import FallbackPolicy, Policy
@@ -23,7 +23,7 @@ class ModelCapabilities:
     fast_path: FastPath = field(default_factory=FastPath)
 
     @property
-    def fallbacks(self) -> tuple[str, ...]:
+    def notices(self) -> tuple[str, ...]:
         """A notice for each optimization that is not used."""
         if self.fallback_reason:
             return (
@@ -31,13 +31,13 @@ class ModelCapabilities:
                 "is slower: prompts are not shared, and each micro-batch has one sample, whatever "
                 "train.micro_batch_tokens says. Multi-turn episodes are also sampled one at a time.",
             )
-        return tuple(f"{fallback}." for fallback in self.fast_path.fallbacks)
+        return tuple(f"{reason}." for reason in self.fast_path.unused_optimizations)
 
     def as_json(self) -> dict[str, bool | str | None]:
         return {
             "fast_path": self.fallback_reason is None,
-            "kernels": self.fast_path.uses_kernels,
-            "fallback_reason": self.fallback_reason or "; ".join(self.fast_path.fallbacks) or None,
+            "kernels": self.fast_path.uses_gpu_kernels,
+            "fallback_reason": self.fallback_reason or "; ".join(self.fast_path.unused_optimizations) or None,
         }
 
     def policy(self, model: PreTrainedModel, dtype: torch.dtype) -> Policy:
@@ -64,7 +64,7 @@ def expected_capabilities(meta_model: PreTrainedModel, hardware: Hardware, longe
     fallback_reason = config_fallback_reason(meta_model.config, longest_sequence)
     if fallback_reason:
         return ModelCapabilities(fallback_reason)
-    return ModelCapabilities(None, fast_path=tuning_for(hardware.device).expected_fast_path(meta_model, hardware))
+    return ModelCapabilities(None, fast_path=device_tuning(hardware.device).expected_fast_path(meta_model, hardware))
 
 
 def config_fallback_reason(config: PreTrainedConfig, longest_sequence: int) -> str | None:
@@ -78,7 +78,7 @@ def config_fallback_reason(config: PreTrainedConfig, longest_sequence: int) -> s
         return "it attends in chunks"
     switch = rope_switch(config)
     if switch is not None and longest_sequence > switch:
-        return f"its LongRoPE changes every position once a sequence passes {switch:,} tokens, as this run's can"
+        return f"its LongRoPE switches frequencies above {switch:,} tokens, and this run's sequences can be longer"
     return None
 
 

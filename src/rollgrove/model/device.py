@@ -1,7 +1,7 @@
 """The one hook through which shared code reaches device-specific tuning.
 
 Each device type has a package, `model/cpu/` or `model/cuda/`, whose `tuning.py` has a `DeviceTuning` named `TUNING`.
-Shared code calls `tuning_for(device)`, and never imports those packages. import-linter checks that.
+Shared code calls `device_tuning(device)`, and never imports those packages. import-linter checks that.
 """
 
 import functools
@@ -39,7 +39,7 @@ def run_check_here(check: DeviceCheck) -> dict[str, str]:
 class DeviceTuning(ABC):
     """The sizes and methods that suit one device type. None of them changes a result, apart from float rounding."""
 
-    max_decode_rows: int
+    max_decode_batch_size: int
     """The largest decode batch. A larger one is hardly faster."""
     target_micro_batch_tokens: int
     """The default size of a micro-batch, if memory allows. A larger one is hardly faster."""
@@ -82,7 +82,7 @@ class DeviceTuning(ABC):
         """Swap faster modules into a frozen view of a model."""
 
 
-def tuning_for(device: torch.device) -> DeviceTuning:
+def device_tuning(device: torch.device) -> DeviceTuning:
     return _load_tuning(device.type)
 
 

@@ -21,12 +21,12 @@ class FastPath:
     """
 
     @property
-    def fallbacks(self) -> tuple[str, ...]:
+    def unused_optimizations(self) -> tuple[str, ...]:
         """A notice for each of the device's optimizations that this model can't use: what runs instead, and why."""
         return ()
 
     @property
-    def uses_kernels(self) -> bool:
+    def uses_gpu_kernels(self) -> bool:
         """The value of `kernels` in `plan --json`, which is true only for GPU kernels."""
         return False
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rollgrove.model.attention.prefix_tree import Indices
-from rollgrove.model.device import tuning_for
+from rollgrove.model.device import device_tuning
 
 TokenGradFn = Callable[[Tensor, Tensor], Tensor]
 """A function `(target indices [n], outputs [1 or 2, n])` that returns the loss's gradient for those outputs.
@@ -21,7 +21,7 @@ _SIMD_ROWS = 16
 
 def chunk_rows(vocabulary: int, device: torch.device) -> int:
     """Return how many rows of logits are held in memory at one time."""
-    rows = max(1, tuning_for(device).logits_per_chunk // vocabulary)
+    rows = max(1, device_tuning(device).logits_per_chunk // vocabulary)
     if rows > _SIMD_ROWS:  # matrix multiplication is fastest on whole vectors of rows
         rows -= rows % _SIMD_ROWS
     return rows

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedConfig
 
-from rollgrove.model.device import DeviceTuning, tuning_for
+from rollgrove.model.device import DeviceTuning, device_tuning
 from rollgrove.model.sizes import ModelSizes
-from rollgrove.plan.budgets import Workload
+from rollgrove.plan.budgets import MULTI_TURN_KV_FACTOR, Workload
 
 BF16 = 2
 FP32 = 4
@@ -34,8 +34,8 @@ class RunShape:
     sampler_has_own_weights: bool
 
     @property
-    def tuning(self) -> DeviceTuning:
-        return tuning_for(self.device)
+    def device_tuning(self) -> DeviceTuning:
+        return device_tuning(self.device)
 
     @property
     def num_networks(self) -> int:
@@ -60,11 +60,11 @@ class RunShape:
 
     @property
     def keeps_gradient_buffers(self) -> bool:
-        return self.tuning.keeps_gradient_buffers and self.num_ranks == 1
+        return self.device_tuning.keeps_gradient_buffers and self.num_ranks == 1
 
     @property
-    def decode_rows(self) -> int:
-        return min(self.tuning.max_decode_rows, self.workload.samples_at_once)
+    def decode_batch_size(self) -> int:
+        return min(self.device_tuning.max_decode_batch_size, self.workload.samples_at_once)
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class ComputeMemory:
     def kv_tokens_per_sample(self) -> int:
         """The most tokens of KV cache that one running sample can use."""
         workload = self.run.workload
-        return workload.longest_sequence * (3 if workload.multi_turn else 1)
+        return workload.longest_sequence * (MULTI_TURN_KV_FACTOR if workload.multi_turn else 1)
 
     def allocated_kv_tokens(self, tokens: int) -> int:
         return tokens
@@ -98,24 +98,24 @@ class ComputeMemory:
         return 0
 
     @property
-    def learner_weight_copies(self) -> int:
+    def learner_weight_copy_bytes(self) -> int:
         """The low-precision copies of its weights that the learner keeps for the whole run."""
         return 0
 
     @property
-    def replica_weight_copies(self) -> int:
+    def replica_weight_copy_bytes(self) -> int:
         """The low-precision copies that a sampler with its own weights keeps in addition to those weights."""
         return 0
 
     @property
-    def sampler_weight_copies(self) -> int:
+    def colocated_weight_copy_bytes(self) -> int:
         """The low-precision copies that a sampler makes of the learner's weights, and frees after sampling."""
         if self._autocasts_weights and not self.run.sampler_has_own_weights:
             return self.run.parameters * self.run.compute_bytes
         return 0
 
     @property
-    def sampler_buffers(self) -> int:
+    def sampler_buffer_bytes(self) -> int:
         """The sampler's buffers that stay allocated while the learner trains."""
         return 0
 
@@ -153,7 +153,7 @@ class ComputeMemory:
     @property
     def _sampler_logits(self) -> int:
         """Sampling with torch operators holds about four tensors of the logits' size."""
-        return 4 * FP32 * self.run.decode_rows * self.run.sizes.vocabulary
+        return 4 * FP32 * self.run.decode_batch_size * self.run.sizes.vocabulary
 
     @property
     def _prompt_copies_per_token(self) -> int:
@@ -163,16 +163,16 @@ class ComputeMemory:
         The CPU's C kernel copies nothing, but only the worker can tell whether that kernel is available.
         """
         run = self.run
-        width = run.sizes.key_width if run.tuning.has_grouped_query_sdpa else run.sizes.query_width
+        width = run.sizes.key_width if run.device_tuning.has_grouped_query_sdpa else run.sizes.query_width
         bytes_per_block = 2 * run.workload.longest_prompt * run.compute_bytes * width
-        return 2 * bytes_per_block // run.tuning.attention_block_tokens
+        return 2 * bytes_per_block // run.device_tuning.attention_block_tokens
 
     @property
     def _lm_head_buffers(self) -> int:
         run = self.run
         num_logits = run.workload.max_new_tokens * run.sizes.vocabulary
         if not run.uses_fallback_path:
-            num_logits = min(run.tuning.logits_per_chunk, num_logits * run.workload.samples_at_once)
+            num_logits = min(run.device_tuning.logits_per_chunk, num_logits * run.workload.samples_at_once)
         total = 3 * FP32 * num_logits
         if not run.adapter_parameters and not run.keeps_gradient_buffers:
             total += 2 * FP32 * run.embedding_table_parameters  # temporary gradients of the head and the embeddings

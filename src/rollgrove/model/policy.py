@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from rollgrove.model.attention.interface import AttentionLayout
 from rollgrove.model.attention.prefix_tree import Indices, PrefixTree, build_prefix_tree
 from rollgrove.model.attention.tree_attention import TreeLayout
-from rollgrove.model.device import tuning_for
+from rollgrove.model.device import device_tuning
 from rollgrove.model.lm_head import LMHead, TokenGradFn
 from rollgrove.model.upload import upload
 from rollgrove.model.views import frozen_view
@@ -102,7 +102,7 @@ class Policy:
     def for_sampling(self) -> Self:
         """Return a frozen policy for generation. It is valid until the weights change."""
         model = frozen_view(self.model, self.dtype, detached=False)
-        tuning_for(self.device).tune_for_inference(text_backbone(model), self.dtype)
+        device_tuning(self.device).tune_for_inference(text_backbone(model), self.dtype)
         return replace(self, model=model)
 
     def snapshot(self) -> Self:

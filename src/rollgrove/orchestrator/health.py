@@ -139,7 +139,7 @@ class HealthMonitor:
             yield "no_signal", message
 
         if _is_warning_due(records, _metric_above("resample/unfilled", _MAX_UNFILLED_FRACTION)):
-            without_signal = [group for group in groups if not group.has_signal(self._config.algorithm.resample_by)]
+            without_signal = [group for group in groups if not group.rewards_differ(self._config.algorithm.resample_by)]
             message = (
                 f"dynamic sampling drew all {len(groups)} groups that algorithm.max_resamples allows, and only "
                 f"{len(groups) - len(without_signal)} had rewards that differ. The step trains on those. "

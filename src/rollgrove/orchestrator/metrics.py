@@ -40,7 +40,7 @@ def batch_metrics(step: int, batch: RolloutBatch, config: Config) -> Metrics:
     # TTRL samples more completions for its votes than it keeps in the groups, and ReMax adds a greedy one to each.
     votes = [group.vote for group in groups if group.vote]
     greedy_baselines = [group.greedy for group in groups if group.greedy]
-    num_samples = sum(len(vote.ballots) for vote in votes) or len(trajectories)
+    num_samples = sum(len(vote.sample_answers) for vote in votes) or len(trajectories)
     num_tokens = sum(vote.tokens for vote in votes) or len(sampled_tokens)
     num_greedy_tokens = sum(sum(trajectory.loss_mask) for trajectory, _ in greedy_baselines)
 
@@ -61,8 +61,8 @@ def batch_metrics(step: int, batch: RolloutBatch, config: Config) -> Metrics:
     }
     if greedy_baselines:
         metrics["reward/greedy"] = mean(score.reward for _, score in greedy_baselines)
-    # This is computed in every run, because `has_signal` raises if `resample_by` names a field that no score has.
-    unfilled_fraction = mean([not group.has_signal(config.algorithm.resample_by) for group in batch.groups])
+    # This is computed in every run, because `rewards_differ` raises if `resample_by` names a field that no score has.
+    unfilled_fraction = mean([not group.rewards_differ(config.algorithm.resample_by) for group in batch.groups])
     if config.algorithm.max_resamples:
         metrics["resample/drawn"] = len(batch.replaced)
         metrics["resample/unfilled"] = unfilled_fraction

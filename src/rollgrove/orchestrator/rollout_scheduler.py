@@ -123,7 +123,7 @@ class RolloutScheduler:
         resample_by = self.plan.config.algorithm.resample_by
         all_groups = await asyncio.gather(*group_tasks)
         while True:
-            num_with_signal = sum(group.has_signal(resample_by) for group in all_groups)
+            num_with_signal = sum(group.rewards_differ(resample_by) for group in all_groups)
             draws = self.plan.resample_draws(step, len(all_groups), num_with_signal)
             if not draws:
                 break
@@ -137,10 +137,10 @@ class RolloutScheduler:
             all_groups += await asyncio.gather(*self._start_groups(draws, history))
 
         batch_size = len(group_tasks)
-        replacements = (group for group in all_groups[batch_size:] if group.has_signal(resample_by))
+        replacements = (group for group in all_groups[batch_size:] if group.rewards_differ(resample_by))
         batch_groups = all_groups[:batch_size]
         for index, group in enumerate(batch_groups):
-            if not group.has_signal(resample_by):
+            if not group.rewards_differ(resample_by):
                 batch_groups[index] = next(replacements, group)  # The group stays if no replacement is left.
 
         kept_ids = {id(group) for group in batch_groups}

@@ -270,4 +270,4 @@ def _output(preflight: PreflightResult) -> str:
 
 
 def _notice_lines(notices: list[str], memory: MemoryEstimate) -> LabelledLines:
-    return [("notice", notice) for notice in (*notices, *memory.capabilities.fallbacks)]
+    return [("notice", notice) for notice in (*notices, *memory.capabilities.notices)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from rollgrove.config import Config
 from rollgrove.errors import InputError
-from rollgrove.model.device import DeviceTuning, tuning_for
+from rollgrove.model.device import DeviceTuning, device_tuning
 from rollgrove.model.hardware import Hardware
 from rollgrove.plan.budgets import MemoryBudgets
 from rollgrove.preflight.memory_estimate import MemoryEstimate
@@ -32,7 +32,7 @@ def fit_budgets(
             f"Set it to {longest_sequence:,} or more, or leave it out."
         )
 
-    fitter = _BudgetFitter(config, memory, tuning_for(hardware.device), _USABLE_FRACTION * hardware.free_bytes)
+    fitter = _BudgetFitter(config, memory, device_tuning(hardware.device), _USABLE_FRACTION * hardware.free_bytes)
     if saved is not None:
         budgets = fitter.with_config_values(saved)
         if memory.peak(budgets) <= hardware.free_bytes and budgets.cache_tokens >= longest_sequence:
@@ -114,7 +114,7 @@ class _BudgetFitter:
         cache_bytes = min(self.usable_bytes - used_bytes, self.tuning.max_kv_cache_bytes)
         tokens = math.floor(cache_bytes // memory.kv_bytes_per_token)
         tokens -= tokens % memory.compute.kv_cache_granularity
-        tokens = min(tokens, self.tuning.max_decode_rows * memory.compute.kv_tokens_per_sample)
+        tokens = min(tokens, self.tuning.max_decode_batch_size * memory.compute.kv_tokens_per_sample)
         return replace(budgets, cache_tokens=max(self._min_tokens, tokens))
 
     def _without_needless_offload(self, offloaded: MemoryBudgets) -> MemoryBudgets:
@@ -139,7 +139,7 @@ class _BudgetFitter:
 
 def _advice(config: Config, memory: MemoryEstimate, hardware: Hardware) -> str:
     """Return what the user can do about a run that does not fit."""
-    tuning = tuning_for(hardware.device)
+    tuning = device_tuning(hardware.device)
     if memory.training_state > hardware.free_bytes:
         advice = (
             f"Its weights and their training state take {format_bytes(memory.training_state)}. Use a smaller model or "

@@ -55,11 +55,11 @@ class MemoryEstimate:
     @property
     def training_state(self) -> int:
         """The learner's memory that no budget can reduce."""
-        return self.weights_and_optimizer + self.compute.learner_weight_copies + self.gradients
+        return self.weights_and_optimizer + self.compute.learner_weight_copy_bytes + self.gradients
 
     def idle_learner(self, budgets: MemoryBudgets) -> int:
         """Return what the learner holds while its device is sampling."""
-        total = self.weights_and_optimizer + self.compute.learner_weight_copies + self._reused_activations(budgets)
+        total = self.weights_and_optimizer + self.compute.learner_weight_copy_bytes + self._reused_activations(budgets)
         if self.compute.run.keeps_gradient_buffers:
             total += self.gradients
         if budgets.offload:
@@ -73,9 +73,9 @@ class MemoryEstimate:
         if self.placement and self.placement.uses_vllm and not self.placement.starts_servers:
             return 0
         compute = self.compute
-        weights = self.sampler_replica + compute.sampler_weight_copies
+        weights = self.sampler_replica + compute.colocated_weight_copy_bytes
         kv_tokens = compute.allocated_kv_tokens(min(budgets.cache_tokens, compute.kv_cache_demand))
-        activations = compute.sampling_pass(budgets.micro_batch_tokens) + compute.sampler_buffers
+        activations = compute.sampling_pass(budgets.micro_batch_tokens) + compute.sampler_buffer_bytes
         return weights + kv_tokens * self.kv_bytes_per_token + activations
 
     def sampling(self, budgets: MemoryBudgets) -> int:
@@ -96,7 +96,7 @@ class MemoryEstimate:
         if self.keeps_kv_cache:
             total += self.sampler(budgets)
         elif self.colocated and not self.compute.run.uses_vllm:  # vLLM sleeps, and then holds nothing
-            total += self.sampler_replica + self.compute.sampler_buffers
+            total += self.sampler_replica + self.compute.sampler_buffer_bytes
         return total
 
     def peak(self, budgets: MemoryBudgets) -> int:
@@ -164,9 +164,9 @@ def estimate_memory(
     elif run.uses_vllm:
         sampler_replica = parameters * run.compute_bytes // tensor_parallel
     elif adapter and not on_ray:  # in the learner's process, a replica shares the frozen weights
-        sampler_replica = trained_weights + compute.replica_weight_copies
+        sampler_replica = trained_weights + compute.replica_weight_copy_bytes
     else:
-        sampler_replica = frozen_model + compute.replica_weight_copies
+        sampler_replica = frozen_model + compute.replica_weight_copy_bytes
 
     return MemoryEstimate(
         capabilities=capabilities,

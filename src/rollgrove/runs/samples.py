@@ -58,7 +58,7 @@ def _vote_fields(vote: Vote, sample_index: int) -> dict[str, object]:
     """Return the TTRL fields of a sample. `answer` is then the majority answer, not the ground truth."""
     return {
         "answer": vote.answer,
-        "vote": vote.ballots[sample_index],
+        "vote": vote.sample_answers[sample_index],
         "votes_for_answer": vote.count,
-        "votes_cast": len(vote.ballots),
+        "votes_cast": len(vote.sample_answers),
     }

@@ -150,7 +150,7 @@ def test_ranks_on_gpus_have_the_gradient_of_one_process(tmp_path, request):
             save_tiny(tmp_path / family, family), settings, 1000, recompute, precision="bf16"
         )
         alone = Recording(tiny_model(family).cuda(), [*settings, "train.max_grad_norm=null"], dtype=torch.bfloat16)
-        assert capabilities.fast_path.uses_kernels and not capabilities.fallbacks
+        assert capabilities.fast_path.uses_gpu_kernels and not capabilities.notices
         for _ in range(2):
             train_on_groups(learner, [uneven_groups()[:2]], StepParams(0, [1e-2], 0.3))
             alone.step([uneven_groups()[:2]], 1e-2)

@@ -14,7 +14,7 @@ from rollgrove.learner.worker import LearnerWorker
 from rollgrove.model.cuda import flash_attention
 from rollgrove.model.cuda.linear import MixedPrecisionLinear
 from rollgrove.model.cuda.policy import CudaPolicy
-from rollgrove.model.device import tuning_for
+from rollgrove.model.device import device_tuning
 
 pytestmark = pytest.mark.gpu
 BF16_ERROR = 0.06
@@ -59,7 +59,7 @@ def test_gradient_of_every_family_in_bf16(family, quick_kernels, monkeypatch):
 
 @pytest.mark.parametrize(("budget", "recompute"), [(1000, False), (20, True)])
 def test_bf16_through_the_triton_kernels_in_chunks_and_micro_batches(budget, recompute, monkeypatch):
-    monkeypatch.setattr(tuning_for(torch.device("cuda")), "logits_per_chunk", 16 * len(TOKENS))
+    monkeypatch.setattr(device_tuning(torch.device("cuda")), "logits_per_chunk", 16 * len(TOKENS))
     model = with_random_norms(tiny_model("qwen3"))
     assert gradient_error(model, dtype=torch.bfloat16, budget=budget, recompute=recompute) < BF16_ERROR
 

@@ -11,7 +11,7 @@ from support.reference import PlainTrainer, flat_weights, relative_error
 
 from rollgrove.model.cpu import kernels, linear
 from rollgrove.model.cpu import lm_head as cpu_lm_head
-from rollgrove.model.device import tuning_for
+from rollgrove.model.device import device_tuning
 from rollgrove.model.policy import TargetSequence
 from rollgrove.types import GenerationRequest, SamplingParams
 
@@ -42,8 +42,8 @@ def test_gradient_does_not_depend_on_the_micro_batch(family, budget, recompute):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
 def test_long_branches_and_many_chunks_of_logits(family, device, monkeypatch):
-    monkeypatch.setattr(tuning_for(torch.device(device)), "logits_per_chunk", 100 * len(TOKENS))
-    monkeypatch.setattr(tuning_for(torch.device(device)), "attention_block_tokens", 128)
+    monkeypatch.setattr(device_tuning(torch.device(device)), "logits_per_chunk", 100 * len(TOKENS))
+    monkeypatch.setattr(device_tuning(torch.device(device)), "attention_block_tokens", 128)
     tokens = np.random.default_rng(0).integers(len(TOKENS), size=(7, 300)).tolist()
     completions = [
         tokens[1],
@@ -90,7 +90,7 @@ def test_each_way_to_multiply_on_a_cpu(family, recompute, library, monkeypatch):
 @pytest.mark.parametrize("hint", [None, 1.0, 0.3])
 @pytest.mark.parametrize("family", ["gemma2", "phi", "llama-tied"])
 def test_a_gradient_hint_saves_a_pass_over_the_logits_and_a_wrong_one_changes_nothing(family, hint, monkeypatch):
-    monkeypatch.setattr(tuning_for(torch.device("cpu")), "logits_per_chunk", 7 * len(TOKENS))
+    monkeypatch.setattr(device_tuning(torch.device("cpu")), "logits_per_chunk", 7 * len(TOKENS))
     model, pairs, sweeps, run = tiny_model(family), pairs_of(uneven_groups()), [], cpu_lm_head._LogitsPass.run
     expected = torch.cat(reference.logprobs(model, pairs, 0.7))
     token_grad_fn = torch.randn(len(expected))

@@ -81,6 +81,6 @@ def test_only_a_failure_in_the_models_own_code_chooses_the_fallback_path(monkeyp
     model = tiny_model()
     model.model.layers[0].register_forward_pre_hook(refuse_packed_input, with_kwargs=True)
     assert "no packing here" in choose_policy(model, torch.float32, 100)[1]
-    monkeypatch.setattr(tree_attention, "tuning_for", {}.__getitem__)
+    monkeypatch.setattr(tree_attention, "device_tuning", {}.__getitem__)
     with pytest.raises(KeyError):
         choose_policy(tiny_model("gemma2"), torch.float32, 100)

@@ -52,7 +52,7 @@ def sample_metrics(groups: Sequence[Group], reward_names: Sequence[str]) -> Metr
     rewards = [score.reward for score in scores]
     metrics["reward"] = mean(rewards)
     metrics["reward_std"] = _std(rewards)
-    metrics["frac_reward_zero_std"] = mean(not group.has_signal() for group in groups)
+    metrics["frac_reward_zero_std"] = mean(not group.rewards_differ() for group in groups)
     return metrics
 
 

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rollgrove.model.attention.interface import QUERY_SLICE, AttentionOptions, masked_attention
 from rollgrove.model.attention.prefix_tree import Indices, PrefixTree, Segment
-from rollgrove.model.device import tuning_for
+from rollgrove.model.device import device_tuning
 from rollgrove.model.upload import upload
 
 
@@ -48,7 +48,7 @@ class TreeLayout:
 
     @cached_property
     def _blocks(self) -> list[_Block]:
-        max_tokens = tuning_for(self._device).attention_block_tokens
+        max_tokens = device_tuning(self._device).attention_block_tokens
         return [self._make_block(segments) for segments in _group_segments(self._tree.segments, max_tokens)]
 
     @cached_property
@@ -80,7 +80,7 @@ class TreeLayout:
             window = None
 
         query, key, value = (states.transpose(0, 1).unsqueeze(0) for states in (query, key, value))
-        enable_gqa = tuning_for(self._device).has_grouped_query_sdpa
+        enable_gqa = device_tuning(self._device).has_grouped_query_sdpa
         queries_per_kv_head = query.shape[1] // key.shape[1]
         if not enable_gqa and queries_per_kv_head > 1:  # CUDA's masked kernel needs a KV head for each query head
             key = key.repeat_interleave(queries_per_kv_head, 1)

@@ -32,7 +32,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     """Return `inputs @ weight.T + bias`, by the fastest method. It does not support autograd."""
     if _can_speed_up(weight):
         has_few_rows = inputs.numel() <= _MAX_KERNEL_ROWS * weight.shape[1]
-        if has_few_rows and kernels.can_read(weight):
+        if has_few_rows and kernels.supports_tensor(weight):
             output = kernels.matmul(inputs, weight)
             return output if bias is None else output.add_(bias)
         if ONEDNN:

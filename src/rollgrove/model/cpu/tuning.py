@@ -44,7 +44,7 @@ class CpuFastPath(FastPath):
 
 
 class CpuTuning(DeviceTuning):
-    max_decode_rows = 256
+    max_decode_batch_size = 256
     target_micro_batch_tokens = 1024
     max_kv_cache_bytes = 2e9
     logits_per_chunk = 2**23

@@ -36,11 +36,11 @@ class CudaFastPath(FastPath):
     """One notice for each optimization that is not used. It says what runs instead, and why."""
 
     @property
-    def fallbacks(self) -> tuple[str, ...]:
+    def unused_optimizations(self) -> tuple[str, ...]:
         return self.notices
 
     @property
-    def uses_kernels(self) -> bool:
+    def uses_gpu_kernels(self) -> bool:
         return self.features.uses_triton
 
     def for_config(self, config: Config) -> Self:
@@ -50,7 +50,7 @@ class CudaFastPath(FastPath):
 
     def describe(self, config: Config) -> str:
         parts = []
-        if self.uses_kernels:
+        if self.uses_gpu_kernels:
             parts.append("Triton kernels")
         if self.features.graphs and config.rollout.cuda_graphs and config.rollout.engine != "vllm":
             parts.append("CUDA graphs")

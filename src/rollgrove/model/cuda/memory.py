@@ -125,7 +125,7 @@ class CudaMemory(ComputeMemory):
         return (pages_for(tokens) + 1) * PAGE_TOKENS  # one more page takes the writes of padding rows
 
     @property
-    def learner_weight_copies(self) -> int:
+    def learner_weight_copy_bytes(self) -> int:
         run = self.run
         if run.compute_bytes == FP32 or run.num_ranks > 1:
             return 0
@@ -136,24 +136,24 @@ class CudaMemory(ComputeMemory):
         return total
 
     @property
-    def replica_weight_copies(self) -> int:
+    def replica_weight_copy_bytes(self) -> int:
         run = self.run
         if run.compute_bytes < FP32 and run.has_tied_embeddings and not run.uses_vllm:
             return BF16 * run.embedding_table_parameters
         return 0
 
     @property
-    def sampler_buffers(self) -> int:
+    def sampler_buffer_bytes(self) -> int:
         """The logits of a decode step, and the memory pool of the CUDA graphs."""
         run = self.run
         if run.uses_vllm:
             return 0
         if self._kernels:
-            decode_step = self._kernels.forward_pass(run.decode_rows, gathered_keys=0)
+            decode_step = self._kernels.forward_pass(run.decode_batch_size, gathered_keys=0)
         else:
-            decode_step = run.decode_rows * self.layer_bytes_per_token
+            decode_step = run.decode_batch_size * self.layer_bytes_per_token
         # The graphs of smaller batches mostly fit in the memory of the largest one. Twice that covers the rest.
-        return FP32 * padded_rows(run.decode_rows) * run.sizes.vocabulary + 2 * decode_step
+        return FP32 * padded_rows(run.decode_batch_size) * run.sizes.vocabulary + 2 * decode_step
 
     def sampling_pass(self, micro_batch_tokens: int) -> int:
         workload = self.run.workload

@@ -15,7 +15,7 @@ from rollgrove.model.hardware import Hardware
 class CudaTuning(DeviceTuning):
     """The sizes and methods that suit an NVIDIA GPU. `DeviceTuning` describes each of them."""
 
-    max_decode_rows = 1024
+    max_decode_batch_size = 1024
     target_micro_batch_tokens = 16384
     max_kv_cache_bytes = math.inf
     logits_per_chunk = 2**27

@@ -18,7 +18,7 @@ from rollgrove.model.attention.interface import AttentionLayout, AttentionOption
 from rollgrove.model.attention.prefix_tree import Indices, PrefixTree
 from rollgrove.model.capabilities import ModelCapabilities, config_fallback_reason, fallback_policy
 from rollgrove.model.comparison import example_tree, outputs_agree, without_tf32
-from rollgrove.model.device import CheckRunner, run_check_here, tuning_for
+from rollgrove.model.device import CheckRunner, device_tuning, run_check_here
 from rollgrove.model.hardware import Hardware, is_out_of_memory
 from rollgrove.model.policy import FallbackPolicy, TreePolicy
 from rollgrove.utils.text import error_summary
@@ -42,14 +42,14 @@ def probe_capabilities(
         fallback_reason = _try_fast_path(model, tree, expected_logits, longest_sequence)
     if fallback_reason is not None:
         return ModelCapabilities(fallback_reason, _working_cache_name(stock, tree, expected_logits[0]))
-    return ModelCapabilities(None, fast_path=tuning_for(hardware.device).find_fast_path(model, hardware, run_check))
+    return ModelCapabilities(None, fast_path=device_tuning(hardware.device).find_fast_path(model, hardware, run_check))
 
 
 def _try_fast_path(
     model: PreTrainedModel, tree: PrefixTree, expected_logits: list[Tensor], longest_sequence: int
 ) -> str | None:
     """Return why the model can't use the fast path, or None if it can."""
-    policy = tuning_for(model.device).probe_path().policy(model, torch.float32).for_training()
+    policy = device_tuning(model.device).probe_path().policy(model, torch.float32).for_training()
     try:
         return _find_difference(policy, tree, expected_logits, longest_sequence)
     except UnsupportedAttention as error:

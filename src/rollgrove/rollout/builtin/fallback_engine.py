@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollgrove.model.device import tuning_for
+from rollgrove.model.device import device_tuning
 from rollgrove.model.hardware import is_out_of_memory
 from rollgrove.model.policy import FallbackPolicy
 from rollgrove.plan.budgets import MemoryBudgets, Workload
@@ -39,7 +39,7 @@ class FallbackEngine:
 
         prefill_rows = _PREFILL_MICRO_BATCHES * budgets.micro_batch_tokens // workload.longest_request
         cache_rows = budgets.cache_tokens // workload.longest_sequence
-        self._max_rows = max(1, min(tuning_for(policy.device).max_decode_rows, cache_rows, prefill_rows))
+        self._max_rows = max(1, min(device_tuning(policy.device).max_decode_batch_size, cache_rows, prefill_rows))
 
         self._waiting: deque[list[SampleState]] = deque()
         self._batch: list[SampleState] = []

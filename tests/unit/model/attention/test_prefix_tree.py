@@ -8,7 +8,7 @@ from support.packing import prefixes, sequences
 from rollgrove.model.attention.interface import AttentionOptions
 from rollgrove.model.attention.prefix_tree import build_prefix_tree
 from rollgrove.model.attention.tree_attention import TreeLayout
-from rollgrove.model.device import tuning_for
+from rollgrove.model.device import device_tuning
 
 
 @given(sequences)
@@ -26,7 +26,7 @@ def test_a_tree_holds_each_prefix_once(sequences):
 def test_tree_attention_is_each_sequence_attending_to_itself(sequences, block_tokens, window):
     tree = build_prefix_tree(sequences)
     query, key, value = torch.randn(3, len(tree.tokens), 2, 3, generator=torch.Generator().manual_seed(0))
-    with mock.patch.object(tuning_for(torch.device("cpu")), "attention_block_tokens", block_tokens):
+    with mock.patch.object(device_tuning(torch.device("cpu")), "attention_block_tokens", block_tokens):
         output = TreeLayout(tree, torch.device("cpu")).attend(query, key, value, AttentionOptions(0.5, window, None))
     for path in tree.paths:
         distance = torch.arange(len(path))[:, None] - torch.arange(len(path))

@@ -1,6 +1,6 @@
 """C kernels for the operations that torch does slowly on a CPU: matmuls with few rows, and two kinds of attention.
 
-gcc compiles them for this very processor on first use. If that fails, `can_read` and `can_attend` return False, and
+gcc compiles them for this very processor on first use. If that fails, `supports_tensor` and `can_attend` return False, and
 the callers use torch instead. All tensors are fp32.
 """
 
@@ -77,7 +77,7 @@ def _compile(compiler: str) -> ctypes.CDLL | None:
             return None
 
 
-def can_read(tensor: Tensor) -> bool:
+def supports_tensor(tensor: Tensor) -> bool:
     """Return whether the kernels are available, and can take this tensor without a copy."""
     return tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous() and library() is not None
 
@@ -95,7 +95,7 @@ def matmul(inputs: Tensor, weight: Tensor) -> Tensor:
     compiled = library()
     inputs = inputs.contiguous()
     out_features, in_features = weight.shape
-    assert compiled and can_read(inputs) and can_read(weight) and inputs.shape[-1] == in_features
+    assert compiled and supports_tensor(inputs) and supports_tensor(weight) and inputs.shape[-1] == in_features
 
     rows = inputs.numel() // in_features
     output = inputs.new_empty(*inputs.shape[:-1], out_features)
@@ -121,7 +121,7 @@ def decode_attention(
     key = key.contiguous()
     value = value.contiguous()
     prompt_keys, _, completion_keys, _ = cache
-    assert compiled and all(map(can_read, (query, *cache)))
+    assert compiled and all(map(supports_tensor, (query, *cache)))
     assert row_table.shape == (3, len(query)) and len(query) <= len(completion_keys)
 
     rows, heads, key_size = query.shape
@@ -192,7 +192,7 @@ def _tree_arguments(tensors: Sequence[Tensor], tree: Tensor, options: AttentionO
     query, key, value, *_ = tensors
     tokens, heads, key_size = query.shape
     kv_heads, _, value_size = value.shape
-    assert all(map(can_read, tensors)) and key.shape == (kv_heads, tokens, key_size)
+    assert all(map(supports_tensor, tensors)) and key.shape == (kv_heads, tokens, key_size)
     assert tree.shape == (2, tokens) and tree.dtype == torch.int32 and options.softcap is None
 
     window = min(options.window or tokens, tokens)

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from rollgrove.model.cpu.policy import CpuPolicy
-from rollgrove.model.device import tuning_for
-from rollgrove.plan.budgets import MemoryBudgets, Workload
+from rollgrove.model.device import device_tuning
+from rollgrove.plan.budgets import MULTI_TURN_KV_FACTOR, MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cpu.kv_cache import KVCache, fit_capacity
 from rollgrove.rollout.builtin.cpu.model_runner import CpuModelRunner
 from rollgrove.rollout.builtin.cpu.scheduler import Branch, CpuScheduler
@@ -23,8 +23,8 @@ class CpuEngine:
 
     def __init__(self, policy: CpuPolicy, budgets: MemoryBudgets, workload: Workload, samples_per_prompt: int) -> None:
         # In a multi-turn run, a third of the budget holds the KV of episodes that are between two turns.
-        turn_cache_tokens = budgets.cache_tokens // 3 if workload.multi_turn else 0
-        max_rows = tuning_for(policy.device).max_decode_rows
+        turn_cache_tokens = budgets.cache_tokens // MULTI_TURN_KV_FACTOR if workload.multi_turn else 0
+        max_rows = device_tuning(policy.device).max_decode_batch_size
         capacity = fit_capacity(budgets.cache_tokens - turn_cache_tokens, max_rows, workload, samples_per_prompt)
 
         self.cache = KVCache(capacity, policy.device)

@@ -10,7 +10,7 @@ import torch
 from rollgrove.model.cuda.inputs import PAGE_TOKENS, pages_for
 from rollgrove.model.cuda.memory import paged_cache_demand
 from rollgrove.model.cuda.policy import CudaPolicy
-from rollgrove.model.device import tuning_for
+from rollgrove.model.device import device_tuning
 from rollgrove.model.hardware import is_out_of_memory
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cuda.kv_cache import PagedKVCache
@@ -45,7 +45,7 @@ class EngineState:
     def create(
         cls, policy: CudaPolicy, budgets: MemoryBudgets, workload: Workload, stop_ids: frozenset[int]
     ) -> "EngineState":
-        max_rows = min(tuning_for(policy.device).max_decode_rows, workload.samples_at_once)
+        max_rows = min(device_tuning(policy.device).max_decode_batch_size, workload.samples_at_once)
         return cls(
             runner=ModelRunner(policy, max_rows, workload.longest_sequence, stop_ids),
             lengths=LengthStatistics(workload.max_new_tokens),
