@@ -1,6 +1,7 @@
 """Writing a model folder in the layout that `transformers` and vLLM read.
 
-Unlike `save_pretrained`, this fetches and writes one shard at a time, so the whole model is never in memory.
+Unlike `save_pretrained`, this fetches and writes one shard (one safetensors file) at a time, so the whole model is
+never in memory.
 """
 
 import copy
@@ -33,7 +34,7 @@ async def write_model(
 
     `model` gives the config, the buffers and the parameters' names, and may be a meta model. The parameters' values
     come from `read_weights`. With `untie`, a tied weight such as `lm_head.weight` is written as a separate copy, and
-    the config says that the embeddings are not tied.
+    the config says that the embeddings are not tied. `compute` runs blocking work without blocking the event loop.
     """
     # A tied parameter has several names. Its primary name is the first, which is the only one that torch usually lists.
     primary_name_by_id = {id(weight): name for name, weight in model.named_parameters()}

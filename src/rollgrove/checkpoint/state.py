@@ -15,7 +15,7 @@ from rollgrove.errors import InputError
 from rollgrove.model.weights import WeightBucket, save_tensors
 
 FILE_BYTES = 2**29
-"""The target size of one file. Files are written one at a time, so this bounds the copy in host memory."""
+"""The bytes to aim for in one file. Files are written one at a time, so this bounds the copy in host memory."""
 
 
 def write_tensors(folder: Path, file_number: int, tensors: dict[str, Tensor]) -> None:

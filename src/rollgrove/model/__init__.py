@@ -1,1 +1,1 @@
-"""Running stock `transformers` models, with shared prefixes computed once through a prefix tree."""
+"""Running stock `transformers` models, with sequences packed so that a shared prefix is computed only once."""

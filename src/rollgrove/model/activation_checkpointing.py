@@ -1,4 +1,7 @@
-"""Activation checkpointing: recomputing a decoder layer in the backward pass, instead of keeping its activations."""
+"""Activation checkpointing: recomputing a decoder layer in the backward pass, instead of keeping its activations.
+
+Selective checkpointing keeps the expensive results, and recomputes only the cheap operators between them.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -54,7 +57,9 @@ def _using(handler: _Handler) -> Iterator[None]:
 
 
 def checkpoint_layers(model: nn.Module, before_layer: Callable[[], None], *, selective: bool = False) -> int:
-    """Turn on checkpointing for each decoder layer of a model view, and return the number of layers.
+    """Turn on checkpointing for each decoder layer, and return the number of layers.
+
+    The layers are replaced in place, so `model` should be a view: a second module tree over the same weights.
 
     `before_layer` is called before each layer's forward pass. With `selective`, the results that go through
     `saved_across_recompute` are kept, and only the cheap operators between them are recomputed.

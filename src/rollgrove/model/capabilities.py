@@ -1,4 +1,8 @@
-"""The way to run a model: on its device's fast path, or on the fallback path (the model's own forward pass)."""
+"""Which of two paths a model can use, and the `Policy` (the wrapper that runs it and returns log-probs) for that path.
+
+- The fast path packs sequences into one row in which a shared prefix appears once, and uses the device's kernels.
+- The fallback path is the model's own forward pass, one sequence at a time.
+"""
 
 from dataclasses import dataclass, field, replace
 
@@ -14,7 +18,7 @@ from rollgrove.model.views import model_view
 
 @dataclass(frozen=True)
 class ModelCapabilities:
-    """The way to run a model. It is valid for every model with the same config."""
+    """The path and the optimizations that a model can use. They are valid for every model with the same config."""
 
     fallback_reason: str | None
     """The reason why the model can't use the fast path, or None if it can."""
@@ -24,7 +28,7 @@ class ModelCapabilities:
 
     @property
     def notices(self) -> tuple[str, ...]:
-        """A notice for each optimization that is not used."""
+        """The lines to print before a run: one for the fallback path, or else one for each unused optimization."""
         if self.fallback_reason:
             return (
                 f"this model uses the fallback path, because {self.fallback_reason}. The results are correct, but it "
@@ -60,7 +64,11 @@ def fallback_policy(model: PreTrainedModel) -> FallbackPolicy:
 
 
 def expected_capabilities(meta_model: PreTrainedModel, hardware: Hardware, longest_sequence: int) -> ModelCapabilities:
-    """Return the capabilities as far as `plan` can tell without weights. The test at load may find more fallbacks."""
+    """Return the capabilities as far as they are known without weights, for the dry-run command `rollgrove plan`.
+
+    When the weights are loaded, `probe_capabilities` tests the model. It may then rule out more optimizations, or the
+    whole fast path.
+    """
     fallback_reason = config_fallback_reason(meta_model.config, longest_sequence)
     if fallback_reason:
         return ModelCapabilities(fallback_reason)

@@ -1,4 +1,4 @@
-"""Tools for comparing two ways to run a model, which the tests at load use."""
+"""Tools for checking, when a model is loaded, that our optimized way to run it gives the same outputs as its own."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,14 +10,15 @@ from transformers import PreTrainedModel
 
 from rollgrove.model.attention.prefix_tree import PrefixTree, build_prefix_tree
 
-# Relative to the standard deviation of the outputs. Rounding in fp32 stays about a hundred times below this.
+# The largest difference that passes, relative to the standard deviation of the outputs. Rounding in fp32 stays about a
+# hundred times below this.
 _TOLERANCE = 2e-3
 _MIN_LENGTH = 4
 _MAX_LENGTH = 12
 
 
 def example_tree(model: PreTrainedModel, longest_sequence: int = _MAX_LENGTH) -> PrefixTree:
-    """Return a tree of three random sequences. The first two share their first half."""
+    """Return a prefix tree of three random sequences. The first two share their first half."""
     length = max(_MIN_LENGTH, min(_MAX_LENGTH, longest_sequence))
     tokens = np.random.default_rng(0).integers(model.config.get_text_config().vocab_size, size=(3, length))
     tokens[1, : length // 2] = tokens[0, : length // 2]

@@ -1,7 +1,10 @@
-"""The one hook through which shared code reaches device-specific tuning.
+"""The one hook through which shared code reaches device tuning: the performance settings of one device type.
 
 Each device type has a package, `model/cpu/` or `model/cuda/`, whose `tuning.py` has a `DeviceTuning` named `TUNING`.
 Shared code calls `device_tuning(device)`, and never imports those packages. import-linter checks that.
+
+The tuning also chooses the model's `FastPath`: the optimizations with which it runs on a prefix tree (sequences packed
+into one row, so that a shared prefix appears once).
 """
 
 import functools
@@ -40,15 +43,15 @@ class DeviceTuning(ABC):
     """The sizes and methods that suit one device type. None of them changes a result, apart from float rounding."""
 
     max_decode_batch_size: int
-    """The largest decode batch. A larger one is hardly faster."""
+    """The most sequences in one decode step. A larger batch is hardly faster."""
     target_micro_batch_tokens: int
-    """The default size of a micro-batch, if memory allows. A larger one is hardly faster."""
+    """The default number of tokens in a micro-batch, if memory allows. A larger one is hardly faster."""
     max_kv_cache_bytes: float
     """The largest default size of the KV cache."""
     logits_per_chunk: int
     """The number of logits (rows × vocabulary) that the LM head holds at one time."""
     attention_block_tokens: int
-    """Short branches of a prefix tree share an attention block up to this size: fewer calls, but some masked work."""
+    """Short branches of a prefix tree share one attention call, up to this many tokens. More means more masked work."""
     has_grouped_query_sdpa: bool
     """Whether torch's masked attention kernel takes fewer KV heads than query heads. If not, they are repeated."""
     keeps_gradient_buffers: bool
@@ -58,7 +61,10 @@ class DeviceTuning(ABC):
 
     @abstractmethod
     def probe_path(self) -> "FastPath":
-        """Return the fast path with which a model on this device is tested at load. It needs no check of its own."""
+        """Return the fast path on which `probe_capabilities` tests a newly loaded model.
+
+        It uses only optimizations that need no self-test.
+        """
 
     @abstractmethod
     def expected_fast_path(self, meta_model: PreTrainedModel, hardware: Hardware) -> "FastPath":
@@ -79,7 +85,7 @@ class DeviceTuning(ABC):
         """Prepare for the forward pass of a layer that has activation checkpointing."""
 
     def tune_for_inference(self, backbone: nn.Module, dtype: torch.dtype) -> None:  # noqa: B027
-        """Swap faster modules into a frozen view of a model."""
+        """Swap faster modules into a frozen view of a model (a second module tree, so the model is not changed)."""
 
 
 def device_tuning(device: torch.device) -> DeviceTuning:

@@ -1,4 +1,8 @@
-"""The fast path: running a model on prefix trees, so that a shared prefix is computed only once."""
+"""The fast path: running a model on prefix trees, so that a shared prefix is computed only once.
+
+A prefix tree packs sequences into one row, in which each shared prefix appears once. `FastPath` records which of a
+device's optimizations are in use, and builds the `Policy`: the wrapper that runs the model and returns log-probs.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -17,17 +21,17 @@ from rollgrove.model.views import model_view
 class FastPath:
     """The fast path with torch's own operators. Each device's subclass adds its kernels.
 
-    The fast path is chosen once, at load, and is then sent to every worker.
+    The fast path is chosen once, when the model is loaded, and is then sent to every worker.
     """
 
     @property
     def unused_optimizations(self) -> tuple[str, ...]:
-        """A notice for each of the device's optimizations that this model can't use: what runs instead, and why."""
+        """A line for the user about each optimization that this model can't use: what runs instead, and why."""
         return ()
 
     @property
     def uses_gpu_kernels(self) -> bool:
-        """The value of `kernels` in `plan --json`, which is true only for GPU kernels."""
+        """The value of `kernels` in `rollgrove plan --json`, which is true only for GPU kernels."""
         return False
 
     def for_config(self, config: Config) -> Self:
@@ -35,7 +39,7 @@ class FastPath:
         return self
 
     def describe(self, config: Config) -> str:
-        """Return the optimizations that the plan names, or an empty string."""
+        """Return the names of the optimizations in use, for `rollgrove plan` to print. The string can be empty."""
         return ""
 
     def policy(self, model: PreTrainedModel, dtype: torch.dtype) -> TreePolicy:

@@ -13,16 +13,16 @@ from rollgrove.model.device import device_tuning
 TokenGradFn = Callable[[Tensor, Tensor], Tensor]
 """A function `(target indices [n], outputs [1 or 2, n])` that returns the loss's gradient for those outputs.
 
-The outputs are the log-probs, and the entropies if those were asked for.
+Targets are the tokens whose log-probs are needed. The outputs are those log-probs, and the entropies if asked for.
 """
 
 _SIMD_ROWS = 16
 
 
 def chunk_rows(vocabulary: int, device: torch.device) -> int:
-    """Return how many rows of logits are held in memory at one time."""
+    """Return how many rows of logits (one row for each token) are held in memory at one time."""
     rows = max(1, device_tuning(device).logits_per_chunk // vocabulary)
-    if rows > _SIMD_ROWS:  # matrix multiplication is fastest on whole vectors of rows
+    if rows > _SIMD_ROWS:  # matrix multiplication is fastest when the rows fill whole SIMD vectors
         rows -= rows % _SIMD_ROWS
     return rows
 

@@ -1,4 +1,8 @@
-"""An estimate of the memory that forward and backward passes need, in bytes. A device's fast path can refine it."""
+"""An estimate of the memory that forward and backward passes need, in bytes. Each device's subclass refines it.
+
+A sampler is either colocated (it reads the learner's weights, in the learner's process), or a replica (it has its own
+copy of the weights).
+"""
 
 from dataclasses import dataclass
 
@@ -15,7 +19,10 @@ FP32 = 4
 
 @dataclass(frozen=True)
 class RunShape:
-    """Everything about a run that its memory depends on, apart from the budgets."""
+    """Everything about a run that its memory depends on, apart from the settings that are fitted to the free memory.
+
+    Those settings, such as `train.micro_batch_tokens` and `rollout.cache_tokens`, are in `MemoryBudgets`.
+    """
 
     model_config: PreTrainedConfig
     sizes: ModelSizes
@@ -25,8 +32,9 @@ class RunShape:
     workload: Workload
     device: torch.device
     compute_bytes: int
-    """The size of one number in the precision of the computation."""
+    """The bytes of one number in the precision of the computation."""
     uses_fallback_path: bool
+    """Whether the model runs its own forward pass, one sequence at a time."""
     trains: bool
     has_critic: bool
     num_ranks: int
@@ -94,22 +102,22 @@ class ComputeMemory:
 
     @property
     def reuse_bytes_per_token(self) -> int:
-        """The cost of one token of `train.reuse_tokens`, or 0 if the learner can't reuse the sampler's activations."""
+        """The bytes for each token of `train.reuse_tokens`, or 0 if the learner can't reuse sampler activations."""
         return 0
 
     @property
     def learner_weight_copy_bytes(self) -> int:
-        """The low-precision copies of its weights that the learner keeps for the whole run."""
+        """The bytes of the low-precision weight copies that the learner keeps for the whole run."""
         return 0
 
     @property
     def replica_weight_copy_bytes(self) -> int:
-        """The low-precision copies that a sampler with its own weights keeps in addition to those weights."""
+        """The bytes of the low-precision weight copies that a replica keeps in addition to its own weights."""
         return 0
 
     @property
     def colocated_weight_copy_bytes(self) -> int:
-        """The low-precision copies that a sampler makes of the learner's weights, and frees after sampling."""
+        """The bytes of the low-precision weight copies that a colocated sampler makes, and frees after sampling."""
         if self._autocasts_weights and not self.run.sampler_has_own_weights:
             return self.run.parameters * self.run.compute_bytes
         return 0
@@ -127,13 +135,16 @@ class ComputeMemory:
         return 4 * FP32 * sizes.hidden + self.run.compute_bytes * others
 
     def sampling_pass(self, micro_batch_tokens: int) -> int:
-        """Return the peak of a prefill, plus the logits of a decode step."""
+        """Return the peak bytes of a prefill, plus the logits of a decode step.
+
+        A prefill must fit at least `longest_request` tokens: the longest prompt, or a whole multi-turn episode.
+        """
         workload = self.run.workload
         tokens = min(micro_batch_tokens, workload.prompts_at_once * workload.longest_prompt)
         return max(tokens, workload.longest_request) * self.layer_bytes_per_token + self._sampler_logits
 
     def training_pass(self, tokens: int, activation_checkpointing: bool) -> int:
-        """Return the peak of a forward and backward pass over a micro-batch of `tokens` tokens."""
+        """Return the peak bytes of a forward and backward pass over a micro-batch of `tokens` tokens."""
         run = self.run
         sizes = run.sizes
         one_layer = tokens * self.layer_bytes_per_token
@@ -159,7 +170,8 @@ class ComputeMemory:
     def _prompt_copies_per_token(self) -> int:
         """The bytes of copied prompt keys and values in one layer, for each token of a micro-batch.
 
-        Each attention block has its own copy of the prompt's keys and values, and blocks are about half full.
+        Attention is computed in blocks of up to `attention_block_tokens` tokens, and each block has its own copy of the
+        prompt's keys and values. Blocks are about half full on average, so the result is doubled.
         The CPU's C kernel copies nothing, but only the worker can tell whether that kernel is available.
         """
         run = self.run

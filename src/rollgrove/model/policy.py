@@ -1,4 +1,8 @@
-"""A policy is a model as a function from tokens to log-probs: on a prefix tree, or one sequence at a time."""
+"""`Policy`: the wrapper that runs a model and returns log-probs. The actor, the reference model and the critic use it.
+
+- `TreePolicy` is the fast path. It runs a prefix tree: sequences packed into one row, with a shared prefix stored once.
+- `FallbackPolicy` is the fallback path: the model's own forward pass, one sequence at a time.
+"""
 
 import inspect
 from collections.abc import Sequence
@@ -52,13 +56,13 @@ class Policy:
     ) -> Tensor:
         """Return the fp32 log-probs of all targets, one sequence after another, as [targets].
 
-        With `entropy` the result is [2, targets], and its second row has the entropies. `token_grad_fn` is a hint,
-        which can save work and never changes the gradient.
+        With `entropy` the result is [2, targets], and its second row has the entropies. `token_grad_fn` is an optional
+        early source of the loss's gradient. It can save a pass over the logits, and never changes the gradient.
         """
         raise NotImplementedError
 
     def values(self, sequences: Sequence[TargetSequence]) -> Tensor:
-        """Return a critic's value of the state before each target, as [targets]. Its output layer has one row."""
+        """Return a critic's value of the state before each target, as [targets]. Its output layer has size 1."""
         head = self.model.get_output_embeddings()
         return nn.functional.linear(self._hidden_before_targets(sequences).float(), head.weight, head.bias)[:, 0]
 
@@ -82,7 +86,10 @@ class Policy:
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False)
 
     def for_training(self, reuse_tokens: int = 0) -> Self:
-        """Return the policy tuned for backward passes. `reuse_tokens` is the budget of `train.reuse_tokens`."""
+        """Return the policy tuned for backward passes.
+
+        It may reuse the sampler's activations for up to `reuse_tokens` tokens (`train.reuse_tokens`).
+        """
         return self
 
     def training_pass(self, sequences: Sequence[TargetSequence]) -> AbstractContextManager[TokenMasks]:
@@ -131,7 +138,7 @@ def text_backbone(model: PreTrainedModel) -> nn.Module:
 class TreePolicy(Policy):
     """The policy of the fast path. It merges the sequences into a prefix tree, and runs that as one packed row.
 
-    `model` is a view of the stock model that uses our attention function.
+    `model` is a view: a second module tree that shares the stock model's weights, and uses our attention function.
     """
 
     def logprobs(

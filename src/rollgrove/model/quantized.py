@@ -13,7 +13,7 @@ _BLOCK_SIZE = 64
 class QuantizedLinear(nn.Module):
     """A frozen linear layer with a 4-bit weight.
 
-    The weight is held in buffers, so views of the model share it, and neither FSDP2 nor a weight sync touches it.
+    The weight is held in buffers, so copies of the module share it, and neither FSDP2 nor a weight sync touches it.
     """
 
     packed: Tensor
@@ -39,7 +39,7 @@ class QuantizedLinear(nn.Module):
         """Return the weight in `dtype`, as [out features, in features]."""
         import bitsandbytes  # noqa: F401 (it registers the operator)
 
-        # Dequantize as one long row. The CPU kernel uses the wrong scales if a row is not a whole number of blocks.
+        # Dequantize as one long row. The CPU kernel uses wrong scales if a row is not a multiple of _BLOCK_SIZE.
         flat_shape = (1, self.shape.numel())
         weight: Tensor = torch.ops.bitsandbytes.dequantize_4bit(
             self.packed, self.scales, _BLOCK_SIZE, "nf4", flat_shape, dtype

@@ -1,4 +1,4 @@
-"""Views of a model: copies of its modules that can share its weights.
+"""Views of a model. A view is a second module tree, which can share the model's weights.
 
 A view can get another attention function or faster layers, while the model itself stays as it is.
 """

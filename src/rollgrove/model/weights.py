@@ -48,7 +48,7 @@ class WeightSource(Protocol):
         """Return the named weights, unsharded and cast to their dtypes."""
 
     async def checksums(self, dtypes: Dtypes) -> dict[str, int]:
-        """Return the `checksum` of each named weight, after casting."""
+        """Return the `checksum` of each named weight, after casting it to its dtype."""
 
     async def sequence_logprobs(self, tokens: Sequence[int]) -> list[float]:
         """Return the learner's log-probs of all tokens but the first, to compare with the sampler's."""

@@ -1,1 +1,1 @@
-"""Attention over a prefix tree, inside stock `transformers` models."""
+"""Attention inside stock `transformers` models, over sequences that are packed with each shared prefix stored once."""

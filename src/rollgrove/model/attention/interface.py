@@ -1,8 +1,10 @@
 """Our attention function, which runs inside stock models through the `AttentionInterface` of `transformers`.
 
 The model is called with one packed row of tokens and a `layout` keyword, which `transformers` passes on to the function
-registered here. The layout knows which token sees which. It holds a prefix tree in training and prefill, and the KV
-cache in decoding.
+registered here. The layout is an object that knows which token sees which, and computes the attention.
+
+In decoding, the layout holds the KV cache. In training and prefill, it holds a prefix tree: the sequences of this one
+pass, packed into the row so that a shared prefix appears once. The tree is a batch format, not a cache.
 """
 
 from dataclasses import dataclass, field
@@ -19,7 +21,10 @@ QUERY_SLICE = 256
 
 
 class UnsupportedAttention(Exception):
-    """The model needs an attention feature that our function doesn't have. The message is the fallback reason."""
+    """The model needs an attention feature that our function doesn't have.
+
+    The model then runs with its own attention, one sequence at a time. The message tells the user why.
+    """
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class AttentionOptions:
     """The sliding window: a token sees this many positions, including its own."""
     softcap: float | None
     sinks: Tensor | None = field(default=None, compare=False)
-    """[heads]: the attention sinks. Each is a learned score that takes a part of the softmax, and adds no value."""
+    """[heads]: the attention sinks. Each is a learned score that takes part in the softmax, but has no value vector."""
 
     @property
     def is_plain_softmax(self) -> bool:

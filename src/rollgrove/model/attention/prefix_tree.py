@@ -7,7 +7,8 @@ For example, the sequences `a b c d` and `a b e` become:
     positions  0  1  2  3  2
     ends       5  5  4  4  5
 
-Their paths are [0, 1, 2, 3] and [0, 1, 4]. The segments are 0:4 with no parent, and 4:5 with parent 1.
+`ends` has the index just past each token's subtree. A sequence's path is the indices of its tokens: here [0, 1, 2, 3]
+and [0, 1, 4]. A segment is the tokens that one sequence adds: here 0:4 with no parent, and 4:5 with parent 1.
 """
 
 from collections.abc import Sequence
@@ -77,7 +78,7 @@ def depth_first_order(sequences: Sequence[Indices]) -> tuple[list[int], list[int
 
 
 def build_prefix_tree(sequences: Sequence[Indices]) -> PrefixTree:
-    """Merge the sequences. In depth-first order, each appends the tokens that it doesn't share with the last one."""
+    """Merge the sequences. In depth-first order, each appends the tokens that it doesn't share with the previous."""
     order, shared_lengths = depth_first_order(sequences)
     num_tokens = sum(map(len, sequences)) - sum(shared_lengths)
     tokens, positions, ends = np.empty((3, num_tokens), np.int64)

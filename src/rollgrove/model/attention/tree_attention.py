@@ -1,7 +1,10 @@
 """Attention over a prefix tree in torch, at a cost that grows linearly with the number of branches.
 
-One mask over the whole packed row would be quadratic. Instead the row is cut into blocks: one long segment, or a few
-short ones. In depth-first order, the only tokens that a block can see outside itself are its first token's ancestors.
+A prefix tree packs sequences into one row, in depth-first order, so that a shared prefix appears once. The tokens that
+one sequence adds to the row are a segment.
+
+One mask over the whole row would be quadratic. Instead the row is cut into blocks: one long segment, or a few short
+ones. The only tokens that a block can see outside itself are its first token's ancestors.
 """
 
 from dataclasses import dataclass
@@ -43,7 +46,7 @@ class TreeLayout:
 
     @cached_property
     def _ends_and_positions(self) -> Tensor:
-        """[2, tokens]: the tree's `ends` and `positions`."""
+        """[2, tokens]: the index just past each token's subtree, and each token's position in its sequence."""
         return upload(np.stack([self._tree.ends, self._tree.positions]).astype(np.int32), self._device)
 
     @cached_property

@@ -1,7 +1,8 @@
 """The activation cache: the linear layers' outputs from sampling, kept so that the learner need not recompute them.
 
 A token's activations depend only on the weights and on the tokens before it. The cache is therefore a trie of tokens,
-and each node of the trie has one row in every layer's tensor of outputs.
+and each node of the trie has one row in every layer's tensor of outputs. In this file, "row" always means that index.
+The learner looks tokens up from a `PrefixTree`: a micro-batch, packed so that a shared prefix appears once.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,7 +24,8 @@ NOT_CACHED = -2
 LayerOutputs = dict[int, Tensor]
 """A tensor [capacity, output features] for each linear layer.
 
-The key is the memory address of the layer's weight, so a model with other weights (such as the reference) never hits.
+The key is the memory address of the layer's weight, so a model with other weights (such as the reference model) never
+finds an entry.
 """
 
 

@@ -1,8 +1,15 @@
-"""Taking the first forward passes of a step from the sampler's activations, while still checking the sampler.
+"""Reusing the sampler's activations in the learner's forward passes, while still checking the sampler.
 
-Reused activations repeat the sampler's own errors, so comparing their log-probs with the sampler's would prove nothing.
-Two sets of tokens are therefore recomputed from scratch: one whole sample, and the last tokens of one sample of every
-prompt. Each set gets its own mean in `logprob_gap`.
+The activations are valid only until a step's first optimizer update, which changes the weights.
+
+The metric `logprob_gap` detects a wrong sampler. It is the mean absolute difference between the sampler's and the
+learner's log-probs of the same tokens. Reused activations repeat the sampler's own errors, and would hide them. Two
+sets of tokens are therefore recomputed from scratch:
+
+- the "whole sample": one completion, and up to 64 prompt tokens before it;
+- the "last tokens": the last 4 tokens of one completion of every prompt.
+
+`logprob_gap` is then the largest of three means: over all trained tokens, and over each of these sets.
 """
 
 from collections.abc import Iterator, Sequence
@@ -30,7 +37,7 @@ class ActivationReuse:
 
     @contextmanager
     def training_pass(self, sequences: Sequence[TargetSequence]) -> Iterator[TokenMasks]:
-        """Let the linear layers read from the cache. Yields a mask of the targets in each recomputed set."""
+        """Let the linear layers read from the cache. Yields a mask over the trained tokens for each recomputed set."""
         if not self.cache:
             yield ()
             return

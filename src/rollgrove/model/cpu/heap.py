@@ -55,9 +55,10 @@ def keeping_freed_memory() -> Iterator[None]:
 
 
 def trim_if_fragmented() -> None:
-    """Give free blocks back to the system, but only if they would raise the peak: using them again costs page faults.
+    """Give free blocks back to the system, but only if keeping them would raise the process's peak memory.
 
-    The heap fragments because glibc can't fit an aligned block into the gap that one of the same size has left.
+    Giving them back has a cost: using that memory again causes page faults. The heap fragments because glibc can't fit
+    an aligned block into the gap that one of the same size has left.
     """
     if _active:
         _active[0].trim_if_grown()

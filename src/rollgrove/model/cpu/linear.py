@@ -1,8 +1,11 @@
 """Faster fp32 linear layers on a CPU, which also write to and read from the activation cache.
 
-A matmul with few rows goes to our C kernel. A larger one goes to oneDNN if the processor has AVX-512, because MKL,
-torch's default, leaves AVX-512 unused on AMD processors. Both libraries ship with torch. The choice depends on the
-machine alone, never on a timing, so that a resumed run rounds as it did before.
+That cache holds the layers' outputs from sampling, for the learner to reuse. The layers are swapped into a view: a
+second module tree that shares the model's weights.
+
+A matmul with few input rows (tokens) goes to our C kernel. A larger one goes to oneDNN if the processor has AVX-512,
+because MKL, torch's default, leaves AVX-512 unused on AMD processors. Both libraries ship with torch. The choice is
+never based on a timing, so that a resumed run on the same machine rounds as it did before.
 """
 
 from typing import Any
@@ -132,7 +135,7 @@ class _EmbeddingFunction(torch.autograd.Function):
 
 
 class _FastEmbedding(nn.Embedding):
-    """A replacement for `nn.Embedding`, whose backward pass writes a whole [vocabulary, hidden size] gradient."""
+    """An `nn.Embedding` that avoids the temporary [vocabulary, hidden size] gradient of torch's backward pass."""
 
     def __init__(self, layer: nn.Embedding) -> None:
         super().__init__(layer.num_embeddings, layer.embedding_dim, layer.padding_idx, device="meta")

@@ -1,4 +1,7 @@
-"""The LM head on a CPU. It can compute a chunk's log-probs and their gradient from the same logits."""
+"""The LM head on a CPU. It computes logits a chunk at a time, and can get log-probs and gradients from one pass.
+
+Targets are the tokens whose log-probs are needed. A row is one hidden state, or the logits that it gives.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,7 +31,7 @@ class CpuLMHead(LMHead):
         entropy: bool,
         token_grad_fn: TokenGradFn | None,
     ) -> Tensor:
-        # Where the tree branches, one hidden state predicts several targets. Its logits are computed only once.
+        # The last token of a shared prefix predicts several targets. Its logits are computed only once.
         distinct_indices, target_rows = np.unique(hidden_indices, return_inverse=True)
         hidden = hidden.index_select(0, torch.from_numpy(distinct_indices))
         logits_pass = _LogitsPass(self, target_rows, targets, temperature, entropy)
@@ -157,7 +160,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
     """Log-probs from hidden states, without keeping any logits for the backward pass.
 
     With a `token_grad_fn`, the forward pass already computes the gradients. The backward pass compares the true output
-    gradient with that hint, and computes the logits again only if there is a difference to add.
+    gradient with what `token_grad_fn` gave, and computes the logits again only if there is a difference to add.
     """
 
     @staticmethod

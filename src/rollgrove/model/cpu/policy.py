@@ -1,4 +1,4 @@
-"""The policy of the fast path on a CPU."""
+"""The `Policy` (the wrapper that runs a model and returns log-probs) for a CPU. It computes shared prefixes once."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager

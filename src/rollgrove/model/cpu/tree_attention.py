@@ -1,4 +1,7 @@
-"""Attention over a prefix tree with our C kernel, which works on blocks of a few tokens and copies no keys."""
+"""Attention over a prefix tree with our C kernel, which works on blocks of a few tokens and copies no keys.
+
+A prefix tree packs sequences into one row, so that a shared prefix appears once.
+"""
 
 from typing import Any
 
@@ -12,7 +15,7 @@ from rollgrove.model.cpu import kernels
 
 
 class CpuTreeLayout(TreeLayout):
-    """Uses the C kernel where it can, and torch's attention otherwise."""
+    """The attention of one pass. It uses the C kernel where it can, and torch's attention otherwise."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         if not (options.is_plain_softmax and kernels.can_attend(query, value)):

@@ -1,4 +1,4 @@
-"""The CPU's side of the device hook (see `model/device.py`)."""
+"""The performance settings, optimizations and memory estimate for a CPU. `model/device.py` describes the settings."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace

@@ -1,1 +1,1 @@
-"""The fast path on a GPU: Triton kernels, FlashAttention over a prefix tree, and bf16 copies of the weights."""
+"""Running a model fast on a GPU: Triton kernels, FlashAttention with shared prefixes, and bf16 weight copies."""

@@ -1,6 +1,7 @@
 """Choose the CUDA optimizations that a model can use, and record the reason for each one that it can't use.
 
-`rollgrove plan` makes this choice from the model's config. At load, it is made again from the running model.
+`rollgrove plan` makes this choice from the model's config. Once the weights are loaded, it is made again from the
+running model.
 """
 
 from collections.abc import Iterable
@@ -23,17 +24,17 @@ from rollgrove.model.memory import ComputeMemory, RunShape
 from rollgrove.model.policy import Policy
 from rollgrove.model.sizes import ModelSizes
 
-# Above this, the decode kernel's blocks don't fit in a GPU's shared memory.
+# Above this head size, the decode kernel's blocks of keys and values don't fit in a GPU's shared memory.
 _MAX_DECODE_HEAD_SIZE = 512
 
 
 @dataclass(frozen=True)
 class CudaFastPath(FastPath):
-    """The fast path on a GPU: the optimizations that are in use, and a notice for each fallback."""
+    """The optimizations with which a model runs on a GPU, on the fast path (which computes shared prefixes once)."""
 
     features: CudaFeatures
     notices: tuple[str, ...] = ()
-    """One notice for each optimization that is not used. It says what runs instead, and why."""
+    """One line for the user about each optimization that is not used. It says what runs instead, and why."""
 
     @property
     def unused_optimizations(self) -> tuple[str, ...]:
@@ -67,13 +68,13 @@ class CudaFastPath(FastPath):
         return CudaMemory(run, self.features)
 
     def with_notice(self, notice: str) -> Self:
-        """Return this fast path with one more fallback notice, and the same features."""
+        """Return this fast path with one more notice, and the same features."""
         return replace(self, notices=(*self.notices, notice))
 
     def without_kernel(self, kernel: str, notice: str) -> Self:
         """Return this fast path with torch operators in place of `kernel`."""
         remaining = self.features.kernels - {kernel}
-        # A graph of the torch reference would be tied to one address of the KV cache, and to one sequence length.
+        # Without that kernel, a CUDA graph would be tied to one address of the KV cache, and to one sequence length.
         graphs = self.features.graphs and "paged_attention" in remaining
         features = replace(self.features, kernels=remaining, graphs=graphs)
         return replace(self, features=features).with_notice(notice)

@@ -1,4 +1,4 @@
-"""Test each optimization of the CUDA path at load, on the real model and the real GPU."""
+"""Test each CUDA optimization when the model is loaded, on that model and on the run's GPU."""
 
 from dataclasses import replace
 
@@ -18,7 +18,7 @@ from rollgrove.model.views import model_view
 
 
 def check_fast_path(model: PreTrainedModel, hardware: Hardware, run_check: CheckRunner) -> CudaFastPath:
-    """Return the CUDA path without the parts that fail their test. `model` is in fp32, on any device."""
+    """Return the optimizations that the model can use and that pass their test. `model` is in fp32, on any device."""
     stock = TreePolicy(model_view(model, IMPLEMENTATION), torch.float32)
     layers = attention_shapes(stock)
     fast_path = select_fast_path(model, layers, hardware)

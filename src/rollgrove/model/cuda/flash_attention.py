@@ -1,5 +1,8 @@
 """Attention over a prefix tree as one call of torch's variable-length FlashAttention kernel.
 
+A prefix tree packs sequences into one row, so that a shared prefix appears once. The tokens that one sequence adds to
+the row are a segment.
+
 Each segment of the tree is one sequence of the call. Its queries are its own tokens, and its keys are gathered: its
 ancestors, then itself. The kernel aligns the causal mask at the bottom right, so each token sees exactly its ancestors.
 """
@@ -75,7 +78,7 @@ class VarlenAttention:
                 key_index=upload(np.concatenate(key_indices[first:stop]), device),
                 query_starts=upload((queries - queries[0]).astype(np.int32), device),
                 key_starts=upload((keys - keys[0]).astype(np.int32), device),
-                # It is only an upper bound. At 1 the kernel takes a path for decoding, with another output layout.
+                # An upper bound is enough. At 1 the kernel would switch to decoding, with another output layout.
                 max_queries=max(2, int(np.diff(queries).max())),
                 max_keys=max(2, int(np.diff(keys).max())),
             )
@@ -89,7 +92,7 @@ class VarlenAttention:
 
 
 class FlashTreeLayout(TreeLayout):
-    """The learner's attention over a prefix tree. Unsupported layers fall back to blockwise torch attention."""
+    """The learner's attention over a prefix tree. Layers that FlashAttention can't run use torch's attention."""
 
     @cached_property
     def _varlen(self) -> VarlenAttention:

@@ -113,7 +113,10 @@ def has_fused_modules(model: nn.Module) -> bool:
 
 
 def fuse_modules(module: nn.Module, operators: Operators, dtype: torch.dtype) -> None:
-    """Replace the known modules of a view, in place. `dtype` is that of the computation."""
+    """Replace the known modules in place. `dtype` is that of the computation.
+
+    `module` belongs to a view: a second module tree that shares the model's weights.
+    """
     for name, child in module.named_children():
         fuse_modules(child, operators, dtype)
         stock_name = _stock_name(child)

@@ -1,4 +1,4 @@
-"""Inputs that the Triton kernels and their torch references have in common."""
+"""Inputs that the Triton kernels and their plain torch versions have in common. A row is one sequence of a batch."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple

@@ -1,4 +1,7 @@
-"""Find a model's attention shapes and host waits by running it on a few tokens. This works on any device."""
+"""Run a model on a few tokens, to find its attention shapes and whether it makes the host (the CPU) wait for the GPU.
+
+This works on any device.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,7 +30,7 @@ class AttentionShape:
 
 
 class _ShapeRecorder:
-    """An attention layout that records each layer's shapes, and returns zeros."""
+    """A stand-in for attention (an `AttentionLayout`) that records each layer's shapes, and returns zeros."""
 
     def __init__(self) -> None:
         self.shapes: list[AttentionShape] = []

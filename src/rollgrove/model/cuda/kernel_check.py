@@ -1,6 +1,7 @@
-"""Compare each kernel at load with its torch reference, on this GPU and at this model's shapes.
+"""Compare each GPU kernel with its reference (a plain torch version), on this GPU and at this model's shapes.
 
-It exists because the kernels have not yet passed their tests on a real GPU. A kernel that fails is left out of the run.
+The check runs when the model is loaded. It exists because the kernels have never run on a real GPU: their tests have
+used only an emulated one. If a kernel fails, the run uses the slower reference in its place, and gives a warning.
 """
 
 import logging
@@ -37,7 +38,7 @@ class KernelCheck:
 
     kernels: frozenset[str]
     attention: Sequence[AttentionShape]
-    """The model's distinct attention layers."""
+    """The sizes and options of the model's attention layers. Layers that have the same ones share one entry."""
     hidden_size: int
     vocabulary: int
     dtype: torch.dtype
@@ -143,7 +144,7 @@ def _sampling(check: KernelCheck, operators: Operators, random: _Random) -> Iter
     )
     logits = 3 * random(4, check.vocabulary, dtype=torch.float32)
     thresholds = operators.truncation_thresholds(logits, batch)
-    # Compare the probability that the thresholds keep: rounding may move one token across the edge of a large nucleus.
+    # Compare the total probability of the kept tokens, since rounding may move one token across the top-p cutoff.
     yield (logits.softmax(-1) * (logits >= thresholds[:, None])).sum(-1)
     for truncation in (None, thresholds):
         tokens, logprobs = operators.sample_tokens(logits, batch, truncation)

@@ -2,7 +2,7 @@
 
 Autocast would cast every weight in every pass, keep the cast for the backward pass, and round the gradient to bf16.
 Here there is one copy, which is refreshed in place after each update. The learner and the sampler read the same one,
-and a CUDA graph that was captured with it sees each new version.
+and a CUDA graph that was captured with it sees the updated weights.
 """
 
 from collections.abc import Sequence
@@ -132,7 +132,7 @@ class LoraLinear(nn.Module):
         low_rank = self.down(inputs)
         if not torch.is_inference_mode_enabled():
             return torch.add(outputs, self.up(low_rank), alpha=self.scaling)
-        # Sampling is limited by the number of kernels, so one kernel does both the second product and the sum.
+        # Kernel launches limit the speed of sampling, so one kernel does both the second product and the sum.
         outputs.view(-1, outputs.shape[-1]).addmm_(low_rank.flatten(0, -2), self.up.bf16_weight().T, alpha=self.scaling)
         return outputs
 
@@ -140,7 +140,7 @@ class LoraLinear(nn.Module):
 class ParallelLinears(nn.Module):
     """Linear layers that read the same input, such as the query, key and value projections.
 
-    A decode step is limited by the number of its kernels, so sampling computes them as one product where it can.
+    Kernel launches limit the speed of a decode step, so sampling computes these layers as one product where it can.
     """
 
     def __init__(self, layers: Sequence[nn.Module]) -> None:
@@ -178,7 +178,7 @@ class ParallelLinears(nn.Module):
 
 
 def use_mixed_precision(module: nn.Module) -> None:
-    """Replace the linear layers of a view, in place."""
+    """Replace the linear layers in place, in a view (a second module tree that shares the model's weights)."""
     for name, child in module.named_children():
         if has_hooks(child):
             continue

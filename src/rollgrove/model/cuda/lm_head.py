@@ -1,4 +1,4 @@
-"""The LM head on a GPU: fp32 logits, a chunk at a time, and no step at which the host waits for the device."""
+"""The LM head on a GPU: fp32 logits, a chunk at a time, without ever making the CPU wait for the GPU."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Memory estimates for the CUDA path, in bytes. A test compares them with a trace of the real code."""
+"""Memory estimates for a run on a GPU, in bytes. A test compares them with a trace of the real code."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -100,7 +100,7 @@ def paged_cache_demand(workload: Workload) -> int:
 
 @dataclass(frozen=True)
 class CudaMemory(ComputeMemory):
-    """The memory of the CUDA path: a paged KV cache, a bf16 copy of the weights, and the buffers of CUDA graphs."""
+    """The memory on a GPU: a paged KV cache, a bf16 copy of the weights, and the buffers of CUDA graphs."""
 
     features: CudaFeatures
 
@@ -122,7 +122,7 @@ class CudaMemory(ComputeMemory):
         return pages_for(self.run.workload.longest_sequence) * PAGE_TOKENS
 
     def allocated_kv_tokens(self, tokens: int) -> int:
-        return (pages_for(tokens) + 1) * PAGE_TOKENS  # one more page takes the writes of padding rows
+        return (pages_for(tokens) + 1) * PAGE_TOKENS  # the padding sequences of a batch write to one extra page
 
     @property
     def learner_weight_copy_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""The operators of the CUDA path. Each is a Triton kernel, or its torch reference where the kernel can't be used."""
+"""The operators on a GPU. Each is a Triton kernel, or its plain torch version where the kernel can't be used."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""The policy on a GPU: a view of the model with fused modules, FlashAttention and bf16 copies of the weights."""
+"""The `Policy` (the wrapper that runs a model and returns log-probs) for a GPU.
+
+It uses fused modules, FlashAttention and bf16 copies of the weights.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -19,7 +22,7 @@ from rollgrove.model.views import frozen_view, model_view
 
 @dataclass(frozen=True)
 class CudaFeatures:
-    """The CUDA optimizations that a run uses. They are chosen once, at load, and sent to every worker."""
+    """The CUDA optimizations that a run uses. They are chosen when the model loads, and sent to every worker."""
 
     kernels: frozenset[str]
     """Names from `operators.ALL_KERNELS`."""

@@ -1,7 +1,9 @@
 """The plain torch version of every Triton kernel.
 
-These define what the kernels compute. They run in a kernel's place when Triton is missing or the kernel fails its
-check, so they bound their memory and never make the host wait.
+These define what the kernels compute. They run in a kernel's place when Triton is missing, or when the kernel fails
+its self-test (`kernel_check.py`). They therefore limit their memory use, and never make the CPU wait for the GPU.
+
+A row is one token of the batch. In decoding and sampling, that is one for each sequence.
 """
 
 import torch
@@ -90,7 +92,7 @@ def _capped(logits: Tensor, transform: LogitTransform) -> Tensor:
 
 
 def write_kv(cache: PagedLayerKV, slots: Tensor, key: Tensor, value: Tensor) -> None:
-    """Store `key` and `value`, both [tokens, key heads, size], at the int64 `slots`."""
+    """Store `key` and `value`, both [tokens, key heads, size], at the int64 `slots` (token indices in the cache)."""
     cache.keys.index_copy_(0, slots, key)
     cache.values.index_copy_(0, slots, value)
 
@@ -143,8 +145,9 @@ def sample_tokens(logits: Tensor, batch: SamplingBatch, thresholds: Tensor | Non
 
     Returns the tokens, and their log-probs over the whole vocabulary at the row's temperature.
 
-    This is the Gumbel-max trick in two levels, so a row needs about 1,200 random numbers and not one for every token.
-    They depend only on the row's seed and counter, and therefore not on the rest of the batch.
+    This is the Gumbel-max trick in two levels: first a block of 1,024 tokens, and then a token inside it. For a
+    vocabulary of 150,000, a row thus needs about 1,200 random numbers. They depend only on the row's seed and counter,
+    and therefore not on the rest of the batch.
     """
     rows, vocabulary = logits.shape
     scores = logits / _divisor(batch.temperature)[:, None]

@@ -1,4 +1,4 @@
-"""The GPU's side of the device hook (see `model/device.py`)."""
+"""The performance settings for a GPU. Shared code reaches them through `model/device.py`."""
 
 import math
 

@@ -1,1 +1,1 @@
-"""Finding a model, loading its weights, and testing which fast paths can run it."""
+"""Finding a model, loading its weights, and testing which of our optimizations it can use."""

@@ -1,6 +1,7 @@
-"""The capability probe: a test at load that decides between the fast path and the fallback path.
+"""The capability probe: a test of a newly loaded model, which decides between the fast path and the fallback path.
 
-The model runs on a small prefix tree, and the result is compared with the model's own forward pass.
+The fast path runs a prefix tree: sequences packed into one row, so that a shared prefix appears once. The fallback path
+is the model's own forward pass, one sequence at a time. The probe runs both on a small input, and compares the results.
 """
 
 import traceback
@@ -89,7 +90,7 @@ def _check_causal(stock: FallbackPolicy, tree: PrefixTree, logits: Tensor) -> No
 
 @dataclass
 class _WindowRecorder:
-    """An attention layout that records the sliding window of each call."""
+    """A wrapper of the object that computes attention (`AttentionLayout`). It records each call's sliding window."""
 
     layout: AttentionLayout
     windows: set[int | None] = field(default_factory=set)
@@ -106,7 +107,7 @@ def _find_difference(
     recorder = _WindowRecorder(policy.tree_layout(tree))
     with torch.enable_grad(), _capturing_embeddings(policy.model) as embeddings:
         hidden = policy.hidden(tree.tokens, tree.positions, recorder)
-        # However small a leak between branches is, it shows as a gradient that is not exactly zero.
+        # However small a leak between sequences is, it shows as a gradient that is not exactly zero.
         (influence,) = torch.autograd.grad(hidden[-1, 0], embeddings[0])
     if not recorder.windows:
         return "it doesn't use the attention interface of transformers"

@@ -1,4 +1,7 @@
-"""Loading the model that a run starts from: on this process's device or as a meta model, with or without LoRA."""
+"""Loading the model that a run starts from: on this process's device or as a meta model, with or without LoRA.
+
+A meta model has its parameters on torch's `meta` device, so they have shapes but no memory.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -48,7 +51,7 @@ def load_initial_model(
     in_process: bool,
     run_check: CheckRunner = run_check_here,
 ) -> InitialModel:
-    """Load the model, test its capabilities, and add the LoRA adapter if there is one.
+    """Load the model, test which optimizations it can use, and add the LoRA adapter if there is one.
 
     `in_process` is true if this process trains or samples. Otherwise the result has a meta model, and `run_check` must
     use a worker's GPU.
@@ -58,7 +61,7 @@ def load_initial_model(
         capabilities = probe_capabilities(model, hardware, longest_sequence, run_check)
         return InitialModel(source, capabilities, model, _named_weights(model), model, _named_weights(model))
 
-    # The other cases never hold all the weights in fp32, so the probe runs on one layer's weights.
+    # The other cases never hold all the weights in fp32, so the model is tested with one layer's weights.
     mmap_model = source.load_mmap()
     base = to_meta_model(mmap_model, rebuild=source.user_model is None)
     base_weights = _named_weights(mmap_model)

@@ -54,7 +54,7 @@ def _rebuild_from_config(model: PreTrainedModel) -> PreTrainedModel:
 def with_one_layer_of_weights(meta_model: PreTrainedModel, model: PreTrainedModel) -> PreTrainedModel:
     """Return a model that runs the whole architecture, in fp32 on the CPU, in about the memory of one layer.
 
-    Every layer shares the weights that `model` has in the first layer of the same kind.
+    Every layer shares the weights that `model` has in the first layer of the same kind (same names and shapes).
     """
     shared_weights: dict[tuple[str, torch.Size], Tensor] = {}
 

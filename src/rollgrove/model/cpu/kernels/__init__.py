@@ -1,7 +1,10 @@
-"""C kernels for the operations that torch does slowly on a CPU: matmuls with few rows, and two kinds of attention.
+"""C kernels for the operations that torch does slowly on a CPU: matmuls over few tokens, and two kinds of attention.
 
-gcc compiles them for this very processor on first use. If that fails, `supports_tensor` and `can_attend` return False, and
-the callers use torch instead. All tensors are fp32.
+One attention kernel is for decoding. The other is for a prefix tree: sequences packed so that a shared prefix appears
+once. All tensors are fp32.
+
+On first use, gcc compiles the kernels for the processor that is running the program. If that fails, `supports_tensor`
+and `can_attend` return False, and the callers use torch instead.
 """
 
 import ctypes
@@ -29,7 +32,8 @@ _SOURCE_FOLDER = Path(__file__).absolute().parent
 _COMPILE_TIMEOUT_SECONDS = 120
 # Scratch buffers are larger than their contents by two of the widest SIMD vectors (16 floats each).
 _SCRATCH_PADDING = 32
-# Each split of the backward pass needs its own copy of the key and value gradients, so their number is limited.
+# `tree_backward` splits a KV head's work into parts for the threads. Each part needs its own copy of the key and value
+# gradients, so the number of parts is limited.
 _MAX_BACKWARD_SPLITS = 16
 
 
@@ -83,7 +87,7 @@ def supports_tensor(tensor: Tensor) -> bool:
 
 
 def can_attend(*states: Tensor) -> bool:
-    """Return whether the attention kernels can take these tensors. A head must be a whole number of SIMD vectors."""
+    """Return whether the attention kernels can take these tensors. The head size must fill whole SIMD vectors."""
     if not all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in states):
         return False
     compiled = library()
@@ -110,9 +114,13 @@ def decode_attention(
 ) -> Tensor:
     """Write each row's new key and value to the KV cache, and return the attention output [rows, heads, head size].
 
-    `query`, `key` and `value` are [rows, heads or KV heads, head size]. `cache` has the prompts' keys and values, and
-    then the completions' keys and values, each as [sequences, KV heads, capacity, head size]. `row_table` is [3, rows],
-    with each row's prompt slot, prompt length, and number of cached completion tokens.
+    A row is one sequence that is being decoded.
+
+    - `query`, `key` and `value` are [rows, heads or KV heads, head size].
+    - `cache` has four tensors: the prompts' keys and values, and then the completions' keys and values. Each is
+      [prompts or completions, KV heads, capacity in tokens, head size].
+    - `row_table` is [3, rows]. For each row it has the index of its prompt in `cache` (the prompt slot), the prompt's
+      length, and the number of cached completion tokens.
 
     The caller must make sure that the cache is large enough for every entry of `row_table`.
     """
@@ -156,7 +164,8 @@ def tree_forward(states: Sequence[Tensor], tree: Tensor, options: AttentionOptio
     """Return attention over a prefix tree as [tokens, heads, head size], and the scores' log-sum-exp [tokens, heads].
 
     `states` has the query [tokens, heads, head size], and the key and value [KV heads, tokens, head size]. `tree` is
-    [2, tokens] in int32, with the `ends` and `positions` of the `PrefixTree`.
+    [2, tokens] in int32, with the index just past each token's subtree (`PrefixTree.ends`), and each token's position
+    in its sequence.
     """
     compiled = library()
     assert compiled

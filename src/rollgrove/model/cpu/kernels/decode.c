@@ -1,5 +1,6 @@
 // Attention in a decode step. It reads the KV cache in place, without copying any keys or values.
 //
+// A row is one sequence that is being decoded. Its prompt slot is the index of its prompt in the cache.
 // `key_width` and `value_width` are head sizes, counted in SIMD vectors.
 
 #include "vectors.h"

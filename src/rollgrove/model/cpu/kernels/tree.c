@@ -1,5 +1,6 @@
 // Attention over a prefix tree, forward and backward, in the style of FlashAttention. No mask is stored, and no key is
-// copied. See `PrefixTree` in attention/prefix_tree.py for `ends` and `positions`.
+// copied. A prefix tree packs sequences in depth-first order, so that a shared prefix appears once. `ends` has the
+// index just past each token's subtree, and `positions` has each token's position in its sequence.
 //
 // The queries of a KV head are processed in blocks. Each query has its own SIMD lane, so the softmax never sums across
 // the lanes of a vector. Each block goes through the keys that it can see, one chunk at a time.

@@ -1,5 +1,7 @@
 """Writing to the paged KV cache, and decoding from it.
 
+A row is one sequence that is being decoded, and a slot is the index of one token in the cache.
+
 Decoding is split-K ("flash decoding"): each program reads a part of one row's keys for all query heads of one key
 head, and a second kernel merges the parts. The grid doesn't depend on the rows' lengths, so a CUDA graph can replay it.
 """
@@ -17,7 +19,7 @@ from rollgrove.model.cuda.kernels.common import tanh, with_dense_rows
 
 _WRITE_TILE_ELEMENTS = 1024
 _MERGE_TILE_ELEMENTS = 2048
-# The size of one block of keys. A program holds one block of keys and one of values in shared memory. At this size,
+# The bytes of one block of keys. A program holds one block of keys and one of values in shared memory. At this size,
 # about five programs fit on a multiprocessor, and each hides the others' waits for memory.
 _BLOCK_BYTES = 2**14
 _PROGRAMS_PER_MULTIPROCESSOR = 16
@@ -148,7 +150,7 @@ def _merge_parts(
     TILE_ROWS: tl.constexpr,
     TILE_SIZE: tl.constexpr,
 ) -> None:
-    """Merge the parts' outputs, weighted by their log-sum-exp. A row is one head of one sequence."""
+    """Merge the parts' outputs, weighted by their log-sum-exp. Here a row is one head of one sequence."""
     row = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     part = row[:, None] * SPLITS + tl.arange(0, SPLITS)[None, :]
     column = tl.arange(0, TILE_SIZE)

@@ -1,4 +1,7 @@
-"""Drawing tokens on the GPU, with temperature, top-k and top-p, and without sorting the vocabulary."""
+"""Drawing tokens on the GPU, with temperature, top-k and top-p, and without sorting the vocabulary.
+
+A row is the logits of one sequence, and a block is `VOCABULARY_BLOCK` consecutive tokens of the vocabulary.
+"""
 
 import triton
 import triton.language as tl
