@@ -20,7 +20,7 @@ class WorkerLost(RunError):
 
 
 class RanksLost(RunError):
-    """A rank of the learner was lost, and the learner's state with it. The run can restart from its last checkpoint."""
+    """A training process (a rank) was lost, with its part of the weights. The run can restart from a checkpoint."""
 
 
 class Interrupted(KeyboardInterrupt):

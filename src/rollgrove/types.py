@@ -1,4 +1,7 @@
-"""The types that cross the layers: what rollouts produce, what the learner consumes, and the protocols of both."""
+"""The types that cross the layers: what rollouts produce, what the learner consumes, and the protocols of both.
+
+The sampler is the inference engine (verl's rollout), and the learner is the training side (verl's actor worker).
+"""
 
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,7 +35,7 @@ Column = Literal["sampler_logprobs", "old_logprobs", "reference_logprobs", "entr
 
 @dataclass(frozen=True)
 class Prompt:
-    """A row of the data, in the form that the model and the reward functions see."""
+    """A row of the dataset, in the form that the model and the reward functions see."""
 
     row_index: int
     tokens: Sequence[int]
@@ -63,7 +66,7 @@ class GenerationRequest:
     num_samples: int
     sampling: SamplingParams
     seed_key: tuple[int, ...]
-    """Sample `i` has its own random stream, seeded with `(*seed_key, i)`. Batching can't change what it samples."""
+    """Sample `i` has its own random stream, seeded with `(*seed_key, i)`. Batching can't change its tokens."""
     high_priority: bool = False
     """Whether the request is scheduled ahead of the waiting ones."""
     previous_turn_tokens: int | None = None
@@ -204,7 +207,10 @@ class RolloutBatch:
     replaced: list[Group] = field(default_factory=list)
     """The groups that dynamic sampling filtered out. They are logged, but not trained."""
     logprob_check_group: Group | None = None
-    """Samples from the current weights. They give `logprob_gap` in a step whose own groups are all stale."""
+    """Samples from the current weights, for a step whose own groups may all be stale.
+
+    They give the metric `logprob_gap`: the mean absolute difference between the sampler's and the learner's log-probs.
+    """
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,7 @@
-"""A run's algorithm: the advantage estimator and the loss that its config names, and the columns that they need."""
+"""A run's algorithm: the advantage estimator and the loss that its config names, and the columns that they need.
+
+A column is an array with one value for each trained token, such as `old_logprobs` or `advantages`.
+"""
 
 from dataclasses import dataclass
 
@@ -52,7 +55,7 @@ class Algorithm:
 
 
 def load_algorithm(config: AlgorithmConfig) -> Algorithm:
-    """Look up the built-in parts. Load the user's own, which are named `file.py:function`, and try them once."""
+    """Look up the advantage estimator and the loss. A custom one (`file.py:function`) is loaded and tried once."""
     if ":" in config.advantage:
         advantage = load_custom_advantage(config.advantage)
     else:

@@ -2,6 +2,8 @@
 
 This runs once for the whole step, before the samples are split into updates, ranks and micro-batches. No such split
 can therefore change an advantage.
+
+A column is an array with one value for each trained token, such as `old_logprobs` or `advantages`.
 """
 
 import statistics

@@ -6,7 +6,7 @@ from torch import Tensor
 from rollgrove.algorithms.ratios import MAX_LOG_RATIO, ratios_from
 from rollgrove.config.algorithm import Estimator
 
-_K3_CAP = 10.0
+_K3_CAP = 10.0  # the largest value of `k3_capped`, as in verl
 
 
 def kl_estimate(estimator: Estimator, logprobs: Tensor, reference_logprobs: Tensor, old_logprobs: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The registry of policy losses and advantage estimators.
 
 Each one is a file in `losses/` or `advantages/`, which is imported without being listed anywhere. It declares the
-per-token columns that it needs (see `Column`), and the learner computes those.
+columns that it needs (per-token arrays such as `old_logprobs`; see `Column`), and the learner computes those.
 """
 
 import importlib
@@ -74,7 +74,7 @@ class TokenTargets(NamedTuple):
 
 
 AdvantageFunction = Callable[[AlgorithmConfig, Sequence[Sequence[RewardedSample]]], list[TokenTargets]]
-"""An estimator gets all groups of a step, and returns the targets of all their samples, in order."""
+"""An estimator gets all groups of a step, and returns the `TokenTargets` of all their samples, in order."""
 
 
 @dataclass(frozen=True)

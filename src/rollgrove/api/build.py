@@ -1,4 +1,9 @@
-"""The one place that picks back ends: it builds the sampler and the learner that the placement asks for."""
+"""The one place that picks back ends: it builds the sampler and the learner that the placement asks for.
+
+The placement says which processes and devices the learner and the samplers use. `PreflightResult` has all that was
+decided before the weights load, including the memory settings (`budgets`). A meta model is on torch's meta device, and
+has no weights.
+"""
 
 import contextlib
 import itertools
@@ -38,7 +43,7 @@ if TYPE_CHECKING:  # Ray is an optional dependency, so the modules that import i
 
 logger = logging.getLogger(__name__)
 
-# The length of the sequence whose log-probs verify each weight sync to a vLLM server.
+# The number of tokens in the sequence whose log-probs verify each weight sync to a vLLM server.
 _SYNC_CHECK_TOKENS = 48
 # The fraction of a GPU's free memory that the learner and a colocated vLLM server may use together.
 _COLOCATED_MEMORY_FRACTION = 0.9
@@ -198,7 +203,7 @@ class RunBuilder:
 
     @property
     def _num_live_adapters(self) -> int:
-        """The LoRA versions that a vLLM server holds at once: each one that may be in use, and the one being loaded."""
+        """The number of adapter versions in a vLLM server at once: all that may be in use, and one being loaded."""
         return self._spec.config.rollout.max_staleness + 2
 
     def _vllm_launcher(self) -> VllmLauncher:

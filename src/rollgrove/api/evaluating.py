@@ -74,7 +74,7 @@ def evaluate(
 
 
 def evaluate_with_objects(config: ConfigSource | None, overrides: Overrides, user_objects: UserObjects) -> Evaluation:
-    """Evaluate with Python objects that have already been collected. The TRL front end calls this."""
+    """Evaluate with Python objects that have already been collected. The TRL compatibility layer calls this."""
     target = _resolve_target(config, overrides, user_objects)
     redactor = Redactor(target.config.flat())
     with hide_secrets_in_logs(redactor):
@@ -138,7 +138,7 @@ def _resolve_target(source: ConfigSource | None, overrides: Overrides, user_obje
 def _run_evaluation(
     target: _EvaluationTarget, user_objects: UserObjects, redactor: Redactor
 ) -> tuple[Metrics, list[Group]]:
-    """Check the inputs, print the plan, load the model, and sample and score the eval sets."""
+    """Check the inputs, print a summary, load the model, and sample and score the eval sets."""
     config = target.config
     checkpoint = target.trained_weights.checkpoint if target.trained_weights else None
     with log_phase(logger, "preflight checks"):

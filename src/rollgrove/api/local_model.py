@@ -25,9 +25,12 @@ logger = logging.getLogger(__name__)
 def load_model(
     inputs: RunInputs, memory: MemoryEstimate, console: Console, *, here: bool, run_check: CheckRunner = run_check_here
 ) -> tuple[InitialModel, list[str]]:
-    """Return the model, and a warning for each optimization that the plan expected but that failed its test at load.
+    """Return the model, and warnings about optimizations that turned out to be unusable.
 
-    `here` is false if only workers train and sample. This process then keeps a meta model.
+    `memory` assumes the optimizations that the model's config suggests. Loading tests each of them, and there is a
+    warning for each one that fails.
+
+    `here` is false if only workers train and sample. This process then keeps a meta model, which has no weights.
     """
     logger.info("loading the model %s", inputs.model_source.path)
     initial_model = load_initial_model(
@@ -47,7 +50,8 @@ def load_model(
     unplanned = [notice for notice in capabilities.notices if notice not in memory.capabilities.notices]
     if not capabilities.fallback_reason:
         return initial_model, unplanned
-    for notice in unplanned:  # the fallback path is normal for such a model, so this is not a warning
+    # This model uses the fallback path: its own forward pass, one sequence at a time. That is normal, so no warning.
+    for notice in unplanned:
         console.note(f"notice  {notice}")
     return initial_model, []
 

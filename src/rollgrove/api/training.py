@@ -1,4 +1,8 @@
-"""`rollgrove.train`: check the inputs, lock the run folder, build the components, and run the training loop."""
+"""`rollgrove.train`: check the inputs, lock the run folder, build the components, and run the training loop.
+
+The preflight checks are all checks that run before the weights load. Their result includes the `Plan`, which computes
+every count of the run (steps, prompts per step, ...).
+"""
 
 import logging
 import os
@@ -84,12 +88,12 @@ def train(
     """Train a model, or resume the run in the config's `output` folder. This blocks until the run ends.
 
     Args:
-        config: A YAML file, a run folder, a recipe's name, a mapping or a Config.
+        config: A YAML file, a run folder, the name of a recipe (a built-in config), a mapping or a Config.
         overrides: `key=value` strings, or a mapping from dotted keys to values, as for `load_config`.
         data: Replaces `data.train`.
         eval_data: Replaces `data.eval`.
         reward: Replaces `reward.functions`.
-        extractor: Replaces `ttrl.extractor`.
+        extractor: Replaces `ttrl.extractor`, the function that finds a completion's final answer for majority voting.
         tools: Replaces `episode.tools`.
         environment: Replaces `episode.environment`.
         model: Replaces `model.path`. A model object is converted to fp32 and trained in place. With LoRA, it is not
@@ -111,7 +115,10 @@ def train(
 
 
 def train_with_objects(config: Config, user_objects: UserObjects) -> Run:
-    """Train with a loaded config and the Python objects that it refers to. The verl and TRL front ends call this."""
+    """Train with a loaded config and the Python objects that it refers to.
+
+    The verl and TRL compatibility layers call this.
+    """
     redactor = Redactor(config.flat())
     with redactor.hide_in_errors(), log_to_file(redactor) as log_file:
         logger.info("the run starts in process %d", os.getpid())
@@ -218,7 +225,7 @@ async def _train_from_latest_checkpoint(
 
 
 def _record_start(builder: RunBuilder, checkpoint: Checkpoint | None, restart_reasons: Sequence[str]) -> None:
-    """Write the plan into the run folder, and warn about unexpected fallbacks and about a restart."""
+    """Write the run's description into its folder. Warn about unexpectedly unused optimizations, and a restart."""
     preflight = builder.preflight
     # The stored key "in_words" has the lines that `rollgrove plan` prints.
     plan = preflight.as_json() | builder.capabilities.as_json() | {"in_words": training_lines(preflight)}

@@ -1,6 +1,8 @@
 """The `rollgrove` command and its subcommands.
 
 Slow imports, such as torch, are inside the functions, so that `--help` and errors in the config appear at once.
+
+A recipe is a built-in example config.
 """
 
 import contextlib

@@ -47,7 +47,7 @@ _PRIVATE_VARIABLES = (
 )
 _MIN_FREE_DISK_BYTES = 5e9
 _MIN_SHARED_MEMORY_BYTES = 1e9
-_FIRST_CAPABILITY_WITH_BF16 = 8
+_FIRST_CAPABILITY_WITH_BF16 = 8  # the major CUDA compute capability (Ampere)
 
 
 def diagnosis() -> str:

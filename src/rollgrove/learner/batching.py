@@ -1,4 +1,8 @@
-"""Splitting the samples of a step into the micro-batches of each rank."""
+"""Splitting the samples of a step into the micro-batches of each rank.
+
+A column is an array with one value for each trained token, such as `old_logprobs` or `advantages`. A weight version is
+the number of finished training steps.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +25,7 @@ class MicroBatch:
     columns: dict[str, NDArray[np.float32]]
     """The samples' columns, and `loss_weights`: the weight of each token in the loss of the whole update."""
     on_policy: NDArray[np.bool_]
-    """True where the sampler's log-prob comes from the weights that the step starts with, and so can be checked."""
+    """True where the sampler's log-prob comes from the step's starting weights, so the learner's must match."""
     sample_indices: list[int]
     """The index of each sample in the list that was split. It is empty in a padding micro-batch."""
 
@@ -98,7 +102,7 @@ class MicroBatcher:
             num_tokens += sum(lengths)
             num_skipped += len(samples) - len(kept)
 
-        # The sampler's log-probs are checked in every step, even if no trained token can be used for that.
+        # The sampler's log-probs are compared with the learner's in every step, even if no trained token is on-policy.
         if not (step_params.trains_policy and has_on_policy_token):
             batches_by_rank = self.split_across_ranks(check_samples, weight_version=step_params.weight_version)
             for rank_batch, batches in zip(rank_batches, batches_by_rank, strict=True):

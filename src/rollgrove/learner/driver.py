@@ -1,4 +1,8 @@
-"""The learner as the training loop sees it. The driver splits the work across the ranks, and does all file access."""
+"""The learner as the training loop sees it. The driver splits the work across the ranks, and does all file access.
+
+A fingerprint is a few values from each weight, for a cheap comparison of models. Each checkpoint stores two: `origin`
+for the initial model, and `fingerprint` for the trained one. `compute` runs a blocking function outside the event loop.
+"""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -32,7 +36,7 @@ class LearnerDriver:
         self._compute = compute
         self._config = spec.config
         self._algorithm = spec.algorithm
-        # The fallback path can't pack sequences, so each micro-batch has a single one.
+        # The fallback path (the model's own forward pass) can't pack sequences, so each micro-batch has a single one.
         micro_batch_tokens = 1 if spec.capabilities.fallback_reason else spec.budgets.micro_batch_tokens
         self._batcher = MicroBatcher(
             spec.algorithm, spec.config.rollout.max_new_tokens, micro_batch_tokens, worker_group.size
@@ -54,7 +58,7 @@ class LearnerDriver:
         return ["adapter", "model"] if lora.merge else ["adapter"]
 
     async def start(self) -> None:
-        """Send the initial weights to the ranks, if they were built from a meta model."""
+        """Send the initial weights to the ranks, if their models were built without weights, on the meta device."""
         if self._initial_model.is_meta:
             weights = self._initial_model.weights
             for names in split_into_buckets({name: weight.nbytes for name, weight in weights.items()}):
@@ -105,7 +109,7 @@ class LearnerDriver:
         checkpoint = CheckpointReader(folder)
         loaded = self._initial_fingerprint
         stored = checkpoint.read({"origin": loaded.shape, "fingerprint": loaded.shape})
-        # A model object that this run has already trained in place is accepted too, unless it must be the reference.
+        # A model object that this run has already trained in place is accepted too, unless a reference is needed.
         is_trained_model = torch.equal(loaded, stored["fingerprint"]) and not self._algorithm.needs_reference_model
         if not (torch.equal(loaded, stored["origin"]) or is_trained_model):
             raise InputError(

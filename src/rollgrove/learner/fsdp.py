@@ -1,4 +1,8 @@
-"""Sharding a model with FSDP2, which splits each weight by rows. A single rank keeps the model unsharded."""
+"""Sharding a model with FSDP2, which splits each weight by rows. A single rank keeps the model unsharded.
+
+A row is an index of a tensor's first dimension. `Policy` is the wrapper that runs a model and returns log-probs. A meta
+model is on torch's meta device, and has no weights yet.
+"""
 
 import math
 from collections.abc import Sequence

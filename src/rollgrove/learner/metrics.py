@@ -1,4 +1,8 @@
-"""The learner's metrics of one step, combined from the sums that each rank reports."""
+"""The learner's metrics of one step, combined from the sums that each rank reports.
+
+`logprob_gap` is the metric for the mean absolute difference between the sampler's and the learner's log-probs of the
+same tokens.
+"""
 
 import math
 import statistics
@@ -18,7 +22,11 @@ class RankMetrics:
     """The measurements of one rank in one step."""
 
     sums: dict[str, float]
-    """Sums over the rank's tokens. `gap/N` and `compared/N` are the log-prob gap and token count of checked set N."""
+    """Sums over the rank's tokens.
+
+    `gap/N` is the sum of absolute log-prob differences in token set N, and `compared/N` is the size of that set. Set 0
+    has all on-policy tokens. The others are subsets that are also checked on their own (see `Policy.training_pass`).
+    """
     max_importance_ratio: float
     grad_norms: list[float]
     """The policy's gradient norm in each update, before clipping. It is the same on all ranks."""

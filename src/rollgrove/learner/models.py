@@ -1,4 +1,8 @@
-"""The models on one rank: the policy, the reference model, and the critic."""
+"""The models on one rank: the actor, the reference model, and the critic.
+
+`Policy` is the wrapper that runs a model and returns log-probs. All three models use it. A meta model is on torch's
+meta device, and has no weights yet.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,11 +35,12 @@ class LearnerSpec:
     dtype: torch.dtype
     config: Config
     budgets: MemoryBudgets
+    """The memory settings, such as the micro-batch size, activation checkpointing and offloading."""
     algorithm: Algorithm
 
 
 class RankModel:
-    """A model on one rank: its `Policy`, and its weights under the names that the stock model gives them."""
+    """A model on one rank: its `Policy`, and its weights under the names that `transformers` gives them."""
 
     def __init__(self, model: PreTrainedModel, spec: LearnerSpec, sharding: Sharding, reuse_tokens: int = 0) -> None:
         self._tuning = device_tuning(sharding.device)
@@ -46,7 +51,8 @@ class RankModel:
                 "train.activation_checkpointing=false, and use shorter sequences if memory is short."
             )
 
-        # The policy's view wraps some modules, so a weight's path in it can differ from its name in the stock model.
+        # `policy.model` is a second module tree that shares the weights of `model`. It wraps some modules, so a
+        # weight's path in it can differ from the weight's name in `model`.
         path_by_id = {id(weight): path for path, weight in self.policy.model.named_parameters()}
         path_by_name = {name: path_by_id[id(weight)] for name, weight in model.named_parameters()}
         if model.device.type == "meta":

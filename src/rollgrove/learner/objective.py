@@ -1,4 +1,7 @@
-"""The training objective of one micro-batch: policy loss, importance weights, KL term and entropy bonus."""
+"""The training objective of one micro-batch: policy loss, importance weights, KL term and entropy bonus.
+
+A column is an array with one value for each trained token, such as `old_logprobs` or `advantages`.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -90,7 +93,7 @@ class PolicyObjective:
 
     def _is_per_token(self, is_first_update: bool) -> bool:
         if is_first_update and self._has_importance_weights and self.algorithm.config.importance_level == "sequence":
-            return False  # each weight needs the log-probs of the whole sample, which this very pass computes
+            return False  # each weight needs the log-probs of the whole sample, which only this pass computes
         if self.algorithm.loss.is_per_token == "on_policy":
             return is_first_update and self.importance != "bypass"
         return self.algorithm.loss.is_per_token == "always"

@@ -36,7 +36,7 @@ class Optimizer:
         self.clear()
 
     def begin(self) -> None:
-        """Set the gradients to zeros rather than None: if every sample is skipped, momentum and decay still apply."""
+        """Set the gradients to zeros rather than None: if every sample is skipped, AdamW must still take its step."""
         self.clear()
         for name, weight in self.weights.items():
             weight.grad = self._gradient_buffers[name].zero_() if self._gradient_buffers else torch.zeros_like(weight)

@@ -15,14 +15,15 @@ _MICRO_BATCH_COST = 64
 def pack_micro_batches(sequences: Sequence[Indices], max_tokens: int, num_ranks: int = 1) -> list[list[int]]:
     """Return micro-batches as lists of indices into `sequences`.
 
-    The prefix tree of each micro-batch has at most `max_tokens` tokens, unless it is a single longer sequence.
+    Each micro-batch runs as a prefix tree: its sequences are packed into one row, so that a shared prefix appears once.
+    That row has at most `max_tokens` tokens, unless it is a single longer sequence.
 
     In depth-first order, a sequence costs only the tokens that it does not share with the previous one. A cut between
     two sequences costs their shared prefix, which the next micro-batch must compute again. The cheapest cuts are
     chosen, so the samples of a prompt stay together where they can.
 
-    Ranks run their passes in step. For several ranks, the micro-batches are therefore made as small as the same number
-    of passes allows, and are sorted from largest to smallest.
+    Ranks wait for each other in each pass. For several ranks, the micro-batches are therefore made as small as is
+    possible without adding a pass, and are sorted from largest to smallest.
     """
     order, shared_lengths = depth_first_order(sequences)
     shared_tokens = np.array(shared_lengths, np.int64)

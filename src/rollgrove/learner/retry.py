@@ -19,7 +19,7 @@ class OutOfMemoryRetry:
     """Repeats work that ran out of memory. A lowered micro-batch size stays in force for the rest of the run."""
 
     def __init__(self, on_retry: Callable[[str], None] | None, enable_checkpointing: Callable[[], bool]) -> None:
-        """`on_retry` gets a notice for each retry. If it is None nothing is retried: an FSDP rank can't retry alone.
+        """`on_retry` gets a message for each retry. If it is None nothing is retried: an FSDP rank can't retry alone.
 
         `enable_checkpointing` is the last resort, for a single sample. It returns whether that changed anything.
         """
@@ -29,7 +29,10 @@ class OutOfMemoryRetry:
         self._current: MicroBatch | None = None
 
     def map_pieces(self, work: Callable[[MicroBatch, slice], T], batch: MicroBatch) -> list[T]:
-        """Call `work` for each piece of `batch`, with the piece's rows of the columns. Usually there is one piece."""
+        """Call `work` for each piece (smaller micro-batch) of `batch`. Usually there is one piece.
+
+        `work` also gets the slice of the batch's per-token arrays that belongs to the piece.
+        """
         pieces = [(batch, slice(None))] if self._max_tokens is None else batch.split(self._max_tokens)
         results = []
         for piece, rows in pieces:
@@ -39,7 +42,7 @@ class OutOfMemoryRetry:
         return results
 
     def run(self, attempt: Callable[[], T]) -> T:
-        """Call `attempt` until its calls of `map_pieces` fit. It must start from scratch each time."""
+        """Call `attempt` until its calls of `map_pieces` fit in memory. It must start from scratch each time."""
         while True:
             try:
                 return attempt()
@@ -55,7 +58,7 @@ class OutOfMemoryRetry:
             self._on_retry(f"the GPU ran out of memory in a micro-batch. {notice}")
 
     def _use_less_memory(self) -> str | None:
-        """Lower the memory of the next attempt, and return a notice that says how. Return None if nothing helps."""
+        """Lower the memory of the next attempt, and return a message that says how. Return None if nothing helps."""
         failed = self._current
         self._current = None
         if failed is None:

@@ -1,4 +1,9 @@
-"""A rank of the learner: its forward and backward passes, and its optimizers."""
+"""A rank of the learner: its forward and backward passes, and its optimizers.
+
+A column is an array with one value for each trained token, such as `old_logprobs` or `advantages`. `Policy` is the
+wrapper that runs a model and returns log-probs. `spec.budgets` has the memory settings, and `device_tuning` gives
+device-specific performance settings.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -37,7 +42,7 @@ class _Step:
     columns: dict[MicroBatch, _Tensors]
     """The columns of each micro-batch, on the device. The step adds the log-probs that it computes."""
     separately_checked: dict[MicroBatch, TokenMasks] = field(default_factory=dict)
-    """See `Policy.training_pass`."""
+    """Subsets of tokens whose log-probs are also compared with the sampler's separately. See `Policy.training_pass`."""
     sums: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
     """The sums of each pass. They stay on the device until the step ends, so that the host never waits for them."""
 
@@ -87,7 +92,7 @@ class LearnerWorker:
         self.mid_step = False
         """True from a step's first optimizer update to its end. The weights are then not the result of any step."""
         self.num_passes = 0
-        """The number of forward passes so far, by which the heartbeat shows progress."""
+        """The number of forward passes so far, which shows the driver that this rank is making progress."""
 
     @property
     def policy(self) -> Policy:
@@ -319,7 +324,7 @@ class LearnerWorker:
         return {"critic_loss": loss.detach()}
 
     def _measure_logprob_gaps(self, step: _Step) -> None:
-        """Sum |learner's log-prob − sampler's log-prob| over the on-policy tokens, and over each subset of them."""
+        """Sum |learner's log-prob − sampler's log-prob| over the on-policy tokens, and over each checked subset."""
         for batch, columns in step.columns.items():
             if "old_logprobs" not in columns:
                 continue
@@ -330,7 +335,7 @@ class LearnerWorker:
                 step.sums[f"compared/{number}"].append(mask.sum())
 
     def _enable_activation_checkpointing(self) -> bool:
-        """Turn it on after running out of memory, if the config allows that. Return whether anything has changed."""
+        """Turn checkpointing on after running out of memory, if the config allows it. Return whether it changed."""
         if not self._may_enable_checkpointing:
             return False
         self._may_enable_checkpointing = False

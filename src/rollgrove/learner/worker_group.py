@@ -1,4 +1,8 @@
-"""The interface through which the driver calls the learner's ranks. `cluster/` has the implementation on Ray."""
+"""The interface through which the driver calls the learner's ranks. `cluster/` has the implementation on Ray.
+
+The driver is the process that runs the training loop. A rank is one training worker. `compute` runs a blocking function
+outside the event loop.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

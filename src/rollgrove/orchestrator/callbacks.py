@@ -15,7 +15,8 @@ from rollgrove.utils.text import excerpt
 class TrainerCallback:
     """The base class of callbacks. Its methods do nothing.
 
-    The methods run on the event loop, so a subclass must pass blocking work to `on_callers_thread`.
+    The methods run on the event loop, so a subclass must pass blocking work to `on_callers_thread`, which runs it on
+    the thread that started the run.
     """
 
     how_to_resume: str | None = None

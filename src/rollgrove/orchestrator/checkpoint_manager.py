@@ -1,4 +1,7 @@
-"""Saving checkpoints and exporting the final model. Only weights that have passed the health checks are saved."""
+"""Saving checkpoints and exporting the final model. Only weights that have passed the health checks are saved.
+
+The health checks (health.py) run after each step, and stop a run whose log-probs or gradients are wrong.
+"""
 
 import logging
 import shlex

@@ -1,4 +1,8 @@
-"""Evaluation metrics from several samples of each prompt: the mean reward, pass@k and maj@k."""
+"""Evaluation metrics from several samples of each prompt: the mean reward, pass@k and maj@k.
+
+maj@k is the accuracy of a majority vote among k samples. It needs an extractor: a function that finds the final answer
+in a completion.
+"""
 
 import math
 import statistics

@@ -18,7 +18,8 @@ from rollgrove.runs.identity import eval_sampling, experiment
 from rollgrove.types import Group, Metrics, Prompt, RolloutFn
 from rollgrove.utils.runtime import gather
 
-# A source column with more distinct values than this probably holds row ids, so it gets no metrics by source.
+# The source column of a dataset says where each row comes from (`data_source` in verl). With more distinct values than
+# this, it probably holds row ids, so there are no metrics for each source.
 MAX_SOURCES = 50
 
 _KEYS_THAT_AFFECT_SCORES = ("rollout.max_new_tokens", "rollout.stop", "reward.functions", "ttrl.extractor")
@@ -90,10 +91,14 @@ class Evaluator:
         return metrics
 
     def _correctness(self, groups: Sequence[Group]) -> Sequence[Sequence[bool | None] | None]:
-        """Return whether each sample is correct, as [groups][samples]. A sample is correct if the grader gave it 1.
+        """Return whether each sample is correct, as [groups][samples]. One reward function decides: 1 means correct.
 
-        The grader is the first built-in grader, or else the first reward function that requires `answer`, or else the
-        first reward function. If it gave any score other than 1, 0 and -1, the result is None for every group.
+        That function is, in order of preference:
+        1. the first built-in grader (a reward such as `math`, which compares an extracted answer with the label);
+        2. the first function that requires `answer`;
+        3. the first function.
+
+        If it gave any score other than 1, 0 and -1, the result is None for every group.
         """
         grader = min(
             self.scorer.rewards,

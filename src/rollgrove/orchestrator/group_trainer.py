@@ -1,4 +1,8 @@
-"""The bridge between rollouts and the learner: it turns scored groups into training samples with advantages."""
+"""The bridge between rollouts and the learner: it turns scored groups into training samples with advantages.
+
+A column is an array with one value for each trained token, such as `old_logprobs` or `advantages`. `compute` runs a
+blocking function outside the event loop.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +24,10 @@ class GroupTrainer:
     async def train(
         self, updates: Sequence[Sequence[Group]], step_params: StepParams, logprob_check_group: Group | None = None
     ) -> Metrics:
-        """Run one training step. `updates` has the groups of each optimizer update. Also sets `Group.advantages`."""
+        """Run one training step. `updates` has the groups of each optimizer update. Also sets `Group.advantages`.
+
+        `logprob_check_group` is not trained. It is only used to compare the sampler's log-probs with the learner's.
+        """
         groups = [group for update in updates for group in update]
         scored_groups = await self.compute(self._scored_samples, groups)
         samples = [scored.sample for group in scored_groups for scored in group if scored.sample.num_trained_tokens]
@@ -55,7 +62,7 @@ class GroupTrainer:
             for sample, reward in zip(train_samples_of(group, group_index), group.rewards, strict=True):
                 if reward is None or greedy_reward is None:
                     continue
-                # A sample with no token to train still counts in a group baseline, but a critic has no value for it.
+                # A sample with no token to train still counts in a group baseline, but a critic can't estimate it.
                 if sample.num_trained_tokens or not self.algorithm.config.has_critic:
                     scored.append(ScoredSample(sample, reward, greedy_reward))
             scored_groups.append(scored)

@@ -1,6 +1,9 @@
 """Health checks: errors and warnings about a run that trains wrongly.
 
 The checks keep no state. They read the run's metrics records, so a resumed run gives the same warnings.
+
+`logprob_gap` is the metric for the mean absolute difference between the sampler's and the learner's log-probs of the
+same tokens. A large gap means a wrong sampler or weight sync.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -23,13 +26,15 @@ _PERSISTENT_STEPS = 3
 # While a problem lasts, its warning is repeated at this interval.
 _REPEAT_EVERY_STEPS = 50
 
-_MAX_OUT_OF_BOUNDS_FRACTION = 0.3
-_MAX_MASKED_FRACTION = 0.9
-_MAX_TRUNCATED_ADVANTAGE = 0.1
-_MAX_UNFILLED_FRACTION = 0.5
+_MAX_OUT_OF_BOUNDS_FRACTION = 0.3  # of the importance weights
+_MAX_MASKED_FRACTION = 0.9  # of the completions, which `algorithm.mask_truncated` leaves out
+_MAX_TRUNCATED_ADVANTAGE = 0.1  # the mean advantage of the episodes that reached a length limit
+_MAX_UNFILLED_FRACTION = 0.5  # of a step's groups, for which dynamic sampling found no replacement
 
-# TTRL collapse is measured on at least this many prompts that were also voted on earlier. On the ttrl-arithmetic
-# recipe, runs that kept their accuracy stayed below this fraction of overturned votes, and collapsed runs passed it.
+# TTRL collapses when the samples come to agree on wrong answers. The sign of it is an overturned vote: a large majority
+# now gives another answer than the prompt's first majority vote chose. It is measured on at least this many repeated
+# prompts. With the built-in config ttrl-arithmetic, runs that kept their accuracy stayed below this fraction of
+# overturned votes, and collapsed runs exceeded it.
 _COLLAPSE_MIN_PROMPTS = 24
 _COLLAPSE_FRACTION = 0.2
 

@@ -1,9 +1,12 @@
 """The training loop.
 
 Each step collects rollouts, trains on them, checks the result and syncs the new weights to the sampler. Then it saves a
-checkpoint and evaluates, if the plan says so. Synchronous and asynchronous runs use this same loop: they differ only in
+checkpoint and evaluates, if these are due. Synchronous and asynchronous runs use this same loop: they differ only in
 how early the `RolloutScheduler` starts a step's rollouts. The loop knows the sampler and the learner only by their
 protocols, so it is also the same for every back end.
+
+The `Plan` computes every count of a run (steps, prompts per step, ...) from the config and the dataset's size. It also
+says at which steps to save and to evaluate.
 """
 
 import contextlib
@@ -48,7 +51,7 @@ class TrainingLoop:
     callback: TrainerCallback
 
     async def run(self, checkpoint: Checkpoint | None) -> None:
-        """Train from `checkpoint`, which the learner has already restored, to the end of the plan."""
+        """Train from `checkpoint`, which the learner has already restored, to the run's last step."""
         checkpoint_manager = self.checkpoint_manager
         try:
             step = await self._start_from(checkpoint)

@@ -35,7 +35,7 @@ def batch_metrics(step: int, batch: RolloutBatch, config: Config) -> Metrics:
         )
         if is_sampled
     ]
-    current_version = step - 1
+    current_version = step - 1  # a weight version is the number of finished training steps
 
     # TTRL samples more completions for its votes than it keeps in the groups, and ReMax adds a greedy one to each.
     votes = [group.vote for group in groups if group.vote]
@@ -72,7 +72,10 @@ def batch_metrics(step: int, batch: RolloutBatch, config: Config) -> Metrics:
 
 
 def reward_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
-    """Return the numbers of samples without a reward, and the mean of each reward function and its numeric fields."""
+    """Return the numbers of samples without a reward, and the mean of each reward function and its numeric fields.
+
+    `unjudged` counts the samples for which every reward function returned None.
+    """
     scores = [score for group in groups for score in group.all_scores]
     values_by_field = defaultdict(list)
     for group in groups:
@@ -127,7 +130,7 @@ def episode_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
 
 
 def vote_metrics(votes: Sequence[Vote]) -> Metrics:
-    """Return the TTRL metrics. Each metric of a single vote is averaged over the prompts that have it."""
+    """Return the TTRL metrics. A `Vote` is one prompt's majority vote, and its metrics are averaged over prompts."""
     names = dict.fromkeys(name for vote in votes for name in vote.metrics)
     wins_by_answer = Counter(vote.answer for vote in votes if vote.answer is not None)
     return {

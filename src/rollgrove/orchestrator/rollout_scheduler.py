@@ -1,4 +1,8 @@
-"""Rollout scheduling: generating and scoring the groups of the current step and, in an async run, of later steps."""
+"""Rollout scheduling: generating and scoring the groups of the current step and, in an async run, of later steps.
+
+The `Plan` computes every count of a run (steps, prompts per step, ...) from the config and the dataset's size. It also
+lists each step's prompt draws. A prompt draw is one use of one prompt in training, and gives one group of samples.
+"""
 
 import asyncio
 import logging
@@ -23,7 +27,8 @@ T = TypeVar("T")
 class RolloutScheduler:
     """The producer of each step's batch. Every group is an asyncio task that generates and then scores its samples.
 
-    `history`, in the methods below, is the run's metrics records. The limit on reward failures takes them into account.
+    `history`, in the methods below, has the metrics records of the earlier steps. `FailureLimit` adds their recent
+    reward failures to this step's, and stops the run if the rate is above `reward.max_failure_rate`.
     """
 
     plan: Plan
@@ -46,6 +51,8 @@ class RolloutScheduler:
         This first starts the rollouts of every step up to `step + rollout.max_staleness`. Rollouts start nowhere else,
         which is enough to keep every trained token within the staleness bound.
         """
+        # The log-prob check compares the sampler's log-probs with the learner's, to detect a wrong sampler or weight
+        # sync. If the step's own tokens may be stale or lack log-probs, a few extra tokens are sampled for it.
         first_prompt = self.prompts[self.plan.prompt_draws(step)[0].prompt_index]
         check_request = self.plan.logprob_check_request(step, first_prompt)
         check_task = None
@@ -67,7 +74,7 @@ class RolloutScheduler:
 
     @property
     def idle_seconds(self) -> float:
-        """The running total of the time in which the sampler had no request."""
+        """The total number of seconds so far in which the sampler had no request."""
         if self._num_open_requests:
             return self._past_idle_seconds
         return self._past_idle_seconds + (time.perf_counter() - self._idle_since)
@@ -76,7 +83,8 @@ class RolloutScheduler:
         """Return the state to store in the checkpoint of `step`."""
         later_steps = [pending_step for pending_step in self._pending_batches if pending_step > step]
         pending_draws = [draw.number for later_step in later_steps for draw in self.plan.prompt_draws(later_step)]
-        # The stored key "pending_visits" lists the prompt draws that are in progress. A resumed run samples them again.
+        # "Visit" is the checkpoint format's word for a prompt draw. The list has the numbers of the draws whose
+        # rollouts have started but are not yet trained. A resumed run samples them again.
         state: dict[str, Any] = {"pending_visits": pending_draws}
         if self.ttrl_scorer:
             state.update(self.ttrl_scorer.state())
@@ -156,7 +164,10 @@ class RolloutScheduler:
             greedy_task = self._start_task(self.generate_episodes(prompt, greedy_request))
 
         async def generate_more_votes(num_votes_cast: int, lead: int) -> list[Trajectory]:
-            """Return TTRL's next round of samples, or none if the vote is over. `lead` is the winner's margin."""
+            """Return more samples for TTRL's majority vote, or none if it is decided. Each sample casts one vote.
+
+            `lead` is the number of further votes for another answer that the majority answer can survive.
+            """
             num_samples = self.plan.next_vote_round_size(num_votes_cast, lead)
             if not num_samples:
                 return []

@@ -1,1 +1,1 @@
-"""Pure functions of the config: the counts of a run, where its workers go, and its memory budgets."""
+"""Pure functions of the config: the counts of a run, the devices of its workers, and its memory settings."""

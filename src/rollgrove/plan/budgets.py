@@ -1,4 +1,4 @@
-"""The largest sizes that a run can reach, and the memory budgets that divide its work."""
+"""The largest sizes that a run can reach, and its budgets: the memory settings that divide its work."""
 
 from dataclasses import dataclass
 
@@ -8,13 +8,17 @@ MULTI_TURN_KV_FACTOR = 3
 
 @dataclass(frozen=True)
 class MemoryBudgets:
-    """The values of the config keys with these names, as set or as fitted. The field names are stored in run.json."""
+    """The values of `rollout.cache_tokens` and of the `train` settings with the other fields' names.
+
+    The user sets each one, or `fit_budgets` chooses it from the free memory. The field names are stored in run.json.
+    """
 
     micro_batch_tokens: int
     cache_tokens: int
     activation_checkpointing: bool
     offload: bool = False
     reuse_tokens: int = 0
+    """The number of tokens whose activations are kept from sampling, so that training need not compute them again."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,8 @@
-"""The assignment of a run's learner and samplers to processes and devices. It never changes the experiment."""
+"""Placement: the assignment of a run's learner and samplers to processes and devices.
+
+The learner is the training side, and a sampler is an inference engine. The placement changes speed and float rounding,
+but not the prompts, the batches or the loss.
+"""
 
 import os
 from dataclasses import dataclass
@@ -136,7 +140,7 @@ class Placement:
             )
 
     def notices(self) -> list[str]:
-        """Return notices about placement settings that have no effect or waste time."""
+        """Return lines to print before the run, about placement settings that have no effect or waste time."""
         config = self.config
         notices = []
 

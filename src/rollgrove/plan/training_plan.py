@@ -17,12 +17,13 @@ from rollgrove.utils.text import pluralize
 T = TypeVar("T")
 
 # The ids of the random streams, which are part of each request's seed. Changing one changes what a run samples.
-# Evaluation has its own stream, so it never affects training.
+# Evaluation has its own stream, so it never changes the completions that are sampled for training.
 _TRAINING = 0
 _EVALUATION = 1
 _LOGPROB_CHECK = 2
 _RESAMPLE = 3
 
+# The size of the extra request for the log-prob check (see `Plan.logprob_check_request`): samples, and tokens in each.
 _LOGPROB_CHECK_SAMPLES = 2
 _LOGPROB_CHECK_TOKENS = 8
 # TTRL early stopping assumes that the majority answer's lead keeps growing at this fraction of its rate so far.
@@ -35,7 +36,7 @@ class PromptDraw(NamedTuple):
     """A single use of a prompt in training. A prompt is drawn once per epoch."""
 
     number: int
-    """The position of this draw in the run, which seeds its sampling. Resamples use the step's first number."""
+    """The position of this draw in the run, which seeds its sampling. A resample has that of the step's first draw."""
     prompt_index: int
     """The index of the prompt in the dataset, where dropped rows are not counted."""
     resample: int = 0
@@ -222,9 +223,10 @@ class Plan:
         )
 
     def next_vote_round_size(self, votes_cast: int, lead: int) -> int:
-        """Return how many more TTRL votes to sample for a prompt, or 0 if the vote is over.
+        """Return how many more completions to sample for a prompt's TTRL vote, or 0 if the majority is decided.
 
-        `lead` is the number of further votes for another answer that the current majority answer can survive.
+        Each completion casts one vote. `lead` is the number of further votes for another answer that the current
+        majority answer can survive.
         Each round waits for its longest completion, so early stopping uses at most three rounds: half of the votes,
         then as many as the lead suggests, then the rest.
         """
@@ -254,7 +256,8 @@ class Plan:
     def logprob_check_request(self, step: int, prompt: Prompt) -> GenerationRequest | None:
         """Return a request for a few on-policy tokens, on which to compare the sampler's and the learner's log-probs.
 
-        Returns None if the step's own tokens can be used. They can't if they may be stale or may have no log-probs.
+        This comparison, the log-prob check, detects a wrong sampler or weight sync. Returns None if the step's own
+        tokens can be used for it. They can't be used if they may be stale or may have no log-probs.
         """
         rollout = self.config.rollout
         lacks_logprobs = rollout.engine == "vllm" and (rollout.top_k or rollout.top_p < 1)
@@ -265,7 +268,7 @@ class Plan:
         return GenerationRequest(prompt.tokens, _LOGPROB_CHECK_SAMPLES, sampling, seed, high_priority=True)
 
     def notices(self) -> list[str]:
-        """Return notices about settings that are valid, but do less in this run than the user may expect."""
+        """Return lines to print before the run, about valid settings that do less than the user may expect."""
         return [*self._schedule_notices(), *self._loss_notices(), *self._eval_notices(), *self._rollout_notices()]
 
     def _schedule_notices(self) -> Iterator[str]:

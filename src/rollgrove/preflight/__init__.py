@@ -1,1 +1,1 @@
-"""Everything that is checked and decided before weights load: inputs, memory and the printed plan."""
+"""Preflight: everything that is checked, decided and printed about a run before its weights load."""

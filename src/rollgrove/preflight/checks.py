@@ -1,4 +1,9 @@
-"""Everything about a training run that can be checked and decided before weights load."""
+"""Preflight: everything about a training run that can be checked and decided before weights load.
+
+The `Plan` computes every count of a run (steps, prompts per step, ...) from the config and the dataset's size. The
+budgets (`MemoryBudgets`) are the memory settings: `train.micro_batch_tokens`, `rollout.cache_tokens`, activation
+checkpointing and offloading. A notice is an informational line that is printed before a run.
+"""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -37,7 +42,7 @@ class PreflightResult:
     checkpoint: Checkpoint | None
     """The checkpoint to resume from."""
     reward_code: str
-    """A hash of the user's code, by which a resumed run notices that the code has changed."""
+    """A hash of the user's code, by which a resumed run detects that the code has changed."""
     notices: list[str]
 
     @property
@@ -54,7 +59,7 @@ class PreflightResult:
         return self.placement.num_samplers(self.inputs.hardware.device.type == "cuda")
 
     def as_json(self) -> dict[str, Any]:
-        """Return the output of `plan --json`, which is also stored in run.json."""
+        """Return the output of `rollgrove plan --json`, which is also stored in run.json."""
         inputs = self.inputs
         return {
             **self.plan.counts(),
@@ -94,7 +99,7 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
     plan = Plan(config, len(dataset))
     reward_code = code_digest(inputs.rewards, _other_user_code(config))
 
-    # These values name a SLURM job's default folder. Changing the list would move the folder of a requeued job.
+    # A SLURM job's default folder name depends on these values. Changing the list would move a requeued job's folder.
     contents = [inputs.model_source.path, dataset.fingerprint, reward_code if user_objects.functions else None]
     folder = RunFolder(writable_folder(config.output or default_output(config, contents)))
     earlier_plan = folder.check(config, dataset.fingerprint)

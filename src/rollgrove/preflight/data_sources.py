@@ -1,4 +1,8 @@
-"""Opening the training and evaluation data, and checking its answers against the reward functions."""
+"""Opening the training and evaluation data, and checking its answers against the reward functions.
+
+A grader is a built-in reward, such as `math`, that compares a completion's final answer with the row's answer. An
+extractor is the function that finds that final answer. A notice is an informational line that is printed before a run.
+"""
 
 import itertools
 import logging

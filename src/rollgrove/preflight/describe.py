@@ -1,4 +1,10 @@
-"""The plan as text: what `rollgrove plan` prints, and what training and evaluation print before they start."""
+"""A run's description: what `rollgrove plan` prints, and what training and evaluation print before they start.
+
+The `Plan` computes every count of a run (steps, prompts per step, ...) from the config and the dataset's size. The
+budgets (`MemoryBudgets`) are the memory settings: `train.micro_batch_tokens`, `rollout.cache_tokens`, activation
+checkpointing and offloading. The placement says which processes and devices are used, and a notice is an informational
+line.
+"""
 
 import json
 from pathlib import Path

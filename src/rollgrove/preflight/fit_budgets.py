@@ -1,4 +1,8 @@
-"""Choosing the memory budgets that make a run fit its device. They divide the work, and never change the gradient."""
+"""Choosing the memory budgets that make a run fit its device. They divide the work, and never change the gradient.
+
+The budgets (`MemoryBudgets`) are the memory settings: `train.micro_batch_tokens`, `rollout.cache_tokens`, activation
+checkpointing and offloading. `DeviceTuning` has the device-specific performance settings that limit them.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,7 +15,7 @@ from rollgrove.plan.budgets import MemoryBudgets
 from rollgrove.preflight.memory_estimate import MemoryEstimate
 from rollgrove.utils.text import format_bytes
 
-# Reusing more of the sampler's activations than this is hardly faster.
+# Training can reuse activations kept from sampling (`train.reuse_tokens`). Keeping more bytes is hardly faster.
 _MAX_REUSE_BYTES = 0.8e9
 # The rest of the free memory is left for fragmentation, and for errors in the estimate.
 _USABLE_FRACTION = 0.85
@@ -131,7 +135,7 @@ class _BudgetFitter:
         step_tokens = workload.prompts_at_once * group_tokens
         reuse_bytes = min(self.usable_bytes - self.memory.peak(budgets), _MAX_REUSE_BYTES)
         tokens = int(reuse_bytes // self.memory.compute.reuse_bytes_per_token)
-        # A cache that holds little of a step would save little, and its memory would add to the usual activations.
+        # Keeping activations for less than half of a step's tokens would save little time, and still take memory.
         if 2 * tokens < step_tokens:
             return budgets
         return replace(budgets, reuse_tokens=min(tokens, step_tokens))

@@ -1,4 +1,8 @@
-"""Loading a config's functions, model files and data, and checking them against each other. No weights are read."""
+"""Loading a config's functions, model files and data, and checking them against each other. No weights are read.
+
+The extractor is the function that finds a completion's final answer, for majority voting. The placement says which
+processes and devices the learner and the samplers use. A notice is an informational line that is printed before a run.
+"""
 
 from dataclasses import dataclass, replace
 

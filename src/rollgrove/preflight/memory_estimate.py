@@ -1,4 +1,9 @@
-"""An estimate of one device's peak memory while sampling and while training, for given budgets."""
+"""An estimate of one device's peak memory while sampling and while training, for given budgets.
+
+The budgets (`MemoryBudgets`) are the memory settings: `train.micro_batch_tokens`, `rollout.cache_tokens`, activation
+checkpointing and offloading. The placement says which processes and devices the learner and the samplers use. A replica
+is a built-in sampler with its own copy of the weights.
+"""
 
 from dataclasses import dataclass
 
@@ -17,7 +22,7 @@ class MemoryEstimate:
     """The memory that a run needs. All sizes are bytes on one device."""
 
     capabilities: ModelCapabilities
-    """The capabilities that are expected from the model's config."""
+    """The optimizations that the model is expected to support, judging by its config."""
     placement: Placement | None
     """The run's workers, or None in an evaluation, which has a single process."""
     compute: ComputeMemory
@@ -64,7 +69,9 @@ class MemoryEstimate:
             total += self.gradients
         if budgets.offload:
             total -= self.offloadable
-        if self.compute.run.uses_vllm:  # the check of a weight sync runs a forward pass while vLLM is awake
+        # To check a weight sync, the learner runs a forward pass while vLLM is awake. Without gradients, it needs two
+        # of the three copies in `_fsdp_gathered_bytes`.
+        if self.compute.run.uses_vllm:
             total += 2 * self.fsdp_gathered // 3
         return total
 

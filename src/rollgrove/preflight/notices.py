@@ -1,4 +1,7 @@
-"""The plan's notices about settings that have no effect, memory and disk space, and resuming."""
+"""Notices: informational lines that are printed before a run.
+
+They are about settings that have no effect, memory and disk space, and resuming.
+"""
 
 import shutil
 

@@ -30,11 +30,11 @@ class UserObjects:
     overrides: dict[str, Any] = field(default_factory=dict)
     """The config overrides that put the placeholders in place."""
     notices: Sequence[str] = ()
-    """The notices that the verl or TRL front end adds to the plan."""
+    """Informational lines from the verl or TRL compatibility layer, which are printed before the run."""
     callback: TrainerCallback = field(default_factory=TrainerCallback)
 
     def add_function(self, entry: Any) -> Any:
-        """Keep the entry's function, and return the entry as the config must have it."""
+        """Keep the function of a config entry, and return the entry with a name or placeholder in its place."""
         if isinstance(entry, Mapping) and "function" in entry:
             return {**entry, "function": self.add_function(entry["function"])}
         if not callable(entry):

@@ -11,7 +11,7 @@ from rollgrove.config.algorithm import AlgorithmConfig
 
 @register_advantage("gae", columns=["values"])
 def gae(config: AlgorithmConfig, groups: Sequence[Sequence[RewardedSample]]) -> list[TokenTargets]:
-    """Return the whitened advantages, and the critic's targets. The value after a sample's last token is 0."""
+    """Return the whitened advantages, and the returns for the critic. The value after a sample's last token is 0."""
     advantages = []
     returns = []
     for group in groups:

@@ -9,7 +9,7 @@ from rollgrove.algorithms.ratios import clipped_surrogate
 from rollgrove.algorithms.registry import TokenLosses, register_loss
 from rollgrove.config.algorithm import AlgorithmConfig
 
-_MAX_SEQUENCE_LOG_RATIO = 10.0
+_MAX_SEQUENCE_LOG_RATIO = 10.0  # keeps exp() finite
 
 
 @register_loss("gspo", ["old_logprobs", "advantages"], zero_advantage_is_zero_gradient=True, is_per_token="on_policy")
