@@ -1,4 +1,8 @@
-"""The driver's handle to a Ray actor. Heartbeats bound every wait, and Ray's errors become short messages."""
+"""The driver's handle to a Ray actor. No wait can last forever, and Ray's errors become short messages.
+
+The driver is the process of the user's command. A heartbeat is a periodic call that checks that the actor responds and
+makes progress. The learner is the training side.
+"""
 
 import asyncio
 import contextlib
@@ -43,7 +47,7 @@ class RayContext:
     """A folder that all workers can see, if rollgrove has started Ray itself. None on a cluster that the run joined."""
 
     def check_kernels(self, check: DeviceCheck) -> dict[str, str]:
-        """Run the kernel check on the GPU of rank 0, before that rank starts. All GPUs are assumed to be the same."""
+        """Test the GPU kernels on the GPU of rank 0, before that rank starts. All GPUs are assumed to be the same."""
         logger.info("checking the GPU kernels on a Ray worker")
         start_time = time.monotonic()
         task = ray.remote(max_calls=1)(_run_kernel_check).options(**bundle_options(self.group, 0)).remote(check)

@@ -1,4 +1,8 @@
-"""Built-in samplers on Ray. They are either colocated with the learner's ranks, or have dedicated actors."""
+"""Built-in samplers on Ray. They are either colocated with the learner's ranks, or have dedicated actors.
+
+A sampler is an inference engine, and the learner is the training side. Each sampler here is a replica: it has its own
+copy of the weights, which it receives in buckets (lists of tensors that are sent together).
+"""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -27,8 +31,8 @@ class RemoteReplica:
 
     @property
     def lost(self) -> str | None:
-        # The pool can't replace a colocated sampler alone. If its rank is lost, `call` raises `RanksLost` instead,
-        # which restarts all workers.
+        # The rollout pool can't replace only a colocated sampler. If its rank is lost, `call` raises `RanksLost`
+        # instead, which restarts all workers.
         if self._colocated_with:
             return None
         return self.remote.lost

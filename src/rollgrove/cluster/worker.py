@@ -1,4 +1,8 @@
-"""The Ray actor. It holds a rank of the learner, a sampler, or both, and never touches a file of the run."""
+"""The Ray actor. It holds a rank of the learner, a sampler, or both, and never touches a file of the run.
+
+The learner is the training side (verl's actor worker), and a sampler is an inference engine. The driver is the process
+of the user's command.
+"""
 
 import asyncio
 import os

@@ -1,4 +1,7 @@
-"""The learner's worker group on Ray, with one actor for each rank."""
+"""The learner's worker group on Ray, with one actor for each rank.
+
+The learner is the training side (verl's actor worker). The driver is the process of the user's command.
+"""
 
 import asyncio
 import contextlib
@@ -71,7 +74,7 @@ class RayWorkerGroup:
     async def run_by_reference(
         self, method: Callable[Concatenate[LearnerWorker, P], Any], /, *args: P.args, **kwargs: P.kwargs
     ) -> Any:
-        """Do the same as `run`, but return a Ray object reference, so that the result need not pass the driver."""
+        """Like `run`, but return a Ray object reference, so that the result need not go through the driver."""
         result_refs = {}
 
         def submit(rank: int, actor: Any) -> Any:

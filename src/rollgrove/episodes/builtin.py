@@ -1,4 +1,4 @@
-"""The calculator tool, and the environment of the running-total recipe."""
+"""The calculator tool, and the environment of the `running-total` recipe (a built-in example config)."""
 
 import ast
 import math

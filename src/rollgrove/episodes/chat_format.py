@@ -52,7 +52,11 @@ class ChatFormat:
     def prompt_after_reset(
         self, messages: Sequence[Message], reset_result: str | list[Message], max_tokens: int
     ) -> list[int]:
-        """Return the prompt's tokens. Text from `reset` is appended to the last user message; messages replace all."""
+        """Return the prompt's tokens.
+
+        If the environment's `reset` returned text, that is appended to the last user message. If it returned messages,
+        they replace the whole prompt.
+        """
         if isinstance(reset_result, str):
             question = messages[last_user_index(list(messages))]["content"]
             new_messages = replace_last_user_message(

@@ -20,7 +20,7 @@ _RESET_INPUTS = ("prompt", "answer", "row")
 
 @dataclass(frozen=True)
 class EnvironmentSpec:
-    """The recipe for creating an environment object. Each episode gets a new one."""
+    """The class and the arguments from which an environment object is created. Each episode gets a new one."""
 
     environment_class: Callable[..., Any]
     kwargs: Mapping[str, Any]

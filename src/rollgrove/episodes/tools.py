@@ -35,7 +35,7 @@ def parse_tool_calls(text: str, tool_names: Sequence[str]) -> list[ToolCall]:
     """Return the tool calls in an assistant turn. Calls inside `<think>` are ignored.
 
     A call is JSON in `<tool_call>` tags (Qwen, Hermes), or a turn that is nothing but JSON (Llama 3). In the second
-    format, `tool_names` tell a malformed call from a final answer that happens to be JSON.
+    format, `tool_names` are used to distinguish a malformed call from a final answer that happens to be JSON.
     """
     if not tool_names:
         return []

@@ -1,4 +1,8 @@
-"""Stop a run whose reward functions fail too often (`reward.max_failure_rate`)."""
+"""Stop a run whose reward functions fail too often (`reward.max_failure_rate`).
+
+The failure rate is measured over a window of samples: those of the current step or evaluation, plus those of earlier
+steps if the current step is small.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +13,7 @@ from rollgrove.utils.text import excerpt
 
 # Earlier steps are added to the window until it has this many samples.
 _TARGET_WINDOW = 256
-# A smaller window counts as this size, so that one failure in a tiny first step doesn't stop the run.
+# The rate is computed over at least this many samples, so that one failure in a tiny first step doesn't stop the run.
 _MIN_WINDOW = 32
 # If every sample has failed after this many groups and samples, the run stops at once. Otherwise the user would have
 # to wait for a large step's worth of timeouts.

@@ -1,4 +1,9 @@
-"""Load and check a run's reward functions, and the answer extractor that majority voting uses."""
+"""Load and check a run's reward functions, and the answer extractor that majority voting uses.
+
+An answer extractor is a function that finds the final answer in a completion. A grader is a built-in reward, such as
+`math`, that extracts an answer and compares it with the gold answer. A group reward is called once for all completions
+of a prompt.
+"""
 
 import hashlib
 import inspect
@@ -59,7 +64,7 @@ class AnswerExtractor:
     extracts_for: LoadedFunction | None = None
     """The built-in grader among the rewards that uses this extractor in place of its own.
 
-    If it kept its own, it could give 0 to the very completions that voted for the majority answer.
+    If it kept its own, it could give 0 to the completions that gave the majority answer.
     """
 
 

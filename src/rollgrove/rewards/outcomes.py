@@ -21,7 +21,7 @@ class Arguments:
     values: dict[str, Any]
     """The keyword arguments."""
     group_size: int | None = None
-    """The number of results that a group reward must return. None if the function scores one completion."""
+    """The number of results that a function must return for a whole group. None if it scores one completion."""
     environments: Sequence[object] = ()
     """The environment objects among the values. The other values are copied for the call, but these never are."""
 
@@ -63,7 +63,7 @@ def parse_result(result: Any, arguments: Arguments, parser: ResultParser) -> Out
 
 
 def parse_answer(result: Any) -> Score:
-    """Convert an answer extractor's result. The score has the field `answer`, unless the completion has no answer."""
+    """Convert the answer that was extracted from a completion to a score, with the field `answer` if there is one."""
     if result is None:
         return Score(None)
     if not isinstance(result, str) and _finite_or_none(result) is None:

@@ -1,7 +1,8 @@
 """Fill a reward function's parameters by name.
 
-The values on offer are called *inputs* here: `completion`, `prompt`, `answer`, `row` and so on. A function that takes
-the input `completions` is a *group reward*: it is called once for a whole group, and returns a list.
+The available values are called *inputs* here: `completion`, `prompt`, `answer`, `row` (the dataset row) and so on.
+A function that takes the input `completions` is a *group reward*: it is called once for a whole group, and returns a
+list.
 """
 
 import inspect
@@ -30,7 +31,7 @@ A one-element tuple (`[answer]` in YAML) means a list that repeats the value for
 
 @dataclass(frozen=True)
 class Parameters:
-    """The recipe for building a function's arguments."""
+    """A description of where each argument of a function comes from."""
 
     sources: Mapping[str, Source]
     """The source of each parameter that is filled from the sample."""
@@ -143,7 +144,7 @@ def bind_parameters(
 def _available_sources(
     label: str, argument_sources: Mapping[str, Source], parameter_names: Collection[str]
 ) -> Mapping[str, Source]:
-    """Return the parameter names that can be filled, with their sources. `argument_sources` replaces the defaults."""
+    """Return the parameter names that can be filled, with their sources. `argument_sources` replaces all defaults."""
     if argument_sources:
         is_group_reward = "completions" in argument_sources.values()
     else:

@@ -100,7 +100,7 @@ class Scorer:
     async def _call(self, function: LoadedFunction, arguments: Arguments) -> list[Score]:
         """Make one call. If it fails, every completion in it gets a score with the error."""
         if function in self._concurrency_limits:
-            async with self._concurrency_limits[function]:  # the wait for a slot doesn't count toward the timeout
+            async with self._concurrency_limits[function]:  # the wait here doesn't count toward the timeout
                 outcome = await self._pool.call(function, arguments)
         else:
             outcome = await self._pool.call(function, arguments)

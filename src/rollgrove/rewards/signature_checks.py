@@ -27,7 +27,7 @@ _FOREIGN_NAMES = {
 
 
 def signature_notices(reward: LoadedFunction) -> list[str]:
-    """Return notices about likely mistakes in a reward's signature. Raise `InputError` if one is almost certain."""
+    """Return messages about likely mistakes in a reward's signature. Raise `InputError` if one is almost certain."""
     parameters = inspect.signature(reward.function).parameters
     unfilled = parameters.keys() - reward.parameters.sources.keys() - reward.parameters.kwargs.keys()
     notices = [

@@ -1,4 +1,8 @@
-"""Test-time RL (TTRL): score a group without its label, using the majority answer of its completions as the label."""
+"""Test-time RL (TTRL): score a group without its label, using the majority answer of its completions as the label.
+
+A vote is the answer of one completion. A prompt draw is one use of one prompt in training: each dataset row is drawn
+once per epoch. Collapse means that the model learns to agree on wrong answers.
+"""
 
 import statistics
 from collections.abc import Awaitable, Callable, Mapping
@@ -14,7 +18,7 @@ from rollgrove.types import Group, Metrics, Prompt, Score, Trajectory, Vote
 _STRONG_MAJORITY = 0.75
 
 SampleVotesFn = Callable[[int, int], Awaitable[list[Trajectory]]]
-"""A function that samples the next round of completions, or returns an empty list to end the vote.
+"""A function that samples the next round of completions, or returns an empty list to end the voting.
 
 Its arguments are the number of votes so far and the current winner's lead (`VoteTally.lead`).
 """
@@ -37,7 +41,7 @@ class TtrlScorer:
         self._first_votes = {row: (draw, answer) for row, draw, answer in state["first_votes"]}
 
     async def score(self, prompt: Prompt, sample_votes: SampleVotesFn, draw_number: int | None) -> Group:
-        """Sample completions, take the vote, and score the trained completions against the majority answer.
+        """Sample completions, count the votes, and score the trained completions against the majority answer.
 
         `draw_number` is the position of this prompt draw in the run. It is None for a resample (dynamic sampling),
         which has no such position. The true label, `prompt.answer`, is used for metrics only.
@@ -93,7 +97,7 @@ class TtrlScorer:
         if pseudo_label is None or draw_number is None:
             return None
         first_draw_number, first_answer = self._first_votes.setdefault(row_index, (draw_number, pseudo_label))
-        # Either this is the row's first vote, or the checkpoint held a vote of a step that is now being repeated.
+        # Either this is the row's first majority answer, or the stored one is from a step that is being repeated.
         if first_draw_number >= draw_number:
             return None
         (is_same,) = await self._scorer.compare([first_answer], [pseudo_label])

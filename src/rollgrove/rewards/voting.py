@@ -1,6 +1,7 @@
 """Majority voting over the completions of one prompt, for TTRL and maj@k.
 
-Equivalent answers, such as 1/2 and 0.5, form one cluster, and their votes count together.
+A vote is the answer of one completion. Equivalent answers, such as 1/2 and 0.5, form one cluster, and
+their votes count together.
 """
 
 from collections import Counter

@@ -1,5 +1,8 @@
 """A pool of rollout workers that acts as one sampler. It balances the requests and replaces workers that are lost.
 
+A sampler is an inference engine (the rollout in verl). The learner is the training side, which sends it new weights.
+A weight version is the number of finished training steps.
+
 A worker is "lost" when it has died or stopped responding. To add an inference engine, implement `RolloutWorker` and
 `RolloutBackend`.
 """
@@ -83,7 +86,7 @@ class SamplerPool(Generic[WorkerT]):
         *,
         colocated: bool = False,
     ) -> None:
-        """Create the pool. `colocated` workers use the learner's devices, so can't start while it trains."""
+        """Create the pool. `colocated` workers use the learner's devices, so they can't start while it trains."""
         self._backend = backend
         self._max_restarts = max_restarts
         self._warn = warn
@@ -92,7 +95,7 @@ class SamplerPool(Generic[WorkerT]):
 
         # All workers that were ever started, including the lost ones.
         self._started: list[WorkerT] = []
-        # The keys of these four are worker indices.
+        # The keys of the next four attributes are worker indices.
         self._workers: dict[int, WorkerT] = {}
         self._replacement_tasks: dict[int, asyncio.Task[None]] = {}
         self._restarts: Counter[int] = Counter()

@@ -1,4 +1,4 @@
-"""Find the option letter that a completion chooses, for the `choice` grader."""
+"""Find the option letter that a completion chooses, for the `choice` reward."""
 
 import re
 

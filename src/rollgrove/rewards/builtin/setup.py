@@ -1,4 +1,7 @@
-"""Check the options of the built-in rewards before a run starts, and prepare those that need it."""
+"""Check the options of the built-in rewards before a run starts, and prepare those that need it.
+
+Some built-in rewards are graders: they extract an answer from the completion, and compare it with the gold answer.
+"""
 
 import inspect
 import re

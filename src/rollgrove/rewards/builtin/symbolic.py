@@ -16,7 +16,7 @@ from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse, 
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its timeouts are off
 
-# LaTeX only: math-verify's other extractor evaluates the text as Python.
+# LaTeX only: math-verify's parser for plain expressions evaluates the text as Python.
 _NORMALIZATION = LatexNormalizationConfig(
     basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="last", equations=False
 )

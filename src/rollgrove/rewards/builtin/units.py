@@ -1,4 +1,4 @@
-"""Split the unit off a numerical answer, for the `math` grader.
+"""Split the unit off a numerical answer, for the `math` reward.
 
 math-verify can do that too, but its list of units would also strip the variables from 2ab, 3m and 5t.
 """

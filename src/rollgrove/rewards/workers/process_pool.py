@@ -24,7 +24,7 @@ from rollgrove.utils.text import error_summary
 logger = logging.getLogger(__name__)
 
 _STARTUP_TIMEOUT_SECONDS = 600
-# An async worker enforces the timeout itself. If it is this late in reporting one, its event loop is blocked.
+# An async worker enforces the timeout itself. If its report is this many seconds late, its event loop is blocked.
 _ASYNC_GRACE_SECONDS = 2
 _STDERR_FD = 2
 
@@ -202,7 +202,7 @@ class WorkerPool:
 
 
 def _pickle_function(function: LoadedFunction) -> bytes:
-    """Pickle the function, or its reference if it has one, together with its warm-up."""
+    """Pickle the function, or its reference if it has one, together with its warm-up (the loading of a model)."""
     try:
         return bytes(cloudpickle.dumps((function.reference or function.function, function.builtin_info.warm_up)))
     except Exception as error:  # the type of the error depends on what the function's closure holds

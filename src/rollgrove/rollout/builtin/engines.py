@@ -1,4 +1,9 @@
-"""Choosing the engine that serves a policy: the CPU engine, the CUDA engine, or the fallback engine."""
+"""Choosing the engine that serves a policy: the CPU engine, the CUDA engine, or the fallback engine.
+
+The first two need a model that supports the fast path: running on a prefix tree, in which sequences are packed so that
+a shared prefix appears once. The fallback engine uses the model's own forward pass. `Policy` is the wrapper that runs a
+model and returns log-probs.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,11 +27,11 @@ class SamplerContext:
     budgets: MemoryBudgets
     workload: Workload
     on_retry: Callable[[str], None] | None = None
-    """Gets a notice when sampling is retried after running out of GPU memory. Without it, that error is raised."""
+    """A callback that gets a message when sampling is retried after a GPU out-of-memory error. None: no retry."""
 
 
 class EngineFactory:
-    """Makes a new engine each time sampling starts. An idle sampler drops its engine, which frees the KV cache."""
+    """Creates an engine each time sampling starts. An idle sampler drops its engine, which frees the KV cache."""
 
     def __init__(self, policy: Policy, context: SamplerContext) -> None:
         self._policy = policy

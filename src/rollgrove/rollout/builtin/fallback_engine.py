@@ -1,4 +1,6 @@
-"""The fallback engine, for models that the fast path can't serve.
+"""The fallback engine, which samples with the model's own forward pass.
+
+It is for models that don't support the fast path: running on sequences that are packed into a prefix tree.
 
 Each batch has the samples of one request, so nothing is padded or packed, and the model's own cache can be used.
 """
@@ -26,12 +28,12 @@ _PREFILL_MICRO_BATCHES = 8
 
 
 class FallbackEngine:
-    """The `Engine` of the fallback path. It finishes one batch before it starts the next."""
+    """An `Engine` for any model. It finishes one batch before it starts the next."""
 
     def __init__(
         self, policy: FallbackPolicy, budgets: MemoryBudgets, workload: Workload, on_retry: Callable[[str], None] | None
     ) -> None:
-        """Size the batches. A step that runs out of GPU memory is retried only if `on_retry` can get a notice of it."""
+        """Size the batches. A step that runs out of GPU memory is retried only if the callback `on_retry` is set."""
         self._on_retry = on_retry
         self._longest_sequence = workload.longest_sequence
         self._source_policy = policy
@@ -66,7 +68,7 @@ class FallbackEngine:
 
         logits = self._next_logits_with_retry()
 
-        # Finished rows stay until the batch ends, because no one method removes a row from every kind of cache.
+        # Finished rows stay until the batch ends, because no single method removes a row from every kind of cache.
         rows = [row for row, sample in enumerate(self._batch) if not sample.finished]
         running = [self._batch[row] for row in rows]
         append_next_tokens([[sample] for sample in running], logits[rows], version)

@@ -1,6 +1,9 @@
-"""Built-in samplers that have their own copy of the weights, and the back end that syncs those copies.
+"""Replicas (built-in samplers that have their own copy of the weights), and the back end that syncs those copies.
 
 Async training and runs on Ray need such copies. New weights take effect between two decode steps.
+
+The weights come from the learner (the training side) in buckets, which are lists of tensors that are sent together.
+A weight version is the number of finished training steps.
 """
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence

@@ -1,4 +1,9 @@
-"""The built-in sampler, which takes requests on the event loop, and steps an engine until they are all finished."""
+"""The built-in sampler, which takes requests on the event loop, and steps an engine until they are all finished.
+
+The sampler is rollgrove's inference engine (the rollout in verl), and the learner is the training side. An `Engine` is
+the part of the sampler that batches requests and runs the model. `Policy` is the wrapper that runs a model and returns
+log-probs.
+"""
 
 import asyncio
 import logging

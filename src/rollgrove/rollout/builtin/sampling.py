@@ -1,4 +1,4 @@
-"""Sampling tokens from logits, with temperature, top-k and top-p. The CPU engine and the fallback engine use it."""
+"""Sampling tokens from logits, with temperature, top-k and top-p. All engines but the CUDA engine use it."""
 
 import math
 from collections import defaultdict

@@ -1,4 +1,7 @@
-"""The vLLM back end: it starts or connects to the servers of a run, and syncs their weights."""
+"""The vLLM back end: it starts or connects to the servers of a run, and syncs their weights.
+
+The weights come from the learner, which is the training side.
+"""
 
 import asyncio
 import contextlib

@@ -1,4 +1,8 @@
-"""The rollout worker for a vLLM server: generating completions, sleeping, and pausing for a weight sync."""
+"""The rollout worker for a vLLM server: generating completions, sleeping, and pausing for a weight sync.
+
+A weight sync loads the weights of the learner (the training side) into the server. Their version is the number of
+finished training steps.
+"""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Weight transports: the ways in which the learner's weights get into vLLM servers."""
+"""Weight transports: the ways in which the weights of the learner (the training side) get into vLLM servers."""
 
 import asyncio
 import logging
@@ -69,7 +69,7 @@ class FileTransport:
 
 @dataclass
 class AdapterTransport:
-    """A transport for LoRA. Each weight version is a new adapter, and a running request keeps its first adapter."""
+    """A transport for LoRA. Each sync adds a new adapter. A running request keeps the one it started with."""
 
     folder: Path
     exporter: Exporter

@@ -1,4 +1,7 @@
-"""Verifying a weight sync by comparing log-probs, since vLLM can answer a reload with 200 and keep its old weights."""
+"""Verifying a weight sync by comparing log-probs, since vLLM can answer a reload with HTTP 200 but keep old weights.
+
+A weight sync loads the weights of the learner (the training side) into a server.
+"""
 
 from collections.abc import Sequence
 

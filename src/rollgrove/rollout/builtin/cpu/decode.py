@@ -1,4 +1,7 @@
-"""Attention in a decode step on a CPU. Each row's new token attends to the row's prompt and to its own completion."""
+"""Attention in a decode step on a CPU. Each row's new token attends to the row's prompt and to its own completion.
+
+A row is one sequence of the decode batch. A slot is the place in the KV cache that holds one prompt.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -100,7 +103,8 @@ class DecodeLayout:
         """
         prompt_mask, completion_mask = self._masks(options.window, query)
         with torch.autocast(query.device.type, enabled=False):
-            # All rows of a group meet their prompt's keys in one matrix product, so those keys are never copied.
+            # All rows of a group are multiplied with their prompt's keys in one product, so those keys are never
+            # copied.
             prompt_keys, prompt_values = prompts.view(self._batch.prompts_extent)
             output_by_slot, lse_by_slot = _attention_with_lse(
                 self._group_by_slot(query), prompt_keys, prompt_values, prompt_mask, options
@@ -115,7 +119,7 @@ class DecodeLayout:
 
             prompt_weight = torch.sigmoid(prompt_lse - completion_lse)
             output = torch.lerp(completion_output.float(), prompt_output.float(), prompt_weight)
-            if options.sinks is not None:  # attention sinks take a part of the softmax, and add no value
+            if options.sinks is not None:  # a sink takes a share of the softmax, but adds nothing to the output
                 sinks = options.sinks.view(query.shape[1], -1, 1)
                 output *= torch.sigmoid(torch.logaddexp(prompt_lse, completion_lse) - sinks)
         return output

@@ -1,6 +1,7 @@
 """The CPU engine: continuous batching within a KV cache of fixed size.
 
-In each step, finished samples leave the batch and waiting samples join it.
+In each step, finished samples leave the batch and waiting samples join it. The KV cache has a slot for each prompt, and
+a row for each branch: the samples of one request that have generated the same tokens so far.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,10 +20,10 @@ from rollgrove.rollout.requests import EngineOutput, RequestState
 
 
 class CpuEngine:
-    """The `Engine` of the fast path on a CPU."""
+    """The `Engine` on a CPU for models that support the fast path (running on a prefix tree of packed sequences)."""
 
     def __init__(self, policy: CpuPolicy, budgets: MemoryBudgets, workload: Workload, samples_per_prompt: int) -> None:
-        # In a multi-turn run, a third of the budget holds the KV of episodes that are between two turns.
+        # In a multi-turn run, a third of the cache size holds the KV of episodes that are between two turns.
         turn_cache_tokens = budgets.cache_tokens // MULTI_TURN_KV_FACTOR if workload.multi_turn else 0
         max_rows = device_tuning(policy.device).max_decode_batch_size
         capacity = fit_capacity(budgets.cache_tokens - turn_cache_tokens, max_rows, workload, samples_per_prompt)

@@ -33,7 +33,7 @@ class Capacity:
 
 
 def fit_capacity(cache_tokens: int, max_rows: int, workload: Workload, samples_per_prompt: int) -> Capacity:
-    """Split a budget of tokens between prompts and completions.
+    """Split the cache's total size, in tokens, between prompts and completions.
 
     Every running sample has room to reach its full length, so none is ever evicted.
     """
@@ -119,7 +119,7 @@ class KVCache:
             completions.reserve(completions_extent)
 
     def copy_rows(self, sources: Sequence[int], targets: Sequence[int], length: int) -> None:
-        """Copy the first `length` tokens of completion rows: when a branch splits, or to fill a finished one's row."""
+        """Copy the first `length` tokens of completion rows: when samples diverge, or to fill a row that is free."""
         source_rows, target_rows = self.index_tensor(sources, targets)
         needed = Extent(max(targets) + 1, length)
         for layer_kv in self.completions:
@@ -133,7 +133,10 @@ class KVCache:
 
 
 class PrefillLayout(CpuTreeLayout):
-    """Attention over a prefix tree of prompts, which also writes each prompt's KV to its slot."""
+    """Attention over a prefix tree of prompts, which also writes each prompt's KV to its slot.
+
+    In a prefix tree, the prompts are packed into one sequence so that a shared prefix appears once.
+    """
 
     def __init__(self, cache: KVCache, tree: PrefixTree, slots: Sequence[int]) -> None:
         super().__init__(tree, cache.device)

@@ -1,4 +1,8 @@
-"""The CPU engine's forward passes: prefill and decode. Both write to the KV cache and to the activation cache."""
+"""The CPU engine's forward passes: prefill and decode. Both write to the KV cache and to the activation cache.
+
+The activation cache keeps activations from sampling, so that the learner (the training side) can reuse them. A slot
+holds the KV of one prompt. A branch is the samples of one request that have generated the same tokens so far.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -17,7 +21,7 @@ from rollgrove.rollout.requests import RequestState
 
 
 class CpuModelRunner:
-    """A frozen view of a policy, which runs over the KV cache. Call `refresh_weights` before the first pass."""
+    """Runs the policy's model over the KV cache, without gradients. Call `refresh_weights` before the first pass."""
 
     def __init__(self, policy: CpuPolicy, cache: KVCache, max_prefill_tokens: int) -> None:
         self._source_policy = policy
@@ -75,7 +79,7 @@ class CpuModelRunner:
         return prefilled
 
     def _prefill_batch(self, slots: Mapping[RequestState, int]) -> dict[RequestState, PrefilledPrompt]:
-        """Compute whole prompts in one pass, as a prefix tree, so that a shared prefix is computed once."""
+        """Compute whole prompts in one pass, packed so that a shared prefix is computed once (a prefix tree)."""
         requests = [state.request for state in slots]
         tree = build_prefix_tree([np.asarray(request.tokens, np.int64) for request in requests])
         layout = PrefillLayout(self._cache, tree, list(slots.values()))

@@ -1,5 +1,7 @@
 """The CPU engine's scheduler, which decides which samples run, and gives them prompt slots and rows of the KV cache.
 
+A slot holds the KV of one prompt, and a row holds the KV of one completion.
+
 Samples of one request that have generated the same tokens so far form one branch. A branch is one row of the decode
 batch, so its tokens are computed once. It splits when its samples first get different tokens.
 """
@@ -24,7 +26,7 @@ class PrefilledPrompt:
     last_hidden: Tensor
     """[1, hidden size]: the hidden state of the last token, from which each sample's first token is drawn."""
     activation_row: int = NOT_CACHED
-    """The row of the last token in the activation cache."""
+    """The last token's row in the activation cache, which keeps activations for reuse in training."""
 
 
 @dataclass

@@ -1,6 +1,8 @@
 """A prefix cache for multi-turn episodes, which keeps an episode's KV while it waits for a tool or an environment.
 
 Losing an entry costs one more prefill, and changes nothing else.
+
+In the main KV cache (`kv_cache.py`), a slot holds the KV of a prompt, and a row holds the KV of a completion.
 """
 
 from collections import OrderedDict
@@ -67,7 +69,7 @@ class TurnKVCache:
 class ExtendLayout:
     """Attention for a prefill that extends cached prefixes. It also writes each whole episode's KV to its slot.
 
-    The packed row has the new tokens of one episode after another, and `lengths` has their numbers.
+    The input has the new tokens of one episode after another. `lengths` has the token count of each episode.
     """
 
     def __init__(

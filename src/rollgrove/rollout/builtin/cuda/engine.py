@@ -33,9 +33,9 @@ class EngineState:
     lengths: LengthStatistics
     """The lengths of past completions, from which the scheduler forecasts the KV cache's use."""
     pages: int
-    """The size of the KV cache."""
+    """The size of the KV cache, in pages."""
     min_pages: int
-    """The pages of one sequence of the greatest length. The KV cache never shrinks below this."""
+    """The number of pages that the longest sequence needs. The KV cache never shrinks below this."""
     max_rows: int
     """The largest decode batch."""
     prefill_tokens: int
@@ -69,7 +69,7 @@ class CudaEngine:
     """Continuous batching over a paged KV cache, which is allocated at the first step."""
 
     def __init__(self, state: EngineState, on_retry: Callable[[str], None] | None) -> None:
-        """Create an engine. `on_retry` gets a notice after an out-of-memory retry. With None, nothing is retried."""
+        """Create an engine. `on_retry` gets a message for each out-of-memory retry. With None, nothing is retried."""
         self._state = state
         self._on_retry = on_retry
         self._scheduler = Scheduler(state.pages, state.max_rows, state.lengths)
@@ -100,7 +100,7 @@ class CudaEngine:
     def _decode_with_retries(self) -> tuple[np.ndarray, np.ndarray]:
         """Return `_decode()`, retried with smaller sizes for as long as the GPU runs out of memory.
 
-        A retry draws the same random numbers: they have no state, and no sample changes before a step succeeds.
+        A retry gets the same random numbers: the generator has no state, and a failed step changes no sample.
         """
         state = self._state
         retries = 0

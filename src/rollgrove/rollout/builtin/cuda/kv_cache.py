@@ -1,4 +1,8 @@
-"""The tensors of the paged KV cache, and the attention layouts that write and read them."""
+"""The tensors of the paged KV cache, and the attention layouts that write and read them.
+
+A page is what vLLM calls a block. An attention layout is an object that knows how the tokens of one pass are arranged,
+and computes each layer's attention for them.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property

@@ -17,7 +17,7 @@ _PRIOR_WEIGHT = 2.0
 _PRIOR_FRACTION_AT_LIMIT = 0.25
 # The counts are halved when their sum exceeds this. Old lengths must fade, since lengths change as the model learns.
 _MAX_TOTAL_COUNT = 2048
-# The safety margin, in standard deviations of the forecast. Without one, every second peak would cause preemptions.
+# The safety margin, in standard deviations of the forecast. Without one, half of all peaks would cause preemptions.
 _MARGIN_STDS = 0.5
 
 

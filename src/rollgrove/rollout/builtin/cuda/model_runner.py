@@ -1,4 +1,8 @@
-"""The GPU's part of sampling: prefill passes, and decode steps that feed their tokens back without the host."""
+"""The GPU's part of sampling: prefill passes, and decode steps.
+
+The sampled tokens stay on the GPU as the input of the next step, so the host (the CPU) need not wait for each step.
+A row is one sequence of the decode batch.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -119,7 +123,7 @@ class ModelRunner:
         return steps, truncates, pages
 
     def _step(self, cache: PagedKVCache, rows: int, pages: int, truncates: bool) -> StepOutput:
-        """Run one decode step. It depends on no Python value but its arguments, and never waits for the GPU."""
+        """Run one decode step. Its arguments are the only Python values it depends on. It never waits for the GPU."""
         operators = self._policy.operators
         state = _RowState(*self._integers[:, :rows])
         temperature, top_p = self._floats[:, :rows]

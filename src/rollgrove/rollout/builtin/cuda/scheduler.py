@@ -151,7 +151,7 @@ class Scheduler:
         return must_preempt
 
     def _admit_waiting(self, schedule: Schedule) -> None:
-        """Admit waiting sequences in order, as long as the forecast peak of all running sequences fits in the cache.
+        """Admit waiting sequences in order, while the predicted peak KV size of all running ones fits in the cache.
 
         Reserving `max_new_tokens` for each would leave most of the cache empty, since most completions end earlier.
         """
@@ -173,7 +173,7 @@ class Scheduler:
             pages_needed_now = num_pages - self._pool.count_in_use(cached_pages)
             forecast.add(*_generated_and_limits([sequence]))
             worst_case_growth += sequence.pages_at_max_length() - num_pages
-            # The forecast doesn't count on the pages of prompts being freed. That is the safe side, and it costs
+            # The forecast assumes that the pages of prompts are never freed. That is cautious, and it costs
             # little, because more sequences are admitted as soon as those pages are free.
             expected_growth = min(worst_case_growth, forecast.peak_growth() / PAGE_TOKENS)
             if pages_needed_now + expected_growth > self._pool.num_free:
