@@ -1,1 +1,1 @@
-"""Front ends that run scripts and programs written for verl and TRL, by translating their settings into a Config."""
+"""Running scripts and programs that were written for verl and TRL, by translating their settings into a Config."""

@@ -17,9 +17,9 @@ class Diagnostics:
     """The messages of one translation."""
 
     origins: Mapping[str, str]
-    """A description of each translated verl or TRL setting, which names its rollgrove keys in backticks."""
+    """For each translated verl or TRL setting, a text that names in backticks the rollgrove keys that it sets."""
     notices: list[str] = field(default_factory=list)
-    """Messages that are printed with the plan, and don't stop the run."""
+    """Informational lines that are printed before the run, and don't stop it."""
     refusals: list[str] = field(default_factory=list)
     """Errors about settings that can't be translated. They are raised together, so the user can fix all at once."""
 
@@ -47,7 +47,7 @@ class Diagnostics:
 
     @contextmanager
     def explain_translated_keys(self) -> Iterator[None]:
-        """Extend an InputError from the block with the verl or TRL setting behind each rollgrove key that it names.
+        """If the `with` block raises an InputError that names rollgrove keys, add the verl or TRL setting of each.
 
         The user wrote those settings and not rollgrove's keys, so the original message would not say what to change.
         """

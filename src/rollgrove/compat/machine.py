@@ -15,7 +15,7 @@ def count_gpus() -> int:
 
 
 def why_vllm_is_unusable(settings: Mapping[str, Any], num_gpus: int, overridden_keys: Collection[str]) -> str | None:
-    """Return why the built-in sampler must be used instead of vLLM, or None if vLLM can be used.
+    """Return why rollgrove's built-in inference engine must be used instead of vLLM, or None if vLLM can be used.
 
     `settings` are the translated settings by dotted key. `overridden_keys` are the rollgrove keys that the user sets.
     """
@@ -30,7 +30,7 @@ def why_vllm_is_unusable(settings: Mapping[str, Any], num_gpus: int, overridden_
 
 
 def usable_trackers(names: Iterable[str], add_notice: Callable[[str], None]) -> list[str]:
-    """Return the trackers that are supported and installed. The others get a notice, and don't stop the run."""
+    """Return the trackers that are supported and installed. For each other one, pass a message to `add_notice`."""
     supported = get_args(TrackerName)
     usable = []
     for name in dict.fromkeys(names):

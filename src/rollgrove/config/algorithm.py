@@ -107,7 +107,7 @@ class AlgorithmConfig(Section):
     """The horizon of adaptive KL control: the number of samples over which `kl_coef` changes by at most 20%."""
     importance: Literal["auto", "none", "truncate", "mask", "bypass"] = "auto"
     """Importance sampling correction for off-policy rollouts. Weights outside the bounds are clamped (`truncate`, known
-    as TIS) or set to 0 (`mask`). `bypass` uses no weights, and clips the ratio to the sampler's log-probs instead.
+    as TIS) or set to 0 (`mask`). `bypass` uses no weights, and takes the sampler's log-probs as the old log-probs.
     `auto` is `truncate` if `rollout.max_staleness` is above 0, and `none` otherwise."""
     importance_level: Literal["token", "sequence"] = "token"
     """The level of the importance weights: one per `token`, or their product over the whole `sequence`."""

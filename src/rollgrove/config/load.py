@@ -1,6 +1,6 @@
 """Loading a Config from a file, a recipe or a mapping, and applying overrides.
 
-A `tree` is a config as nested dicts, before validation.
+A recipe is a built-in example config. A `tree` is a config as nested dicts, before validation.
 """
 
 # ruff: noqa: PTH111, PTH113
@@ -29,6 +29,7 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 Overrides = Iterable[str] | Mapping[str, Any]
 
+# The size limit for a config file. A larger file is probably a dataset that was passed by mistake.
 _MAX_BYTES = 1_000_000
 # An override of one of these keys removes the other one from the `train` section.
 _EXCLUSIVE_KEYS = {"train.steps": "epochs", "train.epochs": "steps"}
@@ -67,7 +68,7 @@ def load_config(source: ConfigSource, *overrides: Overrides) -> Config:
 def load_for_evaluation(source: ConfigSource, *overrides: Overrides) -> tuple[Config, set[str], list[str]]:
     """Load a config for `rollgrove eval`, which needs only one of `data.train` and `data.eval`.
 
-    Returns the config, the overridden keys, and notices for the user.
+    Returns the config, the overridden keys, and informational lines (notices) to print for the user.
     """
     changes = _flatten_overrides(overrides)
     overridden_keys = {key for key, _ in changes}

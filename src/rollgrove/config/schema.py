@@ -1,4 +1,7 @@
-"""The config schema. Each field's docstring becomes its entry in docs/config.md."""
+"""The config schema. Each field's docstring becomes its entry in docs/config.md.
+
+The sampler is the inference engine (verl's rollout). The learner is the training side (verl's actor worker).
+"""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -99,7 +102,8 @@ class DataConfig(Section):
     """The maximum prompt length in tokens, including the chat template (verl, TRL: `max_prompt_length`)."""
     overlong: Literal["drop", "refuse", "cut_left", "cut_right", "cut_middle"] = "drop"
     """The handling of longer prompts: filter them out (`drop`), raise an error (`refuse`), or truncate them
-    (`cut_left`, `cut_right`, `cut_middle`). The plan counts them (verl: `filter_overlong_prompts`, `truncation`)."""
+    (`cut_left`, `cut_right`, `cut_middle`). `rollgrove plan` counts them (verl: `filter_overlong_prompts`,
+    `truncation`)."""
     shuffle: bool = True
     """Whether to shuffle the rows in each epoch."""
     drop_last: bool = False
@@ -157,7 +161,7 @@ class RolloutConfig(Section):
     """Whether the built-in sampler runs its decode steps as CUDA graphs. Turn it off only for debugging."""
     max_staleness: NonNegativeInt = 0
     """Async (off-policy) training: the number of steps that generation may run ahead of training, which is also the
-    maximum age of a token. 0 means synchronous training."""
+    maximum age of a token, in steps. 0 means synchronous training."""
     engine: Literal["builtin", "vllm"] = "builtin"
     """The inference engine that generates completions: `builtin` or `vllm` (verl: `rollout.name`; TRL: `use_vllm`)."""
     workers: NonNegativeInt = 0
@@ -210,11 +214,11 @@ class TtrlConfig(Section):
     """The number of completions in the majority vote of test-time RL (`n_votes_per_prompt` in TTRL's code). The first
     `rollout.samples_per_prompt` of them are trained on."""
     early_stop: bool = False
-    """Whether to sample the votes in rounds, and stop when the remaining votes can no longer change the majority
-    answer."""
+    """Whether to sample the voting completions in rounds, and stop when the remaining ones can no longer change the
+    majority answer."""
     extractor: FunctionEntry | None = None
-    """The function that extracts the answer from a completion: a built-in grader or your own. Default: the reward's
-    grader if there is one, otherwise `math`."""
+    """The function that extracts the answer from a completion: your own, or a grader (a built-in reward that checks
+    answers, such as `gsm8k`). Default: the grader in `reward.functions` if there is one, otherwise `math`."""
 
 
 class TrainConfig(Section):

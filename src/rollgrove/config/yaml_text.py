@@ -64,7 +64,7 @@ def parse_yaml(text: str, origin: str) -> Any:
 def _expand_aliases(value: Any, budget: Iterator[int]) -> Any:
     """Return a deep copy in which YAML aliases share nothing, so that an override changes only one place.
 
-    Each value takes one item from `budget`. StopIteration is raised when the budget is used up.
+    `budget` limits the number of values: each takes one item from it. StopIteration is raised when it is empty.
     """
     next(budget)
     if isinstance(value, dict):

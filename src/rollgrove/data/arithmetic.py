@@ -1,4 +1,4 @@
-"""The generated datasets of the built-in recipes."""
+"""The generated datasets of the built-in recipes (example configs)."""
 
 import itertools
 import random

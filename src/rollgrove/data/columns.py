@@ -13,7 +13,7 @@ from rollgrove.utils.text import did_you_mean, excerpt
 Column = tuple[str, ...]
 """The path to a value in a row: one key, or several for a nested value."""
 
-# The default column names, in tiers. An earlier tier wins. Two matching columns in the same tier are an error.
+# The default column names, in tiers. An earlier tier has priority. Two matching columns in one tier are an error.
 _PROMPT_NAMES = (("prompt",), ("question", "problem", "messages", "query"))
 _ANSWER_NAMES = (
     ("reward_model.ground_truth",),

@@ -36,7 +36,7 @@ class AnswerUsage:
     required: bool = False
     """Whether a row without an answer is an error."""
     hidden: bool = False
-    """Whether to remove all labels from the row. TTRL uses them only for metrics, and no reward may see them."""
+    """Whether to remove all ground-truth answers from the row. Under TTRL only metrics may see them, not rewards."""
     check: Callable[[RowLocation, Any], None] = lambda location, answer: None
     """A function that is called with each answer, to validate it."""
 

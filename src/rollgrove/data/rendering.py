@@ -135,7 +135,8 @@ class PromptRenderer:
 
     def _last_user_span(self, tokens: list[int], messages: list[Message]) -> tuple[int, int]:
         """Return the start and stop index of the last user message's content in `tokens`."""
-        # Render the chat with two different dummy messages. The prefix and suffix that all three share are template.
+        # Render the chat with two different dummy messages. The prefix and suffix that both share with `tokens` lie
+        # outside the message's content.
         texts = [self.text(replace_last_user_message(messages, dummy)) for dummy in ("0", "a")]
         first, second = self.tokens(texts)
         prefix_length = min(common_prefix_length(tokens, first), common_prefix_length(first, second))

@@ -21,6 +21,7 @@ _STEPS_FOR_TIME_ESTIMATE = 10
 _MAX_EXAMPLES = 3
 _MAX_TURNS_IN_EXAMPLE = 5
 # The columns of a step's line: the label, the metric and its format. A column is shown if the step has the metric.
+# docs/runs.md explains the metrics, and docs/ttrl.md those under `ttrl/`.
 _STEP_COLUMNS = (
     ("reward", "reward/mean", ".3f"),
     ("majority", "ttrl/majority_ratio", ".2f"),
@@ -40,7 +41,10 @@ _STEP_COLUMNS = (
 
 
 class Console:
-    """The console of a run with `total_steps` steps, or 0 for an evaluation. Entering it starts the status line."""
+    """The console of a run. Entering it as a context manager starts the status line.
+
+    `total_steps` is the number of training steps. Pass 0 for an evaluation, which has none.
+    """
 
     def __init__(self, total_steps: int) -> None:
         self._total_steps = total_steps
@@ -66,7 +70,7 @@ class Console:
             self._live.stop()
 
     def phase(self, name: str, step: int | None = None, count_tokens: Callable[[], int] | None = None) -> None:
-        """Show a new phase in the status line. `count_tokens` returns a running total, which is shown as tokens/s."""
+        """Show a new phase in the status line. `count_tokens` returns the tokens so far, to compute tokens/s."""
         if count_tokens:
             tokens_at_start = count_tokens()
             self._count_phase_tokens = lambda: count_tokens() - tokens_at_start

@@ -1,4 +1,4 @@
-"""Choosing the values of a metrics record that trackers and the report plot."""
+"""Choosing which values of a metrics record are plotted by trackers and in the report."""
 
 from rollgrove.types import JsonRecord
 

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 class RunLogger:
-    """The recorder of a run. One instance lasts through all restarts of the learner.
+    """The recorder of a run. One instance lasts through all restarts of the training workers.
 
     It is an async context manager. On exit, it closes the trackers and writes the HTML report.
     """
@@ -58,7 +58,10 @@ class RunLogger:
             self._console.warn(f"report.html was not written ({error_summary(report_error)}).")
 
     def begin(self, plan: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
-        """Write the config and the plan, and discard the metrics, samples and warnings from after `checkpoint`."""
+        """Write the config and `plan`, and discard the metrics, samples and warnings from after `checkpoint`.
+
+        `plan` is the description of the run that run.json stores, with counts such as the number of steps.
+        """
         self._folder.begin(self._config, plan, checkpoint)
         # A new folder gets its log only now. With a log but no run.json, the next run would refuse to use the folder.
         self._log_file.open(self._folder.logs)

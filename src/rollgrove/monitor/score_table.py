@@ -10,7 +10,8 @@ _MAX_LABEL_CHARACTERS = 60
 
 def describe_scores(scores: Mapping[str, Any]) -> str:
     """Return a table with one row for all prompts, and one for each eval set and each data source."""
-    # The scores of a subset have a prefix, such as `source/gsm8k/`. Keys under `parts/` are single reward functions.
+    # The scores of a subset have a prefix, such as `source/gsm8k/`. Keys under `parts/` are not subsets: they
+    # hold the scores of single reward functions.
     prefixes = [
         key.removesuffix("prompts") for key in scores if key.endswith("/prompts") and not key.startswith("parts/")
     ]

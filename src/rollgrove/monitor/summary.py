@@ -21,7 +21,7 @@ def summarise_run(history: Sequence[Mapping[str, Any]], steps: int, stop_reason:
     return {
         "steps": steps,
         "stop_reason": stop_reason,
-        "prompt_visits": total("prompts"),  # the number of prompt draws: each prompt counts once in each epoch
+        "prompt_visits": total("prompts"),  # the uses of prompts in training: a prompt counts once per epoch
         "samples": total("samples/generated"),
         "tokens_generated": total("tokens/generated"),
         "tokens_trained": total("tokens/trained"),

@@ -71,7 +71,8 @@ def config_for_trained_weights(trained: TrainedWeights, config: Config) -> Confi
 def evaluation_folder(run: Path | None, output: str | None) -> Path:
     """Return the empty folder for an evaluation's results.
 
-    `output` must be one that the user gave for this evaluation. The `output` in a config belongs to its training run.
+    `output` is a folder that the user gave for this evaluation, if any. Don't pass the `output` of a saved config,
+    which is the folder of its training run.
     """
     if output:
         path = writable_folder(output)

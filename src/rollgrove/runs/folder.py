@@ -1,4 +1,7 @@
-"""The run folder. docs/formats.md describes its files."""
+"""The run folder. docs/formats.md describes its files.
+
+A run's "plan" is the entry of run.json that describes it: counts such as its steps, and a hash of its training data.
+"""
 
 import asyncio
 import contextlib
@@ -36,9 +39,9 @@ class Checkpoint:
     path: Path
     step: int
     metrics: Metrics
-    """The step's metrics record. It is stored here because metrics.jsonl gets it only after checkpoint and eval."""
+    """The step's metrics record. It is stored here because metrics.jsonl gets it only after saving and evaluating."""
     state: Mapping[str, Any]
-    """The training loop's state other than tensors, such as the pending prompt draws."""
+    """The training loop's state other than tensors, such as the prompts that were started but not yet trained on."""
 
 
 def read_checkpoint(step: int, path: Path) -> Checkpoint:
@@ -82,7 +85,7 @@ class RunFolder:
         return Redactor()
 
     def check(self, config: Config, data_fingerprint: str) -> dict[str, Any] | None:
-        """Raise if this config may not write to the folder.
+        """Raise if this config may not write to the folder. `data_fingerprint` is the hash of the training data.
 
         Returns the stored plan if the folder holds a run to resume. Returns None if training starts from scratch.
         """

@@ -1,8 +1,11 @@
 """The settings that identify a run's experiment, and so may not change on resume.
 
 These settings are stored in run.json. They are also hashed, into the folder name of a SLURM job and into
-`eval/test_id`. All three must stay the same when a later release adds a config key. So a key that the first release
-did not have is left out while it has its default. A new key needs no change here, unless it may change on resume.
+`eval/test_id` (the id that says whether two evaluations are comparable).
+
+The stored settings and both hashes must stay the same when a later release adds a config key. So a key that the first
+release did not have is left out while it has its default. A new key needs no change here, unless it may change on
+resume.
 """
 
 import hashlib
@@ -91,7 +94,7 @@ def may_change(key: str) -> bool:
 def experiment(config: Config) -> dict[str, Any]:
     """Return the settings that may not change on resume, by dotted key, as run.json stores them.
 
-    A function is named without its folder, so its file may move. A change to its code only gets a notice.
+    A function is named without its folder, so its file may move. If its code changes, the user is only informed.
     """
     settings = _fixed_settings(config)
     for key in FUNCTION_KEYS:

@@ -9,7 +9,10 @@ from rollgrove.utils.redaction import Redactor
 
 
 def sample_lines(step: int | None, groups: Sequence[Group], max_bytes: float, redact: Redactor) -> Iterator[str]:
-    """Yield the JSONL text of one whole group at a time, up to `max_bytes` in total. The first is always yielded."""
+    """Yield the JSONL text of one whole group at a time, up to `max_bytes` in total.
+
+    The first group is always yielded, even if it exceeds that limit.
+    """
     written = 0
     for group in groups:
         lines = "".join(_group_lines(step, group, redact))
@@ -49,13 +52,17 @@ def _group_lines(step: int | None, group: Group, redact: Redactor) -> Iterator[s
             "tokens": trajectory.tokens,
             "logprobs": [None if math.isnan(logprob) else logprob for logprob in trajectory.logprobs],
             "loss_mask": [int(trained) for trained in trajectory.loss_mask],
+            # For each token, the weight version that sampled it: the number of training steps finished by then.
             "versions": trajectory.versions,
         }
         yield to_json(redact(fields) | token_fields)
 
 
 def _vote_fields(vote: Vote, sample_index: int) -> dict[str, object]:
-    """Return the TTRL fields of a sample. `answer` is then the majority answer, not the ground truth."""
+    """Return the TTRL fields of a sample. The parameter `vote` is the result of its prompt's majority vote.
+
+    The field `vote` is this one sample's answer. The field `answer` is the majority answer, not the ground truth.
+    """
     return {
         "answer": vote.answer,
         "vote": vote.sample_answers[sample_index],

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 _TICK_SECONDS = 0.5
 # A worker that answers but makes no progress gets this many times the timeout. It may only be waiting for a frozen
-# peer, and the longer limit makes sure that the peer is the one that is reported.
+# peer, and the longer limit makes sure that the frozen worker is reported, not the waiting one.
 _NO_PROGRESS_TIMEOUT_FACTOR = 1.5
 
 

@@ -5,6 +5,7 @@ caller already has a running event loop (as in a notebook) or another loop polic
 
 The caller's thread, which called `rollgrove.train`, does all tensor work for the loop. That thread already has an
 OpenMP thread pool. Tensor work on another thread would create a second pool, which would compete for the same cores.
+The loop passes such work to the caller's thread with `Runtime.compute`.
 """
 
 import asyncio

@@ -48,7 +48,7 @@ class ManagedProcess:
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
-                start_new_session=True,  # Ctrl-C must reach only the driver, which first saves its last step.
+                start_new_session=True,  # Ctrl-C must reach only the run's main process, which saves first.
             )
         # The arguments are not logged, because they may contain an API key.
         logger.info("started %s under supervisor process %d, with output in %s", command[0], self._process.pid, log)

@@ -66,7 +66,7 @@ def escape_control_characters(text: str) -> str:
 
 
 def excerpt(value: object, limit: int = 200) -> str:
-    """Return the `repr` of a value for a message. If it is longer than `limit`, its middle is left out."""
+    """Return the `repr` of a value for a message. If it has over `limit` characters, its middle is left out."""
     quoted = repr(value)
     if len(quoted) <= limit:
         return quoted

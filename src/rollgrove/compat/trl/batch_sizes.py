@@ -2,6 +2,8 @@
 
 TRL counts completions, and its `global_step` counts optimizer updates. rollgrove counts prompts, each with a whole
 group of completions. One rollgrove step generates one batch, and then makes all the updates on that batch.
+
+A notice is an informational line that is printed before the run.
 """
 
 import math

@@ -86,10 +86,11 @@ class EventDispatcher(TrainerCallback):
 
 @dataclass
 class TrainingCallback(TrainerCallback):
-    """The callback of a training run. The script's callbacks decide through it when to save, evaluate and stop."""
+    """The callback of a training run. It lets the script's callbacks decide when to save, evaluate and stop."""
 
     events: EventDispatcher
     plan: Plan
+    """The counts of the run, such as its number of steps and the steps per epoch."""
     trl_steps_per_step: Fraction
     model: UserModel
     output: OutputDir
@@ -119,7 +120,10 @@ class TrainingCallback(TrainerCallback):
         return bool(self.events.control.should_training_stop)
 
     async def on_train_begin(self, done: int, learner: WeightSource) -> None:
-        """Set up `state` for training after step `done`. A restart of the learner calls this again."""
+        """Set up `state` for a run that has already finished `done` steps.
+
+        `learner` is the training side, which holds the weights. If it restarts after a failure, this is called again.
+        """
         is_restart = self._learner is not None
         self._learner = learner
         self._synced_step = None if done or is_restart else 0
@@ -161,7 +165,7 @@ class TrainingCallback(TrainerCallback):
     async def on_evaluate(self, metrics: Metrics, groups: Sequence[Group]) -> None:
         await self.events.on_evaluate(metrics, groups)
         self._update_best_metric()
-        # A run saves before it evaluates, so the checkpoint's trainer_state.json still lacks this evaluation.
+        # A run saves a checkpoint before it evaluates, so trainer_state.json there still lacks this evaluation.
         self.output.rewrite_state(self.events.state)
         # A callback may ask for a save in `on_evaluate`. Write it now if the run has a checkpoint of this step.
         checkpoint = self._last_checkpoint

@@ -53,9 +53,9 @@ class OutputDir:
         save_model: Callable[[Path], None],
         save_total_limit: int | None,
     ) -> None:
-        """Write `checkpoint-N` for the current `global_step`, and remove old checkpoints above the limit.
+        """Write `checkpoint-N` for the current `global_step`, and keep at most `save_total_limit` of them.
 
-        `checkpoint` is the run's own checkpoint. It is None under `save_only_model`, and the folder can't be resumed.
+        `checkpoint` is the run's own checkpoint. Under `save_only_model` it is None: such a folder can't be resumed.
         """
         target = self.checkpoint_path(state.global_step)
         with files.new_folder(target) as folder:

@@ -15,14 +15,15 @@ The environment writes the real prompt when an episode starts. The checks before
 in each row, and this column holds one.
 """
 
-# The run's data fingerprint covers this text and the column's name. Changing one stops older runs from resuming.
+# A run stores a hash of its data, which includes this text and the column's name. If either changes, older runs
+# can't resume.
 _PLACEHOLDER_MESSAGE = {"role": "user", "content": "(written by the environment)"}
 
 
 def read_rows(argument: str, dataset: Any, *, max_stream_rows: int | None, has_environment: bool) -> Sequence[Row]:
     """Check a dataset and return its rows. `argument` is the trainer argument that error messages name.
 
-    A streaming dataset is read into a list, up to `max_stream_rows`.
+    A streaming dataset is read into a list, up to `max_stream_rows` rows.
     """
     if isinstance(dataset, Mapping | str) or not isinstance(dataset, Iterable):
         raise InputError(

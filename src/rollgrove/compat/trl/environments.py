@@ -14,7 +14,7 @@ from rollgrove.rewards.functions import function_name
 from rollgrove.types import Message, Row
 from rollgrove.utils.runtime import on_callers_thread
 
-# Each episode runs in its own asyncio task, so a tool method finds the instance of its episode here.
+# Each episode runs in its own asyncio task, so this variable gives a tool the environment instance of its episode.
 _current_instance: ContextVar[Any] = ContextVar("environment")
 
 
@@ -73,7 +73,7 @@ def _make_episode_class(name: str, factory: Function, idle_instances: list[Any])
                 self.instance = idle_instances.pop()
             else:
                 self.instance = await on_callers_thread(factory)
-            # Reward functions read the instance after the episode, so reuse it only when this object is freed.
+            # Reward functions read the instance after the episode, so reuse it only after this Episode is freed.
             weakref.finalize(self, idle_instances.append, self.instance)
             _current_instance.set(self.instance)
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from rollgrove.orchestrator.metrics import mean
 from rollgrove.types import Group, Metrics
 
-# TRL's name of each metric, and rollgrove's name of it.
+# TRL's name of each metric, and rollgrove's name of it. `logprob_gap` is the mean absolute difference between the
+# log-probs that the inference engine and the trained model give to the same tokens.
 _UPDATE_METRICS = {
     "loss": "loss",
     "grad_norm": "grad_norm",

@@ -121,7 +121,7 @@ class UserModel:
         self.tokenizer.save_pretrained(folder)
 
     def save_adapter_for_run(self, folder: Path) -> None:
-        """Save the adapter for a run to load. Resized embeddings are left out: the run gets them from the base."""
+        """Save the adapter for a run to load. Resized embeddings are left out: the base model has them."""
         self.module.save_pretrained(str(folder), save_embedding_layers=False)
 
     def check_trainable(self) -> None:
@@ -137,14 +137,17 @@ class UserModel:
                 )
 
     def restore_initial_weights(self) -> None:
-        """Reload a fully trained model from its files. A resumed run needs them, for example as its KL reference."""
+        """Undo full fine-tuning by reloading the initial weights. A resumed run needs them.
+
+        They are its KL reference, for example.
+        """
         if self.is_from_name and not self.has_adapter:
             saved = self._source.load_mmap().state_dict()
             if all(saved[name].shape == weight.shape for name, weight in self.module.state_dict().items()):
                 self.module.load_state_dict(saved)
 
     async def copy_weights_from(self, learner: WeightSource) -> None:
-        """Copy the trained weights into the script's model.
+        """Copy the trained weights from `learner`, the run's training side, into the script's model.
 
         This is needed whenever the run trains a copy: for an adapter, and for any model that is trained on Ray.
         """
@@ -203,7 +206,7 @@ def _overwrite(parameter: torch.Tensor, weight: torch.Tensor) -> None:
 
 
 def _without_adapter(model: Any) -> Any:
-    """Return a model without the adapter that shares the base weights. The script's own object keeps its adapter."""
+    """Return a second model object that has no adapter and shares the base weights. `model` keeps its adapter."""
     if not isinstance(model, peft.PeftModel):
         return model
     view: Any = with_weights(model, lambda _, weight: weight.detach(), trainable=False)  # type: ignore[arg-type]

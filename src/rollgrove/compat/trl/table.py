@@ -4,7 +4,7 @@ An argument that is in none of these tables, such as a new one in `transformers`
 value. A key of a dict below can list several arguments, separated by spaces.
 """
 
-# Arguments that take effect. Error messages use the config keys in backticks to tell which argument set a key.
+# Arguments that take effect. Error messages use the config keys in backticks to name the argument behind a key.
 TRANSLATED = {
     "output_dir": "`output`. Each run gets a new folder in output_dir/rollgrove/",
     "seed data_seed": "`seed`. data_seed must be unset or equal to seed",
@@ -63,7 +63,7 @@ TRANSLATED = {
     "rollgrove": "Overrides of rollgrove's config keys, applied last",
 }
 
-# Arguments for hardware, memory and speed. rollgrove decides these itself, and lists any that are set in a notice.
+# Arguments for hardware, memory and speed. rollgrove decides these itself, and prints any that a script sets.
 PLACEMENT = """
     per_device_eval_batch_size eval_accumulation_steps bf16_full_eval fp16_full_eval tf32 cast_lm_head_to_fp32
     gradient_checkpointing gradient_checkpointing_kwargs activation_checkpointing activation_checkpointing_kwargs
@@ -86,7 +86,8 @@ LOGGING = """
     log_completions_hub_repo
 """
 
-# Arguments that have no effect here, for example the parameters of an unsupported feature. A notice lists them.
+# Arguments that have no effect here, for example the parameters of an unsupported feature. Any that a
+# script sets are printed before the run.
 INERT = """
     entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target ref_model_mixup_alpha ref_model_sync_steps
     sapo_temperature_neg sapo_temperature_pos vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg

@@ -1,4 +1,7 @@
-"""Translating a GRPOConfig into rollgrove's config keys."""
+"""Translating a GRPOConfig into rollgrove's config keys.
+
+A notice is an informational line that is printed before the run.
+"""
 
 import math
 import os
@@ -44,13 +47,15 @@ _IMPORTANCE_SAMPLING_MODES = {
 _ADAMW = ("adamw_torch", "adamw_torch_fused")
 _LOW_MEMORY_ADAMW = ("adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit", "paged_adamw_32bit")
 
+# The value for a limit that TRL leaves unset and rollgrove requires. It is too large to be reached.
 _NO_LIMIT = 10**9
 # TRL adds this to the standard deviation of the rewards before it divides by it.
 _TRL_ADVANTAGE_EPS = 1e-4
+# The largest probability ratio of the cispo loss, if epsilon_high is not set.
 _DEFAULT_CISPO_CAP = 5.0
 # TRL waits for reward functions and tools without a time limit. An hour comes close to that.
 _TIMEOUT_SECONDS = 3600.0
-# The limit must leave room for an environment's first observation, as well as for tool results.
+# `episode.max_observation_tokens` must leave room for an environment's first observation, as well as for tool results.
 _MIN_OBSERVATION_TOKENS = 1024
 
 
@@ -151,7 +156,7 @@ class _Translator:
     def episode_settings(self) -> dict[str, Any]:
         max_iterations = self.args.max_tool_calling_iterations
         return {
-            # Every turn has at least one token, so the token limit as a turn limit means no limit.
+            # Every turn has at least one token, so allowing as many turns as tokens means no limit on the turns.
             "episode.max_turns": self._max_new_tokens if max_iterations is None else max_iterations + 1,
             "episode.max_observation_tokens": max(self._max_new_tokens, _MIN_OBSERVATION_TOKENS),
             "episode.timeout_s": _TIMEOUT_SECONDS,
@@ -293,7 +298,7 @@ class _Translator:
         return clipping | {"dual_clip": args.delta}
 
     def _importance_sampling_correction(self) -> dict[str, Any]:
-        """Return the `algorithm` keys that correct for the mismatch between the sampler and the learner."""
+        """Return the `algorithm` keys that correct for the log-prob mismatch between inference and training."""
         args = self.args
         if not (args.use_vllm and args.vllm_importance_sampling_correction):
             return {"importance": "none"}

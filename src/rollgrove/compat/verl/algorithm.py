@@ -1,4 +1,7 @@
-"""Translating verl's advantage estimator, policy loss, KL term, rollout correction and critic."""
+"""Translating verl's advantage estimator, policy loss, KL term, rollout correction and critic.
+
+In verl's keys, `arr.` stands for `actor_rollout_ref.`.
+"""
 
 from typing import Any, get_args
 
@@ -128,13 +131,13 @@ def _kl_loss(verl: VerlSettings, coef: float) -> dict[str, Any]:
             "algorithm.kl_ctrl.kl_coef=0 has no effect, and does not turn the KL loss off. As in verl, the weight of "
             f"that loss is actor_rollout_ref.actor.kl_loss_coef, which is {coef:g}."
         )
-    # A type with a plus, such as k3+, has the gradient of k2. Its own value is only logged.
+    # In verl, a KL type with a plus, such as k3+, has the gradient of k2. Its own value is only logged.
     estimators = _KL_ESTIMATORS | {f"{name}+": "k2" for name in _KL_ESTIMATORS}
     return {"kl_coef": coef, "kl_in": "loss", "kl_estimator": verl.get_choice("arr.actor.kl_loss_type", estimators)}
 
 
 def _kl_in_reward(verl: VerlSettings, coef: float) -> dict[str, Any]:
-    # A penalty in the reward has no gradient, so a plus changes nothing.
+    # A penalty in the reward has no gradient, so a KL type with a plus, such as k3+, equals the type without it.
     estimators = _KL_ESTIMATORS | {f"{name}+": estimator for name, estimator in _KL_ESTIMATORS.items()}
     section = {"kl_coef": coef, "kl_in": "reward", "kl_estimator": verl.get_choice("algorithm.kl_penalty", estimators)}
     is_adaptive = verl.get_choice("algorithm.kl_ctrl.type", {"fixed": False, "adaptive": True})
@@ -159,7 +162,7 @@ def _rollout_correction(verl: VerlSettings, is_async: bool) -> dict[str, Any]:
 
 
 def _uses_bypass_mode(verl: VerlSettings, is_async: bool) -> bool:
-    """Return whether the sampler's log-probs are used as the old log-probs. That is the async trainer's default."""
+    """Return whether the rollout's log-probs are used as the old log-probs. That is the async trainer's default."""
     key = "algorithm.rollout_correction.bypass_mode"
     if not is_async:
         return verl.is_set(key) and verl.get_bool(key)
@@ -171,7 +174,10 @@ def _uses_bypass_mode(verl: VerlSettings, is_async: bool) -> bool:
 
 
 def _importance_from_current_keys(verl: VerlSettings) -> dict[str, Any]:
-    """Translate `algorithm.rollout_correction`. A threshold of one number truncates, and "low_high" masks."""
+    """Translate `algorithm.rollout_correction`.
+
+    A threshold of one number clamps the importance weights. With "low_high", weights outside that range are set to 0.
+    """
     level = verl.get_choice("algorithm.rollout_correction.rollout_is", _IMPORTANCE_LEVELS)
     threshold_key = "algorithm.rollout_correction.rollout_is_threshold"
     threshold = verl.get_str(threshold_key)

@@ -1,4 +1,7 @@
-"""Handling one call of verl's trainer: translate its arguments, and then train, plan or print the config."""
+"""Handling one call of verl's trainer: translate its arguments, and then train, or print the plan or the config.
+
+The "plan" is what `--plan` prints: a description of the run, made without training.
+"""
 
 import argparse
 import contextlib

@@ -14,7 +14,7 @@ from rollgrove.errors import InputError
 from rollgrove.utils.text import did_you_mean, excerpt
 
 TrainerKind = Literal["ppo", "dapo", "async"]
-"""One of verl's trainers: the standard one, the DAPO recipe or the fully-async one."""
+"""One of verl's trainers: the standard one, the one of verl's DAPO recipe, or the fully-async one."""
 
 ENTRY_MODULES: dict[str, TrainerKind] = {
     "verl.trainer.main_ppo": "ppo",
@@ -44,7 +44,7 @@ _TRAINER_BY_KEY_PREFIX: dict[str, TrainerKind] = {
 
 
 def read_config(arguments: HydraArguments, module: str | None) -> tuple[TrainerKind, list[tuple[str, Any]]]:
-    """Return the trainer, and all overrides of its defaults in order: the config files' first, then the arguments'.
+    """Return the trainer, and all overrides of its defaults: first from config files, then from the command line.
 
     `module` is the entry module that the script runs, if it is known.
     """

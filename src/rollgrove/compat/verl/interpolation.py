@@ -1,4 +1,7 @@
-"""Merging a script's overrides, and resolving OmegaConf's interpolations (`${...}`) in their values."""
+"""Merging a script's overrides, and resolving OmegaConf's interpolations (`${...}`) in their values.
+
+A refusal is an error about a setting. Refusals are collected, and raised together after the translation.
+"""
 
 import os
 import re
@@ -51,7 +54,7 @@ class MergedOverrides:
             return default_value(canonical_key(name))
 
     def interpolate(self, value: Any, chain: tuple[str, ...] = ()) -> Any:
-        """Return `value` with its interpolations replaced. A lone interpolation keeps its target's type."""
+        """Return `value` with its interpolations replaced. A lone `${key}` keeps the type of that key's value."""
         if isinstance(value, list):
             return [self.interpolate(item, chain) for item in value]
         if not isinstance(value, str):
@@ -67,7 +70,10 @@ class MergedOverrides:
         return value.replace("\\${", "${")
 
     def _apply(self, name: str, value: Any) -> None:
-        """Apply one override. A dict is merged key by key. Any other value replaces what is above or below `name`."""
+        """Apply one override. A dict is merged key by key. Any other value replaces the earlier ones.
+
+        Those are the values of `name` itself, of its parent sections and of the keys inside it.
+        """
         if isinstance(value, dict):
             for child, child_value in value.items():
                 self._apply(f"{name}.{child}", child_value)

@@ -14,7 +14,10 @@ TABLE = parse_yaml(files(__package__).joinpath("keys.yaml").read_text("utf-8"), 
 
 @dataclass(frozen=True)
 class KeyInfo:
-    """The table's entry for one key of verl. keys.yaml explains the four kinds."""
+    """The table's entry for one key of verl. keys.yaml explains the four kinds.
+
+    A "placement" key only affects speed, memory use or devices, which rollgrove chooses itself.
+    """
 
     kind: Literal["translated", "unsupported", "placement", "ignored"]
     description: str = ""

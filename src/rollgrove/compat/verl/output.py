@@ -1,4 +1,7 @@
-"""Translating verl's settings for evaluation, the output folder, checkpoints and trackers."""
+"""Translating verl's settings for evaluation, the output folder, checkpoints and trackers.
+
+In verl's keys, `arr.` stands for `actor_rollout_ref.`.
+"""
 
 # ruff: noqa: PTH110, PTH111
 # Unlike the methods of Path, os.path.exists and os.path.expanduser never raise an error for an unusual name.

@@ -1,4 +1,8 @@
-"""Fitting the GPU counts and the rollout engine that a script asks for to what this machine has."""
+"""Fitting the GPU counts and the rollout engine that a script asks for to what this machine has.
+
+Placement means which processes and devices are used by the learner (verl's actor worker) and by the samplers (verl's
+rollout). A notice is an informational line that is printed before the run.
+"""
 
 import os
 from collections.abc import Collection, Mapping
@@ -78,9 +82,9 @@ def translate_placement(
 
 
 def _scale_down(rollout_gpus: int, requested_gpus: int, available_gpus: int) -> tuple[int, int]:
-    """Split the available GPUs in the script's proportion. Return the learner's number and the rollout's.
+    """Split the available GPUs in the script's proportion. Return the GPU counts for the learner and for rollout.
 
-    The learner's number is at least 1, which on a machine without GPUs means one process on the CPU.
+    The learner's count is at least 1, which on a machine without GPUs means one process on the CPU.
     """
     if not rollout_gpus or available_gpus <= 1:
         return max(1, available_gpus), 0

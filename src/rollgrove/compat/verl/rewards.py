@@ -1,4 +1,8 @@
-"""Translating verl's reward function, reward manager and reward model into entries of `reward.functions`."""
+"""Translating verl's reward function, reward manager and reward model into entries of `reward.functions`.
+
+A grader is a built-in reward, such as `math`, that extracts a completion's answer and compares it with the ground
+truth. A scorer is a counterpart of one of verl's default reward functions, chosen by the dataset row's `data_source`.
+"""
 
 # ruff: noqa: PTH111
 # Unlike Path.expanduser, os.path.expanduser never raises an error for an unusual name.
@@ -86,14 +90,14 @@ def _main_reward(verl: VerlSettings, reward_manager: str, uses_ttrl: bool) -> di
 def _custom_function(
     verl: VerlSettings, path: str, reward_manager: str, row_arguments: dict[str, str]
 ) -> dict[str, Any]:
-    """Return the entry for a `custom_reward_function`. `row_arguments` maps its parameters to their sources."""
+    """Return the entry for a `custom_reward_function`. `row_arguments` maps parameter names to the values to pass."""
     location = path.removeprefix("pkg://").removeprefix("file://")
     name = verl.get_str("reward.custom_reward_function.name") or "compute_score"
     kwargs = verl.get_subtree("reward.custom_reward_function.reward_kwargs")
 
     arguments: dict[str, Any]
     if reward_manager == "batch":
-        # The function takes lists, under plural names. A source in brackets is repeated for each sample of the group.
+        # The function takes lists, under plural names. A value in brackets is repeated for each sample of the group.
         arguments = {"solution_strs": "completions"}
         arguments |= {f"{parameter}s": [source] for parameter, source in row_arguments.items()}
         kwargs = verl.get_subtree("reward.reward_kwargs") | kwargs

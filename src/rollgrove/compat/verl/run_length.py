@@ -1,4 +1,7 @@
-"""Translating verl's limits on the length of a run. With several limits, the size of the data decides which applies."""
+"""Translating verl's limits on the length of a run. With several limits, the size of the data decides which applies.
+
+A notice is an informational line that is printed before the run.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +26,7 @@ class RunLength:
     """The key and the value of the step limit, for messages."""
     prompts_per_step: int
     drawn_per_step: int
-    """The number of prompts that verl takes from the epoch for a step. Dynamic sampling may train fewer."""
+    """The number of prompts that verl takes from the dataset per step. With dynamic sampling, fewer may be trained."""
     is_async: bool
     """Whether the trainer is the async one, which uses every prompt. The others drop an epoch's last, short batch."""
 
@@ -35,7 +38,7 @@ class RunLength:
         return self.steps is not None or self.drawn_per_step != self.prompts_per_step
 
     def resolve(self, num_prompts: int | None) -> tuple[dict[str, Any], list[str]]:
-        """Return rollgrove's settings for the length, and notices. `num_prompts` is the data's size, if it is known."""
+        """Return rollgrove's settings for the length, and notices. `num_prompts` is the dataset's size, if known."""
         by_epochs = {"train.epochs": self.epochs, "data.drop_last": not self.is_async}
         by_steps = {"train.steps": self.steps, "data.drop_last": True}
         if self.epochs is None:

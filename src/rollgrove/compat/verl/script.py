@@ -1,11 +1,11 @@
 """`rollgrove verl`: run a launch script in bash, and intercept its calls of verl's trainer.
 
-The script finds shims in place of `python`, `ray` and `uv`. Each shim starts `shim.py`. This process and the shims
-communicate through a temporary folder:
+The script finds shims (small stand-in programs) in place of `python`, `ray` and `uv`. Each shim starts `shim.py`. This
+process and the shims communicate through a temporary folder:
 
 - `bin/` holds the shims, and is put first on the script's PATH and PYTHONPATH.
 - `request.json` holds the ShimRequest: the options that the user gave to `rollgrove verl`.
-- `<pid>.call` marks a shim that has started. The command waits for it, even if the script has ended.
+- `<pid>.call` marks a shim that has started. `rollgrove verl` waits for it, even if the script has ended.
 - `<pid>.result` holds the TrainerResult of one call of the trainer.
 """
 
@@ -58,7 +58,8 @@ except ImportError:
 # A call that the script has put in the background may take this long to create its .call file.
 _BACKGROUND_START_SECONDS = 1.0
 _POLL_SECONDS = 0.1
-# Scripts use low file descriptors for their own redirections, as in `exec 3>log`.
+# Scripts use low file descriptors for their own redirections, as in `exec 3>log`. So the copy of standard output
+# that the shims inherit gets a high one.
 _HIGH_DESCRIPTORS = range(63, 255)
 
 
@@ -212,7 +213,7 @@ def _read_results(folder: Path) -> list[shim.TrainerResult]:
 
 
 def _print_results(results: Sequence[shim.TrainerResult], options: Options) -> None:
-    """Print the plans or the configs, and the errors that the script redirected away from the user."""
+    """Print the output of `--plan` or `--print-config`, and the errors that the script redirected from the user."""
     texts = [result.text for result in results if result.text]
     if texts:
         separator = "\n---\n" if options.action == "config" else "\n\n"
@@ -223,7 +224,7 @@ def _print_results(results: Sequence[shim.TrainerResult], options: Options) -> N
 
 
 def _trainer_exit_status(results: Sequence[shim.TrainerResult], script: str, script_status: int) -> int:
-    """Return the exit status of the first call of the trainer that failed, or 0. The script's own does not count."""
+    """Return the exit status of the first call of the trainer that failed, or 0. The script's status is ignored."""
     if not results:
         raise InputError(
             f"{script} ended with status {script_status}, and never called verl's trainer. It should run "

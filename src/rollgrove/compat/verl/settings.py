@@ -1,4 +1,8 @@
-"""Typed access to a script's settings, with verl's defaults for the keys that it leaves out."""
+"""Typed access to a script's settings, with verl's defaults for the keys that it leaves out.
+
+A refusal is an error about a setting. Refusals are collected, and raised together after the translation. A notice is an
+informational line that is printed before the run.
+"""
 
 import math
 import os

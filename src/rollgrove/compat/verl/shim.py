@@ -42,9 +42,9 @@ class ShimRequest:
     verl_arguments: list[str]
     """The user's overrides for verl, which are applied after the script's own."""
     stdout_descriptor: int
-    """An inherited copy of the command's standard output. The script's own standard output is redirected to stderr."""
+    """An inherited copy of the standard output of `rollgrove verl`. The script's own is redirected to stderr."""
     stdout_identity: list[int] | None
-    """The `file_identity` of the command's standard output. With it, a shim notices a redirection by the script."""
+    """The `file_identity` of that standard output. With it, a shim detects a redirection by the script."""
     stderr_identity: list[int] | None
 
 
@@ -55,7 +55,7 @@ class TrainerResult:
     status: Any = None
     """The exit status. It stays None if the process is killed."""
     text: str | None = None
-    """The plan or the config to print."""
+    """The output of `--plan` or `--print-config`."""
     redirected_error: str | None = None
     """The error message, if the script redirected standard error and so the user has not seen it."""
 
@@ -148,7 +148,7 @@ def _run_trainer(folder: Path, request: ShimRequest, module: str, arguments: Seq
     from rollgrove.compat.verl.command import Options, run_trainer
     from rollgrove.compat.verl.config_files import ENTRY_MODULES
 
-    # Write to the command's real standard output, unless the script has redirected this call, for example to tee.
+    # Write to the standard output of `rollgrove verl`, unless the script has redirected this call, as with `| tee`.
     is_redirected = file_identity(STDOUT) != request.stderr_identity
     if not is_redirected and file_identity(request.stdout_descriptor) == request.stdout_identity:
         os.dup2(request.stdout_descriptor, STDOUT)
@@ -166,7 +166,7 @@ def _run_trainer(folder: Path, request: ShimRequest, module: str, arguments: Seq
 
 @contextmanager
 def _record_result(folder: Path, request: ShimRequest, only_on_failure: bool = False) -> Iterator[TrainerResult]:
-    """Write the outcome of the block to this process's .result file. An exception in the block ends the process."""
+    """Write the outcome of the `with` block to this process's .result file. An exception there ends the process."""
     from rollgrove.utils.command_line import exit_on_error
 
     path = folder / f"{os.getpid()}.result"

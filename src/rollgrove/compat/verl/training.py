@@ -1,4 +1,7 @@
-"""Translating verl's batch sizes, optimizer and dynamic sampling."""
+"""Translating verl's batch sizes, optimizer and dynamic sampling.
+
+In verl's keys, `arr.` stands for `actor_rollout_ref.`.
+"""
 
 import math
 from typing import Any
@@ -9,14 +12,14 @@ from rollgrove.compat.verl.settings import VerlSettings
 from rollgrove.utils.text import pluralize
 
 _SCHEDULES = {name: name for name in ("constant", "cosine", "linear")}
-# By default verl's dynamic sampling has no limit. rollgrove needs one, so this one is generous.
+# By default verl's dynamic sampling has no limit. rollgrove needs one: 99 extra groups for each prompt of a step.
 _DEFAULT_MAX_RESAMPLES = 99
 # With these values of filter_groups.metric, a group is judged by its total reward and not by one field of it.
 _TOTAL_REWARD_METRICS = ("", "reward", "seq_reward", "seq_final_reward")
 
 
 def translate_batch_sizes(verl: VerlSettings, trainer: TrainerKind) -> tuple[dict[str, Any], int]:
-    """Return the settings for a step's size, and the number of prompts that verl takes from the epoch for a step."""
+    """Return the settings for a step's size, and the number of prompts that verl takes from the dataset per step."""
     if trainer == "async":
         return _async_batch_sizes(verl)
 

@@ -28,7 +28,7 @@ _REWARD_TIMEOUT_SECONDS = 300.0
 
 @dataclass(frozen=True)
 class Translation:
-    """The result of `translate`. It is only valid if `diagnostics` has no refusals."""
+    """The result of `translate`. It is only valid if `diagnostics.refusals` holds no errors."""
 
     settings: dict[str, Any]
     """rollgrove's settings by dotted key, without those for the run's length, which may depend on the data."""
@@ -165,7 +165,7 @@ def _translate_sampling(verl: VerlSettings) -> dict[str, Any]:
 
 
 def _translate_group_size(verl: VerlSettings, reward_manager: str, is_async: bool) -> dict[str, Any]:
-    """Return the number of samples that are trained for each prompt and, under TTRL, the number that vote."""
+    """Return the settings for the samples per prompt: those trained on and, under TTRL, those in the majority vote."""
     uses_ttrl = verl.get_bool("ttrl.enable") or reward_manager == "ttrl"
 
     # Up to three keys give the group size. The first one that is set counts, and the others must agree with it.

@@ -37,7 +37,7 @@ def read_csv(
 ) -> Iterator[tuple[RowLocation, dict[str, str]]]:
     """Yield the rows of a CSV or TSV file, skipping blank rows and repeated headers.
 
-    `is_prompt_column` helps to find the header if there is a title above it. `notify` receives notices for the user.
+    `is_prompt_column` helps to find the header if there is a title above it. `notify` takes hints for the user.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     lines = bounded_lines(name, file)

@@ -91,6 +91,7 @@ class _JsonScanner:
             except ValueError as error:
                 # The row is either invalid or cut off by the end of the buffer. Reading more shows which.
                 if len(self._text) - self._position > MAX_ROW_BYTES:
+                    # An error in the buffer's last 20 characters probably means that the row goes on.
                     is_near_end = getattr(error, "pos", 0) > len(self._text) - 20
                     if is_near_end or "Unterminated" in str(error):
                         raise too_large(location) from None

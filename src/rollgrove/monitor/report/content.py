@@ -1,4 +1,8 @@
-"""Collecting the data that a report shows about one run."""
+"""Collecting the data that a report shows about one run.
+
+The "plan" is the entry of run.json that describes the run: its counts, such as steps, and the text that `rollgrove
+plan` prints.
+"""
 
 import os
 from collections import Counter
@@ -14,7 +18,7 @@ from rollgrove.monitor.report.groups import select_groups
 from rollgrove.runs.folder import RunFolder
 from rollgrove.utils.redaction import without_secrets
 
-# The fractions of a run's bytes that curves and warnings may use. Samples get whatever is left.
+# Each run may use `max_bytes` of the report. Curves and warnings may use these fractions, and samples get the rest.
 _CURVES_FRACTION = 0.25
 _WARNINGS_FRACTION = 0.05
 _MAX_WARNING_CHARS = 1500
@@ -41,7 +45,7 @@ def run_content(path: Path, max_bytes: float) -> dict[str, Any]:
     warnings, warning_notes = _select_warnings(folder, max_bytes * _WARNINGS_FRACTION)
     # Two evaluations have the same id if their data, reward and sampling are the same, so that scores are comparable.
     eval_ids = [str(record["eval/test_id"]) for record in history if "eval/test_id" in record]
-    plan_rows = plan.get("in_words", ())  # the rows of the printed plan
+    plan_rows = plan.get("in_words", ())  # the labelled lines that `rollgrove plan` prints
     content = {
         "name": display_text(settings.get("log.name") or path.resolve().name, max_chars=200),
         "path": display_text(str(path), max_chars=400),

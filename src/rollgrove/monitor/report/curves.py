@@ -13,9 +13,11 @@ from rollgrove.types import JsonRecord
 _MAX_CURVES = 300
 _MAX_POINTS = 2000
 _MIN_POINTS = 50
+# The approximate size of one step number and one value in the page's JSON.
 _BYTES_PER_POINT = 18
 _MAX_NAME_CHARS = 200
 # Metrics with these suffixes are downsampled with the maximum, because a mean would hide a single bad step.
+# `logprob_gap` is the mean absolute difference between the inference engine's and the trained model's log-probs.
 _PEAK_SUFFIXES = ("logprob_gap", "grad_norm", "/max", "/failed", "/timed_out", "/not_finite")
 _PHASE_LABELS = {
     "time/learner_idle": "Sampling and scoring",

@@ -19,7 +19,7 @@ from rollgrove.types import JsonRecord
 
 # The subfolders of a run that hold samples, with their labels on the page.
 _SUBFOLDER_LABELS = {"eval": "evaluation", "rollouts": "training"}
-# The fraction of the bytes that evaluation samples may use. Training samples get the rest.
+# Of the bytes that the report has for samples, evaluation samples may use this fraction. Training samples get the rest.
 _EVAL_FRACTION = 0.3
 # The limits on what is read from each subfolder. They also limit how long the end of a run waits for its report.
 _MAX_FILES_READ = 500
@@ -83,8 +83,8 @@ def _choose_files(step_files: Sequence[StepFile]) -> list[StepFile]:
 def _fill_budget(step_files: Sequence[StepFile], label: str, max_bytes: float) -> _Selection:
     """Take groups from each file until `max_bytes` are used.
 
-    Each file adds an equal share to an allowance, and the next file can use what is left of it. The first two files
-    (the last and the first step) show one group even if it exceeds the allowance.
+    Each file may use an equal share of `max_bytes`, plus what the earlier files left unused. The first two files
+    (the last and the first step) show one group even if it exceeds this allowance.
     """
     selection = _Selection()
     bytes_per_file = max_bytes / max(1, len(step_files))
@@ -114,7 +114,7 @@ def _fill_budget(step_files: Sequence[StepFile], label: str, max_bytes: float) -
 def _split_into_groups(records: Iterable[JsonRecord]) -> list[list[JsonRecord]]:
     """Split the samples of one step into groups.
 
-    A step can draw the same prompt twice in a row, so sample number 0 also starts a new group.
+    Two consecutive groups can have the same prompt, so sample number 0 also starts a new group.
     """
     groups: list[list[JsonRecord]] = []
     previous_prompt_id = None
@@ -139,7 +139,7 @@ def _group_content(step: int, label: str, records: Sequence[JsonRecord]) -> dict
         "row": display_text(first.get("row_index"), max_chars=20),
         "prompt": display_text(first.get("prompt"), _MAX_TEXT_CHARS),
         "answer": display_text(first.get("answer"), _MAX_SHORT_TEXT_CHARS),
-        # TTRL only: the votes for the majority answer, and all votes that were cast.
+        # TTRL only: the number of samples that gave the majority answer, and the number in the majority vote.
         "votes": display_number(first.get("votes_for_answer")),
         "cast": display_number(first.get("votes_cast")),
         "size": len(records),

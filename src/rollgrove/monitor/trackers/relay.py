@@ -32,7 +32,7 @@ _POLL_SECONDS = 0.1
 
 
 class Trackers:
-    """The trackers of a run. Only `wait` blocks."""
+    """The trackers of a run. Of its methods, only `wait` can block the caller."""
 
     def __init__(self, config: Config, folder: RunFolder, resumes: bool) -> None:
         self._problems: queue.SimpleQueue[str] = queue.SimpleQueue()
