@@ -207,7 +207,7 @@ class RolloutBatch:
     replaced: list[Group] = field(default_factory=list)
     """The groups that dynamic sampling filtered out. They are logged, but not trained."""
     logprob_check_group: Group | None = None
-    """Samples from the current weights, for a step whose own groups may all be stale.
+    """Samples from the current weights, for a step in which no trained token may be comparable.
 
     They give the metric `logprob_gap`: the mean absolute difference between the sampler's and the learner's log-probs.
     """
@@ -283,7 +283,7 @@ class Learner(Protocol):
         """Make one optimizer update from each list of samples, and repeat that `train.passes` times.
 
         `check_samples` are not trained. They are used to compare the sampler's log-probs with the learner's, if no
-        trained token was sampled by the current weights.
+        trained token can be: all are stale or have no sampler log-prob, or only the critic is trained.
         """
 
     async def save(self, folder: Path) -> None:

@@ -89,7 +89,7 @@ class RunBuilder:
         inputs = preflight.inputs
         run_check = self.ray_context.check_kernels if self.ray_context else run_check_here
         self._initial_model, self.load_warnings = load_model(
-            inputs, preflight.memory, self.console, here=not self.ray_context, run_check=run_check
+            inputs, preflight.memory, self.console, in_process=not self.ray_context, run_check=run_check
         )
         self._spec = LearnerSpec(
             model=self._initial_model.model,

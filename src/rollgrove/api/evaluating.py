@@ -149,7 +149,7 @@ def _run_evaluation(
     runtime = Runtime()
 
     async def load_sampler(console: Console) -> BuiltinSampler:
-        initial_model, load_warnings = await runtime.compute(load_model, inputs, memory, console, here=True)
+        initial_model, load_warnings = await runtime.compute(load_model, inputs, memory, console, in_process=True)
         for warning in load_warnings:
             console.warn(warning)
         policy = initial_model.capabilities.policy(initial_model.model, inputs.hardware.dtype)

@@ -23,14 +23,19 @@ logger = logging.getLogger(__name__)
 
 
 def load_model(
-    inputs: RunInputs, memory: MemoryEstimate, console: Console, *, here: bool, run_check: CheckRunner = run_check_here
+    inputs: RunInputs,
+    memory: MemoryEstimate,
+    console: Console,
+    *,
+    in_process: bool,
+    run_check: CheckRunner = run_check_here,
 ) -> tuple[InitialModel, list[str]]:
     """Return the model, and warnings about optimizations that turned out to be unusable.
 
     `memory` assumes the optimizations that the model's config suggests. Loading tests each of them, and there is a
     warning for each one that fails.
 
-    `here` is false if only workers train and sample. This process then keeps a meta model, which has no weights.
+    `in_process` is false if only workers train and sample. This process then keeps a meta model, which has no weights.
     """
     logger.info("loading the model %s", inputs.model_source.path)
     initial_model = load_initial_model(
@@ -39,7 +44,7 @@ def load_model(
         inputs.hardware,
         memory.workload.longest_sequence,
         inputs.config.seed,
-        in_process=here,
+        in_process=in_process,
         run_check=run_check,
     )
     capabilities = initial_model.capabilities
@@ -64,14 +69,16 @@ def build_sampler_context(
 
 
 @contextmanager
-def device_context(device: torch.device, budgets: MemoryBudgets, *, here: bool = True) -> Iterator[None]:
+def device_context(device: torch.device, budgets: MemoryBudgets, *, in_process: bool = True) -> Iterator[None]:
     """Set this process up for `device`, and turn an out-of-memory error into advice.
 
-    `here` is false if only workers use the device. This machine may then have no such device.
+    `in_process` is false if only workers use the device. This machine may then have no such device.
     """
     try:
         with ExitStack() as stack:
-            if here and device.type == "cuda":  # Triton launches kernels on the current GPU, wherever their tensors are
+            if (
+                in_process and device.type == "cuda"
+            ):  # Triton launches kernels on the current GPU, wherever their tensors are
                 stack.enter_context(torch.cuda.device(device))
             stack.enter_context(device_tuning(device).allocator_context())
             stack.enter_context(torch.inference_mode(False))  # the caller may have turned it on

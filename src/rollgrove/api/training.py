@@ -134,7 +134,7 @@ def _train_in_folder(preflight: PreflightResult, callback: TrainerCallback, log_
     config = preflight.plan.config.model_copy(update={"output": str(folder.path)})
     with (
         folder.locked(),
-        device_context(preflight.inputs.hardware.device, preflight.budgets, here=not preflight.placement.on_ray),
+        device_context(preflight.inputs.hardware.device, preflight.budgets, in_process=not preflight.placement.on_ray),
         Console(preflight.plan.steps) as console,
     ):
         # Another run may have used the folder between the preflight checks and the lock.
@@ -231,8 +231,8 @@ def _record_start(builder: RunBuilder, checkpoint: Checkpoint | None, restart_re
     plan = preflight.as_json() | builder.capabilities.as_json() | {"in_words": training_lines(preflight)}
     builder.run_logger.begin(plan, checkpoint)
 
-    for fallback in builder.load_warnings:
-        builder.run_logger.warn_now("fallback", fallback)
+    for warning in builder.load_warnings:
+        builder.run_logger.warn_now("fallback", warning)
     if restart_reasons:
         start = f"the checkpoint of step {checkpoint.step}" if checkpoint else "the beginning"
         max_restarts = preflight.plan.config.cluster.max_restarts

@@ -1,6 +1,7 @@
 """Checking whether this machine has the GPUs, vLLM and the trackers that a verl script or a TRL program asks for."""
 
 import importlib.util
+import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, get_args
 
@@ -9,6 +10,8 @@ from rollgrove.utils import extras
 
 
 def count_gpus() -> int:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # all GPUs are hidden, so the slow import can be avoided
+        return 0
     import torch
 
     return torch.cuda.device_count() if torch.cuda.is_available() else 0

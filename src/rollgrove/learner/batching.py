@@ -46,10 +46,12 @@ class MicroBatch:
         # The sequences are already in packing order, so the indices of each piece are consecutive.
         for indices in pack_micro_batches([sequence.inputs for sequence in self.sequences], max_tokens):
             samples = slice(indices[0], indices[-1] + 1)
-            rows = slice(starts[samples.start], starts[samples.stop])
-            columns = {name: column[rows] for name, column in self.columns.items()}
-            piece = MicroBatch(self.sequences[samples], columns, self.on_policy[rows], self.sample_indices[samples])
-            pieces.append((piece, rows))
+            token_slice = slice(starts[samples.start], starts[samples.stop])
+            columns = {name: column[token_slice] for name, column in self.columns.items()}
+            piece = MicroBatch(
+                self.sequences[samples], columns, self.on_policy[token_slice], self.sample_indices[samples]
+            )
+            pieces.append((piece, token_slice))
         return pieces
 
 

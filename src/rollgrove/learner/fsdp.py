@@ -71,7 +71,7 @@ class Sharding:
         for module in (*decoder_layers(policy.model), root):
             materialize(module, self.device)
             sharded: Any = fully_shard(module, mesh=mesh)
-            # The gradients are summed, not averaged: each loss is already divided by the whole update's token count.
+            # The gradients are summed, not averaged: each token's loss is already weighted for the whole update.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
         return _ShardedPolicy(policy.model, policy.dtype, root)

@@ -35,9 +35,9 @@ class OutOfMemoryRetry:
         """
         pieces = [(batch, slice(None))] if self._max_tokens is None else batch.split(self._max_tokens)
         results = []
-        for piece, rows in pieces:
+        for piece, token_slice in pieces:
             self._current = piece
-            results.append(work(piece, rows))
+            results.append(work(piece, token_slice))
         self._current = None
         return results
 

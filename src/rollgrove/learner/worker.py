@@ -279,8 +279,8 @@ class LearnerWorker:
         A backward pass that fails has already added a part of its gradient, so a retry repeats the whole update.
         """
 
-        def run_piece(columns: _Tensors, piece: MicroBatch, rows: slice) -> _Tensors:
-            return backward(piece, {name: column[rows] for name, column in columns.items()})
+        def run_piece(columns: _Tensors, piece: MicroBatch, token_slice: slice) -> _Tensors:
+            return backward(piece, {name: column[token_slice] for name, column in columns.items()})
 
         optimizer.begin()
         all_sums = []

@@ -60,7 +60,7 @@ class DeviceTuning(ABC):
     """Whether moving tensors to host memory frees any of this device's memory."""
 
     @abstractmethod
-    def probe_path(self) -> "FastPath":
+    def fast_path_for_probe(self) -> "FastPath":
         """Return the fast path on which `probe_capabilities` tests a newly loaded model.
 
         It uses only optimizations that need no self-test.

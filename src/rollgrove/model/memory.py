@@ -31,7 +31,7 @@ class RunShape:
     """The number of LoRA parameters, or 0 for full fine-tuning."""
     workload: Workload
     device: torch.device
-    compute_bytes: int
+    compute_dtype_bytes: int
     """The bytes of one number in the precision of the computation."""
     uses_fallback_path: bool
     """Whether the model runs its own forward pass, one sequence at a time."""
@@ -119,7 +119,7 @@ class ComputeMemory:
     def colocated_weight_copy_bytes(self) -> int:
         """The bytes of the low-precision weight copies that a colocated sampler makes, and frees after sampling."""
         if self._autocasts_weights and not self.run.sampler_has_own_weights:
-            return self.run.parameters * self.run.compute_bytes
+            return self.run.parameters * self.run.compute_dtype_bytes
         return 0
 
     @property
@@ -132,7 +132,7 @@ class ComputeMemory:
         """The activations that autograd keeps for one layer: two norms (in fp32), the attention and a gated MLP."""
         sizes = self.run.sizes
         others = 2 * sizes.hidden + 3 * sizes.query_width + 4 * sizes.key_width + 4 * sizes.intermediate
-        return 4 * FP32 * sizes.hidden + self.run.compute_bytes * others
+        return 4 * FP32 * sizes.hidden + self.run.compute_dtype_bytes * others
 
     def sampling_pass(self, micro_batch_tokens: int) -> int:
         """Return the peak bytes of a prefill, plus the logits of a decode step.
@@ -150,7 +150,7 @@ class ComputeMemory:
         one_layer = tokens * self.layer_bytes_per_token
         one_layer += (tokens - run.workload.longest_sequence) * self._prompt_copies_per_token
         if self._autocasts_weights:  # autograd keeps the weights that autocast has made, as it keeps activations
-            one_layer += run.decoder_parameters // sizes.layers * run.compute_bytes
+            one_layer += run.decoder_parameters // sizes.layers * run.compute_dtype_bytes
         if activation_checkpointing:
             activations = sizes.layers * tokens * FP32 * sizes.hidden + 2 * one_layer
         else:
@@ -159,7 +159,7 @@ class ComputeMemory:
 
     @property
     def _autocasts_weights(self) -> bool:
-        return self.run.compute_bytes < FP32 and not self.run.adapter_parameters
+        return self.run.compute_dtype_bytes < FP32 and not self.run.adapter_parameters
 
     @property
     def _sampler_logits(self) -> int:
@@ -176,7 +176,7 @@ class ComputeMemory:
         """
         run = self.run
         width = run.sizes.key_width if run.device_tuning.has_grouped_query_sdpa else run.sizes.query_width
-        bytes_per_block = 2 * run.workload.longest_prompt * run.compute_bytes * width
+        bytes_per_block = 2 * run.workload.longest_prompt * run.compute_dtype_bytes * width
         return 2 * bytes_per_block // run.device_tuning.attention_block_tokens
 
     @property
@@ -188,6 +188,6 @@ class ComputeMemory:
         total = 3 * FP32 * num_logits
         if not run.adapter_parameters and not run.keeps_gradient_buffers:
             total += 2 * FP32 * run.embedding_table_parameters  # temporary gradients of the head and the embeddings
-        if run.compute_bytes < FP32:
-            total += run.compute_bytes * run.embedding_table_parameters  # the head's cast weight
+        if run.compute_dtype_bytes < FP32:
+            total += run.compute_dtype_bytes * run.embedding_table_parameters  # the head's cast weight
         return total

@@ -42,7 +42,7 @@ class RunLogger:
     async def __aexit__(self, _error_type: object, error: BaseException | None, _traceback: object) -> None:
         if self._trackers is None:  # The run ended before `begin`.
             return
-        self._trackers.offer(self.history)
+        self._trackers.update_history(self.history)
         self._trackers.end(failed=error is not None and not isinstance(error, StopRequested))
         if isinstance(error, asyncio.CancelledError):  # The user has asked for an immediate exit.
             return
@@ -108,7 +108,7 @@ class RunLogger:
             self._folder.log_metrics(record)
         self._console.print_step(record)
         if self._trackers:
-            self._trackers.offer(self.history)
+            self._trackers.update_history(self.history)
         self._report_tracker_problems()
 
     def end(self, steps: int, stop_reason: str) -> None:

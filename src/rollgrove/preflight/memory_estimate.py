@@ -135,7 +135,7 @@ def estimate_memory(
         adapter_parameters=adapter,
         workload=workload,
         device=hardware.device,
-        compute_bytes=hardware.dtype.itemsize,
+        compute_dtype_bytes=hardware.dtype.itemsize,
         uses_fallback_path=capabilities.fallback_reason is not None,
         trains=trains,
         has_critic=placement is not None and placement.config.algorithm.has_critic,
@@ -169,7 +169,7 @@ def estimate_memory(
     if not run.sampler_has_own_weights:
         sampler_replica = 0
     elif run.uses_vllm:
-        sampler_replica = parameters * run.compute_bytes // tensor_parallel
+        sampler_replica = parameters * run.compute_dtype_bytes // tensor_parallel
     elif adapter and not on_ray:  # in the learner's process, a replica shares the frozen weights
         sampler_replica = trained_weights + compute.replica_weight_copy_bytes
     else:
@@ -184,7 +184,7 @@ def estimate_memory(
         gradients=gradients,
         fsdp_gathered=_fsdp_gathered_bytes(run),
         sampler_replica=sampler_replica,
-        kv_bytes_per_token=2 * run.sizes.layers * run.sizes.key_width * run.compute_bytes // tensor_parallel,
+        kv_bytes_per_token=2 * run.sizes.layers * run.sizes.key_width * run.compute_dtype_bytes // tensor_parallel,
     )
 
 
@@ -193,9 +193,9 @@ def _frozen_model_bytes(run: RunShape, quantized: bool) -> int:
     if quantized:  # 4.5 bits for each decoder weight, including the scales
         return FP32 * run.embedding_and_head_parameters + run.decoder_parameters * 9 // 16
     # Experts are not cast, since transformers computes them in the precision of their weights.
-    bytes_per_weight = FP32 if run.sizes.active_experts else run.compute_bytes
+    bytes_per_weight = FP32 if run.sizes.active_experts else run.compute_dtype_bytes
     fp32_embeddings = min(run.embedding_and_head_parameters, run.embedding_table_parameters)
-    return run.parameters * bytes_per_weight + fp32_embeddings * (FP32 - run.compute_bytes)
+    return run.parameters * bytes_per_weight + fp32_embeddings * (FP32 - run.compute_dtype_bytes)
 
 
 def _fsdp_gathered_bytes(run: RunShape) -> int:

@@ -12,9 +12,9 @@ from rollgrove.types import Group
 from rollgrove.utils.text import excerpt
 
 # Earlier steps are added to the window until it has this many samples.
-_TARGET_WINDOW = 256
+_TARGET_WINDOW_SAMPLES = 256
 # The rate is computed over at least this many samples, so that one failure in a tiny first step doesn't stop the run.
-_MIN_WINDOW = 32
+_MIN_WINDOW_SAMPLES = 32
 # If every sample has failed after this many groups and samples, the run stops at once. Otherwise the user would have
 # to wait for a large step's worth of timeouts.
 _EARLY_STOP_GROUPS = 4
@@ -36,7 +36,7 @@ class FailureLimit:
         self._num_groups = 0
 
         for record in reversed(history):
-            if self._window >= _TARGET_WINDOW:
+            if self._window >= _TARGET_WINDOW_SAMPLES:
                 break
             self._window += record.get("samples/scored", 0)
             self._num_scored += record.get("samples/scored", 0)
@@ -53,7 +53,7 @@ class FailureLimit:
         self._num_scored += len(group.scores)
         self._num_groups += 1
 
-        max_failures = self._max_failure_rate * max(self._window, _MIN_WINDOW)
+        max_failures = self._max_failure_rate * max(self._window, _MIN_WINDOW_SAMPLES)
         if failures and (self._nothing_succeeds() or self._num_failed > max_failures):
             trajectory, score = failures[-1]
             raise RunError(

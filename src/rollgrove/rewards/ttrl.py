@@ -30,15 +30,17 @@ class TtrlScorer:
     def __init__(self, scorer: Scorer, num_trained: int) -> None:
         self._scorer = scorer
         self._num_trained = num_trained
-        self._first_votes: dict[int, tuple[int, str]] = {}
+        self._first_majority_answers: dict[int, tuple[int, str]] = {}
         """The first majority answer of each row, for collapse detection: row index -> (prompt draw number, answer)."""
 
     def state(self) -> dict[str, Any]:
         """Return the state to save in a checkpoint."""
-        return {"first_votes": [[row, draw, answer] for row, (draw, answer) in sorted(self._first_votes.items())]}
+        return {
+            "first_votes": [[row, draw, answer] for row, (draw, answer) in sorted(self._first_majority_answers.items())]
+        }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._first_votes = {row: (draw, answer) for row, draw, answer in state["first_votes"]}
+        self._first_majority_answers = {row: (draw, answer) for row, draw, answer in state["first_votes"]}
 
     async def score(self, prompt: Prompt, sample_votes: SampleVotesFn, draw_number: int | None) -> Group:
         """Sample completions, count the votes, and score the trained completions against the majority answer.
@@ -96,7 +98,9 @@ class TtrlScorer:
         """Return 1 if the majority answer differs from the row's first one, 0 if not, and None if that is unknown."""
         if pseudo_label is None or draw_number is None:
             return None
-        first_draw_number, first_answer = self._first_votes.setdefault(row_index, (draw_number, pseudo_label))
+        first_draw_number, first_answer = self._first_majority_answers.setdefault(
+            row_index, (draw_number, pseudo_label)
+        )
         # Either this is the row's first majority answer, or the stored one is from a step that is being repeated.
         if first_draw_number >= draw_number:
             return None

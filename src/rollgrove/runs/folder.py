@@ -8,7 +8,6 @@ import contextlib
 import logging
 import os
 import re
-import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -109,7 +108,7 @@ class RunFolder:
         if changes:
             raise InputError(
                 f"output is {self.path}, which holds a different experiment: {'; '.join(changes)}. Only run length, "
-                "placement and logging may change on resume. Undo the change, or choose another output."
+                "hardware and logging may change on resume. Undo the change, or choose another output."
             )
         if has_model and not has_checkpoint:
             raise InputError(
@@ -221,30 +220,26 @@ class RunFolder:
     ) -> Checkpoint:
         """Save a checkpoint atomically, then remove all but the newest `keep`. `write` stores the tensors."""
         checkpoint = Checkpoint(self.path / "checkpoints" / f"step-{step:06}", step, metrics, state)
-        logger.info("Saving the checkpoint %s", checkpoint.path)
-        start = time.monotonic()
         with files.new_folder(checkpoint.path) as folder:
             await write(folder)
             # Flush in a thread, so that the event loop can keep receiving the rewards of later steps.
             await asyncio.to_thread(files.sync_all, folder)
             content = {"format": CHECKPOINT_FORMAT, "step": step, "metrics": metrics, "state": state}
             (folder / "state.json").write_text(files.to_json(content))
-        logger.info("Saved the checkpoint of step %s in %.1f s", step, time.monotonic() - start)
+        logger.info("saved the checkpoint %s", checkpoint.path)
 
         if keep:
             for _, path in self.list_steps("checkpoints")[:-keep]:
-                logger.debug("Removing the old checkpoint %s", path)
+                logger.debug("removing the old checkpoint %s", path)
                 await asyncio.to_thread(files.remove, path)
         return checkpoint
 
     async def save_exports(self, names: Sequence[str], write: Callable[[str, Path], Awaitable[None]]) -> None:
         """Write each export (`model`, `adapter`) atomically, by calling `write(name, folder)`."""
         for name in names:
-            logger.info("Exporting %s", self.path / name)
-            start = time.monotonic()
             with files.new_folder(self.path / name) as folder:
                 await write(name, folder)
-            logger.info("Exported %s in %.1f s", self.path / name, time.monotonic() - start)
+            logger.info("exported %s", self.path / name)
         if self.model.name not in names:
             # A merged model from an earlier step would be mistaken for the current one.
             files.remove(self.model)

@@ -26,7 +26,7 @@ from rollgrove.utils.text import excerpt
 # The settings that may change on resume, as prefixes of dotted keys.
 _RUN_LENGTH = ("train.epochs", "train.steps")
 # Placement settings decide where and how fast the work is done, but not what is learned.
-_PLACEMENT = (
+_EXECUTION_SETTINGS = (
     "output",
     "model.device",
     "model.precision",
@@ -88,7 +88,7 @@ _ORIGINAL_KEYS = {
 def may_change(key: str) -> bool:
     """Return whether the setting with this dotted key may change on resume."""
     # The training data may move: it is compared by content.
-    return key == "data.train" or key.startswith(_RUN_LENGTH + _PLACEMENT + _LOGGING)
+    return key == "data.train" or key.startswith(_RUN_LENGTH + _EXECUTION_SETTINGS + _LOGGING)
 
 
 def experiment(config: Config) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def locked(folder: Path) -> Iterator[None]:
 
         if result is _LockResult.HELD_BY_OTHER and not in_use:
             # NFS keeps the lock of a crashed host. That lock belongs to the old file, so a new file is free of it.
-            logger.info("Replacing the stale lock file %s", path)
+            logger.info("replacing the stale lock file %s", path)
             path.unlink()
             descriptor, result = _try_lock(path, open_files)
             in_use = result is _LockResult.HELD_BY_OTHER
@@ -82,7 +82,7 @@ def _has_heartbeat(path: Path, initial_content: str) -> bool:
     """Watch the lock file for a few seconds, and return whether its holder is still writing to it."""
     holder = initial_content.rpartition(",")[0]
     timeout = _MAX_MISSED_HEARTBEATS * _HEARTBEAT_SECONDS
-    logger.info("Waiting up to %.0f s for a heartbeat in %s from %s", timeout, path, holder)
+    logger.info("waiting up to %.0f s for a heartbeat in %s from %s", timeout, path, holder)
     is_alive = False
     for _ in range(_MAX_MISSED_HEARTBEATS):
         time.sleep(_HEARTBEAT_SECONDS)
@@ -90,7 +90,7 @@ def _has_heartbeat(path: Path, initial_content: str) -> bool:
         if content != initial_content:
             is_alive = bool(content)  # an empty file means that the holder has released the lock
             break
-    logger.info("The run on %s is %s", holder, "still active" if is_alive else "no longer active")
+    logger.info("the run on %s is %s", holder, "still active" if is_alive else "no longer active")
     return is_alive
 
 

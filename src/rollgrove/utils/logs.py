@@ -51,10 +51,11 @@ def log_phase(logger: logging.Logger, name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def hide_secrets_in_logs(redactor: Redactor) -> Iterator[None]:
-    """Remove the secrets that `redactor` knows from the log file and from the output of `--verbose`."""
+    """Remove the secrets that `redactor` knows from all records, including those for the program's own handlers."""
     _active_redactors.append(redactor)
     try:
-        yield
+        with _using_handler(logging.NullHandler(logging.CRITICAL)):  # this installs the router
+            yield
     finally:
         _active_redactors.remove(redactor)
 
@@ -140,10 +141,13 @@ class _SafeFormatter(logging.Formatter):
     """A formatter that hides secrets and escapes terminal control characters."""
 
     def format(self, record: logging.LogRecord) -> str:
-        text = super().format(record)
-        for redact in tuple(_active_redactors):
-            text = redact(text)
-        return escape_control_characters(without_url_credentials(text))
+        return _safe_text(super().format(record))
+
+
+def _safe_text(text: str) -> str:
+    for redact in tuple(_active_redactors):
+        text = redact(text)
+    return escape_control_characters(without_url_credentials(text))
 
 
 class _Router(logging.Handler):
@@ -176,7 +180,8 @@ class _Router(logging.Handler):
             if record.levelno >= handler.level:
                 handler.handle(record)
         if record.levelno >= self._user_level(record.name):
-            self._user_logger.callHandlers(record)
+            safe_record = logging.makeLogRecord(vars(record) | {"msg": _safe_text(record.getMessage()), "args": None})
+            self._user_logger.callHandlers(safe_record)
         return True
 
     def _user_level(self, logger_name: str) -> int:

@@ -139,7 +139,7 @@ def test_the_saved_model_loads_in_plain_transformers(project, family):
 @pytest.mark.parametrize("family", ["lfm2", "bloom"])
 def test_other_models_train_on_the_fallback_path_with_a_notice(project, family, capsys):
     run = project.train(f"model.path={save_tiny(project.path / family, family)}")
-    assert capsys.readouterr().out.count("takes the plain path") == 1
+    assert capsys.readouterr().out.count("uses the fallback path") == 1
     assert all(record["grad_norm"] > 0 and record["logprob_gap"] < 1e-5 for record in run.metrics)
 
 

@@ -94,7 +94,7 @@ class Ranks:
         asyncio.run((learner := LearnerDriver(self, spec, start, at_once)).start())
         return learner, start.capabilities
 
-    def read(self, kind):
+    def gather_state(self, kind):
         keys = [key for key in asyncio.run(self.run(LearnerWorker.state_shapes)) if key.startswith(f"{kind}/")]
         return asyncio.run(self.run(LearnerWorker.gather_state, dict.fromkeys(keys, torch.float32)))
 

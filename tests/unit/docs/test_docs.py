@@ -58,7 +58,7 @@ def trl_arguments():
             table(("Argument", "Because"), refused),
             f"\n### Only a warning\n\nThey affect TRL's logging: {code(trl.LOGGING)}.\n",
             f"\n### Placement only\n\n{code(trl.PLACEMENT)}.\n",
-            f"\n### Inert\n\n{code(trl.INERT)}.\n",
+            f"\n### Ignored\n\n{code(trl.IGNORED)}.\n",
         ]
     )
 

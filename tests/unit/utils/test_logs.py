@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from rollgrove.utils.logs import LOG_FILE_NAME, log_phase, log_to_file, log_to_stderr
+from rollgrove.utils.logs import LOG_FILE_NAME, hide_secrets_in_logs, log_phase, log_to_file, log_to_stderr
 from rollgrove.utils.redaction import HIDDEN, Redactor
 
 PACKAGE_LOGGER = logging.getLogger("rollgrove")
@@ -126,3 +126,11 @@ def test_a_phase_logs_its_start_and_how_it_ended(caplog):
         "export started",
         "export ended by KeyError after N s",
     ]
+
+
+def test_the_callers_handlers_never_get_a_secret(monkeypatch, caplog):
+    collector = Collector()
+    monkeypatch.setattr(logging.getLogger(), "handlers", [collector])
+    with caplog.at_level("INFO"), hide_secrets_in_logs(Redactor({"api_key": "abcd1234efgh5678"})):
+        logger.info("bad key %s", "abcd1234efgh5678")
+    assert collector.messages == [f"bad key {HIDDEN}"]

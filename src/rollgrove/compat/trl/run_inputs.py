@@ -163,7 +163,9 @@ class RunInputsBuilder:
         eval_sets = eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset]
         rows: list[Row] = []
         for eval_set in eval_sets:
-            rows += read_rows("eval_dataset", eval_set, max_stream_rows=None, has_environment=bool(self._environment))
+            rows.extend(
+                read_rows("eval_dataset", eval_set, max_stream_rows=None, has_environment=bool(self._environment))
+            )
         return rows
 
     def _read_train_rows(self, dataset: Any) -> Sequence[Row]:

@@ -88,7 +88,7 @@ LOGGING = """
 
 # Arguments that have no effect here, for example the parameters of an unsupported feature. Any that a
 # script sets are printed before the run.
-INERT = """
+IGNORED = """
     entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target ref_model_mixup_alpha ref_model_sync_steps
     sapo_temperature_neg sapo_temperature_pos vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg
     remove_unused_columns dataloader_drop_last label_names length_column_name prediction_loss_only

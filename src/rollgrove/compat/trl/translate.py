@@ -258,7 +258,7 @@ class _Translator:
         remaining = [name for name in _non_default_arguments(self.args) if name not in handled]
         ignored_tables = (
             (table.PLACEMENT, "ignored, because rollgrove chooses hardware and memory settings for this machine"),
-            (table.INERT, "ignored, because they have no effect in this run"),
+            (table.IGNORED, "ignored, because they have no effect in this run"),
         )
         for names, explanation in ignored_tables:
             ignored = [name for name in remaining if name in names.split()]

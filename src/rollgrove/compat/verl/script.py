@@ -139,7 +139,7 @@ def _start_script(
             stdout=shim.STDERR,
             pass_fds=[stdout_copy.fileno()],
         )
-    logger.info("Started the launch script %s (pid %s)", script, shell.pid)
+    logger.info("started the launch script %s (pid %s)", script, shell.pid)
     return shell
 
 
@@ -182,16 +182,16 @@ def _wait_for_script(shell: "subprocess.Popen[bytes]", folder: Path) -> int | No
         signal.signal(signum, forward_signal)
     start_time = time.monotonic()
     shell.wait()
-    logger.info("The launch script ended with status %s after %.1f s", shell.returncode, time.monotonic() - start_time)
+    logger.info("the launch script ended with status %s after %.1f s", shell.returncode, time.monotonic() - start_time)
 
     if not any(folder.glob("*.result")):
         time.sleep(_BACKGROUND_START_SECONDS)
     background_pids = [process.pid for process in _running_shims(folder)]
     if background_pids:
-        logger.info("Waiting for the calls that the script left in the background (pids %s)", background_pids)
+        logger.info("waiting for the calls that the script left in the background (pids %s)", background_pids)
         while _running_shims(folder):
             time.sleep(_POLL_SECONDS)
-        logger.info("The background calls ended, %.1f s after the script started", time.monotonic() - start_time)
+        logger.info("the background calls ended, %.1f s after the script started", time.monotonic() - start_time)
     return received_signals[0] if received_signals else None
 
 

@@ -68,7 +68,7 @@ def _read_files(
     files: Sequence[str], is_prompt_column: Callable[[str], bool], notify: Callable[[str], None]
 ) -> Iterator[SourceRow]:
     for index, file in enumerate(files):
-        logger.debug("Reading data file %s (%s of %s)", file, index + 1, len(files))
+        logger.debug("reading data file %s (%s of %s)", file, index + 1, len(files))
         for record in read_file(Path(file), is_prompt_column, notify):
             yield record._replace(fraction_read=(index + record.fraction_read) / len(files))
 
@@ -125,7 +125,7 @@ def _load_dataset(key: str, source: str, name: str, subset: str | None, split: s
     """Load one split with the datasets library. `name` is a hub name, or a folder that the library can read."""
     import datasets
 
-    logger.info("Loading the dataset %s for %s", source, key)
+    logger.info("loading the dataset %s for %s", source, key)
     start = time.monotonic()
     try:
         is_saved = any((Path(name) / file).exists() for file in _SAVED_DATASET_FILES)
@@ -135,7 +135,7 @@ def _load_dataset(key: str, source: str, name: str, subset: str | None, split: s
             f"{key} is {source}, which is not a file, and can't be loaded as a dataset. Write one as NAME, NAME:SPLIT "
             f"or NAME:SUBSET:SPLIT. ({error_summary(error)})"
         ) from error
-    logger.info("Loaded the dataset %s in %.1f s", source, time.monotonic() - start)
+    logger.info("loaded the dataset %s in %.1f s", source, time.monotonic() - start)
 
     splits: Mapping[str, Iterable[Any]] = loaded if isinstance(loaded, Mapping) else {"train": loaded}
     if split:

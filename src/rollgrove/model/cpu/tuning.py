@@ -23,7 +23,7 @@ class CpuMemory(ComputeMemory):
     @property
     def reuse_bytes_per_token(self) -> int:
         run = self.run
-        if not run.trains or run.compute_bytes != FP32 or run.sampler_has_own_weights or run.workload.multi_turn:
+        if not run.trains or run.compute_dtype_bytes != FP32 or run.sampler_has_own_weights or run.workload.multi_turn:
             return 0
         sizes = run.sizes
         linear_outputs = 2 * sizes.hidden + sizes.query_width + 2 * sizes.key_width + 2 * sizes.intermediate
@@ -54,7 +54,7 @@ class CpuTuning(DeviceTuning):
     keeps_gradient_buffers = True
     can_offload = False
 
-    def probe_path(self) -> FastPath:
+    def fast_path_for_probe(self) -> FastPath:
         return CpuFastPath()
 
     def expected_fast_path(self, meta_model: PreTrainedModel, hardware: Hardware) -> FastPath:

@@ -127,7 +127,7 @@ class CudaMemory(ComputeMemory):
     @property
     def learner_weight_copy_bytes(self) -> int:
         run = self.run
-        if run.compute_bytes == FP32 or run.num_ranks > 1:
+        if run.compute_dtype_bytes == FP32 or run.num_ranks > 1:
             return 0
         total = BF16 * (run.adapter_parameters or run.decoder_parameters) * run.num_networks
         # The LM head needs a copy unless it is frozen in bf16. A tied head never is: it is the fp32 embedding table.
@@ -138,7 +138,7 @@ class CudaMemory(ComputeMemory):
     @property
     def replica_weight_copy_bytes(self) -> int:
         run = self.run
-        if run.compute_bytes < FP32 and run.has_tied_embeddings and not run.uses_vllm:
+        if run.compute_dtype_bytes < FP32 and run.has_tied_embeddings and not run.uses_vllm:
             return BF16 * run.embedding_table_parameters
         return 0
 

@@ -24,7 +24,7 @@ class CudaTuning(DeviceTuning):
     keeps_gradient_buffers = False
     can_offload = True
 
-    def probe_path(self) -> FastPath:
+    def fast_path_for_probe(self) -> FastPath:
         return FastPath()
 
     def expected_fast_path(self, meta_model: PreTrainedModel, hardware: Hardware) -> FastPath:

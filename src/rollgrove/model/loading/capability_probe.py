@@ -50,7 +50,7 @@ def _try_fast_path(
     model: PreTrainedModel, tree: PrefixTree, expected_logits: list[Tensor], longest_sequence: int
 ) -> str | None:
     """Return why the model can't use the fast path, or None if it can."""
-    policy = device_tuning(model.device).probe_path().policy(model, torch.float32).for_training()
+    policy = device_tuning(model.device).fast_path_for_probe().policy(model, torch.float32).for_training()
     try:
         return _find_difference(policy, tree, expected_logits, longest_sequence)
     except UnsupportedAttention as error:

@@ -50,7 +50,7 @@ class Trackers:
             )
             self._workers = [_TrackerWorker(name, run, self._problems) for name in dict.fromkeys(config.log.trackers)]
 
-    def offer(self, history: Sequence[JsonRecord]) -> None:
+    def update_history(self, history: Sequence[JsonRecord]) -> None:
         """Pass on all metrics records of the run so far. Each tracker logs the steps that it does not have yet."""
         for worker in self._workers:
             worker.update_history(tuple(history))

@@ -215,5 +215,5 @@ def test_ttrls_script_plans_what_it_means(launch, project, monkeypatch):
 def test_verbose_shows_the_log(launch):
     result = launch(TRAIN, "--print-config", "--verbose")
     assert result.returncode == 0, result.stderr
-    assert "Started the launch script run.sh" in result.stderr
-    assert "Started the launch script" not in result.stdout
+    assert "started the launch script run.sh" in result.stderr
+    assert "started the launch script" not in result.stdout

@@ -76,7 +76,7 @@ def test_the_learning_rate_is_that_of_transformers_at_every_update(kind):
 
 
 def test_every_argument_is_in_one_table_or_refused():
-    listed = " ".join([*table.TRANSLATED, *table.UNSUPPORTED, table.PLACEMENT, table.LOGGING, table.INERT]).split()
+    listed = " ".join([*table.TRANSLATED, *table.UNSUPPORTED, table.PLACEMENT, table.LOGGING, table.IGNORED]).split()
     names = {field.name for field in dataclasses.fields(GRPOConfig)}
     assert len(listed) == len(set(listed)) and set(GRPOConfig.__annotations__) - set(listed) == {"_VALID_DICT_FIELDS"}
     assert len(names & set(listed)) > 150
