@@ -6,6 +6,7 @@ too, and would otherwise hold them up for seconds.
 
 import gc
 import os
+import tempfile
 
 import emulated_gpu
 import pytest
@@ -20,6 +21,9 @@ settings.load_profile("seeded")
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 for name in ("MLFLOW_TRACKING_URI", "TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL", "TRACKIO_WEBHOOK_URL"):
     os.environ.pop(name, None)
+# transformers reads this when it is imported, so it must be the same for all tests and for the warm server.
+_MODULES_CACHE = tempfile.TemporaryDirectory(prefix="modules")
+os.environ["HF_MODULES_CACHE"] = _MODULES_CACHE.name
 os.environ["COLUMNS"] = "400"  # or plans would be wrapped within the phrases that tests look for
 
 REWARDS = """

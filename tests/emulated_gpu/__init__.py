@@ -35,6 +35,8 @@ def use_gpu_or_emulate():
         if "torch" in sys.modules:
             raise RuntimeError("the emulated GPU must be installed before torch is imported")
         os.environ["TRITON_INTERPRET"] = "1"
+        # bitsandbytes would try to compile its torch operators for each new shape, which takes over a minute in all.
+        os.environ["TORCH_COMPILE_DISABLE"] = "1"
         from emulated_gpu import library
 
         library.load()

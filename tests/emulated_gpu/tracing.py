@@ -20,6 +20,7 @@ from emulated_gpu.graphs import tensors_in
 aten = torch.ops.aten
 # Smaller results are set to 0, since the host may read them.
 _SMALL = 2**16
+_META_RESULTS = {}
 
 
 class MemoryTrace(TorchDispatchMode):
@@ -58,9 +59,7 @@ class MemoryTrace(TorchDispatchMode):
             return self._flash_forward(*args)
         if operator is aten._flash_attention_backward.default:
             return self._flash_backward(*args)
-        args, kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
-        kwargs |= {"device": "meta"} if "device" in kwargs else {}
-        return tree_map_only(torch.Tensor, _on_gpu, operator(*args, **kwargs))
+        return tree_map_only(torch.Tensor, _on_gpu, _meta_result(operator, args, kwargs))
 
     def _flash_forward(self, query, key, value, query_starts, key_starts, *_):
         operators.check_flash_inputs(query, key, value, query_starts, key_starts)
@@ -114,6 +113,20 @@ class MemoryTrace(TorchDispatchMode):
             self,
         ):
             yield self
+
+
+def _meta_result(operator, args, kwargs):
+    """Return the operator's result on the meta device. That is slow, and every layer repeats the same calls."""
+    key = operator, repr(tree_map_only(torch.Tensor, _layout, (args, kwargs)))
+    if key not in _META_RESULTS:
+        args, kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
+        kwargs |= {"device": "meta"} if "device" in kwargs else {}
+        _META_RESULTS[key] = operator(*args, **kwargs)
+    return _META_RESULTS[key]
+
+
+def _layout(tensor):
+    return tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _on_meta(tensor):

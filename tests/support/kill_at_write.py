@@ -3,15 +3,13 @@
 Each victim is forked from this process, so torch is imported only once. Prints whether the run was killed.
 """
 
+import contextlib
 import gc
 import os
 import signal
 import sys
 
-import transformers.models.llama.modeling_llama  # noqa: F401
-
 from rollgrove import api
-from rollgrove.model.cpu import kernels
 
 
 def victim(output, fatal):
@@ -31,7 +29,9 @@ def victim(output, fatal):
     api.train("config.yaml", [f"output={output}"])
 
 
-kernels.library()
+# One whole run does the work that each process does only once, such as compiling the C kernels.
+with contextlib.redirect_stdout(sys.stderr):
+    api.train("config.yaml", ["output=warm-up"])
 gc.freeze()
 for line in sys.stdin:
     if not (child := os.fork()):

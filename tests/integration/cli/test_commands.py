@@ -41,7 +41,7 @@ def test_train_prints_the_plan_and_then_one_line_for_each_step(project):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--verbose"]])
-def test_a_terminal_shows_live_progress_and_text_stays_text(project, flags):
+def test_a_terminal_shows_live_progress_and_text_stays_text(project, flags, warm_start):
     project.write_rows("train.jsonl", [{"prompt": "[red]x[/oops]\x1b]0;title\x07"}] * 2)
     (project.path / "rewards.py").write_text(
         "import time\ndef digits(tokens):\n    time.sleep(0.2)\n    return tokens[0]"

@@ -277,14 +277,14 @@ def test_an_error_in_one_rank_arrives_as_one_cause(project, monkeypatch, shared_
 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGTERM])
-def test_nothing_outlives_the_driver_or_leaves_loopback(project, signum):
+def test_nothing_outlives_the_driver_or_leaves_loopback(project, signum, warm_start):
     configure(project, "train={steps: 40, workers: 2}", "rollout={workers: 1, max_staleness: 2}", "checkpoint.every=2")
     command = [sys.executable, "-m", "rollgrove", "train", "config.yaml"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as driver:
         next(line for line in driver.stdout if line.startswith("step  5/"))
-        processes = [psutil.Process(driver.pid), *psutil.Process(driver.pid).children(recursive=True)]
+        processes = warm_start.process_tree(psutil.Process(driver.pid))
         sockets = [conn for process in processes if process.is_running() for conn in process.net_connections()]
-        driver.send_signal(signum)
+        warm_start.program_of(driver).send_signal(signum)
         errors = driver.communicate(timeout=120)[1]
     assert len(processes) > 6 and not still_running(processes) and "Traceback" not in errors
     assert driver.returncode == (-signum if signum == signal.SIGKILL else 128 + signum)
@@ -324,7 +324,7 @@ def test_lora_a_critic_and_episodes_on_ranks_and_a_sampler(project, shared_ray):
     assert torch.allclose(project.weights("run"), project.weights("alone"), atol=1e-5)
 
 
-def test_the_check_of_the_kernels_runs_on_a_worker(project, warm_start):
+def test_the_check_of_the_kernels_runs_on_a_worker(project, shared_ray):
     class Check:
         def __init__(self, fails):
             self.fails = fails

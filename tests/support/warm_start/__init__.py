@@ -5,7 +5,7 @@ A cold start spends about seven seconds on those imports and on building the C k
 for a fork of the server (server.py). The fork is a real process that runs the real program, with the proxy's arguments,
 environment, working directory and standard streams.
 
-Don't use it for a test of imports, of the process tree, or of a variable that a library reads when it is imported.
+Don't use it for a test of imports, or of a variable that a library reads when it is imported.
 """
 
 import contextlib
@@ -41,6 +41,15 @@ class WarmServer:
         if self.folder is None:
             return psutil.Process(proxy.pid)
         return psutil.Process(int((self.folder / str(proxy.pid)).read_text()))
+
+    def process_tree(self, process):
+        """Return `process` and all its descendants, including the fork behind each proxy and the fork's descendants."""
+        tree = [process, *process.children(recursive=True)]
+        for candidate in list(tree):
+            pid_file = self.folder and self.folder / str(candidate.pid)
+            if pid_file and pid_file.exists():
+                tree += self.process_tree(psutil.Process(int(pid_file.read_text())))
+        return tree
 
 
 @contextlib.contextmanager

@@ -101,13 +101,13 @@ def test_there_is_one_bf16_copy_which_follows_each_update_in_place(quick_kernels
     learner.step([groups])
     policy = learner.trainer.policy
     layers = [module for module in policy.model.modules() if isinstance(module, MixedPrecisionLinear)]
-    addresses, accumulate = [layer.weight_copy.data_ptr() for layer in layers], learner.trainer._accumulate
+    addresses, accumulate = [layer.weight_copy.data_ptr() for layer in layers], learner.trainer._accumulate_gradient
 
     def checked(*arguments):
         assert all(torch.equal(layer.weight_copy, layer.weight.bfloat16()) for layer in layers)
         return accumulate(*arguments)
 
-    learner.trainer._accumulate = checked
+    learner.trainer._accumulate_gradient = checked
     learner.step([groups[:2], groups[2:]], 0.01)
     assert [layer.weight_copy.data_ptr() for layer in layers] == addresses and policy.for_sampling() is policy
     storages = {layer.weight_copy.untyped_storage().data_ptr(): layer.weight_copy for layer in layers}
@@ -165,7 +165,7 @@ def test_a_single_sequence_is_retried_with_activation_checkpointing(quick_kernel
     for learner in (roomy, tight):
         learner.step([uneven_groups()])
     assert relative_error(tight.gradients[0], roomy.gradients[0]) < 1e-5
-    assert type(tight.trainer.policy.model.model.layers[0]).__name__ == "_Recomputed"
+    assert type(tight.trainer.policy.model.model.layers[0]).__name__ == "_CheckpointedLayer"
 
 
 def test_when_nothing_helps_or_on_a_rank_it_is_an_error(quick_kernels, monkeypatch):
