@@ -1,6 +1,6 @@
 """A run's algorithm: the advantage estimator and the loss that its config names, and the columns that they need.
 
-A column is an array with one value for each trained token, such as `old_logprobs` or `advantages`.
+A column is a per-token array of a training sample, such as `old_logprobs` or `advantages` (not a dataset column).
 """
 
 from dataclasses import dataclass
@@ -55,7 +55,7 @@ class Algorithm:
 
 
 def load_algorithm(config: AlgorithmConfig) -> Algorithm:
-    """Look up the advantage estimator and the loss. A custom one (`file.py:function`) is loaded and tried once."""
+    """Look up the advantage estimator and the loss. A custom one (`file.py:function`) is loaded and test-called."""
     if ":" in config.advantage:
         advantage = load_custom_advantage(config.advantage)
     else:

@@ -1,7 +1,7 @@
-"""Importance weights, which correct for samples that came from older weights or from another inference engine.
+"""Importance weights, which correct for samples from an older model version or from another inference engine.
 
 This is decoupled PPO. The clip keeps the update near the policy at the start of the step (the old policy). The
-importance weights correct for the difference between that policy and the one that was sampled.
+importance weights correct for the difference between that policy and the one that generated the samples.
 """
 
 from collections.abc import Sequence

@@ -155,7 +155,10 @@ def _inspect_devices() -> tuple[LabelledLines, list[str]]:
 
     problems = list(_gpu_problems(gpus, torch.version.cuda))
     if not has_cpu_kernels and not gpus and sys.platform == "linux":
-        problems.append("the CPU kernels can't be built, which slows steps. Install gcc, or set TMPDIR.")
+        problems.append(
+            "the CPU kernels can't be built, which slows steps. Install gcc, and set TMPDIR to a folder from which "
+            "programs may run."
+        )
     if threads > cores:
         problems.append(
             f"torch runs {threads} threads on {pluralize(cores, 'core')}, which is slow. Set OMP_NUM_THREADS."
@@ -194,7 +197,7 @@ def _disk_problems() -> Iterator[str]:
     if shutil.disk_usage(".").free < _MIN_FREE_DISK_BYTES:
         yield (
             "the working directory's disk is nearly full, and a checkpoint takes 12 bytes per parameter. "
-            "Set output to a folder on another disk."
+            "Set the config key `output` to a folder on another disk."
         )
 
     shared_memory = Path("/dev/shm")

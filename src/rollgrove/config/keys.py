@@ -35,10 +35,10 @@ KEYS = [key for key in FIELDS if key not in SECTIONS]
 """All dotted keys except the top-level sections."""
 
 FUNCTION_ENTRY_KEYS = ("ttrl.extractor", "episode.environment")
-"""The keys that take one `FunctionEntry`: a function's name, or a mapping with `function` and `kwargs`."""
+"""The keys that take one `FunctionEntry`: a function's or class's name, or a mapping with `function` and `kwargs`."""
 
 FUNCTION_KEYS = (*FUNCTION_ENTRY_KEYS, "reward.functions", "episode.tools", "algorithm.advantage", "algorithm.loss")
-"""The keys whose values can refer to a function in a file."""
+"""The keys whose values can refer to a function in a file, as `file.py:function`."""
 
 
 def takes_text(key: str) -> bool:

@@ -1,4 +1,4 @@
-"""Tools for checking, when a model is loaded, that our optimized way to run it gives the same outputs as its own."""
+"""Tools for checking, at load, that rollgrove's optimized forward pass matches the `transformers` forward pass."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +18,10 @@ _MAX_LENGTH = 12
 
 
 def example_tree(model: PreTrainedModel, longest_sequence: int = _MAX_LENGTH) -> PrefixTree:
-    """Return a prefix tree of three random sequences. The first two share their first half."""
+    """Return three random sequences as a prefix tree: one packed row in which a shared prefix appears once.
+
+    The first two sequences share their first half.
+    """
     length = max(_MIN_LENGTH, min(_MAX_LENGTH, longest_sequence))
     tokens = np.random.default_rng(0).integers(model.config.get_text_config().vocab_size, size=(3, length))
     tokens[1, : length // 2] = tokens[0, : length // 2]

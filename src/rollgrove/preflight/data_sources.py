@@ -1,7 +1,7 @@
 """Opening the training and evaluation data, and checking its answers against the reward functions.
 
-A grader is a built-in reward, such as `math`, that compares a completion's final answer with the row's answer. An
-extractor is the function that finds that final answer. A notice is an informational line that is printed before a run.
+A built-in reward such as `math` has a grader, which compares a completion's final answer with the row's ground-truth
+answer. An extractor finds that final answer. A notice is an informational line that is printed before a run.
 """
 
 import itertools
@@ -97,7 +97,10 @@ def reward_answer_usage(
 
 
 def ttrl_label_usage(extractor: AnswerExtractor, add_notice: AddNotice) -> AnswerUsage:
-    """Return how TTRL uses each row's answer: only for metrics, so an unreadable one is a notice and not an error."""
+    """Return how TTRL (test-time RL) uses each row's ground-truth answer, which it calls the label.
+
+    Labels are hidden from the reward functions and used only for metrics. An unreadable one is thus not an error.
+    """
     has_noticed = False
 
     def check(location: RowLocation, answer: Any) -> None:

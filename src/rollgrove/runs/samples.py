@@ -58,14 +58,14 @@ def _group_lines(step: int | None, group: Group, redact: Redactor) -> Iterator[s
         yield to_json(redact(fields) | token_fields)
 
 
-def _vote_fields(vote: Vote, sample_index: int) -> dict[str, object]:
-    """Return the TTRL fields of a sample. The parameter `vote` is the result of its prompt's majority vote.
+def _vote_fields(majority: Vote, sample_index: int) -> dict[str, object]:
+    """Return the TTRL fields of a sample. `majority` is the result of its prompt's majority vote.
 
     The field `vote` is this one sample's answer. The field `answer` is the majority answer, not the ground truth.
     """
     return {
-        "answer": vote.answer,
-        "vote": vote.sample_answers[sample_index],
-        "votes_for_answer": vote.count,
-        "votes_cast": len(vote.sample_answers),
+        "answer": majority.answer,
+        "vote": majority.sample_answers[sample_index],
+        "votes_for_answer": majority.count,
+        "votes_cast": len(majority.sample_answers),
     }

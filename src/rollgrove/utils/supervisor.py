@@ -48,7 +48,7 @@ class ManagedProcess:
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
-                start_new_session=True,  # Ctrl-C must reach only the run's main process, which saves first.
+                start_new_session=True,  # Ctrl-C must reach only the run's main process, which saves a checkpoint.
             )
         # The arguments are not logged, because they may contain an API key.
         logger.info("started %s under supervisor process %d, with output in %s", command[0], self._process.pid, log)
@@ -97,7 +97,7 @@ def supervise(parent_pid: int, scratch: str, command: list[str]) -> int:
             break
     _kill_descendants(program)
 
-    if scratch and os.getppid() != parent_pid:  # A living parent may still read the logs, and removes them itself.
+    if scratch and os.getppid() != parent_pid:  # A living parent may still read the folder, and removes it itself.
         shutil.rmtree(scratch, ignore_errors=True)
     if program.returncode < 0:  # The program was killed by a signal. Report that as a shell does.
         return 128 - program.returncode
@@ -106,7 +106,7 @@ def supervise(parent_pid: int, scratch: str, command: list[str]) -> int:
 
 def _kill_descendants(program: subprocess.Popen[bytes]) -> None:
     """Ask `program` to exit, and then kill every descendant of this process until none is left."""
-    # They are listed first, because without a subreaper the program's children can't be found after it has exited.
+    # The descendants are listed first: without a subreaper, they can't be found after the program has exited.
     known_descendants = psutil.Process().children(recursive=True)
     program.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):

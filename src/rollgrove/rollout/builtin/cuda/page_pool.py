@@ -12,7 +12,7 @@ PADDING_PAGE = 0
 
 
 def page_hashes(tokens: Indices) -> list[bytes]:
-    """Return a hash for each full page of `tokens`.
+    """Return a hash for each full page of the token ids in `tokens`.
 
     A hash covers all tokens from the start of the sequence to the end of the page, since the page's KV depends on them.
     """
