@@ -1,6 +1,6 @@
 """The fallback engine, which samples with the model's own forward pass.
 
-It is for models that don't support the fast path: running on sequences that are packed into a prefix tree.
+It is for models that do not support the fast path, which computes a shared prefix once by using a prefix tree.
 
 Each batch has the samples of one request, so nothing is padded or packed, and the model's own cache can be used.
 """

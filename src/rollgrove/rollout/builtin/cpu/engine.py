@@ -20,7 +20,7 @@ from rollgrove.rollout.requests import EngineOutput, RequestState
 
 
 class CpuEngine:
-    """The `Engine` on a CPU for models that support the fast path (running on a prefix tree of packed sequences)."""
+    """The `Engine` on a CPU for models on the fast path, which computes a shared prefix once (a prefix tree)."""
 
     def __init__(self, policy: CpuPolicy, budgets: MemoryBudgets, workload: Workload, samples_per_prompt: int) -> None:
         # In a multi-turn run, a third of the cache size holds the KV of episodes that are between two turns.
