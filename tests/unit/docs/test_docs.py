@@ -39,12 +39,18 @@ def verl_keys():
     return "".join(
         [
             "\n`arr.` stands for `actor_rollout_ref.`. Braces expand as in a shell, and `.*` covers a subtree.\n",
-            "\n### Translated\n" + table(("Key", "Default", "Becomes"), translated),
+            "\n### Translated\n\nThe key and its default are verl's. The last column has the rollgrove key that it "
+            "sets, or the rule for its value.\n",
+            table(("Key", "Default", "Becomes"), translated),
             "\n### Aliases\n" + table(("Key", "Aliases"), (map(code, pair) for pair in VERL["aliases"].items())),
-            "\n### Refused\n" + table(("Key", "Accepted values", "Reason"), unsupported),
-            "\n### Ignored\n" + table(("Reason", "Keys"), ((why, code(keys)) for why, keys in VERL["ignored"].items())),
-            "\n### Placement only\n\nThese keys are ignored. They only affect speed, memory use or devices.\n\n"
-            + "".join(f"- `{keys}`\n" for keys in VERL["placement"]),
+            "\n### Refused\n\nThese keys may be `null` or have an accepted value. Any other value is an error.\n",
+            table(("Key", "Accepted values", "Why other values are refused"), unsupported),
+            "\n### Ignored: no effect on training\n\nIf a script sets one of these keys, a notice before the run "
+            "names it.\n",
+            table(("Reason", "Keys"), ((why, code(keys)) for why, keys in VERL["ignored"].items())),
+            "\n### Ignored: speed, memory and devices\n\nrollgrove chooses these settings itself. If a script sets "
+            "one, a notice before the run names it.\n\nIn verl, `balance_batch` and `partial_rollout` also affect "
+            "training. See [Differences](#differences).\n\n" + "".join(f"- `{keys}`\n" for keys in VERL["placement"]),
         ]
     )
 
@@ -54,11 +60,18 @@ def trl_arguments():
     return "".join(
         [
             "\n### Translated\n" + table(("Argument", "Becomes"), ((code(k), v) for k, v in trl.TRANSLATED.items())),
-            "\n### Refused\n\nThese, and any that are not on this page, must be at their defaults.\n",
+            "\n### Refused\n\nThese arguments, and any that are not on this page, must be at their defaults.\n",
             table(("Argument", "Because"), refused),
-            f"\n### Only a warning\n\nThey affect TRL's logging: {code(trl.LOGGING)}.\n",
-            f"\n### Placement only\n\n{code(trl.PLACEMENT)}.\n",
-            f"\n### Ignored\n\n{code(trl.IGNORED)}.\n",
+            "\n### Ignored: TRL's logging\n\nSetting one of these arguments gives a warning.\n",
+            f"\n{code(trl.LOGGING)}.\n",
+            "\n### Ignored: speed, memory and devices\n\nrollgrove chooses these settings itself. If a script sets "
+            "one, a notice before the run names it, and the run goes on. For example, `deepspeed` does not start "
+            "DeepSpeed, and the server at `vllm_server_base_url` is not used. Use rollgrove's keys for "
+            "[several GPUs](scaling.md) or [your own vLLM servers](vllm.md#your-own-servers).\n",
+            f"\n{code(trl.PLACEMENT)}.\n",
+            "\n### Ignored: no effect on training\n\nThese arguments have no effect in rollgrove, for example because "
+            "they belong to a refused feature. If a script sets one, a notice before the run names it.\n",
+            f"\n{code(trl.IGNORED)}.\n",
         ]
     )
 
