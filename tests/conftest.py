@@ -50,6 +50,7 @@ def pytest_collection_finish():
 
     transformers.logging.disable_progress_bar()
     gc.freeze()  # or every full collection would walk through all of torch and transformers
+    gc.set_threshold(20_000)  # the tests build many small models, which would start a collection all the time
     gc.enable()
 
 

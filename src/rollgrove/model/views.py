@@ -4,6 +4,7 @@ A view can get another attention function or faster layers, while the model itse
 """
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -58,6 +59,12 @@ def with_weights(
 def _copy_modules(model: PreTrainedModel, parameters: dict[int, Any]) -> PreTrainedModel:
     """Return a copy in eval mode that shares the buffers. `parameters` maps each parameter's id to its replacement."""
     # deepcopy takes any object whose id is in `memo` from there, instead of copying it.
-    view = copy.deepcopy(model, memo=parameters | {id(buffer): buffer for buffer in model.buffers()})
+    memo = parameters | {id(buffer): buffer for buffer in model.buffers()}
+    # Each module has about ten empty dictionaries for hooks. Copying them with deepcopy would take most of the time.
+    for module in model.modules():
+        for value in vars(module).values():
+            if type(value) in (OrderedDict, dict, set) and not value:
+                memo[id(value)] = type(value)()
+    view = copy.deepcopy(model, memo)
     view.eval()
     return view

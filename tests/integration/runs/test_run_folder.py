@@ -126,5 +126,5 @@ def test_waiting_for_a_lock_and_saving_are_logged(project, monkeypatch, caplog):
     (project.path / "run" / lock.LOCK_NAME).write_text("node7, process 1, 0")
     with caplog.at_level(logging.INFO, logger="rollgrove.runs"):
         project.train()
-    for phrase in ("for a heartbeat", "node7, process 1 is no longer active", "checkpoint of step 2", "Exported"):
+    for phrase in ("for a heartbeat", "node7, process 1 is no longer active", "step-000002", "exported"):
         assert phrase in caplog.text
