@@ -1,12 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-GPU_PROCESSES ?= 2
 # Most tests are too small for a second thread, so two run at a time.
 # They start many Python processes, which must not each compile the source again.
 PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test test-cpu lint quick test-gpu test-install test-oldest test-vllm test-trl benchmark
+.PHONY: install demo test lint quick test-gpu test-install test-oldest test-vllm test-trl benchmark
 
 install: $(VENV)/.installed
 
@@ -24,21 +23,16 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-ifeq ($(shell uname),Linux)
-# Many CPU tests wait for timeouts and for other processes. Lint and the GPU suite run beside them, and use that time.
-test: install
-	$(MAKE) --jobs=2 --output-sync=target --keep-going lint test-cpu test-gpu GPU_PROCESSES=0
-else
-test: lint test-cpu
-endif
-
-test-cpu: install
+test: lint
 	$(PYTEST) -m "not gpu"
+ifeq ($(shell uname),Linux)
+	$(MAKE) test-gpu
+endif
 
 # On the GPU if there is one, and otherwise on the emulated one. The first and last lines of pytest's output say which.
 test-gpu: install
 	$(BIN)/python tests/emulated_gpu/compile_kernels.py
-	$(PYTEST) --numprocesses $(GPU_PROCESSES) -p emulated_gpu.plugin -m gpu
+	$(PYTEST) -p emulated_gpu.plugin -m gpu
 
 quick: install
 	$(PYTEST) -m "not slow and not real_model and not gpu"

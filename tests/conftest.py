@@ -62,7 +62,7 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def quick_kernels():
+def quick_kernels(monkeypatch):
     """Use torch references in place of Triton's slow interpreter on the emulated GPU. A real GPU runs the kernels."""
     if not emulated_gpu.active:
         yield
@@ -71,6 +71,8 @@ def quick_kernels():
 
     with references_for_kernels():
         yield
+        # If the test has patched a kernel, undoing that later would put the reference back for all later tests.
+        monkeypatch.undo()
 
 
 @pytest.fixture(scope="session")

@@ -60,5 +60,6 @@ def references_for_kernels():
         for kernel, names in TRITON_KERNELS.items():
             module = import_module(f"rollgrove.model.cuda.kernels.{kernel}")
             for name in names:
+                assert getattr(module, name).__module__ == module.__name__, f"an earlier test left {name} patched"
                 stack.enter_context(mock.patch.object(module, name, by_address.get(name) or getattr(reference, name)))
         yield
