@@ -34,10 +34,10 @@ def digits(completion):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Mark the tests that train whole runs as slow, except those of the basic features."""
+    """Mark as slow the integration tests and the tests that train whole runs, except those of the basic features."""
     for item in items:
-        basic = item.path.stem in ("test_train", "test_health", "test_commands", "test_data")
-        if "project" in item.fixturenames and not basic:
+        is_basic = item.path.stem in ("test_train", "test_health", "test_commands", "test_data")
+        if not is_basic and ("integration" in item.path.parts or "project" in item.fixturenames):
             item.add_marker("slow")
 
 

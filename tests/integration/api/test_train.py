@@ -199,6 +199,7 @@ def under_uvloops_policy(train):
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("caller", [after_a_finished_loop, inside_a_running_loop, from_a_thread, under_uvloops_policy])
+@pytest.mark.slow
 def test_the_callers_event_loop_does_not_matter(project, caller, workers):
     async def length(completion):
         await asyncio.sleep(0)

@@ -261,6 +261,7 @@ def test_a_bad_file_is_reported_by_file_and_row(project, name):
         ("a.csv", 'prompt,answer\n"', "a" * 99 + "\n"),
     ],
 )
+@pytest.mark.slow
 def test_an_endless_row_is_refused_at_the_limit(project, name, opening, unit):
     packed = gzip.compress(opening.encode()) + gzip.compress(unit.encode() * (10**7 // len(unit))) * 2000  # 20 GB
     with pytest.raises(InputError, match="larger than 16 MB"):

@@ -293,6 +293,7 @@ def sample_episodes(model, cache_tokens, monkeypatch):
 
 
 @pytest.mark.parametrize("family", [*FAST, "lfm2"])
+@pytest.mark.slow
 def test_every_token_is_sampled_in_its_logged_context_and_computed_once(family, monkeypatch):
     model = tiny_model(family)
     prompt, trajectories, computed = sample_episodes(model, 10_000, monkeypatch)

@@ -31,6 +31,7 @@ def test_gradient(family):
 @pytest.mark.parametrize("budget", [1, 12, 20, 33, 64, 10_000])
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("family", ["llama-tied", "gemma2", "gpt2"])
+@pytest.mark.slow
 def test_gradient_does_not_depend_on_the_micro_batch(family, budget, recompute):
     model, groups = tiny_model(family), uneven_groups()
     plain, ours = PlainTrainer(model), Recording(model, budget=budget, recompute=recompute)
@@ -66,6 +67,7 @@ def test_long_branches_and_many_chunks_of_logits(family, device, monkeypatch):
     ("family", "recompute"),
     [("llama-tied", False), ("qwen2", True), ("phi", False), ("gemma2", False), ("qwen3-moe", True)],
 )
+@pytest.mark.slow
 def test_each_way_to_multiply_on_a_cpu(family, recompute, library, monkeypatch):
     if library == "onednn" and not torch.backends.mkldnn.is_available():
         pytest.skip("needs oneDNN")

@@ -120,7 +120,7 @@ class _WorkerSlot:
     """A slot in the pool. It holds one process at a time, and starts a new one when the last has ended."""
 
     def __init__(self, functions: Sequence[LoadedFunction], pickled_functions: dict[int, bytes]) -> None:
-        self._names = ", ".join(function.name for function in functions)
+        self._names = ", ".join(dict.fromkeys(function.name for function in functions))
         self._pickled_functions = pickled_functions
         self._is_async = functions[0].is_async
         self._num_threads = None if functions[0].builtin_info.warm_up else 1  # only a reward model may use all cores

@@ -28,6 +28,7 @@ def lanes(request):
         yield request.param
 
 
+@pytest.mark.slow
 def test_matmul():
     for rows, outputs, depth in [(0, 3, 5), (1, 1, 1), (7, 13, 33), (17, 6, 16), (33, 100, 70), (70, 7, 257)]:
         inputs, weight = torch.randn(rows, depth), torch.randn(outputs, depth)
@@ -49,6 +50,7 @@ def test_decoding():
     st.sampled_from([(1, 1), (3, 2), (4, 5)]),
     st.sampled_from([1, 8]),
 )
+@pytest.mark.slow
 def test_tree_attention_and_its_gradients(lanes, sequences, window, heads, widths, sharpness):
     tree = build_prefix_tree([np.repeat(*zip(*sequence, strict=True)) for sequence in sequences])
     (key_heads, group), tokens, random = heads, len(tree.tokens), torch.Generator().manual_seed(0)

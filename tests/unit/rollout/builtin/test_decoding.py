@@ -55,6 +55,7 @@ def test_each_distinct_prefix_is_computed_once():
 
 @pytest.mark.parametrize("cache_tokens", [500, 10_000])
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt-oss"])
+@pytest.mark.slow
 def test_branches_split_correctly_without_the_kernels(family, cache_tokens, without_kernels):
     assert_logprobs_match_reference(tiny_model(family), cache_tokens=cache_tokens)
 

@@ -79,6 +79,7 @@ def test_rounding_does_not_change_what_is_drawn():
     assert sample_each_row(logits, SamplingParams(1))[0] == sample_each_row(logits + 1e-5 * noise, SamplingParams(1))[0]
 
 
+@pytest.mark.slow
 def test_samples_depend_on_their_stream_alone():
     model, sampling = tiny_model(), SamplingParams(80)
     together = tokens_of(sample(model, requests(sampling)))
