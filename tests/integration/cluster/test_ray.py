@@ -54,11 +54,12 @@ def still_running(processes):
 
 @pytest.fixture(autouse=True)
 def nothing_is_left_behind(request):
-    before, environment = set(psutil.Process().children(recursive=True)), dict(os.environ)
+    # Only direct children are compared: the shared head may start idle workers of its own at any time.
+    before, environment = set(psutil.Process().children()), dict(os.environ)
     handler = signal.getsignal(signal.SIGTERM)
     yield
     if "shared_ray" not in request.fixturenames:  # a shared head keeps idle workers, and is checked when it ends
-        assert not still_running(set(psutil.Process().children(recursive=True)) - before)
+        assert not still_running(set(psutil.Process().children()) - before)
     assert signal.getsignal(signal.SIGTERM) is handler
     assert all(
         os.environ.get(name) == environment.get(name)

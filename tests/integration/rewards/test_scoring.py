@@ -131,9 +131,10 @@ def test_a_function_that_never_returns_on_more_samples_than_workers(workers):
             threading.Event().wait()
         return 1
 
+    children_before = set(psutil.Process().children())  # the warm server, if an earlier test has started it
     result = scores([stuck], ["hang"] * 3 + ["fine"], workers=workers, timeout_s=0.5)
     assert [(score.reward, score.timed_out) for score in result] == [(None, True)] * 3 + [(1, False)]
-    assert not psutil.Process().children()
+    assert not set(psutil.Process().children()) - children_before
 
 
 def test_a_worker_that_dies_or_spins_in_c_is_replaced():
