@@ -37,7 +37,6 @@ def load_model(
 
     `in_process` is false if only workers train and sample. This process then keeps a meta model, which has no weights.
     """
-    logger.info("loading the model %s", inputs.model_source.path)
     initial_model = load_initial_model(
         inputs.model_source,
         inputs.adapter,
@@ -76,9 +75,8 @@ def device_context(device: torch.device, budgets: MemoryBudgets, *, in_process: 
     """
     try:
         with ExitStack() as stack:
-            if (
-                in_process and device.type == "cuda"
-            ):  # Triton launches kernels on the current GPU, wherever their tensors are
+            if in_process and device.type == "cuda":
+                # Triton launches kernels on the current GPU, wherever their tensors are.
                 stack.enter_context(torch.cuda.device(device))
             stack.enter_context(device_tuning(device).allocator_context())
             stack.enter_context(torch.inference_mode(False))  # the caller may have turned it on

@@ -49,7 +49,7 @@ class GroupTrainer:
         if logprob_check_group:
             check_samples = train_samples_of(logprob_check_group)
         else:
-            check_samples = train_samples_of(groups[0])[:1]
+            check_samples = [_train_sample(groups[0], 0, 0)]
         check_samples = [sample for sample in check_samples if sample.num_trained_tokens]
         return await self.learner.train(samples_by_update, step_params, check_samples) | advantage_metrics
 
@@ -71,16 +71,17 @@ class GroupTrainer:
 
 def train_samples_of(group: Group, group_index: int = 0) -> list[TrainSample]:
     """Return one sample for each trajectory of the group, with the column `sampler_logprobs`."""
-    samples = []
-    for index, trajectory in enumerate(group.trajectories):
-        prompt_tokens = trajectory.prompt_tokens(group.prompt)
-        is_sampled = np.array(trajectory.loss_mask, np.bool_)
-        sample = TrainSample(
-            tokens=np.array([*prompt_tokens, *trajectory.tokens], np.int64),
-            loss_mask=np.concatenate([np.zeros(len(prompt_tokens), np.bool_), is_sampled]),
-            columns={"sampler_logprobs": np.array(trajectory.logprobs, np.float64)[is_sampled]},
-            weight_version=trajectory.versions[0] if trajectory.versions else None,
-            episode_id=(group_index, index),
-        )
-        samples.append(sample)
-    return samples
+    return [_train_sample(group, group_index, index) for index in range(len(group.trajectories))]
+
+
+def _train_sample(group: Group, group_index: int, trajectory_index: int) -> TrainSample:
+    trajectory = group.trajectories[trajectory_index]
+    prompt_tokens = trajectory.prompt_tokens(group.prompt)
+    is_sampled = np.array(trajectory.loss_mask, np.bool_)
+    return TrainSample(
+        tokens=np.array([*prompt_tokens, *trajectory.tokens], np.int64),
+        loss_mask=np.concatenate([np.zeros(len(prompt_tokens), np.bool_), is_sampled]),
+        columns={"sampler_logprobs": np.array(trajectory.logprobs, np.float64)[is_sampled]},
+        weight_version=trajectory.versions[0] if trajectory.versions else None,
+        episode_id=(group_index, trajectory_index),
+    )

@@ -6,7 +6,6 @@ allows no script but the report's own.
 
 import base64
 import hashlib
-import logging
 import os
 import time
 from collections.abc import Sequence
@@ -17,8 +16,6 @@ from rollgrove.errors import InputError, RunError
 from rollgrove.monitor.report.content import run_content
 from rollgrove.monitor.report.encoding import to_script_json
 from rollgrove.runs import files
-
-logger = logging.getLogger(__name__)
 
 _PACKAGE_FOLDER = Path(__file__).parent
 # The scripts are joined in this order, and each one uses the globals of the earlier ones.
@@ -32,8 +29,6 @@ _MAX_CONTENT_BYTES = 16e6
 
 def write_report(runs: Sequence[Path], output: Path) -> None:
     """Write one report of the run folders. An existing `output` is replaced only if it is a report."""
-    logger.info("writing the report %s", output)
-    started = time.monotonic()
     contents = [run_content(path, _MAX_CONTENT_BYTES / len(runs)) for path in runs]
     script = _read_assets(_SCRIPTS)
     page = Template(_read_assets(["web/page.html"])).substitute(
@@ -49,7 +44,6 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
         files.write_text(output, page)
     except RunError as error:
         raise InputError(f"{output} can't be written ({error.__cause__}). Choose another --output.") from None
-    logger.info("wrote the report %s in %.1f s", output, time.monotonic() - started)
 
 
 def remove_report(path: Path) -> None:
