@@ -33,7 +33,8 @@ from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cuda.engine import CudaEngine, EngineState
 from rollgrove.rollout.builtin.cuda.graphs import DecodeGraphs
 from rollgrove.rollout.builtin.cuda.model_runner import ModelRunner
-from rollgrove.rollout.requests import Detokenizer, RequestState
+from rollgrove.rollout.detokenizer import Detokenizer
+from rollgrove.rollout.requests import RequestState
 from rollgrove.types import GenerationRequest, SamplingParams, StepParams
 
 PROMPTS = 64

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollgrove.errors import RunError
+from rollgrove.utils.thinking import CompletionParts
 
 Floats = NDArray[np.float64]
 Row = Mapping[str, Any]
@@ -113,6 +114,17 @@ class Trajectory:
     """The completion's text. In an episode, the text of the last assistant turn."""
     finish_reason: FinishReason = "length"
     episode: Episode | None = None
+    parts: CompletionParts | None = None
+    """`text`, split into the model's thinking and the rest. It is None if the text has no thinking."""
+
+    @property
+    def reasoning(self) -> str:
+        return self.parts.reasoning if self.parts else ""
+
+    @property
+    def response(self) -> str:
+        """What the model said outside its thinking. It is empty if the completion ended before the thinking did."""
+        return self.parts.response if self.parts else self.text
 
     @property
     def turns(self) -> list[Message]:

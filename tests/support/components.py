@@ -31,7 +31,7 @@ from rollgrove.orchestrator.group_trainer import GroupTrainer, train_samples_of
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.engines import SamplerContext
 from rollgrove.rollout.builtin.sampler import BuiltinSampler
-from rollgrove.rollout.requests import Detokenizer
+from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.types import Group, Prompt, Score, StepParams, Trajectory
 from rollgrove.utils.runtime import Runtime, gather
 from support.models import EOS, TOKENS, tiny_model, tiny_tokenizer

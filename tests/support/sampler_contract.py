@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from rollgrove import RunError
+from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.rollout.pool import SamplerPool
-from rollgrove.rollout.requests import Detokenizer
 from rollgrove.types import GenerationRequest, SamplingParams
 from rollgrove.utils.runtime import Runtime, gather
 from support import reference

@@ -16,7 +16,7 @@ from rollgrove.plan.budgets import MemoryBudgets
 from rollgrove.preflight.inputs import RunInputs
 from rollgrove.preflight.memory_estimate import MemoryEstimate
 from rollgrove.rollout.builtin.engines import SamplerContext
-from rollgrove.rollout.requests import Detokenizer
+from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.utils.text import error_summary
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,8 @@ def load_model(
 def build_sampler_context(
     inputs: RunInputs, memory: MemoryEstimate, budgets: MemoryBudgets, on_retry: Callable[[str], None] | None
 ) -> SamplerContext:
-    detokenizer = Detokenizer(inputs.model_source.tokenizer, inputs.model_source.stop_ids)
+    source = inputs.model_source
+    detokenizer = Detokenizer(source.tokenizer, source.stop_ids, source.end_of_turn_text, source.thinking_formats)
     return SamplerContext(detokenizer, budgets, memory.workload, on_retry)
 
 

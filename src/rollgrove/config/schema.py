@@ -155,6 +155,10 @@ class RolloutConfig(Section):
     """Top-k sampling: sample from this many of the most likely tokens. It is applied before `top_p`."""
     stop: Annotated[tuple[NonEmptyStr, ...], OneOrMore] = ()
     """Stop strings. A completion ends after any of them."""
+    thinking_tags: Annotated[tuple[NonEmptyStr, ...], OneOrMore] | None = None
+    """The two markers around the model's thinking, such as `["<plan>", "</plan>"]`. Graders don't read the thinking.
+    `[]` means that no text is thinking. Default: the usual tags, and those of the model's tokenizer and chat
+    template."""
     cache_tokens: PositiveInt | None = None
     """The size of the built-in sampler's KV cache, in tokens. Default: chosen to fit the free memory."""
     cuda_graphs: bool = True
@@ -167,6 +171,16 @@ class RolloutConfig(Section):
     workers: NonNegativeInt = 0
     """The number of rollout workers with dedicated devices (disaggregated). With 0, generation is colocated: the
     learner's devices generate, then train."""
+
+    @field_validator("thinking_tags")
+    @classmethod
+    def _check_thinking_tags(cls, tags: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if tags and (len(tags) != 2 or tags[0] in tags[1] or tags[1] in tags[0]):
+            raise ValueError(
+                f"rollout.thinking_tags is {list(tags)}. Give a start marker and an end marker, of which neither "
+                'contains the other, such as ["<think>", "</think>"].'
+            )
+        return tags
 
 
 class EpisodeConfig(Section):

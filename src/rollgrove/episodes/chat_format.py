@@ -20,15 +20,24 @@ _TRUNCATION_MARK = " [cut]"
 # No real text averages this many characters per token. Cutting the text first avoids tokenizing megabytes.
 _MAX_CHARACTERS_PER_TOKEN = 20
 _MATCH_NOTHING = "(?!)"
+# A template may write a newline or another marker before the token that ends the turn.
+_MAX_END_OF_TURN_TOKENS = 2
 
 
 class ChatFormat:
     """The chat template and the tokenizer of a model, applied one turn at a time."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, renderer: PromptRenderer, stop_ids: frozenset[int]) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        renderer: PromptRenderer,
+        stop_ids: frozenset[int],
+        end_of_turn_text: str | None = None,
+    ) -> None:
         self._tokenizer = tokenizer
         self._renderer = renderer
         self._stop_ids = stop_ids
+        self._end_of_turn_text = end_of_turn_text
 
         added_tokens = tokenizer.added_tokens_decoder.values()
         special_tokens = [token.content for token in added_tokens if token.special or token.content.startswith("<")]
@@ -66,10 +75,10 @@ class ChatFormat:
             new_messages = self._renderer.messages(read_prompt(reset_result))
         return self._renderer.tokens([self._renderer.text(new_messages)])[0]
 
-    def tokens_between_turns(self, last_token: int, messages: Sequence[Message]) -> list[int]:
+    def tokens_between_turns(self, turn_tokens: Sequence[int], messages: Sequence[Message]) -> list[int]:
         """Return the tokens that close an assistant turn, render `messages`, and open the next assistant turn.
 
-        `last_token` is the last token that the model sampled.
+        `turn_tokens` are the tokens that the model sampled in that turn.
         """
         if not self._renderer.uses_chat_template:
             return self._encode(messages[0]["content"])
@@ -78,21 +87,32 @@ class ChatFormat:
         _, placeholder, rest = self._renderer.text([*dummy_turns, *messages]).partition(_PLACEHOLDER)
         if not placeholder:
             raise BadRow("loses the earlier assistant turns when the chat template renders it")
-        tokens = self._encode(rest)
+        return self._without_sampled_end_of_turn(rest, turn_tokens)
 
-        # If the model sampled an end-of-turn token, drop the template's. After a stop string, the template's is needed.
-        if last_token in self._stop_ids:
-            for index, token in enumerate(tokens[:2]):
-                if token in self._stop_ids:
-                    return tokens[index + 1 :]
+    def _without_sampled_end_of_turn(self, text: str, turn_tokens: Sequence[int]) -> list[int]:
+        """Tokenize the template's text after a turn, without the end of turn if the model has already written one.
+
+        After a stop string of the user's, the template's end of turn is needed.
+        """
+        if self._end_of_turn_text:
+            _, end_of_turn, surplus = str(self._tokenizer.decode(list(turn_tokens))).partition(self._end_of_turn_text)
+            if end_of_turn:  # the last token can reach past the end of the marker
+                return self._encode(text.split(end_of_turn, 1)[-1].removeprefix(surplus))
+
+        tokens = self._encode(text)
+        if not turn_tokens or turn_tokens[-1] not in self._stop_ids:
+            return tokens
+        for index, token in enumerate(tokens[:_MAX_END_OF_TURN_TOKENS]):
+            if token in self._stop_ids:
+                return tokens[index + 1 :]
         return tokens
 
     def check(self, tools: Sequence[Tool]) -> None:
         """Raise `InputError` if the chat template can't render a multi-turn conversation with these tools."""
         try:
-            self.tokens_between_turns(-1, [{"role": "user", "content": "1"}])
+            self.tokens_between_turns([], [{"role": "user", "content": "1"}])
             if tools:
-                self.tokens_between_turns(-1, [{"role": "tool", "name": tools[0].name, "content": "1"}])
+                self.tokens_between_turns([], [{"role": "tool", "name": tools[0].name, "content": "1"}])
             if tools and self._renderer.describes_tools:
                 self._check_tool_call_format(tools[0].name)
         except BadRow as error:

@@ -156,7 +156,7 @@ class _EpisodeRunner:
                 return
 
             is_last_turn = turn + 1 == self._config.max_turns
-            tool_calls = parse_tool_calls(completion.text, tool_names)
+            tool_calls = parse_tool_calls(completion.response, tool_names)
             if tool_calls and is_last_turn:  # the model could not see the results, so the tools are not called
                 trajectory.finish_reason = "turns"
                 return
@@ -172,7 +172,7 @@ class _EpisodeRunner:
 
             # The last sampled token has not been through the model, so it is not in the KV cache.
             num_cached_tokens = len(self._episode.prompt) + len(trajectory.tokens) - 1
-            tokens = self._chat_format.tokens_between_turns(completion.tokens[-1], observations)
+            tokens = self._chat_format.tokens_between_turns(completion.tokens, observations)
             if len(trajectory.tokens) + len(tokens) >= self._request.sampling.max_new_tokens:
                 trajectory.finish_reason = "length"
                 return
@@ -198,6 +198,7 @@ class _EpisodeRunner:
         trajectory.loss_mask += completion.loss_mask
         trajectory.versions += completion.versions
         trajectory.text = completion.text
+        trajectory.parts = completion.parts
         trajectory.finish_reason = completion.finish_reason
         self._episode.turns.append({"role": "assistant", "content": completion.text})
         return completion

@@ -97,11 +97,11 @@ def load_inputs(config: Config, user_objects: UserObjects, *, training: bool) ->
     algorithm = load_algorithm(config.algorithm) if training else None
 
     hardware = _worker_hardware(Placement(config)) if training else find_hardware(config.model)
-    model_source = find_model(config.model, user_objects.model, user_objects.tokenizer)
+    model_source = find_model(config.model, user_objects.model, user_objects.tokenizer).for_chat(config)
     adapter = None
     if config.model.lora:
         adapter = find_adapter(config.model.lora, model_source.meta_model, model_source.path)
-    if not model_source.stop_ids and not config.rollout.stop:
+    if not (model_source.stop_ids or model_source.end_of_turn_text or config.rollout.stop):
         notices.setdefault(
             "the model has no end-of-text token, so every completion runs to the length limit. Set rollout.stop."
         )
@@ -109,7 +109,7 @@ def load_inputs(config: Config, user_objects: UserObjects, *, training: bool) ->
     renderer = PromptRenderer(model_source.tokenizer, config.data, [tool.schema for tool in tools])
     episodes = None
     if config.episode.active:
-        chat_format = ChatFormat(model_source.tokenizer, renderer, model_source.stop_ids)
+        chat_format = ChatFormat(model_source.tokenizer, renderer, model_source.stop_ids, model_source.end_of_turn_text)
         episodes = EpisodeSetup(config.episode, chat_format, tools, environment)
         chat_format.check(tools)
     if tools and not renderer.describes_tools:

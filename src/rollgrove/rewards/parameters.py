@@ -19,8 +19,9 @@ from rollgrove.utils.text import did_you_mean, excerpt
 # These tables map the name of an input to the attribute of `Prompt` or `Trajectory` that holds its value.
 _PROMPT_INPUTS = {"prompt": "text", "messages": "messages", "answer": "answer", "row": "row"}
 _TRAJECTORY_INPUTS = {name: name for name in ("tokens", "finish_reason", "turns", "environment_reward", "environment")}
-_SINGLE_INPUTS = {"completion": "text"} | _TRAJECTORY_INPUTS
-_GROUP_INPUTS = {"completions": "text"} | _TRAJECTORY_INPUTS
+_THINKING_INPUTS = {name: name for name in ("reasoning", "response")}
+_SINGLE_INPUTS = {"completion": "text"} | _THINKING_INPUTS | _TRAJECTORY_INPUTS
+_GROUP_INPUTS = {"completions": "text"} | _THINKING_INPUTS | _TRAJECTORY_INPUTS
 
 Source = str | tuple[str]
 """The source of a parameter's value: the name of an input, or a path into the row such as `row.extra_info.level`.
@@ -117,6 +118,9 @@ def bind_parameters(
     keyword_parameters = {parameter.name: parameter for parameter in parameters if parameter.kind in keyword_kinds}
     has_var_keyword = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters)
     available = _available_sources(label, argument_sources or {}, keyword_parameters)
+    # A built-in reward must skip the thinking also if the entry maps its parameters, as the verl front end does.
+    if not argument_sources or (_is_builtin(function) and "completion" in argument_sources.values()):
+        available |= _thinking_sources(label, function, keyword_parameters, kwargs, columns)
 
     for key in kwargs:
         if key in available:
@@ -143,7 +147,7 @@ def bind_parameters(
 
 def _available_sources(
     label: str, argument_sources: Mapping[str, Source], parameter_names: Collection[str]
-) -> Mapping[str, Source]:
+) -> dict[str, Source]:
     """Return the parameter names that can be filled, with their sources. `argument_sources` replaces all defaults."""
     if argument_sources:
         is_group_reward = "completions" in argument_sources.values()
@@ -160,9 +164,46 @@ def _available_sources(
                 f"Use {', '.join(inputs)} or row.column."
             )
     if argument_sources:
-        return argument_sources
+        return dict(argument_sources)
     # `**kwargs` alone does not get `environment`, which would force the function to run in the trainer's process.
-    return {name: name for name in inputs if name != "environment" or name in parameter_names}
+    names = [name for name in inputs if name != "environment" or name in parameter_names]
+    return {name: name for name in names if name not in _THINKING_INPUTS}
+
+
+def _thinking_sources(
+    label: str,
+    function: Callable[..., Any],
+    parameters: Mapping[str, Parameter],
+    kwargs: Mapping[str, Any],
+    columns: Collection[str],
+) -> dict[str, Source]:
+    """Return the sources of the parameters `reasoning` and `response`, if the function asks for them.
+
+    A function may use these names for something else, such as the option `reasoning=False`. So a parameter is left
+    alone if `kwargs` sets it, or if its default is not empty.
+    """
+    sources: dict[str, Source] = {}
+    for name in _THINKING_INPUTS:
+        if name not in parameters or (name in kwargs and not _is_builtin(function)):
+            continue
+        default = parameters[name].default
+        if default is Parameter.empty or default is None or (isinstance(default, str) and not default):
+            sources[name] = name
+
+    takes_completion = "completion" in parameters or "completions" in parameters
+    ambiguous = [name for name in sources if name in columns]
+    if ambiguous and takes_completion and not _is_builtin(function):
+        name = ambiguous[0]
+        raise InputError(
+            f"{label} has a parameter {name}, which could mean the model's {name} or the dataset's column {name}. For "
+            f"the column, take row instead and read row[{name!r}]. For the model's, map the function's parameters in "
+            f"the entry's arguments, with {name}: {name}."
+        )
+    return sources
+
+
+def _is_builtin(function: Callable[..., Any]) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("rollgrove.")
 
 
 def _check_unfilled(
@@ -176,7 +217,7 @@ def _check_unfilled(
 ) -> None:
     """Raise `InputError` unless this parameter, which gets no value, can safely keep its default."""
     name = parameter.name
-    is_builtin = getattr(function, "__module__", "").startswith("rollgrove.")
+    is_builtin = _is_builtin(function)
     # This is an error even with a default: the user expects the column's value, and would silently get the default.
     if name in columns and not is_builtin and not has_arguments:
         raise InputError(
@@ -187,6 +228,8 @@ def _check_unfilled(
         return
     if is_builtin:
         raise InputError(f"{label} needs {name}. Write its entry as {{function: ..., kwargs: {{{name}: ...}}}}.")
+    if not has_arguments:
+        available = list(dict.fromkeys([*available, *_THINKING_INPUTS]))
     raise InputError(
         f"{label} has a parameter {name}, which nothing fills.{did_you_mean(name, available)} Parameters are "
         f"filled by name from {', '.join(available)} and the entry's kwargs. row has {excerpt(list(columns))}. "

@@ -1,29 +1,18 @@
 """The state of a request during generation, the stop conditions of its samples, and the `Engine` protocol."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
 
+from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.types import FinishReason, GenerationRequest, Trajectory
+from rollgrove.utils.thinking import ThinkingFormat
 
 # A tokenizer decodes the bytes of an incomplete UTF-8 character to this.
 _REPLACEMENT_CHARACTER = "\ufffd"
 _MAX_BYTES_PER_CHARACTER = 4
-
-
-@dataclass(frozen=True)
-class Detokenizer:
-    """A tokenizer for decoding completions, together with the ids of the tokens that end one."""
-
-    tokenizer: PreTrainedTokenizerBase
-    stop_ids: frozenset[int]
-
-    def text(self, tokens: list[int], *, special: bool = False) -> str:
-        """Decode `tokens`. Special tokens are left out unless `special` is true."""
-        return str(self.tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
 
 
 class RequestState:
@@ -35,11 +24,18 @@ class RequestState:
         self.samples = [SampleState(self, index) for index in request.sample_indices]
         self.unfinished = request.num_samples
         """The number of samples that have not finished."""
-        self.stop_window = max((len(stop.encode()) + 1 for stop in request.sampling.stop), default=0)
+        self.stop_strings = list(request.sampling.stop)
+        if detokenizer.end_of_turn_text:
+            self.stop_strings.append(detokenizer.end_of_turn_text)
+        self.stop_window = max((len(stop.encode()) + 1 for stop in self.stop_strings), default=0)
         """The number of trailing tokens to search for a stop string, or 0 if there are no stop strings.
 
         A token has at least one byte. One more token is needed because decoders strip a space before the first token.
         """
+
+    @cached_property
+    def thinking_opened_by_prompt(self) -> ThinkingFormat | None:
+        return self.detokenizer.thinking_opened_by(self.request.tokens)
 
 
 class SampleState:
@@ -60,19 +56,15 @@ class SampleState:
         trajectory.loss_mask.append(True)
         trajectory.versions.append(version)
 
-        detokenizer = self.request_state.detokenizer
-        if token in detokenizer.stop_ids:
-            self._finish(detokenizer.text(trajectory.tokens[:-1]), "stop")
+        if token in self.request_state.detokenizer.stop_ids:
+            self.finish("stop")
             return
 
         stop_strings = self._matching_stop_strings()
         if stop_strings:
-            # The last token may extend past the stop string. The whole token is trained, but the text is cut there.
-            text = detokenizer.text(trajectory.tokens)
-            end = min((text.index(stop) + len(stop) for stop in stop_strings if stop in text), default=len(text))
-            self._finish(text[:end], "stop")
+            self.finish("stop", stop_strings)
         elif len(trajectory.tokens) == self.request_state.request.sampling.max_new_tokens:
-            self._finish(detokenizer.text(trajectory.tokens), "length")
+            self.finish("length")
 
     def extend(self, tokens: list[int], logprobs: list[float], version: int) -> int:
         """Add tokens until the sample finishes, exactly as repeated `append` calls would. Return the number added."""
@@ -91,11 +83,35 @@ class SampleState:
                 break
         return len(trajectory.tokens) - previous_length
 
-    def _finish(self, text: str, reason: FinishReason) -> None:
-        self.trajectory.text = text
-        self.trajectory.finish_reason = reason
+    def finish(self, reason: FinishReason, stop_strings: Sequence[str] = ()) -> None:
+        """End the sample, and decode it. `stop_strings` are those that its last token has completed."""
+        request_state = self.request_state
+        detokenizer = request_state.detokenizer
+        trajectory = self.trajectory
+        tokens = trajectory.tokens
+        if tokens[-1] in detokenizer.stop_ids:
+            tokens = tokens[:-1]
+
+        trajectory.text = self._cut_at_stop_string(detokenizer.text(tokens), stop_strings)
+        text_with_markers = trajectory.text
+        if detokenizer.has_special_tokens(tokens):
+            text_with_markers = self._cut_at_stop_string(detokenizer.text(tokens, special=True), stop_strings)
+        trajectory.parts = detokenizer.split_thinking(text_with_markers, request_state.thinking_opened_by_prompt)
+        trajectory.finish_reason = reason
         self.finished = True
-        self.request_state.unfinished -= 1
+        request_state.unfinished -= 1
+
+    def _cut_at_stop_string(self, text: str, stop_strings: Sequence[str]) -> str:
+        """Remove what the last token has beyond the stop string. The whole token is trained all the same.
+
+        A stop string of the user's stays in the text. The chat template's end of turn doesn't, like a stop token.
+        """
+        end = len(text)
+        for stop in stop_strings:
+            if stop in text:
+                kept_length = len(stop) if stop in self.request_state.request.sampling.stop else 0
+                end = min(end, text.index(stop) + kept_length)
+        return text[:end]
 
     def _may_finish_within(self, new_tokens: list[int]) -> bool:
         """Return whether one of `new_tokens` could finish the sample.
@@ -114,7 +130,7 @@ class SampleState:
 
         text = request_state.detokenizer.text(old_tokens[-request_state.stop_window :] + new_tokens, special=True)
         # An incomplete character can corrupt the decoding of the byte tokens around it, and so hide a stop string.
-        return _REPLACEMENT_CHARACTER in text or any(stop in text for stop in sampling.stop)
+        return _REPLACEMENT_CHARACTER in text or any(stop in text for stop in request_state.stop_strings)
 
     def _matching_stop_strings(self) -> list[str]:
         """Return the stop strings that occur in the text of the last tokens."""
@@ -128,7 +144,7 @@ class SampleState:
             tail = self.request_state.detokenizer.text(self.trajectory.tokens[-size:], special=True)
             if not tail.startswith(_REPLACEMENT_CHARACTER):
                 break
-        return [stop for stop in self.request_state.request.sampling.stop if stop in tail]
+        return [stop for stop in self.request_state.stop_strings if stop in tail]
 
 
 class EngineOutput(NamedTuple):

@@ -28,7 +28,7 @@ from rollgrove.model.policy import TreePolicy
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.engines import SamplerContext
 from rollgrove.rollout.builtin.sampler import BuiltinSampler
-from rollgrove.rollout.requests import Detokenizer
+from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.types import GenerationRequest, Prompt, SamplingParams, Trajectory
 from rollgrove.utils.runtime import Runtime
 

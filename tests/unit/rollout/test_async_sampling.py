@@ -10,7 +10,8 @@ from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cpu.engine import CpuEngine
 from rollgrove.rollout.builtin.engines import SamplerContext
 from rollgrove.rollout.builtin.replica import BuiltinBackend, SamplerReplica
-from rollgrove.rollout.requests import Detokenizer, RequestState
+from rollgrove.rollout.detokenizer import Detokenizer
+from rollgrove.rollout.requests import RequestState
 from rollgrove.types import GenerationRequest, SamplingParams
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollgrove.rewards.builtin.graders import Math
+from rollgrove.utils.thinking import response_of
 
 Grade = tuple[bool, str | None]
 """A pair: whether the completion is correct, and the answer that was extracted from it."""
@@ -69,10 +70,17 @@ def find_scorer(data_source: object) -> DataSourceScorer | None:
     return None
 
 
-def by_data_source(data_source: str, solution_str: str, ground_truth: Any) -> dict[str, Any]:
-    """Score a completion with the scorer for its data source, like verl's `default_compute_score`."""
+def by_data_source(
+    data_source: str, solution_str: str, ground_truth: Any, *, response: str | None = None
+) -> dict[str, Any]:
+    """Score a completion with the scorer for its data source, like verl's `default_compute_score`.
+
+    Unlike in verl, the model's thinking is not searched for the answer. `response` is `solution_str` without it.
+    """
     scorer = find_scorer(data_source)
     if scorer is None:
         raise ValueError(f"there is no built-in scorer for the data source {data_source!r}")
-    is_correct, prediction = scorer.grade(solution_str, ground_truth)
+    if response is None:
+        response = response_of(solution_str)
+    is_correct, prediction = scorer.grade(response, ground_truth)
     return {"score": 1.0 if is_correct else scorer.wrong_score, "acc": is_correct, "pred": prediction}

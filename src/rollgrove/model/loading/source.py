@@ -7,9 +7,9 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
@@ -24,11 +24,13 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from rollgrove.config import FROM_PYTHON
+from rollgrove.config import FROM_PYTHON, Config
 from rollgrove.config.schema import ModelConfig
 from rollgrove.errors import InputError
 from rollgrove.model.loading.overrides import apply_overrides
+from rollgrove.model.loading.turn_format import DummyChat, TurnEnd, find_thinking_formats, find_turn_end
 from rollgrove.utils.text import error_summary, pluralize
+from rollgrove.utils.thinking import KNOWN_FORMATS, ThinkingFormat
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +46,7 @@ class ModelSource:
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     stop_ids: frozenset[int]
-    """The EOS tokens, which end a completion. Nothing else is taken from the model's generation config."""
+    """The tokens that end a completion: the EOS tokens, and after `for_chat` also the chat template's end of turn."""
     parameters: int
     """The number of parameters."""
     user_model: PreTrainedModel | None
@@ -52,6 +54,25 @@ class ModelSource:
     meta_model: PreTrainedModel
     """A model for inspecting the layers. It is on the meta device, unless it is `user_model`."""
     trust_remote_code: bool
+    end_of_turn_text: str | None = None
+    """The text with which the chat template ends a turn, if that is not a single token."""
+    thinking_formats: tuple[ThinkingFormat, ...] = KNOWN_FORMATS
+
+    def for_chat(self, config: Config) -> Self:
+        """Return the source with the end of turn and the thinking formats that apply to this run's prompts."""
+        chat = None
+        turn_end = TurnEnd()
+        if config.data.chat_template and self.tokenizer.chat_template:
+            chat = DummyChat(self.tokenizer, config.data.chat_template_kwargs)
+            turn_end = find_turn_end(chat)
+
+        tags = config.rollout.thinking_tags
+        if tags is None:
+            formats = find_thinking_formats(self.tokenizer, chat)
+        else:
+            formats = (ThinkingFormat.from_tags(*tags),) if tags else ()
+        stop_ids = self.stop_ids | turn_end.token_ids
+        return replace(self, stop_ids=stop_ids, end_of_turn_text=turn_end.text, thinking_formats=formats)
 
     @property
     def context_length(self) -> int | None:

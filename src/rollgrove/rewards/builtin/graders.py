@@ -1,7 +1,7 @@
 """Graders: rewards that extract an answer from a completion, and give 1 if it equals the gold answer and 0 if not.
 
 Each reward function at the end of this file wraps a `Grader` class. TTRL and maj@k use the class directly, to extract
-answers and to compare them with each other.
+answers and to compare them with each other. A grader reads only the response: the completion without its thinking.
 """
 
 import re
@@ -13,6 +13,7 @@ from typing import Any
 
 from rollgrove.rewards.builtin import latex
 from rollgrove.rewards.builtin.letters import chosen_letter, leading_letter
+from rollgrove.utils.thinking import response_of
 
 # An unsigned number, with optional thousands separators: 1250, 1,250.5, 1{,}250 or .5
 _DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\}|,\\!)\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
@@ -31,11 +32,11 @@ _MAX_DIGITS = 500
 
 
 class Grader(ABC):
-    """A rule for extracting an answer from a completion, and for comparing it with the gold answer."""
+    """A rule for extracting an answer from a response, and for comparing it with the gold answer."""
 
     @abstractmethod
-    def extract(self, completion: str, finish_reason: str = "stop") -> str | None:
-        """Return the completion's answer, or None if it has none."""
+    def extract(self, response: str, finish_reason: str = "stop") -> str | None:
+        """Return the response's answer, or None if it has none."""
 
     @abstractmethod
     def normalize(self, answer: str) -> str | None:
@@ -72,10 +73,10 @@ class Math(Grader):
     accept_stated: bool = False
     """Whether a completion without a box may give its answer as "the answer is ..."."""
 
-    def extract(self, completion: str, finish_reason: str = "stop") -> str | None:
-        answer = latex.last_boxed(completion)
-        if answer is None and self.accept_stated and not latex.has_box(completion):
-            answer = latex.stated_answer(completion)
+    def extract(self, response: str, finish_reason: str = "stop") -> str | None:
+        answer = latex.last_boxed(response)
+        if answer is None and self.accept_stated and not latex.has_box(response):
+            answer = latex.stated_answer(response)
         if not answer or len(answer) > latex.MAX_LENGTH or latex.is_placeholder(answer):
             return None
         return answer
@@ -97,13 +98,13 @@ class Math(Grader):
 
 @dataclass(frozen=True)
 class LastNumber(Grader):
-    """The grader that takes the last number in the completion, and compares exact values."""
+    """The grader that takes the last number in the response, and compares exact values."""
 
     require_stop: bool = False
     """Whether a truncated completion counts as having no answer."""
 
-    def extract(self, completion: str, finish_reason: str = "stop") -> str | None:
-        numbers = _find_numbers(completion)
+    def extract(self, response: str, finish_reason: str = "stop") -> str | None:
+        numbers = _find_numbers(response)
         if not numbers or (self.require_stop and finish_reason != "stop"):
             return None
         return _canonical_number(numbers[-1])
@@ -122,8 +123,8 @@ class LastNumber(Grader):
 class Gsm8k(Grader):
     """The grader that takes the number after the last `####`. That line must have exactly one number."""
 
-    def extract(self, completion: str, finish_reason: str = "stop") -> str | None:
-        _, marker, rest = completion.rpartition("####")
+    def extract(self, response: str, finish_reason: str = "stop") -> str | None:
+        _, marker, rest = response.rpartition("####")
         line = rest.lstrip().partition("\n")[0]
         numbers = _find_numbers(line)
         if not marker or len(numbers) != 1 or _HEADING.search(line):
@@ -139,12 +140,12 @@ class Gsm8k(Grader):
 
 @dataclass(frozen=True)
 class Exact(Grader):
-    """The grader that takes the whole completion, without the whitespace around it, and compares text."""
+    """The grader that takes the whole response, without the whitespace around it, and compares text."""
 
     ignore_case: bool = False
 
-    def extract(self, completion: str, finish_reason: str = "stop") -> str | None:
-        return self.normalize(completion.strip())
+    def extract(self, response: str, finish_reason: str = "stop") -> str | None:
+        return self.normalize(response.strip())
 
     def normalize(self, answer: str) -> str | None:
         if self.ignore_case:
@@ -165,8 +166,8 @@ class Choice(Grader):
         if not re.fullmatch("[A-Z]{2,}", self.letters):
             raise ValueError(f"letters is {self.letters!r}, but should be capitals, such as ABCD")
 
-    def extract(self, completion: str, finish_reason: str = "stop") -> str | None:
-        return chosen_letter(completion, self.letters)
+    def extract(self, response: str, finish_reason: str = "stop") -> str | None:
+        return chosen_letter(response, self.letters)
 
     def normalize(self, answer: str) -> str | None:
         return leading_letter(answer, self.letters)
@@ -198,33 +199,43 @@ def _canonical_number(number: re.Match[str]) -> str | None:
     return text
 
 
-def _grade(grader: Grader, completion: str, answer: Any, finish_reason: str = "stop") -> float:
-    return float(grader.matches(answer, grader.extract(completion, finish_reason)))
+def _grade(grader: Grader, completion: str, response: str | None, answer: Any, finish_reason: str = "stop") -> float:
+    """Grade the response. A run supplies it. In a direct call without one, it is found in the completion's text."""
+    if response is None:
+        response = response_of(completion)
+    return float(grader.matches(answer, grader.extract(response, finish_reason)))
 
 
-def math(completion: str, answer: Any, accept_stated: bool = False) -> float:
+def math(completion: str, answer: Any, accept_stated: bool = False, *, response: str | None = None) -> float:
     """Grade the last boxed answer by mathematical equality. `accept_stated` also takes "the answer is ..." unboxed."""
-    return _grade(Math(accept_stated), completion, answer)
+    return _grade(Math(accept_stated), completion, response, answer)
 
 
-def gsm8k(completion: str, answer: Any) -> float:
+def gsm8k(completion: str, answer: Any, *, response: str | None = None) -> float:
     """Grade the number after the last `####`."""
-    return _grade(Gsm8k(), completion, answer)
+    return _grade(Gsm8k(), completion, response, answer)
 
 
-def last_number(completion: str, answer: Any, finish_reason: str = "stop", require_stop: bool = False) -> float:
-    """Grade the last number in the completion. With `require_stop`, a truncated completion scores 0."""
-    return _grade(LastNumber(require_stop), completion, answer, finish_reason)
+def last_number(
+    completion: str,
+    answer: Any,
+    finish_reason: str = "stop",
+    require_stop: bool = False,
+    *,
+    response: str | None = None,
+) -> float:
+    """Grade the last number in the response. With `require_stop`, a truncated completion scores 0."""
+    return _grade(LastNumber(require_stop), completion, response, answer, finish_reason)
 
 
-def exact(completion: str, answer: Any, ignore_case: bool = False) -> float:
-    """Grade the whole completion as text, without the whitespace around it."""
-    return _grade(Exact(ignore_case), completion, answer)
+def exact(completion: str, answer: Any, ignore_case: bool = False, *, response: str | None = None) -> float:
+    """Grade the whole response as text, without the whitespace around it."""
+    return _grade(Exact(ignore_case), completion, response, answer)
 
 
-def choice(completion: str, answer: Any, letters: str = "ABCDEFGHIJ") -> float:
-    """Grade a multiple-choice letter that is boxed, is stated as the answer, or begins the completion."""
-    return _grade(Choice(letters), completion, answer)
+def choice(completion: str, answer: Any, letters: str = "ABCDEFGHIJ", *, response: str | None = None) -> float:
+    """Grade a multiple-choice letter that is boxed, is stated as the answer, or begins the response."""
+    return _grade(Choice(letters), completion, response, answer)
 
 
 GRADERS: dict[str, type[Grader]] = {

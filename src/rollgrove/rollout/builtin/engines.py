@@ -15,7 +15,8 @@ from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cpu.engine import CpuEngine
 from rollgrove.rollout.builtin.cuda.engine import CudaEngine, EngineState
 from rollgrove.rollout.builtin.fallback_engine import FallbackEngine
-from rollgrove.rollout.requests import Detokenizer, Engine
+from rollgrove.rollout.detokenizer import Detokenizer
+from rollgrove.rollout.requests import Engine
 from rollgrove.types import GenerationRequest
 
 

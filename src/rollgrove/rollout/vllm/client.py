@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 
 from rollgrove.errors import RunError, WorkerLost
-from rollgrove.rollout.requests import Detokenizer, RequestState, SampleState
+from rollgrove.rollout.detokenizer import Detokenizer
+from rollgrove.rollout.requests import RequestState, SampleState
 from rollgrove.rollout.vllm.connection import VllmConnection
 from rollgrove.types import GenerationRequest, Trajectory
 from rollgrove.utils.supervisor import ManagedProcess
@@ -202,6 +203,9 @@ class VllmServer:
             seed = int(rng.integers(2**62))
 
         sampling = request.sampling
+        stop_strings = list(sampling.stop)
+        if self._detokenizer.end_of_turn_text:
+            stop_strings.append(self._detokenizer.end_of_turn_text)
         return {
             "prompt": list(request.tokens),
             "n": request.num_samples,
@@ -210,7 +214,7 @@ class VllmServer:
             "top_p": sampling.top_p,
             "top_k": sampling.top_k or 0,
             "seed": seed,
-            "stop": list(sampling.stop),
+            "stop": stop_strings,
             "stop_token_ids": sorted(self._detokenizer.stop_ids),
             "cache_salt": self._cache_salt,
             "priority": self._high_priority if request.high_priority else _NORMAL_PRIORITY,
@@ -240,8 +244,7 @@ class VllmServer:
                 f"{self.name} ended a completion after {len(trajectory.tokens)} of {sampling.max_new_tokens} tokens, "
                 f"with the finish reason {excerpt(finish_reason)}. Start it with --generation-config vllm."
             )
-        trajectory.text = self._detokenizer.text(trajectory.tokens)
-        trajectory.finish_reason = "stop"
+        sample.finish("stop")
 
     async def _test_request(self, body: dict[str, Any]) -> Any:
         """Send a one-token completion request that tests the server, and return the response's choices."""

@@ -12,7 +12,8 @@ from support.models import tiny_model, tiny_tokenizer
 from rollgrove.model.cpu import kernels
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cpu.engine import CpuEngine
-from rollgrove.rollout.requests import Detokenizer, RequestState
+from rollgrove.rollout.detokenizer import Detokenizer
+from rollgrove.rollout.requests import RequestState
 from rollgrove.types import GenerationRequest, SamplingParams
 
 

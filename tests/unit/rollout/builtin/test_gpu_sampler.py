@@ -23,7 +23,7 @@ from rollgrove.rollout.builtin.cuda.model_runner import ModelRunner
 from rollgrove.rollout.builtin.cuda.scheduler import Scheduler
 from rollgrove.rollout.builtin.engines import SamplerContext
 from rollgrove.rollout.builtin.sampler import BuiltinSampler
-from rollgrove.rollout.requests import Detokenizer
+from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.types import GenerationRequest, SamplingParams
 from rollgrove.utils.runtime import Runtime, gather
 

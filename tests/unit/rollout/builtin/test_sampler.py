@@ -16,7 +16,8 @@ from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cpu.engine import CpuEngine
 from rollgrove.rollout.builtin.cpu.kv_cache import fit_capacity
 from rollgrove.rollout.builtin.sampling import sample_tokens
-from rollgrove.rollout.requests import Detokenizer, RequestState
+from rollgrove.rollout.detokenizer import Detokenizer
+from rollgrove.rollout.requests import RequestState
 from rollgrove.types import GenerationRequest, SamplingParams
 
 PROMPTS = [[4, 5, 6, 7, 8, 9, 10], [4, 5, 11], [12], [4, 5, 11]]

@@ -15,7 +15,8 @@ from transformers import PreTrainedTokenizerFast
 from rollgrove.model.cuda.inputs import PAGE_TOKENS, pages_for
 from rollgrove.rollout.builtin.cuda.length_forecast import LengthStatistics
 from rollgrove.rollout.builtin.cuda.scheduler import DECODE_STEPS, Scheduler
-from rollgrove.rollout.requests import Detokenizer, RequestState
+from rollgrove.rollout.detokenizer import Detokenizer
+from rollgrove.rollout.requests import RequestState
 from rollgrove.types import GenerationRequest, SamplingParams
 
 
