@@ -1,6 +1,5 @@
-"""Text helpers: detecting a file's encoding, formatting parts of messages, and printing untrusted text safely."""
+"""Text helpers: formatting parts of messages, and printing untrusted text safely."""
 
-import codecs
 import contextlib
 import difflib
 import re
@@ -8,56 +7,12 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterable
-from typing import IO
 
 LabelledLines = list[tuple[str, str]]
 """Pairs of a label and a text, as `rollgrove plan` and `rollgrove doctor` print them."""
 
-_CHUNK_BYTES = 1 << 20
-_MAX_CHUNKS_TO_SEARCH = 256
-# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 # Control codes, the marks that reorder bidirectional text, and surrogates, which can't be encoded for a terminal.
 _UNSAFE_CHARACTER = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def detect_encoding(stream: IO[bytes]) -> str:
-    """Return the encoding of a text file: UTF-8, UTF-16, UTF-32 or Windows-1252. This reads from `stream`.
-
-    1. A byte order mark decides, if there is one.
-    2. A file that begins with many zero bytes is UTF-16.
-    3. A file that is pure ASCII, or that has any valid multi-byte UTF-8 character, is UTF-8. A few invalid bytes in
-       such a file are then reported as errors, and the rest of the text is not garbled.
-    4. Any other file is Windows-1252. Only the first 256 MiB are searched.
-    """
-    chunk = stream.read(_CHUNK_BYTES)
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if chunk.startswith(mark):
-            return encoding
-
-    # In UTF-16, one of the two bytes of an ASCII character is zero. Its position gives the byte order.
-    head = chunk[:256]
-    if head.count(0) > len(head) // 4:
-        is_big_endian = head[::2].count(0) > head[1::2].count(0)
-        return "utf-16-be" if is_big_endian else "utf-16-le"
-
-    # The decoder drops invalid bytes, so any non-ASCII character in its output was valid UTF-8.
-    decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
-    all_ascii = True
-    for _ in range(_MAX_CHUNKS_TO_SEARCH):
-        if not decoder.decode(chunk).isascii():
-            return "utf-8"
-        all_ascii = all_ascii and chunk.isascii()
-        chunk = stream.read(_CHUNK_BYTES)
-        if not chunk:
-            break
-    return "utf-8" if all_ascii else "cp1252"
 
 
 def escape_control_characters(text: str) -> str:
@@ -92,12 +47,17 @@ def format_bytes(size: float) -> str:
     return f"{size / 1e6:.0f} MB"
 
 
-def error_summary(error: BaseException) -> str:
-    """Return an exception's type and the first line of its message, to quote in one of our messages."""
-    lines = str(error).strip().splitlines()
-    if not lines:
+def error_summary(error: BaseException, limit: int = 1000) -> str:
+    """Return an exception's type and message on one line, to quote in one of our messages.
+
+    Libraries often give the cause or the cure last, so a message of over `limit` characters loses its middle.
+    """
+    message = " ".join(line.strip() for line in str(error).splitlines() if line.strip())
+    if not message:
         return type(error).__name__
-    return f"{type(error).__name__}: {lines[0][:300]}"
+    if len(message) > limit:
+        message = f"{message[: limit // 2]} ... {message[-limit // 2 :]}"
+    return f"{type(error).__name__}: {message}"
 
 
 def format_labelled_lines(lines: LabelledLines, indent: int = 8) -> str:
