@@ -22,8 +22,9 @@ from rollgrove.config.paths import make_paths_absolute, relocate_run
 from rollgrove.config.schema import Config
 from rollgrove.config.yaml_text import parse_yaml
 from rollgrove.errors import InputError
+from rollgrove.utils.encoding import find_encoding
 from rollgrove.utils.redaction import HIDDEN, has_hidden_secrets
-from rollgrove.utils.text import detect_encoding, did_you_mean, excerpt
+from rollgrove.utils.text import did_you_mean, excerpt, print_text
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
@@ -173,7 +174,7 @@ def _read_source(source: ConfigSource) -> tuple[dict[str, Any], Path | None]:
         path = path / "config.yaml"
         name = str(path)
 
-    tree = parse_yaml(_read_text(path, name), name)
+    tree = parse_yaml(read_config_text(path, name), name)
     if not isinstance(tree, dict | None):
         raise InputError(f"{name} should hold a mapping of settings. `rollgrove recipes arithmetic` prints one.")
     if tree and path.name == "config.yaml" and path.with_name("run.json").exists():
@@ -181,14 +182,14 @@ def _read_source(source: ConfigSource) -> tuple[dict[str, Any], Path | None]:
     return tree or {}, path.parent
 
 
-def _read_text(path: Path, name: str) -> str:
+def read_config_text(path: Path, name: str) -> str:
     """Return the text of a config file, which error messages call `name`."""
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES)
             if file.read(1):
                 raise InputError(f"{name} is over {_MAX_BYTES // 10**6} MB, too large for a config. Is it the data?")
-        return content.decode(detect_encoding(io.BytesIO(content)))
+        return _decode(content, name)
     except FileNotFoundError:
         hint = did_you_mean(name, recipes.names()) or " `rollgrove recipes` lists the recipes."
         raise InputError(f"{name} is neither a file nor a built-in recipe.{hint}") from None
@@ -196,6 +197,19 @@ def _read_text(path: Path, name: str) -> str:
         raise InputError(f"{name} is a folder, and holds no run. Name a YAML file, or a run's folder.") from None
     except (OSError, UnicodeError) as error:
         raise InputError(f"{name} can't be read: {error}. A config is a YAML file in UTF-8.") from None
+
+
+def _decode(content: bytes, name: str) -> str:
+    encoding = find_encoding(io.BytesIO(content))
+    if encoding is None:
+        raise InputError(f"{name} is not UTF-8, and its encoding can't be detected. A config is a YAML file in UTF-8.")
+    if encoding.is_guess:  # A Config has no place for notices, so this one is printed at once.
+        print_text(
+            f"notice: {name} is not UTF-8, and is read as {encoding.codec}. This is a guess: if "
+            f"{encoding.example!r} looks wrong, save it as UTF-8.",
+            error=True,
+        )
+    return content.decode(encoding.codec)
 
 
 def _to_plain_data(value: Any) -> Any:

@@ -188,8 +188,8 @@ def test_loading_a_hub_dataset_is_logged(project, monkeypatch, caplog):
     monkeypatch.setattr(datasets, "load_dataset", lambda name, subset: {"train": ROWS})
     with caplog.at_level(logging.INFO, logger="rollgrove.data"):
         read("org/sums")
-    assert "loading the dataset org/sums for data.train" in caplog.text
-    assert "loaded the dataset org/sums in" in caplog.text
+    assert "loading the dataset org/sums for data.train started" in caplog.text
+    assert "loading the dataset org/sums for data.train finished in" in caplog.text
 
 
 DEEP = "[" * 100 + "]" * 100

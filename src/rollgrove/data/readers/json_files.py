@@ -3,11 +3,14 @@
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any
 
+from rollgrove.data.readers.context import ReadContext
 from rollgrove.data.records import MAX_ROW_BYTES, RowLocation, too_deep, too_large
 from rollgrove.errors import InputError
+from rollgrove.utils.text import excerpt
 
 _CHUNK_CHARACTERS = 1 << 20
 _WHITESPACE = re.compile(r"\s*")
@@ -22,7 +25,8 @@ def bounded_lines(name: str, file: IO[str]) -> Iterator[str]:
         yield line
 
 
-def read_json_lines(name: str, file: IO[str]) -> Iterator[tuple[RowLocation, Any]]:
+def read_json_lines(name: str, file: IO[str], context: ReadContext) -> Iterator[tuple[RowLocation, Any]]:
+    decoder = _make_decoder(name, context)
     for number, line in enumerate(bounded_lines(name, file), 1):
         # Files joined with `cat` keep their byte order marks, and DOS tools leave a Ctrl-Z at the end.
         line = line.strip().strip("\ufeff\x1a")
@@ -30,7 +34,7 @@ def read_json_lines(name: str, file: IO[str]) -> Iterator[tuple[RowLocation, Any
             continue
         location = RowLocation(name, "line", number)
         try:
-            yield location, json.loads(line)
+            yield location, decoder.decode(line)
         except RecursionError:
             raise too_deep(location) from None
         except ValueError as error:
@@ -39,8 +43,8 @@ def read_json_lines(name: str, file: IO[str]) -> Iterator[tuple[RowLocation, Any
             raise InputError(f"{location} is not JSON: {_describe_json_error(error)}. {_FORMAT_HINT}") from None
 
 
-def read_json_array(name: str, file: IO[str]) -> Iterator[tuple[RowLocation, Any]]:
-    scanner = _JsonScanner(file)
+def read_json_array(name: str, file: IO[str], context: ReadContext) -> Iterator[tuple[RowLocation, Any]]:
+    scanner = _JsonScanner(file, _make_decoder(name, context))
     scanner.consume("[")
     for number in itertools.count(1):
         if scanner.consume("]"):
@@ -55,14 +59,27 @@ def read_json_array(name: str, file: IO[str]) -> Iterator[tuple[RowLocation, Any
         raise InputError(f"{name} goes on after the end of its array. {_FORMAT_HINT}")
 
 
+def _make_decoder(name: str, context: ReadContext) -> json.JSONDecoder:
+    """Return a decoder that gives a notice for a repeated key. Python keeps the last value without a word."""
+
+    def make_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        mapping = dict(pairs)
+        if len(mapping) < len(pairs):
+            ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+            context.notify(f"{name} has an object with the key {excerpt(key, 80)} twice. Only the last value is read.")
+        return mapping
+
+    return json.JSONDecoder(object_pairs_hook=make_object)
+
+
 class _JsonScanner:
     """A buffered reader that takes JSON values and punctuation from a file, one at a time."""
 
-    def __init__(self, file: IO[str]) -> None:
+    def __init__(self, file: IO[str], decoder: json.JSONDecoder) -> None:
         self._file = file
         self._text = ""
         self._position = 0
-        self._decoder = json.JSONDecoder()
+        self._decoder = decoder
 
     def peek(self) -> str:
         """Skip whitespace, and return the next character without consuming it. Return "" at the end of the file."""
@@ -114,5 +131,14 @@ def _describe_json_error(error: ValueError) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return str(error).partition(":")[0]
     near = error.doc[max(0, error.pos - 15) : error.pos + 15]
-    hint = " (a backslash, as in LaTeX, must be doubled)" if "escape" in error.msg else ""
+    rest = error.doc[error.pos : error.pos + 3]
+    hint = ""
+    if "escape" in error.msg:
+        hint = " (a backslash, as in LaTeX, must be doubled)"
+    elif rest == "```":
+        hint = " (remove the Markdown code fence)"
+    elif rest.startswith(("//", "/*", "#")):
+        hint = " (JSON has no comments)"
+    elif rest.startswith(("}", "]")) and error.doc[: error.pos].rstrip().endswith(","):
+        hint = " (remove the comma after the last item)"
     return f"{error.msg.removesuffix(' at')} near {near!r}{hint}"

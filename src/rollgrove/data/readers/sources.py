@@ -4,77 +4,84 @@ import glob
 import logging
 import os
 import re
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
 from rollgrove.config import FROM_PYTHON
 from rollgrove.data.arithmetic import BUILT_IN, built_in_rows
-from rollgrove.data.readers.files import SUFFIXES, read_file
+from rollgrove.data.readers import hub
+from rollgrove.data.readers.context import ReadContext
+from rollgrove.data.readers.files import SUFFIXES, WORKBOOK_SUFFIXES, read_file
 from rollgrove.data.records import RowLocation, SourceRow, checked_row
 from rollgrove.errors import InputError
-from rollgrove.utils.text import did_you_mean, error_summary
+from rollgrove.utils.text import did_you_mean
 
 logger = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-# The files that `save_to_disk` of the datasets library writes.
-_SAVED_DATASET_FILES = ("state.json", "dataset_dict.json")
-_DEFAULT_SPLITS = {"data.train": ("train",), "data.eval": ("test", "validation")}
+# While a workbook is open, Excel keeps a file beside it whose name begins like this.
+_LOCK_FILE_PREFIX = "~$"
 
 # This file uses os.path, because Path's methods can raise on an invalid or very long name.
 # ruff: noqa: PTH112, PTH113, PTH207, PTH208
 
 
-def read_source(
-    key: str, source: str, is_prompt_column: Callable[[str], bool], notify: Callable[[str], None]
-) -> Iterator[SourceRow]:
+def read_source(key: str, source: str, context: ReadContext) -> Iterator[SourceRow]:
     """Return a lazy iterator over the rows of `source`, which is one entry of the config key `key`.
 
-    A source that does not exist raises at once. See `read_csv` for the two callbacks.
+    A source that does not exist raises at once.
     """
     if source in BUILT_IN:
+        context.notify_encoding_unused()
         return read_python_rows(source, built_in_rows(source))
     if source == FROM_PYTHON:
         raise InputError(f"this run's {key} was a Python object. Pass it again, or set {key} to a file.")
     files = _matching_files(source)
     if files:
-        return _read_files(files, is_prompt_column, notify)
+        return _read_files(files, context)
+    workbook, _, sheet = source.rpartition(":")
+    if workbook.lower().endswith(WORKBOOK_SUFFIXES) and _matching_files(workbook):
+        return _read_files(_matching_files(workbook), context, sheet)
 
-    name, *qualifiers = source.split(":")
-    is_folder = os.path.isdir(name)
-    if is_folder and not _is_dataset_folder(Path(name)):
-        # The datasets library would guess the types of CSV cells, and turn 025 into 25.
-        raise InputError(f"{key} is {source}, a plain folder. Name its files, as in {Path(name) / '*.jsonl'}.")
-    if len(qualifiers) <= 2 and (is_folder or _looks_like_hub_name(name)):
-        subset = qualifiers[0] if len(qualifiers) == 2 else None
-        split = qualifiers[-1] if qualifiers else None
-        return read_python_rows(source, _load_dataset(key, source, name, subset, split))
+    dataset = hub.DatasetName.parse(source)
+    if dataset and (os.path.isdir(dataset.name) or _looks_like_hub_name(dataset.name)):
+        _check_folder(key, source, dataset)
+        context.notify_encoding_unused()
+        return read_python_rows(source, hub.load_dataset_rows(key, source, dataset))
 
     parent = Path(source).parent
     similar_names = os.listdir(parent) if os.path.isdir(parent) else []
-    hint = did_you_mean(Path(source).name, BUILT_IN if name == "builtin" else similar_names)
+    hint = did_you_mean(Path(source).name, BUILT_IN if source.startswith("builtin") else similar_names)
+    if not hint and not Path(source).suffix:
+        hint = f" Write a hub dataset as {hub.SYNTAX}. NAME includes the owner, as in openai/gsm8k."
     raise InputError(f"{key} is {source}, but there is no such file (looked from {Path.cwd()}).{hint}")
 
 
 def _matching_files(source: str) -> list[str]:
     if os.path.isfile(source):
         return [source]
-    return sorted(filter(os.path.isfile, glob.glob(source, recursive=True)))
+    files = filter(os.path.isfile, glob.glob(source, recursive=True))
+    return sorted(file for file in files if not Path(file).name.startswith(_LOCK_FILE_PREFIX))
 
 
-def _read_files(
-    files: Sequence[str], is_prompt_column: Callable[[str], bool], notify: Callable[[str], None]
-) -> Iterator[SourceRow]:
+def _read_files(files: Sequence[str], context: ReadContext, sheet: str | None = None) -> Iterator[SourceRow]:
     for index, file in enumerate(files):
         logger.debug("reading data file %s (%s of %s)", file, index + 1, len(files))
-        for record in read_file(Path(file), is_prompt_column, notify):
+        for record in read_file(Path(file), context, sheet):
             yield record._replace(fraction_read=(index + record.fraction_read) / len(files))
 
 
-def _is_dataset_folder(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in (*_SAVED_DATASET_FILES, "**/*.parquet"))
+def _check_folder(key: str, source: str, dataset: hub.DatasetName) -> None:
+    """Raise if `dataset` is a folder that the datasets library would not read as it is written."""
+    if not os.path.isdir(dataset.name):
+        return
+    folder = Path(dataset.name)
+    if not hub.is_dataset_folder(folder):
+        # The datasets library would guess the types of CSV cells, and turn 025 into 25.
+        raise InputError(f"{key} is {source}, a plain folder. Name its files, as in {folder / '*.jsonl'}.")
+    if dataset.revision:
+        raise InputError(f"{key} is {source}, but {folder} is a folder, and only hub datasets have revisions.")
 
 
 def _looks_like_hub_name(name: str) -> bool:
@@ -91,6 +98,7 @@ def source_names(sources: Sequence[str]) -> list[str]:
     """
     paths = [Path("data" if source == FROM_PYTHON else source) for source in sources]
     stems = [re.sub(r"(?i)(\.(jsonl?|ndjson|parquet|csv|tsv|txt|gz))+$", "", path.name) for path in paths]
+    stems = [re.sub(r"(?i)\.xls[xm](?=:|$)", "", stem) for stem in stems]
     names: list[str] = []
     for path, stem in zip(paths, stems, strict=True):
         is_ambiguous = stems.count(stem) > 1 or not stem.strip("-_*?")
@@ -119,35 +127,3 @@ def read_python_rows(name: str, rows: Iterable[Any]) -> Iterator[SourceRow]:
         checked_row(RowLocation(name, "row", number), row, number / total if total else 0)
         for number, row in enumerate(rows, 1)
     )
-
-
-def _load_dataset(key: str, source: str, name: str, subset: str | None, split: str | None) -> Iterable[Any]:
-    """Load one split with the datasets library. `name` is a hub name, or a folder that the library can read."""
-    import datasets
-
-    logger.info("loading the dataset %s for %s", source, key)
-    start = time.monotonic()
-    try:
-        is_saved = any((Path(name) / file).exists() for file in _SAVED_DATASET_FILES)
-        loaded = datasets.load_from_disk(name) if is_saved else datasets.load_dataset(name, subset)
-    except Exception as error:  # the hub, pyarrow and datasets each raise their own exception types
-        raise InputError(
-            f"{key} is {source}, which is not a file, and can't be loaded as a dataset. Write one as NAME, NAME:SPLIT "
-            f"or NAME:SUBSET:SPLIT. ({error_summary(error)})"
-        ) from error
-    logger.info("loaded the dataset %s in %.1f s", source, time.monotonic() - start)
-
-    splits: Mapping[str, Iterable[Any]] = loaded if isinstance(loaded, Mapping) else {"train": loaded}
-    if split:
-        candidates = [split]
-    elif len(splits) == 1:
-        candidates = list(splits)
-    else:
-        candidates = list(_DEFAULT_SPLITS[key])
-    available = [candidate for candidate in candidates if candidate in splits]
-    if not available or (is_saved and subset):  # a dataset from `save_to_disk` has no subsets
-        raise InputError(
-            f"{key} is {source}, but that dataset has the splits {', '.join(splits)}. Name one, as NAME:SPLIT or "
-            "NAME:SUBSET:SPLIT."
-        )
-    return splits[available[0]]
