@@ -91,8 +91,8 @@ class RunningTotal:
         self._remaining_numbers = list(row["more"])
         self._reward_per_turn = 1 / (len(self._remaining_numbers) + 1)
 
-    def step(self, completion: str) -> tuple[str | None, float]:
-        if not last_number(completion, str(self._total)):
+    def step(self, completion: str, response: str | None = None) -> tuple[str | None, float]:
+        if not last_number(completion, str(self._total), response=response):
             return None, 0.0
         if not self._remaining_numbers:
             return None, self._reward_per_turn

@@ -1,6 +1,7 @@
 """Call a user's tool or environment, with a timeout."""
 
 import asyncio
+import contextvars
 import inspect
 import logging
 from collections.abc import Callable
@@ -61,4 +62,9 @@ class ToolCaller:
     async def _run_on_thread(self, job: Callable[[], Any]) -> Any:
         if self._work_queue is None:
             self._work_queue = WorkQueue.on_new_thread("episode")
-        return await self._work_queue.run(job)
+        # A sync function reads and sets the episode's context variables, as an async one does.
+        context = contextvars.copy_context()
+        result = await self._work_queue.run(partial(context.run, job))
+        for variable, value in context.items():
+            variable.set(value)
+        return result

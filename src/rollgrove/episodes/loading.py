@@ -16,6 +16,8 @@ from rollgrove.utils.text import did_you_mean
 
 # The values that an environment's `reset` can take, by parameter name.
 _RESET_INPUTS = ("prompt", "answer", "row")
+# The values that `step` can take by parameter name, after the completion.
+_STEP_INPUTS = ("reasoning", "response")
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,9 @@ class EnvironmentSpec:
     """The arguments of the constructor."""
     reset_inputs: frozenset[str]
     """The values among `prompt`, `answer` and `row` that `reset` takes."""
+    step_inputs: frozenset[str]
+    """The values among `reasoning` and `response` that `step` takes."""
+    notices: tuple[str, ...]
 
 
 def load_tools(config: Config, user_functions: UserFunctions) -> list[Tool]:
@@ -55,17 +60,36 @@ def load_environment(config: Config, user_functions: UserFunctions) -> Environme
         inspect.signature(environment_class).bind(**entry.kwargs)
     except TypeError as error:
         raise InputError(f"{label} can't be created with the entry's kwargs: {error}.") from None
-    try:
-        inspect.signature(step).bind("self", "completion")
-    except TypeError as error:
-        raise InputError(f"{label} has a step method that can't be called as step(completion): {error}.") from None
+    completion_parameter, step_inputs = _step_parameters(label, step)
+    notices = []
+    if completion_parameter in _STEP_INPUTS:
+        notices.append(
+            f"{label} gets the whole completion, with any thinking, as the first parameter of step, although that is "
+            f"called {completion_parameter}. To get only that part, write step(self, completion, "
+            f"{completion_parameter})."
+        )
 
     reset_inputs = _reset_inputs(label, reset)
     if config.ttrl and "answer" in reset_inputs:
         raise InputError(
             f"{label} takes answer in reset, but ttrl is set, and TTRL must not train on labels. Remove the parameter."
         )
-    return EnvironmentSpec(environment_class, entry.kwargs, reset_inputs)
+    return EnvironmentSpec(environment_class, entry.kwargs, reset_inputs, step_inputs, tuple(notices))
+
+
+def _step_parameters(label: str, step: Callable[..., Any]) -> tuple[str, frozenset[str]]:
+    """Return the name of the parameter of `step` that gets the completion, and the other values that `step` takes."""
+    signature = inspect.signature(step)
+    names = list(signature.parameters)
+    step_inputs = frozenset(name for name in names[2:] if name in _STEP_INPUTS)
+    try:
+        signature.bind("self", "completion", **dict.fromkeys(step_inputs))
+    except TypeError as error:
+        raise InputError(
+            f"{label} has a step method that can't be called as step(completion): {error}. Further parameters are "
+            f"filled by name from {', '.join(_STEP_INPUTS)}."
+        ) from None
+    return names[:2][-1], step_inputs
 
 
 def _reset_inputs(label: str, reset: Callable[..., Any]) -> frozenset[str]:

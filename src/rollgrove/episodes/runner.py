@@ -5,23 +5,21 @@ observations (tool results or environment messages), which are masked out of the
 """
 
 import asyncio
-import contextlib
 import copy
-import json
+import itertools
 import logging
 import math
-import numbers
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, SupportsFloat
 
 from rollgrove.config.schema import EpisodeConfig
 from rollgrove.data.cells import BadRow
 from rollgrove.episodes.calling import ToolCaller
 from rollgrove.episodes.chat_format import ChatFormat
 from rollgrove.episodes.loading import EnvironmentSpec
-from rollgrove.episodes.tools import Tool, ToolCall, parse_tool_calls
+from rollgrove.episodes.tools import Tool, ToolCall, error_text, parse_tool_calls, result_text
 from rollgrove.rewards.outcomes import CallFailure
 from rollgrove.types import Episode, GenerationRequest, Message, Prompt, Trajectory
 from rollgrove.utils.runtime import gather
@@ -130,6 +128,8 @@ class _EpisodeRunner:
             return
 
         max_tokens = self._config.max_observation_tokens
+        if isinstance(result, str):
+            self._count_truncation(result)
         try:
             self._episode.prompt = self._chat_format.prompt_after_reset(prompt.messages, result, max_tokens)
         except BadRow as error:
@@ -141,9 +141,12 @@ class _EpisodeRunner:
             )
 
     async def _close_environment(self) -> None:
-        with contextlib.suppress(Exception):  # the episode is over, and an error here doesn't change its result
-            if hasattr(self._episode.environment, "close"):
-                await self._environment_caller(self._episode.environment.close)
+        if not hasattr(self._episode.environment, "close"):
+            return
+        try:
+            await self._environment_caller(self._episode.environment.close)
+        except Exception as error:  # the episode is over, and an error here doesn't change its result
+            logger.info("the environment's close method failed: %s", error_summary(error))
 
     async def _run_turns(self) -> None:
         """Alternate assistant turns and observations, until there is no observation or a limit is reached."""
@@ -163,7 +166,7 @@ class _EpisodeRunner:
             if tool_calls:
                 observations = await self._call_tools(tool_calls)
             else:
-                observations = await self._step_environment(completion.text)
+                observations = await self._step_environment(completion)
             if not observations:
                 return
             if is_last_turn:
@@ -210,18 +213,21 @@ class _EpisodeRunner:
         trajectory.loss_mask += [False] * len(tokens)
         trajectory.versions += [weight_version] * len(tokens)
 
-    async def _step_environment(self, completion: str) -> list[Message]:
+    async def _step_environment(self, completion: Trajectory) -> list[Message]:
         """Pass an assistant turn to the environment. Return its next user message, or no message to end the episode."""
-        if self._episode.environment is None:
+        spec = self._setup.environment
+        if spec is None:
             return []
-        result = await self._call_environment(self._episode.environment.step, completion)
+        parts = {"reasoning": completion.reasoning, "response": completion.response}
+        inputs = {name: parts[name] for name in spec.step_inputs}
+        result = await self._call_environment(self._episode.environment.step, completion.text, **inputs)
         if isinstance(result, tuple) and len(result) == 2:
             observation, reward = result
         else:
             observation = result
             reward = None
 
-        is_valid_reward = reward is None or (isinstance(reward, numbers.Real) and math.isfinite(reward))
+        is_valid_reward = reward is None or _is_finite_number(reward)
         if not (isinstance(observation, str | None) and is_valid_reward):
             raise _EnvironmentFailure(
                 f"step returned {excerpt(result)}. Return the next message, or None to end the episode, either alone "
@@ -240,11 +246,14 @@ class _EpisodeRunner:
             raise _EnvironmentFailure(CallFailure.from_exception(error).error[-_MAX_TRACEBACK_CHARACTERS:]) from error
 
     async def _call_tools(self, calls: Sequence[ToolCall]) -> list[Message]:
-        """Make the tool calls of one turn concurrently, and return a tool message for each."""
+        """Make the tool calls of one turn, and return a tool message for each.
+
+        They run in order, since a call may read what the one before it has written.
+        """
         self._episode.tool_calls += len(calls)
-        results = await asyncio.gather(*map(self._call_tool, calls))
         messages = []
-        for call, result in zip(calls, results, strict=True):
+        for call in calls:
+            result = await self._call_tool(call)
             name = call.name if self._find_tool(call) else "error"
             messages.append({"role": "tool", "name": name, "content": self._sanitize(result)})
         return messages
@@ -258,15 +267,43 @@ class _EpisodeRunner:
                 raise ValueError(call.problem or f"there is no tool {excerpt(call.name, 60)}. The tools are {names}")
             with ToolCaller(self._config.timeout_s) as caller:
                 result = await caller(tool.function, **tool.validate_arguments(call))
-            if isinstance(result, str):
-                return result
-            return json.dumps(result, default=str, ensure_ascii=False)
+                # Each item has at least one token, so any further ones would be truncated.
+                max_items = self._config.max_observation_tokens
+                if isinstance(result, Iterator):
+                    result = await caller(list, itertools.islice(result, max_items))
+                elif isinstance(result, AsyncIterator):
+                    result = await caller(_first_items, result, max_items)
+            return result_text(result)
         except Exception as error:
             self._episode.tool_errors += 1
-            return error_summary(error)
+            return error_text(error)
 
     def _find_tool(self, call: ToolCall) -> Tool | None:
         return next((tool for tool in self._setup.tools if tool.name == call.name), None)
 
     def _sanitize(self, text: str) -> str:
-        return self._chat_format.sanitize(text, self._config.max_observation_tokens)
+        sanitized = self._chat_format.sanitize(text, self._config.max_observation_tokens)
+        if sanitized != text:
+            self._count_truncation(text)
+        return sanitized
+
+    def _count_truncation(self, observation: str) -> None:
+        if not self._chat_format.fits(observation, self._config.max_observation_tokens):
+            self._episode.truncated_observations += 1
+
+
+def _is_finite_number(value: object) -> bool:
+    """Return whether `value` is one finite number, of Python, NumPy or torch."""
+    try:
+        return isinstance(value, SupportsFloat) and not isinstance(value, str) and math.isfinite(value)
+    except (TypeError, ValueError, RuntimeError):  # an array of several numbers
+        return False
+
+
+async def _first_items(items: AsyncIterator[Any], limit: int) -> list[Any]:
+    collected = []
+    async for item in items:
+        collected.append(item)
+        if len(collected) == limit:
+            break
+    return collected

@@ -1,15 +1,14 @@
-"""Describe typed Python functions as tools, and parse the tool calls in an assistant turn."""
+"""Python functions as tools: parsing the calls in an assistant turn, checking their arguments, and writing results."""
 
-import inspect
 import json
 import re
-import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic import ValidationError
 
+from rollgrove.episodes.tool_schemas import ToolSignature
 from rollgrove.errors import InputError
 from rollgrove.rewards.functions import function_name
 from rollgrove.utils.text import error_summary
@@ -17,8 +16,6 @@ from rollgrove.utils.text import error_summary
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 # The "name" of a JSON object. This matches even if the rest of the JSON is malformed.
 _JSON_NAME = re.compile(r'\{[^{]*?"name"\s*:\s*"([^"]*)"')
-# A line in the "Args:" section of a docstring: `name (type): description`.
-_ARGUMENT_DESCRIPTION = re.compile(r"(?m)^ +(\w+)(?: \(.*?\))?: (.+)")
 
 
 @dataclass(frozen=True)
@@ -71,22 +68,17 @@ class Tool:
         self.function = function
         self.name = function_name(function)
 
-        docstring = inspect.getdoc(getattr(function, "func", function)) or ""
-        description, _, args_section = docstring.partition("Args:")
-        if not description.strip():
+        signature = ToolSignature(function)
+        if not signature.description:
             raise InputError(f"the tool {self.name} has no docstring. Add one: it describes the tool to the model.")
         try:
-            self._arguments_model = _build_arguments_model(function, dict(_ARGUMENT_DESCRIPTION.findall(args_section)))
-            parameters = _shorten_schema(self._arguments_model.model_json_schema())
+            self._arguments_model = signature.arguments_model
+            self.schema = signature.schema(self.name)
         except Exception as error:  # an annotation can be any object, so any error is possible
             raise InputError(
                 f"the tool {self.name} can't be described to the model ({error_summary(error)}). Give each parameter a "
                 "name, and a type hint that JSON can represent."
             ) from None
-        self.schema = {
-            "type": "function",
-            "function": {"name": self.name, "description": description.strip(), "parameters": parameters},
-        }
 
     def validate_arguments(self, call: ToolCall) -> dict[str, Any]:
         """Return the call's arguments, converted to the hinted types. The text of a `ValueError` is for the model."""
@@ -103,27 +95,26 @@ class Tool:
         return {str(fields[name].alias): getattr(validated, name) for name in validated.model_fields_set}
 
 
-def _build_arguments_model(function: Callable[..., Any], descriptions: dict[str, str]) -> type[BaseModel]:
-    """Return a pydantic model with a field for each parameter that the language model can set."""
-    hints = typing.get_type_hints(getattr(function, "func", function), include_extras=True)
-    fields = {}
-    for index, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
-        if name in getattr(function, "keywords", ()):  # bound by functools.partial, so the model must not set it
-            continue
-        if name not in hints or parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            raise TypeError(f"its parameter {name} has no type hint, or can't be passed by name")
-        default = ... if parameter.default is parameter.empty else parameter.default
-        # The real name is only an alias, since it could clash with an attribute of pydantic's, such as `schema`.
-        fields[f"field{index}"] = (hints[name], Field(default, alias=name, description=descriptions.get(name)))
-    config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
-    return create_model("Arguments", __config__=config, **fields)  # type: ignore[call-overload,no-any-return]
+def result_text(result: Any) -> str:
+    """Return the text that the model reads for a tool's return value."""
+    if isinstance(result, str):
+        return result
+    try:
+        return json.dumps(result, default=_as_json_value, ensure_ascii=False)
+    except (TypeError, ValueError):  # JSON has no form for it, as for a dict whose keys are tuples
+        return str(result)
 
 
-def _shorten_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    """Drop `additionalProperties`, and pydantic's titles, which only repeat the names. The schema is in each prompt."""
-    shortened = {key: value for key, value in schema.items() if key not in ("title", "additionalProperties")}
-    shortened["properties"] = {
-        name: {key: value for key, value in field_schema.items() if key != "title"}
-        for name, field_schema in schema["properties"].items()
-    }
-    return shortened
+def _as_json_value(value: Any) -> Any:
+    # The `str` of a long table or array leaves out its middle.
+    if hasattr(value, "to_string") and hasattr(value, "iloc"):
+        return value.to_string()
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return str(value)
+
+
+def error_text(error: BaseException) -> str:
+    """Return the text that the model reads for a failed call. It has every line, since they may say what to correct."""
+    message = str(error).strip()
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__

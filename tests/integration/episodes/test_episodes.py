@@ -50,6 +50,13 @@ def test_a_warning_when_truncated_episodes_score_higher(project, capsys):
     assert "learning to run into it" in capsys.readouterr().err
 
 
+def test_truncated_messages_have_a_metric_and_a_warning(project, capsys):
+    wordy = type("World", (Chatty,), {"reset": lambda self: "1+" * 20, "step": lambda self, completion: (None, 1)})
+    run = project.train("episode.max_observation_tokens=12", "train.steps=1", environment=wordy, reward="environment")
+    assert run.metrics[-1]["episode/truncated_observations"] == run.metrics[-1]["samples/scored"]
+    assert "episode.max_observation_tokens (12)" in " ".join(capsys.readouterr().err.split())
+
+
 def test_some_failed_episodes_are_counted_and_left_out(project):
     class Flaky(Chatty):
         def step(self, completion):

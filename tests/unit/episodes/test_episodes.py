@@ -11,55 +11,23 @@ from typing import Literal
 import pytest
 import torch
 from support import reference
-from support.components import choose_policy, config_with
+from support.components import choose_policy
 from support.episodes import TEMPLATE, Chatty, call, letters
 from support.models import EOS, FAST, tiny_model, tiny_tokenizer
+from support.scripted_episodes import episode_setup, run_scripted
 from transformers import AutoTokenizer
 
-import rollgrove
 from rollgrove import InputError
-from rollgrove.data.rendering import PromptRenderer
 from rollgrove.episodes import RunningTotal, calculator
-from rollgrove.episodes.chat_format import ChatFormat
-from rollgrove.episodes.loading import load_environment
-from rollgrove.episodes.runner import EpisodeSetup, run_episodes
+from rollgrove.episodes.runner import run_episodes
 from rollgrove.episodes.tools import Tool, ToolCall, parse_tool_calls
 from rollgrove.model.policy import TreePolicy
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.engines import SamplerContext
 from rollgrove.rollout.builtin.sampler import BuiltinSampler
 from rollgrove.rollout.detokenizer import Detokenizer
-from rollgrove.types import GenerationRequest, Prompt, SamplingParams, Trajectory
+from rollgrove.types import GenerationRequest, SamplingParams
 from rollgrove.utils.runtime import Runtime
-
-
-def episode_setup(tokenizer, tools=(), environment=None, settings=()):
-    named = {"episode.environment": "test:World"} if environment else {"episode.tools": "calculator"}
-    config, tools = rollgrove.load_config(config_with(named), settings), list(map(Tool, tools))
-    renderer = PromptRenderer(tokenizer, config.data, [tool.schema for tool in tools])
-    chat = ChatFormat(tokenizer, renderer, frozenset([tokenizer.eos_token_id]))
-    chat.check(tools)
-    messages = [{"role": "user", "content": "go"}]
-    prompt = Prompt(0, renderer.tokens([renderer.text(messages)])[0], "go", "7", {"total": 7, "more": [2]}, messages)
-    return EpisodeSetup(config.episode, chat, tools, load_environment(config, {"test:World": environment})), prompt
-
-
-def run_scripted(script, tools=(), environment=None, settings=(), tokenizer=None, samples=1, budget=2000):
-    """Run episodes with a fake model, whose assistant turns are `script`, one token for each character."""
-    tokenizer = tokenizer or letters()
-    episodes, prompt = episode_setup(tokenizer, tools, environment, settings)
-
-    async def generate(request):
-        text = script[request.seed_key[-1]].replace("SAMPLE", str(request.seed_key[-2]))
-        tokens = [token for letter in text for token in tokenizer.encode(letter, add_special_tokens=False)]
-        size = len(tokens := [*tokens, tokenizer.eos_token_id])
-        return [Trajectory(tokens, [-1.0] * size, [True] * size, [0] * size, text, "stop")]
-
-    return asyncio.run(
-        run_episodes(
-            generate, episodes, prompt, GenerationRequest(prompt.tokens, samples, SamplingParams(budget), (0,))
-        )
-    )
 
 
 def decoded(trajectory, trained, tokenizer=None):
