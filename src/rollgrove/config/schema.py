@@ -21,6 +21,7 @@ from rollgrove.config.base import (
     PositiveInt,
     Section,
 )
+from rollgrove.utils.encoding import is_text_codec
 
 FROM_PYTHON = "<python>"
 """The placeholder in a config for a model, dataset or reward that was passed as a Python object."""
@@ -85,6 +86,9 @@ class DataConfig(Section):
     eval: NonEmptyStrs | None = None
     """The eval (validation) sets, scored before, during and after training. Each entry also gets its own metrics (verl:
     `val_files`)."""
+    encoding: NonEmptyStr | None = None
+    """The encoding of text files that are not UTF-8 and have no byte order mark, such as `cp1251`. Default: a guess,
+    which `rollgrove plan` names."""
     prompt_column: NonEmptyStr | None = None
     """The column that holds the prompt (verl: `prompt_key`). Use a dot for a nested value. Default: detected from the
     column names."""
@@ -108,6 +112,16 @@ class DataConfig(Section):
     """Whether to shuffle the rows in each epoch."""
     drop_last: bool = False
     """Whether to drop the last step of an epoch if its batch is incomplete."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, name: str | None) -> str | None:
+        if name is not None and not is_text_codec(name):
+            raise ValueError(
+                f"data.encoding is {name}, which is not a text encoding that Python knows. Use a name such as cp1252, "
+                "cp1251, shift_jis or gb18030."
+            )
+        return name
 
 
 class RewardEntry(FunctionEntry):

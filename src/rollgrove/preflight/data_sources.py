@@ -7,7 +7,7 @@ answer. An extractor finds that final answer. A notice is an informational line 
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from rollgrove.config import Config
 from rollgrove.data.columns import is_prompt_column
 from rollgrove.data.dataset import PromptDataset
 from rollgrove.data.prompts import AnswerUsage, PromptBuilder
+from rollgrove.data.readers.context import ReadContext
 from rollgrove.data.readers.sources import read_python_rows, read_source, source_names
 from rollgrove.data.records import RowLocation, SourceRow
 from rollgrove.errors import InputError
@@ -36,6 +37,8 @@ class DataSource:
     """The config key: `data.train` or `data.eval`."""
     name: str
     rows: Iterator[SourceRow]
+    version_1_differences: dict[str, int] = field(default_factory=dict)
+    """For the training data, `ReadContext.version_1_differences`. It is complete after `build`."""
 
     def peek_columns(self) -> list[str]:
         """Return the column names of the first row, without consuming it."""
@@ -56,10 +59,16 @@ def open_data_sources(
 ) -> list[DataSource]:
     """Return the training data if `training`, with all its files as one source, and then each eval set."""
 
+    contexts = {
+        key: ReadContext(partial(is_prompt_column, config.data), add_notice, config.data.encoding)
+        for key in ("data.train", "data.eval")
+    }
+
     def rows_of(key: str, location: str) -> Iterator[SourceRow]:
         if key in user_objects.rows:
+            contexts[key].notify_encoding_unused()
             return read_python_rows(key, user_objects.rows[key])
-        return read_source(key, location, partial(is_prompt_column, config.data), add_notice)
+        return read_source(key, location, contexts[key])
 
     eval_locations = config.data.eval or ()
     sources = [
@@ -68,7 +77,8 @@ def open_data_sources(
     ]
     if training:
         files = [rows_of("data.train", location) for location in config.data.train]
-        sources.insert(0, DataSource("data.train", "train", itertools.chain(*files)))
+        differences = contexts["data.train"].version_1_differences
+        sources.insert(0, DataSource("data.train", "train", itertools.chain(*files), differences))
     return sources
 
 

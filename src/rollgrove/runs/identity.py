@@ -87,8 +87,8 @@ _ORIGINAL_KEYS = {
 
 def may_change(key: str) -> bool:
     """Return whether the setting with this dotted key may change on resume."""
-    # The training data may move: it is compared by content.
-    return key == "data.train" or key.startswith(_RUN_LENGTH + _EXECUTION_SETTINGS + _LOGGING)
+    # The training data may move, or be saved in another encoding: it is compared by content.
+    return key in ("data.train", "data.encoding") or key.startswith(_RUN_LENGTH + _EXECUTION_SETTINGS + _LOGGING)
 
 
 def experiment(config: Config) -> dict[str, Any]:
