@@ -94,6 +94,8 @@ class Episode:
     """The sum of the rewards that the environment returned."""
     tool_calls: int = 0
     tool_errors: int = 0
+    truncated_observations: int = 0
+    """The number of tool results and environment messages that were longer than `episode.max_observation_tokens`."""
     error: str | None = None
     environment: Any = None
     """The environment object, in its state at the end of the episode."""

@@ -49,14 +49,22 @@ class ChatFormat:
 
         Truncate it to about `max_tokens` tokens, and break up special tokens with a space: `<eos>` becomes `< eos>`.
         """
-        max_characters = max_tokens * _MAX_CHARACTERS_PER_TOKEN
-        escaped = text[:max_characters].encode(errors="replace").decode()
-        escaped = self._special_token_pattern.sub(lambda match: f"{match[0][0]} {match[0][1:]}", escaped)
-        tokens = self._encode(escaped)
-        if len(tokens) <= max_tokens and len(text) <= max_characters:
+        escaped = self._escape(text, max_tokens)
+        if self.fits(text, max_tokens):
             return escaped
+        tokens = self._encode(escaped)
         kept_tokens = tokens[: max(1, max_tokens - len(self._encode(_TRUNCATION_MARK)))]
         return f"{self._tokenizer.decode(kept_tokens, skip_special_tokens=True)}{_TRUNCATION_MARK}"
+
+    def fits(self, text: str, max_tokens: int) -> bool:
+        """Return whether `sanitize` keeps all of `text`."""
+        if len(text) > max_tokens * _MAX_CHARACTERS_PER_TOKEN:
+            return False
+        return len(self._encode(self._escape(text, max_tokens))) <= max_tokens
+
+    def _escape(self, text: str, max_tokens: int) -> str:
+        start = text[: max_tokens * _MAX_CHARACTERS_PER_TOKEN].encode(errors="replace").decode()
+        return self._special_token_pattern.sub(lambda match: f"{match[0][0]} {match[0][1:]}", start)
 
     def prompt_after_reset(
         self, messages: Sequence[Message], reset_result: str | list[Message], max_tokens: int

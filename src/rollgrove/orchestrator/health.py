@@ -9,6 +9,7 @@ same tokens. A large gap means a wrong sampler or weight sync.
 from collections.abc import Callable, Iterator, Sequence
 
 from rollgrove.config import Config
+from rollgrove.episodes.truncation import truncation_warnings
 from rollgrove.errors import RunError
 from rollgrove.types import Group, JsonRecord
 from rollgrove.utils.text import excerpt
@@ -72,6 +73,7 @@ class HealthMonitor:
         """Yield the warnings for this step. `groups` has all groups that it sampled, trained or not."""
         yield from self._gradient_warnings(records)
         yield from self._trajectory_warnings(records, groups)
+        yield from truncation_warnings(records, self._config.episode)
         yield from self._reward_warnings(records, groups)
         yield from _ttrl_warnings(records)
 

@@ -115,6 +115,7 @@ def episode_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
         f"{prefix}/out_of_turns": mean([trajectory.finish_reason == "turns" for trajectory in trajectories]),
         f"{prefix}/tool_calls": sum(episode.tool_calls for episode in episodes),
         f"{prefix}/tool_errors": sum(episode.tool_errors for episode in episodes),
+        f"{prefix}/truncated_observations": sum(episode.truncated_observations for episode in episodes),
         f"{prefix}/failed": sum(episode.error is not None for episode in episodes),
     }
 
