@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from rollgrove.algorithms.algorithm import Algorithm, load_algorithm
 from rollgrove.cluster.session import caller_is_connected, join_ray, require_ray
 from rollgrove.config import Config
+from rollgrove.config.yaml_text import escape_notices
 from rollgrove.data.dataset import PromptDataset
 from rollgrove.data.prompts import PromptBuilder
 from rollgrove.data.rendering import PromptRenderer
@@ -94,6 +95,9 @@ def load_inputs(config: Config, user_objects: UserObjects, *, training: bool) ->
     extractor = load_extractor(config, rewards, user_objects.functions, columns)
     tools = load_tools(config, user_objects.functions)
     environment = load_environment(config, user_objects.functions)
+    if environment:
+        notices.update(dict.fromkeys(environment.notices))
+    notices.update(dict.fromkeys(escape_notices(config.flat())))
     algorithm = load_algorithm(config.algorithm) if training else None
 
     hardware = _worker_hardware(Placement(config)) if training else find_hardware(config.model)
