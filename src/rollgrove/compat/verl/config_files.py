@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rollgrove.compat.verl.hydra_arguments import HydraArguments
+from rollgrove.config.load import read_config_text
 from rollgrove.config.yaml_text import parse_yaml
 from rollgrove.errors import InputError
 from rollgrove.utils.text import did_you_mean, excerpt
@@ -124,10 +125,7 @@ def _file_overrides(
 
 def _load_file(path: Path) -> tuple[dict[Any, Any], list[Any]]:
     """Return a config file's settings and its `defaults` list. As in Hydra, `_self_` comes last unless it is listed."""
-    try:
-        settings = parse_yaml(path.read_text("utf-8-sig"), str(path)) or {}
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"{path} can't be read: {error}. A config must be a YAML file in UTF-8.") from None
+    settings = parse_yaml(read_config_text(path, str(path)), str(path)) or {}
     if not isinstance(settings, dict) or not isinstance(settings.get("defaults", []), list):
         raise InputError(f"{path} should hold a mapping of settings. If it has the key defaults, that must be a list.")
 

@@ -193,6 +193,7 @@ def _record_result(folder: Path, request: ShimRequest, only_on_failure: bool = F
 
 def _apply_ray_job_environment(submit_arguments: Sequence[str]) -> None:
     """Set the working directory and the variables that Ray would give a job, from the arguments before its command."""
+    from rollgrove.config.load import read_config_text
     from rollgrove.config.yaml_text import parse_yaml
 
     words = []
@@ -203,7 +204,7 @@ def _apply_ray_job_environment(submit_arguments: Sequence[str]) -> None:
     runtime_env_text = flags.get("--runtime-env-json", "")
     runtime_env_file = Path(flags.get("--runtime-env", ""))
     if runtime_env_file.is_file():
-        runtime_env_text = runtime_env_file.read_text()
+        runtime_env_text = read_config_text(runtime_env_file, str(runtime_env_file))
     runtime_env = parse_yaml(runtime_env_text, "the job's runtime environment") or {}
     variables = (runtime_env.get("env_vars") or {}) if isinstance(runtime_env, dict) else None
     if not submit_arguments or not isinstance(variables, dict):
