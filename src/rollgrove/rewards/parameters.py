@@ -22,6 +22,8 @@ _TRAJECTORY_INPUTS = {name: name for name in ("tokens", "finish_reason", "turns"
 _THINKING_INPUTS = {name: name for name in ("reasoning", "response")}
 _SINGLE_INPUTS = {"completion": "text"} | _THINKING_INPUTS | _TRAJECTORY_INPUTS
 _GROUP_INPUTS = {"completions": "text"} | _THINKING_INPUTS | _TRAJECTORY_INPUTS
+# Only rollgrove's own group rewards can take these. The TRL front end needs them to find the tokens of each turn.
+_INTERNAL_INPUTS = ("prompt_tokens", "loss_mask")
 
 Source = str | tuple[str]
 """The source of a parameter's value: the name of an input, or a path into the row such as `row.extra_info.level`.
@@ -55,6 +57,8 @@ class Parameters:
                 name: [getattr(trajectory, attribute) for trajectory in trajectories]
                 for name, attribute in _GROUP_INPUTS.items()
             }
+            group_inputs["prompt_tokens"] = [trajectory.prompt_tokens(prompt) for trajectory in trajectories]
+            group_inputs["loss_mask"] = [trajectory.loss_mask for trajectory in trajectories]
             inputs_by_call = [group_inputs]
         else:
             inputs_by_call = [
@@ -121,6 +125,8 @@ def bind_parameters(
     # A built-in reward must skip the thinking also if the entry maps its parameters, as the verl front end does.
     if not argument_sources or (_is_builtin(function) and "completion" in argument_sources.values()):
         available |= _thinking_sources(label, function, keyword_parameters, kwargs, columns)
+    if _is_builtin(function):
+        available |= {name: name for name in _INTERNAL_INPUTS if name in keyword_parameters}
 
     for key in kwargs:
         if key in available:
