@@ -9,15 +9,19 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
-from transformers import TrainerControl, TrainerState
+from transformers import DefaultFlowCallback, TrainerControl, TrainerState
 from transformers.trainer_callback import CallbackHandler
 
 from rollgrove.compat.trl.arguments import GRPOConfig
+from rollgrove.compat.trl.changes import ChangeLog, Watch
 from rollgrove.compat.trl.checkpoints import OutputDir
 from rollgrove.compat.trl.metrics import count_tokens, sample_metrics, update_metrics
+from rollgrove.compat.trl.model_sync import ModelSync
 from rollgrove.compat.trl.models import UserModel
+from rollgrove.compat.trl.shims import OptimizerShim, SchedulerShim, snapshot_shims
 from rollgrove.errors import RunError
 from rollgrove.model.weights import WeightSource
 from rollgrove.orchestrator.callbacks import TrainerCallback
@@ -31,6 +35,8 @@ from rollgrove.utils.runtime import on_callers_thread
 _CONTROL_FLAGS = ("should_log", "should_save", "should_evaluate", "should_training_stop")
 # A log entry has the latest value of these metrics. All others are averaged over the steps since the last entry.
 _UNAVERAGED_METRICS = ("grad_norm", "learning_rate")
+# These events happen inside an update or an evaluation, which may run in other processes.
+_UNSENT_EVENTS = ("on_pre_optimizer_step", "on_optimizer_step", "on_substep_end", "on_prediction_step")
 
 
 @dataclass
@@ -95,17 +101,27 @@ class TrainingCallback(TrainerCallback):
     model: UserModel
     output: OutputDir
     after_save: Callable[[], None]
+    settings: Watch
+    """The trainer's arguments, attributes and datasets, which the script must not change during the run."""
 
     losses: dict[int, float | None] = field(default_factory=dict)
     """The loss of each step that this call of `train()` has trained."""
-    _learner: WeightSource | None = None
-    _synced_step: int | None = None
-    """The step whose weights the script's model has, or None if that is unknown."""
+    _has_started: bool = False
+    _global_step: int = 0
+    _max_steps: int = 0
+    """The values that this callback has written to `state`."""
     _last_checkpoint: Checkpoint | None = None
     _unlogged_metrics: list[Metrics] = field(default_factory=list)
     """The metrics of each step since the last log entry."""
 
     how_to_resume = "call train(resume_from_checkpoint=True), unless save_strategy is 'no'"
+
+    def __post_init__(self) -> None:
+        self.changes = ChangeLog()
+        self.model_sync = ModelSync(self.model, self.changes, on_ray=Placement(self.plan.config).on_ray)
+        self.optimizer = OptimizerShim(self.plan.config.train)
+        self.lr_scheduler = SchedulerShim(self.optimizer)
+        self._shims = Watch(partial(snapshot_shims, self.optimizer, self.lr_scheduler))
 
     @property
     def should_save(self) -> bool:
@@ -124,9 +140,8 @@ class TrainingCallback(TrainerCallback):
 
         `learner` is the training side, which holds the weights. If it restarts after a failure, this is called again.
         """
-        is_restart = self._learner is not None
-        self._learner = learner
-        self._synced_step = None if done or is_restart else 0
+        is_restart = self._has_started
+        self._has_started = True
         self._unlogged_metrics = []
 
         state = self.events.state
@@ -134,20 +149,20 @@ class TrainingCallback(TrainerCallback):
         state.max_steps = math.ceil(self.plan.steps * self.trl_steps_per_step)
         if args.max_steps > 0:
             state.max_steps = min(state.max_steps, args.max_steps)
+        self._max_steps = state.max_steps
         state.num_train_epochs = math.ceil(self.plan.steps / self.plan.steps_per_epoch)
         state.train_batch_size = args.per_device_train_batch_size
         state.compute_steps(args, state.max_steps)
         self._set_state_to_step(done)
         state.log_history = [entry for entry in state.log_history if entry["step"] <= state.global_step]
 
-        await self._sync_model(done)
+        self._show_learning_rate(done + 1)
+        await self.model_sync.start(learner, done)
         if not is_restart:
             await on_callers_thread(self.events.send, "on_train_begin")
 
     async def on_step_begin(self, step: int) -> None:
-        if (step - 1) % self.plan.steps_per_epoch == 0:
-            await on_callers_thread(self.events.send, "on_epoch_begin")
-        await on_callers_thread(self.events.send, "on_step_begin")
+        await on_callers_thread(self._begin_step, step)
 
     async def on_step_end(self, record: Metrics, groups: Sequence[Group]) -> None:
         step = int(record["step"] or 0)
@@ -157,9 +172,8 @@ class TrainingCallback(TrainerCallback):
         self.events.state.num_input_tokens_seen += count_tokens(groups)
         self.losses[step] = record["loss"]
 
-        # DefaultFlowCallback is always there. Any further callback is the script's, and may read the model.
-        if len(self.events.handler.callbacks) > 1:
-            await self._sync_model(step)
+        has_callbacks = any(type(callback) is not DefaultFlowCallback for callback in self.events.handler.callbacks)
+        await self.model_sync.after_step(step, has_callbacks=has_callbacks)
         await on_callers_thread(self._finish_step, step)
 
     async def on_evaluate(self, metrics: Metrics, groups: Sequence[Group]) -> None:
@@ -169,13 +183,13 @@ class TrainingCallback(TrainerCallback):
         self.output.rewrite_state(self.events.state)
         # A callback may ask for a save in `on_evaluate`. Write it now if the run has a checkpoint of this step.
         checkpoint = self._last_checkpoint
-        if self.should_save and checkpoint and checkpoint.step == self._synced_step == max(self.losses):
+        if self.should_save and checkpoint and checkpoint.step == self.model_sync.synced_step == max(self.losses):
             await self.on_save(checkpoint)
 
     async def on_save(self, checkpoint: Checkpoint) -> None:
         self._last_checkpoint = checkpoint
         self._set_state_to_step(checkpoint.step)
-        await self._sync_model(checkpoint.step)
+        await self.model_sync.sync(checkpoint.step)
 
         args = self.events.args
         if self.should_save or args.save_strategy != "no":
@@ -189,18 +203,66 @@ class TrainingCallback(TrainerCallback):
             await on_callers_thread(self.after_save)
             await on_callers_thread(self.events.send, "on_save")
 
+    def warn_about_last_changes(self) -> None:
+        """Warn about what the script has changed since the last step began. Call this after the run."""
+        self._find_changes()
+        self.model_sync.find_changes()
+        self.changes.warn_at_end()
+
+    def _begin_step(self, step: int) -> None:
+        """Send the events at the start of a step. Stop the run if the step would ignore a change by the script."""
+        if (step - 1) % self.plan.steps_per_epoch == 0:
+            self.events.send("on_epoch_begin")
+        self.events.send("on_step_begin")
+        self._warn_about_unsent_events()
+        self._find_changes()
+        self.model_sync.find_changes()
+        self.changes.refuse()
+
+    def _find_changes(self) -> None:
+        self.changes.add(self.settings.new_changes() + self._shims.new_changes())
+        state = self.events.state
+        if state.max_steps > self._max_steps:  # a lower value stops the run earlier, as under TRL
+            self.changes.add(["state.max_steps"])
+        if state.global_step != self._global_step:
+            self.changes.add(["state.global_step"])
+
+    def _warn_about_unsent_events(self) -> None:
+        for callback in self.events.handler.callbacks:
+            for event in _UNSENT_EVENTS:
+                # The methods of `transformers` do nothing in these events, or only move a progress bar.
+                module = getattr(getattr(callback, event, None), "__module__", None) or ""
+                if hasattr(callback, event) and module.partition(".")[0] != "transformers":
+                    self.changes.warn_once(
+                        f"{type(callback).__name__}.{event} is never called, because rollgrove does not send that "
+                        "event. Move its code to on_step_end or on_evaluate."
+                    )
+
+    def _show_learning_rate(self, step: int) -> None:
+        """Give the optimizer that callbacks see the learning rate of the step's first update."""
+        self.changes.add(self._shims.new_changes())
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.plan.lr(min(step, self.plan.steps))
+        self._shims.accept_changes()
+
     def _finish_step(self, step: int) -> None:
         """Send the events at the end of a step, and write a log entry if a callback asks for one."""
         events = self.events
+        self._find_changes()  # a callback may undo at the end of the step what a reward has changed
+        self._show_learning_rate(step + 1)
         self._send_update_events(step)
         if events.control.should_epoch_stop:
             raise RunError("a callback has set should_epoch_stop, which is not supported. Use should_training_stop.")
         if step % self.plan.steps_per_epoch == 0 or self.should_stop:
             events.send("on_epoch_end")
-        if self.should_evaluate and not self.plan.config.data.eval:
-            raise RunError("a callback has set should_evaluate, which needs an eval_dataset and an eval_strategy.")
         if events.control.should_log:
             self._log_recent_steps()
+        if self.should_evaluate and not self.plan.config.data.eval:
+            raise RunError(
+                "a callback has set should_evaluate or changed eval_strategy, but this run has no evaluation. Pass an "
+                "eval_dataset, and set an eval_strategy before train()."
+            )
+        self._find_changes()  # a change may be meant for the evaluation only
 
     def _send_update_events(self, step: int) -> None:
         """Send TRL's step events for each `global_step` that the step covers, so that callbacks miss none.
@@ -233,6 +295,7 @@ class TrainingCallback(TrainerCallback):
     def _set_state_to_step(self, step: int) -> None:
         state = self.events.state
         state.global_step = min(math.ceil(step * self.trl_steps_per_step), state.max_steps)
+        self._global_step = state.global_step
         state.epoch = step / self.plan.steps_per_epoch
 
     def _update_best_metric(self) -> None:
@@ -254,11 +317,3 @@ class TrainingCallback(TrainerCallback):
             path = self.output.checkpoint_path(state.global_step)
             if path.exists():
                 state.best_model_checkpoint = str(path)
-
-    async def _sync_model(self, step: int) -> None:
-        """Give the script's model the weights after `step`. A model that is trained in place has them already."""
-        if self._learner and self._synced_step != step:
-            trains_a_copy = self.model.has_adapter or Placement(self.plan.config).on_ray
-            if trains_a_copy:
-                await self.model.copy_weights_from(self._learner)
-        self._synced_step = step

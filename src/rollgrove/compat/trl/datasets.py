@@ -1,9 +1,10 @@
 """Reading the datasets of a TRL script as rows."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
+from rollgrove.compat.trl.changes import Identity
 from rollgrove.errors import InputError
 from rollgrove.types import Row
 from rollgrove.utils.text import did_you_mean, excerpt
@@ -18,6 +19,24 @@ in each row, and this column holds one.
 # A run stores a hash of its data, which includes this text and the column's name. If either changes, older runs
 # can't resume.
 _PLACEHOLDER_MESSAGE = {"role": "user", "content": "(written by the environment)"}
+_SNAPSHOT_ROWS = 16
+
+
+class StreamCache:
+    """The rows of generators and other iterators. They give each row once, but a trainer reads them repeatedly."""
+
+    def __init__(self) -> None:
+        self._streams: dict[int, tuple[Iterator[Row], Iterator[Row]]] = {}
+        """By the id of an iterator: the iterator, which keeps the id in use, and a copy that is at its first row."""
+
+    def from_start(self, dataset: Any) -> Any:
+        """Return an iterator from its first row, and any other dataset as it is."""
+        if not isinstance(dataset, Iterator):
+            return dataset
+        _, start = self._streams.get(id(dataset), (dataset, dataset))
+        start, reader = itertools.tee(start)
+        self._streams[id(dataset)] = (dataset, start)
+        return reader
 
 
 def read_rows(argument: str, dataset: Any, *, max_stream_rows: int | None, has_environment: bool) -> Sequence[Row]:
@@ -51,17 +70,44 @@ def read_rows(argument: str, dataset: Any, *, max_stream_rows: int | None, has_e
     return rows  # type: ignore[no-any-return]
 
 
-def eval_set_ranges(eval_dataset: Any) -> dict[str, range]:
-    """Return the row indices of each named eval set after the sets are concatenated. A single dataset gives {}."""
-    if not isinstance(eval_dataset, Mapping):
+def named_sets(dataset: Any) -> Mapping[str, Any]:
+    """Return the sets of a dict of named datasets. A single dataset gets an empty name, and None has no set."""
+    if dataset is None:
         return {}
-    ranges = {}
-    start = 0
-    for name, rows in eval_dataset.items():
-        num_rows = len(rows) if isinstance(rows, Sized) else sum(1 for _ in rows)
-        ranges[name] = range(start, start + num_rows)
-        start += num_rows
-    return ranges
+    return dataset if isinstance(dataset, Mapping) else {"": dataset}
+
+
+def read_ahead_notices(argument: str, dataset: Any) -> list[str]:
+    """Return a notice if the dataset computes its rows on demand. Under TRL, such rows can change during training."""
+    for rows in named_sets(dataset).values():
+        if not isinstance(rows, Sized):
+            return [
+                f"{argument} is a stream. It is read ahead, before training, so later changes to it have no effect."
+            ]
+        is_stored = isinstance(rows, list | tuple) or hasattr(rows, "format")
+        if not is_stored or _format_of(rows).get("type") == "custom":
+            return [
+                f"{argument} computes its rows on demand, as with set_transform. Each row is read once, before "
+                "training, so later changes to the transform or its results have no effect."
+            ]
+    return []
+
+
+def snapshot_dataset(argument: str, dataset: Any) -> dict[str, Any]:
+    """Return values that differ if the script replaces the dataset, or changes it in place."""
+    values: list[Any] = []
+    for name, rows in named_sets(dataset).items():
+        values += [name, Identity(rows), repr(_format_of(rows))]
+        if isinstance(rows, list | tuple):
+            stride = max(1, len(rows) // _SNAPSHOT_ROWS)
+            values += [len(rows), repr(rows[::stride])]
+    return {f"trainer.{argument}": values}
+
+
+def _format_of(dataset: Any) -> Mapping[str, Any]:
+    """Return the format of a `datasets.Dataset`, which includes its transform. Other datasets have none."""
+    dataset_format = getattr(dataset, "format", None)
+    return dataset_format if isinstance(dataset_format, Mapping) else {}
 
 
 def _placeholder_prompt(prompt: Any) -> Any:

@@ -63,6 +63,19 @@ class EnvironmentAdapter:
         return [await call_user_function(instance.get_reward) for instance in environments]
 
 
+def _append_observation(content: Any, observation: Any) -> Any:
+    """Return the content of a message with the observation at its end. Each is text, or a list of content parts."""
+    if not observation:
+        return content
+    if isinstance(content, str) and isinstance(observation, str):
+        return content + observation
+    return [*_as_parts(content), *_as_parts(observation)]
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 def _make_episode_class(name: str, factory: Function, idle_instances: list[Any]) -> type:
     """Return a rollgrove environment class. Each of its objects borrows a TRL environment instance for one episode."""
 
@@ -80,7 +93,7 @@ def _make_episode_class(name: str, factory: Function, idle_instances: list[Any])
             columns = {column: value for column, value in row.items() if column != PLACEHOLDER_PROMPT_COLUMN}
             *earlier_messages, last_message = row.get("prompt") or [{"role": "user", "content": ""}]
             observation = await call_user_function(self.instance.reset, **accepted_kwargs(self.instance.reset, columns))
-            content = last_message["content"] + (observation or "")
+            content = _append_observation(last_message["content"], observation)
             self.prompt = [*earlier_messages, {**last_message, "content": content}]
             return self.prompt
 

@@ -3,9 +3,8 @@
 import copy
 import inspect
 import math
-import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from rollgrove.compat.trl.calling import Function, accepted_kwargs, call_user_function
 from rollgrove.compat.trl.datasets import PLACEHOLDER_PROMPT_COLUMN
-from rollgrove.episodes.tools import parse_tool_calls
+from rollgrove.compat.trl.messages import MessageParser
 from rollgrove.errors import InputError
 from rollgrove.rewards.builtin.classifier import check_reward_model, load_reward_model
 from rollgrove.rewards.functions import function_name
@@ -30,7 +29,7 @@ class RewardContext:
 
     trainer_kwargs: Callable[[], dict[str, Any]]
     """A function that returns the keyword arguments that come from the trainer: `trainer_state` and `log_metric`."""
-    tool_names: list[str] = field(default_factory=list)
+    message_parser: MessageParser
 
 
 class Reward:
@@ -43,7 +42,14 @@ class Reward:
         self.__name__ = name
 
     async def __call__(
-        self, completions: list[str], turns: list[list[Message]], tokens: list[Any], row: Row, environment: list[Any]
+        self,
+        completions: list[str],
+        turns: list[list[Message]],
+        prompt_tokens: list[Sequence[int]],
+        tokens: list[list[int]],
+        loss_mask: list[list[bool]],
+        row: Row,
+        environment: list[Any],
     ) -> Any:
         """Score one group. Return a dict for each completion, with its score and its `log_extra` fields."""
         kwargs: dict[str, Any] = {
@@ -56,7 +62,9 @@ class Reward:
         if isinstance(prompts[0], str):
             kwargs["completions"] = completions
         else:
-            kwargs["completions"] = [[self._to_trl_message(message) for message in messages] for messages in turns]
+            kwargs["completions"] = list(
+                map(self._context.message_parser.parse, turns, prompt_tokens, tokens, loss_mask)
+            )
         kwargs["completion_ids"] = tokens
         extra_fields: dict[str, Sequence[Any]] = {}
         kwargs["log_extra"] = extra_fields.__setitem__
@@ -74,21 +82,6 @@ class Reward:
             result["score"] = None if _is_nan(score) else score  # TRL reads NaN as "no score", like None
             results.append(result)
         return results
-
-    def _to_trl_message(self, message: Message) -> Message:
-        """Return the message with its valid tool calls moved from the text into `tool_calls`, as TRL passes them."""
-        if message["role"] != "assistant":
-            return message
-        calls = [call for call in parse_tool_calls(message["content"], self._context.tool_names) if not call.problem]
-        if not calls:
-            return message
-
-        before_first_call = re.match(r"(?s)(.*?)<tool_call>", message["content"])
-        content = before_first_call[1].strip() if before_first_call else ""
-        tool_calls = [
-            {"type": "function", "function": {"name": call.name, "arguments": call.arguments}} for call in calls
-        ]
-        return {"role": "assistant", "content": content, "tool_calls": tool_calls}
 
 
 def reward_name(reward: Any) -> str:

@@ -10,10 +10,18 @@ from typing import Any
 
 from rollgrove.compat.diagnostics import Diagnostics
 from rollgrove.compat.trl.arguments import GRPOConfig
+from rollgrove.compat.trl.attributes import as_list
 from rollgrove.compat.trl.batch_sizes import convert_batch_sizes
 from rollgrove.compat.trl.calling import Function
-from rollgrove.compat.trl.datasets import PLACEHOLDER_PROMPT_COLUMN, read_rows
+from rollgrove.compat.trl.datasets import (
+    PLACEHOLDER_PROMPT_COLUMN,
+    StreamCache,
+    named_sets,
+    read_ahead_notices,
+    read_rows,
+)
 from rollgrove.compat.trl.environments import EnvironmentAdapter, as_tool
+from rollgrove.compat.trl.messages import MessageParser
 from rollgrove.compat.trl.models import UserModel
 from rollgrove.compat.trl.rewards import Reward, RewardContext, as_reward_function, check_reward_signature, reward_name
 from rollgrove.compat.trl.translate import translate
@@ -34,10 +42,12 @@ class RunInputs:
     trl_steps_per_step: Fraction
     """The amount by which one rollgrove step advances TRL's `global_step`."""
     diagnostics: Diagnostics
+    eval_sets: Mapping[str, range]
+    """The row indices of each named eval set, after the sets are concatenated."""
 
 
 class RunInputsBuilder:
-    """The rewards, tools and environment of one trainer. It builds the `RunInputs` of each `train` and `evaluate`."""
+    """The arguments, rewards, tools and environment of a trainer, as they are when `train` or `evaluate` is called."""
 
     def __init__(
         self,
@@ -45,15 +55,17 @@ class RunInputsBuilder:
         model: UserModel,
         trainer_kwargs: Callable[[], dict[str, Any]],
         tools: Sequence[Function] | None,
-        environment_factory: Any,
+        environment: EnvironmentAdapter | None,
+        streams: StreamCache,
     ) -> None:
         self._args = args
         self._model = model
-        self._environment = None if environment_factory is None else EnvironmentAdapter(environment_factory)
+        self._environment = environment
+        self._streams = streams
         self._tools = [as_tool(tool) for tool in tools or ()]
         if self._environment:
             self._tools += self._environment.tools
-        self._reward_context = RewardContext(trainer_kwargs, [tool.__name__ for tool in self._tools])
+        self._reward_context = RewardContext(trainer_kwargs, MessageParser(model.tokenizer, self._tools))
         self._rewards: dict[str, tuple[Function, float]] = {}
         """The function and the weight of each reward, by name."""
 
@@ -65,10 +77,12 @@ class RunInputsBuilder:
     def reward_functions(self) -> tuple[Function, ...]:
         return tuple(function for function, _ in self._rewards.values())
 
-    def add_rewards(self, reward_funcs: Any, reward_processing_classes: Any) -> None:
-        """Add the script's rewards, and the environment's `get_reward` if it has one."""
-        rewards = _as_list(reward_funcs)
-        tokenizers = _as_list(reward_processing_classes)
+    def add_rewards(self, reward_funcs: Any, reward_processing_classes: Any, names: Sequence[str] = ()) -> None:
+        """Add the script's rewards. If `names` has one name for each, those replace the rewards' own."""
+        rewards = as_list(reward_funcs)
+        tokenizers = as_list(reward_processing_classes)
+        if len(names) != len(rewards):
+            names = [reward_name(reward) for reward in rewards]
         weights = self._args.reward_weights
         for argument, values in (("reward_weights", weights), ("reward_processing_classes", tokenizers)):
             if values and len(values) != len(rewards):
@@ -81,15 +95,18 @@ class RunInputsBuilder:
             tokenizer = tokenizers[index] if tokenizers else None
             function = as_reward_function(reward, tokenizer, self._chat_template_kwargs())
             weight = float(weights[index]) if weights else 1.0
-            self._add_reward(reward_name(reward), function, weight)
+            self._add_reward(names[index], function, weight)
+        if not (self._rewards or (self._environment and self._environment.has_reward)):
+            raise InputError("there is no reward. Pass reward_funcs, or an environment_factory that has get_reward.")
+
+    def add_environment_reward(self) -> None:
+        """Add the environment's `get_reward` if it has one."""
         if self._environment and self._environment.has_reward:
             self._add_reward(self._environment.name, self._environment.reward, weight=1.0)
-        if not self._rewards:
-            raise InputError("there is no reward. Pass reward_funcs, or an environment_factory that has get_reward.")
 
     def check(self, train_dataset: Any, eval_dataset: Any) -> None:
         """Run all checks that don't need the model's weights, so that mistakes are reported before those load."""
-        inputs = self._translate(train_dataset, eval_dataset, extra_settings={})
+        inputs = self._translate(train_dataset, eval_dataset, extra_settings={}, training=True)
         if not self._model.is_loaded:
             # The translated config expects a model object. There is none yet, so check against the model's files.
             model_config = self._model.settings.model_copy(update={"device": inputs.config.model.device})
@@ -97,7 +114,9 @@ class RunInputsBuilder:
             with inputs.diagnostics.explain_translated_keys():
                 load_inputs(config, inputs.user_objects, training=True)
 
-    def build(self, train_dataset: Any, eval_dataset: Any, *, run_folder: Path, adapter_folder: Path) -> RunInputs:
+    def build(
+        self, train_dataset: Any, eval_dataset: Any, *, run_folder: Path, adapter_folder: Path, training: bool
+    ) -> RunInputs:
         """Return the inputs of a run, and load the model if necessary.
 
         `train_dataset` is None for an evaluation. It can also be None in training, if the environment writes the
@@ -106,23 +125,28 @@ class RunInputsBuilder:
         lora = None
         if self._model.has_adapter:
             lora = {"adapter": str(adapter_folder), "quantize": self._model.quantize, "merge": False}
-        inputs = self._translate(train_dataset, eval_dataset, {"output": str(run_folder), "model.lora": lora})
+        extra_settings = {"output": str(run_folder), "model.lora": lora}
+        inputs = self._translate(train_dataset, eval_dataset, extra_settings, training=training)
         inputs.user_objects.model = self._model.base_model()
         return inputs
 
-    def _translate(self, train_dataset: Any, eval_dataset: Any, extra_settings: Mapping[str, Any]) -> RunInputs:
+    def _translate(
+        self, train_dataset: Any, eval_dataset: Any, extra_settings: Mapping[str, Any], *, training: bool
+    ) -> RunInputs:
         args = self._args
         has_environment = self._environment is not None
-        eval_rows = self._read_eval_rows(eval_dataset)
-        if train_dataset is None and eval_rows and not has_environment:
-            train_rows: Sequence[Row] = eval_rows  # a config needs data.train, even for an evaluation
-        else:
-            train_rows = self._read_train_rows(train_dataset)
+        eval_rows, eval_sets = self._read_eval_rows(eval_dataset)
+        # A config needs data.train, even for an evaluation.
+        train_rows = self._read_train_rows(train_dataset) if training else eval_rows
         for name, (function, _) in self._rewards.items():
             check_reward_signature(function, name, list(train_rows[0]), has_environment=has_environment)
 
         translation = translate(args, len(train_rows), multi_turn=bool(self._tools) or has_environment)
         diagnostics = translation.diagnostics
+        if training:
+            diagnostics.notices += read_ahead_notices("train_dataset", train_dataset)
+            diagnostics.notices += read_ahead_notices("eval_dataset", eval_dataset)
+        diagnostics.notices += _prefill_notices(train_rows[0])
         user_objects = self._collect_user_objects(train_rows, eval_rows)
 
         settings = dict(translation.settings)
@@ -140,7 +164,8 @@ class RunInputsBuilder:
         config = diagnostics.build_config(settings, user_objects.overrides, args.rollgrove or {})
         user_objects.notices = diagnostics.notices
         user_objects.overrides = {}  # the config includes them now
-        return RunInputs(config, user_objects, len(train_rows), translation.batch_sizes.trl_steps_per_step, diagnostics)
+        trl_steps_per_step = translation.batch_sizes.trl_steps_per_step
+        return RunInputs(config, user_objects, len(train_rows), trl_steps_per_step, diagnostics, eval_sets)
 
     def _collect_user_objects(self, train_rows: Sequence[Row], eval_rows: Sequence[Row]) -> UserObjects:
         rewards = [
@@ -156,17 +181,19 @@ class RunInputsBuilder:
             environment=self._environment.episode_class if self._environment else None,
         )
 
-    def _read_eval_rows(self, eval_dataset: Any) -> list[Row]:
-        """Return the rows of one eval set, or the concatenated rows of a dict of named eval sets."""
-        if eval_dataset is None:
-            return []
-        eval_sets = eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset]
+    def _read_eval_rows(self, eval_dataset: Any) -> tuple[list[Row], dict[str, range]]:
+        """Return the concatenated rows of all eval sets, and the row indices of each set that has a name."""
         rows: list[Row] = []
-        for eval_set in eval_sets:
+        ranges = {}
+        for name, eval_set in named_sets(eval_dataset).items():
+            start = len(rows)
+            source = self._streams.from_start(eval_set)
             rows.extend(
-                read_rows("eval_dataset", eval_set, max_stream_rows=None, has_environment=bool(self._environment))
+                read_rows("eval_dataset", source, max_stream_rows=None, has_environment=bool(self._environment))
             )
-        return rows
+            if isinstance(eval_dataset, Mapping):
+                ranges[name] = range(start, len(rows))
+        return rows, ranges
 
     def _read_train_rows(self, dataset: Any) -> Sequence[Row]:
         """Return the training rows. A streaming dataset is read as far as `max_steps` needs."""
@@ -174,6 +201,7 @@ class RunInputsBuilder:
         sizes = convert_batch_sizes(args, Diagnostics({}))  # `translate` reports the errors and notices later
         if dataset is None and not self._environment:
             raise InputError("there is no train_dataset. Pass one, or an environment_factory that writes the prompts.")
+        dataset = self._streams.from_start(dataset)
         has_length = isinstance(dataset, Sized)
         if not has_length and args.max_steps <= 0:
             raise InputError("train_dataset has no length, so num_train_epochs can't be used. Set max_steps.")
@@ -224,10 +252,13 @@ class RunInputsBuilder:
         self._rewards[name] = (function, weight)
 
 
-def _as_list(value: Any) -> list[Any]:
-    """Return an argument that may be None, a single value or a list of values as a list."""
-    if value is None:
+def _prefill_notices(first_row: Row) -> list[str]:
+    """Return a notice if the prompts end with an assistant message, which TRL's versions treat differently."""
+    prompt = first_row.get("prompt")
+    last_message = prompt[-1] if isinstance(prompt, list) and prompt else None
+    if not (isinstance(last_message, Mapping) and last_message.get("role") == "assistant"):
         return []
-    if isinstance(value, list | tuple):
-        return list(value)
-    return [value]
+    return [
+        "the first prompt ends with an assistant message, which the model continues (prefill). TRL 1.20 would close "
+        "that message, and start another one."
+    ]

@@ -8,8 +8,9 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +23,17 @@ from transformers.trainer_utils import TrainOutput
 from rollgrove.api.evaluating import evaluate_with_objects
 from rollgrove.api.training import Run, train_with_objects
 from rollgrove.compat.trl.arguments import GRPOConfig
+from rollgrove.compat.trl.attributes import TrainerAttributes, as_list, refuse_replaced_methods
 from rollgrove.compat.trl.callbacks import EventDispatcher, TrainingCallback
+from rollgrove.compat.trl.changes import Watch
 from rollgrove.compat.trl.checkpoints import open_output_dir
-from rollgrove.compat.trl.datasets import eval_set_ranges
+from rollgrove.compat.trl.datasets import StreamCache, snapshot_dataset
+from rollgrove.compat.trl.environments import EnvironmentAdapter
 from rollgrove.compat.trl.models import UserModel
-from rollgrove.compat.trl.run_inputs import RunInputsBuilder
+from rollgrove.compat.trl.run_inputs import RunInputs, RunInputsBuilder
+from rollgrove.compat.trl.shims import DataLoaderShim
 from rollgrove.compat.trl.translate import warn_about_logging_arguments
-from rollgrove.errors import InputError
+from rollgrove.errors import InputError, RunError
 from rollgrove.orchestrator.metrics import mean
 from rollgrove.plan.training_plan import Plan
 from rollgrove.runs.identity import new_run_name
@@ -36,33 +41,13 @@ from rollgrove.utils.text import error_summary, print_text
 
 logger = logging.getLogger(__name__)
 
-# TRL's training loop calls these methods, and rollgrove's does not. A subclass that overrides one is refused, since the
-# override would be ignored.
-_TRL_LOOP_METHODS = (
-    "compute_loss",
-    "_compute_loss",
-    "training_step",
-    "prediction_step",
-    "_prepare_inputs",
-    "_calculate_rewards",
-    "_generate",
-    "_generate_single_turn",
-    "_generate_and_score_completions",
-    "_get_per_token_logps_and_entropies",
-    "create_optimizer",
-    "create_scheduler",
-    "get_train_dataloader",
-    "_get_train_sampler",
-    "_save_checkpoint",
-    "_tool_call_loop",
-    "log",
-    "evaluate",
-    "save_model",
-)
-
 
 class GRPOTrainer:
     """A replacement for TRL's `GRPOTrainer`. docs/trl.md lists what is supported, and the differences."""
+
+    # Scripts read these to choose how to save. rollgrove's workers shard their own copy, never `trainer.model`.
+    is_deepspeed_enabled = False
+    is_fsdp_enabled = False
 
     def __init__(
         self,
@@ -81,7 +66,8 @@ class GRPOTrainer:
         rollout_func: Any = None,
         environment_factory: Any = None,
     ) -> None:
-        _refuse_loop_customizations(type(self), optimizers, rollout_func)
+        _refuse_loop_arguments(optimizers, rollout_func)
+        refuse_replaced_methods(self, _OWN_MEMBERS)
         model_name = str(getattr(model, "name_or_path", model)).rstrip("/").rpartition("/")[2]
         args = args or GRPOConfig(f"{model_name}-GRPO")
         if not isinstance(args, GRPOConfig):
@@ -92,6 +78,11 @@ class GRPOTrainer:
         self.run: Run | None = None
         """The rollgrove run of the latest `train` call."""
         self._has_trained = False
+        self._training: TrainingCallback | None = None
+        """The callback of the run, while `train` is running."""
+        self.optimizer: Any = None
+        self.lr_scheduler: Any = None
+        self.hub_model_id: str | None = None
 
         self._model = UserModel(model, processing_class, args, peft_config, quantization_config)
         self.processing_class = self._model.tokenizer if processing_class is None else processing_class
@@ -102,31 +93,79 @@ class GRPOTrainer:
             optimizer=None,
             lr_scheduler=None,
         )
-        self._builder = RunInputsBuilder(args, self._model, self._reward_kwargs, tools, environment_factory)
-        self._builder.add_rewards(reward_funcs, reward_processing_classes)
-        self._events = EventDispatcher(args, self.callback_handler, self._builder.reward_names)
+        self.tools = list(tools or ())
+        self._environment = None if environment_factory is None else EnvironmentAdapter(environment_factory)
+        self._streams = StreamCache()
+        builder = self._new_builder(args)
+        builder.add_rewards(reward_funcs, reward_processing_classes)
+        builder.add_environment_reward()
+        self._reward_funcs = list(builder.reward_functions)
+        self.reward_func_names = builder.reward_names
+        self.reward_processing_classes = as_list(reward_processing_classes)
+        self.reward_processing_classes += [None] * (len(self._reward_funcs) - len(self.reward_processing_classes))
+        self._attributes = TrainerAttributes(self, len(as_list(reward_funcs)), _OWN_MEMBERS)
+        self._events = EventDispatcher(args, self.callback_handler, builder.reward_names)
 
         # A trainer that has only an eval_dataset is checked later, in `evaluate`.
         if train_dataset is not None or not eval_dataset:
-            self._builder.check(train_dataset, self._eval_dataset_for_training())
-        warn_about_logging_arguments(args)
+            builder.check(train_dataset, self._eval_dataset_for_training())
+        self._logging_arguments = warn_about_logging_arguments(args)
         if args.push_to_hub:
             self._create_hub_repository()  # a bad name or token should fail now, not at the first save
         self._events.send("on_init_end")
 
     @property
     def model(self) -> Any:
-        """The `transformers` or `peft` model. After `train`, it has the trained weights."""
+        """The `transformers` or `peft` model. During and after `train`, it has the trained weights."""
+        if "_model" not in vars(self):
+            return None
+        if self._training:
+            self._training.model_sync.note_use()
         self.callback_handler.model = self._model.module
         return self._model.module
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        """Replace the model, for example by `model.merge_and_unload()`. None frees its memory."""
+        if "_model" in vars(self) and self._model.is_loaded and model is self._model.module:
+            return
+        if self._training:
+            raise RunError("the script has replaced trainer.model during training. Do that before or after train().")
+        if model is None:
+            vars(self).pop("_model", None)
+        else:
+            self._model = UserModel(model, self.processing_class, self.args, None, None)
+        self.callback_handler.model = None
+        self._has_trained = False
+
+    @model.deleter
+    def model(self) -> None:
+        self.model = None
 
     @property
     def state(self) -> TrainerState:
         return self._events.state
 
     @property
-    def reward_funcs(self) -> tuple[Any, ...]:
-        return self._builder.reward_functions
+    def control(self) -> TrainerControl:
+        return self._events.control
+
+    @control.setter
+    def control(self, control: TrainerControl) -> None:
+        self._events.control = control
+
+    @property
+    def reward_funcs(self) -> list[Any]:
+        """The reward functions. A reward model is wrapped in one, and an environment's `get_reward` is the last."""
+        return self._reward_funcs
+
+    @reward_funcs.setter
+    def reward_funcs(self, reward_funcs: Any) -> None:
+        self._reward_funcs = as_list(reward_funcs)
+
+    @property
+    def is_in_train(self) -> bool:
+        return self._training is not None
 
     @cached_property
     def accelerator(self) -> Accelerator:
@@ -134,15 +173,24 @@ class GRPOTrainer:
         return Accelerator(cpu=self.args.use_cpu)
 
     def train(
-        self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, ignore_keys_for_eval: Any = None
+        self,
+        resume_from_checkpoint: str | os.PathLike[str] | bool | None = None,
+        ignore_keys_for_eval: Any = None,
+        trial: Any = None,
     ) -> TrainOutput:
-        """Train the model, from the start or from a checkpoint. `ignore_keys_for_eval` is ignored."""
+        """Train the model, from the start or from a checkpoint. The other arguments have no effect, as under TRL."""
+        if self._training:
+            raise RunError("the script has called train() during training. Call it after the first call has returned.")
         started = time.monotonic()
+        builder = self._present_builder()
+        self._logging_arguments += warn_about_logging_arguments(self.args, self._logging_arguments)
         events = self._events
         output, events.state = open_output_dir(self._output_dir, resume_from_checkpoint)
         eval_dataset = self._eval_dataset_for_training()
+        events.args = self.args
+        events.handler = self.callback_handler
+        events.reward_names = builder.reward_names
         events.control = TrainerControl()
-        events.eval_sets = eval_set_ranges(eval_dataset)
 
         self.callback_handler.model = self.model
         self._model.check_trainable()
@@ -152,14 +200,20 @@ class GRPOTrainer:
             self._model.save_adapter_for_run(output.starting_adapter)
         self._has_trained = True
 
-        inputs = self._builder.build(
-            self.train_dataset, eval_dataset, run_folder=output.run_folder, adapter_folder=output.starting_adapter
+        inputs = builder.build(
+            self.train_dataset,
+            eval_dataset,
+            run_folder=output.run_folder,
+            adapter_folder=output.starting_adapter,
+            training=True,
         )
+        events.eval_sets = inputs.eval_sets
         plan = Plan(inputs.config, inputs.num_rows)
-        callback = TrainingCallback(events, plan, inputs.trl_steps_per_step, self._model, output, self._after_save)
-        inputs.user_objects.callback = callback
-        with inputs.diagnostics.explain_translated_keys():
-            self.run = train_with_objects(inputs.config, inputs.user_objects)
+        settings = Watch(partial(self._snapshot, evaluates=eval_dataset is not None))
+        callback = TrainingCallback(
+            events, plan, inputs.trl_steps_per_step, self._model, output, self._after_save, settings
+        )
+        self._run_training(inputs, callback)
 
         seconds = time.monotonic() - started
         loss = mean(callback.losses.values()) or 0.0
@@ -178,11 +232,8 @@ class GRPOTrainer:
         self, eval_dataset: Any = None, ignore_keys: Sequence[str] | None = None, metric_key_prefix: str = "eval"
     ) -> dict[str, Any]:
         """Evaluate the current model, and return the metrics under TRL's names. `ignore_keys` is ignored."""
-        if eval_dataset is None:
-            eval_dataset = self.eval_dataset
-        if eval_dataset is None:
-            raise InputError("evaluate needs an eval_dataset. Pass one to evaluate, or to the trainer.")
-        events = replace(self._events, metric_key_prefix=metric_key_prefix, eval_sets=eval_set_ranges(eval_dataset))
+        eval_dataset = self._dataset_to_evaluate(eval_dataset)
+        builder = self._present_builder()
         self.callback_handler.model = self.model
 
         with tempfile.TemporaryDirectory() as temporary:
@@ -190,16 +241,31 @@ class GRPOTrainer:
             if self._model.has_adapter:
                 self._model.save_adapter_for_run(adapter_folder)
             run_folder = self._output_dir / "rollgrove" / f"eval-{new_run_name()}"
-            inputs = self._builder.build(None, eval_dataset, run_folder=run_folder, adapter_folder=adapter_folder)
+            inputs = builder.build(
+                None, eval_dataset, run_folder=run_folder, adapter_folder=adapter_folder, training=False
+            )
+            events = replace(
+                self._events,
+                args=self.args,
+                handler=self.callback_handler,
+                reward_names=builder.reward_names,
+                metric_key_prefix=metric_key_prefix,
+                eval_sets=inputs.eval_sets,
+            )
             inputs.user_objects.callback = events
             with inputs.diagnostics.explain_translated_keys():
                 evaluate_with_objects(inputs.config, {"output": inputs.config.output}, inputs.user_objects)
         return events.eval_metrics
 
-    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
-        """Save the model or adapter with its tokenizer. Also upload it, if `args.push_to_hub` is set."""
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
+        """Save the model or adapter with its tokenizer.
+
+        If `args.push_to_hub` is set, also upload it, unless `_internal_call` is set.
+        """
+        if self._training:
+            self._training.model_sync.note_use()
         self._model.save(Path(output_dir or self._output_dir))
-        if self.args.push_to_hub:
+        if self.args.push_to_hub and not _internal_call:
             self.push_to_hub("Model save")
 
     def push_to_hub(
@@ -208,12 +274,14 @@ class GRPOTrainer:
         blocking: bool = True,
         token: str | None = None,
         revision: str | None = None,
+        private: bool | None = None,
         **model_card: Any,
     ) -> Any:
-        """Upload the model or adapter, and its tokenizer. The call waits for the upload, whatever `blocking` is."""
+        """Upload the model or adapter, and its tokenizer. Without `blocking`, the result is a finished `Future`."""
         if model_card:
             warnings.warn(f"{', '.join(model_card)}: no effect in rollgrove, which writes no model card.", stacklevel=2)
-        api, repo_id = self._create_hub_repository(token)
+        self._events.send("on_push_begin")
+        api, repo_id = self._create_hub_repository(token, private)
         self._output_dir.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".upload-", dir=self._output_dir) as folder:
             self._model.save(Path(folder))
@@ -226,7 +294,14 @@ class GRPOTrainer:
                 revision=revision or self.args.hub_revision,
             )
             logger.info("uploaded the model to %s in %.1f s", repo_id, time.monotonic() - started)
+        if blocking:
             return commit
+        future: Future[Any] = Future()
+        future.set_result(commit)
+        return future
+
+    def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
+        self._create_hub_repository(token, private)
 
     def add_callback(self, callback: Any) -> None:
         self.callback_handler.add_callback(callback)
@@ -237,22 +312,38 @@ class GRPOTrainer:
     def pop_callback(self, callback: Any) -> Any:
         return self.callback_handler.pop_callback(callback)
 
-    def log(self, logs: dict[str, Any]) -> None:
+    def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
         self._events.log(logs)
 
-    def create_model_card(self, **_: Any) -> None:
+    def create_model_card(self, *_: Any, **__: Any) -> None:
         warnings.warn("create_model_card has no effect in rollgrove.", stacklevel=2)
 
     def is_world_process_zero(self) -> bool:
         return True
 
+    def is_local_process_zero(self) -> bool:
+        return True
+
+    def get_num_trainable_parameters(self) -> int:
+        return sum(weight.numel() for weight in self._model.module.parameters() if weight.requires_grad)
+
+    def get_learning_rates(self) -> list[float]:
+        if self.optimizer is None:
+            raise InputError("get_learning_rates needs an optimizer, which exists only after train() has started.")
+        return [group["lr"] for group in self.optimizer.param_groups]
+
     def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
         lines = [f"  {name} = {value}" for name, value in sorted(metrics.items())]
         print_text("\n".join([f"{split} metrics", *lines]))
 
-    def save_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
+    def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
+        """Write `{split}_results.json`. With `combined`, also add the metrics to all_results.json."""
         self._output_dir.mkdir(parents=True, exist_ok=True)
         (self._output_dir / f"{split}_results.json").write_text(json.dumps(metrics, indent=2, sort_keys=True))
+        if combined:
+            path = self._output_dir / "all_results.json"
+            earlier = json.loads(path.read_text()) if path.exists() else {}
+            path.write_text(json.dumps({**earlier, **metrics}, indent=2, sort_keys=True))
 
     def save_state(self) -> None:
         self._output_dir.mkdir(parents=True, exist_ok=True)
@@ -261,6 +352,56 @@ class GRPOTrainer:
     @property
     def _output_dir(self) -> Path:
         return Path(self.args.output_dir or ".").absolute()
+
+    def _new_builder(self, args: GRPOConfig) -> RunInputsBuilder:
+        return RunInputsBuilder(args, self._model, self._reward_kwargs, self.tools, self._environment, self._streams)
+
+    def _present_builder(self) -> RunInputsBuilder:
+        """Return a builder with all that the script has changed since it built the trainer."""
+        if "_model" not in vars(self):
+            raise InputError("the script has removed trainer.model. Assign a model to it, or build a new trainer.")
+        builder = self._new_builder(self._attributes.effective_args(self))
+        has_all_tokenizers = len(self.reward_processing_classes) == len(self.reward_funcs)
+        tokenizers = self.reward_processing_classes if has_all_tokenizers else None
+        builder.add_rewards(self.reward_funcs, tokenizers, self.reward_func_names)
+        return builder
+
+    def _snapshot(self, *, evaluates: bool) -> dict[str, Any]:
+        """Return what a training run has read from the trainer, by the names that a script uses."""
+        values = self._attributes.snapshot(self) | snapshot_dataset("train_dataset", self.train_dataset)
+        if evaluates:
+            values |= snapshot_dataset("eval_dataset", self.eval_dataset)
+        return values
+
+    def _run_training(self, inputs: RunInputs, callback: TrainingCallback) -> None:
+        handler = self.callback_handler
+        self.optimizer = handler.optimizer = callback.optimizer
+        self.lr_scheduler = handler.lr_scheduler = callback.lr_scheduler
+        updates_per_epoch = callback.plan.steps_per_epoch * inputs.trl_steps_per_step
+        num_batches = math.ceil(updates_per_epoch * self.args.gradient_accumulation_steps)
+        handler.train_dataloader = DataLoaderShim(self.train_dataset, num_batches)
+
+        inputs.user_objects.callback = callback
+        self._training = callback
+        try:
+            with inputs.diagnostics.explain_translated_keys():
+                self.run = train_with_objects(inputs.config, inputs.user_objects)
+        finally:
+            self._training = None
+            callback.model_sync.close()
+        callback.warn_about_last_changes()
+
+    def _dataset_to_evaluate(self, eval_dataset: Any) -> Any:
+        """Return the dataset for an argument of `evaluate`, which may be None or the name of an eval set."""
+        if eval_dataset is None:
+            eval_dataset = self.eval_dataset
+        elif isinstance(eval_dataset, str) and isinstance(self.eval_dataset, Mapping):
+            if eval_dataset not in self.eval_dataset:
+                raise InputError(f"there is no eval set {eval_dataset}. The sets are {', '.join(self.eval_dataset)}.")
+            eval_dataset = self.eval_dataset[eval_dataset]
+        if eval_dataset is None or (isinstance(eval_dataset, Mapping) and not eval_dataset):
+            raise InputError("evaluate needs an eval_dataset. Pass one to evaluate, or to the trainer.")
+        return eval_dataset
 
     def _eval_dataset_for_training(self) -> Any:
         """Return the eval dataset if the arguments ask for evaluations during training, and None otherwise."""
@@ -286,29 +427,34 @@ class GRPOTrainer:
                     error=True,
                 )
 
-    def _create_hub_repository(self, token: str | None = None) -> tuple[HfApi, str]:
+    def _create_hub_repository(self, token: str | None = None, private: bool | None = None) -> tuple[HfApi, str]:
         """Create the hub repository unless it exists. Return a client and the repository's full id."""
         api = HfApi(token=token or self.args.hub_token)
         name = self.args.hub_model_id or self._output_dir.name
+        if private is None:
+            private = self.args.hub_private_repo
         try:
-            return api, api.create_repo(name, private=self.args.hub_private_repo, exist_ok=True).repo_id
+            repo_id = api.create_repo(name, private=private, exist_ok=True).repo_id
         except Exception as error:  # huggingface_hub raises many exception types
             raise InputError(
                 f"the hub repository {name} can't be used ({error_summary(error)}). Check hub_model_id, and set "
                 "hub_token or run `hf auth login`."
             ) from error
+        self.hub_model_id = repo_id
+        return api, repo_id
 
 
-def _refuse_loop_customizations(trainer_class: type, optimizers: tuple[Any, Any], rollout_func: Any) -> None:
-    """Raise `InputError` for arguments and overridden methods that only TRL's own training loop could use."""
+# A script may patch the class itself, so its original members are kept for comparison.
+_OWN_MEMBERS = dict(vars(GRPOTrainer))
+
+
+def _refuse_loop_arguments(optimizers: tuple[Any, Any], rollout_func: Any) -> None:
+    """Raise `InputError` for arguments that only TRL's own training loop could use."""
     unsupported = []
     if any(item is not None for item in optimizers):
         unsupported.append("optimizers")
     if rollout_func:
         unsupported.append("rollout_func")
-    for name in _TRL_LOOP_METHODS:
-        if getattr(trainer_class, name, None) is not getattr(GRPOTrainer, name, None):
-            unsupported.append(f"the method {name}")
     if unsupported:
         raise InputError(
             f"rollgrove runs its own training loop, which can't use {' or '.join(unsupported)}. Remove that."

@@ -6,7 +6,7 @@ A notice is an informational line that is printed before the run.
 import math
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar, get_args
 
@@ -87,15 +87,17 @@ def translate(args: GRPOConfig, num_rows: int, *, multi_turn: bool) -> Translati
     return Translation(settings, batch_sizes, diagnostics)
 
 
-def warn_about_logging_arguments(args: GRPOConfig) -> None:
-    """Warn if the script sets arguments that only affect TRL's own logging."""
-    names = [name for name in _non_default_arguments(args) if name in table.LOGGING.split()]
+def warn_about_logging_arguments(args: GRPOConfig, already_named: Collection[str] = ()) -> list[str]:
+    """Warn if the script sets arguments that only affect TRL's own logging. Return the names in the warning."""
+    candidates = set(table.LOGGING.split()).difference(already_named)
+    names = [name for name in _non_default_arguments(args) if name in candidates]
     if names:
         warnings.warn(
             f"{', '.join(names)}: no effect in rollgrove. Metrics and completions are saved in the run folder, under "
             f"{os.path.join(args.output_dir or '', 'rollgrove')}.",  # noqa: PTH118
             stacklevel=3,
         )
+    return names
 
 
 def _non_default_arguments(args: GRPOConfig) -> list[str]:
@@ -328,10 +330,11 @@ class _Translator:
         kwargs = dict(args.lr_scheduler_kwargs) if isinstance(args.lr_scheduler_kwargs, dict) else {}
         min_lr_ratio = 0.0
         if scheduler == "cosine_with_min_lr":
-            min_lr_ratio = kwargs.pop("min_lr_rate", None)
-            if not min_lr_ratio:
-                min_lr = kwargs.pop("min_lr", None) or 0
-                min_lr_ratio = min_lr / (args.learning_rate or 1)
+            min_lr = kwargs.pop("min_lr", None)
+            min_lr_rate = kwargs.pop("min_lr_rate", None)
+            if min_lr is not None and min_lr_rate:
+                self._refuse("lr_scheduler_kwargs", "min_lr and min_lr_rate set the same minimum. Remove one of them.")
+            min_lr_ratio = min_lr_rate or (min_lr or 0) / (args.learning_rate or 1)
         # num_cycles=0.5 is the default of `transformers`, so it changes nothing.
         if any(value is not None and (name, value) != ("num_cycles", 0.5) for name, value in kwargs.items()):
             self._refuse("lr_scheduler_kwargs", "it can only set min_lr or min_lr_rate, for cosine_with_min_lr.")

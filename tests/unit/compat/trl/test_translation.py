@@ -100,3 +100,9 @@ def test_arguments():
     config = plan.config
     assert (config.importance, config.algorithm.importance_max, config.rollout.engine) == ("mask", 3, "builtin")
     assert "in place of vLLM" in notices[0] and "gradient_checkpointing" in notices[1]
+
+
+def test_two_minimum_learning_rates_are_refused_as_such():
+    with pytest.raises(InputError, match="min_lr and min_lr_rate set the same minimum") as caught:
+        planned(lr_scheduler_type="cosine_with_min_lr", lr_scheduler_kwargs={"min_lr": 1e-7, "min_lr_rate": 0.1})
+    assert "can only set" not in str(caught.value)
