@@ -46,6 +46,8 @@ class Prompt:
     messages: Sequence[Message] = ()
     dataset: str = ""
     source: str | None = None
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    """What the row passes to the chat template besides its messages, such as `tools`."""
 
 
 @dataclass(frozen=True)

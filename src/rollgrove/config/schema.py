@@ -102,6 +102,15 @@ class DataConfig(Section):
     """Whether to apply the tokenizer's chat template, if it has one. A text prompt then becomes one user message."""
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Extra variables for the chat template, such as `enable_thinking`."""
+    chat_columns: Annotated[tuple[Literal["tools", "documents", "chat_template_kwargs"], ...], OneOrMore] = (
+        "tools",
+        "documents",
+        "chat_template_kwargs",
+    )
+    """The columns that are passed to the chat template, in the rows that have them. `[]` passes only the messages."""
+    bad_rows: Literal["refuse", "drop"] = "refuse"
+    """The handling of rows that can't be used, such as those whose gold answer is missing or unreadable: list them all
+    in an error (`refuse`), or leave them out with a notice (`drop`)."""
     max_prompt_tokens: PositiveInt = 1024
     """The maximum prompt length in tokens, including the chat template (verl, TRL: `max_prompt_length`)."""
     overlong: Literal["drop", "refuse", "cut_left", "cut_right", "cut_middle"] = "drop"

@@ -31,6 +31,8 @@ class UserObjects:
     """The config overrides that put the placeholders in place."""
     notices: Sequence[str] = ()
     """Informational lines from the verl or TRL compatibility layer, which are printed before the run."""
+    allows_unread_template_kwargs: bool = False
+    """Whether a key of `data.chat_template_kwargs` that the template never reads gets a notice and not an error."""
     callback: TrainerCallback = field(default_factory=TrainerCallback)
 
     def add_function(self, entry: Any) -> Any:

@@ -53,6 +53,8 @@ _EXECUTION_SETTINGS = (
 # The kwargs of built-in rewards that may change on resume.
 _PLACEMENT_KWARGS = {"judge": ("url", "api_key_env", "retries", "request_timeout_s"), "reward_model": ("device",)}
 _LOGGING = ("version", "data.eval", "eval.", "checkpoint.", "log.")
+# The training data may move, and these keys may change, as long as the data's fingerprint stays the same.
+_COMPARED_BY_CONTENT = ("data.train", "data.encoding", "data.chat_columns", "data.bad_rows")
 
 # The keys that the first release stored or hashed even at their defaults, by section. Never change this table:
 # adding or removing a name changes the hashes of existing runs.
@@ -87,8 +89,7 @@ _ORIGINAL_KEYS = {
 
 def may_change(key: str) -> bool:
     """Return whether the setting with this dotted key may change on resume."""
-    # The training data may move, or be saved in another encoding: it is compared by content.
-    return key in ("data.train", "data.encoding") or key.startswith(_RUN_LENGTH + _EXECUTION_SETTINGS + _LOGGING)
+    return key in _COMPARED_BY_CONTENT or key.startswith(_RUN_LENGTH + _EXECUTION_SETTINGS + _LOGGING)
 
 
 def experiment(config: Config) -> dict[str, Any]:
