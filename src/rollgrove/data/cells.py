@@ -1,6 +1,7 @@
 """Interpreting the values of a row: as text, as chat messages, and in `data.prompt_template`."""
 
 import ast
+import contextlib
 import json
 import math
 import numbers
@@ -20,6 +21,11 @@ _GARBLED_LATEX = re.compile(r"\frac[{\d]|\x08(?:oxed|egin|inom)|\t(?:imes|ext\{|
 _PLACEHOLDER = re.compile(r"\{\{(\w*)\}\}|\{([^\W\d]\w*)\}")
 # The start of a list of messages that is stored as text. Group 1 is the quote character.
 _SERIALIZED_CHAT = re.compile(r"""\[\s*\{\s*(["'])(role|content)\1""")
+# Parsing a Python literal takes about 100 bytes of memory per character.
+_MAX_LITERAL_CHARACTERS = 1_000_000
+
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+"""The keys under which a message can have the assistant's thinking."""
 
 
 class BadRow(Exception):
@@ -45,10 +51,15 @@ def normalize_cell(value: Any) -> Any:
     return value
 
 
-def _check_text(text: str) -> None:
-    """Raise BadRow if the text was damaged by a wrong encoding or by unescaped backslashes."""
+def check_encoding(text: str) -> None:
+    """Raise BadRow if the text has bytes that its file's encoding could not decode."""
     if not text.isascii() and re.search("[\ud800-\udfff]", text):
         raise BadRow("has bytes that are not valid text. Save the file as UTF-8.")
+
+
+def _check_text(text: str) -> None:
+    """Raise BadRow if the text was damaged by a wrong encoding or by unescaped backslashes."""
+    check_encoding(text)
     garbled = _GARBLED_LATEX.search(text)
     if garbled:
         raise BadRow(f"has {garbled[0]!r}, which is LaTeX whose backslash was read as an escape. Double the backslash.")
@@ -70,8 +81,11 @@ def read_prompt(value: Any) -> str | list[Message]:
     if not is_chat:
         raise BadRow(f"has the prompt {excerpt(value, 80)}, which is neither text nor messages with role and content.")
     messages = [_read_message(message) for message in value]
-    if messages[-1]["role"] == "assistant":
-        raise BadRow("ends its prompt with the assistant's message, which the model should write. Remove that message.")
+    if messages[-1]["role"] == "assistant" and read_structure(messages[-1].get("tool_calls")):
+        raise BadRow(
+            "ends its prompt with the assistant's tool call, which the model can't continue. Add the tool's result, or "
+            "remove the call."
+        )
     if not any(message["role"] == "user" and message["content"].strip() for message in messages):
         raise BadRow("has a prompt without a user's message. Add one, or remove the row.")
     return messages
@@ -80,9 +94,13 @@ def read_prompt(value: Any) -> str | list[Message]:
 def _read_message(message: Mapping[str, Any]) -> Message:
     """Return the message with its content as one string."""
     content = message.get("content")
+    if not isinstance(content, str):
+        content = read_structure(content)
     if isinstance(content, list) and all(map(_is_text_part, content)):
         content = "".join(part["text"] for part in content)
-    if content is None and message.get("tool_calls"):
+    elif message["role"] == "tool" and _is_json_result(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    if content is None and any(read_structure(message.get(key)) for key in ("tool_calls", *REASONING_KEYS)):
         content = ""
     if not isinstance(content, str):
         raise BadRow(f"has a message whose content is {excerpt(content, 80)}. Only text is supported.")
@@ -93,6 +111,42 @@ def _read_message(message: Mapping[str, Any]) -> Message:
 
 def _is_text_part(part: Any) -> bool:
     return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+
+
+def _is_json_result(content: Any) -> bool:
+    """Return whether a tool's result is data, and not text or a list of content parts."""
+    if isinstance(content, list):
+        return not any(
+            isinstance(item, dict) and item.get("type") in ("text", "image", "image_url") for item in content
+        )
+    return isinstance(content, dict | int | float)
+
+
+def read_structure(value: Any) -> Any:
+    """Return a copy of a nested value as lists and dicts, however a file stored it. Other values are unchanged.
+
+    A CSV cell has it as JSON or as a Python literal, and pandas has arrays in place of lists. Parquet gives a mapping
+    the keys of all other mappings in its column, with the value None, so such keys are removed.
+    """
+    if not isinstance(value, str):
+        return _without_missing_fields(value)
+    if value.lstrip().startswith(("[", "{")):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if len(value) <= _MAX_LITERAL_CHARACTERS:
+                return _without_missing_fields(ast.literal_eval(value.strip()))
+    return value
+
+
+def _without_missing_fields(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _without_missing_fields(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return [_without_missing_fields(item) for item in value]
+    return value
 
 
 def last_user_index(messages: list[Message]) -> int:

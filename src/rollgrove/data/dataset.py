@@ -1,13 +1,37 @@
 """The in-memory dataset of validated, tokenized prompts."""
 
-import hashlib
-import json
 import pickle
 from array import array
 from collections.abc import Sequence
-from typing import Any, overload
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import NamedTuple, overload
 
-from rollgrove.types import Message, Prompt, Row
+import cloudpickle
+
+from rollgrove.data.fingerprint import Fingerprint, Version1Fingerprint
+from rollgrove.types import Prompt
+
+
+class TemplateDates(NamedTuple):
+    """The dates for a chat template that writes today's date."""
+
+    prompt: datetime
+    """The date in the prompts: that of the run's start."""
+    fingerprint: datetime
+    """The date in the tokens that the fingerprint hashes."""
+
+
+@dataclass
+class Version1Data:
+    """How a dataset differs from what the first release made of the same rows."""
+
+    fingerprint: Version1Fingerprint = field(default_factory=Version1Fingerprint)
+    """The fingerprint that the first release computed, as far as that can be repeated."""
+    changes: dict[str, bool] = field(default_factory=dict)
+    """A phrase for each difference, and whether `fingerprint` allows for it."""
+    extra_rows: int = 0
+    """The number of rows that the first release read and this one does not."""
 
 
 class PromptDataset(Sequence[Prompt]):
@@ -17,6 +41,8 @@ class PromptDataset(Sequence[Prompt]):
         self.name = name
         self.rows = 0
         """The number of rows that were read, including the dropped ones."""
+        self.bad_rows = 0
+        """The number of rows that `data.bad_rows` dropped."""
         self.cut = 0
         """The number of prompts that were truncated."""
         self.labelled = 0
@@ -25,31 +51,50 @@ class PromptDataset(Sequence[Prompt]):
         """The length of the longest prompt, in tokens."""
         self.prompt_columns: list[str] = []
         self.answer_columns: list[str] = []
-        self._digest = hashlib.sha256()
+        self.dates: TemplateDates | None = None
+        """None unless the chat template reads the date."""
+        self.digest = Fingerprint()
+        self.version_1 = Version1Data()
+        """It is filled in only if a run of the first release may be resumed."""
         self._entries: list[bytes] = []
 
     @property
     def dropped(self) -> int:
-        """The number of rows that were dropped because their prompts are too long."""
+        """The number of rows that were dropped, for any reason."""
         return self.rows - len(self)
 
     @property
-    def fingerprint(self) -> str:
-        """A hash of the rows and their tokens, which does not depend on file paths. It is stored in run.json."""
-        return self._digest.hexdigest()
+    def overlong(self) -> int:
+        """The number of rows that were dropped because their prompts are too long."""
+        return self.dropped - self.bad_rows
 
-    def add(
-        self, row_index: int, tokens: list[int], text: str, answer: Any, row: Row, messages: list[Message], source: Any
-    ) -> int:
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the rows and their tokens, which depends on neither file paths nor the date."""
+        return self.digest.hexdigest()
+
+    def note_change(self, phrase: str, *, in_fingerprint: bool = False, extra_rows: int = 0) -> None:
+        """Record that these rows are now read or rendered differently than by the first release.
+
+        A run of that release then resumes although its fingerprint differs, and the notice quotes `phrase`. Unless
+        `version_1.fingerprint` allows for the change, the data is compared only by its size and the saved samples.
+        """
+        self.version_1.changes[phrase] = in_fingerprint
+        self.version_1.extra_rows += extra_rows
+
+    def add(self, prompt: Prompt) -> int:
         """Append a prompt. Return the size of its entry in bytes, without the tokens."""
-        token_bytes = array("i", tokens).tobytes()
-        entry = pickle.dumps((row_index, token_bytes, text, answer, dict(row), messages, source))
+        token_bytes = array("i", prompt.tokens).tobytes()
+        fields = (prompt.text, prompt.answer, dict(prompt.row), prompt.messages)
+        values = (prompt.row_index, token_bytes, fields, prompt.source, prompt.template_variables)
+        try:
+            entry = pickle.dumps(values)
+        except (pickle.PicklingError, AttributeError):  # a lambda, or an object of a local class
+            entry = cloudpickle.dumps(values)
         self._entries.append(entry)
 
-        row_json = json.dumps([row_index, answer, dict(row)], default=str, skipkeys=True)
-        self._digest.update(token_bytes + row_json.encode())
-        self.longest = max(self.longest, len(tokens))
-        if answer is not None:
+        self.longest = max(self.longest, len(prompt.tokens))
+        if prompt.answer is not None:
             self.labelled += 1
         return len(entry) - len(token_bytes)
 
@@ -63,5 +108,7 @@ class PromptDataset(Sequence[Prompt]):
     def __getitem__(self, index: int | slice) -> Prompt | Sequence[Prompt]:
         if isinstance(index, slice):
             return [self[position] for position in range(len(self))[index]]
-        row_index, token_bytes, text, answer, row, messages, source = pickle.loads(self._entries[index])
-        return Prompt(row_index, array("i", token_bytes).tolist(), text, answer, row, messages, self.name, source)
+        row_index, token_bytes, fields, source, variables = pickle.loads(self._entries[index])
+        text, answer, row, messages = fields
+        tokens = array("i", token_bytes).tolist()
+        return Prompt(row_index, tokens, text, answer, row, messages, self.name, source, variables)

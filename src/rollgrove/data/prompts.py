@@ -1,8 +1,10 @@
 """Building a PromptDataset. Every row is validated and tokenized once, before any weights are loaded."""
 
+import contextlib
 import pickle
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from rollgrove.config.schema import DataConfig
@@ -14,17 +16,22 @@ from rollgrove.data.cells import (
     read_prompt,
     replace_last_user_message,
 )
+from rollgrove.data.chat_columns import ChatColumns
 from rollgrove.data.columns import ColumnFinder, value_at, without_labels
-from rollgrove.data.dataset import PromptDataset
+from rollgrove.data.dataset import PromptDataset, TemplateDates
+from rollgrove.data.overlong import RenderedPrompt
 from rollgrove.data.records import MAX_ROW_BYTES, RowLocation, SourceRow, too_large
 from rollgrove.data.rendering import PromptRenderer
+from rollgrove.data.row_reports import RowFaults, RowNotes, RowSet
 from rollgrove.errors import InputError
-from rollgrove.types import Message, Row
+from rollgrove.types import Prompt
 from rollgrove.utils.text import error_summary, pluralize
 
 # The tokenizer processes a batch in parallel, but needs about 100 bytes of memory per character.
 _BATCH_ROWS = 1024
 _BATCH_CHARACTERS = 2_000_000
+# If this many rows at the start all have the same fault, a setting is wrong, and reading on would only take time.
+_MAX_EQUAL_FAULTS_AT_START = 10_000
 
 
 @dataclass(frozen=True)
@@ -37,75 +44,146 @@ class AnswerUsage:
     """Whether a row without an answer is an error."""
     hidden: bool = False
     """Whether to remove all ground-truth answers from the row. Under TTRL only metrics may see them, not rewards."""
-    check: Callable[[RowLocation, Any], None] = lambda location, answer: None
-    """A function that is called with each answer, to validate it."""
+    check: Callable[[Any], None] = lambda answer: None
+    """A function that raises BadRow for an answer that can't be read. If answers are hidden, the row is still used."""
+
+
+@dataclass(frozen=True)
+class PromptSetup:
+    """The objects that all datasets of a run are built with."""
+
+    config: DataConfig
+    renderer: PromptRenderer
+    vocab_size: int
+    dates: TemplateDates | None = None
+    version_1_renderer: PromptRenderer | None = None
+    """The renderer of the first release, if a run of that release may be resumed."""
+    version_1_changes: list[str] = field(default_factory=list)
+    """The phrases for `PromptDataset.note_change` that apply to every dataset."""
+
+
+class _MissingValue(BadRow):
+    """A row has no prompt or no answer. Unlike that of other faults, the message names the row itself."""
 
 
 class _RenderedRow(NamedTuple):
     """A validated row that is not tokenized yet."""
 
     location: RowLocation
-    rendered: str
-    """The prompt after the chat template was applied."""
-    answer: Any
-    row: Row
-    messages: list[Message]
-    source: str | None
+    prompt: Prompt
+    """The prompt without its tokens."""
+    rendered: RenderedPrompt
+    for_fingerprint: RenderedPrompt
+    """The same as `rendered`, unless the chat template writes the date."""
 
 
 class PromptBuilder:
-    """The pipeline from rows to prompts: find the columns, apply the templates, tokenize and check the length."""
+    """The pipeline from rows to one dataset: find the columns, apply the templates, tokenize and check the length."""
 
-    def __init__(self, config: DataConfig, renderer: PromptRenderer, vocab_size: int, answers: AnswerUsage) -> None:
+    def __init__(self, setup: PromptSetup, answers: AnswerUsage, key: str, name: str) -> None:
+        """`name` is the dataset's name. `key` is `data.train` or `data.eval`, for messages."""
+        config = setup.config
+        self._setup = setup
         self._config = config
-        self._renderer = renderer
-        self._vocab_size = vocab_size
         self._answers = answers
+        self._key = key
         self._template = None if config.prompt_template is None else PromptTemplate(config.prompt_template)
         self._reads_prompt = self._template is None or "prompt" in self._template.fields
+        reads_answer = answers.read_answers or config.answer_column is not None
+        self._finder = ColumnFinder(config, reads_prompt=self._reads_prompt, reads_answer=reads_answer)
+        self._chat_columns = ChatColumns(config, setup.renderer, self._template.fields if self._template else [])
 
-    def build(self, key: str, name: str, records: Iterable[SourceRow]) -> PromptDataset:
-        """Return the dataset called `name`. `key` is `data.train` or `data.eval`, for error messages."""
-        config = self._config
-        dataset = PromptDataset(name)
-        reads_answer = self._answers.read_answers or config.answer_column is not None
-        finder = ColumnFinder(config, reads_prompt=self._reads_prompt, reads_answer=reads_answer)
+        self._dataset = PromptDataset(name)
+        self._faults = RowFaults()
+        self._refused_as_overlong = RowFaults()
+        self._unreadable_labels = RowSet()
+        self._notes = RowNotes()
+        self._shortest_overlong: tuple[float, str] = (float("inf"), "")
 
-        shortest = None
-        for batch in self._render_batches(records, finder):
-            batch_tokens = self._renderer.tokens([row.rendered for row in batch])
-            for row, tokens in zip(batch, batch_tokens, strict=True):
-                if shortest is None or len(tokens) < shortest:
-                    shortest = len(tokens)
+    def build(self, records: Iterable[SourceRow]) -> PromptDataset:
+        """Return the dataset. Raise one InputError for all rows that can't be used."""
+        dataset = self._dataset
+        for batch in self._render_batches(records):
+            texts = list({rendered.text for row in batch for rendered in (row.rendered, row.for_fingerprint)})
+            tokens_by_text = dict(zip(texts, self._setup.renderer.tokens(texts), strict=True))
+            for row in batch:
                 try:
-                    self._add(dataset, row, tokens)
+                    self._add(row, tokens_by_text)
                 except BadRow as problem:
-                    raise InputError(f"{row.location} {problem}") from None
-        dataset.prompt_columns = finder.names_used("prompt")
-        dataset.answer_columns = finder.names_used("answer")
+                    self._add_fault(row.location, problem)
+        dataset.prompt_columns = self._finder.names_used("prompt")
+        dataset.answer_columns = self._finder.names_used("answer")
+        dataset.bad_rows = len(self._faults)
+        dataset.dates = self._setup.dates
+        self._check_result()
 
+        for phrase in self._setup.version_1_changes:
+            dataset.note_change(phrase)
+        if dataset.bad_rows:
+            dataset.note_change(f"data.bad_rows drops {pluralize(dataset.bad_rows, 'row')}")
+        if not dataset.version_1.fingerprint.is_repeatable:
+            dataset.note_change("the Python objects in the rows are now compared by their content")
+        return dataset
+
+    def notices(self) -> list[str]:
+        """Return what the user is told about the rows, after `build`."""
+        notices = self._notes.notices(self._key)
+        if self._faults:
+            notices.append(
+                f"data.bad_rows drops {pluralize(len(self._faults), 'row')} of {self._key} ({self._faults.rows}). For "
+                f"example, {self._faults.examples[0]}"
+            )
+        if self._unreadable_labels.count:
+            notices.append(
+                f"{pluralize(self._unreadable_labels.count, 'label')} can't be read ({self._unreadable_labels}), which "
+                "makes the ttrl metrics less exact."
+            )
+        return notices
+
+    def _add_fault(self, location: RowLocation, problem: BadRow) -> None:
+        self._faults.add(location, str(problem) if isinstance(problem, _MissingValue) else f"{location} {problem}")
+        is_hopeless = len(self._faults) == self._dataset.rows == _MAX_EQUAL_FAULTS_AT_START
+        if is_hopeless and len(self._faults.examples) == 1 and self._config.bad_rows == "refuse":
+            raise InputError(f"{self._faults.examples[0]}\nThe first {len(self._faults):,} rows all have this fault.")
+
+    def _check_result(self) -> None:
+        config = self._config
+        dataset = self._dataset
+        key = self._key
         if not dataset.rows:
             raise InputError(f"{key} has no rows.")
+        errors = []
+        if dataset.bad_rows == dataset.rows:
+            errors.append(self._faults.describe(key))
+        elif dataset.bad_rows and config.bad_rows == "refuse":
+            errors.append(f"{self._faults.describe(key)}\nTo leave such rows out, set data.bad_rows=drop.")
+        if self._refused_as_overlong:
+            errors.append(self._refused_as_overlong.describe(key))
+        if errors:
+            raise InputError("\n".join(errors))
+
         if not dataset:
+            kind = "usable row" if dataset.bad_rows else "row"
             raise InputError(
-                f"{key} has {pluralize(dataset.rows, 'row')}, and all are longer than data.max_prompt_tokens "
-                f"({config.max_prompt_tokens:,}). The shortest has {shortest:,} tokens: raise the limit."
+                f"{key} has {pluralize(dataset.overlong, kind)}, and all are longer than data.max_prompt_tokens "
+                f"({config.max_prompt_tokens:,}). The shortest has {self._shortest_overlong[1]}: raise the limit."
             )
         if config.answer_column is not None and not dataset.answer_columns:
             raise InputError(f"data.answer_column is {config.answer_column}, but no row of {key} has that column.")
-        return dataset
 
-    def _render_batches(self, records: Iterable[SourceRow], finder: ColumnFinder) -> Iterator[list[_RenderedRow]]:
+    def _render_batches(self, records: Iterable[SourceRow]) -> Iterator[list[_RenderedRow]]:
         """Yield the rendered rows, in batches of a size that suits the tokenizer."""
         batch = []
         num_characters = 0
-        for record in records:
+        for row_index, record in enumerate(records):
+            self._dataset.rows += 1
             try:
-                row = self._render(record, finder)
+                row = self._render(row_index, record)
             except BadRow as problem:
-                raise InputError(f"{record.location} {problem}") from None
+                self._add_fault(record.location, problem)
+                continue
             batch.append(row)
-            num_characters += len(row.rendered)
+            num_characters += row.rendered.num_characters
             if len(batch) == _BATCH_ROWS or num_characters > _BATCH_CHARACTERS:
                 yield batch
                 batch = []
@@ -113,62 +191,134 @@ class PromptBuilder:
         if batch:
             yield batch
 
-    def _render(self, record: SourceRow, finder: ColumnFinder) -> _RenderedRow:
+    def _render(self, row_index: int, record: SourceRow) -> _RenderedRow:
         row = record.row
-        columns = finder.columns(record)
-        prompt = normalize_cell(value_at(row, columns.prompt))
-        answer = normalize_cell(value_at(row, columns.answer))
-        if prompt is None and self._reads_prompt:
-            raise InputError(finder.describe_missing(record, "prompt"))
-        if answer is None and self._answers.required:
-            raise InputError(finder.describe_missing(record, "answer"))
-        if isinstance(answer, str):
-            answer = answer.strip()
-        if answer is not None:
-            self._answers.check(record.location, answer)
+        columns = self._finder.columns(record)
+        cell = normalize_cell(value_at(row, columns.prompt))
+        if cell is None and self._reads_prompt:
+            raise _MissingValue(self._finder.describe_missing(record, "prompt"))
+        answer = self._read_answer(record, value_at(row, columns.answer))
 
-        messages = self._renderer.messages("" if prompt is None else read_prompt(prompt))
+        renderer = self._setup.renderer
+        messages = renderer.messages("" if cell is None else read_prompt(cell))
+        text = messages[last_user_index(messages)]["content"]
         if self._template is not None:
-            question = messages[last_user_index(messages)]["content"]
-            messages = replace_last_user_message(messages, self._template.fill(question, row, columns.answer))
-        rendered = self._renderer.text(messages)
-        if len(rendered) > MAX_ROW_BYTES:
+            text = self._template.fill(text, row, columns.answer)
+            messages = replace_last_user_message(messages, text)
+        add_note = partial(self._notes.add, record.location)
+        variables = self._chat_columns.variables(row, messages, add_note)
+        if variables:
+            renderer = renderer.with_row_variables(variables)
+        rendered = RenderedPrompt(self._config, renderer, messages)
+        if rendered.num_characters > MAX_ROW_BYTES:
             raise too_large(record.location)
+        self._chat_columns.note_omissions(renderer, messages, add_note)
+        for_fingerprint = rendered
+        if self._setup.dates:
+            for_fingerprint = RenderedPrompt(self._config, renderer.with_date(self._setup.dates.fingerprint), messages)
 
         source = normalize_cell(value_at(row, columns.source))
         if not isinstance(source, str):
             source = None
         if self._answers.hidden:
             row = without_labels(row, columns.answer)
-        return _RenderedRow(record.location, rendered, answer, row, messages, source)
+        prompt = Prompt(row_index, (), text, answer, row, messages, self._dataset.name, source, variables)
+        return _RenderedRow(record.location, prompt, rendered, for_fingerprint)
 
-    def _add(self, dataset: PromptDataset, row: _RenderedRow, tokens: list[int]) -> None:
+    def _read_answer(self, record: SourceRow, cell: Any) -> Any:
+        answer = normalize_cell(cell)
+        if answer is None:
+            if self._answers.required:
+                raise _MissingValue(self._finder.describe_missing(record, "answer"))
+            return None
+        if isinstance(answer, str):
+            answer = answer.strip()
+        try:
+            self._answers.check(answer)
+        except BadRow:
+            if not self._answers.hidden:
+                raise
+            self._unreadable_labels.add(record.location)
+        return answer
+
+    def _add(self, row: _RenderedRow, tokens_by_text: dict[str, list[int]]) -> None:
         """Apply `data.overlong` to a tokenized row, and add the row to the dataset unless it is dropped."""
-        row_index = dataset.rows
-        dataset.rows += 1
-        if not tokens:
+        whole_tokens = tokens_by_text[row.rendered.text]
+        tokens = row.rendered.fit(whole_tokens)
+        if tokens == []:
             raise BadRow("has a prompt that is empty after tokenization. Fill it, or remove the row.")
-
-        limit = self._config.max_prompt_tokens
-        if len(tokens) > limit:
-            if self._config.overlong == "drop":
-                return
-            if self._config.overlong == "refuse":
-                raise BadRow(
-                    f"has a prompt of {len(tokens):,} tokens, more than data.max_prompt_tokens ({limit:,}). Raise "
-                    "that, or set data.overlong to drop or cut such prompts."
-                )
-            tokens = self._renderer.truncate(tokens, row.messages)
-            dataset.cut += 1
-        if max(tokens) >= self._vocab_size:
+        if tokens and max(tokens) >= self._setup.vocab_size:
             raise BadRow(
                 f"has the token {max(tokens)}, which is outside the model's vocabulary. Use the model's own tokenizer."
             )
 
-        text = row.messages[last_user_index(row.messages)]["content"]
+        hashed_tokens = tokens
+        if row.for_fingerprint is not row.rendered:
+            hashed_tokens = row.for_fingerprint.fit(tokens_by_text[row.for_fingerprint.text])
+
+        prompt = row.prompt
         try:
-            size = dataset.add(row_index, tokens, text, row.answer, row.row, row.messages, row.source)
-        except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
-            raise BadRow(f"holds a value that can't be stored ({error_summary(error)}). Use plain data.") from None
+            size = self._dataset.add(replace(prompt, tokens=tokens)) if tokens else 0
+            if hashed_tokens:
+                self._dataset.digest.add(prompt.row_index, hashed_tokens, prompt.answer, prompt.row)
+            if self._setup.version_1_renderer:
+                self._compare_with_version_1(self._setup.version_1_renderer, row, tokens)
+        except (pickle.PicklingError, TypeError, AttributeError, ValueError, RecursionError) as error:
+            raise InputError(
+                f"{row.location} holds a value that can't be stored ({error_summary(error)}). Use values that pickle "
+                "can save."
+            ) from None
         if size > 2 * MAX_ROW_BYTES:  # a templated prompt is stored twice: in the row and in the messages
             raise too_large(row.location)
+        if row.rendered.is_overlong(whole_tokens):
+            self._record_overlong(row, whole_tokens, is_cut=tokens is not None)
+
+    def _record_overlong(self, row: _RenderedRow, tokens: list[int], *, is_cut: bool) -> None:
+        length = row.rendered.describe_length(tokens)
+        if row.prompt.template_variables:
+            names = " and ".join(sorted(row.prompt.template_variables))
+            length += f" (including the row's {names}, which data.chat_columns can leave out)"
+        if is_cut:
+            self._dataset.cut += 1
+            self._notes.add(
+                row.location,
+                f"data.overlong={self._config.overlong} hides a part of the prompt from the model. The rewards still "
+                "see the whole text, and expect the answer to all of it. data.overlong=drop leaves such rows out.",
+            )
+        elif self._config.overlong == "refuse":
+            self._refused_as_overlong.add(
+                row.location,
+                f"{row.location} has a prompt of {length}, more than data.max_prompt_tokens "
+                f"({self._config.max_prompt_tokens:,}) allows. Raise that, or set data.overlong to drop or cut such "
+                "prompts.",
+            )
+        else:
+            size = row.rendered.num_characters if row.rendered.is_huge else len(tokens)
+            self._shortest_overlong = min(self._shortest_overlong, (size, length))
+
+    def _compare_with_version_1(
+        self, old_renderer: PromptRenderer, row: _RenderedRow, tokens: list[int] | None
+    ) -> None:
+        """Hash a row as the first release did. `tokens` is None if the row is now dropped as overlong."""
+        prompt = row.prompt
+        dataset = self._dataset
+        old_tokens = None
+        with contextlib.suppress(BadRow):
+            rendered = RenderedPrompt(self._config, old_renderer, list(prompt.messages))
+            old_tokens = rendered.fit(old_renderer.tokens([rendered.text])[0])
+        if old_tokens:
+            dataset.version_1.fingerprint.add(prompt.row_index, old_tokens, prompt.answer, prompt.row)
+        if old_tokens != tokens:
+            dataset.note_change(_describe_change(prompt, row.rendered.renderer), in_fingerprint=True)
+        if tokens and row.rendered.is_huge:
+            dataset.note_change("huge prompts are now cut without being tokenized whole")
+
+
+def _describe_change(prompt: Prompt, renderer: PromptRenderer) -> str:
+    """Return why a prompt has other tokens than in the first release."""
+    if prompt.template_variables:
+        names = " and ".join(sorted(prompt.template_variables))
+        return f"the prompts now include their row's {names} (data.chat_columns=[] keeps them as they were)"
+    if renderer.uses_chat_template:
+        return "messages and tool calls now reach the chat template in the form that it expects"
+    return "a prompt that begins with the BOS token no longer gets a second one"

@@ -3,8 +3,10 @@
 Earlier turns are never rendered again, since a template may rewrite them (Qwen3's drops their reasoning).
 """
 
+import copy
 import re
 from collections.abc import Sequence
+from typing import Self
 
 from transformers import PreTrainedTokenizerBase
 
@@ -12,7 +14,7 @@ from rollgrove.data.cells import BadRow, last_user_index, read_prompt, replace_l
 from rollgrove.data.rendering import PromptRenderer, common_prefix_length
 from rollgrove.episodes.tools import Tool, ToolCall, parse_tool_calls
 from rollgrove.errors import InputError
-from rollgrove.types import Message
+from rollgrove.types import Message, Prompt
 
 # The content of a dummy assistant turn. In the rendered text, it shows where that turn's content ends.
 _PLACEHOLDER = "ROLLGROVE0REPLY"
@@ -43,6 +45,12 @@ class ChatFormat:
         special_tokens = [token.content for token in added_tokens if token.special or token.content.startswith("<")]
         longest_first = sorted(special_tokens, key=len, reverse=True)
         self._special_token_pattern = re.compile("|".join(map(re.escape, longest_first)) or _MATCH_NOTHING)
+
+    def for_prompt(self, prompt: Prompt) -> Self:
+        """Return the format for the episodes of one row, which may have tools and template settings of its own."""
+        chat_format = copy.copy(self)
+        chat_format._renderer = self._renderer.with_row_variables(prompt.template_variables)
+        return chat_format
 
     def sanitize(self, text: str, max_tokens: int) -> str:
         """Make the output of a tool or an environment safe to put into the conversation.

@@ -12,13 +12,13 @@ from functools import partial
 from typing import Any
 
 from rollgrove.config import Config
+from rollgrove.data.cells import BadRow
 from rollgrove.data.columns import is_prompt_column
 from rollgrove.data.dataset import PromptDataset
-from rollgrove.data.prompts import AnswerUsage, PromptBuilder
+from rollgrove.data.prompts import AnswerUsage, PromptBuilder, PromptSetup
 from rollgrove.data.readers.context import ReadContext
 from rollgrove.data.readers.sources import read_python_rows, read_source, source_names
-from rollgrove.data.records import RowLocation, SourceRow
-from rollgrove.errors import InputError
+from rollgrove.data.records import SourceRow
 from rollgrove.preflight.user_objects import UserObjects
 from rollgrove.rewards.functions import AnswerExtractor, LoadedFunction
 from rollgrove.utils.progress_bar import with_progress
@@ -46,10 +46,13 @@ class DataSource:
         self.rows = itertools.chain(first_rows, self.rows)
         return [str(column) for source_row in first_rows for column in source_row.row]
 
-    def build(self, builder: PromptBuilder) -> PromptDataset:
+    def build(self, setup: PromptSetup, answers: AnswerUsage, add_notice: AddNotice) -> PromptDataset:
+        builder = PromptBuilder(setup, answers, self.key, self.name)
         logger.info("reading and tokenizing %s (%s)", self.key, self.name)
         with with_progress(f"checking {self.key}", self.rows, lambda source_row: source_row.fraction_read) as rows:
-            dataset = builder.build(self.key, self.name, rows)
+            dataset = builder.build(rows)
+        for notice in builder.notices():
+            add_notice(notice)
         logger.info("%s (%s) has %d prompts", self.key, self.name, len(dataset))
         return dataset
 
@@ -85,7 +88,7 @@ def open_data_sources(
 def reward_answer_usage(
     rewards: Sequence[LoadedFunction], extractor: AnswerExtractor | None, environment_reads_answer: bool
 ) -> AnswerUsage:
-    """Return how the rewards use each row's answer. An answer that a built-in grader can't read is an error."""
+    """Return how the rewards use each row's answer. An answer that a built-in grader can't read is a fault."""
     graders = []
     for reward in rewards:
         if reward.builtin_info.grader and extractor and reward is extractor.extracts_for:
@@ -93,12 +96,12 @@ def reward_answer_usage(
         elif reward.builtin_info.grader:
             graders.append((reward.name, reward.builtin_info.grader))
 
-    def check(location: RowLocation, answer: Any) -> None:
+    def check(answer: Any) -> None:
         for name, grader in graders:
             if not grader.can_read(answer):
-                raise InputError(
-                    f"{location} has the answer {excerpt(answer, 100)}, which the reward {name} can't read, so no "
-                    "completion could match it. Correct it, or choose another reward or data.answer_column."
+                raise BadRow(
+                    f"has the answer {excerpt(answer, 100)}, which the reward {name} can't read, so no completion "
+                    "could match it. Correct it, or choose another reward or data.answer_column."
                 )
 
     is_used = environment_reads_answer or any("answer" in reward.parameters.inputs for reward in rewards)
@@ -106,17 +109,14 @@ def reward_answer_usage(
     return AnswerUsage(is_used, is_required, check=check)
 
 
-def ttrl_label_usage(extractor: AnswerExtractor, add_notice: AddNotice) -> AnswerUsage:
+def ttrl_label_usage(extractor: AnswerExtractor) -> AnswerUsage:
     """Return how TTRL (test-time RL) uses each row's ground-truth answer, which it calls the label.
 
     Labels are hidden from the reward functions and used only for metrics. An unreadable one is thus not an error.
     """
-    has_noticed = False
 
-    def check(location: RowLocation, answer: Any) -> None:
-        nonlocal has_noticed
-        if not has_noticed and not extractor.grader.can_read(answer):
-            has_noticed = True
-            add_notice(f"some labels can't be read, first at {location}, which makes the ttrl metrics less exact.")
+    def check(answer: Any) -> None:
+        if not extractor.grader.can_read(answer):
+            raise BadRow("has a label that can't be read.")
 
     return AnswerUsage(read_answers=True, hidden=True, check=check)
