@@ -142,7 +142,8 @@ def _run_evaluation(
     config = target.config
     checkpoint = target.trained_weights.checkpoint if target.trained_weights else None
     with log_phase(logger, "preflight checks"):
-        inputs = load_inputs(config, user_objects, training=False)
+        run = target.trained_weights.run.path if target.trained_weights else None
+        inputs = load_inputs(config, user_objects, training=False, run=run)
         memory = inputs.estimate_memory(0, 0)
         budgets = fit_budgets(config, memory, inputs.hardware)
     print_text(describe_evaluation(inputs, memory, budgets, target.output, target.notices) + "\n")

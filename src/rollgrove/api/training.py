@@ -138,7 +138,7 @@ def _train_in_folder(preflight: PreflightResult, callback: TrainerCallback, log_
         Console(preflight.plan.steps) as console,
     ):
         # Another run may have used the folder between the preflight checks and the lock.
-        folder.check(config, preflight.train_dataset.fingerprint)
+        folder.check(config, preflight.data_match.stored_fingerprint)
         if folder.latest_checkpoint() != preflight.checkpoint:
             raise InputError(f"output is {folder.path}, which another run has just written to. Run the command again.")
         if folder.has_run:  # In a new folder, `RunLogger.begin` opens the file.

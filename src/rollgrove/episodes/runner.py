@@ -83,7 +83,7 @@ class _EpisodeRunner:
     def __init__(self, setup: EpisodeSetup, generate: GenerateFn, prompt: Prompt, request: GenerationRequest) -> None:
         self._setup = setup
         self._config = setup.config
-        self._chat_format = setup.chat
+        self._chat_format = setup.chat.for_prompt(prompt)
         self._generate = generate
         self._prompt = prompt
         self._request = request

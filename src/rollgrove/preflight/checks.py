@@ -16,6 +16,7 @@ from rollgrove.errors import InputError
 from rollgrove.plan.budgets import MemoryBudgets
 from rollgrove.plan.placement import Placement
 from rollgrove.plan.training_plan import Plan
+from rollgrove.preflight.earlier_runs import DataMatch, match_data
 from rollgrove.preflight.fit_budgets import fit_budgets
 from rollgrove.preflight.inputs import RunInputs, load_inputs
 from rollgrove.preflight.memory_estimate import MemoryEstimate
@@ -44,6 +45,7 @@ class PreflightResult:
     reward_code: str
     """A hash of the user's code, by which a resumed run detects that the code has changed."""
     notices: list[str]
+    data_match: DataMatch
 
     @property
     def algorithm(self) -> Algorithm:
@@ -69,6 +71,7 @@ class PreflightResult:
             "prompt_columns": self.train_dataset.prompt_columns,
             "answer_columns": self.train_dataset.answer_columns,
             "data_fingerprint": self.train_dataset.fingerprint,
+            "rendering": self.data_match.rendering,
             "reward_code": self.reward_code,
             "eval_prompts": sum(map(len, inputs.eval_datasets)),
             "parameters": inputs.model_source.parameters,
@@ -98,11 +101,12 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
     assert dataset is not None
     plan = Plan(config, len(dataset))
     reward_code = code_digest(inputs.rewards, _other_user_code(config))
+    data_match = match_data(dataset, inputs.earlier_runs)
 
     # A SLURM job's default folder name depends on these values. Changing the list would move a requeued job's folder.
-    contents = [inputs.model_source.path, dataset.fingerprint, reward_code if user_objects.functions else None]
+    contents = [inputs.model_source.path, data_match.first_fingerprint, reward_code if user_objects.functions else None]
     folder = RunFolder(writable_folder(config.output or default_output(config, contents)))
-    earlier_plan = folder.check(config, dataset.fingerprint)
+    earlier_plan = folder.check(config, data_match.stored_fingerprint)
     checkpoint = folder.latest_checkpoint()
     if checkpoint and checkpoint.step > plan.steps:
         raise InputError(
@@ -128,9 +132,11 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
         notices.append("the memory budgets differ from this run's earlier ones, which changes only float rounding.")
     if earlier_plan and earlier_plan["reward_code"] != reward_code:
         notices.append("your functions' code has changed since this run's earlier steps.")
+    if earlier_plan:
+        notices += data_match.notices
     if checkpoint:
         notices += resume_notices(plan, inputs, folder, checkpoint.step)
-    return PreflightResult(plan, inputs, dataset, memory, budgets, folder, checkpoint, reward_code, notices)
+    return PreflightResult(plan, inputs, dataset, memory, budgets, folder, checkpoint, reward_code, notices, data_match)
 
 
 def _other_user_code(config: Config) -> list[bytes]:

@@ -87,9 +87,11 @@ def _model(inputs: RunInputs) -> str:
 
 def _dataset(inputs: RunInputs, dataset: PromptDataset) -> str:
     limit = f"{inputs.config.data.max_prompt_tokens:,} tokens"
-    long_prompts = f"{dataset.cut:,} cut to {limit}" if dataset.cut else f"{dataset.dropped:,} dropped"
-    if dataset.dropped:
+    long_prompts = f"{dataset.cut:,} cut to {limit}" if dataset.cut else f"{dataset.overlong:,} dropped"
+    if dataset.overlong:
         long_prompts += f" as longer than {limit}"
+    if dataset.bad_rows:
+        long_prompts += f", {dataset.bad_rows:,} dropped as unusable"
     text = (
         f"{pluralize(len(dataset), 'row')} kept, {long_prompts}, longest prompt {pluralize(dataset.longest, 'token')}"
     )

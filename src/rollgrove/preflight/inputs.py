@@ -5,14 +5,13 @@ processes and devices the learner and the samplers use. A notice is an informati
 """
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from rollgrove.algorithms.algorithm import Algorithm, load_algorithm
 from rollgrove.cluster.session import caller_is_connected, join_ray, require_ray
 from rollgrove.config import Config
 from rollgrove.config.yaml_text import escape_notices
 from rollgrove.data.dataset import PromptDataset
-from rollgrove.data.prompts import PromptBuilder
-from rollgrove.data.rendering import PromptRenderer
 from rollgrove.episodes.chat_format import ChatFormat
 from rollgrove.episodes.loading import load_environment, load_tools
 from rollgrove.episodes.runner import EpisodeSetup
@@ -24,7 +23,9 @@ from rollgrove.model.lora import Adapter, find_adapter
 from rollgrove.plan.budgets import Workload
 from rollgrove.plan.placement import Placement
 from rollgrove.preflight.data_sources import open_data_sources, reward_answer_usage, ttrl_label_usage
+from rollgrove.preflight.earlier_runs import EarlierRun, find_earlier_runs
 from rollgrove.preflight.memory_estimate import MemoryEstimate, estimate_memory
+from rollgrove.preflight.prompt_setup import set_up_prompts
 from rollgrove.preflight.user_objects import UserObjects
 from rollgrove.rewards.functions import AnswerExtractor, LoadedFunction, load_extractor, load_rewards
 from rollgrove.rewards.signature_checks import signature_notices
@@ -46,6 +47,8 @@ class RunInputs:
     train_dataset: PromptDataset | None
     eval_datasets: list[PromptDataset]
     notices: list[str]
+    earlier_runs: list[EarlierRun]
+    """The stored runs that this one may continue."""
 
     @property
     def trained_parameters(self) -> int:
@@ -82,8 +85,11 @@ class RunInputs:
         )
 
 
-def load_inputs(config: Config, user_objects: UserObjects, *, training: bool) -> RunInputs:
-    """Load and check everything but the weights. Quick checks come first, so that a typo is found before the data."""
+def load_inputs(config: Config, user_objects: UserObjects, *, training: bool, run: Path | None = None) -> RunInputs:
+    """Load and check everything but the weights. Quick checks come first, so that a typo is found before the data.
+
+    `run` is the folder of the run that is evaluated, if any.
+    """
     notices: dict[str, None] = {}  # an ordered set
     sources = open_data_sources(config, user_objects, notices.setdefault, training=training)
     columns = sources[0].peek_columns()
@@ -110,7 +116,10 @@ def load_inputs(config: Config, user_objects: UserObjects, *, training: bool) ->
             "the model has no end-of-text token, so every completion runs to the length limit. Set rollout.stop."
         )
 
-    renderer = PromptRenderer(model_source.tokenizer, config.data, [tool.schema for tool in tools])
+    earlier_runs = find_earlier_runs(config, run)
+    schemas = [tool.schema for tool in tools]
+    prompt_setup = set_up_prompts(config, model_source, schemas, earlier_runs, user_objects, notices.setdefault)
+    renderer = prompt_setup.renderer
     episodes = None
     if config.episode.active:
         chat_format = ChatFormat(model_source.tokenizer, renderer, model_source.stop_ids, model_source.end_of_turn_text)
@@ -125,15 +134,14 @@ def load_inputs(config: Config, user_objects: UserObjects, *, training: bool) ->
             "the environment's own rewards are not used. To use them, add environment to reward.functions."
         )
 
-    vocabulary_size = model_source.config.get_text_config().vocab_size
     environment_reads_answer = environment is not None and "answer" in environment.reset_inputs
     datasets = []
     for source in sources:
         if config.ttrl and extractor and source.key == "data.train":
-            answer_usage = ttrl_label_usage(extractor, notices.setdefault)
+            answer_usage = ttrl_label_usage(extractor)
         else:
             answer_usage = reward_answer_usage(rewards, extractor, environment_reads_answer)
-        dataset = source.build(PromptBuilder(config.data, renderer, vocabulary_size, answer_usage))
+        dataset = source.build(prompt_setup, answer_usage, notices.setdefault)
         datasets.append(dataset)
         marker = renderer.leading_special_token(dataset[0].text)
         if marker:
@@ -154,6 +162,7 @@ def load_inputs(config: Config, user_objects: UserObjects, *, training: bool) ->
         train_dataset=datasets[0] if training else None,
         eval_datasets=datasets[1:] if training else datasets,
         notices=list(notices),
+        earlier_runs=earlier_runs,
     )
 
 

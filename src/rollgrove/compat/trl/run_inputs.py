@@ -163,6 +163,7 @@ class RunInputsBuilder:
 
         config = diagnostics.build_config(settings, user_objects.overrides, args.rollgrove or {})
         user_objects.notices = diagnostics.notices
+        user_objects.allows_unread_template_kwargs = True  # TRL also passes them to the templates of reward models
         user_objects.overrides = {}  # the config includes them now
         trl_steps_per_step = translation.batch_sizes.trl_steps_per_step
         return RunInputs(config, user_objects, len(train_rows), trl_steps_per_step, diagnostics, eval_sets)
