@@ -32,8 +32,8 @@ _LENGTH_BYTES = 8
 _PR_SET_PDEATHSIG = 1  # the prctl option that signals a process when its parent dies
 
 
-def encode_message(message: object) -> bytes:
-    body = pickle.dumps(message)
+def encode_message(message: object, dumps: Callable[[object], bytes] = pickle.dumps) -> bytes:
+    body = dumps(message)
     return len(body).to_bytes(_LENGTH_BYTES) + body
 
 

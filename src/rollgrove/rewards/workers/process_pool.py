@@ -77,7 +77,8 @@ class _WorkerProcess:
         """Call the function `index`. Kill the process if there is no outcome within `timeout + grace` seconds."""
         assert self._writer is not None
         call_id = next(self._call_ids)
-        self._writer.write(main.encode_message((call_id, index, arguments, parser, timeout)))
+        # A row can hold an object of a class from the user's script, which the worker can't import.
+        self._writer.write(main.encode_message((call_id, index, arguments, parser, timeout), cloudpickle.dumps))
         future = asyncio.Future[Outcome]()
         self._pending_calls[call_id] = future
         try:
