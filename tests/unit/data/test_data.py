@@ -231,9 +231,9 @@ BAD = {
         jsonl(ROWS).encode() + b'{"prompt": "\xff", "answer": 1}',
         "line 4 has bytes that are not valid",
     ),
-    "answered.jsonl": (
-        jsonl([{"prompt": [*chat("1"), {"role": "assistant", "content": "2"}], "answer": 2}]),
-        "assistant",
+    "open-call.jsonl": (
+        jsonl([{"prompt": [*chat("1"), {"role": "assistant", "tool_calls": [{"name": "f"}]}], "answer": 2}]),
+        "the assistant's tool call",
     ),
     "image.jsonl": (jsonl([{"prompt": chat([{"type": "image"}]), "answer": 2}]), "Only text"),
     "empty.jsonl": ("", "has no rows"),
