@@ -11,6 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from rollgrove.config import Config
 from rollgrove.episodes.truncation import truncation_warnings
 from rollgrove.errors import RunError
+from rollgrove.orchestrator.constant_rewards import ConstantRewards
+from rollgrove.orchestrator.metrics import lacks_response
+from rollgrove.orchestrator.reward_causes import explain_unfinished_thinking
 from rollgrove.types import Group, JsonRecord
 from rollgrove.utils.text import excerpt
 
@@ -29,6 +32,7 @@ _REPEAT_EVERY_STEPS = 50
 
 _MAX_OUT_OF_BOUNDS_FRACTION = 0.3  # of the importance weights
 _MAX_MASKED_FRACTION = 0.9  # of the completions, which `algorithm.mask_truncated` leaves out
+_MAX_UNFINISHED_FRACTION = 0.3  # of the completions, which end before their thinking does
 _MAX_TRUNCATED_ADVANTAGE = 0.1  # the mean advantage of the episodes that reached a length limit
 _MAX_UNFILLED_FRACTION = 0.5  # of a step's groups, for which dynamic sampling found no replacement
 
@@ -49,8 +53,9 @@ def logprob_gap_limits(config: Config, precision: str) -> tuple[float, float]:
 class HealthMonitor:
     """The checks after each step. In every method, `records` is the run's metrics so far, ending with this step's."""
 
-    def __init__(self, config: Config, precision: str) -> None:
+    def __init__(self, config: Config, precision: str, constant_rewards: ConstantRewards) -> None:
         self._config = config
+        self._constant_rewards = constant_rewards
         self._precision = precision
         self._warning_gap, self._max_gap = logprob_gap_limits(config, precision)
 
@@ -78,10 +83,19 @@ class HealthMonitor:
         yield from _ttrl_warnings(records)
 
     def evaluation_warnings(self, groups: Sequence[Group]) -> Iterator[HealthWarning]:
-        """Yield a warning if a reward function failed during an evaluation."""
+        """Yield a warning if a reward function failed during an evaluation, or if many samples have no response."""
         errors = [score.error for group in groups for score in group.scores if score.error]
         if errors:
             yield "eval_failed", f"{len(errors)} eval samples are left out of the score, which may bias it. {errors[0]}"
+
+        trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+        fraction = sum(map(lacks_response, trajectories)) / len(trajectories)
+        if fraction > _MAX_UNFINISHED_FRACTION:
+            message = (
+                f"{fraction:.0%} of the eval samples have no response, because their thinking never ended. The "
+                f"built-in graders count them as wrong. {explain_unfinished_thinking(self._config, groups)}"
+            )
+            yield "eval_unfinished_thinking", message
 
     def _gradient_warnings(self, records: Sequence[JsonRecord]) -> Iterator[HealthWarning]:
         record = records[-1]
@@ -123,6 +137,14 @@ class HealthMonitor:
             )
             yield "cut_off_pays", message
 
+        if _is_first_in_block(records, _metric_above("length/unfinished_thinking", _MAX_UNFINISHED_FRACTION)):
+            message = (
+                f"{records[-1]['length/unfinished_thinking']:.0%} of the completions have no response, because their "
+                "thinking never ended. The built-in graders give them 0. "
+                f"{explain_unfinished_thinking(self._config, groups)}"
+            )
+            yield "unfinished_thinking", message
+
         if self._config.algorithm.mask_truncated:
             is_mostly_truncated = _metric_above("length/truncated", _MAX_MASKED_FRACTION)
             if _is_warning_due(records, is_mostly_truncated, min_steps=_PERSISTENT_STEPS):
@@ -144,6 +166,9 @@ class HealthMonitor:
                 f"advantage is 0 and the model learns nothing. {self._explain_equal_rewards(record, groups)}"
             )
             yield "no_signal", message
+        else:  # The warning above already explains each reward function.
+            for message in self._constant_rewards.warnings(records, groups):
+                yield "constant_reward", message
 
         if _is_warning_due(records, _metric_above("resample/unfilled", _MAX_UNFILLED_FRACTION)):
             without_signal = [group for group in groups if not group.rewards_differ(self._config.algorithm.resample_by)]
@@ -172,15 +197,8 @@ class HealthMonitor:
             )
         elif record["reward/mean"] is None:
             cause = "No sample got a reward: the reward functions return None or fail."
-        elif all(len({trajectory.text for trajectory in group.trajectories}) == 1 for group in groups):
-            cause = "The samples of a prompt are all the same: the task is learned, or rollout.temperature is too low."
-        elif record["length/truncated"] > 0.5:
-            limit = self._config.rollout.max_new_tokens
-            cause = f"Most completions are truncated at rollout.max_new_tokens ({limit}), perhaps before their answer."
-        elif record["reward/mean"] > 0:
-            cause = "The task may be too easy, or the reward may not depend on the completion."
         else:
-            cause = "The task may be too hard, or the reward may expect a format that the prompt doesn't ask for."
+            cause = self._constant_rewards.explain_all(groups)
         examples = [
             f"\n  {excerpt(group.prompt.text, 80)} -> {excerpt(group.trajectories[0].text, 160)}: {group.rewards[0]}"
             for group in groups[:3]
@@ -253,3 +271,13 @@ def _is_warning_due(records: Sequence[JsonRecord], condition: Callable[[JsonReco
     """Return True when the condition has held for `min_steps` consecutive steps, and then at regular intervals."""
     num_steps = _count_consecutive_steps(records, condition)
     return num_steps >= min_steps and (num_steps - min_steps) % _REPEAT_EVERY_STEPS == 0
+
+
+def _is_first_in_block(records: Sequence[JsonRecord], condition: Callable[[JsonRecord], bool]) -> bool:
+    """Return True in the first step that meets the condition, in each block of `_REPEAT_EVERY_STEPS` steps.
+
+    This suits a metric that moves around its threshold, for which `_is_warning_due` would warn at every crossing.
+    """
+    steps_in_block = (records[-1]["step"] - 1) % _REPEAT_EVERY_STEPS + 1
+    *earlier, latest = records[-steps_in_block:]
+    return condition(latest) and not any(map(condition, earlier))

@@ -59,6 +59,8 @@ def batch_metrics(step: int, batch: RolloutBatch, config: Config) -> Metrics:
         "samples/generated": num_samples + len(greedy_baselines),
         "tokens/generated": num_tokens + num_greedy_tokens,
     }
+    if len(config.reward.functions) > 1:
+        metrics |= variation_metrics(groups)
     if greedy_baselines:
         metrics["reward/greedy"] = mean(score.reward for _, score in greedy_baselines)
     # This is computed in every run, because `rewards_differ` raises if `resample_by` names a field that no score has.
@@ -77,29 +79,63 @@ def reward_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
     `unjudged` counts the samples for which every reward function returned None.
     """
     scores = [score for group in groups for score in group.all_scores]
+    return {
+        f"{prefix}/failed": sum(score.error is not None for score in scores),
+        f"{prefix}/timed_out": sum(score.timed_out for score in scores),
+        f"{prefix}/unjudged": sum(score.reward is None and score.error is None for score in scores),
+        **{f"{prefix}/parts/{name}": value for name, value in part_means(groups).items()},
+    }
+
+
+def part_means(groups: Sequence[Group]) -> Metrics:
+    """Return the mean of each reward function, and of each numeric field that it has returned."""
     values_by_field = defaultdict(list)
     for group in groups:
         for score in group.scores:
             for name, value in score.fields.items():
                 if isinstance(value, float):
                     values_by_field[name].append(value)
-    return {
-        f"{prefix}/failed": sum(score.error is not None for score in scores),
-        f"{prefix}/timed_out": sum(score.timed_out for score in scores),
-        f"{prefix}/unjudged": sum(score.reward is None and score.error is None for score in scores),
-        **{f"{prefix}/parts/{name}": mean(values) for name, values in values_by_field.items()},
-    }
+    return {name: mean(values) for name, values in values_by_field.items()}
+
+
+def variation_metrics(groups: Sequence[Group]) -> Metrics:
+    """Return, for each reward function, the fraction of the groups that it has scored in which its scores differ.
+
+    With one sample for each prompt, the whole step counts as one group.
+    """
+    scores_by_group = [group.all_scores for group in groups]
+    if all(len(scores) == 1 for scores in scores_by_group):
+        scores_by_group = [[scores[0] for scores in scores_by_group]]
+
+    # A sample on which a function has failed has no fields. Any other has the score of every function.
+    fields = next((score.fields for scores in scores_by_group for score in scores if score.fields), {})
+    functions = [name for name in fields if not any(name.startswith(f"{other}/") for other in fields)]
+    metrics: Metrics = {}
+    for name in functions:
+        values_by_group = [{score.fields.get(name) for score in scores if score.fields} for scores in scores_by_group]
+        # Next to a score, a None is as good as a 0: it adds nothing to the total.
+        differs = [len({value or 0 for value in values}) > 1 for values in values_by_group if values - {None}]
+        metrics[f"reward/varies/{name}"] = mean(differs)
+    return metrics
+
+
+def lacks_response(trajectory: Trajectory) -> bool:
+    """Return whether the completion has no response because its thinking never ended."""
+    return trajectory.parts is not None and trajectory.parts.is_unfinished and not trajectory.response
 
 
 def length_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
-    """Return the mean and maximum length in tokens, and the fraction of trajectories that hit the length limit."""
+    """Return the mean and maximum length in tokens, and the fractions that hit the limit or end while thinking."""
     trajectories = _all_trajectories(groups)
     lengths = [len(trajectory.tokens) for trajectory in trajectories]
-    return {
+    metrics: Metrics = {
         f"{prefix}/mean": mean(lengths),
         f"{prefix}/max": max(lengths),
         f"{prefix}/truncated": mean([trajectory.finish_reason == "length" for trajectory in trajectories]),
     }
+    if any(trajectory.parts for trajectory in trajectories):
+        metrics[f"{prefix}/unfinished_thinking"] = mean(map(lacks_response, trajectories))
+    return metrics
 
 
 def episode_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
