@@ -18,10 +18,12 @@ from rollgrove.episodes.runner import run_episodes
 from rollgrove.errors import InputError
 from rollgrove.monitor.console import Console
 from rollgrove.monitor.score_table import describe_scores
+from rollgrove.orchestrator.correctness import Correctness, judge_correctness
 from rollgrove.orchestrator.evaluation import Evaluator
 from rollgrove.preflight.describe import describe_evaluation
 from rollgrove.preflight.fit_budgets import fit_budgets
 from rollgrove.preflight.inputs import load_inputs
+from rollgrove.preflight.notices import repeated_row_notices
 from rollgrove.preflight.user_objects import DataArgument, FunctionArgument, PathLike, UserObjects, collect_user_objects
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rollout.builtin.sampler import BuiltinSampler
@@ -78,12 +80,12 @@ def evaluate_with_objects(config: ConfigSource | None, overrides: Overrides, use
     target = _resolve_target(config, overrides, user_objects)
     redactor = Redactor(target.config.flat())
     with hide_secrets_in_logs(redactor):
-        metrics, groups = _run_evaluation(target, user_objects, redactor)
+        metrics, groups, correctness = _run_evaluation(target, user_objects, redactor)
 
     scores = {key.removeprefix("eval/"): value for key, value in metrics.items()}
     step = target.trained_weights.step if target.trained_weights else None
     write_evaluation(target.output, target.config, step, scores, groups)
-    print_text(describe_scores(scores))
+    print_text(describe_scores(scores, correctness.deciders, correctness.doubts))
     return Evaluation(target.output, scores)
 
 
@@ -137,7 +139,7 @@ def _resolve_target(source: ConfigSource | None, overrides: Overrides, user_obje
 
 def _run_evaluation(
     target: _EvaluationTarget, user_objects: UserObjects, redactor: Redactor
-) -> tuple[Metrics, list[Group]]:
+) -> tuple[Metrics, list[Group], Correctness]:
     """Check the inputs, print a summary, load the model, and sample and score the eval sets."""
     config = target.config
     checkpoint = target.trained_weights.checkpoint if target.trained_weights else None
@@ -146,7 +148,8 @@ def _run_evaluation(
         inputs = load_inputs(config, user_objects, training=False, run=run)
         memory = inputs.estimate_memory(0, 0)
         budgets = fit_budgets(config, memory, inputs.hardware)
-    print_text(describe_evaluation(inputs, memory, budgets, target.output, target.notices) + "\n")
+        notices = target.notices + repeated_row_notices(inputs)
+    print_text(describe_evaluation(inputs, memory, budgets, target.output, notices) + "\n")
     runtime = Runtime()
 
     async def load_sampler(console: Console) -> BuiltinSampler:
@@ -174,4 +177,5 @@ def _run_evaluation(
             return metrics, groups
 
     with redactor.hide_in_errors(), device_context(inputs.hardware.device, budgets), Console(total_steps=0) as console:
-        return runtime.run(sample_and_score(console))
+        metrics, groups = runtime.run(sample_and_score(console))
+    return metrics, groups, judge_correctness(inputs.rewards, groups)

@@ -103,9 +103,11 @@ def train(source: Source, overrides: Overrides = None, verbose: Verbose = False)
     with exit_on_error(), _show_log_if(verbose):
         config = load_config(source, overrides or ())
         import_api()
-        from rollgrove import api
+        from rollgrove.api.training import train_with_objects
+        from rollgrove.preflight.notices import source_run_notices
+        from rollgrove.preflight.user_objects import UserObjects
 
-        api.train(config)
+        train_with_objects(config, UserObjects(notices=source_run_notices(source, config)))
 
 
 @app.command(cls=_CommandWithOverrides)
@@ -118,10 +120,11 @@ def plan(source: Source, overrides: Overrides = None, as_json: AsJson = False, v
         with output_to_stderr():
             import_api()
             from rollgrove.preflight.describe import plan_text
+            from rollgrove.preflight.notices import source_run_notices
             from rollgrove.preflight.user_objects import UserObjects
 
             with hide_secrets_in_logs(Redactor(config.flat())), log_phase(logger, "preflight checks"):
-                text = plan_text(config, UserObjects(), as_json)
+                text = plan_text(config, UserObjects(notices=source_run_notices(source, config)), as_json)
         print_text(text)
 
 

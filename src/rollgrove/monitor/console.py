@@ -37,6 +37,7 @@ _STEP_COLUMNS = (
     ("tokens/s", "time/tokens_per_s", ".0f"),
     ("seconds", "time/step", ".1f"),
     ("eval", "eval/reward", ".3f"),
+    ("eval_acc", "eval/acc", ".3f"),
 )
 
 

@@ -1,6 +1,6 @@
 """The table of scores that `rollgrove eval` prints."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollgrove.utils.text import excerpt, pluralize
@@ -8,29 +8,73 @@ from rollgrove.utils.text import excerpt, pluralize
 _MAX_LABEL_CHARACTERS = 60
 
 
-def describe_scores(scores: Mapping[str, Any]) -> str:
-    """Return a table with one row for all prompts, and one for each eval set and each data source."""
+def describe_scores(scores: Mapping[str, Any], deciders: Sequence[str] = (), doubts: Sequence[str] = ()) -> str:
+    """Return a table with one row for all prompts, and one for each eval set and each data source.
+
+    `deciders` names the reward functions that said which samples are correct, and `doubts` says why some could not.
+    """
     # The scores of a subset have a prefix, such as `source/gsm8k/`. Keys under `parts/` are not subsets: they
     # hold the scores of single reward functions.
     prefixes = [
         key.removesuffix("prompts") for key in scores if key.endswith("/prompts") and not key.startswith("parts/")
     ]
-    at_k_names = [name for name in scores if name.startswith(("pass@", "maj@"))]
+    prefixes.insert(0, "")
+    names = _correctness_columns(scores, prefixes)
 
     def number(key: str) -> str:
         return "-" if scores.get(key) is None else f"{scores[key]:.3f}"
 
-    rows = [["", "prompts", "reward", *at_k_names]]
-    for prefix in ["", *prefixes]:
+    rows = [["", "prompts", "reward", *names]]
+    for prefix in prefixes:
         label = prefix.rstrip("/").replace("/", " ", 1) or "all"
         escaped_label = excerpt(label, _MAX_LABEL_CHARACTERS)[1:-1]  # without the quotes
         reward = f"{number(prefix + 'reward')} ± {number(prefix + 'reward_stderr')}".removesuffix(" ± -")
-        at_k_scores = [number(prefix + name) for name in at_k_names]
-        rows.append([escaped_label, f"{scores[prefix + 'prompts']:,}", reward, *at_k_scores])
+        cells = [number(prefix + name) for name in names]
+        rows.append([escaped_label, f"{scores[prefix + 'prompts']:,}", reward, *cells])
 
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
-    lines.append(f"\n{scores['length/truncated']:.0%} of the completions reached their length limit.")
+    return "\n".join([*lines, "", *_meaning_notes(scores, deciders, doubts), *_coverage_notes(scores)])
+
+
+def _correctness_columns(scores: Mapping[str, Any], prefixes: Sequence[str]) -> list[str]:
+    """Return the names of the columns after `reward`. A subset may have some that the first row lacks."""
+    names = {key.removeprefix(prefix) for prefix in prefixes for key in scores if key.startswith(prefix)}
+    columns = ["acc"] if "acc" in names else []
+    for kind in ("pass@", "maj@"):
+        k_texts = [name.removeprefix(kind) for name in names if name.startswith(kind)]
+        columns += [f"{kind}{k}" for k in sorted(int(text) for text in k_texts if text.isdecimal())]
+    return columns
+
+
+def _meaning_notes(scores: Mapping[str, Any], deciders: Sequence[str], doubts: Sequence[str]) -> list[str]:
+    lines = []
+    if scores["reward_stderr"] is not None:
+        lines.append("± is one standard error, over the prompts.")
+    if scores.get("rows", scores["prompts"]) != scores["prompts"]:
+        lines.append(
+            f"The {scores['rows']:,} rows hold {pluralize(scores['prompts'], 'distinct prompt')}. The copies of a "
+            "prompt count as more samples of it."
+        )
+    has_pass_at_k = any(name.rpartition("/")[2] == "pass@1" for name in scores)
+    if has_pass_at_k and deciders:
+        lines.append(f"In pass@k, a sample is correct if it got 1 from {' or '.join(deciders)}.")
+    if doubts:
+        scope = "Some prompts have no pass@k" if has_pass_at_k else "There is no pass@k"
+        lines.append(f"{scope}: {'; '.join(doubts)}. A reward function can state correctness in a field acc.")
+    return lines
+
+
+def _coverage_notes(scores: Mapping[str, Any]) -> list[str]:
+    """Return lines about the completions that were cut off, and about the samples and rows that were left out."""
+    lines = [f"{_percentage(scores['length/truncated'])} of the completions reached their length limit."]
+    if scores.get("length/unfinished_thinking"):
+        lines.append(
+            f"{_percentage(scores['length/unfinished_thinking'])} of the completions have no response, because their "
+            "thinking never ended."
+        )
+    if scores["rows_dropped"]:
+        lines.append(f"Left out: {pluralize(scores['rows_dropped'], 'row')} of the data.")
     num_without_reward = scores["failed"] + scores["unjudged"]
     if num_without_reward:
         lines.append(
@@ -41,4 +85,13 @@ def describe_scores(scores: Mapping[str, Any]) -> str:
         lines.append(
             f"Left out of maj@k: {pluralize(scores['failed_votes'], 'vote')} that could not be read or compared."
         )
-    return "\n".join(lines)
+    return lines
+
+
+def _percentage(fraction: float) -> str:
+    """Return a whole percentage, which is 0% only for none and 100% only for all."""
+    if 0 < fraction < 0.01:
+        return "Under 1%"
+    if 0.99 < fraction < 1:
+        return "Over 99%"
+    return f"{fraction:.0%}"

@@ -3,20 +3,27 @@
 import json
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from rollgrove.config import Config
 from rollgrove.data.dataset import PromptDataset
+from rollgrove.orchestrator.correctness import Correctness, judge_correctness
 from rollgrove.orchestrator.eval_metrics import PromptResults, score_metrics
-from rollgrove.orchestrator.metrics import episode_metrics, length_metrics, reward_metrics
+from rollgrove.orchestrator.metrics import episode_metrics, length_metrics, mean, part_means, reward_metrics
+from rollgrove.orchestrator.questions import count_questions, find_questions
 from rollgrove.plan.training_plan import evaluation_request
 from rollgrove.rewards.failures import FailureLimit
+from rollgrove.rewards.functions import LoadedFunction
 from rollgrove.rewards.scorer import Scorer
-from rollgrove.rewards.voting import VoteTally, take_vote
+from rollgrove.rewards.voting import take_vote
+from rollgrove.runs.evaluations import EVALUATION_FORMAT
 from rollgrove.runs.identity import eval_sampling, experiment
 from rollgrove.types import Group, Metrics, Prompt, RolloutFn
 from rollgrove.utils.runtime import gather
+
+T = TypeVar("T")
 
 # The source column of a dataset says where each row comes from (`data_source` in verl). With more distinct values than
 # this, it probably holds row ids, so there are no metrics for each source.
@@ -25,7 +32,7 @@ MAX_SOURCES = 50
 _KEYS_THAT_AFFECT_SCORES = ("rollout.max_new_tokens", "rollout.stop", "reward.functions", "ttrl.extractor")
 
 
-def comparison_id(config: Config, datasets: Sequence[PromptDataset]) -> int:
+def comparison_id(config: Config, datasets: Sequence[PromptDataset], rewards: Sequence[LoadedFunction] = ()) -> int:
     """Return a hash of the data and settings that affect the scores. It is stored as the metric `eval/test_id`.
 
     The scores of two evaluations can be compared only if their hashes are equal.
@@ -33,8 +40,18 @@ def comparison_id(config: Config, datasets: Sequence[PromptDataset]) -> int:
     experiment_settings = experiment(config)
     settings = [eval_sampling(config), *map(experiment_settings.get, _KEYS_THAT_AFFECT_SCORES)]
     settings += [value for key, value in experiment_settings.items() if key.startswith("episode.")]
+    if count_questions(config, rewards, datasets) < sum(map(len, datasets)):
+        settings.append("copies are one prompt")  # In version 1 of the scores, each row was a prompt.
     fingerprints = [dataset.fingerprint for dataset in datasets]
     return zlib.crc32(json.dumps([settings, fingerprints]).encode())
+
+
+@dataclass(frozen=True)
+class _Question:
+    """The groups of all eval rows that are copies of one question, and the results of their samples in that order."""
+
+    groups: list[Group]
+    results: PromptResults
 
 
 @dataclass(frozen=True)
@@ -47,76 +64,102 @@ class Evaluator:
     scorer: Scorer
 
     async def run(self) -> tuple[Metrics, list[Group]]:
-        """Evaluate the sampler's current weights. Return the metrics, and one scored group for each prompt."""
+        """Evaluate the sampler's current weights. Return the metrics, and one scored group for each row."""
         num_samples = self.config.eval.samples_per_prompt * sum(map(len, self.datasets))
         failure_limit = FailureLimit(self.config.reward.max_failure_rate, num_samples)
-        outcomes = await gather(
+        groups = await gather(
             self._evaluate_prompt(prompt, failure_limit) for dataset in self.datasets for prompt in dataset
         )
-        groups = [group for group, _ in outcomes]
-        tallies = [tally for _, tally in outcomes]
-        return self._compute_metrics(groups, tallies), groups
+        correctness = judge_correctness(self.scorer.rewards, groups)
+        questions = await gather(
+            self._pool_copies(indices, groups, correctness)
+            for indices in find_questions(self.config, self.scorer.rewards, groups)
+        )
+        return self._compute_metrics(groups, questions), groups
 
-    async def _evaluate_prompt(self, prompt: Prompt, failure_limit: FailureLimit) -> tuple[Group, VoteTally | None]:
+    async def _evaluate_prompt(self, prompt: Prompt, failure_limit: FailureLimit) -> Group:
         trajectories = await self.rollout(prompt, evaluation_request(self.config, prompt))
-        group = failure_limit.check(await self.scorer.score(prompt, trajectories))
+        return failure_limit.check(await self.scorer.score(prompt, trajectories))
+
+    async def _pool_copies(self, indices: list[int], groups: Sequence[Group], correctness: Correctness) -> _Question:
+        """Return the question whose copies are the groups at `indices`."""
+        copies = [groups[index] for index in indices]
         tally = None
-        if self.scorer.extractor is not None and self.config.eval.samples_per_prompt > 1:
-            tally = await take_vote(self.scorer, prompt, trajectories)
-        return group, tally
+        if self.scorer.extractor is not None and self._count_independent_samples(copies) > 1:
+            tally = await take_vote(self.scorer, copies)
+        results = PromptResults(
+            [reward for group in copies for reward in group.rewards],
+            _concatenate([correctness.verdicts[index] for index in indices]),
+            tally,
+            _concatenate([correctness.accuracies[index] for index in indices]),
+        )
+        return _Question(copies, results)
 
-    def _compute_metrics(self, groups: Sequence[Group], tallies: Sequence[VoteTally | None]) -> Metrics:
-        results = [
-            PromptResults(group.rewards, is_correct, tally)
-            for group, is_correct, tally in zip(groups, self._correctness(groups), tallies, strict=True)
-        ]
-        metrics = _prefixed_scores("eval", results)
+    def _count_independent_samples(self, copies: Sequence[Group]) -> int:
+        """Return the number of samples that pass@k and maj@k may draw from.
 
-        results_by_dataset = _split_by_name(results, [group.prompt.dataset for group in groups])
-        if len(results_by_dataset) > 1:
-            for name, subset in results_by_dataset.items():
-                metrics |= _prefixed_scores(f"eval/set/{name}", subset)
+        Greedy decoding gives all copies the same completion. A row's seed is its index, so two rows with the same index
+        in different eval sets get the same completions too.
+        """
+        if not self.config.eval.temperature:
+            return 1
+        return self.config.eval.samples_per_prompt * len({group.prompt.row_index for group in copies})
 
-        results_by_source = _split_by_name(results, [group.prompt.source for group in groups])
-        if 1 < len(results_by_source) <= MAX_SOURCES:
-            for name, subset in results_by_source.items():
-                metrics |= _prefixed_scores(f"eval/source/{name}", subset)
+    def _compute_metrics(self, groups: Sequence[Group], questions: Sequence[_Question]) -> Metrics:
+        metrics = self._scores("eval", questions)
+
+        by_dataset = _split_by_name(questions, lambda prompt: prompt.dataset)
+        if len(by_dataset) > 1:
+            for name, subset in by_dataset.items():
+                metrics |= self._scores(f"eval/set/{name}", subset)
+
+        by_source = _split_by_name(questions, lambda prompt: prompt.source)
+        if 1 < len(by_source) <= MAX_SOURCES:
+            for name, subset in by_source.items():
+                metrics |= self._scores(f"eval/source/{name}", subset)
 
         metrics |= reward_metrics(groups, "eval")
+        metrics |= _parts_by_question(questions)
         metrics |= length_metrics(groups, "eval/length")
         metrics |= episode_metrics(groups, "eval/episode")
-        metrics["eval/failed_votes"] = sum(bool(failure) for tally in tallies if tally for failure in tally.failures)
+        tallies = [question.results.tally for question in questions if question.results.tally]
+        metrics["eval/failed_votes"] = sum(failure is not None for tally in tallies for failure in tally.failures)
+        metrics["eval/rows"] = len(groups)
         metrics["eval/rows_dropped"] = sum(dataset.dropped for dataset in self.datasets)
-        metrics["eval/test_id"] = comparison_id(self.config, self.datasets)
+        metrics["eval/test_id"] = comparison_id(self.config, self.datasets, self.scorer.rewards)
+        metrics["eval/version"] = EVALUATION_FORMAT
         return metrics
 
-    def _correctness(self, groups: Sequence[Group]) -> Sequence[Sequence[bool | None] | None]:
-        """Return whether each sample is correct, as [groups][samples]. One reward function decides: 1 means correct.
-
-        That function is, in order of preference:
-        1. the first built-in grader (a reward such as `math`, which compares an extracted answer with the label);
-        2. the first function that requires `answer`;
-        3. the first function.
-
-        If it gave any score other than 1, 0 and -1, the result is None for every group.
-        """
-        grader = min(
-            self.scorer.rewards,
-            key=lambda reward: (not reward.builtin_info.grader, "answer" not in reward.parameters.required),
-        )
-        grades_by_group = [[score.fields.get(grader.name) for score in group.scores] for group in groups]
-        distinct_grades = {grade for grades in grades_by_group for grade in grades}
-        if not distinct_grades <= {None, -1, 0, 1}:
-            return [None] * len(groups)
-        return [[None if grade is None else grade == 1 for grade in grades] for grades in grades_by_group]
+    def _scores(self, prefix: str, questions: Sequence[_Question]) -> Metrics:
+        results = [question.results for question in questions]
+        max_k = min(self._count_independent_samples(question.groups) for question in questions)
+        scores = score_metrics(results, max_k, extra_k=self.config.eval.samples_per_prompt)
+        return {f"{prefix}/{name}": value for name, value in scores.items()}
 
 
-def _split_by_name(results: Sequence[PromptResults], names: Sequence[str | None]) -> dict[str, list[PromptResults]]:
-    results_by_name = defaultdict(list)
-    for name, result in zip(names, results, strict=True):
-        results_by_name[name or "none"].append(result)
-    return results_by_name
+def _concatenate(parts: Sequence[Sequence[T] | None]) -> list[T] | None:
+    """Return the items of all parts, or None if a part is missing."""
+    if None in parts:
+        return None
+    return [item for part in parts for item in part or ()]
 
 
-def _prefixed_scores(prefix: str, results: Sequence[PromptResults]) -> Metrics:
-    return {f"{prefix}/{name}": value for name, value in score_metrics(results).items()}
+def _split_by_name(
+    questions: Sequence[_Question], name_of: Callable[[Prompt], str | None]
+) -> dict[str, list[_Question]]:
+    """Sort the questions by eval set or by data source. A question that is in several is split among them."""
+    subsets = defaultdict(list)
+    for question in questions:
+        prompts = [group.prompt for group in question.groups for _ in group.scores]
+        for name in dict.fromkeys(map(name_of, prompts)):
+            groups = [group for group in question.groups if name_of(group.prompt) == name]
+            samples = [index for index, prompt in enumerate(prompts) if name_of(prompt) == name]
+            subsets[name or "none"].append(_Question(groups, question.results.select(samples)))
+    return subsets
+
+
+def _parts_by_question(questions: Sequence[_Question]) -> Metrics:
+    """Return the mean of each reward function and field. As in `reward`, each question has the same weight."""
+    means = [part_means(question.groups) for question in questions]
+    names = dict.fromkeys(name for of_question in means for name in of_question)
+    return {f"eval/parts/{name}": mean(of_question.get(name) for of_question in means) for name in names}

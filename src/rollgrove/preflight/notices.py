@@ -1,18 +1,23 @@
 """Notices: informational lines that are printed before a run.
 
-They are about settings that have no effect, memory and disk space, and resuming.
+They are about settings that have no effect, memory and disk space, the eval data, and where a run starts or resumes.
 """
 
+import math
+import os
 import shutil
+from pathlib import Path
 
-from rollgrove.config import Config
+from rollgrove.config import FROM_PYTHON, Config, ConfigSource
 from rollgrove.orchestrator.evaluation import comparison_id
+from rollgrove.orchestrator.questions import count_questions
 from rollgrove.plan.budgets import MemoryBudgets
 from rollgrove.plan.placement import Placement
 from rollgrove.plan.training_plan import Plan
 from rollgrove.preflight.inputs import RunInputs
 from rollgrove.preflight.memory_estimate import MemoryEstimate
-from rollgrove.runs.folder import RunFolder
+from rollgrove.runs.folder import Checkpoint, RunFolder, writable_folder
+from rollgrove.types import JsonRecord
 from rollgrove.utils.text import format_bytes, pluralize
 
 # A checkpoint has each trained parameter and AdamW's two moments for it, all in fp32.
@@ -67,18 +72,114 @@ def unused_setting_notices(config: Config, inputs: RunInputs, memory: MemoryEsti
 
 def resume_notices(plan: Plan, inputs: RunInputs, folder: RunFolder, finished_steps: int) -> list[str]:
     notices = []
-    test_ids = [
-        record["eval/test_id"]
-        for record in folder.history()
-        if "eval/test_id" in record and record["step"] <= finished_steps
+    evaluations = [
+        record for record in folder.history() if "eval/test_id" in record and record["step"] <= finished_steps
     ]
-    if test_ids and inputs.eval_datasets and test_ids[-1] != comparison_id(plan.config, inputs.eval_datasets):
-        notices.append(
-            "the evaluation's data or settings have changed. The earlier scores are kept, and can't be compared with "
-            "new ones. `rollgrove eval` scores a run or a checkpoint without training."
-        )
+    if evaluations and inputs.eval_datasets:
+        notices += _earlier_score_notices(inputs, evaluations[-1])
     if finished_steps == plan.steps:
         notices.append(
             f"this run has already made its {pluralize(finished_steps, 'step')}, so nothing will be trained."
         )
     return notices
+
+
+def _earlier_score_notices(inputs: RunInputs, last_evaluation: JsonRecord) -> list[str]:
+    """Return a notice if a resumed run's new eval scores will not mean the same as its earlier ones."""
+    is_version_1 = "eval/version" not in last_evaluation
+    if last_evaluation["eval/test_id"] != comparison_id(inputs.config, inputs.eval_datasets, inputs.rewards):
+        change = "the evaluation's data or settings have changed"
+        if is_version_1 and repeated_row_notices(inputs):
+            change = "an earlier release counted each repeated row of data.eval as a prompt"
+        return [
+            f"{change}. The earlier scores are kept, and can't be compared with new ones. `rollgrove eval` scores a "
+            "run or a checkpoint without training."
+        ]
+    has_grader = any(reward.builtin_info.grader for reward in inputs.rewards)
+    if is_version_1 and "eval/pass@1" in last_evaluation and not has_grader:
+        return [
+            f"pass@k up to step {last_evaluation['step']} is from an earlier release, which took a reward of 1 for a "
+            "correct answer even if it was paid for the format. It may not be comparable with the new pass@k."
+        ]
+    return []
+
+
+def repeated_row_notices(inputs: RunInputs) -> list[str]:
+    config = inputs.config
+    if config.episode.environment:  # Only the episodes show whether equal rows are the same task.
+        return []
+    num_rows = sum(map(len, inputs.eval_datasets))
+    num_questions = count_questions(config, inputs.rewards, inputs.eval_datasets)
+    if num_questions == num_rows:
+        return []
+    notice = (
+        f"data.eval has repeated rows: its {num_rows:,} rows hold {pluralize(num_questions, 'distinct prompt')}. The "
+        "scores count each prompt once, and its copies as more samples of it."
+    )
+    if not config.eval.temperature:
+        notice += " With eval.temperature=0 the copies all get the same completion. Raise it, or remove the copies."
+    return [notice]
+
+
+def start_notices(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None) -> list[str]:
+    """Return a notice if the run in `folder` does not simply go on from its last logged step."""
+    if checkpoint:
+        return _schedule_change_notices(plan, checkpoint)
+    last_step = max((record["step"] for record in folder.history()), default=0)
+    if not last_step:
+        return []
+    return [
+        f"output has the metrics of {pluralize(last_step, 'step')}, but no checkpoint. The run starts again from the "
+        "base model, and replaces them."
+    ]
+
+
+def _schedule_change_notices(plan: Plan, checkpoint: Checkpoint) -> list[str]:
+    """Return a notice if a new run length has moved the learning rate schedule under a resumed run."""
+    earlier_rate = checkpoint.metrics.get("lr")
+    if checkpoint.step == plan.steps or earlier_rate is None or math.isclose(earlier_rate, plan.lr(checkpoint.step)):
+        return []
+    train = plan.config.train
+    schedule = "warm-up" if train.schedule == "constant" else f"{train.schedule} schedule"
+    return [
+        f"the run now has {pluralize(plan.steps, 'step')}, and its {schedule} is computed for that length. So the "
+        f"learning rate jumps from {earlier_rate:.3g} in step {checkpoint.step} to {plan.lr(checkpoint.step + 1):.3g} "
+        f"in step {checkpoint.step + 1}."
+    ]
+
+
+def source_run_notices(source: ConfigSource | None, config: Config) -> list[str]:
+    """Return a notice if `config` was loaded from the run `source`, but does not go on from that run's weights."""
+    run = _source_run(source)
+    if run is None or not (run.list_steps("checkpoints") or run.model.is_dir() or run.adapter.is_dir()):
+        return []
+    if config.output and RunFolder(writable_folder(config.output)).list_steps("checkpoints"):
+        return []  # The run resumes.
+
+    adapter = config.model.lora.adapter if config.model.lora else None
+    start_paths = {os.path.realpath(path) for path in (config.model.path, adapter) if path}
+    if start_paths & {os.path.realpath(run.model), os.path.realpath(run.adapter)}:
+        return []
+
+    start = f"the base model {config.model.path}"
+    if config.model.path == FROM_PYTHON:
+        start = "the model object that you passed"
+    if run.model.is_dir():
+        cure = f"To train its result further, add model.path={run.model}"
+        if adapter:  # That adapter is merged into the result, and must not be applied twice.
+            cure += " model.lora.adapter=null"
+    elif run.adapter.is_dir():
+        cure = f"To train its result further, set model.lora.adapter={run.adapter}, without a rank, alpha or targets"
+    else:
+        cure = f"It has no result yet: `rollgrove train {run.path}` finishes it"
+    return [f"this run starts from {start}. Of the run {run.path} it takes the settings, not the weights. {cure}."]
+
+
+def _source_run(source: ConfigSource | None) -> RunFolder | None:
+    """Return the run that a config comes from: its folder, its config.yaml, or `Run.config`."""
+    location = source.output if isinstance(source, Config) else source
+    if not isinstance(location, str | os.PathLike):
+        return None
+    path = Path(os.path.expanduser(location))  # noqa: PTH111 (os.path never raises)
+    run = RunFolder(path.parent if path.name == "config.yaml" else path)
+    return run if run.has_run else None

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rollgrove.rewards.scorer import Scorer
-from rollgrove.types import Prompt, Score, Trajectory
+from rollgrove.types import Group, Score
+from rollgrove.utils.runtime import gather
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,14 @@ class VoteTally:
         most_votes = max(counts.values())
         return next(voter for voter in voters if counts[self.clusters[voter]] == most_votes)
 
+    def select(self, indices: Sequence[int]) -> "VoteTally":
+        """Return the votes of some completions. The clusters keep their numbers, so `lead` does not apply to it."""
+        return VoteTally(
+            [self.answers[index] for index in indices],
+            [self.clusters[index] for index in indices],
+            [self.failures[index] for index in indices],
+        )
+
     def lead(self) -> int:
         """Return how many more votes any other answer could get without winning, or -1 if there is no winner."""
         winner = self.winner(range(len(self.clusters)))
@@ -48,9 +57,10 @@ class VoteTally:
         return min(margins)
 
 
-async def take_vote(scorer: Scorer, prompt: Prompt, trajectories: Sequence[Trajectory]) -> VoteTally:
-    """Extract the answer of each trajectory, and count the votes."""
-    return await count_votes(scorer, await scorer.extract_answers(prompt, trajectories))
+async def take_vote(scorer: Scorer, groups: Sequence[Group]) -> VoteTally:
+    """Extract the answer of each trajectory, and count the votes. All groups must be for the same question."""
+    extractions = await gather(scorer.extract_answers(group.prompt, group.trajectories) for group in groups)
+    return await count_votes(scorer, [extraction for of_group in extractions for extraction in of_group])
 
 
 async def count_votes(scorer: Scorer, extractions: Sequence[Score]) -> VoteTally:

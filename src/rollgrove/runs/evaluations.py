@@ -15,7 +15,8 @@ from rollgrove.runs.samples import sample_lines
 from rollgrove.types import Group
 from rollgrove.utils.redaction import Redactor
 
-EVALUATION_FORMAT = 1
+EVALUATION_FORMAT = 2
+"""The version of scores.json, and of the `eval/` metrics of a run. docs/evaluation.md says how version 1 differs."""
 
 
 @dataclass(frozen=True)
