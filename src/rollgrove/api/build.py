@@ -31,6 +31,7 @@ from rollgrove.orchestrator.health import logprob_gap_limits
 from rollgrove.preflight.checks import PreflightResult
 from rollgrove.rollout.builtin.replica import BuiltinBackend, SamplerReplica
 from rollgrove.rollout.builtin.sampler import BuiltinSampler
+from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.rollout.pool import RolloutBackend, SamplerPool
 from rollgrove.rollout.vllm.backend import VllmBackend
 from rollgrove.rollout.vllm.launch import VllmLauncher
@@ -105,6 +106,10 @@ class RunBuilder:
     @property
     def capabilities(self) -> ModelCapabilities:
         return self._initial_model.capabilities
+
+    @property
+    def detokenizer(self) -> Detokenizer:
+        return self._sampler_context.detokenizer
 
     @contextlib.asynccontextmanager
     async def open_components(self) -> AsyncIterator[tuple[Sampler, LearnerDriver]]:

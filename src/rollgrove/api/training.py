@@ -21,6 +21,7 @@ from rollgrove.monitor.console import Console
 from rollgrove.monitor.run_logger import RunLogger
 from rollgrove.orchestrator.callbacks import FunctionCallback, MetricsCallback, TrainerCallback
 from rollgrove.orchestrator.checkpoint_manager import CheckpointManager
+from rollgrove.orchestrator.constant_rewards import ConstantRewards
 from rollgrove.orchestrator.evaluation import Evaluator
 from rollgrove.orchestrator.group_trainer import GroupTrainer
 from rollgrove.orchestrator.health import HealthMonitor
@@ -28,6 +29,7 @@ from rollgrove.orchestrator.loop import TrainingLoop
 from rollgrove.orchestrator.rollout_scheduler import RolloutScheduler
 from rollgrove.preflight.checks import PreflightResult, run_preflight
 from rollgrove.preflight.describe import describe_training, training_lines
+from rollgrove.preflight.notices import source_run_notices
 from rollgrove.preflight.user_objects import DataArgument, FunctionArgument, PathLike, UserObjects, collect_user_objects
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rewards.ttrl import TtrlScorer
@@ -111,6 +113,7 @@ def train(
     if callback is not None:
         user_objects.callback = FunctionCallback(callback)
     loaded_config = load_config({} if config is None else config, overrides, user_objects.overrides)
+    user_objects.notices = source_run_notices(config, loaded_config)
     return train_with_objects(loaded_config, user_objects)
 
 
@@ -206,13 +209,14 @@ async def _train_from_latest_checkpoint(
             preflight.plan, preflight.train_dataset, sampler, preflight.inputs.episodes, scorer, ttrl_scorer
         )
         await callback.on_train_begin(checkpoint.step if checkpoint else 0, learner)
+        constant_rewards = ConstantRewards(preflight.plan, scorer.rewards, builder.detokenizer)
         loop = TrainingLoop(
             plan=preflight.plan,
             rollout_scheduler=rollout_scheduler,
             sampler=sampler,
             trainer=GroupTrainer(learner, preflight.algorithm, runtime.compute),
             evaluator=Evaluator(config, preflight.inputs.eval_datasets, rollout_scheduler.generate_episodes, scorer),
-            health=HealthMonitor(config, preflight.inputs.hardware.precision),
+            health=HealthMonitor(config, preflight.inputs.hardware.precision, constant_rewards),
             run_logger=builder.run_logger,
             checkpoint_manager=CheckpointManager(
                 learner, rollout_scheduler.state, config, preflight.folder, builder.console, callback

@@ -3,7 +3,7 @@
 from rollgrove.types import JsonRecord
 
 # These keys identify a record or an evaluation. They are not measurements.
-_IDENTIFIERS = ("step", "eval/test_id")
+_IDENTIFIERS = ("step", "eval/test_id", "eval/version")
 _MAX_MAGNITUDE = 1e300
 
 

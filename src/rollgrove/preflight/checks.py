@@ -20,7 +20,14 @@ from rollgrove.preflight.earlier_runs import DataMatch, match_data
 from rollgrove.preflight.fit_budgets import fit_budgets
 from rollgrove.preflight.inputs import RunInputs, load_inputs
 from rollgrove.preflight.memory_estimate import MemoryEstimate
-from rollgrove.preflight.notices import disk_notices, kv_cache_notices, resume_notices, unused_setting_notices
+from rollgrove.preflight.notices import (
+    disk_notices,
+    kv_cache_notices,
+    repeated_row_notices,
+    resume_notices,
+    start_notices,
+    unused_setting_notices,
+)
 from rollgrove.preflight.user_objects import UserObjects
 from rollgrove.rewards.functions import code_digest
 from rollgrove.rollout.vllm.launch import check_vllm
@@ -128,6 +135,8 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
     notices += disk_notices(inputs, folder)
     notices += kv_cache_notices(plan, memory, budgets)
     notices += unused_setting_notices(config, inputs, memory)
+    notices += repeated_row_notices(inputs)
+    notices += start_notices(plan, folder, checkpoint)
     if earlier_budgets and earlier_budgets != budgets:
         notices.append("the memory budgets differ from this run's earlier ones, which changes only float rounding.")
     if earlier_plan and earlier_plan["reward_code"] != reward_code:

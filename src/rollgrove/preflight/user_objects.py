@@ -30,7 +30,7 @@ class UserObjects:
     overrides: dict[str, Any] = field(default_factory=dict)
     """The config overrides that put the placeholders in place."""
     notices: Sequence[str] = ()
-    """Informational lines from the verl or TRL compatibility layer, which are printed before the run."""
+    """Informational lines from the caller, such as the verl or TRL front end, which are printed before the run."""
     allows_unread_template_kwargs: bool = False
     """Whether a key of `data.chat_template_kwargs` that the template never reads gets a notice and not an error."""
     callback: TrainerCallback = field(default_factory=TrainerCallback)
