@@ -54,7 +54,7 @@ def normalize_cell(value: Any) -> Any:
 def check_encoding(text: str) -> None:
     """Raise BadRow if the text has bytes that its file's encoding could not decode."""
     if not text.isascii() and re.search("[\ud800-\udfff]", text):
-        raise BadRow("has bytes that are not valid text. Save the file as UTF-8.")
+        raise BadRow("has bytes that are not valid text. Save the file as UTF-8, or set data.encoding.")
 
 
 def _check_text(text: str) -> None:

@@ -51,6 +51,8 @@ class DataSource:
         logger.info("reading and tokenizing %s (%s)", self.key, self.name)
         with with_progress(f"checking {self.key}", self.rows, lambda source_row: source_row.fraction_read) as rows:
             dataset = builder.build(rows)
+        for phrase, extra_rows in self.version_1_differences.items():
+            dataset.note_change(phrase, extra_rows=extra_rows)
         for notice in builder.notices():
             add_notice(notice)
         logger.info("%s (%s) has %d prompts", self.key, self.name, len(dataset))

@@ -48,6 +48,8 @@ def set_up_prompts(
 
     dates = None
     changes = []
+    if tool_schemas:
+        changes.append("the tools are described by the schemas of transformers.utils.get_json_schema")
     if template and template.reads_date:
         stored_dates = [run.dates for run in earlier_runs if run.dates]
         dates = stored_dates[0] if stored_dates else TemplateDates(renderer.date, REFERENCE_DATE)
