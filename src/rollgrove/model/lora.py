@@ -1,7 +1,11 @@
-"""LoRA, with the layers and the file format of `peft`. The base model is frozen, and is never merged in place."""
+"""LoRA, with the layers and the file format of `peft`. The base model is frozen, and is never merged in place.
+
+An adapter has LoRA weights, and may have trained copies of whole modules (`modules_to_save`). In our model such a copy
+takes its module's place and name, so every fast path treats it as it would under full fine-tuning.
+"""
 
 import copy
-import logging
+import importlib
 import math
 import warnings
 from collections.abc import Mapping
@@ -16,13 +20,20 @@ from transformers.pytorch_utils import Conv1D
 
 from rollgrove.config.schema import LoraConfig
 from rollgrove.errors import InputError
-from rollgrove.model.policy import text_backbone
+from rollgrove.model.loading.adapter_files import (
+    FILE_KEY_PREFIX,
+    is_in_modules,
+    modules_to_save,
+    read_adapter_config,
+    read_adapter_weights,
+)
+from rollgrove.model.loading.embeddings import embedding_weights, has_tied_embeddings
+from rollgrove.model.policy import text_backbone, trained_names
+from rollgrove.model.quantized import quiet_bitsandbytes
 from rollgrove.model.views import with_weights
 from rollgrove.model.weights import save_tensors
 from rollgrove.utils import extras
 from rollgrove.utils.text import did_you_mean, error_summary
-
-logger = logging.getLogger(__name__)
 
 _DEFAULT_RANK = 16
 
@@ -37,6 +48,12 @@ class Adapter:
     """The `peft.LoraConfig`."""
     shapes: dict[str, torch.Size]
     """The shape of each trained weight, by its name in the model."""
+    aliases: dict[str, str]
+    """For each further name of a tied trained weight, its name in `shapes`."""
+    trains_embeddings: bool
+    """Whether `modules_to_save` has the input embeddings or the LM head."""
+    notices: list[str]
+    """Lines to print before training."""
 
     @property
     def parameters(self) -> int:
@@ -50,75 +67,66 @@ class Adapter:
     def initial_weights(self, seed: int) -> dict[str, Tensor]:
         """Return the weights of `model.lora.adapter`, or else new ones: a uniform A and a zero B, as in `peft`.
 
-        New weights are drawn on the CPU in fp32, so that they are the same for any device and precision.
+        New weights are drawn on the CPU in fp32, so that they are the same for any device and precision. They leave out
+        `modules_to_save`, which start with the base model's values.
         """
         if self.settings.adapter:
-            return self._read_weights(self.settings.adapter)
+            saved = read_adapter_weights(self.settings.adapter)
+            return {name: saved[_file_key(name)].float() for name in self.shapes}
         generator = torch.Generator().manual_seed(seed)
         weights = {}
         for name, shape in self.shapes.items():
             if ".lora_A." in name:
                 weights[name] = (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(shape[1])
-            else:
+            elif ".lora_B." in name:
                 weights[name] = torch.zeros(shape)
         return weights
 
     def save(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
         """Write the adapter in the format that `PeftModel.from_pretrained` reads."""
         self.config.save_pretrained(str(folder))
-        tensors = {_peft_file_key(name): weight for name, weight in weights.items()}
+        # The copies are needed because safetensors refuses tied weights.
+        tensors = {FILE_KEY_PREFIX + _file_key(name): weight.to("cpu", copy=True) for name, weight in weights.items()}
         save_tensors(tensors, folder / "adapter_model.safetensors")
-
-    def _read_weights(self, path: str) -> dict[str, Tensor]:
-        import peft
-
-        logger.info("reading the weights of the adapter in model.lora.adapter")
-        try:
-            saved = peft.load_peft_weights(path, device="cpu")
-        except Exception as error:  # the hub and safetensors raise different exception types
-            raise InputError(
-                f"model.lora.adapter is {path}, whose weights can't be read ({error_summary(error)})."
-            ) from error
-        logger.info("read the adapter's %d weights", len(saved))
-
-        expected_shapes = {_peft_file_key(name): shape for name, shape in self.shapes.items()}
-        saved_shapes = {key: weight.shape for key, weight in saved.items()}
-        mismatches = expected_shapes.items() ^ saved_shapes.items()
-        if mismatches:
-            first_key, _ = min(mismatches)
-            raise InputError(
-                f"model.lora.adapter is {path}, which does not fit this model at {first_key}. Set model.path to the "
-                "model that it was trained on."
-            )
-        return {name: saved[_peft_file_key(name)].float() for name in self.shapes}
 
 
 def find_adapter(settings: LoraConfig, model: PreTrainedModel, base_path: str) -> Adapter:
-    """Check the settings against the layers of `model`, and describe the adapter. No weights are read."""
+    """Check the settings against the layers of `model`, and describe the adapter. The model's weights are not read."""
     if settings.quantize:
         extras.require("qlora", "model.lora.quantize")
+        importlib.import_module("bitsandbytes")  # its messages matter now, and `with_lora_layers` would hide them
     config = _read_peft_config(settings.adapter) if settings.adapter else _new_peft_config(settings, model)
     config.base_model_name_or_path = base_path
+    notices = []
+    if config.lora_dropout:
+        notices.append(
+            f"lora_dropout is {config.lora_dropout}, but the adapter is trained without dropout. With it, the trained "
+            "policy would differ from the one that sampled."
+        )
     config.lora_dropout = 0.0
 
     try:
         lora_model = with_lora_layers(model, config)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise InputError(f"model.lora does not fit model.path ({error_summary(error)}).") from error
-    shapes = {name: weight.shape for name, weight in lora_model.named_parameters() if weight.requires_grad}
-
-    layers = linear_layers(model)
-    for name, shape in shapes.items():
-        layer_name = name.rpartition(".lora_")[0]
-        if layer_name not in layers or len(shape) != 2:
-            raise InputError(
-                f"model.lora would train {name}, but only plain LoRA on the decoder's linear layers is supported."
-            )
-    return Adapter(settings, config, shapes)
+    trained = {name: weight for name, weight in lora_model.named_parameters() if weight.requires_grad}
+    name_by_id = {id(weight): name for name, weight in trained.items()}
+    aliases = {
+        alias: name_by_id[id(weight)]
+        for alias, weight in lora_model.named_parameters(remove_duplicate=False)
+        if weight.requires_grad and alias not in trained
+    }
+    shapes = {name: weight.shape for name, weight in trained.items()}
+    _check_trained_weights(shapes, config, model)
+    notices += _check_modules_to_save(settings, config, model, lora_model)
+    if settings.adapter:
+        _check_saved_weights(settings.adapter, shapes, model)
+    trains_embeddings = any(weight.requires_grad for weight in embedding_weights(lora_model).values())
+    return Adapter(settings, config, shapes, aliases, trains_embeddings, notices)
 
 
 def with_lora_layers(model: PreTrainedModel, config: Any) -> PreTrainedModel:
-    """Return a meta model with the LoRA layers of a `peft.LoraConfig` added. Only their weights require gradients."""
+    """Return a meta model with the adapter of a `peft.LoraConfig` added. Only that adapter requires gradients."""
     import peft
 
     lora_model = with_weights(
@@ -127,9 +135,21 @@ def with_lora_layers(model: PreTrainedModel, config: Any) -> PreTrainedModel:
     training_config = copy.deepcopy(config)
     training_config.inference_mode = False
     training_config.init_lora_weights = True
-    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+    with warnings.catch_warnings(action="ignore"), quiet_bitsandbytes(), torch.random.fork_rng(devices=[]):
         peft.inject_adapter_in_model(training_config, lora_model, low_cpu_mem_usage=True)
+    for name, module in list(lora_model.named_modules()):
+        if isinstance(module, peft.utils.ModulesToSaveWrapper):
+            lora_model.set_submodule(name, module.modules_to_save["default"])
     return lora_model.eval()  # type: ignore[no-any-return]
+
+
+def check_vllm_can_load(config: Any) -> None:
+    """Raise `InputError` if vLLM can't load the adapter of this `peft.LoraConfig`."""
+    if config.modules_to_save:
+        raise InputError(
+            f"rollout.engine is vllm, but the adapter has modules_to_save ({', '.join(config.modules_to_save)}), and "
+            "vLLM loads only LoRA weights. Set rollout.engine=builtin, or train without modules_to_save."
+        )
 
 
 def is_plain_lora(config: Any) -> bool:
@@ -172,6 +192,7 @@ def _new_peft_config(settings: LoraConfig, model: PreTrainedModel) -> Any:
     rank = settings.rank or _DEFAULT_RANK
     config = peft.LoraConfig(r=rank, target_modules=_target_modules(settings, model), task_type="CAUSAL_LM")
     config.lora_alpha = settings.alpha or 2 * rank  # type: ignore[assignment]
+    config.modules_to_save = list(settings.modules_to_save) if settings.modules_to_save else None
     config.fan_in_fan_out = any(isinstance(layer, Conv1D) for layer in linear_layers(model).values())
     return config
 
@@ -197,15 +218,8 @@ def _target_modules(settings: LoraConfig, model: PreTrainedModel) -> list[str]:
 
 
 def _read_peft_config(path: str) -> Any:
-    import peft
-
-    try:
-        config = peft.PeftConfig.from_pretrained(path)
-    except Exception as error:  # the hub, JSON and peft's checks raise different exception types
-        raise InputError(
-            f"model.lora.adapter is {path}, which holds no peft adapter ({error_summary(error)})."
-        ) from error
-    if not is_plain_lora(config):
+    config = read_adapter_config(path)
+    if not is_plain_lora(config) or config.trainable_token_indices:
         raise InputError(
             f"model.lora.adapter is {path}, which is not plain LoRA. Merge it into its base model, and use the result "
             "as model.path."
@@ -213,6 +227,62 @@ def _read_peft_config(path: str) -> Any:
     return config
 
 
-def _peft_file_key(name: str) -> str:
-    """Return the key under which `peft` saves the adapter weight that has this name in our model."""
-    return f"base_model.model.{name.replace('.default.', '.')}"
+def _check_trained_weights(shapes: Mapping[str, torch.Size], config: Any, model: PreTrainedModel) -> None:
+    layers = linear_layers(model)
+    for name, shape in shapes.items():
+        is_lora_weight = name.rpartition(".lora_")[0] in layers and len(shape) == 2
+        if not (is_lora_weight or is_in_modules(name, modules_to_save(config))):
+            raise InputError(
+                f"model.lora would train {name}, but only plain LoRA on the decoder's linear layers is supported, "
+                "with or without modules_to_save."
+            )
+
+
+def _check_modules_to_save(
+    settings: LoraConfig, config: Any, model: PreTrainedModel, lora_model: PreTrainedModel
+) -> list[str]:
+    """Raise `InputError` for `modules_to_save` that can't be trained and saved. Return notices about the others."""
+    all_names = dict(lora_model.named_parameters(remove_duplicate=False)).keys()
+    for name in sorted(lora_model.state_dict().keys() - all_names):
+        if is_in_modules(name, modules_to_save(config)):
+            raise InputError(f"modules_to_save includes {name}, which is a buffer and can't be trained. Remove it.")
+
+    notices = []
+    trainable = trained_names(lora_model)
+    for module_name in config.modules_to_save or ():
+        if any(is_in_modules(name, [module_name]) for name in trainable):
+            continue
+        problem = f"modules_to_save has {module_name}, which is not a module with weights that text passes through"
+        if not settings.adapter:
+            layer_names = sorted({name.split(".")[-2] for name, _ in model.named_parameters() if "." in name})
+            raise InputError(f"model.lora.{problem}.{did_you_mean(module_name, layer_names)}")
+        notices.append(f"{problem}, so it is not trained.")
+    if has_tied_embeddings(model) and not has_tied_embeddings(lora_model):
+        notices.append(
+            "the model ties its LM head to its embeddings. As in peft, modules_to_save unties them, so the merged "
+            "model has two weights in their place."
+        )
+    return notices
+
+
+def _check_saved_weights(path: str, shapes: Mapping[str, torch.Size], model: PreTrainedModel) -> None:
+    """Raise `InputError` unless the adapter's file has exactly the weights of `shapes`, and perhaps the embeddings."""
+    embedding_layers = [name.rpartition(".")[0] for name in embedding_weights(model)]
+    expected_shapes = {_file_key(name): shape for name, shape in shapes.items()}
+    saved_shapes = {
+        key: weight.shape
+        for key, weight in read_adapter_weights(path).items()
+        if key in expected_shapes or not is_in_modules(key, embedding_layers)
+    }
+    mismatches = expected_shapes.items() ^ saved_shapes.items()
+    if mismatches:
+        first_key, _ = min(mismatches)
+        raise InputError(
+            f"model.lora.adapter is {path}, which does not fit this model at {first_key}. Set model.path to the "
+            "model that it was trained on."
+        )
+
+
+def _file_key(name: str) -> str:
+    """Return the key, without `FILE_KEY_PREFIX`, under which `peft` saves the weight of this name in our model."""
+    return name.replace(".default.", ".")

@@ -166,6 +166,7 @@ def test_ranks_on_gpus_have_the_gradient_of_one_process(tmp_path, request):
 
 ON_RANKS = MIXTURES | {
     "lora": ["model.lora.rank=2", "algorithm={name: ppo, kl_coef: 0.3}"],
+    "modules_to_save": ["model.lora={rank: 2, modules_to_save: [embed_tokens, lm_head]}", "algorithm.kl_coef=0.3"],
     "qlora": ["model.lora={rank: 2, quantize: true}", "algorithm.kl_coef=0.3"],
 }
 

@@ -34,6 +34,7 @@ class InitialModel:
     base: PreTrainedModel
     """The model without its LoRA adapter. It may be a meta model."""
     base_weights: Mapping[str, Tensor]
+    """The weights of `base`. Under LoRA, a tied weight is listed under each of its names."""
     adapter: Adapter | None = None
 
     @property
@@ -64,13 +65,14 @@ def load_initial_model(
     # The other cases never hold all the weights in fp32, so the model is tested with one layer's weights.
     mmap_model = source.load_mmap()
     base = to_meta_model(mmap_model, rebuild=source.user_model is None)
-    base_weights = _named_weights(mmap_model)
     capabilities = probe_capabilities(
         with_one_layer_of_weights(base, mmap_model), hardware, longest_sequence, run_check
     )
     if adapter is None:
-        return InitialModel(source, capabilities, base, base_weights, base, base_weights)
+        return InitialModel(source, capabilities, base, _named_weights(mmap_model), base, _named_weights(mmap_model))
 
+    # `modules_to_save` unties the embeddings, and then both layers start from the tied weight.
+    base_weights = {name: weight.detach() for name, weight in mmap_model.named_parameters(remove_duplicate=False)}
     model = with_lora_layers(base, adapter.config)
     adapter_weights = adapter.initial_weights(seed)
     if adapter.settings.quantize:
@@ -80,7 +82,7 @@ def load_initial_model(
         weights[name] = adapter_weights[name] if name in adapter_weights else base_weights[base_weight_name(name)]
 
     # The adapter is trained in fp32. A frozen weight needs only the precision in which a forward pass reads it.
-    dtypes = sampling_dtypes(model, hardware.dtype) | dict.fromkeys(adapter_weights, torch.float32)
+    dtypes = sampling_dtypes(model, hardware.dtype) | dict.fromkeys(adapter.shapes, torch.float32)
     device = hardware.device if in_process else torch.device("meta")
     model = with_weights(model, lambda name, _: weights[name].to(device, dtypes[name], copy=True), trainable=True)
     if in_process:
@@ -91,7 +93,7 @@ def load_initial_model(
 def _quantize_base_layers(model: PreTrainedModel, base_weights: Mapping[str, Tensor], device: torch.device) -> None:
     """Replace the decoder's frozen linear layers by 4-bit layers. The quantization runs on `device`."""
     for name, layer in linear_layers(model).items():
-        if ".lora_" not in name:
+        if not any(weight.requires_grad for weight in layer.parameters()):
             weight = base_weights[base_weight_name(f"{name}.weight")]
             model.set_submodule(name, QuantizedLinear(layer, weight, device))
 

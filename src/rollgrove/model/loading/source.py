@@ -4,16 +4,18 @@ import contextlib
 import copy
 import logging
 import re
+import shutil
 import sys
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
+from torch import Tensor
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -27,6 +29,8 @@ from transformers import (
 from rollgrove.config import FROM_PYTHON, Config
 from rollgrove.config.schema import ModelConfig
 from rollgrove.errors import InputError
+from rollgrove.model.loading.adapter_files import find_file, read_saved_embeddings
+from rollgrove.model.loading.embeddings import differ_in_size_from_files, with_embeddings
 from rollgrove.model.loading.overrides import apply_overrides
 from rollgrove.model.loading.turn_format import DummyChat, TurnEnd, find_thinking_formats, find_turn_end
 from rollgrove.utils.text import error_summary, pluralize
@@ -35,6 +39,7 @@ from rollgrove.utils.thinking import KNOWN_FORMATS, ThinkingFormat
 logger = logging.getLogger(__name__)
 
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -57,6 +62,14 @@ class ModelSource:
     end_of_turn_text: str | None = None
     """The text with which the chat template ends a turn, if that is not a single token."""
     thinking_formats: tuple[ThinkingFormat, ...] = KNOWN_FORMATS
+    has_own_embeddings: bool = False
+    """Whether the embeddings differ from those in the model's files, so that an adapter must be saved with them."""
+    adapter_embeddings: Mapping[str, Tensor] = field(default_factory=dict)
+    """The embedding weights that `model.lora.adapter` brings. `config` and `meta_model` already have their size."""
+    stored_config: PreTrainedConfig | None = None
+    """The config that fits the model's files, if `adapter_embeddings` has changed `config`."""
+    adapter_generation_config: GenerationConfig | None = None
+    """The generation config that `model.lora.adapter` brings. It replaces that of the base model."""
 
     def for_chat(self, config: Config) -> Self:
         """Return the source with the end of turn and the thinking formats that apply to this run's prompts."""
@@ -101,43 +114,42 @@ class ModelSource:
 
     def load_mmap(self) -> PreTrainedModel:
         """Return the model in its saved precision. The weights are memory-mapped, so they are read only when used."""
-        if self.user_model is not None:
-            return self.user_model
-        config = copy.deepcopy(self.config)
-        # The config may name a lower precision than the files have.
-        config.dtype = None
-        config.get_text_config().dtype = None
-        return self._from_pretrained(dtype="auto", config=config)
-
-    def export(self, model: PreTrainedModel, folder: Path) -> None:
-        """Save the model and the tokenizer to `folder`, in the Hugging Face format."""
-        original_generation_config = model.generation_config
-        model.generation_config = self._savable_generation_config(original_generation_config)
-        try:
-            with _quiet_transformers():
-                model.save_pretrained(folder)
-                self.tokenizer.save_pretrained(folder)
-        finally:
-            model.generation_config = original_generation_config
+        model = self.user_model
+        if model is None:
+            config = copy.deepcopy(self.stored_config or self.config)
+            # The config may name a lower precision than the files have.
+            config.dtype = None
+            config.get_text_config().dtype = None
+            model = self._from_pretrained(dtype="auto", config=config)
+        return with_embeddings(model, self.adapter_embeddings)
 
     def export_auxiliary_files(self, model: PreTrainedModel, folder: Path) -> None:
-        """Save the tokenizer and the generation config: all that `export` saves, except the weights and config.json."""
-        with _quiet_transformers():
-            self._savable_generation_config(model.generation_config).save_pretrained(folder)
+        """Save what comes with a model besides its weights and config.json: tokenizer, generation config and code."""
+        with quiet_transformers():
             self.tokenizer.save_pretrained(folder)
+            # `save_pretrained` refuses settings that transformers loads, such as a temperature without `do_sample`.
+            self._generation_config_to_save(model).to_json_file(
+                folder / "generation_config.json", keys_to_pop=["compile_config"]
+            )
+        # A model can bring its own `generate`, which transformers loads but does not save.
+        generate_file = find_file(self.path, "custom_generate/generate.py", download=False)
+        if generate_file and generate_file.parent.resolve() != (folder / "custom_generate").resolve():
+            shutil.copytree(generate_file.parent, folder / "custom_generate", dirs_exist_ok=True)
 
-    def _savable_generation_config(self, generation_config: GenerationConfig) -> GenerationConfig:
-        try:
-            generation_config.validate(strict=True)
-        except ValueError:  # transformers loads inconsistent settings, but refuses to save them
-            return GenerationConfig(eos_token_id=sorted(self.stop_ids))
+    def _generation_config_to_save(self, model: PreTrainedModel) -> GenerationConfig:
+        """Return a copy of the model's generation config that stops at every token at which training stopped."""
+        generation_config = copy.deepcopy(self.adapter_generation_config or model.generation_config)
+        own_ids = _eos_token_list(generation_config)
+        missing_ids = sorted(self.stop_ids.difference(own_ids))
+        if missing_ids:
+            generation_config.eos_token_id = own_ids + missing_ids
         return generation_config
 
     def _from_pretrained(self, **options: Any) -> PreTrainedModel:
         show_progress = sys.stderr.isatty() and not Path(self.path).is_dir() and not _is_in_hub_cache(self.path)
         logger.info("reading the weights of %s", self.path)
         start_time = time.monotonic()
-        with _as_input_error(self.path, "its weights can't be read"), _quiet_transformers(show_progress=show_progress):
+        with _as_input_error(self.path, "its weights can't be read"), quiet_transformers(show_progress=show_progress):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.path, output_loading_info=True, trust_remote_code=self.trust_remote_code, **options
             )
@@ -172,9 +184,12 @@ def find_model(
         generation_config = model.generation_config
 
     _check_trainable(path, config, meta_model)
-    if tokenizer is None:
+    adapter_path = settings.lora.adapter if settings.lora else None
+    if tokenizer is None and adapter_path:
+        tokenizer = _read_adapter_tokenizer(adapter_path, path, config, settings.trust_remote_code)
+    elif tokenizer is None:
         tokenizer = _read_tokenizer(path, settings.trust_remote_code)
-    return ModelSource(
+    source = ModelSource(
         path=path or FROM_PYTHON,
         config=config,
         tokenizer=tokenizer,
@@ -184,6 +199,29 @@ def find_model(
         meta_model=meta_model,
         trust_remote_code=settings.trust_remote_code,
     )
+    if settings.lora and model is not None:
+        with quiet_transformers():
+            source = replace(source, has_own_embeddings=differ_in_size_from_files(model))
+    return _with_adapter_files(source, adapter_path) if adapter_path else source
+
+
+def _with_adapter_files(source: ModelSource, adapter_path: str) -> ModelSource:
+    """Return the source with the embeddings and the generation config that were saved with an adapter."""
+    embeddings = read_saved_embeddings(adapter_path, source.meta_model)
+    if embeddings:
+        meta_model = with_embeddings(source.meta_model, embeddings)
+        source = replace(
+            source,
+            config=meta_model.config,
+            stored_config=source.config,
+            meta_model=meta_model,
+            parameters=sum(parameter.numel() for parameter in meta_model.parameters()),
+            adapter_embeddings=embeddings,
+            has_own_embeddings=True,
+        )
+    generation_config = _read_generation_config(adapter_path)
+    stop_ids = source.stop_ids | _eos_token_ids(generation_config)
+    return replace(source, adapter_generation_config=generation_config, stop_ids=stop_ids)
 
 
 def _check_user_model(model: object, settings: ModelConfig) -> None:
@@ -208,15 +246,14 @@ def _check_trainable(path: str, config: PreTrainedConfig, model: PreTrainedModel
 
 
 def _eos_token_ids(*sources: object) -> frozenset[int]:
-    """Return the union of the objects' `eos_token_id`, each of which may be missing, one id, or a list."""
-    token_ids: set[int] = set()
-    for source in sources:
-        eos_token_id = getattr(source, "eos_token_id", None)
-        if isinstance(eos_token_id, int):
-            token_ids.add(eos_token_id)
-        elif eos_token_id:
-            token_ids.update(eos_token_id)
-    return frozenset(token_ids)
+    """Return the union of the objects' `eos_token_id`."""
+    return frozenset(token for source in sources for token in _eos_token_list(source))
+
+
+def _eos_token_list(source: object) -> list[int]:
+    """Return an object's `eos_token_id`, which may be missing, one id, or a list."""
+    eos_token_id = getattr(source, "eos_token_id", None)
+    return [eos_token_id] if isinstance(eos_token_id, int) else list(eos_token_id or ())
 
 
 def _read_config(path: str, trust_remote_code: bool) -> PreTrainedConfig:
@@ -234,7 +271,7 @@ def _read_config(path: str, trust_remote_code: bool) -> PreTrainedConfig:
     else:
         raise InputError(f"model.path is {path}, which is neither a folder nor a hub name like org/model.")
 
-    with _as_input_error(path, problem), _quiet_transformers():
+    with _as_input_error(path, problem), quiet_transformers():
         config: PreTrainedConfig = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
     logger.info("read the config of %s", path)
     return config
@@ -254,7 +291,7 @@ def _check_model_folder(path: str) -> None:
 
 
 def _build_meta_model(path: str, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
-    with _as_input_error(path, "it is not a causal language model"), _quiet_transformers(), torch.device("meta"):
+    with _as_input_error(path, "it is not a causal language model"), quiet_transformers(), torch.device("meta"):
         model: PreTrainedModel = AutoModelForCausalLM.from_config(
             copy.deepcopy(config), trust_remote_code=trust_remote_code
         )
@@ -264,7 +301,7 @@ def _build_meta_model(path: str, config: PreTrainedConfig, trust_remote_code: bo
 def _read_generation_config(path: str) -> GenerationConfig | None:
     """Return the model's generation config, or None if it has no usable one."""
     try:
-        with _quiet_transformers():
+        with quiet_transformers():
             return GenerationConfig.from_pretrained(path)
     except (OSError, ValueError):
         return None
@@ -273,11 +310,33 @@ def _read_generation_config(path: str) -> GenerationConfig | None:
 def _read_tokenizer(path: str, trust_remote_code: bool) -> PreTrainedTokenizerBase:
     if not path:
         raise InputError("model= was not loaded from a name or folder, so its tokenizer is unknown. Pass tokenizer=.")
-    with _as_input_error(path, "its tokenizer can't be loaded"), _quiet_transformers():
+    with _as_input_error(path, "its tokenizer can't be loaded"), quiet_transformers():
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
     # Without tokenizer files, transformers makes a tokenizer that knows only the special tokens.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
         raise InputError(f"model.path is {path}, which has no tokenizer files. Save the tokenizer there too.")
+    return tokenizer
+
+
+def _read_adapter_tokenizer(
+    adapter_path: str, base_path: str, config: PreTrainedConfig, trust_remote_code: bool
+) -> PreTrainedTokenizerBase:
+    """Return the tokenizer that an adapter was trained with. What its folder lacks is taken from the base model."""
+    if not any(find_file(adapter_path, name) for name in _VOCABULARY_FILES):
+        base_tokenizer = _read_tokenizer(base_path, trust_remote_code)
+        template_file = find_file(adapter_path, "chat_template.jinja")
+        if template_file:
+            base_tokenizer.chat_template = template_file.read_text("utf-8-sig")
+        return base_tokenizer
+
+    with _as_input_error(adapter_path, "its tokenizer can't be loaded", "model.lora.adapter"), quiet_transformers():
+        # An adapter has no config.json, from which transformers would choose the tokenizer's class.
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            adapter_path, config=config, trust_remote_code=trust_remote_code
+        )
+    if not tokenizer.chat_template:
+        with contextlib.suppress(InputError):  # the base model need not have a tokenizer
+            tokenizer.chat_template = _read_tokenizer(base_path, trust_remote_code).chat_template
     return tokenizer
 
 
@@ -287,18 +346,18 @@ def _is_in_hub_cache(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def _as_input_error(path: str, problem: str) -> Iterator[None]:
-    """Turn any exception into an `InputError` that names `model.path` and the problem."""
+def _as_input_error(path: str, problem: str, key: str = "model.path") -> Iterator[None]:
+    """Turn any exception into an `InputError` that names the setting, its value `path`, and the problem."""
     try:
         yield
     except Exception as error:  # the hub, JSON, safetensors and each model's checks raise different exception types
         if "trust_remote_code" in str(error):
             problem = "it needs Python code of its own. Read that code, and if you trust it set model.trust_remote_code"
-        raise InputError(f"model.path is {path}, but {problem}. ({error_summary(error)})") from error
+        raise InputError(f"{key} is {path}, but {problem}. ({error_summary(error)})") from error
 
 
 @contextlib.contextmanager
-def _quiet_transformers(*, show_progress: bool = False) -> Iterator[None]:
+def quiet_transformers(*, show_progress: bool = False) -> Iterator[None]:
     """Hide the warnings of `transformers`, and its progress bars unless `show_progress` is set."""
     hf_logging = transformers.logging
     verbosity = hf_logging.get_verbosity()
