@@ -1,95 +1,186 @@
 """Exporting the trained weights as folders that `transformers`, PEFT and vLLM can load."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from rollgrove.checkpoint.model_files import write_model
+from rollgrove.checkpoint.model_files import save_model, write_model
+from rollgrove.checkpoint.rounding import EXPORT_DTYPES, RoundingError, cast_for_export, export_dtypes, sample_values
+from rollgrove.model.loading.embeddings import embedding_weights, has_tied_embeddings
 from rollgrove.model.loading.initial_model import InitialModel
 from rollgrove.model.lora import lora_delta
 from rollgrove.model.quantized import QuantizedLinear
+from rollgrove.model.views import with_weights
 from rollgrove.model.weights import Dtypes, WeightBucket, WeightSource, cast_buckets
 from rollgrove.utils.runtime import ComputeFn
 
 
-@dataclass(frozen=True)
 class Exporter:
     """A writer of the learner's current weights, for the final model and for weight sync through files."""
 
-    initial_model: InitialModel
-    """The model that the run started with. Under LoRA, it also has the frozen base weights."""
-    learner: WeightSource
-    compute: ComputeFn
-    """The function that runs blocking work without blocking the event loop."""
+    def __init__(
+        self, initial_model: InitialModel, learner: WeightSource, compute: ComputeFn, export_dtype: str = "fp32"
+    ) -> None:
+        """Call this before training begins. `compute` runs blocking work without blocking the event loop."""
+        self.initial_model = initial_model
+        """The model that the run started with. Under LoRA, it also has the frozen base weights."""
+        self._learner = learner
+        self._compute = compute
+        self._export_dtype = export_dtype
+        # Full fine-tuning overwrites the starting weights, against which the rounding error is measured.
+        self._initial_samples: dict[str, Tensor] = {}
+        if export_dtype != "fp32" and not initial_model.adapter:
+            self._initial_samples = {name: sample_values(weight) for name, weight in initial_model.weights.items()}
 
-    async def export_model(self, folder: Path) -> None:
-        """Write the model in fp32, with its tokenizer. A LoRA adapter is merged into a copy of the base weights."""
+    async def export(self, export_format: str, folder: Path) -> list[str]:
+        """Write a run's `model` or `adapter`, with the tokenizer and the generation config. Return any warnings."""
         initial_model = self.initial_model
-        if not initial_model.adapter and not initial_model.is_meta:
-            # The model was trained in this process, so it already holds the trained weights.
-            await self.compute(initial_model.source.export, initial_model.model, folder)
-            return
+        rounding = RoundingError()
+        if export_format == "adapter":
+            await self.export_adapter(folder, with_embeddings=initial_model.source.has_own_embeddings)
+        elif initial_model.adapter:
+            await self._write_merged_model(folder, rounding)
+        elif initial_model.is_meta:
+            await self._write_gathered_model(folder, rounding)
+        else:
+            await self._compute(self._save_local_model, folder, rounding)
+        await self._compute(initial_model.source.export_auxiliary_files, initial_model.base, folder)
 
-        await self.export_weights(folder, torch.float32, untie=False, merged=True)
-        await self.compute(initial_model.source.export_auxiliary_files, initial_model.base, folder)
-        user_model = initial_model.source.user_model
-        if user_model is not None and not initial_model.adapter:
+        warnings = [rounding.warning(self._export_dtype), _end_of_turn_warning(initial_model.source.end_of_turn_text)]
+        return [warning for warning in warnings if warning]
+
+    async def export_weights(self, folder: Path, dtype: torch.dtype, *, untie: bool) -> None:
+        """Write the config and the weights for a sampler, without any LoRA adapter. See `write_model` for `untie`."""
+
+        def cast_base_weights(dtypes: Dtypes) -> WeightBucket:
+            return WeightBucket({name: self._base_weight(name).to(dtypes[name]) for name in dtypes})
+
+        async def read_weights(dtypes: Dtypes) -> WeightBucket:
+            if self.initial_model.adapter:
+                return await self._compute(cast_base_weights, dtypes)
+            return await self._learner.gather_weights(dtypes)
+
+        await write_model(folder, self.initial_model.base, read_weights, self._compute, dtype, untie=untie)
+
+    async def export_adapter(self, folder: Path, *, with_embeddings: bool = False) -> None:
+        """Write the LoRA adapter in PEFT's format. `with_embeddings` adds the base model's embeddings and LM head."""
+        initial_model = self.initial_model
+        assert initial_model.adapter is not None
+        weights = await self._gather_adapter_weights()
+        if with_embeddings:
+            for name in embedding_weights(initial_model.base).keys() - weights.keys():
+                weights[name] = initial_model.base_weights[name]
+        await self._compute(initial_model.adapter.save, folder, weights)
+
+    def _save_local_model(self, folder: Path, rounding: RoundingError) -> None:
+        """Write a model that was trained in this process, and so holds the trained weights itself."""
+        model = self.initial_model.model
+        dtype = EXPORT_DTYPES[self._export_dtype]
+        save_model(model, folder, dtype)
+        dtypes = export_dtypes(model, dtype)
+        for name, initial_values in self._initial_samples.items():
+            rounding.add(initial_values, model.get_parameter(name), dtypes[name])
+
+    async def _write_gathered_model(self, folder: Path, rounding: RoundingError) -> None:
+        """Write a model that workers have trained, one shard at a time."""
+        base = self.initial_model.base
+        dtype = EXPORT_DTYPES[self._export_dtype]
+        dtypes = export_dtypes(base, dtype)
+
+        def cast(bucket: WeightBucket) -> WeightBucket:
+            for name in bucket.keys() & self._initial_samples.keys():
+                rounding.add(self._initial_samples[name], bucket[name], dtypes[name])
+            return WeightBucket({name: cast_for_export(name, bucket[name], dtypes[name]) for name in bucket})
+
+        async def read_weights(shard: Dtypes) -> WeightBucket:
+            return await self._compute(cast, await self._learner.gather_weights(dict.fromkeys(shard, torch.float32)))
+
+        await write_model(folder, base, read_weights, self._compute, dtype, untie=False)
+        user_model = self.initial_model.source.user_model
+        if user_model is not None:
             await self._copy_weights_into(user_model)
 
-    async def export_weights(self, folder: Path, dtype: torch.dtype, *, untie: bool, merged: bool) -> None:
-        """Write the model's config and weights, without its tokenizer. See `write_model` for `untie`.
+    async def _write_merged_model(self, folder: Path, rounding: RoundingError) -> None:
+        """Write a copy of the base weights with the LoRA adapter merged in, one shard at a time."""
+        model = self.initial_model.base
+        if has_tied_embeddings(model) and not has_tied_embeddings(self.initial_model.model):
+            model = _with_untied_head(model)  # `modules_to_save` has trained a copy of the tied weight
+        dtype = EXPORT_DTYPES[self._export_dtype]
+        dtypes = export_dtypes(model, dtype)
+        adapter_weights = await self._gather_adapter_weights()
 
-        Under LoRA, this writes the base weights, and `merged` says whether the adapter is added to them.
-        """
-        adapter_weights = WeightBucket()
-        if merged and self.initial_model.adapter:
-            adapter_weights = await self._gather_adapter_weights()
+        def merge(shard: Dtypes) -> WeightBucket:
+            bucket = WeightBucket()
+            for name in shard:
+                base_weight = self._base_weight(name)
+                weight = self._merged_weight(name, base_weight, adapter_weights)
+                rounding.add(sample_values(base_weight), weight, dtypes[name])
+                bucket[name] = cast_for_export(name, weight, dtypes[name])
+            return bucket
 
-        def merge(dtypes: Dtypes) -> WeightBucket:
-            return WeightBucket({name: self._merged_weight(name, adapter_weights).to(dtypes[name]) for name in dtypes})
+        async def read_weights(shard: Dtypes) -> WeightBucket:
+            return await self._compute(merge, shard)
 
-        async def read_base_weights(dtypes: Dtypes) -> WeightBucket:
-            return await self.compute(merge, dtypes)
+        await write_model(folder, model, read_weights, self._compute, dtype, untie=False)
 
-        read_weights = read_base_weights if self.initial_model.adapter else self.learner.gather_weights
-        await write_model(folder, self.initial_model.base, read_weights, self.compute, dtype, untie=untie)
-
-    async def export_adapter(self, folder: Path) -> None:
-        """Write only the LoRA adapter, in PEFT's format."""
-        assert self.initial_model.adapter is not None
-        await self.compute(self.initial_model.adapter.save, folder, await self._gather_adapter_weights())
-
-    async def _copy_weights_into(self, user_model: torch.nn.Module) -> None:
+    async def _copy_weights_into(self, user_model: nn.Module) -> None:
         """Update the model object that the user passed in, which must end up trained even if workers trained copies."""
-        torch.nn.Module.float(user_model)
+        nn.Module.float(user_model)
         for dtypes in cast_buckets(user_model, dict.fromkeys(self.initial_model.weights, torch.float32)):
-            bucket = await self.learner.gather_weights(dtypes)
+            bucket = await self._learner.gather_weights(dtypes)
             for name, weight in bucket.items():
-                await self.compute(user_model.get_parameter(name).detach().copy_, weight)
+                await self._compute(user_model.get_parameter(name).detach().copy_, weight)
 
     async def _gather_adapter_weights(self) -> WeightBucket:
-        assert self.initial_model.adapter is not None
-        return await self.learner.gather_weights(dict.fromkeys(self.initial_model.adapter.shapes, torch.float32))
+        """Return the adapter's trained weights. A tied weight is listed under each of its names."""
+        adapter = self.initial_model.adapter
+        assert adapter is not None
+        weights = await self._learner.gather_weights(dict.fromkeys(adapter.shapes, torch.float32))
+        weights.update({alias: weights[name] for alias, name in adapter.aliases.items()})
+        return weights
 
-    def _merged_weight(self, name: str, adapter_weights: WeightBucket) -> Tensor:
-        """Return a base parameter on the CPU, plus its LoRA update if `adapter_weights` has one for it."""
+    def _base_weight(self, name: str) -> Tensor:
+        """Return a weight of the base model under a LoRA adapter, on the CPU."""
         module_name, _, parameter_name = name.rpartition(".")
-        weight = self.initial_model.base_weights[name].cpu()
         layer = self.initial_model.model.get_submodule(module_name)
-        if parameter_name != "weight":
-            return weight
-
         base_layer = getattr(layer, "base_layer", layer)
-        if isinstance(base_layer, QuantizedLinear):
-            # The adapter was trained on top of the quantized weight, so that is used and not the original.
-            weight = base_layer.dequantized(torch.float32).cpu()
-            if base_layer.transposed:
-                weight = weight.T
+        if parameter_name != "weight" or not isinstance(base_layer, QuantizedLinear):
+            return self.initial_model.base_weights[name].cpu()
+        # The adapter was trained on top of the quantized weight, so that is used and not the original.
+        weight = base_layer.dequantized(torch.float32).cpu()
+        return weight.T if base_layer.transposed else weight
 
+    def _merged_weight(self, name: str, base_weight: Tensor, adapter_weights: WeightBucket) -> Tensor:
+        """Return a base weight as the adapter changes it: replaced by its trained copy, or plus its LoRA update."""
+        if name in adapter_weights:
+            return adapter_weights[name]
+        module_name, _, parameter_name = name.rpartition(".")
         lora_a = adapter_weights.get(f"{module_name}.lora_A.default.weight")
         lora_b = adapter_weights.get(f"{module_name}.lora_B.default.weight")
-        if lora_a is None or lora_b is None:
-            return weight
-        return weight.float() + lora_delta(layer, lora_a, lora_b).cpu()
+        if parameter_name != "weight" or lora_a is None or lora_b is None:
+            return base_weight
+        layer = self.initial_model.model.get_submodule(module_name)
+        return base_weight.float() + lora_delta(layer, lora_a, lora_b).cpu()
+
+
+def _with_untied_head(meta_model: PreTrainedModel) -> PreTrainedModel:
+    """Return a copy of a meta model whose LM head has a weight of its own."""
+    untied = with_weights(meta_model, lambda _, weight: weight.detach(), trainable=False)
+    head = untied.get_output_embeddings()
+    head.weight = nn.Parameter(torch.empty_like(head.weight))
+    untied.config.tie_word_embeddings = False
+    untied.config.get_text_config().tie_word_embeddings = False
+    return untied
+
+
+def _end_of_turn_warning(end_of_turn_text: str | None) -> str | None:
+    # `stop_strings` in generation_config.json would make `generate` fail for every caller that passes no tokenizer.
+    if end_of_turn_text is None:
+        return None
+    return (
+        f"the model was trained to end its turn with the text {end_of_turn_text!r}, which is not one token, so it "
+        "can't be saved as an EOS token. When you generate, pass it as a stop string (`stop_strings` in transformers, "
+        "`stop` in vLLM)."
+    )

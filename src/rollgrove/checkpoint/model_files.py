@@ -1,7 +1,7 @@
-"""Writing a model folder in the layout that `transformers` and vLLM read.
+"""Writing a model's config and weights, in the layout that `transformers` and vLLM read.
 
-Unlike `save_pretrained`, this fetches and writes one shard (one safetensors file) at a time, so the whole model is
-never in memory.
+`save_model` is for a model that this process holds. `write_model` fetches and writes one shard (one safetensors file)
+at a time, so the whole model is never in memory.
 """
 
 import copy
@@ -11,14 +11,28 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
+from rollgrove.checkpoint.rounding import cast_for_export, export_dtypes
+from rollgrove.model.loading.source import quiet_transformers
+from rollgrove.model.views import with_weights
 from rollgrove.model.weights import Dtypes, WeightBucket, cast_buckets, save_tensors
 from rollgrove.utils.runtime import ComputeFn
 
 SHARD_BYTES = 2**30
+
+
+def save_model(model: PreTrainedModel, folder: Path, dtype: torch.dtype) -> None:
+    """Write a model's config, and its weights in `dtype`. The model itself is not changed."""
+    dtypes = export_dtypes(model, dtype)
+    view = with_weights(model, lambda name, weight: cast_for_export(name, weight, dtypes[name]), trainable=False)
+    # `save_pretrained` refuses inconsistent settings. `ModelSource.export_auxiliary_files` writes the real ones.
+    view.generation_config = GenerationConfig()
+    with quiet_transformers():
+        view.save_pretrained(folder)
+    _write_config(folder, model, dtype, is_untied=False)
 
 
 async def write_model(
@@ -71,9 +85,11 @@ def _write_config(folder: Path, model: PreTrainedModel, dtype: torch.dtype, is_u
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     config.dtype = dtype
+    for sub_config in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
+        sub_config.dtype = dtype
     if is_untied:
         config.tie_word_embeddings = False
         config.get_text_config().tie_word_embeddings = False
     if model.is_remote_code():
-        custom_object_save(model, folder)
+        custom_object_save(model, folder, config=config)  # type: ignore[arg-type]
     config.save_pretrained(folder)
