@@ -3,6 +3,7 @@
 import logging
 import time
 import warnings
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,17 @@ from typing import Any
 import peft
 import torch
 from huggingface_hub import snapshot_download
-from transformers import PreTrainedTokenizerBase, set_seed
+from transformers import PreTrainedTokenizerBase, ProcessorMixin, set_seed
 
+from rollgrove.checkpoint.model_files import save_model
+from rollgrove.checkpoint.rounding import EXPORT_DTYPES
 from rollgrove.compat.trl.arguments import GRPOConfig
-from rollgrove.config import FROM_PYTHON
+from rollgrove.config import FROM_PYTHON, Config
 from rollgrove.config.schema import ModelConfig
 from rollgrove.errors import InputError
 from rollgrove.model.loading.source import find_model
-from rollgrove.model.lora import is_plain_lora
+from rollgrove.model.lora import check_vllm_can_load, is_plain_lora
+from rollgrove.model.quantized import quiet_bitsandbytes
 from rollgrove.model.views import with_weights
 from rollgrove.model.weights import WeightSource, cast_buckets
 from rollgrove.utils.runtime import on_callers_thread
@@ -26,18 +30,14 @@ from rollgrove.utils.text import error_summary
 logger = logging.getLogger(__name__)
 
 # Entries of `model_init_kwargs` that are ignored, because rollgrove chooses these settings itself.
-_IGNORED_INIT_KWARGS = (
-    "dtype",
-    "torch_dtype",
-    "device_map",
-    "attn_implementation",
-    "use_cache",
-    "low_cpu_mem_usage",
-    "use_kernels",
-)
+_IGNORED_INIT_KWARGS = ("device_map", "attn_implementation", "use_cache", "low_cpu_mem_usage", "use_kernels")
+# Entries of `model_init_kwargs` that say in which type the model is saved. The first one that is present counts.
+_DTYPE_INIT_KWARGS = ("dtype", "torch_dtype")
 # Entries of `model_init_kwargs` that say how to download the model.
 _HUB_INIT_KWARGS = ("revision", "cache_dir", "token", "local_files_only")
-_UNSUPPORTED_LORA_OPTIONS = ("use_dora", "modules_to_save", "target_parameters", "trainable_token_indices", "lora_bias")
+_UNSUPPORTED_LORA_OPTIONS = ("use_dora", "target_parameters", "lora_bias")
+# The part that `peft` adds to the name of a weight in `modules_to_save`. A run knows the weight without it.
+_SAVED_MODULE = ".modules_to_save.default."
 
 
 class UserModel:
@@ -60,7 +60,10 @@ class UserModel:
         self.has_adapter = peft_config is not None or isinstance(model, peft.PeftModel)
         self.quantize = bool(quantization_config) and self.is_from_name
 
-        _check_adapter(model, peft_config, disable_dropout=args.disable_dropout)
+        self._fp32_weights: dict[str, torch.Tensor] = {}
+        """The exact values of the trained weights that `module` holds in a lower precision, by their names in it."""
+
+        self._lora_config = _check_adapter(model, peft_config)
         if self.quantize:
             _check_quantization(quantization_config, has_adapter=self.has_adapter, bf16=bool(args.bf16))
         if getattr(model, "is_quantized", False):
@@ -71,10 +74,11 @@ class UserModel:
                 stacklevel=3,
             )
 
+        self._processor = tokenizer if isinstance(tokenizer, ProcessorMixin) else None
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # `processing_class` may be a processor
         trust_remote_code = bool(args.trust_remote_code or init_kwargs.get("trust_remote_code"))
         if self.is_from_name:
-            loading_kwargs = (*_IGNORED_INIT_KWARGS, *_HUB_INIT_KWARGS, "trust_remote_code")
+            loading_kwargs = (*_IGNORED_INIT_KWARGS, *_DTYPE_INIT_KWARGS, *_HUB_INIT_KWARGS, "trust_remote_code")
             overrides = {name: value for name, value in init_kwargs.items() if name not in loading_kwargs}
             path = _resolve_model_path(str(model), init_kwargs)
             self.settings = ModelConfig(path=path, overrides=overrides, trust_remote_code=trust_remote_code)
@@ -84,6 +88,42 @@ class UserModel:
             self._source = find_model(self.settings, _without_adapter(model), tokenizer)
         self.tokenizer: PreTrainedTokenizerBase = self._source.tokenizer
         self.config = self._source.config
+        self._export_dtype = self._requested_dtype(init_kwargs)
+
+    def _requested_dtype(self, init_kwargs: dict[str, Any]) -> str:
+        """Return the `model.export_dtype` of the type in which TRL would load the model, and therefore save it."""
+        key = next((key for key in _DTYPE_INIT_KWARGS if key in init_kwargs), None)
+        dtype: torch.dtype | str
+        if not self.is_from_name:
+            dtype = self._source.meta_model.dtype
+        elif key is None:
+            dtype = torch.float32
+        elif init_kwargs[key] in ("auto", None):
+            dtype = self.config.dtype or torch.float32
+        else:
+            dtype = init_kwargs[key]
+
+        for name, export_dtype in EXPORT_DTYPES.items():
+            if str(dtype) in (name, str(export_dtype), str(export_dtype).removeprefix("torch.")):
+                return name
+        if key:
+            self.ignored_init_kwargs.append(key)
+        return "fp32"
+
+    def run_settings(self, engine: str | None, add_notice: Callable[[str], None]) -> dict[str, Any]:
+        """Return the settings that a run needs for this model. `engine` is the one that the arguments ask for."""
+        settings = {"model.export_dtype": self._export_dtype}
+        if engine == "vllm" and self._lora_config and self._lora_config.modules_to_save:
+            add_notice("the built-in sampler is used in place of vLLM, because vLLM can't load modules_to_save.")
+            settings["rollout.engine"] = "builtin"
+        return settings
+
+    def use_run_config(self, config: Config) -> None:
+        """Check the adapter against a run's config, and take the saved model's type and stop tokens from it."""
+        if self._lora_config and config.rollout.engine == "vllm":
+            check_vllm_can_load(self._lora_config)
+        self._export_dtype = config.model.export_dtype
+        self._source = self._source.for_chat(config)
 
     @property
     def is_loaded(self) -> bool:
@@ -104,8 +144,9 @@ class UserModel:
 
         set_seed(self._seed)
         try:
-            return peft.get_peft_model(model, self._peft_config)
-        except ValueError as error:
+            with quiet_bitsandbytes():
+                return peft.get_peft_model(model, self._peft_config)
+        except (TypeError, ValueError) as error:
             raise InputError(f"peft_config does not fit the model ({error_summary(error)}).") from error
 
     def base_model(self) -> Any:
@@ -113,23 +154,36 @@ class UserModel:
         return _without_adapter(self.module)
 
     def save(self, folder: Path) -> None:
-        """Save the tokenizer and the adapter, or the whole model if there is no adapter."""
-        if not self.has_adapter:
-            self._source.export(self.module, folder)
-            return
-        self.module.save_pretrained(str(folder))
-        self.tokenizer.save_pretrained(folder)
+        """Save the adapter, or the whole model if there is no adapter, with the tokenizer and the generation config."""
+        if self.has_adapter:
+            self.module.save_pretrained(str(folder), state_dict=self._exact_state_dict())
+        else:
+            save_model(self.module, folder, EXPORT_DTYPES[self._export_dtype])
+        if self._processor:
+            self._processor.save_pretrained(folder)
+        self._source.export_auxiliary_files(self.module, folder)
 
     def save_adapter_for_run(self, folder: Path) -> None:
         """Save the adapter for a run to load. Resized embeddings are left out: the base model has them."""
-        self.module.save_pretrained(str(folder), save_embedding_layers=False)
+        self.module.save_pretrained(str(folder), state_dict=self._exact_state_dict(), save_embedding_layers=False)
+
+    def _exact_state_dict(self) -> dict[str, torch.Tensor]:
+        """Return the weights of `module`, with the trained ones unrounded, unless the script has changed them since."""
+        state_dict = self.module.state_dict()
+        weights = dict(self.module.get_base_model().named_parameters())
+        exact_by_id = {id(weights[name]): exact for name, exact in self._fp32_weights.items() if name in weights}
+        for name, weight in self.module.named_parameters(remove_duplicate=False):
+            exact = exact_by_id.get(id(weight))
+            if exact is not None and torch.equal(exact.to(weight), weight):
+                state_dict[name] = exact
+        return state_dict  # type: ignore[no-any-return]
 
     def check_trainable(self) -> None:
         """Raise `InputError` if the model has an adapter, and the trainable weights are not exactly the adapter's."""
         if not self.has_adapter:
             return
         for name, weight in self.module.named_parameters():
-            if weight.requires_grad != (".lora_" in name):
+            if weight.requires_grad != (".lora_" in name or _SAVED_MODULE in name):
                 status = "trainable" if weight.requires_grad else "frozen"
                 raise InputError(
                     f"{name} is {status}, which is not supported: rollgrove trains all weights of an adapter, and no "
@@ -155,9 +209,19 @@ class UserModel:
         model = self.module.get_base_model() if self.has_adapter else self.module
         trainable = {name: torch.float32 for name, weight in model.named_parameters() if weight.requires_grad}
         for dtypes in cast_buckets(model, trainable):
-            weights = await learner.gather_weights(dtypes)
-            for name, weight in weights.items():
-                await on_callers_thread(_overwrite, model.get_parameter(name), weight)
+            names = {name.replace(_SAVED_MODULE, "."): name for name in dtypes}
+            weights = await learner.gather_weights(dict.fromkeys(names, torch.float32))
+            for run_name, weight in weights.items():
+                await on_callers_thread(self._overwrite, model, names[run_name], weight)
+
+    def _overwrite(self, model: torch.nn.Module, name: str, weight: torch.Tensor) -> None:
+        parameter = model.get_parameter(name)
+        dtype = torch.float32
+        if _SAVED_MODULE in name and parameter.dtype != torch.float32:
+            # Unlike a LoRA layer, such a module casts neither its input nor its output, so it must keep its type.
+            dtype = parameter.dtype
+            self._fp32_weights[name] = weight.to("cpu", copy=True)
+        parameter.data = weight.to(parameter.device, dtype, copy=True)
 
 
 def _check_quantization(config: Any, *, has_adapter: bool, bf16: bool) -> None:
@@ -175,8 +239,8 @@ def _check_quantization(config: Any, *, has_adapter: bool, bf16: bool) -> None:
         warnings.warn("bnb_4bit_compute_dtype: no effect in rollgrove. All layers follow args.bf16.", stacklevel=4)
 
 
-def _check_adapter(model: Any, peft_config: Any, *, disable_dropout: bool) -> None:
-    """Refuse any adapter but a single plain LoRA adapter without dropout."""
+def _check_adapter(model: Any, peft_config: Any) -> Any:
+    """Refuse any adapter but a single plain LoRA adapter. Return its config, or None if there is no adapter."""
     if isinstance(model, peft.PeftModel):
         if peft_config is not None or list(model.peft_config) != ["default"]:
             raise InputError(
@@ -185,7 +249,7 @@ def _check_adapter(model: Any, peft_config: Any, *, disable_dropout: bool) -> No
             )
         peft_config = model.peft_config["default"]
     if peft_config is None:
-        return
+        return None
 
     if not is_plain_lora(peft_config):
         raise InputError("peft_config must be a LoraConfig whose init_lora_weights is True, False or 'gaussian'.")
@@ -194,15 +258,12 @@ def _check_adapter(model: Any, peft_config: Any, *, disable_dropout: bool) -> No
         unsupported.append("bias")
     if unsupported:
         raise InputError(f"peft_config sets {', '.join(unsupported)}, but only plain LoRA is supported.")
-    if peft_config.lora_dropout and not disable_dropout:
+    if peft_config.trainable_token_indices:
         raise InputError(
-            f"peft_config has lora_dropout={peft_config.lora_dropout}, which is not supported: with dropout, the "
-            "trained policy would differ from the sampled one. Set it to 0."
+            "peft_config sets trainable_token_indices, which is not supported. To learn new tokens, use "
+            "modules_to_save=['embed_tokens', 'lm_head'] instead."
         )
-
-
-def _overwrite(parameter: torch.Tensor, weight: torch.Tensor) -> None:
-    parameter.data = weight.to(parameter.device, copy=True)
+    return peft_config
 
 
 def _without_adapter(model: Any) -> Any:
