@@ -39,9 +39,12 @@ class LoraConfig(Section):
     targets: NonEmptyStrs | None = None
     """The linear layers to adapt (`target_modules`), matched by the ends of their names. Default: all linear layers in
     the decoder layers."""
+    modules_to_save: NonEmptyStrs | None = None
+    """Modules to train in full and to save with the adapter, matched by the ends of their names. To learn new tokens,
+    use `[embed_tokens, lm_head]`."""
     adapter: NonEmptyStr | None = None
-    """An existing `peft` adapter to continue training, as a folder or a hub name. It defines the rank, alpha and
-    targets."""
+    """An existing `peft` adapter to continue training, as a folder or a hub name. It defines the rank, alpha,
+    targets and `modules_to_save`."""
     quantize: bool = False
     """QLoRA: store the frozen layers with 4-bit quantization. Needs the `qlora` extra."""
     merge: bool = True
@@ -51,7 +54,7 @@ class LoraConfig(Section):
     def _check_adapter_conflicts(self) -> Self:
         if not self.adapter:
             return self
-        for key in ("rank", "alpha", "targets"):
+        for key in ("rank", "alpha", "targets", "modules_to_save"):
             if getattr(self, key) is not None:
                 raise ValueError(
                     f"model.lora.{key} is set, but model.lora.adapter already defines it. Remove one of them."
@@ -76,6 +79,8 @@ class ModelConfig(Section):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The compute dtype (mixed precision): `fp32` or `bf16`. Master weights and optimizer state are always fp32. `auto`
     is bf16 on a GPU that supports it, and fp32 otherwise."""
+    export_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The dtype of the weights in `model/`: `fp32`, `bf16` or `fp16`. Checkpoints and adapters are always fp32."""
 
 
 class DataConfig(Section):

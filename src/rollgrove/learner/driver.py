@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rollgrove.checkpoint.export import Exporter
+from rollgrove.checkpoint.rounding import EXPORT_DTYPES
 from rollgrove.checkpoint.state import FILE_BYTES, CheckpointReader, write_tensors
 from rollgrove.errors import InputError
 from rollgrove.learner.batching import MicroBatcher
@@ -41,7 +42,7 @@ class LearnerDriver:
         self._batcher = MicroBatcher(
             spec.algorithm, spec.config.rollout.max_new_tokens, micro_batch_tokens, worker_group.size
         )
-        self.exporter = Exporter(initial_model, self, compute)
+        self.exporter = Exporter(initial_model, self, compute, spec.config.model.export_dtype)
         # A resumed run must have the same initial model, because checkpoints hold neither frozen weights nor the
         # reference model. A model's name does not prove that, so each checkpoint stores this fingerprint.
         self._initial_fingerprint = self._model_fingerprint({})
@@ -110,7 +111,9 @@ class LearnerDriver:
         loaded = self._initial_fingerprint
         stored = checkpoint.read({"origin": loaded.shape, "fingerprint": loaded.shape})
         # A model object that this run has already trained in place is accepted too, unless a reference is needed.
-        is_trained_model = torch.equal(loaded, stored["fingerprint"]) and not self._algorithm.needs_reference_model
+        # So is a model that was saved with the checkpoint, in any dtype.
+        as_saved = (stored["fingerprint"].to(dtype).float() for dtype in EXPORT_DTYPES.values())
+        is_trained_model = any(map(loaded.equal, as_saved)) and not self._algorithm.needs_reference_model
         if not (torch.equal(loaded, stored["origin"]) or is_trained_model):
             raise InputError(
                 f"the weights of {self._initial_model.source.path} are not those that this run started from. Resume "
@@ -121,11 +124,8 @@ class LearnerDriver:
             tensors = await self._compute(checkpoint.read, shapes)
             await self._worker_group.run(LearnerWorker.load_state, tensors)
 
-    async def export(self, export_format: str, folder: Path) -> None:
-        if export_format == "adapter":
-            await self.exporter.export_adapter(folder)
-        else:
-            await self.exporter.export_model(folder)
+    async def export(self, export_format: str, folder: Path) -> list[str]:
+        return await self.exporter.export(export_format, folder)
 
     async def _checkpoint_files(self) -> list[dict[str, torch.Size]]:
         """Return the keys and shapes of the fp32 tensors in each file of a checkpoint."""

@@ -8,6 +8,7 @@ import shlex
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from rollgrove.config import FROM_PYTHON, Config
@@ -83,11 +84,17 @@ class CheckpointManager:
             self.console.note(f"Step {checkpoint.step} is saved. To resume: {self._how_to_resume()}")
         return checkpoint.step
 
-    async def export(self) -> None:
-        """Write the final model, the LoRA adapter, or both into the run folder."""
+    async def export(self) -> list[tuple[str, str]]:
+        """Write the final model, the LoRA adapter, or both. Return the kind and the message of each warning."""
+        warnings = []
+
+        async def write(export_format: str, folder: Path) -> None:
+            warnings.extend(await self.learner.export(export_format, folder))
+
         self.console.phase("writing the model")
         with log_phase(logger, "export"):
-            await self.folder.save_exports(self.learner.export_formats, self.learner.export)
+            await self.folder.save_exports(self.learner.export_formats, write)
+        return [("export", message) for message in dict.fromkeys(warnings)]
 
     def _how_to_resume(self) -> str:
         if self.callback.how_to_resume:

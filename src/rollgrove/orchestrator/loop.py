@@ -65,7 +65,7 @@ class TrainingLoop:
                 if self.callback.should_save or self.callback.should_stop:
                     await checkpoint_manager.save()
             await self.rollout_scheduler.cancel_pending()
-            await checkpoint_manager.export()
+            self.run_logger.warn(step, await checkpoint_manager.export())
         except Exception as error:
             await self.rollout_scheduler.cancel_pending()
             with contextlib.suppress(RunError):  # A failure to save must not hide the original error.

@@ -166,6 +166,7 @@ class RunFolder:
         last_step = checkpoint.step if checkpoint else -1
         self.rewrite_metrics([record for record in self.history() if record["step"] <= last_step])
         warnings = [warning for warning in self.warnings() if warning["step"] <= last_step]
+        warnings = [warning for warning in warnings if warning["kind"] != "export"]  # the model is exported again
         files.write_lines(self.path / "warnings.jsonl", warnings)
         for kind in ("rollouts", "eval"):
             for step, path in self.list_steps(kind):

@@ -29,6 +29,7 @@ _RUN_LENGTH = ("train.epochs", "train.steps")
 _EXECUTION_SETTINGS = (
     "output",
     "model.device",
+    "model.export_dtype",
     "model.precision",
     "model.trust_remote_code",
     "reward.timeout_s",

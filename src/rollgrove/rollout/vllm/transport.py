@@ -60,7 +60,7 @@ class FileTransport:
         with _writing_to(folder):
             # When vLLM reloads tied embeddings, it can keep its old LM head. So the head is written separately.
             untie = self.exporter.initial_model.base.config.model_type not in _ALWAYS_TIED_MODEL_TYPES
-            await self.exporter.export_weights(folder, self.dtype, untie=untie, merged=False)
+            await self.exporter.export_weights(folder, self.dtype, untie=untie)
 
     @property
     def _latest_folder(self) -> Path:
