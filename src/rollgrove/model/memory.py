@@ -29,6 +29,8 @@ class RunShape:
     parameters: int
     adapter_parameters: int
     """The number of LoRA parameters, or 0 for full fine-tuning."""
+    trains_embeddings: bool
+    """Whether the embeddings or the LM head get gradients: under full fine-tuning, or with `modules_to_save`."""
     workload: Workload
     device: torch.device
     compute_dtype_bytes: int
@@ -186,7 +188,7 @@ class ComputeMemory:
         if not run.uses_fallback_path:
             num_logits = min(run.device_tuning.logits_per_chunk, num_logits * run.workload.samples_at_once)
         total = 3 * FP32 * num_logits
-        if not run.adapter_parameters and not run.keeps_gradient_buffers:
+        if run.trains_embeddings and not run.keeps_gradient_buffers:
             total += 2 * FP32 * run.embedding_table_parameters  # temporary gradients of the head and the embeddings
         if run.compute_dtype_bytes < FP32:
             total += run.compute_dtype_bytes * run.embedding_table_parameters  # the head's cast weight

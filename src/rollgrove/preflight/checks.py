@@ -13,6 +13,7 @@ from rollgrove.algorithms.algorithm import Algorithm
 from rollgrove.config import Config
 from rollgrove.data.dataset import PromptDataset
 from rollgrove.errors import InputError
+from rollgrove.model.lora import check_vllm_can_load
 from rollgrove.plan.budgets import MemoryBudgets
 from rollgrove.plan.placement import Placement
 from rollgrove.plan.training_plan import Plan
@@ -124,6 +125,8 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
     placement = Placement(config)
     prompts_at_once = plan.prompts_per_step * len(plan.steps_in_flight(1))
     memory = inputs.estimate_memory(prompts_at_once, plan.generated_per_prompt)
+    if placement.uses_vllm and inputs.adapter:
+        check_vllm_can_load(inputs.adapter.config)
     if placement.uses_vllm:
         check_vllm(config.vllm, memory.workload.longest_sequence, lora=inputs.adapter is not None)
     earlier_budgets = None

@@ -80,6 +80,7 @@ class RunInputs:
             reference=self.algorithm is not None and self.algorithm.needs_reference_model,
             capabilities=expected_capabilities(self.model_source.meta_model, self.hardware, workload.longest_sequence),
             adapter=self.adapter.parameters if self.adapter else 0,
+            adapter_trains_embeddings=self.adapter is not None and self.adapter.trains_embeddings,
             quantized=self.adapter is not None and self.adapter.settings.quantize,
             placement=Placement(config) if self.train_dataset else None,
         )
@@ -111,6 +112,7 @@ def load_inputs(config: Config, user_objects: UserObjects, *, training: bool, ru
     adapter = None
     if config.model.lora:
         adapter = find_adapter(config.model.lora, model_source.meta_model, model_source.path)
+        notices.update(dict.fromkeys(adapter.notices if training else ()))
     if not (model_source.stop_ids or model_source.end_of_turn_text or config.rollout.stop):
         notices.setdefault(
             "the model has no end-of-text token, so every completion runs to the length limit. Set rollout.stop."

@@ -124,6 +124,7 @@ def estimate_memory(
     capabilities: ModelCapabilities | None = None,
     placement: Placement | None = None,
     adapter: int = 0,
+    adapter_trains_embeddings: bool = False,
     quantized: bool = False,
 ) -> MemoryEstimate:
     """Estimate a run's memory. `adapter` is the number of LoRA parameters, and `reference` adds a reference model."""
@@ -133,6 +134,7 @@ def estimate_memory(
         sizes=ModelSizes.from_config(model),
         parameters=parameters,
         adapter_parameters=adapter,
+        trains_embeddings=adapter_trains_embeddings or not adapter,
         workload=workload,
         device=hardware.device,
         compute_dtype_bytes=hardware.dtype.itemsize,
@@ -202,5 +204,5 @@ def _fsdp_gathered_bytes(run: RunShape) -> int:
     """FSDP2 holds the embeddings, the LM head and two layers: as weights, a collective's buffer, and any gradients."""
     if run.num_ranks == 1:
         return 0
-    num_copies = 2 if run.adapter_parameters else 3
+    num_copies = 3 if run.trains_embeddings else 2
     return num_copies * FP32 * (run.embedding_and_head_parameters + 2 * run.decoder_parameters // run.sizes.layers)

@@ -8,6 +8,7 @@ import os
 import shutil
 from pathlib import Path
 
+from rollgrove.checkpoint.rounding import EXPORT_DTYPES
 from rollgrove.config import FROM_PYTHON, Config, ConfigSource
 from rollgrove.orchestrator.evaluation import comparison_id
 from rollgrove.orchestrator.questions import count_questions
@@ -30,15 +31,18 @@ def disk_notices(inputs: RunInputs, folder: RunFolder) -> list[str]:
     config = inputs.config
     num_networks = 2 if config.algorithm.has_critic else 1
     checkpoint_bytes = _CHECKPOINT_BYTES_PER_PARAMETER * inputs.trained_parameters * num_networks
+    model_bytes = EXPORT_DTYPES[config.model.export_dtype].itemsize * inputs.model_source.parameters
+    if config.model.lora and not config.model.lora.merge:
+        model_bytes = 0
     existing_folder = next(path for path in (folder.path, *folder.path.parents) if path.exists())
     free_bytes = shutil.disk_usage(existing_folder).free
-    # A new checkpoint is written before an old one is deleted.
-    if free_bytes >= ((config.checkpoint.keep or 1) + 1) * checkpoint_bytes:
+    # A new checkpoint is written before an old one is deleted. The model is written after that.
+    if free_bytes >= (config.checkpoint.keep or 1) * checkpoint_bytes + max(checkpoint_bytes, model_bytes):
         return []
-    return [
-        f"a checkpoint takes {format_bytes(checkpoint_bytes)}, and the disk has {format_bytes(free_bytes)} free: it "
-        "may fill up."
-    ]
+    sizes = f"a checkpoint takes {format_bytes(checkpoint_bytes)}"
+    if model_bytes:
+        sizes += f" and model/ takes {format_bytes(model_bytes)}"
+    return [f"{sizes}, and the disk has {format_bytes(free_bytes)} free: it may fill up."]
 
 
 def kv_cache_notices(plan: Plan, memory: MemoryEstimate, budgets: MemoryBudgets) -> list[str]:

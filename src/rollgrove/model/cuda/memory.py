@@ -30,9 +30,12 @@ class KernelMemory:
     norms_per_layer: int
     """The number of norms in a decoder layer, without the query and key norms."""
     is_lora: bool
+    trains_embeddings: bool
 
     @classmethod
-    def of(cls, model: PreTrainedConfig, features: CudaFeatures, is_lora: bool) -> "KernelMemory | None":
+    def of(
+        cls, model: PreTrainedConfig, features: CudaFeatures, is_lora: bool, trains_embeddings: bool
+    ) -> "KernelMemory | None":
         """Return None if a part of the model runs on plain torch operators, which use more memory."""
         sizes = ModelSizes.from_config(model)
         family = model.get_text_config().model_type
@@ -40,7 +43,7 @@ class KernelMemory:
             return None
         has_head_norms = family.startswith(("qwen3", "gemma3"))
         norms_per_layer = 4 if family.startswith("gemma") else 2
-        return cls(sizes, has_head_norms, norms_per_layer, is_lora)
+        return cls(sizes, has_head_norms, norms_per_layer, is_lora, trains_embeddings)
 
     @property
     def saved_per_token(self) -> int:
@@ -69,7 +72,7 @@ class KernelMemory:
         if checkpointing:
             saved = sizes.layers * FP32 * sizes.hidden + self.saved_per_token
         # At the very end the embeddings' gradient is a whole table, which is then added to their `grad`.
-        embeddings = 0 if self.is_lora else FP32 * (sizes.vocabulary + 2 * tokens) * sizes.hidden
+        embeddings = FP32 * (sizes.vocabulary + 2 * tokens) * sizes.hidden if self.trains_embeddings else 0
         return max(tokens * saved + self._backward_buffers(tokens, prompt_copies), embeddings)
 
     def _backward_buffers(self, tokens: int, prompt_copies: int) -> int:
@@ -107,7 +110,8 @@ class CudaMemory(ComputeMemory):
     @cached_property
     def _kernels(self) -> KernelMemory | None:
         """The exact sizes, if the whole model runs on our kernels. Otherwise the base class's estimates are used."""
-        return KernelMemory.of(self.run.model_config, self.features, is_lora=self.run.adapter_parameters > 0)
+        run = self.run
+        return KernelMemory.of(run.model_config, self.features, run.adapter_parameters > 0, run.trains_embeddings)
 
     @property
     def kv_cache_demand(self) -> int:
