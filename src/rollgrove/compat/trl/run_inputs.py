@@ -154,6 +154,7 @@ class RunInputsBuilder:
             settings = {key: value for key, value in settings.items() if not key.startswith("eval.")}
         settings["model.path"] = FROM_PYTHON
         settings |= self._prompt_settings(train_rows[0], diagnostics)
+        settings |= self._model.run_settings(settings.get("rollout.engine"), diagnostics.notices.append)
         settings |= extra_settings
         self._add_model_notices(diagnostics)
         if not isinstance(args.rollgrove, dict | None):
@@ -162,6 +163,7 @@ class RunInputsBuilder:
             )
 
         config = diagnostics.build_config(settings, user_objects.overrides, args.rollgrove or {})
+        self._model.use_run_config(config)
         user_objects.notices = diagnostics.notices
         user_objects.allows_unread_template_kwargs = True  # TRL also passes them to the templates of reward models
         user_objects.overrides = {}  # the config includes them now

@@ -8,11 +8,11 @@ value. A key of a dict below can list several arguments, separated by spaces.
 TRANSLATED = {
     "output_dir": "`output`. Each run gets a new folder in `output_dir/rollgrove/`",
     "seed data_seed": "`seed`. `data_seed` must be unset or equal to `seed`",
-    "model_init_kwargs": "`model.overrides`, the revision, and 4-bit loading. Weights are trained in fp32",
+    "model_init_kwargs": "`model.overrides`, the revision, and 4-bit loading. `dtype` sets `model.export_dtype`",
     "trust_remote_code": "`model.trust_remote_code`",
     "bf16 fp16": "`model.precision`. `bf16=False` gives fp32. Otherwise bf16 is used on hardware where it is fast",
     "use_cpu": "`model.device`",
-    "disable_dropout": "Dropout is off with either value. A `lora_dropout` above 0 is refused unless this is `True`",
+    "disable_dropout": "Dropout is off with either value, and so is `lora_dropout`",
     "router_aux_loss_coef": "Must be 0 or unset",
     "shuffle_dataset": "`data.shuffle`",
     "chat_template_kwargs": "`data.chat_template_kwargs`",

@@ -125,7 +125,7 @@ def test_bad_scripts_fail_before_the_weights_load(make, monkeypatch, project):
         ({"rows": [*ROWS, {"prompt": None, "truth": 1}]}, "row 7"),
         ({"rows": [{"question": "1"}]}, "no column prompt"),
         ({"reward_weights": [1.0, 2.0]}, "reward_weights has 2"),
-        ({"peft_config": LoraConfig(lora_dropout=0.1)}, "lora_dropout"),
+        ({"peft_config": LoraConfig(trainable_token_indices=[3])}, "use modules_to_save"),
         ({"peft_config": LoraConfig(use_dora=True)}, "use_dora"),
         ({"eval_strategy": "steps"}, "no eval_dataset"),
         ({"rollout_func": print}, "rollout_func"),
@@ -145,8 +145,8 @@ def test_bad_scripts_fail_before_the_weights_load(make, monkeypatch, project):
 
 
 def test_loading_options_without_effect_are_named(make, capsys):
-    make(model_init_kwargs={"dtype": "bfloat16"}, max_steps=1).train()
-    assert "ignores them in model_init_kwargs: dtype" in capsys.readouterr().out
+    make(model_init_kwargs={"device_map": "auto"}, max_steps=1).train()
+    assert "ignores them in model_init_kwargs: device_map" in capsys.readouterr().out
 
 
 def test_a_reward_that_raises_stops_the_run(make):
