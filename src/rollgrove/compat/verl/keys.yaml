@@ -40,6 +40,7 @@ translated:
   arr.model.lora_adapter_path: [null, "`model.lora.adapter`"]
   arr.model.lora.rank: [0, "`model.lora.rank`, under Megatron"]
   arr.model.lora.alpha: [32, "`model.lora.alpha`, under Megatron"]
+  arr.actor.fsdp_config.model_dtype: [fp32, "`model.export_dtype`. The weights are trained in fp32"]
   arr.actor.ppo_mini_batch_size: [256, "`train.prompts_per_update`"]
   arr.actor.ppo_epochs: [1, "`train.passes`"]
   arr.actor.shuffle: [false, "Must be false, if a step has several updates"]
@@ -219,9 +220,8 @@ unsupported:
     arr.model.custom_chat_template: [null]
   the KL reference is always the initial model:
     arr.ref.model.path: [null]
-  only plain LoRA is trained, without dropout:
+  only plain LoRA is trained:
     arr.model.lora.type: [lora]
-    arr.model.lora.dropout: [0.0]
     arr.model.lora.target_modules: [[linear_qkv, linear_proj, linear_fc1, linear_fc2]]
     arr.model.lora.exclude_modules: [[]]
     arr.model.lora.lora_A_init_method: [xavier, kaiming]
@@ -280,6 +280,8 @@ placement:
 
 # reason: keys
 ignored:
+  dropout is always off, so that the trained policy is the one that sampled:
+    - arr.model.lora.dropout
   rollgrove has its own logs and checkpoints:
     - trainer.{log_val_generations,rollout_data_dir,validation_data_dir,del_local_ckpt_after_load,max_critic_ckpt_to_keep,remove_previous_ckpt_in_save}
     - "{arr.actor,critic}.{checkpoint.*,optim.use_checkpoint_opt_param_scheduler}"

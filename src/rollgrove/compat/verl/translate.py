@@ -22,6 +22,12 @@ from rollgrove.compat.verl.settings import VerlSettings
 from rollgrove.compat.verl.training import translate_batch_sizes, translate_dynamic_sampling, translate_optimizer
 
 _TRUNCATIONS = {"error": "refuse", "left": "cut_left", "right": "cut_right", "middle": "cut_middle"}
+# verl's spellings of each dtype.
+_EXPORT_DTYPES = {
+    **dict.fromkeys(("fp32", "float32", "32"), "fp32"),
+    **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
+    **dict.fromkeys(("fp16", "float16", "16"), "fp16"),
+}
 # verl has no time limit for a reward function, so this one is generous.
 _REWARD_TIMEOUT_SECONDS = 300.0
 
@@ -98,11 +104,15 @@ def _translate_model(verl: VerlSettings) -> dict[str, Any]:
 
     trusts_model_code = verl.get_bool("arr.model.trust_remote_code")
     trusts_tokenizer_code = verl.get_bool("data.trust_remote_code")
+    export_dtype = "fp32"
+    if verl.get("arr.actor.fsdp_config.model_dtype") is not None:
+        export_dtype = verl.get_choice("arr.actor.fsdp_config.model_dtype", _EXPORT_DTYPES)
     return {
         "model.path": os.path.expanduser(path),  # noqa: PTH111 (unlike Path.expanduser, it never raises)
         "model.trust_remote_code": trusts_model_code or trusts_tokenizer_code,
         "model.overrides": config_overrides,
         "model.lora": _lora_section(verl),
+        "model.export_dtype": export_dtype,
     }
 
 

@@ -399,3 +399,9 @@ def test_scorers_by_data_source(source, completion, truth, score):
 def test_a_subtree_excludes_keys_with_their_own_table_entries():
     verl = VerlSettings([("reward_model.reward_kwargs", {"a": {"b": 1}, "overlong_buffer_cfg": {"len": 3}})])
     assert verl.get_subtree("reward.reward_kwargs") == {"a": {"b": 1}}
+
+
+def test_the_actors_dtype_is_the_saved_one_and_lora_dropout_gets_a_notice():
+    config, notices = translated(f"{GRPO} arr.actor.fsdp_config.model_dtype=bfloat16 arr.model.lora.dropout=0.05")
+    assert config.model.export_dtype == "bf16" and flat(GRPO)["model.export_dtype"] == "fp32"
+    assert "dropout is always off" in notices
