@@ -3,6 +3,7 @@
 A checkpoint holds named tensors in a folder of safetensors files. Any tensor may be in any of the files.
 """
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,14 +14,30 @@ from torch import Tensor, nn
 
 from rollgrove.errors import InputError
 from rollgrove.model.weights import WeightBucket, save_tensors
+from rollgrove.utils.checksums import Checksums, checksum_of_parts
 
 FILE_BYTES = 2**29
 """The bytes to aim for in one file. Files are written one at a time, so this bounds the copy in host memory."""
+# A safetensors file has the length of its header in this many bytes, then the header, then the tensors without gaps.
+_HEADER_LENGTH_BYTES = 8
 
 
-def write_tensors(folder: Path, file_number: int, tensors: dict[str, Tensor]) -> None:
-    """Write one file of a checkpoint."""
-    save_tensors(tensors, folder / f"tensors-{file_number:04}.safetensors")
+def write_tensors(folder: Path, file_number: int, tensors: dict[str, Tensor]) -> Checksums:
+    """Write one file of a checkpoint, and return its checksum under its name.
+
+    The tensors are hashed in memory. Reading them back would be slow, and would accept what a faulty disk has stored.
+    """
+    path = folder / f"tensors-{file_number:04}.safetensors"
+    on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    save_tensors(on_host, path)
+
+    with path.open("rb") as file:  # only the header says in which order safetensors has stored the tensors
+        header_length = file.read(_HEADER_LENGTH_BYTES)
+        header = file.read(int.from_bytes(header_length, "little"))
+    entries = json.loads(header)
+    names = sorted(on_host, key=lambda name: entries[name]["data_offsets"])
+    contents = [on_host[name].reshape(-1).view(torch.uint8).numpy() for name in names]
+    return {path.name: checksum_of_parts([header_length, header, *contents])}
 
 
 class CheckpointReader:
@@ -29,7 +46,7 @@ class CheckpointReader:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.file_by_tensor: dict[str, Path] = {}
-        for path in sorted(folder.glob("*.safetensors")):
+        for path in sorted(folder.glob("tensors-*.safetensors")):
             with self._report_read_errors(), safe_open(path, "pt") as file:
                 self.file_by_tensor |= dict.fromkeys(file.keys(), path)
 

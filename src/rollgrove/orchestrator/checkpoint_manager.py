@@ -76,12 +76,14 @@ class CheckpointManager:
             except RunError as save_error:
                 self.console.warn(str(save_error))
 
-        checkpoint = self.folder.latest_checkpoint()
-        if checkpoint is None:
+        # The newest one was verified at the start, or has been saved since. A stopping run has no time to read it.
+        checkpoints = self.folder.list_steps("checkpoints")
+        if not checkpoints:
             return 0
+        step, _ = checkpoints[-1]
         if not isinstance(error, RanksLost):  # After a lost rank, the run restarts by itself.
-            self.console.note(f"Step {checkpoint.step} is saved. To resume: {self._how_to_resume()}")
-        return checkpoint.step
+            self.console.note(f"Step {step} is saved. To resume: {self._how_to_resume()}")
+        return step
 
     async def export(self) -> None:
         """Write the final model, the LoRA adapter, or both into the run folder."""

@@ -8,8 +8,8 @@ import contextlib
 import logging
 import os
 import re
+import shutil
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,34 +18,28 @@ from rollgrove.config import Config
 from rollgrove.config.yaml_text import dump_yaml
 from rollgrove.errors import InputError
 from rollgrove.runs import files, identity
+from rollgrove.runs.checkpoints import (
+    CHECKSUMS_FILE,
+    Checkpoint,
+    newest_intact,
+    read_checkpoint,
+    read_checksums,
+    write_checksums,
+    write_state,
+)
 from rollgrove.runs.lock import LOCK_NAME, locked
 from rollgrove.runs.samples import sample_lines
 from rollgrove.types import Group, Metrics
+from rollgrove.utils.checksums import Checksums, checksum_of_file, first_mismatch
 from rollgrove.utils.redaction import Redactor, without_secrets
-from rollgrove.utils.text import error_summary, excerpt
+from rollgrove.utils.text import error_summary, excerpt, pluralize
+
+__all__ = ["FOLDER_FORMAT", "Checkpoint", "RunFolder", "read_checkpoint", "writable_folder", "write_config"]
 
 logger = logging.getLogger(__name__)
 
 FOLDER_FORMAT = 1
-CHECKPOINT_FORMAT = 1
 _STEP_NAME = re.compile(r"step-(\d+)(\.jsonl)?")
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    """A saved checkpoint, with the content of its state.json."""
-
-    path: Path
-    step: int
-    metrics: Metrics
-    """The step's metrics record. It is stored here because metrics.jsonl gets it only after saving and evaluating."""
-    state: Mapping[str, Any]
-    """The training loop's state other than tensors, such as the prompts that were started but not yet trained on."""
-
-
-def read_checkpoint(step: int, path: Path) -> Checkpoint:
-    content = files.read_json(path / "state.json", CHECKPOINT_FORMAT)
-    return Checkpoint(path, step, content["metrics"], content["state"])
 
 
 def writable_folder(output: str | Path) -> Path:
@@ -77,6 +71,8 @@ class RunFolder:
         self.scratch = files.temporary_path(path / "sync")
         """A temporary folder for weight sync, which exists only while the run is active."""
         self.report = path / "report.html"
+        self.damage_warnings: list[str] = []
+        """A warning for each damaged file that the latest call of `begin` has found."""
 
     @cached_property
     def redact(self) -> Redactor:
@@ -99,7 +95,8 @@ class RunFolder:
 
         has_model = self.model.exists() or self.adapter.exists()
         has_checkpoint = bool(self.list_steps("checkpoints"))
-        if not has_model and not has_checkpoint and not any(record["step"] for record in self.history()):
+        has_steps = any(record["step"] for record in self.history(skip_damaged=True))
+        if not has_model and not has_checkpoint and not has_steps:
             return None  # nothing was trained yet, so any setting may change
 
         changes = identity.differences(run_info["experiment"], config)
@@ -113,9 +110,13 @@ class RunFolder:
         if has_model and not has_checkpoint:
             raise InputError(
                 f"output is {self.path}, which holds a trained model but no checkpoint to resume from. Choose another "
-                f"output; model.path={self.model} trains that model further."
+                f"output; {self._export_as_setting()} trains that model further."
             )
         return dict(run_info["plan"])
+
+    def _export_as_setting(self) -> str:
+        """Return the override that starts a new run from what this one has exported."""
+        return f"model.path={self.model}" if self.model.exists() else f"model.lora.adapter={self.adapter}"
 
     @property
     def has_run(self) -> bool:
@@ -144,7 +145,8 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Create the folder and lock it against other runs. Remove a new folder again if nothing is written to it."""
         existed = self.path.exists()
-        self.path.mkdir(parents=True, exist_ok=True)
+        with files.reporting_write_errors(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
         with locked(self.path):
             try:
                 yield
@@ -157,6 +159,7 @@ class RunFolder:
     def begin(self, config: Config, plan: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
         """Write run.json and config.yaml, and discard everything that was logged after the checkpoint."""
         files.remove_temporaries(self.path)
+        self.damage_warnings = self._set_aside_damage(checkpoint) if checkpoint else []
         self.redact = Redactor(config.flat())
         run_info = {"format": FOLDER_FORMAT, "experiment": identity.experiment(config), "plan": self.redact(plan)}
         files.write_text(self.path / "run.json", files.to_json(run_info, indent=2))
@@ -164,20 +167,56 @@ class RunFolder:
 
         files.remove(self.path / "summary.json")
         last_step = checkpoint.step if checkpoint else -1
-        self.rewrite_metrics([record for record in self.history() if record["step"] <= last_step])
-        warnings = [warning for warning in self.warnings() if warning["step"] <= last_step]
+        self.rewrite_metrics([record for record in self.history(skip_damaged=True) if record["step"] <= last_step])
+        warnings = [warning for warning in self.warnings(skip_damaged=True) if warning["step"] <= last_step]
         files.write_lines(self.path / "warnings.jsonl", warnings)
         for kind in ("rollouts", "eval"):
             for step, path in self.list_steps(kind):
                 if step > last_step:
                     files.remove(path)
 
-    def history(self) -> list[dict[str, Any]]:
-        """Return the metrics records of all logged steps."""
-        return files.read_lines(self.path / "metrics.jsonl")
+    def _set_aside_damage(self, checkpoint: Checkpoint) -> list[str]:
+        """Keep each damaged file under a name that the resumed run does not use, and return a warning for each."""
+        warnings = []
+        for path, damage in checkpoint.skipped:
+            kept = files.set_aside(path)
+            warnings.append(f"{damage}. It is kept as {kept.name}, and the run resumes after step {checkpoint.step}.")
 
-    def warnings(self) -> list[dict[str, Any]]:
-        return files.read_lines(self.path / "warnings.jsonl")
+        for name in ("metrics.jsonl", "warnings.jsonl"):
+            try:
+                files.read_lines(self.path / name)
+            except InputError:
+                # A copy, so that the intact lines are not lost if the run is killed before it has written them again.
+                kept = files.unused_damaged_name(self.path / name)
+                with files.reporting_write_errors(kept):
+                    shutil.copy(self.path / name, kept)
+                warnings.append(f"{name} has damaged lines, which are left out. The whole file is kept as {kept.name}.")
+
+        logged_steps = {record["step"] for record in self.history(skip_damaged=True)}
+        lost_steps = set(range(1, checkpoint.step)) - logged_steps
+        if lost_steps:
+            warnings.append(
+                f"metrics.jsonl has lost {pluralize(len(lost_steps), 'step')}, from step {min(lost_steps)} on. The "
+                "weights are not affected, but the curves and the totals lack them."
+            )
+
+        trackers = self.path / "trackers.json"
+        try:
+            files.read_object(trackers)
+            is_damaged = trackers.exists() and not trackers.stat().st_size
+        except InputError:
+            is_damaged = True
+        if is_damaged:
+            kept = files.set_aside(trackers)
+            warnings.append(f"trackers.json is damaged, so the trackers get a new run. It is kept as {kept.name}.")
+        return warnings
+
+    def history(self, *, skip_damaged: bool = False) -> list[dict[str, Any]]:
+        """Return the metrics records of all logged steps."""
+        return files.read_lines(self.path / "metrics.jsonl", skip_damaged=skip_damaged)
+
+    def warnings(self, *, skip_damaged: bool = False) -> list[dict[str, Any]]:
+        return files.read_lines(self.path / "warnings.jsonl", skip_damaged=skip_damaged)
 
     def log_metrics(self, record: Metrics) -> None:
         files.append_line(self.path / "metrics.jsonl", record)
@@ -204,28 +243,33 @@ class RunFolder:
             files.write_text(self.path / kind / f"step-{step:06}.jsonl", lines)
 
     def latest_checkpoint(self) -> Checkpoint | None:
+        """Return the newest intact checkpoint, or None if none was saved. Raise if all are damaged."""
         checkpoints = self.list_steps("checkpoints")
         if not checkpoints:
             return None
-        step, path = checkpoints[-1]
-        return read_checkpoint(step, path)
+        advice = f"Restore one from a copy into {self.path / 'checkpoints'}, or start again with another output."
+        if self.model.exists() or self.adapter.exists():
+            advice += f" There, {self._export_as_setting()} trains the exported weights further."
+        return newest_intact(checkpoints, advice)
 
     async def save_checkpoint(
         self,
         step: int,
         metrics: Metrics,
         state: Mapping[str, Any],
-        write: Callable[[Path], Awaitable[None]],
+        write: Callable[[Path], Awaitable[Checksums]],
         keep: int | None,
     ) -> Checkpoint:
-        """Save a checkpoint atomically, then remove all but the newest `keep`. `write` stores the tensors."""
+        """Save a checkpoint atomically, then remove all but the newest `keep`.
+
+        `write` stores the tensors, and returns the checksums of their files.
+        """
         checkpoint = Checkpoint(self.path / "checkpoints" / f"step-{step:06}", step, metrics, state)
         with files.new_folder(checkpoint.path) as folder:
-            await write(folder)
+            checksums = await write(folder)
             # Flush in a thread, so that the event loop can keep receiving the rewards of later steps.
             await asyncio.to_thread(files.sync_all, folder)
-            content = {"format": CHECKPOINT_FORMAT, "step": step, "metrics": metrics, "state": state}
-            (folder / "state.json").write_text(files.to_json(content))
+            write_state(folder, checkpoint, checksums)
         logger.info("saved the checkpoint %s", checkpoint.path)
 
         if keep:
@@ -236,6 +280,7 @@ class RunFolder:
 
     async def save_exports(self, names: Sequence[str], write: Callable[[str, Path], Awaitable[None]]) -> None:
         """Write each export (`model`, `adapter`) atomically, by calling `write(name, folder)`."""
+        files.remove(self.path / CHECKSUMS_FILE)
         for name in names:
             with files.new_folder(self.path / name) as folder:
                 await write(name, folder)
@@ -243,6 +288,31 @@ class RunFolder:
         if self.model.name not in names:
             # A merged model from an earlier step would be mistaken for the current one.
             files.remove(self.model)
+        await asyncio.to_thread(self._write_export_checksums, names)
+
+    def _write_export_checksums(self, names: Sequence[str]) -> None:
+        # transformers and peft write these files, so they have to be read back. Only the weights are listed, because
+        # users do edit a model's settings.
+        paths = [path for name in names for path in sorted((self.path / name).glob("*.safetensors"))]
+        checksums = {str(path.relative_to(self.path)): checksum_of_file(path) for path in paths}
+        write_checksums(self.path / CHECKSUMS_FILE, checksums)
+
+    def verify_export(self, export: Path) -> None:
+        """Raise if the weights in `export`, which is `self.model` or `self.adapter`, are not as they were written."""
+        if not (self.path / CHECKSUMS_FILE).exists():  # the first release wrote none
+            return
+        try:
+            checksums = read_checksums(self.path / CHECKSUMS_FILE)
+            in_export = {name: entry for name, entry in checksums.items() if name.startswith(f"{export.name}/")}
+            problem = first_mismatch(self.path, in_export)
+        except files.DamagedFile as error:
+            problem = error.problem
+        if problem:
+            raise InputError(
+                f"{export} is damaged, or was changed after training: {problem}. To export it again from the last "
+                f"checkpoint, resume the run: rollgrove train {self.path}. To use it as it is, remove "
+                f"{self.path / CHECKSUMS_FILE}."
+            )
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         files.write_text(self.path / "summary.json", files.to_json(dict(summary), indent=2))

@@ -10,6 +10,7 @@ import fcntl
 import itertools
 import logging
 import os
+import re
 import socket
 import threading
 import time
@@ -17,7 +18,10 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from pathlib import Path
 
+import psutil
+
 from rollgrove.errors import InputError
+from rollgrove.runs.files import reporting_write_errors
 
 logger = logging.getLogger(__name__)
 
@@ -40,10 +44,10 @@ def locked(folder: Path) -> Iterator[None]:
     host = socket.gethostname()
     with contextlib.ExitStack() as open_files:
         descriptor, result = _try_lock(path, open_files)
-        holder = path.read_text()
+        holder = path.read_text(errors="replace")
 
         holder_is_remote = bool(holder) and not holder.startswith(f"{host},")
-        if result is _LockResult.UNSUPPORTED or holder_is_remote:
+        if result is _LockResult.UNSUPPORTED or holder_is_remote or _has_exited(holder):
             # The result of flock can't be trusted here, so watch the heartbeat.
             in_use = bool(holder) and _has_heartbeat(path, holder)
         else:
@@ -65,9 +69,16 @@ def locked(folder: Path) -> Iterator[None]:
             yield
 
 
+def _has_exited(holder: str) -> bool:
+    """Return whether the holder's process is gone. A process that its reward has forked may still keep the lock."""
+    match = re.search(r", process (\d{1,9}),", holder)
+    return match is not None and not psutil.pid_exists(int(match[1]))
+
+
 def _try_lock(path: Path, open_files: contextlib.ExitStack) -> tuple[int, _LockResult]:
     """Open the lock file and try to lock it without waiting. Return its file descriptor and the result."""
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    with reporting_write_errors(path):
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     open_files.callback(os.close, descriptor)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -75,6 +86,8 @@ def _try_lock(path: Path, open_files: contextlib.ExitStack) -> tuple[int, _LockR
         return descriptor, _LockResult.HELD_BY_OTHER
     except OSError:
         return descriptor, _LockResult.UNSUPPORTED
+    # Closing the file is not enough, since a process that a reward has forked may have it open too.
+    open_files.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
     return descriptor, _LockResult.ACQUIRED
 
 
@@ -86,7 +99,7 @@ def _has_heartbeat(path: Path, initial_content: str) -> bool:
     is_alive = False
     for _ in range(_MAX_MISSED_HEARTBEATS):
         time.sleep(_HEARTBEAT_SECONDS)
-        content = path.read_text()
+        content = path.read_text(errors="replace")
         if content != initial_content:
             is_alive = bool(content)  # an empty file means that the holder has released the lock
             break

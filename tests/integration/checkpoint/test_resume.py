@@ -211,7 +211,7 @@ def test_a_checkpoint_in_many_files(project, monkeypatch):
 def test_a_damaged_or_newer_checkpoint_is_refused(project):
     checkpoint = project.train().path / "checkpoints/step-000002"
     os.truncate(checkpoint / "tensors-0000.safetensors", 1000)
-    with pytest.raises(InputError, match="step-000002 is damaged"):
+    with pytest.raises(InputError, match=r"step-000002 is damaged.*no intact checkpoint.*another output.*model\.path="):
         project.train("train.steps=3")
     (checkpoint / "state.json").write_text('{"format": 99}')
     with pytest.raises(InputError, match="newer rollgrove"):
