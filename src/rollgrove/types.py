@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollgrove.errors import RunError
+from rollgrove.utils.checksums import Checksums
 from rollgrove.utils.thinking import CompletionParts
 
 Floats = NDArray[np.float64]
@@ -298,8 +299,8 @@ class Learner(Protocol):
         trained token can be: all are stale or have no sampler log-prob, or only the critic is trained.
         """
 
-    async def save(self, folder: Path) -> None:
-        """Write the weights and the optimizer state into `folder`."""
+    async def save(self, folder: Path) -> Checksums:
+        """Write the weights and the optimizer state into `folder`, and return the checksums of the files."""
 
     async def restore(self, folder: Path) -> None:
         """Load what `save` has written."""

@@ -178,7 +178,8 @@ async def _train_with_restarts(builder: RunBuilder, config: Config, callback: Tr
                 if len(restart_reasons) == max_restarts:
                     raise RunError(
                         f"{error}. The learner has had {pluralize(len(restart_reasons), 'restart')}, all that "
-                        "cluster.max_restarts allows. Remove the cause, and run the same command to resume."
+                        "cluster.max_restarts allows. Remove the cause, and start the run again with "
+                        f"output={config.output} to resume."
                     ) from None
                 restart_reasons.append(str(error))
                 logger.info("restarting the learner (restart %d of at most %d)", len(restart_reasons), max_restarts)
@@ -231,6 +232,8 @@ def _record_start(builder: RunBuilder, checkpoint: Checkpoint | None, restart_re
     plan = preflight.as_json() | builder.capabilities.as_json() | {"in_words": training_lines(preflight)}
     builder.run_logger.begin(plan, checkpoint)
 
+    for warning in preflight.folder.damage_warnings:
+        builder.run_logger.warn_now("damage", warning)
     for warning in builder.load_warnings:
         builder.run_logger.warn_now("fallback", warning)
     if restart_reasons:

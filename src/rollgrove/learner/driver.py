@@ -22,6 +22,7 @@ from rollgrove.learner.worker_group import WorkerGroup
 from rollgrove.model.loading.initial_model import InitialModel
 from rollgrove.model.weights import Dtypes, WeightBucket, fingerprint, split_into_buckets
 from rollgrove.types import Column, Metrics, StepParams, TrainSample
+from rollgrove.utils.checksums import Checksums, FileChecksum
 from rollgrove.utils.runtime import ComputeFn
 
 
@@ -92,7 +93,8 @@ class LearnerDriver:
     async def sequence_logprobs(self, tokens: Sequence[int]) -> list[float]:
         return await self._worker_group.run(LearnerWorker.sequence_logprobs, tokens)
 
-    async def save(self, folder: Path) -> None:
+    async def save(self, folder: Path) -> Checksums:
+        checksums: dict[str, FileChecksum] = {}
         files = await self._checkpoint_files()
         trained_fingerprints: dict[str, Tensor] = {}
         for index, shapes in enumerate(files):
@@ -103,7 +105,8 @@ class LearnerDriver:
             if index == len(files) - 1:
                 tensors["origin"] = self._initial_fingerprint
                 tensors["fingerprint"] = self._model_fingerprint(trained_fingerprints)
-            await self._compute(write_tensors, folder, index, tensors)
+            checksums.update(await self._compute(write_tensors, folder, index, tensors))
+        return checksums
 
     async def restore(self, folder: Path) -> None:
         checkpoint = CheckpointReader(folder)

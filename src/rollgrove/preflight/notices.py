@@ -69,7 +69,7 @@ def resume_notices(plan: Plan, inputs: RunInputs, folder: RunFolder, finished_st
     notices = []
     test_ids = [
         record["eval/test_id"]
-        for record in folder.history()
+        for record in folder.history(skip_damaged=True)
         if "eval/test_id" in record and record["step"] <= finished_steps
     ]
     if test_ids and inputs.eval_datasets and test_ids[-1] != comparison_id(plan.config, inputs.eval_datasets):

@@ -60,11 +60,13 @@ def config_for_trained_weights(trained: TrainedWeights, config: Config) -> Confi
     if trained.checkpoint and config.model.path != FROM_PYTHON:
         return config
     if lora and not lora.merge and folder.adapter.is_dir():
+        folder.verify_export(folder.adapter)
         return load_config(config, {"model.lora": {"adapter": folder.adapter, "quantize": lora.quantize}})
     if not folder.model.is_dir() or (trained.checkpoint and lora):
         raise InputError(
             f"{folder.path} has no model/ and no checkpoint that can be loaded yet. Continue training first."
         )
+    folder.verify_export(folder.model)
     return load_config(config, {"model.path": folder.model, "model.lora": None})
 
 
