@@ -16,12 +16,23 @@ from transformers import TrainerState
 
 from rollgrove.errors import InputError
 from rollgrove.runs import files
-from rollgrove.runs.folder import Checkpoint, RunFolder
+from rollgrove.runs.checkpoints import (
+    CHECKSUMS_FILE,
+    Checkpoint,
+    DamagedCheckpoint,
+    read_checkpoint,
+    read_checksums,
+    write_checksums,
+)
+from rollgrove.runs.files import DamagedFile
+from rollgrove.runs.folder import FOLDER_FORMAT, RunFolder
 from rollgrove.runs.identity import new_run_name
+from rollgrove.utils.checksums import checksum_of_file, first_mismatch
+from rollgrove.utils.text import print_text
 
-FORMAT = 1
+FORMAT = 2
 _SUBFOLDER = "rollgrove"
-# This file says which run wrote the checkpoint, and when. A checkpoint without it comes from another trainer.
+# This file says which run wrote the checkpoint, and when.
 _ORIGIN_FILE = "origin.json"
 _STARTING_ADAPTER = "starting-adapter"
 _STATE_FILE = "trainer_state.json"
@@ -59,8 +70,9 @@ class OutputDir:
         """
         target = self.checkpoint_path(state.global_step)
         with files.new_folder(target) as folder:
-            if target.is_dir() and not _read_origin(target):  # a callback has written files there, so keep them
+            if target.is_dir() and not _is_ours(target):  # a callback has written files there, so keep them
                 shutil.copytree(target, folder, dirs_exist_ok=True)
+            callback_files = set(folder.rglob("*"))
             save_model(folder)
             state.save_to_json(str(folder / _STATE_FILE))
             origin = {"format": FORMAT, "run": self.run_name, "written": time.time_ns()}
@@ -69,6 +81,7 @@ class OutputDir:
                 _copy_resume_state(self.run_folder, checkpoint, folder / _SUBFOLDER)
             if checkpoint and self.starting_adapter.exists():
                 _link_tree(self.starting_adapter, folder / _SUBFOLDER / _STARTING_ADAPTER)
+            _write_folder_checksums(folder, callback_files)
 
         existing = _list_checkpoints(self.path)
         if save_total_limit:
@@ -96,7 +109,11 @@ def open_output_dir(path: Path, resume: str | os.PathLike[str] | bool | None) ->
         raise InputError(f"resume_from_checkpoint is True, but {path} has no checkpoint. Leave the argument out.")
 
     source = existing[-1] if resume is True else Path(resume)
-    checkpoint = RunFolder(source / _SUBFOLDER).latest_checkpoint()
+    # Many scripts name the newest checkpoint themselves, with `get_last_checkpoint`.
+    if existing and source.resolve() == existing[-1].resolve():
+        source, checkpoint = _newest_intact(existing)
+    else:
+        checkpoint = _verify(source, with_model=False)
     if not checkpoint:
         raise InputError(
             f"resume_from_checkpoint is {source}, which holds no training state to resume from. Pass a checkpoint-N "
@@ -104,9 +121,8 @@ def open_output_dir(path: Path, resume: str | os.PathLike[str] | bool | None) ->
         )
 
     output = OutputDir(path, Path(_read_origin(source)["run"]).name)
-    latest = RunFolder(output.run_folder).latest_checkpoint()
-    if not latest or (latest.step, latest.metrics) != (checkpoint.step, checkpoint.metrics):
-        # The original run has trained past this checkpoint, or its folder is not here. Continue in a new run folder.
+    if not _ends_at(output.run_folder, checkpoint):
+        # The original run has trained past this checkpoint, or its folder is gone or damaged. Continue in a new one.
         output = OutputDir(path, new_run_name())
         _copy_resume_state(source / _SUBFOLDER, checkpoint, output.run_folder)
 
@@ -116,9 +132,90 @@ def open_output_dir(path: Path, resume: str | os.PathLike[str] | bool | None) ->
     return output, TrainerState.load_from_json(str(source / _STATE_FILE))
 
 
+def _newest_intact(folders: list[Path]) -> tuple[Path, Checkpoint | None]:
+    """Return the last of `folders` that is intact, and its training state. The later ones are set aside."""
+    damaged: list[DamagedCheckpoint] = []
+    for with_model in (True, False):  # if none is whole, one that only lacks its copy of the model will do
+        damaged = []
+        for folder in reversed(folders):
+            try:
+                checkpoint = _verify(folder, with_model=with_model)
+            except DamagedCheckpoint as error:
+                damaged.append(error)
+                continue
+            if checkpoint is None and damaged:
+                continue
+            for damage in damaged:
+                kept = files.set_aside(damage.path)
+                message = f"{damage.description}. It is kept as {kept.name}, and the run resumes from {folder.name}."
+                print_text(f"warning: {message}", error=True)
+            return folder, checkpoint
+    raise InputError(
+        f"{'; '.join(damage.description for damage in damaged)}. There is no intact checkpoint, and nothing was "
+        "changed. Restore one from a copy, or leave out resume_from_checkpoint to start again."
+    )
+
+
+def _verify(folder: Path, *, with_model: bool) -> Checkpoint | None:
+    """Return the training state in a `checkpoint-N` folder, if it has one. Raise `DamagedCheckpoint` if it is damaged.
+
+    Without `with_model`, only the files that resuming reads are checked.
+    """
+    if not _is_ours(folder):
+        return None
+    subfolder = folder / _SUBFOLDER
+    steps = RunFolder(subfolder).list_steps("checkpoints")
+    try:
+        if files.read_json(subfolder / _ORIGIN_FILE, FORMAT)["format"] > 1:
+            checksums = read_checksums(subfolder / CHECKSUMS_FILE)
+            needed = {name: entry for name, entry in checksums.items() if name.startswith(f"{_SUBFOLDER}/")}
+            problem = first_mismatch(folder, checksums if with_model else needed)
+            if problem:
+                raise DamagedCheckpoint(folder, problem)
+        if not steps and (subfolder / "run.json").exists():
+            raise DamagedCheckpoint(folder, "its training state is missing")
+        if not steps:
+            return None
+        files.read_json(subfolder / "run.json", FOLDER_FORMAT)
+    except DamagedFile as error:
+        raise DamagedCheckpoint(folder, error.problem) from None
+
+    try:
+        TrainerState.load_from_json(str(folder / _STATE_FILE))
+    except (OSError, ValueError, TypeError):
+        raise DamagedCheckpoint(folder, f"{_STATE_FILE} can't be read") from None
+    try:
+        return read_checkpoint(*steps[-1])
+    except DamagedCheckpoint as error:
+        raise DamagedCheckpoint(folder, error.problem) from None
+
+
+def _write_folder_checksums(folder: Path, callback_files: set[Path]) -> None:
+    """List the files that transformers and peft have written, and the copies from the run folder.
+
+    The run's checkpoint has its own checksums. trainer_state.json has none, since an evaluation rewrites it.
+    """
+    left_out = {*callback_files, *(folder / _SUBFOLDER / "checkpoints").rglob("*"), folder / _STATE_FILE}
+    paths = [path for path in sorted(folder.rglob("*")) if path.is_file() and path not in left_out]
+    checksums = {str(path.relative_to(folder)): checksum_of_file(path) for path in paths}
+    write_checksums(folder / _SUBFOLDER / CHECKSUMS_FILE, checksums)
+
+
+def _ends_at(run_folder: Path, checkpoint: Checkpoint) -> bool:
+    """Return whether the run folder is intact, and its newest checkpoint is the same as `checkpoint`."""
+    folder = RunFolder(run_folder)
+    steps = folder.list_steps("checkpoints")
+    if not steps or steps[-1][0] != checkpoint.step:
+        return False
+    try:
+        return folder.read_run_info() is not None and read_checkpoint(*steps[-1]).metrics == checkpoint.metrics
+    except (DamagedCheckpoint, DamagedFile):
+        return False
+
+
 def _refuse_foreign_checkpoints(output_dir: Path) -> None:
     candidates = output_dir.glob("checkpoint-*")
-    foreign = [path for path in candidates if (path / _STATE_FILE).exists() and not _read_origin(path)]
+    foreign = [path for path in candidates if (path / _STATE_FILE).exists() and not _is_ours(path)]
     if foreign:
         raise InputError(
             f"output_dir contains {foreign[-1].name} from another trainer. rollgrove can't resume it, and never "
@@ -127,12 +224,17 @@ def _refuse_foreign_checkpoints(output_dir: Path) -> None:
         )
 
 
+def _is_ours(checkpoint: Path) -> bool:
+    """Return whether rollgrove wrote this folder. It looks for several files, since one may have been lost."""
+    return any((checkpoint / _SUBFOLDER / name).exists() for name in (_ORIGIN_FILE, CHECKSUMS_FILE, "run.json"))
+
+
 def _read_origin(checkpoint: Path) -> dict[str, Any]:
-    """Return the contents of the checkpoint's origin.json, or an empty dict if rollgrove did not write the folder."""
-    path = checkpoint / _SUBFOLDER / _ORIGIN_FILE
-    if not path.exists():
+    """Return the contents of the checkpoint's origin.json, or an empty dict if it is missing or damaged."""
+    try:
+        return files.read_json(checkpoint / _SUBFOLDER / _ORIGIN_FILE, FORMAT)
+    except DamagedFile:
         return {}
-    return files.read_json(path, FORMAT)
 
 
 def _list_checkpoints(output_dir: Path) -> list[Path]:
@@ -142,7 +244,11 @@ def _list_checkpoints(output_dir: Path) -> list[Path]:
     highest number.
     """
     numbered = [path for path in output_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted(filter(_read_origin, numbered), key=lambda path: _read_origin(path)["written"])
+    return sorted(filter(_is_ours, numbered), key=_time_of_writing)
+
+
+def _time_of_writing(checkpoint: Path) -> int:
+    return int(_read_origin(checkpoint).get("written") or (checkpoint / _SUBFOLDER).stat().st_mtime_ns)
 
 
 def _copy_resume_state(run_folder: Path, checkpoint: Checkpoint, target: Path) -> None:
