@@ -1,33 +1,86 @@
 """Make one call of a reward function. The same code runs in a reward worker and in the trainer's process."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Any
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
+from typing import Any, SupportsIndex
 
+from rollgrove.errors import Interrupted
 from rollgrove.rewards.outcomes import Arguments, CallFailure, Outcome, ResultParser, parse_result
+
+_thread_state = threading.local()
+
+
+class _WatchedText(str):
+    """A string that counts how far a function reads its single letters. `answer_pairing.py` says why."""
+
+    letters_read = 0
+    """The highest position that was asked for, counted from 1. It can be past the end."""
+
+    def __iter__(self) -> Iterator[str]:
+        for position, letter in enumerate(super().__iter__(), 1):
+            self.letters_read = max(self.letters_read, position)
+            yield letter
+        self.letters_read = max(self.letters_read, len(self) + 1)
+
+    def __getitem__(self, key: SupportsIndex | slice) -> str:
+        if isinstance(key, SupportsIndex):
+            self.letters_read = max(self.letters_read, key.__index__() + 1)
+        return super().__getitem__(key)
+
+    def __reduce_ex__(self, _protocol: SupportsIndex) -> tuple[Any, ...]:
+        return str, (str(self),)  # a copy, or what another process receives, is a plain string
 
 
 def call(function: Callable[..., Any], arguments: Arguments, parser: ResultParser) -> Outcome:
     """Call a sync function and return its scores, or a `CallFailure`. The caller enforces the timeout."""
+    values = _values_to_pass(arguments)
     try:
-        result = function(**arguments.values)
-        if asyncio.iscoroutine(result):  # a lambda or a decorator can hide that a function is async
-            with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
-                result = runner.run(result)
-        return parse_result(result, arguments, parser)
+        result = function(**values)
+        if inspect.isawaitable(result):  # a lambda or a decorator can hide that a function is async
+            result = _wait_for(result)
+        outcome = parse_result(result, arguments, parser)
+    except Interrupted:
+        raise
     except BaseException as error:  # even sys.exit() must fail only this call
-        return CallFailure.from_exception(error)
+        outcome = CallFailure.from_exception(error)
+    return _with_letters_read(outcome, arguments, values)
 
 
 async def call_async(
     function: Callable[..., Any], arguments: Arguments, parser: ResultParser, timeout: float
 ) -> Outcome:
     """Call an async function and return its scores, or a `CallFailure`. Cancel the call after `timeout` seconds."""
+    values = _values_to_pass(arguments)
     deadline = asyncio.timeout(timeout)
     try:
         async with deadline:
-            return parse_result(await function(**arguments.values), arguments, parser)
-    except (Exception, SystemExit) as error:
-        if deadline.expired():
-            return CallFailure.timeout(timeout)
-        return CallFailure.from_exception(error)
+            outcome = parse_result(await function(**values), arguments, parser)
+    except BaseException as error:
+        task = asyncio.current_task()
+        # The function can also raise CancelledError itself, by awaiting a task that it has cancelled.
+        if isinstance(error, GeneratorExit) or (task and task.cancelling()):
+            raise
+        outcome = CallFailure.timeout(timeout) if deadline.expired() else CallFailure.from_exception(error)
+    return _with_letters_read(outcome, arguments, values)
+
+
+def _wait_for(result: Awaitable[Any]) -> Any:
+    """Await on this thread's own event loop. It lasts, since an async client is tied to the first loop that uses it."""
+    if not hasattr(_thread_state, "loop"):
+        _thread_state.loop = asyncio.SelectorEventLoop()
+    return _thread_state.loop.run_until_complete(result)
+
+
+def _values_to_pass(arguments: Arguments) -> dict[str, Any]:
+    if arguments.watched is None:
+        return arguments.values
+    return arguments.values | {arguments.watched: _WatchedText(arguments.values[arguments.watched])}
+
+
+def _with_letters_read(outcome: Outcome, arguments: Arguments, values: dict[str, Any]) -> Outcome:
+    if arguments.watched is None:
+        return outcome
+    return replace(outcome, letters_read=values[arguments.watched].letters_read)

@@ -5,7 +5,6 @@ An answer extractor is a function that finds the final answer in a completion. A
 of a prompt.
 """
 
-import hashlib
 import inspect
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -21,7 +20,7 @@ from rollgrove.rewards.builtin.graders import GRADERS, Exact, Grader, Math
 from rollgrove.rewards.builtin.setup import BuiltinInfo, built_in_name, kwargs_from_config, set_up_builtin
 from rollgrove.rewards.loading import FunctionRef, locate_function
 from rollgrove.rewards.outcomes import ResultParser, parse_answer, parse_score
-from rollgrove.rewards.parameters import Parameters, bind_parameters
+from rollgrove.rewards.parameters import Parameters, bind_parameters, is_builtin
 from rollgrove.utils.text import did_you_mean
 
 UserFunctions = Mapping[str, Callable[..., Any]]
@@ -46,6 +45,11 @@ class LoadedFunction:
     concurrency: int = _DEFAULT_CONCURRENCY
     """The maximum number of concurrent calls, if the function is async."""
     builtin_info: BuiltinInfo = field(default_factory=BuiltinInfo)
+
+    @property
+    def is_python_object(self) -> bool:
+        """Whether this is the user's own function, passed as an object instead of being named in the config."""
+        return self.reference is None and not is_builtin(without_partials(self.function))
 
     @property
     def is_async(self) -> bool:
@@ -242,38 +246,3 @@ def function_name(function: Callable[..., Any]) -> str:
     """Return the name by which a Python object appears in configs, metrics and tool descriptions."""
     function = without_partials(function)
     return built_in_name(function) or str(getattr(function, "__name__", type(function).__name__)).strip("<>")
-
-
-def code_digest(functions: Sequence[LoadedFunction], files: Sequence[bytes] = ()) -> str:
-    """Return a hash of the functions' code and of `files`. It tells apart two rewards that have the same name.
-
-    The hash is stored in a run as `reward_code`, and can be part of the default output folder's name, so what goes
-    into it must not change.
-    """
-    descriptions = [
-        loaded.reference.source if loaded.reference else _describe_code(loaded.function) for loaded in functions
-    ]
-    return hashlib.sha256(repr([*descriptions, *files]).encode()).hexdigest()[:16]
-
-
-def _describe_code(function: Any) -> Any:
-    """Return a tuple of a callable's bytecode and of the strings and numbers that it refers to."""
-    if isinstance(function, partial):
-        bound_values = (*function.args, *function.keywords.values())
-        return _describe_code(function.func), *map(_scalar_or_none, bound_values)
-
-    name = built_in_name(function)
-    if name:  # A built-in reward is not the user's code, and editing it must not change the hash.
-        return name
-
-    code = getattr(function, "__code__", None)
-    if code is None:  # a callable object
-        return type(function).__name__, *map(_scalar_or_none, getattr(function, "__dict__", {}).values())
-
-    closure = inspect.getclosurevars(function)
-    values = (*code.co_consts, *(function.__defaults__ or ()), *closure.nonlocals.values(), *closure.globals.values())
-    return code.co_code, code.co_names, *map(_scalar_or_none, values)
-
-
-def _scalar_or_none(value: Any) -> Any:
-    return value if isinstance(value, str | int | float) else None

@@ -2,11 +2,13 @@
 
 import hashlib
 import importlib
+import importlib.machinery
 import importlib.util
+import pkgutil
 import sys
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,6 +17,11 @@ import rollgrove.rewards
 from rollgrove.config import FROM_PYTHON
 from rollgrove.errors import InputError
 from rollgrove.utils.text import did_you_mean, error_summary
+
+_file_modules: dict[tuple[Path, bytes], ModuleType] = {}
+"""The modules that `_import_file` has made, by their file's path and code."""
+_user_folders: list[Path] = []
+"""The folders of those files."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,10 @@ class FunctionRef:
             raise InputError(f"{self.key} has {self.spec}, but {self.location} has no function {name}.{hint}")
         return function
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker inherits an import path with all of the user's folders, so it must know them before its first import.
+        return _unpickle_reference, (astuple(self), _user_folders)
+
     def _import(self) -> ModuleType:
         try:
             if self.source is None:
@@ -50,6 +61,11 @@ class FunctionRef:
             raise InputError(
                 f"{self.key} has {self.spec}, but importing it fails{line}: {error_summary(error)}"
             ) from error
+
+
+def _unpickle_reference(fields: tuple[Any, ...], user_folders: list[Path]) -> FunctionRef:
+    _user_folders.extend([folder for folder in user_folders if folder not in _user_folders])
+    return FunctionRef(*fields)
 
 
 def locate_function(key: str, spec: str) -> FunctionRef:
@@ -94,9 +110,10 @@ def _import_module(name: str) -> ModuleType:
 
 def _import_file(path: Path, source: bytes) -> ModuleType:
     """Run `source` as a module, which can import the files next to `path`. All entries for a file share the module."""
-    name = f"rollgrove_user_{hashlib.sha256(bytes(path.absolute()) + source).hexdigest()[:16]}"
-    if name not in sys.modules:
-        add_to_import_path(path.parent)
+    key = (path.absolute(), source)
+    if key not in _file_modules:
+        _prefer_neighbours_in(path.parent)
+        name = _module_name(*key)
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
         module = importlib.util.module_from_spec(spec)
@@ -106,4 +123,49 @@ def _import_file(path: Path, source: bytes) -> ModuleType:
         except BaseException:
             del sys.modules[name]
             raise
-    return sys.modules[name]
+        _file_modules[key] = module
+    return _file_modules[key]
+
+
+def _module_name(path: Path, source: bytes) -> str:
+    """Return the name under which `import` would find the file, or else a unique name.
+
+    A process that the file's code starts, with `multiprocessing` or joblib, imports its functions by that name.
+    """
+    name = path.stem
+    earlier_versions = [module for (other_path, _), module in _file_modules.items() if other_path == path]
+    is_free = name not in sys.modules or sys.modules[name] in earlier_versions
+    if is_free and name.isidentifier() and name not in sys.builtin_module_names:
+        importlib.invalidate_caches()
+        spec = importlib.machinery.PathFinder.find_spec(name)
+        if spec and spec.origin and Path(spec.origin).absolute() == path:
+            return name
+    return f"rollgrove_user_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
+
+
+def _prefer_neighbours_in(folder: Path) -> None:
+    """Make imports find the modules in `folder`, also if another of the user's folders has some with the same names.
+
+    Two reward files may each have their own `utils.py`. An installed package of that name still comes first.
+    """
+    add_to_import_path(folder)
+    if folder.absolute() not in _user_folders:
+        _user_folders.append(folder.absolute())
+    own_names = _module_names_in(folder)
+    for other in _user_folders:
+        if other == folder.absolute() or str(other) not in sys.path:
+            continue
+        shared_names = own_names & _module_names_in(other)
+        if not shared_names:
+            continue
+        sys.path.remove(str(other))
+        sys.path.append(str(other))
+        for name in [name for name in sys.modules if name.partition(".")[0] in shared_names]:
+            module = sys.modules[name]
+            is_neighbour = Path(getattr(module, "__file__", None) or "").is_relative_to(other)
+            if is_neighbour and module not in _file_modules.values():
+                del sys.modules[name]
+
+
+def _module_names_in(folder: Path) -> set[str]:
+    return {module.name for module in pkgutil.iter_modules([str(folder)])}

@@ -1,9 +1,10 @@
 """The arguments and the result of one reward call, as data that can be sent between processes."""
 
+import itertools
 import math
 import numbers
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,17 @@ class Arguments:
     """The number of results that a function must return for a whole group. None if it scores one completion."""
     environments: Sequence[object] = ()
     """The environment objects among the values. The other values are copied for the call, but these never are."""
+    watched: str | None = None
+    """The name of a text argument, if the outcome is to say how far the function has read its single letters."""
+
+
+@dataclass(frozen=True)
+class CallResult:
+    """A call that returned: a score for each completion that it was given."""
+
+    scores: list[Score]
+    letters_read: int = 0
+    """See `Arguments.watched`."""
 
 
 @dataclass(frozen=True)
@@ -32,21 +44,24 @@ class CallFailure:
 
     error: str
     timed_out: bool = False
+    error_type: str = ""
+    """The name of the exception's class, if the function raised one."""
+    letters_read: int = 0
+    """See `Arguments.watched`."""
 
     @classmethod
     def from_exception(cls, error: BaseException) -> "CallFailure":
         """Return a failure with the end of the exception's traceback."""
         frames = error.__traceback__.tb_next if error.__traceback__ else None  # the first frame is rollgrove's
         text = "".join(traceback.format_exception(type(error), error, frames)).strip()
-        return cls(text[-_MAX_TRACEBACK_CHARACTERS:])
+        return cls(text[-_MAX_TRACEBACK_CHARACTERS:], error_type=type(error).__name__)
 
     @classmethod
     def timeout(cls, seconds: float) -> "CallFailure":
         return cls(f"no result within {seconds:g} s (reward.timeout_s)", timed_out=True)
 
 
-Outcome = list[Score] | CallFailure
-"""The result of one call: a score for each completion that it was given, or a failure of the whole call."""
+Outcome = CallResult | CallFailure
 ResultParser = Callable[[Any], Score]
 """A function that converts the result for one completion: `parse_score` or `parse_answer`."""
 
@@ -55,11 +70,13 @@ def parse_result(result: Any, arguments: Arguments, parser: ResultParser) -> Out
     """Convert what a function returned: a single result, or a list with one for each completion of the group."""
     group_size = arguments.group_size
     if group_size is None:
-        return [parser(result)]
+        return CallResult([parser(result)])
     results = _to_python(result)
+    if isinstance(results, Iterator | ValuesView):  # such as a generator, or the result of `map`
+        results = list(itertools.islice(results, group_size + 1))
     if not isinstance(results, list | tuple) or len(results) != group_size:
         return CallFailure(f"it returned {excerpt(result)} for {group_size} completions, not a list of as many results")
-    return [parser(item) for item in results]
+    return CallResult([parser(item) for item in results])
 
 
 def parse_answer(result: Any) -> Score:

@@ -119,7 +119,7 @@ def bind_parameters(
     has_var_keyword = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters)
     available = _available_sources(label, argument_sources or {}, keyword_parameters)
     # A built-in reward must skip the thinking also if the entry maps its parameters, as the verl front end does.
-    if not argument_sources or (_is_builtin(function) and "completion" in argument_sources.values()):
+    if not argument_sources or (is_builtin(function) and "completion" in argument_sources.values()):
         available |= _thinking_sources(label, function, keyword_parameters, kwargs, columns)
 
     for key in kwargs:
@@ -184,7 +184,7 @@ def _thinking_sources(
     """
     sources: dict[str, Source] = {}
     for name in _THINKING_INPUTS:
-        if name not in parameters or (name in kwargs and not _is_builtin(function)):
+        if name not in parameters or (name in kwargs and not is_builtin(function)):
             continue
         default = parameters[name].default
         if default is Parameter.empty or default is None or (isinstance(default, str) and not default):
@@ -192,7 +192,7 @@ def _thinking_sources(
 
     takes_completion = "completion" in parameters or "completions" in parameters
     ambiguous = [name for name in sources if name in columns]
-    if ambiguous and takes_completion and not _is_builtin(function):
+    if ambiguous and takes_completion and not is_builtin(function):
         name = ambiguous[0]
         raise InputError(
             f"{label} has a parameter {name}, which could mean the model's {name} or the dataset's column {name}. For "
@@ -202,7 +202,7 @@ def _thinking_sources(
     return sources
 
 
-def _is_builtin(function: Callable[..., Any]) -> bool:
+def is_builtin(function: Callable[..., Any]) -> bool:
     return str(getattr(function, "__module__", "")).startswith("rollgrove.")
 
 
@@ -217,16 +217,15 @@ def _check_unfilled(
 ) -> None:
     """Raise `InputError` unless this parameter, which gets no value, can safely keep its default."""
     name = parameter.name
-    is_builtin = _is_builtin(function)
     # This is an error even with a default: the user expects the column's value, and would silently get the default.
-    if name in columns and not is_builtin and not has_arguments:
+    if name in columns and not is_builtin(function) and not has_arguments:
         raise InputError(
             f"{label} has a parameter {name}, but columns are not passed by name. Take row instead and read "
             f"row[{name!r}], or set {name} in the entry's kwargs."
         )
     if parameter.default is not Parameter.empty:
         return
-    if is_builtin:
+    if is_builtin(function):
         raise InputError(f"{label} needs {name}. Write its entry as {{function: ..., kwargs: {{{name}: ...}}}}.")
     if not has_arguments:
         available = list(dict.fromkeys([*available, *_THINKING_INPUTS]))

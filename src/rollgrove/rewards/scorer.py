@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any, Self
 
 from rollgrove.config.schema import RewardConfig
+from rollgrove.rewards.answer_pairing import PairingCheck, answer_parameter
+from rollgrove.rewards.dispatch import Dispatcher
 from rollgrove.rewards.functions import AnswerExtractor, LoadedFunction
-from rollgrove.rewards.outcomes import Arguments, CallFailure
-from rollgrove.rewards.workers.inline_pool import InlinePool
-from rollgrove.rewards.workers.process_pool import WorkerPool
+from rollgrove.rewards.outcomes import Arguments, CallFailure, Outcome
 from rollgrove.types import Group, Prompt, Score, Trajectory
 from rollgrove.utils.runtime import gather
 from rollgrove.utils.text import excerpt
@@ -32,11 +32,12 @@ class Scorer:
         functions = list(rewards)
         if extractor:
             functions += [extractor.extract, extractor.compare]
-        self._pool: WorkerPool | InlinePool
-        if config.workers:
-            self._pool = WorkerPool(functions, config.workers, config.timeout_s)
-        else:
-            self._pool = InlinePool(functions, config.timeout_s)
+        self._pool = Dispatcher(functions, config)
+        self._pairing_checks = {}
+        for reward in rewards:
+            name = answer_parameter(reward)
+            if name:
+                self._pairing_checks[reward] = PairingCheck(reward, name, partial(self._call_within_limit, reward))
         self._concurrency_limits = {
             function: asyncio.Semaphore(function.concurrency) for function in functions if function.is_async
         }
@@ -84,6 +85,10 @@ class Scorer:
             extractions = await self.extract_answers(prompt, trajectories)
             return await gather(self._grade_extraction(extraction, prompt.answer) for extraction in extractions)
 
+        if function in self._pairing_checks:
+            outcome = await self._pairing_checks[function].call(prompt, trajectories)
+            return _scores(function, outcome, len(trajectories))
+
         calls = function.parameters.build_arguments(prompt, trajectories)
         scores_by_call = await gather(self._call(function, arguments) for arguments in calls)
         return [score for scores in scores_by_call for score in scores]
@@ -98,18 +103,14 @@ class Scorer:
         return Score(0.0)
 
     async def _call(self, function: LoadedFunction, arguments: Arguments) -> list[Score]:
-        """Make one call. If it fails, every completion in it gets a score with the error."""
-        if function in self._concurrency_limits:
-            async with self._concurrency_limits[function]:  # the wait here doesn't count toward the timeout
-                outcome = await self._pool.call(function, arguments)
-        else:
-            outcome = await self._pool.call(function, arguments)
+        outcome = await self._call_within_limit(function, arguments)
+        return _scores(function, outcome, arguments.group_size or 1)
 
-        if isinstance(outcome, CallFailure):
-            # The error's text is the user's and could hold a secret, so it is not logged.
-            logger.debug("a call of the reward %s failed (timed out: %s)", function.name, outcome.timed_out)
-            return [Score(None, error=outcome.error, timed_out=outcome.timed_out)] * (arguments.group_size or 1)
-        return outcome
+    async def _call_within_limit(self, function: LoadedFunction, arguments: Arguments) -> Outcome:
+        if function not in self._concurrency_limits:
+            return await self._pool.call(function, arguments)
+        async with self._concurrency_limits[function]:  # the wait here doesn't count toward the timeout
+            return await self._pool.call(function, arguments)
 
     def _weighted_sum(self, parts: Sequence[Score]) -> Score:
         """Combine the scores of one trajectory. A function that returned None is left out, and a failure fails all."""
@@ -129,6 +130,15 @@ class Scorer:
         if not math.isfinite(sum(terms)):
             return Score(None, error=f"The weighted rewards {excerpt(terms)} have no finite sum.")
         return Score(sum(terms), fields)
+
+
+def _scores(function: LoadedFunction, outcome: Outcome, num_completions: int) -> list[Score]:
+    """Return the scores of one call. If it has failed, every completion in it gets a score with the error."""
+    if not isinstance(outcome, CallFailure):
+        return outcome.scores
+    # The error's text is the user's and could hold a secret, so it is not logged.
+    logger.debug("a call of the reward %s failed (timed out: %s)", function.name, outcome.timed_out)
+    return [Score(None, error=outcome.error, timed_out=outcome.timed_out)] * num_completions
 
 
 async def _skip_failed_episodes(

@@ -76,9 +76,10 @@ def test_a_reward_that_was_written_for_another_trainer(project, capsys):
     def by_keyword(completions, **kwargs):
         return [a == b for a, b in zip(completions, kwargs["answer"], strict=False)]
 
-    for reward in (zipped, by_keyword, lambda completions, answer: [*zip(completions, answer, strict=False)]):
+    for reward in (zipped, by_keyword, lambda completions, answer: [*map(str.__eq__, completions, answer)]):
         with pytest.raises(InputError, match="seems to expect answer as a list") as refusal:
             project.train(reward=reward)
+    capsys.readouterr()
     suggested_entry = yaml.safe_load(re.search(r"arguments: \{.*\}", str(refusal.value))[0])
     valid = [
         lambda completions, answer, tokens: [a == answer or len(b) for a, b in zip(completions, tokens, strict=True)],

@@ -205,12 +205,6 @@ def test_in_process_functions_keep_state_but_cannot_change_the_samples():
     assert seen == [(2, {"level": 5})] * 2
 
 
-def test_a_function_that_cannot_be_sent_names_the_setting_to_change():
-    lock = threading.Lock()
-    with pytest.raises(InputError, match=r"reward\.workers=0"):
-        scores([lambda completion: lock.locked()])
-
-
 def group_with(failed, fine):
     return Group(PROMPT, [Trajectory()] * (failed + fine), [Score(None, error="boom")] * failed + [Score(1)] * fine)
 
