@@ -21,6 +21,7 @@ from functools import partial
 from typing import Any, ParamSpec, Protocol, Self, TypeVar
 
 from rollgrove.errors import Interrupted
+from rollgrove.utils.forks import set_handler_for_this_process
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -171,7 +172,7 @@ class Runtime:
         previous_handlers = {}
         if threading.current_thread() is threading.main_thread():
             for signum in STOP_SIGNALS:
-                previous_handlers[signum] = signal.signal(signum, self._on_signal)
+                previous_handlers[signum] = set_handler_for_this_process(signum, self._on_signal)
         try:
             yield
         finally:

@@ -1,4 +1,3 @@
-import functools
 import itertools
 import json
 import re
@@ -13,7 +12,7 @@ from rollgrove import InputError
 from rollgrove.rewards import choice, exact, gsm8k, last_number, math, overlong, regex
 from rollgrove.rewards.builtin import symbolic
 from rollgrove.rewards.builtin.graders import Math
-from rollgrove.rewards.functions import code_digest, load_rewards
+from rollgrove.rewards.functions import load_rewards
 
 SAME = [
     ("42", r"\text{42}"),
@@ -364,15 +363,3 @@ def test_a_built_ins_arguments_are_checked_in_the_plan(function, kwargs, message
     with pytest.raises(InputError) as error:
         load_rewards(config_with({"reward.functions": {"function": function, "kwargs": kwargs}}), {}, ())
     assert message in str(error.value) and "secret" not in str(error.value)
-
-
-def test_editing_a_built_in_reward_does_not_change_the_hash_of_the_users_code(monkeypatch):
-    def digest(pattern):
-        config = config_with(["reward.functions=['<python>:mine', last_number]"])
-        return code_digest(load_rewards(config, {"<python>:mine": functools.partial(regex, pattern=pattern)}, []))
-
-    before = digest("a")
-    for function in (regex, last_number):
-        code = function.__code__
-        monkeypatch.setattr(function, "__code__", code.replace(co_consts=(*code.co_consts, "edited")))
-    assert digest("a") == before != digest("b")

@@ -37,7 +37,6 @@ class Reward:
     """A rollgrove group reward that calls a TRL reward function with TRL's keyword arguments."""
 
     def __init__(self, function: Function, name: str, context: RewardContext) -> None:
-        # `reward_code` in run.json is a hash of this class's name and of these attributes, in this order.
         self._function = function
         self._context = context
         self.__name__ = name

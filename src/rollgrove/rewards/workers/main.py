@@ -26,6 +26,7 @@ from rollgrove.errors import InputError
 from rollgrove.rewards.calls import call, call_async
 from rollgrove.rewards.loading import FunctionRef
 from rollgrove.rewards.outcomes import Arguments, ResultParser
+from rollgrove.utils.forks import set_handler_for_this_process
 from rollgrove.utils.text import error_summary
 
 _LENGTH_BYTES = 8
@@ -110,7 +111,7 @@ def main(socket_fd: int, parent_pid: int) -> None:
     _exit_with_parent(parent_pid)
     # A scheduler such as SLURM signals every process of the job. The worker ignores that, and the parent ends it.
     for signum in (signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(signum, lambda *_: None)
+        set_handler_for_this_process(signum, lambda *_: None)
 
     channel = socket.socket(fileno=socket_fd)
     import_path, pickled_functions, is_async = _receive_message_blocking(channel)

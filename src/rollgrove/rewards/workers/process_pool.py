@@ -16,6 +16,7 @@ import cloudpickle
 
 from rollgrove.errors import InputError
 from rollgrove.rewards.functions import LoadedFunction
+from rollgrove.rewards.module_globals import WithModuleGlobals
 from rollgrove.rewards.outcomes import Arguments, CallFailure, Outcome, ResultParser
 from rollgrove.rewards.workers import main
 from rollgrove.utils.runtime import gather
@@ -203,8 +204,9 @@ class WorkerPool:
 
 def _pickle_function(function: LoadedFunction) -> bytes:
     """Pickle the function, or its reference if it has one, together with its warm-up (the loading of a model)."""
+    sent = function.reference or WithModuleGlobals(function.function)
     try:
-        return bytes(cloudpickle.dumps((function.reference or function.function, function.builtin_info.warm_up)))
+        return bytes(cloudpickle.dumps((sent, function.builtin_info.warm_up)))
     except Exception as error:  # the type of the error depends on what the function's closure holds
         raise InputError(
             f"the function {function.name} can't be sent to a worker process ({error_summary(error)}). "
