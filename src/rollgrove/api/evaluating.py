@@ -21,6 +21,7 @@ from rollgrove.monitor.score_table import describe_scores
 from rollgrove.orchestrator.evaluation import Evaluator
 from rollgrove.preflight.describe import describe_evaluation
 from rollgrove.preflight.fit_budgets import fit_budgets
+from rollgrove.preflight.host_memory import check_evaluation_host_memory
 from rollgrove.preflight.inputs import load_inputs
 from rollgrove.preflight.user_objects import DataArgument, FunctionArgument, PathLike, UserObjects, collect_user_objects
 from rollgrove.rewards.scorer import Scorer
@@ -119,6 +120,7 @@ def _resolve_target(source: ConfigSource | None, overrides: Overrides, user_obje
         config = config_for_trained_weights(trained, config)
         if trained.checkpoint and not trained.is_explicit_checkpoint:
             notices.append(f"the run is unfinished, so this is its checkpoint of step {trained.step}.")
+            notices += trained.checkpoint.notices
     elif config.output and RunFolder(Path(config.output)).has_run:
         notices.append(f"this is the model before training. For the trained one: rollgrove eval {config.output}")
 
@@ -143,9 +145,12 @@ def _run_evaluation(
     checkpoint = target.trained_weights.checkpoint if target.trained_weights else None
     with log_phase(logger, "preflight checks"):
         inputs = load_inputs(config, user_objects, training=False)
+        host_memory = check_evaluation_host_memory(config, sum(map(len, inputs.eval_datasets)))
         memory = inputs.estimate_memory(0, 0)
         budgets = fit_budgets(config, memory, inputs.hardware)
-    print_text(describe_evaluation(inputs, memory, budgets, target.output, target.notices) + "\n")
+    print_text(
+        describe_evaluation(inputs, memory, budgets, target.output, target.notices + host_memory.notices()) + "\n"
+    )
     runtime = Runtime()
 
     async def load_sampler(console: Console) -> BuiltinSampler:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rollgrove.algorithms.algorithm import Algorithm
+from rollgrove.cluster.session import caller_is_connected
 from rollgrove.config import Config
 from rollgrove.data.dataset import PromptDataset
 from rollgrove.errors import InputError
@@ -17,14 +18,15 @@ from rollgrove.plan.budgets import MemoryBudgets
 from rollgrove.plan.placement import Placement
 from rollgrove.plan.training_plan import Plan
 from rollgrove.preflight.fit_budgets import fit_budgets
+from rollgrove.preflight.host_memory import HostMemory, check_training_host_memory
 from rollgrove.preflight.inputs import RunInputs, load_inputs
 from rollgrove.preflight.memory_estimate import MemoryEstimate
 from rollgrove.preflight.notices import disk_notices, kv_cache_notices, resume_notices, unused_setting_notices
+from rollgrove.preflight.user_code import UserCode, describe_user_code
 from rollgrove.preflight.user_objects import UserObjects
-from rollgrove.rewards.functions import code_digest
 from rollgrove.rollout.vllm.launch import check_vllm
 from rollgrove.runs.folder import Checkpoint, RunFolder, writable_folder
-from rollgrove.runs.identity import default_output
+from rollgrove.runs.slurm import RunIdentity, find_default_folder
 from rollgrove.utils import extras
 from rollgrove.utils.text import pluralize
 
@@ -41,8 +43,9 @@ class PreflightResult:
     folder: RunFolder
     checkpoint: Checkpoint | None
     """The checkpoint to resume from."""
-    reward_code: str
-    """A hash of the user's code, by which a resumed run detects that the code has changed."""
+    user_code: UserCode
+    identity: RunIdentity
+    host_memory: HostMemory
     notices: list[str]
 
     @property
@@ -69,7 +72,8 @@ class PreflightResult:
             "prompt_columns": self.train_dataset.prompt_columns,
             "answer_columns": self.train_dataset.answer_columns,
             "data_fingerprint": self.train_dataset.fingerprint,
-            "reward_code": self.reward_code,
+            **self.user_code.as_json(),
+            "slurm": self.identity.as_json(),
             "eval_prompts": sum(map(len, inputs.eval_datasets)),
             "parameters": inputs.model_source.parameters,
             "trained_parameters": inputs.trained_parameters,
@@ -83,6 +87,7 @@ class PreflightResult:
             "memory_sampling": self.memory.sampling(self.budgets),
             "memory_learning": self.memory.learning(self.budgets),
             "memory_available": inputs.hardware.free_bytes,
+            "memory_host": self.host_memory.most_bytes,
             "budgets": asdict(self.budgets),
             "resumes_after_step": self.checkpoint.step if self.checkpoint else None,
             "notices": self.notices,
@@ -97,11 +102,20 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
     dataset = inputs.train_dataset
     assert dataset is not None
     plan = Plan(config, len(dataset))
-    reward_code = code_digest(inputs.rewards, _other_user_code(config))
+    placement = Placement(config)
+    starts_ray = placement.on_ray and not (placement.address or caller_is_connected())
+    host_memory = check_training_host_memory(plan, sum(map(len, inputs.eval_datasets)), starts_ray=starts_ray)
+    user_code = describe_user_code(inputs, user_objects.functions)
 
-    # A SLURM job's default folder name depends on these values. Changing the list would move a requeued job's folder.
-    contents = [inputs.model_source.path, dataset.fingerprint, reward_code if user_objects.functions else None]
-    folder = RunFolder(writable_folder(config.output or default_output(config, contents)))
+    model_path = inputs.model_source.path
+    identity = RunIdentity(config, model_path, dataset.fingerprint, user_code.objects, user_code.objects_state)
+    output: str | Path | None = config.output
+    folder_notices: list[str] = []
+    if output is None:
+        output, folder_notices = find_default_folder(
+            identity, plan.steps, lambda candidate: candidate.check(config, dataset.fingerprint)
+        )
+    folder = RunFolder(writable_folder(output))
     earlier_plan = folder.check(config, dataset.fingerprint)
     checkpoint = folder.latest_checkpoint()
     if checkpoint and checkpoint.step > plan.steps:
@@ -110,7 +124,6 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
             f"{plan.stop_reason} ends the run after {plan.steps}. Lengthen the run, or choose another output."
         )
 
-    placement = Placement(config)
     prompts_at_once = plan.prompts_per_step * len(plan.steps_in_flight(1))
     memory = inputs.estimate_memory(prompts_at_once, plan.generated_per_prompt)
     if placement.uses_vllm:
@@ -121,22 +134,18 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
     budgets = fit_budgets(config, memory, inputs.hardware, earlier_budgets)
 
     notices = [*user_objects.notices, *plan.notices(), *placement.notices(), *inputs.notices]
+    notices += folder_notices
+    notices += host_memory.notices()
     notices += disk_notices(inputs, folder)
     notices += kv_cache_notices(plan, memory, budgets)
     notices += unused_setting_notices(config, inputs, memory)
     if earlier_budgets and earlier_budgets != budgets:
         notices.append("the memory budgets differ from this run's earlier ones, which changes only float rounding.")
-    if earlier_plan and earlier_plan["reward_code"] != reward_code:
-        notices.append("your functions' code has changed since this run's earlier steps.")
+    if earlier_plan:
+        notices += user_code.change_notices(earlier_plan)
     if checkpoint:
+        notices += checkpoint.notices
         notices += resume_notices(plan, inputs, folder, checkpoint.step)
-    return PreflightResult(plan, inputs, dataset, memory, budgets, folder, checkpoint, reward_code, notices)
-
-
-def _other_user_code(config: Config) -> list[bytes]:
-    """Return the contents of the files that have the user's advantage, loss, tools and environment."""
-    specs = [config.algorithm.advantage, config.algorithm.loss, *config.episode.tools]
-    if config.episode.environment:
-        specs.append(config.episode.environment.function)
-    locations = [spec.rpartition(":")[0] for spec in specs]
-    return [Path(location).read_bytes() for location in locations if location.endswith(".py")]
+    return PreflightResult(
+        plan, inputs, dataset, memory, budgets, folder, checkpoint, user_code, identity, host_memory, notices
+    )

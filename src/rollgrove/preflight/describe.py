@@ -254,6 +254,7 @@ def _memory_lines(preflight: PreflightResult) -> LabelledLines:
     if budgets.reuse_tokens:
         training += f", the sampler's activations reused for up to {pluralize(budgets.reuse_tokens, 'token')}"
     lines.append(("", training))
+    lines.append(("", preflight.host_memory.describe()))
     return lines
 
 
