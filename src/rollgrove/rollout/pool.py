@@ -217,7 +217,7 @@ class SamplerPool(Generic[WorkerT]):
             if self._restarts[index] == self._max_restarts:
                 raise RunError(
                     f"{worker.lost}. It has had {pluralize(self._max_restarts, 'restart')}, which is the limit set by "
-                    "cluster.max_restarts. Fix the cause, and run the same command to resume."
+                    "cluster.max_restarts. Fix the cause, and resume the run."
                 )
             self._restarts[index] += 1
             self._warn(f"{worker.lost}. It is being replaced, and its groups are sampled again.")

@@ -7,6 +7,7 @@ allows no script but the report's own.
 import base64
 import hashlib
 import os
+import shlex
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,12 +39,14 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
         content=to_script_json({"written": time.strftime("%Y-%m-%d %H:%M %Z"), "runs": contents}),
     )
 
+    # Training writes a report too, and has no option for its place. So the advice is a whole command.
+    advice = f"To write it elsewhere: rollgrove report {shlex.join(map(str, runs))} --output FILE"
     if os.path.lexists(output) and not _is_report(output):
-        raise InputError(f"{output} exists, and is not a report. Nothing was changed. Choose another --output.")
+        raise InputError(f"{output} exists, and is not a report. Nothing was changed. {advice}")
     try:
         files.write_text(output, page)
     except RunError as error:
-        raise InputError(f"{output} can't be written ({error.__cause__}). Choose another --output.") from None
+        raise InputError(f"{output} can't be written ({error.__cause__}). {advice}") from None
 
 
 def remove_report(path: Path) -> None:
