@@ -22,6 +22,7 @@ from rollgrove.orchestrator.correctness import Correctness, judge_correctness
 from rollgrove.orchestrator.evaluation import Evaluator
 from rollgrove.preflight.describe import describe_evaluation
 from rollgrove.preflight.fit_budgets import fit_budgets
+from rollgrove.preflight.host_memory import check_evaluation_host_memory
 from rollgrove.preflight.inputs import load_inputs
 from rollgrove.preflight.notices import repeated_row_notices
 from rollgrove.preflight.user_objects import DataArgument, FunctionArgument, PathLike, UserObjects, collect_user_objects
@@ -121,6 +122,7 @@ def _resolve_target(source: ConfigSource | None, overrides: Overrides, user_obje
         config = config_for_trained_weights(trained, config)
         if trained.checkpoint and not trained.is_explicit_checkpoint:
             notices.append(f"the run is unfinished, so this is its checkpoint of step {trained.step}.")
+            notices += trained.checkpoint.notices
     elif config.output and RunFolder(Path(config.output)).has_run:
         notices.append(f"this is the model before training. For the trained one: rollgrove eval {config.output}")
 
@@ -146,9 +148,10 @@ def _run_evaluation(
     with log_phase(logger, "preflight checks"):
         run = target.trained_weights.run.path if target.trained_weights else None
         inputs = load_inputs(config, user_objects, training=False, run=run)
+        host_memory = check_evaluation_host_memory(config, sum(map(len, inputs.eval_datasets)))
         memory = inputs.estimate_memory(0, 0)
         budgets = fit_budgets(config, memory, inputs.hardware)
-        notices = target.notices + repeated_row_notices(inputs)
+        notices = target.notices + repeated_row_notices(inputs) + host_memory.notices()
     print_text(describe_evaluation(inputs, memory, budgets, target.output, notices) + "\n")
     runtime = Runtime()
 

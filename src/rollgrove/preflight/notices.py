@@ -77,7 +77,9 @@ def unused_setting_notices(config: Config, inputs: RunInputs, memory: MemoryEsti
 def resume_notices(plan: Plan, inputs: RunInputs, folder: RunFolder, finished_steps: int) -> list[str]:
     notices = []
     evaluations = [
-        record for record in folder.history() if "eval/test_id" in record and record["step"] <= finished_steps
+        record
+        for record in folder.history(skip_damaged=True)
+        if "eval/test_id" in record and record["step"] <= finished_steps
     ]
     if evaluations and inputs.eval_datasets:
         notices += _earlier_score_notices(inputs, evaluations[-1])
@@ -129,7 +131,7 @@ def start_notices(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None) 
     """Return a notice if the run in `folder` does not simply go on from its last logged step."""
     if checkpoint:
         return _schedule_change_notices(plan, checkpoint)
-    last_step = max((record["step"] for record in folder.history()), default=0)
+    last_step = max((record["step"] for record in folder.history(skip_damaged=True)), default=0)
     if not last_step:
         return []
     return [
