@@ -215,7 +215,7 @@ def test_a_gold_answer_may_be_a_solution_that_marks_it():
     for unreadable in (
         "First add the two numbers, and then divide what you get by two",
         r"\frac{1}{",
-        ["4", "5"],
+        ["N/A", ""],
         {},
         "N/A",
         "Add the two numbers to get 2.",
@@ -248,7 +248,7 @@ def test_public_gold_answers_match_themselves_and_no_different_one():
 
 def test_math_verify_is_what_accepts(monkeypatch):
     monkeypatch.setattr(symbolic, "verify", lambda *_, **__: False)
-    assert math(r"\boxed{0.75}", "3/4") == 0
+    assert math(r"\boxed{\sqrt{8}}", r"2\sqrt{2}") == 0
 
 
 @pytest.mark.parametrize(
@@ -355,6 +355,7 @@ def test_format_and_length():
         ("judge", {"url": "localhost:80", "model": "m"}, "should be like http"),
         ("judge", {"url": "http://localhost:x/v1", "model": "m"}, "Port"),
         ("judge", {"url": "http://localhost", "model": "m", "template": "{completion} {question}"}, "has {question}"),
+        ("judge", {"url": "http://localhost", "model": "m", "extra_body": {"stream": True}}, "has stream"),
         ("judge", {"url": "http://me:secret@localhost", "model": "m"}, "Use api_key_env"),
         ("judge", {"url": "http://localhost", "model": "m", "api_key_env": "sk-secret"}, "environment variable"),
         ("judge", {"url": "http://localhost", "model": "m", "template": "Rate {prompt}"}, "never see the completion"),

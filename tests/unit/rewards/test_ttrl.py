@@ -56,6 +56,16 @@ def test_a_cluster_holds_only_answers_that_all_match():
     assert vote(boxed(r"50\%", 50, 0.5, 0.5, 7, 7, 7))[0].vote.answer == "7"
 
 
+def test_spellings_of_one_number_vote_together():
+    (group,) = vote(boxed("3e2", "3e2", "2e3", "2,000", r"2 \times 10^{3}"))
+    assert (group.vote.answer, group.vote.count, group.rewards) == ("2e3", 3, [0, 0, 1])
+
+
+def test_any_of_a_list_of_labels_is_correct():
+    metrics = vote(boxed("5", "5", "2", "9"), label=["2", "5"], trained=4)[0].vote.metrics
+    assert (metrics["label_accuracy"], metrics["ground_truth_reward"]) == (1, 3 / 4)
+
+
 def test_placeholders_abstain():
     assert (
         vote(boxed("?", "?", r"\text{}", r"\text{}", r"\quad", r"\quad", r"\dots", r"\dots", 7))[0].vote.answer == "7"

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rollgrove.rewards.builtin.graders import Math
+from rollgrove.rewards.builtin import numerals
+from rollgrove.rewards.builtin.graders import Gsm8k, Math, is_heading
 from rollgrove.utils.thinking import response_of
 
 Grade = tuple[bool, str | None]
@@ -25,10 +26,15 @@ class DataSourceScorer:
 
 
 def _grade_gsm8k(completion: str, ground_truth: Any) -> Grade:
-    """Compare the last `#### number` with the ground truth, as text."""
-    numbers = re.findall(r"#### (-?[\d.,]+)", completion[-_TAIL_CHARACTERS:])
-    prediction = numbers[-1].replace(",", "") if numbers else None
-    return prediction == str(ground_truth), prediction
+    """Compare the value of the last `#### number` with the ground truth. Other text may follow the number."""
+    tail = numerals.standardize(completion[-_TAIL_CHARACTERS:])
+    lines = re.findall(r"#### ((?:[-+.$]|\\\$)*(?:\d|\\[dt]?frac)[^#\n]*)", tail)
+    if not lines or is_heading(lines[-1]):
+        return False, None
+    grader = Gsm8k()
+    found = numerals.find_all(lines[-1])
+    prediction = grader.normalize(lines[-1]) or grader.normalize(found[0] if found else "")
+    return grader.can_read(ground_truth) and grader.matches(ground_truth, prediction), prediction
 
 
 def _grade_boxed(completion: str, ground_truth: Any) -> Grade:
@@ -49,7 +55,7 @@ def _grade_answer_line(completion: str, ground_truth: Any) -> Grade:
     answers = re.findall(r"(?i)answer\s*:\s*(.+)", tail)
     if not answers:
         return _grade_boxed(tail, ground_truth)
-    prediction = Math().extract(answers[-1]) or answers[-1].strip(" *$.\r")
+    prediction = Math().extract(answers[-1]) or answers[-1].lstrip(" *$").rstrip(" *$.\r")
     return Math().matches(ground_truth, prediction or None), prediction
 
 

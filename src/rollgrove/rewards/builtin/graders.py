@@ -4,31 +4,21 @@ Each reward function at the end of this file wraps a `Grader` class. TTRL and ma
 answers and to compare them with each other. A grader reads only the response: the completion without its thinking.
 """
 
+import numbers
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from decimal import Decimal
-from fractions import Fraction
 from typing import Any
 
-from rollgrove.rewards.builtin import latex
+from rollgrove.rewards.builtin import latex, numerals
 from rollgrove.rewards.builtin.letters import chosen_letter, leading_letter
 from rollgrove.utils.thinking import response_of
 
-# An unsigned number, with optional thousands separators: 1250, 1,250.5, 1{,}250 or .5
-_DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\}|,\\!)\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
-# A signed number, fraction (3/4) or scientific notation (1.5e3). A dash after a digit, letter or bracket is a
-# subtraction or a range, so it is not taken as a sign.
-_NUMBER = re.compile(
-    rf"(?P<sign>(?<![\w)])[-\u2212\u2013](?:\\?\$)?)?(?P<value>{_DIGITS})"
-    r"(?:/(?P<divisor>[1-9]\d*)(?![.,]?\d)|[eE](?P<exponent>[-+]?\d{1,2})\b)?"
-)
-_FRACTION = re.compile(r"\\[dt]?frac ?(?:\{(-?\d+)\}|(\d))(?:\{(\d+)\}|(\d))")
-# The exponent of a unit, such as the 2 of cm^2, which must not be taken for the last number.
-_UNIT_POWER = re.compile(r"(?<=[a-zA-Z}])\^\{?[23]\}?(?!\d)")
 # A Markdown heading after "####", such as "1. Find the cost" or "Step 2".
 _HEADING = re.compile(r"^\W*(?:\d+[.):]\W* [a-zA-Z]|(?i:step|part|case))")
-_MAX_DIGITS = 500
+# What may stand around a gold number: math delimiters, a currency sign, a percent sign and a full stop.
+_AROUND_NUMBER = re.compile(r"^(?:\\\(|\\?[$€£]| ){1,4}|(?:\\\)|\\?[$%]|[. ]){1,4}$")
 
 
 class Grader(ABC):
@@ -47,23 +37,20 @@ class Grader(ABC):
         return gold == guess
 
     def can_read(self, answer: Any) -> bool:
-        """Return whether a value from the dataset can serve as a gold answer."""
+        """Return whether a value from the dataset can serve as a gold answer. Of a list, one item must."""
         return self.parse_gold(answer) is not None
 
     def matches(self, answer: Any, guess: str | None) -> bool:
-        """Return whether an extracted answer, `guess`, equals a value from the dataset."""
-        gold = self.parse_gold(answer)
-        if gold is None:
+        """Return whether an extracted answer, `guess`, equals a value from the dataset, or any item of a list."""
+        golds = self.parse_gold(answer)
+        if golds is None:
             raise ValueError(f"the gold answer {answer!r} can't be read")
-        return guess is not None and self.equivalent(gold, guess)
+        return guess is not None and any(self.equivalent(gold, guess) for gold in golds)
 
-    def parse_gold(self, answer: Any) -> str | None:
-        """Normalize a value from the dataset: a string, a number, or a list with one of those. Else return None."""
-        if isinstance(answer, list | tuple) and len(answer) == 1:
-            answer = answer[0]
-        if not isinstance(answer, str | int | float):
-            return None
-        return self.normalize(str(answer).strip())
+    def parse_gold(self, answer: Any) -> list[str] | None:
+        """Return the normalized alternatives of a value from the dataset, or None if none of them can be parsed."""
+        golds = [self.normalize(text) for text in _alternatives(answer)]
+        return [gold for gold in golds if gold is not None] or None
 
 
 @dataclass(frozen=True)
@@ -88,9 +75,12 @@ class Math(Grader):
         return gold
 
     def can_read(self, answer: Any) -> bool:
-        gold = self.parse_gold(answer)
+        return any(map(self._can_be_matched, _alternatives(answer)))
+
+    def _can_be_matched(self, answer: str) -> bool:
+        gold = self.normalize(answer)
         # A solution with several different boxes is ambiguous: its answer could be all of them, or the last.
-        return gold is not None and latex.is_short_answer(gold) and len(latex.box_contents(str(answer))) <= 1
+        return gold is not None and latex.is_short_answer(gold) and len(latex.box_contents(answer)) <= 1
 
     def equivalent(self, gold: str, guess: str) -> bool:
         return latex.equivalent(gold, guess)
@@ -104,19 +94,19 @@ class LastNumber(Grader):
     """Whether a truncated completion counts as having no answer."""
 
     def extract(self, response: str, finish_reason: str = "stop") -> str | None:
-        numbers = _find_numbers(response)
-        if not numbers or (self.require_stop and finish_reason != "stop"):
+        found = numerals.find_all(response)
+        if not found or (self.require_stop and finish_reason != "stop"):
             return None
-        return _canonical_number(numbers[-1])
+        return self.normalize(found[-1])
 
     def normalize(self, answer: str) -> str | None:
-        text = _replace_fractions(answer.rpartition("####")[2].strip())
-        number = _NUMBER.fullmatch(text.removeprefix("\\").lstrip("$+").rstrip("%. "))
-        return _canonical_number(number) if number else None
+        numeral = _read_number(answer)
+        return numeral.text if numeral else None
 
     def equivalent(self, gold: str, guess: str) -> bool:
-        number = self.normalize(guess)
-        return number is not None and Fraction(gold) == Fraction(number)
+        gold_numeral = _read_number(gold)
+        guess_numeral = _read_number(guess)
+        return gold_numeral is not None and guess_numeral is not None and gold_numeral.value == guess_numeral.value
 
 
 @dataclass(frozen=True)
@@ -126,10 +116,10 @@ class Gsm8k(Grader):
     def extract(self, response: str, finish_reason: str = "stop") -> str | None:
         _, marker, rest = response.rpartition("####")
         line = rest.lstrip().partition("\n")[0]
-        numbers = _find_numbers(line)
-        if not marker or len(numbers) != 1 or _HEADING.search(line):
+        if not marker or is_heading(line):
             return None
-        return _canonical_number(numbers[0])
+        found = numerals.find_all(line)
+        return self.normalize(found[0] if len(found) == 1 else line)
 
     def normalize(self, answer: str) -> str | None:
         return LastNumber().normalize(answer)
@@ -176,27 +166,29 @@ class Choice(Grader):
         return gold == self.normalize(guess)
 
 
-def _replace_fractions(text: str) -> str:
-    r"""Rewrite `\frac{3}{4}` and `\frac34` as `3/4`."""
-    return _FRACTION.sub(lambda match: f"{match[1] or match[2]}/{match[3] or match[4]}", text)
+def is_heading(line: str) -> bool:
+    """Return whether the text after `####` is a Markdown heading, and so not an answer."""
+    return _HEADING.search(line) is not None
 
 
-def _find_numbers(text: str) -> list[re.Match[str]]:
-    return list(_NUMBER.finditer(_UNIT_POWER.sub("", _replace_fractions(text))))
+def _alternatives(answer: Any) -> list[str]:
+    """Return the texts that a value from the dataset allows. The value is a string, a number, or a list of those."""
+    if hasattr(answer, "tolist"):  # a NumPy array or number
+        answer = answer.tolist()
+    texts = []
+    for item in answer if isinstance(answer, list | tuple) else [answer]:
+        if isinstance(item, float | Decimal):
+            if Decimal(item).is_finite():
+                # A column of floats holds 142 as 142.0 and 0.00001 as 1e-05. The grader `exact` compares text.
+                texts += [str(item), re.sub(r"\.0+$", "", f"{Decimal(str(item)):f}")]
+        elif isinstance(item, str | numbers.Real):
+            texts.append(str(item).strip())
+    return list(dict.fromkeys(texts))
 
 
-def _canonical_number(number: re.Match[str]) -> str | None:
-    """Convert a match of `_NUMBER` to text that `Fraction` can parse. Return None for a huge number, or for 1.5/2."""
-    text = re.sub(r"[^\d.]", "", number["value"])
-    if len(number[0]) > _MAX_DIGITS or (number["divisor"] and "." in text):
-        return None
-    if number["exponent"]:
-        text = format(Decimal(f"{text}e{number['exponent']}"), "f")
-    if number["sign"]:
-        text = f"-{text}"
-    if number["divisor"]:
-        text = f"{text}/{number['divisor']}"
-    return text
+def _read_number(answer: str) -> numerals.Numeral | None:
+    """Read a text that is one number, or a worked solution that ends in `####` and a number."""
+    return numerals.read(_AROUND_NUMBER.sub("", answer.rpartition("####")[2].strip()))
 
 
 def _grade(grader: Grader, completion: str, response: str | None, answer: Any, finish_reason: str = "stop") -> float:

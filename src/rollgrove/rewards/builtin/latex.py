@@ -4,11 +4,10 @@ This file compares by text and by simple rules. What those can't decide goes to 
 """
 
 import re
-from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
 
-from rollgrove.rewards.builtin import units
+from rollgrove.rewards.builtin import numerals, units
 
 MAX_LENGTH = 400
 """The number of characters above which a text is not accepted as an answer."""
@@ -20,10 +19,11 @@ _TEXT = r"\\(?:text(?:bf|it|rm|normal)?|mbox|math(?:rm|bf|it))\s*"
 # Markup that doesn't affect the value: \left, \right, math delimiters and Markdown's bold.
 _DECORATION = re.compile(r"\\left\b\.?|\\right\b\.?|\\displaystyle|\\!\s*|(?<!\\)\\[()\[\]]|(?<!\\)\$|\*\*$|^\*\*")
 _SPACE = re.compile(r"(?<!\\)\\[,;: ]|\\q?quad|~|\s")
-_PLAIN_NUMBER = re.compile(r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)")
-_UNICODE_TO_LATEX = {"−": "-", "×": r"\times ", "π": r"\pi ", "∞": r"\infty ", "°": r"^\circ", "√": r"\sqrt"}
-# A thousands separator that LaTeX marks as one: 10,\!080 or 10{,}080.
-_MARKED_COMMA = re.compile(r"(?<=\d)(?:,\\!\s*|\{,\})(?=\d{3})")
+_UNICODE_TO_LATEX = {"π": r"\pi ", "∞": r"\infty ", "°": r"^\circ", "√": r"\sqrt"}
+# The signs between which a number can stand alone: in a list, a point, a set, a matrix or a relation.
+_SEPARATOR = re.compile(r"([,;=&<>]|\\\\|\\(?:approx|[lg]eq?)(?![a-z])|\\[{}]|\\(?:begin|end)\{\w+\}|^[(\[]|[)\]]$)")
+# E-notation inside a formula. There, 2e-1 is left alone, since it more often means twice Euler's number, minus 1.
+_E_NOTATION = re.compile(r"(?<![\w.^])(?:\d*\.\d+[eE][-+]?|\d+E[-+]?|\d+e(?:[-+](?=0\d))?)\d++(?![.^]|[\dA-F]*_)")
 # A number with unmarked thousands separators, such as 1,000. It must stand alone, or it could be a list.
 _GROUPED = re.compile(r"(^-?|= ?-?|(?<!\\)\{-?)([1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+))(?=(?:\.\d+)?(?:$|\}))")
 # A multiple-choice letter followed by its value: (C) 12.
@@ -95,6 +95,10 @@ def is_short_answer(text: str) -> bool:
 
 def equivalent(gold_text: str, guess_text: str) -> bool:
     """Return whether two answers are the same. docs/rewards.md lists the rules."""
+    if _IGNORABLE_SPACE.sub("", gold_text) == _IGNORABLE_SPACE.sub("", guess_text):
+        return True
+    if max(len(gold_text), len(guess_text)) > MAX_LENGTH:
+        return False
     gold = _parse(gold_text)
     guess = _parse(guess_text)
     for with_option, other in ((gold, guess), (guess, gold)):  # "(C) 12" matches "C"
@@ -137,16 +141,57 @@ def _box_content(rest: str) -> str | None:
 
 
 def _same_value(gold: str, guess: str) -> bool:
-    """Compare two values without units. Decimal numbers, lists of them, and identical texts don't need SymPy."""
-    gold_items = [item.strip() for item in gold.split(",")]
-    guess_items = [item.strip() for item in guess.split(",")]
-    if all(map(_PLAIN_NUMBER.fullmatch, gold_items + guess_items)):
-        return sorted(map(Fraction, gold_items)) == sorted(map(Fraction, guess_items))
+    """Compare two values without units. Numbers, lists of them, and identical texts don't need SymPy."""
+    gold_numbers = _number_list(gold)
+    guess_numbers = _number_list(guess)
+    if gold_numbers and guess_numbers:
+        if [number.value for number in gold_numbers] == [number.value for number in guess_numbers]:
+            return True
+        if len(gold_numbers) != len(guess_numbers) or not all(map(_may_be_rounded, gold_numbers, guess_numbers)):
+            return False
     if _IGNORABLE_SPACE.sub("", gold) == _IGNORABLE_SPACE.sub("", guess):
         return True
     from rollgrove.rewards.builtin.symbolic import symbolically_equal  # SymPy takes a second to import
 
     return symbolically_equal(gold, guess)
+
+
+@lru_cache(maxsize=4096)
+def _number_list(text: str) -> list[numerals.Numeral] | None:
+    """Return the items of a list in ascending order, or None if one is not a number. One number is a list too."""
+    items = [numerals.read(item) for item in text.split(",")]
+    numbers = [item for item in items if item is not None]
+    return sorted(numbers) if len(numbers) == len(items) else None
+
+
+def _may_be_rounded(first: numerals.Numeral, second: numerals.Numeral) -> bool:
+    """Return whether two numbers are equal, or one is a fraction and the other could be its rounded decimal."""
+    if first.is_fraction == second.is_fraction:
+        return first.value == second.value
+    return abs(first.value - second.value) * 1000 <= abs(first.value)
+
+
+def _respell_numbers(text: str) -> str:
+    """Rewrite the numbers of an answer in a form that math-verify reads correctly. It takes 2e3 for 2 · e · 3."""
+
+    def respell(piece: str) -> str:
+        numeral = numerals.read(piece)
+        if numeral:
+            return piece.replace(piece.strip(), numeral.latex)
+        return _E_NOTATION.sub(_respell_e_notation, piece)
+
+    name, equals, value = text.rpartition("=")
+    if numerals.read(value):  # its commas separate thousands, and not the items of a list
+        return f"{name}{equals}{respell(value)}"
+    return "".join(map(respell, _SEPARATOR.split(text)))
+
+
+def _respell_e_notation(match: re.Match[str]) -> str:
+    numeral = numerals.read(match[0])
+    if numeral:
+        return numeral.latex
+    mantissa, _, exponent = match[0].lower().partition("e")
+    return rf"({mantissa}\times 10^{{{exponent}}})"
 
 
 def _without_markup(text: str) -> str:
@@ -158,7 +203,7 @@ def _parse(text: str) -> _Answer:
     """Normalize an answer's notation, and split off its option letter and its unit."""
     for symbol, command in _UNICODE_TO_LATEX.items():
         text = text.replace(symbol, command)
-    text = _DECORATION.sub("", _MARKED_COMMA.sub("", text))
+    text = _DECORATION.sub("", numerals.standardize(text))
     text = " ".join(_SPACE.sub(" ", text).split()).rstrip(". ")
 
     text_command = re.fullmatch(rf"{_TEXT}\{{([^{{}}]*)\}}", text)
@@ -176,4 +221,5 @@ def _parse(text: str) -> _Answer:
     text, unit = units.split_unit(text)
     text = _GROUPED.sub(lambda number: number[1] + re.sub("[, ]", "", number[2]), text)
     text = re.sub(r"\\math(?:rm|bf|it) ?\{([a-zA-Z])\}", r" \1", text)  # \mathrm{i} is the variable i
+    text = _respell_numbers(text)
     return _Answer(text, unit, bases=tuple(_BASE.findall(text)))

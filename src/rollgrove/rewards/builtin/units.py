@@ -35,6 +35,8 @@ _NAMES = {
     "f": "fahrenheit",
 }
 _SYMBOLS = {name + plural: unit for unit, names in _NAMES.items() for name in names.split() for plural in ("", "s")}
+# Units of physics, which would otherwise be taken for variables.
+_CAPITAL_SYMBOLS = ("J", "K", "N", "V", "W")
 _POWERS = {"square": "2", "sq": "2", "cubic": "3"}
 # Words that are not units, because they change the value ("5 million"), hedge it ("5 or more"), or are variables.
 _NOT_A_UNIT = re.compile(
@@ -42,11 +44,12 @@ _NOT_A_UNIT = re.compile(
     r"|\b(hundred|thousand|\w+illion|dozen|below|negative)|^[a-fi-kn-rt-z]$|^(more|less)$"
 )
 _TEXT = r"\\(?:text(?:rm|normal)?|mbox|mathrm)\s*"
-_POWER = r"(?:\^\{?(\d)\}?)?"
+_POWER = r"(?:\^\{?(-?\d)\}?)?"
 # 5 \text{ cm}^2
 _UNIT_IN_TEXT = re.compile(rf"(.+?) ?{_TEXT}\{{([a-zA-Z ./]+)\}}{_POWER}")
-# 12 apples, 5 cm
-_BARE_UNIT = re.compile(rf"([-\d.,/]*\d) ((?:[a-zA-Z]{{3,}}|[cmk]m|kg|ft)(?: [a-zA-Z]+){{0,2}}){_POWER}")
+# 12 apples, 5 cm, 2e30 kg, 2 \times 10^{30} kg
+_SCALE = r"(?:[eE][-+]?\d+| ?\\(?:times|cdot) ?10\^\{?-?\d+\}?)?"
+_BARE_UNIT = re.compile(rf"([-\d.,/]*\d{_SCALE}) ((?:[a-zA-Z]{{3,}}|[cmk]m|kg|ft)(?: [a-zA-Z]+){{0,2}}){_POWER}")
 # 12.5\%, 30^\circ C
 _PERCENT_OR_DEGREES = re.compile(
     r"([^%^]+?) ?(?:(\\?%)|(?:\^ ?\{? ?\\circ ?\}?|\\degree) ?(?:(?:" + _TEXT + r")?\{? ?([CF])\}?)?)"
@@ -56,10 +59,10 @@ _PERCENT_OR_DEGREES = re.compile(
 def split_unit(text: str) -> tuple[str, Unit]:
     """Return the text without its unit, and the unit."""
     unit: set[str] = set()
-    currency = re.match(r"\\?([$€£]) ?", text)
+    currency = re.match(r"(-?)\\?([$€£]) ?", text)
     if currency:
-        text = text[currency.end() :]
-        unit.add(currency[1])
+        text = currency[1] + text[currency.end() :]
+        unit.add(currency[2])
 
     match = _PERCENT_OR_DEGREES.fullmatch(text)
     if match:
@@ -72,8 +75,9 @@ def split_unit(text: str) -> tuple[str, Unit]:
     match = _UNIT_IN_TEXT.fullmatch(text) or _BARE_UNIT.fullmatch(text)
     if match:
         value, name, exponent = match.groups()
+        is_unit = name.strip() in _CAPITAL_SYMBOLS
         name = name.lower().strip(" .")
-        if re.search(r"\d|\\pi", value) and not _NOT_A_UNIT.search(name):
+        if re.search(r"\d|\\pi", value) and (is_unit or not _NOT_A_UNIT.search(name)):
             return value, frozenset(unit | _unit_symbols(name, exponent))
     return text, frozenset(unit)
 
