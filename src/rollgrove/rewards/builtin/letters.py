@@ -17,7 +17,9 @@ _LEADING_LETTER = re.compile(
 )
 # The rest of a sentence such as "(A) is incorrect".
 _REJECTED = re.compile(r"[^\n]{0,60}?\bis (?:incorrect|wrong|not (?:the )?(?:correct|right|answer))")
+# These limits keep the search short in a completion that repeats itself.
 _CHARACTERS_TO_SEARCH = 1000
+_STATEMENTS_TO_SEARCH = 100
 
 
 def chosen_letter(completion: str, letters: str) -> str | None:
@@ -27,10 +29,10 @@ def chosen_letter(completion: str, letters: str) -> str | None:
     answer is B", or else from the start of the completion.
     """
     if latex.has_box(completion):
-        return leading_letter(latex.last_boxed(completion) or "", letters)
+        return leading_letter((latex.last_boxed(completion) or "")[:_CHARACTERS_TO_SEARCH], letters)
     text = _MARKUP.sub("", completion)
     starts = [0, *(statement.end() for statement in _STATEMENT.finditer(text))]
-    for start in reversed(starts):
+    for start in reversed(starts[-_STATEMENTS_TO_SEARCH:]):
         letter = leading_letter(text[start : start + _CHARACTERS_TO_SEARCH], letters)
         if letter:
             return letter

@@ -1,13 +1,21 @@
 """Rewards that need no gold answer: a format check, DAPO's overlong penalty, and the environment's reward."""
 
-import re
 from collections.abc import Sequence
+
+import regex as regex_engine  # unlike `re`, it can give up
+
+# A usual search takes microseconds. A pattern with several `.*` can take hours on a completion that repeats its tags.
+_MAX_SEARCH_SECONDS = 1
 
 
 def regex(completion: str, pattern: str, whole: bool = False) -> float:
     """Return 1 if `pattern` is in the completion, or with `whole` matches all of it. A dot also matches newlines."""
-    matcher = re.fullmatch if whole else re.search
-    return float(matcher(pattern, completion.strip() if whole else completion, re.DOTALL) is not None)
+    matcher = regex_engine.fullmatch if whole else regex_engine.search
+    text = completion.strip() if whole else completion
+    try:
+        return float(matcher(pattern, text, regex_engine.DOTALL, timeout=_MAX_SEARCH_SECONDS) is not None)
+    except TimeoutError:
+        return 0.0
 
 
 def overlong(tokens: Sequence[int], max_new_tokens: int, buffer: int) -> float:

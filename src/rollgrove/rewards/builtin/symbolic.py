@@ -1,18 +1,22 @@
 """Symbolic equality with math-verify, plus checks that reject the wrong answers which it would accept.
 
 math-verify's own timeouts are turned off. They work only on the main thread, and on a slow machine they would give a
-correct answer a score of 0. Instead, text that could take long to evaluate is never parsed, and any other slow case
-runs into `reward.timeout_s`, which counts as a failure.
+correct answer a score of 0. Instead, answers are first compared by their values at a sample point, which rejects nearly
+all wrong ones at once, and `bounds.py` limits the rest of the work.
 """
 
 import logging
 import random
 import re
-from functools import lru_cache
-from typing import Any
+from decimal import Decimal
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import sympy
 from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse, verify
+from math_verify.grader import take_last_relation
+
+from rollgrove.rewards.builtin import bounds
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its timeouts are off
 
@@ -27,8 +31,7 @@ _RISKY = re.compile(
     r"""
       \\(?:sum|prod|i+nt|lim|det|operatorname|Gamma|gcd|lcm|xrightarrow|variable)   # computed while parsing
     | \\gamma\W*\d | \\begin\{vmatrix | \|\ ?[_^]
-    | [\^eE][-+{(\ ]*\d{6} | \d{5}[})\ ]*! | ![})\ ]*!                              # huge exponents and factorials
-    | (?:binom|choose).*\d{5} | \d{5}.*choose
+    | \dE[-+]?\d{4} | ![})\ ]*!                                                     # huge numbers
     | (?<![\w^}.])(?<!frac\ )[\d.]+\ \d++(?!/)                                      # 1 2 3 would be taken for 6
     | \d:\d\d$ | ^0,\d                                                              # a time; 0,125 would be 125
     | ["'`@\#?] | __
@@ -41,57 +44,95 @@ _IMPLIED_PRODUCT = re.compile(
     r"((?<![\d_^.])\d+(?= ?(?:\(|\\d?binom|\\l(?:floor|ceil)))"
     r"|(?:\)|\\d?binom\{[^{}]*\}\{[^{}]*\})(?= ?(?:[(\d]|\\d?(?:binom|frac))))"
 )
-_MAX_NESTING = 8
-_MAX_EXPONENT_DEPTH = 2
 _PRECISION_DIGITS = 60
 _RELATIVE_TOLERANCE = 1e-5
+# An answer is not parsed if it has this many times the other's tokens, plus the extra ones.
+_MAX_LENGTH_RATIO = 4
+_EXTRA_TOKENS = 60
+# The limits of `bounds.step_limit`. They leave room for usual answers even while the libraries' caches are empty.
+_STEPS_TO_PARSE = 1_000_000
+_STEPS_TO_PARSE_TOKEN = 15_000
+_STEPS_TO_EVALUATE = 200_000
+_STEPS_TO_COMPARE = 700_000
+
+
+class _Parsed(NamedTuple):
+    """An answer as a SymPy object, with what is known about its value."""
+
+    expression: Any
+    values: list[tuple[Decimal, Decimal]] | None
+    """The real and imaginary part of each finite component at a sample point. None if one can't be evaluated."""
+    has_decimal: bool
+    digits: float
+    """See `bounds.Measure`."""
 
 
 def symbolically_equal(gold_text: str, guess_text: str) -> bool:
     """Return whether math-verify finds two LaTeX answers equal, and none of the stricter checks here disagrees."""
-    gold = _parse(gold_text)
+    shorter, longer = sorted(_measure(text).tokens for text in (gold_text, guess_text))
+    if longer > _MAX_LENGTH_RATIO * shorter + _EXTRA_TOKENS:
+        return False
     guess = _parse(guess_text)
-    if gold is None or guess is None or _differ_in_kind(gold, guess) or _differ_in_value(gold_text, guess_text):
+    gold = guess and _parse(gold_text)
+    if gold is None or guess is None:
         return False
-    if _has_false_equation(gold) or _has_false_equation(guess) or _reject_without_solving(gold, guess):
+    if _differ_in_value(gold, guess):
         return False
-    return bool(verify(gold, guess, allow_set_relation_comp=True, timeout_seconds=None))
+    try:
+        with bounds.step_limit(_STEPS_TO_COMPARE):
+            if _differ_in_kind(gold.expression, guess.expression):
+                return False
+            if _has_false_equation(gold.expression) or _has_false_equation(guess.expression):
+                return False
+            if _reject_without_solving(gold.expression, guess.expression, max(gold.digits, guess.digits)):
+                return False
+            return bool(verify(gold.expression, guess.expression, allow_set_relation_comp=True, timeout_seconds=None))
+    except bounds.StepLimitReached:
+        # The values agree, and only the proof is too long.
+        return _value_is_conclusive(gold) and _value_is_conclusive(guess)
+
+
+_measure = lru_cache(maxsize=4096)(bounds.measure)
 
 
 @lru_cache(maxsize=4096)
-def _parse(text: str) -> Any:
-    """Return the SymPy expression for a LaTeX answer, or None if it is risky or can't be parsed."""
-    if _RISKY.search(text) or _is_too_deep(text):
+def _parse(text: str) -> _Parsed | None:
+    """Parse and evaluate a LaTeX answer. Return None if it is risky, is too much work, or can't be parsed."""
+    measure = _measure(text)
+    if _RISKY.search(text) or measure.digits > bounds.MAX_DIGITS:
         return None
+    _prepare_parser()
+    try:
+        with bounds.step_limit(_STEPS_TO_PARSE + _STEPS_TO_PARSE_TOKEN * measure.tokens):
+            expression = _to_sympy(text)
+        if expression is None:
+            return None
+        with bounds.step_limit(_STEPS_TO_EVALUATE):
+            _check_function_arguments(expression)
+            return _Parsed(expression, _numeric_values(expression), expression.has(sympy.Float), measure.digits)
+    except (bounds.StepLimitReached, OverflowError):
+        return None
+
+
+@cache
+def _prepare_parser() -> None:
+    """Make math-verify compile its patterns now, so that this doesn't count as the work of one answer."""
+    _to_sympy("2x")
+
+
+def _to_sympy(text: str) -> Any:
     text = _IMPLIED_PRODUCT.sub(r"\1\\cdot ", text)
     expressions = parse(rf"\boxed{{{text}}}", _EXTRACTION, "no_fallback", "first_match", parsing_timeout=None)
-    return expressions[0] if expressions else None
+    # For a few inputs, such as a statement about subsets, the parser returns a plain Python value.
+    if expressions and isinstance(expressions[0], sympy.Basic | sympy.MatrixBase):
+        return expressions[0]
+    return None
 
 
-def _is_too_deep(text: str) -> bool:
-    """Return whether brackets or exponents are nested too deeply to evaluate.
-
-    Deep brackets take the parser minutes, and a tower such as 9^{9^{9^9}} never finishes. x^{y^2} is still allowed.
-    """
-    exponent_depths = [0]  # for each open bracket, the number of exponents that it is inside
-    carets = 0  # the number of exponents that have begun since that bracket: 2 at the end of 9^9^9
-    for token in re.findall(r"\\[a-zA-Z]+|[\d.]+|\S", text):
-        if token == "^":
-            carets += 1
-            if exponent_depths[-1] + carets > _MAX_EXPONENT_DEPTH:
-                return True
-        elif token in "([{":
-            exponent_depths.append(exponent_depths[-1] + carets)
-            carets = 0
-        elif token in ")]}" and len(exponent_depths) > 1:
-            inner_depth = exponent_depths.pop()
-            carets = inner_depth - exponent_depths[-1]
-        elif not token[0].isalnum():
-            carets = 0
-        is_factorial_in_exponent = token == "!" and exponent_depths[-1] + carets > 0
-        if len(exponent_depths) > _MAX_NESTING or is_factorial_in_exponent:
-            return True
-    return bool(re.search(r"\^[{( ]*[\d.]+ ?\^[{( ]*\d\d", text))  # a second exponent of two digits: 2^{3^{40}}
+def _value_is_conclusive(answer: _Parsed) -> bool:
+    """Return whether the answer is one exact value, and has no term so small that the numerical check would miss it."""
+    is_scalar = isinstance(answer.expression, sympy.Expr) and not answer.expression.is_Matrix
+    return is_scalar and bool(answer.values) and not answer.has_decimal and answer.digits < _PRECISION_DIGITS / 2
 
 
 def _differ_in_kind(gold: Any, guess: Any) -> bool:
@@ -102,10 +143,22 @@ def _differ_in_kind(gold: Any, guess: Any) -> bool:
     for first, second in ((gold, guess), (guess, gold)):
         if isinstance(first, sympy.FiniteSet) and isinstance(second, sympy.Tuple | sympy.Interval):
             return True
+        is_range = isinstance(first, sympy.Union) and first.has(sympy.Interval)
+        is_inequality = _relations(first) and not _is_equation(first)
+        if (is_range or is_inequality) and isinstance(second, sympy.Expr | sympy.Tuple | sympy.MatrixBase):
+            return True
+        # An unknown function, such as f(x), has no value, so nothing else would reject it quickly.
+        has_other_functions = _unknown_functions(first) - _unknown_functions(second)
+        if has_other_functions and isinstance(first, sympy.Expr) and not isinstance(second, sympy.Symbol):
+            return True
         is_implicit_equation = isinstance(first, sympy.Eq) and first.lhs.free_symbols and not _is_name(first.lhs)
         if is_implicit_equation and not isinstance(second, sympy.Eq | sympy.And):
             return True
     return False
+
+
+def _unknown_functions(answer: Any) -> set[Any]:
+    return {call.func for call in answer.atoms(sympy.core.function.AppliedUndef)}
 
 
 def _has_false_equation(answer: Any) -> bool:
@@ -122,10 +175,11 @@ def _has_false_equation(answer: Any) -> bool:
     return False
 
 
-def _reject_without_solving(gold: Any, guess: Any) -> bool:
+def _reject_without_solving(gold: Any, guess: Any, digits: float) -> bool:
     """Return whether the answers are relations that clearly differ, or that are too hard to solve.
 
-    To compare two relations, or a relation with a set, math-verify solves them, which may never finish.
+    To compare two relations, or a relation with a set, math-verify solves them, which may never finish. `digits` is
+    the size of the answers' largest number.
     """
     if isinstance(gold, sympy.Eq) and isinstance(guess, sympy.Eq):
         # Two forms of one equation are multiples of each other, so `lhs - rhs` has the same ratio at two points.
@@ -143,6 +197,8 @@ def _reject_without_solving(gold: Any, guess: Any) -> bool:
     if not needs_solving or gold == guess:
         return False
     relations = [*_relations(gold), *_relations(guess)]
+    if relations and digits > bounds.MAX_ROOT_DIGITS:
+        return True
     return any(_is_hard_to_solve(term) for relation in relations for term in sympy.preorder_traversal(relation))
 
 
@@ -166,36 +222,72 @@ def _is_name(expression: Any) -> bool:
     return isinstance(expression, sympy.Symbol | sympy.core.function.AppliedUndef)
 
 
-def _differ_in_value(gold_text: str, guess_text: str) -> bool:
+def _differ_in_value(gold: _Parsed, guess: _Parsed) -> bool:
     """Return whether the answers differ numerically, by a relative tolerance.
 
     math-verify's tolerance is absolute, so it finds all tiny numbers equal.
     """
-    gold_values = _numeric_values(gold_text)
-    guess_values = _numeric_values(guess_text)
-    if gold_values is None or guess_values is None:
+    if gold.values is None or guess.values is None:
         return False
+    if _is_equation(gold.expression) and _is_equation(guess.expression):
+        # The right sides of y = 2x and x = y/2 differ, but the equations don't.
+        name = _assigned_name(gold.expression)
+        if name is None or name != _assigned_name(guess.expression):
+            return False
     # A decimal may have been rounded, so 5 digits are enough. Exact values must agree in all but the last 10 digits.
-    has_decimal = any(_parse(text).has(sympy.Float) for text in (gold_text, guess_text))
-    required_digits = 5 if has_decimal else _PRECISION_DIGITS - 10
-    tolerance = sympy.Float(10) ** -required_digits
+    required_digits = 5 if gold.has_decimal or guess.has_decimal else _PRECISION_DIGITS - 10
+    tolerance = Decimal(10) ** -required_digits
 
-    def all_found_in(values: list[Any], others: list[Any]) -> bool:
-        return all(any(abs(value - other) <= tolerance * abs(value) for other in others) for value in values)
+    def is_found_in(value: tuple[Decimal, Decimal], others: list[tuple[Decimal, Decimal]]) -> bool:
+        real, imaginary = value
+        allowed = tolerance * (abs(real) + abs(imaginary))
+        return any(abs(real - other[0]) + abs(imaginary - other[1]) <= allowed for other in others)
 
-    return not (all_found_in(gold_values, guess_values) and all_found_in(guess_values, gold_values))
+    pairs = ((gold.values, guess.values), (guess.values, gold.values))
+    return not all(is_found_in(value, others) for values, others in pairs for value in values)
 
 
-@lru_cache(maxsize=4096)
-def _numeric_values(text: str) -> list[Any] | None:
-    """Return the finite values of an answer's components, or None if one of them can't be evaluated."""
+def _is_equation(answer: Any) -> bool:
+    """Return whether the answer is an equation, or a chain such as x = 1 + 1 = 2."""
+    relations = _relations(answer)
+    return bool(relations) and all(isinstance(relation, sympy.Eq) for relation in relations)
+
+
+def _assigned_name(equation: Any) -> Any:
+    """Return the y of y = 2x, or None if the equation is not solved for one variable."""
+    is_solved = isinstance(equation, sympy.Eq) and isinstance(equation.lhs, sympy.Symbol)
+    return equation.lhs if is_solved and not equation.rhs.has(equation.lhs) else None
+
+
+def _check_function_arguments(answer: Any) -> None:
+    """Raise `OverflowError` if a function has a huge argument. SymPy would compute all digits for its sine."""
+    for function in sorted(answer.atoms(sympy.Function), key=sympy.count_ops):  # inner functions first
+        for argument in function.args:
+            value = _evaluate(argument)
+            if value is not None and value.is_finite:
+                _to_decimal(abs(value))
+
+
+def _numeric_values(answer: Any) -> list[tuple[Decimal, Decimal]] | None:
+    """Return `_Parsed.values`. Raise `OverflowError` if one is too large or too small to work with."""
+    if _is_equation(answer):
+        answer = take_last_relation(answer).rhs  # what math-verify compares with an answer that is no equation
     try:
-        values = [_evaluate(component) for component in _components(_parse(text))]
+        values = [_evaluate(component) for component in _components(answer)]
     except TypeError:
         return None
     if any(value is None for value in values):
         return None
-    return [value for value in values if value.is_finite]
+    finite_values = [value.as_real_imag() for value in values if value.is_finite]
+    return [(_to_decimal(real), _to_decimal(imaginary)) for real, imaginary in finite_values]
+
+
+def _to_decimal(number: Any) -> Decimal:
+    """Convert a SymPy number. Decimals are much faster to compare."""
+    largest = sympy.Float(10) ** bounds.MAX_DIGITS
+    if not number.is_zero and not 1 / largest < abs(number) < largest:
+        raise OverflowError
+    return Decimal(str(number))
 
 
 def _evaluate(expression: Any, point: int = 0) -> Any:
