@@ -11,6 +11,7 @@ from rollgrove.errors import InputError
 from rollgrove.rewards.calls import call, call_async
 from rollgrove.rewards.functions import LoadedFunction
 from rollgrove.rewards.outcomes import Arguments, CallFailure, Outcome
+from rollgrove.rewards.workers.deadline import start_deadline
 from rollgrove.utils.runtime import WorkQueue
 from rollgrove.utils.text import error_summary
 
@@ -39,6 +40,7 @@ class InlinePool:
         not_copied = {id(environment): environment for environment in arguments.environments}
         arguments = copy.deepcopy(arguments, memo=not_copied)
         if reward.is_async:
+            start_deadline(self._timeout)
             return await call_async(reward.function, arguments, reward.parser, self._timeout)
 
         async with self._thread_lock:  # the wait for the thread doesn't count toward the timeout

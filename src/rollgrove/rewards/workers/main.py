@@ -26,6 +26,7 @@ from rollgrove.errors import InputError
 from rollgrove.rewards.calls import call, call_async
 from rollgrove.rewards.loading import FunctionRef
 from rollgrove.rewards.outcomes import Arguments, ResultParser
+from rollgrove.rewards.workers.deadline import start_deadline
 from rollgrove.utils.text import error_summary
 
 _LENGTH_BYTES = 8
@@ -70,6 +71,7 @@ async def _serve_async(channel: socket.socket, functions: dict[int, Callable[...
     reader, writer = await asyncio.open_connection(sock=channel)
 
     async def handle(call_id: int, index: int, arguments: Arguments, parser: ResultParser, timeout: float) -> None:
+        start_deadline(timeout)
         outcome = await call_async(functions[index], arguments, parser, timeout)
         writer.write(encode_message((call_id, outcome)))
 

@@ -1,4 +1,7 @@
-"""Run reward functions in worker processes, and replace a worker that hangs or dies. `main.py` is the worker's side."""
+"""Run reward functions in worker processes, and replace a worker that hangs, dies or takes too much memory.
+
+`main.py` is the worker's side.
+"""
 
 import asyncio
 import contextlib
@@ -17,15 +20,16 @@ import cloudpickle
 from rollgrove.errors import InputError
 from rollgrove.rewards.functions import LoadedFunction
 from rollgrove.rewards.outcomes import Arguments, CallFailure, Outcome, ResultParser
-from rollgrove.rewards.workers import main
+from rollgrove.rewards.workers import main, memory
 from rollgrove.utils.runtime import gather
-from rollgrove.utils.text import error_summary
+from rollgrove.utils.text import error_summary, format_bytes
 
 logger = logging.getLogger(__name__)
 
 _STARTUP_TIMEOUT_SECONDS = 600
 # An async worker enforces the timeout itself. If its report is this many seconds late, its event loop is blocked.
 _ASYNC_GRACE_SECONDS = 2
+_MEMORY_CHECK_SECONDS = 0.1
 _STDERR_FD = 2
 
 
@@ -49,6 +53,8 @@ class _WorkerProcess:
         self._writer: asyncio.StreamWriter | None = None
         self._receiver: asyncio.Task[None] | None = None
         self.has_ended = False
+        self.bytes_when_loaded: int | None = None
+        """The memory that the worker had when it had loaded its functions. Its cap is on top of that."""
 
     @property
     def pid(self) -> int:
@@ -69,6 +75,7 @@ class _WorkerProcess:
                 f"a worker process can't load the reward functions: {error}\n"
                 "With reward.workers=0 they run in the trainer's process."
             )
+        self.bytes_when_loaded = memory.largest_process_bytes([self.pid])[self.pid]
         self._receiver = asyncio.create_task(self._receive_outcomes(reader))
 
     async def call(
@@ -142,6 +149,11 @@ class _WorkerSlot:
                 logger.info("reward worker (pid %s) is ready after %.1f s", self._process.pid, time.monotonic() - start)
             return self._process
 
+    @property
+    def process(self) -> _WorkerProcess | None:
+        """The slot's process, if it has a live one."""
+        return None if self._process is None or self._process.has_ended else self._process
+
     def kill(self) -> None:
         if self._process is not None:
             self._process.kill()
@@ -165,8 +177,12 @@ class WorkerPool:
     to itself.
     """
 
-    def __init__(self, functions: Sequence[LoadedFunction], num_workers: int, timeout: float) -> None:
+    def __init__(
+        self, functions: Sequence[LoadedFunction], num_workers: int, timeout: float, max_memory_gb: float | None = None
+    ) -> None:
         self._timeout = timeout
+        self._memory_cap = memory.cap_in_bytes(max_memory_gb)
+        self._memory_watcher: asyncio.Task[None] | None = None
         dedicated = [function for function in functions if function.is_async or function.builtin_info.warm_up]
         shared = [function for function in functions if function not in dedicated]
         sub_pools = [_SubPool([function], num_workers=1) for function in dedicated]
@@ -177,6 +193,23 @@ class WorkerPool:
 
     async def start(self) -> None:
         await gather(slot.running_process() for slot in self._slots)
+        self._memory_watcher = asyncio.create_task(self._watch_memory())
+
+    async def _watch_memory(self) -> None:
+        """Kill each worker that grows past the cap, before the system picks a process to kill, such as the trainer."""
+        while True:
+            await asyncio.sleep(_MEMORY_CHECK_SECONDS)
+            processes = {slot.process.pid: slot.process for slot in self._slots if slot.process}
+            for pid, size in memory.largest_process_bytes(processes).items():
+                process = processes[pid]
+                if process.bytes_when_loaded is None or size - process.bytes_when_loaded <= self._memory_cap:
+                    continue
+                logger.info("reward worker (pid %s) has grown to %s; killing it", pid, format_bytes(size))
+                error = (
+                    f"its worker process took more than {format_bytes(self._memory_cap)} of memory "
+                    "(reward.max_memory_gb), and was ended. If the reward needs that much, raise the setting"
+                )
+                process.kill(CallFailure(error))
 
     async def call(self, function: LoadedFunction, arguments: Arguments) -> Outcome:
         sub_pool = self._sub_pool_of[function]
@@ -197,6 +230,8 @@ class WorkerPool:
                 sub_pool.idle_slots.append(slot)
 
     def close(self) -> None:
+        if self._memory_watcher is not None:
+            self._memory_watcher.cancel()
         for slot in self._slots:
             slot.kill()
 
