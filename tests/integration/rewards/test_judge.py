@@ -9,11 +9,14 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from support.rewards import score_trajectories
 
 from rollgrove import RunError
 from rollgrove.rewards import judge
 from rollgrove.rewards.builtin import llm_judge
 from rollgrove.rewards.builtin.llm_judge import JudgeError
+from rollgrove.types import Episode, Trajectory
+from rollgrove.utils.thinking import CompletionParts
 
 
 def verdict(text, finish_reason="stop"):
@@ -89,6 +92,10 @@ def test_the_request(server, monkeypatch):
         ("Score: 2\nTo score 10, be right.", 0.2),
         ('{"score": 0}', 0),
         (" 9\n", 0.9),
+        ("<think>Score: 2? No.</think>8", 0.8),
+        ("Score: 8\n<reasoning>Not Score: 2.</reasoning>", 0.8),
+        ("It never opens <think>. Score: 1", 0.1),
+        ([{"type": "thinking", "thinking": "Score: 2"}, {"type": "text", "text": "Score: 8"}], 0.8),
     ],
 )
 def test_reading_the_score(server, text, score):
@@ -104,6 +111,7 @@ FAULTS = {
     "no choices": (200, {}, '{"choices": []}'),
     "null content": verdict(None),
     "no score": verdict("It is good, 3 of its parts are right."),
+    "score only in thinking": verdict("<think>Score: 9</think>It is good."),
     "out of range": verdict("Score: 11"),
     "other scale": verdict("Score: 8 (out of 100)"),
     "cut off": verdict("It claims Score: 10, but", "length"),
@@ -129,7 +137,7 @@ def test_retry_after_holds_back_every_call(server, as_date):
 
     async def two_calls():
         first = asyncio.create_task(judge("a", "q", server.url, "m"))
-        while not llm_judge._not_before.get(f"{server.url}/chat/completions"):  # noqa: ASYNC110
+        while not llm_judge._pauses.get(f"{server.url}/chat/completions"):  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         await asyncio.gather(first, judge("b", "q", server.url, "m"))
 
@@ -168,3 +176,60 @@ def test_a_judge_that_is_down_stops_the_run(project, server):
     server.default_response = lambda _: FAULTS["500"]
     with pytest.raises(RunError, match="it answered 500"):
         project.train(reward={"function": "judge", "kwargs": {"url": server.url, "model": "m", "retries": 0}})
+
+
+def chat(*turns):
+    return [{"role": role, "content": content} for role, content in turns]
+
+
+def question_for(server, trajectory, messages=None, **options):
+    kwargs = {"url": server.url, "model": "m", **options}
+    (score,) = score_trajectories("judge", [trajectory], messages=messages, kwargs=kwargs, workers=0)
+    assert score.reward == 0.7
+    return server.requests[-1]["body"]["messages"][0]["content"]
+
+
+def test_the_judge_sees_the_whole_conversation_and_no_thinking(server):
+    messages = chat(("system", "Be brief."), ("user", "Name a prime."), ("assistant", "Seven"), ("user", "Another."))
+    turns = chat(("assistant", "hmmlook it up"), ("tool", "13 is prime"), ("assistant", "hmm13"), ("user", "Bye"))
+    episode = Episode([1], turns, turn_parts={0: CompletionParts("hmm", "look it up")})
+    trajectory = Trajectory(text="hmm13", parts=CompletionParts("hmm", "13"), episode=episode)
+    expected = ["Be brief.", "Name a prime.", "Seven", "Another.", "look it up", "13 is prime", "<reply>\n13\n"]
+    for options in ({}, {"template": "{prompt} <reply>\n{completion}\n"}):
+        question = question_for(server, trajectory, messages, **options)
+        positions = [question.index(text) for text in expected]
+        assert positions == sorted(positions) and "hmm" not in question and "Bye" not in question
+    assert "<reply>\nhmm13\n" in question_for(server, trajectory, messages, include_thinking=True)
+
+
+def test_a_template_decides_where_the_conversation_goes(server):
+    reply = Trajectory(text="2")
+    messages = chat(("system", "Add."), ("user", "1+1="))
+    assert question_for(server, reply, template="Q {prompt} A {completion}") == "Q 1+1= A 2"
+    assert question_for(server, reply, messages, template="Rate {completion}") == "Rate 2"
+    question = question_for(server, reply, messages, template="{completion} after {conversation}")
+    assert question == "2 after <system>\nAdd.\n</system>\n<user>\n1+1=\n</user>"
+
+
+def test_the_judge_sees_what_reset_wrote_and_a_prefill(server):
+    episode = Episode([1], chat(("assistant", "4")), messages_after_reset=chat(("user", "Guess my number.")))
+    assert "Guess my number." in question_for(server, Trajectory(text="4", episode=episode))
+    messages = chat(("user", "1+1="), ("assistant", "It is"))
+    assert question_for(server, Trajectory(text=" 2"), messages, template="{prompt} {completion}") == "1+1= It is 2"
+
+
+def test_request_fields_can_be_set_and_removed(server):
+    server.script = [(400, {}, "temperature is not supported")]
+    with pytest.raises(JudgeError, match=r"extra_body to \{temperature: null\}"):
+        ask(server)
+    question_for(server, Trajectory(), extra_body={"temperature": None, "reasoning_effort": "low"})
+    assert server.requests[-1]["body"] | {"messages": []} == {"model": "m", "messages": [], "reasoning_effort": "low"}
+
+
+@pytest.mark.parametrize(("workers", "retry_after"), [(0, 3600), (0, 40), (1, 40)])
+def test_a_retry_after_that_outlasts_the_timeout_names_the_429(server, monkeypatch, workers, retry_after):
+    monkeypatch.setattr(llm_judge, "_pauses", {})
+    server.script = [(429, {"Retry-After": retry_after}, "quota used up")] * 2
+    kwargs = {"url": server.url, "model": "m"}
+    scores = score_trajectories("judge", [Trajectory()] * 2, kwargs=kwargs, workers=workers, timeout_s=2)
+    assert all("Retry-After" in score.error and "429: 'quota used up'" in score.error for score in scores)

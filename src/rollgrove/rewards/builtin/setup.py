@@ -13,7 +13,6 @@ from pydantic import TypeAdapter, ValidationError
 
 import rollgrove.rewards
 from rollgrove.config import Config
-from rollgrove.rewards.builtin.classifier import check_reward_model, load_reward_model
 from rollgrove.rewards.builtin.graders import GRADERS, Grader
 from rollgrove.rewards.builtin.llm_judge import check_judge
 from rollgrove.utils.text import excerpt
@@ -63,8 +62,12 @@ def set_up_builtin(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> B
         case "judge":
             check_judge(**{key: options[key] for key in inspect.signature(check_judge).parameters})
         case "reward_model":
-            check_reward_model(options["model"], options["device"])
-            return BuiltinInfo(warm_up=partial(load_reward_model, options["model"], options["device"]))
+            # This imports torch, which a run's other rewards must not wait for.
+            from rollgrove.rewards.builtin.classifier_loading import check_reward_model, load_reward_model
+
+            source = (options["model"], options["device"], options["trust_remote_code"])
+            check_reward_model(*source, label=options["label"])
+            return BuiltinInfo(warm_up=partial(load_reward_model, *source))
     return BuiltinInfo()
 
 

@@ -1,0 +1,44 @@
+"""The conversation that a judge or a reward model rates. It leaves out the model's thinking, as a chat app does."""
+
+from collections.abc import Sequence
+
+from rollgrove.types import Message, Prompt, Trajectory
+from rollgrove.utils.thinking import response_of
+
+
+def history_of(prompt: Prompt, trajectory: Trajectory) -> list[Message]:
+    """Return all that came before the trajectory's last assistant turn: the prompt, and an episode's earlier turns."""
+    episode = trajectory.episode
+    if episode is None:
+        return list(prompt.messages)
+
+    history = list(episode.messages_after_reset or prompt.messages)
+    assistant_turns = [index for index, turn in enumerate(episode.turns) if turn["role"] == "assistant"]
+    for index, turn in enumerate(episode.turns[: max(assistant_turns, default=0)]):
+        parts = episode.turn_parts.get(index)
+        content = parts.response if parts else turn["content"]
+        if index == 0 and history[-1]["role"] == "assistant":  # the first turn continues a prefill
+            content = response_of(history.pop()["content"]) + content
+        history.append(turn | {"content": content})
+    return history
+
+
+def conversation_to_rate(
+    history: Sequence[Message], completion: str, response: str | None, include_thinking: bool
+) -> list[Message]:
+    """Return `history` and the reply that follows it. If `history` ends with a prefill, that begins the reply.
+
+    A run supplies `response`. In a direct call without one, it is found in the completion's text.
+    """
+    messages = list(history)
+    prefill = ""
+    if messages and messages[-1]["role"] == "assistant":
+        prefill = messages.pop()["content"]
+
+    if include_thinking:
+        reply = prefill + completion
+    elif response is None:
+        reply = response_of(prefill + completion)
+    else:
+        reply = response_of(prefill) + response
+    return [*messages, {"role": "assistant", "content": reply}]
