@@ -97,6 +97,10 @@ class Episode:
     error: str | None = None
     environment: Any = None
     """The environment object, in its state at the end of the episode."""
+    messages_after_reset: Sequence[Message] = ()
+    """The messages that `prompt` renders, if the environment's `reset` has added to the row's or replaced them."""
+    turn_parts: dict[int, CompletionParts] = field(default_factory=dict)
+    """The thinking and the response of each assistant turn that has thinking, by its index in `turns`."""
 
 
 @dataclass
