@@ -12,6 +12,7 @@ from inspect import Parameter
 from typing import Any
 
 from rollgrove.errors import InputError
+from rollgrove.rewards.builtin.conversation import history_of
 from rollgrove.rewards.outcomes import Arguments
 from rollgrove.types import Prompt, Trajectory
 from rollgrove.utils.text import did_you_mean, excerpt
@@ -61,6 +62,9 @@ class Parameters:
                 {name: getattr(trajectory, attribute) for name, attribute in _SINGLE_INPUTS.items()}
                 for trajectory in trajectories
             ]
+            if "history" in self.inputs:
+                for call_inputs, trajectory in zip(inputs_by_call, trajectories, strict=True):
+                    call_inputs["history"] = history_of(prompt, trajectory)
 
         environments = []
         if "environment" in self.inputs:
@@ -121,6 +125,9 @@ def bind_parameters(
     # A built-in reward must skip the thinking also if the entry maps its parameters, as the verl front end does.
     if not argument_sources or (_is_builtin(function) and "completion" in argument_sources.values()):
         available |= _thinking_sources(label, function, keyword_parameters, kwargs, columns)
+
+    if _is_builtin(function) and "history" in keyword_parameters:  # `judge` and `reward_model` rate a whole episode
+        available["history"] = "history"
 
     for key in kwargs:
         if key in available:
