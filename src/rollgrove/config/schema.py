@@ -137,6 +137,18 @@ class RewardConfig(Section):
     debugging and with functions that keep state."""
     max_failure_rate: Annotated[float, Field(ge=0, lt=1)] = 0.25
     """The fraction of recent samples whose reward may fail or time out. Above it, the run stops."""
+    max_memory_gb: PositiveFloat | None = None
+    """The memory that a reward worker may take after it has loaded its functions, in GB. Above it, the call fails and
+    the worker is replaced. Default: half of the memory that is free when the run starts, and at least 4."""
+
+    @model_validator(mode="after")
+    def _check_memory_cap(self) -> Self:
+        if self.max_memory_gb is not None and not self.workers:
+            raise ValueError(
+                "reward.max_memory_gb is set, but with reward.workers=0 there are no worker processes to limit. "
+                "Remove one of them."
+            )
+        return self
 
 
 class RolloutConfig(Section):

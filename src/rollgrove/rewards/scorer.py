@@ -34,7 +34,7 @@ class Scorer:
             functions += [extractor.extract, extractor.compare]
         self._pool: WorkerPool | InlinePool
         if config.workers:
-            self._pool = WorkerPool(functions, config.workers, config.timeout_s)
+            self._pool = WorkerPool(functions, config.workers, config.timeout_s, config.max_memory_gb)
         else:
             self._pool = InlinePool(functions, config.timeout_s)
         self._concurrency_limits = {

@@ -34,6 +34,7 @@ _EXECUTION_SETTINGS = (
     "reward.timeout_s",
     "reward.workers",
     "reward.max_failure_rate",
+    "reward.max_memory_gb",
     "episode.timeout_s",
     "episode.concurrency",
     "rollout.cache_tokens",
@@ -51,7 +52,10 @@ _EXECUTION_SETTINGS = (
     "vllm.",
 )
 # The kwargs of built-in rewards that may change on resume.
-_PLACEMENT_KWARGS = {"judge": ("url", "api_key_env", "retries", "request_timeout_s"), "reward_model": ("device",)}
+_PLACEMENT_KWARGS = {
+    "judge": ("url", "api_key_env", "retries", "request_timeout_s"),
+    "reward_model": ("device", "trust_remote_code"),
+}
 _LOGGING = ("version", "data.eval", "eval.", "checkpoint.", "log.")
 
 # The keys that the first release stored or hashed even at their defaults, by section. Never change this table:
