@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from rollgrove.compat.trl.calling import Function, accepted_kwargs, call_user_function
 from rollgrove.compat.trl.datasets import PLACEHOLDER_PROMPT_COLUMN
 from rollgrove.episodes.tools import parse_tool_calls
 from rollgrove.errors import InputError
-from rollgrove.rewards.builtin.classifier import check_reward_model, load_reward_model
+from rollgrove.rewards.builtin.classifier_loading import check_reward_model, load_classifier, load_tokenizer
 from rollgrove.rewards.functions import function_name
 from rollgrove.types import Message, Row
 from rollgrove.utils.text import error_summary, excerpt
@@ -100,20 +100,25 @@ def reward_name(reward: Any) -> str:
 
 
 def as_reward_function(
-    reward: Any, tokenizer: PreTrainedTokenizerBase | None, chat_template_kwargs: dict[str, Any]
+    reward: Any,
+    tokenizer: PreTrainedTokenizerBase | None,
+    chat_template_kwargs: dict[str, Any],
+    trust_remote_code: bool,
 ) -> Function:
     """Return an entry of `reward_funcs` as a TRL reward function. A reward model, or the name of one, is wrapped."""
-    if not isinstance(reward, str | PreTrainedModel):
+    # A PeftModel and a compiled model are not of the class PreTrainedModel, but they pass on its attributes.
+    is_model = isinstance(reward, torch.nn.Module) and isinstance(getattr(reward, "config", None), PreTrainedConfig)
+    if not is_model and not isinstance(reward, str):
         if not callable(reward):
             raise InputError(f"reward_funcs contains {excerpt(reward)}. Pass functions, reward models or model names.")
         return reward  # type: ignore[no-any-return]
 
     try:
+        path = reward if isinstance(reward, str) else reward.name_or_path
         if isinstance(reward, str):
-            check_reward_model(reward, "cpu")
-            reward, default_tokenizer = load_reward_model(reward, "cuda" if torch.cuda.is_available() else "cpu")
-            tokenizer = tokenizer or default_tokenizer
-        reward_tokenizer: Any = tokenizer or AutoTokenizer.from_pretrained(reward.name_or_path)
+            check_reward_model(path, "cpu", trust_remote_code)
+            reward = load_classifier(path, "cuda" if torch.cuda.is_available() else "cpu", trust_remote_code)
+        reward_tokenizer: Any = tokenizer or load_tokenizer(path, trust_remote_code)
     except (OSError, ValueError) as error:
         raise InputError(f"reward_funcs has a reward model that can't be used: {error_summary(error)}") from error
 

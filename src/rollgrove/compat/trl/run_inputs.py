@@ -79,7 +79,8 @@ class RunInputsBuilder:
 
         for index, reward in enumerate(rewards):
             tokenizer = tokenizers[index] if tokenizers else None
-            function = as_reward_function(reward, tokenizer, self._chat_template_kwargs())
+            trust_remote_code = self._model.settings.trust_remote_code
+            function = as_reward_function(reward, tokenizer, self._chat_template_kwargs(), trust_remote_code)
             weight = float(weights[index]) if weights else 1.0
             self._add_reward(reward_name(reward), function, weight)
         if self._environment and self._environment.has_reward:

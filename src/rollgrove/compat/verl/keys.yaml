@@ -125,6 +125,7 @@ translated:
   reward.reward_kwargs.*: [null, "More keyword arguments for the reward function, with the `batch` reward manager"]
   reward.reward_model.enable: [false, "The reward `reward_model`, on the CPU"]
   reward.reward_model.model_path: [null, The reward model's path]
+  reward_model.model.trust_remote_code: [null, "The option `trust_remote_code` of `reward_model`"]
   reward.reward_kwargs.mode: [train, "Must be `train`, with the `ttrl` reward manager"]
   ttrl.enable: [false, "`ttrl`"]
   ttrl.n_votes_per_prompt: [null, "`ttrl.votes_per_prompt`"]
@@ -292,7 +293,7 @@ ignored:
     - "{arr.actor,arr.ref,critic}.{rollout_n,data_loader_seed,optim.total_training_steps}"
     - data.{return_raw_input_ids,return_raw_chat,return_full_prompt,validation_shuffle}
     - "{arr.ref.{optim.*,load_weight},reward_model.load_weight,critic.kl_ctrl.*,arr.rollout.do_vote}"
-    - reward_model.{max_length,model.{input_tokenizer,trust_remote_code,override_config.*}}
+    - reward_model.{max_length,model.{input_tokenizer,override_config.*}}
   prompts are text, and a row with anything else is refused:
     - data.{image_key,video_key,audio_key,image_patch_size,return_multi_modal_inputs,mm_processor_kwargs.*}
     - "{arr.actor.freeze_vision_tower,arr.model.lora.freeze_{vision_model,vision_projection,language_model},arr.rollout.limit_images}"

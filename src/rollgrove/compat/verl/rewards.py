@@ -67,7 +67,10 @@ def _main_reward(verl: VerlSettings, reward_manager: str, uses_ttrl: bool) -> di
             )
         verl.add_notice("the reward model runs on the CPU, and its score is the whole reward.")
         model_path = os.path.expanduser(verl.get_str("reward.reward_model.model_path"))
-        return {"function": "reward_model", "kwargs": {"model": model_path}}
+        kwargs: dict[str, Any] = {"model": model_path}
+        if verl.get_bool("reward_model.model.trust_remote_code"):
+            kwargs["trust_remote_code"] = True
+        return {"function": "reward_model", "kwargs": kwargs}
 
     problem = _problem_with_ttrl_reward_file(path)
     if problem:

@@ -249,6 +249,12 @@ def test_keys_are_translated(arguments, expected):
     assert flat(f"{GRPO} {arguments}").items() >= expected.items()
 
 
+def test_a_reward_model_can_be_trusted():
+    keys = "reward_model.enable=True reward_model.model.path=org/rm reward_model.model.trust_remote_code=True"
+    config, _ = translated(f"{GRPO} {keys}")
+    assert config.reward.functions[0].kwargs == {"model": "org/rm", "trust_remote_code": True}
+
+
 def test_lora():
     lora = flat(f"{GRPO} arr.model.lora_rank=32 arr.model.target_modules=[q_proj]")["model.lora"]
     assert (lora["rank"], lora["alpha"], lora["targets"]) == (32, 16, ["q_proj"])
