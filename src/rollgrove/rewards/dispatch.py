@@ -117,7 +117,9 @@ class Dispatcher:
     async def _start_workers(self) -> None:
         functions = [function for function in self._functions if function not in self._in_process]
         if functions:
-            self._workers = WorkerPool(functions, self._config.workers, self._config.timeout_s)
+            self._workers = WorkerPool(
+                functions, self._config.workers, self._config.timeout_s, self._config.max_memory_gb
+            )
             await self._workers.start()
 
     def _close_workers(self) -> None:

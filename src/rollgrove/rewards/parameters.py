@@ -12,6 +12,7 @@ from inspect import Parameter
 from typing import Any
 
 from rollgrove.errors import InputError
+from rollgrove.rewards.builtin.conversation import history_of
 from rollgrove.rewards.outcomes import Arguments
 from rollgrove.types import Prompt, Trajectory
 from rollgrove.utils.text import did_you_mean, excerpt
@@ -65,6 +66,9 @@ class Parameters:
                 {name: getattr(trajectory, attribute) for name, attribute in _SINGLE_INPUTS.items()}
                 for trajectory in trajectories
             ]
+            if "history" in self.inputs:
+                for call_inputs, trajectory in zip(inputs_by_call, trajectories, strict=True):
+                    call_inputs["history"] = history_of(prompt, trajectory)
 
         environments = []
         if "environment" in self.inputs:
@@ -127,6 +131,9 @@ def bind_parameters(
         available |= _thinking_sources(label, function, keyword_parameters, kwargs, columns)
     if is_builtin(function):
         available |= {name: name for name in _INTERNAL_INPUTS if name in keyword_parameters}
+
+    if is_builtin(function) and "history" in keyword_parameters:  # `judge` and `reward_model` rate a whole episode
+        available["history"] = "history"
 
     for key in kwargs:
         if key in available:

@@ -35,6 +35,7 @@ _EXECUTION_SETTINGS = (
     "reward.timeout_s",
     "reward.workers",
     "reward.max_failure_rate",
+    "reward.max_memory_gb",
     "episode.timeout_s",
     "episode.concurrency",
     "rollout.cache_tokens",
@@ -52,7 +53,10 @@ _EXECUTION_SETTINGS = (
     "vllm.",
 )
 # The kwargs of built-in rewards that may change on resume.
-_PLACEMENT_KWARGS = {"judge": ("url", "api_key_env", "retries", "request_timeout_s"), "reward_model": ("device",)}
+_PLACEMENT_KWARGS = {
+    "judge": ("url", "api_key_env", "retries", "request_timeout_s"),
+    "reward_model": ("device", "trust_remote_code"),
+}
 _LOGGING = ("version", "data.eval", "eval.", "checkpoint.", "log.")
 # The training data may move, and these keys may change, as long as the data's fingerprint stays the same.
 _COMPARED_BY_CONTENT = ("data.train", "data.encoding", "data.chat_columns", "data.bad_rows")
