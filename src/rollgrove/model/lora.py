@@ -29,10 +29,10 @@ from rollgrove.model.loading.adapter_files import (
 )
 from rollgrove.model.loading.embeddings import embedding_weights, has_tied_embeddings
 from rollgrove.model.policy import text_backbone, trained_names
-from rollgrove.model.quantized import quiet_bitsandbytes
 from rollgrove.model.views import with_weights
 from rollgrove.model.weights import save_tensors
 from rollgrove.utils import extras
+from rollgrove.utils.extras import quiet_bitsandbytes
 from rollgrove.utils.text import did_you_mean, error_summary
 
 _DEFAULT_RANK = 16

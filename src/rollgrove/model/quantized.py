@@ -1,8 +1,5 @@
 """Frozen linear layers in 4 bits (NF4) for QLoRA, through bitsandbytes."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,18 +8,6 @@ from transformers.pytorch_utils import Conv1D
 
 # The number of weights that share one scale.
 _BLOCK_SIZE = 64
-
-
-@contextmanager
-def quiet_bitsandbytes() -> Iterator[None]:
-    """Hide what bitsandbytes logs when it is imported. `peft` imports it for every adapter, even without 4 bits."""
-    library_logger = logging.getLogger("bitsandbytes")
-    level = library_logger.level
-    library_logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        library_logger.setLevel(level)
 
 
 class QuantizedLinear(nn.Module):

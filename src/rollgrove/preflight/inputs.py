@@ -108,15 +108,13 @@ def load_inputs(config: Config, user_objects: UserObjects, *, training: bool, ru
     algorithm = load_algorithm(config.algorithm) if training else None
 
     hardware = _worker_hardware(Placement(config)) if training else find_hardware(config.model)
-    model_source = find_model(config.model, user_objects.model, user_objects.tokenizer).for_chat(config)
+    model_source = find_model(config.model, user_objects.model, user_objects.tokenizer)
+    eos_ids = model_source.stop_ids
+    model_source = model_source.for_chat(config)
     adapter = None
     if config.model.lora:
         adapter = find_adapter(config.model.lora, model_source.meta_model, model_source.path)
         notices.update(dict.fromkeys(adapter.notices if training else ()))
-    if not (model_source.stop_ids or model_source.end_of_turn_text or config.rollout.stop):
-        notices.setdefault(
-            "the model has no end-of-text token, so every completion runs to the length limit. Set rollout.stop."
-        )
 
     earlier_runs = find_earlier_runs(config, run)
     schemas = [tool.schema for tool in tools]
@@ -151,6 +149,9 @@ def load_inputs(config: Config, user_objects: UserObjects, *, training: bool, ru
                 f"the first prompt of {source.key} already has the chat template's {marker}. The template is applied "
                 "again; to prevent that, set data.chat_template=false."
             )
+    if not renderer.uses_chat_template:
+        model_source = model_source.for_templated_text(datasets[0][0].tokens)
+    notices.update(dict.fromkeys(_stop_notices(config, model_source, eos_ids)))
 
     return RunInputs(
         config=config,
@@ -166,6 +167,21 @@ def load_inputs(config: Config, user_objects: UserObjects, *, training: bool, ru
         notices=list(notices),
         earlier_runs=earlier_runs,
     )
+
+
+def _stop_notices(config: Config, model_source: ModelSource, eos_ids: frozenset[int]) -> list[str]:
+    """Say where completions end, unless that is just at the model's EOS tokens, `eos_ids`."""
+    markers = [str(model_source.tokenizer.decode([token])) for token in sorted(model_source.stop_ids - eos_ids)]
+    if model_source.end_of_turn_text:
+        markers.append(model_source.end_of_turn_text)
+    if markers:
+        return [
+            f"the chat template ends a turn with {' or '.join(map(repr, markers))}, which is not one of the model's "
+            "EOS tokens. Completions end there too."
+        ]
+    if not eos_ids and not config.rollout.stop:
+        return ["the model has no end-of-text token, so every completion runs to the length limit. Set rollout.stop."]
+    return []
 
 
 def _check_context_length(workload: Workload, context_length: int | None) -> None:

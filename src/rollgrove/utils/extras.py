@@ -2,7 +2,10 @@
 
 import importlib.metadata
 import importlib.util
+import logging
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from packaging.requirements import Requirement
 
@@ -56,3 +59,15 @@ def requirements(package: str, extra: str = "") -> list[Requirement]:
         for requirement in declared
         if requirement.marker is None or requirement.marker.evaluate({"extra": extra})
     ]
+
+
+@contextmanager
+def quiet_bitsandbytes() -> Iterator[None]:
+    """Hide what bitsandbytes logs when it is imported. `peft` imports it for every adapter, even without 4 bits."""
+    library_logger = logging.getLogger("bitsandbytes")
+    level = library_logger.level
+    library_logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        library_logger.setLevel(level)

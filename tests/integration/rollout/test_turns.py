@@ -29,6 +29,13 @@ def test_rewards_get_one_turn_in_two_parts_and_the_grader_reads_the_response(pro
     assert run.metrics[-1]["reward/parts/last_number"] == 1
 
 
+def test_a_prompt_to_which_the_user_has_applied_the_template_ends_at_its_end_of_turn(project, thinker, capsys):
+    rows = [{"prompt": "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n", "answer": "42"}] * 2
+    run = project.train(*SETTINGS, "data.chat_template=false", model=thinker, data=rows, reward="exact")
+    assert run.metrics[-1]["reward/parts/exact"] == 1
+    assert "the chat template ends a turn with '<|im_end|>'" in capsys.readouterr().out
+
+
 def test_ttrl_votes_on_the_response(project, thinker):
     run = project.train(*SETTINGS, "ttrl.votes_per_prompt=4", model=thinker, data=ROWS, reward="last_number")
     assert run.metrics[-1]["ttrl/label_accuracy"] == 1

@@ -21,9 +21,9 @@ from rollgrove.config.schema import ModelConfig
 from rollgrove.errors import InputError
 from rollgrove.model.loading.source import find_model
 from rollgrove.model.lora import check_vllm_can_load, is_plain_lora
-from rollgrove.model.quantized import quiet_bitsandbytes
 from rollgrove.model.views import with_weights
 from rollgrove.model.weights import WeightSource, cast_buckets
+from rollgrove.utils.extras import quiet_bitsandbytes
 from rollgrove.utils.runtime import on_callers_thread
 from rollgrove.utils.text import error_summary
 

@@ -7,7 +7,7 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -86,6 +86,15 @@ class ModelSource:
             formats = (ThinkingFormat.from_tags(*tags),) if tags else ()
         stop_ids = self.stop_ids | turn_end.token_ids
         return replace(self, stop_ids=stop_ids, end_of_turn_text=turn_end.text, thinking_formats=formats)
+
+    def for_templated_text(self, prompt_tokens: Sequence[int]) -> Self:
+        """Return the source with the chat template's end of turn, if the user has applied that template to a prompt."""
+        if not self.tokenizer.chat_template:
+            return self
+        turn_end = find_turn_end(DummyChat(self.tokenizer, {}))
+        if turn_end.token_ids.isdisjoint(prompt_tokens):
+            return self
+        return replace(self, stop_ids=self.stop_ids | turn_end.token_ids)
 
     @property
     def context_length(self) -> int | None:

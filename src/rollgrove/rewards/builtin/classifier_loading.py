@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 from transformers.utils.hub import has_file
 from transformers.utils.peft_utils import find_adapter_config_file
 
+from rollgrove.utils.extras import quiet_bitsandbytes
 from rollgrove.utils.text import error_summary, excerpt
 
 # The last layer of a classification head, as the model families name it.
@@ -182,4 +183,5 @@ def _add_adapter(base: Any, model: str, adapter_weights: Mapping[str, torch.Tens
         base.resize_token_embeddings(num_tokens)
     if getattr(base.config, "pad_token_id", None) is None:  # the score is read at the last token that is not padding
         base.config.pad_token_id = tokenizer.pad_token_id
-    return PeftModel.from_pretrained(base, model)
+    with quiet_bitsandbytes():
+        return PeftModel.from_pretrained(base, model)
