@@ -97,6 +97,10 @@ class Episode:
     error: str | None = None
     environment: Any = None
     """The environment object, in its state at the end of the episode."""
+    messages_after_reset: Sequence[Message] = ()
+    """The messages that `prompt` renders, if the environment's `reset` has added to the row's or replaced them."""
+    turn_parts: dict[int, CompletionParts] = field(default_factory=dict)
+    """The thinking and the response of each assistant turn that has thinking, by its index in `turns`."""
 
 
 @dataclass
@@ -175,6 +179,10 @@ class Vote:
     tokens: int
     """The number of tokens that all voting samples generated, including the samples that are not trained."""
     metrics: Metrics
+    tally: Sequence[tuple[str, int]] = ()
+    """The first answer of each cluster of equivalent answers, and the cluster's votes. The largest comes first."""
+    label: Any = None
+    """The true answer, if the row has one."""
 
 
 @dataclass

@@ -60,8 +60,8 @@ class ChatFormat:
 
     def prompt_after_reset(
         self, messages: Sequence[Message], reset_result: str | list[Message], max_tokens: int
-    ) -> list[int]:
-        """Return the prompt's tokens.
+    ) -> tuple[list[Message], list[int]]:
+        """Return the prompt's messages and its tokens.
 
         If the environment's `reset` returned text, that is appended to the last user message. If it returned messages,
         they replace the whole prompt.
@@ -73,7 +73,7 @@ class ChatFormat:
             )
         else:
             new_messages = self._renderer.messages(read_prompt(reset_result))
-        return self._renderer.tokens([self._renderer.text(new_messages)])[0]
+        return new_messages, self._renderer.tokens([self._renderer.text(new_messages)])[0]
 
     def tokens_between_turns(self, turn_tokens: Sequence[int], messages: Sequence[Message]) -> list[int]:
         """Return the tokens that close an assistant turn, render `messages`, and open the next assistant turn.

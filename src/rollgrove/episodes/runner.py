@@ -131,9 +131,10 @@ class _EpisodeRunner:
 
         max_tokens = self._config.max_observation_tokens
         try:
-            self._episode.prompt = self._chat_format.prompt_after_reset(prompt.messages, result, max_tokens)
+            messages, self._episode.prompt = self._chat_format.prompt_after_reset(prompt.messages, result, max_tokens)
         except BadRow as error:
             raise _EnvironmentFailure(f"the prompt that reset returned {error}") from None
+        self._episode.messages_after_reset = [dict(message) for message in messages]  # the environment may reuse them
         if len(self._episode.prompt) > len(prompt.tokens) + self._setup.max_added_prompt_tokens:
             raise _EnvironmentFailure(
                 f"reset adds more than episode.max_observation_tokens ({max_tokens}) to the prompt, or adds to a "
@@ -200,6 +201,8 @@ class _EpisodeRunner:
         trajectory.text = completion.text
         trajectory.parts = completion.parts
         trajectory.finish_reason = completion.finish_reason
+        if completion.parts:
+            self._episode.turn_parts[len(self._episode.turns)] = completion.parts
         self._episode.turns.append({"role": "assistant", "content": completion.text})
         return completion
 

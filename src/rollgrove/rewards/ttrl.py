@@ -46,7 +46,7 @@ class TtrlScorer:
         """Sample completions, count the votes, and score the trained completions against the majority answer.
 
         `draw_number` is the position of this prompt draw in the run. It is None for a resample (dynamic sampling),
-        which has no such position. The true label, `prompt.answer`, is used for metrics only.
+        which has no such position. The true label, `prompt.answer`, is used for metrics and logs only.
         """
         trajectories, tally = await self._collect_votes(prompt, sample_votes)
         winner = tally.winner(range(len(trajectories)))
@@ -78,7 +78,7 @@ class TtrlScorer:
         metrics |= await self._label_metrics(prompt.answer, pseudo_label, tally, in_majority[: self._num_trained])
 
         num_tokens = sum(sum(trajectory.loss_mask) for trajectory in trajectories)
-        vote = Vote(pseudo_label, tally.answers, sum(in_majority), num_tokens, metrics)
+        vote = Vote(pseudo_label, tally.answers, sum(in_majority), num_tokens, metrics, tally.counts(), prompt.answer)
         return Group(relabelled_prompt, trained, scores, vote=vote)
 
     async def _collect_votes(self, prompt: Prompt, sample_votes: SampleVotesFn) -> tuple[list[Trajectory], VoteTally]:

@@ -31,6 +31,11 @@ class VoteTally:
         most_votes = max(counts.values())
         return next(voter for voter in voters if counts[self.clusters[voter]] == most_votes)
 
+    def counts(self) -> list[tuple[str, int]]:
+        """Return the first answer of each cluster with the cluster's votes, the largest cluster first."""
+        votes = Counter(cluster for cluster in self.clusters if cluster is not None)
+        return [(str(self.answers[cluster]), count) for cluster, count in votes.most_common()]
+
     def lead(self) -> int:
         """Return how many more votes any other answer could get without winning, or -1 if there is no winner."""
         winner = self.winner(range(len(self.clusters)))

@@ -2,6 +2,7 @@ import json
 import random
 import signal
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -45,7 +46,18 @@ def test_labels_present_shuffled_absent_or_unreadable_give_the_same_updates(proj
     rows, learned = project.lines("train.jsonl"), []
     labels = [f"{number}.5" for number in range(6)]
     train = GroupTrainer.train
-    monkeypatch.setattr(GroupTrainer, "train", lambda self, *step: learned.append(repr(step)) or train(self, *step))
+
+    def record_and_train(self, updates, *rest):
+        # A vote has the label for the saved samples. Nothing else in a group may have it.
+        groups = [replace(group, vote=replace(group.vote, label=None)) for update in updates for group in update]
+        learned.append(repr([groups, rest]))
+        return train(self, updates, *rest)
+
+    def samples_without_labels(output):
+        samples = project.lines(f"{output}/rollouts/step-000006.jsonl")
+        return [sample | {"label": None, "answer_matches_label": None} for sample in samples]
+
+    monkeypatch.setattr(GroupTrainer, "train", record_and_train)
     variants = {
         "present": labels,
         "shuffled": random.Random(0).sample(labels, 6),
@@ -65,9 +77,8 @@ def test_labels_present_shuffled_absent_or_unreadable_give_the_same_updates(proj
         run = project.train(*TTRL, f"output={name}", data=data, reward=["last_number", spy])
         assert torch.equal(project.weights(name), project.weights("present"))
         assert ("ttrl/label_accuracy" in run.metrics[0]) == (name != "absent")
-        assert project.lines(f"{name}/rollouts/step-000006.jsonl") == project.lines(
-            "present/rollouts/step-000006.jsonl"
-        )
+        assert samples_without_labels(name) == samples_without_labels("present")
+        assert all(sample["label"] == answers[sample["row_index"]] for sample in project.samples(name))
     assert any(record["grad_norm"] > 0 for record in run.metrics)
     assert not [label for label in labels for step in learned if f"'{label}'" in step or f'"{label}"' in step]
 
