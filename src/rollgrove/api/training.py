@@ -144,9 +144,10 @@ def _train_in_folder(preflight: PreflightResult, callback: TrainerCallback, log_
         if folder.has_run:  # In a new folder, `RunLogger.begin` opens the file.
             log_file.open(folder.logs)
 
-        with open_ray_context(preflight, console) as ray_context:
+        run_logger = RunLogger(config, folder, console, log_file, preflight.inputs.model_source.tokenizer.decode)
+        plan = preflight.as_json() | {"in_words": training_lines(preflight)}
+        with run_logger.recording_failures(plan), open_ray_context(preflight, console) as ray_context:
             runtime = Runtime()
-            run_logger = RunLogger(config, folder, console, log_file)
             builder = RunBuilder(preflight, ray_context, runtime, console, run_logger)
             runtime.run(_train_with_restarts(builder, config, callback))
 

@@ -69,6 +69,10 @@ class Console:
         if self._live:
             self._live.stop()
 
+    @property
+    def current_phase(self) -> str:
+        return self._phase
+
     def phase(self, name: str, step: int | None = None, count_tokens: Callable[[], int] | None = None) -> None:
         """Show a new phase in the status line. `count_tokens` returns the tokens so far, to compute tokens/s."""
         if count_tokens:

@@ -19,7 +19,7 @@ from rollgrove.config.yaml_text import dump_yaml
 from rollgrove.errors import InputError
 from rollgrove.runs import files, identity
 from rollgrove.runs.lock import LOCK_NAME, locked
-from rollgrove.runs.samples import sample_lines
+from rollgrove.runs.samples import DecodeFn, sample_lines
 from rollgrove.types import Group, Metrics
 from rollgrove.utils.redaction import Redactor, without_secrets
 from rollgrove.utils.text import error_summary, excerpt
@@ -197,10 +197,12 @@ class RunFolder:
             text = log.read_text("utf-8", errors="replace")
             (self.logs / name).write_text(self.redact(text), "utf-8")
 
-    def log_samples(self, kind: str, step: int, groups: Sequence[Group], megabytes: float) -> None:
+    def log_samples(
+        self, kind: str, step: int, groups: Sequence[Group], megabytes: float, decode: DecodeFn | None = None
+    ) -> None:
         """Save a step's samples, up to a size limit. `kind` is the subfolder: `rollouts` or `eval`."""
         if megabytes:
-            lines = sample_lines(step, groups, megabytes * 1e6, self.redact)
+            lines = sample_lines(step, groups, megabytes * 1e6, self.redact, decode)
             files.write_text(self.path / kind / f"step-{step:06}.jsonl", lines)
 
     def latest_checkpoint(self) -> Checkpoint | None:

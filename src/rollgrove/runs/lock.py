@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 LOCK_NAME = ".lock"
 _HEARTBEAT_SECONDS = 1.0
 _MAX_MISSED_HEARTBEATS = 6
+# The clocks of two hosts that share a file system differ by less than this.
+_MAX_CLOCK_DIFFERENCE_SECONDS = 600
 
 
 class _LockResult(Enum):
@@ -63,6 +65,17 @@ def locked(folder: Path) -> Iterator[None]:
             )
         with _heartbeat(descriptor, f"{host}, process {os.getpid()}"):
             yield
+
+
+def is_in_use(folder: Path) -> bool:
+    """Return whether an active run holds the folder. This only reads, and may watch the lock for a few seconds."""
+    path = folder / LOCK_NAME
+    try:
+        holder = path.read_text()
+        is_recent = time.time() - path.stat().st_mtime < _MAX_CLOCK_DIFFERENCE_SECONDS
+        return bool(holder) and is_recent and _has_heartbeat(path, holder)
+    except (OSError, UnicodeError):
+        return False
 
 
 def _try_lock(path: Path, open_files: contextlib.ExitStack) -> tuple[int, _LockResult]:

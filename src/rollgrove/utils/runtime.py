@@ -35,6 +35,10 @@ _STOPPING_MESSAGE = b"\nStopping after the last finished step is saved. Press Ct
 class StopRequested(Exception):
     """The exception that abandons the current work after a signal. `Runtime.run` turns it into `Interrupted`."""
 
+    def __init__(self, signum: int) -> None:
+        super().__init__(signum)
+        self.signum = signum
+
 
 class ComputeFn(Protocol):
     """The type of `Runtime.compute`."""
@@ -148,7 +152,7 @@ class Runtime:
     def check_stop(self) -> None:
         """Raise StopRequested if a signal has arrived. Call this only where stopping leaves nothing half done."""
         if self._received_signal is not None:
-            raise StopRequested
+            raise StopRequested(self._received_signal)
 
     async def unless_stopped(self, work: Awaitable[T], grace_seconds: float = 0.0) -> T:
         """Await `work`. If a signal arrives, wait at most `grace_seconds` more, then cancel and raise StopRequested."""
