@@ -1,41 +1,92 @@
 """Formatting samples as JSONL, for `rollouts/` and `eval/` in the run folder. docs/formats.md lists the fields."""
 
+import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from rollgrove.runs.files import to_json
-from rollgrove.types import Group, Vote
+from rollgrove.runs.thinning import Candidate, prioritize
+from rollgrove.types import Episode, Group, Message, Prompt, Trajectory, Vote
 from rollgrove.utils.redaction import Redactor
+from rollgrove.utils.thinking import CompletionParts
+
+DecodeFn = Callable[[list[int]], Any]
+"""A function that returns the text of token ids, with the special tokens, such as a tokenizer's `decode`."""
 
 
-def sample_lines(step: int | None, groups: Sequence[Group], max_bytes: float, redact: Redactor) -> Iterator[str]:
-    """Yield the JSONL text of one whole group at a time, up to `max_bytes` in total.
+def sample_lines(
+    step: int | None, groups: Sequence[Group], max_bytes: float, redact: Redactor, decode: DecodeFn | None = None
+) -> Iterator[str]:
+    """Yield the JSONL text of one whole group at a time, in the groups' order, up to `max_bytes` in total.
 
-    The first group is always yielded, even if it exceeds that limit.
+    The groups with the worst reward, the best reward and a failure are always yielded, even beyond that limit.
     """
-    written = 0
-    for group in groups:
-        lines = "".join(_group_lines(step, group, redact))
-        if written and written + len(lines) > max_bytes:
-            return
-        written += len(lines)
-        yield lines
+    formatter = _GroupFormatter(step, len(groups), redact, decode)
+    if math.isinf(max_bytes):
+        yield from map(formatter.format, groups)
+        return
+
+    priorities = prioritize([_as_candidate(group) for group in groups])
+    texts = {index: formatter.format(groups[index]) for index in priorities.essential}
+    size = sum(map(len, texts.values()))
+    for index in priorities.others:
+        text = formatter.format(groups[index])
+        size += len(text)
+        if size > max_bytes:
+            break
+        texts[index] = text
+    yield from (texts[index] for index in sorted(texts))
 
 
-def _group_lines(step: int | None, group: Group, redact: Redactor) -> Iterator[str]:
-    prompt = group.prompt
-    samples = zip(group.trajectories, group.scores, group.advantages, strict=True)
-    for index, (trajectory, score, advantage) in enumerate(samples):
+def thinking_fields(text: str, parts: CompletionParts) -> dict[str, Any]:
+    """Return the fields that tell a completion's thinking from its response.
+
+    The response is nearly always the end of the text. Then one offset is enough, and no text is stored twice.
+    """
+    fields: dict[str, Any] = {"thinking_unfinished": parts.is_unfinished}
+    if text.rstrip().endswith(parts.response):
+        return fields | {"response_start": len(text.rstrip()) - len(parts.response)}
+    return fields | {"reasoning": parts.reasoning, "response": parts.response}
+
+
+def _as_candidate(group: Group) -> Candidate:
+    return Candidate(
+        name=f"{group.prompt.dataset} row {group.prompt.row_index}",
+        rewards=[reward for reward in group.rewards if reward is not None],
+        has_failure=any(score.error is not None for score in group.scores),
+    )
+
+
+@dataclass(frozen=True)
+class _GroupFormatter:
+    """The writer of the lines of one step."""
+
+    step: int | None
+    num_groups: int
+    redact: Redactor
+    decode: DecodeFn | None
+
+    def format(self, group: Group) -> str:
+        return "".join(self._sample_line(group, index) for index in range(len(group.trajectories)))
+
+    def _sample_line(self, group: Group, index: int) -> str:
+        prompt = group.prompt
+        trajectory = group.trajectories[index]
+        score = group.scores[index]
         fields: dict[str, object] = {
-            "step": step,
+            "step": self.step,
+            "step_groups": self.num_groups,
             "row_index": prompt.row_index,
             "sample": index,
             "dataset": prompt.dataset,
             "prompt": prompt.text,
             "text": trajectory.text,
+            **self._thinking_fields(trajectory.text, trajectory.parts),
             "finish_reason": trajectory.finish_reason,
             "reward": score.reward,
-            "advantage": advantage,
+            "advantage": group.advantages[index],
             "reward_fields": dict(score.fields),
             "reward_error": score.error,
         }
@@ -44,28 +95,66 @@ def _group_lines(step: int | None, group: Group, redact: Redactor) -> Iterator[s
         else:
             fields["answer"] = None if prompt.answer is None else str(prompt.answer)
         if trajectory.episode:
-            fields["turns"] = trajectory.turns
+            fields["turns"] = self._turns(trajectory.episode)
+
+        # A long system prompt is stored once for the group, unless an environment has given each sample its own.
+        prompt_tokens = list(trajectory.prompt_tokens(prompt))
+        if index == 0 or prompt_tokens != list(group.trajectories[0].prompt_tokens(prompt)):
+            fields["messages"] = _opening_messages(prompt, trajectory)
+            if self.decode:
+                fields["rendered_prompt"] = self.decode(prompt_tokens)
 
         # These hold only numbers, so they need no redaction.
         token_fields = {
-            "prompt_tokens": list(trajectory.prompt_tokens(prompt)),
+            "prompt_tokens": prompt_tokens,
             "tokens": trajectory.tokens,
             "logprobs": [None if math.isnan(logprob) else logprob for logprob in trajectory.logprobs],
             "loss_mask": [int(trained) for trained in trajectory.loss_mask],
             # For each token, the weight version that sampled it: the number of training steps finished by then.
             "versions": trajectory.versions,
         }
-        yield to_json(redact(fields) | token_fields)
+        return to_json(self.redact(fields) | token_fields)
+
+    def _turns(self, episode: Episode) -> list[Message]:
+        return [
+            turn | self._thinking_fields(turn["content"], episode.turn_parts.get(index))
+            for index, turn in enumerate(episode.turns)
+        ]
+
+    def _thinking_fields(self, text: str, parts: CompletionParts | None) -> dict[str, Any]:
+        if parts is None:
+            return {}
+        # Hiding a secret changes the length of the text, so it has to come before the offset is computed.
+        return thinking_fields(self.redact(text), parts._replace(response=self.redact(parts.response)))
+
+
+def _opening_messages(prompt: Prompt, trajectory: Trajectory) -> list[dict[str, str]]:
+    """Return the messages before the trajectory. Values that are not text, such as tool calls, become JSON text."""
+    messages = prompt.messages
+    if trajectory.episode and trajectory.episode.messages_after_reset:
+        messages = trajectory.episode.messages_after_reset
+    return [{str(key): _as_text(value) for key, value in item.items() if value is not None} for item in messages]
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
 
 
 def _vote_fields(majority: Vote, sample_index: int) -> dict[str, object]:
     """Return the TTRL fields of a sample. `majority` is the result of its prompt's majority vote.
 
-    The field `vote` is this one sample's answer. The field `answer` is the majority answer, not the ground truth.
+    The field `vote` is this one sample's answer. The field `answer` is the majority answer, and `label` is the ground
+    truth.
     """
-    return {
+    label_accuracy = majority.metrics.get("label_accuracy")
+    fields: dict[str, object] = {
         "answer": majority.answer,
         "vote": majority.sample_answers[sample_index],
         "votes_for_answer": majority.count,
         "votes_cast": len(majority.sample_answers),
+        "label": None if majority.label is None else str(majority.label),
+        "answer_matches_label": None if label_accuracy is None else bool(label_accuracy),
     }
+    if sample_index == 0:
+        fields["tally"] = [{"answer": answer, "votes": votes} for answer, votes in majority.tally]
+    return fields

@@ -88,8 +88,8 @@ def test_the_run_folder(project):
 
 
 def test_the_rollout_log_keeps_whole_groups_within_its_size(project):
-    project.train("log.rollout_mb=0.0001")
-    assert len(project.lines("run/rollouts/step-000001.jsonl")) == 4
+    project.train("log.rollout_mb=0.0001", "train.prompts_per_step=6")
+    assert len(project.lines("run/rollouts/step-000001.jsonl")) in (4, 8)  # the groups of the worst and the best
     assert not (project.train("log.rollout_mb=0", "output=none").path / "rollouts").exists()
 
 
