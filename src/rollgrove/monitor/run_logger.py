@@ -1,18 +1,23 @@
 """The one place that sends a run's metrics, samples and warnings to the run folder, the console and the trackers."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any, Self
 
 from rollgrove.config import Config
+from rollgrove.errors import InputError, RunError
 from rollgrove.monitor.console import Console
 from rollgrove.monitor.report.page import remove_report, write_report
-from rollgrove.monitor.summary import summarise_run
+from rollgrove.monitor.summary import EarlyEnd, summarise_run
 from rollgrove.monitor.trackers.relay import Trackers
 from rollgrove.runs.folder import Checkpoint, RunFolder
+from rollgrove.runs.samples import DecodeFn
 from rollgrove.types import Group, Metrics
 from rollgrove.utils.logs import LogFile, log_phase
+from rollgrove.utils.redaction import Redactor
 from rollgrove.utils.runtime import StopRequested
 from rollgrove.utils.text import error_summary
 
@@ -22,19 +27,41 @@ logger = logging.getLogger(__name__)
 class RunLogger:
     """The recorder of a run. One instance lasts through all restarts of the training workers.
 
-    It is an async context manager. On exit, it closes the trackers and writes the HTML report.
+    It is an async context manager. On exit, it records any error, closes the trackers and writes the HTML report.
+    `decode` returns the text of token ids, so that samples can have the prompt as the model saw it.
     """
 
-    def __init__(self, config: Config, folder: RunFolder, console: Console, log_file: LogFile) -> None:
+    def __init__(
+        self, config: Config, folder: RunFolder, console: Console, log_file: LogFile, decode: DecodeFn
+    ) -> None:
         self._config = config
         self._folder = folder
         self._console = console
         self._log_file = log_file
+        self._decode = decode
         self.history: list[dict[str, Any]] = []
         """The metrics records of all finished steps, including those from before a resume."""
         self.summary: dict[str, Any] = {}
         self._example_groups: Sequence[Group] = ()
         self._trackers: Trackers | None = None
+        self._running_step = 0
+        self._early_end: EarlyEnd | None = None
+
+    @contextlib.contextmanager
+    def recording_failures(self, plan: Mapping[str, Any]) -> Iterator[None]:
+        """Record what `__aexit__` can't: a failure or a signal before `begin`, and an immediate exit after it.
+
+        `plan` is written to run.json if the folder has no steps yet.
+        """
+        try:
+            yield
+        except BaseException as error:
+            if self._trackers is None:
+                with contextlib.suppress(InputError, RunError):  # A full disk must not hide the original error.
+                    self._end_before_begin(error, plan)
+            elif not self.summary:
+                self.end_early(error)
+            raise
 
     async def __aenter__(self) -> Self:
         return self
@@ -42,6 +69,8 @@ class RunLogger:
     async def __aexit__(self, _error_type: object, error: BaseException | None, _traceback: object) -> None:
         if self._trackers is None:  # The run ended before `begin`.
             return
+        if isinstance(error, Exception):
+            self.end_early(error)
         self._trackers.update_history(self.history)
         self._trackers.end(failed=error is not None and not isinstance(error, StopRequested))
         if isinstance(error, asyncio.CancelledError):  # The user has asked for an immediate exit.
@@ -50,12 +79,7 @@ class RunLogger:
         self._console.phase("closing the logs")
         with log_phase(logger, "closing the trackers"):
             await asyncio.to_thread(self._trackers.wait)
-        try:
-            self._report_tracker_problems()
-            with log_phase(logger, "writing the report"):
-                await asyncio.to_thread(write_report, [self._folder.path], self._folder.report)
-        except Exception as report_error:  # This must neither fail a finished run nor hide the error of a failed one.
-            self._console.warn(f"report.html was not written ({error_summary(report_error)}).")
+        await asyncio.to_thread(self._write_report)
 
     def begin(self, plan: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
         """Write the config and `plan`, and discard the metrics, samples and warnings from after `checkpoint`.
@@ -67,8 +91,14 @@ class RunLogger:
         self._log_file.open(self._folder.logs)
         remove_report(self._folder.report)  # An old report would say that the run has ended.
         self.history = self._folder.history()
+        self.summary = {}
+        self._running_step = checkpoint.step if checkpoint else 0
+        self._early_end = None
         if self._trackers is None:
             self._trackers = Trackers(self._config, self._folder, resumes=checkpoint is not None)
+
+    def begin_step(self, step: int) -> None:
+        self._running_step = step
 
     @property
     def last_record(self) -> dict[str, Any]:
@@ -77,7 +107,7 @@ class RunLogger:
 
     def log_samples(self, kind: str, step: int, groups: Sequence[Group]) -> None:
         """Save a step's samples. `kind` is the name of their folder: `rollouts` or `eval`."""
-        self._folder.log_samples(kind, step, groups, self._config.log.rollout_mb)
+        self._folder.log_samples(kind, step, groups, self._config.log.rollout_mb, self._decode)
         self._example_groups = groups[:3]
 
     def warn(self, step: int, warnings: Iterable[tuple[str, str]]) -> None:
@@ -114,13 +144,60 @@ class RunLogger:
     def end(self, steps: int, stop_reason: str) -> None:
         """Write summary.json for a run that has ended after `steps` steps."""
         logger.info("the run ends at step %d, with stop reason %s", steps, stop_reason)
-        self.summary = summarise_run(self.history, steps, stop_reason)
-        self._folder.write_summary(self.summary)
+        self._write_summary(steps, stop_reason, EarlyEnd())
+
+    def end_early(self, error: BaseException) -> None:
+        """Write summary.json for a run that an error or a signal ends.
+
+        A later call updates the error and the checkpoint. It keeps the step and the phase of the first call.
+        """
+        earlier = self._early_end
+        position = earlier or EarlyEnd(self._running_step, self._console.current_phase)
+        self._early_end = position.caused_by(error, Redactor(self._config.flat()))
+        stop_reason = "interrupted" if self._early_end.signal else "failed"
+        if earlier is None:
+            cause = self._early_end.signal or type(error).__name__
+            logger.info("%s ends the run at step %d, with stop reason %s", cause, self._running_step, stop_reason)
+        with contextlib.suppress(RunError):  # A full disk must not hide the original error.
+            self._write_summary(self._latest_checkpoint_step() or 0, stop_reason, self._early_end)
 
     def print_summary(self) -> None:
         folder = self._folder
         export_path = folder.model if folder.model.exists() else folder.adapter
         self._console.print_summary(self.summary, self._example_groups, folder.warnings(), export_path, folder.report)
+
+    def _end_before_begin(self, error: BaseException, plan: Mapping[str, Any]) -> None:
+        """Write the summary and the report of a run that ended while it was loading. Its earlier steps are kept."""
+        folder = self._folder
+        # Refused input creates no folder. Neither it nor a signal turns a finished run into an unfinished one.
+        if isinstance(error, InputError) and not folder.has_run:
+            return
+        if isinstance(error, InputError | StopRequested | KeyboardInterrupt) and folder.is_finished():
+            return
+
+        self.history = folder.history()
+        self._running_step = self._latest_checkpoint_step() or 0
+        if not self.history and not self._running_step:
+            folder.begin(self._config, plan, checkpoint=None)
+            self._log_file.open(folder.logs)
+        self.end_early(error)
+        self._write_report()
+
+    def _latest_checkpoint_step(self) -> int | None:
+        return max((step for step, _ in self._folder.list_steps("checkpoints")), default=None)
+
+    def _write_summary(self, steps: int, stop_reason: str, early_end: EarlyEnd) -> None:
+        self.summary = summarise_run(self.history, steps, stop_reason)
+        self.summary |= {"checkpoint_step": self._latest_checkpoint_step(), **asdict(early_end)}
+        self._folder.write_summary(self.summary)
+
+    def _write_report(self) -> None:
+        try:
+            self._report_tracker_problems()
+            with log_phase(logger, "writing the report"):
+                write_report([self._folder.path], self._folder.report)
+        except Exception as error:  # This must neither fail a finished run nor hide the error of a failed one.
+            self._console.warn(f"report.html was not written ({error_summary(error)}).")
 
     def _report_tracker_problems(self) -> None:
         if self._trackers:

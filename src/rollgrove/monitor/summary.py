@@ -1,11 +1,44 @@
-"""The totals of a run, for summary.json."""
+"""The content of summary.json: the totals of a run, and what ended it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, replace
+from signal import SIGINT, Signals
+from traceback import format_exception
+from typing import Any, Self
+
+from rollgrove.errors import Interrupted
+from rollgrove.utils.redaction import Redactor, without_url_credentials
+from rollgrove.utils.runtime import StopRequested
+
+
+@dataclass(frozen=True)
+class EarlyEnd:
+    """The error or the signal that ended a run, and where. The fields are keys of summary.json."""
+
+    stopped_at_step: int | None = None
+    """The step that was running. Before a run's first step, it is the number of steps that were already finished."""
+    phase: str | None = None
+    error: str | None = None
+    traceback: str | None = None
+    signal: str | None = None
+
+    def caused_by(self, error: BaseException, redact: Redactor) -> Self:
+        """Return a copy that has the same step and phase, and `error` as its cause."""
+        if isinstance(error, StopRequested | KeyboardInterrupt):
+            signum = error.signum if isinstance(error, StopRequested | Interrupted) else SIGINT
+            return replace(self, error=None, traceback=None, signal=Signals(signum).name)
+        message = f"{type(error).__name__}: {error}".removesuffix(": ")
+        traceback = "".join(format_exception(error))
+        return replace(
+            self,
+            error=without_url_credentials(redact(message)),
+            traceback=without_url_credentials(redact(traceback)),
+            signal=None,
+        )
 
 
 def summarise_run(history: Sequence[Mapping[str, Any]], steps: int, stop_reason: str) -> dict[str, Any]:
-    """Return the content of summary.json. `history` is the run's metrics records, and `steps` is its last step."""
+    """Return the totals of a run. `history` is the run's metrics records, and `steps` is its last step."""
 
     def total(*keys: str) -> Any:
         return sum(record.get(key) or 0 for record in history for key in keys)

@@ -28,7 +28,7 @@ from rollgrove.plan.training_plan import Plan
 from rollgrove.runs.folder import Checkpoint
 from rollgrove.types import Metrics, Sampler
 from rollgrove.utils.logs import log_phase
-from rollgrove.utils.runtime import Runtime, StopRequested
+from rollgrove.utils.runtime import Runtime
 
 logger = logging.getLogger(__name__)
 
@@ -67,11 +67,12 @@ class TrainingLoop:
             await self.rollout_scheduler.cancel_pending()
             await checkpoint_manager.export()
         except Exception as error:
+            # The cause is written first, because a job scheduler may kill the process before the checkpoint is saved.
+            self.run_logger.end_early(error)
             await self.rollout_scheduler.cancel_pending()
             with contextlib.suppress(RunError):  # A failure to save must not hide the original error.
-                saved_step = await checkpoint_manager.save_after_error(error)
-                stop_reason = "interrupted" if isinstance(error, StopRequested) else "failed"
-                self.run_logger.end(saved_step, stop_reason)
+                await checkpoint_manager.save_after_error(error)
+            self.run_logger.end_early(error)
             raise
         stop_reason = self.plan.stop_reason if step == self.plan.steps else "callback"
         self.run_logger.end(step, stop_reason)
@@ -97,6 +98,8 @@ class TrainingLoop:
 
     async def _train_step(self, step: int) -> Metrics:
         """Run the rollouts, the training and the weight sync of one step. Return its metrics record."""
+        self.run_logger.begin_step(step)
+        self.console.phase("running the callbacks", step)
         await self.callback.on_step_begin(step)
         timer = StepTimer(lambda: self.rollout_scheduler.idle_seconds)
         history = self.run_logger.history
@@ -133,6 +136,7 @@ class TrainingLoop:
         # The update is in place, so that the checkpoint manager's reference to the record gets the timings too.
         record |= timer.metrics(record["tokens/generated"])
         self.run_logger.warn(step, self.health.warnings([*history, record], [*batch.groups, *batch.replaced]))
+        self.console.phase("running the callbacks")
         await self.callback.on_step_end(record, batch.groups)
         return record
 
@@ -146,8 +150,10 @@ class TrainingLoop:
             self.run_logger.log_samples("eval", step, groups)
             self.run_logger.warn(step, self.health.evaluation_warnings(groups))
             record = record | eval_metrics | {"time/eval": time.perf_counter() - start_time}
+            self.console.phase("running the callbacks")
             await self.callback.on_evaluate(eval_metrics, groups)
         elif step == 0:
             return  # Without an evaluation, step 0 has nothing to log.
         self.run_logger.log_metrics(record)
+        self.console.phase("running the callbacks")
         await self.callback.on_log(record)
