@@ -10,7 +10,7 @@ permissions:
 
 jobs:
   test:
-    runs-on: ubuntu-latest  # it has gcc, g++ and Chromium
+    runs-on: ubuntu-latest  # it has gcc, g++, Chromium and Firefox
     timeout-minutes: 60
     strategy:
       fail-fast: false

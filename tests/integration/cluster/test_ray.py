@@ -19,6 +19,7 @@ from support.components import closed_port
 from support.models import CHAT_TEMPLATE, save_tiny, tiny_model, tiny_tokenizer
 from support.project import configure
 from support.reference import flat_weights, relative_error
+from support.run_folders import reported_outcome
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rollgrove
@@ -261,6 +262,9 @@ def test_restarts_are_bounded(project, monkeypatch, warm_start):
         project.train("rollout.workers=1", "cluster.max_restarts=1")
     assert json.loads((project.path / "run/summary.json").read_text())["stop_reason"] == "failed"
     assert list(project.path.glob("run/logs/ray-worker-*.log"))
+    outcome = reported_outcome("run")
+    assert (outcome["status"], outcome["step"], outcome["checkpointStep"]) == ("failed", 1, None)
+    assert re.match(r"RunError: learner rank 0 .* died .* had 1 restart", outcome["error"])
 
 
 def test_an_error_in_one_rank_arrives_as_one_cause(project, monkeypatch, shared_ray):
@@ -275,6 +279,9 @@ def test_an_error_in_one_rank_arrives_as_one_cause(project, monkeypatch, shared_
     with pytest.raises(RunError, match=r"^learner rank 1 .* failed: KeyError: 'injected'\n") as caught:
         project.train("train.workers=2")
     assert "in failing" in str(caught.value) and len(str(caught.value).splitlines()) < 15
+    outcome = reported_outcome("run")
+    assert (outcome["status"], outcome["step"], outcome["phase"]) == ("failed", 1, "training")
+    assert "learner rank 1" in outcome["error"] and "in failing" in outcome["traceback"]
 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGTERM])

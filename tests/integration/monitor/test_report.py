@@ -1,29 +1,24 @@
 """Reports of real runs, in a real browser."""
 
 import contextlib
-import json
 import re
 import shutil
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
+from support.browsers import PAINTED, chromium
 from support.models import tiny_model, tiny_tokenizer
+from support.run_folders import report_content as content
 from typer.testing import CliRunner
 
 import rollgrove
 from rollgrove import cli
 from rollgrove.monitor import run_logger
+from rollgrove.runs import lock
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><!--'
-# A script that tells whether a canvas has a pixel of a colour. BLUE and ORANGE are the first two runs' colours.
-PAINTED = """(canvas, [red, green, blue]) => {
-  const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
-  copy.drawImage(canvas, 0, 0);
-  const { data } = copy.getImageData(0, 0, canvas.width, canvas.height);
-  const near = (at, value) => Math.abs(data[at] - value) < 12;
-  return data.some((_, at) => at % 4 === 0 && near(at, red) && near(at + 1, green) && near(at + 2, blue));
-}"""
+# The colours of the first two runs.
 BLUE, ORANGE = [0x2F, 0x7E, 0xD8], [0xE0, 0x7B, 0x22]
 
 
@@ -31,31 +26,20 @@ def report(*arguments):
     return CliRunner().invoke(cli.app, ["report", *map(str, arguments)])
 
 
-def content(path):
-    return json.loads(re.search(r'id="content">(.*?)</script>', Path(path).read_text("utf-8"))[1])["runs"]
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture
-def browse():
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if program is None:
-        pytest.skip("needs Chromium on the PATH")
-
+def browse(browser):
     @contextlib.contextmanager
     def opened(path, width=1300):
-        with sync_playwright() as playwright:
-            page = playwright.chromium.launch(executable_path=program).new_page(
-                viewport={"width": width, "height": 900}
-            )
-            problems, address = [], Path(path).absolute().as_uri()
-            page.on("console", lambda message: problems.append(message.text))
-            page.on("pageerror", lambda error: problems.append(error))
-            page.on("request", lambda request: request.url == address or problems.append(request.url))
-            page.goto(address)
-            assert not problems
-            yield page
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
-            assert not problems and not page.locator("img").count() and page.title().endswith("rollgrove")
+        browser.open(path, width)
+        yield browser.page
+        assert browser.js("document.documentElement.scrollWidth") <= width
+        assert not browser.problems and not browser.count("img") and browser.page.title().endswith("rollgrove")
 
     return opened
 
@@ -105,7 +89,7 @@ def test_a_runs_own_report(project, browse):
         rewards = [sample["reward"] for sample in samples if sample["reward"] is not None]
         for order, pick in (("Worst completion first", min), ("Best completion first", max)):
             page.select_option("[name=order]", order)
-            assert f"reward {pick(rewards):.3g}" in page.locator(".sample header b").all_text_contents()
+            expect(page.locator(".sample header b").first).to_have_text(f"reward {pick(rewards):.3g}")
         hostile_sample = next(sample for sample in samples if HOSTILE in sample["text"] and len(sample["tokens"]) > 3)
         page.fill("[name=text]", max(hostile_sample["text"].split("\n"), key=len))
         page.fill("[name=firstStep]", str(hostile_sample["step"]))
@@ -121,11 +105,11 @@ def test_a_runs_own_report(project, browse):
         assert 0 < len(low) < 12
         expect(page.locator(".groups button")).to_have_count(len(low))
 
-        row = int(re.search(r"row_index (\d+)", page.locator(".group > p").first.text_content())[1])
+        row = int(re.search(r"row_index (\d+)", page.locator(".title").text_content())[1])
         prompt_steps = sorted({sample["step"] for sample in samples if sample["row_index"] == row})
         expect(page.locator(".history button")).to_have_text([re.compile(f"step {step}") for step in prompt_steps])
         page.locator(".history button").first.click()
-        expect(page.locator(".group > p").first).to_contain_text(f"step {prompt_steps[0]} ")
+        expect(page.locator(".title")).to_contain_text(f"Step {prompt_steps[0]} ")
         page.fill("[name=text]", "in no completion")
         expect(page.locator(".sample")).to_have_count(0)
 
@@ -150,14 +134,14 @@ def test_runs_with_votes_and_turns_overlay_on_a_phone(project, browse):
         expect(page.locator("#curves")).to_contain_text("ttrl/majority_ratio")
         stale = page.locator("figure", has=page.get_by_text("staleness/max", exact=True))
         assert stale.locator("canvas").evaluate(PAINTED, ORANGE)
-        expect(page.locator("#differences tr", has_text="train.lr").locator("td")).to_have_text(["0.002", "0.001"])
+        expect(page.locator("#differences tr", has_text="train.lr").locator("pre")).to_have_text(["0.002", "0.001"])
         expect(page.locator("#differences")).not_to_contain_text("seed")
         page.select_option("[name=run]", "0")
         expect(page.locator(".sample footer").first).to_contain_text(re.compile("voted|abstained"))
         expect(page.locator("#samples")).to_contain_text(re.compile(r"\d of 8 votes"))
         page.select_option("[name=run]", "1")
         page.fill("[name=text]", "onerror")
-        expect(page.locator(".turn.observation pre").first).to_have_text(HOSTILE)
+        expect(page.locator(".completion .given pre").first).to_have_text(HOSTILE)
 
 
 @pytest.mark.slow
@@ -177,14 +161,20 @@ def test_five_thousand_steps_fit_and_the_report_says_what_it_left_out(project, b
     assert report("run").exit_code == report("run", "copy").exit_code == 0
     assert all(10e6 < path.stat().st_size < 20e6 for path in (run.report_path, Path("report.html")))
     (shown,) = content(run.report_path)
-    steps = [group["step"] for group in shown["groups"] if group["kind"] == "training"]
-    assert (steps[0], steps[-1], max(shown["curves"]["logprob_gap"][1])) == (1, 5000, 9) and len(set(steps)) > 50
-    assert len({group["row"] for group in shown["groups"]}) < 4
+    training = [step for step in shown["sampleSteps"] if step["kind"] == "training"]
+    steps = [step["step"] for step in training]
+    assert (steps[0], steps[-1], max(shown["curves"]["logprob_gap"][1])) == (1, 5000, 9) and len(steps) > 15
+    assert all(any(first < step <= first + 1000 for step in steps) for first in range(1, 4000, 1000))
+    for step in training:
+        rewards = [sample["reward"] for group in step["groups"] for sample in group["samples"]]
+        assert (min(rewards), max(rewards)) == (0, 31)
     with browse(run.report_path) as page:
         expect(page.locator("#omitted")).to_contain_text(re.compile("up to 3 steps.*of 5,000 saved steps"))
 
 
-def test_a_run_in_progress_with_a_line_cut_short(project):
+def test_a_run_in_progress_with_a_line_cut_short(project, monkeypatch):
+    monkeypatch.setattr(lock, "_HEARTBEAT_SECONDS", 0.3)
+
     def look(record):
         shutil.copytree("run", "copy")
         for name in ("copy/metrics.jsonl", "copy/rollouts/step-000001.jsonl"):
@@ -194,15 +184,16 @@ def test_a_run_in_progress_with_a_line_cut_short(project):
         return True
 
     project.train(callback=look)
-    for run in content("report.html"):
-        assert (run["stopReason"], run["step"], run["steps"], len(run["groups"])) == (None, 1, 2, 2)
-    assert content("run/report.html")[0]["stopReason"] == "callback"
+    for run, status in zip(content("report.html"), ("running", "killed"), strict=True):
+        (step,) = run["sampleSteps"]
+        assert (run["outcome"]["status"], run["step"], run["steps"], len(step["groups"])) == (status, 1, 2, 2)
+    assert content("run/report.html")[0]["outcome"]["status"] == "callback"
 
 
 def test_a_failed_run_has_a_report_and_a_failed_report_fails_no_run(project, monkeypatch, capsys):
     with pytest.raises(rollgrove.RunError):
         project.train("output=failed", reward=lambda completion: 1 / 0)
-    assert content("failed/report.html")[0]["stopReason"] == "failed"
+    assert content("failed/report.html")[0]["outcome"]["status"] == "failed"
     monkeypatch.setattr(run_logger, "write_report", lambda *_: 1 / 0)
     assert project.train().summary["steps"] == 2 and "report.html was not written" in capsys.readouterr().err
 

@@ -1,6 +1,13 @@
 import pytest
+from support.run_folders import make_group, write_run
 
 from rollgrove.monitor.report.curves import build_curves
+from rollgrove.monitor.report.differences import find_differences
+from rollgrove.monitor.report.encoding import embedded_size
+from rollgrove.monitor.report.figures import evaluation_figures, training_figures
+from rollgrove.monitor.report.groups import select_groups
+from rollgrove.monitor.report.samples import group_content
+from rollgrove.runs.folder import RunFolder
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, 50, 51, 999])
@@ -9,3 +16,66 @@ def test_a_downsampled_curve_keeps_its_first_and_last_point(length):
     steps, values = curves["x"]
     assert steps == sorted(set(steps)) and len(steps) <= 52 and (length > 50 or len(steps) == length)
     assert (values[0], values[-1]) == (0, pytest.approx((length - 1) ** 2, rel=1e-4))
+
+
+@pytest.mark.parametrize(
+    ("num_steps", "windows"),
+    [(0, []), (3, [(1, 3)]), (4, [(1, 2), (3, 4)]), (30, [(1, 5), (26, 30)]), (5000, [(1, 50), (4951, 5000)])],
+)
+def test_training_figures_are_means_over_windows(num_steps, windows):
+    figures = training_figures([{"step": step, "reward/mean": step} for step in range(1, num_steps + 1)])
+    assert figures == [{"value": (first + last) / 2, "firstStep": first, "lastStep": last} for first, last in windows]
+
+
+def test_evaluation_figures_compare_only_the_same_evaluation():
+    history = [{"step": step, "eval/reward": 0.5, "eval/test_id": step > 0} for step in (0, 10, 20, 30)]
+    assert [figure["lastStep"] for figure in evaluation_figures(history)] == [10, 30]
+    assert [figure["lastStep"] for figure in evaluation_figures(history[:2])] == [10]
+
+
+def differences(tmp_path, *runs):
+    folders = [RunFolder(write_run(tmp_path / str(index), **run).parent) for index, run in enumerate(runs)]
+    return {row["name"]: row["values"] for row in find_differences(folders)["rows"]}
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["Be brief.", "Be brief. "],
+        ["word " * 2000 + middle + "word " * 2000 for middle in ("", "not ", "never ")],
+        ["字" * 5000 + middle + "字" * 5000 for middle in "甲乙"],
+        [f"{first} {'so ' * 900}{second} {'so ' * 900}{third}" for first, second, third in ("aaa", "aba", "bab")],
+    ],
+)
+def test_values_that_differ_anywhere_look_different(tmp_path, values):
+    rows = differences(tmp_path, *({"settings": {"data.system_prompt": value}} for value in values))
+    shown = ["".join(text for text, _ in value["pieces"]).strip() for value in rows["data.system_prompt"]]
+    assert len(set(shown)) == len(values) and max(map(len, shown)) < 500
+
+
+def test_changed_data_and_changed_closures_are_differences_and_a_new_name_is_none(tmp_path):
+    plans = [{"data_fingerprint": digest, "value_digests": {"grade": digest}} for digest in "aab"]
+    rows = differences(tmp_path, *({"plan": plan, "settings": {"log.name": f"run {id(plan)}"}} for plan in plans))
+    assert list(rows) == ["The training rows, or their tokens", "The closure, defaults or attributes of grade"]
+    assert all([value["runs"] for value in values] == [[0, 1], [2]] for values in rows.values())
+
+
+def test_a_large_group_loses_ordinary_samples_before_any_text():
+    rewards = [0.5] * 97 + [-1, 2, None]
+    records = [{"text": "x" * 1000, "reward": r, "reward_error": "failed" if r is None else None} for r in rewards]
+    for max_bytes, num_samples in ((1e6, 64), (6000, 4)):
+        group = group_content(records, max_bytes)
+        assert (group["size"], len(group["samples"]), group["meanReward"]) == (100, num_samples, 0.5)
+        assert [sample.get("reward") for sample in group["samples"][-3:]] == [-1, 2, None]
+        assert {sample["completion"]["text"] for sample in group["samples"]} == {"x" * 1000}
+    assert "characters left out" in group_content(records, 3000)["samples"][0]["completion"]["text"]
+
+
+def test_a_long_run_keeps_the_steps_with_the_extreme_rewards_and_with_failures(tmp_path):
+    metrics = [{"step": step, "reward/mean": {37: 0, 58: 1}.get(step, 0.5)} for step in range(1, 101)]
+    metrics[76]["reward/failed"] = 1
+    groups = {record["step"]: [make_group(0, [0, 1], ["x" * 1000] * 2)] for record in metrics}
+    folder = RunFolder(write_run(tmp_path / "run", metrics=metrics, groups=groups).parent)
+    steps, notes = select_groups(folder, metrics, max_bytes=50_000)
+    assert {1, 37, 58, 77, 100} < {step["step"] for step in steps} and embedded_size(steps) <= 50_000
+    assert f"from {len(steps)} of 100 saved steps" in notes[0]

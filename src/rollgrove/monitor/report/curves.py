@@ -63,7 +63,7 @@ def time_by_phase(history: Sequence[JsonRecord]) -> list[tuple[str, float]]:
 def _downsample(name: str, points: Sequence[tuple[int, float]], max_points: int) -> list[list[Any]]:
     """Return [steps, values], with consecutive points merged so that about `max_points` remain."""
     bucket_size = math.ceil(len(points) / max_points)
-    # The first and the last point are never merged, because the overview shows them as "first → last".
+    # The first and the last point are never merged, so that a curve spans the whole run.
     inner = points[1:-1]
     buckets = [points[:1]]
     buckets += [inner[start : start + bucket_size] for start in range(0, len(inner), bucket_size)]

@@ -31,6 +31,11 @@ def display_number(value: object) -> float | None:
     return float(f"{value:.5g}") if is_number(value) else None
 
 
+def exact_number(value: Any) -> float | None:
+    """Return the value, or None if it is not a finite number. This is for counts, and for what the page filters by."""
+    return value if is_number(value) else None
+
+
 def to_script_json(value: Any) -> str:
     """Return ASCII JSON that is safe inside a <script> element: it can't end the element or open an HTML comment."""
     return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")

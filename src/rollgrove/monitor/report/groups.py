@@ -1,114 +1,184 @@
 """Choosing the saved samples that a report shows, since a run can have gigabytes of them.
 
-The unit is a group: the samples of one prompt in one step.
+The unit is a group: the samples of one prompt in one step. A step is shown with its worst and its best completion and
+a failure, or not at all.
 """
 
-import itertools
 import json
 import math
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollgrove.monitor.plotted_metrics import is_number
-from rollgrove.monitor.report.encoding import display_number, display_text, embedded_size
+from rollgrove.monitor.report.encoding import display_text, embedded_size, exact_number
+from rollgrove.monitor.report.samples import as_candidate, group_content, is_version_1
 from rollgrove.runs.folder import RunFolder
+from rollgrove.runs.thinning import prioritize
 from rollgrove.types import JsonRecord
 
-# The subfolders of a run that hold samples, with their labels on the page.
-_SUBFOLDER_LABELS = {"eval": "evaluation", "rollouts": "training"}
+
+class _Kind(NamedTuple):
+    """A subfolder that holds samples, with its label on the page and the names of its metrics."""
+
+    subfolder: str
+    label: str
+    reward_metric: str
+    failures_metric: str
+    groups_metric: str
+
+
+_EVALUATION = _Kind("eval", "evaluation", "eval/reward", "eval/failed", "eval/prompts")
+_TRAINING = _Kind("rollouts", "training", "reward/mean", "reward/failed", "prompts")
+
 # Of the bytes that the report has for samples, evaluation samples may use this fraction. Training samples get the rest.
 _EVAL_FRACTION = 0.3
+# Of the bytes of each kind, the last step may use at least this fraction, since it is the one that people read most.
+_LAST_STEP_FRACTION = 0.35
+# Any other step may use at least this fraction. In a long run, that leaves out more steps and cuts fewer texts.
+_MIN_STEP_FRACTION = 1 / 16
+# A step's smallest selection: the three essential groups, and one prompt that can be followed from step to step.
+_MIN_GROUPS_PER_STEP = 4
+_MAX_FAILED_STEPS_PREFERRED = 3
+
 # The limits on what is read from each subfolder. They also limit how long the end of a run waits for its report.
 _MAX_FILES_READ = 500
 _MAX_BYTES_READ = 150e6
 # The largest file size is estimated from about this many files.
 _FILES_MEASURED = 20
 
-_MAX_SAMPLES_PER_GROUP = 64
-_MAX_TURNS = 40
-_MAX_REWARD_FIELDS = 20
-_MAX_TEXT_CHARS = 8000
-_MAX_GROUP_CHARS = 80_000
-_MAX_SHORT_TEXT_CHARS = 300
 
-StepFile = tuple[int, Path]
-"""A step, and the file that holds its samples."""
+def select_groups(
+    folder: RunFolder, history: Sequence[JsonRecord], max_bytes: float
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """Return the steps to show with their groups, in at most `max_bytes` of JSON, and notes on what was left out."""
+    metrics_by_step = {record["step"]: record for record in history}
+    steps: list[dict[str, Any]] = []
+    notes = []
+    for kind in (_EVALUATION, _TRAINING):
+        budget = max_bytes * _EVAL_FRACTION if kind is _EVALUATION else max_bytes - embedded_size(steps)
+        selector = _StepSelector(kind, dict(folder.list_steps(kind.subfolder)), metrics_by_step, budget)
+        selector.fill()
+        steps += sorted(selector.steps, key=lambda step: step["step"])
+        notes += selector.notes()
+    return steps, notes
 
 
 @dataclass
-class _Selection:
-    """The groups that were chosen from one subfolder."""
+class _StepSelector:
+    """The selection of steps and groups from one subfolder."""
 
-    groups: list[dict[str, Any]] = field(default_factory=list)
-    num_groups_read: int = 0
-    num_damaged_lines: int = 0
+    kind: _Kind
+    files: dict[int, Path]
+    metrics_by_step: dict[int, JsonRecord]
+    max_bytes: float
 
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    _used_bytes: int = 0
+    _num_damaged_lines: int = 0
 
-def select_groups(folder: RunFolder, max_bytes: float) -> tuple[list[dict[str, Any]], list[str]]:
-    """Return the groups to show, in at most `max_bytes` of JSON, and notes on what was left out."""
-    groups: list[dict[str, Any]] = []
-    notes = []
-    for subfolder, label in _SUBFOLDER_LABELS.items():
-        step_files = folder.list_steps(subfolder)
-        budget = max_bytes * _EVAL_FRACTION if subfolder == "eval" else max_bytes - embedded_size(groups)
-        selection = _fill_budget(_choose_files(step_files), label, budget)
-        groups += sorted(selection.groups, key=lambda group: group["step"])
+    def fill(self) -> None:
+        """Take the last step, then the other notable ones, and then evenly spaced steps, until the bytes are used."""
+        if not self.files:
+            return
+        last_step, *notable_steps = self._notable_steps()
+        other_steps = [step for step in self._evenly_spaced_steps() if step not in (last_step, *notable_steps)]
+        num_steps_left = len(notable_steps) + len(other_steps)
 
-        num_steps = len({group["step"] for group in selection.groups})
-        if len(selection.groups) < selection.num_groups_read or num_steps < len(step_files):
+        share = self.max_bytes * max(_LAST_STEP_FRACTION, 1 / (1 + num_steps_left))
+        self._add_step(last_step, share, share)
+        share = (self.max_bytes - self._used_bytes) / max(1, num_steps_left)
+        room = max(share, self.max_bytes * _MIN_STEP_FRACTION)
+        for step in notable_steps:
+            self._add_step(step, share, room)
+
+        # A step that needs more than its share borrows from the steps after it, which are skipped.
+        share = (self.max_bytes - self._used_bytes) / max(1, len(other_steps))
+        allowance = 0.0
+        for step in other_steps:
+            allowance += share
+            if allowance > 0:
+                allowance -= self._add_step(step, allowance, max(allowance, room))
+
+    def notes(self) -> list[str]:
+        label = self.kind.label
+        subfolder = self.kind.subfolder
+        num_shown = sum(len(step["groups"]) for step in self.steps)
+        notes = []
+        if len(self.steps) < len(self.files) or num_shown < sum(step["numSaved"] for step in self.steps):
             notes.append(
-                f"The report shows {len(selection.groups):,} {label} groups, from {num_steps:,} of {len(step_files):,} "
-                f"saved steps. It prefers the same prompts in every step. The other samples are in {subfolder}/."
+                f"The report shows {num_shown:,} {label} groups, from {len(self.steps):,} of {len(self.files):,} saved "
+                f"steps. The other samples are in {subfolder}/."
             )
-        if selection.num_damaged_lines:
-            notes.append(f"{selection.num_damaged_lines:,} lines in {subfolder}/ can't be read, and are left out.")
+        num_thinned = sum(step["numSaved"] < (step["numGroups"] or 0) for step in self.steps)
+        if num_thinned:
+            notes.append(
+                f"In {num_thinned:,} of the {label} steps shown, log.rollout_mb kept some groups from being saved."
+            )
+        if self._num_damaged_lines:
+            notes.append(f"{self._num_damaged_lines:,} lines in {subfolder}/ can't be read, and are left out.")
+        return notes
 
-    if any(group["size"] > _MAX_SAMPLES_PER_GROUP for group in groups):
-        notes.append(f"Only the first {_MAX_SAMPLES_PER_GROUP} samples of a group are shown.")
-    return groups, notes
+    def _notable_steps(self) -> list[int]:
+        """Return the last step, the first, those with the lowest and the highest reward, and those that failed most."""
+        rewards = self._metric_by_step(self.kind.reward_metric)
+        by_reward = sorted(rewards, key=rewards.__getitem__)
+        failures = self._metric_by_step(self.kind.failures_metric)
+        by_failures = sorted(filter(failures.get, failures), key=failures.__getitem__)
+        most_failed = by_failures[-_MAX_FAILED_STEPS_PREFERRED:]
+        return list(dict.fromkeys([max(self.files), min(self.files), *by_reward[:1], *by_reward[-1:], *most_failed]))
+
+    def _metric_by_step(self, name: str) -> dict[int, float]:
+        values: dict[int, Any] = {step: self.metrics_by_step.get(step, {}).get(name) for step in self.files}
+        return {step: value for step, value in values.items() if is_number(value)}
+
+    def _evenly_spaced_steps(self) -> list[int]:
+        """Return as many steps as the reading limits allow."""
+        steps = sorted(self.files)
+        largest_size = max(_file_size(self.files[step]) for step in steps[:: len(steps) // _FILES_MEASURED + 1])
+        max_files = max(2, min(_MAX_FILES_READ, _MAX_BYTES_READ // max(1, largest_size)))
+        return steps[:: math.ceil(len(steps) / max_files)]
+
+    def _add_step(self, step: int, share: float, room: float) -> int:
+        """Add a step, and return its size. Its smallest selection may use `room` bytes, and further groups `share`."""
+        lines = list(_read_samples(self.files[step]))
+        self._num_damaged_lines += lines.count(None)
+        groups = _split_into_groups(record for record in lines if record is not None)
+        if not groups:
+            return 0
+
+        first = groups[0][0]
+        metrics = self.metrics_by_step.get(step, {})
+        content: dict[str, Any] = {
+            "kind": self.kind.label,
+            "step": step,
+            "numGroups": exact_number(first.get("step_groups", metrics.get(self.kind.groups_metric))),
+            "numSaved": len(groups),
+            "numResampled": exact_number(metrics.get("resample/drawn")) if self.kind is _TRAINING else None,
+            "isVersion1": is_version_1(first),
+            "groups": _choose_groups(groups, share, room),
+        }
+        size = embedded_size(content) + 1  # one byte for the comma
+        if self._used_bytes + size <= self.max_bytes:
+            self.steps.append(content)
+            self._used_bytes += size
+        return size
 
 
-def _choose_files(step_files: Sequence[StepFile]) -> list[StepFile]:
-    """Return evenly spaced steps, within the reading limits. The list starts with the last step and the first step."""
-    measured = step_files[:: len(step_files) // _FILES_MEASURED + 1]
-    largest_size = max((_file_size(path) for _, path in measured), default=0)
-    max_files = max(2, min(_MAX_FILES_READ, _MAX_BYTES_READ // max(1, largest_size)))
-    stride = max(1, math.ceil(len(step_files) / max_files))
-    return [*step_files[-1:], *step_files[:-1:stride]]
-
-
-def _fill_budget(step_files: Sequence[StepFile], label: str, max_bytes: float) -> _Selection:
-    """Take groups from each file until `max_bytes` are used.
-
-    Each file may use an equal share of `max_bytes`, plus what the earlier files left unused. The first two files
-    (the last and the first step) show one group even if it exceeds this allowance.
-    """
-    selection = _Selection()
-    bytes_per_file = max_bytes / max(1, len(step_files))
-    bytes_left = max_bytes
-    allowance = 0.0
-    for file_index, (step, path) in enumerate(step_files):
-        records = list(_read_samples(path))
-        record_groups = _split_into_groups(record for record in records if record is not None)
-        selection.num_damaged_lines += records.count(None)
-        selection.num_groups_read += len(record_groups)
-        allowance += bytes_per_file
-
-        # Sorting by a hash of the prompt gives the same order in every step, so the same prompts tend to be shown.
-        record_groups.sort(key=lambda group_records: zlib.crc32(_prompt_id(group_records[0]).encode()))
-        for group_index, group_records in enumerate(record_groups):
-            group = _group_content(step, label, group_records)
-            size = embedded_size(group) + 1  # one byte for the comma
-            may_exceed_allowance = group_index == 0 and file_index < 2
-            if size > bytes_left or (size > allowance and not may_exceed_allowance):
-                break
-            selection.groups.append(group)
-            allowance -= size
-            bytes_left -= size
-    return selection
+def _choose_groups(groups: Sequence[Sequence[JsonRecord]], share: float, room: float) -> list[dict[str, Any]]:
+    """Return the contents of the most wanted groups of a step, in the order in which they were saved."""
+    priorities = prioritize([as_candidate(_prompt_id(records[0]), records) for records in groups])
+    max_group_bytes = room / min(len(groups), _MIN_GROUPS_PER_STEP)
+    chosen: list[dict[str, Any]] = []
+    size = 0
+    for index in (*priorities.essential, *priorities.others):
+        group = {"index": index, **group_content(groups[index], max_group_bytes)}
+        size += embedded_size(group)
+        if size > share and len(chosen) >= _MIN_GROUPS_PER_STEP:
+            break
+        chosen.append(group)
+    return sorted(chosen, key=lambda group: group["index"])
 
 
 def _split_into_groups(records: Iterable[JsonRecord]) -> list[list[JsonRecord]]:
@@ -127,75 +197,10 @@ def _split_into_groups(records: Iterable[JsonRecord]) -> list[list[JsonRecord]]:
     return groups
 
 
-def _group_content(step: int, label: str, records: Sequence[JsonRecord]) -> dict[str, Any]:
-    """Return a group in the form that web/samples.js reads."""
-    first = records[0]
-    shown_records = records[:_MAX_SAMPLES_PER_GROUP]
-    max_chars = min(_MAX_TEXT_CHARS, _MAX_GROUP_CHARS // len(shown_records))
-    return {
-        "kind": label,
-        "step": step,
-        "dataset": display_text(first.get("dataset"), max_chars=80),
-        "row": display_text(first.get("row_index"), max_chars=20),
-        "prompt": display_text(first.get("prompt"), _MAX_TEXT_CHARS),
-        "answer": display_text(first.get("answer"), _MAX_SHORT_TEXT_CHARS),
-        # TTRL only: the number of samples that gave the majority answer, and the number in the majority vote.
-        "votes": display_number(first.get("votes_for_answer")),
-        "cast": display_number(first.get("votes_cast")),
-        "size": len(records),
-        "samples": [_sample_content(record, max_chars) for record in shown_records],
-    }
-
-
-def _sample_content(record: JsonRecord, max_chars: int) -> dict[str, Any]:
-    """Return a sample in the form that web/samples.js reads. Empty entries are left out to save space."""
-    turns = _turns_content(record, max_chars)
-    sample = {
-        "reward": display_number(record.get("reward")),
-        "advantage": display_number(record.get("advantage")),
-        "finish": display_text(record.get("finish_reason"), max_chars=20),
-        "tokens": len(_get_or_empty(record, "tokens", list)),
-        "text": None if turns else display_text(record.get("text"), max_chars),
-        "turns": turns or None,
-        "vote": display_text(record.get("vote"), _MAX_SHORT_TEXT_CHARS),
-        "error": display_text(record.get("reward_error"), max_chars),
-        "fields": _reward_fields_content(record) or None,
-    }
-    return {name: value for name, value in sample.items() if value is not None}
-
-
-def _turns_content(record: JsonRecord, max_chars: int) -> list[list[str | None]]:
-    """Return [role, content] for each turn of a multi-turn sample. A long episode loses its middle turns."""
-    turns = [turn for turn in _get_or_empty(record, "turns", list) if isinstance(turn, dict)]
-    if len(turns) > _MAX_TURNS:
-        marker = {"role": "", "content": f"[{len(turns) - _MAX_TURNS} turns left out]"}
-        half = _MAX_TURNS // 2
-        turns = [*turns[:half], marker, *turns[-half:]]
-    return [
-        [display_text(turn.get("role"), max_chars=20), display_text(turn.get("content"), max_chars // len(turns))]
-        for turn in turns
-    ]
-
-
-def _reward_fields_content(record: JsonRecord) -> list[list[Any]]:
-    """Return [name, value] for each reward field of a sample."""
-    fields = []
-    for name, value in itertools.islice(_get_or_empty(record, "reward_fields", dict).items(), _MAX_REWARD_FIELDS):
-        shown_value = display_number(value) if is_number(value) else display_text(value, _MAX_SHORT_TEXT_CHARS)
-        fields.append([display_text(name, max_chars=80), shown_value])
-    return fields
-
-
 def _prompt_id(record: JsonRecord) -> str:
     dataset = display_text(record.get("dataset"), max_chars=80)
     row_index = display_text(record.get("row_index"), max_chars=20)
     return f"{dataset} row {row_index}"
-
-
-def _get_or_empty(record: JsonRecord, key: str, container_type: type) -> Any:
-    """Return `record[key]` if it has the given type, and an empty container of that type otherwise."""
-    value = record.get(key)
-    return value if isinstance(value, container_type) else container_type()
 
 
 def _read_samples(path: Path) -> Iterator[JsonRecord | None]:

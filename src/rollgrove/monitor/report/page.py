@@ -14,12 +14,29 @@ from string import Template
 
 from rollgrove.errors import InputError, RunError
 from rollgrove.monitor.report.content import run_content
+from rollgrove.monitor.report.differences import find_differences
 from rollgrove.monitor.report.encoding import to_script_json
 from rollgrove.runs import files
+from rollgrove.runs.folder import RunFolder
 
 _PACKAGE_FOLDER = Path(__file__).parent
 # The scripts are joined in this order, and each one uses the globals of the earlier ones.
-_SCRIPTS = ("uplot/uPlot.iife.min.js", "web/dom.js", "web/charts.js", "web/samples.js", "web/main.js")
+_SCRIPTS = (
+    "uplot/uPlot.iife.min.js",
+    "web/dom.js",
+    "web/view.js",
+    "web/overview.js",
+    "web/differences.js",
+    "web/plot.js",
+    "web/charts.js",
+    "web/groups.js",
+    "web/filters.js",
+    "web/cards.js",
+    "web/group-panel.js",
+    "web/group-list.js",
+    "web/samples.js",
+    "web/main.js",
+)
 _STYLES = ("uplot/uPlot.min.css", "web/style.css")
 # A file is a report, and may be overwritten, only if this tag is among its first bytes.
 _GENERATOR_TAG = b'<meta name="generator" content="rollgrove">'
@@ -30,12 +47,14 @@ _MAX_CONTENT_BYTES = 16e6
 def write_report(runs: Sequence[Path], output: Path) -> None:
     """Write one report of the run folders. An existing `output` is replaced only if it is a report."""
     contents = [run_content(path, _MAX_CONTENT_BYTES / len(runs)) for path in runs]
+    differences = find_differences([RunFolder(path) for path in runs]) if len(runs) > 1 else None
+    written = time.strftime("%Y-%m-%d %H:%M %Z")
     script = _read_assets(_SCRIPTS)
     page = Template(_read_assets(["web/page.html"])).substitute(
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         style=_read_assets(_STYLES),
         script=script,
-        content=to_script_json({"written": time.strftime("%Y-%m-%d %H:%M %Z"), "runs": contents}),
+        content=to_script_json({"written": written, "runs": contents, "differences": differences}),
     )
 
     if os.path.lexists(output) and not _is_report(output):

@@ -4,6 +4,7 @@ import itertools
 import json
 import logging
 import os
+import re
 import signal
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from support.components import closed_port
 from support.fake_vllm import FakeVllm
 from support.models import save_tiny
 from support.paths import TESTS
+from support.run_folders import reported_outcome
 
 from rollgrove import InputError, RunError
 from rollgrove.api import build
@@ -91,6 +93,9 @@ def test_a_bad_answer_is_a_named_error(project, server, answer, message):
     with pytest.raises(RunError, match=f"the vLLM server at {server.url} .*{message}"):
         train(project, "cluster.max_restarts=1", on=[server])
     assert (project.path / "run/checkpoints/step-000001").exists()
+    outcome = reported_outcome("run")
+    assert (outcome["status"], outcome["step"], outcome["checkpointStep"]) == ("failed", 2, 1)
+    assert re.search(f"the vLLM server at {server.url} .*{message}", outcome["error"])
 
 
 def test_a_completion_that_the_server_cut_short(project, server):
@@ -251,4 +256,7 @@ def test_a_started_server_stays_on_loopback_is_replaced_when_killed_and_ends(pro
 def test_a_server_that_crashes_at_its_start(project, fake_installation):
     with pytest.raises(RunError, match=r"exited with status 1 \(ValueError: no such flag: --crash; its log is .*log"):
         project.train("rollout.engine=vllm", "vllm.args=--crash")
+    outcome = reported_outcome("run")
+    assert (outcome["step"], outcome["phase"], outcome["checkpointStep"]) == (0, "starting the samplers", None)
+    assert "no such flag: --crash" in outcome["error"]
     assert project.train().summary["steps"] == 2

@@ -12,7 +12,7 @@ const CHARTS = [
     title: "Reward parts",
     pattern: /^reward\/parts\//,
     note: "Each reward function's unweighted score, and the other fields that it returns.",
-    hideIfSingle: true, // a single part would repeat the reward
+    hideIfSingle: true, // a run's only part would repeat its reward
   },
   {
     title: "TTRL votes",
@@ -31,7 +31,12 @@ const CHARTS = [
     note: "Samples that were left out because their reward failed.",
     hideIfZero: true,
   },
-  { title: "pass@k and maj@k", pattern: /^eval\/(pass|maj)@\d+$/, note: "Measured on data.eval." },
+  {
+    title: "pass@k and maj@k",
+    pattern: /^eval\/(pass|maj)@\d+$/,
+    note: "Measured on data.eval.",
+    hideIfCopyOf: "eval/reward",
+  },
   { title: "Turns", pattern: /^episode\/turns$/, note: "Assistant turns per episode." },
   { title: "Entropy", pattern: /^entropy$/, note: "A value near 0 means that a prompt's samples are all alike." },
   { title: "KL", pattern: /^kl$/, note: "The KL divergence from the initial model, per token." },
@@ -45,27 +50,18 @@ const CHARTS = [
   { title: "Step time", pattern: /^time\/step$/, note: "Seconds per step, without evaluation and checkpoints." },
 ];
 const MAX_METRICS_PER_CHART = 8;
-const CHART_HEIGHT = 190;
-// A curve with fewer points than this gets a dot on each point.
-const POINT_MARKER_LIMIT = 16;
-// The distances between ticks that the step axis may use: 1, 2, 5, 10, 20, 50 and so on.
-const STEP_TICK_DISTANCES = [1, 10, 100, 1e3, 1e4, 1e5, 1e6].flatMap((unit) => [unit, 2 * unit, 5 * unit]);
-const AXIS_STYLE = {
-  stroke: "#7d8590",
-  font: "11px system-ui, sans-serif",
-  ticks: { show: false },
-  grid: { stroke: "#7d859026", width: 1 },
-};
+// Evaluations are few and have error bars, and a failure is an event. Neither is noise.
+const NEVER_SMOOTHED = /^eval\/|\/(failed|timed_out)$/;
 
 const metricNames = distinct(runs.flatMap((run) => Object.keys(run.curves)));
-const maxStep = Math.max(1, ...runs.map((run) => run.step));
+const chartedMetrics = new Set();
 
 /** Return one curve of a chart. Its `errors` map a step to the standard error, for metrics that have one. */
-function makeCurve(run, metric, label, colourIndex) {
+function makeCurve(run, metric, label, styleIndex) {
   const [steps, values] = run.curves[metric];
   const [errorSteps, errorValues] = run.curves[`${metric}_stderr`] ?? [[], []];
   const errors = new Map(errorSteps.map((step, index) => [step, errorValues[index]]));
-  return { label, colour: colourAt(colourIndex), steps, values, errors };
+  return { label, ...lineStyle(styleIndex), steps, values, errors, isSmoothable: !NEVER_SMOOTHED.test(metric) };
 }
 
 /** Return the metric's curve in each run that has it. */
@@ -76,116 +72,83 @@ function curvesAcrossRuns(metric) {
   });
 }
 
-function drawErrorBars(plot, curves) {
-  const context = plot.ctx;
-  const capHalfWidth = 3 * devicePixelRatio;
-  context.save();
-  context.lineWidth = devicePixelRatio;
-  curves.forEach(({ colour, steps, values, errors }, curveIndex) => {
-    const isShown = plot.series[curveIndex + 1].show; // series 0 is the step axis
-    context.strokeStyle = colour;
-    context.beginPath();
-    steps.forEach((step, index) => {
-      if (!isShown || !errors.has(step) || step < plot.scales.x.min || step > plot.scales.x.max) return;
-      const x = plot.valToPos(step, "x", true);
-      const bottom = plot.valToPos(values[index] - errors.get(step), "y", true);
-      const top = plot.valToPos(values[index] + errors.get(step), "y", true);
-      context.moveTo(x, bottom);
-      context.lineTo(x, top);
-      for (const y of [bottom, top]) {
-        context.moveTo(x - capHalfWidth, y);
-        context.lineTo(x + capHalfWidth, y);
-      }
-    });
-    context.stroke();
-  });
-  context.restore();
+/** Return whether a metric has exactly the values of another in every run, as pass@1 often has those of the reward. */
+function isCopyOf(metric, original) {
+  return runs.every((run) => JSON.stringify(run.curves[metric]) === JSON.stringify(run.curves[original]));
 }
 
-/** Return the range of the step axis. Every chart spans the whole run, until the user zooms into it. */
-function stepRange(plot, low, high) {
-  const [steps] = plot.data;
-  const isZoomed = low > steps[0] || high < steps.at(-1);
-  return isZoomed ? [low, high] : [0, maxStep];
-}
+/** Return the metrics that one entry of CHARTS shows. */
+function metricsFor({ pattern, hideIfZero, hideIfSingle, hideIfCopyOf }) {
+  const isEverNonZero = (metric) => runs.some((run) => run.curves[metric]?.[1].some(Boolean));
+  const matching = metricNames.filter((metric) => pattern.test(metric) && (!hideIfZero || isEverNonZero(metric)));
+  const hasSeveral = (run) => matching.filter((metric) => run.curves[metric]).length > 1;
+  if (hideIfSingle && !runs.some(hasSeveral)) return [];
 
-/** Return the range of the value axis, with room for error bars. Without them, non-negative data stays above 0. */
-function valueRange(low, high, largestError) {
-  // The fallbacks are for a constant curve, and for one that is constantly 0.
-  const padding = largestError + ((high - low) * 0.06 || Math.abs(high) * 0.1 || 1);
-  const bottom = low >= 0 && !largestError ? Math.max(0, low - padding) : low - padding;
-  return [bottom, high + padding];
-}
-
-function plotOptions(curves) {
-  const largestError = Math.max(0, ...curves.flatMap(({ errors }) => [...errors.values()]));
-  const series = curves.map(({ label, colour, steps, values }) => ({
-    label,
-    stroke: colour,
-    width: 1.6,
-    spanGaps: true,
-    points: { show: steps.length < POINT_MARKER_LIMIT, size: 5, fill: colour },
-    // The legend shows the value under the cursor, or the last value if the cursor is outside the chart.
-    value: (_plot, value, _seriesIndex, cursorIndex) => formatNumber(cursorIndex == null ? values.at(-1) : value),
-  }));
-  return {
-    width: 300,
-    height: CHART_HEIGHT,
-    padding: [8, 14, 0, 0],
-    cursor: { y: false },
-    scales: {
-      x: { time: false, range: stepRange },
-      y: { range: (_plot, low, high) => valueRange(low, high, largestError) },
-    },
-    axes: [
-      { ...AXIS_STYLE, size: 26, incrs: STEP_TICK_DISTANCES },
-      { ...AXIS_STYLE, size: 52, values: (_plot, ticks) => ticks.map((tick) => formatNumber(tick, 4)) },
-    ],
-    series: [{ label: "step" }, ...series],
-    legend: { markers: { width: 0, fill: (_plot, seriesIndex) => curves[seriesIndex - 1]?.colour } },
-    hooks: { draw: [(plot) => drawErrorBars(plot, curves)] },
-  };
-}
-
-function chart(title, note, curves) {
-  const container = el("div.plot");
-  const data = uPlot.join(curves.map(({ steps, values }) => [steps, values]));
-  const plot = new uPlot(plotOptions(curves), data, container);
-  const fitToContainer = () => {
-    if (container.clientWidth) plot.setSize({ width: container.clientWidth, height: CHART_HEIGHT });
-  };
-  new ResizeObserver(fitToContainer).observe(container);
-  return el("figure", el("figcaption", el("b", title), el("span", note)), container);
+  // A copy is worth a line next to other metrics, but not a chart of its own.
+  const getsOwnChart = isComparison || matching.length === 1;
+  return matching.filter((metric) => !(hideIfCopyOf && getsOwnChart && isCopyOf(metric, hideIfCopyOf)));
 }
 
 /** Return the charts for one entry of CHARTS. There are none if no run has its metrics. */
-function chartsFor({ title, pattern, note, hideIfZero, hideIfSingle }) {
-  const isEverNonZero = (metric) => runs.some((run) => run.curves[metric]?.[1].some(Boolean));
-  const matching = metricNames.filter((metric) => pattern.test(metric) && (!hideIfZero || isEverNonZero(metric)));
-  if (matching.length === 0 || (hideIfSingle && matching.length === 1)) return [];
-
+function chartsFor(entry) {
+  const matching = metricsFor(entry);
   const shown = matching.slice(0, MAX_METRICS_PER_CHART);
+  if (!shown.length) return [];
+  for (const metric of shown) chartedMetrics.add(metric);
+
+  let note = entry.note;
   if (shown.length < matching.length) {
-    note += ` ${shown.length} of ${matching.length} metrics are shown. Add the others from the list below.`;
+    note += ` ${shown.length} of ${matching.length} metrics are shown. Add the others from the list.`;
   }
-  if (isComparison) {
-    return shown.map((metric) => chart(shown.length > 1 ? metric : title, note, curvesAcrossRuns(metric)));
+  if (!isComparison) {
+    return [chart(entry.title, note, shown.map((metric, index) => makeCurve(runs[0], metric, metric, index)))];
   }
-  const curves = shown.map((metric, index) => makeCurve(runs[0], metric, metric, index));
-  return [chart(title, note, curves)];
+  if (shown.length === 1) return [chart(entry.title, `${shown[0]}: ${note}`, curvesAcrossRuns(shown[0]))];
+  return shown.map((metric) => chart(metric, note, curvesAcrossRuns(metric)));
+}
+
+function smoothingControl() {
+  const slider = withProperties(el("input"), { type: "range", name: "smoothing", min: 0, max: 0.99, step: 0.01 });
+  const readout = el("output");
+  function showWeight() {
+    slider.value = smoothingWeight();
+    readout.textContent = smoothingWeight() || "off";
+    for (const plot of plots) plot.redraw(false);
+  }
+  slider.oninput = () => {
+    setView({ smoothing: Number(slider.value) || "" });
+    showWeight();
+  };
+  slider.onchange = saveView;
+  onViewLoaded(showWeight);
+  return el("label", "Smoothing", slider, readout);
+}
+
+/** Return the list from which a chart is added to `grid`. It offers only the metrics that have no chart yet. */
+function metricPicker(grid) {
+  const picker = withProperties(el("select"), { name: "metric", ariaLabel: "Add another metric" });
+  function addChosenCharts() {
+    for (const metric of view.getAll("chart")) {
+      if (!metricNames.includes(metric) || chartedMetrics.has(metric)) continue;
+      chartedMetrics.add(metric);
+      grid.append(chart(metric, "", curvesAcrossRuns(metric)));
+    }
+    const choices = metricNames.filter((metric) => !chartedMetrics.has(metric)).sort();
+    picker.replaceChildren(...selectOptions([["", "Add another metric…"], ...choices.map((name) => [name, name])]));
+  }
+  picker.onchange = () => {
+    view.append("chart", picker.value);
+    saveView();
+    addChosenCharts();
+  };
+  onViewLoaded(addChosenCharts);
+  return picker;
 }
 
 function curvesSection() {
-  if (!metricNames.length) return section("curves", "Curves", el("p.quiet", "No step has finished yet."));
+  if (!metricNames.length) return section("curves", "Curves", el("p.quiet", "No step has finished."));
   const grid = el("div.charts", CHARTS.map(chartsFor));
-  const choices = [...metricNames].sort().map((metric) => [metric, metric]);
-  const picker = withProperties(el("select", selectOptions([["", "Add another metric…"], ...choices])), {
-    ariaLabel: "Add another metric",
-    onchange() {
-      grid.append(chart(picker.value, "", curvesAcrossRuns(picker.value)));
-      picker.value = "";
-    },
-  });
-  const help = " Drag across a chart to zoom in, and double-click to zoom out.";
-  return section("curves", "Curves", grid, el("p.quiet", picker, help));
+  const help = el("span.quiet", "Legends show unsmoothed values. Drag to zoom in, and double-click to zoom out.");
+  const controls = el("div.controls", smoothingControl(), help);
+  return section("curves", "Curves", controls, grid, el("p", metricPicker(grid)));
 }

@@ -1,49 +1,5 @@
-// The overview of each run, the smaller sections, and the assembly of the page.
+// The smaller sections, and the assembly of the page.
 // A function named `...Section` returns null if it has nothing to show.
-
-// Runs that have the same name are labelled with their paths.
-for (const run of runs) {
-  const isNameShared = runs.some((other) => other !== run && other.name === run.name);
-  run.label = isNameShared ? run.path : run.name;
-}
-
-function runStatus(run) {
-  if (run.stopReason == null) return "In progress, or killed";
-  if (run.stopReason === "interrupted") return "Interrupted";
-  if (run.stopReason === "failed") return "Failed";
-  if (run.stopReason === "callback") return "Stopped by a callback";
-  return "Finished";
-}
-
-/** Return "first → last" for a metric, or only its last value if there is nothing to compare that with. */
-function formatChange(run, metric) {
-  const [steps, values] = run.curves[metric] ?? [[], []];
-  if (!values.length) return formatNumber(null);
-  const evaluationsDiffer = metric === "eval/reward" && run.evalIds.length > 1;
-  if (values.length < 2 || evaluationsDiffer) return `${formatNumber(values.at(-1))} at step ${steps.at(-1)}`;
-  return `${formatNumber(values[0])} → ${formatNumber(values.at(-1))}`;
-}
-
-const totalSeconds = (run) => sum(run.time.map(([, seconds]) => seconds));
-
-// The headline figures of the overview.
-const FIGURES = {
-  Steps: (run) => `${formatNumber(run.step, 9)} of ${formatNumber(run.steps, 9)}`,
-  "Training reward": (run) => formatChange(run, "reward/mean"),
-  "Evaluation reward": (run) => formatChange(run, "eval/reward"),
-  "Tokens generated": (run) => formatNumber(run.tokens),
-  Time: (run) => formatDuration(totalSeconds(run)),
-};
-
-function overview() {
-  if (isComparison) {
-    const figuresOf = (run) => Object.values(FIGURES).map((format) => format(run));
-    const rows = runs.map((run) => [runLabel(run), runStatus(run), ...figuresOf(run)]);
-    return table(["Run", "Status", ...Object.keys(FIGURES)], rows);
-  }
-  const cards = Object.entries(FIGURES).map(([name, format]) => el("div", el("dt", name), el("dd", format(runs[0]))));
-  return el("dl.figures", cards);
-}
 
 /** Return the nodes of one warning: its first line as text, and further lines, such as a traceback, preformatted. */
 function warningMessage([step, , message]) {
@@ -97,17 +53,6 @@ function timeSection() {
   return section("time", "Time breakdown", runs.map(timeBar), el("p.quiet", note));
 }
 
-function differencesSection() {
-  if (!isComparison) return null;
-  const namingKeys = ["output", "log.name"]; // these always differ
-  const keys = distinct(runs.flatMap((run) => Object.keys(run.settings))).filter((key) => !namingKeys.includes(key));
-  const rows = keys
-    .map((key) => [key, ...runs.map((run) => run.settings[key] ?? "–")])
-    .filter(([, ...values]) => distinct(values).length > 1);
-  const content = rows.length ? table(["Key", ...runs.map(runLabel)], rows) : el("p.quiet", "There are none.");
-  return section("differences", "Config differences", content);
-}
-
 function planSection() {
   const plans = runs.map((run) => {
     const settings = Object.entries(run.settings).filter(([, value]) => value != null);
@@ -122,6 +67,17 @@ function omittedSection() {
   return notes.length ? section("omitted", "What was left out", el("ul", notes)) : null;
 }
 
+/** Return a link to a section. It scrolls by script, because the URL's fragment holds the view. */
+function sectionLink(node) {
+  const onclick = (event) => {
+    event.preventDefault();
+    node.tabIndex = -1;
+    node.focus({ preventScroll: true });
+    node.scrollIntoView();
+  };
+  return withProperties(el("a", node.firstChild.textContent), { href: `#${node.id}`, onclick });
+}
+
 const sections = [
   warningsSection(),
   differencesSection(),
@@ -131,9 +87,12 @@ const sections = [
   planSection(),
   omittedSection(),
 ].filter(Boolean);
-const links = sections.map((node) => withProperties(el("a", node.firstChild.textContent), { href: `#${node.id}` }));
 const heading = isComparison ? pluralize(runs.length, "run") : runs[0].name;
-const subtitle = el("p.quiet", !isComparison && `${runStatus(runs[0])} · `, `report written ${written}`);
+const subtitle = el("p.quiet", !isComparison && `${statusText(runs[0])} · `, `report written ${written}`);
 
 document.title = `${heading} · rollgrove`;
-document.body.append(el("header.top", el("h1", heading), subtitle, el("nav", links)), el("main", overview(), sections));
+document.body.append(
+  el("header.top", el("h1", heading), subtitle, el("nav", sections.map(sectionLink))),
+  el("main", runs.map(outcomeCard), overview(), sections),
+);
+loadView();

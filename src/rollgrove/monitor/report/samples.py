@@ -1,0 +1,186 @@
+"""Turning the saved lines of one group into the form that the page shows. web/cards.js and group-panel.js read it."""
+
+import itertools
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from rollgrove.monitor.plotted_metrics import is_number
+from rollgrove.monitor.report.encoding import display_number, display_text, embedded_size, exact_number
+from rollgrove.runs.samples import thinking_fields
+from rollgrove.runs.thinning import Candidate, prioritize
+from rollgrove.types import JsonRecord
+from rollgrove.utils.thinking import find_format
+
+# A group that is too large first loses samples, and only then parts of its texts: one whole completion tells more than
+# two halves. Each attempt is a number of samples and a number of characters for each text.
+_WHOLE_TEXT = 10**9
+_ATTEMPTS = (
+    *((num_samples, _WHOLE_TEXT) for num_samples in (64, 32, 16, 8, 4)),
+    *((4, max_chars) for max_chars in (64_000, 32_000, 16_000, 8000, 4000, 2000, 1000, 400, 100)),
+)
+_MAX_REWARD_FIELDS = 20
+_MAX_SHORT_TEXT_CHARS = 300
+
+
+def as_candidate(name: str, records: Sequence[JsonRecord]) -> Candidate:
+    """Return what thinning needs to know about a group, or about a single sample."""
+    rewards = [record["reward"] for record in records if is_number(record.get("reward"))]
+    return Candidate(name, rewards, has_failure=any(record.get("reward_error") is not None for record in records))
+
+
+def is_version_1(record: JsonRecord) -> bool:
+    """Return whether the first release saved this sample. It then has no messages, tally or fields for thinking."""
+    return "step_groups" not in record
+
+
+def group_content(records: Sequence[JsonRecord], max_bytes: float) -> dict[str, Any]:
+    """Return a group with as much of its samples as fits into about `max_bytes`."""
+    priorities = prioritize([as_candidate(str(index), [record]) for index, record in enumerate(records)])
+    sample_order = [*priorities.essential, *priorities.others]
+    for num_samples, max_chars in _ATTEMPTS:
+        group = _group_content(records, sorted(sample_order[:num_samples]), max_chars)
+        if embedded_size(group) <= max_bytes:
+            break
+    return group
+
+
+def _group_content(records: Sequence[JsonRecord], shown_indices: Sequence[int], max_chars: int) -> dict[str, Any]:
+    first = records[0]
+    rewards = as_candidate("", records).rewards
+    opening = _opening_content(first, max_chars)
+    # The page needs the row's prompt to find the group in other steps. It is usually the last message already.
+    prompt = display_text(first.get("prompt"), max_chars)
+    group = {
+        "dataset": display_text(first.get("dataset"), max_chars=80),
+        "row": display_text(first.get("row_index"), max_chars=20),
+        "prompt": None if prompt == opening["messages"][-1]["text"] else prompt,
+        "opening": opening,
+        "answer": display_text(first.get("answer"), min(max_chars, 4000)),
+        "vote": _vote_content(records) if "votes_cast" in first else None,
+        "size": len(records),
+        "meanReward": display_number(statistics.fmean(rewards)) if rewards else None,
+        "numFailed": sum(record.get("reward_error") is not None for record in records) or None,
+        "samples": [_sample_content(records[index], index, max_chars) for index in shown_indices],
+    }
+    return _without_none(group)
+
+
+def _sample_content(record: JsonRecord, index: int, max_chars: int) -> dict[str, Any]:
+    turns = _dicts_in(record, "turns")
+    sample = {
+        "index": index,
+        "reward": exact_number(record.get("reward")),
+        "advantage": display_number(record.get("advantage")),
+        "finish": display_text(record.get("finish_reason"), max_chars=20),
+        "tokens": len(_get_or_empty(record, "tokens", list)),
+        # A later sample has messages only if they differ from those of the first.
+        "opening": _opening_content(record, max_chars) if index and "messages" in record else None,
+        "vote": display_text(record.get("vote"), _MAX_SHORT_TEXT_CHARS),
+        "error": display_text(record.get("reward_error"), max_chars),
+        "fields": _reward_fields_content(record) or None,
+    }
+    finds_thinking = is_version_1(record)
+    if "turns" in record:
+        sample["turns"] = [_message_content(turn, max_chars, finds_thinking) for turn in turns]
+    else:
+        sample["completion"] = _text_content(record.get("text"), record, max_chars, finds_thinking)
+    return _without_none(sample)
+
+
+def _opening_content(record: JsonRecord, max_chars: int) -> dict[str, Any]:
+    """Return the messages that came before the completion, and their text in the chat template."""
+    messages = _dicts_in(record, "messages") or [{"role": "user", "content": record.get("prompt")}]
+    rendered = record.get("rendered_prompt")
+    if rendered == messages[-1].get("content"):  # there is no chat template
+        rendered = None
+    opening = {
+        "messages": [_message_content(message, max_chars, finds_thinking=False) for message in messages],
+        "rendered": display_text(rendered, max_chars),
+    }
+    return _without_none(opening)
+
+
+def _message_content(message: JsonRecord, max_chars: int, finds_thinking: bool) -> dict[str, Any]:
+    role = display_text(message.get("role"), max_chars=20)
+    content = {
+        "role": role,
+        "name": display_text(message.get("name"), max_chars=80),
+        "toolCalls": display_text(message.get("tool_calls"), max_chars),
+        **_text_content(message.get("content"), message, max_chars, finds_thinking and role == "assistant"),
+    }
+    return _without_none(content)
+
+
+def _text_content(text: Any, fields: JsonRecord, max_chars: int, finds_thinking: bool) -> dict[str, Any]:
+    """Return a text as its `thinking` and the remaining `text`.
+
+    `fields` has what `thinking_fields` saved. With `finds_thinking`, the markers in the text decide instead.
+    """
+    if not isinstance(text, str):
+        return {"text": display_text(text, max_chars) or ""}
+    thinking_format = find_format(text) if finds_thinking else None
+    if thinking_format:
+        fields = thinking_fields(text, thinking_format.split(text))
+
+    thinking = None
+    response_start = fields.get("response_start")
+    if isinstance(response_start, int):
+        thinking = text[:response_start]
+        text = text[response_start:]
+    elif "thinking_unfinished" in fields:
+        thinking = fields.get("reasoning")
+        text = fields.get("response", text)
+    content = {
+        "thinking": display_text(thinking, max_chars),
+        "isUnfinished": bool(fields.get("thinking_unfinished")) or None,
+        "text": display_text(text, max_chars) or "",
+    }
+    return _without_none(content)
+
+
+def _vote_content(records: Sequence[JsonRecord]) -> dict[str, Any]:
+    """Return a TTRL group's votes by answer, and its true label."""
+    first = records[0]
+    cast = exact_number(first.get("votes_cast"))
+    if "tally" in first:
+        tally = [(entry.get("answer"), entry.get("votes")) for entry in _dicts_in(first, "tally")]
+        counted = cast
+    else:
+        # The first release saved only the votes of the trained samples, and not which answers are equivalent.
+        tally = list(Counter(str(record["vote"]) for record in records if record.get("vote") is not None).most_common())
+        counted = len(records)
+    matches_label = first.get("answer_matches_label")
+    return {
+        "forAnswer": exact_number(first.get("votes_for_answer")),
+        "cast": cast,
+        "counted": counted,
+        "tally": [[display_text(answer, _MAX_SHORT_TEXT_CHARS), exact_number(votes)] for answer, votes in tally],
+        "label": display_text(first.get("label"), _MAX_SHORT_TEXT_CHARS),
+        "matchesLabel": matches_label if isinstance(matches_label, bool) else None,
+    }
+
+
+def _reward_fields_content(record: JsonRecord) -> list[list[Any]]:
+    """Return [name, value] for each reward field of a sample."""
+    fields = []
+    for name, value in itertools.islice(_get_or_empty(record, "reward_fields", dict).items(), _MAX_REWARD_FIELDS):
+        shown_value = value if is_number(value) else display_text(value, max_chars=2000)
+        fields.append([display_text(name, max_chars=80), shown_value])
+    return fields
+
+
+def _without_none(content: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the entries that are None, to save space."""
+    return {name: value for name, value in content.items() if value is not None}
+
+
+def _dicts_in(record: JsonRecord, key: str) -> list[JsonRecord]:
+    return [item for item in _get_or_empty(record, key, list) if isinstance(item, dict)]
+
+
+def _get_or_empty(record: JsonRecord, key: str, container_type: type) -> Any:
+    """Return `record[key]` if it has the given type, and an empty container of that type otherwise."""
+    value = record.get(key)
+    return value if isinstance(value, container_type) else container_type()

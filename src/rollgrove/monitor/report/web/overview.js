@@ -1,0 +1,91 @@
+// The top of the page: what ended each run, and its headline figures. outcome.py and figures.py define the data.
+
+const STATUS_TEXTS = {
+  running: "In progress",
+  killed: "Killed",
+  failed: "Failed",
+  interrupted: "Interrupted",
+  callback: "Stopped by a callback",
+  finished: "Finished",
+};
+const KILLED_EXPLANATION =
+  "The run is not active, and it saved no cause. Usually the system has killed it for lack of memory, a job's time " +
+  "limit was reached, or the machine went down. A copy of an active run's folder looks the same.";
+
+function statusText({ outcome }) {
+  return outcome.signal ? `Stopped by ${outcome.signal}` : STATUS_TEXTS[outcome.status];
+}
+
+/** Return where a run ended, such as "at step 7, while sampling". */
+function stopPosition({ outcome, step: lastLoggedStep }) {
+  if (outcome.step == null) return lastLoggedStep ? `after step ${lastLoggedStep}` : "before step 1 was finished";
+  const step = outcome.step ? `at step ${outcome.step}` : "before step 1";
+  return outcome.phase ? `${step}, while ${outcome.phase}` : step;
+}
+
+function resumeAdvice({ checkpointStep }) {
+  if (checkpointStep == null) return "There is no checkpoint to resume from, so the run would start over.";
+  return `There is a checkpoint of step ${checkpointStep}. To resume, start the run again with the same output.`;
+}
+
+/** Return a card that says why a run ended early, or null if it did not. */
+function outcomeCard(run) {
+  const { outcome } = run;
+  if (!["killed", "failed", "interrupted"].includes(outcome.status)) return null;
+  let missingCause = null;
+  if (outcome.status === "killed") missingCause = KILLED_EXPLANATION;
+  else if (!outcome.error && !outcome.signal) missingCause = "An older rollgrove ran it, which did not save the cause.";
+
+  const folded = (title, text) => text && el("details", el("summary", title), el("pre", text));
+  return el(
+    `div.outcome.${outcome.status}`,
+    el("p.headline", isComparison && [runLabel(run), ": "], `${statusText(run)} ${stopPosition(run)}`),
+    outcome.error && el("pre.cause", outcome.error),
+    missingCause && el("p", missingCause),
+    el("p.resume", resumeAdvice(outcome)),
+    folded("Traceback", outcome.traceback),
+    folded("The end of logs/rollgrove.log", outcome.logTail),
+  );
+}
+
+const stepSpan = (first, last) => (first === last ? `step ${first}` : `steps ${first}–${last}`);
+const totalSeconds = (run) => sum(run.time.map(([, seconds]) => seconds));
+
+/** Return a number with a caption that says what it was measured on. */
+const figure = (value, caption) => el("span.figure", el("b", value), caption && el("small", caption));
+const figureOverRun = (run, value) => figure(value, run.step > 0 && stepSpan(1, run.step));
+
+function rewardFigure({ value, error, firstStep, lastStep }) {
+  const standardError = error != null && el("i", ` ±${formatNumber(error, 2)}`);
+  return figure([formatNumber(value), standardError], stepSpan(firstStep, lastStep));
+}
+
+/** Return the rewards in order, with an arrow between them. */
+function rewardFigures(rewards) {
+  if (!rewards.length) return figure(formatNumber(null));
+  return el("span.change", rewards.map((reward, index) => [index > 0 && el("b", "→"), rewardFigure(reward)]));
+}
+
+function evaluationFigures(run) {
+  const lastEvaluated = run.evalRewards.at(-1)?.lastStep;
+  const warning = lastEvaluated < run.step && el("small.stale", `Not evaluated after step ${lastEvaluated}`);
+  return [rewardFigures(run.evalRewards), warning];
+}
+
+const FIGURES = {
+  Steps: (run) => figure(`${formatNumber(run.step, 9)} of ${formatNumber(run.steps, 9)}`),
+  "Mean training reward": (run) => rewardFigures(run.trainingRewards),
+  "Evaluation reward": evaluationFigures,
+  "Tokens generated": (run) => figureOverRun(run, formatNumber(run.tokens)),
+  Time: (run) => figureOverRun(run, formatDuration(totalSeconds(run))),
+};
+
+function overview() {
+  if (isComparison) {
+    const figuresOf = (run) => Object.values(FIGURES).map((format) => format(run));
+    const rows = runs.map((run) => [runLabel(run), statusText(run), ...figuresOf(run)]);
+    return el("div.overview", table(["Run", "Status", ...Object.keys(FIGURES)], rows));
+  }
+  const tiles = Object.entries(FIGURES).map(([name, format]) => el("div", el("dt", name), el("dd", format(runs[0]))));
+  return el("dl.tiles", tiles);
+}
