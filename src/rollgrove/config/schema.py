@@ -353,8 +353,8 @@ class LogConfig(Section):
     """The `log` section: saved rollouts and experiment trackers."""
 
     rollout_mb: NonNegativeFloat = 4.0
-    """The size limit for the completions that each step saves, in megabytes. Only whole groups are saved, and always at
-    least one. 0 saves none."""
+    """The size limit for the completions that each step saves, in megabytes. Only whole groups are saved. Those with
+    the worst reward, the best reward and a failure are always saved. 0 saves none."""
     trackers: Annotated[tuple[TrackerName, ...], OneOrMore] = ()
     """Experiment trackers that also receive the metrics: `tensorboard`, `wandb`, `mlflow` or `trackio`. Each needs the
     extra with the same name (verl: `trainer.logger`; TRL: `report_to`)."""
