@@ -69,7 +69,7 @@ def _group_content(records: Sequence[JsonRecord], shown_indices: Sequence[int], 
 
 def _sample_content(record: JsonRecord, index: int, max_chars: int) -> dict[str, Any]:
     turns = _dicts_in(record, "turns")
-    sample = {
+    sample: dict[str, Any] = {
         "index": index,
         "reward": exact_number(record.get("reward")),
         "advantage": display_number(record.get("advantage")),
