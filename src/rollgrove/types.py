@@ -184,6 +184,10 @@ class Vote:
     tokens: int
     """The number of tokens that all voting samples generated, including the samples that are not trained."""
     metrics: Metrics
+    tally: Sequence[tuple[str, int]] = ()
+    """The first answer of each cluster of equivalent answers, and the cluster's votes. The largest comes first."""
+    label: Any = None
+    """The true answer, if the row has one."""
 
 
 @dataclass

@@ -66,11 +66,8 @@ class CheckpointManager:
             await self.callback.on_save(checkpoint)
         self._last_save_time = time.monotonic()
 
-    async def save_after_error(self, error: Exception) -> int:
-        """Save the last finished step, if the learner still has exactly its weights and they have not diverged.
-
-        Return the step of the latest checkpoint, or 0 if there is none.
-        """
+    async def save_after_error(self, error: Exception) -> None:
+        """Save the last finished step, if the learner still has exactly its weights and they have not diverged."""
         if self.learner.is_intact and not isinstance(error, Diverged):
             try:
                 await self.save()
@@ -79,12 +76,9 @@ class CheckpointManager:
 
         # The newest one was verified at the start, or has been saved since. A stopping run has no time to read it.
         checkpoints = self.folder.list_steps("checkpoints")
-        if not checkpoints:
-            return 0
-        step, _ = checkpoints[-1]
-        if not isinstance(error, RanksLost):  # After a lost rank, the run restarts by itself.
+        if checkpoints and not isinstance(error, RanksLost):  # After a lost rank, the run restarts by itself.
+            step, _ = checkpoints[-1]
             self.console.note(f"Step {step} is saved. To resume: {self._how_to_resume()}")
-        return step
 
     async def export(self) -> list[tuple[str, str]]:
         """Write the final model, the LoRA adapter, or both. Return the kind and the message of each warning."""

@@ -28,7 +28,7 @@ from rollgrove.runs.checkpoints import (
     write_state,
 )
 from rollgrove.runs.lock import LOCK_NAME, locked
-from rollgrove.runs.samples import sample_lines
+from rollgrove.runs.samples import DecodeFn, sample_lines
 from rollgrove.types import Group, Metrics
 from rollgrove.utils.checksums import Checksums, checksum_of_file, first_mismatch
 from rollgrove.utils.redaction import Redactor, without_secrets
@@ -237,10 +237,12 @@ class RunFolder:
             text = log.read_text("utf-8", errors="replace")
             (self.logs / name).write_text(self.redact(text), "utf-8")
 
-    def log_samples(self, kind: str, step: int, groups: Sequence[Group], megabytes: float) -> None:
+    def log_samples(
+        self, kind: str, step: int, groups: Sequence[Group], megabytes: float, decode: DecodeFn | None = None
+    ) -> None:
         """Save a step's samples, up to a size limit. `kind` is the subfolder: `rollouts` or `eval`."""
         if megabytes:
-            lines = sample_lines(step, groups, megabytes * 1e6, self.redact)
+            lines = sample_lines(step, groups, megabytes * 1e6, self.redact, decode)
             files.write_text(self.path / kind / f"step-{step:06}.jsonl", lines)
 
     def latest_checkpoint(self) -> Checkpoint | None:

@@ -210,7 +210,7 @@ def test_an_episode_renders_every_turn_with_the_variables_of_its_row():
     prompt = built.dataset[0]
     chat = ChatFormat(built.tokenizer, built.setup.renderer, frozenset()).for_prompt(prompt)
 
-    after_reset = built.tokenizer.decode(chat.prompt_after_reset(prompt.messages, "Go.", 99))
+    after_reset = built.tokenizer.decode(chat.prompt_after_reset(prompt.messages, "Go.", 99)[1])
     opening = [{"role": "user", "content": "When?\n\nGo."}]
     assert after_reset == reference(template, opening, tools=[TIDE], enable_thinking=False)
     assert built.tokenizer.decode(chat.tokens_between_turns([], [QUESTION])).endswith("</think>\n\n")
