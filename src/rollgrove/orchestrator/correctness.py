@@ -22,7 +22,9 @@ Verdicts = Sequence[bool | None]
 _ACCURACY_FIELDS = ("acc", "accuracy", "correct", "is_correct")
 _BINARY_SCORES = {-1, 0, 1}
 
-_NAMES_A_FORM_CHECK = re.compile(r"(?i)format|length|overlong|repetition|penalty|punish|xml|(?<![a-z])tags?(?![a-z])")
+_NAMES_A_FORM_CHECK = re.compile(
+    r"(?i)format(?!ion)|length|overlong|repetition|penalty|punish|xml|(?<![a-z])tags?(?![a-z])"
+)
 _NAMES_CORRECTNESS = re.compile(r"(?i)accura|correct|answer|exact|verif|(?<![a-z])acc(?![a-z])")
 
 _NUMBER = re.compile(r"\d+(?:\.\d+)?")

@@ -11,6 +11,7 @@ from functools import cached_property
 
 from rollgrove.config import Config
 from rollgrove.orchestrator.metrics import lacks_response
+from rollgrove.rewards.builtin.conversation import prefill_of
 from rollgrove.rewards.builtin.graders import Choice, Grader, Gsm8k, LastNumber, Math
 from rollgrove.rewards.builtin.setup import built_in_name
 from rollgrove.rewards.functions import LoadedFunction, without_partials
@@ -178,23 +179,15 @@ class RewardCauses:
         return f"It finds no answer in its format{sought}. Ask for that format in data.prompt_template."
 
     def _finds_no_answer(self) -> bool:
-        grader = self.reward.builtin_info.grader
-        if grader and self._answer_format:
-            return self._most(lambda each: grader.extract(each.response, each.finish_reason) is None)
+        if self._answer_format:
+            return len(self._found_answers) < len(self._trajectories) / 2
         # A verl scorer returns the answer that it has extracted in the field `pred`.
         field = f"{self.reward.name}/pred"
         scores = [score for group in self.groups for score in group.scores]
         return sum(field in score.fields and not score.fields[field] for score in scores) > len(scores) / 2
 
     def _wrong_answer_advice(self) -> str:
-        grader = self.reward.builtin_info.grader
-        assert grader is not None
-        pairs = (
-            (grader.extract(trajectory.response, trajectory.finish_reason), group.prompt.answer)
-            for group in self.groups
-            for trajectory in group.trajectories
-        )
-        guess, gold = next(pair for pair in pairs if pair[0] is not None)
+        guess, gold = self._found_answers[0]
         advice = self._cut_off() or "The task may be too hard, or data.answer_column may be the wrong column."
         return f"One is {excerpt(guess, 60)}, for the gold answer {excerpt(gold, 60)}. {advice}"
 
@@ -223,6 +216,20 @@ class RewardCauses:
     @cached_property
     def _trajectories(self) -> list[Trajectory]:
         return [trajectory for group in self.groups for trajectory in group.trajectories]
+
+    @cached_property
+    def _found_answers(self) -> list[tuple[str, object]]:
+        """The answers that the built-in grader finds, each with its gold answer."""
+        grader = self.reward.builtin_info.grader
+        assert grader is not None
+        pairs = []
+        for group in self.groups:
+            for trajectory in group.trajectories:
+                prefill = prefill_of(group.prompt, trajectory)
+                guess = grader.find_answer(trajectory.response, trajectory.finish_reason, prefill)
+                if guess is not None:
+                    pairs.append((guess, group.prompt.answer))
+        return pairs
 
     @cached_property
     def _builtin_name(self) -> str | None:

@@ -179,8 +179,8 @@ def _load_configured_extractor(
 
 def _grader_extractor(name: str, grader: Grader, extracts_for: LoadedFunction | None = None) -> AnswerExtractor:
     """Return an extractor that both extracts and compares answers with a built-in grader."""
-    parameters = bind_parameters(name, grader.extract, kwargs={}, columns=())
-    extract = LoadedFunction(name, grader.extract, parameters, parser=parse_answer)
+    parameters = bind_parameters(name, grader.find_answer, kwargs={}, columns=())
+    extract = LoadedFunction(name, grader.find_answer, parameters, parser=parse_answer)
     return AnswerExtractor(extract, _comparison_function(name, grader), grader, extracts_for)
 
 

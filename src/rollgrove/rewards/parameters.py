@@ -12,7 +12,7 @@ from inspect import Parameter
 from typing import Any
 
 from rollgrove.errors import InputError
-from rollgrove.rewards.builtin.conversation import history_of
+from rollgrove.rewards.builtin.conversation import history_of, prefill_of
 from rollgrove.rewards.outcomes import Arguments
 from rollgrove.types import Prompt, Trajectory
 from rollgrove.utils.text import did_you_mean, excerpt
@@ -23,8 +23,14 @@ _TRAJECTORY_INPUTS = {name: name for name in ("tokens", "finish_reason", "turns"
 _THINKING_INPUTS = {name: name for name in ("reasoning", "response")}
 _SINGLE_INPUTS = {"completion": "text"} | _THINKING_INPUTS | _TRAJECTORY_INPUTS
 _GROUP_INPUTS = {"completions": "text"} | _THINKING_INPUTS | _TRAJECTORY_INPUTS
-# Only rollgrove's own group rewards can take these. The TRL front end needs them to find the tokens of each turn.
-_INTERNAL_INPUTS = ("prompt_tokens", "loss_mask")
+# Only rollgrove's own rewards can take these. Each is computed from the prompt and one trajectory.
+_INTERNAL_INPUTS: dict[str, Callable[[Prompt, Trajectory], Any]] = {
+    "prefill": prefill_of,  # for the graders
+    "history": history_of,  # for `judge` and `reward_model`
+    # The TRL front end needs these two to find the tokens of each turn.
+    "prompt_tokens": lambda prompt, trajectory: trajectory.prompt_tokens(prompt),
+    "loss_mask": lambda _, trajectory: trajectory.loss_mask,
+}
 
 Source = str | tuple[str]
 """The source of a parameter's value: the name of an input, or a path into the row such as `row.extra_info.level`.
@@ -53,22 +59,10 @@ class Parameters:
         """Return the arguments of the calls that score a group: one call for each trajectory, or one for all."""
         prompt_inputs = {name: getattr(prompt, attribute) for name, attribute in _PROMPT_INPUTS.items()}
         group_size = len(trajectories) if "completions" in self.inputs else None
+        names = self.inputs - prompt_inputs.keys()
+        inputs_by_call = [{name: _read_input(name, prompt, each) for name in names} for each in trajectories]
         if group_size:
-            group_inputs = {
-                name: [getattr(trajectory, attribute) for trajectory in trajectories]
-                for name, attribute in _GROUP_INPUTS.items()
-            }
-            group_inputs["prompt_tokens"] = [trajectory.prompt_tokens(prompt) for trajectory in trajectories]
-            group_inputs["loss_mask"] = [trajectory.loss_mask for trajectory in trajectories]
-            inputs_by_call = [group_inputs]
-        else:
-            inputs_by_call = [
-                {name: getattr(trajectory, attribute) for name, attribute in _SINGLE_INPUTS.items()}
-                for trajectory in trajectories
-            ]
-            if "history" in self.inputs:
-                for call_inputs, trajectory in zip(inputs_by_call, trajectories, strict=True):
-                    call_inputs["history"] = history_of(prompt, trajectory)
+            inputs_by_call = [{name: [inputs[name] for inputs in inputs_by_call] for name in names}]
 
         environments = []
         if "environment" in self.inputs:
@@ -80,6 +74,13 @@ class Parameters:
             values = {name: _look_up(source, inputs, len(trajectories)) for name, source in self.sources.items()}
             calls.append(Arguments(values | dict(self.kwargs), group_size, environments))
         return calls
+
+
+def _read_input(name: str, prompt: Prompt, trajectory: Trajectory) -> Any:
+    """Return one trajectory's value of an input."""
+    if name in _INTERNAL_INPUTS:
+        return _INTERNAL_INPUTS[name](prompt, trajectory)
+    return getattr(trajectory, _SINGLE_INPUTS.get(name) or _GROUP_INPUTS[name])
 
 
 def _look_up(source: Source, inputs: Mapping[str, Any], group_size: int) -> Any:
@@ -131,9 +132,6 @@ def bind_parameters(
         available |= _thinking_sources(label, function, keyword_parameters, kwargs, columns)
     if is_builtin(function):
         available |= {name: name for name in _INTERNAL_INPUTS if name in keyword_parameters}
-
-    if is_builtin(function) and "history" in keyword_parameters:  # `judge` and `reward_model` rate a whole episode
-        available["history"] = "history"
 
     for key in kwargs:
         if key in available:

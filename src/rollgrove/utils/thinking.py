@@ -99,3 +99,11 @@ def response_of(completion: str) -> str:
     """Return a completion without its thinking, when only the text is known, and not the model or the prompt."""
     thinking_format = find_format(completion)
     return thinking_format.split(completion).response if thinking_format else completion
+
+
+def response_start(prefill: str) -> str:
+    """Return the part of a prefill that the response continues. Its last spaces stay, since text follows them."""
+    response = response_of(prefill)
+    if not response or not prefill.rstrip().endswith(response):
+        return response
+    return response + prefill[len(prefill.rstrip()) :]

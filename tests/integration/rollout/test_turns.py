@@ -36,6 +36,19 @@ def test_a_prompt_to_which_the_user_has_applied_the_template_ends_at_its_end_of_
     assert "the chat template ends a turn with '<|im_end|>'" in capsys.readouterr().out
 
 
+def test_rewards_and_votes_after_a_prefill_with_bad_and_alternative_golds(project):
+    tokenizer = byte_tokenizer()
+    messages = [*HELLO, {"role": "assistant", "content": r"\boxed{"}]
+    prompt = tokenizer.apply_chat_template(messages, continue_final_message=True, tokenize=False)
+    model = save_chat_model(project.path / "model", tokenizer, ["42}<|im_end|>"], prompt)
+    rows = [{"prompt": messages, "answer": answer} for answer in (["7", "4.2e1"], ["N/A"], "42", "")]
+    settings = [*SETTINGS, "data.bad_rows=drop"]
+    run = project.train(*settings, model=model, data=rows, reward="math")
+    assert run.metrics[-1]["reward/parts/math"] == 1
+    run = project.train(*settings, "ttrl.votes_per_prompt=4", "output=ttrl", model=model, data=rows, reward="math")
+    assert run.metrics[-1]["ttrl/label_accuracy"] == 1
+
+
 def test_ttrl_votes_on_the_response(project, thinker):
     run = project.train(*SETTINGS, "ttrl.votes_per_prompt=4", model=thinker, data=ROWS, reward="last_number")
     assert run.metrics[-1]["ttrl/label_accuracy"] == 1

@@ -13,14 +13,15 @@ from rollgrove.orchestrator.evaluation import Evaluator, comparison_id
 from rollgrove.preflight.user_objects import collect_user_objects
 from rollgrove.rewards.functions import load_extractor, load_rewards
 from rollgrove.rewards.scorer import Scorer
-from rollgrove.types import Episode, Trajectory
+from rollgrove.types import Episode, Prompt, Trajectory
 
 
 def dataset_of(name, rows):
     dataset = PromptDataset(name)
     for index, row in enumerate(rows):
         dataset.rows += 1
-        dataset.add(index, list(row["prompt"].encode()), row["prompt"], row.get("answer"), row, [], row.get("source"))
+        tokens = list(row["prompt"].encode())
+        dataset.add(Prompt(index, tokens, row["prompt"], row.get("answer"), row, source=row.get("source")))
     return dataset
 
 
@@ -84,6 +85,20 @@ def test_copies_score_like_more_samples_of_one_row():
     assert at_k(copied) == at_k(single)
     assert (copied["pass@4"], copied["maj@4"]) == pytest.approx((2 / 3, 1 / 3))
     assert copied["reward_stderr"] == single["reward_stderr"]
+
+
+def test_a_majority_for_any_of_several_gold_answers_is_correct():
+    says = {"a": ["1", "2", "2.0", "3"], "b": ["1", "2", "3", "3"]}  # the votes for two golds don't count together
+    rows = [row(prompt, ["1", "2"], *texts) for prompt, texts in says.items()]
+    scores, _ = evaluate("last_number", rows, "eval.samples_per_prompt=4")
+    assert (scores["pass@1"], scores["maj@4"]) == (5 / 8, 1 / 2)
+
+
+def test_a_name_with_information_in_it_is_no_format_check():
+    def has_information(completion):
+        return float(completion == "1")
+
+    assert evaluate(has_information, [row("a", "1", "1"), row("b", "1", "0")])[0]["pass@1"] == 0.5
 
 
 def test_a_question_with_more_copies_has_no_more_weight():

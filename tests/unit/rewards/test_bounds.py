@@ -70,6 +70,13 @@ def test_a_comparison_that_runs_out_of_steps_is_decided_by_the_values(monkeypatc
     assert math(r"\boxed{x^2+2x+1+10^{-99}}", "(x+1)^2") == math(r"\boxed{x^2<4}", "(-2, 3)") == 0
 
 
+def test_a_longer_answer_gets_no_more_steps(monkeypatch):
+    limits = []
+    monkeypatch.setattr(symbolic, "_parse", lambda text, max_steps: limits.append(max_steps))
+    assert math(r"\boxed{x+y}", GOLDS[0]) == math(rf"\boxed{{{'x+' * 35}y}}", GOLDS[0]) == 0
+    assert limits[0] == limits[1]
+
+
 def test_the_step_limit_ends_code_that_swallows_errors_and_restores_the_tracer():
     def endless():
         while True:

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from rollgrove import InputError
 from rollgrove.compat.verl.scorers import by_data_source
 from rollgrove.rewards import choice, exact, gsm8k, last_number, math
+from rollgrove.rewards.builtin.conversation import conversation_to_rate
 from rollgrove.rewards.parameters import bind_parameters
-from rollgrove.types import Prompt, Trajectory
+from rollgrove.types import Episode, Prompt, Trajectory
 from rollgrove.utils.thinking import CompletionParts, find_format
 
 STYLES = [
@@ -104,6 +105,52 @@ def test_a_parameter_that_could_mean_a_column_is_refused():
         arguments_for(lambda completion, response: 0, columns=["prompt", "response"])
     assert arguments_for(lambda response: 0, columns=["response"]) == {"response": "42"}
     assert arguments_for(exact, columns=["response"])["response"] == "42"
+
+
+def score_after(prefill, trajectory, function, data_source=None):
+    """Return the score for the gold answer 42, or B for `choice`, with the arguments that a run would pass."""
+    messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": prefill}]
+    prompt = Prompt(0, [], "?", "B" if function is choice else "42", {"source": data_source}, messages)
+    mapping = data_source and {"solution_str": "completion", "data_source": "row.source", "ground_truth": "answer"}
+    (arguments,) = bind_parameters("the reward", function, {}, (), mapping).build_arguments(prompt, [trajectory])
+    result = function(**arguments.values)
+    return result["acc"] if data_source else result
+
+
+@pytest.mark.parametrize(
+    "grader, prefill, completion, score",
+    [
+        ((math,), r"The answer is \boxed{", "42}.", 1),
+        ((math,), r"The answer is \boxed{", "41}.", 0),
+        ((math,), r"<think>\boxed{7}?</think> It is \boxed{4", "2}", 1),
+        ((math,), r"It is \boxed{42}. Wait,", " I give up.", 0),
+        ((math,), r"<think>It is \boxed{", "42}", 0),
+        ((gsm8k,), "####", " 42", 1),
+        ((last_number,), "6 * 7 = 42, so", " what?", 0),
+        ((exact,), "Answer:", " 42", 1),
+        ((exact,), "42", "", 0),
+        ((choice,), r"\boxed{", "B} is my choice", 1),
+        ((by_data_source, "openai/gsm8k"), "#### ", " 42", 1),
+        ((by_data_source, "math_dapo"), "Answer:", " 42", 1),
+        ((by_data_source, "lighteval/MATH"), r"\boxed{42}? No,", " never.", 0),
+    ],
+)
+def test_the_model_may_complete_an_answer_that_a_prefill_begins(grader, prefill, completion, score):
+    assert score_after(prefill, Trajectory(text=completion), *grader) == score
+
+
+def test_a_prefill_does_not_begin_a_later_turn():
+    turns = [{"role": role, "content": "42}"} for role in ("assistant", "user", "assistant")]
+    assert score_after(r"\boxed{", Trajectory(text="42}", episode=Episode([], turns[:1])), math) == 1
+    assert score_after(r"\boxed{", Trajectory(text="42}", episode=Episode([], turns)), math) == 0
+
+
+def test_a_prefill_and_the_response_are_rated_as_one_message():
+    history = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "<think>Easy.</think>\nIt is "}]
+    assert conversation_to_rate(history, "42", "42", False) == [
+        history[0],
+        {"role": "assistant", "content": "It is 42"},
+    ]
 
 
 def test_verl_s_default_scorer_gets_the_response_though_its_parameters_are_mapped():

@@ -28,7 +28,7 @@ class DataSourceScorer:
 def _grade_gsm8k(completion: str, ground_truth: Any) -> Grade:
     """Compare the value of the last `#### number` with the ground truth. Other text may follow the number."""
     tail = numerals.standardize(completion[-_TAIL_CHARACTERS:])
-    lines = re.findall(r"#### ((?:[-+.$]|\\\$)*(?:\d|\\[dt]?frac)[^#\n]*)", tail)
+    lines = re.findall(r"#### +((?:[-+.$]|\\\$)*(?:\d|\\[dt]?frac)[^#\n]*)", tail)
     if not lines or is_heading(lines[-1]):
         return False, None
     grader = Gsm8k()
@@ -77,11 +77,12 @@ def find_scorer(data_source: object) -> DataSourceScorer | None:
 
 
 def by_data_source(
-    data_source: str, solution_str: str, ground_truth: Any, *, response: str | None = None
+    data_source: str, solution_str: str, ground_truth: Any, *, response: str | None = None, prefill: str = ""
 ) -> dict[str, Any]:
     """Score a completion with the scorer for its data source, like verl's `default_compute_score`.
 
-    Unlike in verl, the model's thinking is not searched for the answer. `response` is `solution_str` without it.
+    Unlike in verl, the model's thinking is not searched for the answer. `response` is `solution_str` without it, and
+    `prefill` is the text with which the prompt has begun the response.
     """
     scorer = find_scorer(data_source)
     if scorer is None:
@@ -89,4 +90,8 @@ def by_data_source(
     if response is None:
         response = response_of(solution_str)
     is_correct, prediction = scorer.grade(response, ground_truth)
+    if prediction is None and prefill:
+        completed = scorer.grade(prefill + response, ground_truth)
+        if completed != scorer.grade(prefill, ground_truth):  # otherwise it is the prompt's answer
+            is_correct, prediction = completed
     return {"score": 1.0 if is_correct else scorer.wrong_score, "acc": is_correct, "pred": prediction}

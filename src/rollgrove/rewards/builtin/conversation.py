@@ -1,9 +1,9 @@
-"""The conversation that a judge or a reward model rates. It leaves out the model's thinking, as a chat app does."""
+"""What comes before a response, for the built-in rewards. The model's thinking is left out, as in a chat app."""
 
 from collections.abc import Sequence
 
 from rollgrove.types import Message, Prompt, Trajectory
-from rollgrove.utils.thinking import response_of
+from rollgrove.utils.thinking import response_of, response_start
 
 
 def history_of(prompt: Prompt, trajectory: Trajectory) -> list[Message]:
@@ -17,10 +17,20 @@ def history_of(prompt: Prompt, trajectory: Trajectory) -> list[Message]:
     for index, turn in enumerate(episode.turns[: max(assistant_turns, default=0)]):
         parts = episode.turn_parts.get(index)
         content = parts.response if parts else turn["content"]
-        if index == 0 and history[-1]["role"] == "assistant":  # the first turn continues a prefill
-            content = response_of(history.pop()["content"]) + content
+        if index == 0 and _ends_with_prefill(history):
+            content = response_start(history.pop()["content"]) + content
         history.append(turn | {"content": content})
     return history
+
+
+def prefill_of(prompt: Prompt, trajectory: Trajectory) -> str:
+    """Return the text with which the prompt has begun the trajectory's response, or "" if there is none."""
+    history = history_of(prompt, trajectory)
+    return response_start(history[-1]["content"]) if _ends_with_prefill(history) else ""
+
+
+def _ends_with_prefill(messages: Sequence[Message]) -> bool:
+    return bool(messages) and messages[-1]["role"] == "assistant"
 
 
 def conversation_to_rate(
@@ -32,7 +42,7 @@ def conversation_to_rate(
     """
     messages = list(history)
     prefill = ""
-    if messages and messages[-1]["role"] == "assistant":
+    if _ends_with_prefill(messages):
         prefill = messages.pop()["content"]
 
     if include_thinking:
@@ -40,5 +50,5 @@ def conversation_to_rate(
     elif response is None:
         reply = response_of(prefill + completion)
     else:
-        reply = response_of(prefill) + response
+        reply = response_start(prefill) + response
     return [*messages, {"role": "assistant", "content": reply}]

@@ -28,6 +28,15 @@ class Grader(ABC):
     def extract(self, response: str, finish_reason: str = "stop") -> str | None:
         """Return the response's answer, or None if it has none."""
 
+    def find_answer(self, response: str, finish_reason: str = "stop", prefill: str = "") -> str | None:
+        r"""Return the model's answer. It may complete one that the prompt has begun, as in "The answer is \boxed{"."""
+        answer = self.extract(response, finish_reason)
+        if answer is None and prefill:
+            answer = self.extract(prefill + response, finish_reason)
+            if answer == self.extract(prefill):  # then it is the prompt's answer, and not the model's
+                return None
+        return answer
+
     @abstractmethod
     def normalize(self, answer: str) -> str | None:
         """Return a gold answer in the form that `equivalent` takes, or None if it can't be parsed."""
@@ -191,21 +200,25 @@ def _read_number(answer: str) -> numerals.Numeral | None:
     return numerals.read(_AROUND_NUMBER.sub("", answer.rpartition("####")[2].strip()))
 
 
-def _grade(grader: Grader, completion: str, response: str | None, answer: Any, finish_reason: str = "stop") -> float:
+def _grade(
+    grader: Grader, completion: str, response: str | None, prefill: str, answer: Any, finish_reason: str = "stop"
+) -> float:
     """Grade the response. A run supplies it. In a direct call without one, it is found in the completion's text."""
     if response is None:
         response = response_of(completion)
-    return float(grader.matches(answer, grader.extract(response, finish_reason)))
+    return float(grader.matches(answer, grader.find_answer(response, finish_reason, prefill)))
 
 
-def math(completion: str, answer: Any, accept_stated: bool = False, *, response: str | None = None) -> float:
+def math(
+    completion: str, answer: Any, accept_stated: bool = False, *, response: str | None = None, prefill: str = ""
+) -> float:
     """Grade the last boxed answer by mathematical equality. `accept_stated` also takes "the answer is ..." unboxed."""
-    return _grade(Math(accept_stated), completion, response, answer)
+    return _grade(Math(accept_stated), completion, response, prefill, answer)
 
 
-def gsm8k(completion: str, answer: Any, *, response: str | None = None) -> float:
+def gsm8k(completion: str, answer: Any, *, response: str | None = None, prefill: str = "") -> float:
     """Grade the number after the last `####`."""
-    return _grade(Gsm8k(), completion, response, answer)
+    return _grade(Gsm8k(), completion, response, prefill, answer)
 
 
 def last_number(
@@ -215,19 +228,24 @@ def last_number(
     require_stop: bool = False,
     *,
     response: str | None = None,
+    prefill: str = "",
 ) -> float:
     """Grade the last number in the response. With `require_stop`, a truncated completion scores 0."""
-    return _grade(LastNumber(require_stop), completion, response, answer, finish_reason)
+    return _grade(LastNumber(require_stop), completion, response, prefill, answer, finish_reason)
 
 
-def exact(completion: str, answer: Any, ignore_case: bool = False, *, response: str | None = None) -> float:
+def exact(
+    completion: str, answer: Any, ignore_case: bool = False, *, response: str | None = None, prefill: str = ""
+) -> float:
     """Grade the whole response as text, without the whitespace around it."""
-    return _grade(Exact(ignore_case), completion, response, answer)
+    return _grade(Exact(ignore_case), completion, response, prefill, answer)
 
 
-def choice(completion: str, answer: Any, letters: str = "ABCDEFGHIJ", *, response: str | None = None) -> float:
+def choice(
+    completion: str, answer: Any, letters: str = "ABCDEFGHIJ", *, response: str | None = None, prefill: str = ""
+) -> float:
     """Grade a multiple-choice letter that is boxed, is stated as the answer, or begins the response."""
-    return _grade(Choice(letters), completion, response, answer)
+    return _grade(Choice(letters), completion, response, prefill, answer)
 
 
 GRADERS: dict[str, type[Grader]] = {

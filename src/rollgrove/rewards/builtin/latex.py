@@ -19,7 +19,7 @@ _TEXT = r"\\(?:text(?:bf|it|rm|normal)?|mbox|math(?:rm|bf|it))\s*"
 # Markup that doesn't affect the value: \left, \right, math delimiters and Markdown's bold.
 _DECORATION = re.compile(r"\\left\b\.?|\\right\b\.?|\\displaystyle|\\!\s*|(?<!\\)\\[()\[\]]|(?<!\\)\$|\*\*$|^\*\*")
 _SPACE = re.compile(r"(?<!\\)\\[,;: ]|\\q?quad|~|\s")
-_UNICODE_TO_LATEX = {"π": r"\pi ", "∞": r"\infty ", "°": r"^\circ", "√": r"\sqrt"}
+_UNICODE_TO_LATEX = {"π": r"\pi ", "∞": r"\infty ", "°": r"^\circ", "√": r"\sqrt", "≈": r"\approx "}
 # The signs between which a number can stand alone: in a list, a point, a set, a matrix or a relation.
 _SEPARATOR = re.compile(r"([,;=&<>]|\\\\|\\(?:approx|[lg]eq?)(?![a-z])|\\[{}]|\\(?:begin|end)\{\w+\}|^[(\[]|[)\]]$)")
 # E-notation inside a formula. There, 2e-1 is left alone, since it more often means twice Euler's number, minus 1.
@@ -205,6 +205,7 @@ def _parse(text: str) -> _Answer:
         text = text.replace(symbol, command)
     text = _DECORATION.sub("", numerals.standardize(text))
     text = " ".join(_SPACE.sub(" ", text).split()).rstrip(". ")
+    text = text.removeprefix(r"\approx").lstrip()
 
     text_command = re.fullmatch(rf"{_TEXT}\{{([^{{}}]*)\}}", text)
     if text_command:

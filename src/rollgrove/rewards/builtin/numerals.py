@@ -23,6 +23,9 @@ _FRACTION_CHARACTER = re.compile("[¼-¾⅐-⅞]")
 _DECIMAL_COMMA = re.compile(r"(?<=\d)\{,\}(?=\d)(?!\d{3}(?!\d))|(?<=(?<!\d)0)\{,\}(?=\d)")
 # A thousands separator that can mean nothing else, such as a thin space, an apostrophe or LaTeX's {,}.
 _MARKED_SEPARATOR = re.compile(r"(?<=\d)(?:,\\! ?|\{,\}|\\,|['\u2019\u00a0\u2009\u202f])(?=\d{3}(?!\d))")
+# E-notation with LaTeX markup: 3\text{e}8 or 1e{-5}. In 2\mathrm{e}-1, the letter is Euler's number.
+_MARKED_E = re.compile(r"(?<=\d)\\(?:text|mathrm(?!\{e\}[-+]))\{([eE])\}(?=\{?[-+]?\d)")
+_NEEDLESS_BRACES = re.compile(r"(?<=\d[eE])\{([-+]?\d+)\}|(?<=\d)\{(\\times|\\cdot)\}(?=\d)")
 
 _GROUPED = (
     r"[1-9]\d{0,2}(?:,\d{3})+(?!\d)"
@@ -68,11 +71,12 @@ class Numeral(NamedTuple):
 
 
 def standardize(text: str) -> str:
-    """Rewrite the Unicode signs of numbers as ASCII or LaTeX, and remove the unmistakable thousands separators."""
+    """Rewrite the Unicode signs of numbers as ASCII or LaTeX, and remove the markup inside numbers."""
     if not text.isascii():
         text = _SUPERSCRIPT.sub(lambda match: f"^{{{unicodedata.normalize('NFKC', match[0])}}}", text)
         text = _FRACTION_CHARACTER.sub(_fraction_character_to_latex, text)
         text = text.translate(_SYMBOLS)
+    text = _NEEDLESS_BRACES.sub(r"\1\2", _MARKED_E.sub(r"\1", text))
     return _MARKED_SEPARATOR.sub("", _DECIMAL_COMMA.sub(".", text))
 
 

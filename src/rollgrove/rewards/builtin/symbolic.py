@@ -51,7 +51,7 @@ _MAX_LENGTH_RATIO = 4
 _EXTRA_TOKENS = 60
 # The limits of `bounds.step_limit`. They leave room for usual answers even while the libraries' caches are empty.
 _STEPS_TO_PARSE = 1_000_000
-_STEPS_TO_PARSE_TOKEN = 15_000
+_STEPS_PER_20_GOLD_TOKENS = 300_000
 _STEPS_TO_EVALUATE = 200_000
 _STEPS_TO_COMPARE = 700_000
 
@@ -72,8 +72,11 @@ def symbolically_equal(gold_text: str, guess_text: str) -> bool:
     shorter, longer = sorted(_measure(text).tokens for text in (gold_text, guess_text))
     if longer > _MAX_LENGTH_RATIO * shorter + _EXTRA_TOKENS:
         return False
-    guess = _parse(guess_text)
-    gold = guess and _parse(gold_text)
+    # The gold answer sets the limit, so a completion can't get more time by being longer. The limit has few distinct
+    # values, because it is part of the cache's key.
+    max_steps = _STEPS_TO_PARSE + _STEPS_PER_20_GOLD_TOKENS * (_measure(gold_text).tokens // 20)
+    guess = _parse(guess_text, max_steps)
+    gold = guess and _parse(gold_text, max_steps)
     if gold is None or guess is None:
         return False
     if _differ_in_value(gold, guess):
@@ -96,14 +99,14 @@ _measure = lru_cache(maxsize=4096)(bounds.measure)
 
 
 @lru_cache(maxsize=4096)
-def _parse(text: str) -> _Parsed | None:
+def _parse(text: str, max_steps: int) -> _Parsed | None:
     """Parse and evaluate a LaTeX answer. Return None if it is risky, is too much work, or can't be parsed."""
     measure = _measure(text)
     if _RISKY.search(text) or measure.digits > bounds.MAX_DIGITS:
         return None
     _prepare_parser()
     try:
-        with bounds.step_limit(_STEPS_TO_PARSE + _STEPS_TO_PARSE_TOKEN * measure.tokens):
+        with bounds.step_limit(max_steps):
             expression = _to_sympy(text)
         if expression is None:
             return None
