@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from rollgrove.orchestrator.questions import gold_answers
+from rollgrove.rewards.builtin.graders import alternatives
 from rollgrove.rewards.builtin.setup import built_in_name
 from rollgrove.rewards.functions import LoadedFunction, without_partials
 from rollgrove.types import Group, Score
@@ -28,6 +29,7 @@ _NAMES_A_FORM_CHECK = re.compile(
 _NAMES_CORRECTNESS = re.compile(r"(?i)accura|correct|answer|exact|verif|(?<![a-z])acc(?![a-z])")
 
 _NUMBER = re.compile(r"\d+(?:\.\d+)?")
+_OPTION_LETTER = re.compile("[A-J]")
 _FEW_WORDS = re.compile(r"[^\W\d_]+(?: [^\W\d_]+){0,2}")
 
 
@@ -96,6 +98,7 @@ class _Candidate:
 def judge_correctness(rewards: Sequence[LoadedFunction], groups: Sequence[Group]) -> Correctness:
     """Return which samples of the scored `groups` are correct."""
     candidates = [candidate for reward in rewards for candidate in _read_candidates(reward, groups)]
+    _clear_zeros_of_other_sets(candidates, groups)
     doubts = {candidate: _doubt_about(candidate, groups) for candidate in candidates}
     finalists_by_group = _choose_finalists(candidates, len(groups))
 
@@ -166,6 +169,31 @@ def _subsets(groups: Sequence[Group]) -> list[list[int]]:
     return list(subsets.values())
 
 
+def _clear_zeros_of_other_sets(candidates: Sequence[_Candidate], groups: Sequence[Group]) -> None:
+    """Replace by None the zeros with which a function passes over an eval set or data source that is not its own.
+
+    That is assumed if several functions read the row, and no set has a score other than 0 from two of them.
+    """
+    rivals = [each for each in candidates if "row" in each.reward.parameters.inputs and not each.checks_form]
+    owned_subsets = []
+    for indices in _subsets(groups):
+        owners = [each for each in rivals if any(any(each.values[index]) for index in indices)]
+        if len(owners) > 1:
+            return
+        owned_subsets.append((owners[0] if owners else None, indices))
+
+    all_owners = [each for each in rivals if any(each is owner for owner, _ in owned_subsets)]
+    if len(all_owners) < 2:
+        return
+    for owner, indices in owned_subsets:
+        # Where all give 0, one of those that have scored stands for all.
+        keeper = owner or next((each for each in all_owners if any(map(each.has_scored, indices))), None)
+        for other in all_owners:
+            if other is not keeper:
+                for index in indices:
+                    other.values[index] = [None] * len(other.values[index])
+
+
 def _choose_finalists(candidates: Sequence[_Candidate], num_groups: int) -> list[list[_Candidate]]:
     """Return, for each group, the best-ranked functions that have scored it.
 
@@ -223,7 +251,8 @@ def _pays_without_the_answer(candidate: _Candidate, groups: Sequence[Group]) -> 
     findings = []
     for group, values in zip(groups, candidate.values, strict=True):
         # A gold answer that the prompt states, such as the target of a puzzle, need not be repeated.
-        golds = [str(gold) for gold in gold_answers(group.prompt) if not _is_stated_number(str(gold), group)]
+        golds = [text for gold in gold_answers(group.prompt) for text in alternatives(gold)]
+        golds = [gold for gold in golds if not _is_stated_number(gold, group)]
         for trajectory, value in zip(group.trajectories, values, strict=True):
             if value == 1:
                 text = "\n".join(turn["content"] for turn in trajectory.turns)
@@ -238,6 +267,8 @@ def _is_stated_number(gold: str, group: Group) -> bool:
 
 def _mentions(text: str, gold: str) -> bool | None:
     """Return whether `text` has the gold answer. Return None if the answer may be there in another spelling."""
+    if _OPTION_LETTER.fullmatch(gold):  # Nearly every text has that letter inside a word or a tag.
+        return re.search(rf"(?<![a-z</]){gold}(?![a-z])", text, re.IGNORECASE) is not None
     if _FEW_WORDS.fullmatch(gold):
         return gold.casefold() in text.casefold()
     digits = gold.removeprefix("-")

@@ -10,6 +10,8 @@ from transformers import PreTrainedTokenizerBase
 from rollgrove.utils.thinking import KNOWN_FORMATS, CompletionParts, ThinkingFormat, find_format
 
 _MATCH_NOTHING = "(?!)"
+# The line with which a prompt without special tokens hands over to the model, such as "Assistant:" or "### Response:".
+_SPEAKER_LABEL = re.compile(r"\n[#* ]*(?:assistant|response|answer|a):[*\s]*\Z", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -51,9 +53,7 @@ class Detokenizer:
             *earlier, after_start = thinking_format.start.split(text)
             if not earlier or thinking_format.end.search(after_start) or self._has_turn_marker(after_start):
                 continue
-            # An instruction such as "put your reasoning in <think> tags" only mentions the marker.
-            is_inside_sentence = re.search(r"[\w,] +[\"'`]?\Z", earlier[-1]) and after_start.strip()
-            if not is_inside_sentence:
+            if not _is_mention(earlier[-1], after_start):
                 return thinking_format
         return None
 
@@ -76,3 +76,11 @@ class Detokenizer:
         """The added tokens that structure a conversation. Some vocabularies don't mark them as special."""
         added_tokens = self.tokenizer.added_tokens_decoder.values()
         return [token.content for token in added_tokens if token.special or token.content.startswith("<")]
+
+
+def _is_mention(before: str, after: str) -> bool:
+    """Return whether a prompt only mentions the marker between two texts, as in "put your steps in <think> tags"."""
+    if not after.strip():
+        return False
+    is_inside_sentence = re.search(r"[\w,] +[\"'`]?\Z", before) or re.match(r"[.,)\"'`]\s", after)
+    return bool(is_inside_sentence or _SPEAKER_LABEL.search(after))

@@ -94,6 +94,31 @@ def test_a_majority_for_any_of_several_gold_answers_is_correct():
     assert (scores["pass@1"], scores["maj@4"]) == (5 / 8, 1 / 2)
 
 
+def test_sets_whose_rewards_give_0_to_each_other():
+    def math_accuracy(completion, answer, row):
+        return float(row["task"] == "math" and completion == answer)
+
+    def code(completion, row):
+        return float(row["task"] == "code" and completion == row["answer"])
+
+    sets = {
+        "math": [row("a", "1", "1", task="math"), row("b", "1", "0", task="math")],
+        "code": [row("c", "x", "x", task="code")],
+        "hard": [row("d", "x", "y", task="code")],
+    }
+    scores, _ = evaluate([math_accuracy, code], sets)
+    assert [scores[f"{prefix}pass@1"] for prefix in ("", "set/math/", "set/code/", "set/hard/")] == [0.5, 0.5, 1, 0]
+
+
+@pytest.mark.parametrize("gold, right, wrong", [("A", "A", "C"), (["1", "2"], "2", "3")])
+def test_a_point_for_the_format_is_no_pass_with_a_letter_or_a_list_as_the_gold(gold, right, wrong):
+    def total(completion, answer):
+        return well_formed(completion) + (completion.strip("<a/>") in answer)
+
+    assert "pass@1" not in evaluate(total, [row("q", gold, f"<a>{wrong}</a>")])[0]
+    assert evaluate(total, [row("q", gold, right)])[0]["pass@1"] == 1
+
+
 def test_a_name_with_information_in_it_is_no_format_check():
     def has_information(completion):
         return float(completion == "1")

@@ -191,3 +191,22 @@ def test_the_response_ends_with_the_stop_string():
     detokenizer = detokenizer_for(byte_tokenizer(special=["<think>", "</think>"]))
     trajectory = sample(detokenizer, "hi", "<think>7</think><answer>42</answer> and on", stop=("</answer>",))
     assert (trajectory.reasoning, trajectory.response) == ("7", "<answer>42</answer>")
+
+
+@pytest.mark.parametrize(
+    "prompt, response",
+    [
+        ("You may start with: <think>. What is 6 * 7?", "42"),
+        ("Show your work in (<think>) tags. 6 * 7 =", "42"),
+        ("user: Begin with\n<think>\nWhat is 6 * 7?\nassistant:", "42"),
+        ("user: What is 6 * 7?\nassistant: <think>\nStep 1:", ""),
+    ],
+)
+def test_a_prompt_without_special_tokens_may_only_mention_the_marker(prompt, response):
+    assert sample(detokenizer_for(byte_tokenizer(None, EOS)), prompt, f"42{EOS}").response == response
+
+
+@pytest.mark.parametrize("start, end", [("<|scratchpad|>", "<|/scratchpad|>"), ("<|cot_start|>", "<|cot_end|>")])
+def test_other_names_for_thinking_among_the_special_tokens(start, end):
+    detokenizer = detokenizer_for(byte_tokenizer(None, EOS, [start, end]))
+    assert sample(detokenizer, "?", f"{start}maybe 7{end}42{EOS}").parts == ("maybe 7", "42", False)

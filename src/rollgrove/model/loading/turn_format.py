@@ -25,7 +25,7 @@ _NEXT_MESSAGE = "ROLLGROVE0NEXT"
 _THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
-_THINKING_WORD = re.compile(r"think|thought|reason|analysis", re.IGNORECASE)
+_THINKING_WORD = re.compile(r"think|thought|reason|analysis|scratch|(?<![a-z])cot(?![a-z])", re.IGNORECASE)
 _ANSWER_WORD = re.compile(r"^(?!.*tool).*(final|answer|response|solution)", re.IGNORECASE)
 # The usual spellings of a closing token: </x>, <|end_x|>, <|x_stop|> or <x|>.
 _CLOSING = re.compile(r"/|end|stop|close|suffix|^<[^|]*\|>$", re.IGNORECASE)

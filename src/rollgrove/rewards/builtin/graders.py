@@ -58,7 +58,7 @@ class Grader(ABC):
 
     def parse_gold(self, answer: Any) -> list[str] | None:
         """Return the normalized alternatives of a value from the dataset, or None if none of them can be parsed."""
-        golds = [self.normalize(text) for text in _alternatives(answer)]
+        golds = [self.normalize(text) for text in alternatives(answer)]
         return [gold for gold in golds if gold is not None] or None
 
 
@@ -84,7 +84,7 @@ class Math(Grader):
         return gold
 
     def can_read(self, answer: Any) -> bool:
-        return any(map(self._can_be_matched, _alternatives(answer)))
+        return any(map(self._can_be_matched, alternatives(answer)))
 
     def _can_be_matched(self, answer: str) -> bool:
         gold = self.normalize(answer)
@@ -180,7 +180,7 @@ def is_heading(line: str) -> bool:
     return _HEADING.search(line) is not None
 
 
-def _alternatives(answer: Any) -> list[str]:
+def alternatives(answer: Any) -> list[str]:
     """Return the texts that a value from the dataset allows. The value is a string, a number, or a list of those."""
     if hasattr(answer, "tolist"):  # a NumPy array or number
         answer = answer.tolist()
