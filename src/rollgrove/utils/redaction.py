@@ -20,7 +20,7 @@ _SECRET_NAME = re.compile(
 _POSSIBLE_SECRET_NAME = re.compile(r"(?i)(?:key|token|secret|credentials?)$")
 _RANDOM_LOOKING_VALUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-][\w+/=.:-]{15,}")
 # The tokens of Hugging Face, OpenAI and GitHub are secrets under any name.
-_KNOWN_TOKEN_FORMAT = re.compile(r"(?:hf_|sk-|ghp_|github_pat_)(?=.*[A-Z\d])[\w-]{30,}")
+_KNOWN_TOKEN_FORMAT = re.compile(r"(?<![\w-])(?:hf_|sk-|ghp_|github_pat_)(?=[\w-]*[A-Z\d])[\w-]{30,}")
 # The `user:password` part of a URL, or the value of a query parameter that ends in `key` or `token`.
 _SECRET_IN_URL = re.compile(r"(?i)(?<=://)[^/\s@'\"]+(?=@)|(?:(?<=key=)|(?<=token=))[\w.%+=-]{8,}")
 _URL = re.compile(r"[\w+]+://\S+")
@@ -50,6 +50,11 @@ def without_secrets(settings: Any, name: str = "") -> Any:
 def without_url_credentials(text: str) -> str:
     """Return the text with the login and the keys of every URL in it replaced by `HIDDEN`."""
     return _URL.sub(lambda url: _SECRET_IN_URL.sub(HIDDEN, url[0]), text)
+
+
+def without_credentials(text: str) -> str:
+    """Hide the URL logins and the access tokens in an error's text. A traceback quotes code, which may hold them."""
+    return _KNOWN_TOKEN_FORMAT.sub(HIDDEN, without_url_credentials(text))
 
 
 def has_hidden_secrets(settings: Any) -> bool:
