@@ -60,6 +60,19 @@ def test_changed_data_and_changed_closures_are_differences_and_a_new_name_is_non
     assert all([value["runs"] for value in values] == [[0, 1], [2]] for values in rows.values())
 
 
+def test_other_eval_data_does_not_hide_that_the_training_rows_have_changed(tmp_path):
+    runs = [{"plan": {"data_fingerprint": name}, "settings": {"data.eval": f"{name}.jsonl"}} for name in "ab"]
+    assert list(differences(tmp_path, *runs)) == ["data.eval", "The training rows, or their tokens"]
+
+
+@pytest.mark.parametrize("other", [{"answer_columns": []}, {"settings": {"ttrl.votes_per_prompt": 64}}])
+def test_another_use_of_the_answers_is_no_change_of_the_training_rows(tmp_path, other):
+    first = {"plan": {"data_fingerprint": "a", "answer_columns": ["answer"]}}
+    plan = {"data_fingerprint": "b", "answer_columns": other.get("answer_columns", ["answer"])}
+    rows = differences(tmp_path, first, {"plan": plan, "settings": other.get("settings")})
+    assert "The training rows, or their tokens" not in rows
+
+
 def test_a_large_group_loses_ordinary_samples_before_any_text():
     rewards = [0.5] * 97 + [-1, 2, None]
     records = [{"text": "x" * 1000, "reward": r, "reward_error": "failed" if r is None else None} for r in rewards]

@@ -8,6 +8,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
+from rollgrove.config.keys import FIELDS
 from rollgrove.monitor.report.encoding import display_text
 from rollgrove.monitor.report.settings import read_plan, read_settings
 from rollgrove.runs.folder import RunFolder
@@ -39,11 +42,17 @@ def find_differences(folders: Sequence[RunFolder]) -> dict[str, Any]:
     values_by_name: dict[str, Mapping[int, Any]] = {}
     for key in dict.fromkeys(itertools.chain(*settings)):
         if key not in _NAMING_KEYS:
-            values_by_name[key] = {run: run_settings.get(key) for run, run_settings in enumerate(settings)}
+            values_by_name[key] = {run: _value_of(key, run_settings) for run, run_settings in enumerate(settings)}
     rows = [_row(name, values) for name, values in values_by_name.items() if len(_runs_by_value(values)) > 1]
 
-    # A changed `data` setting already explains other prompts. Without one, the file itself has changed.
-    if not any(row["name"].startswith("data.") for row in rows):
+    # The fingerprint also depends on the `data` settings, on whether a reward reads the answer, and on TTRL, which
+    # hides the answer. Only if those are the same does another fingerprint mean that the file has changed.
+    has_other_data_settings = any(row["name"].startswith("data.") and row["name"] != "data.eval" for row in rows)
+    uses_of_answers = {
+        (bool(plan.get("answer_columns")), "ttrl.votes_per_prompt" in run_settings)
+        for plan, run_settings in zip(plans, settings, strict=True)
+    }
+    if not has_other_data_settings and len(uses_of_answers) == 1:
         fingerprints = {run: plan.get("data_fingerprint") for run, plan in enumerate(plans)}
         rows += _digest_rows("The training rows, or their tokens", fingerprints)
 
@@ -52,6 +61,17 @@ def find_differences(folders: Sequence[RunFolder]) -> dict[str, Any]:
         for function in dict.fromkeys(itertools.chain(*digests.values())):
             rows += _digest_rows(f"{title} {function}", {run: digests[run].get(function) for run in digests})
     return {"rows": rows, "notes": _notes_on_older_runs(plans)}
+
+
+def _value_of(key: str, settings: Mapping[str, Any]) -> Any:
+    """Return a run's setting. A key that was added after the run's release has its default."""
+    if key in settings or key not in FIELDS or FIELDS[key].is_required():
+        return settings.get(key)
+    section = key.rpartition(".")[0]
+    # An algorithm's settings are missing if it does not use them, and so are those of a section that is off.
+    if section == "algorithm" or not any(other.startswith(f"{section}.") for other in settings):
+        return None
+    return to_jsonable_python(FIELDS[key].get_default(call_default_factory=True))
 
 
 def _notes_on_older_runs(plans: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
