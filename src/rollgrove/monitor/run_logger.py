@@ -17,7 +17,7 @@ from rollgrove.runs.folder import Checkpoint, RunFolder
 from rollgrove.runs.samples import DecodeFn
 from rollgrove.types import Group, Metrics
 from rollgrove.utils.logs import LogFile, log_phase
-from rollgrove.utils.redaction import Redactor
+from rollgrove.utils.redaction import Redactor, without_credentials
 from rollgrove.utils.runtime import StopRequested
 from rollgrove.utils.text import error_summary
 
@@ -28,17 +28,25 @@ class RunLogger:
     """The recorder of a run. One instance lasts through all restarts of the training workers.
 
     It is an async context manager. On exit, it records any error, closes the trackers and writes the HTML report.
-    `decode` returns the text of token ids, so that samples can have the prompt as the model saw it.
+    `decode` returns the text of token ids, so that samples can have the prompt as the model saw it. `how_to_resume` is
+    the report's advice, if starting the run again with the same output would not resume it.
     """
 
     def __init__(
-        self, config: Config, folder: RunFolder, console: Console, log_file: LogFile, decode: DecodeFn
+        self,
+        config: Config,
+        folder: RunFolder,
+        console: Console,
+        log_file: LogFile,
+        decode: DecodeFn,
+        how_to_resume: str | None = None,
     ) -> None:
         self._config = config
         self._folder = folder
         self._console = console
         self._log_file = log_file
         self._decode = decode
+        self._resume_advice = {"how_to_resume": how_to_resume} if how_to_resume else {}
         self.history: list[dict[str, Any]] = []
         """The metrics records of all finished steps, including those from before a resume."""
         self.summary: dict[str, Any] = {}
@@ -86,7 +94,7 @@ class RunLogger:
 
         `plan` is the description of the run that run.json stores, with counts such as the number of steps.
         """
-        self._folder.begin(self._config, plan, checkpoint)
+        self._folder.begin(self._config, {**plan, **self._resume_advice}, checkpoint)
         # A new folder gets its log only now. With a log but no run.json, the next run would refuse to use the folder.
         self._log_file.open(self._folder.logs)
         remove_report(self._folder.report)  # An old report would say that the run has ended.
@@ -113,7 +121,7 @@ class RunLogger:
     def warn(self, step: int, warnings: Iterable[tuple[str, str]]) -> None:
         """Print warnings, and append them to warnings.jsonl. Each is a pair of its kind and its message."""
         for kind, text in warnings:
-            message = self._folder.redact(text)
+            message = without_credentials(self._folder.redact(text))
             self._folder.log_warning(step, kind, message)
             self._console.warn(f"step {step}: {message}")
 
@@ -176,7 +184,7 @@ class RunLogger:
             return
 
         self.history = folder.history(skip_damaged=True)
-        self._running_step = self._latest_checkpoint_step() or 0
+        self._running_step = plan["resumes_after_step"] or 0
         if not self.history and not self._running_step:
             folder.begin(self._config, plan, checkpoint=None)
             self._log_file.open(folder.logs)
@@ -184,6 +192,8 @@ class RunLogger:
         self._write_report()
 
     def _latest_checkpoint_step(self) -> int | None:
+        if self._trackers is None:  # Until `begin` sets them aside, the newest checkpoints may be damaged ones.
+            return self._running_step or None
         return max((step for step, _ in self._folder.list_steps("checkpoints")), default=None)
 
     def _write_summary(self, steps: int, stop_reason: str, early_end: EarlyEnd) -> None:
@@ -195,7 +205,8 @@ class RunLogger:
         try:
             self._report_tracker_problems()
             with log_phase(logger, "writing the report"):
-                write_report([self._folder.path], self._folder.report)
+                # The run has saved or verified its checkpoint itself, and after a signal it has no time to read it.
+                write_report([self._folder.path], self._folder.report, verify_checkpoints=False)
         except Exception as error:  # This must neither fail a finished run nor hide the error of a failed one.
             self._console.warn(f"report.html was not written ({error_summary(error)}).")
 

@@ -7,7 +7,7 @@ from traceback import format_exception
 from typing import Any, Self
 
 from rollgrove.errors import Interrupted
-from rollgrove.utils.redaction import Redactor, without_url_credentials
+from rollgrove.utils.redaction import Redactor, without_credentials
 from rollgrove.utils.runtime import StopRequested
 
 
@@ -31,8 +31,8 @@ class EarlyEnd:
         traceback = "".join(format_exception(error))
         return replace(
             self,
-            error=without_url_credentials(redact(message)),
-            traceback=without_url_credentials(redact(traceback)),
+            error=without_credentials(redact(message)),
+            traceback=without_credentials(redact(traceback)),
             signal=None,
         )
 

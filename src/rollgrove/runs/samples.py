@@ -9,7 +9,7 @@ from typing import Any
 from rollgrove.runs.files import to_json
 from rollgrove.runs.thinning import Candidate, prioritize
 from rollgrove.types import Episode, Group, Message, Prompt, Trajectory, Vote
-from rollgrove.utils.redaction import Redactor
+from rollgrove.utils.redaction import Redactor, without_credentials
 from rollgrove.utils.thinking import CompletionParts
 
 DecodeFn = Callable[[list[int]], Any]
@@ -88,7 +88,7 @@ class _GroupFormatter:
             "reward": score.reward,
             "advantage": group.advantages[index],
             "reward_fields": dict(score.fields),
-            "reward_error": score.error,
+            "reward_error": score.error and without_credentials(self.redact(score.error)),
         }
         if group.vote:
             fields |= _vote_fields(group.vote, index)

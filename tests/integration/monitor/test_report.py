@@ -194,7 +194,7 @@ def test_a_failed_run_has_a_report_and_a_failed_report_fails_no_run(project, mon
     with pytest.raises(rollgrove.RunError):
         project.train("output=failed", reward=lambda completion: 1 / 0)
     assert content("failed/report.html")[0]["outcome"]["status"] == "failed"
-    monkeypatch.setattr(run_logger, "write_report", lambda *_: 1 / 0)
+    monkeypatch.setattr(run_logger, "write_report", lambda *_, **__: 1 / 0)
     assert project.train().summary["steps"] == 2 and "report.html was not written" in capsys.readouterr().err
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from support import browsers
+from support.damage import write_zeros
 from support.episodes import letters
 from support.models import tiny_model
 from support.paths import TESTS
@@ -94,9 +95,24 @@ def test_the_top_of_the_page_names_the_signal(page, project, monkeypatch):
     assert "no checkpoint" in page.text(".resume") and not page.count(".outcome details")
 
 
+def test_only_an_intact_checkpoint_is_offered_and_damaged_lines_are_noted(page, project, monkeypatch):
+    signal_at(monkeypatch, LearnerWorker, "train", 3)
+    with pytest.raises(Interrupted):
+        project.train("train.steps=5", "checkpoint={every: 1, keep: 2}")
+    write_zeros(Path("run/checkpoints/step-000002/tensors-0000.safetensors"))
+    write_zeros(Path("run/metrics.jsonl"), position=0)
+    page.open(compare("run"))
+    assert "checkpoint of step 1" in page.text(".resume") and "step-000002 is damaged" in page.text(".damage")
+    assert "metrics.jsonl has damaged lines" in page.text("#omitted")
+
+    write_zeros(Path("run/checkpoints/step-000001/tensors-0000.safetensors"))
+    page.open(compare("run"))
+    assert "no checkpoint" in page.text(".resume") and "step-000001 is damaged" in page.text(".damage")
+
+
 def test_a_killed_run_is_told_from_an_active_one(page, monkeypatch):
     write_run("run", groups={step: [make_group(0, [0, 1])] for step in (1, 2, 3)}, stop_reason=None)
-    Path("run/checkpoints/step-000002").mkdir(parents=True)
+    shutil.copytree(VERSION_1 / "49cc34d/sync/checkpoints", "run/checkpoints")
     Path("run/logs").mkdir()
     Path("run/logs/rollgrove.log").write_text("step 4: rollouts finished\nstep 4: training started\n")
     with monkeypatch.context() as patch:
@@ -344,7 +360,39 @@ def test_version_1_runs_give_a_whole_report(page):
     write_run("new", plan={"reward_code": "another kind", "code_digests": {"digits": "aaaa"}})
     page.open(compare("stopped", "new"))
     assert not [name for name in page.texts("#differences th") if "code of" in name]
+    assert not {"model.export_dtype", "data.chat_columns"} & set(page.texts("#differences th"))  # newer, at defaults
     assert page.text("#differences .warning").endswith("can't be compared by function.")
+
+
+def legend(page):
+    return [f"{name} {value}" for name, value in zip(page.texts(".u-label"), page.texts(".u-value"), strict=True)]
+
+
+def test_scores_that_are_not_comparable_are_separate_curves(page):
+    changes = {1: {}, 2: {}, 3: {"eval/version": 2}, 4: {"eval/version": 2, "eval/test_id": 8}}
+    metrics = [
+        {"step": step, "eval/reward": step, "eval/pass@1": step / 10, "eval/test_id": 7} | change
+        for step, change in changes.items()
+    ]
+    page.open(write_run("run", metrics=metrics))
+    assert legend(page) == [
+        "eval/reward (other data or settings) 3 at step 3",
+        "eval/reward 4 at step 4",
+        "eval/pass@1 (version 1) 0.2 at step 2",
+        "eval/pass@1 (other data or settings) 0.3 at step 3",
+        "eval/pass@1 0.4 at step 4",
+    ]
+    assert "version 1" in page.text("#warnings") and page.count("[name=metric] option") == 1
+
+    page.open(write_run("old", metrics=metrics[:2]))
+    assert len(legend(page)) == 2 and not page.count("#warnings")
+
+
+def test_the_metrics_that_explain_a_bad_run_have_charts(page):
+    shown = ["reward/varies/format", "length/unfinished_thinking", "eval/source/aime/acc", "episode/tool_errors"]
+    record = dict.fromkeys([*shown, "eval/rows"], 0.5) | {"step": 1, "episode/truncated_observations": 0}
+    page.open(write_run("run", metrics=[record]))
+    assert legend(page) == [f"{name} 0.5 at step 1" for name in shown]
 
 
 def write_noisy_runs(count):

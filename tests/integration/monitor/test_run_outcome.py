@@ -6,11 +6,13 @@ import signal
 from pathlib import Path
 
 import pytest
+from support.damage import write_zeros
 from support.project import invoke, signal_at
 from support.run_folders import report_content, reported_outcome
 from support.secret_values import IN_CONFIG, IN_ENVIRONMENT, IN_URL
 
-from rollgrove import InputError, RunError
+from rollgrove import InputError, RunError, load_config
+from rollgrove.compat.trl import GRPOConfig, GRPOTrainer
 from rollgrove.errors import Interrupted
 from rollgrove.learner.driver import LearnerDriver
 from rollgrove.learner.worker import LearnerWorker
@@ -66,6 +68,41 @@ def test_a_failed_export_and_a_failed_resume_keep_the_steps(project, monkeypatch
     assert position(outcome) == ("failed", 2, "loading the model", 2) and "weights are gone" in outcome["error"]
     assert stored == [Path("run", name).read_text() for name in ("run.json", "config.yaml", "metrics.jsonl")]
     assert len(report_content("run/report.html")[0]["sampleSteps"]) == 2
+
+
+def test_a_resume_that_fails_while_loading_does_not_offer_a_damaged_checkpoint(project, monkeypatch):
+    project.train("checkpoint={every: 1, keep: 2}")
+    write_zeros(Path("run/checkpoints/step-000002/tensors-0000.safetensors"))
+    monkeypatch.setattr(ModelSource, "load", raising(MemoryError()))
+    with pytest.raises(MemoryError):
+        project.train("train.steps=3")
+    assert position(reported_outcome("run")) == ("failed", 1, "loading the model", 1)
+
+
+def test_credentials_that_only_the_code_of_a_reward_holds_are_not_saved(project):
+    token = "sk-" + "Ab1" * 12
+    calls = []
+
+    def reward(completion):
+        calls.append(completion)
+        if len(calls) == 1 or Path("run/rollouts").exists():
+            raise ConnectionError(f"https://me:{IN_URL}@localhost/v1 refused the key {token}")
+        return len(completion)
+
+    with pytest.raises(RunError):
+        project.train(reward=reward)
+    for name in ("summary.json", "warnings.jsonl", "rollouts/step-000001.jsonl", "report.html"):
+        text = Path("run", name).read_text()
+        assert "refused the key" in text and token not in text and IN_URL not in text, name
+
+
+def test_the_report_of_a_trl_program_says_how_such_a_program_resumes(project):
+    args = GRPOConfig("out", max_steps=1, num_generations=2, max_completion_length=2, use_cpu=True, report_to="none")
+    rows = [{"prompt": "1+1="}] * 4
+    model = load_config("config.yaml").model.path
+    GRPOTrainer(model, lambda completions, **_: list(map(len, completions)), args, rows).train()
+    (report,) = Path("out").glob("rollgrove/*/report.html")
+    assert "resume_from_checkpoint=True" in report_content(report)[0]["outcome"]["howToResume"]
 
 
 @pytest.mark.parametrize("error", [InputError("other weights"), Interrupted(signal.SIGTERM)])

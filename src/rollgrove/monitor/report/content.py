@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from rollgrove.errors import InputError
-from rollgrove.monitor.report.curves import build_curves, time_by_phase
+from rollgrove.monitor.report.curves import build_curves, evaluation_periods, time_by_phase
 from rollgrove.monitor.report.encoding import display_text, embedded_size, exact_number
 from rollgrove.monitor.report.figures import evaluation_figures, training_figures
 from rollgrove.monitor.report.groups import select_groups
 from rollgrove.monitor.report.outcome import describe_outcome
 from rollgrove.monitor.report.settings import read_plan, read_settings
+from rollgrove.runs import files
 from rollgrove.runs.folder import RunFolder
 from rollgrove.runs.lock import LOCK_NAME
 
@@ -26,7 +27,7 @@ _MAX_WARNING_CHARS = 1500
 _MAX_SETTING_CHARS = 20_000
 
 
-def run_content(path: Path, max_bytes: float) -> dict[str, Any]:
+def run_content(path: Path, max_bytes: float, verify_checkpoints: bool) -> dict[str, Any]:
     """Return the data of one run for the page's scripts, in about `max_bytes` of JSON.
 
     This only reads the run folder. So the run may still be training, or may come from another machine.
@@ -34,7 +35,7 @@ def run_content(path: Path, max_bytes: float) -> dict[str, Any]:
     folder = RunFolder(path)
     if folder.read_run_info() is None:
         raise InputError(f"{path} is not a run folder: it has no run.json. {_suggest_run_folder(path)}")
-    history = folder.history()
+    history = folder.history(skip_damaged=True)
     if not all(type(record.get("step")) is int for record in history):
         raise InputError(f"{path / 'metrics.jsonl'} has a line without a step. Remove that line.")
 
@@ -42,19 +43,17 @@ def run_content(path: Path, max_bytes: float) -> dict[str, Any]:
     settings = read_settings(folder)
     curves, curve_notes = build_curves(history, max_bytes * _CURVES_FRACTION)
     warnings, warning_notes = _select_warnings(folder, max_bytes * _WARNINGS_FRACTION)
-    # Two evaluations have the same id if their data, reward and sampling are the same, so that scores are comparable.
-    eval_ids = [str(record["eval/test_id"]) for record in history if "eval/test_id" in record]
     plan_rows = plan.get("in_words", ())  # the labelled lines that `rollgrove plan` prints
     content = {
         "name": display_text(settings.get("log.name") or path.resolve().name, max_chars=200),
         "path": display_text(str(path), max_chars=400),
-        "outcome": describe_outcome(folder),
+        "outcome": describe_outcome(folder, verify_checkpoints),
         "step": history[-1]["step"] if history else 0,
         "steps": exact_number(plan.get("steps")),
         "tokens": sum(exact_number(record.get("tokens/generated")) or 0 for record in history),
         "trainingRewards": training_figures(history),
         "evalRewards": evaluation_figures(history),
-        "evalIds": list(dict.fromkeys(eval_ids)),
+        "evalPeriods": evaluation_periods(history),
         "plan": [[display_text(cell, max_chars=2000) for cell in row] for row in plan_rows],
         "settings": {key: display_text(value, _MAX_SETTING_CHARS) for key, value in settings.items()},
         "time": time_by_phase(history),
@@ -62,7 +61,19 @@ def run_content(path: Path, max_bytes: float) -> dict[str, Any]:
         "warnings": warnings,
     }
     sample_steps, group_notes = select_groups(folder, history, max_bytes - embedded_size(content))
-    return content | {"sampleSteps": sample_steps, "omitted": [*curve_notes, *warning_notes, *group_notes]}
+    notes = [*_damaged_line_notes(folder), *curve_notes, *warning_notes, *group_notes]
+    return content | {"sampleSteps": sample_steps, "omitted": notes}
+
+
+def _damaged_line_notes(folder: RunFolder) -> list[str]:
+    """Return a note for each log with lines that can't be read, as a machine that went down may leave them."""
+    notes = []
+    for name in ("metrics.jsonl", "warnings.jsonl"):
+        try:
+            files.read_lines(folder.path / name)
+        except InputError:
+            notes.append(f"{name} has damaged lines, which are left out.")
+    return notes
 
 
 def _suggest_run_folder(path: Path) -> str:
@@ -81,7 +92,7 @@ def _select_warnings(folder: RunFolder, max_bytes: float) -> tuple[list[list[Any
     The first warning of every kind is chosen first, then the second of every kind, and so on. So one frequent kind
     can't push out the others.
     """
-    records = folder.warnings()
+    records = folder.warnings(skip_damaged=True)
     count_by_kind: Counter[str | None] = Counter()
     ranked = []
     for record in records:

@@ -1,5 +1,6 @@
 """Turning a run's metrics into curves, downsampled so that they fit into the report."""
 
+import itertools
 import math
 import statistics
 from collections import defaultdict
@@ -7,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rollgrove.monitor.plotted_metrics import plotted_metrics
-from rollgrove.monitor.report.encoding import display_number
+from rollgrove.monitor.report.encoding import display_number, display_text, exact_number
 from rollgrove.types import JsonRecord
 
 _MAX_CURVES = 300
@@ -50,6 +51,23 @@ def build_curves(history: Sequence[JsonRecord], max_bytes: float) -> tuple[dict[
             "evaluations the last one."
         )
     return {name: _downsample(name, points[name], max_points) for name in names}, notes
+
+
+def evaluation_periods(history: Sequence[JsonRecord]) -> list[dict[str, Any]]:
+    """Split the evaluations into periods within which the scores are comparable. A resume may start a new one.
+
+    `id` changes with the data, the reward and the sampling, and `version` with the meaning of pass@k and maj@k.
+    """
+    evaluations = [record for record in history if "eval/test_id" in record]
+    periods = itertools.groupby(evaluations, lambda record: (record["eval/test_id"], record.get("eval/version", 1)))
+    return [
+        {
+            "id": display_text(test_id, max_chars=40),
+            "version": exact_number(version),
+            "lastStep": max(record["step"] for record in records),
+        }
+        for (test_id, version), records in periods
+    ]
 
 
 def time_by_phase(history: Sequence[JsonRecord]) -> list[tuple[str, float]]:

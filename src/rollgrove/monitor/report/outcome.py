@@ -3,7 +3,9 @@
 import os
 from typing import Any
 
+from rollgrove.errors import InputError
 from rollgrove.monitor.report.encoding import display_text, exact_number
+from rollgrove.monitor.report.settings import read_plan
 from rollgrove.runs.folder import RunFolder
 from rollgrove.runs.lock import is_in_use
 from rollgrove.utils.logs import LOG_FILE_NAME
@@ -14,10 +16,11 @@ _LOG_TAIL_BYTES = 4000
 _LOG_TAIL_LINES = 8
 
 
-def describe_outcome(folder: RunFolder) -> dict[str, Any]:
+def describe_outcome(folder: RunFolder, verify_checkpoints: bool) -> dict[str, Any]:
     """Return the run's status and its cause, in the form that web/overview.js reads.
 
-    The status is `running`, `killed`, `failed`, `interrupted`, `callback` or `finished`.
+    The status is `running`, `killed`, `failed`, `interrupted`, `callback` or `finished`. Without
+    `verify_checkpoints`, the summary says which checkpoint there is.
     """
     summary = folder.summary() or {}
     stop_reason = summary.get("stop_reason")
@@ -28,8 +31,14 @@ def describe_outcome(folder: RunFolder) -> dict[str, Any]:
     else:
         status = "finished"
 
+    has_ended_early = status in ("killed", "failed", "interrupted")
+    checkpoint_step = exact_number(summary.get("checkpoint_step"))
+    damage = None
+    if has_ended_early and verify_checkpoints:
+        checkpoint_step, damage = _find_intact_checkpoint(folder)
+
     # A killed run can't save a cause, and the first release didn't.
-    lacks_cause = status in ("killed", "failed", "interrupted") and not (summary.get("error") or summary.get("signal"))
+    lacks_cause = has_ended_early and not (summary.get("error") or summary.get("signal"))
     return {
         "status": status,
         "step": exact_number(summary.get("stopped_at_step")),
@@ -37,10 +46,22 @@ def describe_outcome(folder: RunFolder) -> dict[str, Any]:
         "signal": display_text(summary.get("signal"), max_chars=20),
         "error": display_text(summary.get("error"), _MAX_ERROR_CHARS),
         "traceback": display_text(summary.get("traceback"), _MAX_TRACEBACK_CHARS),
-        # The folder knows this better than the summary, since checkpoints are often deleted to make room.
-        "checkpointStep": max((step for step, _ in folder.list_steps("checkpoints")), default=None),
+        "checkpointStep": checkpoint_step,
+        "checkpointDamage": display_text(damage, _MAX_ERROR_CHARS),
+        "howToResume": display_text(read_plan(folder).get("how_to_resume"), max_chars=400),
         "logTail": _log_tail(folder) if lacks_cause else None,
     }
+
+
+def _find_intact_checkpoint(folder: RunFolder) -> tuple[int | None, str | None]:
+    """Return the step from which the run would resume, and what is wrong with any newer checkpoints."""
+    try:
+        checkpoint = folder.latest_checkpoint()
+    except InputError as error:
+        return None, str(error)
+    if checkpoint is None:
+        return None, None
+    return checkpoint.step, " ".join(f"{damage}." for _, damage in checkpoint.skipped) or None
 
 
 def _log_tail(folder: RunFolder) -> str | None:

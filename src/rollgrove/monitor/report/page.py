@@ -45,9 +45,12 @@ _HEADER_BYTES = 400
 _MAX_CONTENT_BYTES = 16e6
 
 
-def write_report(runs: Sequence[Path], output: Path) -> None:
-    """Write one report of the run folders. An existing `output` is replaced only if it is a report."""
-    contents = [run_content(path, _MAX_CONTENT_BYTES / len(runs)) for path in runs]
+def write_report(runs: Sequence[Path], output: Path, *, verify_checkpoints: bool = True) -> None:
+    """Write one report of the run folders. An existing `output` is replaced only if it is a report.
+
+    With `verify_checkpoints`, the checkpoint of a run that ended early is read, since it may be damaged or gone by now.
+    """
+    contents = [run_content(path, _MAX_CONTENT_BYTES / len(runs), verify_checkpoints) for path in runs]
     differences = find_differences([RunFolder(path) for path in runs]) if len(runs) > 1 else None
     written = time.strftime("%Y-%m-%d %H:%M %Z")
     script = _read_assets(_SCRIPTS)

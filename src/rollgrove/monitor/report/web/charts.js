@@ -1,6 +1,7 @@
 // The "Curves" section. For one run, related metrics share a chart. In a comparison, each metric gets its own chart.
 
-// The default charts. `pattern` selects the metrics. `hideIfZero` hides a metric that is zero in every step.
+// The default charts. `pattern` selects the metrics. `hideIfZero` hides a metric that is zero in every step, and
+// `hideIfCopyOf` one that would get a chart of its own with exactly the values of another.
 const CHARTS = [
   { title: "Reward", pattern: /^reward\/(mean|greedy)$/, note: "The mean over the samples of each step." },
   {
@@ -13,6 +14,12 @@ const CHARTS = [
     pattern: /^reward\/parts\//,
     note: "Each reward function's unweighted score, and the other fields that it returns.",
     hideIfSingle: true, // a run's only part would repeat its reward
+    hideIfCopyOf: "reward/mean",
+  },
+  {
+    title: "Reward variation",
+    pattern: /^reward\/varies\//,
+    note: "The fraction of groups in which each reward function's scores differ. At 0, it teaches nothing.",
   },
   {
     title: "TTRL votes",
@@ -26,6 +33,12 @@ const CHARTS = [
     note: "Completions that reach the token limit, and groups whose rewards are all equal.",
   },
   {
+    title: "Unfinished thinking",
+    pattern: /^(eval\/)?length\/unfinished_thinking$/,
+    note: "Completions that have no response, because they end before their thinking does.",
+    hideIfZero: true,
+  },
+  {
     title: "Failed rewards",
     pattern: /^(reward|eval)\/failed$/,
     note: "Samples that were left out because their reward failed.",
@@ -37,7 +50,19 @@ const CHARTS = [
     note: "Measured on data.eval.",
     hideIfCopyOf: "eval/reward",
   },
+  {
+    title: "Accuracy",
+    pattern: /^eval\/((set|source)\/.*\/)?acc$/,
+    note: "The mean of the reward field acc on data.eval.",
+    hideIfCopyOf: "eval/pass@1",
+  },
   { title: "Turns", pattern: /^episode\/turns$/, note: "Assistant turns per episode." },
+  {
+    title: "Tool errors and truncated observations",
+    pattern: /^episode\/(tool_errors|truncated_observations)$/,
+    note: "Counted over all episodes of a step.",
+    hideIfZero: true,
+  },
   { title: "Entropy", pattern: /^entropy$/, note: "A value near 0 means that a prompt's samples are all alike." },
   { title: "KL", pattern: /^kl$/, note: "The KL divergence from the initial model, per token." },
   { title: "Gradient norm", pattern: /^grad_norm$/, note: "Measured before clipping." },
@@ -52,23 +77,47 @@ const CHARTS = [
 const MAX_METRICS_PER_CHART = 8;
 // Evaluations are few and have error bars, and a failure is an event. Neither is noise.
 const NEVER_SMOOTHED = /^eval\/|\/(failed|timed_out)$/;
+// These scores are computed differently in each version of the evaluation.
+const DEPENDS_ON_VERSION = /^eval\/(.*\/)?(pass|maj)@\d+$/;
 
 const metricNames = distinct(runs.flatMap((run) => Object.keys(run.curves)));
 const chartedMetrics = new Set();
 
-/** Return one curve of a chart. Its `errors` map a step to the standard error, for metrics that have one. */
-function makeCurve(run, metric, label, styleIndex) {
+/** Return the steps after which a metric's values can't be compared with its later ones, each with the reason. */
+function breaksOf(run, metric) {
+  if (!metric.startsWith("eval/")) return [];
+  return run.evalPeriods.slice(0, -1).flatMap(({ id, version, lastStep }, index) => {
+    if (id !== run.evalPeriods[index + 1].id) return [{ lastStep, reason: "other data or settings" }];
+    return DEPENDS_ON_VERSION.test(metric) ? [{ lastStep, reason: `version ${version}` }] : [];
+  });
+}
+
+/**
+ * Return the curves of a metric: one, or one for each period in which its values are comparable.
+ * `errors` maps a step to the standard error, for metrics that have one.
+ */
+function makeCurves(run, metric, label, styleIndex) {
   const [steps, values] = run.curves[metric];
   const [errorSteps, errorValues] = run.curves[`${metric}_stderr`] ?? [[], []];
   const errors = new Map(errorSteps.map((step, index) => [step, errorValues[index]]));
-  return { label, ...lineStyle(styleIndex), steps, values, errors, isSmoothable: !NEVER_SMOOTHED.test(metric) };
+  const shared = { ...lineStyle(styleIndex), errors, isSmoothable: !NEVER_SMOOTHED.test(metric) };
+
+  const curves = [];
+  let start = 0;
+  for (const { lastStep, reason } of [...breaksOf(run, metric), { lastStep: Infinity }]) {
+    const end = steps.findLastIndex((step) => step <= lastStep) + 1;
+    const points = { steps: steps.slice(start, end), values: values.slice(start, end) };
+    if (end > start) curves.push({ ...shared, ...points, label: reason ? `${label} (${reason})` : label });
+    start = end;
+  }
+  return curves;
 }
 
 /** Return the metric's curve in each run that has it. */
 function curvesAcrossRuns(metric) {
   return runs.flatMap((run, runIndex) => {
     if (!run.curves[metric]) return [];
-    return [makeCurve(run, metric, isComparison ? run.label : metric, runIndex)];
+    return makeCurves(run, metric, isComparison ? run.label : metric, runIndex);
   });
 }
 
@@ -101,7 +150,7 @@ function chartsFor(entry) {
     note += ` ${shown.length} of ${matching.length} metrics are shown. Add the others from the list.`;
   }
   if (!isComparison) {
-    return [chart(entry.title, note, shown.map((metric, index) => makeCurve(runs[0], metric, metric, index)))];
+    return [chart(entry.title, note, shown.flatMap((metric, index) => makeCurves(runs[0], metric, metric, index)))];
   }
   if (shown.length === 1) return [chart(entry.title, `${shown[0]}: ${note}`, curvesAcrossRuns(shown[0]))];
   return shown.map((metric) => chart(metric, note, curvesAcrossRuns(metric)));

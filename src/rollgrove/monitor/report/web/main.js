@@ -15,15 +15,30 @@ function warningCard(run, kind) {
   return el("div.warning", isComparison && runLabel(run), warningMessage(first), collapsed);
 }
 
+/** Return a message for each reason why the evaluations in the report can't all be compared with each other. */
+function comparabilityWarnings() {
+  const messages = [];
+  const periods = runs.flatMap((run) => run.evalPeriods);
+  if (distinct(periods.map(({ id }) => id)).length > 1) {
+    messages.push("These evaluations differ in their data, reward or sampling, so not all scores are comparable.");
+  }
+  const hasOldPassAtK = ({ curves, evalPeriods }) =>
+    evalPeriods.some(({ version, lastStep }) => version === 1 && curves["eval/pass@1"]?.[0][0] <= lastStep);
+  if (runs.some(hasOldPassAtK) && periods.some(({ version }) => version > 1)) {
+    messages.push(
+      "Some pass@k scores are of version 1, from an older rollgrove. Without a built-in grader, it took a reward of " +
+        "1 for a correct answer even if that was paid for the format. They may not be comparable with the newer ones.",
+    );
+  }
+  return messages;
+}
+
 function warningsSection() {
   const cards = runs.flatMap((run) => {
     const kinds = distinct(run.warnings.map(([, kind]) => kind));
     return kinds.map((kind) => warningCard(run, kind));
   });
-  if (distinct(runs.flatMap((run) => run.evalIds)).length > 1) {
-    const message = "These evaluations differ in their data, reward or sampling, so not all scores are comparable.";
-    cards.push(el("div.warning", el("p", message)));
-  }
+  cards.push(...comparabilityWarnings().map((message) => el("div.warning", el("p", message))));
   return cards.length ? section("warnings", "Warnings", cards) : null;
 }
 

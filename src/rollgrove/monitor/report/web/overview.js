@@ -23,9 +23,10 @@ function stopPosition({ outcome, step: lastLoggedStep }) {
   return outcome.phase ? `${step}, while ${outcome.phase}` : step;
 }
 
-function resumeAdvice({ checkpointStep }) {
-  if (checkpointStep == null) return "There is no checkpoint to resume from, so the run would start over.";
-  return `There is a checkpoint of step ${checkpointStep}. To resume, start the run again with the same output.`;
+function resumeAdvice({ checkpointStep, howToResume }) {
+  if (checkpointStep == null) return "There is no checkpoint to resume from.";
+  const instruction = howToResume ?? "start the run again with the same output";
+  return `There is a checkpoint of step ${checkpointStep}. To resume, ${instruction}.`;
 }
 
 /** Return a card that says why a run ended early, or null if it did not. */
@@ -43,6 +44,7 @@ function outcomeCard(run) {
     outcome.error && el("pre.cause", outcome.error),
     missingCause && el("p", missingCause),
     el("p.resume", resumeAdvice(outcome)),
+    outcome.checkpointDamage && el("p.damage", el("b", "Can't be used: "), outcome.checkpointDamage),
     folded("Traceback", outcome.traceback),
     folded("The end of logs/rollgrove.log", outcome.logTail),
   );

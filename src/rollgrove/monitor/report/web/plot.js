@@ -1,5 +1,5 @@
 // Drawing one chart with uPlot: its lines, their smoothed versions and their error bars.
-// `makeCurve` in charts.js defines the fields of a curve.
+// `makeCurves` in charts.js defines the fields of a curve.
 
 const CHART_HEIGHT = 190;
 // A curve with fewer points than this gets a dot on each point.
