@@ -147,7 +147,8 @@ def _train_in_folder(preflight: PreflightResult, callback: TrainerCallback, log_
         if folder.has_run:  # In a new folder, `RunLogger.begin` opens the file.
             log_file.open(folder.logs)
 
-        run_logger = RunLogger(config, folder, console, log_file, preflight.inputs.model_source.tokenizer.decode)
+        decode = preflight.inputs.model_source.tokenizer.decode
+        run_logger = RunLogger(config, folder, console, log_file, decode, callback.how_to_resume)
         plan = preflight.as_json() | {"in_words": training_lines(preflight)}
         with run_logger.recording_failures(plan), open_ray_context(preflight, console) as ray_context:
             runtime = Runtime()
