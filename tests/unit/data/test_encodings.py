@@ -35,7 +35,9 @@ def prompts_of(reading):
         ("cp1252", ["Não sei qual é a ação"]),
         ("cp1252", ["Hvad er der på øen?"]),
         ("cp1252", ["It’s “5” – what is 3 × 4 at 20°?"]),
-        ("cp1250", ["Ile wynosi pół z ośmiu? Zażółć gęślą jaźń"]),
+        ("cp1252", ["Qual è la metà di 12?", "Perché 7 è più grande di tre?"] * 150),
+        ("cp1252", ["Tom has 3 apples. How many are left?", "A book costs £4."] * 150),
+        ("cp1251", ["Скільки буде 3 плюс два?", "Знайдіть площу квадрата. Якою є її довжина?"] * 150),
         ("cp932", ["二たす二はいくつですか"]),
         ("gb18030", ["二加二等于多少？"]),
         ("utf_16_le", ["only ASCII"]),
@@ -45,7 +47,7 @@ def test_a_legacy_encoding_is_detected_and_named(tmp_path, encoding, prompts):
     reading = read(write(tmp_path / "a.csv", prompts, encoding))
     assert prompts_of(reading) == prompts
     assert f"is read as {encoding}. This is a guess" in reading.notices
-    assert list(reading.version_1_differences.values()) == [0]
+    assert bool(reading.version_1_differences) == (encoding not in ("cp1252", "utf_16_le"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])

@@ -23,6 +23,8 @@ _ZIP_MAGIC = b"PK\x03\x04"
 _PARQUET_MAGIC = b"PAR1"
 _GZIP_MAGIC = b"\x1f\x8b"
 _PREVIEW_CHARACTERS = 1 << 16
+# The first release read every file without a byte order mark as one of these.
+_VERSION_1_CODECS = ("utf-8", "utf-16", "cp1252")
 # Formats that are recognized by their first bytes only to give a clear error.
 _UNSUPPORTED_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an Excel workbook in the old .xls format, or one with a password",
@@ -103,7 +105,7 @@ def _choose_codec(path: Path, content: IO[bytes], context: ReadContext) -> str:
         context.notify(f"data.encoding: no effect on {path}, which is {family.upper()}.")
     elif context.encoding and family != "utf-8":
         context.notify(f"{path} is read as {context.encoding}, from data.encoding.")
-    if family != "utf-8" and (encoding.is_guess or encoding.codec == context.encoding):
+    if family not in _VERSION_1_CODECS and (encoding.is_guess or encoding.codec == context.encoding):
         context.version_1_differences[f"{path} is not UTF-8, and is now read as {encoding.codec}"] = 0
     return encoding.codec
 
