@@ -129,7 +129,10 @@ def _validate(tree: dict[str, Any]) -> Config:
     try:
         config = Config.model_validate(tree)
     except ValidationError as error:
-        raise InputError(format_validation_error(error)) from None
+        message = format_validation_error(error)
+        if r":\xa0" in message:  # YAML reads such a key and its value as one text
+            message += r" \xa0 is a no-break space. Replace it with a plain one."
+        raise InputError(message) from None
     for key, value in config.flat().items():
         if has_hidden_secrets(value):
             raise InputError(

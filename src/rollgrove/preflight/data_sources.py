@@ -63,7 +63,6 @@ def open_data_sources(
     config: Config, user_objects: UserObjects, add_notice: AddNotice, *, training: bool
 ) -> list[DataSource]:
     """Return the training data if `training`, with all its files as one source, and then each eval set."""
-
     contexts = {
         key: ReadContext(partial(is_prompt_column, config.data), add_notice, config.data.encoding)
         for key in ("data.train", "data.eval")

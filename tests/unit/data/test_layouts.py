@@ -24,7 +24,7 @@ def read_text(folder, text, name="a.csv"):
         (f'{HEADER}{BODY}\nGrand total:,-,"1,230"\n', "line 5 is left out as a row of totals"),
         (f"{HEADER}{BODY},Summe,2\n", "row of totals"),
         (f"{HEADER},-,kg\n{BODY}", "line 2 is left out as a row of units"),
-        (f"{HEADER}(text),[m/s],%\n{BODY}", "row of units"),
+        (f"{HEADER},[m/s],%\n{BODY}", "row of units"),
     ],
 )
 def test_lines_that_are_not_data(tmp_path, text, notice):
@@ -35,7 +35,7 @@ def test_lines_that_are_not_data(tmp_path, text, notice):
 
 
 def test_subtotals(tmp_path):
-    text = f"{HEADER}{BODY}Subtotal,3.5,\n{BODY}Subtotal,3.5,\nTotal,7,\n"
+    text = f"{HEADER}{BODY},Subtotal,1230\n{BODY},Subtotal,1230\nTotal,7,\n"
     assert read_text(tmp_path, text).rows == ROWS * 2
 
 
@@ -43,6 +43,14 @@ def test_subtotals(tmp_path):
     ("text", "num_rows", "notice"),
     [
         (f"{HEADER}{BODY}Total,5,0\n", 3, "line 4 is read as data, but looks like a row of totals"),
+        (f"{HEADER}{BODY}Subtotal,3.5,\n{BODY}", 5, "line 4 is read as data, but looks like a row of totals"),
+        ("prompt,label\nrun,0\ncat,1\nsum,1\ngo,0\n", 4, "line 4 is read as data"),
+        ("id,op,a,b\n1,max,5,6\n2,min,7,8\n3,sum,4,9\n4,max,1,1\n", 4, ""),
+        ("op,a,answer\nmax,1,1\nmin,2,2\nsum,3,3\n", 3, "line 4 is read as data"),
+        ("id,prompt,answer\n1,2.5,mean\n2,4,count\n3,8,total\n", 3, "line 4 is read as data"),
+        ("a,b,answer\nx,y,xy\n2,3,6\n", 2, "line 2 is read as data, but looks like a row of units"),
+        ("prompt,answer\nunit,Einheit\nsix,6\n", 2, "line 2 is read as data"),
+        ("prompt,answer\n-,minus\n2+2,4\n", 2, "line 2 is read as data"),
         (f"{HEADER}{BODY}sum,3.5,Summe auf Deutsch\n", 3, ""),
         (f"{HEADER}{BODY}What is the total?,3.5,1230\n", 3, ""),
         (f"{HEADER}Unit of mass?,kg,g\n{BODY}", 3, ""),
@@ -79,6 +87,7 @@ def test_a_json_error_names_its_cause(tmp_path, text, cause):
     [
         ("```yaml\nseed: 1\n```", "Markdown code fence"),
         ("seed:\u00a01\noutput: a\n", "Line 1 has a no-break"),
+        ("model:\n  path:\u00a0a\n", "is a no-break space"),
         ('output: "\\sqrt"\n', "single quotes"),
     ],
 )

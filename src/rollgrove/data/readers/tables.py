@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from rollgrove.data.readers.context import ReadContext
@@ -90,24 +90,56 @@ def notify_decimal_commas(name: str, cells: Sequence[str], context: ReadContext,
 
 
 def without_units_and_totals(rows: Iterator[TableRow], context: ReadContext) -> Iterator[TableRow]:
-    """Yield the rows, except a row of units below the header and rows of totals. Each of those gets a notice."""
+    """Yield the rows, except a row of units below the header and rows of totals. Each of those gets a notice.
+
+    A question can look like either. So a row that has a prompt is left out only if it is the last one, its prompt is a
+    word such as "Total", and it has the sum of a column.
+    """
+    return _without_totals(_without_units(rows, context), context)
+
+
+def _without_units(rows: Iterator[TableRow], context: ReadContext) -> Iterator[TableRow]:
     first_rows = list(itertools.islice(rows, 2))
     if len(first_rows) == 2 and _is_units_row(first_rows[0][1], first_rows[1][1], context):
-        _leave_out(first_rows.pop(0), "units", context)
+        location, row = first_rows[0]
+        if _has_blank_prompt(row, context):
+            _leave_out(first_rows.pop(0), "units", context)
+        else:
+            _notify_kept(location, "units", context)
+    yield from first_rows
+    yield from rows
 
-    sums = _ColumnSums()
-    for location, row in itertools.chain(first_rows, rows):
+
+def _without_totals(rows: Iterator[TableRow], context: ReadContext) -> Iterator[TableRow]:
+    sums: defaultdict[str, float] = defaultdict(float)
+    for num_rows_above, (table_row, next_row) in enumerate(itertools.pairwise(itertools.chain(rows, [None]))):
+        assert table_row is not None
+        location, row = table_row
         if _has_total_label(row):
-            prompts = [cell for column, cell in row.items() if context.is_prompt_column(column)]
-            has_blank_prompt = bool(prompts) and not any(map(str.strip, prompts))
-            if has_blank_prompt or sums.is_total(row):
-                _leave_out((location, row), "totals", context)
-                sums.start_section()
+            prompt_is_label = any(map(_TOTAL_LABEL.fullmatch, _prompt_cells(row, context)))
+            is_final_sum = next_row is None and num_rows_above >= 2 and _has_column_sum(row, sums)
+            if _has_blank_prompt(row, context) or (prompt_is_label and is_final_sum):
+                _leave_out(table_row, "totals", context)
                 continue
-            if any(map(_TOTAL_LABEL.fullmatch, prompts)):
-                context.notify(f"{location} is read as data, but looks like a row of totals. If it is one, remove it.")
-        sums.add(row)
-        yield location, row
+            if prompt_is_label or is_final_sum:
+                _notify_kept(location, "totals", context)
+        else:
+            for column, cell in row.items():
+                sums[column] += _parse_number(cell) or 0.0
+        yield table_row
+
+
+def _prompt_cells(row: dict[str, str], context: ReadContext) -> list[str]:
+    return [cell.strip() for column, cell in row.items() if context.is_prompt_column(column)]
+
+
+def _has_blank_prompt(row: dict[str, str], context: ReadContext) -> bool:
+    """Return whether the row's prompt is blank. False without a prompt column, where a template makes the prompts."""
+    return set(_prompt_cells(row, context)) == {""}
+
+
+def _notify_kept(location: RowLocation, content: str, context: ReadContext) -> None:
+    context.notify(f"{location} is read as data, but looks like a row of {content}. If it is one, remove it.")
 
 
 def _leave_out(table_row: TableRow, content: str, context: ReadContext) -> None:
@@ -150,30 +182,9 @@ def _parse_number(cell: str) -> float | None:
         return None
 
 
-class _ColumnSums:
-    """The sum of the numbers in each column: in all rows so far, and in the rows since the last subtotal."""
-
-    def __init__(self) -> None:
-        self._sums: defaultdict[str, float] = defaultdict(float)
-        self._sums_before_section: dict[str, float] = {}
-        self._num_rows = 0
-
-    def add(self, row: dict[str, str]) -> None:
-        self._num_rows += 1
-        for column, cell in row.items():
-            self._sums[column] += _parse_number(cell) or 0.0
-
-    def start_section(self) -> None:
-        self._sums_before_section = dict(self._sums)
-
-    def is_total(self, row: dict[str, str]) -> bool:
-        """Return whether the row has the sum of some column. Other columns may hold a count or a mean."""
-        if self._num_rows < 2:
-            return False
-        for column, cell in row.items():
-            number = _parse_number(cell)
-            total = self._sums[column]
-            subtotal = total - self._sums_before_section.get(column, 0.0)
-            if number and any(math.isclose(number, value, rel_tol=_TOTAL_TOLERANCE) for value in (total, subtotal)):
-                return True
-        return False
+def _has_column_sum(row: dict[str, str], sums: Mapping[str, float]) -> bool:
+    """Return whether the row has the sum of some column. Other columns may hold a count or a mean."""
+    numbers = {column: _parse_number(cell) for column, cell in row.items()}
+    return any(
+        number and math.isclose(number, sums[column], rel_tol=_TOTAL_TOLERANCE) for column, number in numbers.items()
+    )
