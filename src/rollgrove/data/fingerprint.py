@@ -6,11 +6,13 @@ data must never change.
 
 import hashlib
 import inspect
+import itertools
 import json
 import re
 from array import array
+from collections import deque
 from collections.abc import Mapping, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from rollgrove.types import Row
 
 _ADDRESS = re.compile(r"\b0x[0-9a-fA-F]{6,}")
 _PICKLE_PROTOCOL = 4
+_SCALAR_TYPES = (type(None), str, bytes, bytearray, int, float, complex, np.number)
 
 
 class Fingerprint:
@@ -36,7 +39,7 @@ class Fingerprint:
         try:
             return json.dumps(values, default=_describe_object)
         except TypeError:  # a mapping has keys that JSON lacks, such as the coordinates of a board
-            return _ContentHasher().hash(values)
+            return _hash_content(values)
 
 
 class Version1Fingerprint(Fingerprint):
@@ -59,12 +62,9 @@ def _has_varying_text(value: Any) -> bool:
     if isinstance(value, bytes):
         return False
     text = str(value)
-    if _ADDRESS.search(text):
+    if _ADDRESS.search(text) or str(id(value)) in text:
         return True
-    hasher = _ContentHasher()
-    if "{" in text:
-        hasher.hash(value)
-    return hasher.has_seen_set
+    return "{" in text and any(isinstance(node.value, Set) for node in _walk(value))
 
 
 def _describe_object(value: Any) -> str:
@@ -72,43 +72,62 @@ def _describe_object(value: Any) -> str:
     # The text of a large array has "...", and by Python's convention a text in angle brackets is only a summary.
     is_summary = not isinstance(value, bytes) and ("..." in text or text.startswith("<"))
     if is_summary or _has_varying_text(value):
-        return _ContentHasher().hash(value)
+        return _hash_content(value)
     return text
 
 
-class _ContentHasher:
-    """A hash of what pickle would save of an object. Unlike pickle's bytes, it is the same in every process."""
+class _Node(NamedTuple):
+    """An object inside a value, with the objects that it refers to."""
 
-    def __init__(self) -> None:
-        # By id. The object is kept, so that its id is not given to another one.
-        self._seen: dict[int, tuple[Any, str]] = {}
-        self.has_seen_set = False
+    value: Any
+    depth: int
+    """The least number of references that lead to it."""
+    entries: list[tuple[Any, ...]]
+    """A key and an item for each entry of a mapping, and otherwise one part each."""
 
-    def hash(self, value: Any) -> str:
-        if value is None or isinstance(value, str | int | float | complex):
-            return repr(value)
-        if isinstance(value, bytes | bytearray):
-            return hashlib.sha256(value).hexdigest()
-        if id(value) not in self._seen:
-            self._seen[id(value)] = (value, "cycle")
-            parts = json.dumps([type(value).__name__, self._parts(value)])
-            self._seen[id(value)] = (value, hashlib.sha256(parts.encode()).hexdigest())
-        return self._seen[id(value)][1]
 
-    def _parts(self, value: Any) -> list[str]:
-        if isinstance(value, Set):
-            self.has_seen_set = True
-            return sorted(self.hash(item) for item in value)
-        if isinstance(value, Mapping):
-            # A mapping that was built from a set has the set's order.
-            items = sorted(((self.hash(key), item) for key, item in value.items()), key=lambda pair: pair[0])
-            return [key + self.hash(item) for key, item in items]
-        return [self.hash(part) for part in _contents(value)]
+def _walk(value: Any) -> list[_Node]:
+    """Return the objects in `value`, breadth first. Recursion would fail on a long chain, as of the rooms of a maze."""
+    nodes = []
+    queue = deque([(value, 0)])
+    seen = {id(value)}
+    while queue:
+        item, depth = queue.popleft()
+        entries = list(item.items()) if isinstance(item, Mapping) else [(part,) for part in _contents(item)]
+        nodes.append(_Node(item, depth, entries))
+        for part in itertools.chain.from_iterable(entries):
+            if not isinstance(part, _SCALAR_TYPES) and id(part) not in seen:
+                seen.add(id(part))
+                queue.append((part, depth + 1))
+    return nodes
+
+
+def _hash_content(value: Any) -> str:
+    """Return a hash of what pickle would save of an object. Unlike pickle's bytes, it is the same in every process."""
+    deepest_first = _walk(value)[::-1]
+    hashes: dict[int, str] = {}
+    # A reference to an object that is not deeper, as in a cycle, finds that object's hash only in the second pass.
+    for _ in range(2):
+        for _, level in itertools.groupby(deepest_first, key=lambda node: node.depth):
+            hashes |= {id(node.value): _hash_node(node, hashes) for node in level}
+    return hashes[id(value)]
+
+
+def _hash_node(node: _Node, hashes: Mapping[int, str]) -> str:
+    def describe(part: Any) -> str:
+        if isinstance(part, bytes | bytearray):
+            return hashlib.sha256(part).hexdigest()
+        return repr(part) if isinstance(part, _SCALAR_TYPES) else hashes.get(id(part), "")
+
+    entries = [[describe(part) for part in entry] for entry in node.entries]
+    if isinstance(node.value, Set | Mapping):  # a mapping that was built from a set has the set's order
+        entries.sort()
+    return hashlib.sha256(json.dumps([type(node.value).__name__, entries]).encode()).hexdigest()
 
 
 def _contents(value: Any) -> list[Any]:
     """Return the values that an object consists of."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | Set):
         return list(value)
     if inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value):
         return [getattr(value, "__qualname__", value.__name__)]

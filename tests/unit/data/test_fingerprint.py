@@ -13,6 +13,8 @@ import torch
 from PIL import Image
 from support.prompts import build
 
+from rollgrove.data.fingerprint import Fingerprint
+
 
 class Board:
     def __init__(self, piece):
@@ -95,3 +97,40 @@ def test_a_value_with_a_faithful_text_keeps_the_hash_of_the_first_release():
     dataset = build([row], template=None).dataset
     hashed = array("i", dataset[0].tokens).tobytes() + json.dumps([0, None, row], default=str).encode()
     assert dataset.fingerprint == hashlib.sha256(hashed).hexdigest()
+
+
+class Room:
+    def __init__(self, name):
+        self.name = name
+        self.doors = set()
+
+
+class Numbered:
+    def __repr__(self):
+        return f"Board #{id(self)}"
+
+
+def hash_of_object(value):
+    fingerprint = Fingerprint()
+    fingerprint.add(0, [1], None, {"value": value})
+    return fingerprint.hexdigest()
+
+
+def maze(names, doors_per_room):
+    rooms = [Room(name) for name in names]
+    for index, room in enumerate(rooms):
+        room.doors.update(rooms[(index + step + 1) % len(rooms)] for step in range(doors_per_room))
+    return rooms[0]
+
+
+@pytest.mark.parametrize(("size", "doors_per_room"), [(8, 5), (150, 1)])
+def test_objects_that_refer_to_each_other(size, doors_per_room):
+    names = list(range(size))
+    mazes = [maze(names, doors_per_room) for _ in range(5)]  # their sets have other orders, since rooms hash by address
+    (same,) = set(map(hash_of_object, mazes))
+    assert hash_of_object(maze([*names[:-1], "other"], doors_per_room)) != same
+
+
+def test_an_object_whose_text_has_its_id():
+    first, second = Numbered(), Numbered()
+    assert hash_of_object(first) == hash_of_object(second)
