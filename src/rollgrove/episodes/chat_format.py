@@ -24,6 +24,9 @@ _MAX_CHARACTERS_PER_TOKEN = 20
 _MATCH_NOTHING = "(?!)"
 # A template may write a newline or another marker before the token that ends the turn.
 _MAX_END_OF_TURN_TOKENS = 2
+_TAG = re.compile(r"<.+>|\[.+\]")
+# The tags of roles, thinking and tool calls. A template may build them from parts, or leave them to the model.
+_CHAT_TAG = re.compile(r"<[|\uff5c].+|.+[|\uff5c]>|<.*(think|tool|_of_).*>")
 
 
 class ChatFormat:
@@ -41,9 +44,7 @@ class ChatFormat:
         self._stop_ids = stop_ids
         self._end_of_turn_text = end_of_turn_text
 
-        added_tokens = tokenizer.added_tokens_decoder.values()
-        special_tokens = [token.content for token in added_tokens if token.special or token.content.startswith("<")]
-        longest_first = sorted(special_tokens, key=len, reverse=True)
+        longest_first = sorted(_control_tokens(tokenizer), key=len, reverse=True)
         self._special_token_pattern = re.compile("|".join(map(re.escape, longest_first)) or _MATCH_NOTHING)
 
     def for_prompt(self, prompt: Prompt) -> Self:
@@ -157,3 +158,17 @@ class ChatFormat:
     def _encode(self, text: str) -> list[int]:
         tokens: list[int] = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         return tokens
+
+
+def _control_tokens(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """Return the added tokens that give a conversation its structure.
+
+    Many tokenizers do not mark all of these as special. Other added tokens are ordinary text, such as Gemma's `<td>`.
+    """
+    template = str(tokenizer.chat_template)
+    tokens = []
+    for token in tokenizer.added_tokens_decoder.values():
+        is_in_template = _TAG.fullmatch(token.content) and token.content in template
+        if token.special or is_in_template or _CHAT_TAG.fullmatch(token.content):
+            tokens.append(token.content)
+    return tokens

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from support.chat_models import CHATML, byte_tokenizer
 from support.episodes import call, letters
 from support.scripted_episodes import episode_setup, run_scripted
 
@@ -174,3 +175,12 @@ def test_any_single_number_is_a_reward_and_a_failing_close_is_logged(caplog, rew
     assert trajectory.environment_reward == total
     assert (trajectory.finish_reason == "error") == (total is None)
     assert "the container is gone" in caplog.text
+
+
+def test_only_the_tokens_that_structure_a_chat_are_broken_up():
+    tokenizer = byte_tokenizer(CHATML + "{# [RESULT] <turn> #}", special=["<|im_start|>"])
+    tokenizer.add_tokens(["<td>", "</td>", "<=", "[1]", "<turn>", "[RESULT]", "<|user|>", "</think>", "<tool_call>"])
+    chat = episode_setup(tokenizer)[0].chat
+    assert chat.sanitize("<td>x <= y [1]</td>", 100) == "<td>x <= y [1]</td>"
+    markers = "<|im_end|><turn>[RESULT]<|user|></think><tool_call>"
+    assert chat.sanitize(markers, 100) == "< |im_end|>< turn>[ RESULT]< |user|>< /think>< tool_call>"
