@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rollgrove.checkpoint.model_files import save_model, write_model
-from rollgrove.checkpoint.rounding import EXPORT_DTYPES, RoundingError, cast_for_export, export_dtypes, sample_values
+from rollgrove.checkpoint.rounding import EXPORT_DTYPES, RoundingEstimate, cast_for_export, export_dtypes, sample_values
 from rollgrove.model.loading.embeddings import embedding_weights, has_tied_embeddings
 from rollgrove.model.loading.initial_model import InitialModel
 from rollgrove.model.lora import lora_delta
@@ -37,7 +37,7 @@ class Exporter:
     async def export(self, export_format: str, folder: Path) -> list[str]:
         """Write a run's `model` or `adapter`, with the tokenizer and the generation config. Return any warnings."""
         initial_model = self.initial_model
-        rounding = RoundingError()
+        rounding = RoundingEstimate()
         if export_format == "adapter":
             await self.export_adapter(folder, with_embeddings=initial_model.source.has_own_embeddings)
         elif initial_model.adapter:
@@ -74,7 +74,7 @@ class Exporter:
                 weights[name] = initial_model.base_weights[name]
         await self._compute(initial_model.adapter.save, folder, weights)
 
-    def _save_local_model(self, folder: Path, rounding: RoundingError) -> None:
+    def _save_local_model(self, folder: Path, rounding: RoundingEstimate) -> None:
         """Write a model that was trained in this process, and so holds the trained weights itself."""
         model = self.initial_model.model
         dtype = EXPORT_DTYPES[self._export_dtype]
@@ -83,7 +83,7 @@ class Exporter:
         for name, initial_values in self._initial_samples.items():
             rounding.add(initial_values, model.get_parameter(name), dtypes[name])
 
-    async def _write_gathered_model(self, folder: Path, rounding: RoundingError) -> None:
+    async def _write_gathered_model(self, folder: Path, rounding: RoundingEstimate) -> None:
         """Write a model that workers have trained, one shard at a time."""
         base = self.initial_model.base
         dtype = EXPORT_DTYPES[self._export_dtype]
@@ -102,7 +102,7 @@ class Exporter:
         if user_model is not None:
             await self._copy_weights_into(user_model)
 
-    async def _write_merged_model(self, folder: Path, rounding: RoundingError) -> None:
+    async def _write_merged_model(self, folder: Path, rounding: RoundingEstimate) -> None:
         """Write a copy of the base weights with the LoRA adapter merged in, one shard at a time."""
         model = self.initial_model.base
         if has_tied_embeddings(model) and not has_tied_embeddings(self.initial_model.model):

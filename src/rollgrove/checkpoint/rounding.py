@@ -53,7 +53,7 @@ def sample_values(weight: Tensor) -> Tensor:
 
 
 @dataclass
-class RoundingError:
+class RoundingEstimate:
     """The norm of an export's rounding error, and the norm of the change that training has made.
 
     Both are estimated from samples of the weights, so the starting model need not be in memory.

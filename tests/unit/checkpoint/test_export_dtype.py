@@ -12,7 +12,7 @@ from support.models import save_tiny, tiny_model
 from rollgrove import RunError
 from rollgrove.algorithms.algorithm import load_algorithm
 from rollgrove.checkpoint.model_files import save_model
-from rollgrove.checkpoint.rounding import RoundingError, sample_values
+from rollgrove.checkpoint.rounding import RoundingEstimate, sample_values
 from rollgrove.learner.driver import LearnerDriver
 from rollgrove.learner.fsdp import Sharding
 from rollgrove.learner.models import LearnerSpec
@@ -87,7 +87,7 @@ def test_the_sampled_rounding_error_is_close_to_the_true_one(change):
     # The small weight is rounded far more coarsely, and must count for no more than its size.
     starts = [(0.02 * torch.randn(512, 512)).bfloat16().float(), torch.ones(64)]
     ends = [start + change * torch.randn_like(start) for start in starts]
-    rounding = RoundingError()
+    rounding = RoundingEstimate()
     for start, end in zip(starts, ends, strict=True):
         rounding.add(sample_values(start), end, torch.bfloat16)
     start, end = (torch.cat([weight.flatten() for weight in weights]) for weights in (starts, ends))
