@@ -38,6 +38,8 @@ _HUB_INIT_KWARGS = ("revision", "cache_dir", "token", "local_files_only")
 _UNSUPPORTED_LORA_OPTIONS = ("use_dora", "target_parameters", "lora_bias")
 # The part that `peft` adds to the name of a weight in `modules_to_save`. A run knows the weight without it.
 _SAVED_MODULE = ".modules_to_save.default."
+# A prompt that the script has templated has an end of turn near its end. A whole prompt may be too long to tokenize.
+_PROMPT_END_CHARACTERS = 100_000
 
 
 class UserModel:
@@ -118,12 +120,15 @@ class UserModel:
             settings["rollout.engine"] = "builtin"
         return settings
 
-    def use_run_config(self, config: Config) -> None:
+    def use_run_config(self, config: Config, first_prompt: Any) -> None:
         """Check the adapter against a run's config, and take the saved model's type and stop tokens from it."""
         if self._lora_config and config.rollout.engine == "vllm":
             check_vllm_can_load(self._lora_config)
         self._export_dtype = config.model.export_dtype
         self._source = self._source.for_chat(config)
+        if isinstance(first_prompt, str):
+            last_tokens = self.tokenizer.encode(first_prompt[-_PROMPT_END_CHARACTERS:], verbose=False)
+            self._source = self._source.for_templated_text(last_tokens)
 
     @property
     def is_loaded(self) -> bool:

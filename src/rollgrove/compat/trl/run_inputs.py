@@ -164,7 +164,7 @@ class RunInputsBuilder:
             )
 
         config = diagnostics.build_config(settings, user_objects.overrides, args.rollgrove or {})
-        self._model.use_run_config(config)
+        self._model.use_run_config(config, train_rows[0].get("prompt"))
         user_objects.notices = diagnostics.notices
         user_objects.allows_unread_template_kwargs = True  # TRL also passes them to the templates of reward models
         user_objects.overrides = {}  # the config includes them now

@@ -69,9 +69,10 @@ def test_a_bf16_object_is_saved_in_bf16_and_its_checkpoints_resume_exactly(base)
         assert torch.equal(flat_weights(resumed.model), flat_weights(unbroken.model))
 
 
-def test_the_saved_model_stops_at_the_end_of_a_turn(project):
+@pytest.mark.parametrize("prompt", [HELLO, "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"])
+def test_the_saved_model_stops_at_the_end_of_a_turn(project, prompt):
     tokenizer = byte_tokenizer(eos="<|endoftext|>")
-    trainer = trainer_of(save_chat_model(project.path / "chat", tokenizer), prompt=HELLO)
+    trainer = trainer_of(save_chat_model(project.path / "chat", tokenizer), prompt=prompt)
     trainer.model.generation_config.temperature = 0.5
     trainer.save_model("saved")
     saved = json.loads(Path("saved/generation_config.json").read_text())
