@@ -4,7 +4,7 @@ A run reads them when it starts. Each change up to then takes effect, or is refu
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -34,7 +34,7 @@ _ARGUMENT_OF_GENERATION_SETTING = {
 # TRL's training loop uses these attributes. rollgrove's does not, or has used them in the constructor.
 _FIXED_ATTRIBUTES = """
     chat_template compute_loss_func compute_metrics data_collator environment_factories eos_token_ids generation_kwargs
-    lr_scheduler model_init model_wrapped optimizer processing_class ref_model rollout_func vllm_generation
+    lr_scheduler model_init optimizer processing_class ref_model rollout_func vllm_generation
 """
 # The methods that TRL's trainer adds to `transformers.Trainer`.
 _GRPO_METHODS = """
@@ -42,10 +42,11 @@ _GRPO_METHODS = """
     _get_per_token_logps_and_entropies _get_tool_suffix_ids _log_completion_extra _log_metric _tokenize_prompts
     _tool_call_loop get_gamma_weights get_high_entropy_mask get_off_policy_mask
 """
-# Only a script calls these methods of `transformers.Trainer`, so a replacement works as it does under TRL.
-_SCRIPT_METHODS = ("end", "get_optimizer_group", "get_test_dataloader", "hyperparameter_search", "predict")
-# rollgrove's trainer has these methods too. TRL's training loop calls them, and rollgrove's does not.
-_OWN_LOOP_METHODS = ("evaluate", "log", "save_model")
+# These methods of `transformers.Trainer` can't change the training, so a script may replace them.
+_HARMLESS_METHODS = """
+    _set_signature_columns_if_needed end floating_point_ops get_optimizer_group get_test_dataloader
+    hyperparameter_search predict
+"""
 
 
 class TrainerAttributes:
@@ -77,7 +78,7 @@ class TrainerAttributes:
 
     def effective_args(self, trainer: Any) -> GRPOConfig:
         """Return a copy of `trainer.args` with the attributes that the script has changed. Refuse other changes."""
-        refuse_replaced_methods(trainer, self._own_methods)
+        refuse_loop_replacements(trainer, self._own_methods)
         unsupported = changed_names(self._initial_fixed_values, _fixed_values(trainer))
         args: GRPOConfig = copy.copy(trainer.args)
         if args.reward_weights:
@@ -128,12 +129,17 @@ class TrainerAttributes:
         return list(weights)
 
 
-def refuse_replaced_methods(trainer: Any, own_methods: Mapping[str, Any]) -> None:
-    """Raise `InputError` if a subclass or an assignment has replaced a method that only TRL's training loop calls."""
-    names = _replaced_methods(trainer, own_methods)
+def refuse_loop_replacements(
+    trainer: Any, own_methods: Mapping[str, Any], optimizers: Sequence[Any] = (), rollout_func: Any = None
+) -> None:
+    """Raise `InputError` for the replaced methods and the arguments that only TRL's training loop could use."""
+    names = [f"the method {name}" for name in _replaced_methods(trainer, own_methods)]
+    if any(item is not None for item in optimizers):
+        names.append("optimizers")
+    if rollout_func:
+        names.append("rollout_func")
     if names:
-        methods = " or ".join(f"the method {name}" for name in names)
-        raise InputError(f"rollgrove runs its own training loop, which can't use {methods}. Remove that.")
+        raise InputError(f"rollgrove runs its own training loop, which can't use {' or '.join(names)}. Remove that.")
 
 
 def as_list(value: Any) -> list[Any]:
@@ -150,9 +156,10 @@ def _replaced_methods(trainer: Any, own_methods: Mapping[str, Any]) -> list[str]
     for namespace in (*reversed(type(trainer).__mro__), trainer):
         members.update(vars(namespace))
 
-    replaced = [name for name in _OWN_LOOP_METHODS if members[name] is not own_methods[name]]
+    # A run evaluates by itself. It does call the trainer's other methods, such as `log` and `save_model`.
+    replaced = [] if members["evaluate"] is own_methods["evaluate"] else ["evaluate"]
     for name, member in members.items():
-        if name.startswith("__") or name in own_methods or name in _SCRIPT_METHODS:
+        if name.startswith("__") or name in own_methods or name in _HARMLESS_METHODS.split():
             continue
         if not (callable(member) or isinstance(member, classmethod)) or name == "processing_class":
             continue

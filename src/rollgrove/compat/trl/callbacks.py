@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from transformers import DefaultFlowCallback, TrainerControl, TrainerState
@@ -49,6 +50,8 @@ class EventDispatcher(TrainerCallback):
     args: GRPOConfig
     handler: CallbackHandler
     reward_names: Sequence[str]
+    log: Callable[[dict[str, Any]], None]
+    """The trainer's `log` method, which calls `record` unless the script has replaced it."""
     state: TrainerState = field(default_factory=TrainerState)
     control: TrainerControl = field(default_factory=TrainerControl)
     metric_key_prefix: str = "eval"
@@ -56,17 +59,17 @@ class EventDispatcher(TrainerCallback):
     """The row indices of each named eval set."""
     eval_metrics: dict[str, Any] = field(default_factory=dict)
     """The metrics of the latest evaluation."""
-    _custom_metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    custom_metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     """The values that reward functions have passed to `log_metric` since the last step or evaluation."""
 
     def log_metric(self, name: str, value: float) -> None:
-        self._custom_metrics[name].append(float(value))
+        self.custom_metrics[name].append(float(value))
 
     def send(self, event: str, **kwargs: Any) -> None:
         """Call the method named `event` on all of the script's callbacks."""
         self.control = getattr(self.handler, event)(self.args, self.state, self.control, **kwargs)
 
-    def log(self, logs: dict[str, Any]) -> None:
+    def record(self, logs: dict[str, Any]) -> None:
         """Add an entry to `log_history` and send `on_log`, as `Trainer.log` does."""
         logs["epoch"] = self.state.epoch
         self.state.log_history.append({**logs, "step": self.state.global_step})
@@ -75,8 +78,8 @@ class EventDispatcher(TrainerCallback):
     def collect_metrics(self, groups: Sequence[Group]) -> Metrics:
         """Return the metrics of the groups and the means of the custom metrics, and reset the custom metrics."""
         custom_means = {}
-        for name in list(self._custom_metrics):
-            custom_means[name] = mean(self._custom_metrics.pop(name))
+        for name in list(self.custom_metrics):
+            custom_means[name] = mean(self.custom_metrics.pop(name))
         return sample_metrics(groups, self.reward_names) | custom_means
 
     async def on_evaluate(self, metrics: Metrics, groups: Sequence[Group]) -> None:
@@ -100,6 +103,7 @@ class TrainingCallback(TrainerCallback):
     trl_steps_per_step: Fraction
     model: UserModel
     output: OutputDir
+    save_model: Callable[[Path], None]
     after_save: Callable[[], None]
     settings: Watch
     """The trainer's arguments, attributes and datasets, which the script must not change during the run."""
@@ -197,7 +201,7 @@ class TrainingCallback(TrainerCallback):
                 self.output.write_checkpoint,
                 checkpoint=None if args.save_only_model else checkpoint,
                 state=self.events.state,
-                save_model=self.model.save,
+                save_model=self.save_model,
                 save_total_limit=args.save_total_limit,
             )
             await on_callers_thread(self.after_save)

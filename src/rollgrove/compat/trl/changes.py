@@ -26,6 +26,8 @@ _HARMLESS_ARGUMENTS = " ".join(
 )
 _LIVE = {f"args.{name}" for name in _LIVE_ARGUMENTS.split()}
 _HARMLESS = {f"args.{name}" for name in _HARMLESS_ARGUMENTS.split()}
+# A script may keep notes in the rows of its own list, such as how often each was solved.
+_HARMLESS |= {"a column of trainer.train_dataset", "a column of trainer.eval_dataset"}
 _MAX_NAMES = 8
 
 

@@ -77,6 +77,18 @@ def named_sets(dataset: Any) -> Mapping[str, Any]:
     return dataset if isinstance(dataset, Mapping) else {"": dataset}
 
 
+def choose_eval_dataset(requested: Any, eval_dataset: Any) -> Any:
+    """Return the dataset for `evaluate(requested)`: a dataset, a set of the trainer's `eval_dataset`, or all of it."""
+    chosen = eval_dataset if requested is None else requested
+    if isinstance(requested, str) and isinstance(eval_dataset, Mapping):
+        if requested not in eval_dataset:
+            raise InputError(f"there is no eval set {requested}. The sets are {', '.join(eval_dataset)}.")
+        chosen = eval_dataset[requested]
+    if not named_sets(chosen):
+        raise InputError("evaluate needs an eval_dataset. Pass one to evaluate, or to the trainer.")
+    return chosen
+
+
 def read_ahead_notices(argument: str, dataset: Any) -> list[str]:
     """Return a notice if the dataset computes its rows on demand. Under TRL, such rows can change during training."""
     for rows in named_sets(dataset).values():
@@ -96,12 +108,14 @@ def read_ahead_notices(argument: str, dataset: Any) -> list[str]:
 def snapshot_dataset(argument: str, dataset: Any) -> dict[str, Any]:
     """Return values that differ if the script replaces the dataset, or changes it in place."""
     values: list[Any] = []
+    columns: list[Any] = []
     for name, rows in named_sets(dataset).items():
-        values += [name, Identity(rows), repr(_format_of(rows))]
+        values += [name, Identity(rows), _format_of(rows)]
         if isinstance(rows, list | tuple):
-            stride = max(1, len(rows) // _SNAPSHOT_ROWS)
-            values += [len(rows), repr(rows[::stride])]
-    return {f"trainer.{argument}": values}
+            sample = [row for row in rows[:: max(1, len(rows) // _SNAPSHOT_ROWS)] if isinstance(row, Mapping)]
+            values += [len(rows), repr([row.get("prompt") for row in sample])]
+            columns += [repr({**row, "prompt": None}) for row in sample]
+    return {f"trainer.{argument}": values, f"a column of trainer.{argument}": columns}
 
 
 def _format_of(dataset: Any) -> Mapping[str, Any]:

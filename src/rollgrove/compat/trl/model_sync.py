@@ -1,9 +1,11 @@
 """Keeping the script's model at the weights of the run, and finding the changes that the script makes to it."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from peft.tuners.lora import LoraLayer
 from torch.utils.hooks import RemovableHandle
 
 from rollgrove.compat.trl.changes import ChangeLog, Watch
@@ -79,8 +81,15 @@ class ModelSync:
 
     def find_changes(self) -> None:
         """Add the script's changes to the model, which the learner does not follow, to the change log."""
-        if self._watch:
-            self._changes.add(self._watch.new_changes())
+        if self._watch is None:
+            return
+        # One change often affects every layer, so only the first of each kind is named.
+        names_by_kind = defaultdict(list)
+        for change in self._watch.new_changes():
+            kind, _, name = change.rpartition(" ")
+            names_by_kind[kind].append(name)
+        for kind, (first, *others) in names_by_kind.items():
+            self._changes.add([f"{kind} {first} (and {len(others)} more)" if others else f"{kind} {first}"])
 
     def _snapshot(self) -> dict[str, Any]:
         values: dict[str, Any] = {}
@@ -91,6 +100,9 @@ class ModelSync:
             else:
                 # The learner shares this memory, so a change in place takes effect. A new tensor would not be trained.
                 values[f"the tensor, device or dtype of the model's weight {name}"] = weight.data_ptr()
+        for name, module in self._model.module.named_modules():
+            if isinstance(module, LoraLayer):
+                values[f"the LoRA scaling of the model's {name}"] = dict(module.scaling)
         return values
 
 

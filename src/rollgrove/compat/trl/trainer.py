@@ -1,7 +1,6 @@
 """`GRPOTrainer`, with the interface of TRL's class. Each `train` or `evaluate` call starts a rollgrove run."""
 
 import json
-import logging
 import math
 import os
 import tempfile
@@ -15,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
-from huggingface_hub import HfApi
 from transformers import DefaultFlowCallback, TrainerCallback, TrainerControl, TrainerState
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import TrainOutput
@@ -23,12 +21,13 @@ from transformers.trainer_utils import TrainOutput
 from rollgrove.api.evaluating import evaluate_with_objects
 from rollgrove.api.training import Run, train_with_objects
 from rollgrove.compat.trl.arguments import GRPOConfig
-from rollgrove.compat.trl.attributes import TrainerAttributes, as_list, refuse_replaced_methods
+from rollgrove.compat.trl.attributes import TrainerAttributes, as_list, refuse_loop_replacements
 from rollgrove.compat.trl.callbacks import EventDispatcher, TrainingCallback
 from rollgrove.compat.trl.changes import Watch
 from rollgrove.compat.trl.checkpoints import open_output_dir
-from rollgrove.compat.trl.datasets import StreamCache, snapshot_dataset
+from rollgrove.compat.trl.datasets import StreamCache, choose_eval_dataset, snapshot_dataset
 from rollgrove.compat.trl.environments import EnvironmentAdapter
+from rollgrove.compat.trl.hub import HubRepository
 from rollgrove.compat.trl.models import UserModel
 from rollgrove.compat.trl.run_inputs import RunInputs, RunInputsBuilder
 from rollgrove.compat.trl.shims import DataLoaderShim
@@ -38,8 +37,6 @@ from rollgrove.orchestrator.metrics import mean
 from rollgrove.plan.training_plan import Plan
 from rollgrove.runs.identity import new_run_name
 from rollgrove.utils.text import error_summary, print_text
-
-logger = logging.getLogger(__name__)
 
 
 class GRPOTrainer:
@@ -66,8 +63,7 @@ class GRPOTrainer:
         rollout_func: Any = None,
         environment_factory: Any = None,
     ) -> None:
-        _refuse_loop_arguments(optimizers, rollout_func)
-        refuse_replaced_methods(self, _OWN_MEMBERS)
+        refuse_loop_replacements(self, _OWN_MEMBERS, optimizers, rollout_func)
         model_name = str(getattr(model, "name_or_path", model)).rstrip("/").rpartition("/")[2]
         args = args or GRPOConfig(f"{model_name}-GRPO")
         if not isinstance(args, GRPOConfig):
@@ -84,7 +80,7 @@ class GRPOTrainer:
         self.lr_scheduler: Any = None
         self.hub_model_id: str | None = None
 
-        self._model = UserModel(model, processing_class, args, peft_config, quantization_config)
+        self._user_model: UserModel | None = UserModel(model, processing_class, args, peft_config, quantization_config)
         self.processing_class = self._model.tokenizer if processing_class is None else processing_class
         self.callback_handler = CallbackHandler(
             [DefaultFlowCallback, *(callbacks or ())],
@@ -104,20 +100,23 @@ class GRPOTrainer:
         self.reward_processing_classes = as_list(reward_processing_classes)
         self.reward_processing_classes += [None] * (len(self._reward_funcs) - len(self.reward_processing_classes))
         self._attributes = TrainerAttributes(self, len(as_list(reward_funcs)), _OWN_MEMBERS)
-        self._events = EventDispatcher(args, self.callback_handler, builder.reward_names)
+        # `log` is looked up at each call, because a script may replace it.
+        self._events = EventDispatcher(args, self.callback_handler, builder.reward_names, lambda logs: self.log(logs))
+        # Scripts written before TRL had `log_metric` append their metrics to these lists.
+        self._metrics = dict.fromkeys(("train", "eval"), self._events.custom_metrics)
 
         # A trainer that has only an eval_dataset is checked later, in `evaluate`.
         if train_dataset is not None or not eval_dataset:
             builder.check(train_dataset, self._eval_dataset_for_training())
         self._logging_arguments = warn_about_logging_arguments(args)
         if args.push_to_hub:
-            self._create_hub_repository()  # a bad name or token should fail now, not at the first save
+            self.init_hf_repo()  # a bad name or token should fail now, not at the first save
         self._events.send("on_init_end")
 
     @property
     def model(self) -> Any:
         """The `transformers` or `peft` model. During and after `train`, it has the trained weights."""
-        if "_model" not in vars(self):
+        if self._user_model is None:
             return None
         if self._training:
             self._training.model_sync.note_use()
@@ -127,20 +126,19 @@ class GRPOTrainer:
     @model.setter
     def model(self, model: Any) -> None:
         """Replace the model, for example by `model.merge_and_unload()`. None frees its memory."""
-        if "_model" in vars(self) and self._model.is_loaded and model is self._model.module:
+        if self._user_model and self._model.is_loaded and model is self._model.module:
             return
         if self._training:
             raise RunError("the script has replaced trainer.model during training. Do that before or after train().")
-        if model is None:
-            vars(self).pop("_model", None)
-        else:
-            self._model = UserModel(model, self.processing_class, self.args, None, None)
+        self._user_model = None if model is None else UserModel(model, self.processing_class, self.args, None, None)
         self.callback_handler.model = None
         self._has_trained = False
 
     @model.deleter
     def model(self) -> None:
         self.model = None
+
+    model_wrapped = model
 
     @property
     def state(self) -> TrainerState:
@@ -187,12 +185,10 @@ class GRPOTrainer:
         events = self._events
         output, events.state = open_output_dir(self._output_dir, resume_from_checkpoint)
         eval_dataset = self._eval_dataset_for_training()
-        events.args = self.args
-        events.handler = self.callback_handler
         events.reward_names = builder.reward_names
         events.control = TrainerControl()
 
-        self.callback_handler.model = self.model
+        self._connect_callbacks()
         self._model.check_trainable()
         if resume_from_checkpoint and self._has_trained:
             self._model.restore_initial_weights()
@@ -211,7 +207,14 @@ class GRPOTrainer:
         plan = Plan(inputs.config, inputs.num_rows)
         settings = Watch(partial(self._snapshot, evaluates=eval_dataset is not None))
         callback = TrainingCallback(
-            events, plan, inputs.trl_steps_per_step, self._model, output, self._after_save, settings
+            events,
+            plan,
+            inputs.trl_steps_per_step,
+            self._model,
+            output,
+            save_model=lambda folder: self.save_model(str(folder), _internal_call=True),
+            after_save=self._after_save,
+            settings=settings,
         )
         self._run_training(inputs, callback)
 
@@ -224,7 +227,7 @@ class GRPOTrainer:
             "train_steps_per_second": math.ceil(num_steps * inputs.trl_steps_per_step) / seconds,
             "train_loss": loss,
         }
-        events.log(metrics)
+        self.log(metrics)
         events.send("on_train_end")
         return TrainOutput(self.state.global_step, loss, metrics)
 
@@ -232,9 +235,9 @@ class GRPOTrainer:
         self, eval_dataset: Any = None, ignore_keys: Sequence[str] | None = None, metric_key_prefix: str = "eval"
     ) -> dict[str, Any]:
         """Evaluate the current model, and return the metrics under TRL's names. `ignore_keys` is ignored."""
-        eval_dataset = self._dataset_to_evaluate(eval_dataset)
+        eval_dataset = choose_eval_dataset(eval_dataset, self.eval_dataset)
         builder = self._present_builder()
-        self.callback_handler.model = self.model
+        self._connect_callbacks()
 
         with tempfile.TemporaryDirectory() as temporary:
             adapter_folder = Path(temporary)
@@ -246,8 +249,6 @@ class GRPOTrainer:
             )
             events = replace(
                 self._events,
-                args=self.args,
-                handler=self.callback_handler,
                 reward_names=builder.reward_names,
                 metric_key_prefix=metric_key_prefix,
                 eval_sets=inputs.eval_sets,
@@ -262,7 +263,7 @@ class GRPOTrainer:
 
         If `args.push_to_hub` is set, also upload it, unless `_internal_call` is set.
         """
-        if self._training:
+        if self._training and not _internal_call:
             self._training.model_sync.note_use()
         self._model.save(Path(output_dir or self._output_dir))
         if self.args.push_to_hub and not _internal_call:
@@ -281,19 +282,8 @@ class GRPOTrainer:
         if model_card:
             warnings.warn(f"{', '.join(model_card)}: no effect in rollgrove, which writes no model card.", stacklevel=2)
         self._events.send("on_push_begin")
-        api, repo_id = self._create_hub_repository(token, private)
-        self._output_dir.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".upload-", dir=self._output_dir) as folder:
-            self._model.save(Path(folder))
-            logger.info("uploading the model to the hub repository %s", repo_id)
-            started = time.monotonic()
-            commit = api.upload_folder(
-                repo_id=repo_id,
-                folder_path=folder,
-                commit_message=commit_message,
-                revision=revision or self.args.hub_revision,
-            )
-            logger.info("uploaded the model to %s in %.1f s", repo_id, time.monotonic() - started)
+        repository = self._open_hub_repository(token, private)
+        commit = repository.upload(self._model.save, commit_message, revision or self.args.hub_revision)
         if blocking:
             return commit
         future: Future[Any] = Future()
@@ -301,7 +291,7 @@ class GRPOTrainer:
         return future
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
-        self._create_hub_repository(token, private)
+        self._open_hub_repository(token, private)
 
     def add_callback(self, callback: Any) -> None:
         self.callback_handler.add_callback(callback)
@@ -313,7 +303,7 @@ class GRPOTrainer:
         return self.callback_handler.pop_callback(callback)
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
-        self._events.log(logs)
+        self._events.record(logs)
 
     def create_model_card(self, *_: Any, **__: Any) -> None:
         warnings.warn("create_model_card has no effect in rollgrove.", stacklevel=2)
@@ -350,6 +340,12 @@ class GRPOTrainer:
         self.state.save_to_json(str(self._output_dir / "trainer_state.json"))
 
     @property
+    def _model(self) -> UserModel:
+        if self._user_model is None:
+            raise InputError("the script has removed trainer.model. Assign a model to it, or build a new trainer.")
+        return self._user_model
+
+    @property
     def _output_dir(self) -> Path:
         return Path(self.args.output_dir or ".").absolute()
 
@@ -358,13 +354,17 @@ class GRPOTrainer:
 
     def _present_builder(self) -> RunInputsBuilder:
         """Return a builder with all that the script has changed since it built the trainer."""
-        if "_model" not in vars(self):
-            raise InputError("the script has removed trainer.model. Assign a model to it, or build a new trainer.")
         builder = self._new_builder(self._attributes.effective_args(self))
         has_all_tokenizers = len(self.reward_processing_classes) == len(self.reward_funcs)
         tokenizers = self.reward_processing_classes if has_all_tokenizers else None
         builder.add_rewards(self.reward_funcs, tokenizers, self.reward_func_names)
         return builder
+
+    def _connect_callbacks(self) -> None:
+        """Make the events use the present arguments, callbacks and model. This loads the model's weights."""
+        self._events.args = self.args
+        self._events.handler = self.callback_handler
+        self.callback_handler.model = self.model
 
     def _snapshot(self, *, evaluates: bool) -> dict[str, Any]:
         """Return what a training run has read from the trainer, by the names that a script uses."""
@@ -391,18 +391,6 @@ class GRPOTrainer:
             callback.model_sync.close()
         callback.warn_about_last_changes()
 
-    def _dataset_to_evaluate(self, eval_dataset: Any) -> Any:
-        """Return the dataset for an argument of `evaluate`, which may be None or the name of an eval set."""
-        if eval_dataset is None:
-            eval_dataset = self.eval_dataset
-        elif isinstance(eval_dataset, str) and isinstance(self.eval_dataset, Mapping):
-            if eval_dataset not in self.eval_dataset:
-                raise InputError(f"there is no eval set {eval_dataset}. The sets are {', '.join(self.eval_dataset)}.")
-            eval_dataset = self.eval_dataset[eval_dataset]
-        if eval_dataset is None or (isinstance(eval_dataset, Mapping) and not eval_dataset):
-            raise InputError("evaluate needs an eval_dataset. Pass one to evaluate, or to the trainer.")
-        return eval_dataset
-
     def _eval_dataset_for_training(self) -> Any:
         """Return the eval dataset if the arguments ask for evaluations during training, and None otherwise."""
         if self.args.eval_strategy == "no" and not self.args.eval_on_start:
@@ -427,35 +415,11 @@ class GRPOTrainer:
                     error=True,
                 )
 
-    def _create_hub_repository(self, token: str | None = None, private: bool | None = None) -> tuple[HfApi, str]:
-        """Create the hub repository unless it exists. Return a client and the repository's full id."""
-        api = HfApi(token=token or self.args.hub_token)
-        name = self.args.hub_model_id or self._output_dir.name
-        if private is None:
-            private = self.args.hub_private_repo
-        try:
-            repo_id = api.create_repo(name, private=private, exist_ok=True).repo_id
-        except Exception as error:  # huggingface_hub raises many exception types
-            raise InputError(
-                f"the hub repository {name} can't be used ({error_summary(error)}). Check hub_model_id, and set "
-                "hub_token or run `hf auth login`."
-            ) from error
-        self.hub_model_id = repo_id
-        return api, repo_id
+    def _open_hub_repository(self, token: str | None, private: bool | None) -> HubRepository:
+        repository = HubRepository(self.args, self._output_dir, token, private)
+        self.hub_model_id = repository.repo_id
+        return repository
 
 
 # A script may patch the class itself, so its original members are kept for comparison.
 _OWN_MEMBERS = dict(vars(GRPOTrainer))
-
-
-def _refuse_loop_arguments(optimizers: tuple[Any, Any], rollout_func: Any) -> None:
-    """Raise `InputError` for arguments that only TRL's own training loop could use."""
-    unsupported = []
-    if any(item is not None for item in optimizers):
-        unsupported.append("optimizers")
-    if rollout_func:
-        unsupported.append("rollout_func")
-    if unsupported:
-        raise InputError(
-            f"rollgrove runs its own training loop, which can't use {' or '.join(unsupported)}. Remove that."
-        )

@@ -171,11 +171,15 @@ def test_a_reward_reads_the_present_adapter_but_can_not_change_it(make):
         trainer.model.unmerge_adapter()
         if len(seen) == 3:
             next(weight for weight in trainer.model.parameters() if weight.requires_grad).data.mul_(0.5)
+            for layer in trainer.model.base_model.model.model.layers:
+                layer.self_attn.q_proj.set_scale("default", 2.0)
         return position(completions)
 
     settings = {"peft_config": LoraConfig(r=2), "lr_scheduler_type": "constant"}
     trainer = make(rewards=confidence, max_steps=4, **settings)
-    with pytest.raises(RunError, match=r"changed the model's weight \S+lora_A\S+ during"):
+    with pytest.raises(
+        RunError, match=r"changed the model's weight \S+lora_A\S+, the LoRA scaling .* \(and 1 more\) during"
+    ):
         trainer.train()
     reference = make(**settings)
     reference.train()
@@ -244,7 +248,7 @@ def test_changes_before_train_that_would_be_ignored_are_refused(make, monkeypatc
         (trainer, "_generate", print),
         (trainer.generation_config, "num_beams", 2),
         (trainer, "min_p", 0.1),
-        (GRPOTrainer, "log", print),
+        (GRPOTrainer, "evaluate", print),
     ):
         with monkeypatch.context() as patch, pytest.raises(InputError, match=name):
             patch.setattr(owner, name, value, raising=False)
@@ -267,7 +271,15 @@ def test_generators_lose_no_rows_and_streams_get_a_notice(make, capsys):
     trainer.evaluate("b")
     assert sorted(seen[2:5]) == ["0+1=", "1+1=", "2+1="] and sorted(seen[5:]) == ["1+1=", "2+1="]
 
-    make(rows=Dataset.from_list(ROWS).with_transform(dict), max_steps=1).train()
+    @dataclasses.dataclass
+    class Counting:
+        calls: int = 0
+
+        def __call__(self, batch):
+            self.calls += 1
+            return batch
+
+    make(rows=Dataset.from_list(ROWS).with_transform(Counting()), max_steps=1).train()
     assert "train_dataset computes its rows on demand" in capsys.readouterr().out
 
 
@@ -335,3 +347,42 @@ def test_a_callback_can_evaluate_save_and_generate(make, capsys, peft_config):
     after_step(trainer, 1, use)
     assert trainer.train().global_step == 2 and "probe_reward" in trainer.state.log_history[0]
     assert "the script has changed" not in capsys.readouterr().err
+
+
+def test_a_script_can_replace_log_and_save_model(make):
+    class Noting(GRPOTrainer):
+        def log(self, logs, start_time=None):
+            super().log(logs | {"mine": 7}, start_time)
+
+        def save_model(self, output_dir=None, _internal_call=False):
+            super().save_model(output_dir, _internal_call)
+            Path(output_dir, "notes.txt").write_text(str(self.state.global_step))
+
+        def _set_signature_columns_if_needed(self): ...
+
+    def counting(completions):
+        trainer._metrics["train"]["count"].append(len(completions))
+        return position(completions)
+
+    evaluation = {"eval_dataset": ROWS[:1], "eval_strategy": "steps"}
+    trainer = make(None, counting, None, Noting, max_steps=1, logging_steps=1, save_strategy="steps", **evaluation)
+    trainer.model_wrapped = trainer.model
+    trainer.train()
+    history = trainer.state.log_history
+    assert [entry["mine"] for entry in history] == [7, 7, 7] and history[0]["count"] == history[1]["eval_count"] == 4
+    assert Path("out/checkpoint-1/notes.txt").read_text() == "1"
+
+    logged = []
+    trainer.log = logged.append
+    assert [trainer.evaluate()] == logged and len(history) == 3
+
+
+def test_notes_in_the_rows_of_a_list_do_not_stop_the_run(make, capsys):
+    rows = [dict(row) for row in ROWS]
+
+    def note(completions, truth):
+        rows[truth[0] - 1]["was_seen"] = True
+        return position(completions)
+
+    assert make(rewards=note, rows=rows).train().global_step == 2
+    assert "a column of trainer.train_dataset during training, which has no effect" in capsys.readouterr().err
