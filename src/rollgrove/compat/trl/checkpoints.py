@@ -80,7 +80,8 @@ class OutputDir:
             if checkpoint:
                 _copy_resume_state(self.run_folder, checkpoint, folder / _SUBFOLDER)
             if checkpoint and self.starting_adapter.exists():
-                _link_tree(self.starting_adapter, folder / _SUBFOLDER / _STARTING_ADAPTER)
+                # With hard links, damage to one folder's copy would be damage to those of all checkpoints.
+                shutil.copytree(self.starting_adapter, folder / _SUBFOLDER / _STARTING_ADAPTER)
             _write_folder_checksums(folder, callback_files)
 
         existing = _list_checkpoints(self.path)
@@ -128,7 +129,7 @@ def open_output_dir(path: Path, resume: str | os.PathLike[str] | bool | None) ->
 
     saved_adapter = source / _SUBFOLDER / _STARTING_ADAPTER
     if saved_adapter.exists() and not output.starting_adapter.exists():
-        _link_tree(saved_adapter, output.starting_adapter)
+        shutil.copytree(saved_adapter, output.starting_adapter)
     return output, TrainerState.load_from_json(str(source / _STATE_FILE))
 
 
@@ -253,14 +254,10 @@ def _time_of_writing(checkpoint: Path) -> int:
 
 def _copy_resume_state(run_folder: Path, checkpoint: Checkpoint, target: Path) -> None:
     """Copy the parts of a run folder that resuming from `checkpoint` needs."""
-    _link_tree(checkpoint.path, target / "checkpoints" / checkpoint.path.name)
+    # A checkpoint's files are large and never change, so the two folders share them if they can.
+    shutil.copytree(checkpoint.path, target / "checkpoints" / checkpoint.path.name, copy_function=_link_or_copy)
     for name in ("run.json", "metrics.jsonl"):
         shutil.copy(run_folder / name, target / name)
-
-
-def _link_tree(source: Path, target: Path) -> None:
-    """Copy a folder with hard links if possible. Checkpoint files never change, so two folders can share them."""
-    shutil.copytree(source, target, copy_function=_link_or_copy)
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -1,6 +1,7 @@
 """`resume_from_checkpoint` skips a damaged `checkpoint-N` folder."""
 
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -44,7 +45,7 @@ def test_damage_to_any_file_resumes_from_the_checkpoint_before(project, model_fo
     names = list(file_contents(Path("out/checkpoint-2")))
     for name in names:
         for damage in (write_zeros, Path.unlink):
-            shutil.copytree("out", "copy", ignore=shutil.ignore_patterns("model", "adapter", "report.html", "logs"))
+            subprocess.run(["cp", "-a", "out", "copy"], check=True)  # unlike copytree, this keeps hard links
             damage(Path("copy/checkpoint-2") / name)
             assert open_output_dir(Path("copy"), True)[1].global_step == 1, (name, damage)
             shutil.rmtree("copy")
