@@ -8,27 +8,34 @@ from dataclasses import replace
 from typing import Any, SupportsIndex
 
 from rollgrove.errors import Interrupted
-from rollgrove.rewards.outcomes import Arguments, CallFailure, Outcome, ResultParser, parse_result
+from rollgrove.rewards.outcomes import Arguments, CallFailure, Outcome, ResultParser, TextUse, parse_result
 
 _thread_state = threading.local()
 
 
 class _WatchedText(str):
-    """A string that counts how far a function reads its single letters. `answer_pairing.py` says why."""
+    """A string that records whether a function uses it like a list. `answer_pairing.py` says why."""
 
-    letters_read = 0
-    """The highest position that was asked for, counted from 1. It can be past the end."""
+    def __init__(self, _text: str) -> None:
+        self.use = TextUse()
 
     def __iter__(self) -> Iterator[str]:
         for position, letter in enumerate(super().__iter__(), 1):
-            self.letters_read = max(self.letters_read, position)
+            self.use.letters_read = max(self.use.letters_read, position)
             yield letter
-        self.letters_read = max(self.letters_read, len(self) + 1)
+        self.use.letters_read = max(self.use.letters_read, super().__len__() + 1)
 
     def __getitem__(self, key: SupportsIndex | slice) -> str:
         if isinstance(key, SupportsIndex):
-            self.letters_read = max(self.letters_read, key.__index__() + 1)
+            self.use.letters_read = max(self.use.letters_read, key.__index__() + 1)
         return super().__getitem__(key)
+
+    def __len__(self) -> int:
+        self.use.length_read = True
+        return super().__len__()
+
+    def __bool__(self) -> bool:
+        return super().__len__() > 0  # `if answer:` does not count as reading the length
 
     def __reduce_ex__(self, _protocol: SupportsIndex) -> tuple[Any, ...]:
         return str, (str(self),)  # a copy, or what another process receives, is a plain string
@@ -46,7 +53,7 @@ def call(function: Callable[..., Any], arguments: Arguments, parser: ResultParse
         raise
     except BaseException as error:  # even sys.exit() must fail only this call
         outcome = CallFailure.from_exception(error)
-    return _with_letters_read(outcome, arguments, values)
+    return _with_text_use(outcome, arguments, values)
 
 
 async def call_async(
@@ -64,7 +71,7 @@ async def call_async(
         if isinstance(error, GeneratorExit) or (task and task.cancelling()):
             raise
         outcome = CallFailure.timeout(timeout) if deadline.expired() else CallFailure.from_exception(error)
-    return _with_letters_read(outcome, arguments, values)
+    return _with_text_use(outcome, arguments, values)
 
 
 def _wait_for(result: Awaitable[Any]) -> Any:
@@ -80,7 +87,7 @@ def _values_to_pass(arguments: Arguments) -> dict[str, Any]:
     return arguments.values | {arguments.watched: _WatchedText(arguments.values[arguments.watched])}
 
 
-def _with_letters_read(outcome: Outcome, arguments: Arguments, values: dict[str, Any]) -> Outcome:
+def _with_text_use(outcome: Outcome, arguments: Arguments, values: dict[str, Any]) -> Outcome:
     if arguments.watched is None:
         return outcome
-    return replace(outcome, letters_read=values[arguments.watched].letters_read)
+    return replace(outcome, text_use=values[arguments.watched].use)

@@ -5,7 +5,7 @@ import math
 import numbers
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence, ValuesView
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rollgrove.types import Score
@@ -26,7 +26,16 @@ class Arguments:
     environments: Sequence[object] = ()
     """The environment objects among the values. The other values are copied for the call, but these never are."""
     watched: str | None = None
-    """The name of a text argument, if the outcome is to say how far the function has read its single letters."""
+    """The name of a text argument, if the outcome is to say how the function has used it."""
+
+
+@dataclass
+class TextUse:
+    """What a function has done with the argument that `Arguments.watched` names."""
+
+    letters_read: int = 0
+    """The highest position of a single letter that was asked for, counted from 1. It can be past the end."""
+    length_read: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,8 +43,7 @@ class CallResult:
     """A call that returned: a score for each completion that it was given."""
 
     scores: list[Score]
-    letters_read: int = 0
-    """See `Arguments.watched`."""
+    text_use: TextUse = field(default_factory=TextUse)
 
 
 @dataclass(frozen=True)
@@ -46,8 +54,7 @@ class CallFailure:
     timed_out: bool = False
     error_type: str = ""
     """The name of the exception's class, if the function raised one."""
-    letters_read: int = 0
-    """See `Arguments.watched`."""
+    text_use: TextUse = field(default_factory=TextUse)
 
     @classmethod
     def from_exception(cls, error: BaseException) -> "CallFailure":

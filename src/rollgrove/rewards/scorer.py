@@ -37,7 +37,8 @@ class Scorer:
         for reward in rewards:
             name = answer_parameter(reward)
             if name:
-                self._pairing_checks[reward] = PairingCheck(reward, name, partial(self._call_within_limit, reward))
+                call = partial(self._call_within_limit, reward)
+                self._pairing_checks[reward] = PairingCheck(reward, name, call, self._pool)
         self._concurrency_limits = {
             function: asyncio.Semaphore(function.concurrency) for function in functions if function.is_async
         }

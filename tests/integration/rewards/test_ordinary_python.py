@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import functools
 import itertools
 import json
 import multiprocessing
@@ -24,11 +25,11 @@ from rollgrove.rewards.scorer import Scorer
 from rollgrove.rewards.signature_checks import signature_notices
 from rollgrove.runs import lock
 from rollgrove.types import Prompt, Trajectory
-from rollgrove.utils.runtime import Runtime
+from rollgrove.utils.runtime import Runtime, gather
 
 
-def scores(functions, answer="42", texts=("1", "42", "24", "x"), workers=0):
-    """Return each function's rewards for the texts. A function is an object, or its name in a config."""
+def score_groups(functions, answers, texts, workers=0):
+    """Score the texts against all answers at once. A function is an object, or its name in a config."""
     objects = {f"given:f{number}": function for number, function in enumerate(functions) if callable(function)}
     entries = [f"given:f{number}" if callable(function) else function for number, function in enumerate(functions)]
     config = config_with({"reward": {"functions": entries, "workers": workers, "timeout_s": 60}})
@@ -37,17 +38,36 @@ def scores(functions, answer="42", texts=("1", "42", "24", "x"), workers=0):
 
     async def main():
         async with Scorer(rewards, None, config.reward) as scorer:
-            return await scorer.score(Prompt(0, [1], "?", answer, {}), trajectories)
+            return await gather(scorer.score(Prompt(0, [1], "?", answer, {}), trajectories) for answer in answers)
 
-    group = Runtime().run(main())
+    return Runtime().run(main())
+
+
+def scores(functions, answer="42", texts=("1", "42", "24", "x"), workers=0):
+    """Return each function's rewards for the texts."""
+    (group,) = score_groups(functions, [answer], texts, workers)
     assert [score.error for score in group.scores] == [None] * len(texts)
-    return [[score.fields[reward.name] for score in group.scores] for reward in rewards]
+    return [[score.fields[name] for score in group.scores] for name in group.scores[0].fields]
+
+
+def not_copyable(function):
+    """Wrap a function so that it is tested in this process, which saves the start of a worker."""
+    wrapped = functools.partial(function)
+    wrapped.lock = threading.Lock()
+    return wrapped
 
 
 def prefilled(completions, answer):
     rewards = [0.0] * len(completions)
     for index, (completion, gold) in enumerate(zip(map(str.strip, completions), answer, strict=False)):
         rewards[index] = float(completion == gold)
+    return rewards
+
+
+def answer_first(completions, answer):
+    rewards = [0.0] * len(completions)
+    for index, gold in enumerate(answer):
+        rewards[index] = float(completions[index] == gold)
     return rewards
 
 
@@ -70,6 +90,16 @@ async def awaited(completions, **kwargs):
     return [completion == gold for completion, gold in zip(completions, kwargs["answer"], strict=False)]
 
 
+@functools.cache
+def digits_of(answer):
+    return [letter for letter in answer if letter.isdigit()]
+
+
+def takes_both_forms(completions, answer):
+    golds = [answer] * len(completions) if type(answer) is str else answer
+    return [completion == gold for completion, gold in zip(completions, golds, strict=False)]
+
+
 PAIRING = [
     lambda completions, answer: [text == gold for text, gold in zip(completions, answer, strict=False)],
     lambda completions, answer: [text == gold for gold, text in zip(answer, completions, strict=True)],
@@ -77,6 +107,7 @@ PAIRING = [
     lambda completions, answer: [completions[index] == gold for index, gold in enumerate(answer)],
     lambda completions, answer: map(str.__eq__, completions, answer),
     prefilled,
+    answer_first,
     normalised_first,
     forgiving,
     awaited,
@@ -92,6 +123,8 @@ HONEST = [
     lambda completions, answer: [len(yaml.safe_dump(answer))] * len(completions),
     lambda completions, **kwargs: [type(pickle.loads(pickle.dumps(kwargs["answer"]))) is str] * len(completions),
     lambda completions, answer: (len(json.dumps(answer)) for _ in completions),
+    lambda completions, answer: [len(digits_of(answer))] * len(completions),
+    takes_both_forms,
 ]
 # Fewer letters than the group has completions, as many, and more.
 ANSWERS = ["7", "42", "1234", "123456"]
@@ -101,7 +134,7 @@ ANSWERS = ["7", "42", "1234", "123456"]
 def test_pairing_completions_with_letters_is_caught(answer):
     for function in PAIRING:
         with pytest.raises(InputError, match=r"seems to expect answer as a list.*answer: \[answer\]"):
-            scores([function], answer)
+            scores([not_copyable(function)], answer)
 
 
 def test_pairing_is_caught_in_a_worker_and_in_a_group_of_one():
@@ -116,7 +149,46 @@ def test_pairing_is_caught_in_a_worker_and_in_a_group_of_one():
 @pytest.mark.parametrize("answer", ANSWERS)
 def test_honest_uses_of_the_letters_score_as_in_a_plain_call(answer):
     texts = ["1", "42", "24", "x"]
-    assert scores(HONEST, answer, texts) == [list(function(completions=texts, answer=answer)) for function in HONEST]
+    digits_of.cache_clear()
+    scored = scores(list(map(not_copyable, HONEST)), answer, texts)
+    assert scored == [list(function(completions=texts, answer=answer)) for function in HONEST]
+
+
+def test_a_reward_with_state_gets_each_group_once():
+    seen = []
+
+    def counts_letters(completions, answer):
+        seen.append(str(answer))
+        return [len(set(answer))] * len(completions)
+
+    def needs_numbers(completions, answer):
+        seen.append(str(answer))
+        return [int(completion) for completion in completions]
+
+    for function in (counts_letters, needs_numbers):
+        seen.clear()
+        score_groups([function], ["42", "123"], ["1", "x"])
+        assert seen == ["42", "123"]
+
+
+def test_all_waiting_groups_get_a_plain_string_if_a_library_needs_one():
+    groups = score_groups([lambda completions, answer: [len(yaml.safe_dump(answer))]], ["1", "22", "333"], ["x"])
+    assert [group.scores[0].reward for group in groups] == [4, 5, 6]
+
+
+def test_an_ordinary_failure_is_not_repeated_in_this_process(capsys):
+    calls_here = []
+
+    def looks_up(completion):
+        calls_here.append(completion)
+        return {"known": 1}[completion]
+
+    (group,) = score_groups([looks_up], ["42"], ["other", "known", "other"], workers=1)
+    assert [score.reward for score in group.scores] == [None, 1, None]
+    assert calls_here == [] and "notice" not in capsys.readouterr().err
+
+    (group,) = score_groups([looks_up], ["42"], ["other"] * 4, workers=1)
+    assert calls_here == ["other"] and all("KeyError" in score.error for score in group.scores)
 
 
 def test_an_annotation_says_what_a_function_expects():
@@ -246,12 +318,15 @@ from rollgrove.utils.runtime import Runtime
 def length(text):
     return len(text)
 
+def by_name(completion):
+    return globals()["length"](completion) + 1
+
 def pooled(completions):
     with multiprocessing.get_context("fork").Pool(1) as pool:
         return pool.map(length, completions)
 
 async def main():
-    functions = {"given:pooled": pooled, "given:graded": graded.score}
+    functions = {"given:pooled": pooled, "given:graded": graded.score, "given:by_name": by_name}
     reward = {"functions": list(functions), "workers": 1}
     config = load_config({"model": {"path": "m"}, "data": {"train": "d"}, "reward": reward})
     async with Scorer(load_rewards(config, functions, ()), None, config.reward) as scorer:
@@ -267,4 +342,4 @@ def test_a_scripts_own_functions_and_settings_reach_its_rewards(tmp_path):
     (tmp_path / "graded.py").write_text("POINTS = 1\ndef score(completion):\n    return POINTS\n")
     (tmp_path / "script.py").write_text(SCRIPT)
     done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
-    assert done.stdout == "{'pooled': 3.0, 'graded': 7.0}\n", done.stderr
+    assert done.stdout == "{'pooled': 3.0, 'graded': 7.0, 'by_name': 4.0}\n", done.stderr
