@@ -5,8 +5,7 @@ budgets (`MemoryBudgets`) are the memory settings: `train.micro_batch_tokens`, `
 checkpointing and offloading. A notice is an informational line that is printed before a run.
 """
 
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from rollgrove.algorithms.algorithm import Algorithm
@@ -118,16 +117,11 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
     host_memory = check_training_host_memory(plan, sum(map(len, inputs.eval_datasets)), starts_ray=starts_ray)
     user_code = describe_user_code(inputs, user_objects.functions)
 
-    data_match = match_data(dataset, inputs.earlier_runs)
+    first_fingerprint = match_data(dataset, inputs.earlier_runs).first_fingerprint
     model_path = inputs.model_source.path
-    identity = RunIdentity(config, model_path, data_match.first_fingerprint, user_code.objects, user_code.objects_state)
-    output: str | Path | None = config.output
-    folder_notices: list[str] = []
-    if output is None:
-        output, folder_notices = find_default_folder(
-            identity, plan.steps, lambda candidate: candidate.check(config, data_match.stored_fingerprint)
-        )
-    folder = RunFolder(writable_folder(output))
+    identity = RunIdentity(config, model_path, first_fingerprint, user_code.objects, user_code.objects_state)
+    folder, folder_notices = _find_folder(plan, inputs, identity)
+    data_match = replace(_match_data_in(folder, inputs), first_fingerprint=first_fingerprint)
     earlier_plan = folder.check(config, data_match.stored_fingerprint)
     checkpoint = folder.latest_checkpoint()
     if checkpoint and checkpoint.step > plan.steps:
@@ -177,3 +171,21 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
         notices,
         data_match,
     )
+
+
+def _find_folder(plan: Plan, inputs: RunInputs, identity: RunIdentity) -> tuple[RunFolder, list[str]]:
+    """Return the run's folder, and notices about the choice if the config names none."""
+    config = plan.config
+    if config.output:
+        return RunFolder(writable_folder(config.output)), []
+    path, notices = find_default_folder(
+        identity, plan.steps, lambda folder: folder.check(config, _match_data_in(folder, inputs).stored_fingerprint)
+    )
+    return RunFolder(writable_folder(path)), notices
+
+
+def _match_data_in(folder: RunFolder, inputs: RunInputs) -> DataMatch:
+    """Compare the data with that of one folder. A job's other runs may have stored another release's fingerprint."""
+    assert inputs.train_dataset is not None
+    runs = [run for run in inputs.earlier_runs if run.folder.path.resolve() == folder.path.resolve()]
+    return match_data(inputs.train_dataset, runs)

@@ -11,18 +11,23 @@ import functools
 import hashlib
 import inspect
 import linecache
+import numbers
+import re
 import sys
 import sysconfig
 import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, is_dataclass
+from enum import Enum
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _SCALARS = (str, bytes, int, float, PurePath, type(None))
+# The `repr` of these shows their value. So does that of an array or a tensor.
+_VALUES = (re.Pattern, Enum, numbers.Number, range)
 # Of a larger container, such as a dataset or a cache, only this many items are compared, at this many levels.
 _MAX_ITEMS = 100
 _MAX_DEPTH = 3
@@ -153,6 +158,7 @@ class _Search:
             return
         value = namespace[name]
         if callable(value):
+            self.found.state.append(_summary(value))
             if not (isinstance(value, FunctionType) and _is_library(value)):
                 self.visit(value)
             return
@@ -172,13 +178,13 @@ class _Search:
     def _add_bound_value(self, value: Any) -> None:
         if _is_constant(value):
             self.found.bound_values.append(value)
-        elif callable(value):
+            return
+        self.found.state.append(_summary(value))
+        if callable(value):
             self.visit(value)
-        else:
-            self.found.state.append(_summary(value))
-            if isinstance(value, list | tuple | dict):  # such as the parts of a combined reward
-                items = list(value.values() if isinstance(value, dict) else value)
-                self._visit_wrapped(items[:_MAX_ITEMS])
+        elif isinstance(value, list | tuple | dict):  # such as the parts of a combined reward
+            items = list(value.values() if isinstance(value, dict) else value)
+            self._visit_wrapped(items[:_MAX_ITEMS])
 
 
 class _SourceFile:
@@ -279,13 +285,21 @@ def _is_constant(value: Any) -> bool:
 
 
 def _summary(value: Any, depth: int = _MAX_DEPTH) -> Any:
-    """Return the numbers and strings in a container or a settings object. Any other object gives its type's name."""
+    """Return the plain values in a container or a settings object, the name of a function, or else the type's name."""
     if _is_constant(value):
         return value
+    if isinstance(value, BuiltinFunctionType):  # such as `max`, or the method `search` of a pattern
+        return value.__qualname__, _summary(value.__self__, depth=0)
+    if isinstance(value, FunctionType | type):
+        return value.__qualname__
+    if not isinstance(value, int) and (isinstance(value, _VALUES) or hasattr(type(value), "tolist")):
+        return repr(value)
+    if depth and isinstance(value, set | frozenset):
+        return sorted(ascii(_summary(item, depth - 1)) for item in value)
     if depth and isinstance(value, dict):
         return _summary(list(value.items()), depth + 1)
     if depth and isinstance(value, list | tuple):
-        return [_summary(item, depth - 1) for item in value[:_MAX_ITEMS]]
+        return len(value), [_summary(item, depth - 1) for item in value[:_MAX_ITEMS]]
     is_settings = is_dataclass(value) or isinstance(value, SimpleNamespace | argparse.Namespace)
     if depth and (is_settings or not _is_library(type(value))):
         return _summary(_attributes(value), depth - 1)

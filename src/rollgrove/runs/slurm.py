@@ -9,6 +9,7 @@ are searched, by what their run.json stores.
 import hashlib
 import json
 import os
+import re
 import secrets
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -23,6 +24,9 @@ from rollgrove.runs.identity import default_output
 
 # A process id is not enough, since a container gets the same one at each start.
 _PROCESS_TOKEN = secrets.token_hex(4)
+# The environment variables that can differ between two starts of the same run.
+_VARYING_NAME = re.compile("SLURM|PYTHON")
+_IF_ANOTHER_RUN = "If this is another run, stop it and set output."
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,8 @@ class RunIdentity:
             "functions": self.functions,
             "functions_state": self.functions_state,
             "restarts": int(restarts) if restarts.isdecimal() else 0,
-            "command": hashlib.sha256(json.dumps(sys.argv).encode()).hexdigest()[:16],
+            "command": _digest(sys.argv),
+            "environment": _digest(sorted(item for item in os.environ.items() if not _VARYING_NAME.match(item[0]))),
             "process": f"{os.getpid()}-{_PROCESS_TOKEN}",
         }
 
@@ -60,6 +65,10 @@ class _StoredRun:
     folder: RunFolder
     plan: Mapping[str, Any]
     summary: Mapping[str, Any] | None
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 def find_default_folder(run: RunIdentity, steps: int, check: Callable[[RunFolder], object]) -> tuple[Path, list[str]]:
@@ -81,7 +90,10 @@ def find_default_folder(run: RunIdentity, steps: int, check: Callable[[RunFolder
             return stored.folder.path, []
     for stored in same_functions:
         if not _is_another_run(stored, now, steps):
-            return stored.folder.path, []
+            return stored.folder.path, [
+                f"this run continues in {stored.folder.path}, although its functions read other values than they did "
+                f"there, such as a global. {_IF_ANOTHER_RUN}"
+            ]
 
     first_release = [stored for stored in stored_runs if _is_from_first_release(stored, run)]
     # That release may have read the same data differently, so another fingerprint is only the second choice.
@@ -91,6 +103,11 @@ def find_default_folder(run: RunIdentity, steps: int, check: Callable[[RunFolder
         except InputError:
             if stored.plan["data_fingerprint"] != run.data_fingerprint:
                 continue
+        if run.functions and len(first_release) > 1:
+            return stored.folder.path, [
+                "an earlier release has left several runs of this job that may differ only in their functions. They "
+                f"are resumed in the order of their starts, and this one in {stored.folder.path}. {_IF_ANOTHER_RUN}"
+            ]
         return stored.folder.path, []
 
     # The function's code or closure differs. That is the same run only if the job has no other that it could be.
@@ -123,12 +140,18 @@ def _is_another_run(stored: _StoredRun, now: Mapping[str, Any], steps: int) -> b
     """Decide about a run that differs from this one only in what its functions read, such as a global.
 
     The global may be the time of the start, and then the run is the same. It may also be what a loop over several runs
-    varies. Then the runs start in one process or from different commands, without a requeue between them.
+    varies. Then no requeue is between the runs, and they start in one process, or from different commands or
+    environment variables.
     """
     then = stored.plan["slurm"]
-    if then["restarts"] < now["restarts"] or _has_stopped_early(stored, steps):
+    if then["restarts"] < now["restarts"]:
         return False
-    return bool(then["process"] == now["process"] or then["command"] != now["command"])
+    is_next_in_loop = bool(then["process"] == now["process"] or then["command"] != now["command"])
+    if stored.summary is None or stored.summary["stop_reason"] == "failed":
+        return is_next_in_loop
+    if _has_stopped_early(stored, steps):
+        return False
+    return is_next_in_loop or then["environment"] != now["environment"]
 
 
 def _has_stopped_early(stored: _StoredRun, steps: int) -> bool:
