@@ -56,6 +56,13 @@ def test_what_may_fit_gets_at_most_a_notice():
     assert "8,192 samples" in check(*long_run).notices()[0]
 
 
+def test_a_large_run_on_a_cluster_can_be_planned_on_a_small_machine(monkeypatch):
+    monkeypatch.setattr(host_memory, "free_host_memory", lambda: 2 * 10**9)
+    sizes = ["train.prompts_per_step=1536", "rollout.samples_per_prompt=64", "rollout.max_new_tokens=32768"]
+    plan = Plan(config_with([*sizes, "train.workers=512", "rollout.workers=512", "rollout.max_staleness=2"]), 10**6)
+    assert "294,912 samples" in host_memory.check_training_host_memory(plan, 30_000, starts_ray=False).notices()[0]
+
+
 def test_reward_workers_need_open_files(monkeypatch):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (256, 256))
     with pytest.raises(InputError, match="ulimit -n"):
