@@ -183,15 +183,12 @@ class RunFolder:
             kept = files.set_aside(path)
             warnings.append(f"{damage}. It is kept as {kept.name}, and the run resumes after step {checkpoint.step}.")
 
-        for name in ("metrics.jsonl", "warnings.jsonl"):
-            try:
-                files.read_lines(self.path / name)
-            except InputError:
-                # A copy, so that the intact lines are not lost if the run is killed before it has written them again.
-                kept = files.unused_damaged_name(self.path / name)
-                with files.reporting_write_errors(kept):
-                    shutil.copy(self.path / name, kept)
-                warnings.append(f"{name} has damaged lines, which are left out. The whole file is kept as {kept.name}.")
+        for name in self.damaged_logs():
+            # A copy, so that the intact lines are not lost if the run is killed before it has written them again.
+            kept = files.unused_damaged_name(self.path / name)
+            with files.reporting_write_errors(kept):
+                shutil.copy(self.path / name, kept)
+            warnings.append(f"{name} has damaged lines, which are left out. The whole file is kept as {kept.name}.")
 
         logged_steps = {record["step"] for record in self.history(skip_damaged=True)}
         lost_steps = set(range(1, checkpoint.step)) - logged_steps
@@ -211,6 +208,16 @@ class RunFolder:
             kept = files.set_aside(trackers)
             warnings.append(f"trackers.json is damaged, so the trackers get a new run. It is kept as {kept.name}.")
         return warnings
+
+    def damaged_logs(self) -> list[str]:
+        """Return the names of the JSONL logs that have a line which can't be read."""
+        names = []
+        for name in ("metrics.jsonl", "warnings.jsonl"):
+            try:
+                files.read_lines(self.path / name)
+            except InputError:
+                names.append(name)
+        return names
 
     def history(self, *, skip_damaged: bool = False) -> list[dict[str, Any]]:
         """Return the metrics records of all logged steps."""
