@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.damage import DAMAGES, file_contents, names_in, write_zeros
+from support.damage import DAMAGES, file_contents, names_in, write_zeros, write_zeros_at_start
 from support.models import tiny_model
 from support.paths import TESTS
 from support.project import assert_same_run, configure
@@ -19,6 +19,7 @@ from rollgrove.checkpoint.state import write_tensors
 from rollgrove.errors import RanksLost
 from rollgrove.learner import driver
 from rollgrove.model import weights
+from rollgrove.monitor.report.content import run_content
 from rollgrove.monitor.report.page import write_report
 from rollgrove.runs import files
 from rollgrove.runs.folder import RunFolder
@@ -135,6 +136,15 @@ def test_damaged_logs_and_exports_do_not_block_a_resume(project, capsys):
     write_zeros(run.path / "run.json")
     with pytest.raises(InputError, match=r"run\.json is damaged"):
         project.train()
+
+
+def test_the_report_shows_the_intact_lines_of_damaged_logs(tmp_path):
+    shutil.copytree(TESTS / "stored/49cc34d/sync", tmp_path / "run")
+    write_zeros_at_start(tmp_path / "run/metrics.jsonl")
+    (tmp_path / "run/warnings.jsonl").write_bytes(bytes(40) + b"\n")
+    content = run_content(tmp_path / "run", 1e6)
+    assert content["step"] == 2
+    assert [note.partition(" has damaged")[0] for note in content["omitted"]] == ["metrics.jsonl", "warnings.jsonl"]
 
 
 def test_a_full_disk_gets_a_cure_that_exists(tmp_path, monkeypatch):

@@ -34,7 +34,7 @@ def run_content(path: Path, max_bytes: float) -> dict[str, Any]:
     folder = RunFolder(path)
     if folder.read_run_info() is None:
         raise InputError(f"{path} is not a run folder: it has no run.json. {_suggest_run_folder(path)}")
-    history = folder.history()
+    history = folder.history(skip_damaged=True)
     if not all(type(record.get("step")) is int for record in history):
         raise InputError(f"{path / 'metrics.jsonl'} has a line without a step. Remove that line.")
 
@@ -62,7 +62,8 @@ def run_content(path: Path, max_bytes: float) -> dict[str, Any]:
         "warnings": warnings,
     }
     sample_steps, group_notes = select_groups(folder, history, max_bytes - embedded_size(content))
-    return content | {"sampleSteps": sample_steps, "omitted": [*curve_notes, *warning_notes, *group_notes]}
+    notes = [f"{name} has damaged lines, which are left out." for name in folder.damaged_logs()]
+    return content | {"sampleSteps": sample_steps, "omitted": [*notes, *curve_notes, *warning_notes, *group_notes]}
 
 
 def _suggest_run_folder(path: Path) -> str:
@@ -81,7 +82,7 @@ def _select_warnings(folder: RunFolder, max_bytes: float) -> tuple[list[list[Any
     The first warning of every kind is chosen first, then the second of every kind, and so on. So one frequent kind
     can't push out the others.
     """
-    records = folder.warnings()
+    records = folder.warnings(skip_damaged=True)
     count_by_kind: Counter[str | None] = Counter()
     ranked = []
     for record in records:
