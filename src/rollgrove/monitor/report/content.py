@@ -16,7 +16,6 @@ from rollgrove.monitor.report.figures import evaluation_figures, training_figure
 from rollgrove.monitor.report.groups import select_groups
 from rollgrove.monitor.report.outcome import describe_outcome
 from rollgrove.monitor.report.settings import read_plan, read_settings
-from rollgrove.runs import files
 from rollgrove.runs.folder import RunFolder
 from rollgrove.runs.lock import LOCK_NAME
 
@@ -61,19 +60,8 @@ def run_content(path: Path, max_bytes: float, verify_checkpoints: bool) -> dict[
         "warnings": warnings,
     }
     sample_steps, group_notes = select_groups(folder, history, max_bytes - embedded_size(content))
-    notes = [*_damaged_line_notes(folder), *curve_notes, *warning_notes, *group_notes]
-    return content | {"sampleSteps": sample_steps, "omitted": notes}
-
-
-def _damaged_line_notes(folder: RunFolder) -> list[str]:
-    """Return a note for each log with lines that can't be read, as a machine that went down may leave them."""
-    notes = []
-    for name in ("metrics.jsonl", "warnings.jsonl"):
-        try:
-            files.read_lines(folder.path / name)
-        except InputError:
-            notes.append(f"{name} has damaged lines, which are left out.")
-    return notes
+    notes = [f"{name} has damaged lines, which are left out." for name in folder.damaged_logs()]
+    return content | {"sampleSteps": sample_steps, "omitted": [*notes, *curve_notes, *warning_notes, *group_notes]}
 
 
 def _suggest_run_folder(path: Path) -> str:
