@@ -23,7 +23,7 @@ from rollgrove.episodes.tools import Tool, ToolCall, error_text, parse_tool_call
 from rollgrove.rewards.outcomes import CallFailure
 from rollgrove.types import Episode, GenerationRequest, Message, Prompt, Trajectory
 from rollgrove.utils.runtime import gather
-from rollgrove.utils.text import error_summary, excerpt
+from rollgrove.utils.text import error_summary, excerpt, tail
 
 logger = logging.getLogger(__name__)
 
@@ -246,7 +246,9 @@ class _EpisodeRunner:
         try:
             return await self._environment_caller(method, *args, **kwargs)
         except Exception as error:
-            raise _EnvironmentFailure(CallFailure.from_exception(error).error[-_MAX_TRACEBACK_CHARACTERS:]) from error
+            raise _EnvironmentFailure(
+                tail(CallFailure.from_exception(error).error, _MAX_TRACEBACK_CHARACTERS)
+            ) from error
 
     async def _call_tools(self, calls: Sequence[ToolCall]) -> list[Message]:
         """Make the tool calls of one turn, and return a tool message for each.

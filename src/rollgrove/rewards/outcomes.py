@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollgrove.types import Score
-from rollgrove.utils.text import excerpt
+from rollgrove.utils.text import excerpt, tail
 
 _MAX_TRACEBACK_CHARACTERS = 4000
 _MAX_FIELD_CHARACTERS = 2000
@@ -61,7 +61,7 @@ class CallFailure:
         """Return a failure with the end of the exception's traceback."""
         frames = error.__traceback__.tb_next if error.__traceback__ else None  # the first frame is rollgrove's
         text = "".join(traceback.format_exception(type(error), error, frames)).strip()
-        return cls(text[-_MAX_TRACEBACK_CHARACTERS:], error_type=type(error).__name__)
+        return cls(tail(text, _MAX_TRACEBACK_CHARACTERS), error_type=type(error).__name__)
 
     @classmethod
     def timeout(cls, seconds: float) -> "CallFailure":

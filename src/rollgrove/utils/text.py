@@ -60,6 +60,15 @@ def error_summary(error: BaseException, limit: int = 1000) -> str:
     return f"{type(error).__name__}: {message}"
 
 
+def tail(text: str, limit: int) -> str:
+    """Return at most the last `limit` characters. The cut is between words: half a secret would not be redacted."""
+    if len(text) <= limit:
+        return text
+    last_part = text[-limit - 1 :]
+    # A text without spaces, such as a long number, has to be cut somewhere.
+    return re.sub(r"\A\S*\s?", "", last_part) or last_part[1:]
+
+
 def format_labelled_lines(lines: LabelledLines, indent: int = 8) -> str:
     """Return two columns: the labels in the first `indent` characters, and the texts wrapped to the terminal."""
     width = max(60, shutil.get_terminal_size(fallback=(400, 0)).columns)

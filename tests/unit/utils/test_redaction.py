@@ -1,6 +1,7 @@
 import pytest
 
-from rollgrove.utils.redaction import HIDDEN, without_secrets
+from rollgrove.rewards.outcomes import CallFailure
+from rollgrove.utils.redaction import HIDDEN, Redactor, without_secrets
 
 
 @pytest.mark.parametrize(
@@ -23,3 +24,10 @@ from rollgrove.utils.redaction import HIDDEN, without_secrets
 )
 def test_what_counts_as_a_secret(name, value, redacted):
     assert without_secrets({"kwargs": [{name: value}]}) == {"kwargs": [{name: redacted or value}]}
+
+
+def test_a_shortened_traceback_never_begins_in_the_middle_of_a_secret():
+    secret = "0123456789" * 4
+    for num_words in range(0, 3000, 7):
+        failure = CallFailure.from_exception(ValueError(f"{secret}{' x' * num_words}"))
+        assert "89" not in Redactor({"api_key": secret})(failure.error)
