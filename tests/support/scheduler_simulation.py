@@ -9,11 +9,13 @@ from rollgrove.model.cuda.inputs import PAGE_TOKENS, pages_for
 from rollgrove.rollout.builtin.cuda.engine import CudaEngine, EngineState
 from rollgrove.rollout.builtin.cuda.length_forecast import LengthStatistics
 from rollgrove.rollout.builtin.cuda.scheduler import DECODE_STEPS
+from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.rollout.requests import RequestState
 from rollgrove.types import GenerationRequest, SamplingParams
 
 STOP = 0
-DETOKENIZER = SimpleNamespace(stop_ids=frozenset([STOP]), text=lambda tokens, special=False: "")
+NO_TEXT = SimpleNamespace(added_tokens_decoder={}, decode=lambda tokens, **options: "")
+DETOKENIZER = Detokenizer(NO_TEXT, frozenset([STOP]), thinking_formats=())
 
 
 @dataclass

@@ -49,7 +49,8 @@ def locked(folder: Path) -> Iterator[None]:
         holder = path.read_text(errors="replace")
 
         holder_is_remote = bool(holder) and not holder.startswith(f"{host},")
-        if result is _LockResult.UNSUPPORTED or holder_is_remote or _has_exited(holder):
+        outlives_holder = result is _LockResult.HELD_BY_OTHER and _has_exited(holder)
+        if result is _LockResult.UNSUPPORTED or holder_is_remote or outlives_holder:
             # The result of flock can't be trusted here, so watch the heartbeat.
             in_use = bool(holder) and _has_heartbeat(path, holder)
         else:

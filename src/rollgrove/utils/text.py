@@ -47,7 +47,7 @@ def format_bytes(size: float) -> str:
     return f"{size / 1e6:.0f} MB"
 
 
-def error_summary(error: BaseException, limit: int = 1000) -> str:
+def error_summary(error: BaseException, limit: int = 300) -> str:
     """Return an exception's type and message on one line, to quote in one of our messages.
 
     Libraries often give the cause or the cure last, so a message of over `limit` characters loses its middle.

@@ -242,9 +242,9 @@ def test_a_failure_saves_the_last_step_only_if_its_weights_are_intact(
     assert [path.name for path in project.path.glob("run/checkpoints/*")] == saved
 
 
-@pytest.mark.parametrize("method", ["load", "export"])
+@pytest.mark.parametrize("method", ["load", "export_auxiliary_files"])
 def test_a_signal_before_or_after_the_loop_is_not_lost(project, monkeypatch, method):
     signal_at(monkeypatch, ModelSource, method, 1)
     with pytest.raises(Interrupted):
         project.train()
-    assert (project.path / "run/model").exists() == (method == "export")
+    assert (project.path / "run/model").exists() == (method != "load")

@@ -82,6 +82,8 @@ def test_python(page, text, project, substitute_models):
     exec(text, scope := scope | {"AutoModelForCausalLM": AutoModelForCausalLM, "AutoTokenizer": AutoTokenizer})
     if page == "rewards.md":
         project.train(reward=scope["short_and_right"])
+    if page == "evaluation.md" and "score" in scope:
+        project.train(reward=scope["score"])
     if page == "algorithms.md":
         Path("mine.py").write_text(text)
         project.train(*re.findall(r"# (algorithm\.\S+)", text))

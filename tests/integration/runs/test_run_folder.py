@@ -2,6 +2,8 @@ import fcntl
 import logging
 import os
 import shutil
+import socket
+import subprocess
 import threading
 import time
 
@@ -128,3 +130,12 @@ def test_waiting_for_a_lock_and_saving_are_logged(project, monkeypatch, caplog):
         project.train()
     for phrase in ("for a heartbeat", "node7, process 1 is no longer active", "step-000002", "exported"):
         assert phrase in caplog.text
+
+
+def test_the_folder_of_a_killed_run_on_this_host_is_taken_over_without_waiting(tmp_path, monkeypatch):
+    with subprocess.Popen(["true"]) as process:
+        pass
+    (tmp_path / lock.LOCK_NAME).write_text(f"{socket.gethostname()}, process {process.pid}, 000000000007")
+    monkeypatch.setattr(lock, "_has_heartbeat", lambda *_: pytest.fail("it waited for a heartbeat"))
+    with lock.locked(tmp_path):
+        assert f"process {os.getpid()}," in (tmp_path / lock.LOCK_NAME).read_text()
