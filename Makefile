@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # They start many Python processes, which must not each compile the source again.
 PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test lint quick test-gpu test-install test-oldest test-vllm test-trl benchmark
+.PHONY: install demo test lint quick compile-kernels test-gpu test-install test-oldest test-vllm test-trl benchmark
 
 install: $(VENV)/.installed
 
@@ -23,15 +23,21 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
-	$(PYTEST) -m "not gpu"
+test: install
 ifeq ($(shell uname),Linux)
-	$(MAKE) test-gpu
+	$(MAKE) --jobs 2 lint compile-kernels
+	$(PYTEST) -m "not gpu"
+	$(PYTEST) -p emulated_gpu.plugin -m gpu
+else
+	$(MAKE) lint
+	$(PYTEST) -m "not gpu"
 endif
 
-# On the GPU if there is one, and otherwise on the emulated one. The first and last lines of pytest's output say which.
-test-gpu: install
+compile-kernels: install
 	$(BIN)/python tests/emulated_gpu/compile_kernels.py
+
+# On the GPU if there is one, and otherwise on the emulated one. The first and last lines of pytest's output say which.
+test-gpu: compile-kernels
 	$(PYTEST) -p emulated_gpu.plugin -m gpu
 
 quick: install

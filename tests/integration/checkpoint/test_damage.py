@@ -142,7 +142,7 @@ def test_the_report_shows_the_intact_lines_of_damaged_logs(tmp_path):
     shutil.copytree(TESTS / "stored/49cc34d/sync", tmp_path / "run")
     write_zeros_at_start(tmp_path / "run/metrics.jsonl")
     (tmp_path / "run/warnings.jsonl").write_bytes(bytes(40) + b"\n")
-    content = run_content(tmp_path / "run", 1e6)
+    content = run_content(tmp_path / "run", 1e6, verify_checkpoints=False)
     assert content["step"] == 2
     assert [note.partition(" has damaged")[0] for note in content["omitted"]] == ["metrics.jsonl", "warnings.jsonl"]
 

@@ -53,16 +53,18 @@ def train_unbroken(tmp_path_factory):
 def test_a_kill_at_every_write_resumes_to_the_same_run(project, warm_start):
     configure(project, *MANY_FEATURES, "train.steps=3")
     project.train("output=unbroken")
-    command = [sys.executable, "-P", TESTS / "support/kill_at_write.py"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as killer:
-        for event in itertools.count(1):
-            print(event, file=killer.stdin, flush=True)
-            if (status := int(killer.stdout.readline())) == 0:
-                break
-            assert status == -signal.SIGKILL
-            project.train(f"output=killed-{event}")
-            assert_same_run(project, f"killed-{event}")
-    assert event > 40
+    subprocess.run([sys.executable, "-P", TESTS / "support/copy_at_writes.py"], check=True)
+    folders = list(project.path.glob("killed-*"))
+    assert len(folders) > 40
+
+    def content(folder):
+        """The heartbeat in the lock and the lines of the log don't affect a resume."""
+        paths = [path for path in sorted(folder.rglob("*")) if path.name not in (".lock", "rollgrove.log")]
+        return tuple((path.relative_to(folder), path.is_file() and path.read_bytes()) for path in paths)
+
+    for folder in {content(folder): folder for folder in folders}.values():
+        project.train(f"output={folder.name}")
+        assert_same_run(project, folder.name)
 
 
 @pytest.mark.slow

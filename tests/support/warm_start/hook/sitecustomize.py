@@ -7,7 +7,7 @@ import os
 import sys
 
 MODULES = ("rollgrove", "support.fsdp_rank", "vllm.entrypoints.openai.api_server")
-SCRIPTS = ("/ray/_private/workers/default_worker.py", "/support/kill_at_write.py")
+SCRIPTS = ("/ray/_private/workers/default_worker.py", "/support/copy_at_writes.py")
 
 
 def program_arguments():
