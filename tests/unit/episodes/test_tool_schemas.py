@@ -18,7 +18,7 @@ def convert(amount: float, unit: Literal["m", "ft"] = "m", digits: int | None = 
     Args:
         amount: The length, which
             must be positive.
-        unit (str): The unit.
+        unit: The unit.
         digits: How to round.
 
     Returns:
@@ -106,3 +106,14 @@ def test_tools_that_transformers_refuses_or_describes_only_in_part():
     assert properties(wait) == {"seconds": {"type": "integer", "maximum": 9, "description": "How long."}}
     assert properties(turn)["angle"]["description"] == "In degrees."
     assert Tool(now).schema["function"]["description"] == "Returns: the time."
+
+
+def test_an_argument_may_have_its_type_in_the_docstring():
+    def shout(text: str) -> str:
+        """Shout.
+
+        Args:
+            text (str): The words.
+        """
+
+    assert Tool(shout).schema["function"]["parameters"]["properties"]["text"]["description"] == "The words."
