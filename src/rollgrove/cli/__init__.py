@@ -1,5 +1,9 @@
-"""The `rollgrove` command."""
+"""The `rollgrove` command.
 
-from rollgrove.cli.commands import app, main
+Slow imports, such as torch, are inside the functions, so that `--help` and errors in the config appear at once.
+"""
+
+from rollgrove.cli import commands, compare, export, plan, try_config  # noqa: F401 (each adds its subcommands)
+from rollgrove.cli.app import app, main
 
 __all__ = ["app", "main"]
