@@ -23,6 +23,13 @@ _MODULE_OF_LAZY_NAME = {
     "train": "api",
     "Evaluation": "api",
     "evaluate": "api",
+    "plan_training": "api.planning",
+    "Trial": "api.trying",
+    "try_config": "api.trying",
+    "Export": "api.exporting",
+    "export": "api.exporting",
+    "Comparison": "monitor.comparison",
+    "compare": "monitor.comparison",
 }
 
 

@@ -9,8 +9,9 @@ from typing import Any
 from rollgrove.config import FROM_PYTHON, Config, load_config
 from rollgrove.errors import InputError
 from rollgrove.runs import files
-from rollgrove.runs.folder import Checkpoint, RunFolder, read_checkpoint, writable_folder, write_config
+from rollgrove.runs.folder import Checkpoint, RunFolder, writable_folder, write_config
 from rollgrove.runs.identity import new_run_name
+from rollgrove.runs.references import find_run
 from rollgrove.runs.samples import sample_lines
 from rollgrove.types import Group
 from rollgrove.utils.redaction import Redactor
@@ -38,20 +39,14 @@ class TrainedWeights:
 
 
 def find_trained_weights(path: Path) -> TrainedWeights | None:
-    """Return the weights in a checkpoint folder, or the newest weights in a run folder. Return None for other paths."""
-    run = RunFolder(path.absolute())
-    if run.has_run:
-        checkpoint = None if run.is_finished() else run.latest_checkpoint()
-        return TrainedWeights(run, checkpoint)
-
-    parent = path.absolute().parent
-    run = RunFolder(parent.parent)
-    if parent.name != "checkpoints" or not run.has_run:
+    """Return the weights of the step that `path` names, or a run's newest weights. Return None for other paths."""
+    reference = find_run(path)
+    if reference is None:
         return None
-    checkpoints = {folder.name: (step, folder) for step, folder in run.list_steps("checkpoints")}
-    if path.name not in checkpoints:
-        raise InputError(f"{run.path} has no checkpoint {path.name}. It has {', '.join(checkpoints) or 'none'}.")
-    return TrainedWeights(run, read_checkpoint(*checkpoints[path.name]), is_explicit_checkpoint=True)
+    run = reference.run
+    if reference.step is not None:
+        return TrainedWeights(run, reference.checkpoint(), is_explicit_checkpoint=True)
+    return TrainedWeights(run, None if run.is_finished() else run.latest_checkpoint())
 
 
 def config_for_trained_weights(trained: TrainedWeights, config: Config) -> Config:
