@@ -135,6 +135,13 @@ def test_resuming_gives_the_results_of_that_release(release, name):
     assert writer["prompt_order"](run.path) == expected["prompt_order"]
 
 
+@pytest.mark.parametrize("name", ["lora-kl", "ppo"])
+def test_a_branch_gives_the_results_of_that_release(release, name):
+    run = rollgrove.train(name, ["train.steps=4", "log.trackers=[]", "output=branch"], branch_from=f"{name}:2")
+    weights = run.adapter_path if run.config.model.lora else run.model_path
+    assert_same_tensors(read_tensors(weights), load_file(f"expected/{name}.safetensors"))
+
+
 def test_a_changed_setting_is_still_refused(release):
     with pytest.raises(rollgrove.InputError, match=r"model\.lora"):
         rollgrove.train("lora-kl", ["model.lora.alpha=7"])

@@ -7,7 +7,7 @@ every count of the run (steps, prompts per step, ...).
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +27,14 @@ from rollgrove.orchestrator.group_trainer import GroupTrainer
 from rollgrove.orchestrator.health import HealthMonitor
 from rollgrove.orchestrator.loop import TrainingLoop
 from rollgrove.orchestrator.rollout_scheduler import RolloutScheduler
+from rollgrove.preflight.branch_source import check_unused
 from rollgrove.preflight.checks import PreflightResult, run_preflight
 from rollgrove.preflight.describe import describe_training, training_lines
 from rollgrove.preflight.notices import source_run_notices
 from rollgrove.preflight.user_objects import DataArgument, FunctionArgument, PathLike, UserObjects, collect_user_objects
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rewards.ttrl import TtrlScorer
+from rollgrove.runs.branching import start_branch
 from rollgrove.runs.folder import Checkpoint, RunFolder
 from rollgrove.utils.logs import LogFile, log_phase, log_to_file
 from rollgrove.utils.redaction import Redactor
@@ -86,6 +88,7 @@ def train(
     model: PreTrainedModel | PathLike | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
     callback: MetricsCallback | None = None,
+    branch_from: PathLike | None = None,
 ) -> Run:
     """Train a model, or resume the run in the config's `output` folder. This blocks until the run ends.
 
@@ -102,6 +105,7 @@ def train(
             changed.
         tokenizer: Replaces the tokenizer that is saved with the model.
         callback: A function that gets each step's metrics. It stops the run by returning True.
+        branch_from: A checkpoint of another run to go on from, as `RUN`, `RUN:STEP` or `RUN:best` (`--from`).
 
     Raises:
         InputError: The config, data, model or reward is wrong.
@@ -113,7 +117,8 @@ def train(
     if callback is not None:
         user_objects.callback = FunctionCallback(callback)
     loaded_config = load_config({} if config is None else config, overrides, user_objects.overrides)
-    user_objects.notices = source_run_notices(config, loaded_config)
+    user_objects.branch_from = branch_from
+    user_objects.notices = source_run_notices(config, loaded_config, branch_from)
     return train_with_objects(loaded_config, user_objects)
 
 
@@ -140,16 +145,20 @@ def _train_in_folder(preflight: PreflightResult, callback: TrainerCallback, log_
         device_context(preflight.inputs.hardware.device, preflight.budgets, in_process=not preflight.placement.on_ray),
         Console(preflight.plan.steps) as console,
     ):
-        # Another run may have used the folder between the preflight checks and the lock.
-        folder.check(config, preflight.data_match.stored_fingerprint)
-        if folder.latest_checkpoint() != preflight.checkpoint:
-            raise InputError(f"output is {folder.path}, which another run has just written to. Run the command again.")
+        plan = preflight.as_json() | {"in_words": training_lines(preflight)}
+        # Another run may have used the folder between the preflight checks and the lock, so it is checked again.
+        if preflight.new_branch:
+            check_unused(folder)
+            console.phase("copying the checkpoint")
+            branch = preflight.new_branch
+            preflight = replace(preflight, checkpoint=start_branch(folder, config, plan, branch.source.run, branch.checkpoint))
+        else:
+            _check_is_unchanged(preflight, config)
         if folder.has_run:  # In a new folder, `RunLogger.begin` opens the file.
             log_file.open(folder.logs)
 
         decode = preflight.inputs.model_source.tokenizer.decode
         run_logger = RunLogger(config, folder, console, log_file, decode, callback.how_to_resume)
-        plan = preflight.as_json() | {"in_words": training_lines(preflight)}
         with run_logger.recording_failures(plan), open_ray_context(preflight, console) as ray_context:
             runtime = Runtime()
             builder = RunBuilder(preflight, ray_context, runtime, console, run_logger)
@@ -162,6 +171,13 @@ def _train_in_folder(preflight: PreflightResult, callback: TrainerCallback, log_
                 "train.epochs. To start again, choose another output."
             )
     return Run(folder.path, config, run_logger.summary, folder.history())
+
+
+def _check_is_unchanged(preflight: PreflightResult, config: Config) -> None:
+    folder = preflight.folder
+    folder.check(config, preflight.data_match.stored_fingerprint)
+    if folder.latest_checkpoint() != preflight.checkpoint:
+        raise InputError(f"output is {folder.path}, which another run has just written to. Run the command again.")
 
 
 async def _train_with_restarts(builder: RunBuilder, config: Config, callback: TrainerCallback) -> None:

@@ -40,6 +40,11 @@ def write_tensors(folder: Path, file_number: int, tensors: dict[str, Tensor]) ->
     return {path.name: checksum_of_parts([header_length, header, *contents])}
 
 
+def is_critic_state(key: str) -> bool:
+    """Return whether the checkpoint's tensor with this key, `kind/weight name`, belongs to the critic."""
+    return key.partition("/")[2].startswith("critic/")
+
+
 class CheckpointReader:
     """A reader that loads a checkpoint's tensors by name, so that the whole checkpoint is never in memory."""
 
@@ -49,6 +54,10 @@ class CheckpointReader:
         for path in sorted(folder.glob("tensors-*.safetensors")):
             with self._report_read_errors(), safe_open(path, "pt") as file:
                 self.file_by_tensor |= dict.fromkeys(file.keys(), path)
+
+    @property
+    def has_critic(self) -> bool:
+        return any(map(is_critic_state, self.file_by_tensor))
 
     def read(self, shapes: Mapping[str, torch.Size]) -> WeightBucket:
         """Return the tensors that `shapes` names. Raise InputError if one is missing or has another shape."""

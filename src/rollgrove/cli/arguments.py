@@ -14,6 +14,10 @@ Source = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, a bu
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as rollout.max_new_tokens=256.")
 ]
+BranchFrom = Annotated[
+    str | None,
+    typer.Option("--from", metavar="RUN[:STEP]", help="Branch from a checkpoint of another run, into a new output."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else on standard output.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the log on standard error.")]
 

@@ -11,6 +11,7 @@ from rollgrove import recipes
 from rollgrove.cli.app import app
 from rollgrove.cli.arguments import (
     AsJson,
+    BranchFrom,
     Command,
     CommandWithOverrides,
     Overrides,
@@ -24,7 +25,7 @@ from rollgrove.utils.text import print_text
 
 
 @app.command(cls=CommandWithOverrides)
-def train(source: Source, overrides: Overrides = None, verbose: Verbose = False) -> None:
+def train(source: Source, overrides: Overrides = None, branch_from: BranchFrom = None, verbose: Verbose = False) -> None:
     """Train a model. To resume a run, repeat the command with the same output."""
     from rollgrove.config import load_config
 
@@ -35,7 +36,8 @@ def train(source: Source, overrides: Overrides = None, verbose: Verbose = False)
         from rollgrove.preflight.notices import source_run_notices
         from rollgrove.preflight.user_objects import UserObjects
 
-        train_with_objects(config, UserObjects(notices=source_run_notices(source, config)))
+        notices = source_run_notices(source, config, branch_from)
+        train_with_objects(config, UserObjects(notices=notices, branch_from=branch_from))
 
 
 @app.command("eval", cls=CommandWithOverrides)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rollgrove.checkpoint.export import Exporter
 from rollgrove.checkpoint.rounding import EXPORT_DTYPES
-from rollgrove.checkpoint.state import FILE_BYTES, CheckpointReader, write_tensors
+from rollgrove.checkpoint.state import FILE_BYTES, CheckpointReader, is_critic_state, write_tensors
 from rollgrove.errors import InputError
 from rollgrove.learner.batching import MicroBatcher
 from rollgrove.learner.metrics import learner_metrics
@@ -117,14 +117,17 @@ class LearnerDriver:
         # So is a model that was saved with the checkpoint, in any dtype.
         as_saved = (stored["fingerprint"].to(dtype).float() for dtype in EXPORT_DTYPES.values())
         is_trained_model = any(map(loaded.equal, as_saved)) and not self._algorithm.needs_reference_model
-        if not (torch.equal(loaded, stored["origin"]) or is_trained_model):
+        if not (self._is_initial_model(stored["origin"]) or is_trained_model):
             raise InputError(
-                f"the weights of {self._initial_model.source.path} are not those that this run started from. Resume "
-                "with the original weights, or choose another output."
+                f"the weights of {self._initial_model.source.path} are not those that this run started from. Go on "
+                "with the original weights, or start a new run in another output."
             )
         self._initial_fingerprint = stored["origin"].clone()
+        # A branch may add a critic to a run that had none. That critic keeps its initial state.
+        has_critic = checkpoint.has_critic
         for shapes in await self._checkpoint_files():
-            tensors = await self._compute(checkpoint.read, shapes)
+            saved_shapes = {key: shape for key, shape in shapes.items() if has_critic or not is_critic_state(key)}
+            tensors = await self._compute(checkpoint.read, saved_shapes)
             await self._worker_group.run(LearnerWorker.load_state, tensors)
 
     async def export(self, export_format: str, folder: Path) -> list[str]:
@@ -135,6 +138,17 @@ class LearnerDriver:
         shapes = await self._worker_group.run(LearnerWorker.state_shapes)
         sizes = {key: torch.float32.itemsize * shape.numel() for key, shape in shapes.items()}
         return [{key: shapes[key] for key in keys} for keys in split_into_buckets(sizes, FILE_BYTES)]
+
+    def _is_initial_model(self, origin: Tensor) -> bool:
+        """Return whether the loaded model has the fingerprint `origin`."""
+        adapter = self._initial_model.adapter
+        if adapter is None or adapter.settings.adapter:
+            return torch.equal(self._initial_fingerprint, origin)
+        # A new adapter's A is random, and a branch may have another seed. With B at zero, A has no effect on the model.
+        weights = self._initial_model.weights
+        ignored = {f"weight/{name}": fingerprint([weights[name]]) * torch.nan for name in weights if ".lora_A." in name}
+        expected = self._model_fingerprint(ignored)
+        return bool(((expected == origin) | expected.isnan()).all())
 
     def _model_fingerprint(self, trained_fingerprints: dict[str, Tensor]) -> Tensor:
         """Return the fingerprint of the whole model. A weight that is not listed still has its initial value."""

@@ -35,7 +35,7 @@ from rollgrove.utils import extras
 from rollgrove.utils.extras import quiet_bitsandbytes
 from rollgrove.utils.text import did_you_mean, error_summary
 
-_DEFAULT_RANK = 16
+DEFAULT_RANK = 16
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,7 @@ def lora_delta(layer: Any, lora_a: Tensor, lora_b: Tensor) -> Tensor:
 def _new_peft_config(settings: LoraConfig, model: PreTrainedModel) -> Any:
     import peft
 
-    rank = settings.rank or _DEFAULT_RANK
+    rank = settings.rank or DEFAULT_RANK
     config = peft.LoraConfig(r=rank, target_modules=_target_modules(settings, model), task_type="CAUSAL_LM")
     config.lora_alpha = settings.alpha or 2 * rank  # type: ignore[assignment]
     config.modules_to_save = list(settings.modules_to_save) if settings.modules_to_save else None

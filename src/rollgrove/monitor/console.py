@@ -129,10 +129,13 @@ class Console:
         stop_reason = summary["stop_reason"]
         explanation = "a callback asked to stop" if stop_reason == "callback" else f"{stop_reason} was reached"
         duration = _format_duration(summary["seconds"])
-        lines = [f"\nFinished {pluralize(summary['steps'], 'step')} in {duration}: {explanation}."]
+        parent = summary["parent"]
+        num_steps = summary["steps"] - (parent["step"] if parent else 0)
+        start = f", after step {parent['step']} of {parent['path']}" if parent else ""
+        lines = [f"\nFinished {pluralize(num_steps, 'step')} in {duration}{start}: {explanation}."]
 
         train_rewards = (summary["train_reward_before"], summary["train_reward_after"])
-        if None not in train_rewards and summary["steps"] > 1:
+        if None not in train_rewards and num_steps > 1:
             lines.append("Training reward: {:.3f} in the first step, {:.3f} in the last".format(*train_rewards))
         eval_rewards = (summary["eval_reward_before"], summary["eval_reward_after"])
         if None not in eval_rewards:

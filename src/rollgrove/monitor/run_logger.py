@@ -14,6 +14,7 @@ from rollgrove.monitor.report.page import remove_report, write_report
 from rollgrove.monitor.summary import EarlyEnd, summarise_run
 from rollgrove.monitor.trackers.relay import Trackers
 from rollgrove.runs.folder import Checkpoint, RunFolder
+from rollgrove.runs.parent import read_parent
 from rollgrove.runs.samples import DecodeFn
 from rollgrove.types import Group, Metrics
 from rollgrove.utils.logs import LogFile, log_phase
@@ -46,6 +47,7 @@ class RunLogger:
         self._console = console
         self._log_file = log_file
         self._decode = decode
+        self._parent = read_parent(folder.read_run_info())
         self._resume_advice = {"how_to_resume": how_to_resume} if how_to_resume else {}
         self.history: list[dict[str, Any]] = []
         """The metrics records of all finished steps, including those from before a resume."""
@@ -112,6 +114,13 @@ class RunLogger:
     def last_record(self) -> dict[str, Any]:
         """The latest metrics record, or an empty dict if there is none."""
         return self.history[-1] if self.history else {}
+
+    @property
+    def own_history(self) -> list[dict[str, Any]]:
+        """The records without those that a branch has from its parent, whose rewards and settings may be others."""
+        if self._parent is None:
+            return self.history
+        return [record for record in self.history if record["step"] > self._parent.step]
 
     def log_samples(self, kind: str, step: int, groups: Sequence[Group]) -> None:
         """Save a step's samples. `kind` is the name of their folder: `rollouts` or `eval`."""
@@ -197,7 +206,7 @@ class RunLogger:
         return max((step for step, _ in self._folder.list_steps("checkpoints")), default=None)
 
     def _write_summary(self, steps: int, stop_reason: str, early_end: EarlyEnd) -> None:
-        self.summary = summarise_run(self.history, steps, stop_reason)
+        self.summary = summarise_run(self.history, steps, stop_reason, self._parent)
         self.summary |= {"checkpoint_step": self._latest_checkpoint_step(), **asdict(early_end)}
         self._folder.write_summary(self.summary)
 

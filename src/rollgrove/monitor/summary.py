@@ -7,6 +7,7 @@ from traceback import format_exception
 from typing import Any, Self
 
 from rollgrove.errors import Interrupted
+from rollgrove.runs.parent import Parent
 from rollgrove.utils.redaction import Redactor, without_credentials
 from rollgrove.utils.runtime import StopRequested
 
@@ -37,23 +38,29 @@ class EarlyEnd:
         )
 
 
-def summarise_run(history: Sequence[Mapping[str, Any]], steps: int, stop_reason: str) -> dict[str, Any]:
-    """Return the totals of a run. `history` is the run's metrics records, and `steps` is its last step."""
+def summarise_run(history: Sequence[Mapping[str, Any]], steps: int, stop_reason: str, parent: Parent | None = None) -> dict[str, Any]:
+    """Return the totals of a run. `history` is the run's metrics records, and `steps` is its last step.
+
+    The totals of a branch leave out the steps of its `parent`, and "before" is where it has branched off.
+    """
+    start = parent.step if parent else 0
+    own_records = [record for record in history if parent is None or record["step"] > start]
 
     def total(*keys: str) -> Any:
-        return sum(record.get(key) or 0 for record in history for key in keys)
+        return sum(record.get(key) or 0 for record in own_records for key in keys)
 
     def metric_at(step: int, key: str) -> Any:
         return next((record.get(key) for record in history if record["step"] == step), None)
 
     # If the eval data or settings changed on a resume, the first score can't be compared with the last one.
     eval_reward_before = None
-    if metric_at(steps, "eval/test_id") in (None, metric_at(0, "eval/test_id")):
-        eval_reward_before = metric_at(0, "eval/reward")
+    if metric_at(steps, "eval/test_id") in (None, metric_at(start, "eval/test_id")):
+        eval_reward_before = metric_at(start, "eval/reward")
 
     return {
         "steps": steps,
         "stop_reason": stop_reason,
+        "parent": {"path": parent.path, "step": parent.step} if parent else None,
         "prompt_visits": total("prompts"),  # the uses of prompts in training: a prompt counts once per epoch
         "samples": total("samples/generated"),
         "tokens_generated": total("tokens/generated"),
@@ -61,7 +68,7 @@ def summarise_run(history: Sequence[Mapping[str, Any]], steps: int, stop_reason:
         "updates": total("updates/applied"),
         "failed_rewards": total("reward/failed"),
         "seconds": total("time/step", "time/eval"),
-        "train_reward_before": metric_at(1, "reward/mean"),
+        "train_reward_before": metric_at(start + 1, "reward/mean"),
         "train_reward_after": metric_at(steps, "reward/mean"),
         "eval_reward_before": eval_reward_before,
         "eval_reward_after": metric_at(steps, "eval/reward"),

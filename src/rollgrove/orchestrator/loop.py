@@ -102,7 +102,7 @@ class TrainingLoop:
         self.console.phase("running the callbacks", step)
         await self.callback.on_step_begin(step)
         timer = StepTimer(lambda: self.rollout_scheduler.idle_seconds)
-        history = self.run_logger.history
+        history = self.run_logger.own_history
 
         self.console.phase("sampling", step, lambda: self.sampler.tokens_generated)
         with log_phase(logger, f"step {step}: rollouts"):

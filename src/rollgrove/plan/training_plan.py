@@ -6,11 +6,12 @@ No other code derives these counts or decides when to stop. Steps are numbered f
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from rollgrove.config import Config
+from rollgrove.plan.epochs import BranchPoint, Epochs
 from rollgrove.types import GenerationRequest, Prompt, SamplingParams, StepParams
 from rollgrove.utils.text import pluralize
 
@@ -45,11 +46,13 @@ class PromptDraw(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """The schedule of a training run. All methods are pure functions of the two fields and their arguments."""
+    """The schedule of a training run. All methods are pure functions of the fields and their arguments."""
 
     config: Config
     prompts: int
     """The number of prompts in the training dataset."""
+    start: BranchPoint = field(default_factory=BranchPoint)
+    """Where the run begins. Only a branch (`train --from`) begins after step 0, and `steps` includes its parent's."""
 
     @property
     def prompts_per_step(self) -> int:
@@ -78,24 +81,25 @@ class Plan:
         return self.prompts_per_step * self.config.rollout.samples_per_prompt
 
     @property
+    def _epochs(self) -> Epochs:
+        return Epochs(self.prompts, self.prompts_per_step, self.config.data.drop_last, self.start)
+
+    @property
     def prompts_per_epoch(self) -> int:
-        if self.config.data.drop_last:
-            return self.prompts - self.prompts % self.prompts_per_step
-        return self.prompts
+        return self._epochs.prompts_per_epoch
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.prompts_per_epoch / self.prompts_per_step)
+        return self._epochs.steps_per_epoch
 
     @property
     def steps(self) -> int:
-        return self.config.train.steps or (self.config.train.epochs or 1) * self.steps_per_epoch
+        return self.config.train.steps or self._epochs.last_step_of(self.config.train.epochs or 1)
 
     @property
     def num_prompt_draws(self) -> int:
-        """The number of prompt draws in the whole run, without those of dynamic sampling."""
-        full_epochs, remaining_steps = divmod(self.steps, self.steps_per_epoch)
-        return full_epochs * self.prompts_per_epoch + remaining_steps * self.prompts_per_step
+        """The number of prompt draws in the whole run, without those of dynamic sampling or of a parent run."""
+        return self._epochs.prompts_drawn_until(self.steps)
 
     @property
     def stop_reason(self) -> str:
@@ -105,9 +109,8 @@ class Plan:
 
     def prompt_draws(self, step: int) -> list[PromptDraw]:
         """Return the prompts of a step. They don't depend on the length of the run, which may change on resume."""
-        epoch, step_in_epoch = divmod(step - 1, self.steps_per_epoch)
+        epoch, start = self._epochs.first_prompt_of(step)
         order = _shuffled(self.prompts, self.config.seed, epoch) if self.config.data.shuffle else range(self.prompts)
-        start = step_in_epoch * self.prompts_per_step
         stop = min(start + self.prompts_per_step, self.prompts)
         return [PromptDraw(epoch * self.prompts + position, order[position]) for position in range(start, stop)]
 
@@ -162,6 +165,9 @@ class Plan:
             return int(warmup_steps)
         return int(warmup_steps * self._total_scheduler_steps)
 
+    def is_in_warmup(self, step: int) -> bool:
+        return (step - 1) * self._scheduler_steps_per_step < self.warmup
+
     def lr(self, step: int, update: int = 0) -> float:
         """Return the learning rate of one optimizer update in a step.
 
@@ -185,7 +191,9 @@ class Plan:
     def step_params(self, step: int, previous_metrics: Mapping[str, Any]) -> StepParams:
         """Return the hyperparameters of a step, given the metrics record of the step before it."""
         learning_rates = [self.lr(step, update) for update in range(self.updates_per_step)]
-        trains_policy = step > self.config.critic.warmup_steps
+        trains_policy = step > self.start.critic_step + self.config.critic.warmup_steps
+        if step == self.start.step + 1 and not self.start.keeps_kl_coef:
+            previous_metrics = {}  # The parent's KL coefficient must not replace the one in the branch's config.
         return StepParams(step - 1, learning_rates, self._kl_coef(previous_metrics), trains_policy)
 
     def _kl_coef(self, previous_metrics: Mapping[str, Any]) -> float:
@@ -201,7 +209,7 @@ class Plan:
     def should_evaluate(self, step: int) -> bool:
         if self.config.data.eval is None:
             return False
-        if step == 0:
+        if step == self.start.step:
             return self.config.eval.at_start
         return step == self.steps or _is_due(step, self.config.eval.every)
 
@@ -308,7 +316,7 @@ class Plan:
                 "algorithm.kl_estimator is k1, which as a loss has a gradient of 0 on average, so it does not keep the "
                 "policy near the reference model. Use k2 or k3."
             )
-        if config.critic.warmup_steps >= self.steps:
+        if self.start.critic_step + config.critic.warmup_steps >= self.steps:
             yield f"critic.warmup_steps is {config.critic.warmup_steps}: only the critic ever learns."
 
     def _eval_notices(self) -> Iterator[str]:
@@ -323,7 +331,7 @@ class Plan:
             yield f"{importance_keys}: no effect without importance weights. Set algorithm.importance."
         if config.importance == "none" and config.rollout.max_staleness:
             yield "algorithm.importance is none, so stale samples are trained as if they were on-policy."
-        if config.ttrl and self.num_prompt_draws <= self.prompts:
+        if config.ttrl and self._epochs.first_prompt_of(self.steps).epoch == 0:
             yield (
                 "TTRL collapse detection is off: it compares a prompt's majority answer across epochs, and this run "
                 "has at most one. Train for 2 or more."

@@ -12,31 +12,26 @@ from rollgrove.algorithms.algorithm import Algorithm
 from rollgrove.cluster.session import caller_is_connected
 from rollgrove.config import Config
 from rollgrove.data.dataset import PromptDataset
-from rollgrove.errors import InputError
 from rollgrove.model.lora import check_vllm_can_load
 from rollgrove.plan.budgets import MemoryBudgets
 from rollgrove.plan.placement import Placement
 from rollgrove.plan.training_plan import Plan
+from rollgrove.preflight.branch_source import find_branch_source
 from rollgrove.preflight.earlier_runs import DataMatch, match_data
 from rollgrove.preflight.fit_budgets import fit_budgets
 from rollgrove.preflight.host_memory import HostMemory, check_training_host_memory
 from rollgrove.preflight.inputs import RunInputs, load_inputs
 from rollgrove.preflight.memory_estimate import MemoryEstimate
-from rollgrove.preflight.notices import (
-    disk_notices,
-    kv_cache_notices,
-    repeated_row_notices,
-    resume_notices,
-    start_notices,
-    unused_setting_notices,
-)
+from rollgrove.preflight.new_branch import NewBranch
+from rollgrove.preflight.notices import disk_notices, kv_cache_notices, repeated_row_notices, unused_setting_notices
+from rollgrove.preflight.run_start import start_from_parent, start_in_folder
 from rollgrove.preflight.user_code import UserCode, describe_user_code
 from rollgrove.preflight.user_objects import UserObjects
 from rollgrove.rollout.vllm.launch import check_vllm
 from rollgrove.runs.folder import Checkpoint, RunFolder, writable_folder
+from rollgrove.runs.parent import Parent
 from rollgrove.runs.slurm import RunIdentity, find_default_folder
 from rollgrove.utils import extras
-from rollgrove.utils.text import pluralize
 
 
 @dataclass(frozen=True)
@@ -56,6 +51,9 @@ class PreflightResult:
     host_memory: HostMemory
     notices: list[str]
     data_match: DataMatch
+    parent: Parent | None
+    new_branch: NewBranch | None
+    """Set if the run is a branch that begins now. `checkpoint` is then its parent's, until that is copied."""
 
     @property
     def algorithm(self) -> Algorithm:
@@ -100,6 +98,7 @@ class PreflightResult:
             "memory_host": self.host_memory.most_bytes,
             "budgets": asdict(self.budgets),
             "resumes_after_step": self.checkpoint.step if self.checkpoint else None,
+            "parent": self.parent.as_json() if self.parent else None,
             "notices": self.notices,
         }
 
@@ -108,7 +107,8 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
     """Check a training run, and make its plan. Raises InputError. Nothing is written, and no weights are read."""
     for tracker in config.log.trackers:
         extras.require(tracker, f"{tracker} in log.trackers")
-    inputs = load_inputs(config, user_objects, training=True)
+    source = None if user_objects.branch_from is None else find_branch_source(user_objects.branch_from, config)
+    inputs = load_inputs(config, user_objects, training=True, run=source.run.path if source else None)
     dataset = inputs.train_dataset
     assert dataset is not None
     plan = Plan(config, len(dataset))
@@ -121,25 +121,20 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
     model_path = inputs.model_source.path
     identity = RunIdentity(config, model_path, first_fingerprint, user_code.objects, user_code.objects_state)
     folder, folder_notices = _find_folder(plan, inputs, identity)
-    data_match = replace(_match_data_in(folder, inputs), first_fingerprint=first_fingerprint)
-    earlier_plan = folder.check(config, data_match.stored_fingerprint)
-    checkpoint = folder.latest_checkpoint()
-    if checkpoint and checkpoint.step > plan.steps:
-        raise InputError(
-            f"output is {folder.path}, which has already trained {pluralize(checkpoint.step, 'step')}, but "
-            f"{plan.stop_reason} ends the run after {plan.steps}. Lengthen the run, or choose another output."
-        )
+    data_match = replace(_match_data_in(source.run if source else folder, inputs), first_fingerprint=first_fingerprint)
+    if source:
+        start = start_from_parent(source, inputs, data_match, user_code)
+    else:
+        start = start_in_folder(plan, folder, inputs, data_match, user_code)
+    plan = start.plan
 
-    prompts_at_once = plan.prompts_per_step * len(plan.steps_in_flight(1))
+    prompts_at_once = plan.prompts_per_step * len(plan.steps_in_flight(plan.start.step + 1))
     memory = inputs.estimate_memory(prompts_at_once, plan.generated_per_prompt)
     if placement.uses_vllm and inputs.adapter:
         check_vllm_can_load(inputs.adapter.config)
     if placement.uses_vllm:
         check_vllm(config.vllm, memory.workload.longest_sequence, lora=inputs.adapter is not None)
-    earlier_budgets = None
-    if earlier_plan and earlier_plan["device"] == str(inputs.hardware.device):
-        earlier_budgets = MemoryBudgets(**earlier_plan["budgets"])
-    budgets = fit_budgets(config, memory, inputs.hardware, earlier_budgets)
+    budgets = fit_budgets(config, memory, inputs.hardware, start.earlier_budgets)
 
     notices = [*user_objects.notices, *plan.notices(), *placement.notices(), *inputs.notices]
     notices += folder_notices
@@ -148,15 +143,9 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
     notices += kv_cache_notices(plan, memory, budgets)
     notices += unused_setting_notices(config, inputs, memory)
     notices += repeated_row_notices(inputs)
-    notices += start_notices(plan, folder, checkpoint)
-    if earlier_budgets and earlier_budgets != budgets:
+    notices += start.notices
+    if start.earlier_budgets and start.earlier_budgets != budgets:
         notices.append("the memory budgets differ from this run's earlier ones, which changes only float rounding.")
-    if earlier_plan:
-        notices += data_match.notices
-        notices += user_code.change_notices(earlier_plan)
-    if checkpoint:
-        notices += checkpoint.notices
-        notices += resume_notices(plan, inputs, folder, checkpoint.step)
     return PreflightResult(
         plan,
         inputs,
@@ -164,12 +153,14 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
         memory,
         budgets,
         folder,
-        checkpoint,
+        start.checkpoint,
         user_code,
         identity,
         host_memory,
         notices,
         data_match,
+        start.parent,
+        start.new_branch,
     )
 
 

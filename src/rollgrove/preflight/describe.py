@@ -45,6 +45,7 @@ def training_lines(preflight: PreflightResult) -> LabelledLines:
         *_ttrl_lines(preflight),
         ("step", _step(preflight.plan)),
         ("run", _run_length(preflight.plan)),
+        *_branch_lines(preflight),
         *_eval_lines(inputs, _eval_schedule(config)),
         ("method", _algorithm(config)),
         *_off_policy_lines(config),
@@ -152,10 +153,21 @@ def _step(plan: Plan) -> str:
 
 
 def _run_length(plan: Plan) -> str:
+    steps = pluralize(plan.steps - plan.start.step, "step")
+    if plan.start.step:
+        steps += f" more, up to step {plan.steps}"
     return (
-        f"{pluralize(plan.steps, 'step')}, {pluralize(plan.num_prompt_draws, 'prompt')} in total "
+        f"{steps}, {pluralize(plan.num_prompt_draws, 'prompt')} in total "
         f"({plan.num_prompt_draws / plan.prompts:.3g} epochs), ended by {plan.stop_reason}"
     )
+
+
+def _branch_lines(preflight: PreflightResult) -> LabelledLines:
+    parent = preflight.parent
+    if parent is None:
+        return []
+    details = preflight.new_branch.describe() if preflight.new_branch else []
+    return [("branch", f"from {parent.path}, after step {parent.step}"), *(("", line) for line in details)]
 
 
 def _eval_schedule(config: Config) -> str:
@@ -270,7 +282,7 @@ def _kv_cache(budgets: MemoryBudgets) -> str:
 
 def _output(preflight: PreflightResult) -> str:
     text = str(preflight.folder.path)
-    if preflight.checkpoint:
+    if preflight.checkpoint and not preflight.new_branch:
         text += f", resuming after step {preflight.checkpoint.step}"
     trackers = preflight.plan.config.log.trackers
     if trackers:

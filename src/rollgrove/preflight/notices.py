@@ -17,6 +17,7 @@ from rollgrove.plan.placement import Placement
 from rollgrove.plan.training_plan import Plan
 from rollgrove.preflight.inputs import RunInputs
 from rollgrove.preflight.memory_estimate import MemoryEstimate
+from rollgrove.preflight.user_objects import PathLike
 from rollgrove.runs.folder import Checkpoint, RunFolder, writable_folder
 from rollgrove.types import JsonRecord
 from rollgrove.utils.text import format_bytes, pluralize
@@ -143,7 +144,9 @@ def start_notices(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None) 
 def _schedule_change_notices(plan: Plan, checkpoint: Checkpoint) -> list[str]:
     """Return a notice if a new run length has moved the learning rate schedule under a resumed run."""
     earlier_rate = checkpoint.metrics.get("lr")
-    if checkpoint.step == plan.steps or earlier_rate is None or math.isclose(earlier_rate, plan.lr(checkpoint.step)):
+    if checkpoint.step in (plan.start.step, plan.steps) or earlier_rate is None:
+        return []
+    if math.isclose(earlier_rate, plan.lr(checkpoint.step)):
         return []
     train = plan.config.train
     schedule = "warm-up" if train.schedule == "constant" else f"{train.schedule} schedule"
@@ -154,9 +157,9 @@ def _schedule_change_notices(plan: Plan, checkpoint: Checkpoint) -> list[str]:
     ]
 
 
-def source_run_notices(source: ConfigSource | None, config: Config) -> list[str]:
+def source_run_notices(source: ConfigSource | None, config: Config, branch_from: PathLike | None = None) -> list[str]:
     """Return a notice if `config` was loaded from the run `source`, but does not go on from that run's weights."""
-    run = _source_run(source)
+    run = _source_run(source) if branch_from is None else None
     if run is None or not (run.list_steps("checkpoints") or run.model.is_dir() or run.adapter.is_dir()):
         return []
     if config.output and RunFolder(writable_folder(config.output)).list_steps("checkpoints"):
@@ -178,6 +181,8 @@ def source_run_notices(source: ConfigSource | None, config: Config) -> list[str]
         cure = f"To train its result further, set model.lora.adapter={run.adapter}, without a rank, alpha or targets"
     else:
         cure = f"It has no result yet: `rollgrove train {run.path}` finishes it"
+    if run.list_steps("checkpoints"):
+        cure += f". To go on from its last checkpoint, with its optimizer state, add --from {run.path}"
     return [f"this run starts from {start}. Of the run {run.path} it takes the settings, not the weights. {cure}."]
 
 

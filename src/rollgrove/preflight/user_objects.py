@@ -34,6 +34,8 @@ class UserObjects:
     allows_unread_template_kwargs: bool = False
     """Whether a key of `data.chat_template_kwargs` that the template never reads gets a notice and not an error."""
     callback: TrainerCallback = field(default_factory=TrainerCallback)
+    branch_from: PathLike | None = None
+    """The argument of `--from`. It is no config key, because the saved config must resume the branch without it."""
 
     def add_function(self, entry: Any) -> Any:
         """Keep the function of a config entry, and return the entry with a name or placeholder in its place."""

@@ -28,6 +28,7 @@ from rollgrove.runs.checkpoints import (
     write_state,
 )
 from rollgrove.runs.lock import LOCK_NAME, locked
+from rollgrove.runs.parent import read_parent
 from rollgrove.runs.samples import DecodeFn, sample_lines
 from rollgrove.types import Group, Metrics
 from rollgrove.utils.checksums import Checksums, checksum_of_file, first_mismatch
@@ -86,16 +87,18 @@ class RunFolder:
         """
         run_info = self.read_run_info()
         if run_info is None:
-            if any(path.name != LOCK_NAME and not files.is_temporary(path) for path in self.path.glob("*")):
-                raise InputError(
-                    f"output is {self.path}, which holds files that are not a rollgrove run. Nothing was changed. "
-                    "Choose a new or empty folder."
-                )
+            self.check_is_empty()
             return None
 
         has_model = self.model.exists() or self.adapter.exists()
         has_checkpoint = bool(self.list_steps("checkpoints"))
         has_steps = any(record["step"] for record in self.history(skip_damaged=True))
+        parent = read_parent(run_info)
+        if parent and not has_model and not has_checkpoint:
+            raise InputError(
+                f"output is {self.path}, which is a branch without a checkpoint to resume from. Start it again with "
+                f"--from {parent.path}:{parent.step}."
+            )
         if not has_model and not has_checkpoint and not has_steps:
             return None  # nothing was trained yet, so any setting may change
 
@@ -105,7 +108,8 @@ class RunFolder:
         if changes:
             raise InputError(
                 f"output is {self.path}, which holds a different experiment: {'; '.join(changes)}. Only run length, "
-                "hardware and logging may change on resume. Undo the change, or choose another output."
+                "hardware and logging may change on resume. Undo the change, or choose another output. To go on from "
+                f"this run with the new settings, also add --from {self.path}."
             )
         if has_model and not has_checkpoint:
             raise InputError(
@@ -113,6 +117,14 @@ class RunFolder:
                 f"output; {self._export_as_setting()} trains that model further."
             )
         return dict(run_info["plan"])
+
+    def check_is_empty(self) -> None:
+        """Raise if a folder without a run has any files."""
+        if any(path.name != LOCK_NAME and not files.is_temporary(path) for path in self.path.glob("*")):
+            raise InputError(
+                f"output is {self.path}, which holds files that are not a rollgrove run. Nothing was changed. "
+                "Choose a new or empty folder."
+            )
 
     def _export_as_setting(self) -> str:
         """Return the override that starts a new run from what this one has exported."""
@@ -162,6 +174,8 @@ class RunFolder:
         self.damage_warnings = self._set_aside_damage(checkpoint) if checkpoint else []
         self.redact = Redactor(config.flat())
         run_info = {"format": FOLDER_FORMAT, "experiment": identity.experiment(config), "plan": self.redact(plan)}
+        if plan.get("parent"):
+            run_info["parent"] = plan["parent"]
         files.write_text(self.path / "run.json", files.to_json(run_info, indent=2))
         write_config(self.path, config)
 

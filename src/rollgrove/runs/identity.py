@@ -117,6 +117,11 @@ def eval_sampling(config: Config) -> dict[str, Any]:
 
 def differences(saved: Mapping[str, Any], config: Config) -> list[str]:
     """Return a phrase for each setting in which `config` differs from `saved`, the `experiment` of a stored run."""
+    return list(differences_by_key(saved, config).values())
+
+
+def differences_by_key(saved: Mapping[str, Any], config: Config) -> dict[str, str]:
+    """Return the phrases of `differences`, each under the dotted key of its setting."""
     before = {key: value for key, value in saved.items() if not may_change(key)}
     now = experiment(config)
     saved_model = Path(before["model.path"])
@@ -127,13 +132,13 @@ def differences(saved: Mapping[str, Any], config: Config) -> list[str]:
     def describe(settings: Mapping[str, Any], key: str) -> str:
         return excerpt(settings[key]) if key in settings else "at its default"
 
-    phrases = []
+    phrases = {}
     for key in now | before:
         section = key.partition(".")[0]
         if key != section and before.get(section) != now.get(section):
             continue  # the whole section was turned on or off, which has its own phrase
         if key not in before or key not in now or before[key] != now[key]:
-            phrases.append(f"{key} was {describe(before, key)} and is now {describe(now, key)}")
+            phrases[key] = f"{key} was {describe(before, key)} and is now {describe(now, key)}"
     return phrases
 
 

@@ -138,6 +138,14 @@ def test_a_run_moves_from_three_workers_to_one_and_back(project, shared_ray):
     assert AutoTokenizer.from_pretrained(run.model_path).chat_template == CHAT_TEMPLATE
 
 
+def test_a_branch_starts_on_another_number_of_workers(project, shared_ray):
+    configure(project, GRADIENT, "algorithm.name=ppo", "algorithm.kl_coef=0.1", "checkpoint.every=1")
+    project.train("output=parent")
+    project.train("train.workers=2", branch_from="parent:1")
+    assert tokens(project, "run") == tokens(project, "parent")[8:]
+    assert relative_error(project.saved("run", "exp_avg_sq"), project.saved("parent", "exp_avg_sq")) < 1e-4
+
+
 TWO_NODES = """
 import time
 from ray.cluster_utils import Cluster

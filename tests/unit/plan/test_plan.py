@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.components import config_with
 
+from rollgrove.plan.epochs import BranchPoint
 from rollgrove.plan.training_plan import Plan
 
 
@@ -30,6 +31,22 @@ def test_the_length_of_a_run_does_not_change_its_steps(prompts, per_step, steps)
     short, long = (plan_of(prompts, prompts_per_step=per_step, **end) for end in ({"steps": steps}, {"epochs": 50}))
     assert all(short.prompt_draws(step) == long.prompt_draws(step) for step in range(1, steps + 1))
     assert short.num_prompt_draws == sum(len(short.prompt_draws(step)) for step in range(1, steps + 1))
+
+
+@given(st.integers(1, 30), st.integers(1, 35), st.integers(0, 29), st.integers(0, 2), st.booleans())
+def test_a_branch_draws_the_rest_of_its_epoch_and_then_whole_ones(prompts, per_step, position, epoch, drop_last):
+    position %= prompts
+    config = config_with({"train.prompts_per_step": per_step, "train.epochs": 4, "data.drop_last": drop_last})
+    plan = Plan(config, prompts, BranchPoint(step=7, epoch=epoch, position=position))
+
+    size = min(per_step, prompts)
+    expected = []
+    for number in range(epoch, 4):
+        remaining = range(number * prompts + (position if number == epoch else 0), (number + 1) * prompts)
+        batches = [list(remaining[start : start + size]) for start in range(0, len(remaining), size)]
+        expected += [batch for batch in batches if len(batch) == size or not drop_last]
+    assert [[draw.number for draw in plan.prompt_draws(step)] for step in range(8, plan.steps + 1)] == expected
+    assert plan.num_prompt_draws == sum(map(len, expected))
 
 
 def test_counts():
