@@ -151,7 +151,9 @@ def _train_in_folder(preflight: PreflightResult, callback: TrainerCallback, log_
             check_unused(folder)
             console.phase("copying the checkpoint")
             branch = preflight.new_branch
-            preflight = replace(preflight, checkpoint=start_branch(folder, config, plan, branch.source.run, branch.checkpoint))
+            preflight = replace(
+                preflight, checkpoint=start_branch(folder, config, plan, branch.source.run, branch.checkpoint)
+            )
         else:
             _check_is_unchanged(preflight, config)
         if folder.has_run:  # In a new folder, `RunLogger.begin` opens the file.

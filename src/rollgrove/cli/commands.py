@@ -25,7 +25,9 @@ from rollgrove.utils.text import print_text
 
 
 @app.command(cls=CommandWithOverrides)
-def train(source: Source, overrides: Overrides = None, branch_from: BranchFrom = None, verbose: Verbose = False) -> None:
+def train(
+    source: Source, overrides: Overrides = None, branch_from: BranchFrom = None, verbose: Verbose = False
+) -> None:
     """Train a model. To resume a run, repeat the command with the same output."""
     from rollgrove.config import load_config
 

@@ -13,7 +13,13 @@ logger = logging.getLogger(__name__)
 
 
 @app.command(cls=CommandWithOverrides)
-def plan(source: Source, overrides: Overrides = None, branch_from: BranchFrom = None, as_json: AsJson = False, verbose: Verbose = False) -> None:
+def plan(
+    source: Source,
+    overrides: Overrides = None,
+    branch_from: BranchFrom = None,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
     """Check the config, data and rewards, and print the plan of the run. Loads no weights."""
     from rollgrove.config import load_config
 
@@ -26,5 +32,9 @@ def plan(source: Source, overrides: Overrides = None, branch_from: BranchFrom = 
             from rollgrove.preflight.user_objects import UserObjects
 
             with hide_secrets_in_logs(Redactor(config.flat())), log_phase(logger, "preflight checks"):
-                text = plan_text(config, UserObjects(notices=source_run_notices(source, config, branch_from), branch_from=branch_from), as_json)
+                text = plan_text(
+                    config,
+                    UserObjects(notices=source_run_notices(source, config, branch_from), branch_from=branch_from),
+                    as_json,
+                )
         print_text(text)

@@ -38,7 +38,9 @@ class EarlyEnd:
         )
 
 
-def summarise_run(history: Sequence[Mapping[str, Any]], steps: int, stop_reason: str, parent: Parent | None = None) -> dict[str, Any]:
+def summarise_run(
+    history: Sequence[Mapping[str, Any]], steps: int, stop_reason: str, parent: Parent | None = None
+) -> dict[str, Any]:
     """Return the totals of a run. `history` is the run's metrics records, and `steps` is its last step.
 
     The totals of a branch leave out the steps of its `parent`, and "before" is where it has branched off.

@@ -106,7 +106,9 @@ def _read_source(name: str | os.PathLike[str], config: Config) -> BranchSource:
 def _lora_changes(before: Mapping[str, Any] | None, now: Mapping[str, Any] | None) -> list[str]:
     """Compare two `model.lora` sections, as run.json stores them."""
     if before is None or now is None:
-        return [] if before == now else [f"model.lora was {'on' if before else 'off'} and is now {'on' if now else 'off'}"]
+        return (
+            [] if before == now else [f"model.lora was {'on' if before else 'off'} and is now {'on' if now else 'off'}"]
+        )
     before = _with_lora_defaults(before)
     now = _with_lora_defaults(now)
     return [

@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 from support.models import save_tiny
-from support.project import configure, invoke
+from support.project import invoke
 
 import rollgrove
 from rollgrove import InputError, RunError
+from rollgrove.config.yaml_text import dump_yaml
 from rollgrove.runs import branching
 
 METHODS = {
@@ -21,7 +22,8 @@ METHODS = {
 
 
 def train_parent(project, *overrides, steps=4):
-    configure(project, "output=parent", f"train.steps={steps}", "checkpoint={every: 2, keep: null}", *overrides)
+    settings = ["output=parent", f"train.steps={steps}", "checkpoint={every: 2, keep: null}", *overrides]
+    Path("config.yaml").write_text(dump_yaml(rollgrove.load_config("config.yaml", settings).for_saving()))
     return project.train()
 
 
