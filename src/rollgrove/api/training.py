@@ -66,6 +66,12 @@ class Run:
     def report_path(self) -> Path:
         return RunFolder(self.path).report
 
+    @property
+    def best_step(self) -> int | None:
+        """The step that `checkpoint.keep_best` has selected, if any. `summary["best"]` has its value."""
+        best = self.summary.get("best")
+        return best["step"] if best else None
+
     def __fspath__(self) -> str:
         return str(self.path)
 

@@ -21,6 +21,7 @@ from rollgrove.config.base import (
     PositiveInt,
     Section,
 )
+from rollgrove.config.best_metric import BestMetric
 from rollgrove.utils.encoding import is_text_codec
 
 FROM_PYTHON = "<python>"
@@ -387,6 +388,17 @@ class CheckpointConfig(Section):
     """The time between checkpoints: a step is also saved if it ends this many minutes after the last checkpoint."""
     keep: PositiveInt | None = 2
     """The number of most recent checkpoints to keep (TRL: `save_total_limit`). `null` keeps all."""
+    keep_best: NonEmptyStr | None = None
+    """A metric, such as `eval/reward`. The step with its best value is saved and kept in addition, as `RUN:best` (TRL:
+    `metric_for_best_model`). The highest value is best, or the lowest if the name ends in `loss`. To choose that
+    yourself, write `max:` or `min:` before the name."""
+    save_model: bool = False
+    """Whether each checkpoint also gets a Hugging Face folder, like the run's `model/` and `adapter/` (verl: `hf_model`
+    in `save_contents`)."""
+
+    @property
+    def best_metric(self) -> BestMetric | None:
+        return BestMetric.parse(self.keep_best) if self.keep_best else None
 
 
 class LogConfig(Section):

@@ -12,6 +12,7 @@ from rich.console import Console as RichConsole
 from rich.live import Live
 from rich.text import Text
 
+from rollgrove.monitor.best_summary import describe_best
 from rollgrove.types import Group
 from rollgrove.utils.text import escape_control_characters, excerpt, pluralize, print_text
 
@@ -137,6 +138,8 @@ class Console:
         eval_rewards = (summary["eval_reward_before"], summary["eval_reward_after"])
         if None not in eval_rewards:
             lines.append("Evaluation reward: {:.3f} before, {:.3f} after".format(*eval_rewards))
+        if summary.get("best"):
+            lines += describe_best(summary["best"], export_path.parent)
 
         lines += [_format_example(group) for group in example_groups[:_MAX_EXAMPLES]]
         if warnings:
@@ -144,7 +147,8 @@ class Console:
             lines.append(f"This run had {pluralize(len(warnings), 'warning')} ({kinds}): see warnings.jsonl.")
         if report_path.exists():
             lines.append(f"The report is {report_path}")
-        lines.append(f"The {export_path.name} is in {export_path}")
+        owner = "last step's " if summary.get("best") else ""
+        lines.append(f"The {owner}{export_path.name} is in {export_path}")
         self.note("\n".join(lines))
 
     def _status_line(self) -> Text:

@@ -9,10 +9,12 @@ from typing import Any, Self
 
 from rollgrove.config import Config
 from rollgrove.errors import InputError, RunError
+from rollgrove.monitor.best_summary import summarise_best
 from rollgrove.monitor.console import Console
 from rollgrove.monitor.report.page import remove_report, write_report
 from rollgrove.monitor.summary import EarlyEnd, summarise_run
 from rollgrove.monitor.trackers.relay import Trackers
+from rollgrove.runs.best import read_intact_best
 from rollgrove.runs.folder import Checkpoint, RunFolder
 from rollgrove.runs.samples import DecodeFn
 from rollgrove.types import Group, Metrics
@@ -152,6 +154,11 @@ class RunLogger:
     def end(self, steps: int, stop_reason: str) -> None:
         """Write summary.json for a run that has ended after `steps` steps."""
         logger.info("the run ends at step %d, with stop reason %s", steps, stop_reason)
+        rule = self._config.checkpoint.best_metric
+        best = read_intact_best(self._folder.path)
+        if rule and (best is None or best.rule != rule):
+            message = f"checkpoint.keep_best has selected no step, because no saved step has a value of {rule.name}."
+            self.warn(steps, [("no_best", message)])
         self._write_summary(steps, stop_reason, EarlyEnd())
 
     def end_early(self, error: BaseException) -> None:
@@ -199,6 +206,7 @@ class RunLogger:
     def _write_summary(self, steps: int, stop_reason: str, early_end: EarlyEnd) -> None:
         self.summary = summarise_run(self.history, steps, stop_reason)
         self.summary |= {"checkpoint_step": self._latest_checkpoint_step(), **asdict(early_end)}
+        self.summary["best"] = summarise_best(read_intact_best(self._folder.path), self.history)
         self._folder.write_summary(self.summary)
 
     def _write_report(self) -> None:

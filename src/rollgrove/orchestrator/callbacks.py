@@ -21,6 +21,8 @@ class TrainerCallback:
 
     how_to_resume: str | None = None
     """The instruction that is printed after a failure, if the usual `rollgrove train RUN` would be wrong."""
+    schedules_evaluations = False
+    """Whether `should_evaluate` takes the place of `eval.every`."""
 
     async def on_train_begin(self, finished_steps: int, learner: WeightSource) -> None:
         """Handle the start of training. This is called again after each restart of the learner."""
@@ -39,6 +41,11 @@ class TrainerCallback:
 
     async def on_log(self, record: Metrics) -> None:
         """Handle the step's complete metrics record, as it is written to metrics.jsonl."""
+
+    @property
+    def extra_eval_metrics(self) -> Metrics:
+        """Metrics to log with the latest evaluation, for `checkpoint.keep_best`. Before the first, each is None."""
+        return {}
 
     @property
     def should_save(self) -> bool:

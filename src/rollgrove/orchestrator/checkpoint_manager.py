@@ -15,6 +15,8 @@ from rollgrove.config import FROM_PYTHON, Config
 from rollgrove.errors import Diverged, RanksLost, RunError
 from rollgrove.monitor.console import Console
 from rollgrove.orchestrator.callbacks import TrainerCallback
+from rollgrove.runs import files
+from rollgrove.runs.best import SAVED_AS_BEST
 from rollgrove.runs.folder import RunFolder
 from rollgrove.types import Learner, Metrics
 from rollgrove.utils.logs import log_phase
@@ -38,6 +40,12 @@ class CheckpointManager:
     _unsaved_step: tuple[int, Metrics] | None = None
     """The step that produced the current weights, and its metrics. None if it is already saved or is not checked."""
     _last_save_time: float = field(default_factory=time.monotonic)
+    _has_warned_about_models: bool = False
+
+    @property
+    def unsaved_step(self) -> int | None:
+        """The step that `save` would save, if any."""
+        return self._unsaved_step[0] if self._unsaved_step else None
 
     @property
     def seconds_since_save(self) -> float:
@@ -51,20 +59,49 @@ class CheckpointManager:
         """Record that the current weights, the result of `step`, have passed the health checks."""
         self._unsaved_step = (step, record)
 
-    async def save(self) -> None:
-        """Save a checkpoint of the current weights. Do nothing if they are already saved or are not checked."""
+    async def save(self, *, only_as_best: bool = False) -> None:
+        """Save a checkpoint of the current weights. Do nothing if they are already saved or are not checked.
+
+        With `only_as_best`, it neither replaces nor delays one of the regular checkpoints.
+        """
         if self._unsaved_step is None:
             return
         step, record = self._unsaved_step
         self._unsaved_step = None
+        state = dict(self.get_loop_state(step))
+        keep = self.config.checkpoint.keep
+        if only_as_best:
+            state[SAVED_AS_BEST] = str(self.config.checkpoint.best_metric)
+            keep = None
 
         self.console.phase("saving")
         with log_phase(logger, f"step {step}: saving"):
-            checkpoint = await self.folder.save_checkpoint(
-                step, record, self.get_loop_state(step), self.learner.save, self.config.checkpoint.keep
-            )
+            checkpoint = await self.folder.save_checkpoint(step, record, state, self.learner.save, keep)
+            await self.add_models(step)
             await self.callback.on_save(checkpoint)
-        self._last_save_time = time.monotonic()
+        if not only_as_best:
+            self._last_save_time = time.monotonic()
+
+    async def add_models(self, step: int) -> None:
+        """Write the folders of `checkpoint.save_model` that the checkpoint of `step`, the current weights, lacks.
+
+        They come after the checkpoint is complete, so a failed export or a kill does not cost the step.
+        """
+        if not self.config.checkpoint.save_model:
+            return
+        path = dict(self.folder.list_steps("checkpoints")).get(step)
+        if path is None:
+            return
+        files.remove_temporaries(path)
+        warnings = []
+        for export_format in self.learner.export_formats:
+            if not (path / export_format).exists():
+                with files.new_folder(path / export_format) as folder:
+                    warnings += await self.learner.export(export_format, folder)
+        if warnings and not self._has_warned_about_models:  # Each later checkpoint would repeat them.
+            self._has_warned_about_models = True
+            for warning in dict.fromkeys(warnings):
+                self.console.warn(f"{path}: {warning}")
 
     async def save_after_error(self, error: Exception) -> None:
         """Save the last finished step, if the learner still has exactly its weights and they have not diverged."""

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from rollgrove.errors import RunError
 from rollgrove.monitor.console import Console
 from rollgrove.monitor.run_logger import RunLogger
+from rollgrove.orchestrator.best_checkpoint import BestCheckpoint
 from rollgrove.orchestrator.callbacks import TrainerCallback
 from rollgrove.orchestrator.checkpoint_manager import CheckpointManager
 from rollgrove.orchestrator.evaluation import Evaluator
@@ -49,6 +50,10 @@ class TrainingLoop:
     console: Console
     runtime: Runtime
     callback: TrainerCallback
+
+    @property
+    def _best_checkpoint(self) -> BestCheckpoint:
+        return BestCheckpoint(self.checkpoint_manager)
 
     async def run(self, checkpoint: Checkpoint | None) -> None:
         """Train from `checkpoint`, which the learner has already restored, to the run's last step."""
@@ -85,6 +90,8 @@ class TrainingLoop:
         """
         step = checkpoint.step if checkpoint else 0
         last_record = self.run_logger.last_record
+        await self._best_checkpoint.start(self.run_logger.history)
+        await self.checkpoint_manager.add_models(step)
 
         self.console.phase("starting the samplers")
         with log_phase(logger, f"step {step}: sampler start-up and weight sync"):
@@ -152,8 +159,10 @@ class TrainingLoop:
             record = record | eval_metrics | {"time/eval": time.perf_counter() - start_time}
             self.console.phase("running the callbacks")
             await self.callback.on_evaluate(eval_metrics, groups)
+            record |= self.callback.extra_eval_metrics
         elif step == 0:
             return  # Without an evaluation, step 0 has nothing to log.
         self.run_logger.log_metrics(record)
+        await self._best_checkpoint.after_step(self.run_logger.history)
         self.console.phase("running the callbacks")
         await self.callback.on_log(record)

@@ -36,10 +36,18 @@ def disk_notices(inputs: RunInputs, folder: RunFolder) -> list[str]:
         model_bytes = 0
     existing_folder = next(path for path in (folder.path, *folder.path.parents) if path.exists())
     free_bytes = shutil.disk_usage(existing_folder).free
+    if config.checkpoint.save_model:
+        adapter_bytes = EXPORT_DTYPES["fp32"].itemsize * inputs.adapter.parameters if inputs.adapter else 0
+        checkpoint_bytes += model_bytes + adapter_bytes
+    num_kept = config.checkpoint.keep or 1
+    if config.checkpoint.keep_best:
+        num_kept += 1
     # A new checkpoint is written before an old one is deleted. The model is written after that.
-    if free_bytes >= (config.checkpoint.keep or 1) * checkpoint_bytes + max(checkpoint_bytes, model_bytes):
+    if free_bytes >= num_kept * checkpoint_bytes + max(checkpoint_bytes, model_bytes):
         return []
     sizes = f"a checkpoint takes {format_bytes(checkpoint_bytes)}"
+    if config.checkpoint.keep_best:
+        sizes += " (checkpoint.keep_best keeps one more)"
     if model_bytes:
         sizes += f" and model/ takes {format_bytes(model_bytes)}"
     return [f"{sizes}, and the disk has {format_bytes(free_bytes)} free: it may fill up."]

@@ -95,6 +95,15 @@ def read_checkpoint(step: int, path: Path) -> Checkpoint:
     return Checkpoint(path, step, content["metrics"], content["state"])
 
 
+def peek_state(path: Path) -> Mapping[str, Any]:
+    """Return the training loop's state in a checkpoint, without verifying it. It is empty if it can't be read."""
+    try:
+        state = files.read_json(path / _STATE_FILE, CHECKPOINT_FORMAT).get("state")
+    except DamagedFile:
+        return {}
+    return state if isinstance(state, dict) else {}
+
+
 def newest_intact(checkpoints: Sequence[tuple[int, Path]], advice: str) -> Checkpoint:
     """Return the last intact one of `checkpoints`, which are pairs of a step and a folder. Older ones are not read.
 

@@ -18,6 +18,7 @@ from rollgrove.config import Config
 from rollgrove.config.yaml_text import dump_yaml
 from rollgrove.errors import InputError
 from rollgrove.runs import files, identity
+from rollgrove.runs.best import expired_checkpoints, read_intact_best, remove_best
 from rollgrove.runs.checkpoints import (
     CHECKSUMS_FILE,
     Checkpoint,
@@ -166,6 +167,9 @@ class RunFolder:
         write_config(self.path, config)
 
         files.remove(self.path / "summary.json")
+        best = read_intact_best(self.path)
+        if best is None or best.step not in dict(self.list_steps("checkpoints")):
+            remove_best(self.path)  # The loop selects again, from the checkpoints that are left.
         last_step = checkpoint.step if checkpoint else -1
         self.rewrite_metrics([record for record in self.history(skip_damaged=True) if record["step"] <= last_step])
         warnings = [warning for warning in self.warnings(skip_damaged=True) if warning["step"] <= last_step]
@@ -270,7 +274,7 @@ class RunFolder:
         write: Callable[[Path], Awaitable[Checksums]],
         keep: int | None,
     ) -> Checkpoint:
-        """Save a checkpoint atomically, then remove all but the newest `keep`.
+        """Save a checkpoint atomically, then remove all but the newest `keep` and the best.
 
         `write` stores the tensors, and returns the checksums of their files.
         """
@@ -281,12 +285,14 @@ class RunFolder:
             await asyncio.to_thread(files.sync_all, folder)
             write_state(folder, checkpoint, checksums)
         logger.info("saved the checkpoint %s", checkpoint.path)
-
-        if keep:
-            for _, path in self.list_steps("checkpoints")[:-keep]:
-                logger.debug("removing the old checkpoint %s", path)
-                await asyncio.to_thread(files.remove, path)
+        await self.prune_checkpoints(keep)
         return checkpoint
+
+    async def prune_checkpoints(self, keep: int | None) -> None:
+        """Remove all checkpoints but the newest `keep`, and the one that best.json names."""
+        for path in expired_checkpoints(dict(self.list_steps("checkpoints")), keep, read_intact_best(self.path)):
+            logger.debug("removing the old checkpoint %s", path)
+            await asyncio.to_thread(files.remove, path)
 
     async def save_exports(self, names: Sequence[str], write: Callable[[str, Path], Awaitable[None]]) -> None:
         """Write each export (`model`, `adapter`) atomically, by calling `write(name, folder)`."""

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 from transformers import TrainingArguments
 
+from rollgrove.config.best_metric import BestMetric
 from rollgrove.errors import InputError
 from rollgrove.utils.text import did_you_mean
 
@@ -135,6 +136,19 @@ class GRPOConfig(TrainingArguments):
 
     rollgrove: dict[str, Any] | str | None = None
     """Overrides of rollgrove's config keys, such as {"train.workers": 4}. They are applied last."""
+
+    @property
+    def best_model_metric(self) -> BestMetric | None:
+        """The rule of `metric_for_best_model` and `greater_is_better`, with the metric's name in TRL's logs."""
+        if not self.metric_for_best_model:
+            return None
+        name = f"eval_{self.metric_for_best_model.removeprefix('eval_')}"
+        return BestMetric(name, lowest=not self.greater_is_better)
+
+    @property
+    def keeps_best_model(self) -> bool:
+        """Whether each new best step must be saved."""
+        return bool(self.load_best_model_at_end or self.save_strategy == "best")
 
     def __new__(cls, *_: Any, **kwargs: Any) -> Self:
         """Reject unknown keywords with a suggestion, before the generated `__init__` rejects them without one."""

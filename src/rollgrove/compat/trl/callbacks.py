@@ -17,19 +17,21 @@ from transformers import DefaultFlowCallback, TrainerControl, TrainerState
 from transformers.trainer_callback import CallbackHandler
 
 from rollgrove.compat.trl.arguments import GRPOConfig
+from rollgrove.compat.trl.best_model import restore_best_state
 from rollgrove.compat.trl.changes import ChangeLog, Watch
 from rollgrove.compat.trl.checkpoints import OutputDir
-from rollgrove.compat.trl.metrics import count_tokens, sample_metrics, update_metrics
+from rollgrove.compat.trl.metrics import RUN_METRIC_PREFIX, count_tokens, sample_metrics, update_metrics
 from rollgrove.compat.trl.model_sync import ModelSync
 from rollgrove.compat.trl.models import UserModel
 from rollgrove.compat.trl.shims import OptimizerShim, SchedulerShim, snapshot_shims
+from rollgrove.config.best_metric import is_score
 from rollgrove.errors import RunError
 from rollgrove.model.weights import WeightSource
 from rollgrove.orchestrator.callbacks import TrainerCallback
 from rollgrove.orchestrator.metrics import mean
 from rollgrove.plan.placement import Placement
 from rollgrove.plan.training_plan import Plan
-from rollgrove.runs.folder import Checkpoint
+from rollgrove.runs.folder import Checkpoint, RunFolder
 from rollgrove.types import Group, Metrics
 from rollgrove.utils.runtime import on_callers_thread
 
@@ -38,6 +40,8 @@ _CONTROL_FLAGS = ("should_log", "should_save", "should_evaluate", "should_traini
 _UNAVERAGED_METRICS = ("grad_norm", "learning_rate")
 # These events happen inside an update or an evaluation, which may run in other processes.
 _UNSENT_EVENTS = ("on_pre_optimizer_step", "on_optimizer_step", "on_substep_end", "on_prediction_step")
+# The entry of `state.stateful_callbacks` that has what a resumed run needs to select the same best step.
+_OWN_STATE = "rollgrove"
 
 
 @dataclass
@@ -115,10 +119,13 @@ class TrainingCallback(TrainerCallback):
     _max_steps: int = 0
     """The values that this callback has written to `state`."""
     _last_checkpoint: Checkpoint | None = None
+    _unsaved_best: float | None = None
+    """The score of the current step if it is the best so far, until its `checkpoint-N` is written."""
     _unlogged_metrics: list[Metrics] = field(default_factory=list)
     """The metrics of each step since the last log entry."""
 
     how_to_resume = "call train(resume_from_checkpoint=True), unless save_strategy is 'no'"
+    schedules_evaluations = True
 
     def __post_init__(self) -> None:
         self.changes = ChangeLog()
@@ -139,6 +146,14 @@ class TrainingCallback(TrainerCallback):
     def should_stop(self) -> bool:
         return bool(self.events.control.should_training_stop)
 
+    @property
+    def extra_eval_metrics(self) -> Metrics:
+        rule = self.plan.config.checkpoint.best_metric
+        if rule is None or not rule.name.startswith(RUN_METRIC_PREFIX):
+            return {}
+        score = self.events.eval_metrics.get(f"eval_{rule.name.removeprefix(RUN_METRIC_PREFIX)}")
+        return {rule.name: None if score is None else float(score)}
+
     async def on_train_begin(self, done: int, learner: WeightSource) -> None:
         """Set up `state` for a run that has already finished `done` steps.
 
@@ -147,6 +162,7 @@ class TrainingCallback(TrainerCallback):
         is_restart = self._has_started
         self._has_started = True
         self._unlogged_metrics = []
+        self._unsaved_best = None
 
         state = self.events.state
         args = self.events.args
@@ -159,6 +175,8 @@ class TrainingCallback(TrainerCallback):
         state.compute_steps(args, state.max_steps)
         self._set_state_to_step(done)
         state.log_history = [entry for entry in state.log_history if entry["step"] <= state.global_step]
+        if done and not is_restart:
+            self._resume_selection(done)
 
         self._show_learning_rate(done + 1)
         await self.model_sync.start(learner, done)
@@ -184,11 +202,14 @@ class TrainingCallback(TrainerCallback):
         await self.events.on_evaluate(metrics, groups)
         self._update_best_metric()
         # A run saves a checkpoint before it evaluates, so trainer_state.json there still lacks this evaluation.
+        self._store_own_state()
         self.output.rewrite_state(self.events.state)
         # A callback may ask for a save in `on_evaluate`. Write it now if the run has a checkpoint of this step.
         checkpoint = self._last_checkpoint
-        if self.should_save and checkpoint and checkpoint.step == self.model_sync.synced_step == max(self.losses):
-            await self.on_save(checkpoint)
+        if self.should_save and checkpoint:
+            current_step = max(self.losses, default=checkpoint.step)
+            if checkpoint.step == self.model_sync.synced_step == current_step:
+                await self.on_save(checkpoint)
 
     async def on_save(self, checkpoint: Checkpoint) -> None:
         self._last_checkpoint = checkpoint
@@ -196,7 +217,10 @@ class TrainingCallback(TrainerCallback):
         await self.model_sync.sync(checkpoint.step)
 
         args = self.events.args
-        if self.should_save or args.save_strategy != "no":
+        if self.should_save or args.save_strategy not in ("no", "best"):
+            if self._unsaved_best is not None:
+                self._set_best(self._unsaved_best, is_saved=True)
+            self._store_own_state()
             await on_callers_thread(
                 self.output.write_checkpoint,
                 checkpoint=None if args.save_only_model else checkpoint,
@@ -303,21 +327,49 @@ class TrainingCallback(TrainerCallback):
         state.epoch = step / self.plan.steps_per_epoch
 
     def _update_best_metric(self) -> None:
-        """Update the `best_*` fields of `state` from the latest evaluation."""
+        """Update the `best_*` fields of `state` from the latest evaluation, or ask for the save that does so."""
         state = self.events.state
         args = self.events.args
         eval_metrics = self.events.eval_metrics
-        if not args.metric_for_best_model:
+        rule = args.best_model_metric
+        if rule is None:
             return
-        name = f"eval_{args.metric_for_best_model.removeprefix('eval_')}"
-        if name not in eval_metrics:
-            raise RunError(f"metric_for_best_model is {name}, but the metrics are {', '.join(eval_metrics)}.")
+        if rule.name not in eval_metrics:
+            raise RunError(f"metric_for_best_model is {rule.name}, but the metrics are {', '.join(eval_metrics)}.")
 
-        score = eval_metrics[name]
-        sign = 1 if args.greater_is_better else -1
-        if score is not None and (state.best_metric is None or sign * score > sign * state.best_metric):
-            state.best_metric = score
-            state.best_global_step = state.global_step
-            path = self.output.checkpoint_path(state.global_step)
-            if path.exists():
-                state.best_model_checkpoint = str(path)
+        score = eval_metrics[rule.name]
+        # As in TRL, the evaluation before training does not count.
+        if not state.global_step or score is None or not is_score(float(score)):
+            return
+        if state.best_metric is not None and not rule.is_better(score, state.best_metric):
+            return
+        is_saved = self.output.has_checkpoint(state.global_step)
+        if args.keeps_best_model and not is_saved:
+            self._unsaved_best = float(score)
+            self.events.control.should_save = True
+        else:
+            self._set_best(float(score), is_saved=is_saved)
+
+    def _set_best(self, score: float, *, is_saved: bool) -> None:
+        state = self.events.state
+        self._unsaved_best = None
+        state.best_metric = score
+        state.best_global_step = state.global_step
+        if is_saved:
+            state.best_model_checkpoint = str(self.output.checkpoint_path(state.global_step))
+
+    def _store_own_state(self) -> None:
+        rule = self.events.args.best_model_metric
+        if rule:
+            own_state = {"best_by": str(rule), "evaluation_is_due": self.should_evaluate}
+            self.events.state.stateful_callbacks[_OWN_STATE] = own_state
+
+    def _resume_selection(self, done: int) -> None:
+        """Continue to select the best step, in a run that resumes after step `done`."""
+        events = self.events
+        own_state = events.state.stateful_callbacks.get(_OWN_STATE, {})
+        restore_best_state(events.state, self.output, events.args, own_state.get("best_by"))
+        # A checkpoint is written before its step's evaluation. If the run ended in between, that step may be the best.
+        events.control.should_evaluate = bool(own_state.get("evaluation_is_due"))
+        path = dict(RunFolder(self.output.run_folder).list_steps("checkpoints"))[done]
+        self._last_checkpoint = Checkpoint(path, done, metrics={}, state={})

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -83,18 +83,25 @@ class OutputDir:
                 # With hard links, damage to one folder's copy would be damage to those of all checkpoints.
                 shutil.copytree(self.starting_adapter, folder / _SUBFOLDER / _STARTING_ADAPTER)
             _write_folder_checksums(folder, callback_files)
+        self.remove_old_checkpoints(save_total_limit, protected=[target, Path(state.best_model_checkpoint or target)])
 
-        existing = _list_checkpoints(self.path)
+    def remove_old_checkpoints(self, save_total_limit: int | None, protected: Sequence[Path]) -> None:
+        """Remove the oldest checkpoints that are not `protected`, until at most `save_total_limit` are left."""
         if save_total_limit:
-            removable = [path for path in existing if path != target and str(path) != state.best_model_checkpoint]
+            existing = _list_checkpoints(self.path)
+            removable = [path for path in existing if path not in protected]
             num_excess = max(0, len(existing) - save_total_limit)
             for path in removable[:num_excess]:
                 files.remove(path)
 
+    def has_checkpoint(self, global_step: int) -> bool:
+        """Return whether this run has written `checkpoint-N`. An earlier run may have left a folder of that name."""
+        return _read_origin(self.checkpoint_path(global_step)).get("run") == self.run_name
+
     def rewrite_state(self, state: TrainerState) -> None:
         """Update trainer_state.json, if this run has written a checkpoint for the current `global_step`."""
         path = self.checkpoint_path(state.global_step)
-        if _read_origin(path).get("run") == self.run_name:
+        if self.has_checkpoint(state.global_step):
             temporary = files.temporary_path(path / _STATE_FILE)
             state.save_to_json(str(temporary))
             temporary.replace(path / _STATE_FILE)
@@ -114,7 +121,7 @@ def open_output_dir(path: Path, resume: str | os.PathLike[str] | bool | None) ->
     if existing and source.resolve() == existing[-1].resolve():
         source, checkpoint = _newest_intact(existing)
     else:
-        checkpoint = _verify(source, with_model=False)
+        checkpoint = verify_training_state(source)
     if not checkpoint:
         raise InputError(
             f"resume_from_checkpoint is {source}, which holds no training state to resume from. Pass a checkpoint-N "
@@ -131,6 +138,19 @@ def open_output_dir(path: Path, resume: str | os.PathLike[str] | bool | None) ->
     if saved_adapter.exists() and not output.starting_adapter.exists():
         shutil.copytree(saved_adapter, output.starting_adapter)
     return output, TrainerState.load_from_json(str(source / _STATE_FILE))
+
+
+def read_trainer_state(folder: Path) -> TrainerState | None:
+    """Return the state in a `checkpoint-N` folder, or None if it is missing or can't be read."""
+    try:
+        return TrainerState.load_from_json(str(folder / _STATE_FILE))  # type: ignore[no-any-return]
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def verify_training_state(folder: Path) -> Checkpoint | None:
+    """Return the rollgrove checkpoint in a `checkpoint-N` folder, if it has one. Raise if it is damaged."""
+    return _verify(folder, with_model=False)
 
 
 def _newest_intact(folders: list[Path]) -> tuple[Path, Checkpoint | None]:
@@ -181,10 +201,8 @@ def _verify(folder: Path, *, with_model: bool) -> Checkpoint | None:
     except DamagedFile as error:
         raise DamagedCheckpoint(folder, error.problem) from None
 
-    try:
-        TrainerState.load_from_json(str(folder / _STATE_FILE))
-    except (OSError, ValueError, TypeError):
-        raise DamagedCheckpoint(folder, f"{_STATE_FILE} can't be read") from None
+    if read_trainer_state(folder) is None:
+        raise DamagedCheckpoint(folder, f"{_STATE_FILE} can't be read")
     try:
         return read_checkpoint(*steps[-1])
     except DamagedCheckpoint as error:

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from rollgrove.orchestrator.metrics import mean
 from rollgrove.types import Group, Metrics
 
+RUN_METRIC_PREFIX = "eval/trl/"
+"""The prefix that replaces `eval_` when the run logs the metric that `metric_for_best_model` names."""
+
 # TRL's name of each metric, and rollgrove's name of it. `logprob_gap` is the mean absolute difference between the
 # log-probs that the inference engine and the trained model give to the same tokens.
 _UPDATE_METRICS = {

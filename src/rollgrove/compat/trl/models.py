@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin, set_seed
 
 from rollgrove.checkpoint.model_files import save_model
 from rollgrove.checkpoint.rounding import EXPORT_DTYPES
+from rollgrove.checkpoint.state import CheckpointReader
 from rollgrove.compat.trl.arguments import GRPOConfig
 from rollgrove.config import FROM_PYTHON, Config
 from rollgrove.config.schema import ModelConfig
@@ -218,6 +219,15 @@ class UserModel:
             weights = await learner.gather_weights(dict.fromkeys(names, torch.float32))
             for run_name, weight in weights.items():
                 await on_callers_thread(self._overwrite, model, names[run_name], weight)
+
+    def read_weights_from(self, checkpoint: Path) -> None:
+        """Copy the trained weights from a rollgrove checkpoint of this model into the script's model."""
+        reader = CheckpointReader(checkpoint)
+        model = self.module.get_base_model() if self.has_adapter else self.module
+        for name, weight in model.named_parameters():
+            if weight.requires_grad:
+                key = f"weight/{name.replace(_SAVED_MODULE, '.')}"
+                self._overwrite(model, name, reader.read({key: weight.shape})[key])
 
     def _overwrite(self, model: torch.nn.Module, name: str, weight: torch.Tensor) -> None:
         parameter = model.get_parameter(name)

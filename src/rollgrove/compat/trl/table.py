@@ -56,9 +56,12 @@ TRANSLATED = {
     "vllm_importance_sampling_clip_min": "`algorithm.importance_min`",
     "num_generations_eval": "`eval.samples_per_prompt`",
     "eval_on_start": "`eval.at_start`",
-    "eval_strategy eval_steps eval_delay metric_for_best_model greater_is_better": "As in TRL",
+    "eval_strategy eval_steps eval_delay": "As in TRL",
+    "load_best_model_at_end metric_for_best_model greater_is_better": (
+        "`checkpoint.keep_best`. See [The best model](#the-best-model)"
+    ),
     "logging_strategy logging_steps logging_first_step": "As in TRL, for `state.log_history`",
-    "save_strategy save_steps save_total_limit save_only_model": 'As in TRL, but `save_strategy="best"` is refused',
+    "save_strategy save_steps save_total_limit save_only_model": "As in TRL",
     "report_to": "`log.trackers`. The trackers that are installed get rollgrove's metrics and step numbers",
     "run_name project": "`log.name` and `log.project`",
     "push_to_hub hub_model_id hub_token hub_private_repo hub_revision": "As in TRL",
@@ -111,7 +114,6 @@ UNSUPPORTED = {
     "use_adaptive_entropy": "entropy_coef is constant",
     "sync_ref_model": "the KL reference does not change during a run",
     "adam_epsilon optim_args optim_target_modules": "the optimizer is plain AdamW with epsilon 1e-8",
-    "load_best_model_at_end": "a run ends with its last weights. state.best_model_checkpoint names the best checkpoint",
     "ignore_data_skip restore_callback_states_from_checkpoint": (
         "a resumed run keeps its position in the data, and does not restore callback states"
     ),

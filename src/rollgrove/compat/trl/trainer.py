@@ -22,6 +22,7 @@ from rollgrove.api.evaluating import evaluate_with_objects
 from rollgrove.api.training import Run, train_with_objects
 from rollgrove.compat.trl.arguments import GRPOConfig
 from rollgrove.compat.trl.attributes import TrainerAttributes, as_list, refuse_loop_replacements
+from rollgrove.compat.trl.best_model import finish_with_best_model
 from rollgrove.compat.trl.callbacks import EventDispatcher, TrainingCallback
 from rollgrove.compat.trl.changes import Watch
 from rollgrove.compat.trl.checkpoints import open_output_dir
@@ -228,6 +229,7 @@ class GRPOTrainer:
             "train_loss": loss,
         }
         self.log(metrics)
+        finish_with_best_model(self.state, output, self.args, self._model)
         events.send("on_train_end")
         return TrainOutput(self.state.global_step, loss, metrics)
 

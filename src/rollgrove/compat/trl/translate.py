@@ -7,7 +7,7 @@ import math
 import os
 import warnings
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar, get_args
 
 from rollgrove.compat.diagnostics import Diagnostics
@@ -15,6 +15,7 @@ from rollgrove.compat.machine import count_gpus, usable_trackers, why_vllm_is_un
 from rollgrove.compat.trl import table
 from rollgrove.compat.trl.arguments import GRPOConfig
 from rollgrove.compat.trl.batch_sizes import BatchSizes, convert_batch_sizes
+from rollgrove.compat.trl.metrics import RUN_METRIC_PREFIX
 from rollgrove.config.schema import TrackerName
 from rollgrove.utils import extras
 from rollgrove.utils.text import did_you_mean, excerpt, pluralize
@@ -83,6 +84,7 @@ def translate(args: GRPOConfig, num_rows: int, *, multi_turn: bool) -> Translati
     settings |= translator.training_settings(batch_sizes, num_rows)
     settings |= translator.hardware_settings(settings)
     settings |= translator.tracker_settings()
+    settings |= translator.best_model_settings()
     translator.check_other_arguments()
     return Translation(settings, batch_sizes, diagnostics)
 
@@ -249,12 +251,30 @@ class _Translator:
             "log.name": args.run_name or None,
         }
 
+    def best_model_settings(self) -> dict[str, Any]:
+        args = self.args
+        rule = args.best_model_metric
+        if rule and rule.name.endswith("loss"):
+            self._refuse(
+                "metric_for_best_model",
+                "rollgrove computes no loss in an evaluation. Use 'reward'. Under load_best_model_at_end, 'loss' is the "
+                "default.",
+            )
+        if not args.keeps_best_model:
+            return {}
+
+        argument = "load_best_model_at_end" if args.load_best_model_at_end else "save_strategy"
+        if args.eval_strategy == "no":
+            self._refuse(argument, "eval_strategy is 'no', so no steps can be compared. Set it to 'steps' or 'epoch'.")
+        if rule is None:
+            self._refuse(argument, "metric_for_best_model is not set. Set it, for example to 'reward'.")
+            return {}
+        return {"checkpoint.keep_best": str(replace(rule, name=RUN_METRIC_PREFIX + rule.name.removeprefix("eval_")))}
+
     def check_other_arguments(self) -> None:
         """Check the arguments that set no config key. Each one that is not at its default is listed or refused."""
-        self._look_up("save_strategy", dict.fromkeys(("steps", "epoch", "no")))
+        self._look_up("save_strategy", dict.fromkeys(("steps", "epoch", "best", "no")))
         self._look_up("hub_strategy", dict.fromkeys(("every_save", "end")))
-        if (self.args.metric_for_best_model or "").endswith("loss"):
-            self._refuse("metric_for_best_model", "rollgrove computes no loss in an evaluation. Use 'reward'.")
 
         handled = (*_by_argument(table.TRANSLATED), *table.LOGGING.split())
         remaining = [name for name in _non_default_arguments(self.args) if name not in handled]

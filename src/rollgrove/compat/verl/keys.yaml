@@ -149,6 +149,7 @@ translated:
   trainer.test_freq: [-1, "`eval.every`"]
   trainer.save_freq: [-1, "`checkpoint.every`"]
   trainer.max_actor_ckpt_to_keep: [null, "`checkpoint.keep`"]
+  arr.actor.checkpoint.save_contents: [[model, optimizer, extra], "`hf_model` sets `checkpoint.save_model`. The other three parts are always saved"]
   trainer.default_local_dir: ["checkpoints/${trainer.project_name}/${trainer.experiment_name}", "`output`"]
   trainer.project_name: [verl_examples, "`log.project`, and part of the default folder"]
   trainer.experiment_name: [gsm8k, "`log.name`, and part of the default folder"]
@@ -161,6 +162,7 @@ aliases:
   data.max_response_length: arr.rollout.response_length
   arr.model.override_config.*: arr.model.override_config.model_config.*
   arr.model.lora_adapter_path: arr.model.lora.adapter_path
+  arr.actor.checkpoint.save_contents: arr.actor.checkpoint.contents
   arr.actor.grad_clip: arr.actor.optim.clip_grad
   arr.actor.optim.lr_scheduler_type: arr.actor.optim.{warmup_style,lr_decay_style}
   arr.actor.use_rollout_log_probs: async_training.use_rollout_log_probs

@@ -15,6 +15,10 @@ from rollgrove.compat.verl.settings import VerlSettings
 from rollgrove.runs.files import is_temporary
 from rollgrove.runs.folder import RunFolder
 from rollgrove.runs.lock import LOCK_NAME
+from rollgrove.utils.text import did_you_mean
+
+_SAVE_CONTENTS = "arr.actor.checkpoint.save_contents"
+_RESUMABLE_CONTENTS = ("model", "optimizer", "extra")
 
 
 def translate_evaluation(verl: VerlSettings) -> dict[str, Any]:
@@ -63,8 +67,27 @@ def translate_output(verl: VerlSettings, output_is_overridden: bool) -> dict[str
         "checkpoint.every": max(0, verl.get_int("trainer.save_freq")),
         "checkpoint.minutes": None,
         "checkpoint.keep": max(0, verl.get_int("trainer.max_actor_ckpt_to_keep")) or None,
+        "checkpoint.save_model": _saves_hf_model(verl),
         **_trackers(verl),
     }
+
+
+def _saves_hf_model(verl: VerlSettings) -> bool:
+    """Return whether the script asks for a Hugging Face model in each checkpoint."""
+    value = verl.get(_SAVE_CONTENTS)
+    if value is None:
+        return False
+    contents = [str(part) for part in (value if isinstance(value, list) else [value])]
+    known = (*_RESUMABLE_CONTENTS, "hf_model")
+    for part in contents:
+        if part not in known:
+            verl.add_notice(f"{verl.describe(_SAVE_CONTENTS)}, of which {part} is ignored.{did_you_mean(part, known)}")
+    if not set(_RESUMABLE_CONTENTS) <= set(contents):
+        verl.add_notice(
+            f"{verl.describe(_SAVE_CONTENTS)}, but a checkpoint always has the weights, the optimizer and the position "
+            "in the data."
+        )
+    return "hf_model" in contents
 
 
 def _trackers(verl: VerlSettings) -> dict[str, Any]:

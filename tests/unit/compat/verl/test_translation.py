@@ -411,3 +411,18 @@ def test_the_actors_dtype_is_the_saved_one_and_lora_dropout_gets_a_notice():
     config, notices = translated(f"{GRPO} arr.actor.fsdp_config.model_dtype=bfloat16 arr.model.lora.dropout=0.05")
     assert config.model.export_dtype == "bf16" and flat(GRPO)["model.export_dtype"] == "fp32"
     assert "dropout is always off" in notices
+
+
+@pytest.mark.parametrize(
+    ("setting", "saves_model", "notice"),
+    [
+        ("", False, None),
+        ("arr.actor.checkpoint.save_contents=[model,optimizer,extra,hf_model]", True, None),
+        ("arr.actor.checkpoint.contents=[hf_model]", True, "a checkpoint always has the weights, the optimizer"),
+        ("arr.actor.checkpoint.save_contents=[model,optimizer,extra,hfmodel]", False, "Did you mean hf_model?"),
+    ],
+)
+def test_hf_model_makes_each_checkpoint_a_model(setting, saves_model, notice):
+    config, notices = translated(f"{GRPO} {setting}")
+    assert config.checkpoint.save_model == saves_model
+    assert notice in notices if notice else "contents" not in notices
