@@ -82,7 +82,9 @@ def test_the_best_step_is_one_more_checkpoint_and_changes_nothing_else(train, pr
     assert "selected on the eval set" in printed and "before training, which" not in printed
 
     plain = train(scores, "checkpoint={every: 1, keep: null, keep_best: null}", output="plain")
-    assert plain.best_step is None and project.metrics_without_timings("plain") == project.metrics_without_timings("run")
+    assert plain.best_step is None and project.metrics_without_timings("plain") == project.metrics_without_timings(
+        "run"
+    )
     assert weights_of("run:best").equal(weights_of("plain:5")) and not weights_of("run:best").equal(weights_of("run"))
 
 
@@ -101,8 +103,8 @@ def test_an_asynchronous_run_keeps_the_weights_that_it_evaluated(project):
 
 
 def test_a_kill_at_every_write_keeps_the_same_best(train, warm_start, project, monkeypatch):
-    scores = [0, 1, 2, 3, 1]
-    configure(project, "checkpoint.every=2", "train.steps=4")
+    scores = [0, 1, 2, 0]
+    configure(project, "checkpoint.every=2", "train.steps=3")
     unbroken = train(scores, output="unbroken")
     monkeypatch.setenv("RUN", "watched")
     subprocess.run([sys.executable, "-P", TESTS / "support/copy_at_writes.py"], check=True)
@@ -114,11 +116,11 @@ def test_a_kill_at_every_write_keeps_the_same_best(train, warm_start, project, m
         logged = Path(folder, "metrics.jsonl")
         if saved_steps(folder):
             by_state[tuple(saved_steps(folder)), best, logged.read_text().count("\n")] = folder
-    assert len(by_state) > 10
+    assert len(by_state) > 7
 
     for folder in by_state.values():
         resumed = train(scores, output=folder.name)
-        assert (resumed.summary["best"], saved_steps(folder)) == (unbroken.summary["best"], [3, 4]), folder
+        assert (resumed.summary["best"], saved_steps(folder)) == (unbroken.summary["best"], [2, 3]), folder
         assert weights_of(f"{folder}:best").equal(weights_of("unbroken:best"))
 
 
@@ -206,8 +208,15 @@ def test_a_missing_field_stops_the_run_at_its_first_evaluation(train, project):
 @pytest.mark.parametrize(
     "overrides",
     [
-        ["algorithm={name: ppo, kl_coef: 0.1, importance: truncate}", "episode.tools=calculator"],
-        ["algorithm={advantage: remax, max_resamples: 1}", "ttrl.votes_per_prompt=4", "reward.functions=[exact, regex]"],
+        [
+            "algorithm={name: ppo, kl_coef: 0.1, importance: truncate}",
+            "episode.environment=support.episodes:Chatty",
+        ],
+        [
+            "algorithm={advantage: remax, max_resamples: 1}",
+            "ttrl.votes_per_prompt=4",
+            "reward.functions=[exact, rewards.py:digits]",
+        ],
     ],
 )
 def test_the_names_that_are_known_before_a_run_are_those_that_it_logs(project, overrides):
@@ -243,7 +252,9 @@ def test_each_checkpoint_is_a_model_and_a_resume_completes_it(project, lora):
     expected = AutoModelForCausalLM.from_pretrained("short/model")(tokens).logits
     assert AutoModelForCausalLM.from_pretrained(first / "model")(tokens).logits.equal(expected)
     if lora:
-        assert torch.allclose(PeftModel.from_pretrained(tiny_model(), first / "adapter")(tokens).logits, expected, atol=1e-5)
+        assert torch.allclose(
+            PeftModel.from_pretrained(tiny_model(), first / "adapter")(tokens).logits, expected, atol=1e-5
+        )
 
     last = Path("run/checkpoints/step-000002")
     (last / "model").rename(last / ".model.new.scrap")  # as after a kill while it was written

@@ -257,8 +257,8 @@ class _Translator:
         if rule and rule.name.endswith("loss"):
             self._refuse(
                 "metric_for_best_model",
-                "rollgrove computes no loss in an evaluation. Use 'reward'. Under load_best_model_at_end, 'loss' is the "
-                "default.",
+                "rollgrove computes no loss in an evaluation. Set it to 'reward'. ('loss' is its default under "
+                "load_best_model_at_end.)",
             )
         if not args.keeps_best_model:
             return {}

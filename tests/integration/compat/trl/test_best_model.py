@@ -51,7 +51,9 @@ def make(project, model_folder):
         args = GRPOConfig(output, **ARGUMENTS | {"max_steps": len(scores) - 1} | arguments)
         rows = Dataset.from_list([{"prompt": f"{n}+1=", "is_eval": False} for n in range(4)])
         eval_rows = Dataset.from_list([{"prompt": "7+1=", "is_eval": True}])
-        return GRPOTrainer(str(model_folder), scripted, args, rows, eval_rows, callbacks=callbacks, peft_config=peft_config)
+        return GRPOTrainer(
+            str(model_folder), scripted, args, rows, eval_rows, callbacks=callbacks, peft_config=peft_config
+        )
 
     return make
 
