@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from transformers import DefaultFlowCallback, TrainerControl, TrainerState
 from transformers.trainer_callback import CallbackHandler
@@ -358,16 +358,19 @@ class TrainingCallback(TrainerCallback):
         if is_saved:
             state.best_model_checkpoint = str(self.output.checkpoint_path(state.global_step))
 
+    @property
+    def _callback_states(self) -> dict[str, Any]:
+        return cast(dict[str, Any], self.events.state.stateful_callbacks)  # `TrainerState` turns it into a dict
+
     def _store_own_state(self) -> None:
         rule = self.events.args.best_model_metric
         if rule:
-            own_state = {"best_by": str(rule), "evaluation_is_due": self.should_evaluate}
-            self.events.state.stateful_callbacks[_OWN_STATE] = own_state
+            self._callback_states[_OWN_STATE] = {"best_by": str(rule), "evaluation_is_due": self.should_evaluate}
 
     def _resume_selection(self, done: int) -> None:
         """Continue to select the best step, in a run that resumes after step `done`."""
         events = self.events
-        own_state = events.state.stateful_callbacks.get(_OWN_STATE, {})
+        own_state = self._callback_states.get(_OWN_STATE, {})
         restore_best_state(events.state, self.output, events.args, own_state.get("best_by"))
         # A checkpoint is written before its step's evaluation. If the run ended in between, that step may be the best.
         events.control.should_evaluate = bool(own_state.get("evaluation_is_due"))
