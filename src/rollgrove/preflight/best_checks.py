@@ -45,7 +45,9 @@ def checkpoint_lines(config: Config) -> LabelledLines:
     options = config.checkpoint
     parts = []
     if options.best_metric:
-        others = f"the newest {pluralize(options.keep, 'checkpoint')}" if options.keep else "all regular checkpoints"
+        others = "all regular checkpoints"
+        if options.keep:
+            others = "the newest checkpoint" if options.keep == 1 else f"the newest {options.keep:,} checkpoints"
         parts.append(f"the best step, with {options.best_metric.in_words}, beside {others}")
     if options.save_model:
         parts.append("a Hugging Face folder in each checkpoint")
