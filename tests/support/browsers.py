@@ -64,6 +64,8 @@ _FIREFOX_KEYS = {
     "ArrowLeft": Keys.ARROW_LEFT,
     "ArrowRight": Keys.ARROW_RIGHT,
     "End": Keys.END,
+    "Enter": Keys.ENTER,
+    "Tab": Keys.TAB,
 }
 
 

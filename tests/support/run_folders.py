@@ -2,12 +2,16 @@
 
 import json
 import re
+import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from rollgrove.config import load_config
 from rollgrove.monitor.report.page import write_report
 from rollgrove.monitor.summary import summarise_run
 from rollgrove.runs.folder import RunFolder
+from rollgrove.runs.prompt_keys import prompt_key
+from rollgrove.runs.prompt_scores import PromptScores, RowScores, prompt_scores_path, write_prompt_scores
 from rollgrove.types import Group, Prompt, Score, Trajectory
 from rollgrove.utils.thinking import find_format
 
@@ -40,6 +44,52 @@ def write_run(path, *, metrics=(), groups=None, settings=None, plan=None, stop_r
         folder.log_samples("rollouts", step, step_groups, megabytes)
     if stop_reason:
         folder.write_summary(summarise_run(metrics, steps, stop_reason))
+    write_report([folder.path], folder.report)
+    return folder.report
+
+
+def make_eval_groups(rewards_by_prompt, dataset="test", text="{prompt}: sample {index} got {reward}"):
+    """Return one group for each (prompt, rewards), as the rows of an eval set."""
+    groups = []
+    for row, (prompt, rewards) in enumerate(rewards_by_prompt):
+        texts = [text.format(prompt=prompt, index=index, reward=reward) for index, reward in enumerate(rewards)]
+        group = make_group(row, rewards, texts, prompt)
+        groups.append(replace(group, prompt=replace(group.prompt, dataset=dataset)))
+    return groups
+
+
+def write_evaluated_run(path, groups, *, has_scores=True, megabytes=4.0):
+    """Write a run that has these eval groups by step, and return the path of its report.
+
+    With `has_scores` it also has the prompt scores, in which a sample is correct if its reward is 1.
+    """
+    folder = RunFolder(write_run(path, metrics=[{"step": step, "eval/reward": 0.5} for step in groups]).parent)
+    for step, step_groups in groups.items():
+        folder.log_samples("eval", step, step_groups, megabytes)
+        if has_scores:
+            scores = PromptScores(list(map(_row_scores, step_groups)), {}, {})
+            write_prompt_scores(prompt_scores_path(folder.path, step), scores)
+    write_report([folder.path], folder.report)
+    return folder.report
+
+
+def _row_scores(group):
+    key = prompt_key({"prompt": group.prompt.text, "answer": group.prompt.answer})
+    correct = [None if reward is None else reward == 1 for reward in group.rewards]
+    return RowScores(group.prompt.dataset, key, key, None, group.rewards, correct)
+
+
+def write_branch(path, parent, step, own_metrics):
+    """Write a branch, with its copy of the parent's metrics and evaluations up to `step`. Return its report's path."""
+    parent = RunFolder(Path(parent))
+    inherited = [record for record in parent.history() if record["step"] <= step]
+    folder = RunFolder(write_run(path, metrics=[*inherited, *own_metrics]).parent)
+    run_info = folder.read_run_info() | {"parent": {"path": str(parent.path.absolute()), "step": step}}
+    (folder.path / "run.json").write_text(json.dumps(run_info))
+    for eval_step, file in parent.list_steps("eval"):
+        if eval_step <= step:
+            (folder.path / "eval").mkdir(exist_ok=True)
+            shutil.copy(file, folder.path / "eval")
     write_report([folder.path], folder.report)
     return folder.report
 

@@ -16,7 +16,7 @@ from support.episodes import letters
 from support.models import tiny_model
 from support.paths import TESTS
 from support.project import signal_at
-from support.run_folders import make_group, write_run
+from support.run_folders import make_eval_groups, make_group, write_branch, write_evaluated_run, write_run
 
 import rollgrove
 from rollgrove.errors import Interrupted
@@ -24,7 +24,8 @@ from rollgrove.learner.worker import LearnerWorker
 from rollgrove.monitor.report import page as report_page
 from rollgrove.monitor.report.page import write_report
 from rollgrove.runs import lock
-from rollgrove.types import Episode, Vote
+from rollgrove.runs.folder import RunFolder
+from rollgrove.types import Episode, Score, Vote
 from rollgrove.utils.thinking import CompletionParts
 
 MARKUP = '<img src=x onerror="document.title=1">'
@@ -451,3 +452,248 @@ def test_nothing_is_clipped_on_a_narrow_screen(page, width):
     boxes = "main :is(table, .table, td, th, pre, figure, .u-legend, .row, .sample, select)"
     assert set(page.each(boxes, f"{sticks_out} ? node.outerHTML.slice(0, 200) : null")) == {None}
     assert page.js("document.documentElement.scrollWidth <= innerWidth")
+
+
+# What was learned and lost
+
+
+def evaluations(steps, **rewards_by_prompt):
+    """Return eval groups by step. Each keyword is a prompt, with its samples' rewards at each of the steps."""
+    return {
+        step: make_eval_groups([(prompt, rewards[index]) for prompt, rewards in rewards_by_prompt.items()])
+        for index, step in enumerate(steps)
+    }
+
+
+def change_counts(page):
+    """Return the numbers of prompts that were learned, were lost, scored higher and scored lower."""
+    return [int(text) for text in page.texts(".kinds b")]
+
+
+def changed_prompts(page):
+    return [" ".join(text.split()) for text in page.texts(".changed")]
+
+
+@in_both_browsers
+def test_learned_and_lost_prompts_are_side_by_side_and_work_by_keyboard(page):
+    groups = evaluations(
+        (0, 5, 10),
+        early=[[0], [1], [1]],
+        late=[[0], [0], [1]],
+        forgotten=[[1], [1], [0]],
+        known=[[1], [1], [1]],
+        hard=[[0], [0], [0]],
+        crashed=[[1], [1], [None]],
+    )
+    groups[10][1].trajectories[0].text = MARKUP
+    page.open(write_evaluated_run("run", groups))
+    assert change_counts(page) == [2, 1, 0, 0]
+    assert page.text(".coverage") == (
+        "The counts cover 6 prompts. Of these, 1 stayed right, 1 stayed wrong, 1 can't be compared for a failed or "
+        "missing reward."
+    )
+    assert changed_prompts(page) == ["early wrong → right", "late wrong → right"]
+    assert page.texts(".example pre") == ["early: sample 0 got 0", "early: sample 0 got 1"]
+    (left, top), (right, other_top) = page.each(".side", "[node.offsetLeft, node.offsetTop]")
+    assert top == other_top and right > left + 400
+
+    page.click(".changed")
+    sample_in_browser = page.text(".title span")
+    page.press("ArrowDown")
+    page.reload()
+    assert page.texts(".example pre") == ["late: sample 0 got 0", MARKUP]
+    page.click(".changed", 1)
+    page.press("ArrowLeft")
+    assert page.texts(".side h3") == ["Step 0", "Step 5"] and changed_prompts(page) == ["early wrong → right"]
+    assert page.js("document.activeElement.matches('.changed')") and page.text(".title span") == sample_in_browser
+
+    page.select("[name=from]", "0-5")
+    page.select("[name=to]", "0-10")
+    page.js("document.querySelector('.learned').focus()")
+    page.press("Tab")
+    page.press("Enter")
+    page.reload()
+    assert change_counts(page) == [1, 1, 0, 0] and changed_prompts(page) == ["forgotten right → wrong"]
+    assert page.texts(".side h3") == ["Step 5", "Step 10"] and page.texts(".result") == ["Correct", "Wrong"]
+
+    page.open("run/report.html", width=500, fragment="#from=7-x&to=0-6&change=gone&set=x&prompt=none")
+    (left, top), (right, other_top) = page.each(".side", "[node.offsetLeft, node.offsetTop]")
+    assert left == right and other_top > top and change_counts(page) == [2, 1, 0, 0]
+    assert page.js("document.documentElement.scrollWidth <= innerWidth")
+
+
+@pytest.mark.parametrize("has_scores", [True, False])
+def test_runs_are_paired_by_content_and_a_prompt_is_right_by_most_of_its_samples(page, has_scores):
+    before = make_eval_groups([("copied", [0, 0]), ("copied", [1, 0]), ("tied", [0, 0]), ("gone", [1, 1])])
+    before += make_eval_groups([("flaky", [1, 1])], dataset="extra")
+    after = make_eval_groups([("flaky", [None, 0])], dataset="extra")
+    after += make_eval_groups([("tied", [0, 1]), ("copied", [0, 1]), ("new", [0, 0]), ("copied", [1, 1])])
+    write_evaluated_run("a", {3: before}, has_scores=has_scores)
+    write_evaluated_run("b", {7: after})
+    page.open(compare("a", "b"))
+    assert change_counts(page) == [1, 1, 1, 0] and changed_prompts(page) == ["copied test 1/4 → 3/4"]
+    assert "cover 3 prompts. Left out: 2 prompts that only one" in page.text(".coverage")
+    assert page.texts(".side h3") == ["a · Step 3", "b · Step 7"]
+    assert page.texts(".example pre") == ["copied: sample 0 got 0", "copied: sample 1 got 1"]
+
+    page.select("[name=set]", "extra")
+    page.reload()
+    assert change_counts(page) == [0, 1, 0, 0] and page.texts(".example pre")[1] == "flaky: sample 1 got 0"
+    assert page.texts(".result")[1] == "0 of 1 sample correct, and 1 more without a score. This one is wrong."
+
+
+def test_a_real_run_counts_what_its_grader_says_and_not_its_reward(page, project):
+    def reward(tokens):
+        return {"score": len(set(tokens)) / 7, "acc": tokens[0] % 2 == 0}
+
+    project.write_rows("test.jsonl", [{"prompt": f"{number}+1="} for number in range(24)])
+    project.train("data.eval=test.jsonl", "eval.temperature=1", "train={steps: 2, lr: 0.1}", reward=reward)
+    first, last = ([each["tokens"][0] % 2 == 0 for each in project.lines(f"run/eval/step-00000{n}.jsonl")] for n in "02")
+    pairs = list(zip(first, last, strict=True))
+    expected = [pairs.count((False, True)), pairs.count((True, False)), 0, 0]
+    page.open("run/report.html")
+    assert change_counts(page) == expected and sum(expected) > 0
+
+
+def test_graded_rewards_are_compared_by_their_mean_and_episodes_show_their_turns(page):
+    groups = evaluations((0, 1), rises=[[0.2, 0.4], [0.5, 1]], falls=[[1, 1], [0.9, 0.7]])
+    turns = [{"role": "assistant", "content": "a guess"}, {"role": "tool", "content": "too low"}]
+    groups[0][0].trajectories[0].episode = Episode([3, 4], turns)
+    groups[1][0] = make_eval_groups([("rises", [0.5, 1])], text="<think>hmm</think>got {reward}")[0]
+    page.open(write_evaluated_run("run", groups, has_scores=False))
+    assert change_counts(page) == [0, 0, 1, 1] and changed_prompts(page) == ["rises 0.3 → 0.75"]
+    assert "For 2 prompts, the rewards don't say what is correct" in page.text(".coverage")
+    assert page.texts(".example pre") == ["a guess", "too low", "got 1"]
+    page.click("[name=changeThinking]")
+    assert page.texts(".example .thinking pre") == ["<think>hmm</think>"]
+
+
+def test_version_1_runs_have_their_changes(page):
+    groups = evaluations((0, 1), paid_for_form=[[0], [1]], solved=[[0], [1]])
+    for group, fields in zip([*groups[0], *groups[1]], [(0, 0), (0, 0), (1, 0), (0, 1)], strict=True):
+        group.scores[0] = Score(group.rewards[0], dict(zip(("boxed", "math"), fields, strict=True)))
+    page.open(write_evaluated_run("run", groups, has_scores=False))
+    assert changed_prompts(page) == ["solved wrong → right"] and "if it got 1 from math" in page.text(".coverage")
+
+    page.open(compare(VERSION_1 / "49cc34d/sync"))  # its mean reward falls from 2 to 1.5
+    assert change_counts(page) == [0, 0, 0, 1] and page.count(".side") == 2
+
+
+@pytest.mark.parametrize("megabytes", [4, 0.1])
+def test_thinning_changes_no_count_and_drops_no_single_side(page, monkeypatch, megabytes):
+    def groups_at(step):
+        is_right = [(row < 2) != (0 <= row < 2 + 40 * step and step > 0) for row in range(100)]
+        rows = [(f"question {row}", [int(right)]) for row, right in enumerate(is_right)]
+        return make_eval_groups(rows, text="{prompt} got {reward} " + "x" * 900)
+
+    monkeypatch.setattr(report_page, "_MAX_CONTENT_BYTES", 300_000)
+    groups = {step: groups_at(step) for step in range(3)}
+    page.open(write_evaluated_run("run", groups, megabytes=megabytes))
+    for first, last, counts in [(0, 2, [80, 2, 0, 0]), (1, 2, [40, 0, 0, 0]), (0, 1, [40, 2, 0, 0])]:
+        page.open("run/report.html", fragment=f"#from=0-{first}&to=0-{last}")
+        num_listed = page.count(".changed")
+        assert change_counts(page) == counts and 0 < num_listed < counts[0] and not page.count(".coverage .warning")
+        assert page.text(".listed").startswith(f"The list has {num_listed} of these {counts[0]} prompts.")
+        page.click(".changed", num_listed - 1)
+        prompt = page.text(".pair .opening pre")
+        assert [text.rstrip(" x") for text in page.texts(".example pre")] == [f"{prompt} got 0", f"{prompt} got 1"]
+
+    if megabytes == 4:
+        page.click(".lost")  # the many gains have not pushed out the few losses
+        assert page.count(".changed") == 2
+    else:
+        page.open(write_evaluated_run("older", groups, has_scores=False, megabytes=megabytes))
+        num_saved = len(Path("older/eval/step-000000.jsonl").read_text().splitlines())
+        assert f"has {num_saved} of 100 rows at step 0" in page.text(".coverage .warning")
+
+
+# Branches and the best step
+
+
+def training_metrics(first, last, reward):
+    """Return records whose evaluation, at every second step, scores a tenth of the step plus `reward`."""
+    records = [{"step": step, "reward/mean": reward, "tokens/generated": 10} for step in range(first, last + 1)]
+    for record in records:
+        if record["step"] % 2 == 0:
+            record["eval/reward"] = reward + record["step"] / 10
+    return records
+
+
+def write_family():
+    write_run("base", metrics=training_metrics(1, 8, reward=1))
+    write_branch("child", "base", 3, training_metrics(4, 8, reward=2))
+    write_branch("sibling", "base", 5, training_metrics(6, 7, reward=3))
+    write_branch("grandchild", "child", 6, training_metrics(7, 10, reward=4))
+
+
+def drawn_lines(page, chart=0):
+    """Return the label of each line of a chart, with the first and the last step that it has."""
+    lines = page.js(f"""plots[{chart}].series.slice(1).map(({{ label }}, index) =>
+        [label, plots[{chart}].data[0].filter((_, at) => plots[{chart}].data[index + 1][at] != null)])""")
+    return [(label, steps[0], steps[-1]) for label, steps in lines]
+
+
+def test_branches_and_their_parents_are_one_line_that_forks(page):
+    write_family()
+    page.open(compare("grandchild", "base", "sibling", "child"))
+    assert drawn_lines(page) == [("grandchild", 6, 10), ("base", 1, 8), ("sibling", 5, 7), ("child", 3, 8)]
+    assert drawn_lines(page, chart=1)[2:] == [("sibling", 4, 6), ("child", 2, 8)]  # from the last evaluation before
+    assert page.texts(".parent")[0] == "grandchild is a branch of child, from step 6."
+
+    page.open(compare("base", "grandchild"))
+    assert drawn_lines(page) == [("base", 1, 8), ("grandchild (inherited)", 3, 6), ("grandchild", 6, 10)]
+
+    Path("base").rename("moved")
+    write_run("base", metrics=training_metrics(1, 8, reward=9))
+    page.open(compare("moved", "child"))
+    assert drawn_lines(page) == [("moved", 1, 8), ("child", 3, 8)] and "branch of moved," in page.text(".parent")
+    page.open(compare("base", "child", "sibling"))
+    assert drawn_lines(page) == [
+        ("base", 1, 8),
+        ("child (inherited)", 1, 3),
+        ("child", 3, 8),
+        ("sibling (inherited)", 3, 5),
+        ("sibling", 5, 7),
+    ]
+    assert "is not in this report" in page.text(".parent")
+
+
+@in_both_browsers
+def test_a_branch_alone_names_its_deleted_parent_and_counts_only_its_own_steps(page):
+    write_family()
+    shutil.rmtree("base")
+    page.open(compare("sibling"))
+    assert page.text(".parent").startswith("This run is a branch of base, from step 5.")
+    assert legend(page)[:2] == ["reward/mean (inherited) 1 at step 5", "reward/mean 3 at step 7"]
+    steps, training, evaluation, tokens, _ = (" ".join(text.split()) for text in page.texts(".tiles dd"))
+    assert (steps, training) == ("7 of 7 5 of them inherited", "3 steps 6\N{EN DASH}7")
+    assert evaluation.startswith("1.4 step 4, inherited → 3.6 step 6") and tokens == "20 steps 6\N{EN DASH}7"
+
+
+def test_a_branch_is_compared_with_where_it_began_and_its_copies_are_listed_once(page):
+    write_evaluated_run("base", evaluations((0, 2, 4), first=[[0], [1], [1]], second=[[0], [0], [0]]))
+    write_branch("child", "base", 2, [{"step": 4, "eval/reward": 1}])
+    RunFolder(Path("child")).log_samples("eval", 4, make_eval_groups([("first", [1]), ("second", [1])]), 4)
+    page.open(compare("child"))
+    assert page.texts(".side h3") == ["Step 2 (inherited)", "Step 4"] and change_counts(page) == [1, 0, 0, 0]
+    page.open(compare("base", "child"))
+    assert page.each("[name=to] option", "node.value") == ["0-0", "0-2", "0-4", "1-4"]
+
+
+def test_the_best_step_is_marked_as_selected_on_that_set(page):
+    def painted_pixels():
+        return page.js(f"({browsers.PIXELS})(document.querySelector('canvas')).filter((value) => value > 200).length")
+
+    page.open(write_evaluated_run("run", evaluations((0, 2, 4), first=[[0], [1], [0]])))
+    without_ring = painted_pixels()
+    assert not page.count(".best, .best-marks")
+    Path("run/best.json").write_text(json.dumps({"format": 1, "step": 2, "metric": "eval/reward", "value": 0.5}))
+    page.open(compare("run"))
+    assert painted_pixels() > without_ring + 20
+    assert page.text(".best-marks") == "Best: step 2. Selected on this evaluation set, so it is optimistic."
+    assert "Best step 0.5 step 2 eval/reward. Selected on this evaluation set" in page.text(".tiles")
+    assert page.each("[name=to] option", "node.text") == ["step 0", "step 2 (best)", "step 4"]
+
+    Path("run/best.json").write_text("{")
+    page.open(compare("run"))
+    assert "The best step is not marked" in page.text("#omitted") and not page.count(".best-marks")

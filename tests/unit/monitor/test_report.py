@@ -1,13 +1,19 @@
-import pytest
-from support.run_folders import make_group, write_run
+from dataclasses import replace
 
+import pytest
+from support.run_folders import make_eval_groups, make_group, write_evaluated_run, write_run
+
+from rollgrove.monitor.report.changes import changes_content
 from rollgrove.monitor.report.curves import build_curves
 from rollgrove.monitor.report.differences import find_differences
 from rollgrove.monitor.report.encoding import embedded_size
 from rollgrove.monitor.report.figures import evaluation_figures, training_figures
 from rollgrove.monitor.report.groups import select_groups
+from rollgrove.monitor.report.reported_run import open_run
 from rollgrove.monitor.report.samples import group_content
+from rollgrove.monitor.report.verdicts import infer_verdicts
 from rollgrove.runs.folder import RunFolder
+from rollgrove.runs.prompt_scores import prompt_scores_path, read_prompt_scores, write_prompt_scores
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, 50, 51, 999])
@@ -92,3 +98,74 @@ def test_a_long_run_keeps_the_steps_with_the_extreme_rewards_and_with_failures(t
     steps, notes = select_groups(folder, metrics, max_bytes=50_000)
     assert {1, 37, 58, 77, 100} < {step["step"] for step in steps} and embedded_size(steps) <= 50_000
     assert f"from {len(steps)} of 100 saved steps" in notes[0]
+
+
+def test_a_downsampled_branch_and_its_parent_meet_at_the_fork():
+    for last_step in (700, 2000):
+        history = [{"step": step, "x": step * step} for step in range(1, last_step)]
+        curves, _ = build_curves(history, max_bytes=0, kept_steps=[123])
+        assert dict(zip(*curves["x"], strict=True))[123] == 123 * 123 and len(curves["x"][0]) < 60
+
+
+@pytest.mark.parametrize(
+    ("fields", "metrics", "expected"),
+    [
+        ([{"style": 0.3, "math": 1}, {"style": 1, "math": 0}], {}, [True, False]),
+        ([{"score": 2, "score/acc": 1}, {"score": 1}], {}, [True, False]),
+        ([{"first": 1, "second": 1}, {"first": 1, "second": -1}], {"eval/pass@1": 0.5}, [True, False]),
+        ([{"first": 1, "second": 1}, {"first": 1, "second": 0}], {}, [None, None]),
+        ([{"judge": 1}, {"judge": 0.5}], {}, [None, None]),
+        ([{"boxed": 1}, {"boxed": 0}], {"eval/version": 2}, [None, None]),  # the run itself has found no grader
+    ],
+)
+def test_the_verdicts_of_older_samples_follow_the_rules_of_pass_at_k(fields, metrics, expected):
+    group = [{"reward": 1, "reward_fields": each} for each in fields]
+    assert infer_verdicts([group], metrics)[0] == [expected]
+
+
+def changes_of(*paths, max_bytes=1e6):
+    return changes_content([open_run(path) for path in paths], max_bytes)
+
+
+def rewrite_scores(run, step, change_row):
+    """Replace each row of a step's prompt scores with `change_row(index, row)`."""
+    path = prompt_scores_path(run, step)
+    scores = read_prompt_scores(path)
+    write_prompt_scores(path, replace(scores, rows=[change_row(*item) for item in enumerate(scores.rows)]))
+
+
+@pytest.mark.parametrize("has_scores", [True, False])
+def test_tasks_that_an_environment_hides_behind_one_text_are_separate_prompts(tmp_path, has_scores):
+    rewards = {0: [0, 0, 1], 1: [0, 1, 0]}
+    groups = {step: make_eval_groups([("Guess.", [reward]) for reward in rewards[step]]) for step in rewards}
+    run = write_evaluated_run(tmp_path / "run", groups, has_scores=has_scores).parent
+    RunFolder(run).rewrite_metrics([{"step": step, "eval/prompts": 3, "eval/rows": 3} for step in rewards])
+    for step in rewards if has_scores else ():
+        rewrite_scores(run, step, lambda index, row: replace(row, question=index, row_key=f"secret {index}"))
+    examples = [prompt.get("examples", {}).values() for prompt in changes_of(run)["prompts"]]
+    shown = [[(side[0]["row"], side[0]["isCorrect"]) for side in sides] for sides in examples]
+    assert shown == [[], [("1", False), ("1", True)], [("2", True), ("2", False)]]
+
+
+def test_a_row_is_found_under_another_prompt_template(tmp_path):
+    for name, reward in (("a", 0), ("b", 1)):
+        write_evaluated_run(tmp_path / name, {0: make_eval_groups([(f"Template {name}: 1+1", [reward])])})
+        rewrite_scores(tmp_path / name, 0, lambda _, row: replace(row, row_key="1+1"))
+    (prompt,) = changes_of(tmp_path / "a", tmp_path / "b")["prompts"]
+    assert prompt["opening"]["messages"][0]["text"] == "Template a: 1+1"
+    assert prompt["examples"]["1-0"][0]["opening"]["messages"][0]["text"] == "Template b: 1+1"
+
+
+def test_many_long_evaluations_fit_and_the_best_step_is_among_them(tmp_path):
+    def groups_at(step):
+        return make_eval_groups([(f"row {row}", [int(row < step)]) for row in range(40)], text="x" * 3000)
+
+    run = write_evaluated_run(tmp_path / "run", {step: groups_at(step) for step in range(40)}).parent
+    (run / "best.json").write_text('{"format": 1, "step": 13, "metric": "eval/reward", "value": 1}')
+    prompt_scores_path(run, 39).write_text("damaged")
+    content = changes_of(run, max_bytes=20_000)
+    steps = [evaluation["step"] for evaluation in content["evaluations"]]
+    assert embedded_size(content) <= 20_000 and content["numSaved"] == 40
+    assert {0, 8, 13, 16, 24, 32, 39} <= set(steps) and len(steps) < 40
+    shown = [prompt["examples"] for prompt in content["prompts"] if "examples" in prompt]
+    assert shown and all({"0-0", "0-39"} <= set(examples) for examples in shown)

@@ -4,20 +4,20 @@ The "plan" is the entry of run.json that describes the run: its counts, such as 
 plan` prints.
 """
 
-import os
 from collections import Counter
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-from rollgrove.errors import InputError
+from rollgrove.monitor.report.branches import describe_parent
 from rollgrove.monitor.report.curves import build_curves, evaluation_periods, time_by_phase
-from rollgrove.monitor.report.encoding import display_text, embedded_size, exact_number
+from rollgrove.monitor.report.encoding import display_number, display_text, embedded_size, exact_number
 from rollgrove.monitor.report.figures import evaluation_figures, training_figures
 from rollgrove.monitor.report.groups import select_groups
 from rollgrove.monitor.report.outcome import describe_outcome
+from rollgrove.monitor.report.reported_run import ReportedRun
 from rollgrove.monitor.report.settings import read_plan, read_settings
+from rollgrove.runs.best import BestStep
 from rollgrove.runs.folder import RunFolder
-from rollgrove.runs.lock import LOCK_NAME
 
 # Each run may use `max_bytes` of the report. Curves and warnings may use these fractions, and samples get the rest.
 _CURVES_FRACTION = 0.25
@@ -26,21 +26,26 @@ _MAX_WARNING_CHARS = 1500
 _MAX_SETTING_CHARS = 20_000
 
 
-def run_content(path: Path, max_bytes: float, verify_checkpoints: bool) -> dict[str, Any]:
-    """Return the data of one run for the page's scripts, in about `max_bytes` of JSON.
+def run_content(
+    run: ReportedRun, all_runs: Sequence[ReportedRun], max_bytes: float, verify_checkpoints: bool
+) -> dict[str, Any]:
+    """Return the data of one of a report's runs for the page's scripts, in about `max_bytes` of JSON.
 
-    This only reads the run folder. So the run may still be training, or may come from another machine.
+    The totals and the training reward of a branch cover only its own steps.
     """
-    folder = RunFolder(path)
-    if folder.read_run_info() is None:
-        raise InputError(f"{path} is not a run folder: it has no run.json. {_suggest_run_folder(path)}")
-    history = folder.history(skip_damaged=True)
-    if not all(type(record.get("step")) is int for record in history):
-        raise InputError(f"{path / 'metrics.jsonl'} has a line without a step. Remove that line.")
+    folder = run.folder
+    path = folder.path
+    history = run.history
+    own_history = [record for record in history if record["step"] > run.fork_step]
+    best_step = run.best.step if run.best else None
+    # Lines meet only if each has a point where they fork, and the best step's mark must lie on its line.
+    kept_steps = [other.parent.step for other in all_runs if other.parent]
+    if run.best:
+        kept_steps.append(run.best.step)
 
     plan = read_plan(folder)
     settings = read_settings(folder)
-    curves, curve_notes = build_curves(history, max_bytes * _CURVES_FRACTION)
+    curves, curve_notes = build_curves(history, max_bytes * _CURVES_FRACTION, kept_steps)
     warnings, warning_notes = _select_warnings(folder, max_bytes * _WARNINGS_FRACTION)
     plan_rows = plan.get("in_words", ())  # the labelled lines that `rollgrove plan` prints
     content = {
@@ -49,29 +54,25 @@ def run_content(path: Path, max_bytes: float, verify_checkpoints: bool) -> dict[
         "outcome": describe_outcome(folder, verify_checkpoints),
         "step": history[-1]["step"] if history else 0,
         "steps": exact_number(plan.get("steps")),
-        "tokens": sum(exact_number(record.get("tokens/generated")) or 0 for record in history),
-        "trainingRewards": training_figures(history),
-        "evalRewards": evaluation_figures(history),
+        "parent": describe_parent(run, all_runs),
+        "best": _best_content(run.best) if run.best else None,
+        "tokens": sum(exact_number(record.get("tokens/generated")) or 0 for record in own_history),
+        "trainingRewards": training_figures(own_history),
+        "evalRewards": evaluation_figures(history, run.fork_step),
         "evalPeriods": evaluation_periods(history),
         "plan": [[display_text(cell, max_chars=2000) for cell in row] for row in plan_rows],
         "settings": {key: display_text(value, _MAX_SETTING_CHARS) for key, value in settings.items()},
-        "time": time_by_phase(history),
+        "time": time_by_phase(own_history),
         "curves": curves,
         "warnings": warnings,
     }
-    sample_steps, group_notes = select_groups(folder, history, max_bytes - embedded_size(content))
-    notes = [f"{name} has damaged lines, which are left out." for name in folder.damaged_logs()]
+    sample_steps, group_notes = select_groups(folder, history, max_bytes - embedded_size(content), best_step)
+    notes = [display_text(note, _MAX_WARNING_CHARS) for note in run.notes]
     return content | {"sampleSteps": sample_steps, "omitted": [*notes, *curve_notes, *warning_notes, *group_notes]}
 
 
-def _suggest_run_folder(path: Path) -> str:
-    # os.path.isdir never raises, while Path.is_dir does for some errors.
-    run_files = sorted(path.glob("*/run.json")) if os.path.isdir(path) else []  # noqa: PTH112
-    if run_files:
-        return f"Pass one of the run folders in it, such as {run_files[-1].parent}."
-    if os.path.lexists(path / LOCK_NAME):
-        return "Its run is still loading the model, or was killed while it did, as happens when the memory runs out."
-    return "Pass the `output` folder of a run that has started."
+def _best_content(best: BestStep) -> dict[str, Any]:
+    return {"step": best.step, "metric": display_text(best.metric, max_chars=200), "value": display_number(best.value)}
 
 
 def _select_warnings(folder: RunFolder, max_bytes: float) -> tuple[list[list[Any]], list[str]]:

@@ -1,10 +1,11 @@
 """Turning a run's metrics into curves, downsampled so that they fit into the report."""
 
+import bisect
 import itertools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from rollgrove.monitor.plotted_metrics import plotted_metrics
@@ -28,8 +29,13 @@ _PHASE_LABELS = {
 }
 
 
-def build_curves(history: Sequence[JsonRecord], max_bytes: float) -> tuple[dict[str, list[list[Any]]], list[str]]:
-    """Return [steps, values] for each metric, in about `max_bytes` in total, and notes on what was left out."""
+def build_curves(
+    history: Sequence[JsonRecord], max_bytes: float, kept_steps: Collection[int] = ()
+) -> tuple[dict[str, list[list[Any]]], list[str]]:
+    """Return [steps, values] for each metric, in about `max_bytes` in total, and notes on what was left out.
+
+    Downsampling keeps a curve's point at each of `kept_steps`, or else its last point before that step.
+    """
     points = defaultdict(list)
     for record in history:
         for name, value in plotted_metrics(record).items():
@@ -50,7 +56,7 @@ def build_curves(history: Sequence[JsonRecord], max_bytes: float) -> tuple[dict[
             "their mean. For log-prob gaps, gradient norms, maxima and failures it shows the largest value, and for "
             "evaluations the last one."
         )
-    return {name: _downsample(name, points[name], max_points) for name in names}, notes
+    return {name: _downsample(name, points[name], max_points, kept_steps) for name in names}, notes
 
 
 def evaluation_periods(history: Sequence[JsonRecord]) -> list[dict[str, Any]]:
@@ -78,15 +84,16 @@ def time_by_phase(history: Sequence[JsonRecord]) -> list[tuple[str, float]]:
     ]
 
 
-def _downsample(name: str, points: Sequence[tuple[int, float]], max_points: int) -> list[list[Any]]:
+def _downsample(
+    name: str, points: Sequence[tuple[int, float]], max_points: int, kept_steps: Collection[int]
+) -> list[list[Any]]:
     """Return [steps, values], with consecutive points merged so that about `max_points` remain."""
     bucket_size = math.ceil(len(points) / max_points)
     # The first and the last point are never merged, so that a curve spans the whole run.
-    inner = points[1:-1]
-    buckets = [points[:1]]
-    buckets += [inner[start : start + bucket_size] for start in range(0, len(inner), bucket_size)]
-    if len(points) > 1:
-        buckets.append(points[-1:])
+    kept = {0, len(points) - 1}
+    kept.update(max(0, bisect.bisect_right(points, step, key=lambda point: point[0]) - 1) for step in kept_steps)
+    starts = {*range(1, len(points), bucket_size), *kept, *(index + 1 for index in kept)}
+    buckets = [points[start:end] for start, end in itertools.pairwise(sorted(starts))]
 
     steps = []
     values = []

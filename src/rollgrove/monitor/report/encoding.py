@@ -26,6 +26,15 @@ def display_text(value: object, max_chars: int) -> str | None:
     return escape_control_characters(text)
 
 
+def shorten_texts(content: Any, max_chars: int) -> Any:
+    """Return a copy of nested lists and dicts, in which each text has at most about `max_chars` characters."""
+    if isinstance(content, dict):
+        return {name: shorten_texts(value, max_chars) for name, value in content.items()}
+    if isinstance(content, list):
+        return [shorten_texts(value, max_chars) for value in content]
+    return display_text(content, max_chars) if isinstance(content, str) else content
+
+
 def display_number(value: object) -> float | None:
     """Return the value rounded to five significant digits, or None if it is not a finite number."""
     return float(f"{value:.5g}") if is_number(value) else None

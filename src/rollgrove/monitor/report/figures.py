@@ -32,10 +32,15 @@ def training_figures(history: Sequence[JsonRecord]) -> list[dict[str, Any]]:
     ]
 
 
-def evaluation_figures(history: Sequence[JsonRecord]) -> list[dict[str, Any]]:
-    """Return the last evaluation's reward, after that of the first evaluation with the same data and settings."""
+def evaluation_figures(history: Sequence[JsonRecord], fork_step: int = -1) -> list[dict[str, Any]]:
+    """Return the last evaluation's reward, after that of the first evaluation with the same data and settings.
+
+    A branch starts from the last such evaluation that it has inherited, so that its parent's gain is not counted.
+    """
     records = [record for record in history if is_number(record.get("eval/reward"))]
     comparable = [record for record in records if record.get("eval/test_id") == records[-1].get("eval/test_id")]
+    num_inherited = sum(record["step"] <= fork_step for record in comparable)
+    comparable = comparable[max(0, num_inherited - 1) :]
     return [
         {
             "value": display_number(record["eval/reward"]),

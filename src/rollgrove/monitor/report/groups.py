@@ -43,14 +43,14 @@ _MIN_GROUPS_PER_STEP = 4
 _MAX_FAILED_STEPS_PREFERRED = 3
 
 # The limits on what is read from each subfolder. They also limit how long the end of a run waits for its report.
-_MAX_FILES_READ = 500
-_MAX_BYTES_READ = 150e6
+MAX_FILES_READ = 500
+MAX_BYTES_READ = 150e6
 # The largest file size is estimated from about this many files.
 _FILES_MEASURED = 20
 
 
 def select_groups(
-    folder: RunFolder, history: Sequence[JsonRecord], max_bytes: float
+    folder: RunFolder, history: Sequence[JsonRecord], max_bytes: float, best_step: int | None = None
 ) -> tuple[list[dict[str, Any]], list[str]]:
     """Return the steps to show with their groups, in at most `max_bytes` of JSON, and notes on what was left out."""
     metrics_by_step = {record["step"]: record for record in history}
@@ -58,7 +58,7 @@ def select_groups(
     notes = []
     for kind in (_EVALUATION, _TRAINING):
         budget = max_bytes * _EVAL_FRACTION if kind is _EVALUATION else max_bytes - embedded_size(steps)
-        selector = _StepSelector(kind, dict(folder.list_steps(kind.subfolder)), metrics_by_step, budget)
+        selector = _StepSelector(kind, dict(folder.list_steps(kind.subfolder)), metrics_by_step, budget, best_step)
         selector.fill()
         steps += sorted(selector.steps, key=lambda step: step["step"])
         notes += selector.notes()
@@ -73,6 +73,7 @@ class _StepSelector:
     files: dict[int, Path]
     metrics_by_step: dict[int, JsonRecord]
     max_bytes: float
+    best_step: int | None
 
     steps: list[dict[str, Any]] = field(default_factory=list)
     _used_bytes: int = 0
@@ -121,13 +122,15 @@ class _StepSelector:
         return notes
 
     def _notable_steps(self) -> list[int]:
-        """Return the last step, the first, those with the lowest and the highest reward, and those that failed most."""
+        """Return the last step, the first, the best, those with the extreme rewards, and those that failed most."""
+        best = [step for step in self.files if step == self.best_step]
         rewards = self._metric_by_step(self.kind.reward_metric)
         by_reward = sorted(rewards, key=rewards.__getitem__)
         failures = self._metric_by_step(self.kind.failures_metric)
         by_failures = sorted(filter(failures.get, failures), key=failures.__getitem__)
         most_failed = by_failures[-_MAX_FAILED_STEPS_PREFERRED:]
-        return list(dict.fromkeys([max(self.files), min(self.files), *by_reward[:1], *by_reward[-1:], *most_failed]))
+        steps = [max(self.files), min(self.files), *best, *by_reward[:1], *by_reward[-1:], *most_failed]
+        return list(dict.fromkeys(steps))
 
     def _metric_by_step(self, name: str) -> dict[int, float]:
         values: dict[int, Any] = {step: self.metrics_by_step.get(step, {}).get(name) for step in self.files}
@@ -136,15 +139,15 @@ class _StepSelector:
     def _evenly_spaced_steps(self) -> list[int]:
         """Return as many steps as the reading limits allow."""
         steps = sorted(self.files)
-        largest_size = max(_file_size(self.files[step]) for step in steps[:: len(steps) // _FILES_MEASURED + 1])
-        max_files = max(2, min(_MAX_FILES_READ, _MAX_BYTES_READ // max(1, largest_size)))
+        largest_size = max(file_size(self.files[step]) for step in steps[:: len(steps) // _FILES_MEASURED + 1])
+        max_files = max(2, min(MAX_FILES_READ, MAX_BYTES_READ // max(1, largest_size)))
         return steps[:: math.ceil(len(steps) / max_files)]
 
     def _add_step(self, step: int, share: float, room: float) -> int:
         """Add a step, and return its size. Its smallest selection may use `room` bytes, and further groups `share`."""
-        lines = list(_read_samples(self.files[step]))
+        lines = list(read_samples(self.files[step]))
         self._num_damaged_lines += lines.count(None)
-        groups = _split_into_groups(record for record in lines if record is not None)
+        groups = split_into_groups(record for record in lines if record is not None)
         if not groups:
             return 0
 
@@ -181,7 +184,7 @@ def _choose_groups(groups: Sequence[Sequence[JsonRecord]], share: float, room: f
     return sorted(chosen, key=lambda group: group["index"])
 
 
-def _split_into_groups(records: Iterable[JsonRecord]) -> list[list[JsonRecord]]:
+def split_into_groups(records: Iterable[JsonRecord]) -> list[list[JsonRecord]]:
     """Split the samples of one step into groups.
 
     Two consecutive groups can have the same prompt, so sample number 0 also starts a new group.
@@ -203,7 +206,7 @@ def _prompt_id(record: JsonRecord) -> str:
     return f"{dataset} row {row_index}"
 
 
-def _read_samples(path: Path) -> Iterator[JsonRecord | None]:
+def read_samples(path: Path) -> Iterator[JsonRecord | None]:
     """Yield the samples of a JSONL file, and None for each damaged line."""
     try:
         content = path.read_bytes()
@@ -220,5 +223,5 @@ def _read_samples(path: Path) -> Iterator[JsonRecord | None]:
         yield record if is_sample else None
 
 
-def _file_size(path: Path) -> int:
+def file_size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0

@@ -14,11 +14,12 @@ from pathlib import Path
 from string import Template
 
 from rollgrove.errors import InputError, RunError
+from rollgrove.monitor.report.changes import changes_content
 from rollgrove.monitor.report.content import run_content
 from rollgrove.monitor.report.differences import find_differences
-from rollgrove.monitor.report.encoding import to_script_json
+from rollgrove.monitor.report.encoding import embedded_size, to_script_json
+from rollgrove.monitor.report.reported_run import open_run
 from rollgrove.runs import files
-from rollgrove.runs.folder import RunFolder
 
 _PACKAGE_FOLDER = Path(__file__).parent
 # The scripts are joined in this order, and each one uses the globals of the earlier ones.
@@ -26,16 +27,21 @@ _SCRIPTS = (
     "uplot/uPlot.iife.min.js",
     "web/dom.js",
     "web/view.js",
+    "web/branches.js",
     "web/overview.js",
     "web/differences.js",
     "web/plot.js",
     "web/charts.js",
+    "web/list.js",
     "web/groups.js",
     "web/filters.js",
     "web/cards.js",
     "web/group-panel.js",
     "web/group-list.js",
     "web/samples.js",
+    "web/changes.js",
+    "web/change-panel.js",
+    "web/change-browser.js",
     "web/main.js",
 )
 _STYLES = ("uplot/uPlot.min.css", "web/style.css")
@@ -43,6 +49,8 @@ _STYLES = ("uplot/uPlot.min.css", "web/style.css")
 _GENERATOR_TAG = b'<meta name="generator" content="rollgrove">'
 _HEADER_BYTES = 400
 _MAX_CONTENT_BYTES = 16e6
+# "What was learned and lost" may use this fraction. The runs share what it leaves.
+_CHANGES_FRACTION = 0.35
 
 
 def write_report(runs: Sequence[Path], output: Path, *, verify_checkpoints: bool = True) -> None:
@@ -50,15 +58,18 @@ def write_report(runs: Sequence[Path], output: Path, *, verify_checkpoints: bool
 
     With `verify_checkpoints`, the checkpoint of a run that ended early is read, since it may be damaged or gone by now.
     """
-    contents = [run_content(path, _MAX_CONTENT_BYTES / len(runs), verify_checkpoints) for path in runs]
-    differences = find_differences([RunFolder(path) for path in runs]) if len(runs) > 1 else None
+    opened = [open_run(path) for path in runs]
+    changes = changes_content(opened, _MAX_CONTENT_BYTES * _CHANGES_FRACTION)
+    max_run_bytes = (_MAX_CONTENT_BYTES - embedded_size(changes)) / len(runs)
+    contents = [run_content(run, opened, max_run_bytes, verify_checkpoints) for run in opened]
+    differences = find_differences([run.folder for run in opened]) if len(runs) > 1 else None
     written = time.strftime("%Y-%m-%d %H:%M %Z")
     script = _read_assets(_SCRIPTS)
     page = Template(_read_assets(["web/page.html"])).substitute(
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         style=_read_assets(_STYLES),
         script=script,
-        content=to_script_json({"written": written, "runs": contents, "differences": differences}),
+        content=to_script_json({"written": written, "runs": contents, "differences": differences, "changes": changes}),
     )
 
     # Training writes a report too, and has no option for its place. So the advice is a whole command.

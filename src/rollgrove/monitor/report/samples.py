@@ -22,6 +22,7 @@ _ATTEMPTS = (
 )
 _MAX_REWARD_FIELDS = 20
 _MAX_SHORT_TEXT_CHARS = 300
+_MAX_ANSWER_CHARS = 4000
 
 
 def as_candidate(name: str, records: Sequence[JsonRecord]) -> Candidate:
@@ -46,6 +47,19 @@ def group_content(records: Sequence[JsonRecord], max_bytes: float) -> dict[str, 
     return group
 
 
+def standalone_sample(records: Sequence[JsonRecord], index: int) -> dict[str, Any]:
+    """Return one whole sample of a group, to be shown without the others. Its `opening` also has the gold answer."""
+    record = records[index]
+    messages = _opening_content(record if "messages" in record else records[0], _WHOLE_TEXT)["messages"]
+    # Under TTRL, `answer` is the majority vote.
+    gold_answer = display_text(record.get("label", record.get("answer")), _MAX_ANSWER_CHARS)
+    return _sample_content(record, index, _WHOLE_TEXT) | {
+        "opening": {"messages": messages, "answer": gold_answer},
+        "dataset": display_text(record.get("dataset"), max_chars=80),
+        "row": display_text(record.get("row_index"), max_chars=20),
+    }
+
+
 def _group_content(records: Sequence[JsonRecord], shown_indices: Sequence[int], max_chars: int) -> dict[str, Any]:
     first = records[0]
     rewards = as_candidate("", records).rewards
@@ -57,7 +71,7 @@ def _group_content(records: Sequence[JsonRecord], shown_indices: Sequence[int], 
         "row": display_text(first.get("row_index"), max_chars=20),
         "prompt": None if prompt == opening["messages"][-1]["text"] else prompt,
         "opening": opening,
-        "answer": display_text(first.get("answer"), min(max_chars, 4000)),
+        "answer": display_text(first.get("answer"), min(max_chars, _MAX_ANSWER_CHARS)),
         "vote": _vote_content(records) if "votes_cast" in first else None,
         "size": len(records),
         "meanReward": display_number(statistics.fmean(rewards)) if rewards else None,
@@ -68,13 +82,13 @@ def _group_content(records: Sequence[JsonRecord], shown_indices: Sequence[int], 
 
 
 def _sample_content(record: JsonRecord, index: int, max_chars: int) -> dict[str, Any]:
-    turns = _dicts_in(record, "turns")
+    turns = dicts_in(record, "turns")
     sample: dict[str, Any] = {
         "index": index,
         "reward": exact_number(record.get("reward")),
         "advantage": display_number(record.get("advantage")),
         "finish": display_text(record.get("finish_reason"), max_chars=20),
-        "tokens": len(_get_or_empty(record, "tokens", list)),
+        "tokens": len(get_or_empty(record, "tokens", list)),
         # A later sample has messages only if they differ from those of the first.
         "opening": _opening_content(record, max_chars) if index and "messages" in record else None,
         "vote": display_text(record.get("vote"), _MAX_SHORT_TEXT_CHARS),
@@ -91,7 +105,7 @@ def _sample_content(record: JsonRecord, index: int, max_chars: int) -> dict[str,
 
 def _opening_content(record: JsonRecord, max_chars: int) -> dict[str, Any]:
     """Return the messages that came before the completion, and their text in the chat template."""
-    messages = _dicts_in(record, "messages") or [{"role": "user", "content": record.get("prompt")}]
+    messages = dicts_in(record, "messages") or [{"role": "user", "content": record.get("prompt")}]
     rendered = record.get("rendered_prompt")
     if rendered == messages[-1].get("content"):  # there is no chat template
         rendered = None
@@ -145,7 +159,7 @@ def _vote_content(records: Sequence[JsonRecord]) -> dict[str, Any]:
     first = records[0]
     cast = exact_number(first.get("votes_cast"))
     if "tally" in first:
-        tally = [(entry.get("answer"), entry.get("votes")) for entry in _dicts_in(first, "tally")]
+        tally = [(entry.get("answer"), entry.get("votes")) for entry in dicts_in(first, "tally")]
         counted = cast
     else:
         # The first release saved only the votes of the trained samples, and not which answers are equivalent.
@@ -165,7 +179,7 @@ def _vote_content(records: Sequence[JsonRecord]) -> dict[str, Any]:
 def _reward_fields_content(record: JsonRecord) -> list[list[Any]]:
     """Return [name, value] for each reward field of a sample."""
     fields = []
-    for name, value in itertools.islice(_get_or_empty(record, "reward_fields", dict).items(), _MAX_REWARD_FIELDS):
+    for name, value in itertools.islice(get_or_empty(record, "reward_fields", dict).items(), _MAX_REWARD_FIELDS):
         shown_value = value if is_number(value) else display_text(value, max_chars=2000)
         fields.append([display_text(name, max_chars=80), shown_value])
     return fields
@@ -176,11 +190,11 @@ def _without_none(content: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in content.items() if value is not None}
 
 
-def _dicts_in(record: JsonRecord, key: str) -> list[JsonRecord]:
-    return [item for item in _get_or_empty(record, key, list) if isinstance(item, dict)]
+def dicts_in(record: JsonRecord, key: str) -> list[JsonRecord]:
+    return [item for item in get_or_empty(record, key, list) if isinstance(item, dict)]
 
 
-def _get_or_empty(record: JsonRecord, key: str, container_type: type) -> Any:
+def get_or_empty(record: JsonRecord, key: str, container_type: type) -> Any:
     """Return `record[key]` if it has the given type, and an empty container of that type otherwise."""
     value = record.get(key)
     return value if isinstance(value, container_type) else container_type()

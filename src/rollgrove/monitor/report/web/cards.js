@@ -71,14 +71,19 @@ function sampleFooter(sample, group) {
 /** Return whether an environment has given the group's samples different openings. Each card then shows its own. */
 const hasSeveralOpenings = (group) => group.samples.some((sample) => sample.opening);
 
+/** Return the nodes of a sample's completion, or of all turns of its episode. */
+const sampleBody = (sample, filters) =>
+  sample.turns?.map((turn) => messageNode(turn, filters)) ?? messageBody(sample.completion, filters);
+
+const answerNode = (answer) => answer != null && el("p.answer", el("span.quiet", "Answer: "), el("bdi", answer));
+
 function sampleCard(sample, group, filters) {
   const errorSummary = sample.error?.trim().split("\n").at(-1); // the last line of the traceback
-  const body = sample.turns?.map((turn) => messageNode(turn, filters)) ?? messageBody(sample.completion, filters);
   const card = el(
     "article.sample",
     sampleHeader(sample),
     hasSeveralOpenings(group) && openingNode(sample.opening ?? group.opening, filters),
-    el("div.completion", body),
+    el("div.completion", sampleBody(sample, filters)),
     sample.error && el("details.error", el("summary", errorSummary), el("pre", sample.error)),
     sampleFooter(sample, group),
   );

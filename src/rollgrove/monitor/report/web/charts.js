@@ -93,8 +93,8 @@ function breaksOf(run, metric) {
 }
 
 /**
- * Return the curves of a metric: one, or one for each period in which its values are comparable.
- * `errors` maps a step to the standard error, for metrics that have one.
+ * Return the curves of a metric: one for each period in which its values are comparable, split again at a fork.
+ * `errors` maps a step to the standard error, for metrics that have one. `best` is the step to mark, if there is one.
  */
 function makeCurves(run, metric, label, styleIndex) {
   const [steps, values] = run.curves[metric];
@@ -107,9 +107,10 @@ function makeCurves(run, metric, label, styleIndex) {
   for (const { lastStep, reason } of [...breaksOf(run, metric), { lastStep: Infinity }]) {
     const end = steps.findLastIndex((step) => step <= lastStep) + 1;
     const points = { steps: steps.slice(start, end), values: values.slice(start, end) };
-    if (end > start) curves.push({ ...shared, ...points, label: reason ? `${label} (${reason})` : label });
+    curves.push(...splitAtFork(run, { ...shared, ...points, label, remarks: reason ? [reason] : [] }));
     start = end;
   }
+  if (run.best?.metric === metric && curves.length) curves.at(-1).best = run.best;
   return curves;
 }
 
@@ -156,6 +157,17 @@ function chartsFor(entry) {
   return shown.map((metric) => chart(metric, note, curvesAcrossRuns(metric)));
 }
 
+/** Return a chart for each metric that has selected a best step, and that has none yet. */
+function bestMetricCharts() {
+  const metrics = metricNames.filter((metric) => runs.some((run) => run.best?.metric === metric));
+  return metrics.filter((metric) => !chartedMetrics.has(metric)).map(metricChart);
+}
+
+function metricChart(metric) {
+  chartedMetrics.add(metric);
+  return chart(metric, "", curvesAcrossRuns(metric));
+}
+
 function smoothingControl() {
   const slider = withProperties(el("input"), { type: "range", name: "smoothing", min: 0, max: 0.99, step: 0.01 });
   const readout = el("output");
@@ -178,9 +190,7 @@ function metricPicker(grid) {
   const picker = withProperties(el("select"), { name: "metric", ariaLabel: "Add another metric" });
   function addChosenCharts() {
     for (const metric of view.getAll("chart")) {
-      if (!metricNames.includes(metric) || chartedMetrics.has(metric)) continue;
-      chartedMetrics.add(metric);
-      grid.append(chart(metric, "", curvesAcrossRuns(metric)));
+      if (metricNames.includes(metric) && !chartedMetrics.has(metric)) grid.append(metricChart(metric));
     }
     const choices = metricNames.filter((metric) => !chartedMetrics.has(metric)).sort();
     picker.replaceChildren(...selectOptions([["", "Add another metric…"], ...choices.map((name) => [name, name])]));
@@ -196,7 +206,7 @@ function metricPicker(grid) {
 
 function curvesSection() {
   if (!metricNames.length) return section("curves", "Curves", el("p.quiet", "No step has finished."));
-  const grid = el("div.charts", CHARTS.map(chartsFor));
+  const grid = el("div.charts", CHARTS.map(chartsFor), bestMetricCharts());
   const help = el("span.quiet", "Legends show unsmoothed values. Drag to zoom in, and double-click to zoom out.");
   const controls = el("div.controls", smoothingControl(), help);
   return section("curves", "Curves", controls, grid, el("p", metricPicker(grid)));

@@ -1,8 +1,8 @@
 // The report's data, and helpers that build DOM nodes and format numbers.
 // All nodes are built with `el`, which turns a string into a text node. So text from a run is never parsed as HTML.
 
-// content.py defines the fields of each run.
-const { written, runs, differences } = JSON.parse(document.getElementById("content").textContent);
+// content.py defines the fields of each run, and changes.py those of `changes`.
+const { written, runs, differences, changes } = JSON.parse(document.getElementById("content").textContent);
 const isComparison = runs.length > 1;
 
 // Runs that have the same name are labelled with their paths.
@@ -26,6 +26,8 @@ function lineStyle(index) {
     dash: DASHES[Math.floor(index / LINES_PER_DASH) % DASHES.length],
   };
 }
+
+const withOpacity = (colour, opacity) => `color-mix(in srgb, ${colour} ${opacity}, transparent)`;
 
 /** Return a CSS background that looks like a line of this style. */
 function lineBackground({ colour, dash }) {

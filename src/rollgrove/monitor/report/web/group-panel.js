@@ -32,11 +32,10 @@ function groupNodes(group, filters) {
   const lacksOpening = group.savedStep.isVersion1 && group.samples[0].turns;
   const openingNote = "An older rollgrove saved only the row's prompt, without any system prompt or text from reset.";
   const sizeNote = `${numShown} of ${pluralize(group.size, "sample")}. ${THINNING_RULE}`;
-  const answer = group.answer != null && el("p.answer", el("span.quiet", "Answer: "), el("bdi", group.answer));
   return [
     lacksOpening && el("p.quiet", openingNote),
     !hasSeveralOpenings(group) && openingNode(group.opening, filters),
-    group.vote ? voteNodes(group) : answer,
+    group.vote ? voteNodes(group) : answerNode(group.answer),
     numShown < group.size && el("p.quiet.size", sizeNote),
     sampleCards(group, filters),
   ];

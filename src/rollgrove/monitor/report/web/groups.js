@@ -28,7 +28,8 @@ groups.sort((a, b) => b.step - a.step);
 const rewardsOf = (samples) => samples.flatMap(({ reward }) => reward ?? []);
 
 const stepLabel = ({ kind, step }) => `${kind === "training" ? "step" : "eval"} ${step}`;
-const stepTitle = ({ kind, step }) => `${kind === "training" ? "Step" : "Evaluation at step"} ${step}`;
+const stepTitle = ({ run, kind, step }) =>
+  `${kind === "training" ? "Step" : "Evaluation at step"} ${step}${stepRemark(run, step)}`;
 
 // Training and evaluation groups can be the same prompt, because TTRL evaluates on the rows that it trains on.
 const isSamePrompt = (a, b) => a.row === b.row && a.prompt === b.prompt;

@@ -79,6 +79,7 @@ function planSection() {
 
 function omittedSection() {
   const notes = runs.flatMap((run) => run.omitted.map((note) => el("li", isComparison && [runLabel(run), ": "], note)));
+  if (omittedEvaluationsNote) notes.push(el("li", omittedEvaluationsNote));
   return notes.length ? section("omitted", "What was left out", el("ul", notes)) : null;
 }
 
@@ -97,6 +98,7 @@ const sections = [
   warningsSection(),
   differencesSection(),
   curvesSection(),
+  changesSection(),
   timeSection(),
   samplesSection(),
   planSection(),
@@ -108,6 +110,6 @@ const subtitle = el("p.quiet", !isComparison && `${statusText(runs[0])} · `, `r
 document.title = `${heading} · rollgrove`;
 document.body.append(
   el("header.top", el("h1", heading), subtitle, el("nav", sections.map(sectionLink))),
-  el("main", runs.map(outcomeCard), overview(), sections),
+  el("main", runs.map(outcomeCard), runs.map(parentNote), overview(), sections),
 );
 loadView();

@@ -55,31 +55,55 @@ const totalSeconds = (run) => sum(run.time.map(([, seconds]) => seconds));
 
 /** Return a number with a caption that says what it was measured on. */
 const figure = (value, caption) => el("span.figure", el("b", value), caption && el("small", caption));
-const figureOverRun = (run, value) => figure(value, run.step > 0 && stepSpan(1, run.step));
 
-function rewardFigure({ value, error, firstStep, lastStep }) {
+/** Return the steps that a run has trained itself, such as "steps 3–6", or null if there are none. */
+function ownSteps(run) {
+  const first = (run.parent?.step ?? 0) + 1;
+  return run.step >= first ? stepSpan(first, run.step) : null;
+}
+
+function stepsFigure(run) {
+  const caption = run.parent && `${formatCount(run.parent.step)} of them inherited`;
+  return figure(`${formatNumber(Math.max(run.step, forkStep(run)), 9)} of ${formatNumber(run.steps, 9)}`, caption);
+}
+
+function rewardFigure(run, { value, error, firstStep, lastStep }) {
   const standardError = error != null && el("i", ` ±${formatNumber(error, 2)}`);
-  return figure([formatNumber(value), standardError], stepSpan(firstStep, lastStep));
+  const caption = [stepSpan(firstStep, lastStep), isInherited(run, lastStep) && ", inherited"];
+  return figure([formatNumber(value), standardError], caption);
 }
 
 /** Return the rewards in order, with an arrow between them. */
-function rewardFigures(rewards) {
+function rewardFigures(run, rewards) {
   if (!rewards.length) return figure(formatNumber(null));
-  return el("span.change", rewards.map((reward, index) => [index > 0 && el("b", "→"), rewardFigure(reward)]));
+  return el("span.change", rewards.map((reward, index) => [index > 0 && el("b", "→"), rewardFigure(run, reward)]));
 }
 
 function evaluationFigures(run) {
   const lastEvaluated = run.evalRewards.at(-1)?.lastStep;
   const warning = lastEvaluated < run.step && el("small.stale", `Not evaluated after step ${lastEvaluated}`);
-  return [rewardFigures(run.evalRewards), warning];
+  return [rewardFigures(run, run.evalRewards), warning];
+}
+
+/** Return what the best step was selected on. The best of many noisy scores is likely to be too good. */
+function selectionCaveat({ metric }) {
+  return `Selected on this ${metric.startsWith("eval/") ? "evaluation set" : "metric"}, so it is optimistic`;
+}
+
+function bestFigure(run) {
+  if (!run.best) return figure(formatNumber(null));
+  const { step, metric, value } = run.best;
+  const caption = `step ${step}${isInherited(run, step) ? ", inherited" : ""}`;
+  return [figure(formatNumber(value), caption), el("small.best", `${metric}. ${selectionCaveat(run.best)}`)];
 }
 
 const FIGURES = {
-  Steps: (run) => figure(`${formatNumber(run.step, 9)} of ${formatNumber(run.steps, 9)}`),
-  "Mean training reward": (run) => rewardFigures(run.trainingRewards),
+  Steps: stepsFigure,
+  "Mean training reward": (run) => rewardFigures(run, run.trainingRewards),
   "Evaluation reward": evaluationFigures,
-  "Tokens generated": (run) => figureOverRun(run, formatNumber(run.tokens)),
-  Time: (run) => figureOverRun(run, formatDuration(totalSeconds(run))),
+  ...(runs.some((run) => run.best) && { "Best step": bestFigure }),
+  "Tokens generated": (run) => figure(formatNumber(run.tokens), ownSteps(run)),
+  Time: (run) => figure(formatDuration(totalSeconds(run)), ownSteps(run)),
 };
 
 function overview() {

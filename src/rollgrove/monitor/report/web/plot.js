@@ -1,5 +1,5 @@
-// Drawing one chart with uPlot: its lines, their smoothed versions and their error bars.
-// `makeCurves` in charts.js defines the fields of a curve.
+// Drawing one chart with uPlot: its lines, their smoothed versions, their error bars and the marks of best steps.
+// `makeCurves` in charts.js and `splitAtFork` in branches.js define the fields of a curve.
 
 const CHART_HEIGHT = 190;
 // A curve with fewer points than this gets a dot on each point.
@@ -15,6 +15,7 @@ const AXIS_STYLE = {
 
 const LINE_WIDTH = 1.6;
 const UNSMOOTHED_OPACITY = "22%";
+const BEST_MARK_RADIUS = 6;
 
 const maxStep = Math.max(1, ...runs.map((run) => run.step));
 const plots = [];
@@ -47,7 +48,8 @@ function drawSmoothedLines(plot, curves) {
     context.strokeStyle = curve.colour;
     context.setLineDash(canvasDash(curve));
     context.beginPath();
-    smooth(curve.values, smoothingWeight()).forEach((value, index) => {
+    const smoothed = smooth([...curve.earlierValues, ...curve.values], smoothingWeight());
+    smoothed.slice(curve.earlierValues.length).forEach((value, index) => {
       context.lineTo(plot.valToPos(curve.steps[index], "x", true), plot.valToPos(value, "y", true));
     });
     context.stroke();
@@ -82,6 +84,34 @@ function drawErrorBars(plot, curves) {
   context.restore();
 }
 
+/** Draw a ring around each best step. */
+function drawBestMarks(plot, curves) {
+  const context = plot.ctx;
+  context.save();
+  context.lineWidth = LINE_WIDTH * devicePixelRatio;
+  context.setLineDash([]);
+  curves.forEach(({ colour, best }, curveIndex) => {
+    if (!best || !plot.series[curveIndex + 1].show) return;
+    if (best.step < plot.scales.x.min || best.step > plot.scales.x.max) return;
+    const x = plot.valToPos(best.step, "x", true);
+    const y = plot.valToPos(best.value, "y", true);
+    context.strokeStyle = colour;
+    context.beginPath();
+    context.arc(x, y, BEST_MARK_RADIUS * devicePixelRatio, 0, 2 * Math.PI);
+    context.stroke();
+  });
+  context.restore();
+}
+
+/** Return the line under a chart that explains its rings, or null if it has none. */
+function bestMarksNote(curves) {
+  const marked = curves.filter(({ best }) => best);
+  if (!marked.length) return null;
+  const ring = (colour) => withStyle(el("span.swatch.ring"), { borderColor: colour });
+  const entries = marked.map(({ colour, best }) => [ring(colour), `Best: step ${best.step}. `]);
+  return el("p.best-marks", entries, `${selectionCaveat(marked[0].best)}.`);
+}
+
 /** Return the range of the step axis. Every chart spans the whole run, until the user zooms into it. */
 function stepRange(plot, low, high) {
   const [steps] = plot.data;
@@ -98,16 +128,18 @@ function valueRange(low, high, largestError) {
 }
 
 function seriesOptions(curve) {
-  const { label, colour, steps, values } = curve;
-  const faintColour = `color-mix(in srgb, ${colour} ${UNSMOOTHED_OPACITY}, transparent)`;
-  const stroke = () => (isSmoothed(curve) ? faintColour : colour);
+  const { label, remarks, colour, steps, values, startsOnOtherLine } = curve;
+  const stroke = () => (isSmoothed(curve) ? withOpacity(colour, UNSMOOTHED_OPACITY) : colour);
+  // The point at which a branch leaves another line belongs to that line.
+  const ownPoints = (plot) => steps.slice(startsOnOtherLine ? 1 : 0).map((step) => plot.data[0].indexOf(step));
+  const hasDots = curve.earlierValues.length + steps.length < POINT_MARKER_LIMIT || steps.length === 1;
   return {
-    label,
+    label: remarks.length ? `${label} (${remarks.join(", ")})` : label,
     stroke,
     dash: canvasDash(curve),
     width: LINE_WIDTH,
     spanGaps: true,
-    points: { show: steps.length < POINT_MARKER_LIMIT, size: 5, fill: stroke },
+    points: { show: hasDots, filter: hasDots ? ownPoints : null, size: 5, fill: stroke },
     // The legend shows the value under the cursor, or the last value if the cursor is outside the chart.
     value(_plot, value, _seriesIndex, cursorIndex) {
       return cursorIndex == null ? `${formatNumber(values.at(-1))} at step ${steps.at(-1)}` : formatNumber(value);
@@ -133,7 +165,7 @@ function plotOptions(curves) {
     ],
     series: [{ label: "step" }, ...curves.map(seriesOptions)],
     legend: { markers: { width: 0, fill: markerFill } },
-    hooks: { draw: [(plot) => drawSmoothedLines(plot, curves), (plot) => drawErrorBars(plot, curves)] },
+    hooks: { draw: [drawSmoothedLines, drawErrorBars, drawBestMarks].map((draw) => (plot) => draw(plot, curves)) },
   };
 }
 
@@ -146,5 +178,5 @@ function chart(title, note, curves) {
     if (container.clientWidth) plot.setSize({ width: container.clientWidth, height: CHART_HEIGHT });
   };
   new ResizeObserver(fitToContainer).observe(container);
-  return el("figure", el("figcaption", el("b", title), el("span", note)), container);
+  return el("figure", el("figcaption", el("b", title), el("span", note)), container, bestMarksNote(curves));
 }

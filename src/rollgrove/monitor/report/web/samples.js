@@ -1,13 +1,11 @@
 // The "Samples" section. It connects the filters, the list of groups, the selected group's panel and the arrow keys.
 
-const STEP_KEYS = new Map([["ArrowLeft", -1], ["ArrowRight", 1]]);
-const GROUP_KEYS = new Map([["ArrowUp", -1], ["ArrowDown", 1]]);
 const KEYS_HELP = "← and → change the step. In the list, ↑ and ↓ change the group.";
 
 class SampleBrowser {
   #form = filterForm();
   #count = el("p.quiet.count");
-  #list = new GroupList((group) => this.#choose(group));
+  #list = groupList((group) => this.#choose(group));
   #panel = new GroupPanel((group) => this.#choose(group), (direction) => this.#clickStep(direction));
   #filters;
   #matchingGroups = [];
@@ -17,7 +15,6 @@ class SampleBrowser {
     this.node = el("div.browser", this.#form, this.#count, this.#list.node, this.#panel.node);
     this.#form.oninput = (event) => this.#onFilterInput(event);
     addEventListener("keydown", (event) => this.#onKeyDown(event));
-    addEventListener("keyup", (event) => (STEP_KEYS.has(event.key) || GROUP_KEYS.has(event.key)) && saveView());
     onViewLoaded(() => {
       fillFormFromView(this.#form);
       this.#applyFilters();
@@ -38,7 +35,7 @@ class SampleBrowser {
     this.#matchingGroups = findGroups(this.#filters);
     const count = `${formatCount(this.#matchingGroups.length)} of the report's ${pluralize(groups.length, "group")}`;
     this.#count.replaceChildren(`${count}, with their mean rewards. `, el("span.keys", KEYS_HELP));
-    this.#list.show(this.#matchingGroups, !this.#filters.order);
+    this.#list.show(this.#matchingGroups, this.#filters.order ? null : headingOfNewStep);
   }
 
   /** Select a group, and record that in the URL. */
@@ -97,17 +94,16 @@ class SampleBrowser {
   }
 
   #onKeyDown(event) {
-    const hasModifier = event.altKey || event.ctrlKey || event.metaKey || event.shiftKey;
     const { top, bottom } = this.node.getBoundingClientRect();
     const isInSight = top < innerHeight && bottom > 0;
-    if (hasModifier || !isInSight || !this.#selected || event.target.matches("input, select")) return;
+    if (!isFreeKey(event) || !isInSight || !this.#selected) return;
 
     if (STEP_KEYS.has(event.key)) {
       event.preventDefault();
       this.#step(STEP_KEYS.get(event.key));
-    } else if (GROUP_KEYS.has(event.key) && event.target.closest(".groups, .stepper")) {
+    } else if (LIST_KEYS.has(event.key) && event.target.closest(".groups, .stepper")) {
       event.preventDefault();
-      const position = this.#matchingGroups.indexOf(this.#selected) + GROUP_KEYS.get(event.key);
+      const position = this.#matchingGroups.indexOf(this.#selected) + LIST_KEYS.get(event.key);
       this.#select(this.#matchingGroups[position] ?? this.#selected);
     }
   }

@@ -1,5 +1,5 @@
-// The view: the filters, the selected group and the chart settings. It is kept in the URL's fragment, so that a reload
-// or a copied link shows the same.
+// The view: the filters, the selected group, the compared evaluations and the chart settings. It is kept in the URL's
+// fragment, so that a reload or a copied link shows the same.
 
 let view = new URLSearchParams();
 const viewListeners = [];
@@ -13,8 +13,8 @@ function loadView() {
 }
 
 /** Change entries of the view. An empty value is the default, and removes its entry. */
-function setView(changes) {
-  for (const [name, value] of Object.entries(changes)) {
+function setView(entries) {
+  for (const [name, value] of Object.entries(entries)) {
     if (value === "") view.delete(name);
     else view.set(name, value);
   }
