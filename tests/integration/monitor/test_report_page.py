@@ -548,7 +548,9 @@ def test_a_real_run_counts_what_its_grader_says_and_not_its_reward(page, project
 
     project.write_rows("test.jsonl", [{"prompt": f"{number}+1="} for number in range(24)])
     project.train("data.eval=test.jsonl", "eval.temperature=1", "train={steps: 2, lr: 0.1}", reward=reward)
-    first, last = ([each["tokens"][0] % 2 == 0 for each in project.lines(f"run/eval/step-00000{n}.jsonl")] for n in "02")
+    first, last = (
+        [each["tokens"][0] % 2 == 0 for each in project.lines(f"run/eval/step-00000{n}.jsonl")] for n in "02"
+    )
     pairs = list(zip(first, last, strict=True))
     expected = [pairs.count((False, True)), pairs.count((True, False)), 0, 0]
     page.open("run/report.html")
