@@ -489,8 +489,8 @@ def test_learned_and_lost_prompts_are_side_by_side_and_work_by_keyboard(page):
     page.open(write_evaluated_run("run", groups))
     assert change_counts(page) == [2, 1, 0, 0]
     assert page.text(".coverage") == (
-        "The counts cover 6 prompts. Of these, 1 stayed right, 1 stayed wrong, 1 can't be compared for a failed or "
-        "missing reward."
+        "The counts cover 5 prompts. Of these, 2 scored the same (1 right, 1 wrong). Left out: 1 prompt whose reward "
+        "failed or is missing on one side."
     )
     assert changed_prompts(page) == ["early wrong → right", "late wrong → right"]
     assert page.texts(".example pre") == ["early: sample 0 got 0", "early: sample 0 got 1"]
@@ -584,8 +584,8 @@ def test_version_1_runs_have_their_changes(page):
 @pytest.mark.parametrize("megabytes", [4, 0.1])
 def test_thinning_changes_no_count_and_drops_no_single_side(page, monkeypatch, megabytes):
     def groups_at(step):
-        is_right = [(row < 2) != (0 <= row < 2 + 40 * step and step > 0) for row in range(100)]
-        rows = [(f"question {row}", [int(right)]) for row, right in enumerate(is_right)]
+        right_rows = [range(2), range(2, 42), range(2, 82)][step]
+        rows = [(f"question {row}", [int(row in right_rows)]) for row in range(100)]
         return make_eval_groups(rows, text="{prompt} got {reward} " + "x" * 900)
 
     monkeypatch.setattr(report_page, "_MAX_CONTENT_BYTES", 300_000)
@@ -693,7 +693,7 @@ def test_the_best_step_is_marked_as_selected_on_that_set(page):
     page.open(compare("run"))
     assert painted_pixels() > without_ring + 20
     assert page.text(".best-marks") == "Best: step 2. Selected on this evaluation set, so it is optimistic."
-    assert "Best step 0.5 step 2 eval/reward. Selected on this evaluation set" in page.text(".tiles")
+    assert "Best step 2 eval/reward 0.5. Selected on this evaluation set" in page.text(".tiles")
     assert page.each("[name=to] option", "node.text") == ["step 0", "step 2 (best)", "step 4"]
 
     Path("run/best.json").write_text("{")

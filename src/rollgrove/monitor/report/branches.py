@@ -39,9 +39,11 @@ def describe_parent(branch: ReportedRun, runs: Sequence[ReportedRun]) -> dict[st
 
 def _find_parent(branch: ReportedRun, recorded_path: str, runs: Sequence[ReportedRun]) -> int | None:
     """Return the index of the run at the recorded path, or else of the one that has trained the step of the fork."""
-    relatives = [run for run in runs if run is not branch and _last_shared_step(branch, run) == branch.fork_step]
+    # A branch that has failed while it was loading may have no metrics at all.
+    last_copied = max((step for step in branch.metrics_by_step if step <= branch.fork_step), default=-1)
+    relatives = [run for run in runs if run is not branch and _last_shared_step(branch, run) == last_copied]
     at_path = [run for run in relatives if os.path.realpath(run.folder.path) == os.path.realpath(recorded_path)]
-    moved = [run for run in relatives if run.fork_step < branch.fork_step]
+    moved = [run for run in relatives if run.fork_step < last_copied]
     return next((runs.index(run) for run in [*at_path, *moved]), None)
 
 

@@ -122,6 +122,8 @@ def _select_completions(
             if size <= bytes_left - reserve:
                 selected[key] = extended
                 bytes_left -= size
+            elif bytes_left - reserve < max_prompt_bytes:  # The round is full, and it is not just this prompt's size.
+                break
     return selected
 
 

@@ -21,7 +21,7 @@ from rollgrove.types import JsonRecord
 @dataclass(frozen=True)
 class EvalRows:
     rows: list[RowScores]
-    saved: list[tuple[RowScores, SavedGroup]]
+    saved: Sequence[tuple[RowScores, SavedGroup]]
     """The groups whose samples are saved, each after its scores."""
     num_evaluated: int
     """The number of rows that the run has evaluated, which may be more than `rows` has."""

@@ -1,9 +1,9 @@
 // One changed prompt: its row in the list, and its two completions side by side.
 
 /** Return a prompt's result in a few characters, such as "right", "3/8" or "0.25". */
-function resultLabel({ numGraded, numCorrect, meanReward }, isGraded) {
+function resultLabel({ numSamples, numGraded, numCorrect, meanReward }, isGraded) {
   if (!isGraded) return formatNumber(meanReward);
-  if (numGraded === 1) return numCorrect ? "right" : "wrong";
+  if (numSamples === 1) return numCorrect ? "right" : "wrong";
   return `${numCorrect}/${numGraded}`;
 }
 
@@ -19,8 +19,8 @@ function sideSummary({ result: { numSamples, numGraded, numCorrect, meanReward }
     const mean = `Mean reward ${formatNumber(meanReward)} in ${pluralize(numSamples, "sample")}.`;
     return numSamples > 1 ? `${mean} This is the ${showsBest ? "best" : "worst"} saved one.` : null;
   }
-  const verdict = `This one is ${sample.isCorrect ? "correct" : "wrong"}.`;
   if (numSamples === 1) return sample.isCorrect ? "Correct" : "Wrong";
+  const verdict = `This one is ${sample.isCorrect ? "correct" : "wrong"}.`;
   const withoutScore = numGraded < numSamples ? `, and ${numSamples - numGraded} more without a score` : "";
   return `${numCorrect} of ${pluralize(numGraded, "sample")} correct${withoutScore}. ${verdict}`;
 }

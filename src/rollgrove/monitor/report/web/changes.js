@@ -4,8 +4,8 @@
 const CHANGE_KINDS = [
   { name: "learned", title: "learned", note: "from wrong to right", tone: "better" },
   { name: "lost", title: "lost", note: "from right to wrong", tone: "worse" },
-  { name: "higher", title: "scored higher", note: "in another way", tone: "better" },
-  { name: "lower", title: "scored lower", note: "in another way", tone: "worse" },
+  { name: "higher", title: "scored higher", note: "but not from wrong to right", tone: "better" },
+  { name: "lower", title: "scored lower", note: "but not from right to wrong", tone: "worse" },
 ];
 
 const evaluations = changes.evaluations.map((evaluation) => ({ ...evaluation, run: runs[evaluation.run] }));
@@ -78,20 +78,15 @@ function countsNote({ items, numUnpaired }) {
   const unchanged = items.filter(({ kind }) => kind === "unchanged");
   const numRight = unchanged.filter(({ isGraded, after }) => isGraded && isRight(after)).length;
   const numWrong = unchanged.filter(({ isGraded, after }) => isGraded && isWrong(after)).length;
-  const counts = [
-    [numRight, "stayed right"],
-    [numWrong, "stayed wrong"],
-    [unchanged.length - numRight - numWrong, "kept the same score"],
-    [items.filter(({ kind }) => kind === "unscored").length, "can't be compared for a failed or missing reward"],
-  ];
-  const parts = counts.filter(([count]) => count).map(([count, text]) => `${formatCount(count)} ${text}`);
-  return [
-    `The counts cover ${pluralize(items.length, "prompt")}.`,
-    parts.length > 0 && `Of these, ${parts.join(", ")}.`,
+  const verdicts = numRight + numWrong ? ` (${formatCount(numRight)} right, ${formatCount(numWrong)} wrong)` : "";
+  const numUnscored = items.filter(({ kind }) => kind === "unscored").length;
+  const sentences = [
+    `The counts cover ${pluralize(items.length - numUnscored, "prompt")}.`,
+    unchanged.length > 0 && `Of these, ${formatCount(unchanged.length)} scored the same${verdicts}.`,
+    numUnscored > 0 && `Left out: ${pluralize(numUnscored, "prompt")} whose reward failed or is missing on one side.`,
     numUnpaired > 0 && `Left out: ${pluralize(numUnpaired, "prompt")} that only one of the two evaluations has.`,
-  ]
-    .filter(Boolean)
-    .join(" ");
+  ];
+  return sentences.filter(Boolean).join(" ");
 }
 
 /** Return why only some of the prompts of one kind are listed. */
@@ -126,7 +121,7 @@ function comparisonWarnings({ from, to }) {
 function meaningNotes({ from, to, items }) {
   const notes = [];
   if (items.some(({ isGraded, before, after }) => isGraded && Math.max(before.numGraded, after.numGraded) > 1)) {
-    notes.push("A prompt is right if most of its samples are correct, and wrong if most are not.");
+    notes.push("A prompt is right if more than half of its samples are correct, and wrong if fewer than half are.");
   }
   const inferredFrom = distinct([...from.inferredFrom, ...to.inferredFrom]);
   if (inferredFrom.length && items.some(({ isGraded }) => isGraded)) {

@@ -93,8 +93,8 @@ function selectionCaveat({ metric }) {
 function bestFigure(run) {
   if (!run.best) return figure(formatNumber(null));
   const { step, metric, value } = run.best;
-  const caption = `step ${step}${isInherited(run, step) ? ", inherited" : ""}`;
-  return [figure(formatNumber(value), caption), el("small.best", `${metric}. ${selectionCaveat(run.best)}`)];
+  const score = `${metric} ${formatNumber(value)}${isInherited(run, step) ? ", inherited" : ""}`;
+  return [figure(formatCount(step)), el("small.best", `${score}. ${selectionCaveat(run.best)}.`)];
 }
 
 const FIGURES = {
