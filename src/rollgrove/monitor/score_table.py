@@ -1,4 +1,4 @@
-"""The table of scores that `rollgrove eval` prints."""
+"""The table of scores that `rollgrove eval` prints. `rollgrove compare` formats its scores in the same way."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,25 +19,36 @@ def describe_scores(scores: Mapping[str, Any], deciders: Sequence[str] = (), dou
         key.removesuffix("prompts") for key in scores if key.endswith("/prompts") and not key.startswith("parts/")
     ]
     prefixes.insert(0, "")
-    names = _correctness_columns(scores, prefixes)
-
-    def number(key: str) -> str:
-        return "-" if scores.get(key) is None else f"{scores[key]:.3f}"
+    names = correctness_columns(scores, prefixes)
 
     rows = [["", "prompts", "reward", *names]]
     for prefix in prefixes:
         label = prefix.rstrip("/").replace("/", " ", 1) or "all"
         escaped_label = excerpt(label, _MAX_LABEL_CHARACTERS)[1:-1]  # without the quotes
-        reward = f"{number(prefix + 'reward')} ± {number(prefix + 'reward_stderr')}".removesuffix(" ± -")
-        cells = [number(prefix + name) for name in names]
-        rows.append([escaped_label, f"{scores[prefix + 'prompts']:,}", reward, *cells])
+        cells = [format_score(scores.get(prefix + name)) for name in names]
+        rows.append([escaped_label, f"{scores[prefix + 'prompts']:,}", format_reward(scores, prefix), *cells])
 
+    return "\n".join([*format_table(rows), "", *_meaning_notes(scores, deciders, doubts), *_coverage_notes(scores)])
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return one line for each row, with the columns aligned."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
-    return "\n".join([*lines, "", *_meaning_notes(scores, deciders, doubts), *_coverage_notes(scores)])
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
 
 
-def _correctness_columns(scores: Mapping[str, Any], prefixes: Sequence[str]) -> list[str]:
+def format_score(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"
+
+
+def format_reward(scores: Mapping[str, Any], prefix: str = "") -> str:
+    """Return the mean reward, with its standard error if it has one."""
+    reward = format_score(scores.get(f"{prefix}reward"))
+    standard_error = scores.get(f"{prefix}reward_stderr")
+    return reward if standard_error is None else f"{reward} ± {format_score(standard_error)}"
+
+
+def correctness_columns(scores: Mapping[str, Any], prefixes: Sequence[str] = ("",)) -> list[str]:
     """Return the names of the columns after `reward`. A subset may have some that the first row lacks."""
     names = {key.removeprefix(prefix) for prefix in prefixes for key in scores if key.startswith(prefix)}
     columns = ["acc"] if "acc" in names else []

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollgrove.runs.files import to_json
+from rollgrove.runs.prompt_keys import prompt_key
 from rollgrove.runs.thinning import Candidate, prioritize
 from rollgrove.types import Episode, Group, Message, Prompt, Trajectory, Vote
 from rollgrove.utils.redaction import Redactor, without_credentials
@@ -38,6 +39,13 @@ def sample_lines(
             break
         texts[index] = text
     yield from (texts[index] for index in sorted(texts))
+
+
+def group_key(group: Group, redact: Redactor) -> str:
+    """Return the `prompt_key` that the saved samples of an evaluation's group have, whether or not they are saved."""
+    prompt = group.prompt
+    messages = _opening_messages(prompt, group.trajectories[0])
+    return prompt_key(redact({"prompt": prompt.text, "messages": messages, "answer": _answer_text(prompt)}))
 
 
 def thinking_fields(text: str, parts: CompletionParts) -> dict[str, Any]:
@@ -93,7 +101,7 @@ class _GroupFormatter:
         if group.vote:
             fields |= _vote_fields(group.vote, index)
         else:
-            fields["answer"] = None if prompt.answer is None else str(prompt.answer)
+            fields["answer"] = _answer_text(prompt)
         if trajectory.episode:
             fields["turns"] = self._turns(trajectory.episode)
 
@@ -134,6 +142,10 @@ def _opening_messages(prompt: Prompt, trajectory: Trajectory) -> list[dict[str, 
     if trajectory.episode and trajectory.episode.messages_after_reset:
         messages = trajectory.episode.messages_after_reset
     return [{str(key): _as_text(value) for key, value in item.items() if value is not None} for item in messages]
+
+
+def _answer_text(prompt: Prompt) -> str | None:
+    return None if prompt.answer is None else str(prompt.answer)
 
 
 def _as_text(value: object) -> str:

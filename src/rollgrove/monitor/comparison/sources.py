@@ -1,0 +1,160 @@
+"""Finding the evaluation that an argument of `compare` names: a step of a run, or a result of `rollgrove eval`."""
+
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from rollgrove.config import Config
+from rollgrove.config.yaml_text import parse_yaml
+from rollgrove.errors import InputError
+from rollgrove.monitor.comparison.results import ComparedRun
+from rollgrove.monitor.comparison.saved_samples import rows_from_samples
+from rollgrove.monitor.report.figures import training_figures
+from rollgrove.monitor.report.outcome import describe_outcome
+from rollgrove.monitor.report.settings import read_plan
+from rollgrove.runs import files
+from rollgrove.runs.best import read_best
+from rollgrove.runs.evaluations import EVALUATION_FORMAT
+from rollgrove.runs.folder import RunFolder
+from rollgrove.runs.prompt_scores import (
+    PROMPT_SCORES_FILE,
+    PromptScores,
+    prompt_scores_path,
+    read_prompt_scores,
+    scoring_settings,
+    user_code_of,
+)
+from rollgrove.runs.references import find_run
+
+
+@dataclass(frozen=True)
+class Source:
+    """Everything that a comparison reads about one argument."""
+
+    run: ComparedRun
+    folder: RunFolder
+    prompt_scores: PromptScores
+    """It has no rows if the prompts can't be paired, and no settings if they are unknown."""
+    notes: list[str]
+
+
+class _EvaluationFolder(RunFolder):
+    """A result folder of `rollgrove eval`. It has a config.yaml as a run does, but no run.json with a plan."""
+
+    def __init__(self, path: Path, plan: dict[str, Any]) -> None:
+        super().__init__(path)
+        self._plan = plan
+
+    def read_run_info(self) -> dict[str, Any]:
+        return {"plan": self._plan}
+
+
+def read_source(name: str) -> Source:
+    """Read the evaluation that `name` refers to. For a whole run, that is its last one."""
+    reference = find_run(name)
+    if reference:
+        return _read_run(name, reference.run, reference.step)
+    path = Path(os.path.abspath(os.path.expanduser(name)))  # noqa: PTH100, PTH111 (os.path never raises)
+    if os.path.isfile(path / "scores.json"):  # noqa: PTH113
+        return _read_evaluation_folder(name, path)
+    raise InputError(
+        f"{name} is neither a run nor a result of rollgrove eval: there is no run.json or scores.json. Name a run's "
+        "output folder, as RUN, RUN:STEP or RUN:best, or a folder that rollgrove eval has written."
+    )
+
+
+def _read_run(name: str, folder: RunFolder, step: int | None) -> Source:
+    plan = read_plan(folder)
+    history = [record for record in folder.history(skip_damaged=True) if type(record.get("step")) is int]
+    evaluations = {record["step"]: record for record in history if "eval/reward" in record}
+    if step is not None and step not in evaluations:
+        raise _missing_step_error(folder, step, sorted(evaluations))
+
+    status = describe_outcome(folder, verify_checkpoints=False)["status"]
+    notes = []
+    if "metrics.jsonl" in folder.damaged_logs():
+        notes.append(f"{folder.path / 'metrics.jsonl'} has damaged lines, which are left out.")
+    if not evaluations:
+        run = ComparedRun(name, folder.path, None, status, {})
+        return Source(run, folder, PromptScores([], {}, {}), [*notes, _no_evaluation_note(name, folder, history)])
+
+    last_step = max(evaluations)
+    if step is None:
+        step = last_step
+        if history[-1]["step"] > step:
+            notes.append(f"{name} has trained to step {history[-1]['step']}, but its last evaluation is of step {step}.")
+    elif step != last_step or name.endswith(":best"):
+        notes += _selection_notes(name, folder.path, step)
+
+    metrics = evaluations[step]
+    scores = {key.removeprefix("eval/"): value for key, value in metrics.items() if key.startswith("eval/")}
+    run = ComparedRun(name, folder.path, step, status, scores)
+    prompt_scores = read_prompt_scores(prompt_scores_path(folder.path, step))
+    if prompt_scores:
+        return Source(run, folder, prompt_scores, notes)
+
+    # A resume may change the eval settings, and config.yaml has only the newest.
+    has_same_settings = metrics.get("eval/test_id") == evaluations[last_step].get("eval/test_id")
+    config = _read_config(folder.path) if has_same_settings else None
+    rows, sample_notes = rows_from_samples(run, folder.path / "eval" / f"step-{step:06}.jsonl")
+    prompt_scores = PromptScores(rows, scoring_settings(config) if config else {}, {}, user_code_of(plan))
+    return Source(run, folder, prompt_scores, notes + sample_notes)
+
+
+def _read_evaluation_folder(name: str, path: Path) -> Source:
+    scores = files.read_json(path / "scores.json", EVALUATION_FORMAT)
+    del scores["format"]
+    run = ComparedRun(name, path, scores.pop("step", None), None, scores)
+    config = _read_config(path)
+    notes = _selection_notes(name, path.parent.parent, run.step) if path.parent.name == "evaluations" else []
+
+    prompt_scores = read_prompt_scores(path / PROMPT_SCORES_FILE)
+    if prompt_scores is None:
+        rows, sample_notes = rows_from_samples(run, path / "samples.jsonl")
+        prompt_scores = PromptScores(rows, scoring_settings(config) if config else {}, {})
+        notes += sample_notes
+    plan = {"algorithm": config.algorithm.in_use() if config else {}, **prompt_scores.user_code}
+    return Source(run, _EvaluationFolder(path, plan), prompt_scores, notes)
+
+
+def _read_config(folder: Path) -> Config | None:
+    """Return the saved config, or None if it can't be read. Unlike `load_config`, this accepts hidden secrets."""
+    path = folder / "config.yaml"
+    try:
+        return Config.model_validate(parse_yaml(path.read_text("utf-8-sig"), str(path)))
+    except (OSError, UnicodeError, InputError, ValidationError):
+        return None
+
+
+def _missing_step_error(folder: RunFolder, step: int, evaluated_steps: list[int]) -> InputError:
+    steps = ", ".join(map(str, evaluated_steps)) or "none"
+    advice = "data.eval and eval.every decide which steps a run evaluates."
+    if step in dict(folder.list_steps("checkpoints")):
+        command = shlex.join(["rollgrove", "eval", f"{folder.path}:{step}"])
+        advice = f"That step has a checkpoint, so you can run `{command}` and compare the folder that it writes."
+    return InputError(f"{folder.path} has no evaluation of step {step}. Evaluated steps: {steps}. {advice}")
+
+
+def _no_evaluation_note(name: str, folder: RunFolder, history: list[Any]) -> str:
+    note = f"{name} has no evaluation in its metrics, so it has no paired difference."
+    for figure in training_figures(history)[-1:]:
+        note += f" Its mean training reward in steps {figure['firstStep']} to {figure['lastStep']} is {figure['value']}."
+    results = sorted(folder.path.glob("evaluations/*/scores.json"))
+    if results:
+        return f"{note} You can compare its result of rollgrove eval: {results[-1].parent}"
+    return f"{note} Score it with rollgrove eval, and compare the folder that this writes."
+
+
+def _selection_notes(name: str, run: Path, step: int | None) -> list[str]:
+    best = read_best(run)
+    if best is None or best.step != step or not best.metric.startswith("eval/"):
+        return []
+    return [
+        f"{name} is step {step}, which was selected as the best by {best.metric} on that run's eval set. On that set "
+        "its score is optimistic, and the interval does not allow for this. Confirm it on prompts that had no part in "
+        "the selection."
+    ]

@@ -1,0 +1,98 @@
+"""The text that `rollgrove compare` prints."""
+
+import math
+import shutil
+import textwrap
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from rollgrove.monitor.comparison.results import ComparedRun, PairedDifference
+from rollgrove.monitor.score_table import correctness_columns, format_reward, format_score, format_table
+from rollgrove.utils.text import escape_control_characters
+
+_MAX_NOTE_WIDTH = 120
+
+
+def describe_comparison(
+    runs: Sequence[ComparedRun],
+    settings: Mapping[str, Sequence[str]],
+    differences: Sequence[PairedDifference],
+    notes: Sequence[str],
+) -> str:
+    sections = [_settings_section(runs, settings), _scores_section(runs)]
+    if differences:
+        sections.append(_differences_section(differences))
+    if notes:
+        width = max(60, min(_MAX_NOTE_WIDTH, shutil.get_terminal_size((_MAX_NOTE_WIDTH, 0)).columns))
+        wrapper = textwrap.TextWrapper(width, "  - ", "    ", break_long_words=False, break_on_hyphens=False)
+        sections.append(["Notes", *(wrapper.fill(_one_line(note)) for note in notes)])
+    return "\n\n".join("\n".join(lines) for lines in sections)
+
+
+def _settings_section(runs: Sequence[ComparedRun], settings: Mapping[str, Sequence[str]]) -> list[str]:
+    if not settings:
+        return ["No setting differs."]
+    rows = []
+    for name, texts in settings.items():
+        runs_by_text = defaultdict(list)
+        for run, text in zip(runs, texts, strict=True):
+            runs_by_text[text].append(run.name)
+        for index, (text, names) in enumerate(runs_by_text.items()):
+            rows.append(["" if index else name, ", ".join(names), text])
+    return ["Settings that differ", *_table(rows)]
+
+
+def _scores_section(runs: Sequence[ComparedRun]) -> list[str]:
+    columns = correctness_columns({key: None for run in runs for key in run.scores})
+    rows = [["run", "status", "step", "prompts", "reward", *columns]]
+    for run in runs:
+        step = "-" if run.step is None else str(run.step)
+        prompts = f"{run.scores['prompts']:,}" if "prompts" in run.scores else "-"
+        cells = [format_score(run.scores.get(column)) for column in columns]
+        rows.append([run.name, run.status or "-", step, prompts, format_reward(run.scores), *cells])
+    return ["Eval scores (± is one standard error)", *_table(rows)]
+
+
+def _differences_section(differences: Sequence[PairedDifference]) -> list[str]:
+    rows = [["run", "score", "prompts", "higher", "lower", "difference", "95% interval", ""]]
+    previous = None
+    for difference in differences:
+        decimals = _decimals(difference)
+        figures = [
+            f"{difference.prompts:,}",
+            f"{difference.prompts_higher:,}",
+            f"{difference.prompts_lower:,}",
+            f"{difference.difference:+.{decimals}f}",
+            f"[{difference.low:+.{decimals}f}, {difference.high:+.{decimals}f}]",
+            _verdict(difference),
+        ]
+        score = difference.metric if difference.dataset is None else f"{difference.metric} on {difference.dataset}"
+        # With a right-or-wrong reward, pass@1 only repeats the row above it.
+        if difference.metric == "reward" or figures != previous:
+            rows.append([difference.run, score, *figures])
+        previous = figures
+    return [f"Paired difference from {_one_line(differences[0].baseline)}", *_table(rows)]
+
+
+def _decimals(difference: PairedDifference) -> int:
+    """Return enough decimals that neither end of the interval is printed as zero, up to a limit."""
+    nearest_to_zero = max(1e-8, min(abs(difference.low), abs(difference.high)))
+    return max(3, -math.floor(math.log10(nearest_to_zero)))
+
+
+def _verdict(difference: PairedDifference) -> str:
+    if difference.includes_zero:
+        verdict = "includes zero: this may be noise"
+    else:
+        verdict = f"{'higher' if difference.difference > 0 else 'lower'}: the interval excludes zero"
+    if difference.comparable:
+        return verdict
+    return "not comparable, see the notes" + (" (includes zero)" if difference.includes_zero else "")
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    return [f"  {line}" for line in format_table([list(map(_one_line, row)) for row in rows])]
+
+
+def _one_line(text: str) -> str:
+    return escape_control_characters(text).replace("\n", "\\n").replace("\t", "\\t")
