@@ -3,9 +3,9 @@
 import json
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rollgrove.config import Config
 from rollgrove.data.dataset import PromptDataset
@@ -13,6 +13,7 @@ from rollgrove.orchestrator.correctness import Correctness, judge_correctness
 from rollgrove.orchestrator.eval_metrics import PromptResults, score_metrics
 from rollgrove.orchestrator.metrics import episode_metrics, length_metrics, mean, part_means, reward_metrics
 from rollgrove.orchestrator.questions import count_questions, find_questions
+from rollgrove.orchestrator.score_record import collect_prompt_scores
 from rollgrove.plan.training_plan import evaluation_request
 from rollgrove.rewards.failures import FailureLimit
 from rollgrove.rewards.functions import LoadedFunction
@@ -20,6 +21,7 @@ from rollgrove.rewards.scorer import Scorer
 from rollgrove.rewards.voting import take_vote
 from rollgrove.runs.evaluations import EVALUATION_FORMAT
 from rollgrove.runs.identity import eval_sampling, experiment
+from rollgrove.runs.prompt_scores import PromptScores
 from rollgrove.types import Group, Metrics, Prompt, RolloutFn
 from rollgrove.utils.runtime import gather
 
@@ -76,6 +78,10 @@ class Evaluator:
             for indices in find_questions(self.config, self.scorer.rewards, groups)
         )
         return self._compute_metrics(groups, questions), groups
+
+    def prompt_scores(self, groups: Sequence[Group], plan: Mapping[str, Any]) -> PromptScores:
+        """Return the scores of every row, from the groups that `run` has returned. `plan` is the entry of run.json."""
+        return collect_prompt_scores(self.config, self.scorer.rewards, groups, plan)
 
     async def _evaluate_prompt(self, prompt: Prompt, failure_limit: FailureLimit) -> Group:
         trajectories = await self.rollout(prompt, evaluation_request(self.config, prompt))
