@@ -33,24 +33,27 @@ def greedy(gained, lost, copies=1, bonus=0.0):
     return draw, gained - lost
 
 
-def sampled(samples, max_copies=1):
-    """Right-or-wrong rewards. Training moves a prompt's pass rate 80% of the way to 1, in a fifth of the prompts."""
+def sampled(samples, max_copies=1, share=0.2):
+    """Right-or-wrong rewards. Training moves a prompt's pass rate 80% of the way to 1, in `share` of the prompts."""
 
     def draw(rng):
         before = rng.beta(0.5, 0.5)
-        after = before + 0.8 * (1 - before) * (rng.random() < 0.2)
+        after = before + 0.8 * (1 - before) * (rng.random() < share)
         shape = (rng.integers(1, max_copies + 1), samples)
         return [(rng.random(shape) < rate).astype(float) for rate in (before, after)]
 
-    return draw, 0.8 * 0.5 * 0.2
+    return draw, 0.8 * 0.5 * share
 
 
-def continuous(gain):
+def continuous(gain, share=1.0):
+    """Rewards without a range. Only `share` of the prompts get another completion, and so another reward."""
+
     def draw(rng):
         difficulty = rng.normal()
-        return [difficulty + shift + rng.normal(0, 0.5, (1, 1)) for shift in (0, gain)]
+        before, after = (difficulty + shift + rng.normal(0, 0.5, (1, 1)) for shift in (0, gain))
+        return before, after if rng.random() < share else before
 
-    return draw, gain
+    return draw, gain * share
 
 
 # By name: the number of distinct prompts, and the scenario.
@@ -65,6 +68,8 @@ SCENARIOS = {
     "30 prompts, rare: 3% gained": (30, greedy(0.03, 0.0)),
     "200 prompts, rare: 1% gained": (200, greedy(0.01, 0.0)),
     "30 prompts, rare: 5% gained, with a small bonus": (30, greedy(0.05, 0.0, bonus=0.05)),
+    "30 prompts, rare: 5% improve, 8 samples": (30, sampled(8, share=0.05)),
+    "100 prompts, rare: 5% change, continuous rewards": (100, continuous(1.0, share=0.05)),
     "10 prompts, continuous rewards": (10, continuous(0.2)),
 }
 

@@ -25,7 +25,9 @@ def test_runs_with_thinned_samples_an_evaluation_and_a_resume(project):
     assert reward.run_mean == pytest.approx(second.summary["eval_reward_after"])
 
     saved_keys = [prompt_key(line) for line in project.lines("first/eval/step-000002.jsonl") if line["sample"] == 0]
-    assert [row.prompt_key for row in read_prompt_scores(Path("first/prompt_scores/step-000002.json")).rows] == saved_keys
+    assert [
+        row.prompt_key for row in read_prompt_scores(Path("first/prompt_scores/step-000002.json")).rows
+    ] == saved_keys
 
     comparison = rollgrove.compare(first, rollgrove.evaluate(first))
     (reward,) = comparison.differences

@@ -245,7 +245,9 @@ def test_no_secret_and_no_control_code_is_printed_or_stored():
     write("a", groups_of([0, 1]))
     write("b", groups_of([0, 1]), {"data.system_prompt": "\x1b[2J\nhi", "data.chat_template_kwargs.api_key": secret})
     comparison = rollgrove.compare("a", "b")
-    everything = str(comparison) + json.dumps(comparison.as_json()) + Path("b/prompt_scores/step-000010.json").read_text()
+    everything = (
+        str(comparison) + json.dumps(comparison.as_json()) + Path("b/prompt_scores/step-000010.json").read_text()
+    )
     assert secret not in everything and "\x1b" not in everything and r"\x1b[2J\nhi" in str(comparison)
     assert comparison.settings["data.chat_template_kwargs.api_key"] == [None, "<secret>"]
 

@@ -19,9 +19,9 @@ T_29 = 2.04523  # the 97.5% quantile of Student's t with 29 degrees of freedom
         ("30 prompts, greedy: 15% gained, 10% lost", 0.98, 1),
         ("30 prompts, continuous rewards", 0.98, 1),
         ("30 prompts, each in 1 to 8 rows, 4 samples", 0.98, 0.85),
-        # Here few outcomes are possible, so no interval covers exactly 95%.
-        ("30 prompts, rare: 3% gained", 0.995, 0.7),
-        ("30 prompts, rare: 5% gained, with a small bonus", 0.995, 0.85),
+        # Here the interval errs on the wide side. The next test fixes its width.
+        ("30 prompts, rare: 3% gained", 1, 0.7),
+        ("30 prompts, rare: 5% gained, with a small bonus", 1, 0.85),
     ],
 )
 def test_coverage(scenario, at_most, usual_at_most):

@@ -15,7 +15,7 @@ from rollgrove.monitor.comparison.text import describe_comparison
 from rollgrove.utils.text import excerpt, pluralize
 
 COMPARISON_FORMAT = 1
-# With fewer prompts, the interval covers the true difference less often than it says.
+# With fewer prompts, the interval's coverage can be far from 95%.
 _FEW_PROMPTS = 20
 
 

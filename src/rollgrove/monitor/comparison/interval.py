@@ -70,7 +70,7 @@ def _lower_end(differences: Floats, largest_change: float) -> float:
 
 
 def _student_quantile(degrees: int) -> float:
-    """Return the 97.5% quantile of Student's t, by Fisher's expansion. From 3 degrees of freedom on, it is within 1%."""
+    """Return the 97.5% quantile of Student's t, by Fisher's expansion: within 1% from 3 degrees of freedom on."""
     z = statistics.NormalDist().inv_cdf(0.975)
     terms = (z, (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384)
     return float(sum(term / degrees**power for power, term in enumerate(terms)))

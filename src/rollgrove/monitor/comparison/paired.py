@@ -95,5 +95,7 @@ def _overlap_notes(baseline: str, run: str, pairs: Sequence[PromptPair], shared:
             "one of them has no sample with a reward."
         )
     if num_scored < MIN_PROMPTS:
-        notes.append(f"{names} have no paired difference: an interval needs {MIN_PROMPTS} prompts that both have scored.")
+        notes.append(
+            f"{names} have no paired difference: an interval needs {MIN_PROMPTS} prompts that both have scored."
+        )
     return notes

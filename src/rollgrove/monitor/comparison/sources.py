@@ -86,7 +86,9 @@ def _read_run(name: str, folder: RunFolder, step: int | None) -> Source:
     if step is None:
         step = last_step
         if history[-1]["step"] > step:
-            notes.append(f"{name} has trained to step {history[-1]['step']}, but its last evaluation is of step {step}.")
+            notes.append(
+                f"{name} has trained to step {history[-1]['step']}, but its last evaluation is of step {step}."
+            )
     elif step != last_step or name.endswith(":best"):
         notes += _selection_notes(name, folder.path, step)
 
@@ -142,7 +144,9 @@ def _missing_step_error(folder: RunFolder, step: int, evaluated_steps: list[int]
 def _no_evaluation_note(name: str, folder: RunFolder, history: list[Any]) -> str:
     note = f"{name} has no evaluation in its metrics, so it has no paired difference."
     for figure in training_figures(history)[-1:]:
-        note += f" Its mean training reward in steps {figure['firstStep']} to {figure['lastStep']} is {figure['value']}."
+        note += (
+            f" Its mean training reward in steps {figure['firstStep']} to {figure['lastStep']} is {figure['value']}."
+        )
     results = sorted(folder.path.glob("evaluations/*/scores.json"))
     if results:
         return f"{note} You can compare its result of rollgrove eval: {results[-1].parent}"
