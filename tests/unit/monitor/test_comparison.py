@@ -78,8 +78,8 @@ def test_the_command_prints_settings_scores_and_differences_as_text_and_as_json(
     write("c", groups_of([0] * 29 + [1] * 11), {"train.lr": 2e-5}, stop_reason=None)
 
     text = " ".join(CliRunner().invoke(cli.app, ["compare", "a", "b", "c"]).stdout.split())
-    assert "Settings that differ train.lr a 1e-05 b, c 2e-05 Eval scores" in text
-    assert "a finished 10 40 0.250 ± 0.069 b failed 10 40 0.725 ± 0.071 c killed 10 40 0.275" in text
+    assert "Settings that differ train.lr [1] 1e-05 [2] [3] 2e-05 Paired" in text
+    assert "[1] a finished 10 40 0.250 ± 0.069 [2] b failed 10 40 0.725 ± 0.071 [3] c killed 10 40 0.275" in text
     assert "b reward 40 20 1 +0.475 [" in text and "higher: the interval excludes zero c reward 40 1 0 +0.025" in text
     assert "includes zero: this may be noise" in text and "seed to seed" in text and "1 in 20" in text
 
@@ -179,7 +179,7 @@ def test_what_makes_scores_not_comparable(settings, code, comparable, note):
     differences, text = compared("a", "b")
     assert len(differences) == 2 and [name for name in differences if differences[name].comparable] == comparable
     assert note in text and ("not comparable" in text) == bool(note)
-    assert all(f"The code of {name} a hash 1 b hash 2" in text for name in code)
+    assert all(f"The code of {name} [1] hash 1 [2] hash 2" in text for name in code)
 
 
 def test_the_same_rows_are_paired_under_another_prompt_template():
@@ -193,6 +193,15 @@ def test_an_older_run_does_not_say_how_it_evaluated_before_a_resume():
     write("a", {0: groups_of([0, 1]), 5: groups_of([1, 1, 1])}, older=True)
     differences, text = compared("a:0", "a")
     assert not differences["reward"].comparable and "settings of that time were not saved" in text
+    assert "a:0 was resumed with other eval data or settings" in text
+
+
+def test_the_scores_that_a_branch_has_inherited_are_named_as_its_parents():
+    folder = write("branch", {5: groups_of([0, 1]), 10: groups_of([1, 1])})
+    run_info = folder.read_run_info() | {"parent": {"path": "/runs/trunk", "step": 5}}
+    Path("branch/run.json").write_text(json.dumps(run_info))
+    (note,) = [note for note in rollgrove.compare("branch:5", "branch").notes if "parent" in note]
+    assert note.startswith("branch:5 branched from /runs/trunk after step 5")
 
 
 def test_steps_and_the_best_step_need_no_checkpoint():
@@ -204,6 +213,14 @@ def test_steps_and_the_best_step_need_no_checkpoint():
         assert f"{name} is step 5, which was selected as the best by eval/reward" in compared("a:0", name)[1]
     text = compared("a:0", "a")[1]
     assert "selected" not in text and "trained to step 11, but its last evaluation is of step 10" in text
+
+
+def test_a_run_that_is_still_training():
+    with write("a", {0: groups_of([0, 0]), 5: groups_of([0, 1])}, stop_reason=None).locked():
+        with Path("a/metrics.jsonl").open("a") as file:
+            file.write('{"step": 10, "eval/reward": 0.')
+        run = rollgrove.compare("a:0", "a").runs[1]
+    assert (run.status, run.step) == ("running", 5)
 
 
 def test_a_run_without_an_evaluation_has_only_its_training_reward():

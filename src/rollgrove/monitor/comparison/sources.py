@@ -20,6 +20,7 @@ from rollgrove.runs import files
 from rollgrove.runs.best import read_best
 from rollgrove.runs.evaluations import EVALUATION_FORMAT
 from rollgrove.runs.folder import RunFolder
+from rollgrove.runs.parent import read_parent
 from rollgrove.runs.prompt_scores import (
     PROMPT_SCORES_FILE,
     PromptScores,
@@ -68,7 +69,6 @@ def read_source(name: str) -> Source:
 
 
 def _read_run(name: str, folder: RunFolder, step: int | None) -> Source:
-    plan = read_plan(folder)
     history = [record for record in folder.history(skip_damaged=True) if type(record.get("step")) is int]
     evaluations = {record["step"]: record for record in history if "eval/reward" in record}
     if step is not None and step not in evaluations:
@@ -82,29 +82,38 @@ def _read_run(name: str, folder: RunFolder, step: int | None) -> Source:
         run = ComparedRun(name, folder.path, None, status, {})
         return Source(run, folder, PromptScores([], {}, {}), [*notes, _no_evaluation_note(name, folder, history)])
 
-    last_step = max(evaluations)
-    if step is None:
-        step = last_step
-        if history[-1]["step"] > step:
-            notes.append(
-                f"{name} has trained to step {history[-1]['step']}, but its last evaluation is of step {step}."
-            )
-    elif step != last_step or name.endswith(":best"):
+    last_evaluated = max(evaluations)
+    last_trained = history[-1]["step"]
+    if step is not None:
         notes += _selection_notes(name, folder.path, step)
+    else:
+        step = last_evaluated
+        if last_trained > step:
+            notes.append(f"{name} has trained to step {last_trained}, but its last evaluation is of step {step}.")
 
+    # config.yaml has only the newest settings, and a resume or a branch may have changed them since this evaluation.
+    config = _read_config(folder.path)
     metrics = evaluations[step]
+    is_config_current = metrics.get("eval/test_id") == evaluations[last_evaluated].get("eval/test_id")
+    parent = read_parent(folder.read_run_info() or {})
+    if parent and step <= parent.step:
+        is_config_current = False
+        notes.append(
+            f"{name} branched from {parent.path} after step {parent.step}, so its scores of step {step} are the "
+            "parent's. The settings shown are the branch's, and had no effect on these scores."
+        )
+    elif not is_config_current:
+        notes.append(f"{name} was resumed with other eval data or settings after step {step}. The newest are shown.")
+
     scores = {key.removeprefix("eval/"): value for key, value in metrics.items() if key.startswith("eval/")}
     run = ComparedRun(name, folder.path, step, status, scores)
     prompt_scores = read_prompt_scores(prompt_scores_path(folder.path, step))
-    if prompt_scores:
-        return Source(run, folder, prompt_scores, notes)
-
-    # A resume may change the eval settings, and config.yaml has only the newest.
-    has_same_settings = metrics.get("eval/test_id") == evaluations[last_step].get("eval/test_id")
-    config = _read_config(folder.path) if has_same_settings else None
-    rows, sample_notes = rows_from_samples(run, folder.path / "eval" / f"step-{step:06}.jsonl")
-    prompt_scores = PromptScores(rows, scoring_settings(config) if config else {}, {}, user_code_of(plan))
-    return Source(run, folder, prompt_scores, notes + sample_notes)
+    if prompt_scores is None:
+        rows, sample_notes = rows_from_samples(run, folder.path / "eval" / f"step-{step:06}.jsonl")
+        settings = scoring_settings(config) if config and is_config_current else {}
+        prompt_scores = PromptScores(rows, settings, {}, user_code_of(read_plan(folder)))
+        notes += sample_notes
+    return Source(run, folder, prompt_scores, notes)
 
 
 def _read_evaluation_folder(name: str, path: Path) -> Source:
@@ -119,7 +128,8 @@ def _read_evaluation_folder(name: str, path: Path) -> Source:
         rows, sample_notes = rows_from_samples(run, path / "samples.jsonl")
         prompt_scores = PromptScores(rows, scoring_settings(config) if config else {}, {})
         notes += sample_notes
-    plan = {"algorithm": config.algorithm.in_use() if config else {}, **prompt_scores.user_code}
+        notes.append(f"An older rollgrove wrote {name}, so the code of its reward functions can't be compared.")
+    plan = {"algorithm": config.algorithm.in_use() if config else {}, "code_digests": {}, **prompt_scores.user_code}
     return Source(run, _EvaluationFolder(path, plan), prompt_scores, notes)
 
 

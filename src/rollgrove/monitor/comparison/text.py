@@ -19,7 +19,7 @@ def describe_comparison(
     differences: Sequence[PairedDifference],
     notes: Sequence[str],
 ) -> str:
-    sections = [_settings_section(runs, settings), _scores_section(runs)]
+    sections = [_scores_section(runs), _settings_section(settings)]
     if differences:
         sections.append(_differences_section(differences))
     if notes:
@@ -29,27 +29,28 @@ def describe_comparison(
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
-def _settings_section(runs: Sequence[ComparedRun], settings: Mapping[str, Sequence[str]]) -> list[str]:
+def _settings_section(settings: Mapping[str, Sequence[str]]) -> list[str]:
+    """Return each value next to the runs that have it. These go by their numbers, since paths can be long."""
     if not settings:
         return ["No setting differs."]
     rows = []
     for name, texts in settings.items():
         runs_by_text = defaultdict(list)
-        for run, text in zip(runs, texts, strict=True):
-            runs_by_text[text].append(run.name)
-        for index, (text, names) in enumerate(runs_by_text.items()):
-            rows.append(["" if index else name, ", ".join(names), text])
+        for number, text in enumerate(texts, 1):
+            runs_by_text[text].append(f"[{number}]")
+        for index, (text, labels) in enumerate(runs_by_text.items()):
+            rows.append(["" if index else name, " ".join(labels), text])
     return ["Settings that differ", *_table(rows)]
 
 
 def _scores_section(runs: Sequence[ComparedRun]) -> list[str]:
     columns = correctness_columns({key: None for run in runs for key in run.scores})
     rows = [["run", "status", "step", "prompts", "reward", *columns]]
-    for run in runs:
+    for number, run in enumerate(runs, 1):
         step = "-" if run.step is None else str(run.step)
         prompts = f"{run.scores['prompts']:,}" if "prompts" in run.scores else "-"
         cells = [format_score(run.scores.get(column)) for column in columns]
-        rows.append([run.name, run.status or "-", step, prompts, format_reward(run.scores), *cells])
+        rows.append([f"[{number}] {run.name}", run.status or "-", step, prompts, format_reward(run.scores), *cells])
     return ["Eval scores (± is one standard error)", *_table(rows)]
 
 
