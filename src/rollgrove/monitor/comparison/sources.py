@@ -99,8 +99,8 @@ def _read_run(name: str, folder: RunFolder, step: int | None) -> Source:
     if parent and step <= parent.step:
         is_config_current = False
         notes.append(
-            f"{name} branched from {parent.path} after step {parent.step}, so its scores of step {step} are the "
-            "parent's. The settings shown are the branch's, and had no effect on these scores."
+            f"{name} branched from {parent.path} after step {parent.step}, so step {step} has the parent's weights. "
+            "The training settings shown are the branch's, and had no effect on its scores."
         )
     elif not is_config_current:
         notes.append(f"{name} was resumed with other eval data or settings after step {step}. The newest are shown.")
