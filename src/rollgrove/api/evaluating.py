@@ -20,11 +20,13 @@ from rollgrove.monitor.console import Console
 from rollgrove.monitor.score_table import describe_scores
 from rollgrove.orchestrator.correctness import Correctness, judge_correctness
 from rollgrove.orchestrator.evaluation import Evaluator
+from rollgrove.orchestrator.score_record import collect_prompt_scores
 from rollgrove.preflight.describe import describe_evaluation
 from rollgrove.preflight.fit_budgets import fit_budgets
 from rollgrove.preflight.host_memory import check_evaluation_host_memory
 from rollgrove.preflight.inputs import load_inputs
 from rollgrove.preflight.notices import repeated_row_notices
+from rollgrove.preflight.user_code import describe_user_code
 from rollgrove.preflight.user_objects import DataArgument, FunctionArgument, PathLike, UserObjects, collect_user_objects
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rollout.builtin.sampler import BuiltinSampler
@@ -36,6 +38,7 @@ from rollgrove.runs.evaluations import (
     write_evaluation,
 )
 from rollgrove.runs.folder import RunFolder
+from rollgrove.runs.prompt_scores import PROMPT_SCORES_FILE, PromptScores, write_prompt_scores
 from rollgrove.types import Group, Metrics
 from rollgrove.utils.logs import hide_secrets_in_logs, log_phase
 from rollgrove.utils.redaction import Redactor
@@ -81,10 +84,11 @@ def evaluate_with_objects(config: ConfigSource | None, overrides: Overrides, use
     target = _resolve_target(config, overrides, user_objects)
     redactor = Redactor(target.config.flat())
     with hide_secrets_in_logs(redactor):
-        metrics, groups, correctness = _run_evaluation(target, user_objects, redactor)
+        metrics, groups, correctness, prompt_scores = _run_evaluation(target, user_objects, redactor)
 
     scores = {key.removeprefix("eval/"): value for key, value in metrics.items()}
     step = target.trained_weights.step if target.trained_weights else None
+    write_prompt_scores(target.output / PROMPT_SCORES_FILE, prompt_scores)
     write_evaluation(target.output, target.config, step, scores, groups)
     print_text(describe_scores(scores, correctness.deciders, correctness.doubts))
     return Evaluation(target.output, scores)
@@ -141,13 +145,14 @@ def _resolve_target(source: ConfigSource | None, overrides: Overrides, user_obje
 
 def _run_evaluation(
     target: _EvaluationTarget, user_objects: UserObjects, redactor: Redactor
-) -> tuple[Metrics, list[Group], Correctness]:
+) -> tuple[Metrics, list[Group], Correctness, PromptScores]:
     """Check the inputs, print a summary, load the model, and sample and score the eval sets."""
     config = target.config
     checkpoint = target.trained_weights.checkpoint if target.trained_weights else None
     with log_phase(logger, "preflight checks"):
         run = target.trained_weights.run.path if target.trained_weights else None
         inputs = load_inputs(config, user_objects, training=False, run=run)
+        user_code = describe_user_code(inputs, user_objects.functions)
         host_memory = check_evaluation_host_memory(config, sum(map(len, inputs.eval_datasets)))
         memory = inputs.estimate_memory(0, 0)
         budgets = fit_budgets(config, memory, inputs.hardware)
@@ -181,4 +186,5 @@ def _run_evaluation(
 
     with redactor.hide_in_errors(), device_context(inputs.hardware.device, budgets), Console(total_steps=0) as console:
         metrics, groups = runtime.run(sample_and_score(console))
-    return metrics, groups, judge_correctness(inputs.rewards, groups)
+    prompt_scores = collect_prompt_scores(config, inputs.rewards, groups, user_code.as_json())
+    return metrics, groups, judge_correctness(inputs.rewards, groups), prompt_scores

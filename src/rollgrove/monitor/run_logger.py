@@ -17,6 +17,7 @@ from rollgrove.monitor.trackers.relay import Trackers
 from rollgrove.runs.best import read_intact_best
 from rollgrove.runs.folder import Checkpoint, RunFolder
 from rollgrove.runs.parent import read_parent
+from rollgrove.runs.prompt_scores import PromptScores, prompt_scores_path, write_prompt_scores
 from rollgrove.runs.samples import DecodeFn
 from rollgrove.types import Group, Metrics
 from rollgrove.utils.logs import LogFile, log_phase
@@ -54,6 +55,8 @@ class RunLogger:
         self.history: list[dict[str, Any]] = []
         """The metrics records of all finished steps, including those from before a resume."""
         self.summary: dict[str, Any] = {}
+        self.stored_plan: Mapping[str, Any] = {}
+        """The description of the run that `begin` has written to run.json."""
         self._example_groups: Sequence[Group] = ()
         self._trackers: Trackers | None = None
         self._running_step = 0
@@ -99,6 +102,7 @@ class RunLogger:
         `plan` is the description of the run that run.json stores, with counts such as the number of steps.
         """
         self._folder.begin(self._config, {**plan, **self._resume_advice}, checkpoint)
+        self.stored_plan = plan
         # A new folder gets its log only now. With a log but no run.json, the next run would refuse to use the folder.
         self._log_file.open(self._folder.logs)
         remove_report(self._folder.report)  # An old report would say that the run has ended.
@@ -128,6 +132,9 @@ class RunLogger:
         """Save a step's samples. `kind` is the name of their folder: `rollouts` or `eval`."""
         self._folder.log_samples(kind, step, groups, self._config.log.rollout_mb, self._decode)
         self._example_groups = groups[:3]
+
+    def log_prompt_scores(self, step: int, scores: PromptScores) -> None:
+        write_prompt_scores(prompt_scores_path(self._folder.path, step), scores)
 
     def warn(self, step: int, warnings: Iterable[tuple[str, str]]) -> None:
         """Print warnings, and append them to warnings.jsonl. Each is a pair of its kind and its message."""

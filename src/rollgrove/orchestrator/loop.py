@@ -155,6 +155,7 @@ class TrainingLoop:
             with log_phase(logger, f"step {step}: evaluation"):
                 eval_metrics, groups = await self.runtime.unless_stopped(self.evaluator.run())
             self.run_logger.log_samples("eval", step, groups)
+            self.run_logger.log_prompt_scores(step, self.evaluator.prompt_scores(groups, self.run_logger.stored_plan))
             self.run_logger.warn(step, self.health.evaluation_warnings(groups))
             record = record | eval_metrics | {"time/eval": time.perf_counter() - start_time}
             self.console.phase("running the callbacks")

@@ -15,6 +15,7 @@ from rollgrove.runs import files
 from rollgrove.runs.checkpoints import CHECKSUMS_FILE, Checkpoint, read_checkpoint, read_checksums, write_state
 from rollgrove.runs.folder import RunFolder
 from rollgrove.runs.parent import read_parent
+from rollgrove.runs.prompt_scores import PROMPT_SCORES_FOLDER
 from rollgrove.utils.checksums import checksum_of_file
 
 
@@ -46,10 +47,11 @@ def start_branch(
     copy = replace(checkpoint, path=folder.path / "checkpoints" / checkpoint.path.name, skipped=())
     with files.new_folder(copy.path) as temporary:
         try:
-            for step, path in parent.list_steps("eval"):
-                if step <= last_copied_step:
-                    (folder.path / "eval").mkdir(exist_ok=True)
-                    shutil.copyfile(path, folder.path / "eval" / path.name)
+            for kind in ("eval", PROMPT_SCORES_FOLDER):
+                for step, path in parent.list_steps(kind):
+                    if step <= last_copied_step:
+                        (folder.path / kind).mkdir(exist_ok=True)
+                        shutil.copyfile(path, folder.path / kind / path.name)
             _copy_checkpoint(checkpoint, temporary)
         except (FileNotFoundError, files.DamagedFile):
             raise InputError(

@@ -30,6 +30,7 @@ from rollgrove.runs.checkpoints import (
 )
 from rollgrove.runs.lock import LOCK_NAME, locked
 from rollgrove.runs.parent import read_parent
+from rollgrove.runs.prompt_scores import PROMPT_SCORES_FOLDER
 from rollgrove.runs.samples import DecodeFn, sample_lines
 from rollgrove.types import Group, Metrics
 from rollgrove.utils.checksums import Checksums, checksum_of_file, first_mismatch
@@ -41,7 +42,7 @@ __all__ = ["FOLDER_FORMAT", "Checkpoint", "RunFolder", "read_checkpoint", "writa
 logger = logging.getLogger(__name__)
 
 FOLDER_FORMAT = 1
-_STEP_NAME = re.compile(r"step-(\d+)(\.jsonl)?")
+_STEP_NAME = re.compile(r"step-(\d+)(\.jsonl?)?")
 
 
 def writable_folder(output: str | Path) -> Path:
@@ -189,7 +190,7 @@ class RunFolder:
         warnings = [warning for warning in self.warnings(skip_damaged=True) if warning["step"] <= last_step]
         warnings = [warning for warning in warnings if warning["kind"] != "export"]  # the model is exported again
         files.write_lines(self.path / "warnings.jsonl", warnings)
-        for kind in ("rollouts", "eval"):
+        for kind in ("rollouts", "eval", PROMPT_SCORES_FOLDER):
             for step, path in self.list_steps(kind):
                 if step > last_step:
                     files.remove(path)
@@ -348,7 +349,7 @@ class RunFolder:
         files.write_text(self.path / "summary.json", files.to_json(dict(summary), indent=2))
 
     def list_steps(self, kind: str) -> list[tuple[int, Path]]:
-        """Return (step, path) for each entry of the subfolder `checkpoints`, `rollouts` or `eval`, sorted by step."""
+        """Return (step, path) for each entry of a subfolder, such as `checkpoints` or `eval`, sorted by step."""
         steps = []
         for path in (self.path / kind).glob("step-*"):
             match = _STEP_NAME.fullmatch(path.name)
