@@ -5,7 +5,7 @@ import importlib.util
 import os
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -49,8 +49,26 @@ def find_hardware(config: ModelConfig) -> Hardware:
     return _find_gpu(config, num_gpus)
 
 
+def gpu_index(config: ModelConfig) -> int:
+    return int(config.device.partition(":")[2] or 0)
+
+
+def gpu_hardware(config: ModelConfig, name: str, has_bf16: bool, free_bytes: int, total_bytes: int) -> Hardware:
+    """Resolve `model.precision` for a GPU, which may be on another machine. Triton is taken to be installed there."""
+    if config.precision == "bf16" and not has_bf16:
+        raise InputError(f"model.precision is bf16, which the {name} lacks. Use model.precision=auto.")
+    return Hardware(
+        device=torch.device("cuda", gpu_index(config)),
+        precision="bf16" if has_bf16 and config.precision != "fp32" else "fp32",
+        free_bytes=free_bytes,
+        description=name,
+        total_bytes=total_bytes,
+        triton_unavailable_reason=None if has_bf16 else triton_unavailable_reason(name, has_bf16),
+    )
+
+
 def _find_gpu(config: ModelConfig, num_gpus: int) -> Hardware:
-    index = int(config.device.partition(":")[2] or 0)
+    index = gpu_index(config)
     if index >= num_gpus:
         raise InputError(
             f"model.device is {config.device}, but torch {torch.__version__} sees {pluralize(num_gpus, 'GPU')}. "
@@ -59,20 +77,11 @@ def _find_gpu(config: ModelConfig, num_gpus: int) -> Hardware:
 
     name = torch.cuda.get_device_name(index)
     has_bf16 = torch.cuda.get_device_capability(index) >= _FIRST_CAPABILITY_WITH_BF16
-    if config.precision == "bf16" and not has_bf16:
-        raise InputError(f"model.precision is bf16, which the {name} lacks. Use model.precision=auto.")
-
     # The unused blocks in torch's caching allocator are free to us, though CUDA counts them as used.
     cached_bytes = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
     free_bytes, total_bytes = torch.cuda.mem_get_info(index)
-    return Hardware(
-        device=torch.device("cuda", index),
-        precision="bf16" if has_bf16 and config.precision != "fp32" else "fp32",
-        free_bytes=free_bytes + cached_bytes,
-        description=name,
-        total_bytes=total_bytes,
-        triton_unavailable_reason=triton_unavailable_reason(name, has_bf16),
-    )
+    hardware = gpu_hardware(config, name, has_bf16, free_bytes + cached_bytes, total_bytes)
+    return replace(hardware, triton_unavailable_reason=triton_unavailable_reason(name, has_bf16))
 
 
 def triton_unavailable_reason(gpu: str, has_bf16: bool) -> str | None:

@@ -21,6 +21,8 @@ class ModelSizes:
     active_experts: int
     """The number of experts that each token passes through, or 0 for a dense model."""
     vocabulary: int
+    experts: int = 0
+    """The number of experts in a layer that a token can be routed to, or 0 for a dense model."""
 
     @classmethod
     def from_config(cls, model_config: PreTrainedConfig) -> Self:
@@ -48,6 +50,7 @@ class ModelSizes:
             intermediate=intermediate * max(1, experts) + size("shared_expert_intermediate_size", default=0),
             active_experts=experts,
             vocabulary=size("vocab_size", default=1),
+            experts=size("num_local_experts", "num_experts", "n_routed_experts", default=experts),
         )
 
     @property

@@ -17,6 +17,8 @@ class Placement:
     """The processes and devices that a config asks for."""
 
     config: Config
+    on_this_machine: bool = True
+    """False in a plan for other hardware, to which this process's RAY_ADDRESS does not apply."""
 
     @property
     def ranks(self) -> int:
@@ -42,7 +44,8 @@ class Placement:
         """The address of the Ray cluster to join. It is None if the run starts a private Ray, or needs none."""
         if not self.on_ray:
             return None
-        return self.config.cluster.address or os.environ.get("RAY_ADDRESS") or None
+        from_environment = os.environ.get("RAY_ADDRESS") if self.on_this_machine else None
+        return self.config.cluster.address or from_environment or None
 
     @property
     def colocated(self) -> bool:
@@ -133,7 +136,11 @@ class Placement:
                 f"{self.describe_settings()}: the run needs {pluralize(self.num_devices, 'GPU')}, and this machine "
                 f"has {available}. Use fewer workers, which doesn't change the experiment, or set cluster.address."
             )
-        if self.starts_servers and not self.server_devices(gpus=True):
+        self.check_server_gpus()
+
+    def check_server_gpus(self) -> None:
+        """Raise if a colocated vLLM server needs more GPUs than the learner has."""
+        if self.starts_servers and self.colocated and self.config.vllm.tensor_parallel > self.ranks:
             raise InputError(
                 f"vllm.tensor_parallel is {self.config.vllm.tensor_parallel}, but the server shares the learner's "
                 f"{pluralize(self.ranks, 'GPU')}. Lower it, or give the server its own with rollout.workers=1."

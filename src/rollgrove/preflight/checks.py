@@ -40,22 +40,14 @@ from rollgrove.utils.text import pluralize
 
 
 @dataclass(frozen=True)
-class PreflightResult:
-    """A training run that has passed its checks, with all that was decided about it."""
+class SizedRun:
+    """A training run's counts and memory on some hardware. None of it depends on the run folder."""
 
     plan: Plan
     inputs: RunInputs
     train_dataset: PromptDataset
     memory: MemoryEstimate
     budgets: MemoryBudgets
-    folder: RunFolder
-    checkpoint: Checkpoint | None
-    """The checkpoint to resume from."""
-    user_code: UserCode
-    identity: RunIdentity
-    host_memory: HostMemory
-    notices: list[str]
-    data_match: DataMatch
 
     @property
     def algorithm(self) -> Algorithm:
@@ -71,7 +63,6 @@ class PreflightResult:
         return self.placement.num_samplers(self.inputs.hardware.device.type == "cuda")
 
     def as_json(self) -> dict[str, Any]:
-        """Return the output of `rollgrove plan --json`, which is also stored in run.json."""
         inputs = self.inputs
         return {
             **self.plan.counts(),
@@ -80,10 +71,6 @@ class PreflightResult:
             "rows_cut": self.train_dataset.cut,
             "prompt_columns": self.train_dataset.prompt_columns,
             "answer_columns": self.train_dataset.answer_columns,
-            "data_fingerprint": self.train_dataset.fingerprint,
-            "rendering": self.data_match.rendering,
-            **self.user_code.as_json(),
-            "slurm": self.identity.as_json(),
             "eval_prompts": sum(map(len, inputs.eval_datasets)),
             "parameters": inputs.model_source.parameters,
             "trained_parameters": inputs.trained_parameters,
@@ -97,8 +84,32 @@ class PreflightResult:
             "memory_sampling": self.memory.sampling(self.budgets),
             "memory_learning": self.memory.learning(self.budgets),
             "memory_available": inputs.hardware.free_bytes,
-            "memory_host": self.host_memory.most_bytes,
             "budgets": asdict(self.budgets),
+        }
+
+
+@dataclass(frozen=True)
+class PreflightResult(SizedRun):
+    """A training run that has passed its checks, with all that was decided about it."""
+
+    folder: RunFolder
+    checkpoint: Checkpoint | None
+    """The checkpoint to resume from."""
+    user_code: UserCode
+    identity: RunIdentity
+    host_memory: HostMemory
+    notices: list[str]
+    data_match: DataMatch
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the output of `rollgrove plan --json`, which is also stored in run.json."""
+        return {
+            **super().as_json(),
+            "memory_host": self.host_memory.most_bytes,
+            "data_fingerprint": self.train_dataset.fingerprint,
+            "rendering": self.data_match.rendering,
+            **self.user_code.as_json(),
+            "slurm": self.identity.as_json(),
             "resumes_after_step": self.checkpoint.step if self.checkpoint else None,
             "notices": self.notices,
         }
@@ -130,8 +141,7 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
             f"{plan.stop_reason} ends the run after {plan.steps}. Lengthen the run, or choose another output."
         )
 
-    prompts_at_once = plan.prompts_per_step * len(plan.steps_in_flight(1))
-    memory = inputs.estimate_memory(prompts_at_once, plan.generated_per_prompt)
+    memory = estimate_training_memory(plan, inputs)
     if placement.uses_vllm and inputs.adapter:
         check_vllm_can_load(inputs.adapter.config)
     if placement.uses_vllm:
@@ -171,6 +181,11 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
         notices,
         data_match,
     )
+
+
+def estimate_training_memory(plan: Plan, inputs: RunInputs) -> MemoryEstimate:
+    prompts_at_once = plan.prompts_per_step * len(plan.steps_in_flight(1))
+    return inputs.estimate_memory(prompts_at_once, plan.generated_per_prompt)
 
 
 def _find_folder(plan: Plan, inputs: RunInputs, identity: RunIdentity) -> tuple[RunFolder, list[str]]:

@@ -13,7 +13,7 @@ from rollgrove.config import Config
 from rollgrove.data.dataset import PromptDataset
 from rollgrove.plan.budgets import MemoryBudgets
 from rollgrove.plan.training_plan import Plan
-from rollgrove.preflight.checks import PreflightResult, run_preflight
+from rollgrove.preflight.checks import PreflightResult, SizedRun, run_preflight
 from rollgrove.preflight.inputs import RunInputs
 from rollgrove.preflight.memory_estimate import MemoryEstimate
 from rollgrove.preflight.user_objects import UserObjects
@@ -33,6 +33,16 @@ def describe_training(preflight: PreflightResult) -> str:
 
 
 def training_lines(preflight: PreflightResult) -> LabelledLines:
+    return [
+        *run_lines(preflight),
+        *_memory_lines(preflight),
+        ("output", _output(preflight)),
+        *_notice_lines(preflight.notices, preflight.memory),
+    ]
+
+
+def run_lines(preflight: SizedRun) -> LabelledLines:
+    """Return the lines that a plan for this machine has in common with one for other hardware."""
     inputs = preflight.inputs
     config = preflight.plan.config
     first_prompt = inputs.model_source.tokenizer.decode(list(preflight.train_dataset[0].tokens))
@@ -50,9 +60,6 @@ def training_lines(preflight: PreflightResult) -> LabelledLines:
         *_off_policy_lines(config),
         *_worker_lines(preflight),
         ("device", _device(inputs, preflight.memory)),
-        *_memory_lines(preflight),
-        ("output", _output(preflight)),
-        *_notice_lines(preflight.notices, preflight.memory),
     ]
 
 
@@ -122,7 +129,7 @@ def _reward(inputs: RunInputs) -> str:
     return " + ".join(f"{reward.weight:g} × {reward.name}".removeprefix("1 × ") for reward in inputs.rewards)
 
 
-def _ttrl_lines(preflight: PreflightResult) -> LabelledLines:
+def _ttrl_lines(preflight: SizedRun) -> LabelledLines:
     config = preflight.plan.config
     extractor = preflight.inputs.extractor
     if not (config.ttrl and extractor):
@@ -206,7 +213,7 @@ def _off_policy_lines(config: Config) -> LabelledLines:
     return [("async", "; ".join(parts))] if parts else []
 
 
-def _worker_lines(preflight: PreflightResult) -> LabelledLines:
+def _worker_lines(preflight: SizedRun) -> LabelledLines:
     placement = preflight.placement
     if not (placement.on_ray or placement.uses_vllm):
         return []

@@ -18,13 +18,27 @@ from rollgrove.utils.text import format_bytes
 # Training can reuse activations kept from sampling (`train.reuse_tokens`). Keeping more bytes is hardly faster.
 _MAX_REUSE_BYTES = 0.8e9
 # The rest of the free memory is left for fragmentation, and for errors in the estimate.
-_USABLE_FRACTION = 0.85
+USABLE_FRACTION = 0.85
 
 
 def fit_budgets(
     config: Config, memory: MemoryEstimate, hardware: Hardware, saved: MemoryBudgets | None = None
 ) -> MemoryBudgets:
-    """Return the budgets that the config sets, and fitted values for the others.
+    """Return the result of `choose_budgets`. Raise `InputError` if the run does not fit with it."""
+    budgets = choose_budgets(config, memory, hardware, saved)
+    if memory.peak(budgets) > hardware.free_bytes:
+        raise InputError(
+            f"model.path is {config.model.path}, which does not fit in memory: the run needs about "
+            f"{format_bytes(memory.peak(budgets))}, and {hardware.device} has {format_bytes(hardware.free_bytes)} "
+            f"free. {_advice(config, memory, hardware)}"
+        )
+    return budgets
+
+
+def choose_budgets(
+    config: Config, memory: MemoryEstimate, hardware: Hardware, saved: MemoryBudgets | None = None
+) -> MemoryBudgets:
+    """Return the budgets that the config sets, and fitted values for the others. If none fit, these are the smallest.
 
     Budgets change float rounding, so a resumed run keeps its `saved` budgets for as long as they fit.
     """
@@ -36,19 +50,12 @@ def fit_budgets(
             f"Set it to {longest_sequence:,} or more, or leave it out."
         )
 
-    fitter = _BudgetFitter(config, memory, device_tuning(hardware.device), _USABLE_FRACTION * hardware.free_bytes)
+    fitter = _BudgetFitter(config, memory, device_tuning(hardware.device), USABLE_FRACTION * hardware.free_bytes)
     if saved is not None:
         budgets = fitter.with_config_values(saved)
         if memory.peak(budgets) <= hardware.free_bytes and budgets.cache_tokens >= longest_sequence:
             return budgets
-    budgets = fitter.fit()
-    if memory.peak(budgets) > hardware.free_bytes:
-        raise InputError(
-            f"model.path is {config.model.path}, which does not fit in memory: the run needs about "
-            f"{format_bytes(memory.peak(budgets))}, and {hardware.device} has {format_bytes(hardware.free_bytes)} "
-            f"free. {_advice(config, memory, hardware)}"
-        )
-    return budgets
+    return fitter.fit()
 
 
 @dataclass(frozen=True)

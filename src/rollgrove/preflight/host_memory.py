@@ -25,6 +25,7 @@ _REWARD_WORKER_BYTES = 30_000_000
 _TORCH_PROCESS_BYTES = 200_000_000
 # Python's floats count exactly up to about here, and the learning rate schedule is computed in floats.
 _MAX_STEPS = 10**15
+_LARGEST_HOST_BYTES = 10**14
 _FILES_FOR_THE_RUN = 64
 """The open files that are left for all but the sockets to the reward workers."""
 
@@ -70,6 +71,22 @@ def check_training_host_memory(plan: Plan, num_eval_prompts: int, *, starts_ray:
 
     `starts_ray` says whether Ray's workers, if the run has any, are on this machine.
     """
+    return _check(plan.config, _training_demands(plan, num_eval_prompts, starts_ray))
+
+
+def estimate_training_host_bytes(plan: Plan, num_eval_prompts: int) -> int:
+    """Return the most that a run needs on another machine. Raise `InputError` if no machine has enough."""
+    demands = _training_demands(plan, num_eval_prompts, starts_ray=not plan.config.cluster.address)
+    largest = max(demands, key=lambda demand: demand.least_bytes)
+    if largest.least_bytes > _LARGEST_HOST_BYTES:
+        raise InputError(
+            f"{largest.settings}: {largest.purpose} would take at least {_size(largest.least_bytes)} of host memory, "
+            "more than any machine has. Use a lower value."
+        )
+    return sum(demand.most_bytes for demand in demands)
+
+
+def _training_demands(plan: Plan, num_eval_prompts: int, starts_ray: bool) -> list[HostDemand]:
     config = plan.config
     if plan.steps > _MAX_STEPS:
         raise InputError(f"{plan.stop_reason} makes more than {_MAX_STEPS:,} steps, which is the limit. Lower it.")
@@ -80,7 +97,7 @@ def check_training_host_memory(plan: Plan, num_eval_prompts: int, *, starts_ray:
     if steps_at_once > 1:
         settings += f" and rollout.max_staleness={config.rollout.max_staleness}"
     update_bytes = plan.updates_per_step * _UPDATE_BYTES
-    demands = [
+    return [
         _samples(config, settings, plan.generated_per_step * steps_at_once),
         _eval_samples(config, num_eval_prompts),
         _reward_workers(config),
@@ -89,7 +106,6 @@ def check_training_host_memory(plan: Plan, num_eval_prompts: int, *, starts_ray:
         # A callback or a signal may end the run long before its last step.
         HostDemand(plan.stop_reason, "the metrics of all steps", 0, plan.steps * _METRICS_RECORD_BYTES),
     ]
-    return _check(config, demands)
 
 
 def check_evaluation_host_memory(config: Config, num_eval_prompts: int) -> HostMemory:

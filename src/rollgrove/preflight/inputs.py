@@ -86,10 +86,19 @@ class RunInputs:
         )
 
 
-def load_inputs(config: Config, user_objects: UserObjects, *, training: bool, run: Path | None = None) -> RunInputs:
+def load_inputs(
+    config: Config,
+    user_objects: UserObjects,
+    *,
+    training: bool,
+    run: Path | None = None,
+    hardware: Hardware | None = None,
+    model_source: ModelSource | None = None,
+) -> RunInputs:
     """Load and check everything but the weights. Quick checks come first, so that a typo is found before the data.
 
-    `run` is the folder of the run that is evaluated, if any.
+    `run` is the folder of the run that is evaluated, if any. A plan for another machine brings its own `hardware` and
+    `model_source`.
     """
     notices: dict[str, None] = {}  # an ordered set
     sources = open_data_sources(config, user_objects, notices.setdefault, training=training)
@@ -107,8 +116,10 @@ def load_inputs(config: Config, user_objects: UserObjects, *, training: bool, ru
     notices.update(dict.fromkeys(escape_notices(config.flat())))
     algorithm = load_algorithm(config.algorithm) if training else None
 
-    hardware = _worker_hardware(Placement(config)) if training else find_hardware(config.model)
-    model_source = find_model(config.model, user_objects.model, user_objects.tokenizer)
+    if hardware is None:
+        hardware = _worker_hardware(Placement(config)) if training else find_hardware(config.model)
+    if model_source is None:
+        model_source = find_model(config.model, user_objects.model, user_objects.tokenizer)
     eos_ids = model_source.stop_ids
     model_source = model_source.for_chat(config)
     adapter = None

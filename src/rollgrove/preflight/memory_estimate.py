@@ -16,6 +16,9 @@ from rollgrove.model.sizes import ModelSizes
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.plan.placement import Placement
 
+MemoryParts = dict[str, int]
+"""The bytes on one device by their purpose, such as `weights` or `kv_cache`. `plan --hardware --json` prints them."""
+
 
 @dataclass(frozen=True)
 class MemoryEstimate:
@@ -31,6 +34,8 @@ class MemoryEstimate:
     """The weights of the policy, the critic and the reference model, and AdamW's moments."""
     offloadable: int
     """The part of `weights_and_optimizer` that `train.offload` moves to host memory."""
+    reference: int
+    """The part of `offloadable` that is the reference model."""
     gradients: int
     fsdp_gathered: int
     """The unsharded weights and gradients that FSDP2 holds at one time."""
@@ -62,55 +67,86 @@ class MemoryEstimate:
         """The learner's memory that no budget can reduce."""
         return self.weights_and_optimizer + self.compute.learner_weight_copy_bytes + self.gradients
 
-    def idle_learner(self, budgets: MemoryBudgets) -> int:
-        """Return what the learner holds while its device is sampling."""
-        total = self.weights_and_optimizer + self.compute.learner_weight_copy_bytes + self._reused_activations(budgets)
+    def idle_learner_parts(self, budgets: MemoryBudgets) -> MemoryParts:
+        """Return what the learner holds while the samplers generate."""
+        parts = self._learner_state_parts(offloaded=budgets.offload)
+        parts["activations"] = self._reused_activations(budgets)
         if self.compute.run.keeps_gradient_buffers:
-            total += self.gradients
-        if budgets.offload:
-            total -= self.offloadable
+            parts["gradients"] = self.gradients
         # To check a weight sync, the learner runs a forward pass while vLLM is awake. Without gradients, it needs two
         # of the three copies in `_fsdp_gathered_bytes`.
         if self.compute.run.uses_vllm:
-            total += 2 * self.fsdp_gathered // 3
-        return total
+            parts["fsdp_gathered"] = 2 * self.fsdp_gathered // 3
+        return parts
 
-    def sampler(self, budgets: MemoryBudgets) -> int:
+    def sampler_parts(self, budgets: MemoryBudgets) -> MemoryParts:
         """Return what the sampler alone needs."""
         if self.placement and self.placement.uses_vllm and not self.placement.starts_servers:
-            return 0
+            return {}
         compute = self.compute
-        weights = self.sampler_replica + compute.colocated_weight_copy_bytes
         kv_tokens = compute.allocated_kv_tokens(min(budgets.cache_tokens, compute.kv_cache_demand))
-        activations = compute.sampling_pass(budgets.micro_batch_tokens) + compute.sampler_buffer_bytes
-        return weights + kv_tokens * self.kv_bytes_per_token + activations
+        return {
+            "sampler_weights": self.sampler_replica + compute.colocated_weight_copy_bytes,
+            "kv_cache": kv_tokens * self.kv_bytes_per_token,
+            "activations": compute.sampling_pass(budgets.micro_batch_tokens) + compute.sampler_buffer_bytes,
+        }
 
-    def sampling(self, budgets: MemoryBudgets) -> int:
+    def idle_sampler_parts(self) -> MemoryParts:
+        """Return what a built-in sampler keeps after it has freed its KV cache."""
+        return {"sampler_weights": self.sampler_replica, "activations": self.compute.sampler_buffer_bytes}
+
+    def sampling_parts(self, budgets: MemoryBudgets) -> MemoryParts:
         """Return the peak of a sampling device, including a learner on the same device."""
         if self.colocated:
-            return self.sampler(budgets) + self.idle_learner(budgets)
-        return self.sampler(budgets)
+            return _add_parts(self.idle_learner_parts(budgets), self.sampler_parts(budgets))
+        return self.sampler_parts(budgets)
 
-    def learning(self, budgets: MemoryBudgets) -> int:
+    def learning_parts(self, budgets: MemoryBudgets) -> MemoryParts:
         """Return the peak of a training device, including what a sampler on the same device keeps meanwhile."""
         if not self.trains:
-            return 0
+            return {}
         workload = self.workload
         tokens = min(budgets.micro_batch_tokens, workload.prompts_at_once * workload.group_tokens)
         tokens = max(tokens, workload.longest_sequence)
-        total = self.training_state + self.fsdp_gathered + self._reused_activations(budgets)
-        total += self.compute.training_pass(tokens, budgets.activation_checkpointing)
+        parts = self._learner_state_parts(offloaded=False)
+        parts["gradients"] = self.gradients
+        parts["fsdp_gathered"] = self.fsdp_gathered
+        parts["activations"] = self.compute.training_pass(tokens, budgets.activation_checkpointing)
+        parts["activations"] += self._reused_activations(budgets)
         if self.keeps_kv_cache:
-            total += self.sampler(budgets)
-        elif self.colocated and not self.compute.run.uses_vllm:  # vLLM sleeps, and then holds nothing
-            total += self.sampler_replica + self.compute.sampler_buffer_bytes
-        return total
+            return _add_parts(parts, self.sampler_parts(budgets))
+        if self.colocated and not self.compute.run.uses_vllm:  # vLLM sleeps, and then holds nothing
+            return _add_parts(parts, self.idle_sampler_parts())
+        return parts
+
+    def idle_learner(self, budgets: MemoryBudgets) -> int:
+        return sum(self.idle_learner_parts(budgets).values())
+
+    def sampler(self, budgets: MemoryBudgets) -> int:
+        return sum(self.sampler_parts(budgets).values())
+
+    def sampling(self, budgets: MemoryBudgets) -> int:
+        return sum(self.sampling_parts(budgets).values())
+
+    def learning(self, budgets: MemoryBudgets) -> int:
+        return sum(self.learning_parts(budgets).values())
 
     def peak(self, budgets: MemoryBudgets) -> int:
         return max(self.sampling(budgets), self.learning(budgets))
 
+    def _learner_state_parts(self, offloaded: bool) -> MemoryParts:
+        parts = {"weights": self.weights_and_optimizer - self.offloadable + self.compute.learner_weight_copy_bytes}
+        if not offloaded:
+            parts["optimizer"] = self.offloadable - self.reference
+            parts["reference"] = self.reference
+        return parts
+
     def _reused_activations(self, budgets: MemoryBudgets) -> int:
         return budgets.reuse_tokens * self.compute.reuse_bytes_per_token
+
+
+def _add_parts(first: MemoryParts, second: MemoryParts) -> MemoryParts:
+    return {name: first.get(name, 0) + second.get(name, 0) for name in first | second}
 
 
 def estimate_memory(
@@ -158,12 +194,13 @@ def estimate_memory(
         weights += base_weights * run.num_networks if on_ray else base_weights
 
     offloadable = 0
+    reference_weights = 0
     gradients = 0
     if trains:
-        offloadable = 2 * trained_weights * run.num_networks  # AdamW's two moments
+        moments = 2 * trained_weights * run.num_networks  # AdamW has two
         if reference:  # a rank on Ray keeps it in fp32, and under LoRA it is only the adapter's initial weights
-            offloadable += trained_weights if on_ray or adapter else frozen_model
-        offloadable //= run.num_ranks
+            reference_weights = trained_weights if on_ray or adapter else frozen_model
+        offloadable = (moments + reference_weights) // run.num_ranks
         gradients = trained_weights // run.num_ranks
         if run.keeps_gradient_buffers:
             gradients *= run.num_networks
@@ -183,6 +220,7 @@ def estimate_memory(
         compute=compute,
         weights_and_optimizer=weights + offloadable,
         offloadable=offloadable,
+        reference=reference_weights // run.num_ranks,
         gradients=gradients,
         fsdp_gathered=_fsdp_gathered_bytes(run),
         sampler_replica=sampler_replica,

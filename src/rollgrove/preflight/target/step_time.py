@@ -1,0 +1,245 @@
+"""An estimate of one step's time on the target hardware, from the bytes and FLOPs that the step needs.
+
+It is a roofline model: work takes as long as its scarcest resource needs, at a fixed share of that resource's nominal
+peak. The shares below are assumptions. None of them was measured with rollgrove on a GPU.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from rollgrove.model.memory import FP32, RunShape
+from rollgrove.plan.gpus import PCIE_BANDWIDTH, SPEED_OF_UNKNOWN_GPUS
+from rollgrove.preflight.target.run import TargetRun
+from rollgrove.utils.text import pluralize
+
+_SHARE_OF_FLOPS = 0.3
+_SHARE_OF_BANDWIDTH = 0.6
+_NETWORK_GB_PER_SECOND = 25.0
+"""Between nodes, for each GPU: a link of 200 Gbit/s."""
+_SYNC_THROUGH_HOST_GB_PER_SECOND = 2.0
+# The time to launch one layer's kernels in a decode step: from a CUDA graph, or one by one from Python.
+_LAYER_SECONDS_WITH_GRAPHS = 30e-6
+_LAYER_SECONDS_WITHOUT_GRAPHS = 700e-6
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """The estimated seconds of a step, and of its phases."""
+
+    seconds: float
+    sampling: float
+    training: float
+    weight_sync: float
+    """Sending the new weights to the samplers, and offloading."""
+    overlaps: bool
+    """Whether sampling and training run at the same time, so that a step takes less than the sum of its phases."""
+    assumptions: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "is_estimate": True,
+            "seconds": _rounded(self.seconds),
+            "sampling_seconds": _rounded(self.sampling),
+            "training_seconds": _rounded(self.training),
+            "weight_sync_seconds": _rounded(self.weight_sync),
+            "phases_overlap": self.overlaps,
+            "assumptions": self.assumptions,
+        }
+
+
+def estimate_step_time(run: TargetRun, mean_prompt_tokens: float) -> StepTime:
+    model = _StepModel(run, mean_prompt_tokens)
+    sampling = model.sampling_seconds()
+    training = model.training_seconds()
+    weight_sync = model.weight_sync_seconds()
+    overlaps = not run.placement.colocated and run.plan.config.rollout.max_staleness > 0
+    seconds = weight_sync + (max(sampling, training) if overlaps else sampling + training)
+    return StepTime(seconds, sampling, training, weight_sync, overlaps, model.assumptions())
+
+
+@dataclass(frozen=True)
+class _StepModel:
+    run: TargetRun
+    prompt_tokens: float
+
+    def sampling_seconds(self) -> float:
+        """Return the time of the busiest sampler. A prompt's samples all go to one sampler."""
+        run = self.run
+        plan = run.plan
+        new_tokens = self._shape.workload.max_new_tokens
+        num_gpus = plan.config.vllm.tensor_parallel if run.placement.uses_vllm else 1
+        num_prompts = math.ceil(plan.prompts_per_step / run.num_samplers)
+        samples_per_prompt = plan.generated_per_step // plan.prompts_per_step
+        num_samples = num_prompts * samples_per_prompt
+
+        # Samples that don't fit into the KV cache together wait for a later batch.
+        kv_tokens_per_sample = new_tokens + self.prompt_tokens / samples_per_prompt
+        largest_batch = min(self._shape.decode_batch_size, max(1, run.budgets.cache_tokens // kv_tokens_per_sample))
+        if self._shape.uses_fallback_path and not run.placement.uses_vllm:
+            largest_batch = min(largest_batch, 1 if self._shape.workload.multi_turn else samples_per_prompt)
+        num_batches = math.ceil(num_samples / largest_batch)
+        batch = num_samples / num_batches
+
+        weights = max(self._weight_read_seconds(batch), self._matmul_seconds(batch)) / num_gpus
+        kv_bytes = batch * (self.prompt_tokens + new_tokens / 2) * run.memory.kv_bytes_per_token
+        decode_step = weights + kv_bytes / self._memory_bytes_per_second + self._launch_seconds
+        prefill = self._matmul_seconds(num_prompts * self.prompt_tokens) / num_gpus
+        return prefill + num_batches * new_tokens * decode_step
+
+    def training_seconds(self) -> float:
+        """Return the time of the busiest rank. FSDP2's collectives run at the same time as the computation."""
+        run = self.run
+        plan = run.plan
+        shape = self._shape
+        new_tokens = shape.workload.max_new_tokens
+        updates_per_pass = plan.updates_per_step // plan.config.train.passes
+        samples_per_update = math.ceil(plan.trained_per_step / updates_per_pass / shape.num_ranks)
+        sharing = 1 if shape.uses_fallback_path else min(plan.config.rollout.samples_per_prompt, samples_per_update)
+        tokens_per_update = samples_per_update * (new_tokens + self.prompt_tokens / sharing)
+        sequences_per_batch = max(1, run.budgets.micro_batch_tokens // (new_tokens + self.prompt_tokens / sharing))
+        batches_per_update = math.ceil(samples_per_update / (1 if shape.uses_fallback_path else sequences_per_batch))
+
+        attention_flops = 4 * shape.sizes.layers * shape.sizes.query_width * (self.prompt_tokens + new_tokens / 2)
+        attention = tokens_per_update * attention_flops / self._flops_per_second
+        matmuls = self._matmul_seconds(tokens_per_update)
+        forward = matmuls + attention
+        # A backward pass costs two forward passes, but LoRA computes no gradients for the frozen weights.
+        backward = (1 if shape.adapter_parameters else 2) * matmuls + 2 * attention
+        if run.budgets.activation_checkpointing:
+            backward += forward
+        gather, reduce = (batches_per_update * seconds for seconds in self._collective_seconds())
+
+        num_updates = plan.updates_per_step * shape.num_networks
+        # Without a gradient: the reference model's log-probs, the critic's values, and the old log-probs.
+        num_forward_passes = updates_per_pass - 1
+        if run.algorithm.needs_reference_model:
+            num_forward_passes += updates_per_pass
+        if shape.has_critic:
+            num_forward_passes += updates_per_pass
+        return num_updates * max(forward + backward, 2 * gather + reduce) + num_forward_passes * max(forward, gather)
+
+    def weight_sync_seconds(self) -> float:
+        run = self.run
+        placement = run.placement
+        seconds = 0.0
+        if run.budgets.offload:
+            seconds += 2 * run.memory.offloadable / (_SHARE_OF_BANDWIDTH * PCIE_BANDWIDTH * 1e9)
+        num_bytes = run.inputs.trained_parameters * self._shape.compute_dtype_bytes
+        if placement.uses_vllm:  # the weights are written to files, and then read
+            seconds += 2 * num_bytes / (_SYNC_THROUGH_HOST_GB_PER_SECOND * 1e9)
+        elif not placement.colocated:
+            seconds += num_bytes / (_SYNC_THROUGH_HOST_GB_PER_SECOND * 1e9)
+        elif placement.ranks > 1:
+            seconds += num_bytes / self._link_bytes_per_second
+        return seconds
+
+    def assumptions(self) -> list[str]:
+        run = self.run
+        config = run.plan.config
+        gpu = run.target.gpu
+        speeds = (
+            f"the GPUs reach {_SHARE_OF_FLOPS:.0%} of {self._peak_tflops:,g} TFLOP/s, and {_SHARE_OF_BANDWIDTH:.0%} of "
+            f"{gpu.memory_bandwidth:,g} GB/s in memory"
+        )
+        if run.placement.ranks > 1:
+            speeds += f" and of {self._link_bandwidth:g} GB/s between ranks"
+        assumptions = [
+            f"every completion has all {pluralize(config.rollout.max_new_tokens, 'token')} and is trained on, after a "
+            f"prompt of {pluralize(round(self.prompt_tokens), 'token')}",
+            speeds,
+        ]
+        if not gpu.family:
+            assumptions.append(f"a GPU that is known only by its size is as fast as an {SPEED_OF_UNKNOWN_GPUS.name}")
+        if run.placement.uses_vllm and not run.placement.starts_servers:
+            assumptions.append("each server of vllm.urls has one more GPU of this kind")
+        not_counted = ["rewards", "evaluation", "checkpoints"]
+        if config.episode.active:
+            not_counted.append("tools and environments")
+        if config.algorithm.max_resamples:
+            not_counted.append("dynamic sampling's extra groups")
+        assumptions.append(f"these take no time: {', '.join(not_counted)}")
+        return assumptions
+
+    @property
+    def _shape(self) -> RunShape:
+        return self.run.memory.compute.run
+
+    @cached_property
+    def _expert_parameters(self) -> int:
+        """The weights of the routed experts, of which a token uses only some."""
+        if not self._shape.sizes.active_experts:
+            return 0
+        weights = self.run.inputs.model_source.meta_model.named_parameters()
+        return sum(weight.numel() for name, weight in weights if ".experts." in name)
+
+    @property
+    def _dense_parameters(self) -> int:
+        """The weights that every token is multiplied with. The embeddings are only looked up."""
+        shape = self._shape
+        return shape.decoder_parameters + shape.embedding_table_parameters - self._expert_parameters
+
+    @property
+    def _share_of_experts(self) -> float:
+        sizes = self._shape.sizes
+        return sizes.active_experts / max(1, sizes.experts, sizes.active_experts)
+
+    def _matmul_seconds(self, tokens: float) -> float:
+        """Return the time of a forward pass's matrix products. Experts compute in fp32."""
+        expert_flops_per_second = _SHARE_OF_FLOPS * self.run.target.gpu.fp32_tflops * 1e12
+        experts = self._share_of_experts * self._expert_parameters / expert_flops_per_second
+        return 2 * tokens * (self._dense_parameters / self._flops_per_second + experts)
+
+    def _weight_read_seconds(self, batch: float) -> float:
+        """Return the time in which a decode step reads the weights, including the experts that any token chooses."""
+        dense_bytes = self._dense_parameters * self._shape.compute_dtype_bytes
+        adapter = self.run.inputs.adapter
+        if adapter and adapter.settings.quantize and not self._shape.uses_vllm:
+            dense_bytes *= 2  # each layer is first written in the compute precision, and then read
+        share_in_use: float = 1 - (1 - self._share_of_experts) ** batch
+        return (dense_bytes + share_in_use * self._expert_parameters * FP32) / self._memory_bytes_per_second
+
+    def _collective_seconds(self) -> tuple[float, float]:
+        """Return the times of one all-gather of a model's weights, and of one reduce-scatter of its gradients."""
+        shape = self._shape
+        adapter = self.run.inputs.adapter
+        gradient_bytes = FP32 * self.run.inputs.trained_parameters
+        weight_bytes = gradient_bytes
+        if adapter and not adapter.settings.quantize:  # 4-bit weights are not sharded
+            weight_bytes += shape.parameters * shape.compute_dtype_bytes
+        seconds_per_byte = (shape.num_ranks - 1) / shape.num_ranks / self._link_bytes_per_second
+        return weight_bytes * seconds_per_byte, gradient_bytes * seconds_per_byte
+
+    @property
+    def _launch_seconds(self) -> float:
+        run = self.run
+        has_graphs = self._shape.uses_vllm or "CUDA graphs" in run.memory.capabilities.fast_path.describe(run.plan.config)
+        return self._shape.sizes.layers * (_LAYER_SECONDS_WITH_GRAPHS if has_graphs else _LAYER_SECONDS_WITHOUT_GRAPHS)
+
+    @property
+    def _peak_tflops(self) -> float:
+        gpu = self.run.target.gpu
+        return gpu.bf16_tflops if gpu.bf16_tflops and self.run.inputs.hardware.precision == "bf16" else gpu.fp32_tflops
+
+    @property
+    def _flops_per_second(self) -> float:
+        return _SHARE_OF_FLOPS * self._peak_tflops * 1e12
+
+    @property
+    def _memory_bytes_per_second(self) -> float:
+        return _SHARE_OF_BANDWIDTH * self.run.target.gpu.memory_bandwidth * 1e9
+
+    @property
+    def _link_bandwidth(self) -> float:
+        target = self.run.target
+        return target.gpu.link_bandwidth if target.nodes_for(self.run.placement.ranks) == 1 else _NETWORK_GB_PER_SECOND
+
+    @property
+    def _link_bytes_per_second(self) -> float:
+        return _SHARE_OF_BANDWIDTH * self._link_bandwidth * 1e9
+
+
+def _rounded(seconds: float) -> float:
+    """Keep three digits, so that the number does not look more exact than it is."""
+    return float(f"{seconds:.3g}")
