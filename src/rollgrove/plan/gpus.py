@@ -171,7 +171,9 @@ def _read_gpu(text: str, name: str, count: int, gpus_per_node: int) -> TargetHar
         total_gib = gigabytes if unit == "GiB" else gigabytes * 1e9 / _GIB
         gpu = known[0] if known else replace(gpu, gigabytes=gigabytes, total_gib=total_gib)
         if sizes_of_family and not known:
-            notices.append(f"rollgrove knows no {gpu.name}, so it plans for the {sizes_of_family[0].name} with that size.")
+            notices.append(
+                f"rollgrove knows no {gpu.name}, so it plans for the {sizes_of_family[0].name} with that size."
+            )
     elif len(sizes_of_family) > 1:
         other = f"{count}x{spelling}-{sizes_of_family[1].gigabytes:g}GB"
         notices.append(

@@ -5,8 +5,9 @@ import shlex
 
 import pytest
 import torch
+import yaml
 from support.models import tiny_tokenizer
-from support.project import configure, invoke
+from support.project import invoke
 from transformers import AutoConfig
 
 import rollgrove
@@ -34,7 +35,9 @@ def seven_billion(project):
     AutoConfig.for_model("qwen2", **QWEN_7B).save_pretrained("7b")
     tiny_tokenizer().save_pretrained("7b")
     project.write_rows("train.jsonl", [{"prompt": f"{n}+{n}=", "answer": str(2 * n)} for n in range(64)])
-    configure(project, "model.path=7b", "model.device=cuda", "train.prompts_per_step=64", "rollout.max_new_tokens=2048")
+    overrides = ["model.path=7b", "model.device=cuda", "train.prompts_per_step=64", "rollout.max_new_tokens=2048"]
+    config = rollgrove.load_config("config.yaml", overrides)
+    (project.path / "config.yaml").write_text(yaml.safe_dump(config.for_saving()))
 
 
 def plan(gpus, *overrides):
@@ -78,7 +81,6 @@ def test_7b_is_refused_on_one_h100_and_the_printed_cures_can_be_pasted():
 @pytest.mark.parametrize(
     ("gpus", "overrides", "expected"),
     [
-        ("8xH100", [], "more workers"),
         ("1xH100", [EIGHT], "fewer workers and LoRA"),
         ("4xH100", [EIGHT], "fewer workers"),
         ("1xL4", ["model.lora.rank=16", "rollout.max_new_tokens=32768"], "shorter completions"),
@@ -101,17 +103,25 @@ def test_a_refusal_in_json_has_the_fewest_workers_that_fit():
     (setting,) = values["cures"][0]["overrides"]
     workers = int(setting.removeprefix("train.workers="))
     refusal("8xH100", f"train.workers={workers - 1}")
+    assert values["cures"][0]["tight"] and not values["cures"][1]["tight"]
+    assert values["cures"][1]["overrides"] == [f"train.workers={workers + 1}"]
+    assert {cure["hardware"] for cure in values["cures"]} == {"8xH100"}
     assert "To use them all, set train.workers=8" in str(plan("8xH100", setting))
 
 
 def test_a_cure_respects_the_buffer_of_the_overlong_reward():
-    reward = "reward.functions=[{function: overlong, kwargs: {buffer: 30000}}]"
-    cures = refusal("1xL4", "model.lora.rank=16", "rollout.max_new_tokens=32768", reward).plan["cures"]
-    assert cures and not any("shorter" in cure["name"] for cure in cures)
+    def lengths(buffer):
+        reward = f"reward.functions=[{{function: overlong, kwargs: {{buffer: {buffer}}}}}]"
+        cures = refusal("1xL4", "model.lora.quantize=true", "rollout.max_new_tokens=32768", reward).plan["cures"]
+        return [int(cure["overrides"][-1].partition("=")[2]) for cure in cures if cure["name"] == "shorter completions"]
+
+    longest = max(lengths(buffer=1))
+    assert lengths(buffer=longest + 1) == []
 
 
 @pytest.mark.parametrize(
-    "overrides", [["model.lora.rank=16", "algorithm.kl_coef=0.1"], [EIGHT, "algorithm.name=ppo", "data.eval=test.jsonl"]]
+    "overrides",
+    [["model.lora.rank=16", "algorithm.kl_coef=0.1"], [EIGHT, "algorithm.name=ppo", "data.eval=test.jsonl"]],
 )
 def test_a_run_on_that_gpu_gets_the_same_memory_and_budgets(project, monkeypatch, overrides):
     planned = plan("8xH100", *overrides).as_json()
@@ -223,12 +233,16 @@ def test_a_gpu_without_bf16_and_a_config_for_the_cpu(model_folder):
         ("8xH100", ["rollout.max_new_tokens=200000"], "only 131,072 positions"),
         ("8xH100", [f"rollout.samples_per_prompt={10**400}"], "more than any machine has"),
         ("8xH100", ["data.train=missing.jsonl"], "missing.jsonl"),
-        ("1x1GB", [], "Use a smaller model"),
     ],
 )
 def test_bad_input_is_named(gpus, overrides, message):
     with pytest.raises(InputError, match=message):
         plan(gpus, *overrides)
+
+
+def test_a_run_without_a_cure_is_told_so(model_folder):
+    error = refusal("1x0.5GB", f"model.path={model_folder}", "rollout.max_new_tokens=8")
+    assert error.plan["cures"] == [] and "Use a smaller model" in str(error)
 
 
 def test_the_function_returns_what_the_command_prints(model_folder):

@@ -41,7 +41,7 @@ def test_usual_spellings(expected, spellings):
 def test_every_known_gpu_is_found_by_its_name_and_has_about_its_nominal_memory():
     for gpu in GPUS:
         assert parse_hardware(f"2x{gpu.name}").gpu == gpu
-        assert 0.95 * gpu.gigabytes * 1e9 < gpu.free_bytes < gpu.gigabytes * 2**30
+        assert 0.95 * gpu.gigabytes * 1e9 < gpu.total_bytes < gpu.gigabytes * 2**30
 
 
 def test_a_size_is_taken_at_its_word():

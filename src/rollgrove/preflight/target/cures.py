@@ -8,14 +8,16 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from rollgrove.config import Config, load_config
+from rollgrove.config.schema import LoraConfig
 from rollgrove.errors import InputError
-from rollgrove.model.lora import Adapter
+from rollgrove.model.lora import Adapter, find_adapter
 from rollgrove.plan.gpus import TargetHardware
 from rollgrove.plan.placement import Placement
-from rollgrove.preflight.target.inputs import find_target_adapter, target_device
+from rollgrove.preflight.target.inputs import target_device
 from rollgrove.preflight.target.run import TargetRun, size_on_target
 from rollgrove.rewards.builtin.setup import kwargs_from_config, set_up_builtin
 
@@ -40,12 +42,14 @@ class Change:
     """Other hardware, if the change needs it."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Remedy:
     group: str
     """A cure has at most one remedy of a group."""
     changes: Sequence[Change]
     """The smallest change comes first."""
+    smaller: "_Remedy | None" = None
+    """A remedy that is always preferred to this one."""
 
 
 @dataclass(frozen=True)
@@ -82,20 +86,25 @@ def find_cures(run: TargetRun) -> list[Cure]:
     """Return the cures for a run that does not fit. Those on the same hardware come first."""
     planner = _Planner(run)
     remedies = _remedies(run)
-    found: list[tuple[set[int], Cure]] = []
+    found: list[list[_Remedy]] = []
+    cures: list[Cure] = []
     for size in range(1, len(remedies) + 1):
-        for indices in itertools.combinations(range(len(remedies)), size):
-            combination = [remedies[index] for index in indices]
+        for combination in map(list, itertools.combinations(remedies, size)):
             has_one_per_group = len({remedy.group for remedy in combination}) == size
-            if not has_one_per_group or any(smaller <= set(indices) for smaller, _ in found):
+            if not has_one_per_group or any(_makes_needless(smaller, combination) for smaller in found):
                 continue
-            cure = planner.smallest_cure(combination)
-            if cure:
-                found.append((set(indices), cure))
+            new_cures = planner.smallest_cures(combination)
+            if new_cures:
+                found.append(combination)
+                cures += new_cures
 
-    cures = [cure for _, cure in found]
     on_same_hardware = [cure for cure in cures if cure.run.target == run.target]
     return [*on_same_hardware, *(cure for cure in cures if cure.run.target != run.target)]
+
+
+def _makes_needless(smaller: Sequence[_Remedy], combination: Sequence[_Remedy]) -> bool:
+    """Return whether the remedies `smaller`, which cure the run, ask for less than `combination` does."""
+    return set(smaller) <= {*combination, *(remedy.smaller for remedy in combination)}
 
 
 @dataclass
@@ -103,11 +112,20 @@ class _Planner:
     """Plans a run again with changed settings. The data is not read again, since no change affects it."""
 
     run: TargetRun
-    adapters: dict[str, Adapter | None] = field(default_factory=dict)
-    """The adapter for each `model.lora` that was tried. Finding one builds a meta model, which is slow."""
 
-    def smallest_cure(self, remedies: Sequence[_Remedy]) -> Cure | None:
-        """Return the first combination of the remedies' changes that fits. The last remedy is used the least."""
+    def smallest_cures(self, remedies: Sequence[_Remedy]) -> list[Cure]:
+        """Return the smallest use of these remedies that fits. If that is tight, add the smallest that is not."""
+        fitting = self._fitting_cures(remedies)
+        smallest = next(fitting, None)
+        if smallest is None:
+            return []
+        if not smallest.run.is_tight:
+            return [smallest]
+        with_room = (cure for cure in fitting if not cure.run.is_tight)
+        return [smallest, *itertools.islice(with_room, 1)]
+
+    def _fitting_cures(self, remedies: Sequence[_Remedy]) -> Iterator[Cure]:
+        """Yield each combination of the remedies' changes that fits, in the order of the last remedy's changes."""
         *others, last = remedies
         combinations = list(itertools.product(*(remedy.changes for remedy in others)))
         if last.group == "length":  # what doesn't fit with the shortest completions needs no further tries
@@ -115,8 +133,7 @@ class _Planner:
         for last_change, changes in itertools.product(last.changes, combinations):
             cure = self._try([*changes, last_change])
             if cure:
-                return cure
-        return None
+                yield cure
 
     def _try(self, changes: Sequence[Change]) -> Cure | None:
         target = next((change.target for change in changes if change.target), self.run.target)
@@ -124,18 +141,19 @@ class _Planner:
             config = load_config(self.run.plan.config, _as_overrides(changes))
             if Placement(config).num_devices > target.count or not self._rewards_accept(config):
                 return None
+            adapter = replace(self._adapter, settings=config.model.lora) if config.model.lora else None
             hardware = target_device(config, target)
-            inputs = replace(self.run.inputs, config=config, hardware=hardware, adapter=self._adapter(config))
+            inputs = replace(self.run.inputs, config=config, hardware=hardware, adapter=adapter)
             run = size_on_target(inputs, target)
             if run.fits:
                 return Cure(changes, run)
         return None
 
-    def _adapter(self, config: Config) -> Adapter | None:
-        key = repr(config.model.lora)
-        if key not in self.adapters:
-            self.adapters[key] = find_target_adapter(config, self.run.inputs.model_source)
-        return self.adapters[key]
+    @cached_property
+    def _adapter(self) -> Adapter:
+        """The run's own adapter, or the one that a cure adds. Its shapes are the same for a 4-bit base model."""
+        source = self.run.inputs.model_source
+        return self.run.inputs.adapter or find_adapter(LoraConfig(rank=_LORA_RANK), source.meta_model, source.path)
 
     def _rewards_accept(self, config: Config) -> bool:
         """Return whether the rewards that read a setting, as `overlong` reads the length limit, accept its value."""
@@ -160,8 +178,10 @@ def _remedies(run: TargetRun) -> list[_Remedy]:
     if config.model.precision == "fp32" and target.gpu.bf16_tflops:
         remedies.append(_Remedy("precision", [Change("bf16", {"model.precision": "bf16"})]))
 
-    remedies.append(_Remedy("workers", _placements_on_target(run)))
-    remedies.append(_Remedy("workers", _placements_on_more_gpus(run)))
+    on_target = _Remedy("workers", _placements_on_target(run))
+    # A config with too many workers may well be meant for a larger machine, so both are listed for it.
+    on_more_gpus = _Remedy("workers", _placements_on_more_gpus(run), on_target if run.has_enough_gpus else None)
+    remedies += [on_target, on_more_gpus]
 
     lora = config.model.lora
     add_lora = {} if lora else {"model.lora.rank": _LORA_RANK}

@@ -14,9 +14,9 @@ _PART_NAMES = {
     "reference": "reference model",
     "gradients": "gradients",
     "fsdp_gathered": "layers gathered by FSDP",
-    "activations": "activations",
     "sampler_weights": "sampler's weights",
     "kv_cache": "KV cache",
+    "activations": "activations",
 }
 
 
@@ -24,8 +24,7 @@ def describe_target_plan(plan: TargetPlan) -> str:
     run = plan.run
     assert plan.step_time is not None
     lines = [(label, text) for label, text in run_lines(run) if plan.has_tokenizer or label != "prompt"]
-    usage = f"the run uses {run.placement.num_devices:,} of them" if run.target.count > 1 else "one GPU"
-    lines.append(("target", f"{run.target}, not this machine; {usage}"))
+    lines.append(("target", f"{run.target}, of which the run uses {run.placement.num_devices:,}"))
     lines.append(("memory", f"fits: about {format_bytes(run.peak_bytes)} of {_available(run)}"))
     lines += [("", text) for text in _memory_by_gpu(run)]
     lines.append(("", _budgets(run)))
@@ -51,7 +50,7 @@ def describe_refusal(plan: TargetPlan) -> str:
         lines = [f"{problem}: {run.placement.describe_settings()} needs {pluralize(run.placement.num_devices, 'GPU')}."]
 
     if plan.cures:
-        lines.append("It fits with any one of these changes, each of which was planned again:")
+        lines.append("Each of these changes was planned too, and makes it fit. Add one to the command:")
         lines += _cure_lines(plan.cures)
     else:
         lines.append(
@@ -130,7 +129,7 @@ def _time_lines(step_time: StepTime, num_steps: int) -> LabelledLines:
     phases = f"sampling {_duration(step_time.sampling)}, training {_duration(step_time.training)}"
     if step_time.overlaps:
         phases += " at the same time"
-    if step_time.weight_sync:
+    if step_time.weight_sync >= 0.1:
         phases += f", weight sync and offloading {_duration(step_time.weight_sync)}"
     estimate = (
         f"estimate, not measured: about {_duration(step_time.seconds)} a step ({phases}), and "

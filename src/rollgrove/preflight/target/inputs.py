@@ -10,7 +10,6 @@ from rollgrove.config.schema import RewardEntry
 from rollgrove.errors import InputError
 from rollgrove.model.hardware import Hardware, gpu_hardware, gpu_index
 from rollgrove.model.loading.source import ModelSource, find_model
-from rollgrove.model.lora import Adapter, find_adapter
 from rollgrove.plan.gpus import TargetHardware
 from rollgrove.preflight.inputs import RunInputs, load_inputs
 from rollgrove.preflight.user_objects import UserObjects
@@ -65,15 +64,6 @@ def target_device(config: Config, target: TargetHardware) -> Hardware:
         raise InputError(f"model.device is {config.model.device}, but --hardware is {target}. Use model.device=cuda.")
     gpu = target.gpu
     return gpu_hardware(config.model, gpu.name, gpu.bf16_tflops is not None, gpu.free_bytes, gpu.total_bytes)
-
-
-def find_target_adapter(config: Config, model_source: ModelSource) -> Adapter | None:
-    """Return the run's adapter, without needing bitsandbytes here. Its shapes are the same for a 4-bit base model."""
-    settings = config.model.lora
-    if settings is None:
-        return None
-    adapter = find_adapter(settings.model_copy(update={"quantize": False}), model_source.meta_model, model_source.path)
-    return replace(adapter, settings=settings)
 
 
 def _find_model_without_weights(config: Config, user_objects: UserObjects) -> tuple[ModelSource, str | None]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from rollgrove.model.memory import FP32, RunShape
 from rollgrove.plan.gpus import PCIE_BANDWIDTH, SPEED_OF_UNKNOWN_GPUS
+from rollgrove.preflight.fit_budgets import USABLE_FRACTION
 from rollgrove.preflight.target.run import TargetRun
 from rollgrove.utils.text import pluralize
 
@@ -69,23 +70,24 @@ class _StepModel:
         run = self.run
         plan = run.plan
         new_tokens = self._shape.workload.max_new_tokens
-        num_gpus = plan.config.vllm.tensor_parallel if run.placement.uses_vllm else 1
+        in_vllm = run.placement.uses_vllm
+        num_gpus, cache_tokens, kv_bytes_per_token = self._sampler_size
         num_prompts = math.ceil(plan.prompts_per_step / run.num_samplers)
         samples_per_prompt = plan.generated_per_step // plan.prompts_per_step
         num_samples = num_prompts * samples_per_prompt
 
         # Samples that don't fit into the KV cache together wait for a later batch.
         kv_tokens_per_sample = new_tokens + self.prompt_tokens / samples_per_prompt
-        largest_batch = min(self._shape.decode_batch_size, max(1, run.budgets.cache_tokens // kv_tokens_per_sample))
-        if self._shape.uses_fallback_path and not run.placement.uses_vllm:
+        largest_batch = min(self._shape.decode_batch_size, max(1, cache_tokens // kv_tokens_per_sample))
+        if self._shape.uses_fallback_path and not in_vllm:
             largest_batch = min(largest_batch, 1 if self._shape.workload.multi_turn else samples_per_prompt)
         num_batches = math.ceil(num_samples / largest_batch)
         batch = num_samples / num_batches
 
-        weights = max(self._weight_read_seconds(batch), self._matmul_seconds(batch)) / num_gpus
-        kv_bytes = batch * (self.prompt_tokens + new_tokens / 2) * run.memory.kv_bytes_per_token
+        weights = max(self._weight_read_seconds(batch), self._matmul_seconds(batch, in_vllm)) / num_gpus
+        kv_bytes = batch * (self.prompt_tokens + new_tokens / 2) * kv_bytes_per_token
         decode_step = weights + kv_bytes / self._memory_bytes_per_second + self._launch_seconds
-        prefill = self._matmul_seconds(num_prompts * self.prompt_tokens) / num_gpus
+        prefill = self._matmul_seconds(num_prompts * self.prompt_tokens, in_vllm) / num_gpus
         return prefill + num_batches * new_tokens * decode_step
 
     def training_seconds(self) -> float:
@@ -153,7 +155,7 @@ class _StepModel:
         if not gpu.family:
             assumptions.append(f"a GPU that is known only by its size is as fast as an {SPEED_OF_UNKNOWN_GPUS.name}")
         if run.placement.uses_vllm and not run.placement.starts_servers:
-            assumptions.append("each server of vllm.urls has one more GPU of this kind")
+            assumptions.append(f"each server of vllm.urls has {pluralize(self._sampler_size[0], 'GPU')} of this kind")
         not_counted = ["rewards", "evaluation", "checkpoints"]
         if config.episode.active:
             not_counted.append("tools and environments")
@@ -165,6 +167,21 @@ class _StepModel:
     @property
     def _shape(self) -> RunShape:
         return self.run.memory.compute.run
+
+    @property
+    def _sampler_size(self) -> tuple[int, float, float]:
+        """One sampler's number of GPUs, the tokens in its KV cache, and the bytes of such a token on each GPU."""
+        run = self.run
+        memory = run.memory
+        if not run.placement.uses_vllm:
+            return 1, run.budgets.cache_tokens, memory.kv_bytes_per_token
+        if run.placement.starts_servers:
+            return run.plan.config.vllm.tensor_parallel, run.budgets.cache_tokens, memory.kv_bytes_per_token
+        # Nothing is known about the user's own servers. They get enough GPUs for the weights to take at most half.
+        usable_bytes = USABLE_FRACTION * run.inputs.hardware.free_bytes
+        num_gpus = 2 ** max(0, math.ceil(math.log2(2 * memory.sampler_replica / usable_bytes)))
+        cache_tokens = (num_gpus * usable_bytes - memory.sampler_replica) / memory.kv_bytes_per_token
+        return num_gpus, cache_tokens, memory.kv_bytes_per_token / num_gpus
 
     @cached_property
     def _expert_parameters(self) -> int:
@@ -185,9 +202,10 @@ class _StepModel:
         sizes = self._shape.sizes
         return sizes.active_experts / max(1, sizes.experts, sizes.active_experts)
 
-    def _matmul_seconds(self, tokens: float) -> float:
-        """Return the time of a forward pass's matrix products. Experts compute in fp32."""
-        expert_flops_per_second = _SHARE_OF_FLOPS * self.run.target.gpu.fp32_tflops * 1e12
+    def _matmul_seconds(self, tokens: float, in_vllm: bool = False) -> float:
+        """Return the time of a forward pass's matrix products. Outside vLLM, experts compute in fp32."""
+        expert_tflops = self._peak_tflops if in_vllm else self.run.target.gpu.fp32_tflops
+        expert_flops_per_second = _SHARE_OF_FLOPS * expert_tflops * 1e12
         experts = self._share_of_experts * self._expert_parameters / expert_flops_per_second
         return 2 * tokens * (self._dense_parameters / self._flops_per_second + experts)
 
@@ -198,7 +216,8 @@ class _StepModel:
         if adapter and adapter.settings.quantize and not self._shape.uses_vllm:
             dense_bytes *= 2  # each layer is first written in the compute precision, and then read
         share_in_use: float = 1 - (1 - self._share_of_experts) ** batch
-        return (dense_bytes + share_in_use * self._expert_parameters * FP32) / self._memory_bytes_per_second
+        expert_bytes = self._expert_parameters * (self._shape.compute_dtype_bytes if self._shape.uses_vllm else FP32)
+        return (dense_bytes + share_in_use * expert_bytes) / self._memory_bytes_per_second
 
     def _collective_seconds(self) -> tuple[float, float]:
         """Return the times of one all-gather of a model's weights, and of one reduce-scatter of its gradients."""
@@ -214,7 +233,9 @@ class _StepModel:
     @property
     def _launch_seconds(self) -> float:
         run = self.run
-        has_graphs = self._shape.uses_vllm or "CUDA graphs" in run.memory.capabilities.fast_path.describe(run.plan.config)
+        has_graphs = self._shape.uses_vllm or "CUDA graphs" in run.memory.capabilities.fast_path.describe(
+            run.plan.config
+        )
         return self._shape.sizes.layers * (_LAYER_SECONDS_WITH_GRAPHS if has_graphs else _LAYER_SECONDS_WITHOUT_GRAPHS)
 
     @property
