@@ -109,6 +109,12 @@ def test_a_refusal_in_json_has_the_fewest_workers_that_fit():
     assert "To use them all, set train.workers=8" in str(plan("8xH100", setting))
 
 
+def test_idle_gpus_are_offered_only_if_the_run_fits_on_all_of_them():
+    # One process shares the frozen weights with its sampler, and a rank on Ray does not.
+    (notice,) = plan("2xL4", "model.lora.rank=16")["notices"]
+    assert notice == "the run uses 1 of the 2 GPUs, because of train.workers=1."
+
+
 def test_a_cure_respects_the_buffer_of_the_overlong_reward():
     def lengths(buffer):
         reward = f"reward.functions=[{{function: overlong, kwargs: {{buffer: {buffer}}}}}]"
@@ -201,7 +207,7 @@ def test_separate_samplers_and_vllm_servers():
     assert "kv_cache" not in separate["devices"][0]["memory_parts"]["sampling"]
     time = separate["step_time_estimate"]
     slower_phase = max(time["sampling_seconds"], time["training_seconds"])
-    assert time["seconds"] == pytest.approx(slower_phase + time["weight_sync_seconds"], rel=0.01)
+    assert time["seconds"] == pytest.approx(slower_phase + time["weight_sync_seconds"] + 0.5, rel=0.01)
 
     split = plan("8xH100", "train.workers=4", "rollout.workers=2", "rollout.engine=vllm", "vllm.tensor_parallel=2")
     assert roles(split) == [(0, 4, "learner"), (4, 4, "vLLM")]

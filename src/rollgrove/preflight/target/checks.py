@@ -8,7 +8,7 @@ from rollgrove.plan.gpus import TargetHardware
 from rollgrove.plan.training_plan import Plan
 from rollgrove.preflight.host_memory import estimate_training_host_bytes
 from rollgrove.preflight.notices import kv_cache_notices, repeated_row_notices, unused_setting_notices
-from rollgrove.preflight.target.cures import Cure, find_cures
+from rollgrove.preflight.target.cures import Cure, find_cures, fits_with
 from rollgrove.preflight.target.inputs import load_target_inputs
 from rollgrove.preflight.target.run import TargetRun, size_on_target
 from rollgrove.preflight.target.step_time import StepTime, estimate_step_time
@@ -87,10 +87,13 @@ def _target_notices(run: TargetRun) -> list[str]:
 
     num_idle = target.count - placement.num_devices
     if num_idle:
-        notices.append(
+        notice = (
             f"the run uses {placement.num_devices:,} of the {pluralize(target.count, 'GPU')}, because of "
-            f"{placement.describe_settings()}. To use them all, set train.workers={placement.ranks + num_idle}."
+            f"{placement.describe_settings()}."
         )
+        if fits_with(run, {"train.workers": placement.ranks + num_idle}):
+            notice += f" To use them all, set train.workers={placement.ranks + num_idle}."
+        notices.append(notice)
     num_nodes = target.nodes_for(placement.num_devices)
     if num_nodes > 1 and not config.cluster.address:
         notice = (

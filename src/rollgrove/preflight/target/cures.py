@@ -102,6 +102,11 @@ def find_cures(run: TargetRun) -> list[Cure]:
     return [*on_same_hardware, *(cure for cure in cures if cure.run.target != run.target)]
 
 
+def fits_with(run: TargetRun, settings: Mapping[str, object]) -> bool:
+    """Return whether the run still fits its target with these settings."""
+    return _Planner(run).try_changes([Change("", settings)]) is not None
+
+
 def _makes_needless(smaller: Sequence[_Remedy], combination: Sequence[_Remedy]) -> bool:
     """Return whether the remedies `smaller`, which cure the run, ask for less than `combination` does."""
     return set(smaller) <= {*combination, *(remedy.smaller for remedy in combination)}
@@ -129,13 +134,14 @@ class _Planner:
         *others, last = remedies
         combinations = list(itertools.product(*(remedy.changes for remedy in others)))
         if last.group == "length":  # what doesn't fit with the shortest completions needs no further tries
-            combinations = [changes for changes in combinations if self._try([*changes, last.changes[-1]])]
+            combinations = [changes for changes in combinations if self.try_changes([*changes, last.changes[-1]])]
         for last_change, changes in itertools.product(last.changes, combinations):
-            cure = self._try([*changes, last_change])
+            cure = self.try_changes([*changes, last_change])
             if cure:
                 yield cure
 
-    def _try(self, changes: Sequence[Change]) -> Cure | None:
+    def try_changes(self, changes: Sequence[Change]) -> Cure | None:
+        """Return the changed run as a cure, or None if it does not fit."""
         target = next((change.target for change in changes if change.target), self.run.target)
         with contextlib.suppress(InputError):  # the change contradicts another setting
             config = load_config(self.run.plan.config, _as_overrides(changes))

@@ -20,6 +20,8 @@ _SHARE_OF_BANDWIDTH = 0.6
 _NETWORK_GB_PER_SECOND = 25.0
 """Between nodes, for each GPU: a link of 200 Gbit/s."""
 _SYNC_THROUGH_HOST_GB_PER_SECOND = 2.0
+_OVERHEAD_SECONDS = 0.5
+"""What a step takes however small it is: the optimizer, metrics, and switching between the phases."""
 # The time to launch one layer's kernels in a decode step: from a CUDA graph, or one by one from Python.
 _LAYER_SECONDS_WITH_GRAPHS = 30e-6
 _LAYER_SECONDS_WITHOUT_GRAPHS = 700e-6
@@ -56,7 +58,7 @@ def estimate_step_time(run: TargetRun, mean_prompt_tokens: float) -> StepTime:
     training = model.training_seconds()
     weight_sync = model.weight_sync_seconds()
     overlaps = not run.placement.colocated and run.plan.config.rollout.max_staleness > 0
-    seconds = weight_sync + (max(sampling, training) if overlaps else sampling + training)
+    seconds = _OVERHEAD_SECONDS + weight_sync + (max(sampling, training) if overlaps else sampling + training)
     return StepTime(seconds, sampling, training, weight_sync, overlaps, model.assumptions())
 
 
@@ -161,7 +163,7 @@ class _StepModel:
             not_counted.append("tools and environments")
         if config.algorithm.max_resamples:
             not_counted.append("dynamic sampling's extra groups")
-        assumptions.append(f"these take no time: {', '.join(not_counted)}")
+        assumptions.append(f"all other work takes {_OVERHEAD_SECONDS} s a step (not counted: {', '.join(not_counted)})")
         return assumptions
 
     @property
