@@ -16,6 +16,7 @@ from rollgrove.model.lora import check_vllm_can_load
 from rollgrove.plan.budgets import MemoryBudgets
 from rollgrove.plan.placement import Placement
 from rollgrove.plan.training_plan import Plan
+from rollgrove.preflight.best_checks import best_notices, check_best_metric
 from rollgrove.preflight.branch_source import find_branch_source
 from rollgrove.preflight.earlier_runs import DataMatch, match_data
 from rollgrove.preflight.fit_budgets import fit_budgets
@@ -35,25 +36,14 @@ from rollgrove.utils import extras
 
 
 @dataclass(frozen=True)
-class PreflightResult:
-    """A training run that has passed its checks, with all that was decided about it."""
+class SizedRun:
+    """A training run's counts and memory on some hardware. None of it depends on the run folder."""
 
     plan: Plan
     inputs: RunInputs
     train_dataset: PromptDataset
     memory: MemoryEstimate
     budgets: MemoryBudgets
-    folder: RunFolder
-    checkpoint: Checkpoint | None
-    """The checkpoint to resume from."""
-    user_code: UserCode
-    identity: RunIdentity
-    host_memory: HostMemory
-    notices: list[str]
-    data_match: DataMatch
-    parent: Parent | None
-    new_branch: NewBranch | None
-    """Set if the run is a branch that begins now. `checkpoint` is then its parent's, until that is copied."""
 
     @property
     def algorithm(self) -> Algorithm:
@@ -69,7 +59,6 @@ class PreflightResult:
         return self.placement.num_samplers(self.inputs.hardware.device.type == "cuda")
 
     def as_json(self) -> dict[str, Any]:
-        """Return the output of `rollgrove plan --json`, which is also stored in run.json."""
         inputs = self.inputs
         return {
             **self.plan.counts(),
@@ -78,10 +67,6 @@ class PreflightResult:
             "rows_cut": self.train_dataset.cut,
             "prompt_columns": self.train_dataset.prompt_columns,
             "answer_columns": self.train_dataset.answer_columns,
-            "data_fingerprint": self.train_dataset.fingerprint,
-            "rendering": self.data_match.rendering,
-            **self.user_code.as_json(),
-            "slurm": self.identity.as_json(),
             "eval_prompts": sum(map(len, inputs.eval_datasets)),
             "parameters": inputs.model_source.parameters,
             "trained_parameters": inputs.trained_parameters,
@@ -95,8 +80,36 @@ class PreflightResult:
             "memory_sampling": self.memory.sampling(self.budgets),
             "memory_learning": self.memory.learning(self.budgets),
             "memory_available": inputs.hardware.free_bytes,
-            "memory_host": self.host_memory.most_bytes,
             "budgets": asdict(self.budgets),
+            "keep_best": self.plan.config.checkpoint.keep_best,
+        }
+
+
+@dataclass(frozen=True)
+class PreflightResult(SizedRun):
+    """A training run that has passed its checks, with all that was decided about it."""
+
+    folder: RunFolder
+    checkpoint: Checkpoint | None
+    """The checkpoint to resume from."""
+    user_code: UserCode
+    identity: RunIdentity
+    host_memory: HostMemory
+    notices: list[str]
+    data_match: DataMatch
+    parent: Parent | None
+    new_branch: NewBranch | None
+    """Set if the run is a branch that begins now. `checkpoint` is then its parent's, until that is copied."""
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the output of `rollgrove plan --json`, which is also stored in run.json."""
+        return {
+            **super().as_json(),
+            "memory_host": self.host_memory.most_bytes,
+            "data_fingerprint": self.train_dataset.fingerprint,
+            "rendering": self.data_match.rendering,
+            **self.user_code.as_json(),
+            "slurm": self.identity.as_json(),
             "resumes_after_step": self.checkpoint.step if self.checkpoint else None,
             "parent": self.parent.as_json() if self.parent else None,
             "notices": self.notices,
@@ -111,6 +124,7 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
     inputs = load_inputs(config, user_objects, training=True, run=source.run.path if source else None)
     dataset = inputs.train_dataset
     assert dataset is not None
+    check_best_metric(inputs, user_objects.callback)
     plan = Plan(config, len(dataset))
     placement = Placement(config)
     starts_ray = placement.on_ray and not (placement.address or caller_is_connected())
@@ -128,8 +142,7 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
         start = start_in_folder(plan, folder, inputs, data_match, user_code)
     plan = start.plan
 
-    prompts_at_once = plan.prompts_per_step * len(plan.steps_in_flight(plan.start.step + 1))
-    memory = inputs.estimate_memory(prompts_at_once, plan.generated_per_prompt)
+    memory = estimate_training_memory(plan, inputs)
     if placement.uses_vllm and inputs.adapter:
         check_vllm_can_load(inputs.adapter.config)
     if placement.uses_vllm:
@@ -144,6 +157,7 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
     notices += unused_setting_notices(config, inputs, memory)
     notices += repeated_row_notices(inputs)
     notices += start.notices
+    notices += best_notices(plan, inputs, folder, None if source else start.checkpoint, user_objects.callback)
     if start.earlier_budgets and start.earlier_budgets != budgets:
         notices.append("the memory budgets differ from this run's earlier ones, which changes only float rounding.")
     return PreflightResult(
@@ -162,6 +176,11 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
         start.parent,
         start.new_branch,
     )
+
+
+def estimate_training_memory(plan: Plan, inputs: RunInputs) -> MemoryEstimate:
+    prompts_at_once = plan.prompts_per_step * len(plan.steps_in_flight(plan.start.step + 1))
+    return inputs.estimate_memory(prompts_at_once, plan.generated_per_prompt)
 
 
 def _find_folder(plan: Plan, inputs: RunInputs, identity: RunIdentity) -> tuple[RunFolder, list[str]]:

@@ -175,12 +175,19 @@ class ModelSource:
 
 
 def find_model(
-    settings: ModelConfig, model: PreTrainedModel | None = None, tokenizer: PreTrainedTokenizerBase | None = None
+    settings: ModelConfig,
+    model: PreTrainedModel | None = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    *,
+    needs_weights: bool = True,
 ) -> ModelSource:
-    """Check the model at `model.path`, or the objects that the user passed instead. No weights are read."""
+    """Check the model at `model.path`, or the objects that the user passed instead. No weights are read.
+
+    Without `needs_weights`, a folder that has none is accepted. A plan for another machine never loads them.
+    """
     if model is None:
         path = settings.path
-        config = _read_config(path, settings.trust_remote_code)
+        config = _read_config(path, settings.trust_remote_code, needs_weights)
         if settings.overrides:
             config = apply_overrides(config, path, settings.overrides)
         meta_model = _build_meta_model(path, config, settings.trust_remote_code)
@@ -265,11 +272,11 @@ def _eos_token_list(source: object) -> list[int]:
     return [eos_token_id] if isinstance(eos_token_id, int) else list(eos_token_id or ())
 
 
-def _read_config(path: str, trust_remote_code: bool) -> PreTrainedConfig:
+def _read_config(path: str, trust_remote_code: bool, needs_weights: bool = True) -> PreTrainedConfig:
     if path == FROM_PYTHON:
         raise InputError("this run's model was a Python object. Pass it as model= again, or set model.path.")
     if Path(path).is_dir():
-        _check_model_folder(path)
+        _check_model_folder(path, needs_weights)
         problem = "its config.json can't be used"
     elif _HUB_NAME.fullmatch(path):
         logger.info("looking up %s on the Hugging Face hub, or in its local cache", path)
@@ -286,7 +293,7 @@ def _read_config(path: str, trust_remote_code: bool) -> PreTrainedConfig:
     return config
 
 
-def _check_model_folder(path: str) -> None:
+def _check_model_folder(path: str, needs_weights: bool) -> None:
     folder = Path(path)
     if not (folder / "config.json").is_file():
         message = f"model.path is {path}, which has no config.json, so it holds no model."
@@ -295,7 +302,7 @@ def _check_model_folder(path: str) -> None:
         if (folder / "adapter_config.json").is_file():
             message += " An adapter goes in model.lora.adapter."
         raise InputError(message)
-    if not any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
+    if needs_weights and not any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
         raise InputError(f"model.path is {path}, which has no weights (model.safetensors). Copy the whole model.")
 
 

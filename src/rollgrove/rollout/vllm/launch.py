@@ -141,7 +141,7 @@ def find_python(config: VllmConfig) -> str:
 
 def check_vllm(config: VllmConfig, context: int, *, lora: bool) -> None:
     """Raise `InputError` if the run can't use vLLM as configured. `context` is its longest sequence, in tokens."""
-    _check_extra_flags(config.args)
+    check_extra_flags(config.args)
     if config.urls:
         for url in config.urls:
             _check_running_server(url, context, lora)
@@ -149,7 +149,7 @@ def check_vllm(config: VllmConfig, context: int, *, lora: bool) -> None:
         _check_installation(find_python(config))
 
 
-def _check_extra_flags(arguments: Sequence[str]) -> None:
+def check_extra_flags(arguments: Sequence[str]) -> None:
     for argument in arguments:
         # vLLM also accepts underscores in a flag's name.
         flag = argument.partition("=")[0].partition(" ")[0].replace("_", "-")
