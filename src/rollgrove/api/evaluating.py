@@ -10,12 +10,10 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from rollgrove.api.local_model import build_sampler_context, device_context, load_model
-from rollgrove.checkpoint.state import read_weights_into
+from rollgrove.api.local_model import device_context, load_sampler
 from rollgrove.config import Config, ConfigSource, Overrides, load_config
 from rollgrove.config.load import load_for_evaluation
 from rollgrove.episodes.runner import run_episodes
-from rollgrove.errors import InputError
 from rollgrove.monitor.console import Console
 from rollgrove.monitor.score_table import describe_scores
 from rollgrove.orchestrator.correctness import Correctness, judge_correctness
@@ -27,15 +25,13 @@ from rollgrove.preflight.inputs import load_inputs
 from rollgrove.preflight.notices import repeated_row_notices
 from rollgrove.preflight.user_objects import DataArgument, FunctionArgument, PathLike, UserObjects, collect_user_objects
 from rollgrove.rewards.scorer import Scorer
-from rollgrove.rollout.builtin.sampler import BuiltinSampler
 from rollgrove.runs.evaluations import (
     TrainedWeights,
-    config_for_trained_weights,
     evaluation_folder,
     find_trained_weights,
+    select_weights,
     write_evaluation,
 )
-from rollgrove.runs.folder import RunFolder
 from rollgrove.types import Group, Metrics
 from rollgrove.utils.logs import hide_secrets_in_logs, log_phase
 from rollgrove.utils.redaction import Redactor
@@ -69,8 +65,8 @@ def evaluate(
     """Evaluate a model on `data.eval`, in the same way as training does.
 
     The arguments are those of `train`, except that `data` replaces `data.eval`. If `config` is a run folder or a Run,
-    the model is that run's result, or its latest checkpoint if the run is unfinished. `config` can also be the folder
-    of a checkpoint or of a model.
+    the model is that run's result, or its latest checkpoint if the run is unfinished. `config` can also be `RUN:STEP`,
+    `RUN:best`, or the folder of a checkpoint or of a model.
     """
     user_objects = collect_user_objects(model, tokenizer, {"data.eval": data}, reward, None, tools, environment)
     return evaluate_with_objects(config, overrides, user_objects)
@@ -104,7 +100,7 @@ class _EvaluationTarget:
 def _resolve_target(source: ConfigSource | None, overrides: Overrides, user_objects: UserObjects) -> _EvaluationTarget:
     """Work out what to evaluate. `source` is a config, or the folder of a run, a checkpoint or a model."""
     path = Path(source) if isinstance(source, str | os.PathLike) else None
-    trained = find_trained_weights(path) if path else None
+    trained = find_trained_weights(source)
     run_path = trained.run.path if trained else None
     if run_path:
         source = run_path
@@ -114,17 +110,8 @@ def _resolve_target(source: ConfigSource | None, overrides: Overrides, user_obje
         source = {}
     config, changed_keys, notices = load_for_evaluation(source, overrides, user_objects.overrides)
 
-    if "model.path" in changed_keys:
-        if trained and trained.is_explicit_checkpoint:
-            raise InputError(f"{path} is a checkpoint, and another model is given too. Score one of them.")
-        trained = None
-    elif trained:
-        config = config_for_trained_weights(trained, config)
-        if trained.checkpoint and not trained.is_explicit_checkpoint:
-            notices.append(f"the run is unfinished, so this is its checkpoint of step {trained.step}.")
-            notices += trained.checkpoint.notices
-    elif config.output and RunFolder(Path(config.output)).has_run:
-        notices.append(f"this is the model before training. For the trained one: rollgrove eval {config.output}")
+    trained, config, weight_notices = select_weights(trained, config, changed_keys, "eval")
+    notices += weight_notices
 
     ignored_keys = config.changed("train.workers", "rollout.workers", "rollout.engine", "cluster.address")
     if ignored_keys:
@@ -144,7 +131,6 @@ def _run_evaluation(
 ) -> tuple[Metrics, list[Group], Correctness]:
     """Check the inputs, print a summary, load the model, and sample and score the eval sets."""
     config = target.config
-    checkpoint = target.trained_weights.checkpoint if target.trained_weights else None
     with log_phase(logger, "preflight checks"):
         run = target.trained_weights.run.path if target.trained_weights else None
         inputs = load_inputs(config, user_objects, training=False, run=run)
@@ -155,23 +141,9 @@ def _run_evaluation(
     print_text(describe_evaluation(inputs, memory, budgets, target.output, notices) + "\n")
     runtime = Runtime()
 
-    async def load_sampler(console: Console) -> BuiltinSampler:
-        initial_model, load_warnings = await runtime.compute(load_model, inputs, memory, console, in_process=True)
-        for warning in load_warnings:
-            console.warn(warning)
-        policy = initial_model.capabilities.policy(initial_model.model, inputs.hardware.dtype)
-        sampler_context = build_sampler_context(inputs, memory, budgets, console.warn)
-        sampler = BuiltinSampler(policy, sampler_context, runtime.compute)
-        if checkpoint:
-            await runtime.compute(read_weights_into, checkpoint.path, initial_model.model)
-        return sampler
-
     async def sample_and_score(console: Console) -> tuple[Metrics, list[Group]]:
         async with Scorer(inputs.rewards, inputs.extractor, config.reward) as scorer:
-            console.phase("loading the model")
-            with log_phase(logger, "loading the model"):
-                sampler = await load_sampler(console)
-
+            sampler, _ = await load_sampler(inputs, memory, budgets, target.trained_weights, runtime, console)
             console.phase("evaluating", count_tokens=lambda: sampler.tokens_generated)
             rollout = partial(run_episodes, sampler.generate, inputs.episodes)
             with log_phase(logger, "evaluation"):

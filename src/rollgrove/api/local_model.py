@@ -1,4 +1,4 @@
-"""Loading the model and setting up its device in the caller's process. Training and evaluation both use this."""
+"""Loading the model and setting up its device in the caller's process. Training, evaluation and trials use this."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from rollgrove.checkpoint.state import read_weights_into
 from rollgrove.errors import RunError
 from rollgrove.model.device import CheckRunner, device_tuning, run_check_here
 from rollgrove.model.hardware import is_out_of_memory
@@ -16,7 +17,11 @@ from rollgrove.plan.budgets import MemoryBudgets
 from rollgrove.preflight.inputs import RunInputs
 from rollgrove.preflight.memory_estimate import MemoryEstimate
 from rollgrove.rollout.builtin.engines import SamplerContext
+from rollgrove.rollout.builtin.sampler import BuiltinSampler
 from rollgrove.rollout.detokenizer import Detokenizer
+from rollgrove.runs.evaluations import TrainedWeights
+from rollgrove.utils.logs import log_phase
+from rollgrove.utils.runtime import Runtime
 from rollgrove.utils.text import error_summary
 
 logger = logging.getLogger(__name__)
@@ -66,6 +71,28 @@ def build_sampler_context(
     source = inputs.model_source
     detokenizer = Detokenizer(source.tokenizer, source.stop_ids, source.end_of_turn_text, source.thinking_formats)
     return SamplerContext(detokenizer, budgets, memory.workload, on_retry)
+
+
+async def load_sampler(
+    inputs: RunInputs,
+    memory: MemoryEstimate,
+    budgets: MemoryBudgets,
+    trained: TrainedWeights | None,
+    runtime: Runtime,
+    console: Console,
+) -> tuple[BuiltinSampler, Detokenizer]:
+    """Load the model for a command that only samples, with the checkpoint of `trained` on top if it has one."""
+    console.phase("loading the model")
+    with log_phase(logger, "loading the model"):
+        initial_model, load_warnings = await runtime.compute(load_model, inputs, memory, console, in_process=True)
+        for warning in load_warnings:
+            console.warn(warning)
+        policy = initial_model.capabilities.policy(initial_model.model, inputs.hardware.dtype)
+        sampler_context = build_sampler_context(inputs, memory, budgets, console.warn)
+        sampler = BuiltinSampler(policy, sampler_context, runtime.compute)
+        if trained and trained.checkpoint:
+            await runtime.compute(read_weights_into, trained.checkpoint.path, initial_model.model)
+    return sampler, sampler_context.detokenizer
 
 
 @contextmanager

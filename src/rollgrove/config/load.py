@@ -96,6 +96,15 @@ def load_for_evaluation(source: ConfigSource, *overrides: Overrides) -> tuple[Co
     return config, overridden_keys, notices
 
 
+def load_for_trial(source: ConfigSource, *overrides: Overrides) -> tuple[Config, set[str]]:
+    """Load a config for `rollgrove try`. Returns the config and the overridden keys."""
+    changes = _flatten_overrides(overrides)
+    tree = _merge(source, changes)
+    if has_hidden_secrets(tree.get("vllm")):  # A trial does not use vLLM, so it does not need a saved URL's password.
+        del tree["vllm"]
+    return _validate(tree), {key for key, _ in changes}
+
+
 def _reject_training_keys(keys: set[str]) -> None:
     """Raise if any key affects only training. Suggest the matching evaluation key, if there is one."""
     training_keys = [key for key in keys if key.startswith(_TRAINING_ONLY_PREFIXES)]
@@ -194,6 +203,12 @@ def read_config_text(path: Path, name: str) -> str:
                 raise InputError(f"{name} is over {_MAX_BYTES // 10**6} MB, too large for a config. Is it the data?")
         return _decode(content, name)
     except FileNotFoundError:
+        folder = name.rpartition(":")[0]
+        if folder and os.path.isfile(Path(os.path.expanduser(folder), "run.json")):
+            raise InputError(
+                f"{name} names a step of a run, but a config is needed here. To take the run's settings, name "
+                f"{folder}. To train on from that step, also add --from {name} and a new output."
+            ) from None
         hint = did_you_mean(name, recipes.names()) or " `rollgrove recipes` lists the recipes."
         raise InputError(f"{name} is neither a file nor a built-in recipe.{hint}") from None
     except IsADirectoryError:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from rollgrove.orchestrator.metrics import part_means, variation_metrics
 from rollgrove.orchestrator.reward_causes import RewardCauses
 from rollgrove.plan.training_plan import Plan
 from rollgrove.rewards.builtin.setup import built_in_name
@@ -61,6 +62,15 @@ class ConstantRewards:
             return self._causes(rewards[0], groups)
         suspects = [reward for reward in constant if not _is_idle_penalty(reward, groups)] or constant
         return "".join(f"\n  The reward {reward.name}: {self._causes(reward, groups)}" for reward in suspects)
+
+    def explain_useless_parts(self, groups: Sequence[Group]) -> Iterator[str]:
+        """Yield a message for each function that neither varies in these groups nor gives them a good score."""
+        variation = variation_metrics(groups)
+        means = part_means(groups)
+        for reward in self._weighted_rewards:
+            is_good = reward.weight * (means.get(reward.name) or 0) > 0
+            if not (variation.get(f"reward/varies/{reward.name}") or is_good or _is_idle_penalty(reward, groups)):
+                yield f"the reward {reward.name} teaches nothing in these groups. {self._causes(reward, groups)}"
 
     @property
     def _weighted_rewards(self) -> list[LoadedFunction]:

@@ -7,7 +7,7 @@ lists each step's prompt draws. A prompt draw is one use of one prompt in traini
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from rollgrove.rewards.failures import FailureLimit
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rewards.ttrl import TtrlScorer
 from rollgrove.types import GenerationRequest, Group, JsonRecord, Prompt, RolloutBatch, Sampler, Trajectory
+from rollgrove.utils.runtime import gather
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +73,12 @@ class RolloutScheduler:
             batch = replace(batch, logprob_check_group=await check_task)
         return batch
 
+    async def unfiltered_groups(self, step: int) -> list[Group]:
+        """Return the groups that `step` draws first, without dynamic sampling and without the limit on failures."""
+        return await gather(
+            self._generate_and_score(draw, lambda group: group) for draw in self.plan.prompt_draws(step)
+        )
+
     @property
     def idle_seconds(self) -> float:
         """The total number of seconds so far in which the sampler had no request."""
@@ -118,7 +125,7 @@ class RolloutScheduler:
         failure_limit = FailureLimit(max_failure_rate, self.plan.num_trained_samples(draws), history)
         tasks = []
         for draw in draws:
-            tasks.append(self._start_task(self._generate_and_score(draw, failure_limit)))
+            tasks.append(self._start_task(self._generate_and_score(draw, failure_limit.check)))
         return tasks
 
     async def _collect_batch(
@@ -154,7 +161,7 @@ class RolloutScheduler:
         kept_ids = {id(group) for group in batch_groups}
         return RolloutBatch(batch_groups, replaced=[group for group in all_groups if id(group) not in kept_ids])
 
-    async def _generate_and_score(self, draw: PromptDraw, failure_limit: FailureLimit) -> Group:
+    async def _generate_and_score(self, draw: PromptDraw, check_failures: Callable[[Group], Group]) -> Group:
         """Return one scored group. It is scored as soon as it is generated, while other groups are still generating."""
         prompt = self.prompts[draw.prompt_index]
         request = self.plan.generation_request(draw, prompt)
@@ -184,10 +191,10 @@ class RolloutScheduler:
             greedy_trajectories = await greedy_task
             # If TTRL's vote had no winner, there is no pseudo-label to score the greedy completion against.
             if not group.vote or group.vote.answer is not None:
-                greedy_group = failure_limit.check(await self.scorer.score(group.prompt, greedy_trajectories))
+                greedy_group = check_failures(await self.scorer.score(group.prompt, greedy_trajectories))
                 group.greedy = (greedy_group.trajectories[0], greedy_group.scores[0])
         logger.debug("the group for row %d is generated and scored", prompt.row_index)
-        return failure_limit.check(group)
+        return check_failures(group)
 
     async def _generate_unscored_group(self, prompt: Prompt, request: GenerationRequest) -> Group:
         return Group(prompt, await self._generate(request), scores=[])

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import threading
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from typing import Any, SupportsIndex
@@ -44,6 +45,7 @@ class _WatchedText(str):
 def call(function: Callable[..., Any], arguments: Arguments, parser: ResultParser) -> Outcome:
     """Call a sync function and return its scores, or a `CallFailure`. The caller enforces the timeout."""
     values = _values_to_pass(arguments)
+    start_time = time.perf_counter()
     try:
         result = function(**values)
         if inspect.isawaitable(result):  # a lambda or a decorator can hide that a function is async
@@ -53,6 +55,7 @@ def call(function: Callable[..., Any], arguments: Arguments, parser: ResultParse
         raise
     except BaseException as error:  # even sys.exit() must fail only this call
         outcome = CallFailure.from_exception(error)
+    outcome = replace(outcome, seconds=time.perf_counter() - start_time)
     return _with_text_use(outcome, arguments, values)
 
 
@@ -61,6 +64,7 @@ async def call_async(
 ) -> Outcome:
     """Call an async function and return its scores, or a `CallFailure`. Cancel the call after `timeout` seconds."""
     values = _values_to_pass(arguments)
+    start_time = time.perf_counter()
     deadline = asyncio.timeout(timeout)
     try:
         async with deadline:
@@ -71,6 +75,7 @@ async def call_async(
         if isinstance(error, GeneratorExit) or (task and task.cancelling()):
             raise
         outcome = CallFailure.timeout(timeout) if deadline.expired() else CallFailure.from_exception(error)
+    outcome = replace(outcome, seconds=time.perf_counter() - start_time)
     return _with_text_use(outcome, arguments, values)
 
 

@@ -16,12 +16,21 @@ from typing import Any
 import rollgrove.rewards
 from rollgrove.config import FROM_PYTHON
 from rollgrove.errors import InputError
+from rollgrove.rewards.outcomes import user_traceback
 from rollgrove.utils.text import did_you_mean, error_summary
 
 _file_modules: dict[tuple[Path, bytes], ModuleType] = {}
 """The modules that `_import_file` has made, by their file's path and code."""
 _user_folders: list[Path] = []
 """The folders of those files."""
+
+
+class ImportFailure(InputError):
+    """An error that the user's file has raised on import. The message is one line, and the error is `__cause__`."""
+
+    @property
+    def traceback(self) -> str:
+        return user_traceback(self.__cause__ or self)
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,7 @@ class FunctionRef:
         except (Exception, SystemExit) as error:
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == self.location]
             line = f" (line {frames[-1].lineno})" if frames else ""
-            raise InputError(
+            raise ImportFailure(
                 f"{self.key} has {self.spec}, but importing it fails{line}: {error_summary(error)}"
             ) from error
 

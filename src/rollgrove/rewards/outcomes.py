@@ -6,6 +6,7 @@ import numbers
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from rollgrove.types import Score
@@ -13,6 +14,7 @@ from rollgrove.utils.text import excerpt, tail
 
 _MAX_TRACEBACK_CHARACTERS = 4000
 _MAX_FIELD_CHARACTERS = 2000
+_PACKAGE_FOLDER = Path(__file__).parents[1]
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class CallResult:
 
     scores: list[Score]
     text_use: TextUse = field(default_factory=TextUse)
+    seconds: float = 0.0
+    """The time that the call took where it ran."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class CallFailure:
     error_type: str = ""
     """The name of the exception's class, if the function raised one."""
     text_use: TextUse = field(default_factory=TextUse)
+    seconds: float = 0.0
 
     @classmethod
     def from_exception(cls, error: BaseException) -> "CallFailure":
@@ -65,12 +70,24 @@ class CallFailure:
 
     @classmethod
     def timeout(cls, seconds: float) -> "CallFailure":
-        return cls(f"no result within {seconds:g} s (reward.timeout_s)", timed_out=True)
+        return cls(f"no result within {seconds:g} s (reward.timeout_s)", timed_out=True, seconds=seconds)
 
 
 Outcome = CallResult | CallFailure
 ResultParser = Callable[[Any], Score]
 """A function that converts the result for one completion: `parse_score` or `parse_answer`."""
+
+
+def user_traceback(error: BaseException) -> str:
+    """Return the end of an exception's traceback, without the frames of rollgrove and Python's import machinery."""
+    formatted = traceback.TracebackException.from_exception(error)
+    formatted.stack[:] = [frame for frame in formatted.stack if not _is_machinery(frame.filename)]
+    return tail("".join(formatted.format()).strip(), _MAX_TRACEBACK_CHARACTERS)
+
+
+def _is_machinery(filename: str) -> bool:
+    path = Path(filename)
+    return path.is_relative_to(_PACKAGE_FOLDER) or path.parent.name == "importlib" or filename.startswith("<frozen")
 
 
 def parse_result(result: Any, arguments: Arguments, parser: ResultParser) -> Outcome:

@@ -1,14 +1,16 @@
-"""The files of `rollgrove eval`: finding a run's trained weights, and writing the results."""
+"""Finding a run's trained weights for `rollgrove eval` and `rollgrove try`, and writing the results of `eval`."""
 
 import math
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rollgrove.config import FROM_PYTHON, Config, load_config
+from rollgrove.config import FROM_PYTHON, Config, ConfigSource, load_config
 from rollgrove.errors import InputError
 from rollgrove.runs import files
+from rollgrove.runs.best import read_best
 from rollgrove.runs.folder import Checkpoint, RunFolder, writable_folder, write_config
 from rollgrove.runs.identity import new_run_name
 from rollgrove.runs.references import find_run
@@ -22,13 +24,15 @@ EVALUATION_FORMAT = 2
 
 @dataclass(frozen=True)
 class TrainedWeights:
-    """The weights of a training run that are to be evaluated."""
+    """The weights of a training run that are to be evaluated or sampled from."""
 
     run: RunFolder
     checkpoint: Checkpoint | None
     """The checkpoint to load, or None to use the model that the run exported."""
     is_explicit_checkpoint: bool = False
     """Whether the user named this checkpoint, rather than the whole run."""
+    best_by: str | None = None
+    """The metric that has selected the checkpoint, if the user named it as `RUN:best`."""
 
     @property
     def step(self) -> int | None:
@@ -38,15 +42,52 @@ class TrainedWeights:
         return summary.get("steps") if summary else None
 
 
-def find_trained_weights(path: Path) -> TrainedWeights | None:
-    """Return the weights of the step that `path` names, or a run's newest weights. Return None for other paths."""
-    reference = find_run(path)
+def find_trained_weights(source: ConfigSource | None) -> TrainedWeights | None:
+    """Return the weights of the step that `source` names, or a run's newest weights. Return None for any other config."""
+    reference = find_run(source) if isinstance(source, str | os.PathLike) else None
     if reference is None:
         return None
     run = reference.run
     if reference.step is not None:
-        return TrainedWeights(run, reference.checkpoint(), is_explicit_checkpoint=True)
+        best = read_best(run.path) if str(source).endswith(":best") else None
+        best_by = best.metric if best else None
+        return TrainedWeights(run, reference.checkpoint(), is_explicit_checkpoint=True, best_by=best_by)
     return TrainedWeights(run, None if run.is_finished() else run.latest_checkpoint())
+
+
+def select_weights(
+    trained: TrainedWeights | None, config: Config, changed_keys: Collection[str], command: str
+) -> tuple[TrainedWeights | None, Config, list[str]]:
+    """Decide between a run's weights and `model.path`, for the subcommand `command`.
+
+    Returns the run's weights if they are used, the config with which to load the model, and notices about the choice.
+    """
+    if "model.path" in changed_keys:
+        if trained and trained.is_explicit_checkpoint:
+            raise InputError(
+                f"step {trained.step} of {trained.run.path} is named, and another model is given too. Score one of them."
+            )
+        return None, config, []
+    if trained:
+        return trained, config_for_trained_weights(trained, config), _step_notices(trained)
+    if config.output and RunFolder(Path(config.output)).has_run:
+        notice = f"this is the model before training. For the trained one: rollgrove {command} {config.output}"
+        return None, config, [notice]
+    return None, config, []
+
+
+def _step_notices(trained: TrainedWeights) -> list[str]:
+    if trained.checkpoint is None:
+        return []
+    if not trained.is_explicit_checkpoint:
+        return [
+            f"the run is unfinished, so this is its checkpoint of step {trained.step}.",
+            *trained.checkpoint.notices,
+        ]
+    notice = f"this is the run's checkpoint of step {trained.step}."
+    if trained.best_by:
+        notice += f" It was selected as the best by {trained.best_by}, so a score on the same data is optimistic."
+    return [notice]
 
 
 def config_for_trained_weights(trained: TrainedWeights, config: Config) -> Config:

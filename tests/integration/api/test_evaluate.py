@@ -132,7 +132,15 @@ def test_any_checkpoint_can_be_scored(project):
         1,
         2,
     ]
-    with pytest.raises(InputError, match=r"no checkpoint step-7\. It has step-000001, step-000002"):
-        rollgrove.evaluate("run/checkpoints/step-7")
+    assert rollgrove.evaluate("run:2").scores == final.scores
+    (run.path / "best.json").write_text('{"format": 1, "step": 1, "metric": "eval/reward", "value": 1}')
+    for name in ("run:1", "run:best"):
+        result = invoke("eval", name, f"output=scores-{name}")
+        scores = json.loads((project.path / f"scores-{name}/scores.json").read_text())
+        assert scores == {"format": 2, "step": 1, **earlier.scores}
+        assert ("selected as the best by eval/reward" in result.stdout) == (name == "run:best")
+    for name in ("run:7", "run/checkpoints/step-7"):
+        with pytest.raises(InputError, match=r"no checkpoint of step 7\. Saved steps: 1, 2"):
+            rollgrove.evaluate(name)
     with pytest.raises(InputError, match="Score one of them"):
         rollgrove.evaluate("run/checkpoints/step-000001", model=run.model_path)

@@ -24,7 +24,7 @@ from typing import Any
 
 from rollgrove.errors import InputError
 from rollgrove.rewards.calls import call, call_async
-from rollgrove.rewards.loading import FunctionRef
+from rollgrove.rewards.loading import FunctionRef, ImportFailure
 from rollgrove.rewards.outcomes import Arguments, ResultParser
 from rollgrove.rewards.workers.deadline import start_deadline
 from rollgrove.utils.forks import set_handler_for_this_process
@@ -122,6 +122,8 @@ def main(socket_fd: int, parent_pid: int) -> None:
         functions = _load_functions(pickled_functions)
     except Exception as error:
         message = str(error) if isinstance(error, InputError) else error_summary(error)
+        if isinstance(error, ImportFailure):  # The trainer could import the file, so only this traceback shows why.
+            message += f"\n{error.traceback}"
         channel.sendall(encode_message(message))
         return
     channel.sendall(encode_message(None))

@@ -40,9 +40,10 @@ class _WorkerProcess:
     def __init__(self, num_threads: int | None) -> None:
         thread_limit = {"OMP_NUM_THREADS": str(num_threads)} if num_threads else {}
         self._socket, child_socket = socket.socketpair()
+        options = ["-P", "-u", "-B"] if sys.dont_write_bytecode else ["-P", "-u"]
         with child_socket:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", main.__name__, str(child_socket.fileno()), str(os.getpid())],
+                [sys.executable, *options, "-m", main.__name__, str(child_socket.fileno()), str(os.getpid())],
                 pass_fds=[child_socket.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=_STDERR_FD,  # the command may be writing JSON to standard output

@@ -1,0 +1,150 @@
+"""`rollgrove.try_config`: sample and score a few groups as training would, on one device. Nothing is trained or written."""
+
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from rollgrove.api.local_model import device_context, load_sampler
+from rollgrove.config import Config, ConfigSource, Overrides
+from rollgrove.episodes.tool_log import RecordedToolCall, with_recorded_tools
+from rollgrove.errors import InputError
+from rollgrove.monitor.console import Console
+from rollgrove.monitor.trial_text import describe_errors, describe_groups, describe_verdict
+from rollgrove.orchestrator.constant_rewards import ConstantRewards
+from rollgrove.orchestrator.rollout_scheduler import RolloutScheduler
+from rollgrove.orchestrator.trial.failures import find_failures
+from rollgrove.orchestrator.trial.records import group_record
+from rollgrove.orchestrator.trial.verdict import Verdict
+from rollgrove.preflight.trial import TrialSetup, describe_trial, prepare_trial, resolve_trial_target
+from rollgrove.preflight.user_objects import DataArgument, FunctionArgument, PathLike, collect_user_objects
+from rollgrove.rewards.loading import ImportFailure
+from rollgrove.rewards.recording import RecordingScorer
+from rollgrove.rewards.ttrl import TtrlScorer
+from rollgrove.utils.logs import hide_secrets_in_logs, log_phase
+from rollgrove.utils.redaction import Redactor, without_credentials
+from rollgrove.utils.runtime import Runtime
+from rollgrove.utils.text import print_text
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The result of `try_config`. docs/try.md describes the entries."""
+
+    config: Config
+    step: int | None
+    """The step of the run whose weights were used, or None if the model is just `model.path`."""
+    groups: list[dict[str, Any]]
+    errors: list[dict[str, Any]]
+    """Each kind of error of the rewards, the extractor, the environment and the tools, with its traceback."""
+    verdict: dict[str, Any]
+    notices: list[str]
+
+    @property
+    def failed(self) -> bool:
+        """Whether the user's code is broken. The command then exits with status 1."""
+        return bool(self.verdict["failed"])
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the output of `rollgrove try --json`."""
+        return {name: getattr(self, name) for name in ("step", "notices", "groups", "errors", "verdict")}
+
+    def __repr__(self) -> str:
+        return f"Trial(groups={len(self.groups)}, signal={self.verdict['signal']:.2f}, failed={self.failed})"
+
+
+def try_config(
+    config: ConfigSource | None = None,
+    overrides: Overrides = (),
+    *,
+    prompts: int | None = None,
+    data: DataArgument | None = None,
+    eval_data: DataArgument | None = None,
+    reward: FunctionArgument | Sequence[FunctionArgument] | None = None,
+    extractor: FunctionArgument | None = None,
+    tools: Sequence[FunctionArgument] | None = None,
+    environment: FunctionArgument | None = None,
+    model: PreTrainedModel | PathLike | None = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+) -> Trial:
+    """Sample and score the first `prompts` prompts of a run (default: 8), and print them with a verdict.
+
+    The other arguments are those of `train`. If `config` is a run, `RUN:STEP` or `RUN:best`, the samples come from those
+    weights. A reward, tool or environment that fails on a sample raises nothing here: see `Trial.failed`.
+
+    Raises:
+        InputError: The config, data or model is wrong, or a function can't be imported or called.
+    """
+    datasets = {"data.train": data, "data.eval": eval_data}
+    user_objects = collect_user_objects(model, tokenizer, datasets, reward, extractor, tools, environment)
+    target = resolve_trial_target(config, overrides, user_objects, prompts)
+    redactor = Redactor(target.config.flat())
+    with redactor.hide_in_errors(), hide_secrets_in_logs(redactor), _importing_user_code():
+        with log_phase(logger, "preflight checks"):
+            setup = prepare_trial(target, user_objects)
+        print_text(redactor(describe_trial(setup)) + "\n")
+        runtime = Runtime()
+        with device_context(setup.inputs.hardware.device, setup.budgets), Console(total_steps=0) as console:
+            trial = runtime.run(_run_trial(setup, runtime, console, redactor))
+
+    print_text(describe_groups(trial.groups))
+    if trial.errors:
+        print_text(describe_errors(trial.errors), error=True)
+    print_text(describe_verdict(trial.verdict))
+    return trial
+
+
+@contextlib.contextmanager
+def _importing_user_code() -> Iterator[None]:
+    """Keep Python from writing `__pycache__` next to the user's files, and give a failed import its traceback."""
+    earlier_setting = sys.dont_write_bytecode
+    sys.dont_write_bytecode = True
+    try:
+        yield
+    except ImportFailure as error:
+        raise InputError(without_credentials(f"{error}\n{error.traceback}")) from error.__cause__
+    finally:
+        sys.dont_write_bytecode = earlier_setting
+
+
+async def _run_trial(setup: TrialSetup, runtime: Runtime, console: Console, redactor: Redactor) -> Trial:
+    inputs = setup.inputs
+    config = inputs.config
+    assert inputs.train_dataset is not None
+    assert inputs.algorithm is not None
+    tool_calls: list[RecordedToolCall] = []
+    episodes = with_recorded_tools(inputs.episodes, tool_calls) if inputs.episodes else None
+
+    async with RecordingScorer(inputs.rewards, inputs.extractor, config.reward) as scorer:
+        weights = setup.target.trained_weights
+        sampler, detokenizer = await load_sampler(inputs, setup.memory, setup.budgets, weights, runtime, console)
+        ttrl_scorer = TtrlScorer(scorer, config.rollout.samples_per_prompt) if config.ttrl else None
+        console.phase("sampling and scoring", count_tokens=lambda: sampler.tokens_generated)
+        start_time = time.perf_counter()
+        scheduler = RolloutScheduler(setup.plan, inputs.train_dataset, sampler, episodes, scorer, ttrl_scorer)
+        with log_phase(logger, "sampling and scoring"):
+            groups = await scheduler.unfiltered_groups(step=1)
+        sampling_seconds = time.perf_counter() - start_time - scheduler.idle_seconds
+
+    failures = find_failures(groups, scorer, tool_calls)
+    constant_rewards = ConstantRewards(setup.plan, inputs.rewards, detokenizer)
+    verdict = Verdict(config, inputs.algorithm, groups, failures, scorer, constant_rewards, sampling_seconds)
+    decode = inputs.model_source.tokenizer.decode
+    return Trial(
+        config=setup.target.config,
+        step=weights.step if weights else None,
+        groups=[
+            group_record(group, has_signal, scorer, decode, redactor)
+            for group, has_signal in zip(groups, verdict.signals, strict=True)
+        ],
+        errors=[redactor(asdict(failure) | {"error": without_credentials(failure.error)}) for failure in failures],
+        verdict=redactor(verdict.as_json()),
+        notices=redactor(setup.notices),
+    )

@@ -1,0 +1,48 @@
+"""A trial's groups as JSON values. A sample has the fields of a line in a run's `rollouts/`, where they apply."""
+
+import json
+import math
+from typing import Any
+
+from rollgrove.rewards.recording import RecordingScorer
+from rollgrove.runs.samples import DecodeFn, sample_lines
+from rollgrove.types import Group, Trajectory
+from rollgrove.utils.redaction import Redactor
+
+_GROUP_FIELDS = ("row_index", "prompt", "rendered_prompt", "answer", "label", "tally")
+_TRAINING_FIELDS = ("step", "step_groups", "advantage", "prompt_tokens", "tokens", "logprobs", "loss_mask", "versions")
+
+
+def group_record(
+    group: Group, has_signal: bool, scorer: RecordingScorer, decode: DecodeFn, redact: Redactor
+) -> dict[str, Any]:
+    samples = _sample_records(group, scorer, decode, redact)
+    record = {name: samples[0][name] for name in _GROUP_FIELDS if name in samples[0]}
+    record |= {"has_signal": has_signal, "samples": samples}
+    if group.greedy:
+        trajectory, score = group.greedy
+        greedy_group = Group(group.prompt, [trajectory], [score])
+        (record["greedy"],) = _sample_records(greedy_group, scorer, decode, redact)
+    return record
+
+
+def _sample_records(group: Group, scorer: RecordingScorer, decode: DecodeFn, redact: Redactor) -> list[dict[str, Any]]:
+    (lines,) = sample_lines(None, [group], math.inf, redact, decode)
+    records = []
+    for line, trajectory in zip(lines.removesuffix("\n").split("\n"), group.trajectories, strict=True):
+        record = {name: value for name, value in json.loads(line).items() if name not in _TRAINING_FIELDS}
+        record["length"] = len(trajectory.tokens)
+        record["reward_fields"] = redact(_reward_fields(trajectory, scorer))
+        records.append(record)
+    return records
+
+
+def _reward_fields(trajectory: Trajectory, scorer: RecordingScorer) -> dict[str, Any]:
+    """Return the result of each reward function that has worked. Training drops them all if one has failed."""
+    parts = scorer.samples[id(trajectory)].parts
+    fields: dict[str, Any] = {}
+    for reward in scorer.rewards:
+        if reward in parts and parts[reward].error is None:
+            fields[reward.name] = parts[reward].reward
+            fields |= {f"{reward.name}/{name}": value for name, value in parts[reward].fields.items()}
+    return fields
