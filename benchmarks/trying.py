@@ -1,4 +1,4 @@
-"""Measure `rollgrove try arithmetic`, which must take under 30 seconds once its model is downloaded. Use an idle machine."""
+"""Measure `rollgrove try arithmetic`, which must take under 30 s with its model downloaded. Use an idle machine."""
 
 import os
 import statistics

@@ -1,4 +1,4 @@
-"""`rollgrove.try_config`: sample and score a few groups as training would, on one device. Nothing is trained or written."""
+"""`rollgrove.try_config`: sample and score a few groups as training would. Nothing is trained or written."""
 
 import contextlib
 import logging
@@ -76,8 +76,8 @@ def try_config(
 ) -> Trial:
     """Sample and score the first `prompts` prompts of a run (default: 8), and print them with a verdict.
 
-    The other arguments are those of `train`. If `config` is a run, `RUN:STEP` or `RUN:best`, the samples come from those
-    weights. A reward, tool or environment that fails on a sample raises nothing here: see `Trial.failed`.
+    The other arguments are those of `train`. If `config` is a run, `RUN:STEP` or `RUN:best`, the samples come from
+    those weights. A reward, tool or environment that fails on a sample raises nothing here: see `Trial.failed`.
 
     Raises:
         InputError: The config, data or model is wrong, or a function can't be imported or called.

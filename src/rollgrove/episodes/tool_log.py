@@ -1,4 +1,4 @@
-"""Recording the calls of tools, for `rollgrove try`. In training, the model gets an error's text and nothing is kept."""
+"""Recording the calls of tools, for `rollgrove try`. In training, only the model sees a tool's error."""
 
 import contextlib
 import copy

@@ -91,7 +91,7 @@ def describe_verdict(verdict: JsonRecord) -> str:
         for name, time in verdict["reward_times"].items()
     ]
     lines = [
-        ("signal", f"in {groups}: {verdict['signal_rule']}"),
+        ("signal", f"in {groups}. A group has one if {verdict['signal_rule']}"),
         ("cut off", f"{samples}; the mean length is {metrics['length/mean']:.1f} tokens"),
         ("reward", "none" if verdict["reward"] is None else f"{verdict['reward']:.3f} on average"),
         *_episode_and_vote_lines(metrics),

@@ -1,4 +1,4 @@
-"""The scorer of `rollgrove try`. It gives the scores of training, and keeps what each function did and how long it took."""
+"""The scorer of `rollgrove try`. It scores as in training, and keeps each function's results and times."""
 
 import asyncio
 from collections import defaultdict

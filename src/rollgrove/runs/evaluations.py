@@ -43,7 +43,7 @@ class TrainedWeights:
 
 
 def find_trained_weights(source: ConfigSource | None) -> TrainedWeights | None:
-    """Return the weights of the step that `source` names, or a run's newest weights. Return None for any other config."""
+    """Return the weights of the step that `source` names, or a run's newest weights. Return None if it is no run."""
     reference = find_run(source) if isinstance(source, str | os.PathLike) else None
     if reference is None:
         return None
@@ -65,7 +65,7 @@ def select_weights(
     if "model.path" in changed_keys:
         if trained and trained.is_explicit_checkpoint:
             raise InputError(
-                f"step {trained.step} of {trained.run.path} is named, and another model is given too. Score one of them."
+                f"{trained.run.path}:{trained.step} is a checkpoint, and another model is given too. Score one of them."
             )
         return None, config, []
     if trained:

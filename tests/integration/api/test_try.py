@@ -202,7 +202,7 @@ def by_prompt(completion, prompt):
     return len(prompt)
 
 
-def same(completion):
+def length(completion):
     return {"score": len(completion), "acc": 0}
 
 
@@ -213,13 +213,15 @@ def same(completion):
         (["algorithm.advantage=reinforce_pp_baseline"], by_prompt, "data.train"),
         (["algorithm.name=ppo"], by_prompt, None),
         (["algorithm.name=ppo"], lambda completion: 1, "data.train"),
-        (["algorithm.name=dapo", "algorithm.resample_by=same/acc"], same, "algorithm.resample_by"),
-        (["algorithm.mask_truncated=true", "rollout={max_new_tokens: 1, top_k: 2}"], same, "algorithm.mask_truncated"),
+        (["algorithm.name=dapo", "algorithm.resample_by=length/acc"], length, "algorithm.resample_by"),
+        (
+            ["algorithm.mask_truncated=true", "rollout={max_new_tokens: 1, top_k: 2}"],
+            "rewards.py:digits",
+            "algorithm.mask_truncated",
+        ),
     ],
 )
 def test_the_cure_for_a_lack_of_signal(project, settings, reward, setting):
-    if "algorithm.mask_truncated=true" in settings:
-        reward = "rewards.py:digits"
     trial = trial_of(*settings, reward=reward)
     assert trial.verdict["signal"] == (0 if setting else 1) and not trial.failed
     if setting:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from rollgrove.episodes.tool_log import RecordedToolCall
 from rollgrove.rewards.outcomes import user_traceback
 from rollgrove.rewards.recording import NOT_CALLED, RecordedSample, RecordingScorer
-from rollgrove.types import Group
+from rollgrove.types import Group, Score
 from rollgrove.utils.text import excerpt
 
 _FRAME = re.compile(r'^ *File ".*", line \d+', re.MULTILINE)
@@ -37,7 +37,7 @@ def find_failures(
     groups: Sequence[Group], scorer: RecordingScorer, tool_calls: Sequence[RecordedToolCall]
 ) -> list[Failure]:
     """Return the failures, the fatal ones first. Those that were raised from the same lines of code count as one."""
-    totals = {}
+    totals: dict[int, Score] = {}
     for group in groups:
         totals.update(zip(map(id, group.trajectories), group.scores, strict=True))
 
@@ -66,14 +66,14 @@ def _sample_failures(sample: RecordedSample, scorer: RecordingScorer) -> Iterato
 
     extractor = scorer.extractor
     extraction = sample.parts.get(extractor.extract) if extractor else None
-    for function, score in sample.parts.items():
-        if score.error in (None, NOT_CALLED):
-            continue
-        assert score.error is not None
-        if extractor and function is extractor.extract:
-            yield Failure(f"the extractor {function.name}", "ttrl.extractor", score.error, _example(sample))
-        elif score is not extraction:  # A grader that uses the extractor only passes on its failure.
-            yield Failure(f"the reward {function.name}", "reward.functions", score.error, _example(sample))
+    if extractor and extraction and extraction.error and extraction.error != NOT_CALLED:
+        yield Failure(f"the extractor {extractor.extract.name}", "ttrl.extractor", extraction.error, _example(sample))
+
+    for reward in scorer.rewards:
+        score = sample.parts.get(reward)
+        # A grader that uses the extractor passes on its failure, which is already listed.
+        if score and score.error and score.error != NOT_CALLED and score is not extraction:
+            yield Failure(f"the reward {reward.name}", "reward.functions", score.error, _example(sample))
 
 
 def _tool_timeouts(sample: RecordedSample) -> Iterator[Failure]:
@@ -85,8 +85,8 @@ def _tool_timeouts(sample: RecordedSample) -> Iterator[Failure]:
 def _tool_failures(calls: Sequence[RecordedToolCall]) -> Iterator[Failure]:
     """Yield the errors that tools have raised.
 
-    A tool may raise on purpose, to tell the model that its arguments are wrong. A `ValueError` is taken for that, unless
-    the tool has never returned. So is any error of a built-in tool.
+    A tool may raise on purpose, to tell the model that its arguments are wrong. A `ValueError` is taken for that,
+    unless the tool has never returned. So is any error of a built-in tool.
     """
     num_returned = Counter(call.tool.name for call in calls if call.error is None)
     for call in calls:

@@ -87,13 +87,13 @@ class Verdict:
         """Return what gives a group a signal under this algorithm."""
         config = self.algorithm.config
         if config.max_resamples:
-            rule = f"{config.resample_by or 'the reward'} differs within the group, so dynamic sampling keeps it"
+            rule = f"{config.resample_by or 'the reward'} differs within it, so that dynamic sampling keeps it"
         elif compares_across_groups(self.algorithm):
             rule = "the rewards differ anywhere in the batch"
         elif config.advantage == "remax":
             rule = "a reward differs from that of the greedy completion"
         elif config.compares_samples:
-            rule = "the rewards differ within the group"
+            rule = "its rewards differ"
         else:
             rule = "algorithm.advantage returns a value other than 0"
         return f"{rule}; truncated samples are not trained" if config.mask_truncated else rule
@@ -126,6 +126,8 @@ class Verdict:
                 )
                 yield Problem("no_reward", ["reward.functions"], message, is_fatal=True)
             return  # Otherwise a failure or the vote is the cause, and has its own message.
+        if sum(score.error is not None for group in self.groups for score in group.scores) > len(self._rewards):
+            return  # The few samples that are left say little about the signal.
 
         if sum(self.signals) > _LOW_SIGNAL_FRACTION * len(self.groups):
             for message in self.constant_rewards.explain_useless_parts(self.groups):
@@ -152,12 +154,18 @@ class Verdict:
             return ["algorithm.advantage"], "The rewards differ, but algorithm.advantage gives 0 for them."
 
         scored = [group for group in without_signal if any(reward is not None for reward in group.rewards)]
+        if not scored and self.config.ttrl:
+            return self._vote_advice()
         if not scored:
             return ["reward.functions"], "The other groups got no reward from reward.functions."
+        causes = self.constant_rewards.explain_all(scored)
+        weighted = [reward.name for reward in self.scorer.rewards if reward.weight]
+        if len(weighted) == 1:  # With several functions, the causes have their names already.
+            causes = f"\nThe reward {weighted[0]}: {causes}"
         settings = ["data.train", "rollout.samples_per_prompt", "rollout.temperature"]
         advice = (
-            f"{self.constant_rewards.explain_all(scored)}\nIf the rewards are right, use data.train rows that the model "
-            "solves only sometimes, or raise rollout.samples_per_prompt or rollout.temperature."
+            f"{causes}\nIf the rewards are right, use data.train rows that the "
+            "model solves only sometimes, or raise rollout.samples_per_prompt or rollout.temperature."
         )
         if self._is_above("length/truncated", 0.5):
             settings.insert(0, self._length_key)
@@ -210,11 +218,19 @@ class Verdict:
     def _vote_problems(self) -> Iterator[Problem]:
         without_answer = (self._metrics.get("ttrl/abstained") or 0) - (self._metrics.get("ttrl/failed_votes") or 0)
         if without_answer > _MAX_ABSTAINED_FRACTION:
-            message = (
-                f"{without_answer:.0%} of the completions have no answer that the extractor can read, so they can't "
-                "vote. Ask for its format in data.prompt_template, or change ttrl.extractor."
-            )
-            yield Problem("no_votes", ["data.prompt_template", "ttrl.extractor"], message)
+            settings, advice = self._vote_advice()
+            yield Problem("no_votes", settings, f"{without_answer:.0%} of the completions cast no vote. {advice}")
+
+    def _vote_advice(self) -> tuple[list[str], str]:
+        settings = ["data.prompt_template", "ttrl.extractor"]
+        advice = (
+            "A completion votes only if the extractor finds its answer. Ask for that format in data.prompt_template, "
+            "or change ttrl.extractor."
+        )
+        if self._is_above("length/truncated", 0.5):
+            settings.insert(0, self._length_key)
+            advice += f" Most completions are cut off, so first try a higher {self._length_key}."
+        return settings, advice
 
     def _time_problems(self) -> Iterator[Problem]:
         config = self.config.reward
