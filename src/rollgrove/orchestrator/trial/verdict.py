@@ -242,8 +242,8 @@ class Verdict:
             if dominates and time.seconds_per_completion > _SLOW_SECONDS:
                 setting, cure = self._cure_for_slowness(function)
                 message = (
-                    f"{name} is slow: scoring these samples takes {time.seconds_for_all:.1f} s, and sampling them "
-                    f"{self.sampling_seconds:.1f} s. {cure}"
+                    f"{name} is slow: scoring these samples takes {time.seconds_for_all:.2f} s, and sampling them "
+                    f"{self.sampling_seconds:.2f} s. {cure}"
                 )
                 yield Problem("slow_reward", [setting], message)
             if time.longest_call_seconds > config.timeout_s / 2:
