@@ -8,9 +8,13 @@ from rollgrove.errors import InputError, Interrupted, RunError
 
 if TYPE_CHECKING:
     from rollgrove.api import Evaluation, Run, evaluate, train
+    from rollgrove.api.exporting import Export, export
+    from rollgrove.api.planning import DoesNotFit, PlannedRun, plan_training
+    from rollgrove.api.trying import Trial, try_config
     from rollgrove.config import Config, load_config
+    from rollgrove.monitor.comparison import Comparison, compare
 
-__all__ = ["Config", "Evaluation", "InputError", "Interrupted", "Run", "RunError", "evaluate", "load_config", "train"]
+__all__ = ["Comparison", "Config", "DoesNotFit", "Evaluation", "Export", "InputError", "Interrupted", "PlannedRun", "Run", "RunError", "Trial", "compare", "evaluate", "export", "load_config", "plan_training", "train", "try_config"]
 
 # As in any library, log records go nowhere unless the calling program configures logging. See utils/logs.py.
 logging.getLogger(__name__).addHandler(logging.NullHandler())
@@ -23,6 +27,8 @@ _MODULE_OF_LAZY_NAME = {
     "train": "api",
     "Evaluation": "api",
     "evaluate": "api",
+    "DoesNotFit": "api.planning",
+    "PlannedRun": "api.planning",
     "plan_training": "api.planning",
     "Trial": "api.trying",
     "try_config": "api.trying",

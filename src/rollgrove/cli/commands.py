@@ -47,7 +47,7 @@ def evaluate(
     source: Annotated[
         str,
         typer.Argument(
-            metavar="CONFIG", help="A YAML file, a recipe, or the folder of a run, a checkpoint or a model."
+            metavar="CONFIG", help="A YAML file, a recipe, a model's folder, or a run: RUN, RUN:STEP or RUN:best."
         ),
     ],
     overrides: Overrides = None,

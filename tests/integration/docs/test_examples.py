@@ -70,8 +70,9 @@ def test_the_first_run(project, substitute_models):
             exec(text, {"__name__": "__main__"})
         for arguments in commands(text) if language == "sh" else ():
             succeeds(*arguments)
-    assert json.loads(Path("runs/larger/summary.json").read_text())["stop_reason"] == "train.steps=12"
-    assert Path("report.html").exists() and list(Path("runs/larger/evaluations").iterdir())
+    summary = json.loads(Path("runs/slower/summary.json").read_text())
+    assert (summary["parent"]["step"], summary["steps"]) == (4, 8)
+    assert Path("report.html").exists() and Path("larger-model/README.md").exists()
 
 
 @pytest.mark.parametrize(("page", "text"), examples("python"))
