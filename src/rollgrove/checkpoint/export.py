@@ -4,15 +4,13 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from rollgrove.checkpoint.model_files import save_model, write_model
 from rollgrove.checkpoint.rounding import EXPORT_DTYPES, RoundingEstimate, cast_for_export, export_dtypes, sample_values
-from rollgrove.model.loading.embeddings import embedding_weights, has_tied_embeddings
+from rollgrove.model.loading.embeddings import embedding_weights, has_tied_embeddings, with_untied_head
 from rollgrove.model.loading.initial_model import InitialModel
-from rollgrove.model.lora import lora_delta
+from rollgrove.model.lora import merge_lora
 from rollgrove.model.quantized import QuantizedLinear
-from rollgrove.model.views import with_weights
 from rollgrove.model.weights import Dtypes, WeightBucket, WeightSource, cast_buckets
 from rollgrove.utils.runtime import ComputeFn
 
@@ -48,7 +46,7 @@ class Exporter:
             await self._compute(self._save_local_model, folder, rounding)
         await self._compute(initial_model.source.export_auxiliary_files, initial_model.base, folder)
 
-        warnings = [rounding.warning(self._export_dtype), _end_of_turn_warning(initial_model.source.end_of_turn_text)]
+        warnings = [rounding.warning(self._export_dtype), end_of_turn_warning(initial_model.source.end_of_turn_text)]
         return [warning for warning in warnings if warning]
 
     async def export_weights(self, folder: Path, dtype: torch.dtype, *, untie: bool) -> None:
@@ -84,7 +82,7 @@ class Exporter:
             rounding.add(initial_values, model.get_parameter(name), dtypes[name])
 
     async def _write_gathered_model(self, folder: Path, rounding: RoundingEstimate) -> None:
-        """Write a model that workers have trained, one shard at a time."""
+        """Write a model that workers have trained, a few layers at a time."""
         base = self.initial_model.base
         dtype = EXPORT_DTYPES[self._export_dtype]
         dtypes = export_dtypes(base, dtype)
@@ -94,36 +92,37 @@ class Exporter:
                 rounding.add(self._initial_samples[name], bucket[name], dtypes[name])
             return WeightBucket({name: cast_for_export(name, bucket[name], dtypes[name]) for name in bucket})
 
-        async def read_weights(shard: Dtypes) -> WeightBucket:
-            return await self._compute(cast, await self._learner.gather_weights(dict.fromkeys(shard, torch.float32)))
+        async def read_weights(selection: Dtypes) -> WeightBucket:
+            weights = await self._learner.gather_weights(dict.fromkeys(selection, torch.float32))
+            return await self._compute(cast, weights)
 
-        await write_model(folder, base, read_weights, self._compute, dtype, untie=False)
+        await write_model(folder, base, read_weights, self._compute, dtype, untie=False, dtypes=dtypes)
         user_model = self.initial_model.source.user_model
         if user_model is not None:
             await self._copy_weights_into(user_model)
 
     async def _write_merged_model(self, folder: Path, rounding: RoundingEstimate) -> None:
-        """Write a copy of the base weights with the LoRA adapter merged in, one shard at a time."""
+        """Write a copy of the base weights with the LoRA adapter merged in, a few layers at a time."""
         model = self.initial_model.base
         if has_tied_embeddings(model) and not has_tied_embeddings(self.initial_model.model):
-            model = _with_untied_head(model)  # `modules_to_save` has trained a copy of the tied weight
+            model = with_untied_head(model)  # `modules_to_save` has trained a copy of the tied weight
         dtype = EXPORT_DTYPES[self._export_dtype]
         dtypes = export_dtypes(model, dtype)
         adapter_weights = await self._gather_adapter_weights()
 
-        def merge(shard: Dtypes) -> WeightBucket:
+        def merge(selection: Dtypes) -> WeightBucket:
             bucket = WeightBucket()
-            for name in shard:
+            for name in selection:
                 base_weight = self._base_weight(name)
                 weight = self._merged_weight(name, base_weight, adapter_weights)
                 rounding.add(sample_values(base_weight), weight, dtypes[name])
                 bucket[name] = cast_for_export(name, weight, dtypes[name])
             return bucket
 
-        async def read_weights(shard: Dtypes) -> WeightBucket:
-            return await self._compute(merge, shard)
+        async def read_weights(selection: Dtypes) -> WeightBucket:
+            return await self._compute(merge, selection)
 
-        await write_model(folder, model, read_weights, self._compute, dtype, untie=False)
+        await write_model(folder, model, read_weights, self._compute, dtype, untie=False, dtypes=dtypes)
 
     async def _copy_weights_into(self, user_model: nn.Module) -> None:
         """Update the model object that the user passed in, which must end up trained even if workers trained copies."""
@@ -149,33 +148,17 @@ class Exporter:
         if parameter_name != "weight" or not isinstance(base_layer, QuantizedLinear):
             return self.initial_model.base_weights[name].cpu()
         # The adapter was trained on top of the quantized weight, so that is used and not the original.
-        weight = base_layer.dequantized(torch.float32).cpu()
-        return weight.T if base_layer.transposed else weight
+        return base_layer.rounded_weight().cpu()
 
     def _merged_weight(self, name: str, base_weight: Tensor, adapter_weights: WeightBucket) -> Tensor:
         """Return a base weight as the adapter changes it: replaced by its trained copy, or plus its LoRA update."""
         if name in adapter_weights:
             return adapter_weights[name]
-        module_name, _, parameter_name = name.rpartition(".")
-        lora_a = adapter_weights.get(f"{module_name}.lora_A.default.weight")
-        lora_b = adapter_weights.get(f"{module_name}.lora_B.default.weight")
-        if parameter_name != "weight" or lora_a is None or lora_b is None:
-            return base_weight
-        layer = self.initial_model.model.get_submodule(module_name)
-        return base_weight.float() + lora_delta(layer, lora_a, lora_b).cpu()
+        return merge_lora(self.initial_model.model, name, base_weight, adapter_weights)
 
 
-def _with_untied_head(meta_model: PreTrainedModel) -> PreTrainedModel:
-    """Return a copy of a meta model whose LM head has a weight of its own."""
-    untied = with_weights(meta_model, lambda _, weight: weight.detach(), trainable=False)
-    head = untied.get_output_embeddings()
-    head.weight = nn.Parameter(torch.empty_like(head.weight))
-    untied.config.tie_word_embeddings = False
-    untied.config.get_text_config().tie_word_embeddings = False
-    return untied
-
-
-def _end_of_turn_warning(end_of_turn_text: str | None) -> str | None:
+def end_of_turn_warning(end_of_turn_text: str | None) -> str | None:
+    """Return the warning for a model whose turns end with a text that is not one token."""
     # `stop_strings` in generation_config.json would make `generate` fail for every caller that passes no tokenizer.
     if end_of_turn_text is None:
         return None

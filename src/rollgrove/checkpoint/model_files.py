@@ -1,24 +1,27 @@
 """Writing a model's config and weights, in the layout that `transformers` and vLLM read.
 
-`save_model` is for a model that this process holds. `write_model` fetches and writes one shard (one safetensors file)
-at a time, so the whole model is never in memory.
+`save_model` is for a model that this process holds. `ModelWriter` and `write_model` take a few weights at a time, so
+neither the whole model nor a whole shard (one safetensors file) is ever in memory.
 """
 
 import copy
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
 from rollgrove.checkpoint.rounding import cast_for_export, export_dtypes
+from rollgrove.checkpoint.tensor_files import TensorFileWriter
 from rollgrove.model.loading.source import quiet_transformers
+from rollgrove.model.loading.weight_names import persistent_buffers, weight_aliases
 from rollgrove.model.views import with_weights
-from rollgrove.model.weights import Dtypes, WeightBucket, cast_buckets, save_tensors
+from rollgrove.model.weights import Dtypes, WeightBucket, cast_buckets
 from rollgrove.utils.runtime import ComputeFn
 
 SHARD_BYTES = 2**30
@@ -35,6 +38,43 @@ def save_model(model: PreTrainedModel, folder: Path, dtype: torch.dtype) -> None
     _write_config(folder, model, dtype, is_untied=False)
 
 
+class ModelWriter:
+    """A model's folder, which is filled with a few weights at a time."""
+
+    def __init__(
+        self, folder: Path, model: PreTrainedModel, layout: Mapping[str, Tensor], shard_bytes: int | None = None
+    ) -> None:
+        """Create the shards. `layout` has a meta tensor with the shape and dtype of everything that will be written."""
+        self._folder = folder
+        self._model = model
+        # transformers renames or fuses some weights when it loads them. The files need the original layout.
+        file_layout = revert_weight_conversion(model, dict(layout))
+        self._split = split_state_dict_into_shards_factory(
+            file_layout,
+            get_storage_size=lambda tensor: tensor.nbytes,
+            filename_pattern="model{suffix}.safetensors",
+            max_shard_size=shard_bytes or SHARD_BYTES,
+        )
+        self._shards = {
+            file_name: TensorFileWriter(folder / file_name, {key: file_layout[key] for key in keys})
+            for file_name, keys in self._split.filename_to_tensors.items()
+        }
+
+    def write(self, tensors: Mapping[str, Tensor]) -> None:
+        """Write whole layers, or the next rows of an embedding table, by their names in the model."""
+        for key, tensor in revert_weight_conversion(self._model, dict(tensors)).items():
+            self._shards[self._split.tensor_to_filename[key]].append(key, tensor)
+
+    def finish(self, dtype: torch.dtype, *, is_untied: bool = False) -> None:
+        """Write the index of the shards, and the config, which names `dtype`."""
+        for shard in self._shards.values():
+            shard.check_complete()
+        if self._split.is_sharded:
+            index = {"metadata": self._split.metadata, "weight_map": self._split.tensor_to_filename}
+            (self._folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        _write_config(self._folder, self._model, dtype, is_untied)
+
+
 async def write_model(
     folder: Path,
     model: PreTrainedModel,
@@ -43,41 +83,31 @@ async def write_model(
     dtype: torch.dtype,
     *,
     untie: bool,
+    dtypes: Dtypes | None = None,
 ) -> None:
-    """Write a model's config, and its weights in `dtype`.
+    """Write a model's config, and its weights in `dtype`, or in their own `dtypes` if these are given.
 
     `model` gives the config, the buffers and the parameters' names, and may be a meta model. The parameters' values
     come from `read_weights`. With `untie`, a tied weight such as `lm_head.weight` is written as a separate copy, and
     the config says that the embeddings are not tied. `compute` runs blocking work without blocking the event loop.
     """
-    # A tied parameter has several names. Its primary name is the first, which is the only one that torch usually lists.
-    primary_name_by_id = {id(weight): name for name, weight in model.named_parameters()}
-    primary_names = {
-        name: primary_name_by_id[id(weight)] for name, weight in model.named_parameters(remove_duplicate=False)
-    }
-    untied_aliases = {}
-    if untie:
-        untied_aliases = {alias: name for alias, name in primary_names.items() if alias != name}
-    buffers = {name: tensor for name, tensor in model.state_dict().items() if name not in primary_names}
-    shards = list(cast_buckets(model, dict.fromkeys(primary_names, dtype), SHARD_BYTES))
-    weight_map: dict[str, str] = {}
+    weights = dict(model.named_parameters())
+    dtypes = dtypes or dict.fromkeys(weights, dtype)
+    untied_aliases = weight_aliases(model) if untie else {}
+    buffers = persistent_buffers(model)
+    layout = {name: torch.empty_like(weight, dtype=dtypes[name], device="meta") for name, weight in weights.items()}
+    layout |= {alias: layout[name] for alias, name in untied_aliases.items()}
+    layout |= {name: buffer.to("meta") for name, buffer in buffers.items()}
+    writer = await compute(ModelWriter, folder, model, layout)
 
-    def write_shard(file_name: str, tensors: dict[str, Tensor]) -> None:
-        tensors |= {alias: tensors[name].clone() for alias, name in untied_aliases.items() if name in tensors}
-        # transformers renames or fuses some weights when it loads them. The files need the original layout.
-        tensors = revert_weight_conversion(model, tensors)
-        save_tensors(tensors, folder / file_name)
-        weight_map.update(dict.fromkeys(tensors, file_name))
+    def write_bucket(bucket: WeightBucket) -> None:
+        writer.write(bucket | {alias: bucket[name] for alias, name in untied_aliases.items() if name in bucket})
 
-    is_sharded = len(shards) > 1
-    for number, shard in enumerate(shards, 1):
-        file_name = f"model-{number:05}-of-{len(shards):05}.safetensors" if is_sharded else "model.safetensors"
-        shard_buffers = buffers if number == 1 else {}
-        # No variable holds the weights, so each shard is freed before the next is read.
-        await compute(write_shard, file_name, {**await read_weights(shard), **shard_buffers})
-    if is_sharded:
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
-    _write_config(folder, model, dtype, is_untied=bool(untied_aliases))
+    await compute(writer.write, buffers)
+    for bucket_dtypes in cast_buckets(model, dtypes):
+        # No variable holds the weights, so each bucket is freed before the next is read.
+        await compute(write_bucket, await read_weights(bucket_dtypes))
+    await compute(writer.finish, dtype, is_untied=bool(untied_aliases))
 
 
 def _write_config(folder: Path, model: PreTrainedModel, dtype: torch.dtype, is_untied: bool) -> None:

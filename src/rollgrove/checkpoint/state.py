@@ -3,7 +3,6 @@
 A checkpoint holds named tensors in a folder of safetensors files. Any tensor may be in any of the files.
 """
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,14 +11,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from rollgrove.checkpoint.tensor_files import as_bytes, read_header
 from rollgrove.errors import InputError
 from rollgrove.model.weights import WeightBucket, save_tensors
 from rollgrove.utils.checksums import Checksums, checksum_of_parts
 
 FILE_BYTES = 2**29
 """The bytes to aim for in one file. Files are written one at a time, so this bounds the copy in host memory."""
-# A safetensors file has the length of its header in this many bytes, then the header, then the tensors without gaps.
-_HEADER_LENGTH_BYTES = 8
 
 
 def write_tensors(folder: Path, file_number: int, tensors: dict[str, Tensor]) -> Checksums:
@@ -32,12 +30,9 @@ def write_tensors(folder: Path, file_number: int, tensors: dict[str, Tensor]) ->
     save_tensors(on_host, path)
 
     with path.open("rb") as file:  # only the header says in which order safetensors has stored the tensors
-        header_length = file.read(_HEADER_LENGTH_BYTES)
-        header = file.read(int.from_bytes(header_length, "little"))
-    entries = json.loads(header)
+        header, entries = read_header(file)
     names = sorted(on_host, key=lambda name: entries[name]["data_offsets"])
-    contents = [on_host[name].reshape(-1).view(torch.uint8).numpy() for name in names]
-    return {path.name: checksum_of_parts([header_length, header, *contents])}
+    return {path.name: checksum_of_parts([header, *(as_bytes(on_host[name]) for name in names)])}
 
 
 class CheckpointReader:

@@ -35,6 +35,7 @@ from rollgrove.utils import extras
 from rollgrove.utils.extras import quiet_bitsandbytes
 from rollgrove.utils.text import did_you_mean, error_summary
 
+ADAPTER_FILE = "adapter_model.safetensors"
 _DEFAULT_RANK = 16
 
 
@@ -86,8 +87,8 @@ class Adapter:
         """Write the adapter in the format that `PeftModel.from_pretrained` reads."""
         self.config.save_pretrained(str(folder))
         # The copies are needed because safetensors refuses tied weights.
-        tensors = {FILE_KEY_PREFIX + _file_key(name): weight.to("cpu", copy=True) for name, weight in weights.items()}
-        save_tensors(tensors, folder / "adapter_model.safetensors")
+        tensors = {adapter_file_key(name): weight.to("cpu", copy=True) for name, weight in weights.items()}
+        save_tensors(tensors, folder / ADAPTER_FILE)
 
 
 def find_adapter(settings: LoraConfig, model: PreTrainedModel, base_path: str) -> Adapter:
@@ -175,6 +176,30 @@ def linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
 def base_weight_name(name: str) -> str:
     """Return the name that a frozen weight of a LoRA model has in the base model."""
     return name.replace(".base_layer.", ".")
+
+
+def merge_lora(lora_model: nn.Module, name: str, base_weight: Tensor, adapter_weights: Mapping[str, Tensor]) -> Tensor:
+    """Return a weight of the base model plus its LoRA update, if `adapter_weights` has one for it."""
+    module_name, _, parameter_name = name.rpartition(".")
+    lora_a = adapter_weights.get(f"{module_name}.lora_A.default.weight")
+    lora_b = adapter_weights.get(f"{module_name}.lora_B.default.weight")
+    if parameter_name != "weight" or lora_a is None or lora_b is None:
+        return base_weight
+    return base_weight.float() + lora_delta(lora_model.get_submodule(module_name), lora_a, lora_b).cpu()
+
+
+def frozen_linear_layers(lora_model: PreTrainedModel) -> dict[str, nn.Module]:
+    """Return the layers that QLoRA holds in 4 bits, by name."""
+    return {
+        name: layer
+        for name, layer in linear_layers(lora_model).items()
+        if not any(weight.requires_grad for weight in layer.parameters())
+    }
+
+
+def adapter_file_key(name: str) -> str:
+    """Return the key under which an adapter's file has the weight of this name in our model."""
+    return FILE_KEY_PREFIX + _file_key(name)
 
 
 def lora_delta(layer: Any, lora_a: Tensor, lora_b: Tensor) -> Tensor:

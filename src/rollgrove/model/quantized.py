@@ -46,6 +46,11 @@ class QuantizedLinear(nn.Module):
         )
         return weight.view(self.shape)
 
+    def rounded_weight(self) -> Tensor:
+        """Return the weight in fp32, in the shape that the replaced layer gives it."""
+        weight = self.dequantized(torch.float32)
+        return weight.T if self.transposed else weight
+
     def forward(self, inputs: Tensor) -> Tensor:
         device_type = inputs.device.type
         if torch.is_autocast_enabled(device_type):

@@ -146,9 +146,19 @@ def remove(path: Path) -> None:
     """Remove a file or a folder, if it exists."""
     if path.is_dir():
         # Rename it first, so that a half-deleted folder never has the real name.
-        shutil.rmtree(path.rename(temporary_path(path)))
+        _remove_temporary_folder(path.rename(temporary_path(path)))
     else:
         path.unlink(missing_ok=True)
+
+
+def _remove_temporary_folder(path: Path) -> None:
+    try:
+        shutil.rmtree(path)
+    except OSError as error:
+        # NFS keeps a file while it is open, for example in `rollgrove export`. That must not end the run.
+        if error.errno not in (errno.EBUSY, errno.ENOTEMPTY):
+            raise
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def set_aside(path: Path) -> Path:
@@ -172,7 +182,7 @@ def remove_temporaries(folder: Path) -> None:
     """Remove the temporary files that a killed run left in a folder and its direct subfolders."""
     for path in filter(is_temporary, [*folder.glob(".*"), *folder.glob("*/.*")]):
         if path.is_dir():
-            shutil.rmtree(path)
+            _remove_temporary_folder(path)
         else:
             path.unlink()
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rollgrove.model.views import with_weights
@@ -18,6 +19,16 @@ def embedding_weights(model: PreTrainedModel) -> dict[str, Tensor]:
 def has_tied_embeddings(model: PreTrainedModel) -> bool:
     """Return whether the LM head uses the weight of the input embeddings, whatever the config says."""
     return model.get_output_embeddings().weight is model.get_input_embeddings().weight
+
+
+def with_untied_head(meta_model: PreTrainedModel) -> PreTrainedModel:
+    """Return a copy of a meta model whose LM head has a weight of its own."""
+    untied = with_weights(meta_model, lambda _, weight: weight.detach(), trainable=False)
+    head = untied.get_output_embeddings()
+    head.weight = nn.Parameter(torch.empty_like(head.weight))
+    untied.config.tie_word_embeddings = False
+    untied.config.get_text_config().tie_word_embeddings = False
+    return untied
 
 
 def with_embeddings(model: PreTrainedModel, replacements: Mapping[str, Tensor]) -> PreTrainedModel:

@@ -16,7 +16,7 @@ from rollgrove.model.hardware import Hardware
 from rollgrove.model.loading.capability_probe import probe_capabilities
 from rollgrove.model.loading.meta_model import move_buffers, to_meta_model, with_one_layer_of_weights
 from rollgrove.model.loading.source import ModelSource
-from rollgrove.model.lora import Adapter, base_weight_name, linear_layers, with_lora_layers
+from rollgrove.model.lora import Adapter, base_weight_name, frozen_linear_layers, with_lora_layers
 from rollgrove.model.quantized import QuantizedLinear
 from rollgrove.model.views import sampling_dtypes, with_weights
 
@@ -92,10 +92,9 @@ def load_initial_model(
 
 def _quantize_base_layers(model: PreTrainedModel, base_weights: Mapping[str, Tensor], device: torch.device) -> None:
     """Replace the decoder's frozen linear layers by 4-bit layers. The quantization runs on `device`."""
-    for name, layer in linear_layers(model).items():
-        if not any(weight.requires_grad for weight in layer.parameters()):
-            weight = base_weights[base_weight_name(f"{name}.weight")]
-            model.set_submodule(name, QuantizedLinear(layer, weight, device))
+    for name, layer in frozen_linear_layers(model).items():
+        weight = base_weights[base_weight_name(f"{name}.weight")]
+        model.set_submodule(name, QuantizedLinear(layer, weight, device))
 
 
 def _named_weights(model: PreTrainedModel) -> dict[str, Tensor]:

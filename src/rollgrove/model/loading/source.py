@@ -135,7 +135,7 @@ class ModelSource:
     def export_auxiliary_files(self, model: PreTrainedModel, folder: Path) -> None:
         """Save what comes with a model besides its weights and config.json: tokenizer, generation config and code."""
         with quiet_transformers():
-            self.tokenizer.save_pretrained(folder)
+            _save_tokenizer(self.tokenizer, folder)
             # `save_pretrained` refuses settings that transformers loads, such as a temperature without `do_sample`.
             self._generation_config_to_save(model).to_json_file(
                 folder / "generation_config.json", keys_to_pop=["compile_config"]
@@ -212,6 +212,67 @@ def find_model(
         with quiet_transformers():
             source = replace(source, has_own_embeddings=differ_in_size_from_files(model))
     return _with_adapter_files(source, adapter_path) if adapter_path else source
+
+
+def find_saved_model(settings: ModelConfig, config_path: Path | None, tokenizer_folder: Path | None) -> ModelSource:
+    """Return the model that a run has trained, from the files that the run has saved. No weights are read.
+
+    `config_path` is a config file or its folder. `tokenizer_folder` has the tokenizer and the generation config. What
+    is None is taken from `settings.path`.
+    """
+    trust_remote_code = settings.trust_remote_code
+    if config_path is None or tokenizer_folder is None:
+        source = find_model(settings)
+    else:
+        with _as_input_error(str(config_path), "it can't be used", "the model's config"), quiet_transformers():
+            config = AutoConfig.from_pretrained(config_path, trust_remote_code=trust_remote_code)
+        meta_model = _build_meta_model(settings.path, config, trust_remote_code)
+        tokenizer = _read_saved_tokenizer(tokenizer_folder, config, trust_remote_code)
+        stop_ids = _eos_token_ids(tokenizer, config.get_text_config())
+        parameters = sum(parameter.numel() for parameter in meta_model.parameters())
+        source = ModelSource(
+            settings.path, config, tokenizer, stop_ids, parameters, None, meta_model, trust_remote_code
+        )
+        if settings.lora and settings.lora.adapter:
+            source = _with_adapter_files(source, settings.lora.adapter)
+
+    if tokenizer_folder and config_path is None:
+        source = replace(source, tokenizer=_read_saved_tokenizer(tokenizer_folder, source.config, trust_remote_code))
+    if tokenizer_folder:  # Its files already include those that came with an adapter.
+        source = replace(source, path=str(tokenizer_folder), adapter_generation_config=None)
+    generation_config = _read_generation_config(source.path)
+    if generation_config:
+        source.meta_model.generation_config = generation_config
+    return replace(source, stop_ids=source.stop_ids | _eos_token_ids(generation_config))
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer_config.json").is_file()
+
+
+def _read_saved_tokenizer(folder: Path, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    with _as_input_error(str(folder), "it can't be loaded", "the run's tokenizer"), quiet_transformers():
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=trust_remote_code
+        )
+    if _has_no_vocabulary(tokenizer):
+        raise InputError(f"the run's tokenizer is {folder}, but its vocabulary is missing. Restore it from a copy.")
+    return tokenizer
+
+
+def _has_no_vocabulary(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Without tokenizer files, transformers makes a tokenizer that knows only the special tokens."""
+    return len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1
+
+
+def _save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    """Save a tokenizer. A failure to write, such as a full disk, raises `OSError`."""
+    try:
+        tokenizer.save_pretrained(folder)
+    except Exception as error:
+        if "(os error " in str(error):  # the `tokenizers` library reports the system's error only as text
+            raise OSError(str(error)) from error
+        raise
 
 
 def _with_adapter_files(source: ModelSource, adapter_path: str) -> ModelSource:
@@ -321,8 +382,7 @@ def _read_tokenizer(path: str, trust_remote_code: bool) -> PreTrainedTokenizerBa
         raise InputError("model= was not loaded from a name or folder, so its tokenizer is unknown. Pass tokenizer=.")
     with _as_input_error(path, "its tokenizer can't be loaded"), quiet_transformers():
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
-    # Without tokenizer files, transformers makes a tokenizer that knows only the special tokens.
-    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
+    if _has_no_vocabulary(tokenizer):
         raise InputError(f"model.path is {path}, which has no tokenizer files. Save the tokenizer there too.")
     return tokenizer
 

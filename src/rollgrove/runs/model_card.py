@@ -1,0 +1,227 @@
+"""The model card (README.md) of an export: what was trained, and what was measured at that step.
+
+A card is often published. So it has no local paths and no arguments of the user's functions, which may hold keys. All
+text from the user is in code spans or code blocks, where Markdown and HTML have no effect.
+"""
+
+import contextlib
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import PurePath
+from typing import Any
+
+import yaml
+
+from rollgrove.config import FROM_PYTHON, Config
+from rollgrove.errors import InputError
+from rollgrove.runs.best import read_best
+from rollgrove.runs.folder import Checkpoint, RunFolder
+from rollgrove.runs.parent import read_parent
+from rollgrove.utils.redaction import Redactor, without_credentials
+from rollgrove.utils.text import escape_control_characters
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_CACHE_FOLDER = re.compile(r"/models--(\w[\w.-]*?)--(\w[\w.-]*)/snapshots/\w+$")
+_TRAINING_KEYS = (
+    "train.lr",
+    "train.schedule",
+    "train.prompts_per_step",
+    "train.prompts_per_update",
+    "rollout.samples_per_prompt",
+    "rollout.max_new_tokens",
+    "rollout.temperature",
+    "ttrl.votes_per_prompt",
+    "seed",
+)
+_PROMPT_KEYS = ("data.system_prompt", "data.prompt_template", "data.chat_template_kwargs", "rollout.stop")
+_TRAINING_METRIC = re.compile(r"reward/mean|reward/parts/.*|length/mean|length/truncated|kl")
+_EVAL_METRIC = re.compile(
+    r"eval/(?:(?:set|source)/.+/)?(?:reward|reward_stderr|acc|(?:pass|maj)@\d+|prompts)|eval/(?:parts/.*|length/mean)"
+)
+
+
+@dataclass(frozen=True)
+class ExportedFiles:
+    """What the card says about the export itself."""
+
+    kind: str
+    """`model`, `merged` or `adapter`."""
+    dtype: str
+    base_model: str | None
+    lora: Mapping[str, Any] | None
+    """The adapter's rank, alpha and so on."""
+    stop_tokens: Sequence[str]
+    warnings: Sequence[str]
+    """The warnings that concern those who use the model."""
+
+
+def model_card(run: RunFolder, config: Config, checkpoint: Checkpoint, exported: ExportedFiles) -> str:
+    """Return the text of the card."""
+    return _Card(run, config, checkpoint, exported).text()
+
+
+class _Card:
+    def __init__(self, run: RunFolder, config: Config, checkpoint: Checkpoint, exported: ExportedFiles) -> None:
+        self._run = run
+        self._config = config
+        self._checkpoint = checkpoint
+        self._exported = exported
+        self._run_info = run.read_run_info() or {}
+        self._experiment = self._run_info["experiment"]
+        self._redact = Redactor(config.flat())
+
+    def text(self) -> str:
+        sections = [self._metadata(), *self._introduction(), *self._usage(), *self._training(), *self._results()]
+        return "\n\n".join(sections) + "\n"
+
+    def _metadata(self) -> str:
+        """Return the front matter, which the hub reads."""
+        is_adapter = self._exported.kind == "adapter"
+        metadata = {
+            "library_name": "peft" if is_adapter else "transformers",
+            "pipeline_tag": "text-generation",
+            "tags": ["rollgrove", "reinforcement-learning", self._config.algorithm.name],
+        }
+        base_model = _public_name(self._exported.base_model or "")
+        if _HUB_NAME.fullmatch(base_model):
+            metadata["base_model"] = self._redact(base_model)
+        return f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---"
+
+    def _introduction(self) -> list[str]:
+        exported = self._exported
+        base_model = self._code(_public_name(exported.base_model)) if exported.base_model else "a model without a name"
+        subject = {
+            "model": f"This is {base_model}, trained",
+            "merged": f"This is {base_model} with a merged LoRA adapter, which was trained",
+            "adapter": f"This is a LoRA adapter for {base_model}, trained",
+        }[exported.kind]
+        method = self._config.algorithm.name.upper() + (" and TTRL" if self._config.ttrl else "")
+        text = (
+            f"{subject} with {method}. It has the weights of step {self._checkpoint.step}, in {exported.dtype}, as "
+            f"exported by rollgrove {version('rollgrove')}."
+        )
+        parent = read_parent(self._run_info)
+        if parent:
+            text += (
+                f" The run branched from step {parent.step} of {self._code(PurePath(parent.path).name)}. The steps up "
+                "to that one may have had other settings and data than those below."
+            )
+        return [f"# {self._code(self._config.log.name or self._run.path.name)}, step {self._checkpoint.step}", text]
+
+    def _usage(self) -> list[str]:
+        exported = self._exported
+        library = "peft" if exported.kind == "adapter" else "transformers"
+        loader = "AutoPeftModelForCausalLM" if exported.kind == "adapter" else "AutoModelForCausalLM"
+        example = f'from {library} import {loader}\n\nmodel = {loader}.from_pretrained("path/to/this/folder")'
+        settings = {key: self._experiment[key] for key in _PROMPT_KEYS if self._experiment.get(key)}
+        if not self._experiment.get("data.chat_template", True):
+            settings["data.chat_template"] = False
+        sections = [
+            "## Use",
+            f"```python\n{example}\n```",
+            "In training, prompts were formatted and completions ended as follows. Do the same when you generate.",
+            self._block(settings | {"stop_tokens": list(exported.stop_tokens)}),
+        ]
+        if exported.warnings:
+            sections += ["The export gave these warnings:", self._block(list(exported.warnings))]
+        return sections
+
+    def _training(self) -> list[str]:
+        experiment = self._experiment
+        plan = self._run_info["plan"]
+        rewards = experiment["reward.functions"]
+        settings = {
+            "data.train": list(map(_public_name, self._config.data.train)),
+            "prompts": plan.get("prompts"),
+            "reward.functions": [{"function": entry["function"], "weight": entry["weight"]} for entry in rewards],
+            "episode.tools": experiment.get("episode.tools") or None,
+            "episode.environment": (experiment.get("episode.environment") or {}).get("function"),
+            "algorithm.name": experiment["algorithm.name"],
+        }
+        for key, value in plan.get("algorithm", {}).items():
+            settings[f"algorithm.{key}"] = PurePath(value).name if isinstance(value, str) else value
+        settings |= {key: experiment.get(key) for key in _TRAINING_KEYS}
+        settings |= {"model.lora": self._exported.lora, "model.overrides": experiment.get("model.overrides") or None}
+        return ["## Training", self._block({key: value for key, value in settings.items() if value is not None})]
+
+    def _results(self) -> list[str]:
+        step = self._checkpoint.step
+        records = {record.get("step"): record for record in self._run.history(skip_damaged=True)}
+        record = {**self._checkpoint.metrics, **records.get(step, {})}
+        sections = ["## Results"]
+        if "eval/reward" in record:
+            columns = {f"Step {step}": record}
+            # Two scores can be compared only if they have the same data and settings.
+            if records.get(0, {}).get("eval/test_id", "none") == record.get("eval/test_id"):
+                columns = {"Before training": records[0], **columns}
+            sections += [self._evaluation_text(records), self._table(_EVAL_METRIC, columns)]
+        else:
+            sections.append(f"Step {step} was not evaluated.")
+
+        with contextlib.suppress(InputError):  # A damaged best.json is no reason to refuse the export.
+            best = read_best(self._run.path)
+            if best and best.step == step:
+                sections.append(
+                    f"This step was selected as the best by {self._code(best.metric)}. That score is therefore likely "
+                    "to be better than a score on new prompts."
+                )
+        sections.append(f"The training samples of step {step}, which were generated before that step's update:")
+        return [*sections, self._table(_TRAINING_METRIC, {f"Step {step}": record})]
+
+    def _evaluation_text(self, records: Mapping[Any, Mapping[str, Any]]) -> str:
+        """Describe the evaluation. The config has the run's latest eval settings, which a resume may have changed."""
+        text = "The run's evaluation, with the weights before any rounding for this export"
+        test_ids = {record["eval/test_id"] for record in records.values() if "eval/test_id" in record}
+        if len(test_ids) > 1 or not self._config.data.eval:
+            return f"{text}:"
+        settings = self._config.eval
+        datasets = ", ".join(self._code(_public_name(name)) for name in self._config.data.eval)
+        return f"{text}, on {datasets} (temperature {settings.temperature:g}, n = {settings.samples_per_prompt}):"
+
+    def _table(self, pattern: re.Pattern[str], columns: Mapping[str, Mapping[str, Any]]) -> str:
+        """Return a table of the last column's metrics whose names match `pattern`."""
+        rows = [["Metric", *columns], ["---"] * (1 + len(columns))]
+        for name in filter(pattern.fullmatch, list(columns.values())[-1]):
+            values = [_number(record.get(name)) for record in columns.values()]
+            rows.append([self._code(name).replace("|", "\\|"), *values])
+        return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+    def _code(self, text: str) -> str:
+        """Return the text as a code span on one line."""
+        text = escape_control_characters(" ".join(self._without_secrets(text).replace("`", "'").split()))
+        return f"`{text}`"
+
+    def _block(self, value: Any) -> str:
+        """Return a value as YAML, in a code block that no text inside it can close."""
+        text = yaml.safe_dump(self._without_secrets(value), sort_keys=False, allow_unicode=True, width=math.inf)
+        longest_run = max(map(len, re.findall("`+", text)), default=0)
+        fence = "`" * max(3, longest_run + 1)
+        return f"{fence}yaml\n{escape_control_characters(text)}{fence}"
+
+    def _without_secrets(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: self._without_secrets(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self._without_secrets, value))
+        return without_credentials(self._redact(value)) if isinstance(value, str) else value
+
+
+def _public_name(name: str) -> str:
+    """Return a hub name as it is, and of a path or a URL only the last part."""
+    if name == FROM_PYTHON:
+        return "a Python object"
+    in_cache = _HUB_CACHE_FOLDER.search(name)
+    if in_cache:
+        return f"{in_cache[1]}/{in_cache[2]}"
+    is_path = os.path.isabs(name) or name.startswith((".", "~")) or "://" in name  # noqa: PTH117
+    return PurePath(name.partition("?")[0]).name if is_path else name
+
+
+def _number(value: Any) -> str:
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:.4g}" if isinstance(value, float) else ""
