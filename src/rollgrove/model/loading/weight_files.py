@@ -46,7 +46,7 @@ class WeightFiles:
         converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
         self._converters = {pattern: converter for converter in converters for pattern in converter.source_patterns}
 
-        file_by_key = {}
+        file_by_key: dict[str, Path] = {}
         for path in paths:
             with _reporting_read_errors(path):
                 file_by_key |= dict.fromkeys(load_state_dict(path, map_location="meta"), path)
@@ -83,7 +83,7 @@ class WeightFiles:
     def _convert(self, name: str) -> dict[str, Tensor]:
         """Return the weights that are made from the tensors which are listed under `name`."""
         stored = self._stored[name]
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for file in {entry.file for entry in stored}:
             tensors |= _map_tensors(file, [entry.key for entry in stored if entry.file == file])
         if stored[0].pattern is None:
