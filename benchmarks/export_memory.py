@@ -6,6 +6,7 @@ The script needs about 15 GB of free disk space and 8 GB of memory.
 """
 
 import argparse
+import contextlib
 import multiprocessing
 import os
 import shutil
@@ -75,7 +76,8 @@ def write_runs(folder: Path, case: str) -> None:
         "rollout": {"max_new_tokens": 4},
         "train": {"steps": 1},
     }
-    run = rollgrove.train(config, data=[{"prompt": "12"}], reward=lambda completion: len(completion))
+    with contextlib.redirect_stdout(sys.stderr):
+        run = rollgrove.train(config, data=[{"prompt": "12"}], reward=lambda completion: len(completion))
 
     checkpoint = RunFolder(run.path).latest_checkpoint()
     for path in (checkpoint.path, folder / "base", *(run.path / name for name in ("model", "adapter", "tokenizer"))):
@@ -131,6 +133,8 @@ def main() -> None:
             writer = multiprocessing.get_context("spawn").Process(target=write_runs, args=(folder, case))
             writer.start()
             writer.join()
+            if writer.exitcode:
+                sys.exit(f"the run of the case {case} could not be written")
             for options in CASES[case][2]:
                 out = folder / "out"
                 seconds, peak = measure(["-m", "rollgrove", "export", str(folder / "run"), str(out), *options])

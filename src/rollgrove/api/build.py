@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollgrove.api.local_model import build_sampler_context, load_model
+from rollgrove.api.run_model import save_run_model
 from rollgrove.cluster.session import caller_is_connected, join_ray, private_ray
 from rollgrove.learner.driver import LearnerDriver
 from rollgrove.learner.fsdp import Sharding
@@ -102,6 +103,11 @@ class RunBuilder:
         )
         on_retry = None if self.ray_context else self.run_logger.out_of_memory
         self._sampler_context = build_sampler_context(inputs, preflight.memory, preflight.budgets, on_retry)
+
+    def save_model_description(self, *, is_resumed: bool) -> None:
+        """Store the tokenizer and the model's config in the run's folder, for `rollgrove export`."""
+        initial_model = self._initial_model
+        save_run_model(self.preflight.folder, initial_model.source, initial_model.base, is_resumed=is_resumed)
 
     @property
     def capabilities(self) -> ModelCapabilities:

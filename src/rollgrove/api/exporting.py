@@ -193,11 +193,12 @@ def _open_checkpoint(name: str | os.PathLike[str]) -> tuple[Checkpoint, OpenChec
         steps = reference.run.list_steps("checkpoints")
         try:
             checkpoint = reference.checkpoint()
-            return checkpoint, OpenCheckpoint(checkpoint.path)
+            if all(path.exists() for path, _ in checkpoint.skipped):  # a deleted checkpoint looks damaged
+                return checkpoint, OpenCheckpoint(checkpoint.path)
         except InputError:
             if reference.run.list_steps("checkpoints") == steps:
                 raise
-            logger.info("the run has changed its checkpoints, so %s is looked up again", name)
+        logger.info("the run has changed its checkpoints, so %s is looked up again", name)
     raise InputError(
         f"{reference.run.path} deletes its checkpoints faster than they can be verified. Raise checkpoint.keep or "
         "checkpoint.every, or export the run when it has stopped."

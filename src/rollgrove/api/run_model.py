@@ -23,8 +23,12 @@ from rollgrove.config.paths import relocate_run
 from rollgrove.config.schema import ModelConfig
 from rollgrove.config.yaml_text import parse_yaml
 from rollgrove.errors import InputError
+from rollgrove.model.loading.embeddings import embedding_weights
 from rollgrove.model.loading.source import ModelSource, find_saved_model, has_tokenizer
+from rollgrove.model.loading.weight_files import map_tensors
+from rollgrove.model.loading.weight_names import weight_aliases
 from rollgrove.model.lora import Adapter, find_adapter
+from rollgrove.model.weights import save_tensors
 from rollgrove.runs import files, identity
 from rollgrove.runs.folder import RunFolder
 
@@ -33,6 +37,7 @@ BASE_MODEL_FORMAT = 1
 _BASE_MODEL_FILE = "base_model.json"
 # With the name config.json, tools would take the folder for a model.
 _CONFIG_FILE = "model_config.json"
+_EMBEDDINGS_FILE = "embeddings.safetensors"
 _MODEL_IN_PLAN = re.compile(r"(.+): \S+, [\d,]+ parameters")
 
 
@@ -41,15 +46,17 @@ def save_run_model(run: RunFolder, source: ModelSource, model: PreTrainedModel, 
     if is_resumed and (run.path / TOKENIZER_FOLDER).exists():
         return  # An export may be reading it.
     path = str(Path(source.path).absolute()) if os.path.isdir(source.path) else source.path  # noqa: PTH112
-    base_model = {
-        "format": BASE_MODEL_FORMAT,
-        "path": None if path == FROM_PYTHON else path,
-        "has_own_embeddings": source.has_own_embeddings,
-    }
+    base_model = {"format": BASE_MODEL_FORMAT, "path": None if path == FROM_PYTHON else path}
     with files.new_folder(run.path / TOKENIZER_FOLDER) as folder:
         source.export_auxiliary_files(model, folder)
         (source.stored_config or source.config).to_json_file(folder / _CONFIG_FILE)
         (folder / _BASE_MODEL_FILE).write_text(files.to_json(base_model))
+        if source.has_own_embeddings and not source.adapter_embeddings:
+            # A script has resized the embeddings under a LoRA adapter, so they are in no other file.
+            names = embedding_weights(source.meta_model).keys() - weight_aliases(source.meta_model).keys()
+            save_tensors(
+                {name: source.meta_model.get_parameter(name).detach() for name in names}, folder / _EMBEDDINGS_FILE
+            )
 
 
 @dataclass(frozen=True)
@@ -107,8 +114,8 @@ def find_run_model(run: RunFolder, config: Config, base_model: str | None) -> Ru
         )
 
     adapter = find_adapter(settings.lora, source.meta_model, base_path or "") if settings.lora else None
-    if stored.get("has_own_embeddings"):
-        source = replace(source, has_own_embeddings=True)
+    if (saved / _EMBEDDINGS_FILE).exists():
+        source = replace(source, has_own_embeddings=True, adapter_embeddings=map_tensors(saved / _EMBEDDINGS_FILE))
     fallback = run.model if not settings.lora and run.model.is_dir() else None
     base = BaseModel(source.meta_model, base_path, fallback, source.adapter_embeddings)
     return RunModel(source, adapter, base, config_path is not None, warnings)
@@ -154,7 +161,8 @@ def _model_settings(run: RunFolder, config: Config, base_path: str | None) -> Mo
     lora = config.model.lora
     if lora:
         is_adapter_gone = lora.adapter is not None and _is_missing_folder(lora.adapter)
-        if run.adapter.is_dir() and (is_adapter_gone or config.model.path == FROM_PYTHON):
+        is_undescribed = config.model.path == FROM_PYTHON and not (run.path / TOKENIZER_FOLDER).exists()
+        if run.adapter.is_dir() and (is_adapter_gone or is_undescribed):
             # The final adapter has the same config as the first one, and any embeddings that a script has resized.
             lora = lora.model_copy(update={"adapter": str(run.adapter)})
         elif is_adapter_gone:

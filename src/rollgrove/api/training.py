@@ -237,6 +237,7 @@ def _record_start(builder: RunBuilder, checkpoint: Checkpoint | None, restart_re
     # The stored key "in_words" has the lines that `rollgrove plan` prints.
     plan = preflight.as_json() | builder.capabilities.as_json() | {"in_words": training_lines(preflight)}
     builder.run_logger.begin(plan, checkpoint)
+    builder.save_model_description(is_resumed=checkpoint is not None)
 
     for warning in preflight.folder.damage_warnings:
         builder.run_logger.warn_now("damage", warning)

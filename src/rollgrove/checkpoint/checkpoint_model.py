@@ -18,6 +18,7 @@ from rollgrove.checkpoint.rounding import RoundingEstimate
 from rollgrove.errors import InputError
 from rollgrove.model.loading.embeddings import has_tied_embeddings, with_untied_head
 from rollgrove.model.loading.weight_files import WeightFiles, find_weight_files
+from rollgrove.model.loading.weight_names import weight_aliases
 from rollgrove.model.lora import Adapter, base_weight_name, frozen_linear_layers, with_lora_layers
 from rollgrove.model.quantized import QuantizedLinear
 from rollgrove.model.weights import fingerprint
@@ -35,7 +36,7 @@ class BaseModel:
     fallback: Path | None = None
     """Another folder with the same frozen weights, for the case that `path` is gone."""
     embeddings: Mapping[str, Tensor] = field(default_factory=dict)
-    """The embedding weights that replace those in the files."""
+    """The embedding weights that replace those in the files. A tied weight is listed under its first name."""
 
 
 class CheckpointModel:
@@ -45,6 +46,7 @@ class CheckpointModel:
         self.checkpoint = checkpoint
         self.base = base
         self.adapter = adapter
+        self._aliases = weight_aliases(base.meta_model)
         self._quantized: dict[str, nn.Module] = {}
         self._loaded_dtype: torch.dtype | None = None
         """The precision in which the run loaded the base model, if that has rounded its weights."""
@@ -127,7 +129,9 @@ class CheckpointModel:
                 self._verify(name, self._read_frozen(name))
 
     def _read_frozen(self, name: str) -> Tensor:
-        weight = self.base.embeddings[name] if name in self.base.embeddings else self._files.read(name)
+        weight = self.base.embeddings.get(self._aliases.get(name, name))
+        if weight is None:
+            weight = self._files.read(name)
         if weight is None:
             raise self._wrong_base_error(f"it lacks {name}")
         if weight.shape != self.plain_model.get_parameter(name).shape:

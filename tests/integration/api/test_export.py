@@ -15,7 +15,7 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from safetensors.torch import load_file, save_file
 from support.lora import save_trained_adapter
-from support.models import CHAT_TEMPLATE, EOS, edit_config, save_tiny, tiny_model
+from support.models import CHAT_TEMPLATE, EOS, edit_config, save_tiny, tiny_model, tiny_tokenizer
 from support.paths import ROOT
 from support.project import invoke
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
@@ -229,6 +229,29 @@ def test_a_running_and_then_failed_run_is_exported_with_its_settings(project):
         assert AutoTokenizer.from_pretrained(folder).chat_template == template
 
 
+def test_an_unfinished_run_of_python_objects_has_their_config_and_template(project):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = f"?{CHAT_TEMPLATE}"
+
+    def export(metrics):
+        rollgrove.export("run", "out")
+
+    project.train("train.steps=1", model=tiny_model(vocab_size=40), tokenizer=tokenizer, callback=export)
+    assert_same_logits(load("out"), at_step(tiny_model(vocab_size=40), "run", 1))
+    assert AutoTokenizer.from_pretrained("out").chat_template == tokenizer.chat_template
+
+
+def test_embeddings_that_a_script_has_resized_are_kept_from_the_start(project):
+    model = AutoModelForCausalLM.from_pretrained(save_tiny(Path("base"), "llama-tied"))
+    model.resize_token_embeddings(28, mean_resizing=False)
+    project.train("train.steps=1", "model.lora={rank: 2, modules_to_save: [embed_tokens]}", model=model)
+    for name in ("model", "adapter"):
+        Path("run", name).rename(name)  # a failed run has neither
+    for name in ("model", "adapter"):
+        result = rollgrove.export("run", f"exported-{name}", merged=name == "model")
+        torch.testing.assert_close(read_tensors(result), read_tensors(name), rtol=0, atol=0)
+
+
 def test_a_checkpoint_that_is_deleted_while_it_is_read(run, monkeypatch):
     expected = at_step(tiny_model(), run, 2)
     write = model_files.ModelWriter.write
@@ -241,7 +264,10 @@ def test_a_checkpoint_that_is_deleted_while_it_is_read(run, monkeypatch):
     assert_same_logits(load(rollgrove.export("run:2", "out")), expected)
 
 
-def test_a_checkpoint_that_is_replaced_while_it_is_verified(run, monkeypatch):
+@pytest.mark.parametrize("keeps_older", [False, True])
+def test_a_checkpoint_that_is_replaced_while_it_is_verified(run, monkeypatch, keeps_older):
+    if keeps_older:  # as checkpoint.keep_best does
+        shutil.copytree(run / "checkpoints/step-000001", run / "checkpoints/step-000000")
     newer = (run / "checkpoints/step-000002").rename("newer")
     first_mismatch = checkpoints.first_mismatch
 

@@ -246,7 +246,7 @@ def test_a_failure_saves_the_last_step_only_if_its_weights_are_intact(
 
 @pytest.mark.parametrize("method", ["load", "export_auxiliary_files"])
 def test_a_signal_before_or_after_the_loop_is_not_lost(project, monkeypatch, method):
-    signal_at(monkeypatch, ModelSource, method, 1)
+    signal_at(monkeypatch, ModelSource, method, 1 if method == "load" else 2)  # the first export is tokenizer/
     with pytest.raises(Interrupted):
         project.train()
     assert (project.path / "run/model").exists() == (method != "load")

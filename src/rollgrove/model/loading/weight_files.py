@@ -85,7 +85,7 @@ class WeightFiles:
         stored = self._stored[name]
         tensors: dict[str, Tensor] = {}
         for file in {entry.file for entry in stored}:
-            tensors |= _map_tensors(file, [entry.key for entry in stored if entry.file == file])
+            tensors |= map_tensors(file, [entry.key for entry in stored if entry.file == file])
         if stored[0].pattern is None:
             return {name: tensors[stored[0].key]}
 
@@ -113,13 +113,14 @@ def find_weight_files(path: str, *, download: bool) -> list[Path]:
     return []
 
 
-def _map_tensors(path: Path, keys: Collection[str]) -> dict[str, Tensor]:
+def map_tensors(path: Path, keys: Collection[str] | None = None) -> dict[str, Tensor]:
+    """Return the tensors of a file, or only those of `keys`. They are memory-mapped."""
     with _reporting_read_errors(path):
         if path.suffix != ".safetensors":
             tensors = load_state_dict(path)
-            return {key: tensors[key] for key in keys}
+            return {key: tensors[key] for key in keys or tensors}
         with safe_open(path, "pt") as file:
-            return {key: file.get_tensor(key) for key in keys}
+            return {key: file.get_tensor(key) for key in keys or file.keys()}
 
 
 @contextmanager
