@@ -14,7 +14,26 @@ if TYPE_CHECKING:
     from rollgrove.config import Config, load_config
     from rollgrove.monitor.comparison import Comparison, compare
 
-__all__ = ["Comparison", "Config", "DoesNotFit", "Evaluation", "Export", "InputError", "Interrupted", "PlannedRun", "Run", "RunError", "Trial", "compare", "evaluate", "export", "load_config", "plan_training", "train", "try_config"]
+__all__ = [
+    "Comparison",
+    "Config",
+    "DoesNotFit",
+    "Evaluation",
+    "Export",
+    "InputError",
+    "Interrupted",
+    "PlannedRun",
+    "Run",
+    "RunError",
+    "Trial",
+    "compare",
+    "evaluate",
+    "export",
+    "load_config",
+    "plan_training",
+    "train",
+    "try_config",
+]
 
 # As in any library, log records go nowhere unless the calling program configures logging. See utils/logs.py.
 logging.getLogger(__name__).addHandler(logging.NullHandler())

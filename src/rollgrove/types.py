@@ -321,5 +321,8 @@ class Learner(Protocol):
     def export_formats(self) -> Sequence[str]:
         """The formats that the run exports: `model`, `adapter`, or both. The last one is the main result."""
 
-    async def export(self, export_format: str, folder: Path) -> list[str]:
-        """Write a model that `transformers` can load, or an adapter that `peft` can load. Return any warnings."""
+    async def export(self, export_format: str, folder: Path, *, is_final: bool = True) -> list[str]:
+        """Write a model that `transformers` can load, or an adapter that `peft` can load. Return any warnings.
+
+        The final export also brings a model object that the user passed in up to date.
+        """

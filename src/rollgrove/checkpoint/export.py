@@ -32,7 +32,7 @@ class Exporter:
         if export_dtype != "fp32" and not initial_model.adapter:
             self._initial_samples = {name: sample_values(weight) for name, weight in initial_model.weights.items()}
 
-    async def export(self, export_format: str, folder: Path) -> list[str]:
+    async def export(self, export_format: str, folder: Path, *, is_final: bool = True) -> list[str]:
         """Write a run's `model` or `adapter`, with the tokenizer and the generation config. Return any warnings."""
         initial_model = self.initial_model
         rounding = RoundingEstimate()
@@ -42,6 +42,9 @@ class Exporter:
             await self._write_merged_model(folder, rounding)
         elif initial_model.is_meta:
             await self._write_gathered_model(folder, rounding)
+            # Until the run ends, the user's model holds the initial weights, which restarted workers load again.
+            if is_final and initial_model.source.user_model is not None:
+                await self._copy_weights_into(initial_model.source.user_model)
         else:
             await self._compute(self._save_local_model, folder, rounding)
         await self._compute(initial_model.source.export_auxiliary_files, initial_model.base, folder)
@@ -97,9 +100,6 @@ class Exporter:
             return await self._compute(cast, weights)
 
         await write_model(folder, base, read_weights, self._compute, dtype, untie=False, dtypes=dtypes)
-        user_model = self.initial_model.source.user_model
-        if user_model is not None:
-            await self._copy_weights_into(user_model)
 
     async def _write_merged_model(self, folder: Path, rounding: RoundingEstimate) -> None:
         """Write a copy of the base weights with the LoRA adapter merged in, a few layers at a time."""

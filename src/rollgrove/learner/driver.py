@@ -130,8 +130,8 @@ class LearnerDriver:
             tensors = await self._compute(checkpoint.read, saved_shapes)
             await self._worker_group.run(LearnerWorker.load_state, tensors)
 
-    async def export(self, export_format: str, folder: Path) -> list[str]:
-        return await self.exporter.export(export_format, folder)
+    async def export(self, export_format: str, folder: Path, *, is_final: bool = True) -> list[str]:
+        return await self.exporter.export(export_format, folder, is_final=is_final)
 
     async def _checkpoint_files(self) -> list[dict[str, torch.Size]]:
         """Return the keys and shapes of the fp32 tensors in each file of a checkpoint."""

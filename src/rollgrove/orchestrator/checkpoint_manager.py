@@ -97,7 +97,7 @@ class CheckpointManager:
         for export_format in self.learner.export_formats:
             if not (path / export_format).exists():
                 with files.new_folder(path / export_format) as folder:
-                    warnings += await self.learner.export(export_format, folder)
+                    warnings += await self.learner.export(export_format, folder, is_final=False)
         if warnings and not self._has_warned_about_models:  # Each later checkpoint would repeat them.
             self._has_warned_about_models = True
             for warning in dict.fromkeys(warnings):

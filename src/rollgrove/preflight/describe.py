@@ -6,7 +6,6 @@ checkpointing and offloading. The placement says which processes and devices are
 line.
 """
 
-import json
 from pathlib import Path
 
 from rollgrove.config import Config
@@ -14,19 +13,13 @@ from rollgrove.data.dataset import PromptDataset
 from rollgrove.plan.budgets import MemoryBudgets
 from rollgrove.plan.training_plan import Plan
 from rollgrove.preflight.best_checks import checkpoint_lines
-from rollgrove.preflight.checks import PreflightResult, SizedRun, run_preflight
+from rollgrove.preflight.checks import PreflightResult, SizedRun
 from rollgrove.preflight.inputs import RunInputs
 from rollgrove.preflight.memory_estimate import MemoryEstimate
-from rollgrove.preflight.user_objects import UserObjects
 from rollgrove.utils.redaction import without_secrets
 from rollgrove.utils.text import LabelledLines, excerpt, format_bytes, format_labelled_lines, pluralize
 
 _PROMPT_EXCERPT_CHARACTERS = 300
-
-
-def plan_text(config: Config, user_objects: UserObjects, as_json: bool) -> str:
-    preflight = run_preflight(config, user_objects)
-    return json.dumps(preflight.as_json(), indent=2) if as_json else describe_training(preflight)
 
 
 def describe_training(preflight: PreflightResult) -> str:

@@ -246,6 +246,11 @@ def test_bad_input_is_named(gpus, overrides, message):
         plan(gpus, *overrides)
 
 
+def test_a_branch_is_not_planned_for_other_hardware(project):
+    with pytest.raises(InputError, match="--from and --hardware can't be combined"):
+        rollgrove.plan_training("config.yaml", hardware="8xH100", branch_from="parent")
+
+
 def test_a_run_without_a_cure_is_told_so(model_folder):
     error = refusal("1x0.5GB", f"model.path={model_folder}", "rollout.max_new_tokens=8")
     assert error.plan["cures"] == [] and "Use a smaller model" in str(error)

@@ -5,6 +5,7 @@ The "plan" is what `--plan` prints: a description of the run, made without train
 
 import argparse
 import contextlib
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -98,8 +99,8 @@ def run_trainer(arguments: Sequence[str], options: Options, module: str | None =
 
     # These imports load torch, which is slow, so they come after everything that does not need it.
     import_api()
+    from rollgrove.api.planning import plan_with_objects
     from rollgrove.api.training import train_with_objects
-    from rollgrove.preflight.describe import plan_text
     from rollgrove.preflight.user_objects import UserObjects
 
     user_objects = UserObjects(notices=diagnostics.notices)
@@ -108,7 +109,8 @@ def run_trainer(arguments: Sequence[str], options: Options, module: str | None =
             train_with_objects(config, user_objects)
             return None
         with output_to_stderr():
-            return plan_text(config, user_objects, options.action == "json")
+            planned = plan_with_objects(config, user_objects, None)
+    return json.dumps(planned.as_json(), indent=2) if options.action == "json" else str(planned)
 
 
 def main(arguments: Sequence[str]) -> None:

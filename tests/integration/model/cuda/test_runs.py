@@ -17,8 +17,6 @@ from rollgrove.learner.worker import LearnerWorker
 from rollgrove.model import hardware
 from rollgrove.model.attention import tree_attention
 from rollgrove.model.cuda import fused_modules
-from rollgrove.preflight.describe import plan_text
-from rollgrove.preflight.user_objects import UserObjects
 from rollgrove.rollout.builtin.cuda.graphs import DecodeGraphs
 from rollgrove.rollout.builtin.cuda.model_runner import ModelRunner
 
@@ -140,10 +138,8 @@ def test_graphs_can_be_turned_off(project, quick_kernels, captures):
 
 
 def plan_of(*overrides):
-    config = rollgrove.load_config("config.yaml", [CUDA, *overrides])
-    return capabilities_of(json.loads(plan_text(config, UserObjects(), as_json=True))), plan_text(
-        config, UserObjects(), as_json=False
-    )
+    planned = rollgrove.plan_training("config.yaml", [CUDA, *overrides])
+    return capabilities_of(json.loads(json.dumps(planned.as_json()))), str(planned)
 
 
 @pytest.mark.parametrize(
