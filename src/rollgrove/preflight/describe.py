@@ -29,6 +29,7 @@ def describe_training(preflight: PreflightResult) -> str:
 def training_lines(preflight: PreflightResult) -> LabelledLines:
     return [
         *run_lines(preflight),
+        *_branch_lines(preflight),
         *_memory_lines(preflight),
         ("output", _output(preflight)),
         *checkpoint_lines(preflight.plan.config),
@@ -50,7 +51,6 @@ def run_lines(preflight: SizedRun) -> LabelledLines:
         *_ttrl_lines(preflight),
         ("step", _step(preflight.plan)),
         ("run", _run_length(preflight.plan)),
-        *_branch_lines(preflight),
         *_eval_lines(inputs, _eval_schedule(config)),
         ("method", _algorithm(config)),
         *_off_policy_lines(config),

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -30,6 +31,7 @@ from rollgrove.cluster.samplers import RemoteReplica
 from rollgrove.cluster.worker_group import RayWorkerGroup
 from rollgrove.learner.worker import LearnerWorker
 from rollgrove.monitor.console import Console
+from rollgrove.orchestrator.checkpoint_manager import CheckpointManager
 from rollgrove.preflight.checks import run_preflight
 from rollgrove.preflight.user_objects import UserObjects
 from rollgrove.utils.supervisor import ManagedProcess
@@ -189,12 +191,19 @@ def test_joining_a_cluster_of_two_nodes(project, two_nodes, monkeypatch):
         nodes.update(ray.util.placement_group_table(worker_group._ray_context.group)["bundles_to_node_id"].values())
         await start(worker_group, spec)
 
+    async def check_model_and_export(manager, export=CheckpointManager.export):
+        if manager.config.checkpoint.save_model:  # workers that restart would load the user's model again
+            assert Path("run/checkpoints/step-000001/model").exists()
+            assert torch.equal(flat_weights(model), flat_weights(tiny_model()))
+        return await export(manager)
+
     # Neither the model nor the reward is in any file that a node could read.
     objects = {"tokenizer": tiny_tokenizer(), "reward": lambda completion: len(set(completion))}
     model = tiny_model()
     monkeypatch.setattr(RayWorkerGroup, "start", record_nodes)
     monkeypatch.setenv("RAY_ADDRESS", two_nodes)
-    run = project.train(GRADIENT, "train={workers: 3, steps: 1}", model=model, **objects)
+    monkeypatch.setattr(CheckpointManager, "export", check_model_and_export)
+    run = project.train(GRADIENT, "train={workers: 3, steps: 1}", "checkpoint.save_model=true", model=model, **objects)
     project.train(GRADIENT, "train.steps=1", "output=alone", model=tiny_model(), **objects)
     assert len(nodes) == 2 and tokens(project, "run") == tokens(project, "alone")
     assert relative_error(project.saved("run", "exp_avg"), project.saved("alone", "exp_avg")) < 1e-5
