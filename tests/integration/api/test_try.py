@@ -91,6 +91,9 @@ def test_a_run_is_sampled_at_any_step_and_left_as_it_is(project, capsys):
     assert trials["config.yaml"].groups != trials["run:1"].groups != trials["run"].groups
     with pytest.raises(InputError, match="Saved steps: 1, 2"):
         rollgrove.try_config("run:3")
+    for name in ("run:1", "run"):
+        with pytest.raises(InputError, match=r"model\.lora\.rank: the weights of .* only with that run's own"):
+            rollgrove.try_config(name, ["model.lora.rank=2"])
 
 
 def test_an_adapter_is_sampled_from_its_checkpoint(project):
