@@ -24,6 +24,8 @@ _SCORING_KEYS = (
     "reward.functions",
     "rollout.max_new_tokens",
     "rollout.stop",
+    "rollout.thinking_tags",
+    "ttrl.extractor",
     "episode.",
     "data.prompt_column",
     "data.answer_column",
@@ -68,6 +70,8 @@ def scoring_settings(config: Config) -> dict[str, Any]:
     settings = {key: value for key, value in experiment(config).items() if key.startswith(_SCORING_KEYS)}
     settings |= {f"eval.{key}": value for key, value in eval_sampling(config).items()}
     del settings["eval.samples_per_prompt"]  # More samples measure the same mean, with less noise.
+    if config.data.overlong.startswith("cut_"):  # A dropped row is not paired, but a truncated one is.
+        settings |= {"data.overlong": config.data.overlong, "data.max_prompt_tokens": config.data.max_prompt_tokens}
     return settings
 
 

@@ -167,13 +167,18 @@ WITH_PENALTY = [{"function": "exact"}, {"function": "regex", "kwargs": {"pattern
         ({"eval.samples_per_prompt": 4, "rollout.temperature": 0.5}, {"loss mine": "2"}, ["reward", "pass@1"], ""),
         ({"eval.temperature": 0.5}, {}, [], "evaluated differently (eval.temperature)"),
         ({"rollout.max_new_tokens": 7}, {}, [], "evaluated differently (rollout.max_new_tokens)"),
+        ({"rollout.thinking_tags": ["<a>", "</a>"]}, {}, [], "evaluated differently (rollout.thinking_tags)"),
+        ({"data.overlong": "cut_left"}, {}, [], "evaluated differently (data.overlong, data.max_prompt_tokens)"),
+        ({"data.max_prompt_tokens": 9, "ttrl": {}}, {}, ["reward", "pass@1"], ""),
+        ({"ttrl.extractor": "last_number"}, {}, [], "evaluated differently (ttrl.extractor)"),
+        ({}, {"extractor find": "2"}, [], "evaluated differently (the code of extractor find)"),
         ({}, {"tool add": "2"}, [], "evaluated differently (the code of tool add)"),
         ({"reward.functions": WITH_PENALTY}, {}, ["pass@1"], "different rewards (reward.functions)"),
         ({}, {"exact": "2"}, [], "different rewards (the code of exact)"),
     ],
 )
 def test_what_makes_scores_not_comparable(settings, code, comparable, note):
-    common_code = {"loss mine": "1", "tool add": "1", "exact": "1"}
+    common_code = {"loss mine": "1", "tool add": "1", "extractor find": "1", "exact": "1"}
     write("a", groups_of([0, 1]), {"eval.temperature": 1}, code=common_code)
     write("b", groups_of([1, 1]), {"eval.temperature": 1} | settings, code=common_code | code)
     differences, text = compared("a", "b")

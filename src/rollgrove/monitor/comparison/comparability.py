@@ -6,8 +6,9 @@ from rollgrove.monitor.comparison.sources import Source
 from rollgrove.runs.prompt_scores import PromptScores
 
 # preflight/user_code.py names a function that is not a reward by its role. These roles have no effect on the scores.
-_TRAINING_ROLES = ("advantage ", "loss ", "extractor ")
-_EPISODE_ROLES = ("tool ", "environment ")
+_TRAINING_ROLES = ("advantage ", "loss ")
+# These roles affect both the rewards and which samples are correct. A built-in grader uses TTRL's extractor.
+_SETUP_ROLES = ("tool ", "environment ", "extractor ")
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,9 @@ def judge_comparability(baseline: Source, other: Source) -> Comparability:
 
     changed_code = _changed_functions(before, after)
     setup_changes = [key for key in changed_keys if key != "reward.functions"]
-    setup_changes += [f"the code of {name}" for name in changed_code if name.startswith(_EPISODE_ROLES)]
+    setup_changes += [f"the code of {name}" for name in changed_code if name.startswith(_SETUP_ROLES)]
     reward_changes = [key for key in changed_keys if key == "reward.functions"]
-    reward_changes += [f"the code of {name}" for name in changed_code if not name.startswith(_EPISODE_ROLES)]
+    reward_changes += [f"the code of {name}" for name in changed_code if not name.startswith(_SETUP_ROLES)]
     has_same_graders = (
         bool(before.graders)
         and list(before.graders.values()) == list(after.graders.values())

@@ -104,6 +104,11 @@ def _read_run(name: str, folder: RunFolder, step: int | None) -> Source:
         )
     elif not is_config_current:
         notes.append(f"{name} was resumed with other eval data or settings after step {step}. The newest are shown.")
+    if parent and step > parent.step:
+        notes.append(
+            f"{name} branched from {parent.path} after step {parent.step}. The settings shown apply from step "
+            f"{parent.step + 1}. The earlier steps may have been trained with others."
+        )
 
     scores = {key.removeprefix("eval/"): value for key, value in metrics.items() if key.startswith("eval/")}
     run = ComparedRun(name, folder.path, step, status, scores)
