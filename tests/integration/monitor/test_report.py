@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import expect
 from support.browsers import PAINTED, chromium
 from support.models import tiny_model, tiny_tokenizer
+from support.project import configure
 from support.run_folders import report_content as content
 from typer.testing import CliRunner
 
@@ -221,3 +222,30 @@ def test_bad_arguments(project, arguments, message):
     project.train("train.steps=1")
     result = report(*arguments)
     assert result.exit_code == 2 and message in result.stderr and len(project.lines("train.jsonl")) == 6
+
+
+def test_real_branches_fork_in_the_report_and_are_named_by_compare(project, browser):
+    def lines(chart):
+        """Return the steps of each line of a chart, by its label."""
+        return browser.js(f"""Object.fromEntries(plots[{chart}].series.slice(1).map(({{ label }}, index) =>
+            [label, plots[{chart}].data[0].filter((_, at) => plots[{chart}].data[index + 1][at] != null)]))""")
+
+    configure(project, "data.eval=test.jsonl", "eval.every=2", "train.steps=4", "checkpoint={every: 1, keep: null}")
+    project.train("output=base")
+    project.train("output=child", "train.lr=0.05", branch_from="base:2")
+    # The grandchild has the settings of base. It evaluates step 3, which its parent has not.
+    project.train("output=grandchild", "checkpoint.keep_best=eval/reward", branch_from="child:3")
+
+    assert report("base", "child", "grandchild", "-o", "family.html").exit_code == 0
+    browser.open("family.html")
+    assert browser.texts(".parent") == [
+        "child is a branch of base, from step 2.",
+        "grandchild is a branch of child, from step 3.",
+    ]
+    assert lines(0) == {"base": [1, 2, 3, 4], "child": [2, 3, 4], "grandchild": [3, 4]}
+    assert lines(1) == {"base": [0, 2, 4], "child": [2, 4], "grandchild (inherited)": [2, 3], "grandchild": [3, 4]}
+
+    comparison = rollgrove.compare("base", "grandchild:best", "grandchild")
+    assert browser.text(".best-marks").startswith(f"Best: step {comparison.runs[1].step}.")
+    assert "train.lr" not in comparison.settings
+    assert "child after step 3. The settings shown apply from step 4." in " ".join(comparison.notes)

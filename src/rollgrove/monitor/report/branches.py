@@ -22,18 +22,20 @@ def parents_first(runs: Sequence[ReportedRun]) -> list[ReportedRun]:
 def describe_parent(branch: ReportedRun, runs: Sequence[ReportedRun]) -> dict[str, Any] | None:
     """Return where a run has branched off, or None if it is not a branch.
 
-    `run` is the parent's index in `runs`, if it is there. `lastSharedStep` is the last step that another run draws.
+    `run` is the parent's index in `runs`, if it is there. `lastSharedStep` is the last step that another run draws,
+    and `lastSharedEvaluation` is the same for the curves of evaluations.
     """
     if branch.parent is None:
         return None
     ordered = parents_first(runs)
-    shared_steps = [_last_shared_step(branch, other) for other in ordered[: ordered.index(branch)]]
+    earlier_runs = ordered[: ordered.index(branch)]
     return {
         "name": display_text(PurePath(branch.parent.path).name, max_chars=200),
         "path": display_text(branch.parent.path, max_chars=400),
         "step": branch.parent.step,
         "run": _find_parent(branch, branch.parent.path, runs),
-        "lastSharedStep": max(shared_steps, default=-1),
+        "lastSharedStep": max((_last_shared_step(branch, other) for other in earlier_runs), default=-1),
+        "lastSharedEvaluation": max((_last_shared_evaluation(branch, other) for other in earlier_runs), default=-1),
     }
 
 
@@ -57,6 +59,23 @@ def _last_shared_step(branch: ReportedRun, other: ReportedRun) -> int:
             break
         last_shared = step
     return last_shared
+
+
+def _last_shared_evaluation(branch: ReportedRun, other: ReportedRun) -> int:
+    """Return the last shared step at which both runs have the same evaluation, or -1 if there is none.
+
+    A branch evaluates the step of the fork itself. Its parent may have no evaluation there, or one on other data.
+    """
+    last_shared_step = _last_shared_step(branch, other)
+    for step in sorted(branch.metrics_by_step.keys() & other.metrics_by_step.keys(), reverse=True):
+        scores = _eval_metrics(branch.metrics_by_step[step])
+        if step <= last_shared_step and scores and scores == _eval_metrics(other.metrics_by_step[step]):
+            return step
+    return -1
+
+
+def _eval_metrics(record: JsonRecord) -> JsonRecord:
+    return {name: value for name, value in record.items() if name.startswith("eval/")}
 
 
 def _lasting_metrics(record: JsonRecord) -> JsonRecord:

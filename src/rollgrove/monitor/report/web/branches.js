@@ -31,7 +31,7 @@ function parentNote(run) {
  * Return the parts of a curve that a run draws: its own steps, and any inherited ones that no other run draws.
  * Each part starts at the last point before it, so that the lines meet. Smoothing continues from `earlierValues`.
  */
-function splitAtFork(run, curve) {
+function splitAtFork(run, metric, curve) {
   const numPointsUpTo = (lastStep) => curve.steps.findLastIndex((step) => step <= lastStep) + 1;
   function part(start, end, style) {
     if (end <= start) return [];
@@ -46,7 +46,8 @@ function splitAtFork(run, curve) {
       startsOnOtherLine: start > 0,
     };
   }
-  const numShared = numPointsUpTo(run.parent?.lastSharedStep ?? -1);
+  const lastShared = metric.startsWith("eval/") ? run.parent?.lastSharedEvaluation : run.parent?.lastSharedStep;
+  const numShared = numPointsUpTo(lastShared ?? -1);
   const numInherited = numPointsUpTo(forkStep(run));
   const pale = { colour: withOpacity(curve.colour, INHERITED_OPACITY), remarks: ["inherited", ...curve.remarks] };
   return [part(numShared, numInherited, pale), part(numInherited, curve.steps.length, {})].flat();

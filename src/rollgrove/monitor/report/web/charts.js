@@ -107,7 +107,7 @@ function makeCurves(run, metric, label, styleIndex) {
   for (const { lastStep, reason } of [...breaksOf(run, metric), { lastStep: Infinity }]) {
     const end = steps.findLastIndex((step) => step <= lastStep) + 1;
     const points = { steps: steps.slice(start, end), values: values.slice(start, end) };
-    curves.push(...splitAtFork(run, { ...shared, ...points, label, remarks: reason ? [reason] : [] }));
+    curves.push(...splitAtFork(run, metric, { ...shared, ...points, label, remarks: reason ? [reason] : [] }));
     start = end;
   }
   if (run.best?.metric === metric && curves.length) curves.at(-1).best = run.best;
