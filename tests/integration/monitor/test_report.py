@@ -245,7 +245,9 @@ def test_real_branches_fork_in_the_report_and_are_named_by_compare(project, brow
     assert lines(0) == {"base": [1, 2, 3, 4], "child": [2, 3, 4], "grandchild": [3, 4]}
     assert lines(1) == {"base": [0, 2, 4], "child": [2, 4], "grandchild (inherited)": [2, 3], "grandchild": [3, 4]}
 
-    comparison = rollgrove.compare("base", "grandchild:best", "grandchild")
+    comparison = rollgrove.compare("base", "grandchild:best")
     assert browser.text(".best-marks").startswith(f"Best: step {comparison.runs[1].step}.")
     assert "train.lr" not in comparison.settings
-    assert "child after step 3. The settings shown apply from step 4." in " ".join(comparison.notes)
+    for grandchild in ("grandchild", rollgrove.evaluate("grandchild")):
+        notes = " ".join(rollgrove.compare("base", grandchild).notes)
+        assert "child after step 3. The settings shown apply from step 4." in notes

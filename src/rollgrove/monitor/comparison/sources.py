@@ -20,7 +20,7 @@ from rollgrove.runs import files
 from rollgrove.runs.best import read_best
 from rollgrove.runs.evaluations import EVALUATION_FORMAT
 from rollgrove.runs.folder import RunFolder
-from rollgrove.runs.parent import read_parent
+from rollgrove.runs.parent import Parent, read_parent
 from rollgrove.runs.prompt_scores import (
     PROMPT_SCORES_FILE,
     PromptScores,
@@ -96,19 +96,11 @@ def _read_run(name: str, folder: RunFolder, step: int | None) -> Source:
     metrics = evaluations[step]
     is_config_current = metrics.get("eval/test_id") == evaluations[last_evaluated].get("eval/test_id")
     parent = read_parent(folder.read_run_info() or {})
+    notes += _branch_notes(name, parent, step)
     if parent and step <= parent.step:
         is_config_current = False
-        notes.append(
-            f"{name} branched from {parent.path} after step {parent.step}, so step {step} has the parent's weights. "
-            "The training settings shown are the branch's, and had no effect on its scores."
-        )
     elif not is_config_current:
         notes.append(f"{name} was resumed with other eval data or settings after step {step}. The newest are shown.")
-    if parent and step > parent.step:
-        notes.append(
-            f"{name} branched from {parent.path} after step {parent.step}. The settings shown apply from step "
-            f"{parent.step + 1}. The earlier steps may have been trained with others."
-        )
 
     scores = {key.removeprefix("eval/"): value for key, value in metrics.items() if key.startswith("eval/")}
     run = ComparedRun(name, folder.path, step, status, scores)
@@ -126,7 +118,11 @@ def _read_evaluation_folder(name: str, path: Path) -> Source:
     del scores["format"]
     run = ComparedRun(name, path, scores.pop("step", None), None, scores)
     config = _read_config(path)
-    notes = _selection_notes(name, path.parent.parent, run.step) if path.parent.name == "evaluations" else []
+    notes = []
+    if path.parent.name == "evaluations":
+        trained_run = RunFolder(path.parent.parent)
+        notes += _selection_notes(name, trained_run.path, run.step)
+        notes += _branch_notes(name, read_parent(trained_run.read_run_info()), run.step)
 
     prompt_scores = read_prompt_scores(path / PROMPT_SCORES_FILE)
     if prompt_scores is None:
@@ -166,6 +162,22 @@ def _no_evaluation_note(name: str, folder: RunFolder, history: list[Any]) -> str
     if results:
         return f"{note} You can compare its result of rollgrove eval: {results[-1].parent}"
     return f"{note} Score it with rollgrove eval, and compare the folder that this writes."
+
+
+def _branch_notes(name: str, parent: Parent | None, step: int | None) -> list[str]:
+    """Return a note on the steps to which the settings of a branch apply."""
+    if parent is None or step is None:
+        return []
+    origin = f"{name} branched from {parent.path} after step {parent.step}"
+    if step <= parent.step:
+        return [
+            f"{origin}, so step {step} has the parent's weights. The training settings shown are the branch's, and had "
+            "no effect on its scores."
+        ]
+    return [
+        f"{origin}. The settings shown apply from step {parent.step + 1}. The earlier steps may have been trained with "
+        "others."
+    ]
 
 
 def _selection_notes(name: str, run: Path, step: int | None) -> list[str]:
