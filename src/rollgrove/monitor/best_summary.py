@@ -9,11 +9,11 @@ from rollgrove.runs.best import BestStep, comparable_steps, select_best
 from rollgrove.types import JsonRecord
 
 
-def summarise_best(best: BestStep | None, history: Sequence[JsonRecord]) -> dict[str, Any] | None:
+def summarise_best(best: BestStep | None, history: Sequence[JsonRecord], parent_step: int) -> dict[str, Any] | None:
     """Return the best step next to the last one that has the metric. docs/formats.md describes the fields."""
     if best is None:
         return None
-    steps = comparable_steps(best.rule, history, best)
+    steps = comparable_steps(best.rule, history, best, parent_step)
     # Step 0 has no checkpoint, and neither may the steps from before `checkpoint.keep_best` was set.
     best_of_all = select_best(steps) or best
     unsaved = best_of_all if best_of_all.step != best.step else None

@@ -222,7 +222,8 @@ class RunLogger:
     def _write_summary(self, steps: int, stop_reason: str, early_end: EarlyEnd) -> None:
         self.summary = summarise_run(self.history, steps, stop_reason, self._parent)
         self.summary |= {"checkpoint_step": self._latest_checkpoint_step(), **asdict(early_end)}
-        self.summary["best"] = summarise_best(read_intact_best(self._folder.path), self.history)
+        parent_step = self._parent.step if self._parent else 0
+        self.summary["best"] = summarise_best(read_intact_best(self._folder.path), self.history, parent_step)
         self._folder.write_summary(self.summary)
 
     def _write_report(self) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rollgrove.config.best_metric import BestMetric
 from rollgrove.errors import InputError
 from rollgrove.orchestrator.checkpoint_manager import CheckpointManager
-from rollgrove.runs.best import comparable_steps, read_intact_best, remove_best, select_best, write_best
+from rollgrove.runs.best import comparable_steps, read_intact_best, records_for, remove_best, select_best, write_best
 from rollgrove.types import JsonRecord
 from rollgrove.utils.text import did_you_mean
 
@@ -19,6 +19,8 @@ class BestCheckpoint:
     """Keeps best.json and the best step's checkpoint up to date. `history` is the run's metrics records."""
 
     checkpoint_manager: CheckpointManager
+    parent_step: int
+    """The step after which a branch began. It is 0 for other runs."""
 
     @property
     def _rule(self) -> BestMetric | None:
@@ -39,7 +41,7 @@ class BestCheckpoint:
         if rule.name in history[-1]:
             await self._select(rule, history)
         else:
-            _check_metric_is_logged(rule, history)
+            _check_metric_is_logged(rule, records_for(rule, history, self.parent_step))
 
     async def _select(self, rule: BestMetric, history: Sequence[JsonRecord]) -> None:
         manager = self.checkpoint_manager
@@ -49,7 +51,7 @@ class BestCheckpoint:
         if manager.unsaved_step is not None:
             available.add(manager.unsaved_step)
 
-        best = select_best(comparable_steps(rule, history, stored), available)
+        best = select_best(comparable_steps(rule, history, stored, self.parent_step), available)
         if best is None:
             # The best by an earlier metric stays until the new one has selected a step, which a typo never does.
             return
@@ -68,9 +70,15 @@ def _check_metric_is_logged(rule: BestMetric, history: Sequence[JsonRecord]) -> 
 
     The preflight checks know most names. But only a result shows the fields of a reward function, for example.
     """
+    if not history:
+        return
     record = history[-1]
-    is_expected = "eval/test_id" in record if rule.is_from_evaluation else record["step"] > 0
-    if not is_expected or any(rule.name in earlier for earlier in history):
+    if rule.is_from_evaluation:
+        if "eval/test_id" not in record:
+            return
+        # A value from other eval data or rewards does not show that the present ones give the metric.
+        history = [earlier for earlier in history if earlier.get("eval/test_id") == record["eval/test_id"]]
+    if any(rule.name in earlier for earlier in history):
         return
     names = [name for name in record if name != "step" and name.startswith("eval/") == rule.is_from_evaluation]
     source = f"the evaluation of step {record['step']}" if rule.is_from_evaluation else f"step {record['step']}"

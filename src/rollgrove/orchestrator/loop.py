@@ -53,7 +53,7 @@ class TrainingLoop:
 
     @property
     def _best_checkpoint(self) -> BestCheckpoint:
-        return BestCheckpoint(self.checkpoint_manager)
+        return BestCheckpoint(self.checkpoint_manager, self.plan.start.step)
 
     async def run(self, checkpoint: Checkpoint | None) -> None:
         """Train from `checkpoint`, which the learner has already restored, to the run's last step."""

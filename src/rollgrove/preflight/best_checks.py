@@ -1,7 +1,6 @@
 """The check of `checkpoint.keep_best` before weights load, and what `rollgrove plan` says about the checkpoints."""
 
 from rollgrove.config import Config
-from rollgrove.config.best_metric import BestMetric
 from rollgrove.errors import InputError
 from rollgrove.orchestrator.callbacks import TrainerCallback
 from rollgrove.orchestrator.evaluation import comparison_id
@@ -60,7 +59,7 @@ def best_notices(
     rule = plan.config.checkpoint.best_metric
     notices = []
     if checkpoint:
-        notices += _resume_notices(rule, inputs, folder, checkpoint.step)
+        notices += _resume_notices(plan, inputs, folder, checkpoint.step)
     elif not callback.schedules_evaluations:
         notices += _schedule_notices(plan)
     if rule and not rule.is_from_evaluation:
@@ -75,19 +74,25 @@ def best_notices(
 
 
 def _schedule_notices(plan: Plan) -> list[str]:
-    """Return a notice if the plan's evaluations leave `checkpoint.keep_best` only one step to choose from."""
+    """Return a notice if the plan's evaluations leave `checkpoint.keep_best` only one new step to choose."""
     rule = plan.config.checkpoint.best_metric
     every = plan.config.eval.every
-    if rule is None or not rule.is_from_evaluation or 0 < every < plan.steps or plan.steps == 1:
+    start = plan.start.step
+    num_steps = plan.steps - start
+    if rule is None or not rule.is_from_evaluation or num_steps == 1:
         return []
+    if every and (start // every + 1) * every < plan.steps:
+        return []
+    step = "the only new one" if start else "the only one"
     return [
-        f"eval.every is {every}, so the last step is the only one that checkpoint.keep_best can choose. Set eval.every "
-        f"to a number from 1 to {plan.steps - 1:,}."
+        f"eval.every is {every}, so the last step is {step} that checkpoint.keep_best can choose. Set eval.every "
+        f"to a number from 1 to {num_steps - 1:,}."
     ]
 
 
-def _resume_notices(rule: BestMetric | None, inputs: RunInputs, folder: RunFolder, finished_steps: int) -> list[str]:
+def _resume_notices(plan: Plan, inputs: RunInputs, folder: RunFolder, finished_steps: int) -> list[str]:
     """Return notices if a resumed run loses its best step, or can't choose from all of its earlier steps."""
+    rule = plan.config.checkpoint.best_metric
     saved_steps = {step for step, _ in folder.list_steps("checkpoints") if step <= finished_steps}
     stored = read_intact_best(folder.path)
     notices = []
@@ -104,7 +109,7 @@ def _resume_notices(rule: BestMetric | None, inputs: RunInputs, folder: RunFolde
         return notices
 
     history = [record for record in folder.history(skip_damaged=True) if 0 < record["step"] <= finished_steps]
-    steps = comparable_steps(rule, history, stored)
+    steps = comparable_steps(rule, history, stored, plan.start.step)
     best = select_best(steps, saved_steps)
     best_of_all = select_best(steps)
     is_other_evaluation = (

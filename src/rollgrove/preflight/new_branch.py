@@ -1,5 +1,6 @@
 """What a new branch (`train --from`) takes over from its parent, and the lines of the plan that say so."""
 
+import itertools
 import math
 import os
 from collections.abc import Mapping
@@ -9,18 +10,22 @@ from typing import Any
 from rollgrove.checkpoint.state import CheckpointReader
 from rollgrove.config import FROM_PYTHON, Config
 from rollgrove.config.yaml_text import parse_yaml
+from rollgrove.data.dataset import PromptDataset
 from rollgrove.errors import InputError
 from rollgrove.plan.epochs import BranchPoint, DataPosition, Epochs
 from rollgrove.plan.training_plan import Plan
 from rollgrove.preflight.branch_source import BranchSource
-from rollgrove.preflight.earlier_runs import DataMatch
+from rollgrove.preflight.earlier_runs import DataMatch, EarlierRun
 from rollgrove.runs.folder import Checkpoint
 from rollgrove.runs.parent import Parent, read_parent
+from rollgrove.utils.redaction import HIDDEN
 
 # These settings change the tokens of the prompts, and so the data's fingerprint, but not which rows there are.
 _RENDERING_KEYS = ("data.prompt_template", "data.system_prompt", "data.chat_template", "data.answer_", "episode.tools")
 # These settings change how much memory a step needs.
 _WORKLOAD_KEYS = ("rollout.samples_", "rollout.max_", "train.prompts_per_step", "ttrl", "episode", "algorithm.name")
+# The number of the parent's saved samples whose prompts are compared with the branch's data.
+_COMPARED_SAMPLES = 1000
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,9 @@ class NewBranch:
     def checkpoint(self) -> Checkpoint:
         """The parent's checkpoint, with the state of the training loop that still holds for the branch."""
         checkpoint = self.source.checkpoint
-        first_votes = checkpoint.state.get("first_votes", []) if self.has_same_prompts else []
+        # Another extractor may write the same answer differently, which would look like a vote that has moved.
+        has_same_votes = self.has_same_prompts and not self._changes("ttrl.extractor", "reward.functions")
+        first_votes = checkpoint.state.get("first_votes", []) if has_same_votes else []
         return replace(checkpoint, state={"pending_visits": [], "first_votes": first_votes})
 
     @property
@@ -50,7 +57,10 @@ class NewBranch:
 
     def describe(self) -> list[str]:
         """Return the plan's lines about what carries over and what changes."""
-        changes = "; ".join(self.source.changes.values())
+        phrases = list(self.source.changes.values())
+        if not self.has_same_rows:
+            phrases.append("the training data")
+        changes = "; ".join(phrases)
         return [
             self._describe_tensors(),
             self._describe_data(),
@@ -104,7 +114,7 @@ class NewBranch:
     def _describe_learning_rate(self) -> list[str]:
         step = self.plan.start.step
         earlier_rate = self.source.checkpoint.metrics.get("lr")
-        if earlier_rate is None or math.isclose(earlier_rate, self.plan.lr(step)):
+        if earlier_rate is None or any(math.isclose(earlier_rate, self.plan.lr(each)) for each in (step, step + 1)):
             return []
         return [
             f"the learning rate goes from {earlier_rate:.3g} in step {step} to {self.plan.lr(step + 1):.3g} in step "
@@ -120,7 +130,7 @@ def plan_branch(source: BranchSource, config: Config, data_match: DataMatch) -> 
     step = source.checkpoint.step
 
     has_same_prompts = data_match.stored_fingerprint == parent_plan["data_fingerprint"]
-    has_same_rows = has_same_prompts or _only_rendering_differs(source, config, len(data_match.dataset))
+    has_same_rows = has_same_prompts or _has_parents_rows(source, config, data_match.dataset)
     data_position = DataPosition(0, 0)
     if has_same_rows:
         drop_last = source.run_info["experiment"]["data.drop_last"]
@@ -143,13 +153,29 @@ def plan_branch(source: BranchSource, config: Config, data_match: DataMatch) -> 
     return NewBranch(source, plan, has_same_prompts, has_same_rows)
 
 
-def _only_rendering_differs(source: BranchSource, config: Config, num_prompts: int) -> bool:
-    """Return whether the same files give as many prompts as before, and a changed setting explains their new tokens."""
-    if not any(key.startswith(_RENDERING_KEYS) for key in source.changes) or FROM_PYTHON in config.data.train:
+def _has_parents_rows(source: BranchSource, config: Config, dataset: PromptDataset) -> bool:
+    """Return whether data with another fingerprint has the parent's rows, which a new setting reads differently."""
+    parent_plan = source.run_info["plan"]
+    renders_differently = any(key.startswith(_RENDERING_KEYS) for key in source.changes)
+    # The answers are read only if a reward takes them, and TTRL removes them from the rows.
+    reads_other_answers = "ttrl" in source.changes or (
+        "reward.functions" in source.changes and parent_plan.get("answer_columns") != dataset.answer_columns
+    )
+    if not (renders_differently or reads_other_answers) or len(dataset) != parent_plan["prompts"]:
         return False
+
+    parent = EarlierRun(source.run, source.run_info["experiment"], parent_plan)
+    samples = itertools.islice(parent.samples(), _COMPARED_SAMPLES)
+    texts = {sample["row_index"]: sample["prompt"] for sample in samples if HIDDEN not in sample["prompt"]}
+    if texts and "data.prompt_template" not in source.changes:  # A sample's prompt has the template filled in.
+        return texts == {prompt.row_index: prompt.text for prompt in dataset if prompt.row_index in texts}
+    return _has_parents_files(source, config)
+
+
+def _has_parents_files(source: BranchSource, config: Config) -> bool:
     path = source.run.path / "config.yaml"
     parent_files = parse_yaml(path.read_text("utf-8"), str(path))["data"]["train"] if path.exists() else None
-    return parent_files == list(config.data.train) and num_prompts == source.run_info["plan"]["prompts"]
+    return parent_files == list(config.data.train) and FROM_PYTHON not in config.data.train
 
 
 def _keeps_kl_coef(parent_experiment: Mapping[str, Any], config: Config) -> bool:

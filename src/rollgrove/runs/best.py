@@ -65,7 +65,18 @@ def remove_best(run: Path) -> None:
     files.remove(run / BEST_FILE)
 
 
-def comparable_steps(rule: BestMetric, history: Sequence[JsonRecord], stored: BestStep | None) -> list[BestStep]:
+def records_for(rule: BestMetric, history: Sequence[JsonRecord], parent_step: int) -> list[JsonRecord]:
+    """Return the records in which the metric counts. `parent_step` is where a branch began, and 0 for other runs.
+
+    A parent's training metrics don't count, because it may have had other rewards or data. Its evaluations do, since
+    `eval/test_id` says whether they can be compared.
+    """
+    return [record for record in history if rule.is_from_evaluation or record["step"] > parent_step]
+
+
+def comparable_steps(
+    rule: BestMetric, history: Sequence[JsonRecord], stored: BestStep | None, parent_step: int = 0
+) -> list[BestStep]:
     """Return the steps that have a value of the metric, in order, without those of other eval data or settings.
 
     `stored` is the content of best.json. It stands in for its step's record, in case metrics.jsonl has lost that.
@@ -73,7 +84,7 @@ def comparable_steps(rule: BestMetric, history: Sequence[JsonRecord], stored: Be
     by_step = {}
     if stored and stored.rule == rule:
         by_step[stored.step] = stored
-    for record in history:
+    for record in records_for(rule, history, parent_step):
         value = record.get(rule.name)
         if is_score(value):
             test_id = record.get("eval/test_id") if rule.is_from_evaluation else None

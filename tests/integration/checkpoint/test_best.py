@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -179,6 +180,28 @@ def test_a_training_metric_selects_the_step_that_logged_it(project, capsys):
     assert require_run("run:best").checkpoint().metrics["critic/loss"] == run.summary["best"]["value"]
     printed = capsys.readouterr().out
     assert "has the weights after that update" in printed and "selected on the training batches" in printed
+
+
+def test_a_branch_selects_by_a_training_metric_among_its_own_steps(project):
+    project.train(reward=lambda completion: 100 + len(completion))
+    branch = partial(project.train, "train.steps=3", "data.eval=test.jsonl", branch_from="run:2")
+
+    best = branch("output=lower", "checkpoint.keep_best=reward/mean").summary["best"]
+    assert (best["step"], best["unsaved_step"]) == (3, None)
+    assert "but no checkpoint" not in invoke("plan", "lower").stdout
+
+    # The parent never logged this metric.
+    assert branch("output=ppo", "algorithm.name=ppo", "checkpoint.keep_best=critic/loss").best_step == 3
+
+
+def test_a_branch_stops_if_only_its_parents_reward_had_the_field(project):
+    configure(project, "data.eval=test.jsonl", "checkpoint.keep_best=eval/acc", "train.steps=1")
+    project.train(reward=lambda completion: {"score": len(completion), "acc": True})
+    with pytest.raises(InputError, match="the evaluation of step 1 has no such metric"):
+        project.train("output=branch", "train.steps=2", branch_from="run:best")
+
+    text = invoke("plan", "config.yaml", "--from", "run", "output=branch", "train.steps=3", "eval.every=3").stdout
+    assert "the only new one that checkpoint.keep_best can choose. Set eval.every to a number from 1 to 1." in text
 
 
 @pytest.mark.parametrize(

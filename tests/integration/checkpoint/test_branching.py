@@ -115,10 +115,38 @@ def test_the_data_goes_on_with_another_batch_size_and_in_a_branch_of_a_branch(pr
     assert rows_by_step(project, "second") == {5: [5], 6: [0, 1]}
 
 
+def test_the_data_goes_on_if_a_new_setting_only_reads_the_same_rows_differently(project):
+    train_parent(project, "data.shuffle=false", steps=2)
+    for changes in (
+        ["reward.functions=exact"],  # The parent's reward does not take the answer.
+        ["reward.functions=exact", "ttrl.votes_per_prompt=4"],
+        ["data.prompt_template=1+{prompt}"],
+    ):
+        assert "the data goes on in epoch 1, at prompt 5 of 6" in plan("train.steps=3", *changes)
+
+    rows = project.lines("train.jsonl")
+    branch(project, "train.steps=3", "data.system_prompt=1", data=rows)
+    assert rows_by_step(project, "branch") == {3: [4, 5]}
+
+    shutil.rmtree("branch")
+    project.write_rows("train.jsonl", rows[::-1])
+    assert "the training data is new" in plan("train.steps=3", "data.system_prompt=1")
+
+
+def test_a_branch_compares_votes_with_its_parents_only_if_it_has_the_same_extractor(project):
+    Path("votes.py").write_text("def one(completion): return '1'\ndef two(completion): return '2'")
+    ttrl = "ttrl={votes_per_prompt: 4, extractor: 'votes.py:one'}"
+    train_parent(project, ttrl, "reward.functions=exact", "train.prompts_per_step=6", steps=2)
+
+    assert branch(project, "train.steps=3", output="same").metrics[-1]["ttrl/vote_moved"] == 0
+    assert branch(project, "train.steps=3", "ttrl.extractor=votes.py:two").metrics[-1].get("ttrl/vote_moved") is None
+
+
 def test_new_data_starts_at_its_first_row_and_a_new_reward_is_evaluated_first(project):
     train_parent(project, "data.shuffle=false", "data.eval=test.jsonl", steps=2)
     changes = ["data.train=test.jsonl", "train.epochs=1"]
-    assert "the training data is new, and starts at its first row" in plan(*changes)
+    text = plan(*changes)
+    assert "the training data is new, and starts at its first row" in text and "changed: the training data" in text
     assert not Path("branch").exists()
 
     run = branch(project, *changes, reward=lambda completion: 10 + len(set(completion)))
