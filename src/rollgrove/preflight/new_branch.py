@@ -158,9 +158,8 @@ def _has_parents_rows(source: BranchSource, config: Config, dataset: PromptDatas
     parent_plan = source.run_info["plan"]
     renders_differently = any(key.startswith(_RENDERING_KEYS) for key in source.changes)
     # The answers are read only if a reward takes them, and TTRL removes them from the rows.
-    reads_other_answers = "ttrl" in source.changes or (
-        "reward.functions" in source.changes and parent_plan.get("answer_columns") != dataset.answer_columns
-    )
+    parent_answers = parent_plan.get("answer_columns", dataset.answer_columns)
+    reads_other_answers = "ttrl" in source.changes or parent_answers != dataset.answer_columns
     if not (renders_differently or reads_other_answers) or len(dataset) != parent_plan["prompts"]:
         return False
 
