@@ -86,7 +86,11 @@ GPUS = (
 SPEED_OF_UNKNOWN_GPUS = next(gpu for gpu in GPUS if gpu.name == "A100 40GB")
 
 # The words of a product name that don't tell GPUs apart, as in "NVIDIA GeForce RTX 4090" or "A100-SXM4-80GB".
-_FILLER_WORDS = re.compile(r"nvidia|geforce|tesla|rtx|hgx|dgx|sxm\d?|hbm\de?|generation|blackwell|gpus?")
+_FILLER_WORDS = re.compile(
+    r"nvidia|geforce|tesla|rtx|hgx|dgx|sxm\d?|hbm\de?|generation|blackwell|(?:server|workstation) edition|gpus?"
+)
+# The driver names a GH200 by the memory of its CPU, as in "NVIDIA GH200 480GB".
+_GH200_CPU_MEMORY = re.compile(r"(?<=gh200)[\s_-]*(?:120|240|480)\s*gb")
 _TIMES = re.compile(r"[x×*]|:(?!\s*\d+\s*g)")
 _COUNT_AND_SPACE = re.compile(r"^\s*(\d{1,3})[\s_-]+(?!gi?b?\b)(?=[a-z]|\d{4})")
 # A size has a unit, or is a short number after the name, as in "a100-40".
@@ -113,6 +117,8 @@ class TargetHardware:
         """The value of `--hardware` that names this hardware."""
         if self.count > self.gpus_per_node != USUAL_GPUS_PER_NODE:
             return f"{self.count // self.gpus_per_node}x{self.gpus_per_node}x{self.gpu_spelling}"
+        if USUAL_GPUS_PER_NODE < self.count <= self.gpus_per_node:
+            return f"1x{self.count}x{self.gpu_spelling}"
         return f"{self.count}x{self.gpu_spelling}"
 
     def nodes_for(self, num_gpus: int) -> int:
@@ -126,7 +132,8 @@ def parse_hardware(text: str) -> TargetHardware:
     """
     if not isinstance(text, str):
         raise InputError(f'hardware is {excerpt(text)}. Pass a text, such as "8xH100".')
-    cleaned = _COUNT_AND_SPACE.sub(r"\1x", _FILLER_WORDS.sub(" ", text.lower()), count=1)
+    cleaned = _FILLER_WORDS.sub(" ", _GH200_CPU_MEMORY.sub("", text.lower()))
+    cleaned = _COUNT_AND_SPACE.sub(r"\1x", cleaned, count=1)
     counts = []
     names = []
     for part in _TIMES.split(cleaned):
@@ -141,7 +148,9 @@ def parse_hardware(text: str) -> TargetHardware:
     count = math.prod(counts)
     if not 1 <= count <= MAX_GPUS or re.match(r"\s*-\d", text):
         raise _unreadable(text, f"but the number of GPUs must be from 1 to {MAX_GPUS:,}.")
-    gpus_per_node = counts[1] if len(counts) == 2 and counts[0] > 1 else USUAL_GPUS_PER_NODE
+    gpus_per_node = USUAL_GPUS_PER_NODE
+    if len(counts) == 2 and (counts[0] > 1 or counts[1] > USUAL_GPUS_PER_NODE):
+        gpus_per_node = counts[1]
     return _read_gpu(text, names[0], count, gpus_per_node)
 
 
@@ -165,6 +174,8 @@ def _read_gpu(text: str, name: str, count: int, gpus_per_node: int) -> TargetHar
         gigabytes = float(size[1] or size[3])
         if not 0 < gigabytes <= _MAX_GIGABYTES:
             raise _unreadable(text, f"but a GPU's memory must be above 0 and at most {_MAX_GIGABYTES:,} GB.")
+        if sizes_of_family and gigabytes > 2 * gpu.gigabytes:  # such as "DGX H100 640GB", the sum of eight GPUs
+            raise _unreadable(text, f"but the {gpu.family} has {gpu.gigabytes:g} GB. Give the memory of one GPU.")
         unit = "GiB" if size[2] == "gib" else "GB"
         spelling = f"{spelling}-{gigabytes:g}{unit}".lstrip("-")
         known = [each for each in sizes_of_family if each.gigabytes == gigabytes]

@@ -9,6 +9,9 @@ SPELLINGS = {
     (8, "H100 80GB"): "8xH100|8 x h100|8×H100|8*H100|H100x8|H100:8|gpu:h100:8|8 H100s|8X H100 SXM5|8xH100-80G|1x8xH100",
     (1, "H100 80GB"): "H100|1xH100|NVIDIA H100 80GB HBM3|h100_80gb",
     (16, "H100 80GB"): "16xH100|2x8xH100",
+    (16, "V100 32GB"): "1x16xV100",
+    (1, "GH200 96GB"): "GH200|NVIDIA GH200 480GB|NVIDIA GH200 120GB",
+    (1, "RTX PRO 6000 96GB"): "NVIDIA RTX PRO 6000 Blackwell Server Edition|RTX PRO 6000 Workstation Edition",
     (2, "H100 NVL 94GB"): "2xH100-NVL",
     (2, "H100 PCIe 80GB"): "2xH100 PCIe|2xH100-PCIe-80GB|2xH100-80GB-PCIe",
     (4, "A100 40GB"): "4xA100-40GB|4xa100-40|4xA100_40G|4 x A100 (40 GB)|4xA100-SXM4-40GB|4xA100-PCIE-40GB|4xA100:40GB",
@@ -49,6 +52,10 @@ def test_a_size_is_taken_at_its_word():
     assert parse_hardware("48GiB").gpu.total_bytes == 48 * 2**30
 
 
+def test_one_node_may_have_more_than_eight_gpus():
+    assert [parse_hardware(text).nodes_for(16) for text in ("1x16xV100", "16xV100")] == [1, 2]
+
+
 def test_a_guess_is_reported():
     assert "--hardware 8xA100-40GB" in parse_hardware("8xA100").notices[0]
     assert "knows no RTX 4090 48GB" in parse_hardware("4090-48GB").notices[0]
@@ -70,6 +77,7 @@ def test_a_guess_is_reported():
         ("0xH100", "from 1 to"),
         ("-2xH100", "from 1 to"),
         ("999999999xH100", "from 1 to"),
+        ("8xH100-640GB", "memory of one GPU"),
         ("4x0GB", "above 0"),
     ],
 )
