@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,13 +24,15 @@ from rollgrove.config.paths import relocate_run
 from rollgrove.config.schema import ModelConfig
 from rollgrove.config.yaml_text import parse_yaml
 from rollgrove.errors import InputError
+from rollgrove.model.loading.adapter_files import find_file
 from rollgrove.model.loading.embeddings import embedding_weights
 from rollgrove.model.loading.source import ModelSource, find_saved_model, has_tokenizer
 from rollgrove.model.loading.weight_files import map_tensors
 from rollgrove.model.loading.weight_names import weight_aliases
-from rollgrove.model.lora import Adapter, find_adapter
+from rollgrove.model.lora import ADAPTER_FILE, Adapter, find_adapter
 from rollgrove.model.weights import save_tensors
 from rollgrove.runs import files, identity
+from rollgrove.runs.branching import has_trained
 from rollgrove.runs.folder import RunFolder
 
 TOKENIZER_FOLDER = "tokenizer"
@@ -38,12 +41,14 @@ _BASE_MODEL_FILE = "base_model.json"
 # With the name config.json, tools would take the folder for a model.
 _CONFIG_FILE = "model_config.json"
 _EMBEDDINGS_FILE = "embeddings.safetensors"
+_INITIAL_ADAPTER_FOLDER = "initial_adapter"
 _MODEL_IN_PLAN = re.compile(r"(.+): \S+, [\d,]+ parameters")
 
 
 def save_run_model(run: RunFolder, source: ModelSource, model: PreTrainedModel, *, is_resumed: bool) -> None:
     """Write the run's `tokenizer/`. `model` is the initial model without an adapter, and may be a meta model."""
-    if is_resumed and (run.path / TOKENIZER_FOLDER).exists():
+    # A branch starts as a resumed run, and its folder may still have the files of an attempt with another model.
+    if is_resumed and has_trained(run) and (run.path / TOKENIZER_FOLDER).exists():
         return  # An export may be reading it.
     path = str(Path(source.path).absolute()) if os.path.isdir(source.path) else source.path  # noqa: PTH112
     base_model = {"format": BASE_MODEL_FORMAT, "path": None if path == FROM_PYTHON else path}
@@ -51,12 +56,27 @@ def save_run_model(run: RunFolder, source: ModelSource, model: PreTrainedModel, 
         source.export_auxiliary_files(model, folder)
         (source.stored_config or source.config).to_json_file(folder / _CONFIG_FILE)
         (folder / _BASE_MODEL_FILE).write_text(files.to_json(base_model))
+        _copy_initial_adapter(run, folder / _INITIAL_ADAPTER_FOLDER)
         if source.has_own_embeddings and not source.adapter_embeddings:
             # A script has resized the embeddings under a LoRA adapter, so they are in no other file.
             names = embedding_weights(source.meta_model).keys() - weight_aliases(source.meta_model).keys()
             save_tensors(
                 {name: source.meta_model.get_parameter(name).detach() for name in names}, folder / _EMBEDDINGS_FILE
             )
+
+
+def _copy_initial_adapter(run: RunFolder, target: Path) -> None:
+    """Copy the adapter that the run continues, if there is one. Only its config has settings such as alpha."""
+    adapter = (_read_config_tree(run)["model"].get("lora") or {}).get("adapter")
+    if not adapter:
+        return
+    config_file = find_file(adapter, "adapter_config.json", download=False)
+    weight_files = (find_file(adapter, name, download=False) for name in (ADAPTER_FILE, "adapter_model.bin"))
+    weight_file = next(filter(None, weight_files), None)
+    if config_file and weight_file:
+        target.mkdir()
+        for file in (config_file, weight_file):
+            shutil.copyfile(file, target / file.name)
 
 
 @dataclass(frozen=True)
@@ -95,6 +115,8 @@ def find_run_model(run: RunFolder, config: Config, base_model: str | None) -> Ru
     config_path = None
     if stored and not settings.trust_remote_code:  # A model with its own code needs a config that lies beside it.
         config_path = saved / _CONFIG_FILE
+        if not config_path.is_file():
+            raise files.DamagedFile(config_path, "is missing")
     elif not settings.lora and has_tokenizer(run.model) and (is_gone or is_object):
         config_path = run.model
     if config_path is None and is_gone:
@@ -159,7 +181,10 @@ def _find_base_path(run: RunFolder, config: Config, stored: dict[str, Any]) -> s
 
 def _model_settings(run: RunFolder, config: Config, base_path: str | None) -> ModelConfig:
     lora = config.model.lora
-    if lora:
+    initial_adapter = run.path / TOKENIZER_FOLDER / _INITIAL_ADAPTER_FOLDER
+    if lora and initial_adapter.is_dir():
+        lora = lora.model_copy(update={"adapter": str(initial_adapter)})
+    elif lora:
         is_adapter_gone = lora.adapter is not None and _is_missing_folder(lora.adapter)
         is_undescribed = config.model.path == FROM_PYTHON and not (run.path / TOKENIZER_FOLDER).exists()
         if run.adapter.is_dir() and (is_adapter_gone or is_undescribed):

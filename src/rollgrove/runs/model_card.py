@@ -73,6 +73,9 @@ class _Card:
         self._run_info = run.read_run_info() or {}
         self._experiment = self._run_info["experiment"]
         self._redact = Redactor(config.flat())
+        self._parent = read_parent(self._run_info)
+        # A branch starts with a copy of its parent's checkpoint. Its own settings had no effect on those weights.
+        self._is_inherited = self._parent is not None and checkpoint.step <= self._parent.step
 
     def text(self) -> str:
         sections = [self._metadata(), *self._introduction(), *self._usage(), *self._training(), *self._results()]
@@ -81,10 +84,13 @@ class _Card:
     def _metadata(self) -> str:
         """Return the front matter, which the hub reads."""
         is_adapter = self._exported.kind == "adapter"
+        tags = ["rollgrove", "reinforcement-learning"]
+        if not self._is_inherited:
+            tags.append(self._config.algorithm.name)
         metadata = {
             "library_name": "peft" if is_adapter else "transformers",
             "pipeline_tag": "text-generation",
-            "tags": ["rollgrove", "reinforcement-learning", self._config.algorithm.name],
+            "tags": tags,
         }
         base_model = _public_name(self._exported.base_model or "")
         if _HUB_NAME.fullmatch(base_model):
@@ -100,16 +106,22 @@ class _Card:
             "adapter": f"This is a LoRA adapter for {base_model}, trained",
         }[exported.kind]
         method = self._config.algorithm.name.upper() + (" and TTRL" if self._config.ttrl else "")
+        if self._is_inherited:
+            method = "reinforcement learning"
         text = (
             f"{subject} with {method}. It has the weights of step {self._checkpoint.step}, in {exported.dtype}, as "
             f"exported by rollgrove {version('rollgrove')}."
         )
-        parent = read_parent(self._run_info)
+        lora = self._config.model.lora
+        if lora and lora.adapter:
+            text += f" Training continued the adapter {self._code(_public_name(lora.adapter))}."
+        parent = self._parent
         if parent:
-            text += (
-                f" The run branched from step {parent.step} of {self._code(PurePath(parent.path).name)}. The steps up "
-                "to that one may have had other settings and data than those below."
-            )
+            text += f" The run branched from step {parent.step} of {self._code(PurePath(parent.path).name)}. "
+            if self._is_inherited:
+                text += "These are that run's weights, so its settings and data are not known here."
+            else:
+                text += "The steps up to that one may have had other settings and data than those below."
         return [f"# {self._code(self._config.log.name or self._run.path.name)}, step {self._checkpoint.step}", text]
 
     def _usage(self) -> list[str]:
@@ -120,10 +132,13 @@ class _Card:
         settings = {key: self._experiment[key] for key in _PROMPT_KEYS if self._experiment.get(key)}
         if not self._experiment.get("data.chat_template", True):
             settings["data.chat_template"] = False
+        advice = "In training, prompts were formatted and completions ended as follows. Do the same when you generate."
+        if self._is_inherited:
+            advice = "The branch formats prompts and ends completions as follows. Its parent may have done otherwise."
         sections = [
             "## Use",
             f"```python\n{example}\n```",
-            "In training, prompts were formatted and completions ended as follows. Do the same when you generate.",
+            advice,
             self._block(settings | {"stop_tokens": list(exported.stop_tokens)}),
         ]
         if exported.warnings:
@@ -131,6 +146,8 @@ class _Card:
         return sections
 
     def _training(self) -> list[str]:
+        if self._is_inherited:
+            return []
         experiment = self._experiment
         plan = self._run_info["plan"]
         rewards = experiment["reward.functions"]
@@ -144,6 +161,8 @@ class _Card:
         }
         for key, value in plan.get("algorithm", {}).items():
             settings[f"algorithm.{key}"] = PurePath(value).name if isinstance(value, str) else value
+        if self._config.algorithm.has_critic:
+            settings |= {key: experiment.get(key) for key in ("critic.lr", "critic.warmup_steps")}
         settings |= {key: experiment.get(key) for key in _TRAINING_KEYS}
         settings |= {"model.lora": self._exported.lora, "model.overrides": experiment.get("model.overrides") or None}
         return ["## Training", self._block({key: value for key, value in settings.items() if value is not None})]
@@ -155,10 +174,9 @@ class _Card:
         sections = ["## Results"]
         if "eval/reward" in record:
             columns = {f"Step {step}": record}
-            # Two scores can be compared only if they have the same data and settings.
-            if records.get(0, {}).get("eval/test_id", "none") == record.get("eval/test_id"):
+            if _are_comparable(records.get(0, {}), record):
                 columns = {"Before training": records[0], **columns}
-            sections += [self._evaluation_text(records), self._table(_EVAL_METRIC, columns)]
+            sections += [self._evaluation_text(record, records), self._table(_EVAL_METRIC, columns)]
         else:
             sections.append(f"Step {step} was not evaluated.")
 
@@ -172,11 +190,13 @@ class _Card:
         sections.append(f"The training samples of step {step}, which were generated before that step's update:")
         return [*sections, self._table(_TRAINING_METRIC, {f"Step {step}": record})]
 
-    def _evaluation_text(self, records: Mapping[Any, Mapping[str, Any]]) -> str:
-        """Describe the evaluation. The config has the run's latest eval settings, which a resume may have changed."""
+    def _evaluation_text(self, record: Mapping[str, Any], records: Mapping[Any, Mapping[str, Any]]) -> str:
+        """Describe the evaluation in `record`. Name its data and settings only if they are those of the config."""
         text = "The run's evaluation, with the weights before any rounding for this export"
-        test_ids = {record["eval/test_id"] for record in records.values() if "eval/test_id" in record}
-        if len(test_ids) > 1 or not self._config.data.eval:
+        # A resume or a branch may change them, so the config describes only the evaluations since the latest start.
+        resumed_step = self._run_info["plan"].get("resumes_after_step")
+        since_start = [each for step, each in records.items() if resumed_step is None or step > resumed_step]
+        if not self._config.data.eval or not any(_are_comparable(each, record) for each in since_start):
             return f"{text}:"
         settings = self._config.eval
         datasets = ", ".join(self._code(_public_name(name)) for name in self._config.data.eval)
@@ -208,6 +228,13 @@ class _Card:
         if isinstance(value, list | tuple):
             return list(map(self._without_secrets, value))
         return without_credentials(self._redact(value)) if isinstance(value, str) else value
+
+
+def _are_comparable(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Return whether two metrics records have evaluations with the same data, settings and version of the scores."""
+    return "eval/test_id" in first and all(
+        first.get(key) == second.get(key) for key in ("eval/test_id", "eval/version")
+    )
 
 
 def _public_name(name: str) -> str:

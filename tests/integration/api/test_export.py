@@ -23,6 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 import rollgrove
 from rollgrove import InputError, Interrupted, RunError
 from rollgrove.checkpoint import conversion, model_files
+from rollgrove.orchestrator.loop import TrainingLoop
 from rollgrove.runs import checkpoints, files
 from rollgrove.runs.folder import RunFolder
 from rollgrove.runs.lock import locked
@@ -151,6 +152,29 @@ def test_a_continued_adapter_on_a_base_that_unties_its_head(project):
     expected.model.rotary_emb = tiny_model().model.rotary_emb
     assert rollgrove.export(run, "default").kind == "adapter"
     assert_same_logits(load(rollgrove.export(run, "merged", merged=True)), expected)
+
+
+def test_the_adapter_that_a_run_continued_may_change_or_be_deleted(project):
+    save_trained_adapter("start")
+    project.train("model.lora.adapter=start", "train.steps=1")
+    expected = load("run/model")
+    shutil.rmtree("run/adapter")  # an unfinished run has none
+    save_trained_adapter("start", lora_alpha=64)
+    assert_same_logits(load(rollgrove.export("run", "changed")), expected)
+    shutil.rmtree("start")
+    assert_same_logits(load(rollgrove.export("run", "deleted", merged=False)), expected)
+    assert "continued the adapter `start`" in Path("deleted/README.md").read_text()
+
+
+def test_a_branch_does_not_keep_the_model_files_of_an_earlier_attempt(project, run, monkeypatch):
+    other = save_tiny(Path("other"), rms_norm_eps=0.5)
+    with monkeypatch.context() as patch:
+        patch.setattr(TrainingLoop, "_train_step", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            project.train("output=branch", f"model.path={other}")
+    project.train("output=branch", branch_from="run:1")
+    shutil.rmtree(run)
+    assert_same_logits(load(rollgrove.export("branch", "out")), load("branch/model"))
 
 
 def test_the_base_model_is_verified_and_can_be_named(project):
@@ -296,6 +320,14 @@ def test_pruning_survives_a_file_that_nfs_keeps_open(run, monkeypatch):
     assert [step for step, _ in RunFolder(run).list_steps("checkpoints")] == [2]
 
 
+def test_a_missing_model_config_is_named_with_a_cure_that_works(run):
+    (run / "tokenizer/model_config.json").unlink()
+    with pytest.raises(InputError, match=r"model_config\.json is damaged: it is missing.*move .*tokenizer away"):
+        rollgrove.export("run", "out")
+    (run / "tokenizer").rename("away")
+    assert_same_logits(load(rollgrove.export("run", "out")), load("run/model"))
+
+
 def test_a_damaged_checkpoint_is_never_exported(run):
     path = run / "checkpoints/step-000002/tensors-0000.safetensors"
     save_file({name: tensor + 1 for name, tensor in load_file(path).items()}, path, {"format": "pt"})
@@ -412,3 +444,41 @@ def test_the_card_has_the_scores_of_its_step_and_nothing_private(project, monkey
     for path in out.iterdir():
         private = (str(project.path.parent), "correct horse", "Zq81")
         assert not any(text.encode() in path.read_bytes() for text in private), path
+
+
+def card_of(name):
+    return (rollgrove.export(name, f"card-{len(names_in())}").path / "README.md").read_text()
+
+
+def test_the_card_of_a_branch_claims_only_its_own_steps(project):
+    project.train("algorithm.name=ppo", "train.steps=1", "data.eval=test.jsonl")
+    assert "critic.lr: 1.0e-05" in card_of("run")
+    project.write_rows("new.jsonl", [{"prompt": "7+7="}])
+    project.train("output=branch", "data.eval=new.jsonl", KEEP_ALL, branch_from="run")
+    shutil.rmtree("run")
+
+    inherited = card_of("branch:1")
+    assert "step 1 of `run`" in inherited and "grpo" not in inherited.lower() and "train.lr" not in inherited
+    own = card_of("branch:2")
+    assert "trained with GRPO" in own and "on `new.jsonl`" in own and "critic" not in own
+
+
+def test_the_card_names_only_the_eval_data_that_gave_its_scores(project):
+    project.train("train.steps=1", "data.eval=test.jsonl")
+    project.write_rows("new.jsonl", [{"prompt": "7+7="}])
+    cards = []
+
+    def export_step_1(metrics):
+        cards.append(card_of("run:1"))
+
+    project.train("train.steps=3", "data.eval=new.jsonl", KEEP_ALL, callback=export_step_1)
+    assert cards and all("`eval/reward`" in card and "new.jsonl" not in card for card in cards)
+
+
+def test_the_card_does_not_compare_two_versions_of_the_scores(project):
+    project.train("train.steps=1", "data.eval=test.jsonl")
+    assert "Before training" in card_of("run")
+    before, after = project.lines("run/metrics.jsonl")
+    del before["eval/version"]
+    project.write_rows("run/metrics.jsonl", [before, after])
+    assert "Before training" not in card_of("run")
