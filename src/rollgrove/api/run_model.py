@@ -67,7 +67,9 @@ def save_run_model(run: RunFolder, source: ModelSource, model: PreTrainedModel, 
 
 def _copy_initial_adapter(run: RunFolder, target: Path) -> None:
     """Copy the adapter that the run continues, if there is one. Only its config has settings such as alpha."""
-    adapter = (_read_config_tree(run)["model"].get("lora") or {}).get("adapter")
+    adapter = None
+    with contextlib.suppress(InputError):  # A config from Python may be too large to be read from a file.
+        adapter = (_read_config_tree(run)["model"].get("lora") or {}).get("adapter")
     if not adapter:
         return
     config_file = find_file(adapter, "adapter_config.json", download=False)

@@ -23,6 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 import rollgrove
 from rollgrove import InputError, Interrupted, RunError
 from rollgrove.checkpoint import conversion, model_files
+from rollgrove.config import yaml_text
 from rollgrove.orchestrator.loop import TrainingLoop
 from rollgrove.runs import checkpoints, files
 from rollgrove.runs.folder import RunFolder
@@ -164,6 +165,12 @@ def test_the_adapter_that_a_run_continued_may_change_or_be_deleted(project):
     shutil.rmtree("start")
     assert_same_logits(load(rollgrove.export("run", "deleted", merged=False)), expected)
     assert "continued the adapter `start`" in Path("deleted/README.md").read_text()
+
+
+def test_a_config_from_python_that_is_too_large_for_a_file_still_trains(project, monkeypatch):
+    config = rollgrove.load_config("config.yaml", ["train.steps=1"])
+    monkeypatch.setattr(yaml_text, "_MAX_VALUES", 20)
+    assert rollgrove.train(config).model_path.exists()
 
 
 def test_a_branch_does_not_keep_the_model_files_of_an_earlier_attempt(project, run, monkeypatch):
