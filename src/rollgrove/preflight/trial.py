@@ -83,8 +83,6 @@ def resolve_trial_target(
     if trained:
         source = trained.run.path
     config, changed_keys = load_for_trial({} if source is None else source, overrides, user_objects.overrides)
-    if trained and "model.path" not in changed_keys:
-        _refuse_another_adapter(trained, changed_keys)
     trained, config, notices = select_weights(trained, config, changed_keys, "try")
 
     placement_keys = config.changed(*_ONE_DEVICE)
@@ -99,16 +97,6 @@ def resolve_trial_target(
         advice = " --prompts sets the number of prompts." if "train.prompts_per_step" in unused_keys else ""
         notices.append(f"{', '.join(sorted(unused_keys))}: no effect here, as nothing is trained or written.{advice}")
     return TrialTarget(config, trained, prompts, notices)
-
-
-def _refuse_another_adapter(trained: TrainedWeights, changed_keys: set[str]) -> None:
-    """Raise if the overrides change `model.lora`. Only a part of the run's weights would then be loaded, or none."""
-    keys = {key for key in changed_keys if key.startswith("model.lora")} - {"model.lora.merge", "model.lora.quantize"}
-    if keys:
-        raise InputError(
-            f"{', '.join(sorted(keys))}: the weights of {trained.run.path} can be loaded only with that run's own "
-            "model.lora. Remove the override. A new adapter does not change the samples until it is trained."
-        )
 
 
 def prepare_trial(target: TrialTarget, user_objects: UserObjects) -> TrialSetup:

@@ -69,11 +69,26 @@ def select_weights(
             )
         return None, config, []
     if trained:
-        return trained, config_for_trained_weights(trained, config), _step_notices(trained)
+        notices = [*_check_lora_overrides(trained, config, changed_keys), *_step_notices(trained)]
+        return trained, config_for_trained_weights(trained, config), notices
     if config.output and RunFolder(Path(config.output)).has_run:
         notice = f"this is the model before training. For the trained one: rollgrove {command} {config.output}"
         return None, config, [notice]
     return None, config, []
+
+
+def _check_lora_overrides(trained: TrainedWeights, config: Config, changed_keys: Collection[str]) -> list[str]:
+    """Refuse another LoRA shape for a checkpoint, of which only a part would then be loaded. Return any notices."""
+    keys = {key for key in changed_keys if key.startswith("model.lora")} - {"model.lora.merge", "model.lora.quantize"}
+    names = ", ".join(sorted(keys))
+    if keys and trained.checkpoint:
+        raise InputError(
+            f"{names}: the weights of {trained.run.path} can be loaded only with that run's own model.lora. Remove the "
+            "override. A new adapter does not change the samples until it is trained."
+        )
+    if keys and config.model.lora:
+        return [f"{names} has no effect, because the run's finished weights are loaded as they were saved."]
+    return []
 
 
 def _step_notices(trained: TrainedWeights) -> list[str]:

@@ -91,9 +91,11 @@ def test_a_run_is_sampled_at_any_step_and_left_as_it_is(project, capsys):
     assert trials["config.yaml"].groups != trials["run:1"].groups != trials["run"].groups
     with pytest.raises(InputError, match="Saved steps: 1, 2"):
         rollgrove.try_config("run:3")
-    for name in ("run:1", "run"):
+    for function in (rollgrove.try_config, rollgrove.evaluate):
         with pytest.raises(InputError, match=r"model\.lora\.rank: the weights of .* only with that run's own"):
-            rollgrove.try_config(name, ["model.lora.rank=2"])
+            function("run:1", ["model.lora.rank=2", "data.eval=train.jsonl"])
+    assert rollgrove.try_config("run", ["model.lora.rank=2"]).groups == trials["run"].groups
+    assert "model.lora.rank has no effect" in capsys.readouterr().out
 
 
 def test_an_adapter_is_sampled_from_its_checkpoint(project):

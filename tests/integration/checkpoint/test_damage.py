@@ -21,6 +21,7 @@ from rollgrove.learner import driver
 from rollgrove.model import weights
 from rollgrove.monitor.report.content import run_content
 from rollgrove.monitor.report.page import write_report
+from rollgrove.monitor.report.reported_run import open_run
 from rollgrove.runs import files
 from rollgrove.runs.folder import RunFolder
 from rollgrove.utils import checksums
@@ -142,7 +143,8 @@ def test_the_report_shows_the_intact_lines_of_damaged_logs(tmp_path):
     shutil.copytree(TESTS / "stored/49cc34d/sync", tmp_path / "run")
     write_zeros_at_start(tmp_path / "run/metrics.jsonl")
     (tmp_path / "run/warnings.jsonl").write_bytes(bytes(40) + b"\n")
-    content = run_content(tmp_path / "run", 1e6, verify_checkpoints=False)
+    run = open_run(tmp_path / "run")
+    content = run_content(run, [run], 1e6, verify_checkpoints=False)
     assert content["step"] == 2
     assert [note.partition(" has damaged")[0] for note in content["omitted"]] == ["metrics.jsonl", "warnings.jsonl"]
 

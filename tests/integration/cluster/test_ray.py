@@ -193,7 +193,7 @@ def test_joining_a_cluster_of_two_nodes(project, two_nodes, monkeypatch):
 
     async def check_model_and_export(manager, export=CheckpointManager.export):
         if manager.config.checkpoint.save_model:  # workers that restart would load the user's model again
-            assert Path("run/checkpoints/step-000001/model").exists()
+            assert Path("run/checkpoints/step-000001/model").exists()  # noqa: ASYNC240
             assert torch.equal(flat_weights(model), flat_weights(tiny_model()))
         return await export(manager)
 
