@@ -119,7 +119,9 @@ class Chromium(Browser):
         return self.page.evaluate(expression)
 
     def reload(self):
-        self.page.reload()
+        # The page reloads itself, because the browser's own process learns of a new URL only after a delay.
+        with self.page.expect_event("load"):
+            self.page.evaluate("location.reload()")
 
     def click(self, selector, index=0):
         self.page.locator(selector).nth(index).click()
