@@ -12,9 +12,12 @@ from rollgrove.checkpoint.checkpoint_model import CheckpointModel
 from rollgrove.checkpoint.model_files import ModelWriter
 from rollgrove.checkpoint.rounding import RoundingEstimate, cast_for_export, export_dtypes, sample_values
 from rollgrove.checkpoint.tensor_files import TensorFileWriter
-from rollgrove.model.loading.embeddings import embedding_weights, has_tied_embeddings, with_untied_head
-from rollgrove.model.loading.weight_names import persistent_buffers
-from rollgrove.model.lora import ADAPTER_FILE, adapter_file_key, merge_lora
+from rollgrove.model.loading.embeddings import (
+    embedding_weights,
+    merged_meta_model,
+)
+from rollgrove.model.loading.weight_names import persistent_buffers, weight_aliases
+from rollgrove.model.lora import ADAPTER_FILE, adapter_file_key, lora_weight_names, merge_lora
 from rollgrove.model.weights import split_into_buckets
 
 logger = logging.getLogger(__name__)
@@ -28,9 +31,7 @@ def convert_to_model(
     weights: CheckpointModel, folder: Path, dtype: torch.dtype, shard_bytes: int | None
 ) -> RoundingEstimate:
     """Write the config and the weights of the model, with any adapter merged in."""
-    model = weights.plain_model
-    if has_tied_embeddings(model) and not has_tied_embeddings(weights.trained_model):
-        model = with_untied_head(model)  # `modules_to_save` has trained a copy of the tied weight
+    model = merged_meta_model(weights.plain_model, weights.trained_model)
     dtypes = export_dtypes(model, dtype)
     shapes = {name: weight.shape for name, weight in model.named_parameters()}
     buffers = _stored_buffers(weights)
@@ -66,17 +67,16 @@ def convert_to_adapter(
     adapter = weights.adapter
     assert adapter is not None
     model = weights.trained_model
-    all_weights = dict(model.named_parameters(remove_duplicate=False))
-    first_names = {id(weight): name for name, weight in model.named_parameters()}
+    aliases = weight_aliases(model)
     names = [*adapter.shapes, *adapter.aliases, *(embedding_weights(model) if with_embeddings else ())]
-    shapes = {name: all_weights[name].shape for name in names}
+    shapes = {name: model.get_parameter(name).shape for name in names}
 
     adapter.config.save_pretrained(str(folder))
     layout = {adapter_file_key(name): torch.empty(shape, dtype=dtype, device="meta") for name, shape in shapes.items()}
     writer = TensorFileWriter(folder / ADAPTER_FILE, layout)
     for piece, rows in _pieces(model, shapes):
         for name in piece:
-            weight = weights.read(first_names[id(all_weights[name])], rows)
+            weight = weights.read(aliases.get(name, name), rows)
             writer.append(adapter_file_key(name), cast_for_export(name, weight, dtype, _OVERFLOW_ADVICE))
     writer.check_complete()
 
@@ -95,8 +95,7 @@ def _stored_buffers(weights: CheckpointModel) -> dict[str, Tensor]:
 
 def _read_lora_weights(weights: CheckpointModel, name: str) -> dict[str, Tensor]:
     """Return the matrices A and B that update the weight `name`, or nothing if it has none."""
-    names = [f"{name.removesuffix('.weight')}.lora_{matrix}.default.weight" for matrix in "AB"]
-    return {name: weights.read(name) for name in names if name in weights.checkpoint.shapes}
+    return {each: weights.read(each) for each in lora_weight_names(name) if each in weights.checkpoint.shapes}
 
 
 def _pieces(model: PreTrainedModel, shapes: Mapping[str, torch.Size]) -> Iterator[tuple[list[str], slice | None]]:

@@ -7,7 +7,10 @@ from torch import Tensor, nn
 
 from rollgrove.checkpoint.model_files import save_model, write_model
 from rollgrove.checkpoint.rounding import EXPORT_DTYPES, RoundingEstimate, cast_for_export, export_dtypes, sample_values
-from rollgrove.model.loading.embeddings import embedding_weights, has_tied_embeddings, with_untied_head
+from rollgrove.model.loading.embeddings import (
+    embedding_weights,
+    merged_meta_model,
+)
 from rollgrove.model.loading.initial_model import InitialModel
 from rollgrove.model.lora import merge_lora
 from rollgrove.model.quantized import QuantizedLinear
@@ -103,9 +106,7 @@ class Exporter:
 
     async def _write_merged_model(self, folder: Path, rounding: RoundingEstimate) -> None:
         """Write a copy of the base weights with the LoRA adapter merged in, a few layers at a time."""
-        model = self.initial_model.base
-        if has_tied_embeddings(model) and not has_tied_embeddings(self.initial_model.model):
-            model = with_untied_head(model)  # `modules_to_save` has trained a copy of the tied weight
+        model = merged_meta_model(self.initial_model.base, self.initial_model.model)
         dtype = EXPORT_DTYPES[self._export_dtype]
         dtypes = export_dtypes(model, dtype)
         adapter_weights = await self._gather_adapter_weights()

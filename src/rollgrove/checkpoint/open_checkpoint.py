@@ -7,12 +7,12 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from rollgrove.checkpoint.state import is_critic_state
 from rollgrove.checkpoint.tensor_files import TensorFileReader
 from rollgrove.errors import InputError, RunError
 from rollgrove.utils.text import error_summary
 
 _WEIGHT = "weight/"
-_CRITIC_WEIGHT = "weight/critic/"
 
 
 class OpenCheckpoint:
@@ -37,7 +37,7 @@ class OpenCheckpoint:
         self.shapes: dict[str, torch.Size] = {
             key.removeprefix(_WEIGHT): reader.shapes[key]
             for key, reader in self._readers.items()
-            if key.startswith(_WEIGHT) and not key.startswith(_CRITIC_WEIGHT)
+            if key.startswith(_WEIGHT) and not is_critic_state(key)
         }
 
     def read(self, name: str, rows: slice | None = None) -> Tensor:

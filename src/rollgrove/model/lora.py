@@ -28,6 +28,7 @@ from rollgrove.model.loading.adapter_files import (
     read_adapter_weights,
 )
 from rollgrove.model.loading.embeddings import embedding_weights, has_tied_embeddings
+from rollgrove.model.loading.weight_names import weight_aliases
 from rollgrove.model.policy import text_backbone, trained_names
 from rollgrove.model.views import with_weights
 from rollgrove.model.weights import save_tensors
@@ -111,12 +112,7 @@ def find_adapter(settings: LoraConfig, model: PreTrainedModel, base_path: str) -
     except (TypeError, ValueError) as error:
         raise InputError(f"model.lora does not fit model.path ({error_summary(error)}).") from error
     trained = {name: weight for name, weight in lora_model.named_parameters() if weight.requires_grad}
-    name_by_id = {id(weight): name for name, weight in trained.items()}
-    aliases = {
-        alias: name_by_id[id(weight)]
-        for alias, weight in lora_model.named_parameters(remove_duplicate=False)
-        if weight.requires_grad and alias not in trained
-    }
+    aliases = {alias: name for alias, name in weight_aliases(lora_model).items() if name in trained}
     shapes = {name: weight.shape for name, weight in trained.items()}
     _check_trained_weights(shapes, config, model)
     notices += _check_modules_to_save(settings, config, model, lora_model)
@@ -178,14 +174,18 @@ def base_weight_name(name: str) -> str:
     return name.replace(".base_layer.", ".")
 
 
+def lora_weight_names(name: str) -> list[str]:
+    """Return the names of the matrices A and B that update the base weight `name`, if the adapter has them."""
+    return [f"{name.removesuffix('.weight')}.lora_{matrix}.default.weight" for matrix in "AB"]
+
+
 def merge_lora(lora_model: nn.Module, name: str, base_weight: Tensor, adapter_weights: Mapping[str, Tensor]) -> Tensor:
     """Return a weight of the base model plus its LoRA update, if `adapter_weights` has one for it."""
-    module_name, _, parameter_name = name.rpartition(".")
-    lora_a = adapter_weights.get(f"{module_name}.lora_A.default.weight")
-    lora_b = adapter_weights.get(f"{module_name}.lora_B.default.weight")
-    if parameter_name != "weight" or lora_a is None or lora_b is None:
+    lora_a, lora_b = map(adapter_weights.get, lora_weight_names(name))
+    if lora_a is None or lora_b is None:
         return base_weight
-    return base_weight.float() + lora_delta(lora_model.get_submodule(module_name), lora_a, lora_b).cpu()
+    layer = lora_model.get_submodule(name.removesuffix(".weight"))
+    return base_weight.float() + lora_delta(layer, lora_a, lora_b).cpu()
 
 
 def frozen_linear_layers(lora_model: PreTrainedModel) -> dict[str, nn.Module]:

@@ -84,7 +84,7 @@ def _names_parent(name: str | os.PathLike[str], parent: Parent) -> bool:
     if not (colon and (step == "best" or (step.isdecimal() and int(step) == parent.step))):
         path = os.fspath(name)
     run = Path(parent.path).resolve()
-    return Path(os.path.realpath(os.path.expanduser(path))) in (run, run / "checkpoints" / f"step-{parent.step:06}")  # noqa: PTH111 (os.path never raises)
+    return Path(os.path.realpath(os.path.expanduser(path))) in (run, RunFolder(run).checkpoint_path(parent.step))  # noqa: PTH111 (os.path never raises)
 
 
 def _read_source(name: str | os.PathLike[str], config: Config) -> BranchSource:

@@ -44,7 +44,7 @@ def start_branch(
     records = parent.history(skip_damaged=True)
     folder.rewrite_metrics([record for record in records if record["step"] <= last_copied_step])
 
-    copy = replace(checkpoint, path=folder.path / "checkpoints" / checkpoint.path.name, skipped=())
+    copy = replace(checkpoint, path=folder.checkpoint_path(checkpoint.step), skipped=())
     with files.new_folder(copy.path) as temporary:
         try:
             for kind in ("eval", PROMPT_SCORES_FOLDER):

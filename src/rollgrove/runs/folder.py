@@ -269,7 +269,7 @@ class RunFolder:
         """Save a step's samples, up to a size limit. `kind` is the subfolder: `rollouts` or `eval`."""
         if megabytes:
             lines = sample_lines(step, groups, megabytes * 1e6, self.redact, decode)
-            files.write_text(self.path / kind / f"step-{step:06}.jsonl", lines)
+            files.write_text(self.samples_path(kind, step), lines)
 
     def latest_checkpoint(self) -> Checkpoint | None:
         """Return the newest intact checkpoint, or None if none was saved. Raise if all are damaged."""
@@ -293,7 +293,7 @@ class RunFolder:
 
         `write` stores the tensors, and returns the checksums of their files.
         """
-        checkpoint = Checkpoint(self.path / "checkpoints" / f"step-{step:06}", step, metrics, state)
+        checkpoint = Checkpoint(self.checkpoint_path(step), step, metrics, state)
         with files.new_folder(checkpoint.path) as folder:
             checksums = await write(folder)
             # Flush in a thread, so that the event loop can keep receiving the rewards of later steps.
@@ -347,6 +347,13 @@ class RunFolder:
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         files.write_text(self.path / "summary.json", files.to_json(dict(summary), indent=2))
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:06}"
+
+    def samples_path(self, kind: str, step: int) -> Path:
+        """Return the file of a step's samples. `kind` is the name of their folder: `rollouts` or `eval`."""
+        return self.path / kind / f"step-{step:06}.jsonl"
 
     def list_steps(self, kind: str) -> list[tuple[int, Path]]:
         """Return (step, path) for each entry of a subfolder, such as `checkpoints` or `eval`, sorted by step."""

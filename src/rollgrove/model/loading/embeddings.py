@@ -31,6 +31,13 @@ def with_untied_head(meta_model: PreTrainedModel) -> PreTrainedModel:
     return untied
 
 
+def merged_meta_model(base: PreTrainedModel, lora_model: PreTrainedModel) -> PreTrainedModel:
+    """Return the meta model that `base` becomes when the adapter of `lora_model` is merged into it."""
+    if has_tied_embeddings(base) and not has_tied_embeddings(lora_model):
+        return with_untied_head(base)  # `modules_to_save` has trained a copy of the tied weight
+    return base
+
+
 def with_embeddings(model: PreTrainedModel, replacements: Mapping[str, Tensor]) -> PreTrainedModel:
     """Return a view of the model with other values for the named embedding weights. Their number of rows may differ."""
     if not replacements:

@@ -106,7 +106,7 @@ def _read_run(name: str, folder: RunFolder, step: int | None) -> Source:
     run = ComparedRun(name, folder.path, step, status, scores)
     prompt_scores = read_prompt_scores(prompt_scores_path(folder.path, step))
     if prompt_scores is None:
-        rows, sample_notes = rows_from_samples(run, folder.path / "eval" / f"step-{step:06}.jsonl")
+        rows, sample_notes = rows_from_samples(run, folder.samples_path("eval", step))
         settings = scoring_settings(config) if config and is_config_current else {}
         prompt_scores = PromptScores(rows, settings, {}, user_code_of(read_plan(folder)))
         notes += sample_notes

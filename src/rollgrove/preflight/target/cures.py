@@ -14,14 +14,13 @@ from typing import Any
 from rollgrove.config import Config, load_config
 from rollgrove.config.schema import LoraConfig
 from rollgrove.errors import InputError
-from rollgrove.model.lora import Adapter, find_adapter
+from rollgrove.model.lora import DEFAULT_RANK, Adapter, find_adapter
 from rollgrove.plan.gpus import TargetHardware
 from rollgrove.plan.placement import Placement
 from rollgrove.preflight.target.inputs import target_device
 from rollgrove.preflight.target.run import TargetRun, size_on_target
 from rollgrove.rewards.builtin.setup import kwargs_from_config, set_up_builtin
 
-_LORA_RANK = 16
 _SHORTEST_COMPLETION = 32
 _MOST_GPUS_TO_SUGGEST = 1024
 _BUDGET_KEYS = (
@@ -159,7 +158,7 @@ class _Planner:
     def _adapter(self) -> Adapter:
         """The run's own adapter, or the one that a cure adds. Its shapes are the same for a 4-bit base model."""
         source = self.run.inputs.model_source
-        return self.run.inputs.adapter or find_adapter(LoraConfig(rank=_LORA_RANK), source.meta_model, source.path)
+        return self.run.inputs.adapter or find_adapter(LoraConfig(rank=DEFAULT_RANK), source.meta_model, source.path)
 
     def _rewards_accept(self, config: Config) -> bool:
         """Return whether the rewards that read a setting, as `overlong` reads the length limit, accept its value."""
@@ -190,7 +189,7 @@ def _remedies(run: TargetRun) -> list[_Remedy]:
     remedies += [on_target, on_more_gpus]
 
     lora = config.model.lora
-    add_lora = {} if lora else {"model.lora.rank": _LORA_RANK}
+    add_lora = {} if lora else {"model.lora.rank": DEFAULT_RANK}
     remedies.append(_Remedy("weights", [Change("LoRA", add_lora)]))
     if not (lora and lora.quantize):
         name = "4 bits (QLoRA)" if lora else "LoRA in 4 bits (QLoRA)"
