@@ -106,8 +106,7 @@ class RunBuilder:
 
     def save_model_description(self, *, is_resumed: bool) -> None:
         """Store the tokenizer and the model's config in the run's folder, for `rollgrove export`."""
-        initial_model = self._initial_model
-        save_run_model(self.preflight.folder, initial_model.source, initial_model.base, is_resumed=is_resumed)
+        save_run_model(self.preflight.folder, self._initial_model, is_resumed=is_resumed)
 
     @property
     def capabilities(self) -> ModelCapabilities:

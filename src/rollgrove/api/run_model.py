@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from transformers import PreTrainedModel
 
 from rollgrove.checkpoint.checkpoint_model import BASE_MODEL_ADVICE, BaseModel
 from rollgrove.config import FROM_PYTHON, Config
@@ -26,6 +25,7 @@ from rollgrove.config.yaml_text import parse_yaml
 from rollgrove.errors import InputError
 from rollgrove.model.loading.adapter_files import find_file
 from rollgrove.model.loading.embeddings import embedding_weights
+from rollgrove.model.loading.initial_model import InitialModel
 from rollgrove.model.loading.source import ModelSource, find_saved_model, has_tokenizer
 from rollgrove.model.loading.weight_files import map_tensors
 from rollgrove.model.loading.weight_names import weight_aliases
@@ -45,18 +45,20 @@ _INITIAL_ADAPTER_FOLDER = "initial_adapter"
 _MODEL_IN_PLAN = re.compile(r"(.+): \S+, [\d,]+ parameters")
 
 
-def save_run_model(run: RunFolder, source: ModelSource, model: PreTrainedModel, *, is_resumed: bool) -> None:
-    """Write the run's `tokenizer/`. `model` is the initial model without an adapter, and may be a meta model."""
+def save_run_model(run: RunFolder, initial_model: InitialModel, *, is_resumed: bool) -> None:
+    """Write the run's `tokenizer/`."""
     # A branch starts as a resumed run, and its folder may still have the files of an attempt with another model.
     if is_resumed and has_trained(run) and (run.path / TOKENIZER_FOLDER).exists():
         return  # An export may be reading it.
+    source = initial_model.source
     path = str(Path(source.path).absolute()) if os.path.isdir(source.path) else source.path  # noqa: PTH112
     base_model = {"format": BASE_MODEL_FORMAT, "path": None if path == FROM_PYTHON else path}
     with files.new_folder(run.path / TOKENIZER_FOLDER) as folder:
-        source.export_auxiliary_files(model, folder)
+        source.export_auxiliary_files(initial_model.base, folder)
         (source.stored_config or source.config).to_json_file(folder / _CONFIG_FILE)
         (folder / _BASE_MODEL_FILE).write_text(files.to_json(base_model))
-        _copy_initial_adapter(run, folder / _INITIAL_ADAPTER_FOLDER)
+        if initial_model.adapter and initial_model.adapter.settings.adapter:
+            _copy_initial_adapter(initial_model.adapter.settings.adapter, folder / _INITIAL_ADAPTER_FOLDER)
         if source.has_own_embeddings and not source.adapter_embeddings:
             # A script has resized the embeddings under a LoRA adapter, so they are in no other file.
             names = embedding_weights(source.meta_model).keys() - weight_aliases(source.meta_model).keys()
@@ -65,13 +67,8 @@ def save_run_model(run: RunFolder, source: ModelSource, model: PreTrainedModel, 
             )
 
 
-def _copy_initial_adapter(run: RunFolder, target: Path) -> None:
-    """Copy the adapter that the run continues, if there is one. Only its config has settings such as alpha."""
-    adapter = None
-    with contextlib.suppress(InputError):  # A config from Python may be too large to be read from a file.
-        adapter = (_read_config_tree(run)["model"].get("lora") or {}).get("adapter")
-    if not adapter:
-        return
+def _copy_initial_adapter(adapter: str, target: Path) -> None:
+    """Copy the adapter that the run continues. Only its config has settings such as alpha."""
     config_file = find_file(adapter, "adapter_config.json", download=False)
     weight_files = (find_file(adapter, name, download=False) for name in (ADAPTER_FILE, "adapter_model.bin"))
     weight_file = next(filter(None, weight_files), None)
