@@ -59,8 +59,8 @@ def write_runs(folder: Path, case: str) -> None:
 
     import rollgrove
     from rollgrove.checkpoint.state import FILE_BYTES, write_tensors
+    from rollgrove.model.loading.find import find_model
     from rollgrove.model.loading.meta_model import to_meta_model
-    from rollgrove.model.loading.source import find_model
     from rollgrove.model.lora import base_weight_name, find_adapter, frozen_linear_layers, with_lora_layers
     from rollgrove.model.weights import fingerprint, split_into_buckets
     from rollgrove.runs.checkpoints import write_state

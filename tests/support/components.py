@@ -24,8 +24,8 @@ from rollgrove.learner.worker import LearnerWorker
 from rollgrove.learner.worker_group import LocalWorkerGroup
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.loading.capability_probe import probe_capabilities
+from rollgrove.model.loading.find import find_model
 from rollgrove.model.loading.initial_model import load_initial_model
-from rollgrove.model.loading.source import find_model
 from rollgrove.model.lora import find_adapter
 from rollgrove.orchestrator.group_trainer import GroupTrainer, train_samples_of
 from rollgrove.plan.budgets import MemoryBudgets, Workload

@@ -25,8 +25,9 @@ from rollgrove.config.yaml_text import parse_yaml
 from rollgrove.errors import InputError
 from rollgrove.model.loading.adapter_files import find_file
 from rollgrove.model.loading.embeddings import embedding_weights
+from rollgrove.model.loading.find import find_saved_model, has_tokenizer
 from rollgrove.model.loading.initial_model import InitialModel
-from rollgrove.model.loading.source import ModelSource, find_saved_model, has_tokenizer
+from rollgrove.model.loading.source import ModelSource
 from rollgrove.model.loading.weight_files import map_tensors
 from rollgrove.model.loading.weight_names import weight_aliases
 from rollgrove.model.lora import ADAPTER_FILE, Adapter, find_adapter

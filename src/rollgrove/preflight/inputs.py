@@ -18,7 +18,8 @@ from rollgrove.episodes.runner import EpisodeSetup
 from rollgrove.errors import InputError
 from rollgrove.model.capabilities import expected_capabilities
 from rollgrove.model.hardware import Hardware, find_hardware, visible_gpus
-from rollgrove.model.loading.source import ModelSource, find_model
+from rollgrove.model.loading.find import find_model
+from rollgrove.model.loading.source import ModelSource
 from rollgrove.model.lora import Adapter, find_adapter
 from rollgrove.plan.budgets import Workload
 from rollgrove.plan.placement import Placement

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import rollgrove
 from rollgrove import InputError
 from rollgrove.config.schema import ModelConfig
-from rollgrove.model.loading.source import find_model
+from rollgrove.model.loading.find import find_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

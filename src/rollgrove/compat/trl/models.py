@@ -20,7 +20,7 @@ from rollgrove.compat.trl.arguments import GRPOConfig
 from rollgrove.config import FROM_PYTHON, Config
 from rollgrove.config.schema import ModelConfig
 from rollgrove.errors import InputError
-from rollgrove.model.loading.source import find_model
+from rollgrove.model.loading.find import find_model
 from rollgrove.model.lora import check_vllm_can_load, is_plain_lora
 from rollgrove.model.views import with_weights
 from rollgrove.model.weights import WeightSource, cast_buckets

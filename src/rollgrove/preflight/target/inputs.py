@@ -9,7 +9,8 @@ from rollgrove.config import Config
 from rollgrove.config.schema import RewardEntry
 from rollgrove.errors import InputError
 from rollgrove.model.hardware import Hardware, gpu_hardware, gpu_index
-from rollgrove.model.loading.source import ModelSource, find_model
+from rollgrove.model.loading.find import find_model
+from rollgrove.model.loading.source import ModelSource
 from rollgrove.plan.gpus import TargetHardware
 from rollgrove.preflight.inputs import RunInputs, load_inputs
 from rollgrove.preflight.user_objects import UserObjects

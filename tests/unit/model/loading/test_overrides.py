@@ -4,7 +4,7 @@ from support.models import edit_config, save_tiny
 from transformers import AutoModelForCausalLM
 
 from rollgrove.config.schema import ModelConfig
-from rollgrove.model.loading.source import find_model
+from rollgrove.model.loading.find import find_model
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
 
