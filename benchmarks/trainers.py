@@ -33,7 +33,7 @@ def run_rollgrove(job: Job, workload: Workload, output: str) -> dict:
 
     import rollgrove
     from rollgrove.api.training import train_with_objects
-    from rollgrove.config.schema import ModelConfig
+    from rollgrove.config.model import ModelConfig
     from rollgrove.model.loading.find import find_model
     from rollgrove.model.policy import text_backbone
     from rollgrove.orchestrator.callbacks import TrainerCallback

@@ -23,16 +23,35 @@ JsonRecord = Mapping[str, Any]
 """A line of a JSONL file in the run folder."""
 FinishReason = Literal["stop", "length", "turns", "error"]
 
-Column = Literal["sampler_logprobs", "old_logprobs", "reference_logprobs", "entropy", "values", "advantages", "returns"]
+Column = Literal[
+    "sampler_logprobs",
+    "old_logprobs",
+    "reference_logprobs",
+    "teacher_logprobs",
+    "entropy",
+    "values",
+    "advantages",
+    "returns",
+]
 """The name of an array with one value for each trained token.
 
 - `sampler_logprobs`: the log-probs that the sampler reported (`rollout_log_probs` in verl). NaN where it had none.
 - `old_logprobs`: the learner's log-probs under the weights at the start of the step.
 - `reference_logprobs`: the log-probs of the reference model.
+- `teacher_logprobs`: the log-probs of the teacher in on-policy distillation.
 - `entropy`: the entropy of the current policy. It has a gradient, so it exists only during a training pass.
 - `values`: the critic's values at the start of the step.
 - `advantages` and `returns`: the results of the advantage estimator.
 """
+
+
+@dataclass(frozen=True)
+class Demonstration:
+    """A sequence that SFT trains on. Both lists are [sequence length], and begin with the prompt's tokens."""
+
+    tokens: Sequence[int]
+    loss_mask: Sequence[bool]
+    """True for the assistant's tokens, including the token that ends each of its turns."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +68,10 @@ class Prompt:
     source: str | None = None
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     """What the row passes to the chat template besides its messages, such as `tools`."""
+    task: str | None = None
+    """The name of the prompt's task, or None in a config without `tasks`."""
+    demonstrations: Sequence[Demonstration] = ()
+    """Under SFT, what the row trains on. That is one sequence, unless the chat template rewrites earlier turns."""
 
 
 @dataclass(frozen=True)
@@ -252,6 +275,7 @@ class TrainSample:
     """The weight version that sampled the first token. Later tokens used its KV cache, even after a weight update."""
     episode_id: tuple[int, int]
     """The trajectory that the sample comes from: the index of its group in the step, and its index in the group."""
+    task: str | None = None
 
     @property
     def num_trained_tokens(self) -> int:

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from rollgrove import load_config
 from rollgrove.algorithms.algorithm import load_algorithm
-from rollgrove.config.schema import ModelConfig
+from rollgrove.config.model import ModelConfig
 from rollgrove.learner.batching import MicroBatcher
 from rollgrove.learner.driver import LearnerDriver
 from rollgrove.learner.fsdp import Sharding

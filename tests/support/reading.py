@@ -3,7 +3,7 @@
 from functools import partial
 from typing import NamedTuple
 
-from rollgrove.config.schema import DataConfig
+from rollgrove.config.data import DataConfig
 from rollgrove.data.columns import is_prompt_column
 from rollgrove.data.readers.context import ReadContext
 from rollgrove.data.readers.sources import read_source

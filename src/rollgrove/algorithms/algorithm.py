@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from rollgrove.algorithms.custom import load_custom_advantage, load_custom_loss
 from rollgrove.algorithms.registry import AdvantageEstimator, PolicyLoss, registered_advantages, registered_losses
 from rollgrove.config.algorithm import AlgorithmConfig
+from rollgrove.config.model import TeacherConfig
 from rollgrove.types import Column
 
 
@@ -16,6 +17,8 @@ class Algorithm:
     config: AlgorithmConfig
     advantage: AdvantageEstimator
     loss: PolicyLoss
+    teacher_weight: float = 0.0
+    """The weight of the distillation term in each token's advantage. It is 0 without a teacher."""
 
     @property
     def has_kl_in_reward(self) -> bool:
@@ -31,6 +34,8 @@ class Algorithm:
         columns = set[Column](self.advantage.columns)
         if self.has_kl_in_reward:
             columns |= {"old_logprobs", "reference_logprobs"}
+        if self.teacher_weight:
+            columns |= {"old_logprobs", "teacher_logprobs"}
         return columns
 
     @property
@@ -54,11 +59,11 @@ class Algorithm:
         return self.loss.zero_advantage_is_zero_gradient and not has_other_terms
 
 
-def load_algorithm(config: AlgorithmConfig) -> Algorithm:
+def load_algorithm(config: AlgorithmConfig, teacher: TeacherConfig | None = None) -> Algorithm:
     """Look up the advantage estimator and the loss. A custom one (`file.py:function`) is loaded and test-called."""
     if ":" in config.advantage:
         advantage = load_custom_advantage(config.advantage)
     else:
         advantage = registered_advantages()[config.advantage]
     loss = load_custom_loss(config) if ":" in config.loss else registered_losses()[config.loss]
-    return Algorithm(config, advantage, loss)
+    return Algorithm(config, advantage, loss, teacher.weight if teacher else 0.0)

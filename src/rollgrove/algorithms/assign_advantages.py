@@ -59,9 +59,27 @@ def assign_advantages(groups: Sequence[Sequence[ScoredSample]], algorithm: Algor
     metrics: Metrics = {}
     if mean_kls:
         metrics["kl"] = statistics.fmean(mean_kls)
+    if algorithm.teacher_weight:
+        metrics["teacher/kl"] = _add_teacher_term(samples, algorithm.teacher_weight)
     if algorithm.config.has_critic:
         metrics |= _critic_metrics(samples)
     return metrics
+
+
+def _add_teacher_term(samples: Sequence[TrainSample], weight: float) -> float | None:
+    """Add the term of on-policy distillation to the advantages. Return the mean KL(student || teacher) per token.
+
+    The term is a constant in the policy loss. As a loss of its own, its gradient would not depend on the teacher.
+    """
+    total = 0.0
+    num_tokens = 0
+    for sample in samples:
+        if sample.num_trained_tokens:
+            log_ratios = sample.columns["teacher_logprobs"] - sample.columns["old_logprobs"]
+            sample.columns["advantages"] = sample.columns["advantages"] + weight * log_ratios
+            total -= float(log_ratios.sum())
+            num_tokens += len(log_ratios)
+    return total / num_tokens if num_tokens else None
 
 
 def _token_kl(sample: TrainSample, algorithm: Algorithm) -> Floats:

@@ -19,8 +19,8 @@ from rollgrove.checkpoint.checkpoint_model import BASE_MODEL_ADVICE, BaseModel
 from rollgrove.config import FROM_PYTHON, Config
 from rollgrove.config.load import read_config_text
 from rollgrove.config.messages import format_validation_error
+from rollgrove.config.model import ModelConfig
 from rollgrove.config.paths import relocate_run
-from rollgrove.config.schema import ModelConfig
 from rollgrove.config.yaml_text import parse_yaml
 from rollgrove.errors import InputError
 from rollgrove.model.loading.adapter_files import find_file

@@ -10,7 +10,7 @@ from typing import Any
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
-from rollgrove.config.schema import ModelConfig
+from rollgrove.config.model import ModelConfig
 from rollgrove.errors import InputError
 from rollgrove.model.hardware import Hardware, find_hardware
 from rollgrove.plan.placement import Placement

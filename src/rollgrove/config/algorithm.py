@@ -14,7 +14,7 @@ from rollgrove.config.base import (
 )
 from rollgrove.utils.text import did_you_mean
 
-Preset = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "remax", "ppo"]
+Preset = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "remax", "ppo", "sft", "distill"]
 Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
 Estimator = Literal["k1", "k2", "k3", "abs", "k3_capped", "k3_weighted"]
 
@@ -29,6 +29,8 @@ PRESETS: dict[Preset, dict[str, Any]] = {
     "reinforce_pp": {"advantage": "reinforce_pp", **_KL_AS_PENALTY},
     "remax": {"advantage": "remax", **_KL_AS_PENALTY},
     "ppo": {"advantage": "gae", **_KL_AS_PENALTY},
+    "sft": {"advantage": "none", "loss": "cross_entropy"},
+    "distill": {"advantage": "none"},
 }
 # The built-in advantage estimators and losses, each with the keys of `AlgorithmConfig` that it reads. Setting a key
 # that the chosen one does not read is an error. The functions are in `rollgrove.algorithms`, which needs torch.
@@ -39,11 +41,13 @@ ADVANTAGE_SETTINGS: dict[str, tuple[str, ...]] = {
     "reinforce_pp_baseline": (),
     "remax": (),
     "gae": ("gamma", "lam"),
+    "none": (),
 }
 LOSS_SETTINGS: dict[str, tuple[str, ...]] = {
     "clipped": ("clip_low", "clip_high", "dual_clip"),
     "gspo": ("clip_low", "clip_high"),
     "cispo": ("clip_low", "clip_high"),
+    "cross_entropy": (),
 }
 _BUILT_IN = {"advantage": ADVANTAGE_SETTINGS, "loss": LOSS_SETTINGS}
 
@@ -52,8 +56,9 @@ class AlgorithmConfig(Section):
     """The `algorithm` section: the advantage estimator, the policy loss, KL and importance sampling."""
 
     name: Preset = "grpo"
-    """The algorithm preset: `grpo`, `dr_grpo`, `dapo`, `gspo`, `cispo`, `rloo`, `reinforce_pp`, `remax` or `ppo`. It
-    sets the defaults of the other `algorithm` keys. The defaults shown here are those of `grpo`."""
+    """The algorithm preset: `grpo`, `dr_grpo`, `dapo`, `gspo`, `cispo`, `rloo`, `reinforce_pp`, `remax`, `ppo`,
+    `sft` (supervised fine-tuning) or `distill` (on-policy distillation). It sets the defaults of the other `algorithm`
+    keys. The defaults shown here are those of `grpo`."""
     advantage: NonEmptyStr = "grpo"
     """The advantage estimator: `grpo`, `rloo`, `reinforce_pp`, `reinforce_pp_baseline`, `remax`, `gae`, or your own as
     `file.py:function` (verl: `adv_estimator`)."""
@@ -93,8 +98,10 @@ class AlgorithmConfig(Section):
     """The reward component that dynamic sampling compares, named as in the metrics: `function` or `function/field`.
     Default: the total reward."""
     kl_coef: NonNegativeFloat = 0.0
-    """The coefficient of the KL divergence from the reference model, which is the initial model (verl: `kl_loss_coef`,
-    `kl_coef`; TRL: `beta`)."""
+    """The coefficient of the KL divergence from the reference model (verl: `kl_loss_coef`, `kl_coef`; TRL: `beta`)."""
+    kl_reference: NonEmptyStr | None = None
+    """The reference model of the KL term, as a hub name or a local folder (verl: `ref.model.path`). Default: the
+    initial model."""
     kl_estimator: Estimator = "k3"
     """The KL estimator: `k1`, `k2`, `k3`, `abs`, `k3_capped` or `k3_weighted` (verl: `kl_loss_type`, `kl_penalty`)."""
     kl_in: Literal["loss", "reward"] = "loss"
@@ -158,6 +165,10 @@ class AlgorithmConfig(Section):
         return self.advantage == "gae"
 
     @property
+    def trains_on_rewards(self) -> bool:
+        return self.advantage != "none"
+
+    @property
     def compares_samples(self) -> bool:
         """Whether a group needs at least two samples to give a learning signal."""
         return self.advantage in ("grpo", "rloo", "reinforce_pp_baseline") or self.max_resamples > 0
@@ -193,7 +204,7 @@ class AlgorithmConfig(Section):
             return "advantage_scale"
         if key == "resample_by" and not self.max_resamples:
             return "max_resamples"
-        if key in ("kl_estimator", "kl_in", "kl_target") and not self.kl_coef:
+        if key in ("kl_estimator", "kl_in", "kl_target", "kl_reference") and not self.kl_coef:
             return "kl_coef"
         if key == "kl_horizon" and self.kl_target is None:
             return "kl_target"
@@ -203,6 +214,9 @@ class AlgorithmConfig(Section):
 class CriticConfig(Section):
     """The `critic` section: PPO's value model."""
 
+    path: NonEmptyStr | None = None
+    """The model that the critic starts from, such as a reward model: a hub name or a local folder (verl:
+    `critic.model.path`). Default: the body of the initial model, with a value head of zeros."""
     lr: PositiveFloat = 1e-5
     """The learning rate of the critic (value model). It is constant. The other optimizer settings are the same as the
     policy's."""

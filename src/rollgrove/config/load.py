@@ -38,6 +38,8 @@ _TRAINING_ONLY_PREFIXES = (
     "train.",
     "algorithm.",
     "critic.",
+    "teacher.",
+    "curriculum.",
     "checkpoint.",
     "log.",
     "cluster.",

@@ -12,7 +12,7 @@ _REQUIRED_KEYS = {
     "reward.functions": "a list of built-in names or file.py:function entries",
 }
 # The key that a user probably means when they give a section a string, as in `model=gpt2`.
-_MAIN_KEYS = {"model": "path", "data": "train", "reward": "functions", "algorithm": "name"}
+_MAIN_KEYS = {"model": "path", "data": "train", "reward": "functions", "algorithm": "name", "teacher": "path"}
 # The names of our settings in verl, TRL and peft, where a spelling suggestion would not find them.
 _FOREIGN_NAMES = {
     "learning_rate": "train.lr",

@@ -11,7 +11,15 @@ from typing import Any
 
 from rollgrove.config.keys import FUNCTION_KEYS
 
-_PATH_KEYS = ("model.path", "model.lora.adapter", "data.train", "data.eval")
+_PATH_KEYS = (
+    "model.path",
+    "model.lora.adapter",
+    "teacher.path",
+    "critic.path",
+    "algorithm.kl_reference",
+    "data.train",
+    "data.eval",
+)
 
 
 def make_paths_absolute(tree: dict[str, Any], config_folder: Path | None) -> None:

@@ -5,14 +5,13 @@ The sampler is the inference engine (verl's rollout). The learner is the trainin
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, field_serializer, field_validator, model_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
 
 from rollgrove.config.algorithm import AlgorithmConfig, CriticConfig
 from rollgrove.config.base import (
     AdamBeta,
     FunctionEntry,
     NonEmptyStr,
-    NonEmptyStrs,
     NonNegativeFloat,
     NonNegativeInt,
     OneOrMore,
@@ -22,244 +21,18 @@ from rollgrove.config.base import (
     Section,
 )
 from rollgrove.config.best_metric import BestMetric
-from rollgrove.utils.encoding import is_text_codec
+from rollgrove.config.curriculum import CurriculumConfig
+from rollgrove.config.data import DataConfig
+from rollgrove.config.learning_signal import check_learning_signal
+from rollgrove.config.model import ModelConfig, TeacherConfig
+from rollgrove.config.reward import RewardConfig
+from rollgrove.config.rollout import EpisodeConfig, RolloutConfig
+from rollgrove.config.tasks import TaskConfig
 
 FROM_PYTHON = "<python>"
 """The placeholder in a config for a model, dataset or reward that was passed as a Python object."""
 
 TrackerName = Literal["tensorboard", "wandb", "mlflow", "trackio"]
-
-
-class LoraConfig(Section):
-    """The `model.lora` section: LoRA and QLoRA."""
-
-    rank: PositiveInt | None = None
-    """The LoRA rank (`r` in `peft`). Default: 16."""
-    alpha: PositiveFloat | None = None
-    """The LoRA alpha (`lora_alpha`). The adapter is scaled by alpha / rank. Default: twice the rank."""
-    targets: NonEmptyStrs | None = None
-    """The linear layers to adapt (`target_modules`), matched by the ends of their names. Default: all linear layers in
-    the decoder layers."""
-    modules_to_save: NonEmptyStrs | None = None
-    """Modules to train in full and to save with the adapter, matched by the ends of their names. To learn new tokens,
-    use `[embed_tokens, lm_head]`."""
-    adapter: NonEmptyStr | None = None
-    """An existing `peft` adapter to continue training, as a folder or a hub name. It defines the rank, alpha,
-    targets and `modules_to_save`."""
-    quantize: bool = False
-    """QLoRA: store the frozen layers with 4-bit quantization. Needs the `qlora` extra."""
-    merge: bool = True
-    """Whether to export the merged weights to `model/`, in addition to the adapter in `adapter/`."""
-
-    @model_validator(mode="after")
-    def _check_adapter_conflicts(self) -> Self:
-        if not self.adapter:
-            return self
-        for key in ("rank", "alpha", "targets", "modules_to_save"):
-            if getattr(self, key) is not None:
-                raise ValueError(
-                    f"model.lora.{key} is set, but model.lora.adapter already defines it. Remove one of them."
-                )
-        return self
-
-
-class ModelConfig(Section):
-    """The `model` section: the policy model."""
-
-    path: NonEmptyStr
-    """The model to train: a Hugging Face hub name or a local folder."""
-    lora: LoraConfig | None = None
-    """LoRA settings, with the keys below. Default: full fine-tuning of all weights."""
-    overrides: dict[str, JsonValue] = Field(default_factory=dict)
-    """Values that replace entries of the model's `config.json`, such as `max_position_embeddings` (verl:
-    `override_config`)."""
-    trust_remote_code: bool = False
-    """Whether to run the Python code that comes with the model or its tokenizer."""
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
-    """The device: `cpu`, `cuda` or `cuda:N`. `auto` uses a GPU if there is one."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """The compute dtype (mixed precision): `fp32` or `bf16`. Master weights and optimizer state are always fp32. `auto`
-    is bf16 on a GPU that supports it, and fp32 otherwise."""
-    export_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
-    """The dtype of the weights in `model/`: `fp32`, `bf16` or `fp16`. Checkpoints and adapters are always fp32."""
-
-
-class DataConfig(Section):
-    """The `data` section: where the prompts come from, and how they are formatted."""
-
-    train: NonEmptyStrs
-    """The training dataset: files, globs or hub datasets of prompts, concatenated in order (verl: `train_files`)."""
-    eval: NonEmptyStrs | None = None
-    """The eval (validation) sets, scored before, during and after training. Each entry also gets its own metrics (verl:
-    `val_files`)."""
-    encoding: NonEmptyStr | None = None
-    """The encoding of text files that are not UTF-8 and have no byte order mark, such as `cp1251`. Default: a guess,
-    which `rollgrove plan` names."""
-    prompt_column: NonEmptyStr | None = None
-    """The column that holds the prompt (verl: `prompt_key`). Use a dot for a nested value. Default: detected from the
-    column names."""
-    answer_column: NonEmptyStr | None = None
-    """The column that holds the ground-truth answer. Default: detected from the column names."""
-    prompt_template: NonEmptyStr | None = None
-    """A template that replaces the last user message. `{prompt}` and `{column}` are filled in."""
-    system_prompt: NonEmptyStr | None = None
-    """A system message to put before each prompt."""
-    chat_template: bool = True
-    """Whether to apply the tokenizer's chat template, if it has one. A text prompt then becomes one user message."""
-    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
-    """Extra variables for the chat template, such as `enable_thinking`."""
-    chat_columns: Annotated[tuple[Literal["tools", "documents", "chat_template_kwargs"], ...], OneOrMore] = (
-        "tools",
-        "documents",
-        "chat_template_kwargs",
-    )
-    """The columns that are passed to the chat template, in the rows that have them. `[]` passes only the messages."""
-    bad_rows: Literal["refuse", "drop"] = "refuse"
-    """The handling of rows that can't be used, such as those whose gold answer is missing or unreadable: list them all
-    in an error (`refuse`), or leave them out with a notice (`drop`)."""
-    max_prompt_tokens: PositiveInt = 1024
-    """The maximum prompt length in tokens, including the chat template (verl, TRL: `max_prompt_length`)."""
-    overlong: Literal["drop", "refuse", "cut_left", "cut_right", "cut_middle"] = "drop"
-    """The handling of longer prompts: filter them out (`drop`), raise an error (`refuse`), or truncate them
-    (`cut_left`, `cut_right`, `cut_middle`). `rollgrove plan` counts them (verl: `filter_overlong_prompts`,
-    `truncation`)."""
-    shuffle: bool = True
-    """Whether to shuffle the rows in each epoch."""
-    drop_last: bool = False
-    """Whether to drop the last step of an epoch if its batch is incomplete."""
-
-    @field_validator("encoding")
-    @classmethod
-    def _check_encoding(cls, name: str | None) -> str | None:
-        if name is not None and not is_text_codec(name):
-            raise ValueError(
-                f"data.encoding is {name}, which is not a text encoding that Python knows. Use a name such as cp1252, "
-                "cp1251, shift_jis or gb18030."
-            )
-        return name
-
-
-class RewardEntry(FunctionEntry):
-    """An entry of `reward.functions`."""
-
-    weight: float = 1.0
-    """The function's weight in the total reward, which is a weighted sum. With weight 0 its score is only logged (TRL:
-    `reward_weights`)."""
-    name: NonEmptyStr | None = None
-    """The name to use in the metrics. Default: the function's name."""
-    concurrency: PositiveInt | None = None
-    """The maximum number of concurrent calls of an async function. Default: 32."""
-    arguments: dict[str, NonEmptyStr | Annotated[tuple[NonEmptyStr], OneOrMore]] = Field(default_factory=dict)
-    """A mapping from the function's parameter names to the values that rollgrove provides, such as `{solution_str:
-    completion}`. Use it if the function has other parameter names."""
-
-
-class RewardConfig(Section):
-    """The `reward` section: the reward functions, and how they are run."""
-
-    functions: Annotated[tuple[RewardEntry, ...], OneOrMore, Field(min_length=1)]
-    """The reward functions (TRL: `reward_funcs`). Each entry is a function's name, or a mapping with the keys below."""
-    timeout_s: PositiveFloat = 30.0
-    """The timeout for one reward call, in seconds. A call that takes longer counts as failed."""
-    workers: NonNegativeInt = 2
-    """The number of processes that run the reward functions. With 0 they run in the trainer's process, which helps with
-    debugging and with functions that keep state."""
-    max_failure_rate: Annotated[float, Field(ge=0, lt=1)] = 0.25
-    """The fraction of recent samples whose reward may fail or time out. Above it, the run stops."""
-    max_memory_gb: PositiveFloat | None = None
-    """The memory that a reward worker may take after it has loaded its functions, in GB. Above it, the call fails and
-    the worker is replaced. Default: half of the memory that is free when the run starts, and at least 4."""
-
-    @model_validator(mode="after")
-    def _check_memory_cap(self) -> Self:
-        if self.max_memory_gb is not None and not self.workers:
-            raise ValueError(
-                "reward.max_memory_gb is set, but with reward.workers=0 there are no worker processes to limit. "
-                "Remove one of them."
-            )
-        return self
-
-
-class RolloutConfig(Section):
-    """The `rollout` section: generating completions for training."""
-
-    samples_per_prompt: PositiveInt = 8
-    """The group size: completions per prompt (verl: `rollout.n`; TRL: `num_generations`)."""
-    max_new_tokens: PositiveInt = 512
-    """The maximum completion length in tokens. A completion that reaches it is truncated, with finish reason `length`
-    (verl: `max_response_length`; TRL: `max_completion_length`)."""
-    temperature: PositiveFloat = 1.0
-    """The sampling temperature. The learner also divides its logits by it."""
-    top_p: PositiveFraction = 1.0
-    """Nucleus (top-p) sampling: sample from the most likely tokens that together have this probability."""
-    top_k: PositiveInt | None = None
-    """Top-k sampling: sample from this many of the most likely tokens. It is applied before `top_p`."""
-    stop: Annotated[tuple[NonEmptyStr, ...], OneOrMore] = ()
-    """Stop strings. A completion ends after any of them."""
-    thinking_tags: Annotated[tuple[NonEmptyStr, ...], OneOrMore] | None = None
-    """The two markers around the model's thinking, such as `["<plan>", "</plan>"]`. Graders don't read the thinking.
-    `[]` means that no text is thinking. Default: the usual tags, and those of the model's tokenizer and chat
-    template."""
-    cache_tokens: PositiveInt | None = None
-    """The size of the built-in sampler's KV cache, in tokens. Default: chosen to fit the free memory."""
-    cuda_graphs: bool = True
-    """Whether the built-in sampler runs its decode steps as CUDA graphs. Turn it off only for debugging."""
-    max_staleness: NonNegativeInt = 0
-    """Async (off-policy) training: the number of steps that generation may run ahead of training, which is also the
-    maximum age of a token, in steps. 0 means synchronous training."""
-    engine: Literal["builtin", "vllm"] = "builtin"
-    """The inference engine that generates completions: `builtin` or `vllm` (verl: `rollout.name`; TRL: `use_vllm`)."""
-    workers: NonNegativeInt = 0
-    """The number of rollout workers with dedicated devices (disaggregated). With 0, generation is colocated: the
-    learner's devices generate, then train."""
-
-    @field_validator("thinking_tags")
-    @classmethod
-    def _check_thinking_tags(cls, tags: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        if tags and (len(tags) != 2 or tags[0] in tags[1] or tags[1] in tags[0]):
-            raise ValueError(
-                f"rollout.thinking_tags is {list(tags)}. Give a start marker and an end marker, of which neither "
-                'contains the other, such as ["<think>", "</think>"].'
-            )
-        return tags
-
-
-class EpisodeConfig(Section):
-    """The `episode` section: multi-turn rollouts with tools or an environment."""
-
-    tools: Annotated[tuple[NonEmptyStr, ...], OneOrMore] = ()
-    """Tool calling: the functions that the model may call, as `calculator`, `file.py:function` or
-    `package.module:function`."""
-    environment: FunctionEntry | None = None
-    """A multi-turn environment: a class with `reset` and `step` that responds to each assistant turn. Name it in the
-    same way as a function."""
-    max_turns: PositiveInt = 8
-    """The maximum number of assistant turns in an episode. `rollout.max_new_tokens` limits the total tokens of the
-    episode."""
-    max_turn_tokens: PositiveInt | None = None
-    """The maximum length of one assistant turn, in tokens. A turn that reaches it ends the episode."""
-    max_observation_tokens: PositiveInt = 256
-    """The maximum length of a tool result or an environment observation, in tokens. Longer ones are truncated."""
-    timeout_s: PositiveFloat = 30.0
-    """The timeout for one call of a tool or the environment, in seconds."""
-    concurrency: PositiveInt = 512
-    """The maximum number of episodes that run at the same time."""
-
-    @property
-    def active(self) -> bool:
-        """Whether rollouts are multi-turn episodes."""
-        return bool(self.tools or self.environment)
-
-    @model_validator(mode="after")
-    def _check_unused_limits(self) -> Self:
-        if self.active:
-            return self
-        for key, value in self:
-            if value != type(self).model_fields[key].default:
-                raise ValueError(
-                    f"episode.{key} is set, but there are no episode.tools or episode.environment. Remove it."
-                )
-        return self
 
 
 class TtrlConfig(Section):
@@ -456,11 +229,15 @@ class Config(Section):
     """The random seed for data shuffling and for all sampling."""
     model: ModelConfig
     data: DataConfig
-    reward: RewardConfig
+    reward: RewardConfig = RewardConfig()
+    tasks: Annotated[tuple[TaskConfig, ...], OneOrMore] = ()
+    """A mix of several tasks, in place of `data`, `reward` and `episode`. Each entry has the keys below."""
+    curriculum: CurriculumConfig | None = None
     rollout: RolloutConfig = RolloutConfig()
     episode: EpisodeConfig = EpisodeConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     critic: CriticConfig = CriticConfig()
+    teacher: TeacherConfig | None = None
     ttrl: TtrlConfig | None = None
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
@@ -489,9 +266,14 @@ class Config(Section):
     @field_validator("reward")
     @classmethod
     def _check_reward_weights(cls, reward: RewardConfig) -> RewardConfig:
-        if not any(entry.weight for entry in reward.functions):
+        if reward.functions and not any(entry.weight for entry in reward.functions):
             raise ValueError("every entry of reward.functions has weight 0, so there is no reward. Give one a weight.")
         return reward
+
+    @model_validator(mode="after")
+    def _check_learning_signal(self) -> Self:
+        check_learning_signal(self)
+        return self
 
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
@@ -522,6 +304,15 @@ class Config(Section):
         return self
 
     @property
+    def is_sft(self) -> bool:
+        return self.algorithm.name == "sft"
+
+    @property
+    def samples_completions(self) -> bool:
+        """Whether the run needs a sampler. SFT needs one only to evaluate with reward functions."""
+        return not self.is_sft or bool(self.reward.functions)
+
+    @property
     def importance(self) -> Literal["none", "truncate", "mask", "bypass"]:
         """The value of `algorithm.importance`, with `auto` resolved."""
         if self.algorithm.importance == "auto":
@@ -530,10 +321,22 @@ class Config(Section):
 
     def changed(self, *prefixes: str) -> str:
         """Return the keys that start with one of `prefixes` and differ from their defaults, joined with commas."""
-        preset = AlgorithmConfig(name=self.algorithm.name)
-        defaults = Config.model_construct(model=self.model, data=self.data, reward=self.reward, algorithm=preset).flat()
-        keys = [key for key, value in self.flat().items() if key.startswith(prefixes) and value != defaults[key]]
-        return ", ".join(keys)
+        return ", ".join(self.changed_keys(*prefixes))
+
+    def changed_keys(self, *prefixes: str) -> list[str]:
+        """Return the keys of `changed` as a list. An optional section that is turned on is listed by its name."""
+        defaults = Config.model_construct(
+            model=self.model,
+            data=DataConfig(train=self.data.train),
+            algorithm=AlgorithmConfig(name=self.algorithm.name),
+        ).flat()
+        keys = []
+        for key, value in self.flat().items():
+            if key.startswith(prefixes) and key not in defaults:
+                keys.append(key.partition(".")[0])
+            elif key.startswith(prefixes) and value != defaults[key]:
+                keys.append(key)
+        return list(dict.fromkeys(keys))
 
     def for_saving(self) -> dict[str, Any]:
         """Return all settings as nested JSON values, without the `algorithm` keys that come from the preset.

@@ -12,7 +12,7 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import get_json_schema
 
-from rollgrove.config.schema import DataConfig
+from rollgrove.config.data import DataConfig
 from rollgrove.data.cells import REASONING_KEYS, BadRow, read_structure
 from rollgrove.data.chat_template import MARKER
 from rollgrove.data.columns import normalize_name

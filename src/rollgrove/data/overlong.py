@@ -5,7 +5,7 @@ A tokenizer needs over 100 bytes of memory per character, so a huge prompt is ne
 
 from collections.abc import Iterable
 
-from rollgrove.config.schema import DataConfig
+from rollgrove.config.data import DataConfig
 from rollgrove.data.cells import BadRow, check_encoding, last_user_index, replace_last_user_message
 from rollgrove.data.rendering import PromptRenderer, common_prefix_length
 from rollgrove.types import Message

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from rollgrove.config.schema import DataConfig
+from rollgrove.config.data import DataConfig
 from rollgrove.data.cells import (
     BadRow,
     PromptTemplate,

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from transformers import PreTrainedTokenizerBase
 
-from rollgrove.config.schema import DataConfig
+from rollgrove.config.data import DataConfig
 from rollgrove.data.cells import REASONING_KEYS, BadRow, read_structure
 from rollgrove.data.chat_template import DUMMY_QUESTION, ChatTemplate
 from rollgrove.errors import InputError

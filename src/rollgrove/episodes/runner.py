@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, SupportsFloat
 
-from rollgrove.config.schema import EpisodeConfig
+from rollgrove.config.rollout import EpisodeConfig
 from rollgrove.data.cells import BadRow
 from rollgrove.episodes.calling import ToolCaller
 from rollgrove.episodes.chat_format import ChatFormat

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from rollgrove.config.schema import EpisodeConfig
+from rollgrove.config.rollout import EpisodeConfig
 from rollgrove.types import JsonRecord
 
 _METRIC = "episode/truncated_observations"

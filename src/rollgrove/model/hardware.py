@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from rollgrove.config.schema import ModelConfig
+from rollgrove.config.model import ModelConfig
 from rollgrove.errors import InputError
 from rollgrove.utils.text import pluralize
 

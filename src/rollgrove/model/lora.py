@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from rollgrove.config.schema import LoraConfig
+from rollgrove.config.model import LoraConfig
 from rollgrove.errors import InputError
 from rollgrove.model.loading.adapter_files import (
     FILE_KEY_PREFIX,

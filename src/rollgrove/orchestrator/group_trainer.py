@@ -60,6 +60,9 @@ class GroupTrainer:
             greedy_reward = group.greedy[1].reward if group.greedy else 0.0
             scored = []
             for sample, reward in zip(train_samples_of(group, group_index), group.rewards, strict=True):
+                if not self.algorithm.config.trains_on_rewards:
+                    scored.append(ScoredSample(sample, reward=0.0, greedy_reward=0.0))
+                    continue
                 if reward is None or greedy_reward is None:
                     continue
                 # A sample with no token to train still counts in a group baseline, but a critic can't estimate it.
@@ -84,4 +87,5 @@ def _train_sample(group: Group, group_index: int, trajectory_index: int) -> Trai
         columns={"sampler_logprobs": np.array(trajectory.logprobs, np.float64)[is_sampled]},
         weight_version=trajectory.versions[0] if trajectory.versions else None,
         episode_id=(group_index, trajectory_index),
+        task=group.prompt.task,
     )

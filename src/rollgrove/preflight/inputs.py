@@ -115,7 +115,7 @@ def load_inputs(
     if environment:
         notices.update(dict.fromkeys(environment.notices))
     notices.update(dict.fromkeys(escape_notices(config.flat())))
-    algorithm = load_algorithm(config.algorithm) if training else None
+    algorithm = load_algorithm(config.algorithm, config.teacher) if training else None
 
     if hardware is None:
         hardware = _worker_hardware(Placement(config)) if training else find_hardware(config.model)

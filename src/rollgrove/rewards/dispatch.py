@@ -19,7 +19,7 @@ from functools import partial
 
 import cloudpickle
 
-from rollgrove.config.schema import RewardConfig
+from rollgrove.config.reward import RewardConfig
 from rollgrove.errors import InputError
 from rollgrove.rewards.calls import call
 from rollgrove.rewards.functions import LoadedFunction

@@ -14,7 +14,7 @@ from typing import Any
 
 from rollgrove.config import Config
 from rollgrove.config.base import FunctionEntry
-from rollgrove.config.schema import RewardEntry
+from rollgrove.config.reward import RewardEntry
 from rollgrove.errors import InputError
 from rollgrove.rewards.builtin.graders import GRADERS, Exact, Grader, Math
 from rollgrove.rewards.builtin.setup import BuiltinInfo, built_in_name, kwargs_from_config, set_up_builtin

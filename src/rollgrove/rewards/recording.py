@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from rollgrove.config.schema import RewardConfig
+from rollgrove.config.reward import RewardConfig
 from rollgrove.rewards.functions import AnswerExtractor, LoadedFunction
 from rollgrove.rewards.outcomes import Arguments, CallFailure, Outcome
 from rollgrove.rewards.scorer import Scorer

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-from rollgrove.config.schema import RewardConfig
+from rollgrove.config.reward import RewardConfig
 from rollgrove.rewards.answer_pairing import PairingCheck, answer_parameter
 from rollgrove.rewards.dispatch import Dispatcher
 from rollgrove.rewards.functions import AnswerExtractor, LoadedFunction

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rollgrove
 from rollgrove import InputError
-from rollgrove.config.schema import ModelConfig
+from rollgrove.config.model import ModelConfig
 from rollgrove.model.loading.find import find_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")

@@ -14,7 +14,7 @@ from support.episodes import call, letters
 from support.scripted_episodes import episode_setup, run_scripted
 
 from rollgrove import InputError
-from rollgrove.config.schema import EpisodeConfig
+from rollgrove.config.rollout import EpisodeConfig
 from rollgrove.episodes import RunningTotal
 from rollgrove.episodes.tools import result_text
 from rollgrove.episodes.truncation import truncation_warnings

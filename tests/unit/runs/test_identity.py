@@ -9,16 +9,10 @@ from pydantic import Field
 from rollgrove.config import Config
 from rollgrove.config.algorithm import PRESETS, AlgorithmConfig
 from rollgrove.config.base import FunctionEntry, Section
-from rollgrove.config.schema import (
-    EpisodeConfig,
-    EvalConfig,
-    LoraConfig,
-    ModelConfig,
-    RewardConfig,
-    RewardEntry,
-    TrainConfig,
-    TtrlConfig,
-)
+from rollgrove.config.model import LoraConfig, ModelConfig
+from rollgrove.config.reward import RewardConfig, RewardEntry
+from rollgrove.config.rollout import EpisodeConfig
+from rollgrove.config.schema import EvalConfig, TrainConfig, TtrlConfig
 from rollgrove.orchestrator.evaluation import comparison_id
 from rollgrove.runs.identity import default_output, differences, experiment
 

@@ -18,7 +18,7 @@ from rollgrove.checkpoint.rounding import EXPORT_DTYPES
 from rollgrove.checkpoint.state import CheckpointReader
 from rollgrove.compat.trl.arguments import GRPOConfig
 from rollgrove.config import FROM_PYTHON, Config
-from rollgrove.config.schema import ModelConfig
+from rollgrove.config.model import ModelConfig
 from rollgrove.errors import InputError
 from rollgrove.model.loading.find import find_model
 from rollgrove.model.lora import check_vllm_can_load, is_plain_lora

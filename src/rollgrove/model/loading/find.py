@@ -19,7 +19,7 @@ from transformers import (
 )
 
 from rollgrove.config import FROM_PYTHON
-from rollgrove.config.schema import ModelConfig
+from rollgrove.config.model import ModelConfig
 from rollgrove.errors import InputError
 from rollgrove.model.loading.adapter_files import find_file, read_saved_embeddings
 from rollgrove.model.loading.embeddings import differ_in_size_from_files, with_embeddings

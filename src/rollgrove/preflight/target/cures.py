@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from rollgrove.config import Config, load_config
-from rollgrove.config.schema import LoraConfig
+from rollgrove.config.model import LoraConfig
 from rollgrove.errors import InputError
 from rollgrove.model.lora import DEFAULT_RANK, Adapter, find_adapter
 from rollgrove.plan.gpus import TargetHardware

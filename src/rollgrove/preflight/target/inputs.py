@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from rollgrove.config import Config
-from rollgrove.config.schema import RewardEntry
+from rollgrove.config.reward import RewardEntry
 from rollgrove.errors import InputError
 from rollgrove.model.hardware import Hardware, gpu_hardware, gpu_index
 from rollgrove.model.loading.find import find_model

@@ -3,7 +3,7 @@ import torch
 from support.models import edit_config, save_tiny
 from transformers import AutoModelForCausalLM
 
-from rollgrove.config.schema import ModelConfig
+from rollgrove.config.model import ModelConfig
 from rollgrove.model.loading.find import find_model
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
