@@ -73,6 +73,11 @@ class Prompt:
     demonstrations: Sequence[Demonstration] = ()
     """Under SFT, what the row trains on. That is one sequence, unless the chat template rewrites earlier turns."""
 
+    @property
+    def location(self) -> str:
+        """The row's number and its task, for messages."""
+        return f"row {self.row_index} of the task {self.task}" if self.task else f"row {self.row_index}"
+
 
 @dataclass(frozen=True)
 class SamplingParams:

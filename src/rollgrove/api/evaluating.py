@@ -2,23 +2,21 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from rollgrove.api.local_model import device_context, load_sampler
+from rollgrove.api.task_parts import build_evaluator, open_scorers
 from rollgrove.config import Config, ConfigSource, Overrides, load_config
 from rollgrove.config.load import load_for_evaluation
 from rollgrove.episodes.runner import run_episodes
 from rollgrove.monitor.console import Console
 from rollgrove.monitor.score_table import describe_scores
 from rollgrove.orchestrator.correctness import Correctness, judge_correctness
-from rollgrove.orchestrator.evaluation import Evaluator
-from rollgrove.orchestrator.score_record import collect_prompt_scores
 from rollgrove.preflight.describe import describe_evaluation
 from rollgrove.preflight.fit_budgets import fit_budgets
 from rollgrove.preflight.host_memory import check_evaluation_host_memory
@@ -35,7 +33,7 @@ from rollgrove.runs.evaluations import (
     write_evaluation,
 )
 from rollgrove.runs.prompt_scores import PROMPT_SCORES_FILE, PromptScores, write_prompt_scores
-from rollgrove.types import Group, Metrics
+from rollgrove.types import GenerationRequest, Group, Metrics, Prompt, Trajectory
 from rollgrove.utils.logs import hide_secrets_in_logs, log_phase
 from rollgrove.utils.redaction import Redactor
 from rollgrove.utils.runtime import Runtime
@@ -146,17 +144,20 @@ def _run_evaluation(
     print_text(describe_evaluation(inputs, memory, budgets, target.output, notices) + "\n")
     runtime = Runtime()
 
-    async def sample_and_score(console: Console) -> tuple[Metrics, list[Group]]:
-        async with Scorer(inputs.rewards, inputs.extractor, config.reward) as scorer:
+    async def sample_and_score(console: Console) -> tuple[Metrics, list[Group], PromptScores]:
+        async with open_scorers(inputs, Scorer) as scorers:
             sampler, _ = await load_sampler(inputs, memory, budgets, target.trained_weights, runtime, console)
             console.phase("evaluating", count_tokens=lambda: sampler.tokens_generated)
-            rollout = partial(run_episodes, sampler.generate, inputs.episodes)
+
+            def rollout(prompt: Prompt, request: GenerationRequest) -> Awaitable[list[Trajectory]]:
+                return run_episodes(sampler.generate, inputs.episodes_by_task.get(prompt.task), prompt, request)
+
+            evaluator = build_evaluator(inputs, scorers, rollout, held_out_loss=None)
             with log_phase(logger, "evaluation"):
-                metrics, groups = await Evaluator(config, inputs.eval_datasets, rollout, scorer).run()
+                metrics, groups = await evaluator.run()
             await user_objects.callback.on_evaluate(metrics, groups)
-            return metrics, groups
+            return metrics, groups, evaluator.prompt_scores(groups, user_code.as_json())
 
     with redactor.hide_in_errors(), device_context(inputs.hardware.device, budgets), Console(total_steps=0) as console:
-        metrics, groups = runtime.run(sample_and_score(console))
-    prompt_scores = collect_prompt_scores(config, inputs.rewards, groups, user_code.as_json())
-    return metrics, groups, judge_correctness(inputs.rewards, groups), prompt_scores
+        metrics, groups, prompt_scores = runtime.run(sample_and_score(console))
+    return metrics, groups, judge_correctness(inputs.tasks[0].rewards, groups), prompt_scores

@@ -6,7 +6,7 @@ every count of the run (steps, prompts per step, ...).
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,25 +15,24 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from rollgrove.api.build import RunBuilder, open_ray_context
 from rollgrove.api.local_model import device_context
+from rollgrove.api.task_parts import build_evaluator, build_reward_checks, build_ttrl_scorers, open_scorers
 from rollgrove.config import Config, ConfigSource, Overrides, load_config
 from rollgrove.errors import InputError, RanksLost, RunError
 from rollgrove.monitor.console import Console
 from rollgrove.monitor.run_logger import RunLogger
 from rollgrove.orchestrator.callbacks import FunctionCallback, MetricsCallback, TrainerCallback
 from rollgrove.orchestrator.checkpoint_manager import CheckpointManager
-from rollgrove.orchestrator.constant_rewards import ConstantRewards
-from rollgrove.orchestrator.evaluation import Evaluator
 from rollgrove.orchestrator.group_trainer import GroupTrainer
 from rollgrove.orchestrator.health import HealthMonitor
-from rollgrove.orchestrator.loop import TrainingLoop
+from rollgrove.orchestrator.loop import BatchSource, StepTrainer, TrainingLoop
 from rollgrove.orchestrator.rollout_scheduler import RolloutScheduler
+from rollgrove.orchestrator.sft import DemonstrationBatches, HeldOutLoss, OnDemandSampler, SftTrainer
 from rollgrove.preflight.branch_source import check_unused
 from rollgrove.preflight.checks import PreflightResult, run_preflight
 from rollgrove.preflight.describe import describe_training, training_lines
 from rollgrove.preflight.notices import source_run_notices
 from rollgrove.preflight.user_objects import DataArgument, FunctionArgument, PathLike, UserObjects, collect_user_objects
 from rollgrove.rewards.scorer import Scorer
-from rollgrove.rewards.ttrl import TtrlScorer
 from rollgrove.runs.branching import start_branch
 from rollgrove.runs.folder import Checkpoint, RunFolder
 from rollgrove.utils.logs import LogFile, log_phase, log_to_file
@@ -193,14 +192,14 @@ async def _train_with_restarts(builder: RunBuilder, config: Config, callback: Tr
     inputs = builder.preflight.inputs
     max_restarts = config.cluster.max_restarts
     restart_reasons: list[str] = []
-    async with builder.run_logger, Scorer(inputs.rewards, inputs.extractor, config.reward) as scorer:
+    async with builder.run_logger, open_scorers(inputs, Scorer) as scorers:
         builder.console.phase("loading the model")
         with log_phase(logger, "loading the model"):
             await builder.runtime.compute(builder.load)
 
         while True:
             try:
-                return await _train_from_latest_checkpoint(builder, config, scorer, callback, restart_reasons)
+                return await _train_from_latest_checkpoint(builder, config, scorers, callback, restart_reasons)
             except RanksLost as error:
                 # A job scheduler signals the workers too. If that is why they are gone, stop instead of restarting.
                 builder.runtime.check_stop()
@@ -216,37 +215,52 @@ async def _train_with_restarts(builder: RunBuilder, config: Config, callback: Tr
 
 
 async def _train_from_latest_checkpoint(
-    builder: RunBuilder, config: Config, scorer: Scorer, callback: TrainerCallback, restart_reasons: Sequence[str]
+    builder: RunBuilder,
+    config: Config,
+    scorers: Mapping[str | None, Scorer],
+    callback: TrainerCallback,
+    restart_reasons: Sequence[str],
 ) -> None:
     """Start the sampler and the learner, restore the latest checkpoint if there is one, and run the training loop."""
     preflight = builder.preflight
     runtime = builder.runtime
     checkpoint = preflight.folder.latest_checkpoint()
+    inputs = preflight.inputs
     async with builder.open_components() as (sampler, learner):
-        ttrl_scorer = TtrlScorer(scorer, config.rollout.samples_per_prompt) if config.ttrl else None
         if checkpoint:
             with log_phase(logger, f"restoring the checkpoint of step {checkpoint.step}"):
                 await runtime.unless_stopped(learner.restore(checkpoint.path))
-            if ttrl_scorer:
-                ttrl_scorer.restore(checkpoint.state)
+        if config.is_sft:
+            sampler = OnDemandSampler(sampler)
+        ttrl_scorers = build_ttrl_scorers(inputs, scorers)
+        rollout_scheduler = RolloutScheduler(
+            preflight.plan, preflight.train_dataset, sampler, inputs.episodes_by_task, scorers, ttrl_scorers
+        )
+        if checkpoint:
+            rollout_scheduler.restore(checkpoint.state)
+
+        batches: BatchSource = rollout_scheduler
+        trainer: StepTrainer = GroupTrainer(learner, preflight.algorithm, runtime.compute)
+        held_out_loss = None
+        if config.is_sft:
+            decode = inputs.model_source.tokenizer.decode
+            batches = DemonstrationBatches(preflight.plan, preflight.train_dataset, decode, runtime.compute)
+            trainer = SftTrainer(learner, runtime.compute)
+            held_out_loss = HeldOutLoss(learner, runtime.compute)
 
         runtime.defer_signals()
         _record_start(builder, checkpoint, restart_reasons)
-        rollout_scheduler = RolloutScheduler(
-            preflight.plan, preflight.train_dataset, sampler, preflight.inputs.episodes, scorer, ttrl_scorer
-        )
         await callback.on_train_begin(checkpoint.step if checkpoint else 0, learner)
-        constant_rewards = ConstantRewards(preflight.plan, scorer.rewards, builder.detokenizer)
         loop = TrainingLoop(
             plan=preflight.plan,
-            rollout_scheduler=rollout_scheduler,
+            batches=batches,
             sampler=sampler,
-            trainer=GroupTrainer(learner, preflight.algorithm, runtime.compute),
-            evaluator=Evaluator(config, preflight.inputs.eval_datasets, rollout_scheduler.generate_episodes, scorer),
-            health=HealthMonitor(config, preflight.inputs.hardware.precision, constant_rewards),
+            trainer=trainer,
+            evaluator=build_evaluator(inputs, scorers, rollout_scheduler.generate_episodes, held_out_loss),
+            health=HealthMonitor(config, inputs.hardware.precision, build_reward_checks(inputs, builder.detokenizer)),
             run_logger=builder.run_logger,
             checkpoint_manager=CheckpointManager(
-                learner, rollout_scheduler.state, config, preflight.folder, builder.console, callback
+                learner, batches.state, config, preflight.folder, builder.console, callback
             ),
             console=builder.console,
             runtime=runtime,

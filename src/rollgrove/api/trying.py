@@ -11,12 +11,12 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from rollgrove.api.local_model import device_context, load_sampler
+from rollgrove.api.task_parts import build_reward_checks, build_ttrl_scorers, open_scorers
 from rollgrove.config import Config, ConfigSource, Overrides
 from rollgrove.episodes.tool_log import RecordedToolCall, with_recorded_tools
 from rollgrove.errors import InputError
 from rollgrove.monitor.console import Console
 from rollgrove.monitor.trial_text import describe_errors, describe_groups, describe_verdict
-from rollgrove.orchestrator.constant_rewards import ConstantRewards
 from rollgrove.orchestrator.rollout_scheduler import RolloutScheduler
 from rollgrove.orchestrator.trial.failures import find_failures
 from rollgrove.orchestrator.trial.records import group_record
@@ -25,7 +25,6 @@ from rollgrove.preflight.trial import TrialSetup, describe_trial, prepare_trial,
 from rollgrove.preflight.user_objects import DataArgument, FunctionArgument, PathLike, collect_user_objects
 from rollgrove.rewards.loading import ImportFailure
 from rollgrove.rewards.recording import RecordingScorer
-from rollgrove.rewards.ttrl import TtrlScorer
 from rollgrove.utils.logs import hide_secrets_in_logs, log_phase
 from rollgrove.utils.redaction import Redactor, without_credentials
 from rollgrove.utils.runtime import Runtime
@@ -120,21 +119,22 @@ async def _run_trial(setup: TrialSetup, runtime: Runtime, console: Console, reda
     assert inputs.train_dataset is not None
     assert inputs.algorithm is not None
     tool_calls: list[RecordedToolCall] = []
-    episodes = with_recorded_tools(inputs.episodes, tool_calls) if inputs.episodes else None
+    episodes = {task: with_recorded_tools(each, tool_calls) for task, each in inputs.episodes_by_task.items()}
 
-    async with RecordingScorer(inputs.rewards, inputs.extractor, config.reward) as scorer:
+    async with open_scorers(inputs, RecordingScorer) as scorers:
         weights = setup.target.trained_weights
         sampler, detokenizer = await load_sampler(inputs, setup.memory, setup.budgets, weights, runtime, console)
-        ttrl_scorer = TtrlScorer(scorer, config.rollout.samples_per_prompt) if config.ttrl else None
+        ttrl_scorers = build_ttrl_scorers(inputs, scorers)
         console.phase("sampling and scoring", count_tokens=lambda: sampler.tokens_generated)
         start_time = time.perf_counter()
-        scheduler = RolloutScheduler(setup.plan, inputs.train_dataset, sampler, episodes, scorer, ttrl_scorer)
+        scheduler = RolloutScheduler(setup.plan, inputs.train_dataset, sampler, episodes, scorers, ttrl_scorers)
         with log_phase(logger, "sampling and scoring"):
             groups = await scheduler.unfiltered_groups(step=1)
         sampling_seconds = time.perf_counter() - start_time - scheduler.idle_seconds
 
+    scorer = scorers[None]
     failures = find_failures(groups, scorer, tool_calls)
-    constant_rewards = ConstantRewards(setup.plan, inputs.rewards, detokenizer)
+    constant_rewards = build_reward_checks(inputs, detokenizer)[None]
     verdict = Verdict(config, inputs.algorithm, groups, failures, scorer, constant_rewards, sampling_seconds)
     decode = inputs.model_source.tokenizer.decode
     return Trial(

@@ -34,7 +34,7 @@ class BestMetric:
 
     @property
     def is_from_evaluation(self) -> bool:
-        return self.name.startswith("eval/") or self.name == "time/eval"
+        return re.match("(tasks/[^/]+/)?eval/", self.name) is not None or self.name == "time/eval"
 
     def is_better(self, value: float, other: float) -> bool:
         """Return whether `value` is strictly better than `other`."""

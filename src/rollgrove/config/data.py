@@ -17,8 +17,9 @@ from rollgrove.utils.encoding import is_text_codec
 class DataConfig(Section):
     """The `data` section: where the prompts come from, and how they are formatted."""
 
-    train: NonEmptyStrs
-    """The training dataset: files, globs or hub datasets of prompts, concatenated in order (verl: `train_files`)."""
+    train: Annotated[tuple[NonEmptyStr, ...], OneOrMore] = ()
+    """The training dataset: files, globs or hub datasets of prompts, concatenated in order (verl: `train_files`).
+    Required, unless the config has `tasks`."""
     eval: NonEmptyStrs | None = None
     """The eval (validation) sets, scored before, during and after training. Each entry also gets its own metrics (verl:
     `val_files`)."""

@@ -20,7 +20,6 @@ _RL_ONLY_KEYS = (
     "train.reuse_tokens",
     "train.max_logprob_gap",
 )
-_SFT_ALGORITHM_KEYS = ("algorithm.name", "algorithm.aggregation")
 # Under SFT, these settings matter only to an evaluation that samples completions for the reward functions.
 _SAMPLING_KEYS = (
     "rollout.",
@@ -59,10 +58,10 @@ def check_learning_signal(config: "Config") -> None:
 
 
 def _check_sft(config: "Config") -> None:
-    unused = [key for key in config.changed_keys(*_RL_ONLY_KEYS) if key not in _SFT_ALGORITHM_KEYS]
+    unused = config.changed(*_RL_ONLY_KEYS)
     if unused:
         raise ValueError(
-            f"{', '.join(unused)}: no effect with algorithm.name=sft, which trains on the completions in the data and "
+            f"{unused}: no effect with algorithm.name=sft, which trains on the completions in the data and "
             "samples none for training. Remove it, or set it in the RL stage that follows."
         )
     if not config.reward.functions:

@@ -20,6 +20,7 @@ from rollgrove.config.keys import FUNCTION_ENTRY_KEYS, KEYS, SECTIONS, takes_str
 from rollgrove.config.messages import format_validation_error
 from rollgrove.config.paths import make_paths_absolute, relocate_run
 from rollgrove.config.schema import Config
+from rollgrove.config.tasks import about_task, key_within_task
 from rollgrove.config.yaml_text import parse_yaml
 from rollgrove.errors import InputError
 from rollgrove.utils.encoding import find_encoding
@@ -83,7 +84,7 @@ def load_for_evaluation(source: ConfigSource, *overrides: Overrides) -> tuple[Co
     notices = []
     allowed_keys = {"train.micro_batch_tokens"}
     data = tree.setdefault("data", {})
-    if isinstance(data, dict):
+    if isinstance(data, dict) and not tree.get("tasks"):
         if not data.get("eval") and not data.get("train"):
             raise InputError("data.eval is missing. Set it to a file of prompts.")
         if not data.get("train"):
@@ -109,7 +110,7 @@ def load_for_trial(source: ConfigSource, *overrides: Overrides) -> tuple[Config,
 
 def _reject_training_keys(keys: set[str]) -> None:
     """Raise if any key affects only training. Suggest the matching evaluation key, if there is one."""
-    training_keys = [key for key in keys if key.startswith(_TRAINING_ONLY_PREFIXES)]
+    training_keys = [key for key in keys if key_within_task(key).startswith(_TRAINING_ONLY_PREFIXES)]
     if not training_keys:
         return
     key = min(training_keys)
@@ -144,6 +145,12 @@ def _validate(tree: dict[str, Any]) -> Config:
         if r":\xa0" in message:  # YAML reads such a key and its value as one text
             message += r" \xa0 is a no-break space. Replace it with a plain one."
         raise InputError(message) from None
+    for task in config.tasks:
+        try:
+            Config.model_validate(_to_plain_data(config.for_task(task.name)))
+        except ValidationError as error:
+            lines = format_validation_error(error).splitlines()
+            raise InputError("\n".join(about_task(task.name, line) for line in lines)) from None
     for key, value in config.flat().items():
         if has_hidden_secrets(value):
             raise InputError(
@@ -158,7 +165,7 @@ def _flatten_overrides(all_overrides: Iterable[Overrides]) -> list[tuple[str, An
     changes: list[tuple[str, Any]] = []
     for overrides in all_overrides:
         for key, value in _key_value_pairs(overrides):
-            if key in SECTIONS and isinstance(value, Mapping) and value:
+            if key != "tasks" and key_within_task(key) in SECTIONS and isinstance(value, Mapping) and value:
                 changes.extend((f"{key}.{name}", item) for name, item in value.items())
             else:
                 changes.append((key, value))
@@ -253,9 +260,9 @@ def _parse_override(override: str) -> tuple[str, Any]:
     if not text:
         raise InputError(f"{key}= has no value. Give it one, or write {key}=null to unset it.")
 
-    if takes_text(key):
+    if takes_text(key_within_task(key)):
         is_quoted = text[0] in "\"'"
-        is_structure = text[0] in "[{" and takes_structure(key)
+        is_structure = text[0] in "[{" and takes_structure(key_within_task(key))
         if text != "null" and not is_quoted and not is_structure:
             return key, text
     return key, parse_yaml(text, f"the value of {key}")
@@ -263,6 +270,9 @@ def _parse_override(override: str) -> tuple[str, Any]:
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     """Set a dotted key in the tree, and create any missing sections on the way."""
+    if key.startswith("tasks."):
+        _assign_in_task(tree, key, value)
+        return
     *parents, last = key.split(".")
     section = tree
     for depth, name in enumerate(parents, 1):
@@ -279,3 +289,19 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
         section.pop(last, None)
     else:
         section[last] = value
+
+
+def _assign_in_task(tree: dict[str, Any], key: str, value: Any) -> None:
+    """Set `tasks.NAME.KEY`. `tasks.NAME=null` removes the task."""
+    _, name, *inner_parts = key.split(".")
+    tasks = tree["tasks"] if isinstance(tree.get("tasks"), list) else []
+    by_name = {str(task.get("name")): task for task in tasks if isinstance(task, dict)}
+    if name not in by_name:
+        advice = f"Its tasks are {', '.join(by_name)}." if by_name else "Set tasks to a list of tasks."
+        raise InputError(f"{key} can't be set, because the config has no task named {name}. {advice}")
+    if inner_parts:
+        _assign(by_name[name], ".".join(inner_parts), value)
+    elif value is None:
+        tasks.remove(by_name[name])
+    else:
+        raise InputError(f"{key} is a whole task. Set one of its keys, such as {key}.weight, or remove it with null.")

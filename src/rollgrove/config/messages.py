@@ -8,8 +8,7 @@ from rollgrove.utils.text import did_you_mean, excerpt
 
 _REQUIRED_KEYS = {
     "model.path": "a hub name or a folder, such as HuggingFaceTB/SmolLM2-135M-Instruct",
-    "data.train": "a file of prompts",
-    "reward.functions": "a list of built-in names or file.py:function entries",
+    "teacher.path": "a hub name or a folder",
 }
 # The key that a user probably means when they give a section a string, as in `model=gpt2`.
 _MAIN_KEYS = {"model": "path", "data": "train", "reward": "functions", "algorithm": "name", "teacher": "path"}

@@ -89,3 +89,8 @@ def _map_paths(tree: dict[str, Any], transform: Callable[[str], str]) -> None:
             section = section.get(parent) if isinstance(section, dict) else None
         if isinstance(section, dict) and name in section:
             section[name] = map_value(section[name], is_function=key in FUNCTION_KEYS)
+
+    tasks = tree.get("tasks")
+    for task in tasks if isinstance(tasks, list) else [tasks]:
+        if isinstance(task, dict):
+            _map_paths(task, transform)

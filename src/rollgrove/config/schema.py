@@ -5,7 +5,7 @@ The sampler is the inference engine (verl's rollout). The learner is the trainin
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_serializer, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_serializer, field_validator, model_validator
 
 from rollgrove.config.algorithm import AlgorithmConfig, CriticConfig
 from rollgrove.config.base import (
@@ -27,7 +27,7 @@ from rollgrove.config.learning_signal import check_learning_signal
 from rollgrove.config.model import ModelConfig, TeacherConfig
 from rollgrove.config.reward import RewardConfig
 from rollgrove.config.rollout import EpisodeConfig, RolloutConfig
-from rollgrove.config.tasks import TaskConfig
+from rollgrove.config.tasks import TASK_SECTIONS, TaskConfig, check_tasks
 
 FROM_PYTHON = "<python>"
 """The placeholder in a config for a model, dataset or reward that was passed as a Python object."""
@@ -217,6 +217,25 @@ class VllmConfig(Section):
     """Extra command-line flags for the servers, such as `--enforce-eager`."""
 
 
+class _TaskSections(Section):
+    """The sections in which a task may have keys of its own."""
+
+    data: DataConfig
+    reward: RewardConfig
+    episode: EpisodeConfig
+    rollout: RolloutConfig
+
+
+def _with_default_reward(tree: dict[str, Any], *, has_ttrl: bool) -> dict[str, Any]:
+    """Fill in `reward.functions` for TTRL and for environments, which have a default reward."""
+    reward = tree.get("reward", {})
+    episode = tree.get("episode")
+    has_environment = isinstance(episode, dict) and episode.get("environment")
+    if not isinstance(reward, dict) or not (has_ttrl or has_environment):
+        return tree
+    return tree | {"reward": {"functions": ["math" if has_ttrl else "environment"]} | reward}
+
+
 class Config(Section):
     """The settings of a run. Create one with `load_config`."""
 
@@ -228,10 +247,9 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """The random seed for data shuffling and for all sampling."""
     model: ModelConfig
-    data: DataConfig
-    reward: RewardConfig = RewardConfig()
     tasks: Annotated[tuple[TaskConfig, ...], OneOrMore] = ()
-    """A mix of several tasks, in place of `data`, `reward` and `episode`. Each entry has the keys below."""
+    data: DataConfig = Field(default=DataConfig(), validate_default=True)
+    reward: RewardConfig = RewardConfig()
     curriculum: CurriculumConfig | None = None
     rollout: RolloutConfig = RolloutConfig()
     episode: EpisodeConfig = EpisodeConfig()
@@ -249,19 +267,16 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _add_default_reward(cls, tree: Any) -> Any:
-        """Fill in `reward.functions` for TTRL and for environments, which have a default reward."""
-        if not isinstance(tree, dict) or not isinstance(tree.get("reward", {}), dict):
+        if not isinstance(tree, dict) or tree.get("tasks"):  # Each task gets its own default, in `for_task`.
             return tree
+        return _with_default_reward(tree, has_ttrl=tree.get("ttrl") is not None)
 
-        episode = tree.get("episode")
-        if tree.get("ttrl") is not None:
-            default = "math"
-        elif isinstance(episode, dict) and episode.get("environment"):
-            default = "environment"
-        else:
-            return tree
-        reward = {"functions": [default]} | tree.get("reward", {})
-        return tree | {"reward": reward}
+    @field_validator("data")
+    @classmethod
+    def _check_has_training_data(cls, data: DataConfig, info: ValidationInfo) -> DataConfig:
+        if not data.train and info.data.get("tasks") == ():  # `tasks` is absent from `info` if it is invalid.
+            raise ValueError("data.train is missing. Set it to a file of prompts.")
+        return data
 
     @field_validator("reward")
     @classmethod
@@ -272,7 +287,10 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_learning_signal(self) -> Self:
-        check_learning_signal(self)
+        if self.tasks:
+            check_tasks(self.tasks, self.changed_keys(*TASK_SECTIONS))
+        else:
+            check_learning_signal(self)
         return self
 
     @model_validator(mode="after")
@@ -282,7 +300,8 @@ class Config(Section):
                 f"rollout.samples_per_prompt is 1, but {self.algorithm.name} compares samples of one prompt with each "
                 "other, so nothing would be learned. Set it to 2 or more (8 is usual), or use algorithm.name=ppo."
             )
-        if not self.episode.environment and any(entry.function == "environment" for entry in self.reward.functions):
+        has_environment_reward = any(entry.function == "environment" for entry in self.reward.functions)
+        if has_environment_reward and not (self.episode.environment or self.tasks):
             raise ValueError("reward.functions has environment, but episode.environment is not set. Set it.")
         if self.critic != CriticConfig() and not self.algorithm.has_critic:
             key = next(key for key, value in self.critic if value != getattr(CriticConfig(), key))
@@ -304,13 +323,42 @@ class Config(Section):
         return self
 
     @property
+    def task_names(self) -> list[str | None]:
+        """The names of the tasks. A config without `tasks` is one task, whose name is None."""
+        return [task.name for task in self.tasks] or [None]
+
+    def for_task(self, name: str | None) -> "Config":
+        """Return the config of one task: it has no `tasks`, and the task's keys replace those of the top level."""
+        if name is None:
+            return self
+        task = next(task for task in self.tasks if task.name == name)
+        tree = {
+            section: getattr(self, section).model_dump(mode="json", exclude_defaults=True) | getattr(task, section)
+            for section in TASK_SECTIONS
+        }
+        sections = _TaskSections.model_validate(_with_default_reward(tree, has_ttrl=self.ttrl is not None))
+        return self.model_copy(update={"tasks": (), **dict(sections)})
+
+    def task_configs(self) -> list["Config"]:
+        return [self.for_task(name) for name in self.task_names]
+
+    @property
+    def has_eval_data(self) -> bool:
+        return any(config.data.eval for config in self.task_configs())
+
+    @property
+    def max_new_tokens(self) -> int:
+        """The largest `rollout.max_new_tokens` of any task."""
+        return max(config.rollout.max_new_tokens for config in self.task_configs())
+
+    @property
     def is_sft(self) -> bool:
         return self.algorithm.name == "sft"
 
     @property
     def samples_completions(self) -> bool:
         """Whether the run needs a sampler. SFT needs one only to evaluate with reward functions."""
-        return not self.is_sft or bool(self.reward.functions)
+        return not self.is_sft or any(config.reward.functions for config in self.task_configs())
 
     @property
     def importance(self) -> Literal["none", "truncate", "mask", "bypass"]:
@@ -325,11 +373,7 @@ class Config(Section):
 
     def changed_keys(self, *prefixes: str) -> list[str]:
         """Return the keys of `changed` as a list. An optional section that is turned on is listed by its name."""
-        defaults = Config.model_construct(
-            model=self.model,
-            data=DataConfig(train=self.data.train),
-            algorithm=AlgorithmConfig(name=self.algorithm.name),
-        ).flat()
+        defaults = Config.model_construct(model=self.model, algorithm=AlgorithmConfig(name=self.algorithm.name)).flat()
         keys = []
         for key, value in self.flat().items():
             if key.startswith(prefixes) and key not in defaults:

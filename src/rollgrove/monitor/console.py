@@ -1,5 +1,6 @@
 """The console output of a run: one line for each step and, on a terminal, a live status line below them."""
 
+import re
 import sys
 import time
 from collections import deque
@@ -33,13 +34,16 @@ _STEP_COLUMNS = (
     ("grad_norm", "grad_norm", ".3g"),
     ("explained_var", "critic/explained_variance", ".2f"),
     ("kl", "kl", ".2g"),
+    ("teacher_kl", "teacher/kl", ".3g"),
     ("is_weight", "importance/mean", ".3f"),
     ("logprob_gap", "logprob_gap", ".1e"),
     ("tokens/s", "time/tokens_per_s", ".0f"),
     ("seconds", "time/step", ".1f"),
+    ("eval_loss", "eval/loss", ".4f"),
     ("eval", "eval/reward", ".3f"),
     ("eval_acc", "eval/acc", ".3f"),
 )
+_SHOWN_BY_TASK = ("reward/mean", "eval/reward", "eval/loss")
 
 
 class Console:
@@ -96,9 +100,11 @@ class Console:
 
         width = len(str(self._total_steps))
         columns = [f"step {record['step']:>{width}}/{self._total_steps}"]
+        if "tokens/generated" not in record and record.get("loss") is not None:  # Only SFT's loss shows progress.
+            columns.append(f"loss {record['loss']:.4f}")
         for label, metric, number_format in _STEP_COLUMNS:
             if record.get(metric) is not None:
-                columns.append(f"{label} {record[metric]:{number_format}}")
+                columns.append(f"{label} {record[metric]:{number_format}}{_by_task(record, metric, number_format)}")
         if record.get("reward/failed"):
             columns.append(f"failed rewards {record['reward/failed']}")
         self.note("  ".join(columns))
@@ -141,6 +147,14 @@ class Console:
         eval_rewards = (summary["eval_reward_before"], summary["eval_reward_after"])
         if None not in eval_rewards:
             lines.append("Evaluation reward: {:.3f} before, {:.3f} after".format(*eval_rewards))
+        eval_losses = (summary["eval_loss_before"], summary["eval_loss_after"])
+        if None not in eval_losses:
+            lines.append("Held-out loss: {:.4f} before, {:.4f} after".format(*eval_losses))
+        for name, scores in summary["tasks"].items():
+            for measure in ("reward", "loss"):
+                before_and_after = (scores[f"eval_{measure}_before"], scores[f"eval_{measure}_after"])
+                if None not in before_and_after:
+                    lines.append("  {}: {} {:.3f} before, {:.3f} after".format(name, measure, *before_and_after))
         if summary.get("best"):
             lines += describe_best(summary["best"], export_path.parent)
 
@@ -173,6 +187,18 @@ class Console:
             steps_left = self._total_steps - self._current_step + 0.5  # The current step is assumed to be half done.
             parts.append(f"{_format_duration(steps_left * sum(step_seconds) / len(step_seconds))} left")
         return Text(" · ".join(parts), style="bold cyan")
+
+
+def _by_task(record: Mapping[str, Any], metric: str, number_format: str) -> str:
+    """Return each task's value of a score, as in ` (maths 0.512, code 0.125)`."""
+    if metric not in _SHOWN_BY_TASK:
+        return ""
+    parts = []
+    for name, value in sorted(record.items()):
+        match = re.fullmatch(f"tasks/([^/]+)/{metric}", name)
+        if match and value is not None:
+            parts.append(f"{match[1]} {value:{number_format}}")
+    return f" ({', '.join(parts)})" if parts else ""
 
 
 def _format_example(group: Group) -> str:

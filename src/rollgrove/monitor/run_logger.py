@@ -220,7 +220,8 @@ class RunLogger:
         return max((step for step, _ in self._folder.list_steps("checkpoints")), default=None)
 
     def _write_summary(self, steps: int, stop_reason: str, early_end: EarlyEnd) -> None:
-        self.summary = summarise_run(self.history, steps, stop_reason, self._parent)
+        tasks = [task.name for task in self._config.tasks]
+        self.summary = summarise_run(self.history, steps, stop_reason, self._parent, tasks)
         self.summary |= {"checkpoint_step": self._latest_checkpoint_step(), **asdict(early_end)}
         parent_step = self._parent.step if self._parent else 0
         self.summary["best"] = summarise_best(read_intact_best(self._folder.path), self.history, parent_step)

@@ -6,6 +6,7 @@ from signal import SIGINT, Signals
 from traceback import format_exception
 from typing import Any, Self
 
+from rollgrove.config.tasks import task_metric_prefix
 from rollgrove.errors import Interrupted
 from rollgrove.runs.parent import Parent
 from rollgrove.utils.redaction import Redactor, without_credentials
@@ -39,7 +40,11 @@ class EarlyEnd:
 
 
 def summarise_run(
-    history: Sequence[Mapping[str, Any]], steps: int, stop_reason: str, parent: Parent | None = None
+    history: Sequence[Mapping[str, Any]],
+    steps: int,
+    stop_reason: str,
+    parent: Parent | None = None,
+    tasks: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Return the totals of a run. `history` is the run's metrics records, and `steps` is its last step.
 
@@ -55,9 +60,15 @@ def summarise_run(
         return next((record.get(key) for record in history if record["step"] == step), None)
 
     # If the eval data or settings changed on a resume, the first score can't be compared with the last one.
-    eval_reward_before = None
-    if metric_at(steps, "eval/test_id") in (None, metric_at(start, "eval/test_id")):
-        eval_reward_before = metric_at(start, "eval/reward")
+    is_comparable = metric_at(steps, "eval/test_id") in (None, metric_at(start, "eval/test_id"))
+
+    def eval_scores(task: str | None) -> dict[str, Any]:
+        scores = {}
+        for measure in ("reward", "loss"):
+            key = f"{task_metric_prefix(task)}eval/{measure}"
+            scores[f"eval_{measure}_before"] = metric_at(start, key) if is_comparable else None
+            scores[f"eval_{measure}_after"] = metric_at(steps, key)
+        return scores
 
     return {
         "steps": steps,
@@ -72,6 +83,8 @@ def summarise_run(
         "seconds": total("time/step", "time/eval"),
         "train_reward_before": metric_at(start + 1, "reward/mean"),
         "train_reward_after": metric_at(steps, "reward/mean"),
-        "eval_reward_before": eval_reward_before,
-        "eval_reward_after": metric_at(steps, "eval/reward"),
+        **eval_scores(None),
+        "tasks": {
+            task: {"prompt_visits": total(f"{task_metric_prefix(task)}prompts"), **eval_scores(task)} for task in tasks
+        },
     }

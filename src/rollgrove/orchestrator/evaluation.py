@@ -8,12 +8,16 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rollgrove.config import Config
+from rollgrove.config.schema import EvalConfig
 from rollgrove.data.dataset import PromptDataset
+from rollgrove.monitor.plotted_metrics import IDENTIFIERS
+from rollgrove.orchestrator.by_task import groups_by_task, with_task_prefix
 from rollgrove.orchestrator.correctness import Correctness, judge_correctness
 from rollgrove.orchestrator.eval_metrics import PromptResults, score_metrics
 from rollgrove.orchestrator.metrics import episode_metrics, length_metrics, mean, part_means, reward_metrics
 from rollgrove.orchestrator.questions import count_questions, find_questions
-from rollgrove.orchestrator.score_record import collect_prompt_scores
+from rollgrove.orchestrator.score_record import collect_prompt_scores, join_prompt_scores
+from rollgrove.orchestrator.sft import HeldOutLoss, loss_metrics
 from rollgrove.plan.training_plan import evaluation_request
 from rollgrove.rewards.failures import FailureLimit
 from rollgrove.rewards.functions import LoadedFunction
@@ -48,6 +52,11 @@ def comparison_id(config: Config, datasets: Sequence[PromptDataset], rewards: Se
     return zlib.crc32(json.dumps([settings, fingerprints]).encode())
 
 
+def combined_id(ids: Mapping[str | None, int]) -> int:
+    """Return the `eval/test_id` of a whole evaluation, from the `comparison_id` of each task."""
+    return ids[None] if None in ids else zlib.crc32(json.dumps(ids, sort_keys=True).encode())
+
+
 @dataclass(frozen=True)
 class _Question:
     """The groups of all eval rows that are copies of one question, and the results of their samples in that order."""
@@ -57,16 +66,28 @@ class _Question:
 
 
 @dataclass(frozen=True)
+class _EvalSamples:
+    """The scored samples of one task, by row and by question."""
+
+    groups: list[Group]
+    questions: list[_Question]
+    options: EvalConfig
+
+
+@dataclass(frozen=True)
 class Evaluator:
-    """The part of a run that samples completions for the eval sets, scores them and computes the `eval/` metrics."""
+    """Samples completions for the eval sets of one task, and scores them."""
 
     config: Config
     datasets: Sequence[PromptDataset]
     rollout: RolloutFn
     scorer: Scorer
 
-    async def run(self) -> tuple[Metrics, list[Group]]:
-        """Evaluate the sampler's current weights. Return the metrics, and one scored group for each row."""
+    @property
+    def test_id(self) -> int:
+        return comparison_id(self.config, self.datasets, self.scorer.rewards)
+
+    async def sample(self) -> _EvalSamples:
         num_samples = self.config.eval.samples_per_prompt * sum(map(len, self.datasets))
         failure_limit = FailureLimit(self.config.reward.max_failure_rate, num_samples)
         groups = await gather(
@@ -77,11 +98,7 @@ class Evaluator:
             self._pool_copies(indices, groups, correctness)
             for indices in find_questions(self.config, self.scorer.rewards, groups)
         )
-        return self._compute_metrics(groups, questions), groups
-
-    def prompt_scores(self, groups: Sequence[Group], plan: Mapping[str, Any]) -> PromptScores:
-        """Return the scores of every row, from the groups that `run` has returned. `plan` is the entry of run.json."""
-        return collect_prompt_scores(self.config, self.scorer.rewards, groups, plan)
+        return _EvalSamples(groups, questions, self.config.eval)
 
     async def _evaluate_prompt(self, prompt: Prompt, failure_limit: FailureLimit) -> Group:
         trajectories = await self.rollout(prompt, evaluation_request(self.config, prompt))
@@ -91,7 +108,7 @@ class Evaluator:
         """Return the question whose copies are the groups at `indices`."""
         copies = [groups[index] for index in indices]
         tally = None
-        if self.scorer.extractor is not None and self._count_independent_samples(copies) > 1:
+        if self.scorer.extractor is not None and _count_independent_samples(copies, self.config.eval) > 1:
             tally = await take_vote(self.scorer, copies)
         results = PromptResults(
             [reward for group in copies for reward in group.rewards],
@@ -101,46 +118,101 @@ class Evaluator:
         )
         return _Question(copies, results)
 
-    def _count_independent_samples(self, copies: Sequence[Group]) -> int:
-        """Return the number of samples that pass@k and maj@k may draw from.
 
-        Greedy decoding gives all copies the same completion. A row's seed is its index, so two rows with the same index
-        in different eval sets get the same completions too.
-        """
-        if not self.config.eval.temperature:
-            return 1
-        return self.config.eval.samples_per_prompt * len({group.prompt.row_index for group in copies})
+@dataclass(frozen=True)
+class RunEvaluator:
+    """The evaluation of all tasks at once. Its metrics cover all of their prompts, and each task also has its own."""
 
-    def _compute_metrics(self, groups: Sequence[Group], questions: Sequence[_Question]) -> Metrics:
-        metrics = self._scores("eval", questions)
+    evaluators: Mapping[str | None, Evaluator]
+    """The tasks that have eval data, by name."""
+    held_out_loss: HeldOutLoss | None = None
+    """Set under SFT."""
 
-        by_dataset = _split_by_name(questions, lambda prompt: prompt.dataset)
-        if len(by_dataset) > 1:
-            for name, subset in by_dataset.items():
-                metrics |= self._scores(f"eval/set/{name}", subset)
+    async def run(self) -> tuple[Metrics, list[Group]]:
+        """Evaluate the current weights. Return the metrics, and one scored group for each row that has rewards."""
+        losses = {}
+        if self.held_out_loss:
+            for name, evaluator in self.evaluators.items():
+                losses[name] = await self.held_out_loss.measure(evaluator.datasets)
+        with_rewards = {name: each for name, each in self.evaluators.items() if each.scorer.rewards}
+        samples = dict(zip(with_rewards, await gather(each.sample() for each in with_rewards.values()), strict=True))
 
-        by_source = _split_by_name(questions, lambda prompt: prompt.source)
-        if 1 < len(by_source) <= MAX_SOURCES:
-            for name, subset in by_source.items():
-                metrics |= self._scores(f"eval/source/{name}", subset)
+        def metrics_of(names: Sequence[str | None]) -> Metrics:
+            datasets = [dataset for name in names for dataset in self.evaluators[name].datasets]
+            ids = {name: self.evaluators[name].test_id for name in names}
+            return {
+                **loss_metrics([loss for name in names for loss in losses.get(name, ())]),
+                **_score_metrics([samples[name] for name in names if name in samples]),
+                **_data_metrics(datasets, combined_id(ids)),
+            }
 
-        metrics |= reward_metrics(groups, "eval")
-        metrics |= _parts_by_question(questions)
-        metrics |= length_metrics(groups, "eval/length")
-        metrics |= episode_metrics(groups, "eval/episode")
-        tallies = [question.results.tally for question in questions if question.results.tally]
-        metrics["eval/failed_votes"] = sum(failure is not None for tally in tallies for failure in tally.failures)
-        metrics["eval/rows"] = len(groups)
-        metrics["eval/rows_dropped"] = sum(dataset.dropped for dataset in self.datasets)
-        metrics["eval/test_id"] = comparison_id(self.config, self.datasets, self.scorer.rewards)
-        metrics["eval/version"] = EVALUATION_FORMAT
-        return metrics
+        metrics = metrics_of(list(self.evaluators))
+        for name in filter(None, self.evaluators):
+            of_task = {key: value for key, value in metrics_of([name]).items() if key not in IDENTIFIERS}
+            metrics |= with_task_prefix(name, of_task)
+        return metrics, [group for of_task in samples.values() for group in of_task.groups]
 
-    def _scores(self, prefix: str, questions: Sequence[_Question]) -> Metrics:
-        results = [question.results for question in questions]
-        max_k = min(self._count_independent_samples(question.groups) for question in questions)
-        scores = score_metrics(results, max_k, extra_k=self.config.eval.samples_per_prompt)
-        return {f"{prefix}/{name}": value for name, value in scores.items()}
+    def prompt_scores(self, groups: Sequence[Group], plan: Mapping[str, Any]) -> PromptScores:
+        """Return the scores of every row, from the groups that `run` has returned. `plan` is the entry of run.json."""
+        scores = {}
+        for name, of_task in groups_by_task(groups).items():
+            evaluator = self.evaluators[name]
+            scores[name] = collect_prompt_scores(evaluator.config, evaluator.scorer.rewards, of_task, plan)
+        return join_prompt_scores(scores)
+
+
+def _data_metrics(datasets: Sequence[PromptDataset], test_id: int) -> Metrics:
+    return {
+        "eval/rows": sum(map(len, datasets)),
+        "eval/rows_dropped": sum(dataset.dropped for dataset in datasets),
+        "eval/test_id": test_id,
+        "eval/version": EVALUATION_FORMAT,
+    }
+
+
+def _score_metrics(samples_by_task: Sequence[_EvalSamples]) -> Metrics:
+    if not samples_by_task:
+        return {}
+    options = samples_by_task[0].options
+    groups = [group for samples in samples_by_task for group in samples.groups]
+    questions = [question for samples in samples_by_task for question in samples.questions]
+    metrics = _scores("eval", questions, options)
+
+    by_dataset = _split_by_name(questions, lambda prompt: prompt.dataset)
+    if len(by_dataset) > len(samples_by_task):  # With one set in each task, the tasks' own metrics say the same.
+        for name, subset in by_dataset.items():
+            metrics |= _scores(f"eval/set/{name}", subset, options)
+
+    by_source = _split_by_name(questions, lambda prompt: prompt.source)
+    if 1 < len(by_source) <= MAX_SOURCES:
+        for name, subset in by_source.items():
+            metrics |= _scores(f"eval/source/{name}", subset, options)
+
+    metrics |= reward_metrics(groups, "eval")
+    metrics |= _parts_by_question(questions)
+    metrics |= length_metrics(groups, "eval/length")
+    metrics |= episode_metrics(groups, "eval/episode")
+    tallies = [question.results.tally for question in questions if question.results.tally]
+    metrics["eval/failed_votes"] = sum(failure is not None for tally in tallies for failure in tally.failures)
+    return metrics
+
+
+def _scores(prefix: str, questions: Sequence[_Question], options: EvalConfig) -> Metrics:
+    results = [question.results for question in questions]
+    max_k = min(_count_independent_samples(question.groups, options) for question in questions)
+    scores = score_metrics(results, max_k, extra_k=options.samples_per_prompt)
+    return {f"{prefix}/{name}": value for name, value in scores.items()}
+
+
+def _count_independent_samples(copies: Sequence[Group], options: EvalConfig) -> int:
+    """Return the number of samples that pass@k and maj@k may draw from.
+
+    Greedy decoding gives all copies the same completion. A row's seed is its index, so two rows with the same index in
+    different eval sets get the same completions too.
+    """
+    if not options.temperature:
+        return 1
+    return options.samples_per_prompt * len({group.prompt.row_index for group in copies})
 
 
 def _concatenate(parts: Sequence[Sequence[T] | None]) -> list[T] | None:

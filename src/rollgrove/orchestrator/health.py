@@ -6,11 +6,13 @@ The checks keep no state. They read the run's metrics records, so a resumed run 
 same tokens. A large gap means a wrong sampler or weight sync.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from rollgrove.config import Config
+from rollgrove.config.tasks import about_task
 from rollgrove.episodes.truncation import truncation_warnings
 from rollgrove.errors import RunError
+from rollgrove.orchestrator.by_task import groups_by_task, records_of_task
 from rollgrove.orchestrator.constant_rewards import ConstantRewards
 from rollgrove.orchestrator.metrics import lacks_response
 from rollgrove.orchestrator.reward_causes import explain_unfinished_thinking
@@ -53,9 +55,9 @@ def logprob_gap_limits(config: Config, precision: str) -> tuple[float, float]:
 class HealthMonitor:
     """The checks after each step. In every method, `records` is the run's metrics so far, ending with this step's."""
 
-    def __init__(self, config: Config, precision: str, constant_rewards: ConstantRewards) -> None:
-        self._config = config
-        self._constant_rewards = constant_rewards
+    def __init__(self, config: Config, precision: str, constant_rewards: Mapping[str | None, ConstantRewards]) -> None:
+        """`constant_rewards` has the check of each task, by its name."""
+        self._tasks = {task: _TaskHealth(check) for task, check in constant_rewards.items()}
         self._precision = precision
         self._warning_gap, self._max_gap = logprob_gap_limits(config, precision)
 
@@ -77,25 +79,14 @@ class HealthMonitor:
     def warnings(self, records: Sequence[JsonRecord], groups: Sequence[Group]) -> Iterator[HealthWarning]:
         """Yield the warnings for this step. `groups` has all groups that it sampled, trained or not."""
         yield from self._gradient_warnings(records)
-        yield from self._trajectory_warnings(records, groups)
-        yield from truncation_warnings(records, self._config.episode)
-        yield from self._reward_warnings(records, groups)
-        yield from _ttrl_warnings(records)
+        for task, of_task in groups_by_task(groups).items():
+            for kind, message in self._tasks[task].warnings(records_of_task(records, task), of_task):
+                yield kind, about_task(task, message)
 
     def evaluation_warnings(self, groups: Sequence[Group]) -> Iterator[HealthWarning]:
-        """Yield a warning if a reward function failed during an evaluation, or if many samples have no response."""
-        errors = [score.error for group in groups for score in group.scores if score.error]
-        if errors:
-            yield "eval_failed", f"{len(errors)} eval samples are left out of the score, which may bias it. {errors[0]}"
-
-        trajectories = [trajectory for group in groups for trajectory in group.trajectories]
-        fraction = sum(map(lacks_response, trajectories)) / len(trajectories)
-        if fraction > _MAX_UNFINISHED_FRACTION:
-            message = (
-                f"{fraction:.0%} of the eval samples have no response, because their thinking never ended. The "
-                f"built-in graders count them as wrong. {explain_unfinished_thinking(self._config, groups)}"
-            )
-            yield "eval_unfinished_thinking", message
+        for task, of_task in groups_by_task(groups).items():
+            for kind, message in self._tasks[task].evaluation_warnings(of_task):
+                yield kind, about_task(task, message)
 
     def _gradient_warnings(self, records: Sequence[JsonRecord]) -> Iterator[HealthWarning]:
         record = records[-1]
@@ -117,6 +108,45 @@ class HealthMonitor:
                 "are far off-policy. Lower rollout.max_staleness or train.lr."
             )
             yield "importance", message
+
+    def _explain_logprob_gap(self) -> str:
+        advice = "Possible causes are"
+        if self._precision != "fp32":
+            advice = "Try model.precision=fp32. Other possible causes are"
+        return (
+            "The two should compute the same distribution. As they don't, the gradient is not that of the policy that "
+            f"was sampled. {advice} a model whose output is random or depends on the rest of its batch, and code that "
+            "changes the weights during the run."
+        )
+
+
+class _TaskHealth:
+    """The checks of one task's samples. Its `records` have the task's metrics, under their usual names."""
+
+    def __init__(self, constant_rewards: ConstantRewards) -> None:
+        self._config = constant_rewards.plan.config
+        self._constant_rewards = constant_rewards
+
+    def warnings(self, records: Sequence[JsonRecord], groups: Sequence[Group]) -> Iterator[HealthWarning]:
+        yield from self._trajectory_warnings(records, groups)
+        yield from truncation_warnings(records, self._config.episode)
+        yield from self._reward_warnings(records, groups)
+        yield from _ttrl_warnings(records)
+
+    def evaluation_warnings(self, groups: Sequence[Group]) -> Iterator[HealthWarning]:
+        """Yield a warning if a reward function failed during an evaluation, or if many samples have no response."""
+        errors = [score.error for group in groups for score in group.scores if score.error]
+        if errors:
+            yield "eval_failed", f"{len(errors)} eval samples are left out of the score, which may bias it. {errors[0]}"
+
+        trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+        fraction = sum(map(lacks_response, trajectories)) / len(trajectories)
+        if fraction > _MAX_UNFINISHED_FRACTION:
+            message = (
+                f"{fraction:.0%} of the eval samples have no response, because their thinking never ended. The "
+                f"built-in graders count them as wrong. {explain_unfinished_thinking(self._config, groups)}"
+            )
+            yield "eval_unfinished_thinking", message
 
     def _trajectory_warnings(self, records: Sequence[JsonRecord], groups: Sequence[Group]) -> Iterator[HealthWarning]:
         if _is_warning_due(records, _all_tool_calls_failed, min_steps=_PERSISTENT_STEPS):
@@ -158,15 +188,19 @@ class HealthMonitor:
         record = records[-1]
         if _is_warning_due(records, _metric_above("reward/failed", 0)):
             error = next(score.error for group in groups for score in group.all_scores if score.error)
-            yield "reward_failed", f"{record['reward/failed']} samples were left out of this step. {error}"
+            result = "were left out of this step" if self._config.algorithm.trains_on_rewards else "have no reward"
+            yield "reward_failed", f"{record['reward/failed']} samples {result}. {error}"
 
         if _is_warning_due(records, _has_no_signal, min_steps=_NO_SIGNAL_STEPS):
+            result = "every advantage is 0 and the model learns nothing"
+            if self._config.teacher:
+                result = "the model learns only from the teacher"
             message = (
-                f"for at least {_NO_SIGNAL_STEPS} steps all samples of each prompt have had the same reward, so every "
-                f"advantage is 0 and the model learns nothing. {self._explain_equal_rewards(record, groups)}"
+                f"for at least {_NO_SIGNAL_STEPS} steps all samples of each prompt have had the same reward, so "
+                f"{result}. {self._explain_equal_rewards(record, groups)}"
             )
             yield "no_signal", message
-        else:  # The warning above already explains each reward function.
+        elif self._config.algorithm.trains_on_rewards:  # The warning above already explains each reward function.
             for message in self._constant_rewards.warnings(records, groups):
                 yield "constant_reward", message
 
@@ -178,16 +212,6 @@ class HealthMonitor:
                 f"{self._explain_equal_rewards(record, without_signal)}"
             )
             yield "resample", message
-
-    def _explain_logprob_gap(self) -> str:
-        advice = "Possible causes are"
-        if self._precision != "fp32":
-            advice = "Try model.precision=fp32. Other possible causes are"
-        return (
-            "The two should compute the same distribution. As they don't, the gradient is not that of the policy that "
-            f"was sampled. {advice} a model whose output is random or depends on the rest of its batch, and code that "
-            "changes the weights during the run."
-        )
 
     def _explain_equal_rewards(self, record: JsonRecord, groups: Sequence[Group]) -> str:
         """Return the likely reason why the rewards within each group are equal, followed by a few example samples."""

@@ -12,7 +12,9 @@ says at which steps to save and to evaluate.
 import contextlib
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 from rollgrove.errors import RunError
 from rollgrove.monitor.console import Console
@@ -20,14 +22,12 @@ from rollgrove.monitor.run_logger import RunLogger
 from rollgrove.orchestrator.best_checkpoint import BestCheckpoint
 from rollgrove.orchestrator.callbacks import TrainerCallback
 from rollgrove.orchestrator.checkpoint_manager import CheckpointManager
-from rollgrove.orchestrator.evaluation import Evaluator
-from rollgrove.orchestrator.group_trainer import GroupTrainer
+from rollgrove.orchestrator.evaluation import RunEvaluator
 from rollgrove.orchestrator.health import HealthMonitor
 from rollgrove.orchestrator.metrics import StepTimer, batch_metrics
-from rollgrove.orchestrator.rollout_scheduler import RolloutScheduler
 from rollgrove.plan.training_plan import Plan
 from rollgrove.runs.folder import Checkpoint
-from rollgrove.types import Metrics, Sampler
+from rollgrove.types import Group, JsonRecord, Metrics, RolloutBatch, Sampler, StepParams
 from rollgrove.utils.logs import log_phase
 from rollgrove.utils.runtime import Runtime
 
@@ -37,13 +37,39 @@ logger = logging.getLogger(__name__)
 _SYNC_GRACE_SECONDS = 5.0
 
 
+class BatchSource(Protocol):
+    """The producer of each step's groups: the `RolloutScheduler`, or the rows of the data under SFT."""
+
+    @property
+    def idle_seconds(self) -> float:
+        """The total number of seconds so far in which the sampler had no request."""
+
+    async def next_batch(self, step: int, history: Sequence[JsonRecord]) -> RolloutBatch:
+        """Wait for the groups of `step`. `history` has the metrics records of the earlier steps."""
+
+    def state(self, step: int) -> dict[str, Any]:
+        """Return the state to store in the checkpoint of `step`."""
+
+    async def cancel_pending(self) -> None:
+        """Cancel the work for later steps."""
+
+
+class StepTrainer(Protocol):
+    """The bridge from a step's groups to the learner."""
+
+    async def train(
+        self, updates: Sequence[Sequence[Group]], step_params: StepParams, logprob_check_group: Group | None = None
+    ) -> Metrics:
+        """Make one optimizer update from each list of groups."""
+
+
 @dataclass(frozen=True)
 class TrainingLoop:
     plan: Plan
-    rollout_scheduler: RolloutScheduler
+    batches: BatchSource
     sampler: Sampler
-    trainer: GroupTrainer
-    evaluator: Evaluator
+    trainer: StepTrainer
+    evaluator: RunEvaluator
     health: HealthMonitor
     run_logger: RunLogger
     checkpoint_manager: CheckpointManager
@@ -69,12 +95,12 @@ class TrainingLoop:
                 # The callback is asked again, because it has only now seen the step's complete metrics.
                 if self.callback.should_save or self.callback.should_stop:
                     await checkpoint_manager.save()
-            await self.rollout_scheduler.cancel_pending()
+            await self.batches.cancel_pending()
             self.run_logger.warn(step, await checkpoint_manager.export())
         except Exception as error:
             # The cause is written first, because a job scheduler may kill the process before the checkpoint is saved.
             self.run_logger.end_early(error)
-            await self.rollout_scheduler.cancel_pending()
+            await self.batches.cancel_pending()
             with contextlib.suppress(RunError):  # A failure to save must not hide the original error.
                 await checkpoint_manager.save_after_error(error)
             self.run_logger.end_early(error)
@@ -108,12 +134,12 @@ class TrainingLoop:
         self.run_logger.begin_step(step)
         self.console.phase("running the callbacks", step)
         await self.callback.on_step_begin(step)
-        timer = StepTimer(lambda: self.rollout_scheduler.idle_seconds)
+        timer = StepTimer(lambda: self.batches.idle_seconds)
         history = self.run_logger.own_history
 
         self.console.phase("sampling", step, lambda: self.sampler.tokens_generated)
         with log_phase(logger, f"step {step}: rollouts"):
-            batch = await self.runtime.unless_stopped(self.rollout_scheduler.next_batch(step, history))
+            batch = await self.runtime.unless_stopped(self.batches.next_batch(step, history))
             await self.runtime.unless_stopped(self.sampler.release_memory())
         timer.lap("learner_idle")
 
@@ -141,7 +167,7 @@ class TrainingLoop:
         timer.lap("sync")
 
         # The update is in place, so that the checkpoint manager's reference to the record gets the timings too.
-        record |= timer.metrics(record["tokens/generated"])
+        record |= timer.metrics(record.get("tokens/generated", record["tokens/trained"]))
         self.run_logger.warn(step, self.health.warnings([*history, record], [*batch.groups, *batch.replaced]))
         self.console.phase("running the callbacks")
         await self.callback.on_step_end(record, batch.groups)
@@ -149,13 +175,15 @@ class TrainingLoop:
 
     async def _evaluate_and_log(self, step: int, record: Metrics) -> None:
         """Evaluate if the plan or the callback asks for it, and then write the step's metrics record."""
-        if self.plan.should_evaluate(step) or (self.callback.should_evaluate and self.evaluator.datasets):
+        if self.plan.should_evaluate(step) or (self.callback.should_evaluate and self.evaluator.evaluators):
             start_time = time.perf_counter()
             self.console.phase("evaluating", step, lambda: self.sampler.tokens_generated)
             with log_phase(logger, f"step {step}: evaluation"):
                 eval_metrics, groups = await self.runtime.unless_stopped(self.evaluator.run())
-            self.run_logger.log_samples("eval", step, groups)
-            self.run_logger.log_prompt_scores(step, self.evaluator.prompt_scores(groups, self.run_logger.stored_plan))
+            if groups:  # SFT without rewards has only a loss.
+                self.run_logger.log_samples("eval", step, groups)
+                scores = self.evaluator.prompt_scores(groups, self.run_logger.stored_plan)
+                self.run_logger.log_prompt_scores(step, scores)
             self.run_logger.warn(step, self.health.evaluation_warnings(groups))
             record = record | eval_metrics | {"time/eval": time.perf_counter() - start_time}
             self.console.phase("running the callbacks")

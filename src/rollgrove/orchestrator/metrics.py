@@ -5,8 +5,10 @@ import statistics
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from rollgrove.config import Config
+from rollgrove.orchestrator.by_task import groups_by_task, with_task_prefix
 from rollgrove.types import Group, Metrics, RolloutBatch, Trajectory, Vote
 
 
@@ -17,15 +19,30 @@ def mean(values: Iterable[float | None]) -> float | None:
 
 
 def batch_metrics(step: int, batch: RolloutBatch, config: Config) -> Metrics:
-    """Return the metrics of a step's rollouts. The batch must have been trained, so that it has its advantages.
+    """Return the metrics of a step's batch, and of each task in it. The batch must have been trained."""
+    metrics_of = _demonstration_metrics if config.is_sft else partial(_rollout_metrics, step, config=config)
+    metrics = metrics_of(batch)
+    replaced = groups_by_task(batch.replaced)
+    for task, groups in groups_by_task(batch.groups).items():
+        if task is not None:
+            metrics |= with_task_prefix(task, metrics_of(RolloutBatch(groups, replaced.get(task, []))))
+    return metrics
+
+
+def _demonstration_metrics(batch: RolloutBatch) -> Metrics:
+    """Return the metrics of an SFT batch. A row's length is the number of its trained tokens."""
+    lengths = [sum(sum(trajectory.loss_mask) for trajectory in group.trajectories) for group in batch.groups]
+    return {"prompts": len(batch.groups), "length/mean": mean(lengths), "length/max": max(lengths)}
+
+
+def _rollout_metrics(step: int, batch: RolloutBatch, config: Config) -> Metrics:
+    """Return the metrics of sampled groups, which have their advantages.
 
     Rewards and lengths include the groups that dynamic sampling filtered out. The remaining groups alone would be a
     biased sample, which does not show the model's progress.
     """
     groups = [*batch.groups, *batch.replaced]
     trajectories = _all_trajectories(groups)
-    rewards = [reward for group in groups for reward in group.rewards if reward is not None]
-    all_rewards_equal = len(set(rewards)) < 2
     # The log-prob and weight version of each token that the policy sampled. Tool results, for example, are left out.
     sampled_tokens = [
         (logprob, version)
@@ -45,10 +62,7 @@ def batch_metrics(step: int, batch: RolloutBatch, config: Config) -> Metrics:
     num_greedy_tokens = sum(sum(trajectory.loss_mask) for trajectory, _ in greedy_baselines)
 
     metrics: Metrics = {
-        "reward/mean": mean(rewards),
-        "reward/std": statistics.pstdev(rewards) if rewards else None,
-        "reward/no_signal": mean([all_rewards_equal or not any(group.advantages) for group in batch.groups]),
-        **reward_metrics(groups, "reward"),
+        **_training_reward_metrics(batch, config),
         **length_metrics(groups, "length"),
         **episode_metrics(groups, "episode"),
         "entropy": mean([-logprob for logprob, _ in sampled_tokens if not math.isnan(logprob)]),
@@ -59,8 +73,6 @@ def batch_metrics(step: int, batch: RolloutBatch, config: Config) -> Metrics:
         "samples/generated": num_samples + len(greedy_baselines),
         "tokens/generated": num_tokens + num_greedy_tokens,
     }
-    if len(config.reward.functions) > 1:
-        metrics |= variation_metrics(groups)
     if greedy_baselines:
         metrics["reward/greedy"] = mean(score.reward for _, score in greedy_baselines)
     # This is computed in every run, because `rewards_differ` raises if `resample_by` names a field that no score has.
@@ -70,6 +82,25 @@ def batch_metrics(step: int, batch: RolloutBatch, config: Config) -> Metrics:
         metrics["resample/unfilled"] = unfilled_fraction
     if votes:
         metrics |= vote_metrics(votes)
+    return metrics
+
+
+def _training_reward_metrics(batch: RolloutBatch, config: Config) -> Metrics:
+    groups = [*batch.groups, *batch.replaced]
+    functions_by_task = [config.for_task(task).reward.functions for task in groups_by_task(groups)]
+    if not any(functions_by_task):
+        return {}
+    rewards = [reward for group in groups for reward in group.rewards if reward is not None]
+    metrics: Metrics = {"reward/mean": mean(rewards), "reward/std": statistics.pstdev(rewards) if rewards else None}
+    if config.algorithm.trains_on_rewards:
+        all_rewards_equal = len(set(rewards)) < 2
+        # The teacher's term gives every sample an advantage, which says nothing about the rewards.
+        looks_at_rewards = config.teacher is not None and config.algorithm.compares_samples
+        has_signal = [group.rewards_differ() if looks_at_rewards else any(group.advantages) for group in batch.groups]
+        metrics["reward/no_signal"] = mean([all_rewards_equal or not signal for signal in has_signal])
+    metrics |= reward_metrics(groups, "reward")
+    if len(functions_by_task) == 1 and len(functions_by_task[0]) > 1:
+        metrics |= variation_metrics(groups)
     return metrics
 
 
@@ -194,13 +225,13 @@ class StepTimer:
         self._laps[f"time/{name}"] = now - self._lap_start
         self._lap_start = now
 
-    def metrics(self, tokens_generated: float | None) -> Metrics:
+    def metrics(self, num_tokens: float | None) -> Metrics:
         step_seconds = sum(self._laps.values())
         return {
             "time/step": step_seconds,
             **self._laps,
             "time/sampler_idle": self._get_sampler_idle_seconds() - self._idle_seconds_at_start,
-            "time/tokens_per_s": (tokens_generated or 0) / step_seconds,
+            "time/tokens_per_s": (num_tokens or 0) / step_seconds,
         }
 
 

@@ -1,11 +1,13 @@
 """Collecting the scores of every eval prompt, for the file that runs/prompt_scores.py describes."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import xxhash
 
 from rollgrove.config import Config
+from rollgrove.config.tasks import is_task_key
 from rollgrove.orchestrator.correctness import judge_correctness
 from rollgrove.orchestrator.questions import find_questions
 from rollgrove.rewards.functions import LoadedFunction
@@ -44,6 +46,21 @@ def collect_prompt_scores(
         if any(f"{decider}/".startswith(f"{reward.name}/") for decider in correctness.deciders):
             graders[reward.name] = {key: value for key, value in entry.items() if key != "weight"}
     return PromptScores(rows, settings, graders, user_code_of(plan))
+
+
+def join_prompt_scores(scores_by_task: Mapping[str | None, PromptScores]) -> PromptScores:
+    """Return the scores of all tasks. A task's own settings and its graders get its name, as in `tasks.NAME.KEY`."""
+    if None in scores_by_task:
+        return scores_by_task[None]
+    rows = []
+    settings = {}
+    graders: dict[str, Any] = {}
+    for name, scores in scores_by_task.items():
+        rows += [replace(row, question=f"{name}/{row.question}") for row in scores.rows]
+        for key, value in scores.settings.items():
+            settings[f"tasks.{name}.{key}" if is_task_key(key) else key] = value
+        graders |= {f"{name}/{grader}": entry for grader, entry in scores.graders.items()}
+    return PromptScores(rows, settings, graders, scores.user_code)
 
 
 def _row_keys(config: Config, groups: Sequence[Group]) -> list[str]:

@@ -31,6 +31,8 @@ class Workload:
     prompts_at_once: int
     multi_turn: bool = False
     """Whether samples are episodes. Each turn is then a request of its own, and KV is also kept between turns."""
+    sequence_limit: int | None = None
+    """The longest prompt and completion together. With tasks, it may be less than the sum of the two limits."""
 
     @property
     def longest_request(self) -> int:
@@ -50,7 +52,7 @@ class Workload:
 
     @property
     def longest_sequence(self) -> int:
-        return self.longest_prompt + self.max_new_tokens
+        return self.sequence_limit or self.longest_prompt + self.max_new_tokens
 
     @property
     def group_tokens(self) -> int:

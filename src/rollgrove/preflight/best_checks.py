@@ -3,7 +3,6 @@
 from rollgrove.config import Config
 from rollgrove.errors import InputError
 from rollgrove.orchestrator.callbacks import TrainerCallback
-from rollgrove.orchestrator.evaluation import comparison_id
 from rollgrove.plan.training_plan import Plan
 from rollgrove.preflight.inputs import RunInputs
 from rollgrove.preflight.metric_names import find_metric_names
@@ -112,11 +111,7 @@ def _resume_notices(plan: Plan, inputs: RunInputs, folder: RunFolder, finished_s
     steps = comparable_steps(rule, history, stored, plan.start.step)
     best = select_best(steps, saved_steps)
     best_of_all = select_best(steps)
-    is_other_evaluation = (
-        best is not None
-        and best.test_id is not None
-        and best.test_id != comparison_id(inputs.config, inputs.eval_datasets, inputs.rewards)
-    )
+    is_other_evaluation = best is not None and best.test_id is not None and best.test_id != inputs.comparison_id
     if best and is_other_evaluation:
         notices.append(
             f"step {best.step} is the best by the earlier evaluation, whose scores can't be compared with new ones. "

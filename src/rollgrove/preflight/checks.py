@@ -18,6 +18,7 @@ from rollgrove.plan.placement import Placement
 from rollgrove.plan.training_plan import Plan
 from rollgrove.preflight.best_checks import best_notices, check_best_metric
 from rollgrove.preflight.branch_source import find_branch_source
+from rollgrove.preflight.describe_tasks import tasks_as_json
 from rollgrove.preflight.earlier_runs import DataMatch, match_data
 from rollgrove.preflight.fit_budgets import fit_budgets
 from rollgrove.preflight.host_memory import HostMemory, check_training_host_memory
@@ -68,6 +69,7 @@ class SizedRun:
             "prompt_columns": self.train_dataset.prompt_columns,
             "answer_columns": self.train_dataset.answer_columns,
             "eval_prompts": sum(map(len, inputs.eval_datasets)),
+            "tasks": tasks_as_json(inputs.tasks, self.plan),
             "parameters": inputs.model_source.parameters,
             "trained_parameters": inputs.trained_parameters,
             "algorithm": self.plan.config.algorithm.in_use(),
@@ -125,7 +127,7 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
     dataset = inputs.train_dataset
     assert dataset is not None
     check_best_metric(inputs, user_objects.callback)
-    plan = Plan(config, len(dataset))
+    plan = inputs.plan()
     placement = Placement(config)
     starts_ray = placement.on_ray and not (placement.address or caller_is_connected())
     host_memory = check_training_host_memory(plan, sum(map(len, inputs.eval_datasets)), starts_ray=starts_ray)

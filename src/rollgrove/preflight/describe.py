@@ -9,17 +9,15 @@ line.
 from pathlib import Path
 
 from rollgrove.config import Config
-from rollgrove.data.dataset import PromptDataset
 from rollgrove.plan.budgets import MemoryBudgets
 from rollgrove.plan.training_plan import Plan
 from rollgrove.preflight.best_checks import checkpoint_lines
 from rollgrove.preflight.checks import PreflightResult, SizedRun
+from rollgrove.preflight.describe_tasks import describe_dataset, evaluation_task_lines, training_task_lines
 from rollgrove.preflight.inputs import RunInputs
 from rollgrove.preflight.memory_estimate import MemoryEstimate
 from rollgrove.utils.redaction import without_secrets
-from rollgrove.utils.text import LabelledLines, excerpt, format_bytes, format_labelled_lines, pluralize
-
-_PROMPT_EXCERPT_CHARACTERS = 300
+from rollgrove.utils.text import LabelledLines, format_bytes, format_labelled_lines, pluralize
 
 
 def describe_training(preflight: PreflightResult) -> str:
@@ -41,14 +39,10 @@ def run_lines(preflight: SizedRun) -> LabelledLines:
     """Return the lines that a plan for this machine has in common with one for other hardware."""
     inputs = preflight.inputs
     config = preflight.plan.config
-    first_prompt = inputs.model_source.tokenizer.decode(list(preflight.train_dataset[0].tokens))
+    tokenizer = inputs.model_source.tokenizer
     return [
         ("model", _model(inputs)),
-        ("data", _dataset(inputs, preflight.train_dataset)),
-        ("prompt", excerpt(first_prompt, _PROMPT_EXCERPT_CHARACTERS)),
-        *_episode_lines(inputs),
-        ("reward", _reward(inputs)),
-        *_ttrl_lines(preflight),
+        *(line for task in inputs.tasks for line in training_task_lines(task, preflight.plan, tokenizer)),
         ("step", _step(preflight.plan)),
         ("run", _run_length(preflight.plan)),
         *_eval_lines(inputs, _eval_schedule(config)),
@@ -64,8 +58,7 @@ def describe_evaluation(
 ) -> str:
     lines = [
         ("model", _model(inputs)),
-        *_episode_lines(inputs),
-        ("reward", _reward(inputs)),
+        *(line for task in inputs.tasks for line in evaluation_task_lines(task)),
         *_eval_lines(inputs, schedule=""),
         ("device", _device(inputs, memory)),
         ("memory", f"{_peak_memory(inputs, memory, budgets)}; {_kv_cache(budgets)}"),
@@ -88,69 +81,20 @@ def _model(inputs: RunInputs) -> str:
     return text
 
 
-def _dataset(inputs: RunInputs, dataset: PromptDataset) -> str:
-    limit = f"{inputs.config.data.max_prompt_tokens:,} tokens"
-    long_prompts = f"{dataset.cut:,} cut to {limit}" if dataset.cut else f"{dataset.overlong:,} dropped"
-    if dataset.overlong:
-        long_prompts += f" as longer than {limit}"
-    if dataset.bad_rows:
-        long_prompts += f", {dataset.bad_rows:,} dropped as unusable"
-    text = (
-        f"{pluralize(len(dataset), 'row')} kept, {long_prompts}, longest prompt {pluralize(dataset.longest, 'token')}"
-    )
-
-    sources = []
-    for role, columns in (("prompts", dataset.prompt_columns), ("answers", dataset.answer_columns)):
-        if columns:
-            sources.append(f"{role} from {' or '.join(map(repr, columns))}")
-    return f"{text}; {', '.join(sources)}" if sources else text
-
-
-def _episode_lines(inputs: RunInputs) -> LabelledLines:
-    episodes = inputs.episodes
-    if episodes is None:
-        return []
-    config = episodes.config
-    parts = [f"the tool {tool.name}" for tool in episodes.tools]
-    if episodes.environment:
-        parts.append(f"the environment {episodes.environment.environment_class.__name__}")
-    text = (
-        f"up to {pluralize(config.max_turns, 'turn')} with {', '.join(parts)}; each observation is limited to "
-        f"{pluralize(config.max_observation_tokens, 'token')} and {config.timeout_s:g} s"
-    )
-    return [("episode", text)]
-
-
-def _reward(inputs: RunInputs) -> str:
-    return " + ".join(f"{reward.weight:g} × {reward.name}".removeprefix("1 × ") for reward in inputs.rewards)
-
-
-def _ttrl_lines(preflight: SizedRun) -> LabelledLines:
-    config = preflight.plan.config
-    extractor = preflight.inputs.extractor
-    if not (config.ttrl and extractor):
-        return []
-    voters = pluralize(config.ttrl.votes_per_prompt, "completion")
-    if config.ttrl.early_stop:
-        voters = f"up to {voters}"
-    labels = "there are no labels"
-    if preflight.train_dataset.labelled:
-        labels = f"the labels of {pluralize(preflight.train_dataset.labelled, 'row')} are used only for metrics"
-    text = (
-        f"majority vote of {voters} per prompt, with answers extracted by {extractor.extract.name}; the first "
-        f"{config.rollout.samples_per_prompt} are trained ({preflight.plan.trained_per_step:,} per step); {labels}"
-    )
-    return [("ttrl", text)]
-
-
 def _step(plan: Plan) -> str:
     config = plan.config
-    per_prompt = plan.generated_per_step // plan.prompts_per_step
+    if config.is_sft:
+        batch = f"{pluralize(plan.prompts_per_step, 'row')} in"
+    else:
+        batch = (
+            f"{pluralize(plan.prompts_per_step, 'prompt')} × {plan.generated_per_step // plan.prompts_per_step} = "
+            f"{plan.generated_per_step:,} {'votes' if config.ttrl else 'samples'} of up to "
+            f"{pluralize(config.max_new_tokens, 'token')}, then"
+        )
     return (
-        f"{pluralize(plan.prompts_per_step, 'prompt')} × {per_prompt} = {plan.generated_per_step:,} "
-        f"{'votes' if config.ttrl else 'samples'} of up to {pluralize(config.rollout.max_new_tokens, 'token')}, then "
-        f"{pluralize(plan.updates_per_step, 'update')} of {pluralize(plan.prompts_per_update, 'prompt')} with "
-        f"{config.algorithm.name}, learning rate {config.train.lr:g} ({config.train.schedule})"
+        f"{batch} {pluralize(plan.updates_per_step, 'update')} of "
+        f"{pluralize(plan.prompts_per_update, 'row' if config.is_sft else 'prompt')} with {config.algorithm.name}, "
+        f"learning rate {config.train.lr:g} ({config.train.schedule})"
     )
 
 
@@ -186,12 +130,21 @@ def _eval_lines(inputs: RunInputs, schedule: str) -> LabelledLines:
     if not inputs.eval_datasets:
         return [("eval", "none")]
     config = inputs.config.eval
-    sampling = f"{pluralize(config.samples_per_prompt, 'sample')} per prompt at temperature {config.temperature:g}"
-    datasets = [("", f"{dataset.name}: {_dataset(inputs, dataset)}") for dataset in inputs.eval_datasets]
-    return [("eval", sampling + schedule), *datasets]
+    measures = []
+    if any(dataset.num_demonstrations for dataset in inputs.eval_datasets):
+        measures.append("the held-out loss")
+    if any(task.rewards for task in inputs.tasks):
+        samples = pluralize(config.samples_per_prompt, "sample")
+        measures.append(f"{samples} per prompt at temperature {config.temperature:g}")
+    lines = [("eval", ", and ".join(measures) + schedule)]
+    for task in inputs.tasks:
+        lines += [("", f"{dataset.name}: {describe_dataset(task, dataset)}") for dataset in task.eval_datasets]
+    return lines
 
 
 def _algorithm(config: Config) -> str:
+    if config.is_sft:
+        return "sft: the mean cross-entropy of the assistant's tokens"
     preset_values = config.algorithm.overridden()
     parts = []
     for key, value in config.algorithm.in_use().items():

@@ -124,16 +124,16 @@ def _check(config: Config, demands: Sequence[HostDemand]) -> HostMemory:
         )
 
     max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if max_files != resource.RLIM_INFINITY and config.reward.workers > max(0, max_files - _FILES_FOR_THE_RUN):
+    if max_files != resource.RLIM_INFINITY and _num_reward_workers(config) > max(0, max_files - _FILES_FOR_THE_RUN):
         raise InputError(
-            f"reward.workers is {config.reward.workers}, but each worker needs an open file, and a process may have "
-            f"only {max_files:,}. Use fewer workers, or raise that limit with `ulimit -n`."
+            f"reward.workers is {_num_reward_workers(config)}, but each worker needs an open file, and a process may "
+            f"have only {max_files:,}. Use fewer workers, or raise that limit with `ulimit -n`."
         )
     return memory
 
 
 def _samples(config: Config, settings: str, count: int) -> HostDemand:
-    longest = config.rollout.max_new_tokens
+    longest = config.max_new_tokens
     least_bytes = count * (_SAMPLE_BYTES + _TOKEN_BYTES * min(longest, _SHORT_COMPLETION_TOKENS))
     most_bytes = count * (_SAMPLE_BYTES + _TOKEN_BYTES * longest)
     return HostDemand(settings, f"{pluralize(count, 'sample')} at a time", least_bytes, most_bytes)
@@ -145,9 +145,14 @@ def _eval_samples(config: Config, num_prompts: int) -> HostDemand:
     return _samples(config, settings, num_prompts * per_prompt)
 
 
+def _num_reward_workers(config: Config) -> int:
+    """Return the total of all tasks, each of which has its own."""
+    return sum(task.reward.workers for task in config.task_configs() if task.reward.functions)
+
+
 def _reward_workers(config: Config) -> HostDemand:
-    size = config.reward.workers * _REWARD_WORKER_BYTES
-    return HostDemand(f"reward.workers={config.reward.workers}", "the worker processes", size, size)
+    size = _num_reward_workers(config) * _REWARD_WORKER_BYTES
+    return HostDemand(f"reward.workers={_num_reward_workers(config)}", "the worker processes", size, size)
 
 
 def _torch_processes(placement: Placement, starts_ray: bool) -> HostDemand:

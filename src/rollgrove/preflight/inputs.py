@@ -1,9 +1,10 @@
 """Loading a config's functions, model files and data, and checking them against each other. No weights are read.
 
-The extractor is the function that finds a completion's final answer, for majority voting. The placement says which
-processes and devices the learner and the samplers use. A notice is an informational line that is printed before a run.
+The placement says which processes and devices the learner and the samplers use. A notice is an informational line that
+is printed before a run.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,8 +13,7 @@ from rollgrove.cluster.session import caller_is_connected, join_ray, require_ray
 from rollgrove.config import Config
 from rollgrove.config.yaml_text import escape_notices
 from rollgrove.data.dataset import PromptDataset
-from rollgrove.episodes.chat_format import ChatFormat
-from rollgrove.episodes.loading import load_environment, load_tools
+from rollgrove.data.mix import MixedDataset
 from rollgrove.episodes.runner import EpisodeSetup
 from rollgrove.errors import InputError
 from rollgrove.model.capabilities import expected_capabilities
@@ -21,15 +21,15 @@ from rollgrove.model.hardware import Hardware, find_hardware, visible_gpus
 from rollgrove.model.loading.find import find_model
 from rollgrove.model.loading.source import ModelSource
 from rollgrove.model.lora import Adapter, find_adapter
+from rollgrove.orchestrator.evaluation import combined_id, comparison_id
 from rollgrove.plan.budgets import Workload
 from rollgrove.plan.placement import Placement
-from rollgrove.preflight.data_sources import open_data_sources, reward_answer_usage, ttrl_label_usage
+from rollgrove.plan.training_plan import Plan
 from rollgrove.preflight.earlier_runs import EarlierRun, find_earlier_runs
 from rollgrove.preflight.memory_estimate import MemoryEstimate, estimate_memory
-from rollgrove.preflight.prompt_setup import set_up_prompts
+from rollgrove.preflight.task_inputs import TaskInputs, TaskLoader, naming_task
 from rollgrove.preflight.user_objects import UserObjects
-from rollgrove.rewards.functions import AnswerExtractor, LoadedFunction, load_extractor, load_rewards
-from rollgrove.rewards.signature_checks import signature_notices
+from rollgrove.utils.thinking import ThinkingFormat
 
 
 @dataclass(frozen=True)
@@ -42,18 +42,36 @@ class RunInputs:
     algorithm: Algorithm | None
     """The advantage estimator and the loss, or None in an evaluation."""
     hardware: Hardware
-    rewards: list[LoadedFunction]
-    extractor: AnswerExtractor | None
-    episodes: EpisodeSetup | None
+    tasks: list[TaskInputs]
+    """A config without `tasks` has one. An evaluation has only those with eval data."""
     train_dataset: PromptDataset | None
-    eval_datasets: list[PromptDataset]
+    """The training prompts of all tasks."""
     notices: list[str]
     earlier_runs: list[EarlierRun]
     """The stored runs that this one may continue."""
 
     @property
+    def eval_datasets(self) -> list[PromptDataset]:
+        return [dataset for task in self.tasks for dataset in task.eval_datasets]
+
+    @property
+    def episodes_by_task(self) -> dict[str | None, EpisodeSetup]:
+        return {task.name: task.episodes for task in self.tasks if task.episodes}
+
+    @property
+    def comparison_id(self) -> int:
+        """The metric `eval/test_id` that this run's evaluations have."""
+        tasks = [task for task in self.tasks if task.eval_datasets]
+        return combined_id({task.name: comparison_id(task.config, task.eval_datasets, task.rewards) for task in tasks})
+
+    @property
     def trained_parameters(self) -> int:
         return self.adapter.parameters if self.adapter else self.model_source.parameters
+
+    def plan(self) -> Plan:
+        """Return the plan of a new run on this training data."""
+        sizes = tuple(len(task.train_dataset or ()) for task in self.tasks)
+        return Plan(self.config, sum(sizes), task_sizes=sizes if self.config.tasks else ())
 
     def estimate_memory(self, prompts_at_once: int, samples_per_prompt: int) -> MemoryEstimate:
         """Estimate the memory for this many training prompts and samples at a time. Both are 0 in an evaluation."""
@@ -61,17 +79,18 @@ class RunInputs:
         num_eval_prompts = sum(map(len, self.eval_datasets))
         if num_eval_prompts:
             samples_per_prompt = max(samples_per_prompt, config.eval.samples_per_prompt)
-        longest_prompt = max(dataset.longest for dataset in (self.train_dataset, *self.eval_datasets) if dataset)
-        if self.episodes:
-            longest_prompt += self.episodes.max_added_prompt_tokens
+        lengths = []
+        for task in self.tasks:
+            with naming_task(task.name):
+                lengths.append(_longest_prompt_and_completion(task, self.model_source.context_length))
         workload = Workload(
-            longest_prompt=longest_prompt,
-            max_new_tokens=config.rollout.max_new_tokens,
+            longest_prompt=max(prompt for prompt, _ in lengths),
+            max_new_tokens=max(completion for _, completion in lengths),
             samples_per_prompt=samples_per_prompt,
             prompts_at_once=max(prompts_at_once, num_eval_prompts),
-            multi_turn=self.episodes is not None,
+            multi_turn=bool(self.episodes_by_task),
+            sequence_limit=max(map(sum, lengths)),
         )
-        _check_context_length(workload, self.model_source.context_length)
         return estimate_memory(
             self.model_source.config,
             self.model_source.parameters,
@@ -102,18 +121,14 @@ def load_inputs(
     `model_source`.
     """
     notices: dict[str, None] = {}  # an ordered set
-    sources = open_data_sources(config, user_objects, notices.setdefault, training=training)
-    columns = sources[0].peek_columns()
-
-    rewards = load_rewards(config, user_objects.functions, columns)
-    for reward, entry in zip(rewards, config.reward.functions, strict=True):
-        if not entry.arguments:
-            notices.update(dict.fromkeys(signature_notices(reward)))
-    extractor = load_extractor(config, rewards, user_objects.functions, columns)
-    tools = load_tools(config, user_objects.functions)
-    environment = load_environment(config, user_objects.functions)
-    if environment:
-        notices.update(dict.fromkeys(environment.notices))
+    loaders = []
+    for name in config.task_names:
+        task_config = config.for_task(name)
+        if training or task_config.data.eval:
+            with naming_task(name):
+                loaders.append(TaskLoader(name, task_config, user_objects, notices.setdefault, training=training))
+    if not loaders:
+        raise InputError(f"no task has data.eval. Set one, as in tasks.{config.tasks[0].name}.data.eval=FILE.")
     notices.update(dict.fromkeys(escape_notices(config.flat())))
     algorithm = load_algorithm(config.algorithm, config.teacher) if training else None
 
@@ -122,63 +137,46 @@ def load_inputs(
     if model_source is None:
         model_source = find_model(config.model, user_objects.model, user_objects.tokenizer)
     eos_ids = model_source.stop_ids
-    model_source = model_source.for_chat(config)
+    model_source = _for_chats(model_source, [loader.config for loader in loaders])
     adapter = None
     if config.model.lora:
         adapter = find_adapter(config.model.lora, model_source.meta_model, model_source.path)
         notices.update(dict.fromkeys(adapter.notices if training else ()))
 
     earlier_runs = find_earlier_runs(config, run)
-    schemas = [tool.schema for tool in tools]
-    prompt_setup = set_up_prompts(config, model_source, schemas, earlier_runs, user_objects, notices.setdefault)
-    renderer = prompt_setup.renderer
-    episodes = None
-    if config.episode.active:
-        chat_format = ChatFormat(model_source.tokenizer, renderer, model_source.stop_ids, model_source.end_of_turn_text)
-        episodes = EpisodeSetup(config.episode, chat_format, tools, environment)
-        chat_format.check(tools)
-    if tools and not renderer.describes_tools:
-        notices.setdefault(
-            "the model's chat template has no support for tools, so each prompt's first message describes them."
-        )
-    if environment and not any({"environment_reward", "environment"} & reward.parameters.inputs for reward in rewards):
-        notices.setdefault(
-            "the environment's own rewards are not used. To use them, add environment to reward.functions."
-        )
+    tasks = []
+    for loader in loaders:
+        with naming_task(loader.name):
+            task, uses_chat_template = loader.load_data(model_source, earlier_runs)
+            if not uses_chat_template:
+                model_source = model_source.for_templated_text(task.datasets[0][0].tokens)
+        tasks.append(task)
+    for task in tasks:
+        notices.update(dict.fromkeys(_stop_notices(task.config, model_source, eos_ids)))
 
-    environment_reads_answer = environment is not None and "answer" in environment.reset_inputs
-    datasets = []
-    for source in sources:
-        if config.ttrl and extractor and source.key == "data.train":
-            answer_usage = ttrl_label_usage(extractor)
-        else:
-            answer_usage = reward_answer_usage(rewards, extractor, environment_reads_answer)
-        dataset = source.build(prompt_setup, answer_usage, notices.setdefault)
-        datasets.append(dataset)
-        marker = renderer.leading_special_token(dataset[0].text)
-        if marker:
-            notices.setdefault(
-                f"the first prompt of {source.key} already has the chat template's {marker}. The template is applied "
-                "again; to prevent that, set data.chat_template=false."
-            )
-    if not renderer.uses_chat_template:
-        model_source = model_source.for_templated_text(datasets[0][0].tokens)
-    notices.update(dict.fromkeys(_stop_notices(config, model_source, eos_ids)))
-
+    train_datasets = [task.train_dataset for task in tasks if task.train_dataset]
+    if config.tasks and training:
+        train_datasets = [MixedDataset(train_datasets)]
     return RunInputs(
         config=config,
         model_source=model_source,
         adapter=adapter,
         algorithm=algorithm,
         hardware=hardware,
-        rewards=rewards,
-        extractor=extractor,
-        episodes=episodes,
-        train_dataset=datasets[0] if training else None,
-        eval_datasets=datasets[1:] if training else datasets,
+        tasks=tasks,
+        train_dataset=train_datasets[0] if training else None,
         notices=list(notices),
         earlier_runs=earlier_runs,
     )
+
+
+def _for_chats(model_source: ModelSource, task_configs: Sequence[Config]) -> ModelSource:
+    """Return the source with the ends of turn and the thinking formats of all tasks, which share one sampler."""
+    thinking_formats: list[ThinkingFormat] = []
+    for config in task_configs:
+        model_source = model_source.for_chat(config)
+        thinking_formats += [each for each in model_source.thinking_formats if each not in thinking_formats]
+    return replace(model_source, thinking_formats=tuple(thinking_formats))
 
 
 def _stop_notices(config: Config, model_source: ModelSource, eos_ids: frozenset[int]) -> list[str]:
@@ -196,15 +194,33 @@ def _stop_notices(config: Config, model_source: ModelSource, eos_ids: frozenset[
     return []
 
 
-def _check_context_length(workload: Workload, context_length: int | None) -> None:
-    if context_length is None or workload.longest_sequence <= context_length:
-        return
-    max_new_tokens = context_length - workload.longest_prompt
-    advice = f"Set it to {max_new_tokens:,} or less, or lower" if max_new_tokens > 0 else "Lower it and"
+def _longest_prompt_and_completion(task: TaskInputs, context_length: int | None) -> tuple[int, int]:
+    """Return the two lengths in tokens. Raise if the model has too few positions for them."""
+    config = task.config
+    if not config.is_sft:
+        return _sampled_lengths(task, task.datasets, context_length)
+    longest_prompt = 1
+    longest_completion = 1
+    if task.rewards:
+        longest_prompt, longest_completion = _sampled_lengths(task, task.eval_datasets, context_length)
+    longest_demonstration = max(dataset.longest_demonstration for dataset in task.datasets)
+    return max(longest_prompt, longest_demonstration - longest_completion), longest_completion
+
+
+def _sampled_lengths(
+    task: TaskInputs, datasets: Sequence[PromptDataset], context_length: int | None
+) -> tuple[int, int]:
+    max_new_tokens = task.config.rollout.max_new_tokens
+    longest_prompt = max(dataset.longest for dataset in datasets)
+    if task.episodes:
+        longest_prompt += task.episodes.max_added_prompt_tokens
+    if context_length is None or longest_prompt + max_new_tokens <= context_length:
+        return longest_prompt, max_new_tokens
+    room = context_length - longest_prompt
+    advice = f"Set it to {room:,} or less, or lower" if room > 0 else "Lower it and"
     raise InputError(
-        f"rollout.max_new_tokens is {workload.max_new_tokens:,} and the longest prompt has "
-        f"{workload.longest_prompt:,} tokens, but the model has only {context_length:,} positions. {advice} "
-        "data.max_prompt_tokens."
+        f"rollout.max_new_tokens is {max_new_tokens:,} and the longest prompt has {longest_prompt:,} tokens, but the "
+        f"model has only {context_length:,} positions. {advice} data.max_prompt_tokens."
     )
 
 

@@ -4,22 +4,26 @@ tests/integration/checkpoint/test_best.py compares these names with those that r
 """
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass, field
 
+from rollgrove.config import Config
+from rollgrove.config.tasks import task_metric_prefix
+from rollgrove.data.dataset import PromptDataset
 from rollgrove.orchestrator.evaluation import MAX_SOURCES
 from rollgrove.orchestrator.questions import count_questions
 from rollgrove.preflight.inputs import RunInputs
+from rollgrove.preflight.task_inputs import TaskInputs
 from rollgrove.rewards.builtin.setup import built_in_name
 from rollgrove.rewards.functions import LoadedFunction, without_partials
 
 _EVERY_STEP = """
-    reward/mean reward/std reward/no_signal entropy loss grad_norm lr clip_fraction logprob_gap staleness/max
-    staleness/mean prompts samples/scored samples/generated samples/skipped tokens/generated tokens/trained
-    updates/applied updates/not_finite time/step time/learner_idle time/learn time/sync time/sampler_idle
-    time/tokens_per_s
+    loss grad_norm lr clip_fraction logprob_gap samples/skipped tokens/trained updates/applied updates/not_finite
+    time/step time/learner_idle time/learn time/sync time/sampler_idle time/tokens_per_s
 """
-_EVERY_EVALUATION = "eval/failed_votes eval/rows eval/rows_dropped eval/test_id eval/version time/eval"
+_ROLLOUTS = "entropy staleness/max staleness/mean prompts samples/scored samples/generated tokens/generated"
+_DEMONSTRATIONS = "prompts length/mean length/max"
+_EVERY_EVALUATION = "eval/test_id eval/version time/eval"
 _FAILURES = "failed timed_out unjudged"
 _LENGTH = "mean max truncated unfinished_thinking"
 _EPISODE = "turns out_of_turns tool_calls tool_errors truncated_observations failed"
@@ -54,17 +58,19 @@ class MetricNames:
 
 def find_metric_names(inputs: RunInputs) -> MetricNames:
     """Return the metrics that a training run can log. Some, such as pass@k, also depend on the rewards' values."""
-    names = MetricNames(_training_names(inputs))
-    if not inputs.eval_datasets:
-        return names
-    names.subsets = _subsets(inputs)
-    names.scores = _scores(inputs)
-    names.evaluation = [
-        *(f"eval/{score}" for score in names.scores),
-        *_sample_names(inputs, reward_prefix="eval/", prefix="eval/"),
-        *_EVERY_EVALUATION.split(),
-    ]
-    return names
+    names = MetricNames([*_EVERY_STEP.split(), *_learner_names(inputs.config)])
+    for task in inputs.tasks:
+        for prefix in dict.fromkeys(["", task_metric_prefix(task.name)]):
+            names.training += [prefix + name for name in _batch_names(task)]
+            names.evaluation += [prefix + name for name in _evaluation_names(task)]
+        if task.eval_datasets:
+            names.scores += _scores(task)
+    if inputs.eval_datasets:
+        names.evaluation += _EVERY_EVALUATION.split()
+        names.subsets = _subsets(inputs.eval_datasets, "eval")
+    for task in inputs.tasks if inputs.config.tasks else ():
+        names.subsets += _subsets(task.eval_datasets, f"{task_metric_prefix(task.name)}eval")
+    return MetricNames(*(list(dict.fromkeys(listed)) for listed in astuple(names)))
 
 
 def _matches(name: str, known: str) -> bool:
@@ -82,70 +88,96 @@ def _may_return_fields(reward: LoadedFunction) -> bool:
     return built_in_name(without_partials(reward.function)) in (None, "judge")
 
 
-def _sample_names(inputs: RunInputs, reward_prefix: str, prefix: str) -> list[str]:
+def _sample_names(task: TaskInputs, reward_prefix: str, prefix: str) -> list[str]:
     """Return the metrics of rewards, lengths and episodes, which both a step and an evaluation have."""
     names = []
-    for reward in inputs.rewards:
+    for reward in task.rewards:
         names.append(f"{reward_prefix}parts/{reward.name}")
         if _may_return_fields(reward):
             names.append(f"{reward_prefix}parts/{reward.name}/FIELD")
-    names += _prefixed(reward_prefix, _FAILURES)
+    if task.rewards:
+        names += _prefixed(reward_prefix, _FAILURES)
     names += _prefixed(f"{prefix}length/", _LENGTH)
-    if inputs.episodes:
+    if task.episodes:
         names += _prefixed(f"{prefix}episode/", f"{_EPISODE} cut_off_advantage")
     return names
 
 
-def _training_names(inputs: RunInputs) -> list[str]:
-    config = inputs.config
+def _learner_names(config: Config) -> list[str]:
+    """Return the optional metrics that only a whole step has, and no single task."""
+    names = []
+    if config.algorithm.kl_coef:
+        names += ["kl", "kl_coef"]
+    if config.teacher:
+        names.append("teacher/kl")
+    if config.algorithm.has_critic:
+        names += _prefixed("critic/", "loss grad_norm value explained_variance")
+    if config.importance in ("truncate", "mask"):
+        names += _prefixed("importance/", "mean max out_of_bounds")
+    return names
+
+
+def _batch_names(task: TaskInputs) -> list[str]:
+    config = task.config
+    if config.is_sft:
+        return _DEMONSTRATIONS.split()
     algorithm = config.algorithm
-    names = [*_EVERY_STEP.split(), *_sample_names(inputs, reward_prefix="reward/", prefix="")]
-    if len(inputs.rewards) > 1:
-        names += [f"reward/varies/{reward.name}" for reward in inputs.rewards]
+    names = _prefixed("reward/", "mean std") if task.rewards else []
+    if algorithm.trains_on_rewards:
+        names.append("reward/no_signal")
+    names += [*_ROLLOUTS.split(), *_sample_names(task, reward_prefix="reward/", prefix="")]
+    if len(task.rewards) > 1:
+        names += [f"reward/varies/{reward.name}" for reward in task.rewards]
     if algorithm.advantage == "remax":
         names.append("reward/greedy")
     if algorithm.max_resamples:
         names += _prefixed("resample/", "drawn unfilled")
-    if algorithm.kl_coef:
-        names += ["kl", "kl_coef"]
-    if algorithm.has_critic:
-        names += _prefixed("critic/", "loss grad_norm value explained_variance")
-    if config.importance in ("truncate", "mask"):
-        names += _prefixed("importance/", "mean max out_of_bounds")
     if config.ttrl:
         names += _prefixed("ttrl/", _VOTES)
-        if inputs.train_dataset and inputs.train_dataset.labelled:
+        if task.train_dataset and task.train_dataset.labelled:
             names += _prefixed("ttrl/", f"{_VOTES_WITH_LABELS} pass@{config.rollout.samples_per_prompt}")
     return names
 
 
-def _subsets(inputs: RunInputs) -> list[str]:
-    set_names = dict.fromkeys(dataset.name or "none" for dataset in inputs.eval_datasets)
-    sources = dict.fromkeys(prompt.source or "none" for dataset in inputs.eval_datasets for prompt in dataset)
+def _evaluation_names(task: TaskInputs) -> list[str]:
+    if not task.eval_datasets:
+        return []
+    names = [f"eval/{score}" for score in _scores(task)]
+    if task.rewards:
+        names += [*_sample_names(task, reward_prefix="eval/", prefix="eval/"), "eval/failed_votes"]
+    return [*names, "eval/rows", "eval/rows_dropped"]
+
+
+def _subsets(datasets: Sequence[PromptDataset], prefix: str) -> list[str]:
+    set_names = dict.fromkeys(dataset.name or "none" for dataset in datasets)
+    sources = dict.fromkeys(prompt.source or "none" for dataset in datasets for prompt in dataset)
     subsets = []
-    if len(set_names) > 1:
-        subsets += [f"eval/set/{name}" for name in set_names]
+    if len(set_names) > len({dataset.task for dataset in datasets}):
+        subsets += [f"{prefix}/set/{name}" for name in set_names]
     if 1 < len(sources) <= MAX_SOURCES:
-        subsets += [f"eval/source/{name}" for name in sources]
+        subsets += [f"{prefix}/source/{name}" for name in sources]
     return subsets
 
 
-def _scores(inputs: RunInputs) -> list[str]:
-    scores = ["reward", "reward_stderr", "prompts"]
-    if any(map(_may_return_fields, inputs.rewards)):
+def _scores(task: TaskInputs) -> list[str]:
+    scores = ["loss"] if any(dataset.num_demonstrations for dataset in task.eval_datasets) else []
+    if not task.rewards:
+        return scores
+    scores += ["reward", "reward_stderr", "prompts"]
+    if any(map(_may_return_fields, task.rewards)):
         scores.append("acc")
-    k_values = list(_k_values(inputs))
+    k_values = list(_k_values(task))
     scores += [f"pass@{k}" for k in k_values]
-    if inputs.extractor:
+    if task.extractor:
         scores += [f"maj@{k}" for k in k_values if k != "1"]
     return scores
 
 
-def _k_values(inputs: RunInputs) -> Iterable[str]:
+def _k_values(task: TaskInputs) -> Iterable[str]:
     """Return each k of pass@k. With repeated rows, it depends on the number of copies in each eval set and source."""
-    config = inputs.config
-    num_rows = sum(map(len, inputs.eval_datasets))
-    if config.eval.temperature and count_questions(config, inputs.rewards, inputs.eval_datasets) < num_rows:
+    config = task.config
+    num_rows = sum(map(len, task.eval_datasets))
+    if config.eval.temperature and count_questions(config, task.rewards, task.eval_datasets) < num_rows:
         return ["K"]
     num_samples = config.eval.samples_per_prompt
     return map(str, sorted({num_samples, *(2**power for power in range(num_samples.bit_length()))}))

@@ -10,13 +10,14 @@ from pathlib import Path
 
 from rollgrove.checkpoint.rounding import EXPORT_DTYPES
 from rollgrove.config import FROM_PYTHON, Config, ConfigSource
-from rollgrove.orchestrator.evaluation import comparison_id
+from rollgrove.config.tasks import about_task
 from rollgrove.orchestrator.questions import count_questions
 from rollgrove.plan.budgets import MemoryBudgets
 from rollgrove.plan.placement import Placement
 from rollgrove.plan.training_plan import Plan
 from rollgrove.preflight.inputs import RunInputs
 from rollgrove.preflight.memory_estimate import MemoryEstimate
+from rollgrove.preflight.task_inputs import TaskInputs
 from rollgrove.preflight.user_objects import PathLike
 from rollgrove.runs.folder import Checkpoint, RunFolder, writable_folder
 from rollgrove.types import JsonRecord
@@ -102,7 +103,7 @@ def resume_notices(plan: Plan, inputs: RunInputs, folder: RunFolder, finished_st
 def _earlier_score_notices(inputs: RunInputs, last_evaluation: JsonRecord) -> list[str]:
     """Return a notice if a resumed run's new eval scores will not mean the same as its earlier ones."""
     is_version_1 = "eval/version" not in last_evaluation
-    if last_evaluation["eval/test_id"] != comparison_id(inputs.config, inputs.eval_datasets, inputs.rewards):
+    if last_evaluation["eval/test_id"] != inputs.comparison_id:
         change = "the evaluation's data or settings have changed"
         if is_version_1 and repeated_row_notices(inputs):
             change = "an earlier release counted each repeated row of data.eval as a prompt"
@@ -110,7 +111,7 @@ def _earlier_score_notices(inputs: RunInputs, last_evaluation: JsonRecord) -> li
             f"{change}. The earlier scores are kept, and can't be compared with new ones. `rollgrove eval` scores a "
             "run or a checkpoint without training."
         ]
-    has_grader = any(reward.builtin_info.grader for reward in inputs.rewards)
+    has_grader = any(reward.builtin_info.grader for task in inputs.tasks for reward in task.rewards)
     if is_version_1 and "eval/pass@1" in last_evaluation and not has_grader:
         return [
             f"pass@k up to step {last_evaluation['step']} is from an earlier release, which took a reward of 1 for a "
@@ -120,11 +121,15 @@ def _earlier_score_notices(inputs: RunInputs, last_evaluation: JsonRecord) -> li
 
 
 def repeated_row_notices(inputs: RunInputs) -> list[str]:
-    config = inputs.config
-    if config.episode.environment:  # Only the episodes show whether equal rows are the same task.
+    return [about_task(task.name, notice) for task in inputs.tasks for notice in _repeated_row_notices(task)]
+
+
+def _repeated_row_notices(task: TaskInputs) -> list[str]:
+    config = task.config
+    if config.episode.environment or not task.rewards:  # Only the episodes show whether equal rows are the same.
         return []
-    num_rows = sum(map(len, inputs.eval_datasets))
-    num_questions = count_questions(config, inputs.rewards, inputs.eval_datasets)
+    num_rows = sum(map(len, task.eval_datasets))
+    num_questions = count_questions(config, task.rewards, task.eval_datasets)
     if num_questions == num_rows:
         return []
     notice = (

@@ -10,6 +10,7 @@ from rollgrove.config.load import load_for_trial
 from rollgrove.errors import InputError
 from rollgrove.plan.budgets import MemoryBudgets
 from rollgrove.plan.training_plan import Plan
+from rollgrove.preflight.describe_tasks import evaluation_task_lines
 from rollgrove.preflight.fit_budgets import fit_budgets
 from rollgrove.preflight.host_memory import check_training_host_memory
 from rollgrove.preflight.inputs import RunInputs, load_inputs
@@ -106,8 +107,7 @@ def prepare_trial(target: TrialTarget, user_objects: UserObjects) -> TrialSetup:
     config = load_config(target.config, _ONE_DEVICE, step_size)
     run = target.trained_weights.run.path if target.trained_weights else None
     inputs = load_inputs(config, user_objects, training=True, run=run)
-    assert inputs.train_dataset is not None
-    plan = Plan(config, len(inputs.train_dataset))
+    plan = inputs.plan()
     host_memory = check_training_host_memory(plan, num_eval_prompts=0, starts_ray=False)
     memory = _sampling_memory(inputs, plan)
     budgets = fit_budgets(config, memory, inputs.hardware)
@@ -149,7 +149,7 @@ def describe_trial(setup: TrialSetup) -> str:
     lines = [
         ("model", f"{model}, on {inputs.hardware.device} in {inputs.hardware.precision}"),
         ("sample", sampling),
-        ("reward", " + ".join(f"{reward.weight:g} × {reward.name}".removeprefix("1 × ") for reward in inputs.rewards)),
+        *(line for task in inputs.tasks for line in evaluation_task_lines(task)),
         *(("notice", notice) for notice in setup.notices),
     ]
     return format_labelled_lines(lines)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollgrove.preflight.inputs import RunInputs
+from rollgrove.preflight.task_inputs import TaskInputs
 from rollgrove.rewards.functions import UserFunctions, function_name
 from rollgrove.rewards.loading import locate_function
 from rollgrove.rewards.source_text import FunctionSource, digest, find_source
@@ -59,20 +60,26 @@ def describe_user_code(inputs: RunInputs, user_functions: UserFunctions) -> User
 
 def _named_functions(inputs: RunInputs) -> Iterator[tuple[str, Callable[..., Any]]]:
     """Yield each reward under its name in the metrics, and each other function under its role and its name."""
-    for reward in inputs.rewards:
-        yield reward.name, reward.function
-    if inputs.extractor:
-        yield f"extractor {inputs.extractor.extract.name}", inputs.extractor.extract.function
-    if inputs.episodes:
-        for tool in inputs.episodes.tools:
-            yield f"tool {tool.name}", tool.function
-        if inputs.episodes.environment:
-            environment_class = inputs.episodes.environment.environment_class
-            yield f"environment {function_name(environment_class)}", environment_class
+    for task in inputs.tasks:
+        for name, function in _functions_of_task(task):
+            yield f"{task.name}/{name}" if task.name else name, function
     algorithm = inputs.config.algorithm
     for role, spec in (("advantage", algorithm.advantage), ("loss", algorithm.loss)):
         if ":" in spec:
             yield f"{role} {spec.rpartition(':')[2]}", locate_function(f"algorithm.{role}", spec)()
+
+
+def _functions_of_task(task: TaskInputs) -> Iterator[tuple[str, Callable[..., Any]]]:
+    for reward in task.rewards:
+        yield reward.name, reward.function
+    if task.extractor:
+        yield f"extractor {task.extractor.extract.name}", task.extractor.extract.function
+    if task.episodes:
+        for tool in task.episodes.tools:
+            yield f"tool {tool.name}", tool.function
+        if task.episodes.environment:
+            environment_class = task.episodes.environment.environment_class
+            yield f"environment {function_name(environment_class)}", environment_class
 
 
 def _changed(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:

@@ -59,7 +59,7 @@ class FailureLimit:
             raise RunError(
                 f"the reward failed on {self._num_failed} of the last {self._num_scored} samples, more than "
                 f"reward.max_failure_rate ({self._max_failure_rate:g}) allows. "
-                f"The latest failure was on row {group.prompt.row_index}:\n"
+                f"The latest failure was on {group.prompt.location}:\n"
                 f"  prompt: {excerpt(group.prompt.text)}\n  completion: {excerpt(trajectory.text)}\n{score.error}"
             )
         return group

@@ -77,6 +77,8 @@ class Scorer:
         return await self._call(self.extractor.compare, arguments)
 
     async def _apply_all_rewards(self, prompt: Prompt, trajectories: Sequence[Trajectory]) -> list[Score]:
+        if not self.rewards:  # Distillation needs none.
+            return [Score(None)] * len(trajectories)
         scores_by_reward = await gather(self._apply(reward, prompt, trajectories) for reward in self.rewards)
         return [self._weighted_sum(parts) for parts in zip(*scores_by_reward, strict=True)]
 

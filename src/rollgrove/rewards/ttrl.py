@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from rollgrove.config.tasks import task_metric_prefix
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rewards.voting import VoteTally, count_votes
 from rollgrove.types import Group, Metrics, Prompt, Score, Trajectory, Vote
@@ -27,7 +28,8 @@ Its arguments are the number of votes so far and the current winner's lead (`Vot
 class TtrlScorer:
     """The scorer of a TTRL run. All completions of a prompt vote, and the first `num_trained` become its group."""
 
-    def __init__(self, scorer: Scorer, num_trained: int) -> None:
+    def __init__(self, scorer: Scorer, num_trained: int, task: str | None = None) -> None:
+        self._state_key = f"{task_metric_prefix(task)}first_votes"
         self._scorer = scorer
         self._num_trained = num_trained
         self._first_majority_answers: dict[int, tuple[int, str]] = {}
@@ -36,11 +38,14 @@ class TtrlScorer:
     def state(self) -> dict[str, Any]:
         """Return the state to save in a checkpoint."""
         return {
-            "first_votes": [[row, draw, answer] for row, (draw, answer) in sorted(self._first_majority_answers.items())]
+            self._state_key: [
+                [row, draw, answer] for row, (draw, answer) in sorted(self._first_majority_answers.items())
+            ]
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._first_majority_answers = {row: (draw, answer) for row, draw, answer in state["first_votes"]}
+        first_votes = state.get(self._state_key, ())  # A branch may begin without any.
+        self._first_majority_answers = {row: (draw, answer) for row, draw, answer in first_votes}
 
     async def score(self, prompt: Prompt, sample_votes: SampleVotesFn, draw_number: int | None) -> Group:
         """Sample completions, count the votes, and score the trained completions against the majority answer.

@@ -38,7 +38,7 @@ def start_branch(
     folder.begin(config, plan, checkpoint=None)
 
     last_copied_step = checkpoint.step
-    if config.data.eval and config.eval.at_start:
+    if config.has_eval_data and config.eval.at_start:
         # The branch logs that step itself, with an evaluation of its own, because its eval data or reward may be new.
         last_copied_step -= 1
     records = parent.history(skip_damaged=True)

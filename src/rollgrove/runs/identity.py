@@ -20,6 +20,7 @@ from rollgrove.config import Config
 from rollgrove.config.algorithm import AlgorithmConfig
 from rollgrove.config.base import Section
 from rollgrove.config.keys import FUNCTION_KEYS
+from rollgrove.config.tasks import is_task_key, key_within_task
 from rollgrove.utils.redaction import without_secrets
 from rollgrove.utils.text import excerpt
 
@@ -94,6 +95,7 @@ _ORIGINAL_KEYS = {
 
 def may_change(key: str) -> bool:
     """Return whether the setting with this dotted key may change on resume."""
+    key = key_within_task(key)
     return key in _COMPARED_BY_CONTENT or key.startswith(_RUN_LENGTH + _EXECUTION_SETTINGS + _LOGGING)
 
 
@@ -103,9 +105,9 @@ def experiment(config: Config) -> dict[str, Any]:
     A function is named without its folder, so its file may move. If its code changes, the user is only informed.
     """
     settings = _fixed_settings(config)
-    for key in FUNCTION_KEYS:
-        if settings.get(key):
-            settings[key] = _without_folder(settings[key])
+    for key, value in settings.items():
+        if value and key_within_task(key) in FUNCTION_KEYS:
+            settings[key] = _without_folder(value)
     return settings
 
 
@@ -176,6 +178,19 @@ def _fixed_settings(config: Config) -> dict[str, Any]:
         entry.pop("concurrency", None)
         for key in _PLACEMENT_KWARGS.get(entry["function"], ()):
             entry["kwargs"].pop(key, None)
+    if config.tasks:
+        return {key: value for key, value in settings.items() if not is_task_key(key)} | _task_settings(config)
+    return settings
+
+
+def _task_settings(config: Config) -> dict[str, Any]:
+    """Return the values that each task ends up with, under `tasks.NAME.KEY`, wherever in the config they were set."""
+    settings: dict[str, Any] = {"tasks": config.task_names}
+    for task in config.tasks:
+        settings[f"tasks.{task.name}.weight"] = task.weight
+        for key, value in _fixed_settings(config.for_task(task.name)).items():
+            if is_task_key(key):
+                settings[f"tasks.{task.name}.{key}"] = value
     return settings
 
 

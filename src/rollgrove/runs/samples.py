@@ -89,6 +89,7 @@ class _GroupFormatter:
             "row_index": prompt.row_index,
             "sample": index,
             "dataset": prompt.dataset,
+            "task": prompt.task,
             "prompt": prompt.text,
             "text": trajectory.text,
             **self._thinking_fields(trajectory.text, trajectory.parts),

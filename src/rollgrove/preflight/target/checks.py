@@ -5,7 +5,6 @@ from typing import Any
 
 from rollgrove.config import Config
 from rollgrove.plan.gpus import TargetHardware
-from rollgrove.plan.training_plan import Plan
 from rollgrove.preflight.best_checks import check_best_metric
 from rollgrove.preflight.host_memory import estimate_training_host_bytes
 from rollgrove.preflight.notices import kv_cache_notices, repeated_row_notices, unused_setting_notices
@@ -54,11 +53,8 @@ def plan_for_target(config: Config, user_objects: UserObjects, target: TargetHar
     """Check a training run, and plan it for `target`. Raises `InputError` for any mistake but that it doesn't fit."""
     loaded = load_target_inputs(config, user_objects, target)
     inputs = loaded.inputs
-    assert inputs.train_dataset is not None
     check_best_metric(inputs, user_objects.callback)
-    host_bytes = estimate_training_host_bytes(
-        Plan(config, len(inputs.train_dataset)), sum(map(len, inputs.eval_datasets))
-    )
+    host_bytes = estimate_training_host_bytes(inputs.plan(), sum(map(len, inputs.eval_datasets)))
     run = size_on_target(inputs, target)
 
     notices = [*user_objects.notices, *target.notices, *run.plan.notices(), *run.placement.notices(), *inputs.notices]

@@ -162,7 +162,7 @@ class _Planner:
 
     def _rewards_accept(self, config: Config) -> bool:
         """Return whether the rewards that read a setting, as `overlong` reads the length limit, accept its value."""
-        for reward in self.run.inputs.rewards:
+        for reward in (reward for task in self.run.inputs.tasks for reward in task.rewards):
             changed_kwargs = kwargs_from_config(reward.function, config)
             if changed_kwargs:
                 try:

@@ -90,7 +90,7 @@ def _assume_longest_prompts(inputs: RunInputs) -> int:
     config = inputs.config
     longest = config.data.max_prompt_tokens
     if inputs.model_source.context_length:
-        added_tokens = inputs.episodes.max_added_prompt_tokens if inputs.episodes else 0
+        added_tokens = max((each.max_added_prompt_tokens for each in inputs.episodes_by_task.values()), default=0)
         room = inputs.model_source.context_length - config.rollout.max_new_tokens - added_tokens
         longest = max(1, min(longest, room))
     for dataset in filter(None, (inputs.train_dataset, *inputs.eval_datasets)):

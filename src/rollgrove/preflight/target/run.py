@@ -6,7 +6,6 @@ from typing import Any
 from rollgrove.model.lora import check_vllm_can_load
 from rollgrove.plan.gpus import TargetHardware
 from rollgrove.plan.placement import Placement
-from rollgrove.plan.training_plan import Plan
 from rollgrove.preflight.checks import SizedRun, estimate_training_memory
 from rollgrove.preflight.fit_budgets import USABLE_FRACTION, choose_budgets
 from rollgrove.preflight.inputs import RunInputs
@@ -101,7 +100,7 @@ def size_on_target(inputs: RunInputs, target: TargetHardware) -> TargetRun:
         check_vllm_can_load(inputs.adapter.config)
 
     assert inputs.train_dataset is not None
-    plan = Plan(config, len(inputs.train_dataset))
+    plan = inputs.plan()
     memory = estimate_training_memory(plan, inputs)
     budgets = choose_budgets(config, memory, inputs.hardware)
     return TargetRun(plan, inputs, inputs.train_dataset, memory, budgets, target)
