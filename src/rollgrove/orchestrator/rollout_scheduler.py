@@ -7,7 +7,8 @@ lists each step's prompt draws. A prompt draw is one use of one prompt in traini
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -35,7 +36,8 @@ class RolloutScheduler:
     plan: Plan
     prompts: Sequence[Prompt]
     sampler: Sampler
-    episodes: EpisodeSetup | None
+    episodes: Mapping[str | None, EpisodeSetup]
+    """The tools or the environment of each task. A task without an entry has single completions."""
     scorer: Scorer
     ttrl_scorer: TtrlScorer | None
 
@@ -98,8 +100,8 @@ class RolloutScheduler:
         return state
 
     async def generate_episodes(self, prompt: Prompt, request: GenerationRequest) -> list[Trajectory]:
-        """Return the request's trajectories: multi-turn episodes if the run has them, or else single completions."""
-        return await run_episodes(self._generate, self.episodes, prompt, request)
+        """Return the request's trajectories: multi-turn episodes if the task has them, or else single completions."""
+        return await run_episodes(self._generate, self.episodes.get(prompt.task), prompt, request)
 
     async def cancel_pending(self) -> None:
         """Cancel all rollouts that are in progress, and wait until they have ended."""
@@ -138,28 +140,21 @@ class RolloutScheduler:
         resample_by = self.plan.config.algorithm.resample_by
         all_groups = await asyncio.gather(*group_tasks)
         while True:
-            num_with_signal = sum(group.rewards_differ(resample_by) for group in all_groups)
-            draws = self.plan.resample_draws(step, len(all_groups), num_with_signal)
+            drawn = Counter(group.prompt.task for group in all_groups)
+            with_signal = Counter(group.prompt.task for group in all_groups if group.rewards_differ(resample_by))
+            draws = self.plan.resample_draws(step, drawn, with_signal)
             if not draws:
                 break
             logger.info(
                 "step %d: %d of %d groups have rewards that differ, so dynamic sampling draws %d more",
                 step,
-                num_with_signal,
+                with_signal.total(),
                 len(all_groups),
                 len(draws),
             )
             all_groups += await asyncio.gather(*self._start_groups(draws, history))
 
-        batch_size = len(group_tasks)
-        replacements = (group for group in all_groups[batch_size:] if group.rewards_differ(resample_by))
-        batch_groups = all_groups[:batch_size]
-        for index, group in enumerate(batch_groups):
-            if not group.rewards_differ(resample_by):
-                batch_groups[index] = next(replacements, group)  # The group stays if no replacement is left.
-
-        kept_ids = {id(group) for group in batch_groups}
-        return RolloutBatch(batch_groups, replaced=[group for group in all_groups if id(group) not in kept_ids])
+        return _replace_groups(all_groups, len(group_tasks), resample_by)
 
     async def _generate_and_score(self, draw: PromptDraw, check_failures: Callable[[Group], Group]) -> Group:
         """Return one scored group. It is scored as soon as it is generated, while other groups are still generating."""
@@ -208,3 +203,19 @@ class RolloutScheduler:
         finally:
             self._num_open_requests -= 1
             self._idle_since = time.perf_counter()
+
+
+def _replace_groups(all_groups: list[Group], batch_size: int, resample_by: str | None) -> RolloutBatch:
+    """Return the first `batch_size` groups, where each with equal rewards gives way to a later group of its task."""
+    replacements: defaultdict[str | None, deque[Group]] = defaultdict(deque)
+    for group in all_groups[batch_size:]:
+        if group.rewards_differ(resample_by):
+            replacements[group.prompt.task].append(group)
+
+    batch_groups = all_groups[:batch_size]
+    for index, group in enumerate(batch_groups):
+        if replacements[group.prompt.task] and not group.rewards_differ(resample_by):
+            batch_groups[index] = replacements[group.prompt.task].popleft()
+
+    kept_ids = {id(group) for group in batch_groups}
+    return RolloutBatch(batch_groups, replaced=[group for group in all_groups if id(group) not in kept_ids])

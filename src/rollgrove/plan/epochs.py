@@ -1,7 +1,9 @@
 """How the steps of a run move through the epochs of its data, from the first row or from where a branch takes over."""
 
 import math
-from dataclasses import dataclass
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -22,6 +24,10 @@ class BranchPoint:
     """The step after which the critic was created. Its warm-up is counted from there."""
     keeps_kl_coef: bool = False
     """Whether the adaptive KL controller goes on from the parent's coefficient."""
+    task_draws: Mapping[str, int] = field(default_factory=dict)
+    """With `tasks`: the number of draws that each task has had. It goes on with its next row."""
+    mix_position: int = 0
+    """With `tasks`: the number of draws that were made with the branch's weights. The shares are exact over all."""
 
 
 class DataPosition(NamedTuple):
@@ -77,3 +83,10 @@ class Epochs:
         """Return the number of prompts that an epoch trains on, from `position` to its end."""
         remaining = max(0, self.prompts - position)
         return remaining - remaining % self.prompts_per_step if self.drop_last else remaining
+
+
+def shuffled(size: int, seed: str) -> Sequence[int]:
+    """Return the numbers below `size` in a random order, for one pass over that many prompts."""
+    # Python guarantees the same results across versions only for random(), and not for shuffle().
+    rng = random.Random(seed)
+    return sorted(range(size), key=lambda _: rng.random())

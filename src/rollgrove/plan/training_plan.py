@@ -5,13 +5,15 @@ No other code derives these counts or decides when to stop. Steps are numbered f
 
 import math
 import random
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from rollgrove.config import Config
-from rollgrove.plan.epochs import BranchPoint, Epochs
+from rollgrove.plan.epochs import BranchPoint, Epochs, shuffled
+from rollgrove.plan.task_mix import TaskMix, task_rows
 from rollgrove.types import GenerationRequest, Prompt, SamplingParams, StepParams
 from rollgrove.utils.text import pluralize
 
@@ -32,9 +34,11 @@ _EXPECTED_LEAD_GROWTH = 0.75
 # The adaptive KL controller clips its relative error to this size.
 _MAX_KL_ERROR = 0.2
 
+_epoch_order = lru_cache(maxsize=2)(shuffled)
+
 
 class PromptDraw(NamedTuple):
-    """A single use of a prompt in training. A prompt is drawn once per epoch."""
+    """A single use of a prompt in training. Without `tasks` or a curriculum, each is drawn once per epoch."""
 
     number: int
     """The position of this draw in the run, which seeds its sampling. A resample has that of the step's first draw."""
@@ -42,6 +46,7 @@ class PromptDraw(NamedTuple):
     """The index of the prompt in the dataset, where dropped rows are not counted."""
     resample: int = 0
     """The number of this draw among those that dynamic sampling added to the step, from 1. It is 0 for all others."""
+    task: str | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,19 @@ class Plan:
     """The number of prompts in the training dataset."""
     start: BranchPoint = field(default_factory=BranchPoint)
     """Where the run begins. Only a branch (`train --from`) begins after step 0, and `steps` includes its parent's."""
+    task_sizes: tuple[int, ...] = ()
+    """With `tasks`: the number of prompts of each. The training dataset has their rows, in the config's order."""
+
+    @cached_property
+    def _mix(self) -> TaskMix:
+        return TaskMix(self.config, self.task_sizes, self.start)
+
+    @property
+    def rows_by_task(self) -> Mapping[str | None, range]:
+        """The indices of each task's prompts. A config without `tasks` has one task, None."""
+        if not self.config.tasks:
+            return {None: range(self.prompts)}
+        return dict(task_rows(self.config, self.task_sizes).items())
 
     @property
     def prompts_per_step(self) -> int:
@@ -107,34 +125,52 @@ class Plan:
         train = self.config.train
         return f"train.steps={train.steps}" if train.steps else f"train.epochs={train.epochs or 1}"
 
+    def draws_by_task(self) -> dict[str, int]:
+        """Return how many of `num_prompt_draws` each task gets. It is empty without `tasks`."""
+        return self._mix.draws_by_task(self.num_prompt_draws) if self.config.tasks else {}
+
     def prompt_draws(self, step: int) -> list[PromptDraw]:
         """Return the prompts of a step. They don't depend on the length of the run, which may change on resume."""
         epoch, start = self._epochs.first_prompt_of(step)
-        order = _shuffled(self.prompts, self.config.seed, epoch) if self.config.data.shuffle else range(self.prompts)
-        stop = min(start + self.prompts_per_step, self.prompts)
-        return [PromptDraw(epoch * self.prompts + position, order[position]) for position in range(start, stop)]
+        positions = range(start, min(start + self.prompts_per_step, self.prompts))
+        if self.config.tasks:
+            prompts = self._mix.prompts_of(self._epochs.prompts_drawn_until(step - 1), len(positions))
+            return [
+                PromptDraw(epoch * self.prompts + position, prompt_index, task=task)
+                for position, (task, prompt_index) in zip(positions, prompts, strict=True)
+            ]
+        order: Sequence[int] = range(self.prompts)
+        if self.config.data.shuffle:
+            order = _epoch_order(self.prompts, f"{self.config.seed}/{epoch}")
+        return [PromptDraw(epoch * self.prompts + position, order[position]) for position in positions]
 
-    def resample_draws(self, step: int, num_drawn: int, num_with_signal: int) -> list[PromptDraw]:
+    def resample_draws(
+        self, step: int, drawn: Counter[str | None], with_signal: Counter[str | None]
+    ) -> list[PromptDraw]:
         """Return the next round of prompts for dynamic sampling, or [] if the step is full or out of resamples.
 
-        `num_drawn` groups were sampled in this step so far, and the rewards differ within `num_with_signal` of them.
-        The prompts are drawn at random, independently of the epoch's order, so that no other step changes.
+        For each task, `drawn` counts the groups of this step so far, and `with_signal` those whose rewards differ.
+        A group is replaced from its own task, which keeps the shares. The prompts are drawn at random, independently
+        of the epoch's order, so that no other step changes.
         """
         draws = self.prompt_draws(step)
-        batch_size = len(draws)
+        resample = drawn.total() - len(draws)
+        resamples = []
+        for task, batch_size in Counter(draw.task for draw in draws).items():
+            rows = self.rows_by_task[task]
+            for _ in range(self._resample_round_size(batch_size, drawn[task], with_signal[task])):
+                resample += 1
+                # "spare" means resample. It is part of the seed, so changing it would change which prompts are drawn.
+                rng = random.Random(f"{self.config.seed}/spare/{step}/{resample}")
+                resamples.append(PromptDraw(draws[0].number, rows[int(rng.random() * len(rows))], resample, task))
+        return resamples
+
+    def _resample_round_size(self, batch_size: int, num_drawn: int, num_with_signal: int) -> int:
         num_missing = batch_size - num_with_signal
-        num_resampled = num_drawn - batch_size
-        num_allowed = batch_size * self.config.algorithm.max_resamples - num_resampled
+        num_allowed = batch_size * self.config.algorithm.max_resamples - (num_drawn - batch_size)
         # Estimate from the success rate so far how many more groups will fill the step.
         num_needed = math.ceil(num_missing * (num_drawn + 1) / (num_with_signal + 1))
-        round_size = min(num_needed, batch_size, num_allowed)
-
-        resamples = []
-        for resample in range(num_resampled + 1, num_resampled + round_size + 1):
-            # "spare" means resample. It is part of the seed, so changing it would change which prompts are drawn.
-            rng = random.Random(f"{self.config.seed}/spare/{step}/{resample}")
-            resamples.append(PromptDraw(draws[0].number, int(rng.random() * self.prompts), resample))
-        return resamples
+        return min(num_needed, batch_size, num_allowed)
 
     def steps_in_flight(self, step: int) -> range:
         """Return the steps whose rollouts may be generated once the samplers have the weights from `step - 1`."""
@@ -207,7 +243,7 @@ class Plan:
         return kl_coef
 
     def should_evaluate(self, step: int) -> bool:
-        if self.config.data.eval is None:
+        if not self.config.has_eval_data:
             return False
         if step == self.start.step:
             return self.config.eval.at_start
@@ -220,7 +256,7 @@ class Plan:
 
     def generation_request(self, draw: PromptDraw, prompt: Prompt) -> GenerationRequest:
         """Return the request that samples the group for one prompt draw."""
-        rollout = self.config.rollout
+        rollout = self.config.for_task(prompt.task).rollout
         sampling = SamplingParams(
             rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, rollout.stop
         )
@@ -267,7 +303,7 @@ class Plan:
         This comparison, the log-prob check, detects a wrong sampler or weight sync. Returns None if the step's own
         tokens can be used for it. They can't be used if they may be stale or may have no log-probs.
         """
-        rollout = self.config.rollout
+        rollout = self.config.for_task(prompt.task).rollout
         lacks_logprobs = rollout.engine == "vllm" and (rollout.top_k or rollout.top_p < 1)
         if not rollout.max_staleness and not lacks_logprobs:
             return None
@@ -277,7 +313,13 @@ class Plan:
 
     def notices(self) -> list[str]:
         """Return lines to print before the run, about valid settings that do less than the user may expect."""
-        return [*self._schedule_notices(), *self._loss_notices(), *self._eval_notices(), *self._rollout_notices()]
+        return [
+            *self._schedule_notices(),
+            *self._data_notices(),
+            *self._loss_notices(),
+            *self._eval_notices(),
+            *self._rollout_notices(),
+        ]
 
     def _schedule_notices(self) -> Iterator[str]:
         train = self.config.train
@@ -298,9 +340,18 @@ class Plan:
             )
         if train.min_lr_ratio and train.schedule == "constant":
             yield "train.min_lr_ratio: no effect, since train.schedule is constant."
+
+    def _data_notices(self) -> Iterator[str]:
+        config = self.config
         num_unused = self.prompts - self.prompts_per_epoch
-        if num_unused and not self.config.data.shuffle:
+        if num_unused and not (config.tasks or config.curriculum or config.data.shuffle):
             yield f"data.drop_last without data.shuffle never trains on the last {pluralize(num_unused, 'row')}."
+        for name, num_draws in self.draws_by_task().items():
+            if not num_draws:
+                yield (
+                    f"the task {name} is never trained on: its share of the run's "
+                    f"{pluralize(self.num_prompt_draws, 'prompt')} is less than one. Raise its weight, or train longer."
+                )
 
     def _loss_notices(self) -> Iterator[str]:
         config = self.config
@@ -321,7 +372,7 @@ class Plan:
 
     def _eval_notices(self) -> Iterator[str]:
         eval_keys = self.config.changed("eval.")
-        if eval_keys and self.config.data.eval is None:
+        if eval_keys and not self.config.has_eval_data:
             yield f"{eval_keys}: no effect without data.eval."
 
     def _rollout_notices(self) -> Iterator[str]:
@@ -354,7 +405,7 @@ class Plan:
 
 def evaluation_request(config: Config, prompt: Prompt) -> GenerationRequest:
     """Return the request for one eval prompt. Every evaluation uses the same seeds, so only the weights differ."""
-    rollout = config.rollout
+    rollout = config.for_task(prompt.task).rollout
     options = config.eval
     sampling = SamplingParams(rollout.max_new_tokens, options.temperature, options.top_p, options.top_k, rollout.stop)
     seed = (config.seed, _EVALUATION, prompt.row_index)
@@ -363,11 +414,3 @@ def evaluation_request(config: Config, prompt: Prompt) -> GenerationRequest:
 
 def _is_due(step: int, interval: int) -> bool:
     return interval > 0 and step % interval == 0
-
-
-@lru_cache(maxsize=2)
-def _shuffled(size: int, seed: int, epoch: int) -> Sequence[int]:
-    """Return the order of the prompts in an epoch."""
-    # Python guarantees the same results across versions only for random(), and not for shuffle().
-    rng = random.Random(f"{seed}/{epoch}")
-    return sorted(range(size), key=lambda _: rng.random())

@@ -20,7 +20,10 @@ class Parent:
         return self.branch_point.step
 
     def as_json(self) -> dict[str, Any]:
-        return {"path": self.path, **asdict(self.branch_point)}
+        entry = {"path": self.path, **asdict(self.branch_point)}
+        if not self.branch_point.task_draws:
+            del entry["task_draws"], entry["mix_position"]
+        return entry
 
 
 def read_parent(run_info: Mapping[str, Any] | None) -> Parent | None:
