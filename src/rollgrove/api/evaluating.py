@@ -13,9 +13,11 @@ from rollgrove.api.local_model import device_context, load_sampler
 from rollgrove.api.task_parts import build_evaluator, open_scorers
 from rollgrove.config import Config, ConfigSource, Overrides, load_config
 from rollgrove.config.load import load_for_evaluation
+from rollgrove.config.tasks import about_task
 from rollgrove.episodes.runner import run_episodes
 from rollgrove.monitor.console import Console
 from rollgrove.monitor.score_table import describe_scores
+from rollgrove.orchestrator.by_task import groups_by_task
 from rollgrove.orchestrator.correctness import Correctness, judge_correctness
 from rollgrove.preflight.describe import describe_evaluation
 from rollgrove.preflight.fit_budgets import fit_budgets
@@ -84,7 +86,11 @@ def evaluate_with_objects(config: ConfigSource | None, overrides: Overrides, use
     step = target.trained_weights.step if target.trained_weights else None
     write_prompt_scores(target.output / PROMPT_SCORES_FILE, prompt_scores)
     write_evaluation(target.output, target.config, step, scores, groups)
-    print_text(describe_scores(scores, correctness.deciders, correctness.doubts))
+    deciders = [
+        f"{name}{f' in {task}' if task else ''}" for task, each in correctness.items() for name in each.deciders
+    ]
+    doubts = [about_task(task, doubt) for task, each in correctness.items() for doubt in each.doubts]
+    print_text(describe_scores(scores, deciders, doubts))
     return Evaluation(target.output, scores)
 
 
@@ -130,7 +136,7 @@ def _resolve_target(source: ConfigSource | None, overrides: Overrides, user_obje
 
 def _run_evaluation(
     target: _EvaluationTarget, user_objects: UserObjects, redactor: Redactor
-) -> tuple[Metrics, list[Group], Correctness, PromptScores]:
+) -> tuple[Metrics, list[Group], dict[str | None, Correctness], PromptScores]:
     """Check the inputs, print a summary, load the model, and sample and score the eval sets."""
     config = target.config
     with log_phase(logger, "preflight checks"):
@@ -160,4 +166,6 @@ def _run_evaluation(
 
     with redactor.hide_in_errors(), device_context(inputs.hardware.device, budgets), Console(total_steps=0) as console:
         metrics, groups, prompt_scores = runtime.run(sample_and_score(console))
-    return metrics, groups, judge_correctness(inputs.tasks[0].rewards, groups), prompt_scores
+    rewards = {task.name: task.rewards for task in inputs.tasks}
+    correctness = {task: judge_correctness(rewards[task], each) for task, each in groups_by_task(groups).items()}
+    return metrics, groups, correctness, prompt_scores

@@ -16,10 +16,12 @@ from rollgrove.config import Config, ConfigSource, Overrides
 from rollgrove.episodes.tool_log import RecordedToolCall, with_recorded_tools
 from rollgrove.errors import InputError
 from rollgrove.monitor.console import Console
-from rollgrove.monitor.trial_text import describe_errors, describe_groups, describe_verdict
+from rollgrove.monitor.trial_text import describe_demonstrations, describe_errors, describe_groups, describe_verdict
+from rollgrove.orchestrator.by_task import groups_by_task
 from rollgrove.orchestrator.rollout_scheduler import RolloutScheduler
 from rollgrove.orchestrator.trial.failures import find_failures
-from rollgrove.orchestrator.trial.records import group_record
+from rollgrove.orchestrator.trial.joining import join_verdicts
+from rollgrove.orchestrator.trial.records import demonstration_record, group_record
 from rollgrove.orchestrator.trial.verdict import Verdict
 from rollgrove.preflight.trial import TrialSetup, describe_trial, prepare_trial, resolve_trial_target
 from rollgrove.preflight.user_objects import DataArgument, FunctionArgument, PathLike, collect_user_objects
@@ -77,6 +79,7 @@ def try_config(
 
     The other arguments are those of `train`. If `config` is a run, `RUN:STEP` or `RUN:best`, the samples come from
     those weights. A reward, tool or environment that fails on a sample raises nothing here: see `Trial.failed`.
+    Under SFT nothing is sampled, and the first rows are printed with their loss masks.
 
     Raises:
         InputError: The config, data or model is wrong, or a function can't be imported or called.
@@ -89,6 +92,8 @@ def try_config(
         with log_phase(logger, "preflight checks"):
             setup = prepare_trial(target, user_objects)
         print_text(redactor(describe_trial(setup)) + "\n")
+        if target.config.is_sft:
+            return _show_sft_rows(setup, redactor)
         runtime = Runtime()
         with device_context(setup.inputs.hardware.device, setup.budgets), Console(total_steps=0) as console:
             trial = runtime.run(_run_trial(setup, runtime, console, redactor))
@@ -115,11 +120,10 @@ def _importing_user_code() -> Iterator[None]:
 
 async def _run_trial(setup: TrialSetup, runtime: Runtime, console: Console, redactor: Redactor) -> Trial:
     inputs = setup.inputs
-    config = inputs.config
     assert inputs.train_dataset is not None
     assert inputs.algorithm is not None
-    tool_calls: list[RecordedToolCall] = []
-    episodes = {task: with_recorded_tools(each, tool_calls) for task, each in inputs.episodes_by_task.items()}
+    tool_calls: dict[str | None, list[RecordedToolCall]] = {task.name: [] for task in inputs.tasks}
+    episodes = {name: with_recorded_tools(each, tool_calls[name]) for name, each in inputs.episodes_by_task.items()}
 
     async with open_scorers(inputs, RecordingScorer) as scorers:
         weights = setup.target.trained_weights
@@ -129,22 +133,39 @@ async def _run_trial(setup: TrialSetup, runtime: Runtime, console: Console, reda
         start_time = time.perf_counter()
         scheduler = RolloutScheduler(setup.plan, inputs.train_dataset, sampler, episodes, scorers, ttrl_scorers)
         with log_phase(logger, "sampling and scoring"):
-            groups = await scheduler.unfiltered_groups(step=1)
+            all_groups = await scheduler.unfiltered_groups(step=1)
         sampling_seconds = time.perf_counter() - start_time - scheduler.idle_seconds
 
-    scorer = scorers[None]
-    failures = find_failures(groups, scorer, tool_calls)
-    constant_rewards = build_reward_checks(inputs, detokenizer)[None]
-    verdict = Verdict(config, inputs.algorithm, groups, failures, scorer, constant_rewards, sampling_seconds)
     decode = inputs.model_source.tokenizer.decode
+    reward_checks = build_reward_checks(inputs, detokenizer)
+    records = []
+    errors = []
+    verdicts = {}
+    for name, groups in groups_by_task(all_groups).items():
+        scorer = scorers[name]
+        config = inputs.config.for_task(name)
+        failures = find_failures(groups, scorer, tool_calls[name])
+        verdict = Verdict(config, inputs.algorithm, groups, failures, scorer, reward_checks[name], sampling_seconds)
+        for group, has_signal in zip(groups, verdict.signals, strict=True):
+            records.append(group_record(group, has_signal, scorer, decode, redactor))
+        errors += [asdict(each) | {"task": name, "error": without_credentials(each.error)} for each in failures]
+        verdicts[name] = verdict.as_json()
     return Trial(
         config=setup.target.config,
         step=weights.step if weights else None,
-        groups=[
-            group_record(group, has_signal, scorer, decode, redactor)
-            for group, has_signal in zip(groups, verdict.signals, strict=True)
-        ],
-        errors=[redactor(asdict(failure) | {"error": without_credentials(failure.error)}) for failure in failures],
-        verdict=redactor(verdict.as_json()),
+        groups=records,
+        errors=redactor(errors),
+        verdict=redactor(join_verdicts(verdicts)),
         notices=redactor(setup.notices),
     )
+
+
+def _show_sft_rows(setup: TrialSetup, redactor: Redactor) -> Trial:
+    """Return the first rows with their loss masks. SFT samples nothing, so no weights are loaded."""
+    inputs = setup.inputs
+    assert inputs.train_dataset is not None
+    prompts = [inputs.train_dataset[draw.prompt_index] for draw in setup.plan.prompt_draws(step=1)]
+    records = redactor([demonstration_record(prompt, inputs.model_source.tokenizer.decode) for prompt in prompts])
+    print_text(describe_demonstrations(records))
+    verdict = {"failed": False, "groups": len(records), "signal": 1.0, "problems": []}
+    return Trial(setup.target.config, None, records, errors=[], verdict=verdict, notices=redactor(setup.notices))

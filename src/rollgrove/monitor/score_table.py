@@ -1,34 +1,54 @@
 """The table of scores that `rollgrove eval` prints. `rollgrove compare` formats its scores in the same way."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollgrove.utils.text import excerpt, pluralize
 
 _MAX_LABEL_CHARACTERS = 60
+_SUBSET_SIZE = re.compile("((set|source)/.+|tasks/[^/]+/eval)/prompts", re.DOTALL)
+_SUBSET_LOSS = re.compile("(set/.+|tasks/[^/]+/eval)/loss", re.DOTALL)
 
 
 def describe_scores(scores: Mapping[str, Any], deciders: Sequence[str] = (), doubts: Sequence[str] = ()) -> str:
-    """Return a table with one row for all prompts, and one for each eval set and each data source.
+    """Return a table with one row for all prompts, and one for each task, eval set and data source.
 
     `deciders` names the reward functions that said which samples are correct, and `doubts` says why some could not.
     """
-    # The scores of a subset have a prefix, such as `source/gsm8k/`. Keys under `parts/` are not subsets: they
-    # hold the scores of single reward functions.
-    prefixes = [
-        key.removesuffix("prompts") for key in scores if key.endswith("/prompts") and not key.startswith("parts/")
-    ]
+    if "prompts" not in scores:  # SFT without rewards
+        return "\n".join(_loss_lines(scores))
+    # The scores of a subset have a prefix, such as `source/gsm8k/`.
+    prefixes = [key.removesuffix("prompts") for key in scores if _SUBSET_SIZE.fullmatch(key)]
     prefixes.insert(0, "")
     names = correctness_columns(scores, prefixes)
 
     rows = [["", "prompts", "reward", *names]]
     for prefix in prefixes:
-        label = prefix.rstrip("/").replace("/", " ", 1) or "all"
+        label = _label(prefix)
         escaped_label = excerpt(label, _MAX_LABEL_CHARACTERS)[1:-1]  # without the quotes
         cells = [format_score(scores.get(prefix + name)) for name in names]
         rows.append([escaped_label, f"{scores[prefix + 'prompts']:,}", format_reward(scores, prefix), *cells])
 
-    return "\n".join([*format_table(rows), "", *_meaning_notes(scores, deciders, doubts), *_coverage_notes(scores)])
+    notes = [*_loss_lines(scores), *_meaning_notes(scores, deciders, doubts), *_coverage_notes(scores)]
+    return "\n".join([*format_table(rows), "", *notes])
+
+
+def _label(prefix: str) -> str:
+    """Return a subset's name, such as `set aime` for `set/aime/`, or `task maths` for `tasks/maths/eval/`."""
+    kind, _, name = prefix.rstrip("/").partition("/")
+    return f"task {name.removesuffix('/eval')}" if kind == "tasks" else f"{kind} {name}".strip() or "all"
+
+
+def _loss_lines(scores: Mapping[str, Any]) -> list[str]:
+    """Return SFT's held-out loss, and that of each subset."""
+    if "loss" not in scores:
+        return []
+    subsets = [key.removesuffix("loss") for key in scores if _SUBSET_LOSS.fullmatch(key)]
+    lines = [
+        f"  {excerpt(_label(prefix), _MAX_LABEL_CHARACTERS)[1:-1]}: {scores[prefix + 'loss']:.4f}" for prefix in subsets
+    ]
+    return [f"The held-out loss is {scores['loss']:.4f} per assistant token.", *lines]
 
 
 def format_table(rows: Sequence[Sequence[str]]) -> list[str]:

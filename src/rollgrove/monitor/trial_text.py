@@ -3,6 +3,7 @@
 Text from a model or a dataset is quoted, or has a bar before each line, so that it can't pass for a line of ours.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,12 +19,37 @@ _ENDINGS = {"stop": "", "length": ", cut off", "turns": ", out of turns", "error
 
 
 def describe_groups(groups: Sequence[JsonRecord]) -> str:
-    """Return the first prompt as the model reads it, and then every group with its completions."""
+    """Return, for each task, the first prompt as the model reads it, and then every group with its completions."""
+    by_task = itertools.groupby(groups, key=lambda group: group["task"])
+    return "\n".join(_describe_groups_of_task(task, list(of_task)) for task, of_task in by_task)
+
+
+def describe_demonstrations(rows: Sequence[JsonRecord]) -> str:
+    """Return rows of SFT data, each as the spans that are context and those that are trained."""
+    lines = []
+    for row in rows:
+        for number, spans in enumerate(row["sequences"], 1):
+            part = f", sequence {number} of {len(row['sequences'])}" if len(row["sequences"]) > 1 else ""
+            lines.append(f"Row {row['row_index']}{_of_task(row['task'])}{part}")
+            for span in spans:
+                label = "trained" if span["trained"] else "context"
+                lines.append(f"  {label} {span['length']:>6,}  {excerpt(span['text'], _COMPLETION_CHARACTERS)}")
+    return "\n".join([*lines, "", "The loss covers the trained tokens. The numbers are lengths in tokens."])
+
+
+def _of_task(task: str | None) -> str:
+    return f" of the task {task}" if task else ""
+
+
+def _describe_groups_of_task(task: str | None, groups: Sequence[JsonRecord]) -> str:
     prompt = groups[0]["rendered_prompt"]
     if len(prompt) > _RENDERED_PROMPT_CHARACTERS:
         half = _RENDERED_PROMPT_CHARACTERS // 2
         prompt = f"{prompt[:half]}\n[{len(prompt) - 2 * half:,} characters left out; --json has all]\n{prompt[-half:]}"
-    lines = ["The first prompt, as the model reads it:", *(f"  | {line}" for line in prompt.split("\n"))]
+    lines = [
+        f"The first prompt{_of_task(task)}, as the model reads it:",
+        *(f"  | {line}" for line in prompt.split("\n")),
+    ]
     for number, group in enumerate(groups, 1):
         signal = "signal" if group["has_signal"] else "no signal"
         lines += ["", f"Group {number} (row {group['row_index']}, {signal}): {excerpt(group['prompt'])}"]
@@ -72,7 +98,8 @@ def describe_errors(errors: Sequence[JsonRecord]) -> str:
         label = "error" if error["is_fatal"] else "notice"
         verb = "failed" if error["is_fatal"] else "refused a call of the model"
         lines.append(
-            f"{label}: {error['source']} {verb} {pluralize(error['count'], 'time')}, as on {error['example']}:"
+            f"{label}: {error['source']}{_of_task(error['task'])} {verb} {pluralize(error['count'], 'time')}, as on "
+            f"{error['example']}:"
         )
         lines += [f"    {line}" for line in error["error"].split("\n")]
         lines.append("")
@@ -82,6 +109,11 @@ def describe_errors(errors: Sequence[JsonRecord]) -> str:
 
 
 def describe_verdict(verdict: JsonRecord) -> str:
+    by_task = verdict.get("tasks", {None: verdict})
+    return "\n\n".join(_describe_verdict_of_task(task, of_task) for task, of_task in by_task.items())
+
+
+def _describe_verdict_of_task(task: str | None, verdict: JsonRecord) -> str:
     metrics = verdict["metrics"]
     groups = _share(verdict["signal"], verdict["groups"], "group")
     samples = _share(verdict["truncated"], verdict["samples"], "sample")
@@ -103,7 +135,7 @@ def describe_verdict(verdict: JsonRecord) -> str:
         lines += [("error" if problem["is_fatal"] else "warning", first), *(("", text) for text in others)]
     if not verdict["problems"]:
         lines.append(("ok", "these samples show no problem."))
-    return "Verdict\n" + format_labelled_lines(lines, indent=9)
+    return f"Verdict{_of_task(task)}\n" + format_labelled_lines(lines, indent=9)
 
 
 def _episode_and_vote_lines(metrics: Mapping[str, Any]) -> LabelledLines:

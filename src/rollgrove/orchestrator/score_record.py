@@ -55,12 +55,14 @@ def join_prompt_scores(scores_by_task: Mapping[str | None, PromptScores]) -> Pro
     rows = []
     settings = {}
     graders: dict[str, Any] = {}
+    user_code: dict[str, dict[str, str]] = {}
     for name, scores in scores_by_task.items():
         rows += [replace(row, question=f"{name}/{row.question}") for row in scores.rows]
         for key, value in scores.settings.items():
             settings[f"tasks.{name}.{key}" if is_task_key(key) else key] = value
         graders |= {f"{name}/{grader}": entry for grader, entry in scores.graders.items()}
-    return PromptScores(rows, settings, graders, scores.user_code)
+        user_code = scores.user_code
+    return PromptScores(rows, settings, graders, user_code)
 
 
 def _row_keys(config: Config, groups: Sequence[Group]) -> list[str]:

@@ -20,6 +20,7 @@ from rollgrove.runs.evaluations import TrainedWeights, find_trained_weights, sel
 from rollgrove.utils.text import excerpt, format_labelled_lines, pluralize
 
 DEFAULT_PROMPTS = 8
+_DEFAULT_PROMPTS_PER_TASK = 4
 
 _ONE_DEVICE = {
     "train.workers": 1,
@@ -33,6 +34,8 @@ _TRAINING_ONLY_PREFIXES = (
     "output",
     "train.",
     "critic.",
+    "teacher.",
+    "curriculum.",
     "eval.",
     "checkpoint.",
     "log.",
@@ -103,8 +106,12 @@ def resolve_trial_target(
 def prepare_trial(target: TrialTarget, user_objects: UserObjects) -> TrialSetup:
     """Load and check everything but the weights. Raises InputError."""
     # A prompt's place in the epoch decides its seed, so another step size leaves each group as it is in the run.
-    step_size = {"train.prompts_per_step": target.prompts or DEFAULT_PROMPTS}
-    config = load_config(target.config, _ONE_DEVICE, step_size)
+    tasks = target.config.tasks
+    num_prompts = target.prompts or max(DEFAULT_PROMPTS, _DEFAULT_PROMPTS_PER_TASK * len(tasks))
+    if num_prompts < len(tasks):
+        raise InputError(f"--prompts is {num_prompts}, too few to try all {len(tasks)} tasks. Raise it.")
+    equal_shares = {f"tasks.{task.name}.weight": 1.0 for task in tasks}  # A rare task must be tried too.
+    config = load_config(target.config, _ONE_DEVICE, {"train.prompts_per_step": num_prompts}, equal_shares)
     run = target.trained_weights.run.path if target.trained_weights else None
     inputs = load_inputs(config, user_objects, training=True, run=run)
     plan = inputs.plan()
@@ -140,15 +147,18 @@ def describe_trial(setup: TrialSetup) -> str:
     plan = setup.plan
     weights = setup.target.trained_weights
     model = f"{weights.run.path} after step {weights.step}" if weights else inputs.model_source.path
-    rollout = inputs.config.rollout
-    sampling = (
-        f"the first {plan.prompts_per_step:,} of the run's {pluralize(plan.prompts, 'prompt')} × "
-        f"{pluralize(plan.generated_per_prompt, 'vote' if inputs.config.ttrl else 'sample')} of up to "
-        f"{pluralize(rollout.max_new_tokens, 'token')}, at temperature {rollout.temperature:g}"
-    )
+    config = inputs.config
+    sampling = f"the first {plan.prompts_per_step:,} of the run's {pluralize(plan.prompts, 'prompt')}"
+    if config.tasks:
+        sampling += " (from all tasks in turn)"
+    if not config.is_sft:
+        sampling += (
+            f" × {pluralize(plan.generated_per_prompt, 'vote' if config.ttrl else 'sample')} of up to "
+            f"{pluralize(config.max_new_tokens, 'token')}, at temperature {config.rollout.temperature:g}"
+        )
     lines = [
         ("model", f"{model}, on {inputs.hardware.device} in {inputs.hardware.precision}"),
-        ("sample", sampling),
+        ("rows" if config.is_sft else "sample", sampling),
         *(line for task in inputs.tasks for line in evaluation_task_lines(task)),
         *(("notice", notice) for notice in setup.notices),
     ]

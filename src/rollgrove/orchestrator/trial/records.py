@@ -1,15 +1,16 @@
 """A trial's groups as JSON values. A sample has the fields of a line in a run's `rollouts/`, where they apply."""
 
+import itertools
 import json
 import math
 from typing import Any
 
 from rollgrove.rewards.recording import RecordingScorer
 from rollgrove.runs.samples import DecodeFn, sample_lines
-from rollgrove.types import Group, Trajectory
+from rollgrove.types import Group, Prompt, Trajectory
 from rollgrove.utils.redaction import Redactor
 
-_GROUP_FIELDS = ("row_index", "prompt", "rendered_prompt", "answer", "label", "tally")
+_GROUP_FIELDS = ("task", "row_index", "prompt", "rendered_prompt", "answer", "label", "tally")
 _TRAINING_FIELDS = ("step", "step_groups", "advantage", "prompt_tokens", "tokens", "logprobs", "loss_mask", "versions")
 
 
@@ -24,6 +25,19 @@ def group_record(
         greedy_group = Group(group.prompt, [trajectory], [score])
         (record["greedy"],) = _sample_records(greedy_group, scorer, decode, redact)
     return record
+
+
+def demonstration_record(prompt: Prompt, decode: DecodeFn) -> dict[str, Any]:
+    """Return a row of SFT data. Each of its sequences is a list of spans, whose tokens are all trained or all not."""
+    sequences = []
+    for demonstration in prompt.demonstrations:
+        spans = []
+        pairs = zip(demonstration.tokens, demonstration.loss_mask, strict=True)
+        for is_trained, span in itertools.groupby(pairs, key=lambda pair: pair[1]):
+            tokens = [token for token, _ in span]
+            spans.append({"text": decode(tokens), "length": len(tokens), "trained": bool(is_trained)})
+        sequences.append(spans)
+    return {"task": prompt.task, "row_index": prompt.row_index, "prompt": prompt.text, "sequences": sequences}
 
 
 def _sample_records(group: Group, scorer: RecordingScorer, decode: DecodeFn, redact: Redactor) -> list[dict[str, Any]]:

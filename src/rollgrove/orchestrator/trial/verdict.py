@@ -58,6 +58,8 @@ class Verdict:
 
     @cached_property
     def signals(self) -> list[bool]:
+        if not self.config.algorithm.trains_on_rewards:
+            return [True] * len(self.groups)
         return find_signals(self.groups, self.algorithm)
 
     def as_json(self) -> dict[str, Any]:
@@ -86,7 +88,9 @@ class Verdict:
     def _signal_rule(self) -> str:
         """Return what gives a group a signal under this algorithm."""
         config = self.algorithm.config
-        if config.max_resamples:
+        if not config.trains_on_rewards:
+            rule = "it has samples, since the teacher judges every token"
+        elif config.max_resamples:
             rule = f"{config.resample_by or 'the reward'} differs within it, so that dynamic sampling keeps it"
         elif compares_across_groups(self.algorithm):
             rule = "the rewards differ anywhere in the batch"
@@ -117,6 +121,8 @@ class Verdict:
             yield Problem("failure", settings, message, is_fatal=True)
 
     def _signal_problems(self) -> Iterator[Problem]:
+        if not self.config.algorithm.trains_on_rewards:
+            return
         if not self._rewards:
             was_scored = any(not group.vote or group.vote.answer is not None for group in self.groups)
             if was_scored and not any(score.error for group in self.groups for score in group.scores):
