@@ -25,10 +25,8 @@ def describe_scores(scores: Mapping[str, Any], deciders: Sequence[str] = (), dou
 
     rows = [["", "prompts", "reward", *names]]
     for prefix in prefixes:
-        label = _label(prefix)
-        escaped_label = excerpt(label, _MAX_LABEL_CHARACTERS)[1:-1]  # without the quotes
         cells = [format_score(scores.get(prefix + name)) for name in names]
-        rows.append([escaped_label, f"{scores[prefix + 'prompts']:,}", format_reward(scores, prefix), *cells])
+        rows.append([_label(prefix), f"{scores[prefix + 'prompts']:,}", format_reward(scores, prefix), *cells])
 
     notes = [*_loss_lines(scores), *_meaning_notes(scores, deciders, doubts), *_coverage_notes(scores)]
     return "\n".join([*format_table(rows), "", *notes])
@@ -37,7 +35,8 @@ def describe_scores(scores: Mapping[str, Any], deciders: Sequence[str] = (), dou
 def _label(prefix: str) -> str:
     """Return a subset's name, such as `set aime` for `set/aime/`, or `task maths` for `tasks/maths/eval/`."""
     kind, _, name = prefix.rstrip("/").partition("/")
-    return f"task {name.removesuffix('/eval')}" if kind == "tasks" else f"{kind} {name}".strip() or "all"
+    label = f"task {name.removesuffix('/eval')}" if kind == "tasks" else f"{kind} {name}".strip()
+    return excerpt(label or "all", _MAX_LABEL_CHARACTERS)[1:-1]  # escaped, and without the quotes
 
 
 def _loss_lines(scores: Mapping[str, Any]) -> list[str]:
@@ -45,9 +44,7 @@ def _loss_lines(scores: Mapping[str, Any]) -> list[str]:
     if "loss" not in scores:
         return []
     subsets = [key.removesuffix("loss") for key in scores if _SUBSET_LOSS.fullmatch(key)]
-    lines = [
-        f"  {excerpt(_label(prefix), _MAX_LABEL_CHARACTERS)[1:-1]}: {scores[prefix + 'loss']:.4f}" for prefix in subsets
-    ]
+    lines = [f"  {_label(prefix)}: {scores[prefix + 'loss']:.4f}" for prefix in subsets]
     return [f"The held-out loss is {scores['loss']:.4f} per assistant token.", *lines]
 
 

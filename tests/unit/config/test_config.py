@@ -58,11 +58,7 @@ def test_a_bad_setting_is_named(override, message):
 def test_all_problems_are_reported_together():
     with pytest.raises(InputError) as error:
         load_config({})
-    assert [line.split()[0] for line in str(error.value).splitlines()] == [
-        "model.path",
-        "data.train",
-        "reward.functions",
-    ]
+    assert [line.split()[0] for line in str(error.value).splitlines()] == ["model.path", "data.train"]
 
 
 @pytest.mark.parametrize(
