@@ -127,5 +127,5 @@ def test_try_judges_even_a_rare_task(mix):
 
 def test_a_task_without_rows_is_named(mix):
     (mix.path / "words.jsonl").write_text("")
-    with pytest.raises(rollgrove.InputError, match="^in the task words, .*no rows"):
+    with pytest.raises(rollgrove.InputError, match=r"^in the task words, .*no rows"):
         rollgrove.plan_training("config.yaml")
