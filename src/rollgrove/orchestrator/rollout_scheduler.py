@@ -13,11 +13,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from rollgrove.episodes.runner import EpisodeSetup, run_episodes
+from rollgrove.orchestrator.curriculum import Curriculum
 from rollgrove.plan.training_plan import Plan, PromptDraw
 from rollgrove.rewards.failures import FailureLimit
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rewards.ttrl import TtrlScorer
-from rollgrove.types import GenerationRequest, Group, JsonRecord, Prompt, RolloutBatch, Sampler, Trajectory
+from rollgrove.types import GenerationRequest, Group, JsonRecord, Metrics, Prompt, RolloutBatch, Sampler, Trajectory
 from rollgrove.utils.runtime import gather
 
 logger = logging.getLogger(__name__)
@@ -40,9 +41,12 @@ class RolloutScheduler:
     """The tools or the environment of each task. A task without an entry has single completions."""
     scorer: Scorer
     ttrl_scorer: TtrlScorer | None
+    curriculum: Curriculum | None = None
 
     _pending_batches: dict[int, asyncio.Task[RolloutBatch]] = field(default_factory=dict)
     """The batches that have been started and not yet returned, by step."""
+    _results: dict[int, list[tuple[PromptDraw, Group]]] = field(default_factory=dict)
+    """For the curriculum: all groups of the steps that have been collected and not yet trained."""
     _running_tasks: set[asyncio.Task[Any]] = field(default_factory=set)
     _num_open_requests: int = 0
     _past_idle_seconds: float = 0.0
@@ -56,7 +60,7 @@ class RolloutScheduler:
         """
         # The log-prob check compares the sampler's log-probs with the learner's, to detect a wrong sampler or weight
         # sync. If the step's own tokens may be stale or lack log-probs, a few extra tokens are sampled for it.
-        first_prompt = self.prompts[self.plan.prompt_draws(step)[0].prompt_index]
+        first_prompt = self.prompts[self._prompt_draws(step)[0].prompt_index]
         check_request = self.plan.logprob_check_request(step, first_prompt)
         check_task = None
         if check_request:
@@ -64,7 +68,7 @@ class RolloutScheduler:
 
         for future_step in self.plan.steps_in_flight(step):
             if future_step not in self._pending_batches:
-                group_tasks = self._start_groups(self.plan.prompt_draws(future_step), history)
+                group_tasks = self._start_groups(self._prompt_draws(future_step), history)
                 logger.debug("step %d: started %d groups", future_step, len(group_tasks))
                 batch_task = self._start_task(self._collect_batch(future_step, group_tasks, history))
                 self._pending_batches[future_step] = batch_task
@@ -74,6 +78,13 @@ class RolloutScheduler:
         if check_task:
             batch = replace(batch, logprob_check_group=await check_task)
         return batch
+
+    def finish_step(self, step: int) -> Metrics:
+        """Give the curriculum the results of a step, and return its metrics.
+
+        Call this once the step is trained. Until then, an error may still save the checkpoint of the step before.
+        """
+        return self.curriculum.finish_step(step, self._results.pop(step)) if self.curriculum else {}
 
     async def unfiltered_groups(self, step: int) -> list[Group]:
         """Return the groups that `step` draws first, without dynamic sampling and without the limit on failures."""
@@ -97,6 +108,8 @@ class RolloutScheduler:
         state: dict[str, Any] = {"pending_visits": pending_draws}
         if self.ttrl_scorer:
             state.update(self.ttrl_scorer.state())
+        if self.curriculum:
+            state.update(self.curriculum.state())
         return state
 
     async def generate_episodes(self, prompt: Prompt, request: GenerationRequest) -> list[Trajectory]:
@@ -109,6 +122,9 @@ class RolloutScheduler:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, *self._pending_batches.values(), return_exceptions=True)
+
+    def _prompt_draws(self, step: int) -> list[PromptDraw]:
+        return (self.curriculum or self.plan).prompt_draws(step)
 
     def _start_task(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(coroutine)
@@ -138,6 +154,7 @@ class RolloutScheduler:
         Replacements are sampled in whole rounds, so that timing never decides which groups are trained.
         """
         resample_by = self.plan.config.algorithm.resample_by
+        all_draws = list(self._prompt_draws(step))
         all_groups = await asyncio.gather(*group_tasks)
         while True:
             drawn = Counter(group.prompt.task for group in all_groups)
@@ -152,8 +169,13 @@ class RolloutScheduler:
                 len(all_groups),
                 len(draws),
             )
+            if self.curriculum:
+                draws = self.curriculum.choose_resamples(step, draws, all_draws)
+            all_draws += draws
             all_groups += await asyncio.gather(*self._start_groups(draws, history))
 
+        if self.curriculum:
+            self._results[step] = list(zip(all_draws, all_groups, strict=True))
         return _replace_groups(all_groups, len(group_tasks), resample_by)
 
     async def _generate_and_score(self, draw: PromptDraw, check_failures: Callable[[Group], Group]) -> Group:

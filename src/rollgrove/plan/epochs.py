@@ -4,7 +4,10 @@ import math
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
+
+from rollgrove.config import Config
 
 
 @dataclass(frozen=True)
@@ -85,8 +88,24 @@ class Epochs:
         return remaining - remaining % self.prompts_per_step if self.drop_last else remaining
 
 
-def shuffled(size: int, seed: str) -> Sequence[int]:
-    """Return the numbers below `size` in a random order, for one pass over that many prompts."""
-    # Python guarantees the same results across versions only for random(), and not for shuffle().
-    rng = random.Random(seed)
-    return sorted(range(size), key=lambda _: rng.random())
+class Passes:
+    """An endless walk over a task's prompts, in passes that each have all of them once.
+
+    Without `tasks` or a curriculum, a pass is an epoch.
+    """
+
+    def __init__(self, config: Config, task: str | None, rows: range) -> None:
+        self._rows = rows
+        self._is_shuffled = config.data.shuffle
+        self._seed = str(config.seed) if task is None else f"{config.seed}/task/{task}"
+        self._order = lru_cache(maxsize=2)(self._shuffle)  # The steps in flight may be in two passes.
+
+    def prompt_at(self, position: int) -> int:
+        """Return the index of the prompt at a position of the walk, which counts from 0 through all passes."""
+        pass_number, offset = divmod(position, len(self._rows))
+        return self._order(pass_number)[offset] if self._is_shuffled else self._rows[offset]
+
+    def _shuffle(self, pass_number: int) -> Sequence[int]:
+        # Python guarantees the same results across versions only for random(), and not for shuffle().
+        rng = random.Random(f"{self._seed}/{pass_number}")
+        return sorted(self._rows, key=lambda _: rng.random())

@@ -3,10 +3,9 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 
 from rollgrove.config import Config
-from rollgrove.plan.epochs import BranchPoint, shuffled
+from rollgrove.plan.epochs import BranchPoint, Passes
 from rollgrove.plan.shares import Shares
 
 
@@ -23,38 +22,27 @@ class TaskMix:
     """
 
     def __init__(self, config: Config, task_sizes: Sequence[int], start: BranchPoint) -> None:
-        self._seed = config.seed
-        self._rows = task_rows(config, task_sizes)
-        self._is_shuffled = {name: config.for_task(name).data.shuffle for name in self._rows}
+        self._passes = {name: Passes(config, name, rows) for name, rows in task_rows(config, task_sizes).items()}
         self._start = start
         self._shares = Shares(task.weight for task in config.tasks)
         self._counts_at_start = self._shares.counts_after(start.mix_position)
-        # The steps in flight may be in two passes of each task.
-        self._shuffled = lru_cache(maxsize=2 * len(self._rows))(shuffled)
 
     def draws_by_task(self, num_draws: int) -> dict[str, int]:
         """Return how many of the first `num_draws` draws each task gets."""
         counts = self._shares.counts_after(self._start.mix_position + num_draws)
-        triples = zip(self._rows, counts, self._counts_at_start, strict=True)
+        triples = zip(self._passes, counts, self._counts_at_start, strict=True)
         return {name: count - at_start for name, count, at_start in triples}
 
     def prompts_of(self, first: int, num_draws: int) -> list[tuple[str, int]]:
         """Return the task and the prompt index of `num_draws` draws, beginning with the draw `first`."""
-        names = list(self._rows)
+        names = list(self._passes)
         counts = self.draws_by_task(first)
         prompts = []
         for task_index in self._shares.tasks_of(self._start.mix_position + first, num_draws):
             name = names[task_index]
-            prompts.append((name, self._prompt_index(name, self._start.task_draws.get(name, 0) + counts[name])))
+            prompts.append((name, self._passes[name].prompt_at(self._start.task_draws.get(name, 0) + counts[name])))
             counts[name] += 1
         return prompts
-
-    def _prompt_index(self, name: str, num_earlier_draws: int) -> int:
-        rows = self._rows[name]
-        num_passes, position = divmod(num_earlier_draws, len(rows))
-        if not self._is_shuffled[name]:
-            return rows[position]
-        return rows[self._shuffled(len(rows), f"{self._seed}/task/{name}/{num_passes}")[position]]
 
 
 def continue_mix(

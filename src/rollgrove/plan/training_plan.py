@@ -8,11 +8,11 @@ import random
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from rollgrove.config import Config
-from rollgrove.plan.epochs import BranchPoint, Epochs, shuffled
+from rollgrove.plan.epochs import BranchPoint, Epochs, Passes
 from rollgrove.plan.task_mix import TaskMix, task_rows
 from rollgrove.types import GenerationRequest, Prompt, SamplingParams, StepParams
 from rollgrove.utils.text import pluralize
@@ -33,8 +33,6 @@ _LOGPROB_CHECK_TOKENS = 8
 _EXPECTED_LEAD_GROWTH = 0.75
 # The adaptive KL controller clips its relative error to this size.
 _MAX_KL_ERROR = 0.2
-
-_epoch_order = lru_cache(maxsize=2)(shuffled)
 
 
 class PromptDraw(NamedTuple):
@@ -60,6 +58,10 @@ class Plan:
     """Where the run begins. Only a branch (`train --from`) begins after step 0, and `steps` includes its parent's."""
     task_sizes: tuple[int, ...] = ()
     """With `tasks`: the number of prompts of each. The training dataset has their rows, in the config's order."""
+
+    @cached_property
+    def _passes(self) -> Passes:
+        return Passes(self.config, None, range(self.prompts))
 
     @cached_property
     def _mix(self) -> TaskMix:
@@ -129,20 +131,24 @@ class Plan:
         """Return how many of `num_prompt_draws` each task gets. It is empty without `tasks`."""
         return self._mix.draws_by_task(self.num_prompt_draws) if self.config.tasks else {}
 
+    def draws_before_start(self, task: str | None) -> int:
+        """Return the position in a task's passes at which the run begins. It is 0, except in a branch."""
+        if task is None:
+            return self.start.epoch * self.prompts + self.start.position
+        return self.start.task_draws.get(task, 0)
+
     def prompt_draws(self, step: int) -> list[PromptDraw]:
-        """Return the prompts of a step. They don't depend on the length of the run, which may change on resume."""
-        epoch, start = self._epochs.first_prompt_of(step)
-        positions = range(start, min(start + self.prompts_per_step, self.prompts))
-        if self.config.tasks:
-            prompts = self._mix.prompts_of(self._epochs.prompts_drawn_until(step - 1), len(positions))
-            return [
-                PromptDraw(epoch * self.prompts + position, prompt_index, task=task)
-                for position, (task, prompt_index) in zip(positions, prompts, strict=True)
-            ]
-        order: Sequence[int] = range(self.prompts)
-        if self.config.data.shuffle:
-            order = _epoch_order(self.prompts, f"{self.config.seed}/{epoch}")
-        return [PromptDraw(epoch * self.prompts + position, order[position]) for position in positions]
+        """Return the prompts of a step. They don't depend on the length of the run, which may change on resume.
+
+        A curriculum keeps each draw's number and task, and chooses its own prompt.
+        """
+        epoch, position = self._epochs.first_prompt_of(step)
+        first = epoch * self.prompts + position
+        count = min(self.prompts_per_step, self.prompts - position)
+        if not self.config.tasks:
+            return [PromptDraw(number, self._passes.prompt_at(number)) for number in range(first, first + count)]
+        prompts = self._mix.prompts_of(self._epochs.prompts_drawn_until(step - 1), count)
+        return [PromptDraw(number, index, task=task) for number, (task, index) in enumerate(prompts, start=first)]
 
     def resample_draws(
         self, step: int, drawn: Counter[str | None], with_signal: Counter[str | None]
@@ -346,6 +352,14 @@ class Plan:
         num_unused = self.prompts - self.prompts_per_epoch
         if num_unused and not (config.tasks or config.curriculum or config.data.shuffle):
             yield f"data.drop_last without data.shuffle never trains on the last {pluralize(num_unused, 'row')}."
+        draws = self.draws_by_task().values() or [self.num_prompt_draws]
+        sizes = self.task_sizes or [self.prompts]
+        repeats_prompts = any(num_draws > size for num_draws, size in zip(draws, sizes, strict=True))
+        if config.curriculum and not (repeats_prompts or self.start.step):
+            yield (
+                "curriculum: no prompt is skipped in the first pass over the data, which measures the pass rates, and "
+                "this run has no second one. Raise train.epochs or train.steps."
+            )
         for name, num_draws in self.draws_by_task().items():
             if not num_draws:
                 yield (
