@@ -10,6 +10,7 @@ from rollgrove.config.load import load_for_trial
 from rollgrove.errors import InputError
 from rollgrove.plan.budgets import MemoryBudgets
 from rollgrove.plan.training_plan import Plan
+from rollgrove.preflight.describe_tasks import evaluation_task_lines
 from rollgrove.preflight.fit_budgets import fit_budgets
 from rollgrove.preflight.host_memory import check_training_host_memory
 from rollgrove.preflight.inputs import RunInputs, load_inputs
@@ -19,6 +20,7 @@ from rollgrove.runs.evaluations import TrainedWeights, find_trained_weights, sel
 from rollgrove.utils.text import excerpt, format_labelled_lines, pluralize
 
 DEFAULT_PROMPTS = 8
+_DEFAULT_PROMPTS_PER_TASK = 4
 
 _ONE_DEVICE = {
     "train.workers": 1,
@@ -32,6 +34,8 @@ _TRAINING_ONLY_PREFIXES = (
     "output",
     "train.",
     "critic.",
+    "teacher.",
+    "curriculum.",
     "eval.",
     "checkpoint.",
     "log.",
@@ -102,12 +106,15 @@ def resolve_trial_target(
 def prepare_trial(target: TrialTarget, user_objects: UserObjects) -> TrialSetup:
     """Load and check everything but the weights. Raises InputError."""
     # A prompt's place in the epoch decides its seed, so another step size leaves each group as it is in the run.
-    step_size = {"train.prompts_per_step": target.prompts or DEFAULT_PROMPTS}
-    config = load_config(target.config, _ONE_DEVICE, step_size)
+    tasks = target.config.tasks
+    num_prompts = target.prompts or max(DEFAULT_PROMPTS, _DEFAULT_PROMPTS_PER_TASK * len(tasks))
+    if num_prompts < len(tasks):
+        raise InputError(f"--prompts is {num_prompts}, too few to try all {len(tasks)} tasks. Raise it.")
+    equal_shares = {f"tasks.{task.name}.weight": 1.0 for task in tasks}  # A rare task must be tried too.
+    config = load_config(target.config, _ONE_DEVICE, {"train.prompts_per_step": num_prompts}, equal_shares)
     run = target.trained_weights.run.path if target.trained_weights else None
     inputs = load_inputs(config, user_objects, training=True, run=run)
-    assert inputs.train_dataset is not None
-    plan = Plan(config, len(inputs.train_dataset))
+    plan = inputs.plan()
     host_memory = check_training_host_memory(plan, num_eval_prompts=0, starts_ray=False)
     memory = _sampling_memory(inputs, plan)
     budgets = fit_budgets(config, memory, inputs.hardware)
@@ -140,16 +147,19 @@ def describe_trial(setup: TrialSetup) -> str:
     plan = setup.plan
     weights = setup.target.trained_weights
     model = f"{weights.run.path} after step {weights.step}" if weights else inputs.model_source.path
-    rollout = inputs.config.rollout
-    sampling = (
-        f"the first {plan.prompts_per_step:,} of the run's {pluralize(plan.prompts, 'prompt')} × "
-        f"{pluralize(plan.generated_per_prompt, 'vote' if inputs.config.ttrl else 'sample')} of up to "
-        f"{pluralize(rollout.max_new_tokens, 'token')}, at temperature {rollout.temperature:g}"
-    )
+    config = inputs.config
+    sampling = f"the first {plan.prompts_per_step:,} of the run's {pluralize(plan.prompts, 'prompt')}"
+    if config.tasks:
+        sampling += " (from all tasks in turn)"
+    if not config.is_sft:
+        sampling += (
+            f" × {pluralize(plan.generated_per_prompt, 'vote' if config.ttrl else 'sample')} of up to "
+            f"{pluralize(config.max_new_tokens, 'token')}, at temperature {config.rollout.temperature:g}"
+        )
     lines = [
         ("model", f"{model}, on {inputs.hardware.device} in {inputs.hardware.precision}"),
-        ("sample", sampling),
-        ("reward", " + ".join(f"{reward.weight:g} × {reward.name}".removeprefix("1 × ") for reward in inputs.rewards)),
+        ("rows" if config.is_sft else "sample", sampling),
+        *(line for task in inputs.tasks for line in evaluation_task_lines(task)),
         *(("notice", notice) for notice in setup.notices),
     ]
     return format_labelled_lines(lines)
