@@ -6,10 +6,11 @@ don't depend on when its rollouts start, on which rollouts finish first, or on w
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rollgrove.config.tasks import task_metric_prefix
 from rollgrove.errors import InputError
 from rollgrove.orchestrator.pass_rates import PassRateJudge
 from rollgrove.plan.prompt_pool import PromptPool
@@ -33,15 +34,15 @@ class _StepChoice:
 
 class Curriculum:
     def __init__(
-        self, plan: Plan, rewards_for: Callable[[str | None], Sequence[LoadedFunction]], checkpoint: Checkpoint | None
+        self, plan: Plan, rewards: Mapping[str | None, Sequence[LoadedFunction]], checkpoint: Checkpoint | None
     ) -> None:
-        """Begin a run, or go on from `checkpoint`. `rewards_for` returns the reward functions of a task."""
+        """Begin a run, or go on from `checkpoint`. `rewards` has the reward functions of each task."""
         self._plan = plan
         self._pools = {
             task: PromptPool(plan.config, task, rows, plan.draws_before_start(task))
             for task, rows in plan.rows_by_task.items()
         }
-        self._judges = {task: PassRateJudge(rewards_for(task)) for task in self._pools}
+        self._judges = {task: PassRateJudge(rewards[task]) for task in self._pools}
         self._upcoming: dict[int, _StepChoice] = {}
         """The steps whose prompts are chosen, and which are not yet trained."""
 
@@ -73,7 +74,7 @@ class Curriculum:
 
         metrics = _pool_metrics("curriculum/", tallies.values())
         for task in self._plan.config.tasks:
-            metrics |= _pool_metrics(f"tasks/{task.name}/curriculum/", [tallies[task.name]])
+            metrics |= _pool_metrics(f"{task_metric_prefix(task.name)}curriculum/", [tallies[task.name]])
         return metrics
 
     def state(self) -> dict[str, Any]:

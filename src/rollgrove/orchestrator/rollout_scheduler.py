@@ -39,8 +39,9 @@ class RolloutScheduler:
     sampler: Sampler
     episodes: Mapping[str | None, EpisodeSetup]
     """The tools or the environment of each task. A task without an entry has single completions."""
-    scorer: Scorer
-    ttrl_scorer: TtrlScorer | None
+    scorers: Mapping[str | None, Scorer]
+    ttrl_scorers: Mapping[str | None, TtrlScorer]
+    """Empty, except under TTRL."""
     curriculum: Curriculum | None = None
 
     _pending_batches: dict[int, asyncio.Task[RolloutBatch]] = field(default_factory=dict)
@@ -106,11 +107,16 @@ class RolloutScheduler:
         # "Visit" is the checkpoint format's word for a prompt draw. The list has the numbers of the draws whose
         # rollouts have started but are not yet trained. A resumed run samples them again.
         state: dict[str, Any] = {"pending_visits": pending_draws}
-        if self.ttrl_scorer:
-            state.update(self.ttrl_scorer.state())
+        for ttrl_scorer in self.ttrl_scorers.values():
+            state.update(ttrl_scorer.state())
         if self.curriculum:
             state.update(self.curriculum.state())
         return state
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Restore TTRL's part of a checkpoint's state. A curriculum has read its own part when it was built."""
+        for ttrl_scorer in self.ttrl_scorers.values():
+            ttrl_scorer.restore(state)
 
     async def generate_episodes(self, prompt: Prompt, request: GenerationRequest) -> list[Trajectory]:
         """Return the request's trajectories: multi-turn episodes if the task has them, or else single completions."""
@@ -198,17 +204,18 @@ class RolloutScheduler:
             round_request = replace(request, num_samples=num_samples, first_sample=num_votes_cast)
             return await self.generate_episodes(prompt, round_request)
 
-        if self.ttrl_scorer:
+        scorer = self.scorers[prompt.task]
+        if self.ttrl_scorers:
             draw_number = None if draw.resample else draw.number
-            group = await self.ttrl_scorer.score(prompt, generate_more_votes, draw_number)
+            group = await self.ttrl_scorers[prompt.task].score(prompt, generate_more_votes, draw_number)
         else:
-            group = await self.scorer.score(prompt, await self.generate_episodes(prompt, request))
+            group = await scorer.score(prompt, await self.generate_episodes(prompt, request))
 
         if greedy_task:
             greedy_trajectories = await greedy_task
             # If TTRL's vote had no winner, there is no pseudo-label to score the greedy completion against.
             if not group.vote or group.vote.answer is not None:
-                greedy_group = check_failures(await self.scorer.score(group.prompt, greedy_trajectories))
+                greedy_group = check_failures(await scorer.score(group.prompt, greedy_trajectories))
                 group.greedy = (greedy_group.trajectories[0], greedy_group.scores[0])
         logger.debug("the group for row %d is generated and scored", prompt.row_index)
         return check_failures(group)

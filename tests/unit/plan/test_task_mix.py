@@ -7,7 +7,6 @@ from fractions import Fraction
 import pytest
 from support.components import config_with
 
-from rollgrove.config.tasks import TaskConfig
 from rollgrove.plan.epochs import BranchPoint
 from rollgrove.plan.shares import Shares
 from rollgrove.plan.task_mix import continue_mix
@@ -16,8 +15,8 @@ from rollgrove.runs.parent import Parent, read_parent
 
 
 def mix_plan(weights, sizes, *overrides, start=None):
-    tasks = tuple(TaskConfig.model_construct(name=name, weight=weight) for name, weight in weights.items())
-    config = config_with(list(overrides)).model_copy(update={"tasks": tasks})
+    tasks = [{"name": name, "weight": weight, "data": {"train": "a.jsonl"}} for name, weight in weights.items()]
+    config = config_with(["data=null", f"tasks={json.dumps(tasks)}", *overrides])
     return Plan(config, sum(sizes), start or BranchPoint(), sizes)
 
 
