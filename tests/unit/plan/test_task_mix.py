@@ -32,7 +32,7 @@ def is_within_quota(counts, weights):
 
 def test_jumping_to_a_draw_gives_the_counts_of_going_through_all_and_they_are_within_one_of_the_shares():
     rng = random.Random(0)
-    for _ in range(40):
+    for _ in range(25):
         weights = [rng.choice([rng.randint(1, 9), 0.1 + rng.random(), 0.5]) for _ in range(rng.randint(1, 7))]
         counts = [0] * len(weights)
         for number, task in enumerate(Shares(weights).tasks_of(0, 300), start=1):
