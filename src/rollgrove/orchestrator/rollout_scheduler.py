@@ -13,11 +13,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from rollgrove.episodes.runner import EpisodeSetup, run_episodes
+from rollgrove.orchestrator.curriculum import Curriculum
 from rollgrove.plan.training_plan import Plan, PromptDraw
 from rollgrove.rewards.failures import FailureLimit
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rewards.ttrl import TtrlScorer
-from rollgrove.types import GenerationRequest, Group, JsonRecord, Prompt, RolloutBatch, Sampler, Trajectory
+from rollgrove.types import GenerationRequest, Group, JsonRecord, Metrics, Prompt, RolloutBatch, Sampler, Trajectory
 from rollgrove.utils.runtime import gather
 
 logger = logging.getLogger(__name__)
@@ -38,11 +39,15 @@ class RolloutScheduler:
     sampler: Sampler
     episodes: Mapping[str | None, EpisodeSetup]
     """The tools or the environment of each task. A task without an entry has single completions."""
-    scorer: Scorer
-    ttrl_scorer: TtrlScorer | None
+    scorers: Mapping[str | None, Scorer]
+    ttrl_scorers: Mapping[str | None, TtrlScorer]
+    """Empty, except under TTRL."""
+    curriculum: Curriculum | None = None
 
     _pending_batches: dict[int, asyncio.Task[RolloutBatch]] = field(default_factory=dict)
     """The batches that have been started and not yet returned, by step."""
+    _results: dict[int, list[tuple[PromptDraw, Group]]] = field(default_factory=dict)
+    """For the curriculum: all groups of the steps that have been collected and not yet trained."""
     _running_tasks: set[asyncio.Task[Any]] = field(default_factory=set)
     _num_open_requests: int = 0
     _past_idle_seconds: float = 0.0
@@ -56,7 +61,7 @@ class RolloutScheduler:
         """
         # The log-prob check compares the sampler's log-probs with the learner's, to detect a wrong sampler or weight
         # sync. If the step's own tokens may be stale or lack log-probs, a few extra tokens are sampled for it.
-        first_prompt = self.prompts[self.plan.prompt_draws(step)[0].prompt_index]
+        first_prompt = self.prompts[self._prompt_draws(step)[0].prompt_index]
         check_request = self.plan.logprob_check_request(step, first_prompt)
         check_task = None
         if check_request:
@@ -64,7 +69,7 @@ class RolloutScheduler:
 
         for future_step in self.plan.steps_in_flight(step):
             if future_step not in self._pending_batches:
-                group_tasks = self._start_groups(self.plan.prompt_draws(future_step), history)
+                group_tasks = self._start_groups(self._prompt_draws(future_step), history)
                 logger.debug("step %d: started %d groups", future_step, len(group_tasks))
                 batch_task = self._start_task(self._collect_batch(future_step, group_tasks, history))
                 self._pending_batches[future_step] = batch_task
@@ -74,6 +79,13 @@ class RolloutScheduler:
         if check_task:
             batch = replace(batch, logprob_check_group=await check_task)
         return batch
+
+    def finish_step(self, step: int) -> Metrics:
+        """Give the curriculum the results of a step, and return its metrics.
+
+        Call this once the step is trained. Until then, an error may still save the checkpoint of the step before.
+        """
+        return self.curriculum.finish_step(step, self._results.pop(step)) if self.curriculum else {}
 
     async def unfiltered_groups(self, step: int) -> list[Group]:
         """Return the groups that `step` draws first, without dynamic sampling and without the limit on failures."""
@@ -95,9 +107,16 @@ class RolloutScheduler:
         # "Visit" is the checkpoint format's word for a prompt draw. The list has the numbers of the draws whose
         # rollouts have started but are not yet trained. A resumed run samples them again.
         state: dict[str, Any] = {"pending_visits": pending_draws}
-        if self.ttrl_scorer:
-            state.update(self.ttrl_scorer.state())
+        for ttrl_scorer in self.ttrl_scorers.values():
+            state.update(ttrl_scorer.state())
+        if self.curriculum:
+            state.update(self.curriculum.state())
         return state
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Restore TTRL's part of a checkpoint's state. A curriculum has read its own part when it was built."""
+        for ttrl_scorer in self.ttrl_scorers.values():
+            ttrl_scorer.restore(state)
 
     async def generate_episodes(self, prompt: Prompt, request: GenerationRequest) -> list[Trajectory]:
         """Return the request's trajectories: multi-turn episodes if the task has them, or else single completions."""
@@ -109,6 +128,9 @@ class RolloutScheduler:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, *self._pending_batches.values(), return_exceptions=True)
+
+    def _prompt_draws(self, step: int) -> list[PromptDraw]:
+        return (self.curriculum or self.plan).prompt_draws(step)
 
     def _start_task(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(coroutine)
@@ -138,6 +160,7 @@ class RolloutScheduler:
         Replacements are sampled in whole rounds, so that timing never decides which groups are trained.
         """
         resample_by = self.plan.config.algorithm.resample_by
+        all_draws = list(self._prompt_draws(step))
         all_groups = await asyncio.gather(*group_tasks)
         while True:
             drawn = Counter(group.prompt.task for group in all_groups)
@@ -152,8 +175,13 @@ class RolloutScheduler:
                 len(all_groups),
                 len(draws),
             )
+            if self.curriculum:
+                draws = self.curriculum.choose_resamples(step, draws, all_draws)
+            all_draws += draws
             all_groups += await asyncio.gather(*self._start_groups(draws, history))
 
+        if self.curriculum:
+            self._results[step] = list(zip(all_draws, all_groups, strict=True))
         return _replace_groups(all_groups, len(group_tasks), resample_by)
 
     async def _generate_and_score(self, draw: PromptDraw, check_failures: Callable[[Group], Group]) -> Group:
@@ -176,17 +204,18 @@ class RolloutScheduler:
             round_request = replace(request, num_samples=num_samples, first_sample=num_votes_cast)
             return await self.generate_episodes(prompt, round_request)
 
-        if self.ttrl_scorer:
+        scorer = self.scorers[prompt.task]
+        if self.ttrl_scorers:
             draw_number = None if draw.resample else draw.number
-            group = await self.ttrl_scorer.score(prompt, generate_more_votes, draw_number)
+            group = await self.ttrl_scorers[prompt.task].score(prompt, generate_more_votes, draw_number)
         else:
-            group = await self.scorer.score(prompt, await self.generate_episodes(prompt, request))
+            group = await scorer.score(prompt, await self.generate_episodes(prompt, request))
 
         if greedy_task:
             greedy_trajectories = await greedy_task
             # If TTRL's vote had no winner, there is no pseudo-label to score the greedy completion against.
             if not group.vote or group.vote.answer is not None:
-                greedy_group = check_failures(await self.scorer.score(group.prompt, greedy_trajectories))
+                greedy_group = check_failures(await scorer.score(group.prompt, greedy_trajectories))
                 group.greedy = (greedy_group.trajectories[0], greedy_group.scores[0])
         logger.debug("the group for row %d is generated and scored", prompt.row_index)
         return check_failures(group)

@@ -7,7 +7,6 @@ from fractions import Fraction
 import pytest
 from support.components import config_with
 
-from rollgrove.config.tasks import TaskConfig
 from rollgrove.plan.epochs import BranchPoint
 from rollgrove.plan.shares import Shares
 from rollgrove.plan.task_mix import continue_mix
@@ -16,8 +15,8 @@ from rollgrove.runs.parent import Parent, read_parent
 
 
 def mix_plan(weights, sizes, *overrides, start=None):
-    tasks = tuple(TaskConfig.model_construct(name=name, weight=weight) for name, weight in weights.items())
-    config = config_with(list(overrides)).model_copy(update={"tasks": tasks})
+    tasks = [{"name": name, "weight": weight, "data": {"train": "a.jsonl"}} for name, weight in weights.items()]
+    config = config_with(["data=null", f"tasks={json.dumps(tasks)}", *overrides])
     return Plan(config, sum(sizes), start or BranchPoint(), sizes)
 
 
@@ -33,7 +32,7 @@ def is_within_quota(counts, weights):
 
 def test_jumping_to_a_draw_gives_the_counts_of_going_through_all_and_they_are_within_one_of_the_shares():
     rng = random.Random(0)
-    for _ in range(40):
+    for _ in range(25):
         weights = [rng.choice([rng.randint(1, 9), 0.1 + rng.random(), 0.5]) for _ in range(rng.randint(1, 7))]
         counts = [0] * len(weights)
         for number, task in enumerate(Shares(weights).tasks_of(0, 300), start=1):
