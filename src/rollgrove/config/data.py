@@ -33,7 +33,7 @@ class DataConfig(Section):
     completion_column: NonEmptyStr | None = None
     """For `sft`: the column that holds the completion to train on. Default: `completion`, or else the assistant's turns
     in the prompt's messages."""
-    min_reward: float | None = None
+    min_reward: Annotated[float, Field(allow_inf_nan=False)] | None = None
     """For `sft` on saved samples (rejection sampling): train only on the samples with at least this reward."""
     prompt_template: NonEmptyStr | None = None
     """A template that replaces the last user message. `{prompt}` and `{column}` are filled in."""
@@ -54,6 +54,10 @@ class DataConfig(Section):
     in an error (`refuse`), or leave them out with a notice (`drop`)."""
     max_prompt_tokens: PositiveInt = 1024
     """The maximum prompt length in tokens, including the chat template (verl, TRL: `max_prompt_length`)."""
+    max_sequence_tokens: PositiveInt | None = None
+    """For `sft`: the maximum length of a prompt with its completion, in tokens. A longer row is filtered out, or is an
+    error with `data.overlong=refuse`. It is never truncated. Default: the model's context length (verl, TRL:
+    `max_length`)."""
     overlong: Literal["drop", "refuse", "cut_left", "cut_right", "cut_middle"] = "drop"
     """The handling of longer prompts: filter them out (`drop`), raise an error (`refuse`), or truncate them
     (`cut_left`, `cut_right`, `cut_middle`). `rollgrove plan` counts them (verl: `filter_overlong_prompts`,

@@ -17,13 +17,26 @@ def _arithmetic() -> Rows:
     return [{"prompt": prompt, "answer": str(answer)} for prompt, answer in sums + products]
 
 
+def _arithmetic_with_completions() -> Rows:
+    """Return the rows of `_arithmetic`, each with a completion such as "7 + 5 = 12." for SFT."""
+    rows = _arithmetic()
+    for row in rows:
+        expression = row["prompt"].removeprefix("What is ").removesuffix("?")
+        row["completion"] = f"{expression} = {row['answer']}."
+    return rows
+
+
 def _running_total() -> Rows:
     """Return rows for the `RunningTotal` environment: a first sum, and two more numbers to add in later turns."""
     numbers = itertools.product(range(2, 10), range(2, 10), range(1, 6), range(1, 6))
     return [{"prompt": f"What is {a} + {b}?", "total": a + b, "more": more} for a, b, *more in numbers]
 
 
-_DATASETS: dict[str, Callable[[], Rows]] = {"arithmetic": _arithmetic, "running-total": _running_total}
+_DATASETS: dict[str, Callable[[], Rows]] = {
+    "arithmetic": _arithmetic,
+    "arithmetic-sft": _arithmetic_with_completions,
+    "running-total": _running_total,
+}
 BUILT_IN = [f"builtin:{name}/{split}" for name in _DATASETS for split in ("train", "test")]
 
 

@@ -67,20 +67,9 @@ def _check_text(text: str) -> None:
 
 def read_prompt(value: Any) -> str | list[Message]:
     """Return the value of a prompt column as text or as validated chat messages."""
-    if isinstance(value, str):
-        chat_start = _SERIALIZED_CHAT.match(value)
-        if not chat_start:
-            return value
-        # A CSV cell can hold messages as JSON, or as the Python literal that pandas writes.
-        try:
-            value = json.loads(value) if chat_start[1] == '"' else ast.literal_eval(value)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            raise BadRow("has a prompt that begins like a list of messages, but is not valid JSON.") from None
-
-    is_chat = isinstance(value, list | tuple) and all(isinstance(item, Mapping) and item.get("role") for item in value)
-    if not is_chat:
-        raise BadRow(f"has the prompt {excerpt(value, 80)}, which is neither text nor messages with role and content.")
-    messages = [_read_message(message) for message in value]
+    messages = read_text_or_messages(value)
+    if isinstance(messages, str):
+        return messages
     if messages[-1]["role"] == "assistant" and read_structure(messages[-1].get("tool_calls")):
         raise BadRow(
             "ends its prompt with the assistant's tool call, which the model can't continue. Add the tool's result, or "
@@ -91,7 +80,28 @@ def read_prompt(value: Any) -> str | list[Message]:
     return messages
 
 
-def _read_message(message: Mapping[str, Any]) -> Message:
+def read_text_or_messages(value: Any) -> str | list[Message]:
+    """Return the value of a prompt column as text or as chat messages, whatever their order is."""
+    if isinstance(value, str):
+        chat_start = _SERIALIZED_CHAT.match(value)
+        if not chat_start:
+            return value
+        # A CSV cell can hold messages as JSON, or as the Python literal that pandas writes.
+        try:
+            value = json.loads(value) if chat_start[1] == '"' else ast.literal_eval(value)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            raise BadRow("has a prompt that begins like a list of messages, but is not valid JSON.") from None
+
+    if not is_chat(value):
+        raise BadRow(f"has the prompt {excerpt(value, 80)}, which is neither text nor messages with role and content.")
+    return [read_message(message) for message in value]
+
+
+def is_chat(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, Mapping) and item.get("role") for item in value)
+
+
+def read_message(message: Mapping[str, Any]) -> Message:
     """Return the message with its content as one string."""
     content = message.get("content")
     if not isinstance(content, str):
@@ -147,6 +157,11 @@ def _without_missing_fields(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_without_missing_fields(item) for item in value]
     return value
+
+
+def contains_ignoring_spaces(text: str, part: str) -> bool:
+    """Return whether `part` is in `text`, apart from whitespace, which templates and tokenizers may change."""
+    return part in text or "".join(part.split()) in "".join(text.split())
 
 
 def last_user_index(messages: list[Message]) -> int:

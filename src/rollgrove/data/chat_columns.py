@@ -32,7 +32,8 @@ class ChatColumns:
     def __init__(self, config: DataConfig, renderer: PromptRenderer, template_fields: Collection[str]) -> None:
         """`template_fields` are the columns that `data.prompt_template` already puts into the prompt."""
         self._renderer = renderer
-        self._used_names = set(map(normalize_name, [*template_fields, config.prompt_column, config.answer_column]))
+        used_columns = [*template_fields, config.prompt_column, config.answer_column, config.completion_column]
+        self._used_names = set(map(normalize_name, used_columns))
         self._names = set(config.chat_columns) - self._used_names
         self._columns_by_keys: dict[tuple[str, ...], list[tuple[str, str]]] = {}
         self._omissions_by_shape: dict[Any, list[str]] = {}

@@ -1,4 +1,4 @@
-"""Finding the columns that hold the prompt, the answer and the data source."""
+"""Finding the columns that hold the prompt, the answer, the data source and SFT's completion."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -20,6 +20,7 @@ _ANSWER_NAMES = (
     ("answer", "ground_truth", "final_answer"),
     ("solution", "label", "target"),
 )
+_COMPLETION_NAMES = (("completion",),)
 _SOURCE_NAMES = ("data_source", "source")
 LABEL_KEYS = {name.rpartition(".")[2] for names in _ANSWER_NAMES for name in names}
 """The keys that usually hold a ground-truth answer."""
@@ -34,6 +35,7 @@ class Columns(NamedTuple):
     prompt: Column | None
     answer: Column | None
     source: Column | None
+    completion: Column | None
 
 
 class _FirstUse(NamedTuple):
@@ -101,13 +103,14 @@ def without_labels(value: Any, answer_column: Column | None, path: Column = ()) 
 class ColumnFinder:
     """The column detection for one dataset. Each file may have its own columns, but its rows must agree on them.
 
-    A `role` is "prompt" or "answer".
+    A `role` is "prompt", "answer" or "completion".
     """
 
-    def __init__(self, config: DataConfig, *, reads_prompt: bool, reads_answer: bool) -> None:
+    def __init__(self, config: DataConfig, *, reads_prompt: bool, reads_answer: bool, reads_completion: bool) -> None:
         self._config = config
         self._reads_prompt = reads_prompt
         self._reads_answer = reads_answer
+        self._reads_completion = reads_completion
         self._cache: dict[tuple[str, tuple[str, ...]], Columns] = {}  # by (file, the row's keys)
         self._first_uses: dict[tuple[str, str], _FirstUse] = {}  # by (file, role)
 
@@ -123,17 +126,22 @@ class ColumnFinder:
         if cached is not None:
             # A nested answer can be absent from one row and present in the next, although the top-level keys match.
             search_again = self._reads_answer and cached.answer is None and self._answer_may_be_nested(record.row)
+            if cached.completion is None and "." in (self._config.completion_column or ""):
+                search_again = True
             if not search_again:
                 return cached
 
         prompt = None
         answer = None
+        completion = None
         if self._reads_prompt:
             prompt = self._choose(record, "prompt", self._config.prompt_column, _PROMPT_NAMES)
         if self._reads_answer:
             answer = self._choose(record, "answer", self._config.answer_column, _ANSWER_NAMES)
+        if self._reads_completion:
+            completion = self._choose(record, "completion", self._config.completion_column, _COMPLETION_NAMES)
         sources = [column for name in _SOURCE_NAMES for column in find_column(record.row, name)]
-        self._cache[cache_key] = Columns(prompt, answer, source=sources[0] if sources else None)
+        self._cache[cache_key] = Columns(prompt, answer, sources[0] if sources else None, completion)
         return self._cache[cache_key]
 
     def describe_missing(self, record: SourceRow, role: str) -> str:

@@ -10,7 +10,7 @@ from typing import NamedTuple, overload
 import cloudpickle
 
 from rollgrove.data.fingerprint import Fingerprint, Version1Fingerprint
-from rollgrove.types import Prompt
+from rollgrove.types import Demonstration, Prompt
 
 
 class TemplateDates(NamedTuple):
@@ -39,6 +39,8 @@ class PromptDataset(Sequence[Prompt]):
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.task: str | None = None
+        """The name of the task that the prompts belong to, or None in a config without `tasks`."""
         self.rows = 0
         """The number of rows that were read, including the dropped ones."""
         self.bad_rows = 0
@@ -49,6 +51,15 @@ class PromptDataset(Sequence[Prompt]):
         """The number of prompts that have an answer."""
         self.longest = 0
         """The length of the longest prompt, in tokens."""
+        self.num_demonstrations = 0
+        """The number of sequences that SFT trains on. A row can have several."""
+        self.longest_demonstration = 0
+        """The length of the longest of them, in tokens, with its prompt."""
+        self.trained_tokens = 0
+        """The number of tokens in them that the loss covers."""
+        self.overlong_sequences = 0
+        """The number of rows that were dropped because the prompt and the completion together are too long."""
+        self.completion_columns: list[str] = []
         self.prompt_columns: list[str] = []
         self.answer_columns: list[str] = []
         self.dates: TemplateDates | None = None
@@ -66,7 +77,7 @@ class PromptDataset(Sequence[Prompt]):
     @property
     def overlong(self) -> int:
         """The number of rows that were dropped because their prompts are too long."""
-        return self.dropped - self.bad_rows
+        return self.dropped - self.bad_rows - self.overlong_sequences
 
     @property
     def fingerprint(self) -> str:
@@ -86,7 +97,8 @@ class PromptDataset(Sequence[Prompt]):
         """Append a prompt. Return the size of its entry in bytes, without the tokens."""
         token_bytes = array("i", prompt.tokens).tobytes()
         fields = (prompt.text, prompt.answer, dict(prompt.row), prompt.messages)
-        values = (prompt.row_index, token_bytes, fields, prompt.source, prompt.template_variables)
+        sequences = [(array("i", item.tokens).tobytes(), bytes(item.loss_mask)) for item in prompt.demonstrations]
+        values = (prompt.row_index, token_bytes, fields, prompt.source, prompt.template_variables, sequences)
         try:
             entry = pickle.dumps(values)
         except (pickle.PicklingError, AttributeError):  # a lambda, or an object of a local class
@@ -96,7 +108,11 @@ class PromptDataset(Sequence[Prompt]):
         self.longest = max(self.longest, len(prompt.tokens))
         if prompt.answer is not None:
             self.labelled += 1
-        return len(entry) - len(token_bytes)
+        for _, mask in sequences:
+            self.num_demonstrations += 1
+            self.longest_demonstration = max(self.longest_demonstration, len(mask))
+            self.trained_tokens += mask.count(1)
+        return len(entry) - len(token_bytes) - sum(len(ids) + len(mask) for ids, mask in sequences)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -108,7 +124,12 @@ class PromptDataset(Sequence[Prompt]):
     def __getitem__(self, index: int | slice) -> Prompt | Sequence[Prompt]:
         if isinstance(index, slice):
             return [self[position] for position in range(len(self))[index]]
-        row_index, token_bytes, fields, source, variables = pickle.loads(self._entries[index])
+        row_index, token_bytes, fields, source, variables, sequences = pickle.loads(self._entries[index])
         text, answer, row, messages = fields
         tokens = array("i", token_bytes).tolist()
-        return Prompt(row_index, tokens, text, answer, row, messages, self.name, source, variables)
+        demonstrations = tuple(
+            Demonstration(array("i", ids).tolist(), list(map(bool, mask))) for ids, mask in sequences
+        )
+        return Prompt(
+            row_index, tokens, text, answer, row, messages, self.name, source, variables, self.task, demonstrations
+        )

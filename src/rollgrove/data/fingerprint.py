@@ -11,12 +11,12 @@ import json
 import re
 from array import array
 from collections import deque
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollgrove.types import Row
+from rollgrove.types import Demonstration, Row
 
 _ADDRESS = re.compile(r"\b0x[0-9a-fA-F]{6,}")
 _PICKLE_PROTOCOL = 4
@@ -31,6 +31,11 @@ class Fingerprint:
 
     def add(self, row_index: int, tokens: list[int], answer: Any, row: Row) -> None:
         self._digest.update(array("i", tokens).tobytes() + self._to_json([row_index, answer, dict(row)]).encode())
+
+    def add_demonstrations(self, demonstrations: Sequence[Demonstration]) -> None:
+        for demonstration in demonstrations:
+            tokens = array("i", [len(demonstration.tokens), *demonstration.tokens])
+            self._digest.update(tokens.tobytes() + bytes(demonstration.loss_mask))
 
     def hexdigest(self) -> str:
         return self._digest.hexdigest()

@@ -17,14 +17,23 @@ from rollgrove.data.cells import (
     replace_last_user_message,
 )
 from rollgrove.data.chat_columns import ChatColumns
-from rollgrove.data.columns import ColumnFinder, value_at, without_labels
+from rollgrove.data.columns import ColumnFinder, Columns, value_at, without_labels
 from rollgrove.data.dataset import PromptDataset, TemplateDates
 from rollgrove.data.overlong import RenderedPrompt
 from rollgrove.data.records import MAX_ROW_BYTES, RowLocation, SourceRow, too_large
 from rollgrove.data.rendering import PromptRenderer
 from rollgrove.data.row_reports import RowFaults, RowNotes, RowSet
+from rollgrove.data.sft.conversations import (
+    Conversation,
+    context_messages,
+    describe_missing_completion,
+    read_conversation,
+    with_calls_as_text,
+)
+from rollgrove.data.sft.demonstrations import DemonstrationSetup, OverlongSequence
+from rollgrove.data.sft.stored_samples import is_stored_sample, read_stored_sample
 from rollgrove.errors import InputError
-from rollgrove.types import Prompt
+from rollgrove.types import Demonstration, Message, Prompt
 from rollgrove.utils.text import error_summary, pluralize
 
 # The tokenizer processes a batch in parallel, but needs about 100 bytes of memory per character.
@@ -60,6 +69,8 @@ class PromptSetup:
     """The renderer of the first release, if a run of that release may be resumed."""
     version_1_changes: list[str] = field(default_factory=list)
     """The phrases for `PromptDataset.note_change` that apply to every dataset."""
+    demonstrations: DemonstrationSetup | None = None
+    """Set under SFT. Each prompt then gets `Prompt.demonstrations`."""
 
 
 class _MissingValue(BadRow):
@@ -75,6 +86,8 @@ class _RenderedRow(NamedTuple):
     rendered: RenderedPrompt
     for_fingerprint: RenderedPrompt
     """The same as `rendered`, unless the chat template writes the date."""
+    continuation: list[Message]
+    """Under SFT, the messages from the first trained turn on."""
 
 
 class PromptBuilder:
@@ -90,8 +103,16 @@ class PromptBuilder:
         self._template = None if config.prompt_template is None else PromptTemplate(config.prompt_template)
         self._reads_prompt = self._template is None or "prompt" in self._template.fields
         reads_answer = answers.read_answers or config.answer_column is not None
-        self._finder = ColumnFinder(config, reads_prompt=self._reads_prompt, reads_answer=reads_answer)
+        self._sft = setup.demonstrations
+        self._finder = ColumnFinder(
+            config, reads_prompt=self._reads_prompt, reads_answer=reads_answer, reads_completion=self._sft is not None
+        )
         self._chat_columns = ChatColumns(config, setup.renderer, self._template.fields if self._template else [])
+
+        # Under SFT, only evaluations are scored.
+        self._may_lack_answers = self._sft is not None and key == "data.train"
+        if self._may_lack_answers:
+            self._answers = AnswerUsage(read_answers=answers.read_answers)
 
         self._dataset = PromptDataset(name)
         self._faults = RowFaults()
@@ -99,6 +120,7 @@ class PromptBuilder:
         self._unreadable_labels = RowSet()
         self._notes = RowNotes()
         self._shortest_overlong: tuple[float, str] = (float("inf"), "")
+        self._overlong_sequences = RowFaults()
 
     def build(self, records: Iterable[SourceRow]) -> PromptDataset:
         """Return the dataset. Raise one InputError for all rows that can't be used."""
@@ -111,8 +133,12 @@ class PromptBuilder:
                     self._add(row, tokens_by_text)
                 except BadRow as problem:
                     self._add_fault(row.location, problem)
+                except OverlongSequence as length:
+                    self._record_overlong_sequence(row.location, length)
         dataset.prompt_columns = self._finder.names_used("prompt")
         dataset.answer_columns = self._finder.names_used("answer")
+        dataset.completion_columns = self._finder.names_used("completion")
+        dataset.overlong_sequences = len(self._overlong_sequences)
         dataset.bad_rows = len(self._faults)
         dataset.dates = self._setup.dates
         self._check_result()
@@ -132,6 +158,11 @@ class PromptBuilder:
             notices.append(
                 f"data.bad_rows drops {pluralize(len(self._faults), 'row')} of {self._key} ({self._faults.rows}). For "
                 f"example, {self._faults.examples[0]}"
+            )
+        if self._overlong_sequences:
+            notices.append(
+                f"{self._key} loses {pluralize(len(self._overlong_sequences), 'row')} as too long "
+                f"({self._overlong_sequences.rows}). For example, {self._overlong_sequences.examples[0]}"
             )
         if self._unreadable_labels.count:
             notices.append(
@@ -159,6 +190,8 @@ class PromptBuilder:
             errors.append(f"{self._faults.describe(key)}\nTo leave such rows out, set data.bad_rows=drop.")
         if self._refused_as_overlong:
             errors.append(self._refused_as_overlong.describe(key))
+        if self._overlong_sequences and (config.overlong == "refuse" or not dataset):
+            errors.append(self._overlong_sequences.describe(key))
         if errors:
             raise InputError("\n".join(errors))
 
@@ -168,7 +201,7 @@ class PromptBuilder:
                 f"{key} has {pluralize(dataset.overlong, kind)}, and all are longer than data.max_prompt_tokens "
                 f"({config.max_prompt_tokens:,}). The shortest has {self._shortest_overlong[1]}: raise the limit."
             )
-        if config.answer_column is not None and not dataset.answer_columns:
+        if config.answer_column is not None and not dataset.answer_columns and not self._may_lack_answers:
             raise InputError(f"data.answer_column is {config.answer_column}, but no row of {key} has that column.")
 
     def _render_batches(self, records: Iterable[SourceRow]) -> Iterator[list[_RenderedRow]]:
@@ -177,6 +210,12 @@ class PromptBuilder:
         num_characters = 0
         for row_index, record in enumerate(records):
             self._dataset.rows += 1
+            if self._sft and is_stored_sample(record.row):
+                if batch:  # the rows keep their order
+                    yield batch
+                    batch = []
+                self._add_stored_sample(self._sft, row_index, record)
+                continue
             try:
                 row = self._render(row_index, record)
             except BadRow as problem:
@@ -200,7 +239,8 @@ class PromptBuilder:
         answer = self._read_answer(record, value_at(row, columns.answer))
 
         renderer = self._setup.renderer
-        messages = renderer.messages("" if cell is None else read_prompt(cell))
+        prompt_cell, continuation = self._read_conversation(record, columns, cell)
+        messages = renderer.messages(prompt_cell)
         text = messages[last_user_index(messages)]["content"]
         if self._template is not None:
             text = self._template.fill(text, row, columns.answer)
@@ -209,10 +249,13 @@ class PromptBuilder:
         variables = self._chat_columns.variables(row, messages, add_note)
         if variables:
             renderer = renderer.with_row_variables(variables)
+        if self._sft and renderer.inlines_tools:
+            messages = list(map(with_calls_as_text, messages))
+            continuation = list(map(with_calls_as_text, continuation))
         rendered = RenderedPrompt(self._config, renderer, messages)
         if rendered.num_characters > MAX_ROW_BYTES:
             raise too_large(record.location)
-        self._chat_columns.note_omissions(renderer, messages, add_note)
+        self._chat_columns.note_omissions(renderer, [*messages, *context_messages(continuation)], add_note)
         for_fingerprint = rendered
         if self._setup.dates:
             for_fingerprint = RenderedPrompt(self._config, renderer.with_date(self._setup.dates.fingerprint), messages)
@@ -223,7 +266,21 @@ class PromptBuilder:
         if self._answers.hidden:
             row = without_labels(row, columns.answer)
         prompt = Prompt(row_index, (), text, answer, row, messages, self._dataset.name, source, variables)
-        return _RenderedRow(record.location, prompt, rendered, for_fingerprint)
+        return _RenderedRow(record.location, prompt, rendered, for_fingerprint, continuation)
+
+    def _read_conversation(self, record: SourceRow, columns: Columns, cell: Any) -> Conversation:
+        if self._sft is None:
+            return Conversation("" if cell is None else read_prompt(cell), [])
+        completion = normalize_cell(value_at(record.row, columns.completion))
+        is_optional = self._key in self._sft.optional_in
+        conversation = read_conversation(cell, completion, may_be_prompt_only=is_optional or bool(columns.completion))
+        if self._config.completion_column and completion is None and not is_optional:
+            raise BadRow(describe_missing_completion(self._config, record.row))
+        if not conversation.continuation:
+            if not is_optional:
+                raise BadRow(describe_missing_completion(self._config, record.row))
+            self._notes.add(record.location, "there is no completion. Rewards score such rows, but they have no loss.")
+        return conversation
 
     def _read_answer(self, record: SourceRow, cell: Any) -> Any:
         answer = normalize_cell(cell)
@@ -247,20 +304,30 @@ class PromptBuilder:
         tokens = row.rendered.fit(whole_tokens)
         if tokens == []:
             raise BadRow("has a prompt that is empty after tokenization. Fill it, or remove the row.")
-        if tokens and max(tokens) >= self._setup.vocab_size:
+        demonstrations = self._demonstrate(row, row.rendered, tokens)
+        if len(demonstrations) > 1 and row.rendered.is_overlong(whole_tokens):
             raise BadRow(
-                f"has the token {max(tokens)}, which is outside the model's vocabulary. Use the model's own tokenizer."
+                "has a prompt that is longer than data.max_prompt_tokens, and can't be cut because the chat template "
+                "writes it anew for each turn. Raise the limit, or set data.overlong=drop."
+            )
+        largest = max(max(ids, default=0) for ids in (tokens or (), *(item.tokens for item in demonstrations)))
+        if largest >= self._setup.vocab_size:
+            raise BadRow(
+                f"has the token {largest}, which is outside the model's vocabulary. Use the model's own tokenizer."
             )
 
         hashed_tokens = tokens
+        hashed_demonstrations = demonstrations
         if row.for_fingerprint is not row.rendered:
             hashed_tokens = row.for_fingerprint.fit(tokens_by_text[row.for_fingerprint.text])
+            hashed_demonstrations = self._demonstrate(row, row.for_fingerprint, hashed_tokens)
 
         prompt = row.prompt
         try:
-            size = self._dataset.add(replace(prompt, tokens=tokens)) if tokens else 0
+            size = self._dataset.add(replace(prompt, tokens=tokens, demonstrations=demonstrations)) if tokens else 0
             if hashed_tokens:
                 self._dataset.digest.add(prompt.row_index, hashed_tokens, prompt.answer, prompt.row)
+                self._dataset.digest.add_demonstrations(hashed_demonstrations)
             if self._setup.version_1_renderer:
                 self._compare_with_version_1(self._setup.version_1_renderer, row, tokens)
         except (pickle.PicklingError, TypeError, AttributeError, ValueError, RecursionError) as error:
@@ -272,6 +339,45 @@ class PromptBuilder:
             raise too_large(row.location)
         if row.rendered.is_overlong(whole_tokens):
             self._record_overlong(row, whole_tokens, is_cut=tokens is not None)
+
+    def _demonstrate(
+        self, row: _RenderedRow, rendered: RenderedPrompt, tokens: list[int] | None
+    ) -> list[Demonstration]:
+        if not (self._sft and row.continuation and tokens):
+            return []
+        notes: dict[str, None] = {}  # a row counts once for a note, however many of its turns give it
+        demonstrations = self._sft.demonstrations(
+            rendered.renderer, row.prompt.messages, tokens, row.continuation, notes.setdefault
+        )
+        for note in notes if rendered is row.rendered else ():
+            self._notes.add(row.location, note)
+        return demonstrations
+
+    def _add_stored_sample(self, sft: DemonstrationSetup, row_index: int, record: SourceRow) -> None:
+        """Add a saved sample with its own token ids. It is never cut: the model did not sample it from a cut prompt."""
+        add_note = partial(self._notes.add, record.location)
+        try:
+            prompt = read_stored_sample(record, row_index, sft.tokenizer, self._setup.vocab_size, add_note)
+            sft.check_length(prompt.demonstrations[0])
+        except BadRow as problem:
+            self._add_fault(record.location, problem)
+        except OverlongSequence as length:
+            self._record_overlong_sequence(record.location, length)
+        else:
+            if len(prompt.tokens) > self._config.max_prompt_tokens:
+                self._record_unused_prompt(record.location, len(prompt.tokens), f"{len(prompt.tokens):,} tokens")
+                return
+            self._dataset.add(prompt)
+            self._dataset.digest.add(row_index, list(prompt.tokens), prompt.answer, prompt.row)
+            self._dataset.digest.add_demonstrations(prompt.demonstrations)
+
+    def _record_overlong_sequence(self, location: RowLocation, length: OverlongSequence) -> None:
+        assert self._sft is not None
+        self._overlong_sequences.add(
+            location,
+            f"{location} has {length} with its completion, more than {self._sft.limit_name} "
+            f"({self._sft.max_tokens:,}) allows. A completion is never cut: shorten the row, or raise the limit.",
+        )
 
     def _record_overlong(self, row: _RenderedRow, tokens: list[int], *, is_cut: bool) -> None:
         length = row.rendered.describe_length(tokens)
@@ -285,15 +391,19 @@ class PromptBuilder:
                 f"data.overlong={self._config.overlong} hides a part of the prompt from the model. The rewards still "
                 "see the whole text, and expect the answer to all of it. data.overlong=drop leaves such rows out.",
             )
-        elif self._config.overlong == "refuse":
+        else:
+            size = row.rendered.num_characters if row.rendered.is_huge else len(tokens)
+            self._record_unused_prompt(row.location, size, length)
+
+    def _record_unused_prompt(self, location: RowLocation, size: int, length: str) -> None:
+        if self._config.overlong == "refuse":
             self._refused_as_overlong.add(
-                row.location,
-                f"{row.location} has a prompt of {length}, more than data.max_prompt_tokens "
+                location,
+                f"{location} has a prompt of {length}, more than data.max_prompt_tokens "
                 f"({self._config.max_prompt_tokens:,}) allows. Raise that, or set data.overlong to drop or cut such "
                 "prompts.",
             )
         else:
-            size = row.rendered.num_characters if row.rendered.is_huge else len(tokens)
             self._shortest_overlong = min(self._shortest_overlong, (size, length))
 
     def _compare_with_version_1(

@@ -103,6 +103,20 @@ class PromptRenderer:
             return self._render_prefill(messages, variables)
         return self._render(messages, variables)
 
+    def finished_text(self, messages: list[Message]) -> str:
+        """Return the text of a conversation that ends with a whole assistant's turn, without a generation prompt."""
+        assert self.template is not None
+        messages, variables = self._place_tools([_with_usable_calls(message, self.template) for message in messages])
+        return self._render(messages, variables | {"add_generation_prompt": False})
+
+    @property
+    def inlines_tools(self) -> bool:
+        """Whether there are tools, and the first message describes them because the chat template can't."""
+        if self.template is None or self.episode_tools:
+            return bool(self.episode_tools) and not self.describes_tools
+        has_tools = bool(self.row_variables.get("tools"))
+        return has_tools and not (self.template.writes_wrapped_tools or self.template.writes_bare_tools)
+
     def _place_tools(self, messages: list[Message]) -> tuple[list[Message], dict[str, Any]]:
         """Return the messages and the template's variables. The tools are in the one or in the other."""
         assert self.template is not None

@@ -19,6 +19,7 @@ from rollgrove.data.prompts import AnswerUsage, PromptBuilder, PromptSetup
 from rollgrove.data.readers.context import ReadContext
 from rollgrove.data.readers.sources import read_python_rows, read_source, source_names
 from rollgrove.data.records import SourceRow
+from rollgrove.preflight.saved_samples import filter_saved_samples, sample_files_in
 from rollgrove.preflight.user_objects import UserObjects
 from rollgrove.rewards.functions import AnswerExtractor, LoadedFunction
 from rollgrove.utils.progress_bar import with_progress
@@ -72,6 +73,8 @@ def open_data_sources(
         if key in user_objects.rows:
             contexts[key].notify_encoding_unused()
             return read_python_rows(key, user_objects.rows[key])
+        if config.is_sft and key == "data.train":
+            location = sample_files_in(location)
         return read_source(key, location, contexts[key])
 
     eval_locations = config.data.eval or ()
@@ -82,7 +85,10 @@ def open_data_sources(
     if training:
         files = [rows_of("data.train", location) for location in config.data.train]
         differences = contexts["data.train"].version_1_differences
-        sources.insert(0, DataSource("data.train", "train", itertools.chain(*files), differences))
+        rows: Iterator[SourceRow] = itertools.chain(*files)
+        if config.is_sft:
+            rows = filter_saved_samples(rows, config, add_notice)
+        sources.insert(0, DataSource("data.train", "train", rows, differences))
     return sources
 
 

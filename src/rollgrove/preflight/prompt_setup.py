@@ -14,6 +14,8 @@ from rollgrove.data.chat_template import DUMMY_QUESTION, REFERENCE_DATE, ChatTem
 from rollgrove.data.dataset import TemplateDates
 from rollgrove.data.prompts import PromptSetup
 from rollgrove.data.rendering import PromptRenderer, common_prefix_length
+from rollgrove.data.sft.demonstrations import DemonstrationSetup
+from rollgrove.data.sft.replies import TurnMarkers
 from rollgrove.errors import InputError
 from rollgrove.model.loading.source import ModelSource
 from rollgrove.preflight.data_sources import AddNotice
@@ -66,7 +68,36 @@ def set_up_prompts(
 
     version_1_renderer = renderer.as_in_version_1() if any(run.is_version_1 for run in earlier_runs) else None
     vocab_size = model_source.config.get_text_config().vocab_size
-    return PromptSetup(config.data, renderer, vocab_size, dates, version_1_renderer, changes)
+    demonstrations = _set_up_demonstrations(config, model_source) if config.is_sft else None
+    return PromptSetup(config.data, renderer, vocab_size, dates, version_1_renderer, changes, demonstrations)
+
+
+def _set_up_demonstrations(config: Config, model_source: ModelSource) -> DemonstrationSetup:
+    """Return the setup of SFT. `model_source` must have the chat template's end of turn, from `for_chat`."""
+    tokenizer = model_source.tokenizer
+    stops = [tokenizer.eos_token, model_source.end_of_turn_text]
+    stops += [tokenizer.decode([token]) for token in sorted(model_source.stop_ids)]
+    stop_texts = list(dict.fromkeys(str(stop) for stop in stops if stop))
+    if not stop_texts:
+        raise InputError(
+            f"model.path is {model_source.path}, which has no end-of-text token, so SFT can't teach it to end a "
+            "completion. Set the eos_token of its tokenizer."
+        )
+
+    max_tokens = config.data.max_sequence_tokens
+    context_length = model_source.context_length
+    if max_tokens and context_length and max_tokens > context_length:
+        raise InputError(
+            f"data.max_sequence_tokens is {max_tokens:,}, but the model has only {context_length:,} positions. Lower "
+            "it, or leave it out."
+        )
+    return DemonstrationSetup(
+        tokenizer,
+        TurnMarkers(stop_texts, eos=stop_texts[0], thinking_formats=model_source.thinking_formats),
+        max_tokens=max_tokens or context_length,
+        limit_name="data.max_sequence_tokens" if max_tokens else "the model's context length",
+        optional_in=["data.eval"] if config.reward.functions else [],
+    )
 
 
 def _check_template_kwargs(

@@ -1,0 +1,99 @@
+"""Turning a conversation into demonstrations: token ids with a loss mask."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from transformers import PreTrainedTokenizerBase
+
+from rollgrove.data.cells import BadRow, check_encoding
+from rollgrove.data.chat_columns import AddNote
+from rollgrove.data.rendering import PromptRenderer
+from rollgrove.data.sft.conversations import reasoning_of, trained_indices, with_reasoning
+from rollgrove.data.sft.replies import ReplyWriter, TurnMarkers
+from rollgrove.data.sft.transcripts import Transcript, write_transcripts
+from rollgrove.types import Demonstration, Message
+
+# A piece of text is tokenized after this many characters of the text before it.
+_LOOK_BACK_CHARACTERS = 64
+# A tokenizer needs over 100 bytes of memory per character. No real text averages this many characters per token.
+_MAX_CHARACTERS_PER_TOKEN = 50
+
+
+class OverlongSequence(Exception):
+    """A row has more tokens than a sequence may have. The message is its length, with the unit."""
+
+
+@dataclass(frozen=True)
+class DemonstrationSetup:
+    """What all SFT datasets of a run are built with."""
+
+    tokenizer: PreTrainedTokenizerBase
+    markers: TurnMarkers
+    max_tokens: int | None
+    """The length limit of a sequence: `data.max_sequence_tokens`, or else the model's context length."""
+    limit_name: str
+    """The origin of `max_tokens`, for messages."""
+    optional_in: Collection[str]
+    """The config keys of the datasets whose rows may lack a completion, because rewards score them."""
+
+    def demonstrations(
+        self,
+        renderer: PromptRenderer,
+        prompt: Sequence[Message],
+        prompt_tokens: Sequence[int],
+        continuation: Sequence[Message],
+        add_note: AddNote,
+    ) -> list[Demonstration]:
+        """Return the sequences that train the assistant's turns in `continuation`. The first has `prompt_tokens`."""
+        messages = [*prompt, *(with_reasoning(message, reasoning_of(message)) for message in continuation)]
+        indices = trained_indices(messages, start=len(prompt))
+        if len(continuation) > 1 and not renderer.uses_chat_template:
+            raise BadRow(f"has several turns, but {renderer.no_template_reason}. Give one turn, or use a chat model.")
+        if indices[-1] < len(messages) - 1:
+            add_note("the messages after the last trained turn are not used.")
+
+        transcripts = write_transcripts(renderer, ReplyWriter(renderer, self.markers, add_note), messages, indices)
+        if len(transcripts) > 1:
+            add_note(
+                "the chat template rewrites earlier turns, for example to drop their thinking. Such a row becomes "
+                "several sequences, and each turn is trained once."
+            )
+        first, *others = transcripts
+        return [self._tokenize(first, prompt_tokens), *(self._tokenize(transcript) for transcript in others)]
+
+    def check_length(self, demonstration: Demonstration) -> None:
+        if self.max_tokens and len(demonstration.tokens) > self.max_tokens:
+            raise OverlongSequence(f"{len(demonstration.tokens):,} tokens")
+
+    def _tokenize(self, transcript: Transcript, context_tokens: Sequence[int] | None = None) -> Demonstration:
+        """Tokenize piece by piece: the sampler gets a context's tokens as they are, so none can merge with a reply."""
+        context, *pieces = transcript
+        num_characters = sum(map(len, pieces))
+        if self.max_tokens and num_characters > self.max_tokens * _MAX_CHARACTERS_PER_TOKEN:
+            raise OverlongSequence(f"over {num_characters:,} characters")
+
+        tokens = list(self._encode(context) if context_tokens is None else context_tokens)
+        loss_mask = [False] * len(tokens)
+        before = context[-_LOOK_BACK_CHARACTERS:]
+        for index, piece in enumerate(pieces):
+            check_encoding(piece)
+            piece_tokens = self._encode_after(before, piece)
+            tokens += piece_tokens
+            loss_mask += [index % 2 == 0] * len(piece_tokens)
+            before = f"{before}{piece}"[-_LOOK_BACK_CHARACTERS:]
+        demonstration = Demonstration(tokens, loss_mask)
+        self.check_length(demonstration)
+        return demonstration
+
+    def _encode_after(self, before: str, text: str) -> list[int]:
+        """Return the tokens of `text` where it follows `before`. Alone, SentencePiece would put a space in front."""
+        # If a token spans the boundary, the text is tokenized after something else, with which it does not merge.
+        for anchor in (before, "\n", "0", "."):
+            anchor_tokens = self._encode(anchor)
+            tokens = self._encode(f"{anchor}{text}")
+            if tokens[: len(anchor_tokens)] == anchor_tokens:
+                return tokens[len(anchor_tokens) :]
+        return self._encode(text)
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
