@@ -109,9 +109,8 @@ class PromptBuilder:
         )
         self._chat_columns = ChatColumns(config, setup.renderer, self._template.fields if self._template else [])
 
-        # Under SFT, only evaluations are scored.
-        self._may_lack_answers = self._sft is not None and key == "data.train"
-        if self._may_lack_answers:
+        self._is_sft_training = self._sft is not None and key == "data.train"
+        if self._is_sft_training:  # rewards score only the evaluations
             self._answers = AnswerUsage(read_answers=answers.read_answers)
 
         self._dataset = PromptDataset(name)
@@ -201,16 +200,16 @@ class PromptBuilder:
                 f"{key} has {pluralize(dataset.overlong, kind)}, and all are longer than data.max_prompt_tokens "
                 f"({config.max_prompt_tokens:,}). The shortest has {self._shortest_overlong[1]}: raise the limit."
             )
-        if config.answer_column is not None and not dataset.answer_columns and not self._may_lack_answers:
+        if config.answer_column is not None and not dataset.answer_columns and not self._is_sft_training:
             raise InputError(f"data.answer_column is {config.answer_column}, but no row of {key} has that column.")
 
     def _render_batches(self, records: Iterable[SourceRow]) -> Iterator[list[_RenderedRow]]:
         """Yield the rendered rows, in batches of a size that suits the tokenizer."""
-        batch = []
+        batch: list[_RenderedRow] = []
         num_characters = 0
         for row_index, record in enumerate(records):
             self._dataset.rows += 1
-            if self._sft and is_stored_sample(record.row):
+            if self._sft and self._is_sft_training and is_stored_sample(record.row):
                 if batch:  # the rows keep their order
                     yield batch
                     batch = []

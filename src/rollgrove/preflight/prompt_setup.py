@@ -9,8 +9,9 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from rollgrove.config import Config
-from rollgrove.data.cells import BadRow
+from rollgrove.data.cells import BadRow, PromptTemplate
 from rollgrove.data.chat_template import DUMMY_QUESTION, REFERENCE_DATE, ChatTemplate
+from rollgrove.data.columns import normalize_name
 from rollgrove.data.dataset import TemplateDates
 from rollgrove.data.prompts import PromptSetup
 from rollgrove.data.rendering import PromptRenderer, common_prefix_length
@@ -74,6 +75,13 @@ def set_up_prompts(
 
 def _set_up_demonstrations(config: Config, model_source: ModelSource) -> DemonstrationSetup:
     """Return the setup of SFT. `model_source` must have the chat template's end of turn, from `for_chat`."""
+    template = config.data.prompt_template
+    column = config.data.completion_column or "completion"
+    if template and normalize_name(column) in map(normalize_name, PromptTemplate(template).fields):
+        raise InputError(
+            f"data.prompt_template has {{{column}}}, so each prompt would give its completion away. Remove it."
+        )
+
     tokenizer = model_source.tokenizer
     stops = [tokenizer.eos_token, model_source.end_of_turn_text]
     stops += [tokenizer.decode([token]) for token in sorted(model_source.stop_ids)]

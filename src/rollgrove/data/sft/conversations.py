@@ -22,6 +22,8 @@ from rollgrove.utils.text import did_you_mean, excerpt
 
 # Other libraries and data sets have the completion under these names. It is not guessed: many hold a gold answer.
 _OTHER_COMPLETION_NAMES = ("response", "output", "chosen", "completions", "target", "solution", "answer", "label")
+# A turn with one of these roles would be taken for context, and silently not be trained.
+_OTHER_ASSISTANT_ROLES = ("assistant", "gpt", "model", "bot", "ai")
 
 
 class Conversation(NamedTuple):
@@ -40,6 +42,7 @@ def read_conversation(prompt_cell: Any, completion_cell: Any, *, may_be_prompt_o
     messages = "" if prompt_cell is None else read_text_or_messages(prompt_cell)
     if completion_cell is not None:
         continuation = _read_completion(completion_cell)
+        _check_roles(continuation)
         if not any(map(is_trained, continuation)):
             raise BadRow("has a completion without an assistant's message to train on. Add one, or remove the row.")
         if is_trained(continuation[0]):
@@ -48,11 +51,19 @@ def read_conversation(prompt_cell: Any, completion_cell: Any, *, may_be_prompt_o
         return _split([*earlier, *continuation], start=len(earlier))
     if isinstance(messages, str):
         return Conversation(messages, [])
+    _check_roles(messages)
     if may_be_prompt_only and not is_trained(messages[-1]):
         return Conversation(read_prompt(messages), [])
     # An assistant's greeting before the first user message answers nothing.
     first_user = next((index for index, message in enumerate(messages) if message["role"] == "user"), len(messages))
     return _split(messages, start=first_user)
+
+
+def _check_roles(messages: Sequence[Message]) -> None:
+    for message in messages:
+        role = str(message["role"])
+        if role != "assistant" and role.strip().lower() in _OTHER_ASSISTANT_ROLES:
+            raise BadRow(f"has a message with the role {role!r}, but only the role 'assistant' is trained. Rename it.")
 
 
 def _split(messages: list[Message], start: int) -> Conversation:

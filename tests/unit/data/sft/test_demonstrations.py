@@ -204,6 +204,7 @@ def test_the_short_cut_gives_way_to_a_template_that_rewrites_only_old_turns():
         ({"prompt": "a", "output": "b", "answer": "c"}, {}, "set data.completion_column=output"),
         ({"prompt": "a", "messages": CHAT}, {}, "set data.prompt_column=messages"),
         ({"messages": CHAT, "reply": "b"}, {"completion_column": "replay"}, "Did you mean reply?"),
+        ({"messages": [*CHAT[:3], {"role": "Assistant", "content": "d"}]}, {}, "the role 'Assistant'"),
         ({"messages": [user("a")]}, {}, "nothing to train on"),
         ({"messages": [assistant("a")]}, {}, "without a user's message"),
         ({"messages": [user("a"), assistant(" ")]}, {}, "an empty assistant's message"),
@@ -275,6 +276,13 @@ def test_the_fingerprint_covers_the_trained_tokens_and_the_mask_but_not_the_date
     earlier = build_sft([{"messages": CHAT}], template)
     assert all(text.startswith("1999") for text in sequences(earlier))
     assert earlier.dataset.fingerprint == today.dataset.fingerprint
+
+
+def test_a_prompt_template_fills_the_prompt_but_not_with_the_completion():
+    built = build_sft([{"messages": CHAT}], prompt_template="Q: {prompt}")
+    assert built.dataset[0].text == "Q: a" and sequences(built)[0].count("Q: ") == 1
+    with pytest.raises(InputError, match="would give its completion away"):
+        build_sft([ROW], prompt_template="{prompt} {Completion}")
 
 
 def test_a_model_without_an_end_of_text_token_is_refused():
