@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rollgrove.config.schema import Config
 
-_SFT_ONLY_KEYS = ("data.completion_column", "data.min_reward")
+_SFT_ONLY_KEYS = ("data.completion_column", "data.min_reward", "data.max_sequence_tokens")
 # The settings of sampling for training, and of what RL does with the samples.
 _RL_ONLY_KEYS = (
     "algorithm.",

@@ -116,7 +116,8 @@ def test_commands_have_real_flags_and_settings(page, text, project):
         command = get_command(cli.app).commands[name]
         if name != "verl":
             parameters = command.make_context(name, arguments[: [*arguments, ">"].index(">")]).params
-            assert rollgrove.load_config("config.yaml", parameters.get("overrides") or ())
+            config = arguments[0] if arguments and arguments[0] in recipes.names() else "config.yaml"
+            assert rollgrove.load_config(config, parameters.get("overrides") or ())
 
 
 @pytest.mark.real_model
