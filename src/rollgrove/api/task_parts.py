@@ -25,8 +25,8 @@ async def open_scorers(inputs: RunInputs, scorer_class: type[S]) -> AsyncIterato
         scorers: dict[str | None, S] = {}
         for task in inputs.tasks:
             with naming_task(task.name):
-                scorer = scorer_class(task.rewards, task.extractor, task.config.reward)
-                scorers[task.name] = await stack.enter_async_context(scorer)
+                scorers[task.name] = scorer_class(task.rewards, task.extractor, task.config.reward)
+                await stack.enter_async_context(scorers[task.name])
         yield scorers
 
 

@@ -22,6 +22,7 @@ from rollgrove.monitor.console import Console
 from rollgrove.monitor.run_logger import RunLogger
 from rollgrove.orchestrator.callbacks import FunctionCallback, MetricsCallback, TrainerCallback
 from rollgrove.orchestrator.checkpoint_manager import CheckpointManager
+from rollgrove.orchestrator.curriculum import Curriculum
 from rollgrove.orchestrator.group_trainer import GroupTrainer
 from rollgrove.orchestrator.health import HealthMonitor
 from rollgrove.orchestrator.loop import BatchSource, StepTrainer, TrainingLoop
@@ -233,8 +234,10 @@ async def _train_from_latest_checkpoint(
         if config.is_sft:
             sampler = OnDemandSampler(sampler)
         ttrl_scorers = build_ttrl_scorers(inputs, scorers)
+        rewards = {task: scorer.rewards for task, scorer in scorers.items()}
+        curriculum = Curriculum(preflight.plan, rewards, checkpoint) if config.curriculum else None
         rollout_scheduler = RolloutScheduler(
-            preflight.plan, preflight.train_dataset, sampler, inputs.episodes_by_task, scorers, ttrl_scorers
+            preflight.plan, preflight.train_dataset, sampler, inputs.episodes_by_task, scorers, ttrl_scorers, curriculum
         )
         if checkpoint:
             rollout_scheduler.restore(checkpoint.state)

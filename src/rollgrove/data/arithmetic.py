@@ -5,6 +5,8 @@ import random
 from collections.abc import Callable
 from typing import Any
 
+from rollgrove.data.mostly_solved import mostly_solved_rows
+
 Rows = list[dict[str, Any]]
 
 _NUM_TEST_ROWS = 64
@@ -37,12 +39,14 @@ _DATASETS: dict[str, Callable[[], Rows]] = {
     "arithmetic-sft": _arithmetic_with_completions,
     "running-total": _running_total,
 }
-BUILT_IN = [f"builtin:{name}/{split}" for name in _DATASETS for split in ("train", "test")]
+BUILT_IN = [f"builtin:{name}/{split}" for name in (*_DATASETS, "mostly-solved") for split in ("train", "test")]
 
 
 def built_in_rows(source: str) -> Rows:
     """Return the rows of `builtin:NAME/SPLIT`. The split is the same on every call."""
     name, _, split = source.removeprefix("builtin:").partition("/")
+    if name == "mostly-solved":
+        return mostly_solved_rows(split)
     rng = random.Random(0)
     rows = sorted(_DATASETS[name](), key=lambda _: rng.random())
     return rows[:_NUM_TEST_ROWS] if split == "test" else rows[_NUM_TEST_ROWS:]

@@ -47,6 +47,9 @@ class BatchSource(Protocol):
     async def next_batch(self, step: int, history: Sequence[JsonRecord]) -> RolloutBatch:
         """Wait for the groups of `step`. `history` has the metrics records of the earlier steps."""
 
+    def finish_step(self, step: int) -> Metrics:
+        """Take note that `step` has been trained, and return any metrics of the choice of prompts."""
+
     def state(self, step: int) -> dict[str, Any]:
         """Return the state to store in the checkpoint of `step`."""
 
@@ -154,6 +157,7 @@ class TrainingLoop:
         record = {
             "step": step,
             **batch_metrics(step, batch, self.plan.config),
+            **self.batches.finish_step(step),
             "lr": step_params.learning_rates[0],
             **train_metrics,
         }

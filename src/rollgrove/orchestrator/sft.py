@@ -75,6 +75,9 @@ class DemonstrationBatches:
     async def next_batch(self, step: int, history: Sequence[JsonRecord]) -> RolloutBatch:
         return await self.compute(self._batch, step)
 
+    def finish_step(self, step: int) -> Metrics:
+        return {}
+
     def state(self, step: int) -> dict[str, Any]:
         return {"pending_visits": []}
 

@@ -45,6 +45,7 @@ def run_lines(preflight: SizedRun) -> LabelledLines:
         *(line for task in inputs.tasks for line in training_task_lines(task, preflight.plan, tokenizer)),
         ("step", _step(preflight.plan)),
         ("run", _run_length(preflight.plan)),
+        *([("draws", f"curriculum: {config.curriculum.describe()}")] if config.curriculum else []),
         *_eval_lines(inputs, _eval_schedule(config)),
         ("method", _algorithm(config)),
         *_off_policy_lines(config),

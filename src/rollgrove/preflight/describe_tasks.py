@@ -79,6 +79,8 @@ def describe_dataset(task: TaskInputs, dataset: PromptDataset) -> str:
     long_prompts = f"{dataset.cut:,} cut to {limit}" if dataset.cut else f"{dataset.overlong:,} dropped"
     if dataset.overlong:
         long_prompts += f" as longer than {limit}"
+    if dataset.overlong_sequences:
+        long_prompts += f", {dataset.overlong_sequences:,} dropped as too long with their completions"
     if dataset.bad_rows:
         long_prompts += f", {dataset.bad_rows:,} dropped as unusable"
     text = (
@@ -92,7 +94,12 @@ def describe_dataset(task: TaskInputs, dataset: PromptDataset) -> str:
         )
 
     sources = []
-    for role, columns in (("prompts", dataset.prompt_columns), ("answers", dataset.answer_columns)):
+    roles = {
+        "prompts": dataset.prompt_columns,
+        "completions": dataset.completion_columns,
+        "answers": dataset.answer_columns,
+    }
+    for role, columns in roles.items():
         if columns:
             sources.append(f"{role} from {' or '.join(map(repr, columns))}")
     return f"{text}; {', '.join(sources)}" if sources else text

@@ -10,6 +10,7 @@ from dataclasses import astuple, dataclass, field
 from rollgrove.config import Config
 from rollgrove.config.tasks import task_metric_prefix
 from rollgrove.data.dataset import PromptDataset
+from rollgrove.orchestrator.curriculum import METRIC_NAMES as CURRICULUM_METRICS
 from rollgrove.orchestrator.evaluation import MAX_SOURCES
 from rollgrove.orchestrator.questions import count_questions
 from rollgrove.preflight.inputs import RunInputs
@@ -132,6 +133,8 @@ def _batch_names(task: TaskInputs) -> list[str]:
         names.append("reward/greedy")
     if algorithm.max_resamples:
         names += _prefixed("resample/", "drawn unfilled")
+    if config.curriculum:
+        names += [f"curriculum/{name}" for name in CURRICULUM_METRICS]
     if config.ttrl:
         names += _prefixed("ttrl/", _VOTES)
         if task.train_dataset and task.train_dataset.labelled:

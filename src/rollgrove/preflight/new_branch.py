@@ -3,16 +3,20 @@
 import itertools
 import math
 import os
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from rollgrove.checkpoint.state import CheckpointReader
 from rollgrove.config import FROM_PYTHON, Config
+from rollgrove.config.tasks import key_within_task
 from rollgrove.config.yaml_text import parse_yaml
 from rollgrove.data.dataset import PromptDataset
 from rollgrove.errors import InputError
+from rollgrove.orchestrator.curriculum import STATE_KEY as CURRICULUM_STATE
 from rollgrove.plan.epochs import BranchPoint, DataPosition, Epochs
+from rollgrove.plan.task_mix import continue_mix
 from rollgrove.plan.training_plan import Plan
 from rollgrove.preflight.branch_source import BranchSource
 from rollgrove.preflight.earlier_runs import DataMatch, EarlierRun
@@ -24,6 +28,8 @@ from rollgrove.utils.redaction import HIDDEN
 _RENDERING_KEYS = ("data.prompt_template", "data.system_prompt", "data.chat_template", "data.answer_", "episode.tools")
 # These settings change how much memory a step needs.
 _WORKLOAD_KEYS = ("rollout.samples_", "rollout.max_", "train.prompts_per_step", "ttrl", "episode", "algorithm.name")
+# These settings change which samples pass.
+_PASS_RATE_KEYS = ("reward.functions", "ttrl", "episode.", "rollout.max_new_tokens", "rollout.stop")
 # The number of the parent's saved samples whose prompts are compared with the branch's data.
 _COMPARED_SAMPLES = 1000
 
@@ -48,7 +54,16 @@ class NewBranch:
         # Another extractor may write the same answer differently, which would look like a vote that has moved.
         has_same_votes = self.has_same_prompts and not self._changes("ttrl.extractor", "reward.functions")
         first_votes = checkpoint.state.get("first_votes", []) if has_same_votes else []
-        return replace(checkpoint, state={"pending_visits": [], "first_votes": first_votes})
+        state = {"pending_visits": [], "first_votes": first_votes}
+        if self._keeps_pass_rates:
+            state[CURRICULUM_STATE] = checkpoint.state[CURRICULUM_STATE]
+        return replace(checkpoint, state=state)
+
+    @property
+    def _keeps_pass_rates(self) -> bool:
+        both_have_them = self.plan.config.curriculum is not None and CURRICULUM_STATE in self.source.checkpoint.state
+        is_judged_anew = any(key_within_task(key).startswith(_PASS_RATE_KEYS) for key in self.source.changes)
+        return both_have_them and self.has_same_prompts and "tasks" not in self.source.changes and not is_judged_anew
 
     @property
     def has_same_workload(self) -> bool:
@@ -64,6 +79,7 @@ class NewBranch:
         return [
             self._describe_tensors(),
             self._describe_data(),
+            *self._describe_curriculum(),
             *self._describe_learning_rate(),
             f"changed: {changes}" if changes else "no setting of the experiment is changed",
         ]
@@ -111,6 +127,11 @@ class NewBranch:
             return "the training data is new, and starts at its first row"
         return f"the data goes on in epoch {start.epoch + 1}, at prompt {start.position + 1:,} of {self.plan.prompts:,}"
 
+    def _describe_curriculum(self) -> list[str]:
+        if self._keeps_pass_rates:
+            return ["the curriculum's pass rates carry over"]
+        return ["the curriculum measures all pass rates anew"] if self.plan.config.curriculum else []
+
     def _describe_learning_rate(self) -> list[str]:
         step = self.plan.start.step
         earlier_rate = self.source.checkpoint.metrics.get("lr")
@@ -144,7 +165,12 @@ def plan_branch(source: BranchSource, config: Config, data_match: DataMatch) -> 
         critic_step=parent_start.critic_step if CheckpointReader(source.checkpoint.path).has_critic else step,
         keeps_kl_coef=_keeps_kl_coef(source.run_info["experiment"], config),
     )
-    plan = Plan(config, len(data_match.dataset), start)
+    if has_same_rows and config.tasks and source.run_info["experiment"].get("tasks"):
+        experiment = source.run_info["experiment"]
+        parent_weights = {name: experiment[f"tasks.{name}.weight"] for name in experiment["tasks"]}
+        start = continue_mix(start, config, parent_start, parent_weights, parent_epochs.prompts_drawn_until(step))
+    num_rows = Counter(prompt.task for prompt in data_match.dataset)
+    plan = Plan(config, len(data_match.dataset), start, tuple(num_rows[task.name] for task in config.tasks))
     if plan.steps <= step:
         raise InputError(
             f"the branch would train nothing: it begins after step {step}, and {plan.stop_reason} counts its parent's "

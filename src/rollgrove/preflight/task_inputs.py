@@ -74,7 +74,8 @@ class TaskLoader:
 
         functions = user_objects.functions
         self._sources = open_data_sources(config, user_objects, self._add_notice, training=training)
-        columns = self._sources[0].peek_columns()
+        # Under SFT, the rewards score only the eval sets.
+        columns = self._sources[-1 if config.is_sft else 0].peek_columns()
         self._rewards = load_rewards(config, functions, columns)
         for reward, entry in zip(self._rewards, config.reward.functions, strict=True):
             if not entry.arguments:
@@ -129,8 +130,6 @@ class TaskLoader:
         return episodes
 
     def _answer_usage(self, source: DataSource) -> AnswerUsage:
-        if source.key == "data.train" and self.config.is_sft:  # Its rewards score only the evaluations.
-            return reward_answer_usage([], None, environment_reads_answer=False)
         if source.key == "data.train" and self.config.ttrl and self._extractor:
             return ttrl_label_usage(self._extractor)
         environment_reads_answer = self._environment is not None and "answer" in self._environment.reset_inputs
