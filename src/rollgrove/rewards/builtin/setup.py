@@ -15,16 +15,20 @@ import rollgrove.rewards
 from rollgrove.config import Config
 from rollgrove.rewards.builtin.graders import GRADERS, Grader
 from rollgrove.rewards.builtin.llm_judge import check_judge
+from rollgrove.rewards.builtin.structured_output import check_json_schema
+from rollgrove.types import Row
 from rollgrove.utils.text import excerpt
 
 
 class BuiltinInfo(NamedTuple):
-    """The extra information that a run has about a built-in reward. Both fields are None for a user's function."""
+    """The extra information that a run has about a built-in reward. All fields are None for a user's function."""
 
     grader: Grader | None = None
     """The object behind a grader, with the entry's options."""
     warm_up: Callable[[], object] | None = None
     """Slow work that is done once, outside `reward.timeout_s`. A reward that has any gets a worker to itself."""
+    check_row: Callable[[Row], None] | None = None
+    """A function that raises `ValueError` for a dataset row that the reward can't use."""
 
 
 def built_in_name(function: Callable[..., Any]) -> str | None:
@@ -59,6 +63,8 @@ def set_up_builtin(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> B
         case "overlong":
             if not 0 < options["buffer"] <= options["max_new_tokens"]:
                 raise ValueError(f"buffer is {options['buffer']}, but should be from 1 to rollout.max_new_tokens")
+        case "json_schema":
+            return BuiltinInfo(check_row=check_json_schema(options["schema"], options["column"]))
         case "judge":
             check_judge(**{key: options[key] for key in inspect.signature(check_judge).parameters})
         case "reward_model":
