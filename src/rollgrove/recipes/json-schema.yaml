@@ -6,8 +6,7 @@ data:
   eval: builtin:json/test
 reward:
   functions:
-    - function: json_schema
-      kwargs: {extract: embedded}  # text around the JSON is allowed
+    - json_schema  # the response must be JSON alone, which may be in a code fence
 rollout:
   samples_per_prompt: 8
   max_new_tokens: 28

@@ -29,7 +29,7 @@ _Keyword = Callable[[Any, Any, Any, Any], Any]
 """The library's form of a keyword: a function of the validator, the keyword's value, the instance and the subschema."""
 
 
-def make_validator(dialect: type[Validator], schema: Any, check_formats: bool) -> Validator:
+def make_validator(dialect: type, schema: Any, check_formats: bool) -> Validator:
     """Return a validator for a schema that `schema_loading.load_schema` has checked."""
     # Without a registry of our own, the library would download a `$ref` that it doesn't find.
     return _bounded(dialect)(schema, registry=Registry(), format_checker=_formats() if check_formats else None)
