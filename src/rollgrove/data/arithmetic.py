@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable
 from typing import Any
 
+from rollgrove.data.json_objects import json_objects
 from rollgrove.data.mostly_solved import mostly_solved_rows
 
 Rows = list[dict[str, Any]]
@@ -36,6 +37,7 @@ def _running_total() -> Rows:
 
 _DATASETS: dict[str, Callable[[], Rows]] = {
     "arithmetic": _arithmetic,
+    "json": json_objects,
     "arithmetic-sft": _arithmetic_with_completions,
     "running-total": _running_total,
 }

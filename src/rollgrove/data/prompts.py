@@ -33,7 +33,7 @@ from rollgrove.data.sft.conversations import (
 from rollgrove.data.sft.demonstrations import DemonstrationSetup, OverlongSequence
 from rollgrove.data.sft.stored_samples import is_stored_sample, read_stored_sample
 from rollgrove.errors import InputError
-from rollgrove.types import Demonstration, Message, Prompt
+from rollgrove.types import Demonstration, Message, Prompt, Row
 from rollgrove.utils.text import error_summary, pluralize
 
 # The tokenizer processes a batch in parallel, but needs about 100 bytes of memory per character.
@@ -55,6 +55,8 @@ class AnswerUsage:
     """Whether to remove all ground-truth answers from the row. Under TTRL only metrics may see them, not rewards."""
     check: Callable[[Any], None] = lambda answer: None
     """A function that raises BadRow for an answer that can't be read. If answers are hidden, the row is still used."""
+    check_row: Callable[[Row], None] = lambda row: None
+    """A function that raises BadRow if a reward can't use the row's other columns, such as its JSON schema."""
 
 
 @dataclass(frozen=True)
@@ -236,6 +238,7 @@ class PromptBuilder:
         if cell is None and self._reads_prompt:
             raise _MissingValue(self._finder.describe_missing(record, "prompt"))
         answer = self._read_answer(record, value_at(row, columns.answer))
+        self._answers.check_row(row)
 
         renderer = self._setup.renderer
         prompt_cell, continuation = self._read_conversation(record, columns, cell)

@@ -70,8 +70,8 @@ class _Candidate:
         reward = self.reward
         if self.states_correctness:
             return False
-        is_regex = built_in_name(without_partials(reward.function)) == "regex"
-        return is_regex or reward.weight < 0 or _NAMES_A_FORM_CHECK.search(reward.name) is not None
+        is_built_in_check = built_in_name(without_partials(reward.function)) in ("regex", "json_schema")
+        return is_built_in_check or reward.weight < 0 or _NAMES_A_FORM_CHECK.search(reward.name) is not None
 
     @property
     def takes_answer(self) -> bool:

@@ -14,6 +14,7 @@ from rollgrove.orchestrator.metrics import lacks_response
 from rollgrove.rewards.builtin.conversation import prefill_of
 from rollgrove.rewards.builtin.graders import Choice, Grader, Gsm8k, LastNumber, Math
 from rollgrove.rewards.builtin.setup import built_in_name
+from rollgrove.rewards.builtin.structured_output import explain_zeros
 from rollgrove.rewards.functions import LoadedFunction, without_partials
 from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.types import Group, Trajectory
@@ -58,7 +59,7 @@ class RewardCauses:
         return f"Its scores differ only between prompts. {cause}"
 
     def _causes_of_a_good_score(self, value: float) -> list[str]:
-        if value == 1 and (self.reward.builtin_info.grader or self._builtin_name == "regex"):
+        if value == 1 and (self.reward.builtin_info.grader or self._builtin_name in ("regex", "json_schema")):
             return ["That is its maximum: the model already does what it asks, or the task is too easy."]
         # The score may be a partial credit, as for the format without the answer.
         causes = [self._cut_off(), self._identical_samples()]
@@ -81,6 +82,7 @@ class RewardCauses:
             self._cut_off(),
             self._empty_completions(),
             self._no_answer(),
+            self._schema_violations(),
             self._identical_samples(),
         ]
         general = "The task may be too hard, or the reward may expect a format that the prompt doesn't ask for."
@@ -177,6 +179,11 @@ class RewardCauses:
             return None
         sought = f", which is {self._answer_format}" if self._answer_format else ""
         return f"It finds no answer in its format{sought}. Ask for that format in data.prompt_template."
+
+    def _schema_violations(self) -> str | None:
+        if self._builtin_name != "json_schema":
+            return None
+        return explain_zeros(self.reward.name, [score for group in self.groups for score in group.scores])
 
     def _finds_no_answer(self) -> bool:
         if self._answer_format:

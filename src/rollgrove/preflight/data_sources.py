@@ -22,6 +22,7 @@ from rollgrove.data.records import SourceRow
 from rollgrove.preflight.saved_samples import filter_saved_samples, sample_files_in
 from rollgrove.preflight.user_objects import UserObjects
 from rollgrove.rewards.functions import AnswerExtractor, LoadedFunction
+from rollgrove.types import Row
 from rollgrove.utils.progress_bar import with_progress
 from rollgrove.utils.text import excerpt
 
@@ -113,7 +114,16 @@ def reward_answer_usage(
 
     is_used = environment_reads_answer or any("answer" in reward.parameters.inputs for reward in rewards)
     is_required = environment_reads_answer or any("answer" in reward.parameters.required for reward in rewards)
-    return AnswerUsage(is_used, is_required, check=check)
+    return AnswerUsage(is_used, is_required, check=check, check_row=partial(_check_row, rewards))
+
+
+def _check_row(rewards: Sequence[LoadedFunction], row: Row) -> None:
+    for reward in rewards:
+        if reward.builtin_info.check_row:
+            try:
+                reward.builtin_info.check_row(row)
+            except ValueError as error:
+                raise BadRow(f"can't be scored by the reward {reward.name}: {error}.") from None
 
 
 def ttrl_label_usage(extractor: AnswerExtractor) -> AnswerUsage:
