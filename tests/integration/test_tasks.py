@@ -25,7 +25,7 @@ class Echo:
         return None
 
     def step(self, completion):
-        return "again", float(len(completion)), False
+        return "again", float(len(completion))
 """
 
 

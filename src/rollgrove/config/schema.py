@@ -329,7 +329,7 @@ class Config(Section):
 
     def for_task(self, name: str | None) -> "Config":
         """Return the config of one task: it has no `tasks`, and the task's keys replace those of the top level."""
-        if name is None:
+        if not self.tasks:
             return self
         task = next(task for task in self.tasks if task.name == name)
         tree = {
