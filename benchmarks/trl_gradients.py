@@ -38,6 +38,7 @@ COMMON = {
     "bf16": False,
 }
 CASES = [{"loss_type": loss, "beta": beta} for loss in ("grpo", "dapo", "dr_grpo") for beta in (0.0, 0.5)]
+OFF_POLICY_MASK = {"loss_type": "dapo", "beta": 0.5, "num_iterations": 2, "off_policy_mask_threshold": 0.05}
 # These run on a small random model, which has less rounding error. Where clipping leaves little gradient, the rounding
 # error is a larger share of it.
 SMALL_MODEL_CASES = [
@@ -45,6 +46,9 @@ SMALL_MODEL_CASES = [
     {"loss_type": "grpo", "num_iterations": 2, "importance_sampling_level": "sequence", "scale_rewards": "batch"},
     {"loss_type": "cispo", "num_iterations": 2, "epsilon_high": 1.3, "scale_rewards": False},
     {"loss_type": "luspo", "beta": 0.5, "use_bias_correction_kl": False},
+    {"loss_type": "sapo", "num_iterations": 2, "sapo_temperature_pos": 2.0, "sapo_temperature_neg": 5.0},
+    {"loss_type": "dapo", "beta": 0.5, "multi_objective_aggregation": "normalize_then_sum"},
+    OFF_POLICY_MASK,
 ]
 
 
@@ -132,11 +136,13 @@ def main() -> None:
                 errors = gradient_errors(path, arguments, trl_overrides={})
                 worst = max(worst, *errors)
                 print(" ".join(f"{error:.1e}" for error in errors), arguments, flush=True)
+        mask_control = gradient_errors(small, OFF_POLICY_MASK, trl_overrides={"off_policy_mask_threshold": None})
+        print(" ".join(f"{error:.1e}" for error in mask_control), "a control, with the mask on one side only")
 
-    # The control must fail the comparison. That shows that a real difference would be seen.
+    # Each control must fail the comparison. That shows that a real difference would be seen.
     control = gradient_errors(MODEL, {"loss_type": "grpo", "beta": 0.5}, trl_overrides={"beta": 0.0})
     print(" ".join(f"{error:.1e}" for error in control), "a control, with beta on one side only")
-    sys.exit(worst > TOLERANCE or max(control) <= TOLERANCE)
+    sys.exit(worst > TOLERANCE or min(max(control), max(mask_control)) <= TOLERANCE)
 
 
 if __name__ == "__main__":

@@ -34,8 +34,11 @@ def uneven_batch():
     return groups
 
 
+RL_PRESETS = [name for name in PRESETS if name not in ("sft", "distill")]
 MIXTURES = {
-    **{name: [f"algorithm.name={name}"] for name in PRESETS},
+    **{name: [f"algorithm.name={name}"] for name in RL_PRESETS},
+    "sequence rejection": ["algorithm={reject_above: 0.1, reject_below: -0.2, kl_coef: 0.3}"],
+    "opsm, dppo_kl": ["algorithm={name: dppo, loss: dppo_kl, clip_low: 0.001, reject_by: opsm, reject_above: 0.05}"],
     "reinforce_pp_baseline, token-sum": ["algorithm={advantage: reinforce_pp_baseline, aggregation: token-sum}"],
     "batch scale, entropy, masking": ["algorithm={advantage_scale: batch, entropy_coef: 0.2, mask_truncated: true}"],
     "k1 in the loss": ["algorithm={kl_coef: 0.3, kl_estimator: k1, aggregation: seq-mean-token-sum}"],

@@ -3,6 +3,7 @@
 A column is a per-token array of a training sample, such as `old_logprobs` or `advantages` (not a dataset column).
 """
 
+import math
 from dataclasses import dataclass
 
 from rollgrove.algorithms.custom import load_custom_advantage, load_custom_loss
@@ -19,6 +20,8 @@ class Algorithm:
     loss: PolicyLoss
     teacher_weight: float = 0.0
     """The weight of the distillation term in each token's advantage. It is 0 without a teacher."""
+    teacher_clip: float = math.inf
+    """The largest size of the distillation term's log-ratio."""
 
     @property
     def has_kl_in_reward(self) -> bool:
@@ -66,4 +69,6 @@ def load_algorithm(config: AlgorithmConfig, teacher: TeacherConfig | None = None
     else:
         advantage = registered_advantages()[config.advantage]
     loss = load_custom_loss(config) if ":" in config.loss else registered_losses()[config.loss]
-    return Algorithm(config, advantage, loss, teacher.weight if teacher else 0.0)
+    if teacher is None:
+        return Algorithm(config, advantage, loss)
+    return Algorithm(config, advantage, loss, teacher.weight, teacher.clip or math.inf)

@@ -7,7 +7,7 @@ A column is an array with one value for each trained token, such as `old_logprob
 """
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ import torch
 from rollgrove.algorithms.algorithm import Algorithm
 from rollgrove.algorithms.kl import kl_estimate
 from rollgrove.algorithms.registry import RewardedSample
+from rollgrove.algorithms.reward_parts import RewardPart
 from rollgrove.types import Floats, Metrics, TrainSample
 
 
@@ -25,6 +26,7 @@ class ScoredSample(NamedTuple):
     sample: TrainSample
     reward: float
     greedy_reward: float
+    parts: Mapping[str, RewardPart] = {}
 
 
 def assign_advantages(groups: Sequence[Sequence[ScoredSample]], algorithm: Algorithm, kl_coef: float) -> Metrics:
@@ -60,13 +62,13 @@ def assign_advantages(groups: Sequence[Sequence[ScoredSample]], algorithm: Algor
     if mean_kls:
         metrics["kl"] = statistics.fmean(mean_kls)
     if algorithm.teacher_weight:
-        metrics["teacher/kl"] = _add_teacher_term(samples, algorithm.teacher_weight)
+        metrics["teacher/kl"] = _add_teacher_term(samples, algorithm.teacher_weight, algorithm.teacher_clip)
     if algorithm.config.has_critic:
         metrics |= _critic_metrics(samples)
     return metrics
 
 
-def _add_teacher_term(samples: Sequence[TrainSample], weight: float) -> float | None:
+def _add_teacher_term(samples: Sequence[TrainSample], weight: float, clip: float) -> float | None:
     """Add the term of on-policy distillation to the advantages. Return the mean KL(student || teacher) per token.
 
     The term is a constant in the policy loss. As a loss of its own, its gradient would not depend on the teacher.
@@ -76,7 +78,7 @@ def _add_teacher_term(samples: Sequence[TrainSample], weight: float) -> float | 
     for sample in samples:
         if sample.num_trained_tokens:
             log_ratios = sample.columns["teacher_logprobs"] - sample.columns["old_logprobs"]
-            sample.columns["advantages"] = sample.columns["advantages"] + weight * log_ratios
+            sample.columns["advantages"] = sample.columns["advantages"] + weight * log_ratios.clip(-clip, clip)
             total -= float(log_ratios.sum())
             num_tokens += len(log_ratios)
     return total / num_tokens if num_tokens else None
@@ -97,6 +99,7 @@ def _with_penalties(scored: ScoredSample, penalties: Floats, algorithm: Algorith
         greedy_reward=scored.greedy_reward,
         # The learner computes no columns for a sample with no token to train.
         columns={name: scored.sample.columns.get(name, np.zeros(0)) for name in algorithm.advantage.columns},
+        parts=scored.parts,
     )
 
 

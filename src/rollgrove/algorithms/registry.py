@@ -7,11 +7,12 @@ columns that it needs (per-token arrays such as `old_logprobs`; see `Column`), a
 import importlib
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from rollgrove.algorithms.reward_parts import RewardPart
 from rollgrove.config.algorithm import AlgorithmConfig
 from rollgrove.types import Column, Floats
 
@@ -63,6 +64,8 @@ class RewardedSample:
     """The reward of the greedy completion of the same prompt, which only ReMax samples. Otherwise it is 0."""
     columns: Mapping[Column, Floats]
     """The columns that the estimator has declared."""
+    parts: Mapping[str, RewardPart] = field(default_factory=dict)
+    """The separate rewards by name, without any KL penalty."""
 
 
 class TokenTargets(NamedTuple):

@@ -29,6 +29,8 @@ def why_vllm_is_unusable(settings: Mapping[str, Any], num_gpus: int, overridden_
     truncates_distribution = settings["rollout.top_k"] or settings["rollout.top_p"] < 1
     if truncates_distribution and settings["algorithm.importance"] != "none":
         return "with top-p or top-k, vLLM does not return the log-probs that importance sampling needs"
+    if truncates_distribution and "algorithm.reject_by" in settings:
+        return "with top-p or top-k, vLLM does not return the log-probs that sequence rejection needs"
     return None
 
 

@@ -14,9 +14,25 @@ from rollgrove.config.base import (
 )
 from rollgrove.utils.text import did_you_mean
 
-Preset = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "remax", "ppo", "sft", "distill"]
+Preset = Literal[
+    "grpo",
+    "dr_grpo",
+    "dapo",
+    "gspo",
+    "cispo",
+    "dppo",
+    "sapo",
+    "gdpo",
+    "rloo",
+    "reinforce_pp",
+    "remax",
+    "ppo",
+    "sft",
+    "distill",
+]
 Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
 Estimator = Literal["k1", "k2", "k3", "abs", "k3_capped", "k3_weighted"]
+RejectionRule = Literal["mean_k1", "mean_k2", "mean_k3", "sum_k1", "sum_k2", "sum_k3", "max_k2", "max_k3", "opsm"]
 
 _KL_AS_PENALTY = {"kl_in": "reward", "kl_estimator": "k1"}
 PRESETS: dict[Preset, dict[str, Any]] = {
@@ -25,6 +41,9 @@ PRESETS: dict[Preset, dict[str, Any]] = {
     "dapo": {"clip_high": 0.28, "dual_clip": 10.0, "max_resamples": 9},
     "gspo": {"loss": "gspo", "clip_low": 3e-4, "clip_high": 4e-4, "aggregation": "seq-mean-token-mean"},
     "cispo": {"loss": "cispo", "clip_low": 1.0, "clip_high": 4.0},
+    "dppo": {"loss": "dppo", "importance": "bypass"},
+    "sapo": {"loss": "sapo", "aggregation": "seq-mean-token-mean"},
+    "gdpo": {"advantage": "gdpo"},
     "rloo": {"advantage": "rloo", **_KL_AS_PENALTY},
     "reinforce_pp": {"advantage": "reinforce_pp", **_KL_AS_PENALTY},
     "remax": {"advantage": "remax", **_KL_AS_PENALTY},
@@ -36,6 +55,8 @@ PRESETS: dict[Preset, dict[str, Any]] = {
 # that the chosen one does not read is an error. The functions are in `rollgrove.algorithms`, which needs torch.
 ADVANTAGE_SETTINGS: dict[str, tuple[str, ...]] = {
     "grpo": ("advantage_scale", "advantage_eps"),
+    "gdpo": ("advantage_scale", "advantage_eps", "gdpo_fields"),
+    "gdpo_whitened": ("advantage_scale", "advantage_eps", "gdpo_fields"),
     "rloo": (),
     "reinforce_pp": ("gamma",),
     "reinforce_pp_baseline": (),
@@ -47,6 +68,9 @@ LOSS_SETTINGS: dict[str, tuple[str, ...]] = {
     "clipped": ("clip_low", "clip_high", "dual_clip"),
     "gspo": ("clip_low", "clip_high"),
     "cispo": ("clip_low", "clip_high"),
+    "dppo": ("clip_low", "clip_high", "dual_clip"),
+    "dppo_kl": ("clip_low", "clip_high", "dual_clip"),
+    "sapo": ("sapo_tau_pos", "sapo_tau_neg"),
     "cross_entropy": (),
 }
 _BUILT_IN = {"advantage": ADVANTAGE_SETTINGS, "loss": LOSS_SETTINGS}
@@ -56,33 +80,42 @@ class AlgorithmConfig(Section):
     """The `algorithm` section: the advantage estimator, the policy loss, KL and importance sampling."""
 
     name: Preset = "grpo"
-    """The algorithm preset: `grpo`, `dr_grpo`, `dapo`, `gspo`, `cispo`, `rloo`, `reinforce_pp`, `remax`, `ppo`,
-    `sft` (supervised fine-tuning) or `distill` (on-policy distillation). It sets the defaults of the other `algorithm`
-    keys. The defaults shown here are those of `grpo`."""
+    """The algorithm preset: `grpo`, `dr_grpo`, `dapo`, `gspo`, `cispo`, `dppo`, `sapo`, `gdpo`, `rloo`,
+    `reinforce_pp`, `remax`, `ppo`, `sft` (supervised fine-tuning) or `distill` (on-policy distillation). It sets the
+    defaults of the other `algorithm` keys. The defaults shown here are those of `grpo`."""
     advantage: NonEmptyStr = "grpo"
-    """The advantage estimator: `grpo`, `rloo`, `reinforce_pp`, `reinforce_pp_baseline`, `remax`, `gae`, or your own as
-    `file.py:function` (verl: `adv_estimator`)."""
+    """The advantage estimator: `grpo`, `gdpo`, `gdpo_whitened`, `rloo`, `reinforce_pp`, `reinforce_pp_baseline`,
+    `remax`, `gae`, or your own as `file.py:function` (verl: `adv_estimator`)."""
     advantage_scale: Literal["group", "batch", "none"] = "group"
     """Advantage normalization for `grpo`: divide by the reward standard deviation of the `group` or of the `batch`, or
-    `none` (verl: `norm_adv_by_std_in_grpo`; TRL: `scale_rewards`)."""
+    `none`. `gdpo` takes `group` or `none` (verl: `norm_adv_by_std_in_grpo`; TRL: `scale_rewards`)."""
     advantage_eps: PositiveFloat = 1e-6
     """The epsilon that is added to the standard deviation in advantage normalization."""
+    gdpo_fields: dict[NonEmptyStr, float] | None = None
+    """For `gdpo`, if one reward function returns several rewards in a dict: the weight of each, by `function/field`.
+    They take the place of that function's score (verl: `gdpo_reward_keys`, `gdpo_reward_weights`)."""
     gamma: PositiveFraction = 1.0
     """The discount factor per token, for `gae` and `reinforce_pp`."""
     lam: Annotated[float, Field(ge=0, le=1)] = 1.0
     """The lambda (λ) of GAE."""
     loss: NonEmptyStr = "clipped"
-    """The policy loss: `clipped` (PPO's clipped surrogate), `gspo`, `cispo`, or your own as `file.py:function` (verl:
-    `loss_mode`)."""
+    """The policy loss: `clipped` (PPO's clipped surrogate), `gspo`, `cispo`, `dppo`, `dppo_kl`, `sapo`, or your own
+    as `file.py:function` (verl: `loss_mode`)."""
     clip_low: PositiveFraction = 0.2
-    """The lower clip range: the probability ratio is clipped at 1 − `clip_low` (verl: `clip_ratio_low`; TRL:
-    `epsilon`)."""
+    """The lower clip range: the probability ratio is clipped at 1 − `clip_low`. For DPPO, how far a token's
+    probability may fall (verl: `clip_ratio_low`; TRL: `epsilon`)."""
     clip_high: PositiveFloat = 0.2
-    """The upper clip range: the probability ratio is clipped at 1 + `clip_high` (verl: `clip_ratio_high`; TRL:
-    `epsilon_high`)."""
+    """The upper clip range: the probability ratio is clipped at 1 + `clip_high`. For DPPO, how far a token's
+    probability may rise (verl: `clip_ratio_high`; TRL: `epsilon_high`)."""
     dual_clip: Annotated[float, Field(gt=1)] | None = None
-    """Dual-clip PPO, for the `clipped` loss: the upper bound on the ratio where the advantage is negative (verl:
-    `clip_ratio_c`; TRL: `delta`)."""
+    """Dual-clip PPO, for the `clipped` loss: the upper bound on the ratio where the advantage is negative. For
+    DPPO, the upper bound on every token's ratio (verl: `clip_ratio_c`; TRL: `delta`)."""
+    sapo_tau_pos: PositiveFloat = 1.0
+    """The temperature of SAPO's gate where the advantage is positive. With a higher one, the gradient fades sooner
+    (verl: `tau_pos`; TRL: `sapo_temperature_pos`)."""
+    sapo_tau_neg: PositiveFloat = 1.05
+    """The temperature of SAPO's gate where the advantage is negative (verl: `tau_neg`; TRL:
+    `sapo_temperature_neg`)."""
     aggregation: Aggregation = "token-mean"
     """The loss aggregation mode: `token-mean`, `token-sum`, `seq-mean-token-mean`, `seq-mean-token-sum` or
     `seq-mean-token-sum-norm` (verl: `loss_agg_mode`; TRL: part of `loss_type`)."""
@@ -122,6 +155,15 @@ class AlgorithmConfig(Section):
     """The lower bound of the importance weights."""
     importance_max: PositiveFloat = 2.0
     """The upper bound of the importance weights (verl: `tis_imp_ratio_cap`)."""
+    reject_above: PositiveFloat | None = None
+    """Sequence rejection: a sample gets no policy loss if its KL estimate (see `reject_by`) is above this bound (verl:
+    `rollout_rs_threshold`; TRL: `off_policy_mask_threshold`)."""
+    reject_below: Annotated[float, Field(lt=0)] | None = None
+    """The lower bound of sequence rejection, for `mean_k1` and `sum_k1`, which can be negative."""
+    reject_by: RejectionRule = "mean_k1"
+    """The estimate of the KL from the sampler to the policy that sequence rejection uses. `mean_k1` is a sample's mean
+    of log(sampler's probability / policy's). The others are `mean_k2`, `mean_k3`, `sum_k1`, `sum_k2`, `sum_k3`,
+    `max_k2`, `max_k3` (verl: `rollout_rs`), and `opsm`, which is TRL's off-policy sequence mask."""
 
     @model_validator(mode="after")
     def _check_importance_bounds(self) -> Self:
@@ -160,6 +202,32 @@ class AlgorithmConfig(Section):
                 )
         return self
 
+    @model_validator(mode="after")
+    def _check_gdpo(self) -> Self:
+        if not self.normalizes_by_reward:
+            return self
+        if self.advantage_scale == "batch":
+            raise ValueError(
+                "algorithm.advantage_scale is batch, but GDPO normalizes each reward within its group. Remove it."
+            )
+        if self.kl_in == "reward" and self.kl_coef:
+            raise ValueError(
+                "algorithm.kl_in is reward, but GDPO normalizes each reward on its own, which would cancel the "
+                "coefficient of a KL penalty. Put the KL term in the loss."
+            )
+        if self.gdpo_fields is not None and not any(self.gdpo_fields.values()):
+            raise ValueError("algorithm.gdpo_fields has no field with a weight other than 0. Add one, or remove it.")
+        return self
+
+    @property
+    def normalizes_by_reward(self) -> bool:
+        """Whether the advantage estimator needs a sample's separate rewards, and not only their sum."""
+        return self.advantage in ("gdpo", "gdpo_whitened")
+
+    @property
+    def rejects_sequences(self) -> bool:
+        return self.reject_above is not None or self.reject_below is not None
+
     @property
     def has_critic(self) -> bool:
         return self.advantage == "gae"
@@ -171,7 +239,8 @@ class AlgorithmConfig(Section):
     @property
     def compares_samples(self) -> bool:
         """Whether a group needs at least two samples to give a learning signal."""
-        return self.advantage in ("grpo", "rloo", "reinforce_pp_baseline") or self.max_resamples > 0
+        has_group_baseline = self.advantage in ("grpo", "rloo", "reinforce_pp_baseline") or self.normalizes_by_reward
+        return has_group_baseline or self.max_resamples > 0
 
     def overridden(self) -> dict[str, Any]:
         """Return the keys that differ from the preset, each with the value that the preset has."""
@@ -200,7 +269,7 @@ class AlgorithmConfig(Section):
             is_setting_of_part = any(key in keys for keys in settings.values())
             if is_setting_of_part and key not in settings.get(getattr(self, part), ()):
                 return part
-        if key == "advantage_eps" and self.advantage_scale == "none":
+        if key == "advantage_eps" and self.advantage_scale == "none" and self.advantage != "gdpo":
             return "advantage_scale"
         if key == "resample_by" and not self.max_resamples:
             return "max_resamples"
@@ -208,6 +277,10 @@ class AlgorithmConfig(Section):
             return "kl_coef"
         if key == "kl_horizon" and self.kl_target is None:
             return "kl_target"
+        if key == "reject_by" and not self.rejects_sequences:
+            return "reject_above"
+        if key == "reject_below" and not self.reject_by.endswith("k1"):
+            return "reject_by"
         return None
 
 

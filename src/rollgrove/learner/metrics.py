@@ -66,6 +66,8 @@ def learner_metrics(config: Config, step: StepBatch, step_params: StepParams, ra
         metrics["importance/mean"] = token_mean("importance")
         metrics["importance/max"] = max(rank.max_importance_ratio for rank in ranks) if num_trained_tokens else None
         metrics["importance/out_of_bounds"] = token_mean("out_of_bounds")
+    if config.algorithm.rejects_sequences:
+        metrics["reject_fraction"] = sums["rejected"] / sums["judged"] if sums["judged"] else None
     return metrics
 
 

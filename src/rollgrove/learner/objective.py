@@ -1,4 +1,4 @@
-"""The training objective of one micro-batch: policy loss, importance weights, KL term and entropy bonus.
+"""The training objective of one micro-batch: policy loss, importance weights, rejection, KL term and entropy bonus.
 
 A column is an array with one value for each trained token, such as `old_logprobs` or `advantages`.
 """
@@ -12,6 +12,7 @@ from torch import Tensor
 from rollgrove.algorithms.algorithm import Algorithm
 from rollgrove.algorithms.importance import bound_importance_weights, importance_ratios
 from rollgrove.algorithms.kl import kl_estimate
+from rollgrove.algorithms.rejection import reject_sequences
 from rollgrove.model.lm_head import TokenGradFn
 
 
@@ -40,6 +41,7 @@ class PolicyObjective:
         columns = {"old_logprobs": logprobs.detach(), **columns}
         if self.needs_entropy:
             columns["entropy"] = outputs[1]
+        learner_old_logprobs = columns["old_logprobs"]
         if self.importance == "bypass":
             columns["old_logprobs"] = columns["sampler_logprobs"]
 
@@ -58,6 +60,13 @@ class PolicyObjective:
             sums["importance"] = weights.sum()
             sums["out_of_bounds"] = out_of_bounds.sum()
             sums["max_importance_ratio"] = ratios.max()
+        if config.rejects_sequences:
+            rejection = reject_sequences(
+                config, logprobs, lengths, learner_old_logprobs, columns["sampler_logprobs"], columns["advantages"]
+            )
+            losses = losses.masked_fill(rejection.token_mask(lengths), 0)
+            sums["judged"] = rejection.judged.sum()
+            sums["rejected"] = rejection.rejected.sum()
         if self.algorithm.has_kl_in_loss:
             kl = kl_estimate(config.kl_estimator, logprobs, columns["reference_logprobs"], columns["old_logprobs"])
             losses = losses + self.kl_coef * kl
@@ -92,7 +101,10 @@ class PolicyObjective:
         return self.importance in ("truncate", "mask")
 
     def _is_per_token(self, is_first_update: bool) -> bool:
-        if is_first_update and self._has_importance_weights and self.algorithm.config.importance_level == "sequence":
+        config = self.algorithm.config
+        if config.rejects_sequences and (is_first_update or config.reject_by == "opsm"):
+            return False  # a sample is rejected by the log-probs of all its tokens in this pass
+        if is_first_update and self._has_importance_weights and config.importance_level == "sequence":
             return False  # each weight needs the log-probs of the whole sample, which only this pass computes
         if self.algorithm.loss.is_per_token == "on_policy":
             return is_first_update and self.importance != "bypass"

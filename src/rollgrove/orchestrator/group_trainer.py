@@ -11,6 +11,7 @@ import numpy as np
 
 from rollgrove.algorithms.algorithm import Algorithm
 from rollgrove.algorithms.assign_advantages import ScoredSample, assign_advantages
+from rollgrove.algorithms.reward_parts import check_gdpo_fields, reward_parts
 from rollgrove.types import Group, Learner, Metrics, StepParams, TrainSample
 from rollgrove.utils.runtime import ComputeFn
 
@@ -55,19 +56,21 @@ class GroupTrainer:
 
     def _scored_samples(self, groups: Sequence[Group]) -> list[list[ScoredSample]]:
         """Return, for each group, the samples that take part in the advantage estimate."""
+        config = self.algorithm.config
+        check_gdpo_fields(groups, config)
         scored_groups = []
         for group_index, group in enumerate(groups):
             greedy_reward = group.greedy[1].reward if group.greedy else 0.0
             scored = []
-            for sample, reward in zip(train_samples_of(group, group_index), group.rewards, strict=True):
-                if not self.algorithm.config.trains_on_rewards:
+            for sample, score in zip(train_samples_of(group, group_index), group.scores, strict=True):
+                if not config.trains_on_rewards:
                     scored.append(ScoredSample(sample, reward=0.0, greedy_reward=0.0))
                     continue
-                if reward is None or greedy_reward is None:
+                if score.reward is None or greedy_reward is None:
                     continue
                 # A sample with no token to train still counts in a group baseline, but a critic can't estimate it.
-                if sample.num_trained_tokens or not self.algorithm.config.has_critic:
-                    scored.append(ScoredSample(sample, reward, greedy_reward))
+                if sample.num_trained_tokens or not config.has_critic:
+                    scored.append(ScoredSample(sample, score.reward, greedy_reward, reward_parts(score, config)))
             scored_groups.append(scored)
         return scored_groups
 

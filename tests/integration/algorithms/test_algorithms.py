@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from support.algorithms import MIXTURES, OWN_PARTS
+from support.algorithms import MIXTURES, OWN_PARTS, RL_PRESETS
 from support.models import tiny_model
 from support.project import assert_same_run, configure
 from support.reference import flat_weights
 
 from rollgrove import InputError, RunError
-from rollgrove.config.algorithm import PRESETS
 from rollgrove.learner.driver import LearnerDriver
 from rollgrove.plan.training_plan import Plan
 
@@ -22,7 +21,7 @@ def gain(project, preset, output):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", RL_PRESETS)
 def test_every_preset_learns_and_unlearns_with_the_sign_flipped(project, monkeypatch, preset):
     assert gain(project, preset, "right") > 0.25
     train = LearnerDriver.train

@@ -15,7 +15,10 @@ from rollgrove.algorithms.kl import kl_estimate
 from rollgrove.algorithms.registry import registered_advantages, registered_losses
 from rollgrove.algorithms.value_loss import value_loss
 from rollgrove.config.algorithm import ADVANTAGE_SETTINGS, LOSS_SETTINGS, AlgorithmConfig, Estimator
+from rollgrove.config.model import TeacherConfig
+from rollgrove.errors import RunError
 from rollgrove.orchestrator.group_trainer import GroupTrainer
+from rollgrove.orchestrator.trial.signal import find_signals
 from rollgrove.plan.training_plan import Plan
 from rollgrove.types import Score, StepParams, Trajectory
 
@@ -153,6 +156,100 @@ def test_cispo_by_hand():
     assert gradient == pytest.approx([-2, -10, 0.5]) and clipped == [False, True, True]
 
 
+def dppo_by_hand(name, old, new, advantages, **settings):
+    logprobs = torch.tensor(new).log().requires_grad_()
+    losses, clipped = registered_losses()[name].function(
+        AlgorithmConfig(loss=name, **settings),
+        logprobs,
+        [len(new)],
+        old_logprobs=torch.tensor(old).log(),
+        advantages=torch.tensor(advantages),
+    )
+    return losses.tolist(), torch.autograd.grad(losses.sum(), logprobs)[0].tolist(), clipped.tolist()
+
+
+def test_dppo_by_hand():
+    # A rare token grows tenfold and is kept. A likely one loses a sixth and is dropped. The way back is always open.
+    case = [0.01, 0.5, 0.5, 0.9, 0.9, 0.2], [0.1, 0.75, 0.85, 0.75, 0.45, 0.8], [2.0, 1, 1, -1, 1, -1]
+    losses, gradient, clipped = dppo_by_hand("dppo", *case, clip_low=0.1, clip_high=0.3)
+    assert losses == pytest.approx([-20, -1.5, 0, 0, -0.5, 4]) and gradient == pytest.approx(losses)
+    assert clipped == [False, False, True, True, False, False]
+    _, capped, _ = dppo_by_hand("dppo", *case, clip_low=0.1, clip_high=0.3, dual_clip=3.0)
+    assert capped == pytest.approx([-6, -1.5, 0, 0, -0.5, 3])
+
+
+def test_dppo_with_the_kl_by_hand():
+    # From 0.5, the KL to 0.8 or 0.2 is ln(1.25) = 0.223. In the other direction it would be 0.193.
+    case = [0.5, 0.5, 0.5, 1.0, 1.0], [0.8, 0.2, 0.8, 1.0, 0.5], [1.0, -1, -1, 1, -1]
+    _, gradient, clipped = dppo_by_hand("dppo_kl", *case, clip_low=0.23, clip_high=0.22)
+    assert gradient == pytest.approx([0, 0.4, 1.6, -1, 0]) and clipped == [True, False, False, False, True]
+
+
+def test_sapo_by_hand():
+    # sigmoid(ln 3) is 3/4, and its slope there is 3/16.
+    ratios = [1.0, 1.0, 1 + math.log(3), 1 + math.log(3) / 2]
+    losses, gradient, clipped = loss_and_gradient("sapo", ratios, [2.0, -2.0, 1.0, -1.0], sapo_tau_neg=2.0)
+    assert losses == pytest.approx([-4, 2, -3, 1.5]) and not any(clipped)
+    assert gradient == pytest.approx([-2, 2, -0.75 * ratios[2], 0.75 * ratios[3]])
+
+
+def group_with_parts(rows, lengths=(1, 1, 1), **weights):
+    """Return a group with one sample for each row, which has the fields of its score."""
+    group = group_of([1], [[2] * length for length in lengths], [0.0] * len(rows))
+    for index, row in enumerate(rows):
+        terms = {name: weight for name, weight in weights.items() if row[name] is not None}
+        reward = sum(weight * row[name] for name, weight in terms.items()) if terms else None
+        group.scores[index] = Score(reward, row, weights=terms)
+    return group
+
+
+def test_gdpo_by_hand():
+    # Normalized, a is -1, 0, 1 and b is 1, -1, 0. Their weighted sums are 1, -2, 1. c has no weight.
+    rows = [{"a": 0, "b": 0.3, "c": 9}, {"a": 100, "b": 0.1, "c": 0}, {"a": 200, "b": 0.2, "c": 0}]
+    groups = [group_with_parts(rows, (1, 2, 1), a=1, b=2), group_with_parts([{"d": 0.1}] * 3, d=1)]
+    advantages = advantages_of(groups, name="gdpo")[0]
+    assert advantages[:4] == pytest.approx([x / 1.2**0.5 for x in (1, -2, -2, 1)], rel=1e-4)
+    assert advantages[4:] == [0, 0, 0]
+    whitened = advantages_of(groups, advantage="gdpo_whitened")[0]
+    assert whitened == pytest.approx(white([1, -2, -2, 1, 0, 0, 0]), rel=1e-4)
+    unscaled = advantages_of(groups, advantage="gdpo_whitened", advantage_scale="none")[0]
+    assert unscaled == pytest.approx(white([-99.8, -0.2, -0.2, 100, 0, 0, 0]), rel=1e-4)
+
+
+def test_gdpo_normalizes_a_reward_over_the_samples_that_have_it():
+    rows = [{"a": 0, "b": None}, {"a": 1, "b": 5}, {"a": 2, "b": 7}, {"a": None, "b": None}]
+    group = group_with_parts(rows, (1, 1, 1, 1), a=1, b=-(2**0.5))
+    assert advantages_of([group], name="gdpo")[0] == pytest.approx([-1, 1, 0], abs=1e-5)
+
+
+def test_gdpo_fields_replace_only_their_own_function():
+    rows = [{"f": 9, "f/x": 0, "g": 3}, {"f": 0, "f/x": 1, "g": 1}, {"f": 0, "f/x": 2, "g": 2}]
+    group = group_with_parts(rows, f=0.5, g=2)
+    advantages = advantages_of([group], name="gdpo", gdpo_fields={"f/x": 2, "of_another_task/y": 1})[0]
+    assert advantages == pytest.approx([x / 3**0.5 for x in (1, -2, 1)], rel=1e-4)
+    with pytest.raises(RunError, match="has f/y, but the reward gave only f, f/x"):
+        advantages_of([group], name="gdpo", gdpo_fields={"f/y": 1})
+    rows[0]["f/x"] = "yes"
+    with pytest.raises(RunError, match="the text 'yes'"):
+        advantages_of([group], name="gdpo", gdpo_fields={"f/x": 1})
+
+
+def test_a_groups_signal_under_gdpo_comes_from_its_parts():
+    equal_sums = group_with_parts([{"a": 2, "b": 0}, {"a": 0, "b": 1}, {"a": 0, "b": 1}], a=1, b=2)
+    constant = group_with_parts([{"a": 1}] * 3, a=1)
+    for advantage, expected in ("grpo", False), ("gdpo", True), ("gdpo_whitened", True):
+        algorithm = load_algorithm(AlgorithmConfig(advantage=advantage))
+        assert find_signals([equal_sums, constant], algorithm) == [expected, False]
+
+
+def test_the_teachers_term_is_clipped_but_its_metric_is_not():
+    learner = LearnerWithKnownColumns({"old_logprobs": [[-1.0, -1, -9]], "teacher_logprobs": [[-31.0, -2, -1]]})
+    algorithm = load_algorithm(AlgorithmConfig(name="distill"), TeacherConfig(path="t", weight=0.5, clip=4))
+    trainer = GroupTrainer(learner, algorithm, at_once)
+    metrics = asyncio.run(trainer.train([[group_of([1], [[2, 3, 4]], [None])]], StepParams(0, [0.0], 0.0)))
+    assert learner.samples[0].columns["advantages"].tolist() == [-2, -0.5, 2] and metrics["teacher/kl"] == 23 / 3
+
+
 def test_kl_estimators_and_the_value_loss_by_hand():
     policy, reference, two = torch.tensor([0.4, 0.1]).log(), torch.tensor([0.2, 0.2]).log(), math.log(2)
     expected = {"k1": [two, -two], "k2": [two**2 / 2] * 2, "k3": [two - 0.5, 1 - two], "abs": [two, two]}
@@ -185,7 +282,8 @@ def test_log_ratios_of_100_give_finite_losses_and_gradients():
     logprobs, old = torch.tensor([-100.0, 0, -100, 0], requires_grad=True), torch.tensor([0.0, -100, 0, -100])
     columns = {"old_logprobs": old, "advantages": torch.tensor([1.0, 1, -1, -1])}
     terms = []
-    for config in AlgorithmConfig(dual_clip=3.0), AlgorithmConfig(loss="gspo"), AlgorithmConfig(loss="cispo"):
+    others = [AlgorithmConfig(loss=loss) for loss in ("gspo", "cispo", "dppo", "dppo_kl", "sapo")]
+    for config in AlgorithmConfig(dual_clip=3.0), *others:
         terms.append(registered_losses()[config.loss].function(config, logprobs, [1] * 4, **columns).losses)
     for term in terms + [kl_estimate(k, logprobs, old, old) for k in get_args(Estimator)]:
         assert term.isfinite().all() and torch.autograd.grad(term.sum(), logprobs)[0].isfinite().all()

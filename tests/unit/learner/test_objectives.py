@@ -38,6 +38,11 @@ CHANGES = {
     "algorithm.importance_level": ("sequence", WEIGHED),
     "algorithm.importance_min": (0.9, WEIGHED),
     "algorithm.importance_max": (1.1, WEIGHED),
+    "algorithm.sapo_tau_pos": (9.0, {"algorithm.name": "sapo"}),
+    "algorithm.sapo_tau_neg": (9.0, {"algorithm.name": "sapo"}),
+    "algorithm.reject_above": (0.1, {}),
+    "algorithm.reject_below": (-0.1, {}),
+    "algorithm.reject_by": ("opsm", {"algorithm.reject_above": 0.1}),
     "critic.lr": (1e-4, PPO),
     "critic.clip": (0.001, PPO),
     "rollout.temperature": (0.5, {}),
@@ -72,6 +77,7 @@ def test_each_setting_changes_the_update(key):
         "kl_target",
         "kl_horizon",
     }  # they act between steps, and have tests below
+    in_runs |= {"gdpo_fields", "kl_reference"}  # they need a reward function or a second model
     assert {f"algorithm.{name}" for name in AlgorithmConfig.model_fields.keys() - in_runs} <= CHANGES.keys()
 
     value, others = CHANGES[key]

@@ -28,6 +28,11 @@ def subtract_mean(rewards: Sequence[float]) -> list[float]:
     return [reward - mean for reward in rewards]
 
 
+def standard_deviation(rewards: Sequence[float]) -> float:
+    """Return the standard deviation with divisor n − 1, or 0 for a single reward."""
+    return statistics.stdev(rewards) if len(rewards) > 1 else 0.0
+
+
 def reward_to_go(token_rewards: Floats, gamma: float = 1.0) -> Floats:
     """Return, for each token, the discounted sum of its reward and all later ones."""
     totals = []
@@ -41,7 +46,7 @@ def reward_to_go(token_rewards: Floats, gamma: float = 1.0) -> Floats:
 def whiten(advantages: Sequence[Floats]) -> list[Floats]:
     """Scale the advantages to mean 0 and variance 1, over the tokens of all samples together."""
     tokens = np.concatenate(advantages)
-    if tokens.min() == tokens.max():
+    if not len(tokens) or tokens.min() == tokens.max():
         return [np.zeros_like(sample) for sample in advantages]
     mean = tokens.mean()
     std = np.sqrt(tokens.var(ddof=1) + 1e-8)

@@ -38,12 +38,17 @@ TRANSLATED = {
     "weight_decay": "`train.weight_decay`",
     "max_grad_norm": "`train.max_grad_norm`",
     "loss_type": (
-        "`algorithm.aggregation` and `algorithm.loss`. Accepts `dapo`, `bnpo`, `grpo`, `dr_grpo`, `luspo` or `cispo`"
+        "`algorithm.aggregation` and `algorithm.loss`. Accepts `dapo`, `bnpo`, `grpo`, `dr_grpo`, `luspo`, `cispo` "
+        "or `sapo`"
     ),
     "importance_sampling_level": "`sequence` sets `algorithm.loss` to `gspo`",
     "epsilon": "`algorithm.clip_low`",
     "epsilon_high": "`algorithm.clip_high`",
     "delta": "`algorithm.dual_clip`",
+    "sapo_temperature_pos": "`algorithm.sapo_tau_pos`",
+    "sapo_temperature_neg": "`algorithm.sapo_tau_neg`",
+    "off_policy_mask_threshold": "`algorithm.reject_above`, and it sets `algorithm.reject_by` to `opsm`",
+    "multi_objective_aggregation": "`normalize_then_sum` sets `algorithm.advantage` to `gdpo`",
     "scale_rewards": "`algorithm.advantage_scale`",
     "beta": "`algorithm.kl_coef`",
     "use_bias_correction_kl": "`True` sets `algorithm.kl_estimator` to `k3_weighted`, and `False` sets it to `k3`",
@@ -97,7 +102,7 @@ LOGGING = """
 # script sets are printed before the run.
 IGNORED = """
     entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target ref_model_mixup_alpha ref_model_sync_steps
-    sapo_temperature_neg sapo_temperature_pos vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg
+    vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg
     remove_unused_columns dataloader_drop_last label_names length_column_name prediction_loss_only
     eval_do_concat_batches eval_use_gather_object include_for_metrics batch_eval_metrics overwrite_output_dir
     hub_always_push enable_jit_checkpoint
@@ -108,9 +113,7 @@ UNSUPPORTED = {
     "min_p repetition_penalty generation_kwargs vllm_structured_outputs_regex": (
         "completions are sampled with temperature, top_p and top_k only"
     ),
-    "multi_objective_aggregation": "rewards are always summed before they are normalized",
     "top_entropy_quantile": "tokens are not selected by their entropy",
-    "off_policy_mask_threshold": "completions are not masked by their KL from the policy that sampled them",
     "use_adaptive_entropy": "entropy_coef is constant",
     "sync_ref_model": "the KL reference does not change during a run",
     "adam_epsilon optim_args optim_target_modules": "the optimizer is plain AdamW with epsilon 1e-8",

@@ -22,15 +22,17 @@ from rollgrove.utils.text import did_you_mean, excerpt, pluralize
 
 T = TypeVar("T")
 
-# The keys of the next four dicts are the supported values of a TRL argument, and the values are rollgrove's.
+# The keys of the next five dicts are the supported values of a TRL argument, and the values are rollgrove's.
 _AGGREGATIONS = {
     "dapo": "token-mean",
     "bnpo": "token-mean",
     "cispo": "token-mean",
     "grpo": "seq-mean-token-mean",
+    "sapo": "seq-mean-token-mean",
     "dr_grpo": "seq-mean-token-sum-norm",
     "luspo": "seq-mean-token-sum",
 }
+_ADVANTAGES = {"sum_then_normalize": "grpo", "normalize_then_sum": "gdpo"}
 _ADVANTAGE_SCALES = {"group": "group", "batch": "batch", "none": "none", "true": "group", "false": "none"}
 _SCHEDULES = {
     "linear": "linear",
@@ -168,14 +170,14 @@ class _Translator:
 
     def algorithm_settings(self) -> dict[str, Any]:
         args = self.args
-        algorithm: dict[str, Any] = {"advantage_scale": self._look_up("scale_rewards", _ADVANTAGE_SCALES)}
-        if algorithm["advantage_scale"] != "none":
-            algorithm["advantage_eps"] = _TRL_ADVANTAGE_EPS
+        algorithm = self._advantage()
         algorithm["aggregation"] = self._look_up("loss_type", _AGGREGATIONS)
         algorithm["entropy_coef"] = args.entropy_coef
         algorithm["mask_truncated"] = args.mask_truncated_completions
         algorithm |= self._loss_and_clipping()
         algorithm |= self._importance_sampling_correction()
+        if args.off_policy_mask_threshold is not None:
+            algorithm |= {"reject_by": "opsm", "reject_above": args.off_policy_mask_threshold}
         if args.beta:
             algorithm["kl_coef"] = args.beta
             algorithm["kl_estimator"] = "k3_weighted" if args.use_bias_correction_kl else "k3"
@@ -276,11 +278,12 @@ class _Translator:
         self._look_up("save_strategy", dict.fromkeys(("steps", "epoch", "best", "no")))
         self._look_up("hub_strategy", dict.fromkeys(("every_save", "end")))
 
-        handled = (*_by_argument(table.TRANSLATED), *table.LOGGING.split())
+        unread = self._unread_arguments()
+        handled = {*_by_argument(table.TRANSLATED), *table.LOGGING.split()}.difference(unread)
         remaining = [name for name in _non_default_arguments(self.args) if name not in handled]
         ignored_tables = (
             (table.PLACEMENT, "ignored, because rollgrove chooses hardware and memory settings for this machine"),
-            (table.IGNORED, "ignored, because they have no effect in this run"),
+            (" ".join([table.IGNORED, *unread]), "ignored, because they have no effect in this run"),
         )
         for names, explanation in ignored_tables:
             ignored = [name for name in remaining if name in names.split()]
@@ -298,13 +301,37 @@ class _Translator:
         # A missing limit is refused. The value 1 only lets the translation go on to find further errors.
         return self.args.max_completion_length or 1
 
+    def _unread_arguments(self) -> list[str]:
+        """Return the translated arguments that TRL does not read with this loss and this advantage."""
+        names = ["sapo_temperature_pos", "sapo_temperature_neg"]
+        if self.args.loss_type == "sapo":
+            names = ["epsilon", "epsilon_high", "delta"]
+        if self.args.multi_objective_aggregation == "normalize_then_sum":
+            names.append("scale_rewards")
+        return names
+
+    def _advantage(self) -> dict[str, Any]:
+        """Return the `algorithm` keys for the advantage estimator."""
+        if self._look_up("multi_objective_aggregation", _ADVANTAGES) == "gdpo":
+            return {"advantage": "gdpo", "advantage_eps": _TRL_ADVANTAGE_EPS}
+        scale = self._look_up("scale_rewards", _ADVANTAGE_SCALES)
+        if scale == "none":
+            return {"advantage_scale": scale}
+        return {"advantage_scale": scale, "advantage_eps": _TRL_ADVANTAGE_EPS}
+
     def _loss_and_clipping(self) -> dict[str, Any]:
         """Return the `algorithm` keys for the policy loss and its clip range."""
         args = self.args
         is_sequence_level = self._look_up("importance_sampling_level", {"token": False, "sequence": True})
+        if is_sequence_level and args.loss_type in ("cispo", "sapo"):
+            self._refuse("importance_sampling_level", f"{args.loss_type} uses one ratio for each token. Use 'token'.")
+        if args.loss_type == "sapo":
+            return {
+                "loss": "sapo",
+                "sapo_tau_pos": args.sapo_temperature_pos,
+                "sapo_tau_neg": args.sapo_temperature_neg,
+            }
         if args.loss_type == "cispo":
-            if is_sequence_level:
-                self._refuse("importance_sampling_level", "cispo uses one ratio for each token. Use 'token'.")
             # For cispo, TRL's epsilon_high is the largest ratio. rollgrove's largest ratio is 1 + clip_high.
             max_ratio = _DEFAULT_CISPO_CAP if args.epsilon_high is None else args.epsilon_high
             if max_ratio <= 1:

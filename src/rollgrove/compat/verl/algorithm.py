@@ -5,6 +5,13 @@ In verl's keys, `arr.` stands for `actor_rollout_ref.`.
 
 from typing import Any, get_args
 
+from rollgrove.compat.verl.distillation import (
+    clip_range,
+    distillation_loss,
+    distills_without_rewards,
+    translate_teacher,
+)
+from rollgrove.compat.verl.rejection import translate_rejection
 from rollgrove.compat.verl.settings import VerlSettings
 from rollgrove.config.algorithm import Aggregation
 
@@ -12,6 +19,7 @@ from rollgrove.config.algorithm import Aggregation
 _ADVANTAGES = {
     "grpo": ("grpo", "grpo"),
     "grpo_vectorized": ("grpo", "grpo"),
+    "gdpo": ("gdpo", "gdpo_whitened"),
     "gae": ("ppo", "gae"),
     "rloo": ("rloo", "rloo"),
     "rloo_vectorized": ("rloo", "rloo"),
@@ -19,8 +27,16 @@ _ADVANTAGES = {
     "reinforce_plus_plus_baseline": ("reinforce_pp", "reinforce_pp_baseline"),
     "remax": ("remax", "remax"),
 }
-_LOSSES = {"vanilla": "clipped", "gspo": "gspo", "cispo": "cispo"}
+_LOSSES = {
+    "vanilla": "clipped",
+    "gspo": "gspo",
+    "cispo": "cispo",
+    "dppo_tv": "dppo",
+    "dppo_kl": "dppo_kl",
+    "sapo": "sapo",
+}
 _AGGREGATIONS = {name: name for name in get_args(Aggregation)}
+_SAPO_AGGREGATION = "seq-mean-token-mean"
 _KL_ESTIMATORS = {
     "kl": "k1",
     "k1": "k1",
@@ -39,8 +55,6 @@ _ACTOR_KEY_BY_CRITIC_KEY = {
     "critic.grad_clip": "arr.actor.grad_clip",
     "critic.optim.weight_decay": "arr.actor.optim.weight_decay",
     "critic.optim.betas": "arr.actor.optim.betas",
-    "critic.model.path": "arr.model.path",
-    "critic.model.tokenizer_path": "arr.model.path",
     "critic.model.lora_rank": "arr.model.lora_rank",
 }
 _UNSUPPORTED_CRITIC_KEYS = (
@@ -55,24 +69,48 @@ _UNSUPPORTED_CRITIC_KEYS = (
 
 
 def translate_algorithm(verl: VerlSettings, is_async: bool) -> dict[str, Any]:
-    """Return rollgrove's `algorithm.*` and `critic.*` settings, by dotted key."""
+    """Return rollgrove's `algorithm.*`, `critic.*` and `teacher.*` settings, by dotted key."""
+    if distills_without_rewards(verl):
+        section = {"name": "distill", "advantage": "none", **distillation_loss(verl), **_aggregation(verl)}
+    else:
+        section = _advantage(verl) | _policy_loss(verl) | _kl_term(verl)
+    if section["loss"] == "sapo":
+        section |= _sapo_aggregation(verl, section)
+    if "kl_coef" in section:
+        section["kl_reference"] = _other_model(verl, "arr.ref.model.path")
+    section |= _rollout_correction(verl, is_async)
+    section |= translate_rejection(verl)
+
+    settings = {f"algorithm.{key}": value for key, value in section.items()}
+    return settings | _critic(verl, section["advantage"] == "gae") | translate_teacher(verl, section)
+
+
+def _advantage(verl: VerlSettings) -> dict[str, Any]:
+    """Return the keys of the `algorithm` section that define the advantage estimator."""
     name, advantage = verl.get_choice("algorithm.adv_estimator", _ADVANTAGES)
     section: dict[str, Any] = {"name": name, "advantage": advantage}
-    section |= _policy_loss(verl)
-    section |= _kl_term(verl)
-    section |= _rollout_correction(verl, is_async)
-    if advantage == "grpo":
+    if name in ("grpo", "gdpo"):
         section["advantage_scale"] = "group" if verl.get_bool("algorithm.norm_adv_by_std_in_grpo") else "none"
     if advantage in ("gae", "reinforce_pp"):
         section["gamma"] = verl.get_float("algorithm.gamma")
     if advantage == "gae":
         section["lam"] = verl.get_float("algorithm.lam")
-    settings = {f"algorithm.{key}": value for key, value in section.items()}
+    return section
 
+
+def _other_model(verl: VerlSettings, key: str) -> str | None:
+    """Return the path that `key` gives, or None if it is unset or is the actor's."""
+    paths = verl.get_paths(key)
+    return paths[0] if paths and paths != verl.get_paths("arr.model.path") else None
+
+
+def _critic(verl: VerlSettings, has_critic: bool) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
     # In verl, critic_warmup is the first step that trains the actor, and steps count from 1.
     critic_warmup_steps = max(0, verl.get_int("trainer.critic_warmup") - 1)
-    if advantage == "gae":
+    if has_critic:
         _check_critic(verl)
+        settings["critic.path"] = _other_model(verl, "critic.model.path")
         settings["critic.lr"] = verl.get_float("critic.optim.lr")
         settings["critic.clip"] = verl.get_float("critic.cliprange_value")
         settings["critic.warmup_steps"] = critic_warmup_steps
@@ -85,23 +123,41 @@ def _policy_loss(verl: VerlSettings) -> dict[str, Any]:
     """Return the keys of the `algorithm` section that define the policy loss."""
     section: dict[str, Any] = {
         "loss": verl.get_choice("arr.actor.policy_loss.loss_mode", _LOSSES),
-        "aggregation": verl.get_choice("arr.actor.loss_agg_mode", _AGGREGATIONS),
+        **_aggregation(verl),
         "entropy_coef": verl.get_float("arr.actor.entropy_coeff"),
     }
-    for side in ("low", "high"):
-        key = f"arr.actor.clip_ratio_{side}"
-        if verl.get(key) is None:
-            key = "arr.actor.clip_ratio"
-        section[f"clip_{side}"] = verl.get_float(key)
-    section["clip_low"] = min(1.0, section["clip_low"])  # the ratio is never below 0, so a larger value acts like 1
-    if section["loss"] == "clipped":
+    if section["loss"] == "sapo":
+        section["sapo_tau_pos"] = verl.get_float("arr.actor.tau_pos")
+        section["sapo_tau_neg"] = verl.get_float("arr.actor.tau_neg")
+    else:
+        section |= clip_range(verl, "arr.actor")
+    if section["loss"] in ("clipped", "dppo", "dppo_kl"):
         section["dual_clip"] = verl.get_float("arr.actor.clip_ratio_c")
+    return section
 
+
+def _aggregation(verl: VerlSettings) -> dict[str, Any]:
+    aggregation = verl.get_choice("arr.actor.loss_agg_mode", _AGGREGATIONS)
     response_length = verl.get_positive_int("data.max_response_length")
     scale_key = "arr.actor.loss_scale_factor"
-    if section["aggregation"] == "seq-mean-token-sum-norm" and verl.get_float(scale_key) not in (0, response_length):
+    if aggregation == "seq-mean-token-sum-norm" and verl.get_float(scale_key) not in (0, response_length):
         verl.refuse(scale_key, f"the loss is always divided by data.max_response_length, {response_length}. Remove it.")
-    return section
+    return {"aggregation": aggregation}
+
+
+def _sapo_aggregation(verl: VerlSettings, section: dict[str, Any]) -> dict[str, Any]:
+    """Return SAPO's aggregation. verl has a fixed one for that loss, and uses `loss_agg_mode` for the other terms."""
+    key = "arr.actor.loss_agg_mode"
+    if section["aggregation"] != _SAPO_AGGREGATION:
+        if section["entropy_coef"] or section.get("kl_in") == "loss" or section["advantage"] == "gae":
+            verl.refuse(
+                key,
+                f"sapo always uses {_SAPO_AGGREGATION}, and the KL loss, the entropy bonus and the critic's loss are "
+                f"averaged like the policy loss. Set it to {_SAPO_AGGREGATION}.",
+            )
+        elif verl.is_set(key):
+            verl.add_notice(f"{verl.describe(key)}, but as in verl, sapo always uses {_SAPO_AGGREGATION}.")
+    return {"aggregation": _SAPO_AGGREGATION}
 
 
 def _kl_term(verl: VerlSettings) -> dict[str, Any]:
@@ -207,12 +263,14 @@ def _importance_settings(mode: str, level: str, low: float, high: float) -> dict
 
 
 def _check_critic(verl: VerlSettings) -> None:
-    """Refuse the critic settings that rollgrove can't follow. Its critic is a copy of the actor's initial model."""
+    """Refuse the critic settings that rollgrove can't follow."""
     if verl.get("critic.enable") is not None and not verl.get_bool("critic.enable"):
         verl.refuse("critic.enable", "gae needs a critic. Remove it, or change algorithm.adv_estimator.")
     for key, actor_key in _ACTOR_KEY_BY_CRITIC_KEY.items():
         if verl.get(key) not in (None, verl.get(actor_key)):
             verl.refuse(key, f"the critic uses the actor's value, and {verl.describe(actor_key)}. Make them agree.")
+    if _other_model(verl, "critic.model.tokenizer_path") not in (None, _other_model(verl, "critic.model.path")):
+        verl.refuse("critic.model.tokenizer_path", "the critic reads the actor's tokens. Remove it.")
 
     refused_keys = []
     if verl.get_str("critic.optim.lr_scheduler_type") != "constant":
@@ -223,7 +281,7 @@ def _check_critic(verl: VerlSettings) -> None:
         refused_keys.append("critic.optim.lr_warmup_steps_ratio")
     refused_keys += [key for key in _UNSUPPORTED_CRITIC_KEYS if verl.get(key)]
     for key in refused_keys:
-        verl.refuse(key, "the critic is always a copy of the initial model, with a constant learning rate. Remove it.")
+        verl.refuse(key, "the critic is loaded as it was saved, and has a constant learning rate. Remove it.")
 
     default_moe_config = {"freeze_moe_router": False}
     for name, value in verl.get_subtree("critic.model.override_config").items():

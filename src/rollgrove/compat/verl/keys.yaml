@@ -55,7 +55,9 @@ translated:
   arr.actor.optim.min_lr: [0.0, "`train.min_lr_ratio`, under Megatron"]
   arr.actor.optim.num_cycles: [0.5, "Must be 0.5 with a cosine schedule"]
   arr.actor.optim.lr_decay_steps: [null, "Must be null, if the learning rate decays"]
-  arr.actor.policy_loss.loss_mode: [vanilla, "`algorithm.loss`. Accepts `vanilla`, `gspo` or `cispo`"]
+  arr.actor.policy_loss.loss_mode: [vanilla, "`algorithm.loss`. Accepts `vanilla`, `gspo`, `cispo`, `dppo_tv`, `dppo_kl` or `sapo`"]
+  arr.actor.tau_pos: [1.0, "`algorithm.sapo_tau_pos`"]
+  arr.actor.tau_neg: [1.05, "`algorithm.sapo_tau_neg`"]
   arr.actor.clip_ratio: [0.2, "The fallback for `clip_ratio_low` or `clip_ratio_high`, if that key is null"]
   arr.actor.clip_ratio_low: [0.2, "`algorithm.clip_low`"]
   arr.actor.clip_ratio_high: [0.2, "`algorithm.clip_high`"]
@@ -68,6 +70,7 @@ translated:
   arr.actor.kl_loss_type: [low_var_kl, "`algorithm.kl_estimator`"]
   arr.actor.use_rollout_log_probs: [true, "In an async run, `false` means that `algorithm.importance` is not set to `bypass`"]
   arr.actor.tis_imp_ratio_cap: [-1, "`algorithm.importance_max`. A value above 0 gives each token an importance weight, capped at that value"]
+  arr.ref.model.path: [null, "`algorithm.kl_reference`, if it is not the actor's path"]
   arr.rollout.n: [1, "`rollout.samples_per_prompt`"]
   arr.rollout.temperature: [1.0, "`rollout.temperature`"]
   arr.rollout.top_p: [1, "`rollout.top_p`"]
@@ -81,8 +84,10 @@ translated:
   arr.rollout.val_kwargs.n: [1, "`eval.samples_per_prompt`"]
   arr.rollout.val_kwargs.top_p: [1.0, "`eval.top_p`"]
   arr.rollout.val_kwargs.top_k: [-1, "`eval.top_k`"]
-  algorithm.adv_estimator: [gae, "`algorithm.advantage`. Accepts `gae`, `grpo`, `rloo`, `remax`, `reinforce_plus_plus` or `reinforce_plus_plus_baseline`"]
+  algorithm.adv_estimator: [gae, "`algorithm.advantage`. Accepts `gae`, `grpo`, `gdpo`, `rloo`, `remax`, `reinforce_plus_plus` or `reinforce_plus_plus_baseline`"]
   algorithm.norm_adv_by_std_in_grpo: [true, "`algorithm.advantage_scale`"]
+  algorithm.gdpo_reward_keys: [null, "`algorithm.gdpo_fields`"]
+  algorithm.gdpo_reward_weights: [null, "The weights in `algorithm.gdpo_fields`"]
   algorithm.gamma: [1.0, "`algorithm.gamma`"]
   algorithm.lam: [1.0, "`algorithm.lam`"]
   algorithm.use_kl_in_reward: [false, "`true` sets `algorithm.kl_in` to `reward`"]
@@ -97,6 +102,9 @@ translated:
   algorithm.rollout_correction.bypass_mode: [false, "`true` sets `algorithm.importance` to `bypass`. In an async run, the default is `true`"]
   algorithm.rollout_correction.rollout_is: [null, "`algorithm.importance_level`"]
   algorithm.rollout_correction.rollout_is_threshold: [2.0, "`algorithm.importance_max`. With a range such as `0.5_2.0`, importance weights outside it are set to 0"]
+  algorithm.rollout_correction.rollout_rs: [null, "`algorithm.reject_by`. Accepts one of the `seq_` rules, or `geometric` or `sequence` of verl 0.7.0"]
+  algorithm.rollout_correction.rollout_rs_threshold: [null, "`algorithm.reject_above` and `algorithm.reject_below`. A k1 rule gets the logarithms of the ratios"]
+  algorithm.rollout_correction.rollout_rs_threshold_lower: [null, "The lower ratio, with `geometric` or `sequence`"]
   algorithm.rollout_is: [false, "`algorithm.importance`, in verl 0.6.0"]
   algorithm.rollout_is_mode: [truncate, "`algorithm.importance`"]
   algorithm.rollout_is_level: [token, "`algorithm.importance_level`"]
@@ -105,7 +113,9 @@ translated:
   critic.enable: [null, "Must not be `false` if `adv_estimator` is `gae`"]
   critic.optim.lr: [1.0e-5, "`critic.lr`"]
   critic.cliprange_value: [0.5, "`critic.clip`"]
-  critic.{model.path,model.tokenizer_path,ppo_mini_batch_size,ppo_epochs,loss_agg_mode}: [null, "Must be the actor's"]
+  critic.model.path: [null, "`critic.path`, if it is not the actor's path"]
+  critic.model.tokenizer_path: [null, "Must be the actor's or the critic's path"]
+  critic.{ppo_mini_batch_size,ppo_epochs,loss_agg_mode}: [null, "Must be the actor's"]
   critic.optim.weight_decay: [0.01, "Must be the actor's"]
   critic.optim.betas: [[0.9, 0.999], "Must be the actor's"]
   critic.grad_clip: [1.0, "Must be the actor's"]
@@ -115,10 +125,19 @@ translated:
   critic.optim.lr_warmup_steps_ratio: [0.0, Must not turn warm-up on]
   critic.{shuffle,loss_scale_factor,model.{hf_config_path,custom_chat_template,external_lib,lora_adapter_path,lora.rank,override_config.*}}: [null, "Must be off, if there is a critic"]
   trainer.critic_warmup: [0, "`critic.warmup_steps`"]
+  distillation.enabled: [false, "`teacher`"]
+  distillation.teacher_models.teacher_model.model_path: [null, "`teacher.path`. There can be only this one teacher"]
+  distillation.distillation_loss.loss_mode: [k3, "Must be `k1` or `kl`"]
+  distillation.distillation_loss.use_policy_gradient: [false, "Must be `true`"]
+  distillation.distillation_loss.use_task_rewards: [true, "`false` sets `algorithm.name` to `distill`"]
+  distillation.distillation_loss.distillation_loss_coef: [1.0, "`teacher.weight`, with task rewards"]
+  distillation.distillation_loss.loss_max_clamp: [null, "`teacher.clip`"]
+  distillation.distillation_loss.policy_loss_mode: [vanilla, "Must be `vanilla`"]
+  distillation.distillation_loss.clip_ratio{,_low,_high}: [0.2, "The clip range without task rewards. With them, it must be the actor's"]
   reward.custom_reward_function.path: [null, "`reward.functions`"]
   reward.custom_reward_function.name: [compute_score, "`reward.functions`"]
   reward.custom_reward_function.reward_kwargs.*: [null, The reward function's keyword arguments]
-  reward.reward_manager.name: [naive, "Accepts `naive`, `prime`, `dapo`, `batch` or `ttrl`"]
+  reward.reward_manager.name: [naive, "Accepts `naive`, `prime`, `dapo`, `gdpo`, `batch` or `ttrl`"]
   reward.reward_kwargs.overlong_buffer_cfg.enable: [false, "The reward `overlong`, with the `dapo` reward manager"]
   reward.reward_kwargs.overlong_buffer_cfg.len: [0, The buffer length of the overlong reward]
   reward.reward_kwargs.overlong_buffer_cfg.penalty_factor: [0.0, The factor of the overlong reward in the total reward]
@@ -221,8 +240,6 @@ unsupported:
     data.{train,val}_max_samples: [-1]
   the chat template is the tokenizer's, so save it there:
     arr.model.custom_chat_template: [null]
-  the KL reference is always the initial model:
-    arr.ref.model.path: [null]
   only plain LoRA is trained:
     arr.model.lora.type: [lora]
     arr.model.lora.target_modules: [[linear_qkv, linear_proj, linear_fc1, linear_fc2]]
@@ -230,8 +247,8 @@ unsupported:
     arr.model.lora.lora_A_init_method: [xavier, kaiming]
     arr.model.lora.lora_B_init_method: [zero]
     arr.model.target_parameters: [null]
-  rollout correction can only cap or mask importance weights, or use bypass mode with PPO's clipped loss:
-    algorithm.rollout_correction.{rollout_rs,rollout_token_veto_threshold}: [null]
+  rollout correction can only cap or mask importance weights, reject sequences, or use bypass mode with PPO's clipped loss:
+    algorithm.rollout_correction.rollout_token_veto_threshold: [null]
     algorithm.rollout_correction.{rollout_is_batch_normalize,use_policy_gradient}: [false]
     algorithm.rollout_correction.loss_type: [ppo_clip]
   there is no veto, and verl's default threshold is accepted but has no effect:
@@ -239,7 +256,6 @@ unsupported:
   PF-PPO's resampling by reward is not implemented:
     algorithm.use_pf_ppo: [false]
   rollgrove has no such feature:
-    distillation.enabled: [false]
     arr.actor.{,fsdp_config.,megatron.,veomni.,torchtitan.}qat.enable: [false]
     arr.rollout.{quantization,quantization_config_file,engine_kwargs.{vllm,sglang}.quantization}: [null]
     arr.actor.megatron.override_transformer_config.{moe_aux_loss_coeff,moe_z_loss_coeff,hidden_dropout,attention_dropout}: [null, 0]
@@ -276,6 +292,7 @@ placement:
   - data.{use_shm,val_batch_size,dataloader_num_workers,filter_overlong_prompts_workers}
   - reward.{num_workers,reward_model.{enable_resource_pool,n_gpus_per_node,nnodes,rollout.*}}
   - reward_model.{num_workers,enable_resource_pool,n_gpus_per_node,nnodes,rollout.*,strategy,micro_batch_size,micro_batch_size_per_gpu,use_dynamic_bsz,forward_max_token_len_per_gpu,launch_reward_fn_async,ulysses_sequence_parallel_size,use_reward_loop,model.{use_shm,use_remove_padding,use_fused_kernels}}
+  - distillation.{n_gpus_per_node,nnodes,teacher_models.teacher_model.{num_replicas,inference.*}}
   - algorithm.filter_groups.max_inflight_gen_batches
   - async_training.{partial_rollout,use_trainer_do_validate,concurrent_samples_per_replica,use_dynamic_resource_scheduling,dynamic_schedule_{policy,deactivate_ratio,enable_rebalance},checkpoint_engine.*}
   - trainer.{balance_batch,use_v1,use_legacy_worker_impl,ray_wait_register_center_timeout,esi_redundant_time}
@@ -301,12 +318,15 @@ ignored:
   prompts are text, and a row with anything else is refused:
     - data.{image_key,video_key,audio_key,image_patch_size,return_multi_modal_inputs,mm_processor_kwargs.*}
     - "{arr.actor.freeze_vision_tower,arr.model.lora.freeze_{vision_model,vision_projection,language_model},arr.rollout.limit_images}"
+  verl reads tau_pos and tau_neg from the actor's section, and not from policy_loss:
+    - arr.actor.policy_loss.{tau_pos,tau_neg}
   they belong to a feature that is off:
-    - arr.actor.{tau_pos,tau_neg,qat.*,policy_loss.{clip_cov_ratio,clip_cov_lb,clip_cov_ub,kl_cov_ratio,ppo_kl_coef,dro_beta}}
+    - arr.actor.{qat.*,policy_loss.{clip_cov_ratio,clip_cov_lb,clip_cov_ub,kl_cov_ratio,ppo_kl_coef,dro_beta}}
     - "{arr.actor,critic}.optim.{lr_wsd_decay_style,lr_wsd_decay_steps,muon_{momentum,nesterov,split_qkv,scale_mode,coefficient_type,num_ns_steps,tp_mode,fp32_matmul_prec,extra_scale_factor,scalar_optimizer,match_adamw_update_rms}}"
     - arr.rollout.multi_turn.{max_assistant_turns,max_user_turns,max_parallel_calls,max_tool_response_length,tool_response_truncate_side,use_inference_chat_template,tokenization_sanity_check_mode,format,num_repeat_rollouts}
     - "{arr.rollout.{agent.custom_async_server.name,skip.*,skip_dump_dir},arr.{actor,ref}.router_replay.*,arr.model.lora.dropout_position}"
-    - algorithm.{pf_ppo.*,rollout_correction.{rollout_rs_threshold,rollout_rs_threshold_lower}}
+    - algorithm.pf_ppo.*
+    - distillation.{teacher_key,teacher_models.teacher_model.key,distillation_loss.{topk,log_prob_min_clamp,use_chunked_topk,chunked_topk_chunk_size}}
     - critic.{load_weight,optim.{min_lr,min_lr_ratio,num_cycles,lr_decay_steps},model.{trust_remote_code,lora_alpha,target_modules,exclude_modules,lora.*}}
     - data.{custom_cls.name,sampler.class_name,datagen.name}
     - "{{reward.reward_manager,reward_manager}.module.name,reward_model.reward_loop_class_name,{reward.,reward_model.,}sandbox_fusion.{max_concurrent,memory_limit_mb}}"

@@ -22,7 +22,7 @@ from rollgrove.utils.text import excerpt
 BY_DATA_SOURCE = f"{scorers.__name__}:by_data_source"
 """The reward of a script without a custom function. Stored configs hold this name, so the function must not move."""
 
-_REWARD_MANAGERS = ("naive", "prime", "dapo", "batch", "ttrl")
+_REWARD_MANAGERS = ("naive", "prime", "dapo", "gdpo", "batch", "ttrl")
 _TTRL_REWARD_PATH = re.compile(r"(^|/)reward_score/ttrl\w*/|(^|/)ttrl_math(/__init__)?\.py$")
 # A relative import counts too, since TTRL's reward file is inside the verl package.
 _VERL_IMPORT = re.compile(rb"(?m)^\s*(from\s+(verl\b|\.)|import\s+verl\b)")
@@ -41,6 +41,26 @@ def translate_reward_functions(verl: VerlSettings, reward_manager: str, uses_ttr
     if reward_manager == "dapo" and verl.get_bool("reward.reward_kwargs.overlong_buffer_cfg.enable"):
         entries.append(_overlong_penalty(verl))
     return entries
+
+
+def translate_gdpo_rewards(verl: VerlSettings, entries: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return `algorithm.gdpo_fields`: the fields of the main reward that GDPO normalizes, with their weights."""
+    if len(entries) > 1:
+        verl.refuse("reward.reward_kwargs.overlong_buffer_cfg.enable", "verl's gdpo never sees it. Turn it off.")
+    keys = verl.get("algorithm.gdpo_reward_keys")
+    weights = verl.get("algorithm.gdpo_reward_weights")
+    if not (isinstance(keys, list) and keys and len(set(map(str, keys))) == len(keys)):
+        verl.refuse("algorithm.gdpo_reward_keys", "gdpo needs a list of different keys of the reward function's dict.")
+        return {}
+    if weights is None:
+        weights = [1.0] * len(keys)
+    if not isinstance(weights, list) or len(weights) != len(keys):
+        verl.refuse("algorithm.gdpo_reward_weights", "it should be a list with a number for each of gdpo_reward_keys.")
+        return {}
+
+    function = entries[0]["function"].rpartition(":")[2]
+    names = [function if key == "score" else f"{function}/{key}" for key in keys]
+    return {"algorithm.gdpo_fields": dict(zip(names, weights, strict=True))}
 
 
 def _overlong_penalty(verl: VerlSettings) -> dict[str, Any]:
@@ -106,6 +126,8 @@ def _custom_function(
         kwargs = verl.get_subtree("reward.reward_kwargs") | kwargs
     else:
         arguments = {"solution_str": "completion", **row_arguments}
+    if reward_manager == "gdpo":  # verl's reward for GDPO finds the model's family in this name
+        kwargs["extra_info"] = {"experiment_name": verl.get_str("trainer.experiment_name")}
     return {"function": f"{location}:{name}", "kwargs": kwargs, "arguments": arguments}
 
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from rollgrove.algorithms.algorithm import Algorithm
 from rollgrove.algorithms.registry import RewardedSample
+from rollgrove.algorithms.reward_parts import check_gdpo_fields, reward_parts
 from rollgrove.config.algorithm import AlgorithmConfig
-from rollgrove.types import Group, Trajectory
+from rollgrove.types import Group, Score, Trajectory
 
 
 def compares_across_groups(algorithm: Algorithm) -> bool:
@@ -21,6 +22,7 @@ def compares_across_groups(algorithm: Algorithm) -> bool:
 def find_signals(groups: Sequence[Group], algorithm: Algorithm) -> list[bool]:
     """Return, for each group, whether it carries a signal."""
     config = algorithm.config
+    check_gdpo_fields(groups, config)
     rewards = {reward for group in groups for reward in group.rewards if reward is not None}
     signals = []
     for group in groups:
@@ -46,10 +48,12 @@ def _has_advantage(group: Group, algorithm: Algorithm) -> bool:
         return False
 
     samples = []
-    for trajectory, reward in rewarded:
+    for trajectory, score in rewarded:
+        assert score.reward is not None
         token_rewards = np.zeros(sum(trajectory.loss_mask))
-        token_rewards[-1:] = reward
-        samples.append(RewardedSample(reward, token_rewards, greedy_reward, columns={}))
+        token_rewards[-1:] = score.reward
+        parts = reward_parts(score, algorithm.config)
+        samples.append(RewardedSample(score.reward, token_rewards, greedy_reward, columns={}, parts=parts))
     all_targets = algorithm.advantage.function(algorithm.config, [samples])
     return any(
         targets.advantages.any() and _is_trained(trajectory, algorithm.config)
@@ -57,9 +61,9 @@ def _has_advantage(group: Group, algorithm: Algorithm) -> bool:
     )
 
 
-def _rewarded(group: Group) -> list[tuple[Trajectory, float]]:
-    pairs = zip(group.trajectories, group.rewards, strict=True)
-    return [(trajectory, reward) for trajectory, reward in pairs if reward is not None]
+def _rewarded(group: Group) -> list[tuple[Trajectory, Score]]:
+    pairs = zip(group.trajectories, group.scores, strict=True)
+    return [(trajectory, score) for trajectory, score in pairs if score.reward is not None]
 
 
 def _is_trained(trajectory: Trajectory, config: AlgorithmConfig) -> bool:

@@ -81,12 +81,45 @@ def test_every_argument_is_in_one_table_or_refused():
     assert len(listed) == len(set(listed)) and set(GRPOConfig.__annotations__) - set(listed) == {"_VALID_DICT_FIELDS"}
     assert len(names & set(listed)) > 150
     with pytest.raises(InputError) as caught:
-        planned(min_p=0.1, loss_type="sapo", neftune_noise_alpha=1.0, optim="sgd", temperature=0.0, sync_ref_model=True)
+        planned(
+            min_p=0.1, loss_type="vespo", neftune_noise_alpha=1.0, optim="sgd", temperature=0.0, sync_ref_model=True
+        )
     assert all(
         f"{name} is" in str(caught.value)
         for name in ("min_p", "loss_type", "neftune_noise_alpha", "optim", "sync_ref_model")
     )
     assert "rollout.temperature comes from temperature" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected", "ignored"),
+    [
+        (
+            {"loss_type": "sapo", "sapo_temperature_pos": 2.0, "sapo_temperature_neg": 3.0, "epsilon": 0.1},
+            {"loss": "sapo", "sapo_tau_pos": 2, "sapo_tau_neg": 3, "aggregation": "seq-mean-token-mean"},
+            "epsilon",
+        ),
+        (
+            {"multi_objective_aggregation": "normalize_then_sum", "scale_rewards": "none"},
+            {"advantage": "gdpo", "advantage_scale": "group", "advantage_eps": 1e-4},
+            "scale_rewards",
+        ),
+        (
+            {"off_policy_mask_threshold": 0.5, "sapo_temperature_pos": 2.0},
+            {"reject_by": "opsm", "reject_above": 0.5},
+            "sapo_temperature_pos",
+        ),
+    ],
+)
+def test_the_newer_losses_and_the_arguments_that_they_leave_unread(arguments, expected, ignored):
+    plan, notices = planned(**arguments)
+    assert dict(plan.config.algorithm).items() >= expected.items()
+    assert notices == [f"these arguments are ignored, because they have no effect in this run: {ignored}"]
+
+
+def test_sapo_with_sequence_ratios_is_refused():
+    with pytest.raises(InputError, match="sapo uses one ratio for each token"):
+        planned(loss_type="sapo", importance_sampling_level="sequence")
 
 
 def test_arguments():

@@ -20,6 +20,13 @@ from rollgrove.runs.identity import experiment
 VERL_KEY_LIST = [line.split(" ", 2) for line in (Path(__file__).parent / "verl_keys.txt").read_text().splitlines()[2:]]
 GRPO = "algorithm.adv_estimator=grpo arr.rollout.n=4"
 ASYNC = "recipe.fully_async_policy.fully_async_main"
+LOSS_MODE = "arr.actor.policy_loss.loss_mode"
+RS = "algorithm.rollout_correction.rollout_rs"
+GDPO = "algorithm.adv_estimator=gdpo algorithm.gdpo_reward_keys=[acc,score]"
+DISTILL = (
+    "distillation.enabled=True distillation.teacher_models.teacher_model.model_path=big "
+    "distillation.distillation_loss={loss_mode:k1,use_policy_gradient:True,distillation_loss_coef:0.5}"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -224,6 +231,60 @@ def test_all_refusals_come_at_once():
             {"algorithm.importance": "mask", "algorithm.importance_min": 0.5, "algorithm.importance_max": 4.0},
         ),
         ("algorithm.rollout_is=True algorithm.rollout_is_threshold=3", {"algorithm.importance_max": 3.0}),
+        (
+            f"{LOSS_MODE}=dppo_tv arr.actor.clip_ratio_low=0.15",
+            {
+                "algorithm.loss": "dppo",
+                "algorithm.clip_low": 0.15,
+                "algorithm.dual_clip": 3,
+                "algorithm.importance": "none",
+            },
+        ),
+        (f"{LOSS_MODE}=dppo_kl", {"algorithm.loss": "dppo_kl", "algorithm.dual_clip": 3}),
+        (
+            f"{LOSS_MODE}=sapo arr.actor.tau_neg=2 arr.actor.clip_ratio_high=0.28",
+            {"algorithm.sapo_tau_pos": 1, "algorithm.sapo_tau_neg": 2, "algorithm.aggregation": "seq-mean-token-mean"},
+        ),
+        (
+            f"{GDPO} algorithm.gdpo_reward_weights=[2,1]",
+            {
+                "algorithm.advantage": "gdpo_whitened",
+                "algorithm.gdpo_fields": {"by_data_source/acc": 2, "by_data_source": 1},
+            },
+        ),
+        (
+            f"{RS}=seq_sum_k1 {RS}_threshold=0.5_4.0",
+            {
+                "algorithm.reject_by": "sum_k1",
+                "algorithm.reject_below": math.log(0.5),
+                "algorithm.reject_above": math.log(4),
+            },
+        ),
+        (f"{RS}=seq_mean_k1 {RS}_threshold=2", {"algorithm.reject_below": math.log(0.5)}),
+        (
+            f"{RS}=geometric {RS}_threshold=4 {RS}_threshold_lower=0.5",
+            {
+                "algorithm.reject_by": "mean_k1",
+                "algorithm.reject_below": -math.log(4),
+                "algorithm.reject_above": math.log(2),
+            },
+        ),
+        (f"{RS}=seq_max_k2 {RS}_threshold=2.5", {"algorithm.reject_by": "max_k2", "algorithm.reject_above": 2.5}),
+        ("arr.actor.use_kl_loss=True +arr.ref.model.path=sft", {"algorithm.kl_reference": "sft"}),
+        ("+arr.ref.model.path=sft", {"algorithm.kl_reference": None}),
+        ("algorithm.adv_estimator=gae critic.model={path:rm,tokenizer_path:rm}", {"critic.path": "rm"}),
+        (DISTILL, {"algorithm.name": "grpo", "teacher.path": "big", "teacher.weight": 0.5, "teacher.clip": None}),
+        (
+            f"{DISTILL} distillation.distillation_loss={{use_task_rewards:False,loss_max_clamp:10}} "
+            "distillation.distillation_loss.clip_ratio_high=0.3 arr.actor.use_kl_loss=True arr.rollout.n=1",
+            {
+                "algorithm.name": "distill",
+                "algorithm.clip_high": 0.3,
+                "algorithm.kl_coef": 0,
+                "teacher.weight": 1,
+                "teacher.clip": 10,
+            },
+        ),
         ("data.truncation=middle", {"data.overlong": "cut_middle"}),
         ("data.trust_remote_code=True", {"model.trust_remote_code": True}),
         (
@@ -247,6 +308,11 @@ def test_keys_are_translated(arguments, expected):
     prefix, brace, rest = arguments.partition(".{")
     arguments = " ".join(f"{prefix}.{argument}" for argument in rest.rstrip("}").split()) if brace else arguments
     assert flat(f"{GRPO} {arguments}").items() >= expected.items()
+
+
+def test_the_actors_path_as_reference_and_critic_changes_nothing():
+    ppo = "arr.model.path=~/m arr.actor.use_kl_loss=True"
+    assert flat(f"{ppo} critic.model.path=~/m +arr.ref.model.path=~/m") == flat(ppo)
 
 
 def test_a_reward_model_can_be_trusted():
@@ -322,7 +388,21 @@ def test_async():
         ("arr.rollout.n=1", "comes from actor_rollout_ref.rollout.n"),
         ("ttrl.enable=True ttrl.n_samples_per_prompt=8", "ttrl.n_samples_per_prompt is 8"),
         ("arr.actor.use_kl_loss=True algorithm.use_kl_in_reward=True", "one KL term"),
-        ("algorithm.adv_estimator=gae critic.model.path=other", "critic.model.path is 'other'"),
+        ("algorithm.adv_estimator=gae critic.model.tokenizer_path=other", "tokenizer_path is 'other'"),
+        (f"{LOSS_MODE}=sapo arr.actor.use_kl_loss=True", "Set it to seq-mean-token-mean"),
+        ("algorithm.adv_estimator=gdpo", "gdpo_reward_keys is null by default"),
+        (f"{GDPO} algorithm.gdpo_reward_weights=[1]", "a number for each"),
+        (f"{GDPO} algorithm.use_kl_in_reward=True", "algorithm.kl_in comes from"),
+        (f"{RS}=token_k1 {RS}_threshold=2", "only whole sequences"),
+        (f"{RS}=seq_mean_k1", "rollout_rs_threshold is null by default"),
+        (f"{RS}=seq_mean_k1 {RS}_threshold=1.5_2.0", "a range around 1"),
+        (f"{RS}=seq_mean_k3 {RS}_threshold=0.5_2.0", "should be a number"),
+        ("distillation.enabled=True", "distillation needs a teacher"),
+        (f"{DISTILL} distillation.distillation_loss.loss_mode=forward_kl_topk", "Set it to k1"),
+        (f"{DISTILL} distillation.distillation_loss.use_policy_gradient=False", "Set it to True"),
+        (f"{DISTILL} distillation.teacher_models.second.model_path=b", "one teacher"),
+        (f"{DISTILL} distillation.distillation_loss.los_max_clamp=1", "los_max_clamp"),
+        (f"{DISTILL} arr.actor.clip_ratio_high=0.28", "share one policy loss"),
         (
             "algorithm.adv_estimator=gae arr.actor.optim.weight_decay=0.1",
             "critic.optim.weight_decay is 0.01 by default",
@@ -345,6 +425,7 @@ def test_refusals(arguments, named):
         (8, "trainer.n_gpus_per_node=1", None, (1, 0, "vllm", 1, None)),
         (8, "trainer.n_gpus_per_node=4 rollout.n_gpus_per_node=4", ASYNC, (4, 2, "vllm", 2, None)),
         (3, "arr.rollout.top_p=0.9", ASYNC, (2, 1, "builtin", 1, None)),
+        (1, f"arr.rollout.top_p=0.9 {RS}=seq_mean_k1 {RS}_threshold=2", None, (1, 0, "builtin", 1, None)),
         (1, "", ASYNC, (1, 0, "vllm", 1, None)),
         (1, "trainer.nnodes=2", None, (16, 0, "builtin", 1, "auto")),
     ],
