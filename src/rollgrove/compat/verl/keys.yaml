@@ -129,7 +129,7 @@ translated:
   distillation.teacher_models.teacher_model.model_path: [null, "`teacher.path`. There can be only this one teacher"]
   distillation.distillation_loss.loss_mode: [k3, "Must be `k1` or `kl`"]
   distillation.distillation_loss.use_policy_gradient: [false, "Must be `true`"]
-  distillation.distillation_loss.use_task_rewards: [true, "`false` sets `algorithm.name` to `distill`"]
+  distillation.distillation_loss.use_task_rewards: [true, "`false` chooses the preset `distill`"]
   distillation.distillation_loss.distillation_loss_coef: [1.0, "`teacher.weight`, with task rewards"]
   distillation.distillation_loss.loss_max_clamp: [null, "`teacher.clip`"]
   distillation.distillation_loss.policy_loss_mode: [vanilla, "Must be `vanilla`"]

@@ -32,7 +32,7 @@ def translate_placement(
     rollout_gpus = rollout_nodes * verl.get_positive_int("rollout.n_gpus_per_node") if is_async else 0
     requested_gpus = learner_gpus + rollout_gpus
 
-    on_cpu = verl.get_choice("trainer.device", {"cuda": False, "npu": False, "cpu": True})
+    on_cpu = verl.get_choice("trainer.device", {"cuda": False, "gpu": False, "npu": False, "cpu": True})
     available_gpus = 0 if on_cpu else count_gpus()
     settings: dict[str, Any] = {"model.device": "cpu" if on_cpu else "auto"}
 

@@ -285,6 +285,7 @@ def test_all_refusals_come_at_once():
                 "teacher.clip": 10,
             },
         ),
+        ("trainer.device=gpu", {"model.device": "auto"}),
         ("data.truncation=middle", {"data.overlong": "cut_middle"}),
         ("data.trust_remote_code=True", {"model.trust_remote_code": True}),
         (
