@@ -4,7 +4,7 @@ Each decision depends on one sample alone, and a rejected sample stays in the lo
 depend on which samples share a micro-batch or a rank.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from rollgrove.algorithms.ratios import ratios_from
 from rollgrove.config.algorithm import AlgorithmConfig
 
-_REDUCTIONS = {"mean": torch.mean, "sum": torch.sum, "max": torch.amax}
+_REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {"mean": torch.mean, "sum": torch.sum, "max": torch.amax}
 
 
 class Rejection(NamedTuple):
