@@ -190,6 +190,8 @@ class Score:
     """The value of each reward function, under `function`, and the extra values it returned, under `function/field`."""
     error: str | None = None
     timed_out: bool = False
+    weights: Mapping[str, float] = field(default_factory=dict, compare=False)
+    """The weight of each function that has a term in `reward`. Its value is in `fields`, under the same name."""
 
     def field_value(self, name: str) -> Any:
         """Return `fields[name]`. If the function returned a plain number, that number stands for any of its fields."""

@@ -75,3 +75,5 @@ class TeacherConfig(Section):
     weight: PositiveFloat = 1.0
     """The weight of the distillation term. Each token's advantage gains this weight × (the teacher's log-prob − the
     student's log-prob)."""
+    clip: PositiveFloat | None = None
+    """The largest size of that difference of log-probs. A larger one is clipped (verl: `loss_max_clamp`)."""

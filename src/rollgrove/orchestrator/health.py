@@ -33,6 +33,7 @@ _PERSISTENT_STEPS = 3
 _REPEAT_EVERY_STEPS = 50
 
 _MAX_OUT_OF_BOUNDS_FRACTION = 0.3  # of the importance weights
+_MAX_REJECTED_FRACTION = 0.5  # of the samples that sequence rejection judges
 _MAX_MASKED_FRACTION = 0.9  # of the completions, which `algorithm.mask_truncated` leaves out
 _MAX_UNFINISHED_FRACTION = 0.3  # of the completions, which end before their thinking does
 _MAX_TRUNCATED_ADVANTAGE = 0.1  # the mean advantage of the episodes that reached a length limit
@@ -108,6 +109,14 @@ class HealthMonitor:
                 "are far off-policy. Lower rollout.max_staleness or train.lr."
             )
             yield "importance", message
+
+        if _is_warning_due(records, _metric_above("reject_fraction", _MAX_REJECTED_FRACTION), _PERSISTENT_STEPS):
+            message = (
+                f"sequence rejection drops {record['reject_fraction']:.0%} of the samples that it judges, so they are "
+                "not trained. Widen algorithm.reject_above and algorithm.reject_below, or lower rollout.max_staleness "
+                "or train.lr."
+            )
+            yield "rejected", message
 
     def _explain_logprob_gap(self) -> str:
         advice = "Possible causes are"

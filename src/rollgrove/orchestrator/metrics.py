@@ -93,7 +93,7 @@ def _training_reward_metrics(batch: RolloutBatch, config: Config) -> Metrics:
     rewards = [reward for group in groups for reward in group.rewards if reward is not None]
     metrics: Metrics = {"reward/mean": mean(rewards), "reward/std": statistics.pstdev(rewards) if rewards else None}
     if config.algorithm.trains_on_rewards:
-        all_rewards_equal = len(set(rewards)) < 2
+        all_rewards_equal = len(set(rewards)) < 2 and not config.algorithm.normalizes_by_reward
         # The teacher's term gives every sample an advantage, which says nothing about the rewards.
         looks_at_rewards = config.teacher is not None and config.algorithm.compares_samples
         has_signal = [group.rewards_differ() if looks_at_rewards else any(group.advantages) for group in batch.groups]

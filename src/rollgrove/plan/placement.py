@@ -128,6 +128,11 @@ class Placement:
                 "with rollout.top_p or rollout.top_k, vLLM gives no log-probs over the whole vocabulary, but "
                 "importance sampling needs them. Leave out those keys, or set algorithm.importance=none."
             )
+        if (config.rollout.top_p < 1 or config.rollout.top_k) and config.algorithm.rejects_sequences:
+            raise InputError(
+                "with rollout.top_p or rollout.top_k, vLLM gives no log-probs over the whole vocabulary, but sequence "
+                f"rejection needs them. Leave out those keys, or {config.changed('algorithm.reject_')}."
+            )
 
     def check_gpus(self, available: int) -> None:
         """Raise if the run does not fit on the `available` GPUs of this machine."""

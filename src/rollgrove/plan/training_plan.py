@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from rollgrove.config import Config
 from rollgrove.plan.epochs import BranchPoint, Epochs, Passes
+from rollgrove.plan.loss_notices import idle_loss_notices
 from rollgrove.plan.task_mix import TaskMix, task_rows
 from rollgrove.types import GenerationRequest, Prompt, SamplingParams, StepParams
 from rollgrove.utils.text import pluralize
@@ -376,6 +377,7 @@ class Plan:
                 yield f"{clip_keys}: no effect with one update a step, where the probability ratio is always 1."
             elif algorithm.loss == "cispo":
                 yield "with one update a step the probability ratio is always 1, so cispo trains the same as grpo."
+        yield from idle_loss_notices(config, self.updates_per_step)
         if algorithm.kl_coef and algorithm.kl_in == "loss" and algorithm.kl_estimator == "k1":
             yield (
                 "algorithm.kl_estimator is k1, which as a loss has a gradient of 0 on average, so it does not keep the "

@@ -109,6 +109,8 @@ def _learner_names(config: Config) -> list[str]:
     names = []
     if config.algorithm.kl_coef:
         names += ["kl", "kl_coef"]
+    if config.algorithm.rejects_sequences:
+        names.append("reject_fraction")
     if config.teacher:
         names.append("teacher/kl")
     if config.algorithm.has_critic:

@@ -47,6 +47,8 @@ _TRAINING_ONLY_PREFIXES = (
     "algorithm.kl_",
     "algorithm.clip_",
     "algorithm.dual_clip",
+    "algorithm.sapo_",
+    "algorithm.reject_",
     "algorithm.entropy_coef",
     "algorithm.importance",
     "algorithm.aggregation",

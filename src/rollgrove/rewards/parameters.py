@@ -72,7 +72,9 @@ class Parameters:
         for call_inputs in inputs_by_call:
             inputs = prompt_inputs | call_inputs
             values = {name: _look_up(source, inputs, len(trajectories)) for name, source in self.sources.items()}
-            calls.append(Arguments(values | dict(self.kwargs), group_size, environments))
+            for name, constant in self.kwargs.items():
+                values[name] = {**values[name], **constant} if name in values else constant
+            calls.append(Arguments(values, group_size, environments))
         return calls
 
 
@@ -134,7 +136,8 @@ def bind_parameters(
         available |= {name: name for name in _INTERNAL_INPUTS if name in keyword_parameters}
 
     for key in kwargs:
-        if key in available:
+        adds_to_mapping = str(available.get(key)).endswith(".*") and isinstance(kwargs[key], Mapping)
+        if key in available and not adds_to_mapping:
             raise InputError(f"{label} has {key} in its kwargs, but that is filled from each sample. Remove it.")
         if key not in keyword_parameters and not has_var_keyword:
             hint = did_you_mean(key, keyword_parameters) or f" It takes {', '.join(keyword_parameters)}."

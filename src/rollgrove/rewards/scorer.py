@@ -119,6 +119,7 @@ class Scorer:
         """Combine the scores of one trajectory. A function that returned None is left out, and a failure fails all."""
         fields: dict[str, Any] = {}
         terms = []
+        weights = {}
         for function, part in zip(self.rewards, parts, strict=True):
             if part.error is not None:
                 return Score(None, error=f"The reward {function.name} failed: {part.error}", timed_out=part.timed_out)
@@ -127,12 +128,13 @@ class Scorer:
                 fields[f"{function.name}/{key}"] = value
             if part.reward is not None and function.weight:
                 terms.append(function.weight * part.reward)
+                weights[function.name] = function.weight
 
         if not terms:
             return Score(None, fields)
         if not math.isfinite(sum(terms)):
             return Score(None, error=f"The weighted rewards {excerpt(terms)} have no finite sum.")
-        return Score(sum(terms), fields)
+        return Score(sum(terms), fields, weights=weights)
 
 
 def _scores(function: LoadedFunction, outcome: Outcome, num_completions: int) -> list[Score]:
