@@ -14,14 +14,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollgrove.api.local_model import build_sampler_context, load_model
+from rollgrove.api.local_model import build_sampler_context, load_model, load_other_models
 from rollgrove.api.run_model import save_run_model
 from rollgrove.cluster.session import caller_is_connected, join_ray, private_ray
 from rollgrove.learner.driver import LearnerDriver
 from rollgrove.learner.fsdp import Sharding
-from rollgrove.learner.models import LearnerSpec
+from rollgrove.learner.models import LearnerSpec, OtherModelSpec
 from rollgrove.learner.worker import LearnerWorker
-from rollgrove.learner.worker_group import LocalWorkerGroup
+from rollgrove.learner.worker_group import LocalWorkerGroup, WorkerGroup
 from rollgrove.model.capabilities import ModelCapabilities
 from rollgrove.model.device import run_check_here
 from rollgrove.model.hardware import visible_gpus
@@ -86,13 +86,14 @@ class RunBuilder:
     run_logger: RunLogger
 
     def load(self) -> None:
-        """Load the initial model. If the learner is on Ray, this process keeps only a meta model."""
+        """Load the run's models. If the learner is on Ray, this process keeps only meta models."""
         preflight = self.preflight
         inputs = preflight.inputs
         run_check = self.ray_context.check_kernels if self.ray_context else run_check_here
         self._initial_model, self.load_warnings = load_model(
             inputs, preflight.memory, self.console, in_process=not self.ray_context, run_check=run_check
         )
+        self._other_models = load_other_models(inputs, preflight.memory, self._initial_model, self.console, run_check)
         self._spec = LearnerSpec(
             model=self._initial_model.model,
             capabilities=self._initial_model.capabilities,
@@ -100,6 +101,9 @@ class RunBuilder:
             config=preflight.plan.config,
             budgets=preflight.budgets,
             algorithm=preflight.algorithm,
+            other_models={
+                role: OtherModelSpec(other.model, other.capabilities) for role, other in self._other_models.items()
+            },
         )
         on_retry = None if self.ray_context else self.run_logger.out_of_memory
         self._sampler_context = build_sampler_context(inputs, preflight.memory, preflight.budgets, on_retry)
@@ -131,13 +135,13 @@ class RunBuilder:
                 worker_group = RayWorkerGroup(self.ray_context)
                 stack.push_async_callback(worker_group.close)
                 await self.runtime.unless_stopped(worker_group.start(spec))
-                learner = LearnerDriver(worker_group, spec, self._initial_model, compute)
+                learner = self._learner_driver(worker_group)
             else:
                 sharding = Sharding(self.preflight.inputs.hardware.device)
                 worker = await compute(
                     LearnerWorker, spec, sharding, self.runtime.check_stop, self.run_logger.out_of_memory
                 )
-                learner = LearnerDriver(LocalWorkerGroup(worker, compute), spec, self._initial_model, compute)
+                learner = self._learner_driver(LocalWorkerGroup(worker, compute))
             await self.runtime.unless_stopped(learner.start())
             logger.info("the learner has its initial weights")
 
@@ -159,6 +163,14 @@ class RunBuilder:
             )
             stack.push_async_callback(pool.close)
             yield pool, learner
+
+    def _learner_driver(self, worker_group: WorkerGroup) -> LearnerDriver:
+        parent = self.preflight.parent
+        inherited_checkpoint = self.preflight.folder.checkpoint_path(parent.step) if parent else None
+        compute = self.runtime.compute
+        return LearnerDriver(
+            worker_group, self._spec, self._initial_model, compute, self._other_models, inherited_checkpoint
+        )
 
     def _local_replica_backend(self, learner: LearnerDriver) -> BuiltinBackend[SamplerReplica]:
         """Return a back end with one built-in sampler in this process, which has its own copy of the weights."""

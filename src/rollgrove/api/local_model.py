@@ -12,10 +12,12 @@ from rollgrove.errors import RunError
 from rollgrove.model.device import CheckRunner, device_tuning, run_check_here
 from rollgrove.model.hardware import is_out_of_memory
 from rollgrove.model.loading.initial_model import InitialModel, load_initial_model
+from rollgrove.model.loading.other_models import Role
 from rollgrove.monitor.console import Console
 from rollgrove.plan.budgets import MemoryBudgets
 from rollgrove.preflight.inputs import RunInputs
 from rollgrove.preflight.memory_estimate import MemoryEstimate
+from rollgrove.preflight.other_models import describe_fallback
 from rollgrove.rollout.builtin.engines import SamplerContext
 from rollgrove.rollout.builtin.sampler import BuiltinSampler
 from rollgrove.rollout.detokenizer import Detokenizer
@@ -63,6 +65,21 @@ def load_model(
     for notice in unplanned:
         console.note(f"notice  {notice}")
     return initial_model, []
+
+
+def load_other_models(
+    inputs: RunInputs, memory: MemoryEstimate, policy: InitialModel, console: Console, run_check: CheckRunner
+) -> dict[Role, InitialModel]:
+    """Return the teacher, the KL reference and the critic that the config names, as meta models with their weights."""
+    models = {}
+    for role, other in inputs.other_models.items():
+        model = other.load(policy, inputs.hardware, memory.workload.longest_sequence, inputs.config.seed, run_check)
+        logger.info("loaded %s: %s", other.key, model.capabilities.as_json())
+        reason = model.capabilities.fallback_reason
+        if reason and not memory.other_models[role].capabilities.fallback_reason:
+            console.note(f"notice  {other.key}: {describe_fallback(role, reason)}.")
+        models[role] = model
+    return models
 
 
 def build_sampler_context(

@@ -54,6 +54,13 @@ class CheckpointReader:
     def has_critic(self) -> bool:
         return any(map(is_critic_state, self.file_by_tensor))
 
+    def has_tensor(self, name: str, expected: Tensor) -> bool:
+        """Return whether the checkpoint has a tensor of this name, with the shape and the values of `expected`."""
+        if name not in self.file_by_tensor:
+            return False
+        with self._report_read_errors(), safe_open(self.file_by_tensor[name], "pt") as file:
+            return torch.equal(file.get_tensor(name), expected)
+
     def read(self, shapes: Mapping[str, torch.Size]) -> WeightBucket:
         """Return the tensors that `shapes` names. Raise InputError if one is missing or has another shape."""
         missing = shapes.keys() - self.file_by_tensor.keys()

@@ -1,28 +1,37 @@
-"""The models on one rank: the actor, the reference model, and the critic.
+"""The trained models on one rank: the actor and the critic.
 
-`Policy` is the wrapper that runs a model and returns log-probs. All three models use it. A meta model is on torch's
-meta device, and has no weights yet.
+`Policy` is the wrapper that runs a model and returns log-probs. A meta model is on torch's meta device, and has no
+weights yet.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from rollgrove.algorithms.algorithm import Algorithm
 from rollgrove.config import Config
 from rollgrove.errors import InputError
 from rollgrove.learner.fsdp import Sharding, local_shard
-from rollgrove.learner.offload import CPUOffloader
 from rollgrove.model.activation_checkpointing import checkpoint_layers
 from rollgrove.model.capabilities import ModelCapabilities
 from rollgrove.model.device import device_tuning
-from rollgrove.model.policy import Policy, trained_names
+from rollgrove.model.loading.other_models import Role
+from rollgrove.model.loading.value_head import add_value_head
+from rollgrove.model.policy import Policy, TargetSequence, trained_names
 from rollgrove.model.views import with_weights
 from rollgrove.plan.budgets import MemoryBudgets
+
+
+class OtherModelSpec(NamedTuple):
+    """A model that is not the actor's. It is always a meta model, and its weights are sent afterwards."""
+
+    model: PreTrainedModel
+    capabilities: ModelCapabilities
 
 
 @dataclass(frozen=True)
@@ -37,15 +46,34 @@ class LearnerSpec:
     budgets: MemoryBudgets
     """The memory settings, such as the micro-batch size, activation checkpointing and offloading."""
     algorithm: Algorithm
+    other_models: Mapping[Role, OtherModelSpec] = field(default_factory=dict)
+    """The models of `teacher.path`, `algorithm.kl_reference` and `critic.path`."""
+
+    @property
+    def only_loss_needs_reference(self) -> bool:
+        """Whether the reference's log-probs are needed for training, but were not yet needed for the advantages."""
+        return "reference_logprobs" in self.algorithm.loss_columns - self.algorithm.advantage_columns
+
+    @property
+    def has_initial_model_as_reference(self) -> bool:
+        return self.algorithm.needs_reference_model and "reference" not in self.other_models
 
 
 class RankModel:
     """A model on one rank: its `Policy`, and its weights under the names that `transformers` gives them."""
 
-    def __init__(self, model: PreTrainedModel, spec: LearnerSpec, sharding: Sharding, reuse_tokens: int = 0) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        capabilities: ModelCapabilities,
+        spec: LearnerSpec,
+        sharding: Sharding,
+        reuse_tokens: int = 0,
+    ) -> None:
         self._tuning = device_tuning(sharding.device)
-        self.policy: Policy = spec.capabilities.policy(model, spec.dtype).for_training(reuse_tokens)
-        if spec.budgets.activation_checkpointing and not self.enable_activation_checkpointing():
+        self.policy: Policy = capabilities.policy(model, spec.dtype).for_training(reuse_tokens)
+        needs_checkpointing = spec.budgets.activation_checkpointing and trained_names(model)
+        if needs_checkpointing and not self.enable_activation_checkpointing():
             raise InputError(
                 f"{model.config.model_type} models don't support activation checkpointing. Set "
                 "train.activation_checkpointing=false, and use shorter sequences if memory is short."
@@ -71,67 +99,23 @@ class RankModel:
 
 
 def build_critic(spec: LearnerSpec, sharding: Sharding) -> RankModel:
-    """Return a copy of the initial model's backbone with a value head of zeros. Frozen weights are not copied."""
+    """Return the model of `critic.path`, or else a copy of the initial model's backbone with a value head of zeros."""
+    if "critic" in spec.other_models:
+        other = spec.other_models["critic"]
+        return RankModel(other.model, other.capabilities, spec, sharding)
 
     def copy_if_trained(_name: str, weight: Tensor) -> Tensor:
         return weight.detach().clone() if weight.requires_grad else weight
 
     model = with_weights(spec.model, copy_if_trained, trainable=True)
-    hidden_size = model.get_output_embeddings().weight.shape[1]
-    model.set_output_embeddings(nn.utils.skip_init(nn.Linear, hidden_size, 1, device=model.device))
-    critic = RankModel(model, spec, sharding)
-    value_head = set(critic.policy.model.get_output_embeddings().parameters())
-    for name, weight in critic.weights.items():
-        if weight in value_head:
-            critic.local_shards.pop(name).zero_()
+    value_head = add_value_head(model)
+    critic = RankModel(model, spec.capabilities, spec, sharding)
+    for name in value_head:
+        critic.local_shards.pop(name).zero_()
     return critic
 
 
-class FrozenReference:
-    """The reference model of full fine-tuning: a frozen copy of the initial policy."""
-
-    def __init__(self, actor: RankModel, spec: LearnerSpec, sharding: Sharding) -> None:
-        self.local_shards: dict[str, Tensor] = {}
-        if spec.model.device.type == "meta":  # the actor has no weights to copy yet
-            copy = RankModel(spec.model, spec, sharding)
-            self._policy = copy.policy
-            self.local_shards = copy.local_shards
-        else:
-            self._policy = actor.policy.snapshot()
-        offloaded_weights = list(self._policy.model.parameters()) if spec.budgets.offload else []
-        self._offloader = CPUOffloader(local_shard(weight) for weight in offloaded_weights)
-
-    @contextmanager
-    def policy(self) -> Iterator[Policy]:
-        """Yield the reference policy, with its weights on the device."""
-        self._offloader.reload()
-        yield self._policy
-        self.offload()
-
-    def offload(self) -> None:
-        self._offloader.offload()
-
-
-class LoraReference:
-    """The reference model under LoRA: the actor itself, with the adapter's initial weights swapped in."""
-
-    def __init__(self, actor: RankModel) -> None:
-        self._actor = actor
-        self.local_shards = {name: actor.local_shards[name].clone() for name in actor.trained_weights}
-
-    @contextmanager
-    def policy(self) -> Iterator[Policy]:
-        self._swap_adapters()
-        try:
-            yield self._actor.policy
-        finally:
-            self._swap_adapters()
-
-    def offload(self) -> None:
-        """Do nothing, since the adapter's initial weights are small."""
-
-    def _swap_adapters(self) -> None:
-        for name, inactive in self.local_shards.items():
-            self.local_shards[name] = self._actor.local_shards[name].clone()
-            self._actor.local_shards[name].copy_(inactive)
-        self._actor.policy.refresh_weights()
+def within_vocabulary(sequences: Sequence[TargetSequence], model: PreTrainedModel) -> list[TargetSequence]:
+    """Return the sequences with id 0 in place of each padding id that the actor has a row for, and `model` has not."""
+    num_rows = model.config.get_text_config().vocab_size
+    return [TargetSequence(np.where(tokens < num_rows, tokens, 0), positions) for tokens, positions in sequences]

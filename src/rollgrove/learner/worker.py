@@ -16,14 +16,16 @@ from torch import Tensor
 
 from rollgrove.algorithms.value_loss import value_loss
 from rollgrove.learner.batching import MicroBatch, RankBatch
+from rollgrove.learner.frozen import FROZEN_COLUMNS, build_frozen_models
 from rollgrove.learner.fsdp import Sharding, local_shard
 from rollgrove.learner.metrics import RankMetrics
-from rollgrove.learner.models import FrozenReference, LearnerSpec, LoraReference, RankModel, build_critic
+from rollgrove.learner.models import LearnerSpec, RankModel, build_critic, within_vocabulary
 from rollgrove.learner.objective import PolicyObjective
 from rollgrove.learner.optimizer import Optimizer
 from rollgrove.learner.retry import OutOfMemoryRetry
 from rollgrove.model.device import device_tuning
 from rollgrove.model.lm_head import TokenGradFn
+from rollgrove.model.loading.other_models import Role
 from rollgrove.model.policy import Policy, TokenMasks
 from rollgrove.model.upload import upload
 from rollgrove.model.weights import Dtypes, WeightBucket, checksum
@@ -65,17 +67,13 @@ class LearnerWorker:
         self._tuning = device_tuning(sharding.device)
         self._check_stop = check_stop
 
-        self._actor = RankModel(spec.model, spec, sharding, spec.budgets.reuse_tokens)
+        self._actor = RankModel(spec.model, spec.capabilities, spec, sharding, spec.budgets.reuse_tokens)
         self._trained_models = [self._actor]
         self._weights = dict(self._actor.weights)
         self.optimizer = Optimizer(self._actor.trained_weights, config.train, sharding)
         self._optimizers = [self.optimizer]
 
-        self._reference: FrozenReference | LoraReference | None = None
-        if spec.algorithm.needs_reference_model and config.model.lora is not None:
-            self._reference = LoraReference(self._actor)
-        elif spec.algorithm.needs_reference_model:
-            self._reference = FrozenReference(self._actor, spec, sharding)
+        self._frozen = build_frozen_models(self._actor, spec, sharding)
 
         self._critic: RankModel | None = None
         if config.algorithm.has_critic:
@@ -108,10 +106,10 @@ class LearnerWorker:
             for batch, columns in zip(batches, results, strict=True):
                 columns[name] = self._forward_with_retry(forward, batch)
 
-        if "reference_logprobs" in names:
-            assert self._reference is not None
-            with self._reference.policy() as reference:
-                add_column("reference_logprobs", partial(self._logprobs, reference))
+        for name, role in FROZEN_COLUMNS.items():
+            if name in names:
+                with self._frozen[role].policy() as frozen:
+                    add_column(name, partial(self._logprobs, frozen))
         if "old_logprobs" in names:
             add_column("old_logprobs", partial(self._logprobs, self.policy))
         if "values" in names:
@@ -128,7 +126,7 @@ class LearnerWorker:
         grad_norms = []
         if step_params.trains_policy:
             algorithm = self._spec.algorithm
-            if "reference_logprobs" in algorithm.loss_columns - algorithm.advantage_columns:
+            if self._spec.only_loss_needs_reference and self._spec.has_initial_model_as_reference:
                 self._add_reference_logprobs(step, trained_batches)
             # The first update needs no extra pass: the log-probs of its own forward pass are the old ones.
             self._add_old_logprobs(step, trained_batches[len(rank_batch.updates[0]) :])
@@ -156,8 +154,8 @@ class LearnerWorker:
         if self._spec.budgets.offload:
             for optimizer in self._optimizers:
                 optimizer.move_moments(torch.device("cpu"))
-        if self._reference:
-            self._reference.offload()
+        for model in self._frozen.values():
+            model.offload()
         self._tuning.release_cached_memory()
 
     def sequence_logprobs(self, tokens: Sequence[int]) -> list[float]:
@@ -197,11 +195,19 @@ class LearnerWorker:
         for key, full_tensor in bucket.items():
             state[key].copy_(self._sharding.shard_of(full_tensor))
 
-    def load_initial_weights(self, bucket: WeightBucket) -> None:
-        """Fill in the weights of the models that were built from a meta model."""
-        for model in filter(None, (self._actor, self._reference, self._critic)):
-            for name in bucket.keys() & model.local_shards.keys():
-                model.local_shards[name].copy_(self._sharding.shard_of(bucket[name]))
+    def load_initial_weights(self, bucket: WeightBucket, role: Role | None = None) -> None:
+        """Fill in the weights of a meta model: that of `role`, or else all that start as the initial model."""
+        shards_by_role = {each: model.local_shards for each, model in self._frozen.items()}
+        if self._critic:
+            shards_by_role["critic"] = self._critic.local_shards
+        if role:
+            targets = [shards_by_role[role]]
+        else:
+            copies = [shards for each, shards in shards_by_role.items() if each not in self._spec.other_models]
+            targets = [self._actor.local_shards, *copies]
+        for shards in targets:
+            for name in bucket.keys() & shards.keys():
+                shards[name].copy_(self._sharding.shard_of(bucket[name]))
 
     def checksums(self, dtypes: Dtypes) -> dict[str, int]:
         """Return each weight's checksum. It is computed from the shards, so it also verifies the gather."""
@@ -240,8 +246,7 @@ class LearnerWorker:
 
     @torch.no_grad()
     def _add_reference_logprobs(self, step: _Step, batches: Sequence[MicroBatch]) -> None:
-        assert self._reference is not None
-        with self._reference.policy() as reference:
+        with self._frozen["reference"].policy() as reference:
             forward = partial(self._logprobs, reference)
             for batch in batches:
                 step.columns[batch]["reference_logprobs"] = self._forward_with_retry(forward, batch)
@@ -357,7 +362,8 @@ class LearnerWorker:
     def _values(self, batch: MicroBatch) -> Tensor:
         assert self._critic is not None
         self._before_forward_pass()
-        return self._critic.policy.values(batch.sequences)
+        critic = self._critic.policy
+        return critic.values(within_vocabulary(batch.sequences, critic.model))
 
     def _before_forward_pass(self) -> None:
         if not self.mid_step:  # once the weights have changed, the step must be finished

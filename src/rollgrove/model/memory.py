@@ -39,6 +39,7 @@ class RunShape:
     """Whether the model runs its own forward pass, one sequence at a time."""
     trains: bool
     has_critic: bool
+    """Whether there is a critic of the policy's own size. One from `critic.path` has a `RunShape` of its own."""
     num_ranks: int
     uses_vllm: bool
     sampler_has_own_weights: bool
@@ -144,6 +145,10 @@ class ComputeMemory:
         workload = self.run.workload
         tokens = min(micro_batch_tokens, workload.prompts_at_once * workload.longest_prompt)
         return max(tokens, workload.longest_request) * self.layer_bytes_per_token + self._sampler_logits
+
+    def scoring_pass(self, tokens: int) -> int:
+        """Return the peak bytes with which a frozen model computes the log-probs of a micro-batch."""
+        return tokens * self.layer_bytes_per_token + self._lm_head_buffers
 
     def training_pass(self, tokens: int, activation_checkpointing: bool) -> int:
         """Return the peak bytes of a forward and backward pass over a micro-batch of `tokens` tokens."""

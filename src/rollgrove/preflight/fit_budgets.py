@@ -11,6 +11,7 @@ from rollgrove.config import Config
 from rollgrove.errors import InputError
 from rollgrove.model.device import DeviceTuning, device_tuning
 from rollgrove.model.hardware import Hardware
+from rollgrove.model.loading.other_models import KEYS
 from rollgrove.plan.budgets import MemoryBudgets
 from rollgrove.preflight.memory_estimate import MemoryEstimate
 from rollgrove.utils.text import format_bytes
@@ -152,9 +153,13 @@ def _advice(config: Config, memory: MemoryEstimate, hardware: Hardware) -> str:
     """Return what the user can do about a run that does not fit."""
     tuning = device_tuning(hardware.device)
     if memory.training_state > hardware.free_bytes:
+        shares = "".join(
+            f", with {format_bytes(other.weights_and_optimizer)} for {KEYS[role]}"
+            for role, other in memory.other_models.items()
+        )
         advice = (
-            f"Its weights and their training state take {format_bytes(memory.training_state)}. Use a smaller model or "
-            "a larger device"
+            f"Its weights and their training state take {format_bytes(memory.training_state)}{shares}. Use a smaller "
+            "model or a larger device"
         )
         if memory.trains and config.model.lora is None:
             advice += ", or model.lora"

@@ -5,12 +5,15 @@ checkpointing and offloading. The placement says which processes and devices the
 is a built-in sampler with its own copy of the weights.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from transformers import PreTrainedConfig
 
 from rollgrove.model.capabilities import ModelCapabilities
 from rollgrove.model.hardware import Hardware
+from rollgrove.model.loading.other_models import Role
 from rollgrove.model.memory import FP32, ComputeMemory, RunShape
 from rollgrove.model.sizes import ModelSizes
 from rollgrove.plan.budgets import MemoryBudgets, Workload
@@ -31,7 +34,7 @@ class MemoryEstimate:
     compute: ComputeMemory
     """The activations, buffers and weight copies, which depend on the device."""
     weights_and_optimizer: int
-    """The weights of the policy, the critic and the reference model, and AdamW's moments."""
+    """The weights of the policy, the critic, the reference model and the teacher, and AdamW's moments."""
     offloadable: int
     """The part of `weights_and_optimizer` that `train.offload` moves to host memory."""
     reference: int
@@ -42,6 +45,41 @@ class MemoryEstimate:
     sampler_replica: int
     """The sampler's own weights, or 0 if it reads the learner's."""
     kv_bytes_per_token: int
+    other_models: Mapping[Role, "MemoryEstimate"] = field(default_factory=dict)
+    """The estimate for each of `teacher.path`, `algorithm.kl_reference` and `critic.path` alone. The sizes above
+    include them."""
+
+    def frozen(self) -> Self:
+        """Return the estimate for this model if it only computes log-probs."""
+        run = replace(self.compute.run, trains=False, trains_embeddings=False, has_critic=False)
+        weights = _frozen_model_bytes(run, quantized=False) // run.num_ranks
+        return replace(
+            self,
+            compute=replace(self.compute, run=run),
+            weights_and_optimizer=weights,
+            offloadable=weights,
+            gradients=0,
+            fsdp_gathered=_fsdp_gathered_bytes(run),
+        )
+
+    def with_other_model(self, role: Role, other: "MemoryEstimate") -> Self:
+        """Return this estimate with one more model on the learner's devices. The models' passes take turns."""
+        weight_copy = other.compute.learner_weight_copy_bytes if other.trains else 0
+        gradients = (self.gradients, other.gradients)
+        return replace(
+            self,
+            weights_and_optimizer=self.weights_and_optimizer + other.weights_and_optimizer + weight_copy,
+            offloadable=self.offloadable + other.offloadable,
+            reference=other.offloadable if role == "reference" else self.reference,
+            gradients=sum(gradients) if self.compute.run.keeps_gradient_buffers else max(gradients),
+            fsdp_gathered=max(self.fsdp_gathered, other.fsdp_gathered),
+            other_models={**self.other_models, role: other},
+        )
+
+    @property
+    def teacher(self) -> int:
+        """The part of `offloadable` that is the teacher."""
+        return self.other_models["teacher"].offloadable if "teacher" in self.other_models else 0
 
     @property
     def workload(self) -> Workload:
@@ -111,7 +149,7 @@ class MemoryEstimate:
         parts = self._learner_state_parts(offloaded=False)
         parts["gradients"] = self.gradients
         parts["fsdp_gathered"] = self.fsdp_gathered
-        parts["activations"] = self.compute.training_pass(tokens, budgets.activation_checkpointing)
+        parts["activations"] = max(model._pass(tokens, budgets) for model in (self, *self.other_models.values()))
         parts["activations"] += self._reused_activations(budgets)
         if self.keeps_kv_cache:
             return _add_parts(parts, self.sampler_parts(budgets))
@@ -137,9 +175,17 @@ class MemoryEstimate:
     def _learner_state_parts(self, offloaded: bool) -> MemoryParts:
         parts = {"weights": self.weights_and_optimizer - self.offloadable + self.compute.learner_weight_copy_bytes}
         if not offloaded:
-            parts["optimizer"] = self.offloadable - self.reference
+            parts["optimizer"] = self.offloadable - self.reference - self.teacher
             parts["reference"] = self.reference
+            if self.teacher:
+                parts["teacher"] = self.teacher
         return parts
+
+    def _pass(self, tokens: int, budgets: MemoryBudgets) -> int:
+        """Return the activations of one model's largest pass over a micro-batch."""
+        if self.trains:
+            return self.compute.training_pass(tokens, budgets.activation_checkpointing)
+        return self.compute.scoring_pass(tokens)
 
     def _reused_activations(self, budgets: MemoryBudgets) -> int:
         return budgets.reuse_tokens * self.compute.reuse_bytes_per_token
@@ -163,8 +209,16 @@ def estimate_memory(
     adapter_trains_embeddings: bool = False,
     quantized: bool = False,
 ) -> MemoryEstimate:
-    """Estimate a run's memory. `adapter` is the number of LoRA parameters, and `reference` adds a reference model."""
+    """Estimate a run's memory. `adapter` is the number of LoRA parameters, and `reference` adds a reference model.
+
+    A reference or a critic that the config names by its path is left out. `with_other_model` adds it.
+    """
     capabilities = capabilities or ModelCapabilities(None)
+    has_critic = False
+    if placement:
+        config = placement.config
+        has_critic = config.algorithm.has_critic and not config.critic.path
+        reference = reference and not config.algorithm.kl_reference
     run = RunShape(
         model_config=model,
         sizes=ModelSizes.from_config(model),
@@ -176,7 +230,7 @@ def estimate_memory(
         compute_dtype_bytes=hardware.dtype.itemsize,
         uses_fallback_path=capabilities.fallback_reason is not None,
         trains=trains,
-        has_critic=placement is not None and placement.config.algorithm.has_critic,
+        has_critic=has_critic,
         num_ranks=placement.ranks if placement else 1,
         uses_vllm=placement is not None and placement.uses_vllm,
         sampler_has_own_weights=placement is not None and placement.copies_weights,

@@ -23,6 +23,7 @@ from support.components import (
     uneven_groups,
 )
 from support.models import FALLBACK, FAST, save_tiny, tiny_model
+from support.other_models import learner_with_others, load_others, save_classifier
 from support.parity import score_for
 from support.paths import TESTS
 from support.reference import PlainTrainer, relative_error
@@ -87,11 +88,11 @@ class Ranks:
         hardware = Hardware(self.device, precision, 0, "")
         start = load_initial_model(source, adapter, hardware, 1000, 0, in_process=False, run_check=skip_check)
         budgets = MemoryBudgets(budget, 100, recompute, offload=True)
-        spec = LearnerSpec(
-            start.model, start.capabilities, hardware.dtype, config, budgets, load_algorithm(config.algorithm)
-        )
+        others, specs = load_others(config, start, hardware)
+        algorithm = load_algorithm(config.algorithm, config.teacher)
+        spec = LearnerSpec(start.model, start.capabilities, hardware.dtype, config, budgets, algorithm, specs)
         self.call(LearnerWorker, [(spec, min_weights)] * self.size)
-        asyncio.run((learner := LearnerDriver(self, spec, start, at_once)).start())
+        asyncio.run((learner := LearnerDriver(self, spec, start, at_once, others)).start())
         return learner, start.capabilities
 
     def gather_state(self, kind):
@@ -162,6 +163,7 @@ def test_ranks_on_gpus_have_the_gradient_of_one_process(tmp_path, request):
                 < 0.03
             )
             alone.trainer.load_state(ranks.gather_state("weight"))
+    assert other_models_error(ranks, tmp_path, ("llama-tied", "qwen3", "qwen2"), [], "bf16") < 0.03
 
 
 ON_RANKS = MIXTURES | {
@@ -179,6 +181,41 @@ def test_no_algorithms_gradient_depends_on_the_number_of_ranks(ranks, project, m
     asyncio.run(ranks.run(disturb))
     train_on_groups(learner, [uneven_batch()], StepParams(0, [STILL], learner._config.algorithm.kl_coef))
     assert relative_error(flat(ranks.gather_state("exp_avg")), gradients(ON_RANKS[mixture], 1000)) < 1e-5
+
+
+def other_models_error(ranks, folder, families, settings, precision="fp32"):
+    """Return the error of the ranks' gradient against that of one process, with a teacher, reference and critic."""
+    teacher, sft, critic = families
+    policy = save_tiny(folder / "policy")
+    save_classifier(folder / "rm", critic, hidden_size=32)
+    settings = [
+        *settings,
+        "algorithm={name: ppo, kl_coef: 0.3, kl_in: loss}",
+        f"teacher.path={save_tiny(folder / 'teacher', teacher, seed=1)}",
+        f"algorithm.kl_reference={save_tiny(folder / 'sft', sft, seed=2)}",
+        f"critic.path={folder / 'rm'}",
+    ]
+    alone, worker = learner_with_others(policy, settings, ranks.device, precision)
+    for learner in (alone, ranks.learner(policy, settings, 40, precision=precision)[0]):
+        train_on_groups(learner, [uneven_groups()[:2]], StepParams(0, [STILL], 0.3))
+    moments = ranks.gather_state("exp_avg")
+    return relative_error(flat(moments), flat(worker.gather_state(dict.fromkeys(moments, torch.float32))).cpu())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("families", "settings"),
+    [
+        (("lfm2", "lfm2", "qwen2"), []),
+        (("llama-tied", "qwen3", "bloom"), ["model.lora={rank: 2, quantize: true}"]),
+    ],
+)
+def test_other_models_on_ranks_give_the_gradient_of_one_process(ranks, tmp_path, families, settings):
+    assert other_models_error(ranks, tmp_path, families, settings) < 1e-5
+    held = asyncio.run(
+        ranks.run(lambda worker: sum(w.numel() for w in worker._frozen["teacher"].local_shards.values()))
+    )
+    assert held < 0.4 * tiny_model(families[0]).num_parameters()
 
 
 @pytest.mark.slow

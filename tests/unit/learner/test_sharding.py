@@ -33,6 +33,7 @@ def test_offloading_frees_the_device_and_changes_nothing(device):
         learner.step([uneven_groups()], 1e-2)
     assert relative_error(offloaded.gradients[1], plain.gradients[1]) < 1e-5
     assert not any(
-        weight.untyped_storage().nbytes() for weight in offloaded.trainer._reference._policy.model.parameters()
+        weight.untyped_storage().nbytes()
+        for weight in offloaded.trainer._frozen["reference"]._policy.model.parameters()
     )
     assert all(tensor.is_cpu for key, tensor in offloaded.trainer.optimizer.state() if key.startswith("exp_avg"))

@@ -26,7 +26,7 @@ def test_the_gradient_and_the_reference_are_those_of_peft(tmp_path, family, reco
 
 def test_the_reference_and_the_critic_hold_no_copy_of_the_base():
     trainer = Recording(tiny_model(), ["model.lora.rank=2", "algorithm={name: ppo, kl_coef: 0.1}"]).trainer
-    assert all("lora_" in name for name in trainer._reference.local_shards)
+    assert all("lora_" in name for name in trainer._frozen["reference"].local_shards)
     for name, weight in trainer._actor.weights.items():
         shared = trainer._critic.weights[name].data_ptr() == weight.data_ptr()
         assert shared == ("lora_" not in name and "lm_head" not in name)

@@ -173,6 +173,15 @@ class CudaMemory(ComputeMemory):
             return prefill
         return prefill + self._sampler_logits
 
+    def scoring_pass(self, tokens: int) -> int:
+        if not self._kernels:
+            return super().scoring_pass(tokens) + self._attention_scores
+        run = self.run
+        head = FP32 * min(tokens, chunk_rows(run.sizes.vocabulary, run.device)) * run.sizes.vocabulary
+        if run.has_tied_embeddings:  # the fp32 table is cast for each pass
+            head += BF16 * run.embedding_table_parameters
+        return self._kernels.forward_pass(tokens, max(gather_limit(tokens), run.workload.longest_sequence)) + head
+
     def training_pass(self, tokens: int, activation_checkpointing: bool) -> int:
         if not self._kernels:
             return super().training_pass(tokens, activation_checkpointing) + self._attention_scores

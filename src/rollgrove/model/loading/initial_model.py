@@ -62,8 +62,31 @@ def load_initial_model(
         capabilities = probe_capabilities(model, hardware, longest_sequence, run_check)
         return InitialModel(source, capabilities, model, _named_weights(model), model, _named_weights(model))
 
-    # The other cases never hold all the weights in fp32, so the model is tested with one layer's weights.
-    mmap_model = source.load_mmap()
+    return from_mmap_model(
+        source,
+        source.load_mmap(),
+        adapter,
+        hardware,
+        longest_sequence,
+        seed,
+        in_process=in_process,
+        run_check=run_check,
+    )
+
+
+def from_mmap_model(
+    source: ModelSource,
+    mmap_model: PreTrainedModel,
+    adapter: Adapter | None,
+    hardware: Hardware,
+    longest_sequence: int,
+    seed: int,
+    *,
+    in_process: bool,
+    run_check: CheckRunner,
+) -> InitialModel:
+    """Do the work of `load_initial_model` without ever holding all weights in fp32. No adapter means a meta model."""
+    # The model is tested with one layer's weights.
     base = to_meta_model(mmap_model, rebuild=source.user_model is None)
     capabilities = probe_capabilities(
         with_one_layer_of_weights(base, mmap_model), hardware, longest_sequence, run_check

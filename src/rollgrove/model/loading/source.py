@@ -61,6 +61,8 @@ class ModelSource:
     """The config that fits the model's files, if `adapter_embeddings` has changed `config`."""
     adapter_generation_config: GenerationConfig | None = None
     """The generation config that `model.lora.adapter` brings. It replaces that of the base model."""
+    has_lm_head: bool = True
+    """False for a reward model, whose files have a score head instead."""
 
     def for_chat(self, config: Config) -> Self:
         """Return the source with the end of turn and the thinking formats that apply to this run's prompts."""
@@ -86,6 +88,11 @@ class ModelSource:
         if turn_end.token_ids.isdisjoint(prompt_tokens):
             return self
         return replace(self, stop_ids=self.stop_ids | turn_end.token_ids)
+
+    @property
+    def vocabulary_rows(self) -> int:
+        """The number of rows of the embedding table. Those beyond the tokenizer's last id are padding."""
+        return int(self.config.get_text_config().vocab_size)
 
     @property
     def context_length(self) -> int | None:
@@ -157,6 +164,8 @@ class ModelSource:
 
         model: PreTrainedModel = loaded[0]
         missing = sorted(loaded[1]["missing_keys"])
+        if not self.has_lm_head:
+            missing = [name for name in missing if name.startswith(f"{model.base_model_prefix}.")]
         if missing:
             raise InputError(
                 f"model.path is {self.path}, whose files lack {pluralize(len(missing), 'weight')}, such as "

@@ -5,10 +5,11 @@ peak. The shares below are assumptions. None of them was measured with rollgrove
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from rollgrove.model.loading.other_models import Role
 from rollgrove.model.memory import FP32, RunShape
 from rollgrove.plan.gpus import PCIE_BANDWIDTH, SPEED_OF_UNKNOWN_GPUS
 from rollgrove.preflight.fit_budgets import USABLE_FRACTION
@@ -66,6 +67,8 @@ def estimate_step_time(run: TargetRun, mean_prompt_tokens: float) -> StepTime:
 class _StepModel:
     run: TargetRun
     prompt_tokens: float
+    role: Role | None = None
+    """The other model whose passes are timed, or None for the policy."""
 
     def sampling_seconds(self) -> float:
         """Return the time of the busiest sampler. A prompt's samples all go to one sampler."""
@@ -93,7 +96,32 @@ class _StepModel:
         return prefill + num_batches * new_tokens * decode_step
 
     def training_seconds(self) -> float:
-        """Return the time of the busiest rank. FSDP2's collectives run at the same time as the computation."""
+        """Return the time of the busiest rank, for the passes of all models."""
+        run = self.run
+        num_updates = run.plan.updates_per_step
+        updates_per_pass = num_updates // run.plan.config.train.passes
+        update, forward = self._pass_seconds()
+        # The first update's own pass gives its old log-probs, unless the advantages need them before that.
+        num_old_passes = updates_per_pass if "old_logprobs" in run.algorithm.advantage_columns else updates_per_pass - 1
+        seconds = num_updates * update + num_old_passes * forward
+        if run.algorithm.teacher_weight:
+            seconds += updates_per_pass * self._of("teacher")._pass_seconds()[1]
+        if run.algorithm.needs_reference_model:
+            seconds += updates_per_pass * self._of("reference")._pass_seconds()[1]
+        if run.plan.config.algorithm.has_critic:
+            update, forward = self._of("critic")._pass_seconds()
+            seconds += num_updates * update + updates_per_pass * forward
+        return seconds
+
+    def _of(self, role: Role) -> "_StepModel":
+        """Return the timing of the model with this role. Unless the config names one, it has the policy's size."""
+        return replace(self, role=role) if role in self.run.memory.other_models else self
+
+    def _pass_seconds(self) -> tuple[float, float]:
+        """Return the time for the samples of one update: with a backward pass, and without.
+
+        FSDP2's collectives run at the same time as the computation.
+        """
         run = self.run
         plan = run.plan
         shape = self._shape
@@ -114,15 +142,7 @@ class _StepModel:
         if run.budgets.activation_checkpointing:
             backward += forward
         gather, reduce = (batches_per_update * seconds for seconds in self._collective_seconds())
-
-        num_updates = plan.updates_per_step * shape.num_networks
-        # Without a gradient: the reference model's log-probs, the critic's values, and the old log-probs.
-        num_forward_passes = updates_per_pass - 1
-        if run.algorithm.needs_reference_model:
-            num_forward_passes += updates_per_pass
-        if shape.has_critic:
-            num_forward_passes += updates_per_pass
-        return num_updates * max(forward + backward, 2 * gather + reduce) + num_forward_passes * max(forward, gather)
+        return max(forward + backward, 2 * gather + reduce), max(forward, gather)
 
     def weight_sync_seconds(self) -> float:
         run = self.run
@@ -168,7 +188,8 @@ class _StepModel:
 
     @property
     def _shape(self) -> RunShape:
-        return self.run.memory.compute.run
+        memory = self.run.memory
+        return (memory.other_models[self.role] if self.role else memory).compute.run
 
     @property
     def _sampler_size(self) -> tuple[int, float, float]:
@@ -190,7 +211,9 @@ class _StepModel:
         """The weights of the routed experts, of which a token uses only some."""
         if not self._shape.sizes.active_experts:
             return 0
-        weights = self.run.inputs.model_source.meta_model.named_parameters()
+        inputs = self.run.inputs
+        source = inputs.other_models[self.role].source if self.role else inputs.model_source
+        weights = source.meta_model.named_parameters()
         return sum(weight.numel() for name, weight in weights if ".experts." in name)
 
     @property
@@ -225,9 +248,9 @@ class _StepModel:
         """Return the times of one all-gather of a model's weights, and of one reduce-scatter of its gradients."""
         shape = self._shape
         adapter = self.run.inputs.adapter
-        gradient_bytes = FP32 * self.run.inputs.trained_parameters
+        gradient_bytes = FP32 * (shape.adapter_parameters or shape.parameters) if shape.trains else 0
         weight_bytes = gradient_bytes
-        if adapter and not adapter.settings.quantize:  # 4-bit weights are not sharded
+        if not shape.trains or (adapter and not adapter.settings.quantize):  # 4-bit weights are not sharded
             weight_bytes += shape.parameters * shape.compute_dtype_bytes
         seconds_per_byte = (shape.num_ranks - 1) / shape.num_ranks / self._link_bytes_per_second
         return weight_bytes * seconds_per_byte, gradient_bytes * seconds_per_byte
