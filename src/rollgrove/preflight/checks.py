@@ -26,6 +26,8 @@ from rollgrove.preflight.inputs import RunInputs, load_inputs
 from rollgrove.preflight.memory_estimate import MemoryEstimate
 from rollgrove.preflight.new_branch import NewBranch
 from rollgrove.preflight.notices import disk_notices, kv_cache_notices, repeated_row_notices, unused_setting_notices
+from rollgrove.preflight.other_memory import count_offloaded_models, count_other_models
+from rollgrove.preflight.other_models import other_models_json, with_other_models
 from rollgrove.preflight.run_start import start_from_parent, start_in_folder
 from rollgrove.preflight.user_code import UserCode, describe_user_code
 from rollgrove.preflight.user_objects import UserObjects
@@ -78,6 +80,7 @@ class SizedRun:
             "device": str(inputs.hardware.device),
             "precision": inputs.hardware.precision,
             **self.memory.capabilities.as_json(),
+            **other_models_json(inputs, self.memory),
             "memory_needed": self.memory.peak(self.budgets),
             "memory_sampling": self.memory.sampling(self.budgets),
             "memory_learning": self.memory.learning(self.budgets),
@@ -124,6 +127,7 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
         extras.require(tracker, f"{tracker} in log.trackers")
     source = None if user_objects.branch_from is None else find_branch_source(user_objects.branch_from, config)
     inputs = load_inputs(config, user_objects, training=True, run=source.run.path if source else None)
+    inputs = with_other_models(inputs)
     dataset = inputs.train_dataset
     assert dataset is not None
     check_best_metric(inputs, user_objects.callback)
@@ -150,6 +154,7 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
     if placement.uses_vllm:
         check_vllm(config.vllm, memory.workload.longest_sequence, lora=inputs.adapter is not None)
     budgets = fit_budgets(config, memory, inputs.hardware, start.earlier_budgets)
+    host_memory = count_offloaded_models(host_memory, memory, budgets)
 
     notices = [*user_objects.notices, *plan.notices(), *placement.notices(), *inputs.notices]
     notices += folder_notices
@@ -182,7 +187,7 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
 
 def estimate_training_memory(plan: Plan, inputs: RunInputs) -> MemoryEstimate:
     prompts_at_once = plan.prompts_per_step * len(plan.steps_in_flight(plan.start.step + 1))
-    return inputs.estimate_memory(prompts_at_once, plan.generated_per_prompt)
+    return count_other_models(inputs.estimate_memory(prompts_at_once, plan.generated_per_prompt), inputs)
 
 
 def _find_folder(plan: Plan, inputs: RunInputs, identity: RunIdentity) -> tuple[RunFolder, list[str]]:

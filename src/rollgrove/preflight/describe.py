@@ -16,6 +16,7 @@ from rollgrove.preflight.checks import PreflightResult, SizedRun
 from rollgrove.preflight.describe_tasks import describe_dataset, evaluation_task_lines, training_task_lines
 from rollgrove.preflight.inputs import RunInputs
 from rollgrove.preflight.memory_estimate import MemoryEstimate
+from rollgrove.preflight.other_models import other_model_lines
 from rollgrove.utils.redaction import without_secrets
 from rollgrove.utils.text import LabelledLines, format_bytes, format_labelled_lines, pluralize
 
@@ -42,6 +43,7 @@ def run_lines(preflight: SizedRun) -> LabelledLines:
     tokenizer = inputs.model_source.tokenizer
     return [
         ("model", _model(inputs)),
+        *other_model_lines(inputs, preflight.memory, preflight.budgets),
         *(line for task in inputs.tasks for line in training_task_lines(task, preflight.plan, tokenizer)),
         ("step", _step(preflight.plan)),
         ("run", _run_length(preflight.plan)),

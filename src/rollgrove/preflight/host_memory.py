@@ -45,16 +45,14 @@ class HostDemand:
 class HostMemory:
     demands: Sequence[HostDemand]
     free_bytes: int
+    contents: str = "samples and worker processes"
 
     @property
     def most_bytes(self) -> int:
         return sum(demand.most_bytes for demand in self.demands)
 
     def describe(self) -> str:
-        return (
-            f"host: up to {_size(self.most_bytes)} of {_size(self.free_bytes)} available, for samples and worker "
-            "processes"
-        )
+        return f"host: up to {_size(self.most_bytes)} of {_size(self.free_bytes)} available, for {self.contents}"
 
     def notices(self) -> list[str]:
         if self.most_bytes <= self.free_bytes:

@@ -4,8 +4,8 @@ The placement says which processes and devices the learner and the samplers use.
 is printed before a run.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rollgrove.algorithms.algorithm import Algorithm, load_algorithm
@@ -19,6 +19,7 @@ from rollgrove.errors import InputError
 from rollgrove.model.capabilities import expected_capabilities
 from rollgrove.model.hardware import Hardware, find_hardware, visible_gpus
 from rollgrove.model.loading.find import find_model
+from rollgrove.model.loading.other_models import OtherModel, Role
 from rollgrove.model.loading.source import ModelSource
 from rollgrove.model.lora import Adapter, find_adapter
 from rollgrove.orchestrator.evaluation import combined_id, comparison_id
@@ -49,6 +50,8 @@ class RunInputs:
     notices: list[str]
     earlier_runs: list[EarlierRun]
     """The stored runs that this one may continue."""
+    other_models: Mapping[Role, OtherModel] = field(default_factory=dict)
+    """The teacher, KL reference and critic that the config names. `with_other_models` adds them, for training only."""
 
     @property
     def eval_datasets(self) -> list[PromptDataset]:

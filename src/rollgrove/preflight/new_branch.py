@@ -30,6 +30,7 @@ _RENDERING_KEYS = ("data.prompt_template", "data.system_prompt", "data.chat_temp
 _WORKLOAD_KEYS = ("rollout.samples_", "rollout.max_", "train.prompts_per_step", "ttrl", "episode", "algorithm.name")
 # These settings change which samples pass.
 _PASS_RATE_KEYS = ("reward.functions", "ttrl", "episode.", "rollout.max_new_tokens", "rollout.stop")
+_OTHER_MODEL_KEYS = ("teacher", "algorithm.kl_reference", "critic.path")
 # The number of the parent's saved samples whose prompts are compared with the branch's data.
 _COMPARED_SAMPLES = 1000
 
@@ -68,7 +69,7 @@ class NewBranch:
     @property
     def has_same_workload(self) -> bool:
         """Whether the parent's memory budgets suit the branch. With them, it also has the parent's float rounding."""
-        return self.has_same_prompts and not self._changes(*_WORKLOAD_KEYS)
+        return self.has_same_prompts and not self._changes(*_WORKLOAD_KEYS, *_OTHER_MODEL_KEYS)
 
     def describe(self) -> list[str]:
         """Return the plan's lines about what carries over and what changes."""
@@ -114,8 +115,13 @@ class NewBranch:
         text = "the weights and the optimizer state carry over"
         if config.algorithm.has_critic:
             is_new = start.critic_step == start.step
-            text += "; the critic is new, with a value head of zeros" if is_new else ", also the critic's"
-        if config.algorithm.kl_coef:
+            origin = "from critic.path" if config.critic.path else "with a value head of zeros"
+            text += f"; the critic is new, {origin}" if is_new else ", also the critic's"
+        if config.algorithm.kl_reference:
+            text += f"; the KL reference is {config.algorithm.kl_reference}"
+        elif "algorithm.kl_reference" in self.source.changes and config.algorithm.kl_coef:
+            text += "; the KL reference is now the model from before step 1"
+        elif config.algorithm.kl_coef:
             text += "; the KL reference is still the model from before step 1"
         if start.keeps_kl_coef:
             text += ", and the adaptive KL coefficient carries over"
@@ -149,6 +155,12 @@ def plan_branch(source: BranchSource, config: Config, data_match: DataMatch) -> 
     grandparent = read_parent(source.run_info)
     parent_start = grandparent.branch_point if grandparent else BranchPoint()
     step = source.checkpoint.step
+    has_critic = CheckpointReader(source.checkpoint.path).has_critic
+    if has_critic and config.algorithm.has_critic and "critic.path" in source.changes:
+        raise InputError(
+            f"a branch goes on training its parent's critic, but {source.changes['critic.path']}. Undo that, or write "
+            "the checkpoint as a model with `rollgrove export`, and start a new run with it as model.path."
+        )
 
     has_same_prompts = data_match.stored_fingerprint == parent_plan["data_fingerprint"]
     has_same_rows = has_same_prompts or _has_parents_rows(source, config, data_match.dataset)
@@ -162,7 +174,7 @@ def plan_branch(source: BranchSource, config: Config, data_match: DataMatch) -> 
         step=step,
         epoch=data_position.epoch,
         position=data_position.position,
-        critic_step=parent_start.critic_step if CheckpointReader(source.checkpoint.path).has_critic else step,
+        critic_step=parent_start.critic_step if has_critic else step,
         keeps_kl_coef=_keeps_kl_coef(source.run_info["experiment"], config),
     )
     if has_same_rows and config.tasks and source.run_info["experiment"].get("tasks"):

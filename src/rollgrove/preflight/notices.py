@@ -31,8 +31,13 @@ _MIN_EFFICIENT_BATCH = 8
 
 def disk_notices(inputs: RunInputs, folder: RunFolder) -> list[str]:
     config = inputs.config
-    num_networks = 2 if config.algorithm.has_critic else 1
-    checkpoint_bytes = _CHECKPOINT_BYTES_PER_PARAMETER * inputs.trained_parameters * num_networks
+    trained_parameters = inputs.trained_parameters
+    critic = inputs.other_models.get("critic")
+    if critic:
+        trained_parameters += (critic.adapter(inputs.adapter) or critic.source).parameters
+    elif config.algorithm.has_critic:
+        trained_parameters *= 2
+    checkpoint_bytes = _CHECKPOINT_BYTES_PER_PARAMETER * trained_parameters
     model_bytes = EXPORT_DTYPES[config.model.export_dtype].itemsize * inputs.model_source.parameters
     if config.model.lora and not config.model.lora.merge:
         model_bytes = 0

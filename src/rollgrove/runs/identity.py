@@ -58,6 +58,7 @@ _PLACEMENT_KWARGS = {
     "judge": ("url", "api_key_env", "retries", "request_timeout_s"),
     "reward_model": ("device", "trust_remote_code"),
 }
+_MODEL_KEYS = ("model.path", "teacher.path", "algorithm.kl_reference", "critic.path")
 _LOGGING = ("version", "data.eval", "eval.", "checkpoint.", "log.")
 # The training data may move, and these keys may change, as long as the data's fingerprint stays the same.
 _COMPARED_BY_CONTENT = ("data.train", "data.encoding", "data.chat_columns", "data.bad_rows")
@@ -126,10 +127,9 @@ def differences_by_key(saved: Mapping[str, Any], config: Config) -> dict[str, st
     """Return the phrases of `differences`, each under the dotted key of its setting."""
     before = {key: value for key, value in saved.items() if not may_change(key)}
     now = experiment(config)
-    saved_model = Path(before["model.path"])
-    same_name = saved_model.name == Path(config.model.path).name
-    if saved_model.is_absolute() and same_name and not os.path.lexists(saved_model):
-        before["model.path"] = config.model.path  # the model has moved, and resuming will verify its weights
+    for key in _MODEL_KEYS:
+        if before.get(key) and now.get(key) and _has_moved(Path(before[key]), Path(now[key])):
+            before[key] = now[key]  # resuming will verify the model's weights
 
     def describe(settings: Mapping[str, Any], key: str) -> str:
         return excerpt(settings[key]) if key in settings else "at its default"
@@ -142,6 +142,10 @@ def differences_by_key(saved: Mapping[str, Any], config: Config) -> dict[str, st
         if key not in before or key not in now or before[key] != now[key]:
             phrases[key] = f"{key} was {describe(before, key)} and is now {describe(now, key)}"
     return phrases
+
+
+def _has_moved(saved: Path, now: Path) -> bool:
+    return saved.is_absolute() and saved.name == now.name and not os.path.lexists(saved)
 
 
 def _without_folder(function: Any) -> Any:

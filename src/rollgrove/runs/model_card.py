@@ -163,7 +163,8 @@ class _Card:
             settings[f"algorithm.{key}"] = PurePath(value).name if isinstance(value, str) else value
         if self._config.algorithm.has_critic:
             settings |= {key: experiment.get(key) for key in ("critic.lr", "critic.warmup_steps")}
-        settings |= {key: experiment.get(key) for key in _TRAINING_KEYS}
+        settings |= {key: _public_name(experiment[key]) for key in ("teacher.path", "critic.path") if key in experiment}
+        settings |= {key: experiment.get(key) for key in ("teacher.weight", *_TRAINING_KEYS)}
         settings |= {"model.lora": self._exported.lora, "model.overrides": experiment.get("model.overrides") or None}
         return ["## Training", self._block({key: value for key, value in settings.items() if value is not None})]
 

@@ -133,5 +133,6 @@ def test_every_recipe_passes_plan(name, project, substitute_models):
         Path(file).parent.mkdir(parents=True, exist_ok=True)
         pq.write_table(pa.Table.from_pylist([row] * 70), file)
     Path("openai/gsm8k/README.md").write_text("---\nconfigs:\n- config_name: main\n  data_dir: main\n---\n")
-    plan = json.loads(succeeds("plan", name, "--json"))
+    teacher = [f"teacher.path={SMALL}"] if rollgrove.load_config(name).teacher else []  # the recipe's must be trained
+    plan = json.loads(succeeds("plan", name, "--json", *teacher))
     assert plan["steps"] > 1 and plan["eval_prompts"] >= 64 and not plan["rows_dropped"]

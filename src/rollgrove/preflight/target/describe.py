@@ -13,6 +13,7 @@ _PART_NAMES = {
     "weights": "weights",
     "optimizer": "optimizer",
     "reference": "reference model",
+    "teacher": "teacher",
     "gradients": "gradients",
     "fsdp_gathered": "layers gathered by FSDP",
     "sampler_weights": "sampler's weights",

@@ -13,6 +13,7 @@ from rollgrove.model.loading.find import find_model
 from rollgrove.model.loading.source import ModelSource
 from rollgrove.plan.gpus import TargetHardware
 from rollgrove.preflight.inputs import RunInputs, load_inputs
+from rollgrove.preflight.other_models import with_other_models
 from rollgrove.preflight.user_objects import UserObjects
 from rollgrove.utils.text import pluralize
 
@@ -36,6 +37,7 @@ def load_target_inputs(config: Config, user_objects: UserObjects, target: Target
     model_source, tokenizer_problem = _find_model_without_weights(config, user_objects)
     portable_config = _without_needs_of_the_target(config, has_tokenizer=tokenizer_problem is None)
     inputs = load_inputs(portable_config, user_objects, training=True, hardware=hardware, model_source=model_source)
+    inputs = with_other_models(inputs, for_target=True, has_tokenizer=tokenizer_problem is None)
     notices = [*inputs.notices, *_reward_notices(config)]
     dataset = inputs.train_dataset
     assert dataset is not None
