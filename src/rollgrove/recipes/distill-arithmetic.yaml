@@ -20,7 +20,7 @@ rollout:
 train:
   steps: 20
   prompts_per_step: 8
-  lr: 5.0e-5
+  lr: 2.0e-5
   schedule: linear
 eval:
   every: 0
