@@ -151,6 +151,8 @@ def _algorithm(config: Config) -> str:
     preset_values = config.algorithm.overridden()
     parts = []
     for key, value in config.algorithm.in_use().items():
+        if key == "kl_reference":  # That model has a line of its own.
+            continue
         note = f" (the preset has {preset_values[key]})" if key in preset_values else ""
         parts.append(f"{key}={value}{note}")
     if config.algorithm.has_critic:
