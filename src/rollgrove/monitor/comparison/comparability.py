@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from rollgrove.monitor.comparison.sources import Source
+from rollgrove.monitor.report.aligning import TRAINING_ROLES
 from rollgrove.runs.prompt_scores import PromptScores
 
-# preflight/user_code.py names a function that is not a reward by its role. These roles have no effect on the scores.
-_TRAINING_ROLES = ("advantage ", "loss ")
-# These roles affect both the rewards and which samples are correct. A built-in grader uses TTRL's extractor.
+# preflight/user_code.py names a function that is not a reward by its role. These roles affect both the rewards and
+# which samples are correct. A built-in grader uses TTRL's extractor.
 _SETUP_ROLES = ("tool ", "environment ", "extractor ")
 
 
@@ -71,4 +71,4 @@ def _changed_functions(before: PromptScores, after: PromptScores) -> list[str]:
     for kind, digests in before.user_code.items():
         other_digests = after.user_code.get(kind, {})
         names += [name for name in digests if name in other_digests and digests[name] != other_digests[name]]
-    return [name for name in dict.fromkeys(names) if not name.startswith(_TRAINING_ROLES)]
+    return [name for name in dict.fromkeys(names) if not name.startswith(TRAINING_ROLES)]

@@ -78,7 +78,12 @@ def compare(*runs: RunArgument | Sequence[RunArgument]) -> Comparison:
         differences += of_source
         notes += pair_notes
     compared_runs = [source.run for source in sources]
-    notes += [*_failure_notes(compared_runs), *settings.notes, *_interval_notes(differences)]
+    notes += [
+        *_loss_notes(compared_runs),
+        *_failure_notes(compared_runs),
+        *settings.notes,
+        *_interval_notes(differences),
+    ]
     return Comparison(compared_runs, settings.values, differences, list(dict.fromkeys(notes)), settings.texts)
 
 
@@ -87,6 +92,28 @@ def _name_of(run: object) -> str:
     if not isinstance(path, str | os.PathLike) or path == "":
         raise InputError(f"{excerpt(run)} is not a run. Pass the path of a run, or the result of train or evaluate.")
     return os.fsdecode(path)
+
+
+def _loss_notes(runs: Sequence[ComparedRun]) -> list[str]:
+    """Return notes on the held-out loss of SFT runs."""
+    with_loss = [run for run in runs if "loss" in run.scores]
+    if not with_loss:
+        return []
+    notes = ["The held-out loss is saved as one mean over all assistant tokens, so it has no paired difference."]
+    without_reward = dict.fromkeys(run.name for run in with_loss if "reward" not in run.scores)
+    if without_reward:
+        notes[0] += (
+            f" There are no rewards to pair either in {', '.join(without_reward)}. To get some, run rollgrove eval with "
+            "reward.functions, and compare the folders that this writes."
+        )
+    first = with_loss[0]
+    notes += [
+        f"The losses of {first.name} and {run.name} may not be comparable. Their eval/test_id differs, so their eval "
+        "data, its tokens, their rewards or their eval settings do."
+        for run in with_loss
+        if run.scores.get("test_id") != first.scores.get("test_id")
+    ]
+    return notes
 
 
 def _failure_notes(runs: Sequence[ComparedRun]) -> list[str]:
@@ -104,7 +131,7 @@ def _interval_notes(differences: Sequence[PairedDifference]) -> list[str]:
     notes = []
     if any(difference.prompts < _FEW_PROMPTS for difference in differences):
         notes.append(f"An interval over fewer than {_FEW_PROMPTS} prompts is only a rough guide.")
-    if len({(difference.run, difference.dataset) for difference in differences}) > 1:
+    if len({(difference.run, difference.task, difference.dataset) for difference in differences}) > 1:
         notes.append("Each interval holds on its own. Among many, about 1 in 20 can exclude zero by chance.")
     notes.append(
         "The interval covers the choice of eval prompts and the noise of sampling. It does not cover the variation of "

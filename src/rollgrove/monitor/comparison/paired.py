@@ -1,10 +1,12 @@
 """The paired differences between one run and the baseline, with notes on the prompts that they leave out."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from rollgrove.monitor.comparison.by_task import TaskPair, pair_tasks
 from rollgrove.monitor.comparison.comparability import judge_comparability
 from rollgrove.monitor.comparison.interval import MIN_PROMPTS, paired_interval
 from rollgrove.monitor.comparison.pairing import PromptPair, pair_prompts, prompt_score
@@ -13,45 +15,76 @@ from rollgrove.monitor.comparison.sources import Source
 from rollgrove.utils.text import pluralize
 
 
+@dataclass(frozen=True)
+class _Subset:
+    """Shared prompts that get a difference of their own."""
+
+    task: str | None
+    dataset: str | None
+    pairs: Sequence[PromptPair]
+    comparable_metrics: Collection[str]
+
+
 def paired_differences(baseline: Source, other: Source) -> tuple[list[PairedDifference], list[str]]:
-    """Return the differences over all shared prompts and then over those of each eval set, and the notes."""
-    if not (baseline.run.scores and other.run.scores):
-        return [], []  # Each source has its own note on what it lacks.
-    comparability = judge_comparability(baseline, other)
+    """Return the differences over all shared prompts, then over those of each task and eval set, and the notes."""
+    if not ("reward" in baseline.run.scores and "reward" in other.run.scores):
+        return [], []  # Each run has its own note on what it lacks.
     if not (baseline.prompt_scores.rows and other.prompt_scores.rows):
-        return [], comparability.notes
+        return [], judge_comparability(baseline, other).notes
 
-    pairs = pair_prompts(baseline.prompt_scores.rows, other.prompt_scores.rows)
-    shared = [pair for pair in pairs if pair.baseline and pair.run]
-    differences = []
-    for dataset, subset in _subsets(shared).items():
-        for metric in _metrics_of(subset):
-            scores = _score_pairs(subset, metric)
-            if len(scores) < MIN_PROMPTS:
-                continue
-            before, after = np.array(scores).T
-            low, high = paired_interval(before, after)
-            difference = PairedDifference(
-                run=other.run.name,
-                baseline=baseline.run.name,
-                metric=metric,
-                dataset=dataset,
-                prompts=len(scores),
-                baseline_mean=float(before.mean()),
-                run_mean=float(after.mean()),
-                difference=float((after - before).mean()),
-                low=low,
-                high=high,
-                includes_zero=low <= 0 <= high,
-                prompts_higher=int((after > before).sum()),
-                prompts_lower=int((after < before).sum()),
-                comparable=metric in comparability.metrics,
-            )
-            differences.append(difference)
-    return differences, comparability.notes + _overlap_notes(baseline.run.name, other.run.name, pairs, shared)
+    task_pairs, notes = pair_tasks(baseline, other)
+    subsets = []
+    for tasks in task_pairs:
+        comparability = judge_comparability(tasks.baseline, tasks.other)
+        pairs = pair_prompts(tasks.baseline.prompt_scores.rows, tasks.other.prompt_scores.rows)
+        shared = [pair for pair in pairs if pair.baseline and pair.run]
+        for dataset, of_dataset in _by_dataset(shared).items():
+            subsets.append(_Subset(tasks.name, dataset, of_dataset, comparability.metrics))
+        task_notes = comparability.notes + _overlap_notes(baseline.run.name, other.run.name, pairs, shared)
+        notes += [f"In the task {tasks.name}: {note}" if tasks.name else note for note in task_notes]
+
+    subsets = [*_all_tasks(task_pairs, subsets), *subsets]
+    return [each for subset in subsets for each in _differences(baseline.run.name, other.run.name, subset)], notes
 
 
-def _subsets(shared: Sequence[PromptPair]) -> dict[str | None, Sequence[PromptPair]]:
+def _all_tasks(task_pairs: Sequence[TaskPair], subsets: Sequence[_Subset]) -> list[_Subset]:
+    """Return the prompts of several tasks as one subset. Return none if a task is in two pairs, and would count twice."""
+    num_baseline_tasks = len({pair.baseline_task for pair in task_pairs})
+    num_other_tasks = len({pair.other_task for pair in task_pairs})
+    if not 1 < len(task_pairs) == num_baseline_tasks == num_other_tasks:
+        return []
+    tasks = [subset for subset in subsets if subset.dataset is None and subset.pairs]
+    metrics = [metric for metric in ("reward", "pass@1") if all(metric in task.comparable_metrics for task in tasks)]
+    return [_Subset(None, None, [pair for task in tasks for pair in task.pairs], metrics)]
+
+
+def _differences(baseline: str, run: str, subset: _Subset) -> Iterator[PairedDifference]:
+    for metric in _metrics_of(subset.pairs):
+        scores = _score_pairs(subset.pairs, metric)
+        if len(scores) < MIN_PROMPTS:
+            continue
+        before, after = np.array(scores).T
+        low, high = paired_interval(before, after)
+        yield PairedDifference(
+            run=run,
+            baseline=baseline,
+            metric=metric,
+            dataset=subset.dataset,
+            prompts=len(scores),
+            baseline_mean=float(before.mean()),
+            run_mean=float(after.mean()),
+            difference=float((after - before).mean()),
+            low=low,
+            high=high,
+            includes_zero=low <= 0 <= high,
+            prompts_higher=int((after > before).sum()),
+            prompts_lower=int((after < before).sum()),
+            comparable=metric in subset.comparable_metrics,
+            task=subset.task,
+        )
+
+
+def _by_dataset(shared: Sequence[PromptPair]) -> dict[str | None, Sequence[PromptPair]]:
     """Return all prompts under None. If they come from several eval sets of the baseline, also return those of each."""
     by_dataset: dict[str | None, list[PromptPair]] = defaultdict(list)
     for pair in shared:

@@ -17,7 +17,8 @@ class ComparedRun:
     status: str | None
     """How the run has ended, or `running`. None for a result folder of `rollgrove eval`."""
     scores: dict[str, Any]
-    """The metrics that training logs under `eval/`, without that prefix. Empty for a run without an evaluation."""
+    """The metrics that training logs under `eval/`, without that prefix, and those under `tasks/NAME/eval/`. Empty for
+    a run without an evaluation."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class PairedDifference:
     metric: str
     """`reward` or `pass@1`."""
     dataset: str | None
-    """The eval set, under its name in the baseline. None for all shared prompts."""
+    """The eval set, under its name in the baseline. None for all shared prompts of the task."""
     prompts: int
     baseline_mean: float
     run_mean: float
@@ -44,3 +45,5 @@ class PairedDifference:
     prompts_lower: int
     comparable: bool
     """False if the two were measured differently, so that the difference is not one between the models alone."""
+    task: str | None = None
+    """The task, under its name in the baseline if that has tasks. None for all tasks, and for runs without tasks."""

@@ -20,7 +20,9 @@ def rows_from_samples(run: ComparedRun, path: Path) -> tuple[list[RowScores], li
     for (dataset, _), samples in groups.items():
         key = prompt_key(samples[0])
         rewards = [sample["reward"] if is_number(sample.get("reward")) else None for sample in samples]
-        rows.append(RowScores(dataset, question=key, prompt_key=key, row_key=None, rewards=rewards, correct=None))
+        task = samples[0].get("task")
+        question = f"{task}/{key}" if task else key
+        rows.append(RowScores(dataset, question, prompt_key=key, row_key=None, rewards=rewards, correct=None))
 
     num_rows = run.scores.get("rows", run.scores.get("prompts", 0))  # In version 1, each row was a prompt.
     if rows and len(rows) >= num_rows:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollgrove.monitor.comparison.sources import Source
+from rollgrove.monitor.report.aligning import align_runs
 from rollgrove.monitor.report.differences import find_differences
-from rollgrove.monitor.report.settings import read_settings
 
 _NOT_SET = "(not set)"
 
@@ -24,7 +24,7 @@ class SettingDifferences:
 def differing_settings(sources: Sequence[Source]) -> SettingDifferences:
     folders = [source.folder for source in sources]
     found = find_differences(folders)
-    settings = [read_settings(folder) for folder in folders]
+    settings = [run.settings for run in align_runs(folders)]
 
     result = SettingDifferences()
     for row in found["rows"]:

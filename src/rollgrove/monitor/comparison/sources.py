@@ -6,16 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from rollgrove.config import Config
-from rollgrove.config.yaml_text import parse_yaml
 from rollgrove.errors import InputError
 from rollgrove.monitor.comparison.results import ComparedRun
 from rollgrove.monitor.comparison.saved_samples import rows_from_samples
 from rollgrove.monitor.report.figures import training_figures
 from rollgrove.monitor.report.outcome import describe_outcome
-from rollgrove.monitor.report.settings import read_plan
+from rollgrove.monitor.report.settings import read_config, read_plan
+from rollgrove.monitor.report.tasks import is_eval_metric
 from rollgrove.runs import files
 from rollgrove.runs.best import read_best
 from rollgrove.runs.evaluations import EVALUATION_FORMAT
@@ -70,7 +68,7 @@ def read_source(name: str) -> Source:
 
 def _read_run(name: str, folder: RunFolder, step: int | None) -> Source:
     history = [record for record in folder.history(skip_damaged=True) if type(record.get("step")) is int]
-    evaluations = {record["step"]: record for record in history if "eval/reward" in record}
+    evaluations = {record["step"]: record for record in history if "eval/reward" in record or "eval/loss" in record}
     if step is not None and step not in evaluations:
         raise _missing_step_error(folder, step, sorted(evaluations))
 
@@ -92,7 +90,7 @@ def _read_run(name: str, folder: RunFolder, step: int | None) -> Source:
             notes.append(f"{name} has trained to step {last_trained}, but its last evaluation is of step {step}.")
 
     # config.yaml has only the newest settings, and a resume or a branch may have changed them since this evaluation.
-    config = _read_config(folder.path)
+    config = read_config(folder.path)
     metrics = evaluations[step]
     is_config_current = metrics.get("eval/test_id") == evaluations[last_evaluated].get("eval/test_id")
     parent = read_parent(folder.read_run_info() or {})
@@ -102,12 +100,14 @@ def _read_run(name: str, folder: RunFolder, step: int | None) -> Source:
     elif not is_config_current:
         notes.append(f"{name} was resumed with other eval data or settings after step {step}. The newest are shown.")
 
-    scores = {key.removeprefix("eval/"): value for key, value in metrics.items() if key.startswith("eval/")}
+    scores = {key.removeprefix("eval/"): value for key, value in metrics.items() if is_eval_metric(key)}
     run = ComparedRun(name, folder.path, step, status, scores)
+    if "reward" not in scores:  # SFT without rewards
+        return Source(run, folder, PromptScores([], {}, {}), notes)
     prompt_scores = read_prompt_scores(prompt_scores_path(folder.path, step))
     if prompt_scores is None:
         rows, sample_notes = rows_from_samples(run, folder.samples_path("eval", step))
-        settings = scoring_settings(config) if config and is_config_current else {}
+        settings = _known_settings(config if is_config_current else None)
         prompt_scores = PromptScores(rows, settings, {}, user_code_of(read_plan(folder)))
         notes += sample_notes
     return Source(run, folder, prompt_scores, notes)
@@ -117,7 +117,7 @@ def _read_evaluation_folder(name: str, path: Path) -> Source:
     scores = files.read_json(path / "scores.json", EVALUATION_FORMAT)
     del scores["format"]
     run = ComparedRun(name, path, scores.pop("step", None), None, scores)
-    config = _read_config(path)
+    config = read_config(path)
     notes = []
     if path.parent.name == "evaluations":
         trained_run = RunFolder(path.parent.parent)
@@ -127,20 +127,16 @@ def _read_evaluation_folder(name: str, path: Path) -> Source:
     prompt_scores = read_prompt_scores(path / PROMPT_SCORES_FILE)
     if prompt_scores is None:
         rows, sample_notes = rows_from_samples(run, path / "samples.jsonl")
-        prompt_scores = PromptScores(rows, scoring_settings(config) if config else {}, {})
+        prompt_scores = PromptScores(rows, _known_settings(config), {})
         notes += sample_notes
         notes.append(f"An older rollgrove wrote {name}, so the code of its reward functions can't be compared.")
     plan = {"algorithm": config.algorithm.in_use() if config else {}, "code_digests": {}, **prompt_scores.user_code}
     return Source(run, _EvaluationFolder(path, plan), prompt_scores, notes)
 
 
-def _read_config(folder: Path) -> Config | None:
-    """Return the saved config, or None if it can't be read. Unlike `load_config`, this accepts hidden secrets."""
-    path = folder / "config.yaml"
-    try:
-        return Config.model_validate(parse_yaml(path.read_text("utf-8-sig"), str(path)))
-    except (OSError, UnicodeError, InputError, ValidationError):
-        return None
+def _known_settings(config: Config | None) -> dict[str, Any]:
+    """Return the settings of an evaluation that has no file of prompt scores. Only that file has those of a mix."""
+    return scoring_settings(config) if config and not config.tasks else {}
 
 
 def _missing_step_error(folder: RunFolder, step: int, evaluated_steps: list[int]) -> InputError:
@@ -154,10 +150,15 @@ def _missing_step_error(folder: RunFolder, step: int, evaluated_steps: list[int]
 
 def _no_evaluation_note(name: str, folder: RunFolder, history: list[Any]) -> str:
     note = f"{name} has no evaluation in its metrics, so it has no paired difference."
-    for figure in training_figures(history)[-1:]:
-        note += (
-            f" Its mean training reward in steps {figure['firstStep']} to {figure['lastStep']} is {figure['value']}."
-        )
+    config = read_config(folder.path)
+    measures = {"reward/mean": "training reward", "teacher/kl": "KL divergence from the teacher"}
+    if config and config.is_sft:
+        measures = {"loss": "training loss"}
+    elif config and config.curriculum:
+        measures["reward/mean"] = "training reward, which the curriculum biases,"
+    for metric, words in measures.items():
+        for figure in training_figures(history, metric)[-1:]:
+            note += f" Its mean {words} in steps {figure['firstStep']} to {figure['lastStep']} is {figure['value']}."
     results = sorted(folder.path.glob("evaluations/*/scores.json"))
     if results:
         return f"{note} You can compare its result of rollgrove eval: {results[-1].parent}"
@@ -182,7 +183,7 @@ def _branch_notes(name: str, parent: Parent | None, step: int | None) -> list[st
 
 def _selection_notes(name: str, run: Path, step: int | None) -> list[str]:
     best = read_best(run)
-    if best is None or best.step != step or not best.metric.startswith("eval/"):
+    if best is None or best.step != step or not is_eval_metric(best.metric):
         return []
     return [
         f"{name} is step {step}, which was selected as the best by {best.metric} on that run's eval set. On that set "

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from rollgrove.monitor.comparison.results import ComparedRun, PairedDifference
+from rollgrove.monitor.report.tasks import metrics_of_task, tasks_in
 from rollgrove.monitor.score_table import correctness_columns, format_reward, format_score, format_table
 from rollgrove.utils.text import escape_control_characters
 
@@ -44,14 +45,24 @@ def _settings_section(settings: Mapping[str, Sequence[str]]) -> list[str]:
 
 
 def _scores_section(runs: Sequence[ComparedRun]) -> list[str]:
-    columns = correctness_columns({key: None for run in runs for key in run.scores})
-    rows = [["run", "status", "step", "prompts", "reward", *columns]]
+    """Return a row for each run, and below it one for each of its tasks."""
+    labelled_scores = []
     for number, run in enumerate(runs, 1):
         step = "-" if run.step is None else str(run.step)
-        prompts = f"{run.scores['prompts']:,}" if "prompts" in run.scores else "-"
-        cells = [format_score(run.scores.get(column)) for column in columns]
-        rows.append([f"[{number}] {run.name}", run.status or "-", step, prompts, format_reward(run.scores), *cells])
-    return ["Eval scores (± is one standard error)", *_table(rows)]
+        labelled_scores.append(([f"[{number}] {run.name}", run.status or "-", step], run.scores))
+        for task in tasks_in(run.scores):
+            scores = {key.removeprefix("eval/"): value for key, value in metrics_of_task(run.scores, task).items()}
+            labelled_scores.append(([f"    task {task}", "", ""], scores))
+
+    names = {name: None for _, scores in labelled_scores for name in scores}
+    columns = [name for name in ("loss", "reward") if name in names] or ["reward"]
+    columns += correctness_columns(names)
+    rows = [["run", "status", "step", "prompts", *columns]]
+    for labels, scores in labelled_scores:
+        num_prompts = scores.get("prompts", scores.get("rows"))  # Without rewards, only the rows are counted.
+        cells = [format_reward(scores) if name == "reward" else format_score(scores.get(name)) for name in columns]
+        rows.append([*labels, "-" if num_prompts is None else f"{num_prompts:,}", *cells])
+    return ["Eval scores (± is one standard error)" if "reward" in columns else "Eval scores", *_table(rows)]
 
 
 def _differences_section(differences: Sequence[PairedDifference]) -> list[str]:
@@ -67,12 +78,21 @@ def _differences_section(differences: Sequence[PairedDifference]) -> list[str]:
             f"[{difference.low:+.{decimals}f}, {difference.high:+.{decimals}f}]",
             _verdict(difference),
         ]
-        score = difference.metric if difference.dataset is None else f"{difference.metric} on {difference.dataset}"
         # With a right-or-wrong reward, pass@1 only repeats the row above it.
         if difference.metric == "reward" or figures != previous:
-            rows.append([difference.run, score, *figures])
+            rows.append([difference.run, _score_name(difference), *figures])
         previous = figures
     return [f"Paired difference from {_one_line(differences[0].baseline)}", *_table(rows)]
+
+
+def _score_name(difference: PairedDifference) -> str:
+    """Return a name such as `reward`, `reward in task maths` or `pass@1 on aime`."""
+    name = difference.metric
+    if difference.task is not None:
+        name += f" in task {difference.task}"
+    if difference.dataset is not None:
+        name += f" on {difference.dataset}"
+    return name
 
 
 def _decimals(difference: PairedDifference) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 
 from rollgrove.monitor.report.encoding import display_text
 from rollgrove.monitor.report.reported_run import ReportedRun
+from rollgrove.monitor.report.tasks import is_eval_metric
 from rollgrove.types import JsonRecord
 
 
@@ -75,11 +76,11 @@ def _last_shared_evaluation(branch: ReportedRun, other: ReportedRun) -> int:
 
 
 def _eval_metrics(record: JsonRecord) -> JsonRecord:
-    return {name: value for name, value in record.items() if name.startswith("eval/")}
+    return {name: value for name, value in record.items() if is_eval_metric(name)}
 
 
 def _lasting_metrics(record: JsonRecord) -> JsonRecord:
     """Return a step's metrics without its evaluation, which either run may have added after the copy was made."""
     if record["step"] == 0:  # it has nothing else
         return record
-    return {name: value for name, value in record.items() if not name.startswith("eval/") and name != "time/eval"}
+    return {name: value for name, value in record.items() if not is_eval_metric(name) and name != "time/eval"}

@@ -5,17 +5,18 @@ plan` prints.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollgrove.monitor.report.branches import describe_parent
 from rollgrove.monitor.report.curves import build_curves, evaluation_periods, time_by_phase
 from rollgrove.monitor.report.encoding import display_number, display_text, embedded_size, exact_number
-from rollgrove.monitor.report.figures import evaluation_figures, training_figures
+from rollgrove.monitor.report.figures import headline_figures
 from rollgrove.monitor.report.groups import select_groups
 from rollgrove.monitor.report.outcome import describe_outcome
 from rollgrove.monitor.report.reported_run import ReportedRun
-from rollgrove.monitor.report.settings import read_plan, read_settings
+from rollgrove.monitor.report.settings import read_plan, read_settings, task_names
+from rollgrove.monitor.report.tasks import tasks_in
 from rollgrove.runs.best import BestStep
 from rollgrove.runs.folder import RunFolder
 
@@ -45,6 +46,8 @@ def run_content(
 
     plan = read_plan(folder)
     settings = read_settings(folder)
+    is_sft = settings.get("algorithm.name") == "sft"
+    tokens_metric = "tokens/trained" if is_sft else "tokens/generated"
     curves, curve_notes = build_curves(history, max_bytes * _CURVES_FRACTION, kept_steps)
     warnings, warning_notes = _select_warnings(folder, max_bytes * _WARNINGS_FRACTION)
     plan_rows = plan.get("in_words", ())  # the labelled lines that `rollgrove plan` prints
@@ -56,19 +59,33 @@ def run_content(
         "steps": exact_number(plan.get("steps")),
         "parent": describe_parent(run, all_runs),
         "best": _best_content(run.best) if run.best else None,
-        "tokens": sum(exact_number(record.get("tokens/generated")) or 0 for record in own_history),
-        "trainingRewards": training_figures(own_history),
-        "evalRewards": evaluation_figures(history, run.fork_step),
+        "tokens": sum(exact_number(record.get(tokens_metric)) or 0 for record in own_history),
+        "isSft": is_sft,
+        "trainsOnRewards": not is_sft and settings.get("algorithm.advantage") != "none",
+        "hasCurriculum": any("curriculum/in_range" in record for record in own_history),
+        **headline_figures(history, run.fork_step),
+        "tasks": _tasks_content(run, settings),
         "evalPeriods": evaluation_periods(history),
         "plan": [[display_text(cell, max_chars=2000) for cell in row] for row in plan_rows],
         "settings": {key: display_text(value, _MAX_SETTING_CHARS) for key, value in settings.items()},
-        "time": time_by_phase(own_history),
+        "time": time_by_phase(own_history, is_sft),
         "curves": curves,
         "warnings": warnings,
     }
     sample_steps, group_notes = select_groups(folder, history, max_bytes - embedded_size(content), best_step)
     notes = [display_text(note, _MAX_WARNING_CHARS) for note in run.notes]
     return content | {"sampleSteps": sample_steps, "omitted": [*notes, *curve_notes, *warning_notes, *group_notes]}
+
+
+def _tasks_content(run: ReportedRun, settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return the figures of the config's tasks, even if they were never drawn, and then of any that are inherited."""
+    history = run.history
+    names = dict.fromkeys(task_names(settings))
+    for record in history:
+        names |= dict.fromkeys(tasks_in(record))
+    return [
+        {"name": display_text(name, max_chars=200), **headline_figures(history, run.fork_step, name)} for name in names
+    ]
 
 
 def _best_content(best: BestStep) -> dict[str, Any]:

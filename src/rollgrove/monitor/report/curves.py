@@ -10,6 +10,7 @@ from typing import Any
 
 from rollgrove.monitor.plotted_metrics import plotted_metrics
 from rollgrove.monitor.report.encoding import display_number, display_text, exact_number
+from rollgrove.monitor.report.tasks import is_eval_metric, split_metric_name
 from rollgrove.types import JsonRecord
 
 _MAX_CURVES = 300
@@ -21,12 +22,15 @@ _MAX_NAME_CHARS = 200
 # Metrics with these suffixes are downsampled with the maximum, because a mean would hide a single bad step.
 # `logprob_gap` is the mean absolute difference between the inference engine's and the trained model's log-probs.
 _PEAK_SUFFIXES = ("logprob_gap", "grad_norm", "/max", "/failed", "/timed_out", "/not_finite")
+# Each task keeps these curves, however many tasks there are. They don't count towards _MAX_CURVES.
+_MAIN_TASK_METRICS = {"reward/mean", "reward/no_signal", "eval/reward", "eval/reward_stderr", "eval/loss"}
 _PHASE_LABELS = {
     "time/learner_idle": "Sampling and scoring",
     "time/learn": "Learning",
     "time/sync": "Syncing weights",
     "time/eval": "Evaluating",
 }
+_SFT_PHASE_LABELS = _PHASE_LABELS | {"time/learner_idle": "Preparing the rows"}
 
 
 def build_curves(
@@ -41,8 +45,7 @@ def build_curves(
         for name, value in plotted_metrics(record).items():
             points[name[:_MAX_NAME_CHARS]].append((record["step"], value))
 
-    # If there are too many metrics, keep the general ones, which have the fewest levels in their names.
-    names = sorted(points, key=lambda name: name.count("/"))[:_MAX_CURVES]
+    names = _choose_metrics(points)
     notes = []
     if len(names) < len(points):
         notes.append(f"{len(points) - len(names):,} of the {len(points):,} metrics are left out.")
@@ -57,6 +60,17 @@ def build_curves(
             "evaluations the last one."
         )
     return {name: _downsample(name, points[name], max_points, kept_steps) for name in names}, notes
+
+
+def _choose_metrics(names: Collection[str]) -> list[str]:
+    """If there are too many metrics, keep the general ones, which have the fewest levels in their names."""
+
+    def is_main_metric_of_task(name: str) -> bool:
+        task, metric = split_metric_name(name)
+        return task is not None and metric in _MAIN_TASK_METRICS
+
+    others = sorted(itertools.filterfalse(is_main_metric_of_task, names), key=lambda name: name.count("/"))
+    return [*others[:_MAX_CURVES], *filter(is_main_metric_of_task, names)]
 
 
 def evaluation_periods(history: Sequence[JsonRecord]) -> list[dict[str, Any]]:
@@ -76,11 +90,11 @@ def evaluation_periods(history: Sequence[JsonRecord]) -> list[dict[str, Any]]:
     ]
 
 
-def time_by_phase(history: Sequence[JsonRecord]) -> list[tuple[str, float]]:
+def time_by_phase(history: Sequence[JsonRecord], is_sft: bool) -> list[tuple[str, float]]:
     """Return the label and the total seconds of each phase of a step."""
+    labels = _SFT_PHASE_LABELS if is_sft else _PHASE_LABELS
     return [
-        (label, sum(display_number(record.get(metric)) or 0 for record in history))
-        for metric, label in _PHASE_LABELS.items()
+        (label, sum(display_number(record.get(metric)) or 0 for record in history)) for metric, label in labels.items()
     ]
 
 
@@ -106,7 +120,7 @@ def _downsample(
 
 def _merge(name: str, values: Sequence[float]) -> float:
     """Return the one value that represents consecutive values of a metric."""
-    if name.startswith("eval/"):
+    if is_eval_metric(name):
         return values[-1]
     if name.endswith(_PEAK_SUFFIXES):
         return max(values)

@@ -11,8 +11,10 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from rollgrove.config.keys import FIELDS
+from rollgrove.config.tasks import key_within_task
+from rollgrove.monitor.report.aligning import AlignedRun, align_runs
 from rollgrove.monitor.report.encoding import display_text
-from rollgrove.monitor.report.settings import read_plan, read_settings
+from rollgrove.monitor.report.settings import read_plan, task_names
 from rollgrove.runs.folder import RunFolder
 
 _NAMING_KEYS = ("output", "log.name")  # these always differ
@@ -35,19 +37,26 @@ Piece = tuple[str | None, bool]
 
 
 def find_differences(folders: Sequence[RunFolder]) -> dict[str, Any]:
-    """Return the rows and the notes that web/differences.js shows. Runs are named by their index."""
-    settings = [read_settings(folder) for folder in folders]
+    """Return the rows and the notes that web/differences.js shows. Runs are named by their index.
+
+    `standsFor` has, for each run without tasks, the task of a mix that it is compared with.
+    """
+    runs = align_runs(folders)
+    settings = [run.settings for run in runs]
     plans = [read_plan(folder) for folder in folders]
 
     values_by_name: dict[str, Mapping[int, Any]] = {}
     for key in dict.fromkeys(itertools.chain(*settings)):
         if key not in _NAMING_KEYS:
-            values_by_name[key] = {run: _value_of(key, run_settings) for run, run_settings in enumerate(settings)}
+            values_by_name[key] = {
+                index: _value_of(key, run.settings) for index, run in enumerate(runs) if run.has_place_for(key)
+            }
     rows = [_row(name, values) for name, values in values_by_name.items() if len(_runs_by_value(values)) > 1]
 
     # The fingerprint also depends on the `data` settings, on whether a reward reads the answer, and on TTRL, which
     # hides the answer. Only if those are the same does another fingerprint mean that the file has changed.
-    has_other_data_settings = any(row["name"].startswith("data.") and row["name"] != "data.eval" for row in rows)
+    keys = [key_within_task(row["name"]) for row in rows]
+    has_other_data_settings = any(key == "tasks" or (key.startswith("data.") and key != "data.eval") for key in keys)
     uses_of_answers = {
         (bool(plan.get("answer_columns")), "ttrl.votes_per_prompt" in run_settings)
         for plan, run_settings in zip(plans, settings, strict=True)
@@ -57,21 +66,27 @@ def find_differences(folders: Sequence[RunFolder]) -> dict[str, Any]:
         rows += _digest_rows("The training rows, or their tokens", fingerprints)
 
     for key, title in _FUNCTION_DIGESTS.items():
-        digests = {run: plan[key] for run, plan in enumerate(plans) if isinstance(plan.get(key), dict)}
+        digests = {
+            index: {runs[index].function_name(name): digest for name, digest in plan[key].items()}
+            for index, plan in enumerate(plans)
+            if isinstance(plan.get(key), dict)
+        }
         for function in dict.fromkeys(itertools.chain(*digests.values())):
             rows += _digest_rows(f"{title} {function}", {run: digests[run].get(function) for run in digests})
-    return {"rows": rows, "notes": _notes_on_older_runs(plans)}
+    notes = [*_notes_on_older_runs(plans), *_notes_on_single_tasks(runs)]
+    return {"rows": rows, "notes": notes, "standsFor": [display_text(run.stands_for, max_chars=200) for run in runs]}
 
 
 def _value_of(key: str, settings: Mapping[str, Any]) -> Any:
     """Return a run's setting. A key that was added after the run's release has its default."""
-    if key in settings or key not in FIELDS or FIELDS[key].is_required():
+    field = FIELDS.get(key_within_task(key))
+    if key in settings or field is None or field.is_required():
         return settings.get(key)
     section = key.rpartition(".")[0]
     # An algorithm's settings are missing if it does not use them, and so are those of a section that is off.
     if section == "algorithm" or not any(other.startswith(f"{section}.") for other in settings):
         return None
-    return to_jsonable_python(FIELDS[key].get_default(call_default_factory=True))
+    return to_jsonable_python(field.get_default(call_default_factory=True))
 
 
 def _notes_on_older_runs(plans: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -83,6 +98,21 @@ def _notes_on_older_runs(plans: Sequence[Mapping[str, Any]]) -> list[dict[str, A
     if len({str(plans[run].get("reward_code")) for run in older_runs}) > 1:
         text += " Their hashes of the reward code differ, which may or may not come from a change to that code."
     return [{"text": text, "runs": older_runs}]
+
+
+def _notes_on_single_tasks(runs: Sequence[AlignedRun]) -> list[dict[str, Any]]:
+    """Return a note on how each run without `tasks` is compared with the mixes, if there are any."""
+    if not any(task_names(run.settings) for run in runs):
+        return []
+    runs_by_text = defaultdict(list)
+    for index, run in enumerate(runs):
+        if run.stands_for:
+            text = f"so the data, reward and episode settings are compared with those of the task {run.stands_for}."
+        else:
+            text = "and no task of a mix has this data. So the data, reward and episode settings are not compared."
+        if not run.settings.get("tasks"):
+            runs_by_text[f"There are no tasks here, {text}"].append(index)
+    return [{"text": text, "runs": indices} for text, indices in runs_by_text.items()]
 
 
 def _digest_rows(name: str, digests: Mapping[int, Any]) -> list[dict[str, Any]]:

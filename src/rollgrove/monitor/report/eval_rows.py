@@ -75,14 +75,17 @@ def _rows_from_samples(groups: Sequence[SavedGroup], metrics: JsonRecord) -> Eva
     # Rows that read the same may be different tasks, as when an environment takes a secret number from the row. The
     # run has then counted more prompts than there are keys.
     num_prompts = exact_number(metrics.get("eval/prompts")) or 0
+    num_distinct = len({(str(group[0].get("task")), key) for key, group in zip(keys, groups, strict=True)})
     may_hide_tasks = "eval/rows" in metrics or "turns" in groups[0][0]
-    are_rows_distinct = may_hide_tasks and num_prompts > len(set(keys)) + num_evaluated - len(groups)
+    are_rows_distinct = may_hide_tasks and num_prompts > num_distinct + num_evaluated - len(groups)
 
     verdicts, inferred_from = infer_verdicts(groups, metrics)
     rows = []
     for key, group, correct in zip(keys, groups, verdicts, strict=True):
         dataset = str(group[0].get("dataset"))
-        question = f"{dataset}-{group[0].get('row_index')}" if are_rows_distinct else key
+        question = f"{group[0].get('row_index')}-{dataset}" if are_rows_distinct else key
+        if group[0].get("task"):
+            question = f"{group[0]['task']}/{question}"
         rows.append(RowScores(dataset, question, key, row_key=None, rewards=_rewards(group), correct=correct))
     return EvalRows(rows, list(zip(rows, groups, strict=True)), num_evaluated, inferred_from)
 

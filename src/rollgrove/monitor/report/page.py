@@ -27,6 +27,7 @@ _SCRIPTS = (
     "uplot/uPlot.iife.min.js",
     "web/dom.js",
     "web/view.js",
+    "web/tasks.js",
     "web/branches.js",
     "web/overview.js",
     "web/differences.js",

@@ -10,6 +10,7 @@ from rollgrove.monitor.report.encoding import display_number, display_text
 from rollgrove.monitor.report.eval_rows import read_rows
 from rollgrove.monitor.report.evaluations import Evaluation
 from rollgrove.monitor.report.samples import standalone_sample
+from rollgrove.monitor.report.tasks import with_keys_by_task
 from rollgrove.monitor.report.verdicts import SavedGroup
 from rollgrove.runs.prompt_scores import RowScores
 
@@ -59,9 +60,10 @@ def read_results(evaluation: Evaluation, keys_by_row: dict[str, str]) -> Evaluat
     content = read_rows(evaluation)
     if not content.rows:
         return None
-    keys = _keys_by_question(content.rows, keys_by_row)
+    all_rows = with_keys_by_task(content.rows)
+    keys = _keys_by_question(all_rows, keys_by_row)
     rows_by_key = defaultdict(list)
-    for row in content.rows:
+    for row in all_rows:
         rows_by_key[keys[row.question]].append(row)
         if row.row_key:
             keys_by_row.setdefault(row.row_key, keys[row.question])

@@ -67,6 +67,7 @@ def _group_content(records: Sequence[JsonRecord], shown_indices: Sequence[int], 
     # The page needs the row's prompt to find the group in other steps. It is usually the last message already.
     prompt = display_text(first.get("prompt"), max_chars)
     group = {
+        "task": display_text(first.get("task"), max_chars=200),
         "dataset": display_text(first.get("dataset"), max_chars=80),
         "row": display_text(first.get("row_index"), max_chars=20),
         "prompt": None if prompt == opening["messages"][-1]["text"] else prompt,
@@ -89,6 +90,7 @@ def _sample_content(record: JsonRecord, index: int, max_chars: int) -> dict[str,
         "advantage": display_number(record.get("advantage")),
         "finish": display_text(record.get("finish_reason"), max_chars=20),
         "tokens": len(get_or_empty(record, "tokens", list)),
+        "untrainedTokens": get_or_empty(record, "loss_mask", list).count(0) or None,
         # A later sample has messages only if they differ from those of the first.
         "opening": _opening_content(record, max_chars) if index and "messages" in record else None,
         "vote": display_text(record.get("vote"), _MAX_SHORT_TEXT_CHARS),

@@ -6,10 +6,13 @@ applied here as far as the saved scores allow: they don't tell which parameters 
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 
 from rollgrove.monitor.plotted_metrics import is_number
+from rollgrove.monitor.report.encoding import display_text
 from rollgrove.monitor.report.samples import get_or_empty
+from rollgrove.monitor.report.tasks import metrics_of_task
 from rollgrove.rewards.builtin.graders import GRADERS
 from rollgrove.types import JsonRecord
 
@@ -23,13 +26,32 @@ _TOTAL_REWARD = "the reward"
 
 
 def infer_verdicts(groups: Sequence[SavedGroup], metrics: JsonRecord) -> tuple[list[Verdicts], list[str]]:
-    """Return the verdicts of one evaluation's groups, and the names of the scores that gave them."""
+    """Return the verdicts of one evaluation's groups, and the names of the scores that gave them.
+
+    In a mix, each task is judged by its own rewards.
+    """
+    indices_by_task = defaultdict(list)
+    for index, group in enumerate(groups):
+        indices_by_task[display_text(group[0].get("task"), max_chars=200)].append(index)
+
+    verdicts = {}
+    names = []
+    for task, indices in indices_by_task.items():
+        of_task = [groups[index] for index in indices]
+        deciders = _trusted_deciders(of_task, metrics_of_task(metrics, task), "eval/version" in metrics)
+        verdicts |= {index: _agreed_verdicts(groups[index], deciders) for index in indices}
+        names += [f"{name} in the task {task}" if task else name for name in deciders]
+    return [verdicts[index] for index in range(len(groups))], names
+
+
+def _trusted_deciders(groups: Sequence[SavedGroup], metrics: JsonRecord, has_judged_itself: bool) -> list[str]:
+    """Return no deciders if their scores are not binary, or if the run itself has found none."""
     deciders = _choose_deciders(groups, metrics)
     scores = {_score(record, name) for group in groups for record in group for name in deciders}
-    has_run_declined = "eval/version" in metrics and not any(name.endswith("/pass@1") for name in metrics)
+    has_run_declined = has_judged_itself and not any(name.endswith("/pass@1") for name in metrics)
     if has_run_declined or not scores <= _BINARY_SCORES:
-        deciders = []
-    return [_agreed_verdicts(group, deciders) for group in groups], deciders
+        return []
+    return deciders
 
 
 def _choose_deciders(groups: Sequence[SavedGroup], metrics: JsonRecord) -> list[str]:

@@ -46,7 +46,7 @@ function splitAtFork(run, metric, curve) {
       startsOnOtherLine: start > 0,
     };
   }
-  const lastShared = metric.startsWith("eval/") ? run.parent?.lastSharedEvaluation : run.parent?.lastSharedStep;
+  const lastShared = isEvalMetric(metric) ? run.parent?.lastSharedEvaluation : run.parent?.lastSharedStep;
   const numShared = numPointsUpTo(lastShared ?? -1);
   const numInherited = numPointsUpTo(forkStep(run));
   const pale = { colour: withOpacity(curve.colour, INHERITED_OPACITY), remarks: ["inherited", ...curve.remarks] };

@@ -44,15 +44,23 @@ function openingNode({ messages, rendered }, filters) {
 function sampleHeader(sample) {
   let reward = `reward ${formatNumber(sample.reward)}`;
   if (sample.reward == null) reward = sample.error ? "failed" : "no reward";
+  const showsReward = hasRewards || sample.reward != null;
   const sign = sample.advantage > 0 ? "+" : "";
   const finishReason = sample.finish === "stop" ? "" : `, ended by ${sample.finish}`;
   return el(
     "header",
-    withProperties(el("b", reward), { title: sample.reward ?? "" }),
+    showsReward && withProperties(el("b", reward), { title: sample.reward ?? "" }),
     sample.advantage != null && el("span.advantage", `advantage ${sign}${formatNumber(sample.advantage)}`),
     el("span", pluralize(sample.tokens, "token") + finishReason),
     el("span", `sample ${sample.index}`),
   );
+}
+
+/** Return the header of a sequence of SFT's data. It has no reward, and the turns of others are not in the loss. */
+function demonstrationHeader({ tokens, untrainedTokens = 0, index }) {
+  const trained = `${pluralize(tokens - untrainedTokens, "token")} in the loss`;
+  const untrained = untrainedTokens > 0 && el("span", `${formatCount(untrainedTokens)} more are only context`);
+  return el("header", el("b", "training data"), el("span", trained), untrained, el("span", `sequence ${index}`));
 }
 
 /** Return the sample's TTRL vote and its reward fields, or null if it has neither. */
@@ -81,7 +89,7 @@ function sampleCard(sample, group, filters) {
   const errorSummary = sample.error?.trim().split("\n").at(-1); // the last line of the traceback
   const card = el(
     "article.sample",
-    sampleHeader(sample),
+    isDemonstration(group) ? demonstrationHeader(sample) : sampleHeader(sample),
     hasSeveralOpenings(group) && openingNode(sample.opening ?? group.opening, filters),
     el("div.completion", sampleBody(sample, filters)),
     sample.error && el("details.error", el("summary", errorSummary), el("pre", sample.error)),

@@ -8,12 +8,15 @@ function changeForm() {
   const select = (name, pairs) => withProperties(el("select", selectOptions(pairs)), { name });
   const choices = evaluations.map((evaluation) => [evaluation.id, evaluationName(evaluation)]);
   const sets = [["", "All"], ...changes.sets.map((name) => [name, name])];
+  const tasks = distinct(changes.sets.map(taskOfSet)).filter(Boolean);
+  const taskChoices = [["", "All"], ...tasks.map((task) => [task, task])];
   const thinking = withProperties(el("input"), { type: "checkbox", name: "changeThinking" });
   const form = el(
     "form.controls",
     el("label", "From", select("from", choices)),
     el("label", "to", select("to", choices)),
-    changes.sets.length > 1 && el("label", "Eval set", select("set", sets)),
+    tasks.length > 1 && el("label", "Task", select("changeTask", taskChoices)),
+    changes.sets.length > Math.max(1, tasks.length) && el("label", "Eval set", select("set", sets)),
     el("label", thinking, "Unfold thinking"),
   );
   return withProperties(form, { autocomplete: "off" });
@@ -51,11 +54,12 @@ class ChangeBrowser {
 
   #load() {
     fillFormFromView(this.#form);
-    const { from, to, set } = this.#form.elements;
+    const { from, to, set, changeTask } = this.#form.elements;
     const [defaultFrom, defaultTo] = changes.defaultPair;
     from.value ||= defaultFrom ?? evaluations[0].id;
     to.value ||= defaultTo ?? evaluations.at(-1).id;
     if (set) set.value ||= "";
+    if (changeTask) changeTask.value ||= "";
     this.#compare();
   }
 
@@ -65,8 +69,8 @@ class ChangeBrowser {
   }
 
   #compare() {
-    const { from, to, set } = readForm(this.#form);
-    const comparison = compareEvaluations(evaluationById(from), evaluationById(to), set);
+    const { from, to, set, changeTask: task } = readForm(this.#form);
+    const comparison = compareEvaluations(evaluationById(from), evaluationById(to), { set, task });
     this.#comparison = comparison;
     for (const [kind, button] of this.#kindButtons) {
       const count = this.#itemsOf(kind).length;

@@ -28,12 +28,14 @@ function addPromptPreviews() {
 
 addPromptPreviews();
 
-/** Return a map from each prompt of an evaluation to its result. `setName` may name one eval set. */
-function resultsOf(evaluation, setName) {
+/** Return a map from each prompt of an evaluation to its result. `filters` may name a `set` and a `task`. */
+function resultsOf(evaluation, { set, task }) {
+  const isIn = (prompt, isWanted) => prompt.sets.some((index) => isWanted(changes.sets[index]));
   const results = new Map();
   for (const [promptIndex, numSamples, numGraded, numCorrect, meanReward] of evaluation.results) {
     const prompt = changes.prompts[promptIndex];
-    if (setName && !prompt.sets.includes(changes.sets.indexOf(setName))) continue;
+    if (set && !isIn(prompt, (name) => name === set)) continue;
+    if (task && !isIn(prompt, (name) => taskOfSet(name) === task)) continue;
     const examples = prompt.examples?.[evaluation.id];
     results.set(prompt, { evaluation, numSamples, numGraded, numCorrect, meanReward, examples });
   }
@@ -62,9 +64,9 @@ function compareResults(before, after) {
 }
 
 /** Return an item for each prompt that both evaluations have, and the number of those that only one has. */
-function compareEvaluations(from, to, setName) {
-  const resultsBefore = resultsOf(from, setName);
-  const resultsAfter = resultsOf(to, setName);
+function compareEvaluations(from, to, filters) {
+  const resultsBefore = resultsOf(from, filters);
+  const resultsAfter = resultsOf(to, filters);
   const items = [];
   for (const [prompt, before] of resultsBefore) {
     const after = resultsAfter.get(prompt);

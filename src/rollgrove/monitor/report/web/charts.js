@@ -1,13 +1,68 @@
 // The "Curves" section. For one run, related metrics share a chart. In a comparison, each metric gets its own chart.
 
+const CURRICULUM_BIAS = runs.some((run) => run.hasCurriculum)
+  ? " It is biased under a curriculum, which draws the harder prompts: judge the run by its evaluations."
+  : "";
+const LENGTH_NOTE = isOnlySft ? "Trained tokens per row." : "Tokens per completion.";
+const KL_REFERENCE = runs.some((run) => run.settings["algorithm.kl_reference"]) ? "reference" : "initial";
+
+// The charts of a mix, each with one `metric` and a line for each task. A comparison has only those with `isMain`, as a
+// chart for each task. The options that hide a chart are those of CHARTS.
+const TASK_CHARTS = [
+  { title: "Held-out loss", metric: "eval/loss", note: "The cross-entropy on the task's data.eval.", isMain: true },
+  {
+    title: "Reward",
+    metric: "reward/mean",
+    note: `The mean over the task's samples, in the steps that drew it.${CURRICULUM_BIAS}`,
+    isMain: true,
+  },
+  { title: "Evaluation", metric: "eval/reward", note: "Error bars show one standard error.", isMain: true },
+  { title: "pass@1", metric: "eval/pass@1", note: "By each task's own rewards.", hideIfCopyOf: "eval/reward" },
+  { title: "Zero-variance groups", metric: "reward/no_signal", note: "At 1, the task's rewards teach nothing." },
+  { title: "Length", metric: "length/mean", note: LENGTH_NOTE },
+  { title: "Truncation", metric: "length/truncated", note: "Completions that reach the limit.", hideIfZero: true },
+  { title: "Failed rewards", metric: "reward/failed", note: "Samples that were left out.", hideIfZero: true },
+  { title: "Prompts in range", metric: "curriculum/in_range", note: "The curriculum draws these in every pass." },
+  { title: "Solved prompts", metric: "curriculum/solved", note: "These are seldom drawn.", hideIfZero: true },
+  { title: "Too hard prompts", metric: "curriculum/too_hard", note: "These are seldom drawn.", hideIfZero: true },
+  { title: "Pass rate of the pool", metric: "curriculum/pass_rate", note: "The mean over the prompts seen so far." },
+];
+
 // The default charts. `pattern` selects the metrics. `hideIfZero` hides a metric that is zero in every step, and
-// `hideIfCopyOf` one that would get a chart of its own with exactly the values of another.
+// `hideIfCopyOf` one that would get a chart of its own with exactly the values of another. `onlyFor` selects the runs.
 const CHARTS = [
-  { title: "Reward", pattern: /^reward\/(mean|greedy)$/, note: "The mean over the samples of each step." },
+  {
+    title: "Training loss",
+    pattern: /^loss$/,
+    note: "The mean cross-entropy of the assistant's tokens.",
+    onlyFor: (run) => run.isSft,
+  },
+  { title: "Held-out loss", pattern: /^eval\/(set\/.*\/)?loss$/, note: "The cross-entropy on data.eval." },
+  {
+    title: "KL from the teacher",
+    pattern: /^teacher\/kl$/,
+    note: "The student's log-prob minus the teacher's, per sampled token. It falls as the student learns.",
+  },
+  {
+    title: "Reward",
+    pattern: /^reward\/(mean|greedy)$/,
+    note: `The mean over the samples of each step.${CURRICULUM_BIAS}`,
+  },
   {
     title: "Evaluation",
     pattern: /^eval\/((set|source)\/.*\/)?reward$/,
     note: "The reward on data.eval. Error bars show one standard error.",
+  },
+  {
+    title: "Prompt pool",
+    pattern: /^curriculum\/(unseen|too_hard|in_range|solved)$/,
+    note: "The number of prompts by their pass rate. The solved and the too hard are seldom drawn.",
+    hideIfZero: true,
+  },
+  {
+    title: "Pass rate of the pool",
+    pattern: /^curriculum\/pass_rate$/,
+    note: "The mean over all prompts seen so far, drawn or not. It lags, since some rates are old.",
   },
   {
     title: "Reward parts",
@@ -26,7 +81,7 @@ const CHARTS = [
     pattern: /^ttrl\/(majority_ratio|label_accuracy|abstained|vote_overturned)$/,
     note: "The majority ratio can rise while the accuracy falls.",
   },
-  { title: "Length", pattern: /^length\/(mean|max)$/, note: "Tokens per completion." },
+  { title: "Length", pattern: /^length\/(mean|max)$/, note: LENGTH_NOTE },
   {
     title: "Truncation and zero-variance groups",
     pattern: /^(length\/truncated|reward\/no_signal)$/,
@@ -64,7 +119,7 @@ const CHARTS = [
     hideIfZero: true,
   },
   { title: "Entropy", pattern: /^entropy$/, note: "A value near 0 means that a prompt's samples are all alike." },
-  { title: "KL", pattern: /^kl$/, note: "The KL divergence from the initial model, per token." },
+  { title: "KL", pattern: /^kl$/, note: `The KL divergence from the ${KL_REFERENCE} model, per token.` },
   { title: "Gradient norm", pattern: /^grad_norm$/, note: "Measured before clipping." },
   {
     title: "Log-prob gap",
@@ -75,20 +130,23 @@ const CHARTS = [
   { title: "Step time", pattern: /^time\/step$/, note: "Seconds per step, without evaluation and checkpoints." },
 ];
 const MAX_METRICS_PER_CHART = 8;
-// Evaluations are few and have error bars, and a failure is an event. Neither is noise.
-const NEVER_SMOOTHED = /^eval\/|\/(failed|timed_out)$/;
+// Evaluations are few and have error bars, a failure is an event, and the pool is counted. None of them is noise.
+const NEVER_SMOOTHED = /^eval\/|^curriculum\/(unseen|too_hard|in_range|solved)$|\/(failed|timed_out)$/;
 // These scores are computed differently in each version of the evaluation.
 const DEPENDS_ON_VERSION = /^eval\/(.*\/)?(pass|maj)@\d+$/;
 
 const metricNames = distinct(runs.flatMap((run) => Object.keys(run.curves)));
 const chartedMetrics = new Set();
 
+const anyRun = () => true;
+const isEverNonZero = (metric) => runs.some((run) => run.curves[metric]?.[1].some(Boolean));
+
 /** Return the steps after which a metric's values can't be compared with its later ones, each with the reason. */
 function breaksOf(run, metric) {
-  if (!metric.startsWith("eval/")) return [];
+  if (!isEvalMetric(metric)) return [];
   return run.evalPeriods.slice(0, -1).flatMap(({ id, version, lastStep }, index) => {
     if (id !== run.evalPeriods[index + 1].id) return [{ lastStep, reason: "other data or settings" }];
-    return DEPENDS_ON_VERSION.test(metric) ? [{ lastStep, reason: `version ${version}` }] : [];
+    return DEPENDS_ON_VERSION.test(withoutTask(metric)) ? [{ lastStep, reason: `version ${version}` }] : [];
   });
 }
 
@@ -100,7 +158,7 @@ function makeCurves(run, metric, label, styleIndex) {
   const [steps, values] = run.curves[metric];
   const [errorSteps, errorValues] = run.curves[`${metric}_stderr`] ?? [[], []];
   const errors = new Map(errorSteps.map((step, index) => [step, errorValues[index]]));
-  const shared = { ...lineStyle(styleIndex), errors, isSmoothable: !NEVER_SMOOTHED.test(metric) };
+  const shared = { ...lineStyle(styleIndex), errors, isSmoothable: !NEVER_SMOOTHED.test(withoutTask(metric)) };
 
   const curves = [];
   let start = 0;
@@ -115,9 +173,9 @@ function makeCurves(run, metric, label, styleIndex) {
 }
 
 /** Return the metric's curve in each run that has it. */
-function curvesAcrossRuns(metric) {
+function curvesAcrossRuns(metric, isWanted = anyRun) {
   return runs.flatMap((run, runIndex) => {
-    if (!run.curves[metric]) return [];
+    if (!run.curves[metric] || !isWanted(run)) return [];
     return makeCurves(run, metric, isComparison ? run.label : metric, runIndex);
   });
 }
@@ -128,9 +186,9 @@ function isCopyOf(metric, original) {
 }
 
 /** Return the metrics that one entry of CHARTS shows. */
-function metricsFor({ pattern, hideIfZero, hideIfSingle, hideIfCopyOf }) {
-  const isEverNonZero = (metric) => runs.some((run) => run.curves[metric]?.[1].some(Boolean));
-  const matching = metricNames.filter((metric) => pattern.test(metric) && (!hideIfZero || isEverNonZero(metric)));
+function metricsFor({ pattern, hideIfZero, hideIfSingle, hideIfCopyOf, onlyFor = anyRun }) {
+  const known = distinct(runs.filter(onlyFor).flatMap((run) => Object.keys(run.curves)));
+  const matching = known.filter((metric) => pattern.test(metric) && (!hideIfZero || isEverNonZero(metric)));
   const hasSeveral = (run) => matching.filter((metric) => run.curves[metric]).length > 1;
   if (hideIfSingle && !runs.some(hasSeveral)) return [];
 
@@ -153,8 +211,40 @@ function chartsFor(entry) {
   if (!isComparison) {
     return [chart(entry.title, note, shown.flatMap((metric, index) => makeCurves(runs[0], metric, metric, index)))];
   }
-  if (shown.length === 1) return [chart(entry.title, `${shown[0]}: ${note}`, curvesAcrossRuns(shown[0]))];
-  return shown.map((metric) => chart(metric, note, curvesAcrossRuns(metric)));
+  const curvesOf = (metric) => curvesAcrossRuns(metric, entry.onlyFor);
+  if (shown.length === 1) return [chart(entry.title, `${shown[0]}: ${note}`, curvesOf(shown[0]))];
+  return shown.map((metric) => chart(metric, note, curvesOf(metric)));
+}
+
+const tasksWith = (metric) => taskNames.filter((task) => metricNames.includes(taskMetric(task, metric)));
+
+/** Return one chart with a line for each task that has the metric. In a comparison, each task gets its own chart. */
+function taskCharts({ title, metric, note }) {
+  const tasks = tasksWith(metric);
+  chartedMetrics.add(ALL_TASKS_PREFIX + metric);
+  for (const task of tasks) chartedMetrics.add(taskMetric(task, metric));
+  if (isComparison) {
+    return tasks.map((task) => chart(`${title}: ${task}`, note, curvesAcrossRuns(taskMetric(task, metric))));
+  }
+  const curves = tasks.flatMap((task) => makeCurves(runs[0], taskMetric(task, metric), task, taskNames.indexOf(task)));
+  return [chart(`${title} by task`, note, curves)];
+}
+
+/** Return whether an entry of TASK_CHARTS has something to show for at least one task. */
+function isWorthShowing({ metric, isMain, hideIfZero, hideIfCopyOf }) {
+  if (isComparison && !isMain) return false;
+  return tasksWith(metric).some((task) => {
+    const name = taskMetric(task, metric);
+    return !(hideIfZero && !isEverNonZero(name)) && !(hideIfCopyOf && isCopyOf(name, taskMetric(task, hideIfCopyOf)));
+  });
+}
+
+/** Return the main charts of the tasks first, so that the mean of all tasks can't hide one of them. */
+function defaultCharts() {
+  const entries = TASK_CHARTS.filter(isWorthShowing);
+  const main = entries.filter(({ isMain }) => isMain);
+  const others = entries.filter(({ isMain }) => !isMain);
+  return [main.map(taskCharts), CHARTS.map(chartsFor), others.map(taskCharts), bestMetricCharts()];
 }
 
 /** Return a chart for each metric that has selected a best step, and that has none yet. */
@@ -188,11 +278,16 @@ function smoothingControl() {
 /** Return the list from which a chart is added to `grid`. It offers only the metrics that have no chart yet. */
 function metricPicker(grid) {
   const picker = withProperties(el("select"), { name: "metric", ariaLabel: "Add another metric" });
+  const offered = distinct(metricNames.map((metric) => metric.replace(TASK_PREFIX, ALL_TASKS_PREFIX)));
+  function chartsOfChoice(choice) {
+    if (!choice.startsWith(ALL_TASKS_PREFIX)) return [metricChart(choice)];
+    return taskCharts({ title: withoutTask(choice), metric: withoutTask(choice), note: "" });
+  }
   function addChosenCharts() {
-    for (const metric of view.getAll("chart")) {
-      if (metricNames.includes(metric) && !chartedMetrics.has(metric)) grid.append(metricChart(metric));
+    for (const choice of view.getAll("chart")) {
+      if (offered.includes(choice) && !chartedMetrics.has(choice)) grid.append(...chartsOfChoice(choice));
     }
-    const choices = metricNames.filter((metric) => !chartedMetrics.has(metric)).sort();
+    const choices = offered.filter((metric) => !chartedMetrics.has(metric)).sort();
     picker.replaceChildren(...selectOptions([["", "Add another metric…"], ...choices.map((name) => [name, name])]));
   }
   picker.onchange = () => {
@@ -206,7 +301,7 @@ function metricPicker(grid) {
 
 function curvesSection() {
   if (!metricNames.length) return section("curves", "Curves", el("p.quiet", "No step has finished."));
-  const grid = el("div.charts", CHARTS.map(chartsFor), bestMetricCharts());
+  const grid = el("div.charts", defaultCharts());
   const help = el("span.quiet", "Legends show unsmoothed values. Drag to zoom in, and double-click to zoom out.");
   const controls = el("div.controls", smoothingControl(), help);
   return section("curves", "Curves", controls, grid, el("p", metricPicker(grid)));

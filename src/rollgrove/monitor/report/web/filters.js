@@ -15,11 +15,12 @@ function filterForm() {
     "form.controls",
     input("text", "search", "Search", "Text in a prompt or completion"),
     range("Step", "firstStep", "lastStep"),
-    range("Reward", "lowestReward", "highestReward"),
+    hasRewards && range("Reward", "lowestReward", "highestReward"),
     select("kind", KINDS),
-    select("order", ORDERS),
+    taskNames.length > 1 && select("task", [["", "All tasks"], ...taskNames.map((task) => [task, task])]),
+    hasRewards && select("order", ORDERS),
     isComparison && select("run", [["", "All runs"], ...runs.map((run, index) => [index, run.label])]),
-    el("label", input("failed", "checkbox", "Only failed samples"), "Only failed"),
+    hasRewards && el("label", input("failed", "checkbox", "Only failed samples"), "Only failed"),
     el("label", input("thinking", "checkbox", "Unfold thinking"), "Unfold thinking"),
   );
   // Without this, Firefox would restore the fields after a reload, although the URL decides.
@@ -59,9 +60,10 @@ function searchableTexts(group, sample) {
 }
 
 function passesFilters(group, sample, filters) {
-  const { text, firstStep, lastStep, lowestReward, highestReward, kind, run, failed } = filters;
+  const { text, firstStep, lastStep, lowestReward, highestReward, kind, task, run, failed } = filters;
   return (
     (!kind || group.kind === kind) &&
+    (!task || group.task === task) &&
     (!run || group.run === runs[run]) &&
     (!failed || sample.error != null) &&
     isInRange(group.step, firstStep, lastStep) &&

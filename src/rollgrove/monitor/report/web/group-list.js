@@ -2,6 +2,7 @@
 
 /** Return a group's mean reward, and the range of its rewards if they differ. */
 function rewardSummary(group) {
+  if (!hasRewards || isDemonstration(group)) return null;
   const rewards = rewardsOf(group.samples);
   const range = `${formatNumber(Math.min(...rewards))} to ${formatNumber(Math.max(...rewards))}`;
   return el(
@@ -21,7 +22,8 @@ const headingOfNewStep = (group, previous) => (group.savedStep === previous?.sav
 
 function groupButton(group) {
   const place = el("small.place", isComparison && runSwatch(group.run), stepLabel(group));
-  return el("button.row", place, el("span.preview", group.preview), rewardSummary(group));
+  const task = group.task != null && el("small.set-name", group.task);
+  return el("button.row", place, task, el("span.preview", group.preview), rewardSummary(group));
 }
 
 function groupList(onSelect) {

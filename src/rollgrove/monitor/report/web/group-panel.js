@@ -31,7 +31,7 @@ function groupNodes(group, filters) {
   const numShown = group.samples.length;
   const lacksOpening = group.savedStep.isVersion1 && group.samples[0].turns;
   const openingNote = "An older rollgrove saved only the row's prompt, without any system prompt or text from reset.";
-  const sizeNote = `${numShown} of ${pluralize(group.size, "sample")}. ${THINNING_RULE}`;
+  const sizeNote = `${numShown} of ${pluralize(group.size, "sample")}. ${hasRewards ? THINNING_RULE : ""}`;
   return [
     lacksOpening && el("p.quiet", openingNote),
     !hasSeveralOpenings(group) && openingNode(group.opening, filters),
@@ -93,13 +93,14 @@ class GroupPanel {
     if (!this.#historyButtons.has(group)) {
       const samePrompt = groups.filter((other) => isSamePrompt(group, other)).reverse();
       this.#historyButtons = new Map(samePrompt.map((other) => [other, this.#historyButton(other)]));
-      this.#history.replaceChildren(el("span.quiet", "This prompt's mean reward:"), ...this.#historyButtons.values());
+      const caption = hasRewards ? "This prompt's mean reward:" : "This prompt is in:";
+      this.#history.replaceChildren(el("span.quiet", caption), ...this.#historyButtons.values());
     }
     markSelected(this.#historyButtons, group, this.#history, hadFocus);
   }
 
   #historyButton(group) {
-    const reward = el("b", formatNumber(group.meanReward));
+    const reward = hasRewards && !isDemonstration(group) && el("b", formatNumber(group.meanReward));
     const button = el("button", isComparison && runSwatch(group.run), stepLabel(group), reward);
     return withProperties(button, { onclick: () => this.#onSelect(group) });
   }

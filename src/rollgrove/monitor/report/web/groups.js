@@ -24,6 +24,12 @@ const groups = runs.flatMap((run, runIndex) =>
 );
 groups.sort((a, b) => b.step - a.step);
 
+// SFT and distillation may have no rewards at all. The page then does not speak of any.
+const hasRewards = someRunTrainsOnRewards || groups.some(({ meanReward, numFailed }) => meanReward != null || numFailed);
+
+/** Return whether a group is a row of SFT's data, and not something that the model has sampled. */
+const isDemonstration = ({ run, kind }) => run.isSft && kind === "training";
+
 /** Return the rewards of the samples that have one. */
 const rewardsOf = (samples) => samples.flatMap(({ reward }) => reward ?? []);
 
@@ -32,7 +38,7 @@ const stepTitle = ({ run, kind, step }) =>
   `${kind === "training" ? "Step" : "Evaluation at step"} ${step}${stepRemark(run, step)}`;
 
 // Training and evaluation groups can be the same prompt, because TTRL evaluates on the rows that it trains on.
-const isSamePrompt = (a, b) => a.row === b.row && a.prompt === b.prompt;
+const isSamePrompt = (a, b) => a.task === b.task && a.row === b.row && a.prompt === b.prompt;
 
 /** Return how many of a step's groups the report has, such as "21 of 32 groups". */
 function groupCount({ groups: shown, numGroups, numSaved }) {
@@ -47,7 +53,7 @@ function thinningNotes({ groups: shown, numGroups, numSaved, numResampled, isVer
   if (wasCutInFolder && isVersion1) {
     notes.push(`Only the first ${numSaved} were saved (log.rollout_mb), so the worst and the best may be missing.`);
   } else if (wasCutInFolder || shown.length < numSaved) {
-    notes.push(THINNING_RULE);
+    if (hasRewards) notes.push(THINNING_RULE);
     if (wasCutInFolder) notes.push(`log.rollout_mb let the run save ${numSaved}.`);
   }
   if (shown.length < numSaved) notes.push(`The run folder has ${numSaved - shown.length} more.`);

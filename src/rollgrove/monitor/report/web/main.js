@@ -110,6 +110,6 @@ const subtitle = el("p.quiet", !isComparison && `${statusText(runs[0])} · `, `r
 document.title = `${heading} · rollgrove`;
 document.body.append(
   el("header.top", el("h1", heading), subtitle, el("nav", sections.map(sectionLink))),
-  el("main", runs.map(outcomeCard), runs.map(parentNote), overview(), sections),
+  el("main", runs.map(outcomeCard), runs.map(parentNote), overview(), taskOverview(), sections),
 );
 loadView();

@@ -67,27 +67,32 @@ function stepsFigure(run) {
   return figure(`${formatNumber(Math.max(run.step, forkStep(run)), 9)} of ${formatNumber(run.steps, 9)}`, caption);
 }
 
-function rewardFigure(run, { value, error, firstStep, lastStep }) {
+function scoreFigure(run, { value, error, firstStep, lastStep }) {
   const standardError = error != null && el("i", ` ±${formatNumber(error, 2)}`);
   const caption = [stepSpan(firstStep, lastStep), isInherited(run, lastStep) && ", inherited"];
   return figure([formatNumber(value), standardError], caption);
 }
 
-/** Return the rewards in order, with an arrow between them. */
-function rewardFigures(run, rewards) {
-  if (!rewards.length) return figure(formatNumber(null));
-  return el("span.change", rewards.map((reward, index) => [index > 0 && el("b", "→"), rewardFigure(run, reward)]));
+/** Return the scores in order, with an arrow between them. */
+function scoreFigures(run, scores) {
+  if (!scores.length) return figure(formatNumber(null));
+  return el("span.change", scores.map((score, index) => [index > 0 && el("b", "→"), scoreFigure(run, score)]));
 }
 
-function evaluationFigures(run) {
-  const lastEvaluated = run.evalRewards.at(-1)?.lastStep;
+function evaluationFigures(run, scores) {
+  const lastEvaluated = scores.at(-1)?.lastStep;
   const warning = lastEvaluated < run.step && el("small.stale", `Not evaluated after step ${lastEvaluated}`);
-  return [rewardFigures(run, run.evalRewards), warning];
+  return [scoreFigures(run, scores), warning];
+}
+
+function trainingRewardFigures(run, scores) {
+  const isBiased = run.hasCurriculum && scores.length > 0;
+  return [scoreFigures(run, scores), isBiased && el("small.stale", "Biased by the curriculum")];
 }
 
 /** Return what the best step was selected on. The best of many noisy scores is likely to be too good. */
 function selectionCaveat({ metric }) {
-  return `Selected on this ${metric.startsWith("eval/") ? "evaluation set" : "metric"}, so it is optimistic`;
+  return `Selected on this ${isEvalMetric(metric) ? "evaluation set" : "metric"}, so it is optimistic`;
 }
 
 function bestFigure(run) {
@@ -97,14 +102,53 @@ function bestFigure(run) {
   return [figure(formatCount(step)), el("small.best", `${score}. ${selectionCaveat(run.best)}.`)];
 }
 
+// The scores of a run or of a task. `of` picks one from its figures. A score that no run has is left out, but RL always
+// shows those with `isRL`. The loss of an RL step says nothing about the model's progress, so only SFT's is shown.
+const SCORES = [
+  { title: "Training loss", of: (figures) => (figures.isSft ? figures.trainingLosses : []), format: scoreFigures },
+  { title: "Held-out loss", of: (figures) => figures.evalLosses, format: evaluationFigures },
+  { title: "KL from the teacher", of: (figures) => figures.teacherKl, format: scoreFigures },
+  { title: "Mean training reward", of: (figures) => figures.trainingRewards, format: trainingRewardFigures, isRL: true },
+  { title: "Evaluation reward", of: (figures) => figures.evalRewards, format: evaluationFigures, isRL: true },
+];
+// A task whose groups all have equal rewards learns nothing.
+const TASK_SCORES = [...SCORES, { title: "Zero-variance groups", of: (task) => task.zeroVariance, format: scoreFigures }];
+
+const isKnownIn = (allFigures, score) => allFigures.some((figures) => score.of(figures).length > 0);
+const someRunTrainsOnRewards = runs.some((run) => run.trainsOnRewards);
+const runScores = SCORES.filter((score) => isKnownIn(runs, score) || (score.isRL && someRunTrainsOnRewards));
+
+// SFT generates no tokens in its steps, so its figure counts those that it has trained on.
+const isOnlySft = runs.every((run) => run.isSft);
+
+function tokensFigure(run) {
+  const caption = run.isSft && !isOnlySft ? "trained on, not generated" : ownSteps(run);
+  return figure(formatNumber(run.tokens), caption);
+}
+
 const FIGURES = {
   Steps: stepsFigure,
-  "Mean training reward": (run) => rewardFigures(run, run.trainingRewards),
-  "Evaluation reward": evaluationFigures,
+  ...Object.fromEntries(runScores.map(({ title, of, format }) => [title, (run) => format(run, of(run))])),
   ...(runs.some((run) => run.best) && { "Best step": bestFigure }),
-  "Tokens generated": (run) => figure(formatNumber(run.tokens), ownSteps(run)),
+  [isOnlySft ? "Tokens trained" : "Tokens generated"]: tokensFigure,
   Time: (run) => figure(formatDuration(totalSeconds(run)), ownSteps(run)),
 };
+
+/** Return a table with the scores of each task, or null if there are no tasks. A comparison has a row for each run. */
+function taskOverview() {
+  if (!taskNames.length) return null;
+  const allTasks = runs.flatMap((run) => run.tasks.map((task) => ({ ...task, run })));
+  const scores = TASK_SCORES.filter((score) => isKnownIn(allTasks, score));
+  function row(task) {
+    const { run, name, prompts } = task;
+    const share = run.prompts > 0 && `${formatNumber((100 * prompts) / run.prompts)}% of all`;
+    const cells = scores.map(({ of, format }) => format(run, of(task)));
+    const label = isComparison ? [name, el("div", runLabel(run))] : [swatch(taskStyle(name).colour), name];
+    return [label, figure(formatCount(prompts), share), ...cells];
+  }
+  const rows = taskNames.flatMap((name) => allTasks.filter((task) => task.name === name).map(row));
+  return el("div.overview.tasks", table(["Task", "Prompts drawn", ...scores.map(({ title }) => title)], rows));
+}
 
 function overview() {
   if (isComparison) {
