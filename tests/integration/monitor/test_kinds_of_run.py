@@ -80,10 +80,10 @@ def chart_legends(page):
 def test_the_report_of_a_mix_with_a_curriculum_goes_by_task(page, train):
     train("mix", "curriculum={}", tasks=TASKS)
     open_report(page, "mix")
-    assert [" ".join(row.split()) for row in page.texts(".tasks tbody tr")] == [
-        "sums 4 50% of all 0.5 steps 1–2 Biased by the curriculum 0 ±0 step 0 → 1 ±0 step 2 1 steps 1–2",
-        "never 2 25% of all 0 steps 1–2 Biased by the curriculum 0 ±0 step 0 → 0 ±0 step 2 1 steps 1–2",
-        "words 2 25% of all 3 steps 1–2 Biased by the curriculum 2.5 ±0 step 0 → 3.5 ±0 step 2 1 steps 1–2",
+    assert [" ".join(row.replace("\N{EN DASH}", "-").split()) for row in page.texts(".tasks tbody tr")] == [
+        "sums 4 50% of all 0.5 steps 1-2 Biased by the curriculum 0 ±0 step 0 → 1 ±0 step 2 1 steps 1-2",
+        "never 2 25% of all 0 steps 1-2 Biased by the curriculum 0 ±0 step 0 → 0 ±0 step 2 1 steps 1-2",
+        "words 2 25% of all 3 steps 1-2 Biased by the curriculum 2.5 ±0 step 0 → 3.5 ±0 step 2 1 steps 1-2",
     ]
     page.select("[name=metric]", "tasks/*/entropy")
     legends = chart_legends(page)

@@ -103,8 +103,8 @@ def _loss_notes(runs: Sequence[ComparedRun]) -> list[str]:
     without_reward = dict.fromkeys(run.name for run in with_loss if "reward" not in run.scores)
     if without_reward:
         notes[0] += (
-            f" There are no rewards to pair either in {', '.join(without_reward)}. To get some, run rollgrove eval with "
-            "reward.functions, and compare the folders that this writes."
+            f" There are no rewards to pair either in {', '.join(without_reward)}. To get some, run rollgrove eval "
+            "with reward.functions, and compare the folders that this writes."
         )
     first = with_loss[0]
     notes += [

@@ -48,7 +48,7 @@ def paired_differences(baseline: Source, other: Source) -> tuple[list[PairedDiff
 
 
 def _all_tasks(task_pairs: Sequence[TaskPair], subsets: Sequence[_Subset]) -> list[_Subset]:
-    """Return the prompts of several tasks as one subset. Return none if a task is in two pairs, and would count twice."""
+    """Return the prompts of several tasks as one subset. Return none if a task would count twice."""
     num_baseline_tasks = len({pair.baseline_task for pair in task_pairs})
     num_other_tasks = len({pair.other_task for pair in task_pairs})
     if not 1 < len(task_pairs) == num_baseline_tasks == num_other_tasks:

@@ -55,7 +55,7 @@ def _scores_section(runs: Sequence[ComparedRun]) -> list[str]:
             labelled_scores.append(([f"    task {task}", "", ""], scores))
 
     names = {name: None for _, scores in labelled_scores for name in scores}
-    columns = [name for name in ("loss", "reward") if name in names] or ["reward"]
+    columns: list[str] = [name for name in ("loss", "reward") if name in names] or ["reward"]
     columns += correctness_columns(names)
     rows = [["run", "status", "step", "prompts", *columns]]
     for labels, scores in labelled_scores:

@@ -34,7 +34,7 @@ def infer_verdicts(groups: Sequence[SavedGroup], metrics: JsonRecord) -> tuple[l
     for index, group in enumerate(groups):
         indices_by_task[display_text(group[0].get("task"), max_chars=200)].append(index)
 
-    verdicts = {}
+    verdicts: dict[int, Verdicts] = {}
     names = []
     for task, indices in indices_by_task.items():
         of_task = [groups[index] for index in indices]

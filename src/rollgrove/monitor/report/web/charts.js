@@ -83,9 +83,11 @@ const CHARTS = [
   },
   { title: "Length", pattern: /^length\/(mean|max)$/, note: LENGTH_NOTE },
   {
-    title: "Truncation and zero-variance groups",
+    title: someRunTrainsOnRewards ? "Truncation and zero-variance groups" : "Truncation",
     pattern: /^(length\/truncated|reward\/no_signal)$/,
-    note: "Completions that reach the token limit, and groups whose rewards are all equal.",
+    note: someRunTrainsOnRewards
+      ? "Completions that reach the token limit, and groups whose rewards are all equal."
+      : "Completions that reach the token limit.",
   },
   {
     title: "Unfinished thinking",

@@ -25,7 +25,7 @@ const groups = runs.flatMap((run, runIndex) =>
 groups.sort((a, b) => b.step - a.step);
 
 // SFT and distillation may have no rewards at all. The page then does not speak of any.
-const hasRewards = someRunTrainsOnRewards || groups.some(({ meanReward, numFailed }) => meanReward != null || numFailed);
+const hasRewards = someRunTrainsOnRewards || groups.some((group) => group.meanReward != null || group.numFailed);
 
 /** Return whether a group is a row of SFT's data, and not something that the model has sampled. */
 const isDemonstration = ({ run, kind }) => run.isSft && kind === "training";

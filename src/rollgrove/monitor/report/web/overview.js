@@ -85,7 +85,7 @@ function evaluationFigures(run, scores) {
   return [scoreFigures(run, scores), warning];
 }
 
-function trainingRewardFigures(run, scores) {
+function rewardFigures(run, scores) {
   const isBiased = run.hasCurriculum && scores.length > 0;
   return [scoreFigures(run, scores), isBiased && el("small.stale", "Biased by the curriculum")];
 }
@@ -108,11 +108,14 @@ const SCORES = [
   { title: "Training loss", of: (figures) => (figures.isSft ? figures.trainingLosses : []), format: scoreFigures },
   { title: "Held-out loss", of: (figures) => figures.evalLosses, format: evaluationFigures },
   { title: "KL from the teacher", of: (figures) => figures.teacherKl, format: scoreFigures },
-  { title: "Mean training reward", of: (figures) => figures.trainingRewards, format: trainingRewardFigures, isRL: true },
+  { title: "Mean training reward", of: (figures) => figures.trainingRewards, format: rewardFigures, isRL: true },
   { title: "Evaluation reward", of: (figures) => figures.evalRewards, format: evaluationFigures, isRL: true },
 ];
 // A task whose groups all have equal rewards learns nothing.
-const TASK_SCORES = [...SCORES, { title: "Zero-variance groups", of: (task) => task.zeroVariance, format: scoreFigures }];
+const TASK_SCORES = [
+  ...SCORES,
+  { title: "Zero-variance groups", of: (figures) => figures.zeroVariance, format: scoreFigures },
+];
 
 const isKnownIn = (allFigures, score) => allFigures.some((figures) => score.of(figures).length > 0);
 const someRunTrainsOnRewards = runs.some((run) => run.trainsOnRewards);

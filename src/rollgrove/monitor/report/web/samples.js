@@ -34,7 +34,8 @@ class SampleBrowser {
     setView(this.#filters);
     this.#matchingGroups = findGroups(this.#filters);
     const count = `${formatCount(this.#matchingGroups.length)} of the report's ${pluralize(groups.length, "group")}`;
-    this.#count.replaceChildren(`${count}${hasRewards ? ", with their mean rewards" : ""}. `, el("span.keys", KEYS_HELP));
+    const remark = hasRewards ? ", with their mean rewards" : "";
+    this.#count.replaceChildren(`${count}${remark}. `, el("span.keys", KEYS_HELP));
     this.#list.show(this.#matchingGroups, this.#filters.order ? null : headingOfNewStep);
   }
 
