@@ -33,7 +33,7 @@ def warnings_of(rewards, says, *overrides, opening="", steps=6):
     base = {"model": {"path": "m"}, "data": {"train": "t"}, "reward": {"workers": 0}}
     config = load_config(base, ["rollout={samples_per_prompt: 3, max_new_tokens: 40}"], overrides, objects.overrides)
     loaded = load_rewards(config, objects.functions, [])
-    health = HealthMonitor(config, "fp32", ConstantRewards(Plan(config, 2), loaded, DETOKENIZER))
+    health = HealthMonitor(config, "fp32", {None: ConstantRewards(Plan(config, 2), loaded, DETOKENIZER)})
     sampling = SamplingParams(config.rollout.max_new_tokens, stop=config.rollout.stop)
 
     async def sample_group(scorer, step, index):

@@ -9,7 +9,7 @@ from rollgrove import load_config
 from rollgrove.data.dataset import PromptDataset
 from rollgrove.monitor.score_table import describe_scores
 from rollgrove.orchestrator.correctness import judge_correctness
-from rollgrove.orchestrator.evaluation import Evaluator, comparison_id
+from rollgrove.orchestrator.evaluation import Evaluator, RunEvaluator, comparison_id
 from rollgrove.preflight.user_objects import collect_user_objects
 from rollgrove.rewards.functions import load_extractor, load_rewards
 from rollgrove.rewards.scorer import Scorer
@@ -41,7 +41,7 @@ def evaluate(reward, rows, *overrides):
 
     async def run():
         async with Scorer(rewards, load_extractor(config, rewards, {}, []), config.reward) as scorer:
-            return await Evaluator(config, datasets, rollout, scorer).run()
+            return await RunEvaluator({None: Evaluator(config, datasets, rollout, scorer)}).run()
 
     metrics, groups = asyncio.run(run())
     scores = {name.removeprefix("eval/"): value for name, value in metrics.items()}
