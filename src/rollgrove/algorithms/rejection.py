@@ -5,13 +5,13 @@ depend on which samples share a micro-batch or a rank.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from rollgrove.algorithms.ratios import ratios_from
-from rollgrove.config.algorithm import AlgorithmConfig
+from rollgrove.algorithms.kl import kl_estimate
+from rollgrove.config.algorithm import AlgorithmConfig, Estimator
 
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {"mean": torch.mean, "sum": torch.sum, "max": torch.amax}
 
@@ -42,20 +42,13 @@ def reject_sequences(
         judged = _per_sample("mean", advantages, lengths) < 0
     else:
         reduction, estimator = config.reject_by.split("_")
-        kls = _per_sample(reduction, _token_kls(estimator, old_logprobs - sampler_logprobs), lengths)
+        # This is KL(sampler || learner), so the learner takes the place of the reference model.
+        token_kls = kl_estimate(cast(Estimator, estimator), sampler_logprobs, old_logprobs, sampler_logprobs)
+        kls = _per_sample(reduction, token_kls, lengths)
         judged = torch.ones_like(kls, dtype=torch.bool)
 
     out_of_bounds = (kls < (config.reject_below or -torch.inf)) | (kls > (config.reject_above or torch.inf))
     return Rejection(judged, judged & out_of_bounds)
-
-
-def _token_kls(estimator: str, log_ratios: Tensor) -> Tensor:
-    """Return each token's estimate of KL(sampler || learner), given log(learner's probability / sampler's)."""
-    if estimator == "k1":
-        return -log_ratios
-    if estimator == "k2":
-        return log_ratios.square() / 2
-    return ratios_from(log_ratios) - 1 - log_ratios
 
 
 def _per_sample(reduction: str, values: Tensor, lengths: Sequence[int]) -> Tensor:

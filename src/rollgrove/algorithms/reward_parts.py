@@ -1,11 +1,11 @@
 """The separate rewards of a sample, for an advantage estimator that normalizes each one on its own (GDPO)."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 from rollgrove.config.algorithm import AlgorithmConfig
-from rollgrove.errors import RunError
-from rollgrove.types import Group, Score
+from rollgrove.errors import InputError, RunError
+from rollgrove.types import Score
 from rollgrove.utils.text import excerpt
 
 
@@ -17,7 +17,7 @@ class RewardPart(NamedTuple):
 def reward_parts(score: Score, config: AlgorithmConfig) -> dict[str, RewardPart]:
     """Return the value of each reward function, or of those of its fields that `algorithm.gdpo_fields` names.
 
-    A value that is None or missing is left out. A score that is not a weighted sum is a single part.
+    A value that is None is left out. A score that is not a weighted sum is a single part.
     """
     if score.reward is not None and not score.weights:
         return {"reward": RewardPart(score.reward, 1.0)}
@@ -25,26 +25,38 @@ def reward_parts(score: Score, config: AlgorithmConfig) -> dict[str, RewardPart]
     parts = {}
     for function, function_weight in score.weights.items():
         for name, weight in (_fields_of(function, config) or {function: 1.0}).items():
-            value = score.fields.get(name)
-            if isinstance(value, str):
-                raise RunError(f"algorithm.gdpo_fields has {name}, but that is the text {excerpt(value)}. Remove it.")
+            value = _field_value(score, function, name)
             if value is not None:
                 parts[name] = RewardPart(value, function_weight * weight)
     return parts
 
 
-def check_gdpo_fields(groups: Sequence[Group], config: AlgorithmConfig) -> None:
-    """Raise RunError if a function has scored these groups, but has never returned a field that the config names."""
-    scores = [score for group in groups for score in group.scores]
+def check_gdpo_functions(config: AlgorithmConfig, functions: Collection[str]) -> None:
+    """Raise InputError unless each of `gdpo_fields` belongs to one of `functions`: all tasks' rewards with a weight."""
     for name in config.gdpo_fields or ():
-        function = name.partition("/")[0]
-        returned = {field for score in scores if function in score.weights for field in score.fields}
-        if returned and name not in returned:
-            available = sorted(field for field in returned if field.partition("/")[0] == function)
-            raise RunError(
-                f"algorithm.gdpo_fields has {name}, but the reward gave only {', '.join(available)}. Choose from "
-                "those, or return that field in the function's dict."
+        if name.partition("/")[0] not in functions:
+            raise InputError(
+                f"algorithm.gdpo_fields has {name}, but the rewards with a weight are {', '.join(functions)}. Name a "
+                "field of one of them, as function/field."
             )
+
+
+def _field_value(score: Score, function: str, name: str) -> float | None:
+    """Return a field of a function that has scored the sample.
+
+    A missing field is an error. Many functions return early with a plain 0 if they find no answer, and without any
+    field such a sample would get a higher advantage than a wrong answer.
+    """
+    if name not in score.fields:
+        available = sorted(field for field in score.fields if field.partition("/")[0] == function)
+        raise RunError(
+            f"algorithm.gdpo_fields has {name}, but the reward gave only {', '.join(available)} for a sample. Choose "
+            "from those, or return that field for every sample, with None where it does not apply."
+        )
+    value = score.fields[name]
+    if isinstance(value, str):
+        raise RunError(f"algorithm.gdpo_fields has {name}, but that is the text {excerpt(value)}. Remove it.")
+    return value
 
 
 def _fields_of(function: str, config: AlgorithmConfig) -> dict[str, float]:

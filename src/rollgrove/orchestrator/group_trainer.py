@@ -11,7 +11,7 @@ import numpy as np
 
 from rollgrove.algorithms.algorithm import Algorithm
 from rollgrove.algorithms.assign_advantages import ScoredSample, assign_advantages
-from rollgrove.algorithms.reward_parts import check_gdpo_fields, reward_parts
+from rollgrove.algorithms.reward_parts import reward_parts
 from rollgrove.types import Group, Learner, Metrics, StepParams, TrainSample
 from rollgrove.utils.runtime import ComputeFn
 
@@ -57,7 +57,6 @@ class GroupTrainer:
     def _scored_samples(self, groups: Sequence[Group]) -> list[list[ScoredSample]]:
         """Return, for each group, the samples that take part in the advantage estimate."""
         config = self.algorithm.config
-        check_gdpo_fields(groups, config)
         scored_groups = []
         for group_index, group in enumerate(groups):
             greedy_reward = group.greedy[1].reward if group.greedy else 0.0

@@ -24,9 +24,9 @@ def idle_loss_notices(config: Config, updates_per_step: int) -> Iterator[str]:
             "the weights that it is compared with. Sequence rejection is for rollout.max_staleness above 0, or vLLM."
         )
 
-    num_rewards = sum(entry.weight != 0 for entry in config.reward.functions)
+    num_rewards = max(sum(entry.weight != 0 for entry in task.reward.functions) for task in config.task_configs())
     if algorithm.normalizes_by_reward and num_rewards == 1 and not algorithm.gdpo_fields:
         yield (
-            f"{algorithm.advantage} normalizes each reward on its own, but there is only one, so it trains almost "
-            "like grpo. Add to reward.functions, or name a function's fields in algorithm.gdpo_fields."
+            f"{algorithm.advantage} normalizes each reward on its own, but there is only one for each sample, so it "
+            "trains almost like grpo. Add to reward.functions, or name a function's fields in algorithm.gdpo_fields."
         )

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rollgrove.config.model import TeacherConfig
 from rollgrove.errors import InputError
 from rollgrove.model.loading.other_models import OtherModel, Role, find_other_model, other_model_paths
 from rollgrove.model.loading.source import ModelSource
@@ -67,7 +68,7 @@ def other_model_lines(inputs: RunInputs, memory: MemoryEstimate, budgets: Memory
         else:
             parts.append(f"frozen, {size}, offloaded to host memory" if budgets.offload else f"frozen, {size}")
         if role == "teacher" and inputs.config.teacher:
-            parts.append(f"its term has weight {inputs.config.teacher.weight:g}")
+            parts.append(_describe_term(inputs.config.teacher))
         if estimate.capabilities.fallback_reason:
             parts.append(describe_fallback(role, estimate.capabilities.fallback_reason))
         lines.append((_LABELS[role], "; ".join(parts)))
@@ -93,6 +94,11 @@ def other_models_json(inputs: RunInputs, memory: MemoryEstimate) -> dict[str, An
         for role, model in inputs.other_models.items()
     }
     return {"other_models": models} if models else {}
+
+
+def _describe_term(teacher: TeacherConfig) -> str:
+    text = f"its term has weight {teacher.weight:g}"
+    return f"{text}, with log-ratios clipped to ±{teacher.clip:g}" if teacher.clip else text
 
 
 def _check_vocabulary(model: OtherModel, policy: ModelSource) -> None:

@@ -5,8 +5,9 @@ import pandas as pd
 import pytest
 from support.components import config_with
 
-from rollgrove import InputError
+from rollgrove import InputError, load_config
 from rollgrove.compat.verl.command import Options, run_trainer
+from rollgrove.plan.loss_notices import idle_loss_notices
 from rollgrove.plan.training_plan import Plan
 
 GRADE = """
@@ -29,6 +30,16 @@ def compute_score(data_source, solution_str, ground_truth, extra_info):
 def test_a_setting_that_can_do_nothing_gets_a_notice(settings, notice, cure):
     assert notice in "".join(Plan(config_with(settings.split()), 100).notices())
     assert notice not in "".join(Plan(config_with([*settings.split(), cure]), 100).notices())
+
+
+def test_the_notice_about_a_single_reward_counts_those_of_each_task():
+    def notices(functions):
+        tasks = [{"name": "a", "data": {"train": "a.jsonl"}, "reward": {"functions": functions}}]
+        config = load_config({"model": {"path": "m"}, "algorithm": {"name": "gdpo"}, "tasks": tasks})
+        return "".join(idle_loss_notices(config, updates_per_step=1))
+
+    assert "there is only one" in notices(["math"])
+    assert not notices(["math", "exact"])
 
 
 def test_rejection_is_refused_where_vllm_gives_no_logprobs(project):

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pandas as pd
 import pytest
 import torch
 from support import reference
@@ -11,6 +12,7 @@ from support.other_models import save_classifier
 from support.project import assert_same_run, configure, invoke
 
 from rollgrove import InputError
+from rollgrove.compat.verl.command import Options, run_trainer
 
 
 def test_the_advantage_is_the_teachers_logprob_minus_the_students(project):
@@ -31,6 +33,24 @@ def test_the_advantage_is_the_teachers_logprob_minus_the_students(project):
     assert advantages("grpo").any()
     assert (advantages("distill") - expected).abs().max() < 1e-3
     assert (advantages("both") - advantages("grpo") - 0.5 * expected).abs().max() < 1e-3
+
+
+def test_a_distillation_script_of_verl_trains_on_the_clipped_term_alone(project, model_folder, capsys):
+    save_tiny("teacher", seed=1)
+    (project.path / "grade.py").write_text("def compute_score(solution_str, **_):\n    return len(solution_str)\n")
+    row = {"prompt": "1+1=", "data_source": "s", "reward_model": {"ground_truth": "2"}}
+    pd.DataFrame([row] * 2).to_parquet("rows.parquet")
+    arguments = f"""
+        distillation.enabled=True distillation.teacher_models.teacher_model.model_path=teacher
+        distillation.distillation_loss={{loss_mode:k1,use_policy_gradient:True,use_task_rewards:False,loss_max_clamp:0.01}}
+        reward.custom_reward_function.path=grade.py data.train_files=rows.parquet data.train_batch_size=2
+        data.max_response_length=6 actor_rollout_ref.model.path={model_folder} trainer.device=cpu
+        trainer.total_training_steps=1 trainer.val_before_train=False trainer.default_local_dir=out
+    """
+    run_trainer(arguments.split(), Options("train", ["reward.workers=0"]))
+    assert "clipped to ±0.01" in capsys.readouterr().out
+    assert 0 < max(abs(sample["advantage"]) for sample in project.samples("out")) < 0.0101
+    assert abs(project.lines("out/metrics.jsonl")[0]["teacher/kl"]) > 0.1
 
 
 def test_a_run_resumes_only_with_the_weights_that_it_started_with(project):

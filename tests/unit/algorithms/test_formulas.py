@@ -229,6 +229,9 @@ def test_gdpo_fields_replace_only_their_own_function():
     assert advantages == pytest.approx([x / 3**0.5 for x in (1, -2, 1)], rel=1e-4)
     with pytest.raises(RunError, match="has f/y, but the reward gave only f, f/x"):
         advantages_of([group], name="gdpo", gdpo_fields={"f/y": 1})
+    del rows[0]["f/x"]  # The function has returned a plain number for this sample.
+    with pytest.raises(RunError, match="has f/x, but the reward gave only f for a sample"):
+        advantages_of([group], name="gdpo", gdpo_fields={"f/x": 1})
     rows[0]["f/x"] = "yes"
     with pytest.raises(RunError, match="the text 'yes'"):
         advantages_of([group], name="gdpo", gdpo_fields={"f/x": 1})

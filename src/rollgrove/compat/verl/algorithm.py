@@ -282,10 +282,17 @@ def _check_critic(verl: VerlSettings) -> None:
     refused_keys += [key for key in _UNSUPPORTED_CRITIC_KEYS if verl.get(key)]
     for key in refused_keys:
         verl.refuse(key, "the critic is loaded as it was saved, and has a constant learning rate. Remove it.")
+    _check_critic_overrides(verl)
 
+
+def _check_critic_overrides(verl: VerlSettings) -> None:
+    """Refuse what the critic would not get. A copy of the actor has the actor's overrides, and another model none."""
     default_moe_config = {"freeze_moe_router": False}
     for name, value in verl.get_subtree("critic.model.override_config").items():
-        if value and value not in (verl.get_subtree("arr.model.override_config").get(name), default_moe_config):
-            verl.diagnostics.refusals.append(
-                f"critic.model.override_config.{name} differs from the actor's value. Make them agree."
-            )
+        if not value or value == default_moe_config:
+            continue
+        key = f"critic.model.override_config.{name}"
+        if _other_model(verl, "critic.model.path"):
+            verl.refuse(key, "a critic from another path is loaded as it was saved. Put that in its config.json.")
+        elif value != verl.get_subtree("arr.model.override_config").get(name):
+            verl.diagnostics.refusals.append(f"{key} differs from the actor's value. Make them agree.")

@@ -9,7 +9,7 @@ import numpy as np
 
 from rollgrove.algorithms.algorithm import Algorithm
 from rollgrove.algorithms.registry import RewardedSample
-from rollgrove.algorithms.reward_parts import check_gdpo_fields, reward_parts
+from rollgrove.algorithms.reward_parts import reward_parts
 from rollgrove.config.algorithm import AlgorithmConfig
 from rollgrove.types import Group, Score, Trajectory
 
@@ -22,7 +22,6 @@ def compares_across_groups(algorithm: Algorithm) -> bool:
 def find_signals(groups: Sequence[Group], algorithm: Algorithm) -> list[bool]:
     """Return, for each group, whether it carries a signal."""
     config = algorithm.config
-    check_gdpo_fields(groups, config)
     rewards = {reward for group in groups for reward in group.rewards if reward is not None}
     signals = []
     for group in groups:

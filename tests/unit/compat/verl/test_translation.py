@@ -408,6 +408,11 @@ def test_async():
             "algorithm.adv_estimator=gae arr.actor.optim.weight_decay=0.1",
             "critic.optim.weight_decay is 0.01 by default",
         ),
+        (
+            "algorithm.adv_estimator=gae critic.model.path=rm +critic.model.override_config.rope_theta=9 "
+            "+arr.model.override_config.rope_theta=9",
+            "loaded as it was saved",
+        ),
         ("algorithm.adv_estimator=gae critic.optim.lr_warmup_steps_ratio=0.1", "constant learning rate"),
         ("+arr.model.override_config.attention_dropout=0.1", "dropout is always off"),
         ("arr.actor.fsdp_config.qat.enable=True", "qat.enable is True"),
