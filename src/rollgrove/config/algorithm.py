@@ -197,9 +197,8 @@ class AlgorithmConfig(Section):
         for key in self.overridden():
             reason = self._why_unread(key)
             if reason:
-                raise ValueError(
-                    f"algorithm.{key} is {getattr(self, key)}, but {reason}, which never reads it. Remove it."
-                )
+                cure = "Set algorithm.kl_coef above 0, or remove it." if key == "kl_reference" else "Remove it."
+                raise ValueError(f"algorithm.{key} is {getattr(self, key)}, but {reason}, which never reads it. {cure}")
         return self
 
     @model_validator(mode="after")

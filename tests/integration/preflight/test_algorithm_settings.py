@@ -26,6 +26,7 @@ def test_the_plan_shows_what_a_preset_resolves_to(project, capsys):
         ("algorithm={reject_by: mean_k3, reject_below: -1}", "reject_by is mean_k3, which never reads it"),
         ("algorithm={name: gdpo, kl_coef: 0.1, kl_in: reward}", "Put the KL term in the loss"),
         ("algorithm={name: gdpo, advantage_scale: batch}", "within its group"),
+        ("algorithm.kl_reference=sft", "Set algorithm.kl_coef above 0"),
         ("algorithm={name: gdpo, gdpo_fields: {digits/a: 0}}", "no field with a weight"),
         ("algorithm={name: gdpo, gdpo_fields: {digit/a: 1}}", "the rewards with a weight are digits"),
         ("critic.lr=0.1", "has no critic"),
