@@ -53,7 +53,7 @@ def _field_value(score: Score, function: str, name: str) -> float | None:
             f"algorithm.gdpo_fields has {name}, but the reward gave only {', '.join(available)} for a sample. Choose "
             "from those, or return that field for every sample, with None where it does not apply."
         )
-    value = score.fields[name]
+    value: float | str | None = score.fields[name]
     if isinstance(value, str):
         raise RunError(f"algorithm.gdpo_fields has {name}, but that is the text {excerpt(value)}. Remove it.")
     return value
