@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from rollgrove.api.local_model import build_sampler_context, load_model, load_other_models
 from rollgrove.api.run_model import save_run_model
+from rollgrove.checkpoint.initial_weights import with_initial_weights
 from rollgrove.cluster.session import caller_is_connected, join_ray, private_ray
 from rollgrove.learner.driver import LearnerDriver
 from rollgrove.learner.fsdp import Sharding
@@ -93,6 +94,8 @@ class RunBuilder:
         self._initial_model, self.load_warnings = load_model(
             inputs, preflight.memory, self.console, in_process=not self.ray_context, run_check=run_check
         )
+        if preflight.stage:
+            self._initial_model = with_initial_weights(self._initial_model, preflight.folder.initial_weights)
         self._other_models = load_other_models(inputs, preflight.memory, self._initial_model, self.console, run_check)
         self._spec = LearnerSpec(
             model=self._initial_model.model,

@@ -125,7 +125,9 @@ def find_run_model(run: RunFolder, config: Config, base_model: str | None) -> Ru
             f"the export needs the config and the tokenizer of the run's base model, but {problem}. {BASE_MODEL_ADVICE}"
         )
 
-    source = find_saved_model(settings, config_path, tokenizer_folder).for_chat(config)
+    source = find_saved_model(settings, config_path, tokenizer_folder)
+    for task_config in config.task_configs():
+        source = source.for_chat(task_config)
     if not stored and not config.data.chat_template:
         source = source.for_templated_text(_first_prompt_tokens(run))
     warnings = []

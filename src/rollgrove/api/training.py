@@ -8,6 +8,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from rollgrove.api.build import RunBuilder, open_ray_context
 from rollgrove.api.local_model import device_context
 from rollgrove.api.task_parts import build_evaluator, build_reward_checks, build_ttrl_scorers, open_scorers
+from rollgrove.checkpoint.initial_weights import write_initial_weights
+from rollgrove.checkpoint.open_checkpoint import OpenCheckpoint
 from rollgrove.config import Config, ConfigSource, Overrides, load_config
 from rollgrove.errors import InputError, RanksLost, RunError
 from rollgrove.monitor.console import Console
@@ -34,8 +37,9 @@ from rollgrove.preflight.describe import describe_training, training_lines
 from rollgrove.preflight.notices import source_run_notices
 from rollgrove.preflight.user_objects import DataArgument, FunctionArgument, PathLike, UserObjects, collect_user_objects
 from rollgrove.rewards.scorer import Scorer
-from rollgrove.runs.branching import start_branch
+from rollgrove.runs.branching import start_branch, start_stage
 from rollgrove.runs.folder import Checkpoint, RunFolder
+from rollgrove.runs.stage import read_stage
 from rollgrove.utils.logs import LogFile, log_phase, log_to_file
 from rollgrove.utils.redaction import Redactor
 from rollgrove.utils.runtime import Runtime
@@ -111,7 +115,8 @@ def train(
             changed.
         tokenizer: Replaces the tokenizer that is saved with the model.
         callback: A function that gets each step's metrics. It stops the run by returning True.
-        branch_from: A checkpoint of another run to go on from, as `RUN`, `RUN:STEP` or `RUN:best` (`--from`).
+        branch_from: A checkpoint of another run to go on from, as `RUN`, `RUN:STEP` or `RUN:best` (`--from`). If
+            `algorithm.name` changes to or from `sft` or `distill`, only its weights carry over.
 
     Raises:
         InputError: The config, data, model or reward is wrong.
@@ -152,16 +157,7 @@ def _train_in_folder(preflight: PreflightResult, callback: TrainerCallback, log_
         Console(preflight.plan.steps) as console,
     ):
         plan = preflight.as_json() | {"in_words": training_lines(preflight)}
-        # Another run may have used the folder between the preflight checks and the lock, so it is checked again.
-        if preflight.new_branch:
-            check_unused(folder)
-            console.phase("copying the checkpoint")
-            branch = preflight.new_branch
-            preflight = replace(
-                preflight, checkpoint=start_branch(folder, config, plan, branch.source.run, branch.checkpoint)
-            )
-        else:
-            _check_is_unchanged(preflight, config)
+        preflight = _prepare_folder(preflight, config, plan, console)
         if folder.has_run:  # In a new folder, `RunLogger.begin` opens the file.
             log_file.open(folder.logs)
 
@@ -181,10 +177,31 @@ def _train_in_folder(preflight: PreflightResult, callback: TrainerCallback, log_
     return Run(folder.path, config, run_logger.summary, folder.history())
 
 
+def _prepare_folder(
+    preflight: PreflightResult, config: Config, plan: Mapping[str, Any], console: Console
+) -> PreflightResult:
+    """Copy what a new branch or stage takes from its parent. Return `preflight`, with a branch's own checkpoint."""
+    folder = preflight.folder
+    # Another run may have used the folder between the preflight checks and the lock, so it is checked again.
+    if preflight.new_branch:
+        check_unused(folder)
+        console.phase("copying the checkpoint")
+        branch = preflight.new_branch
+        return replace(preflight, checkpoint=start_branch(folder, config, plan, branch.source.run, branch.checkpoint))
+    if preflight.new_stage:
+        check_unused(folder)
+        console.phase("copying the weights")
+        with OpenCheckpoint(preflight.new_stage.checkpoint.path) as checkpoint:
+            start_stage(folder, config, plan, partial(write_initial_weights, checkpoint))
+    else:
+        _check_is_unchanged(preflight, config)
+    return preflight
+
+
 def _check_is_unchanged(preflight: PreflightResult, config: Config) -> None:
     folder = preflight.folder
     folder.check(config, preflight.data_match.stored_fingerprint)
-    if folder.latest_checkpoint() != preflight.checkpoint:
+    if folder.latest_checkpoint() != preflight.checkpoint or read_stage(folder.read_run_info()) != preflight.stage:
         raise InputError(f"output is {folder.path}, which another run has just written to. Run the command again.")
 
 

@@ -139,6 +139,9 @@ class Console:
         parent = summary["parent"]
         num_steps = summary["steps"] - (parent["step"] if parent else 0)
         start = f", after step {parent['step']} of {parent['path']}" if parent else ""
+        stage = summary.get("stage")
+        if stage and not parent:
+            start = f", from the weights of {stage['path']} at step {stage['step']}"
         lines = [f"\nFinished {pluralize(num_steps, 'step')} in {duration}{start}: {explanation}."]
 
         train_rewards = (summary["train_reward_before"], summary["train_reward_after"])

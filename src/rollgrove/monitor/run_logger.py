@@ -19,6 +19,7 @@ from rollgrove.runs.folder import Checkpoint, RunFolder
 from rollgrove.runs.parent import read_parent
 from rollgrove.runs.prompt_scores import PromptScores, prompt_scores_path, write_prompt_scores
 from rollgrove.runs.samples import DecodeFn
+from rollgrove.runs.stage import read_stage
 from rollgrove.types import Group, Metrics
 from rollgrove.utils.logs import LogFile, log_phase
 from rollgrove.utils.redaction import Redactor, without_credentials
@@ -51,6 +52,7 @@ class RunLogger:
         self._log_file = log_file
         self._decode = decode
         self._parent = read_parent(folder.read_run_info())
+        self._stage = read_stage(folder.read_run_info())
         self._resume_advice = {"how_to_resume": how_to_resume} if how_to_resume else {}
         self.history: list[dict[str, Any]] = []
         """The metrics records of all finished steps, including those from before a resume."""
@@ -223,6 +225,7 @@ class RunLogger:
         tasks = [task.name for task in self._config.tasks]
         self.summary = summarise_run(self.history, steps, stop_reason, self._parent, tasks)
         self.summary |= {"checkpoint_step": self._latest_checkpoint_step(), **asdict(early_end)}
+        self.summary["stage"] = self._stage.as_json() if self._stage else None
         parent_step = self._parent.step if self._parent else 0
         self.summary["best"] = summarise_best(read_intact_best(self._folder.path), self.history, parent_step)
         self._folder.write_summary(self.summary)

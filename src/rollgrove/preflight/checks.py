@@ -17,7 +17,7 @@ from rollgrove.plan.budgets import MemoryBudgets
 from rollgrove.plan.placement import Placement
 from rollgrove.plan.training_plan import Plan
 from rollgrove.preflight.best_checks import best_notices, check_best_metric
-from rollgrove.preflight.branch_source import find_branch_source
+from rollgrove.preflight.branch_source import BranchSource, find_branch_source
 from rollgrove.preflight.describe_tasks import tasks_as_json
 from rollgrove.preflight.earlier_runs import DataMatch, match_data
 from rollgrove.preflight.fit_budgets import fit_budgets
@@ -35,6 +35,7 @@ from rollgrove.rollout.vllm.launch import check_vllm
 from rollgrove.runs.folder import Checkpoint, RunFolder, writable_folder
 from rollgrove.runs.parent import Parent
 from rollgrove.runs.slurm import RunIdentity, find_default_folder
+from rollgrove.runs.stage import Stage
 from rollgrove.utils import extras
 
 
@@ -105,6 +106,10 @@ class PreflightResult(SizedRun):
     parent: Parent | None
     new_branch: NewBranch | None
     """Set if the run is a branch that begins now. `checkpoint` is then its parent's, until that is copied."""
+    stage: Stage | None
+    """Set if the run's initial weights are those of another run's checkpoint."""
+    new_stage: BranchSource | None
+    """Set if the run is a stage that begins now, and those weights have yet to be copied."""
 
     def as_json(self) -> dict[str, Any]:
         """Return the output of `rollgrove plan --json`, which is also stored in run.json."""
@@ -117,6 +122,7 @@ class PreflightResult(SizedRun):
             "slurm": self.identity.as_json(),
             "resumes_after_step": self.checkpoint.step if self.checkpoint else None,
             "parent": self.parent.as_json() if self.parent else None,
+            "stage": self.stage.as_json() if self.stage else None,
             "notices": self.notices,
         }
 
@@ -126,7 +132,9 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
     for tracker in config.log.trackers:
         extras.require(tracker, f"{tracker} in log.trackers")
     source = None if user_objects.branch_from is None else find_branch_source(user_objects.branch_from, config)
-    inputs = load_inputs(config, user_objects, training=True, run=source.run.path if source else None)
+    # A branch goes on with its parent's prompts, and so with the date in them. A stage has data of its own.
+    parent_run = source.run if source and not source.stage_for(config) else None
+    inputs = load_inputs(config, user_objects, training=True, run=parent_run.path if parent_run else None)
     inputs = with_other_models(inputs)
     dataset = inputs.train_dataset
     assert dataset is not None
@@ -141,7 +149,7 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
     model_path = inputs.model_source.path
     identity = RunIdentity(config, model_path, first_fingerprint, user_code.objects, user_code.objects_state)
     folder, folder_notices = _find_folder(plan, inputs, identity)
-    data_match = replace(_match_data_in(source.run if source else folder, inputs), first_fingerprint=first_fingerprint)
+    data_match = replace(_match_data_in(parent_run or folder, inputs), first_fingerprint=first_fingerprint)
     if source:
         start = start_from_parent(source, inputs, data_match, user_code)
     else:
@@ -159,7 +167,7 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
     notices = [*user_objects.notices, *plan.notices(), *placement.notices(), *inputs.notices]
     notices += folder_notices
     notices += host_memory.notices()
-    notices += disk_notices(inputs, folder)
+    notices += disk_notices(inputs, folder, copies_weights=bool(source and start.stage))
     notices += kv_cache_notices(plan, memory, budgets)
     notices += unused_setting_notices(config, inputs, memory)
     notices += repeated_row_notices(inputs)
@@ -182,6 +190,8 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
         data_match,
         start.parent,
         start.new_branch,
+        start.stage,
+        start.new_stage,
     )
 
 

@@ -20,6 +20,7 @@ from rollgrove.preflight.memory_estimate import MemoryEstimate
 from rollgrove.preflight.task_inputs import TaskInputs
 from rollgrove.preflight.user_objects import PathLike
 from rollgrove.runs.folder import Checkpoint, RunFolder, writable_folder
+from rollgrove.runs.stage import Stage
 from rollgrove.types import JsonRecord
 from rollgrove.utils.text import format_bytes, pluralize
 
@@ -29,7 +30,8 @@ _CHECKPOINT_BYTES_PER_PARAMETER = 12
 _MIN_EFFICIENT_BATCH = 8
 
 
-def disk_notices(inputs: RunInputs, folder: RunFolder) -> list[str]:
+def disk_notices(inputs: RunInputs, folder: RunFolder, *, copies_weights: bool = False) -> list[str]:
+    """`copies_weights` is true if the folder has yet to get the initial weights of a stage."""
     config = inputs.config
     trained_parameters = inputs.trained_parameters
     critic = inputs.other_models.get("critic")
@@ -49,12 +51,15 @@ def disk_notices(inputs: RunInputs, folder: RunFolder) -> list[str]:
     num_kept = config.checkpoint.keep or 1
     if config.checkpoint.keep_best:
         num_kept += 1
+    copy_bytes = EXPORT_DTYPES["fp32"].itemsize * inputs.trained_parameters if copies_weights else 0
     # A new checkpoint is written before an old one is deleted. The model is written after that.
-    if free_bytes >= num_kept * checkpoint_bytes + max(checkpoint_bytes, model_bytes):
+    if free_bytes >= copy_bytes + num_kept * checkpoint_bytes + max(checkpoint_bytes, model_bytes):
         return []
     sizes = f"a checkpoint takes {format_bytes(checkpoint_bytes)}"
     if config.checkpoint.keep_best:
         sizes += " (checkpoint.keep_best keeps one more)"
+    if copy_bytes:
+        sizes += f", initial_weights/ takes {format_bytes(copy_bytes)}"
     if model_bytes:
         sizes += f" and model/ takes {format_bytes(model_bytes)}"
     return [f"{sizes}, and the disk has {format_bytes(free_bytes)} free: it may fill up."]
@@ -146,7 +151,7 @@ def _repeated_row_notices(task: TaskInputs) -> list[str]:
     return [notice]
 
 
-def start_notices(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None) -> list[str]:
+def start_notices(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None, stage: Stage | None) -> list[str]:
     """Return a notice if the run in `folder` does not simply go on from its last logged step."""
     if checkpoint:
         return _schedule_change_notices(plan, checkpoint)
@@ -154,8 +159,8 @@ def start_notices(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None) 
     if not last_step:
         return []
     return [
-        f"output has the metrics of {pluralize(last_step, 'step')}, but no checkpoint. The run starts again from the "
-        "base model, and replaces them."
+        f"output has the metrics of {pluralize(last_step, 'step')}, but no checkpoint. The run starts again from "
+        f"{stage.describe() if stage else 'the base model'}, and replaces them."
     ]
 
 
@@ -178,9 +183,9 @@ def _schedule_change_notices(plan: Plan, checkpoint: Checkpoint) -> list[str]:
 def source_run_notices(source: ConfigSource | None, config: Config, branch_from: PathLike | None = None) -> list[str]:
     """Return a notice if `config` was loaded from the run `source`, but does not go on from that run's weights."""
     run = _source_run(source) if branch_from is None else None
-    if run is None or not (run.list_steps("checkpoints") or run.model.is_dir() or run.adapter.is_dir()):
+    if run is None or not (_has_start_weights(run) or run.model.is_dir() or run.adapter.is_dir()):
         return []
-    if config.output and RunFolder(writable_folder(config.output)).list_steps("checkpoints"):
+    if config.output and _has_start_weights(RunFolder(writable_folder(config.output))):
         return []  # The run resumes.
 
     adapter = config.model.lora.adapter if config.model.lora else None
@@ -202,6 +207,11 @@ def source_run_notices(source: ConfigSource | None, config: Config, branch_from:
     if run.list_steps("checkpoints"):
         cure += f". To go on from its last checkpoint, with its optimizer state, add --from {run.path}"
     return [f"this run starts from {start}. Of the run {run.path} it takes the settings, not the weights. {cure}."]
+
+
+def _has_start_weights(run: RunFolder) -> bool:
+    """Return whether the run, if it is started again, goes on from other weights than the base model's."""
+    return bool(run.list_steps("checkpoints")) or run.initial_weights.is_dir()
 
 
 def _source_run(source: ConfigSource | None) -> RunFolder | None:

@@ -1,10 +1,10 @@
-"""Starting the folder of a branch (`train --from`). Once it has copies of the parent's files, it resumes like any run.
+"""Starting the folder of a branch or a later stage (`train --from`), with copies of the parent's files.
 
-Nothing is linked, so the branch survives whatever happens to its parent.
+After that it resumes like any run. Nothing is linked, so it survives whatever happens to its parent.
 """
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,18 @@ from typing import Any
 from rollgrove.config import Config
 from rollgrove.errors import InputError
 from rollgrove.runs import files
-from rollgrove.runs.checkpoints import CHECKSUMS_FILE, Checkpoint, read_checkpoint, read_checksums, write_state
+from rollgrove.runs.checkpoints import (
+    CHECKSUMS_FILE,
+    Checkpoint,
+    read_checkpoint,
+    read_checksums,
+    write_checksums,
+    write_state,
+)
 from rollgrove.runs.folder import RunFolder
 from rollgrove.runs.parent import read_parent
 from rollgrove.runs.prompt_scores import PROMPT_SCORES_FOLDER
-from rollgrove.utils.checksums import checksum_of_file
+from rollgrove.utils.checksums import Checksums, checksum_of_file
 
 
 def has_trained(folder: RunFolder) -> bool:
@@ -34,8 +41,11 @@ def start_branch(
 
     The checkpoint gets its name last, so a folder that has one is complete.
     """
-    files.remove(folder.path / "checkpoints")  # from an earlier attempt, which may have had another parent
-    folder.begin(config, plan, checkpoint=None)
+    _begin_anew(folder, config, plan)
+    if plan.get("stage"):  # The parent's initial weights are still the branch's KL reference.
+        with files.new_folder(folder.initial_weights) as temporary:
+            for path in parent.initial_weights.iterdir():
+                shutil.copyfile(path, temporary / path.name)
 
     last_copied_step = checkpoint.step
     if config.has_eval_data and config.eval.at_start:
@@ -59,6 +69,26 @@ def start_branch(
                 "checkpoint.keep checkpoints. Branch from a later step."
             ) from None
     return read_checkpoint(copy.step, copy.path)
+
+
+def start_stage(
+    folder: RunFolder, config: Config, plan: Mapping[str, Any], write_weights: Callable[[Path], Checksums]
+) -> None:
+    """Give `folder`, which has not trained, its initial weights. `write_weights` stores them and returns checksums.
+
+    run.json names the stage first. So if the copy is interrupted, a resume finds that the weights are missing.
+    """
+    _begin_anew(folder, config, plan)
+    with files.new_folder(folder.initial_weights) as temporary:
+        write_checksums(temporary / CHECKSUMS_FILE, write_weights(temporary))
+
+
+def _begin_anew(folder: RunFolder, config: Config, plan: Mapping[str, Any]) -> None:
+    """Remove the weights of an earlier attempt, which may have had another parent, and then write run.json."""
+    files.remove_temporaries(folder.path)
+    files.remove(folder.path / "checkpoints")
+    files.remove(folder.initial_weights)
+    folder.begin(config, plan, checkpoint=None)
 
 
 def _copy_checkpoint(checkpoint: Checkpoint, target: Path) -> None:

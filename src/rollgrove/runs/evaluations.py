@@ -72,7 +72,10 @@ def select_weights(
         notices = [*_check_lora_overrides(trained, config, changed_keys), *_step_notices(trained)]
         return trained, config_for_trained_weights(trained, config), notices
     if config.output and RunFolder(Path(config.output)).has_run:
-        notice = f"this is the model before training. For the trained one: rollgrove {command} {config.output}"
+        model = "the model before training"
+        if RunFolder(Path(config.output)).initial_weights.exists():
+            model = "the base model, without the weights that the run took from an earlier stage"
+        notice = f"this is {model}. For the trained one: rollgrove {command} {config.output}"
         return None, config, [notice]
     return None, config, []
 

@@ -41,7 +41,9 @@ __all__ = ["FOLDER_FORMAT", "Checkpoint", "RunFolder", "read_checkpoint", "writa
 
 logger = logging.getLogger(__name__)
 
-FOLDER_FORMAT = 1
+FOLDER_FORMAT = 2
+# Format 2 adds `stage`, without which a reader would train the wrong weights. Every other run still has format 1.
+_FORMAT_WITHOUT_STAGE = 1
 _STEP_NAME = re.compile(r"step-(\d+)(\.jsonl?)?")
 
 
@@ -70,6 +72,8 @@ class RunFolder:
         self.path = path
         self.model = path / "model"
         self.adapter = path / "adapter"
+        self.initial_weights = path / "initial_weights"
+        """In a later stage, the copy of the weights that it begins with."""
         self.logs = path / "logs"
         self.scratch = files.temporary_path(path / "sync")
         """A temporary folder for weight sync, which exists only while the run is active."""
@@ -175,9 +179,15 @@ class RunFolder:
         files.remove_temporaries(self.path)
         self.damage_warnings = self._set_aside_damage(checkpoint) if checkpoint else []
         self.redact = Redactor(config.flat())
-        run_info = {"format": FOLDER_FORMAT, "experiment": identity.experiment(config), "plan": self.redact(plan)}
+        run_info = {
+            "format": _FORMAT_WITHOUT_STAGE,
+            "experiment": identity.experiment(config),
+            "plan": self.redact(plan),
+        }
         if plan.get("parent"):
             run_info["parent"] = plan["parent"]
+        if plan.get("stage"):
+            run_info |= {"format": FOLDER_FORMAT, "stage": plan["stage"]}
         files.write_text(self.path / "run.json", files.to_json(run_info, indent=2))
         write_config(self.path, config)
 

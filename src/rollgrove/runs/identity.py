@@ -136,12 +136,19 @@ def differences_by_key(saved: Mapping[str, Any], config: Config) -> dict[str, st
 
     phrases = {}
     for key in now | before:
-        section = key.partition(".")[0]
-        if key != section and before.get(section) != now.get(section):
-            continue  # the whole section was turned on or off, which has its own phrase
+        if _is_switched_on(key, before) != _is_switched_on(key, now):
+            continue  # the whole section or task was turned on or off, which has its own phrase
         if key not in before or key not in now or before[key] != now[key]:
             phrases[key] = f"{key} was {describe(before, key)} and is now {describe(now, key)}"
     return phrases
+
+
+def _is_switched_on(key: str, settings: Mapping[str, Any]) -> bool:
+    """Return whether `settings` has the optional section or the task that `key` is a part of."""
+    section, _, rest = key.partition(".")
+    if section == "tasks" and rest:
+        return rest.partition(".")[0] in settings.get("tasks", ())
+    return bool(rest and settings.get(section))
 
 
 def _has_moved(saved: Path, now: Path) -> bool:

@@ -21,26 +21,23 @@ from rollgrove.errors import InputError
 from rollgrove.runs.best import read_best
 from rollgrove.runs.folder import Checkpoint, RunFolder
 from rollgrove.runs.parent import read_parent
+from rollgrove.runs.stage import read_stage
 from rollgrove.utils.redaction import Redactor, without_credentials
 from rollgrove.utils.text import escape_control_characters
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_CACHE_FOLDER = re.compile(r"/models--(\w[\w.-]*?)--(\w[\w.-]*)/snapshots/\w+$")
-_TRAINING_KEYS = (
-    "train.lr",
-    "train.schedule",
-    "train.prompts_per_step",
-    "train.prompts_per_update",
-    "rollout.samples_per_prompt",
-    "rollout.max_new_tokens",
-    "rollout.temperature",
-    "ttrl.votes_per_prompt",
-    "seed",
-)
+_TRAINING_KEYS = ("train.lr", "train.schedule", "train.prompts_per_step", "train.prompts_per_update", "seed")
+_SAMPLING_KEYS = ("rollout.samples_per_prompt", "rollout.temperature", "ttrl.votes_per_prompt")
 _PROMPT_KEYS = ("data.system_prompt", "data.prompt_template", "data.chat_template_kwargs", "rollout.stop")
-_TRAINING_METRIC = re.compile(r"reward/mean|reward/parts/.*|length/mean|length/truncated|kl")
+_METHOD_NAMES = {"sft": "supervised fine-tuning (SFT)", "distill": "on-policy distillation"}
+_METHOD_TAGS = {"sft": "supervised-fine-tuning", "distill": "distillation"}
+_ANY_TASK = r"(?:tasks/[\w-]+/)?"
+_TRAINING_METRIC = re.compile(rf"{_ANY_TASK}(?:reward/mean|reward/parts/.*|length/mean|length/truncated|kl|teacher/kl)")
+_SFT_METRIC = re.compile(rf"{_ANY_TASK}(?:loss|length/mean)")
 _EVAL_METRIC = re.compile(
-    r"eval/(?:(?:set|source)/.+/)?(?:reward|reward_stderr|acc|(?:pass|maj)@\d+|prompts)|eval/(?:parts/.*|length/mean)"
+    rf"{_ANY_TASK}eval/(?:(?:(?:set|source)/.+/)?(?:loss|reward|reward_stderr|acc|(?:pass|maj)@\d+|prompts)"
+    r"|parts/.*|length/mean)"
 )
 
 
@@ -74,6 +71,7 @@ class _Card:
         self._experiment = self._run_info["experiment"]
         self._redact = Redactor(config.flat())
         self._parent = read_parent(self._run_info)
+        self._stage = read_stage(self._run_info)
         # A branch starts with a copy of its parent's checkpoint. Its own settings had no effect on those weights.
         self._is_inherited = self._parent is not None and checkpoint.step <= self._parent.step
 
@@ -84,7 +82,7 @@ class _Card:
     def _metadata(self) -> str:
         """Return the front matter, which the hub reads."""
         is_adapter = self._exported.kind == "adapter"
-        tags = ["rollgrove", "reinforcement-learning"]
+        tags = ["rollgrove", _METHOD_TAGS.get(self._config.algorithm.name, "reinforcement-learning")]
         if not self._is_inherited:
             tags.append(self._config.algorithm.name)
         metadata = {
@@ -105,16 +103,19 @@ class _Card:
             "merged": f"This is {base_model} with a merged LoRA adapter, which was trained",
             "adapter": f"This is a LoRA adapter for {base_model}, trained",
         }[exported.kind]
-        method = self._config.algorithm.name.upper() + (" and TTRL" if self._config.ttrl else "")
-        if self._is_inherited:
-            method = "reinforcement learning"
         text = (
-            f"{subject} with {method}. It has the weights of step {self._checkpoint.step}, in {exported.dtype}, as "
-            f"exported by rollgrove {version('rollgrove')}."
+            f"{subject} with {self._method()}. It has the weights of step {self._checkpoint.step}, in "
+            f"{exported.dtype}, as exported by rollgrove {version('rollgrove')}."
         )
         lora = self._config.model.lora
         if lora and lora.adapter:
             text += f" Training continued the adapter {self._code(_public_name(lora.adapter))}."
+        stage = self._stage
+        if stage:
+            text += (
+                f" Before that, the model was trained with {_method_name(stage.algorithm)}: this stage began with the "
+                f"weights of step {stage.step} of {self._code(PurePath(stage.path).name)}, and counts its steps from 1."
+            )
         parent = self._parent
         if parent:
             text += f" The run branched from step {parent.step} of {self._code(PurePath(parent.path).name)}. "
@@ -124,12 +125,25 @@ class _Card:
                 text += "The steps up to that one may have had other settings and data than those below."
         return [f"# {self._code(self._config.log.name or self._run.path.name)}, step {self._checkpoint.step}", text]
 
+    def _method(self) -> str:
+        config = self._config
+        name = config.algorithm.name
+        if self._is_inherited:  # A branch can't change to or from SFT or distillation.
+            return _METHOD_NAMES.get(name, "reinforcement learning")
+        methods = [_method_name(name)]
+        if config.ttrl:
+            methods.append("TTRL")
+        if config.teacher and name != "distill":
+            methods.append(_METHOD_NAMES["distill"])
+        return " and ".join(methods)
+
     def _usage(self) -> list[str]:
         exported = self._exported
         library = "peft" if exported.kind == "adapter" else "transformers"
         loader = "AutoPeftModelForCausalLM" if exported.kind == "adapter" else "AutoModelForCausalLM"
         example = f'from {library} import {loader}\n\nmodel = {loader}.from_pretrained("path/to/this/folder")'
-        settings = {key: self._experiment[key] for key in _PROMPT_KEYS if self._experiment.get(key)}
+        keys = [_task_key(task, key) for task in self._config.task_names for key in _PROMPT_KEYS]
+        settings = {key: self._experiment[key] for key in keys if self._experiment.get(key)}
         if not self._experiment.get("data.chat_template", True):
             settings["data.chat_template"] = False
         advice = "In training, prompts were formatted and completions ended as follows. Do the same when you generate."
@@ -150,33 +164,51 @@ class _Card:
             return []
         experiment = self._experiment
         plan = self._run_info["plan"]
-        rewards = experiment["reward.functions"]
-        settings = {
-            "data.train": list(map(_public_name, self._config.data.train)),
-            "prompts": plan.get("prompts"),
-            "reward.functions": [{"function": entry["function"], "weight": entry["weight"]} for entry in rewards],
-            "episode.tools": experiment.get("episode.tools") or None,
-            "episode.environment": (experiment.get("episode.environment") or {}).get("function"),
-            "algorithm.name": experiment["algorithm.name"],
-        }
+        prompts_by_task = {entry["name"]: entry["prompts"] for entry in plan.get("tasks", ())}
+        settings: dict[str, Any] = {}
+        for task in self._config.task_names:
+            settings |= self._task_settings(task, prompts_by_task.get(task, plan.get("prompts")))
+        if self._config.curriculum:
+            settings["curriculum"] = self._config.curriculum.model_dump(mode="json")
+        settings["algorithm.name"] = experiment["algorithm.name"]
         for key, value in plan.get("algorithm", {}).items():
             settings[f"algorithm.{key}"] = PurePath(value).name if isinstance(value, str) else value
         if self._config.algorithm.has_critic:
             settings |= {key: experiment.get(key) for key in ("critic.lr", "critic.warmup_steps")}
         settings |= {key: _public_name(experiment[key]) for key in ("teacher.path", "critic.path") if key in experiment}
         settings |= {key: experiment.get(key) for key in ("teacher.weight", *_TRAINING_KEYS)}
+        if not self._config.is_sft:
+            settings |= {key: experiment.get(key) for key in _SAMPLING_KEYS}
         settings |= {"model.lora": self._exported.lora, "model.overrides": experiment.get("model.overrides") or None}
         return ["## Training", self._block({key: value for key, value in settings.items() if value is not None})]
+
+    def _task_settings(self, task: str | None, num_prompts: int | None) -> dict[str, Any]:
+        def stored(key: str) -> Any:
+            return self._experiment.get(_task_key(task, key))
+
+        config = self._config.for_task(task)
+        rewards = [{"function": entry["function"], "weight": entry["weight"]} for entry in stored("reward.functions")]
+        settings = {
+            "weight": stored("weight"),
+            "data.train": list(map(_public_name, config.data.train)),
+            "data.min_reward": stored("data.min_reward"),
+            "prompts": num_prompts,
+            "reward.functions": rewards if config.algorithm.trains_on_rewards else None,
+            "episode.tools": stored("episode.tools") or None,
+            "episode.environment": (stored("episode.environment") or {}).get("function"),
+            "rollout.max_new_tokens": None if config.is_sft else stored("rollout.max_new_tokens"),
+        }
+        return {_task_key(task, key): value for key, value in settings.items()}
 
     def _results(self) -> list[str]:
         step = self._checkpoint.step
         records = {record.get("step"): record for record in self._run.history(skip_damaged=True)}
         record = {**self._checkpoint.metrics, **records.get(step, {})}
         sections = ["## Results"]
-        if "eval/reward" in record:
+        if any(map(_EVAL_METRIC.fullmatch, record)):
             columns = {f"Step {step}": record}
             if _are_comparable(records.get(0, {}), record):
-                columns = {"Before training": records[0], **columns}
+                columns = {"Before this stage" if self._stage else "Before training": records[0], **columns}
             sections += [self._evaluation_text(record, records), self._table(_EVAL_METRIC, columns)]
         else:
             sections.append(f"Step {step} was not evaluated.")
@@ -188,8 +220,11 @@ class _Card:
                     f"This step was selected as the best by {self._code(best.metric)}. That score is therefore likely "
                     "to be better than a score on new prompts."
                 )
-        sections.append(f"The training samples of step {step}, which were generated before that step's update:")
-        return [*sections, self._table(_TRAINING_METRIC, {f"Step {step}": record})]
+        text = f"The training samples of step {step}, which were generated before that step's update:"
+        if self._config.is_sft:
+            text = f"The training rows of step {step}:"
+        pattern = _SFT_METRIC if self._config.is_sft else _TRAINING_METRIC
+        return [*sections, text, self._table(pattern, {f"Step {step}": record})]
 
     def _evaluation_text(self, record: Mapping[str, Any], records: Mapping[Any, Mapping[str, Any]]) -> str:
         """Describe the evaluation in `record`. Name its data and settings only if they are those of the config."""
@@ -197,10 +232,13 @@ class _Card:
         # A resume or a branch may change them, so the config describes only the evaluations since the latest start.
         resumed_step = self._run_info["plan"].get("resumes_after_step")
         since_start = [each for step, each in records.items() if resumed_step is None or step > resumed_step]
-        if not self._config.data.eval or not any(_are_comparable(each, record) for each in since_start):
+        if not self._config.has_eval_data or not any(_are_comparable(each, record) for each in since_start):
             return f"{text}:"
         settings = self._config.eval
-        datasets = ", ".join(self._code(_public_name(name)) for name in self._config.data.eval)
+        names = [name for config in self._config.task_configs() for name in config.data.eval or ()]
+        datasets = ", ".join(self._code(_public_name(name)) for name in names)
+        if not self._config.samples_completions:
+            return f"{text}, on {datasets}:"
         return f"{text}, on {datasets} (temperature {settings.temperature:g}, n = {settings.samples_per_prompt}):"
 
     def _table(self, pattern: re.Pattern[str], columns: Mapping[str, Mapping[str, Any]]) -> str:
@@ -229,6 +267,15 @@ class _Card:
         if isinstance(value, list | tuple):
             return list(map(self._without_secrets, value))
         return without_credentials(self._redact(value)) if isinstance(value, str) else value
+
+
+def _method_name(algorithm: str) -> str:
+    return _METHOD_NAMES.get(algorithm, algorithm.upper())
+
+
+def _task_key(task: str | None, key: str) -> str:
+    """Return the key under which the `experiment` of run.json has a task's setting."""
+    return f"tasks.{task}.{key}" if task else key
 
 
 def _are_comparable(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
