@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from rollgrove.checkpoint.open_checkpoint import OpenCheckpoint
 from rollgrove.checkpoint.state import FILE_BYTES, write_tensors
@@ -31,7 +32,7 @@ def write_initial_weights(checkpoint: OpenCheckpoint, folder: Path) -> Checksums
 
 def with_initial_weights(initial_model: InitialModel, folder: Path) -> InitialModel:
     """Return the model with the weights in `folder`, which are memory-mapped. A model that has weights is changed."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for path in sorted(folder.glob("tensors-*.safetensors")):
         tensors |= map_tensors(path)
     expected_fingerprint = tensors.pop("fingerprint")

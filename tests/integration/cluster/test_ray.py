@@ -148,6 +148,14 @@ def test_a_branch_starts_on_another_number_of_workers(project, shared_ray):
     assert relative_error(project.saved("run", "exp_avg_sq"), project.saved("parent", "exp_avg_sq")) < 1e-4
 
 
+def test_the_ranks_of_a_later_stage_begin_with_the_checkpoints_weights(project, shared_ray):
+    save_tiny("teacher", seed=1)
+    project.train("output=parent", "algorithm.name=distill", "teacher.path=teacher")
+    configure(project, GRADIENT, "algorithm.name=ppo", "algorithm.kl_coef=0.1")
+    project.train("train.workers=2", branch_from="parent")
+    assert_like_one_process(project, "model.path=parent/model")
+
+
 TWO_NODES = """
 import time
 from ray.cluster_utils import Cluster
