@@ -16,7 +16,7 @@ Overrides = Annotated[
 ]
 BranchFrom = Annotated[
     str | None,
-    typer.Option("--from", metavar="RUN[:STEP]", help="Branch from a checkpoint of another run, into a new output."),
+    typer.Option("--from", metavar="RUN[:STEP]", help="Begin a branch or a later stage at another run's checkpoint."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else on standard output.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the log on standard error.")]

@@ -16,6 +16,7 @@ from rollgrove.preflight.checks import PreflightResult, SizedRun
 from rollgrove.preflight.describe_tasks import describe_dataset, evaluation_task_lines, training_task_lines
 from rollgrove.preflight.inputs import RunInputs
 from rollgrove.preflight.memory_estimate import MemoryEstimate
+from rollgrove.preflight.new_stage import describe_stage
 from rollgrove.preflight.other_models import other_model_lines
 from rollgrove.utils.redaction import without_secrets
 from rollgrove.utils.text import LabelledLines, format_bytes, format_labelled_lines, pluralize
@@ -28,6 +29,7 @@ def describe_training(preflight: PreflightResult) -> str:
 def training_lines(preflight: PreflightResult) -> LabelledLines:
     return [
         *run_lines(preflight),
+        *_stage_lines(preflight),
         *_branch_lines(preflight),
         *_memory_lines(preflight),
         ("output", _output(preflight)),
@@ -109,6 +111,15 @@ def _run_length(plan: Plan) -> str:
         f"{steps}, {pluralize(plan.num_prompt_draws, 'prompt')} in total "
         f"({plan.num_prompt_draws / plan.prompts:.3g} epochs), ended by {plan.stop_reason}"
     )
+
+
+def _stage_lines(preflight: PreflightResult) -> LabelledLines:
+    if preflight.stage is None:
+        return []
+    first, *details = describe_stage(preflight.stage, preflight.plan.config)
+    if preflight.checkpoint:  # That was the start of this run or of its parent, and the optimizer now has a state.
+        details = []
+    return [("stage", first), *(("", line) for line in details)]
 
 
 def _branch_lines(preflight: PreflightResult) -> LabelledLines:

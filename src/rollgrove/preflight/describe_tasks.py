@@ -50,6 +50,7 @@ def _task_counts(task: TaskInputs, plan: Plan) -> dict[str, Any]:
         "prompt_visits": draws,
         "epochs": draws / len(task.train_dataset),
         "eval_prompts": sum(map(len, task.eval_datasets)),
+        "answer_columns": task.train_dataset.answer_columns,
         "data_fingerprint": task.train_dataset.fingerprint,
     }
 
