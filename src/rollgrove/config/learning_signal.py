@@ -93,7 +93,7 @@ def _check_distillation(config: "Config") -> None:
             "grpo, which adds the teacher's term to the reward's advantage."
         )
     if not config.reward.functions:
-        unused = config.changed("reward.", "curriculum.", "data.eval")
+        unused = config.changed("reward.", "curriculum.")
         if unused:
             raise ValueError(
                 f"{unused} needs rewards, but there are no reward.functions. Remove it, or add a reward: distillation "

@@ -8,6 +8,7 @@ from rollgrove.utils.text import excerpt, pluralize
 
 _MAX_LABEL_CHARACTERS = 60
 _SUBSET_SIZE = re.compile("((set|source)/.+|tasks/[^/]+/eval)/prompts", re.DOTALL)
+_TASK_ROWS = re.compile("tasks/[^/]+/eval/rows")
 _SUBSET_LOSS = re.compile("(set/.+|tasks/[^/]+/eval)/loss", re.DOTALL)
 
 
@@ -16,8 +17,8 @@ def describe_scores(scores: Mapping[str, Any], deciders: Sequence[str] = (), dou
 
     `deciders` names the reward functions that said which samples are correct, and `doubts` says why some could not.
     """
-    if "prompts" not in scores:  # SFT without rewards
-        return "\n".join(_loss_lines(scores))
+    if "prompts" not in scores:  # SFT or distillation without rewards
+        return "\n".join(_loss_lines(scores) or _length_lines(scores))
     # The scores of a subset have a prefix, such as `source/gsm8k/`.
     prefixes = [key.removesuffix("prompts") for key in scores if _SUBSET_SIZE.fullmatch(key)]
     prefixes.insert(0, "")
@@ -46,6 +47,14 @@ def _loss_lines(scores: Mapping[str, Any]) -> list[str]:
     subsets = [key.removesuffix("loss") for key in scores if _SUBSET_LOSS.fullmatch(key)]
     lines = [f"  {_label(prefix)}: {scores[prefix + 'loss']:.4f}" for prefix in subsets]
     return [f"The held-out loss is {scores['loss']:.4f} per assistant token.", *lines]
+
+
+def _length_lines(scores: Mapping[str, Any]) -> list[str]:
+    return [
+        "There are no scores, because there are no reward.functions.",
+        f"The mean completion has {scores['length/mean']:.1f} tokens. {_percentage(scores['length/truncated'])} of the "
+        "completions reached their length limit.",
+    ]
 
 
 def format_table(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -79,9 +88,10 @@ def _meaning_notes(scores: Mapping[str, Any], deciders: Sequence[str], doubts: S
     lines = []
     if scores["reward_stderr"] is not None:
         lines.append("± is one standard error, over the prompts.")
-    if scores.get("rows", scores["prompts"]) != scores["prompts"]:
+    num_rows = scores.get("rows", scores["prompts"]) - _count_unscored_rows(scores)
+    if num_rows != scores["prompts"]:
         lines.append(
-            f"The {scores['rows']:,} rows hold {pluralize(scores['prompts'], 'distinct prompt')}. The copies of a "
+            f"The {num_rows:,} rows hold {pluralize(scores['prompts'], 'distinct prompt')}. The copies of a "
             "prompt count as more samples of it."
         )
     has_pass_at_k = any(name.rpartition("/")[2] == "pass@1" for name in scores)
@@ -91,6 +101,12 @@ def _meaning_notes(scores: Mapping[str, Any], deciders: Sequence[str], doubts: S
         scope = "Some prompts have no pass@k" if has_pass_at_k else "There is no pass@k"
         lines.append(f"{scope}: {'; '.join(doubts)}. A reward function can state correctness in a field acc.")
     return lines
+
+
+def _count_unscored_rows(scores: Mapping[str, Any]) -> int:
+    """Return the number of eval rows in the tasks that have no reward function."""
+    prefixes = [key.removesuffix("rows") for key in scores if _TASK_ROWS.fullmatch(key)]
+    return sum(scores[f"{prefix}rows"] for prefix in prefixes if f"{prefix}prompts" not in scores)
 
 
 def _coverage_notes(scores: Mapping[str, Any]) -> list[str]:

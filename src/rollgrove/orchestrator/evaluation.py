@@ -93,6 +93,8 @@ class Evaluator:
         groups = await gather(
             self._evaluate_prompt(prompt, failure_limit) for dataset in self.datasets for prompt in dataset
         )
+        if not self.scorer.rewards:  # Distillation needs none.
+            return _EvalSamples(groups, [], self.config.eval)
         correctness = judge_correctness(self.scorer.rewards, groups)
         questions = await gather(
             self._pool_copies(indices, groups, correctness)
@@ -129,20 +131,22 @@ class RunEvaluator:
     """Set under SFT."""
 
     async def run(self) -> tuple[Metrics, list[Group]]:
-        """Evaluate the current weights. Return the metrics, and one scored group for each row that has rewards."""
+        """Evaluate the current weights. Return the metrics, and one group for each row that was sampled."""
         losses = {}
         if self.held_out_loss:
             for name, evaluator in self.evaluators.items():
                 losses[name] = await self.held_out_loss.measure(evaluator.datasets)
-        with_rewards = {name: each for name, each in self.evaluators.items() if each.scorer.rewards}
-        samples = dict(zip(with_rewards, await gather(each.sample() for each in with_rewards.values()), strict=True))
+        sampled = {name: each for name, each in self.evaluators.items() if each.config.samples_completions}
+        samples = dict(zip(sampled, await gather(each.sample() for each in sampled.values()), strict=True))
 
         def metrics_of(names: Sequence[str | None]) -> Metrics:
             datasets = [dataset for name in names for dataset in self.evaluators[name].datasets]
             ids = {name: self.evaluators[name].test_id for name in names}
+            of_tasks = [samples[name] for name in names if name in samples]
             return {
                 **loss_metrics([loss for name in names for loss in losses.get(name, ())]),
-                **_score_metrics([samples[name] for name in names if name in samples]),
+                **_score_metrics([each for each in of_tasks if each.questions]),
+                **_completion_metrics([group for each in of_tasks for group in each.groups]),
                 **_data_metrics(datasets, combined_id(ids)),
             }
 
@@ -157,7 +161,8 @@ class RunEvaluator:
         scores = {}
         for name, of_task in groups_by_task(groups).items():
             evaluator = self.evaluators[name]
-            scores[name] = collect_prompt_scores(evaluator.config, evaluator.scorer.rewards, of_task, plan)
+            if evaluator.scorer.rewards:
+                scores[name] = collect_prompt_scores(evaluator.config, evaluator.scorer.rewards, of_task, plan)
         return join_prompt_scores(scores)
 
 
@@ -168,6 +173,12 @@ def _data_metrics(datasets: Sequence[PromptDataset], test_id: int) -> Metrics:
         "eval/test_id": test_id,
         "eval/version": EVALUATION_FORMAT,
     }
+
+
+def _completion_metrics(groups: Sequence[Group]) -> Metrics:
+    if not groups:
+        return {}
+    return length_metrics(groups, "eval/length") | episode_metrics(groups, "eval/episode")
 
 
 def _score_metrics(samples_by_task: Sequence[_EvalSamples]) -> Metrics:
@@ -190,8 +201,6 @@ def _score_metrics(samples_by_task: Sequence[_EvalSamples]) -> Metrics:
 
     metrics |= reward_metrics(groups, "eval")
     metrics |= _parts_by_question(questions)
-    metrics |= length_metrics(groups, "eval/length")
-    metrics |= episode_metrics(groups, "eval/episode")
     tallies = [question.results.tally for question in questions if question.results.tally]
     metrics["eval/failed_votes"] = sum(failure is not None for tally in tallies for failure in tally.failures)
     return metrics

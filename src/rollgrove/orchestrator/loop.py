@@ -187,7 +187,8 @@ class TrainingLoop:
             if groups:  # SFT without rewards has only a loss.
                 self.run_logger.log_samples("eval", step, groups)
                 scores = self.evaluator.prompt_scores(groups, self.run_logger.stored_plan)
-                self.run_logger.log_prompt_scores(step, scores)
+                if scores.rows:
+                    self.run_logger.log_prompt_scores(step, scores)
             self.run_logger.warn(step, self.health.evaluation_warnings(groups))
             record = record | eval_metrics | {"time/eval": time.perf_counter() - start_time}
             self.console.phase("running the callbacks")

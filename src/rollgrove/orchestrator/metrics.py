@@ -87,8 +87,9 @@ def _rollout_metrics(step: int, batch: RolloutBatch, config: Config) -> Metrics:
 
 def _training_reward_metrics(batch: RolloutBatch, config: Config) -> Metrics:
     groups = [*batch.groups, *batch.replaced]
-    functions_by_task = [config.for_task(task).reward.functions for task in groups_by_task(groups)]
-    if not any(functions_by_task):
+    functions_by_task = {task: config.for_task(task).reward.functions for task in groups_by_task(groups)}
+    groups = [group for group in groups if functions_by_task[group.prompt.task]]  # Distillation needs none.
+    if not groups:
         return {}
     rewards = [reward for group in groups for reward in group.rewards if reward is not None]
     metrics: Metrics = {"reward/mean": mean(rewards), "reward/std": statistics.pstdev(rewards) if rewards else None}
@@ -99,7 +100,7 @@ def _training_reward_metrics(batch: RolloutBatch, config: Config) -> Metrics:
         has_signal = [group.rewards_differ() if looks_at_rewards else any(group.advantages) for group in batch.groups]
         metrics["reward/no_signal"] = mean([all_rewards_equal or not signal for signal in has_signal])
     metrics |= reward_metrics(groups, "reward")
-    if len(functions_by_task) == 1 and len(functions_by_task[0]) > 1:
+    if len(functions_by_task) == 1 and len(functions_by_task[groups[0].prompt.task]) > 1:
         metrics |= variation_metrics(groups)
     return metrics
 

@@ -147,9 +147,10 @@ def _eval_lines(inputs: RunInputs, schedule: str) -> LabelledLines:
     measures = []
     if any(dataset.num_demonstrations for dataset in inputs.eval_datasets):
         measures.append("the held-out loss")
-    if any(task.rewards for task in inputs.tasks):
+    if any(task.config.samples_completions for task in inputs.tasks):
         samples = pluralize(config.samples_per_prompt, "sample")
-        measures.append(f"{samples} per prompt at temperature {config.temperature:g}")
+        unscored = "" if any(task.rewards for task in inputs.tasks) else ", not scored since there is no reward"
+        measures.append(f"{samples} per prompt at temperature {config.temperature:g}{unscored}")
     lines = [("eval", ", and ".join(measures) + schedule)]
     for task in inputs.tasks:
         lines += [("", f"{dataset.name}: {describe_dataset(task, dataset)}") for dataset in task.eval_datasets]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rollgrove.algorithms.algorithm import Algorithm, load_algorithm
+from rollgrove.algorithms.reward_parts import check_gdpo_functions
 from rollgrove.cluster.session import caller_is_connected, join_ray, require_ray
 from rollgrove.config import Config
 from rollgrove.config.yaml_text import escape_notices
@@ -156,6 +157,10 @@ def load_inputs(
         tasks.append(task)
     for task in tasks:
         notices.update(dict.fromkeys(_stop_notices(task.config, model_source, eos_ids)))
+
+    if training:
+        weighted = [reward.name for task in tasks for reward in task.rewards if reward.weight]
+        check_gdpo_functions(config.algorithm, dict.fromkeys(weighted))
 
     train_datasets = [task.train_dataset for task in tasks if task.train_dataset]
     if config.tasks and training:

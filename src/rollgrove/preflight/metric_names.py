@@ -148,8 +148,10 @@ def _evaluation_names(task: TaskInputs) -> list[str]:
     if not task.eval_datasets:
         return []
     names = [f"eval/{score}" for score in _scores(task)]
+    if task.config.samples_completions:
+        names += _sample_names(task, reward_prefix="eval/", prefix="eval/")
     if task.rewards:
-        names += [*_sample_names(task, reward_prefix="eval/", prefix="eval/"), "eval/failed_votes"]
+        names.append("eval/failed_votes")
     return [*names, "eval/rows", "eval/rows_dropped"]
 
 

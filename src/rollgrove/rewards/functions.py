@@ -105,20 +105,13 @@ def load_rewards(config: Config, user_functions: UserFunctions, columns: Collect
 
 
 def _check_rewards_fit_algorithm(config: Config, rewards: Sequence[LoadedFunction]) -> None:
-    """Check that dynamic sampling, GDPO and TTRL have the rewards that they depend on."""
+    """Check that dynamic sampling and TTRL have the rewards that they depend on."""
     names = [reward.name for reward in rewards]
     resample_by = config.algorithm.resample_by
     if resample_by and resample_by.partition("/")[0] not in names:
         raise InputError(
             f"algorithm.resample_by is {resample_by}, but the rewards are {', '.join(names)}. Name one of them."
         )
-    weighted = [reward.name for reward in rewards if reward.weight]
-    for name in config.algorithm.gdpo_fields or ():
-        if name.partition("/")[0] not in weighted:
-            raise InputError(
-                f"algorithm.gdpo_fields has {name}, but the rewards with a weight are {', '.join(weighted)}. Name a "
-                "field of one of them, as function/field."
-            )
     if config.ttrl and not any(reward.weight and "answer" in reward.parameters.inputs for reward in rewards):
         raise InputError(
             "ttrl is set, but no function in reward.functions has both a non-zero weight and a parameter named answer, "

@@ -82,6 +82,15 @@ def test_gdpo_gets_the_value_and_the_weight_of_each_function(project):
     assert [sample["advantage"] for sample in samples] == pytest.approx(sums / sums.std(ddof=1), abs=1e-4)
 
 
+def test_gdpo_fields_may_belong_to_one_task(project):
+    (project.path / "parts.py").write_text("def grade(completion):\n    return {'score': 0, 'size': len(completion)}\n")
+    tasks = "{name: a, data: {train: train.jsonl}, reward: {functions: 'parts.py:grade'}}"
+    tasks += ", {name: b, data: {train: test.jsonl}}"
+    settings = "algorithm={name: gdpo, gdpo_fields: {grade/size: 1}}", "train.steps=1"
+    project.train("data=null", f"tasks=[{tasks}]", *settings)
+    assert {sample["task"] for sample in project.samples("run") if sample["advantage"]} == {"a", "b"}
+
+
 def test_a_gdpo_script_of_verl_trains_on_the_fields_of_its_reward(project, model_folder):
     (project.path / "grade.py").write_text(GRADE)
     row = {"prompt": "1+1=", "data_source": "s", "reward_model": {"ground_truth": "2"}, "extra_info": {"level": 3}}

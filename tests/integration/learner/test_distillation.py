@@ -13,6 +13,9 @@ from support.project import assert_same_run, configure, invoke
 
 from rollgrove import InputError
 from rollgrove.compat.verl.command import Options, run_trainer
+from rollgrove.preflight.inputs import load_inputs
+from rollgrove.preflight.metric_names import find_metric_names
+from rollgrove.preflight.user_objects import UserObjects
 
 
 def test_the_advantage_is_the_teachers_logprob_minus_the_students(project):
@@ -33,6 +36,36 @@ def test_the_advantage_is_the_teachers_logprob_minus_the_students(project):
     assert advantages("grpo").any()
     assert (advantages("distill") - expected).abs().max() < 1e-3
     assert (advantages("both") - advantages("grpo") - 0.5 * expected).abs().max() < 1e-3
+
+
+def test_distillation_needs_no_reward(project):
+    save_tiny("teacher", seed=1)
+    configure(project, "algorithm.name=distill", "teacher.path=teacher", "data.eval=test.jsonl", "eval.at_start=false")
+    project.train("output=measured")
+    project.train("reward=null", "train.steps=1")
+    run = project.train("reward=null")
+    assert torch.equal(project.weights("run"), project.weights("measured"))
+
+    names = find_metric_names(load_inputs(run.config, UserObjects(), training=True)).all()
+    assert run.metrics[-1].keys() - {"step"} == {name for name in names if "unfinished_thinking" not in name}
+    assert "eval/length/mean" in names and not [name for name in names if "reward" in name]
+
+    assert "not scored since there is no reward" in invoke("plan", "run").output
+    assert "the teacher judges every token" in invoke("try", "run", "--prompts", "1").output
+    assert "There are no scores" in invoke("eval", "run").output
+    (unscored,) = project.path.glob("run/evaluations/*")
+    assert "rollgrove eval and reward.functions" in invoke("compare", "run", "measured", str(unscored)).output
+
+
+def test_a_task_without_rewards_is_left_out_of_the_reward_metrics(project):
+    save_tiny("teacher", seed=1)
+    data = "data: {train: train.jsonl, eval: test.jsonl}"
+    tasks = f"tasks=[{{name: a, {data}}}, {{name: b, {data}, reward: {{functions: exact, workers: 0}}}}]"
+    settings = "algorithm.name=distill", "teacher.path=teacher", "train.steps=1", "eval.at_start=false"
+    (line,) = project.train("data=null", "reward=null", tasks, *settings).metrics
+    assert line["reward/unjudged"] == line["eval/unjudged"] == 0 < line["tasks/a/eval/length/mean"]
+    printed = invoke("eval", "run").output
+    assert "task b" in printed and "distinct" not in printed
 
 
 def test_a_distillation_script_of_verl_trains_on_the_clipped_term_alone(project, model_folder, capsys):

@@ -159,6 +159,8 @@ def _no_evaluation_note(name: str, folder: RunFolder, history: list[Any]) -> str
     for metric, words in measures.items():
         for figure in training_figures(history, metric)[-1:]:
             note += f" Its mean {words} in steps {figure['firstStep']} to {figure['lastStep']} is {figure['value']}."
+    if config and not config.is_sft and not any(task.reward.functions for task in config.task_configs()):
+        return f"{note} Score it with rollgrove eval and reward.functions, and compare the folder that this writes."
     results = sorted(folder.path.glob("evaluations/*/scores.json"))
     if results:
         return f"{note} You can compare its result of rollgrove eval: {results[-1].parent}"
