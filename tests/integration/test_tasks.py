@@ -125,6 +125,12 @@ def test_try_judges_even_a_rare_task(mix):
     assert "tasks.words.data.train" in problem["settings"]
 
 
+def test_try_says_how_many_prompts_it_draws_from_small_tasks(mix):
+    trial = rollgrove.try_config("config.yaml", prompts=11)
+    assert len(trial.groups) == 10
+    assert "the tasks have only 10 prompts together, so only that many are drawn." in trial.notices
+
+
 def test_a_task_without_rows_is_named(mix):
     (mix.path / "words.jsonl").write_text("")
     with pytest.raises(rollgrove.InputError, match=r"^in the task words, .*no rows"):

@@ -20,7 +20,7 @@ from rollgrove.config.keys import FUNCTION_ENTRY_KEYS, KEYS, SECTIONS, takes_str
 from rollgrove.config.messages import format_validation_error
 from rollgrove.config.paths import make_paths_absolute, relocate_run
 from rollgrove.config.schema import Config
-from rollgrove.config.tasks import about_task, key_within_task
+from rollgrove.config.tasks import TASK_SECTIONS, TaskConfig, about_task, is_task_key, key_within_task
 from rollgrove.config.yaml_text import parse_yaml
 from rollgrove.errors import InputError
 from rollgrove.utils.encoding import find_encoding
@@ -49,6 +49,7 @@ _TRAINING_ONLY_PREFIXES = (
     "ttrl.early_stop",
     "eval.every",
     "eval.at_start",
+    "weight",  # of a task
     "data.train",
     "data.shuffle",
     "data.drop_last",
@@ -81,22 +82,31 @@ def load_for_evaluation(source: ConfigSource, *overrides: Overrides) -> tuple[Co
         # Evaluation does not use vLLM, and a saved URL may have had its credentials removed.
         tree.pop("vllm", None)
 
+    scores_training_data = _fill_in_datasets(tree)
+    config = _validate(tree)
+    allowed_keys = ["train.micro_batch_tokens"]
     notices = []
-    allowed_keys = {"train.micro_batch_tokens"}
-    data = tree.setdefault("data", {})
-    if isinstance(data, dict) and not tree.get("tasks"):
+    if scores_training_data:
+        allowed_keys.append("data.train")
+        notices.append("there is no data.eval, so data.train is scored.")
+    _reject_training_keys({key for key in overridden_keys if key_within_task(key) not in allowed_keys})
+    return config, overridden_keys, notices
+
+
+def _fill_in_datasets(tree: dict[str, Any]) -> bool:
+    """Give an evaluation both `data.train` and `data.eval`. Return whether the training data is to be scored."""
+    owners: Mapping[Any, dict[str, Any]] = _task_trees(tree) if tree.get("tasks") else {None: tree}
+    sections = {name: owner.setdefault("data", {}) for name, owner in owners.items()}
+    sections = {name: data for name, data in sections.items() if isinstance(data, dict)}
+    scores_training_data = not any(data.get("eval") for data in sections.values())
+    for name, data in sections.items():
         if not data.get("eval") and not data.get("train"):
-            raise InputError("data.eval is missing. Set it to a file of prompts.")
+            raise InputError(about_task(name, "data.eval is missing. Set it to a file of prompts."))
         if not data.get("train"):
             data["train"] = data["eval"]
-        if not data.get("eval"):
+        if scores_training_data:
             data["eval"] = data["train"]
-            notices.append("there is no data.eval, so data.train is scored.")
-            allowed_keys.add("data.train")
-
-    config = _validate(tree)
-    _reject_training_keys(overridden_keys - allowed_keys)
-    return config, overridden_keys, notices
+    return scores_training_data
 
 
 def load_for_trial(source: ConfigSource, *overrides: Overrides) -> tuple[Config, set[str]]:
@@ -115,7 +125,7 @@ def _reject_training_keys(keys: set[str]) -> None:
         return
     key = min(training_keys)
     eval_key = key.replace("rollout.", "eval.").replace("data.train", "data.eval")
-    advice = f"Use {eval_key}." if eval_key != key and eval_key in KEYS else "Remove it."
+    advice = f"Use {eval_key}." if eval_key != key and key_within_task(eval_key) in KEYS else "Remove it."
     raise InputError(f"{key} has no effect on an evaluation. {advice}")
 
 
@@ -131,26 +141,44 @@ def _merge(source: ConfigSource, changes: list[tuple[str, Any]]) -> dict[str, An
 
     # A path in the file may be relative to the file. A path in an override is relative to the working directory.
     make_paths_absolute(tree, config_folder)
+    unused_before = _keys_of_every_task(tree)
     for key, value in changes:
         _assign(tree, key, _to_plain_data(value))
+    # An override may replace a top-level value in the last task that followed it. That value is then not a mistake.
+    for key in _keys_of_every_task(tree) - unused_before - {key for key, _ in changes}:
+        section, _, name = key.partition(".")
+        if isinstance(tree.get(section), dict):
+            tree[section].pop(name, None)
     make_paths_absolute(tree, None)
     return tree
+
+
+def _task_trees(tree: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the tasks by name. Entries of the wrong type are left out, for validation to report."""
+    tasks = tree["tasks"] if isinstance(tree.get("tasks"), list) else []
+    return {str(task.get("name")): task for task in tasks if isinstance(task, dict)}
+
+
+def _keys_of_every_task(tree: dict[str, Any]) -> set[str]:
+    """Return the dotted keys in which no task follows the top level."""
+    own_keys = []
+    for task in _task_trees(tree).values():
+        sections = [section for section in TASK_SECTIONS if isinstance(task.get(section), dict)]
+        own_keys.append({f"{section}.{name}" for section in sections for name in task[section]})
+    return set(filter(is_task_key, set.intersection(*own_keys))) if own_keys else set()
 
 
 def _validate(tree: dict[str, Any]) -> Config:
     try:
         config = Config.model_validate(tree)
     except ValidationError as error:
-        message = format_validation_error(error)
+        tasks = tree["tasks"] if isinstance(tree.get("tasks"), list) else []
+        message = format_validation_error(error, [isinstance(task, dict) and task.get("name") for task in tasks])
         if r":\xa0" in message:  # YAML reads such a key and its value as one text
             message += r" \xa0 is a no-break space. Replace it with a plain one."
         raise InputError(message) from None
     for task in config.tasks:
-        try:
-            Config.model_validate(_to_plain_data(config.for_task(task.name)))
-        except ValidationError as error:
-            lines = format_validation_error(error).splitlines()
-            raise InputError("\n".join(about_task(task.name, line) for line in lines)) from None
+        _validate_task(config, task)
     for key, value in config.flat().items():
         if has_hidden_secrets(value):
             raise InputError(
@@ -158,6 +186,25 @@ def _validate(tree: dict[str, Any]) -> Config:
                 f"or give {key} again as an override."
             )
     return config
+
+
+def _validate_task(config: Config, task: TaskConfig) -> None:
+    """Check a task as if it were the only one."""
+    try:
+        task_config = config.for_task(task.name)
+        tree = _to_plain_data(task_config)
+        if not task_config.samples_completions and _any_task_has_rewards(config):
+            # Under SFT, the top level's sampling settings are for the evaluations of the tasks that have rewards.
+            tree |= {"rollout": task.rollout, "reward": task.reward, "episode": task.episode, "eval": {}, "vllm": {}}
+        Config.model_validate(tree)
+    except ValidationError as error:
+        lines = format_validation_error(error).splitlines()
+        raise InputError("\n".join(about_task(task.name, line) for line in lines)) from None
+
+
+def _any_task_has_rewards(config: Config) -> bool:
+    """Unlike `Config.samples_completions`, this works before the other tasks have been validated."""
+    return any(task.reward.get("functions", config.reward.functions) for task in config.tasks)
 
 
 def _flatten_overrides(all_overrides: Iterable[Overrides]) -> list[tuple[str, Any]]:
@@ -294,14 +341,13 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
 def _assign_in_task(tree: dict[str, Any], key: str, value: Any) -> None:
     """Set `tasks.NAME.KEY`. `tasks.NAME=null` removes the task."""
     _, name, *inner_parts = key.split(".")
-    tasks = tree["tasks"] if isinstance(tree.get("tasks"), list) else []
-    by_name = {str(task.get("name")): task for task in tasks if isinstance(task, dict)}
+    by_name = _task_trees(tree)
     if name not in by_name:
         advice = f"Its tasks are {', '.join(by_name)}." if by_name else "Set tasks to a list of tasks."
         raise InputError(f"{key} can't be set, because the config has no task named {name}. {advice}")
     if inner_parts:
         _assign(by_name[name], ".".join(inner_parts), value)
     elif value is None:
-        tasks.remove(by_name[name])
+        tree["tasks"].remove(by_name[name])
     else:
         raise InputError(f"{key} is a whole task. Set one of its keys, such as {key}.weight, or remove it with null.")

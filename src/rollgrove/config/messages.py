@@ -1,5 +1,7 @@
 """Turning pydantic's validation errors into messages that name the key, its value, the problem and the fix."""
 
+from collections.abc import Sequence
+
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
@@ -40,20 +42,30 @@ _FOREIGN_NAMES = {
     "report_to": "log.trackers",
     "logger": "log.trackers",
 }
+# A task's keys are never suggested, because they need its name: `tasks.NAME.weight`.
+_SUGGESTED_KEYS = [key for key in KEYS if not key.startswith("tasks.")]
 
 
-def format_validation_error(error: ValidationError) -> str:
-    """Return one line for each distinct problem."""
+def format_validation_error(error: ValidationError, task_names: Sequence[object] = ()) -> str:
+    """Return one line for each distinct problem. `task_names` has the name, if any, of each entry of `tasks`."""
     problems = error.errors(include_url=False)
     if len(problems) > 1:
         # pydantic also reports a list as too short when its only entry is invalid, which would mislead.
         problems = [problem for problem in problems if not (problem["type"] == "too_short" and problem["input"])]
-    return "\n".join(dict.fromkeys(_describe_problem(problem) for problem in problems))
+    return "\n".join(dict.fromkeys(_describe_problem(problem, task_names) for problem in problems))
 
 
-def _describe_problem(problem: ErrorDetails) -> str:
+def _dotted_key(location: Sequence[str | int], task_names: Sequence[object]) -> str:
+    """Return the key as an override writes it, with a task's name in place of its index."""
+    match location:
+        case ["tasks", int(index), *rest] if index < len(task_names) and task_names[index]:
+            return ".".join(map(str, ["tasks", task_names[index], *rest]))
+    return ".".join(map(str, location))
+
+
+def _describe_problem(problem: ErrorDetails, task_names: Sequence[object]) -> str:
     location = problem["loc"]
-    key = ".".join(str(part) for part in location)
+    key = _dotted_key(location, task_names)
     schema_key = ".".join(part for part in location if isinstance(part, str))  # the key without list indices
     value = excerpt(problem["input"], 80)
 
@@ -64,6 +76,13 @@ def _describe_problem(problem: ErrorDetails) -> str:
             return _describe_unknown_key(key, schema_key, name=str(location[-1]))
         case "missing" if isinstance(location[-1], str):
             return _describe_missing_key(key)
+        case "invalid-json-value" if location[0] == "tasks":
+            return (
+                f"{_dotted_key(location[:4], task_names)} has {value}, but a task can't hold Python objects. Name a "
+                "function as file.py:function or package.module:function, and data by its file."
+            )
+        case "dict_type" if location[0] == "tasks" and location[-1] in _MAIN_KEYS:
+            return f"{key} is {value}, but it should be a mapping. Did you mean {key}.{_MAIN_KEYS[str(location[-1])]}?"
         case "model_type":
             if isinstance(problem["input"], str) and key in _MAIN_KEYS:
                 advice = f"Did you mean {key}.{_MAIN_KEYS[key]}?"
@@ -100,7 +119,7 @@ def _describe_unknown_key(key: str, schema_key: str, name: str) -> str:
     if name in _FOREIGN_NAMES:
         return f"{key} is not a setting. Did you mean {_FOREIGN_NAMES[name]}?"
 
-    in_other_sections = [known for known in KEYS if known.rpartition(".")[2] == name.lower()]
+    in_other_sections = [known for known in _SUGGESTED_KEYS if known.rpartition(".")[2] == name.lower()]
     if in_other_sections:
         return f"{key} is not a setting. Did you mean {' or '.join(in_other_sections)}?"
 
@@ -121,7 +140,7 @@ def key_for(name: str) -> str | None:
     If several keys match, one in the `train` section is preferred.
     """
     name = name.replace("-", "_")
-    matches = [key for key in KEYS if name in (key, key.rpartition(".")[2])]
+    matches = [key for key in _SUGGESTED_KEYS if name in (key, key.rpartition(".")[2])]
     if name in _FOREIGN_NAMES:
         matches.append(_FOREIGN_NAMES[name])
     return min(matches, key=lambda key: not key.startswith("train."), default=None)

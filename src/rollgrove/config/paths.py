@@ -91,6 +91,6 @@ def _map_paths(tree: dict[str, Any], transform: Callable[[str], str]) -> None:
             section[name] = map_value(section[name], is_function=key in FUNCTION_KEYS)
 
     tasks = tree.get("tasks")
-    for task in tasks if isinstance(tasks, list) else [tasks]:
+    for task in tasks if isinstance(tasks, list) else ():
         if isinstance(task, dict):
             _map_paths(task, transform)

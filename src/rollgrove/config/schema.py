@@ -5,7 +5,7 @@ The sampler is the inference engine (verl's rollout). The learner is the trainin
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_serializer, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_serializer, field_validator, model_validator
 
 from rollgrove.config.algorithm import AlgorithmConfig, CriticConfig
 from rollgrove.config.base import (
@@ -27,7 +27,7 @@ from rollgrove.config.learning_signal import check_learning_signal
 from rollgrove.config.model import ModelConfig, TeacherConfig
 from rollgrove.config.reward import RewardConfig
 from rollgrove.config.rollout import EpisodeConfig, RolloutConfig
-from rollgrove.config.tasks import TASK_SECTIONS, TaskConfig, check_tasks
+from rollgrove.config.tasks import TASK_SECTIONS, TaskConfig, as_task_list, check_tasks
 
 FROM_PYTHON = "<python>"
 """The placeholder in a config for a model, dataset or reward that was passed as a Python object."""
@@ -247,7 +247,7 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """The random seed for data shuffling and for all sampling."""
     model: ModelConfig
-    tasks: Annotated[tuple[TaskConfig, ...], OneOrMore] = ()
+    tasks: Annotated[tuple[TaskConfig, ...], BeforeValidator(as_task_list)] = ()
     data: DataConfig = Field(default=DataConfig(), validate_default=True)
     reward: RewardConfig = RewardConfig()
     curriculum: CurriculumConfig | None = None
@@ -336,6 +336,8 @@ class Config(Section):
             section: getattr(self, section).model_dump(mode="json", exclude_defaults=True) | getattr(task, section)
             for section in TASK_SECTIONS
         }
+        if not (tree["episode"].get("tools") or tree["episode"].get("environment")):
+            tree["episode"] = task.episode  # The top level's limits are for the tasks that have episodes.
         sections = _TaskSections.model_validate(_with_default_reward(tree, has_ttrl=self.ttrl is not None))
         return self.model_copy(update={"tasks": (), **dict(sections)})
 
@@ -393,11 +395,23 @@ class Config(Section):
         return tree
 
     def flat(self) -> dict[str, Any]:
-        """Return all settings as JSON values, under keys of the form `section.key`."""
-        flat: dict[str, Any] = {}
-        for name, value in self.model_dump(mode="json").items():
-            if isinstance(value, dict):
-                flat |= {f"{name}.{key}": item for key, item in value.items()}
-            else:
-                flat[name] = value
+        """Return all settings as JSON values, under the keys that overrides use, such as `section.key`.
+
+        `tasks` has only the names. What a task sets itself is under `tasks.NAME.`.
+        """
+        tree = self.model_dump(mode="json")
+        flat = _flatten(tree | {"tasks": [task.name for task in self.tasks]})
+        for task in tree["tasks"]:
+            prefix = f"tasks.{task.pop('name')}."
+            flat |= {prefix + key: value for key, value in _flatten(task).items()}
         return flat
+
+
+def _flatten(tree: dict[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for name, value in tree.items():
+        if isinstance(value, dict):
+            flat |= {f"{name}.{key}": item for key, item in value.items()}
+        else:
+            flat[name] = value
+    return flat

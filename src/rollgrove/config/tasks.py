@@ -7,11 +7,13 @@ A task's sections are kept as the user wrote them, because a key that a task lea
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, JsonValue, model_validator
 
 from rollgrove.config.base import NonEmptyStr, Section
+from rollgrove.config.rollout import RolloutConfig
+from rollgrove.utils.text import excerpt
 
 TASK_SECTIONS = ("data", "reward", "episode", "rollout")
 TASK_ROLLOUT_KEYS = ("max_new_tokens", "stop")
@@ -36,6 +38,16 @@ class TaskConfig(Section):
     rollout: dict[str, JsonValue] = Field(default_factory=dict)
     """The task's sampling limits: `max_new_tokens` and `stop`."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read_as_typed(cls, tree: Any) -> Any:
+        """Take a number as a name, and an empty section as no section."""
+        if not isinstance(tree, dict):
+            return tree
+        if type(tree.get("name")) is int:
+            tree = tree | {"name": str(tree["name"])}
+        return {key: value for key, value in tree.items() if not (key in TASK_SECTIONS and value is None)}
+
     @model_validator(mode="after")
     def _check_name_and_weight(self) -> Self:
         if not re.fullmatch(r"[\w-]+", self.name):
@@ -53,6 +65,15 @@ class TaskConfig(Section):
     def own_keys(self) -> list[str]:
         """Return the dotted keys that the task sets, such as `data.train`."""
         return [f"{section}.{key}" for section in TASK_SECTIONS for key in getattr(self, section)]
+
+
+def as_task_list(value: object) -> tuple[Any, ...]:
+    if not isinstance(value, list | tuple):
+        raise ValueError(
+            f"tasks is {excerpt(value, 60)}, but it should be a list, in which each task has a name. Write it as "
+            "tasks: [{name: maths, data: {train: FILE}}, ...]."
+        )
+    return tuple(value)
 
 
 def is_task_key(key: str) -> bool:
@@ -87,7 +108,8 @@ def check_tasks(tasks: Sequence[TaskConfig], changed_keys: Sequence[str]) -> Non
             )
     for task in tasks:
         for key in task.own_keys():
-            if not is_task_key(key):
+            is_unknown = key.startswith("rollout.") and key.removeprefix("rollout.") not in RolloutConfig.model_fields
+            if not is_task_key(key) and not is_unknown:  # The task's own validation suggests a key for a typo.
                 raise ValueError(
                     f"the task {task.name} has {key}, which can't differ between tasks. Set it at the top level of the "
                     f"config. Of the rollout section, a task may have {' and '.join(TASK_ROLLOUT_KEYS)}."

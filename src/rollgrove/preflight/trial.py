@@ -123,7 +123,11 @@ def prepare_trial(target: TrialTarget, user_objects: UserObjects) -> TrialSetup:
 
     notices = [*target.notices, *inputs.notices, *host_memory.notices(), *memory.capabilities.notices]
     if target.prompts and target.prompts > plan.prompts:
-        notices.append(f"data.train has only {pluralize(plan.prompts, 'prompt')}, and each is sampled once.")
+        rows = pluralize(plan.prompts, "prompt")
+        if tasks:
+            notices.append(f"the tasks have only {rows} together, so only that many are drawn.")
+        else:
+            notices.append(f"data.train has only {rows}, and each is sampled once.")
     return TrialSetup(target, inputs, plan, memory, budgets, notices)
 
 

@@ -3,6 +3,9 @@ import re
 import pytest
 
 from rollgrove import InputError, load_config
+from rollgrove.config.load import load_for_evaluation
+from rollgrove.config.messages import key_for
+from rollgrove.config.yaml_text import escape_notices
 
 MIX = {
     "model": {"path": "model"},
@@ -22,7 +25,64 @@ def test_a_task_follows_the_top_level_in_the_keys_that_it_leaves_out_also_after_
     assert (maths.data.max_prompt_tokens, game.data.max_prompt_tokens) == (70, 1024)
     assert (maths.rollout.max_new_tokens, game.rollout.max_new_tokens, config.max_new_tokens) == (512, 900, 900)
     assert (maths.data.eval, game.data.eval) == (("007",), None)
-    assert load_config(config, ["tasks.maths=null", "data=null"]).task_names == ["game"]
+
+
+def test_an_override_may_replace_the_last_use_of_a_top_level_value():
+    saved = load_config(MIX).for_saving()
+    assert load_config(saved, ["tasks.maths=null"]).task_names == ["game"]
+    assert load_config(saved, ["tasks.maths.data.max_prompt_tokens=9"]).for_task("maths").data.max_prompt_tokens == 9
+    with pytest.raises(InputError, match=r"data\.max_prompt_tokens is set, but has no effect"):
+        load_config(saved, ["tasks.maths=null", "data.max_prompt_tokens=9"])
+
+
+def test_a_name_may_be_a_number_and_a_section_may_be_empty():
+    config = load_config(MIX, ["tasks=[{name: 2024, data: {train: a}, reward: }]", "tasks.2024.weight=2"])
+    assert [(task.name, task.weight, task.reward) for task in config.tasks] == [("2024", 2, {})]
+
+
+def test_a_task_without_episodes_does_not_get_the_limits_of_the_top_level():
+    config = load_config(MIX, ["episode={tools: calculator, max_turns: 3}", "tasks.maths.episode.tools=[]"])
+    maths, game = config.task_configs()
+    assert (maths.episode.active, game.episode.active, game.episode.max_turns) == (False, True, 3)
+
+
+def test_under_sft_one_task_with_rewards_is_enough_for_the_sampling_settings():
+    sft = ["algorithm.name=sft", "reward=null", "eval.temperature=1", "rollout.stop=END"]
+    rewards = ["tasks.game.reward.functions=math", "tasks.game.data.eval=c.jsonl"]
+    assert load_config(MIX, sft, rewards).for_task("game").rollout.stop == ("END",)
+    with pytest.raises(InputError, match=r"^in the task maths, rollout\.max_new_tokens: no effect"):
+        load_config(MIX, sft, rewards, "tasks.maths.rollout.max_new_tokens=5")
+
+
+def test_an_evaluation_needs_only_one_dataset_of_a_task():
+    config, _, notices = load_for_evaluation(MIX, ["tasks.game.data.train=c.jsonl"])
+    assert [task.data.eval for task in config.task_configs()] == [("a.jsonl",), ("c.jsonl",)]
+    assert notices == ["there is no data.eval, so data.train is scored."]
+
+    only_eval = MIX | {"tasks": [MIX["tasks"][0], {"name": "game", "data": {"eval": "c.jsonl"}}]}
+    config, _, notices = load_for_evaluation(only_eval)
+    assert ([task.data.eval for task in config.task_configs()], notices) == ([None, ("c.jsonl",)], [])
+    for override, advice in (
+        ("tasks.game.weight=2", "Remove it"),
+        ("tasks.game.data.train=d", "Use tasks.game.data.eval"),
+    ):
+        with pytest.raises(InputError, match=f"has no effect on an evaluation. {advice}"):
+            load_for_evaluation(only_eval, override)
+
+
+def test_latex_that_yaml_has_garbled_is_noticed_in_a_task():
+    config = load_config(MIX, ['tasks.maths.data.system_prompt="Use \\boxed{}"'])
+    (notice,) = escape_notices(config.flat())
+    assert notice.startswith("tasks.maths.data.system_prompt has")
+
+
+def test_a_tasks_keys_are_not_suggested_without_its_name():
+    assert (key_for("data"), key_for("reward")) == (None, None)
+
+
+def test_a_python_object_in_a_task_is_refused():
+    with pytest.raises(InputError, match=r"^tasks\.game\.reward\.functions has .* can't hold Python objects"):
+        load_config(MIX, {"tasks.game.reward.functions": [len]})
 
 
 def test_a_task_with_an_environment_has_its_reward_by_default():
@@ -47,7 +107,11 @@ def test_a_tasks_paths_are_relative_to_the_config_file(tmp_path):
         (MIX, "tasks.game.data.trian=x", "in the task game, data.trian is not a setting"),
         (MIX, "tasks.game.rollout.temperature=0.5", "rollout.temperature, which can't differ between tasks"),
         (MIX, "data.eval=x", "Move it there, as in tasks.maths.data.eval"),
-        (MIX, "tasks.maths.data.max_prompt_tokens=9", "data.max_prompt_tokens is set, but has no effect"),
+        (MIX, "tasks={maths: {data: {train: a}}}", "but it should be a list, in which each task has a name"),
+        (MIX, "tasks.game.weight=70%", "tasks.game.weight is '70%', but it should be a valid number"),
+        (MIX, "tasks.game.reward=[math]", "Did you mean tasks.game.reward.functions?"),
+        (MIX, "tasks.game.rollout.max_tokens=3", "in the task game, rollout.max_tokens is not a setting"),
+        (MIX, "tasks.game.reward.functions={function: f, kwargs: {key: <secret>}}", "give tasks.game.reward.functions"),
         (MIX, "reward=null", "in the task maths, reward.functions is missing"),
         (MIX, "data.min_reward=1", "only algorithm.name=sft reads it"),
         (MIX, "algorithm.name=distill", "teacher.path is not set"),
