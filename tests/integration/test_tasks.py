@@ -20,6 +20,9 @@ def letters(completion):
 def dead(completion):
     return 0.0
 
+def broken(completion):
+    raise ValueError
+
 class Echo:
     def reset(self):
         return None
@@ -104,6 +107,18 @@ def test_a_dead_task_is_named_although_the_other_one_learns(mix):
     mix.train("tasks.words.reward.functions=more.py:dead", "train.steps=7", "eval.every=0", "eval.at_start=false")
     (warning,) = [each for each in mix.lines("run/warnings.jsonl") if each["kind"] == "no_signal"]
     assert warning["message"].startswith("in the task words, for at least 5 steps")
+
+
+def test_a_rare_task_whose_reward_always_fails_stops_the_run(mix):
+    words = ["tasks.words.reward.functions=more.py:broken", "tasks.words.data.eval=null"]
+    with pytest.raises(rollgrove.RunError, match="failed on 20 of the last 20 samples of the task words"):
+        mix.train(*words, "reward.max_failure_rate=0.5", "train.steps=8", "eval.at_start=false")
+
+
+def test_keep_best_can_name_a_training_metric_of_a_task_that_the_first_step_does_not_draw(mix):
+    run = mix.train("checkpoint.keep_best=tasks/words/reward/mean", "train.prompts_per_step=1", "eval.at_start=false")
+    (step,) = [record["step"] for record in run.metrics if "tasks/words/prompts" in record]
+    assert json.loads((run.path / "best.json").read_text())["step"] == step > 1
 
 
 def test_only_the_task_with_an_environment_has_episodes(mix):

@@ -3,9 +3,9 @@
 The sampler is the inference engine (verl's rollout). The learner is the training side (verl's actor worker).
 """
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import field_validator, model_validator
+from pydantic import field_validator
 
 from rollgrove.config.base import (
     FunctionEntry,
@@ -88,14 +88,3 @@ class EpisodeConfig(Section):
     def active(self) -> bool:
         """Whether rollouts are multi-turn episodes."""
         return bool(self.tools or self.environment)
-
-    @model_validator(mode="after")
-    def _check_unused_limits(self) -> Self:
-        if self.active:
-            return self
-        for key, value in self:
-            if value != type(self).model_fields[key].default:
-                raise ValueError(
-                    f"episode.{key} is set, but there are no episode.tools or episode.environment. Remove it."
-                )
-        return self

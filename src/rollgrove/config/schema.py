@@ -286,6 +286,19 @@ class Config(Section):
         return reward
 
     @model_validator(mode="after")
+    def _check_episode_limits(self) -> Self:
+        """With tasks, the top level may have just the limits, for the tasks that have tools or an environment."""
+        task_episodes = [task.episode for task in self.tasks]
+        if self.episode.active or any(each.get("tools") or each.get("environment") for each in task_episodes):
+            return self
+        for key, value in self.episode:
+            if value != type(self.episode).model_fields[key].default:
+                raise ValueError(
+                    f"episode.{key} is set, but there are no episode.tools or episode.environment. Remove it."
+                )
+        return self
+
+    @model_validator(mode="after")
     def _check_learning_signal(self) -> Self:
         if self.tasks:
             check_tasks(self.tasks, self.changed_keys(*TASK_SECTIONS))

@@ -78,6 +78,10 @@ def _check_metric_is_logged(rule: BestMetric, history: Sequence[JsonRecord]) -> 
             return
         # A value from other eval data or rewards does not show that the present ones give the metric.
         history = [earlier for earlier in history if earlier.get("eval/test_id") == record["eval/test_id"]]
+    elif rule.name.startswith("tasks/"):
+        task = rule.name.split("/")[1]
+        if f"tasks/{task}/prompts" not in record:  # The step drew no prompt of that task.
+            return
     if any(rule.name in earlier for earlier in history):
         return
     names = [name for name in record if name != "step" and name.startswith("eval/") == rule.is_from_evaluation]

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from rollgrove.episodes.runner import EpisodeSetup, run_episodes
+from rollgrove.orchestrator.by_task import records_of_task
 from rollgrove.orchestrator.curriculum import Curriculum
 from rollgrove.plan.training_plan import Plan, PromptDraw
 from rollgrove.rewards.failures import FailureLimit
@@ -145,12 +146,27 @@ class RolloutScheduler:
             task.exception()
 
     def _start_groups(self, draws: Sequence[PromptDraw], history: Sequence[JsonRecord]) -> list[asyncio.Task[Group]]:
-        max_failure_rate = self.plan.config.reward.max_failure_rate
-        failure_limit = FailureLimit(max_failure_rate, self.plan.num_trained_samples(draws), history)
+        check_failures = self._failure_check(draws, history)
         tasks = []
         for draw in draws:
-            tasks.append(self._start_task(self._generate_and_score(draw, failure_limit.check)))
+            tasks.append(self._start_task(self._generate_and_score(draw, check_failures)))
         return tasks
+
+    def _failure_check(self, draws: Sequence[PromptDraw], history: Sequence[JsonRecord]) -> Callable[[Group], Group]:
+        """Limit the failed rewards of all draws, and those of each task, so that the other tasks can't hide them."""
+        max_rate = self.plan.config.reward.max_failure_rate
+        overall_limit = FailureLimit(max_rate, self.plan.num_trained_samples(draws), history)
+        task_limits = {}
+        for task in filter(None, {draw.task for draw in draws}):
+            num_samples = self.plan.num_trained_samples([draw for draw in draws if draw.task == task])
+            task_limits[task] = FailureLimit(max_rate, num_samples, records_of_task(history, task), task)
+
+        def check(group: Group) -> Group:
+            if group.prompt.task:
+                task_limits[group.prompt.task].check(group)
+            return overall_limit.check(group)
+
+        return check
 
     async def _collect_batch(
         self, step: int, group_tasks: list[asyncio.Task[Group]], history: Sequence[JsonRecord]

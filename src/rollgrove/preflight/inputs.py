@@ -131,8 +131,6 @@ def load_inputs(
         if training or task_config.data.eval:
             with naming_task(name):
                 loaders.append(TaskLoader(name, task_config, user_objects, notices.setdefault, training=training))
-    if not loaders:
-        raise InputError(f"no task has data.eval. Set one, as in tasks.{config.tasks[0].name}.data.eval=FILE.")
     notices.update(dict.fromkeys(escape_notices(config.flat())))
     algorithm = load_algorithm(config.algorithm, config.teacher) if training else None
 

@@ -25,10 +25,14 @@ class FailureLimit:
     """The limit on failed rewards in one training step or one evaluation, which will score `samples` samples.
 
     `history` has the metrics records of the earlier steps. The size of the window is fixed in advance, so the order in
-    which the groups finish doesn't change the number of failures that are allowed.
+    which the groups finish doesn't change the number of failures that are allowed. With `task`, the limit is on
+    that task's part of a step, and `samples` and `history` are the task's own.
     """
 
-    def __init__(self, max_failure_rate: float, samples: int, history: Sequence[Mapping[str, Any]] = ()) -> None:
+    def __init__(
+        self, max_failure_rate: float, samples: int, history: Sequence[Mapping[str, Any]] = (), task: str | None = None
+    ) -> None:
+        self._task = task
         self._max_failure_rate = max_failure_rate
         self._window = samples
         self._num_failed = 0
@@ -56,8 +60,9 @@ class FailureLimit:
         max_failures = self._max_failure_rate * max(self._window, _MIN_WINDOW_SAMPLES)
         if failures and (self._nothing_succeeds() or self._num_failed > max_failures):
             trajectory, score = failures[-1]
+            samples = f"samples of the task {self._task}" if self._task else "samples"
             raise RunError(
-                f"the reward failed on {self._num_failed} of the last {self._num_scored} samples, more than "
+                f"the reward failed on {self._num_failed} of the last {self._num_scored} {samples}, more than "
                 f"reward.max_failure_rate ({self._max_failure_rate:g}) allows. "
                 f"The latest failure was on {group.prompt.location}:\n"
                 f"  prompt: {excerpt(group.prompt.text)}\n  completion: {excerpt(trajectory.text)}\n{score.error}"
@@ -66,6 +71,7 @@ class FailureLimit:
 
     def _nothing_succeeds(self) -> bool:
         """Return whether every sample so far has failed, and there have been enough samples to give up."""
-        is_window_full = self._num_scored == self._window
+        # A rare task's window may be a single group, and one bad row must not stop the run.
+        is_window_full = self._num_scored == self._window and not self._task
         can_stop_early = self._num_groups >= _EARLY_STOP_GROUPS and self._num_scored >= _EARLY_STOP_SAMPLES
         return (is_window_full or can_stop_early) and self._num_failed == self._num_scored

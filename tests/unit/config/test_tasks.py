@@ -46,6 +46,11 @@ def test_a_task_without_episodes_does_not_get_the_limits_of_the_top_level():
     assert (maths.episode.active, game.episode.active, game.episode.max_turns) == (False, True, 3)
 
 
+def test_the_top_level_may_have_the_limits_for_the_tasks_with_episodes():
+    config = load_config(MIX, ["episode.max_turns=3", "tasks.game.episode.tools=calculator"])
+    assert config.for_task("game").episode.max_turns == 3
+
+
 def test_under_sft_one_task_with_rewards_is_enough_for_the_sampling_settings():
     sft = ["algorithm.name=sft", "reward=null", "eval.temperature=1", "rollout.stop=END"]
     rewards = ["tasks.game.reward.functions=math", "tasks.game.data.eval=c.jsonl"]
@@ -106,6 +111,8 @@ def test_a_tasks_paths_are_relative_to_the_config_file(tmp_path):
         (MIX, "tasks.game.data.train=[]", "in the task game, data.train is missing"),
         (MIX, "tasks.game.data.trian=x", "in the task game, data.trian is not a setting"),
         (MIX, "tasks.game.rollout.temperature=0.5", "rollout.temperature, which can't differ between tasks"),
+        (MIX, "episode.max_turns=3", "episode.max_turns is set, but there are no episode.tools"),
+        (MIX, "tasks.game.episode.max_turns=3", "in the task game, episode.max_turns is set, but there are no"),
         (MIX, "data.eval=x", "Move it there, as in tasks.maths.data.eval"),
         (MIX, "tasks={maths: {data: {train: a}}}", "but it should be a list, in which each task has a name"),
         (MIX, "tasks.game.weight=70%", "tasks.game.weight is '70%', but it should be a valid number"),
