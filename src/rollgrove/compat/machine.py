@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, get_args
 
-from rollgrove.config.schema import TrackerName
+from rollgrove.config.outputs import TrackerName
 from rollgrove.utils import extras
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from rollgrove.config.schema import TrainConfig
+from rollgrove.config.train import TrainConfig
 from rollgrove.learner.fsdp import Sharding, local_shard
 from rollgrove.model.device import device_tuning
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rollgrove.config import Config
-from rollgrove.config.schema import EvalConfig
+from rollgrove.config.train import EvalConfig
 from rollgrove.data.dataset import PromptDataset
 from rollgrove.monitor.plotted_metrics import IDENTIFIERS
 from rollgrove.orchestrator.by_task import groups_by_task, with_task_prefix

@@ -12,7 +12,8 @@ from rollgrove.config.base import FunctionEntry, Section
 from rollgrove.config.model import LoraConfig, ModelConfig
 from rollgrove.config.reward import RewardConfig, RewardEntry
 from rollgrove.config.rollout import EpisodeConfig
-from rollgrove.config.schema import EvalConfig, TrainConfig, TtrlConfig
+from rollgrove.config.train import EvalConfig, TrainConfig
+from rollgrove.config.ttrl import TtrlConfig
 from rollgrove.orchestrator.evaluation import comparison_id
 from rollgrove.runs.identity import default_output, differences, experiment
 

@@ -5,7 +5,7 @@ rollgrove's real optimizer may be in other processes, and it has no scheduler or
 
 from typing import Any
 
-from rollgrove.config.schema import TrainConfig
+from rollgrove.config.train import TrainConfig
 
 
 class Shim:

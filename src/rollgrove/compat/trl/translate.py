@@ -16,7 +16,7 @@ from rollgrove.compat.trl import table
 from rollgrove.compat.trl.arguments import GRPOConfig
 from rollgrove.compat.trl.batch_sizes import BatchSizes, convert_batch_sizes
 from rollgrove.compat.trl.metrics import RUN_METRIC_PREFIX
-from rollgrove.config.schema import TrackerName
+from rollgrove.config.outputs import TrackerName
 from rollgrove.utils import extras
 from rollgrove.utils.text import did_you_mean, excerpt, pluralize
 

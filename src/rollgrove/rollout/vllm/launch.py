@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 import torch
 
-from rollgrove.config.schema import VllmConfig
+from rollgrove.config.cluster import VllmConfig
 from rollgrove.errors import InputError
 from rollgrove.rollout.vllm.connection import client_options
 from rollgrove.utils.supervisor import LOOPBACK_INTERFACE, ManagedProcess
