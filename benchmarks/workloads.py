@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rollgrove.data.arithmetic import built_in_rows
+from rollgrove.data.builtin import built_in_rows
 from rollgrove.rewards import last_number
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

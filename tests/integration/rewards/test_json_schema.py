@@ -8,7 +8,7 @@ from support.project import invoke
 
 import rollgrove
 from rollgrove import InputError
-from rollgrove.data.arithmetic import built_in_rows
+from rollgrove.data.builtin import built_in_rows
 from rollgrove.rewards import json_schema
 
 REWARD = "reward.functions=json_schema"

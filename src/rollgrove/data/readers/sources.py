@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollgrove.config import FROM_PYTHON
-from rollgrove.data.arithmetic import BUILT_IN, built_in_rows
+from rollgrove.data.builtin import BUILT_IN, built_in_rows
 from rollgrove.data.readers import hub
 from rollgrove.data.readers.context import ReadContext
 from rollgrove.data.readers.files import SUFFIXES, WORKBOOK_SUFFIXES, read_file

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from rollgrove.data import rendering
-from rollgrove.data.arithmetic import built_in_rows
+from rollgrove.data.builtin import built_in_rows
 from rollgrove.errors import InputError
 
 ROW = {"prompt": "hi", "completion": "yo"}
