@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # They start many Python processes, which must not each compile the source again.
 PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test lint quick compile-kernels test-gpu test-install test-oldest test-vllm test-trl benchmark
+.PHONY: install demo test lint quick compile-kernels test-gpu test-install test-oldest test-vllm test-trl benchmark benchmark-sft
 
 install: $(VENV)/.installed
 
@@ -81,3 +81,6 @@ test-trl: benchmarks/.venv/.installed
 
 benchmark: benchmarks/.venv/.installed
 	benchmarks/.venv/bin/python benchmarks/step_time.py $(ARGS)
+
+benchmark-sft: benchmarks/.venv/.installed
+	benchmarks/.venv/bin/python benchmarks/sft.py $(ARGS)

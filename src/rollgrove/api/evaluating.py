@@ -15,10 +15,12 @@ from rollgrove.config import Config, ConfigSource, Overrides, load_config
 from rollgrove.config.load import load_for_evaluation
 from rollgrove.config.tasks import about_task
 from rollgrove.episodes.runner import run_episodes
+from rollgrove.learner.inference import PolicyColumns
 from rollgrove.monitor.console import Console
 from rollgrove.monitor.score_table import describe_scores
 from rollgrove.orchestrator.by_task import groups_by_task
 from rollgrove.orchestrator.correctness import Correctness, judge_correctness
+from rollgrove.orchestrator.sft import HeldOutLoss
 from rollgrove.preflight.describe import describe_evaluation
 from rollgrove.preflight.fit_budgets import fit_budgets
 from rollgrove.preflight.host_memory import check_evaluation_host_memory
@@ -84,7 +86,8 @@ def evaluate_with_objects(config: ConfigSource | None, overrides: Overrides, use
 
     scores = {key.removeprefix("eval/"): value for key, value in metrics.items()}
     step = target.trained_weights.step if target.trained_weights else None
-    write_prompt_scores(target.output / PROMPT_SCORES_FILE, prompt_scores)
+    if groups:  # SFT without rewards has only a loss.
+        write_prompt_scores(target.output / PROMPT_SCORES_FILE, prompt_scores)
     write_evaluation(target.output, target.config, step, scores, groups)
     deciders = [
         f"{name}{f' in {task}' if task else ''}" for task, each in correctness.items() for name in each.deciders
@@ -158,7 +161,11 @@ def _run_evaluation(
             def rollout(prompt: Prompt, request: GenerationRequest) -> Awaitable[list[Trajectory]]:
                 return run_episodes(sampler.generate, inputs.episodes_by_task.get(prompt.task), prompt, request)
 
-            evaluator = build_evaluator(inputs, scorers, rollout, held_out_loss=None)
+            held_out_loss = None
+            if config.is_sft:
+                columns = PolicyColumns(sampler.policy, budgets.micro_batch_tokens, runtime)
+                held_out_loss = HeldOutLoss(columns, runtime.compute)
+            evaluator = build_evaluator(inputs, scorers, rollout, held_out_loss)
             with log_phase(logger, "evaluation"):
                 metrics, groups = await evaluator.run()
             await user_objects.callback.on_evaluate(metrics, groups)

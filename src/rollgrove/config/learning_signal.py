@@ -25,6 +25,7 @@ _SAMPLING_KEYS = (
     "rollout.",
     "vllm.",
     "reward.",
+    "train.offload",
     "episode.environment",
     "episode.max_",
     "episode.timeout_s",

@@ -55,6 +55,12 @@ class PromptDataset(Sequence[Prompt]):
         """The number of sequences that SFT trains on. A row can have several."""
         self.longest_demonstration = 0
         """The length of the longest of them, in tokens, with its prompt."""
+        self.demonstration_tokens = 0
+        """The total length of these sequences."""
+        self.most_demonstrations = 0
+        """The largest number of them in one row."""
+        self.longest_target = 0
+        """The most tokens in one of them from its first trained token on."""
         self.trained_tokens = 0
         """The number of tokens in them that the loss covers."""
         self.overlong_sequences = 0
@@ -108,7 +114,10 @@ class PromptDataset(Sequence[Prompt]):
         self.longest = max(self.longest, len(prompt.tokens))
         if prompt.answer is not None:
             self.labelled += 1
+        self.most_demonstrations = max(self.most_demonstrations, len(sequences))
         for _, mask in sequences:
+            self.demonstration_tokens += len(mask)
+            self.longest_target = max(self.longest_target, len(mask) - mask.find(1))
             self.num_demonstrations += 1
             self.longest_demonstration = max(self.longest_demonstration, len(mask))
             self.trained_tokens += mask.count(1)

@@ -28,6 +28,8 @@ class MicroBatch:
     """True where the sampler's log-prob comes from the step's starting weights, so the learner's must match."""
     sample_indices: list[int]
     """The index of each sample in the list that was split. It is empty in a padding micro-batch."""
+    tasks: Sequence[str | None] = ()
+    """The task of each sample."""
 
     @property
     def lengths(self) -> list[int]:
@@ -48,8 +50,9 @@ class MicroBatch:
             samples = slice(indices[0], indices[-1] + 1)
             token_slice = slice(starts[samples.start], starts[samples.stop])
             columns = {name: column[token_slice] for name, column in self.columns.items()}
+            on_policy = self.on_policy[token_slice]
             piece = MicroBatch(
-                self.sequences[samples], columns, self.on_policy[token_slice], self.sample_indices[samples]
+                self.sequences[samples], columns, on_policy, self.sample_indices[samples], self.tasks[samples]
             )
             pieces.append((piece, token_slice))
         return pieces
@@ -130,7 +133,8 @@ class MicroBatcher:
             on_policy = np.repeat([sample.weight_version == weight_version for sample in batch_samples], lengths)
             on_policy &= ~np.isnan(columns["sampler_logprobs"])
             fp32_columns = {name: column.astype(np.float32) for name, column in columns.items()}
-            batches.append(MicroBatch([sequences[index] for index in indices], fp32_columns, on_policy, indices))
+            tasks = [sample.task for sample in batch_samples]
+            batches.append(MicroBatch([sequences[index] for index in indices], fp32_columns, on_policy, indices, tasks))
 
         while len(batches) % self.num_ranks:
             batches.append(_padding_like(batches[0]))

@@ -57,9 +57,7 @@ class LearnerDriver:
         critic = spec.other_models.get("critic", spec)
         can_pack = not (spec.capabilities.fallback_reason or critic.capabilities.fallback_reason)
         micro_batch_tokens = spec.budgets.micro_batch_tokens if can_pack else 1
-        self._batcher = MicroBatcher(
-            spec.algorithm, spec.config.max_new_tokens, micro_batch_tokens, worker_group.size
-        )
+        self._batcher = MicroBatcher(spec.algorithm, spec.config.max_new_tokens, micro_batch_tokens, worker_group.size)
         self.exporter = Exporter(initial_model, self, compute, spec.config.model.export_dtype)
         # A resumed run must have the same initial model, because checkpoints hold neither frozen weights nor the
         # reference model. A model's name does not prove that, so each checkpoint stores this fingerprint.

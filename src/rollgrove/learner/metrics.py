@@ -9,12 +9,24 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from rollgrove.config import Config
+from rollgrove.config.tasks import task_metric_prefix
 from rollgrove.learner.batching import StepBatch
 from rollgrove.types import Metrics, StepParams
+
+_RL_METRICS = ("logprob_gap", "clip_fraction", "samples/skipped")
+
+
+class TaskLoss(NamedTuple):
+    """The sum of the negative log-probs of some tokens of one task."""
+
+    task: str | None
+    total: float
+    tokens: int
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,8 @@ class RankMetrics:
     grad_norms: list[float]
     """The policy's gradient norm in each update, before clipping. It is the same on all ranks."""
     critic_grad_norms: list[float]
+    task_losses: Sequence[TaskLoss] = ()
+    """Under SFT, the loss of each sample."""
 
 
 def learner_metrics(config: Config, step: StepBatch, step_params: StepParams, ranks: Sequence[RankMetrics]) -> Metrics:
@@ -54,6 +68,10 @@ def learner_metrics(config: Config, step: StepBatch, step_params: StepParams, ra
         "samples/skipped": step.num_skipped,
         "tokens/trained": num_trained_tokens,
     }
+    if config.is_sft:
+        for name in _RL_METRICS:
+            del metrics[name]
+        metrics |= _cross_entropy_metrics([loss for rank in ranks for loss in rank.task_losses])
     if config.algorithm.kl_coef:
         metrics["kl"] = token_mean("kl")
         metrics["kl_coef"] = step_params.kl_coef
@@ -69,6 +87,18 @@ def learner_metrics(config: Config, step: StepBatch, step_params: StepParams, ra
     if config.algorithm.rejects_sequences:
         metrics["reject_fraction"] = sums["rejected"] / sums["judged"] if sums["judged"] else None
     return metrics
+
+
+def _cross_entropy_metrics(losses: Sequence[TaskLoss]) -> Metrics:
+    """Return the mean loss of the step's tokens, and of each task's. A mean of the updates would favor short ones."""
+    losses_by_prefix = {"": list(losses)}
+    for loss in losses:
+        if loss.task is not None:
+            losses_by_prefix.setdefault(task_metric_prefix(loss.task), []).append(loss)
+    return {
+        f"{prefix}loss": sum(loss.total for loss in part) / sum(loss.tokens for loss in part)
+        for prefix, part in losses_by_prefix.items()
+    }
 
 
 def _largest_logprob_gap(sums: Counter[str]) -> float | None:

@@ -18,7 +18,7 @@ from rollgrove.algorithms.value_loss import value_loss
 from rollgrove.learner.batching import MicroBatch, RankBatch
 from rollgrove.learner.frozen import FROZEN_COLUMNS, build_frozen_models
 from rollgrove.learner.fsdp import Sharding, local_shard
-from rollgrove.learner.metrics import RankMetrics
+from rollgrove.learner.metrics import RankMetrics, TaskLoss
 from rollgrove.learner.models import LearnerSpec, RankModel, build_critic, within_vocabulary
 from rollgrove.learner.objective import PolicyObjective
 from rollgrove.learner.optimizer import Optimizer
@@ -47,6 +47,17 @@ class _Step:
     """Subsets of tokens whose log-probs are also compared with the sampler's separately. See `Policy.training_pass`."""
     sums: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
     """The sums of each pass. They stay on the device until the step ends, so that the host never waits for them."""
+
+
+def _sum_cross_entropy(step: _Step) -> list[TaskLoss]:
+    """Return the loss of each sample, from the log-probs of the first pass that has trained on it."""
+    losses = []
+    for batch, columns in step.columns.items():
+        if not batch.is_padding:
+            logprobs = columns["old_logprobs"].cpu().double().split(batch.lengths)
+            for task, of_sample in zip(batch.tasks, logprobs, strict=True):
+                losses.append(TaskLoss(task, -float(of_sample.sum()), len(of_sample)))
+    return losses
 
 
 class LearnerWorker:
@@ -114,7 +125,10 @@ class LearnerWorker:
             add_column("old_logprobs", partial(self._logprobs, self.policy))
         if "values" in names:
             add_column("values", self._values)
-        return [{name: column.cpu().double().numpy() for name, column in columns.items()} for columns in results]
+        on_host = [{name: column.cpu().double().numpy() for name, column in columns.items()} for columns in results]
+        if self._config.is_sft:  # This was for the held-out loss, and the evaluation may go on to sample.
+            self._release_cached_memory()
+        return on_host
 
     def train(self, rank_batch: RankBatch, step_params: StepParams) -> RankMetrics:
         """Run this rank's part of a step: all updates of the policy, and then all updates of the critic."""
@@ -128,8 +142,9 @@ class LearnerWorker:
             algorithm = self._spec.algorithm
             if self._spec.only_loss_needs_reference and self._spec.has_initial_model_as_reference:
                 self._add_reference_logprobs(step, trained_batches)
-            # The first update needs no extra pass: the log-probs of its own forward pass are the old ones.
-            self._add_old_logprobs(step, trained_batches[len(rank_batch.updates[0]) :])
+            if not self._config.is_sft:
+                # The first update needs no extra pass: the log-probs of its own forward pass are the old ones.
+                self._add_old_logprobs(step, trained_batches[len(rank_batch.updates[0]) :])
             objective = PolicyObjective(algorithm, self._config.importance, step_params.kl_coef)
             backward = partial(self._policy_backward, objective=objective, step=step)
             grad_norms = self._run_updates(step, self._actor, self.optimizer, backward, step_params.learning_rates)
@@ -141,13 +156,17 @@ class LearnerWorker:
                 step, self._critic, self._optimizers[1], self._critic_backward, learning_rates
             )
 
-        self._measure_logprob_gaps(step)
+        task_losses = []
+        if self._config.is_sft:
+            task_losses = _sum_cross_entropy(step)
+        else:
+            self._measure_logprob_gaps(step)
         ratios = step.sums.pop("max_importance_ratio", None)
         max_importance_ratio = float(torch.stack(ratios).max()) if ratios else 0.0
         sums = {name: float(torch.stack(values).sum()) for name, values in step.sums.items()}
         self.mid_step = False
         self.release_device()
-        return RankMetrics(sums, max_importance_ratio, grad_norms, critic_grad_norms)
+        return RankMetrics(sums, max_importance_ratio, grad_norms, critic_grad_norms, task_losses)
 
     def release_device(self) -> None:
         """Free as much of the device's memory as possible for a sampler, which may be another process."""
@@ -156,7 +175,7 @@ class LearnerWorker:
                 optimizer.move_moments(torch.device("cpu"))
         for model in self._frozen.values():
             model.offload()
-        self._tuning.release_cached_memory()
+        self._release_cached_memory()
 
     def sequence_logprobs(self, tokens: Sequence[int]) -> list[float]:
         self._prepare_for_passes()
@@ -230,9 +249,13 @@ class LearnerWorker:
 
     def _prepare_for_passes(self) -> None:
         """Take the device back from the sampler. Meanwhile a checkpoint or a callback may have changed the weights."""
-        self._tuning.release_cached_memory()
+        self._release_cached_memory()
         for model in self._trained_models:
             model.policy.refresh_weights()
+
+    def _release_cached_memory(self) -> None:
+        if self._config.samples_completions:  # Without a sampler, the next step would only allocate it again.
+            self._tuning.release_cached_memory()
 
     def _upload(self, batch: MicroBatch) -> _Tensors:
         return {name: upload(column.copy(), self._sharding.device) for name, column in batch.columns.items()}

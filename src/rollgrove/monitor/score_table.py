@@ -1,5 +1,6 @@
 """The table of scores that `rollgrove eval` prints. `rollgrove compare` formats its scores in the same way."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -45,6 +46,10 @@ def _loss_lines(scores: Mapping[str, Any]) -> list[str]:
         return []
     subsets = [key.removesuffix("loss") for key in scores if _SUBSET_LOSS.fullmatch(key)]
     lines = [f"  {_label(prefix)}: {scores[prefix + 'loss']:.4f}" for prefix in subsets]
+    if not math.isfinite(scores["loss"]):
+        lines.append(
+            "A loss that is not finite means that the weights have diverged, or that the precision is too low."
+        )
     return [f"The held-out loss is {scores['loss']:.4f} per assistant token.", *lines]
 
 

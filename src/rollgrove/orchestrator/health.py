@@ -6,6 +6,7 @@ The checks keep no state. They read the run's metrics records, so a resumed run 
 same tokens. A large gap means a wrong sampler or weight sync.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from rollgrove.config import Config
@@ -31,6 +32,8 @@ _NO_SIGNAL_STEPS = 5
 _PERSISTENT_STEPS = 3
 # While a problem lasts, its warning is repeated at this interval.
 _REPEAT_EVERY_STEPS = 50
+
+_NOT_FINITE_ADVICE = "Try model.precision=fp32, or start again with a lower train.lr."
 
 _MAX_OUT_OF_BOUNDS_FRACTION = 0.3  # of the importance weights
 _MAX_REJECTED_FRACTION = 0.5  # of the samples that sequence rejection judges
@@ -65,7 +68,7 @@ class HealthMonitor:
     def check(self, records: Sequence[JsonRecord]) -> None:
         """Raise RunError if the result of this step must not be saved."""
         step = records[-1]["step"]
-        gap = records[-1]["logprob_gap"]
+        gap = records[-1].get("logprob_gap")  # SFT has none.
         if gap is not None and not gap <= self._max_gap:  # Unlike `gap > max_gap`, this is also true for NaN.
             raise RunError(
                 f"in step {step} the sampler's and the learner's log-probs differ by {gap:.3g} on average, above "
@@ -74,7 +77,7 @@ class HealthMonitor:
         if _count_consecutive_steps(records, _has_no_finite_gradient) >= _NOT_FINITE_STEPS:
             raise RunError(
                 f"no gradient has been finite for {_NOT_FINITE_STEPS} steps, up to step {step}, so nothing is being "
-                "learned. Try model.precision=fp32, or start again with a lower train.lr."
+                f"learned. {_NOT_FINITE_ADVICE}"
             )
 
     def warnings(self, records: Sequence[JsonRecord], groups: Sequence[Group]) -> Iterator[HealthWarning]:
@@ -84,7 +87,9 @@ class HealthMonitor:
             for kind, message in self._tasks[task].warnings(records_of_task(records, task), of_task):
                 yield kind, about_task(task, message)
 
-    def evaluation_warnings(self, groups: Sequence[Group]) -> Iterator[HealthWarning]:
+    def evaluation_warnings(self, metrics: JsonRecord, groups: Sequence[Group]) -> Iterator[HealthWarning]:
+        if _is_not_finite(metrics.get("eval/loss")):
+            yield "not_finite", f"the held-out loss is {metrics['eval/loss']}. {_NOT_FINITE_ADVICE}"
         for task, of_task in groups_by_task(groups).items():
             for kind, message in self._tasks[task].evaluation_warnings(of_task):
                 yield kind, about_task(task, message)
@@ -101,6 +106,8 @@ class HealthMonitor:
         if record["updates/not_finite"]:
             message = f"{record['updates/not_finite']} of this step's gradients were not finite, and not applied."
             yield "not_finite", message
+        elif _is_not_finite(record.get("loss")):
+            yield "not_finite", f"this step's loss is {record['loss']}. {_NOT_FINITE_ADVICE}"
 
         is_off_policy = _metric_above("importance/out_of_bounds", _MAX_OUT_OF_BOUNDS_FRACTION)
         if _is_warning_due(records, is_off_policy, min_steps=_PERSISTENT_STEPS):
@@ -277,6 +284,10 @@ def _overturned_vote_fraction(records: Sequence[JsonRecord]) -> float:
 def _metric_above(name: str, threshold: float) -> Callable[[JsonRecord], bool]:
     """Return a condition that is true for a record in which this metric exists and is above the threshold."""
     return lambda record: (record.get(name) or 0) > threshold
+
+
+def _is_not_finite(value: float | None) -> bool:
+    return value is not None and not math.isfinite(value)
 
 
 def _has_no_finite_gradient(record: JsonRecord) -> bool:

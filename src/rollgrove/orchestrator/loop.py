@@ -122,7 +122,8 @@ class TrainingLoop:
         await self._best_checkpoint.start(self.run_logger.history)
         await self.checkpoint_manager.add_models(step)
 
-        self.console.phase("starting the samplers")
+        if not self.plan.config.is_sft:  # SFT starts its samplers only when an evaluation needs them.
+            self.console.phase("starting the samplers")
         with log_phase(logger, f"step {step}: sampler start-up and weight sync"):
             await self.runtime.unless_stopped(self.sampler.update_weights(step))
 
@@ -137,10 +138,14 @@ class TrainingLoop:
         self.run_logger.begin_step(step)
         self.console.phase("running the callbacks", step)
         await self.callback.on_step_begin(step)
+        is_sft = self.plan.config.is_sft
         timer = StepTimer(lambda: self.batches.idle_seconds)
         history = self.run_logger.own_history
 
-        self.console.phase("sampling", step, lambda: self.sampler.tokens_generated)
+        if is_sft:
+            self.console.phase("reading the rows", step)
+        else:
+            self.console.phase("sampling", step, lambda: self.sampler.tokens_generated)
         with log_phase(logger, f"step {step}: rollouts"):
             batch = await self.runtime.unless_stopped(self.batches.next_batch(step, history))
             await self.runtime.unless_stopped(self.sampler.release_memory())
@@ -165,13 +170,14 @@ class TrainingLoop:
         self.health.check([*history, record])
         self.checkpoint_manager.mark_step_checked(step, record)
 
-        self.console.phase("syncing the weights")
+        if not is_sft:
+            self.console.phase("syncing the weights")
         with log_phase(logger, f"step {step}: weight sync"):
             await self.runtime.unless_stopped(self.sampler.update_weights(step), grace_seconds=_SYNC_GRACE_SECONDS)
         timer.lap("sync")
 
         # The update is in place, so that the checkpoint manager's reference to the record gets the timings too.
-        record |= timer.metrics(record.get("tokens/generated", record["tokens/trained"]))
+        record |= timer.sft_metrics(record["tokens/trained"]) if is_sft else timer.metrics(record["tokens/generated"])
         self.run_logger.warn(step, self.health.warnings([*history, record], [*batch.groups, *batch.replaced]))
         self.console.phase("running the callbacks")
         await self.callback.on_step_end(record, batch.groups)
@@ -188,7 +194,7 @@ class TrainingLoop:
                 self.run_logger.log_samples("eval", step, groups)
                 scores = self.evaluator.prompt_scores(groups, self.run_logger.stored_plan)
                 self.run_logger.log_prompt_scores(step, scores)
-            self.run_logger.warn(step, self.health.evaluation_warnings(groups))
+            self.run_logger.warn(step, self.health.evaluation_warnings(eval_metrics, groups))
             record = record | eval_metrics | {"time/eval": time.perf_counter() - start_time}
             self.console.phase("running the callbacks")
             await self.callback.on_evaluate(eval_metrics, groups)

@@ -234,6 +234,11 @@ class StepTimer:
             "time/tokens_per_s": (num_tokens or 0) / step_seconds,
         }
 
+    def sft_metrics(self, num_trained_tokens: float | None) -> Metrics:
+        """Return the timings of a step in which nothing is sampled or synced."""
+        metrics = self.metrics(num_trained_tokens)
+        return {name: metrics[name] for name in ("time/step", "time/learn", "time/tokens_per_s")}
+
 
 def _all_trajectories(groups: Sequence[Group]) -> list[Trajectory]:
     return [trajectory for group in groups for trajectory in group.trajectories]

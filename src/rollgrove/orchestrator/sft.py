@@ -7,15 +7,16 @@ updates and sent to the learner in the same way as a step of RL.
 import asyncio
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from rollgrove.data.dataset import PromptDataset
 from rollgrove.orchestrator.group_trainer import train_samples_of
 from rollgrove.plan.training_plan import Plan
 from rollgrove.runs.samples import DecodeFn
 from rollgrove.types import (
+    Column,
     GenerationRequest,
     Group,
     JsonRecord,
@@ -111,11 +112,17 @@ class DatasetLoss(NamedTuple):
     tokens: int
 
 
+class ColumnSource(Protocol):
+    """The part of `Learner` that the held-out loss needs."""
+
+    async def compute_columns(self, samples: Sequence[TrainSample], names: Collection[Column]) -> None: ...
+
+
 @dataclass(frozen=True)
 class HeldOutLoss:
     """The cross-entropy of the eval sets' demonstrations, from forward passes of the learner."""
 
-    learner: Learner
+    learner: ColumnSource
     compute: ComputeFn
 
     async def measure(self, datasets: Sequence[PromptDataset]) -> list[DatasetLoss]:

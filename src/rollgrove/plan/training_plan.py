@@ -90,6 +90,8 @@ class Plan:
     @property
     def generated_per_prompt(self) -> int:
         """The number of completions sampled for each prompt. With TTRL, only some of them are trained on."""
+        if self.config.is_sft:
+            return 0
         return self.config.ttrl.votes_per_prompt if self.config.ttrl else self.config.rollout.samples_per_prompt
 
     @property
@@ -99,7 +101,8 @@ class Plan:
 
     @property
     def trained_per_step(self) -> int:
-        return self.prompts_per_step * self.config.rollout.samples_per_prompt
+        """The number of samples that a step trains on, or of rows under SFT."""
+        return self.prompts_per_step * (1 if self.config.is_sft else self.config.rollout.samples_per_prompt)
 
     @property
     def _epochs(self) -> Epochs:
@@ -345,6 +348,9 @@ class Plan:
                 f"train.warmup_steps is {self.warmup}: the whole run is warm-up, so the learning rate starts at 0 and "
                 "never reaches train.lr."
             )
+        if self.config.is_sft and not self.config.changed("train.lr"):
+            usual = "1e-4" if self.config.model.lora else "2e-5"
+            yield f"train.lr is {train.lr:g}, the default, which suits RL. SFT usually needs more: try {usual}."
         if train.min_lr_ratio and train.schedule == "constant":
             yield "train.min_lr_ratio: no effect, since train.schedule is constant."
 

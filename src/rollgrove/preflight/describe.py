@@ -64,7 +64,7 @@ def describe_evaluation(
         *(line for task in inputs.tasks for line in evaluation_task_lines(task)),
         *_eval_lines(inputs, schedule=""),
         ("device", _device(inputs, memory)),
-        ("memory", f"{_peak_memory(inputs, memory, budgets)}; {_kv_cache(budgets)}"),
+        ("memory", _peak_memory(inputs, memory, budgets) + (f"; {_kv_cache(budgets)}" if memory.samples else "")),
         ("output", str(output)),
         *_notice_lines(notices + inputs.notices, memory),
     ]
@@ -106,7 +106,7 @@ def _run_length(plan: Plan) -> str:
     if plan.start.step:
         steps += f" more, up to step {plan.steps}"
     return (
-        f"{steps}, {pluralize(plan.num_prompt_draws, 'prompt')} in total "
+        f"{steps}, {pluralize(plan.num_prompt_draws, 'row' if plan.config.is_sft else 'prompt')} in total "
         f"({plan.num_prompt_draws / plan.prompts:.3g} epochs), ended by {plan.stop_reason}"
     )
 
@@ -136,7 +136,7 @@ def _eval_lines(inputs: RunInputs, schedule: str) -> LabelledLines:
     measures = []
     if any(dataset.num_demonstrations for dataset in inputs.eval_datasets):
         measures.append("the held-out loss")
-    if any(task.rewards for task in inputs.tasks):
+    if any(task.rewards and task.eval_datasets for task in inputs.tasks):
         samples = pluralize(config.samples_per_prompt, "sample")
         measures.append(f"{samples} per prompt at temperature {config.temperature:g}")
     lines = [("eval", ", and ".join(measures) + schedule)]
@@ -186,6 +186,8 @@ def _worker_lines(preflight: SizedRun) -> LabelledLines:
     if placement.on_ray:
         cluster = f"the Ray cluster at {placement.address}" if placement.address else "Ray"
         learner = f"{pluralize(placement.ranks, 'learner rank')} on {cluster}"
+    if not preflight.memory.samples:
+        return [("workers", learner)]
 
     if placement.uses_vllm and not placement.starts_servers:
         location = f"at {', '.join(without_secrets(list(placement.config.vllm.urls)))}"

@@ -54,7 +54,9 @@ def choose_budgets(
     fitter = _BudgetFitter(config, memory, device_tuning(hardware.device), USABLE_FRACTION * hardware.free_bytes)
     if saved is not None:
         budgets = fitter.with_config_values(saved)
-        if memory.peak(budgets) <= hardware.free_bytes and budgets.cache_tokens >= longest_sequence:
+        if memory.peak(budgets) <= hardware.free_bytes and (
+            budgets.cache_tokens >= longest_sequence or not memory.samples
+        ):
             return budgets
     return fitter.fit()
 
@@ -88,6 +90,7 @@ class _BudgetFitter:
         memory = self.memory
         train = self.config.train
         can_offload = self.tuning.can_offload and memory.trains and memory.colocated and not memory.keeps_kv_cache
+        can_offload &= memory.samples
         budgets = self.with_config_values(MemoryBudgets(self._min_tokens, self._min_tokens, False, can_offload))
         budgets = replace(budgets, cache_tokens=self._min_tokens)
 
@@ -102,14 +105,16 @@ class _BudgetFitter:
         budgets = self._with_largest_kv_cache(budgets)
         if train.offload is None and can_offload:
             budgets = self._without_needless_offload(budgets)
-        if train.reuse_tokens is None and memory.compute.reuse_bytes_per_token:
+        if train.reuse_tokens is None and memory.compute.reuse_bytes_per_token and not memory.demonstrations:
             budgets = self._with_activation_reuse(budgets)
         return budgets
 
     def _with_largest_micro_batch(self, budgets: MemoryBudgets) -> MemoryBudgets:
-        workload = self.memory.workload
+        workload = self.memory.learner_workload
         # A long prompt should be shared by completions that are together at least as long as the prompt.
         tokens_for_sharing = min(2 * workload.longest_prompt, workload.group_tokens)
+        if self.memory.demonstrations:  # Any of a step's rows may share a prefix, such as a system prompt.
+            tokens_for_sharing = min(2 * workload.longest_prompt, workload.prompts_at_once * workload.group_tokens)
         tokens = max(self.tuning.target_micro_batch_tokens, self._min_tokens, tokens_for_sharing)
         while tokens > self._min_tokens:
             if self.memory.peak(replace(budgets, micro_batch_tokens=tokens)) <= self.usable_bytes:
@@ -118,6 +123,8 @@ class _BudgetFitter:
         return replace(budgets, micro_batch_tokens=tokens)
 
     def _with_largest_kv_cache(self, budgets: MemoryBudgets) -> MemoryBudgets:
+        if not self.memory.samples:
+            return replace(budgets, cache_tokens=0)
         if self.config.rollout.cache_tokens:
             return replace(budgets, cache_tokens=self.config.rollout.cache_tokens)
         memory = self.memory
@@ -130,10 +137,14 @@ class _BudgetFitter:
         return replace(budgets, cache_tokens=max(self._min_tokens, tokens))
 
     def _without_needless_offload(self, offloaded: MemoryBudgets) -> MemoryBudgets:
-        """Offloading costs two copies in each step, so it is only kept if it at least doubles the useful KV cache."""
+        """Offloading costs two copies in each step, so it is only kept if it at least doubles the useful KV cache.
+
+        SFT samples only in its evaluations, so it offloads only if they don't fit otherwise.
+        """
         not_offloaded = self._with_largest_kv_cache(replace(offloaded, offload=False))
         useful_tokens = min(offloaded.cache_tokens, self.memory.compute.kv_cache_demand)
-        if self.memory.sampling(not_offloaded) <= self.usable_bytes and not_offloaded.cache_tokens >= useful_tokens / 2:
+        has_enough_cache = self.memory.demonstrations or not_offloaded.cache_tokens >= useful_tokens / 2
+        if self.memory.sampling(not_offloaded) <= self.usable_bytes and has_enough_cache:
             return not_offloaded
         return offloaded
 
@@ -179,7 +190,7 @@ def _advice(config: Config, memory: MemoryEstimate, hardware: Hardware) -> str:
             f"The sampler's copy of the weights takes {format_bytes(memory.sampler_replica)}. Give the samplers "
             "devices of their own with rollout.workers, or use a smaller model."
         )
-    return (
-        f"A sequence can reach {longest_sequence:,} tokens. Lower rollout.max_new_tokens or data.max_prompt_tokens, or "
-        "use a smaller model."
-    )
+    limits = "rollout.max_new_tokens or data.max_prompt_tokens"
+    if memory.demonstrations and memory.demonstrations.longest_sequence == longest_sequence:
+        limits = "data.max_sequence_tokens, which leaves out the longer rows"
+    return f"A sequence can reach {longest_sequence:,} tokens. Lower {limits}, or use a smaller model."

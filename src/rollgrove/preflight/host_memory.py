@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rollgrove.config import Config
+from rollgrove.data.dataset import PromptDataset
 from rollgrove.errors import InputError
 from rollgrove.model.hardware import free_host_memory
 from rollgrove.plan.placement import Placement
@@ -64,17 +65,19 @@ class HostMemory:
         ]
 
 
-def check_training_host_memory(plan: Plan, num_eval_prompts: int, *, starts_ray: bool) -> HostMemory:
+def check_training_host_memory(
+    plan: Plan, num_eval_prompts: int, *, starts_ray: bool, dataset: PromptDataset | None = None
+) -> HostMemory:
     """Return the estimate for a training run. Raise `InputError` if it can't fit.
 
-    `starts_ray` says whether Ray's workers, if the run has any, are on this machine.
+    `starts_ray` says whether Ray's workers, if the run has any, are on this machine. `dataset` has SFT's rows.
     """
-    return _check(plan.config, _training_demands(plan, num_eval_prompts, starts_ray))
+    return _check(plan.config, _training_demands(plan, num_eval_prompts, starts_ray, dataset))
 
 
-def estimate_training_host_bytes(plan: Plan, num_eval_prompts: int) -> int:
+def estimate_training_host_bytes(plan: Plan, num_eval_prompts: int, dataset: PromptDataset | None = None) -> int:
     """Return the most that a run needs on another machine. Raise `InputError` if no machine has enough."""
-    demands = _training_demands(plan, num_eval_prompts, starts_ray=not plan.config.cluster.address)
+    demands = _training_demands(plan, num_eval_prompts, starts_ray=not plan.config.cluster.address, dataset=dataset)
     largest = max(demands, key=lambda demand: demand.least_bytes)
     if largest.least_bytes > _LARGEST_HOST_BYTES:
         raise InputError(
@@ -84,7 +87,9 @@ def estimate_training_host_bytes(plan: Plan, num_eval_prompts: int) -> int:
     return sum(demand.most_bytes for demand in demands)
 
 
-def _training_demands(plan: Plan, num_eval_prompts: int, starts_ray: bool) -> list[HostDemand]:
+def _training_demands(
+    plan: Plan, num_eval_prompts: int, starts_ray: bool, dataset: PromptDataset | None
+) -> list[HostDemand]:
     config = plan.config
     if plan.steps > _MAX_STEPS:
         raise InputError(f"{plan.stop_reason} makes more than {_MAX_STEPS:,} steps, which is the limit. Lower it.")
@@ -94,9 +99,12 @@ def _training_demands(plan: Plan, num_eval_prompts: int, starts_ray: bool) -> li
     settings = f"{group_key}={plan.generated_per_prompt} and train.prompts_per_step={config.train.prompts_per_step}"
     if steps_at_once > 1:
         settings += f" and rollout.max_staleness={config.rollout.max_staleness}"
+    step_samples = _samples(config, settings, plan.generated_per_step * steps_at_once)
+    if config.is_sft:
+        step_samples = _demonstrations(plan, dataset)
     update_bytes = plan.updates_per_step * _UPDATE_BYTES
     return [
-        _samples(config, settings, plan.generated_per_step * steps_at_once),
+        step_samples,
         _eval_samples(config, num_eval_prompts),
         _reward_workers(config),
         _torch_processes(Placement(config), starts_ray),
@@ -137,10 +145,23 @@ def _samples(config: Config, settings: str, count: int) -> HostDemand:
     return HostDemand(settings, f"{pluralize(count, 'sample')} at a time", least_bytes, most_bytes)
 
 
+def _demonstrations(plan: Plan, dataset: PromptDataset | None) -> HostDemand:
+    """Return the demand of a step's rows under SFT. Without `dataset`, each is taken to be one short sequence."""
+    count = plan.prompts_per_step
+    least_bytes = count * (_SAMPLE_BYTES + _TOKEN_BYTES * _SHORT_COMPLETION_TOKENS)
+    most_bytes = least_bytes
+    if dataset:
+        most_bytes = (
+            count * dataset.most_demonstrations * (_SAMPLE_BYTES + _TOKEN_BYTES * dataset.longest_demonstration)
+        )
+    settings = f"train.prompts_per_step={plan.config.train.prompts_per_step}"
+    return HostDemand(settings, f"{pluralize(count, 'row')} at a time", min(least_bytes, most_bytes), most_bytes)
+
+
 def _eval_samples(config: Config, num_prompts: int) -> HostDemand:
     per_prompt = config.eval.samples_per_prompt
     settings = f"eval.samples_per_prompt={per_prompt} and {pluralize(num_prompts, 'row')} in data.eval"
-    return _samples(config, settings, num_prompts * per_prompt)
+    return _samples(config, settings, num_prompts * per_prompt if config.samples_completions else 0)
 
 
 def _num_reward_workers(config: Config) -> int:

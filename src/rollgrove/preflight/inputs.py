@@ -79,21 +79,11 @@ class RunInputs:
     def estimate_memory(self, prompts_at_once: int, samples_per_prompt: int) -> MemoryEstimate:
         """Estimate the memory for this many training prompts and samples at a time. Both are 0 in an evaluation."""
         config = self.config
-        num_eval_prompts = sum(map(len, self.eval_datasets))
-        if num_eval_prompts:
-            samples_per_prompt = max(samples_per_prompt, config.eval.samples_per_prompt)
-        lengths = []
-        for task in self.tasks:
-            with naming_task(task.name):
-                lengths.append(_longest_prompt_and_completion(task, self.model_source.context_length))
-        workload = Workload(
-            longest_prompt=max(prompt for prompt, _ in lengths),
-            max_new_tokens=max(completion for _, completion in lengths),
-            samples_per_prompt=samples_per_prompt,
-            prompts_at_once=max(prompts_at_once, num_eval_prompts),
-            multi_turn=bool(self.episodes_by_task),
-            sequence_limit=max(map(sum, lengths)),
-        )
+        demonstrations = self._demonstration_workload(prompts_at_once) if config.is_sft else None
+        if demonstrations:  # Only the evaluations sample.
+            workload = self._sampling_workload(0, 0, demonstrations.longest_sequence)
+        else:
+            workload = self._sampling_workload(prompts_at_once, samples_per_prompt)
         return estimate_memory(
             self.model_source.config,
             self.model_source.parameters,
@@ -106,6 +96,49 @@ class RunInputs:
             adapter_trains_embeddings=self.adapter is not None and self.adapter.trains_embeddings,
             quantized=self.adapter is not None and self.adapter.settings.quantize,
             placement=Placement(config) if self.train_dataset else None,
+            demonstrations=demonstrations,
+        )
+
+    def _sampling_workload(self, prompts_at_once: int, samples_per_prompt: int, min_sequence: int = 0) -> Workload:
+        """Return the limits of what the run samples. It has no prompts if nothing is sampled."""
+        is_sft = self.config.is_sft
+        tasks = [task for task in self.tasks if not is_sft or (task.rewards and task.eval_datasets)]
+        num_eval_prompts = sum(len(dataset) for task in tasks for dataset in task.eval_datasets)
+        if num_eval_prompts:
+            samples_per_prompt = max(samples_per_prompt, self.config.eval.samples_per_prompt)
+        lengths = [(1, 1)]
+        for task in tasks:
+            with naming_task(task.name):
+                datasets = task.eval_datasets if is_sft else task.datasets
+                lengths.append(_sampled_lengths(task, datasets, self.model_source.context_length))
+        return Workload(
+            longest_prompt=max(prompt for prompt, _ in lengths),
+            max_new_tokens=max(completion for _, completion in lengths),
+            samples_per_prompt=max(1, samples_per_prompt),
+            prompts_at_once=max(prompts_at_once, num_eval_prompts),
+            multi_turn=bool(self.episodes_by_task),
+            sequence_limit=max(min_sequence, *map(sum, lengths)),
+        )
+
+    def _demonstration_workload(self, rows_per_step: int) -> Workload:
+        """Return the limits of SFT's sequences, in a step or in the held-out loss. Each counts as one prompt."""
+        datasets = [dataset for task in self.tasks for dataset in task.datasets]
+        sequences_per_row = self.train_dataset.most_demonstrations if self.train_dataset else 0
+        held_out = [dataset.num_demonstrations for dataset in self.eval_datasets]
+        longest = 2
+        for task in self.tasks:
+            longest_of_task = max(dataset.longest_demonstration for dataset in task.datasets)
+            # The data is not read again for a cure of `plan --hardware` that lowers this limit.
+            longest = max(longest, min(longest_of_task, task.config.data.max_sequence_tokens or longest_of_task))
+        longest_target = min(longest - 1, max(1, *(dataset.longest_target for dataset in datasets)))
+        longest_prompt = min(longest - 1, max(dataset.longest for dataset in datasets))
+        return Workload(
+            # A later sequence of a row has the earlier turns in its prompt.
+            longest_prompt=longest - 1 if sequences_per_row > 1 else longest_prompt,
+            max_new_tokens=longest_target,
+            samples_per_prompt=1,
+            prompts_at_once=rows_per_step * sequences_per_row or max(1, *held_out),
+            sequence_limit=longest,
         )
 
 
@@ -197,22 +230,10 @@ def _stop_notices(config: Config, model_source: ModelSource, eos_ids: frozenset[
     return []
 
 
-def _longest_prompt_and_completion(task: TaskInputs, context_length: int | None) -> tuple[int, int]:
-    """Return the two lengths in tokens. Raise if the model has too few positions for them."""
-    config = task.config
-    if not config.is_sft:
-        return _sampled_lengths(task, task.datasets, context_length)
-    longest_prompt = 1
-    longest_completion = 1
-    if task.rewards:
-        longest_prompt, longest_completion = _sampled_lengths(task, task.eval_datasets, context_length)
-    longest_demonstration = max(dataset.longest_demonstration for dataset in task.datasets)
-    return max(longest_prompt, longest_demonstration - longest_completion), longest_completion
-
-
 def _sampled_lengths(
     task: TaskInputs, datasets: Sequence[PromptDataset], context_length: int | None
 ) -> tuple[int, int]:
+    """Return the longest prompt and completion, in tokens. Raise if the model has too few positions for them."""
     max_new_tokens = task.config.rollout.max_new_tokens
     longest_prompt = max(dataset.longest for dataset in datasets)
     if task.episodes:

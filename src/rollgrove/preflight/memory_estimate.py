@@ -48,6 +48,8 @@ class MemoryEstimate:
     other_models: Mapping[Role, "MemoryEstimate"] = field(default_factory=dict)
     """The estimate for each of `teacher.path`, `algorithm.kl_reference` and `critic.path` alone. The sizes above
     include them."""
+    demonstrations: Workload | None = None
+    """Under SFT, the sequences that the learner computes. `workload` then has only what the evaluations sample."""
 
     def frozen(self) -> Self:
         """Return the estimate for this model if it only computes log-probs."""
@@ -86,6 +88,15 @@ class MemoryEstimate:
         return self.compute.run.workload
 
     @property
+    def learner_workload(self) -> Workload:
+        return self.demonstrations or self.workload
+
+    @property
+    def samples(self) -> bool:
+        """Whether anything is sampled. It is false for SFT without rewards."""
+        return self.workload.prompts_at_once > 0
+
+    @property
     def trains(self) -> bool:
         return self.compute.run.trains
 
@@ -119,7 +130,7 @@ class MemoryEstimate:
 
     def sampler_parts(self, budgets: MemoryBudgets) -> MemoryParts:
         """Return what the sampler alone needs."""
-        if self.placement and self.placement.uses_vllm and not self.placement.starts_servers:
+        if not self.samples or (self.placement and self.placement.uses_vllm and not self.placement.starts_servers):
             return {}
         compute = self.compute
         kv_tokens = compute.allocated_kv_tokens(min(budgets.cache_tokens, compute.kv_cache_demand))
@@ -131,19 +142,21 @@ class MemoryEstimate:
 
     def idle_sampler_parts(self) -> MemoryParts:
         """Return what a built-in sampler keeps after it has freed its KV cache."""
+        if not self.samples:
+            return {}
         return {"sampler_weights": self.sampler_replica, "activations": self.compute.sampler_buffer_bytes}
 
     def sampling_parts(self, budgets: MemoryBudgets) -> MemoryParts:
         """Return the peak of a sampling device, including a learner on the same device."""
-        if self.colocated:
+        if self.colocated and self.samples:
             return _add_parts(self.idle_learner_parts(budgets), self.sampler_parts(budgets))
         return self.sampler_parts(budgets)
 
     def learning_parts(self, budgets: MemoryBudgets) -> MemoryParts:
         """Return the peak of a training device, including what a sampler on the same device keeps meanwhile."""
-        if not self.trains:
+        if not (self.trains or self.demonstrations):  # An evaluation's held-out loss counts here too.
             return {}
-        workload = self.workload
+        workload = self.learner_workload
         tokens = min(budgets.micro_batch_tokens, workload.prompts_at_once * workload.group_tokens)
         tokens = max(tokens, workload.longest_sequence)
         parts = self._learner_state_parts(offloaded=False)
@@ -183,9 +196,10 @@ class MemoryEstimate:
 
     def _pass(self, tokens: int, budgets: MemoryBudgets) -> int:
         """Return the activations of one model's largest pass over a micro-batch."""
+        compute = replace(self.compute, run=replace(self.compute.run, workload=self.learner_workload))
         if self.trains:
-            return self.compute.training_pass(tokens, budgets.activation_checkpointing)
-        return self.compute.scoring_pass(tokens)
+            return compute.training_pass(tokens, budgets.activation_checkpointing)
+        return compute.scoring_pass(tokens)
 
     def _reused_activations(self, budgets: MemoryBudgets) -> int:
         return budgets.reuse_tokens * self.compute.reuse_bytes_per_token
@@ -208,6 +222,7 @@ def estimate_memory(
     adapter: int = 0,
     adapter_trains_embeddings: bool = False,
     quantized: bool = False,
+    demonstrations: Workload | None = None,
 ) -> MemoryEstimate:
     """Estimate a run's memory. `adapter` is the number of LoRA parameters, and `reference` adds a reference model.
 
@@ -259,7 +274,7 @@ def estimate_memory(
         if run.keeps_gradient_buffers:
             gradients *= run.num_networks
 
-    if not run.sampler_has_own_weights:
+    if not (run.sampler_has_own_weights and workload.prompts_at_once):
         sampler_replica = 0
     elif run.uses_vllm:
         sampler_replica = parameters * run.compute_dtype_bytes // tensor_parallel
@@ -279,6 +294,7 @@ def estimate_memory(
         fsdp_gathered=_fsdp_gathered_bytes(run),
         sampler_replica=sampler_replica,
         kv_bytes_per_token=2 * run.sizes.layers * run.sizes.key_width * run.compute_dtype_bytes // tensor_parallel,
+        demonstrations=demonstrations,
     )
 
 

@@ -19,11 +19,11 @@ from rollgrove.rewards.builtin.setup import built_in_name
 from rollgrove.rewards.functions import LoadedFunction, without_partials
 
 _EVERY_STEP = """
-    loss grad_norm lr clip_fraction logprob_gap samples/skipped tokens/trained updates/applied updates/not_finite
-    time/step time/learner_idle time/learn time/sync time/sampler_idle time/tokens_per_s
+    loss grad_norm lr tokens/trained updates/applied updates/not_finite time/step time/learn time/tokens_per_s
 """
+_EVERY_RL_STEP = "clip_fraction logprob_gap samples/skipped time/learner_idle time/sync time/sampler_idle"
 _ROLLOUTS = "entropy staleness/max staleness/mean prompts samples/scored samples/generated tokens/generated"
-_DEMONSTRATIONS = "prompts length/mean length/max"
+_DEMONSTRATIONS = "loss prompts length/mean length/max"
 _EVERY_EVALUATION = "eval/test_id eval/version time/eval"
 _FAILURES = "failed timed_out unjudged"
 _LENGTH = "mean max truncated unfinished_thinking"
@@ -106,7 +106,7 @@ def _sample_names(task: TaskInputs, reward_prefix: str, prefix: str) -> list[str
 
 def _learner_names(config: Config) -> list[str]:
     """Return the optional metrics that only a whole step has, and no single task."""
-    names = []
+    names = [] if config.is_sft else _EVERY_RL_STEP.split()
     if config.algorithm.kl_coef:
         names += ["kl", "kl_coef"]
     if config.algorithm.rejects_sequences:

@@ -27,6 +27,8 @@ from support.other_models import learner_with_others, load_others, save_classifi
 from support.parity import score_for
 from support.paths import TESTS
 from support.reference import PlainTrainer, relative_error
+from support.sft_data import build_sft
+from support.sft_runs import ROWS, TEMPLATE, plain_loss, save_sft_model
 
 from rollgrove.algorithms.algorithm import load_algorithm
 from rollgrove.learner.driver import LearnerDriver
@@ -36,6 +38,7 @@ from rollgrove.model.hardware import Hardware
 from rollgrove.model.loading.initial_model import load_initial_model
 from rollgrove.model.lora import find_adapter
 from rollgrove.model.weights import checksum
+from rollgrove.orchestrator.sft import HeldOutLoss, SftTrainer, demonstration_group
 from rollgrove.plan.budgets import MemoryBudgets
 from rollgrove.types import StepParams
 from rollgrove.utils.supervisor import LOOPBACK_INTERFACE
@@ -137,6 +140,23 @@ def test_three_ranks_have_the_plain_gradient(ranks, tmp_path, case):
         ranks.run(lambda trainer: sum(w.to_local().numel() for w in trainer._actor.policy.model.parameters()))
     )
     assert held < 0.5 * len(gradient)  # of four experts, the first rank has two
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("num_rows", [len(ROWS), 1])
+def test_sft_on_three_ranks_has_the_plain_loss_and_gradient(ranks, tmp_path, num_rows):
+    model = save_sft_model(tmp_path)
+    learner, _ = ranks.learner(tmp_path, ["algorithm.name=sft", "reward=null", "train.betas=[0, 0.9]"], 100)
+    dataset = build_sft(ROWS[:num_rows], TEMPLATE).dataset
+    expected = plain_loss(model, ROWS[:num_rows])
+    expected.backward()
+
+    (held_out,) = asyncio.run(HeldOutLoss(learner, at_once).measure([dataset]))
+    assert held_out.total / held_out.tokens == pytest.approx(expected.item(), rel=1e-5)
+    groups = [demonstration_group(prompt) for prompt in dataset]
+    metrics = asyncio.run(SftTrainer(learner, at_once).train([groups], StepParams(0, [1e-2], 0.0)))
+    assert metrics["loss"] == pytest.approx(expected.item(), rel=1e-5)
+    assert relative_error(flat(ranks.gather_state("exp_avg")), reference.flat_gradient(model)) < 1e-5
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import shlex
 import pytest
 import torch
 import yaml
+from support.chat_models import byte_tokenizer
 from support.models import tiny_tokenizer
 from support.project import invoke
 from transformers import AutoConfig
@@ -262,3 +263,41 @@ def test_the_function_returns_what_the_command_prints(model_folder):
     assert json.loads(invoke("plan", "config.yaml", *overrides, "--json").stdout).keys() == planned.as_json().keys()
     rows = [{"prompt": "1+1="}] * 3
     assert rollgrove.plan_training("config.yaml", overrides, data=rows, reward=lambda completion: 1)["prompts"] == 3
+
+
+def test_shorter_completions_are_set_in_the_tasks_that_need_them():
+    tasks = [
+        {"name": "long", "data": {"train": "train.jsonl"}, "rollout": {"max_new_tokens": 100_000}},
+        {"name": "short", "data": {"train": "train.jsonl"}, "rollout": {"max_new_tokens": 16}},
+    ]
+    settings = ["data=null", "rollout=null", "model.lora.rank=8", f"tasks={json.dumps(tasks)}"]
+    cures = {cure["name"]: cure["overrides"] for cure in refusal("1x24GB", *settings).plan["cures"]}
+    (override,) = cures["shorter completions"]
+    key, _, length = override.partition("=")
+    assert key == "tasks.long.rollout.max_new_tokens"
+    assumptions = plan("1x24GB", *settings, override)["step_time_estimate"]["assumptions"]
+    assert f"all {int(length):,} tokens" in assumptions[0]
+
+
+def test_sft_is_planned_for_its_rows_and_without_sampling(project):
+    byte_tokenizer().save_pretrained("7b")
+    rows = [{"prompt": f"{number}", "completion": "a" * 1000} for number in range(63)]
+    project.write_rows("train.jsonl", [*rows, {"prompt": "long", "completion": "a" * 60_000}])
+    config = {
+        "model": {"path": "7b", "lora": {"rank": 8}},
+        "data": {"train": "train.jsonl"},
+        "algorithm": {"name": "sft"},
+    }
+    (project.path / "config.yaml").write_text(yaml.safe_dump(config))
+    cures = {cure["name"]: cure["overrides"] for cure in refusal("1x24GB").plan["cures"]}
+    assert "shorter completions" not in cures
+
+    fitting = plan("1x24GB", *cures["leaving out the longest rows"], "train.prompts_per_step=16")
+    assert (fitting["rows_dropped"], fitting["devices"][0]["memory"]["sampling"]) == (1, 0)
+    assert not fitting["budgets"]["offload"]
+    estimate = fitting["step_time_estimate"]
+    assert estimate["sampling_seconds"] == estimate["weight_sync_seconds"] == 0
+    doubled = plan("1x24GB", *cures["leaving out the longest rows"], "train.prompts_per_step=32")
+    assert doubled["step_time_estimate"]["training_seconds"] == pytest.approx(
+        2 * estimate["training_seconds"], rel=0.02
+    )

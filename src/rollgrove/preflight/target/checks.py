@@ -54,7 +54,7 @@ def plan_for_target(config: Config, user_objects: UserObjects, target: TargetHar
     loaded = load_target_inputs(config, user_objects, target)
     inputs = loaded.inputs
     check_best_metric(inputs, user_objects.callback)
-    host_bytes = estimate_training_host_bytes(inputs.plan(), sum(map(len, inputs.eval_datasets)))
+    host_bytes = estimate_training_host_bytes(inputs.plan(), sum(map(len, inputs.eval_datasets)), inputs.train_dataset)
     run = size_on_target(inputs, target)
 
     notices = [*user_objects.notices, *target.notices, *run.plan.notices(), *run.placement.notices(), *inputs.notices]

@@ -148,7 +148,8 @@ class _Planner:
                 return None
             adapter = replace(self._adapter, settings=config.model.lora) if config.model.lora else None
             hardware = target_device(config, target)
-            inputs = replace(self.run.inputs, config=config, hardware=hardware, adapter=adapter)
+            tasks = [replace(task, config=config.for_task(task.name)) for task in self.run.inputs.tasks]
+            inputs = replace(self.run.inputs, config=config, hardware=hardware, adapter=adapter, tasks=tasks)
             run = size_on_target(inputs, target)
             if run.fits:
                 return Cure(changes, run)
@@ -162,8 +163,8 @@ class _Planner:
 
     def _rewards_accept(self, config: Config) -> bool:
         """Return whether the rewards that read a setting, as `overlong` reads the length limit, accept its value."""
-        for reward in (reward for task in self.run.inputs.tasks for reward in task.rewards):
-            changed_kwargs = kwargs_from_config(reward.function, config)
+        for name, reward in ((task.name, reward) for task in self.run.inputs.tasks for reward in task.rewards):
+            changed_kwargs = kwargs_from_config(reward.function, config.for_task(name))
             if changed_kwargs:
                 try:
                     set_up_builtin(reward.function, {**reward.parameters.kwargs, **changed_kwargs})
@@ -195,10 +196,32 @@ def _remedies(run: TargetRun) -> list[_Remedy]:
         name = "4 bits (QLoRA)" if lora else "LoRA in 4 bits (QLoRA)"
         remedies.append(_Remedy("weights", [Change(name, {**add_lora, "model.lora.quantize": "true"})]))
 
-    lengths = _shorter_lengths(config.rollout.max_new_tokens)
-    shorter = [Change("shorter completions", {"rollout.max_new_tokens": length}) for length in lengths]
-    remedies.append(_Remedy("length", shorter))
+    remedies += [_Remedy("length", _shorter_completions(run)), _Remedy("length", _shorter_rows(run))]
     return [remedy for remedy in remedies if any(change.settings or change.target for change in remedy.changes)]
+
+
+def _shorter_completions(run: TargetRun) -> list[Change]:
+    sampled = [task for task in run.inputs.tasks if task.config.samples_completions]
+    limits = {task.name: task.config.rollout.max_new_tokens for task in sampled}
+    return _lower_limits("shorter completions", "rollout.max_new_tokens", limits)
+
+
+def _shorter_rows(run: TargetRun) -> list[Change]:
+    """Return lower limits for SFT's sequences. None is below a dataset's mean length, which could leave it empty."""
+    tasks = run.inputs.tasks
+    if not run.plan.config.is_sft or any(task.config.data.overlong == "refuse" for task in tasks):
+        return []
+    datasets = [dataset for task in tasks for dataset in task.datasets if dataset.num_demonstrations]
+    shortest = max(dataset.demonstration_tokens / dataset.num_demonstrations for dataset in datasets)
+    limits = {task.name: max(dataset.longest_demonstration for dataset in task.datasets) for task in tasks}
+    return _lower_limits("leaving out the longest rows", "data.max_sequence_tokens", limits, shortest)
+
+
+def _lower_limits(name: str, key: str, limits: Mapping[str | None, int], shortest: float = 0) -> list[Change]:
+    """Return a change for each shorter length. It sets `key` in the tasks whose limit is above that length."""
+    keys = {task: f"tasks.{task}.{key}" if task else key for task in limits}
+    lengths = [length for length in _shorter_lengths(max(limits.values(), default=0)) if length >= shortest]
+    return [Change(name, {keys[task]: length for task in limits if limits[task] > length}) for length in lengths]
 
 
 def _shorter_lengths(length: int) -> list[int]:

@@ -25,7 +25,7 @@ _PART_NAMES = {
 def describe_target_plan(plan: TargetPlan) -> str:
     run = plan.run
     assert plan.step_time is not None
-    lines = [(label, text) for label, text in run_lines(run) if plan.has_tokenizer or label != "prompt"]
+    lines = [(label, text) for label, text in run_lines(run) if plan.has_tokenizer or label not in ("prompt", "target")]
     lines.append(("target", f"{run.target}, of which the run uses {run.placement.num_devices:,}"))
     lines.append(("memory", f"fits: about {format_bytes(run.peak_bytes)} of {_available(run)}"))
     lines += [("", text) for text in _memory_by_gpu(run)]
@@ -56,9 +56,10 @@ def describe_refusal(plan: TargetPlan) -> str:
         lines.append("Each of these changes was planned too, and makes it fit. Add one to the command:")
         lines += _cure_lines(plan.cures)
     else:
+        limit = "data.max_sequence_tokens" if run.plan.config.is_sft else "data.max_prompt_tokens"
         lines.append(
             "No number of workers makes it fit, not even with LoRA, 4 bits and shorter completions. Use a smaller "
-            "model, GPUs with more memory, or a lower data.max_prompt_tokens."
+            f"model, GPUs with more memory, or a lower {limit}."
         )
     lines += _advice(plan)
     return "\n".join(lines)
@@ -85,7 +86,13 @@ def _advice(plan: TargetPlan) -> list[str]:
             "over several GPUs: to plan with servers of your own, set rollout.engine=vllm and vllm.urls."
         )
     advice += [f"Note: {notice}" for notice in run.target.notices]
-    if not plan.has_tokenizer:
+    if not plan.has_tokenizer and run.plan.config.is_sft:
+        advice.append(
+            "Note: the model has no usable tokenizer here, so rows were taken to have "
+            f"{pluralize(run.train_dataset.longest_demonstration, 'token')}. Set data.max_sequence_tokens if they are "
+            "shorter."
+        )
+    elif not plan.has_tokenizer:
         advice.append(
             f"Note: the model has no usable tokenizer here, so prompts were taken to have "
             f"{pluralize(run.train_dataset.longest, 'token')}. Set data.max_prompt_tokens if they are shorter."
@@ -104,7 +111,7 @@ def _budgets(run: TargetRun) -> str:
         f"micro-batches of {pluralize(budgets.micro_batch_tokens, 'token')}, activation checkpointing "
         f"{'on' if budgets.activation_checkpointing else 'off'}"
     )
-    if not run.placement.uses_vllm:
+    if run.memory.samples and not run.placement.uses_vllm:
         text += f", a KV cache of up to {pluralize(budgets.cache_tokens, 'token')}"
     if budgets.offload:
         text += ", the optimizer offloaded to host memory while sampling"
@@ -116,6 +123,7 @@ def _memory_by_gpu(run: TargetRun) -> list[str]:
         f"{_gpu_names(group)} ({group.role}), {phase} {format_bytes(sum(parts.values()))}: {_parts(parts)}"
         for group in run.gpu_groups()
         for phase, parts in group.phases.items()
+        if parts or run.memory.samples
     ]
 
 
@@ -129,7 +137,9 @@ def _parts(parts: MemoryParts) -> str:
 
 
 def _time_lines(step_time: StepTime, num_steps: int) -> LabelledLines:
-    phases = f"sampling {_duration(step_time.sampling)}, training {_duration(step_time.training)}"
+    phases = f"training {_duration(step_time.training)}"
+    if step_time.sampling:
+        phases = f"sampling {_duration(step_time.sampling)}, {phases}"
     if step_time.overlaps:
         phases += " at the same time"
     if step_time.weight_sync >= 0.1:

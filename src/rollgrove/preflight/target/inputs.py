@@ -1,5 +1,7 @@
 """Loading a run's inputs without anything that only the target machine has: weights, GPUs, packages and keys."""
 
+import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tokenizers import Tokenizer, models
@@ -7,6 +9,9 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from rollgrove.config import Config
 from rollgrove.config.reward import RewardEntry
+from rollgrove.config.tasks import TaskConfig
+from rollgrove.data.dataset import PromptDataset
+from rollgrove.data.mix import MixedDataset
 from rollgrove.errors import InputError
 from rollgrove.model.hardware import Hardware, gpu_hardware, gpu_index
 from rollgrove.model.loading.find import find_model
@@ -43,21 +48,20 @@ def load_target_inputs(config: Config, user_objects: UserObjects, target: Target
     assert dataset is not None
 
     if tokenizer_problem is None:
-        prompts = dataset[:: max(1, len(dataset) // _PROMPTS_FOR_MEAN)]
-        mean_prompt_tokens = sum(len(prompt.tokens) for prompt in prompts) / len(prompts)
+        mean_prompt_tokens = mean_by_task_weight(inputs, _mean_prompt_tokens)
     else:
-        mean_prompt_tokens = _assume_longest_prompts(inputs)
+        _assume_longest_prompts(inputs)
+        if config.tasks:  # Its totals have changed.
+            dataset = MixedDataset([task.train_dataset for task in inputs.tasks if task.train_dataset])
+        mean_prompt_tokens = mean_by_task_weight(inputs, lambda of_task: of_task.longest)
         notices = [notice for notice in notices if "chat template" not in notice]  # those are about the stand-in
-        notices.append(
-            f"{tokenizer_problem} Without a tokenizer, this plan assumes that no prompt is dropped as too long, and "
-            f"that each has {pluralize(mean_prompt_tokens, 'token')}, the most that data.max_prompt_tokens and the "
-            "model allow."
-        )
+        assumption = _describe_assumed_lengths(config, dataset, mean_prompt_tokens)
+        notices.append(f"{tokenizer_problem} Without a tokenizer, this plan assumes that {assumption}.")
 
     adapter = inputs.adapter
     if adapter and config.model.lora:
         adapter = replace(adapter, settings=config.model.lora)
-    inputs = replace(inputs, config=config, adapter=adapter, notices=notices)
+    inputs = replace(inputs, config=config, adapter=adapter, train_dataset=dataset, notices=notices)
     return TargetInputs(inputs, tokenizer_problem is None, mean_prompt_tokens)
 
 
@@ -87,17 +91,46 @@ def _stand_in_tokenizer() -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def _assume_longest_prompts(inputs: RunInputs) -> int:
-    """Give each dataset the longest prompt with which the run could start, and return that length."""
-    config = inputs.config
-    longest = config.data.max_prompt_tokens
-    if inputs.model_source.context_length:
-        added_tokens = max((each.max_added_prompt_tokens for each in inputs.episodes_by_task.values()), default=0)
-        room = inputs.model_source.context_length - config.rollout.max_new_tokens - added_tokens
-        longest = max(1, min(longest, room))
-    for dataset in filter(None, (inputs.train_dataset, *inputs.eval_datasets)):
-        dataset.longest = longest
-    return longest
+def mean_by_task_weight(inputs: RunInputs, measure: Callable[[PromptDataset], float]) -> float:
+    """Return the mean of a measure of the training data, in which each task counts by its share of the prompts."""
+    weights = [task.weight for task in inputs.config.tasks] or None
+    return statistics.fmean([measure(task.train_dataset) for task in inputs.tasks if task.train_dataset], weights)
+
+
+def _mean_prompt_tokens(dataset: PromptDataset) -> float:
+    return statistics.fmean(len(prompt.tokens) for prompt in dataset[:: max(1, len(dataset) // _PROMPTS_FOR_MEAN)])
+
+
+def _assume_longest_prompts(inputs: RunInputs) -> None:
+    """Give each dataset the longest prompt with which the run could start, and under SFT the longest sequences."""
+    context_length = inputs.model_source.context_length
+    for task in inputs.tasks:
+        config = task.config
+        longest = config.data.max_prompt_tokens
+        if context_length and config.samples_completions:
+            added_tokens = task.episodes.max_added_prompt_tokens if task.episodes else 0
+            longest = max(1, min(longest, context_length - config.rollout.max_new_tokens - added_tokens))
+        longest_sequence = config.data.max_sequence_tokens or context_length or 2 * longest
+        if config.is_sft:
+            longest = min(longest, longest_sequence - 1)
+        for dataset in task.datasets:
+            dataset.longest = longest
+            if dataset.num_demonstrations:
+                dataset.longest_demonstration = longest_sequence
+                dataset.longest_target = longest_sequence - 1
+                dataset.demonstration_tokens = dataset.num_demonstrations * longest_sequence
+
+
+def _describe_assumed_lengths(config: Config, dataset: PromptDataset, mean_prompt_tokens: float) -> str:
+    if config.is_sft:
+        return (
+            f"no row is dropped as too long, and that each has {pluralize(dataset.longest_demonstration, 'token')}, "
+            "the most that data.max_sequence_tokens and the model allow"
+        )
+    return (
+        f"no prompt is dropped as too long, and that each has {pluralize(round(mean_prompt_tokens), 'token')}, the "
+        "most that data.max_prompt_tokens and the model allow"
+    )
 
 
 def _without_needs_of_the_target(config: Config, *, has_tokenizer: bool) -> Config:
@@ -107,7 +140,16 @@ def _without_needs_of_the_target(config: Config, *, has_tokenizer: bool) -> Conf
         model = model.model_copy(update={"lora": model.lora.model_copy(update={"quantize": False})})
     reward = config.reward.model_copy(update={"functions": tuple(map(_portable_reward, config.reward.functions))})
     data = config.data if has_tokenizer else config.data.model_copy(update={"chat_template_kwargs": {}})
-    return config.model_copy(update={"output": None, "model": model, "reward": reward, "data": data})
+    tasks = tuple(_portable_task(config, task, has_tokenizer) for task in config.tasks)
+    return config.model_copy(update={"output": None, "model": model, "reward": reward, "data": data, "tasks": tasks})
+
+
+def _portable_task(config: Config, task: TaskConfig, has_tokenizer: bool) -> TaskConfig:
+    portable = _without_needs_of_the_target(config.for_task(task.name), has_tokenizer=has_tokenizer)
+    sections = {
+        name: getattr(portable, name).model_dump(mode="json", exclude_defaults=True) for name in ("reward", "data")
+    }
+    return task.model_copy(update=sections)
 
 
 def _portable_reward(entry: RewardEntry) -> RewardEntry:
@@ -121,7 +163,8 @@ def _portable_reward(entry: RewardEntry) -> RewardEntry:
 def _reward_notices(config: Config) -> list[str]:
     return [
         f"the reward model {entry.kwargs['model']} runs on {entry.kwargs['device']}, and its memory is not counted."
-        for entry in config.reward.functions
+        for task_config in config.task_configs()
+        for entry in task_config.reward.functions
         if _is_reward_model_on_gpu(entry)
     ]
 

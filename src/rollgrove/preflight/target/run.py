@@ -72,6 +72,8 @@ class TargetRun(SizedRun):
         budgets = self.budgets
         sampler = "vLLM" if placement.uses_vllm else "sampler"
         training = memory.learning_parts(budgets)
+        if not memory.samples:
+            return [GpuGroup(range(placement.ranks), "learner", {}, training)]
         num_shared = 0
         if placement.colocated:  # a vLLM server takes `tensor_parallel` GPUs, and some may be left over
             num_shared = sum(map(len, placement.server_devices(gpus=True))) if placement.uses_vllm else placement.ranks

@@ -13,6 +13,7 @@ from rollgrove.model.loading.other_models import Role
 from rollgrove.model.memory import FP32, RunShape
 from rollgrove.plan.gpus import PCIE_BANDWIDTH, SPEED_OF_UNKNOWN_GPUS
 from rollgrove.preflight.fit_budgets import USABLE_FRACTION
+from rollgrove.preflight.target.inputs import mean_by_task_weight
 from rollgrove.preflight.target.run import TargetRun
 from rollgrove.utils.text import pluralize
 
@@ -55,7 +56,7 @@ class StepTime:
 
 def estimate_step_time(run: TargetRun, mean_prompt_tokens: float) -> StepTime:
     model = _StepModel(run, mean_prompt_tokens)
-    sampling = model.sampling_seconds()
+    sampling = 0.0 if run.plan.config.is_sft else model.sampling_seconds()
     training = model.training_seconds()
     weight_sync = model.weight_sync_seconds()
     overlaps = not run.placement.colocated and run.plan.config.rollout.max_staleness > 0
@@ -103,6 +104,8 @@ class _StepModel:
         update, forward = self._pass_seconds()
         # The first update's own pass gives its old log-probs, unless the advantages need them before that.
         num_old_passes = updates_per_pass if "old_logprobs" in run.algorithm.advantage_columns else updates_per_pass - 1
+        if run.plan.config.is_sft:
+            num_old_passes = 0
         seconds = num_updates * update + num_old_passes * forward
         if run.algorithm.teacher_weight:
             seconds += updates_per_pass * self._of("teacher")._pass_seconds()[1]
@@ -125,10 +128,12 @@ class _StepModel:
         run = self.run
         plan = run.plan
         shape = self._shape
-        new_tokens = shape.workload.max_new_tokens
+        sequences_per_prompt, new_tokens = self._trained_sequences
         updates_per_pass = plan.updates_per_step // plan.config.train.passes
-        samples_per_update = math.ceil(plan.trained_per_step / updates_per_pass / shape.num_ranks)
-        sharing = 1 if shape.uses_fallback_path else min(plan.config.rollout.samples_per_prompt, samples_per_update)
+        samples_per_update = math.ceil(
+            plan.prompts_per_step * sequences_per_prompt / updates_per_pass / shape.num_ranks
+        )
+        sharing = 1 if shape.uses_fallback_path else min(sequences_per_prompt, samples_per_update)
         tokens_per_update = samples_per_update * (new_tokens + self.prompt_tokens / sharing)
         sequences_per_batch = max(1, run.budgets.micro_batch_tokens // (new_tokens + self.prompt_tokens / sharing))
         batches_per_update = math.ceil(samples_per_update / (1 if shape.uses_fallback_path else sequences_per_batch))
@@ -144,12 +149,24 @@ class _StepModel:
         gather, reduce = (batches_per_update * seconds for seconds in self._collective_seconds())
         return max(forward + backward, 2 * gather + reduce), max(forward, gather)
 
+    @property
+    def _trained_sequences(self) -> tuple[float, float]:
+        """The mean number of sequences that are trained for a prompt, and the tokens of each after the prompt."""
+        config = self.run.plan.config
+        if not config.is_sft:
+            return config.rollout.samples_per_prompt, self._shape.workload.max_new_tokens
+        sequences = mean_by_task_weight(self.run.inputs, lambda rows: rows.num_demonstrations / len(rows))
+        row_tokens = mean_by_task_weight(self.run.inputs, lambda rows: rows.demonstration_tokens / len(rows))
+        return sequences, max(1.0, row_tokens / sequences - self.prompt_tokens)
+
     def weight_sync_seconds(self) -> float:
         run = self.run
         placement = run.placement
         seconds = 0.0
         if run.budgets.offload:
             seconds += 2 * run.memory.offloadable / (_SHARE_OF_BANDWIDTH * PCIE_BANDWIDTH * 1e9)
+        if run.plan.config.is_sft:  # Only an evaluation syncs the weights.
+            return seconds
         num_bytes = run.inputs.trained_parameters * self._shape.compute_dtype_bytes
         if placement.uses_vllm:  # the weights are written to files, and then read
             seconds += 2 * num_bytes / (_SYNC_THROUGH_HOST_GB_PER_SECOND * 1e9)
@@ -169,17 +186,20 @@ class _StepModel:
         )
         if run.placement.ranks > 1:
             speeds += f" and of {self._link_bandwidth:g} GB/s between ranks"
-        assumptions = [
-            f"every completion has all {pluralize(config.rollout.max_new_tokens, 'token')} and is trained on, after a "
-            f"prompt of {pluralize(round(self.prompt_tokens), 'token')}",
-            speeds,
-        ]
+        lengths = (
+            f"every completion has all {pluralize(config.max_new_tokens, 'token')} and is trained on, after a "
+            f"prompt of {pluralize(round(self.prompt_tokens), 'token')}"
+        )
+        if config.is_sft:
+            mean_tokens = round(self.prompt_tokens + self._trained_sequences[1])
+            lengths = f"a sequence has {pluralize(mean_tokens, 'token')} on average, and rows share no prefix"
+        assumptions = [lengths, speeds]
         if not gpu.family:
             assumptions.append(f"a GPU that is known only by its size is as fast as an {SPEED_OF_UNKNOWN_GPUS.name}")
         if run.placement.uses_vllm and not run.placement.starts_servers:
             assumptions.append(f"each server of vllm.urls has {pluralize(self._sampler_size[0], 'GPU')} of this kind")
         not_counted = ["rewards", "evaluation", "checkpoints"]
-        if config.episode.active:
+        if run.inputs.episodes_by_task:
             not_counted.append("tools and environments")
         if config.algorithm.max_resamples:
             not_counted.append("dynamic sampling's extra groups")
