@@ -60,6 +60,8 @@ class SizedRun:
 
     @property
     def num_samplers(self) -> int:
+        if not self.memory.samples:
+            return 0
         return self.placement.num_samplers(self.inputs.hardware.device.type == "cuda")
 
     def as_json(self) -> dict[str, Any]:
@@ -142,7 +144,9 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
     plan = inputs.plan()
     placement = Placement(config)
     starts_ray = placement.on_ray and not (placement.address or caller_is_connected())
-    host_memory = check_training_host_memory(plan, sum(map(len, inputs.eval_datasets)), starts_ray=starts_ray)
+    host_memory = check_training_host_memory(
+        plan, sum(map(len, inputs.eval_datasets)), starts_ray=starts_ray, dataset=dataset
+    )
     user_code = describe_user_code(inputs, user_objects.functions)
 
     first_fingerprint = match_data(dataset, inputs.earlier_runs).first_fingerprint

@@ -53,7 +53,8 @@ class CudaFastPath(FastPath):
         parts = []
         if self.uses_gpu_kernels:
             parts.append("Triton kernels")
-        if self.features.graphs and config.rollout.cuda_graphs and config.rollout.engine != "vllm":
+        uses_builtin_sampler = config.samples_completions and config.rollout.engine != "vllm"
+        if self.features.graphs and config.rollout.cuda_graphs and uses_builtin_sampler:
             parts.append("CUDA graphs")
         return " and ".join(parts)
 

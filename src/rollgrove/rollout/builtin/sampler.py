@@ -45,6 +45,10 @@ class BuiltinSampler:
         self._weights_ready = asyncio.Event()
         self._weights_ready.set()
 
+    @property
+    def policy(self) -> Policy:
+        return self._policy
+
     async def generate(self, request: GenerationRequest) -> list[Trajectory]:
         """Return the request's completions, once all of them are finished."""
         request_state = RequestState(request, self._sampler_context.detokenizer)
