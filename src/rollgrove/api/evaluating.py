@@ -86,12 +86,10 @@ def evaluate_with_objects(config: ConfigSource | None, overrides: Overrides, use
 
     scores = {key.removeprefix("eval/"): value for key, value in metrics.items()}
     step = target.trained_weights.step if target.trained_weights else None
-    if groups:  # SFT without rewards has only a loss.
+    if prompt_scores.rows:  # There are none without rewards.
         write_prompt_scores(target.output / PROMPT_SCORES_FILE, prompt_scores)
     write_evaluation(target.output, target.config, step, scores, groups)
-    deciders = [
-        f"{name}{f' in {task}' if task else ''}" for task, each in correctness.items() for name in each.deciders
-    ]
+    deciders = [f"{name} in {task}" if task else name for task, each in correctness.items() for name in each.deciders]
     doubts = [about_task(task, doubt) for task, each in correctness.items() for doubt in each.doubts]
     print_text(describe_scores(scores, deciders, doubts))
     return Evaluation(target.output, scores)

@@ -16,7 +16,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from rollgrove.api.build import RunBuilder, open_ray_context
 from rollgrove.api.local_model import device_context
-from rollgrove.api.task_parts import build_evaluator, build_reward_checks, build_ttrl_scorers, open_scorers
+from rollgrove.api.loop_parts import build_loop
+from rollgrove.api.task_parts import open_scorers
 from rollgrove.checkpoint.initial_weights import write_initial_weights
 from rollgrove.checkpoint.open_checkpoint import OpenCheckpoint
 from rollgrove.config import Config, ConfigSource, Overrides, load_config
@@ -24,13 +25,6 @@ from rollgrove.errors import InputError, RanksLost, RunError
 from rollgrove.monitor.console import Console
 from rollgrove.monitor.run_logger import RunLogger
 from rollgrove.orchestrator.callbacks import FunctionCallback, MetricsCallback, TrainerCallback
-from rollgrove.orchestrator.checkpoint_manager import CheckpointManager
-from rollgrove.orchestrator.curriculum import Curriculum
-from rollgrove.orchestrator.group_trainer import GroupTrainer
-from rollgrove.orchestrator.health import HealthMonitor
-from rollgrove.orchestrator.loop import BatchSource, StepTrainer, TrainingLoop
-from rollgrove.orchestrator.rollout_scheduler import RolloutScheduler
-from rollgrove.orchestrator.sft import DemonstrationBatches, HeldOutLoss, OnDemandSampler, SftTrainer
 from rollgrove.preflight.branch_source import check_unused
 from rollgrove.preflight.checks import PreflightResult, run_preflight
 from rollgrove.preflight.describe import describe_training, training_lines
@@ -243,49 +237,15 @@ async def _train_from_latest_checkpoint(
     preflight = builder.preflight
     runtime = builder.runtime
     checkpoint = preflight.folder.latest_checkpoint()
-    inputs = preflight.inputs
     async with builder.open_components() as (sampler, learner):
         if checkpoint:
             with log_phase(logger, f"restoring the checkpoint of step {checkpoint.step}"):
                 await runtime.unless_stopped(learner.restore(checkpoint.path))
-        if config.is_sft:
-            sampler = OnDemandSampler(sampler)
-        ttrl_scorers = build_ttrl_scorers(inputs, scorers)
-        rewards = {task: scorer.rewards for task, scorer in scorers.items()}
-        curriculum = Curriculum(preflight.plan, rewards, checkpoint) if config.curriculum else None
-        rollout_scheduler = RolloutScheduler(
-            preflight.plan, preflight.train_dataset, sampler, inputs.episodes_by_task, scorers, ttrl_scorers, curriculum
-        )
-        if checkpoint:
-            rollout_scheduler.restore(checkpoint.state)
-
-        batches: BatchSource = rollout_scheduler
-        trainer: StepTrainer = GroupTrainer(learner, preflight.algorithm, runtime.compute)
-        held_out_loss = None
-        if config.is_sft:
-            decode = inputs.model_source.tokenizer.decode
-            batches = DemonstrationBatches(preflight.plan, preflight.train_dataset, decode, runtime.compute)
-            trainer = SftTrainer(learner, runtime.compute)
-            held_out_loss = HeldOutLoss(learner, runtime.compute)
+        loop = build_loop(builder, config, sampler, learner, scorers, checkpoint, callback)
 
         runtime.defer_signals()
         _record_start(builder, checkpoint, restart_reasons)
         await callback.on_train_begin(checkpoint.step if checkpoint else 0, learner)
-        loop = TrainingLoop(
-            plan=preflight.plan,
-            batches=batches,
-            sampler=sampler,
-            trainer=trainer,
-            evaluator=build_evaluator(inputs, scorers, rollout_scheduler.generate_episodes, held_out_loss),
-            health=HealthMonitor(config, inputs.hardware.precision, build_reward_checks(inputs, builder.detokenizer)),
-            run_logger=builder.run_logger,
-            checkpoint_manager=CheckpointManager(
-                learner, batches.state, config, preflight.folder, builder.console, callback
-            ),
-            console=builder.console,
-            runtime=runtime,
-            callback=callback,
-        )
         await loop.run(checkpoint)
 
 

@@ -8,7 +8,7 @@ A recipe is a built-in example config. A `tree` is a config as nested dicts, bef
 
 import io
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,9 @@ from pydantic import ValidationError
 
 from rollgrove import recipes
 from rollgrove.config.base import Section
-from rollgrove.config.keys import FUNCTION_ENTRY_KEYS, KEYS, SECTIONS, takes_structure, takes_text
+from rollgrove.config.keys import KEYS, SECTIONS
 from rollgrove.config.messages import format_validation_error
+from rollgrove.config.overrides import Overrides, assign, flatten_overrides, task_trees
 from rollgrove.config.paths import make_paths_absolute, relocate_run
 from rollgrove.config.schema import Config
 from rollgrove.config.tasks import TASK_SECTIONS, TaskConfig, about_task, is_task_key, key_within_task
@@ -29,7 +30,6 @@ from rollgrove.utils.text import did_you_mean, excerpt, print_text
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
-Overrides = Iterable[str] | Mapping[str, Any]
 
 # The size limit for a config file. A larger file is probably a dataset that was passed by mistake.
 _MAX_BYTES = 1_000_000
@@ -67,7 +67,7 @@ def load_config(source: ConfigSource, *overrides: Overrides) -> Config:
 
     Each of `overrides` is a list of `key=value` strings, or a mapping from dotted keys to values. Later ones win.
     """
-    return _validate(_merge(source, _flatten_overrides(overrides)))
+    return _validate(_merge(source, flatten_overrides(overrides)))
 
 
 def load_for_evaluation(source: ConfigSource, *overrides: Overrides) -> tuple[Config, set[str], list[str]]:
@@ -75,7 +75,7 @@ def load_for_evaluation(source: ConfigSource, *overrides: Overrides) -> tuple[Co
 
     Returns the config, the overridden keys, and informational lines (notices) to print for the user.
     """
-    changes = _flatten_overrides(overrides)
+    changes = flatten_overrides(overrides)
     overridden_keys = {key for key, _ in changes}
     tree = _merge(source, changes)
     if not any(key.startswith("vllm") for key in overridden_keys):
@@ -95,7 +95,7 @@ def load_for_evaluation(source: ConfigSource, *overrides: Overrides) -> tuple[Co
 
 def _fill_in_datasets(tree: dict[str, Any]) -> bool:
     """Give an evaluation both `data.train` and `data.eval`. Return whether the training data is to be scored."""
-    owners: Mapping[Any, dict[str, Any]] = _task_trees(tree) if tree.get("tasks") else {None: tree}
+    owners: Mapping[Any, dict[str, Any]] = task_trees(tree) if tree.get("tasks") else {None: tree}
     sections = {name: owner.setdefault("data", {}) for name, owner in owners.items()}
     sections = {name: data for name, data in sections.items() if isinstance(data, dict)}
     scores_training_data = not any(data.get("eval") for data in sections.values())
@@ -111,7 +111,7 @@ def _fill_in_datasets(tree: dict[str, Any]) -> bool:
 
 def load_for_trial(source: ConfigSource, *overrides: Overrides) -> tuple[Config, set[str]]:
     """Load a config for `rollgrove try`. Returns the config and the overridden keys."""
-    changes = _flatten_overrides(overrides)
+    changes = flatten_overrides(overrides)
     tree = _merge(source, changes)
     if has_hidden_secrets(tree.get("vllm")):  # A trial does not use vLLM, so it does not need a saved URL's password.
         del tree["vllm"]
@@ -143,7 +143,7 @@ def _merge(source: ConfigSource, changes: list[tuple[str, Any]]) -> dict[str, An
     make_paths_absolute(tree, config_folder)
     unused_before = _keys_of_every_task(tree)
     for key, value in changes:
-        _assign(tree, key, _to_plain_data(value))
+        assign(tree, key, _to_plain_data(value))
     # An override may replace a top-level value in the last task that followed it. That value is then not a mistake.
     for key in _keys_of_every_task(tree) - unused_before - {key for key, _ in changes}:
         section, _, name = key.partition(".")
@@ -153,16 +153,10 @@ def _merge(source: ConfigSource, changes: list[tuple[str, Any]]) -> dict[str, An
     return tree
 
 
-def _task_trees(tree: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Return the tasks by name. Entries of the wrong type are left out, for validation to report."""
-    tasks = tree["tasks"] if isinstance(tree.get("tasks"), list) else []
-    return {str(task.get("name")): task for task in tasks if isinstance(task, dict)}
-
-
 def _keys_of_every_task(tree: dict[str, Any]) -> set[str]:
     """Return the dotted keys in which no task follows the top level."""
     own_keys = []
-    for task in _task_trees(tree).values():
+    for task in task_trees(tree).values():
         sections = [section for section in TASK_SECTIONS if isinstance(task.get(section), dict)]
         own_keys.append({f"{section}.{name}" for section in sections for name in task[section]})
     return set(filter(is_task_key, set.intersection(*own_keys))) if own_keys else set()
@@ -205,26 +199,6 @@ def _validate_task(config: Config, task: TaskConfig) -> None:
 def _any_task_has_rewards(config: Config) -> bool:
     """Unlike `Config.samples_completions`, this works before the other tasks have been validated."""
     return any(task.reward.get("functions", config.reward.functions) for task in config.tasks)
-
-
-def _flatten_overrides(all_overrides: Iterable[Overrides]) -> list[tuple[str, Any]]:
-    """Return (dotted key, value) pairs. A mapping for a section changes only the keys that it contains."""
-    changes: list[tuple[str, Any]] = []
-    for overrides in all_overrides:
-        for key, value in _key_value_pairs(overrides):
-            if key != "tasks" and key_within_task(key) in SECTIONS and isinstance(value, Mapping) and value:
-                changes.extend((f"{key}.{name}", item) for name, item in value.items())
-            else:
-                changes.append((key, value))
-    return changes
-
-
-def _key_value_pairs(overrides: Overrides) -> Iterable[tuple[str, Any]]:
-    if isinstance(overrides, Mapping):
-        return overrides.items()
-    if isinstance(overrides, str):
-        return [_parse_override(overrides)]
-    return map(_parse_override, overrides)
 
 
 def _read_source(source: ConfigSource) -> tuple[dict[str, Any], Path | None]:
@@ -297,57 +271,3 @@ def _to_plain_data(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return value
-
-
-def _parse_override(override: str) -> tuple[str, Any]:
-    """Parse `key=value`. The value is YAML, except that a key of type string needs no quotes."""
-    key, equals, text = override.partition("=")
-    if not equals or not key:
-        raise InputError(f"{excerpt(override)} is not an override. Write key=value, such as train.lr=1e-5.")
-    if not text:
-        raise InputError(f"{key}= has no value. Give it one, or write {key}=null to unset it.")
-
-    if takes_text(key_within_task(key)):
-        is_quoted = text[0] in "\"'"
-        is_structure = text[0] in "[{" and takes_structure(key_within_task(key))
-        if text != "null" and not is_quoted and not is_structure:
-            return key, text
-    return key, parse_yaml(text, f"the value of {key}")
-
-
-def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
-    """Set a dotted key in the tree, and create any missing sections on the way."""
-    if key.startswith("tasks."):
-        _assign_in_task(tree, key, value)
-        return
-    *parents, last = key.split(".")
-    section = tree
-    for depth, name in enumerate(parents, 1):
-        parent_key = ".".join(parents[:depth])
-        if section.get(name) is None:
-            section[name] = {}
-        elif isinstance(section[name], str) and parent_key in FUNCTION_ENTRY_KEYS:
-            section[name] = {"function": section[name]}
-        section = section[name]
-        if not isinstance(section, dict):
-            raise InputError(f"{key} can't be set, because {parent_key} is not a mapping. Set {parent_key} as a whole.")
-
-    if value is None and key in SECTIONS:
-        section.pop(last, None)
-    else:
-        section[last] = value
-
-
-def _assign_in_task(tree: dict[str, Any], key: str, value: Any) -> None:
-    """Set `tasks.NAME.KEY`. `tasks.NAME=null` removes the task."""
-    _, name, *inner_parts = key.split(".")
-    by_name = _task_trees(tree)
-    if name not in by_name:
-        advice = f"Its tasks are {', '.join(by_name)}." if by_name else "Set tasks to a list of tasks."
-        raise InputError(f"{key} can't be set, because the config has no task named {name}. {advice}")
-    if inner_parts:
-        _assign(by_name[name], ".".join(inner_parts), value)
-    elif value is None:
-        tree["tasks"].remove(by_name[name])
-    else:
-        raise InputError(f"{key} is a whole task. Set one of its keys, such as {key}.weight, or remove it with null.")

@@ -1,6 +1,5 @@
 """Building a PromptDataset. Every row is validated and tokenized once, before any weights are loaded."""
 
-import contextlib
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -32,6 +31,7 @@ from rollgrove.data.sft.conversations import (
 )
 from rollgrove.data.sft.demonstrations import DemonstrationSetup, OverlongSequence
 from rollgrove.data.sft.stored_samples import is_stored_sample, read_stored_sample
+from rollgrove.data.version_1_prompts import Version1Comparison
 from rollgrove.errors import InputError
 from rollgrove.types import Demonstration, Message, Prompt, Row
 from rollgrove.utils.text import error_summary, pluralize
@@ -116,6 +116,8 @@ class PromptBuilder:
             self._answers = AnswerUsage(read_answers=answers.read_answers)
 
         self._dataset = PromptDataset(name)
+        old_renderer = setup.version_1_renderer
+        self._version_1 = Version1Comparison(config, old_renderer, self._dataset) if old_renderer else None
         self._faults = RowFaults()
         self._refused_as_overlong = RowFaults()
         self._unreadable_labels = RowSet()
@@ -330,8 +332,8 @@ class PromptBuilder:
             if hashed_tokens:
                 self._dataset.digest.add(prompt.row_index, hashed_tokens, prompt.answer, prompt.row)
                 self._dataset.digest.add_demonstrations(hashed_demonstrations)
-            if self._setup.version_1_renderer:
-                self._compare_with_version_1(self._setup.version_1_renderer, row, tokens)
+            if self._version_1:
+                self._version_1.add(prompt, row.rendered, tokens)
         except (pickle.PicklingError, TypeError, AttributeError, ValueError, RecursionError) as error:
             raise InputError(
                 f"{row.location} holds a value that can't be stored ({error_summary(error)}). Use values that pickle "
@@ -407,30 +409,3 @@ class PromptBuilder:
             )
         else:
             self._shortest_overlong = min(self._shortest_overlong, (size, length))
-
-    def _compare_with_version_1(
-        self, old_renderer: PromptRenderer, row: _RenderedRow, tokens: list[int] | None
-    ) -> None:
-        """Hash a row as the first release did. `tokens` is None if the row is now dropped as overlong."""
-        prompt = row.prompt
-        dataset = self._dataset
-        old_tokens = None
-        with contextlib.suppress(BadRow):
-            rendered = RenderedPrompt(self._config, old_renderer, list(prompt.messages))
-            old_tokens = rendered.fit(old_renderer.tokens([rendered.text])[0])
-        if old_tokens:
-            dataset.version_1.fingerprint.add(prompt.row_index, old_tokens, prompt.answer, prompt.row)
-        if old_tokens != tokens:
-            dataset.note_change(_describe_change(prompt, row.rendered.renderer), in_fingerprint=True)
-        if tokens and row.rendered.is_huge:
-            dataset.note_change("huge prompts are now cut without being tokenized whole")
-
-
-def _describe_change(prompt: Prompt, renderer: PromptRenderer) -> str:
-    """Return why a prompt has other tokens than in the first release."""
-    if prompt.template_variables:
-        names = " and ".join(sorted(prompt.template_variables))
-        return f"the prompts now include their row's {names} (data.chat_columns=[] keeps them as they were)"
-    if renderer.uses_chat_template:
-        return "messages and tool calls now reach the chat template in the form that it expects"
-    return "a prompt that begins with the BOS token no longer gets a second one"

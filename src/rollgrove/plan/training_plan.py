@@ -6,17 +6,15 @@ No other code derives these counts or decides when to stop. Steps are numbered f
 import math
 import random
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from rollgrove.config import Config
 from rollgrove.plan.epochs import BranchPoint, Epochs, Passes
-from rollgrove.plan.loss_notices import idle_loss_notices
 from rollgrove.plan.task_mix import TaskMix, task_rows
 from rollgrove.types import GenerationRequest, Prompt, SamplingParams, StepParams
-from rollgrove.utils.text import pluralize
 
 T = TypeVar("T")
 
@@ -131,6 +129,15 @@ class Plan:
         train = self.config.train
         return f"train.steps={train.steps}" if train.steps else f"train.epochs={train.epochs or 1}"
 
+    @property
+    def repeats_prompts(self) -> bool:
+        """Whether some prompt is drawn for a second time, in this run or since its parent's start."""
+        if not self.config.tasks:
+            return self._epochs.first_prompt_of(self.steps).epoch > 0
+        draws = self.draws_by_task()
+        sizes = zip(draws, self.task_sizes, strict=True)
+        return any(self.draws_before_start(task) + draws[task] > size for task, size in sizes)
+
     def draws_by_task(self) -> dict[str, int]:
         """Return how many of `num_prompt_draws` each task gets. It is empty without `tasks`."""
         return self._mix.draws_by_task(self.num_prompt_draws) if self.config.tasks else {}
@@ -200,7 +207,7 @@ class Plan:
         return self.updates_per_step if self.config.train.schedule_by == "update" else 1
 
     @property
-    def _total_scheduler_steps(self) -> int:
+    def total_scheduler_steps(self) -> int:
         return self.steps * self._scheduler_steps_per_step
 
     @property
@@ -209,7 +216,7 @@ class Plan:
         warmup_steps = self.config.train.warmup_steps
         if warmup_steps >= 1:
             return int(warmup_steps)
-        return int(warmup_steps * self._total_scheduler_steps)
+        return int(warmup_steps * self.total_scheduler_steps)
 
     def is_in_warmup(self, step: int) -> bool:
         return (step - 1) * self._scheduler_steps_per_step < self.warmup
@@ -225,7 +232,7 @@ class Plan:
         if scheduler_step < self.warmup:
             return train.lr * scheduler_step / self.warmup
 
-        progress = (scheduler_step - self.warmup) / (self._total_scheduler_steps - self.warmup)
+        progress = (scheduler_step - self.warmup) / (self.total_scheduler_steps - self.warmup)
         if train.schedule == "linear":
             decay = 1 - progress
         elif train.schedule == "cosine":
@@ -320,95 +327,6 @@ class Plan:
         sampling = SamplingParams(min(_LOGPROB_CHECK_TOKENS, rollout.max_new_tokens), rollout.temperature)
         seed = (self.config.seed, _LOGPROB_CHECK, step)
         return GenerationRequest(prompt.tokens, _LOGPROB_CHECK_SAMPLES, sampling, seed, high_priority=True)
-
-    def notices(self) -> list[str]:
-        """Return lines to print before the run, about valid settings that do less than the user may expect."""
-        return [
-            *self._schedule_notices(),
-            *self._data_notices(),
-            *self._loss_notices(),
-            *self._eval_notices(),
-            *self._rollout_notices(),
-        ]
-
-    def _schedule_notices(self) -> Iterator[str]:
-        train = self.config.train
-        if train.prompts_per_step > self.prompts:
-            yield (
-                f"train.prompts_per_step is {train.prompts_per_step}, but the data has "
-                f"{pluralize(self.prompts, 'prompt')}: each step is one short epoch."
-            )
-        if (train.prompts_per_update or 0) > train.prompts_per_step:
-            yield (
-                f"train.prompts_per_update is {train.prompts_per_update}, more than a step has: each step makes one "
-                "update. Raise train.prompts_per_step for larger updates."
-            )
-        if self.warmup >= self._total_scheduler_steps:
-            yield (
-                f"train.warmup_steps is {self.warmup}: the whole run is warm-up, so the learning rate starts at 0 and "
-                "never reaches train.lr."
-            )
-        if self.config.is_sft and not self.config.changed("train.lr"):
-            usual = "1e-4" if self.config.model.lora else "2e-5"
-            yield f"train.lr is {train.lr:g}, the default, which suits RL. SFT usually needs more: try {usual}."
-        if train.min_lr_ratio and train.schedule == "constant":
-            yield "train.min_lr_ratio: no effect, since train.schedule is constant."
-
-    def _data_notices(self) -> Iterator[str]:
-        config = self.config
-        num_unused = self.prompts - self.prompts_per_epoch
-        if num_unused and not (config.tasks or config.curriculum or config.data.shuffle):
-            yield f"data.drop_last without data.shuffle never trains on the last {pluralize(num_unused, 'row')}."
-        draws = self.draws_by_task().values() or [self.num_prompt_draws]
-        sizes = self.task_sizes or [self.prompts]
-        repeats_prompts = any(num_draws > size for num_draws, size in zip(draws, sizes, strict=True))
-        if config.curriculum and not (repeats_prompts or self.start.step):
-            yield (
-                "curriculum: no prompt is skipped in the first pass over the data, which measures the pass rates, and "
-                "this run has no second one. Raise train.epochs or train.steps."
-            )
-        for name, num_draws in self.draws_by_task().items():
-            if not num_draws:
-                yield (
-                    f"the task {name} is never trained on: its share of the run's "
-                    f"{pluralize(self.num_prompt_draws, 'prompt')} is less than one. Raise its weight, or train longer."
-                )
-
-    def _loss_notices(self) -> Iterator[str]:
-        config = self.config
-        algorithm = config.algorithm
-        if self.updates_per_step == 1 and config.importance != "bypass":
-            clip_keys = config.changed("algorithm.clip_", "algorithm.dual_clip", "critic.clip")
-            if clip_keys:
-                yield f"{clip_keys}: no effect with one update a step, where the probability ratio is always 1."
-            elif algorithm.loss == "cispo":
-                yield "with one update a step the probability ratio is always 1, so cispo trains the same as grpo."
-        yield from idle_loss_notices(config, self.updates_per_step)
-        if algorithm.kl_coef and algorithm.kl_in == "loss" and algorithm.kl_estimator == "k1":
-            yield (
-                "algorithm.kl_estimator is k1, which as a loss has a gradient of 0 on average, so it does not keep the "
-                "policy near the reference model. Use k2 or k3."
-            )
-        if self.start.critic_step + config.critic.warmup_steps >= self.steps:
-            yield f"critic.warmup_steps is {config.critic.warmup_steps}: only the critic ever learns."
-
-    def _eval_notices(self) -> Iterator[str]:
-        eval_keys = self.config.changed("eval.")
-        if eval_keys and not self.config.has_eval_data:
-            yield f"{eval_keys}: no effect without data.eval."
-
-    def _rollout_notices(self) -> Iterator[str]:
-        config = self.config
-        importance_keys = config.changed("algorithm.importance_")
-        if importance_keys and config.importance in ("none", "bypass"):
-            yield f"{importance_keys}: no effect without importance weights. Set algorithm.importance."
-        if config.importance == "none" and config.rollout.max_staleness:
-            yield "algorithm.importance is none, so stale samples are trained as if they were on-policy."
-        if config.ttrl and self._epochs.first_prompt_of(self.steps).epoch == 0:
-            yield (
-                "TTRL collapse detection is off: it compares a prompt's majority answer across epochs, and this run "
-                "has at most one. Train for 2 or more."
-            )
 
     def counts(self) -> dict[str, int | str]:
         """Return the main counts, under the keys that run.json and `rollgrove plan --json` use."""

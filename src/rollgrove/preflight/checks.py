@@ -14,6 +14,7 @@ from rollgrove.config import Config
 from rollgrove.data.dataset import PromptDataset
 from rollgrove.model.lora import check_vllm_can_load
 from rollgrove.plan.budgets import MemoryBudgets
+from rollgrove.plan.notices import plan_notices
 from rollgrove.plan.placement import Placement
 from rollgrove.plan.training_plan import Plan
 from rollgrove.preflight.best_checks import best_notices, check_best_metric
@@ -168,7 +169,7 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
     budgets = fit_budgets(config, memory, inputs.hardware, start.earlier_budgets)
     host_memory = count_offloaded_models(host_memory, memory, budgets)
 
-    notices = [*user_objects.notices, *plan.notices(), *placement.notices(), *inputs.notices]
+    notices = [*user_objects.notices, *plan_notices(plan), *placement.notices(), *inputs.notices]
     notices += folder_notices
     notices += host_memory.notices()
     notices += disk_notices(inputs, folder, copies_weights=bool(source and start.stage))

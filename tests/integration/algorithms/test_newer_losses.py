@@ -7,7 +7,7 @@ from support.components import config_with
 
 from rollgrove import InputError, load_config
 from rollgrove.compat.verl.command import Options, run_trainer
-from rollgrove.plan.loss_notices import idle_loss_notices
+from rollgrove.plan.notices import plan_notices
 from rollgrove.plan.training_plan import Plan
 
 GRADE = """
@@ -24,19 +24,20 @@ def compute_score(data_source, solution_str, ground_truth, extra_info):
         ("algorithm.name=sapo rollout.max_staleness=1", "ratio is always 1", "train.passes=2"),
         ("algorithm.reject_above=1 train.passes=2", "only rounding", "algorithm.reject_by=opsm"),
         ("algorithm.reject_above=1 algorithm.reject_by=opsm", "only rounding", "rollout.engine=vllm"),
+        ("algorithm.name=dppo algorithm.clip_high=1", "change of probability", "algorithm.clip_high=0.5"),
         ("algorithm.name=gdpo", "there is only one", "reward.functions=[math,exact]"),
     ],
 )
 def test_a_setting_that_can_do_nothing_gets_a_notice(settings, notice, cure):
-    assert notice in "".join(Plan(config_with(settings.split()), 100).notices())
-    assert notice not in "".join(Plan(config_with([*settings.split(), cure]), 100).notices())
+    assert notice in "".join(plan_notices(Plan(config_with(settings.split()), 100)))
+    assert notice not in "".join(plan_notices(Plan(config_with([*settings.split(), cure]), 100)))
 
 
 def test_the_notice_about_a_single_reward_counts_those_of_each_task():
     def notices(functions):
         tasks = [{"name": "a", "data": {"train": "a.jsonl"}, "reward": {"functions": functions}}]
         config = load_config({"model": {"path": "m"}, "algorithm": {"name": "gdpo"}, "tasks": tasks})
-        return "".join(idle_loss_notices(config, updates_per_step=1))
+        return "".join(plan_notices(Plan(config, 100, task_sizes=(100,))))
 
     assert "there is only one" in notices(["math"])
     assert not notices(["math", "exact"])

@@ -8,6 +8,7 @@ from support.components import config_with
 from rollgrove import InputError
 from rollgrove.orchestrator.curriculum import Curriculum
 from rollgrove.orchestrator.pass_rates import PassRateJudge
+from rollgrove.plan.notices import plan_notices
 from rollgrove.plan.prompt_pool import PromptPool
 from rollgrove.plan.training_plan import Plan
 from rollgrove.rewards.functions import load_rewards
@@ -196,6 +197,6 @@ def test_other_rewards_count_on_the_scale_of_all_rewards_so_far():
 def test_settings_that_leave_the_curriculum_nothing_to_do():
     with pytest.raises(InputError, match="leaves no range"):
         config_with(["curriculum={min_pass_rate: 0.95}"])
-    (notice,) = Plan(config_with(["curriculum={}"]), 40).notices()
+    (notice,) = plan_notices(Plan(config_with(["curriculum={}"]), 40))
     assert notice.startswith("curriculum: no prompt is skipped in the first pass")
-    assert Plan(config_with(["curriculum={}", "train.epochs=2"]), 40).notices() == []
+    assert plan_notices(Plan(config_with(["curriculum={}", "train.epochs=2"]), 40)) == []

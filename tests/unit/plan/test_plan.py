@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 from support.components import config_with
 
 from rollgrove.plan.epochs import BranchPoint
+from rollgrove.plan.notices import plan_notices
 from rollgrove.plan.training_plan import Plan
 
 
@@ -121,6 +122,6 @@ def test_when_it_evaluates_and_saves():
     ],
 )
 def test_a_setting_without_effect_gets_a_notice(override):
-    assert Plan(config_with(), 10).notices() == []
-    (notice,) = Plan(config_with([override]), 10).notices()
+    assert plan_notices(Plan(config_with(), 10)) == []
+    (notice,) = plan_notices(Plan(config_with([override]), 10))
     assert override.partition("=")[0] in notice

@@ -8,6 +8,7 @@ import pytest
 from support.components import config_with
 
 from rollgrove.plan.epochs import BranchPoint
+from rollgrove.plan.notices import plan_notices
 from rollgrove.plan.shares import Shares
 from rollgrove.plan.task_mix import continue_mix
 from rollgrove.plan.training_plan import Plan
@@ -84,7 +85,7 @@ def test_dynamic_sampling_draws_only_from_the_task_that_lacks_groups_and_within_
 
 
 def test_a_task_without_a_draw_gets_a_notice():
-    (notice,) = mix_plan({"a": 1, "rare": 0.001}, (30, 10)).notices()
+    (notice,) = plan_notices(mix_plan({"a": 1, "rare": 0.001}, (30, 10)))
     assert notice.startswith("the task rare is never trained on")
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from rollgrove.config import Config
 from rollgrove.plan.gpus import TargetHardware
+from rollgrove.plan.notices import plan_notices
 from rollgrove.preflight.best_checks import check_best_metric
 from rollgrove.preflight.host_memory import estimate_training_host_bytes
 from rollgrove.preflight.notices import kv_cache_notices, repeated_row_notices, unused_setting_notices
@@ -57,7 +58,13 @@ def plan_for_target(config: Config, user_objects: UserObjects, target: TargetHar
     host_bytes = estimate_training_host_bytes(inputs.plan(), sum(map(len, inputs.eval_datasets)), inputs.train_dataset)
     run = size_on_target(inputs, target)
 
-    notices = [*user_objects.notices, *target.notices, *run.plan.notices(), *run.placement.notices(), *inputs.notices]
+    notices = [
+        *user_objects.notices,
+        *target.notices,
+        *plan_notices(run.plan),
+        *run.placement.notices(),
+        *inputs.notices,
+    ]
     notices += unused_setting_notices(config, inputs, run.memory)
     if loaded.has_tokenizer:
         notices += repeated_row_notices(inputs)
