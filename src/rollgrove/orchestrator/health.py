@@ -6,6 +6,7 @@ The checks keep no state. They read the run's metrics records, so a resumed run 
 same tokens. A large gap means a wrong sampler or weight sync.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from rollgrove.config import Config
