@@ -108,10 +108,13 @@ def test_lora_learns_and_the_lowest_held_out_loss_is_kept(project, model, capsys
     assert run.best_step == min(losses, key=losses.get) > 0
     assert run.metrics[0]["eval/set/other/loss"] == close_to(plain_loss(model, ROWS[3:]))
 
-    scores = rollgrove.evaluate("run:best").scores
+    evaluation = rollgrove.evaluate("run:best")
+    scores = evaluation.scores
     (best,) = [record for record in run.metrics if record["step"] == run.best_step]
     assert scores == {key[5:]: pytest.approx(value) for key, value in best.items() if key.startswith("eval/")}
     assert f"set other: {best['eval/set/other/loss']:.4f}" in capsys.readouterr().out
+    notes = " ".join(rollgrove.compare([run, evaluation.path]).notes)
+    assert "no paired difference" in notes and "older" not in notes
 
 
 def test_each_task_has_its_own_losses(project, model):

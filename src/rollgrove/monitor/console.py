@@ -210,8 +210,11 @@ def _format_example(group: Group) -> str:
     transcript = " -> ".join(excerpt(turn["content"], 140) for turn in turns[:_MAX_TURNS_IN_EXAMPLE])
     if len(turns) > _MAX_TURNS_IN_EXAMPLE:
         transcript += " -> ..."
-    reward = "no reward" if group.rewards[0] is None else f"reward {group.rewards[0]:g}"
-    return f"  {excerpt(group.prompt.text, 70)} -> {transcript} ({reward})"
+    line = f"  {excerpt(group.prompt.text, 70)} -> {transcript}"
+    score = group.scores[0]
+    if score.reward is not None:
+        return f"{line} (reward {score.reward:g})"
+    return f"{line} (no reward)" if score.fields or score.error else line  # SFT and distillation may have no rewards.
 
 
 def _sparkline(values: Sequence[float]) -> str:

@@ -75,6 +75,8 @@ def _answer_lines(group: JsonRecord) -> list[str]:
 
 def _sample_lines(sample: JsonRecord) -> list[str]:
     total = "failed" if sample["reward_error"] else _value(sample["reward"])
+    if sample["reward"] is None and not (sample["reward_error"] or sample["reward_fields"] or "vote" in sample):
+        total = ""  # Distillation may have no rewards.
     parts = [f"{name} {_value(value)}" for name, value in sample["reward_fields"].items()]
     if "vote" in sample:
         parts.append(f"vote {_value(sample['vote'])}")

@@ -125,7 +125,11 @@ def _read_evaluation_folder(name: str, path: Path) -> Source:
         notes += _branch_notes(name, read_parent(trained_run.read_run_info()), run.step)
 
     prompt_scores = read_prompt_scores(path / PROMPT_SCORES_FILE)
-    if prompt_scores is None:
+    if "reward" not in scores:  # SFT or distillation without rewards
+        prompt_scores = PromptScores([], {}, {})
+        if "loss" not in scores:
+            notes.append(f"{name} has no scores. Run rollgrove eval again, with reward.functions.")
+    elif prompt_scores is None:
         rows, sample_notes = rows_from_samples(run, path / "samples.jsonl")
         prompt_scores = PromptScores(rows, _known_settings(config), {})
         notes += sample_notes
