@@ -99,9 +99,9 @@ def test_settings(page, text, project, substitute_models, monkeypatch):
     Path("style.py").write_text("def brevity(completion, limit): return 0")
     thinking = Path(save_tiny("thinking")) / "chat_template.jinja"
     thinking.write_text("{% if enable_thinking %}?{% endif %}" + thinking.read_text())
-    config = rollgrove.load_config(
-        "config.yaml", ["model.path=thinking", "reward.functions=exact"], yaml.safe_load(text)
-    )
+    settings = yaml.safe_load(text)
+    base = ["data=null", "reward=null"] if "tasks" in settings else ["reward.functions=exact"]
+    config = rollgrove.load_config("config.yaml", ["model.path=thinking", *base], settings)
     Path("mine.yaml").write_text(yaml.safe_dump(config.for_saving()))
     if page == "vllm.md":  # its plan would need vLLM
         assert rollgrove.load_config("mine.yaml").vllm.args

@@ -27,10 +27,10 @@ class _Subset:
 
 def paired_differences(baseline: Source, other: Source) -> tuple[list[PairedDifference], list[str]]:
     """Return the differences over all shared prompts, then over those of each task and eval set, and the notes."""
-    if not ("reward" in baseline.run.scores and "reward" in other.run.scores):
-        return [], []  # Each run has its own note on what it lacks.
     if not (baseline.prompt_scores.rows and other.prompt_scores.rows):
-        return [], judge_comparability(baseline, other).notes
+        # A run without rewards has its own note on that.
+        have_rewards = "reward" in baseline.run.scores and "reward" in other.run.scores
+        return [], judge_comparability(baseline, other).notes if have_rewards else []
 
     task_pairs, notes = pair_tasks(baseline, other)
     subsets = []
