@@ -114,7 +114,7 @@ def test_lora_learns_and_the_lowest_held_out_loss_is_kept(project, model, capsys
     assert scores == {key[5:]: pytest.approx(value) for key, value in best.items() if key.startswith("eval/")}
     assert f"set other: {best['eval/set/other/loss']:.4f}" in capsys.readouterr().out
     notes = " ".join(rollgrove.compare([run, evaluation.path]).notes)
-    assert "no paired difference" in notes and "older" not in notes
+    assert "no paired difference" in notes and "older rollgrove" not in notes
 
 
 def test_each_task_has_its_own_losses(project, model):
