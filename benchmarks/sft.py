@@ -66,7 +66,7 @@ def shared_prompt_rows() -> list[dict]:
 # The rows of each workload, and the settings that TRL is tried with. `--sweep` tries all of them.
 WORKLOADS = {
     "unrelated": (unrelated_rows, [TrlSetting(2), TrlSetting(8), TrlSetting(4, True), TrlSetting(8, True)]),
-    "shared-prompt": (shared_prompt_rows, [TrlSetting(2)]),
+    "shared-prompt": (shared_prompt_rows, [TrlSetting(8)]),
 }
 ALL_SETTINGS = [TrlSetting(1), *(TrlSetting(size, packed) for size in (2, 4, 8) for packed in (False, True))]
 
