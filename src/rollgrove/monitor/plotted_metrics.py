@@ -3,13 +3,13 @@
 from rollgrove.types import JsonRecord
 
 # These keys identify a record or an evaluation. They are not measurements.
-IDENTIFIERS = ("step", "eval/test_id", "eval/version")
+_IDENTIFIERS = ("step", "eval/test_id", "eval/version")
 _MAX_MAGNITUDE = 1e300
 
 
 def plotted_metrics(record: JsonRecord) -> dict[str, float]:
     """Return the numeric metrics of one record of metrics.jsonl."""
-    return {name: value for name, value in record.items() if name not in IDENTIFIERS and is_number(value)}
+    return {name: value for name, value in record.items() if name not in _IDENTIFIERS and is_number(value)}
 
 
 def is_number(value: object) -> bool:

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 from rollgrove.config import Config
 from rollgrove.config.train import EvalConfig
 from rollgrove.data.dataset import PromptDataset
-from rollgrove.monitor.plotted_metrics import IDENTIFIERS
 from rollgrove.orchestrator.by_task import groups_by_task, with_task_prefix
 from rollgrove.orchestrator.correctness import Correctness, judge_correctness
 from rollgrove.orchestrator.eval_metrics import PromptResults, score_metrics
@@ -141,19 +140,19 @@ class RunEvaluator:
 
         def metrics_of(names: Sequence[str | None]) -> Metrics:
             datasets = [dataset for name in names for dataset in self.evaluators[name].datasets]
-            ids = {name: self.evaluators[name].test_id for name in names}
             of_tasks = [samples[name] for name in names if name in samples]
             return {
                 **loss_metrics([loss for name in names for loss in losses.get(name, ())]),
                 **_score_metrics([each for each in of_tasks if each.questions]),
                 **_completion_metrics([group for each in of_tasks for group in each.groups]),
-                **_data_metrics(datasets, combined_id(ids)),
+                **_row_metrics(datasets),
             }
 
         metrics = metrics_of(list(self.evaluators))
+        metrics["eval/test_id"] = combined_id({name: each.test_id for name, each in self.evaluators.items()})
+        metrics["eval/version"] = EVALUATION_FORMAT
         for name in filter(None, self.evaluators):
-            of_task = {key: value for key, value in metrics_of([name]).items() if key not in IDENTIFIERS}
-            metrics |= with_task_prefix(name, of_task)
+            metrics |= with_task_prefix(name, metrics_of([name]))
         return metrics, [group for of_task in samples.values() for group in of_task.groups]
 
     def prompt_scores(self, groups: Sequence[Group], plan: Mapping[str, Any]) -> PromptScores:
@@ -166,12 +165,10 @@ class RunEvaluator:
         return join_prompt_scores(scores)
 
 
-def _data_metrics(datasets: Sequence[PromptDataset], test_id: int) -> Metrics:
+def _row_metrics(datasets: Sequence[PromptDataset]) -> Metrics:
     return {
         "eval/rows": sum(map(len, datasets)),
         "eval/rows_dropped": sum(dataset.dropped for dataset in datasets),
-        "eval/test_id": test_id,
-        "eval/version": EVALUATION_FORMAT,
     }
 
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from rollgrove.data.dataset import PromptDataset
+from rollgrove.data.rendering import common_prefix_length
 from rollgrove.orchestrator.group_trainer import train_samples_of
 from rollgrove.plan.training_plan import Plan
 from rollgrove.runs.samples import DecodeFn
@@ -41,8 +42,7 @@ def demonstration_group(prompt: Prompt, weight_version: int = 0, decode: DecodeF
     first = prompt.demonstrations[0]
     num_shared = min(demonstration.loss_mask.index(True) for demonstration in prompt.demonstrations)
     for demonstration in prompt.demonstrations[1:]:
-        pairs = zip(first.tokens[:num_shared], demonstration.tokens, strict=False)
-        num_shared = next((index for index, (one, other) in enumerate(pairs) if one != other), num_shared)
+        num_shared = common_prefix_length(first.tokens[:num_shared], demonstration.tokens)
 
     trajectories = []
     for demonstration in prompt.demonstrations:

@@ -63,6 +63,11 @@ class Plan:
         return Passes(self.config, None, range(self.prompts))
 
     @cached_property
+    def _task_configs(self) -> dict[str | None, Config]:
+        """Each task's config. `for_task` validates it, which is too slow to repeat for every prompt."""
+        return {name: self.config.for_task(name) for name in self.config.task_names}
+
+    @cached_property
     def _mix(self) -> TaskMix:
         return TaskMix(self.config, self.task_sizes, self.start)
 
@@ -273,7 +278,7 @@ class Plan:
 
     def generation_request(self, draw: PromptDraw, prompt: Prompt) -> GenerationRequest:
         """Return the request that samples the group for one prompt draw."""
-        rollout = self.config.for_task(prompt.task).rollout
+        rollout = self._task_configs[prompt.task].rollout
         sampling = SamplingParams(
             rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, rollout.stop
         )
@@ -320,7 +325,7 @@ class Plan:
         This comparison, the log-prob check, detects a wrong sampler or weight sync. Returns None if the step's own
         tokens can be used for it. They can't be used if they may be stale or may have no log-probs.
         """
-        rollout = self.config.for_task(prompt.task).rollout
+        rollout = self._task_configs[prompt.task].rollout
         lacks_logprobs = rollout.engine == "vllm" and (rollout.top_k or rollout.top_p < 1)
         if not rollout.max_staleness and not lacks_logprobs:
             return None
