@@ -115,14 +115,14 @@ class GenerationRequest:
 
 @dataclass
 class Episode:
-    """The details of a multi-turn trajectory, which has used tools or an environment."""
+    """The details of a multi-turn trajectory, which has used tools, an environment or an agent."""
 
     prompt: Sequence[int]
     """The prompt's tokens, including any text that the environment has added to it."""
     turns: list[Message] = field(default_factory=list)
     """The messages after the prompt."""
     reward: float | None = None
-    """The sum of the rewards that the environment returned."""
+    """The sum of the rewards that the environment returned, or the reward that the agent returned."""
     tool_calls: int = 0
     tool_errors: int = 0
     truncated_observations: int = 0
@@ -134,6 +134,14 @@ class Episode:
     """The messages that `prompt` renders, if the environment's `reset` has added to the row's or replaced them."""
     turn_parts: dict[int, CompletionParts] = field(default_factory=dict)
     """The thinking and the response of each assistant turn that has thinking, by its index in `turns`."""
+    forks: list["Trajectory"] = field(default_factory=list)
+    """The other branches of an agent's conversation, such as a sub-agent, or the history before a summary.
+
+    Each is a whole sequence, with an `Episode` of its own for its prompt and its messages. A sampled token that several
+    branches share has `loss_mask` true in only one of them. The counts, rewards and errors are in this object alone.
+    """
+    exception_reward: float | None = None
+    """The reward from `episode.exception_rewards`. It is the whole reward: no reward function is called."""
 
 
 @dataclass
@@ -166,6 +174,11 @@ class Trajectory:
     @property
     def turns(self) -> list[Message]:
         return self.episode.turns if self.episode else [{"role": "assistant", "content": self.text}]
+
+    @property
+    def branches(self) -> list["Trajectory"]:
+        """The sequences of the episode, in the order in which they ended. The last one is this trajectory."""
+        return [*self.episode.forks, self] if self.episode else [self]
 
     @property
     def environment_reward(self) -> float | None:

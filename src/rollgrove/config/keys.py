@@ -34,7 +34,7 @@ SECTIONS = [key for key in Config.model_fields if any(other.startswith(f"{key}."
 KEYS = [key for key in FIELDS if key not in SECTIONS]
 """All dotted keys except the top-level sections."""
 
-FUNCTION_ENTRY_KEYS = ("ttrl.extractor", "episode.environment")
+FUNCTION_ENTRY_KEYS = ("ttrl.extractor", "episode.environment", "episode.agent")
 """The keys that take one `FunctionEntry`: a function's or class's name, or a mapping with `function` and `kwargs`."""
 
 FUNCTION_KEYS = (*FUNCTION_ENTRY_KEYS, "reward.functions", "episode.tools", "algorithm.advantage", "algorithm.loss")

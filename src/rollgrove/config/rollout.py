@@ -5,7 +5,7 @@ The sampler is the inference engine (verl's rollout). The learner is the trainin
 
 from typing import Annotated, Literal
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from rollgrove.config.base import (
     FunctionEntry,
@@ -17,6 +17,9 @@ from rollgrove.config.base import (
     PositiveInt,
     Section,
 )
+
+EPISODE_SOURCES = ("agent", "tools", "environment")
+"""The keys of `episode` that make rollouts multi-turn. Its other keys are limits."""
 
 
 class RolloutConfig(Section):
@@ -64,8 +67,11 @@ class RolloutConfig(Section):
 
 
 class EpisodeConfig(Section):
-    """The `episode` section: multi-turn rollouts with tools or an environment."""
+    """The `episode` section: multi-turn rollouts with an agent, tools or an environment."""
 
+    agent: FunctionEntry | None = None
+    """Your own agent: a function that gets `base_url` and `api_key`, and calls the model through OpenAI's API. Name it
+    as `file.py:function` or `package.module:function`."""
     tools: Annotated[tuple[NonEmptyStr, ...], OneOrMore] = ()
     """Tool calling: the functions that the model may call, as `calculator`, `file.py:function` or
     `package.module:function`."""
@@ -79,12 +85,20 @@ class EpisodeConfig(Section):
     """The maximum length of one assistant turn, in tokens. A turn that reaches it ends the episode."""
     max_observation_tokens: PositiveInt = 256
     """The maximum length of a tool result or an environment observation, in tokens. Longer ones are truncated."""
+    max_context_tokens: PositiveInt | None = None
+    """The maximum length of an agent's conversation, in tokens. It decides how much memory the run needs. Default: the
+    longest prompt, plus `rollout.max_new_tokens`, plus 4,096 for the agent's own messages, if the model has that many
+    positions."""
+    exception_rewards: dict[NonEmptyStr, float] = Field(default_factory=dict)
+    """The reward of an agent that raises one of these exceptions, such as `{ModelBehaviorError: -1}`. Use it for faults
+    of the model. Any other exception fails the episode, which is then not trained."""
     timeout_s: PositiveFloat = 30.0
-    """The timeout for one call of a tool or the environment, in seconds."""
+    """The timeout for one call of a tool or the environment, in seconds. For an agent, it is the longest time without
+    an open request."""
     concurrency: PositiveInt = 512
     """The maximum number of episodes that run at the same time."""
 
     @property
     def active(self) -> bool:
         """Whether rollouts are multi-turn episodes."""
-        return bool(self.tools or self.environment)
+        return any(getattr(self, key) for key in EPISODE_SOURCES)

@@ -16,7 +16,7 @@ from rollgrove.config.learning_signal import check_learning_signal
 from rollgrove.config.model import ModelConfig, TeacherConfig
 from rollgrove.config.outputs import CheckpointConfig, LogConfig
 from rollgrove.config.reward import RewardConfig
-from rollgrove.config.rollout import EpisodeConfig, RolloutConfig
+from rollgrove.config.rollout import EPISODE_SOURCES, EpisodeConfig, RolloutConfig
 from rollgrove.config.tasks import TASK_SECTIONS, TaskConfig, as_task_list, check_tasks
 from rollgrove.config.train import EvalConfig, TrainConfig
 from rollgrove.config.ttrl import TtrlConfig
@@ -35,10 +35,10 @@ class _TaskSections(Section):
 
 
 def _with_default_reward(tree: dict[str, Any], *, has_ttrl: bool) -> dict[str, Any]:
-    """Fill in `reward.functions` for TTRL and for environments, which have a default reward."""
+    """Fill in `reward.functions` for TTRL, environments and agents, which have a default reward."""
     reward = tree.get("reward", {})
     episode = tree.get("episode")
-    has_environment = isinstance(episode, dict) and episode.get("environment")
+    has_environment = isinstance(episode, dict) and (episode.get("environment") or episode.get("agent"))
     if not isinstance(reward, dict) or not (has_ttrl or has_environment):
         return tree
     return tree | {"reward": {"functions": ["math" if has_ttrl else "environment"]} | reward}
@@ -95,14 +95,15 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_episode_limits(self) -> Self:
-        """With tasks, the top level may have just the limits, for the tasks that have tools or an environment."""
+        """With tasks, the top level may have just the limits, for the tasks that have episodes."""
         task_episodes = [task.episode for task in self.tasks]
-        if self.episode.active or any(each.get("tools") or each.get("environment") for each in task_episodes):
+        if self.episode.active or any(each.get(key) for each in task_episodes for key in EPISODE_SOURCES):
             return self
         for key, value in self.episode:
-            if value != type(self.episode).model_fields[key].default:
+            if value != getattr(EpisodeConfig(), key):
                 raise ValueError(
-                    f"episode.{key} is set, but there are no episode.tools or episode.environment. Remove it."
+                    f"episode.{key} is set, but there are no episode.tools, episode.environment or episode.agent. "
+                    "Remove it."
                 )
         return self
 
@@ -122,7 +123,7 @@ class Config(Section):
                 "other, so nothing would be learned. Set it to 2 or more (8 is usual), or use algorithm.name=ppo."
             )
         has_environment_reward = any(entry.function == "environment" for entry in self.reward.functions)
-        if has_environment_reward and not (self.episode.environment or self.tasks):
+        if has_environment_reward and not (self.episode.environment or self.episode.agent or self.tasks):
             raise ValueError("reward.functions has environment, but episode.environment is not set. Set it.")
         if self.critic != CriticConfig() and not self.algorithm.has_critic:
             key = next(key for key, value in self.critic if value != getattr(CriticConfig(), key))
@@ -157,7 +158,7 @@ class Config(Section):
             section: getattr(self, section).model_dump(mode="json", exclude_defaults=True) | getattr(task, section)
             for section in TASK_SECTIONS
         }
-        if not (tree["episode"].get("tools") or tree["episode"].get("environment")):
+        if not any(tree["episode"].get(key) for key in EPISODE_SOURCES):
             tree["episode"] = task.episode  # The top level's limits are for the tasks that have episodes.
         sections = _TaskSections.model_validate(_with_default_reward(tree, has_ttrl=self.ttrl is not None))
         return self.model_copy(update={"tasks": (), **dict(sections)})

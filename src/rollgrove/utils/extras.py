@@ -12,7 +12,9 @@ from packaging.requirements import Requirement
 from rollgrove.errors import InputError
 
 MODULES = {
+    "mcp": "mcp",
     "ray": "ray",
+    "reasoning-gym": "reasoning_gym",
     "qlora": "bitsandbytes",
     "tensorboard": "tensorboard",
     "wandb": "wandb",
