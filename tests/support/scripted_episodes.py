@@ -6,7 +6,7 @@ import rollgrove
 from rollgrove.data.rendering import PromptRenderer
 from rollgrove.episodes.chat_format import ChatFormat
 from rollgrove.episodes.loading import load_environment
-from rollgrove.episodes.runner import EpisodeSetup, run_episodes
+from rollgrove.episodes.setup import EpisodeSetup, run_episodes
 from rollgrove.episodes.tools import Tool
 from rollgrove.types import GenerationRequest, Prompt, SamplingParams, Trajectory
 from support.components import config_with

@@ -10,11 +10,11 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from rollgrove.api.local_model import device_context, load_sampler
-from rollgrove.api.task_parts import build_evaluator, open_scorers
+from rollgrove.api.task_parts import build_evaluator, open_tasks
 from rollgrove.config import Config, ConfigSource, Overrides, load_config
 from rollgrove.config.load import load_for_evaluation
 from rollgrove.config.tasks import about_task
-from rollgrove.episodes.runner import run_episodes
+from rollgrove.episodes.setup import run_episodes
 from rollgrove.learner.inference import PolicyColumns
 from rollgrove.monitor.console import Console
 from rollgrove.monitor.score_table import describe_scores
@@ -152,7 +152,7 @@ def _run_evaluation(
     runtime = Runtime()
 
     async def sample_and_score(console: Console) -> tuple[Metrics, list[Group], PromptScores]:
-        async with open_scorers(inputs, Scorer) as scorers:
+        async with open_tasks(inputs, Scorer) as scorers:
             sampler, _ = await load_sampler(inputs, memory, budgets, target.trained_weights, runtime, console)
             console.phase("evaluating", count_tokens=lambda: sampler.tokens_generated)
 

@@ -19,6 +19,22 @@ S = TypeVar("S", bound=Scorer)
 
 
 @contextlib.asynccontextmanager
+async def open_tasks(inputs: RunInputs, scorer_class: type[S]) -> AsyncIterator[dict[str | None, S]]:
+    """Start what the tasks need to run episodes and to score them. Yield each task's scorer."""
+    async with open_scorers(inputs, scorer_class) as scorers, open_episodes(inputs):
+        yield scorers
+
+
+@contextlib.asynccontextmanager
+async def open_episodes(inputs: RunInputs) -> AsyncIterator[None]:
+    async with contextlib.AsyncExitStack() as stack:
+        for name, setup in inputs.episodes_by_task.items():
+            with naming_task(name):
+                await stack.enter_async_context(setup.open())
+        yield
+
+
+@contextlib.asynccontextmanager
 async def open_scorers(inputs: RunInputs, scorer_class: type[S]) -> AsyncIterator[dict[str | None, S]]:
     """Start each task's scorer. It has its own reward workers, so one task's slow rewards don't delay another's."""
     async with contextlib.AsyncExitStack() as stack:

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from rollgrove.api.build import RunBuilder, open_ray_context
 from rollgrove.api.local_model import device_context
 from rollgrove.api.loop_parts import build_loop
-from rollgrove.api.task_parts import open_scorers
+from rollgrove.api.task_parts import open_tasks
 from rollgrove.checkpoint.initial_weights import write_initial_weights
 from rollgrove.checkpoint.open_checkpoint import OpenCheckpoint
 from rollgrove.config import Config, ConfigSource, Overrides, load_config
@@ -204,7 +204,7 @@ async def _train_with_restarts(builder: RunBuilder, config: Config, callback: Tr
     inputs = builder.preflight.inputs
     max_restarts = config.cluster.max_restarts
     restart_reasons: list[str] = []
-    async with builder.run_logger, open_scorers(inputs, Scorer) as scorers:
+    async with builder.run_logger, open_tasks(inputs, Scorer) as scorers:
         builder.console.phase("loading the model")
         with log_phase(logger, "loading the model"):
             await builder.runtime.compute(builder.load)

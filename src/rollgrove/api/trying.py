@@ -11,7 +11,7 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from rollgrove.api.local_model import device_context, load_sampler
-from rollgrove.api.task_parts import build_reward_checks, build_ttrl_scorers, open_scorers
+from rollgrove.api.task_parts import build_reward_checks, build_ttrl_scorers, open_tasks
 from rollgrove.config import Config, ConfigSource, Overrides
 from rollgrove.episodes.tool_log import RecordedToolCall, with_recorded_tools
 from rollgrove.errors import InputError
@@ -125,7 +125,7 @@ async def _run_trial(setup: TrialSetup, runtime: Runtime, console: Console, reda
     tool_calls: dict[str | None, list[RecordedToolCall]] = {task.name: [] for task in inputs.tasks}
     episodes = {name: with_recorded_tools(each, tool_calls[name]) for name, each in inputs.episodes_by_task.items()}
 
-    async with open_scorers(inputs, RecordingScorer) as scorers:
+    async with open_tasks(inputs, RecordingScorer) as scorers:
         weights = setup.target.trained_weights
         sampler, detokenizer = await load_sampler(inputs, setup.memory, setup.budgets, weights, runtime, console)
         ttrl_scorers = build_ttrl_scorers(inputs, scorers)

@@ -1,17 +1,15 @@
-"""Run multi-turn episodes: sample an assistant turn, pass it to the tools or the environment, and repeat.
+"""Run one multi-turn episode: sample an assistant turn, pass it to the tools or the environment, and repeat.
 
 An episode's token sequence is append-only. It holds the tokens that the model sampled, and between them the
 observations (tool results or environment messages), which are masked out of the loss.
 """
 
-import asyncio
 import copy
 import itertools
 import logging
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any, SupportsFloat
 
 from rollgrove.config.rollout import EpisodeConfig
@@ -22,7 +20,6 @@ from rollgrove.episodes.loading import EnvironmentSpec
 from rollgrove.episodes.tools import Tool, ToolCall, error_text, parse_tool_calls, result_text
 from rollgrove.rewards.outcomes import CallFailure
 from rollgrove.types import Episode, GenerationRequest, Message, Prompt, Trajectory
-from rollgrove.utils.runtime import gather
 from rollgrove.utils.text import error_summary, excerpt, tail
 
 logger = logging.getLogger(__name__)
@@ -38,70 +35,45 @@ class _EnvironmentFailure(Exception):
     """A failure of the environment. The episode then says nothing about the model, and is not scored."""
 
 
-@dataclass(frozen=True)
-class EpisodeSetup:
-    """The objects that all episodes of a run share."""
-
-    config: EpisodeConfig
-    chat: ChatFormat
-    tools: Sequence[Tool]
-    environment: EnvironmentSpec | None
-
-    @cached_property
-    def concurrency_limit(self) -> asyncio.Semaphore:
-        return asyncio.Semaphore(self.config.concurrency)
-
-    @property
-    def max_added_prompt_tokens(self) -> int:
-        """The maximum number of tokens that an environment's `reset` can add to a prompt."""
-        if self.environment is None:
-            return 0
-        return self.config.max_observation_tokens + _TEMPLATE_SLACK_TOKENS
+def max_reset_tokens(config: EpisodeConfig) -> int:
+    """Return the maximum number of tokens that an environment's `reset` can add to a prompt."""
+    return config.max_observation_tokens + _TEMPLATE_SLACK_TOKENS
 
 
-async def run_episodes(
-    generate: GenerateFn, setup: EpisodeSetup | None, prompt: Prompt, request: GenerationRequest
-) -> list[Trajectory]:
-    """Return one episode for each sample of the request, or single-turn completions if `setup` is None.
-
-    The episodes run concurrently, and none waits for another's turns.
-    """
-    if setup is None:
-        return await generate(request)
-    episode_requests = [
-        replace(request, num_samples=1, first_sample=0, seed_key=(*request.seed_key, sample_index))
-        for sample_index in request.sample_indices
-    ]
-    return await gather(
-        _EpisodeRunner(setup, generate, prompt, episode_request).run() for episode_request in episode_requests
-    )
-
-
-class _EpisodeRunner:
+class EpisodeRunner:
     """The state of one episode while it runs."""
 
-    def __init__(self, setup: EpisodeSetup, generate: GenerateFn, prompt: Prompt, request: GenerationRequest) -> None:
-        self._setup = setup
-        self._config = setup.config
-        self._chat_format = setup.chat.for_prompt(prompt)
+    def __init__(
+        self,
+        config: EpisodeConfig,
+        chat_format: ChatFormat,
+        tools: Sequence[Tool],
+        environment: EnvironmentSpec | None,
+        generate: GenerateFn,
+        prompt: Prompt,
+        request: GenerationRequest,
+    ) -> None:
+        self._config = config
+        self._chat_format = chat_format.for_prompt(prompt)
+        self._tools = tools
+        self._environment_spec = environment
         self._generate = generate
         self._prompt = prompt
         self._request = request
         self._episode = Episode(prompt.tokens)
         self._trajectory = Trajectory(episode=self._episode)
-        self._environment_caller = ToolCaller(self._config.timeout_s)
+        self._environment_caller = ToolCaller(config.timeout_s)
 
     async def run(self) -> Trajectory:
-        async with self._setup.concurrency_limit:
-            with self._environment_caller:
-                try:
-                    await self._reset_environment()
-                    await self._run_turns()
-                except _EnvironmentFailure as error:
-                    self._trajectory.finish_reason = "error"
-                    self._episode.error = f"The environment failed: {error}"
-                finally:
-                    await self._close_environment()
+        with self._environment_caller:
+            try:
+                await self._reset_environment()
+                await self._run_turns()
+            except _EnvironmentFailure as error:
+                self._trajectory.finish_reason = "error"
+                self._episode.error = f"The environment failed: {error}"
+            finally:
+                await self._close_environment()
         logger.debug(
             "an episode of row %s ended after %s messages, with finish reason %s",
             self._prompt.row_index,
@@ -112,7 +84,7 @@ class _EpisodeRunner:
 
     async def _reset_environment(self) -> None:
         """Create the environment if the run has one, call its `reset`, and apply the result to the prompt."""
-        spec = self._setup.environment
+        spec = self._environment_spec
         if spec is None:
             return
         prompt = self._prompt
@@ -135,7 +107,7 @@ class _EpisodeRunner:
         except BadRow as error:
             raise _EnvironmentFailure(f"the prompt that reset returned {error}") from None
         self._episode.messages_after_reset = [dict(message) for message in messages]  # the environment may reuse them
-        if len(self._episode.prompt) > len(prompt.tokens) + self._setup.max_added_prompt_tokens:
+        if len(self._episode.prompt) > len(prompt.tokens) + max_reset_tokens(self._config):
             raise _EnvironmentFailure(
                 f"reset adds more than episode.max_observation_tokens ({max_tokens}) to the prompt, or adds to a "
                 "prompt that was truncated. Raise that limit, or set data.overlong=drop."
@@ -152,7 +124,7 @@ class _EpisodeRunner:
     async def _run_turns(self) -> None:
         """Alternate assistant turns and observations, until there is no observation or a limit is reached."""
         trajectory = self._trajectory
-        tool_names = [tool.name for tool in self._setup.tools]
+        tool_names = [tool.name for tool in self._tools]
         num_cached_tokens = 0
         for turn in range(self._config.max_turns):
             completion = await self._sample_turn(turn, num_cached_tokens)
@@ -218,7 +190,7 @@ class _EpisodeRunner:
 
     async def _step_environment(self, completion: Trajectory) -> list[Message]:
         """Pass an assistant turn to the environment. Return its next user message, or no message to end the episode."""
-        spec = self._setup.environment
+        spec = self._environment_spec
         if spec is None:
             return []
         parts = {"reasoning": completion.reasoning, "response": completion.response}
@@ -268,7 +240,7 @@ class _EpisodeRunner:
         try:
             tool = self._find_tool(call)
             if tool is None:
-                names = ", ".join(tool.name for tool in self._setup.tools)
+                names = ", ".join(tool.name for tool in self._tools)
                 raise ValueError(call.problem or f"there is no tool {excerpt(call.name, 60)}. The tools are {names}")
             with ToolCaller(self._config.timeout_s) as caller:
                 result = await caller(tool.function, **tool.validate_arguments(call))
@@ -284,7 +256,7 @@ class _EpisodeRunner:
             return error_text(error)
 
     def _find_tool(self, call: ToolCall) -> Tool | None:
-        return next((tool for tool in self._setup.tools if tool.name == call.name), None)
+        return next((tool for tool in self._tools if tool.name == call.name), None)
 
     def _sanitize(self, text: str) -> str:
         sanitized = self._chat_format.sanitize(text, self._config.max_observation_tokens)

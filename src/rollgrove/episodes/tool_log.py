@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import wraps
 from typing import Any
 
-from rollgrove.episodes.runner import EpisodeSetup
+from rollgrove.episodes.setup import EpisodeSetup
 from rollgrove.episodes.tools import Tool
 
 

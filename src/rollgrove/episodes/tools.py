@@ -1,8 +1,9 @@
 """Python functions as tools: parsing the calls in an assistant turn, checking their arguments, and writing results."""
 
+import contextlib
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,6 +65,9 @@ def _parse_json_call(text: str) -> ToolCall:
 class Tool:
     """A function that the model can call. Its `schema`, from the docstring and type hints, is for the chat template."""
 
+    connection: contextlib.AbstractAsyncContextManager[Any] | None = None
+    """What must be open while the tool is called. Several tools can share one."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.name = function_name(function)
@@ -93,6 +97,15 @@ class Tool:
             raise ValueError("; ".join(messages)) from None
         fields = type(validated).model_fields
         return {str(fields[name].alias): getattr(validated, name) for name in validated.model_fields_set}
+
+
+@contextlib.asynccontextmanager
+async def open_tools(tools: Sequence[Tool]) -> AsyncIterator[None]:
+    """Open the connections of the tools, each one once."""
+    async with contextlib.AsyncExitStack() as stack:
+        for connection in dict.fromkeys(tool.connection for tool in tools if tool.connection):
+            await stack.enter_async_context(connection)
+        yield
 
 
 def result_text(result: Any) -> str:

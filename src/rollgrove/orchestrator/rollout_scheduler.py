@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from rollgrove.episodes.runner import EpisodeSetup, run_episodes
+from rollgrove.episodes.setup import EpisodeSetup, run_episodes
 from rollgrove.orchestrator.by_task import records_of_task
 from rollgrove.orchestrator.curriculum import Curriculum
 from rollgrove.plan.training_plan import Plan, PromptDraw

@@ -15,7 +15,7 @@ from rollgrove.config import Config
 from rollgrove.config.yaml_text import escape_notices
 from rollgrove.data.dataset import PromptDataset
 from rollgrove.data.mix import MixedDataset
-from rollgrove.episodes.runner import EpisodeSetup
+from rollgrove.episodes.setup import EpisodeSetup
 from rollgrove.errors import InputError
 from rollgrove.model.capabilities import expected_capabilities
 from rollgrove.model.hardware import Hardware, find_hardware, visible_gpus

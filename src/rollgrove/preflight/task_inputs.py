@@ -15,7 +15,7 @@ from rollgrove.data.prompts import AnswerUsage
 from rollgrove.data.rendering import PromptRenderer
 from rollgrove.episodes.chat_format import ChatFormat
 from rollgrove.episodes.loading import load_environment, load_tools
-from rollgrove.episodes.runner import EpisodeSetup
+from rollgrove.episodes.setup import EpisodeSetup
 from rollgrove.errors import InputError
 from rollgrove.model.loading.source import ModelSource
 from rollgrove.preflight.data_sources import (

@@ -19,7 +19,7 @@ from transformers import AutoTokenizer
 
 from rollgrove import InputError
 from rollgrove.episodes import RunningTotal, calculator
-from rollgrove.episodes.runner import run_episodes
+from rollgrove.episodes.setup import run_episodes
 from rollgrove.episodes.tools import Tool, ToolCall, parse_tool_calls
 from rollgrove.model.policy import TreePolicy
 from rollgrove.plan.budgets import MemoryBudgets, Workload
