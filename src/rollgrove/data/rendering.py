@@ -45,6 +45,14 @@ class PromptRenderer:
         renderer.date = date
         return renderer
 
+    def with_tools(self, tools: Sequence[dict[str, Any]]) -> Self:
+        """Return a renderer that has these tools in place of those of the episode and the row."""
+        renderer = copy.copy(self)
+        renderer.episode_tools = list(tools)
+        renderer.row_variables = {name: value for name, value in self.row_variables.items() if name != "tools"}
+        renderer.describes_tools = bool(tools) and renderer._template_reads_tools()
+        return renderer
+
     def with_row_variables(self, variables: Mapping[str, Any]) -> Self:
         renderer = copy.copy(self)
         renderer.row_variables = variables

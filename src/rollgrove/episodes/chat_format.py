@@ -6,7 +6,8 @@ Earlier turns are never rendered again, since a template may rewrite them (Qwen3
 import copy
 import re
 from collections.abc import Sequence
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from transformers import PreTrainedTokenizerBase
 
@@ -14,6 +15,8 @@ from rollgrove.data.cells import BadRow, last_user_index, read_prompt, replace_l
 from rollgrove.data.rendering import PromptRenderer, common_prefix_length
 from rollgrove.episodes.tools import Tool, ToolCall, parse_tool_calls
 from rollgrove.errors import InputError
+from rollgrove.model.detokenizer import Detokenizer
+from rollgrove.model.loading.source import ModelSource
 from rollgrove.types import Message, Prompt
 
 # The content of a dummy assistant turn. In the rendered text, it shows where that turn's content ends.
@@ -29,20 +32,27 @@ _TAG = re.compile(r"<.+>|\[.+\]")
 _CHAT_TAG = re.compile(r"<[|\uff5c].+|.+[|\uff5c]>|<.*(think|tool|_of_).*>")
 
 
+@dataclass(frozen=True)
+class ParsedTurn:
+    """An assistant turn, split into the parts of a chat message."""
+
+    content: str
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+
 class ChatFormat:
     """The chat template and the tokenizer of a model, applied one turn at a time."""
 
-    def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        renderer: PromptRenderer,
-        stop_ids: frozenset[int],
-        end_of_turn_text: str | None = None,
-    ) -> None:
+    def __init__(self, model_source: ModelSource, renderer: PromptRenderer) -> None:
+        tokenizer = model_source.tokenizer
         self._tokenizer = tokenizer
         self._renderer = renderer
-        self._stop_ids = stop_ids
-        self._end_of_turn_text = end_of_turn_text
+        self._stop_ids = model_source.stop_ids
+        self._end_of_turn_text = model_source.end_of_turn_text
+        self._detokenizer = Detokenizer(
+            tokenizer, self._stop_ids, self._end_of_turn_text, model_source.thinking_formats
+        )
 
         longest_first = sorted(_control_tokens(tokenizer), key=len, reverse=True)
         self._special_token_pattern = re.compile("|".join(map(re.escape, longest_first)) or _MATCH_NOTHING)
@@ -52,6 +62,49 @@ class ChatFormat:
         chat_format = copy.copy(self)
         chat_format._renderer = self._renderer.with_row_variables(prompt.template_variables)
         return chat_format
+
+    def for_tools(self, tools: Sequence[dict[str, Any]]) -> Self:
+        """Return the format for the tools of one request."""
+        chat_format = copy.copy(self)
+        chat_format._renderer = self._renderer.with_tools(tools)
+        return chat_format
+
+    def prompt_tokens(self, messages: Sequence[Message]) -> list[int]:
+        """Return the tokens of a whole conversation, with the generation prompt."""
+        return self._renderer.tokens([self._renderer.text(list(messages))])[0]
+
+    def parse_turn(
+        self,
+        context_tokens: Sequence[int],
+        turn_tokens: Sequence[int],
+        *,
+        forced: Sequence[int] = (),
+        stop: Sequence[str] = (),
+        is_partial: bool = False,
+    ) -> ParsedTurn:
+        """Split an assistant turn into its content, its thinking and its tool calls."""
+        tokens = [*forced, *turn_tokens]
+        if tokens and tokens[-1] in self._stop_ids:
+            tokens.pop()
+        text = self._detokenizer.text(tokens)
+        for stop_string in stop:
+            text = text.partition(stop_string)[0]
+        if is_partial:
+            return ParsedTurn("")
+        parts = self._detokenizer.split_thinking(text, self._detokenizer.thinking_opened_by(context_tokens))
+        content = parts.response if parts else text
+        calls = parse_tool_calls(content, [tool["function"]["name"] for tool in self._renderer.episode_tools])
+        if calls and not any(call.problem for call in calls):
+            content = content.partition("<tool_call>")[0].strip() if "<tool_call>" in content else ""
+        return ParsedTurn(content, parts.reasoning if parts else "", calls)
+
+    def call_opening(self, context_tokens: Sequence[int], name: str | None) -> list[int]:
+        """Return the tokens after which the model must write a call, of the tool `name` if that is given."""
+        return self._encode("<tool_call>" + (f'\n{{"name": "{name}", "arguments":' if name else ""))
+
+    def escape(self, text: str) -> str:
+        """Break up special tokens with a space: `<eos>` becomes `< eos>`."""
+        return self._escape(text, len(text))
 
     def sanitize(self, text: str, max_tokens: int) -> str:
         """Make the output of a tool or an environment safe to put into the conversation.
@@ -92,7 +145,9 @@ class ChatFormat:
             new_messages = self._renderer.messages(read_prompt(reset_result))
         return new_messages, self._renderer.tokens([self._renderer.text(new_messages)])[0]
 
-    def tokens_between_turns(self, turn_tokens: Sequence[int], messages: Sequence[Message]) -> list[int]:
+    def tokens_between_turns(
+        self, turn_tokens: Sequence[int], messages: Sequence[Message], calls: Sequence[Message] = ()
+    ) -> list[int]:
         """Return the tokens that close an assistant turn, render `messages`, and open the next assistant turn.
 
         `turn_tokens` are the tokens that the model sampled in that turn.

@@ -119,7 +119,7 @@ class TaskLoader:
         if self.config.is_sft and not self._rewards:  # The tools are only described. Nothing calls them.
             return None
 
-        chat_format = ChatFormat(model_source.tokenizer, renderer, model_source.stop_ids, model_source.end_of_turn_text)
+        chat_format = ChatFormat(model_source, renderer)
         episodes = EpisodeSetup(self.config.episode, chat_format, self._tools, self._environment)
         chat_format.check(self._tools)
         reward_inputs = {name for reward in self._rewards for name in reward.parameters.inputs}
