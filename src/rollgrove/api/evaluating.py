@@ -64,6 +64,7 @@ def evaluate(
     reward: FunctionArgument | Sequence[FunctionArgument] | None = None,
     tools: Sequence[FunctionArgument] | None = None,
     environment: FunctionArgument | None = None,
+    agent: FunctionArgument | None = None,
     model: PreTrainedModel | PathLike | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
 ) -> Evaluation:
@@ -73,7 +74,7 @@ def evaluate(
     the model is that run's result, or its latest checkpoint if the run is unfinished. `config` can also be `RUN:STEP`,
     `RUN:best`, or the folder of a checkpoint or of a model.
     """
-    user_objects = collect_user_objects(model, tokenizer, {"data.eval": data}, reward, None, tools, environment)
+    user_objects = collect_user_objects(model, tokenizer, {"data.eval": data}, reward, None, tools, environment, agent)
     return evaluate_with_objects(config, overrides, user_objects)
 
 
@@ -152,7 +153,7 @@ def _run_evaluation(
     runtime = Runtime()
 
     async def sample_and_score(console: Console) -> tuple[Metrics, list[Group], PromptScores]:
-        async with open_tasks(inputs, Scorer) as scorers:
+        async with open_tasks(inputs, Scorer, console.warn) as scorers:
             sampler, _ = await load_sampler(inputs, memory, budgets, target.trained_weights, runtime, console)
             console.phase("evaluating", count_tokens=lambda: sampler.tokens_generated)
 

@@ -62,6 +62,7 @@ def plan_training(
     extractor: FunctionArgument | None = None,
     tools: Sequence[FunctionArgument] | None = None,
     environment: FunctionArgument | None = None,
+    agent: FunctionArgument | None = None,
     model: PreTrainedModel | PathLike | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
     branch_from: PathLike | None = None,
@@ -77,7 +78,7 @@ def plan_training(
     """
     target = None if hardware is None else parse_hardware(hardware)
     datasets = {"data.train": data, "data.eval": eval_data}
-    user_objects = collect_user_objects(model, tokenizer, datasets, reward, extractor, tools, environment)
+    user_objects = collect_user_objects(model, tokenizer, datasets, reward, extractor, tools, environment, agent)
     loaded_config = load_config({} if config is None else config, overrides, user_objects.overrides)
     user_objects.branch_from = branch_from
     user_objects.notices = source_run_notices(config, loaded_config, branch_from)

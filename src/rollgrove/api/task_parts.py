@@ -1,9 +1,11 @@
 """Building the parts of a run that each task has its own of: scorers, evaluators and the checks of its rewards."""
 
 import contextlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from functools import partial
 from typing import TypeVar
 
+from rollgrove.config.tasks import about_task
 from rollgrove.orchestrator.constant_rewards import ConstantRewards
 from rollgrove.orchestrator.evaluation import Evaluator, RunEvaluator
 from rollgrove.orchestrator.sft import HeldOutLoss
@@ -19,31 +21,26 @@ S = TypeVar("S", bound=Scorer)
 
 
 @contextlib.asynccontextmanager
-async def open_tasks(inputs: RunInputs, scorer_class: type[S]) -> AsyncIterator[dict[str | None, S]]:
-    """Start what the tasks need to run episodes and to score them. Yield each task's scorer."""
-    async with open_scorers(inputs, scorer_class) as scorers, open_episodes(inputs):
-        yield scorers
+async def open_tasks(
+    inputs: RunInputs, scorer_class: type[S], warn: Callable[[str], None]
+) -> AsyncIterator[dict[str | None, S]]:
+    """Start what the tasks need to run episodes and to score them. Yield each task's scorer.
 
-
-@contextlib.asynccontextmanager
-async def open_episodes(inputs: RunInputs) -> AsyncIterator[None]:
-    async with contextlib.AsyncExitStack() as stack:
-        for name, setup in inputs.episodes_by_task.items():
-            with naming_task(name):
-                await stack.enter_async_context(setup.open())
-        yield
-
-
-@contextlib.asynccontextmanager
-async def open_scorers(inputs: RunInputs, scorer_class: type[S]) -> AsyncIterator[dict[str | None, S]]:
-    """Start each task's scorer. It has its own reward workers, so one task's slow rewards don't delay another's."""
+    Each scorer has its own reward workers, so one task's slow rewards don't delay another's.
+    """
     async with contextlib.AsyncExitStack() as stack:
         scorers: dict[str | None, S] = {}
         for task in inputs.tasks:
             with naming_task(task.name):
                 scorers[task.name] = scorer_class(task.rewards, task.extractor, task.config.reward)
                 await stack.enter_async_context(scorers[task.name])
+                if task.episodes:
+                    await stack.enter_async_context(task.episodes.open(partial(_warn_about_task, warn, task.name)))
         yield scorers
+
+
+def _warn_about_task(warn: Callable[[str], None], name: str | None, message: str) -> None:
+    warn(about_task(name, message))
 
 
 def build_ttrl_scorers(inputs: RunInputs, scorers: Mapping[str | None, Scorer]) -> dict[str | None, TtrlScorer]:

@@ -89,6 +89,7 @@ def train(
     extractor: FunctionArgument | None = None,
     tools: Sequence[FunctionArgument] | None = None,
     environment: FunctionArgument | None = None,
+    agent: FunctionArgument | None = None,
     model: PreTrainedModel | PathLike | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
     callback: MetricsCallback | None = None,
@@ -105,6 +106,7 @@ def train(
         extractor: Replaces `ttrl.extractor`, the function that finds a completion's final answer for majority voting.
         tools: Replaces `episode.tools`.
         environment: Replaces `episode.environment`.
+        agent: Replaces `episode.agent`.
         model: Replaces `model.path`. A model object is converted to fp32 and trained in place. With LoRA, it is not
             changed.
         tokenizer: Replaces the tokenizer that is saved with the model.
@@ -118,7 +120,7 @@ def train(
         Interrupted: A signal stopped the run.
     """
     datasets = {"data.train": data, "data.eval": eval_data}
-    user_objects = collect_user_objects(model, tokenizer, datasets, reward, extractor, tools, environment)
+    user_objects = collect_user_objects(model, tokenizer, datasets, reward, extractor, tools, environment, agent)
     if callback is not None:
         user_objects.callback = FunctionCallback(callback)
     loaded_config = load_config({} if config is None else config, overrides, user_objects.overrides)
@@ -204,7 +206,8 @@ async def _train_with_restarts(builder: RunBuilder, config: Config, callback: Tr
     inputs = builder.preflight.inputs
     max_restarts = config.cluster.max_restarts
     restart_reasons: list[str] = []
-    async with builder.run_logger, open_tasks(inputs, Scorer) as scorers:
+    warn = partial(builder.run_logger.warn_now, "agent")
+    async with builder.run_logger, open_tasks(inputs, Scorer, warn) as scorers:
         builder.console.phase("loading the model")
         with log_phase(logger, "loading the model"):
             await builder.runtime.compute(builder.load)

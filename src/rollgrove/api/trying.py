@@ -72,6 +72,7 @@ def try_config(
     extractor: FunctionArgument | None = None,
     tools: Sequence[FunctionArgument] | None = None,
     environment: FunctionArgument | None = None,
+    agent: FunctionArgument | None = None,
     model: PreTrainedModel | PathLike | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
 ) -> Trial:
@@ -85,7 +86,7 @@ def try_config(
         InputError: The config, data or model is wrong, or a function can't be imported or called.
     """
     datasets = {"data.train": data, "data.eval": eval_data}
-    user_objects = collect_user_objects(model, tokenizer, datasets, reward, extractor, tools, environment)
+    user_objects = collect_user_objects(model, tokenizer, datasets, reward, extractor, tools, environment, agent)
     target = resolve_trial_target(config, overrides, user_objects, prompts)
     redactor = Redactor(target.config.flat())
     with redactor.hide_in_errors(), hide_secrets_in_logs(redactor), _importing_user_code():
@@ -125,7 +126,7 @@ async def _run_trial(setup: TrialSetup, runtime: Runtime, console: Console, reda
     tool_calls: dict[str | None, list[RecordedToolCall]] = {task.name: [] for task in inputs.tasks}
     episodes = {name: with_recorded_tools(each, tool_calls[name]) for name, each in inputs.episodes_by_task.items()}
 
-    async with open_tasks(inputs, RecordingScorer) as scorers:
+    async with open_tasks(inputs, RecordingScorer, console.warn) as scorers:
         weights = setup.target.trained_weights
         sampler, detokenizer = await load_sampler(inputs, setup.memory, setup.budgets, weights, runtime, console)
         ttrl_scorers = build_ttrl_scorers(inputs, scorers)

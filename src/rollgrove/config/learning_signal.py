@@ -26,6 +26,7 @@ _SAMPLING_KEYS = (
     "vllm.",
     "reward.",
     "train.offload",
+    "episode.agent",
     "episode.environment",
     "episode.max_",
     "episode.timeout_s",

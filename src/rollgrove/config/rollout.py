@@ -86,9 +86,9 @@ class EpisodeConfig(Section):
     max_observation_tokens: PositiveInt = 256
     """The maximum length of a tool result or an environment observation, in tokens. Longer ones are truncated."""
     max_context_tokens: PositiveInt | None = None
-    """The maximum length of an agent's conversation, in tokens. It decides how much memory the run needs. Default: the
-    longest prompt, plus `rollout.max_new_tokens`, plus 4,096 for the agent's own messages, if the model has that many
-    positions."""
+    """The maximum length of an agent's conversation, in tokens. It decides how much memory the run needs. Default:
+    `data.max_prompt_tokens`, plus `rollout.max_new_tokens`, plus 4,096 for the agent's own messages, if the model has
+    that many positions."""
     exception_rewards: dict[NonEmptyStr, float] = Field(default_factory=dict)
     """The reward of an agent that raises one of these exceptions, such as `{ModelBehaviorError: -1}`. Use it for faults
     of the model. Any other exception fails the episode, which is then not trained."""

@@ -12,6 +12,7 @@ from rollgrove.config.base import (
 from rollgrove.config.cluster import ClusterConfig, VllmConfig
 from rollgrove.config.curriculum import CurriculumConfig
 from rollgrove.config.data import DataConfig
+from rollgrove.config.episode_checks import check_episode, limits_that_apply
 from rollgrove.config.learning_signal import check_learning_signal
 from rollgrove.config.model import ModelConfig, TeacherConfig
 from rollgrove.config.outputs import CheckpointConfig, LogConfig
@@ -95,16 +96,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_episode_limits(self) -> Self:
-        """With tasks, the top level may have just the limits, for the tasks that have episodes."""
-        task_episodes = [task.episode for task in self.tasks]
-        if self.episode.active or any(each.get(key) for each in task_episodes for key in EPISODE_SOURCES):
-            return self
-        for key, value in self.episode:
-            if value != getattr(EpisodeConfig(), key):
-                raise ValueError(
-                    f"episode.{key} is set, but there are no episode.tools, episode.environment or episode.agent. "
-                    "Remove it."
-                )
+        check_episode(self.episode, [task.episode for task in self.tasks])
         return self
 
     @model_validator(mode="after")
@@ -124,7 +116,9 @@ class Config(Section):
             )
         has_environment_reward = any(entry.function == "environment" for entry in self.reward.functions)
         if has_environment_reward and not (self.episode.environment or self.episode.agent or self.tasks):
-            raise ValueError("reward.functions has environment, but episode.environment is not set. Set it.")
+            raise ValueError(
+                "reward.functions has environment, but episode.environment is not set. Set it, or episode.agent."
+            )
         if self.critic != CriticConfig() and not self.algorithm.has_critic:
             key = next(key for key, value in self.critic if value != getattr(CriticConfig(), key))
             raise ValueError(
@@ -158,8 +152,9 @@ class Config(Section):
             section: getattr(self, section).model_dump(mode="json", exclude_defaults=True) | getattr(task, section)
             for section in TASK_SECTIONS
         }
-        if not any(tree["episode"].get(key) for key in EPISODE_SOURCES):
-            tree["episode"] = task.episode  # The top level's limits are for the tasks that have episodes.
+        # A limit of the top level is only for the tasks whose episodes have such a limit.
+        kept_keys = {*EPISODE_SOURCES, *task.episode, *limits_that_apply(tree["episode"])}
+        tree["episode"] = {key: value for key, value in tree["episode"].items() if key in kept_keys}
         sections = _TaskSections.model_validate(_with_default_reward(tree, has_ttrl=self.ttrl is not None))
         return self.model_copy(update={"tasks": (), **dict(sections)})
 

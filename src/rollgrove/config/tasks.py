@@ -34,7 +34,7 @@ class TaskConfig(Section):
     reward: dict[str, JsonValue] = Field(default_factory=dict)
     """The task's `reward` keys."""
     episode: dict[str, JsonValue] = Field(default_factory=dict)
-    """The task's `episode` keys: its tools or its environment."""
+    """The task's `episode` keys: its agent, its tools or its environment."""
     rollout: dict[str, JsonValue] = Field(default_factory=dict)
     """The task's sampling limits: `max_new_tokens` and `stop`."""
 

@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from rollgrove.config.rollout import EpisodeConfig
+from rollgrove.episodes.agents.runner import AgentRunner
 from rollgrove.episodes.chat_format import ChatFormat
 from rollgrove.episodes.loading import EnvironmentSpec
 from rollgrove.episodes.runner import EpisodeRunner, GenerateFn, max_reset_tokens
@@ -23,6 +24,7 @@ class EpisodeSetup:
     chat: ChatFormat
     tools: Sequence[Tool]
     environment: EnvironmentSpec | None
+    agent_runner: AgentRunner | None = None
 
     @cached_property
     def concurrency_limit(self) -> asyncio.Semaphore:
@@ -34,13 +36,15 @@ class EpisodeSetup:
         return max_reset_tokens(self.config) if self.environment else 0
 
     @contextlib.asynccontextmanager
-    async def open(self) -> AsyncIterator[None]:
+    async def open(self, warn: Callable[[str], None]) -> AsyncIterator[None]:
         """Start what the episodes need on the running event loop, and stop it on exit."""
-        async with open_tools(self.tools):
+        async with self.agent_runner.open(warn) if self.agent_runner else open_tools(self.tools):
             yield
 
     async def run_episode(self, generate: GenerateFn, prompt: Prompt, request: GenerationRequest) -> Trajectory:
         async with self.concurrency_limit:
+            if self.agent_runner:
+                return await self.agent_runner.run(self.chat, generate, prompt, request)
             runner = EpisodeRunner(self.config, self.chat, self.tools, self.environment, generate, prompt, request)
             return await runner.run()
 

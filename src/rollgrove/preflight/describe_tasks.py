@@ -111,6 +111,12 @@ def _episode_lines(task: TaskInputs) -> LabelledLines:
     if episodes is None:
         return []
     config = episodes.config
+    if episodes.agent_runner:
+        text = (
+            f"up to {pluralize(config.max_turns, 'turn')} of the agent {episodes.agent_runner.agent.name}, in a context "
+            f"of {pluralize(episodes.agent_runner.max_context_tokens, 'token')}, with {config.timeout_s:g} s between two"
+        )
+        return [("episode", text)]
     parts = [f"the tool {tool.name}" for tool in episodes.tools]
     if episodes.environment:
         parts.append(f"the environment {episodes.environment.environment_class.__name__}")

@@ -27,6 +27,7 @@ from rollgrove.orchestrator.evaluation import combined_id, comparison_id
 from rollgrove.plan.budgets import Workload
 from rollgrove.plan.placement import Placement
 from rollgrove.plan.training_plan import Plan
+from rollgrove.preflight.agent_setup import agent_lengths
 from rollgrove.preflight.earlier_runs import EarlierRun, find_earlier_runs
 from rollgrove.preflight.memory_estimate import MemoryEstimate, estimate_memory
 from rollgrove.preflight.task_inputs import TaskInputs, TaskLoader, naming_task
@@ -239,6 +240,8 @@ def _sampled_lengths(
     """Return the longest prompt and completion, in tokens. Raise if the model has too few positions for them."""
     max_new_tokens = task.config.rollout.max_new_tokens
     longest_prompt = max(dataset.longest for dataset in datasets)
+    if task.episodes and task.episodes.agent_runner:
+        return agent_lengths(task.episodes.agent_runner.max_context_tokens, max_new_tokens, longest_prompt)
     if task.episodes:
         longest_prompt += task.episodes.max_added_prompt_tokens
     if context_length is None or longest_prompt + max_new_tokens <= context_length:

@@ -6,18 +6,20 @@ line that is printed before a run.
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rollgrove.config import Config
 from rollgrove.config.tasks import about_task
 from rollgrove.data.dataset import PromptDataset
 from rollgrove.data.prompts import AnswerUsage
 from rollgrove.data.rendering import PromptRenderer
+from rollgrove.episodes.agents.loading import load_agent
 from rollgrove.episodes.chat_format import ChatFormat
 from rollgrove.episodes.loading import load_environment, load_tools
 from rollgrove.episodes.setup import EpisodeSetup
 from rollgrove.errors import InputError
 from rollgrove.model.loading.source import ModelSource
+from rollgrove.preflight.agent_setup import set_up_agent, unseen_prompt_notices
 from rollgrove.preflight.data_sources import (
     AddNotice,
     DataSource,
@@ -85,6 +87,7 @@ class TaskLoader:
         self._environment = load_environment(config, functions)
         if self._environment:
             self._add_notice(*self._environment.notices)
+        self._agent = load_agent(config, functions)
 
     def load_data(self, model_source: ModelSource, earlier_runs: Sequence[EarlierRun]) -> tuple[TaskInputs, bool]:
         """Return the task's inputs, and whether its prompts are rendered with the chat template."""
@@ -105,6 +108,8 @@ class TaskLoader:
                     f"the first prompt of {source.key} already has the chat template's {marker}. The template is "
                     "applied again; to prevent that, set data.chat_template=false."
                 )
+        if self._agent:
+            self._add_notice(*unseen_prompt_notices(self._agent, datasets[0][0]))
         train_dataset = datasets.pop(0) if self._training else None
         inputs = TaskInputs(self.name, self.config, self._rewards, self._extractor, episodes, train_dataset, datasets)
         return inputs, setup.renderer.uses_chat_template
@@ -119,6 +124,8 @@ class TaskLoader:
         if self.config.is_sft and not self._rewards:  # The tools are only described. Nothing calls them.
             return None
 
+        if self._agent:
+            return set_up_agent(self._agent, self.config, self._rewards, model_source, renderer, self._add_notice)
         chat_format = ChatFormat(model_source, renderer)
         episodes = EpisodeSetup(self.config.episode, chat_format, self._tools, self._environment)
         chat_format.check(self._tools)
@@ -133,7 +140,10 @@ class TaskLoader:
         if source.key == "data.train" and self.config.ttrl and self._extractor:
             return ttrl_label_usage(self._extractor)
         environment_reads_answer = self._environment is not None and "answer" in self._environment.reset_inputs
-        return reward_answer_usage(self._rewards, self._extractor, environment_reads_answer)
+        usage = reward_answer_usage(self._rewards, self._extractor, environment_reads_answer)
+        if self._agent and "answer" in self._agent.inputs:
+            return replace(usage, read_answers=True, required=usage.required or self._agent.needs_answer)
+        return usage
 
     def _add_notice(self, *notices: str) -> None:
         for notice in notices:

@@ -13,7 +13,7 @@ from rollgrove.rewards.source_text import FunctionSource, digest, find_source
 
 @dataclass(frozen=True)
 class UserCode:
-    """The hashes of a run's rewards, extractor, tools, environment, advantage and loss."""
+    """The hashes of a run's rewards, extractor, tools, environment, agent, advantage and loss."""
 
     code_digests: dict[str, str]
     """The hash of each function's source text. A built-in function, or one without source, is left out."""
@@ -77,6 +77,9 @@ def _functions_of_task(task: TaskInputs) -> Iterator[tuple[str, Callable[..., An
     if task.episodes:
         for tool in task.episodes.tools:
             yield f"tool {tool.name}", tool.function
+        if task.episodes.agent_runner:
+            agent = task.episodes.agent_runner.agent
+            yield f"agent {agent.name}", agent.function
         if task.episodes.environment:
             environment_class = task.episodes.environment.environment_class
             yield f"environment {function_name(environment_class)}", environment_class

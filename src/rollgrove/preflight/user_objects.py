@@ -67,6 +67,7 @@ def collect_user_objects(
     extractor: FunctionArgument | None = None,
     tools: Sequence[FunctionArgument] | None = None,
     environment: FunctionArgument | None = None,
+    agent: FunctionArgument | None = None,
 ) -> UserObjects:
     """Sort the keyword arguments of `train` or `evaluate` into objects and config overrides."""
     user_objects = UserObjects(tokenizer=tokenizer)
@@ -93,4 +94,6 @@ def collect_user_objects(
         overrides["episode.tools"] = user_objects.add_functions(tools)
     if environment is not None:
         overrides["episode.environment"] = user_objects.add_function(environment)
+    if agent is not None:
+        overrides["episode.agent"] = user_objects.add_function(agent)
     return user_objects

@@ -110,6 +110,8 @@ def _assume_longest_prompts(inputs: RunInputs) -> None:
         if context_length and config.samples_completions:
             added_tokens = task.episodes.max_added_prompt_tokens if task.episodes else 0
             longest = max(1, min(longest, context_length - config.rollout.max_new_tokens - added_tokens))
+        if task.episodes and task.episodes.agent_runner:
+            longest = min(longest, task.episodes.agent_runner.max_context_tokens - 1)
         longest_sequence = config.data.max_sequence_tokens or context_length or 2 * longest
         if config.is_sft:
             longest = min(longest, longest_sequence - 1)

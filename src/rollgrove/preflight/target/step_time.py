@@ -200,7 +200,7 @@ class _StepModel:
             assumptions.append(f"each server of vllm.urls has {pluralize(self._sampler_size[0], 'GPU')} of this kind")
         not_counted = ["rewards", "evaluation", "checkpoints"]
         if run.inputs.episodes_by_task:
-            not_counted.append("tools and environments")
+            not_counted.append("tools, environments and agents")
         if config.algorithm.max_resamples:
             not_counted.append("dynamic sampling's extra groups")
         assumptions.append(f"all other work takes {_OVERHEAD_SECONDS} s a step (not counted: {', '.join(not_counted)})")

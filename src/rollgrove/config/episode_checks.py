@@ -1,0 +1,44 @@
+"""Checks that the keys of the `episode` section fit together, so that none is ignored."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rollgrove.config.rollout import EPISODE_SOURCES, EpisodeConfig
+
+_AGENT_KEYS = ("max_context_tokens", "exception_rewards")
+# An agent calls its own tools, and decides how much of their results the model sees.
+_BUILT_IN_LOOP_KEYS = ("max_observation_tokens",)
+
+
+def limits_that_apply(episode: Mapping[str, Any]) -> list[str]:
+    """Return the keys besides `EPISODE_SOURCES` that have an effect on such episodes."""
+    if not any(episode.get(key) for key in EPISODE_SOURCES):
+        return []
+    others = _BUILT_IN_LOOP_KEYS if episode.get("agent") else _AGENT_KEYS
+    return [key for key in EpisodeConfig.model_fields if key not in (*EPISODE_SOURCES, *others)]
+
+
+def check_episode(episode: EpisodeConfig, task_episodes: Sequence[Mapping[str, Any]]) -> None:
+    """Raise ValueError for a key without effect. With tasks, the top level may have limits for just some of them."""
+    other_sources = [key for key in EPISODE_SOURCES if key != "agent" and getattr(episode, key)]
+    if episode.agent and other_sources:
+        raise ValueError(
+            f"episode.agent and episode.{other_sources[0]} are both set, but an agent runs its own loop and calls its "
+            "own tools. Remove one of them."
+        )
+
+    merged = [dict(episode) | dict(task_episode) for task_episode in task_episodes or [{}]]
+    used_keys = {*EPISODE_SOURCES, *(key for each in merged for key in limits_that_apply(each))}
+    for key, value in episode:
+        if key in used_keys or value == getattr(EpisodeConfig(), key):
+            continue
+        if key in _AGENT_KEYS:
+            raise ValueError(f"episode.{key} is set, but there is no episode.agent. Remove it.")
+        if any(each["agent"] for each in merged):
+            raise ValueError(
+                f"episode.{key} is set, but an agent decides itself what the model sees. Remove it. "
+                "episode.max_context_tokens limits an agent's conversation."
+            )
+        raise ValueError(
+            f"episode.{key} is set, but there are no episode.tools, episode.environment or episode.agent. Remove it."
+        )
