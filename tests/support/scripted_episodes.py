@@ -1,6 +1,7 @@
 """Running episodes whose assistant turns are written in advance."""
 
 import asyncio
+from types import SimpleNamespace
 
 import rollgrove
 from rollgrove.data.rendering import PromptRenderer
@@ -15,9 +16,13 @@ from support.episodes import letters
 
 def episode_setup(tokenizer, tools=(), environment=None, settings=()):
     named = {"episode.environment": "test:World"} if environment else {"episode.tools": "calculator"}
-    config, tools = rollgrove.load_config(config_with(named), settings), list(map(Tool, tools))
+    config = rollgrove.load_config(config_with(named), settings)
+    tools = [tool if isinstance(tool, Tool) else Tool(tool) for tool in tools]
     renderer = PromptRenderer(tokenizer, config.data, [tool.schema for tool in tools])
-    chat = ChatFormat(tokenizer, renderer, frozenset([tokenizer.eos_token_id]))
+    source = SimpleNamespace(
+        tokenizer=tokenizer, stop_ids=frozenset([tokenizer.eos_token_id]), end_of_turn_text=None, thinking_formats=[]
+    )
+    chat = ChatFormat(source, renderer)
     chat.check(tools)
     messages = [{"role": "user", "content": "go"}]
     prompt = Prompt(0, renderer.tokens([renderer.text(messages)])[0], "go", "7", {"total": 7, "more": [2]}, messages)
@@ -38,8 +43,9 @@ def run_scripted(
         parts = thinking.split(text) if thinking else None
         return [Trajectory(tokens, [-1.0] * size, [True] * size, [0] * size, text, "stop", parts=parts)]
 
-    return asyncio.run(
-        run_episodes(
-            generate, episodes, prompt, GenerationRequest(prompt.tokens, samples, SamplingParams(budget), (0,))
-        )
-    )
+    async def run():
+        async with episodes.open():
+            request = GenerationRequest(prompt.tokens, samples, SamplingParams(budget), (0,))
+            return await run_episodes(generate, episodes, prompt, request)
+
+    return asyncio.run(run())

@@ -17,8 +17,9 @@ from rollgrove.config.base import (
     PositiveInt,
     Section,
 )
+from rollgrove.config.mcp import McpServerConfig
 
-EPISODE_SOURCES = ("agent", "tools", "environment")
+EPISODE_SOURCES = ("agent", "tools", "mcp_servers", "environment")
 """The keys of `episode` that make rollouts multi-turn. Its other keys are limits."""
 
 
@@ -75,6 +76,9 @@ class EpisodeConfig(Section):
     tools: Annotated[tuple[NonEmptyStr, ...], OneOrMore] = ()
     """Tool calling: the functions that the model may call, as `calculator`, `file.py:function` or
     `package.module:function`."""
+    mcp_servers: Annotated[tuple[McpServerConfig, ...], OneOrMore] = ()
+    """MCP (Model Context Protocol) servers whose tools the model may call. Each is a command such as
+    `python server.py`, a URL, or a mapping with the keys below. It needs the `mcp` extra."""
     environment: FunctionEntry | None = None
     """A multi-turn environment: a class with `reset` and `step` that responds to each assistant turn. Name it in the
     same way as a function."""

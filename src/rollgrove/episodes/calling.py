@@ -2,14 +2,20 @@
 
 import asyncio
 import contextvars
+import copy
 import inspect
+import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
+from rollgrove.config.rollout import EpisodeConfig
+from rollgrove.episodes.tools import ServerFailure, Tool, ToolCall, ToolServer, result_text
 from rollgrove.rewards.functions import function_name
+from rollgrove.types import Row
 from rollgrove.utils.runtime import WorkQueue
+from rollgrove.utils.text import excerpt
 
 logger = logging.getLogger(__name__)
 
@@ -68,3 +74,50 @@ class ToolCaller:
         for variable, value in context.items():
             variable.set(value)
         return result
+
+
+class EpisodeTools:
+    """The tools as one episode calls them: with its row, and with one connection to each server."""
+
+    def __init__(self, config: EpisodeConfig, tools: Sequence[Tool], row: Row) -> None:
+        self.by_name = {tool.name: tool for tool in tools}
+        self._config = config
+        self._row = row
+        self._connections: dict[ToolServer, object] = {}
+
+    async def call(self, call: ToolCall) -> str:
+        """Return the tool's result as text. Any exception but `ServerFailure` is for the model to read."""
+        tool = self.by_name.get(call.name)
+        if call.problem or tool is None:
+            names = ", ".join(self.by_name)
+            raise ValueError(call.problem or f"there is no tool {excerpt(call.name, 60)}. The tools are {names}")
+        arguments = tool.validate_arguments(call)
+        if tool.takes_row:
+            arguments["row"] = copy.deepcopy(self._row)
+        if tool.server is None:
+            return await self._call_function(tool, arguments)
+
+        async with tool.server.calling() as connection:
+            if self._connections.setdefault(tool.server, connection) is not connection:
+                raise ServerFailure(f"{tool.server.name} was lost during the episode, with the state of earlier calls.")
+            return await self._call_function(tool, arguments)
+
+    async def _call_function(self, tool: Tool, arguments: dict[str, Any]) -> str:
+        with ToolCaller(self._config.timeout_s) as caller:
+            result = await caller(tool.function, **arguments)
+            # Each item has at least one token, so any further ones would be truncated.
+            max_items = self._config.max_observation_tokens
+            if isinstance(result, Iterator):
+                result = await caller(list, itertools.islice(result, max_items))
+            elif isinstance(result, AsyncIterator):
+                result = await caller(_first_items, result, max_items)
+        return result_text(result)
+
+
+async def _first_items(items: AsyncIterator[Any], limit: int) -> list[Any]:
+    collected = []
+    async for item in items:
+        collected.append(item)
+        if len(collected) == limit:
+            break
+    return collected

@@ -1,8 +1,7 @@
 """Load and check a run's tools and environment."""
 
 import inspect
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ from rollgrove.episodes.tools import Tool
 from rollgrove.errors import InputError
 from rollgrove.rewards.functions import UserFunctions
 from rollgrove.rewards.loading import locate_function
+from rollgrove.utils import extras
 from rollgrove.utils.text import did_you_mean
 
 # The values that an environment's `reset` can take, by parameter name.
@@ -36,12 +36,43 @@ class EnvironmentSpec:
 
 def load_tools(config: Config, user_functions: UserFunctions) -> list[Tool]:
     tools = [Tool(_resolve("episode.tools", spec, user_functions, is_class=False)) for spec in config.episode.tools]
-    duplicates = [name for name, count in Counter(tool.name for tool in tools).items() if count > 1]
-    if duplicates:
-        raise InputError(
-            f"episode.tools has two functions called {duplicates[0]}, which the model can't tell apart. Rename one."
-        )
+    if config.episode.mcp_servers:
+        extras.require("mcp", "episode.mcp_servers")
+        from rollgrove.episodes.mcp.loading import load_mcp_tools
+
+        tools += load_mcp_tools(config.episode)
+    _check_names_differ(tools)
     return tools
+
+
+def _check_names_differ(tools: Sequence[Tool]) -> None:
+    by_name: dict[str, Tool] = {}
+    for tool in tools:
+        first = by_name.setdefault(tool.name, tool)
+        if first is tool:
+            continue
+        if tool.server is None:
+            raise InputError(
+                f"episode.tools has two functions called {tool.name}, which the model can't tell apart. Rename one."
+            )
+        raise InputError(
+            f"{first.server.name if first.server else 'episode.tools'} and {tool.server.name} both have a tool called "
+            f"{tool.name}, which the model can't tell apart. Leave one out: an entry of episode.mcp_servers can list "
+            "the tools to use, in its key tools."
+        )
+
+
+def tool_notices(tools: Sequence[Tool]) -> list[str]:
+    """Return a notice for each tool whose parameter `row` may be meant for the dataset's row, but does not get it."""
+    notices = []
+    for tool in tools:
+        row_schema = tool.schema["function"]["parameters"]["properties"].get("row")
+        if tool.server is None and row_schema and row_schema.get("type") == "object":
+            notices.append(
+                f"the model fills the parameter row of the tool {tool.name}. To get the dataset's row there, remove "
+                "its type hint, or use the hint rollgrove.types.Row."
+            )
+    return notices
 
 
 def load_environment(config: Config, user_functions: UserFunctions) -> EnvironmentSpec | None:

@@ -5,19 +5,18 @@ observations (tool results or environment messages), which are masked out of the
 """
 
 import copy
-import itertools
 import logging
-import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import Any, SupportsFloat
+from typing import Any
 
 from rollgrove.config.rollout import EpisodeConfig
 from rollgrove.data.cells import BadRow
-from rollgrove.episodes.calling import ToolCaller
+from rollgrove.episodes.calling import EpisodeTools, ToolCaller
 from rollgrove.episodes.chat_format import ChatFormat
 from rollgrove.episodes.loading import EnvironmentSpec
-from rollgrove.episodes.tools import Tool, ToolCall, error_text, parse_tool_calls, result_text
+from rollgrove.episodes.step_results import read_step_result
+from rollgrove.episodes.tools import ServerFailure, Tool, ToolCall, error_text
 from rollgrove.rewards.outcomes import CallFailure
 from rollgrove.types import Episode, GenerationRequest, Message, Prompt, Trajectory
 from rollgrove.utils.text import error_summary, excerpt, tail
@@ -25,6 +24,8 @@ from rollgrove.utils.text import error_summary, excerpt, tail
 logger = logging.getLogger(__name__)
 
 GenerateFn = Callable[[GenerationRequest], Awaitable[list[Trajectory]]]
+
+SERVER_FAILURE_PREFIX = "A tool's server failed: "
 
 # A text can have more tokens inside the chat template than on its own.
 _TEMPLATE_SLACK_TOKENS = 16
@@ -55,7 +56,7 @@ class EpisodeRunner:
     ) -> None:
         self._config = config
         self._chat_format = chat_format.for_prompt(prompt)
-        self._tools = tools
+        self._tools = EpisodeTools(config, tools, prompt.row)
         self._environment_spec = environment
         self._generate = generate
         self._prompt = prompt
@@ -72,6 +73,9 @@ class EpisodeRunner:
             except _EnvironmentFailure as error:
                 self._trajectory.finish_reason = "error"
                 self._episode.error = f"The environment failed: {error}"
+            except ServerFailure as error:
+                self._trajectory.finish_reason = "error"
+                self._episode.error = f"{SERVER_FAILURE_PREFIX}{error}"
             finally:
                 await self._close_environment()
         logger.debug(
@@ -124,15 +128,15 @@ class EpisodeRunner:
     async def _run_turns(self) -> None:
         """Alternate assistant turns and observations, until there is no observation or a limit is reached."""
         trajectory = self._trajectory
-        tool_names = [tool.name for tool in self._tools]
         num_cached_tokens = 0
         for turn in range(self._config.max_turns):
-            completion = await self._sample_turn(turn, num_cached_tokens)
+            context = [*self._episode.prompt, *trajectory.tokens]
+            completion = await self._sample_turn(context, turn, num_cached_tokens)
             if completion.finish_reason == "length":
                 return
 
             is_last_turn = turn + 1 == self._config.max_turns
-            tool_calls = parse_tool_calls(completion.response, tool_names)
+            tool_calls = self._parse_calls(context, completion)
             if tool_calls and is_last_turn:  # the model could not see the results, so the tools are not called
                 trajectory.finish_reason = "turns"
                 return
@@ -155,13 +159,13 @@ class EpisodeRunner:
             self._append_observation(tokens, weight_version=completion.versions[-1])
             self._episode.turns += observations
 
-    async def _sample_turn(self, turn: int, num_cached_tokens: int) -> Trajectory:
+    async def _sample_turn(self, context: list[int], turn: int, num_cached_tokens: int) -> Trajectory:
         """Sample one assistant turn, append it to the episode, and return it."""
         trajectory = self._trajectory
         episode_limit = self._request.sampling.max_new_tokens
         turn_limit = min(episode_limit - len(trajectory.tokens), self._config.max_turn_tokens or episode_limit)
         request = GenerationRequest(
-            tokens=[*self._episode.prompt, *trajectory.tokens],
+            tokens=context,
             num_samples=1,
             sampling=replace(self._request.sampling, max_new_tokens=turn_limit),
             seed_key=(*self._request.seed_key, turn),
@@ -181,6 +185,11 @@ class EpisodeRunner:
         self._episode.turns.append({"role": "assistant", "content": completion.text})
         return completion
 
+    def _parse_calls(self, context: list[int], completion: Trajectory) -> list[ToolCall]:
+        if not self._tools.by_name:
+            return []
+        return self._chat_format.parse_turn(context, completion.tokens, stop=self._request.sampling.stop).tool_calls
+
     def _append_observation(self, tokens: list[int], weight_version: int) -> None:
         trajectory = self._trajectory
         trajectory.tokens += tokens
@@ -189,30 +198,42 @@ class EpisodeRunner:
         trajectory.versions += [weight_version] * len(tokens)
 
     async def _step_environment(self, completion: Trajectory) -> list[Message]:
-        """Pass an assistant turn to the environment. Return its next user message, or no message to end the episode."""
+        """Pass an assistant turn to the environment. Return its next messages, or none to end the episode."""
         spec = self._environment_spec
         if spec is None:
             return []
         parts = {"reasoning": completion.reasoning, "response": completion.response}
         inputs = {name: parts[name] for name in spec.step_inputs}
         result = await self._call_environment(self._episode.environment.step, completion.text, **inputs)
-        if isinstance(result, tuple) and len(result) == 2:
-            observation, reward = result
-        else:
-            observation = result
-            reward = None
-
-        is_valid_reward = reward is None or _is_finite_number(reward)
-        if not (isinstance(observation, str | None) and is_valid_reward):
-            raise _EnvironmentFailure(
-                f"step returned {excerpt(result)}. Return the next message, or None to end the episode, either alone "
-                "or in a tuple with a finite reward."
-            )
+        try:
+            messages, reward = read_step_result(result)
+        except ValueError as error:
+            raise _EnvironmentFailure(str(error)) from None
         if reward is not None:
-            self._episode.reward = (self._episode.reward or 0.0) + float(reward)
-        if observation is None:
-            return []
-        return [{"role": "user", "content": self._sanitize(observation)}]
+            self._episode.reward = (self._episode.reward or 0.0) + reward
+        messages = [{key: self._sanitize_value(key, text) for key, text in message.items()} for message in messages]
+        self._check_can_render(completion, messages)
+        return messages
+
+    def _sanitize_value(self, key: str, text: str) -> str:
+        return text if key == "role" else self._sanitize(text)
+
+    def _check_can_render(self, completion: Trajectory, messages: list[Message]) -> None:
+        """Fail if the chat template refuses an environment's messages, or leaves one out, as many do for some roles."""
+        if [message["role"] for message in messages] in ([], ["user"]):  # this was checked before the run
+            return
+        roles = ", ".join(message["role"] for message in messages)
+        try:
+            tokens = self._chat_format.tokens_between_turns(completion.tokens, messages)
+            for index, message in enumerate(messages):
+                changed = [*messages[:index], message | {"content": f"0{message['content']}"}, *messages[index + 1 :]]
+                if self._chat_format.tokens_between_turns(completion.tokens, changed) == tokens:
+                    raise BadRow(f"loses message {index + 1} when it is rendered")
+        except BadRow as error:
+            raise _EnvironmentFailure(
+                f"step returned messages with the roles {roles}, but such a conversation {str(error).rstrip('.')}. "
+                "Return one user message."
+            ) from None
 
     async def _call_environment(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -231,32 +252,19 @@ class EpisodeRunner:
         messages = []
         for call in calls:
             result = await self._call_tool(call)
-            name = call.name if self._find_tool(call) else "error"
+            name = call.name if call.name in self._tools.by_name else "error"
             messages.append({"role": "tool", "name": name, "content": self._sanitize(result)})
         return messages
 
     async def _call_tool(self, call: ToolCall) -> str:
         """Return the tool's result as text. If the call fails, return the error, so that the model can recover."""
         try:
-            tool = self._find_tool(call)
-            if tool is None:
-                names = ", ".join(tool.name for tool in self._tools)
-                raise ValueError(call.problem or f"there is no tool {excerpt(call.name, 60)}. The tools are {names}")
-            with ToolCaller(self._config.timeout_s) as caller:
-                result = await caller(tool.function, **tool.validate_arguments(call))
-                # Each item has at least one token, so any further ones would be truncated.
-                max_items = self._config.max_observation_tokens
-                if isinstance(result, Iterator):
-                    result = await caller(list, itertools.islice(result, max_items))
-                elif isinstance(result, AsyncIterator):
-                    result = await caller(_first_items, result, max_items)
-            return result_text(result)
+            return await self._tools.call(call)
+        except ServerFailure:
+            raise
         except Exception as error:
             self._episode.tool_errors += 1
             return error_text(error)
-
-    def _find_tool(self, call: ToolCall) -> Tool | None:
-        return next((tool for tool in self._tools if tool.name == call.name), None)
 
     def _sanitize(self, text: str) -> str:
         sanitized = self._chat_format.sanitize(text, self._config.max_observation_tokens)
@@ -267,20 +275,3 @@ class EpisodeRunner:
     def _count_truncation(self, observation: str) -> None:
         if not self._chat_format.fits(observation, self._config.max_observation_tokens):
             self._episode.truncated_observations += 1
-
-
-def _is_finite_number(value: object) -> bool:
-    """Return whether `value` is one finite number, of Python, NumPy or torch."""
-    try:
-        return isinstance(value, SupportsFloat) and not isinstance(value, str) and math.isfinite(value)
-    except (TypeError, ValueError, RuntimeError):  # an array of several numbers
-        return False
-
-
-async def _first_items(items: AsyncIterator[Any], limit: int) -> list[Any]:
-    collected = []
-    async for item in items:
-        collected.append(item)
-        if len(collected) == limit:
-            break
-    return collected

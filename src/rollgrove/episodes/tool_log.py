@@ -9,7 +9,7 @@ from functools import wraps
 from typing import Any
 
 from rollgrove.episodes.setup import EpisodeSetup
-from rollgrove.episodes.tools import Tool
+from rollgrove.episodes.tools import ServerFailure, Tool
 
 
 @dataclass
@@ -24,6 +24,8 @@ class RecordedToolCall:
     def recording_error(self) -> Iterator[None]:
         try:
             yield
+        except ServerFailure:  # it is reported as the episode's error
+            raise
         except (Exception, SystemExit) as error:
             self.error = error
             raise
@@ -37,7 +39,8 @@ def with_recorded_tools(setup: EpisodeSetup, calls: list[RecordedToolCall]) -> E
 def _recorded(tool: Tool, calls: list[RecordedToolCall]) -> Tool:
     @wraps(tool.function, updated=())
     def call_and_record(**arguments: Any) -> Any:
-        call = RecordedToolCall(tool, arguments)
+        from_model = {name: value for name, value in arguments.items() if not (tool.takes_row and name == "row")}
+        call = RecordedToolCall(tool, from_model)
         calls.append(call)
         with call.recording_error():
             return _watch(tool.function(**arguments), call)

@@ -14,6 +14,10 @@ from transformers.utils.chat_template_utils import (
     parse_google_format_docstring,
 )
 
+from rollgrove.types import Row
+
+_NAMED_KINDS = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
 
 class ToolSignature:
     """The docstring of a function, method, partial or callable object, and the parameters that the model can set."""
@@ -39,6 +43,16 @@ class ToolSignature:
     @property
     def description(self) -> str:
         return self._docstring.partition("Args:")[0].strip()
+
+    @cached_property
+    def takes_row(self) -> bool:
+        """Whether a parameter `row` gets the dataset's row. With a hint other than `Row`, it is the model's to set."""
+        parameter = inspect.signature(self._function).parameters.get("row")
+        if parameter is None or "row" in self._bound_keywords or parameter.kind not in _NAMED_KINDS:
+            return False
+        # An equal hint is not enough: the model fills `row: Mapping[str, Any]`, as in a tool that inserts a row.
+        hint = inspect.signature(self._function, eval_str=True).parameters["row"].annotation
+        return hint is parameter.empty or hint is Row
 
     @cached_property
     def arguments_model(self) -> type[BaseModel]:
@@ -70,9 +84,9 @@ class ToolSignature:
         hints = typing.get_type_hints(self._annotated, include_extras=True)
         parameters = {}
         for name, parameter in inspect.signature(self._function).parameters.items():
-            if name in self._bound_keywords:
+            if name in self._bound_keywords or (name == "row" and self.takes_row):
                 continue
-            if name not in hints or parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            if name not in hints or parameter.kind not in _NAMED_KINDS:
                 raise TypeError(f"its parameter {name} has no type hint, or can't be passed by name")
             parameters[name] = parameter.replace(annotation=hints[name])
         return parameters

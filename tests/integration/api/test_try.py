@@ -314,7 +314,10 @@ def test_the_errors_of_tools(project, monkeypatch, tool, failed, expected):
         assert "tools_unused" in problems_of(trial_of(*settings, tools=[tool], tokenizer=tokenizer, prompts=1))
 
     # A random model never writes a call, so each of its turns is taken for one.
-    monkeypatch.setattr(runner, "parse_tool_calls", lambda text, names: [ToolCall(names[0], {"text": text})])
+    def as_call(self, context, completion):
+        return [ToolCall(tool.__name__, {"text": completion.response})]
+
+    monkeypatch.setattr(runner.EpisodeRunner, "_parse_calls", as_call)
     trial = trial_of(*settings, tools=[tool], tokenizer=tokenizer, prompts=2)
     assert trial.failed == failed and "out_of_turns" in problems_of(trial)
     if expected:

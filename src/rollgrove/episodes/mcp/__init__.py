@@ -1,0 +1,1 @@
+"""Tools from MCP (Model Context Protocol) servers. These modules need the `mcp` extra."""
