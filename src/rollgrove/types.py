@@ -5,6 +5,7 @@ The sampler is the inference engine (verl's rollout), and the learner is the tra
 
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -142,6 +143,10 @@ class Episode:
     """
     exception_reward: float | None = None
     """The reward from `episode.exception_rewards`. It is the whole reward: no reward function is called."""
+    by_agent: bool = False
+    """Whether an agent has played the episode. Its messages are then its own, and need not contain the row's."""
+    num_turns: int | None = None
+    """The number of replies in all branches of an agent's episode. If it is None, the assistant turns are counted."""
 
 
 @dataclass
@@ -173,7 +178,36 @@ class Trajectory:
 
     @property
     def turns(self) -> list[Message]:
-        return self.episode.turns if self.episode else [{"role": "assistant", "content": self.text}]
+        """The messages after the prompt, branch by branch. A message that branches share is in the last of them."""
+        if self.episode is None:
+            return [{"role": "assistant", "content": self.text}]
+        if not self.episode.forks:
+            return self.episode.turns
+
+        episodes = [branch.episode for branch in self.branches if branch.episode]
+        conversations = [[*episode.messages_after_reset, *episode.turns] for episode in episodes]
+        turns = []
+        for index, (episode, conversation) in enumerate(zip(episodes, conversations, strict=True)):
+            for length, turn in enumerate(episode.turns, len(episode.messages_after_reset) + 1):
+                if all(later[:length] != conversation[:length] for later in conversations[index + 1 :]):
+                    turns.append(turn)
+        return turns
+
+    @property
+    def by_agent(self) -> bool:
+        return self.episode is not None and self.episode.by_agent
+
+    @property
+    def num_sampled_tokens(self) -> int:
+        """The number of tokens that the policy has sampled, in all branches."""
+        return sum(sum(branch.loss_mask) for branch in self.branches)
+
+    @property
+    def completion_tokens(self) -> list[int]:
+        """The tokens that count toward `rollout.max_new_tokens`. For an agent, the sampled ones of all branches."""
+        if not self.by_agent:
+            return self.tokens
+        return [token for branch in self.branches for token in compress(branch.tokens, branch.loss_mask)]
 
     @property
     def branches(self) -> list["Trajectory"]:
@@ -205,9 +239,13 @@ class Score:
     timed_out: bool = False
     weights: Mapping[str, float] = field(default_factory=dict, compare=False)
     """The weight of each function that has a term in `reward`. Its value is in `fields`, under the same name."""
+    is_penalty: bool = False
+    """Whether `reward` is from `episode.exception_rewards`. Such a sample has no fields, and is a wrong answer."""
 
     def field_value(self, name: str) -> Any:
         """Return `fields[name]`. If the function returned a plain number, that number stands for any of its fields."""
+        if self.is_penalty:
+            return 0.0
         function = name.partition("/")[0]
         available = [field for field in self.fields if field.startswith(f"{function}/")]
         if name not in self.fields and available:
@@ -294,7 +332,10 @@ class TrainSample:
     weight_version: int | None
     """The weight version that sampled the first token. Later tokens used its KV cache, even after a weight update."""
     episode_id: tuple[int, int]
-    """The trajectory that the sample comes from: the index of its group in the step, and its index in the group."""
+    """The trajectory that the sample comes from: the index of its group in the step, and its index in the group.
+
+    The branches of an agent's episode are consecutive samples with the same id. The loss treats them as one sample.
+    """
     task: str | None = None
 
     @property

@@ -33,9 +33,23 @@ def stepwise_logprobs(model, pairs, temperature=1.0):
 
 class PlainTrainer:
     def __init__(
-        self, model, *, temperature=1.0, kl_coef=0.0, clip=(0.2, 0.2), max_norm=1.0, score=logprobs, weigh=None, **adamw
+        self,
+        model,
+        *,
+        temperature=1.0,
+        kl_coef=0.0,
+        clip=(0.2, 0.2),
+        max_norm=1.0,
+        score=logprobs,
+        weigh=None,
+        by_sequence=False,
+        **adamw,
     ):
-        """`weigh` takes a sample's ratios of old to sampler's probabilities, and gives its tokens' weights."""
+        """`weigh` takes a sample's ratios of old to sampler's probabilities, and gives its tokens' weights.
+
+        `by_sequence` is GSPO: one ratio for each sample, and the same weight in the loss. An episode is one sample.
+        """
+        self.by_sequence = by_sequence
         self.weigh = weigh
         self.model, self.start = copy.deepcopy(model), copy.deepcopy(model)
         self.temperature, self.kl_coef, self.clip, self.max_norm = temperature, kl_coef, clip, max_norm
@@ -52,32 +66,45 @@ class PlainTrainer:
         for samples, old_logprobs, start_logprobs in zip(updates, old, start, strict=True):
             new = self._logprobs(self.model, samples)
             advantages = torch.cat([torch.full((sum(mask),), advantage) for *_, mask, advantage in samples]).to(new)
+            lengths = [sum(mask) for *_, mask, _ in samples]
             ratio = (new - old_logprobs).exp()
+            if self.by_sequence:
+                ratio = torch.cat([row.mean().exp().expand_as(row) for row in (new - old_logprobs).split(lengths)])
             losses = -torch.min(ratio * advantages, ratio.clamp(1 - self.clip[0], 1 + self.clip[1]) * advantages)
             if self.weigh:
-                rows = old_logprobs.split([sum(mask) for *_, mask, _ in samples])
+                rows = old_logprobs.split(lengths)
                 losses = losses * torch.cat(
-                    [self.weigh((row - torch.tensor(s[2])).exp()) for row, s in zip(rows, samples, strict=True)]
+                    [
+                        self.weigh((row - torch.tensor(s[1])[torch.tensor(s[2])]).exp())
+                        for row, s in zip(rows, samples, strict=True)
+                    ]
                 )
             kl = (start_logprobs - new).exp() - (start_logprobs - new) - 1
             self.optimizer.zero_grad()
-            (losses + self.kl_coef * kl).mean().backward()
+            losses = losses + self.kl_coef * kl
+            if self.by_sequence:
+                losses = torch.stack([row.mean() for row in losses.split(lengths)])
+            losses.mean().backward()
             self.gradients.append(flat_gradient(self.model))
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.max_norm)
             self.optimizer.param_groups[0]["lr"] = lr
             self.optimizer.step()
 
     def _logprobs(self, model, samples):
-        rows = self.score(model, [(prompt, completion) for prompt, completion, *_ in samples], self.temperature)
-        return torch.cat([row[torch.tensor(mask)] for row, (*_, mask, _) in zip(rows, samples, strict=True)])
+        rows = self.score(model, [pair for pairs, *_ in samples for pair in pairs], self.temperature)
+        return torch.cat(rows)[torch.tensor([is_trained for *_, mask, _ in samples for is_trained in mask])]
 
 
 def _samples(group):
+    """Yield each sample's (prompt, completion) of all branches, their sampler log-probs and mask, and the advantage."""
     scored = [(completion, r) for completion, r in zip(group.trajectories, group.rewards, strict=True) if r is not None]
     rewards = torch.tensor([reward for _, reward in scored], dtype=torch.float64)
     advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6) if len(scored) > 1 else rewards * 0
     for (completion, _), advantage in zip(scored, advantages.tolist(), strict=True):
-        yield group.prompt.tokens, completion.tokens, completion.logprobs, completion.loss_mask, advantage
+        branches = [*completion.episode.forks, completion] if completion.episode else [completion]
+        pairs = [(each.episode.prompt if each.episode else group.prompt.tokens, each.tokens) for each in branches]
+        sampler_logprobs = [logprob for each in branches for logprob in each.logprobs]
+        yield pairs, sampler_logprobs, [is_trained for each in branches for is_trained in each.loss_mask], advantage
 
 
 def flat_gradient(model):

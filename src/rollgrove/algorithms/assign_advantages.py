@@ -17,16 +17,32 @@ from rollgrove.algorithms.algorithm import Algorithm
 from rollgrove.algorithms.kl import kl_estimate
 from rollgrove.algorithms.registry import RewardedSample
 from rollgrove.algorithms.reward_parts import RewardPart
-from rollgrove.types import Floats, Metrics, TrainSample
+from rollgrove.types import Column, Floats, Metrics, TrainSample
 
 
 class ScoredSample(NamedTuple):
-    """A training sample with the rewards that its advantages are computed from."""
+    """A trajectory's training samples, with the rewards that their advantages are computed from."""
 
-    sample: TrainSample
+    branches: Sequence[TrainSample]
+    """One sample, unless an agent's conversation has forked. An estimator sees their tokens as one sequence."""
     reward: float
     greedy_reward: float
     parts: Mapping[str, RewardPart] = {}
+
+    @property
+    def num_trained_tokens(self) -> int:
+        return sum(branch.num_trained_tokens for branch in self.branches)
+
+    def column(self, name: Column) -> Floats:
+        # The learner computes no columns for a sample with no token to train.
+        return np.concatenate([branch.columns.get(name, np.zeros(0)) for branch in self.branches])
+
+    def set_column(self, name: Column, values: Floats) -> None:
+        start = 0
+        for branch in self.branches:
+            stop = start + branch.num_trained_tokens
+            branch.columns[name] = values[start:stop]
+            start = stop
 
 
 def assign_advantages(groups: Sequence[Sequence[ScoredSample]], algorithm: Algorithm, kl_coef: float) -> Metrics:
@@ -35,7 +51,8 @@ def assign_advantages(groups: Sequence[Sequence[ScoredSample]], algorithm: Algor
     The samples must have `algorithm.advantage_columns`. A sample with no token to train counts in its group's
     baseline, but gets no column.
     """
-    samples = [scored.sample for group in groups for scored in group]
+    scored_samples = [scored for group in groups for scored in group]
+    samples = [branch for scored in scored_samples for branch in scored.branches]
     if not samples:
         return {}
 
@@ -44,19 +61,19 @@ def assign_advantages(groups: Sequence[Sequence[ScoredSample]], algorithm: Algor
     for group in filter(None, groups):
         rewarded_group = []
         for scored in group:
-            kl = np.zeros(scored.sample.num_trained_tokens)
+            kl = np.zeros(scored.num_trained_tokens)
             if algorithm.has_kl_in_reward and len(kl):
-                kl = _token_kl(scored.sample, algorithm)
+                kl = _token_kl(scored, algorithm)
                 mean_kls.append(float(kl.mean()))
             rewarded_group.append(_with_penalties(scored, kl_coef * kl, algorithm))
         rewarded_groups.append(rewarded_group)
 
     all_targets = algorithm.advantage.function(algorithm.config, rewarded_groups)
-    for sample, targets in zip(samples, all_targets, strict=True):
+    for scored, targets in zip(scored_samples, all_targets, strict=True):
         if len(targets.advantages):
-            sample.columns["advantages"] = targets.advantages
+            scored.set_column("advantages", targets.advantages)
         if targets.returns is not None:
-            sample.columns["returns"] = targets.returns
+            scored.set_column("returns", targets.returns)
 
     metrics: Metrics = {}
     if mean_kls:
@@ -84,9 +101,9 @@ def _add_teacher_term(samples: Sequence[TrainSample], weight: float, clip: float
     return total / num_tokens if num_tokens else None
 
 
-def _token_kl(sample: TrainSample, algorithm: Algorithm) -> Floats:
-    logprobs = torch.from_numpy(sample.columns["old_logprobs"])
-    reference_logprobs = torch.from_numpy(sample.columns["reference_logprobs"])
+def _token_kl(scored: ScoredSample, algorithm: Algorithm) -> Floats:
+    logprobs = torch.from_numpy(scored.column("old_logprobs"))
+    reference_logprobs = torch.from_numpy(scored.column("reference_logprobs"))
     return kl_estimate(algorithm.config.kl_estimator, logprobs, reference_logprobs, logprobs).numpy()
 
 
@@ -97,8 +114,7 @@ def _with_penalties(scored: ScoredSample, penalties: Floats, algorithm: Algorith
         reward=scored.reward - float(penalties.sum()),
         token_rewards=token_rewards,
         greedy_reward=scored.greedy_reward,
-        # The learner computes no columns for a sample with no token to train.
-        columns={name: scored.sample.columns.get(name, np.zeros(0)) for name in algorithm.advantage.columns},
+        columns={name: scored.column(name) for name in algorithm.advantage.columns},
         parts=scored.parts,
     )
 

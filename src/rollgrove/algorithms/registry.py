@@ -33,7 +33,8 @@ LossFunction = Callable[..., TokenLosses]
 """A loss is called as `function(config, logprobs, lengths, **columns)`.
 
 `logprobs` and each column are [tokens]: the trained tokens of a micro-batch, one sample after another. `lengths` gives
-the number of tokens in each sample.
+the number of tokens in each sample. All branches of an agent's episode are one sample, except in the cases that
+`PolicyLoss.is_per_token` names.
 """
 
 

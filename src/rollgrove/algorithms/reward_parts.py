@@ -1,6 +1,6 @@
 """The separate rewards of a sample, for an advantage estimator that normalizes each one on its own (GDPO)."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from rollgrove.config.algorithm import AlgorithmConfig
@@ -12,6 +12,28 @@ from rollgrove.utils.text import excerpt
 class RewardPart(NamedTuple):
     value: float
     weight: float
+
+
+def group_reward_parts(scores: Sequence[Score], config: AlgorithmConfig) -> list[dict[str, RewardPart]]:
+    """Return the parts of each score of a group.
+
+    A reward from `episode.exception_rewards` has no parts of its own, and so could be compared with nothing. It is
+    spread evenly over the parts that the other samples have, so that their weighted sum is that reward.
+    """
+    all_parts = [reward_parts(score, config) for score in scores]
+    weights = {}
+    for score, parts in zip(scores, all_parts, strict=True):
+        if not score.is_penalty:
+            weights |= {name: part.weight for name, part in parts.items() if part.weight}
+    total_weight = sum(map(abs, weights.values()))
+
+    for index, score in enumerate(scores):
+        if score.is_penalty and score.reward is not None and weights:
+            share = score.reward / total_weight
+            all_parts[index] = {
+                name: RewardPart(share if weight > 0 else -share, weight) for name, weight in weights.items()
+            }
+    return all_parts
 
 
 def reward_parts(score: Score, config: AlgorithmConfig) -> dict[str, RewardPart]:

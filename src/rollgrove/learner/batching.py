@@ -4,8 +4,9 @@ A column is an array with one value for each trained token, such as `old_logprob
 the number of finished training steps.
 """
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,6 +60,16 @@ class MicroBatch:
 
 
 @dataclass(frozen=True)
+class UpdateLayout:
+    """The order of the trained tokens of a whole update, in which some episodes have several branches."""
+
+    sequence_starts: list[int]
+    """The position of each sequence's first token, by `MicroBatch.sample_indices`, and then the number of tokens."""
+    sample_lengths: list[int]
+    """The number of tokens in each episode."""
+
+
+@dataclass(frozen=True)
 class RankBatch:
     """The part of a step that one rank trains on."""
 
@@ -66,6 +77,8 @@ class RankBatch:
     """The micro-batches of each optimizer update."""
     logprob_check: list[MicroBatch]
     """Micro-batches that are not trained. Their log-probs are only compared with the sampler's."""
+    layouts: dict[int, UpdateLayout] = field(default_factory=dict)
+    """The layout of each update that has an episode with several branches, by its index in `updates`."""
 
 
 @dataclass(frozen=True)
@@ -89,23 +102,28 @@ class MicroBatcher:
     def prepare(
         self, updates: Sequence[Sequence[TrainSample]], step_params: StepParams, check_samples: Sequence[TrainSample]
     ) -> StepBatch:
-        rank_batches = [RankBatch(updates=[], logprob_check=[]) for _ in range(self.num_ranks)]
+        layouts: dict[int, UpdateLayout] = {}
+        rank_batches = [RankBatch(updates=[], logprob_check=[], layouts=layouts) for _ in range(self.num_ranks)]
         num_tokens = 0
         num_skipped = 0
         has_on_policy_token = False
-        for samples in updates:
-            lengths = [sample.num_trained_tokens for sample in samples]
+        for number, samples in enumerate(updates):
+            episodes = [list(branches) for _, branches in itertools.groupby(samples, lambda each: each.episode_id)]
+            lengths = [sum(branch.num_trained_tokens for branch in branches) for branches in episodes]
             # A skipped sample still counts in the denominator, so skipping it does not change the gradient.
             weights = token_weights(self.algorithm.config.aggregation, lengths, self.max_new_tokens)
-            kept = [index for index, sample in enumerate(samples) if self._has_gradient(sample)]
-            batches_by_rank = self.split_across_ranks(
-                [samples[index] for index in kept], [weights[index] for index in kept], step_params.weight_version
-            )
+            kept = [index for index, branches in enumerate(episodes) if any(map(self._has_gradient, branches))]
+            sequences = [branch for index in kept for branch in episodes[index]]
+            sequence_weights = [weights[index] for index in kept for _ in episodes[index]]
+            batches_by_rank = self.split_across_ranks(sequences, sequence_weights, step_params.weight_version)
             for rank_batch, batches in zip(rank_batches, batches_by_rank, strict=True):
                 rank_batch.updates.append(batches)
                 has_on_policy_token |= any(batch.on_policy.any() for batch in batches)
+            if len(sequences) > len(kept):
+                starts = np.cumsum([0, *(sequence.num_trained_tokens for sequence in sequences)]).tolist()
+                layouts[number] = UpdateLayout(starts, [lengths[index] for index in kept])
             num_tokens += sum(lengths)
-            num_skipped += len(samples) - len(kept)
+            num_skipped += len(episodes) - len(kept)
 
         # The sampler's log-probs are compared with the learner's in every step, even if no trained token is on-policy.
         if not (step_params.trains_policy and has_on_policy_token):

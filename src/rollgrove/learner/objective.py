@@ -96,6 +96,12 @@ class PolicyObjective:
 
         return gradient_at
 
+    def needs_whole_samples(self, is_first_update: bool) -> bool:
+        """Return whether a token's loss depends on the other tokens of its sample."""
+        config = self.algorithm.config
+        has_sequence_weights = self._has_importance_weights and config.importance_level == "sequence"
+        return config.rejects_sequences or has_sequence_weights or not self._is_per_token(is_first_update)
+
     @property
     def _has_importance_weights(self) -> bool:
         return self.importance in ("truncate", "mask")

@@ -23,6 +23,7 @@ from rollgrove.learner.models import LearnerSpec, RankModel, build_critic, withi
 from rollgrove.learner.objective import PolicyObjective
 from rollgrove.learner.optimizer import Optimizer
 from rollgrove.learner.retry import OutOfMemoryRetry
+from rollgrove.learner.whole_samples import KnownGradient, add_output_gradients
 from rollgrove.model.device import device_tuning
 from rollgrove.model.lm_head import TokenGradFn
 from rollgrove.model.loading.other_models import Role
@@ -146,14 +147,14 @@ class LearnerWorker:
                 # The first update needs no extra pass: the log-probs of its own forward pass are the old ones.
                 self._add_old_logprobs(step, trained_batches[len(rank_batch.updates[0]) :])
             objective = PolicyObjective(algorithm, self._config.importance, step_params.kl_coef)
-            backward = partial(self._policy_backward, objective=objective, step=step)
-            grad_norms = self._run_updates(step, self._actor, self.optimizer, backward, step_params.learning_rates)
+            prepare = partial(self._prepare_policy_update, step, objective)
+            grad_norms = self._run_updates(step, self._actor, self.optimizer, prepare, step_params.learning_rates)
 
         critic_grad_norms = []
         if self._critic:
             learning_rates = [self._config.critic.lr] * len(step_params.learning_rates)
             critic_grad_norms = self._run_updates(
-                step, self._critic, self._optimizers[1], self._critic_backward, learning_rates
+                step, self._critic, self._optimizers[1], lambda _: self._critic_backward, learning_rates
             )
 
         task_losses = []
@@ -279,15 +280,19 @@ class LearnerWorker:
         step: _Step,
         model: RankModel,
         optimizer: Optimizer,
-        backward: _BackwardFn,
+        prepare: Callable[[int], _BackwardFn],
         learning_rates: Sequence[float],
     ) -> list[float]:
-        """Make the step's optimizer updates for one model, and return the gradient norm of each."""
+        """Make the step's optimizer updates for one model, and return the gradient norm of each.
+
+        `prepare` gets the index of an update in `step.rank_batch`, and returns the backward pass of that update.
+        """
         grad_norms = []
         optimizer.move_moments(self._sharding.device)
-        updates = step.rank_batch.updates * self._config.train.passes
+        updates = list(enumerate(step.rank_batch.updates)) * self._config.train.passes
         try:
-            for update, learning_rate in zip(updates, learning_rates, strict=False):
+            for (number, update), learning_rate in zip(updates, learning_rates, strict=False):
+                backward = prepare(number)
                 for sums in self._retry.run(partial(self._accumulate_gradient, step, optimizer, backward, update)):
                     for name, value in sums.items():
                         step.sums[name].append(value)
@@ -298,6 +303,26 @@ class LearnerWorker:
         finally:
             optimizer.clear()
         return grad_norms
+
+    def _prepare_policy_update(self, step: _Step, objective: PolicyObjective, number: int) -> _BackwardFn:
+        """Return an update's backward pass. If a loss needs all branches of an episode, compute that loss first."""
+        update = step.rank_batch.updates[number]
+        layout = step.rank_batch.layouts.get(number)
+        is_first_update = not self.mid_step and not any("old_logprobs" in step.columns[batch] for batch in update)
+        if layout is None or not objective.needs_whole_samples(is_first_update):
+            return partial(self._policy_backward, objective=objective, step=step)
+
+        forward = partial(self._logprobs, self.policy, entropy=objective.needs_entropy)
+        outputs = {}
+        for batch in update:
+            with torch.no_grad():
+                outputs[batch] = torch.atleast_2d(self._forward_with_retry(forward, batch))
+            step.columns[batch].setdefault("old_logprobs", outputs[batch][0])
+        sums = add_output_gradients(objective, layout, outputs, step.columns, self._sharding.all_reduce)
+        if self._sharding.rank == 0:  # All ranks have the same sums.
+            for name, value in sums.items():
+                step.sums[name].append(value)
+        return partial(self._policy_backward, objective=KnownGradient(objective.needs_entropy), step=step)
 
     def _accumulate_gradient(
         self, step: _Step, optimizer: Optimizer, backward: _BackwardFn, update: Sequence[MicroBatch]
@@ -329,7 +354,7 @@ class LearnerWorker:
 
     @torch.enable_grad()
     def _policy_backward(
-        self, batch: MicroBatch, columns: _Tensors, objective: PolicyObjective, step: _Step
+        self, batch: MicroBatch, columns: _Tensors, objective: PolicyObjective | KnownGradient, step: _Step
     ) -> _Tensors:
         """Return the sums for the metrics, and the log-probs themselves under the key `logprobs`."""
         token_grad_fn = None if batch.is_padding else objective.token_grad_fn(columns, batch.lengths)
@@ -373,8 +398,8 @@ class LearnerWorker:
         return has_changed
 
     def _forward_with_retry(self, forward: Callable[[MicroBatch], Tensor], batch: MicroBatch) -> Tensor:
-        """Return `forward(batch)`, which is [trained tokens], computed in smaller pieces if memory runs out."""
-        return torch.cat(self._retry.run(lambda: self._retry.map_pieces(lambda piece, _: forward(piece), batch)))
+        """Return `forward(batch)`, which is [..., trained tokens], computed in smaller pieces if memory runs out."""
+        return torch.cat(self._retry.run(lambda: self._retry.map_pieces(lambda piece, _: forward(piece), batch)), -1)
 
     def _logprobs(
         self, policy: Policy, batch: MicroBatch, entropy: bool = False, token_grad_fn: TokenGradFn | None = None

@@ -15,7 +15,7 @@ _COMPLETION_CHARACTERS = 400
 _FIELD_CHARACTERS = 60
 _MAX_ANSWERS = 5
 _MAX_ERRORS = 8
-_ENDINGS = {"stop": "", "length": ", cut off", "turns": ", out of turns", "error": ", environment failed"}
+_ENDINGS = {"stop": "", "length": ", cut off", "turns": ", out of turns"}
 
 
 def describe_groups(groups: Sequence[JsonRecord]) -> str:
@@ -80,13 +80,40 @@ def _sample_lines(sample: JsonRecord) -> list[str]:
     parts = [f"{name} {_value(value)}" for name, value in sample["reward_fields"].items()]
     if "vote" in sample:
         parts.append(f"vote {_value(sample['vote'])}")
-    parts.append(pluralize(sample["length"], "token") + _ENDINGS[sample["finish_reason"]])
+    if sample.get("penalized"):
+        parts.append("from episode.exception_rewards")
+    parts.append(pluralize(sample["length"], "token") + _ending(sample))
     head = f"  {total:>6}  [{', '.join(parts)}]"
 
     if "turns" in sample:
-        turns = [f"{turn['role']}: {excerpt(turn['content'], _COMPLETION_CHARACTERS)}" for turn in sample["turns"]]
-        return [head, *(f"          {turn}" for turn in turns)]
+        return [head, *(f"          {line}" for line in _episode_lines(sample))]
     return [f"{head}  {excerpt(sample['text'], _COMPLETION_CHARACTERS)}"]
+
+
+def _ending(sample: JsonRecord) -> str:
+    if sample["finish_reason"] == "error":
+        return ", agent failed" if "branch" in sample else ", environment failed"
+    return _ENDINGS[sample["finish_reason"]]
+
+
+def _episode_lines(sample: JsonRecord) -> list[str]:
+    """Return an episode's turns. With several branches, each begins with the last of its opening messages."""
+    turns = sample["turns"]
+    if "forks" in sample:
+        branches = [*sample["forks"], sample]
+        lines = []
+        for number, branch in enumerate(branches, 1):
+            lines.append(f"branch {number} of {len(branches)}")
+            lines += [f"  {_message_line(message)}" for message in [*branch["messages"][-1:], *branch["turns"]]]
+    else:
+        lines = list(map(_message_line, turns))
+    if "branch" in sample and sample["text"] and not (turns and sample["text"] == turns[-1]["content"]):
+        lines.append(f"the agent returned {excerpt(sample['text'], _COMPLETION_CHARACTERS)}")
+    return lines
+
+
+def _message_line(message: JsonRecord) -> str:
+    return f"{message['role']}: {excerpt(message.get('content', ''), _COMPLETION_CHARACTERS)}"
 
 
 def _value(value: object) -> str:
@@ -144,6 +171,10 @@ def _episode_and_vote_lines(metrics: Mapping[str, Any]) -> LabelledLines:
     lines = []
     if "episode/turns" in metrics:
         text = f"{metrics['episode/turns']:.1f} turns on average"
+        if metrics.get("episode/forks"):
+            text += f", and {metrics['episode/forks']:.1f} forks"
+        if metrics.get("episode/penalized"):
+            text += f"; {metrics['episode/penalized']:,} with one of episode.exception_rewards"
         if metrics["episode/tool_calls"]:
             calls = pluralize(metrics["episode/tool_calls"], "tool call")
             text += f"; {calls}, {metrics['episode/tool_errors']:,} with an error"

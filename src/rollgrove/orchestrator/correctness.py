@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from typing import TypeVar
 
 from rollgrove.orchestrator.questions import gold_answers
 from rollgrove.rewards.builtin.graders import alternatives
@@ -16,6 +17,7 @@ from rollgrove.rewards.builtin.setup import built_in_name
 from rollgrove.rewards.functions import LoadedFunction, without_partials
 from rollgrove.types import Group, Score
 
+T = TypeVar("T")
 Verdicts = Sequence[bool | None]
 """Whether each sample of a group is correct, with None for a sample that has no score."""
 
@@ -123,7 +125,16 @@ def judge_correctness(rewards: Sequence[LoadedFunction], groups: Sequence[Group]
             verdicts[index] = None
 
     accuracies = _accuracies(candidates, verdicts)
+    verdicts = [_with_penalized_wrong(values, group, False) for values, group in zip(verdicts, groups, strict=True)]
+    accuracies = [_with_penalized_wrong(values, group, 0.0) for values, group in zip(accuracies, groups, strict=True)]
     return Correctness(verdicts, accuracies, list(dict.fromkeys(deciders)), list(dict.fromkeys(reasons)))
+
+
+def _with_penalized_wrong(values: Sequence[T] | None, group: Group, wrong: T) -> Sequence[T] | None:
+    """Put in `wrong` for the samples with one of `episode.exception_rewards`, which no function has scored."""
+    if values is None:
+        return None
+    return [wrong if score.is_penalty else value for value, score in zip(values, group.scores, strict=True)]
 
 
 def _read_candidates(reward: LoadedFunction, groups: Sequence[Group]) -> list[_Candidate]:
@@ -255,7 +266,7 @@ def _pays_without_the_answer(candidate: _Candidate, groups: Sequence[Group]) -> 
         golds = [gold for gold in golds if not _is_stated_number(gold, group)]
         for trajectory, value in zip(group.trajectories, values, strict=True):
             if value == 1:
-                text = "\n".join(turn["content"] for turn in trajectory.turns)
+                text = "\n".join([*(turn["content"] for turn in trajectory.turns), trajectory.text])
                 mentions = {_mentions(text, gold) for gold in golds} - {None}
                 findings.append(any(mentions) if mentions else None)
     return findings.count(False) > len(findings) / 2
@@ -284,7 +295,8 @@ def _ungraded_subsets(groups: Sequence[Group], finalists_by_group: Sequence[Sequ
     """Return the group indices of each eval set or data source that has rewards, but no function to decide."""
     ungraded = []
     for indices in _subsets(groups):
-        has_rewards = any(reward is not None for index in indices for reward in groups[index].rewards)
+        scores = [score for index in indices for score in groups[index].scores]
+        has_rewards = any(score.reward is not None and not score.is_penalty for score in scores)
         if has_rewards and not any(finalists_by_group[index] for index in indices):
             ungraded.append(indices)
     return ungraded

@@ -11,8 +11,8 @@ import numpy as np
 
 from rollgrove.algorithms.algorithm import Algorithm
 from rollgrove.algorithms.assign_advantages import ScoredSample, assign_advantages
-from rollgrove.algorithms.reward_parts import reward_parts
-from rollgrove.types import Group, Learner, Metrics, StepParams, TrainSample
+from rollgrove.algorithms.reward_parts import group_reward_parts
+from rollgrove.types import Group, Learner, Metrics, Prompt, StepParams, TrainSample, Trajectory
 from rollgrove.utils.runtime import ComputeFn
 
 
@@ -31,7 +31,8 @@ class GroupTrainer:
         """
         groups = [group for update in updates for group in update]
         scored_groups = await self.compute(self._scored_samples, groups)
-        samples = [scored.sample for group in scored_groups for scored in group if scored.sample.num_trained_tokens]
+        trainable = [scored for group in scored_groups for scored in group if scored.num_trained_tokens]
+        samples = [branch for scored in trainable for branch in scored.branches]
 
         if self.algorithm.advantage_columns:
             await self.learner.compute_columns(samples, self.algorithm.advantage_columns)
@@ -39,55 +40,62 @@ class GroupTrainer:
 
         update_of_group = [number for number, update in enumerate(updates) for _ in update]
         samples_by_update: list[list[TrainSample]] = [[] for _ in updates]
-        for sample in samples:
-            group_index, trajectory_index = sample.episode_id
+        for scored in trainable:
+            group_index, trajectory_index = scored.branches[0].episode_id
             group = groups[group_index]
-            group.advantages[trajectory_index] = float(sample.columns["advantages"].mean())
+            group.advantages[trajectory_index] = float(scored.column("advantages").mean())
             is_truncated = group.trajectories[trajectory_index].finish_reason == "length"
             if not (self.algorithm.config.mask_truncated and is_truncated):
-                samples_by_update[update_of_group[group_index]].append(sample)
+                samples_by_update[update_of_group[group_index]] += scored.branches
 
         if logprob_check_group:
             check_samples = train_samples_of(logprob_check_group)
         else:
-            check_samples = [_train_sample(groups[0], 0, 0)]
+            check_samples = _branch_samples(groups[0], 0, 0)
         check_samples = [sample for sample in check_samples if sample.num_trained_tokens]
         return await self.learner.train(samples_by_update, step_params, check_samples) | advantage_metrics
 
     def _scored_samples(self, groups: Sequence[Group]) -> list[list[ScoredSample]]:
-        """Return, for each group, the samples that take part in the advantage estimate."""
+        return [self._scored_samples_of(group, group_index) for group_index, group in enumerate(groups)]
+
+    def _scored_samples_of(self, group: Group, group_index: int) -> list[ScoredSample]:
+        """Return the group's samples that take part in the advantage estimate."""
         config = self.algorithm.config
-        scored_groups = []
-        for group_index, group in enumerate(groups):
-            greedy_reward = group.greedy[1].reward if group.greedy else 0.0
-            scored = []
-            for sample, score in zip(train_samples_of(group, group_index), group.scores, strict=True):
-                if not config.trains_on_rewards:
-                    scored.append(ScoredSample(sample, reward=0.0, greedy_reward=0.0))
-                    continue
-                if score.reward is None or greedy_reward is None:
-                    continue
-                # A sample with no token to train still counts in a group baseline, but a critic can't estimate it.
-                if sample.num_trained_tokens or not config.has_critic:
-                    scored.append(ScoredSample(sample, score.reward, greedy_reward, reward_parts(score, config)))
-            scored_groups.append(scored)
-        return scored_groups
+        all_branches = [_branch_samples(group, group_index, index) for index in range(len(group.trajectories))]
+        if not config.trains_on_rewards:
+            return [ScoredSample(branches, reward=0.0, greedy_reward=0.0) for branches in all_branches]
+        greedy_reward = group.greedy[1].reward if group.greedy else 0.0
+        if greedy_reward is None:
+            return []
+
+        all_parts = group_reward_parts(group.scores, config)
+        scored = [
+            ScoredSample(branches, reward, greedy_reward, parts)
+            for branches, reward, parts in zip(all_branches, group.rewards, all_parts, strict=True)
+            if reward is not None
+        ]
+        # A sample with no token to train still counts in a group baseline, but a critic can't estimate it.
+        return [each for each in scored if each.num_trained_tokens or not config.has_critic]
 
 
 def train_samples_of(group: Group, group_index: int = 0) -> list[TrainSample]:
-    """Return one sample for each trajectory of the group, with the column `sampler_logprobs`."""
-    return [_train_sample(group, group_index, index) for index in range(len(group.trajectories))]
+    """Return one sample for each branch of each trajectory of the group, with the column `sampler_logprobs`."""
+    return [sample for index in range(len(group.trajectories)) for sample in _branch_samples(group, group_index, index)]
 
 
-def _train_sample(group: Group, group_index: int, trajectory_index: int) -> TrainSample:
-    trajectory = group.trajectories[trajectory_index]
-    prompt_tokens = trajectory.prompt_tokens(group.prompt)
-    is_sampled = np.array(trajectory.loss_mask, np.bool_)
+def _branch_samples(group: Group, group_index: int, trajectory_index: int) -> list[TrainSample]:
+    branches = group.trajectories[trajectory_index].branches
+    return [_train_sample(group.prompt, branch, (group_index, trajectory_index)) for branch in branches]
+
+
+def _train_sample(prompt: Prompt, branch: Trajectory, episode_id: tuple[int, int]) -> TrainSample:
+    prompt_tokens = branch.prompt_tokens(prompt)
+    is_sampled = np.array(branch.loss_mask, np.bool_)
     return TrainSample(
-        tokens=np.array([*prompt_tokens, *trajectory.tokens], np.int64),
+        tokens=np.array([*prompt_tokens, *branch.tokens], np.int64),
         loss_mask=np.concatenate([np.zeros(len(prompt_tokens), np.bool_), is_sampled]),
-        columns={"sampler_logprobs": np.array(trajectory.logprobs, np.float64)[is_sampled]},
-        weight_version=trajectory.versions[0] if trajectory.versions else None,
-        episode_id=(group_index, trajectory_index),
-        task=group.prompt.task,
+        columns={"sampler_logprobs": np.array(branch.logprobs, np.float64)[is_sampled]},
+        weight_version=branch.versions[0] if branch.versions else None,
+        episode_id=episode_id,
+        task=prompt.task,
     )

@@ -9,7 +9,7 @@ from functools import partial
 
 from rollgrove.config import Config
 from rollgrove.orchestrator.by_task import groups_by_task, with_task_prefix
-from rollgrove.types import Group, Metrics, RolloutBatch, Trajectory, Vote
+from rollgrove.types import Episode, Group, Metrics, RolloutBatch, Trajectory, Vote
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -47,9 +47,8 @@ def _rollout_metrics(step: int, batch: RolloutBatch, config: Config) -> Metrics:
     sampled_tokens = [
         (logprob, version)
         for trajectory in trajectories
-        for logprob, version, is_sampled in zip(
-            trajectory.logprobs, trajectory.versions, trajectory.loss_mask, strict=True
-        )
+        for branch in trajectory.branches
+        for logprob, version, is_sampled in zip(branch.logprobs, branch.versions, branch.loss_mask, strict=True)
         if is_sampled
     ]
     current_version = step - 1  # a weight version is the number of finished training steps
@@ -59,7 +58,7 @@ def _rollout_metrics(step: int, batch: RolloutBatch, config: Config) -> Metrics:
     greedy_baselines = [group.greedy for group in groups if group.greedy]
     num_samples = sum(len(vote.sample_answers) for vote in votes) or len(trajectories)
     num_tokens = sum(vote.tokens for vote in votes) or len(sampled_tokens)
-    num_greedy_tokens = sum(sum(trajectory.loss_mask) for trajectory, _ in greedy_baselines)
+    num_greedy_tokens = sum(trajectory.num_sampled_tokens for trajectory, _ in greedy_baselines)
 
     metrics: Metrics = {
         **_training_reward_metrics(batch, config),
@@ -159,7 +158,7 @@ def lacks_response(trajectory: Trajectory) -> bool:
 def length_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
     """Return the mean and maximum length in tokens, and the fractions that hit the limit or end while thinking."""
     trajectories = _all_trajectories(groups)
-    lengths = [len(trajectory.tokens) for trajectory in trajectories]
+    lengths = [len(trajectory.completion_tokens) for trajectory in trajectories]
     metrics: Metrics = {
         f"{prefix}/mean": mean(lengths),
         f"{prefix}/max": max(lengths),
@@ -177,15 +176,18 @@ def episode_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
     if not episodes:
         return {}
 
-    assistant_turns = [sum(turn["role"] == "assistant" for turn in episode.turns) for episode in episodes]
     metrics: Metrics = {
-        f"{prefix}/turns": mean(assistant_turns),
+        f"{prefix}/turns": mean(map(_count_turns, episodes)),
         f"{prefix}/out_of_turns": mean([trajectory.finish_reason == "turns" for trajectory in trajectories]),
         f"{prefix}/tool_calls": sum(episode.tool_calls for episode in episodes),
         f"{prefix}/tool_errors": sum(episode.tool_errors for episode in episodes),
         f"{prefix}/truncated_observations": sum(episode.truncated_observations for episode in episodes),
         f"{prefix}/failed": sum(episode.error is not None for episode in episodes),
     }
+    agent_episodes = [episode for episode in episodes if episode.by_agent]
+    if agent_episodes:
+        metrics[f"{prefix}/forks"] = mean(len(episode.forks) for episode in agent_episodes)
+        metrics[f"{prefix}/penalized"] = sum(episode.exception_reward is not None for episode in agent_episodes)
 
     advantages = [advantage for group in groups for advantage in group.advantages]
     truncated_advantage = mean(
@@ -196,6 +198,12 @@ def episode_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
     if truncated_advantage is not None:
         metrics[f"{prefix}/cut_off_advantage"] = truncated_advantage
     return metrics
+
+
+def _count_turns(episode: Episode) -> int:
+    if episode.num_turns is not None:
+        return episode.num_turns
+    return sum(turn["role"] == "assistant" for turn in episode.turns)
 
 
 def vote_metrics(votes: Sequence[Vote]) -> Metrics:

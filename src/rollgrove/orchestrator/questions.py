@@ -39,15 +39,18 @@ def find_questions(config: Config, rewards: Sequence[LoadedFunction], groups: Se
     keys = _question_keys(config, rewards, [group.prompt for group in groups])
     indices_by_key = defaultdict(list)
     for index, (key, group) in enumerate(zip(keys, groups, strict=True)):
-        # An environment's `reset` may turn equal rows into different prompts.
-        openings = frozenset(tuple(trajectory.prompt_tokens(group.prompt)) for trajectory in group.trajectories)
+        # An environment's `reset` may turn equal rows into different prompts. An agent's messages are no guide: they
+        # may hold the time, or a summary that the model has written.
+        openings = frozenset(
+            tuple(each.prompt_tokens(group.prompt)) for each in group.trajectories if not each.by_agent
+        )
         indices_by_key[key, openings].append(index)
     return list(indices_by_key.values())
 
 
 def _question_keys(config: Config, rewards: Sequence[LoadedFunction], prompts: Sequence[Prompt]) -> Sequence[Hashable]:
     """Return a value for each prompt, which is equal for the copies of a question."""
-    if config.episode.environment:
+    if config.episode.environment or config.episode.agent:
         return _environment_keys(prompts)
     reads_row = any("row" in reward.parameters.inputs for reward in rewards)
     keys: list[Hashable] = []
@@ -60,7 +63,7 @@ def _question_keys(config: Config, rewards: Sequence[LoadedFunction], prompts: S
 
 
 def _environment_keys(prompts: Sequence[Prompt]) -> Sequence[Hashable]:
-    """Return the keys of whole rows, since an environment may choose its task by any column, even by an index."""
+    """Return the keys of whole rows, since an environment or an agent may choose its task by any column."""
     rows = [repr(prompt.row) for prompt in prompts]
     if len(set(rows)) == 1:  # The rows only count the episodes, and the environment draws the tasks itself.
         return range(len(rows))

@@ -44,6 +44,8 @@ class RewardCauses:
         """Return a few sentences with the likely causes, and what to do about them."""
         scores = {score.fields.get(self.reward.name) for group in self.groups for score in group.scores}
         values = {value for value in scores if value is not None}
+        if all(score.is_penalty for group in self.groups for score in group.scores):
+            return "It is never called: in every episode, the agent raises one of episode.exception_rewards."
         if not values:
             return "It returns None. Check that the training rows have the columns or the values that it looks for."
         if len(values) > 1:
@@ -71,6 +73,8 @@ class RewardCauses:
         return [*filter(None, causes), general]
 
     def _causes_of_a_bad_score(self) -> list[str]:
+        if self._builtin_name == "environment" and self.config.episode.agent:
+            return [self._cut_off() or self._agent_returns()]
         if self._builtin_name == "environment":
             return [self._cut_off() or "No episode gets another reward from the environment's step."]
         if self._answer_format and not self._finds_no_answer():
@@ -87,6 +91,11 @@ class RewardCauses:
         ]
         general = "The task may be too hard, or the reward may expect a format that the prompt doesn't ask for."
         return list(filter(None, findings)) or [general]
+
+    def _agent_returns(self) -> str:
+        if all(trajectory.environment_reward is None for trajectory in self._trajectories):
+            return "The agent returns no number. Return its reward, or set reward.functions to score its text."
+        return "The agent returns no other reward in any episode."
 
     def _tags_in_prompt(self) -> str | None:
         """Explain the tags with which the prompt begins the assistant's turn, such as DeepSeek-R1's `<think>`."""
@@ -271,6 +280,8 @@ def _length_limit(config: Config) -> str:
     limit = f"rollout.max_new_tokens ({config.rollout.max_new_tokens})"
     if config.episode.max_turn_tokens:
         limit += f" or episode.max_turn_tokens ({config.episode.max_turn_tokens})"
+    if config.episode.agent:
+        limit += " or episode.max_context_tokens"
     return limit
 
 

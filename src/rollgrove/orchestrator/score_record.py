@@ -68,7 +68,7 @@ def join_prompt_scores(scores_by_task: Mapping[str | None, PromptScores]) -> Pro
 def _row_keys(config: Config, groups: Sequence[Group]) -> list[str]:
     """Return a hash of each group's row, which does not depend on the order of the columns."""
     texts = ["".join(sorted(map(ascii, group.prompt.row.items()))) for group in groups]
-    if config.episode.environment and len(set(texts)) == 1:
-        # The rows only count the episodes, and the environment draws the tasks itself.
+    if (config.episode.environment or config.episode.agent) and len(set(texts)) == 1:
+        # The rows only count the episodes, and the environment or the agent draws the tasks itself.
         texts = [f"{text} {index}" for index, text in enumerate(texts)]
     return [xxhash.xxh3_64_hexdigest(text.encode()) for text in texts]

@@ -101,6 +101,8 @@ def _sample_names(task: TaskInputs, reward_prefix: str, prefix: str) -> list[str
     names += _prefixed(f"{prefix}length/", _LENGTH)
     if task.episodes:
         names += _prefixed(f"{prefix}episode/", f"{_EPISODE} cut_off_advantage")
+    if task.config.episode.agent:
+        names += _prefixed(f"{prefix}episode/", "forks penalized")
     return names
 
 

@@ -136,7 +136,8 @@ def repeated_row_notices(inputs: RunInputs) -> list[str]:
 
 def _repeated_row_notices(task: TaskInputs) -> list[str]:
     config = task.config
-    if config.episode.environment or not task.rewards:  # Only the episodes show whether equal rows are the same.
+    # Only the episodes show whether equal rows are the same.
+    if config.episode.environment or config.episode.agent or not task.rewards:
         return []
     num_rows = sum(map(len, task.eval_datasets))
     num_questions = count_questions(config, task.rewards, task.eval_datasets)

@@ -56,18 +56,15 @@ class _Tally:
     sampled_groups: dict[tuple[str, str], int] = field(default_factory=dict)
     """The number of groups that each of those steps had. The first release did not save it."""
 
-    def add(self, record: SourceRow) -> float | None:
-        """Count a sample, and return its reward."""
+    def add(self, record: SourceRow, reward: float | None, has_passed: bool) -> None:
         sample = record.row
         step = (record.location.file, str(sample.get("step")))
         if sample.get("sample") == 0:
             self.saved_groups[step] += 1
         if isinstance(sample.get("step_groups"), int):
             self.sampled_groups[step] = sample["step_groups"]
-        reward = sample.get("reward")
-        reward = reward if isinstance(reward, int | float) else None
         self.rewards[reward] += 1
-        return reward
+        self.passed += has_passed
 
 
 def filter_saved_samples(
@@ -78,9 +75,13 @@ def filter_saved_samples(
     tally = _Tally()
     for record in records:
         if is_stored_sample(record.row):
-            reward = tally.add(record)
-            if min_reward is None or (reward is not None and reward >= min_reward):
-                tally.passed += 1
+            sample = record.row
+            reward = sample["reward"] if isinstance(sample.get("reward"), int | float) else None
+            has_passed = min_reward is None or (reward is not None and reward >= min_reward)
+            if not sample.get("branch"):  # Each branch of an agent's episode is a row, but the episode counts once.
+                tally.add(record, reward, has_passed)
+            is_empty_episode = sample.get("branch") is not None and not sample["tokens"]  # The agent made no request.
+            if has_passed and not is_empty_episode:
                 yield record
         elif min_reward is None:
             yield record

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollgrove.errors import RunError
-from rollgrove.types import Group
+from rollgrove.types import Group, Trajectory
 from rollgrove.utils.text import excerpt
 
 # Earlier steps are added to the window until it has this many samples.
@@ -61,11 +61,13 @@ class FailureLimit:
         if failures and (self._nothing_succeeds() or self._num_failed > max_failures):
             trajectory, score = failures[-1]
             samples = f"samples of the task {self._task}" if self._task else "samples"
+            source = "the agent or the reward" if trajectory.by_agent else "the reward"
             raise RunError(
-                f"the reward failed on {self._num_failed} of the last {self._num_scored} {samples}, more than "
+                f"{source} failed on {self._num_failed} of the last {self._num_scored} {samples}, more than "
                 f"reward.max_failure_rate ({self._max_failure_rate:g}) allows. "
                 f"The latest failure was on {group.prompt.location}:\n"
                 f"  prompt: {excerpt(group.prompt.text)}\n  completion: {excerpt(trajectory.text)}\n{score.error}"
+                f"{_agent_advice(trajectory)}"
             )
         return group
 
@@ -75,3 +77,10 @@ class FailureLimit:
         is_window_full = self._num_scored == self._window and not self._task
         can_stop_early = self._num_groups >= _EARLY_STOP_GROUPS and self._num_scored >= _EARLY_STOP_SAMPLES
         return (is_window_full or can_stop_early) and self._num_failed == self._num_scored
+
+
+def _agent_advice(trajectory: Trajectory) -> str:
+    """Return advice for an agent that has failed after a reply of the model, which may have been the cause."""
+    if not (trajectory.by_agent and trajectory.episode and trajectory.episode.error and trajectory.tokens):
+        return ""
+    return "\nIf the agent raises an exception for a fault of the model, give it a reward in episode.exception_rewards."

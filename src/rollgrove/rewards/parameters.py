@@ -19,7 +19,10 @@ from rollgrove.utils.text import did_you_mean, excerpt
 
 # These tables map the name of an input to the attribute of `Prompt` or `Trajectory` that holds its value.
 _PROMPT_INPUTS = {"prompt": "text", "messages": "messages", "answer": "answer", "row": "row"}
-_TRAJECTORY_INPUTS = {name: name for name in ("tokens", "finish_reason", "turns", "environment_reward", "environment")}
+_TRAJECTORY_INPUTS = {
+    "tokens": "completion_tokens",
+    **{name: name for name in ("finish_reason", "turns", "environment_reward", "environment")},
+}
 _THINKING_INPUTS = {name: name for name in ("reasoning", "response")}
 _SINGLE_INPUTS = {"completion": "text"} | _THINKING_INPUTS | _TRAJECTORY_INPUTS
 _GROUP_INPUTS = {"completions": "text"} | _THINKING_INPUTS | _TRAJECTORY_INPUTS
@@ -29,7 +32,7 @@ _INTERNAL_INPUTS: dict[str, Callable[[Prompt, Trajectory], Any]] = {
     "history": history_of,  # for `judge` and `reward_model`
     # The TRL front end needs these two to find the tokens of each turn.
     "prompt_tokens": lambda prompt, trajectory: trajectory.prompt_tokens(prompt),
-    "loss_mask": lambda _, trajectory: trajectory.loss_mask,
+    "loss_mask": lambda _, each: [True] * each.num_sampled_tokens if each.by_agent else each.loss_mask,
 }
 
 Source = str | tuple[str]

@@ -146,16 +146,26 @@ def _scores(function: LoadedFunction, outcome: Outcome, num_completions: int) ->
     return [Score(None, error=outcome.error, timed_out=outcome.timed_out)] * num_completions
 
 
+def score_of_ending(trajectory: Trajectory) -> Score | None:
+    """Return the score of an episode that has failed, or has ended with one of `episode.exception_rewards`."""
+    episode = trajectory.episode
+    if episode and episode.error:
+        return Score(None, error=episode.error)
+    if episode and episode.exception_reward is not None:
+        return Score(episode.exception_reward, is_penalty=True)
+    return None
+
+
 async def _skip_failed_episodes(
     trajectories: Sequence[Trajectory], score_all: Callable[[Sequence[Trajectory]], Awaitable[list[Score]]]
 ) -> list[Score]:
-    """Apply `score_all` to the trajectories whose environment has not failed. The others get that failure's error."""
-    errors = [trajectory.episode.error if trajectory.episode else None for trajectory in trajectories]
-    valid = [trajectory for trajectory, error in zip(trajectories, errors, strict=True) if not error]
+    """Apply `score_all` to the trajectories that have no `score_of_ending`. The others get that score."""
+    endings = [score_of_ending(trajectory) for trajectory in trajectories]
+    valid = [trajectory for trajectory, ending in zip(trajectories, endings, strict=True) if ending is None]
     scores = []
     if valid:
         scores = await score_all(valid)
-    for index, error in enumerate(errors):
-        if error:
-            scores.insert(index, Score(None, error=error))
+    for index, ending in enumerate(endings):
+        if ending:
+            scores.insert(index, ending)
     return scores

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from rollgrove.config.tasks import task_metric_prefix
-from rollgrove.rewards.scorer import Scorer
+from rollgrove.rewards.scorer import Scorer, score_of_ending
 from rollgrove.rewards.voting import VoteTally, count_votes
 from rollgrove.types import Group, Metrics, Prompt, Score, Trajectory, Vote
 
@@ -60,7 +60,8 @@ class TtrlScorer:
 
         trained = trajectories[: self._num_trained]
         if pseudo_label is None:
-            scores = [Score(None)] * len(trained)  # without rewards, no estimator gives the group an advantage
+            # Without rewards, no estimator gives the group an advantage.
+            scores = [score_of_ending(trajectory) or Score(None) for trajectory in trained]
         else:
             scores = (await self._scorer.score(relabelled_prompt, trained)).scores
         scores = [failure or score for failure, score in zip(tally.failures, scores, strict=False)]
@@ -82,7 +83,7 @@ class TtrlScorer:
         }
         metrics |= await self._label_metrics(prompt.answer, pseudo_label, tally, in_majority[: self._num_trained])
 
-        num_tokens = sum(sum(trajectory.loss_mask) for trajectory in trajectories)
+        num_tokens = sum(trajectory.num_sampled_tokens for trajectory in trajectories)
         vote = Vote(pseudo_label, tally.answers, sum(in_majority), num_tokens, metrics, tally.counts(), prompt.answer)
         return Group(relabelled_prompt, trained, scores, vote=vote)
 

@@ -16,8 +16,11 @@ def prompt_key(sample: Mapping[str, Any]) -> str:
     tokenizer. It does depend on `data.prompt_template`, which is part of the saved text.
 
     Only the first sample of a group is sure to have `messages`, so take a group's key from that sample. Without
-    `messages`, as in the first release, the conversation is the one user message in `prompt`.
+    `messages`, as in the first release, the conversation is the one user message in `prompt`. An agent's
+    sample has saved its key, because its `messages` are the agent's and not the row's.
     """
+    if isinstance(sample.get("prompt_key"), str):
+        return str(sample["prompt_key"])
     messages = sample.get("messages") or [{"role": "user", "content": sample.get("prompt")}]
     conversation = [
         [message.get("role"), str(message.get("content")).strip()]

@@ -2,14 +2,14 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rollgrove.runs.files import to_json
 from rollgrove.runs.prompt_keys import prompt_key
 from rollgrove.runs.thinning import Candidate, prioritize
-from rollgrove.types import Episode, Group, Message, Prompt, Trajectory, Vote
+from rollgrove.types import Episode, Group, JsonRecord, Message, Prompt, Trajectory, Vote
 from rollgrove.utils.redaction import Redactor, without_credentials
 from rollgrove.utils.thinking import CompletionParts
 
@@ -44,8 +44,27 @@ def sample_lines(
 def group_key(group: Group, redact: Redactor) -> str:
     """Return the `prompt_key` that the saved samples of an evaluation's group have, whether or not they are saved."""
     prompt = group.prompt
-    messages = _opening_messages(prompt, group.trajectories[0])
+    first = group.trajectories[0]
+    messages = _messages_as_text(prompt.messages) if first.by_agent else _opening_messages(prompt, first)
     return prompt_key(redact({"prompt": prompt.text, "messages": messages, "answer": _answer_text(prompt)}))
+
+
+def join_branches(lines: Iterable[JsonRecord]) -> list[JsonRecord]:
+    """Return one record for each sample: the line of its last branch, with the lines of any others under `forks`."""
+    samples: list[list[JsonRecord]] = []
+    for line in lines:
+        if samples and _is_later_branch(line, samples[-1][-1]):
+            samples[-1].append(line)
+        else:
+            samples.append([line])
+    return [{**last, "forks": forks} if forks else last for *forks, last in samples]
+
+
+def _is_later_branch(line: JsonRecord, previous: JsonRecord) -> bool:
+    if not all(isinstance(each.get("branch"), int) for each in (line, previous)):
+        return False
+    is_same_sample = all(line.get(name) == previous.get(name) for name in ("task", "dataset", "row_index", "sample"))
+    return is_same_sample and bool(line["branch"] > previous["branch"])
 
 
 def thinking_fields(text: str, parts: CompletionParts) -> dict[str, Any]:
@@ -77,9 +96,23 @@ class _GroupFormatter:
     decode: DecodeFn | None
 
     def format(self, group: Group) -> str:
-        return "".join(self._sample_line(group, index) for index in range(len(group.trajectories)))
+        return "".join(line for index in range(len(group.trajectories)) for line in self._sample_lines(group, index))
 
-    def _sample_line(self, group: Group, index: int) -> str:
+    def _sample_lines(self, group: Group, index: int) -> Iterator[str]:
+        """Yield a line for each branch of a sample. Only an agent's episode can have more than one."""
+        trajectory = group.trajectories[index]
+        sample_fields = self.redact(self._sample_fields(group, index))
+        # A long system prompt is stored once for the group, unless a sample has its own.
+        first_prompt = list(group.trajectories[0].prompt_tokens(group.prompt))
+        branches = trajectory.branches
+        for number, branch in enumerate(branches):
+            has_opening = index == 0 or len(branches) > 1 or list(branch.prompt_tokens(group.prompt)) != first_prompt
+            fields = sample_fields
+            if trajectory.by_agent:
+                fields = fields | {"branch": number, "prompt_key": group_key(group, self.redact)}
+            yield to_json(fields | self._branch_fields(group.prompt, branch, has_opening))
+
+    def _sample_fields(self, group: Group, index: int) -> dict[str, object]:
         prompt = group.prompt
         trajectory = group.trajectories[index]
         score = group.scores[index]
@@ -103,26 +136,30 @@ class _GroupFormatter:
             fields |= _vote_fields(group.vote, index)
         else:
             fields["answer"] = _answer_text(prompt)
-        if trajectory.episode:
-            fields["turns"] = self._turns(trajectory.episode)
+        if score.is_penalty:
+            fields["penalized"] = True
+        return fields
 
-        # A long system prompt is stored once for the group, unless an environment has given each sample its own.
-        prompt_tokens = list(trajectory.prompt_tokens(prompt))
-        if index == 0 or prompt_tokens != list(group.trajectories[0].prompt_tokens(prompt)):
-            fields["messages"] = _opening_messages(prompt, trajectory)
+    def _branch_fields(self, prompt: Prompt, branch: Trajectory, has_opening: bool) -> dict[str, object]:
+        fields: dict[str, object] = {}
+        if branch.episode:
+            fields["turns"] = self._turns(branch.episode)
+        prompt_tokens = list(branch.prompt_tokens(prompt))
+        if has_opening:
+            fields["messages"] = _opening_messages(prompt, branch)
             if self.decode:
                 fields["rendered_prompt"] = self.decode(prompt_tokens)
 
         # These hold only numbers, so they need no redaction.
         token_fields = {
             "prompt_tokens": prompt_tokens,
-            "tokens": trajectory.tokens,
-            "logprobs": [None if math.isnan(logprob) else logprob for logprob in trajectory.logprobs],
-            "loss_mask": [int(trained) for trained in trajectory.loss_mask],
+            "tokens": branch.tokens,
+            "logprobs": [None if math.isnan(logprob) else logprob for logprob in branch.logprobs],
+            "loss_mask": [int(trained) for trained in branch.loss_mask],
             # For each token, the weight version that sampled it: the number of training steps finished by then.
-            "versions": trajectory.versions,
+            "versions": branch.versions,
         }
-        return to_json(self.redact(fields) | token_fields)
+        return {**self.redact(fields), **token_fields}
 
     def _turns(self, episode: Episode) -> list[Message]:
         return [
@@ -138,10 +175,14 @@ class _GroupFormatter:
 
 
 def _opening_messages(prompt: Prompt, trajectory: Trajectory) -> list[dict[str, str]]:
-    """Return the messages before the trajectory. Values that are not text, such as tool calls, become JSON text."""
-    messages = prompt.messages
+    """Return the messages before the trajectory."""
     if trajectory.episode and trajectory.episode.messages_after_reset:
-        messages = trajectory.episode.messages_after_reset
+        return _messages_as_text(trajectory.episode.messages_after_reset)
+    return _messages_as_text(prompt.messages)
+
+
+def _messages_as_text(messages: Sequence[Message]) -> list[dict[str, str]]:
+    """Return the messages with JSON text for the values that are not text, such as tool calls."""
     return [{str(key): _as_text(value) for key, value in item.items() if value is not None} for item in messages]
 
 

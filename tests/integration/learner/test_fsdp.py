@@ -22,6 +22,7 @@ from support.components import (
     train_on_groups,
     uneven_groups,
 )
+from support.forks import forked_groups
 from support.models import FALLBACK, FAST, save_tiny, tiny_model
 from support.other_models import learner_with_others, load_others, save_classifier
 from support.parity import score_for
@@ -140,6 +141,21 @@ def test_three_ranks_have_the_plain_gradient(ranks, tmp_path, case):
         ranks.run(lambda trainer: sum(w.to_local().numel() for w in trainer._actor.policy.model.parameters()))
     )
     assert held < 0.5 * len(gradient)  # of four experts, the first rank has two
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kept", "budget", "num_tokens"), [(slice(0, 3), 25, 59), (slice(1, 2), 1000, 12)])
+def test_branches_of_an_episode_on_different_ranks_have_one_ratio(ranks, tmp_path, kept, budget, num_tokens):
+    """The last group has no gradient. The one before it is so small that a rank only gets padding."""
+    groups = forked_groups()[kept]
+    algorithm = "{loss: gspo, aggregation: seq-mean-token-mean, importance: truncate, importance_level: sequence}"
+    settings = [f"algorithm={algorithm}", "train={betas: [0, 0.9], passes: 2}"]
+    learner, _ = ranks.learner(save_tiny(tmp_path, "llama-tied"), settings, budget)
+    metrics = train_on_groups(learner, [groups], StepParams(0, [STILL] * 2, 0.0))
+    plain = PlainTrainer(tiny_model("llama-tied"), by_sequence=True, weigh=lambda r: r.prod().clamp(max=2) + 0 * r)
+    plain.step([groups], 0.0)
+    assert relative_error(flat(ranks.gather_state("exp_avg")), plain.gradients[0]) < 1e-5
+    assert metrics["tokens/trained"] == 2 * num_tokens
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ import pytest
 from support import browsers
 from support.damage import write_zeros
 from support.episodes import letters
+from support.forks import agent_group
 from support.models import tiny_model
 from support.paths import TESTS
 from support.project import signal_at
@@ -53,6 +54,16 @@ def page(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield browser
     assert not browser.problems and not browser.count("img")
+
+
+def test_the_branches_of_an_episode_are_in_one_card(page):
+    page.open(write_run("run", groups={1: [agent_group()]}))
+    assert page.count(".sample") == 4
+    assert page.texts(".fork > summary") == ["Branch 1 of 3 (3 tokens)", "Branch 2 of 3 (1 token)"]
+    cards = " ".join(page.texts(".sample"))
+    assert "second try" in cards and "it is 42" in cards and "for an exception" in cards and "first try" not in cards
+    page.click(".fork:nth-of-type(2) > summary")
+    assert "first try" in " ".join(page.texts(".sample"))
 
 
 def compare(*names):

@@ -31,9 +31,9 @@ def update_metrics(record: Metrics) -> Metrics:
 def sample_metrics(groups: Sequence[Group], reward_names: Sequence[str]) -> Metrics:
     """Return the metrics of completion lengths, tool calls and rewards."""
     completions = [completion for group in groups for completion in group.trajectories]
-    lengths = [sum(completion.loss_mask) for completion in completions]
+    lengths = [completion.num_sampled_tokens for completion in completions]
     terminated_lengths = [
-        sum(completion.loss_mask) for completion in completions if completion.finish_reason != "length"
+        completion.num_sampled_tokens for completion in completions if completion.finish_reason != "length"
     ]
     metrics: Metrics = {}
     for name, values in (("length", lengths), ("terminated_length", terminated_lengths or [0])):
@@ -63,7 +63,7 @@ def sample_metrics(groups: Sequence[Group], reward_names: Sequence[str]) -> Metr
 def count_tokens(groups: Sequence[Group]) -> int:
     """Return the number of prompt and completion tokens. As in TRL, a prompt counts once for each completion."""
     return sum(
-        len(completion.prompt_tokens(group.prompt)) + sum(completion.loss_mask)
+        len(completion.prompt_tokens(group.prompt)) + completion.num_sampled_tokens
         for group in groups
         for completion in group.trajectories
     )

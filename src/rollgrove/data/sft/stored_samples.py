@@ -64,17 +64,29 @@ def _is_list_of_ids(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, int) and item >= 0 for item in value)
 
 
+def _last_reply(sample: Row) -> Any:
+    """Return the text that the sample's tokens end with. An agent's `text` may be one that it has written itself."""
+    if sample.get("branch") is None:
+        return sample.get("text")
+    turns = sample.get("turns")
+    return turns[-1].get("content") if isinstance(turns, list) and turns and isinstance(turns[-1], dict) else None
+
+
 def _find_vocabulary_mismatch(sample: Row, tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> str | None:
     """Describe a token id that the model lacks, or a saved text that the ids do not decode to."""
     largest = max(*sample["prompt_tokens"], *sample["tokens"])
     if largest >= vocab_size:
         return f"it has the token {largest}, and the model has only {vocab_size:,} tokens"
 
-    for text_field, token_field in (("rendered_prompt", "prompt_tokens"), ("text", "tokens")):
-        if not sample.get(text_field):
+    texts = (
+        ("rendered_prompt", sample.get("rendered_prompt"), "prompt_tokens"),
+        ("text", _last_reply(sample), "tokens"),
+    )
+    for text_field, text, token_field in texts:
+        if not text:
             continue
         # A completion can end in the middle of a character.
-        parts = str(sample[text_field]).replace("\ufffd", HIDDEN).split(HIDDEN)
+        parts = str(text).replace("\ufffd", HIDDEN).split(HIDDEN)
         decoded = ""
         for skip_special in (True, False):
             options = {"skip_special_tokens": skip_special, "clean_up_tokenization_spaces": False}
@@ -82,5 +94,5 @@ def _find_vocabulary_mismatch(sample: Row, tokenizer: PreTrainedTokenizerBase, v
             if all(contains_ignoring_spaces(decoded, part) for part in parts):
                 break
         else:
-            return f"its {text_field} is {excerpt(sample[text_field], 80)}, but its ids give {excerpt(decoded, 80)}"
+            return f"its {text_field} is {excerpt(text, 80)}, but its ids give {excerpt(decoded, 80)}"
     return None

@@ -8,7 +8,7 @@ from rollgrove.runs.prompt_scores import PromptScores
 
 # preflight/user_code.py names a function that is not a reward by its role. These roles affect both the rewards and
 # which samples are correct. A built-in grader uses TTRL's extractor.
-_SETUP_ROLES = ("tool ", "environment ", "extractor ")
+_SETUP_ROLES = ("tool ", "environment ", "agent ", "extractor ")
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,13 @@ from rollgrove.monitor.plotted_metrics import is_number
 from rollgrove.runs import files
 from rollgrove.runs.prompt_keys import prompt_key
 from rollgrove.runs.prompt_scores import RowScores
+from rollgrove.runs.samples import join_branches
 
 
 def rows_from_samples(run: ComparedRun, path: Path) -> tuple[list[RowScores], list[str]]:
     """Return the rows of the samples in `path`, and a note if some are missing. Return none if they would be biased."""
     groups = defaultdict(list)
-    for sample in files.read_lines(path):
+    for sample in join_branches(files.read_lines(path)):
         groups[str(sample.get("dataset")), str(sample.get("row_index"))].append(sample)
 
     rows = []

@@ -15,6 +15,7 @@ from rollgrove.monitor.plotted_metrics import is_number
 from rollgrove.monitor.report.encoding import display_text, embedded_size, exact_number
 from rollgrove.monitor.report.samples import as_candidate, group_content, is_version_1
 from rollgrove.runs.folder import RunFolder
+from rollgrove.runs.samples import join_branches
 from rollgrove.runs.thinning import prioritize
 from rollgrove.types import JsonRecord
 
@@ -185,13 +186,13 @@ def _choose_groups(groups: Sequence[Sequence[JsonRecord]], share: float, room: f
 
 
 def split_into_groups(records: Iterable[JsonRecord]) -> list[list[JsonRecord]]:
-    """Split the samples of one step into groups.
+    """Split the lines of one step into groups, with one record for each sample.
 
     Two consecutive groups can have the same prompt, so sample number 0 also starts a new group.
     """
     groups: list[list[JsonRecord]] = []
     previous_prompt_id = None
-    for record in records:
+    for record in join_branches(records):
         prompt_id = _prompt_id(record)
         if record.get("sample") == 0 or prompt_id != previous_prompt_id:
             groups.append([])

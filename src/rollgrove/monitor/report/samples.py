@@ -84,15 +84,18 @@ def _group_content(records: Sequence[JsonRecord], shown_indices: Sequence[int], 
 
 def _sample_content(record: JsonRecord, index: int, max_chars: int) -> dict[str, Any]:
     turns = dicts_in(record, "turns")
+    # A later sample has messages only if they differ from those of the first. So may those of each branch.
+    has_own_opening = "forks" in record or (index > 0 and "messages" in record)
     sample: dict[str, Any] = {
         "index": index,
         "reward": exact_number(record.get("reward")),
         "advantage": display_number(record.get("advantage")),
         "finish": display_text(record.get("finish_reason"), max_chars=20),
-        "tokens": len(get_or_empty(record, "tokens", list)),
+        "tokens": _length(record),
+        "isPenalized": bool(record.get("penalized")) or None,
+        "forks": [_fork_content(fork, max_chars) for fork in dicts_in(record, "forks")] or None,
         "untrainedTokens": get_or_empty(record, "loss_mask", list).count(0) or None,
-        # A later sample has messages only if they differ from those of the first.
-        "opening": _opening_content(record, max_chars) if index and "messages" in record else None,
+        "opening": _opening_content(record, max_chars) if has_own_opening else None,
         "vote": display_text(record.get("vote"), _MAX_SHORT_TEXT_CHARS),
         "error": display_text(record.get("reward_error"), max_chars),
         "fields": _reward_fields_content(record) or None,
@@ -102,13 +105,31 @@ def _sample_content(record: JsonRecord, index: int, max_chars: int) -> dict[str,
         sample["turns"] = [_message_content(turn, max_chars, finds_thinking) for turn in turns]
     else:
         sample["completion"] = _text_content(record.get("text"), record, max_chars, finds_thinking)
+    if "branch" in record and record.get("text") and not (turns and record["text"] == turns[-1].get("content")):
+        sample["returned"] = display_text(record["text"], max_chars)
     return _without_none(sample)
+
+
+def _length(record: JsonRecord) -> int:
+    """Return the number of tokens, as in `length/mean`. For an agent, those are the sampled ones of all branches."""
+    if "branch" not in record:
+        return len(get_or_empty(record, "tokens", list))
+    return sum(get_or_empty(branch, "loss_mask", list).count(1) for branch in [*dicts_in(record, "forks"), record])
+
+
+def _fork_content(record: JsonRecord, max_chars: int) -> dict[str, Any]:
+    """Return a branch of an agent's episode, other than the last one."""
+    return {
+        "opening": _opening_content(record, max_chars),
+        "turns": [_message_content(turn, max_chars, finds_thinking=False) for turn in dicts_in(record, "turns")],
+        "tokens": _length(record),
+    }
 
 
 def _opening_content(record: JsonRecord, max_chars: int) -> dict[str, Any]:
     """Return the messages that came before the completion, and their text in the chat template."""
     messages = dicts_in(record, "messages") or [{"role": "user", "content": record.get("prompt")}]
-    rendered = record.get("rendered_prompt")
+    rendered = record.get("rendered_prompt") or None  # An agent may fail before its first request.
     if rendered == messages[-1].get("content"):  # there is no chat template
         rendered = None
     opening = {

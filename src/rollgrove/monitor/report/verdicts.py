@@ -90,6 +90,8 @@ def _score(record: JsonRecord, name: str) -> float | None:
     """Return a function's score, or one of its fields. A function that has left the field out has found no answer."""
     if record.get("reward_error") is not None:
         return None
+    if record.get("penalized"):
+        return 0.0
     fields = {_TOTAL_REWARD: record.get("reward"), **get_or_empty(record, "reward_fields", dict)}
     if is_number(fields.get(name)):
         return float(fields[name])

@@ -1,4 +1,4 @@
-"""Collecting what has gone wrong in the user's rewards, extractor, environment and tools during a trial."""
+"""Collecting what has gone wrong in the user's rewards, extractor, environment, agent and tools during a trial."""
 
 import re
 from collections import Counter
@@ -61,8 +61,9 @@ def find_failures(
 def _sample_failures(sample: RecordedSample, scorer: RecordingScorer) -> Iterator[Failure]:
     episode = sample.trajectory.episode
     if episode and episode.error:
-        error = episode.error.removeprefix("The environment failed: ")
-        yield Failure("the environment", "episode.environment", error, _example(sample))
+        source = "agent" if episode.by_agent else "environment"
+        error = episode.error.removeprefix(f"The {source} failed: ")
+        yield Failure(f"the {source}", f"episode.{source}", error, _example(sample))
 
     extractor = scorer.extractor
     extraction = sample.parts.get(extractor.extract) if extractor else None
@@ -78,7 +79,7 @@ def _sample_failures(sample: RecordedSample, scorer: RecordingScorer) -> Iterato
 
 def _tool_timeouts(sample: RecordedSample) -> Iterator[Failure]:
     for turn in sample.trajectory.turns:
-        if turn["role"] == "tool" and turn["content"].endswith(_TOOL_TIMEOUT):
+        if turn["role"] == "tool" and "name" in turn and turn["content"].endswith(_TOOL_TIMEOUT):
             yield Failure(f"the tool {turn['name']}", "episode.tools", turn["content"], _example(sample))
 
 

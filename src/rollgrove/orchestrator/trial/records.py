@@ -6,12 +6,13 @@ import math
 from typing import Any
 
 from rollgrove.rewards.recording import RecordingScorer
-from rollgrove.runs.samples import DecodeFn, sample_lines
+from rollgrove.runs.samples import DecodeFn, join_branches, sample_lines
 from rollgrove.types import Group, Prompt, Trajectory
 from rollgrove.utils.redaction import Redactor
 
 _GROUP_FIELDS = ("task", "row_index", "prompt", "rendered_prompt", "answer", "label", "tally")
 _TRAINING_FIELDS = ("step", "step_groups", "advantage", "prompt_tokens", "tokens", "logprobs", "loss_mask", "versions")
+_BRANCH_FIELDS = ("branch", "messages", "rendered_prompt", "turns")
 
 
 def group_record(
@@ -19,6 +20,8 @@ def group_record(
 ) -> dict[str, Any]:
     samples = _sample_records(group, scorer, decode, redact)
     record = {name: samples[0][name] for name in _GROUP_FIELDS if name in samples[0]}
+    if "forks" in samples[0]:  # The last branch may begin with a summary.
+        record["rendered_prompt"] = samples[0]["forks"][0]["rendered_prompt"]
     record |= {"has_signal": has_signal, "samples": samples}
     if group.greedy:
         trajectory, score = group.greedy
@@ -42,10 +45,13 @@ def demonstration_record(prompt: Prompt, decode: DecodeFn) -> dict[str, Any]:
 
 def _sample_records(group: Group, scorer: RecordingScorer, decode: DecodeFn, redact: Redactor) -> list[dict[str, Any]]:
     (lines,) = sample_lines(None, [group], math.inf, redact, decode)
+    samples = join_branches(map(json.loads, lines.removesuffix("\n").split("\n")))
     records = []
-    for line, trajectory in zip(lines.removesuffix("\n").split("\n"), group.trajectories, strict=True):
-        record = {name: value for name, value in json.loads(line).items() if name not in _TRAINING_FIELDS}
-        record["length"] = len(trajectory.tokens)
+    for sample, trajectory in zip(samples, group.trajectories, strict=True):
+        record = {name: value for name, value in sample.items() if name not in _TRAINING_FIELDS}
+        if "forks" in record:
+            record["forks"] = [{name: fork[name] for name in _BRANCH_FIELDS} for fork in record["forks"]]
+        record["length"] = len(trajectory.completion_tokens)
         record["reward_fields"] = redact(_reward_fields(trajectory, scorer))
         records.append(record)
     return records

@@ -9,7 +9,7 @@ import numpy as np
 
 from rollgrove.algorithms.algorithm import Algorithm
 from rollgrove.algorithms.registry import RewardedSample
-from rollgrove.algorithms.reward_parts import reward_parts
+from rollgrove.algorithms.reward_parts import group_reward_parts
 from rollgrove.config.algorithm import AlgorithmConfig
 from rollgrove.types import Group, Score, Trajectory
 
@@ -47,11 +47,11 @@ def _has_advantage(group: Group, algorithm: Algorithm) -> bool:
         return False
 
     samples = []
-    for trajectory, score in rewarded:
+    all_parts = group_reward_parts([score for _, score in rewarded], algorithm.config)
+    for (trajectory, score), parts in zip(rewarded, all_parts, strict=True):
         assert score.reward is not None
-        token_rewards = np.zeros(sum(trajectory.loss_mask))
+        token_rewards = np.zeros(trajectory.num_sampled_tokens)
         token_rewards[-1:] = score.reward
-        parts = reward_parts(score, algorithm.config)
         samples.append(RewardedSample(score.reward, token_rewards, greedy_reward, columns={}, parts=parts))
     all_targets = algorithm.advantage.function(algorithm.config, [samples])
     return any(

@@ -118,6 +118,9 @@ class Verdict:
                 message += " In training, the model would read the error as the tool's result."
             else:
                 message += " Training leaves such samples out, and stops above reward.max_failure_rate."
+            if setting == "episode.agent":
+                settings.append("episode.exception_rewards")
+                message += " If it raises for a fault of the model, add that exception to episode.exception_rewards."
             yield Problem("failure", settings, message, is_fatal=True)
 
     def _signal_problems(self) -> Iterator[Problem]:

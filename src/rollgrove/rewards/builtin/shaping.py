@@ -24,5 +24,5 @@ def overlong(tokens: Sequence[int], max_new_tokens: int, buffer: int) -> float:
 
 
 def environment(environment_reward: float | None) -> float:
-    """Return the sum of the rewards from the episode's environment."""
+    """Return the sum of the rewards from the episode's environment, or the reward that its agent returned."""
     return environment_reward or 0.0

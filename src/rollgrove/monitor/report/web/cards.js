@@ -44,6 +44,7 @@ function openingNode({ messages, rendered }, filters) {
 function sampleHeader(sample) {
   let reward = `reward ${formatNumber(sample.reward)}`;
   if (sample.reward == null) reward = sample.error ? "failed" : "no reward";
+  if (sample.isPenalized) reward += ", for an exception";
   const showsReward = hasRewards || sample.reward != null;
   const sign = sample.advantage > 0 ? "+" : "";
   const finishReason = sample.finish === "stop" ? "" : `, ended by ${sample.finish}`;
@@ -83,6 +84,23 @@ const hasSeveralOpenings = (group) => group.samples.some((sample) => sample.open
 const sampleBody = (sample, filters) =>
   sample.turns?.map((turn) => messageNode(turn, filters)) ?? messageBody(sample.completion, filters);
 
+/** Return the earlier branches of an agent's episode, each folded unless it has the text that is searched for. */
+function forkNodes({ forks }, filters) {
+  if (!forks) return null;
+  const label = (index) => `Branch ${index + 1} of ${forks.length + 1}`;
+  const nodes = forks.map((fork, index) => {
+    const summary = el("summary", `${label(index)} (${pluralize(fork.tokens, "token")})`);
+    const hasMatch = Boolean(filters.text) && branchTexts(fork).some((text) => containsText(text, filters.text));
+    const node = el("details.fork", summary, openingNode(fork.opening, filters), sampleBody(fork, filters));
+    return withProperties(node, { open: hasMatch });
+  });
+  return [...nodes, el("p.last-branch", label(forks.length))];
+}
+
+/** Return the text that an agent has returned, if that is not its last reply. The reward functions have read it. */
+const returnedNode = ({ returned }) =>
+  returned != null && el("div.turn.given", el("small", "returned by the agent"), el("pre.text", returned));
+
 const answerNode = (answer) => answer != null && el("p.answer", el("span.quiet", "Answer: "), el("bdi", answer));
 
 function sampleCard(sample, group, filters) {
@@ -90,8 +108,9 @@ function sampleCard(sample, group, filters) {
   const card = el(
     "article.sample",
     isDemonstration(group) ? demonstrationHeader(sample) : sampleHeader(sample),
+    forkNodes(sample, filters),
     hasSeveralOpenings(group) && openingNode(sample.opening ?? group.opening, filters),
-    el("div.completion", sampleBody(sample, filters)),
+    el("div.completion", sampleBody(sample, filters), returnedNode(sample)),
     sample.error && el("details.error", el("summary", errorSummary), el("pre", sample.error)),
     sampleFooter(sample, group),
   );

@@ -40,7 +40,7 @@ function sideCard(side, isGraded, opening, filters) {
     summary && el("p.result", summary),
     header,
     opening && questionNodes(opening, filters),
-    el("div.example", sampleBody(sample, filters)),
+    el("div.example", forkNodes(sample, filters), sampleBody(sample, filters), returnedNode(sample)),
     sampleFooter(sample, {}),
   );
   card.classList.add((isGraded ? sample.isCorrect : showsBest) ? "better" : "worse");

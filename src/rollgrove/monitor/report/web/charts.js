@@ -115,6 +115,18 @@ const CHARTS = [
   },
   { title: "Turns", pattern: /^episode\/turns$/, note: "Assistant turns per episode." },
   {
+    title: "Forks",
+    pattern: /^episode\/forks$/,
+    note: "How often an agent rewrites its history or starts another conversation, per episode.",
+    hideIfZero: true,
+  },
+  {
+    title: "Penalized episodes",
+    pattern: /^episode\/penalized$/,
+    note: "The episodes of a step in which the agent raised one of episode.exception_rewards.",
+    hideIfZero: true,
+  },
+  {
     title: "Tool errors and truncated observations",
     pattern: /^episode\/(tool_errors|truncated_observations)$/,
     note: "Counted over all episodes of a step.",

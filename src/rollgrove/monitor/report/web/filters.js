@@ -53,10 +53,14 @@ function isRewardInRange(reward, low, high) {
 
 const containsText = (candidate, text) => Boolean(candidate?.toLowerCase().includes(text.toLowerCase()));
 
+function branchTexts({ opening, turns, completion }) {
+  const messages = [...opening.messages, ...(turns ?? [completion])];
+  return messages.flatMap(({ thinking, text, toolCalls }) => [thinking, text, toolCalls]);
+}
+
 function searchableTexts(group, sample) {
-  const messages = [...(sample.opening ?? group.opening).messages, ...(sample.turns ?? [sample.completion])];
-  const messageTexts = messages.flatMap(({ thinking, text, toolCalls }) => [thinking, text, toolCalls]);
-  return [...messageTexts, sample.error, group.prompt];
+  const branches = [...(sample.forks ?? []), { ...sample, opening: sample.opening ?? group.opening }];
+  return [...branches.flatMap(branchTexts), sample.returned, sample.error, group.prompt];
 }
 
 function passesFilters(group, sample, filters) {
