@@ -114,6 +114,12 @@ class RemoteWorker:
         except WorkerLost:
             raise WorkerLost(self.lost) from None
 
+    def cancel(self, object_ref: Any) -> None:
+        """Cancel the task that runs an actor call, without waiting for it to end."""
+        # `ray.cancel` would start a new Ray if the run's has been shut down.
+        if not self.lost and ray.is_initialized():
+            ray.cancel(object_ref)
+
     async def check_alive(self) -> None:
         """Update `lost` now, without waiting for the next heartbeat."""
         with contextlib.suppress(WorkerLost):

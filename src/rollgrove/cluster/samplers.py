@@ -4,6 +4,7 @@ A sampler is an inference engine, and the learner is the training side. Each sam
 copy of the weights, which it receives in buckets (lists of tensors that are sent together).
 """
 
+import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -62,7 +63,12 @@ class RemoteReplica:
             if self._colocated_with:
                 await stack.enter_async_context(self._colocated_with.reporting_lost_ranks())
             object_ref = getattr(self.remote.actor, method).remote(*args)
-            return await self.remote.result(object_ref)
+            try:
+                return await self.remote.result(object_ref)
+            except asyncio.CancelledError:
+                if method == "generate":  # the other calls are short, and must not be left half done
+                    self.remote.cancel(object_ref)
+                raise
 
 
 def ray_rollout_backend(

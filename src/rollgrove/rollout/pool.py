@@ -11,7 +11,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, Protocol, TypeVar
 
@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 MAX_REQUESTS_PER_WORKER = 256
 """Further requests wait in the pool, and then go to the worker that is least busy at that time."""
+# The pool is not told when an episode ends, so it remembers the workers of this many of the most recent ones.
+_MAX_ROUTED_EPISODES = 65_536
 
 
 class RolloutWorker(Protocol):
@@ -104,8 +106,8 @@ class SamplerPool(Generic[WorkerT]):
         # The later turns of episodes have a separate limit, so that they never wait behind new requests.
         self._new_request_slots = asyncio.Semaphore(MAX_REQUESTS_PER_WORKER * backend.size)
         self._later_turn_slots = asyncio.Semaphore(MAX_REQUESTS_PER_WORKER * backend.size)
-        # Sticky routing: a later turn goes to the worker that has the episode in its KV cache.
-        self._worker_of_episode: dict[tuple[int, ...], int] = {}
+        # Sticky routing: all requests of an episode go to the worker that has the episode in its KV cache.
+        self._worker_of_episode: OrderedDict[tuple[int, ...], int] = OrderedDict()
 
         # This lock is held while the learner's weights differ from those of `_version`, which is from
         # `release_memory` to the end of `update_weights`. A replacement worker must not be synced in that time.
@@ -144,7 +146,7 @@ class SamplerPool(Generic[WorkerT]):
             await self._weights_lock.acquire()
         await self._sync_weights(list(self._workers.values()), version)
         self._version = version
-        self._worker_of_episode = {}
+        self._worker_of_episode.clear()
         self._locked_for_training = False
         self._weights_lock.release()
 
@@ -171,17 +173,20 @@ class SamplerPool(Generic[WorkerT]):
             self._replace_lost_workers()
 
     def _choose_worker(self, request: GenerationRequest) -> int:
-        """Return the index of the least busy worker, or of the worker that ran the episode's previous turn."""
+        """Return the index of the least busy worker, or of the worker that ran the episode's earlier requests."""
         least_busy = min(self._workers, key=lambda index: (self._running_samples[index], index))
         if request.previous_turn_tokens is None:
             return least_busy
 
-        episode = request.seed_key[:-1]  # the last element is the turn's number
-        previous = self._worker_of_episode.get(episode)
-        if request.previous_turn_tokens and previous in self._workers:
-            return previous
-        self._worker_of_episode[episode] = least_busy
-        return least_busy
+        # A rewritten history has no previous turn, but it still shares its first tokens with the episode's others.
+        episode = request.seed_key[:-1]  # the last element tells the episode's requests apart
+        index = self._worker_of_episode.pop(episode, least_busy)
+        if index not in self._workers:
+            index = least_busy
+        self._worker_of_episode[episode] = index
+        if len(self._worker_of_episode) > _MAX_ROUTED_EPISODES:
+            self._worker_of_episode.popitem(last=False)
+        return index
 
     def _replace_lost_workers(self) -> None:
         """Start a background task to replace each lost worker. Raise the error of any such task that has failed."""

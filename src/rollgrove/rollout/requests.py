@@ -1,11 +1,12 @@
 """The state of a request during generation, the stop conditions of its samples, and the `Engine` protocol."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from rollgrove.errors import InputError
 from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.types import FinishReason, GenerationRequest, Trajectory
 from rollgrove.utils.thinking import ThinkingFormat
@@ -13,6 +14,21 @@ from rollgrove.utils.thinking import ThinkingFormat
 # A tokenizer decodes the bytes of an incomplete UTF-8 character to this.
 _REPLACEMENT_CHARACTER = "\ufffd"
 _MAX_BYTES_PER_CHARACTER = 4
+# Logits that are divided by a smaller temperature can overflow fp32.
+_MIN_TEMPERATURE = 1e-30
+
+
+def check_request(request: GenerationRequest, longest_sequence: int) -> None:
+    """Reject a request that would make an engine step fail, and with it all other requests of the batch."""
+    sampling = request.sampling
+    if not 1 <= len(request.tokens) <= longest_sequence:
+        raise InputError(f"a prompt must have 1 to {longest_sequence:,} tokens, but has {len(request.tokens):,}.")
+    if sampling.max_new_tokens < 1:
+        raise InputError(f"the limit of new tokens must be at least 1, but is {sampling.max_new_tokens}.")
+    if not (sampling.temperature == 0 or sampling.temperature >= _MIN_TEMPERATURE):
+        raise InputError(f"temperature must be 0 or at least {_MIN_TEMPERATURE}, but is {sampling.temperature}.")
+    if sampling.top_k is not None and sampling.top_k < 1:
+        raise InputError(f"top_k must be at least 1, but is {sampling.top_k}. Leave it out to keep all tokens.")
 
 
 class RequestState:
@@ -168,6 +184,9 @@ class Engine(Protocol):
 
     def weights_changed(self) -> None:
         """Handle a change of the policy's weights. Running samples keep their KV, but no other sample may reuse it."""
+
+    def abort(self, request_states: Collection[RequestState]) -> None:
+        """Stop sampling these requests, and free their KV. Ignore those that have finished or were never added."""
 
     def step(self, arrivals: Sequence[RequestState], version: int) -> EngineOutput:
         """Add the new requests in `arrivals`, and generate at least one token for each running sample."""

@@ -7,7 +7,7 @@ Each batch has the samples of one request, so nothing is padded or packed, and t
 
 import logging
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -55,6 +55,12 @@ class FallbackEngine:
 
     def weights_changed(self) -> None:
         self._policy = self._source_policy.for_sampling()
+
+    def abort(self, request_states: Collection[RequestState]) -> None:
+        self._waiting = deque(batch for batch in self._waiting if batch[0].request_state not in request_states)
+        if self._batch and self._batch[0].request_state in request_states:
+            self._batch = []
+            self._cache = None
 
     @torch.inference_mode()
     def step(self, arrivals: Sequence[RequestState], version: int) -> EngineOutput:

@@ -8,10 +8,12 @@ log-probs.
 import asyncio
 import logging
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 from rollgrove.model.policy import Policy
 from rollgrove.rollout.builtin.engines import EngineFactory, SamplerContext
-from rollgrove.rollout.requests import Engine, EngineOutput, RequestState, SampleState
+from rollgrove.rollout.requests import Engine, EngineOutput, RequestState, SampleState, check_request
 from rollgrove.types import GenerationRequest, Trajectory
 from rollgrove.utils.runtime import ComputeFn
 
@@ -20,6 +22,15 @@ logger = logging.getLogger(__name__)
 # A sampler that shares its device lets the learner run once only this fraction of its samples is unfinished. Those
 # stragglers continue in the next step's full batch, and meanwhile the finished groups are being scored.
 _STRAGGLER_FRACTION = 0.25
+
+TokenCallback = Callable[[list[int]], None]
+
+
+class _Caller(NamedTuple):
+    """The task that waits for a request."""
+
+    finished: asyncio.Future[None]
+    on_tokens: TokenCallback | None
 
 
 class BuiltinSampler:
@@ -34,8 +45,10 @@ class BuiltinSampler:
 
         self._arrivals: list[RequestState] = []
         """The requests that the engine has not been given yet."""
-        self._pending: dict[RequestState, asyncio.Future[None]] = {}
-        """A future for each unfinished request."""
+        self._pending: dict[RequestState, _Caller] = {}
+        """The caller of each unfinished request."""
+        self._abandoned: list[RequestState] = []
+        """The requests that are still in the engine, although their callers have stopped waiting."""
         self._engine: Engine | None = None
         self._engine_factory = EngineFactory(policy, sampler_context)
         self._engine_task: asyncio.Task[None] | None = None
@@ -49,18 +62,28 @@ class BuiltinSampler:
     def policy(self) -> Policy:
         return self._policy
 
-    async def generate(self, request: GenerationRequest) -> list[Trajectory]:
-        """Return the request's completions, once all of them are finished."""
+    async def generate(self, request: GenerationRequest, on_tokens: TokenCallback | None = None) -> list[Trajectory]:
+        """Return the request's completions, once all of them are finished. Cancelling the call aborts the request.
+
+        `on_tokens` streams a request of one sample. It is called on the event loop with all of the sample's tokens so
+        far, after each engine step that has added some. If it raises, only this request fails.
+        """
+        if on_tokens is not None and request.num_samples != 1:
+            raise ValueError(f"on_tokens can stream only one sample, but the request has {request.num_samples}")
+        check_request(request, self._sampler_context.workload.longest_sequence)
         request_state = RequestState(request, self._sampler_context.detokenizer)
         finished = asyncio.get_running_loop().create_future()
         self._arrivals.append(request_state)
-        self._pending[request_state] = finished
+        self._pending[request_state] = _Caller(finished, on_tokens)
 
         # The engine loop starts after all tasks that are ready now, so a training step's requests always arrive
         # together. That makes the batches, and with them the float rounding, the same in every run.
         if self._engine_task is None or self._engine_task.done():
             self._engine_task = asyncio.create_task(self._run_engine())
-        await finished
+        try:
+            await finished
+        finally:
+            self._abandon_if_pending(request_state)
         return [sample.trajectory for sample in request_state.samples]
 
     async def release_memory(self) -> None:
@@ -81,40 +104,73 @@ class BuiltinSampler:
     def _num_unfinished(self) -> int:
         return sum(request_state.unfinished for request_state in self._pending)
 
+    def _abandon_if_pending(self, request_state: RequestState) -> None:
+        """Forget an unfinished request. If the engine has it, it is aborted before the next step."""
+        if self._pending.pop(request_state, None) is None:
+            return
+        if request_state in self._arrivals:
+            self._arrivals.remove(request_state)
+        else:
+            self._abandoned.append(request_state)
+
     async def _run_engine(self) -> None:
         """Step the engine until no request is pending. Then drop it, which leaves its memory to the learner."""
         logger.debug("sampling started, with %d requests", len(self._pending))
         start_time = time.monotonic()
         try:
-            while not all(future.done() for future in self._pending.values()):
+            while self._pending or self._abandoned:
                 await self._weights_ready.wait()
-                arrivals = self._arrivals
-                self._arrivals = []
-                output = await self._compute(self._step, arrivals, self._version)
-                self.tokens_generated += output.tokens
-                self._resolve_finished_requests(output.samples)
+                if self._abandoned:
+                    await self._abort_abandoned_requests()
+                elif self._pending:
+                    await self._run_step()
                 self._step_finished.set()
         except Exception as error:
-            for future in self._pending.values():
-                if not future.done():
-                    future.set_exception(error)
+            self._engine = None
+            for caller in self._pending.values():
+                if not caller.finished.done():
+                    caller.finished.set_exception(error)
         finally:
-            # An engine stays if it holds the KV of episodes that are between turns, unless requests were abandoned.
+            # An engine stays if it holds the KV of episodes that are between turns, unless it was interrupted.
             keeps_kv = self._engine is not None and self._engine.keeps_kv
-            if self._pending or not keeps_kv:
+            if self._pending or self._abandoned or not keeps_kv:
                 self._engine = None
             self._arrivals = []
             self._pending = {}
+            self._abandoned = []
             self._step_finished.set()
             logger.debug("sampling ended after %.1f s", time.monotonic() - start_time)
 
-    def _resolve_finished_requests(self, samples: list[SampleState]) -> None:
-        """Wake the callers whose requests were finished by the step that sampled `samples`."""
+    async def _abort_abandoned_requests(self) -> None:
+        abandoned = list(self._abandoned)
+        if self._engine is not None:
+            await self._compute(self._engine.abort, abandoned)
+        del self._abandoned[: len(abandoned)]  # more may have been abandoned meanwhile
+
+    async def _run_step(self) -> None:
+        arrivals = self._arrivals
+        self._arrivals = []
+        output = await self._compute(self._step, arrivals, self._version)
+        self.tokens_generated += output.tokens
+        self._notify_callers(output.samples)
+
+    def _notify_callers(self, samples: list[SampleState]) -> None:
+        """Stream the tokens of `samples`, which a step has just extended. Wake the callers of finished requests."""
         for request_state in dict.fromkeys(sample.request_state for sample in samples):
-            if not request_state.unfinished:
-                future = self._pending.pop(request_state)
-                if not future.done():  # it is done if the caller was cancelled
-                    future.set_result(None)
+            caller = self._pending.get(request_state)
+            if caller is None or caller.finished.done():  # the caller was cancelled during the step
+                self._abandon_if_pending(request_state)
+                continue
+            try:
+                if caller.on_tokens is not None:
+                    caller.on_tokens(list(request_state.samples[0].trajectory.tokens))
+            except Exception as error:
+                caller.finished.set_exception(error)
+            if caller.finished.done():
+                self._abandon_if_pending(request_state)
+            elif not request_state.unfinished:
+                del self._pending[request_state]
+                caller.finished.set_result(None)
 
     def _step(self, arrivals: list[RequestState], version: int) -> EngineOutput:
         # This runs on the compute thread. Read the attribute once, since the event loop may reset it.

@@ -25,11 +25,14 @@ def append_next_tokens(samples_by_row: Sequence[Sequence[SampleState]], logits: 
 
     The samples in `samples_by_row[i]` belong to one request, and all draw from `logits[i]`.
     """
-    rows_by_params: dict[SamplingParams, list[int]] = defaultdict(list)
+    # Requests that differ only in when they end, as the turns of episodes do, are drawn together.
+    rows_by_distribution: dict[tuple[float, float, int | None], list[int]] = defaultdict(list)
     for row, row_samples in enumerate(samples_by_row):
-        rows_by_params[row_samples[0].request_state.request.sampling].append(row)
+        sampling = row_samples[0].request_state.request.sampling
+        rows_by_distribution[sampling.temperature, sampling.top_p, sampling.top_k].append(row)
 
-    for sampling, rows in rows_by_params.items():
+    for rows in rows_by_distribution.values():
+        sampling = samples_by_row[rows[0]][0].request_state.request.sampling
         selected_logits = logits if len(rows) == len(samples_by_row) else logits[rows]
         samples = [sample for row in rows for sample in samples_by_row[row]]
         logits_rows = [index for index, row in enumerate(rows) for _ in samples_by_row[row]]

@@ -44,6 +44,8 @@ _COMPLETION_DEFAULTS = {
 # vLLM schedules lower numbers first.
 _NORMAL_PRIORITY = 0
 _HIGH_PRIORITY = -1
+# vLLM rejects a request that has more stop strings, or an empty one.
+_MAX_STOP_STRINGS = 4
 
 
 class VllmServer:
@@ -203,9 +205,6 @@ class VllmServer:
             seed = int(rng.integers(2**62))
 
         sampling = request.sampling
-        stop_strings = list(sampling.stop)
-        if self._detokenizer.end_of_turn_text:
-            stop_strings.append(self._detokenizer.end_of_turn_text)
         return {
             "prompt": list(request.tokens),
             "n": request.num_samples,
@@ -214,11 +213,21 @@ class VllmServer:
             "top_p": sampling.top_p,
             "top_k": sampling.top_k or 0,
             "seed": seed,
-            "stop": stop_strings,
+            "stop": self._server_stop_strings(sampling.stop),
             "stop_token_ids": sorted(self._detokenizer.stop_ids),
             "cache_salt": self._cache_salt,
             "priority": self._high_priority if request.high_priority else _NORMAL_PRIORITY,
         }
+
+    def _server_stop_strings(self, stop: Sequence[str]) -> list[str]:
+        """Return as many stop strings as vLLM accepts, with the chat template's end of turn among them.
+
+        The server may generate past the others. `_fill_sample` cuts the completion at the first of all of them.
+        """
+        stop_strings = [text for text in stop if text]
+        if self._detokenizer.end_of_turn_text:
+            return [*stop_strings[: _MAX_STOP_STRINGS - 1], self._detokenizer.end_of_turn_text]
+        return stop_strings[:_MAX_STOP_STRINGS]
 
     def _fill_sample(self, sample: SampleState, choice: dict[str, Any], version: int) -> None:
         """Add the tokens of one of the response's choices to `sample`.
@@ -231,7 +240,8 @@ class VllmServer:
         has_exact_logprobs = sampling.top_p == 1 and not sampling.top_k
         for token, logprob in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True):
             if not sample.finished:
-                sample.append(int(token), float(logprob) if has_exact_logprobs else math.nan, version)
+                is_known = has_exact_logprobs and logprob is not None
+                sample.append(int(token), float(logprob) if is_known else math.nan, version)
         if sample.finished:
             return
 

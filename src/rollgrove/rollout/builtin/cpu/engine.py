@@ -4,17 +4,20 @@ In each step, finished samples leave the batch and waiting samples join it. The 
 a row for each branch: the samples of one request that have generated the same tokens so far.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 
+import numpy as np
 import torch
 
 from rollgrove.model.cpu.policy import CpuPolicy
 from rollgrove.model.device import device_tuning
 from rollgrove.plan.budgets import MULTI_TURN_KV_FACTOR, MemoryBudgets, Workload
-from rollgrove.rollout.builtin.cpu.kv_cache import KVCache, fit_capacity
+from rollgrove.rollout.builtin.cpu.extend import plan_extensions
+from rollgrove.rollout.builtin.cpu.kv_cache import KVCache, fit_capacity, refit_capacity
 from rollgrove.rollout.builtin.cpu.model_runner import CpuModelRunner
-from rollgrove.rollout.builtin.cpu.scheduler import Branch, CpuScheduler
-from rollgrove.rollout.builtin.cpu.turn_cache import PastKV, TurnKVCache
+from rollgrove.rollout.builtin.cpu.prefix_cache import PrefixCache
+from rollgrove.rollout.builtin.cpu.scheduler import Branch, CpuScheduler, tokens_to_prefill
 from rollgrove.rollout.builtin.sampling import append_next_tokens
 from rollgrove.rollout.requests import EngineOutput, RequestState
 
@@ -23,26 +26,31 @@ class CpuEngine:
     """The `Engine` on a CPU for models on the fast path, which computes a shared prefix once (a prefix tree)."""
 
     def __init__(self, policy: CpuPolicy, budgets: MemoryBudgets, workload: Workload, samples_per_prompt: int) -> None:
-        # In a multi-turn run, a third of the cache size holds the KV of episodes that are between two turns.
-        turn_cache_tokens = budgets.cache_tokens // MULTI_TURN_KV_FACTOR if workload.multi_turn else 0
+        # In a multi-turn run, a third of the cache size holds the KV that later turns can reuse.
+        prefix_cache_tokens = budgets.cache_tokens // MULTI_TURN_KV_FACTOR if workload.multi_turn else 0
+        batch_tokens = budgets.cache_tokens - prefix_cache_tokens
         max_rows = device_tuning(policy.device).max_decode_batch_size
-        capacity = fit_capacity(budgets.cache_tokens - turn_cache_tokens, max_rows, workload, samples_per_prompt)
+        refit = partial(refit_capacity, batch_tokens, max_rows, workload) if workload.multi_turn else None
 
-        self.cache = KVCache(capacity, policy.device)
-        self._turn_cache = TurnKVCache(turn_cache_tokens)
-        self._scheduler = CpuScheduler(self.cache)
+        self.cache = KVCache(fit_capacity(batch_tokens, max_rows, workload, samples_per_prompt), policy.device)
+        self.prefix_cache = PrefixCache(prefix_cache_tokens)
+        self._scheduler = CpuScheduler(self.cache, refit)
         self._runner = CpuModelRunner(policy, self.cache, budgets.micro_batch_tokens)
         self.weights_changed()
 
     @property
     def keeps_kv(self) -> bool:
-        return bool(self._turn_cache)
+        return self.prefix_cache.num_tokens > 0
 
     def weights_changed(self) -> None:
         """Switch to the policy's current weights. Running samples keep their KV, and all other KV is dropped."""
-        self._turn_cache.clear()
+        self.prefix_cache.clear()
         self._runner.refresh_weights()
-        self._scheduler.prefilled.clear()
+        self._scheduler.weights_changed()
+
+    @torch.inference_mode()
+    def abort(self, request_states: Collection[RequestState]) -> None:
+        self._scheduler.abort(request_states)
 
     @torch.inference_mode()
     def step(self, arrivals: Sequence[RequestState], version: int) -> EngineOutput:
@@ -51,6 +59,7 @@ class CpuEngine:
         for request_state in arrivals:
             scheduler.add(request_state)
 
+        scheduler.make_room_for_decode(self._save_turn)
         batch = list(scheduler.running)
         hidden = []
         if batch:
@@ -61,37 +70,41 @@ class CpuEngine:
             self._prefill(new_slots)
         for request_state, admitted_samples in admitted.items():
             prompt = scheduler.prefilled[request_state]
-            batch.append(Branch(admitted_samples, prompt.slot, prompt.activation_row))
+            batch.append(Branch(admitted_samples, prompt.slot, prompt.length, prompt.activation_row))
             hidden.append(prompt.last_hidden)
 
         logits = self._runner.logits(torch.cat(hidden))
         append_next_tokens([branch.samples for branch in batch], logits, version)
         del logits  # free the step's largest tensor before the KV cache may grow
 
-        self._save_finished_turns(batch, version)
+        for row, branch in enumerate(batch):
+            if any(sample.finished for sample in branch.samples):
+                self._save_turn(branch, row)
         scheduler.postprocess(batch)
         samples = [sample for branch in batch for sample in branch.samples]
         return EngineOutput(samples, len(samples))
 
     def _prefill(self, slots: Mapping[RequestState, int]) -> None:
-        """Fill each request's prompt slot. A later turn of an episode reuses the KV of its earlier turns, if cached."""
-        past_kvs: dict[RequestState, PastKV] = {}
-        for request_state in slots:
-            request = request_state.request
-            past_kv = self._turn_cache.get(request.tokens[: request.previous_turn_tokens or 0])
-            if past_kv:
-                past_kvs[request_state] = past_kv
-        self._scheduler.prefilled.update(self._runner.prefill(slots, past_kvs))
+        """Fill each request's prompt slot. The turns of episodes use the prefix cache."""
+        turns = {state: slot for state, slot in slots.items() if state.request.previous_turn_tokens is not None}
+        single_turns = {state: slot for state, slot in slots.items() if state not in turns}
+        self._scheduler.prefilled.update(self._runner.prefill(single_turns))
+        if turns:
+            self._prefill_turns(turns)
 
-    def _save_finished_turns(self, batch: Sequence[Branch], version: int) -> None:
-        """Copy the KV of each assistant turn that has just ended to the turn cache, for the episode's next turn."""
-        for row, branch in enumerate(batch):
-            request = branch.request
-            if request.previous_turn_tokens is None:  # not a multi-turn episode
-                continue
-            for sample in branch.samples:
-                turn = sample.trajectory
-                # A turn that began under older weights has stale KV.
-                if turn.finish_reason == "stop" and turn.versions[0] == version:
-                    # The last token has not been through the model, so it has no KV yet.
-                    self._turn_cache.put(self.cache, branch.slot, row, request.tokens, turn.tokens[:-1])
+    def _prefill_turns(self, slots: Mapping[RequestState, int]) -> None:
+        """Compute what the prefix cache lacks of each prompt. Then add that to it, for requests that arrive later."""
+        prompts = {slot: np.asarray(tokens_to_prefill(state), np.int64) for state, slot in slots.items()}
+        prefilled = self._runner.extend(plan_extensions(prompts, self.prefix_cache))
+        request_of_slot = {slot: state for state, slot in slots.items()}
+        for prompt in prefilled:
+            self._scheduler.prefilled[request_of_slot[prompt.slot]] = prompt
+            self.prefix_cache.put(prompts[prompt.slot], partial(self.cache.read, prompt.slot, 0, prompt.length))
+
+    def _save_turn(self, branch: Branch, row: int) -> None:
+        """Copy the KV of an episode's turn to the prefix cache, when it has ended or is preempted."""
+        if branch.request.previous_turn_tokens is None or not branch.has_current_kv:
+            return
+        # The last token has not been through the model, so it has no KV yet.
+        tokens = np.array([*branch.request.tokens, *branch.completion[:-1]], np.int64)
+        self.prefix_cache.put(tokens, partial(self.cache.read, branch.slot, row, branch.prompt_length))

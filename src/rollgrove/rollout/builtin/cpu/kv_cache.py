@@ -3,8 +3,9 @@
 A prompt is stored once, in a slot that all its samples read. Each distinct completion so far is stored in a row.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,11 @@ from rollgrove.plan.budgets import Workload
 _SLOTS_PER_GROUP = 3
 # The rows start with room for this many tokens, which saves the first few reallocations.
 _INITIAL_COMPLETION_TOKENS = 64
+# `refit_capacity` rounds the prompt length up to a multiple of this, or of an eighth of it if that is more.
+_PROMPT_LENGTH_STEP = 64
+
+SequenceKV = list[tuple[Tensor, Tensor]]
+"""The keys and values of consecutive tokens: one pair for each layer, as [KV heads, tokens, head size]."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,14 @@ class Capacity:
     prompt_length: int
     rows: int
     completion_length: int
+
+    def holds(self, demand: "Capacity") -> bool:
+        return (
+            demand.slots <= self.slots
+            and demand.prompt_length <= self.prompt_length
+            and demand.rows <= self.rows
+            and demand.completion_length <= self.completion_length
+        )
 
 
 def fit_capacity(cache_tokens: int, max_rows: int, workload: Workload, samples_per_prompt: int) -> Capacity:
@@ -44,6 +58,26 @@ def fit_capacity(cache_tokens: int, max_rows: int, workload: Workload, samples_p
     slots = max(1, int(min(estimated_rows, max_rows) * slots_per_row))
     rows = max(1, min(max_rows, (cache_tokens - slots * prompt_length) // completion_length))
     return Capacity(slots, prompt_length, rows, completion_length)
+
+
+def refit_capacity(cache_tokens: int, max_rows: int, workload: Workload, demand: Capacity) -> Capacity:
+    """Split the cache's total size for the lengths in `demand`, instead of the workload's limits.
+
+    Episodes are usually far shorter than their limit. The lengths are rounded up, so that a refit is seldom needed.
+    """
+    step = max(_PROMPT_LENGTH_STEP, _next_power_of_two(demand.prompt_length) // 8)
+    prompt_length = min(math.ceil(demand.prompt_length / step) * step, workload.longest_request)
+    completion_length = min(_next_power_of_two(demand.completion_length), workload.max_new_tokens)
+    current_workload = replace(
+        workload,
+        sequence_limit=max(prompt_length, demand.prompt_length),
+        max_new_tokens=max(completion_length, demand.completion_length),
+    )
+    return fit_capacity(cache_tokens, max_rows, current_workload, samples_per_prompt=1)
+
+
+def _next_power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()
 
 
 class Extent(NamedTuple):
@@ -78,6 +112,12 @@ class LayerKV:
         self.keys = keys
         self.values = values
 
+    def set_limit(self, limit: Extent, kept_sequences: Tensor) -> None:
+        """Change the size to which it may grow. Keep only these sequences, as the first ones, and cut them to fit."""
+        self.keys = self.keys[kept_sequences, :, : limit.tokens]
+        self.values = self.values[kept_sequences, :, : limit.tokens]
+        self._limit = limit
+
     def write(self, sequences: Tensor, offsets: Tensor, key: Tensor, value: Tensor) -> None:
         """Store `key[i]` and `value[i]`, each [KV heads, head size], as token `offsets[i]` of `sequences[i]`."""
         self.keys[sequences, :, offsets] = key
@@ -109,6 +149,30 @@ class KVCache:
         capacity = self.capacity
         self.prompts.append(LayerKV(key, value, Extent(capacity.slots, capacity.prompt_length)))
         self.completions.append(LayerKV(key, value, Extent(capacity.rows, capacity.completion_length)))
+
+    def resize(self, capacity: Capacity, kept_slots: Sequence[int], kept_rows: int) -> None:
+        """Change the capacity. Slot `kept_slots[i]` becomes slot i, and the first `kept_rows` rows stay in place."""
+        self.capacity = capacity
+        (slots,) = self.index_tensor(kept_slots)
+        for prompts, completions in zip(self.prompts, self.completions, strict=True):
+            prompts.set_limit(Extent(capacity.slots, capacity.prompt_length), slots)
+            # A row is allocated only at its first decode step.
+            rows = torch.arange(min(kept_rows, len(completions.keys)), device=self.device)
+            completions.set_limit(Extent(capacity.rows, capacity.completion_length), rows)
+
+    def read(self, slot: int, row: int, prompt_length: int, start: int, stop: int) -> SequenceKV:
+        """Return a copy of the KV of tokens `start:stop` of a sequence, which begins in a slot and goes on in a row."""
+
+        def concatenate(prompt_states: Tensor, completion_states: Tensor) -> Tensor:
+            parts = [prompt_states[slot, :, start : min(stop, prompt_length)]]
+            if stop > prompt_length:
+                parts.append(completion_states[row, :, max(0, start - prompt_length) : stop - prompt_length])
+            return torch.cat(parts, 1)
+
+        return [
+            (concatenate(prompts.keys, completions.keys), concatenate(prompts.values, completions.values))
+            for prompts, completions in zip(self.prompts, self.completions, strict=True)
+        ]
 
     def reserve_for_decode(self, prompts_extent: Extent, completions_extent: Extent) -> None:
         """Grow every layer to at least these sizes."""

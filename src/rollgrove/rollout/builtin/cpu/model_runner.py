@@ -7,16 +7,15 @@ holds the KV of one prompt. A branch is the samples of one request that have gen
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rollgrove.model.attention.prefix_tree import build_prefix_tree
 from rollgrove.model.cpu.activation_cache import NOT_CACHED, SEQUENCE_START
 from rollgrove.model.cpu.policy import CpuPolicy
 from rollgrove.rollout.builtin.cpu.decode import DecodeBatch, DecodeLayout, DecodeRow
+from rollgrove.rollout.builtin.cpu.extend import ExtendLayout, Extension
 from rollgrove.rollout.builtin.cpu.kv_cache import KVCache, PrefillLayout
 from rollgrove.rollout.builtin.cpu.scheduler import Branch, PrefilledPrompt
-from rollgrove.rollout.builtin.cpu.turn_cache import ExtendLayout, PastKV
 from rollgrove.rollout.requests import RequestState
 
 
@@ -47,8 +46,7 @@ class CpuModelRunner:
         rows = []
         previous_activation_rows = []
         for branch in branches:
-            completion = branch.completion
-            rows.append(DecodeRow(completion[-1], branch.slot, len(branch.request.tokens), len(completion) - 1))
+            rows.append(DecodeRow(branch.completion[-1], branch.slot, branch.prompt_length, branch.cached_tokens))
             # Activations are worth keeping only for samples that the learner will train on.
             previous_activation_rows.append(branch.activation_row if branch.is_trained else NOT_CACHED)
 
@@ -60,22 +58,25 @@ class CpuModelRunner:
             self._cache.reserve_for_decode(batch.prompts_extent, batch.completions_extent)
             return self._policy.hidden_on_device(batch.tokens_and_positions, DecodeLayout(self._cache, batch))
 
-    def prefill(
-        self, slots: Mapping[RequestState, int], past_kvs: Mapping[RequestState, PastKV]
-    ) -> dict[RequestState, PrefilledPrompt]:
-        """Write the KV of each request's prompt to its slot.
-
-        `past_kvs` has the KV of the earlier turns of some requests. Only their new tokens are computed.
-        """
+    def prefill(self, slots: Mapping[RequestState, int]) -> dict[RequestState, PrefilledPrompt]:
+        """Compute each request's whole prompt, and write its KV to its slot."""
         prefilled: dict[RequestState, PrefilledPrompt] = {}
-
-        whole_prompts = {state: state.request.tokens for state in slots if state not in past_kvs}
-        for batch in _split_into_batches(whole_prompts, self._max_prefill_tokens, deduplicate=True):
+        for batch in _split_into_batches({state: state.request.tokens for state in slots}, self._max_prefill_tokens):
             prefilled.update(self._prefill_batch({state: slots[state] for state in batch}))
+        return prefilled
 
-        new_tokens = {state: _tokens_after_previous_turn(state) for state in past_kvs}
-        for batch in _split_into_batches(new_tokens, self._max_prefill_tokens, deduplicate=False):
-            prefilled.update(self._extend_batch({state: slots[state] for state in batch}, past_kvs))
+    def extend(self, extensions: Sequence[Extension]) -> list[PrefilledPrompt]:
+        """Fill the slot of each extension, in order. Only the tokens after its known prefix are computed."""
+        prefilled: list[PrefilledPrompt] = []
+        for batch in _split_extensions(extensions, self._max_prefill_tokens):
+            tokens = np.concatenate([extension.tokens[extension.start :] for extension in batch])
+            positions = np.concatenate([np.arange(extension.start, len(extension.tokens)) for extension in batch])
+            hidden = self._policy.hidden(tokens, positions, ExtendLayout(self._cache, batch))
+
+            # An extension without new tokens repeats the one before it, and so gets the same hidden state.
+            ends = np.cumsum([extension.num_new_tokens for extension in batch]).tolist()
+            for extension, end in zip(batch, ends, strict=True):
+                prefilled.append(PrefilledPrompt(extension.slot, len(extension.tokens), hidden[end - 1, None].clone()))
         return prefilled
 
     def _prefill_batch(self, slots: Mapping[RequestState, int]) -> dict[RequestState, PrefilledPrompt]:
@@ -93,42 +94,39 @@ class CpuModelRunner:
         for (state, slot), path in zip(slots.items(), tree.paths, strict=True):
             last_index = int(path[-1])
             # The clone lets the hidden states of the other tokens be freed.
-            prefilled[state] = PrefilledPrompt(slot, hidden[last_index, None].clone(), activation_rows[last_index])
-        return prefilled
-
-    def _extend_batch(
-        self, slots: Mapping[RequestState, int], past_kvs: Mapping[RequestState, PastKV]
-    ) -> dict[RequestState, PrefilledPrompt]:
-        """Compute, in one pass, the tokens that each episode has gained since its previous turn."""
-        tokens = np.concatenate([_tokens_after_previous_turn(state) for state in slots], dtype=np.int64)
-        positions = [np.arange(state.request.previous_turn_tokens or 0, len(state.request.tokens)) for state in slots]
-        lengths = [len(episode_positions) for episode_positions in positions]
-        layout = ExtendLayout(self._cache, [past_kvs[state] for state in slots], lengths, list(slots.values()))
-        hidden = self._policy.hidden(tokens, np.concatenate(positions), layout)
-
-        prefilled = {}
-        for (state, slot), episode_hidden in zip(slots.items(), torch.split(hidden, lengths), strict=True):
-            prefilled[state] = PrefilledPrompt(slot, episode_hidden[-1:].clone())
+            last_hidden = hidden[last_index, None].clone()
+            prefilled[state] = PrefilledPrompt(slot, len(path), last_hidden, activation_rows[last_index])
         return prefilled
 
 
-def _tokens_after_previous_turn(request_state: RequestState) -> Sequence[int]:
-    return request_state.request.tokens[request_state.request.previous_turn_tokens :]
+def _split_extensions(extensions: Sequence[Extension], max_tokens: int) -> Iterator[list[Extension]]:
+    """Yield the extensions in order, in batches of about `max_tokens` new tokens. A longer one is not split."""
+    batch: list[Extension] = []
+    batch_tokens = 0
+    for extension in extensions:
+        if batch and extension.num_new_tokens and batch_tokens + extension.num_new_tokens > max_tokens:
+            yield batch
+            batch = []
+            batch_tokens = 0
+        batch.append(extension)
+        batch_tokens += extension.num_new_tokens
+    if batch:
+        yield batch
 
 
 def _split_into_batches(
-    tokens_by_request: Mapping[RequestState, Sequence[int]], max_tokens: int, *, deduplicate: bool
+    tokens_by_request: Mapping[RequestState, Sequence[int]], max_tokens: int
 ) -> Iterator[list[RequestState]]:
     """Yield the requests in order, in batches of about `max_tokens` tokens. A longer request is not split.
 
-    `deduplicate` is for a pass that computes equal sequences once: a repeat then adds no tokens to its batch.
+    A pass computes equal sequences once, so a repeat adds no tokens to its batch.
     """
     batch: list[RequestState] = []
     batch_sequences: set[tuple[int, ...]] = set()
     batch_tokens = 0
     for request_state, tokens in tokens_by_request.items():
         sequence = tuple(tokens)
-        added_tokens = 0 if deduplicate and sequence in batch_sequences else len(sequence)
+        added_tokens = 0 if sequence in batch_sequences else len(sequence)
         if batch and added_tokens and batch_tokens + added_tokens > max_tokens:
             yield batch
             batch = []

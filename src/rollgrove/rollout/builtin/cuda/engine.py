@@ -1,7 +1,7 @@
 """The engine on a GPU. Each step schedules, prefills, and decodes several tokens for every running sample."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -81,6 +81,9 @@ class CudaEngine:
 
     def weights_changed(self) -> None:
         self._scheduler.weights_changed()
+
+    def abort(self, request_states: Collection[RequestState]) -> None:
+        self._scheduler.abort(request_states)
 
     @torch.inference_mode()
     def step(self, arrivals: Sequence[RequestState], version: int) -> EngineOutput:

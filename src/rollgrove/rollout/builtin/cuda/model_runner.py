@@ -20,6 +20,9 @@ from rollgrove.rollout.builtin.cuda.graphs import DecodeGraphs, StepOutput
 from rollgrove.rollout.builtin.cuda.kv_cache import DecodeLayout, PagedKVCache, PrefillLayout
 from rollgrove.rollout.builtin.cuda.scheduler import DECODE_STEPS, Prefill, Schedule, Sequence
 
+# This is more than any vocabulary has, and fits the kernels' integers.
+_MAX_TOP_K = 2**30
+
 
 class _RowState(NamedTuple):
     """The integer state of the running sequences. Each is a [rows] slice of one tensor, which is uploaded at once."""
@@ -152,7 +155,8 @@ def _integer_state(sequence: Sequence) -> tuple[int, ...]:
     last_token = sequence.generated[-1] if generated else sequence.prompt[-1]
     sampling = sequence.sampling
     position = len(sequence.prompt) + generated - 1
-    return last_token, position, generated, sampling.max_new_tokens, sequence.seed, sampling.top_k or 0
+    top_k = min(sampling.top_k or 0, _MAX_TOP_K)
+    return last_token, position, generated, sampling.max_new_tokens, sequence.seed, top_k
 
 
 def _split_into_passes(prefills: list[Prefill], max_tokens: int) -> Iterator[list[Prefill]]:

@@ -8,7 +8,7 @@ decode.
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -109,11 +109,17 @@ class Scheduler:
         for sequence in self.running:
             if sequence.sample.finished:
                 self._length_statistics.record(len(sequence.generated))
-                may_have_next_turn = sequence.sample.request_state.request.previous_turn_tokens is not None
-                self._release(sequence, keep_cached=may_have_next_turn)
-                if may_have_next_turn:
-                    self.has_cached_turns = True
+                self._retire(sequence)
         self.running = [sequence for sequence in self.running if not sequence.sample.finished]
+
+    def abort(self, request_states: Collection[RequestState]) -> None:
+        """Remove the sequences of these requests. Their lengths say nothing about completions, and aren't recorded."""
+        aborted = {sample for request_state in request_states for sample in request_state.samples}
+        for sequence in self.running:
+            if sequence.sample in aborted:
+                self._retire(sequence)
+        self.running = [sequence for sequence in self.running if sequence.sample not in aborted]
+        self._waiting = deque(sequence for sequence in self._waiting if sequence.sample not in aborted)
 
     def weights_changed(self) -> None:
         """Clear the prefix cache. Running sequences continue with their old KV, but no other sequence reuses it."""
@@ -188,6 +194,13 @@ class Scheduler:
             num_cached_tokens = len(cached_pages) * PAGE_TOKENS
             if num_cached_tokens < len(tokens):
                 _add_prefill_or_copy(schedule, Prefill(tokens, num_cached_tokens, sequence.pages), last_page_by_tokens)
+
+    def _retire(self, sequence: Sequence) -> None:
+        """Free the pages of a sequence that will not run again."""
+        may_have_next_turn = sequence.sample.request_state.request.previous_turn_tokens is not None
+        self._release(sequence, keep_cached=may_have_next_turn)
+        if may_have_next_turn:
+            self.has_cached_turns = True
 
     def _release(self, sequence: Sequence, keep_cached: bool) -> None:
         """Free the sequence's pages. With `keep_cached`, its full pages stay in the prefix cache until evicted."""

@@ -1,0 +1,107 @@
+"""The prefill of an episode's turn on a CPU, which extends a prefix whose KV is known already.
+
+That KV comes from the prefix cache, or from the slot of another prompt of the same prefill. A slot is the place in the
+KV cache that holds one prompt.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from rollgrove.model.attention.interface import AttentionOptions, suffix_attention
+from rollgrove.model.attention.prefix_tree import Indices, depth_first_order
+from rollgrove.rollout.builtin.cpu.kv_cache import Extent, KVCache, LayerKV, SequenceKV
+from rollgrove.rollout.builtin.cpu.prefix_cache import PrefixCache
+
+
+class Extension(NamedTuple):
+    """An instruction to fill a slot with the KV of `tokens`, of which only `tokens[start:]` must be computed."""
+
+    slot: int
+    tokens: Indices
+    start: int
+    source: int | list[SequenceKV]
+    """Where the KV of `tokens[:start]` is: in the slot of an earlier extension, or in pieces of the prefix cache."""
+
+    @property
+    def num_new_tokens(self) -> int:
+        return len(self.tokens) - self.start
+
+
+def plan_extensions(prompts: Mapping[int, Indices], prefix_cache: PrefixCache) -> list[Extension]:
+    """Return an extension for each slot's prompt, such that no token is computed twice. They must run in this order.
+
+    They are sorted, so each prompt shares at least as much with the one before it as with any earlier one.
+    """
+    slots = list(prompts)
+    order, shared_lengths = depth_first_order(list(prompts.values()))
+    extensions: list[Extension] = []
+    for index, shared_length in zip(order, shared_lengths, strict=True):
+        slot = slots[index]
+        # The cache has no hidden states, and that of the last token is needed to draw the first new one.
+        cached_length, pieces = prefix_cache.get(prompts[slot][:-1])
+        if shared_length > cached_length:
+            extensions.append(Extension(slot, prompts[slot], shared_length, extensions[-1].slot))
+        else:
+            extensions.append(Extension(slot, prompts[slot], cached_length, pieces))
+    return extensions
+
+
+class ExtendLayout:
+    """Attention for a pass over the new tokens of one extension after another. It also fills their slots."""
+
+    def __init__(self, cache: KVCache, extensions: Sequence[Extension]) -> None:
+        self._cache = cache
+        self._extensions = extensions
+        self._lengths = [extension.num_new_tokens for extension in extensions]
+        last_slot = max(extension.slot for extension in extensions)
+        self._extent = Extent(last_slot + 1, max(len(extension.tokens) for extension in extensions))
+        self._layer = 0
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        if self._layer == len(self._cache.prompts):
+            self._cache.add_layer(key, value)
+        layer_kv = self._cache.prompts[self._layer]
+        layer_kv.reserve(self._extent)
+        queries = torch.split(query, self._lengths)
+        new_keys = torch.split(key.transpose(0, 1), self._lengths, 1)
+        new_values = torch.split(value.transpose(0, 1), self._lengths, 1)
+
+        outputs = []
+        for index, extension in enumerate(self._extensions):
+            pieces = [*self._known_prefix(extension, layer_kv), (new_keys[index], new_values[index])]
+            keys = torch.cat([piece_keys for piece_keys, _ in pieces], 1)
+            values = torch.cat([piece_values for _, piece_values in pieces], 1)
+            layer_kv.keys[extension.slot, :, : len(extension.tokens)] = keys
+            layer_kv.values[extension.slot, :, : len(extension.tokens)] = values
+            if extension.num_new_tokens:
+                outputs.append(_attend_last_tokens(queries[index], keys, values, options))
+        self._layer += 1
+        return torch.cat(outputs)
+
+    def _known_prefix(self, extension: Extension, layer_kv: LayerKV) -> list[tuple[Tensor, Tensor]]:
+        """Return this layer's keys and values of the extension's known prefix, in consecutive pieces."""
+        source = extension.source
+        if isinstance(source, int):
+            return [(layer_kv.keys[source, :, : extension.start], layer_kv.values[source, :, : extension.start])]
+        return [piece[self._layer] for piece in source]
+
+
+def _attend_last_tokens(query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
+    """Compute causal attention for the last tokens of a sequence, with torch's fused attention where it applies.
+
+    `query` and the result are [new tokens, heads, head size]. `keys` and `values` are [KV heads, tokens, head size].
+    """
+    length = keys.shape[1]
+    if not options.is_plain_softmax or (options.window or length) < length:
+        return suffix_attention(query, keys.transpose(0, 1), values.transpose(0, 1), options)
+
+    mask = None
+    if len(query) < length:
+        mask = torch.ones(len(query), length, dtype=torch.bool, device=query.device).tril_(length - len(query))
+    states = query.transpose(0, 1)[None], keys[None], values[None]
+    output = scaled_dot_product_attention(*states, mask, is_causal=mask is None, scale=options.scale, enable_gqa=True)
+    return output[0].transpose(0, 1)
