@@ -111,10 +111,11 @@ def _episode_lines(task: TaskInputs) -> LabelledLines:
     if episodes is None:
         return []
     config = episodes.config
-    if episodes.agent_runner:
+    runner = episodes.agent_runner
+    if runner:
         text = (
-            f"up to {pluralize(config.max_turns, 'turn')} of the agent {episodes.agent_runner.agent.name}, in a context "
-            f"of {pluralize(episodes.agent_runner.max_context_tokens, 'token')}, with {config.timeout_s:g} s between two"
+            f"up to {pluralize(config.max_turns, 'turn')} of the agent {runner.agent.name}, in a context of "
+            f"{pluralize(runner.max_context_tokens, 'token')}; it may pause for {config.timeout_s:g} s between requests"
         )
         return [("episode", text)]
     parts = [f"the tool {tool.name}" for tool in episodes.tools]

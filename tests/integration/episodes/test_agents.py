@@ -25,7 +25,8 @@ from support.scripted_agents import client_for, user
 def run(prompt, base_url, api_key):
     client = client_for(base_url, api_key)
     first = client.chat.completions.create(model="any", messages=[user(prompt)], max_tokens=3).choices[0].message
-    return client.chat.completions.create(model="any", messages=[user(first.content)], max_tokens=3).choices[0].message.content
+    last = client.chat.completions.create(model="any", messages=[user(first.content)], max_tokens=3)
+    return last.choices[0].message.content
 """
 
 
@@ -202,7 +203,7 @@ def test_one_task_has_an_agent_and_another_an_environment(agent_project):
         {"name": "b", "data": {"train": "train.jsonl"}, "episode": {"environment": "support.episodes:Chatty"}},
     ]
     limits = {"episode.max_context_tokens": 50, "episode.max_observation_tokens": 9}
-    run = rollgrove.train("config.yaml", {"data.train": None, "tasks": tasks, "train.steps": 1, **limits})
+    run = rollgrove.train("config.yaml", {"data": None, "tasks": tasks, "train.steps": 1, **limits})
     assert run.metrics[0]["tasks/a/episode/turns"] == 2 and run.metrics[0]["tasks/b/episode/turns"] >= 1
 
 

@@ -1,9 +1,9 @@
 """An agent's conversation with the model, as a tree of turns that keeps the tokens exactly as they were sampled.
 
 The client sends its whole history as text with each request. Rendering and tokenizing that again would give other
-tokens than the model has sampled. So the history is matched against the earlier turns, whose tokens are reused, and only
-the messages after the last matching turn are rendered. A history that matches up to an earlier turn, or not at all,
-starts a new branch. That is a fork.
+tokens than the model has sampled. So the history is matched against the earlier turns, whose tokens are reused, and
+only the messages after the last matching turn are rendered. A history that matches up to an earlier turn, or not at
+all, starts a new branch. That is a fork.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,6 +29,8 @@ class Turn:
     stop: tuple[str, ...]
     """The stop strings of the request."""
     children: list["Turn"] = field(default_factory=list)
+    is_continued: bool = False
+    """Whether a request has gone on from this turn. That request may still be open."""
 
     def path(self) -> list["Turn"]:
         """Return the turns from the opening one to this one."""
@@ -60,18 +62,20 @@ class Conversation:
         siblings = turn.parent.children if turn.parent else self._opening_turns.setdefault(tools_key, [])
         siblings.append(turn)
 
-    def find_parent(self, messages: Sequence[Message], tools_key: str) -> tuple[Turn | None, list[Message]]:
+    def continue_from(self, messages: Sequence[Message], tools_key: str) -> tuple[Turn | None, list[Message]]:
         """Return the last turn that `messages` repeat, if there is one, and the messages that come after it."""
         parent = None
         num_repeated = 0
         best_rank = (0, 0, False)
         for turn, end, total_likeness in self._matches(messages, tools_key):
             # Of equal replies, such as those of parallel calls, one that nothing has continued yet is preferred.
-            rank = (end, total_likeness, not turn.children)
+            rank = (end, total_likeness, not turn.is_continued)
             if rank > best_rank:
                 parent = turn
                 num_repeated = end
                 best_rank = rank
+        if parent:
+            parent.is_continued = True
         return parent, list(messages[num_repeated:])
 
     def _matches(self, messages: Sequence[Message], tools_key: str) -> Iterator[tuple[Turn, int, int]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from rollgrove.episodes.agents.calling import AgentOutcome
 from rollgrove.episodes.agents.conversation import Conversation
@@ -29,6 +30,7 @@ class EndingRules:
         trajectory = _trajectory_with_counts(prompt, conversation)
         episode = trajectory.episode
         assert episode is not None
+        failure: str | None
         if not conversation.turns:
             failure = self._describe_failure(outcome) or (
                 "it returned without a reply from the model. Pass base_url and api_key to its OpenAI client, and "
@@ -54,7 +56,7 @@ class EndingRules:
         return tail(user_traceback(outcome.error), _MAX_TRACEBACK_CHARACTERS) if outcome.error else None
 
     def _take_result(
-        self, result: object, trajectory: Trajectory, episode: Episode, *, has_reached_limit: bool
+        self, result: Any, trajectory: Trajectory, episode: Episode, *, has_reached_limit: bool
     ) -> str | None:
         """Put what the agent has returned into the episode. Return the failure, if it is unusable."""
         if is_finite_number(result):

@@ -1,6 +1,6 @@
 """Recognizing a message that the client sends again, after the changes that clients make without meaning anything.
 
-They strip whitespace, drop or move the thinking, write the JSON of arguments in another way, and renew the ids of calls.
+They strip whitespace, drop or move the thinking, write the JSON of arguments differently, and renew the ids of calls.
 """
 
 import json

@@ -20,6 +20,7 @@ from rollgrove.episodes.chat_format import ChatFormat
 from rollgrove.episodes.endpoint.errors import ApiError
 from rollgrove.episodes.endpoint.replies import (
     Completion,
+    Reply,
     ReplyContext,
     format_for,
     is_surely_too_long,
@@ -109,7 +110,7 @@ class EpisodeSession:
         if key not in self._formats:
             self._formats[key] = format_for(self._chat, request)
         chat = self._formats[key]
-        parent, new_messages = self.conversation.find_parent(request.messages, key)
+        parent, new_messages = self.conversation.continue_from(request.messages, key)
         if is_surely_too_long(new_messages, self._limits.max_context_tokens):
             raise self._limits.refuse_context(None)
 
@@ -174,7 +175,7 @@ class EpisodeSession:
         """Add the replies to the conversation. Parallel calls may have used up some of the tokens meanwhile."""
         context = sampling.context
         input_tokens = context.tokens[sampling.num_reused_tokens :]
-        replies = []
+        replies: list[Reply] = []
         for sampled, request in zip(results, sampling.requests, strict=True):
             if replies and not self._limits.tokens_left:
                 break

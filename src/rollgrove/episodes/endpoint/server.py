@@ -150,9 +150,9 @@ async def _read_body(http_request: web.Request) -> bytes:
 
 
 @web.middleware
-async def _as_openai_errors(http_request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _as_openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
-        return await handler(http_request)
+        return await handler(request)
     except ApiError as error:
         api_error = error
     except Exception as error:

@@ -108,7 +108,7 @@ def test_a_fork_from_an_earlier_turn_keeps_its_tokens_and_trains_them_once():
 
 
 def test_an_empty_reply_that_the_client_leaves_out_is_no_fork():
-    played = play(chatting(lambda ask: (ask(user("go")), ask(user("go"), user("well?"))) and None), ["", "ab"])
+    played = play(chatting(lambda ask: ask(user("go")) and ask(user("go"), user("well?")) and None), ["", "ab"])
     assert played.trained_text(played.succeeded) == "<eos>ab<eos>" and not played.episode.episode.forks
 
 
