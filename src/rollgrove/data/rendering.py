@@ -51,6 +51,13 @@ class PromptRenderer:
         renderer.episode_tools = list(tools)
         renderer.row_variables = {name: value for name, value in self.row_variables.items() if name != "tools"}
         renderer.describes_tools = bool(tools) and renderer._template_reads_tools()
+        if tools and not renderer.describes_tools:
+            # Some templates fail on a tool without a description or parameters, which OpenAI's format allows.
+            completed = copy.copy(renderer)
+            completed.episode_tools = list(map(_with_all_fields, tools))
+            completed.describes_tools = completed._template_reads_tools()
+            if completed.describes_tools:
+                return completed
         return renderer
 
     def with_row_variables(self, variables: Mapping[str, Any]) -> Self:
@@ -116,6 +123,10 @@ class PromptRenderer:
         assert self.template is not None
         messages, variables = self._place_tools([_with_usable_calls(message, self.template) for message in messages])
         return self._render(messages, variables | {"add_generation_prompt": False})
+
+    def text_with_new_turn(self, messages: list[Message]) -> str:
+        """Return the text of a conversation that ends with a whole assistant's turn, and then a generation prompt."""
+        return self._render(*self._place_tools(messages))
 
     @property
     def inlines_tools(self) -> bool:
@@ -240,6 +251,13 @@ def _wrapped(tool: Mapping[str, Any]) -> Mapping[str, Any]:
     return tool if "function" in tool else {"type": "function", "function": tool}
 
 
+def _with_all_fields(tool: Mapping[str, Any]) -> dict[str, Any]:
+    function = function_of(tool)
+    parameters = {"type": "object", "properties": {}, "required": [], **(function.get("parameters") or {})}
+    description = function.get("description") or ""
+    return {"type": "function", "function": {**function, "description": description, "parameters": parameters}}
+
+
 def _with_usable_calls(message: Message, template: ChatTemplate) -> Message:
     """Return a message with its `tool_calls` in the form that the template takes."""
     if "tool_calls" not in message:
@@ -266,9 +284,14 @@ def _inline_tools(messages: list[Message], tools: Sequence[dict[str, Any]]) -> l
     example = '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'
     instructions = f"You can use these tools:\n{schemas}\nTo use one, write {example}"
     # The instructions go into the first message, because some templates have no system role.
-    result: list[Message] = [{**messages[0], "content": f"{instructions}\n\n{messages[0]['content']}"}]
+    first = {**messages[0], "content": f"{instructions}\n\n{messages[0]['content']}"}
+    return [first, *results_in_words(messages[1:])]
 
-    for is_tool, consecutive in itertools.groupby(messages[1:], key=lambda message: message["role"] == "tool"):
+
+def results_in_words(messages: Sequence[Message]) -> list[Message]:
+    """Return the messages with each run of tool results as one user message."""
+    result: list[Message] = []
+    for is_tool, consecutive in itertools.groupby(messages, key=lambda message: message["role"] == "tool"):
         if is_tool:
             responses = [f"<tool_response>{message['content']}</tool_response>" for message in consecutive]
             result.append({"role": "user", "content": "\n".join(responses)})

@@ -1,44 +1,41 @@
-"""Tokenize the messages between two assistant turns, with the model's chat template.
-
-Earlier turns are never rendered again, since a template may rewrite them (Qwen3's drops their reasoning).
-"""
+"""Tokenize the messages of an episode with the model's chat template, and parse the turns that the model writes."""
 
 import copy
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 from transformers import PreTrainedTokenizerBase
 
 from rollgrove.data.cells import BadRow, last_user_index, read_prompt, replace_last_user_message
-from rollgrove.data.rendering import PromptRenderer, common_prefix_length
-from rollgrove.episodes.tools import Tool, ToolCall, parse_tool_calls
+from rollgrove.data.chat_template import MARKER
+from rollgrove.data.rendering import PromptRenderer, function_of
+from rollgrove.episodes.formats.base import ToolParameters
+from rollgrove.episodes.formats.between_turns import BetweenTurns
+from rollgrove.episodes.formats.history import ToolSupport, render_history, uses_tools
+from rollgrove.episodes.formats.json_calls import JSON_CALLS, parse_tool_calls
+from rollgrove.episodes.formats.openings import CallOpenings
+from rollgrove.episodes.formats.template_tools import IN_WORDS, TemplateTools
+from rollgrove.episodes.formats.turn_parser import ParsedTurn, TurnParser
+from rollgrove.episodes.tools import Tool, ToolCall
 from rollgrove.errors import InputError
 from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.model.loading.source import ModelSource
-from rollgrove.types import Message, Prompt
+from rollgrove.types import Message, Prompt, Trajectory
 
-# The content of a dummy assistant turn. In the rendered text, it shows where that turn's content ends.
-_PLACEHOLDER = "ROLLGROVE0REPLY"
+__all__ = ["ChatFormat", "ParsedTurn"]
+
 _TRUNCATION_MARK = " [cut]"
 # No real text averages this many characters per token. Cutting the text first avoids tokenizing megabytes.
 _MAX_CHARACTERS_PER_TOKEN = 20
 _MATCH_NOTHING = "(?!)"
-# A template may write a newline or another marker before the token that ends the turn.
-_MAX_END_OF_TURN_TOKENS = 2
 _TAG = re.compile(r"<.+>|\[.+\]")
 # The tags of roles, thinking and tool calls. A template may build them from parts, or leave them to the model.
 _CHAT_TAG = re.compile(r"<[|\uff5c].+|.+[|\uff5c]>|<.*(think|tool|_of_).*>")
-
-
-@dataclass(frozen=True)
-class ParsedTurn:
-    """An assistant turn, split into the parts of a chat message."""
-
-    content: str
-    reasoning: str = ""
-    tool_calls: list[ToolCall] = field(default_factory=list)
+# The cached properties of `ChatFormat` that a copy of it must work out again.
+_DEPEND_ON_ROW = ("_turn_renderer", "_openings")
+_DEPEND_ON_TOOLS = (*_DEPEND_ON_ROW, "_tools", "_parser")
 
 
 class ChatFormat:
@@ -46,72 +43,51 @@ class ChatFormat:
 
     def __init__(self, model_source: ModelSource, renderer: PromptRenderer) -> None:
         tokenizer = model_source.tokenizer
+        self._model_name = model_source.path
         self._tokenizer = tokenizer
         self._renderer = renderer
-        self._stop_ids = model_source.stop_ids
-        self._end_of_turn_text = model_source.end_of_turn_text
         self._detokenizer = Detokenizer(
-            tokenizer, self._stop_ids, self._end_of_turn_text, model_source.thinking_formats
+            tokenizer, model_source.stop_ids, model_source.end_of_turn_text, model_source.thinking_formats
         )
+        self._template_tools = TemplateTools(renderer, self._detokenizer)
 
         longest_first = sorted(_control_tokens(tokenizer), key=len, reverse=True)
         self._special_token_pattern = re.compile("|".join(map(re.escape, longest_first)) or _MATCH_NOTHING)
 
     def for_prompt(self, prompt: Prompt) -> Self:
         """Return the format for the episodes of one row, which may have tools and template settings of its own."""
-        chat_format = copy.copy(self)
-        chat_format._renderer = self._renderer.with_row_variables(prompt.template_variables)
-        return chat_format
+        return self._copy(self._renderer.with_row_variables(prompt.template_variables), _DEPEND_ON_ROW)
 
     def for_tools(self, tools: Sequence[dict[str, Any]]) -> Self:
-        """Return the format for the tools of one request."""
-        chat_format = copy.copy(self)
-        chat_format._renderer = self._renderer.with_tools(tools)
+        """Return the format for the tools of one request, which replace those of the episode and the row.
+
+        Raise `InputError` if there are tools, and the calls of this model can't be parsed.
+        """
+        if tools and not self._renderer.uses_chat_template:
+            raise InputError(f"tools need a chat template, but {self._renderer.no_template_reason}. Use a chat model.")
+        chat_format = self._copy(self._renderer.with_tools(tools), _DEPEND_ON_TOOLS)
+        if tools:
+            chat_format._check_tools()
         return chat_format
 
-    def prompt_tokens(self, messages: Sequence[Message]) -> list[int]:
-        """Return the tokens of a whole conversation, with the generation prompt."""
-        return self._renderer.tokens([self._renderer.text(list(messages))])[0]
-
-    def parse_turn(
-        self,
-        context_tokens: Sequence[int],
-        turn_tokens: Sequence[int],
-        *,
-        forced: Sequence[int] = (),
-        stop: Sequence[str] = (),
-        is_partial: bool = False,
-    ) -> ParsedTurn:
-        """Split an assistant turn into its content, its thinking and its tool calls."""
-        tokens = [*forced, *turn_tokens]
-        if tokens and tokens[-1] in self._stop_ids:
-            tokens.pop()
-        text = self._detokenizer.text(tokens)
-        for stop_string in stop:
-            text = text.partition(stop_string)[0]
-        if is_partial:
-            return ParsedTurn("")
-        parts = self._detokenizer.split_thinking(text, self._detokenizer.thinking_opened_by(context_tokens))
-        content = parts.response if parts else text
-        calls = parse_tool_calls(content, [tool["function"]["name"] for tool in self._renderer.episode_tools])
-        if calls and not any(call.problem for call in calls):
-            content = content.partition("<tool_call>")[0].strip() if "<tool_call>" in content else ""
-        return ParsedTurn(content, parts.reasoning if parts else "", calls)
-
-    def call_opening(self, context_tokens: Sequence[int], name: str | None) -> list[int]:
-        """Return the tokens after which the model must write a call, of the tool `name` if that is given."""
-        return self._encode("<tool_call>" + (f'\n{{"name": "{name}", "arguments":' if name else ""))
+    def _copy(self, renderer: PromptRenderer, outdated: Sequence[str]) -> Self:
+        chat_format = copy.copy(self)
+        chat_format._renderer = renderer
+        for name in outdated:
+            vars(chat_format).pop(name, None)
+        return chat_format
 
     def escape(self, text: str) -> str:
         """Break up special tokens with a space: `<eos>` becomes `< eos>`."""
-        return self._escape(text, len(text))
+        encodable = text.encode(errors="replace").decode()
+        return self._special_token_pattern.sub(lambda match: f"{match[0][0]} {match[0][1:]}", encodable)
 
     def sanitize(self, text: str, max_tokens: int) -> str:
         """Make the output of a tool or an environment safe to put into the conversation.
 
-        Truncate it to about `max_tokens` tokens, and break up special tokens with a space: `<eos>` becomes `< eos>`.
+        Truncate it to about `max_tokens` tokens, and `escape` it.
         """
-        escaped = self._escape(text, max_tokens)
+        escaped = self._escape_start(text, max_tokens)
         if self.fits(text, max_tokens):
             return escaped
         tokens = self._encode(escaped)
@@ -122,11 +98,10 @@ class ChatFormat:
         """Return whether `sanitize` keeps all of `text`."""
         if len(text) > max_tokens * _MAX_CHARACTERS_PER_TOKEN:
             return False
-        return len(self._encode(self._escape(text, max_tokens))) <= max_tokens
+        return len(self._encode(self._escape_start(text, max_tokens))) <= max_tokens
 
-    def _escape(self, text: str, max_tokens: int) -> str:
-        start = text[: max_tokens * _MAX_CHARACTERS_PER_TOKEN].encode(errors="replace").decode()
-        return self._special_token_pattern.sub(lambda match: f"{match[0][0]} {match[0][1:]}", start)
+    def _escape_start(self, text: str, max_tokens: int) -> str:
+        return self.escape(text[: max_tokens * _MAX_CHARACTERS_PER_TOKEN])
 
     def prompt_after_reset(
         self, messages: Sequence[Message], reset_result: str | list[Message], max_tokens: int
@@ -145,70 +120,125 @@ class ChatFormat:
             new_messages = self._renderer.messages(read_prompt(reset_result))
         return new_messages, self._renderer.tokens([self._renderer.text(new_messages)])[0]
 
+    def prompt_tokens(self, messages: Sequence[Message]) -> list[int]:
+        """Return the tokens of an OpenAI conversation, with the generation prompt. Raise `BadRow` if it is refused.
+
+        A last assistant message without calls is a prefill, which the model continues.
+        """
+        if not self._renderer.uses_chat_template and len(messages) > 1:
+            raise BadRow(f"has several messages, but {self._renderer.no_template_reason}. Use a chat model.")
+        support = self._support if uses_tools(messages) else None
+        return self._renderer.tokens([render_history(self._renderer, support, messages)])[0]
+
     def tokens_between_turns(
         self, turn_tokens: Sequence[int], messages: Sequence[Message], calls: Sequence[Message] = ()
     ) -> list[int]:
         """Return the tokens that close an assistant turn, render `messages`, and open the next assistant turn.
 
-        `turn_tokens` are the tokens that the model sampled in that turn.
+        `turn_tokens` are the tokens that the model sampled in that turn, and `calls` are its `tool_calls`. Without
+        them, the tool results tell which calls there were. Raise `BadRow` if the template can't append the messages.
         """
         if not self._renderer.uses_chat_template:
-            return self._encode(messages[0]["content"])
+            return self._encode("".join(message["content"] for message in messages))
+        support = self._support if calls or self._tools or uses_tools(messages) else None
+        between_turns = BetweenTurns(self._turn_renderer, self._detokenizer, support, self._encode)
+        return between_turns.tokens(turn_tokens, messages, calls)
 
-        dummy_turns: list[Message] = [{"role": "user", "content": "0"}, {"role": "assistant", "content": _PLACEHOLDER}]
-        _, placeholder, rest = self._renderer.text([*dummy_turns, *messages]).partition(_PLACEHOLDER)
-        if not placeholder:
-            raise BadRow("loses the earlier assistant turns when the chat template renders it")
-        return self._without_sampled_end_of_turn(rest, turn_tokens)
+    def parse_turn(
+        self,
+        context_tokens: Sequence[int],
+        turn_tokens: Sequence[int],
+        *,
+        forced: Sequence[int] = (),
+        stop: Sequence[str] = (),
+        is_partial: bool = False,
+    ) -> ParsedTurn:
+        """Split an assistant turn into its content, its thinking and its tool calls.
 
-    def _without_sampled_end_of_turn(self, text: str, turn_tokens: Sequence[int]) -> list[int]:
-        """Tokenize the template's text after a turn, without the end of turn if the model has already written one.
-
-        After a stop string of the user's, the template's end of turn is needed.
+        Args:
+            context_tokens: The tokens before the turn. The last few are enough to show whether they open the thinking.
+            turn_tokens: The sampled tokens. They may end in a stop token.
+            forced: The tokens from `call_opening`, which come between the two.
+            stop: Stop strings. The sampled text is cut before the first of them.
+            is_partial: Whether the turn goes on. The result then has no calls, and its texts are sure to be prefixes
+                of the final ones.
         """
-        if self._end_of_turn_text:
-            _, end_of_turn, surplus = str(self._tokenizer.decode(list(turn_tokens))).partition(self._end_of_turn_text)
-            if end_of_turn:  # the last token can reach past the end of the marker
-                return self._encode(text.split(end_of_turn, 1)[-1].removeprefix(surplus))
+        return self._parser.parse(context_tokens, turn_tokens, forced=forced, stop=stop, is_partial=is_partial)
 
-        tokens = self._encode(text)
-        if not turn_tokens or turn_tokens[-1] not in self._stop_ids:
-            return tokens
-        for index, token in enumerate(tokens[:_MAX_END_OF_TURN_TOKENS]):
-            if token in self._stop_ids:
-                return tokens[index + 1 :]
-        return tokens
+    def tool_calls(self, context_tokens: Sequence[int], completion: Trajectory) -> list[ToolCall]:
+        """Return the calls of `episode.tools` in a finished turn."""
+        if not self._tools:
+            return []
+        # JSON calls are read from the response as the rewards get it, unless that has lost the tags as special tokens.
+        if self._support.call_format is JSON_CALLS and not self._detokenizer.special_tokens_in(["<tool_call>"]):
+            return parse_tool_calls(completion.response, self._tools)
+        return self.parse_turn(context_tokens, completion.tokens).tool_calls
+
+    def call_opening(self, context_tokens: Sequence[int], name: str | None) -> list[int]:
+        """Return the tokens after which the model must write a call, of the tool `name` if that is given.
+
+        They close any thinking that `context_tokens` have opened.
+        """
+        if not self._tools or (name is not None and name not in self._tools):
+            raise InputError(f"tool_choice asks for {name or 'a tool'}, but there is no such tool. Add it to tools.")
+        return self._openings.tokens(self._detokenizer.thinking_opened_by(context_tokens), name)
 
     def check(self, tools: Sequence[Tool]) -> None:
         """Raise `InputError` if the chat template can't render a multi-turn conversation with these tools."""
+        self._test_conversation({"role": "user", "content": "1"})
+        if tools:
+            self._check_tools()
+
+    def _check_tools(self) -> None:
+        template_tools = self._template_tools
+        if self._renderer.describes_tools and template_tools.call_format is None:
+            example = template_tools.example[:200]
+            finding = f"writes a tool call as {example!r}" if "NAME" in example else "does not write tool calls"
+            raise InputError(
+                f"tools can't be used with {self._model_name}: its chat template {finding}, and rollgrove knows no "
+                "such format. Give the tokenizer a response_template that describes it, or use episode.environment "
+                "and parse the calls in its step method."
+            )
+        text = self._test_conversation({"role": "tool", "name": next(iter(self._tools)), "content": MARKER})
+        if MARKER not in text and self._support.call_format is not JSON_CALLS:
+            raise InputError(
+                f"tools can't be used with {self._model_name}: its chat template does not write a tool's result after "
+                "the turn that calls it. Correct the template."
+            )
+
+    def _test_conversation(self, message: Message) -> str:
         try:
-            self.tokens_between_turns([], [{"role": "user", "content": "1"}])
-            if tools:
-                self.tokens_between_turns([], [{"role": "tool", "name": tools[0].name, "content": "1"}])
-            if tools and self._renderer.describes_tools:
-                self._check_tool_call_format(tools[0].name)
+            return self._detokenizer.text(self.tokens_between_turns([], [message]))
         except BadRow as error:
             raise InputError(
-                f"multi-turn episodes can't be run with this model: a test conversation {error}."
+                f"multi-turn episodes can't be run with this model ({self._model_name}): a test conversation {error}."
             ) from None
 
-    def _check_tool_call_format(self, tool_name: str) -> None:
-        """Check that a tool call as the template renders it can be parsed, since the model will use the same format."""
-        user_turn: Message = {"role": "user", "content": "0"}
-        call = {"type": "function", "id": "call00000", "function": {"name": tool_name, "arguments": {"x": 1}}}
-        assistant_turn: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
-        prompt_tokens = self._encode(self._renderer.text([user_turn]))
-        tokens = self._encode(self._renderer.text([user_turn, assistant_turn]))
+    @cached_property
+    def _tools(self) -> ToolParameters:
+        functions = map(function_of, self._renderer.episode_tools)
+        return {function["name"]: function.get("parameters") or {} for function in functions}
 
-        start = common_prefix_length(prompt_tokens, tokens)
-        end = next((index for index in range(start, len(tokens)) if tokens[index] in self._stop_ids), len(tokens))
-        text = str(self._tokenizer.decode(tokens[start:end], skip_special_tokens=True))
-        if parse_tool_calls(text, [tool_name]) != [ToolCall(tool_name, {"x": 1})]:
-            raise InputError(
-                f"episode.tools is set, but this model's chat template writes a tool call as {text[:200]!r}. rollgrove "
-                "can parse only JSON, bare or in <tool_call> tags. Use episode.environment, and parse the calls in "
-                "its step method."
-            )
+    @property
+    def _support(self) -> ToolSupport:
+        describes_tools = self._renderer.describes_tools if self._tools else self._template_tools.describes_tools
+        return self._template_tools.support if describes_tools else IN_WORDS
+
+    @cached_property
+    def _turn_renderer(self) -> PromptRenderer:
+        """The renderer for single turns. It has no tools unless they matter there, since they take long to render."""
+        has_tools = self._tools or self._renderer.row_variables.get("tools")
+        if has_tools and not self._template_tools.repeats_tools:
+            return self._renderer.with_tools([])
+        return self._renderer
+
+    @cached_property
+    def _parser(self) -> TurnParser:
+        return TurnParser(self._detokenizer, self._support.call_format, self._tools)
+
+    @cached_property
+    def _openings(self) -> CallOpenings:
+        return CallOpenings(self._turn_renderer, self._support, self._tools, self._encode)
 
     def _encode(self, text: str) -> list[int]:
         tokens: list[int] = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

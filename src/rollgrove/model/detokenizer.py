@@ -1,7 +1,7 @@
 """Turn a completion's tokens into its text, and into its reasoning and its response."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -27,6 +27,20 @@ class Detokenizer:
     def text(self, tokens: list[int], *, special: bool = False) -> str:
         """Decode `tokens`. Special tokens are left out unless `special` is true."""
         return str(self.tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
+
+    def text_with(self, tokens: Sequence[int], kept_ids: Container[int]) -> str:
+        """Decode `tokens`, and leave out the special tokens that are not in `kept_ids`."""
+        special_ids = self._special_ids
+        return self.text([token for token in tokens if token not in special_ids or token in kept_ids], special=True)
+
+    def special_tokens_in(self, texts: Iterable[str]) -> dict[int, str]:
+        """Return the special tokens that occur in `texts`, by their ids."""
+        found = self._special_pattern.findall("\0".join(texts))
+        return {self._special_tokens[token]: token for token in found}
+
+    def find_stop(self, text: str) -> int | None:
+        """Return the position of the first stop token or end of turn in a text, or None if it has none."""
+        return min((text.index(stop) for stop in self._stop_texts if stop in text), default=None)
 
     def has_special_tokens(self, tokens: Sequence[int]) -> bool:
         return not self._special_ids.isdisjoint(tokens)
@@ -63,13 +77,22 @@ class Detokenizer:
         return any(marker in text for marker in self._markup_tokens)
 
     @cached_property
+    def _stop_texts(self) -> list[str]:
+        texts = [self.text([token], special=True) for token in self.stop_ids]
+        return [text for text in (*texts, self.end_of_turn_text) if text]
+
+    @cached_property
+    def _special_tokens(self) -> dict[str, int]:
+        return {token.content: index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+
+    @cached_property
     def _special_ids(self) -> frozenset[int]:
-        return frozenset(index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special)
+        return frozenset(self._special_tokens.values())
 
     @cached_property
     def _special_pattern(self) -> re.Pattern[str]:
-        tokens = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
-        return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or _MATCH_NOTHING)
+        longest_first = sorted(self._special_tokens, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or _MATCH_NOTHING)
 
     @cached_property
     def _markup_tokens(self) -> list[str]:

@@ -62,6 +62,12 @@ class DummyChat:
         between, next_message, _ = self._render(messages).partition(_REPLY)[2].partition(_NEXT_MESSAGE)
         return between if next_message else ""
 
+    def after_calls(self) -> str:
+        """Return the text from the first argument on, in a conversation that ends with two tool calls."""
+        function = {"name": "f", "arguments": {"x": _REPLY}}
+        calls = [{"id": f"call0000{index}", "type": "function", "function": function} for index in range(2)]
+        return self._render([{"role": "assistant", "content": "", "tool_calls": calls}]).partition(_REPLY)[2]
+
     def _render(self, replies: list[Message], *, add_generation_prompt: bool = False) -> str:
         messages = [{"role": "user", "content": _QUESTION}, *replies]
         # The templates of vision models take the content only as a list of parts.
@@ -93,7 +99,10 @@ def find_turn_end(chat: DummyChat) -> TurnEnd:
         ids_before_tool = _closing_token_ids(chat.tokenizer, chat.after_reply("tool"), turn_openers)
         token_ids = {*ids_at_end[-1:], *ids_before_user[:1], *ids_before_tool[:1]}
     if token_ids:
-        return TurnEnd(frozenset(token_ids - _ids_between_thinking_and_reply(chat.tokenizer, before_reply)))
+        token_ids -= _ids_between_thinking_and_reply(chat.tokenizer, before_reply)
+        if ids_at_end:
+            token_ids |= _own_ending_of_calls(chat, token_ids)
+        return TurnEnd(frozenset(token_ids))
 
     closing_tag = _TAG.match(at_end.strip())
     if closing_tag:
@@ -101,6 +110,19 @@ def find_turn_end(chat: DummyChat) -> TurnEnd:
     if any(map(str.isalpha, before_user)):  # the next turn's header, such as "\nUser:"
         return TurnEnd(text=before_user.rstrip())
     return TurnEnd()
+
+
+def _own_ending_of_calls(chat: DummyChat, usual_ids: set[int]) -> set[int]:
+    """Return the token that ends a turn with tool calls in place of the usual ones, as in gpt-oss and Gemma 4."""
+    text = chat.after_calls().rstrip()
+    token_ids = _added_token_ids(chat.tokenizer, text)
+    if not token_ids or not usual_ids.isdisjoint(token_ids):
+        return set()
+    last = token_ids[-1]
+    ends_each_call = token_ids.count(last) > 1
+    if ends_each_call or not text.endswith(str(chat.tokenizer.decode([last]))):
+        return set()
+    return {last}
 
 
 def _added_token_ids(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
