@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from rollgrove.episodes.loading import load_tools
 from rollgrove.episodes.mcp import server as server_module
 from rollgrove.episodes.mcp.messages import result_text
 from rollgrove.episodes.tools import ServerFailure, ToolCall, open_tools
+from rollgrove.errors import Interrupted
 from rollgrove.runs import identity
 
 ADD = ToolCall("add", {"a": 1, "b": 2})
@@ -111,6 +113,12 @@ def test_a_command_that_exits_or_freezes_fails_its_episodes_and_is_started_again
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(scenario())
     assert len(Path("pids.txt").read_text().splitlines()) == 4 and not running_servers()
+
+
+def test_ctrl_c_stops_a_server_that_is_still_starting():
+    with pytest.raises(Interrupted):
+        tools_of(f"sh -c 'echo $$ >pids.txt; kill -INT {os.getpid()}; exec sleep 30'")
+    assert not running_servers()
 
 
 def test_a_server_ends_when_the_run_is_killed():

@@ -43,8 +43,16 @@ class Session:
         return tools
 
     async def close(self) -> None:
+        """Wait until the connection has closed, even if cancelled: the event loop must outlive the server's process."""
         self._scope.cancel()
-        await asyncio.wait([self._task])
+        cancellation = None
+        while not self._task.done():
+            try:
+                await asyncio.wait([self._task])
+            except asyncio.CancelledError as error:
+                cancellation = error
+        if cancellation:
+            raise cancellation
 
     async def _hold_open(self, transport: CommandTransport | HttpTransport) -> None:
         try:
