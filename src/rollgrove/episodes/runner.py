@@ -136,7 +136,7 @@ class EpisodeRunner:
                 return
 
             is_last_turn = turn + 1 == self._config.max_turns
-            tool_calls = self._parse_calls(context, completion)
+            tool_calls = self._chat_format.tool_calls(context, completion)
             if tool_calls and is_last_turn:  # the model could not see the results, so the tools are not called
                 trajectory.finish_reason = "turns"
                 return
@@ -184,11 +184,6 @@ class EpisodeRunner:
             self._episode.turn_parts[len(self._episode.turns)] = completion.parts
         self._episode.turns.append({"role": "assistant", "content": completion.text})
         return completion
-
-    def _parse_calls(self, context: list[int], completion: Trajectory) -> list[ToolCall]:
-        if not self._tools.by_name:
-            return []
-        return self._chat_format.parse_turn(context, completion.tokens, stop=self._request.sampling.stop).tool_calls
 
     def _append_observation(self, tokens: list[int], weight_version: int) -> None:
         trajectory = self._trajectory

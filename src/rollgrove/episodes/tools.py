@@ -1,8 +1,7 @@
-"""Python functions as tools: parsing the calls in an assistant turn, checking their arguments, and writing results."""
+"""The tools that a model can call: checking the arguments of a call, and writing its result."""
 
 import contextlib
 import json
-import re
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -15,10 +14,6 @@ from rollgrove.errors import InputError
 from rollgrove.rewards.functions import function_name
 from rollgrove.utils.text import error_summary
 
-_TAGGED_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
-# The "name" of a JSON object. This matches even if the rest of the JSON is malformed.
-_JSON_NAME = re.compile(r'\{[^{]*?"name"\s*:\s*"([^"]*)"')
-
 
 @dataclass(frozen=True)
 class ToolCall:
@@ -28,39 +23,6 @@ class ToolCall:
     arguments: Any = None
     problem: str | None = None
     """The error message for the model, if the call could not be parsed."""
-
-
-def parse_tool_calls(text: str, tool_names: Sequence[str]) -> list[ToolCall]:
-    """Return the tool calls in an assistant turn. Calls inside `<think>` are ignored.
-
-    A call is JSON in `<tool_call>` tags (Qwen, Hermes), or a turn that is nothing but JSON (Llama 3). In the second
-    format, `tool_names` are used to distinguish a malformed call from a final answer that happens to be JSON.
-    """
-    if not tool_names:
-        return []
-    text = text.rpartition("</think>")[2].partition("<think>")[0].strip()
-    tagged_calls = _TAGGED_CALL.findall(text)
-    if tagged_calls:
-        return [_parse_json_call(body) for body in tagged_calls]
-
-    call = _parse_json_call(text)
-    name_match = _JSON_NAME.match(text)
-    if call.arguments is not None or (name_match and name_match[1] in tool_names):
-        return [call]
-    return []
-
-
-def _parse_json_call(text: str) -> ToolCall:
-    try:
-        call = json.loads(text)
-        arguments = call.get("arguments", call.get("parameters"))
-        if isinstance(call["name"], str):
-            if isinstance(arguments, str):  # OpenAI's format has the arguments as a string of JSON
-                arguments = json.loads(arguments)
-            return ToolCall(call["name"], arguments)
-    except (ValueError, AttributeError, KeyError, RecursionError):
-        pass
-    return ToolCall(problem='a tool call is JSON of the form {"name": ..., "arguments": {...}}')
 
 
 class ServerFailure(Exception):

@@ -10,7 +10,7 @@ from support.project import invoke
 
 import rollgrove
 from rollgrove import InputError
-from rollgrove.episodes import runner
+from rollgrove.episodes.chat_format import ChatFormat
 from rollgrove.episodes.tools import ToolCall
 
 COMPARED = ("row_index", "sample", "text", "finish_reason", "reward", "reward_fields", "answer", "vote", "turns")
@@ -317,7 +317,7 @@ def test_the_errors_of_tools(project, monkeypatch, tool, failed, expected):
     def as_call(self, context, completion):
         return [ToolCall(tool.__name__, {"text": completion.response})]
 
-    monkeypatch.setattr(runner.EpisodeRunner, "_parse_calls", as_call)
+    monkeypatch.setattr(ChatFormat, "tool_calls", as_call)
     trial = trial_of(*settings, tools=[tool], tokenizer=tokenizer, prompts=2)
     assert trial.failed == failed and "out_of_turns" in problems_of(trial)
     if expected:

@@ -13,7 +13,7 @@ from support.models import save_tiny
 import rollgrove
 from rollgrove import InputError, RunError
 from rollgrove.config.yaml_text import dump_yaml
-from rollgrove.episodes.chat_format import ChatFormat, ParsedTurn
+from rollgrove.episodes.chat_format import ChatFormat
 from rollgrove.episodes.tools import ToolCall
 
 
@@ -29,7 +29,7 @@ def calls(project, monkeypatch):
     }
     Path("config.yaml").write_text(dump_yaml(rollgrove.load_config("config.yaml", settings).for_saving()))
     calls = [ToolCall("add", {"a": 40, "b": 2})]
-    monkeypatch.setattr(ChatFormat, "parse_turn", lambda *_, **__: ParsedTurn("", tool_calls=calls))
+    monkeypatch.setattr(ChatFormat, "tool_calls", lambda *_: calls)
     return calls
 
 

@@ -19,8 +19,9 @@ from transformers import AutoTokenizer
 
 from rollgrove import InputError
 from rollgrove.episodes import RunningTotal, calculator
+from rollgrove.episodes.formats.json_calls import parse_tool_calls
 from rollgrove.episodes.setup import run_episodes
-from rollgrove.episodes.tools import Tool, ToolCall, parse_tool_calls
+from rollgrove.episodes.tools import Tool, ToolCall
 from rollgrove.model.policy import TreePolicy
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.engines import SamplerContext

@@ -87,7 +87,7 @@ def test_one_user_message_is_like_text_and_no_message_ends_the_episode():
 
 
 @pytest.mark.parametrize(
-    ("result", "on_system", "error"),
+    ("result", "on_other_roles", "error"),
     [
         (["text"], "", "A message is a dict"),
         ([{"role": "assistant", "content": "1"}], "", "one of user, tool, system"),
@@ -95,14 +95,14 @@ def test_one_user_message_is_like_text_and_no_message_ends_the_episode():
         ([{"role": "user", "content": [{"type": "image"}]}], "", "content must be text"),
         ([{"role": "user", "content": "1", "tool_calls": []}], "", "only the keys"),
         ([{"role": "tool", "content": "1", "name": 1}], "", "must be text"),
-        ([{"role": "system", "content": "1"}], "{% continue %}", "loses message 1"),
+        ([{"role": "tool", "content": "1"}], "{% continue %}", "loses message 1"),
         ([{"role": "system", "content": "1"}], "{{ raise_exception('too late') }}", "too late"),
     ],
 )
-def test_bad_messages_fail_the_episode(result, on_system, error):
+def test_bad_messages_fail_the_episode(result, on_other_roles, error):
     loop = "{% for m in messages %}"
     template = TEMPLATE.replace(
-        loop, loop + "{% if m.role == 'system' and not loop.first %}" + on_system + "{% endif %}"
+        loop, loop + "{% if m.role in ('system', 'tool') and not loop.first %}" + on_other_roles + "{% endif %}"
     )
     trajectory = episode_with(result, template)
     assert trajectory.finish_reason == "error" and error in trajectory.episode.error

@@ -9,7 +9,8 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from rollgrove.compat.trl.calling import Function
-from rollgrove.episodes.tools import Tool, parse_tool_calls
+from rollgrove.episodes.formats.json_calls import parse_tool_calls
+from rollgrove.episodes.tools import Tool
 from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.types import Message
 from rollgrove.utils.thinking import ThinkingFormat, find_format
