@@ -9,7 +9,11 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from rollgrove.compat.trl.calling import Function
-from rollgrove.episodes.formats.json_calls import parse_tool_calls
+from rollgrove.config.data import DataConfig
+from rollgrove.data.rendering import PromptRenderer
+from rollgrove.episodes.formats.json_calls import JSON_CALLS, parse_tool_calls
+from rollgrove.episodes.formats.template_tools import TemplateTools
+from rollgrove.episodes.formats.turn_parser import ParsedTurn, TurnParser
 from rollgrove.episodes.tools import Tool
 from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.types import Message
@@ -59,25 +63,46 @@ class MessageParser:
 
     def _parse_tool_turn(self, turn: Message, prefix: list[int], tokens: list[int]) -> Message:
         """Parse a turn of a run with tools. TRL parses such turns even if the tokenizer has no `response_template`."""
-        detokenizer = self._detokenizer
-        text = detokenizer.text(tokens, special=True)
-        parts = detokenizer.split_thinking(text, detokenizer.thinking_opened_by(prefix))
-        response = parts.response if parts else turn["content"]
-        calls = parse_tool_calls(response, [tool.__name__ for tool in self._tools])
-        if any(call.problem for call in calls):
+        if self._other_format_parser:
+            parsed = self._other_format_parser.parse(prefix, tokens)
+        else:
+            parsed = self._parse_json_turn(turn, prefix, tokens)
+        if any(call.problem for call in parsed.tool_calls):
             return turn
 
-        message: Message = {"role": "assistant", "content": response}
-        if parts and parts.reasoning:
-            message["reasoning_content"] = parts.reasoning
-        if calls:
-            before_first_call = re.match(r"(?s)(.*?)<tool_call>", response)
-            message["content"] = before_first_call[1].strip() if before_first_call else ""
+        message: Message = {"role": "assistant", "content": parsed.content}
+        if parsed.reasoning:
+            message["reasoning_content"] = parsed.reasoning
+        if parsed.tool_calls:
             message["tool_calls"] = [
-                {"type": "function", "function": {"name": call.name, "arguments": call.arguments}} for call in calls
+                {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in parsed.tool_calls
             ]
             _complete_tool_calls(message["tool_calls"])
         return message
+
+    def _parse_json_turn(self, turn: Message, prefix: list[int], tokens: list[int]) -> ParsedTurn:
+        """Parse a turn whose calls are JSON. As in TRL, its content is the text before the first call."""
+        detokenizer = self._detokenizer
+        text = detokenizer.text(tokens, special=True)
+        parts = detokenizer.split_thinking(text, detokenizer.thinking_opened_by(prefix))
+        content = parts.response if parts else turn["content"]
+        calls = parse_tool_calls(content, [tool.__name__ for tool in self._tools])
+        if calls:
+            before_first_call = re.match(r"(?s)(.*?)<tool_call>", content)
+            content = before_first_call[1].strip() if before_first_call else ""
+        return ParsedTurn(content, parts.reasoning if parts else "", calls)
+
+    @cached_property
+    def _other_format_parser(self) -> TurnParser | None:
+        """The parser for a model whose chat template writes calls in another format than JSON."""
+        renderer = PromptRenderer(self._tokenizer, DataConfig(), self._tool_schemas)
+        template_tools = TemplateTools(renderer, self._detokenizer)
+        call_format = template_tools.call_format if template_tools.describes_tools else None
+        if call_format is None or call_format is JSON_CALLS:
+            return None
+        functions = [schema["function"] for schema in self._tool_schemas]
+        return TurnParser(self._detokenizer, call_format, {each["name"]: each["parameters"] for each in functions})
 
     @cached_property
     def _tool_schemas(self) -> list[Any]:

@@ -59,6 +59,15 @@ def test_a_tokenizer_with_a_response_template_or_a_run_with_tools(template):
     assert parsed(parsing, QWEN_TURNS[0]) == {"role": "assistant", "reasoning_content": "maybe 7", "content": "42"}
 
 
+def test_calls_in_another_format_than_json():
+    plain = qwen_tokenizer("qwen3_6")
+    parsing = add_response_schema(qwen_tokenizer("qwen3_6"))
+    call = "<tool_call>\n<function=add>\n<parameter=amount>\n3\n</parameter>\n</function>\n</tool_call>"
+    text = f"add it\n</think>\n\nSo\n\n{call}<|im_end|>"
+    message = parsed(plain, text, [add])
+    assert message == parsed_by_trl(parsing, text, [add]) and message["tool_calls"]
+
+
 def test_without_either_the_thinking_stays_in_the_content():
     assert parsed(qwen_tokenizer("qwen3"), QWEN_TURNS[0])["content"] == "<think>\nmaybe 7\n</think>\n\n42"
 
