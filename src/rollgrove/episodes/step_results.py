@@ -16,7 +16,7 @@ _KEYS = ("role", "content", "name", "tool_call_id")
 def read_step_result(result: Any) -> tuple[list[Message], float | None]:
     """Return the next messages, which are none at the end of the episode, and the reward. Raise `ValueError` if bad."""
     observation, reward = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-    is_valid_reward = reward is None or _is_finite_number(reward)
+    is_valid_reward = reward is None or is_finite_number(reward)
     if not (isinstance(observation, str | Mapping | list | None) and is_valid_reward):
         raise ValueError(
             f"step returned {excerpt(result)}. Return the next message, a list of messages, or None to end the "
@@ -49,7 +49,7 @@ def _read_message(message: Any) -> Message:
     return copied
 
 
-def _is_finite_number(value: object) -> bool:
+def is_finite_number(value: object) -> bool:
     """Return whether `value` is one finite number, of Python, NumPy or torch."""
     try:
         return isinstance(value, SupportsFloat) and not isinstance(value, str) and math.isfinite(value)
