@@ -6,6 +6,7 @@ from functools import partial
 
 from rollgrove.data.builtin.arithmetic import Rows, arithmetic, arithmetic_with_completions, running_total
 from rollgrove.data.builtin.json_objects import json_objects
+from rollgrove.data.builtin.large_sums import calculator_demonstrations, large_sums
 from rollgrove.data.builtin.mostly_solved import mostly_solved_rows
 
 _NUM_TEST_ROWS = 64
@@ -21,6 +22,8 @@ _DATASETS: dict[str, Callable[[str], Rows]] = {
     "arithmetic": partial(_random_split, arithmetic),
     "arithmetic-sft": partial(_random_split, arithmetic_with_completions),
     "running-total": partial(_random_split, running_total),
+    "large-sums": partial(_random_split, large_sums),
+    "calculator-sft": partial(_random_split, calculator_demonstrations),
     "json": partial(_random_split, json_objects),
     "mostly-solved": mostly_solved_rows,
 }
