@@ -25,6 +25,11 @@ def check_request(request: GenerationRequest, longest_sequence: int) -> None:
         raise InputError(f"a prompt must have 1 to {longest_sequence:,} tokens, but has {len(request.tokens):,}.")
     if sampling.max_new_tokens < 1:
         raise InputError(f"the limit of new tokens must be at least 1, but is {sampling.max_new_tokens}.")
+    if request.previous_turn_tokens is not None and len(request.tokens) + sampling.max_new_tokens > longest_sequence:
+        raise InputError(
+            f"a prompt of {len(request.tokens):,} tokens and up to {sampling.max_new_tokens:,} new tokens don't fit "
+            f"into the context of {longest_sequence:,} tokens. Shorten the prompt, or lower the limit."
+        )
     if not (sampling.temperature == 0 or sampling.temperature >= _MIN_TEMPERATURE):
         raise InputError(f"temperature must be 0 or at least {_MIN_TEMPERATURE}, but is {sampling.temperature}.")
     if sampling.top_k is not None and sampling.top_k < 1:

@@ -272,9 +272,9 @@ def test_every_token_is_sampled_in_its_logged_context_and_computed_once(family, 
         )
         assert (expected - torch.tensor(trajectory.logprobs))[mask].abs().max() < 1e-4
     assert max(len(trajectory.turns) for trajectory in trajectories) == 7
-    # Episodes whose resets end at different times each prefill the prompt.
-    prefills = (computed - sum(len(trajectory.tokens) - 1 for trajectory in trajectories)) / len(prompt.tokens)
-    assert family == "lfm2" or prefills in range(1, len(trajectories) + 1)
+    # The prompt is computed once. An episode whose reset ends later computes only its last token again.
+    once = len(prompt.tokens) + sum(len(trajectory.tokens) - 1 for trajectory in trajectories)
+    assert family == "lfm2" or computed < once + len(trajectories)
 
 
 def test_a_cache_too_small_to_keep_turns_gives_the_same_episodes(monkeypatch):

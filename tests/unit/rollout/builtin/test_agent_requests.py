@@ -224,9 +224,10 @@ def test_mixed_settings_streaming_and_failures_leave_other_requests_alone(engine
 
     async def scenario(sampler):
         alone = [await sampler.generate(request) for request in requests]
-        bad = [turn([], 3), turn([4], 0), turn([4], 3, top_k=0), turn([4], 3, temperature=1e-44), turn([4] * 5000, 1)]
+        bad = [turn([], 3), turn([4], 0), turn([4], 3, top_k=0), turn([4], 3, temperature=1e-44), turn([4] * 4600, 200)]
         calls = [sampler.generate(turn([4], 600), hang_up), *map(sampler.generate, bad)]
         calls += [sampler.generate(requests[0], streamed.append), *map(sampler.generate, requests[1:])]
+        assert engine != "cuda" or sampler.policy.features.graphs
         return alone, await asyncio.gather(*calls, return_exceptions=True), sampler.tokens_generated
 
     alone, results, generated = run(model, scenario)
