@@ -1,5 +1,6 @@
 """Whole runs on a real Ray."""
 
+import asyncio
 import importlib.util
 import ipaddress
 import json
@@ -10,6 +11,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,6 +29,7 @@ import rollgrove
 from rollgrove import InputError, RunError
 from rollgrove.api.build import open_ray_context
 from rollgrove.cluster import session
+from rollgrove.cluster.remote_worker import RemoteWorker
 from rollgrove.cluster.samplers import RemoteReplica
 from rollgrove.cluster.worker_group import RayWorkerGroup
 from rollgrove.learner.worker import LearnerWorker
@@ -122,6 +125,26 @@ def test_any_number_of_workers_gives_the_same_samples_and_gradient(project, work
     settings = GRADIENT, "train.lr=1e-6", "data.eval=test.jsonl", *sizes
     project.train(*settings, *workers)
     assert_like_one_process(project, *settings)
+
+
+def test_a_cancelled_request_is_cancelled_on_its_worker(project, monkeypatch, shared_ray):
+    generate, result = RemoteReplica.generate, RemoteWorker.result
+    outcomes = []
+
+    async def generate_after_a_cancelled_request(replica, request):
+        monkeypatch.setattr(RemoteReplica, "generate", generate)
+        object_refs = []
+        with monkeypatch.context() as spying:
+            spying.setattr(RemoteWorker, "result", lambda self, ref: object_refs.append(ref) or result(self, ref))
+            task = asyncio.create_task(generate(replica, replace(request, num_samples=10_000)))
+            await asyncio.sleep(0.3)
+        task.cancel()
+        outcomes.extend(await asyncio.gather(task, *object_refs, return_exceptions=True))
+        return await generate(replica, request)
+
+    monkeypatch.setattr(RemoteReplica, "generate", generate_after_a_cancelled_request)
+    project.train("rollout.workers=1", "train.steps=1", "train.prompts_per_step=1")
+    assert len(outcomes) == 2 and "TaskCancelledError" in type(outcomes[1]).__name__
 
 
 def test_a_run_moves_from_three_workers_to_one_and_back(project, shared_ray):
