@@ -103,7 +103,10 @@ class GenerationRequest:
     high_priority: bool = False
     """Whether the request is scheduled ahead of the waiting ones."""
     previous_turn_tokens: int | None = None
-    """The number of `tokens` that an episode's previous turn has computed: 0 in its first turn, None if single-turn."""
+    """The number of `tokens` that an episode's previous turn has computed: 0 in its first turn, None if single-turn.
+
+    Later turns are scheduled first. The KV of any cached prefix is reused, whatever this number is.
+    """
     num_trained: int = 0
     """The samples whose index is below this number will be trained on."""
     first_sample: int = 0

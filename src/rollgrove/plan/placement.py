@@ -123,6 +123,12 @@ class Placement:
                 "rollout.engine is vllm, and the run joins a Ray cluster, where rollgrove starts no servers. Start "
                 "them on GPUs that Ray doesn't manage, and set vllm.urls."
             )
+        for key, temperature in (("rollout", config.rollout.temperature), ("eval", config.eval.temperature)):
+            if temperature > 2:
+                raise InputError(
+                    f"{key}.temperature is {temperature:g}, but vLLM accepts at most 2. Lower it, or use the built-in "
+                    "sampler."
+                )
         if (config.rollout.top_p < 1 or config.rollout.top_k) and config.importance != "none":
             raise InputError(
                 "with rollout.top_p or rollout.top_k, vLLM gives no log-probs over the whole vocabulary, but "

@@ -260,3 +260,8 @@ def test_a_server_that_crashes_at_its_start(project, fake_installation):
     assert (outcome["step"], outcome["phase"], outcome["checkpointStep"]) == (0, "starting the samplers", None)
     assert "no such flag: --crash" in outcome["error"]
     assert project.train().summary["steps"] == 2
+
+
+def test_a_temperature_that_vllm_rejects_is_refused_before_the_run(project, server):
+    with pytest.raises(InputError, match=r"rollout\.temperature is 2\.5, but vLLM accepts at most 2"):
+        train(project, "rollout.temperature=2.5", on=[server])
