@@ -21,7 +21,7 @@ def group_reward_parts(scores: Sequence[Score], config: AlgorithmConfig) -> list
     spread evenly over the parts that the other samples have, so that their weighted sum is that reward.
     """
     all_parts = [reward_parts(score, config) for score in scores]
-    weights = {}
+    weights: dict[str, float] = {}
     for score, parts in zip(scores, all_parts, strict=True):
         if not score.is_penalty:
             weights |= {name: part.weight for name, part in parts.items() if part.weight}

@@ -77,7 +77,7 @@ def test_a_prompt_is_recognized_whatever_the_agent_has_sent(tmp_path):
 
 def test_the_report_counts_an_episode_once(tmp_path):
     (run,) = report_content(write_run(tmp_path / "run", groups={1: [agent_group(), agent_group()]}))
-    (step,) = run["steps"]
+    (step,) = run["sampleSteps"]
     assert [(group["size"], group["meanReward"]) for group in step["groups"]] == [(4, 0)] * 2
     forked = step["groups"][0]["samples"][0]
     assert (forked["tokens"], forked["returned"]) == (7, "it is 42")
