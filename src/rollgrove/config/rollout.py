@@ -17,8 +17,9 @@ from rollgrove.config.base import (
     PositiveInt,
     Section,
 )
+from rollgrove.config.mcp import McpServerConfig
 
-EPISODE_SOURCES = ("agent", "tools", "environment")
+EPISODE_SOURCES = ("agent", "tools", "mcp_servers", "environment")
 """The keys of `episode` that make rollouts multi-turn. Its other keys are limits."""
 
 
@@ -75,6 +76,9 @@ class EpisodeConfig(Section):
     tools: Annotated[tuple[NonEmptyStr, ...], OneOrMore] = ()
     """Tool calling: the functions that the model may call, as `calculator`, `file.py:function` or
     `package.module:function`."""
+    mcp_servers: Annotated[tuple[McpServerConfig, ...], OneOrMore] = ()
+    """MCP (Model Context Protocol) servers whose tools the model may call. Each is a command such as
+    `python server.py`, a URL, or a mapping with the keys below. It needs the `mcp` extra."""
     environment: FunctionEntry | None = None
     """A multi-turn environment: a class with `reset` and `step` that responds to each assistant turn. Name it in the
     same way as a function."""
@@ -86,9 +90,9 @@ class EpisodeConfig(Section):
     max_observation_tokens: PositiveInt = 256
     """The maximum length of a tool result or an environment observation, in tokens. Longer ones are truncated."""
     max_context_tokens: PositiveInt | None = None
-    """The maximum length of an agent's conversation, in tokens. It decides how much memory the run needs. Default: the
-    longest prompt, plus `rollout.max_new_tokens`, plus 4,096 for the agent's own messages, if the model has that many
-    positions."""
+    """The maximum length of an agent's conversation, in tokens. It decides how much memory the run needs. Default:
+    `data.max_prompt_tokens`, plus `rollout.max_new_tokens`, plus 4,096 for the agent's own messages, if the model has
+    that many positions."""
     exception_rewards: dict[NonEmptyStr, float] = Field(default_factory=dict)
     """The reward of an agent that raises one of these exceptions, such as `{ModelBehaviorError: -1}`. Use it for faults
     of the model. Any other exception fails the episode, which is then not trained."""
