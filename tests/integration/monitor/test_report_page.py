@@ -58,12 +58,22 @@ def page(request, tmp_path, monkeypatch):
 
 def test_the_branches_of_an_episode_are_in_one_card(page):
     page.open(write_run("run", groups={1: [agent_group()]}))
-    assert page.count(".sample") == 4
+    assert page.count(".sample") == 4 and "question" in page.text(".list")
     assert page.texts(".fork > summary") == ["Branch 1 of 3 (3 tokens)", "Branch 2 of 3 (1 token)"]
     cards = " ".join(page.texts(".sample"))
     assert "second try" in cards and "it is 42" in cards and "for an exception" in cards and "first try" not in cards
     page.click(".fork:nth-of-type(2) > summary")
     assert "first try" in " ".join(page.texts(".sample"))
+
+
+def test_a_learned_prompt_shows_the_branches_of_its_episodes(page):
+    before, after = agent_group(), agent_group()
+    before.scores = [Score(0.0)] * 4
+    after.scores = [Score(1.0)] * 4
+    page.open(write_evaluated_run("run", {0: [before], 1: [after]}))
+    for side in page.texts(".side"):
+        assert "Branch 3 of 3 user in short assistant one" in " ".join(side.split())
+    assert page.count(".side") == 2
 
 
 def compare(*names):

@@ -51,9 +51,14 @@ def standalone_sample(records: Sequence[JsonRecord], index: int) -> dict[str, An
     """Return one whole sample of a group, to be shown without the others. Its `opening` also has the gold answer."""
     record = records[index]
     messages = _opening_content(record if "messages" in record else records[0], _WHOLE_TEXT)["messages"]
+    sample = _sample_content(record, index, _WHOLE_TEXT)
+    forks = dicts_in(record, "forks")
+    if forks:  # The question is in the first branch. The last one may begin with a summary.
+        sample["lastOpening"] = {"messages": messages}
+        messages = _opening_content(forks[0], _WHOLE_TEXT)["messages"]
     # Under TTRL, `answer` is the majority vote.
     gold_answer = display_text(record.get("label", record.get("answer")), _MAX_ANSWER_CHARS)
-    return _sample_content(record, index, _WHOLE_TEXT) | {
+    return sample | {
         "opening": {"messages": messages, "answer": gold_answer},
         "dataset": display_text(record.get("dataset"), max_chars=80),
         "row": display_text(record.get("row_index"), max_chars=20),
@@ -72,6 +77,7 @@ def _group_content(records: Sequence[JsonRecord], shown_indices: Sequence[int], 
         "row": display_text(first.get("row_index"), max_chars=20),
         "prompt": None if prompt == opening["messages"][-1]["text"] else prompt,
         "opening": opening,
+        "byAgent": "branch" in first or None,
         "answer": display_text(first.get("answer"), min(max_chars, _MAX_ANSWER_CHARS)),
         "vote": _vote_content(records) if "votes_cast" in first else None,
         "size": len(records),
@@ -85,7 +91,7 @@ def _group_content(records: Sequence[JsonRecord], shown_indices: Sequence[int], 
 def _sample_content(record: JsonRecord, index: int, max_chars: int) -> dict[str, Any]:
     turns = dicts_in(record, "turns")
     # A later sample has messages only if they differ from those of the first. So may those of each branch.
-    has_own_opening = "forks" in record or (index > 0 and "messages" in record)
+    has_own_opening = bool(dicts_in(record, "forks")) or (index > 0 and "messages" in record)
     sample: dict[str, Any] = {
         "index": index,
         "reward": exact_number(record.get("reward")),

@@ -85,7 +85,7 @@ const sampleBody = (sample, filters) =>
   sample.turns?.map((turn) => messageNode(turn, filters)) ?? messageBody(sample.completion, filters);
 
 /** Return the earlier branches of an agent's episode, each folded unless it has the text that is searched for. */
-function forkNodes({ forks }, filters) {
+function forkNodes({ forks, lastOpening }, filters) {
   if (!forks) return null;
   const label = (index) => `Branch ${index + 1} of ${forks.length + 1}`;
   const nodes = forks.map((fork, index) => {
@@ -94,7 +94,7 @@ function forkNodes({ forks }, filters) {
     const node = el("details.fork", summary, openingNode(fork.opening, filters), sampleBody(fork, filters));
     return withProperties(node, { open: hasMatch });
   });
-  return [...nodes, el("p.last-branch", label(forks.length))];
+  return [...nodes, el("p.last-branch", label(forks.length)), lastOpening && openingNode(lastOpening, filters)];
 }
 
 /** Return the text that an agent has returned, if that is not its last reply. The reward functions have read it. */

@@ -92,9 +92,11 @@ function previewsOf(texts) {
 
 /** Give each group a `preview`, from its last user message. If all are alike, the earlier messages count too. */
 function addPreviews() {
-  const lastUserText = ({ opening, prompt }) =>
-    opening.messages.findLast(({ role }) => role === "user")?.text ?? prompt;
-  const allTexts = ({ opening }) => opening.messages.map(({ text }) => text).join("\n");
+  // An agent's messages may begin with a summary, so its groups show the row's prompt.
+  const lastUserText = ({ opening, prompt, byAgent }) =>
+    byAgent ? prompt : (opening.messages.findLast(({ role }) => role === "user")?.text ?? prompt);
+  const allTexts = ({ opening, prompt, byAgent }) =>
+    byAgent ? prompt : opening.messages.map(({ text }) => text).join("\n");
   const differs = (textOf) => distinct(groups.map(textOf)).length > 1;
   const onlyEarlierDiffer = !differs(lastUserText) && differs(allTexts);
   const texts = groups.map(onlyEarlierDiffer ? allTexts : lastUserText);
