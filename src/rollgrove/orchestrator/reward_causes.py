@@ -281,7 +281,7 @@ def _length_limit(config: Config) -> str:
     if config.episode.max_turn_tokens:
         limit += f" or episode.max_turn_tokens ({config.episode.max_turn_tokens})"
     if config.episode.agent:
-        limit += " or episode.max_context_tokens"
+        limit += ", episode.max_context_tokens or the agent's own max_tokens"
     return limit
 
 

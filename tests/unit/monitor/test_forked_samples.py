@@ -21,6 +21,7 @@ from rollgrove.orchestrator.metrics import batch_metrics
 from rollgrove.orchestrator.questions import find_questions
 from rollgrove.orchestrator.trial.failures import find_failures
 from rollgrove.orchestrator.trial.records import group_record
+from rollgrove.orchestrator.trial.verdict import Verdict
 from rollgrove.preflight.saved_samples import filter_saved_samples
 from rollgrove.rewards.recording import RecordingScorer
 from rollgrove.runs.prompt_keys import prompt_key
@@ -97,6 +98,16 @@ def test_try_shows_the_branches_and_names_the_agent():
     assert text.count("the agent returned") == 1 and "0 tokens, agent failed" in text
     (failure,) = find_failures([group], scorer, [])
     assert (failure.setting, failure.error) == ("episode.agent", "ValueError: no key")
+
+
+@pytest.mark.parametrize(("limit", "setting"), [(7, "rollout.max_new_tokens"), (8, "episode.agent")])
+def test_try_names_the_limit_that_has_cut_an_agent_off(limit, setting):
+    group = agent_group()
+    group.trajectories[0].finish_reason = "length"
+    group = replace(group, trajectories=group.trajectories[:2], scores=group.scores[:2])
+    config = config_with(["episode.agent=agent.py:run", f"rollout.max_new_tokens={limit}"])
+    (problem,) = Verdict(config, None, [group], [], None, None, 0.0)._length_problems()
+    assert problem.settings[0] == setting
 
 
 @pytest.mark.parametrize(("min_reward", "num_rows", "notice"), [("null", 5, "4 saved samples"), (1, 3, "keeps 1 of")])

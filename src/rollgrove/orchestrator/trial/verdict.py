@@ -184,7 +184,14 @@ class Verdict:
         return settings, advice
 
     def _length_problems(self) -> Iterator[Problem]:
-        if self._is_above("length/truncated", _MAX_CUT_OFF_FRACTION):
+        is_often_cut_off = self._is_above("length/truncated", _MAX_CUT_OFF_FRACTION)
+        if is_often_cut_off and self._agent_stops_early:
+            message = (
+                f"{self._metrics['length/truncated']:.0%} of the samples are cut off before rollout.max_new_tokens: by "
+                "the max_tokens that the agent asks for, or by episode.max_context_tokens. Raise the one that applies."
+            )
+            yield Problem("truncated", ["episode.agent", "episode.max_context_tokens"], message)
+        elif is_often_cut_off:
             key = self._length_key
             message = (
                 f"{self._metrics['length/truncated']:.0%} of the samples are cut off by {key} "
@@ -301,6 +308,14 @@ class Verdict:
         at_turn_limit = [each for each in truncated if _last_turn_length(each) == turn_limit]
         is_turn_limit = len(at_turn_limit) > len(truncated) / 2
         return "episode.max_turn_tokens" if is_turn_limit else "rollout.max_new_tokens"
+
+    @property
+    def _agent_stops_early(self) -> bool:
+        """Whether most truncated samples are an agent's, and have not reached the limit that `_length_key` names."""
+        truncated = [each for each in self._trajectories if each.finish_reason == "length"]
+        limit = self.config.rollout.max_new_tokens
+        early = [each for each in truncated if each.by_agent and each.num_sampled_tokens < limit]
+        return self._length_key == "rollout.max_new_tokens" and len(early) > len(truncated) / 2
 
     @cached_property
     def _metrics(self) -> Metrics:
