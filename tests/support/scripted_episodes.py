@@ -44,7 +44,7 @@ def run_scripted(
         return [Trajectory(tokens, [-1.0] * size, [True] * size, [0] * size, text, "stop", parts=parts)]
 
     async def run():
-        async with episodes.open():
+        async with episodes.open(warn=print):
             request = GenerationRequest(prompt.tokens, samples, SamplingParams(budget), (0,))
             return await run_episodes(generate, episodes, prompt, request)
 
