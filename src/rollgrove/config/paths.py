@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rollgrove.config.keys import FUNCTION_KEYS
+from rollgrove.config.mcp import map_command_paths
 
 _PATH_KEYS = (
     "model.path",
@@ -89,6 +90,10 @@ def _map_paths(tree: dict[str, Any], transform: Callable[[str], str]) -> None:
             section = section.get(parent) if isinstance(section, dict) else None
         if isinstance(section, dict) and name in section:
             section[name] = map_value(section[name], is_function=key in FUNCTION_KEYS)
+
+    episode = tree.get("episode")
+    if isinstance(episode, dict) and "mcp_servers" in episode:
+        episode["mcp_servers"] = map_command_paths(episode["mcp_servers"], transform)
 
     tasks = tree.get("tasks")
     for task in tasks if isinstance(tasks, list) else ():

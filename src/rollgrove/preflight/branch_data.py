@@ -14,7 +14,14 @@ from rollgrove.preflight.inputs import RunInputs
 from rollgrove.utils.redaction import HIDDEN
 
 # These settings change the tokens of the prompts, and so the data's fingerprint, but not which rows there are.
-_RENDERING_KEYS = ("data.prompt_template", "data.system_prompt", "data.chat_template", "data.answer_", "episode.tools")
+_RENDERING_KEYS = (
+    "data.prompt_template",
+    "data.system_prompt",
+    "data.chat_template",
+    "data.answer_",
+    "episode.tools",
+    "episode.mcp_servers",
+)
 # The number of the parent's saved samples whose prompts are compared with the branch's data.
 _COMPARED_SAMPLES = 1000
 

@@ -15,7 +15,7 @@ from rollgrove.data.prompts import AnswerUsage
 from rollgrove.data.rendering import PromptRenderer
 from rollgrove.episodes.agents.loading import load_agent
 from rollgrove.episodes.chat_format import ChatFormat
-from rollgrove.episodes.loading import load_environment, load_tools
+from rollgrove.episodes.loading import load_environment, load_tools, tool_notices
 from rollgrove.episodes.setup import EpisodeSetup
 from rollgrove.errors import InputError
 from rollgrove.model.loading.source import ModelSource
@@ -84,6 +84,7 @@ class TaskLoader:
                 self._add_notice(*signature_notices(reward))
         self._extractor = load_extractor(config, self._rewards, functions, columns)
         self._tools = load_tools(config, functions)
+        self._add_notice(*tool_notices(self._tools))
         self._environment = load_environment(config, functions)
         if self._environment:
             self._add_notice(*self._environment.notices)

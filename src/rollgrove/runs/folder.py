@@ -111,6 +111,8 @@ class RunFolder:
         changes = identity.differences(run_info["experiment"], config)
         if not changes and run_info["plan"]["data_fingerprint"] != data_fingerprint:
             changes = ["data.train has other rows, or they are tokenised differently"]
+            if any(task.episode.mcp_servers for task in config.task_configs()):
+                changes[0] += ", or the tools of episode.mcp_servers, which the prompts describe, have changed"
         if changes:
             raise InputError(
                 f"output is {self.path}, which holds a different experiment: {'; '.join(changes)}. Only run length, "

@@ -58,6 +58,8 @@ _PLACEMENT_KWARGS = {
     "judge": ("url", "api_key_env", "retries", "request_timeout_s"),
     "reward_model": ("device", "trust_remote_code"),
 }
+# The keys of an MCP server that may change on resume. Its tools can't, since the prompts describe them.
+_SERVER_PLACEMENT_KEYS = ("url", "headers", "api_key_env", "api_key_header", "pass_env", "start_timeout_s")
 _MODEL_KEYS = ("model.path", "teacher.path", "algorithm.kl_reference", "critic.path")
 _LOGGING = ("version", "data.eval", "eval.", "checkpoint.", "log.")
 # The training data may move, and these keys may change, as long as the data's fingerprint stays the same.
@@ -189,6 +191,11 @@ def _fixed_settings(config: Config) -> dict[str, Any]:
         entry.pop("concurrency", None)
         for key in _PLACEMENT_KWARGS.get(entry["function"], ()):
             entry["kwargs"].pop(key, None)
+    for server in settings.get("episode.mcp_servers", ()):
+        for key in _SERVER_PLACEMENT_KEYS:
+            server.pop(key, None)
+        if "command" in server:  # its files may move, like those of functions
+            server["command"] = [Path(word).name if word.startswith("/") else word for word in server["command"]]
     if config.tasks:
         return {key: value for key, value in settings.items() if not is_task_key(key)} | _task_settings(config)
     return settings

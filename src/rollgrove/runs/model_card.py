@@ -196,6 +196,7 @@ class _Card:
             "reward.functions": rewards if config.algorithm.trains_on_rewards else None,
             "episode.tools": stored("episode.tools") or None,
             "episode.agent": (stored("episode.agent") or {}).get("function"),
+            "episode.mcp_servers": len(config.episode.mcp_servers) or None,  # commands and URLs are private
             "episode.environment": (stored("episode.environment") or {}).get("function"),
             "rollout.max_new_tokens": None if config.is_sft else stored("rollout.max_new_tokens"),
         }

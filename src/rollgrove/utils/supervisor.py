@@ -6,6 +6,9 @@ Each program runs under a supervisor process, which is this file run as a script
 
 The supervisor starts the command. It waits until the program exits, the parent exits, or the parent writes to or closes
 the pipe between them. Then it kills all its descendants. If the parent is gone, it also removes the scratch folder.
+
+With `--stdio` before the other arguments, the program gets the supervisor's stdin. The parent then stops it by closing
+that pipe, or by a signal to the process group.
 """
 
 import contextlib
@@ -82,7 +85,12 @@ class ManagedProcess:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
 
-def supervise(parent_pid: int, scratch: str, command: list[str]) -> int:
+def supervised_stdio_command(command: Sequence[str]) -> list[str]:
+    """Return a command that runs a program under a supervisor, for a caller that talks to it over stdin and stdout."""
+    return [sys.executable, "-P", __file__, "--stdio", str(os.getpid()), "", *command]
+
+
+def supervise(parent_pid: int, scratch: str, command: list[str], *, passes_stdin: bool = False) -> int:
     """Run `command` as the module's docstring describes, and return its exit status."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
@@ -90,9 +98,9 @@ def supervise(parent_pid: int, scratch: str, command: list[str]) -> int:
     for signum in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(signum, lambda *_: None)
 
-    program = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+    program = subprocess.Popen(command, stdin=None if passes_stdin else subprocess.DEVNULL)
     while program.poll() is None and os.getppid() == parent_pid:
-        stop_requested, _, _ = select.select([sys.stdin], [], [], _POLL_SECONDS)
+        stop_requested, _, _ = select.select([] if passes_stdin else [sys.stdin], [], [], _POLL_SECONDS)
         if stop_requested:
             break
     _kill_descendants(program)
@@ -124,4 +132,6 @@ def _kill_descendants(program: subprocess.Popen[bytes]) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(supervise(parent_pid=int(sys.argv[1]), scratch=sys.argv[2], command=sys.argv[3:]))
+    is_stdio = sys.argv[1] == "--stdio"
+    arguments = sys.argv[2:] if is_stdio else sys.argv[1:]
+    sys.exit(supervise(int(arguments[0]), scratch=arguments[1], command=arguments[2:], passes_stdin=is_stdio))

@@ -223,8 +223,11 @@ class Verdict:
                 f"at episode.max_observation_tokens ({config.max_observation_tokens:,}). Raise it, or return less text."
             )
             yield Problem("truncated_observations", ["episode.max_observation_tokens"], message)
-        has_broken_tool = any(each.is_fatal and each.setting == "episode.tools" for each in self.failures)
-        if config.tools and not has_broken_tool and metrics["episode/tool_calls"] == metrics["episode/tool_errors"]:
+        has_broken_tool = any(
+            each.is_fatal and each.setting in ("episode.tools", "episode.mcp_servers") for each in self.failures
+        )
+        has_tools = config.tools or config.mcp_servers
+        if has_tools and not has_broken_tool and metrics["episode/tool_calls"] == metrics["episode/tool_errors"]:
             message = (
                 "the model made no tool call that worked, so the tools were not tested. Show a call in "
                 "data.system_prompt, or choose a model.path that was trained to call tools."
