@@ -142,11 +142,11 @@ def forward_passes() -> tuple[float, float]:
     has_started = threading.Event()  # Loading the model tests it on a few tokens.
     counts = {"sampling": 0, "learning": 0}
 
-    def count(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+    def count(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
         if has_started.is_set():
             counts["sampling" if torch.is_inference_mode_enabled() else "learning"] += inputs[0].numel()
 
-    model.get_input_embeddings().register_forward_pre_hook(count)
+    model.get_input_embeddings().register_forward_hook(count)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         config = {
             "output": folder,

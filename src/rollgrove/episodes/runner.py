@@ -15,6 +15,7 @@ from rollgrove.data.cells import BadRow
 from rollgrove.episodes.calling import EpisodeTools, ToolCaller
 from rollgrove.episodes.chat_format import ChatFormat
 from rollgrove.episodes.loading import EnvironmentSpec
+from rollgrove.episodes.sequences import append_observation, append_turn
 from rollgrove.episodes.step_results import read_step_result
 from rollgrove.episodes.tools import ServerFailure, Tool, ToolCall, error_text
 from rollgrove.rewards.outcomes import CallFailure
@@ -156,7 +157,7 @@ class EpisodeRunner:
             if len(trajectory.tokens) + len(tokens) >= self._request.sampling.max_new_tokens:
                 trajectory.finish_reason = "length"
                 return
-            self._append_observation(tokens, weight_version=completion.versions[-1])
+            append_observation(trajectory, tokens)
             self._episode.turns += observations
 
     async def _sample_turn(self, context: list[int], turn: int, num_cached_tokens: int) -> Trajectory:
@@ -172,25 +173,8 @@ class EpisodeRunner:
             previous_turn_tokens=num_cached_tokens,
         )
         (completion,) = await self._generate(request)
-
-        trajectory.tokens += completion.tokens
-        trajectory.logprobs += completion.logprobs
-        trajectory.loss_mask += completion.loss_mask
-        trajectory.versions += completion.versions
-        trajectory.text = completion.text
-        trajectory.parts = completion.parts
-        trajectory.finish_reason = completion.finish_reason
-        if completion.parts:
-            self._episode.turn_parts[len(self._episode.turns)] = completion.parts
-        self._episode.turns.append({"role": "assistant", "content": completion.text})
+        append_turn(trajectory, completion)
         return completion
-
-    def _append_observation(self, tokens: list[int], weight_version: int) -> None:
-        trajectory = self._trajectory
-        trajectory.tokens += tokens
-        trajectory.logprobs += [0.0] * len(tokens)
-        trajectory.loss_mask += [False] * len(tokens)
-        trajectory.versions += [weight_version] * len(tokens)
 
     async def _step_environment(self, completion: Trajectory) -> list[Message]:
         """Pass an assistant turn to the environment. Return its next messages, or none to end the episode."""

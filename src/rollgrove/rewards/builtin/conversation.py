@@ -13,6 +13,8 @@ def history_of(prompt: Prompt, trajectory: Trajectory) -> list[Message]:
         return list(prompt.messages)
 
     history = list(episode.messages_after_reset or prompt.messages)
+    if episode.by_agent and not any(prompt.text.strip() in message["content"] for message in history):
+        return list(prompt.messages)  # The agent has rewritten its history, and a judge must see the question.
     assistant_turns = [index for index, turn in enumerate(episode.turns) if turn["role"] == "assistant"]
     for index, turn in enumerate(episode.turns[: max(assistant_turns, default=0)]):
         parts = episode.turn_parts.get(index)
