@@ -1,7 +1,6 @@
 """Running episodes whose assistant turns are written in advance."""
 
 import asyncio
-from types import SimpleNamespace
 
 import rollgrove
 from rollgrove.data.rendering import PromptRenderer
@@ -10,6 +9,7 @@ from rollgrove.episodes.loading import load_environment
 from rollgrove.episodes.setup import EpisodeSetup, run_episodes
 from rollgrove.episodes.tools import Tool
 from rollgrove.types import GenerationRequest, Prompt, SamplingParams, Trajectory
+from support.chat_formats import source_of
 from support.components import config_with
 from support.episodes import letters
 
@@ -19,10 +19,7 @@ def episode_setup(tokenizer, tools=(), environment=None, settings=()):
     config = rollgrove.load_config(config_with(named), settings)
     tools = [tool if isinstance(tool, Tool) else Tool(tool) for tool in tools]
     renderer = PromptRenderer(tokenizer, config.data, [tool.schema for tool in tools])
-    source = SimpleNamespace(
-        tokenizer=tokenizer, stop_ids=frozenset([tokenizer.eos_token_id]), end_of_turn_text=None, thinking_formats=[]
-    )
-    chat = ChatFormat(source, renderer)
+    chat = ChatFormat(source_of(tokenizer), renderer)
     chat.check(tools)
     messages = [{"role": "user", "content": "go"}]
     prompt = Prompt(0, renderer.tokens([renderer.text(messages)])[0], "go", "7", {"total": 7, "more": [2]}, messages)

@@ -8,6 +8,7 @@ from unittest import mock
 import pyarrow
 import pyarrow.parquet
 import pytest
+from support.chat_formats import source_of
 from support.chat_models import CHATML, TRL_TEMPLATES, byte_tokenizer
 from support.prompts import build, prompt_texts
 from tokenizers import processors
@@ -208,7 +209,7 @@ def test_an_episode_renders_every_turn_with_the_variables_of_its_row():
     template = TRL_TEMPLATES["qwen3"]
     built = build([row], template)
     prompt = built.dataset[0]
-    chat = ChatFormat(built.tokenizer, built.setup.renderer, frozenset()).for_prompt(prompt)
+    chat = ChatFormat(source_of(built.tokenizer), built.setup.renderer).for_prompt(prompt)
 
     after_reset = built.tokenizer.decode(chat.prompt_after_reset(prompt.messages, "Go.", 99)[1])
     opening = [{"role": "user", "content": "When?\n\nGo."}]

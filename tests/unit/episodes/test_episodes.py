@@ -19,8 +19,9 @@ from transformers import AutoTokenizer
 
 from rollgrove import InputError
 from rollgrove.episodes import RunningTotal, calculator
+from rollgrove.episodes.formats.json_calls import parse_tool_calls
 from rollgrove.episodes.setup import run_episodes
-from rollgrove.episodes.tools import Tool, ToolCall, parse_tool_calls
+from rollgrove.episodes.tools import Tool, ToolCall
 from rollgrove.model.policy import TreePolicy
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.engines import SamplerContext
@@ -159,7 +160,7 @@ def test_a_template_without_tools_gets_them_in_words_and_an_unknown_format_is_re
     (trajectory,) = run_scripted([call("calculator", expression="2") * 2, "."], [calculator], tokenizer=plain)
     assert '<s>user You can use these tools:\n{"name": "calculator"' in plain.decode(trajectory.episode.prompt)
     assert decoded(trajectory, False).startswith("<s>user <tool_response>2</tool_response>\n<tool_response>2<")
-    with pytest.raises(InputError, match="writes a tool call as '<tool_call>calculator"):
+    with pytest.raises(InputError, match="writes a tool call as '<tool_call>NAME"):
         episode_setup(letters(TEMPLATE.replace("c.function | tojson", "c.function.name")), [calculator])
 
 

@@ -101,7 +101,8 @@ class _Scan:
         self._text = text
         self._position = 0
         self._next_matches: dict[re.Pattern[str], re.Match[str] | None] = {}
-        self._stray_tokens = [re.compile(re.escape(token)) for token in special_tokens if token in text]
+        # Where a special token is no marker, it is left out. The group keeps its pattern distinct from a marker's.
+        self._stray_tokens = [re.compile(f"({re.escape(token)})") for token in special_tokens if token in text]
         self._thinking_formats = [opened] if opened else parser.thinking_formats
         self._is_thinking = opened is not None
         self._statements: list[list[str]] = [[]]
