@@ -141,7 +141,10 @@ class ChatFormat:
         if not self._renderer.uses_chat_template:
             return self._encode("".join(message["content"] for message in messages))
         support = self._support if calls or self._tools or uses_tools(messages) else None
-        between_turns = BetweenTurns(self._turn_renderer, self._detokenizer, support, self._encode)
+        # Some templates add the tools to every system message.
+        has_system_message = any(message["role"] == "system" for message in messages)
+        renderer = self._renderer if has_system_message else self._turn_renderer
+        between_turns = BetweenTurns(renderer, self._detokenizer, support, self._encode)
         return between_turns.tokens(turn_tokens, messages, calls)
 
     def parse_turn(

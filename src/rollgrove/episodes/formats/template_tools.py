@@ -131,7 +131,6 @@ class TemplateTools:
         conversations = [
             [reply, DUMMY_QUESTION],
             [reply, result],
-            [reply, {"role": "system", "content": "1"}, DUMMY_QUESTION],
             [calling_turn([ToolCall("NAME", {"KEY": MARKER})]), result],
         ]
         return self.describes_tools and any(
