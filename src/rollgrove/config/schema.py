@@ -17,6 +17,7 @@ from rollgrove.config.model import ModelConfig, TeacherConfig
 from rollgrove.config.outputs import CheckpointConfig, LogConfig
 from rollgrove.config.reward import RewardConfig
 from rollgrove.config.rollout import EPISODE_SOURCES, EpisodeConfig, RolloutConfig
+from rollgrove.config.sandbox import SandboxConfig
 from rollgrove.config.tasks import TASK_SECTIONS, TaskConfig, as_task_list, check_tasks
 from rollgrove.config.train import EvalConfig, TrainConfig
 from rollgrove.config.ttrl import TtrlConfig
@@ -61,6 +62,7 @@ class Config(Section):
     curriculum: CurriculumConfig | None = None
     rollout: RolloutConfig = RolloutConfig()
     episode: EpisodeConfig = EpisodeConfig()
+    sandbox: SandboxConfig = SandboxConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     critic: CriticConfig = CriticConfig()
     teacher: TeacherConfig | None = None

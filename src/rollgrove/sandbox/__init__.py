@@ -1,1 +1,7 @@
 """Running code that a model has written, without access to the network or to the files of the user."""
+
+from rollgrove.config.sandbox import SandboxConfig
+from rollgrove.sandbox.result import Result, SandboxError
+from rollgrove.sandbox.running import run_python
+
+__all__ = ["Result", "SandboxConfig", "SandboxError", "run_python"]

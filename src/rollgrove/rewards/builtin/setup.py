@@ -13,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 import rollgrove.rewards
 from rollgrove.config import Config
+from rollgrove.config.sandbox import SANDBOXED_REWARDS
 from rollgrove.rewards.builtin.graders import GRADERS, Grader
 from rollgrove.rewards.builtin.llm_judge import check_judge
 from rollgrove.rewards.builtin.structured_output import check_json_schema
@@ -29,6 +30,8 @@ class BuiltinInfo(NamedTuple):
     """Slow work that is done once, outside `reward.timeout_s`. A reward that has any gets a worker to itself."""
     check_row: Callable[[Row], None] | None = None
     """A function that raises `ValueError` for a dataset row that the reward can't use."""
+    needs_sandbox: Callable[[Row], bool] | None = None
+    """A function that says whether a row is graded in the sandbox. If any is, `plan` checks that one can start."""
 
 
 def built_in_name(function: Callable[..., Any]) -> str | None:
@@ -40,6 +43,8 @@ def kwargs_from_config(function: Callable[..., Any], config: Config) -> dict[str
     """Return the arguments that a built-in reward takes from the run's settings. The user must not set them again."""
     if built_in_name(function) == "overlong":
         return {"max_new_tokens": config.rollout.max_new_tokens}
+    if built_in_name(function) in SANDBOXED_REWARDS:
+        return {"sandbox": config.sandbox}
     return {}
 
 

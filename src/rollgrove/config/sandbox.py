@@ -1,0 +1,49 @@
+"""The `sandbox` config section."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from rollgrove.config.base import PositiveFloat, PositiveInt, Section
+
+SANDBOXED_REWARDS = ("code", "reasoning_gym")
+"""The built-in rewards that use the sandbox. They get this section as their argument `sandbox`."""
+SANDBOXED_TOOLS = ("python",)
+
+
+class SandboxConfig(Section):
+    """The `sandbox` section: where a model's code runs, and its limits. For the `code` reward and the `python` tool."""
+
+    timeout_s: PositiveFloat = 5.0
+    """The time for one program, or for all tests of one completion, in seconds. It counts CPU time and sleep, but not
+    the wait for a free core."""
+    max_memory_mb: Annotated[int, Field(ge=64)] = 1024
+    """The memory for all processes and files of one program together, in MiB."""
+    max_processes: PositiveInt = 16
+    """The maximum number of processes and threads of one program."""
+    max_output_kb: PositiveInt = 4096
+    """The maximum output of one program, or of one test, in KiB."""
+    concurrency: PositiveInt | None = None
+    """The maximum number of calls of the `python` tool that run at the same time. Default: the number of CPU cores, or
+    32 with `url`."""
+    url: str | None = None
+    """The address of a SandboxFusion server, such as `http://localhost:8080`. The code then runs there, and not in
+    bubblewrap (verl: `sandbox_fusion.url`)."""
+    unsafe: bool = False
+    """Run the code without isolation, where bubblewrap can't start. It can then read and change your files, and use the
+    network. Only for a container or a machine that you can throw away."""
+
+    @field_validator("url")
+    @classmethod
+    def _check_url(cls, url: str | None) -> str | None:
+        if url is not None and not url.startswith(("http://", "https://")):
+            raise ValueError("sandbox.url should start with http:// or https://, as in http://localhost:8080.")
+        return url
+
+    @model_validator(mode="after")
+    def _check_remote_settings(self) -> Self:
+        if self.url and self.unsafe:
+            raise ValueError("sandbox.url and sandbox.unsafe are both set, but code runs in one place. Remove one.")
+        if self.url and self.max_processes != type(self).model_fields["max_processes"].default:
+            raise ValueError("sandbox.max_processes is set, but the server at sandbox.url has its own. Remove it.")
+        return self
