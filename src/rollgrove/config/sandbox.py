@@ -1,10 +1,11 @@
 """The `sandbox` config section."""
 
+from collections.abc import Collection, Iterable
 from typing import Annotated, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from rollgrove.config.base import PositiveFloat, PositiveInt, Section
+from rollgrove.config.base import NonEmptyStr, OneOrMore, PositiveFloat, PositiveInt, Section
 
 SANDBOXED_REWARDS = ("code", "reasoning_gym")
 """The built-in rewards that use the sandbox. They get this section as their argument `sandbox`."""
@@ -23,6 +24,8 @@ class SandboxConfig(Section):
     """The maximum number of processes and threads of one program."""
     max_output_kb: PositiveInt = 4096
     """The maximum output of one program, or of one test, in KiB."""
+    read_only: Annotated[tuple[NonEmptyStr, ...], OneOrMore] = ()
+    """More files or folders that the code may read, as absolute paths. A Python from Nix or Spack needs their store."""
     concurrency: PositiveInt | None = None
     """The maximum number of calls of the `python` tool that run at the same time. Default: the number of CPU cores, or
     32 with `url`."""
@@ -41,9 +44,47 @@ class SandboxConfig(Section):
         return url
 
     @model_validator(mode="after")
-    def _check_remote_settings(self) -> Self:
+    def _check_place(self) -> Self:
         if self.url and self.unsafe:
             raise ValueError("sandbox.url and sandbox.unsafe are both set, but code runs in one place. Remove one.")
         if self.url and self.max_processes != type(self).model_fields["max_processes"].default:
             raise ValueError("sandbox.max_processes is set, but the server at sandbox.url has its own. Remove it.")
+        if self.read_only and (self.url or self.unsafe):
+            raise ValueError("sandbox.read_only is only for bubblewrap, not sandbox.url or sandbox.unsafe. Remove it.")
         return self
+
+    @property
+    def max_memory_bytes(self) -> int:
+        return self.max_memory_mb << 20
+
+    @property
+    def max_output_bytes(self) -> int:
+        return self.max_output_kb << 10
+
+    @property
+    def max_wall_seconds(self) -> float:
+        """The time after which a program that has neither ended nor used up `timeout_s` is a failure of the sandbox."""
+        return 60 + 20 * self.timeout_s
+
+
+def check_sandbox_is_used(sandbox: SandboxConfig, rewards: Iterable[str], tools: Iterable[object]) -> None:
+    """Raise `ValueError` for a setting that has no effect. `rewards` and `tools` are the entries of all tasks."""
+    changed_keys = [key for key, value in sandbox if value != getattr(SandboxConfig(), key)]
+    if not changed_keys or any(_names_one_of(tool, SANDBOXED_TOOLS) for tool in tools):
+        return
+    if not any(_names_one_of(reward, (*SANDBOXED_REWARDS, "by_data_source")) for reward in rewards):
+        raise ValueError(
+            f"sandbox.{changed_keys[0]} is set, but nothing uses the sandbox. Remove it, or add code to "
+            "reward.functions or python to episode.tools."
+        )
+    if "concurrency" in changed_keys:
+        raise ValueError(
+            "sandbox.concurrency is set, but episode.tools does not have python. Remove it: reward.workers sets how "
+            "many rewards run at once."
+        )
+
+
+def _names_one_of(entry: object, builtin_names: Collection[str]) -> bool:
+    """Return whether an entry names one of these built-in functions, or a Python object that is called the same."""
+    location, _, name = str(entry).rpartition(":")
+    return name in builtin_names and (not location or location.startswith(("rollgrove.", "<")))

@@ -17,7 +17,7 @@ from rollgrove.config.model import ModelConfig, TeacherConfig
 from rollgrove.config.outputs import CheckpointConfig, LogConfig
 from rollgrove.config.reward import RewardConfig
 from rollgrove.config.rollout import EPISODE_SOURCES, EpisodeConfig, RolloutConfig
-from rollgrove.config.sandbox import SandboxConfig
+from rollgrove.config.sandbox import SandboxConfig, check_sandbox_is_used
 from rollgrove.config.tasks import TASK_SECTIONS, TaskConfig, as_task_list, check_tasks
 from rollgrove.config.train import EvalConfig, TrainConfig
 from rollgrove.config.ttrl import TtrlConfig
@@ -115,6 +115,13 @@ class Config(Section):
             check_tasks(self.tasks, self.changed_keys(*TASK_SECTIONS))
         else:
             check_learning_signal(self)
+        return self
+
+    @model_validator(mode="after")
+    def _check_sandbox_is_used(self) -> Self:
+        configs = self.task_configs()
+        rewards = [entry.function for config in configs for entry in config.reward.functions]
+        check_sandbox_is_used(self.sandbox, rewards, [tool for config in configs for tool in config.episode.tools])
         return self
 
     @model_validator(mode="after")
