@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from rollgrove.config.sandbox import SandboxConfig
+
 Limit = Literal["time", "memory", "processes", "output"]
 
 
@@ -24,3 +26,14 @@ class Result:
     @property
     def ok(self) -> bool:
         return self.exit_status == 0
+
+
+def describe_limit(limit: Limit, config: SandboxConfig) -> str:
+    """Say why a program was ended. The model reads this after a tool call, so a change to it changes training."""
+    amounts = {
+        "time": f"{config.timeout_s:g} s",
+        "memory": f"{config.max_memory_mb} MiB",
+        "processes": str(config.max_processes),
+        "output": f"{config.max_output_kb} KiB",
+    }
+    return f"the program exceeded the limit on {limit} ({amounts[limit]})"

@@ -14,6 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 import rollgrove.rewards
 from rollgrove.config import Config
 from rollgrove.config.sandbox import SANDBOXED_REWARDS
+from rollgrove.rewards.builtin.coding.suites import check_tests
 from rollgrove.rewards.builtin.graders import GRADERS, Grader
 from rollgrove.rewards.builtin.llm_judge import check_judge
 from rollgrove.rewards.builtin.structured_output import check_json_schema
@@ -70,6 +71,8 @@ def set_up_builtin(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> B
                 raise ValueError(f"buffer is {options['buffer']}, but should be from 1 to rollout.max_new_tokens")
         case "json_schema":
             return BuiltinInfo(check_row=check_json_schema(options["schema"], options["column"]))
+        case "code":
+            return BuiltinInfo(check_row=partial(check_tests, options["column"]), needs_sandbox=lambda _: True)
         case "judge":
             check_judge(**{key: options[key] for key in inspect.signature(check_judge).parameters})
         case "reward_model":

@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any
 
 from rollgrove.rewards.builtin.json_text import Extraction, read_response
+from rollgrove.rewards.builtin.row_values import required_cell
 from rollgrove.types import Row, Score
-from rollgrove.utils.text import did_you_mean, excerpt
+from rollgrove.utils.text import excerpt
 from rollgrove.utils.thinking import response_of
 
 _DEFAULT_COLUMN = "schema"
@@ -82,15 +83,7 @@ def _check_row(column: str | None, row: Row) -> None:
 def _schema_in_row(row: Row, column: str | None) -> Any:
     """Return the schema in a row's column. A dot in `column` selects a nested value."""
     column = _DEFAULT_COLUMN if column is None else column
-    cell: Any = row
-    for key in [column] if column in row else column.split("."):
-        cell = cell.get(key) if isinstance(cell, Mapping) else None
-    if cell is None or (isinstance(cell, str) and not cell.strip()):
-        hint = "" if column in row else did_you_mean(column, map(str, row))
-        raise ValueError(
-            f"there is no schema in the column {column}.{hint} Fill that column, or set column or schema in the "
-            "reward's kwargs"
-        )
+    cell = required_cell(row, column, "is no schema", "set column or schema in the reward's kwargs")
     return _without_null_keywords(cell)
 
 
