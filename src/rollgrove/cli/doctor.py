@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 
 from rollgrove.utils import extras
+from rollgrove.utils.cores import count_usable_cores
 from rollgrove.utils.redaction import Redactor
 from rollgrove.utils.text import LabelledLines, error_summary, format_bytes, format_labelled_lines, pluralize
 
@@ -66,6 +67,7 @@ def diagnosis() -> str:
         ("related", ", ".join(related_versions) or "no package that is known to conflict"),
         *device_lines,
         ("disk", f"{format_bytes(shutil.disk_usage('.').free)} free in the working directory"),
+        ("sandbox", _describe_sandbox()),
     ]
     for index, extra in enumerate(extras.MODULES):
         label = "extras" if index == 0 else ""
@@ -127,7 +129,7 @@ def _import_problems() -> Iterator[str]:
 
 def _inspect_devices() -> tuple[LabelledLines, list[str]]:
     """Return the lines that describe the CPU, the memory and the GPUs, and the problems that were found with them."""
-    cores = _count_usable_cores()
+    cores = count_usable_cores()
     try:
         import torch
 
@@ -181,10 +183,17 @@ def _gpu_problems(gpus: Sequence[Any], cuda_version: str | None) -> Iterator[str
         yield f"the GPU kernels can't be used, which slows steps: {reason}."
 
 
-def _count_usable_cores() -> int:
-    if sys.platform == "linux":
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+def _describe_sandbox() -> str:
+    """Say whether a model's code can run here. If not, that is no problem for the many runs that execute none."""
+    try:
+        from rollgrove.sandbox import sandbox_problem
+
+        problem = sandbox_problem()
+    except Exception as error:  # a missing library must not hide the other lines
+        problem = error_summary(error)
+    if problem is None:
+        return "bubblewrap works"
+    return f"none, so the code reward and the python tool need sandbox.url: {problem}"
 
 
 def _can_build_cpu_kernels() -> bool:

@@ -1,14 +1,14 @@
 """The `sandbox` config section."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Annotated, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from rollgrove.config.base import NonEmptyStr, OneOrMore, PositiveFloat, PositiveInt, Section
+from rollgrove.config.base import FunctionEntry, NonEmptyStr, OneOrMore, PositiveFloat, PositiveInt, Section
 
-SANDBOXED_REWARDS = ("code", "reasoning_gym")
-"""The built-in rewards that use the sandbox. They get this section as their argument `sandbox`."""
+SANDBOXED_REWARDS = ("code", "reasoning_gym", "by_data_source")
+"""The rewards that get this section as their argument `sandbox`. The last is that of the verl front end."""
 SANDBOXED_TOOLS = ("python",)
 
 
@@ -43,6 +43,14 @@ class SandboxConfig(Section):
             raise ValueError("sandbox.url should start with http:// or https://, as in http://localhost:8080.")
         return url
 
+    @field_validator("read_only")
+    @classmethod
+    def _check_paths(cls, paths: tuple[str, ...]) -> tuple[str, ...]:
+        for path in paths:
+            if not path.startswith("/"):
+                raise ValueError(f"sandbox.read_only has {path}, but needs absolute paths. Begin it with /.")
+        return paths
+
     @model_validator(mode="after")
     def _check_place(self) -> Self:
         if self.url and self.unsafe:
@@ -66,25 +74,32 @@ class SandboxConfig(Section):
         """The time after which a program that has neither ended nor used up `timeout_s` is a failure of the sandbox."""
         return 60 + 20 * self.timeout_s
 
+    def used_by(self, rewards: Iterable[FunctionEntry], tools: Iterable[str]) -> "SandboxConfig":
+        """Return this section with the defaults in place of the settings that these rewards and tools don't use."""
+        if any(_names_one_of(tool, SANDBOXED_TOOLS) for tool in tools):
+            return self
+        if any(_names_one_of(reward.function, SANDBOXED_REWARDS) for reward in rewards):
+            return self.model_copy(update={"concurrency": None})
+        return SandboxConfig()
 
-def check_sandbox_is_used(sandbox: SandboxConfig, rewards: Iterable[str], tools: Iterable[object]) -> None:
-    """Raise `ValueError` for a setting that has no effect. `rewards` and `tools` are the entries of all tasks."""
-    changed_keys = [key for key, value in sandbox if value != getattr(SandboxConfig(), key)]
-    if not changed_keys or any(_names_one_of(tool, SANDBOXED_TOOLS) for tool in tools):
-        return
-    if not any(_names_one_of(reward, (*SANDBOXED_REWARDS, "by_data_source")) for reward in rewards):
+
+def check_sandbox_is_used(sandbox: SandboxConfig, used_parts: Sequence[SandboxConfig]) -> None:
+    """Raise `ValueError` for a setting that no task uses. `used_parts` has the result of `used_by` for each task."""
+    for key, value in sandbox:
+        if any(getattr(part, key) == value for part in used_parts):
+            continue
+        if key == "concurrency":
+            raise ValueError(
+                "sandbox.concurrency is set, but episode.tools does not have python. Remove it: reward.workers sets "
+                "how many rewards run at once."
+            )
         raise ValueError(
-            f"sandbox.{changed_keys[0]} is set, but nothing uses the sandbox. Remove it, or add code to "
-            "reward.functions or python to episode.tools."
-        )
-    if "concurrency" in changed_keys:
-        raise ValueError(
-            "sandbox.concurrency is set, but episode.tools does not have python. Remove it: reward.workers sets how "
-            "many rewards run at once."
+            f"sandbox.{key} is set, but nothing uses the sandbox. Remove it, or add code to reward.functions or python "
+            "to episode.tools."
         )
 
 
-def _names_one_of(entry: object, builtin_names: Collection[str]) -> bool:
+def _names_one_of(entry: str, builtin_names: Collection[str]) -> bool:
     """Return whether an entry names one of these built-in functions, or a Python object that is called the same."""
-    location, _, name = str(entry).rpartition(":")
+    location, _, name = entry.rpartition(":")
     return name in builtin_names and (not location or location.startswith(("rollgrove.", "<")))

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from rollgrove.config.algorithm import AlgorithmConfig, CriticConfig
 from rollgrove.config.base import (
@@ -119,9 +119,12 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_sandbox_is_used(self) -> Self:
-        configs = self.task_configs()
-        rewards = [entry.function for config in configs for entry in config.reward.functions]
-        check_sandbox_is_used(self.sandbox, rewards, [tool for config in configs for tool in config.episode.tools])
+        try:
+            configs = self.task_configs()
+        except ValidationError:  # `load_config` reports this, with the task's name
+            return self
+        used_parts = [self.sandbox.used_by(config.reward.functions, config.episode.tools) for config in configs]
+        check_sandbox_is_used(self.sandbox, used_parts)
         return self
 
     @model_validator(mode="after")
@@ -170,7 +173,8 @@ class Config(Section):
         if not any(tree["episode"].get(key) for key in EPISODE_SOURCES):
             tree["episode"] = task.episode  # The top level's limits are for the tasks that have episodes.
         sections = _TaskSections.model_validate(_with_default_reward(tree, has_ttrl=self.ttrl is not None))
-        return self.model_copy(update={"tasks": (), **dict(sections)})
+        sandbox = self.sandbox.used_by(sections.reward.functions, sections.episode.tools)
+        return self.model_copy(update={"tasks": (), "sandbox": sandbox, **dict(sections)})
 
     def task_configs(self) -> list["Config"]:
         return [self.for_task(name) for name in self.task_names]

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 from collections.abc import AsyncIterator, Callable
 from functools import cache, partial
 from typing import Any
@@ -11,6 +10,7 @@ from rollgrove.episodes.tools import ServerFailure, Tool
 from rollgrove.rewards.functions import without_partials
 from rollgrove.sandbox import SandboxConfig, SandboxError, run_python
 from rollgrove.sandbox.result import describe_limit
+from rollgrove.utils.cores import count_usable_cores
 from rollgrove.utils.text import tail
 
 _CONCURRENCY_WITH_URL = 32
@@ -81,4 +81,4 @@ class _SandboxSlots:
 @cache
 def _slots_for(sandbox: SandboxConfig) -> _SandboxSlots:
     """Return the slots that all tasks of a run share."""
-    return _SandboxSlots(sandbox.concurrency or (_CONCURRENCY_WITH_URL if sandbox.url else usable_cores()))
+    return _SandboxSlots(sandbox.concurrency or (_CONCURRENCY_WITH_URL if sandbox.url else count_usable_cores()))

@@ -8,7 +8,7 @@ from rollgrove.episodes.python_tool import python
 from rollgrove.errors import InputError
 from rollgrove.preflight.task_inputs import TaskInputs, naming_task
 from rollgrove.rewards.functions import without_partials
-from rollgrove.sandbox import sandbox_problem
+from rollgrove.sandbox import require_sandbox
 from rollgrove.types import Row
 
 # The sandbox's clock stops while a program waits for a core, but the time-out of the whole call does not.
@@ -28,41 +28,23 @@ def check_sandbox(tasks: Sequence[TaskInputs], *, runs_here: bool) -> list[str]:
 
     `runs_here` is false in a plan for another machine, about whose sandbox this one says nothing.
     """
-    labels = []
+    users = []
     for task in tasks:
         with naming_task(task.name):
             for use in _uses(task):
                 _check_timeout(use, task.config.sandbox)
-                labels.append(use.label)
-    if not labels:
+                users.append((use.label, task.config.sandbox))
+    if not users:
         return []
 
-    sandbox = tasks[0].config.sandbox
+    label, sandbox = users[0]
     if runs_here:
-        require_sandbox(labels[0], sandbox)
+        require_sandbox(label, sandbox)
     if sandbox.unsafe:
         return ["sandbox.unsafe is set, so the model's code can read and change your files, and use the network."]
     if not runs_here and not sandbox.url:
-        return [f"{labels[0]} needs a sandbox on the other machine. `rollgrove doctor` there says whether it has one."]
+        return [f"{label} needs a sandbox on the other machine. `rollgrove doctor` there says whether it has one."]
     return []
-
-
-def require_sandbox(label: str, sandbox: SandboxConfig) -> None:
-    """Raise `InputError` unless a program runs in the sandbox. `label` names what needs it."""
-    problem = sandbox_problem(sandbox)
-    if problem is None:
-        return
-    if sandbox.url:
-        cures = "Start a SandboxFusion server there, or correct sandbox.url."
-    elif sandbox.unsafe:
-        cures = "Check the limits in the sandbox section."
-    else:
-        cures = (
-            "The sandbox needs bubblewrap and user namespaces, which containers often forbid. Or set sandbox.url to a "
-            "SandboxFusion server. On a machine that you can throw away, sandbox.unsafe=true runs the code without "
-            "isolation."
-        )
-    raise InputError(f"{label} runs the model's code, but no sandbox can start: {problem.rstrip('.')}. {cures}")
 
 
 def _uses(task: TaskInputs) -> Iterator[_Use]:

@@ -117,6 +117,8 @@ def _check_rewards_fit_algorithm(config: Config, rewards: Sequence[LoadedFunctio
             "ttrl is set, but no function in reward.functions has both a non-zero weight and a parameter named answer, "
             "so the votes would go unused. Add a grader such as math, or give your function that parameter."
         )
+    if config.ttrl and any(built_in_name(reward.function) == "code" for reward in rewards):
+        raise InputError("the tests of the reward code are labels, and ttrl must not train on labels. Remove one.")
     if config.ttrl and any(reward.builtin_info.check_row for reward in rewards):
         raise InputError(
             "json_schema takes its schema from each row, but ttrl removes all that looks like a label from the rows, "

@@ -2,6 +2,6 @@
 
 from rollgrove.config.sandbox import SandboxConfig
 from rollgrove.sandbox.result import Result, SandboxError
-from rollgrove.sandbox.running import run_python, sandbox_problem
+from rollgrove.sandbox.running import require_sandbox, run_python, sandbox_problem
 
-__all__ = ["Result", "SandboxConfig", "SandboxError", "run_python", "sandbox_problem"]
+__all__ = ["Result", "SandboxConfig", "SandboxError", "require_sandbox", "run_python", "sandbox_problem"]

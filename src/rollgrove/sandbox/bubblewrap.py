@@ -107,8 +107,11 @@ def _file_arguments(config: SandboxConfig) -> list[str]:
 
 def _visible_paths(config: SandboxConfig) -> list[Path]:
     """Return the paths to mount. One with a symbolic link in it is mounted under both of its names."""
-    names = [*_SYSTEM_PATHS, interpreter.executable(), *interpreter.library_folders(), *interpreter.package_folders()]
-    paths = {Path(name) for name in (*names, *config.read_only) if Path(name).exists()}
+    for name in config.read_only:
+        if not Path(name).exists():
+            raise SandboxError(f"sandbox.read_only has {name}, which does not exist")
+    names = [*_SYSTEM_PATHS, *interpreter.library_folders(), *interpreter.package_folders(), *config.read_only]
+    paths = {path for path in (interpreter.executable(), *map(Path, names)) if path.exists()}
     paths |= {path.resolve() for path in paths}
     return sorted(path for path in paths if paths.isdisjoint(path.parents))
 
@@ -121,7 +124,9 @@ def _can_limit_tmpfs(program: str) -> bool:
 
 def _pipe(reader_stack: contextlib.ExitStack, writer_stack: contextlib.ExitStack) -> tuple[BinaryIO, BinaryIO]:
     reader, writer = os.pipe()
-    return reader_stack.enter_context(os.fdopen(reader, "rb", 0)), writer_stack.enter_context(os.fdopen(writer, "wb", 0))
+    return reader_stack.enter_context(os.fdopen(reader, "rb", 0)), writer_stack.enter_context(
+        os.fdopen(writer, "wb", 0)
+    )
 
 
 def _read_child_pid(info: BinaryIO) -> int | None:

@@ -1,6 +1,7 @@
 """Run a Python program in the place that the `sandbox` section selects."""
 
 from rollgrove.config.sandbox import SandboxConfig
+from rollgrove.errors import InputError
 from rollgrove.sandbox.local import run_locally
 from rollgrove.sandbox.result import Result, SandboxError
 from rollgrove.utils.text import tail
@@ -31,3 +32,21 @@ def sandbox_problem(config: SandboxConfig | None = None) -> str | None:
     if result.limit:
         return f"even an empty program exceeds the limit on {result.limit}"
     return f"Python does not work in the sandbox: {tail(result.stderr.strip(), 300)}"
+
+
+def require_sandbox(label: str, sandbox: SandboxConfig) -> None:
+    """Raise `InputError` unless a program runs in the sandbox. `label` names what needs it."""
+    problem = sandbox_problem(sandbox)
+    if problem is None:
+        return
+    if sandbox.url:
+        cures = "Start a SandboxFusion server there, or correct sandbox.url."
+    elif sandbox.unsafe:
+        cures = "Check the limits in the sandbox section."
+    else:
+        cures = (
+            "The sandbox needs bubblewrap and user namespaces, which containers often forbid. Or set sandbox.url to a "
+            "SandboxFusion server. On a machine that you can throw away, sandbox.unsafe=true runs the code without "
+            "isolation."
+        )
+    raise InputError(f"{label} runs the model's code, but no sandbox can start: {problem.rstrip('.')}. {cures}")

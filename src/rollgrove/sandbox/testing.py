@@ -42,7 +42,8 @@ class Verdict:
 
 def run_tests(code: str, suite: Suite, config: SandboxConfig) -> Verdict:
     """Test `code`. The limits are for all tests together. A failure of the sandbox raises `SandboxError`."""
-    request = {"code": code, "suite": suite.content | {"max_output": config.max_output_bytes}}
+    max_output = min(config.max_output_bytes, config.max_memory_bytes)  # a test's output is a file in memory
+    request = {"code": code, "suite": suite.content | {"max_output": max_output}}
     # The checker is not one of the code's processes, nor is the process that starts a script for each test.
     harness_processes = 2 if suite.content["kind"] == "scripts" else 1
     limits = {

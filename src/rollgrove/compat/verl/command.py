@@ -16,12 +16,14 @@ from typing import Literal
 from rollgrove.compat.verl.keys import canonical_key, look_up
 from rollgrove.compat.verl.placement import is_node_address
 from rollgrove.compat.verl.rewards import BY_DATA_SOURCE, check_data_sources
+from rollgrove.compat.verl.scorers import CODE_SOURCES
 from rollgrove.compat.verl.translate import Translation, translate
 from rollgrove.config import Config, load_config
 from rollgrove.config.keys import FIELDS
 from rollgrove.config.yaml_text import dump_yaml
 from rollgrove.errors import InputError
 from rollgrove.rewards.loading import add_to_import_path
+from rollgrove.sandbox import require_sandbox
 from rollgrove.utils.command_line import exit_on_error, import_api, output_to_stderr
 from rollgrove.utils.logs import log_to_stderr
 from rollgrove.utils.text import print_text
@@ -92,10 +94,7 @@ def run_trainer(arguments: Sequence[str], options: Options, module: str | None =
             print_text(f"notice: {notice}", error=True)
         return dump_yaml(config.for_saving()).rstrip()
 
-    for entry in config.reward.functions:
-        if entry.function == BY_DATA_SOURCE:
-            column = str(entry.arguments["data_source"]).removeprefix("row.")
-            check_data_sources([*config.data.train, *(config.data.eval or ())], column)
+    _check_scorers(config)
 
     # These imports load torch, which is slow, so they come after everything that does not need it.
     import_api()
@@ -126,6 +125,18 @@ def _sets_rollgrove_key(argument: str) -> bool:
     """Return whether a KEY=VALUE argument has a key that rollgrove knows and verl does not."""
     key = argument.partition("=")[0]
     return key in FIELDS and look_up(canonical_key(key)) is None
+
+
+def _check_scorers(config: Config) -> None:
+    """Check that each data source has a scorer, and that those for code have a sandbox."""
+    for entry in config.reward.functions:
+        if entry.function != BY_DATA_SOURCE:
+            continue
+        column = str(entry.arguments["data_source"]).removeprefix("row.")
+        sources = check_data_sources([*config.data.train, *(config.data.eval or ())], column)
+        code_sources = sorted(sources.intersection(CODE_SOURCES))
+        if code_sources:
+            require_sandbox(f"the scorer for {code_sources[0]}", config.sandbox)
 
 
 def _build_config(translation: Translation, options: Options) -> Config:

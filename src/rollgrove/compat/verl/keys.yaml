@@ -143,6 +143,8 @@ translated:
   reward.reward_kwargs.overlong_buffer_cfg.penalty_factor: [0.0, The factor of the overlong reward in the total reward]
   reward.reward_kwargs.max_resp_len: [null, "Must equal `max_response_length`"]
   reward.reward_kwargs.*: [null, "More keyword arguments for the reward function, with the `batch` reward manager"]
+  reward.sandbox_fusion.url: [null, "`sandbox.url`"]
+  reward.sandbox_fusion.memory_limit_mb: [1024, "`sandbox.max_memory_mb`, if there is a URL"]
   reward.reward_model.enable: [false, "The reward `reward_model`, on the CPU"]
   reward.reward_model.model_path: [null, The reward model's path]
   reward_model.model.trust_remote_code: [null, "The option `trust_remote_code` of `reward_model`"]
@@ -191,6 +193,8 @@ aliases:
   reward.reward_manager.name: "{reward_model.reward_manager,reward_manager.name}"
   reward.reward_kwargs.*: reward_model.reward_kwargs.*
   reward.reward_kwargs.overlong_buffer_cfg.*: "{reward_model.reward_kwargs.overlong_buffer_cfg,reward_model.overlong_buffer}.*"
+  reward.sandbox_fusion.url: "{reward_model.,}sandbox_fusion.url"
+  reward.sandbox_fusion.memory_limit_mb: "{reward_model.,}sandbox_fusion.memory_limit_mb"
   reward.reward_model.enable: reward_model.enable
   reward.reward_model.model_path: reward_model.model.path
   ttrl.n_votes_per_prompt: "{reward_model.reward_kwargs.n_votes_per_prompt,arr.rollout.n_vote}"
@@ -264,7 +268,6 @@ unsupported:
     arr.rollout.enable_rollout_routing_replay: [false]
     arr.model.override_config.moe_config.freeze_moe_router: [false]
     arr.actor.load_weight: [true]
-    "{reward.,reward_model.,}sandbox_fusion.url": [null]
     trainer.default_hdfs_dir: [null]
   use the fully-async entry module for asynchronous training:
     trainer.v1.trainer_mode: [sync]
@@ -290,6 +293,7 @@ placement:
   - arr.rollout.{engine_kwargs,checkpoint_engine,disaggregation,layer_name_map,server,mtp,qat}.*
   - "{arr.hybrid_engine,{arr,critic,reward_model}.nccl_timeout,model_engine}"
   - data.{use_shm,val_batch_size,dataloader_num_workers,filter_overlong_prompts_workers}
+  - "{reward.,reward_model.,}sandbox_fusion.max_concurrent"
   - reward.{num_workers,reward_model.{enable_resource_pool,n_gpus_per_node,nnodes,rollout.*}}
   - reward_model.{num_workers,enable_resource_pool,n_gpus_per_node,nnodes,rollout.*,strategy,micro_batch_size,micro_batch_size_per_gpu,use_dynamic_bsz,forward_max_token_len_per_gpu,launch_reward_fn_async,ulysses_sequence_parallel_size,use_reward_loop,model.{use_shm,use_remove_padding,use_fused_kernels}}
   - distillation.{n_gpus_per_node,nnodes,teacher_models.teacher_model.{num_replicas,inference.*}}
@@ -329,5 +333,5 @@ ignored:
     - distillation.{teacher_key,teacher_models.teacher_model.key,distillation_loss.{topk,log_prob_min_clamp,use_chunked_topk,chunked_topk_chunk_size}}
     - critic.{load_weight,optim.{min_lr,min_lr_ratio,num_cycles,lr_decay_steps},model.{trust_remote_code,lora_alpha,target_modules,exclude_modules,lora.*}}
     - data.{custom_cls.name,sampler.class_name,datagen.name}
-    - "{{reward.reward_manager,reward_manager}.module.name,reward_model.reward_loop_class_name,{reward.,reward_model.,}sandbox_fusion.{max_concurrent,memory_limit_mb}}"
+    - "{{reward.reward_manager,reward_manager}.module.name,reward_model.reward_loop_class_name}"
     - "{distillation,skip,trainer.v1}.*"

@@ -43,6 +43,17 @@ def translate_reward_functions(verl: VerlSettings, reward_manager: str, uses_ttr
     return entries
 
 
+def translate_sandbox(verl: VerlSettings, main_reward: str) -> dict[str, Any]:
+    """Return the `sandbox` settings. As in verl, only the scorers by data source use SandboxFusion."""
+    url = verl.get_str("reward.sandbox_fusion.url")
+    if not url:
+        return {}
+    if main_reward != BY_DATA_SOURCE:
+        verl.refuse("reward.sandbox_fusion.url", "only the built-in scorers for code use it. Remove it.")
+        return {}
+    return {"sandbox.url": url, "sandbox.max_memory_mb": verl.get_positive_int("reward.sandbox_fusion.memory_limit_mb")}
+
+
 def translate_gdpo_rewards(verl: VerlSettings, entries: list[dict[str, Any]]) -> dict[str, Any]:
     """Return `algorithm.gdpo_fields`: the fields of the main reward that GDPO normalizes, with their weights."""
     if len(entries) > 1:
@@ -142,11 +153,12 @@ def _problem_with_ttrl_reward_file(path: str) -> str | None:
     return "needs verl to import" if _VERL_IMPORT.search(source) else None
 
 
-def check_data_sources(files: Iterable[str], column: str) -> None:
-    """Raise InputError if a row's data source has no scorer. The run itself might reach that row only after days."""
+def check_data_sources(files: Iterable[str], column: str) -> set[str]:
+    """Return the data sources. Raise InputError if one has no scorer: the run might reach its rows only after days."""
     import pyarrow
     from pyarrow import parquet
 
+    found = set()
     for file in files:
         try:
             table = parquet.ParquetFile(file).read([column])
@@ -154,8 +166,10 @@ def check_data_sources(files: Iterable[str], column: str) -> None:
             continue  # loading the data will give a better error message
         sources = table.column(0).to_pylist() if table.num_columns else [None]
         for source in dict.fromkeys(map(str, sources)):
-            if scorers.find_scorer(source) is None:
+            found.add(source)
+            if scorers.find_scorer(source) is None and source not in scorers.CODE_SOURCES:
                 raise InputError(
                     f"{file} has {column} {excerpt(source)}, for which there is no built-in scorer. Set "
                     "custom_reward_function.path, or choose a grader, as in --set reward.functions=math."
                 )
+    return found

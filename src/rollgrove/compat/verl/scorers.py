@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from rollgrove.config.sandbox import SandboxConfig
+from rollgrove.rewards import code
 from rollgrove.rewards.builtin import numerals
 from rollgrove.rewards.builtin.graders import Gsm8k, Math, is_heading
 from rollgrove.utils.thinking import response_of
@@ -67,6 +69,8 @@ _SCORERS_BY_PATTERN = {
         _grade_boxed_or_stated
     ),
 }
+CODE_SOURCES = ("codecontests", "apps", "codeforces", "taco")
+"""The data sources whose ground truth is tests, which run in the sandbox."""
 
 
 def find_scorer(data_source: object) -> DataSourceScorer | None:
@@ -77,13 +81,24 @@ def find_scorer(data_source: object) -> DataSourceScorer | None:
 
 
 def by_data_source(
-    data_source: str, solution_str: str, ground_truth: Any, *, response: str | None = None, prefill: str = ""
+    data_source: str,
+    solution_str: str,
+    ground_truth: Any,
+    *,
+    response: str | None = None,
+    prefill: str = "",
+    sandbox: SandboxConfig | None = None,
 ) -> dict[str, Any]:
     """Score a completion with the scorer for its data source, like verl's `default_compute_score`.
 
     Unlike in verl, the model's thinking is not searched for the answer. `response` is `solution_str` without it, and
     `prefill` is the text with which the prompt has begun the response.
     """
+    if data_source in CODE_SOURCES:
+        row = {"ground_truth": ground_truth}
+        result = code(solution_str, row, column="ground_truth", sandbox=sandbox, response=response, prefill=prefill)
+        return result | {"score": result["passed"], "acc": result["score"] == 1}
+
     scorer = find_scorer(data_source)
     if scorer is None:
         raise ValueError(f"there is no built-in scorer for the data source {data_source!r}")

@@ -16,7 +16,12 @@ from rollgrove.compat.verl.config_files import find_skipped_config, read_config
 from rollgrove.compat.verl.hydra_arguments import parse_hydra_arguments
 from rollgrove.compat.verl.output import translate_evaluation, translate_output
 from rollgrove.compat.verl.placement import translate_placement
-from rollgrove.compat.verl.rewards import read_reward_manager, translate_gdpo_rewards, translate_reward_functions
+from rollgrove.compat.verl.rewards import (
+    read_reward_manager,
+    translate_gdpo_rewards,
+    translate_reward_functions,
+    translate_sandbox,
+)
 from rollgrove.compat.verl.run_length import RunLength, read_run_length
 from rollgrove.compat.verl.settings import VerlSettings
 from rollgrove.compat.verl.training import translate_batch_sizes, translate_dynamic_sampling, translate_optimizer
@@ -74,6 +79,7 @@ def translate(
     rewards = translate_reward_functions(verl, reward_manager, uses_ttrl="ttrl.votes_per_prompt" in settings)
     settings["reward.functions"] = rewards
     settings["reward.timeout_s"] = _REWARD_TIMEOUT_SECONDS
+    settings |= translate_sandbox(verl, main_reward=rewards[0]["function"])
     if settings["algorithm.name"] == "gdpo":
         settings |= translate_gdpo_rewards(verl, rewards)
 

@@ -18,6 +18,7 @@ from rollgrove.rewards.builtin.coding.suites import check_tests
 from rollgrove.rewards.builtin.graders import GRADERS, Grader
 from rollgrove.rewards.builtin.llm_judge import check_judge
 from rollgrove.rewards.builtin.structured_output import check_json_schema
+from rollgrove.rewards.parameters import is_builtin
 from rollgrove.types import Row
 from rollgrove.utils.text import excerpt
 
@@ -44,9 +45,15 @@ def kwargs_from_config(function: Callable[..., Any], config: Config) -> dict[str
     """Return the arguments that a built-in reward takes from the run's settings. The user must not set them again."""
     if built_in_name(function) == "overlong":
         return {"max_new_tokens": config.rollout.max_new_tokens}
-    if built_in_name(function) in SANDBOXED_REWARDS:
+    if _takes_sandbox(function):
         return {"sandbox": config.sandbox}
     return {}
+
+
+def _takes_sandbox(function: Callable[..., Any]) -> bool:
+    while isinstance(function, partial) and "sandbox" not in function.keywords:
+        function = function.func
+    return is_builtin(function) and getattr(function, "__name__", None) in SANDBOXED_REWARDS
 
 
 def set_up_builtin(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> BuiltinInfo:

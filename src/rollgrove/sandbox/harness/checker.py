@@ -15,7 +15,6 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 
-
 from rollgrove.sandbox.harness.remote import Solution
 from rollgrove.sandbox.harness.solution import serve
 

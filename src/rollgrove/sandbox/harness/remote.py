@@ -30,7 +30,8 @@ class Solution:
             kind, content = self._channel.receive()
             if kind == "value":
                 return content
-            error = _make_error(*content, may_stop_iteration=operation == "next")
+            class_names, message = content
+            error = _make_error(class_names, message, may_stop_iteration=operation == "next")
         except Exception:
             raise self._lose() from None
         raise error

@@ -53,7 +53,12 @@ class _Server:
         self._channel = Channel(reader, writer, self._to_handle, self._objects.__getitem__)
 
     def serve(self) -> None:
-        operations = {**_OPERATIONS, "load": self._load, "find": self._find, "run_script": _run_script}
+        operations: dict[str, Callable[..., Any]] = {
+            **_OPERATIONS,
+            "load": self._load,
+            "find": self._find,
+            "run_script": _run_script,
+        }
         while True:
             name, *arguments = self._channel.receive()
             try:

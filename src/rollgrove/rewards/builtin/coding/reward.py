@@ -52,8 +52,7 @@ def find_code(response: str, prefill: str = "") -> str | None:
     blocks = []
     position = 0
     while opening := _OPENING_FENCE.search(text, position):
-        fence = opening[1]
-        closing = re.compile(rf"^[ \t]*+{fence}`*+|(?<!`){fence}`*+[ \t\r]*+$", re.MULTILINE).search(text, opening.end())
+        closing = _closing_fence(opening[1]).search(text, opening.end())
         position = closing.end() if closing else len(text)
         label = opening[2].lower()
         if label in (*_PYTHON_LABELS, "") and position > len(prefill):
@@ -62,6 +61,10 @@ def find_code(response: str, prefill: str = "") -> str | None:
     if not blocks:
         return None
     return textwrap.dedent(max(blocks)[1])
+
+
+def _closing_fence(fence: str) -> re.Pattern[str]:
+    return re.compile(rf"^[ \t]*+{fence}`*+|(?<!`){fence}`*+[ \t\r]*+$", re.MULTILINE)
 
 
 def explain_failures(name: str, scores: Sequence[Score]) -> str:

@@ -83,7 +83,12 @@ def _reaches_assert(module: ast.Module) -> bool:
     """Return whether there is an `assert` or a `raise` outside the definitions that nothing uses."""
     used_names = _used_names(module.body)
     used = [node for node in module.body if not isinstance(node, _DEFINITIONS) or node.name in used_names]
-    return any(isinstance(each, ast.Assert | ast.Raise) for node in used for each in ast.walk(node))
+    return any(_is_assertion(each) for node in used for each in ast.walk(node))
+
+
+def _is_assertion(node: ast.AST) -> bool:
+    is_library_assert = isinstance(node, ast.Attribute) and node.attr.startswith("assert")  # as in numpy.testing
+    return is_library_assert or isinstance(node, ast.Assert | ast.Raise)
 
 
 def _outside_names(source: str) -> set[str]:
