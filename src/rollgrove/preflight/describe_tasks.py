@@ -111,6 +111,13 @@ def _episode_lines(task: TaskInputs) -> LabelledLines:
     if episodes is None:
         return []
     config = episodes.config
+    runner = episodes.agent_runner
+    if runner:
+        text = (
+            f"up to {pluralize(config.max_turns, 'turn')} of the agent {runner.agent.name}, in a context of "
+            f"{pluralize(runner.max_context_tokens, 'token')}; it may pause for {config.timeout_s:g} s between requests"
+        )
+        return [("episode", text)]
     parts = [f"the tool {tool.name}" for tool in episodes.tools]
     if episodes.environment:
         parts.append(f"the environment {episodes.environment.environment_class.__name__}")
