@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from rollgrove.config.algorithm import AlgorithmConfig, CriticConfig
 from rollgrove.config.base import (
@@ -18,6 +18,7 @@ from rollgrove.config.model import ModelConfig, TeacherConfig
 from rollgrove.config.outputs import CheckpointConfig, LogConfig
 from rollgrove.config.reward import RewardConfig
 from rollgrove.config.rollout import EPISODE_SOURCES, EpisodeConfig, RolloutConfig
+from rollgrove.config.sandbox import SandboxConfig, check_sandbox_is_used
 from rollgrove.config.tasks import TASK_SECTIONS, TaskConfig, as_task_list, check_tasks
 from rollgrove.config.train import EvalConfig, TrainConfig
 from rollgrove.config.ttrl import TtrlConfig
@@ -62,6 +63,7 @@ class Config(Section):
     curriculum: CurriculumConfig | None = None
     rollout: RolloutConfig = RolloutConfig()
     episode: EpisodeConfig = EpisodeConfig()
+    sandbox: SandboxConfig = SandboxConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     critic: CriticConfig = CriticConfig()
     teacher: TeacherConfig | None = None
@@ -105,6 +107,16 @@ class Config(Section):
             check_tasks(self.tasks, self.changed_keys(*TASK_SECTIONS))
         else:
             check_learning_signal(self)
+        return self
+
+    @model_validator(mode="after")
+    def _check_sandbox_is_used(self) -> Self:
+        try:
+            configs = self.task_configs()
+        except ValidationError:  # `load_config` reports this, with the task's name
+            return self
+        used_parts = [self.sandbox.used_by(config.reward.functions, config.episode.tools) for config in configs]
+        check_sandbox_is_used(self.sandbox, used_parts)
         return self
 
     @model_validator(mode="after")
@@ -156,7 +168,8 @@ class Config(Section):
         kept_keys = {*EPISODE_SOURCES, *task.episode, *limits_that_apply(tree["episode"])}
         tree["episode"] = {key: value for key, value in tree["episode"].items() if key in kept_keys}
         sections = _TaskSections.model_validate(_with_default_reward(tree, has_ttrl=self.ttrl is not None))
-        return self.model_copy(update={"tasks": (), **dict(sections)})
+        sandbox = self.sandbox.used_by(sections.reward.functions, sections.episode.tools)
+        return self.model_copy(update={"tasks": (), "sandbox": sandbox, **dict(sections)})
 
     def task_configs(self) -> list["Config"]:
         return [self.for_task(name) for name in self.task_names]

@@ -13,9 +13,12 @@ from pydantic import TypeAdapter, ValidationError
 
 import rollgrove.rewards
 from rollgrove.config import Config
+from rollgrove.config.sandbox import SANDBOXED_REWARDS
+from rollgrove.rewards.builtin.coding.suites import check_tests
 from rollgrove.rewards.builtin.graders import GRADERS, Grader
 from rollgrove.rewards.builtin.llm_judge import check_judge
 from rollgrove.rewards.builtin.structured_output import check_json_schema
+from rollgrove.rewards.parameters import is_builtin
 from rollgrove.types import Row
 from rollgrove.utils.text import excerpt
 
@@ -29,6 +32,8 @@ class BuiltinInfo(NamedTuple):
     """Slow work that is done once, outside `reward.timeout_s`. A reward that has any gets a worker to itself."""
     check_row: Callable[[Row], None] | None = None
     """A function that raises `ValueError` for a dataset row that the reward can't use."""
+    needs_sandbox: Callable[[Row], bool] | None = None
+    """A function that says whether a row is graded in the sandbox. If any is, `plan` checks that one can start."""
 
 
 def built_in_name(function: Callable[..., Any]) -> str | None:
@@ -40,7 +45,15 @@ def kwargs_from_config(function: Callable[..., Any], config: Config) -> dict[str
     """Return the arguments that a built-in reward takes from the run's settings. The user must not set them again."""
     if built_in_name(function) == "overlong":
         return {"max_new_tokens": config.rollout.max_new_tokens}
+    if _takes_sandbox(function):
+        return {"sandbox": config.sandbox}
     return {}
+
+
+def _takes_sandbox(function: Callable[..., Any]) -> bool:
+    while isinstance(function, partial) and "sandbox" not in function.keywords:
+        function = function.func
+    return is_builtin(function) and getattr(function, "__name__", None) in SANDBOXED_REWARDS
 
 
 def set_up_builtin(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> BuiltinInfo:
@@ -65,6 +78,8 @@ def set_up_builtin(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> B
                 raise ValueError(f"buffer is {options['buffer']}, but should be from 1 to rollout.max_new_tokens")
         case "json_schema":
             return BuiltinInfo(check_row=check_json_schema(options["schema"], options["column"]))
+        case "code":
+            return BuiltinInfo(check_row=partial(check_tests, options["column"]), needs_sandbox=lambda _: True)
         case "judge":
             check_judge(**{key: options[key] for key in inspect.signature(check_judge).parameters})
         case "reward_model":
