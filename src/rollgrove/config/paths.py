@@ -53,6 +53,8 @@ def relocate_run(tree: dict[str, Any], run_folder: Path) -> None:
 
 def _find_path(value: str, *bases: Path) -> str | None:
     """Return `value` as an absolute path or glob under the first base folder where it exists, or None."""
+    if value.startswith("reasoning-gym:"):  # a clone of that library is a folder of the same name
+        return None
     # A colon may be part of the file name, or it may start a suffix: `file.py:function` or `folder:split`.
     for file, colon, suffix in ((value, "", ""), value.partition(":")):
         if not file or file == "builtin":

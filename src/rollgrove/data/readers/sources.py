@@ -1,4 +1,4 @@
-"""Resolving an entry of `data.train` or `data.eval` to rows: files, globs, hub datasets, built-in data or objects."""
+"""Resolving an entry of `data.train` or `data.eval` to rows: files, globs, hub datasets, generated data or objects."""
 
 import glob
 import logging
@@ -13,6 +13,8 @@ from rollgrove.data.builtin import BUILT_IN, built_in_rows
 from rollgrove.data.readers import hub
 from rollgrove.data.readers.context import ReadContext
 from rollgrove.data.readers.files import SUFFIXES, WORKBOOK_SUFFIXES, read_file
+from rollgrove.data.reasoning_gym import source as gym
+from rollgrove.data.reasoning_gym.reader import read_gym_source
 from rollgrove.data.records import RowLocation, SourceRow, checked_row
 from rollgrove.errors import InputError
 from rollgrove.utils.text import did_you_mean
@@ -35,6 +37,9 @@ def read_source(key: str, source: str, context: ReadContext) -> Iterator[SourceR
     if source in BUILT_IN:
         context.notify_encoding_unused()
         return read_python_rows(source, built_in_rows(source))
+    if source.startswith(gym.PREFIX):
+        context.notify_encoding_unused()
+        return read_gym_source(key, source, context)
     if source == FROM_PYTHON:
         raise InputError(f"this run's {key} was a Python object. Pass it again, or set {key} to a file.")
     files = _matching_files(source)
@@ -53,6 +58,8 @@ def read_source(key: str, source: str, context: ReadContext) -> Iterator[SourceR
     parent = Path(source).parent
     similar_names = os.listdir(parent) if os.path.isdir(parent) else []
     hint = did_you_mean(Path(source).name, BUILT_IN if source.startswith("builtin") else similar_names)
+    if re.match(r"(?i)reasoning.?gym\b", source) and not Path(source).suffix:
+        hint = f" Write a reasoning-gym task as {gym.SYNTAX}."
     if not hint and not Path(source).suffix:
         hint = f" Write a hub dataset as {hub.SYNTAX}. NAME includes the owner, as in openai/gsm8k."
     raise InputError(f"{key} is {source}, but there is no such file (looked from {Path.cwd()}).{hint}")
@@ -96,7 +103,7 @@ def source_names(sources: Sequence[str]) -> list[str]:
 
     The name is the file name without its suffixes. The folder name is added only if that is ambiguous.
     """
-    paths = [Path("data" if source == FROM_PYTHON else source) for source in sources]
+    paths = list(map(_naming_path, sources))
     stems = [re.sub(r"(?i)(\.(jsonl?|ndjson|parquet|csv|tsv|txt|gz))+$", "", path.name) for path in paths]
     stems = [re.sub(r"(?i)\.xls[xm](?=:|$)", "", stem) for stem in stems]
     names: list[str] = []
@@ -112,6 +119,13 @@ def source_names(sources: Sequence[str]) -> list[str]:
             name = f"{base_name}-{number}"
         names.append(name)
     return names
+
+
+def _naming_path(source: str) -> Path:
+    """Return the path that a source's name is taken from."""
+    if source == FROM_PYTHON:
+        return Path("data")
+    return Path(gym.task_name(source) if source.startswith(gym.PREFIX) else source)
 
 
 def read_python_rows(name: str, rows: Iterable[Any]) -> Iterator[SourceRow]:

@@ -1,0 +1,1 @@
+"""The generated tasks of the reasoning-gym library, as a data source."""
