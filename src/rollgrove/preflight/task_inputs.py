@@ -15,7 +15,7 @@ from rollgrove.data.prompts import AnswerUsage
 from rollgrove.data.rendering import PromptRenderer
 from rollgrove.episodes.chat_format import ChatFormat
 from rollgrove.episodes.loading import load_environment, load_tools
-from rollgrove.episodes.runner import EpisodeSetup
+from rollgrove.episodes.setup import EpisodeSetup
 from rollgrove.errors import InputError
 from rollgrove.model.loading.source import ModelSource
 from rollgrove.preflight.data_sources import (
@@ -119,7 +119,7 @@ class TaskLoader:
         if self.config.is_sft and not self._rewards:  # The tools are only described. Nothing calls them.
             return None
 
-        chat_format = ChatFormat(model_source.tokenizer, renderer, model_source.stop_ids, model_source.end_of_turn_text)
+        chat_format = ChatFormat(model_source, renderer)
         episodes = EpisodeSetup(self.config.episode, chat_format, self._tools, self._environment)
         chat_format.check(self._tools)
         reward_inputs = {name for reward in self._rewards for name in reward.parameters.inputs}
