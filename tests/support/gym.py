@@ -1,6 +1,6 @@
 """Rows of reasoning-gym tasks, read as a run reads them."""
 
-import functools
+import pytest
 
 from rollgrove.data.readers.context import ReadContext
 from rollgrove.data.readers.sources import read_source
@@ -11,12 +11,13 @@ def open_source(source, key="data.train", notices=None):
     return read_source(key, f"reasoning-gym:{source}", ReadContext(lambda name: False, notify))
 
 
-@functools.cache
-def keep_generator_running():
-    """Return an unread source. While it exists, all other sources share its process, which saves seconds for each."""
-    return open_source("chain_sum")
-
-
 def gym_rows(source, key="data.train", notices=None):
-    keep_generator_running()
     return [record.row for record in open_source(source, key, notices)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shared_generator():
+    """Keep a source open. All other sources of the module then share its process, which saves seconds for each."""
+    rows = open_source("gcd:size=1")
+    yield
+    list(rows)

@@ -1,4 +1,4 @@
-# GRPO on a task from reasoning-gym, with its own grader. Needs the reasoning-gym extra. A few minutes on a laptop's CPU.
+# GRPO on a generated task from reasoning-gym (an extra). A few minutes on a laptop's CPU.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
@@ -7,7 +7,7 @@ data:
   eval: reasoning-gym:chain_sum:size=64:max_terms=2:max_digits=2
   chat_template: false  # each question ends in "=", and this small model does best if it simply continues the line
 reward:
-  functions: [reasoning_gym]  # partial credit for the right number inside a longer text, and 1 for the number alone
+  functions: [reasoning_gym]  # the task's own grader
 rollout:
   samples_per_prompt: 8
   max_new_tokens: 6

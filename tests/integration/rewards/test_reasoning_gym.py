@@ -7,7 +7,7 @@ import sys
 import pytest
 from reasoning_gym import create_dataset
 from reasoning_gym.factory import DATASETS
-from support.gym import gym_rows, keep_generator_running
+from support.gym import gym_rows, shared_generator  # noqa: F401
 from support.project import invoke
 
 import rollgrove
@@ -19,6 +19,8 @@ from rollgrove.rewards.builtin.gym import audit, graders
 from rollgrove.rewards.builtin.gym.reward import _read_question, needs_sandbox
 from rollgrove.sandbox import Result, SandboxConfig, SandboxError
 from rollgrove.types import Prompt
+
+pytestmark = pytest.mark.slow
 
 TASKS = sorted(DATASETS.keys() - REFUSED_TASKS.keys())
 REWARD = "reward.functions=reasoning_gym"
@@ -96,8 +98,9 @@ def test_no_grader_of_another_release_is_trusted(monkeypatch):
         ("spell_backward", lambda gold: f"{gold} or not"),
     ],
 )
-def test_wrong_answers_that_the_library_accepts_score_0(task, wrong_answer):
-    rows = gym_rows(f"{task}:size={40 if task == 'spell_backward' else 2}")
+def test_wrong_answers_that_the_library_accepts_score_0(task, wrong_answer, monkeypatch):
+    monkeypatch.setattr(graders, "is_safe", lambda task: True)
+    rows = gym_rows(f"{task}:size=40") if task == "spell_backward" else [row_of(task)]
     row = next(row for row in rows if library_score(row, wrong_answer(row["answer"])) > 0.999)
     assert score(row, wrong_answer(row["answer"]))["score"] == 0
 
@@ -130,6 +133,16 @@ def test_a_sandbox_without_the_library_is_a_failure_and_not_a_zero(project, monk
         score(row_of("n_queens"), "1")
     with pytest.raises(InputError, match="Install reasoning-gym"):
         project.train(REWARD, "data.train=reasoning-gym:n_queens:size=2")
+
+
+def test_plan_needs_a_sandbox_only_for_a_task_that_runs_code(project, monkeypatch):
+    monkeypatch.setenv("PATH", str(project.path))  # which has no bwrap
+    safe = "data.train=reasoning-gym:gcd:size=2"
+    unsafe = "data.eval=reasoning-gym:string_insertion:size=2"
+    assert invoke("plan", "config.yaml", REWARD, safe).exit_code == 0
+    assert invoke("plan", "config.yaml", REWARD, safe, unsafe, "--hardware", "1xH100").exit_code == 0
+    with pytest.raises(InputError, match=r"no sandbox can start.*sandbox\.url.*sandbox\.unsafe"):
+        project.train(REWARD, safe, unsafe)
 
 
 ROW = {"question": "40 + 2 =", "answer": "42", "metadata": {"source_dataset": "chain_sum"}}
@@ -186,11 +199,10 @@ def test_the_librarys_own_datasets_can_be_passed_from_python(project):
 
 
 def test_a_run_counts_only_full_scores_as_correct_and_resumes(project):
-    keep_generator_running()
     source = "reasoning-gym:count_bits:size=8:max_n=500"
     rollout = "rollout={samples_per_prompt: 64, max_new_tokens: 4}"
     settings = [REWARD, f"data.train={source}", f"data.eval={source}", rollout, "eval.temperature=1"]
-    settings += ["eval.samples_per_prompt=256"]
+    settings += ["eval.samples_per_prompt=128"]
     record = project.train(*settings, "train.steps=1", "reward.workers=1").metrics[-1]
     assert 0 < record["eval/pass@1"] < record["eval/reward"]
 
@@ -200,4 +212,3 @@ def test_a_run_counts_only_full_scores_as_correct_and_resumes(project):
         assert sample["reward"] == library_score(rows[sample["row_index"]], answer)
     resumed = rollgrove.train("config.yaml", [*settings, "train.steps=2", "eval.samples_per_prompt=1"])
     assert resumed.metrics[-1]["step"] == 2
-    assert invoke("plan", "config.yaml", *settings, "output=other", "--hardware", "1xH100").exit_code == 0

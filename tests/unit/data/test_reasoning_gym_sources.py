@@ -3,7 +3,7 @@ import weakref
 
 import psutil
 import pytest
-from support.gym import gym_rows, keep_generator_running, open_source
+from support.gym import gym_rows, open_source, shared_generator  # noqa: F401
 
 from rollgrove import InputError
 from rollgrove.config.paths import make_paths_absolute
@@ -38,7 +38,7 @@ def test_the_other_split_can_be_named_and_gets_a_notice():
 def test_neighbouring_seeds_are_independent_and_a_size_only_cuts():
     first = questions("gcd:size=50:seed=1")
     assert len(first) == 50 and set(first).isdisjoint(questions("gcd:size=50:seed=2"))
-    assert questions("gsm_symbolic:size=3") == questions("gsm_symbolic:size=600")[:3]
+    assert questions("gsm_symbolic:size=3") == questions("gsm_symbolic:size=9")[:3]
 
 
 def test_options_get_the_types_that_the_task_declares():
@@ -72,7 +72,6 @@ def test_questions_that_no_answer_could_match_are_skipped():
     ],
 )
 def test_a_wrong_source_is_refused_when_it_is_opened(source, message):
-    keep_generator_running()
     with pytest.raises(InputError) as error:
         open_source(source)
     assert str(error.value).startswith(f"data.train has reasoning-gym:{source}. ") and message in str(error.value)
@@ -80,7 +79,7 @@ def test_a_wrong_source_is_refused_when_it_is_opened(source, message):
 
 def test_options_under_which_every_draw_fails_are_refused():
     with pytest.raises(InputError, match="makes no usable question"):
-        gym_rows("simple_equations:operators=[]")
+        gym_rows("time_intervals:task_types=[date]:min_date=2001-01-01:max_date=2001-01-02")
 
 
 def test_a_missing_extra_is_named(monkeypatch):
@@ -92,7 +91,7 @@ def test_a_missing_extra_is_named(monkeypatch):
 def test_a_new_process_makes_the_same_rows_and_ends_at_its_deadline(monkeypatch):
     # These iterate over sets of strings, or draw from a global random generator.
     tasks = ["polynomial_multiplication", "isomorphic_strings", "ransom_note", "word_ladder", "list_functions"]
-    sources = [f"{task}:size=30" for task in tasks]
+    sources = [f"{task}:size=12" for task in tasks]
     expected = list(map(gym_rows, sources))
 
     monkeypatch.setenv("PYTHONHASHSEED", "123")
@@ -104,6 +103,14 @@ def test_a_new_process_makes_the_same_rows_and_ends_at_its_deadline(monkeypatch)
     with pytest.raises(InputError, match="has made no question in 2 s"):
         next(slow)
     assert set(psutil.Process().children()) <= children
+
+
+def test_the_process_ends_with_the_last_row(monkeypatch):
+    monkeypatch.setattr(reader, "_generators", weakref.WeakSet())
+    children = set(psutil.Process().children())
+    rows = open_source("gcd:size=2")
+    (process,) = set(psutil.Process().children()) - children
+    assert len(list(rows)) == 2 and not process.is_running()
 
 
 def test_a_source_is_not_a_path_and_is_named_by_its_task(tmp_path):

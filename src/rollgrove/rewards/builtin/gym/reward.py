@@ -61,7 +61,9 @@ def reasoning_gym(
     else the whole response. The field `acc` is 1 only for a full score, so partial credit never counts as correct.
     """
     question = _read_question(row, answer)
-    guess = _find_answer(response_of(completion) if response is None else response, finish_reason, prefill, require_tags)
+    guess = _find_answer(
+        response_of(completion) if response is None else response, finish_reason, prefill, require_tags
+    )
     if guess is None:
         result = Grade(0.0, "the response has no answer")
     elif guess == question.entry["answer"]:  # this saves a sandbox
