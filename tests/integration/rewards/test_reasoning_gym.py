@@ -100,7 +100,7 @@ def test_no_grader_of_another_release_is_trusted(monkeypatch):
 )
 def test_wrong_answers_that_the_library_accepts_score_0(task, wrong_answer, monkeypatch):
     monkeypatch.setattr(graders, "is_safe", lambda task: True)
-    rows = gym_rows(f"{task}:size=40") if task == "spell_backward" else [row_of(task)]
+    rows = gym_rows(f"{task}:size=40") if task in ("coin_flip", "spell_backward") else [row_of(task)]
     row = next(row for row in rows if library_score(row, wrong_answer(row["answer"])) > 0.999)
     assert score(row, wrong_answer(row["answer"]))["score"] == 0
 

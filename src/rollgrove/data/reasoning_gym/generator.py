@@ -13,6 +13,7 @@ request and each reply is a pickle:
 The reply to either may also be an `InputError`.
 """
 
+import contextlib
 import hashlib
 import itertools
 import os
@@ -38,7 +39,7 @@ _CHUNK_SIZE = 500
 _MAX_DRAWS_WITHOUT_A_ROW = 1000
 
 _MAX_FAULTS_AT_START = 20
-# The library makes these tasks without a gold answer, but with one valid answer in this key of the metadata.
+# Some tasks have no gold answer, but one valid answer under such a key of the metadata.
 _EXAMPLE_ANSWER_KEYS = ("example_answer", "example_correct_answer")
 
 
@@ -78,7 +79,7 @@ def _checked_gold(dataset: Any, entry: dict[str, Any]) -> str | None:
     No sandbox is needed here, because the text is the library's own.
     """
     examples = [entry["metadata"].get(key) for key in _EXAMPLE_ANSWER_KEYS]
-    gold = next((text.strip() for text in (entry["answer"], *examples) if text is not None), None)
+    gold: str | None = next((text.strip() for text in (entry["answer"], *examples) if text is not None), None)
     if gold is None:
         return None
     if not gold:
@@ -145,8 +146,8 @@ def _reply(request: GymSource | int, sources: list[Iterator[Row | str]], seconds
 
 def main(reply_fd: int, seconds_per_draw: int) -> None:
     sources: list[Iterator[Row | str]] = []
-    with os.fdopen(reply_fd, "wb") as replies:
-        while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    with os.fdopen(reply_fd, "wb") as replies, contextlib.suppress(EOFError):  # the parent has closed stdin
+        while True:
             request = pickle.load(sys.stdin.buffer)
             replies.write(pickle.dumps(_reply(request, sources, seconds_per_draw)))
             replies.flush()

@@ -49,10 +49,7 @@ def task_classes() -> dict[str, tuple[type, type]]:
 
 def grade(question: Question, answer: str, sandbox: SandboxConfig | None) -> Grade:
     """Grade an extracted answer. Whatever the answer makes the grader do is a 0. Only a broken setup raises."""
-    if is_safe(question.task):
-        result = _grade_here(question, answer)
-    else:
-        result = _grade_in_sandbox(question, answer, sandbox)
+    result = _grade_here(question, answer) if is_safe(question.task) else _grade_in_sandbox(question, answer, sandbox)
     if not math.isfinite(result.score):
         return Grade(0.0, f"the grader returned {result.score}")
     if result.score < _FULL_SCORE:
