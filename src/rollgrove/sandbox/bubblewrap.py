@@ -121,9 +121,7 @@ def _can_limit_tmpfs(program: str) -> bool:
 
 def _pipe(reader_stack: contextlib.ExitStack, writer_stack: contextlib.ExitStack) -> tuple[BinaryIO, BinaryIO]:
     reader, writer = os.pipe()
-    return reader_stack.enter_context(os.fdopen(reader, "rb", 0)), writer_stack.enter_context(
-        os.fdopen(writer, "wb", 0)
-    )
+    return reader_stack.enter_context(os.fdopen(reader, "rb", 0)), writer_stack.enter_context(os.fdopen(writer, "wb", 0))
 
 
 def _read_child_pid(info: BinaryIO) -> int | None:

@@ -39,9 +39,7 @@ def _post(url: str, request: dict[str, Any], timeout: float) -> Any:
     """Send the request, and repeat it after an error that may be temporary."""
     endpoint = httpx.URL(url)
     endpoint = endpoint.copy_with(path=endpoint.path.rstrip("/").removesuffix("/run_code") + "/run_code")
-    with httpx.Client(
-        verify=_ssl_context(), timeout=httpx.Timeout(timeout, connect=_CONNECT_TIMEOUT_SECONDS)
-    ) as client:
+    with httpx.Client(verify=_ssl_context(), timeout=httpx.Timeout(timeout, connect=_CONNECT_TIMEOUT_SECONDS)) as client:
         for delay in _RETRY_DELAYS_SECONDS:
             try:
                 response = client.post(endpoint, json=request)

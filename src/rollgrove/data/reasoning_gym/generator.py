@@ -70,7 +70,7 @@ def _draws(source: GymSource, options: dict[str, Any]) -> Iterator[tuple[Any, in
 
 def _seed_global_generators(seed: int) -> None:
     random.seed(seed)
-    np.random.seed(seed)  # noqa: NPY002
+    np.random.seed(seed)
 
 
 def _checked_gold(dataset: Any, entry: dict[str, Any]) -> str | None:

@@ -53,9 +53,7 @@ def find_code(response: str, prefill: str = "") -> str | None:
     position = 0
     while opening := _OPENING_FENCE.search(text, position):
         fence = opening[1]
-        closing = re.compile(rf"^[ \t]*+{fence}`*+|(?<!`){fence}`*+[ \t\r]*+$", re.MULTILINE).search(
-            text, opening.end()
-        )
+        closing = re.compile(rf"^[ \t]*+{fence}`*+|(?<!`){fence}`*+[ \t\r]*+$", re.MULTILINE).search(text, opening.end())
         position = closing.end() if closing else len(text)
         label = opening[2].lower()
         if label in (*_PYTHON_LABELS, "") and position > len(prefill):
