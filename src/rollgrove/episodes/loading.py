@@ -7,6 +7,7 @@ from typing import Any
 
 import rollgrove.episodes
 from rollgrove.config import Config
+from rollgrove.episodes.python_tool import make_tool
 from rollgrove.episodes.tools import Tool
 from rollgrove.errors import InputError
 from rollgrove.rewards.functions import UserFunctions
@@ -35,7 +36,8 @@ class EnvironmentSpec:
 
 
 def load_tools(config: Config, user_functions: UserFunctions) -> list[Tool]:
-    tools = [Tool(_resolve("episode.tools", spec, user_functions, is_class=False)) for spec in config.episode.tools]
+    functions = [_resolve("episode.tools", spec, user_functions, is_class=False) for spec in config.episode.tools]
+    tools = [make_tool(function, config.sandbox) for function in functions]
     if config.episode.mcp_servers:
         extras.require("mcp", "episode.mcp_servers")
         from rollgrove.episodes.mcp.loading import load_mcp_tools

@@ -44,7 +44,7 @@ def comparison_id(config: Config, datasets: Sequence[PromptDataset], rewards: Se
     """
     experiment_settings = experiment(config)
     settings = [eval_sampling(config), *map(experiment_settings.get, _KEYS_THAT_AFFECT_SCORES)]
-    settings += [value for key, value in experiment_settings.items() if key.startswith("episode.")]
+    settings += [value for key, value in experiment_settings.items() if key.startswith(("episode.", "sandbox."))]
     if count_questions(config, rewards, datasets) < sum(map(len, datasets)):
         settings.append("copies are one prompt")  # In version 1 of the scores, each row was a prompt.
     fingerprints = [dataset.fingerprint for dataset in datasets]

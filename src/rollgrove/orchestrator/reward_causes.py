@@ -11,6 +11,7 @@ from functools import cached_property
 
 from rollgrove.config import Config
 from rollgrove.orchestrator.metrics import lacks_response
+from rollgrove.rewards.builtin.coding.reward import explain_failures
 from rollgrove.rewards.builtin.conversation import prefill_of
 from rollgrove.rewards.builtin.graders import Choice, Grader, Gsm8k, LastNumber, Math
 from rollgrove.rewards.builtin.setup import built_in_name
@@ -87,6 +88,7 @@ class RewardCauses:
             self._empty_completions(),
             self._no_answer(),
             self._schema_violations(),
+            self._failed_tests(),
             self._identical_samples(),
         ]
         general = "The task may be too hard, or the reward may expect a format that the prompt doesn't ask for."
@@ -193,6 +195,11 @@ class RewardCauses:
         if self._builtin_name != "json_schema":
             return None
         return explain_zeros(self.reward.name, [score for group in self.groups for score in group.scores])
+
+    def _failed_tests(self) -> str | None:
+        if self._builtin_name != "code":
+            return None
+        return explain_failures(self.reward.name, [score for group in self.groups for score in group.scores])
 
     def _finds_no_answer(self) -> bool:
         if self._answer_format:

@@ -30,6 +30,7 @@ from rollgrove.plan.training_plan import Plan
 from rollgrove.preflight.agent_setup import agent_lengths
 from rollgrove.preflight.earlier_runs import EarlierRun, find_earlier_runs
 from rollgrove.preflight.memory_estimate import MemoryEstimate, estimate_memory
+from rollgrove.preflight.sandbox import check_sandbox
 from rollgrove.preflight.task_inputs import TaskInputs, TaskLoader, naming_task
 from rollgrove.preflight.user_objects import UserObjects
 from rollgrove.utils.thinking import ThinkingFormat
@@ -168,6 +169,7 @@ def load_inputs(
     notices.update(dict.fromkeys(escape_notices(config.flat())))
     algorithm = load_algorithm(config.algorithm, config.teacher) if training else None
 
+    runs_here = hardware is None
     if hardware is None:
         hardware = _worker_hardware(Placement(config)) if training else find_hardware(config.model)
     if model_source is None:
@@ -189,6 +191,7 @@ def load_inputs(
         tasks.append(task)
     for task in tasks:
         notices.update(dict.fromkeys(_stop_notices(task.config, model_source, eos_ids)))
+    notices.update(dict.fromkeys(check_sandbox(tasks, runs_here=runs_here)))
 
     if training:
         weighted = [reward.name for task in tasks for reward in task.rewards if reward.weight]

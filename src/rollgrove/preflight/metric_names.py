@@ -86,7 +86,7 @@ def _prefixed(prefix: str, names: str) -> list[str]:
 
 
 def _may_return_fields(reward: LoadedFunction) -> bool:
-    return built_in_name(without_partials(reward.function)) in (None, "judge", "json_schema")
+    return built_in_name(without_partials(reward.function)) in (None, "code", "judge", "json_schema")
 
 
 def _sample_names(task: TaskInputs, reward_prefix: str, prefix: str) -> list[str]:
