@@ -3,6 +3,7 @@ model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   train: builtin:calculator-sft/train  # small sums, of which a third are worked out with the calculator
+  eval: builtin:calculator-sft/test
 algorithm:
   name: sft
 train:
@@ -10,5 +11,7 @@ train:
   prompts_per_step: 12
   lr: 1.0e-4
   schedule: linear
+eval:
+  every: 0
 checkpoint:
   every: 0

@@ -3,6 +3,7 @@
 from rollgrove.rewards.builtin.classifier import reward_model
 from rollgrove.rewards.builtin.coding.reward import code
 from rollgrove.rewards.builtin.graders import choice, exact, gsm8k, last_number, math
+from rollgrove.rewards.builtin.gym.reward import reasoning_gym
 from rollgrove.rewards.builtin.llm_judge import judge
 from rollgrove.rewards.builtin.shaping import environment, overlong, regex
 from rollgrove.rewards.builtin.structured_output import json_schema
@@ -18,6 +19,7 @@ __all__ = [
     "last_number",
     "math",
     "overlong",
+    "reasoning_gym",
     "regex",
     "reward_model",
 ]

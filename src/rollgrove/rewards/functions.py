@@ -106,6 +106,11 @@ def load_rewards(config: Config, user_functions: UserFunctions, columns: Collect
 
 def _check_rewards_fit_algorithm(config: Config, rewards: Sequence[LoadedFunction]) -> None:
     """Check that dynamic sampling and TTRL have the rewards that they depend on."""
+    if config.ttrl and any(built_in_name(reward.function) == "reasoning_gym" for reward in rewards):
+        raise InputError(
+            "ttrl is set, but the graders of reasoning_gym read the solution from each row, which ttrl hides. Use a "
+            "grader that takes the majority answer, such as math or exact."
+        )
     names = [reward.name for reward in rewards]
     resample_by = config.algorithm.resample_by
     if resample_by and resample_by.partition("/")[0] not in names:

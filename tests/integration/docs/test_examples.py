@@ -85,6 +85,9 @@ def test_python(page, text, project, substitute_models):
         project.train(reward=scope["short_and_right"])
     if page == "evaluation.md" and "score" in scope:
         project.train(reward=scope["score"])
+    if "with_langchain" in scope:
+        for name in ("with_agents_sdk", "with_langchain"):
+            project.train("train.steps=1", "rollout.samples_per_prompt=2", f"output={name}", agent=scope[name])
     if page == "algorithms.md":
         Path("mine.py").write_text(text)
         project.train(*re.findall(r"# (algorithm\.\S+)", text))
@@ -97,6 +100,7 @@ def test_settings(page, text, project, substitute_models, monkeypatch):
     Path("questions.jsonl").write_text('{"prompt": "1+1="}')
     Path("problems.csv").write_text("prompt,answer,subject\n1+1=,2,sums\n")
     Path("style.py").write_text("def brevity(completion, limit): return 0")
+    Path("agent.py").write_text("import agents\ndef run(base_url, api_key): ...")
     thinking = Path(save_tiny("thinking")) / "chat_template.jinja"
     thinking.write_text("{% if enable_thinking %}?{% endif %}" + thinking.read_text())
     settings = yaml.safe_load(text)

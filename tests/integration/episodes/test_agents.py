@@ -159,9 +159,7 @@ def langchain():
 
 
 @pytest.mark.parametrize("framework", [openai_agents_sdk, langchain])
-def test_an_agent_on_a_framework_trains_without_a_fork(project, tool_user, monkeypatch, framework):
-    for name in ("LANGSMITH_TRACING", "LANGCHAIN_TRACING_V2"):
-        monkeypatch.setenv(name, "false")
+def test_an_agent_on_a_framework_trains_without_a_fork(project, tool_user, framework):
     agent = framework()
     penalty = "episode.exception_rewards={ModelBehaviorError: -1}" if framework is openai_agents_sdk else "seed=0"
     (record,) = train_one_step(project, tool_user, agent, penalty, "rollout.max_new_tokens=250").metrics

@@ -16,6 +16,7 @@ from rollgrove.config import Config
 from rollgrove.config.sandbox import SANDBOXED_REWARDS
 from rollgrove.rewards.builtin.coding.suites import check_tests
 from rollgrove.rewards.builtin.graders import GRADERS, Grader
+from rollgrove.rewards.builtin.gym.reward import check_reasoning_gym, needs_sandbox
 from rollgrove.rewards.builtin.llm_judge import check_judge
 from rollgrove.rewards.builtin.structured_output import check_json_schema
 from rollgrove.rewards.parameters import is_builtin
@@ -34,6 +35,8 @@ class BuiltinInfo(NamedTuple):
     """A function that raises `ValueError` for a dataset row that the reward can't use."""
     needs_sandbox: Callable[[Row], bool] | None = None
     """A function that says whether a row is graded in the sandbox. If any is, `plan` checks that one can start."""
+    imports: tuple[str, ...] = ()
+    """Slow modules that a worker imports when it starts, so that this does not count as the time of its first call."""
 
 
 def built_in_name(function: Callable[..., Any]) -> str | None:
@@ -80,6 +83,9 @@ def set_up_builtin(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> B
             return BuiltinInfo(check_row=check_json_schema(options["schema"], options["column"]))
         case "code":
             return BuiltinInfo(check_row=partial(check_tests, options["column"]), needs_sandbox=lambda _: True)
+        case "reasoning_gym":
+            check_row = check_reasoning_gym(options["sandbox"])
+            return BuiltinInfo(check_row=check_row, needs_sandbox=needs_sandbox, imports=("reasoning_gym",))
         case "judge":
             check_judge(**{key: options[key] for key in inspect.signature(check_judge).parameters})
         case "reward_model":

@@ -12,6 +12,7 @@ Each message on the socket is a pickle with its length in front:
 
 import asyncio
 import ctypes
+import importlib
 import os
 import pickle
 import signal
@@ -100,7 +101,9 @@ def _exit_with_parent(parent_pid: int) -> None:
 def _load_functions(pickled_functions: dict[int, bytes]) -> dict[int, Callable[..., Any]]:
     functions = {}
     for index, pickled in pickled_functions.items():
-        function, warm_up = pickle.loads(pickled)
+        function, imports, warm_up = pickle.loads(pickled)
+        for module in imports:
+            importlib.import_module(module)
         if isinstance(function, FunctionRef):
             function = function()
         functions[index] = function

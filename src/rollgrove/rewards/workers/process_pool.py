@@ -243,7 +243,7 @@ def _pickle_function(function: LoadedFunction) -> bytes:
     """Pickle the function, or its reference if it has one, together with its warm-up (the loading of a model)."""
     sent = function.reference or WithModuleGlobals(function.function)
     try:
-        return bytes(cloudpickle.dumps((sent, function.builtin_info.warm_up)))
+        return bytes(cloudpickle.dumps((sent, function.builtin_info.imports, function.builtin_info.warm_up)))
     except Exception as error:  # the type of the error depends on what the function's closure holds
         raise InputError(
             f"the function {function.name} can't be sent to a worker process ({error_summary(error)}). "
