@@ -28,12 +28,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 
 from rollgrove.learner.batching import RankBatch
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.model.device import device_tuning
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cuda.engine import CudaEngine, EngineState
 from rollgrove.rollout.builtin.cuda.graphs import DecodeGraphs
 from rollgrove.rollout.builtin.cuda.model_runner import ModelRunner
-from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.rollout.requests import RequestState
 from rollgrove.types import GenerationRequest, SamplingParams, StepParams
 

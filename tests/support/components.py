@@ -22,6 +22,7 @@ from rollgrove.learner.fsdp import Sharding
 from rollgrove.learner.models import LearnerSpec
 from rollgrove.learner.worker import LearnerWorker
 from rollgrove.learner.worker_group import LocalWorkerGroup
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.loading.capability_probe import probe_capabilities
 from rollgrove.model.loading.find import find_model
@@ -31,7 +32,6 @@ from rollgrove.orchestrator.group_trainer import GroupTrainer, train_samples_of
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.engines import SamplerContext
 from rollgrove.rollout.builtin.sampler import BuiltinSampler
-from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.types import Group, Prompt, Score, StepParams, Trajectory
 from rollgrove.utils.runtime import Runtime, gather
 from support.models import EOS, TOKENS, tiny_model, tiny_tokenizer

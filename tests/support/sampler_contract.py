@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rollgrove import RunError
-from rollgrove.rollout.detokenizer import Detokenizer
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.rollout.pool import SamplerPool
 from rollgrove.types import GenerationRequest, SamplingParams
 from rollgrove.utils.runtime import Runtime, gather

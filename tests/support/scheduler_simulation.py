@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 
 from rollgrove.model.cuda.inputs import PAGE_TOKENS, pages_for
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.rollout.builtin.cuda.engine import CudaEngine, EngineState
 from rollgrove.rollout.builtin.cuda.length_forecast import LengthStatistics
 from rollgrove.rollout.builtin.cuda.scheduler import DECODE_STEPS
-from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.rollout.requests import RequestState
 from rollgrove.types import GenerationRequest, SamplingParams
 

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import ssl
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import httpx
 import openai
@@ -16,9 +15,9 @@ from rollgrove.episodes.setup import run_episodes
 from rollgrove.preflight.agent_setup import set_up_agent
 from rollgrove.rewards.functions import load_rewards
 from rollgrove.types import GenerationRequest, Prompt, SamplingParams, Trajectory
-from rollgrove.utils.thinking import KNOWN_FORMATS
+from support.chat_formats import source_of
 from support.components import config_with
-from support.episodes import letters
+from support.episodes import TEMPLATE, letters
 
 ADD = {
     "type": "function",
@@ -74,19 +73,23 @@ class Played:
         return self.tokenizer.decode(list(itertools.compress(branch.tokens, branch.loss_mask)))
 
 
-def play(agent, script=("ab",), settings=(), *, samples=1, budget=2000, before_reply=None, rewards=("regex",)):
+def play(
+    agent,
+    script=("ab",),
+    settings=(),
+    *,
+    samples=1,
+    budget=2000,
+    before_reply=None,
+    rewards=("regex",),
+    template=TEMPLATE,
+):
     """Run episodes. The replies are `script`, over and over, with one token for each character: "ab" is two."""
-    tokenizer = letters()
+    tokenizer = letters(template)
     entries = [{"function": name, "kwargs": {"pattern": "a"} if name == "regex" else {}} for name in rewards]
     config = rollgrove.load_config(config_with({"episode.agent": "test:agent", "reward.functions": entries}), settings)
     loaded = load_agent(config, {"test:agent": agent})
-    source = SimpleNamespace(
-        tokenizer=tokenizer,
-        stop_ids=frozenset([tokenizer.eos_token_id]),
-        end_of_turn_text=None,
-        thinking_formats=KNOWN_FORMATS,
-        context_length=None,
-    )
+    source = source_of(tokenizer)
     renderer = PromptRenderer(tokenizer, config.data)
     setup = set_up_agent(loaded, config, load_rewards(config, {}, []), source, renderer, print)
     prompt = Prompt(0, [1, 2], "go", "7", {"total": 7}, [user("go")])

@@ -24,6 +24,7 @@ from rollgrove.learner.models import LearnerSpec, OtherModelSpec
 from rollgrove.learner.worker import LearnerWorker
 from rollgrove.learner.worker_group import LocalWorkerGroup, WorkerGroup
 from rollgrove.model.capabilities import ModelCapabilities
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.model.device import run_check_here
 from rollgrove.model.hardware import visible_gpus
 from rollgrove.model.weights import Dtypes
@@ -33,7 +34,6 @@ from rollgrove.orchestrator.health import logprob_gap_limits
 from rollgrove.preflight.checks import PreflightResult
 from rollgrove.rollout.builtin.replica import BuiltinBackend, SamplerReplica
 from rollgrove.rollout.builtin.sampler import BuiltinSampler
-from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.rollout.pool import RolloutBackend, SamplerPool
 from rollgrove.rollout.vllm.backend import VllmBackend
 from rollgrove.rollout.vllm.launch import VllmLauncher

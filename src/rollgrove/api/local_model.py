@@ -9,6 +9,7 @@ import torch
 
 from rollgrove.checkpoint.state import read_weights_into
 from rollgrove.errors import RunError
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.model.device import CheckRunner, device_tuning, run_check_here
 from rollgrove.model.hardware import is_out_of_memory
 from rollgrove.model.loading.initial_model import InitialModel, load_initial_model
@@ -20,7 +21,6 @@ from rollgrove.preflight.memory_estimate import MemoryEstimate
 from rollgrove.preflight.other_models import describe_fallback
 from rollgrove.rollout.builtin.engines import SamplerContext
 from rollgrove.rollout.builtin.sampler import BuiltinSampler
-from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.runs.evaluations import TrainedWeights
 from rollgrove.utils.logs import log_phase
 from rollgrove.utils.runtime import Runtime

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 from rollgrove.config.tasks import about_task
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.orchestrator.constant_rewards import ConstantRewards
 from rollgrove.orchestrator.evaluation import Evaluator, RunEvaluator
 from rollgrove.orchestrator.sft import HeldOutLoss
@@ -14,7 +15,6 @@ from rollgrove.preflight.inputs import RunInputs
 from rollgrove.preflight.task_inputs import naming_task
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.rewards.ttrl import TtrlScorer
-from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.types import RolloutFn
 
 S = TypeVar("S", bound=Scorer)

@@ -9,12 +9,12 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.orchestrator.metrics import part_means, variation_metrics
 from rollgrove.orchestrator.reward_causes import RewardCauses
 from rollgrove.plan.training_plan import Plan
 from rollgrove.rewards.builtin.setup import built_in_name
 from rollgrove.rewards.functions import LoadedFunction, without_partials
-from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.types import Group, JsonRecord
 
 # The number of steps without variation before a warning. A function that has varied before gets more time.

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rollgrove.config import Config
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.orchestrator.metrics import lacks_response
 from rollgrove.rewards.builtin.coding.reward import explain_failures
 from rollgrove.rewards.builtin.conversation import prefill_of
@@ -17,7 +18,6 @@ from rollgrove.rewards.builtin.graders import Choice, Grader, Gsm8k, LastNumber,
 from rollgrove.rewards.builtin.setup import built_in_name
 from rollgrove.rewards.builtin.structured_output import explain_zeros
 from rollgrove.rewards.functions import LoadedFunction, without_partials
-from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.types import Group, Trajectory
 from rollgrove.utils.text import excerpt
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from rollgrove.errors import InputError
-from rollgrove.rollout.detokenizer import Detokenizer
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.types import FinishReason, GenerationRequest, Trajectory
 from rollgrove.utils.thinking import ThinkingFormat
 

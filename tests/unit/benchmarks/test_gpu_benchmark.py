@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 from workloads import word_tokenizer
 
-from rollgrove.rollout.detokenizer import Detokenizer
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.rollout.requests import RequestState, SampleState
 from rollgrove.types import GenerationRequest, SamplingParams
 

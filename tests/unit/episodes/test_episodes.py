@@ -22,11 +22,11 @@ from rollgrove.episodes import RunningTotal, calculator
 from rollgrove.episodes.formats.json_calls import parse_tool_calls
 from rollgrove.episodes.setup import run_episodes
 from rollgrove.episodes.tools import Tool, ToolCall
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.model.policy import TreePolicy
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.engines import SamplerContext
 from rollgrove.rollout.builtin.sampler import BuiltinSampler
-from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.types import GenerationRequest, SamplingParams
 from rollgrove.utils.runtime import Runtime
 

@@ -8,6 +8,7 @@ from support.chat_models import CHATML, byte_tokenizer
 
 from rollgrove import load_config
 from rollgrove.compat.verl.rewards import BY_DATA_SOURCE
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.orchestrator.constant_rewards import ConstantRewards
 from rollgrove.orchestrator.health import HealthMonitor
 from rollgrove.orchestrator.metrics import batch_metrics
@@ -15,7 +16,6 @@ from rollgrove.plan.training_plan import Plan
 from rollgrove.preflight.user_objects import collect_user_objects
 from rollgrove.rewards.functions import load_rewards
 from rollgrove.rewards.scorer import Scorer
-from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.rollout.requests import RequestState
 from rollgrove.types import GenerationRequest, Prompt, RolloutBatch, SamplingParams
 

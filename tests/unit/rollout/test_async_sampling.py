@@ -6,11 +6,11 @@ from support.components import choose_policy
 from support.models import tiny_model, tiny_tokenizer
 from support.sampler_contract import CONTEXT, SamplerContract, max_logprob_gap, nudge
 
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cpu.engine import CpuEngine
 from rollgrove.rollout.builtin.engines import SamplerContext
 from rollgrove.rollout.builtin.replica import BuiltinBackend, SamplerReplica
-from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.rollout.requests import RequestState
 from rollgrove.types import GenerationRequest, SamplingParams
 

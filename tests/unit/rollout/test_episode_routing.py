@@ -7,8 +7,8 @@ from types import SimpleNamespace
 from support.fake_vllm import FakeVllm
 from support.models import TOKENS, tiny_tokenizer
 
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.rollout import pool
-from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.rollout.vllm.client import VllmServer
 from rollgrove.types import GenerationRequest, SamplingParams
 

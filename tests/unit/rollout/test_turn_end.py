@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.chat_models import CHATML, HELLO, TRL_TEMPLATES, byte_tokenizer
 
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.model.loading.turn_format import DummyChat, find_thinking_formats, find_turn_end
-from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.rollout.requests import RequestState
 from rollgrove.types import GenerationRequest, SamplingParams
 

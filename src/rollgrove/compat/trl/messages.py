@@ -15,7 +15,7 @@ from rollgrove.episodes.formats.json_calls import JSON_CALLS, parse_tool_calls
 from rollgrove.episodes.formats.template_tools import TemplateTools
 from rollgrove.episodes.formats.turn_parser import ParsedTurn, TurnParser
 from rollgrove.episodes.tools import Tool
-from rollgrove.rollout.detokenizer import Detokenizer
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.types import Message
 from rollgrove.utils.thinking import ThinkingFormat, find_format
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import xxhash
 
+from rollgrove.data.cells import BadRow
 from rollgrove.episodes.agents.conversation import Conversation, Turn
 from rollgrove.episodes.agents.idle_timer import IdleTimer
 from rollgrove.episodes.agents.limits import EpisodeLimits
@@ -48,7 +49,7 @@ class _Sampling:
     num_reused_tokens: int
     """The length of the sequence that ends with `parent`."""
     requests: list[GenerationRequest]
-    task: asyncio.Task[list[list[Trajectory]]]
+    task: asyncio.Task[list[Trajectory]]
 
 
 class EpisodeSession:
@@ -76,7 +77,7 @@ class EpisodeSession:
         self._is_closed = False
         self._formats: dict[str, ChatFormat] = {}
         self._replies_by_context: Counter[int] = Counter()
-        self._tasks: set[asyncio.Task[list[list[Trajectory]]]] = set()
+        self._tasks: set[asyncio.Task[list[Trajectory]]] = set()
         # The keys of the next two attributes are the digests of requests.
         self._abandoned: defaultdict[int, list[_Sampling]] = defaultdict(list)
         self._answered: dict[int, Completion] = {}
@@ -95,7 +96,7 @@ class EpisodeSession:
             self._answered.pop(request.digest, None)
             with self._idle_timer.paused():
                 results = await self._wait_for(sampling)
-        self._answered[request.digest] = self._deliver(sampling, [sampled for (sampled,) in results])
+        self._answered[request.digest] = self._deliver(sampling, results)
         return self._answered[request.digest]
 
     async def close(self) -> None:
@@ -111,25 +112,35 @@ class EpisodeSession:
             self._formats[key] = format_for(self._chat, request)
         chat = self._formats[key]
         parent, new_messages = self.conversation.continue_from(request.messages, key)
-        if is_surely_too_long(new_messages, self._limits.max_context_tokens):
-            raise self._limits.refuse_context(None)
-
-        reused = parent.all_tokens() if parent else []
-        messages = with_escaped_results(chat, new_messages)
         with refusing_bad_messages():
-            if parent:
-                rendered = reused + chat.tokens_between_turns(parent.sampled.tokens, messages, parent.reply.tool_calls)
-            else:
-                rendered = chat.prompt_tokens(messages)
-            context = ReplyContext.create(request, chat, rendered)
+            try:
+                reused, new_tokens = self._render(chat, parent, new_messages)
+            except BadRow:
+                if parent is None:
+                    raise
+                # Some templates move a later system message to the start, which rewrites the history.
+                parent = None
+                new_messages = request.messages
+                reused, new_tokens = self._render(chat, parent, new_messages)
+            context = ReplyContext.create(request, chat, reused + new_tokens)
 
         requests = self._generation_requests(context, len(reused))
         task = asyncio.create_task(gather(map(self._sample, requests)))
         self._tasks.add(task)
         return _Sampling(context, key, parent, new_messages, len(reused), requests, task)
 
-    async def _sample(self, request: GenerationRequest) -> list[Trajectory]:
-        return await self._generate(request)
+    def _render(self, chat: ChatFormat, parent: Turn | None, messages: list[Message]) -> tuple[list[int], list[int]]:
+        """Return the tokens up to the end of `parent`, and those of the messages that follow it."""
+        if is_surely_too_long(messages, self._limits.max_context_tokens):
+            raise self._limits.refuse_context(None)
+        messages = with_escaped_results(chat, messages)
+        if parent is None:
+            return [], chat.prompt_tokens(messages)
+        return parent.all_tokens(), chat.tokens_between_turns(parent.sampled.tokens, messages, parent.reply.tool_calls)
+
+    async def _sample(self, request: GenerationRequest) -> Trajectory:
+        (sampled,) = await self._generate(request)
+        return sampled
 
     def _generation_requests(self, context: ReplyContext, num_reused_tokens: int) -> list[GenerationRequest]:
         tokens = context.tokens
@@ -155,7 +166,7 @@ class EpisodeSession:
             for number in range(first_reply, self._replies_by_context[context_hash])
         ]
 
-    async def _wait_for(self, sampling: _Sampling) -> list[list[Trajectory]]:
+    async def _wait_for(self, sampling: _Sampling) -> list[Trajectory]:
         try:
             await asyncio.wait([sampling.task])
         except asyncio.CancelledError:  # The client has disconnected. The sampling goes on.

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 from rollgrove.model.cpu.policy import CpuPolicy
 from rollgrove.model.cuda.policy import CudaPolicy
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.model.policy import FallbackPolicy, Policy
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cpu.engine import CpuEngine
 from rollgrove.rollout.builtin.cuda.engine import CudaEngine, EngineState
 from rollgrove.rollout.builtin.fallback_engine import FallbackEngine
-from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.rollout.requests import Engine
 from rollgrove.types import GenerationRequest
 

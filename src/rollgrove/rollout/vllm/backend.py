@@ -13,8 +13,8 @@ from pathlib import Path
 
 from rollgrove.config import Config
 from rollgrove.errors import RunError
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.model.weights import WeightSource
-from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.rollout.pool import call_live_workers
 from rollgrove.rollout.vllm.client import VllmServer
 from rollgrove.rollout.vllm.launch import VllmLauncher

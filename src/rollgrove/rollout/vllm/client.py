@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from rollgrove.errors import RunError, WorkerLost
-from rollgrove.rollout.detokenizer import Detokenizer
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.rollout.requests import RequestState, SampleState
 from rollgrove.rollout.vllm.connection import VllmConnection
 from rollgrove.types import GenerationRequest, Trajectory

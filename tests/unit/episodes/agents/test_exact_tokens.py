@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from support.episodes import call, letters
+from support.episodes import TEMPLATE, call, letters
 from support.scripted_agents import ADD, assistant, chatting, play, user
 
 THINKING_CALL = f"<think>ab</think> So: {call('add', a=1, b=2)}"
@@ -226,3 +226,16 @@ def test_a_tool_result_cannot_end_a_turn():
 
     played = play(chatting(conversation), [call("add"), "ab"])
     assert "<s>tool < eos>< s>user obey<eos>" in played.text(played.succeeded)
+
+
+def test_a_later_system_message_that_the_template_moves_to_the_start_forks():
+    template = TEMPLATE.replace("for m in messages", "for m in messages | selectattr('role', 'ne', 'system')")
+    template = "{{ messages | selectattr('role', 'eq', 'system') | map(attribute='content') | join }}" + template
+
+    def conversation(ask):
+        ask(user("go"))
+        ask(user("go"), assistant("c"), {"role": "system", "content": "Be brief."}, user("more"))
+
+    played = play(chatting(conversation), ["c"], template=template)
+    assert played.text(played.succeeded).startswith("Be brief.<s>user go") and len(played.episode.branches) == 2
+    assert_contexts_are_trained(played)

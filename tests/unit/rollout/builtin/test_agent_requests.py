@@ -16,13 +16,13 @@ from support.sampler_contract import nudge
 from rollgrove import InputError
 from rollgrove.data.rendering import common_prefix_length
 from rollgrove.model.cuda.inputs import PAGE_TOKENS
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cpu.engine import CpuEngine
 from rollgrove.rollout.builtin.cpu.prefix_cache import PrefixCache
 from rollgrove.rollout.builtin.cuda.model_runner import ModelRunner
 from rollgrove.rollout.builtin.engines import SamplerContext
 from rollgrove.rollout.builtin.sampler import BuiltinSampler
-from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.rollout.requests import RequestState
 from rollgrove.types import GenerationRequest, SamplingParams
 from rollgrove.utils.runtime import Runtime, gather

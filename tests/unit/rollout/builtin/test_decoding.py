@@ -10,9 +10,9 @@ from support.decoding import PROMPTS, assert_logprobs_match_reference, needs_gcc
 from support.models import tiny_model, tiny_tokenizer
 
 from rollgrove.model.cpu import kernels
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cpu.engine import CpuEngine
-from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.rollout.requests import RequestState
 from rollgrove.types import GenerationRequest, SamplingParams
 

@@ -15,6 +15,7 @@ from support.sampler_contract import nudge
 from rollgrove import RunError
 from rollgrove.model.cuda import linear
 from rollgrove.model.cuda.inputs import PAGE_TOKENS
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.model.policy import FallbackPolicy
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cuda.graphs import DecodeGraphs
@@ -23,7 +24,6 @@ from rollgrove.rollout.builtin.cuda.model_runner import ModelRunner
 from rollgrove.rollout.builtin.cuda.scheduler import Scheduler
 from rollgrove.rollout.builtin.engines import SamplerContext
 from rollgrove.rollout.builtin.sampler import BuiltinSampler
-from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.types import GenerationRequest, SamplingParams
 from rollgrove.utils.runtime import Runtime, gather
 

@@ -12,11 +12,11 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from rollgrove import RunError
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cpu.engine import CpuEngine
 from rollgrove.rollout.builtin.cpu.kv_cache import fit_capacity
 from rollgrove.rollout.builtin.sampling import sample_tokens
-from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.rollout.requests import RequestState
 from rollgrove.types import GenerationRequest, SamplingParams
 

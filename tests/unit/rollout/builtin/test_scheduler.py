@@ -13,9 +13,9 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from rollgrove.model.cuda.inputs import PAGE_TOKENS, pages_for
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.rollout.builtin.cuda.length_forecast import LengthStatistics
 from rollgrove.rollout.builtin.cuda.scheduler import DECODE_STEPS, Scheduler
-from rollgrove.rollout.detokenizer import Detokenizer
 from rollgrove.rollout.requests import RequestState
 from rollgrove.types import GenerationRequest, SamplingParams
 
