@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from rollgrove.api import Evaluation, Run, evaluate, train
     from rollgrove.api.exporting import Export, export
     from rollgrove.api.planning import DoesNotFit, PlannedRun, plan_training
+    from rollgrove.api.serving import serve
     from rollgrove.api.trying import Trial, try_config
     from rollgrove.config import Config, load_config
     from rollgrove.monitor.comparison import Comparison, compare
@@ -31,6 +32,7 @@ __all__ = [
     "export",
     "load_config",
     "plan_training",
+    "serve",
     "train",
     "try_config",
 ]
@@ -51,6 +53,7 @@ _MODULE_OF_LAZY_NAME = {
     "plan_training": "api.planning",
     "Trial": "api.trying",
     "try_config": "api.trying",
+    "serve": "api.serving",
     "Export": "api.exporting",
     "export": "api.exporting",
     "Comparison": "monitor.comparison",

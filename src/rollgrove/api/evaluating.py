@@ -11,7 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from rollgrove.api.local_model import device_context, load_sampler
 from rollgrove.api.task_parts import build_evaluator, open_tasks
-from rollgrove.config import Config, ConfigSource, Overrides, load_config
+from rollgrove.config import Config, ConfigSource, Overrides
 from rollgrove.config.load import load_for_evaluation
 from rollgrove.config.tasks import about_task
 from rollgrove.episodes.setup import run_episodes
@@ -34,6 +34,7 @@ from rollgrove.runs.evaluations import (
     evaluation_folder,
     find_trained_weights,
     select_weights,
+    without_untrained_adapter,
     write_evaluation,
 )
 from rollgrove.runs.prompt_scores import PROMPT_SCORES_FILE, PromptScores, write_prompt_scores
@@ -127,11 +128,7 @@ def _resolve_target(source: ConfigSource | None, overrides: Overrides, user_obje
     if ignored_keys:
         notices.append(f"{ignored_keys}: no effect here. This command uses one device, and the built-in sampler.")
 
-    lora = config.model.lora
-    has_checkpoint = trained is not None and trained.checkpoint is not None
-    if lora and not (has_checkpoint or lora.adapter or lora.quantize):
-        config = load_config(config, {"model.lora": None})  # An untrained adapter does not change the model's output.
-
+    config = without_untrained_adapter(config, trained)
     output = evaluation_folder(run_path, config.output if "output" in changed_keys else None)
     return _EvaluationTarget(config, trained, output, notices)
 

@@ -1,4 +1,4 @@
-"""Loading the model and setting up its device in the caller's process. Training, evaluation and trials use this."""
+"""Loading the model and setting up its device in the caller's process. All commands that run a model use this."""
 
 import logging
 from collections.abc import Callable, Iterator

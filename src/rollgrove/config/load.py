@@ -21,6 +21,7 @@ from rollgrove.config.messages import format_validation_error
 from rollgrove.config.overrides import Overrides, assign, flatten_overrides, task_trees
 from rollgrove.config.paths import make_paths_absolute, relocate_run
 from rollgrove.config.schema import Config
+from rollgrove.config.serving import reject_unserved_keys, served_tree
 from rollgrove.config.tasks import TASK_SECTIONS, TaskConfig, about_task, is_task_key, key_within_task
 from rollgrove.config.yaml_text import parse_yaml
 from rollgrove.errors import InputError
@@ -116,6 +117,16 @@ def load_for_trial(source: ConfigSource, *overrides: Overrides) -> tuple[Config,
     if has_hidden_secrets(tree.get("vllm")):  # A trial does not use vLLM, so it does not need a saved URL's password.
         del tree["vllm"]
     return _validate(tree), {key for key, _ in changes}
+
+
+def load_for_serving(
+    source: ConfigSource, overrides: Overrides, task: str | None
+) -> tuple[Config, set[str], list[str]]:
+    """Load what `rollgrove serve` uses of a config. Returns the config, the overridden keys, and notices."""
+    changes = flatten_overrides([overrides])
+    reject_unserved_keys(key for key, _ in changes)
+    tree, notices = served_tree(_merge(source, []), task)
+    return _validate(_merge(tree, changes)), {key for key, _ in changes}, notices
 
 
 def _reject_training_keys(keys: set[str]) -> None:

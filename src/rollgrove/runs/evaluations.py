@@ -1,4 +1,4 @@
-"""Finding a run's trained weights for `rollgrove eval` and `rollgrove try`, and writing the results of `eval`."""
+"""Finding a run's trained weights for the commands `eval`, `try` and `serve`, and writing the results of `eval`."""
 
 import math
 import os
@@ -64,8 +64,9 @@ def select_weights(
     """
     if "model.path" in changed_keys:
         if trained and trained.is_explicit_checkpoint:
+            advice = "Serve one of them." if command == "serve" else "Score one of them."
             raise InputError(
-                f"{trained.run.path}:{trained.step} is a checkpoint, and another model is given too. Score one of them."
+                f"{trained.run.path}:{trained.step} is a checkpoint, and another model is given too. {advice}"
             )
         return None, config, []
     if trained:
@@ -123,6 +124,15 @@ def config_for_trained_weights(trained: TrainedWeights, config: Config) -> Confi
         )
     folder.verify_export(folder.model)
     return load_config(config, {"model.path": folder.model, "model.lora": None})
+
+
+def without_untrained_adapter(config: Config, trained: TrainedWeights | None) -> Config:
+    """Remove `model.lora` if it would only add a new adapter, which does not change the model's output."""
+    lora = config.model.lora
+    has_checkpoint = trained is not None and trained.checkpoint is not None
+    if lora and not (has_checkpoint or lora.adapter or lora.quantize):
+        return load_config(config, {"model.lora": None})
+    return config
 
 
 def evaluation_folder(run: Path | None, output: str | None) -> Path:

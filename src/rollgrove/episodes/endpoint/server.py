@@ -3,21 +3,24 @@
 import contextlib
 import json
 import logging
+import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Protocol
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from rollgrove.episodes.endpoint.access import LOOPBACK, refuse_web_page
 from rollgrove.episodes.endpoint.errors import ApiError
 from rollgrove.episodes.endpoint.replies import Completion
 from rollgrove.episodes.endpoint.requests import ChatRequest, read_request
 from rollgrove.episodes.endpoint.responses import ChunkWriter, Json, completion_json
 from rollgrove.utils.text import error_summary
 
+__all__ = ["LOOPBACK", "MAX_REQUEST_BYTES", "FindSession", "SendText", "Session", "invalid_key", "open_endpoint"]
+
 logger = logging.getLogger(__name__)
 
-LOOPBACK = "127.0.0.1"
 MAX_REQUEST_BYTES = 8_000_000
 """Enough for a conversation of a million tokens."""
 # All agents of a step connect at about the same time. The kernel lowers this to its own limit.
@@ -48,11 +51,17 @@ def invalid_key(message: str) -> ApiError:
 
 @contextlib.asynccontextmanager
 async def open_endpoint(
-    find_session: FindSession, model: str, host: str = LOOPBACK, port: int = 0
+    find_session: FindSession, model: str, listener: socket.socket | None = None, *, refuses_web_pages: bool = False
 ) -> AsyncIterator[int]:
-    """Serve on the running event loop, and yield the port. `model` is the name that clients are told."""
+    """Serve on the running event loop, and yield the port. `model` is the name that clients are told.
+
+    `listener` is the socket to serve on. Default: a free port on loopback. An endpoint that accepts any key needs
+    `refuses_web_pages`.
+    """
     routes = _Routes(find_session, model)
     app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[_as_openai_errors])
+    if refuses_web_pages:
+        app.middlewares.append(_refusing_web_pages)
     app.router.add_post("/v1/chat/completions", routes.chat_completions)
     app.router.add_get("/v1/models", routes.list_models)
     app.router.add_get("/v1/models/{name:.+}", routes.describe_model)
@@ -63,7 +72,7 @@ async def open_endpoint(
     )
     await runner.setup()
     try:
-        await web.TCPSite(runner, host, port, backlog=_BACKLOG).start()
+        await web.SockSite(runner, listener or socket.create_server((LOOPBACK, 0)), backlog=_BACKLOG).start()
         yield int(runner.addresses[0][1])
     finally:
         await runner.cleanup()
@@ -160,6 +169,12 @@ async def _as_openai_errors(request: web.Request, handler: Handler) -> web.Strea
         api_error = ApiError(f"The request failed in rollgrove: {error_summary(error)}", status=500)
     # The same request would fail again.
     return web.json_response(api_error.as_json(), status=api_error.status, headers={"X-Should-Retry": "false"})
+
+
+@web.middleware
+async def _refusing_web_pages(request: web.Request, handler: Handler) -> web.StreamResponse:
+    refuse_web_page(request.headers.get("Host", ""), request.headers.get("Origin"))
+    return await handler(request)
 
 
 def _model_json(name: str) -> Json:
