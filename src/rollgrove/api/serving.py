@@ -6,12 +6,13 @@ import socket
 
 from rollgrove import recipes
 from rollgrove.api.local_model import device_context, load_sampler
-from rollgrove.config import Config, ConfigSource, Overrides
+from rollgrove.config import FROM_PYTHON, Config, ConfigSource, Overrides
 from rollgrove.config.load import load_for_serving
 from rollgrove.episodes.agents.runner import MODEL_NAME
 from rollgrove.episodes.endpoint.access import LOOPBACK, base_url, find_api_key, is_same_key, listen
 from rollgrove.episodes.endpoint.server import Session, invalid_key, open_endpoint
 from rollgrove.episodes.endpoint.serving import ServingSession
+from rollgrove.errors import InputError
 from rollgrove.monitor.console import Console
 from rollgrove.preflight.serving import ServingSetup, set_up_serving
 from rollgrove.runs.evaluations import TrainedWeights, find_trained_weights, select_weights, without_untrained_adapter
@@ -61,8 +62,25 @@ def _resolve_source(
     elif isinstance(source, str | os.PathLike) and not _names_config(os.fspath(source)):
         source = {"model": {"path": source}}
     config, changed_keys, notices = load_for_serving(source, overrides, task)
+    if trained and _lacks_base_model(trained):
+        if config.model.path == FROM_PYTHON:
+            raise InputError(
+                f"the model of {trained.run.path} was a Python object, and a checkpoint has only its weights. Add "
+                "model.path=FOLDER, with the model and the tokenizer that the run began with."
+            )
+        changed_keys.remove("model.path")  # It is the base of the checkpoint, and not another model.
+    if trained and "model.path" in changed_keys:
+        notices.append("model.path is given, so this is that model with the run's settings, without its weights.")
     trained, config, weight_notices = select_weights(trained, config, changed_keys, "serve")
     return trained, without_untrained_adapter(config, trained), notices + weight_notices
+
+
+def _lacks_base_model(trained: TrainedWeights) -> bool:
+    """Return whether the weights are a checkpoint, and the run knows no files of a model to load it into."""
+    if trained.checkpoint is None:
+        return False
+    saved, _, _ = load_for_serving(trained.run.path, (), None)
+    return saved.model.path == FROM_PYTHON and (saved.model.lora is not None or not trained.run.model.is_dir())
 
 
 def _names_config(name: str) -> bool:

@@ -17,13 +17,14 @@ import openai
 import pytest
 import torch
 from peft import PeftModel
-from support.chat_models import HELLO, byte_tokenizer, save_chat_model
+from support.chat_models import CHATML, HELLO, byte_tokenizer, save_chat_model
 from support.models import save_tiny, tiny_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rollgrove
 from rollgrove import InputError
 from rollgrove.api import serving
+from rollgrove.checkpoint.state import read_weights_into
 from rollgrove.config.load import load_for_serving
 from rollgrove.episodes.endpoint.access import KEY_VARIABLE
 from rollgrove.preflight import serving as preflight
@@ -133,9 +134,9 @@ def test_a_stream_begins_at_once_and_ends_when_its_client_leaves(tmp_path, warm_
     assert "a request must have one message" in server.output
 
 
-def test_thinking_and_tool_calls_behind_a_key(tmp_path, warm_start, monkeypatch):
+def test_thinking_stop_strings_and_tools_behind_a_key(tmp_path, warm_start, monkeypatch):
     tools = [{"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}]
-    tokenizer = byte_tokenizer()
+    tokenizer = byte_tokenizer(CHATML.partition("{% endif %}")[2])  # Tools are then described in words.
     prompt = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True, tokenize=False)
     folder = save_chat_model(tmp_path, tokenizer, ["[p]é[/p]yes.no<|im_end|>"], prompt)
     monkeypatch.setenv(KEY_VARIABLE, "sk-hidden")
@@ -170,8 +171,21 @@ def test_a_lora_run_of_the_first_release(tmp_path, warm_start):
     shutil.copytree(STORED / "49cc34d", tmp_path, dirs_exist_ok=True)
     start = tmp_path / "start"
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(start), tmp_path / "finished/adapter")
-    assert greedy(start, model=model) != greedy(start)
+    prompts = ([{"role": "user", "content": f"{number}+1="}] for number in range(100))
+    base = AutoModelForCausalLM.from_pretrained(start)
+    prompt = next(each for each in prompts if greedy(start, each, model) != greedy(start, each, base))
     with served(tmp_path / "finished") as server:
+        assert texts(server.chat(prompt, temperature=0, max_tokens=12)) == [greedy(start, prompt, model)]
+
+
+def test_an_unfinished_run_of_python_objects_needs_its_first_model(warm_start):
+    run, start = STORED / "format-1/run", STORED / "format-1/start"
+    with pytest.raises(InputError, match=r"Add model\.path=FOLDER"):
+        rollgrove.serve(run, port=0)
+    model = AutoModelForCausalLM.from_pretrained(start)
+    read_weights_into(max(run.glob("checkpoints/*")), model)
+    assert greedy(start, model=model) != greedy(start)
+    with served(run, f"model.path={start}") as server:
         assert texts(server.chat(temperature=0, max_tokens=12)) == [greedy(start, model=model)]
 
 
@@ -232,7 +246,7 @@ def test_the_default_context_fits_the_memory(tmp_path, monkeypatch):
     roomy = preflight.set_up_serving(config, None, None)
     assert roomy.served.max_context_tokens == 32_768
 
-    needed = roomy.memory.peak(replace(roomy.budgets, cache_tokens=32_768))
+    needed = roomy.memory.peak(replace(roomy.budgets, cache_tokens=32_768, micro_batch_tokens=32_768))
     monkeypatch.setattr(preflight, "find_hardware", lambda _: replace(roomy.inputs.hardware, free_bytes=needed - 1))
     tight = preflight.set_up_serving(config, None, None)
     assert 512 <= tight.served.max_context_tokens < 32_768
