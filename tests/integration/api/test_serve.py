@@ -178,14 +178,15 @@ def test_a_lora_run_of_the_first_release(tmp_path, warm_start):
         assert texts(server.chat(prompt, temperature=0, max_tokens=12)) == [greedy(start, prompt, model)]
 
 
-def test_an_unfinished_run_of_python_objects_needs_its_first_model(warm_start):
-    run, start = STORED / "format-1/run", STORED / "format-1/start"
+def test_a_checkpoint_of_a_python_object_needs_its_first_model(warm_start):
+    checkpoint = max(STORED.glob("format-1/run/checkpoints/*"))
+    start = STORED / "format-1/start"
     with pytest.raises(InputError, match=r"Add model\.path=FOLDER"):
-        rollgrove.serve(run, port=0)
+        rollgrove.serve(checkpoint, port=0)
     model = AutoModelForCausalLM.from_pretrained(start)
-    read_weights_into(max(run.glob("checkpoints/*")), model)
+    read_weights_into(checkpoint, model)
     assert greedy(start, model=model) != greedy(start)
-    with served(run, f"model.path={start}") as server:
+    with served(checkpoint, f"model.path={start}") as server:
         assert texts(server.chat(temperature=0, max_tokens=12)) == [greedy(start, model=model)]
 
 
