@@ -167,15 +167,20 @@ def test_a_checkpoint_needs_no_data_or_code_and_has_the_runs_system_prompt(proje
     assert "data.prompt_template is not applied" in server.output
 
 
+def assert_serves(trained, start, *arguments):
+    """Check the command's reply to a prompt on which the model `trained` differs from the one in the folder `start`."""
+    base = AutoModelForCausalLM.from_pretrained(start)
+    prompts = ([{"role": "user", "content": f"{number}+1="}] for number in range(100))
+    prompt = next(each for each in prompts if greedy(start, each, trained) != greedy(start, each, base))
+    with served(*arguments) as server:
+        assert texts(server.chat(prompt, temperature=0, max_tokens=12)) == [greedy(start, prompt, trained)]
+
+
 def test_a_lora_run_of_the_first_release(tmp_path, warm_start):
     shutil.copytree(STORED / "49cc34d", tmp_path, dirs_exist_ok=True)
     start = tmp_path / "start"
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(start), tmp_path / "finished/adapter")
-    prompts = ([{"role": "user", "content": f"{number}+1="}] for number in range(100))
-    base = AutoModelForCausalLM.from_pretrained(start)
-    prompt = next(each for each in prompts if greedy(start, each, model) != greedy(start, each, base))
-    with served(tmp_path / "finished") as server:
-        assert texts(server.chat(prompt, temperature=0, max_tokens=12)) == [greedy(start, prompt, model)]
+    assert_serves(model, start, tmp_path / "finished")
 
 
 def test_a_checkpoint_of_a_python_object_needs_its_first_model(warm_start):
@@ -185,9 +190,7 @@ def test_a_checkpoint_of_a_python_object_needs_its_first_model(warm_start):
         rollgrove.serve(checkpoint, port=0)
     model = AutoModelForCausalLM.from_pretrained(start)
     read_weights_into(checkpoint, model)
-    assert greedy(start, model=model) != greedy(start)
-    with served(checkpoint, f"model.path={start}") as server:
-        assert texts(server.chat(temperature=0, max_tokens=12)) == [greedy(start, model=model)]
+    assert_serves(model, start, checkpoint, f"model.path={start}")
 
 
 @pytest.mark.gpu
