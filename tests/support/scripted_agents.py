@@ -3,10 +3,11 @@
 import asyncio
 import itertools
 import ssl
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import httpx
 import openai
+from transformers import PreTrainedConfig
 
 import rollgrove
 from rollgrove.data.rendering import PromptRenderer
@@ -89,7 +90,7 @@ def play(
     entries = [{"function": name, "kwargs": {"pattern": "a"} if name == "regex" else {}} for name in rewards]
     config = rollgrove.load_config(config_with({"episode.agent": "test:agent", "reward.functions": entries}), settings)
     loaded = load_agent(config, {"test:agent": agent})
-    source = source_of(tokenizer)
+    source = replace(source_of(tokenizer), config=PreTrainedConfig())
     renderer = PromptRenderer(tokenizer, config.data)
     setup = set_up_agent(loaded, config, load_rewards(config, {}, []), source, renderer, print)
     prompt = Prompt(0, [1, 2], "go", "7", {"total": 7}, [user("go")])
