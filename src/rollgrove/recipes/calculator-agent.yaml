@@ -18,7 +18,7 @@ rollout:
   samples_per_prompt: 8
   max_new_tokens: 80
 train:
-  steps: 12
+  steps: 8
   prompts_per_step: 4
   lr: 2.0e-5
   schedule: linear
