@@ -288,6 +288,12 @@ def _inline_tools(messages: list[Message], tools: Sequence[dict[str, Any]]) -> l
     return [first, *results_in_words(messages[1:])]
 
 
+def call_in_words(name: str, arguments: object) -> str:
+    """Return a tool call in the form that the first message asks for, if the chat template has no tools."""
+    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False, default=str)
+    return f"<tool_call>{call}</tool_call>"
+
+
 def results_in_words(messages: Sequence[Message]) -> list[Message]:
     """Return the messages with each run of tool results as one user message."""
     result: list[Message] = []

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, Self
 
 from rollgrove.config.rollout import EpisodeConfig
-from rollgrove.episodes.tools import ServerFailure, Tool, ToolCall, ToolServer, result_text
+from rollgrove.episodes.tools import ConnectionLost, Tool, ToolCall, ToolServer, result_text
 from rollgrove.rewards.functions import function_name
 from rollgrove.types import Row
 from rollgrove.utils.runtime import WorkQueue
@@ -99,7 +99,7 @@ class EpisodeTools:
 
         async with tool.server.calling() as connection:
             if self._connections.setdefault(tool.server, connection) is not connection:
-                raise ServerFailure(f"{tool.server.name} was lost during the episode, with the state of earlier calls.")
+                raise ConnectionLost(f"{tool.server.name} was lost during the episode, with its state.")
             return await self._call_function(tool, arguments)
 
     async def _call_function(self, tool: Tool, arguments: dict[str, Any]) -> str:

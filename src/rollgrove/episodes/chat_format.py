@@ -14,7 +14,7 @@ from rollgrove.data.rendering import PromptRenderer, function_of
 from rollgrove.episodes.formats.base import ToolParameters
 from rollgrove.episodes.formats.between_turns import BetweenTurns
 from rollgrove.episodes.formats.history import ToolSupport, render_history, uses_tools
-from rollgrove.episodes.formats.json_calls import JSON_CALLS, parse_tool_calls
+from rollgrove.episodes.formats.json_calls import JsonCalls
 from rollgrove.episodes.formats.openings import CallOpenings
 from rollgrove.episodes.formats.template_tools import IN_WORDS, TemplateTools
 from rollgrove.episodes.formats.turn_parser import ParsedTurn, TurnParser
@@ -173,8 +173,8 @@ class ChatFormat:
         if not self._tools:
             return []
         # JSON calls are read from the response as the rewards get it, unless that has lost the tags as special tokens.
-        if self._support.call_format is JSON_CALLS and not self._detokenizer.special_tokens_in(["<tool_call>"]):
-            return parse_tool_calls(completion.response, self._tools)
+        if self._has_json_calls and not self._detokenizer.special_tokens_in(["<tool_call>"]):
+            return self._parser.calls_in(completion.response)
         return self.parse_turn(context_tokens, completion.tokens).tool_calls
 
     def call_opening(self, context_tokens: Sequence[int], name: str | None) -> list[int]:
@@ -203,7 +203,7 @@ class ChatFormat:
                 "and parse the calls in its step method."
             )
         text = self._test_conversation({"role": "tool", "name": next(iter(self._tools)), "content": MARKER})
-        if MARKER not in text and self._support.call_format is not JSON_CALLS:
+        if MARKER not in text and not self._has_json_calls:
             raise InputError(
                 f"tools can't be used with {self._model_name}: its chat template does not write a tool's result after "
                 "the turn that calls it. Correct the template."
@@ -226,6 +226,10 @@ class ChatFormat:
     def _support(self) -> ToolSupport:
         describes_tools = self._renderer.describes_tools if self._tools else self._template_tools.describes_tools
         return self._template_tools.support if describes_tools else IN_WORDS
+
+    @property
+    def _has_json_calls(self) -> bool:
+        return isinstance(self._support.call_format, JsonCalls)
 
     @cached_property
     def _turn_renderer(self) -> PromptRenderer:

@@ -17,7 +17,7 @@ from rollgrove.episodes.chat_format import ChatFormat
 from rollgrove.episodes.loading import EnvironmentSpec
 from rollgrove.episodes.sequences import append_observation, append_turn
 from rollgrove.episodes.step_results import read_step_result
-from rollgrove.episodes.tools import ServerFailure, Tool, ToolCall, error_text
+from rollgrove.episodes.tools import ConnectionLost, ServerFailure, Tool, ToolCall, error_text
 from rollgrove.rewards.outcomes import CallFailure
 from rollgrove.types import Episode, GenerationRequest, Message, Prompt, Trajectory
 from rollgrove.utils.text import error_summary, excerpt, tail
@@ -31,6 +31,8 @@ SERVER_FAILURE_PREFIX = "A tool's server failed: "
 # A text can have more tokens inside the chat template than on its own.
 _TEMPLATE_SLACK_TOKENS = 16
 _MAX_TRACEBACK_CHARACTERS = 1500
+# The part of a seed key that marks an episode's second attempt. No turn has this number.
+_SECOND_ATTEMPT = 2**31
 
 
 class _EnvironmentFailure(Exception):
@@ -57,28 +59,31 @@ class EpisodeRunner:
     ) -> None:
         self._config = config
         self._chat_format = chat_format.for_prompt(prompt)
-        self._tools = EpisodeTools(config, tools, prompt.row)
+        self._tool_list = tools
         self._environment_spec = environment
         self._generate = generate
         self._prompt = prompt
         self._request = request
-        self._episode = Episode(prompt.tokens)
+        self._begin()
+
+    def _begin(self) -> None:
+        self._tools = EpisodeTools(self._config, self._tool_list, self._prompt.row)
+        self._episode = Episode(self._prompt.tokens)
         self._trajectory = Trajectory(episode=self._episode)
-        self._environment_caller = ToolCaller(config.timeout_s)
+        self._environment_caller = ToolCaller(self._config.timeout_s)
 
     async def run(self) -> Trajectory:
-        with self._environment_caller:
-            try:
-                await self._reset_environment()
-                await self._run_turns()
-            except _EnvironmentFailure as error:
-                self._trajectory.finish_reason = "error"
-                self._episode.error = f"The environment failed: {error}"
-            except ServerFailure as error:
-                self._trajectory.finish_reason = "error"
-                self._episode.error = f"{SERVER_FAILURE_PREFIX}{error}"
-            finally:
-                await self._close_environment()
+        """Run the episode. If it loses a tool's server, run it once more.
+
+        One crash of a server reaches all running episodes, which would be enough to stop the run. The second attempt
+        has another random stream, since the first may have written the call that made the server crash.
+        """
+        failure = await self._attempt()
+        if isinstance(failure, ConnectionLost):
+            logger.info("an episode of row %s starts again, since %s", self._prompt.row_index, failure)
+            self._request = replace(self._request, seed_key=(*self._request.seed_key, _SECOND_ATTEMPT))
+            self._begin()
+            await self._attempt()
         logger.debug(
             "an episode of row %s ended after %s messages, with finish reason %s",
             self._prompt.row_index,
@@ -86,6 +91,21 @@ class EpisodeRunner:
             self._trajectory.finish_reason,
         )
         return self._trajectory
+
+    async def _attempt(self) -> Exception | None:
+        """Fill the trajectory. Return the failure that has ended the episode, if any."""
+        with self._environment_caller:
+            try:
+                await self._reset_environment()
+                await self._run_turns()
+            except (_EnvironmentFailure, ServerFailure) as failure:
+                prefix = SERVER_FAILURE_PREFIX if isinstance(failure, ServerFailure) else "The environment failed: "
+                self._trajectory.finish_reason = "error"
+                self._episode.error = f"{prefix}{failure}"
+                return failure
+            finally:
+                await self._close_environment()
+        return None
 
     async def _reset_environment(self) -> None:
         """Create the environment if the run has one, call its `reset`, and apply the result to the prompt."""

@@ -1,8 +1,9 @@
 """Describing a Python function to the model, as a JSON schema made from its docstring and type hints."""
 
 import inspect
+import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -46,19 +47,33 @@ class ToolSignature:
 
     @cached_property
     def takes_row(self) -> bool:
-        """Whether a parameter `row` gets the dataset's row. With a hint other than `Row`, it is the model's to set."""
+        """Whether a parameter `row` gets the dataset's row. Otherwise it is the model's to set."""
+        if self.has_ambiguous_row:
+            return "row" not in self._descriptions  # an argument that the model must write needs a description
+        return self._row_hint is inspect.Parameter.empty or self._row_hint is Row
+
+    @property
+    def has_ambiguous_row(self) -> bool:
+        """Whether `row` has a hint such as `dict`, which suits both the dataset's row and an argument of the model."""
+        return self._row_hint is not Row and _is_any_mapping(self._row_hint)
+
+    @cached_property
+    def _row_hint(self) -> Any:
+        """The type hint of the parameter `row`, or None if a call can't set such a parameter."""
         parameter = inspect.signature(self._function).parameters.get("row")
         if parameter is None or "row" in self._bound_keywords or parameter.kind not in _NAMED_KINDS:
-            return False
-        # An equal hint is not enough: the model fills `row: Mapping[str, Any]`, as in a tool that inserts a row.
-        hint = inspect.signature(self._function, eval_str=True).parameters["row"].annotation
-        return hint is parameter.empty or hint is Row
+            return None
+        return inspect.signature(self._function, eval_str=True).parameters["row"].annotation
+
+    @cached_property
+    def _descriptions(self) -> dict[str, str]:
+        args_section = self._docstring.partition("Args:")[2]
+        return parse_google_format_docstring(f"\nArgs:\n{args_section}")[1] or {}
 
     @cached_property
     def arguments_model(self) -> type[BaseModel]:
         """A pydantic model with a field for each parameter."""
-        args_section = self._docstring.partition("Args:")[2]
-        descriptions = parse_google_format_docstring(f"\nArgs:\n{args_section}")[1] or {}
+        descriptions = self._descriptions
         fields = {}
         for index, (name, parameter) in enumerate(self._parameters.items()):
             default = ... if parameter.default is parameter.empty else parameter.default
@@ -112,6 +127,15 @@ class ToolSignature:
         except (DocstringParsingException, TypeHintParsingException, TypeError, ValueError):
             return None
         return schema if schema["function"]["description"] else None
+
+
+def _is_any_mapping(hint: Any) -> bool:
+    """Return whether a hint is a mapping that says nothing about its values, such as `dict` or `dict | None`."""
+    origin = typing.get_origin(hint) or hint
+    arguments = typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        return all(_is_any_mapping(option) for option in arguments if option is not types.NoneType)
+    return origin in (dict, Mapping) and arguments in ((), (str, Any), (str, object))
 
 
 def _shorten_schema(schema: dict[str, Any]) -> dict[str, Any]:

@@ -26,7 +26,11 @@ class ToolCall:
 
 
 class ServerFailure(Exception):
-    """A failure of a tool's server. It is not the model's fault, so the episode fails and is not scored."""
+    """A failure of a tool's server. It is not the model's fault, so the episode is not scored."""
+
+
+class ConnectionLost(ServerFailure):
+    """A server has failed during an episode. It may well serve a new episode, after a reconnect."""
 
 
 class ToolServer(Protocol):
@@ -59,6 +63,7 @@ class Tool:
         self.server = server
         self.takes_row = False
         """Whether the function gets the dataset's row, in a parameter `row` that the model does not see."""
+        self.has_ambiguous_row = False
         self._arguments_model: type[BaseModel] | None = None
         self.schema = schema or self._describe_function()
 
@@ -69,6 +74,7 @@ class Tool:
         try:
             self._arguments_model = signature.arguments_model
             self.takes_row = signature.takes_row
+            self.has_ambiguous_row = signature.has_ambiguous_row
             return signature.schema(self.name)
         except Exception as error:  # an annotation can be any object, so any error is possible
             raise InputError(

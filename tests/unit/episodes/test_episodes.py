@@ -11,6 +11,8 @@ from typing import Literal
 import pytest
 import torch
 from support import reference
+from support.chat_formats import chat_format_of, source_of
+from support.chat_formats import tool as tool_schema
 from support.components import choose_policy
 from support.episodes import TEMPLATE, Chatty, call, letters
 from support.models import EOS, FAST, tiny_model, tiny_tokenizer
@@ -19,7 +21,6 @@ from transformers import AutoTokenizer
 
 from rollgrove import InputError
 from rollgrove.episodes import RunningTotal, calculator
-from rollgrove.episodes.formats.json_calls import parse_tool_calls
 from rollgrove.episodes.setup import run_episodes
 from rollgrove.episodes.tools import Tool, ToolCall
 from rollgrove.model.detokenizer import Detokenizer
@@ -27,8 +28,9 @@ from rollgrove.model.policy import TreePolicy
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.engines import SamplerContext
 from rollgrove.rollout.builtin.sampler import BuiltinSampler
-from rollgrove.types import GenerationRequest, SamplingParams
+from rollgrove.types import GenerationRequest, SamplingParams, Trajectory
 from rollgrove.utils.runtime import Runtime
+from rollgrove.utils.thinking import KNOWN_FORMATS
 
 
 def decoded(trajectory, trained, tokenizer=None):
@@ -144,15 +146,22 @@ def test_a_tools_schema_and_both_formats_of_calls():
     parameters = {"type": "object", "properties": properties, "required": ["query"]}
     assert tool.schema["function"] == {"name": "search", "description": "Find pages.", "parameters": parameters}
     assert tool.validate_arguments(ToolCall("search", {"query": 5, "schema": "2"})) == {"query": "5", "schema": 2}
-    assert parse_tool_calls('{"name": "a", "parameters": {"b": 1}}', ["z"]) == [ToolCall("a", {"b": 1})]
-    assert parse_tool_calls(f"so {call('a')} and {call('b', c=2)}", ["z"]) == [
-        ToolCall("a", {}),
-        ToolCall("b", {"c": 2}),
-    ]
-    assert parse_tool_calls('{"name": "Ada"}', ["now"]) == parse_tool_calls("42", ["now"]) == []
-    assert parse_tool_calls('{"name": "now"}', ["now"]) == [ToolCall("now")]
-    assert parse_tool_calls('{"name": "now", "parameters": {}', ["now"])[0].problem
-    assert parse_tool_calls(f"<think>{call('a')}? No, <tool_call></think>{call('b')}", ["a"]) == [ToolCall("b", {})]
+
+
+def test_json_calls_are_found_in_the_response():
+    chat = chat_format_of(source_of(letters())).for_tools([tool_schema("now")])
+
+    def calls_in(text):
+        parts = KNOWN_FORMATS[0].split(text)
+        return chat.tool_calls([], Trajectory(text=text, parts=parts))
+
+    assert calls_in('{"name": "a", "parameters": {"b": 1}}') == [ToolCall("a", {"b": 1})]
+    assert calls_in(f"so {call('a')} and {call('b', c=2)}") == [ToolCall("a", {}), ToolCall("b", {"c": 2})]
+    assert calls_in('{"name": "Ada"}') == calls_in("42") == []
+    assert calls_in('{"name": "now"}') == [ToolCall("now")]
+    assert calls_in('{"name": "now", "parameters": {}')[0].problem
+    for opening in ("<think>", ""):
+        assert calls_in(f"{opening}{call('a')}? No, <tool_call></think>{call('b')}") == [ToolCall("b", {})]
 
 
 def test_a_template_without_tools_gets_them_in_words_and_an_unknown_format_is_refused():

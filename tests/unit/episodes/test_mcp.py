@@ -115,6 +115,36 @@ def test_a_command_that_exits_or_freezes_fails_its_episodes_and_is_started_again
     assert len(Path("pids.txt").read_text().splitlines()) == 4 and not running_servers()
 
 
+@pytest.mark.parametrize(("outages", "finish_reason"), [(1, "stop"), (2, "error")])
+def test_an_episode_that_loses_its_server_starts_again_once(outages, finish_reason):
+    required = {}
+    attempts = []
+
+    class World:
+        def reset(self):
+            required.clear()
+            attempts.append(self)
+
+        def step(self, completion):
+            return None, 1.0
+
+    def fail_server() -> None:
+        """Makes the server refuse requests, until the next attempt begins."""
+        if len(attempts) <= outages:
+            required["x-key"] = "another"
+
+    with serve_http(headers=required) as url:
+        tools, _ = tools_of(url)
+        script = [call("add", a=1, b=2), call("fail_server") + call("add", a=3, b=4), "SAMPLE"]
+        (trajectory,) = run_scripted(script, [fail_server, *tools], World, budget=9000)
+    assert (len(attempts), trajectory.finish_reason) == (2, finish_reason)
+    if finish_reason == "stop":
+        assert [turn["content"] for turn in trajectory.turns if turn["role"] == "tool"] == ["3", "null", "7"]
+        assert trajectory.turns[-1]["content"] != "0"  # it has another random stream
+    else:
+        assert "401 Unauthorized" in trajectory.episode.error and trajectory.episode.reward is None
+
+
 def test_ctrl_c_stops_a_server_that_is_still_starting():
     with pytest.raises(Interrupted):
         tools_of(f"sh -c 'echo $$ >pids.txt; kill -INT {os.getpid()}; exec sleep 30'")
@@ -164,7 +194,7 @@ def test_a_key_that_is_refused_is_not_the_models_fault(entry, required, monkeypa
     with serve_http(headers=required) as url:
         with pytest.raises(InputError, match="401 Unauthorized"):
             tools_of(url)
-        tools, _ = tools_of({"url": url, "api_key_env": "TOOLS_KEY", **entry})
+        tools, _ = tools_of({"url": url, "api_key_env": "TOOLS_KEY", "start_timeout_s": 2, **entry})
 
         def revoke_key() -> None:
             """Runs before the server's tool."""

@@ -11,13 +11,13 @@ from transformers import PreTrainedTokenizerBase
 from rollgrove.compat.trl.calling import Function
 from rollgrove.config.data import DataConfig
 from rollgrove.data.rendering import PromptRenderer
-from rollgrove.episodes.formats.json_calls import JSON_CALLS, parse_tool_calls
+from rollgrove.episodes.formats.json_calls import JSON_CALLS, JsonCalls
 from rollgrove.episodes.formats.template_tools import TemplateTools
 from rollgrove.episodes.formats.turn_parser import ParsedTurn, TurnParser
 from rollgrove.episodes.tools import Tool
 from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.types import Message
-from rollgrove.utils.thinking import ThinkingFormat, find_format
+from rollgrove.utils.thinking import ThinkingFormat, find_format, response_of
 
 
 class MessageParser:
@@ -63,10 +63,10 @@ class MessageParser:
 
     def _parse_tool_turn(self, turn: Message, prefix: list[int], tokens: list[int]) -> Message:
         """Parse a turn of a run with tools. TRL parses such turns even if the tokenizer has no `response_template`."""
-        if self._other_format_parser:
-            parsed = self._other_format_parser.parse(prefix, tokens)
-        else:
+        if isinstance(self._turn_parser.call_format, JsonCalls):
             parsed = self._parse_json_turn(turn, prefix, tokens)
+        else:
+            parsed = self._turn_parser.parse(prefix, tokens)
         if any(call.problem for call in parsed.tool_calls):
             return turn
 
@@ -87,22 +87,20 @@ class MessageParser:
         text = detokenizer.text(tokens, special=True)
         parts = detokenizer.split_thinking(text, detokenizer.thinking_opened_by(prefix))
         content = parts.response if parts else turn["content"]
-        calls = parse_tool_calls(content, [tool.__name__ for tool in self._tools])
+        calls = self._turn_parser.calls_in(response_of(content))
         if calls:
             before_first_call = re.match(r"(?s)(.*?)<tool_call>", content)
             content = before_first_call[1].strip() if before_first_call else ""
         return ParsedTurn(content, parts.reasoning if parts else "", calls)
 
     @cached_property
-    def _other_format_parser(self) -> TurnParser | None:
-        """The parser for a model whose chat template writes calls in another format than JSON."""
+    def _turn_parser(self) -> TurnParser:
         renderer = PromptRenderer(self._tokenizer, DataConfig(), self._tool_schemas)
         template_tools = TemplateTools(renderer, self._detokenizer)
         call_format = template_tools.call_format if template_tools.describes_tools else None
-        if call_format is None or call_format is JSON_CALLS:
-            return None
         functions = [schema["function"] for schema in self._tool_schemas]
-        return TurnParser(self._detokenizer, call_format, {each["name"]: each["parameters"] for each in functions})
+        parameters = {function["name"]: function["parameters"] for function in functions}
+        return TurnParser(self._detokenizer, call_format or JSON_CALLS, parameters)
 
     @cached_property
     def _tool_schemas(self) -> list[Any]:

@@ -1,6 +1,5 @@
 """Splitting an SFT row into its prompt and the messages that follow it."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from rollgrove.data.cells import (
     read_text_or_messages,
 )
 from rollgrove.data.columns import find_column
-from rollgrove.data.rendering import function_of
+from rollgrove.data.rendering import call_in_words, function_of
 from rollgrove.types import Message, Row
 from rollgrove.utils.text import did_you_mean, excerpt
 
@@ -136,8 +135,7 @@ def with_calls_as_text(message: Message) -> Message:
     """Move a message's tool calls into its content, in the form that a prompt asks for if the template has no tools."""
     lines = [message["content"]] if message["content"] else []
     for function in tool_calls_of(message):
-        call = {"name": function["name"], "arguments": read_structure(function.get("arguments", {}))}
-        lines.append(f"<tool_call>{json.dumps(call, ensure_ascii=False, default=str)}</tool_call>")
+        lines.append(call_in_words(function["name"], read_structure(function.get("arguments", {}))))
     return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": "\n".join(lines)}
 
 

@@ -1,11 +1,13 @@
 """The interface of a tool call format."""
 
-import json
+import contextlib
+import copy
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+from rollgrove.data.rendering import call_in_words
 from rollgrove.episodes.tools import ToolCall
 
 ToolParameters = Mapping[str, Mapping[str, Any]]
@@ -36,6 +38,7 @@ class CallFormat(ABC):
     """The markers between messages, if one turn consists of several messages. They also end the thinking."""
     role_headers: tuple[str, ...] = ()
     """Stop tokens that open the next message. Another stop token can't take their place."""
+    _preferred: "CallFormat | None" = None
 
     @abstractmethod
     def read(self, text: CallText, tools: ToolParameters) -> list[ToolCall]:
@@ -43,11 +46,22 @@ class CallFormat(ABC):
 
     def parse(self, text: CallText, tools: ToolParameters) -> list[ToolCall]:
         """Return the calls in `text`, or one call with a `problem`."""
-        try:
+        calls = []
+        with contextlib.suppress(ValueError, RecursionError):
             calls = self.read(text, tools)
-        except (ValueError, RecursionError):
-            calls = []
+            if calls and self._preferred:
+                calls = self._preferred.read(text, tools) or calls
         return calls or [ToolCall(problem=self.problem)]
+
+    def read_by(self, preferred: "CallFormat") -> Self:
+        """Return a copy in which `preferred` reads each well-formed call, if it can.
+
+        This format still finds the calls, and decides which are malformed. A response template would accept a call
+        with an argument that is not closed, and leave that argument out.
+        """
+        call_format = copy.copy(self)
+        call_format._preferred = preferred
+        return call_format
 
     @property
     def problem(self) -> str:
@@ -55,8 +69,7 @@ class CallFormat(ABC):
 
     def write(self, calls: Sequence[ToolCall]) -> str:
         """Return the text of earlier calls, for a chat template that can't write them."""
-        objects = [json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False) for call in calls]
-        return "\n".join(f"<tool_call>{text}</tool_call>" for text in objects)
+        return "\n".join(call_in_words(call.name, call.arguments) for call in calls)
 
 
 def marker(text: str) -> re.Pattern[str]:

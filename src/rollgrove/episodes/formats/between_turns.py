@@ -12,7 +12,7 @@ from rollgrove.data.cells import BadRow, contains_ignoring_spaces
 from rollgrove.data.chat_template import DUMMY_QUESTION
 from rollgrove.data.rendering import PromptRenderer
 from rollgrove.episodes.formats.history import ToolSupport, call_entry, render_history
-from rollgrove.episodes.formats.json_calls import JSON_CALLS
+from rollgrove.episodes.formats.json_calls import JsonCalls
 from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.types import Message
 
@@ -44,7 +44,8 @@ class BetweenTurns:
         results = list(itertools.takewhile(lambda message: message["role"] == "tool", messages))
         if not (self.support and self.support.writes_calls and (calls or results)):
             return self._after_reply(messages)
-        if self.support.call_format is JSON_CALLS:  # these templates rarely need the calls, and Llama's refuses several
+        # These templates rarely need the calls, and Llama's refuses several.
+        if isinstance(self.support.call_format, JsonCalls):
             with contextlib.suppress(BadRow):
                 return self._after_reply(messages)
 

@@ -8,7 +8,6 @@ from typing import Any
 from rollgrove.episodes.formats.base import NAME, CallFormat, CallText, ToolParameters, marker
 from rollgrove.episodes.tools import ToolCall
 
-_TAGGED_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 # The "name" of a JSON object. This matches even if the rest of the JSON is malformed.
 _JSON_NAME = re.compile(r'\{[^{]*?"name"\s*:\s*"([^"]*)"')
 _MISTRAL_HEADER = re.compile(rf"\s*({NAME})(?:\[CALL_ID\]\w*)?\[ARGS\]")
@@ -27,7 +26,7 @@ class JsonCalls(CallFormat):
         return f"a tool call is JSON of the form {self.example}"
 
     def read(self, text: CallText, tools: ToolParameters) -> list[ToolCall]:
-        return [_call_of(json.loads(text.body))]
+        return [call_from_json(json.loads(text.body))]
 
     def parse_bare(self, text: str, tool_names: Collection[str]) -> list[ToolCall]:
         """Return the call of a turn without tags. The names tell a malformed call from an answer that is JSON."""
@@ -39,15 +38,6 @@ class JsonCalls(CallFormat):
 
 
 JSON_CALLS = JsonCalls()
-
-
-def parse_tool_calls(text: str, tool_names: Collection[str]) -> list[ToolCall]:
-    """Return the calls in the format `JsonCalls`, when only the text is known. Calls inside `<think>` are ignored."""
-    if not tool_names:
-        return []
-    text = text.rpartition("</think>")[2].partition("<think>")[0].strip()
-    calls = [call for body in _TAGGED_CALL.findall(text) for call in JSON_CALLS.parse(CallText("", body, ""), {})]
-    return calls or JSON_CALLS.parse_bare(text, tool_names)
 
 
 class MistralCalls(CallFormat):
@@ -74,7 +64,7 @@ class MistralListCalls(MistralCalls):
         entries = json.loads(text.body)
         if not isinstance(entries, list):
             raise ValueError("the calls are not a list")
-        return [_call_of(entry) for entry in entries]
+        return [call_from_json(entry) for entry in entries]
 
 
 class HarmonyCalls(CallFormat):
@@ -103,7 +93,7 @@ class InklingCalls(CallFormat):
 
     def read(self, text: CallText, tools: ToolParameters) -> list[ToolCall]:
         call = _json_object(text.body)
-        return [_call_of({"name": call.get("name"), "arguments": call.get("args")})]
+        return [call_from_json({"name": call.get("name"), "arguments": call.get("args")})]
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -113,7 +103,8 @@ def _json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def _call_of(entry: Any) -> ToolCall:
+def call_from_json(entry: Any) -> ToolCall:
+    """Return the call for an object with a name and arguments. Raise `ValueError` for anything else."""
     if not (isinstance(entry, dict) and isinstance(entry.get("name"), str)):
         raise ValueError("the call has no name")
     arguments = entry.get("arguments", entry.get("parameters"))

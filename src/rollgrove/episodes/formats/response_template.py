@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from rollgrove.data.rendering import function_of
 from rollgrove.episodes.formats.base import CallFormat, CallText, ToolParameters, unescaped
+from rollgrove.episodes.formats.json_calls import call_from_json
 from rollgrove.episodes.tools import ToolCall
 
 _END_OF_TEXT = r"\Z"
@@ -29,6 +30,7 @@ class ResponseTemplateCalls(CallFormat):
         self.end = _delimiter(field, "close")
         self.example = example
         self.other_markers = unescaped(unescaped(repr(field)))  # `repr` doubles the backslashes of a pattern
+        self.separator = _content_markers(template["fields"].get("content", {}))
 
     @classmethod
     def of(cls, tokenizer: PreTrainedTokenizerBase, example: str) -> Self | None:
@@ -44,13 +46,9 @@ class ResponseTemplateCalls(CallFormat):
         schemas: Any = [{"name": name, "parameters": parameters} for name, parameters in tools.items()]
         try:
             message: Any = self._tokenizer.parse_response("".join(text), self._template, prefix="", tools=schemas)
-            functions = [function_of(entry) for entry in _flatten(message["tool_calls"])]
-            calls = [ToolCall(function["name"], function.get("arguments") or {}) for function in functions]
+            return [call_from_json(function_of(entry)) for entry in _flatten(message["tool_calls"])]
         except (LookupError, TypeError, AttributeError) as error:  # the result has whatever shape the model gave it
             raise ValueError("the text does not fit the response template") from error
-        if not all(isinstance(call.name, str) for call in calls):
-            raise ValueError("a call has no name")
-        return calls
 
 
 def _delimiter(field: Mapping[str, Any], key: str) -> re.Pattern[str]:
@@ -59,6 +57,16 @@ def _delimiter(field: Mapping[str, Any], key: str) -> re.Pattern[str]:
     source = field.get(f"{key}_pattern") or "|".join(map(re.escape, literals)) or _END_OF_TEXT
     pattern: re.Pattern[str] = regex.compile(source, regex.DOTALL)  # the dialect that transformers uses
     return pattern
+
+
+def _content_markers(field: Mapping[str, Any]) -> re.Pattern[str] | None:
+    """Return the markers around the content, if the format has any. Otherwise the content is all that is not marked."""
+    opening = _delimiter(field, "open")
+    if opening.match(""):
+        return None
+    sources = [pattern.pattern for pattern in (opening, _delimiter(field, "close")) if not pattern.match("")]
+    markers: re.Pattern[str] = regex.compile("|".join(sources), regex.DOTALL)
+    return markers
 
 
 def _flatten(value: Any) -> list[Any]:

@@ -3,7 +3,7 @@
 A model writes its calls as its template does. So the template's format is the first one that returns the dummy calls.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -40,11 +40,14 @@ IN_WORDS = ToolSupport(JSON_CALLS)
 
 _SIMPLE_CALL = ToolCall("NAME", {"KEY": "VALUE"})
 # These arguments show how a format quotes, escapes and pads its values.
-_HARD_CALL = ToolCall("NAME", {"KEY": "  say \"a\" or 'b'\n\\n\n", "count": 1, "options": {"flags": [True, "c"]}})
+_HARD_CALL = ToolCall(
+    "NAME", {"KEY": "  say \"a\" or 'b'\n\\n\n", "digits": "12", "count": 1, "options": {"flags": [True, "c"]}}
+)
 _PARAMETERS: dict[str, Any] = {
     "type": "object",
     "properties": {
         "KEY": {"type": "string", "description": "A text."},
+        "digits": {"type": "string", "description": "A text of digits."},
         "count": {"type": "integer", "description": "A number."},
         "options": {"type": "object", "description": "An object."},
     },
@@ -91,23 +94,29 @@ class TemplateTools:
         tokenizer = self._detokenizer.tokenizer
         if "NAME" not in self.example:  # the first templates of LFM2 leave it to the caller to write earlier calls
             return LfmCalls() if "<|tool_call_start|>" in tokenizer.get_added_vocab() else None
-        for call_format, call, text in self._candidates():
-            parser = TurnParser(self._detokenizer, call_format, {"NAME": _PARAMETERS})
-            if parser.parse([], tokenizer.encode(text, add_special_tokens=False)).tool_calls == [call]:
-                return call_format
-        return None
+        family = self._family()
+        own_format = ResponseTemplateCalls.of(tokenizer, self.example.strip())
+        if family is None:
+            return own_format if own_format and self._parses_back(own_format, _SIMPLE_CALL, self.example) else None
+        # Many response templates would change a value. They strip the indentation of code, for example.
+        if own_format and self._parses_back(own_format, _HARD_CALL, self._hard_example):
+            return family.read_by(own_format)
+        return family
 
-    def _candidates(self) -> Iterator[tuple[CallFormat, ToolCall, str]]:
-        """Yield each format with the call that it must get back, and the template's text for that call."""
-        yield JSON_CALLS, _SIMPLE_CALL, self.example
-        hard_text = self._turn_text([_HARD_CALL])
-        for call_format in FAMILIES:
-            if call_format.start.search(hard_text):
-                yield call_format, _HARD_CALL, hard_text
-        # The response templates of these families come second: many strip the indentation from a piece of code.
-        own_format = ResponseTemplateCalls.of(self._detokenizer.tokenizer, self.example.strip())
-        if own_format:
-            yield own_format, _SIMPLE_CALL, self.example
+    def _family(self) -> CallFormat | None:
+        if self._parses_back(JSON_CALLS, _SIMPLE_CALL, self.example):
+            return JSON_CALLS
+        candidates = (family for family in FAMILIES if family.start.search(self._hard_example))
+        return next((each for each in candidates if self._parses_back(each, _HARD_CALL, self._hard_example)), None)
+
+    @cached_property
+    def _hard_example(self) -> str:
+        return self._turn_text([_HARD_CALL])
+
+    def _parses_back(self, call_format: CallFormat, call: ToolCall, text: str) -> bool:
+        parser = TurnParser(self._detokenizer, call_format, {"NAME": _PARAMETERS})
+        tokens = self._detokenizer.tokenizer.encode(text, add_special_tokens=False)
+        return parser.parse([], tokens).tool_calls == [call]
 
     def _turn_text(self, calls: Sequence[ToolCall]) -> str:
         """Return what the model writes for a turn with `calls`, before its stop token. It is empty after a refusal."""

@@ -76,6 +76,10 @@ class TurnParser:
             return scan.partial_turn(self._unfinished_marker_start(text, kept_tokens.values()))
         return scan.whole_turn()
 
+    def calls_in(self, response: str) -> list[ToolCall]:
+        """Return the calls in the text of a finished turn, from which the thinking has been removed."""
+        return _Scan(self, response, (), opened=None).whole_turn().tool_calls
+
     def _unfinished_marker_start(self, text: str, special_tokens: Iterable[str]) -> int:
         """Return the position from which the end of `text` may yet become a marker, or a longer one."""
         window_start = max(0, len(text) - _MAX_MARKER_CHARACTERS)

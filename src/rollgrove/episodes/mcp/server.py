@@ -14,7 +14,7 @@ from rollgrove.config.mcp import McpServerConfig
 from rollgrove.episodes.mcp.messages import ToolError, result_text, tool_schema
 from rollgrove.episodes.mcp.session import Session, describe_error
 from rollgrove.episodes.mcp.transports import CommandTransport, HttpTransport
-from rollgrove.episodes.tools import ServerFailure
+from rollgrove.episodes.tools import ConnectionLost, ServerFailure
 from rollgrove.errors import InputError
 from rollgrove.utils.text import did_you_mean
 
@@ -65,7 +65,7 @@ class McpServer:
             # One slow call is an error for the model to read, but only if the server still answers others.
             await self._check_and_repair()
             if self._session is not session:
-                raise ServerFailure(
+                raise ConnectionLost(
                     f"{self.name} answered nothing for {self._call_timeout_s:g} s (episode.timeout_s)."
                 ) from None
             raise
@@ -84,7 +84,7 @@ class McpServer:
             if isinstance(error, MCPError) and error.code == types.INVALID_PARAMS:
                 raise ToolError(error.message) from None
             self._last_answer_time = -math.inf
-            raise self._failure(f"failed in a call of {name}: {describe_error(error)}.") from None
+            raise ConnectionLost(self._describe(f"failed in a call of {name}: {describe_error(error)}.")) from None
         self._last_answer_time = time.monotonic()
         if result.is_error:
             raise ToolError(result_text(result))
@@ -138,7 +138,7 @@ class McpServer:
             problem = f"no answer within {self._config.start_timeout_s:g} s. If it needs longer, raise start_timeout_s"
         except Exception as error:
             problem = describe_error(error)
-        raise self._failure(f"did not list its tools: {problem}. {self._transport.advice}")
+        raise ServerFailure(self._describe(f"did not list its tools: {problem}. {self._transport.advice}"))
 
     async def _disconnect(self) -> None:
         if self._session:
@@ -170,5 +170,5 @@ class McpServer:
                 )
         self.schemas = {name: offered[name] for name in names}
 
-    def _failure(self, problem: str) -> ServerFailure:
-        return ServerFailure(f"{self.name} {problem}{self._transport.details()}")
+    def _describe(self, problem: str) -> str:
+        return f"{self.name} {problem}{self._transport.details()}"

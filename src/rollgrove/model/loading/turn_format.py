@@ -156,7 +156,11 @@ def _ids_between_thinking_and_reply(tokenizer: PreTrainedTokenizerBase, before_r
 
 def find_thinking_formats(tokenizer: PreTrainedTokenizerBase, chat: DummyChat | None) -> tuple[ThinkingFormat, ...]:
     """Return the well-known thinking formats, followed by any that only this model has."""
-    own_formats = [_format_of_template(chat) if chat else None, _format_of_vocabulary(tokenizer)]
+    own_formats = [
+        _format_of_template(chat) if chat else None,
+        _format_of_response_template(tokenizer),
+        _format_of_vocabulary(tokenizer),
+    ]
     return (*KNOWN_FORMATS, *(own for own in own_formats if own))
 
 
@@ -177,6 +181,26 @@ def _format_of_template(chat: DummyChat) -> ThinkingFormat | None:
     if tags and before_thought.rstrip().endswith(tags[-1]):
         return ThinkingFormat.from_tags(tags[-1], end.strip())
     return None
+
+
+def _format_of_response_template(tokenizer: PreTrainedTokenizerBase) -> ThinkingFormat | None:
+    """Return the markers of the thinking in the tokenizer's `response_template`, unless they are well known."""
+    template: Any = getattr(tokenizer, "response_template", None)
+    try:
+        field = next(template["fields"][key] for key in _THINKING_KEYS if key in template["fields"])
+        start, end = (_marker_of_field(field, key) for key in ("open", "close"))
+    except (StopIteration, KeyError, TypeError, re.error):
+        return None
+    # A pattern that only looks ahead is no marker, and the text of a group would end up in the split completion.
+    if any(marker.groups or marker.match("") or "(?=" in marker.pattern for marker in (start, end)):
+        return None
+    return None if find_format(start.pattern.replace("\\", "")) else ThinkingFormat(start, end)
+
+
+def _marker_of_field(field: Mapping[str, Any], key: str) -> re.Pattern[str]:
+    if f"{key}_pattern" in field:
+        return re.compile(field[f"{key}_pattern"], re.DOTALL)
+    return _any_of([field[key]] if isinstance(field[key], str) else field[key])
 
 
 def _format_of_vocabulary(tokenizer: PreTrainedTokenizerBase) -> ThinkingFormat | None:

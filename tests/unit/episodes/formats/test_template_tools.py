@@ -1,7 +1,22 @@
 """Chat templates that are not in the trl package: response templates, older Mistral, and what is refused."""
 
+import copy
+import itertools
+from unittest import mock
+
 import pytest
-from support.chat_formats import CALLS, EOS, QUESTION, TOOLS, chat_format_of, entries, results, source_of
+from support.chat_formats import (
+    CALLS,
+    EOS,
+    QUESTION,
+    TOOLS,
+    chat_format_of,
+    entries,
+    real_format,
+    real_source,
+    results,
+    source_of,
+)
 from support.chat_models import CHATML, TRL_TEMPLATES, byte_tokenizer
 from support.scripted_episodes import run_scripted
 
@@ -56,6 +71,52 @@ def test_a_response_template_describes_a_new_format():
     assert chat.parse_turn(prompt, tokenizer.encode("Now.<|use|>ru"), is_partial=True).content == "Now."
     (malformed,) = chat.parse_turn(prompt, tokenizer.encode("<|use|>run<|with|>{<|done|>")).tool_calls
     assert '<|use|>NAME<|with|>{"KEY": "VALUE"}<|done|>' in malformed.problem
+
+
+def test_a_response_template_marks_the_thinking_and_the_content():
+    tokenizer = byte_tokenizer(INVENTED)
+    marked = {
+        "thinking": {"open": "((", "close_pattern": r"\)\)\s*", "content": "text"},
+        "content": {"open": "<say>", "close": "</say>", "content": "text"},
+    }
+    tokenizer.response_template = RESPONSE_TEMPLATE | {"fields": RESPONSE_TEMPLATE["fields"] | marked}
+    chat = chat_format_of(source_of(tokenizer)).for_tools(TOOLS)
+    call = "<|use|>get-time<|with|>{}<|done|>"
+    text = f"((Hm.))<say>Now.</say>{call}"
+
+    parsed = chat.parse_turn([], tokenizer.encode(text))
+    expected = tokenizer.parse_response(text, prefix="")
+    assert (parsed.reasoning, parsed.content) == (expected["thinking"], expected["content"])
+    assert parsed.tool_calls == [CALLS[1]]
+    assert not chat.parse_turn([], tokenizer.encode(f"(({call}))")).tool_calls
+
+
+@pytest.mark.parametrize(
+    ("name", "is_lossless"),
+    [
+        *[(name, True) for name in ("qwen3", "gptoss", "gemma4")],
+        *[(name, False) for name in ("qwen3_coder", "glm4moe", "lfm2_2_5", "llama3_1")],
+    ],
+)
+def test_the_tokenizers_own_parsing_reads_the_calls_unless_it_changes_values(name, is_lossless):
+    from trl.chat_template_utils import add_response_schema  # importing trl takes seconds
+
+    tokenizer = copy.deepcopy(real_source(name).tokenizer)
+    add_response_schema(tokenizer)
+    chat = chat_format_of(source_of(tokenizer)).for_tools(TOOLS)
+    family, _ = real_format(name)
+    prompt = chat.prompt_tokens([QUESTION])
+    assert chat.call_opening(prompt, None) == family.call_opening(prompt, None)
+
+    with mock.patch.object(tokenizer, "parse_response", wraps=tokenizer.parse_response) as parse_response:
+        for call in CALLS:
+            turn = {"role": "assistant", "content": "", "tool_calls": entries([call])}
+            rest = chat.prompt_tokens([QUESTION, turn, *results([call])])[len(prompt) :]
+            tokens = list(itertools.takewhile(lambda token: token not in real_source(name).stop_ids, rest))
+            assert chat.parse_turn([], tokens).tool_calls == [call]
+            cut_off = tokens[: len(tokens) // 2]
+            assert chat.parse_turn([], cut_off) == family.parse_turn([], cut_off)
+    assert parse_response.called == is_lossless
 
 
 def test_older_mistral_gets_its_ids_and_its_tools_where_it_wants_them():
