@@ -1,5 +1,6 @@
 """An entry of `episode.mcp_servers`: a server that offers tools through the Model Context Protocol (MCP)."""
 
+import re
 import shlex
 from collections.abc import Callable
 from typing import Annotated, Any, Self
@@ -10,6 +11,8 @@ from rollgrove.config.base import NonEmptyStr, OneOrMore, PositiveFloat, Section
 from rollgrove.utils.redaction import without_credentials
 
 _SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".ts", ".sh")
+# A host with a port is a URL too, so that the error asks for its scheme.
+_URL_START = re.compile(r"\S*://|[\w.-]+:\d+(/|$)")
 _COMMAND_KEYS = ("env", "pass_env")
 _URL_KEYS = ("headers", "api_key_env", "api_key_header")
 
@@ -46,11 +49,16 @@ class McpServerConfig(Section):
     @classmethod
     def _split_command(cls, value: object) -> object:
         if not isinstance(value, str):
-            return tuple(value) if isinstance(value, list) else value
+            return tuple(map(_number_as_text, value)) if isinstance(value, list) else value
         try:
             return tuple(shlex.split(value))
         except ValueError as error:
             raise ValueError(f"episode.mcp_servers has a command that can't be split into words: {error}.") from None
+
+    @field_validator("env", mode="before")
+    @classmethod
+    def _read_env(cls, value: object) -> object:
+        return {name: _number_as_text(text) for name, text in value.items()} if isinstance(value, dict) else value
 
     @model_validator(mode="after")
     def _check_transport(self) -> Self:
@@ -75,14 +83,18 @@ class McpServerConfig(Section):
 def map_command_paths(entries: Any, transform: Callable[[str], str]) -> Any:
     """Apply `transform` to the scripts and the paths in the commands of `entries`, which are not validated yet."""
     if isinstance(entries, list):
-        return [map_command_paths(entry, transform) for entry in entries]
+        return [_map_paths_of_entry(entry, transform) for entry in entries]
+    return _map_paths_of_entry(entries, transform)
+
+
+def _map_paths_of_entry(entry: Any, transform: Callable[[str], str]) -> Any:
     try:
-        command = McpServerConfig.model_validate(entries).command
+        command = McpServerConfig.model_validate(entry).command
     except ValueError:  # it is reported with the rest of the config
-        return entries
+        return entry
     if not command:
-        return entries
-    return _as_mapping(entries) | {"command": [transform(word) if _is_path(word) else word for word in command]}
+        return entry
+    return _as_mapping(entry) | {"command": [transform(word) if _is_path(word) else word for word in command]}
 
 
 def _is_path(word: str) -> bool:
@@ -90,8 +102,17 @@ def _is_path(word: str) -> bool:
 
 
 def _as_mapping(entry: Any) -> Any:
-    """Accept a bare URL or command in place of `{url: ...}` or `{command: ...}`."""
-    if not isinstance(entry, str):
-        return entry
-    is_url = "://" in entry.partition(" ")[0]
-    return {"url" if is_url else "command": entry}
+    """Accept a bare URL or command, and `command` with `args`, as in the config files of other MCP clients."""
+    match entry:
+        case str():
+            return {"url" if _URL_START.match(entry) else "command": entry}
+        case list():
+            return {"command": entry}
+        case {"command": str() as program, "args": list() as arguments, **rest}:
+            return {"command": [program, *arguments], **rest}
+    return entry
+
+
+def _number_as_text(value: object) -> object:
+    """YAML reads a port as a number. A float is left to be refused, since 3.10 would become 3.1."""
+    return str(value) if type(value) is int else value

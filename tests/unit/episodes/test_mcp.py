@@ -220,12 +220,28 @@ def test_a_key_that_is_refused_is_not_the_models_fault(entry, required, monkeypa
         ({"command": "sh", "headers": {"a": "b"}}, "Remove headers"),
         ({"url": "URL", "api_key_header": "X-Key"}, "no api_key_env"),
         ("ws://localhost/mcp", "Begin it with http"),
+        ("localhost:8000/mcp", "Begin it with http"),
         ("sh -c 'open", "can't be split"),
     ],
 )
 def test_what_is_refused(servers, message, url):
     with pytest.raises(InputError, match=message):
         tools_of(json.loads(json.dumps(servers).replace("URL", url)))
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        "python server.py --port 3",
+        ["python", "server.py", "--port", 3],
+        {"command": ["python", "server.py", "--port", 3], "env": {"DEBUG": 1}},
+        {"command": "python", "args": ["server.py", "--port", "3"]},
+    ],
+)
+def test_the_ways_to_write_a_command(entry, tmp_path):
+    Path("server.py").touch()
+    (server,) = config_of([entry]).episode.mcp_servers
+    assert server.command == ("python", str(tmp_path / "server.py"), "--port", "3")
 
 
 def test_a_name_that_a_function_has_too_can_be_filtered_out(url):

@@ -36,7 +36,8 @@ class CommandTransport:
         if not shutil.which(program, path=self._env.get("PATH")):
             raise InputError(
                 f"episode.mcp_servers has the command {config.label}, but there is no program {program} to run. "
-                "Install it, or give its full path. For a script, name its interpreter first, as in python server.py."
+                "Install it, or give its full path. For a script, name its interpreter first, as in python server.py. "
+                "Each entry of episode.mcp_servers is one whole command."
             )
         self._command = [program, *arguments]
         self._stderr_tail = b""
