@@ -1,6 +1,7 @@
 """Describing a Python function to the model, as a JSON schema made from its docstring and type hints."""
 
 import inspect
+import re
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -18,6 +19,8 @@ from transformers.utils.chat_template_utils import (
 from rollgrove.types import Row
 
 _NAMED_KINDS = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+# The start of the description of a parameter `row`, in a docstring in the style of Google, NumPy or Sphinx.
+_ROW_DESCRIPTION = re.compile(r"(?:^|Args:|:param(?: \w+)?) *row *(?:\(.*\))?:", re.MULTILINE)
 
 
 class ToolSignature:
@@ -49,7 +52,7 @@ class ToolSignature:
     def takes_row(self) -> bool:
         """Whether a parameter `row` gets the dataset's row. Otherwise it is the model's to set."""
         if self.has_ambiguous_row:
-            return "row" not in self._descriptions  # an argument that the model must write needs a description
+            return not _ROW_DESCRIPTION.search(self._docstring)  # what the model must write needs a description
         return self._row_hint is inspect.Parameter.empty or self._row_hint is Row
 
     @property
@@ -66,14 +69,10 @@ class ToolSignature:
         return inspect.signature(self._function, eval_str=True).parameters["row"].annotation
 
     @cached_property
-    def _descriptions(self) -> dict[str, str]:
-        args_section = self._docstring.partition("Args:")[2]
-        return parse_google_format_docstring(f"\nArgs:\n{args_section}")[1] or {}
-
-    @cached_property
     def arguments_model(self) -> type[BaseModel]:
         """A pydantic model with a field for each parameter."""
-        descriptions = self._descriptions
+        args_section = self._docstring.partition("Args:")[2]
+        descriptions = parse_google_format_docstring(f"\nArgs:\n{args_section}")[1] or {}
         fields = {}
         for index, (name, parameter) in enumerate(self._parameters.items()):
             default = ... if parameter.default is parameter.empty else parameter.default

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -21,8 +22,9 @@ from rollgrove import InputError, load_config
 from rollgrove.episodes.calling import EpisodeTools
 from rollgrove.episodes.loading import load_tools
 from rollgrove.episodes.mcp import server as server_module
+from rollgrove.episodes.mcp.loading import tools_of_server
 from rollgrove.episodes.mcp.messages import result_text
-from rollgrove.episodes.tools import ServerFailure, ToolCall, open_tools
+from rollgrove.episodes.tools import ServerFailure, ToolCall
 from rollgrove.errors import Interrupted
 from rollgrove.runs import identity
 
@@ -91,10 +93,11 @@ def test_a_command_that_exits_or_freezes_fails_its_episodes_and_is_started_again
     monkeypatch.setenv("PASSED", "1")
     monkeypatch.setenv("PRIVATE", "2")
     entry = {"command": ["python", mcp_server.__file__], "env": {"SET": "3"}, "pass_env": "PASSED"}
-    tools, new_episode = tools_of(entry, timeout_s=1.5)
+    config = config_of(entry, timeout_s=1.5).episode
 
     async def scenario():
-        async with open_tools(tools):
+        async with server_module.McpServer(config.mcp_servers[0], config.timeout_s) as server:
+            new_episode = partial(EpisodeTools, config, tools_of_server(server), {})
             bystander = new_episode()
             names = ("PASSED", "PRIVATE", "SET")
             assert [await bystander.call(ToolCall("variable", {"name": name})) for name in names] == ["1", "unset", "3"]
@@ -112,7 +115,7 @@ def test_a_command_that_exits_or_freezes_fails_its_episodes_and_is_started_again
 
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(scenario())
-    assert len(Path("pids.txt").read_text().splitlines()) == 4 and not running_servers()
+    assert len(Path("pids.txt").read_text().splitlines()) == 3 and not running_servers()
 
 
 @pytest.mark.parametrize(("outages", "finish_reason"), [(1, "stop"), (2, "error")])

@@ -47,6 +47,8 @@ def test_a_tool_gets_a_copy_of_the_row_that_the_model_cannot_see_or_set(function
         (dict[str, int], "", {"a": 1}, True),
         (Annotated[dict, Field(description="A new row.")], "", {"a": 1}, True),
         (dict, "row: A new row.", {"a": 1}, True),
+        (dict, "row (dict): A new row.", {"a": 1}, True),
+        (dict, ":param row: A new row.", {"a": 1}, True),
         (Mapping[str, Any] | None, "row: A new row.", {"a": 1}, True),
     ],
 )

@@ -12,7 +12,12 @@ def load_mcp_tools(config: EpisodeConfig) -> list[Tool]:
     """Connect to each server, list its tools, and disconnect. A run connects again, on its own event loop."""
     servers = [McpServer(entry, config.timeout_s) for entry in config.mcp_servers]
     Runtime().run(gather(map(_list_tools, servers)))
-    return [_as_tool(server, name) for server in servers for name in server.schemas]
+    return [tool for server in servers for tool in tools_of_server(server)]
+
+
+def tools_of_server(server: McpServer) -> list[Tool]:
+    """Return the tools of a server that has been opened."""
+    return [_as_tool(server, name) for name in server.schemas]
 
 
 async def _list_tools(server: McpServer) -> None:
