@@ -40,5 +40,6 @@ def check_episode(episode: EpisodeConfig, task_episodes: Sequence[Mapping[str, A
                 "episode.max_context_tokens limits an agent's conversation."
             )
         raise ValueError(
-            f"episode.{key} is set, but there are no episode.tools, episode.environment or episode.agent. Remove it."
+            f"episode.{key} is set, but there are no episode.tools or episode.environment, and no episode.agent. "
+            "Remove it."
         )

@@ -65,17 +65,11 @@ def _check_names_differ(tools: Sequence[Tool]) -> None:
 
 
 def tool_notices(tools: Sequence[Tool]) -> list[str]:
-    """Return a notice for each tool whose parameter `row` could be meant for the dataset's row or for the model."""
+    """Return a notice for each tool whose parameter `row` may be meant for the dataset's row, but does not get it."""
     notices = []
     for tool in tools:
         row_schema = tool.schema["function"]["parameters"]["properties"].get("row")
-        if tool.takes_row and tool.has_ambiguous_row:
-            notices.append(
-                f"the tool {tool.name} gets the dataset's row in its parameter row, and the model does not see that "
-                "parameter. If the model should fill it, describe it under Args in the docstring. If not, the hint "
-                "rollgrove.types.Row removes this notice."
-            )
-        elif tool.has_ambiguous_row or (tool.server is None and row_schema and row_schema.get("type") == "object"):
+        if tool.server is None and row_schema and row_schema.get("type") == "object":
             notices.append(
                 f"the model fills the parameter row of the tool {tool.name}. To get the dataset's row there, remove "
                 "its type hint, or use the hint rollgrove.types.Row."

@@ -1,10 +1,8 @@
 """Describing a Python function to the model, as a JSON schema made from its docstring and type hints."""
 
 import inspect
-import re
-import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,8 +17,6 @@ from transformers.utils.chat_template_utils import (
 from rollgrove.types import Row
 
 _NAMED_KINDS = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-# The start of the description of a parameter `row`, in a docstring in the style of Google, NumPy or Sphinx.
-_ROW_DESCRIPTION = re.compile(r"(?:^|Args:|:param(?: \w+)?) *row *(?:\(.*\))?:", re.MULTILINE)
 
 
 class ToolSignature:
@@ -50,23 +46,13 @@ class ToolSignature:
 
     @cached_property
     def takes_row(self) -> bool:
-        """Whether a parameter `row` gets the dataset's row. Otherwise it is the model's to set."""
-        if self.has_ambiguous_row:
-            return not _ROW_DESCRIPTION.search(self._docstring)  # what the model must write needs a description
-        return self._row_hint is inspect.Parameter.empty or self._row_hint is Row
-
-    @property
-    def has_ambiguous_row(self) -> bool:
-        """Whether `row` has a hint such as `dict`, which suits both the dataset's row and an argument of the model."""
-        return self._row_hint is not Row and _is_any_mapping(self._row_hint)
-
-    @cached_property
-    def _row_hint(self) -> Any:
-        """The type hint of the parameter `row`, or None if a call can't set such a parameter."""
+        """Whether a parameter `row` gets the dataset's row. With a hint other than `Row`, it is the model's to set."""
         parameter = inspect.signature(self._function).parameters.get("row")
         if parameter is None or "row" in self._bound_keywords or parameter.kind not in _NAMED_KINDS:
-            return None
-        return inspect.signature(self._function, eval_str=True).parameters["row"].annotation
+            return False
+        # An equal hint is not enough: the model fills `row: Mapping[str, Any]`, as in a tool that inserts a row.
+        hint = inspect.signature(self._function, eval_str=True).parameters["row"].annotation
+        return hint is parameter.empty or hint is Row
 
     @cached_property
     def arguments_model(self) -> type[BaseModel]:
@@ -126,15 +112,6 @@ class ToolSignature:
         except (DocstringParsingException, TypeHintParsingException, TypeError, ValueError):
             return None
         return schema if schema["function"]["description"] else None
-
-
-def _is_any_mapping(hint: Any) -> bool:
-    """Return whether a hint is a mapping that says nothing about its values, such as `dict` or `dict | None`."""
-    origin = typing.get_origin(hint) or hint
-    arguments = typing.get_args(hint)
-    if origin in (typing.Union, types.UnionType):
-        return all(_is_any_mapping(option) for option in arguments if option is not types.NoneType)
-    return origin in (dict, Mapping) and arguments in ((), (str, Any), (str, object))
 
 
 def _shorten_schema(schema: dict[str, Any]) -> dict[str, Any]:

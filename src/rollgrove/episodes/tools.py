@@ -63,7 +63,6 @@ class Tool:
         self.server = server
         self.takes_row = False
         """Whether the function gets the dataset's row, in a parameter `row` that the model does not see."""
-        self.has_ambiguous_row = False
         self._arguments_model: type[BaseModel] | None = None
         self.schema = schema or self._describe_function()
 
@@ -74,7 +73,6 @@ class Tool:
         try:
             self._arguments_model = signature.arguments_model
             self.takes_row = signature.takes_row
-            self.has_ambiguous_row = signature.has_ambiguous_row
             return signature.schema(self.name)
         except Exception as error:  # an annotation can be any object, so any error is possible
             raise InputError(

@@ -2,10 +2,9 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Any
 
 import pytest
-from pydantic import Field
 from support.episodes import TEMPLATE, call, letters
 from support.scripted_episodes import run_scripted
 
@@ -40,42 +39,15 @@ def test_a_tool_gets_a_copy_of_the_row_that_the_model_cannot_see_or_set(function
     assert results == ["[2, 3]", "[2, 4]", "ValueError: row: Extra inputs are not permitted"]
 
 
-@pytest.mark.parametrize(
-    ("hint", "described", "value", "has_notice"),
-    [
-        (int, "", 3, False),
-        (dict[str, int], "", {"a": 1}, True),
-        (Annotated[dict, Field(description="A new row.")], "", {"a": 1}, True),
-        (dict, "row: A new row.", {"a": 1}, True),
-        (dict, "row (dict): A new row.", {"a": 1}, True),
-        (dict, ":param row: A new row.", {"a": 1}, True),
-        (Mapping[str, Any] | None, "row: A new row.", {"a": 1}, True),
-    ],
-)
-def test_the_model_fills_a_row_that_is_described_or_has_another_hint(hint, described, value, has_notice):
+@pytest.mark.parametrize(("hint", "value"), [(int, 3), (dict, {"a": 1}), (Mapping[str, Any], {"a": 1})])
+def test_the_model_fills_a_row_with_another_hint(hint, value):
     def show(row: hint):
+        """Shows its argument."""
         return repr(row)
 
-    show.__doc__ = f"Shows its argument.\n\nArgs:\n    {described}" if described else "Shows its argument."
     (trajectory,) = run_scripted([call("show", row=value), "done"], [show])
     assert trajectory.turns[1]["content"] == repr(value)
-    assert ["the model fills" in notice for notice in tool_notices([Tool(show)])] == [True] * has_notice
-
-
-@pytest.mark.parametrize("hint", [dict, "dict[str, Any]", Mapping[str, Any], dict | None, Row])
-def test_a_mapping_that_is_not_described_gets_the_row(hint):
-    def look_up(key: str, row: hint):
-        """Returns a column.
-
-        Args:
-            key: Its name.
-        """
-        return row[key]
-
-    (trajectory,) = run_scripted([call("look_up", key="total"), "done"], [look_up])
-    assert trajectory.turns[1]["content"] == "7"
-    notices = tool_notices([Tool(look_up)])
-    assert ["gets the dataset's row" in notice for notice in notices] == ([] if hint is Row else [True])
+    assert bool(tool_notices([Tool(show)])) == (hint is not int)
 
 
 def test_a_row_that_a_partial_binds_stays_bound():

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from rollgrove.episodes.endpoint.errors import ApiError
+from rollgrove.episodes.formats.history import call_entry
 from rollgrove.types import Message
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -60,11 +61,6 @@ def read_messages(client_messages: Sequence[ClientMessage]) -> list[Message]:
     return messages
 
 
-def tool_call(call_id: str, name: str, arguments: dict[str, Any]) -> Message:
-    """Return an entry of a message's `tool_calls`."""
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
 def _has_calls_of(earlier: Message, message: Message) -> bool:
     """Return whether the client has split one assistant's turn: `message` has only further calls of `earlier`."""
     return earlier["role"] == "assistant" and "tool_calls" in message and not message["content"]
@@ -96,7 +92,7 @@ def _assistant_fields(message: ClientMessage) -> Message:
         fields["reasoning_content"] = _encodable(reasoning)
     if message.tool_calls:
         fields["tool_calls"] = [
-            tool_call(call.id or "", call.function.name, _read_arguments(call.function)) for call in message.tool_calls
+            call_entry(call.id or "", call.function.name, _read_arguments(call.function)) for call in message.tool_calls
         ]
     return fields
 

@@ -10,8 +10,8 @@ import xxhash
 from rollgrove.data.cells import BadRow
 from rollgrove.episodes.chat_format import ChatFormat, ParsedTurn
 from rollgrove.episodes.endpoint.errors import ApiError
-from rollgrove.episodes.endpoint.messages import tool_call
 from rollgrove.episodes.endpoint.requests import ChatRequest
+from rollgrove.episodes.formats.history import call_entry
 from rollgrove.errors import InputError
 from rollgrove.types import Message, Trajectory
 
@@ -84,7 +84,9 @@ class ReplyContext:
         tool_calls = []
         for index, call in enumerate(valid_calls):
             call_id = xxhash.xxh3_64_hexdigest(repr((seed_key, index)).encode())[:_CALL_ID_CHARACTERS]
-            tool_calls.append(tool_call(call_id, call.name, call.arguments if isinstance(call.arguments, dict) else {}))
+            tool_calls.append(
+                call_entry(call_id, call.name, call.arguments if isinstance(call.arguments, dict) else {})
+            )
 
         finish_reason: Literal["stop", "length", "tool_calls"] = "tool_calls" if tool_calls else "stop"
         if sampled.finish_reason == "length":
