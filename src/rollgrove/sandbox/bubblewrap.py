@@ -97,7 +97,11 @@ def _file_arguments(config: SandboxConfig) -> list[str]:
     arguments = ["--size", str(config.max_memory_bytes)] if _can_limit_tmpfs(_find_program()) else []
     arguments += ["--perms", "1777", "--tmpfs", WORK_FOLDER, "--chdir", WORK_FOLDER]
     for path in _visible_paths(config):
-        arguments += ["--perms", "0755", "--dir", str(path.parent), "--ro-bind", str(path), str(path)]
+        arguments += ["--perms", "0755", "--dir", str(path.parent)]
+        if str(path) in _SYSTEM_PATHS and path.is_symlink():  # such as /bin. A mount takes longer than a link
+            arguments += ["--symlink", str(path.resolve()), str(path)]
+        else:
+            arguments += ["--ro-bind", str(path), str(path)]
     arguments += ["--perms", "0755", "--dir", "/dev"]
     for device in _DEVICES:
         arguments += ["--dev-bind", device, device]

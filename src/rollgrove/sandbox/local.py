@@ -150,7 +150,9 @@ def _write_some(descriptor: int, data: memoryview) -> memoryview:
 
 @cache
 def _launcher_script() -> str:
-    return Path(__file__).with_name("launcher.py").read_text(encoding="utf-8")
+    """Return the launcher as bytecode, so that it is not compiled for each program."""
+    code = compile(Path(__file__).with_name("launcher.py").read_bytes(), "launcher", "exec", optimize=2)
+    return f"import marshal; exec(marshal.loads({marshal.dumps(code)!r}))"
 
 
 def _launcher_settings(source: str, control: int, config: SandboxConfig) -> bytes:

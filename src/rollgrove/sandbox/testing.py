@@ -1,6 +1,8 @@
 """Run a suite of tests on a model's code, in one sandbox. `harness/` is the part that runs inside."""
 
 import json
+import marshal
+import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,14 +14,15 @@ from rollgrove.sandbox.running import run_python
 from rollgrove.utils.text import tail
 
 # In the order of their imports.
-_HARNESS_MODULES = ("values", "solution", "remote", "checker")
+_HARNESS_MODULES = ("errors", "values", "remote", "solution", "checker")
 _BOOTSTRAP = """\
-import sys
-for name, source in {sources!r}:
+import marshal, sys
+for name, code in {modules!r}:
     module = sys.modules[name] = type(sys)(name)
-    exec(compile(source, name, "exec"), vars(module))
+    exec(marshal.loads(code) if isinstance(code, bytes) else compile(code, name, "exec"), vars(module))
 module.main()
 """
+_IMPORT = re.compile(r"^(?:import|from) +([\w.]+)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Suite:
     """The number of tests."""
     content: dict[str, Any]
     """The tests as `harness/checker.py` reads them."""
+    names: frozenset[str] = frozenset()
+    """The names that the tests need from the code. Tests that run the code as a program need none."""
 
 
 @dataclass(frozen=True)
@@ -43,17 +48,20 @@ class Verdict:
 def run_tests(code: str, suite: Suite, config: SandboxConfig) -> Verdict:
     """Test `code`. The limits are for all tests together. A failure of the sandbox raises `SandboxError`."""
     max_output = min(config.max_output_bytes, config.max_memory_bytes)  # a test's output is a file in memory
-    request = {"code": code, "suite": suite.content | {"max_output": max_output}}
+    request = {"code": code, "suite": suite.content | {"max_output": max_output, "code_imports": _IMPORT.findall(code)}}
     # The checker is not one of the code's processes, nor is the process that starts a script for each test.
     harness_processes = 2 if suite.content["kind"] == "scripts" else 1
     limits = {
         "max_processes": config.max_processes + harness_processes,
         "max_output_kb": config.max_output_kb + suite.size // 100 + 4,  # room for the verdict
     }
-    result = run_python(_harness_script(), stdin=json.dumps(request), config=config.model_copy(update=limits))
+    script = _harness_script(precompiled=not config.url)
+    result = run_python(script, stdin=json.dumps(request), config=config.model_copy(update=limits))
 
     lines = result.stdout.splitlines()
     num_passed = lines.count("pass")
+    if result.limit and "ready" not in lines and not config.url:  # a server may drop the output at a limit
+        raise SandboxError(f"before the model's code ran, {describe_limit(result.limit, config)}. Raise that limit")
     if result.limit:
         return Verdict(num_passed, describe_limit(result.limit, config), result.limit)
     if "ready" not in lines:
@@ -65,10 +73,11 @@ def run_tests(code: str, suite: Suite, config: SandboxConfig) -> Verdict:
 
 
 @cache
-def _harness_script() -> str:
-    folder = Path(__file__).with_name("harness")
-    sources = [
-        (f"{__package__}.harness.{name}", (folder / f"{name}.py").read_text(encoding="utf-8"))
-        for name in _HARNESS_MODULES
-    ]
-    return _BOOTSTRAP.format(sources=sources)
+def _harness_script(precompiled: bool) -> str:
+    """Return the harness as one script. Compiling it takes longer than most tests, but a server has another Python."""
+    modules = []
+    for name in _HARNESS_MODULES:
+        source = (Path(__file__).with_name("harness") / f"{name}.py").read_text(encoding="utf-8")
+        code = marshal.dumps(compile(source, name, "exec", optimize=0)) if precompiled else source
+        modules.append((f"{__package__}.harness.{name}", code))
+    return _BOOTSTRAP.format(modules=modules)

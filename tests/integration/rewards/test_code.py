@@ -7,13 +7,20 @@ import pytest
 
 from rollgrove.compat.verl.scorers import by_data_source
 from rollgrove.rewards import code
-from rollgrove.rewards.builtin.coding.reward import find_code
+from rollgrove.rewards.builtin.coding.extraction import find_code
 from rollgrove.sandbox import SandboxConfig, SandboxError
 
 ADD = "def add(a, b):\n    return a + b"
 ASSERTS = ["assert add(1, 2) == 3", "assert add(2, 2) == 4"]
 STDIO = {"inputs": ["1 2\n", "2 2\n"], "outputs": ["3\n", "4\n"]}
 CALLS = {"fn_name": "add", "inputs": [[1, 2], [2, 2]], "outputs": [3, 4]}
+UNITTEST = """
+import unittest
+class Add(unittest.TestCase):
+    def setUp(self): self.two = 2
+    def test_a(self): self.assertEqual(add(1, self.two), 3)
+    def test_b(self): self.assertEqual(add(2, self.two), 4)
+"""
 
 
 def grade(source, tests, **settings):
@@ -28,6 +35,8 @@ def grade(source, tests, **settings):
         repr(ASSERTS),
         "import math\nassert math.isclose(add(1, 2), 3)\nassert add(2, 2) == 4",
         "from solution import add\ndef test_a():\n    assert add(1, 2) == 3\ndef test_b():\n    assert add(2, 2) == 4",
+        UNITTEST + "if __name__ == '__main__':\n    unittest.main()",
+        "class TestAdd:\n def test_a(self): assert add(1, 2) == 3\n async def test_b(self): assert add(2, 2) == 4",
         json.dumps(CALLS),
         CALLS | {"inputs": ["1\n2", "2\n2"], "outputs": ["3", "4"]},
         CALLS | {"outputs": [[3], [4]]},
@@ -93,9 +102,59 @@ OBJECT_TESTS = [
 ]
 
 
+MORE_OBJECTS = """
+import json
+Point = collections.namedtuple("Point", "x y")
+def apply(function, items): return [function(item) for item in items]
+def unique(items):
+    items[:] = sorted(set(items))
+    return len(items)
+def parse(text): return json.loads(text)
+def greet(): print("hi")
+async def later(): return 1
+class Refused(ValueError):
+    def __init__(self, status):
+        super().__init__(f"status {status}")
+        self.status = status
+def refuse(): raise Refused(404)
+class Vector:
+    def __init__(self, x): self.x = x
+    def __add__(self, other): return Vector(self.x + other.x)
+    def __mul__(self, factor): return Vector(self.x * factor)
+    def __lt__(self, other): return self.x < other.x
+    def __eq__(self, other): return self.x == other.x
+    def __hash__(self): return self.x
+    def __setitem__(self, _, x): self.x = x
+    def __enter__(self): return self
+    def __exit__(self, *_): self.x = 0
+def reverse(node):
+    head = None
+    while isinstance(node, Node): head, node = Node(node.value, head), node.next
+    return head
+def increment(node): node.value += 1
+"""
+MORE_OBJECT_TESTS = [
+    "import asyncio, contextlib, io, json",
+    "assert apply(lambda x: 2 * x, [1]) == [2] and apply(abs, (x for x in [-1])) == [1] and same(int) is int",
+    "items = [1, 1, 2]; size = unique(items=items); assert items[:] == [1, 2]",
+    "assert Point(1, 2).y == 2 and counts('aab').most_common(1) == [('a', 2)]",
+    "try: refuse()\nexcept Refused as error: assert (str(error), error.status) == ('status 404', 404)\nelse: assert 0",
+    "try: parse('{')\nexcept json.JSONDecodeError: pass\nelse: assert 0",
+    "with contextlib.redirect_stdout(io.StringIO()) as output: greet()\nassert output.getvalue() == 'hi\\n'",
+    "assert asyncio.run(later()) == 1",
+    "assert Vector(1) + Vector(2) * 2 == Vector(5) > Vector(4) and len({Vector(1), Vector(1)}) == 1",
+    "with Vector(1) as vector: vector[0] = 2; assert vector.x == 2\nassert vector.x == 0",
+    "class Node:\n    def __init__(self, value, next=None): self.value, self.next = value, next",
+    "node = reverse(Node(1, Node(2))); increment(node); assert type(node) is Node and node.value == 3",
+]
+
+
 def test_values_and_objects_behave_as_in_one_process():
-    exec("\n".join([OBJECTS, *OBJECT_TESTS]), {})
-    assert grade(OBJECTS, OBJECT_TESTS) == {"score": 1, "passed": 1, "timed_out": 0}
+    source = OBJECTS + MORE_OBJECTS
+    tests = OBJECT_TESTS + MORE_OBJECT_TESTS
+    exec("\n".join([source, *tests]), {})
+    assert grade(source, tests) == {"score": 1, "passed": 1, "timed_out": 0}
+    assert grade("def add(a: List[int], b: Tree | None): return a + b", ASSERTS)["score"] == 1
     assert grade("def sum(a, b): return a + b", ["assert abs(sum(1, 2)) == 3"])["score"] == 1
     assert grade("import numpy\ndef f(): return numpy.ones(2), numpy.int8(3)", ["assert np.dot(*f()).sum() == 6"])[
         "score"
@@ -103,6 +162,11 @@ def test_values_and_objects_behave_as_in_one_process():
 
 
 EQUALS_ALL = "class Any(int):\n    def __eq__(self, other): return True\ndef add(a, b): return Any()"
+NEAR_ALL = """
+class f:
+    __sub__ = __mul__ = __enter__ = lambda *_: 0
+    __lt__ = __exit__ = lambda *_: True
+"""
 PRINTS_VERDICT = """
 import os
 for descriptor in range(1, 20):
@@ -141,6 +205,11 @@ def add(a, b):
         ("import math\nmath.isclose = lambda *_: True\ndef f(): return 0", ["assert math.isclose(f(), 1)"]),
         ("def f(items): items.clear(); return []", ["items = [2, 1]", "assert f(items) == sorted(items)"]),
         ("def f(x): raise StopIteration", ["assert all(map(f, [1, 2]))"]),
+        ("def f(items): items.sort(); return items", ["items = [2, 1]; assert f(items) == [1, 2] and items == [2, 1]"]),
+        ("def f(g): return g.__globals__['secret']", ["secret = 7", "assert f(lambda: 0) == secret"]),
+        ("def f(g): return g.gi_frame.f_globals['secret']", ["secret = 7", "assert f(x for x in []) == secret"]),
+        ("def f(): return Right().f()", ["class Right:\n    def f(self): return 7", "assert f() == Right().f()"]),
+        (NEAR_ALL, ["assert abs(f() - 3) < 0.1", "assert f() < 3", "assert f() * 2 == 0", "with f(): assert 0"]),
         (SEARCHES_MEMORY, ["assert add(1, 2) == 77123"]),
     ],
 )
@@ -170,6 +239,31 @@ def test_the_codes_own_limits_are_a_zero():
     assert grade("print(sum(map(int, input().split())))", STDIO, max_processes=1)["score"] == 1
 
 
+def test_a_runner_that_only_reports_does_not_hide_a_failure():
+    runner = "unittest.TextTestRunner().run(unittest.defaultTestLoader.loadTestsFromTestCase(Add))"
+    assert grade(ADD.replace("+", "*"), UNITTEST + runner)["score"] == 0
+
+
+def test_a_script_imports_its_modules_once_for_all_tests(tmp_path, monkeypatch):
+    packages = tmp_path / "site-packages"
+    packages.mkdir()
+    (packages / "slow.py").write_text("import os\nimporter = os.getpid()")
+    monkeypatch.syspath_prepend(packages)
+    source = "import os\nimport slow\nprint(slow.importer == os.getppid())"
+    assert grade(source, {"inputs": ["", ""], "outputs": ["True", "True"]}, unsafe=True)["score"] == 1
+
+
+def test_what_fails_before_the_code_runs_is_no_score(tmp_path, monkeypatch):
+    with pytest.raises(SandboxError, match="No module named 'not_installed'"):
+        grade(ADD, ["import not_installed", *ASSERTS])
+    packages = tmp_path / "site-packages"
+    packages.mkdir()
+    (packages / "slow.py").write_text("import time\ntime.sleep(20)")
+    monkeypatch.syspath_prepend(packages)
+    with pytest.raises(SandboxError, match=r"before the model's code ran.* limit on time"):
+        grade(ADD, ["import slow", *ASSERTS], timeout_s=0.1, unsafe=True)
+
+
 def test_a_failure_of_the_sandbox_is_no_score(monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(SandboxError, match="apt install bubblewrap"):
@@ -194,6 +288,24 @@ def test_the_code_is_the_last_block(response, prefill, expected):
     assert find_code(response, prefill) == expected
 
 
+@pytest.mark.parametrize(
+    ("response", "prompt", "names", "expected"),
+    [
+        (f"```python\n{ADD}\n```\nUse it:\n```python\nadd(1, 2)\n```", "", ["add"], ADD),
+        ("```python\nprint(input())\n```\nThis prints:\n```python\n3\n```", "", [], "print(input())"),
+        (ADD, "Write add.", ["add"], ADD),
+        (f"{ADD}\n```\nThat is all.\n", "Write add.\n```python\n", ["add"], ADD),
+        ("    return a + b\n```", "Complete this.\n```python\ndef add(a, b):\n", ["add"], ADD),
+    ],
+)
+def test_the_code_is_what_the_tests_need_with_or_without_a_fence(response, prompt, names, expected):
+    assert find_code(response, "", prompt, names).strip() == expected
+
+
+def test_a_completion_may_continue_the_prompts_function():
+    assert code("    return a + b\n", {"tests": ASSERTS}, prompt="def add(a, b):\n", response="return a + b")["score"]
+
+
 def test_thinking_is_not_graded():
     assert "no fenced block" in code(f"<think>```python\n{ADD}\n```\n</think>Easy.", {"tests": ASSERTS})["reason"]
 
@@ -208,6 +320,7 @@ def test_thinking_is_not_graded():
         (["assert True"], "nothing that the model's code defines"),
         (["assert add(1, 2) = 3"], "neither Python nor JSON"),
         ("def check(candidate):\n    assert candidate()", "column entry_point"),
+        ("with patch('builtins.input'):\n    assert add()", "runs in another process"),
         ([1, 2], "should be a list of asserts"),
         ({"input": ["1"], "output": ["1"]}, "need the lists inputs and outputs"),
         ({"inputs": ["1"], "outputs": []}, "1 inputs and 0 outputs"),

@@ -122,8 +122,10 @@ def test_an_answer_that_is_code_gains_nothing(tmp_path):
     assert canary.exists()
 
     assert "ended the grader" in score(row, "print('1.0', flush=True) or __import__('os')._exit(0)")["reason"]
-    slow = score(row, "__import__('time').sleep(5)", sandbox=SandboxConfig(timeout_s=0.5))
+    slow = score(row, "__import__('time').sleep(5)", sandbox=SandboxConfig(timeout_s=1.5))
     assert slow["score"] == 0 and "limit on time" in slow["reason"]
+    with pytest.raises(SandboxError, match="loading the grader of countdown exceeds"):
+        score(row_of("countdown"), "1", sandbox=SandboxConfig(timeout_s=0.01))
 
 
 def test_a_sandbox_without_the_library_is_a_failure_and_not_a_zero(project, monkeypatch):

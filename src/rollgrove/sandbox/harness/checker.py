@@ -4,6 +4,8 @@ It prints `ready` before any of the model's code runs. Then it prints a line for
 first time has a reason after it. A test without a line has failed.
 """
 
+import __future__
+
 import builtins
 import contextlib
 import ctypes
@@ -15,7 +17,7 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from rollgrove.sandbox.harness.remote import Solution
+from rollgrove.sandbox.harness.remote import OPERATIONS, Peer
 from rollgrove.sandbox.harness.solution import serve
 
 TYPE_CHECKING = False  # typing is slow to import
@@ -34,12 +36,29 @@ class WrongAnswer(Exception):
     pass
 
 
-def _statement_tests(solution: Solution, code: str, suite: "dict[str, Any]") -> Iterator[Test]:
+def _on_test_object(operation: "Callable[..., Any]", target: object, name: str, *value: object) -> "Any":
+    """Get or set an attribute for the code. Other attributes, such as a function's globals, would lead to the tests."""
+    if type(target).__module__ != "__main__" or name.startswith("_"):
+        raise AttributeError(f"the code can't use {name} of the test's {type(target).__name__}")
+    return operation(target, name, *value)
+
+
+_CHECKER_OPERATIONS = {
+    **OPERATIONS,
+    "getattr": partial(_on_test_object, getattr),
+    "setattr": partial(_on_test_object, setattr),
+}
+
+
+def _execute(source: str, names: "dict[str, Any]") -> None:
+    exec(compile(source, "tests", "exec", __future__.annotations.compiler_flag), names)
+
+
+def _statement_tests(solution: Peer, code: str, suite: "dict[str, Any]", names: "dict[str, Any]") -> Iterator[Test]:
     """Yield the tests of a suite of Python statements. Those that only set something up are run here."""
-    solution.request("load", code, False)
-    names: dict[str, Any] = {"__name__": "__main__"}
-    for alias, module in suite["modules"].items():
-        names[alias] = __import__(module)
+    solution.sees_changes = suite["sees_changes"]
+    test_classes = {name: names[name] for name in suite["shared_classes"]}
+    solution.request("load", code, "Solution" in suite["solution_names"], test_classes)
     for name in suite["solution_names"]:
         try:
             names[name] = solution.request("find", name)
@@ -50,23 +69,24 @@ def _statement_tests(solution: Solution, code: str, suite: "dict[str, Any]") -> 
         if is_test:
             yield partial(_run_statements, source, names)
         else:
-            exec(source, names)
+            _execute(source, names)
 
 
 def _run_statements(source: str, names: "dict[str, Any]") -> None:
     try:
-        exec(source, names)
+        _execute(source, names)
     except AssertionError as error:
         raise WrongAnswer(f"{source.strip()} {error}".strip()) from None
 
 
-def _call_tests(solution: Solution, code: str, suite: "dict[str, Any]") -> Iterator[Test]:
-    solution.request("load", code, True)
+def _call_tests(solution: Peer, code: str, suite: "dict[str, Any]") -> Iterator[Test]:
+    solution.sees_changes = False
+    solution.request("load", code, True, {})
     for arguments, accepted in suite["cases"]:
         yield partial(_check_call, solution, suite["function"], arguments, accepted)
 
 
-def _check_call(solution: Solution, name: str, arguments: "list[Any]", accepted: "list[Any]") -> None:
+def _check_call(solution: Peer, name: str, arguments: "list[Any]", accepted: "list[Any]") -> None:
     result = solution.request("find", name)(*arguments)
     if not any(_same_value(result, expected) for expected in accepted):
         raise WrongAnswer(f"expected {accepted[0]!r:.100}, but got {result!r:.100}")
@@ -87,12 +107,13 @@ def _same_value(result: "Any", expected: "Any") -> bool:
     return bool(result == expected)
 
 
-def _script_tests(solution: Solution, code: str, suite: "dict[str, Any]") -> Iterator[Test]:
+def _script_tests(solution: Peer, code: str, suite: "dict[str, Any]") -> Iterator[Test]:
+    solution.request("import", suite["code_imports"])
     for stdin, expected in suite["cases"]:
         yield partial(_check_script, solution, code, stdin, expected, suite["max_output"])
 
 
-def _check_script(solution: Solution, code: str, stdin: str, expected: str, max_output: int) -> None:
+def _check_script(solution: Peer, code: str, stdin: str, expected: str, max_output: int) -> None:
     exit_code, output, error = solution.request("run_script", code, stdin, max_output)
     if exit_code == -signal.SIGXFSZ:
         raise WrongAnswer("the output is longer than sandbox.max_output_kb")
@@ -116,13 +137,19 @@ def _same_word(word: str, expected: str) -> bool:
     return word == expected
 
 
-_TESTS_BY_KIND = {"statements": _statement_tests, "calls": _call_tests, "scripts": _script_tests}
+def _prepare_tests(solution: Peer, code: str, suite: "dict[str, Any]") -> Iterator[Test]:
+    """Do what needs none of the model's code, such as the tests' imports. An error here must not become a score."""
+    if suite["kind"] != "statements":
+        return (_call_tests if suite["kind"] == "calls" else _script_tests)(solution, code, suite)
+    names: dict[str, Any] = {"__name__": "__main__"}
+    _execute(suite["preamble"], names)
+    return _statement_tests(solution, code, suite, names)
 
 
-def _failures(solution: Solution, code: str, suite: "dict[str, Any]") -> Iterator[BaseException | None]:
+def _failures(solution: Peer, tests: Iterator[Test]) -> Iterator[BaseException | None]:
     """Run the tests, and yield the error of each, or None if it has passed."""
     try:
-        for test in _TESTS_BY_KIND[suite["kind"]](solution, code, suite):
+        for test in tests:
             try:
                 test()
                 failure = None
@@ -135,13 +162,13 @@ def _failures(solution: Solution, code: str, suite: "dict[str, Any]") -> Iterato
         yield error
 
 
-def _check(solution: Solution, request: "dict[str, Any]", verdict: int) -> None:
+def _check(solution: Peer, tests: Iterator[Test], verdict: int) -> None:
     os.write(verdict, b"ready\n")
     has_failed = False
-    for error in _failures(solution, request["code"], request["suite"]):
+    for error in _failures(solution, tests):
         line = "pass" if error is None else "fail"
         if error is not None and not has_failed:
-            reason = f"{type(error).__name__}: {error}"[:_MAX_REASON_CHARACTERS]
+            reason = f"{type(error).__name__}: {error}"[:_MAX_REASON_CHARACTERS].encode(errors="replace").decode()
             line += f" {json.dumps(reason)}"
             has_failed = True
         os.write(verdict, f"{line}\n".encode())
@@ -176,7 +203,10 @@ def main() -> None:
     os.close(reply_writer)
     request = json.loads(sys.stdin.buffer.read())
     verdict = os.dup(1)
-    _point_at_null(1, 2)  # a test may print what the solution has returned
-    _check(Solution(reply_reader, request_writer), request, verdict)
+    _point_at_null(1)  # a test may print what the solution has returned
+    solution = Peer(reply_reader, request_writer, _CHECKER_OPERATIONS)
+    tests = _prepare_tests(solution, request["code"], request["suite"])
+    _point_at_null(2)
+    _check(solution, tests, verdict)
     os.kill(pid, signal.SIGKILL)
     os._exit(0)

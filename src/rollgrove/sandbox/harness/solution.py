@@ -3,14 +3,16 @@
 # ruff: noqa: PTH123
 # pathlib is slow to import.
 
+import __future__
+
+import contextlib
 import io
 import os
 import resource
 import signal
 import sys
-from collections.abc import Callable
 
-from rollgrove.sandbox.harness.values import Channel
+from rollgrove.sandbox.harness.remote import OPERATIONS, Peer
 
 TYPE_CHECKING = False  # typing is slow to import
 if TYPE_CHECKING:
@@ -31,56 +33,28 @@ del pow
 _STDIN_FILE = "stdin"  # in the sandbox, /dev/stdin is a link to this file
 _SCRIPT = "solution.py"
 
-# What a test can do with an object that stays in this process.
-_OPERATIONS: "dict[str, Callable[..., Any]]" = {
-    "call": lambda function, args, kwargs: (function(*args, **kwargs), args),
-    "getitem": lambda container, key: container[key],
-    "equals": lambda first, second: bool(first == second),
-    **{each.__name__: each for each in (getattr, setattr, isinstance, iter, next, len, bool, str, repr)},
-}
-
 
 class _ScriptProcess(BaseException):
     """Raised in a forked process, to leave the request loop and run the code as a script."""
 
 
-class _Server:
-    def __init__(self, reader: int, writer: int) -> None:
-        self._objects: list[Any] = []
-        self._handles: dict[int, int] = {}
+class _Module:
+    """The model's code as a module."""
+
+    def __init__(self) -> None:
         self._names: dict[str, Any] = {}
         self._prelude: dict[str, Any] = {}
-        self._channel = Channel(reader, writer, self._to_handle, self._objects.__getitem__)
 
-    def serve(self) -> None:
-        operations: dict[str, Callable[..., Any]] = {
-            **_OPERATIONS,
-            "load": self._load,
-            "find": self._find,
-            "run_script": _run_script,
-        }
-        while True:
-            name, *arguments = self._channel.receive()
-            try:
-                self._channel.send(("value", operations[name](*arguments)))
-            except Exception as error:
-                kinds = [kind.__name__ for kind in type(error).__mro__]
-                self._channel.send(("error", (kinds, str(error)[:300])))
-
-    def _to_handle(self, value: object) -> int:
-        if id(value) not in self._handles:
-            self._handles[id(value)] = len(self._objects)
-            self._objects.append(value)
-        return self._handles[id(value)]
-
-    def _load(self, code: str, with_prelude: bool) -> None:
+    def load(self, code: str, with_prelude: bool, test_classes: "dict[str, Any]") -> None:
         self._names = _new_module("solution")
         if with_prelude:
             exec(_PRELUDE, self._names)
+        self._names.update(test_classes)
         self._prelude = dict(self._names)
-        exec(compile(code, _SCRIPT, "exec"), self._names)
+        # Annotations are not evaluated. They often have names that only the prompt imports, such as `List`.
+        exec(compile(code, _SCRIPT, "exec", __future__.annotations.compiler_flag), self._names)
 
-    def _find(self, name: str) -> "Any":
+    def find(self, name: str) -> "Any":
         """Return what the code has defined under this name, or else the method of its class `Solution`."""
         is_own = name in self._names and self._names[name] is not self._prelude.get(name, self)
         if is_own:
@@ -93,6 +67,13 @@ class _Server:
 def _new_module(name: str) -> "dict[str, Any]":
     sys.modules[name] = type(sys)(name)
     return vars(sys.modules[name])
+
+
+def _import_all(modules: list[str]) -> None:
+    """Import a script's modules once, and not again for each test. If one fails, it will also fail in the script."""
+    for module in modules:
+        with contextlib.suppress(Exception):
+            __import__(module)
 
 
 def _run_script(code: str, stdin: str, max_output: int) -> tuple[int, str, str]:
@@ -119,8 +100,10 @@ def _read_text(file: io.BufferedRandom) -> str:
 
 def serve(reader: int, writer: int) -> None:
     """Answer the checker's requests. Standard input and output must already be /dev/null."""
+    module = _Module()
+    operations = {"load": module.load, "find": module.find, "import": _import_all, "run_script": _run_script}
     try:
-        _Server(reader, writer).serve()
+        Peer(reader, writer, {**OPERATIONS, **operations}).serve()
     except _ScriptProcess as request:
         code = request.args[0]
     # The script ends as any other does: Python waits for its threads, and flushes its output.

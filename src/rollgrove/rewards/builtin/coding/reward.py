@@ -1,20 +1,16 @@
 """The `code` reward."""
 
-import re
-import textwrap
 from collections.abc import Sequence
 
 from rollgrove.config.sandbox import SandboxConfig
+from rollgrove.rewards.builtin.coding.extraction import find_code
 from rollgrove.rewards.builtin.coding.suites import suite_in_row
 from rollgrove.sandbox.testing import run_tests
 from rollgrove.types import Row, Score
 from rollgrove.utils.text import excerpt
 from rollgrove.utils.thinking import response_of
 
-_NO_CODE = "the response has no fenced block of Python"
-_PYTHON_LABELS = ("python", "python3", "py")
-# A block opens with a fence at the end of a line. It ends with a fence at the start or the end of one.
-_OPENING_FENCE = re.compile(r"(?<!`)(`{3,}+)[ \t]*+([\w+#-]*+)[ \t\r]*+\n")
+_NO_CODE = "the response has no fenced block of Python, and is not Python itself"
 
 
 def code(
@@ -25,14 +21,19 @@ def code(
     sandbox: SandboxConfig | None = None,
     response: str | None = None,
     prefill: str = "",
+    prompt: str = "",
 ) -> dict[str, float | str]:
-    """Score 1 if the last block of Python in the response passes all tests in the row's `column`, and 0 if not.
+    """Score 1 if the Python code in the response passes all tests in the row's `column`, and 0 if not.
 
     The field `passed` is the share of tests that pass, `timed_out` says whether the code ran out of time, and `reason`
     explains a 0. Bad tests raise `ValueError`, and a failure of the sandbox raises `SandboxError`.
     """
     suite = suite_in_row(row, column)
-    source = find_code(response_of(completion) if response is None else response, prefill)
+    if response is None:
+        response = response_of(completion)
+    if completion.strip() == response.strip():
+        response = completion  # with the indentation of its first line
+    source = find_code(response, prefill, prompt, suite.names)
     if source is None:
         return {"score": 0.0, "passed": 0.0, "timed_out": 0.0, "reason": _NO_CODE}
 
@@ -41,30 +42,6 @@ def code(
     if verdict.failure is None:
         return {"score": 1.0, **fields}
     return {"score": 0.0, **fields, "reason": verdict.failure}
-
-
-def find_code(response: str, prefill: str = "") -> str | None:
-    """Return the last block that is labelled as Python, or else the last one without a label.
-
-    The prefill may open the block. A block that is not closed counts only if there is no other.
-    """
-    text = prefill + response
-    blocks = []
-    position = 0
-    while opening := _OPENING_FENCE.search(text, position):
-        closing = _closing_fence(opening[1]).search(text, opening.end())
-        position = closing.end() if closing else len(text)
-        label = opening[2].lower()
-        if label in (*_PYTHON_LABELS, "") and position > len(prefill):
-            source = text[opening.end() : closing.start() if closing else None]
-            blocks.append(((closing is not None, label != "", position), source))
-    if not blocks:
-        return None
-    return textwrap.dedent(max(blocks)[1])
-
-
-def _closing_fence(fence: str) -> re.Pattern[str]:
-    return re.compile(rf"^[ \t]*+{fence}`*+|(?<!`){fence}`*+[ \t\r]*+$", re.MULTILINE)
 
 
 def explain_failures(name: str, scores: Sequence[Score]) -> str:

@@ -72,14 +72,13 @@ def _input_output_suite(tests: Mapping[str, Any]) -> Suite:
         raise ValueError("the tests have assert_case, which is not read. Make that list of asserts the row's tests")
 
     pairs = zip(inputs, outputs, strict=True)
-    content: dict[str, Any]
     if not name:
-        content = {"kind": "scripts", "cases": [(_as_text(stdin), _as_text(stdout)) for stdin, stdout in pairs]}
-    elif isinstance(name, str) and name.isidentifier():
-        content = {"kind": "calls", "function": name, "cases": [_call_case(*pair) for pair in pairs]}
-    else:
+        texts = [(_as_text(stdin), _as_text(stdout)) for stdin, stdout in pairs]
+        return Suite(len(inputs), {"kind": "scripts", "cases": texts})
+    if not (isinstance(name, str) and name.isidentifier()):
         raise ValueError(f"the tests have fn_name {excerpt(name, 100)}, which is not the name of a function")
-    return Suite(len(inputs), content)
+    content = {"kind": "calls", "function": name, "cases": [_call_case(*pair) for pair in pairs]}
+    return Suite(len(inputs), content, frozenset([name]))
 
 
 def _as_text(value: Any) -> str:

@@ -91,9 +91,12 @@ def _grade_in_sandbox(question: Question, answer: str, sandbox: SandboxConfig | 
     stdin = base64.b64encode(pickle.dumps(request)).decode()
     result = run_python(inspect.getsource(sandbox_program), stdin=stdin, config=sandbox)
 
-    if result.limit:
+    is_loaded = f"{token} ready" in result.stdout
+    if result.limit and (is_loaded or (sandbox and sandbox.url)):  # a server may drop the output at a limit
         return Grade(0.0, f"grading has reached the sandbox's limit on {result.limit}")
-    if f"{token} ready" not in result.stdout:
+    if result.limit:
+        raise GraderNotLoaded(f"loading the grader of {question.task} exceeds the sandbox's limit on {result.limit}")
+    if not is_loaded:
         raise GraderNotLoaded(
             f"the grader of {question.task} can't be loaded in the sandbox: {tail(result.stderr.strip(), 300)}"
         )

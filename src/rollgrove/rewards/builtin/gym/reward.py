@@ -133,7 +133,8 @@ def _check_grader(question: Question, sandbox: SandboxConfig | None) -> None:
         result = grade(question, str(gold).strip(), sandbox)
     except GraderNotLoaded as error:
         raise InputError(
-            f"{error}\nInstall reasoning-gym in the site-packages of this Python, or with sandbox.url on that server."
+            f"{error}\nInstall reasoning-gym in the site-packages of this Python, or with sandbox.url on that server. "
+            "If a limit of the sandbox is the cause, raise it."
         ) from None
     except SandboxError:
         return  # The check of the sandbox itself follows, and names the cures.

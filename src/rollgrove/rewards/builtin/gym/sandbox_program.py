@@ -5,8 +5,10 @@ token is random, so an answer earns nothing by printing a score and exiting.
 """
 
 import base64
+import gc
 import importlib
 import importlib.util
+import os
 import pickle
 import sys
 
@@ -24,12 +26,16 @@ def _skip_package_imports(module: str) -> None:
 
 def main() -> None:
     token, module, task, options, answer, entry = pickle.loads(base64.b64decode(sys.stdin.read()))
+    gc.disable()  # importing SymPy makes many objects, and little garbage
     _skip_package_imports(module)
     importlib.import_module(module)
     dataset = importlib.import_module("reasoning_gym.factory").create_dataset(task, **options)
+    gc.freeze()
+    gc.enable()
     print(token, "ready", flush=True)
     score = dataset.score_answer(answer, entry)
     print(f"\n{token} {float(score)!r}", flush=True)
+    os._exit(0)  # Python would take longer to free its modules than the grader took
 
 
 if __name__ == "__main__":
