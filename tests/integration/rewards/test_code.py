@@ -33,6 +33,7 @@ def grade(source, tests, **settings):
     [
         np.array(ASSERTS),
         repr(ASSERTS),
+        str(np.array(ASSERTS)),
         "import math\nassert math.isclose(add(1, 2), 3)\nassert add(2, 2) == 4",
         "from solution import add\ndef test_a():\n    assert add(1, 2) == 3\ndef test_b():\n    assert add(2, 2) == 4",
         UNITTEST + "if __name__ == '__main__':\n    unittest.main()",
@@ -67,6 +68,7 @@ def test_a_script_runs_anew_for_each_input():
 
 def test_a_method_of_solution_needs_no_imports():
     source = "class Solution:\n    def count(self, items: List[int]):\n        return Counter(items), 0.1 + 0.2"
+    source += " + bisect.bisect_left([], 0) + bisect_left([], 0)"
     tests = {"fn_name": "count", "inputs": ["[1, 1]"], "outputs": ['[{"1": 2}, 0.3]']}
     assert grade(source, tests)["score"] == 1
 

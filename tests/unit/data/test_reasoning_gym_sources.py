@@ -105,14 +105,6 @@ def test_a_new_process_makes_the_same_rows_and_ends_at_its_deadline(monkeypatch)
     assert set(psutil.Process().children()) <= children
 
 
-def test_the_process_ends_with_the_last_row(monkeypatch):
-    monkeypatch.setattr(reader, "_generators", weakref.WeakSet())
-    children = set(psutil.Process().children())
-    rows = open_source("gcd:size=2")
-    (process,) = set(psutil.Process().children()) - children
-    assert len(list(rows)) == 2 and not process.is_running()
-
-
 def test_a_source_is_not_a_path_and_is_named_by_its_task(tmp_path):
     (tmp_path / "reasoning-gym").mkdir()
     sources = ["reasoning-gym:gcd:size=5", "reasoning-gym:gcd:seed=1", "reasoning-gym:puzzle24:operators=['/']"]

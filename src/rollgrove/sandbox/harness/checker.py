@@ -43,7 +43,7 @@ def _on_test_object(operation: "Callable[..., Any]", target: object, name: str, 
     return operation(target, name, *value)
 
 
-_CHECKER_OPERATIONS = {
+_CHECKER_OPERATIONS: "dict[str, Callable[..., Any]]" = {
     **OPERATIONS,
     "getattr": partial(_on_test_object, getattr),
     "setattr": partial(_on_test_object, setattr),

@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 
 # The names that LeetCode-style code uses without an import. verl provides them too.
 _PRELUDE = """
-import bisect, collections, functools, heapq, itertools, math, re, string, sys
+from typing import *
 from bisect import *
 from collections import *
 from functools import *
 from heapq import *
 from itertools import *
 from math import *
-from typing import *
+import bisect, collections, functools, heapq, itertools, math, operator, re, string, sys
 del pow
 """
 _STDIN_FILE = "stdin"  # in the sandbox, /dev/stdin is a link to this file
@@ -101,7 +101,12 @@ def _read_text(file: io.BufferedRandom) -> str:
 def serve(reader: int, writer: int) -> None:
     """Answer the checker's requests. Standard input and output must already be /dev/null."""
     module = _Module()
-    operations = {"load": module.load, "find": module.find, "import": _import_all, "run_script": _run_script}
+    operations: dict[str, Any] = {
+        "load": module.load,
+        "find": module.find,
+        "import": _import_all,
+        "run_script": _run_script,
+    }
     try:
         Peer(reader, writer, {**OPERATIONS, **operations}).serve()
     except _ScriptProcess as request:

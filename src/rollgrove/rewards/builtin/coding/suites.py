@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import json
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from rollgrove.types import Row
 from rollgrove.utils.text import excerpt
 
 _FORMATS = 'a list of asserts, a script with asserts, or {"inputs": [...], "outputs": [...]}'
+_QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+["]""")
 
 
 def suite_in_row(row: Row, column: str) -> Suite:
@@ -35,6 +37,9 @@ def _parse_text(cell: Any) -> Any:
     """Return the list or the mapping in a text, as a CSV file has it. Any other cell is returned as it is."""
     if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
         return cell
+    # pandas and datasets write an array without commas
+    if cell.startswith("[") and "".join(_QUOTED.sub("", cell).split()) == "[]":
+        return list(map(_parse_value, _QUOTED.findall(cell)))
     return _parse_value(cell)
 
 
