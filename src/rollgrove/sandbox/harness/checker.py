@@ -9,20 +9,22 @@ import __future__
 import builtins
 import contextlib
 import ctypes
-import json
 import math
 import os
-import signal
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from rollgrove.sandbox.harness.fast_json import dumps, loads
 from rollgrove.sandbox.harness.remote import OPERATIONS, Peer
 from rollgrove.sandbox.harness.solution import serve
 
 TYPE_CHECKING = False  # typing is slow to import
 if TYPE_CHECKING:
+    import signal
     from typing import Any
+else:
+    import _signal as signal  # signal imports enum, which is slow too
 
 _PR_SET_DUMPABLE = 4
 _TOLERANCE = 1e-6
@@ -169,7 +171,7 @@ def _check(solution: Peer, tests: Iterator[Test], verdict: int) -> None:
         line = "pass" if error is None else "fail"
         if error is not None and not has_failed:
             reason = f"{type(error).__name__}: {error}"[:_MAX_REASON_CHARACTERS].encode(errors="replace").decode()
-            line += f" {json.dumps(reason)}"
+            line += f" {dumps(reason)}"
             has_failed = True
         os.write(verdict, f"{line}\n".encode())
 
@@ -201,7 +203,7 @@ def main() -> None:
 
     os.close(request_reader)
     os.close(reply_writer)
-    request = json.loads(sys.stdin.buffer.read())
+    request = loads(sys.stdin.buffer.read())
     verdict = os.dup(1)
     _point_at_null(1)  # a test may print what the solution has returned
     solution = Peer(reply_reader, request_writer, _CHECKER_OPERATIONS)

@@ -2,12 +2,12 @@
 
 import collections
 import functools
-import json
 import os
 import sys
 from collections.abc import Callable, Iterable
 
 from rollgrove.sandbox.harness.errors import class_names, error_class
+from rollgrove.sandbox.harness.fast_json import dumps, loads
 
 TYPE_CHECKING = False  # typing is slow to import
 if TYPE_CHECKING:
@@ -41,14 +41,14 @@ class Channel:
         self._from_handle = from_handle
 
     def send(self, value: "Any") -> None:
-        self._writer.write(json.dumps(self._encode(value)).encode() + b"\n")
+        self._writer.write(dumps(self._encode(value)).encode() + b"\n")
         self._writer.flush()
 
     def receive(self) -> "Any":
         line = self._reader.readline()
         if not line:
             raise EOFError
-        return self._decode(json.loads(line))
+        return self._decode(loads(line))
 
     def _encode(self, value: "Any") -> "Any":
         """Return JSON: a scalar, or `[kind, content]`. An instance of a subclass is sent as one of its base class."""
