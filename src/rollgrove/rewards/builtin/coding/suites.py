@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import json
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from rollgrove.types import Row
 from rollgrove.utils.text import excerpt
 
 _FORMATS = 'a list of asserts, a script with asserts, or {"inputs": [...], "outputs": [...]}'
+_QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+["]""")
 
 
 def suite_in_row(row: Row, column: str) -> Suite:
@@ -35,6 +37,9 @@ def _parse_text(cell: Any) -> Any:
     """Return the list or the mapping in a text, as a CSV file has it. Any other cell is returned as it is."""
     if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
         return cell
+    # pandas and datasets write an array without commas
+    if cell.startswith("[") and "".join(_QUOTED.sub("", cell).split()) == "[]":
+        return list(map(_parse_value, _QUOTED.findall(cell)))
     return _parse_value(cell)
 
 
@@ -72,14 +77,13 @@ def _input_output_suite(tests: Mapping[str, Any]) -> Suite:
         raise ValueError("the tests have assert_case, which is not read. Make that list of asserts the row's tests")
 
     pairs = zip(inputs, outputs, strict=True)
-    content: dict[str, Any]
     if not name:
-        content = {"kind": "scripts", "cases": [(_as_text(stdin), _as_text(stdout)) for stdin, stdout in pairs]}
-    elif isinstance(name, str) and name.isidentifier():
-        content = {"kind": "calls", "function": name, "cases": [_call_case(*pair) for pair in pairs]}
-    else:
+        texts = [(_as_text(stdin), _as_text(stdout)) for stdin, stdout in pairs]
+        return Suite(len(inputs), {"kind": "scripts", "cases": texts})
+    if not (isinstance(name, str) and name.isidentifier()):
         raise ValueError(f"the tests have fn_name {excerpt(name, 100)}, which is not the name of a function")
-    return Suite(len(inputs), content)
+    content = {"kind": "calls", "function": name, "cases": [_call_case(*pair) for pair in pairs]}
+    return Suite(len(inputs), content, frozenset([name]))
 
 
 def _as_text(value: Any) -> str:
