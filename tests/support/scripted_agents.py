@@ -49,6 +49,42 @@ def http_for(base_url, api_key):
     return httpx.Client(base_url=base_url, headers={"Authorization": f"Bearer {api_key}"}, verify=_NO_CERTIFICATES)
 
 
+def forking(prompt, base_url, api_key):
+    """An agent for whole runs. Its three branches are two ways on from its first reply, and a summary."""
+    with client_for(base_url, api_key) as client:
+
+        def ask(*messages):
+            return client.chat.completions.create(model="x", messages=messages, max_tokens=3).choices[0].message.content
+
+        history = user(prompt), assistant(ask(user(prompt)))
+        return ask(user(ask(*history, user("1")) + ask(*history, user("22"))))
+
+
+FORKING = "episode={agent: 'support.scripted_agents:forking', max_context_tokens: 40}", "rollout.max_new_tokens=12"
+
+
+class Clock:
+    """The time of the run's event loop. Tests of timeouts move it on, so they neither wait nor depend on the load."""
+
+    def __init__(self):
+        self._skipped = 0
+
+    def new_loop(self):
+        self._loop = asyncio.new_event_loop()
+        real_time = self._loop.time
+        self._loop.time = lambda: real_time() + self._skipped
+        return self._loop
+
+    async def advance(self, seconds):
+        self._skipped += seconds
+        for _ in range(10):  # the loop handles what has become due, and what has arrived on its sockets
+            await asyncio.sleep(0)
+
+    def sleep(self, seconds):
+        """`advance`, for an agent's thread."""
+        asyncio.run_coroutine_threadsafe(self.advance(seconds), self._loop).result()
+
+
 @dataclass
 class Played:
     episodes: list
@@ -84,6 +120,7 @@ def play(
     before_reply=None,
     rewards=("regex",),
     template=TEMPLATE,
+    clock=None,
 ):
     """Run episodes. The replies are `script`, over and over, with one token for each character: "ab" is two."""
     tokenizer = letters(template)
@@ -114,7 +151,8 @@ def play(
             request = GenerationRequest(prompt.tokens, samples, SamplingParams(budget), (0,))
             return await run_episodes(generate, setup, prompt, request)
 
-    played.episodes = asyncio.run(run())
+    with asyncio.Runner(loop_factory=(clock or Clock()).new_loop) as runner:
+        played.episodes = runner.run(run())
     return played
 
 

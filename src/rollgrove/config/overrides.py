@@ -59,7 +59,8 @@ def assign(tree: dict[str, Any], key: str, value: Any) -> None:
     if key.startswith("tasks."):
         _assign_in_task(tree, key, value)
         return
-    *parents, last = key.split(".")
+    # An exception's name may have dots of its own, as in `episode.exception_rewards.json.JSONDecodeError`.
+    *parents, last = key.split(".", 2 if key.startswith("episode.exception_rewards.") else -1)
     section = tree
     for depth, name in enumerate(parents, 1):
         parent_key = ".".join(parents[:depth])

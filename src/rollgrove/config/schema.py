@@ -36,11 +36,16 @@ class _TaskSections(Section):
     rollout: RolloutConfig
 
 
-def _with_default_reward(tree: dict[str, Any], *, has_ttrl: bool) -> dict[str, Any]:
-    """Fill in `reward.functions` for TTRL, environments and agents, which have a default reward."""
+def _with_default_reward(tree: dict[str, Any], *, has_ttrl: bool, is_distill: bool) -> dict[str, Any]:
+    """Fill in `reward.functions` for TTRL, environments and agents, which have a default reward.
+
+    Distillation needs no reward, so there an agent doesn't have to return one.
+    """
     reward = tree.get("reward", {})
     episode = tree.get("episode")
-    has_environment = isinstance(episode, dict) and (episode.get("environment") or episode.get("agent"))
+    has_environment = isinstance(episode, dict) and (
+        episode.get("environment") or (episode.get("agent") and not is_distill)
+    )
     if not isinstance(reward, dict) or not (has_ttrl or has_environment):
         return tree
     return tree | {"reward": {"functions": ["math" if has_ttrl else "environment"]} | reward}
@@ -80,7 +85,9 @@ class Config(Section):
     def _add_default_reward(cls, tree: Any) -> Any:
         if not isinstance(tree, dict) or tree.get("tasks"):  # Each task gets its own default, in `for_task`.
             return tree
-        return _with_default_reward(tree, has_ttrl=tree.get("ttrl") is not None)
+        algorithm = tree.get("algorithm")
+        is_distill = isinstance(algorithm, dict) and algorithm.get("name") == "distill"
+        return _with_default_reward(tree, has_ttrl=tree.get("ttrl") is not None, is_distill=is_distill)
 
     @field_validator("data")
     @classmethod
@@ -167,7 +174,8 @@ class Config(Section):
         # A limit of the top level is only for the tasks whose episodes have such a limit.
         kept_keys = {*EPISODE_SOURCES, *task.episode, *limits_that_apply(tree["episode"])}
         tree["episode"] = {key: value for key, value in tree["episode"].items() if key in kept_keys}
-        sections = _TaskSections.model_validate(_with_default_reward(tree, has_ttrl=self.ttrl is not None))
+        tree = _with_default_reward(tree, has_ttrl=self.ttrl is not None, is_distill=self.algorithm.name == "distill")
+        sections = _TaskSections.model_validate(tree)
         sandbox = self.sandbox.used_by(sections.reward.functions, sections.episode.tools)
         return self.model_copy(update={"tasks": (), "sandbox": sandbox, **dict(sections)})
 

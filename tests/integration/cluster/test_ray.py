@@ -23,6 +23,7 @@ from support.models import CHAT_TEMPLATE, save_tiny, tiny_model, tiny_tokenizer
 from support.project import configure
 from support.reference import flat_weights, relative_error
 from support.run_folders import reported_outcome
+from support.scripted_agents import FORKING
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rollgrove
@@ -378,6 +379,14 @@ def test_lora_a_critic_and_episodes_on_ranks_and_a_sampler(project, shared_ray):
     assert tokens(project, "run") == tokens(project, "alone") and run.adapter_path.exists()
     assert relative_error(project.saved("run", "exp_avg"), project.saved("alone", "exp_avg")) < 1e-4
     assert torch.allclose(project.weights("run"), project.weights("alone"), atol=1e-5)
+
+
+def test_an_agents_branches_on_ranks_and_a_sampler(project, shared_ray):
+    # GSPO's loss needs all branches of an episode, and these micro-batches are too small for them.
+    settings = GRADIENT, "train={steps: 1, lr: 1e-6, prompts_per_update: 1, micro_batch_tokens: 40}", *FORKING
+    run = project.train(*settings, "algorithm.name=gspo", "train.workers=2", "rollout.workers=1")
+    assert run.metrics[0]["episode/forks"] == 2 and run.metrics[0]["logprob_gap"] < 1e-4
+    assert_like_one_process(project, *settings, "algorithm.name=gspo")
 
 
 def test_the_check_of_the_kernels_runs_on_a_worker(project, shared_ray):

@@ -8,7 +8,7 @@ import openai
 import pytest
 import torch
 from support.episodes import TEMPLATE, call, letters
-from support.models import tiny_model
+from support.models import save_tiny, tiny_model
 from support.reference import logprobs, relative_error
 from support.scripted_agents import ADD, client_for, user
 from transformers import AutoModelForCausalLM
@@ -203,6 +203,13 @@ def test_one_task_has_an_agent_and_another_an_environment(agent_project):
     limits = {"episode.max_context_tokens": 50, "episode.max_observation_tokens": 9}
     run = rollgrove.train("config.yaml", {"data": None, "tasks": tasks, "train.steps": 1, **limits})
     assert run.metrics[0]["tasks/a/episode/turns"] == 2 and run.metrics[0]["tasks/b/episode/turns"] >= 1
+
+
+def test_an_agent_is_distilled_without_a_reward(agent_project):
+    teacher = f"teacher.path={save_tiny(agent_project.path / 'teacher', seed=1)}"
+    settings = "episode.agent=agent.py:run", "reward=null", "algorithm.name=distill", teacher
+    (record,) = agent_project.train(*settings, "train={steps: 1, prompts_per_step: 1}").metrics
+    assert record["episode/failed"] == 0 and record["grad_norm"] > 0
 
 
 def test_failing_agents_stop_the_run_with_their_error(project):

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 from rollgrove.utils.runtime import WorkQueue
 
+_START_INTERVAL_SECONDS = 0.001
+
 
 class AgentOutcome(NamedTuple):
     """What an agent has returned or raised. A `SystemExit` is carried like any other error."""
@@ -50,13 +52,23 @@ class AgentCaller:
             on_start()
             return await loop.run(job)
 
-        on_start()
-        with contextlib.closing(WorkQueue.on_new_thread("agent")) as thread:
+        with contextlib.closing(await self._new_thread()) as thread:
+            on_start()
             outcome = await thread.run(partial(_call_outcome, job))
         if inspect.isawaitable(outcome.result):  # a callable object, or a lambda around an async function
             loop = await self._responsive_loop()
             return await loop.run(lambda: outcome.result)
         return outcome
+
+    async def _new_thread(self) -> WorkQueue:
+        """Start one thread at a time, and let the run's loop answer the waiting requests between two starts.
+
+        Agents often begin with CPU work: a new OpenAI client takes 30 ms to load its certificates. If a step's agents
+        all began at once, each would wait for the work of all, and that time would count toward its timeout.
+        """
+        async with self._start_lock:
+            await asyncio.sleep(_START_INTERVAL_SECONDS)
+            return WorkQueue.on_new_thread("agent")
 
     async def _responsive_loop(self) -> _AgentLoop:
         """Return the agents' loop once it is free. If an agent blocks it for good, later ones get a new loop."""

@@ -7,7 +7,7 @@ all, starts a new branch. That is a fork.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rollgrove.episodes.agents.matching import is_echo, is_empty, is_same_message, likeness
 from rollgrove.episodes.endpoint.replies import Reply
@@ -31,6 +31,13 @@ class Turn:
     children: list["Turn"] = field(default_factory=list)
     is_continued: bool = False
     """Whether a request has gone on from this turn. That request may still be open."""
+
+    def forms(self) -> Iterator[tuple[list[Message], Reply]]:
+        """Yield the ways in which a client may repeat this turn. It may join a prefill and its reply in one message."""
+        yield self.messages, self.reply
+        if self.messages and self.messages[-1]["role"] == "assistant" and "tool_calls" not in self.messages[-1]:
+            *inputs, prefill = self.messages
+            yield inputs, replace(self.reply, content=prefill["content"] + self.reply.content)
 
     def path(self) -> list["Turn"]:
         """Return the turns from the opening one to this one."""
@@ -83,16 +90,18 @@ class Conversation:
         candidates = [(turn, 0, 0) for turn in self._opening_turns.get(tools_key, ())]
         while candidates:
             turn, start, total_likeness = candidates.pop()
-            end = start + len(turn.messages)
-            if end >= len(messages) or not all(map(is_same_message, turn.messages, messages[start:end])):
-                continue
-            if is_echo(turn.reply, turn.stop, messages[end]):
-                total_likeness += likeness(turn.reply, messages[end])
-                end += 1
-            elif not is_empty(turn.reply) or messages[end]["role"] == "assistant":
-                continue
-            yield turn, end, total_likeness
-            candidates += [(child, end, total_likeness) for child in turn.children]
+            for inputs, reply in turn.forms():
+                end = start + len(inputs)
+                if end >= len(messages) or not all(map(is_same_message, inputs, messages[start:end])):
+                    continue
+                if is_echo(reply, turn.stop, messages[end]):
+                    total_likeness += likeness(reply, messages[end])
+                    end += 1
+                elif not is_empty(reply) or messages[end]["role"] == "assistant":
+                    continue
+                yield turn, end, total_likeness
+                candidates += [(child, end, total_likeness) for child in turn.children]
+                break
 
     def trajectory(self) -> Trajectory:
         """Return the branch with the last reply. Its `episode.forks` are the other branches."""

@@ -20,18 +20,31 @@ def reward_for(error: BaseException, rewards: Mapping[str, float]) -> float | No
 def check_exception_names(rewards: Mapping[str, float]) -> None:
     """Raise `InputError` for a name that no exception has. Call this after the agent's module has been imported."""
     classes = _subclasses(BaseException) if rewards else set()
+    class_names = sorted({each.__name__ for each in classes})
     for name in rewards:
-        if not any(_is_named(error_class, name) for error_class in classes):
-            hint = did_you_mean(name.rpartition(".")[2], sorted({each.__name__ for each in classes}))
+        if any(_is_named(error_class, name) for error_class in classes):
+            continue
+        module, class_name = _split_name(name)
+        if class_name in class_names:
             raise InputError(
-                f"episode.exception_rewards has {name}, but no exception of that name has been imported.{hint} Correct "
-                "the name, or import the exception at the top of the agent's file."
+                f"episode.exception_rewards has {name}, but {module} is not an imported module that has {class_name}. "
+                f"Correct the module, or write just {class_name}."
             )
+        raise InputError(
+            f"episode.exception_rewards has {name}, but no exception of that name has been imported."
+            f"{did_you_mean(class_name, class_names)} Correct the name, or import the exception at the top of the "
+            "agent's file."
+        )
+
+
+def _split_name(name: str) -> tuple[str, str]:
+    module, _, class_name = name.replace(":", ".").rpartition(".")
+    return module, class_name
 
 
 def _is_named(error_class: type, name: str) -> bool:
     """A name is the class's own, with or without a module from which it can be imported."""
-    module, _, class_name = name.replace(":", ".").rpartition(".")
+    module, class_name = _split_name(name)
     if class_name != error_class.__name__:
         return False
     return not module or getattr(sys.modules.get(module), class_name, None) is error_class

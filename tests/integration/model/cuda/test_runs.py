@@ -8,6 +8,7 @@ from support import reference
 from support.episodes import Chatty
 from support.gpu import off_by_a_tenth
 from support.models import EOS, save_tiny, tiny_model, tiny_tokenizer
+from support.scripted_agents import FORKING
 from transformers import AutoModelForCausalLM
 
 import rollgrove
@@ -118,6 +119,16 @@ def test_episodes(settings, project, quick_kernels, monkeypatch):
         record["logprob_gap"] < 1e-4 for record in run.metrics
     )
     assert run.metrics[0]["episode/turns"] > 1.5 and sum(map(bool, starts)) > len(starts) / 2  # from cached pages
+
+
+def test_an_agent_that_forks_has_the_samples_and_the_gradient_of_a_cpu(project, quick_kernels):
+    settings = *FORKING, "train={steps: 1, prompts_per_step: 1}", "model.precision=fp32"
+    (record,) = project.train(CUDA, *settings).metrics
+    project.train(*settings, "output=cpu")
+    assert recorded_capabilities(project) == (True, True, None)
+    assert record["episode/forks"] == 2 and record["logprob_gap"] < 1e-4
+    assert [line["tokens"] for line in project.samples("run")] == [line["tokens"] for line in project.samples("cpu")]
+    assert reference.relative_error(project.saved("run", "exp_avg"), project.saved("cpu", "exp_avg")) < 1e-4
 
 
 def test_an_evaluation_scores_as_on_a_cpu(project, quick_kernels, captures):

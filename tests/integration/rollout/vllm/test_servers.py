@@ -16,6 +16,7 @@ from support.fake_vllm import FakeVllm
 from support.models import save_tiny
 from support.paths import TESTS
 from support.run_folders import reported_outcome
+from support.scripted_agents import FORKING
 
 from rollgrove import InputError, RunError
 from rollgrove.api import build
@@ -63,6 +64,12 @@ def test_without_exact_logprobs_the_learner_uses_its_own_and_the_sampler_is_stil
     assert {logprob for record in project.samples("run") for logprob in record["logprobs"]} == {None}
     assert all(record["logprob_gap"] < 1e-4 and record["entropy"] is None for record in run.metrics)
     assert run.metrics[0]["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("sampling", ["rollout.temperature=0.7", "rollout.top_k=5"])  # with log-probs, and without
+def test_an_agent_that_forks(project, server, sampling):
+    (record,) = train(project, *FORKING, sampling, "train={steps: 1, prompts_per_step: 1}", on=[server]).metrics
+    assert record["episode/forks"] == 2 and record["logprob_gap"] < 1e-4 and record["grad_norm"] > 0
 
 
 def test_temporary_errors_are_retried_and_logged(project, server, caplog):

@@ -2,15 +2,18 @@ import asyncio
 import contextlib
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 from support.episodes import call
-from support.scripted_agents import ADD, assistant, chatting, client_for, play, user
+from support.scripted_agents import ADD, Clock, assistant, chatting, play, user
 
 from rollgrove import InputError, RunError
+from rollgrove.episodes.agents.calling import AgentCaller
+
+TIMEOUT = 200
+SET_TIMEOUT = f"episode.timeout_s={TIMEOUT}"
 
 
 class MalformedCall(ValueError):
@@ -88,14 +91,19 @@ def test_the_requests_own_token_limit_does_not_excuse_an_error():
 
 
 def test_an_agent_that_repeats_a_refused_request_still_ends():
-    def conversation(ask):
-        with contextlib.suppress(openai.AuthenticationError, openai.APIConnectionError):
-            while True:
-                with contextlib.suppress(openai.BadRequestError):
-                    ask(user("go"))
+    clock = Clock()
 
-    played = play(chatting(conversation, max_retries=0), settings=["episode.max_turns=2", "episode.timeout_s=1"])
-    assert played.succeeded.finish_reason == "turns"
+    def conversation(ask):
+        for _ in range(9):
+            try:
+                ask(user("go"))
+            except openai.BadRequestError:
+                clock.sleep(0.4 * TIMEOUT)
+        return "It has not timed out."
+
+    settings = ["episode.max_turns=2", SET_TIMEOUT]
+    trajectory = play(chatting(conversation, max_retries=0), settings=settings, clock=clock).succeeded
+    assert (trajectory.finish_reason, trajectory.text) == ("turns", "ab")
 
 
 @pytest.mark.parametrize(
@@ -109,7 +117,10 @@ def test_an_agent_that_repeats_a_refused_request_still_ends():
     ],
 )
 def test_a_named_exception_has_its_reward(ending, reward):
-    settings = {"episode.exception_rewards": {"MalformedCall": -1, f"{__name__}.UnknownTool": -0.5}}
+    settings = [
+        "episode.exception_rewards={MalformedCall: -1}",
+        f"episode.exception_rewards.{__name__}.UnknownTool=-0.5",
+    ]
     assert play(after_a_reply(ending), settings=settings).succeeded.episode.exception_reward == reward
 
 
@@ -122,36 +133,60 @@ def test_a_named_exception_has_its_reward(ending, reward):
         (after_a_reply(lambda: float("nan")), "finite reward"),
         (after_a_reply(lambda: {"score": 1}), "finite reward"),
         (after_a_reply(lambda: "7"), "but no reward"),
-        (lambda base_url, api_key: time.sleep(1), "episode.timeout_s"),
         (lambda base_url, api_key: 0.0, "without a reply from the model"),
         (lambda base_url, api_key: raising(MalformedCall())(), "MalformedCall"),
         (chatting(lambda ask: ask(user("x" * 9000))), "episode.max_context_tokens"),
     ],
 )
 def test_any_other_fault_fails_the_episode(agent, message):
-    settings = {
-        "episode.exception_rewards": {"MalformedCall": -1},
-        "episode.timeout_s": 0.3 if "timeout" in message else 30,
-    }
+    settings = ["episode.exception_rewards.MalformedCall=-1"]
     trajectory = play(agent, settings=settings, rewards=["environment"]).episode
     assert trajectory.finish_reason == "error" and message in trajectory.episode.error
     assert trajectory.episode.reward is trajectory.episode.exception_reward is None
 
 
+def test_a_sync_agent_that_hangs_is_abandoned():
+    clock = Clock()
+    release = threading.Event()
+
+    def agent(base_url, api_key):
+        clock.sleep(TIMEOUT)
+        release.wait(60)
+
+    trajectory = play(agent, settings=[SET_TIMEOUT], clock=clock).episode
+    release.set()
+    assert trajectory.finish_reason == "error" and "episode.timeout_s" in trajectory.episode.error
+
+
 def test_waiting_for_the_model_is_not_counted_and_each_pause_has_the_full_time():
+    clock = Clock()
+
     def conversation(ask):
         for text in "xyz":
             ask(user(text))
-            time.sleep(0.3)
+            clock.sleep(0.6 * TIMEOUT)
 
-    delays = iter([0.9, 0, 0])
-    played = play(
-        chatting(conversation), settings=["episode.timeout_s=0.8"], before_reply=lambda _: asyncio.sleep(next(delays))
-    )
-    assert played.succeeded.episode.num_turns == 3
+    slow_model = {"clock": clock, "before_reply": lambda _: clock.advance(2 * TIMEOUT)}
+    assert play(chatting(conversation), settings=[SET_TIMEOUT], **slow_model).succeeded.episode.num_turns == 3
+
+
+def test_the_runs_loop_is_free_between_the_starts_of_sync_agents():
+    events = []
+
+    def on_start():
+        events.append("start")
+        asyncio.get_running_loop().call_soon(events.append, "other work")
+
+    async def run():
+        call = AgentCaller(lambda: None, TIMEOUT, print)
+        await asyncio.gather(*(call({}, on_start) for _ in range(3)))
+
+    asyncio.run(run())
+    assert events == ["start", "other work"] * 3
 
 
 def test_an_async_agent_that_hangs_is_cancelled_and_fails_only_its_own_episode():
+    clock = Clock()
     hangs = iter([True, False])
     cancelled = threading.Event()
 
@@ -161,22 +196,25 @@ def test_an_async_agent_that_hangs_is_cancelled_and_fails_only_its_own_episode()
                 await asyncio.sleep(60)
             finally:
                 cancelled.set()
-        client_for(base_url, api_key).chat.completions.create(model="x", messages=[user("go")])  # a blocking call
+        await asyncio.to_thread(chatting(lambda ask: ask(user("go"))), base_url, api_key)
 
-    played = play(agent, settings=["episode.timeout_s=0.5"], samples=2)
-    assert [each.finish_reason for each in played.episodes] == ["error", "stop"] and cancelled.wait(5)
+    played = play(agent, settings=[SET_TIMEOUT], samples=2, clock=clock, before_reply=lambda _: clock.advance(TIMEOUT))
+    assert [each.finish_reason for each in played.episodes] == ["error", "stop"] and cancelled.wait(30)
 
 
 def test_later_async_agents_run_although_one_blocks_the_loop():
+    clock = Clock()
     blocks = iter([True, False])
     release = threading.Event()
 
     async def agent(base_url, api_key):
         if next(blocks):
-            release.wait(20)
-        return chatting(lambda ask: ask(user("go")) and None)(base_url, api_key)
+            clock.sleep(TIMEOUT)
+            release.wait(60)
+        else:
+            chatting(lambda ask: ask(user("go")))(base_url, api_key)
 
-    played = play(agent, settings=["episode.timeout_s=0.5"], samples=2)
+    played = play(agent, settings=[SET_TIMEOUT], samples=2, clock=clock)
     release.set()
     assert [each.finish_reason for each in played.episodes] == ["error", "stop"]
     assert "blocked the event loop" in played.warnings[0]
@@ -241,7 +279,7 @@ def generator(base_url, api_key):
         (lambda base_url, api_key, answer: 0, {"ttrl": {}}, "must not train on labels"),
         (lambda base_url, api_key: 0, {"data.system_prompt": "Hi"}, "would never see it"),
         (lambda **inputs: 0, {"episode.exception_rewards": {"MalformedCal": 0}}, "Did you mean MalformedCall"),
-        (lambda **inputs: 0, {"episode.exception_rewards": {"json.KeyError": 0}}, "no exception of that name"),
+        (lambda **inputs: 0, {"episode.exception_rewards": {"json.KeyError": 0}}, "write just KeyError"),
         (lambda **inputs: 0, {"episode.tools": "calculator"}, "calls its own tools"),
         (lambda **inputs: 0, {"episode.max_observation_tokens": 9}, "decides itself"),
         (lambda **inputs: 0, {"data.chat_template": False}, "Use a chat model"),

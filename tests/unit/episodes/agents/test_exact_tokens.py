@@ -1,12 +1,14 @@
 import asyncio
+import contextlib
+import http.client
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
-import openai
 import pytest
 from support.episodes import TEMPLATE, call, letters
-from support.scripted_agents import ADD, assistant, chatting, play, user
+from support.scripted_agents import ADD, Clock, assistant, chatting, http_for, play, user
 
 THINKING_CALL = f"<think>ab</think> So: {call('add', a=1, b=2)}"
 
@@ -112,6 +114,20 @@ def test_an_empty_reply_that_the_client_leaves_out_is_no_fork():
     assert played.trained_text(played.succeeded) == "<eos>ab<eos>" and not played.episode.episode.forks
 
 
+@pytest.mark.parametrize("echo", [[assistant("So: ab")], [assistant("So:"), assistant(" ab")]])
+def test_a_reply_to_a_prefill_is_no_fork(echo):
+    def conversation(ask):
+        ask(user("go"), assistant("So:"))
+        ask(user("go"), *echo, user("more"))
+
+    played = play(chatting(conversation), [" ab", "c"])
+    assert (
+        played.text(played.succeeded)
+        == "<s>user go<eos>\n<s>assistant So: ab<eos>\n<s>user more<eos>\n<s>assistant c<eos>"
+    )
+    assert played.trained_text(played.episode) == " ab<eos>c<eos>" and not played.episode.episode.forks
+
+
 @pytest.mark.parametrize("echo", ["ab ", "ab END"])
 def test_a_stop_string_is_trained_but_not_sent(echo):
     def conversation(ask):
@@ -158,9 +174,30 @@ def test_the_seed_of_a_reply_does_not_depend_on_the_order_of_calls():
     assert seeds("x", "y") == seeds("y", "x")
 
 
-def test_a_client_that_times_out_and_retries_gets_the_reply_that_was_under_way():
-    agent = chatting(lambda ask: ask(user("go")).choices[0].message.content, timeout=0.3, max_retries=5)
-    played = play(agent, ["ab", "other"], before_reply=lambda request: asyncio.sleep(0.5))
+def disconnect_before_the_reply(base_url, api_key, body, is_sampling):
+    url = urlsplit(base_url)
+    with contextlib.closing(http.client.HTTPConnection(url.hostname, url.port)) as connection:
+        connection.request("POST", "/v1/chat/completions", body, {"Authorization": f"Bearer {api_key}"})
+        assert is_sampling.wait(30)
+
+
+def test_a_client_that_disconnects_and_retries_gets_the_reply_that_was_under_way():
+    clock = Clock()
+    is_sampling = threading.Event()
+    body = json.dumps({"messages": [user("go")]})
+
+    async def slow(request):
+        is_sampling.set()
+        await asyncio.sleep(100)
+
+    def agent(base_url, api_key):
+        disconnect_before_the_reply(base_url, api_key, body, is_sampling)
+        clock.sleep(0)
+        clock.sleep(100)
+        with http_for(base_url, api_key) as client:
+            return client.post("chat/completions", content=body).json()["choices"][0]["message"]["content"]
+
+    played = play(agent, ["ab", "other"], ["episode.timeout_s=200"], before_reply=slow, clock=clock)
     assert (played.succeeded.text, len(played.requests), played.episode.episode.forks) == ("ab", 1, [])
 
 
@@ -174,21 +211,23 @@ def test_a_retry_after_the_answer_was_sent_gets_the_same_reply():
 
 
 def test_a_reply_that_never_arrives_is_not_trained_and_its_sampling_ends():
+    is_sampling = threading.Event()
     cancelled = threading.Event()
 
     async def slow_for_the_first(request):
-        try:
-            await asyncio.sleep(60 * ("slow" in letters().decode(request.tokens)))
-        except asyncio.CancelledError:
-            cancelled.set()
-            raise
+        if not is_sampling.is_set():
+            is_sampling.set()
+            try:
+                await asyncio.Event().wait()
+            finally:
+                cancelled.set()
 
-    def conversation(ask):
-        with pytest.raises(openai.APITimeoutError):
-            ask(user("slow"), stream=True, timeout=0.2)
-        ask(user("go"))
+    def agent(base_url, api_key):
+        body = json.dumps({"messages": [user("slow")], "stream": True})
+        disconnect_before_the_reply(base_url, api_key, body, is_sampling)
+        chatting(lambda ask: ask(user("go")))(base_url, api_key)
 
-    played = play(chatting(conversation, max_retries=0), ["lost", "ab"], before_reply=slow_for_the_first)
+    played = play(agent, ["lost", "ab"], before_reply=slow_for_the_first)
     assert list(map(played.trained_text, played.succeeded.branches)) == ["ab<eos>"] and cancelled.is_set()
 
 
@@ -204,7 +243,7 @@ def test_a_stream_that_is_left_early_is_trained_whole():
 
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "add"}}])
 def test_a_forced_call_has_its_opening_in_the_context(choice):
-    rest = ' {"a": 1}}</tool_call>' if choice != "required" else '{"name": "add", "arguments": {"a": 1}}</tool_call>'
+    rest = '"a": 1}}</tool_call>'  # There is one tool, so both choices force its name.
 
     def conversation(ask):
         reply = ask(user("go"), tools=[ADD], tool_choice=choice).choices[0]
