@@ -206,7 +206,8 @@ def _by_task(record: Mapping[str, Any], metric: str, number_format: str) -> str:
 
 def _format_example(group: Group) -> str:
     """Return one line with the group's prompt, the turns of its first trajectory, and that trajectory's reward."""
-    turns = group.trajectories[0].turns
+    trajectory = group.trajectories[0]
+    turns = trajectory.episode.turns if trajectory.episode else trajectory.turns  # of an agent, only the last branch
     transcript = " -> ".join(excerpt(turn["content"], 140) for turn in turns[:_MAX_TURNS_IN_EXAMPLE])
     if len(turns) > _MAX_TURNS_IN_EXAMPLE:
         transcript += " -> ..."

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from collections import defaultdict
 
 import openai
@@ -188,7 +189,9 @@ def test_an_agent_resumes_and_is_evaluated_tried_and_planned(agent_project, caps
         run = agent_project.train(*settings, f"train.steps={steps}", f"output={output}")
     tokens = [[line["tokens"] for line in agent_project.samples(output)] for output in ("run", "unbroken")]
     assert tokens[0] == tokens[1]
-    assert "8 turns of the agent run" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "8 turns of the agent run" in printed
+    assert re.search(r"\n  '\d+\+\d+=' -> '[^']*' \(reward", printed)  # only the branch that was scored
 
     assert rollgrove.evaluate("run").scores["reward"] == run.metrics[-1]["eval/reward"]
     assert len(rollgrove.try_config("run", prompts=2).groups) == 2

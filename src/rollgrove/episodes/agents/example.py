@@ -8,8 +8,8 @@ from rollgrove.data.builtin.large_sums import CALCULATOR_SCHEMA
 from rollgrove.episodes.builtin import calculator
 from rollgrove.types import Message
 
-# No timeout: a reply waits for its place in the sampler's batch.
-_CLIENT = httpx.AsyncClient(timeout=None, limits=httpx.Limits(max_connections=None))
+# No timeout: a reply waits for its place in the sampler's batch. No proxy: the endpoint is on loopback.
+_CLIENT = httpx.AsyncClient(timeout=None, limits=httpx.Limits(max_connections=None), trust_env=False)
 
 
 async def solve(prompt: str, base_url: str, api_key: str, model: str, has_calculator: bool = True) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from rollgrove.config import Config
 from rollgrove.episodes.agents.exceptions import check_exception_names
+from rollgrove.episodes.agents.process_setup import bypassing_proxy
 from rollgrove.errors import InputError
 from rollgrove.rewards.functions import UserFunctions, function_name
 from rollgrove.rewards.loading import locate_function
@@ -39,7 +40,8 @@ def load_agent(config: Config, user_functions: UserFunctions) -> Agent | None:
     if entry.function in user_functions:
         function = user_functions[entry.function]
     elif ":" in entry.function or entry.function.endswith(".py"):
-        function = locate_function("episode.agent", entry.function)()
+        with bypassing_proxy():  # A client reads the proxy settings when it is made, which may be on import.
+            function = locate_function("episode.agent", entry.function)()
     else:
         raise InputError(f"episode.agent is {entry.function}. Name it as file.py:function or package.module:function.")
 

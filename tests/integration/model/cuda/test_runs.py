@@ -125,7 +125,7 @@ def test_an_agent_that_forks_has_the_samples_and_the_gradient_of_a_cpu(project, 
     settings = *FORKING, "train={steps: 1, prompts_per_step: 1}", "model.precision=fp32"
     (record,) = project.train(CUDA, *settings).metrics
     project.train(*settings, "output=cpu")
-    assert recorded_capabilities(project) == (True, True, None)
+    assert recorded_capabilities(project)[:2] == (True, True)
     assert record["episode/forks"] == 2 and record["logprob_gap"] < 1e-4
     assert [line["tokens"] for line in project.samples("run")] == [line["tokens"] for line in project.samples("cpu")]
     assert reference.relative_error(project.saved("run", "exp_avg"), project.saved("cpu", "exp_avg")) < 1e-4

@@ -132,10 +132,24 @@ def test_a_large_request_is_refused_before_it_is_sent():
     with_http(check)
 
 
-def test_the_machines_proxy_is_not_used(monkeypatch):
+SHARED_CLIENT = """
+import httpx
+
+CLIENT = httpx.Client(verify=False)
+
+def run(base_url, api_key):
+    with CLIENT:
+        body = {"messages": [{"role": "user", "content": "go"}]}
+        CLIENT.post(f"{base_url}/chat/completions", json=body, headers={"Authorization": f"Bearer {api_key}"})
+"""
+
+
+def test_the_machines_proxy_is_not_used(monkeypatch, tmp_path):
+    (tmp_path / "shared_client.py").write_text(SHARED_CLIENT)
     with socket.socket() as closed_port:
         closed_port.bind(("127.0.0.1", 0))
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{closed_port.getsockname()[1]}")
         monkeypatch.setenv("no_proxy", "example.test")
         with_http(lambda http: None)
+        assert play(None, settings=[f"episode.agent={tmp_path}/shared_client.py:run"]).succeeded
     assert os.environ["no_proxy"] == "example.test"
