@@ -26,7 +26,11 @@ class ToolCall:
 
 
 class ServerFailure(Exception):
-    """A failure of a tool's server. It is not the model's fault, so the episode fails and is not scored."""
+    """A failure of a tool's server. It is not the model's fault, so the episode is not scored."""
+
+
+class ConnectionLost(ServerFailure):
+    """A server has failed during an episode. It may well serve a new episode, after a reconnect."""
 
 
 class ToolServer(Protocol):

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -21,8 +22,9 @@ from rollgrove import InputError, load_config
 from rollgrove.episodes.calling import EpisodeTools
 from rollgrove.episodes.loading import load_tools
 from rollgrove.episodes.mcp import server as server_module
+from rollgrove.episodes.mcp.loading import tools_of_server
 from rollgrove.episodes.mcp.messages import result_text
-from rollgrove.episodes.tools import ServerFailure, ToolCall, open_tools
+from rollgrove.episodes.tools import ServerFailure, ToolCall
 from rollgrove.errors import Interrupted
 from rollgrove.runs import identity
 
@@ -91,10 +93,11 @@ def test_a_command_that_exits_or_freezes_fails_its_episodes_and_is_started_again
     monkeypatch.setenv("PASSED", "1")
     monkeypatch.setenv("PRIVATE", "2")
     entry = {"command": ["python", mcp_server.__file__], "env": {"SET": "3"}, "pass_env": "PASSED"}
-    tools, new_episode = tools_of(entry, timeout_s=1.5)
+    config = config_of(entry, timeout_s=1.5).episode
 
     async def scenario():
-        async with open_tools(tools):
+        async with server_module.McpServer(config.mcp_servers[0], config.timeout_s) as server:
+            new_episode = partial(EpisodeTools, config, tools_of_server(server), {})
             bystander = new_episode()
             names = ("PASSED", "PRIVATE", "SET")
             assert [await bystander.call(ToolCall("variable", {"name": name})) for name in names] == ["1", "unset", "3"]
@@ -112,7 +115,37 @@ def test_a_command_that_exits_or_freezes_fails_its_episodes_and_is_started_again
 
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(scenario())
-    assert len(Path("pids.txt").read_text().splitlines()) == 4 and not running_servers()
+    assert len(Path("pids.txt").read_text().splitlines()) == 3 and not running_servers()
+
+
+@pytest.mark.parametrize(("outages", "finish_reason"), [(1, "stop"), (2, "error")])
+def test_an_episode_that_loses_its_server_starts_again_once(outages, finish_reason):
+    required = {}
+    attempts = []
+
+    class World:
+        def reset(self):
+            required.clear()
+            attempts.append(self)
+
+        def step(self, completion):
+            return None, 1.0
+
+    def fail_server() -> None:
+        """Makes the server refuse requests, until the next attempt begins."""
+        if len(attempts) <= outages:
+            required["x-key"] = "another"
+
+    with serve_http(headers=required) as url:
+        tools, _ = tools_of(url)
+        script = [call("add", a=1, b=2), call("fail_server") + call("add", a=3, b=4), "SAMPLE"]
+        (trajectory,) = run_scripted(script, [fail_server, *tools], World, budget=9000)
+    assert (len(attempts), trajectory.finish_reason) == (2, finish_reason)
+    if finish_reason == "stop":
+        assert [turn["content"] for turn in trajectory.turns if turn["role"] == "tool"] == ["3", "null", "7"]
+        assert trajectory.turns[-1]["content"] != "0"  # it has another random stream
+    else:
+        assert "401 Unauthorized" in trajectory.episode.error and trajectory.episode.reward is None
 
 
 def test_ctrl_c_stops_a_server_that_is_still_starting():
@@ -164,7 +197,7 @@ def test_a_key_that_is_refused_is_not_the_models_fault(entry, required, monkeypa
     with serve_http(headers=required) as url:
         with pytest.raises(InputError, match="401 Unauthorized"):
             tools_of(url)
-        tools, _ = tools_of({"url": url, "api_key_env": "TOOLS_KEY", **entry})
+        tools, _ = tools_of({"url": url, "api_key_env": "TOOLS_KEY", "start_timeout_s": 2, **entry})
 
         def revoke_key() -> None:
             """Runs before the server's tool."""
@@ -190,12 +223,28 @@ def test_a_key_that_is_refused_is_not_the_models_fault(entry, required, monkeypa
         ({"command": "sh", "headers": {"a": "b"}}, "Remove headers"),
         ({"url": "URL", "api_key_header": "X-Key"}, "no api_key_env"),
         ("ws://localhost/mcp", "Begin it with http"),
+        ("localhost:8000/mcp", "Begin it with http"),
         ("sh -c 'open", "can't be split"),
     ],
 )
 def test_what_is_refused(servers, message, url):
     with pytest.raises(InputError, match=message):
         tools_of(json.loads(json.dumps(servers).replace("URL", url)))
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        "python server.py --port 3",
+        ["python", "server.py", "--port", 3],
+        {"command": ["python", "server.py", "--port", 3], "env": {"DEBUG": 1}},
+        {"command": "python", "args": ["server.py", "--port", "3"]},
+    ],
+)
+def test_the_ways_to_write_a_command(entry, tmp_path):
+    Path("server.py").touch()
+    (server,) = config_of([entry]).episode.mcp_servers
+    assert server.command == ("python", str(tmp_path / "server.py"), "--port", "3")
 
 
 def test_a_name_that_a_function_has_too_can_be_filtered_out(url):
