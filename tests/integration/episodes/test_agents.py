@@ -21,13 +21,14 @@ from rollgrove.rollout.builtin.sampler import BuiltinSampler
 # Only the tools' names are in the prompt, so that every framework's prompt is one that the model has learned.
 SHORT_TEMPLATE = TEMPLATE.replace("tools | tojson", "tools | map(attribute='function.name') | join")
 AGENT_FILE = """
-from support.scripted_agents import client_for, user
+from support.scripted_agents import http_for, user
 
 def run(prompt, base_url, api_key):
-    client = client_for(base_url, api_key)
-    first = client.chat.completions.create(model="any", messages=[user(prompt)], max_tokens=3).choices[0].message
-    last = client.chat.completions.create(model="any", messages=[user(first.content)], max_tokens=3)
-    return last.choices[0].message.content
+    with http_for(base_url, api_key) as http:
+        for _ in range(2):  # The second request has only the first reply, so it forks.
+            response = http.post("chat/completions", json={"messages": [user(prompt)], "max_tokens": 3}, timeout=None)
+            prompt = response.json()["choices"][0]["message"]["content"]
+    return prompt
 """
 
 

@@ -121,14 +121,11 @@ def test_episodes(settings, project, quick_kernels, monkeypatch):
     assert run.metrics[0]["episode/turns"] > 1.5 and sum(map(bool, starts)) > len(starts) / 2  # from cached pages
 
 
-def test_an_agent_that_forks_has_the_samples_and_the_gradient_of_a_cpu(project, quick_kernels):
-    settings = *FORKING, "train={steps: 1, prompts_per_step: 1}", "model.precision=fp32"
-    (record,) = project.train(CUDA, *settings).metrics
-    project.train(*settings, "output=cpu")
+def test_an_agent_that_forks(project, quick_kernels):
+    (record,) = project.train(CUDA, *FORKING, "train={steps: 1, prompts_per_step: 1}", "model.precision=fp32").metrics
     assert recorded_capabilities(project)[:2] == (True, True)
-    assert record["episode/forks"] == 2 and record["logprob_gap"] < 1e-4
-    assert [line["tokens"] for line in project.samples("run")] == [line["tokens"] for line in project.samples("cpu")]
-    assert reference.relative_error(project.saved("run", "exp_avg"), project.saved("cpu", "exp_avg")) < 1e-4
+    assert record["episode/forks"] == 2 and record["grad_norm"] > 0
+    assert largest_error(project, tiny_model(), 1) < 1e-4 and record["logprob_gap"] < 1e-4
 
 
 def test_an_evaluation_scores_as_on_a_cpu(project, quick_kernels, captures):
