@@ -2,13 +2,14 @@
 
 import json
 import random
+import re
 from collections import defaultdict
 
 import openai
 import pytest
 import torch
 from support.episodes import TEMPLATE, call, letters
-from support.models import tiny_model
+from support.models import save_tiny, tiny_model
 from support.reference import logprobs, relative_error
 from support.scripted_agents import ADD, client_for, user
 from transformers import AutoModelForCausalLM
@@ -20,13 +21,14 @@ from rollgrove.rollout.builtin.sampler import BuiltinSampler
 # Only the tools' names are in the prompt, so that every framework's prompt is one that the model has learned.
 SHORT_TEMPLATE = TEMPLATE.replace("tools | tojson", "tools | map(attribute='function.name') | join")
 AGENT_FILE = """
-from support.scripted_agents import client_for, user
+from support.scripted_agents import http_for, user
 
 def run(prompt, base_url, api_key):
-    client = client_for(base_url, api_key)
-    first = client.chat.completions.create(model="any", messages=[user(prompt)], max_tokens=3).choices[0].message
-    last = client.chat.completions.create(model="any", messages=[user(first.content)], max_tokens=3)
-    return last.choices[0].message.content
+    with http_for(base_url, api_key) as http:
+        for _ in range(2):  # The second request has only the first reply, so it forks.
+            response = http.post("chat/completions", json={"messages": [user(prompt)], "max_tokens": 3}, timeout=None)
+            prompt = response.json()["choices"][0]["message"]["content"]
+    return prompt
 """
 
 
@@ -188,7 +190,9 @@ def test_an_agent_resumes_and_is_evaluated_tried_and_planned(agent_project, caps
         run = agent_project.train(*settings, f"train.steps={steps}", f"output={output}")
     tokens = [[line["tokens"] for line in agent_project.samples(output)] for output in ("run", "unbroken")]
     assert tokens[0] == tokens[1]
-    assert "8 turns of the agent run" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "8 turns of the agent run" in printed
+    assert re.search(r"\n  '\d+\+\d+=' -> '[^']*' \(reward", printed)  # only the branch that was scored
 
     assert rollgrove.evaluate("run").scores["reward"] == run.metrics[-1]["eval/reward"]
     assert len(rollgrove.try_config("run", prompts=2).groups) == 2
@@ -203,6 +207,13 @@ def test_one_task_has_an_agent_and_another_an_environment(agent_project):
     limits = {"episode.max_context_tokens": 50, "episode.max_observation_tokens": 9}
     run = rollgrove.train("config.yaml", {"data": None, "tasks": tasks, "train.steps": 1, **limits})
     assert run.metrics[0]["tasks/a/episode/turns"] == 2 and run.metrics[0]["tasks/b/episode/turns"] >= 1
+
+
+def test_an_agent_is_distilled_without_a_reward(agent_project):
+    teacher = f"teacher.path={save_tiny(agent_project.path / 'teacher', seed=1)}"
+    settings = "episode.agent=agent.py:run", "reward=null", "algorithm.name=distill", teacher
+    (record,) = agent_project.train(*settings, "train={steps: 1, prompts_per_step: 1}").metrics
+    assert record["episode/failed"] == 0 and record["grad_norm"] > 0
 
 
 def test_failing_agents_stop_the_run_with_their_error(project):

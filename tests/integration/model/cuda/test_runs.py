@@ -8,6 +8,7 @@ from support import reference
 from support.episodes import Chatty
 from support.gpu import off_by_a_tenth
 from support.models import EOS, save_tiny, tiny_model, tiny_tokenizer
+from support.scripted_agents import FORKING
 from transformers import AutoModelForCausalLM
 
 import rollgrove
@@ -118,6 +119,13 @@ def test_episodes(settings, project, quick_kernels, monkeypatch):
         record["logprob_gap"] < 1e-4 for record in run.metrics
     )
     assert run.metrics[0]["episode/turns"] > 1.5 and sum(map(bool, starts)) > len(starts) / 2  # from cached pages
+
+
+def test_an_agent_that_forks(project, quick_kernels):
+    (record,) = project.train(CUDA, *FORKING, "train={steps: 1, prompts_per_step: 1}", "model.precision=fp32").metrics
+    assert recorded_capabilities(project)[:2] == (True, True)
+    assert record["episode/forks"] == 2 and record["grad_norm"] > 0
+    assert largest_error(project, tiny_model(), 1) < 1e-4 and record["logprob_gap"] < 1e-4
 
 
 def test_an_evaluation_scores_as_on_a_cpu(project, quick_kernels, captures):
