@@ -13,13 +13,8 @@ import marshal
 import os
 import resource
 import select
+import signal
 import sys
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import signal
-else:
-    import _signal as signal  # signal imports enum, which is slow
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4

@@ -14,7 +14,7 @@ from rollgrove.sandbox.running import run_python
 from rollgrove.utils.text import tail
 
 # In the order of their imports.
-_HARNESS_MODULES = ("errors", "fast_json", "values", "remote", "solution", "checker")
+_HARNESS_MODULES = ("errors", "values", "remote", "solution", "checker")
 _BOOTSTRAP = """\
 import marshal, sys
 for name, code in {modules!r}:

@@ -11,20 +11,18 @@ import contextlib
 import ctypes
 import math
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from json import dumps, loads
 
-from rollgrove.sandbox.harness.fast_json import dumps, loads
 from rollgrove.sandbox.harness.remote import OPERATIONS, Peer
 from rollgrove.sandbox.harness.solution import serve
 
 TYPE_CHECKING = False  # typing is slow to import
 if TYPE_CHECKING:
-    import signal
     from typing import Any
-else:
-    import _signal as signal  # signal imports enum, which is slow too
 
 _PR_SET_DUMPABLE = 4
 _TOLERANCE = 1e-6

@@ -9,16 +9,14 @@ import contextlib
 import io
 import os
 import resource
+import signal
 import sys
 
 from rollgrove.sandbox.harness.remote import OPERATIONS, Peer
 
 TYPE_CHECKING = False  # typing is slow to import
 if TYPE_CHECKING:
-    import signal
     from typing import Any
-else:
-    import _signal as signal  # signal imports enum, which is slow too
 
 # The names that LeetCode-style code uses without an import. verl provides them too.
 _PRELUDE = """

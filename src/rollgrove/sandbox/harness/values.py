@@ -5,9 +5,9 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterable
+from json import dumps, loads
 
 from rollgrove.sandbox.harness.errors import class_names, error_class
-from rollgrove.sandbox.harness.fast_json import dumps, loads
 
 TYPE_CHECKING = False  # typing is slow to import
 if TYPE_CHECKING:
