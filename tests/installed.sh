@@ -14,7 +14,8 @@ for source in "$PWD"/rollgrove-*.whl "git+file://$checkout"; do
   venv/bin/rollgrove train arithmetic output=run "$@"
   venv/bin/rollgrove report run -o again.html
   grep -q uPlot again.html
-  for feature in train.workers=2 model.lora.quantize=true log.trackers={tensorboard,wandb,mlflow,trackio}; do
+  for feature in train.workers=2 model.lora.quantize=true data.train=reasoning-gym:gcd episode.mcp_servers=server \
+    log.trackers={tensorboard,wandb,mlflow,trackio}; do
     (venv/bin/rollgrove plan arithmetic "$feature" 2>&1 || true) | grep "pip install"
   done
 done

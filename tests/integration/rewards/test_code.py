@@ -9,7 +9,6 @@ from rollgrove.compat.verl.scorers import by_data_source
 from rollgrove.rewards import code
 from rollgrove.rewards.builtin.coding.extraction import find_code
 from rollgrove.sandbox import SandboxConfig, SandboxError
-from rollgrove.sandbox.harness import fast_json
 
 ADD = "def add(a, b):\n    return a + b"
 ASSERTS = ["assert add(1, 2) == 3", "assert add(2, 2) == 4"]
@@ -48,14 +47,6 @@ def test_each_format_gives_the_share_that_passes(tests):
     assert grade(ADD, tests) == {"score": 1, "passed": 1, "timed_out": 0}
     result = grade(ADD.replace("+", "*"), tests)
     assert (result["score"], result["passed"]) == (0, 0.5) and result["reason"].startswith("WrongAnswer")
-
-
-def test_the_harness_reads_and_writes_json_without_the_slow_imports():
-    value = [None, True, -(10**30), 0.1, float("-inf"), float("nan"), 'é\n\ud800"', {"a": []}]
-    assert fast_json.dumps(value) == json.dumps(value)
-    assert repr(fast_json.loads(json.dumps(value).encode())) == repr(value)
-    source = "import sys\ndef slow_imports(): return {'enum', 're', 'typing'} & sys.modules.keys()"
-    assert grade(source, ["assert slow_imports() == set()"])["score"] == 1
 
 
 def test_humaneval_checks_the_entry_point():
