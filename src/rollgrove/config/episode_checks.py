@@ -30,7 +30,7 @@ def check_episode(episode: EpisodeConfig, task_episodes: Sequence[Mapping[str, A
     merged = [dict(episode) | dict(task_episode) for task_episode in task_episodes or [{}]]
     used_keys = {*EPISODE_SOURCES, *(key for each in merged for key in limits_that_apply(each))}
     for key, value in episode:
-        if key in used_keys or value == getattr(EpisodeConfig(), key):
+        if key in used_keys or value == getattr(type(episode)(), key):
             continue
         if key in _AGENT_KEYS:
             raise ValueError(f"episode.{key} is set, but there is no episode.agent. Remove it.")

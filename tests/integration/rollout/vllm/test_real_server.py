@@ -8,6 +8,7 @@ import torch
 from support.components import config_with
 from support.models import tiny_tokenizer
 from support.sampler_contract import CONTEXT, PROMPT, SamplerContract, contract_model
+from support.scripted_agents import FORKING
 
 import rollgrove
 from rollgrove.rollout.vllm.backend import VllmBackend
@@ -92,3 +93,13 @@ def test_arithmetic_learns(tmp_path, changes):
     rewards = [record["reward/mean"] for record in run.metrics]
     assert statistics.fmean(rewards[-3:]) > statistics.fmean(rewards[:3]) + 0.25
     assert max(record["logprob_gap"] for record in run.metrics) < 1e-3
+
+
+def test_an_agent_that_forks(tmp_path):
+    settings = {"output": str(tmp_path), "model.precision": "fp32", "data.eval": None, "eval": None, "train.steps": 2}
+    vllm = {"rollout.engine": "vllm", "vllm": {"python": PYTHON, "args": "--enforce-eager"}}
+    config = rollgrove.load_config("arithmetic", settings | vllm)
+    changes = *FORKING, "episode.max_context_tokens=128", "train.prompts_per_step=2"
+    run = rollgrove.train(config, changes, reward=lambda completion: len(completion))
+    for record in run.metrics:
+        assert record["episode/forks"] == 2 and record["logprob_gap"] < 1e-3 and record["grad_norm"] > 0
