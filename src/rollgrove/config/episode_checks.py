@@ -10,12 +10,11 @@ _AGENT_KEYS = ("max_context_tokens", "exception_rewards")
 _BUILT_IN_LOOP_KEYS = ("max_observation_tokens",)
 
 
-def limits_that_apply(episode: Mapping[str, Any]) -> list[str]:
-    """Return the keys besides `EPISODE_SOURCES` that have an effect on such episodes."""
-    if not any(episode.get(key) for key in EPISODE_SOURCES):
-        return []
-    others = _BUILT_IN_LOOP_KEYS if episode.get("agent") else _AGENT_KEYS
-    return [key for key in EpisodeConfig.model_fields if key not in (*EPISODE_SOURCES, *others)]
+def has_effect(key: str, episode: Mapping[str, Any]) -> bool:
+    """Return whether a key has an effect in a task that has this `episode` section."""
+    if not any(episode.get(source) for source in EPISODE_SOURCES):
+        return False
+    return key not in (_BUILT_IN_LOOP_KEYS if episode.get("agent") else _AGENT_KEYS)
 
 
 def check_episode(episode: EpisodeConfig, task_episodes: Sequence[Mapping[str, Any]]) -> None:
@@ -28,9 +27,9 @@ def check_episode(episode: EpisodeConfig, task_episodes: Sequence[Mapping[str, A
         )
 
     merged = [dict(episode) | dict(task_episode) for task_episode in task_episodes or [{}]]
-    used_keys = {*EPISODE_SOURCES, *(key for each in merged for key in limits_that_apply(each))}
+    defaults = type(episode)()
     for key, value in episode:
-        if key in used_keys or value == getattr(type(episode)(), key):
+        if key in EPISODE_SOURCES or value == getattr(defaults, key) or any(has_effect(key, each) for each in merged):
             continue
         if key in _AGENT_KEYS:
             raise ValueError(f"episode.{key} is set, but there is no episode.agent. Remove it.")

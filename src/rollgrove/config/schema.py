@@ -12,7 +12,7 @@ from rollgrove.config.base import (
 from rollgrove.config.cluster import ClusterConfig, VllmConfig
 from rollgrove.config.curriculum import CurriculumConfig
 from rollgrove.config.data import DataConfig
-from rollgrove.config.episode_checks import check_episode, limits_that_apply
+from rollgrove.config.episode_checks import check_episode, has_effect
 from rollgrove.config.learning_signal import check_learning_signal
 from rollgrove.config.model import ModelConfig, TeacherConfig
 from rollgrove.config.outputs import CheckpointConfig, LogConfig
@@ -172,8 +172,8 @@ class Config(Section):
             for section in TASK_SECTIONS
         }
         # A limit of the top level is only for the tasks whose episodes have such a limit.
-        kept_keys = {*EPISODE_SOURCES, *task.episode, *limits_that_apply(tree["episode"])}
-        tree["episode"] = {key: value for key, value in tree["episode"].items() if key in kept_keys}
+        episode = tree["episode"]
+        tree["episode"] = {key: episode[key] for key in episode if key in task.episode or has_effect(key, episode)}
         tree = _with_default_reward(tree, has_ttrl=self.ttrl is not None, is_distill=self.algorithm.name == "distill")
         sections = _TaskSections.model_validate(tree)
         sandbox = self.sandbox.used_by(sections.reward.functions, sections.episode.tools)
