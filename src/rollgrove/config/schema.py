@@ -17,7 +17,7 @@ from rollgrove.config.learning_signal import check_learning_signal
 from rollgrove.config.model import ModelConfig, TeacherConfig
 from rollgrove.config.outputs import CheckpointConfig, LogConfig
 from rollgrove.config.reward import RewardConfig
-from rollgrove.config.rollout import EPISODE_SOURCES, EpisodeConfig, RolloutConfig
+from rollgrove.config.rollout import EpisodeConfig, RolloutConfig
 from rollgrove.config.sandbox import SandboxConfig, check_sandbox_is_used
 from rollgrove.config.tasks import TASK_SECTIONS, TaskConfig, as_task_list, check_tasks
 from rollgrove.config.train import EvalConfig, TrainConfig
