@@ -68,7 +68,11 @@ def test_without_exact_logprobs_the_learner_uses_its_own_and_the_sampler_is_stil
 
 @pytest.mark.parametrize("sampling", ["rollout.temperature=0.7", "rollout.top_k=5"])  # with log-probs, and without
 def test_an_agent_that_forks(project, server, sampling):
-    (record,) = train(project, *FORKING, sampling, "train={steps: 1, prompts_per_step: 1}", on=[server]).metrics
+    def by_position(completions):  # the samples are not seeded on a CPU, and their texts could all score the same
+        return list(range(len(completions)))
+
+    sizes = "train={steps: 1, prompts_per_step: 1}"
+    (record,) = train(project, *FORKING, sampling, sizes, on=[server], reward=by_position).metrics
     assert record["episode/forks"] == 2 and record["logprob_gap"] < 1e-4 and record["grad_norm"] > 0
 
 
