@@ -33,8 +33,8 @@ def server(model_folder, monkeypatch):
         yield fake
 
 
-def train(project, *settings, on):
-    return project.train("rollout.engine=vllm", f"vllm.urls={[server.url for server in on]}", *settings)
+def train(project, *settings, on, **objects):
+    return project.train("rollout.engine=vllm", f"vllm.urls={[server.url for server in on]}", *settings, **objects)
 
 
 def on_generation_requests(answer, which):
