@@ -85,9 +85,7 @@ def load_other_models(
 def build_sampler_context(
     inputs: RunInputs, memory: MemoryEstimate, budgets: MemoryBudgets, on_retry: Callable[[str], None] | None
 ) -> SamplerContext:
-    source = inputs.model_source
-    detokenizer = Detokenizer(source.tokenizer, source.stop_ids, source.end_of_turn_text, source.thinking_formats)
-    return SamplerContext(detokenizer, budgets, memory.workload, on_retry)
+    return SamplerContext(Detokenizer.of(inputs.model_source), budgets, memory.workload, on_retry)
 
 
 async def load_sampler(

@@ -24,8 +24,6 @@ from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.model.loading.source import ModelSource
 from rollgrove.types import Message, Prompt, Trajectory
 
-__all__ = ["ChatFormat", "ParsedTurn"]
-
 _TRUNCATION_MARK = " [cut]"
 # No real text averages this many characters per token. Cutting the text first avoids tokenizing megabytes.
 _MAX_CHARACTERS_PER_TOKEN = 20
@@ -46,9 +44,7 @@ class ChatFormat:
         self._model_name = model_source.path
         self._tokenizer = tokenizer
         self._renderer = renderer
-        self._detokenizer = Detokenizer(
-            tokenizer, model_source.stop_ids, model_source.end_of_turn_text, model_source.thinking_formats
-        )
+        self._detokenizer = Detokenizer.of(model_source)
         self._template_tools = TemplateTools(renderer, self._detokenizer)
 
         longest_first = sorted(_control_tokens(tokenizer), key=len, reverse=True)

@@ -4,9 +4,11 @@ import re
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 from transformers import PreTrainedTokenizerBase
 
+from rollgrove.model.loading.source import ModelSource
 from rollgrove.utils.thinking import KNOWN_FORMATS, CompletionParts, ThinkingFormat, find_format
 
 _MATCH_NOTHING = "(?!)"
@@ -23,6 +25,10 @@ class Detokenizer:
     end_of_turn_text: str | None = None
     """The text with which the chat template ends a turn, if that is not a single token. It works like a stop token."""
     thinking_formats: Sequence[ThinkingFormat] = KNOWN_FORMATS
+
+    @classmethod
+    def of(cls, source: ModelSource) -> Self:
+        return cls(source.tokenizer, source.stop_ids, source.end_of_turn_text, source.thinking_formats)
 
     def text(self, tokens: list[int], *, special: bool = False) -> str:
         """Decode `tokens`. Special tokens are left out unless `special` is true."""

@@ -7,6 +7,7 @@ is printed before a run.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from rollgrove.algorithms.algorithm import Algorithm, load_algorithm
 from rollgrove.algorithms.reward_parts import check_gdpo_functions
@@ -87,19 +88,29 @@ class RunInputs:
             workload = self._sampling_workload(0, 0, demonstrations.longest_sequence)
         else:
             workload = self._sampling_workload(prompts_at_once, samples_per_prompt)
+        return self._estimate_memory(
+            workload,
+            trains=self.train_dataset is not None,
+            reference=self.algorithm is not None and self.algorithm.needs_reference_model,
+            placement=Placement(config) if self.train_dataset else None,
+            demonstrations=demonstrations,
+        )
+
+    def sampling_memory(self, workload: Workload) -> MemoryEstimate:
+        """Estimate the memory without a learner. A model that takes many GPUs to train may still sample on one."""
+        return self._estimate_memory(workload, trains=False)
+
+    def _estimate_memory(self, workload: Workload, **options: Any) -> MemoryEstimate:
         return estimate_memory(
             self.model_source.config,
             self.model_source.parameters,
             workload,
             self.hardware,
-            trains=self.train_dataset is not None,
-            reference=self.algorithm is not None and self.algorithm.needs_reference_model,
             capabilities=expected_capabilities(self.model_source.meta_model, self.hardware, workload.longest_sequence),
             adapter=self.adapter.parameters if self.adapter else 0,
             adapter_trains_embeddings=self.adapter is not None and self.adapter.trains_embeddings,
             quantized=self.adapter is not None and self.adapter.settings.quantize,
-            placement=Placement(config) if self.train_dataset else None,
-            demonstrations=demonstrations,
+            **options,
         )
 
     def _sampling_workload(self, prompts_at_once: int, samples_per_prompt: int, min_sequence: int = 0) -> Workload:

@@ -8,7 +8,6 @@ from rollgrove.config.yaml_text import escape_notices
 from rollgrove.episodes.chat_format import ChatFormat
 from rollgrove.episodes.endpoint.serving import ServedChat
 from rollgrove.errors import InputError
-from rollgrove.model.capabilities import expected_capabilities
 from rollgrove.model.hardware import find_hardware
 from rollgrove.model.loading.find import find_model
 from rollgrove.model.lora import find_adapter
@@ -16,7 +15,7 @@ from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.preflight.earlier_runs import find_earlier_runs
 from rollgrove.preflight.fit_budgets import USABLE_FRACTION, choose_budgets
 from rollgrove.preflight.inputs import RunInputs
-from rollgrove.preflight.memory_estimate import MemoryEstimate, estimate_memory
+from rollgrove.preflight.memory_estimate import MemoryEstimate
 from rollgrove.preflight.prompt_setup import set_up_prompts
 from rollgrove.preflight.user_objects import UserObjects
 from rollgrove.types import SamplingParams
@@ -105,18 +104,6 @@ def _fit(inputs: RunInputs, context: int) -> tuple[MemoryEstimate, MemoryBudgets
 
 
 def _estimate_memory(inputs: RunInputs, context: int) -> MemoryEstimate:
-    source = inputs.model_source
-    adapter = inputs.adapter
     # Either the prompt or the reply may take nearly all of the context.
     workload = Workload(context - 1, context - 1, 1, _REPLIES_AT_ONCE, multi_turn=True, sequence_limit=context)
-    return estimate_memory(
-        source.config,
-        source.parameters,
-        workload,
-        inputs.hardware,
-        trains=False,
-        capabilities=expected_capabilities(source.meta_model, inputs.hardware, context),
-        adapter=adapter.parameters if adapter else 0,
-        adapter_trains_embeddings=adapter is not None and adapter.trains_embeddings,
-        quantized=adapter is not None and adapter.settings.quantize,
-    )
+    return inputs.sampling_memory(workload)

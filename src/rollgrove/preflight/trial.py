@@ -14,7 +14,7 @@ from rollgrove.preflight.describe_tasks import evaluation_task_lines
 from rollgrove.preflight.fit_budgets import fit_budgets
 from rollgrove.preflight.host_memory import check_training_host_memory
 from rollgrove.preflight.inputs import RunInputs, load_inputs
-from rollgrove.preflight.memory_estimate import MemoryEstimate, estimate_memory
+from rollgrove.preflight.memory_estimate import MemoryEstimate
 from rollgrove.preflight.user_objects import UserObjects
 from rollgrove.runs.evaluations import TrainedWeights, find_trained_weights, select_weights
 from rollgrove.utils.text import excerpt, format_labelled_lines, pluralize
@@ -118,7 +118,7 @@ def prepare_trial(target: TrialTarget, user_objects: UserObjects) -> TrialSetup:
     inputs = load_inputs(config, user_objects, training=True, run=run)
     plan = inputs.plan()
     host_memory = check_training_host_memory(plan, num_eval_prompts=0, starts_ray=False)
-    memory = _sampling_memory(inputs, plan)
+    memory = inputs.sampling_memory(inputs.estimate_memory(plan.prompts_per_step, plan.generated_per_prompt).workload)
     budgets = fit_budgets(config, memory, inputs.hardware)
 
     notices = [*target.notices, *inputs.notices, *host_memory.notices(), *memory.capabilities.notices]
@@ -129,23 +129,6 @@ def prepare_trial(target: TrialTarget, user_objects: UserObjects) -> TrialSetup:
         else:
             notices.append(f"data.train has only {rows}, and each is sampled once.")
     return TrialSetup(target, inputs, plan, memory, budgets, notices)
-
-
-def _sampling_memory(inputs: RunInputs, plan: Plan) -> MemoryEstimate:
-    """Return the estimate without a learner. A model that takes many GPUs to train may still sample on one."""
-    training = inputs.estimate_memory(plan.prompts_per_step, plan.generated_per_prompt)
-    adapter = inputs.adapter
-    return estimate_memory(
-        inputs.model_source.config,
-        inputs.model_source.parameters,
-        training.workload,
-        inputs.hardware,
-        trains=False,
-        capabilities=training.capabilities,
-        adapter=adapter.parameters if adapter else 0,
-        adapter_trains_embeddings=adapter is not None and adapter.trains_embeddings,
-        quantized=adapter is not None and adapter.settings.quantize,
-    )
 
 
 def describe_trial(setup: TrialSetup) -> str:

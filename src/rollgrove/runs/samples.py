@@ -96,9 +96,11 @@ class _GroupFormatter:
     decode: DecodeFn | None
 
     def format(self, group: Group) -> str:
-        return "".join(line for index in range(len(group.trajectories)) for line in self._sample_lines(group, index))
+        agent_key = group_key(group, self.redact) if group.trajectories[0].by_agent else None
+        indices = range(len(group.trajectories))
+        return "".join(line for index in indices for line in self._sample_lines(group, index, agent_key))
 
-    def _sample_lines(self, group: Group, index: int) -> Iterator[str]:
+    def _sample_lines(self, group: Group, index: int, agent_key: str | None) -> Iterator[str]:
         """Yield a line for each branch of a sample. Only an agent's episode can have more than one."""
         trajectory = group.trajectories[index]
         sample_fields = self.redact(self._sample_fields(group, index))
@@ -109,7 +111,7 @@ class _GroupFormatter:
             has_opening = index == 0 or len(branches) > 1 or list(branch.prompt_tokens(group.prompt)) != first_prompt
             fields = sample_fields
             if trajectory.by_agent:
-                fields = fields | {"branch": number, "prompt_key": group_key(group, self.redact)}
+                fields = fields | {"branch": number, "prompt_key": agent_key}
             yield to_json(fields | self._branch_fields(group.prompt, branch, has_opening))
 
     def _sample_fields(self, group: Group, index: int) -> dict[str, object]:

@@ -8,15 +8,14 @@ from typing import Literal
 import xxhash
 
 from rollgrove.data.cells import BadRow
-from rollgrove.episodes.chat_format import ChatFormat, ParsedTurn
+from rollgrove.episodes.chat_format import ChatFormat
 from rollgrove.episodes.endpoint.errors import ApiError
 from rollgrove.episodes.endpoint.requests import ChatRequest
-from rollgrove.episodes.formats.history import call_entry
+from rollgrove.episodes.formats.history import CALL_ID_LENGTH, call_entry
+from rollgrove.episodes.formats.turn_parser import ParsedTurn
 from rollgrove.errors import InputError
 from rollgrove.types import Message, Trajectory
 
-# Mistral's chat templates refuse an id of any other length.
-_CALL_ID_CHARACTERS = 9
 # The end of the context says whether the prompt has opened the model's thinking.
 _CONTEXT_TAIL_TOKENS = 64
 # No real text averages this many characters per token. Tokenizing megabytes would block all other requests.
@@ -83,7 +82,7 @@ class ReplyContext:
 
         tool_calls = []
         for index, call in enumerate(valid_calls):
-            call_id = xxhash.xxh3_64_hexdigest(repr((seed_key, index)).encode())[:_CALL_ID_CHARACTERS]
+            call_id = xxhash.xxh3_64_hexdigest(repr((seed_key, index)).encode())[:CALL_ID_LENGTH]
             tool_calls.append(
                 call_entry(call_id, call.name, call.arguments if isinstance(call.arguments, dict) else {})
             )

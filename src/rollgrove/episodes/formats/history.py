@@ -14,8 +14,8 @@ from rollgrove.episodes.tools import ToolCall
 from rollgrove.types import Message
 
 # Mistral's templates accept only ids of this form, and other templates accept any.
-_ID_LENGTH = 9
-_ID = re.compile(f"[A-Za-z0-9]{{{_ID_LENGTH}}}")
+CALL_ID_LENGTH = 9
+_ID = re.compile(f"[A-Za-z0-9]{{{CALL_ID_LENGTH}}}")
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def _short_id(call_id: object) -> str:
     text = str(call_id)
     if _ID.fullmatch(text):
         return text
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:_ID_LENGTH]
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:CALL_ID_LENGTH]
 
 
 def _one_call_per_message(messages: list[Message]) -> list[Message]:

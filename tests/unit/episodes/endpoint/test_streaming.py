@@ -1,8 +1,8 @@
 import asyncio
 from types import SimpleNamespace
 
-from rollgrove.episodes.chat_format import ParsedTurn
 from rollgrove.episodes.endpoint.streaming import ReplyStream
+from rollgrove.episodes.formats.turn_parser import ParsedTurn
 
 
 def test_a_short_reply_is_sent_token_by_token_and_a_long_one_at_linear_cost():

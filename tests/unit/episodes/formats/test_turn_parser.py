@@ -6,9 +6,9 @@ import time
 import pytest
 from support.chat_formats import QUESTION, chat_format_of, family_cases, real_format, real_source, tool
 
-from rollgrove.episodes.chat_format import ParsedTurn
 from rollgrove.episodes.formats.argument_types import typed_argument
 from rollgrove.episodes.formats.literals import read_literal
+from rollgrove.episodes.formats.turn_parser import ParsedTurn
 from rollgrove.episodes.tools import ToolCall
 
 TIME = ToolCall("get-time", {})
