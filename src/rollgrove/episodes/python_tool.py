@@ -13,6 +13,8 @@ from rollgrove.sandbox.result import describe_limit
 from rollgrove.utils.cores import count_usable_cores
 from rollgrove.utils.text import tail
 
+SANDBOX_NAME = "the sandbox"
+"""The start of the message of each `ServerFailure` that the tool raises."""
 _CONCURRENCY_WITH_URL = 32
 _MAX_TRACEBACK_CHARACTERS = 400
 
@@ -52,7 +54,7 @@ def make_tool(function: Callable[..., Any], sandbox: SandboxConfig) -> Tool:
 class _SandboxSlots:
     """The `ToolServer` of the tool. It limits how many programs run at once, and the wait is not part of a call."""
 
-    name = "the sandbox"
+    name = SANDBOX_NAME
 
     def __init__(self, count: int) -> None:
         self._count = count
@@ -73,9 +75,9 @@ class _SandboxSlots:
             try:
                 yield self
             except SandboxError as error:
-                raise ServerFailure(f"the sandbox failed: {error}") from error
+                raise ServerFailure(f"{self.name} failed: {error}") from error
             except TimeoutError as error:  # a slow program would have reached the sandbox's own limit first
-                raise ServerFailure(f"the sandbox is too busy: {error}") from error
+                raise ServerFailure(f"{self.name} is too busy: {error}") from error
 
 
 @cache

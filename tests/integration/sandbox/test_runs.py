@@ -3,6 +3,7 @@
 import csv
 import json
 import time
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,12 +20,14 @@ from rollgrove.compat.verl.command import _check_scorers
 from rollgrove.compat.verl.translate import translate
 from rollgrove.episodes import python_tool
 from rollgrove.episodes.loading import load_tools
+from rollgrove.orchestrator.trial.failures import find_failures
 from rollgrove.preflight.inputs import load_inputs
 from rollgrove.preflight.user_objects import UserObjects
+from rollgrove.rewards.recording import RecordedSample
 from rollgrove.rewards.scorer import Scorer
 from rollgrove.runs.identity import differences, experiment
 from rollgrove.sandbox import Result
-from rollgrove.types import Trajectory
+from rollgrove.types import Prompt, Trajectory
 from rollgrove.utils.runtime import Runtime
 
 ASSERTS = ["assert add(1, 2) == 3"]
@@ -166,3 +169,7 @@ def test_a_failure_of_the_sandbox_fails_the_episode(monkeypatch):
     monkeypatch.setenv("PATH", "")
     (trajectory,) = run_scripted([call("python", code="print(1)"), "done"], python_tools())
     assert trajectory.finish_reason == "error" and "bubblewrap is not installed" in trajectory.episode.error
+
+    sample = RecordedSample(Prompt(0, [], "go", None, {}), trajectory)
+    (failure,) = find_failures([], SimpleNamespace(samples={0: sample}, extractor=None), [])
+    assert (failure.source, failure.setting) == ("the tool python", "episode.tools")  # as `try` reports it

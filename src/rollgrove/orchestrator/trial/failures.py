@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from rollgrove.episodes.python_tool import SANDBOX_NAME
 from rollgrove.episodes.runner import SERVER_FAILURE_PREFIX
 from rollgrove.episodes.tool_log import RecordedToolCall
 from rollgrove.rewards.outcomes import user_traceback
@@ -63,7 +64,10 @@ def _sample_failures(sample: RecordedSample, scorer: RecordingScorer) -> Iterato
     episode = sample.trajectory.episode
     if episode and episode.error and episode.error.startswith(SERVER_FAILURE_PREFIX):
         error = episode.error.removeprefix(SERVER_FAILURE_PREFIX)
-        yield Failure("an MCP server", "episode.mcp_servers", error, _example(sample))
+        if error.startswith(SANDBOX_NAME):
+            yield Failure("the tool python", "episode.tools", error, _example(sample))
+        else:
+            yield Failure("an MCP server", "episode.mcp_servers", error, _example(sample))
     elif episode and episode.error:
         source = "agent" if episode.by_agent else "environment"
         error = episode.error.removeprefix(f"The {source} failed: ")
