@@ -171,5 +171,5 @@ def test_a_failure_of_the_sandbox_fails_the_episode(monkeypatch):
     assert trajectory.finish_reason == "error" and "bubblewrap is not installed" in trajectory.episode.error
 
     sample = RecordedSample(Prompt(0, [], "go", None, {}), trajectory)
-    (failure,) = find_failures([], SimpleNamespace(samples={0: sample}, extractor=None), [])
+    (failure,) = find_failures([], SimpleNamespace(samples={0: sample}, extractor=None, rewards=[]), [])
     assert (failure.source, failure.setting) == ("the tool python", "episode.tools")  # as `try` reports it
