@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from rollgrove.errors import RunError
 from rollgrove.utils.checksums import Checksums
+from rollgrove.utils.images import PromptImages
 from rollgrove.utils.thinking import CompletionParts
 
 Floats = NDArray[np.float64]
@@ -53,6 +54,7 @@ class Demonstration:
     tokens: Sequence[int]
     loss_mask: Sequence[bool]
     """True for the assistant's tokens, including the token that ends each of its turns."""
+    images: PromptImages = ()
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ class Prompt:
     """The name of the prompt's task, or None in a config without `tasks`."""
     demonstrations: Sequence[Demonstration] = ()
     """Under SFT, what the row trains on. That is one sequence, unless the chat template rewrites earlier turns."""
+    images: PromptImages = ()
 
     @property
     def location(self) -> str:
@@ -111,6 +114,7 @@ class GenerationRequest:
     """The samples whose index is below this number will be trained on."""
     first_sample: int = 0
     """The index of the first sample. It is above 0 if the request adds samples to an earlier one."""
+    images: PromptImages = ()
 
     @property
     def sample_indices(self) -> range:
@@ -150,6 +154,8 @@ class Episode:
     """Whether an agent has played the episode. Its messages are then its own, and need not contain the row's."""
     num_turns: int | None = None
     """The number of replies in all branches of an agent's episode. If it is None, the assistant turns are counted."""
+    images: PromptImages = ()
+    """The images of the whole sequence: `prompt`, and the trajectory's tokens after it."""
 
 
 @dataclass
@@ -228,6 +234,10 @@ class Trajectory:
     def prompt_tokens(self, prompt: Prompt) -> Sequence[int]:
         """Return the tokens that come before this trajectory."""
         return self.episode.prompt if self.episode else prompt.tokens
+
+    def images(self, prompt: Prompt) -> PromptImages:
+        """Return the images of the sequence that `prompt_tokens` and this trajectory make."""
+        return self.episode.images if self.episode else prompt.images
 
 
 @dataclass(frozen=True)
@@ -340,6 +350,7 @@ class TrainSample:
     The branches of an agent's episode are consecutive samples with the same id. The loss treats them as one sample.
     """
     task: str | None = None
+    images: PromptImages = ()
 
     @property
     def num_trained_tokens(self) -> int:

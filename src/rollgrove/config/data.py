@@ -31,6 +31,13 @@ class DataConfig(Section):
     column names."""
     answer_column: NonEmptyStr | None = None
     """The column that holds the ground-truth answer. Default: detected from the column names."""
+    image_column: NonEmptyStr | Literal[False] | None = None
+    """The column that holds a row's image or its list of images (verl: `image_key`). `false` turns images off. Default:
+    `images` or `image`, if the model reads images."""
+    fetch_image_urls: bool = False
+    """Whether to download the images that the data gives as `http` or `https` URLs."""
+    max_image_pixels: PositiveInt = 64_000_000
+    """The largest image that is accepted, as width × height. The model's processor makes accepted images smaller."""
     completion_column: NonEmptyStr | None = None
     """For `sft`: the column that holds the completion to train on. Default: `completion`, or else the assistant's turns
     in the prompt's messages."""

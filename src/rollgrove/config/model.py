@@ -65,6 +65,13 @@ class ModelConfig(Section):
     is bf16 on a GPU that supports it, and fp32 otherwise."""
     export_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
     """The dtype of the weights in `model/`: `fp32`, `bf16` or `fp16`. Checkpoints and adapters are always fp32."""
+    processor_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Settings of the model's processor for images, such as `do_image_splitting` or `max_pixels`."""
+    train_vision: bool = False
+    """Whether to train the vision tower and its projector too. By default they are frozen."""
+    image_cache_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1.0
+    """The host memory in which each process keeps the vision tower's outputs for later steps. With `train_vision` it
+    keeps the processed pixels."""
 
 
 class TeacherConfig(Section):

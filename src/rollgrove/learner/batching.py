@@ -138,7 +138,7 @@ class MicroBatcher:
         """Return the micro-batches of each rank. All ranks get the same number of them."""
         if loss_weights is None:
             loss_weights = [0.0] * len(samples)
-        sequences = [TargetSequence(sample.tokens, np.flatnonzero(sample.loss_mask)) for sample in samples]
+        sequences = [TargetSequence.from_sample(sample) for sample in samples]
         inputs = [sequence.inputs for sequence in sequences]
 
         batches = []

@@ -119,4 +119,4 @@ class _AnyTokenPolicy(Policy):
 
 
 def _targets(sequences: Sequence[TargetSequence]) -> Indices:
-    return np.concatenate([tokens[positions] for tokens, positions in sequences])
+    return np.concatenate([sequence.tokens[sequence.target_positions] for sequence in sequences])

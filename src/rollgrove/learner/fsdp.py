@@ -14,9 +14,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from rollgrove.model.activation_checkpointing import decoder_layers
+from rollgrove.model.fallback_policy import FallbackPolicy
 from rollgrove.model.lm_head import TokenGradFn
 from rollgrove.model.loading.meta_model import materialize
-from rollgrove.model.policy import FallbackPolicy, Policy, TargetSequence
+from rollgrove.model.policy import Policy, TargetSequence
 
 
 def local_shard(tensor: Tensor) -> Tensor:

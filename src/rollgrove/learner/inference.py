@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from rollgrove.learner.packing import pack_micro_batches
@@ -27,7 +26,7 @@ class PolicyColumns:
     @torch.no_grad()
     def _add_logprobs(self, samples: Sequence[TrainSample]) -> None:
         self.policy.refresh_weights()
-        sequences = [TargetSequence(sample.tokens, np.flatnonzero(sample.loss_mask)) for sample in samples]
+        sequences = [TargetSequence.from_sample(sample) for sample in samples]
         for indices in pack_micro_batches([sequence.inputs for sequence in sequences], self.micro_batch_tokens):
             self.runtime.check_stop()
             logprobs = self.policy.logprobs([sequences[index] for index in indices], temperature=1.0).cpu().double()

@@ -118,4 +118,4 @@ def build_critic(spec: LearnerSpec, sharding: Sharding) -> RankModel:
 def within_vocabulary(sequences: Sequence[TargetSequence], model: PreTrainedModel) -> list[TargetSequence]:
     """Return the sequences with id 0 in place of each padding id that the actor has a row for, and `model` has not."""
     num_rows = model.config.get_text_config().vocab_size
-    return [TargetSequence(np.where(tokens < num_rows, tokens, 0), positions) for tokens, positions in sequences]
+    return [each._replace(tokens=np.where(each.tokens < num_rows, each.tokens, 0)) for each in sequences]

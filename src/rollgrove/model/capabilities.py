@@ -10,9 +10,10 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from rollgrove.model.device import device_tuning
+from rollgrove.model.fallback_policy import FallbackPolicy
 from rollgrove.model.fast_path import FastPath
 from rollgrove.model.hardware import Hardware
-from rollgrove.model.policy import FallbackPolicy, Policy
+from rollgrove.model.policy import Policy
 from rollgrove.model.views import model_view
 
 

@@ -1,14 +1,13 @@
 """`Policy`: the wrapper that runs a model and returns log-probs. The actor, the reference model and the critic use it.
 
 - `TreePolicy` is the fast path. It runs a prefix tree: sequences packed into one row, with a shared prefix stored once.
-- `FallbackPolicy` is the fallback path: the model's own forward pass, one sequence at a time.
+- `FallbackPolicy`, in a file of its own, is the fallback path: the model's own forward pass, one sequence at a time.
 """
 
-import inspect
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -23,6 +22,8 @@ from rollgrove.model.device import device_tuning
 from rollgrove.model.lm_head import LMHead, TokenGradFn
 from rollgrove.model.upload import upload
 from rollgrove.model.views import frozen_view
+from rollgrove.types import TrainSample
+from rollgrove.utils.images import PromptImages, with_image_keys
 
 TokenMasks = Sequence[NDArray[np.bool_]]
 """Several subsets of a micro-batch's target tokens. Each mask is [targets]."""
@@ -34,11 +35,16 @@ class TargetSequence(NamedTuple):
     tokens: Indices
     target_positions: Indices
     """Ascending, and above 0, since nothing predicts the first token."""
+    images: PromptImages = ()
+
+    @classmethod
+    def from_sample(cls, sample: TrainSample) -> "TargetSequence":
+        return cls(sample.tokens, np.flatnonzero(sample.loss_mask), sample.images)
 
     @property
     def inputs(self) -> Indices:
-        """The tokens that the model must read: all those before the last target."""
-        return self.tokens[: self.target_positions[-1]]
+        """The tokens that the model must read: all those before the last target. An image's tokens are its key."""
+        return with_image_keys(self.tokens[: self.target_positions[-1]], self.images)
 
 
 @dataclass(frozen=True)
@@ -192,78 +198,3 @@ def predicting_indices(tree: PrefixTree, sequences: Sequence[TargetSequence]) ->
     """Return, for each target, the index in the tree of the token that predicts it."""
     paths = zip(tree.paths, sequences, strict=True)
     return np.concatenate([path[sequence.target_positions - 1] for path, sequence in paths])
-
-
-@dataclass(frozen=True)
-class FallbackPolicy(Policy):
-    """The policy of the fallback path: the model's own forward pass, with nothing shared, packed or padded."""
-
-    rope_switch: int | None = None
-    """The input length above which LongRoPE encodes every position differently."""
-    cache_name: str | None = None
-    """The keyword under which the model takes its generation cache, if it has one that works."""
-    lockstep: bool = False
-    """Whether every sequence must take the same number of passes, as on the ranks of a sharded model."""
-
-    def logprobs(
-        self,
-        sequences: Sequence[TargetSequence],
-        temperature: float,
-        entropy: bool = False,
-        token_grad_fn: TokenGradFn | None = None,
-    ) -> Tensor:
-        parts = []
-        for tokens, positions in sequences:
-            # A token that was sampled before LongRoPE's switch must be scored with the short frequencies too.
-            is_before_switch = positions <= (self.rope_switch or 0)
-            for part_positions in (positions[is_before_switch], positions[~is_before_switch]):
-                if len(part_positions):
-                    parts.append(self._score(TargetSequence(tokens, part_positions), temperature, entropy))
-                elif self.lockstep and self.rope_switch:
-                    dummy = self._score(TargetSequence(tokens, np.ones(1, np.int64)), temperature, entropy)
-                    parts.append(dummy[..., :0])
-        return torch.cat(parts, -1)
-
-    def _hidden_before_targets(self, sequences: Sequence[TargetSequence]) -> Tensor:
-        states = []
-        for sequence in sequences:
-            input_ids = torch.tensor(sequence.inputs, device=self.device)[None]
-            with self.autocast():
-                output = text_backbone(self.model)(input_ids, use_cache=False)
-            states.append(output.last_hidden_state[0, torch.from_numpy(sequence.target_positions - 1)])
-        return torch.cat(states)
-
-    def forward(self, tokens: Tensor, logits_to_keep: int, **options: Any) -> tuple[Tensor, Any]:
-        """Return the last fp32 logits [batch, logits_to_keep, vocabulary], and the model's whole output."""
-        if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
-            options["logits_to_keep"] = logits_to_keep
-        with self.autocast():
-            output = self.model(input_ids=tokens, **options)
-        return output.logits[:, -logits_to_keep:].float(), output
-
-    def next_logits(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        """Return the next token's logits [batch, vocabulary], and the new cache.
-
-        `tokens` is [batch, length]. `cache` is None, or it covers all tokens but the last.
-        """
-        if self.cache_name is None:
-            logits, _ = self.forward(tokens, 1, use_cache=False)
-            return logits[:, 0], None
-        if cache is None or tokens.shape[1] - 1 == self.rope_switch:
-            logits, output = self.forward(tokens, 1, use_cache=True)
-        else:
-            logits, output = self.forward(tokens[:, -1:], 1, use_cache=True, **{self.cache_name: cache})
-        return logits[:, 0], output[self.cache_name]
-
-    def _score(self, sequence: TargetSequence, temperature: float, entropy: bool) -> Tensor:
-        tokens = torch.tensor(sequence.tokens, device=self.device)
-        positions = torch.tensor(sequence.target_positions, device=self.device)
-        first = int(sequence.target_positions[0])
-        last = int(sequence.target_positions[-1])
-        logits, _ = self.forward(tokens[None, :last], last - first + 1, use_cache=False)
-        logprobs = (logits[0] / temperature).log_softmax(-1)
-        target_logprobs = logprobs[positions - first, tokens[positions]]
-        if not entropy:
-            return target_logprobs
-        entropies = -(logprobs.exp() * logprobs).sum(-1)[positions - first]
-        return torch.stack([target_logprobs, entropies])

@@ -98,4 +98,5 @@ def _train_sample(prompt: Prompt, branch: Trajectory, episode_id: tuple[int, int
         weight_version=branch.versions[0] if branch.versions else None,
         episode_id=episode_id,
         task=prompt.task,
+        images=branch.images(prompt),
     )

@@ -285,7 +285,12 @@ class Plan:
         stream = (_RESAMPLE, draw.number, draw.resample) if draw.resample else (_TRAINING, draw.number)
         seed = (self.config.seed, *stream)
         return GenerationRequest(
-            prompt.tokens, self.generated_per_prompt, sampling, seed, num_trained=rollout.samples_per_prompt
+            prompt.tokens,
+            self.generated_per_prompt,
+            sampling,
+            seed,
+            num_trained=rollout.samples_per_prompt,
+            images=prompt.images,
         )
 
     def next_vote_round_size(self, votes_cast: int, lead: int) -> int:
@@ -331,7 +336,9 @@ class Plan:
             return None
         sampling = SamplingParams(min(_LOGPROB_CHECK_TOKENS, rollout.max_new_tokens), rollout.temperature)
         seed = (self.config.seed, _LOGPROB_CHECK, step)
-        return GenerationRequest(prompt.tokens, _LOGPROB_CHECK_SAMPLES, sampling, seed, high_priority=True)
+        return GenerationRequest(
+            prompt.tokens, _LOGPROB_CHECK_SAMPLES, sampling, seed, high_priority=True, images=prompt.images
+        )
 
     def counts(self) -> dict[str, int | str]:
         """Return the main counts, under the keys that run.json and `rollgrove plan --json` use."""
@@ -354,7 +361,7 @@ def evaluation_request(config: Config, prompt: Prompt) -> GenerationRequest:
     options = config.eval
     sampling = SamplingParams(rollout.max_new_tokens, options.temperature, options.top_p, options.top_k, rollout.stop)
     seed = (config.seed, _EVALUATION, prompt.row_index)
-    return GenerationRequest(prompt.tokens, options.samples_per_prompt, sampling, seed)
+    return GenerationRequest(prompt.tokens, options.samples_per_prompt, sampling, seed, images=prompt.images)
 
 
 def _is_due(step: int, interval: int) -> bool:

@@ -65,8 +65,8 @@ def depth_first_order(sequences: Sequence[Indices]) -> tuple[list[int], list[int
 
     Returns their indices in that order, and the length of the prefix that each shares with the one before it.
     """
-    # Big-endian bytes compare in the same order as the token ids.
-    order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes())
+    # Big-endian bytes compare in the same order as the token ids. The keys of images, which are negative, come last.
+    order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u8").tobytes())
     shared_lengths = [0] * len(order)
     for rank in range(1, len(order)):
         previous = sequences[order[rank - 1]]

@@ -20,8 +20,9 @@ from rollgrove.model.attention.prefix_tree import Indices, PrefixTree
 from rollgrove.model.capabilities import ModelCapabilities, config_fallback_reason, fallback_policy
 from rollgrove.model.comparison import example_tree, outputs_agree, without_tf32
 from rollgrove.model.device import CheckRunner, device_tuning, run_check_here
+from rollgrove.model.fallback_policy import FallbackPolicy
 from rollgrove.model.hardware import Hardware, is_out_of_memory
-from rollgrove.model.policy import FallbackPolicy, TreePolicy
+from rollgrove.model.policy import TreePolicy
 from rollgrove.utils.text import error_summary
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from rollgrove.model.cpu.policy import CpuPolicy
 from rollgrove.model.cuda.policy import CudaPolicy
 from rollgrove.model.detokenizer import Detokenizer
-from rollgrove.model.policy import FallbackPolicy, Policy
+from rollgrove.model.fallback_policy import FallbackPolicy
+from rollgrove.model.policy import Policy
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cpu.engine import CpuEngine
 from rollgrove.rollout.builtin.cuda.engine import CudaEngine, EngineState

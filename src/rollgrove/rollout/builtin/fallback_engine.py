@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from rollgrove.model.device import device_tuning
+from rollgrove.model.fallback_policy import FallbackPolicy
 from rollgrove.model.hardware import is_out_of_memory
-from rollgrove.model.policy import FallbackPolicy
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.sampling import append_next_tokens
 from rollgrove.rollout.requests import EngineOutput, RequestState, SampleState

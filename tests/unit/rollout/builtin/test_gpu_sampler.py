@@ -16,7 +16,7 @@ from rollgrove import RunError
 from rollgrove.model.cuda import linear
 from rollgrove.model.cuda.inputs import PAGE_TOKENS
 from rollgrove.model.detokenizer import Detokenizer
-from rollgrove.model.policy import FallbackPolicy
+from rollgrove.model.fallback_policy import FallbackPolicy
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cuda.graphs import DecodeGraphs
 from rollgrove.rollout.builtin.cuda.kv_cache import PagedKVCache

@@ -1,0 +1,89 @@
+"""The `Policy` (the wrapper that runs a model and returns log-probs) of the fallback path."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollgrove.model.lm_head import TokenGradFn
+from rollgrove.model.policy import Policy, TargetSequence, text_backbone
+
+
+@dataclass(frozen=True)
+class FallbackPolicy(Policy):
+    """The policy of the fallback path: the model's own forward pass, with nothing shared, packed or padded."""
+
+    rope_switch: int | None = None
+    """The input length above which LongRoPE encodes every position differently."""
+    cache_name: str | None = None
+    """The keyword under which the model takes its generation cache, if it has one that works."""
+    lockstep: bool = False
+    """Whether every sequence must take the same number of passes, as on the ranks of a sharded model."""
+
+    def logprobs(
+        self,
+        sequences: Sequence[TargetSequence],
+        temperature: float,
+        entropy: bool = False,
+        token_grad_fn: TokenGradFn | None = None,
+    ) -> Tensor:
+        parts = []
+        for sequence in sequences:
+            positions = sequence.target_positions
+            # A token that was sampled before LongRoPE's switch must be scored with the short frequencies too.
+            is_before_switch = positions <= (self.rope_switch or 0)
+            for part_positions in (positions[is_before_switch], positions[~is_before_switch]):
+                if len(part_positions):
+                    parts.append(self._score(sequence._replace(target_positions=part_positions), temperature, entropy))
+                elif self.lockstep and self.rope_switch:
+                    dummy = self._score(TargetSequence(sequence.tokens, np.ones(1, np.int64)), temperature, entropy)
+                    parts.append(dummy[..., :0])
+        return torch.cat(parts, -1)
+
+    def _hidden_before_targets(self, sequences: Sequence[TargetSequence]) -> Tensor:
+        states = []
+        for sequence in sequences:
+            input_ids = torch.tensor(sequence.inputs, device=self.device)[None]
+            with self.autocast():
+                output = text_backbone(self.model)(input_ids, use_cache=False)
+            states.append(output.last_hidden_state[0, torch.from_numpy(sequence.target_positions - 1)])
+        return torch.cat(states)
+
+    def forward(self, tokens: Tensor, logits_to_keep: int, **options: Any) -> tuple[Tensor, Any]:
+        """Return the last fp32 logits [batch, logits_to_keep, vocabulary], and the model's whole output."""
+        if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
+            options["logits_to_keep"] = logits_to_keep
+        with self.autocast():
+            output = self.model(input_ids=tokens, **options)
+        return output.logits[:, -logits_to_keep:].float(), output
+
+    def next_logits(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        """Return the next token's logits [batch, vocabulary], and the new cache.
+
+        `tokens` is [batch, length]. `cache` is None, or it covers all tokens but the last.
+        """
+        if self.cache_name is None:
+            logits, _ = self.forward(tokens, 1, use_cache=False)
+            return logits[:, 0], None
+        if cache is None or tokens.shape[1] - 1 == self.rope_switch:
+            logits, output = self.forward(tokens, 1, use_cache=True)
+        else:
+            logits, output = self.forward(tokens[:, -1:], 1, use_cache=True, **{self.cache_name: cache})
+        return logits[:, 0], output[self.cache_name]
+
+    def _score(self, sequence: TargetSequence, temperature: float, entropy: bool) -> Tensor:
+        tokens = torch.tensor(sequence.tokens, device=self.device)
+        positions = torch.tensor(sequence.target_positions, device=self.device)
+        first = int(sequence.target_positions[0])
+        last = int(sequence.target_positions[-1])
+        logits, _ = self.forward(tokens[None, :last], last - first + 1, use_cache=False)
+        logprobs = (logits[0] / temperature).log_softmax(-1)
+        target_logprobs = logprobs[positions - first, tokens[positions]]
+        if not entropy:
+            return target_logprobs
+        entropies = -(logprobs.exp() * logprobs).sum(-1)[positions - first]
+        return torch.stack([target_logprobs, entropies])
