@@ -18,6 +18,7 @@ from rollgrove.model.fallback_policy import FallbackPolicy
 from rollgrove.model.lm_head import TokenGradFn
 from rollgrove.model.loading.meta_model import materialize
 from rollgrove.model.policy import Policy, TargetSequence
+from rollgrove.model.vision.tower import text_backbone, vision_weights
 
 
 def local_shard(tensor: Tensor) -> Tensor:
@@ -68,8 +69,9 @@ class Sharding:
         mesh = init_device_mesh(self.device.type, (self.size,))
         if isinstance(policy, FallbackPolicy):
             policy = replace(policy, lockstep=True)
+        # A tower is part of the root and not split by layer, since the ranks run it different numbers of times.
         root = _Root(policy)
-        for module in (*decoder_layers(policy.model), root):
+        for module in (*decoder_layers(text_backbone(policy.model)), root):
             materialize(module, self.device)
             sharded: Any = fully_shard(module, mesh=mesh)
             # The gradients are summed, not averaged: each token's loss is already weighted for the whole update.
@@ -88,6 +90,10 @@ class _Root(nn.Module):
 
     def forward(self, method: str, *arguments: Any) -> Tensor:
         output: Tensor = getattr(self._policy, method)(*arguments)
+        encoder = self._policy.image_encoder
+        if encoder is not None and encoder.trains_tower and torch.is_grad_enabled():
+            # All ranks must sum the same gradients, also one whose micro-batch has no image.
+            output = output + sum(weight.flatten()[:0].sum() for weight in vision_weights(self.model).values())
         return output.clone()  # FSDP2 puts a hook on the output, which must not be a view
 
 

@@ -89,7 +89,9 @@ class RankModel:
             raise InputError("this model's layers share weights, so FSDP2 can't split them. Set train.workers=1.")
 
         self.weights = {name: self.policy.model.get_parameter(path) for name, path in path_by_name.items()}
-        self.trained_weights = {name: self.weights[name] for name in trained_names(model)}
+        self.trained_weights = {
+            name: self.weights[name] for name in trained_names(model, spec.config.model.train_vision)
+        }
         self.local_shards = {name: local_shard(weight) for name, weight in self.weights.items()}
         """This rank's shard of each weight that starts with the initial model's value."""
 

@@ -15,6 +15,7 @@ from rollgrove.model.fast_path import FastPath
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.policy import Policy
 from rollgrove.model.views import model_view
+from rollgrove.model.vision.encoder import ImageEncoder
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class ModelCapabilities:
     cache_name: str | None = None
     """The keyword under which the model takes its own generation cache. Only the fallback path uses it."""
     fast_path: FastPath = field(default_factory=FastPath)
+    image_encoder: ImageEncoder | None = None
+    """None in a run without images. Its cache belongs to the weights that the probe was given."""
 
     @property
     def notices(self) -> tuple[str, ...]:
@@ -47,13 +50,16 @@ class ModelCapabilities:
 
     def policy(self, model: PreTrainedModel, dtype: torch.dtype) -> Policy:
         if self.fallback_reason is None:
-            return self.fast_path.policy(model, dtype)
-        return replace(fallback_policy(model), dtype=dtype, cache_name=self.cache_name)
+            return self.fast_path.policy(model, dtype).with_image_encoder(self.image_encoder)
+        return replace(
+            fallback_policy(model), dtype=dtype, cache_name=self.cache_name, image_encoder=self.image_encoder
+        )
 
     def colocated_sampler_policy(self, model: PreTrainedModel, learner_policy: Policy) -> Policy:
         """Return the policy for a sampler that reads the learner's own weights, in the learner's process."""
         if self.fallback_reason is None:
-            return self.fast_path.colocated_sampler_policy(model, learner_policy)
+            policy = self.fast_path.colocated_sampler_policy(model, learner_policy)
+            return policy.with_image_encoder(self.image_encoder)
         return self.policy(model, learner_policy.dtype)
 
 

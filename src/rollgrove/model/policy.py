@@ -6,8 +6,8 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -22,6 +22,10 @@ from rollgrove.model.device import device_tuning
 from rollgrove.model.lm_head import LMHead, TokenGradFn
 from rollgrove.model.upload import upload
 from rollgrove.model.views import frozen_view
+from rollgrove.model.vision.encoder import ImageEncoder
+from rollgrove.model.vision.packed_row import PackedRow, RowImages
+from rollgrove.model.vision.tower import text_backbone as text_backbone
+from rollgrove.model.vision.tower import use_stock_attention, vision_weights, weights_outside_decoder
 from rollgrove.types import TrainSample
 from rollgrove.utils.images import PromptImages, with_image_keys
 
@@ -52,6 +56,14 @@ class Policy:
     model: PreTrainedModel
     dtype: torch.dtype
     """The precision of the computation, which can be lower than that of the weights."""
+    image_encoder: ImageEncoder | None = field(default=None, kw_only=True)
+    """None in a run without images."""
+
+    def with_image_encoder(self, image_encoder: ImageEncoder | None) -> Self:
+        if image_encoder is self.image_encoder:
+            return self
+        use_stock_attention(self.model)
+        return replace(self, image_encoder=image_encoder)
 
     def logprobs(
         self,
@@ -123,21 +135,13 @@ class Policy:
         return replace(self, model=frozen_view(self.model, self.dtype, detached=True))
 
 
-def trained_names(model: PreTrainedModel) -> list[str]:
-    """Return the names of the weights that text passes through, except those that the caller has frozen.
+def trained_names(model: PreTrainedModel, train_vision: bool = False) -> list[str]:
+    """Return the names of the weights that are trained, which excludes those that the caller has frozen.
 
-    An image encoder is left out: it would get no gradient, and weight decay would shrink it.
+    A tower that gets no gradient is left out too, since weight decay would shrink it.
     """
-    unused = {id(weight) for weight in model.base_model.parameters()}
-    unused -= {id(weight) for weight in text_backbone(model).parameters()}
-    return [name for name, weight in model.named_parameters() if weight.requires_grad and id(weight) not in unused]
-
-
-def text_backbone(model: PreTrainedModel) -> nn.Module:
-    """Return the language model without its LM head, and without any image or audio encoder."""
-    is_text_only = model.config.get_text_config() is model.config
-    backbone: nn.Module = model.base_model if is_text_only else model.get_decoder()
-    return backbone
+    frozen = weights_outside_decoder(model).keys() - (vision_weights(model) if train_vision else ())
+    return [name for name, weight in model.named_parameters() if weight.requires_grad and name not in frozen]
 
 
 @dataclass(frozen=True)
@@ -166,22 +170,40 @@ class TreePolicy(Policy):
     def _forward(self, sequences: Sequence[TargetSequence]) -> tuple[Tensor, Indices]:
         """Return the tree's hidden states [tree tokens, hidden size], and the index of the one before each target."""
         tree = build_prefix_tree([sequence.inputs for sequence in sequences])
-        hidden = self.hidden(tree.tokens, tree.positions, self.tree_layout(tree))
+        images = [RowImages(sequence.images, path) for sequence, path in zip(sequences, tree.paths, strict=True)]
+        hidden = self.hidden(tree.tokens, tree.positions, self.tree_layout(tree), images)
         return hidden, predicting_indices(tree, sequences)
 
     def tree_layout(self, tree: PrefixTree) -> AttentionLayout:
         return TreeLayout(tree, self.device)
 
-    def hidden(self, tokens: Indices, positions: Indices, layout: AttentionLayout) -> Tensor:
+    def hidden(
+        self, tokens: Indices, positions: Indices, layout: AttentionLayout, images: Sequence[RowImages] = ()
+    ) -> Tensor:
         """Return the last hidden state of each token of a packed row, as [tokens, hidden size]."""
-        return self.hidden_on_device(upload(np.stack([tokens, positions]), self.device), layout)
+        images = [sequence for sequence in images if sequence.images]
+        if not images:
+            return self.hidden_on_device(upload(np.stack([tokens, positions]), self.device), layout)
+        assert self.image_encoder is not None
+        with self.autocast():
+            arguments = PackedRow(self.model, self.image_encoder, tokens, positions, images).decoder_arguments(layout)
+        return self._run_decoder(**arguments)
+
+    def position_shift(self, images: PromptImages) -> int:
+        """Return what a decode step must add to the position of a token that comes after these images."""
+        if not images or self.image_encoder is None:
+            return 0
+        with self.autocast():
+            return self.image_encoder.position_shift(self.model, images)
 
     def hidden_on_device(self, tokens_and_positions: Tensor, layout: AttentionLayout) -> Tensor:
-        """Do the same as `hidden`, for an input of shape [2, tokens] that is already on the device."""
+        """Do the same as `hidden`, for text alone: an input of shape [2, tokens] that is already on the device."""
         input_ids, position_ids = tokens_and_positions[:, None]
-        backbone = text_backbone(self.model)
+        return self._run_decoder(input_ids=input_ids, position_ids=position_ids, layout=layout)
+
+    def _run_decoder(self, **arguments: Any) -> Tensor:
         with self.autocast():
-            output = backbone(input_ids=input_ids, position_ids=position_ids, use_cache=False, layout=layout)
+            output = text_backbone(self.model)(**arguments, use_cache=False)
         hidden: Tensor = output.last_hidden_state.squeeze(0)
         return hidden
 

@@ -68,7 +68,8 @@ class CudaPolicy(TreePolicy):
         return self
 
     def snapshot(self) -> Self:
-        return self.build(frozen_view(self.source, self.dtype, detached=True), self.dtype, self.features)
+        copy = self.build(frozen_view(self.source, self.dtype, detached=True), self.dtype, self.features)
+        return copy.with_image_encoder(self.image_encoder)
 
     def tree_layout(self, tree: PrefixTree) -> AttentionLayout:
         if FLASH_ATTENTION in self.features.kernels:

@@ -23,6 +23,8 @@ from rollgrove.model.device import CheckRunner, device_tuning, run_check_here
 from rollgrove.model.fallback_policy import FallbackPolicy
 from rollgrove.model.hardware import Hardware, is_out_of_memory
 from rollgrove.model.policy import TreePolicy
+from rollgrove.model.vision.encoder import ImageEncoder
+from rollgrove.model.vision.probe import probe_images
 from rollgrove.utils.text import error_summary
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -30,7 +32,11 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 @without_tf32()
 def probe_capabilities(
-    model: PreTrainedModel, hardware: Hardware, longest_sequence: int, run_check: CheckRunner = run_check_here
+    model: PreTrainedModel,
+    hardware: Hardware,
+    longest_sequence: int,
+    run_check: CheckRunner = run_check_here,
+    image_encoder: ImageEncoder | None = None,
 ) -> ModelCapabilities:
     """Return the fastest correct way to run the model on `hardware`. `model` is in fp32, and may be on any device."""
     stock = fallback_policy(model)
@@ -42,9 +48,17 @@ def probe_capabilities(
     fallback_reason = config_fallback_reason(model.config, longest_sequence)
     if fallback_reason is None:
         fallback_reason = _try_fast_path(model, tree, expected_logits, longest_sequence)
+    if image_encoder is not None:
+        interface = probe_images(model, image_encoder.processor)
+        if isinstance(interface, str):
+            fallback_reason = fallback_reason or interface
+        else:
+            image_encoder = replace(image_encoder, interface=interface)
     if fallback_reason is not None:
-        return ModelCapabilities(fallback_reason, _working_cache_name(stock, tree, expected_logits[0]))
-    return ModelCapabilities(None, fast_path=device_tuning(hardware.device).find_fast_path(model, hardware, run_check))
+        cache_name = _working_cache_name(stock, tree, expected_logits[0])
+        return ModelCapabilities(fallback_reason, cache_name, image_encoder=image_encoder)
+    fast_path = device_tuning(hardware.device).find_fast_path(model, hardware, run_check)
+    return ModelCapabilities(None, fast_path=fast_path, image_encoder=image_encoder)
 
 
 def _try_fast_path(

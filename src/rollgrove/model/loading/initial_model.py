@@ -59,7 +59,7 @@ def load_initial_model(
     """
     if in_process and adapter is None:
         model = source.load(hardware.device)
-        capabilities = probe_capabilities(model, hardware, longest_sequence, run_check)
+        capabilities = probe_capabilities(model, hardware, longest_sequence, run_check, source.new_image_encoder())
         return InitialModel(source, capabilities, model, _named_weights(model), model, _named_weights(model))
 
     return from_mmap_model(
@@ -89,7 +89,7 @@ def from_mmap_model(
     # The model is tested with one layer's weights.
     base = to_meta_model(mmap_model, rebuild=source.user_model is None)
     capabilities = probe_capabilities(
-        with_one_layer_of_weights(base, mmap_model), hardware, longest_sequence, run_check
+        with_one_layer_of_weights(base, mmap_model), hardware, longest_sequence, run_check, source.new_image_encoder()
     )
     if adapter is None:
         return InitialModel(source, capabilities, base, _named_weights(mmap_model), base, _named_weights(mmap_model))

@@ -23,11 +23,15 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from rollgrove.config import Config
+from rollgrove.config import FROM_PYTHON, Config
+from rollgrove.config.model import ModelConfig
 from rollgrove.errors import InputError
 from rollgrove.model.loading.adapter_files import find_file
 from rollgrove.model.loading.embeddings import with_embeddings
 from rollgrove.model.loading.turn_format import DummyChat, TurnEnd, find_thinking_formats, find_turn_end
+from rollgrove.model.vision.cache import ImageCache
+from rollgrove.model.vision.encoder import ImageEncoder
+from rollgrove.model.vision.processor import ImageProcessor, load_processor
 from rollgrove.utils.text import error_summary, pluralize
 from rollgrove.utils.thinking import KNOWN_FORMATS, ThinkingFormat
 
@@ -63,6 +67,31 @@ class ModelSource:
     """The generation config that `model.lora.adapter` brings. It replaces that of the base model."""
     has_lm_head: bool = True
     """False for a reward model, whose files have a score head instead."""
+    user_processor: Any = None
+    """The `transformers` processor that the user passed as `tokenizer=`, if any."""
+    image_processor: ImageProcessor | None = None
+    """None until `with_image_processor` is called, which a run with images does."""
+    image_settings: ModelConfig | None = None
+
+    def with_image_processor(self, settings: ModelConfig) -> Self:
+        """Return the source of a run that has images."""
+        if self.image_processor is not None:
+            return self
+        kwargs = settings.processor_kwargs
+        processor = self.user_processor
+        if processor is None and self.path == FROM_PYTHON:
+            raise InputError("the data has images, but the processor of model= is unknown. Pass it as tokenizer=.")
+        if processor is None:
+            with as_input_error(self.path, "its processor for images can't be loaded"), quiet_transformers():
+                processor = load_processor(self.path, self.config, self.tokenizer, kwargs, self.trust_remote_code)
+        return replace(self, image_processor=ImageProcessor(processor, self.config, kwargs), image_settings=settings)
+
+    def new_image_encoder(self) -> ImageEncoder | None:
+        """Return an encoder with an empty cache, for newly loaded weights, or None in a run without images."""
+        if self.image_processor is None or self.image_settings is None:
+            return None
+        cache = ImageCache(int(self.image_settings.image_cache_gb * 1e9))
+        return ImageEncoder(self.image_processor, self.image_settings.train_vision, cache)
 
     def for_chat(self, config: Config) -> Self:
         """Return the source with the end of turn and the thinking formats that apply to this run's prompts."""

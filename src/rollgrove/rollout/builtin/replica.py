@@ -121,13 +121,14 @@ class BuiltinBackend(Generic[ReplicaT]):
     learner: WeightSource
     model: PreTrainedModel
     dtype: torch.dtype
+    train_vision: bool = False
     _synced_before: set[ReplicaT] = field(default_factory=set)
 
     async def sync_weights(self, workers: Sequence[ReplicaT], version: int) -> None:
         """Send the learner's weights in buckets. Frozen weights are sent only if one of the workers is new."""
         dtypes = sampling_dtypes(self.model, self.dtype)
         if self._synced_before.issuperset(workers):
-            dtypes = {name: dtypes[name] for name in trained_names(self.model)}
+            dtypes = {name: dtypes[name] for name in trained_names(self.model, self.train_vision)}
         self._synced_before.update(workers)
         checksums = await self.learner.checksums(dtypes)
 
