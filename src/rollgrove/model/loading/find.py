@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
@@ -23,6 +22,7 @@ from rollgrove.config.model import ModelConfig
 from rollgrove.errors import InputError
 from rollgrove.model.loading.adapter_files import find_file, read_saved_embeddings
 from rollgrove.model.loading.embeddings import differ_in_size_from_files, with_embeddings
+from rollgrove.model.loading.model_class import auto_class
 from rollgrove.model.loading.overrides import apply_overrides
 from rollgrove.model.loading.source import ModelSource, as_input_error, eos_token_list, quiet_transformers
 
@@ -212,7 +212,7 @@ def _check_model_folder(path: str, needs_weights: bool) -> None:
 
 def _build_meta_model(path: str, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
     with as_input_error(path, "it is not a causal language model"), quiet_transformers(), torch.device("meta"):
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(
+        model: PreTrainedModel = auto_class(config, trust_remote_code).from_config(
             copy.deepcopy(config), trust_remote_code=trust_remote_code
         )
     return model

@@ -16,7 +16,6 @@ import transformers
 from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
 from transformers import (
-    AutoModelForCausalLM,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
@@ -27,6 +26,7 @@ from rollgrove.config import Config
 from rollgrove.errors import InputError
 from rollgrove.model.loading.adapter_files import find_file
 from rollgrove.model.loading.embeddings import with_embeddings
+from rollgrove.model.loading.model_class import auto_class
 from rollgrove.model.loading.turn_format import DummyChat, TurnEnd, find_thinking_formats, find_turn_end
 from rollgrove.utils.text import error_summary, pluralize
 from rollgrove.utils.thinking import KNOWN_FORMATS, ThinkingFormat
@@ -157,7 +157,7 @@ class ModelSource:
         logger.info("reading the weights of %s", self.path)
         start_time = time.monotonic()
         with as_input_error(self.path, "its weights can't be read"), quiet_transformers(show_progress=show_progress):
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = auto_class(self.config, self.trust_remote_code).from_pretrained(
                 self.path, output_loading_info=True, trust_remote_code=self.trust_remote_code, **options
             )
         logger.info("read the weights of %s in %.1f s", self.path, time.monotonic() - start_time)
