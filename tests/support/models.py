@@ -27,6 +27,16 @@ _COMMON = {
 _MODERN = {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 4096}
 _MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+}
+_SHORT_CONV = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 _LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 10000.0,
@@ -57,10 +67,22 @@ FAST = {
     "cohere": ("cohere", _MODERN | {"logit_scale": 0.5}),
     "gpt-oss": ("gpt_oss", _MODERN | _MIXED | {"num_local_experts": 4, "head_dim": 8}),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    "qwen3.5": ("qwen3_5_text", _MODERN | _DELTA_NET),
+    "lfm2": ("lfm2", _MODERN | _SHORT_CONV | {"conv_bias": True}),
+}
+# More families of the fast path, which share most of their code with one above. Fewer tests run them.
+FAST_VARIANTS = {
+    "qwen3.5-moe": ("qwen3_5_moe_text", _MODERN | _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 16}),
+    "qwen3-next": ("qwen3_next", _MODERN | _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 16}),
+    "lfm2-moe": ("lfm2_moe", _MODERN | _SHORT_CONV | _EXPERTS | {"num_dense_layers": 1}),
 }
 # The families that need the fallback path, each with a part of the reason that the user is given.
 FALLBACK = {
-    "lfm2": ("lfm2", _MODERN | {"layer_types": ["conv", "full_attention"]}, "conv layers"),
+    "olmo-hybrid": (
+        "olmo_hybrid",
+        _MODERN | {"layer_types": ["linear_attention", "full_attention"]},
+        "linear_attention layers",
+    ),
     "mamba": ("mamba", {"state_size": 4}, ""),
     "bloom": ("bloom", {}, ""),
     "phimoe": ("phimoe", _MODERN | {"num_local_experts": 4, "sliding_window": 13}, "sliding window"),
@@ -69,7 +91,7 @@ FALLBACK = {
 
 
 def tiny_model(family="llama", seed=0, **changes):
-    kind, settings, *_ = (FAST | FALLBACK)[family]
+    kind, settings, *_ = (FAST | FAST_VARIANTS | FALLBACK)[family]
     config = AutoConfig.for_model(kind, **(_COMMON | settings | changes))
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
@@ -77,6 +99,8 @@ def tiny_model(family="llama", seed=0, **changes):
         for name, weight in model.named_parameters():
             if name.endswith("bias"):  # zeros would hide a forgotten one
                 weight.normal_(std=0.1)
+            if name.endswith("A_log"):  # at the initial rates, a DeltaNet layer would forget its state within one token
+                weight.uniform_(-4, 0)
     return model
 
 

@@ -14,7 +14,17 @@ from rollgrove.config import Config
 from rollgrove.model.attention.interface import IMPLEMENTATION
 from rollgrove.model.memory import ComputeMemory, RunShape
 from rollgrove.model.policy import Policy, TreePolicy
+from rollgrove.model.recurrent.delta_rule import chunked_scan
+from rollgrove.model.recurrent.interface import DeltaScan
+from rollgrove.model.recurrent.modules import replace_recurrent_modules
 from rollgrove.model.views import model_view
+
+
+def fast_path_view(model: PreTrainedModel, scan: DeltaScan = chunked_scan) -> PreTrainedModel:
+    """Return a view of the model (a second module tree over its weights) with our attention and recurrent modules."""
+    view = model_view(model, IMPLEMENTATION)
+    replace_recurrent_modules(view, scan)
+    return view
 
 
 @dataclass(frozen=True)
@@ -43,7 +53,7 @@ class FastPath:
         return ""
 
     def policy(self, model: PreTrainedModel, dtype: torch.dtype) -> TreePolicy:
-        return TreePolicy(model_view(model, IMPLEMENTATION), dtype)
+        return TreePolicy(fast_path_view(model), dtype)
 
     def colocated_sampler_policy(self, model: PreTrainedModel, learner_policy: Policy) -> Policy:
         """Return the policy for a sampler that reads the learner's own weights, in the learner's process."""

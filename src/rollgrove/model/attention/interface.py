@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from rollgrove.model.recurrent.interface import Recurrence
+
 # The `attn_implementation` under which our function is registered.
 IMPLEMENTATION = "rollgrove"
 # Attention in plain torch holds the scores of this many queries at a time.
@@ -57,6 +59,10 @@ class AttentionOptions:
 
 class AttentionLayout(Protocol):
     """The attention of one forward pass. It knows which keys each token of the packed row can see."""
+
+    @property
+    def recurrence(self) -> Recurrence | None:
+        """The operations of a hybrid model's recurrent layers in this pass. It may be None for other models."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """Return the attention output [tokens, heads, head size]. This is called once for each layer, in order.

@@ -7,16 +7,14 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from rollgrove.model.attention.interface import IMPLEMENTATION
 from rollgrove.model.cpu import heap
 from rollgrove.model.cpu.linear import speed_up_linear_layers
 from rollgrove.model.cpu.policy import CpuPolicy
 from rollgrove.model.device import CheckRunner, DeviceTuning
-from rollgrove.model.fast_path import FastPath
+from rollgrove.model.fast_path import FastPath, fast_path_view
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.memory import FP32, ComputeMemory, RunShape
 from rollgrove.model.policy import Policy
-from rollgrove.model.views import model_view
 
 
 class CpuMemory(ComputeMemory):
@@ -33,7 +31,7 @@ class CpuMemory(ComputeMemory):
 @dataclass(frozen=True)
 class CpuFastPath(FastPath):
     def policy(self, model: PreTrainedModel, dtype: torch.dtype) -> CpuPolicy:
-        return CpuPolicy(model_view(model, IMPLEMENTATION), dtype)
+        return CpuPolicy(fast_path_view(model), dtype)
 
     def colocated_sampler_policy(self, model: PreTrainedModel, learner_policy: Policy) -> Policy:
         assert isinstance(learner_policy, CpuPolicy)

@@ -5,21 +5,22 @@ from dataclasses import replace
 import torch
 from transformers import PreTrainedModel
 
-from rollgrove.model.attention.interface import IMPLEMENTATION
 from rollgrove.model.comparison import example_tree, outputs_agree
 from rollgrove.model.cuda.fast_path import CudaFastPath, select_fast_path
 from rollgrove.model.cuda.inspection import attention_shapes, makes_the_host_wait
 from rollgrove.model.cuda.kernel_check import KernelCheck
+from rollgrove.model.cuda.operators import DECODE_KERNELS
 from rollgrove.model.cuda.policy import CudaFeatures, CudaPolicy
 from rollgrove.model.device import CheckRunner
+from rollgrove.model.fast_path import fast_path_view
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.policy import TreePolicy
-from rollgrove.model.views import model_view
+from rollgrove.model.recurrent.sizes import RecurrentSizes
 
 
 def check_fast_path(model: PreTrainedModel, hardware: Hardware, run_check: CheckRunner) -> CudaFastPath:
     """Return the optimizations that the model can use and that pass their test. `model` is in fp32, on any device."""
-    stock = TreePolicy(model_view(model, IMPLEMENTATION), torch.float32)
+    stock = TreePolicy(fast_path_view(model), torch.float32)
     layers = attention_shapes(stock)
     fast_path = select_fast_path(model, layers, hardware)
     if makes_the_host_wait(stock):
@@ -31,11 +32,11 @@ def check_fast_path(model: PreTrainedModel, hardware: Hardware, run_check: Check
 
     vocab_size, hidden_size = stock.head().weight.shape
     distinct_layers = list(dict.fromkeys(replace(layer, scale=1.0) for layer in layers))
-    check = KernelCheck(
-        fast_path.features.kernels, distinct_layers, hidden_size, vocab_size, hardware.dtype, hardware.device
-    )
+    recurrent = RecurrentSizes.from_config(model.config)
+    kernels = fast_path.features.kernels - (frozenset() if recurrent.layers else {"recurrent"})
+    check = KernelCheck(kernels, distinct_layers, hidden_size, vocab_size, hardware.dtype, hardware.device, recurrent)
     for kernel, problem in run_check(check).items():
-        graphs_note = ", without CUDA graphs" if kernel == "paged_attention" else ""
+        graphs_note = ", without CUDA graphs" if kernel in DECODE_KERNELS else ""
         notice = f"torch operators replace the {kernel} kernel{graphs_note}, because it {problem}. Please report this"
         fast_path = fast_path.without_kernel(kernel, notice)
     return fast_path

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rollgrove.model.attention.interface import AttentionOptions
 from rollgrove.model.policy import TreePolicy
+from rollgrove.model.recurrent.interface import DeltaInputs, DeltaScan
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,20 @@ class AttentionShape:
     has_sinks: bool
 
 
+class _NoRecurrence:
+    """A stand-in for the recurrent operations (a `Recurrence`), which only returns tensors of the right shapes."""
+
+    def convolve(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        return inputs
+
+    def delta_rule(self, inputs: DeltaInputs, scan: DeltaScan) -> Tensor:
+        return inputs.value
+
+
 class _ShapeRecorder:
     """A stand-in for attention (an `AttentionLayout`) that records each layer's shapes, and returns zeros."""
+
+    recurrence = _NoRecurrence()
 
     def __init__(self) -> None:
         self.shapes: list[AttentionShape] = []

@@ -8,7 +8,7 @@ import logging
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -19,10 +19,13 @@ from rollgrove.model.attention.interface import AttentionOptions
 from rollgrove.model.attention.prefix_tree import build_prefix_tree
 from rollgrove.model.attention.tree_attention import TreeLayout
 from rollgrove.model.cuda.flash_attention import FlashTreeLayout, supports_head_sizes
-from rollgrove.model.cuda.inputs import PAGE_TOKENS, LogitTransform, PagedLayerKV, SamplingBatch
+from rollgrove.model.cuda.inputs import PAGE_TOKENS, LogitTransform, PagedLayerKV, SamplingBatch, StateRows
 from rollgrove.model.cuda.inspection import AttentionShape
-from rollgrove.model.cuda.operators import FLASH_ATTENTION, Operators, select_operators
+from rollgrove.model.cuda.operators import FLA, FLASH_ATTENTION, Operators, select_operators
 from rollgrove.model.hardware import is_out_of_memory
+from rollgrove.model.recurrent.interface import DeltaInputs
+from rollgrove.model.recurrent.packing import CHUNK_TOKENS, Packing
+from rollgrove.model.recurrent.sizes import RecurrentSizes
 from rollgrove.utils.text import error_summary
 
 logger = logging.getLogger(__name__)
@@ -43,6 +46,7 @@ class KernelCheck:
     vocabulary: int
     dtype: torch.dtype
     device: torch.device
+    recurrent: RecurrentSizes = field(default_factory=RecurrentSizes)
 
     def run(self) -> dict[str, str]:
         """Return a description of the problem for each kernel that fails."""
@@ -61,7 +65,11 @@ class KernelCheck:
         from triton.errors import TritonError
 
         # Triton builds a launcher with the C compiler. torch reports an unsupported GPU as a RuntimeError.
-        build_errors = (RuntimeError,) if kernel == FLASH_ATTENTION else (TritonError, subprocess.CalledProcessError)
+        build_errors: tuple[type[Exception], ...] = (TritonError, subprocess.CalledProcessError)
+        if kernel == FLASH_ATTENTION:
+            build_errors = (RuntimeError,)
+        elif kernel == FLA:  # another package, whose version may not fit this torch, Triton or GPU
+            build_errors = (Exception,)
         expected = self._results(kernel, frozenset())
         try:
             actual = self._results(kernel, frozenset([kernel]))
@@ -152,6 +160,41 @@ def _sampling(check: KernelCheck, operators: Operators, random: _Random) -> Iter
         yield logprobs
 
 
+def _delta_inputs(check: KernelCheck, random: _Random, tokens: int) -> DeltaInputs:
+    sizes = check.recurrent
+    query, key = torch.nn.functional.normalize(random(2, tokens, sizes.heads, sizes.key_size), dim=-1)
+    decay, beta = random(2, tokens, sizes.heads, dtype=torch.float32).sigmoid()
+    # The decay is slow, so that the initial state still matters after a chunk.
+    return DeltaInputs(query.clone(), key.clone(), random(tokens, sizes.heads, sizes.value_size), -0.05 * decay, beta)
+
+
+def _recurrent(check: KernelCheck, operators: Operators, random: _Random) -> Iterator[Tensor]:
+    sizes = check.recurrent
+    states = random(4, sizes.state_size // sizes.layers, dtype=torch.float32)
+    states[0] = 0
+    column = partial(torch.tensor, device=check.device)
+    rows = StateRows(states, column([states.data_ptr()]), 0, sources=column([3, 1, 2]), targets=column([3, 0, 2]))
+    yield operators.convolve_step(
+        random(3, sizes.channels), random(sizes.channels, sizes.taps, dtype=torch.float32), rows
+    )
+    offset = (sizes.taps - 1) * sizes.channels
+    yield states[:, :offset]
+    if sizes.heads:
+        yield operators.delta_rule_step(_delta_inputs(check, random, 3), rows._replace(offset=offset))
+        yield states[:, offset:]
+
+
+def _fla(check: KernelCheck, operators: Operators, random: _Random) -> Iterator[Tensor]:
+    lengths = 2 * CHUNK_TOKENS + 9, CHUNK_TOKENS, 1
+    inputs = _delta_inputs(check, random, sum(lengths))
+    packing = Packing(lengths, check.device)
+
+    def scan(initial: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        return operators.delta_scan(DeltaInputs(*tensors), initial, packing)
+
+    yield from random.with_gradients(scan, random(len(lengths), *inputs.state_shape, dtype=torch.float32), *inputs)
+
+
 def _options(layer: AttentionShape, random: _Random, window: int) -> AttentionOptions:
     """Return the layer's options, with any sliding window shortened to `window` so that it affects the test.
 
@@ -194,6 +237,8 @@ _CASES: dict[str, Callable[[KernelCheck, Operators, _Random], Iterator[Tensor]]]
     "activation": _activation,
     "logprobs": _logprobs,
     "sampling": _sampling,
+    "recurrent": _recurrent,
+    FLA: _fla,
     "paged_attention": _paged_attention,
     FLASH_ATTENTION: _flash_attention,
 }

@@ -9,15 +9,16 @@ from typing import Self
 import torch
 from transformers import PreTrainedModel
 
-from rollgrove.model.attention.interface import IMPLEMENTATION, AttentionLayout
+from rollgrove.model.attention.interface import AttentionLayout
 from rollgrove.model.attention.prefix_tree import PrefixTree
 from rollgrove.model.cuda.flash_attention import FlashTreeLayout
 from rollgrove.model.cuda.fused_modules import fuse_modules
 from rollgrove.model.cuda.linear import MixedPrecisionLinear, refresh_copies, use_mixed_precision
 from rollgrove.model.cuda.lm_head import CudaLMHead
 from rollgrove.model.cuda.operators import FLASH_ATTENTION, TRITON_KERNELS, Operators, select_operators
+from rollgrove.model.fast_path import fast_path_view
 from rollgrove.model.policy import TreePolicy, text_backbone
-from rollgrove.model.views import frozen_view, model_view
+from rollgrove.model.views import frozen_view
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class CudaFeatures:
     """The CUDA optimizations that a run uses. They are chosen when the model loads, and sent to every worker."""
 
     kernels: frozenset[str]
-    """Names from `operators.ALL_KERNELS`."""
+    """Names from `operators.ALL_KERNELS`, and `operators.FLA`."""
     fused_modules: bool
     graphs: bool
     """Whether a decode step can be captured as a CUDA graph."""
@@ -49,8 +50,8 @@ class CudaPolicy(TreePolicy):
 
     @classmethod
     def build(cls, source: PreTrainedModel, dtype: torch.dtype, features: CudaFeatures) -> Self:
-        model = model_view(source, IMPLEMENTATION)
         operators = select_operators(features.kernels)
+        model = fast_path_view(source, operators.delta_scan)
         if features.fused_modules:
             fuse_modules(text_backbone(model), operators, dtype)
         if dtype == torch.bfloat16:

@@ -1,4 +1,4 @@
-"""C kernels for the operations that torch does slowly on a CPU: matmuls over few tokens, and two kinds of attention.
+"""C kernels for what torch does slowly on a CPU: matmuls over few tokens, attention, and a step of the delta rule.
 
 One attention kernel is for decoding. The other is for a prefix tree: sequences packed so that a shared prefix appears
 once. All tensors are fp32.
@@ -24,6 +24,7 @@ import torch
 from torch import Tensor
 
 from rollgrove.model.attention.interface import AttentionOptions
+from rollgrove.model.recurrent.interface import DeltaInputs
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +64,7 @@ def library() -> ctypes.CDLL | None:
     compiled.decode_attention.argtypes = [*[c_void_p] * 10, *[c_int64] * 9, c_float, c_float, c_int]
     compiled.tree_forward.argtypes = [ctypes.POINTER(_TreeArguments), c_int]
     compiled.tree_backward.argtypes = [ctypes.POINTER(_TreeArguments), *[c_void_p] * 4, c_int64, c_int]
+    compiled.delta_rule_step.argtypes = [*[c_void_p] * 7, *[c_int64] * 5, c_int]
     return compiled
 
 
@@ -158,6 +160,21 @@ def decode_attention(
         threads,
     )
     return output
+
+
+def delta_rule_step(inputs: DeltaInputs, state: Tensor) -> Tensor:
+    """Return the delta rule's outputs for one token of each row, and update `state` [rows, *state_shape] in place.
+
+    The rows of `state` can be apart in memory. `can_attend(state)` must be true.
+    """
+    compiled = library()
+    assert compiled and supports_tensor(state[0]) and state.shape == (len(inputs.value), *inputs.state_shape)
+    tensors = [tensor.float().contiguous() for tensor in inputs]
+    rows, heads, key_size, value_size = state.shape
+    output = state.new_empty(rows, heads, value_size)
+    sizes = rows, heads, key_size, value_size // compiled.lanes(), state.stride(0)
+    compiled.delta_rule_step(*_addresses(*tensors, state, output), *sizes, torch.get_num_threads())
+    return output.to(inputs.value.dtype)
 
 
 def tree_forward(states: Sequence[Tensor], tree: Tensor, options: AttentionOptions) -> tuple[Tensor, Tensor]:

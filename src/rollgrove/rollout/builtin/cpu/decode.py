@@ -81,6 +81,10 @@ class DecodeLayout:
         self._batch = batch
         self._layer_kvs = zip(cache.prompts, cache.completions, strict=True)
         self._mask_cache: dict[tuple[int | None, int], tuple[Tensor, Tensor]] = {}
+        self.recurrence = None
+        if cache.states:
+            slots, _, cached_tokens = batch.row_table.tolist()
+            self.recurrence = cache.states.start_decode_step(slots, cached_tokens)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         prompts, completions = next(self._layer_kvs)

@@ -12,8 +12,9 @@ import torch
 
 from rollgrove.model.cpu.policy import CpuPolicy
 from rollgrove.model.device import device_tuning
+from rollgrove.model.recurrent.sizes import RecurrentSizes, snapshot_demand, tokens_per_state
 from rollgrove.plan.budgets import MULTI_TURN_KV_FACTOR, MemoryBudgets, Workload
-from rollgrove.rollout.builtin.cpu.extend import plan_extensions
+from rollgrove.rollout.builtin.cpu.extend import plan_extensions, plan_hybrid_extensions
 from rollgrove.rollout.builtin.cpu.kv_cache import KVCache, fit_capacity, refit_capacity
 from rollgrove.rollout.builtin.cpu.model_runner import CpuModelRunner
 from rollgrove.rollout.builtin.cpu.prefix_cache import PrefixCache
@@ -30,10 +31,17 @@ class CpuEngine:
         prefix_cache_tokens = budgets.cache_tokens // MULTI_TURN_KV_FACTOR if workload.multi_turn else 0
         batch_tokens = budgets.cache_tokens - prefix_cache_tokens
         max_rows = device_tuning(policy.device).max_decode_batch_size
-        refit = partial(refit_capacity, batch_tokens, max_rows, workload) if workload.multi_turn else None
+        state_tokens = tokens_per_state(policy.model.config, policy.dtype.itemsize)
+        refit = None
+        snapshots = 0
+        if workload.multi_turn:
+            refit = partial(refit_capacity, batch_tokens, max_rows, workload, state_tokens=state_tokens)
+        if workload.multi_turn and state_tokens:  # snapshots of recurrent states get up to half of the prefix cache
+            snapshots = min(snapshot_demand(workload), prefix_cache_tokens // 2 // state_tokens)
 
-        self.cache = KVCache(fit_capacity(batch_tokens, max_rows, workload, samples_per_prompt), policy.device)
-        self.prefix_cache = PrefixCache(prefix_cache_tokens)
+        capacity = fit_capacity(batch_tokens, max_rows, workload, samples_per_prompt, state_tokens)
+        self.cache = KVCache(capacity, policy.device, RecurrentSizes.from_config(policy.model.config).state_size)
+        self.prefix_cache = PrefixCache(prefix_cache_tokens - snapshots * state_tokens, snapshots)
         self._scheduler = CpuScheduler(self.cache, refit)
         self._runner = CpuModelRunner(policy, self.cache, budgets.micro_batch_tokens)
         self.weights_changed()
@@ -95,11 +103,20 @@ class CpuEngine:
     def _prefill_turns(self, slots: Mapping[RequestState, int]) -> None:
         """Compute what the prefix cache lacks of each prompt. Then add that to it, for requests that arrive later."""
         prompts = {slot: np.asarray(tokens_to_prefill(state), np.int64) for state, slot in slots.items()}
-        prefilled = self._runner.extend(plan_extensions(prompts, self.prefix_cache))
+        states = self.cache.states
+        if states:
+            extensions = plan_hybrid_extensions(prompts, self.prefix_cache, states.new_state)
+        else:
+            extensions = plan_extensions(prompts, self.prefix_cache)
+        prefilled = self._runner.extend(extensions)
         request_of_slot = {slot: state for state, slot in slots.items()}
-        for prompt in prefilled:
+        for prompt, extension in zip(prefilled, extensions, strict=True):
             self._scheduler.prefilled[request_of_slot[prompt.slot]] = prompt
             self.prefix_cache.put(prompts[prompt.slot], partial(self.cache.read, prompt.slot, 0, prompt.length))
+            if states and extension.states:
+                states.prompts[prompt.slot] = extension.states.final
+                for length, state in sorted(extension.states.saves.items()):
+                    self.prefix_cache.put_snapshot(extension.tokens[:length], state)
 
     def _save_turn(self, branch: Branch, row: int) -> None:
         """Copy the KV of an episode's turn to the prefix cache, when it has ended or is preempted."""
@@ -108,3 +125,5 @@ class CpuEngine:
         # The last token has not been through the model, so it has no KV yet.
         tokens = np.array([*branch.request.tokens, *branch.completion[:-1]], np.int64)
         self.prefix_cache.put(tokens, partial(self.cache.read, branch.slot, row, branch.prompt_length))
+        if self.cache.states:
+            self.prefix_cache.put_snapshot(tokens, self.cache.states.read(branch.slot, row, branch.cached_tokens))

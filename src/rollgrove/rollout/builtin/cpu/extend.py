@@ -4,7 +4,7 @@ That KV comes from the prefix cache, or from the slot of another prompt of the s
 KV cache that holds one prompt.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from rollgrove.model.attention.interface import AttentionOptions, suffix_attention
 from rollgrove.model.attention.prefix_tree import Indices, depth_first_order
+from rollgrove.model.recurrent.interface import State
+from rollgrove.model.recurrent.tree import Span, TreeRecurrence
 from rollgrove.rollout.builtin.cpu.kv_cache import Extent, KVCache, LayerKV, SequenceKV
 from rollgrove.rollout.builtin.cpu.prefix_cache import PrefixCache
 
@@ -25,6 +27,8 @@ class Extension(NamedTuple):
     start: int
     source: int | list[SequenceKV]
     """Where the KV of `tokens[:start]` is: in the slot of an earlier extension, or in pieces of the prefix cache."""
+    states: Span | None = None
+    """For a hybrid model: the recurrent state from which it starts, and the states that it writes."""
 
     @property
     def num_new_tokens(self) -> int:
@@ -50,6 +54,53 @@ def plan_extensions(prompts: Mapping[int, Indices], prefix_cache: PrefixCache) -
     return extensions
 
 
+def plan_hybrid_extensions(
+    prompts: Mapping[int, Indices], prefix_cache: PrefixCache, new_state: Callable[[], State]
+) -> list[Extension]:
+    """Do the same as `plan_extensions` for a hybrid model, which can start only where there is a recurrent state.
+
+    An extension also saves snapshots for later requests: before its last token, for a request with the same prompt, and
+    where it parts from the cached tokens, which is the end of a system prompt or the start of a rewritten turn.
+    """
+    slots = list(prompts)
+    order, shared_lengths = depth_first_order(list(prompts.values()))
+    extensions: list[Extension] = []
+    for index, shared_length in zip(order, shared_lengths, strict=True):
+        tokens = prompts[slots[index]]
+        cached = prefix_cache.get_with_snapshot(tokens[:-1])
+        state = _state_in_last_prompt(extensions, shared_length, new_state) if shared_length > cached.length else None
+        source: int | list[SequenceKV]
+        if state is None:
+            start, source, state, _ = cached
+        else:
+            start = shared_length
+            source = extensions[-1].slot
+
+        saves = {length: new_state() for length in {cached.matched_length, len(tokens) - 1} if length > start}
+        final = state if state is not None and start == len(tokens) else new_state()
+        extensions.append(Extension(slots[index], tokens, start, source, Span(start, len(tokens), state, saves, final)))
+    return extensions
+
+
+def _state_in_last_prompt(extensions: list[Extension], length: int, new_state: Callable[[], State]) -> State | None:
+    """Return the state after `length` tokens of the last extension, which the one that computes that token then saves.
+
+    Returns None if none of them does, because the token lies before a snapshot of the prefix cache.
+    """
+    for extension in reversed(extensions):
+        span = extension.states
+        assert span is not None
+        if length == span.stop:
+            return span.final
+        if length > span.start:
+            if length not in span.saves:
+                span.saves[length] = new_state()
+            return span.saves[length]
+        if not isinstance(extension.source, int):
+            break
+    return None
+
+
 class ExtendLayout:
     """Attention for a pass over the new tokens of one extension after another. It also fills their slots."""
 
@@ -60,6 +111,8 @@ class ExtendLayout:
         last_slot = max(extension.slot for extension in extensions)
         self._extent = Extent(last_slot + 1, max(len(extension.tokens) for extension in extensions))
         self._layer = 0
+        spans = [extension.states for extension in extensions if extension.states]
+        self.recurrence = TreeRecurrence.of_spans(spans, cache.device) if spans else None
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         if self._layer == len(self._cache.prompts):

@@ -15,7 +15,9 @@ from torch import Tensor
 from rollgrove.model.attention.interface import AttentionOptions
 from rollgrove.model.attention.prefix_tree import PrefixTree
 from rollgrove.model.cpu.tree_attention import CpuTreeLayout
+from rollgrove.model.recurrent.tree import TreeRecurrence
 from rollgrove.plan.budgets import Workload
+from rollgrove.rollout.builtin.cpu.recurrent_states import RecurrentStates
 
 # A prompt keeps its slot until its slowest sample ends, so on average a slot serves only a part of its group.
 _SLOTS_PER_GROUP = 3
@@ -46,21 +48,28 @@ class Capacity:
         )
 
 
-def fit_capacity(cache_tokens: int, max_rows: int, workload: Workload, samples_per_prompt: int) -> Capacity:
+def fit_capacity(
+    cache_tokens: int, max_rows: int, workload: Workload, samples_per_prompt: int, state_tokens: int = 0
+) -> Capacity:
     """Split the cache's total size, in tokens, between prompts and completions.
 
-    Every running sample has room to reach its full length, so none is ever evicted.
+    Every running sample has room to reach its full length, so none is ever evicted. In a hybrid model, each slot and
+    each row also has a recurrent state, which counts as `state_tokens` tokens.
     """
     prompt_length = workload.longest_request
     completion_length = workload.max_new_tokens
     slots_per_row = min(1.0, _SLOTS_PER_GROUP / samples_per_prompt)
-    estimated_rows = cache_tokens / (completion_length + slots_per_row * prompt_length)
+    slot_tokens = prompt_length + state_tokens
+    row_tokens = completion_length + state_tokens
+    estimated_rows = cache_tokens / (row_tokens + slots_per_row * slot_tokens)
     slots = max(1, int(min(estimated_rows, max_rows) * slots_per_row))
-    rows = max(1, min(max_rows, (cache_tokens - slots * prompt_length) // completion_length))
+    rows = max(1, min(max_rows, (cache_tokens - slots * slot_tokens) // row_tokens))
     return Capacity(slots, prompt_length, rows, completion_length)
 
 
-def refit_capacity(cache_tokens: int, max_rows: int, workload: Workload, demand: Capacity) -> Capacity:
+def refit_capacity(
+    cache_tokens: int, max_rows: int, workload: Workload, demand: Capacity, state_tokens: int = 0
+) -> Capacity:
     """Split the cache's total size for the lengths in `demand`, instead of the workload's limits.
 
     Episodes are usually far shorter than their limit. The lengths are rounded up, so that a refit is seldom needed.
@@ -73,7 +82,7 @@ def refit_capacity(cache_tokens: int, max_rows: int, workload: Workload, demand:
         sequence_limit=max(prompt_length, demand.prompt_length),
         max_new_tokens=max(completion_length, demand.completion_length),
     )
-    return fit_capacity(cache_tokens, max_rows, current_workload, samples_per_prompt=1)
+    return fit_capacity(cache_tokens, max_rows, current_workload, samples_per_prompt=1, state_tokens=state_tokens)
 
 
 def _next_power_of_two(number: int) -> int:
@@ -139,8 +148,10 @@ def _grown_size(current: int, needed: int, limit: int) -> int:
 class KVCache:
     """The prompt slots and the completion rows of every layer. The first prefill creates the layers."""
 
-    def __init__(self, capacity: Capacity, device: torch.device) -> None:
+    def __init__(self, capacity: Capacity, device: torch.device, state_size: int = 0) -> None:
+        """Create an empty cache. `state_size` is that of a hybrid model's recurrent state, and 0 for other models."""
         self.capacity = capacity
+        self.states = RecurrentStates(state_size, capacity.rows) if state_size else None
         self.device = device
         self.prompts: list[LayerKV] = []
         self.completions: list[LayerKV] = []
@@ -153,6 +164,8 @@ class KVCache:
     def resize(self, capacity: Capacity, kept_slots: Sequence[int], kept_rows: int) -> None:
         """Change the capacity. Slot `kept_slots[i]` becomes slot i, and the first `kept_rows` rows stay in place."""
         self.capacity = capacity
+        if self.states:
+            self.states.resize(capacity.rows, kept_slots, kept_rows)
         (slots,) = self.index_tensor(kept_slots)
         for prompts, completions in zip(self.prompts, self.completions, strict=True):
             prompts.set_limit(Extent(capacity.slots, capacity.prompt_length), slots)
@@ -184,6 +197,8 @@ class KVCache:
 
     def copy_rows(self, sources: Sequence[int], targets: Sequence[int], length: int) -> None:
         """Copy the first `length` tokens of completion rows: when samples diverge, or to fill a row that is free."""
+        if self.states:
+            self.states.copy_rows(sources, targets)
         source_rows, target_rows = self.index_tensor(sources, targets)
         needed = Extent(max(targets) + 1, length)
         for layer_kv in self.completions:
@@ -197,7 +212,7 @@ class KVCache:
 
 
 class PrefillLayout(CpuTreeLayout):
-    """Attention over a prefix tree of prompts, which also writes each prompt's KV to its slot.
+    """Attention over a prefix tree of prompts, which also writes each prompt's KV and state to its slot.
 
     In a prefix tree, the prompts are packed into one sequence so that a shared prefix appears once.
     """
@@ -212,6 +227,10 @@ class PrefillLayout(CpuTreeLayout):
         tree_indices = np.concatenate(tree.paths)
         self._write_table = cache.index_tensor(tree_indices, np.repeat(slots, lengths), tree.positions[tree_indices])
         self._extent = Extent(max(slots) + 1, max(lengths))
+        if cache.states:
+            saves = [(int(path[-1]), cache.states.new_state()) for path in tree.paths]
+            cache.states.prompts.update({slot: state for slot, (_, state) in zip(slots, saves, strict=True)})
+            self.recurrence = TreeRecurrence(tree.segments, cache.device, saves=saves)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         if self._layer == len(self._cache.prompts):

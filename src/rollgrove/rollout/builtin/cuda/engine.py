@@ -12,6 +12,7 @@ from rollgrove.model.cuda.memory import paged_cache_demand
 from rollgrove.model.cuda.policy import CudaPolicy
 from rollgrove.model.device import device_tuning
 from rollgrove.model.hardware import is_out_of_memory
+from rollgrove.model.recurrent.sizes import snapshot_demand, state_demand, tokens_per_state
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.cuda.kv_cache import PagedKVCache
 from rollgrove.rollout.builtin.cuda.length_forecast import LengthStatistics
@@ -40,29 +41,60 @@ class EngineState:
     """The largest decode batch."""
     prefill_tokens: int
     """The most tokens in one prefill pass."""
+    snapshots: int = 0
+    """The number of recurrent states in addition to those of the rows. It is 0 unless the model is a hybrid."""
+    state_tokens: int = 0
+    """The tokens of KV cache that take as much memory as one recurrent state."""
 
     @classmethod
     def create(
         cls, policy: CudaPolicy, budgets: MemoryBudgets, workload: Workload, stop_ids: frozenset[int]
     ) -> "EngineState":
         max_rows = min(device_tuning(policy.device).max_decode_batch_size, workload.samples_at_once)
+        kv_tokens = min(budgets.cache_tokens, paged_cache_demand(workload))
+        snapshots = 0
+        state_tokens = tokens_per_state(policy.model.config, policy.dtype.itemsize)
+        if state_tokens:
+            kv_tokens, rows, snapshots = _divide_cache(budgets.cache_tokens, workload, state_tokens)
+            max_rows = min(max_rows, rows)
         return cls(
             runner=ModelRunner(policy, max_rows, workload.longest_sequence, stop_ids),
             lengths=LengthStatistics(workload.max_new_tokens),
-            pages=pages_for(min(budgets.cache_tokens, paged_cache_demand(workload))),
+            pages=pages_for(kv_tokens),
             min_pages=pages_for(workload.longest_sequence),
             max_rows=max_rows,
             prefill_tokens=budgets.micro_batch_tokens,
+            snapshots=snapshots,
+            state_tokens=state_tokens,
         )
+
+    @property
+    def cache_tokens(self) -> int:
+        """The value of `rollout.cache_tokens` that the present sizes add up to."""
+        return self.pages * PAGE_TOKENS + (self.max_rows + self.snapshots) * self.state_tokens
 
     def shrink(self) -> bool:
         """Lower the sizes after running out of memory. Return False if none of them can be lowered."""
-        before = self.pages, self.max_rows, self.prefill_tokens
+        before = self.pages, self.max_rows, self.prefill_tokens, self.snapshots
         if self.pages == self.min_pages:
             self.max_rows = max(1, self.max_rows // 2)
+        elif self.snapshots:  # each row has a recurrent state
+            self.max_rows = max(1, self.max_rows * 3 // 4)
+        self.snapshots -= self.snapshots // 2
         self.pages = max(self.min_pages, self.pages * 3 // 4)
         self.prefill_tokens = min(self.prefill_tokens, max(_MIN_PREFILL_TOKENS, self.prefill_tokens // 2))
-        return (self.pages, self.max_rows, self.prefill_tokens) != before
+        return (self.pages, self.max_rows, self.prefill_tokens, self.snapshots) != before
+
+
+def _divide_cache(cache_tokens: int, workload: Workload, state_tokens: int) -> tuple[int, int, int]:
+    """Return a hybrid model's tokens of KV, rows and snapshots. KV and states get the same share of their demand."""
+    kv_demand = paged_cache_demand(workload)
+    kv_tokens = cache_tokens * kv_demand // (kv_demand + state_demand(workload) * state_tokens)
+    kv_tokens = min(kv_demand, max(kv_tokens, pages_for(workload.longest_sequence) * PAGE_TOKENS))
+    wanted = workload.samples_at_once + snapshot_demand(workload)
+    states = min(wanted, (cache_tokens - kv_tokens) // state_tokens)
+    snapshots = max(1, states * snapshot_demand(workload) // wanted)
+    return kv_tokens, max(1, states - snapshots), snapshots
 
 
 class CudaEngine:
@@ -72,7 +104,7 @@ class CudaEngine:
         """Create an engine. `on_retry` gets a message for each out-of-memory retry. With None, nothing is retried."""
         self._state = state
         self._on_retry = on_retry
-        self._scheduler = Scheduler(state.pages, state.max_rows, state.lengths)
+        self._scheduler = Scheduler(state.pages, state.max_rows, state.lengths, state.snapshots)
         self._cache: PagedKVCache | None = None
 
     @property
@@ -125,12 +157,12 @@ class CudaEngine:
             # Free the memory outside the `except` block, whose traceback would keep the old cache alive.
             self._cache = None
             state.runner.drop_graphs()
-            self._scheduler.restart(state.pages, state.max_rows)
+            self._scheduler.restart(state.pages, state.max_rows, state.snapshots)
             torch.cuda.empty_cache()
 
         if retries and self._on_retry:
             logger.info("sampling succeeded at retry %d", retries)
-            advice = f"set rollout.cache_tokens to {state.pages * PAGE_TOKENS:,}"
+            advice = f"set rollout.cache_tokens to {state.cache_tokens:,}"
             if state.pages == state.min_pages:
                 advice += f" and train.micro_batch_tokens to {state.prefill_tokens:,}"
             self._on_retry(
@@ -144,5 +176,7 @@ class CudaEngine:
         runner = self._state.runner
         if self._cache is None:
             self._cache = runner.allocate_cache(self._state.pages)
+            if self._state.snapshots:
+                self._cache.states = runner.allocate_states(self._state.max_rows + self._state.snapshots)
         runner.prefill(self._cache, self._scheduler.schedule(), self._state.prefill_tokens)
         return runner.decode(self._cache, self._scheduler.running)

@@ -32,12 +32,14 @@ class StepOutput(NamedTuple):
 class DecodeGraphs:
     """A cache of CUDA graphs that share one memory pool."""
 
-    def __init__(self, state: Sequence[Tensor]) -> None:
+    def __init__(self, state: Sequence[Tensor], is_trial: Tensor) -> None:
         """Create an empty cache. `state` has the buffers that a step changes, which are restored after a capture.
 
-        The KV cache need not be among them, because writing the same KV twice is harmless.
+        The KV cache need not be among them, because writing the same KV twice is harmless. Recurrent states are too
+        large to restore, so a step must not write them while the boolean `is_trial` is set, as it is during a capture.
         """
         self._state = state
+        self._is_trial = is_trial
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(state[0].device)
@@ -46,7 +48,11 @@ class DecodeGraphs:
         """Run `step` `times` times. All calls with the same `key` must pass a `step` that launches the same kernels."""
         if key not in self._graphs:
             logger.debug("capturing the CUDA graph for %s", key)
-            self._graphs[key] = self._capture(step)
+            self._is_trial.fill_(True)
+            try:
+                self._graphs[key] = self._capture(step)
+            finally:
+                self._is_trial.fill_(False)
         for _ in range(times):
             self._graphs[key].replay()
 

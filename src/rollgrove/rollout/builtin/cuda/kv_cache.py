@@ -17,7 +17,9 @@ from rollgrove.model.cuda import flash_attention
 from rollgrove.model.cuda.inputs import PAGE_TOKENS, PagedLayerKV
 from rollgrove.model.cuda.inspection import AttentionShape
 from rollgrove.model.cuda.operators import FLASH_ATTENTION, Operators
+from rollgrove.model.recurrent.interface import Recurrence
 from rollgrove.model.upload import upload
+from rollgrove.rollout.builtin.cuda.recurrent_states import RecurrentStates
 from rollgrove.rollout.builtin.cuda.scheduler import Prefill
 
 
@@ -43,6 +45,8 @@ class PagedKVCache:
         ]
         pointers = np.array([(layer.keys.data_ptr(), layer.values.data_ptr()) for layer in self.layers], np.int64)
         addresses.copy_(upload(pointers, addresses.device))
+        self.states: RecurrentStates | None = None
+        """The recurrent states of a hybrid model, which live as long as its KV."""
 
     def copy_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
         """Copy the KV of each (source, target) pair of pages, in all layers."""
@@ -75,6 +79,7 @@ class PrefillLayout:
         self._query_lengths = [len(prefill.tokens) - prefill.start for prefill in prefills]
         new_slots = [slots[prefill.start :] for slots, prefill in zip(self._slots, prefills, strict=True)]
         self._new_slots = upload(np.concatenate(new_slots), self._device)
+        self.recurrence = cache.states.for_prefill(prefills) if cache.states else None
 
     @cached_property
     def _varlen(self) -> flash_attention.VarlenAttention:
@@ -101,11 +106,19 @@ class PrefillLayout:
 class DecodeLayout:
     """The attention of one decode step, with one new token in each row. A padding or finished row has length 0."""
 
-    def __init__(self, cache: PagedKVCache, page_table: Tensor, lengths: Tensor, operators: Operators) -> None:
+    def __init__(
+        self,
+        cache: PagedKVCache,
+        page_table: Tensor,
+        lengths: Tensor,
+        operators: Operators,
+        recurrence: Recurrence | None,
+    ) -> None:
         """Create the layout. `page_table` is [rows, pages]. `lengths` is [rows], and includes the new token."""
         self._layers = iter(cache.layers)
         self._page_table = page_table
         self._lengths = lengths
+        self.recurrence = recurrence
         self._operators = operators
         positions = (lengths - 1).clamp(min=0)
         pages = page_table.gather(1, (positions // PAGE_TOKENS)[:, None])[:, 0]

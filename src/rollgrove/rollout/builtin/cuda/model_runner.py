@@ -12,12 +12,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rollgrove.model.cuda.inputs import SamplingBatch, padded_rows, pages_for
+from rollgrove.model.cuda.inputs import ZERO_STATE_SLOT, SamplingBatch, padded_rows, pages_for
 from rollgrove.model.cuda.inspection import attention_shapes
 from rollgrove.model.cuda.policy import CudaPolicy
+from rollgrove.model.recurrent.sizes import RecurrentSizes
 from rollgrove.model.upload import upload
 from rollgrove.rollout.builtin.cuda.graphs import DecodeGraphs, StepOutput
 from rollgrove.rollout.builtin.cuda.kv_cache import DecodeLayout, PagedKVCache, PrefillLayout
+from rollgrove.rollout.builtin.cuda.recurrent_states import RecurrentStates
 from rollgrove.rollout.builtin.cuda.scheduler import DECODE_STEPS, Prefill, Schedule, Sequence
 
 # This is more than any vocabulary has, and fits the kernels' integers.
@@ -36,6 +38,8 @@ class _RowState(NamedTuple):
     """A row is active while it has generated fewer tokens than this. A stop token sets it to 0."""
     seeds: Tensor
     top_k: Tensor
+    state_slots: Tensor
+    """The slot of the recurrent state, in a hybrid model."""
 
 
 class ModelRunner:
@@ -53,6 +57,8 @@ class ModelRunner:
         vocabulary = len(self._head.compute_weight)
         rows = padded_rows(max_rows)
         self._addresses = torch.zeros(len(self._shapes), 2, dtype=torch.int64, device=device)
+        self._states_address = torch.zeros(1, dtype=torch.int64, device=device)
+        self._is_trial = torch.zeros(1, dtype=torch.bool, device=device)
         self._is_stop_token = upload(np.isin(np.arange(vocabulary), list(stop_ids)), device)
         self._integers = torch.zeros(len(_RowState._fields), rows, dtype=torch.int64, device=device)
         self._floats = torch.zeros(2, rows, device=device)  # temperature and top-p
@@ -68,11 +74,16 @@ class ModelRunner:
     def drop_graphs(self) -> None:
         """Free the CUDA graphs' memory. They are captured again when they are needed."""
         state = [self._integers, self._step_number, self._results]
-        self._graphs = DecodeGraphs(state) if self._policy.features.graphs else None
+        self._graphs = DecodeGraphs(state, self._is_trial) if self._policy.features.graphs else None
 
     def allocate_cache(self, pages: int) -> PagedKVCache:
         """Return a new KV cache. It replaces any earlier one, which must no longer be used."""
         return PagedKVCache(pages, self._shapes, self._policy.dtype, self._addresses)
+
+    def allocate_states(self, slots: int) -> RecurrentStates:
+        """Return the memory for a hybrid model's recurrent states. It too replaces any earlier one."""
+        state_size = RecurrentSizes.from_config(self._policy.model.config).state_size
+        return RecurrentStates(slots, state_size, self._states_address)
 
     def prefill(self, cache: PagedKVCache, schedule: Schedule, max_tokens: int) -> None:
         """Write the KV of the scheduled prefills to the cache, in passes of at most `max_tokens` tokens."""
@@ -82,6 +93,8 @@ class ModelRunner:
             self._policy.hidden(tokens, positions, PrefillLayout(cache, prefills, self._policy.operators))
         if schedule.page_copies:
             cache.copy_pages(schedule.page_copies)
+        if cache.states and schedule.state_copies:
+            cache.states.copy(schedule.state_copies)
 
     def decode(self, cache: PagedKVCache, sequences: list[Sequence]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
         """Make up to `DECODE_STEPS` steps, and return the tokens and their log-probs, each as [sequences, steps].
@@ -119,7 +132,7 @@ class ModelRunner:
         self._page_table[: len(sequences), :pages] = upload(page_table, self._device)
         self._step_number.zero_()
 
-        _, _, generated, limits, _, top_k = integers
+        _, _, generated, limits, _, top_k, _ = integers
         _, top_p = floats
         steps = min(DECODE_STEPS, int((limits - generated).max()))
         truncates = bool(top_k.any() or (top_p < 1).any())
@@ -132,7 +145,11 @@ class ModelRunner:
         temperature, top_p = self._floats[:, :rows]
         active = state.generated < state.limits
         lengths = torch.where(active, state.positions + 1, 0)
-        layout = DecodeLayout(cache, self._page_table[:rows, :pages], lengths, operators)
+        recurrence = None
+        if cache.states:
+            targets = state.state_slots.masked_fill(self._is_trial | ~active, ZERO_STATE_SLOT)
+            recurrence = cache.states.for_decode(state.state_slots, targets, operators)
+        layout = DecodeLayout(cache, self._page_table[:rows, :pages], lengths, operators, recurrence)
         hidden = self._policy.hidden_on_device(self._integers[:2, :rows], layout)
         logits = self._head.logits(hidden, out=self._logits[:rows])
         batch = SamplingBatch(temperature, top_p, state.top_k, state.seeds, state.generated)
@@ -156,17 +173,19 @@ def _integer_state(sequence: Sequence) -> tuple[int, ...]:
     sampling = sequence.sampling
     position = len(sequence.prompt) + generated - 1
     top_k = min(sampling.top_k or 0, _MAX_TOP_K)
-    return last_token, position, generated, sampling.max_new_tokens, sequence.seed, top_k
+    return last_token, position, generated, sampling.max_new_tokens, sequence.seed, top_k, sequence.state_slot
 
 
 def _split_into_passes(prefills: list[Prefill], max_tokens: int) -> Iterator[list[Prefill]]:
     """Pack the prefills, in order, into passes of at most `max_tokens` new tokens. A long one spans several passes."""
     batch: list[Prefill] = []
     room = max_tokens  # the tokens that still fit in this pass
-    for tokens, start, pages in prefills:
+    for tokens, start, pages, states in prefills:
         while start < len(tokens):
             stop = min(len(tokens), start + room)
-            batch.append(Prefill(tokens[:stop], start, pages))
+            batch.append(Prefill(tokens[:stop], start, pages, states))
+            if states:  # the next pass continues from the state that this one leaves
+                states = states._replace(initial=states.own)
             room -= stop - start
             start = stop
             if not room:

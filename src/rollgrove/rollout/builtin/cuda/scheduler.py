@@ -15,9 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 from rollgrove.model.attention.prefix_tree import Indices
-from rollgrove.model.cuda.inputs import PAGE_TOKENS, pages_for
+from rollgrove.model.cuda.inputs import PAGE_TOKENS, ZERO_STATE_SLOT, pages_for
 from rollgrove.rollout.builtin.cuda.length_forecast import LengthStatistics
 from rollgrove.rollout.builtin.cuda.page_pool import PagePool, page_hashes
+from rollgrove.rollout.builtin.cuda.state_pool import PrefillStates, StatePool
 from rollgrove.rollout.requests import RequestState, SampleState
 
 DECODE_STEPS = 16
@@ -39,6 +40,10 @@ class Sequence:
         """The page table: the ids of its pages, in token order. It is empty while the sequence waits."""
         self.has_current_kv = True
         """False if the weights have changed while it ran. Its pages must then not enter the prefix cache."""
+        self.state_slot = ZERO_STATE_SLOT
+        """The slot of its recurrent state, while it runs in a hybrid model."""
+        self.reusable_pages: int | None = None
+        """In a hybrid model, the number of its pages up to its last snapshot. No other sequence can use later ones."""
 
     def computed_tokens(self) -> Indices:
         """Return the tokens whose KV is in the cache while the sequence runs, which are all but the last."""
@@ -60,28 +65,36 @@ class Prefill(NamedTuple):
     tokens: Indices
     start: int
     pages: list[int]
+    states: PrefillStates | None = None
+    """The slots of the recurrent states, in a hybrid model."""
 
 
 @dataclass
 class Schedule:
-    """The work to do before the running sequences can decode: first the prefills, then the page copies."""
+    """The work to do before the running sequences can decode: first the prefills, then the copies."""
 
     prefills: list[Prefill] = field(default_factory=list)
     """The prefills, in order. One may read pages that an earlier one writes."""
     page_copies: list[tuple[int, int]] = field(default_factory=list)
     """(source, target) pairs. Samples can't share a prompt's last, partly filled page, since each one writes to it."""
+    state_copies: list[tuple[int, int]] = field(default_factory=list)
+    """(source, target) pairs of the slots of recurrent states."""
 
 
 class Scheduler:
     """The waiting queue and the running batch of one engine. It assigns the pages of the KV cache."""
 
-    def __init__(self, pages: int, max_rows: int, lengths: LengthStatistics) -> None:
-        """Create a scheduler for a cache of `pages` pages, which runs at most `max_rows` sequences at once."""
+    def __init__(self, pages: int, max_rows: int, lengths: LengthStatistics, snapshots: int = 0) -> None:
+        """Create a scheduler for a cache of `pages` pages, which runs at most `max_rows` sequences at once.
+
+        A hybrid model has a recurrent state for each of those, and at least one more for `snapshots`.
+        """
         self.running: list[Sequence] = []
         self.has_cached_turns = False
         """Whether the prefix cache has finished turns of episodes, which their next turns can reuse."""
         self._waiting: deque[Sequence] = deque()
         self._pool = PagePool(pages)
+        self._states = StatePool(max_rows + snapshots) if snapshots else None
         self._max_running = max_rows
         self._length_statistics = lengths
 
@@ -124,16 +137,19 @@ class Scheduler:
     def weights_changed(self) -> None:
         """Clear the prefix cache. Running sequences continue with their old KV, but no other sequence reuses it."""
         self._pool.clear_cache()
+        if self._states:
+            self._states.clear_snapshots()
         self.has_cached_turns = False
         for sequence in self.running:
             sequence.has_current_kv = False
 
-    def restart(self, pages: int, max_rows: int) -> None:
+    def restart(self, pages: int, max_rows: int, snapshots: int = 0) -> None:
         """Preempt every sequence, and continue with an empty cache of `pages` pages."""
         self._waiting.extendleft(reversed(self.running))
         self.running = []
         self.has_cached_turns = False
         self._pool = PagePool(pages)
+        self._states = StatePool(max_rows + snapshots) if snapshots else None
         self._max_running = max_rows
 
     def _allocate_for_running(self) -> bool:
@@ -166,13 +182,18 @@ class Scheduler:
         forecast.add(num_generated, max_new_tokens)
         # "Growth" is the number of pages that the running sequences will need in addition to those that they have.
         worst_case_growth = sum(sequence.pages_at_max_length() - len(sequence.pages) for sequence in self.running)
-        last_page_by_tokens: dict[bytes, int] = {}
+        first_by_tokens: dict[bytes, Prefill] = {}
 
         while self._waiting and len(self.running) < self._max_running:
             sequence = self._waiting[0]
             tokens = sequence.computed_tokens()
             hashes = page_hashes(tokens)
-            cached_pages = self._pool.cached_prefix(hashes)
+            # A hybrid model computes at least one token, which writes its own state.
+            usable_hashes = hashes[: (len(tokens) - 1) // PAGE_TOKENS] if self._states else hashes
+            cached_pages = self._pool.cached_prefix(usable_hashes)
+            num_matched = len(cached_pages)
+            if self._states:
+                del cached_pages[self._states.resumable_pages(hashes[:num_matched]) :]
             num_pages = sequence.pages_for_next_steps()
 
             # A cached page that no sequence uses counts as free, so only the pages that are in use cost nothing.
@@ -189,11 +210,15 @@ class Scheduler:
             self._pool.share(cached_pages)
             sequence.pages = cached_pages + self._pool.allocate(num_pages - len(cached_pages))
             sequence.has_current_kv = True
-            self._pool.add_to_cache(hashes, sequence.pages)
+            self._pool.add_to_cache(usable_hashes, sequence.pages)
 
-            num_cached_tokens = len(cached_pages) * PAGE_TOKENS
-            if num_cached_tokens < len(tokens):
-                _add_prefill_or_copy(schedule, Prefill(tokens, num_cached_tokens, sequence.pages), last_page_by_tokens)
+            states = None
+            if self._states:
+                states = self._states.admit(usable_hashes, len(cached_pages), num_matched)
+                sequence.state_slot = states.own
+                sequence.reusable_pages = len(usable_hashes)
+            prefill = Prefill(tokens, len(cached_pages) * PAGE_TOKENS, sequence.pages, states)
+            _add_prefill_or_copy(schedule, prefill, first_by_tokens)
 
     def _retire(self, sequence: Sequence) -> None:
         """Free the pages of a sequence that will not run again."""
@@ -205,26 +230,34 @@ class Scheduler:
     def _release(self, sequence: Sequence, keep_cached: bool) -> None:
         """Free the sequence's pages. With `keep_cached`, its full pages stay in the prefix cache until evicted."""
         if keep_cached and sequence.has_current_kv:
-            self._pool.add_to_cache(page_hashes(sequence.computed_tokens()), sequence.pages)
+            self._pool.add_to_cache(page_hashes(sequence.computed_tokens())[: sequence.reusable_pages], sequence.pages)
+        if self._states:
+            self._states.release(sequence.state_slot)
         self._pool.release(sequence.pages)
         sequence.pages = []
 
 
-def _add_prefill_or_copy(schedule: Schedule, prefill: Prefill, last_page_by_tokens: dict[bytes, int]) -> None:
+def _add_prefill_or_copy(schedule: Schedule, prefill: Prefill, first_by_tokens: dict[bytes, Prefill]) -> None:
     """Add `prefill` to the schedule, or a page copy if an identical sequence computes the only missing page.
 
-    `last_page_by_tokens` maps the tokens of each sequence that is already in this schedule to its last page.
+    `first_by_tokens` maps the tokens of each sequence that is already in this schedule to the first such prefill.
     """
-    tokens, start, pages = prefill
-    last_page = pages[(len(tokens) - 1) // PAGE_TOKENS]
-    source_page = last_page_by_tokens.setdefault(tokens.tobytes(), last_page)
-    is_duplicate = source_page != last_page
+    tokens, start, pages, states = prefill
+    if start == len(tokens):
+        if states:  # the prompt is a single token
+            schedule.state_copies.append((ZERO_STATE_SLOT, states.own))
+        return
+    last_page = (len(tokens) - 1) // PAGE_TOKENS
+    first = first_by_tokens.setdefault(tokens.tobytes(), prefill)
     # The identical sequence's full pages are usually cached, but one may have been evicted since it was admitted.
-    lacks_only_last_page = len(tokens) - start < PAGE_TOKENS
-    if is_duplicate and lacks_only_last_page:
-        schedule.page_copies.append((source_page, last_page))
-    else:
+    # A page that enters the prefix cache is never copied, since a later prefill may read it before the copies are made.
+    cached_pages = last_page if states else len(tokens) // PAGE_TOKENS
+    if first is prefill or start < cached_pages * PAGE_TOKENS:
         schedule.prefills.append(prefill)
+        return
+    schedule.page_copies.append((first.pages[last_page], pages[last_page]))
+    if states and first.states:
+        schedule.state_copies.append((first.states.own, states.own))
 
 
 def _generated_and_limits(sequences: list[Sequence]) -> tuple[Indices, Indices]:
