@@ -13,7 +13,7 @@ from rollgrove.config.model import ModelConfig
 from rollgrove.model.loading.find import find_model
 from rollgrove.utils.images import ImageFile
 
-_SPECIAL = ["<eos>", "<user>", "<assistant>", "<boi>", "<eoi>", "<soft>", "<audio>", "<|video|>"]
+_SPECIAL = ["<eos>", "<user>", "<assistant>", "<boi>", "<eoi>", "<soft>", "<audio>", "<boa>", "<eoa>", "<|video|>"]
 _SPECIAL += ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
 _SPECIAL += ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 IDS = {token: index for index, token in enumerate(_SPECIAL)}
@@ -136,7 +136,7 @@ VISION = {
                 "hidden_size_per_layer_input": 8,
             },
             "vision_config": _SIGLIP
-            | {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 2, "pooling_kernel_size": 1}
+            | {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 2, "pooling_kernel_size": 2}
             | {"position_embedding_size": 128},
             "image_token_id": IDS["<soft>"],
             "video_token_id": IDS["<|video|>"],
@@ -145,7 +145,7 @@ VISION = {
             "eoi_token_id": IDS["<eoi>"],
         },
         "<soft>",
-        {"image_processor_type": "Gemma4ImageProcessor", "patch_size": 2, "pooling_kernel_size": 1}
+        {"image_processor_type": "Gemma4ImageProcessor", "patch_size": 2, "pooling_kernel_size": 2}
         | {"max_soft_tokens": 70},
         {},
     ),
@@ -160,6 +160,7 @@ def vision_tokenizer(marker):
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(_SPECIAL)
     gemma_tokens = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<soft>"}
+    gemma_tokens |= {"boa_token": "<boa>", "eoa_token": "<eoa>", "audio_token": "<audio>"}
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=backend,
         eos_token="<eos>",

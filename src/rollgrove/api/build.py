@@ -189,7 +189,9 @@ class RunBuilder:
         async def send_weights(replicas: Sequence[SamplerReplica], dtypes: Dtypes) -> None:
             await replicas[0].load_weights(await learner.gather_weights(dtypes))
 
-        return BuiltinBackend(1, start_replica, send_weights, learner, spec.model, spec.dtype)
+        return BuiltinBackend(
+            1, start_replica, send_weights, learner, spec.model, spec.dtype, spec.config.model.train_vision
+        )
 
     def _vllm_backend(self, learner: LearnerDriver) -> VllmBackend:
         preflight = self.preflight

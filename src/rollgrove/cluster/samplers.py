@@ -110,5 +110,9 @@ def ray_rollout_backend(
         await worker_group.call_all(lambda _, actor: actor.load_own.remote(dtypes))
 
     if num_dedicated:
-        return BuiltinBackend(num_dedicated, start, send_to_dedicated, learner, spec.model, spec.dtype)
-    return BuiltinBackend(worker_group.size, start, send_to_colocated, learner, spec.model, spec.dtype)
+        return BuiltinBackend(
+            num_dedicated, start, send_to_dedicated, learner, spec.model, spec.dtype, spec.config.model.train_vision
+        )
+    return BuiltinBackend(
+        worker_group.size, start, send_to_colocated, learner, spec.model, spec.dtype, spec.config.model.train_vision
+    )

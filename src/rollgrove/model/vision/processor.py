@@ -16,7 +16,6 @@ from transformers import (
     BatchFeature,
     PreTrainedConfig,
     PreTrainedTokenizerBase,
-    ProcessorMixin,
 )
 
 from rollgrove.errors import InputError
@@ -154,29 +153,29 @@ def load_processor(
 ) -> Any:
     """Return the processor in a model's files, without its parts for video and audio, which need further packages."""
     if type(config) not in PROCESSOR_MAPPING:
-        return AutoProcessor.from_pretrained(path, trust_remote_code=trust_remote_code)  # type: ignore[no-untyped-call]
+        return AutoProcessor.from_pretrained(path, trust_remote_code=trust_remote_code)
 
-    processor_class = PROCESSOR_MAPPING[type(config)]
+    processor_class: Any = PROCESSOR_MAPPING[type(config)]
     stored, _ = processor_class.get_processor_dict(path)
     arguments = {
         name: value for name, value in (stored | dict(settings)).items() if name in _own_names(processor_class)
     }
     arguments |= dict.fromkeys(processor_class.get_attributes())
     arguments["tokenizer"] = copy.deepcopy(tokenizer)  # some processors add tokens to it
-    arguments["image_processor"] = AutoImageProcessor.from_pretrained(  # type: ignore[no-untyped-call]
+    arguments["image_processor"] = AutoImageProcessor.from_pretrained(
         path, trust_remote_code=trust_remote_code, **settings
     )
     return _build_processor(processor_class, arguments)
 
 
-def _build_processor(processor_class: type[ProcessorMixin], arguments: dict[str, Any]) -> Any:
+def _build_processor(processor_class: Any, arguments: dict[str, Any]) -> Any:
     processor = _allowing_missing_parts(processor_class)(**arguments)
     processor.rebuild = (_build_processor, (processor_class, arguments))
     return processor
 
 
 @functools.cache
-def _allowing_missing_parts(processor_class: type[ProcessorMixin]) -> Any:
+def _allowing_missing_parts(processor_class: Any) -> Any:
     """Return a subclass that accepts None for a part. A pickle can't name it, so it holds the way to build it."""
     methods = {"check_argument_for_proper_class": lambda *_: None, "__reduce__": lambda self: self.rebuild}
     return type(processor_class.__name__, (processor_class,), methods)

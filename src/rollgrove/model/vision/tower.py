@@ -36,9 +36,10 @@ def use_stock_attention(view: PreTrainedModel) -> None:
     """Give the towers of a view their own attention back. Ours serves only the decoder."""
     decoder = set(text_backbone(view).modules())
     for module in view.modules():
-        is_tower = isinstance(module, PreTrainedModel) and decoder.isdisjoint(module.modules())
-        if is_tower and module.config is not view.config:
-            module.config._attn_implementation = "sdpa" if module._supports_sdpa else "eager"  # type: ignore[union-attr]
+        if not isinstance(module, PreTrainedModel) or module.config is view.config:
+            continue
+        if decoder.isdisjoint(module.modules()):
+            module.config._attn_implementation = "sdpa" if module._supports_sdpa else "eager"
 
 
 class _ReachedDecoder(Exception):
