@@ -14,10 +14,10 @@ from pathlib import Path
 import psutil
 from phases import PHASES
 from trainers import Job
-from workloads import MODEL, WORKLOADS, save_random_model
+from workloads import MODEL, VISION_MODEL, WORKLOADS, save_random_model
 
 # TRL's fastest micro-batch sizes on the machine of docs/performance.md. To find yours, give --trl-micro-batch several.
-TRL_MICRO_BATCH = {"short": 4, "reasoning": 2, "long-prompt": 2, "arithmetic": 8}
+TRL_MICRO_BATCH = {"short": 4, "reasoning": 2, "long-prompt": 2, "arithmetic": 8, "images": 4}
 QWEN_1_5B_SHAPE = {
     "hidden_size": 1536,
     "intermediate_size": 8960,
@@ -129,11 +129,13 @@ def compare(options: argparse.Namespace, model: str) -> None:
     phase_rows = []
     generation_rows = []
     for name in options.workloads:
-        job = Job("rollgrove", name, WORKLOADS[name].steps or options.steps, options.device, model)
+        workload = WORKLOADS[name]
+        model_path = VISION_MODEL if workload.has_images else model
+        job = Job("rollgrove", name, workload.steps or options.steps, options.device, model_path)
         ours, trl = measure_trainers(job, options)
         comparison_rows.append(comparison_row(name, ours, trl))
         phase_rows.append(phase_row(name, ours))
-        if options.vllm and not WORKLOADS[name].steps:
+        if options.vllm and not workload.steps:
             vllm_run = run(replace(job, trainer="vllm", vllm=options.vllm), options.threads)
             generation_rows.append(generation_row(name, ours, summarize(name, [vllm_run])))
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from peak_memory import peak_resident_bytes
-from workloads import MODEL, WORKLOADS, Workload
+from workloads import MODEL, PROCESSOR_KWARGS, WORKLOADS, Workload
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,8 @@ def run_rollgrove(job: Job, workload: Workload, output: str) -> dict:
         "rollout": {"samples_per_prompt": workload.samples, "max_new_tokens": workload.new_tokens},
         "train": {"steps": job.steps, "prompts_per_step": workload.prompts, "lr": workload.lr},
     }
+    if workload.has_images:
+        config["model"]["processor_kwargs"] = PROCESSOR_KWARGS
     data = {"data.train": workload.rows(job.steps)}
     user_objects = collect_user_objects(model=None, tokenizer=None, data=data, reward=workload.reward)
     user_objects.callback = StepRecorder()
@@ -100,8 +102,16 @@ def run_vllm(job: Job, workload: Workload, output: str) -> dict:
 def run_trl(job: Job, workload: Workload, output: str) -> dict:
     import torch
     from datasets import Dataset
-    from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+    from transformers import (
+        AutoModelForCausalLM,
+        AutoModelForImageTextToText,
+        AutoProcessor,
+        AutoTokenizer,
+        TrainerCallback,
+    )
     from trl import GRPOConfig, GRPOTrainer
+
+    from rollgrove.model.vision.tower import vision_weights
 
     steps = []
     eos_token_id = AutoTokenizer.from_pretrained(job.model).eos_token_id
@@ -141,9 +151,16 @@ def run_trl(job: Job, workload: Workload, output: str) -> dict:
         report_to="none",
         disable_tqdm=True,
     )
-    model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32)
+    processor = None
+    if workload.has_images:
+        processor = AutoProcessor.from_pretrained(job.model, padding_side="left", **PROCESSOR_KWARGS)
+        model = AutoModelForImageTextToText.from_pretrained(job.model, dtype=torch.float32)
+        for weight in vision_weights(model).values():  # as in rollgrove, so that both compute the same gradient
+            weight.requires_grad_(False)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32)
     rows = Dataset.from_list(workload.rows(job.steps))
-    GRPOTrainer(model=model, reward_funcs=reward, args=arguments, train_dataset=rows, callbacks=[Timer()]).train()
+    GRPOTrainer(model, reward, arguments, rows, processing_class=processor, callbacks=[Timer()]).train()
     return {"steps": steps}
 
 

@@ -1,14 +1,20 @@
 """The benchmark's prompts and reward. Prompts differ from each other right after the chat template's opening."""
 
 import hashlib
+import io
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+
+from PIL import Image
 
 from rollgrove.data.builtin import built_in_rows
 from rollgrove.rewards import last_number
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+# One tile of 512 pixels for each image, and not 17.
+PROCESSOR_KWARGS = {"do_image_splitting": False}
 
 _NAMES = [
     "Ada",
@@ -51,6 +57,10 @@ def _ledger(number: int, rng: random.Random) -> str:
     return f"{_NAMES[number % len(_NAMES)]} keeps this ledger. {' '.join(entries)} Describe what happened in it."
 
 
+def _describe_picture(number: int, rng: random.Random) -> str:
+    return f"{_NAMES[number % len(_NAMES)]} drew this picture. Describe it in detail."
+
+
 def text_hash(completion: str, answer: str = "", finish_reason: str = "") -> float:
     """Return a hash of the text in [0, 1). Different completions get different rewards, so no group is skipped."""
     return int.from_bytes(hashlib.sha256(completion.encode()).digest()[:4]) / 2**32
@@ -89,6 +99,8 @@ class Workload:
     lr: float = 1e-6
     steps: int | None = None
     """A fixed number of steps, for a workload in which the model learns. Its steps differ, so their sum is reported."""
+    has_images: bool = False
+    """Whether each prompt has an image of its own, which is seen only once. The vision tower is frozen."""
 
     @property
     def skips_nothing(self) -> bool:
@@ -96,7 +108,11 @@ class Workload:
 
     def rows(self, steps: int) -> list[dict]:
         pairs = self.questions(steps * self.prompts)
-        return [{"prompt": [{"role": "user", "content": text}], "answer": answer} for text, answer in pairs]
+        rows = [{"prompt": [{"role": "user", "content": text}], "answer": answer} for text, answer in pairs]
+        if self.has_images:
+            for row, shapes in zip(rows, built_in_rows("builtin:shapes/train"), strict=False):
+                row["image"] = Image.open(io.BytesIO(shapes["image"]))
+        return rows
 
 
 WORKLOADS = {
@@ -105,6 +121,9 @@ WORKLOADS = {
     "long-prompt": Workload(prompts=2, samples=8, new_tokens=32, questions=_generated_questions(_ledger)),
     "arithmetic": Workload(
         prompts=8, samples=8, new_tokens=16, questions=_sums_and_products, reward=arithmetic_reward, lr=2e-5, steps=8
+    ),
+    "images": Workload(
+        prompts=2, samples=8, new_tokens=16, questions=_generated_questions(_describe_picture), has_images=True
     ),
 }
 

@@ -46,6 +46,8 @@ def with_other_models(inputs: RunInputs, *, for_target: bool = False, has_tokeni
         else:
             notices.append(f"a tokenizer is missing, so the vocabulary of {model.key} was not checked.")
         notices += _same_model_notices(model, inputs)
+        if policy.image_processor is not None:
+            model = model.with_images_of(policy, config.model)
         models[role] = model
     return replace(inputs, other_models=models, notices=[*inputs.notices, *notices])
 

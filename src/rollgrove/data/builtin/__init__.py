@@ -8,6 +8,7 @@ from rollgrove.data.builtin.arithmetic import Rows, arithmetic, arithmetic_with_
 from rollgrove.data.builtin.json_objects import json_objects
 from rollgrove.data.builtin.large_sums import calculator_demonstrations, large_sums
 from rollgrove.data.builtin.mostly_solved import mostly_solved_rows
+from rollgrove.data.builtin.shapes import shapes, shapes_with_shuffled_images
 
 _NUM_TEST_ROWS = 64
 
@@ -26,6 +27,8 @@ _DATASETS: dict[str, Callable[[str], Rows]] = {
     "calculator-sft": partial(_random_split, calculator_demonstrations),
     "json": partial(_random_split, json_objects),
     "mostly-solved": mostly_solved_rows,
+    "shapes": shapes,
+    "shapes-shuffled": shapes_with_shuffled_images,
 }
 BUILT_IN = [f"builtin:{name}/{split}" for name in _DATASETS for split in ("train", "test")]
 

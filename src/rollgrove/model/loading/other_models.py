@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
@@ -27,6 +27,7 @@ from rollgrove.model.loading.source import ModelSource
 from rollgrove.model.loading.value_head import add_value_head, is_classifier, read_score_head
 from rollgrove.model.lora import Adapter, find_adapter
 from rollgrove.model.views import frozen_view
+from rollgrove.model.vision.processor import reads_images
 
 Role = Literal["teacher", "reference", "critic"]
 KEYS: Mapping[Role, str] = {"teacher": "teacher.path", "reference": "algorithm.kl_reference", "critic": "critic.path"}
@@ -57,6 +58,24 @@ class OtherModel:
     @property
     def has_score_head(self) -> bool:
         return not self.source.has_lm_head
+
+    def with_images_of(self, policy: ModelSource, settings: ModelConfig) -> Self:
+        """Return the model with its own processor, which must give an image the same tokens as the policy's does."""
+        if not reads_images(self.source.config):
+            raise InputError(
+                f"{self.key} is {self.source.path}, a text model, but the data has images. Use a vision-language model "
+                "of the same family as model.path."
+            )
+        own_settings = settings.model_copy(update={"train_vision": settings.train_vision and self.role == "critic"})
+        with _errors_about(self.key):
+            source = self.source.with_image_processor(own_settings)
+        assert source.image_processor is not None and policy.image_processor is not None
+        if source.image_processor.example_expansions() != policy.image_processor.example_expansions():
+            raise InputError(
+                f"{self.key} is {source.path}, whose processor gives an image other tokens than that of model.path. It "
+                "must read the policy's tokens, so use a model with the same image settings."
+            )
+        return replace(self, source=source)
 
     def adapter(self, policy_adapter: Adapter | None) -> Adapter | None:
         """Return the model's own LoRA adapter. A critic gets a new one like the policy's, and a frozen model none."""

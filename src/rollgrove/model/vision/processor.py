@@ -78,6 +78,10 @@ class ImageProcessor:
         """Return a short text with this many markers, for processing images without their prompt."""
         return _EXAMPLE_WORD + (self.marker + _EXAMPLE_WORD) * num_images
 
+    def example_expansions(self) -> list[str]:
+        """Return the expansions of a small and a large image, for comparing two processors."""
+        return [self._expansion(size)[0] for size in ((224, 168), (1500, 2000))]
+
     def encode(
         self, text: str, files: Sequence[ImageFile], *, add_special_tokens: bool = False
     ) -> tuple[list[int], PromptImages]:
@@ -105,6 +109,8 @@ class ImageProcessor:
             own_tokens = self._tokens_for_sizes(text, [file.size for file in files], add_special_tokens)
             self._expansions_are_right.setdefault(len(files), own_tokens == tokens)
             tokens = own_tokens
+        if files and tokens[-1] == self.placeholder_id:  # a sampler starts to decode from the last token, as text
+            raise ValueError("it ends with an image, but some text must follow")
         return tokens, _place_images(files, np.flatnonzero(np.equal(tokens, self.placeholder_id)), counts)
 
     def _expansion(self, size: tuple[int, int]) -> tuple[str, int]:
