@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from rollgrove.model.device import DeviceTuning, device_tuning
-from rollgrove.model.sizes import ModelSizes
+from rollgrove.model.sizes import LayerSizes, ModelSizes
 from rollgrove.plan.budgets import MULTI_TURN_KV_FACTOR, Workload
 
 BF16 = 2
@@ -63,7 +63,8 @@ class RunShape:
     @property
     def embedding_and_head_parameters(self) -> int:
         num_tables = 1 if self.has_tied_embeddings else 2
-        return min(self.parameters, num_tables * self.embedding_table_parameters)
+        tables = num_tables * self.embedding_table_parameters + self.sizes.per_layer_embedding_parameters
+        return min(self.parameters, tables)
 
     @property
     def decoder_parameters(self) -> int:
@@ -132,10 +133,8 @@ class ComputeMemory:
 
     @property
     def layer_bytes_per_token(self) -> int:
-        """The activations that autograd keeps for one layer: two norms (in fp32), the attention and a gated MLP."""
-        sizes = self.run.sizes
-        others = 2 * sizes.hidden + 3 * sizes.query_width + 4 * sizes.key_width + 4 * sizes.intermediate
-        return 4 * FP32 * sizes.hidden + self.run.compute_dtype_bytes * others
+        """The activations that autograd keeps for the largest layer."""
+        return max(map(self._activation_bytes_per_token, self.run.sizes.by_layer))
 
     def sampling_pass(self, micro_batch_tokens: int) -> int:
         """Return the peak bytes of a prefill, plus the logits of a decode step.
@@ -154,15 +153,30 @@ class ComputeMemory:
         """Return the peak bytes of a forward and backward pass over a micro-batch of `tokens` tokens."""
         run = self.run
         sizes = run.sizes
-        one_layer = tokens * self.layer_bytes_per_token
-        one_layer += (tokens - run.workload.longest_sequence) * self._prompt_copies_per_token
-        if self._autocasts_weights:  # autograd keeps the weights that autocast has made, as it keeps activations
-            one_layer += run.decoder_parameters // sizes.layers * run.compute_dtype_bytes
+        layers = [self._saved_bytes(layer, tokens) for layer in sizes.by_layer]
         if activation_checkpointing:
-            activations = sizes.layers * tokens * FP32 * sizes.hidden + 2 * one_layer
+            activations = sizes.layers * tokens * FP32 * sizes.hidden + 2 * max(layers)
         else:
-            activations = sizes.layers * one_layer
+            activations = sum(layers)
+        # The per-layer inputs of all layers are made at once. They, their norm's input and their gradient are kept.
+        activations += 3 * FP32 * tokens * sizes.layers * sizes.per_layer_input
         return activations + self._lm_head_buffers
+
+    def _saved_bytes(self, layer: LayerSizes, tokens: int) -> int:
+        """Return the bytes that autograd keeps for one layer of a pass over `tokens` tokens."""
+        run = self.run
+        total = tokens * self._activation_bytes_per_token(layer)
+        if layer.has_attention:
+            total += (tokens - run.workload.longest_sequence) * self._prompt_copies_per_token(layer)
+        if self._autocasts_weights:  # autograd keeps the weights that autocast has made, as it keeps activations
+            total += run.decoder_parameters // run.sizes.layers * run.compute_dtype_bytes
+        return total
+
+    def _activation_bytes_per_token(self, layer: LayerSizes) -> int:
+        """Return a layer's activations for one token: two norms (in fp32), the attention and a gated MLP."""
+        hidden = self.run.sizes.hidden
+        others = 2 * hidden + 3 * layer.query_width + 4 * layer.key_width + 4 * layer.intermediate
+        return 4 * FP32 * hidden + self.run.compute_dtype_bytes * others
 
     @property
     def _autocasts_weights(self) -> bool:
@@ -173,16 +187,15 @@ class ComputeMemory:
         """Sampling with torch operators holds about four tensors of the logits' size."""
         return 4 * FP32 * self.run.decode_batch_size * self.run.sizes.vocabulary
 
-    @property
-    def _prompt_copies_per_token(self) -> int:
-        """The bytes of copied prompt keys and values in one layer, for each token of a micro-batch.
+    def _prompt_copies_per_token(self, layer: LayerSizes) -> int:
+        """Return the bytes of copied prompt keys and values in one layer, for each token of a micro-batch.
 
         Attention is computed in blocks of up to `attention_block_tokens` tokens, and each block has its own copy of the
         prompt's keys and values. Blocks are about half full on average, so the result is doubled.
         The CPU's C kernel copies nothing, but only the worker can tell whether that kernel is available.
         """
         run = self.run
-        width = run.sizes.key_width if run.device_tuning.has_grouped_query_sdpa else run.sizes.query_width
+        width = layer.key_width if run.device_tuning.has_grouped_query_sdpa else layer.query_width
         bytes_per_block = 2 * run.workload.longest_prompt * run.compute_dtype_bytes * width
         return 2 * bytes_per_block // run.device_tuning.attention_block_tokens
 
@@ -195,6 +208,8 @@ class ComputeMemory:
         total = 3 * FP32 * num_logits
         if run.trains_embeddings and not run.keeps_gradient_buffers:
             total += 2 * FP32 * run.embedding_table_parameters  # temporary gradients of the head and the embeddings
+        if not run.adapter_parameters:  # their gradient is a whole table, which is then added to their `grad`
+            total += FP32 * run.sizes.per_layer_embedding_parameters
         if run.compute_dtype_bytes < FP32:
             total += run.compute_dtype_bytes * run.embedding_table_parameters  # the head's cast weight
         return total

@@ -293,7 +293,7 @@ def estimate_memory(
         gradients=gradients,
         fsdp_gathered=_fsdp_gathered_bytes(run),
         sampler_replica=sampler_replica,
-        kv_bytes_per_token=2 * run.sizes.layers * run.sizes.key_width * run.compute_dtype_bytes // tensor_parallel,
+        kv_bytes_per_token=run.sizes.kv_width * run.compute_dtype_bytes // tensor_parallel,
         demonstrations=demonstrations,
     )
 
@@ -304,7 +304,8 @@ def _frozen_model_bytes(run: RunShape, quantized: bool) -> int:
         return FP32 * run.embedding_and_head_parameters + run.decoder_parameters * 9 // 16
     # Experts are not cast, since transformers computes them in the precision of their weights.
     bytes_per_weight = FP32 if run.sizes.active_experts else run.compute_dtype_bytes
-    fp32_embeddings = min(run.embedding_and_head_parameters, run.embedding_table_parameters)
+    embeddings = run.embedding_table_parameters + run.sizes.per_layer_embedding_parameters
+    fp32_embeddings = min(run.embedding_and_head_parameters, embeddings)
     return run.parameters * bytes_per_weight + fp32_embeddings * (FP32 - run.compute_dtype_bytes)
 
 

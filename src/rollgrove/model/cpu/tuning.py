@@ -26,8 +26,8 @@ class CpuMemory(ComputeMemory):
         if not run.trains or run.compute_dtype_bytes != FP32 or run.sampler_has_own_weights or run.workload.multi_turn:
             return 0
         sizes = run.sizes
-        linear_outputs = 2 * sizes.hidden + sizes.query_width + 2 * sizes.key_width + 2 * sizes.intermediate
-        return FP32 * sizes.layers * linear_outputs
+        widths = (layer.query_width + 2 * layer.key_width + 2 * layer.intermediate for layer in sizes.by_layer)
+        return FP32 * (2 * sizes.hidden * sizes.layers + sum(widths))
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from rollgrove.model.fast_path import FastPath
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.memory import ComputeMemory, RunShape
 from rollgrove.model.policy import Policy
-from rollgrove.model.sizes import ModelSizes
+from rollgrove.model.sizes import ModelSizes, layer_configs
 
 # Above this head size, the decode kernel's blocks of keys and values don't fit in a GPU's shared memory.
 _MAX_DECODE_HEAD_SIZE = 512
@@ -97,19 +97,23 @@ class CudaFastPath(FastPath):
 
 def expected_fast_path(model: PreTrainedModel, hardware: Hardware) -> CudaFastPath:
     """Return the fast path that the config and the modules of `model` allow. No weights are read."""
-    config = model.config.get_text_config()
-    sizes = ModelSizes.from_config(config)
-    layer = AttentionShape(
-        heads=sizes.heads,
-        key_heads=sizes.key_heads,
-        key_size=sizes.head_size,
-        value_size=getattr(config, "v_head_dim", None) or sizes.head_size,
-        scale=1.0,
-        window=None,
-        softcap=getattr(config, "attn_logit_softcapping", None),
-        has_sinks=any(name.endswith(".sinks") for name, _ in model.named_parameters()),
-    )
-    return select_fast_path(model, [layer], hardware)
+    has_sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
+    layers = zip(ModelSizes.from_config(model.config).by_layer, layer_configs(model.config), strict=True)
+    attention = [
+        AttentionShape(
+            heads=sizes.heads,
+            key_heads=sizes.key_heads,
+            key_size=sizes.head_size,
+            value_size=sizes.value_size,
+            scale=1.0,
+            window=None,
+            softcap=getattr(config, "attn_logit_softcapping", None),
+            has_sinks=has_sinks,
+        )
+        for sizes, config in layers
+        if sizes.has_attention
+    ]
+    return select_fast_path(model, attention, hardware)
 
 
 def select_fast_path(model: PreTrainedModel, attention: Iterable[AttentionShape], hardware: Hardware) -> CudaFastPath:

@@ -13,7 +13,7 @@ from rollgrove.model.cuda.operators import ALL_KERNELS
 from rollgrove.model.cuda.policy import CudaFeatures
 from rollgrove.model.lm_head import chunk_rows
 from rollgrove.model.memory import BF16, FP32, ComputeMemory
-from rollgrove.model.sizes import ModelSizes
+from rollgrove.model.sizes import LayerSizes, ModelSizes
 from rollgrove.plan.budgets import Workload
 
 
@@ -45,22 +45,17 @@ class KernelMemory:
         norms_per_layer = 4 if family.startswith("gemma") else 2
         return cls(sizes, has_head_norms, norms_per_layer, is_lora, trains_embeddings)
 
-    @property
-    def saved_per_token(self) -> int:
-        """The bytes that one layer saves for its backward pass, for each token."""
-        sizes = self.sizes
-        norms = (2 * (FP32 + BF16) + (self.norms_per_layer - 2) * BF16) * sizes.hidden
-        attention = BF16 * 2 * (sizes.query_width + sizes.key_width) + FP32 * sizes.heads
+    def saved_per_token(self, layer: LayerSizes) -> int:
+        """Return the bytes that a layer saves for its backward pass, for each token."""
+        norms = (2 * (FP32 + BF16) + (self.norms_per_layer - 2) * BF16) * self.sizes.hidden
+        attention = BF16 * 2 * (layer.query_width + layer.key_width) + FP32 * layer.heads
         if self.has_head_norms:
-            attention += BF16 * (sizes.query_width + sizes.key_width)
-        return norms + attention + BF16 * 3 * sizes.intermediate
+            attention += BF16 * (layer.query_width + layer.key_width)
+        return norms + attention + BF16 * 3 * layer.intermediate
 
     def forward_pass(self, tokens: int, gathered_keys: int) -> int:
         """Return the peak bytes of a forward pass without a gradient, whose attention gathers `gathered_keys` keys."""
-        sizes = self.sizes
-        residual_stream = (4 * FP32 + 2 * BF16) * sizes.hidden + 4 * FP32 * sizes.head_size
-        attention = BF16 * (tokens * 4 * (sizes.query_width + sizes.key_width) + gathered_keys * 2 * sizes.key_width)
-        return tokens * residual_stream + max(attention, tokens * BF16 * 3 * sizes.intermediate)
+        return max(self._forward_buffers(layer, tokens, gathered_keys) for layer in self.sizes.by_layer)
 
     def training_pass(self, tokens: int, prompt_copies: int, checkpointing: bool) -> int:
         """Return the peak bytes of a forward and backward pass.
@@ -68,26 +63,32 @@ class KernelMemory:
         `prompt_copies` is a number of tokens: attention gathers one copy of the prompt's keys for each sample.
         """
         sizes = self.sizes
-        saved = sizes.layers * self.saved_per_token
+        saved = sum(map(self.saved_per_token, sizes.by_layer))
         if checkpointing:
-            saved = sizes.layers * FP32 * sizes.hidden + self.saved_per_token
+            saved = sizes.layers * FP32 * sizes.hidden + max(map(self.saved_per_token, sizes.by_layer))
+        buffers = max(self._backward_buffers(layer, tokens, prompt_copies) for layer in sizes.by_layer)
         # At the very end the embeddings' gradient is a whole table, which is then added to their `grad`.
         embeddings = FP32 * (sizes.vocabulary + 2 * tokens) * sizes.hidden if self.trains_embeddings else 0
-        return max(tokens * saved + self._backward_buffers(tokens, prompt_copies), embeddings)
+        return max(tokens * saved + buffers, embeddings)
 
-    def _backward_buffers(self, tokens: int, prompt_copies: int) -> int:
-        """Return the peak bytes of the backward pass's temporary tensors."""
+    def _forward_buffers(self, layer: LayerSizes, tokens: int, gathered_keys: int) -> int:
+        residual_stream = (4 * FP32 + 2 * BF16) * self.sizes.hidden + 4 * FP32 * layer.head_size
+        attention = BF16 * (tokens * 4 * (layer.query_width + layer.key_width) + gathered_keys * 2 * layer.key_width)
+        return tokens * residual_stream + max(attention, tokens * BF16 * 3 * layer.intermediate)
+
+    def _backward_buffers(self, layer: LayerSizes, tokens: int, prompt_copies: int) -> int:
+        """Return the peak bytes of the temporary tensors in one layer's backward pass, or in the LM head's."""
         sizes = self.sizes
-        residual_stream = tokens * ((2 * FP32 + 2 * BF16) * sizes.hidden + 4 * FP32 * sizes.head_size)
+        residual_stream = tokens * ((2 * FP32 + 2 * BF16) * sizes.hidden + 4 * FP32 * layer.head_size)
         mlp_tensors = 4 if self.is_lora else 2
-        mlp = tokens * BF16 * mlp_tensors * sizes.intermediate
+        mlp = tokens * BF16 * mlp_tensors * layer.intermediate
 
         # Gathered keys and values, their gradients, and FlashAttention's own gradients of them for each query head.
         gathered = min(gather_limit(tokens), tokens + prompt_copies)
-        attention = gathered * BF16 * (4 * sizes.key_width + 2 * sizes.query_width)
-        attention += tokens * ((FP32 + 2 * BF16) * sizes.query_width + 2 * FP32 * sizes.key_width)
+        attention = gathered * BF16 * (4 * layer.key_width + 2 * layer.query_width)
+        attention += tokens * ((FP32 + 2 * BF16) * layer.query_width + 2 * FP32 * layer.key_width)
         # The same layer's MLP activations are already freed when the backward pass reaches attention.
-        attention -= tokens * BF16 * 3 * sizes.intermediate
+        attention -= tokens * BF16 * 3 * layer.intermediate
 
         rows = min(tokens, chunk_rows(sizes.vocabulary, torch.device("cuda")))
         head = rows * sizes.vocabulary * (FP32 + BF16)

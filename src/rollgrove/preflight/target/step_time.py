@@ -138,7 +138,8 @@ class _StepModel:
         sequences_per_batch = max(1, run.budgets.micro_batch_tokens // (new_tokens + self.prompt_tokens / sharing))
         batches_per_update = math.ceil(samples_per_update / (1 if shape.uses_fallback_path else sequences_per_batch))
 
-        attention_flops = 4 * shape.sizes.layers * shape.sizes.query_width * (self.prompt_tokens + new_tokens / 2)
+        query_widths = sum(layer.query_width for layer in shape.sizes.attention_layers)
+        attention_flops = 4 * query_widths * (self.prompt_tokens + new_tokens / 2)
         attention = tokens_per_update * attention_flops / self._flops_per_second
         matmuls = self._matmul_seconds(tokens_per_update)
         forward = matmuls + attention
