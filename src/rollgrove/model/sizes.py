@@ -1,7 +1,7 @@
 """A model's dimensions, read from its config. Model families use different names for them."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from transformers import PreTrainedConfig
 
@@ -19,6 +19,12 @@ def layer_configs(model_config: PreTrainedConfig) -> list[PreTrainedConfig]:
     if config.is_heterogeneous:
         return list(config.per_layer_config)
     return [config] * _size(config, "num_hidden_layers", default=32)
+
+
+def layer_settings(model_config: PreTrainedConfig, name: str) -> list[Any]:
+    """Return the setting `name` of each decoder layer in which it is set."""
+    values = (getattr(config, name, None) for config in layer_configs(model_config))
+    return [value for value in values if value]
 
 
 @dataclass(frozen=True)
@@ -155,8 +161,10 @@ def _size(config: PreTrainedConfig, *names: str, default: int, layer: int | None
     for name in names:
         value = getattr(config, name, None)
         if isinstance(value, list | tuple):
-            is_by_layer = layer is not None and len(value) == config.num_hidden_layers
-            value = value[layer or 0] if is_by_layer else max(value, default=0)
+            if layer is not None and len(value) == getattr(config, "num_hidden_layers", None):
+                value = value[layer]
+            else:
+                value = max(value, default=0)
         if value:
             return int(value)
     return default

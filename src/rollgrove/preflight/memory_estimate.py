@@ -293,7 +293,8 @@ def estimate_memory(
         gradients=gradients,
         fsdp_gathered=_fsdp_gathered_bytes(run),
         sampler_replica=sampler_replica,
-        kv_bytes_per_token=run.sizes.kv_width * run.compute_dtype_bytes // tensor_parallel,
+        # A purely recurrent model has no KV, and the budgets divide by this number.
+        kv_bytes_per_token=max(1, run.sizes.kv_width * run.compute_dtype_bytes // tensor_parallel),
         demonstrations=demonstrations,
     )
 
