@@ -3,8 +3,9 @@
 Selective checkpointing keeps the expensive results, and recomputes only the cheap operators between them.
 """
 
+import copy
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -13,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rollgrove.model.attention.shared_kv import SHARED_STATES
 
 Results = tuple[Tensor, ...]
 _Handler = Callable[[Callable[[], Results]], Results]
@@ -97,7 +100,23 @@ class _CheckpointedLayer(nn.Module):
         if not torch.is_grad_enabled():
             return self.layer(*args, **kwargs)
         self._before_layer()
-        return checkpoint(self.layer, *args, use_reentrant=False, context_fn=self._context_fn, **kwargs)
+        shared_states = kwargs.get(SHARED_STATES)
+        if shared_states is None:
+            return self._checkpoint(self.layer, *args, **kwargs)
+        del kwargs[SHARED_STATES]
+        # The checkpoint keeps its arguments, so it gets a copy that nobody writes to. The model's own mapping will hold
+        # this layer's keys, which refer to the checkpoint: a cycle that keeps the graph alive if no backward pass runs.
+        output, new_states = self._checkpoint(self._with_shared_states, copy.copy(shared_states), *args, **kwargs)
+        shared_states.update(new_states)
+        return output
+
+    def _checkpoint(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(function, *args, use_reentrant=False, context_fn=self._context_fn, **kwargs)
+
+    def _with_shared_states(self, earlier_states: MutableMapping[Any, Any], *args: Any, **kwargs: Any) -> Any:
+        """Run a layer that may share KV. Return its output, and the shared keys and values after it."""
+        states = copy.copy(earlier_states)
+        return self.layer(*args, **kwargs, **{SHARED_STATES: states}), states
 
     def __getattr__(self, name: str) -> Tensor | nn.Module:
         # Models read attributes of their layers, such as the attention type.

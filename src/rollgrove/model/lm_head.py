@@ -6,6 +6,7 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from rollgrove.model.attention.prefix_tree import Indices
 from rollgrove.model.device import device_tuning
@@ -17,6 +18,15 @@ Targets are the tokens whose log-probs are needed. The outputs are those log-pro
 """
 
 _SIMD_ROWS = 16
+# Most multimodal wrappers, such as Gemma 3's, apply no soft cap to the logits, whatever their text config says.
+_WRAPPERS_THAT_CAP_LOGITS = {"gemma3n", "gemma4", "gemma4_unified"}
+
+
+def logit_softcap(config: PreTrainedConfig) -> float | None:
+    """Return the soft cap that the model's own forward pass applies to its logits, or None."""
+    if config.model_type in _WRAPPERS_THAT_CAP_LOGITS:
+        config = config.get_text_config()
+    return getattr(config, "final_logit_softcapping", None)
 
 
 def chunk_rows(vocabulary: int, device: torch.device) -> int:

@@ -14,11 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from rollgrove.model.attention.interface import QUERY_SLICE, AttentionOptions, masked_attention
 from rollgrove.model.attention.prefix_tree import Indices, PrefixTree, Segment
+from rollgrove.model.attention.sinks import prepend_sink_token, without_sink_token
 from rollgrove.model.device import device_tuning
 from rollgrove.model.upload import upload
 
@@ -42,7 +43,7 @@ class TreeLayout:
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         self._tree = tree
         self._device = device
-        self._mask_cache: dict[tuple[int, int | None], Tensor] = {}
+        self._mask_cache: dict[tuple[int, int | None, bool], Tensor] = {}
 
     @cached_property
     def _ends_and_positions(self) -> Tensor:
@@ -66,7 +67,7 @@ class TreeLayout:
         values = torch.split(value.index_select(0, self._all_key_indices), key_counts)
         queries = torch.split(query, [len(block.queries) for block in self._blocks])
 
-        attend_block = self._attend_with_sdpa if options.is_plain_softmax else self._attend_in_slices
+        attend_block = self._attend_with_sdpa if options.softcap is None else self._attend_in_slices
         outputs = [
             attend_block(index, queries[index], keys[index], values[index], options)
             for index in range(len(self._blocks))
@@ -81,31 +82,25 @@ class TreeLayout:
         window = options.window
         if window is not None and window >= block.longest_sequence:  # it hides nothing in this block
             window = None
-
-        query, key, value = (states.transpose(0, 1).unsqueeze(0) for states in (query, key, value))
-        enable_gqa = device_tuning(self._device).has_grouped_query_sdpa
-        queries_per_kv_head = query.shape[1] // key.shape[1]
-        if not enable_gqa and queries_per_kv_head > 1:  # CUDA's masked kernel needs a KV head for each query head
-            key = key.repeat_interleave(queries_per_kv_head, 1)
-            value = value.repeat_interleave(queries_per_kv_head, 1)
+        has_sinks = options.sinks is not None
+        if options.sinks is not None:
+            query, key, value = prepend_sink_token(query, key, value, options.sinks, options.scale)
 
         is_causal = block.is_one_segment and window is None
         mask: Tensor | None
         if is_causal and len(block.keys) == len(block.queries):
             mask = None
         elif is_causal and query.is_cuda:
-            mask = causal_lower_right(len(block.queries), len(block.keys))
+            mask = causal_lower_right(len(query), len(key))
         else:
-            mask = self._additive_mask(block_index, window, query.dtype)
-        output = scaled_dot_product_attention(
-            query, key, value, mask, is_causal=mask is None, scale=options.scale, enable_gqa=enable_gqa
-        )
-        return output.squeeze(0).transpose(0, 1)
+            mask = self._additive_mask(block_index, window, has_sinks, query.dtype)
+        output = _sdpa(query, key, value, mask, options.scale)
+        return without_sink_token(output) if has_sinks else output
 
     def _attend_in_slices(
         self, block_index: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
-        """Compute one block with a soft cap or attention sinks, which torch's fused attention doesn't support.
+        """Compute one block with a soft cap, which torch's fused attention doesn't support.
 
         The scores are held for one slice of queries at a time, and are recomputed in the backward pass.
         """
@@ -129,18 +124,21 @@ class TreeLayout:
         longest_sequence = int(self._tree.positions[queries].max()) + 1
         return _Block(queries, keys, is_one_segment=len(segments) == 1, longest_sequence=longest_sequence)
 
-    def _additive_mask(self, block_index: int, window: int | None, dtype: torch.dtype) -> Tensor:
+    def _additive_mask(self, block_index: int, window: int | None, has_sinks: bool, dtype: torch.dtype) -> Tensor:
         """Return a block's mask [queries, keys] of 0 and -inf, which all layers share.
 
         With a boolean mask, each layer would keep its own converted copy for the backward pass.
         """
-        if (block_index, window) not in self._mask_cache:
+        cache_key = (block_index, window, has_sinks)
+        if cache_key not in self._mask_cache:
             key_indices = self._key_indices(block_index)
             query_indices = key_indices[-len(self._blocks[block_index].queries) :]
             visible = self._visible(query_indices, key_indices, window)
+            if has_sinks:  # every query sees the sink token, whatever the window
+                visible = pad(visible, (1, 0, 1, 0), value=True)
             mask = torch.full(visible.shape, -torch.inf, dtype=dtype, device=self._device)
-            self._mask_cache[block_index, window] = mask.masked_fill_(visible, 0)
-        return self._mask_cache[block_index, window]
+            self._mask_cache[cache_key] = mask.masked_fill_(visible, 0)
+        return self._mask_cache[cache_key]
 
     def _key_indices(self, block_index: int) -> Tensor:
         """Return a block's `keys`, on the device."""
@@ -154,6 +152,20 @@ class TreeLayout:
         if window is not None:
             visible &= positions[query_column] < positions[key_indices] + window
         return visible
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """Call torch's fused attention on tensors [tokens, heads, head size]. Without a mask, it is causal."""
+    query, key, value = (states.transpose(0, 1).unsqueeze(0) for states in (query, key, value))
+    enable_gqa = device_tuning(query.device).has_grouped_query_sdpa
+    queries_per_kv_head = query.shape[1] // key.shape[1]
+    if not enable_gqa and queries_per_kv_head > 1:  # CUDA's masked kernel needs a KV head for each query head
+        key = key.repeat_interleave(queries_per_kv_head, 1)
+        value = value.repeat_interleave(queries_per_kv_head, 1)
+    output = scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=enable_gqa
+    )
+    return output.squeeze(0).transpose(0, 1)
 
 
 def _group_segments(segments: list[Segment], max_tokens: int) -> list[list[Segment]]:

@@ -22,7 +22,7 @@ from rollgrove.model.fast_path import FastPath
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.memory import ComputeMemory, RunShape
 from rollgrove.model.policy import Policy
-from rollgrove.model.sizes import ModelSizes, layer_configs
+from rollgrove.model.sizes import ModelSizes, layer_configs, layer_settings
 
 # Above this head size, the decode kernel's blocks of keys and values don't fit in a GPU's shared memory.
 _MAX_DECODE_HEAD_SIZE = 512
@@ -134,9 +134,10 @@ def select_fast_path(model: PreTrainedModel, attention: Iterable[AttentionShape]
             fast_path = fast_path.with_notice("the experts compute in fp32, because they have no bf16 copy")
         fast_path = fast_path.without_graphs("a mixture of experts reads its routing on the host")
 
-    rope_type = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "")
-    if "dynamic" in rope_type or rope_type == "longrope":
-        fast_path = fast_path.without_graphs(f"{rope_type} RoPE reads the largest position on the host")
+    for rope in layer_settings(config, "rope_parameters"):
+        rope_type = rope.get("rope_type", "")
+        if "dynamic" in rope_type or rope_type == "longrope":
+            fast_path = fast_path.without_graphs(f"{rope_type} RoPE reads the largest position on the host")
     return fast_path
 
 
@@ -147,11 +148,12 @@ def _select_attention_kernels(
     flash_reasons = [_flash_unsupported_reason(layer, hardware) for layer in layers]
     if any(flash_reasons):
         reason = next(filter(None, flash_reasons))
-        notice = f"training and prefill use blockwise torch attention, because {reason}"
+        notice = "training and prefill use blockwise torch attention"
         if all(flash_reasons):
-            fast_path = fast_path.without_kernel(FLASH_ATTENTION, notice)
+            fast_path = fast_path.without_kernel(FLASH_ATTENTION, f"{notice}, because {reason}")
         else:  # the other layers still use FlashAttention
-            fast_path = fast_path.with_notice(notice)
+            num_layers = sum(map(bool, flash_reasons))
+            fast_path = fast_path.with_notice(f"{notice} in {num_layers} of {len(layers)} layers, because {reason}")
 
     if any(max(layer.key_size, layer.value_size) > _MAX_DECODE_HEAD_SIZE for layer in layers):
         reason = f"the model's attention heads are larger than {_MAX_DECODE_HEAD_SIZE}"
@@ -166,8 +168,6 @@ def _flash_unsupported_reason(layer: AttentionShape, hardware: Hardware) -> str 
         return "FlashAttention has no fp32"
     if layer.softcap:
         return "FlashAttention in torch has no soft cap"
-    if layer.has_sinks:
-        return "FlashAttention in torch has no attention sinks"
     if not supports_head_sizes(layer.key_size, layer.value_size):
         return f"FlashAttention needs one head size for keys and values, a multiple of 8 and at most {MAX_HEAD_SIZE}"
     return None

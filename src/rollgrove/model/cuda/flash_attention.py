@@ -17,6 +17,7 @@ from torch import Tensor
 
 from rollgrove.model.attention.interface import AttentionOptions
 from rollgrove.model.attention.prefix_tree import Indices
+from rollgrove.model.attention.sinks import add_sinks, sinks_gradient
 from rollgrove.model.attention.tree_attention import TreeLayout
 from rollgrove.model.upload import upload
 
@@ -41,7 +42,7 @@ def supports_head_sizes(key_size: int, value_size: int) -> bool:
 def can_serve(query: Tensor, value: Tensor, options: AttentionOptions) -> bool:
     """Return whether FlashAttention supports this layer. `query` and `value` are [tokens, heads, head size]."""
     sizes_fit = supports_head_sizes(query.shape[2], value.shape[2])
-    return query.dtype == torch.bfloat16 and options.is_plain_softmax and sizes_fit
+    return query.dtype == torch.bfloat16 and options.softcap is None and sizes_fit
 
 
 class _Call(NamedTuple):
@@ -87,7 +88,8 @@ class VarlenAttention:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """Return the attention output. All tensors are [tokens, heads, head size], and the indices refer to `key`."""
-        output: Tensor = _FlashAttention.apply(query.contiguous(), key, value, self._calls, options)  # type: ignore[no-untyped-call]
+        states = query.contiguous(), key, value
+        output: Tensor = _FlashAttention.apply(*states, self._calls, options, options.sinks)  # type: ignore[no-untyped-call]
         return output
 
 
@@ -116,31 +118,41 @@ class _FlashAttention(torch.autograd.Function):
     """FlashAttention through the operators behind `varlen_attn`, with the keys gathered again in the backward pass.
 
     `varlen_attn` itself would keep every layer's gathered keys: one copy of the prompt for each completion.
+    `sinks` is `options.sinks`, which must be an argument of its own to get a gradient.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[_Call], options: AttentionOptions
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        calls: list[_Call],
+        options: AttentionOptions,
+        sinks: Tensor | None,
     ) -> Tensor:
         is_causal, keywords = _mask_arguments(options)
         outputs = []
         states = []
         for call in calls:
             gathered = key.index_select(0, call.key_index), value.index_select(0, call.key_index)
-            output, *state, _ = torch.ops.aten._flash_attention_forward(
+            output, lse, *dropout_state, _ = torch.ops.aten._flash_attention_forward(
                 query[call.queries], *gathered, *call[2:], 0.0, is_causal, False, **keywords
             )
+            if sinks is not None:  # the kernel's log-sum-exp is [heads, tokens]
+                output, lse = add_sinks(output, lse.T, sinks)
+                lse = lse.T.contiguous()
             outputs.append(output)
-            states += state  # the log-sum-exp, and two tensors for dropout that the backward pass must be given
+            states += [lse, *dropout_state]  # the backward pass must be given the two tensors for dropout
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        ctx.save_for_backward(query, key, value, output, *states)
+        ctx.save_for_backward(query, key, value, sinks, output, *states)
         ctx.calls = calls
         ctx.options = options
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, *states = ctx.saved_tensors
+        query, key, value, sinks, output, *states = ctx.saved_tensors
         is_causal, keywords = _mask_arguments(ctx.options)
         grad = grad.contiguous()
         grad_queries = []
@@ -159,4 +171,7 @@ class _FlashAttention(torch.autograd.Function):
             for grad_sum in grad_sums:
                 grad_sum.index_add_(0, call.key_index, grad_gathered.pop(0).float())
         grad_query = grad_queries[0] if len(grad_queries) == 1 else torch.cat(grad_queries)
-        return grad_query, grad_sums[0].to(key.dtype), grad_sums[1].to(value.dtype), None, None
+        grad_sinks = None
+        if ctx.needs_input_grad[-1]:
+            grad_sinks = sinks_gradient(grad, output, torch.cat(states[::3], 1).T, sinks)
+        return grad_query, grad_sums[0].to(key.dtype), grad_sums[1].to(value.dtype), None, None, grad_sinks

@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from rollgrove.model.attention.interface import QUERY_SLICE
-from rollgrove.model.cuda.flash_attention import gather_limit
+from rollgrove.model.cuda.flash_attention import gather_limit, supports_head_sizes
 from rollgrove.model.cuda.inputs import PAGE_TOKENS, padded_rows, pages_for
 from rollgrove.model.cuda.operators import ALL_KERNELS
 from rollgrove.model.cuda.policy import CudaFeatures
@@ -41,7 +41,9 @@ class KernelMemory:
         family = model.get_text_config().model_type
         if features.kernels != ALL_KERNELS or not features.fused_modules or sizes.active_experts:
             return None
-        has_head_norms = family.startswith(("qwen3", "gemma3"))
+        if not all(supports_head_sizes(layer.head_size, layer.value_size) for layer in sizes.attention_layers):
+            return None
+        has_head_norms = family.startswith(("qwen3", "gemma3", "gemma4"))
         norms_per_layer = 4 if family.startswith("gemma") else 2
         return cls(sizes, has_head_norms, norms_per_layer, is_lora, trains_embeddings)
 
