@@ -25,10 +25,11 @@ ARCHITECTURES = (80, 90)
 # What a block may have on sm_86 and sm_89, which run the code for sm_80. The A100 and H100 have more.
 MAX_SHARED_BYTES = 99 * 1024
 VOCABULARY = 151_936
-# Query heads, key heads, head size, type and options: as Qwen2.5-1.5B, Gemma 2, gpt-oss, and Qwen3 in fp32.
+# Query heads, key heads, head size, type and options: as Qwen2.5-1.5B, Gemma 2, Gemma 4, gpt-oss, and Qwen3 in fp32.
 ATTENTION = [
     (12, 2, 128, torch.bfloat16, AttentionOptions(0.1, None, None)),
     (8, 4, 256, torch.bfloat16, AttentionOptions(0.1, 4096, 50.0)),
+    (8, 1, 512, torch.bfloat16, AttentionOptions(1.0, None, None)),
     (64, 8, 64, torch.bfloat16, AttentionOptions(0.1, 128, None, torch.zeros(64))),
     (16, 8, 128, torch.float32, AttentionOptions(0.1, None, None)),
 ]

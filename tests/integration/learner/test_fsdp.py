@@ -8,6 +8,7 @@ import sys
 
 import cloudpickle
 import emulated_gpu
+import numpy as np
 import pytest
 import torch
 from support import reference
@@ -30,6 +31,7 @@ from support.paths import TESTS
 from support.reference import PlainTrainer, relative_error
 from support.sft_data import build_sft
 from support.sft_runs import ROWS, TEMPLATE, plain_loss, save_sft_model
+from support.vision_models import VISION, save_tiny_vlm, tiny_vlm
 
 from rollgrove.algorithms.algorithm import load_algorithm
 from rollgrove.learner.driver import LearnerDriver
@@ -57,12 +59,12 @@ CASES = {family: (family, uneven_groups(), 1000, False) for family in FAST | FAL
 
 
 class Ranks:
-    """A worker group of three processes, or of two on emulated GPUs."""
+    """A worker group of `size` processes."""
 
     is_intact = True
 
-    def __init__(self, folder, device="cpu"):
-        self.folder, self.device, self.size = folder, torch.device(device), RANKS if device == "cpu" else 2
+    def __init__(self, folder, device="cpu", size=RANKS):
+        self.folder, self.device, self.size = folder, torch.device(device), size
         env = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE}
         program = ["-m", "support.fsdp_rank" if device == "cpu" else "emulated_gpu.rank"]
         commands = ([sys.executable, *program, folder, str(rank), str(self.size), device] for rank in range(self.size))
@@ -143,6 +145,38 @@ def test_three_ranks_have_the_plain_gradient(ranks, tmp_path, case):
     assert held < 0.5 * len(gradient)  # of four experts, the first rank has two
 
 
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory, warm_server):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        warm_server.enable(monkeypatch)
+        worker_group = Ranks(tmp_path_factory.mktemp("two_ranks"), size=2)
+    yield worker_group
+    worker_group.close()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma4", "gemma4-vl", "gpt-oss"])
+def test_two_ranks_with_split_groups_and_checkpointing_have_the_plain_gradient(two_ranks, tmp_path, family):
+    """The families whose layers do more than attend to their own keys. All share one pair of processes."""
+    save, build = (save_tiny_vlm, tiny_vlm) if family in VISION else (save_tiny, tiny_model)
+    rng = np.random.default_rng(0)
+    prompt, *completions = (rng.integers(16, 24, length).tolist() for length in (9, 1, 4, 8, 11))  # no special token
+    groups = [group_of(prompt, completions, [0.0, 1.0, 0.3, 1.0])]
+    learner, capabilities = two_ranks.learner(save(tmp_path, family), ["train.betas=[0, 0.9]"], 22, recompute=True)
+    assert capabilities.fallback_reason is None
+    model = build(family)
+    expected = reference.logprobs(model, [(prompt[:1], prompt[1:])])[0].tolist()
+    assert asyncio.run(learner.sequence_logprobs(prompt)) == pytest.approx(expected, abs=1e-4)
+
+    plain = PlainTrainer(model)
+    plain.step([groups], 0.0)
+    train_on_groups(learner, [groups], StepParams(0, [STILL], 0.0))
+    sizes = {name: weight.numel() for name, weight in model.named_parameters()}
+    by_name = zip(sizes, plain.gradients[0].split(list(sizes.values())), strict=True)
+    trained = {name: gradient for name, gradient in by_name if gradient.any()}  # text doesn't reach a vision tower
+    assert relative_error(flat(two_ranks.gather_state("exp_avg")), flat(trained)) < 1e-5
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("kept", "budget", "num_tokens"), [(slice(0, 3), 25, 59), (slice(1, 2), 1000, 12)])
 def test_branches_of_an_episode_on_different_ranks_have_one_ratio(ranks, tmp_path, kept, budget, num_tokens):
@@ -178,9 +212,10 @@ def test_sft_on_three_ranks_has_the_plain_loss_and_gradient(ranks, tmp_path, num
 @pytest.mark.gpu
 @pytest.mark.skipif(not emulated_gpu.active, reason="on real GPUs, the tests of Ray train on two")
 def test_ranks_on_gpus_have_the_gradient_of_one_process(tmp_path, request):
-    ranks = Ranks(tmp_path, "cuda:0")
+    ranks = Ranks(tmp_path, "cuda:0", size=2)
     request.addfinalizer(ranks.close)
     cases = [("llama-tied", [], False), ("qwen2", ["algorithm.name=ppo"], True), ("qwen3", ["model.lora.rank=2"], True)]
+    cases.append(("gemma4", [], True))
     for family, settings, recompute in cases:
         settings = [*settings, "algorithm.kl_coef=0.3", "train.betas=[0, 0.9]"]
         learner, capabilities = ranks.learner(

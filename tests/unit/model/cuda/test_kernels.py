@@ -212,7 +212,7 @@ def test_many_completions_of_a_long_prompt_take_several_calls(flash_calls, monke
     ("size", "dtype", "options"),
     [
         (16, torch.bfloat16, {"softcap": 1.5, "window": 100}),
-        (16, torch.bfloat16, {"sinks": True}),
+        (12, torch.bfloat16, {"sinks": True}),
         (320, torch.bfloat16, {}),
         (12, torch.bfloat16, {"window": 100}),
         (16, torch.float32, {"sinks": True, "softcap": 2.0}),
