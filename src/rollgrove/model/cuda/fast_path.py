@@ -22,7 +22,7 @@ from rollgrove.model.fast_path import FastPath
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.memory import ComputeMemory, RunShape
 from rollgrove.model.policy import Policy
-from rollgrove.model.sizes import ModelSizes
+from rollgrove.model.sizes import ModelSizes, layer_configs, layer_settings
 
 # Above this head size, the decode kernel's blocks of keys and values don't fit in a GPU's shared memory.
 _MAX_DECODE_HEAD_SIZE = 512
@@ -97,19 +97,23 @@ class CudaFastPath(FastPath):
 
 def expected_fast_path(model: PreTrainedModel, hardware: Hardware) -> CudaFastPath:
     """Return the fast path that the config and the modules of `model` allow. No weights are read."""
-    config = model.config.get_text_config()
-    sizes = ModelSizes.from_config(config)
-    layer = AttentionShape(
-        heads=sizes.heads,
-        key_heads=sizes.key_heads,
-        key_size=sizes.head_size,
-        value_size=getattr(config, "v_head_dim", None) or sizes.head_size,
-        scale=1.0,
-        window=None,
-        softcap=getattr(config, "attn_logit_softcapping", None),
-        has_sinks=any(name.endswith(".sinks") for name, _ in model.named_parameters()),
-    )
-    return select_fast_path(model, [layer], hardware)
+    has_sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
+    layers = zip(ModelSizes.from_config(model.config).by_layer, layer_configs(model.config), strict=True)
+    attention = [
+        AttentionShape(
+            heads=sizes.heads,
+            key_heads=sizes.key_heads,
+            key_size=sizes.head_size,
+            value_size=sizes.value_size,
+            scale=1.0,
+            window=None,
+            softcap=getattr(config, "attn_logit_softcapping", None),
+            has_sinks=has_sinks,
+        )
+        for sizes, config in layers
+        if sizes.has_attention
+    ]
+    return select_fast_path(model, attention, hardware)
 
 
 def select_fast_path(model: PreTrainedModel, attention: Iterable[AttentionShape], hardware: Hardware) -> CudaFastPath:
@@ -130,9 +134,10 @@ def select_fast_path(model: PreTrainedModel, attention: Iterable[AttentionShape]
             fast_path = fast_path.with_notice("the experts compute in fp32, because they have no bf16 copy")
         fast_path = fast_path.without_graphs("a mixture of experts reads its routing on the host")
 
-    rope_type = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "")
-    if "dynamic" in rope_type or rope_type == "longrope":
-        fast_path = fast_path.without_graphs(f"{rope_type} RoPE reads the largest position on the host")
+    for rope in layer_settings(config, "rope_parameters"):
+        rope_type = rope.get("rope_type", "")
+        if "dynamic" in rope_type or rope_type == "longrope":
+            fast_path = fast_path.without_graphs(f"{rope_type} RoPE reads the largest position on the host")
     return fast_path
 
 
@@ -143,11 +148,12 @@ def _select_attention_kernels(
     flash_reasons = [_flash_unsupported_reason(layer, hardware) for layer in layers]
     if any(flash_reasons):
         reason = next(filter(None, flash_reasons))
-        notice = f"training and prefill use blockwise torch attention, because {reason}"
+        notice = "training and prefill use blockwise torch attention"
         if all(flash_reasons):
-            fast_path = fast_path.without_kernel(FLASH_ATTENTION, notice)
+            fast_path = fast_path.without_kernel(FLASH_ATTENTION, f"{notice}, because {reason}")
         else:  # the other layers still use FlashAttention
-            fast_path = fast_path.with_notice(notice)
+            num_layers = sum(map(bool, flash_reasons))
+            fast_path = fast_path.with_notice(f"{notice} in {num_layers} of {len(layers)} layers, because {reason}")
 
     if any(max(layer.key_size, layer.value_size) > _MAX_DECODE_HEAD_SIZE for layer in layers):
         reason = f"the model's attention heads are larger than {_MAX_DECODE_HEAD_SIZE}"
@@ -162,8 +168,6 @@ def _flash_unsupported_reason(layer: AttentionShape, hardware: Hardware) -> str 
         return "FlashAttention has no fp32"
     if layer.softcap:
         return "FlashAttention in torch has no soft cap"
-    if layer.has_sinks:
-        return "FlashAttention in torch has no attention sinks"
     if not supports_head_sizes(layer.key_size, layer.value_size):
         return f"FlashAttention needs one head size for keys and values, a multiple of 8 and at most {MAX_HEAD_SIZE}"
     return None
