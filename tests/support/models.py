@@ -37,6 +37,31 @@ _DELTA_NET = {
     "linear_value_head_dim": 16,
 }
 _SHORT_CONV = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+# The last two layers share KV, and the full layers have larger heads.
+_GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": WINDOW,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "vocab_size_per_layer_input": len(TOKENS),
+    "hidden_size_per_layer_input": 32,
+    "final_logit_softcapping": 2.0,
+}
+# Its full layer has fewer KV heads, and takes its values from the key projection.
+_GEMMA4_MOE = {
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 16,
+}
 _LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 10000.0,
@@ -59,6 +84,8 @@ FAST = {
         | {"head_dim": 8, "query_pre_attn_scalar": 4, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},
     ),
     "gemma3": ("gemma3_text", _MODERN | _MIXED | {"head_dim": 8, "query_pre_attn_scalar": 4}),
+    "gemma4": ("gemma4_text", _MODERN | _GEMMA4),
+    "gemma4-moe": ("gemma4_text", _MODERN | _MIXED | _GEMMA4_MOE),
     "phi3": ("phi3", _MODERN | {"sliding_window": WINDOW}),
     "phi": ("phi", _MODERN),  # its output layer has a bias
     "mixtral": ("mixtral", _MODERN | {"num_local_experts": 4, "sliding_window": WINDOW}),
@@ -101,6 +128,11 @@ def tiny_model(family="llama", seed=0, **changes):
                 weight.normal_(std=0.1)
             if name.endswith("A_log"):  # at the initial rates, a DeltaNet layer would forget its state within one token
                 weight.uniform_(-4, 0)
+            if kind == "gemma4_text" and name.endswith("q_norm.weight"):  # its only scale of the attention scores
+                weight.fill_(len(weight) ** -0.5)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):  # Gemma 4's checkpoints have this buffer, and ones would hide its loss
+                buffer.uniform_(0.5, 1.5)
     return model
 
 

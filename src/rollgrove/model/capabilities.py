@@ -14,6 +14,7 @@ from rollgrove.model.fallback_policy import FallbackPolicy
 from rollgrove.model.fast_path import FastPath
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.policy import Policy
+from rollgrove.model.sizes import layer_settings
 from rollgrove.model.views import model_view
 from rollgrove.model.vision.encoder import ImageEncoder
 
@@ -65,7 +66,7 @@ class ModelCapabilities:
 
 def fallback_policy(model: PreTrainedModel) -> FallbackPolicy:
     # Only eager attention is sure to apply a soft cap, and FlashAttention has no fp32.
-    has_softcap = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    has_softcap = bool(layer_settings(model.config, "attn_logit_softcapping"))
     attention = "sdpa" if model._supports_sdpa and not has_softcap else "eager"
     return FallbackPolicy(model_view(model, attention), torch.float32, rope_switch(model.config))
 
@@ -88,8 +89,7 @@ def config_fallback_reason(config: PreTrainedConfig, longest_sequence: int) -> s
     other_layer_types = set(getattr(text_config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     if other_layer_types:
         return f"it has {' and '.join(sorted(other_layer_types))} layers"
-    chunk_size = getattr(text_config, "attention_chunk_size", None)
-    if chunk_size and chunk_size < longest_sequence:
+    if any(chunk_size < longest_sequence for chunk_size in layer_settings(config, "attention_chunk_size")):
         return "it attends in chunks"
     switch = rope_switch(config)
     if switch is not None and longest_sequence > switch:
@@ -99,5 +99,5 @@ def config_fallback_reason(config: PreTrainedConfig, longest_sequence: int) -> s
 
 def rope_switch(config: PreTrainedConfig) -> int | None:
     """Return the sequence length above which LongRoPE uses its long frequencies, or None for any other RoPE."""
-    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+    ropes = [rope for rope in layer_settings(config, "rope_parameters") if rope.get("rope_type") == "longrope"]
+    return min((rope["original_max_position_embeddings"] for rope in ropes), default=None)

@@ -23,7 +23,11 @@ def example_tree(model: PreTrainedModel, longest_sequence: int = _MAX_LENGTH) ->
     The first two sequences share their first half.
     """
     length = max(_MIN_LENGTH, min(_MAX_LENGTH, longest_sequence))
-    tokens = np.random.default_rng(0).integers(model.config.get_text_config().vocab_size, size=(3, length))
+    # A wrapper may read a placeholder as another token. Gemma 4's reads it as padding.
+    placeholders = [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")]
+    vocabulary = np.arange(model.config.get_text_config().vocab_size)
+    text_tokens = np.setdiff1d(vocabulary, [token for token in placeholders if token is not None])
+    tokens = np.random.default_rng(0).choice(text_tokens, size=(3, length))
     tokens[1, : length // 2] = tokens[0, : length // 2]
     return build_prefix_tree(list(tokens))
 

@@ -19,7 +19,7 @@ from rollgrove.model.attention.interface import AttentionLayout
 from rollgrove.model.attention.prefix_tree import Indices, PrefixTree, build_prefix_tree
 from rollgrove.model.attention.tree_attention import TreeLayout
 from rollgrove.model.device import device_tuning
-from rollgrove.model.lm_head import LMHead, TokenGradFn
+from rollgrove.model.lm_head import LMHead, TokenGradFn, logit_softcap
 from rollgrove.model.upload import upload
 from rollgrove.model.views import frozen_view
 from rollgrove.model.vision.encoder import ImageEncoder
@@ -211,9 +211,7 @@ class TreePolicy(Policy):
         layer = self.model.get_output_embeddings()
         config = self.model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        # A multimodal wrapper applies no soft cap, whatever its text config says.
-        softcap = getattr(self.model.config, "final_logit_softcapping", None)
-        return LMHead(layer.weight, layer.bias, scale, softcap, self.dtype)
+        return LMHead(layer.weight, layer.bias, scale, logit_softcap(self.model.config), self.dtype)
 
 
 def predicting_indices(tree: PrefixTree, sequences: Sequence[TargetSequence]) -> Indices:

@@ -53,8 +53,8 @@ def test_gradient_of_every_family_in_bf16(family, quick_kernels, monkeypatch):
     calls, apply = [], flash_attention._FlashAttention.apply
     monkeypatch.setattr(flash_attention._FlashAttention, "apply", lambda *given: calls.append(1) or apply(*given))
     error = gradient_error(with_random_norms(tiny_model(family)), dtype=torch.bfloat16)
-    assert 0 < error < (0.2 if family in ("mixtral", "qwen3-moe", "gpt-oss") else BF16_ERROR)
-    assert len(calls) == (0 if family in ("gemma2", "gpt-oss") else 2)
+    assert 0 < error < (0.2 if family in ("mixtral", "qwen3-moe", "gpt-oss", "gemma4-moe") else BF16_ERROR)
+    assert len(calls) == {"gemma2": 0, "gemma4": 4}.get(family, 2)
 
 
 @pytest.mark.parametrize(("budget", "recompute"), [(1000, False), (20, True)])

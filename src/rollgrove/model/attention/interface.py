@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from rollgrove.model.attention.shared_kv import kv_source
 from rollgrove.model.recurrent.interface import Recurrence
 
 # The `attn_implementation` under which our function is registered.
@@ -39,11 +40,8 @@ class AttentionOptions:
     softcap: float | None
     sinks: Tensor | None = field(default=None, compare=False)
     """[heads]: the attention sinks. Each is a learned score that takes part in the softmax, but has no value vector."""
-
-    @property
-    def is_plain_softmax(self) -> bool:
-        """Whether there is neither a soft cap nor sinks, which fused attention kernels don't support."""
-        return self.softcap is None and self.sinks is None
+    kv_source: int | None = None
+    """The earlier layer whose keys and values this layer is given. A KV cache stores them only for that layer."""
 
     def cap(self, scores: Tensor) -> Tensor:
         """Apply the soft cap, if there is one."""
@@ -127,7 +125,7 @@ def _attention_forward(
             raise UnsupportedAttention("its attention does not have one query, key and value for each token")
 
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    options = AttentionOptions(scale, sliding_window or None, softcap, s_aux)
+    options = AttentionOptions(scale, sliding_window or None, softcap, s_aux, kv_source(module))
 
     # Under autocast the rotary embedding leaves queries and keys in fp32.
     device_type = value.device.type

@@ -31,7 +31,7 @@ def check_fast_path(model: PreTrainedModel, hardware: Hardware, run_check: Check
             fast_path = fast_path.without_fused_modules("our fused modules differ from this model's own")
 
     vocab_size, hidden_size = stock.head().weight.shape
-    distinct_layers = list(dict.fromkeys(replace(layer, scale=1.0) for layer in layers))
+    distinct_layers = list(dict.fromkeys(replace(layer, scale=1.0, kv_source=None) for layer in layers))
     recurrent = RecurrentSizes.from_config(model.config)
     kernels = fast_path.features.kernels - (frozenset() if recurrent.layers else {"recurrent"})
     check = KernelCheck(kernels, distinct_layers, hidden_size, vocab_size, hardware.dtype, hardware.device, recurrent)

@@ -28,6 +28,8 @@ class AttentionShape:
     window: int | None
     softcap: float | None
     has_sinks: bool
+    kv_source: int | None = None
+    """The earlier layer whose keys and values this layer reads, or None if it has its own."""
 
 
 class _NoRecurrence:
@@ -50,8 +52,9 @@ class _ShapeRecorder:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         sizes = query.shape[1], key.shape[1], key.shape[2], value.shape[2]
+        has_sinks = options.sinks is not None
         self.shapes.append(
-            AttentionShape(*sizes, options.scale, options.window, options.softcap, options.sinks is not None)
+            AttentionShape(*sizes, options.scale, options.window, options.softcap, has_sinks, options.kv_source)
         )
         return value.new_zeros(*query.shape[:2], value.shape[2])
 

@@ -224,11 +224,20 @@ def _flash_attention(check: KernelCheck, operators: Operators, random: _Random) 
     layout_class = FlashTreeLayout if FLASH_ATTENTION in operators.kernels else TreeLayout
     layout = layout_class(tree, check.device)
     for layer in check.attention:
-        if supports_head_sizes(layer.key_size, layer.value_size) and not (layer.softcap or layer.has_sinks):
+        if supports_head_sizes(layer.key_size, layer.value_size) and not layer.softcap:
             heads = layer.heads, layer.key_heads, layer.key_heads
             states = [random(len(tree.tokens), number, layer.key_size) for number in heads]
             options = _options(layer, random, window=40)
-            yield from random.with_gradients(partial(layout.attend, options=options), *states)
+            if options.sinks is not None:
+                states.append(options.sinks)
+            yield from random.with_gradients(partial(_attend, layout, options), *states)
+
+
+def _attend(
+    layout: TreeLayout, options: AttentionOptions, query: Tensor, key: Tensor, value: Tensor, *_: Tensor
+) -> Tensor:
+    """Call the layout. A further input is `options.sinks`, whose gradient is compared too."""
+    return layout.attend(query, key, value, options)
 
 
 _CASES: dict[str, Callable[[KernelCheck, Operators, _Random], Iterator[Tensor]]] = {

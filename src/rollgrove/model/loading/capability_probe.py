@@ -23,6 +23,7 @@ from rollgrove.model.device import CheckRunner, device_tuning, run_check_here
 from rollgrove.model.fallback_policy import FallbackPolicy
 from rollgrove.model.hardware import Hardware, is_out_of_memory
 from rollgrove.model.policy import TreePolicy
+from rollgrove.model.sizes import layer_settings
 from rollgrove.model.vision.encoder import ImageEncoder
 from rollgrove.model.vision.probe import probe_images
 from rollgrove.utils.text import error_summary
@@ -132,7 +133,7 @@ def _find_difference(
         return "it mixes tokens outside attention, so packed samples would leak into each other"
 
     config = policy.model.config.get_text_config()
-    window = getattr(config, "sliding_window", None)
+    window = min(layer_settings(config, "sliding_window"), default=None)
     has_sliding_layers = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     if has_sliding_layers and window and window < longest_sequence and recorder.windows == {None}:
         return "it applies its sliding window only through the mask"

@@ -33,7 +33,8 @@ def _merge(
     merged = dict(entries)
     rope = getattr(config, "rope_parameters", None)
     for name, value in overrides.items():
-        current_value = getattr(config, name, None)
+        varies_by_layer = name in (config.per_layer_attributes or ())  # reading such a key raises an error
+        current_value = None if varies_by_layer else getattr(config, name, None)
         if isinstance(current_value, PreTrainedConfig) and isinstance(value, Mapping):
             merged[name] = _merge(current_value, entries.get(name) or {}, value, f"{key}.{name}")
         elif name in _ROPE_KEYS and rope and "rope_theta" in rope:
@@ -42,7 +43,7 @@ def _merge(
             for legacy_key in _LEGACY_ROPE_KEYS:
                 merged.pop(legacy_key, None)
             merged["rope_parameters"] = rope
-        elif name in entries or hasattr(config, name):
+        elif name in entries or varies_by_layer or hasattr(config, name):
             merged[name] = value
         else:
             raise InputError(

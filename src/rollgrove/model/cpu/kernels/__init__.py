@@ -61,7 +61,7 @@ def library() -> ctypes.CDLL | None:
     logger.info("compiled the CPU kernels in %.1f s", time.monotonic() - start_time)
 
     compiled.matmul.argtypes = [*[c_void_p] * 4, *[c_int64] * 3, c_int]
-    compiled.decode_attention.argtypes = [*[c_void_p] * 10, *[c_int64] * 9, c_float, c_float, c_int]
+    compiled.decode_attention.argtypes = [*[c_void_p] * 11, *[c_int64] * 9, c_float, c_float, c_int]
     compiled.tree_forward.argtypes = [ctypes.POINTER(_TreeArguments), c_int]
     compiled.tree_backward.argtypes = [ctypes.POINTER(_TreeArguments), *[c_void_p] * 4, c_int64, c_int]
     compiled.delta_rule_step.argtypes = [*[c_void_p] * 7, *[c_int64] * 5, c_int]
@@ -144,8 +144,10 @@ def decode_attention(
 
     output = query.new_empty(rows, heads, value_size)
     scratch = query.new_empty(threads, scratch_length)
+    sinks = None if options.sinks is None else options.sinks.float().contiguous()
     compiled.decode_attention(
         *_addresses(query, key, value, *cache, row_table, output, scratch),
+        None if sinks is None else sinks.data_ptr(),
         rows,
         kv_heads,
         heads // kv_heads,

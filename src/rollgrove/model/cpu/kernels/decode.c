@@ -31,7 +31,7 @@ INLINE void sum_values(const int count, const Span spans[2], const float *weight
 
 // Compute attention for one query head. `scores` must have room for the tokens of both spans, plus one vector.
 INLINE void attend_one(const size key_width, const vector *query, const Span spans[2], size value_width, float scale,
-                       float softcap, float *scores, vector *output) {
+                       float softcap, float sink, float *scores, vector *output) {
   // Compute the scores.
   size length = 0;
   float max_score = -INFINITY;
@@ -53,12 +53,13 @@ INLINE void attend_one(const size key_width, const vector *query, const Span spa
   for (size i = 0; i < length; i += LANES)
     sum_exp += *(vector *)(scores + i) = vector_exp(*(vector *)(scores + i) - max_score);
 
-  // Sum the values, and divide by the softmax's denominator.
+  // Sum the values, and divide by the softmax's denominator, of which the sink is one more term.
+  const float denominator = sum_lanes(sum_exp) + expf(sink - max_score);
   size offset = 0;
   for (; offset + 8 <= value_width; offset += 8) sum_values(8, spans, scores, value_width, offset, output);
   for (; offset + 4 <= value_width; offset += 4) sum_values(4, spans, scores, value_width, offset, output);
   for (; offset < value_width; offset++) sum_values(1, spans, scores, value_width, offset, output);
-  for (offset = 0; offset < value_width; offset++) output[offset] /= sum_lanes(sum_exp);
+  for (offset = 0; offset < value_width; offset++) output[offset] /= denominator;
 }
 
 // Append each row's new key and value to its completion, and attend to its prompt and its completion.
@@ -69,13 +70,14 @@ INLINE void attend_one(const size key_width, const vector *query, const Span spa
 // completion_*:          [rows or more, kv_heads, completion_capacity, head size]
 // row_table:             [3, rows], with each row's prompt slot, prompt length, and number of cached completion tokens
 // scratch:               [threads, scratch_length]
-// A `window` or `softcap` of 0 means that there is none.
+// sinks:                 [kv_heads * queries_per_kv]
+// A `window` or `softcap` of 0, or `sinks` of NULL, means that there is none.
 void decode_attention(const vector *queries, const vector *new_keys, const vector *new_values,
                       const vector *prompt_keys, const vector *prompt_values, vector *completion_keys,
-                      vector *completion_values, const size *row_table, vector *outputs, float *scratch, size rows,
-                      size kv_heads, size queries_per_kv, size key_width, size value_width, size prompt_capacity,
-                      size completion_capacity, size scratch_length, size window, float scale, float softcap,
-                      int threads) {
+                      vector *completion_values, const size *row_table, vector *outputs, float *scratch,
+                      const float *sinks, size rows, size kv_heads, size queries_per_kv, size key_width,
+                      size value_width, size prompt_capacity, size completion_capacity, size scratch_length,
+                      size window, float scale, float softcap, int threads) {
 #pragma omp parallel for collapse(2) schedule(dynamic, 2) num_threads(threads)
   for (size head = 0; head < kv_heads; head++)
     for (size row = 0; row < rows; row++) {
@@ -105,9 +107,11 @@ void decode_attention(const vector *queries, const vector *new_keys, const vecto
       for (size index = row_head * queries_per_kv; index < (row_head + 1) * queries_per_kv; index++) {
         const vector *query = queries + index * key_width;
         vector *output = outputs + index * value_width;
+        const float sink = sinks ? sinks[index % (kv_heads * queries_per_kv)] : -INFINITY;
         // For the common head size of 64, the constant makes gcc compile a copy with unrolled loops.
-        if (key_width == 64 / LANES) attend_one(64 / LANES, query, spans, value_width, scale, softcap, scores, output);
-        else attend_one(key_width, query, spans, value_width, scale, softcap, scores, output);
+        if (key_width == 64 / LANES)
+          attend_one(64 / LANES, query, spans, value_width, scale, softcap, sink, scores, output);
+        else attend_one(key_width, query, spans, value_width, scale, softcap, sink, scores, output);
       }
     }
 }

@@ -79,7 +79,8 @@ class DecodeLayout:
 
     def __init__(self, cache: KVCache, batch: DecodeBatch) -> None:
         self._batch = batch
-        self._layer_kvs = zip(cache.prompts, cache.completions, strict=True)
+        self._cache = cache
+        self._layers = iter(range(len(cache.prompts)))
         self._mask_cache: dict[tuple[int | None, int], tuple[Tensor, Tensor]] = {}
         self.recurrence = None
         if cache.states:
@@ -87,8 +88,11 @@ class DecodeLayout:
             self.recurrence = cache.states.start_decode_step(slots, cached_tokens)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        prompts, completions = next(self._layer_kvs)
-        if options.sinks is None and kernels.can_attend(key, value):
+        # A layer that shares KV writes the same key and value again, to the same place.
+        layer = next(self._layers) if options.kv_source is None else options.kv_source
+        prompts = self._cache.prompts[layer]
+        completions = self._cache.completions[layer]
+        if kernels.can_attend(key, value):
             cache = (prompts.keys, prompts.values, completions.keys, completions.values)
             return kernels.decode_attention(query, key, value, cache, self._batch.row_table, options)
 

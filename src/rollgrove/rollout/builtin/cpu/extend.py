@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from rollgrove.model.attention.interface import AttentionOptions, suffix_attention
 from rollgrove.model.attention.prefix_tree import Indices, depth_first_order
+from rollgrove.model.attention.sinks import prepend_sink_token, without_sink_token
 from rollgrove.model.recurrent.interface import State
 from rollgrove.model.recurrent.tree import Span, TreeRecurrence
 from rollgrove.rollout.builtin.cpu.kv_cache import Extent, KVCache, LayerKV, SequenceKV
@@ -115,25 +116,32 @@ class ExtendLayout:
         self.recurrence = TreeRecurrence.of_spans(spans, cache.device) if spans else None
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        layer_kv = self._store(key, value) if options.kv_source is None else self._cache.prompts[options.kv_source]
+        outputs = []
+        for extension, queries in zip(self._extensions, torch.split(query, self._lengths), strict=True):
+            if extension.num_new_tokens:
+                keys = layer_kv.keys[extension.slot, :, : len(extension.tokens)]
+                values = layer_kv.values[extension.slot, :, : len(extension.tokens)]
+                outputs.append(_attend_last_tokens(queries, keys, values, options))
+        return torch.cat(outputs)
+
+    def _store(self, key: Tensor, value: Tensor) -> LayerKV:
+        """Fill each extension's slot in the next layer of the cache, and return that layer."""
         if self._layer == len(self._cache.prompts):
             self._cache.add_layer(key, value)
         layer_kv = self._cache.prompts[self._layer]
         layer_kv.reserve(self._extent)
-        queries = torch.split(query, self._lengths)
         new_keys = torch.split(key.transpose(0, 1), self._lengths, 1)
         new_values = torch.split(value.transpose(0, 1), self._lengths, 1)
 
-        outputs = []
         for index, extension in enumerate(self._extensions):
             pieces = [*self._known_prefix(extension, layer_kv), (new_keys[index], new_values[index])]
             keys = torch.cat([piece_keys for piece_keys, _ in pieces], 1)
             values = torch.cat([piece_values for _, piece_values in pieces], 1)
             layer_kv.keys[extension.slot, :, : len(extension.tokens)] = keys
             layer_kv.values[extension.slot, :, : len(extension.tokens)] = values
-            if extension.num_new_tokens:
-                outputs.append(_attend_last_tokens(queries[index], keys, values, options))
         self._layer += 1
-        return torch.cat(outputs)
+        return layer_kv
 
     def _known_prefix(self, extension: Extension, layer_kv: LayerKV) -> list[tuple[Tensor, Tensor]]:
         """Return this layer's keys and values of the extension's known prefix, in consecutive pieces."""
@@ -149,12 +157,18 @@ def _attend_last_tokens(query: Tensor, keys: Tensor, values: Tensor, options: At
     `query` and the result are [new tokens, heads, head size]. `keys` and `values` are [KV heads, tokens, head size].
     """
     length = keys.shape[1]
-    if not options.is_plain_softmax or (options.window or length) < length:
-        return suffix_attention(query, keys.transpose(0, 1), values.transpose(0, 1), options)
+    keys = keys.transpose(0, 1)
+    values = values.transpose(0, 1)
+    if options.softcap is not None or (options.window or length) < length:
+        return suffix_attention(query, keys, values, options)
+    if options.sinks is not None:
+        query, keys, values = prepend_sink_token(query, keys, values, options.sinks, options.scale)
+        length += 1
 
     mask = None
     if len(query) < length:
         mask = torch.ones(len(query), length, dtype=torch.bool, device=query.device).tril_(length - len(query))
-    states = query.transpose(0, 1)[None], keys[None], values[None]
+    states = (each.transpose(0, 1)[None] for each in (query, keys, values))
     output = scaled_dot_product_attention(*states, mask, is_causal=mask is None, scale=options.scale, enable_gqa=True)
-    return output[0].transpose(0, 1)
+    output = output[0].transpose(0, 1)
+    return output if options.sinks is None else without_sink_token(output)

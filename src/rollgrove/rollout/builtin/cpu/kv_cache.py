@@ -233,6 +233,8 @@ class PrefillLayout(CpuTreeLayout):
             self.recurrence = TreeRecurrence(tree.segments, cache.device, saves=saves)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        if options.kv_source is not None:  # an earlier layer has stored these keys and values
+            return super().attend(query, key, value, options)
         if self._layer == len(self._cache.prompts):
             self._cache.add_layer(key, value)
         layer_kv = self._cache.prompts[self._layer]

@@ -57,6 +57,23 @@ class PagedKVCache:
                 by_page.index_copy_(0, targets, by_page.index_select(0, sources))
 
 
+class _KVWriter:
+    """Writes the new keys and values of one pass to the cache, one layer after another."""
+
+    def __init__(self, cache: PagedKVCache, operators: Operators) -> None:
+        self._cache = cache
+        self._layers = iter(cache.layers)
+        self._operators = operators
+
+    def write(self, slots: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> PagedLayerKV:
+        """Store the next layer's KV, unless it shares an earlier layer's. Return the cache that the layer reads."""
+        if options.kv_source is not None:
+            return self._cache.layers[options.kv_source]
+        layer = next(self._layers)
+        self._operators.write_kv(layer, slots, key, value)
+        return layer
+
+
 def _slot_mapping(prefill: Prefill) -> Indices:
     """Return the cache slot of each token of the sequence, including the cached prefix, as [tokens]."""
     positions = np.arange(len(prefill.tokens))
@@ -72,7 +89,7 @@ class PrefillLayout:
     """
 
     def __init__(self, cache: PagedKVCache, prefills: Sequence[Prefill], operators: Operators) -> None:
-        self._layers = iter(cache.layers)
+        self._writer = _KVWriter(cache, operators)
         self._operators = operators
         self._device = cache.layers[0].keys.device
         self._slots = [_slot_mapping(prefill) for prefill in prefills]
@@ -91,8 +108,7 @@ class PrefillLayout:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """Run the next layer's attention. The tensors are [new tokens, heads, head size], and so is the result."""
-        layer = next(self._layers)
-        self._operators.write_kv(layer, self._new_slots, key, value)
+        layer = self._writer.write(self._new_slots, key, value, options)
         if FLASH_ATTENTION in self._operators.kernels and flash_attention.can_serve(query, value, options):
             return self._varlen(query, layer.keys, layer.values, options)
 
@@ -115,7 +131,7 @@ class DecodeLayout:
         recurrence: Recurrence | None,
     ) -> None:
         """Create the layout. `page_table` is [rows, pages]. `lengths` is [rows], and includes the new token."""
-        self._layers = iter(cache.layers)
+        self._writer = _KVWriter(cache, operators)
         self._page_table = page_table
         self._lengths = lengths
         self.recurrence = recurrence
@@ -127,6 +143,5 @@ class DecodeLayout:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """Run the next layer's attention. The tensors are [rows, heads, head size], and so is the result."""
-        layer = next(self._layers)
-        self._operators.write_kv(layer, self._slots, key, value)
+        layer = self._writer.write(self._slots, key, value, options)
         return self._operators.paged_attention(query, layer, self._page_table, self._lengths, options)

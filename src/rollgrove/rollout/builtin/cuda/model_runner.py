@@ -51,7 +51,7 @@ class ModelRunner:
     def __init__(self, policy: CudaPolicy, max_rows: int, longest_sequence: int, stop_ids: frozenset[int]) -> None:
         self._policy = policy
         self._head = policy.head()
-        self._shapes = attention_shapes(policy)
+        self._shapes = [shape for shape in attention_shapes(policy) if shape.kv_source is None]
         device = policy.device
         self._device = device
         vocabulary = len(self._head.compute_weight)
