@@ -33,7 +33,8 @@ _DELTA_NET = {
     "head_dim": 16,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
-    "linear_key_head_dim": 8,
+    "linear_key_head_dim": 32,
+    "initializer_range": 0.1,  # with larger weights, the stock model too has large errors in bf16
     "linear_value_head_dim": 16,
 }
 _SHORT_CONV = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}

@@ -24,8 +24,12 @@ class CpuMemory(ComputeMemory):
         if not run.trains or run.compute_dtype_bytes != FP32 or run.sampler_has_own_weights or run.workload.multi_turn:
             return 0
         sizes = run.sizes
-        widths = (layer.query_width + 2 * layer.key_width + 2 * layer.intermediate for layer in sizes.by_layer)
-        return FP32 * (2 * sizes.hidden * sizes.layers + sum(widths))
+        mlps = sum(2 * layer.intermediate for layer in sizes.by_layer)
+        # The query projection of a model with DeltaNet layers also computes a gate of the same width.
+        queries = 2 if run.recurrent.heads else 1
+        attention = sum(queries * layer.query_width + 2 * layer.key_width for layer in sizes.attention_layers)
+        recurrent = run.recurrent.layers * run.recurrent.projection_width
+        return FP32 * (2 * sizes.hidden * sizes.layers + mlps + attention + recurrent)
 
 
 @dataclass(frozen=True)

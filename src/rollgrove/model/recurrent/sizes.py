@@ -59,6 +59,11 @@ class RecurrentSizes:
         """The number of values in one sequence's `State`."""
         return self.layers * ((self.taps - 1) * self.channels + self._matrix_size)
 
+    @property
+    def projection_width(self) -> int:
+        """The number of outputs of a recurrent module's large input projections."""
+        return self.channels + self.heads * self.value_size if self.heads else 3 * self.channels
+
     def saved_bytes_per_token(self, dtype_bytes: int) -> int:
         """Return the bytes that one recurrent module keeps for its backward pass, for each token."""
         if not self.heads:  # its input, the three projections, and the convolution's input, output and gated output
@@ -91,8 +96,7 @@ def tokens_per_state(model_config: PreTrainedConfig, kv_dtype_bytes: int) -> int
     recurrent = RecurrentSizes.from_config(model_config)
     if not recurrent.layers:
         return 0
-    sizes = ModelSizes.from_config(model_config)
-    kv_bytes_per_token = 2 * max(1, sizes.layers - recurrent.layers) * sizes.key_width * kv_dtype_bytes
+    kv_bytes_per_token = max(1, ModelSizes.from_config(model_config).kv_width * kv_dtype_bytes)
     return math.ceil(_FP32 * recurrent.state_size / kv_bytes_per_token)
 
 

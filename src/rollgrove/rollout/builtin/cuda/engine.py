@@ -93,8 +93,9 @@ def _divide_cache(cache_tokens: int, workload: Workload, state_tokens: int) -> t
     kv_tokens = min(kv_demand, max(kv_tokens, pages_for(workload.longest_sequence) * PAGE_TOKENS))
     wanted = workload.samples_at_once + snapshot_demand(workload)
     states = min(wanted, (cache_tokens - kv_tokens) // state_tokens)
-    snapshots = max(1, states * snapshot_demand(workload) // wanted)
-    return kv_tokens, max(1, states - snapshots), snapshots
+    # If states are scarce, rows get at least half of them: a missing snapshot costs only a prefill.
+    rows = max(1, min(workload.samples_at_once, max(states // 2, states * workload.samples_at_once // wanted)))
+    return kv_tokens, rows, max(1, states - rows)
 
 
 class CudaEngine:
