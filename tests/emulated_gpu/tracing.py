@@ -21,6 +21,7 @@ aten = torch.ops.aten
 # Smaller results are set to 0, since the host may read them.
 _SMALL = 2**16
 _META_RESULTS = {}
+_TREE_ATTENTION = "rollgrove.model.attention.tree_attention"
 
 
 class MemoryTrace(TorchDispatchMode):
@@ -109,10 +110,18 @@ class MemoryTrace(TorchDispatchMode):
             mock.patch.object(torch.cuda, "graph", self._capture),
             mock.patch.object(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=lambda: None)),
             mock.patch("rollgrove.rollout.builtin.cuda.graphs._agree", lambda *_: True),  # there are no values
+            mock.patch(f"{_TREE_ATTENTION}.scaled_dot_product_attention", _efficient_attention),
+            mock.patch(f"{_TREE_ATTENTION}.causal_lower_right", lambda *_: None),  # it takes no GPU memory
             torch.autograd.set_multithreading_enabled(False),
             self,
         ):
             yield self
+
+
+def _efficient_attention(query, key, value, mask, **_):
+    """Call the kernel that a GPU has for the heads that FlashAttention refuses. A CPU build would keep the scores."""
+    bias = None if mask is None else mask.expand(*query.shape[:2], -1, -1)
+    return aten._scaled_dot_product_efficient_attention(query, key, value, bias, compute_log_sumexp=True)[0]
 
 
 def _meta_result(operator, args, kwargs):

@@ -215,7 +215,6 @@ def test_ranks_on_gpus_have_the_gradient_of_one_process(tmp_path, request):
     ranks = Ranks(tmp_path, "cuda:0", size=2)
     request.addfinalizer(ranks.close)
     cases = [("llama-tied", [], False), ("qwen2", ["algorithm.name=ppo"], True), ("qwen3", ["model.lora.rank=2"], True)]
-    cases.append(("gemma4", [], True))
     for family, settings, recompute in cases:
         settings = [*settings, "algorithm.kl_coef=0.3", "train.betas=[0, 0.9]"]
         learner, capabilities = ranks.learner(

@@ -41,7 +41,8 @@ class KernelMemory:
         family = model.get_text_config().model_type
         if features.kernels != ALL_KERNELS or not features.fused_modules or sizes.active_experts:
             return None
-        if not all(supports_head_sizes(layer.head_size, layer.value_size) for layer in sizes.attention_layers):
+        heads_fit = all(supports_head_sizes(layer.head_size, layer.value_size) for layer in sizes.attention_layers)
+        if sizes.per_layer_input or not heads_fit:
             return None
         has_head_norms = family.startswith(("qwen3", "gemma3", "gemma4"))
         norms_per_layer = 4 if family.startswith("gemma") else 2

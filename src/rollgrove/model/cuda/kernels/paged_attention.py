@@ -190,6 +190,9 @@ def paged_attention(
         max(_MIN_DOT_SIZE, triton.next_power_of_2(size)) for size in (heads // key_heads, key_size, value_size)
     )
     block = _BLOCK_BYTES // (max(tile_key, tile_value) * query.element_size())
+    stages = 3 if tile_value <= 256 else 2  # with three, heads of 512 spill registers on sm_90
+    if block < _MIN_DOT_SIZE:
+        stages = 1
     part_outputs = query.new_empty(rows, heads, splits, value_size, dtype=torch.float32)
     part_lse = query.new_empty(rows, heads, splits, dtype=torch.float32)
     _attend_to_part[(key_heads, rows, splits)](
@@ -215,7 +218,7 @@ def paged_attention(
         PAGE=PAGE_TOKENS,
         BLOCK=max(_MIN_DOT_SIZE, min(PAGE_TOKENS, block)),
         num_warps=4 if tile_value <= 128 else 8,
-        num_stages=3 if block >= _MIN_DOT_SIZE else 1,
+        num_stages=stages,
     )
     output = query.new_empty(rows, heads, value_size)
     tile_rows = max(1, _MERGE_TILE_ELEMENTS // (splits * tile_value))
