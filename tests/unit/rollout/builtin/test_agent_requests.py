@@ -55,7 +55,7 @@ def model(engine, request):
     if engine == "cuda":
         request.getfixturevalue("quick_kernels")
         return tiny_model().cuda()
-    return tiny_model("lfm2" if engine == "fallback" else "llama")
+    return tiny_model("olmo-hybrid" if engine == "fallback" else "llama")
 
 
 def run(model, scenario, workload=WORKLOAD, cache_tokens=20_000):

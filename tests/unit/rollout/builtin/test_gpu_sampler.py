@@ -253,7 +253,7 @@ def fail(monkeypatch, owner, name, calls):
         ("llama", ModelRunner, "prefill", [1]),
         ("llama", ModelRunner, "_step", [2]),  # during the capture
         ("llama", ModelRunner, "decode", [2]),
-        ("lfm2", FallbackPolicy, "next_logits", [9]),
+        ("olmo-hybrid", FallbackPolicy, "next_logits", [9]),
     ],
 )
 def test_running_out_of_memory_is_retried_with_the_same_samples(

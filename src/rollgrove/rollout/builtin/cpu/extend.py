@@ -168,7 +168,7 @@ def _attend_last_tokens(query: Tensor, keys: Tensor, values: Tensor, options: At
     mask = None
     if len(query) < length:
         mask = torch.ones(len(query), length, dtype=torch.bool, device=query.device).tril_(length - len(query))
-    states = (each.transpose(0, 1)[None] for each in (query, keys, values))
+    states = query.transpose(0, 1)[None], keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
     output = scaled_dot_product_attention(*states, mask, is_causal=mask is None, scale=options.scale, enable_gqa=True)
     output = output[0].transpose(0, 1)
     return output if options.sinks is None else without_sink_token(output)
