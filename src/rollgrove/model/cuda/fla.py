@@ -1,19 +1,18 @@
 """The gated delta rule through the Triton kernels of `fla-core` (flash-linear-attention), an optional package."""
 
-from importlib.util import find_spec
-
 from torch import Tensor
 
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.recurrent.interface import DeltaInputs
 from rollgrove.model.recurrent.packing import Packing
+from rollgrove.utils import extras
 
 
 def fla_unavailable_reason(hardware: Hardware) -> str | None:
     if hardware.precision != "bf16":
         return "fla-core's kernels don't compute in full fp32"
-    if find_spec("fla") is None:
-        return "fla-core is not installed. For faster kernels, run: pip install 'rollgrove[fla]'"
+    if not extras.is_installed("fla"):
+        return f"fla-core is not installed. For faster kernels, run: {extras.install_command('fla')}"
     return None
 
 
