@@ -12,7 +12,7 @@ def fla_unavailable_reason(hardware: Hardware) -> str | None:
     if hardware.precision != "bf16":
         return "fla-core's kernels don't compute in full fp32"
     if not extras.is_installed("fla"):
-        return f"fla-core is not installed. For faster kernels, run: {extras.install_command('fla')}"
+        return f"the faster kernels of fla-core are not installed ({extras.install_command('fla')})"
     return None
 
 
