@@ -18,6 +18,7 @@ from rollgrove.checkpoint.open_checkpoint import OpenCheckpoint
 from rollgrove.checkpoint.rounding import EXPORT_DTYPES
 from rollgrove.config import Config
 from rollgrove.errors import InputError
+from rollgrove.model.loading.model_class import auto_class
 from rollgrove.model.loading.weight_files import find_weight_files
 from rollgrove.model.loading.weight_names import persistent_buffers
 from rollgrove.runs.folder import Checkpoint, RunFolder
@@ -220,7 +221,7 @@ def _check_base_model(run_model: RunModel, weights: CheckpointModel, options: _O
 
     weights.verify_base()
     needs_base = weights.frozen_names or persistent_buffers(weights.plain_model) or not run_model.has_saved_files
-    if options.base_model and not needs_base:
+    if options.base_model and not (needs_base or weights.stored_layout.unused_weights):
         return ["the base model that you gave was not read, because the run has all weights and files itself."]
     return []
 
@@ -255,4 +256,5 @@ def _describe(run_model: RunModel, options: _Options, warnings: Sequence[str]) -
             "quantize": run_model.adapter.settings.quantize,
         }
     stop_tokens = [str(source.tokenizer.decode([token])) for token in sorted(source.stop_ids)]
-    return ExportedFiles(options.kind, options.dtype, run_model.base.path, lora, stop_tokens, warnings)
+    loader = auto_class(source.config, source.trust_remote_code)
+    return ExportedFiles(options.kind, options.dtype, run_model.base.path, lora, stop_tokens, warnings, loader.__name__)

@@ -4,10 +4,11 @@ A checkpoint has only the weights that were trained. The frozen ones come from t
 started from. The checkpoint's fingerprints, which have a few values of every weight, prove that it is the right one.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +16,13 @@ from transformers import PreTrainedModel
 
 from rollgrove.checkpoint.open_checkpoint import OpenCheckpoint
 from rollgrove.checkpoint.rounding import RoundingEstimate
+from rollgrove.checkpoint.text_only_checkpoints import fingerprint_size
 from rollgrove.errors import InputError
+from rollgrove.model.loading.dequantization import Quantization, remove_quantization
 from rollgrove.model.loading.embeddings import has_tied_embeddings, with_untied_head
+from rollgrove.model.loading.source import as_input_error, quiet_transformers
+from rollgrove.model.loading.stored_layout import StoredLayout, quantization_of_files, read_stored_layout
+from rollgrove.model.loading.text_only_names import Renaming
 from rollgrove.model.loading.weight_files import WeightFiles, find_weight_files
 from rollgrove.model.loading.weight_names import weight_aliases
 from rollgrove.model.lora import Adapter, base_weight_name, frozen_linear_layers, with_lora_layers
@@ -46,6 +52,8 @@ class CheckpointModel:
         self.checkpoint = checkpoint
         self.base = base
         self.adapter = adapter
+        self._renaming = Renaming.for_names(checkpoint.shapes, base.meta_model)
+        checkpoint.rename(self._renaming)
         self._aliases = weight_aliases(base.meta_model)
         self._quantized: dict[str, nn.Module] = {}
         self._loaded_dtype: torch.dtype | None = None
@@ -75,18 +83,22 @@ class CheckpointModel:
         # A fingerprint has the values of all weights in order. The weight of a 4-bit layer is not among them.
         shapes = {base_weight_name(name): weight.shape for name, weight in self.trained_model.named_parameters()}
         self._shapes = {name: shape for name, shape in shapes.items() if name not in self._quantized}
-        self._fingerprint_sizes = [len(fingerprint([torch.zeros(1).expand(n.numel())])) for n in self._shapes.values()]
+        # Neither is a tower, if the first release has trained the text-only class.
+        self._fingerprint_sizes = {
+            name: fingerprint_size(shape) for name, shape in self._shapes.items() if self._renaming.saved_name(name)
+        }
 
     def _problem(self) -> str | None:
         for name, shape in self.checkpoint.shapes.items():
             if self._shapes.get(name) != shape:
                 return f"the model has no weight {name} of the shape {list(shape)}"
-        if sum(self._fingerprint_sizes) != len(self.checkpoint.initial_fingerprint):
+        if sum(self._fingerprint_sizes.values()) != len(self.checkpoint.initial_fingerprint):
             return "the run's model had other layers"
         return None
 
     def _split(self, values: Tensor) -> dict[str, Tensor]:
-        return dict(zip(self._shapes, values.split(self._fingerprint_sizes), strict=True))
+        sizes = self._fingerprint_sizes
+        return dict(zip(sizes, values.split(list(sizes.values())), strict=True))
 
     @property
     def frozen_names(self) -> list[str]:
@@ -94,17 +106,29 @@ class CheckpointModel:
         return [name for name in self._shapes if name not in self.checkpoint.shapes]
 
     @cached_property
-    def _files(self) -> WeightFiles:
-        paths: Sequence[Path] = find_weight_files(self.base.path, download=True) if self.base.path else []
-        if not paths and self.base.fallback:
-            paths = find_weight_files(str(self.base.fallback), download=False)
-        if not paths:
+    def stored_layout(self) -> StoredLayout:
+        """The layout of the base model's files, as far as they are on this machine."""
+        return read_stored_layout(self.plain_model, self._find_base_files(download=False))
+
+    def _find_base_files(self, *, download: bool) -> str | None:
+        """Return the folder or the hub name that has the frozen weights, or None."""
+        paths = map(str, filter(None, (self.base.path, self.base.fallback)))
+        return next((path for path in paths if find_weight_files(path, download=download)), None)
+
+    @cached_property
+    def _read_base(self) -> Callable[[str], Tensor | None]:
+        """The function that returns a weight or a buffer of the base model, or None if its files lack it."""
+        path = self._find_base_files(download=True)
+        if path is None:
             problem = f"no weights were found at {self.base.path}" if self.base.path else "it was a Python object"
             raise InputError(
                 f"the checkpoint has only the trained weights, and the others come from the base model, but {problem}. "
                 f"{BASE_MODEL_ADVICE}"
             )
-        return WeightFiles(paths, self.base.meta_model)
+        quantization = quantization_of_files(path)
+        if quantization:
+            return _dequantize(path, quantization, type(self.base.meta_model)).state_dict().get
+        return WeightFiles(find_weight_files(path, download=False), self.base.meta_model).read
 
     def read(self, name: str, rows: slice | None = None) -> Tensor:
         """Return a trained weight, or else a frozen one, without any LoRA update. `rows` selects a part of it."""
@@ -120,7 +144,7 @@ class CheckpointModel:
 
     def read_buffer(self, name: str) -> Tensor | None:
         """Return a buffer of the base model, or None if its files do not store it."""
-        return self._files.read(name)
+        return self._read_base(name)
 
     def verify_base(self) -> None:
         """Raise InputError unless the base model has the frozen weights that the run had."""
@@ -131,7 +155,7 @@ class CheckpointModel:
     def _read_frozen(self, name: str) -> Tensor:
         weight = self.base.embeddings.get(self._aliases.get(name, name))
         if weight is None:
-            weight = self._files.read(name)
+            weight = self._read_base(name)
         if weight is None:
             raise self._wrong_base_error(f"it lacks {name}")
         if weight.shape != self.plain_model.get_parameter(name).shape:
@@ -140,6 +164,8 @@ class CheckpointModel:
 
     def _verify(self, name: str, weight: Tensor) -> torch.dtype:
         """Return the precision in which the run loaded a frozen weight. It may be lower than that of the files."""
+        if name not in self._initial_values:  # a tower that the run has never loaded
+            return weight.dtype
         values = fingerprint([weight])
         if torch.equal(values, self._initial_values[name]):
             return weight.dtype
@@ -157,3 +183,11 @@ class CheckpointModel:
     def count_rounding(self, rounding: RoundingEstimate, name: str, dtype: torch.dtype) -> None:
         """Add a trained weight to the estimate. The fingerprints have its values before and after training."""
         rounding.add_samples(self._initial_values[name], self._trained_values[name], self._shapes[name].numel(), dtype)
+
+
+def _dequantize(path: str, quantization: Quantization, model_class: Any) -> PreTrainedModel:
+    """Load a quantized base model whole, in the same way as the run did."""
+    with as_input_error(path, "its weights can't be dequantized", "the base model"), quiet_transformers():
+        config = model_class.config_class.from_pretrained(path)
+        remove_quantization(config)
+        return quantization.load(partial(model_class.from_pretrained, path), config)

@@ -37,7 +37,7 @@ def convert_to_model(
     buffers = _stored_buffers(weights)
     layout = {name: torch.empty(shape, dtype=dtypes[name], device="meta") for name, shape in shapes.items()}
     layout |= {name: buffer.to("meta") for name, buffer in buffers.items()}
-    writer = ModelWriter(folder, model, layout, shard_bytes)
+    writer = ModelWriter(folder, model, layout, weights.stored_layout, shard_bytes)
     writer.write(buffers)
 
     rounding = RoundingEstimate()

@@ -12,6 +12,7 @@ from rollgrove.model.loading.embeddings import (
     merged_meta_model,
 )
 from rollgrove.model.loading.initial_model import InitialModel
+from rollgrove.model.loading.stored_layout import read_stored_layout
 from rollgrove.model.lora import merge_lora
 from rollgrove.model.quantized import QuantizedLinear
 from rollgrove.model.weights import Dtypes, WeightBucket, WeightSource, cast_buckets
@@ -30,13 +31,14 @@ class Exporter:
         self._learner = learner
         self._compute = compute
         self._export_dtype = export_dtype
+        self._stored = read_stored_layout(initial_model.base, initial_model.source.path)
         # Full fine-tuning overwrites the starting weights, against which the rounding error is measured.
         self._initial_samples: dict[str, Tensor] = {}
         if export_dtype != "fp32" and not initial_model.adapter:
             self._initial_samples = {name: sample_values(weight) for name, weight in initial_model.weights.items()}
 
     async def export(self, export_format: str, folder: Path, *, is_final: bool = True) -> list[str]:
-        """Write a run's `model` or `adapter`, with the tokenizer and the generation config. Return any warnings."""
+        """Write a run's `model` or `adapter`, with the tokenizer and the other files. Return any warnings."""
         initial_model = self.initial_model
         rounding = RoundingEstimate()
         if export_format == "adapter":
@@ -66,7 +68,9 @@ class Exporter:
                 return await self._compute(cast_base_weights, dtypes)
             return await self._learner.gather_weights(dtypes)
 
-        await write_model(folder, self.initial_model.base, read_weights, self._compute, dtype, untie=untie)
+        await write_model(
+            folder, self.initial_model.base, read_weights, self._compute, dtype, untie=untie, stored=self._stored
+        )
 
     async def export_adapter(self, folder: Path, *, with_embeddings: bool = False) -> None:
         """Write the LoRA adapter in PEFT's format. `with_embeddings` adds the base model's embeddings and LM head."""
@@ -82,7 +86,7 @@ class Exporter:
         """Write a model that was trained in this process, and so holds the trained weights itself."""
         model = self.initial_model.model
         dtype = EXPORT_DTYPES[self._export_dtype]
-        save_model(model, folder, dtype)
+        save_model(model, folder, dtype, self._stored)
         dtypes = export_dtypes(model, dtype)
         for name, initial_values in self._initial_samples.items():
             rounding.add(initial_values, model.get_parameter(name), dtypes[name])
@@ -102,7 +106,9 @@ class Exporter:
             weights = await self._learner.gather_weights(dict.fromkeys(selection, torch.float32))
             return await self._compute(cast, weights)
 
-        await write_model(folder, base, read_weights, self._compute, dtype, untie=False, dtypes=dtypes)
+        await write_model(
+            folder, base, read_weights, self._compute, dtype, untie=False, dtypes=dtypes, stored=self._stored
+        )
 
     async def _write_merged_model(self, folder: Path, rounding: RoundingEstimate) -> None:
         """Write a copy of the base weights with the LoRA adapter merged in, a few layers at a time."""
@@ -123,7 +129,9 @@ class Exporter:
         async def read_weights(selection: Dtypes) -> WeightBucket:
             return await self._compute(merge, selection)
 
-        await write_model(folder, model, read_weights, self._compute, dtype, untie=False, dtypes=dtypes)
+        await write_model(
+            folder, model, read_weights, self._compute, dtype, untie=False, dtypes=dtypes, stored=self._stored
+        )
 
     async def _copy_weights_into(self, user_model: nn.Module) -> None:
         """Update the model object that the user passed in, which must end up trained even if workers trained copies."""

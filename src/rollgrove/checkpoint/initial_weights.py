@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rollgrove.checkpoint.open_checkpoint import OpenCheckpoint
 from rollgrove.checkpoint.state import FILE_BYTES, write_tensors
+from rollgrove.checkpoint.text_only_checkpoints import find_renaming, fingerprint_with_towers
 from rollgrove.errors import InputError
 from rollgrove.model.loading.initial_model import InitialModel
 from rollgrove.model.loading.weight_files import map_tensors
@@ -36,14 +37,19 @@ def with_initial_weights(initial_model: InitialModel, folder: Path) -> InitialMo
     for path in sorted(folder.glob("tensors-*.safetensors")):
         tensors |= map_tensors(path)
     expected_fingerprint = tensors.pop("fingerprint")
-    trained = {key.removeprefix("weight/"): tensor for key, tensor in tensors.items()}
+    renaming = find_renaming(tensors, initial_model.model)
+    trained = {renaming(key.removeprefix("weight/")): tensor for key, tensor in tensors.items()}
 
     shapes = {name: weight.shape for name, weight in initial_model.weights.items()}
     fits = all(shapes.get(name) == weight.shape for name, weight in trained.items())
     weights = {**initial_model.weights, **trained}
     # The fingerprint covers the frozen weights too, which still come from the base model.
-    parts = [fingerprint([weights[name]]) for name, _ in initial_model.model.named_parameters()]
-    if not (fits and torch.equal(torch.cat(parts), expected_fingerprint)):
+    loaded_fingerprint = fingerprint(weights[name] for name, _ in initial_model.model.named_parameters())
+    if fits and renaming:
+        expected_fingerprint = fingerprint_with_towers(
+            expected_fingerprint, loaded_fingerprint, initial_model.model, renaming
+        )
+    if not (fits and torch.equal(loaded_fingerprint, expected_fingerprint)):
         raise InputError(
             f"the weights of {initial_model.source.path} are not those that the run of --from started from. Use the "
             "original weights, or write the checkpoint as a model with `rollgrove export`, and start a new run with it "

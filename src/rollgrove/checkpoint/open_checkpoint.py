@@ -10,6 +10,7 @@ from torch import Tensor
 from rollgrove.checkpoint.state import is_critic_state
 from rollgrove.checkpoint.tensor_files import TensorFileReader
 from rollgrove.errors import InputError, RunError
+from rollgrove.model.loading.text_only_names import Renaming
 from rollgrove.utils.text import error_summary
 
 _WEIGHT = "weight/"
@@ -39,11 +40,18 @@ class OpenCheckpoint:
             for key, reader in self._readers.items()
             if key.startswith(_WEIGHT) and not is_critic_state(key)
         }
+        self._keys = {name: _WEIGHT + name for name in self.shapes}
+
+    def rename(self, renaming: Renaming) -> None:
+        """List and read the weights under other names from now on."""
+        self.shapes = {renaming(name): shape for name, shape in self.shapes.items()}
+        self._keys = {renaming(name): key for name, key in self._keys.items()}
 
     def read(self, name: str, rows: slice | None = None) -> Tensor:
         """Return a weight in fp32, or some of its rows."""
+        key = self._keys[name]
         try:
-            return self._readers[_WEIGHT + name].read(_WEIGHT + name, rows)
+            return self._readers[key].read(key, rows)
         except OSError as error:
             raise RunError(
                 f"the checkpoint {self._folder} can't be read any longer ({error}). On a network file system, this "

@@ -32,6 +32,12 @@ _SAMPLING_KEYS = ("rollout.samples_per_prompt", "rollout.temperature", "ttrl.vot
 _PROMPT_KEYS = ("data.system_prompt", "data.prompt_template", "data.chat_template_kwargs", "rollout.stop")
 _METHOD_NAMES = {"sft": "supervised fine-tuning (SFT)", "distill": "on-policy distillation"}
 _METHOD_TAGS = {"sft": "supervised-fine-tuning", "distill": "distillation"}
+_TEXT_LOADER = "AutoModelForCausalLM"
+_PIPELINE_TAGS = {
+    _TEXT_LOADER: "text-generation",
+    "AutoModelForImageTextToText": "image-text-to-text",
+    "AutoModelForMultimodalLM": "any-to-any",
+}
 _ANY_TASK = r"(?:tasks/[\w-]+/)?"
 _TRAINING_METRIC = re.compile(rf"{_ANY_TASK}(?:reward/mean|reward/parts/.*|length/mean|length/truncated|kl|teacher/kl)")
 _SFT_METRIC = re.compile(rf"{_ANY_TASK}(?:loss|length/mean)")
@@ -54,6 +60,8 @@ class ExportedFiles:
     stop_tokens: Sequence[str]
     warnings: Sequence[str]
     """The warnings that concern those who use the model."""
+    loader: str = _TEXT_LOADER
+    """The `AutoModelFor...` class of transformers that loads the model, or the adapter's base model."""
 
 
 def model_card(run: RunFolder, config: Config, checkpoint: Checkpoint, exported: ExportedFiles) -> str:
@@ -87,7 +95,7 @@ class _Card:
             tags.append(self._config.algorithm.name)
         metadata = {
             "library_name": "peft" if is_adapter else "transformers",
-            "pipeline_tag": "text-generation",
+            "pipeline_tag": _PIPELINE_TAGS[self._exported.loader],
             "tags": tags,
         }
         base_model = _public_name(self._exported.base_model or "")
@@ -137,12 +145,26 @@ class _Card:
             methods.append(_METHOD_NAMES["distill"])
         return " and ".join(methods)
 
+    def _loading_example(self) -> str:
+        loader = self._exported.loader
+        folder = '"path/to/this/folder"'
+        if self._exported.kind != "adapter":
+            return f"from transformers import {loader}\n\nmodel = {loader}.from_pretrained({folder})"
+        if loader == _TEXT_LOADER:
+            loader = "AutoPeftModelForCausalLM"
+            return f"from peft import {loader}\n\nmodel = {loader}.from_pretrained({folder})"
+        # AutoPeftModelForCausalLM may load the base model as a text-only class, whose weights have other names.
+        return (
+            f"from peft import PeftConfig, PeftModel\nfrom transformers import {loader}\n\n"
+            f"folder = {folder}\n"
+            f"base = {loader}.from_pretrained(PeftConfig.from_pretrained(folder).base_model_name_or_path)\n"
+            "model = PeftModel.from_pretrained(base, folder)"
+        )
+
     def _usage(self) -> list[str]:
         exported = self._exported
-        library = "peft" if exported.kind == "adapter" else "transformers"
-        loader = "AutoPeftModelForCausalLM" if exported.kind == "adapter" else "AutoModelForCausalLM"
-        example = f'from {library} import {loader}\n\nmodel = {loader}.from_pretrained("path/to/this/folder")'
         keys = [_task_key(task, key) for task in self._config.task_names for key in _PROMPT_KEYS]
+        keys.append("model.processor_kwargs")
         settings = {key: self._experiment[key] for key in keys if self._experiment.get(key)}
         if not self._experiment.get("data.chat_template", True):
             settings["data.chat_template"] = False
@@ -151,7 +173,7 @@ class _Card:
             advice = "The branch formats prompts and ends completions as follows. Its parent may have done otherwise."
         sections = [
             "## Use",
-            f"```python\n{example}\n```",
+            f"```python\n{self._loading_example()}\n```",
             advice,
             self._block(settings | {"stop_tokens": list(exported.stop_tokens)}),
         ]

@@ -4,6 +4,7 @@ import logging
 import time
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,14 @@ from rollgrove.checkpoint.model_files import save_model
 from rollgrove.checkpoint.rounding import EXPORT_DTYPES
 from rollgrove.checkpoint.state import CheckpointReader
 from rollgrove.compat.trl.arguments import GRPOConfig
+from rollgrove.compat.trl.lora_targets import for_language_model
 from rollgrove.config import FROM_PYTHON, Config
 from rollgrove.config.model import ModelConfig
 from rollgrove.errors import InputError
 from rollgrove.model.loading.find import find_model
+from rollgrove.model.loading.stored_layout import read_stored_layout
 from rollgrove.model.lora import check_vllm_can_load, is_plain_lora
+from rollgrove.model.policy import trained_names
 from rollgrove.model.views import with_weights
 from rollgrove.model.weights import WeightSource, cast_buckets
 from rollgrove.utils.extras import quiet_bitsandbytes
@@ -55,6 +59,8 @@ class UserModel:
     ) -> None:
         init_kwargs = dict(args.model_init_kwargs) if isinstance(args.model_init_kwargs, dict) else {}
         quantization_config = init_kwargs.pop("quantization_config", None) or quantization_config
+        if getattr(quantization_config, "dequantize", False):  # a quantized model is dequantized in any case
+            quantization_config = None
         self._model_or_name = model
         self._peft_config = peft_config
         self._seed = args.seed
@@ -79,6 +85,8 @@ class UserModel:
 
         self._processor = tokenizer if isinstance(tokenizer, ProcessorMixin) else None
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # `processing_class` may be a processor
+        if self._processor and not tokenizer.chat_template:
+            tokenizer.chat_template = self._processor.chat_template
         trust_remote_code = bool(args.trust_remote_code or init_kwargs.get("trust_remote_code"))
         if self.is_from_name:
             loading_kwargs = (*_IGNORED_INIT_KWARGS, *_DTYPE_INIT_KWARGS, *_HUB_INIT_KWARGS, "trust_remote_code")
@@ -89,6 +97,8 @@ class UserModel:
         else:
             self.settings = ModelConfig(path=FROM_PYTHON, trust_remote_code=trust_remote_code)
             self._source = find_model(self.settings, _without_adapter(model), tokenizer)
+        if self._processor:  # It saves its own files, which the script may have changed.
+            self._source = replace(self._source, processor_files={})
         self.tokenizer: PreTrainedTokenizerBase = self._source.tokenizer
         self.config = self._source.config
         self._export_dtype = self._requested_dtype(init_kwargs)
@@ -116,6 +126,9 @@ class UserModel:
     def run_settings(self, engine: str | None, add_notice: Callable[[str], None]) -> dict[str, Any]:
         """Return the settings that a run needs for this model. `engine` is the one that the arguments ask for."""
         settings = {"model.export_dtype": self._export_dtype}
+        if self.is_from_name:  # The run gets a model object, so it does not know what the files were like.
+            for notice in self._source.notices:
+                add_notice(notice)
         if engine == "vllm" and self._lora_config and self._lora_config.modules_to_save:
             add_notice("the built-in sampler is used in place of vLLM, because vLLM can't load modules_to_save.")
             settings["rollout.engine"] = "builtin"
@@ -151,7 +164,7 @@ class UserModel:
         set_seed(self._seed)
         try:
             with quiet_bitsandbytes():
-                return peft.get_peft_model(model, self._peft_config)
+                return peft.get_peft_model(model, for_language_model(self._peft_config, model))
         except (TypeError, ValueError) as error:
             raise InputError(f"peft_config does not fit the model ({error_summary(error)}).") from error
 
@@ -164,10 +177,11 @@ class UserModel:
         if self.has_adapter:
             self.module.save_pretrained(str(folder), state_dict=self._exact_state_dict())
         else:
-            save_model(self.module, folder, EXPORT_DTYPES[self._export_dtype])
-        if self._processor:
-            self._processor.save_pretrained(folder)
+            stored = read_stored_layout(self.module, self._source.path)
+            save_model(self.module, folder, EXPORT_DTYPES[self._export_dtype], stored)
         self._source.export_auxiliary_files(self.module, folder)
+        if self._processor:
+            self._processor.save_pretrained(folder)  # last, so that its chat template is the one in the folder
 
     def save_adapter_for_run(self, folder: Path) -> None:
         """Save the adapter for a run to load. Resized embeddings are left out: the base model has them."""
@@ -222,11 +236,12 @@ class UserModel:
 
     def read_weights_from(self, checkpoint: Path) -> None:
         """Copy the trained weights from a rollgrove checkpoint of this model into the script's model."""
-        reader = CheckpointReader(checkpoint)
         model = self.module.get_base_model() if self.has_adapter else self.module
+        reader = CheckpointReader(checkpoint, model)
+        text_weights = set(trained_names(model))
         for name, weight in model.named_parameters():
-            if weight.requires_grad:
-                key = f"weight/{name.replace(_SAVED_MODULE, '.')}"
+            key = f"weight/{name.replace(_SAVED_MODULE, '.')}"
+            if name in text_weights or key in reader.file_by_tensor:  # a frozen tower is not in a checkpoint
                 self._overwrite(model, name, reader.read({key: weight.shape})[key])
 
     def _overwrite(self, model: torch.nn.Module, name: str, weight: torch.Tensor) -> None:

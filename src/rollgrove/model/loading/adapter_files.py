@@ -11,6 +11,8 @@ from transformers.utils.hub import cached_file
 
 from rollgrove.errors import InputError
 from rollgrove.model.loading.embeddings import embedding_weights
+from rollgrove.model.loading.model_class import is_wrapper
+from rollgrove.model.loading.text_only_names import Renaming
 from rollgrove.utils.text import error_summary
 
 logger = logging.getLogger(__name__)
@@ -28,19 +30,48 @@ def find_file(path: str, name: str, *, download: bool = True) -> Path | None:
     return Path(found) if found else None
 
 
-def read_adapter_config(path: str) -> Any:
+def adapter_renaming(path: str, model: PreTrainedModel) -> Renaming:
+    """Return the renaming that the adapter needs if it was trained on the text-only class of `model`."""
+    return Renaming.for_names(read_adapter_weights(path), model) if is_wrapper(model) else Renaming()
+
+
+def read_adapter_config(path: str, renaming: Renaming | None = None) -> Any:
     """Return the adapter's `peft.PeftConfig`."""
     import peft
 
     try:
-        return peft.PeftConfig.from_pretrained(path)
+        config = peft.PeftConfig.from_pretrained(path)
     except Exception as error:  # the hub, JSON and peft's checks raise different exception types
         raise InputError(
             f"model.lora.adapter is {path}, which holds no peft adapter ({error_summary(error)})."
         ) from error
+    if renaming and isinstance(config, peft.LoraConfig):
+        adapted = {key.partition(".lora_")[0] for key in read_adapter_weights(path) if ".lora_" in key}
+        rename_targets(config, sorted(adapted), renaming)
+    return config
 
 
-def read_adapter_weights(path: str) -> dict[str, Tensor]:
+def rename_targets(config: Any, adapted: list[str], renaming: Renaming) -> None:
+    """Make a `peft.LoraConfig` for a text-only class adapt the same layers in its wrapper, in place.
+
+    `adapted` has those layers' names in the text-only class. They are listed in full, since a short name such as
+    `q_proj` may match a layer of a tower too.
+    """
+    from peft.utils.other import get_pattern_key
+
+    config.target_modules = set(map(renaming, adapted))
+    config.exclude_modules = None
+    config.layers_to_transform = None
+    config.layers_pattern = None
+    for option in ("rank_pattern", "alpha_pattern"):
+        values = getattr(config, option) or {}
+        keys = {name: get_pattern_key(values, name) for name in adapted}
+        setattr(config, option, {renaming(name): values[key] for name, key in keys.items() if key in values})
+    if config.modules_to_save:
+        config.modules_to_save = list(map(renaming, config.modules_to_save))
+
+
+def read_adapter_weights(path: str, renaming: Renaming | None = None) -> dict[str, Tensor]:
     """Return the adapter's tensors, by their keys without `FILE_KEY_PREFIX`. A safetensors file is memory-mapped."""
     import peft
 
@@ -51,7 +82,8 @@ def read_adapter_weights(path: str) -> dict[str, Tensor]:
         raise InputError(
             f"model.lora.adapter is {path}, whose weights can't be read ({error_summary(error)})."
         ) from error
-    return {key.removeprefix(FILE_KEY_PREFIX): weight for key, weight in saved.items()}
+    rename = renaming or Renaming()
+    return {rename(key.removeprefix(FILE_KEY_PREFIX)): weight for key, weight in saved.items()}
 
 
 def modules_to_save(config: Any) -> list[str]:
@@ -69,8 +101,9 @@ def read_saved_embeddings(path: str, model: PreTrainedModel) -> dict[str, Tensor
 
     `peft` saves these layers with an adapter if they were resized. A tied weight is listed under its first name.
     """
-    trained_modules = modules_to_save(read_adapter_config(path))
-    saved = read_adapter_weights(path)
+    renaming = adapter_renaming(path, model)
+    trained_modules = modules_to_save(read_adapter_config(path, renaming))
+    saved = read_adapter_weights(path, renaming)
     weights = embedding_weights(model)
     replacements = {}
     for name, weight in model.named_parameters():

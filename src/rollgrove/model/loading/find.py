@@ -4,6 +4,7 @@ import contextlib
 import copy
 import logging
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,10 +22,19 @@ from rollgrove.config import FROM_PYTHON
 from rollgrove.config.model import ModelConfig
 from rollgrove.errors import InputError
 from rollgrove.model.loading.adapter_files import find_file, read_saved_embeddings
+from rollgrove.model.loading.dequantization import quantization_in, remove_quantization
 from rollgrove.model.loading.embeddings import differ_in_size_from_files, with_embeddings
-from rollgrove.model.loading.model_class import auto_class
+from rollgrove.model.loading.model_class import auto_class, causal_class_name, find_obstacle, is_wrapper
 from rollgrove.model.loading.overrides import apply_overrides
+from rollgrove.model.loading.processor_files import (
+    ProcessorFiles,
+    has_published_template,
+    processor_chat_template,
+    read_processor_files,
+    without_chat_template,
+)
 from rollgrove.model.loading.source import ModelSource, as_input_error, eos_token_list, quiet_transformers
+from rollgrove.model.loading.stored_layout import lacks_towers, read_config_entries
 
 logger = logging.getLogger(__name__)
 
@@ -49,21 +59,27 @@ def find_model(
         config = _read_config(path, settings.trust_remote_code, needs_weights)
         if settings.overrides:
             config = apply_overrides(config, path, settings.overrides)
-        meta_model = _build_meta_model(path, config, settings.trust_remote_code)
+        quantization = remove_quantization(config)
+        if quantization:
+            quantization.check(path)
+        meta_model = _build_published_model(path, config, settings.trust_remote_code)
+        notices = [quantization.notice(path)] if quantization else []
         generation_config = _read_generation_config(path)
     else:
         _check_user_model(model, settings)
         path = model.name_or_path or ""
         config = model.config
         meta_model = model
+        quantization = None
+        notices = _text_only_notices(model)
         generation_config = model.generation_config
 
-    _check_trainable(path, config, meta_model)
     adapter_path = settings.lora.adapter if settings.lora else None
     if tokenizer is None and adapter_path:
         tokenizer = _read_adapter_tokenizer(adapter_path, path, config, settings.trust_remote_code)
     elif tokenizer is None:
         tokenizer = _read_tokenizer(path, settings.trust_remote_code)
+    processor_files = _set_up_processor_files(meta_model, tokenizer, [adapter_path, path])
     source = ModelSource(
         path=path or FROM_PYTHON,
         config=config,
@@ -73,6 +89,9 @@ def find_model(
         user_model=model,
         meta_model=meta_model,
         trust_remote_code=settings.trust_remote_code,
+        processor_files=processor_files,
+        quantization=quantization,
+        notices=tuple(notices),
     )
     if settings.lora and model is not None:
         with quiet_transformers():
@@ -105,7 +124,11 @@ def find_saved_model(settings: ModelConfig, config_path: Path | None, tokenizer_
     if tokenizer_folder and config_path is None:
         source = replace(source, tokenizer=_read_saved_tokenizer(tokenizer_folder, source.config, trust_remote_code))
     if tokenizer_folder:  # Its files already include those that came with an adapter.
-        source = replace(source, path=str(tokenizer_folder), adapter_generation_config=None)
+        paths = [str(tokenizer_folder), settings.path]  # The first release did not save the processor's files.
+        processor_files = _set_up_processor_files(source.meta_model, source.tokenizer, paths)
+        source = replace(
+            source, path=str(tokenizer_folder), adapter_generation_config=None, processor_files=processor_files
+        )
     generation_config = _read_generation_config(source.path)
     if generation_config:
         source.meta_model.generation_config = generation_config
@@ -129,6 +152,23 @@ def _read_saved_tokenizer(folder: Path, config: PreTrainedConfig, trust_remote_c
 def _has_no_vocabulary(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Without tokenizer files, transformers makes a tokenizer that knows only the special tokens."""
     return len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1
+
+
+def _set_up_processor_files(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, paths: Sequence[str | None]
+) -> ProcessorFiles:
+    """Return the processor's files from the first of `paths` that has any. A tokenizer that lacks a template gets theirs."""
+    for path in filter(None, paths if is_wrapper(model) else ()):
+        files = read_processor_files(path) if path != FROM_PYTHON else {}
+        if not files:
+            continue
+        template = processor_chat_template(files, path)
+        if not tokenizer.chat_template:
+            tokenizer.chat_template = template
+        if template and not has_published_template(tokenizer, files, path):
+            return without_chat_template(files)  # A server must use the template with which the model was trained.
+        return files
+    return {}
 
 
 def _with_adapter_files(source: ModelSource, adapter_path: str) -> ModelSource:
@@ -158,17 +198,37 @@ def _check_user_model(model: object, settings: ModelConfig) -> None:
         )
     if not (isinstance(model, PreTrainedModel) and model.can_generate()):
         raise InputError(f"model= is a {type(model).__name__}. Pass a causal language model of transformers.")
-
-
-def _check_trainable(path: str, config: PreTrainedConfig, model: PreTrainedModel) -> None:
     if getattr(model, "peft_config", None):
         raise InputError("model= already has a peft adapter. Pass the base model, and set model.lora.adapter.")
-    if config.is_encoder_decoder:
-        raise InputError(f"model.path is {path}, an encoder-decoder model. Use a causal language model.")
-    if getattr(config, "quantization_config", None):
+    if quantization_in(model.config.to_dict()):
         raise InputError(
-            f"model.path is {path}, whose weights are quantized and can't be trained. Use the unquantized model."
+            "the weights of model= are quantized and can't be trained. Give the model's name or folder in place of the "
+            "object, so that it is dequantized on load, or use the unquantized model."
         )
+    _check_trainable(model.name_or_path or FROM_PYTHON, model)
+
+
+def _check_trainable(path: str, model: PreTrainedModel) -> None:
+    if model.config.is_encoder_decoder:
+        raise InputError(f"model.path is {path}, an encoder-decoder model. Use a causal language model.")
+    obstacle = find_obstacle(model)
+    if obstacle:
+        raise InputError(f"model.path is {path}, a {type(model).__name__}, {obstacle}.")
+
+
+def _text_only_notices(model: PreTrainedModel) -> list[str]:
+    """Say if a model object is only the language model of the wrapper that it was loaded from."""
+    entries = read_config_entries(model.name_or_path)
+    published_classes = entries.get("architectures")
+    if is_wrapper(model) or "text_config" not in entries or not published_classes:
+        return []
+    if type(model).__name__ in published_classes:
+        return []
+    return [
+        f"the model is a {type(model).__name__}, but {model.name_or_path} was published as {published_classes[0]}. "
+        "It is trained and saved without the towers, and its adapter has other weight names than a server expects. To "
+        "train the published class, give the model's name or folder in place of the object."
+    ]
 
 
 def _eos_token_ids(*sources: object) -> frozenset[int]:
@@ -208,6 +268,17 @@ def _check_model_folder(path: str, needs_weights: bool) -> None:
         raise InputError(message)
     if needs_weights and not any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
         raise InputError(f"model.path is {path}, which has no weights (model.safetensors). Copy the whole model.")
+
+
+def _build_published_model(path: str, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
+    """Return the meta model. If a wrapper's files lack its towers, `config` is changed to name the text-only class."""
+    model = _build_meta_model(path, config, trust_remote_code)
+    _check_trainable(path, model)
+    text_only_class = causal_class_name(config)
+    if is_wrapper(model) and text_only_class not in (None, type(model).__name__) and lacks_towers(model, path):
+        config.architectures = [*(config.architectures or ()), str(text_only_class)]
+        return _build_meta_model(path, config, trust_remote_code)
+    return model
 
 
 def _build_meta_model(path: str, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:

@@ -25,8 +25,10 @@ from transformers import (
 from rollgrove.config import Config
 from rollgrove.errors import InputError
 from rollgrove.model.loading.adapter_files import find_file
+from rollgrove.model.loading.dequantization import Quantization
 from rollgrove.model.loading.embeddings import with_embeddings
 from rollgrove.model.loading.model_class import auto_class
+from rollgrove.model.loading.processor_files import ProcessorFiles
 from rollgrove.model.loading.turn_format import DummyChat, TurnEnd, find_thinking_formats, find_turn_end
 from rollgrove.utils.text import error_summary, pluralize
 from rollgrove.utils.thinking import KNOWN_FORMATS, ThinkingFormat
@@ -53,6 +55,12 @@ class ModelSource:
     end_of_turn_text: str | None = None
     """The text with which the chat template ends a turn, if that is not a single token."""
     thinking_formats: tuple[ThinkingFormat, ...] = KNOWN_FORMATS
+    processor_files: ProcessorFiles = field(default_factory=dict)
+    """The files of the processor, if the model has a vision or audio tower. They are saved with the model."""
+    quantization: Quantization | None = None
+    """The quantization of the model's files. `config` describes the model after they are dequantized."""
+    notices: tuple[str, ...] = ()
+    """Lines to print before the model is used."""
     has_own_embeddings: bool = False
     """Whether the embeddings differ from those in the model's files, so that an adapter must be saved with them."""
     adapter_embeddings: Mapping[str, Tensor] = field(default_factory=dict)
@@ -111,7 +119,7 @@ class ModelSource:
         """
         model = self.user_model
         if model is None:
-            model = self._from_pretrained(dtype=torch.float32, config=copy.deepcopy(self.config))
+            model = self._read_weights(copy.deepcopy(self.config), torch.float32)
             # Copy any memory-mapped weights. They can be unaligned, which changes the rounding of matmuls.
             for parameter in model.parameters():
                 if not parameter.untyped_storage().resizable():
@@ -123,21 +131,19 @@ class ModelSource:
         """Return the model in its saved precision. The weights are memory-mapped, so they are read only when used."""
         model = self.user_model
         if model is None:
-            config = copy.deepcopy(self.stored_config or self.config)
-            # The config may name a lower precision than the files have.
-            config.dtype = None
-            config.get_text_config().dtype = None
-            model = self._from_pretrained(dtype="auto", config=config)
+            model = self._read_weights(copy.deepcopy(self.stored_config or self.config), "auto")
         return with_embeddings(model, self.adapter_embeddings)
 
     def export_auxiliary_files(self, model: PreTrainedModel, folder: Path) -> None:
-        """Save what comes with a model besides its weights and config.json: tokenizer, generation config and code."""
+        """Save what comes with the weights and config.json: tokenizer, processor, generation config and code."""
         with quiet_transformers():
             _save_tokenizer(self.tokenizer, folder)
             # `save_pretrained` refuses settings that transformers loads, such as a temperature without `do_sample`.
             self._generation_config_to_save(model).to_json_file(
                 folder / "generation_config.json", keys_to_pop=["compile_config"]
             )
+        for name, content in self.processor_files.items():
+            (folder / name).write_bytes(content)
         # A model can bring its own `generate`, which transformers loads but does not save.
         generate_file = find_file(self.path, "custom_generate/generate.py", download=False)
         if generate_file and generate_file.parent.resolve() != (folder / "custom_generate").resolve():
@@ -151,6 +157,16 @@ class ModelSource:
         if missing_ids:
             generation_config.eos_token_id = own_ids + missing_ids
         return generation_config
+
+    def _read_weights(self, config: PreTrainedConfig, dtype: torch.dtype | str) -> PreTrainedModel:
+        """Return the model in `dtype`. Dequantized weights have a precision of their own."""
+        if self.quantization:
+            with as_input_error(self.path, "its weights can't be dequantized"), quiet_transformers():
+                return self.quantization.load(self._from_pretrained, config)
+        if dtype == "auto":  # The config may name a lower precision than the files have.
+            config.dtype = None
+            config.get_text_config().dtype = None
+        return self._from_pretrained(dtype=dtype, config=config)
 
     def _from_pretrained(self, **options: Any) -> PreTrainedModel:
         show_progress = sys.stderr.isatty() and not Path(self.path).is_dir() and not _is_in_hub_cache(self.path)
@@ -200,9 +216,13 @@ def as_input_error(path: str, problem: str, key: str = "model.path") -> Iterator
     """Turn any exception into an `InputError` that names the setting, its value `path`, and the problem."""
     try:
         yield
+    except InputError:
+        raise
     except Exception as error:  # the hub, JSON, safetensors and each model's checks raise different exception types
         if "trust_remote_code" in str(error):
             problem = "it needs Python code of its own. Read that code, and if you trust it set model.trust_remote_code"
+        elif isinstance(error, ImportError):
+            problem = "it needs a package that is not installed"
         raise InputError(f"{key} is {path}, but {problem}. ({error_summary(error)})") from error
 
 

@@ -7,7 +7,7 @@ memory. It also fuses the experts of all MoE layers at once. Here, a weight's me
 import copy
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,12 +53,30 @@ class WeightFiles:
         state_dict = meta_model.state_dict()
         prefix = meta_model.base_model_prefix
         self._stored: dict[str, list[_StoredTensor]] = defaultdict(list)
+        self._unused: list[tuple[str, _StoredTensor]] = []
         for key in sorted(file_by_key, key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, prefix, state_dict)
             if name not in state_dict and key in state_dict:
                 name, pattern = rename_source_key(key, [], [], prefix, state_dict)
             if name in state_dict:
                 self._stored[name].append(_StoredTensor(file_by_key[key], key, pattern))
+            else:
+                self._unused.append((name, _StoredTensor(file_by_key[key], key, pattern)))
+        self.used_conversions = [entry for entry in conversions if entry.was_used()]
+        """The conversions that apply to these files. `from_pretrained` records the same, to undo them when saving."""
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the model's weights and buffers that the files have."""
+        return list(self._stored)
+
+    def read_unused(self, is_wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+        """Return tensors for which the model has no place, by their keys. `is_wanted` gets a tensor's converted name."""
+        keys_by_file = defaultdict(list)
+        for name, stored in self._unused:
+            if is_wanted(name):
+                keys_by_file[stored.file].append(stored.key)
+        return {key: tensor for file, keys in keys_by_file.items() for key, tensor in map_tensors(file, keys).items()}
 
     def read(self, name: str) -> Tensor | None:
         """Return a weight or a buffer in its saved precision, or None if the files lack it.

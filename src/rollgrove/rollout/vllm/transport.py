@@ -59,7 +59,8 @@ class FileTransport:
         """Write the model's weights, without any LoRA adapter, into a new folder."""
         with _writing_to(folder):
             # When vLLM reloads tied embeddings, it can keep its old LM head. So the head is written separately.
-            untie = self.exporter.initial_model.base.config.model_type not in _ALWAYS_TIED_MODEL_TYPES
+            config = self.exporter.initial_model.base.config
+            untie = {config.model_type, config.get_text_config().model_type}.isdisjoint(_ALWAYS_TIED_MODEL_TYPES)
             await self.exporter.export_weights(folder, self.dtype, untie=untie)
 
     @property
