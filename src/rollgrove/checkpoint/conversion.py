@@ -12,6 +12,7 @@ from rollgrove.checkpoint.checkpoint_model import CheckpointModel
 from rollgrove.checkpoint.model_files import ModelWriter
 from rollgrove.checkpoint.rounding import RoundingEstimate, cast_for_export, export_dtypes, sample_values
 from rollgrove.checkpoint.tensor_files import TensorFileWriter
+from rollgrove.model.loading.adapter_files import name_base_class
 from rollgrove.model.loading.embeddings import (
     embedding_weights,
     merged_meta_model,
@@ -72,6 +73,7 @@ def convert_to_adapter(
     shapes = {name: model.get_parameter(name).shape for name in names}
 
     adapter.config.save_pretrained(str(folder))
+    name_base_class(folder, weights.plain_model)
     layout = {adapter_file_key(name): torch.empty(shape, dtype=dtype, device="meta") for name, shape in shapes.items()}
     writer = TensorFileWriter(folder / ADAPTER_FILE, layout)
     for piece, rows in _pieces(model, shapes):

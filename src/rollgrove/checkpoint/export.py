@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from rollgrove.checkpoint.model_files import save_model, write_model
 from rollgrove.checkpoint.rounding import EXPORT_DTYPES, RoundingEstimate, cast_for_export, export_dtypes, sample_values
+from rollgrove.model.loading.adapter_files import name_base_class
 from rollgrove.model.loading.embeddings import (
     embedding_weights,
     merged_meta_model,
@@ -43,6 +44,7 @@ class Exporter:
         rounding = RoundingEstimate()
         if export_format == "adapter":
             await self.export_adapter(folder, with_embeddings=initial_model.source.has_own_embeddings)
+            await self._compute(name_base_class, folder, initial_model.base)
         elif initial_model.adapter:
             await self._write_merged_model(folder, rounding)
         elif initial_model.is_meta:

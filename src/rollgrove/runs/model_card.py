@@ -153,7 +153,7 @@ class _Card:
         if loader == _TEXT_LOADER:
             loader = "AutoPeftModelForCausalLM"
             return f"from peft import {loader}\n\nmodel = {loader}.from_pretrained({folder})"
-        # AutoPeftModelForCausalLM may load the base model as a text-only class, whose weights have other names.
+        # Readers must see the loader: AutoModelForCausalLM may give a text-only class, whose weights have other names.
         return (
             f"from peft import PeftConfig, PeftModel\nfrom transformers import {loader}\n\n"
             f"folder = {folder}\n"

@@ -1,7 +1,6 @@
 """Fitting a script's `peft_config` to a wrapper: a model that holds a language model and a vision or audio tower."""
 
 import copy
-import re
 import warnings
 from typing import Any
 
@@ -12,6 +11,7 @@ from rollgrove.model.loading.adapter_files import rename_targets
 from rollgrove.model.loading.model_class import is_wrapper
 from rollgrove.model.loading.text_only_names import Renaming
 from rollgrove.model.lora import linear_layers
+from rollgrove.model.vision.tower import weights_outside_decoder
 
 
 def for_language_model(peft_config: Any, model: PreTrainedModel) -> Any:
@@ -28,13 +28,11 @@ def for_language_model(peft_config: Any, model: PreTrainedModel) -> Any:
             rename_targets(config, adapted, renaming)
         return config
 
-    in_towers = [
-        name for name, module in model.named_modules() if _has_weight(module) and not renaming.saved_name(name)
-    ]
+    in_towers = [name.removesuffix(".weight") for name in weights_outside_decoder(model) if name.endswith(".weight")]
     if any(_is_target(config, name) for name in in_towers):
         warnings.warn(
             "peft_config: target_modules also matches layers outside the language model, such as those of a vision "
-            "tower. They get no adapter.",
+            "tower. They get no adapter, unless you set rollgrove={'model.train_vision': True}.",
             stacklevel=2,
         )
         config.target_modules = set(targets)
@@ -42,11 +40,7 @@ def for_language_model(peft_config: Any, model: PreTrainedModel) -> Any:
 
 
 def _is_target(config: Any, name: str) -> bool:
-    if config.target_modules == "all-linear":
+    if config.target_modules == "all-linear":  # peft replaces this word by the layers' names before it matches them
         config = copy.copy(config)
-        config.target_modules = re.escape(name)
+        config.target_modules = ".*"
     return bool(check_target_module_exists(config, name))
-
-
-def _has_weight(module: Any) -> bool:
-    return hasattr(module, "weight")

@@ -4,7 +4,6 @@ import logging
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import peft
 import torch
 from huggingface_hub import snapshot_download
-from transformers import PreTrainedTokenizerBase, ProcessorMixin, set_seed
+from transformers import PreTrainedTokenizerBase, set_seed
 
 from rollgrove.checkpoint.model_files import save_model
 from rollgrove.checkpoint.rounding import EXPORT_DTYPES
@@ -22,6 +21,7 @@ from rollgrove.compat.trl.lora_targets import for_language_model
 from rollgrove.config import FROM_PYTHON, Config
 from rollgrove.config.model import ModelConfig
 from rollgrove.errors import InputError
+from rollgrove.model.loading.adapter_files import name_base_class
 from rollgrove.model.loading.find import find_model
 from rollgrove.model.loading.stored_layout import read_stored_layout
 from rollgrove.model.lora import check_vllm_can_load, is_plain_lora
@@ -64,6 +64,7 @@ class UserModel:
         self._model_or_name = model
         self._peft_config = peft_config
         self._seed = args.seed
+        self._trains_vision = False
         self.ignored_init_kwargs = [name for name in init_kwargs if name in _IGNORED_INIT_KWARGS]
         self.is_from_name = isinstance(model, str | Path)
         self.has_adapter = peft_config is not None or isinstance(model, peft.PeftModel)
@@ -83,10 +84,6 @@ class UserModel:
                 stacklevel=3,
             )
 
-        self._processor = tokenizer if isinstance(tokenizer, ProcessorMixin) else None
-        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # `processing_class` may be a processor
-        if self._processor and not tokenizer.chat_template:
-            tokenizer.chat_template = self._processor.chat_template
         trust_remote_code = bool(args.trust_remote_code or init_kwargs.get("trust_remote_code"))
         if self.is_from_name:
             loading_kwargs = (*_IGNORED_INIT_KWARGS, *_DTYPE_INIT_KWARGS, *_HUB_INIT_KWARGS, "trust_remote_code")
@@ -97,8 +94,6 @@ class UserModel:
         else:
             self.settings = ModelConfig(path=FROM_PYTHON, trust_remote_code=trust_remote_code)
             self._source = find_model(self.settings, _without_adapter(model), tokenizer)
-        if self._processor:  # It saves its own files, which the script may have changed.
-            self._source = replace(self._source, processor_files={})
         self.tokenizer: PreTrainedTokenizerBase = self._source.tokenizer
         self.config = self._source.config
         self._export_dtype = self._requested_dtype(init_kwargs)
@@ -139,6 +134,7 @@ class UserModel:
         if self._lora_config and config.rollout.engine == "vllm":
             check_vllm_can_load(self._lora_config)
         self._export_dtype = config.model.export_dtype
+        self._trains_vision = config.model.train_vision
         self._source = self._source.for_chat(config)
         if isinstance(first_prompt, str):
             last_tokens = self.tokenizer.encode(first_prompt[-_PROMPT_END_CHARACTERS:], verbose=False)
@@ -161,10 +157,11 @@ class UserModel:
         if self._peft_config is None:
             return model
 
+        peft_config = self._peft_config if self._trains_vision else for_language_model(self._peft_config, model)
         set_seed(self._seed)
         try:
             with quiet_bitsandbytes():
-                return peft.get_peft_model(model, for_language_model(self._peft_config, model))
+                return peft.get_peft_model(model, peft_config)
         except (TypeError, ValueError) as error:
             raise InputError(f"peft_config does not fit the model ({error_summary(error)}).") from error
 
@@ -176,12 +173,11 @@ class UserModel:
         """Save the adapter, or the whole model if there is no adapter, with the tokenizer and the generation config."""
         if self.has_adapter:
             self.module.save_pretrained(str(folder), state_dict=self._exact_state_dict())
+            name_base_class(folder, self.module.get_base_model())
         else:
             stored = read_stored_layout(self.module, self._source.path)
             save_model(self.module, folder, EXPORT_DTYPES[self._export_dtype], stored)
         self._source.export_auxiliary_files(self.module, folder)
-        if self._processor:
-            self._processor.save_pretrained(folder)  # last, so that its chat template is the one in the folder
 
     def save_adapter_for_run(self, folder: Path) -> None:
         """Save the adapter for a run to load. Resized embeddings are left out: the base model has them."""

@@ -1,5 +1,6 @@
 """Reading a `peft` adapter's folder or hub repository: its config, its weights, and the files that come with them."""
 
+import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ from transformers.utils.hub import cached_file
 
 from rollgrove.errors import InputError
 from rollgrove.model.loading.embeddings import embedding_weights
-from rollgrove.model.loading.model_class import is_wrapper
+from rollgrove.model.loading.model_class import causal_class_name, is_wrapper
 from rollgrove.model.loading.text_only_names import Renaming
 from rollgrove.utils.text import error_summary
 
@@ -32,7 +33,10 @@ def find_file(path: str, name: str, *, download: bool = True) -> Path | None:
 
 def adapter_renaming(path: str, model: PreTrainedModel) -> Renaming:
     """Return the renaming that the adapter needs if it was trained on the text-only class of `model`."""
-    return Renaming.for_names(read_adapter_weights(path), model) if is_wrapper(model) else Renaming()
+    if not is_wrapper(model):
+        return Renaming()
+    read_adapter_config(path)  # for a folder that is no adapter, this has the clearer error
+    return Renaming.for_names(read_adapter_weights(path), model)
 
 
 def read_adapter_config(path: str, renaming: Renaming | None = None) -> Any:
@@ -84,6 +88,21 @@ def read_adapter_weights(path: str, renaming: Renaming | None = None) -> dict[st
         ) from error
     rename = renaming or Renaming()
     return {rename(key.removeprefix(FILE_KEY_PREFIX)): weight for key, weight in saved.items()}
+
+
+def name_base_class(folder: Path, model: PreTrainedModel) -> None:
+    """Make a saved adapter's config name the class of its base model, unless `AutoModelForCausalLM` gives that class.
+
+    `AutoPeftModelForCausalLM` then loads the right class. It reads `auto_mapping` only if there is no `task_type`.
+    """
+    model_class = type(model)
+    if not is_wrapper(model) or model.is_remote_code() or causal_class_name(model.config) == model_class.__name__:
+        return
+    path = folder / "adapter_config.json"
+    config = json.loads(path.read_bytes())
+    config["task_type"] = None
+    config["auto_mapping"] = {"base_model_class": model_class.__name__, "parent_library": model_class.__module__}
+    path.write_text(json.dumps(config, indent=2, sort_keys=True))
 
 
 def modules_to_save(config: Any) -> list[str]:

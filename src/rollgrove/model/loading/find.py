@@ -4,7 +4,6 @@ import contextlib
 import copy
 import logging
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+    ProcessorMixin,
 )
 
 from rollgrove.config import FROM_PYTHON
@@ -24,15 +24,15 @@ from rollgrove.errors import InputError
 from rollgrove.model.loading.adapter_files import find_file, read_saved_embeddings
 from rollgrove.model.loading.dequantization import quantization_in, remove_quantization
 from rollgrove.model.loading.embeddings import differ_in_size_from_files, with_embeddings
-from rollgrove.model.loading.model_class import auto_class, causal_class_name, find_obstacle, is_wrapper
-from rollgrove.model.loading.overrides import apply_overrides
-from rollgrove.model.loading.processor_files import (
-    ProcessorFiles,
-    has_published_template,
-    processor_chat_template,
-    read_processor_files,
-    without_chat_template,
+from rollgrove.model.loading.model_class import (
+    auto_class,
+    causal_class_name,
+    differs_from_causal_class,
+    find_obstacle,
+    is_wrapper,
 )
+from rollgrove.model.loading.overrides import apply_overrides
+from rollgrove.model.loading.processor_files import set_up_processor_files, tokenizer_of_processor
 from rollgrove.model.loading.source import ModelSource, as_input_error, eos_token_list, quiet_transformers
 from rollgrove.model.loading.stored_layout import lacks_towers, read_config_entries
 
@@ -46,13 +46,14 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 def find_model(
     settings: ModelConfig,
     model: PreTrainedModel | None = None,
-    tokenizer: PreTrainedTokenizerBase | None = None,
+    tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None = None,
     *,
     needs_weights: bool = True,
 ) -> ModelSource:
     """Check the model at `model.path`, or the objects that the user passed instead. No weights are read.
 
-    Without `needs_weights`, a folder that has none is accepted. A plan for another machine never loads them.
+    `tokenizer` may be a processor. Without `needs_weights`, a folder that has none is accepted. A plan for another
+    machine never loads them.
     """
     if model is None:
         path = settings.path
@@ -75,11 +76,15 @@ def find_model(
         generation_config = model.generation_config
 
     adapter_path = settings.lora.adapter if settings.lora else None
-    if tokenizer is None and adapter_path:
+    processor = tokenizer if isinstance(tokenizer, ProcessorMixin) else None
+    if isinstance(tokenizer, ProcessorMixin):
+        tokenizer = tokenizer_of_processor(tokenizer)
+    elif tokenizer is None and adapter_path:
         tokenizer = _read_adapter_tokenizer(adapter_path, path, config, settings.trust_remote_code)
     elif tokenizer is None:
         tokenizer = _read_tokenizer(path, settings.trust_remote_code)
-    processor_files = _set_up_processor_files(meta_model, tokenizer, [adapter_path, path])
+    has_stored_processor = processor is None and is_wrapper(meta_model)
+    processor_files = set_up_processor_files(tokenizer, [adapter_path, path]) if has_stored_processor else {}
     source = ModelSource(
         path=path or FROM_PYTHON,
         config=config,
@@ -89,9 +94,10 @@ def find_model(
         user_model=model,
         meta_model=meta_model,
         trust_remote_code=settings.trust_remote_code,
+        user_processor=processor,
         processor_files=processor_files,
         quantization=quantization,
-        notices=tuple(notices),
+        notices=(*notices, *_adapter_notices(settings, meta_model)),
     )
     if settings.lora and model is not None:
         with quiet_transformers():
@@ -124,11 +130,10 @@ def find_saved_model(settings: ModelConfig, config_path: Path | None, tokenizer_
     if tokenizer_folder and config_path is None:
         source = replace(source, tokenizer=_read_saved_tokenizer(tokenizer_folder, source.config, trust_remote_code))
     if tokenizer_folder:  # Its files already include those that came with an adapter.
+        source = replace(source, path=str(tokenizer_folder), adapter_generation_config=None)
+    if tokenizer_folder and is_wrapper(source.meta_model):
         paths = [str(tokenizer_folder), settings.path]  # The first release did not save the processor's files.
-        processor_files = _set_up_processor_files(source.meta_model, source.tokenizer, paths)
-        source = replace(
-            source, path=str(tokenizer_folder), adapter_generation_config=None, processor_files=processor_files
-        )
+        source = replace(source, processor_files=set_up_processor_files(source.tokenizer, paths))
     generation_config = _read_generation_config(source.path)
     if generation_config:
         source.meta_model.generation_config = generation_config
@@ -152,23 +157,6 @@ def _read_saved_tokenizer(folder: Path, config: PreTrainedConfig, trust_remote_c
 def _has_no_vocabulary(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Without tokenizer files, transformers makes a tokenizer that knows only the special tokens."""
     return len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1
-
-
-def _set_up_processor_files(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, paths: Sequence[str | None]
-) -> ProcessorFiles:
-    """Return the processor's files from the first of `paths` that has any. A tokenizer that lacks a template gets theirs."""
-    for path in filter(None, paths if is_wrapper(model) else ()):
-        files = read_processor_files(path) if path != FROM_PYTHON else {}
-        if not files:
-            continue
-        template = processor_chat_template(files, path)
-        if not tokenizer.chat_template:
-            tokenizer.chat_template = template
-        if template and not has_published_template(tokenizer, files, path):
-            return without_chat_template(files)  # A server must use the template with which the model was trained.
-        return files
-    return {}
 
 
 def _with_adapter_files(source: ModelSource, adapter_path: str) -> ModelSource:
@@ -214,6 +202,15 @@ def _check_trainable(path: str, model: PreTrainedModel) -> None:
     obstacle = find_obstacle(model)
     if obstacle:
         raise InputError(f"model.path is {path}, a {type(model).__name__}, {obstacle}.")
+
+
+def _adapter_notices(settings: ModelConfig, model: PreTrainedModel) -> list[str]:
+    if not (settings.lora and differs_from_causal_class(model)):
+        return []
+    return [
+        f"the adapter is for {type(model).__name__}. To use it with PeftModel, load the base model with "
+        f"{auto_class(model.config).__name__}: AutoModelForCausalLM gives a class whose weights have other names."
+    ]
 
 
 def _text_only_notices(model: PreTrainedModel) -> list[str]:
@@ -274,9 +271,8 @@ def _build_published_model(path: str, config: PreTrainedConfig, trust_remote_cod
     """Return the meta model. If a wrapper's files lack its towers, `config` is changed to name the text-only class."""
     model = _build_meta_model(path, config, trust_remote_code)
     _check_trainable(path, model)
-    text_only_class = causal_class_name(config)
-    if is_wrapper(model) and text_only_class not in (None, type(model).__name__) and lacks_towers(model, path):
-        config.architectures = [*(config.architectures or ()), str(text_only_class)]
+    if differs_from_causal_class(model) and lacks_towers(model, path):
+        config.architectures = [*(config.architectures or ()), str(causal_class_name(config))]
         return _build_meta_model(path, config, trust_remote_code)
     return model
 

@@ -53,6 +53,11 @@ def is_wrapper(model: PreTrainedModel) -> bool:
     return model.config.get_text_config() is not model.config
 
 
+def differs_from_causal_class(model: PreTrainedModel) -> bool:
+    """Return whether the model is a wrapper, for which `AutoModelForCausalLM` would load only the text-only class."""
+    return is_wrapper(model) and causal_class_name(model.config) not in (None, type(model).__name__)
+
+
 def find_obstacle(model: PreTrainedModel) -> str | None:
     """Return why the class can't be trained on text, and what to do. Return None if its interface allows it."""
     if type(model).forward is nn.Module.forward and hasattr(model, "thinker"):

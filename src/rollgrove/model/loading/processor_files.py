@@ -5,12 +5,14 @@ They are copied as they are. To load the processor and save it again would need 
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import get_relative_import_files
 
+from rollgrove.config import FROM_PYTHON
 from rollgrove.errors import InputError
 from rollgrove.model.loading.adapter_files import find_file
 from rollgrove.utils.text import error_summary
@@ -30,7 +32,36 @@ _CONFIG_FILES = (
 _OWN_CLASS = re.compile(rb'"Auto\w+":\s*"(\w+)\.\w+"')
 
 
-def read_processor_files(path: str) -> dict[str, bytes]:
+def set_up_processor_files(tokenizer: PreTrainedTokenizerBase, paths: Sequence[str | None]) -> ProcessorFiles:
+    """Return the processor's files from the first of `paths` that has any.
+
+    If the tokenizer has no chat template, it gets the one in those files.
+    """
+    for path in paths:
+        if not path or path == FROM_PYTHON:
+            continue
+        files = _read_processor_files(path)
+        template = _processor_chat_template(files, path)
+        if template and not tokenizer.chat_template:
+            tokenizer.chat_template = template
+        if template and not _has_published_template(tokenizer, files, path):
+            return _without_chat_template(files)  # A server must use the template with which the model was trained.
+        if files:
+            return files
+    return {}
+
+
+def tokenizer_of_processor(processor: Any) -> PreTrainedTokenizerBase:
+    """Return a processor object's tokenizer. If that has no chat template, it gets the processor's."""
+    tokenizer = getattr(processor, "tokenizer", None)
+    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+        raise InputError(f"the processor, a {type(processor).__name__}, has no tokenizer. Pass the model's tokenizer.")
+    if not tokenizer.chat_template:
+        tokenizer.chat_template = processor.chat_template
+    return tokenizer
+
+
+def _read_processor_files(path: str) -> dict[str, bytes]:
     """Return the processor's files in a folder or a hub repository, with any Python files that they name."""
     found = filter(None, (find_file(path, name) for name in (*_CONFIG_FILES, _TEMPLATE_FILE)))
     files = {file.name: file.read_bytes() for file in found}
@@ -48,7 +79,7 @@ def _imported_files(code: Path) -> list[str]:
         return []
 
 
-def processor_chat_template(files: ProcessorFiles, path: str) -> str | None:
+def _processor_chat_template(files: ProcessorFiles, path: str) -> str | None:
     """Return the chat template that only a processor reads, or None. A tokenizer reads chat_template.jinja itself."""
     for name in (_PROCESSOR_FILE, _TEMPLATE_FILE):
         try:
@@ -62,7 +93,7 @@ def processor_chat_template(files: ProcessorFiles, path: str) -> str | None:
     return None
 
 
-def without_chat_template(files: ProcessorFiles) -> dict[str, bytes]:
+def _without_chat_template(files: ProcessorFiles) -> dict[str, bytes]:
     """Return the files without a template of their own. The processor then uses the tokenizer's chat_template.jinja."""
     kept = {name: content for name, content in files.items() if name != _TEMPLATE_FILE}
     settings = json.loads(kept.get(_PROCESSOR_FILE, b"{}"))
@@ -71,9 +102,9 @@ def without_chat_template(files: ProcessorFiles) -> dict[str, bytes]:
     return kept
 
 
-def has_published_template(tokenizer: PreTrainedTokenizerBase, files: ProcessorFiles, path: str) -> bool:
+def _has_published_template(tokenizer: PreTrainedTokenizerBase, files: ProcessorFiles, path: str) -> bool:
     """Return whether the tokenizer has one of the chat templates in the model's files, and not one of the user's."""
-    published = [processor_chat_template(files, path)]
+    published = [_processor_chat_template(files, path)]
     template_file = find_file(path, "chat_template.jinja")
     if template_file:
         published.append(template_file.read_text("utf-8"))

@@ -167,6 +167,8 @@ class ModelSource:
         """Save what comes with the weights and config.json: tokenizer, processor, generation config and code."""
         with quiet_transformers():
             _save_tokenizer(self.tokenizer, folder)
+            if self.user_processor:  # after the tokenizer, since only its chat template may know of images
+                self.user_processor.save_pretrained(folder)
             # `save_pretrained` refuses settings that transformers loads, such as a temperature without `do_sample`.
             self._generation_config_to_save(model).to_json_file(
                 folder / "generation_config.json", keys_to_pop=["compile_config"]

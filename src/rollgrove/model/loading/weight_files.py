@@ -71,7 +71,7 @@ class WeightFiles:
         return list(self._stored)
 
     def read_unused(self, is_wanted: Callable[[str], bool]) -> dict[str, Tensor]:
-        """Return tensors for which the model has no place, by their keys. `is_wanted` gets a tensor's converted name."""
+        """Return tensors for which the model has no place, by their keys. `is_wanted` gets their converted names."""
         keys_by_file = defaultdict(list)
         for name, stored in self._unused:
             if is_wanted(name):
