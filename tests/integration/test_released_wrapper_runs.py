@@ -65,7 +65,9 @@ def test_a_branch_and_a_later_stage_start_from_the_checkpoint():
 
     Path("rows.jsonl").write_text('{"prompt": "1+1=", "completion": "2"}\n')
     sft = {"model.path": "qwen", "algorithm.name": "sft", "data.train": "rows.jsonl", "output": "stage"}
-    stage = rollgrove.train(None, sft | {"train.steps": 1, "train.lr": 1e-12}, branch_from="qwen-ppo:1")
+    stage = rollgrove.train(
+        None, sft | {"data.chat_template": False, "train.steps": 1, "train.lr": 1e-12}, branch_from="qwen-ppo:1"
+    )
     assert_is_model_of_step(stage.model_path, "qwen-ppo", 1)
 
 

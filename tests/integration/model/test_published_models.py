@@ -1,5 +1,6 @@
 """The model that is saved can take the place of the published one: same class, weight names and other files."""
 
+import asyncio
 import json
 import re
 from pathlib import Path
@@ -10,12 +11,25 @@ import torch
 from safetensors.torch import load_file, save_file
 from support.models import edit_config, save_tiny
 from support.vision_models import save_tiny_vlm
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoImageProcessor,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    Idefics3Processor,
+)
 
 import rollgrove
+from rollgrove.checkpoint.export import Exporter
 from rollgrove.compat.trl import GRPOConfig, GRPOTrainer
 from rollgrove.config.model import ModelConfig
+from rollgrove.model.hardware import find_hardware
 from rollgrove.model.loading.find import find_model
+from rollgrove.model.loading.initial_model import load_initial_model
+from rollgrove.model.loading.stored_layout import read_stored_layout
+from rollgrove.model.lora import find_adapter
+from rollgrove.rollout.vllm.transport import FileTransport
 
 pytestmark = pytest.mark.slow
 
@@ -112,6 +126,38 @@ def test_the_example_in_an_adapters_card_gives_the_trained_model():
     torch.testing.assert_close(logits(names["model"]), merged, rtol=0, atol=1e-4)
     torch.testing.assert_close(logits(by_peft)[..., : merged.shape[-1]], merged, rtol=0, atol=1e-4)
     assert "pipeline_tag: image-text-to-text" in card
+
+
+def test_the_files_for_vllm_have_the_published_names_and_a_head_of_their_own():
+    settings = ModelConfig(path=publish("gemma3-vl"), lora={"rank": 2}, device="cpu")
+    source = find_model(settings)
+    adapter = find_adapter(settings.lora, source.meta_model, source.path)
+    initial_model = load_initial_model(source, adapter, find_hardware(settings), 16, 0, in_process=True)
+    exporter = Exporter(initial_model, None, asyncio.to_thread)
+    asyncio.run(FileTransport(Path("scratch"), exporter, torch.float32).write(Path("start")))
+
+    assert weights("start").keys() == {*weights("base"), "language_model.lm_head.weight"}
+    expected = logits(AutoModelForImageTextToText.from_pretrained("base"))
+    torch.testing.assert_close(logits(AutoModelForImageTextToText.from_pretrained("start")), expected)
+
+
+def test_unused_weights_are_left_out_if_an_override_changes_the_depth():
+    overrides = {"text_config": {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}}
+    source = find_model(ModelConfig(path=publish("qwen3.5-vl"), overrides=overrides))
+    assert not read_stored_layout(source.meta_model, "base").unused_weights
+
+
+def test_a_processor_object_is_saved_and_gives_its_template_to_the_tokenizer():
+    folder = save_tiny_vlm(Path("base"))
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    template = tokenizer.chat_template
+    tokenizer.chat_template = None
+    processor = Idefics3Processor(AutoImageProcessor.from_pretrained(folder), tokenizer, 7, chat_template=template)
+    trainer = trl_trainer("base", processing_class=processor)
+    trainer.save_model("saved")
+
+    assert AutoTokenizer.from_pretrained("saved").chat_template == template
+    assert json.loads(Path("saved/processor_config.json").read_text())["image_seq_len"] == 7
 
 
 def test_a_trl_script_saves_the_published_model_even_over_its_own_files():
