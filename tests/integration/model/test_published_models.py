@@ -136,7 +136,7 @@ def test_the_files_for_vllm_have_the_published_names_and_a_head_of_their_own():
     exporter = Exporter(initial_model, None, asyncio.to_thread)
     asyncio.run(FileTransport(Path("scratch"), exporter, torch.float32).write(Path("start")))
 
-    assert weights("start").keys() == {*weights("base"), "language_model.lm_head.weight"}
+    assert weights("start").keys() == {*weights("base"), "lm_head.weight"}
     expected = logits(AutoModelForImageTextToText.from_pretrained("base"))
     torch.testing.assert_close(logits(AutoModelForImageTextToText.from_pretrained("start")), expected)
 
@@ -222,9 +222,9 @@ def test_the_chat_template_comes_from_the_processor_unless_the_user_has_another(
 
 @pytest.mark.parametrize(
     ("model_type", "problem"),
-    [("blip-2", "always needs pixel_values"), ("florence2", "encoder-decoder"), ("qwen2_5_omni", "thinker")],
+    [("blip-2", "always needs pixel_values"), ("bart", "encoder-decoder"), ("qwen2_5_omni", "thinker")],
 )
-def test_a_wrapper_that_cannot_be_trained_is_refused(model_type, problem):
+def test_a_model_that_cannot_be_trained_is_refused(model_type, problem):
     AutoConfig.for_model(model_type).save_pretrained("base")
     with pytest.raises(rollgrove.InputError, match=problem):
         find_model(ModelConfig(path="base"), needs_weights=False)

@@ -69,7 +69,7 @@ def rename_targets(config: Any, adapted: list[str], renaming: Renaming) -> None:
     config.layers_pattern = None
     for option in ("rank_pattern", "alpha_pattern"):
         values = getattr(config, option) or {}
-        keys = {name: get_pattern_key(values, name) for name in adapted}
+        keys = {name: get_pattern_key(list(values), name) for name in adapted}
         setattr(config, option, {renaming(name): values[key] for name, key in keys.items() if key in values})
     if config.modules_to_save:
         config.modules_to_save = list(map(renaming, config.modules_to_save))

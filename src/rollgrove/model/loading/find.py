@@ -193,11 +193,11 @@ def _check_user_model(model: object, settings: ModelConfig) -> None:
             "the weights of model= are quantized and can't be trained. Give the model's name or folder in place of the "
             "object, so that it is dequantized on load, or use the unquantized model."
         )
-    _check_trainable(model.name_or_path or FROM_PYTHON, model)
+    _check_trainable(model.name_or_path or FROM_PYTHON, model.config, model)
 
 
-def _check_trainable(path: str, model: PreTrainedModel) -> None:
-    if model.config.is_encoder_decoder:
+def _check_trainable(path: str, config: PreTrainedConfig, model: PreTrainedModel) -> None:
+    if config.is_encoder_decoder:  # BART's causal class clears this in its own copy of the config
         raise InputError(f"model.path is {path}, an encoder-decoder model. Use a causal language model.")
     obstacle = find_obstacle(model)
     if obstacle:
@@ -215,7 +215,7 @@ def _adapter_notices(settings: ModelConfig, model: PreTrainedModel) -> list[str]
 
 def _text_only_notices(model: PreTrainedModel) -> list[str]:
     """Say if a model object is only the language model of the wrapper that it was loaded from."""
-    entries = read_config_entries(model.name_or_path)
+    entries = read_config_entries(model.name_or_path or "")
     published_classes = entries.get("architectures")
     if is_wrapper(model) or "text_config" not in entries or not published_classes:
         return []
@@ -270,7 +270,7 @@ def _check_model_folder(path: str, needs_weights: bool) -> None:
 def _build_published_model(path: str, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
     """Return the meta model. If a wrapper's files lack its towers, `config` is changed to name the text-only class."""
     model = _build_meta_model(path, config, trust_remote_code)
-    _check_trainable(path, model)
+    _check_trainable(path, config, model)
     if differs_from_causal_class(model) and lacks_towers(model, path):
         config.architectures = [*(config.architectures or ()), str(causal_class_name(config))]
         return _build_meta_model(path, config, trust_remote_code)

@@ -72,6 +72,9 @@ def find_obstacle(model: PreTrainedModel) -> str | None:
     other_inputs = [name for name in required if name != "input_ids"]
     if other_inputs:
         return f"which can't run on text alone: it always needs {other_inputs[0]}. Use another model"
+    # A text model with code of its own need not name its layers, since the fallback path only calls it.
+    if model.is_remote_code() and not is_wrapper(model):
+        return None
     if not (model.can_generate() and _has_token_layers(model)):
         return "which does not generate text token by token with an LM head. Use a causal language model"
     return None

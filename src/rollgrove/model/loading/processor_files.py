@@ -68,13 +68,13 @@ def _read_processor_files(path: str) -> dict[str, bytes]:
     for module in set(_OWN_CLASS.findall(b"".join(files.values()))):
         code = find_file(path, f"{module.decode()}.py")
         if code:
-            files |= {Path(file).name: Path(file).read_bytes() for file in (code, *_imported_files(code))}
+            files |= {file.name: file.read_bytes() for file in [code, *_imported_files(code)]}
     return files
 
 
-def _imported_files(code: Path) -> list[str]:
+def _imported_files(code: Path) -> list[Path]:
     try:
-        return get_relative_import_files(code)
+        return list(map(Path, get_relative_import_files(code)))
     except FileNotFoundError:  # the hub's cache has them only after the processor was loaded
         return []
 
