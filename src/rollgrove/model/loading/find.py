@@ -15,16 +15,26 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+    ProcessorMixin,
 )
 
 from rollgrove.config import FROM_PYTHON
 from rollgrove.config.model import ModelConfig
 from rollgrove.errors import InputError
 from rollgrove.model.loading.adapter_files import find_file, read_saved_embeddings
+from rollgrove.model.loading.dequantization import quantization_in, remove_quantization
 from rollgrove.model.loading.embeddings import differ_in_size_from_files, with_embeddings
-from rollgrove.model.loading.model_class import auto_class
+from rollgrove.model.loading.model_class import (
+    auto_class,
+    causal_class_name,
+    differs_from_causal_class,
+    find_obstacle,
+    is_wrapper,
+)
 from rollgrove.model.loading.overrides import apply_overrides
+from rollgrove.model.loading.processor_files import set_up_processor_files, tokenizer_of_processor
 from rollgrove.model.loading.source import ModelSource, as_input_error, eos_token_list, quiet_transformers
+from rollgrove.model.loading.stored_layout import lacks_towers, read_config_entries
 
 logger = logging.getLogger(__name__)
 
@@ -36,34 +46,45 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 def find_model(
     settings: ModelConfig,
     model: PreTrainedModel | None = None,
-    tokenizer: PreTrainedTokenizerBase | None = None,
+    tokenizer: PreTrainedTokenizerBase | ProcessorMixin | None = None,
     *,
     needs_weights: bool = True,
 ) -> ModelSource:
     """Check the model at `model.path`, or the objects that the user passed instead. No weights are read.
 
-    Without `needs_weights`, a folder that has none is accepted. A plan for another machine never loads them.
+    `tokenizer` may be a processor. Without `needs_weights`, a folder that has none is accepted. A plan for another
+    machine never loads them.
     """
     if model is None:
         path = settings.path
         config = _read_config(path, settings.trust_remote_code, needs_weights)
         if settings.overrides:
             config = apply_overrides(config, path, settings.overrides)
-        meta_model = _build_meta_model(path, config, settings.trust_remote_code)
+        quantization = remove_quantization(config)
+        if quantization:
+            quantization.check(path)
+        meta_model = _build_published_model(path, config, settings.trust_remote_code)
+        notices = [quantization.notice(path)] if quantization else []
         generation_config = _read_generation_config(path)
     else:
         _check_user_model(model, settings)
         path = model.name_or_path or ""
         config = model.config
         meta_model = model
+        quantization = None
+        notices = _text_only_notices(model)
         generation_config = model.generation_config
 
-    _check_trainable(path, config, meta_model)
     adapter_path = settings.lora.adapter if settings.lora else None
-    if tokenizer is None and adapter_path:
+    processor = tokenizer if isinstance(tokenizer, ProcessorMixin) else None
+    if isinstance(tokenizer, ProcessorMixin):
+        tokenizer = tokenizer_of_processor(tokenizer)
+    elif tokenizer is None and adapter_path:
         tokenizer = _read_adapter_tokenizer(adapter_path, path, config, settings.trust_remote_code)
     elif tokenizer is None:
         tokenizer = _read_tokenizer(path, settings.trust_remote_code)
+    has_stored_processor = processor is None and is_wrapper(meta_model)
+    processor_files = set_up_processor_files(tokenizer, [adapter_path, path]) if has_stored_processor else {}
     source = ModelSource(
         path=path or FROM_PYTHON,
         config=config,
@@ -73,6 +94,10 @@ def find_model(
         user_model=model,
         meta_model=meta_model,
         trust_remote_code=settings.trust_remote_code,
+        user_processor=processor,
+        processor_files=processor_files,
+        quantization=quantization,
+        notices=(*notices, *_adapter_notices(settings, meta_model)),
     )
     if settings.lora and model is not None:
         with quiet_transformers():
@@ -106,6 +131,9 @@ def find_saved_model(settings: ModelConfig, config_path: Path | None, tokenizer_
         source = replace(source, tokenizer=_read_saved_tokenizer(tokenizer_folder, source.config, trust_remote_code))
     if tokenizer_folder:  # Its files already include those that came with an adapter.
         source = replace(source, path=str(tokenizer_folder), adapter_generation_config=None)
+    if tokenizer_folder and is_wrapper(source.meta_model):
+        paths = [str(tokenizer_folder), settings.path]  # The first release did not save the processor's files.
+        source = replace(source, processor_files=set_up_processor_files(source.tokenizer, paths))
     generation_config = _read_generation_config(source.path)
     if generation_config:
         source.meta_model.generation_config = generation_config
@@ -158,17 +186,46 @@ def _check_user_model(model: object, settings: ModelConfig) -> None:
         )
     if not (isinstance(model, PreTrainedModel) and model.can_generate()):
         raise InputError(f"model= is a {type(model).__name__}. Pass a causal language model of transformers.")
+    if getattr(model, "peft_config", None):
+        raise InputError("model= already has a peft adapter. Pass the base model, and set model.lora.adapter.")
+    if quantization_in(model.config.to_dict()):
+        raise InputError(
+            "the weights of model= are quantized and can't be trained. Give the model's name or folder in place of the "
+            "object, so that it is dequantized on load, or use the unquantized model."
+        )
+    _check_trainable(model.name_or_path or FROM_PYTHON, model.config, model)
 
 
 def _check_trainable(path: str, config: PreTrainedConfig, model: PreTrainedModel) -> None:
-    if getattr(model, "peft_config", None):
-        raise InputError("model= already has a peft adapter. Pass the base model, and set model.lora.adapter.")
-    if config.is_encoder_decoder:
+    if config.is_encoder_decoder:  # BART's causal class clears this in its own copy of the config
         raise InputError(f"model.path is {path}, an encoder-decoder model. Use a causal language model.")
-    if getattr(config, "quantization_config", None):
-        raise InputError(
-            f"model.path is {path}, whose weights are quantized and can't be trained. Use the unquantized model."
-        )
+    obstacle = find_obstacle(model)
+    if obstacle:
+        raise InputError(f"model.path is {path}, a {type(model).__name__}, {obstacle}.")
+
+
+def _adapter_notices(settings: ModelConfig, model: PreTrainedModel) -> list[str]:
+    if not (settings.lora and differs_from_causal_class(model)):
+        return []
+    return [
+        f"the adapter is for {type(model).__name__}. To use it with PeftModel, load the base model with "
+        f"{auto_class(model.config).__name__}: AutoModelForCausalLM gives a class whose weights have other names."
+    ]
+
+
+def _text_only_notices(model: PreTrainedModel) -> list[str]:
+    """Say if a model object is only the language model of the wrapper that it was loaded from."""
+    entries = read_config_entries(model.name_or_path or "")
+    published_classes = entries.get("architectures")
+    if is_wrapper(model) or "text_config" not in entries or not published_classes:
+        return []
+    if type(model).__name__ in published_classes:
+        return []
+    return [
+        f"the model is a {type(model).__name__}, but {model.name_or_path} was published as {published_classes[0]}. "
+        "It is trained and saved without the towers, and its adapter has other weight names than a server expects. To "
+        "train the published class, give the model's name or folder in place of the object."
+    ]
 
 
 def _eos_token_ids(*sources: object) -> frozenset[int]:
@@ -208,6 +265,16 @@ def _check_model_folder(path: str, needs_weights: bool) -> None:
         raise InputError(message)
     if needs_weights and not any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
         raise InputError(f"model.path is {path}, which has no weights (model.safetensors). Copy the whole model.")
+
+
+def _build_published_model(path: str, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
+    """Return the meta model. If a wrapper's files lack its towers, `config` is changed to name the text-only class."""
+    model = _build_meta_model(path, config, trust_remote_code)
+    _check_trainable(path, config, model)
+    if differs_from_causal_class(model) and lacks_towers(model, path):
+        config.architectures = [*(config.architectures or ()), str(causal_class_name(config))]
+        return _build_meta_model(path, config, trust_remote_code)
+    return model
 
 
 def _build_meta_model(path: str, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
