@@ -22,7 +22,7 @@ class LoraConfig(Section):
     """The LoRA alpha (`lora_alpha`). The adapter is scaled by alpha / rank. Default: twice the rank."""
     targets: NonEmptyStrs | None = None
     """The linear layers to adapt (`target_modules`), matched by the ends of their names. Default: all linear layers in
-    the decoder layers."""
+    the decoder layers, for which `all-linear` also stands. `experts` adapts the fused experts of a mixture of experts."""
     modules_to_save: NonEmptyStrs | None = None
     """Modules to train in full and to save with the adapter, matched by the ends of their names. To learn new tokens,
     use `[embed_tokens, lm_head]`."""
@@ -31,8 +31,16 @@ class LoraConfig(Section):
     targets and `modules_to_save`."""
     quantize: bool = False
     """QLoRA: store the frozen layers with 4-bit quantization. Needs the `qlora` extra."""
+    quantize_experts: bool = False
+    """Whether `quantize` also stores the fused experts of a mixture of experts in 4 bits."""
     merge: bool = True
     """Whether to export the merged weights to `model/`, in addition to the adapter in `adapter/`."""
+
+    @model_validator(mode="after")
+    def _check_quantize_experts(self) -> Self:
+        if self.quantize_experts and not self.quantize:
+            raise ValueError("model.lora.quantize_experts is true, but model.lora.quantize is false. Set both, or neither.")
+        return self
 
     @model_validator(mode="after")
     def _check_adapter_conflicts(self) -> Self:

@@ -53,6 +53,9 @@ class TrainConfig(Section):
     max_logprob_gap: PositiveFloat | None = None
     """The limit on training-inference mismatch. The run stops if the mean absolute difference between the sampler's and
     the learner's log-probs is larger. Default: 0.05 in fp32, 0.3 in bf16."""
+    routing_replay: bool = False
+    """Routing replay (R3) for a mixture of experts: the learner sends each token to the experts that the sampler chose
+    for it (verl: `enable_rollout_routing_replay`)."""
     micro_batch_tokens: PositiveInt | None = None
     """The micro-batch size for gradient accumulation, in tokens. A longer sample gets a micro-batch to itself (verl:
     `ppo_max_token_len_per_gpu`). Default: chosen to fit the free memory."""

@@ -18,6 +18,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from rollgrove.model.experts.linear import as_matrices
+from rollgrove.model.experts.stock import unwrap_lora
+from rollgrove.model.lora_targets import decoder_expert_weights, linear_layers, peft_targets, vision_linear_layers
 from rollgrove.config.model import LoraConfig
 from rollgrove.errors import InputError
 from rollgrove.model.loading.adapter_files import (
@@ -29,7 +32,7 @@ from rollgrove.model.loading.adapter_files import (
 )
 from rollgrove.model.loading.embeddings import embedding_weights, has_tied_embeddings
 from rollgrove.model.loading.weight_names import weight_aliases
-from rollgrove.model.policy import text_backbone, trained_names
+from rollgrove.model.policy import trained_names
 from rollgrove.model.views import with_weights
 from rollgrove.model.weights import save_tensors
 from rollgrove.utils import extras
@@ -92,14 +95,17 @@ class Adapter:
         save_tensors(tensors, folder / ADAPTER_FILE)
 
 
-def find_adapter(settings: LoraConfig, model: PreTrainedModel, base_path: str) -> Adapter:
-    """Check the settings against the layers of `model`, and describe the adapter. The model's weights are not read."""
+def find_adapter(settings: LoraConfig, model: PreTrainedModel, base_path: str, train_vision: bool = False) -> Adapter:
+    """Check the settings against the layers of `model`, and describe the adapter. The model's weights are not read.
+
+    With `train_vision`, the adapter also covers the linear layers of the vision tower and its projector.
+    """
     if settings.quantize:
         extras.require("qlora", "model.lora.quantize")
         importlib.import_module("bitsandbytes")  # its messages matter now, and `with_lora_layers` would hide them
-    config = _read_peft_config(settings.adapter) if settings.adapter else _new_peft_config(settings, model)
+    config = _read_peft_config(settings.adapter) if settings.adapter else _new_peft_config(settings, model, train_vision)
     config.base_model_name_or_path = base_path
-    notices = []
+    notices = _check_expert_quantization(settings, model)
     if config.lora_dropout:
         notices.append(
             f"lora_dropout is {config.lora_dropout}, but the adapter is trained without dropout. With it, the trained "
@@ -114,7 +120,8 @@ def find_adapter(settings: LoraConfig, model: PreTrainedModel, base_path: str) -
     trained = {name: weight for name, weight in lora_model.named_parameters() if weight.requires_grad}
     aliases = {alias: name for alias, name in weight_aliases(lora_model).items() if name in trained}
     shapes = {name: weight.shape for name, weight in trained.items()}
-    _check_trained_weights(shapes, config, model)
+    _check_trained_weights(shapes, config, model, lora_model)
+    _check_vision_weights(settings, shapes, model, train_vision)
     notices += _check_modules_to_save(settings, config, model, lora_model)
     if settings.adapter:
         _check_saved_weights(settings.adapter, shapes, model)
@@ -147,6 +154,11 @@ def check_vllm_can_load(config: Any) -> None:
             f"rollout.engine is vllm, but the adapter has modules_to_save ({', '.join(config.modules_to_save)}), and "
             "vLLM loads only LoRA weights. Set rollout.engine=builtin, or train without modules_to_save."
         )
+    if config.target_parameters:
+        raise InputError(
+            "rollout.engine is vllm, but the adapter covers the fused experts, and vLLM may skip such weights without "
+            "a message. Set rollout.engine=builtin, or leave the experts out of model.lora.targets."
+        )
 
 
 def is_plain_lora(config: Any) -> bool:
@@ -159,33 +171,24 @@ def is_plain_lora(config: Any) -> bool:
     return type(config) is peft.LoraConfig and config.init_lora_weights in (True, False, "gaussian")
 
 
-def linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """Return the decoder's linear layers by name. That leaves out the LM head and any image encoder."""
-    decoder_modules = set(text_backbone(model).modules())
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if module in decoder_modules and type(module) in (nn.Linear, Conv1D)
-    }
-
-
 def base_weight_name(name: str) -> str:
     """Return the name that a frozen weight of a LoRA model has in the base model."""
-    return name.replace(".base_layer.", ".")
+    return name.replace(".base_layer", "")
 
 
-def lora_weight_names(name: str) -> list[str]:
-    """Return the names of the matrices A and B that update the base weight `name`, if the adapter has them."""
-    return [f"{name.removesuffix('.weight')}.lora_{matrix}.default.weight" for matrix in "AB"]
+def lora_weight_names(lora_model: nn.Module, name: str) -> list[str]:
+    """Return the names of the matrices A and B that update the base weight `name`, or none if it has no update."""
+    layer_name = _lora_layer_name(lora_model, name)
+    return [f"{layer_name}.lora_{matrix}.default.weight" for matrix in "AB"] if layer_name else []
 
 
 def merge_lora(lora_model: nn.Module, name: str, base_weight: Tensor, adapter_weights: Mapping[str, Tensor]) -> Tensor:
-    """Return a weight of the base model plus its LoRA update, if `adapter_weights` has one for it."""
-    lora_a, lora_b = map(adapter_weights.get, lora_weight_names(name))
-    if lora_a is None or lora_b is None:
+    """Return a weight of the base model plus its LoRA update, if it has one. `adapter_weights` has its A and B."""
+    layer_name = _lora_layer_name(lora_model, name)
+    if layer_name is None:
         return base_weight
-    layer = lora_model.get_submodule(name.removesuffix(".weight"))
-    return base_weight.float() + lora_delta(layer, lora_a, lora_b).cpu()
+    lora_a, lora_b = (adapter_weights[each] for each in lora_weight_names(lora_model, name))
+    return base_weight.float() + lora_delta(lora_model.get_submodule(layer_name), lora_a, lora_b).cpu()
 
 
 def frozen_linear_layers(lora_model: PreTrainedModel) -> dict[str, nn.Module]:
@@ -205,41 +208,41 @@ def adapter_file_key(name: str) -> str:
 def lora_delta(layer: Any, lora_a: Tensor, lora_b: Tensor) -> Tensor:
     """Return the scaled product B @ A in fp32, which merging adds to the base weight of a `peft` layer.
 
-    `lora_a` is [rank, in features], and `lora_b` is [out features, rank]. The result has the base weight's shape.
+    `lora_a` is [rank, in features], and `lora_b` is [out features, rank]. For fused experts, they have a rank for each
+    expert. The result has the base weight's shape.
     """
+    experts, wrappers = unwrap_lora(layer)
+    if wrappers:
+        down = as_matrices(lora_a.float(), "lora_a", layer.num_experts)
+        up = as_matrices(lora_b.float() * layer.scaling["default"], "lora_b", layer.num_experts)
+        return down.mT @ up.mT if experts.is_transposed else up @ down
     delta: Tensor = lora_b.float() @ lora_a.float() * layer.scaling["default"]
     return delta.T if layer.fan_in_fan_out else delta
 
 
-def _new_peft_config(settings: LoraConfig, model: PreTrainedModel) -> Any:
+def _lora_layer_name(lora_model: nn.Module, name: str) -> str | None:
+    """Return the name of the `peft` layer that updates the base weight `name`, or None."""
+    layer_name, _, weight_name = name.rpartition(".")
+    layer = lora_model.get_submodule(layer_name)
+    while hasattr(layer, "lora_A"):  # a module of fused experts has one wrapper for each adapted weight
+        if getattr(layer, "parameter_name", "weight") == weight_name:
+            return layer_name
+        layer_name += ".base_layer"
+        layer = layer.get_submodule("base_layer")
+    return None
+
+
+def _new_peft_config(settings: LoraConfig, model: PreTrainedModel, train_vision: bool) -> Any:
     import peft
 
     rank = settings.rank or DEFAULT_RANK
-    config = peft.LoraConfig(r=rank, target_modules=_target_modules(settings, model), task_type="CAUSAL_LM")
+    targets = peft_targets(settings.targets, model, train_vision)
+    config = peft.LoraConfig(r=rank, target_modules=targets.modules, task_type="CAUSAL_LM")
+    config.target_parameters = targets.parameters or None
     config.lora_alpha = settings.alpha or 2 * rank  # type: ignore[assignment]
     config.modules_to_save = list(settings.modules_to_save) if settings.modules_to_save else None
     config.fan_in_fan_out = any(isinstance(layer, Conv1D) for layer in linear_layers(model).values())
     return config
-
-
-def _target_modules(settings: LoraConfig, model: PreTrainedModel) -> list[str]:
-    """Check `model.lora.targets`, and return the `target_modules` for `peft`."""
-    layer_names = list(linear_layers(model))
-    short_names = sorted({name.rpartition(".")[2] for name in layer_names})
-    for target in settings.targets or ():
-        if not any(f".{name}".endswith(f".{target}") for name in layer_names):
-            raise InputError(
-                f"model.lora.targets has {target}, which is not a linear layer of the decoder."
-                f"{did_you_mean(target, short_names)} The linear layers are {', '.join(short_names)}."
-            )
-
-    targets = list(settings.targets or short_names)
-    suffixes = tuple(f".{target}" for target in targets)
-    matches = [name for name, _ in model.named_modules() if name.endswith(suffixes)]
-    if set(matches) <= set(layer_names):
-        return targets
-    # The suffixes also match layers outside the decoder, as in an image encoder, so give `peft` the full names.
-    return [name for name in matches if name in layer_names]
 
 
 def _read_peft_config(path: str) -> Any:
@@ -252,15 +255,49 @@ def _read_peft_config(path: str) -> Any:
     return config
 
 
-def _check_trained_weights(shapes: Mapping[str, torch.Size], config: Any, model: PreTrainedModel) -> None:
-    layers = linear_layers(model)
-    for name, shape in shapes.items():
-        is_lora_weight = name.rpartition(".lora_")[0] in layers and len(shape) == 2
-        if not (is_lora_weight or is_in_modules(name, modules_to_save(config))):
+def _check_trained_weights(
+    shapes: Mapping[str, torch.Size], config: Any, model: PreTrainedModel, lora_model: PreTrainedModel
+) -> None:
+    layers = linear_layers(model) | vision_linear_layers(model)
+    base_weights = [*(f"{name}.weight" for name in layers), *decoder_expert_weights(model)]
+    plain_lora = {each for name in base_weights for each in lora_weight_names(lora_model, name)}
+    for name in shapes:
+        if not (name in plain_lora or is_in_modules(name, modules_to_save(config))):
             raise InputError(
-                f"model.lora would train {name}, but only plain LoRA on the decoder's linear layers is supported, "
-                "with or without modules_to_save."
+                f"model.lora would train {name}, but only plain LoRA on the decoder's linear layers and fused experts "
+                "is supported, with or without modules_to_save."
             )
+
+
+def _check_vision_weights(
+    settings: LoraConfig, shapes: Mapping[str, torch.Size], model: PreTrainedModel, train_vision: bool
+) -> None:
+    """Raise `InputError` unless an existing adapter covers the vision tower exactly if the run trains that."""
+    layers = vision_linear_layers(model)
+    adapted = [name for name in shapes if name.rpartition(".lora_")[0] in layers]
+    if adapted and not train_vision:
+        raise InputError(
+            f"model.lora would train {adapted[0]}, which is outside the decoder. For an adapter that covers a vision "
+            "tower, set model.train_vision=true."
+        )
+    if settings.adapter and train_vision and not adapted:
+        raise InputError(
+            f"model.train_vision is true, but the adapter {settings.adapter} has no weights for the vision tower. Set "
+            "it to false, or merge the adapter into its base model and start a new one."
+        )
+
+
+def _check_expert_quantization(settings: LoraConfig, model: PreTrainedModel) -> list[str]:
+    """Raise `InputError` if there are no experts to quantize. Return a notice if QLoRA leaves experts out."""
+    parameters = sum(weight.numel() for weight in decoder_expert_weights(model).values())
+    if settings.quantize_experts and not parameters:
+        raise InputError("model.lora.quantize_experts is true, but the model has no fused experts. Set it to false.")
+    if not (settings.quantize and parameters) or settings.quantize_experts:
+        return []
+    return [
+        f"the experts are {parameters / model.num_parameters():.0%} of the model's weights, and they stay in "
+        "model.precision. Set model.lora.quantize_experts=true to hold them in 4 bits too."
+    ]
 
 
 def _check_modules_to_save(

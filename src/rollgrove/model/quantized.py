@@ -1,4 +1,4 @@
-"""Frozen linear layers in 4 bits (NF4) for QLoRA, through bitsandbytes."""
+"""Frozen weights in 4 bits (NF4) for QLoRA, through bitsandbytes."""
 
 from typing import Any
 
@@ -8,47 +8,65 @@ from transformers.pytorch_utils import Conv1D
 
 # The number of weights that share one scale.
 _BLOCK_SIZE = 64
+# The kernels of bitsandbytes count in int32, and a layer's fused experts can have more weights than that.
+_WEIGHTS_PER_CALL = 2**30
 
 
-class QuantizedLinear(nn.Module):
-    """A frozen linear layer with a 4-bit weight.
+class QuantizedWeight(nn.Module):
+    """A frozen weight of any shape, in 4 bits.
 
-    The weight is held in buffers, so copies of the module share it, and neither FSDP2 nor a weight sync touches it.
+    It is held in buffers, so copies of the module share it, and neither FSDP2 nor a weight sync touches it.
     """
 
     packed: Tensor
     scales: Tensor
 
-    def __init__(self, layer: nn.Module, weight: Tensor, device: torch.device) -> None:
-        """Build a replacement for `layer`, whose weight has the values `weight`. The quantization runs on `device`."""
+    def __init__(self, weight: Tensor, device: torch.device) -> None:
+        """Quantize `weight`. That runs on `device`, and the result is on the CPU."""
         from bitsandbytes.functional import quantize_4bit
 
         super().__init__()
-        self.bias = layer.bias
-        self.transposed = isinstance(layer, Conv1D)  # GPT-2's Conv1D stores [in features, out features]
-        if self.transposed:
-            weight = weight.T
-
-        weight = weight.detach().to(device, torch.float32).contiguous()
-        packed, state = quantize_4bit(weight, blocksize=_BLOCK_SIZE, quant_type="nf4")
         self.shape = weight.shape
-        self.register_buffer("packed", packed.cpu(), persistent=False)
-        self.register_buffer("scales", state.absmax.cpu(), persistent=False)
+        packed = []
+        scales = []
+        for values in torch.split(weight.detach().flatten(), _WEIGHTS_PER_CALL):
+            codes, state = quantize_4bit(values.to(device, torch.float32), blocksize=_BLOCK_SIZE, quant_type="nf4")
+            packed.append(codes.cpu())
+            scales.append(state.absmax.cpu())
+        self.register_buffer("packed", torch.cat(packed), persistent=False)
+        self.register_buffer("scales", torch.cat(scales), persistent=False)
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
-        """Return the weight in `dtype`, as [out features, in features]."""
+        """Return the weight in `dtype`."""
         import bitsandbytes  # noqa: F401 (it registers the operator)
 
-        # Dequantize as one long row. The CPU kernel uses wrong scales if a row is not a multiple of _BLOCK_SIZE.
-        flat_shape = (1, self.shape.numel())
-        weight: Tensor = torch.ops.bitsandbytes.dequantize_4bit(
-            self.packed, self.scales, _BLOCK_SIZE, "nf4", flat_shape, dtype
-        )
+        parts = []
+        for start in range(0, self.shape.numel(), _WEIGHTS_PER_CALL):
+            packed = self.packed[start // 2 :][: _WEIGHTS_PER_CALL // 2]
+            scales = self.scales[start // _BLOCK_SIZE :][: _WEIGHTS_PER_CALL // _BLOCK_SIZE]
+            # Dequantize as one long row. The CPU kernel uses wrong scales if a row is not a multiple of _BLOCK_SIZE.
+            flat_shape = (1, min(_WEIGHTS_PER_CALL, self.shape.numel() - start))
+            parts.append(torch.ops.bitsandbytes.dequantize_4bit(packed, scales, _BLOCK_SIZE, "nf4", flat_shape, dtype))
+        weight: Tensor = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         return weight.view(self.shape)
 
     def rounded_weight(self) -> Tensor:
-        """Return the weight in fp32, in the shape that the replaced layer gives it."""
-        weight = self.dequantized(torch.float32)
+        """Return the weight in fp32, in the shape that it has in the stock model."""
+        return self.dequantized(torch.float32)
+
+
+class QuantizedLinear(QuantizedWeight):
+    """A frozen linear layer with a 4-bit weight, which is [out features, in features]."""
+
+    def __init__(self, layer: nn.Module, weight: Tensor, device: torch.device) -> None:
+        """Build a replacement for `layer`, whose weight has the values `weight`. The quantization runs on `device`."""
+        transposed = isinstance(layer, Conv1D)  # GPT-2's Conv1D stores [in features, out features]
+        super().__init__(weight.T if transposed else weight, device)
+        self.bias = layer.bias
+        self.transposed = transposed
+
+    def rounded_weight(self) -> Tensor:
+        weight = super().rounded_weight()
         return weight.T if self.transposed else weight
 
     def forward(self, inputs: Tensor) -> Tensor:

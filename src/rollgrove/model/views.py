@@ -13,14 +13,22 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from rollgrove.model.experts.grouped import group_experts
+from rollgrove.model.experts.linear import GroupedLinear
+from rollgrove.model.experts.stock import expert_weights
+
 
 def model_view(model: PreTrainedModel, attention: str) -> PreTrainedModel:
-    """Return a view with the same parameter objects, without dropout, and with this `attn_implementation`."""
+    """Return a view with the same parameter objects, without dropout, and with this `attn_implementation`.
+
+    Fused experts run through grouped products, on the fallback path too.
+    """
     view = _copy_modules(model, {id(parameter): parameter for parameter in model.parameters()})
     view.config._attn_implementation = attention
     if getattr(view.config, "_experts_implementation", None) == "auto":
         # On a GPU, "auto" switches by batch size to an MoE method that rounds differently and copies weights.
         view.config._experts_implementation = "grouped_mm"
+    group_experts(view)
     return view
 
 
@@ -36,7 +44,8 @@ def frozen_view(model: PreTrainedModel, dtype: torch.dtype, *, detached: bool) -
 def sampling_dtypes(model: PreTrainedModel, dtype: torch.dtype) -> dict[str, torch.dtype]:
     """Return the dtype in which a forward pass under autocast to `dtype` reads each weight."""
     modules = list(model.modules())
-    cast_ids = {id(module.weight) for module in modules if isinstance(module, nn.Linear | Conv1D)}
+    cast_ids = {id(module.weight) for module in modules if isinstance(module, nn.Linear | Conv1D | GroupedLinear)}
+    cast_ids |= {id(weight) for weight in expert_weights(model).values()}
     # An LM head that is tied to the embedding is also read in full precision.
     cast_ids -= {id(module.weight) for module in modules if isinstance(module, nn.Embedding)}
     return {name: dtype if id(weight) in cast_ids else weight.dtype for name, weight in model.named_parameters()}

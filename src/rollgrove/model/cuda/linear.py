@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from rollgrove.model.experts.linear import GroupedLinear
 from rollgrove.model.gradients import gradient_in_place
 
 
@@ -194,13 +195,15 @@ def use_mixed_precision(module: nn.Module) -> None:
 def refresh_copies(model: nn.Module) -> None:
     """Make every bf16 copy equal to its master weight. Only the first call allocates."""
     modules = list(model.modules())
+    has_bf16_layers = any(isinstance(module, MixedPrecisionLinear) for module in modules)
+    has_lora = any(hasattr(module, "base_layer") or hasattr(module, "lora_up") for module in modules)
     # Under LoRA the frozen weights are shared with other module trees, so they must stay where they are.
-    if not any(hasattr(module, "base_layer") for module in modules):
+    if not has_lora:
         for module in modules:
             if isinstance(module, ParallelLinears):
                 module.join()
     for module in modules:
-        if isinstance(module, MixedPrecisionLinear):
+        if isinstance(module, MixedPrecisionLinear) or (has_bf16_layers and isinstance(module, GroupedLinear)):
             module.refresh()
 
 
