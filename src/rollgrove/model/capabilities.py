@@ -1,7 +1,7 @@
 """Which of two paths a model can use, and the `Policy` (the wrapper that runs it and returns log-probs) for that path.
 
 - The fast path packs sequences into one row in which a shared prefix appears once, and uses the device's kernels.
-- The fallback path is the model's own forward pass, one sequence at a time.
+- The fallback path is the model's own forward pass. It trains on one sequence at a time, and samples in batches.
 """
 
 from dataclasses import dataclass, field, replace
@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from rollgrove.model.device import device_tuning
-from rollgrove.model.fallback_policy import FallbackPolicy
+from rollgrove.model.fallback_policy import Decoding, FallbackPolicy
 from rollgrove.model.fast_path import FastPath
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.policy import Policy
@@ -23,8 +23,8 @@ class ModelCapabilities:
 
     fallback_reason: str | None
     """The reason why the model can't use the fast path, or None if it can."""
-    cache_name: str | None = None
-    """The keyword under which the model takes its own generation cache. Only the fallback path uses it."""
+    decoding: Decoding = field(default_factory=Decoding)
+    """How the fallback path samples."""
     fast_path: FastPath = field(default_factory=FastPath)
 
     @property
@@ -33,8 +33,9 @@ class ModelCapabilities:
         if self.fallback_reason:
             return (
                 f"this model uses the fallback path, because {self.fallback_reason}. The results are correct, but it "
-                "is slower: prompts are not shared, and each micro-batch has one sample, whatever "
-                "train.micro_batch_tokens says. Multi-turn episodes are also sampled one at a time.",
+                "is slower: in training, prompts are not shared, and each micro-batch has one sample, whatever "
+                "train.micro_batch_tokens says. In sampling, a batch must end before the next one starts, and each "
+                "turn of an episode computes its whole history again.",
             )
         return tuple(f"{reason}." for reason in self.fast_path.unused_optimizations)
 
@@ -48,7 +49,7 @@ class ModelCapabilities:
     def policy(self, model: PreTrainedModel, dtype: torch.dtype) -> Policy:
         if self.fallback_reason is None:
             return self.fast_path.policy(model, dtype)
-        return replace(fallback_policy(model), dtype=dtype, cache_name=self.cache_name)
+        return replace(fallback_policy(model), dtype=dtype, decoding=self.decoding)
 
     def colocated_sampler_policy(self, model: PreTrainedModel, learner_policy: Policy) -> Policy:
         """Return the policy for a sampler that reads the learner's own weights, in the learner's process."""

@@ -2,8 +2,8 @@
 
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,13 +14,28 @@ from rollgrove.model.policy import Policy, TargetSequence, text_backbone
 
 
 @dataclass(frozen=True)
+class Decoding:
+    """What a model's own forward pass can do in sampling, as the probe has found. The defaults suit every model."""
+
+    cache_name: str | None = None
+    """The keyword under which the model takes its cache. Without one, each new token recomputes the whole sequence."""
+    state_bytes: int = 0
+    """The size of the cache for a sequence of one token. It is large if the model has recurrent layers."""
+    batches: bool = False
+    """Whether sequences of equal length can share a batch."""
+    selects_rows: bool = False
+    """Whether the cache can copy and remove rows. A prompt is then prefilled once, and finished samples leave."""
+    padding: Literal["masked", "masked in prefill"] | None = None
+    """How sequences of different lengths share a batch, if they can. Mamba takes no mask once it has a cache."""
+
+
+@dataclass(frozen=True)
 class FallbackPolicy(Policy):
-    """The policy of the fallback path: the model's own forward pass, with nothing shared, packed or padded."""
+    """The policy of the fallback path: the model's own forward pass. It scores one sequence at a time."""
 
     rope_switch: int | None = None
     """The input length above which LongRoPE encodes every position differently."""
-    cache_name: str | None = None
-    """The keyword under which the model takes its generation cache, if it has one that works."""
+    decoding: Decoding = field(default_factory=Decoding)
     lockstep: bool = False
     """Whether every sequence must take the same number of passes, as on the ranks of a sharded model."""
 
@@ -55,25 +70,33 @@ class FallbackPolicy(Policy):
 
     def forward(self, tokens: Tensor, logits_to_keep: int, **options: Any) -> tuple[Tensor, Any]:
         """Return the last fp32 logits [batch, logits_to_keep, vocabulary], and the model's whole output."""
-        if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
+        if self._accepts("logits_to_keep"):
             options["logits_to_keep"] = logits_to_keep
         with self.autocast():
             output = self.model(input_ids=tokens, **options)
         return output.logits[:, -logits_to_keep:].float(), output
 
-    def next_logits(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
+    def next_logits(self, tokens: Tensor, cache: Any, mask: Tensor | None = None) -> tuple[Tensor, Any]:
         """Return the next token's logits [batch, vocabulary], and the new cache.
 
-        `tokens` is [batch, length]. `cache` is None, or it covers all tokens but the last.
+        `tokens` is [batch, length], and `mask` is 0 where they are left padding. `cache` is None, or it covers all
+        tokens but the last.
         """
-        if self.cache_name is None:
-            logits, _ = self.forward(tokens, 1, use_cache=False)
-            return logits[:, 0], None
-        if cache is None or tokens.shape[1] - 1 == self.rope_switch:
-            logits, output = self.forward(tokens, 1, use_cache=True)
-        else:
-            logits, output = self.forward(tokens[:, -1:], 1, use_cache=True, **{self.cache_name: cache})
-        return logits[:, 0], output[self.cache_name]
+        name = self.decoding.cache_name
+        is_prefill = cache is None or tokens.shape[1] - 1 == self.rope_switch
+        start = 0 if is_prefill else -1
+        options: dict[str, Any] = {"use_cache": name is not None}
+        if name and not is_prefill:
+            options[name] = cache
+        if mask is not None and (is_prefill or self.decoding.padding == "masked"):
+            options["attention_mask"] = mask
+        if mask is not None and self._accepts("position_ids"):
+            options["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, start:]
+        logits, output = self.forward(tokens[:, start:], 1, **options)
+        return logits[:, 0], output[name] if name else None
+
+    def _accepts(self, keyword: str) -> bool:
+        return keyword in inspect.signature(self.model.forward).parameters
 
     def _score(self, sequence: TargetSequence, temperature: float, entropy: bool) -> Tensor:
         tokens = torch.tensor(sequence.tokens, device=self.device)

@@ -7,7 +7,7 @@ is the model's own forward pass, one sequence at a time. The probe runs both on 
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -22,10 +22,9 @@ from rollgrove.model.comparison import example_tree, outputs_agree, without_tf32
 from rollgrove.model.device import CheckRunner, device_tuning, run_check_here
 from rollgrove.model.fallback_policy import FallbackPolicy
 from rollgrove.model.hardware import Hardware, is_out_of_memory
+from rollgrove.model.loading.decoding_probe import probe_decoding
 from rollgrove.model.policy import TreePolicy
 from rollgrove.utils.text import error_summary
-
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 @without_tf32()
@@ -43,7 +42,8 @@ def probe_capabilities(
     if fallback_reason is None:
         fallback_reason = _try_fast_path(model, tree, expected_logits, longest_sequence)
     if fallback_reason is not None:
-        return ModelCapabilities(fallback_reason, _working_cache_name(stock, tree, expected_logits[0]))
+        sequences = [tree.tokens[path] for path in tree.paths]
+        return ModelCapabilities(fallback_reason, probe_decoding(stock, sequences, expected_logits))
     return ModelCapabilities(None, fast_path=device_tuning(hardware.device).find_fast_path(model, hardware, run_check))
 
 
@@ -143,25 +143,3 @@ def _capturing_embeddings(model: PreTrainedModel) -> Iterator[list[Tensor]]:
 
     with model.get_input_embeddings().register_forward_hook(capture):
         yield captured
-
-
-@torch.no_grad()
-def _working_cache_name(stock: FallbackPolicy, tree: PrefixTree, expected_logits: Tensor) -> str | None:
-    """Return the keyword of the model's generation cache, if using it gives the right logits.
-
-    Without a working cache, the fallback path recomputes the whole sequence for each new token.
-    """
-    tokens = torch.from_numpy(tree.tokens[tree.paths[0]]).to(stock.device).expand(2, -1)
-    num_steps = 3
-    try:
-        _, output = stock.forward(tokens, 1, use_cache=True)
-        name = next(name for name in _CACHE_NAMES if name in output)
-        policy = replace(stock, cache_name=name)
-        cache = None
-        logits = []
-        for length in range(len(expected_logits) - num_steps + 1, len(expected_logits) + 1):
-            step_logits, cache = policy.next_logits(tokens[:, :length], cache)
-            logits.append(step_logits[1])
-    except Exception:  # a model's code can raise anything
-        return None
-    return name if outputs_agree(torch.stack(logits), expected_logits[-num_steps:]) else None

@@ -2,20 +2,21 @@
 
 It is for models that do not support the fast path, which computes a shared prefix once by using a prefix tree.
 
-Each batch has the samples of one request, so nothing is padded or packed, and the model's own cache can be used.
+A batch has samples of several requests, as far as the probe has found that this leaves their logits unchanged. No sample
+joins a batch that is running, because no method adds a row to every kind of cache.
 """
 
 import logging
-from collections import deque
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from rollgrove.model.device import device_tuning
+from rollgrove.model.fallback_decoding import DecodeBatch
 from rollgrove.model.fallback_policy import FallbackPolicy
 from rollgrove.model.hardware import is_out_of_memory
+from rollgrove.model.sizes import ModelSizes
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.sampling import append_next_tokens
 from rollgrove.rollout.requests import EngineOutput, RequestState, SampleState
@@ -38,49 +39,47 @@ class FallbackEngine:
         self._longest_sequence = workload.longest_sequence
         self._source_policy = policy
         self._policy = policy.for_sampling()
+        self._max_rows = _max_rows(policy, budgets, workload)
 
-        prefill_rows = _PREFILL_MICRO_BATCHES * budgets.micro_batch_tokens // workload.longest_request
-        cache_rows = budgets.cache_tokens // workload.longest_sequence
-        self._max_rows = max(1, min(device_tuning(policy.device).max_decode_batch_size, cache_rows, prefill_rows))
-
-        self._waiting: deque[list[SampleState]] = deque()
-        self._batch: list[SampleState] = []
-        self._tokens = torch.empty(0)
-        """[batch, length]: the prompt and the completion so far of each sample of the batch."""
-        self._cache: Any = None
+        self._waiting: list[SampleState] = []
+        self._running: list[SampleState] = []
+        self._batch: DecodeBatch | None = None
+        """The sequences of the running samples, in the same order."""
 
     @property
     def keeps_kv(self) -> bool:
         return False
 
     def weights_changed(self) -> None:
+        # Some models keep part of their state in their modules, and the new policy has new modules.
+        self._requeue_running()
         self._policy = self._source_policy.for_sampling()
 
+    @torch.inference_mode()
     def abort(self, request_states: Collection[RequestState]) -> None:
-        self._waiting = deque(batch for batch in self._waiting if batch[0].request_state not in request_states)
-        if self._batch and self._batch[0].request_state in request_states:
-            self._batch = []
-            self._cache = None
+        self._waiting = [sample for sample in self._waiting if sample.request_state not in request_states]
+        self._keep_running(lambda sample: sample.request_state not in request_states)
 
     @torch.inference_mode()
     def step(self, arrivals: Sequence[RequestState], version: int) -> EngineOutput:
-        """Queue the new requests, and sample one token for each unfinished sample of the current batch."""
-        for request_state in arrivals:
-            batches = self._split_into_batches(request_state.samples)
-            if request_state.request.high_priority:
-                self._waiting.extendleft(batches)
-            else:
-                self._waiting.extend(batches)
-
+        """Queue the new requests, and sample one token for each running sample."""
+        self._waiting += [sample for request_state in arrivals for sample in request_state.samples]
         logits = self._next_logits_with_retry()
 
-        # Finished rows stay until the batch ends, because no single method removes a row from every kind of cache.
-        rows = [row for row, sample in enumerate(self._batch) if not sample.finished]
-        running = [self._batch[row] for row in rows]
-        append_next_tokens([[sample] for sample in running], logits[rows], version)
-        new_tokens = self._tokens.new_tensor([[sample.trajectory.tokens[-1]] for sample in self._batch])
-        self._tokens = torch.cat([self._tokens, new_tokens], 1)
-        return EngineOutput(running, len(running))
+        samples = self._running
+        append_next_tokens([[sample] for sample in samples], logits, version)
+        assert self._batch is not None
+        self._batch.append([sample.trajectory.tokens[-1] for sample in samples])
+        self._keep_running(lambda sample: not sample.finished)
+        return EngineOutput(samples, len(samples))
+
+    def _keep_running(self, should_keep: Callable[[SampleState], bool]) -> None:
+        indices = [index for index, sample in enumerate(self._running) if should_keep(sample)]
+        self._running = [self._running[index] for index in indices]
+        if self._batch is not None and indices:
+            self._batch.keep(indices)
+        else:
+            self._batch = None
 
     def _next_logits_with_retry(self) -> Tensor:
         """Return `_next_logits()`, and halve the batch size each time that it runs out of GPU memory."""
@@ -90,34 +89,60 @@ class FallbackEngine:
             except RuntimeError as error:
                 if not is_out_of_memory(error) or self._on_retry is None or self._max_rows == 1:
                     raise
-                self._max_rows = max(1, min(self._max_rows, len(self._batch)) // 2)
+                self._max_rows = max(1, min(self._max_rows, len(self._running)) // 2)
                 logger.info("sampling ran out of GPU memory, retrying with batches of %d samples", self._max_rows)
                 self._on_retry(
                     "the GPU ran out of memory while sampling. Sampling goes on in smaller batches, which changes only "
                     "float rounding. To avoid the retry, set rollout.cache_tokens to "
                     f"{self._max_rows * self._longest_sequence:,}."
                 )
-            self._requeue_in_smaller_batches()
+            self._requeue_running()
 
-    def _requeue_in_smaller_batches(self) -> None:
-        """Put the current batch's unfinished samples back at the front of the queue, and split every batch again."""
-        unfinished = [sample for sample in self._batch if not sample.finished]
-        old_batches = [unfinished, *self._waiting]
-        self._waiting = deque()
-        for old_batch in old_batches:
-            self._waiting.extend(self._split_into_batches(old_batch))
-        self._batch = []
-
-    def _split_into_batches(self, samples: list[SampleState]) -> list[list[SampleState]]:
-        return [samples[start : start + self._max_rows] for start in range(0, len(samples), self._max_rows)]
+    def _requeue_running(self) -> None:
+        """Put the running samples back at the front of the queue. They keep their tokens, but lose their cache."""
+        self._waiting = self._running + self._waiting
+        self._running = []
+        self._batch = None
 
     def _next_logits(self) -> Tensor:
-        """Return the next token's logits [batch, vocabulary]. If the batch is finished, start the next one."""
-        if all(sample.finished for sample in self._batch):
-            self._batch = self._waiting.popleft()
-            self._cache = None
-            # After a retry the samples already have completion tokens, the same number in each.
-            rows = [[*sample.request_state.request.tokens, *sample.trajectory.tokens] for sample in self._batch]
-            self._tokens = torch.tensor(rows, dtype=torch.long, device=self._policy.device)
-        logits, self._cache = self._policy.next_logits(self._tokens, self._cache)
-        return logits
+        """Return the next token's logits [running samples, vocabulary]. If none is running, start the next batch."""
+        # Padding must not take a batch beyond the longest sequence, which may be all that the model can read.
+        if self._batch is not None and self._batch.width > max(self._longest_sequence, self._batch.longest):
+            self._requeue_running()
+        if self._batch is None:
+            self._running = self._take_next_samples()
+            sequences = [[*sample.request_state.request.tokens, *sample.trajectory.tokens] for sample in self._running]
+            self._batch = DecodeBatch(self._policy, sequences)
+        return self._batch.next_logits()
+
+    def _take_next_samples(self) -> list[SampleState]:
+        """Remove the first sample from the queue, and with it those that need the least padding to share its batch."""
+        self._waiting.sort(key=lambda sample: not sample.request_state.request.high_priority)
+        first = self._waiting[0]
+        candidates = [sample for sample in self._waiting if self._can_share_a_batch(first, sample)]
+        candidates.sort(key=lambda sample: abs(_length(sample) - _length(first)))
+        samples = candidates[: self._max_rows]
+        taken = set(samples)
+        self._waiting = [sample for sample in self._waiting if sample not in taken]
+        return samples
+
+    def _can_share_a_batch(self, first: SampleState, other: SampleState) -> bool:
+        return self._policy.decoding.padding is not None or _length(first) == _length(other)
+
+
+def _length(sample: SampleState) -> int:
+    return len(sample.request_state.request.tokens) + len(sample.trajectory.tokens)
+
+
+def _max_rows(policy: FallbackPolicy, budgets: MemoryBudgets, workload: Workload) -> int:
+    """Return the size of the largest batch that fits into the budgets."""
+    if not policy.decoding.batches:
+        return 1
+    # A recurrent layer's state is large however short the sequence is, so it counts as so many tokens of KV cache.
+    sizes = ModelSizes.from_config(policy.model.config)
+    state_tokens = policy.decoding.state_bytes // (2 * sizes.layers * sizes.key_width * policy.dtype.itemsize)
+    cache_rows = budgets.cache_tokens // (workload.longest_sequence + state_tokens)
+    # The default budget is what the run's KV needs, and no more. That must not split a group.
+    group_rows = min(workload.samples_per_prompt, budgets.cache_tokens // workload.longest_sequence)
+    prefill_rows = _PREFILL_MICRO_BATCHES * budgets.micro_batch_tokens // workload.longest_request
+    return max(1, min(device_tuning(policy.device).max_decode_batch_size, max(cache_rows, group_rows), prefill_rows))
