@@ -64,16 +64,29 @@ def _try_fast_path(
 
 def _is_raised_by_model_code(error: Exception) -> bool:
     """Return whether the model's own code failed, which selects the fallback path. Our own bugs must stop the run."""
-    if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError) or "same device" in str(error):
+    if _is_device_failure(error):
         return False
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
     innermost = next(name for name in reversed(modules) if not name.startswith(("torch.", "contextlib")))
     return not innermost.startswith("rollgrove.")
 
 
+def _is_device_failure(error: Exception) -> bool:
+    return is_out_of_memory(error) or isinstance(error, torch.AcceleratorError) or "same device" in str(error)
+
+
 def _stock_logits(stock: FallbackPolicy, tokens: Indices) -> Tensor:
     """Return the logits [tokens, vocabulary] of the model's own forward pass."""
-    logits, _ = stock.forward(torch.from_numpy(tokens[None]).to(stock.device), len(tokens), use_cache=False)
+    input_ids = torch.from_numpy(tokens[None]).to(stock.device)
+    try:
+        logits, _ = stock.forward(input_ids, len(tokens), use_cache=False)
+    except Exception as error:  # a model's code can raise anything
+        if _is_device_failure(error):
+            raise
+        raise InputError(
+            f"model.path holds a {stock.model.config.model_type} model whose own forward pass fails on text alone "
+            f"({error_summary(error)}). Use a model that can continue a text prompt."
+        ) from error
     return logits[0]
 
 

@@ -1,0 +1,51 @@
+"""The result for a family, and the table of all results."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+FAST = "fast path"
+FALLBACK = "fallback path"
+REFUSED = "refused"
+NOT_BUILT = "can't be built small"
+CRASH = "CRASH"
+WRONG = "WRONG"
+_ORDER = (CRASH, WRONG, FAST, FALLBACK, REFUSED, NOT_BUILT)
+
+
+@dataclass(frozen=True)
+class Result:
+    family: str
+    inputs: str
+    """Either "text" or "images"."""
+    outcome: str
+    reason: str = ""
+    logprob_error: float | None = None
+    gradient_error: float | None = None
+
+    @property
+    def is_failure(self) -> bool:
+        return self.outcome in (CRASH, WRONG)
+
+    def __str__(self) -> str:
+        errors = "" if self.logprob_error is None else f" ({self.logprob_error:.0e}, {self.gradient_error:.0e})"
+        return f"{self.family}, {self.inputs}: {self.outcome}{errors} {self.reason}".rstrip()
+
+
+def markdown_table(results: Iterable[Result]) -> str:
+    """Return a table with one row for all families that have the same outcome for the same reason."""
+    families = defaultdict(list)
+    for result in results:
+        families[_ORDER.index(result.outcome), _short_reason(result)].append(result.family)
+    lines = ["| Result | Families, by `model_type` |", "|---|---|"]
+    for (order, reason), names in sorted(families.items()):
+        label = f"{_ORDER[order]}: {reason}" if reason else _ORDER[order]
+        lines.append(f"| {label} ({len(names)}) | {', '.join(sorted(names))} |")
+    return "\n".join(lines)
+
+
+def _short_reason(result: Result) -> str:
+    """Return the reason's first sentence, without what is particular to one family."""
+    if result.outcome not in (FALLBACK, REFUSED):
+        return ""
+    return result.reason.split(". ")[0].split(" (")[0].removesuffix(".").replace(f" {result.family} ", " ")

@@ -1,0 +1,58 @@
+"""Saving a tiny random model of a family, as a folder like those on the Hub."""
+
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import (
+    CONFIG_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+)
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
+
+FAMILIES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES})
+_MAX_PARAMETERS = 30_000_000
+
+
+def is_image_text(family: str) -> bool:
+    return family in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
+def byte_tokenizer() -> PreTrainedTokenizerFast:
+    tokens = ["<pad>", "<eos>", "<bos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>", bos_token="<bos>")
+
+
+def save_model(family: str, settings: dict, folder: Path) -> None:
+    config = CONFIG_MAPPING[family](**settings)
+    with torch.device("meta"):
+        sizes = {name: weight.numel() for name, weight in _loader(family).from_config(config).named_parameters()}
+    if sum(sizes.values()) > _MAX_PARAMETERS:
+        raise ValueError(f"it still has {sum(sizes.values()):,} parameters, most of all in {max(sizes, key=sizes.get)}")
+
+    torch.manual_seed(0)
+    model = _loader(family).from_config(config, dtype=torch.float32)
+    with torch.no_grad():
+        # Biases and gates start at zero, and the other weights are small. That would hide a part that is left out.
+        for weight in model.parameters():
+            if weight.is_floating_point():
+                weight.add_(torch.randn_like(weight), alpha=0.05)
+    model.save_pretrained(folder)
+
+
+def load_model(family: str, folder: Path) -> PreTrainedModel:
+    """Load a model with plain transformers, and with the simplest attention that it has."""
+    return _loader(family).from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).eval()
+
+
+def _loader(family: str) -> type:
+    return AutoModelForImageTextToText if is_image_text(family) else AutoModelForCausalLM
