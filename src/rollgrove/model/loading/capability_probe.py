@@ -7,7 +7,7 @@ is the model's own forward pass, one sequence at a time. The probe runs both on 
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -24,12 +24,18 @@ from rollgrove.model.fallback_policy import FallbackPolicy
 from rollgrove.model.hardware import Hardware, is_out_of_memory
 from rollgrove.model.loading.decoding_probe import probe_decoding
 from rollgrove.model.policy import TreePolicy
+from rollgrove.model.vision.encoder import ImageEncoder
+from rollgrove.model.vision.probe import probe_images
 from rollgrove.utils.text import error_summary
 
 
 @without_tf32()
 def probe_capabilities(
-    model: PreTrainedModel, hardware: Hardware, longest_sequence: int, run_check: CheckRunner = run_check_here
+    model: PreTrainedModel,
+    hardware: Hardware,
+    longest_sequence: int,
+    run_check: CheckRunner = run_check_here,
+    image_encoder: ImageEncoder | None = None,
 ) -> ModelCapabilities:
     """Return the fastest correct way to run the model on `hardware`. `model` is in fp32, and may be on any device."""
     stock = fallback_policy(model)
@@ -41,10 +47,17 @@ def probe_capabilities(
     fallback_reason = config_fallback_reason(model.config, longest_sequence)
     if fallback_reason is None:
         fallback_reason = _try_fast_path(model, tree, expected_logits, longest_sequence)
+    if image_encoder is not None:
+        interface = probe_images(model, image_encoder.processor)
+        if isinstance(interface, str):
+            fallback_reason = fallback_reason or interface
+        else:
+            image_encoder = replace(image_encoder, interface=interface)
     if fallback_reason is not None:
-        sequences = [tree.tokens[path] for path in tree.paths]
-        return ModelCapabilities(fallback_reason, probe_decoding(stock, sequences, expected_logits))
-    return ModelCapabilities(None, fast_path=device_tuning(hardware.device).find_fast_path(model, hardware, run_check))
+        decoding = probe_decoding(stock, [tree.tokens[path] for path in tree.paths], expected_logits)
+        return ModelCapabilities(fallback_reason, decoding, image_encoder=image_encoder)
+    fast_path = device_tuning(hardware.device).find_fast_path(model, hardware, run_check)
+    return ModelCapabilities(None, fast_path=fast_path, image_encoder=image_encoder)
 
 
 def _try_fast_path(
