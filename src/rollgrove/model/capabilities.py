@@ -52,7 +52,8 @@ class ModelCapabilities:
     def policy(self, model: PreTrainedModel, dtype: torch.dtype) -> Policy:
         if self.fallback_reason is None:
             return self.fast_path.policy(model, dtype).with_image_encoder(self.image_encoder)
-        return replace(fallback_policy(model), dtype=dtype, decoding=self.decoding, image_encoder=self.image_encoder)
+        policy = replace(fallback_policy(model), dtype=dtype, decoding=self.decoding)
+        return policy.with_image_encoder(self.image_encoder)
 
     def colocated_sampler_policy(self, model: PreTrainedModel, learner_policy: Policy) -> Policy:
         """Return the policy for a sampler that reads the learner's own weights, in the learner's process."""

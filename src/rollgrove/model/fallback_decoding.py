@@ -1,25 +1,32 @@
 """Decoding a batch of sequences with the model's own forward pass and its own cache, for the fallback path."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rollgrove.model.fallback_policy import FallbackPolicy
+from rollgrove.utils.images import PromptImages
 
 
 class DecodeBatch:
     """Sequences that grow together, by one token at a time. Shorter ones are padded on the left.
 
-    The sequences may differ in length only if `policy.decoding` allows padding.
+    The sequences may differ in length only if `policy.decoding` allows padding. All have the same `images`, at the same
+    positions, and then they must be equally long.
     """
 
-    def __init__(self, policy: FallbackPolicy, sequences: Sequence[Sequence[int]]) -> None:
+    def __init__(self, policy: FallbackPolicy, sequences: Sequence[Sequence[int]], images: PromptImages = ()) -> None:
+        if images and not policy.decoding.caches_images:
+            policy = replace(policy, decoding=replace(policy.decoding, cache_name=None))
         self._policy = policy
+        self._images = images
         self._sequences = [tuple(sequence) for sequence in sequences]
+        """The sequences, until the shared prefill has run."""
         width = max(map(len, sequences))
-        # The model must ignore the padding. With the pad token, whose embedding is often zero, the probe could not tell.
+        # The pad token's embedding is often zero, which would hide from the probe that a model reads its padding.
         rows = [[sequence[0]] * (width - len(sequence)) + list(sequence) for sequence in sequences]
         self._tokens = torch.tensor(rows, dtype=torch.long, device=policy.device)
         """[rows, width]"""
@@ -27,7 +34,7 @@ class DecodeBatch:
         """The number of padding tokens in each row."""
         self._live_rows = list(range(len(sequences)))
         """The row of each sequence that is still growing. Other rows stay only if the cache can't remove them."""
-        self.cache: Any = None
+        self._cache: Any = None
 
     @property
     def width(self) -> int:
@@ -42,7 +49,7 @@ class DecodeBatch:
         """Return the fp32 logits [sequences, vocabulary] of each sequence's next token. Then call `append`."""
         if self._sequences and self._can_select_rows:
             return self._shared_prefill()
-        logits, self.cache = self._policy.next_logits(self._tokens, self.cache, self._mask())
+        logits, self._cache = self._policy.next_logits(self._tokens, self._cache, self._mask(), self._images)
         return logits[self._live_rows]
 
     def append(self, tokens: Sequence[int]) -> None:
@@ -80,9 +87,9 @@ class DecodeBatch:
         self._tokens = self._tokens[indices]
         self._padding = [self._padding[row] for row in rows]
         self._live_rows = list(range(len(rows)))
-        if self.cache is not None:
+        if self._cache is not None:
             # This method is for beam search. Unlike `batch_select_indices`, the caches of recurrent layers have it too.
-            self.cache.reorder_cache(indices)
+            self._cache.reorder_cache(indices)
 
     def _mask(self) -> Tensor | None:
         """Return the attention mask [rows, width], or None if there is no padding."""

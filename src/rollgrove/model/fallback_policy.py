@@ -9,8 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollgrove.model.fallback_images import model_inputs
 from rollgrove.model.lm_head import TokenGradFn
-from rollgrove.model.policy import Policy, TargetSequence, text_backbone
+from rollgrove.model.policy import Policy, TargetSequence
+from rollgrove.model.vision.tower import decoder_arguments, text_backbone
+from rollgrove.utils.images import PromptImages
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Decoding:
     """Whether the cache can copy and remove rows. A prompt is then prefilled once, and finished samples leave."""
     padding: Literal["masked", "masked in prefill"] | None = None
     """How sequences of different lengths share a batch, if they can. Mamba takes no mask once it has a cache."""
+    caches_images: bool = False
+    """Whether the cache also works for sequences with images."""
 
 
 @dataclass(frozen=True)
@@ -62,21 +67,35 @@ class FallbackPolicy(Policy):
     def _hidden_before_targets(self, sequences: Sequence[TargetSequence]) -> Tensor:
         states = []
         for sequence in sequences:
-            input_ids = torch.tensor(sequence.inputs, device=self.device)[None]
-            with self.autocast():
-                output = text_backbone(self.model)(input_ids, use_cache=False)
+            tokens, images = self._inputs_of(sequence)
+            with self.autocast(), model_inputs(self.model, self.image_encoder, tokens, images) as inputs:
+                arguments = decoder_arguments(self.model, inputs) if images else inputs | {"use_cache": False}
+                output = text_backbone(self.model)(**arguments)
             states.append(output.last_hidden_state[0, torch.from_numpy(sequence.target_positions - 1)])
         return torch.cat(states)
 
-    def forward(self, tokens: Tensor, logits_to_keep: int, **options: Any) -> tuple[Tensor, Any]:
-        """Return the last fp32 logits [batch, logits_to_keep, vocabulary], and the model's whole output."""
+    def _inputs_of(self, sequence: TargetSequence) -> tuple[Tensor, PromptImages]:
+        """Return the tokens [1, length] that come before the last target, and the images among them."""
+        length = int(sequence.target_positions[-1])
+        images = tuple(image for image in sequence.images if image.spans[0].start < length)
+        return torch.tensor(sequence.tokens[None, :length], device=self.device), images
+
+    def forward(
+        self, tokens: Tensor, logits_to_keep: int, images: PromptImages = (), **options: Any
+    ) -> tuple[Tensor, Any]:
+        """Return the last fp32 logits [batch, logits_to_keep, vocabulary], and the model's whole output.
+
+        Every row of `tokens` [batch, length] has the same `images`.
+        """
         if self._accepts("logits_to_keep"):
             options["logits_to_keep"] = logits_to_keep
-        with self.autocast():
-            output = self.model(input_ids=tokens, **options)
+        with self.autocast(), model_inputs(self.model, self.image_encoder, tokens, images) as inputs:
+            output = self.model(**inputs, **options)
         return output.logits[:, -logits_to_keep:].float(), output
 
-    def next_logits(self, tokens: Tensor, cache: Any, mask: Tensor | None = None) -> tuple[Tensor, Any]:
+    def next_logits(
+        self, tokens: Tensor, cache: Any, mask: Tensor | None = None, images: PromptImages = ()
+    ) -> tuple[Tensor, Any]:
         """Return the next token's logits [batch, vocabulary], and the new cache.
 
         `tokens` is [batch, length], and `mask` is 0 where they are left padding. `cache` is None, or it covers all
@@ -92,8 +111,21 @@ class FallbackPolicy(Policy):
             options["attention_mask"] = mask
         if mask is not None and self._accepts("position_ids"):
             options["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, start:]
-        logits, output = self.forward(tokens[:, start:], 1, **options)
+        logits, output = self.forward(tokens[:, start:], 1, images if is_prefill else (), **options)
+        if is_prefill:
+            self._keep_one_rope_delta(bool(images))
         return logits[:, 0], output[name] if name else None
+
+    def _keep_one_rope_delta(self, has_images: bool) -> None:
+        """Correct what Qwen-VL keeps from a prefill: for each row, by how much its images shift later positions.
+
+        The shift is the same in all rows, and a single row of it suits a batch of any size. A prefill without images
+        would leave the shift of an earlier batch.
+        """
+        for module in (self.model, self.model.base_model):
+            attributes = vars(module)
+            if attributes.get("rope_deltas") is not None:
+                attributes["rope_deltas"] = attributes["rope_deltas"][:1] if has_images else None
 
     def _accepts(self, keyword: str) -> bool:
         return keyword in inspect.signature(self.model.forward).parameters
@@ -103,7 +135,8 @@ class FallbackPolicy(Policy):
         positions = torch.tensor(sequence.target_positions, device=self.device)
         first = int(sequence.target_positions[0])
         last = int(sequence.target_positions[-1])
-        logits, _ = self.forward(tokens[None, :last], last - first + 1, use_cache=False)
+        inputs, images = self._inputs_of(sequence)
+        logits, _ = self.forward(inputs, last - first + 1, images, use_cache=False)
         logprobs = (logits[0] / temperature).log_softmax(-1)
         target_logprobs = logprobs[positions - first, tokens[positions]]
         if not entropy:

@@ -23,6 +23,7 @@ from rollgrove.model.device import CheckRunner, device_tuning, run_check_here
 from rollgrove.model.fallback_policy import FallbackPolicy
 from rollgrove.model.hardware import Hardware, is_out_of_memory
 from rollgrove.model.loading.decoding_probe import probe_decoding
+from rollgrove.model.loading.fallback_image_probe import probe_fallback_images
 from rollgrove.model.policy import TreePolicy
 from rollgrove.model.vision.encoder import ImageEncoder
 from rollgrove.model.vision.probe import probe_images
@@ -55,6 +56,8 @@ def probe_capabilities(
             image_encoder = replace(image_encoder, interface=interface)
     if fallback_reason is not None:
         decoding = probe_decoding(stock, [tree.tokens[path] for path in tree.paths], expected_logits)
+        if image_encoder is not None:
+            decoding = probe_fallback_images(stock, decoding, image_encoder.processor)
         return ModelCapabilities(fallback_reason, decoding, image_encoder=image_encoder)
     fast_path = device_tuning(hardware.device).find_fast_path(model, hardware, run_check)
     return ModelCapabilities(None, fast_path=fast_path, image_encoder=image_encoder)

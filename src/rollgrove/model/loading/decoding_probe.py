@@ -17,6 +17,7 @@ from rollgrove.model.comparison import outputs_agree
 from rollgrove.model.fallback_decoding import DecodeBatch
 from rollgrove.model.fallback_policy import Decoding, FallbackPolicy
 from rollgrove.model.hardware import is_out_of_memory
+from rollgrove.model.nested import tensors_in
 
 logger = logging.getLogger(__name__)
 
@@ -103,15 +104,7 @@ def _offered_cache(trial: _Trial) -> Decoding | None:
         return None
     cache = output[name]
     contents = [vars(layer) for layer in getattr(cache, "layers", ())] if isinstance(cache, Cache) else cache
-    return Decoding(name, state_bytes=_tensor_bytes(contents))
-
-
-def _tensor_bytes(value: object) -> int:
-    if isinstance(value, Tensor):
-        return value.nbytes
-    if isinstance(value, dict):
-        value = list(value.values())
-    return sum(map(_tensor_bytes, value)) if isinstance(value, list | tuple) else 0
+    return Decoding(name, state_bytes=sum(tensor.nbytes for tensor in tensors_in(contents)))
 
 
 def _may_pad(stock: FallbackPolicy) -> bool:

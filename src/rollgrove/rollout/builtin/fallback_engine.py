@@ -2,8 +2,8 @@
 
 It is for models that do not support the fast path, which computes a shared prefix once by using a prefix tree.
 
-A batch has samples of several requests, as far as the probe has found that this leaves their logits unchanged. No sample
-joins a batch that is running, because no method adds a row to every kind of cache.
+A batch has samples of several requests, as far as the probe has found that this leaves their logits unchanged. No
+sample joins a batch that is running, because no method adds a row to every kind of cache.
 """
 
 import logging
@@ -112,7 +112,7 @@ class FallbackEngine:
         if self._batch is None:
             self._running = self._take_next_samples()
             sequences = [[*sample.request_state.request.tokens, *sample.trajectory.tokens] for sample in self._running]
-            self._batch = DecodeBatch(self._policy, sequences)
+            self._batch = DecodeBatch(self._policy, sequences, self._running[0].request_state.request.images)
         return self._batch.next_logits()
 
     def _take_next_samples(self) -> list[SampleState]:
@@ -127,7 +127,11 @@ class FallbackEngine:
         return samples
 
     def _can_share_a_batch(self, first: SampleState, other: SampleState) -> bool:
-        return self._policy.decoding.padding is not None or _length(first) == _length(other)
+        # Each family has its own way of joining the pixels of different prompts, so all rows have the same images.
+        images = first.request_state.request.images
+        if other.request_state.request.images != images:
+            return False
+        return _length(first) == _length(other) or (self._policy.decoding.padding is not None and not images)
 
 
 def _length(sample: SampleState) -> int:

@@ -1,0 +1,88 @@
+"""The part of the capability probe that tests images on the fallback path.
+
+That path runs the processor once for a prompt's images, and uses the result in every sequence that has them. The test
+compares this with the model's forward pass on its processor's own output.
+"""
+
+import logging
+import sys
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from rollgrove.errors import InputError
+from rollgrove.model.capabilities import fallback_policy
+from rollgrove.model.comparison import outputs_agree
+from rollgrove.model.fallback_decoding import DecodeBatch
+from rollgrove.model.fallback_policy import Decoding, FallbackPolicy
+from rollgrove.model.hardware import is_out_of_memory
+from rollgrove.model.nested import copied_to
+from rollgrove.model.vision.cache import ImageCache
+from rollgrove.model.vision.encoder import ImageEncoder
+from rollgrove.model.vision.probe import _EXAMPLE_SIZES, _noise_image, _with_shallow_tower
+from rollgrove.model.vision.processor import ImageProcessor
+from rollgrove.utils.images import PromptImages
+from rollgrove.utils.text import error_summary
+
+logger = logging.getLogger(__name__)
+
+
+@torch.no_grad()
+def probe_fallback_images(stock: FallbackPolicy, decoding: Decoding, processor: ImageProcessor) -> Decoding:
+    """Return `decoding` with `caches_images` set if that works. Refuse a model that can't be trained on images."""
+    # The features of the shallow tower must not reach the run's own cache.
+    encoder = ImageEncoder(processor, trains_tower=False, cache=ImageCache(sys.maxsize))
+    policy = fallback_policy(stock.model).with_image_encoder(encoder)
+    _with_shallow_tower(policy.model)
+    try:
+        prompt, images, own_logits = _own_forward_pass(policy, processor)
+        completion = [prompt[-1], processor.placeholder_id]
+        tokens = torch.tensor([prompt + completion], device=policy.device)
+        logits, _ = policy.forward(tokens, len(completion) + 1, images, use_cache=False)
+    except Exception as error:  # a model's code can raise anything
+        if is_out_of_memory(error):
+            raise
+        raise _refusal(policy, f"fails on images in the middle of a sequence ({error_summary(error)})") from error
+    if not outputs_agree(logits[0, 0], own_logits):
+        raise _refusal(policy, "needs to know where a prompt with images ends, or which text belongs to which image")
+
+    policy = replace(policy, decoding=replace(decoding, caches_images=True))
+    return policy.decoding if _decodes_correctly(policy, prompt, images, completion, logits[0]) else decoding
+
+
+def _own_forward_pass(policy: FallbackPolicy, processor: ImageProcessor) -> tuple[list[int], PromptImages, Tensor]:
+    """Return a prompt with two images, and the logits [vocabulary] that plain transformers gives for its next token."""
+    files = [_noise_image(size) for size in _EXAMPLE_SIZES]
+    text = f"Look at {processor.marker}{processor.marker} and tell"
+    prompt, images = processor.encode(text, files)
+    inputs = processor(text, [file.open() for file in files])
+    on_device = {name: copied_to(value, policy.device) for name, value in inputs.items()}
+    return prompt, images, policy.model(**on_device, use_cache=False).logits[0, -1].float()
+
+
+def _decodes_correctly(
+    policy: FallbackPolicy, prompt: list[int], images: PromptImages, completion: list[int], expected_logits: Tensor
+) -> bool:
+    if policy.decoding.cache_name is None:
+        return False
+    num_rows = 2 if policy.decoding.batches else 1
+    try:
+        batch = DecodeBatch(policy, [prompt] * num_rows, images)
+        logits = [batch.next_logits()[-1]]
+        for token in completion:
+            batch.append([token] * num_rows)
+            logits.append(batch.next_logits()[-1])
+    except Exception as error:  # a model's code can raise anything
+        if is_out_of_memory(error):
+            raise
+        logger.debug("the model's cache fails with images", exc_info=True)
+        return False
+    return outputs_agree(torch.stack(logits), expected_logits)
+
+
+def _refusal(policy: FallbackPolicy, problem: str) -> InputError:
+    return InputError(
+        f"model.path holds a {policy.model.config.model_type} model that {problem}, so rollgrove can't train it on "
+        "images. Use another model, or set data.image_column=false to train on the text alone."
+    )
