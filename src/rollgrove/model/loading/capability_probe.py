@@ -22,12 +22,12 @@ from rollgrove.model.comparison import example_tree, outputs_agree, without_tf32
 from rollgrove.model.device import CheckRunner, device_tuning, run_check_here
 from rollgrove.model.fallback_policy import FallbackPolicy
 from rollgrove.model.hardware import Hardware, is_out_of_memory
+from rollgrove.model.loading.decoding_probe import probe_decoding
+from rollgrove.model.loading.fallback_image_probe import probe_fallback_images
 from rollgrove.model.policy import TreePolicy
 from rollgrove.model.vision.encoder import ImageEncoder
 from rollgrove.model.vision.probe import probe_images
 from rollgrove.utils.text import error_summary
-
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 @without_tf32()
@@ -55,8 +55,10 @@ def probe_capabilities(
         else:
             image_encoder = replace(image_encoder, interface=interface)
     if fallback_reason is not None:
-        cache_name = _working_cache_name(stock, tree, expected_logits[0])
-        return ModelCapabilities(fallback_reason, cache_name, image_encoder=image_encoder)
+        decoding = probe_decoding(stock, [tree.tokens[path] for path in tree.paths], expected_logits)
+        if image_encoder is not None:
+            decoding = probe_fallback_images(stock, decoding, image_encoder.processor)
+        return ModelCapabilities(fallback_reason, decoding, image_encoder=image_encoder)
     fast_path = device_tuning(hardware.device).find_fast_path(model, hardware, run_check)
     return ModelCapabilities(None, fast_path=fast_path, image_encoder=image_encoder)
 
@@ -78,16 +80,29 @@ def _try_fast_path(
 
 def _is_raised_by_model_code(error: Exception) -> bool:
     """Return whether the model's own code failed, which selects the fallback path. Our own bugs must stop the run."""
-    if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError) or "same device" in str(error):
+    if _is_device_failure(error):
         return False
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
     innermost = next(name for name in reversed(modules) if not name.startswith(("torch.", "contextlib")))
     return not innermost.startswith("rollgrove.")
 
 
+def _is_device_failure(error: Exception) -> bool:
+    return is_out_of_memory(error) or isinstance(error, torch.AcceleratorError) or "same device" in str(error)
+
+
 def _stock_logits(stock: FallbackPolicy, tokens: Indices) -> Tensor:
     """Return the logits [tokens, vocabulary] of the model's own forward pass."""
-    logits, _ = stock.forward(torch.from_numpy(tokens[None]).to(stock.device), len(tokens), use_cache=False)
+    input_ids = torch.from_numpy(tokens[None]).to(stock.device)
+    try:
+        logits, _ = stock.forward(input_ids, len(tokens), use_cache=False)
+    except Exception as error:  # a model's code can raise anything
+        if _is_device_failure(error):
+            raise
+        raise InputError(
+            f"model.path holds a {stock.model.config.model_type} model whose own forward pass fails on text alone "
+            f"({error_summary(error)}). Use a model that can continue a text prompt."
+        ) from error
     return logits[0]
 
 
@@ -157,25 +172,3 @@ def _capturing_embeddings(model: PreTrainedModel) -> Iterator[list[Tensor]]:
 
     with model.get_input_embeddings().register_forward_hook(capture):
         yield captured
-
-
-@torch.no_grad()
-def _working_cache_name(stock: FallbackPolicy, tree: PrefixTree, expected_logits: Tensor) -> str | None:
-    """Return the keyword of the model's generation cache, if using it gives the right logits.
-
-    Without a working cache, the fallback path recomputes the whole sequence for each new token.
-    """
-    tokens = torch.from_numpy(tree.tokens[tree.paths[0]]).to(stock.device).expand(2, -1)
-    num_steps = 3
-    try:
-        _, output = stock.forward(tokens, 1, use_cache=True)
-        name = next(name for name in _CACHE_NAMES if name in output)
-        policy = replace(stock, cache_name=name)
-        cache = None
-        logits = []
-        for length in range(len(expected_logits) - num_steps + 1, len(expected_logits) + 1):
-            step_logits, cache = policy.next_logits(tokens[:, :length], cache)
-            logits.append(step_logits[1])
-    except Exception:  # a model's code can raise anything
-        return None
-    return name if outputs_agree(torch.stack(logits), expected_logits[-num_steps:]) else None
