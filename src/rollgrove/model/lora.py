@@ -122,7 +122,7 @@ def find_adapter(settings: LoraConfig, model: PreTrainedModel, base_path: str, t
     shapes = {name: weight.shape for name, weight in trained.items()}
     _check_trained_weights(shapes, config, model, lora_model)
     _check_vision_weights(settings, shapes, model, train_vision)
-    notices += _check_modules_to_save(settings, config, model, lora_model)
+    notices += _check_modules_to_save(settings, config, model, lora_model, train_vision)
     if settings.adapter:
         _check_saved_weights(settings.adapter, shapes, model)
     trains_embeddings = any(weight.requires_grad for weight in embedding_weights(lora_model).values())
@@ -301,7 +301,7 @@ def _check_expert_quantization(settings: LoraConfig, model: PreTrainedModel) -> 
 
 
 def _check_modules_to_save(
-    settings: LoraConfig, config: Any, model: PreTrainedModel, lora_model: PreTrainedModel
+    settings: LoraConfig, config: Any, model: PreTrainedModel, lora_model: PreTrainedModel, train_vision: bool
 ) -> list[str]:
     """Raise `InputError` for `modules_to_save` that can't be trained and saved. Return notices about the others."""
     all_names = dict(lora_model.named_parameters(remove_duplicate=False)).keys()
@@ -310,7 +310,7 @@ def _check_modules_to_save(
             raise InputError(f"modules_to_save includes {name}, which is a buffer and can't be trained. Remove it.")
 
     notices = []
-    trainable = trained_names(lora_model)
+    trainable = trained_names(lora_model, train_vision)
     for module_name in config.modules_to_save or ():
         if any(is_in_modules(name, [module_name]) for name in trainable):
             continue

@@ -9,14 +9,13 @@ from transformers.pytorch_utils import Conv1D
 
 from rollgrove.errors import InputError
 from rollgrove.model.experts.stock import expert_weights
-from rollgrove.model.policy import text_backbone
+from rollgrove.model.vision.tower import text_backbone, vision_weights
 from rollgrove.utils.text import did_you_mean
 
 ALL_LINEAR = "all-linear"
 # Experts and routers once were linear layers with these names. In a mixture of experts, `peft` therefore takes such a
 # target to mean the fused weights too.
 _FORMER_EXPERT_LAYERS = ("gate", "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
-_AUDIO_WORDS = ("audio", "speech")
 
 
 class PeftTargets(NamedTuple):
@@ -34,12 +33,8 @@ def linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
 
 def vision_linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     """Return the linear layers of the vision tower and of its projector, by name."""
-    text_modules = {*text_backbone(model).modules(), *model.get_output_embeddings().modules()}
-    return {
-        name: layer
-        for name, layer in _all_linear_layers(model).items()
-        if layer not in text_modules and not any(word in name for word in _AUDIO_WORDS)
-    }
+    weights = set(vision_weights(model).values())
+    return {name: layer for name, layer in _all_linear_layers(model).items() if layer.weight in weights}
 
 
 def decoder_expert_weights(model: PreTrainedModel) -> dict[str, nn.Parameter]:

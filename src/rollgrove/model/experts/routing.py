@@ -27,6 +27,9 @@ class ChosenExperts:
         if layer not in self._by_layer:
             self._by_layer[layer] = experts
 
+    def __len__(self) -> int:
+        return len(self._by_layer)
+
     def tensor(self) -> Tensor | None:
         """Return [tokens, layers, experts per token] on the device, or None if the model has no experts."""
         if not self._by_layer:
