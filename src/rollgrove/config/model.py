@@ -22,7 +22,7 @@ class LoraConfig(Section):
     """The LoRA alpha (`lora_alpha`). The adapter is scaled by alpha / rank. Default: twice the rank."""
     targets: NonEmptyStrs | None = None
     """The linear layers to adapt (`target_modules`), matched by the ends of their names. Default: all linear layers in
-    the decoder layers, for which `all-linear` also stands. `experts` adapts the fused experts of a mixture of experts."""
+    the decoder layers, for which `all-linear` also stands. `experts` adapts the fused experts of an MoE model."""
     modules_to_save: NonEmptyStrs | None = None
     """Modules to train in full and to save with the adapter, matched by the ends of their names. To learn new tokens,
     use `[embed_tokens, lm_head]`."""
@@ -39,7 +39,9 @@ class LoraConfig(Section):
     @model_validator(mode="after")
     def _check_quantize_experts(self) -> Self:
         if self.quantize_experts and not self.quantize:
-            raise ValueError("model.lora.quantize_experts is true, but model.lora.quantize is false. Set both, or neither.")
+            raise ValueError(
+                "model.lora.quantize_experts is true, but model.lora.quantize is false. Set both, or neither."
+            )
         return self
 
     @model_validator(mode="after")

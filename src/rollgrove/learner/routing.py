@@ -58,7 +58,8 @@ class LearnerRouting:
     def _choosing(self, tree: PrefixTree, sequences: Sequence[TargetSequence]) -> AbstractContextManager[ChosenExperts]:
         if self._replay is None:
             return self._recorder.recording()
-        experts, is_recorded = _experts_in_tree(tree, [(each.routing, path) for each, path in zip(sequences, tree.paths, strict=True)])
+        records = [(sequence.routing, path) for sequence, path in zip(sequences, tree.paths, strict=True)]
+        experts, is_recorded = _experts_in_tree(tree, records)
         return self._replay.replaying(upload(experts, self._device), upload(is_recorded, self._device))
 
     def _compare(self, own_experts: Tensor, tree: PrefixTree, batch: MicroBatch) -> dict[str, Tensor]:
@@ -107,7 +108,9 @@ def with_shared_routing(samples: Sequence[TrainSample]) -> list[TrainSample]:
         return list(samples)
     tree = build_prefix_tree([with_image_keys(sample.tokens, sample.images) for sample in samples])
     oldest_first = sorted(range(len(samples)), key=lambda index: samples[index].weight_version or 0)
-    experts, is_recorded = _experts_in_tree(tree, [(samples[index].routing, tree.paths[index]) for index in oldest_first])
+    experts, is_recorded = _experts_in_tree(
+        tree, [(samples[index].routing, tree.paths[index]) for index in oldest_first]
+    )
 
     shared = []
     for sample, path in zip(samples, tree.paths, strict=True):

@@ -18,11 +18,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from rollgrove.model.experts.linear import as_matrices
-from rollgrove.model.experts.stock import unwrap_lora
-from rollgrove.model.lora_targets import decoder_expert_weights, linear_layers, peft_targets, vision_linear_layers
 from rollgrove.config.model import LoraConfig
 from rollgrove.errors import InputError
+from rollgrove.model.experts.linear import as_matrices
+from rollgrove.model.experts.stock import unwrap_lora
 from rollgrove.model.loading.adapter_files import (
     FILE_KEY_PREFIX,
     is_in_modules,
@@ -32,6 +31,7 @@ from rollgrove.model.loading.adapter_files import (
 )
 from rollgrove.model.loading.embeddings import embedding_weights, has_tied_embeddings
 from rollgrove.model.loading.weight_names import weight_aliases
+from rollgrove.model.lora_targets import decoder_expert_weights, linear_layers, peft_targets, vision_linear_layers
 from rollgrove.model.policy import trained_names
 from rollgrove.model.views import with_weights
 from rollgrove.model.weights import save_tensors
@@ -103,7 +103,9 @@ def find_adapter(settings: LoraConfig, model: PreTrainedModel, base_path: str, t
     if settings.quantize:
         extras.require("qlora", "model.lora.quantize")
         importlib.import_module("bitsandbytes")  # its messages matter now, and `with_lora_layers` would hide them
-    config = _read_peft_config(settings.adapter) if settings.adapter else _new_peft_config(settings, model, train_vision)
+    config = (
+        _read_peft_config(settings.adapter) if settings.adapter else _new_peft_config(settings, model, train_vision)
+    )
     config.base_model_name_or_path = base_path
     notices = _check_expert_quantization(settings, model)
     if config.lora_dropout:

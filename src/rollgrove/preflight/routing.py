@@ -13,7 +13,9 @@ def check_routing_replay(config: Config, meta_model: PreTrainedModel) -> None:
     if not config.train.routing_replay:
         return
     if config.is_sft:
-        raise InputError("train.routing_replay is true, but SFT samples nothing that could be replayed. Set it to false.")
+        raise InputError(
+            "train.routing_replay is true, but SFT samples nothing that could be replayed. Set it to false."
+        )
     if config.rollout.engine == "vllm":
         raise InputError(
             "train.routing_replay is true, but rollgrove doesn't read the chosen experts from vLLM. Set "

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ExpertWeights:
-    """The numbers of expert weights that are not held as those of a linear layer are. The defaults suit a dense model."""
+    """Counts of the expert weights that are held differently from linear layers. The defaults suit a dense model."""
 
     in_fp32: int = 0
     """Fused experts of a kind that has no grouped products. They compute with their own code, from fp32 weights."""

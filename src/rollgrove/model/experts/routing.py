@@ -36,7 +36,9 @@ class ChosenExperts:
             return None
         layers = list(self._by_layer.values())
         width = max(experts.shape[1] for experts in layers)
-        padded = [each if each.shape[1] == width else nn.functional.pad(each, (0, width - each.shape[1])) for each in layers]
+        padded = [
+            each if each.shape[1] == width else nn.functional.pad(each, (0, width - each.shape[1])) for each in layers
+        ]
         return torch.stack(padded, 1).to(self._dtype)
 
     def numpy(self) -> RoutingValues | None:
