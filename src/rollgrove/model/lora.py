@@ -21,7 +21,8 @@ from transformers.pytorch_utils import Conv1D
 from rollgrove.config.model import LoraConfig
 from rollgrove.errors import InputError
 from rollgrove.model.experts.linear import as_matrices
-from rollgrove.model.experts.stock import unwrap_lora
+from rollgrove.model.experts.router_lora import router_weight_names
+from rollgrove.model.experts.stock import is_fused_experts, unwrap_lora
 from rollgrove.model.loading.adapter_files import (
     FILE_KEY_PREFIX,
     is_in_modules,
@@ -174,8 +175,8 @@ def is_plain_lora(config: Any) -> bool:
 
 
 def base_weight_name(name: str) -> str:
-    """Return the name that a frozen weight of a LoRA model has in the base model."""
-    return name.replace(".base_layer", "")
+    """Return the name that a frozen weight of a LoRA model has in the base model. A and B keep their names."""
+    return name if ".lora_" in name else name.replace(".base_layer", "")
 
 
 def lora_weight_names(lora_model: nn.Module, name: str) -> list[str]:
@@ -213,8 +214,8 @@ def lora_delta(layer: Any, lora_a: Tensor, lora_b: Tensor) -> Tensor:
     `lora_a` is [rank, in features], and `lora_b` is [out features, rank]. For fused experts, they have a rank for each
     expert. The result has the base weight's shape.
     """
-    experts, wrappers = unwrap_lora(layer)
-    if wrappers:
+    experts, _ = unwrap_lora(layer)
+    if is_fused_experts(experts):
         down = as_matrices(lora_a.float(), "lora_a", layer.num_experts)
         up = as_matrices(lora_b.float() * layer.scaling["default"], "lora_b", layer.num_experts)
         return down.mT @ up.mT if experts.is_transposed else up @ down
@@ -261,13 +262,13 @@ def _check_trained_weights(
     shapes: Mapping[str, torch.Size], config: Any, model: PreTrainedModel, lora_model: PreTrainedModel
 ) -> None:
     layers = linear_layers(model) | vision_linear_layers(model)
-    base_weights = [*(f"{name}.weight" for name in layers), *decoder_expert_weights(model)]
+    base_weights = [*(f"{name}.weight" for name in layers), *decoder_expert_weights(model), *router_weight_names(model)]
     plain_lora = {each for name in base_weights for each in lora_weight_names(lora_model, name)}
     for name in shapes:
         if not (name in plain_lora or is_in_modules(name, modules_to_save(config))):
             raise InputError(
-                f"model.lora would train {name}, but only plain LoRA on the decoder's linear layers and fused experts "
-                "is supported, with or without modules_to_save."
+                f"model.lora would train {name}, but only plain LoRA on the decoder's linear layers, experts and "
+                "routers is supported, with or without modules_to_save."
             )
 
 

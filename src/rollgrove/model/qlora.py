@@ -17,7 +17,7 @@ def weights_to_quantize(lora_model: PreTrainedModel, settings: LoraConfig) -> di
 
     That is a whole linear layer, or one fused weight of the experts.
     """
-    paths = {}
+    paths: dict[str, str] = {}
     if settings.quantize:
         paths |= {base_weight_name(f"{path}.weight"): path for path in frozen_linear_layers(lora_model)}
     if settings.quantize_experts:

@@ -4,8 +4,10 @@ import peft
 import pytest
 import torch
 from support import reference
+from support.episodes import Chatty
 from support.expert_models import save_tiny_moe
 from support.reference import flat_weights
+from support.scripted_agents import FORKING
 from transformers import AutoModelForCausalLM
 
 import rollgrove
@@ -41,3 +43,16 @@ def test_replay_runs_in_bf16_with_stale_samples_a_critic_and_a_reference(project
     for record in project.lines("run/metrics.jsonl"):
         assert record["routing/replayed_logprob_gap"] <= record["logprob_gap"] < 0.05
         assert record["routing/mismatch"] < 0.2
+
+
+@pytest.mark.parametrize("kind", ["environment", "agent"])
+def test_replay_follows_the_turns_and_the_forks_of_episodes(project, kind):
+    base = save_tiny_moe(project.path / "base", "qwen3_moe")
+    settings = [f"model.path={base}", "train={routing_replay: true, steps: 1}", "rollout.max_new_tokens=60"]
+    if kind == "agent":
+        project.train(*settings, *FORKING)
+    else:
+        project.train(*settings, "episode.max_turn_tokens=4", environment=Chatty)
+    (record,) = project.lines("run/metrics.jsonl")
+    assert record["episode/turns"] > 1
+    assert record["routing/mismatch"] == 0 and record["routing/replayed_logprob_gap"] < 1e-5

@@ -13,7 +13,7 @@ from rollgrove import InputError
 from rollgrove.config.model import LoraConfig
 from rollgrove.model.lora import check_vllm_can_load, find_adapter
 
-pytestmark = pytest.mark.filterwarnings("ignore:Unsupported layer type")
+pytestmark = pytest.mark.filterwarnings("ignore:The PEFT config's `base_model_name_or_path`")
 
 
 def adapted_by_peft(model, train_vision=False, **settings):

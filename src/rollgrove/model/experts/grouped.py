@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from rollgrove.model.experts.linear import GroupedLinear
 from rollgrove.model.experts.products import GroupedProducts
+from rollgrove.model.experts.router_lora import LoraRouter
 from rollgrove.model.experts.stock import is_fused_experts, projection_names, unwrap_lora
 
 
@@ -127,10 +128,13 @@ class GroupedExperts(nn.Module):
 
 
 def group_experts(view: nn.Module) -> None:
-    """Replace each module of fused experts in place."""
+    """Replace each module of fused experts in place, and each router that has LoRA weights."""
     for name, child in view.named_children():
-        if is_fused_experts(unwrap_lora(child)[0]):
+        stock, lora = unwrap_lora(child)
+        if is_fused_experts(stock):
             view.add_module(name, GroupedExperts(child))
+        elif lora:
+            view.add_module(name, LoraRouter(child))
         else:
             group_experts(child)
 

@@ -18,9 +18,8 @@ from torch.overrides import TorchFunctionMode
 from rollgrove.errors import InputError
 from rollgrove.model.experts.grouped import GroupedExperts
 from rollgrove.model.experts.routing import ChosenExperts
-from rollgrove.model.experts.stock import fused_experts, projection_names
+from rollgrove.model.experts.stock import ROUTER_NAMES, fused_experts, projection_names
 
-_ROUTER_NAMES = ("gate", "router")
 _TEST_TOKENS = 16
 
 Chooser = Callable[[Tensor], Tensor]
@@ -117,14 +116,14 @@ def check_replay(decoder: nn.Module, model_type: str, hidden_size: int) -> None:
         if kind not in checked_kinds and not _can_replay(block, num_experts, hidden_size):
             raise InputError(
                 f"train.routing_replay is true, but the router of this {model_type} model can't be made to use the "
-                "sampler's experts, because it doesn't choose them by a plain top-k of its scores. Set it to false."
+                "sampler's experts. Set it to false."
             )
         checked_kinds.add(kind)
 
 
 def _router_name(block: nn.Module) -> str:
     children = dict(block.named_children())
-    return next(name for name in _ROUTER_NAMES if name in children)
+    return next(name for name in ROUTER_NAMES if name in children)
 
 
 @torch.no_grad()

@@ -8,6 +8,9 @@ from typing import Any
 
 from torch import nn
 
+ROUTER_NAMES = ("gate", "router")
+"""The names that a router has in the module that also holds its experts."""
+
 _INTERFACE = ("has_gate", "has_bias", "is_transposed")
 
 

@@ -12,6 +12,7 @@ from rollgrove.model import quantized
 from rollgrove.model.experts.check import check_grouped_experts
 from rollgrove.model.experts.linear import GroupedLinear
 from rollgrove.model.experts.stock import expert_weights, fused_experts
+from rollgrove.model.lora import merge_lora
 from rollgrove.model.qlora import quantized_weight
 from rollgrove.model.views import model_view
 
@@ -55,9 +56,14 @@ def test_experts_that_differ_from_their_own_code_are_refused():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
-def test_lora_on_experts_has_the_gradient_of_peft(tmp_path, model_type, device):
-    targets = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+@pytest.mark.parametrize(
+    ("model_type", "targets"),
+    [
+        ("qwen3_moe", {"target_modules": "all-linear"}),  # peft takes this to mean the experts and the router too
+        ("gpt_oss", {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
+    ],
+)
+def test_lora_on_experts_has_the_gradient_of_peft(tmp_path, model_type, targets, device):
     adapted = peft.get_peft_model(tiny_moe(model_type), peft.LoraConfig(r=3, init_lora_weights=False, **targets))
     adapted.save_pretrained(tmp_path)
     plain = PlainTrainer(adapted.to(device).eval())
@@ -65,6 +71,13 @@ def test_lora_on_experts_has_the_gradient_of_peft(tmp_path, model_type, device):
     plain.step([uneven_groups()[:1]], 0.0)
     ours.step([uneven_groups()[:1]])
     assert relative_error(ours.gradients[0], plain.gradients[0]) < 1e-5
+
+    lora_weights = {name: weight.cpu() for name, weight in adapted.get_base_model().named_parameters()}
+    merged = adapted.merge_and_unload()
+    for name, weight in tiny_moe(model_type).named_parameters():
+        assert torch.allclose(
+            merge_lora(ours.model, name, weight, lora_weights), merged.get_parameter(name).cpu(), atol=1e-6
+        )
 
 
 @pytest.mark.parametrize("device", DEVICES)
