@@ -6,11 +6,13 @@ from typing import Any
 
 import xxhash
 
+from rollgrove.utils.saved_images import saved_digests
+
 _INSTRUCTION_ROLES = ("system", "developer")
 
 
 def prompt_key(sample: Mapping[str, Any]) -> str:
-    """Return a hash of what a saved sample was asked: the conversation without system messages, and the gold answer.
+    """Return a hash of what a saved sample was asked: its messages, its images and the gold answer.
 
     The key does not depend on the row number, the name of the dataset, the system prompt, the chat template or the
     tokenizer. It does depend on `data.prompt_template`, which is part of the saved text.
@@ -29,4 +31,4 @@ def prompt_key(sample: Mapping[str, Any]) -> str:
     ]
     # Under TTRL, `answer` is the majority vote, which changes from step to step.
     gold_answer = sample.get("label", sample.get("answer"))
-    return xxhash.xxh3_64_hexdigest(json.dumps([conversation, gold_answer]).encode())
+    return xxhash.xxh3_64_hexdigest(json.dumps([conversation, gold_answer, *saved_digests(sample)]).encode())

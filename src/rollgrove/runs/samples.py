@@ -11,6 +11,7 @@ from rollgrove.runs.prompt_keys import prompt_key
 from rollgrove.runs.thinning import Candidate, prioritize
 from rollgrove.types import Episode, Group, JsonRecord, Message, Prompt, Trajectory, Vote
 from rollgrove.utils.redaction import Redactor, without_credentials
+from rollgrove.utils.saved_images import image_records, without_repeated_placeholders
 from rollgrove.utils.thinking import CompletionParts
 
 DecodeFn = Callable[[list[int]], Any]
@@ -46,7 +47,8 @@ def group_key(group: Group, redact: Redactor) -> str:
     prompt = group.prompt
     first = group.trajectories[0]
     messages = _messages_as_text(prompt.messages) if first.by_agent else _opening_messages(prompt, first)
-    return prompt_key(redact({"prompt": prompt.text, "messages": messages, "answer": _answer_text(prompt)}))
+    fields = redact({"prompt": prompt.text, "messages": messages, "answer": _answer_text(prompt)})
+    return prompt_key(fields | {"images": image_records(first.images(prompt))})
 
 
 def join_branches(lines: Iterable[JsonRecord]) -> list[JsonRecord]:
@@ -147,10 +149,13 @@ class _GroupFormatter:
         if branch.episode:
             fields["turns"] = self._turns(branch.episode)
         prompt_tokens = list(branch.prompt_tokens(prompt))
+        images = branch.images(prompt)
+        if images:
+            fields["images"] = image_records(images)
         if has_opening:
             fields["messages"] = _opening_messages(prompt, branch)
             if self.decode:
-                fields["rendered_prompt"] = self.decode(prompt_tokens)
+                fields["rendered_prompt"] = self.decode(without_repeated_placeholders(prompt_tokens, images))
 
         # These hold only numbers, so they need no redaction.
         token_fields = {
