@@ -26,6 +26,9 @@ _MAX_LITERAL_CHARACTERS = 1_000_000
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 """The keys under which a message can have the assistant's thinking."""
+IMAGE_MARKER = "<image>"
+"""The place of an image in a message's text."""
+IMAGE_PART_TYPES = ("image", "image_url", "input_image")
 
 
 class BadRow(Exception):
@@ -113,10 +116,24 @@ def read_message(message: Mapping[str, Any]) -> Message:
     if content is None and any(read_structure(message.get(key)) for key in ("tool_calls", *REASONING_KEYS)):
         content = ""
     if not isinstance(content, str):
-        raise BadRow(f"has a message whose content is {excerpt(content, 80)}. Only text is supported.")
+        raise BadRow(_describe_unusable_content(content))
     _check_text(content)
     # Parquet gives every message the keys of all the other messages, with the value None.
     return {key: value for key, value in message.items() if value is not None} | {"content": content}
+
+
+def _describe_unusable_content(content: Any) -> str:
+    parts = content if isinstance(content, list) else []
+    kinds = [str(part.get("type")) for part in parts if isinstance(part, Mapping)]
+    for kind in kinds:
+        if "video" in kind or "audio" in kind:
+            return f"has a content part of the type {excerpt(kind, 40)}. Only text and images are supported."
+    if set(kinds).intersection(IMAGE_PART_TYPES):
+        return (
+            "has an image in a message. Only text is supported, unless the model is a vision-language model and "
+            "data.image_column is not false."
+        )
+    return f"has a message whose content is {excerpt(content, 80)}. Only text is supported."
 
 
 def _is_text_part(part: Any) -> bool:
@@ -126,9 +143,7 @@ def _is_text_part(part: Any) -> bool:
 def _is_json_result(content: Any) -> bool:
     """Return whether a tool's result is data, and not text or a list of content parts."""
     if isinstance(content, list):
-        return not any(
-            isinstance(item, dict) and item.get("type") in ("text", "image", "image_url") for item in content
-        )
+        return not any(isinstance(item, dict) and item.get("type") in ("text", *IMAGE_PART_TYPES) for item in content)
     return isinstance(content, dict | int | float)
 
 
@@ -183,7 +198,7 @@ class PromptTemplate:
     def __init__(self, text: str) -> None:
         self._text = text
         self.fields = [match[2] for match in _PLACEHOLDER.finditer(text) if match[2]]
-        if not self.fields:
+        if not self.fields and IMAGE_MARKER not in text:
             raise InputError("data.prompt_template has no {prompt} or {column}, so all prompts would be the same.")
 
     def fill(self, prompt: str, row: Row, answer_column: Column | None) -> str:

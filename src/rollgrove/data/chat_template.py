@@ -21,6 +21,7 @@ DUMMY_QUESTION: Message = {"role": "user", "content": "0"}
 REFERENCE_DATE = datetime(2000, 1, 1)
 """The date for text that must be the same on every day. Stored data fingerprints depend on it."""
 
+_TEXT_PART = {"type": "text", "text": MARKER}
 # The arguments of `apply_chat_template` that reach the template. It keeps the others, such as `tokenize`, for itself.
 _FORWARDED_ARGUMENTS = {"tools", "documents", "add_generation_prompt"}
 _DATE_CODES = [*"aAbBcCdDeFgGhHIjklmMpPrRsSTuUVwWxXyYzZf", "-d", "-m", "-H", "-I", "-M", "-S", "-j"]
@@ -43,6 +44,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, kwargs: Mapping[str, Any]) -> None:
         self._tokenizer = tokenizer
         self._kwargs = kwargs
+        self._needs_parts_by_role: dict[str, bool] = {}
         templates = tokenizer.chat_template
         sources = [templates]
         if isinstance(templates, Mapping):  # transformers uses no other named template unless it is asked to
@@ -52,6 +54,10 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], date: datetime | None = None, **options: Any) -> str:
         """Return the text of a conversation. The template takes `date` for today. It can raise any exception."""
+        return self.render_unchanged(list(map(self._in_accepted_form, messages)), date, **options)
+
+    def render_unchanged(self, messages: list[Message], date: datetime | None = None, **options: Any) -> str:
+        """Like `render`, but text content stays text, even if the template reads only typed parts."""
         options = {"add_generation_prompt": True, **self._kwargs, **options}
         if date is not None and self.reads_date:
             source = self._tokenizer.get_chat_template(tools=options.get("tools"))
@@ -91,12 +97,49 @@ class ChatTemplate:
             return " It has no settings."
         return did_you_mean(unread_name, settings) or f" It reads {', '.join(settings)}."
 
-    @cached_property
-    def needs_content_parts(self) -> bool:
-        """Whether the template writes a message only if its content is a list of parts, as for some vision models."""
-        if MARKER in self.try_render([{"role": "user", "content": MARKER}]):
+    def _in_accepted_form(self, message: Message) -> Message:
+        if isinstance(message.get("content"), str) and self.needs_parts(str(message["role"])):
+            return _with_text_part(message)
+        return message
+
+    def needs_parts(self, role: str) -> bool:
+        """Return whether a role's text must be given as a list of typed parts, as the templates of some VLMs need."""
+        if role not in self._needs_parts_by_role:
+            message = {"role": role, "content": MARKER}
+            writes_text = self._writes(message)
+            writes_parts = self._writes(_with_text_part(message))
+            if writes_text != writes_parts:
+                self._needs_parts_by_role[role] = writes_parts
+            else:
+                self._needs_parts_by_role[role] = role != "user" and self.needs_parts("user")
+        return self._needs_parts_by_role[role]
+
+    def _writes(self, message: Message) -> bool:
+        """Return whether the template writes the message's MARKER, and not just as a piece of a printed list."""
+        messages = [message]
+        if message["role"] != "user":
+            question = self._in_accepted_form(DUMMY_QUESTION)
+            messages = [message, question] if message["role"] == "system" else [question, message]
+        try:
+            text = self.render_unchanged(messages, REFERENCE_DATE)
+        except Exception:  # a template can raise anything
             return False
-        return MARKER in self.try_render([{"role": "user", "content": [{"type": "text", "text": MARKER}]}])
+        is_printed_list = f"'text': '{MARKER}'" in text or f'"text": "{MARKER}"' in text
+        return MARKER in text and not is_printed_list
+
+    @cached_property
+    def writes_images(self) -> bool:
+        with_image = self._render_parts([_TEXT_PART, {"type": "image"}, _TEXT_PART])
+        is_printed_list = "'type': 'image'" in with_image
+        return with_image not in ("", self._render_parts([_TEXT_PART, _TEXT_PART])) and not is_printed_list
+
+    @cached_property
+    def image_text(self) -> str:
+        """What the template writes for an image between two texts. It is empty if the image is moved elsewhere."""
+        return self._render_parts([_TEXT_PART, {"type": "image"}, _TEXT_PART]).partition(MARKER)[2].partition(MARKER)[0]
+
+    def _render_parts(self, parts: list[dict[str, str]]) -> str:
+        return self.try_render([{"role": "user", "content": parts}])
 
     @cached_property
     def writes_wrapped_tools(self) -> bool:
@@ -122,6 +165,10 @@ class ChatTemplate:
         call = {"type": "function", "id": "call00000", "function": {"name": "f", "arguments": arguments}}
         result = {"role": "tool", "name": "f", "tool_call_id": call["id"], "content": "1"}
         return self.try_render([DUMMY_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result])
+
+
+def _with_text_part(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 
 def _dummy_schema() -> dict[str, Any]:

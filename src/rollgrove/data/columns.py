@@ -81,6 +81,12 @@ def value_at(row: Row, column: Column | None) -> Any:
     return value
 
 
+def with_value(row: Row, column: Column, value: Any) -> Row:
+    """Return a copy of a row that has `value` in a column."""
+    key, *rest = column
+    return {**row, key: with_value(row.get(key, {}), tuple(rest), value) if rest else value}
+
+
 def without_labels(value: Any, answer_column: Column | None, path: Column = ()) -> Any:
     """Return a copy of a row without the answer column, and without any key in LABEL_KEYS, at any depth.
 

@@ -1,16 +1,24 @@
 """The in-memory dataset of validated, tokenized prompts."""
 
+import copyreg
+import io
 import pickle
 from array import array
+from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import NamedTuple, overload
+from typing import Any, NamedTuple, overload
 
 import cloudpickle
 
 from rollgrove.data.fingerprint import Fingerprint, Version1Fingerprint
+from rollgrove.data.images.counts import ImageCounts
 from rollgrove.types import Demonstration, Prompt
+from rollgrove.utils.images import ImageFile
+
+# An ordinary pickle of an image has the bytes of its file.
+_IMAGES_BY_PATH = {ImageFile: lambda file: (ImageFile, (file.digest, file.size, file.source))}
 
 
 class TemplateDates(NamedTuple):
@@ -32,6 +40,20 @@ class Version1Data:
     """A phrase for each difference, and whether `fingerprint` allows for it."""
     extra_rows: int = 0
     """The number of rows that the first release read and this one does not."""
+
+
+class _Pickler(pickle.Pickler):
+    dispatch_table = ChainMap[type, Any](_IMAGES_BY_PATH, copyreg.dispatch_table)
+
+
+class _CloudPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    dispatch_table = ChainMap[type, Any](_IMAGES_BY_PATH, cloudpickle.Pickler.dispatch_table)
+
+
+def _dumps(values: Any, pickler_class: type[pickle.Pickler]) -> bytes:
+    file = io.BytesIO()
+    pickler_class(file).dump(values)
+    return file.getvalue()
 
 
 class PromptDataset(Sequence[Prompt]):
@@ -65,6 +87,9 @@ class PromptDataset(Sequence[Prompt]):
         """The number of tokens in them that the loss covers."""
         self.overlong_sequences = 0
         """The number of rows that were dropped because the prompt and the completion together are too long."""
+        self.images = ImageCounts()
+        self.reads_images = False
+        """Whether images are looked for in the rows. run.json stores it, since a resumed run must do the same."""
         self.completion_columns: list[str] = []
         self.prompt_columns: list[str] = []
         self.answer_columns: list[str] = []
@@ -104,13 +129,15 @@ class PromptDataset(Sequence[Prompt]):
         token_bytes = array("i", prompt.tokens).tobytes()
         fields = (prompt.text, prompt.answer, dict(prompt.row), prompt.messages)
         sequences = [(array("i", item.tokens).tobytes(), bytes(item.loss_mask)) for item in prompt.demonstrations]
-        values = (prompt.row_index, token_bytes, fields, prompt.source, prompt.template_variables, sequences)
+        images = [prompt.images, *(item.images for item in prompt.demonstrations)]
+        values = (prompt.row_index, token_bytes, fields, prompt.source, prompt.template_variables, sequences, images)
         try:
-            entry = pickle.dumps(values)
+            entry = _dumps(values, _Pickler)
         except (pickle.PicklingError, AttributeError):  # a lambda, or an object of a local class
-            entry = cloudpickle.dumps(values)
+            entry = _dumps(values, _CloudPickler)
         self._entries.append(entry)
 
+        self.images.add(max(images, key=len))
         self.longest = max(self.longest, len(prompt.tokens))
         if prompt.answer is not None:
             self.labelled += 1
@@ -133,12 +160,13 @@ class PromptDataset(Sequence[Prompt]):
     def __getitem__(self, index: int | slice) -> Prompt | Sequence[Prompt]:
         if isinstance(index, slice):
             return [self[position] for position in range(len(self))[index]]
-        row_index, token_bytes, fields, source, variables, sequences = pickle.loads(self._entries[index])
+        row_index, token_bytes, fields, source, variables, sequences, images = pickle.loads(self._entries[index])
         text, answer, row, messages = fields
         tokens = array("i", token_bytes).tolist()
+        prompt_images, *sequence_images = images
         demonstrations = tuple(
-            Demonstration(array("i", ids).tolist(), list(map(bool, mask))) for ids, mask in sequences
+            Demonstration(array("i", ids).tolist(), list(map(bool, mask)), own_images)
+            for (ids, mask), own_images in zip(sequences, sequence_images, strict=True)
         )
-        return Prompt(
-            row_index, tokens, text, answer, row, messages, self.name, source, variables, self.task, demonstrations
-        )
+        origin = (self.name, source, variables, self.task)
+        return Prompt(row_index, tokens, text, answer, row, messages, *origin, demonstrations, prompt_images)

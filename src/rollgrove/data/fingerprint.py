@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollgrove.types import Demonstration, Row
+from rollgrove.utils.images import ImageFile
 
 _ADDRESS = re.compile(r"\b0x[0-9a-fA-F]{6,}")
 _PICKLE_PROTOCOL = 4
@@ -36,6 +37,9 @@ class Fingerprint:
         for demonstration in demonstrations:
             tokens = array("i", [len(demonstration.tokens), *demonstration.tokens])
             self._digest.update(tokens.tobytes() + bytes(demonstration.loss_mask))
+
+    def add_images(self, files: Sequence[ImageFile]) -> None:
+        self._digest.update("".join(file.digest for file in files).encode())
 
     def hexdigest(self) -> str:
         return self._digest.hexdigest()

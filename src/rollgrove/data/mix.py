@@ -8,6 +8,7 @@ from typing import overload
 import xxhash
 
 from rollgrove.data.dataset import PromptDataset
+from rollgrove.data.images.counts import ImageCounts
 from rollgrove.types import Prompt
 
 
@@ -31,6 +32,8 @@ class MixedDataset(PromptDataset):
         self.longest = max(part.longest for part in parts)
         self.prompt_columns = list(dict.fromkeys(name for part in parts for name in part.prompt_columns))
         self.answer_columns = list(dict.fromkeys(name for part in parts for name in part.answer_columns))
+        self.images = ImageCounts.total([part.images for part in parts])
+        self.reads_images = any(part.reads_images for part in parts)
         self.dates = parts[0].dates
 
     @property

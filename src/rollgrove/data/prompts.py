@@ -16,8 +16,11 @@ from rollgrove.data.cells import (
     replace_last_user_message,
 )
 from rollgrove.data.chat_columns import ChatColumns
-from rollgrove.data.columns import ColumnFinder, Columns, value_at, without_labels
+from rollgrove.data.columns import Column, ColumnFinder, Columns, value_at, with_value, without_labels
 from rollgrove.data.dataset import PromptDataset, TemplateDates
+from rollgrove.data.images.markers import with_plain_markers
+from rollgrove.data.images.reading import ImageReader, ImageSetup
+from rollgrove.data.images.rows import RowWithImages
 from rollgrove.data.overlong import RenderedPrompt
 from rollgrove.data.records import MAX_ROW_BYTES, RowLocation, SourceRow, too_large
 from rollgrove.data.rendering import PromptRenderer
@@ -30,6 +33,7 @@ from rollgrove.data.sft.conversations import (
     with_calls_as_text,
 )
 from rollgrove.data.sft.demonstrations import DemonstrationSetup, OverlongSequence
+from rollgrove.data.sft.stored_images import with_stored_images
 from rollgrove.data.sft.stored_samples import is_stored_sample, read_stored_sample
 from rollgrove.data.version_1_prompts import Version1Comparison
 from rollgrove.errors import InputError
@@ -73,6 +77,7 @@ class PromptSetup:
     """The phrases for `PromptDataset.note_change` that apply to every dataset."""
     demonstrations: DemonstrationSetup | None = None
     """Set under SFT. Each prompt then gets `Prompt.demonstrations`."""
+    images: ImageSetup = field(default_factory=ImageSetup)
 
 
 class _MissingValue(BadRow):
@@ -90,6 +95,7 @@ class _RenderedRow(NamedTuple):
     """The same as `rendered`, unless the chat template writes the date."""
     continuation: list[Message]
     """Under SFT, the messages from the first trained turn on."""
+    image_column: Column | None
 
 
 class PromptBuilder:
@@ -115,7 +121,9 @@ class PromptBuilder:
         if self._is_sft_training:  # rewards score only the evaluations
             self._answers = AnswerUsage(read_answers=answers.read_answers)
 
+        self._images = ImageReader(config, setup.images)
         self._dataset = PromptDataset(name)
+        self._dataset.reads_images = setup.images.tokenizer is not None
         old_renderer = setup.version_1_renderer
         self._version_1 = Version1Comparison(config, old_renderer, self._dataset) if old_renderer else None
         self._faults = RowFaults()
@@ -211,16 +219,17 @@ class PromptBuilder:
         """Yield the rendered rows, in batches of a size that suits the tokenizer."""
         batch: list[_RenderedRow] = []
         num_characters = 0
-        for row_index, record in enumerate(records):
+        for row_index, loaded in enumerate(self._images.load(map(self._with_columns, records))):
+            record = loaded.record
             self._dataset.rows += 1
-            if self._sft and self._is_sft_training and is_stored_sample(record.row):
+            if self._sft and self._is_stored_sample(record):
                 if batch:  # the rows keep their order
                     yield batch
                     batch = []
                 self._add_stored_sample(self._sft, row_index, record)
                 continue
             try:
-                row = self._render(row_index, record)
+                row = self._render(row_index, loaded)
             except BadRow as problem:
                 self._add_fault(record.location, problem)
                 continue
@@ -233,23 +242,41 @@ class PromptBuilder:
         if batch:
             yield batch
 
-    def _render(self, row_index: int, record: SourceRow) -> _RenderedRow:
+    def _is_stored_sample(self, record: SourceRow) -> bool:
+        return self._is_sft_training and is_stored_sample(record.row)
+
+    def _with_columns(self, record: SourceRow) -> RowWithImages:
+        if self._is_stored_sample(record):
+            return RowWithImages(record, Columns(None, None, None, None), is_stored_sample=True)
+        return RowWithImages(record, self._finder.columns(record))
+
+    def _render(self, row_index: int, loaded: RowWithImages) -> _RenderedRow:
+        if loaded.fault:
+            raise loaded.fault
+        record = loaded.record
         row = record.row
-        columns = self._finder.columns(record)
-        cell = normalize_cell(value_at(row, columns.prompt))
+        columns = loaded.columns
+        cell = normalize_cell(loaded.cell(columns.prompt))
         if cell is None and self._reads_prompt:
             raise _MissingValue(self._finder.describe_missing(record, "prompt"))
         answer = self._read_answer(record, value_at(row, columns.answer))
         self._answers.check_row(row)
 
         renderer = self._setup.renderer
-        prompt_cell, continuation = self._read_conversation(record, columns, cell)
+        prompt_cell, continuation = self._read_conversation(loaded, cell)
         messages = renderer.messages(prompt_cell)
         text = messages[last_user_index(messages)]["content"]
         if self._template is not None:
             text = self._template.fill(text, row, columns.answer)
             messages = replace_last_user_message(messages, text)
         add_note = partial(self._notes.add, record.location)
+        conversation, files = self._images.place(loaded, [*messages, *continuation], add_note)
+        if files:
+            assert self._setup.images.tokenizer is not None
+            renderer = renderer.with_images(self._setup.images.tokenizer(), files)
+            text = with_plain_markers(text)
+            continuation = conversation[len(messages) :]
+            messages = conversation[: len(messages)]
         variables = self._chat_columns.variables(row, messages, add_note)
         if variables:
             renderer = renderer.with_row_variables(variables)
@@ -270,12 +297,14 @@ class PromptBuilder:
         if self._answers.hidden:
             row = without_labels(row, columns.answer)
         prompt = Prompt(row_index, (), text, answer, row, messages, self._dataset.name, source, variables)
-        return _RenderedRow(record.location, prompt, rendered, for_fingerprint, continuation)
+        return _RenderedRow(record.location, prompt, rendered, for_fingerprint, continuation, loaded.column)
 
-    def _read_conversation(self, record: SourceRow, columns: Columns, cell: Any) -> Conversation:
+    def _read_conversation(self, loaded: RowWithImages, cell: Any) -> Conversation:
+        record = loaded.record
+        columns = loaded.columns
         if self._sft is None:
             return Conversation("" if cell is None else read_prompt(cell), [])
-        completion = normalize_cell(value_at(record.row, columns.completion))
+        completion = normalize_cell(loaded.cell(columns.completion))
         is_optional = self._key in self._sft.optional_in
         conversation = read_conversation(cell, completion, may_be_prompt_only=is_optional or bool(columns.completion))
         if self._config.completion_column and completion is None and not is_optional:
@@ -304,7 +333,7 @@ class PromptBuilder:
 
     def _add(self, row: _RenderedRow, tokens_by_text: dict[str, list[int]]) -> None:
         """Apply `data.overlong` to a tokenized row, and add the row to the dataset unless it is dropped."""
-        whole_tokens = tokens_by_text[row.rendered.text]
+        whole_tokens = row.rendered.tokens or tokens_by_text[row.rendered.text]
         tokens = row.rendered.fit(whole_tokens)
         if tokens == []:
             raise BadRow("has a prompt that is empty after tokenization. Fill it, or remove the row.")
@@ -323,15 +352,16 @@ class PromptBuilder:
         hashed_tokens = tokens
         hashed_demonstrations = demonstrations
         if row.for_fingerprint is not row.rendered:
-            hashed_tokens = row.for_fingerprint.fit(tokens_by_text[row.for_fingerprint.text])
+            hashed_tokens = row.for_fingerprint.fit(
+                row.for_fingerprint.tokens or tokens_by_text[row.for_fingerprint.text]
+            )
             hashed_demonstrations = self._demonstrate(row, row.for_fingerprint, hashed_tokens)
 
-        prompt = row.prompt
+        prompt = replace(row.prompt, images=row.rendered.fitted_images())
         try:
             size = self._dataset.add(replace(prompt, tokens=tokens, demonstrations=demonstrations)) if tokens else 0
             if hashed_tokens:
-                self._dataset.digest.add(prompt.row_index, hashed_tokens, prompt.answer, prompt.row)
-                self._dataset.digest.add_demonstrations(hashed_demonstrations)
+                self._hash(row, hashed_tokens, hashed_demonstrations)
             if self._version_1:
                 self._version_1.add(prompt, row.rendered, tokens)
         except (pickle.PicklingError, TypeError, AttributeError, ValueError, RecursionError) as error:
@@ -344,6 +374,17 @@ class PromptBuilder:
         if row.rendered.is_overlong(whole_tokens):
             self._record_overlong(row, whole_tokens, is_cut=tokens is not None)
 
+    def _hash(self, row: _RenderedRow, tokens: list[int], demonstrations: list[Demonstration]) -> None:
+        prompt = row.prompt
+        values = prompt.row
+        if row.image_column:  # An image counts by its content, so its file may move.
+            values = with_value(values, row.image_column, None)
+            self._dataset.images.columns[".".join(row.image_column)] = None
+        digest = self._dataset.digest
+        digest.add(prompt.row_index, tokens, prompt.answer, values)
+        digest.add_demonstrations(demonstrations)
+        digest.add_images(row.rendered.renderer.image_files)
+
     def _demonstrate(
         self, row: _RenderedRow, rendered: RenderedPrompt, tokens: list[int] | None
     ) -> list[Demonstration]:
@@ -351,7 +392,7 @@ class PromptBuilder:
             return []
         notes: dict[str, None] = {}  # a row counts once for a note, however many of its turns give it
         demonstrations = self._sft.demonstrations(
-            rendered.renderer, row.prompt.messages, tokens, row.continuation, notes.setdefault
+            rendered.renderer, row.prompt.messages, tokens, row.continuation, notes.setdefault, rendered.fitted_images()
         )
         for note in notes if rendered is row.rendered else ():
             self._notes.add(row.location, note)
@@ -362,6 +403,7 @@ class PromptBuilder:
         add_note = partial(self._notes.add, record.location)
         try:
             prompt = read_stored_sample(record, row_index, sft.tokenizer, self._setup.vocab_size, add_note)
+            prompt = with_stored_images(prompt, record, self._setup.images)
             sft.check_length(prompt.demonstrations[0])
         except BadRow as problem:
             self._add_fault(record.location, problem)
@@ -374,6 +416,7 @@ class PromptBuilder:
             self._dataset.add(prompt)
             self._dataset.digest.add(row_index, list(prompt.tokens), prompt.answer, prompt.row)
             self._dataset.digest.add_demonstrations(prompt.demonstrations)
+            self._dataset.digest.add_images([image.file for image in prompt.images])
 
     def _record_overlong_sequence(self, location: RowLocation, length: OverlongSequence) -> None:
         assert self._sft is not None

@@ -1,6 +1,6 @@
 """A raw row with its location in the data, and the limits on a row's size."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from rollgrove.errors import InputError
@@ -30,6 +30,8 @@ class SourceRow(NamedTuple):
     row: Mapping[str, Any]
     fraction_read: float
     """The fraction of the source that has been read so far, for the progress bar."""
+    decode_images: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
+    """Set if the row is from `datasets`, and its images are still encoded. It gives the row that `datasets` would."""
 
 
 def checked_row(location: RowLocation, row: object, fraction_read: float) -> SourceRow:

@@ -11,10 +11,13 @@ from typing import Any, Self
 from transformers import PreTrainedTokenizerBase
 
 from rollgrove.config.data import DataConfig
-from rollgrove.data.cells import REASONING_KEYS, BadRow, read_structure
+from rollgrove.data.cells import IMAGE_MARKER, REASONING_KEYS, BadRow, read_structure
 from rollgrove.data.chat_template import DUMMY_QUESTION, ChatTemplate
+from rollgrove.data.images.markers import with_image_parts
+from rollgrove.data.images.tokens import ImageTokenizer
 from rollgrove.errors import InputError
 from rollgrove.types import Message
+from rollgrove.utils.images import ImageFile, PromptImages
 from rollgrove.utils.text import error_summary
 from rollgrove.utils.thinking import find_format
 
@@ -36,6 +39,10 @@ class PromptRenderer:
         """The date that the chat template takes for today."""
         self.row_variables: Mapping[str, Any] = {}
         """The template variables of one row, such as its `tools`."""
+        self.image_tokenizer: ImageTokenizer | None = None
+        """Set for a row that has images. In other rows, `<image>` is plain text."""
+        self.image_files: Sequence[ImageFile] = ()
+        """The images of one row, in the order of their markers."""
         self._check_settings()
         self.describes_tools = bool(tools) and self._template_reads_tools()
         """Whether the chat template describes the tools. If it does not, `text` describes them in the first message."""
@@ -63,6 +70,13 @@ class PromptRenderer:
     def with_row_variables(self, variables: Mapping[str, Any]) -> Self:
         renderer = copy.copy(self)
         renderer.row_variables = variables
+        return renderer
+
+    def with_images(self, image_tokenizer: ImageTokenizer, files: Sequence[ImageFile]) -> Self:
+        renderer = copy.copy(self)
+        renderer.template = image_tokenizer.template
+        renderer.image_tokenizer = image_tokenizer
+        renderer.image_files = files
         return renderer
 
     @property
@@ -112,7 +126,8 @@ class PromptRenderer:
     def text(self, messages: list[Message]) -> str:
         """Return the text that the model sees: the messages in the chat template, up to where the model writes."""
         if self.template is None:
-            return str(messages[0]["content"])
+            text = str(messages[0]["content"])
+            return text.replace(IMAGE_MARKER, self.image_tokenizer.marker) if self.image_tokenizer else text
         messages, variables = self._place_tools([_with_usable_calls(message, self.template) for message in messages])
         if is_prefill(messages):
             return self._render_prefill(messages, variables)
@@ -155,8 +170,8 @@ class PromptRenderer:
 
     def _render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         assert self.template is not None
-        if self.template.needs_content_parts:
-            messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+        if self.image_tokenizer:
+            messages = list(map(with_image_parts, messages))
         try:
             return self.template.render(messages, self.date, **variables)
         except Exception as error:  # a template can raise anything
@@ -205,6 +220,14 @@ class PromptRenderer:
         doubled = [self._tokenizer.bos_token_id] * 2
         return [tokens[1:] if tokens[:2] == doubled and self._adds_bos() else tokens for tokens in batch]
 
+    def tokens_with_images(self, text: str, num_images: int) -> tuple[list[int], PromptImages]:
+        """Return the tokens of a text that has the first `num_images` of the row's images, and the images' places."""
+        if self.image_tokenizer is None:
+            return self.tokens([text])[0], ()
+        has_bos = bool(self._tokenizer.bos_token) and text.startswith(self._tokenizer.bos_token)
+        add_special_tokens = not self.uses_chat_template and not has_bos
+        return self.image_tokenizer.encode(text, self.image_files[:num_images], add_special_tokens=add_special_tokens)
+
     def _adds_bos(self) -> bool:
         return bool(self._encode([""])[0][:1] == [self._tokenizer.bos_token_id])
 
@@ -229,7 +252,7 @@ class _Version1Renderer(PromptRenderer):
             return str(messages[0]["content"])
         messages, variables = self._place_tools(messages)
         try:
-            return self.template.render(messages, self.date, **variables)
+            return self.template.render_unchanged(messages, self.date, **variables)
         except Exception as error:  # a template can raise anything
             raise BadRow(error_summary(error)) from None
 

@@ -2,14 +2,16 @@
 
 import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Self
 
 from transformers import PreTrainedTokenizerBase
 
-from rollgrove.data.cells import BadRow, last_user_index, read_prompt, replace_last_user_message
+from rollgrove.data.cells import IMAGE_MARKER, BadRow, last_user_index, read_prompt, replace_last_user_message
 from rollgrove.data.chat_template import MARKER
+from rollgrove.data.images.markers import place_images, with_markers_for_parts
+from rollgrove.data.images.tokens import ImageTokenizer
 from rollgrove.data.rendering import PromptRenderer, function_of
 from rollgrove.episodes.formats.base import ToolParameters
 from rollgrove.episodes.formats.between_turns import BetweenTurns
@@ -23,6 +25,7 @@ from rollgrove.errors import InputError
 from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.model.loading.source import ModelSource
 from rollgrove.types import Message, Prompt, Trajectory
+from rollgrove.utils.images import ImageFile, PromptImages
 
 _TRUNCATION_MARK = " [cut]"
 # No real text averages this many characters per token. Cutting the text first avoids tokenizing megabytes.
@@ -39,11 +42,18 @@ _DEPEND_ON_TOOLS = (*_DEPEND_ON_ROW, "_tools", "_parser")
 class ChatFormat:
     """The chat template and the tokenizer of a model, applied one turn at a time."""
 
-    def __init__(self, model_source: ModelSource, renderer: PromptRenderer) -> None:
+    def __init__(
+        self,
+        model_source: ModelSource,
+        renderer: PromptRenderer,
+        image_tokenizer: Callable[[], ImageTokenizer] | None = None,
+    ) -> None:
         tokenizer = model_source.tokenizer
         self._model_name = model_source.path
         self._tokenizer = tokenizer
         self._renderer = renderer
+        self._image_tokenizer = image_tokenizer
+        self._image_files: Sequence[ImageFile] = ()
         self._detokenizer = Detokenizer.of(model_source)
         self._template_tools = TemplateTools(renderer, self._detokenizer)
 
@@ -52,7 +62,9 @@ class ChatFormat:
 
     def for_prompt(self, prompt: Prompt) -> Self:
         """Return the format for the episodes of one row, which may have tools and template settings of its own."""
-        return self._copy(self._renderer.with_row_variables(prompt.template_variables), _DEPEND_ON_ROW)
+        chat_format = self._copy(self._renderer.with_row_variables(prompt.template_variables), _DEPEND_ON_ROW)
+        chat_format._image_files = [image.file for image in prompt.images]
+        return chat_format
 
     def for_tools(self, tools: Sequence[dict[str, Any]]) -> Self:
         """Return the format for the tools of one request, which replace those of the episode and the row.
@@ -101,20 +113,29 @@ class ChatFormat:
 
     def prompt_after_reset(
         self, messages: Sequence[Message], reset_result: str | list[Message], max_tokens: int
-    ) -> tuple[list[Message], list[int]]:
-        """Return the prompt's messages and its tokens.
+    ) -> tuple[list[Message], list[int], PromptImages]:
+        """Return the prompt's messages, its tokens and its images.
 
         If the environment's `reset` returned text, that is appended to the last user message. If it returned messages,
-        they replace the whole prompt.
+        they replace the whole prompt, and the row's images are placed in them as in a row's own messages.
         """
+        files = self._image_files
         if isinstance(reset_result, str):
             question = messages[last_user_index(list(messages))]["content"]
-            new_messages = replace_last_user_message(
-                list(messages), f"{question}\n\n{self.sanitize(reset_result, max_tokens)}"
-            )
+            addition = self.sanitize(reset_result, max_tokens)
+            if files:
+                addition = addition.replace(IMAGE_MARKER, f"< {IMAGE_MARKER[1:]}")
+            new_messages = replace_last_user_message(list(messages), f"{question}\n\n{addition}")
+        elif files:
+            given = self._renderer.messages(read_prompt(list(map(with_markers_for_parts, reset_result))))
+            new_messages, _ = place_images(given, files, {})
         else:
             new_messages = self._renderer.messages(read_prompt(reset_result))
-        return new_messages, self._renderer.tokens([self._renderer.text(new_messages)])[0]
+
+        renderer = self._renderer
+        if files and self._image_tokenizer:
+            renderer = renderer.with_images(self._image_tokenizer(), files)
+        return new_messages, *renderer.tokens_with_images(renderer.text(new_messages), len(files))
 
     def prompt_tokens(self, messages: Sequence[Message]) -> list[int]:
         """Return the tokens of an OpenAI conversation, with the generation prompt. Raise `BadRow` if it is refused.

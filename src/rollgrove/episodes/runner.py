@@ -68,7 +68,7 @@ class EpisodeRunner:
 
     def _begin(self) -> None:
         self._tools = EpisodeTools(self._config, self._tool_list, self._prompt.row)
-        self._episode = Episode(self._prompt.tokens)
+        self._episode = Episode(self._prompt.tokens, images=self._prompt.images)
         self._trajectory = Trajectory(episode=self._episode)
         self._environment_caller = ToolCaller(self._config.timeout_s)
 
@@ -128,9 +128,10 @@ class EpisodeRunner:
         if isinstance(result, str):
             self._count_truncation(result)
         try:
-            messages, self._episode.prompt = self._chat_format.prompt_after_reset(prompt.messages, result, max_tokens)
+            opening = self._chat_format.prompt_after_reset(prompt.messages, result, max_tokens)
         except BadRow as error:
             raise _EnvironmentFailure(f"the prompt that reset returned {error}") from None
+        messages, self._episode.prompt, self._episode.images = opening
         self._episode.messages_after_reset = [dict(message) for message in messages]  # the environment may reuse them
         if len(self._episode.prompt) > len(prompt.tokens) + max_reset_tokens(self._config):
             raise _EnvironmentFailure(
@@ -191,6 +192,7 @@ class EpisodeRunner:
             sampling=replace(self._request.sampling, max_new_tokens=turn_limit),
             seed_key=(*self._request.seed_key, turn),
             previous_turn_tokens=num_cached_tokens,
+            images=self._episode.images,
         )
         (completion,) = await self._generate(request)
         append_turn(trajectory, completion)

@@ -13,6 +13,7 @@ from rollgrove.data.columns import LABEL_KEYS
 from rollgrove.data.dataset import PromptDataset
 from rollgrove.rewards.functions import LoadedFunction
 from rollgrove.types import Group, Prompt
+from rollgrove.utils.images import PromptImages
 
 # The columns in which a reward function that reads the row itself usually finds the gold answer.
 _GOLD_COLUMNS = LABEL_KEYS | {"gold", "expected", "reference"}
@@ -42,7 +43,9 @@ def find_questions(config: Config, rewards: Sequence[LoadedFunction], groups: Se
         # An environment's `reset` may turn equal rows into different prompts. An agent's messages are no guide: they
         # may hold the time, or a summary that the model has written.
         openings = frozenset(
-            tuple(each.prompt_tokens(group.prompt)) for each in group.trajectories if not each.by_agent
+            (tuple(each.prompt_tokens(group.prompt)), _digests(each.images(group.prompt)))
+            for each in group.trajectories
+            if not each.by_agent
         )
         indices_by_key[key, openings].append(index)
     return list(indices_by_key.values())
@@ -55,16 +58,21 @@ def _question_keys(config: Config, rewards: Sequence[LoadedFunction], prompts: S
     reads_row = any("row" in reward.parameters.inputs for reward in rewards)
     keys: list[Hashable] = []
     for prompt in prompts:
+        asked = (tuple(prompt.tokens), _digests(prompt.images))
         if reads_row:  # Such a function may grade the same prompt by another rule in another set or data source.
-            keys.append((tuple(prompt.tokens), repr(gold_answers(prompt)), prompt.dataset, prompt.source))
+            keys.append((asked, repr(gold_answers(prompt)), prompt.dataset, prompt.source))
         else:
-            keys.append((tuple(prompt.tokens), repr(prompt.answer)))
+            keys.append((asked, repr(prompt.answer)))
     return keys
 
 
 def _environment_keys(prompts: Sequence[Prompt]) -> Sequence[Hashable]:
     """Return the keys of whole rows, since an environment or an agent may choose its task by any column."""
-    rows = [repr(prompt.row) for prompt in prompts]
+    rows = [(repr(prompt.row), _digests(prompt.images)) for prompt in prompts]
     if len(set(rows)) == 1:  # The rows only count the episodes, and the environment draws the tasks itself.
         return range(len(rows))
     return rows
+
+
+def _digests(images: PromptImages) -> tuple[str, ...]:
+    return tuple(image.file.digest for image in images)

@@ -55,8 +55,11 @@ def demonstration_group(prompt: Prompt, weight_version: int = 0, decode: DecodeF
             text=str(decode(tokens)) if decode else "",
             finish_reason="stop",
         )
+        if demonstration.images != first.images:  # later turns have brought more images
+            trajectory.own_images = demonstration.images
         trajectories.append(trajectory)
-    return Group(replace(prompt, tokens=first.tokens[:num_shared]), trajectories, [Score(None)] * len(trajectories))
+    shared = replace(prompt, tokens=first.tokens[:num_shared], images=first.images)
+    return Group(shared, trajectories, [Score(None)] * len(trajectories))
 
 
 def _train_samples(groups: Sequence[Group]) -> list[TrainSample]:

@@ -30,6 +30,7 @@ from rollgrove.plan.placement import Placement
 from rollgrove.plan.training_plan import Plan
 from rollgrove.preflight.agent_setup import agent_lengths
 from rollgrove.preflight.earlier_runs import EarlierRun, find_earlier_runs
+from rollgrove.preflight.image_setup import RunImages, adopt_processor_template, model_image_notices
 from rollgrove.preflight.memory_estimate import MemoryEstimate, estimate_memory
 from rollgrove.preflight.sandbox import check_sandbox
 from rollgrove.preflight.task_inputs import TaskInputs, TaskLoader, naming_task
@@ -185,6 +186,7 @@ def load_inputs(
         hardware = _worker_hardware(Placement(config)) if training else find_hardware(config.model)
     if model_source is None:
         model_source = find_model(config.model, user_objects.model, user_objects.tokenizer)
+    adopt_processor_template(model_source)
     eos_ids = model_source.stop_ids
     model_source = _for_chats(model_source, [loader.config for loader in loaders])
     adapter = None
@@ -193,13 +195,15 @@ def load_inputs(
         notices.update(dict.fromkeys(adapter.notices if training else ()))
 
     earlier_runs = find_earlier_runs(config, run)
+    images = RunImages(model_source, earlier_runs, resumes=run is None)
     tasks = []
     for loader in loaders:
         with naming_task(loader.name):
-            task, uses_chat_template = loader.load_data(model_source, earlier_runs)
+            task, uses_chat_template = loader.load_data(model_source, earlier_runs, images)
             if not uses_chat_template:
                 model_source = model_source.for_templated_text(task.datasets[0][0].tokens)
         tasks.append(task)
+    model_source = images.with_processor(model_source)
     for task in tasks:
         notices.update(dict.fromkeys(_stop_notices(task.config, model_source, eos_ids)))
     notices.update(dict.fromkeys(check_sandbox(tasks, runs_here=runs_here)))
@@ -209,6 +213,7 @@ def load_inputs(
         check_gdpo_functions(config.algorithm, dict.fromkeys(weighted))
 
     train_datasets = [task.train_dataset for task in tasks if task.train_dataset]
+    notices.update(dict.fromkeys(model_image_notices(config, model_source, train_datasets)))
     if config.tasks and training:
         train_datasets = [MixedDataset(train_datasets)]
     return RunInputs(

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 
 from rollgrove.config import Config
 from rollgrove.config.tasks import about_task
+from rollgrove.data.cells import IMAGE_MARKER
 from rollgrove.data.dataset import PromptDataset
-from rollgrove.data.prompts import AnswerUsage
-from rollgrove.data.rendering import PromptRenderer
+from rollgrove.data.prompts import AnswerUsage, PromptSetup
 from rollgrove.episodes.agents.loading import load_agent
 from rollgrove.episodes.chat_format import ChatFormat
 from rollgrove.episodes.loading import load_environment, load_tools, tool_notices
@@ -28,6 +28,7 @@ from rollgrove.preflight.data_sources import (
     ttrl_label_usage,
 )
 from rollgrove.preflight.earlier_runs import EarlierRun
+from rollgrove.preflight.image_setup import RunImages, check_task_image_settings
 from rollgrove.preflight.prompt_setup import set_up_prompts
 from rollgrove.preflight.user_objects import UserObjects
 from rollgrove.rewards.functions import AnswerExtractor, LoadedFunction, load_extractor, load_rewards
@@ -90,11 +91,14 @@ class TaskLoader:
             self._add_notice(*self._environment.notices)
         self._agent = load_agent(config, functions)
 
-    def load_data(self, model_source: ModelSource, earlier_runs: Sequence[EarlierRun]) -> tuple[TaskInputs, bool]:
+    def load_data(
+        self, model_source: ModelSource, earlier_runs: Sequence[EarlierRun], images: RunImages
+    ) -> tuple[TaskInputs, bool]:
         """Return the task's inputs, and whether its prompts are rendered with the chat template."""
         schemas = [tool.schema for tool in self._tools]
         setup = set_up_prompts(self.config, model_source, schemas, earlier_runs, self._user_objects, self._add_notice)
-        episodes = self._set_up_episodes(model_source, setup.renderer)
+        setup = replace(setup, images=images.setup_for(self.config))
+        episodes = self._set_up_episodes(model_source, setup)
 
         datasets = []
         for source in self._sources:
@@ -103,19 +107,21 @@ class TaskLoader:
                 dataset.task = self.name
                 dataset.name = f"{self.name}/{dataset.name}"
             datasets.append(dataset)
-            marker = setup.renderer.leading_special_token(dataset[0].text)
+            marker = setup.renderer.leading_special_token(dataset[0].text.replace(IMAGE_MARKER, ""))
             if marker:
                 self._add_notice(
                     f"the first prompt of {source.key} already has the chat template's {marker}. The template is "
                     "applied again; to prevent that, set data.chat_template=false."
                 )
+        check_task_image_settings(self.config, datasets, self._add_notice, training=self._training)
         if self._agent:
             self._add_notice(*unseen_prompt_notices(self._agent, datasets[0][0]))
         train_dataset = datasets.pop(0) if self._training else None
         inputs = TaskInputs(self.name, self.config, self._rewards, self._extractor, episodes, train_dataset, datasets)
         return inputs, setup.renderer.uses_chat_template
 
-    def _set_up_episodes(self, model_source: ModelSource, renderer: PromptRenderer) -> EpisodeSetup | None:
+    def _set_up_episodes(self, model_source: ModelSource, setup: PromptSetup) -> EpisodeSetup | None:
+        renderer = setup.renderer
         if not self.config.episode.active:
             return None
         if self._tools and not renderer.describes_tools:
@@ -127,7 +133,7 @@ class TaskLoader:
 
         if self._agent:
             return set_up_agent(self._agent, self.config, self._rewards, model_source, renderer, self._add_notice)
-        chat_format = ChatFormat(model_source, renderer)
+        chat_format = ChatFormat(model_source, renderer, setup.images.tokenizer)
         episodes = EpisodeSetup(self.config.episode, chat_format, self._tools, self._environment)
         chat_format.check(self._tools)
         reward_inputs = {name for reward in self._rewards for name in reward.parameters.inputs}

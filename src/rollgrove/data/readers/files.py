@@ -23,6 +23,9 @@ _ZIP_MAGIC = b"PK\x03\x04"
 _PARQUET_MAGIC = b"PAR1"
 _GZIP_MAGIC = b"\x1f\x8b"
 _PREVIEW_CHARACTERS = 1 << 16
+_PARQUET_BUFFER_BYTES = 1 << 20
+_PARQUET_BATCH_BYTES = 8 << 20
+_PARQUET_BATCH_ROWS = 256
 # The first release read every file without a byte order mark as one of these.
 _VERSION_1_CODECS = ("utf-8", "utf-16", "cp1252")
 # Formats that are recognized by their first bytes only to give a clear error.
@@ -134,13 +137,21 @@ def _read_parquet(path: Path) -> Iterator[SourceRow]:
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False) as file:
             total = file.metadata.num_rows
-            rows = (row for batch in file.iter_batches(batch_size=256) for row in _batch_to_rows(batch))
+            rows = (row for batch in _parquet_batches(file) for row in _batch_to_rows(batch))
             for number, row in enumerate(rows, 1):
                 yield checked_row(RowLocation(str(path), "row", number), row, number / total)
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is damaged or incomplete. ({error_summary(error)})") from None
+
+
+def _parquet_batches(file: Any) -> Iterator[Any]:
+    """Yield the rows in batches of bounded size. One row group with images can take many GB."""
+    for index in range(file.num_row_groups):
+        group = file.metadata.row_group(index)
+        fitting_rows = _PARQUET_BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)
+        yield from file.iter_batches(max(1, min(_PARQUET_BATCH_ROWS, fitting_rows)), row_groups=[index])
 
 
 def _batch_to_rows(batch: Any) -> list[dict[str, Any]]:

@@ -5,12 +5,13 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rollgrove.config import FROM_PYTHON
 from rollgrove.data.builtin import BUILT_IN, built_in_rows
-from rollgrove.data.readers import hub
+from rollgrove.data.readers import arrow_images, hub
 from rollgrove.data.readers.context import ReadContext
 from rollgrove.data.readers.files import SUFFIXES, WORKBOOK_SUFFIXES, read_file
 from rollgrove.data.reasoning_gym import source as gym
@@ -137,7 +138,12 @@ def read_python_rows(name: str, rows: Iterable[Any]) -> Iterator[SourceRow]:
             "For a DatasetDict, pass one split. For a DataFrame, pass frame.to_dict('records')."
         )
     total = len(rows) if isinstance(rows, Sized) else 0
-    return (
+    image_columns = arrow_images.encoded_image_columns(rows)
+    records = (
         checked_row(RowLocation(name, "row", number), row, number / total if total else 0)
-        for number, row in enumerate(rows, 1)
+        for number, row in enumerate(arrow_images.encoded_rows(rows, image_columns) if image_columns else rows, 1)
     )
+    if not image_columns:
+        return records
+    decode_images = partial(arrow_images.decode_columns, rows, image_columns)
+    return (record._replace(decode_images=decode_images) for record in records)

@@ -10,6 +10,7 @@ from rollgrove.data.records import SourceRow
 from rollgrove.errors import InputError
 from rollgrove.types import Demonstration, Prompt, Row
 from rollgrove.utils.redaction import HIDDEN
+from rollgrove.utils.saved_images import saved_images, without_repeated_placeholders
 from rollgrove.utils.text import excerpt
 
 _TOKEN_FIELDS = ("prompt_tokens", "tokens", "loss_mask")
@@ -37,7 +38,13 @@ def read_stored_sample(
     if not prompt_tokens or not any(loss_mask):
         raise BadRow("is a sample with nothing to train on: it has no prompt, or no token that the model sampled.")
 
-    mismatch = _find_vocabulary_mismatch(sample, tokenizer, vocab_size)
+    try:
+        images = saved_images(sample)
+    except ValueError as error:
+        raise BadRow(f"is a damaged sample: {error}.") from None
+
+    as_shown = {**sample, "prompt_tokens": without_repeated_placeholders(prompt_tokens, images)}
+    mismatch = _find_vocabulary_mismatch(as_shown, tokenizer, vocab_size)
     if mismatch:
         raise InputError(
             f"{record.location} was sampled by a model with another vocabulary than model.path: {mismatch}. Use a "
@@ -52,12 +59,13 @@ def read_stored_sample(
             "prevent that, remove these lines."
         )
 
-    demonstration = Demonstration([*prompt_tokens, *tokens], [False] * len(prompt_tokens) + list(map(bool, loss_mask)))
+    whole_mask = [False] * len(prompt_tokens) + list(map(bool, loss_mask))
+    demonstration = Demonstration([*prompt_tokens, *tokens], whole_mask, images)
     text = str(sample.get("prompt", ""))
     row = {name: sample.get(name) for name in _ROW_FIELDS}
     messages = [{"role": "user", "content": text}]
     answer = sample.get("label", sample.get("answer"))  # under TTRL, `answer` is the majority vote
-    return Prompt(row_index, prompt_tokens, text, answer, row, messages, demonstrations=[demonstration])
+    return Prompt(row_index, prompt_tokens, text, answer, row, messages, demonstrations=[demonstration], images=images)
 
 
 def _is_list_of_ids(value: Any) -> bool:

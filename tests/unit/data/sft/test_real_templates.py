@@ -45,13 +45,13 @@ def check_contexts(built, prompt, messages):
     template = built.setup.renderer.template
     for index, (context, _) in zip((1, 3), trained_turns(prompt.demonstrations), strict=True):
         options = {"add_generation_prompt": True, "return_dict": False, **prompt.template_variables}
-        assert context == render(built.tokenizer, messages[:index], template.needs_content_parts, **options)
+        assert context == render(built.tokenizer, messages[:index], template.needs_parts("user"), **options)
 
 
 def check_against_markup(built, prompt):
     """The last turn must be what `{% generation %}` marks, apart from the generation prompt and trailing spaces."""
     tokenizer = built.tokenizer
-    as_parts = built.setup.renderer.template.needs_content_parts
+    as_parts = built.setup.renderer.template.needs_parts("user")
     marked = render(tokenizer, PLAIN, as_parts, return_dict=True, return_assistant_tokens_mask=True)
     whole = tokenizer.decode(marked["input_ids"])
     context, reply = (tokenizer.decode(tokens) for tokens in trained_turns(prompt.demonstrations)[-1])
