@@ -27,9 +27,10 @@ from pathlib import Path
 
 import transformers
 from sweep import results
-from sweep.one_step import check_text, describe
+from sweep.cases import Case, ImageCase, TextCase
+from sweep.one_step import check, describe
 from sweep.results import Result, markdown_table
-from sweep.tiny_models import FAMILIES
+from sweep.tiny_models import FAMILIES, is_image_text
 
 # A family's limit on wall-clock time, as a multiple of its limit on CPU time. The machine may be busy.
 _WALL_CLOCK_FACTOR = 10
@@ -53,55 +54,68 @@ def parse_arguments() -> argparse.Namespace:
 def warm_up() -> None:
     """Train once in this process, so that no fork has to import the libraries or to compile the CPU kernels."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        check_text("llama", Path(folder))
+        check(TextCase("llama"), Path(folder))
     gc.freeze()
 
 
-def check_in_this_process(family: str, folder: Path, arguments: argparse.Namespace) -> None:
+def result_file(output: Path, case: Case) -> Path:
+    return output / f"{case.family}.{case.inputs}.json"
+
+
+def save_result(output: Path, case: Case, result: Result) -> None:
+    result_file(output, case).write_text(json.dumps(dataclasses.asdict(result)))
+
+
+def read_result(output: Path, case: Case) -> Result | None:
+    file = result_file(output, case)
+    return Result(**json.loads(file.read_text())) if file.exists() else None
+
+
+def check_in_this_process(case: Case, folder: Path, arguments: argparse.Namespace) -> None:
     resource.setrlimit(resource.RLIMIT_CPU, (arguments.seconds, arguments.seconds))
     resource.setrlimit(resource.RLIMIT_DATA, (int(arguments.memory_gb * 1e9),) * 2)
-    with (arguments.output / f"{family}.log").open("w") as log:
+    with result_file(arguments.output, case).with_suffix(".log").open("w") as log:
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
     try:
-        result = check_text(family, folder)
+        result = check(case, folder)
     except Exception as error:
-        result = Result(family, "text", results.CRASH, f"in the comparison: {describe(error)}")
-    save_results(arguments.output, family, [result])
+        result = Result(case.family, case.inputs, results.CRASH, f"in the comparison: {describe(error)}")
+    save_result(arguments.output, case, result)
 
 
-def check_in_a_fork(family: str, arguments: argparse.Namespace) -> None:
-    (arguments.output / f"{family}.json").unlink(missing_ok=True)
+def check_in_a_fork(case: Case, arguments: argparse.Namespace) -> None:
+    result_file(arguments.output, case).unlink(missing_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         context = multiprocessing.get_context("fork")
-        process = context.Process(target=check_in_this_process, args=(family, Path(folder), arguments))
+        process = context.Process(target=check_in_this_process, args=(case, Path(folder), arguments))
         process.start()
         try:
             process.join(_WALL_CLOCK_FACTOR * arguments.seconds)
         finally:
             process.kill()
             process.join()
-    if not read_results(arguments.output, family):
-        reason = f"its process ended with status {process.exitcode}. The limits of time and memory give -9"
-        save_results(arguments.output, family, [Result(family, "text", results.CRASH, reason)])
+    if read_result(arguments.output, case) is None:
+        reason = f"its process ended with status {process.exitcode} (the time limit gives -9)"
+        save_result(arguments.output, case, Result(case.family, case.inputs, results.CRASH, reason))
 
 
-def save_results(output: Path, family: str, family_results: list[Result]) -> None:
-    (output / f"{family}.json").write_text(json.dumps([dataclasses.asdict(result) for result in family_results]))
+def is_due(case: Case, arguments: argparse.Namespace) -> bool:
+    earlier = read_result(arguments.output, case)
+    return arguments.again or earlier is None or (arguments.failed and earlier.is_failure)
 
 
-def read_results(output: Path, family: str) -> list[Result]:
-    file = output / f"{family}.json"
-    return [Result(**fields) for fields in json.loads(file.read_text())] if file.exists() else []
+def cases_of(patterns: list[str]) -> list[Case]:
+    families = [name for name in FAMILIES if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)]
+    return [*map(TextCase, families), *map(ImageCase, filter(is_image_text, families))]
 
 
-def is_due(family: str, arguments: argparse.Namespace) -> bool:
-    earlier = read_results(arguments.output, family)
-    return arguments.again or not earlier or (arguments.failed and any(result.is_failure for result in earlier))
+def results_of(output: Path, cases: list[Case]) -> list[Result]:
+    return list(filter(None, (read_result(output, case) for case in cases)))
 
 
 def write_tables(output: Path) -> None:
-    all_results = [result for family in FAMILIES for result in read_results(output, family)]
+    all_results = results_of(output, cases_of(["*"]))
     parts = []
     for inputs, title in (("text", "On text prompts"), ("images", "With images")):
         table = markdown_table(result for result in all_results if result.inputs == inputs)
@@ -114,17 +128,17 @@ def main() -> None:
     arguments.output.mkdir(parents=True, exist_ok=True)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    families = [name for name in FAMILIES if any(fnmatch.fnmatch(name, pattern) for pattern in arguments.patterns)]
-    due = [family for family in families if is_due(family, arguments)]
+    cases = cases_of(arguments.patterns)
+    due = [case for case in cases if is_due(case, arguments)]
     if due:
         warm_up()
-    for family in due:
-        check_in_a_fork(family, arguments)
-        print(*read_results(arguments.output, family), sep="\n", flush=True)
+    for case in due:
+        check_in_a_fork(case, arguments)
+        print(read_result(arguments.output, case), flush=True)
 
     write_tables(arguments.output)
-    failed = [name for name in families if any(result.is_failure for result in read_results(arguments.output, name))]
-    print(f"{len(failed)} of {len(families)} families crashed or were wrong.", *failed)
+    failed = [result for result in results_of(arguments.output, cases) if result.is_failure]
+    print(f"{len(failed)} of {len(cases)} cases crashed or were wrong.", *failed, sep="\n")
     print(f"The table and each family's log are in {arguments.output}.")
     sys.exit(bool(failed))
 

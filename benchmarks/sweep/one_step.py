@@ -1,5 +1,6 @@
 """Training one step of a family through the public API, and comparing it with plain transformers."""
 
+import functools
 import json
 import traceback
 import zlib
@@ -11,19 +12,16 @@ from transformers import PreTrainedModel
 
 import rollgrove
 from sweep import results
+from sweep.cases import Case
 from sweep.results import Result
-from sweep.tiny_configs import tiny_configs
-from sweep.tiny_models import byte_tokenizer, load_model, save_model
+from sweep.tiny_models import load_model
 
 LOGPROB_TOLERANCE = 1e-4
-GRADIENT_TOLERANCE = 1e-4
-# The prompts share a prefix, and their lengths differ.
-_PROMPTS = ["Count: one, two, three", "Count: ten", "Hi"]
+GRADIENT_TOLERANCE = 1e-5
 _BETA1 = 0.5
 _SETTINGS = {
     "rollout.samples_per_prompt": 3,
     "rollout.max_new_tokens": 6,
-    "train.prompts_per_step": len(_PROMPTS),
     "train.steps": 1,
     "train.betas": [_BETA1, 0.999],
     "train.max_grad_norm": None,
@@ -32,30 +30,28 @@ _SETTINGS = {
 }
 
 
-def check_text(family: str, folder: Path) -> Result:
-    stock_error = _save_working_model(family, folder / "model")
-    if not (folder / "model").exists():
-        return Result(family, "text", results.NOT_BUILT, stock_error)
-    result = _check_step(family, folder)
-    # A model whose own forward pass fails must be refused. But if our tiny config is at fault, that says nothing
-    # about the family.
-    if stock_error and result.outcome == results.REFUSED and stock_error.partition(": ")[2][:40] in result.reason:
-        return result if "pixel_values" in stock_error else Result(family, "text", results.NOT_BUILT, stock_error)
+def check(case: Case, folder: Path) -> Result:
+    stock_error = _save_working_model(case, folder / "model")
+    not_built = Result(case.family, case.inputs, results.NOT_BUILT, stock_error)
+    if stock_error and (case.inputs == "images" or not (folder / "model/tokenizer.json").exists()):
+        return not_built
+    result = _check_step(case, folder)
+    # A model whose own forward pass fails on text must be refused. That says something about the family only if the
+    # model asks for other inputs, since otherwise our tiny config may be at fault.
+    if stock_error and result.outcome == results.REFUSED and "forward pass fails" in result.reason:
+        return result if "pixel_values" in stock_error else not_built
     return result
 
 
-def _save_working_model(family: str, folder: Path) -> str:
-    """Save the smallest model that plain transformers can train. If there is none, return the error."""
-    tokenizer = byte_tokenizer()
-    token_ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("pad", "eos", "bos")}
+def _save_working_model(case: Case, folder: Path) -> str:
+    """Save the first of the case's models that plain transformers can train. If there is none, return an error."""
     errors = []
     try:
-        for _, settings in tiny_configs(family, token_ids):
+        for _ in case.attempts(folder):
             try:
-                save_model(family, settings, folder)
-                tokenizer.save_pretrained(folder)
-                errors.clear()
-                _plain_logprobs(load_model(family, folder), list(range(3, 20)), [5, 6]).sum().backward()
+                model = load_model(case.family, folder)
+                for row_index in (0, 2):
+                    _plain_logprobs(model, case.prompt_inputs(row_index), [5, 6]).sum().backward()
                 return ""
             except Exception as error:
                 errors.append(describe(error))
@@ -70,43 +66,51 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
-def _check_step(family: str, folder: Path) -> Result:
-    rows = [{"prompt": prompt} for prompt in _PROMPTS]
-    settings = _SETTINGS | {"output": str(folder / "run")}
+def _check_step(case: Case, folder: Path) -> Result:
+    result = functools.partial(Result, case.family, case.inputs)
+    settings = _SETTINGS | {"output": str(folder / "run"), "train.prompts_per_step": len(case.rows)}
+    if case.inputs == "images":
+        settings["model.train_vision"] = True
     try:
-        run = rollgrove.train(None, settings, model=str(folder / "model"), data=rows, reward=_reward)
+        run = rollgrove.train(None, settings, model=str(folder / "model"), data=case.rows, reward=_reward)
     except rollgrove.InputError as error:
-        reason = " ".join(str(error).split()).replace(str(folder / "model"), "MODEL")
-        return Result(family, "text", results.REFUSED, reason)
+        return result(results.REFUSED, " ".join(str(error).split()).replace(str(folder / "model"), "MODEL"))
     except Exception as error:
-        return Result(family, "text", results.CRASH, describe(error))
+        return result(results.CRASH, describe(error))
 
-    model = load_model(family, folder / "model")
+    model = load_model(case.family, folder / "model")
     samples = [json.loads(line) for line in (run.path / "rollouts/step-000001.jsonl").read_text().splitlines()]
-    logprob_error = max(_plain_step(model, samples), run.metrics[-1]["logprob_gap"])
+    inputs = [case.prompt_inputs(row_index) for row_index in range(len(case.rows))]
+    if any(inputs[each["row_index"]]["input_ids"][0].tolist() != each["prompt_tokens"] for each in samples):
+        return result(results.WRONG, "its prompts have other tokens")
+    logprob_error = max(_plain_step(model, inputs, samples), run.metrics[-1]["logprob_gap"])
     gradient_error = _gradient_error(model, run.path)
     fallback_reason = json.loads((run.path / "run.json").read_text())["plan"]["fallback_reason"]
     outcome = results.FALLBACK if fallback_reason else results.FAST
     if not (logprob_error < LOGPROB_TOLERANCE and gradient_error < GRADIENT_TOLERANCE):
         outcome = results.WRONG
-    return Result(family, "text", outcome, fallback_reason or "", logprob_error, gradient_error)
+    return result(outcome, fallback_reason or "", logprob_error, gradient_error)
 
 
 def _reward(completion: str) -> float:
     return zlib.crc32(completion.encode()) / 2**32
 
 
-def _plain_logprobs(model: PreTrainedModel, prompt: list[int], completion: list[int]) -> torch.Tensor:
-    logits = model(input_ids=torch.tensor([prompt + completion[:-1]]), use_cache=False).logits[0, -len(completion) :]
+def _plain_logprobs(model: PreTrainedModel, prompt_inputs: dict, completion: list[int]) -> torch.Tensor:
+    inputs = {name: value for name, value in prompt_inputs.items() if name not in ("attention_mask", "labels")}
+    inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([completion])[:, :-1]], 1)
+    for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids"}:
+        inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(completion) - 1))
+    logits = model(**inputs, use_cache=False).logits[0, -len(completion) :]
     return logits.float().log_softmax(-1)[range(len(completion)), completion]
 
 
-def _plain_step(model: PreTrainedModel, samples: list[dict]) -> float:
+def _plain_step(model: PreTrainedModel, inputs: list[dict], samples: list[dict]) -> float:
     """Compute GRPO's gradient, one sample at a time. Return the largest error of the sampler's log-probs."""
     num_tokens = sum(len(sample["tokens"]) for sample in samples)
     errors = []
     for sample in samples:
-        logprobs = _plain_logprobs(model, sample["prompt_tokens"], sample["tokens"])
+        logprobs = _plain_logprobs(model, inputs[sample["row_index"]], sample["tokens"])
         (-sample["advantage"] * logprobs.sum() / num_tokens).backward()
         errors.append(logprobs.detach() - torch.tensor(sample["logprobs"]))
     return float(torch.cat(errors).abs().max())

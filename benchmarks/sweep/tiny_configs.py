@@ -8,9 +8,10 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from sweep.family_settings import FAMILY_SETTINGS
 
-VOCABULARY = 384
+VOCABULARY = 448
 # Shorter than the sweep's sequences, so that a window which is not applied changes the result.
 WINDOW = 8
+PATCHES_PER_SIDE = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,18 +28,19 @@ WIDE = Width(hidden=256, heads=2, head_size=None)
 _HIDDEN = ("hidden_size", "d_model", "n_embd", "emb_dim", "embed_dim")
 _LAYERS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers", "depth", "layers")
 _HEADS = r"(num_|n_|)(|encoder_|decoder_|sliding_|swa_num_)(attention_|)heads?"
-_KEY_HEADS = r"(|swa_)num_(key_value|kv)_heads|kv_n_heads|num_query_groups"
+_KEY_HEADS = r"(|swa_|encoder_|decoder_)num_(key_value|kv)_heads|kv_n_heads|num_query_groups"
 _HEAD_SIZE = r"(|swa_|v_|swa_v_|attention_|global_)head_(dim|size)|kv_channels|d_head|dim_head|d_kv"
 
 # The largest value of each setting whose name matches. The first match counts.
 _LIMITS = {
     r"(.*_|)vocab_size(|_per_layer_input)": VOCABULARY,
-    r"(sliding|attention|keep)_window(|_size)|attention_chunk_size": WINDOW,
+    r"(sliding|attention)_window(|_size)|attention_chunk_size": WINDOW,
     r"(n|num|moe_num)_(|local_|routed_)experts|zero_expert_num": 4,
     r"num_experts_per_tok(|en)|moe_topk|moe_k|top_k_experts": 2,
     r"n_groups?|topk_group|mamba_n_?groups|num_expert_groups?|first_k_dense_replace|num_dense_layers": 1,
     r"(.*_|)(intermediate_size|ffn_dim|ffn_hidden_size|expert_dim|mlp_dim)(|_mlp)|moe_hidden_size": 32,
-    r"d_ff|dff|dim_ff|d_inner|n_inner|feed_forward_size|block_multiple_of|projection_dim": 32,
+    r"d_ff|dff|dim_ff|d_inner|n_inner|feed_forward_size|block_multiple_of|projection_dim|base_channels|latent_channels": 32,
+    r"mm_tokens_per_image": (PATCHES_PER_SIDE // 2) ** 2,
     r".*_rank|hc_lowrank|hidden_size_per_layer_input|.*state_size|mamba_d_state": 16,
     r"(mamba_|)chunk_size": 4,
     r"linear_.*head_dim|mamba_(d_head|head_dim)": 16,
@@ -50,15 +52,17 @@ _LIMITS = {
     r"ngram_vocab_size_base|encoder_hash_byte_group_vocab|codebook_size|index_pool_size": 64,
     r"max_position_embeddings|n_positions|max_seq_len": 4096,
 }
+# Settings that many defaults leave out, although the model needs them.
+_IF_UNSET = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
 _NARROW_LIMITS = {r"qk_(nope|rope)_head_dim|rotary_dim": 8, r"qk_head_dim": 16}
 
 
-def tiny_configs(family: str, token_ids: dict[str, int]) -> Iterator[tuple[Width, dict]]:
+def tiny_configs(family: str, token_ids: dict[str, int]) -> Iterator[dict]:
     """Yield the arguments of the family's config class, for each width that is worth a try."""
     own = FAMILY_SETTINGS.get(family, {})
     default = CONFIG_MAPPING[family]()
     for width in (NARROW, WIDE):
-        yield width, _merged(_Shrinker(default, width, token_ids).settings(default), own)
+        yield _merged(_Shrinker(default, width, token_ids).settings(default), own)
 
 
 class _Shrinker:
@@ -88,6 +92,12 @@ class _Shrinker:
                 settings[name] = [self._shrunk(config, name, value[index]) for index in layers]
             elif name in _LAYERS and value:
                 settings[name] = len(layers)
+            elif name in _IF_UNSET and value is None:
+                settings[name] = _IF_UNSET[name]
+            elif name == "num_key_value_heads" and value is None and config is self._text:
+                settings[name] = self._text_width.heads
+            elif name == "head_dim" and value is None and config is self._text:
+                settings[name] = self._text_width.hidden // self._text_width.heads
             elif field.default is None and config is self._text and name not in _HIDDEN:
                 continue  # the class derives it from the others
             elif name == "is_decoder" and config is self._text:
@@ -110,6 +120,8 @@ class _Shrinker:
         width = self._text_width if config is self._text else NARROW
         if name in _HIDDEN:
             return width.hidden
+        if name == "image_size" and type(vars(config).get("patch_size")) is int:
+            return PATCHES_PER_SIDE * config.patch_size
         if re.fullmatch(_HEADS, name.removesuffix("_per_layer")):
             return width.heads
         if re.fullmatch(_KEY_HEADS, name):

@@ -1,5 +1,6 @@
 """Saving a tiny random model of a family, as a folder like those on the Hub."""
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -24,15 +25,32 @@ def is_image_text(family: str) -> bool:
     return family in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 
-def byte_tokenizer() -> PreTrainedTokenizerFast:
+def byte_tokenizer(**options: object) -> PreTrainedTokenizerFast:
     tokens = ["<pad>", "<eos>", "<bos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>", bos_token="<bos>")
+    special = {"pad_token": "<pad>", "eos_token": "<eos>", "bos_token": "<bos>"}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **special, **options)
 
 
-def save_model(family: str, settings: dict, folder: Path) -> None:
+def save_model(family: str, configs: Iterable[dict], folder: Path) -> Iterator[None]:
+    """Save a model for each config in turn. If none of them can be built, raise the error of the first."""
+    errors = []
+    has_saved = False
+    for settings in configs:
+        try:
+            _random_model(family, settings).save_pretrained(folder)
+        except Exception as error:
+            errors.append(error)
+            continue
+        has_saved = True
+        yield
+    if not has_saved:
+        raise errors[0]
+
+
+def _random_model(family: str, settings: dict) -> PreTrainedModel:
     config = CONFIG_MAPPING[family](**settings)
     with torch.device("meta"):
         sizes = {name: weight.numel() for name, weight in _loader(family).from_config(config).named_parameters()}
@@ -46,7 +64,7 @@ def save_model(family: str, settings: dict, folder: Path) -> None:
         for weight in model.parameters():
             if weight.is_floating_point():
                 weight.add_(torch.randn_like(weight), alpha=0.05)
-    model.save_pretrained(folder)
+    return model
 
 
 def load_model(family: str, folder: Path) -> PreTrainedModel:

@@ -67,7 +67,10 @@ def fallback_policy(model: PreTrainedModel) -> FallbackPolicy:
     # Only eager attention is sure to apply a soft cap, and FlashAttention has no fp32.
     has_softcap = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
     attention = "sdpa" if model._supports_sdpa and not has_softcap else "eager"
-    return FallbackPolicy(model_view(model, attention), torch.float32, rope_switch(model.config))
+    view = model_view(model, attention)
+    if hasattr(view.config, "rescale_every"):  # outside training mode, RWKV would scale its weights down, in place
+        view.config.rescale_every = 0
+    return FallbackPolicy(view, torch.float32, rope_switch(model.config))
 
 
 def expected_capabilities(meta_model: PreTrainedModel, hardware: Hardware, longest_sequence: int) -> ModelCapabilities:

@@ -27,6 +27,7 @@ from rollgrove.model.loading.fallback_image_probe import probe_fallback_images
 from rollgrove.model.policy import TreePolicy
 from rollgrove.model.vision.encoder import ImageEncoder
 from rollgrove.model.vision.probe import probe_images
+from rollgrove.model.vision.tower import text_backbone
 from rollgrove.utils.text import error_summary
 
 
@@ -55,7 +56,9 @@ def probe_capabilities(
         else:
             image_encoder = replace(image_encoder, interface=interface)
     if fallback_reason is not None:
-        decoding = probe_decoding(stock, [tree.tokens[path] for path in tree.paths], expected_logits)
+        sequences = [tree.tokens[path] for path in tree.paths]
+        _check_backward(stock, sequences[0])
+        decoding = probe_decoding(stock, sequences, expected_logits, longest_sequence)
         if image_encoder is not None:
             decoding = probe_fallback_images(stock, decoding, image_encoder.processor)
         return ModelCapabilities(fallback_reason, decoding, image_encoder=image_encoder)
@@ -67,6 +70,8 @@ def _try_fast_path(
     model: PreTrainedModel, tree: PrefixTree, expected_logits: list[Tensor], longest_sequence: int
 ) -> str | None:
     """Return why the model can't use the fast path, or None if it can."""
+    if model.get_output_embeddings() in text_backbone(model).modules():
+        return "its decoder can't run without its output layer"
     policy = device_tuning(model.device).fast_path_for_probe().policy(model, torch.float32).for_training()
     try:
         return _find_difference(policy, tree, expected_logits, longest_sequence)
@@ -113,9 +118,26 @@ def _check_causal(stock: FallbackPolicy, tree: PrefixTree, logits: Tensor) -> No
     half = len(logits) // 2
     if not outputs_agree(_stock_logits(stock, tree.tokens[tree.paths[0][:half]]), logits[:half]):
         raise InputError(
-            f"model.path holds a {stock.model.config.model_type} model whose tokens see later tokens, so it can't "
-            "generate text. Use a causal language model."
+            f"model.path holds a {stock.model.config.model_type} model whose tokens see later tokens, as in an "
+            "encoder or a prefix language model. Use a causal language model."
         )
+
+
+@torch.enable_grad()
+def _check_backward(stock: FallbackPolicy, tokens: Indices) -> None:
+    """Refuse a model that has no backward pass outside training mode, which would turn its dropout on."""
+    with _capturing_embeddings(stock.model) as embeddings:
+        logits = _stock_logits(stock, tokens)
+    try:
+        if embeddings:
+            torch.autograd.grad(logits[-1, 0], embeddings[0], allow_unused=True)
+    except Exception as error:  # a model's code can raise anything
+        if _is_device_failure(error):
+            raise
+        raise InputError(
+            f"model.path holds a {stock.model.config.model_type} model whose own backward pass fails with dropout "
+            f"turned off ({error_summary(error)}). Use another model."
+        ) from error
 
 
 @dataclass

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import Cache
 
 from rollgrove.model.attention.prefix_tree import Indices
+from rollgrove.model.capabilities import fallback_policy
 from rollgrove.model.comparison import outputs_agree
 from rollgrove.model.fallback_decoding import DecodeBatch
 from rollgrove.model.fallback_policy import Decoding, FallbackPolicy
@@ -31,14 +32,16 @@ _NUM_STEPS = 3
 
 
 @torch.no_grad()
-def probe_decoding(stock: FallbackPolicy, sequences: Sequence[Indices], expected_logits: Sequence[Tensor]) -> Decoding:
+def probe_decoding(
+    stock: FallbackPolicy, sequences: Sequence[Indices], expected_logits: Sequence[Tensor], longest_sequence: int
+) -> Decoding:
     """Return the fastest correct way to decode.
 
     `sequences` are three of equal length, and the first two share their first half. `expected_logits` has the logits
     [length, vocabulary] of each.
     """
     trial = _Trial(stock, sequences, expected_logits)
-    decoding = _find_cache(trial)
+    decoding = _find_cache(trial, longest_sequence)
     if decoding.batches and _may_pad(stock):
         candidates = [replace(decoding, padding="masked"), replace(decoding, padding="masked in prefill")]
         decoding = next(filter(trial.passes, candidates), decoding)
@@ -84,11 +87,11 @@ class _Trial:
         return True
 
 
-def _find_cache(trial: _Trial) -> Decoding:
+def _find_cache(trial: _Trial, longest_sequence: int) -> Decoding:
     """Return the best use of the model's cache for sequences of equal length."""
     candidates = [Decoding(batches=True)]
     cached = _offered_cache(trial)
-    if cached:
+    if cached and not _only_cache_has_window(trial, longest_sequence):
         candidates = [replace(cached, batches=True, selects_rows=True), replace(cached, batches=True), *candidates]
         candidates.append(cached)
     return next(filter(trial.passes, candidates), Decoding())
@@ -105,6 +108,23 @@ def _offered_cache(trial: _Trial) -> Decoding | None:
     cache = output[name]
     contents = [vars(layer) for layer in getattr(cache, "layers", ())] if isinstance(cache, Cache) else cache
     return Decoding(name, state_bytes=sum(tensor.nbytes for tensor in tensors_in(contents)))
+
+
+def _only_cache_has_window(trial: _Trial, longest_sequence: int) -> bool:
+    """Return whether the cache would forget tokens that a pass over the whole sequence still sees, as in Moshi."""
+    window = getattr(trial.stock.model.config.get_text_config(), "sliding_window", None)
+    if not window or window >= longest_sequence:
+        return False
+    # The real window is longer than the test's sequences.
+    narrow = fallback_policy(trial.stock.model)
+    narrow.model.config.get_text_config().sliding_window = 2
+    tokens = torch.tensor(trial.sequences[0][None], device=narrow.device)
+    try:
+        logits, output = narrow.forward(tokens, tokens.shape[1], use_cache=True)
+    except Exception:  # a model's code can raise anything
+        return False
+    cache_slides = any(isinstance(part, Cache) and any(part.is_sliding) for part in output.values())
+    return cache_slides and outputs_agree(logits[0], trial.expected_logits[0])
 
 
 def _may_pad(stock: FallbackPolicy) -> bool:
