@@ -75,6 +75,12 @@ class DataConfig(Section):
     drop_last: bool = False
     """Whether to drop the last step of an epoch if its batch is incomplete."""
 
+    @field_validator("image_column", mode="before")
+    @classmethod
+    def _read_false(cls, value: object) -> object:
+        """The command line gives text for a key that can be text."""
+        return False if isinstance(value, str) and value.lower() == "false" else value
+
     @field_validator("encoding")
     @classmethod
     def _check_encoding(cls, name: str | None) -> str | None:

@@ -130,8 +130,8 @@ def _describe_unusable_content(content: Any) -> str:
             return f"has a content part of the type {excerpt(kind, 40)}. Only text and images are supported."
     if set(kinds).intersection(IMAGE_PART_TYPES):
         return (
-            "has an image in a message. Only text is supported, unless the model is a vision-language model and "
-            "data.image_column is not false."
+            "has an image in a message. Only text is supported here. Images need a vision-language model, must come "
+            "from the data, and are turned off by data.image_column=false."
         )
     return f"has a message whose content is {excerpt(content, 80)}. Only text is supported."
 

@@ -43,11 +43,11 @@ class Version1Data:
 
 
 class _Pickler(pickle.Pickler):
-    dispatch_table = ChainMap[type, Any](_IMAGES_BY_PATH, copyreg.dispatch_table)
+    dispatch_table = ChainMap[type, Any](_IMAGES_BY_PATH, copyreg.dispatch_table)  # noqa: RUF012
 
 
 class _CloudPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    dispatch_table = ChainMap[type, Any](_IMAGES_BY_PATH, cloudpickle.Pickler.dispatch_table)
+    dispatch_table = ChainMap[type, Any](_IMAGES_BY_PATH, cloudpickle.Pickler.dispatch_table)  # noqa: RUF012
 
 
 def _dumps(values: Any, pickler_class: type[pickle.Pickler]) -> bytes:

@@ -337,6 +337,8 @@ class PromptBuilder:
         tokens = row.rendered.fit(whole_tokens)
         if tokens == []:
             raise BadRow("has a prompt that is empty after tokenization. Fill it, or remove the row.")
+        if not row.rendered.renderer.image_files:
+            self._images.check_has_no_placeholder(whole_tokens)
         demonstrations = self._demonstrate(row, row.rendered, tokens)
         if len(demonstrations) > 1 and row.rendered.is_overlong(whole_tokens):
             raise BadRow(

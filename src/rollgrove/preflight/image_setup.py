@@ -15,7 +15,7 @@ from rollgrove.data.images.reading import ImageSetup
 from rollgrove.data.images.tokens import ImageTokenizer
 from rollgrove.errors import InputError
 from rollgrove.model.loading.source import ModelSource, quiet_transformers
-from rollgrove.model.vision.processor import reads_images
+from rollgrove.model.vision.processor import placeholder_id, reads_images
 from rollgrove.preflight.data_sources import AddNotice
 from rollgrove.preflight.earlier_runs import EarlierRun
 
@@ -44,7 +44,8 @@ class RunImages:
             return ImageSetup(reason=reason, refuses_markers=not self._keeps_old_prompts)
         if self._keeps_old_prompts and not column:
             return ImageSetup(reason="this run began without images, and only a new run can read them")
-        return ImageSetup(cache(partial(self._load_tokenizer, config)))
+        tokenizer = cache(partial(self._load_tokenizer, config))
+        return ImageSetup(tokenizer, placeholder_id=placeholder_id(self._source.config))
 
     def _load_tokenizer(self, config: Config) -> ImageTokenizer:
         if config.episode.agent and not config.is_sft:

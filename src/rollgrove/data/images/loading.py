@@ -67,8 +67,6 @@ class ImageLoader:
         while isinstance(source, Mapping) and has_source(source):
             key = next(key for key in SOURCE_KEYS if source.get(key) is not None)
             source = f"data:;base64,{source[key]}" if key == "base64" else source[key]
-        if isinstance(source, RowImage):
-            source = source.copy()
         if isinstance(source, os.PathLike):
             source = os.fspath(source)
         if isinstance(source, str) and not source.lstrip().startswith(("data:", *_BASE64_STARTS)):
@@ -164,7 +162,10 @@ def _find_file(address: str, folder: Path, name: str) -> Path:
             if os.path.isfile(path):
                 return path
     place = "" if Path(address).is_absolute() else f" (looked from {' and '.join(map(str, folders))})"
-    raise BadRow(f"has {name}, but there is no such file{place}. Correct the path.")
+    raise BadRow(
+        f"has {name}, but there is no such file{place}. Correct the path. If the column holds no pictures, name "
+        "another with data.image_column, or set that to false."
+    )
 
 
 def _read_file(path: Path, name: str) -> bytes:

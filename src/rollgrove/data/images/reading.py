@@ -1,8 +1,11 @@
 """How one dataset's images are read: what is loaded, what is refused, and what only gets a notice."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+from PIL import Image
 
 from rollgrove.config.data import DataConfig
 from rollgrove.data.cells import IMAGE_MARKER, BadRow
@@ -18,6 +21,7 @@ from rollgrove.types import Message, Row
 from rollgrove.utils.images import ImageFile
 from rollgrove.utils.text import error_summary
 
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 _OTHER_MEDIA = {"video": "video", "videos": "video", "audio": "audio", "audios": "audio"}
 
 
@@ -32,6 +36,9 @@ class ImageSetup:
     is_silent: bool = False
     """Whether markers are plain text, and image columns get no notice."""
     refuses_markers: bool = False
+    """Whether `<image>` is a fault, as it is for a model that reads only text."""
+    placeholder_id: int | None = None
+    """The token in whose places the model sees an image."""
 
 
 class ImageReader:
@@ -66,9 +73,20 @@ class ImageReader:
             self._check_unread_columns(row.record.row, messages, add_note)
         if setup.tokenizer is None:
             return list(messages), []
+        if not (row.column_files or row.part_files or self._config.image_column):
+            for key in (key for key, value in row.record.row.items() if _looks_like_image(value)):
+                add_note(f"the model does not see the column {key}. To show it, set data.image_column={key}.")
         if row.column_files:
             messages = list(map(setup.tokenizer().without_own_markers, messages))
         return place_images(messages, row.column_files, row.part_files)
+
+    def check_has_no_placeholder(self, tokens: Sequence[int]) -> None:
+        """Raise BadRow if a prompt without images has the model's token for one, as text that is templated does."""
+        if self._setup.placeholder_id is not None and self._setup.placeholder_id in tokens:
+            raise BadRow(
+                "has the model's token for an image in its prompt, but no image. Give it a column images, or name its "
+                "column with data.image_column. If the token is plain text, set data.image_column=false."
+            )
 
     def _check_unread_columns(self, row: Row, messages: Sequence[Message], add_note: AddNote) -> None:
         for key in self._media_columns(row):
@@ -76,9 +94,9 @@ class ImageReader:
                 continue
             kind = _OTHER_MEDIA.get(normalize_name(key))
             reason = f"rollgrove trains on no {kind}" if kind else self._setup.reason
-            if kind and (self._setup.tokenizer or self._setup.refuses_markers):
-                if any(f"<{kind}>" in message["content"] for message in messages):
-                    raise BadRow(f"has the marker <{kind}> and the column {key}, but {reason}. Remove the row.")
+            is_strict = self._setup.tokenizer or self._setup.refuses_markers
+            if kind and is_strict and any(f"<{kind}>" in message["content"] for message in messages):
+                raise BadRow(f"has the marker <{kind}> and the column {key}, but {reason}. Remove the row.")
             add_note(f"the model does not see the column {key}, since {reason}. Reward functions find it in row.")
 
     def _media_columns(self, row: Row) -> list[str]:
@@ -87,6 +105,13 @@ class ImageReader:
             names = {*_OTHER_MEDIA, *(() if self._setup.tokenizer else DEFAULT_COLUMNS)}
             self._media_columns_by_keys[keys] = [key for key in keys if normalize_name(key) in names]
         return self._media_columns_by_keys[keys]
+
+
+def _looks_like_image(cell: Any) -> bool:
+    first = cell[0] if isinstance(cell, list) and cell else cell
+    if isinstance(first, str):
+        return first[-5:].lower().endswith(_IMAGE_SUFFIXES) and " " not in first
+    return isinstance(first, Image.Image) or (isinstance(first, Mapping) and first.keys() == {"bytes", "path"})
 
 
 def _as_datasets_gives_it(row: RowWithImages) -> RowWithImages:

@@ -19,7 +19,6 @@ from rollgrove.data.images.loading import ImageLoader, has_source
 from rollgrove.data.images.markers import named_marker
 from rollgrove.data.records import SourceRow
 from rollgrove.errors import InputError
-from rollgrove.types import Row
 from rollgrove.utils.images import ImageFile
 
 DEFAULT_COLUMNS = ("images", "image")
