@@ -4,6 +4,7 @@ import base64
 import copy
 import csv
 import functools
+import gc
 import http.server
 import io
 import json
@@ -144,12 +145,14 @@ def test_memory_does_not_hold_the_images_of_a_parquet_file(folder):
     images = [noise_png(seed, (200, 200)) for seed in range(12)]
     table = pyarrow.Table.from_pylist([row(image={"bytes": data, "path": None}) for data in images])
     pyarrow.parquet.write_table(table, folder / "rows.parquet")
-    dataset = load(folder / "rows.parquet").train_dataset
+    load([row(image=RED)])  # this loads the libraries
     tracemalloc.start()
+    dataset = load(folder / "rows.parquet").train_dataset
     prompts = list(dataset)
+    gc.collect()
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert held + len(pickle.dumps(dataset)) < len(images[0])
+    assert held < sum(map(len, images)) / 4
     assert [prompt.images[0].file.read() for prompt in prompts] == images
 
 

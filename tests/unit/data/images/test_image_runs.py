@@ -53,7 +53,6 @@ def reply(words):
         ("smolvlm", row(image=RED), {"data__image_column": "photo"}, "no row has an image in such a column"),
         ("smolvlm", row(image=RED, images=[RED]), {}, "either could hold the images"),
         ("smolvlm", row(image=RED), {"data__max_prompt_tokens": 9}, "for images, which model.processor_kwargs"),
-        ("smolvlm", row(image=RED), {"template": "{{ messages[0].content }}"}, "does not write a content part"),
     ],
 )
 def test_what_can_not_work_is_refused(family, bad_row, settings, message):
@@ -99,10 +98,16 @@ def test_the_processors_template_is_used_if_the_tokenizers_has_no_images(tmp_pat
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": PARTS_ONLY}))
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": tokenizer_template}))
-    config = rollgrove.load_config({}, {"model.path": str(folder), "data.train": "<python>", "reward.functions": "exact"})
+    config = rollgrove.load_config(
+        {}, {"model.path": str(folder), "data.train": "<python>", "reward.functions": "exact"}
+    )
     inputs = load_inputs(config, UserObjects(rows={"data.train": [row(image=RED)]}), training=True)
     expected = processor_tokens(inputs, [user(IMAGE, text("What?"))], [RED], chat_template=PARTS_ONLY)
     assert inputs.train_dataset[0].tokens == expected
+
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "{{ messages[0].content }}"}))
+    with pytest.raises(InputError, match="does not write a content part of the type image"):
+        load_inputs(config, UserObjects(rows={"data.train": [row(image=RED)]}), training=True)
 
 
 def test_sft_trains_the_replies_between_images():
@@ -154,7 +159,7 @@ def test_every_turn_of_an_episode_sees_the_rows_image(opening, parts):
     request = GenerationRequest(prompt.tokens, 1, SamplingParams(99), (0,), images=prompt.images)
     trajectories = asyncio.run(run_episodes(generate, inputs.tasks[0].episodes, prompt, request))
     (sample,) = train_samples_of(Group(prompt, trajectories, [Score(1.0)]))
-    history = [user(*parts), reply(""), user(text("<image> again"))]
+    history = [user(*parts), reply(""), user(text("< image> again"))]
     assert requests[1].tokens == processor_tokens(inputs, history, [RED])
     for sequence in (*requests, sample):
         assert_has_images(inputs, sequence, [RED])
