@@ -54,7 +54,9 @@ def parse_arguments() -> argparse.Namespace:
 def warm_up() -> None:
     """Train once in this process, so that no fork has to import the libraries or to compile the CPU kernels."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        check(TextCase("llama"), Path(folder))
+        result = check(TextCase("llama"), Path(folder))
+    if result.outcome != results.FAST:
+        sys.exit(f"The sweep needs Llama to work, but its result is {result}")
     gc.freeze()
 
 
