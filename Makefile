@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # They start many Python processes, which must not each compile the source again.
 PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test lint quick compile-kernels test-gpu test-install test-oldest test-vllm test-trl benchmark benchmark-sft
+.PHONY: install demo test lint quick compile-kernels test-gpu test-install test-oldest test-vllm test-trl test-models benchmark benchmark-sft
 
 install: $(VENV)/.installed
 
@@ -69,6 +69,10 @@ VLLM ?= .venv-vllm
 
 test-vllm: install $(VLLM)
 	ROLLGROVE_TEST_VLLM=$(abspath $(VLLM)) $(BIN)/pytest -x -m vllm
+
+# One step of a tiny model of every family in transformers. It goes on from the results in runs/model-sweep.
+test-models: install
+	$(BIN)/python benchmarks/model_sweep.py $(ARGS)
 
 # TRL gets an environment of its own, so that it never shapes the tested one.
 benchmarks/.venv/.installed: pyproject.toml constraints.txt benchmarks/requirements.txt

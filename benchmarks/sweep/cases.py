@@ -67,7 +67,9 @@ class ImageCase:
         return dict(self._tiny.processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt"))
 
     def _part(self, part: str | int) -> dict:
-        return {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": self._images[part]}
+        return (
+            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": self._images[part]}
+        )
 
 
 Case = TextCase | ImageCase

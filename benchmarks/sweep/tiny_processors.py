@@ -103,7 +103,9 @@ def _config_values(config: PreTrainedConfig) -> dict:
 def _image_settings(default: object, config: PreTrainedConfig) -> dict:
     """Return the settings with which an image processor gives small images, of the size that the tower expects."""
     defaults = default.to_dict()
-    settings = {name: value for name, value in _config_values(config).items() if type(defaults.get(name)) is type(value)}
+    settings = {
+        name: value for name, value in _config_values(config).items() if type(defaults.get(name)) is type(value)
+    }
     side = getattr(getattr(config, "vision_config", None), "image_size", None)
     for name in ("size", "crop_size", "max_image_size", "pad_size"):
         size = defaults.get(name)

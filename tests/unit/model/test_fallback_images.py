@@ -50,7 +50,9 @@ def sample(policy, processor, prompts):
     states = []
     for seed, prompt in enumerate(prompts):
         tokens, images = processor.encode(*prompt)
-        states.append(RequestState(GenerationRequest(tokens, 2, SamplingParams(4), (seed,), images=images), detokenizer))
+        states.append(
+            RequestState(GenerationRequest(tokens, 2, SamplingParams(4), (seed,), images=images), detokenizer)
+        )
     engine = FallbackEngine(policy, MemoryBudgets(1000, 10_000, False), Workload(300, 4, 2, 5), None)
     arrivals = states
     while any(state.unfinished for state in states):
@@ -119,7 +121,9 @@ def test_values_come_from_the_hidden_states_with_the_image(load):
     model, processor, policy = load("qwen2.5-vl")
     text, files = example_prompts(processor)[3]
     first_logit = model(**processor(text, [file.open() for file in files])).logits[0, -1, 0]
-    assert policy.values([sequence_of(processor, (text, files))])[0].item() == pytest.approx(first_logit.item(), abs=1e-4)
+    assert policy.values([sequence_of(processor, (text, files))])[0].item() == pytest.approx(
+        first_logit.item(), abs=1e-4
+    )
 
 
 def test_an_image_after_the_last_target_is_left_out(load):
@@ -127,7 +131,9 @@ def test_an_image_after_the_last_target_is_left_out(load):
     sequence = sequence_of(processor, example_prompts(processor)[3])
     between_images = sequence.images[1].spans[0].start - 2
     early = policy.logprobs([sequence._replace(target_positions=np.array([between_images]))], 1.0)
-    both = policy.logprobs([sequence._replace(target_positions=np.array([between_images, len(sequence.tokens) - 1]))], 1.0)
+    both = policy.logprobs(
+        [sequence._replace(target_positions=np.array([between_images, len(sequence.tokens) - 1]))], 1.0
+    )
     assert early.item() == pytest.approx(both[0].item(), abs=1e-4)
 
 

@@ -6,8 +6,10 @@ import pytest
 import torch
 from support.components import choose_policy
 from support.models import tiny_model, tiny_tokenizer
-from support.reference import logprobs
+from support.reference import flat_weights, logprobs
+from transformers import AutoConfig, AutoModelForCausalLM
 
+from rollgrove import InputError
 from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.model.fallback_policy import Decoding
 from rollgrove.plan.budgets import MemoryBudgets, Workload
@@ -98,6 +100,39 @@ def test_finished_rows_stay_in_a_cache_that_cannot_remove_them(monkeypatch):
 
 def test_longrope_is_never_padded_since_a_long_row_would_switch_the_others():
     assert policy_of(tiny_model("longrope")).decoding.padding is None
+
+
+def stock_model(model_type, **settings):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, vocab_size=30, hidden_size=16, num_hidden_layers=2, **settings)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def test_a_cache_is_not_used_if_it_has_a_window_that_the_forward_pass_lacks():
+    model = stock_model("moshi", num_attention_heads=2, ffn_dim=16, sliding_window=13, initializer_range=0.3)
+    requests = [request(12, 8)]
+    assert largest_error(model, requests, run(policy_of(model), requests)[0]) < 1e-4
+
+
+def test_rwkv_does_not_rescale_the_trained_weights():
+    model = stock_model("rwkv", rescale_every=1)
+    before = flat_weights(model)
+    run(policy_of(model), MIXED)
+    assert flat_weights(model).equal(before)
+
+
+def test_a_model_without_a_backward_pass_is_refused():
+    def fail(_gradient):
+        raise AssertionError("call model.train() first")
+
+    def fail_in_backward(_module, _inputs, output):
+        if output.requires_grad:
+            output.register_hook(fail)
+
+    model = tiny_model("mamba")
+    model.lm_head.register_forward_hook(fail_in_backward)
+    with pytest.raises(InputError, match="backward pass fails.*call model.train"):
+        policy_of(model)
 
 
 def test_padding_does_not_make_a_batch_longer_than_the_longest_sequence():
