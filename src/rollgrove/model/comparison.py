@@ -13,6 +13,8 @@ from rollgrove.model.attention.prefix_tree import PrefixTree, build_prefix_tree
 # The largest difference that passes, relative to the standard deviation of the outputs. Rounding in fp32 stays about a
 # hundred times below this.
 _TOLERANCE = 2e-3
+# Some models ban tokens by giving them a logit of minus infinity, or the lowest float.
+BANNED_LOGIT = -1e9
 _MIN_LENGTH = 4
 _MAX_LENGTH = 12
 
@@ -29,7 +31,8 @@ def example_tree(model: PreTrainedModel, longest_sequence: int = _MAX_LENGTH) ->
 
 
 def outputs_agree(actual: Tensor, expected: Tensor) -> bool:
-    return bool((actual - expected).abs().max() <= _TOLERANCE * expected.std())
+    difference = actual.clamp(min=BANNED_LOGIT) - expected.clamp(min=BANNED_LOGIT)
+    return bool(difference.abs().max() <= _TOLERANCE * expected[expected > BANNED_LOGIT].std())
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollgrove.model.comparison import BANNED_LOGIT
 from rollgrove.model.fallback_images import model_inputs
 from rollgrove.model.lm_head import TokenGradFn
 from rollgrove.model.policy import Policy, TargetSequence
@@ -141,5 +142,5 @@ class FallbackPolicy(Policy):
         target_logprobs = logprobs[positions - first, tokens[positions]]
         if not entropy:
             return target_logprobs
-        entropies = -(logprobs.exp() * logprobs).sum(-1)[positions - first]
+        entropies = -(logprobs.exp() * logprobs.clamp(min=BANNED_LOGIT)).sum(-1)[positions - first]
         return torch.stack([target_logprobs, entropies])

@@ -113,7 +113,7 @@ def _stock_logits(stock: FallbackPolicy, tokens: Indices) -> Tensor:
 
 def _check_causal(stock: FallbackPolicy, tree: PrefixTree, logits: Tensor) -> None:
     """Refuse a model whose logits for the first half of a sequence depend on its second half."""
-    if not logits.isfinite().all():
+    if not logits.log_softmax(-1).amax(-1).isfinite().all():
         raise InputError("model.path holds a model whose logits are not finite. Its weights are damaged.")
     half = len(logits) // 2
     if not outputs_agree(_stock_logits(stock, tree.tokens[tree.paths[0][:half]]), logits[:half]):

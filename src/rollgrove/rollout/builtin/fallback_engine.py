@@ -144,7 +144,8 @@ def _max_rows(policy: FallbackPolicy, budgets: MemoryBudgets, workload: Workload
         return 1
     # A recurrent layer's state is large however short the sequence is, so it counts as so many tokens of KV cache.
     sizes = ModelSizes.from_config(policy.model.config)
-    state_tokens = policy.decoding.state_bytes // (2 * sizes.layers * sizes.key_width * policy.dtype.itemsize)
+    kv_width = sizes.kv_width or sum(2 * layer.key_width for layer in sizes.by_layer)
+    state_tokens = policy.decoding.state_bytes // (kv_width * policy.dtype.itemsize)
     cache_rows = budgets.cache_tokens // (workload.longest_sequence + state_tokens)
     # The default budget is what the run's KV needs, and no more. That must not split a group.
     group_rows = min(workload.samples_per_prompt, budgets.cache_tokens // workload.longest_sequence)

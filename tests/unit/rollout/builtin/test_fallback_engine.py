@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from support.components import choose_policy
@@ -12,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from rollgrove import InputError
 from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.model.fallback_policy import Decoding
+from rollgrove.model.policy import TargetSequence
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.rollout.builtin.fallback_engine import FallbackEngine
 from rollgrove.rollout.requests import RequestState
@@ -121,6 +123,14 @@ def test_rwkv_does_not_rescale_the_trained_weights():
     assert flat_weights(model).equal(before)
 
 
+@pytest.mark.parametrize("lowest", [torch.finfo(torch.float32).min, -torch.inf])
+def test_a_model_that_bans_a_token_takes_the_fallback_path_and_has_a_finite_entropy(lowest):
+    model = tiny_model()
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, torch.tensor([3]), lowest))
+    sequence = TargetSequence(np.array([4, 5, 6]), np.array([1, 2]))
+    assert policy_of(model).logprobs([sequence], 0.5, entropy=True).isfinite().all()
+
+
 def test_a_model_without_a_backward_pass_is_refused():
     def fail(_gradient):
         raise AssertionError("call model.train() first")
@@ -131,7 +141,7 @@ def test_a_model_without_a_backward_pass_is_refused():
 
     model = tiny_model("mamba")
     model.lm_head.register_forward_hook(fail_in_backward)
-    with pytest.raises(InputError, match="backward pass fails.*call model.train"):
+    with pytest.raises(InputError, match=r"backward pass fails.*call model.train"):
         policy_of(model)
 
 
