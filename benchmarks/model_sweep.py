@@ -40,6 +40,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("patterns", nargs="*", default=["*"], help="model types, which may have wildcards")
     parser.add_argument("--output", type=Path, default=Path("runs/model-sweep"), help="for results, logs and the table")
+    parser.add_argument("--inputs", choices=("text", "images"), help="only the cases with these prompts")
     parser.add_argument("--again", action="store_true", help="repeat the families that have a result")
     parser.add_argument("--failed", action="store_true", help="repeat the families that crashed or were wrong")
     parser.add_argument("--seconds", type=int, default=60, help="the CPU time that a family may take")
@@ -130,7 +131,7 @@ def main() -> None:
     arguments.output.mkdir(parents=True, exist_ok=True)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    cases = cases_of(arguments.patterns)
+    cases = [case for case in cases_of(arguments.patterns) if arguments.inputs in (None, case.inputs)]
     due = [case for case in cases if is_due(case, arguments)]
     if due:
         warm_up()

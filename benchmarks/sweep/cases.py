@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig
 
 from sweep.tiny_configs import tiny_configs
 from sweep.tiny_models import byte_tokenizer, save_model
@@ -51,9 +51,6 @@ class ImageCase:
         self._tiny = TinyProcessor(self.family)
         for _ in save_model(self.family, tiny_configs(self.family, self._tiny.token_ids()), folder):
             config = AutoConfig.from_pretrained(folder)
-            # Plain transformers can't read a placeholder that the model has sampled, so that ends a completion.
-            stop_ids = {self._tiny.tokenizer.eos_token_id, getattr(config, "image_token_id", None)} - {None}
-            GenerationConfig(eos_token_id=sorted(stop_ids)).save_pretrained(folder)
             for _ in self._tiny.attempts(config):
                 self._tiny.save(config, folder)
                 yield

@@ -5,7 +5,6 @@ Most are needed because the default config leaves out a value that every publish
 
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 _GLM_TEXT = {"text_config": {"rope_parameters": _ROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}}}
-_MROPE = _ROPE | {"mrope_section": [4, 2, 2]}
 _COMPASS = {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [2, 2, 4]}}}
 _DOTS3 = {"kv_lora_rank": 16, "per_layer_config": {}}
 _INDEXER = {
@@ -35,6 +34,7 @@ FAMILY_SETTINGS: dict[str, dict] = {
     "glmga": _GLM_TEXT,
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "num_layers": 2, "window_size": 8},
     "granite4_vision": {"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]]},
+    "hunyuan_vl": {"text_config": {"rope_parameters": _ROPE | {"mrope_section": [2, 2, 2, 2]}}},
     "inkling_mm_model": {"vision_config": {"patch_size": 4, "num_hidden_layers": 2}},
     "kolibri1_1": {"kv_source_layers": None, "index_layers": None, "index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},

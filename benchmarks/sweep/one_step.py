@@ -18,6 +18,8 @@ from sweep.tiny_models import load_model
 
 LOGPROB_TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 1e-5
+# Some random models magnify rounding errors. Their gradient may be off by this many times what rounding does to it.
+_ROUNDING_FACTOR = 5
 _BETA1 = 0.5
 _SETTINGS = {
     "rollout.samples_per_prompt": 3,
@@ -84,10 +86,14 @@ def _check_step(case: Case, folder: Path) -> Result:
     if any(inputs[each["row_index"]]["input_ids"][0].tolist() != each["prompt_tokens"] for each in samples):
         return result(results.WRONG, "its prompts have other tokens")
     logprob_error = max(_plain_step(model, inputs, samples), run.metrics[-1]["logprob_gap"])
-    gradient_error = _gradient_error(model, run.path)
+    gradient = _gradient_of(model)
+    gradient_error = _relative_error(_gradient_of_run(model, run.path), gradient)
+    is_gradient_right = gradient_error < GRADIENT_TOLERANCE or gradient_error < _ROUNDING_FACTOR * _relative_error(
+        _gradient_after_rounding(model, inputs, samples), gradient
+    )
     fallback_reason = json.loads((run.path / "run.json").read_text())["plan"]["fallback_reason"]
     outcome = results.FALLBACK if fallback_reason else results.FAST
-    if not (logprob_error < LOGPROB_TOLERANCE and gradient_error < GRADIENT_TOLERANCE):
+    if not (logprob_error < LOGPROB_TOLERANCE and is_gradient_right):
         outcome = results.WRONG
     return result(outcome, fallback_reason or "", logprob_error, gradient_error)
 
@@ -116,15 +122,28 @@ def _plain_step(model: PreTrainedModel, inputs: list[dict], samples: list[dict])
     return float(torch.cat(errors).abs().max())
 
 
-def _gradient_error(model: PreTrainedModel, run_folder: Path) -> float:
-    """Return the relative error of the run's gradient. After one step, AdamW's first moment is a multiple of it."""
+def _gradient_after_rounding(model: PreTrainedModel, inputs: list[dict], samples: list[dict]) -> torch.Tensor:
+    """Return the plain gradient after changing each weight by about its last bit."""
+    model.zero_grad()
+    for weight in model.parameters():
+        weight.detach().mul_(1 + torch.finfo(torch.float32).eps * torch.randn_like(weight))
+    _plain_step(model, inputs, samples)
+    return _gradient_of(model)
+
+
+def _gradient_of(model: PreTrainedModel) -> torch.Tensor:
+    gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in model.parameters()]
+    return torch.cat([gradient.flatten() for gradient in gradients])
+
+
+def _gradient_of_run(model: PreTrainedModel, run_folder: Path) -> torch.Tensor:
+    """Return the gradient of the run's only step. AdamW's first moment in its checkpoint is a multiple of it."""
     checkpoint = {}
     for file in (run_folder / "checkpoints/step-000001").glob("*.safetensors"):
         checkpoint |= load_file(file)
-    actual = []
-    expected = []
-    for name, weight in model.named_parameters():
-        zeros = torch.zeros_like(weight)
-        actual.append(checkpoint.get(f"exp_avg/{name}", zeros).flatten() / (1 - _BETA1))
-        expected.append((zeros if weight.grad is None else weight.grad).flatten())
-    return float((torch.cat(actual) - torch.cat(expected)).norm() / torch.cat(expected).norm())
+    moments = [checkpoint.get(f"exp_avg/{name}", torch.zeros_like(weight)) for name, weight in model.named_parameters()]
+    return torch.cat([moment.flatten() for moment in moments]) / (1 - _BETA1)
+
+
+def _relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((actual - expected).norm() / expected.norm())

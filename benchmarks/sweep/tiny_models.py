@@ -64,6 +64,10 @@ def _random_model(family: str, settings: dict) -> PreTrainedModel:
         for weight in model.parameters():
             if weight.is_floating_point():
                 weight.add_(torch.randn_like(weight), alpha=0.05)
+    # rollgrove reads a sampled placeholder as an ordinary token. A wrapper fails on it, or reads it as padding.
+    ids = [getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")]
+    if model.can_generate() and any(ids):
+        model.generation_config.eos_token_id = [token for token in ids if token]
     return model
 
 

@@ -19,6 +19,7 @@ from rollgrove.model.fallback_decoding import DecodeBatch
 from rollgrove.model.fallback_policy import Decoding, FallbackPolicy
 from rollgrove.model.hardware import is_out_of_memory
 from rollgrove.model.nested import tensors_in
+from rollgrove.model.sizes import layer_settings
 
 logger = logging.getLogger(__name__)
 
@@ -112,7 +113,7 @@ def _offered_cache(trial: _Trial) -> Decoding | None:
 
 def _only_cache_has_window(trial: _Trial, longest_sequence: int) -> bool:
     """Return whether the cache would forget tokens that a pass over the whole sequence still sees, as in Moshi."""
-    window = getattr(trial.stock.model.config.get_text_config(), "sliding_window", None)
+    window = min(layer_settings(trial.stock.model.config, "sliding_window"), default=None)
     if not window or window >= longest_sequence:
         return False
     # The real window is longer than the test's sequences.
@@ -131,6 +132,6 @@ def _may_pad(stock: FallbackPolicy) -> bool:
     """Return whether the config allows padding. A test on a short input would miss these cases."""
     config = stock.model.config.get_text_config()
     # LongRoPE chooses its frequencies for the whole batch, by the longest sequence.
-    if stock.rope_switch or getattr(config, "attention_chunk_size", None):
+    if stock.rope_switch or layer_settings(config, "attention_chunk_size"):
         return False
     return _PADDABLE_LAYERS.issuperset(getattr(config, "layer_types", None) or ())
