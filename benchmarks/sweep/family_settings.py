@@ -14,6 +14,19 @@ _INDEXER = {
     "indexer_budget": 64,
     "indexer_compress_ratio": 4,
 }
+_GEMMA4_TOWER = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "patch_size": 4,
+    "pooling_kernel_size": 1,
+    "position_embedding_size": 128,
+}
+# A narrow image must keep enough patches to merge.
+_PIXTRAL = {"vision_config": {"image_size": 168}}
 
 FAMILY_SETTINGS: dict[str, dict] = {
     "apertus1p5": {"audio_config": {"codebook_dim": 64}, "image_token_offset": 300, "audio_token_offset": 364},
@@ -28,6 +41,7 @@ FAMILY_SETTINGS: dict[str, dict] = {
     "emu3": {"vocabulary_map": {"<image>": 400, "<|extra_200|>": 401, "<|visual token 000000|>": 402}},
     "falcon_h1": {"mamba_d_ssm": 128, "mamba_d_head": 16},
     "florence2": {"vision_config": {"embed_dim": [8] * 4, "num_heads": [2] * 4, "num_groups": [2] * 4}},
+    "gemma4": {"vision_config": _GEMMA4_TOWER},
     "glm46v": _GLM_TEXT,
     "glm4v": _GLM_TEXT,
     "glm_ocr": _GLM_TEXT,
@@ -36,11 +50,14 @@ FAMILY_SETTINGS: dict[str, dict] = {
     "granite4_vision": {"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]]},
     "hunyuan_vl": {"text_config": {"rope_parameters": _ROPE | {"mrope_section": [2, 2, 2, 2]}}},
     "inkling_mm_model": {"vision_config": {"patch_size": 4, "num_hidden_layers": 2}},
+    "internvl": {"vision_config": {"image_size": [56, 56]}},
     "kolibri1_1": {"kv_source_layers": None, "index_layers": None, "index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
+    "lighton_ocr": _PIXTRAL,
     "mamba2": {"num_heads": 8},
     # With its large factor on the tied embeddings, a random model only repeats its last token.
     "minicpm3": {"scale_emb": 1, "dim_model_base": 32},
+    "mistral3": _PIXTRAL,
     "qwen4_exp": {"text_config": _INDEXER},
     "qwen4_exp_text": _INDEXER,
     "step3p7": {"text_config": {"sliding_window": 8}},

@@ -30,18 +30,19 @@ class TinyProcessor:
         self._class = PROCESSOR_MAPPING[CONFIG_MAPPING[family]]
         backends = IMAGE_PROCESSOR_MAPPING_NAMES[family]
         self._image_class = getattr(transformers, backends.get("pil") or backends["torchvision"])
-        self.tokenizer = _tokenizer_for(self._class)
+        self.tokenizer, self._asked_tokens = _tokenizer_for(self._class)
         self.processor = self._build({}, {})
         self._settings: dict = {}
 
     def token_ids(self) -> dict[str, int]:
         """Return the ids of the special tokens, by the names that a config has for them."""
         ids = {}
-        for owner in (self.tokenizer.special_tokens_map, vars(self.processor)):
-            tokens = {name: str(token) for name, token in owner.items() if name.endswith("_token") and token}
-            ids |= {f"{name}_id": self.tokenizer.convert_tokens_to_ids(token) for name, token in tokens.items()}
+        for name, value in (vars(self.processor) | self._asked_tokens).items():
+            if name.endswith("_token") and value:
+                ids[f"{name}_id"] = self.tokenizer.convert_tokens_to_ids(str(value))
         own_ids = {name: value for name, value in vars(self.processor).items() if name.endswith("_token_id")}
-        return {name: value for name, value in (ids | own_ids).items() if isinstance(value, int)}
+        ends = {f"{role}_token_id": getattr(self.tokenizer, f"{role}_token_id") for role in ("pad", "eos", "bos")}
+        return {name: value for name, value in (own_ids | ids | ends).items() if isinstance(value, int)}
 
     def marker(self, config: PreTrainedConfig) -> str:
         """Return the text that stands for an image."""
@@ -80,21 +81,22 @@ class TinyProcessor:
         return allowing_none(**parts, **settings)
 
 
-def _tokenizer_for(processor_class: type) -> PreTrainedTokenizerBase:
-    """Return a tokenizer with the special tokens that the processor's code spells out, or asks its tokenizer for."""
+def _tokenizer_for(processor_class: type) -> tuple[PreTrainedTokenizerBase, dict[str, str]]:
+    """Return a tokenizer with the special tokens in the processor's code, and those that it asks for by name."""
     source = inspect.getsource(inspect.getmodule(processor_class))
     spelled = re.findall(r'"(<[^\s"<>{}]+>|\[[A-Z_]+\])"', source)
     asked = re.findall(r"tokenizer\.(\w+_token)(?:_id)?\b", source)
     optional = re.findall(r'(?:has|get)attr\(\s*tokenizer, "(\w+_token)(?:_id)?"', source)
     names = set(asked) - set(optional) - {"pad_token", "eos_token", "bos_token", "unk_token"}
-    tokenizer = byte_tokenizer(extra_special_tokens={name: f"<{name}>" for name in sorted(names)})
+    by_name = {name: f"<{name}>" for name in sorted(names)}
+    tokenizer = byte_tokenizer(extra_special_tokens=dict(by_name))
     tokenizer.add_tokens(sorted({*spelled, "<|vision_start|>", "<|vision_end|>"}), special_tokens=True)
-    return tokenizer
+    return tokenizer, by_name
 
 
 def _config_values(config: PreTrainedConfig) -> dict:
     """Return the settings of the model and of its tower that a processor may have too."""
-    values = vars(getattr(config, "vision_config", config)) | vars(config)
+    values = vars(getattr(config, "vision_config", None) or config) | vars(config)
     shared = r"\w*patch_size|\w*merge_size|vision_feature_select_strategy|image_grid_pinpoints|pooling_kernel_size"
     values = {name: value for name, value in values.items() if re.fullmatch(shared, name) and value is not None}
     return values | ({"merge_size": values["spatial_merge_size"]} if "spatial_merge_size" in values else {})
@@ -107,6 +109,7 @@ def _image_settings(default: object, config: PreTrainedConfig) -> dict:
         name: value for name, value in _config_values(config).items() if type(defaults.get(name)) is type(value)
     }
     side = getattr(getattr(config, "vision_config", None), "image_size", None)
+    side = side[0] if isinstance(side, list | tuple) else side
     for name in ("size", "crop_size", "max_image_size", "pad_size"):
         size = defaults.get(name)
         if isinstance(size, dict) and size.keys() == {"shortest_edge", "longest_edge"} and size["longest_edge"] > 10**4:

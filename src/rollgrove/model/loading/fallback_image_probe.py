@@ -54,7 +54,7 @@ def probe_fallback_images(stock: FallbackPolicy, decoding: Decoding, processor: 
 def _own_forward_pass(policy: FallbackPolicy, processor: ImageProcessor) -> tuple[list[int], PromptImages, Tensor]:
     """Return a prompt with two images, and the logits [vocabulary] that plain transformers gives for its next token."""
     files = [_noise_image(size) for size in _EXAMPLE_SIZES]
-    text = f"Look at {processor.marker}{processor.marker} and tell"
+    text = f"Look at {processor.marker} or {processor.marker} and tell"
     prompt, images = processor.encode(text, files)
     inputs = processor(text, [file.open() for file in files])
     on_device = {name: copied_to(value, policy.device) for name, value in inputs.items()}
