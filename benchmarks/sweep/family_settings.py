@@ -5,6 +5,7 @@ Most are needed because the default config leaves out a value that every publish
 
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 _GLM_TEXT = {"text_config": {"rope_parameters": _ROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}}}
+_QWEN_TEXT = {"text_config": {"rope_parameters": _ROPE | {"mrope_section": [4, 2, 2]}}}
 _COMPASS = {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [2, 2, 4]}}}
 _DOTS3 = {"kv_lora_rank": 16, "per_layer_config": {}}
 _INDEXER = {
@@ -25,8 +26,6 @@ _GEMMA4_TOWER = {
     "pooling_kernel_size": 1,
     "position_embedding_size": 128,
 }
-# A narrow image must keep enough patches to merge.
-_PIXTRAL = {"vision_config": {"image_size": 168}}
 
 FAMILY_SETTINGS: dict[str, dict] = {
     "apertus1p5": {"audio_config": {"codebook_dim": 64}, "image_token_offset": 300, "audio_token_offset": 364},
@@ -53,11 +52,12 @@ FAMILY_SETTINGS: dict[str, dict] = {
     "internvl": {"vision_config": {"image_size": [56, 56]}},
     "kolibri1_1": {"kv_source_layers": None, "index_layers": None, "index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
-    "lighton_ocr": _PIXTRAL,
+    "lighton_ocr": {"vision_config": {"image_size": 168}},  # a narrow image must keep enough patches to merge
     "mamba2": {"num_heads": 8},
     # With its large factor on the tied embeddings, a random model only repeats its last token.
     "minicpm3": {"scale_emb": 1, "dim_model_base": 32},
-    "mistral3": _PIXTRAL,
+    "qwen2_5_vl": _QWEN_TEXT,
+    "qwen2_vl": _QWEN_TEXT,
     "qwen4_exp": {"text_config": _INDEXER},
     "qwen4_exp_text": _INDEXER,
     "step3p7": {"text_config": {"sliding_window": 8}},
