@@ -5,6 +5,7 @@ import io
 import os
 import threading
 import time
+import unicodedata
 import urllib.parse
 import urllib.request
 from collections.abc import Mapping
@@ -154,9 +155,11 @@ def has_source(mapping: Mapping[str, Any]) -> bool:
 def _find_file(address: str, folder: Path, name: str) -> Path:
     if address.startswith("file://"):
         address = urllib.request.url2pathname(address.removeprefix("file://"))
-    # verl and TRL start a relative path at the working directory. A file from Windows has backslashes.
+    # verl and TRL start a relative path at the working directory.
     folders = list(dict.fromkeys([folder.absolute(), Path.cwd()]))
-    for spelling in (address, address.replace("\\", "/")):
+    # Windows writes backslashes, and macOS writes an accent as a character of its own.
+    with_slashes = address.replace("\\", "/")
+    for spelling in (address, *(unicodedata.normalize(form, with_slashes) for form in ("NFC", "NFD"))):
         for base in folders:
             path = base / os.path.expanduser(spelling)
             if os.path.isfile(path):

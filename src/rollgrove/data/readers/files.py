@@ -142,6 +142,7 @@ def _read_parquet(path: Path) -> Iterator[SourceRow]:
             rows = (row for batch in _parquet_batches(file) for row in _batch_to_rows(batch))
             for number, row in enumerate(rows, 1):
                 yield checked_row(RowLocation(str(path), "row", number), row, number / total)
+        pyarrow.default_memory_pool().release_unused()  # One page of a column of images can take hundreds of MB.
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is damaged or incomplete. ({error_summary(error)})") from None
 

@@ -57,7 +57,8 @@ def test_every_form_of_one_image_gives_the_same_prompt(folder):
     lazily_opened = Image.open(path)
     values = [str(path), path, "set/pics/red.png", "set\\pics\\red.png", path.as_uri(), RED, uri(RED), pil(RED)]
     values += [base64.b64encode(RED).decode(), np.array(pil(RED)), lazily_opened, [RED], {"image": str(path)}]
-    values += [{"bytes": RED, "path": "only-a-name.png"}, {"bytes": None, "path": str(path)}]
+    (folder / "ros\u00e9.png").write_bytes(RED)
+    values += ["set/rose\u0301.png", {"bytes": RED, "path": "only-a-name.png"}, {"bytes": None, "path": str(path)}]
     parts = [IMAGE | {"image": pil(RED)}, IMAGE | {"url": uri(RED)}, IMAGE | {"path": str(path), "text": None}]
     parts += [{"type": "image_url", "image_url": {"url": uri(RED), "detail": "low"}}]
     rows = [row(image=value) for value in values] + [row([user(part, text("What?"))]) for part in parts]
