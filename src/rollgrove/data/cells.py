@@ -133,6 +133,9 @@ def _describe_unusable_content(content: Any) -> str:
             "has an image in a message. Only text is supported here. Images need a vision-language model, must come "
             "from the data, and are turned off by data.image_column=false."
         )
+    if parts:
+        part = next(part for part in parts if not _is_text_part(part))
+        return f"has the content part {excerpt(part, 80)}, which has no text. Only text and images are supported."
     return f"has a message whose content is {excerpt(content, 80)}. Only text is supported."
 
 

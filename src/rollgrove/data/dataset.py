@@ -18,7 +18,7 @@ from rollgrove.types import Demonstration, Prompt
 from rollgrove.utils.images import ImageFile
 
 # An ordinary pickle of an image has the bytes of its file.
-_IMAGES_BY_PATH = {ImageFile: lambda file: (ImageFile, (file.digest, file.size, file.source))}
+_IMAGES_BY_PATH: dict[type, Any] = {ImageFile: lambda file: (ImageFile, (file.digest, file.size, file.source))}
 
 
 class TemplateDates(NamedTuple):
