@@ -195,7 +195,7 @@ def load_inputs(
         notices.update(dict.fromkeys(adapter.notices if training else ()))
 
     earlier_runs = find_earlier_runs(config, run)
-    images = RunImages(model_source, earlier_runs, resumes=run is None)
+    images = RunImages(model_source, earlier_runs, resumes=training and run is None)
     tasks = []
     for loader in loaders:
         with naming_task(loader.name):
