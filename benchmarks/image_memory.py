@@ -1,6 +1,6 @@
 """The memory that reading a Parquet file with embedded images takes, for a growing number of images.
 
-    python benchmarks/image_memory.py --images 200 2000
+    python benchmarks/image_memory.py --images 3000 12000
 
 Each size is read in a new process, as `rollgrove plan` reads it. The file has one row group, which is the worst case.
 """
@@ -20,9 +20,7 @@ import pyarrow
 import pyarrow.parquet
 from PIL import Image
 
-_SIDE = 256
-# Parquet is read a page at a time. By default, pyarrow puts at least 1,024 values into a page, however large they are.
-_IMAGES_PER_PAGE = 16
+_SIDE = 128
 
 
 def write_rows(path: Path, num_images: int) -> None:
@@ -32,7 +30,7 @@ def write_rows(path: Path, num_images: int) -> None:
         encoded = io.BytesIO()
         Image.fromarray(random.integers(256, size=(_SIDE, _SIDE, 3), dtype=np.uint8)).save(encoded, "BMP")
         rows.append({"prompt": "What is it?", "answer": "noise", "image": {"bytes": encoded.getvalue(), "path": None}})
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path, write_batch_size=_IMAGES_PER_PAGE)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
 
 
 def measure(model: str, warm_up: Path, path: Path) -> tuple[int, int]:
@@ -65,7 +63,7 @@ def measure(model: str, warm_up: Path, path: Path) -> tuple[int, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    parser.add_argument("--images", type=int, nargs="+", default=[200, 2000])
+    parser.add_argument("--images", type=int, nargs="+", default=[3000, 12000])
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as name:

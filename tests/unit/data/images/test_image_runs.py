@@ -201,7 +201,7 @@ def test_a_run_resumes_with_its_images_and_its_samples_train_sft(project):
     with pytest.raises(InputError, match="with which it was sampled"):
         load("run", "smolvlm", model__processor_kwargs={"do_image_splitting": False}, **SFT)
     (project.path / "red.png").write_bytes(noise_png(77))
-    with pytest.raises(InputError, match="data.train has other rows"):
+    with pytest.raises(InputError, match="has other rows"):
         project.train(*settings, "train.steps=3", data=rows, reward=width)
 
 
