@@ -16,10 +16,12 @@ from rollgrove.errors import RunError
 from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.model.weights import WeightSource
 from rollgrove.rollout.pool import call_live_workers
+from rollgrove.rollout.vllm.adapter_check import AdapterCheck
 from rollgrove.rollout.vllm.client import VllmServer
+from rollgrove.rollout.vllm.images import ImageRequests
 from rollgrove.rollout.vllm.launch import VllmLauncher
 from rollgrove.rollout.vllm.transport import WeightTransport
-from rollgrove.rollout.vllm.verify import WeightSyncCheck
+from rollgrove.rollout.vllm.verify import CheckSequence, WeightSyncCheck
 
 # vLLM compiles a model before it serves it, which takes long for a large one.
 _START_TIMEOUT_SECONDS = 1800
@@ -38,16 +40,21 @@ class VllmBackend:
     transport: WeightTransport
     learner: WeightSource
     detokenizer: Detokenizer
-    sync_check_tokens: Sequence[int]
+    check_sequence: CheckSequence
     """The token sequence on which each server's log-probs are compared with the learner's after a weight sync."""
     gap_limits: tuple[float, float]
     """The mean log-prob difference that is always accepted in that comparison, and the largest that ever is."""
+    image_requests: ImageRequests | None = None
+    """None in a run without images."""
+    adapter_check: AdapterCheck | None = None
+    """None without LoRA."""
 
     _starting_model_task: asyncio.Future[Path] | None = None
     _started_before: set[int] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self._sync_checks: dict[VllmServer, WeightSyncCheck] = defaultdict(lambda: WeightSyncCheck(*self.gap_limits))
+        self._adapter_check_lock = asyncio.Lock()
         _raise_open_file_limit()
 
     async def start(self, index: int) -> VllmServer:
@@ -68,7 +75,7 @@ class VllmBackend:
             start_timeout = max(_START_TIMEOUT_SECONDS, timeout)
 
         server = VllmServer(
-            url, self.detokenizer, timeout, process, on_gpu=self.on_gpus, sleep_mode=self.launcher.sleep_mode
+            url, self.detokenizer, timeout, process, on_gpu=self.on_gpus, sleep_mode=self.launcher.sleep_mode, image_requests=self.image_requests,
         )
         try:
             await server.connect(start_timeout)
@@ -83,18 +90,28 @@ class VllmBackend:
     async def sync_weights(self, workers: Sequence[VllmServer], version: int) -> None:
         """Pause the servers, load the learner's weights into them, and verify their log-probs."""
         # This forward pass comes first. A colocated server is still asleep, so the learner has the GPU's memory.
-        learner_logprobs = await self.learner.sequence_logprobs(self.sync_check_tokens)
+        sequence = self.check_sequence
+        all_logprobs = await self.learner.sequence_logprobs(sequence.tokens, sequence.images)
+        learner_logprobs = all_logprobs[sequence.first_scored - 1 :]
         await self.transport.prepare()
 
         async def resume_and_verify(server: VllmServer) -> None:
-            await server.post("/resume")
-            server_logprobs = await server.sequence_logprobs(self.sync_check_tokens)
+            await server.resume()
+            await self._check_adapter_once(server)
+            server_logprobs = await server.sequence_logprobs(sequence)
             self._sync_checks[server].verify(server.name, version, server_logprobs, learner_logprobs)
             server.accept_requests(version)
 
         await call_live_workers(workers, VllmServer.pause)
         await call_live_workers(workers, self.transport.deliver)
         await call_live_workers(workers, resume_and_verify)
+
+    async def _check_adapter_once(self, server: VllmServer) -> None:
+        """Run the adapter check on the first server that is ready. All servers have the same model and flags."""
+        async with self._adapter_check_lock:
+            if self.adapter_check:
+                await self.adapter_check.verify(server)
+                self.adapter_check = None
 
 
 def _raise_open_file_limit() -> None:

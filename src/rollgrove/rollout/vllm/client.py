@@ -20,7 +20,10 @@ from rollgrove.errors import RunError, WorkerLost
 from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.rollout.requests import RequestState, SampleState
 from rollgrove.rollout.vllm.connection import VllmConnection
+from rollgrove.rollout.vllm.images import IMAGE_ROUTE, ImageRequests, as_completion_choices, describe_difference
+from rollgrove.rollout.vllm.verify import CheckSequence
 from rollgrove.types import GenerationRequest, Trajectory
+from rollgrove.utils.images import PromptImages
 from rollgrove.utils.supervisor import ManagedProcess
 from rollgrove.utils.text import excerpt
 
@@ -60,12 +63,14 @@ class VllmServer:
         *,
         on_gpu: bool,
         sleep_mode: bool,
+        image_requests: ImageRequests | None = None,
     ) -> None:
         """Create the client. With `sleep_mode`, the server shares the learner's GPU and sleeps during training."""
         self._connection = VllmConnection(url, timeout, process, self._is_generating)
         self._detokenizer = detokenizer
         self._on_gpu = on_gpu
         self._sleep_mode = sleep_mode
+        self._image_requests = image_requests
 
         self.name = self._connection.name
         self.tokens_generated = 0
@@ -107,7 +112,7 @@ class VllmServer:
         # vLLM doesn't tell which weights sampled a token, so all tokens get the version at the request's start.
         version = self._version
         samples = RequestState(request, self._detokenizer).samples
-        choices = await self._complete(self._completion_body(request))
+        choices = await self._complete(self._completion_body(request), request.images)
         with self._parsing(choices):
             ordered_choices = sorted(choices, key=lambda choice: choice["index"])
             for sample, choice in zip(samples, ordered_choices, strict=True):
@@ -116,18 +121,20 @@ class VllmServer:
         self.tokens_generated += sum(len(sample.trajectory.tokens) for sample in samples)
         return [sample.trajectory for sample in samples]
 
-    async def sequence_logprobs(self, tokens: Sequence[int]) -> list[float]:
-        """Return the log-probs of `tokens[1:]` at temperature 1."""
+    async def sequence_logprobs(self, sequence: CheckSequence, model: str | None = None) -> list[float]:
+        """Return the log-probs of the scored tokens at temperature 1. `model` may name another adapter."""
         body = {
-            "prompt": list(tokens),
+            "model": model or self.model,
+            "prompt": list(sequence.tokens),
             "max_tokens": 1,
             "prompt_logprobs": 0,
             "priority": self._high_priority,
             "cache_salt": _new_cache_salt(),  # so that no cached KV is used
         }
-        choices = await self._test_request(body)
+        choices = await self._test_request(body, sequence.images)
+        start = sequence.first_scored
         with self._parsing(choices):
-            entries = zip(tokens[1:], choices[0]["prompt_logprobs"][1:], strict=True)
+            entries = zip(sequence.tokens[start:], choices[0]["prompt_logprobs"][start:], strict=True)
             return [float(entry[str(token)]["logprob"]) for token, entry in entries]
 
     async def release_memory(self) -> None:
@@ -144,6 +151,13 @@ class VllmServer:
         self._accepting_requests.clear()
         await self._wake_up()
         await self.post("/pause", params={"mode": "keep", "clear_cache": "false"})
+
+    async def resume(self) -> None:
+        """Resume generation after a weight sync."""
+        if self._image_requests:
+            # A reload drops the vision tower's outputs, but vLLM's scheduler would still count on them, and crash.
+            await self.post("/reset_encoder_cache")
+        await self.post("/resume")
 
     def accept_requests(self, version: int) -> None:
         """Let the waiting requests through after a weight sync, and label their tokens with `version`."""
@@ -256,16 +270,18 @@ class VllmServer:
             )
         sample.finish("stop")
 
-    async def _test_request(self, body: dict[str, Any]) -> Any:
+    async def _test_request(self, body: dict[str, Any], images: PromptImages = ()) -> Any:
         """Send a one-token completion request that tests the server, and return the response's choices."""
-        return await self._connection.with_timeout("a test request", self._complete(body))
+        return await self._connection.with_timeout("a test request", self._complete(body, images))
 
-    async def _complete(self, body: dict[str, Any]) -> Any:
+    async def _complete(self, body: dict[str, Any], images: PromptImages) -> Any:
         """Send a completion request, and return the response's choices."""
         body = {"model": self.model, **_COMPLETION_DEFAULTS, **body}
         self._running_requests += 1
         self._idle.clear()
         try:
+            if images:
+                return await self._complete_with_images(body, images)
             response = await self._connection.request("POST", "/v1/completions", json=body)
         finally:
             self._running_requests -= 1
@@ -273,6 +289,17 @@ class VllmServer:
                 self._idle.set()
         with self._parsing(response):
             return response["choices"]
+
+    async def _complete_with_images(self, body: dict[str, Any], images: PromptImages) -> Any:
+        assert self._image_requests is not None
+        response = await self._connection.request(
+            "POST", IMAGE_ROUTE, json=await self._image_requests.body(body, images)
+        )
+        with self._parsing(response):
+            server_tokens = response["prompt_token_ids"]
+            if server_tokens != body["prompt"]:
+                raise RunError(f"{self.name} {describe_difference(server_tokens, body['prompt'], images)}")
+            return as_completion_choices(response)
 
     @contextlib.contextmanager
     def _parsing(self, response: object) -> Iterator[None]:

@@ -1,14 +1,16 @@
 """Launching vLLM servers on this machine, and checking the vLLM settings before a run starts."""
 
+import json
 import logging
 import os
 import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import httpx
 import torch
@@ -16,6 +18,7 @@ import torch
 from rollgrove.config.cluster import VllmConfig
 from rollgrove.errors import InputError
 from rollgrove.rollout.vllm.connection import client_options
+from rollgrove.rollout.vllm.images import IMAGE_ROUTE
 from rollgrove.utils.supervisor import LOOPBACK_INTERFACE, ManagedProcess
 from rollgrove.utils.text import error_summary, excerpt
 
@@ -34,6 +37,7 @@ _REQUIRED_ENVIRONMENT = {
 _CPU_DEFAULT_ENVIRONMENT = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 # The values that vLLM accepts for --max-lora-rank.
 _SUPPORTED_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_ROUTE_IS_OFF = (httpx.codes.FORBIDDEN, httpx.codes.NOT_FOUND)
 # The flags that vllm.args must not contain, each with what the user should set instead.
 _RESERVED_FLAGS = {
     "--host": "vllm.urls",
@@ -46,6 +50,7 @@ _RESERVED_FLAGS = {
     "--model": "model.path",
     "--seed": "seed",
     "--dtype": "model.precision",
+    "--mm-processor-kwargs": "model.processor_kwargs",
     # The server writes its command line to its log, so secrets must not be there.
     "--api-key": "the environment variable VLLM_API_KEY",
     "--hf-token": "the environment variable HF_TOKEN",
@@ -67,6 +72,9 @@ class VllmLauncher:
     lora_limits: tuple[int, int] | None = None
     """The largest LoRA rank, and the number of adapters that can be in use at once. None without LoRA."""
     trust_remote_code: bool = False
+    has_vision_tower: bool = False
+    processor_kwargs: Mapping[str, Any] | None = None
+    """The settings of the model's processor for images. None in a run without images."""
 
     @property
     def sleep_mode(self) -> bool:
@@ -106,7 +114,16 @@ class VllmLauncher:
             flags += [f"--max-lora-rank={max_rank}", f"--max-loras={max_loras}", "--enable-lora"]
         if self.trust_remote_code:
             flags.append("--trust-remote-code")
-        return [*flags, *self.config.args]
+        return [*flags, *self._image_flags(), *self.config.args]
+
+    def _image_flags(self) -> list[str]:
+        if self.processor_kwargs is None:  # vLLM then neither loads the towers nor keeps memory for their outputs.
+            return ["--language-model-only"] if self.has_vision_tower else []
+        return [
+            "--enable-scale-out",  # enables IMAGE_ROUTE
+            f"--mm-processor-kwargs={json.dumps(dict(self.processor_kwargs))}",
+            f"--limit-mm-per-prompt={json.dumps({'video': 0, 'audio': 0})}",
+        ]
 
     def _environment(self, index: int, python: str) -> dict[str, str]:
         """Return this process's environment, with the variables that server `index` needs."""
@@ -139,20 +156,20 @@ def find_python(config: VllmConfig) -> str:
     return str(Path(executable).absolute())
 
 
-def check_vllm(config: VllmConfig, context: int, *, lora: bool) -> None:
+def check_vllm(config: VllmConfig, context: int, *, lora: bool, images: bool = False) -> None:
     """Raise `InputError` if the run can't use vLLM as configured. `context` is its longest sequence, in tokens."""
     check_extra_flags(config.args)
     if config.urls:
         for url in config.urls:
-            _check_running_server(url, context, lora)
+            _check_running_server(url, context, lora, images)
     else:
         _check_installation(find_python(config))
 
 
 def check_extra_flags(arguments: Sequence[str]) -> None:
     for argument in arguments:
-        # vLLM also accepts underscores in a flag's name.
-        flag = argument.partition("=")[0].partition(" ")[0].replace("_", "-")
+        # vLLM also accepts underscores in a flag's name, and --flag.key for one entry of a JSON value.
+        flag = argument.partition("=")[0].partition(" ")[0].partition(".")[0].replace("_", "-")
         if flag in _RESERVED_FLAGS:
             raise InputError(f"vllm.args has {flag}, which is set in another way. Use {_RESERVED_FLAGS[flag]}.")
 
@@ -167,13 +184,14 @@ def _check_installation(python: str) -> None:
         )
 
 
-def _check_running_server(url: str, longest_sequence: int, lora: bool) -> None:
+def _check_running_server(url: str, longest_sequence: int, lora: bool, images: bool) -> None:
     try:
         with httpx.Client(**client_options(url), timeout=10) as http:
             model = http.get("/v1/models").raise_for_status().json()["data"][0]
             max_model_len = model.get("max_model_len") or longest_sequence
             is_in_dev_mode = http.get("/is_paused").is_success
             lacks_lora_route = lora and http.get("/v1/load_lora_adapter").status_code == httpx.codes.NOT_FOUND
+            lacks_image_route = images and http.post(IMAGE_ROUTE, json={}).status_code in _ROUTE_IS_OFF
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(
             f"vllm.urls has {excerpt(url)}, where no vLLM server answers ({error_summary(error)}). Start it first. "
@@ -189,6 +207,11 @@ def _check_running_server(url: str, longest_sequence: int, lora: bool) -> None:
         raise InputError(
             f"vllm.urls has {url}, but that server does not accept LoRA adapters. Start it with "
             "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora and a large enough --max-lora-rank."
+        )
+    if lacks_image_route:
+        raise InputError(
+            f"vllm.urls has {url}, but that server does not accept token ids with images. Start it with "
+            "--enable-scale-out."
         )
     if max_model_len < longest_sequence:
         raise InputError(

@@ -3,18 +3,50 @@
 A weight sync loads the weights of the learner (the training side) into a server.
 """
 
+import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from rollgrove.errors import RunError
+from rollgrove.types import Prompt
+from rollgrove.utils.images import PromptImages
 
+# The number of tokens whose log-probs are compared.
+_CHECK_TOKENS = 48
 # The smallest mean log-prob difference that is treated as rounding noise.
 _MIN_NOISE = 1e-6
 # A difference of this many times the noise can't be explained by rounding.
 _SIGNIFICANCE_FACTOR = 10
 # A server has followed a change of the learner's log-probs if its gap is at most this fraction of the change.
 _MAX_GAP_FRACTION = 0.25
+
+
+@dataclass(frozen=True)
+class CheckSequence:
+    """The tokens that the learner and the servers score after each sync."""
+
+    tokens: Sequence[int]
+    images: PromptImages = ()
+
+    @classmethod
+    def from_prompt(cls, prompt: Prompt, longest_sequence: int) -> Self:
+        """Return the prompt up to the end of its images, and then its text, repeated or cut to the needed length."""
+        start = _end_of(prompt.images)
+        length = max(2, min(start + _CHECK_TOKENS, longest_sequence - 1))
+        text = itertools.islice(itertools.cycle(prompt.tokens[start:]), length - start)
+        return cls([*prompt.tokens[:start], *text], prompt.images)
+
+    @property
+    def first_scored(self) -> int:
+        """The position of the first token whose log-prob is compared. No model is trained to predict placeholders."""
+        return max(1, _end_of(self.images))
+
+
+def _end_of(images: PromptImages) -> int:
+    return images[-1].spans[-1].stop if images else 0
 
 
 class WeightSyncCheck:
