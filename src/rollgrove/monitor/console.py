@@ -14,6 +14,7 @@ from rich.live import Live
 from rich.text import Text
 
 from rollgrove.monitor.best_summary import describe_best
+from rollgrove.monitor.image_names import describe_images
 from rollgrove.types import Group
 from rollgrove.utils.text import escape_control_characters, excerpt, pluralize, print_text
 
@@ -211,7 +212,9 @@ def _format_example(group: Group) -> str:
     transcript = " -> ".join(excerpt(turn["content"], 140) for turn in turns[:_MAX_TURNS_IN_EXAMPLE])
     if len(turns) > _MAX_TURNS_IN_EXAMPLE:
         transcript += " -> ..."
-    line = f"  {excerpt(group.prompt.text, 70)} -> {transcript}"
+    images = trajectory.images(group.prompt)
+    names = f" [{describe_images(images)}]" if images else ""
+    line = f"  {excerpt(group.prompt.text, 70)}{names} -> {transcript}"
     score = group.scores[0]
     if score.reward is not None:
         return f"{line} (reward {score.reward:g})"

@@ -11,8 +11,10 @@ from rollgrove.config import Config
 from rollgrove.errors import InputError, RunError
 from rollgrove.monitor.best_summary import summarise_best
 from rollgrove.monitor.console import Console
+from rollgrove.monitor.report.groups import read_samples
 from rollgrove.monitor.report.page import remove_report, write_report
 from rollgrove.monitor.summary import EarlyEnd, summarise_run
+from rollgrove.monitor.thumbnails import save_thumbnails
 from rollgrove.monitor.trackers.relay import Trackers
 from rollgrove.runs.best import read_intact_best
 from rollgrove.runs.folder import Checkpoint, RunFolder
@@ -21,9 +23,11 @@ from rollgrove.runs.prompt_scores import PromptScores, prompt_scores_path, write
 from rollgrove.runs.samples import DecodeFn
 from rollgrove.runs.stage import read_stage
 from rollgrove.types import Group, Metrics
+from rollgrove.utils.images import ImageFile
 from rollgrove.utils.logs import LogFile, log_phase
 from rollgrove.utils.redaction import Redactor, without_credentials
 from rollgrove.utils.runtime import StopRequested
+from rollgrove.utils.saved_images import saved_digests
 from rollgrove.utils.text import error_summary
 
 logger = logging.getLogger(__name__)
@@ -133,7 +137,21 @@ class RunLogger:
     def log_samples(self, kind: str, step: int, groups: Sequence[Group]) -> None:
         """Save a step's samples. `kind` is the name of their folder: `rollouts` or `eval`."""
         self._folder.log_samples(kind, step, groups, self._config.log.rollout_mb, self._decode)
+        self._save_thumbnails(kind, step, groups)
         self._example_groups = groups[:3]
+
+    def _save_thumbnails(self, kind: str, step: int, groups: Sequence[Group]) -> None:
+        """Save the thumbnails of those groups that `log.rollout_mb` has let into the step's file."""
+        images: dict[str, ImageFile] = {}
+        for group in groups:
+            for trajectory in group.trajectories:
+                for branch in trajectory.branches:
+                    images |= {image.file.digest: image.file for image in branch.images(group.prompt)}
+        if not images:
+            return
+        lines = read_samples(self._folder.samples_path(kind, step))
+        saved = {digest for line in lines if line for digest in saved_digests(line)}
+        save_thumbnails(self._folder.path, (image for digest, image in images.items() if digest in saved))
 
     def log_prompt_scores(self, step: int, scores: PromptScores) -> None:
         write_prompt_scores(prompt_scores_path(self._folder.path, step), scores)

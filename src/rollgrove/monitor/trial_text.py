@@ -7,7 +7,9 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rollgrove.monitor.image_names import describe_image
 from rollgrove.types import JsonRecord
+from rollgrove.utils.saved_images import saved_images
 from rollgrove.utils.text import LabelledLines, excerpt, format_labelled_lines, pluralize
 
 _RENDERED_PROMPT_CHARACTERS = 4000
@@ -31,6 +33,7 @@ def describe_demonstrations(rows: Sequence[JsonRecord]) -> str:
         for number, spans in enumerate(row["sequences"], 1):
             part = f", sequence {number} of {len(row['sequences'])}" if len(row["sequences"]) > 1 else ""
             lines.append(f"Row {row['row_index']}{_of_task(row['task'])}{part}")
+            lines += _image_lines(row)
             for span in spans:
                 label = "trained" if span["trained"] else "context"
                 lines.append(f"  {label} {span['length']:>6,}  {excerpt(span['text'], _COMPLETION_CHARACTERS)}")
@@ -46,19 +49,28 @@ def _describe_groups_of_task(task: str | None, groups: Sequence[JsonRecord]) -> 
     if len(prompt) > _RENDERED_PROMPT_CHARACTERS:
         half = _RENDERED_PROMPT_CHARACTERS // 2
         prompt = f"{prompt[:half]}\n[{len(prompt) - 2 * half:,} characters left out; --json has all]\n{prompt[-half:]}"
+    placeholders = ", with each run of image tokens shown as one" if groups[0].get("images") else ""
     lines = [
-        f"The first prompt{_of_task(task)}, as the model reads it:",
+        f"The first prompt{_of_task(task)}, as the model reads it{placeholders}:",
         *(f"  | {line}" for line in prompt.split("\n")),
     ]
     for number, group in enumerate(groups, 1):
         signal = "signal" if group["has_signal"] else "no signal"
         lines += ["", f"Group {number} (row {group['row_index']}, {signal}): {excerpt(group['prompt'])}"]
+        lines += _image_lines(group)
         lines += _answer_lines(group)
         for sample in group["samples"]:
             lines += _sample_lines(sample)
         if "greedy" in group:
             lines += ["  the greedy completion, which is the baseline:", *_sample_lines(group["greedy"])]
     return "\n".join(lines) + "\n"
+
+
+def _image_lines(record: JsonRecord) -> list[str]:
+    return [
+        f"  image {describe_image(image)}, as {pluralize(len(image.positions), 'token')}"
+        for image in saved_images(record)
+    ]
 
 
 def _answer_lines(group: JsonRecord) -> list[str]:

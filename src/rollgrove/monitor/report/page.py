@@ -18,7 +18,9 @@ from rollgrove.monitor.report.changes import changes_content
 from rollgrove.monitor.report.content import run_content
 from rollgrove.monitor.report.differences import find_differences
 from rollgrove.monitor.report.encoding import embedded_size, to_script_json
+from rollgrove.monitor.report.images import select_thumbnails
 from rollgrove.monitor.report.reported_run import open_run
+from rollgrove.monitor.thumbnails import THUMBNAILS_FOLDER
 from rollgrove.runs import files
 
 _PACKAGE_FOLDER = Path(__file__).parent
@@ -27,6 +29,7 @@ _SCRIPTS = (
     "uplot/uPlot.iife.min.js",
     "web/dom.js",
     "web/view.js",
+    "web/images.js",
     "web/tasks.js",
     "web/branches.js",
     "web/overview.js",
@@ -52,6 +55,8 @@ _HEADER_BYTES = 400
 _MAX_CONTENT_BYTES = 16e6
 # "What was learned and lost" may use this fraction. The runs share what it leaves.
 _CHANGES_FRACTION = 0.35
+# If a run has images, this fraction is set aside for thumbnails first.
+_THUMBNAILS_FRACTION = 0.4
 
 
 def write_report(runs: Sequence[Path], output: Path, *, verify_checkpoints: bool = True) -> None:
@@ -60,17 +65,25 @@ def write_report(runs: Sequence[Path], output: Path, *, verify_checkpoints: bool
     With `verify_checkpoints`, the checkpoint of a run that ended early is read, since it may be damaged or gone by now.
     """
     opened = [open_run(path) for path in runs]
-    changes = changes_content(opened, _MAX_CONTENT_BYTES * _CHANGES_FRACTION)
-    max_run_bytes = (_MAX_CONTENT_BYTES - embedded_size(changes)) / len(runs)
+    has_images = any((path / THUMBNAILS_FOLDER).is_dir() for path in runs)
+    max_thumbnail_bytes = _MAX_CONTENT_BYTES * _THUMBNAILS_FRACTION if has_images else 0
+    max_bytes = _MAX_CONTENT_BYTES - max_thumbnail_bytes
+    changes = changes_content(opened, max_bytes * _CHANGES_FRACTION)
+    max_run_bytes = (max_bytes - embedded_size(changes)) / len(runs)
     contents = [run_content(run, opened, max_run_bytes, verify_checkpoints) for run in opened]
-    differences = find_differences([run.folder for run in opened]) if len(runs) > 1 else None
-    written = time.strftime("%Y-%m-%d %H:%M %Z")
+    content = {
+        "written": time.strftime("%Y-%m-%d %H:%M %Z"),
+        "runs": contents,
+        "differences": find_differences([run.folder for run in opened]) if len(runs) > 1 else None,
+        "changes": changes,
+        "thumbnails": select_thumbnails(runs, contents, changes, max_thumbnail_bytes) if has_images else {},
+    }
     script = _read_assets(_SCRIPTS)
     page = Template(_read_assets(["web/page.html"])).substitute(
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         style=_read_assets(_STYLES),
         script=script,
-        content=to_script_json({"written": written, "runs": contents, "differences": differences, "changes": changes}),
+        content=to_script_json(content),
     )
 
     # Training writes a report too, and has no option for its place. So the advice is a whole command.

@@ -8,6 +8,7 @@ from typing import Any
 
 from rollgrove.monitor.plotted_metrics import is_number
 from rollgrove.monitor.report.encoding import display_number, display_text, embedded_size, exact_number
+from rollgrove.monitor.report.images import images_content
 from rollgrove.runs.samples import thinking_fields
 from rollgrove.runs.thinning import Candidate, prioritize
 from rollgrove.types import JsonRecord
@@ -51,15 +52,17 @@ def standalone_sample(records: Sequence[JsonRecord], index: int) -> dict[str, An
     """Return one whole sample of a group, to be shown without the others. Its `opening` also has the gold answer."""
     record = records[index]
     messages = _opening_content(record if "messages" in record else records[0], _WHOLE_TEXT)["messages"]
-    sample = _sample_content(record, index, _WHOLE_TEXT)
+    images = images_content(record, in_opening=True)
+    sample = _sample_content(records, index, _WHOLE_TEXT)
     forks = dicts_in(record, "forks")
     if forks:  # The question is in the first branch. The last one may begin with a summary.
-        sample["lastOpening"] = {"messages": messages}
+        sample["lastOpening"] = {"messages": messages, **images}
+        images = images_content(forks[0], in_opening=True)
         messages = _opening_content(forks[0], _WHOLE_TEXT)["messages"]
     # Under TTRL, `answer` is the majority vote.
     gold_answer = display_text(record.get("label", record.get("answer")), _MAX_ANSWER_CHARS)
     return sample | {
-        "opening": {"messages": messages, "answer": gold_answer},
+        "opening": {"messages": messages, "answer": gold_answer, **images},
         "dataset": display_text(record.get("dataset"), max_chars=80),
         "row": display_text(record.get("row_index"), max_chars=20),
     }
@@ -83,15 +86,19 @@ def _group_content(records: Sequence[JsonRecord], shown_indices: Sequence[int], 
         "size": len(records),
         "meanReward": display_number(statistics.fmean(rewards)) if rewards else None,
         "numFailed": sum(record.get("reward_error") is not None for record in records) or None,
-        "samples": [_sample_content(records[index], index, max_chars) for index in shown_indices],
+        "samples": [_sample_content(records, index, max_chars) for index in shown_indices],
     }
     return _without_none(group)
 
 
-def _sample_content(record: JsonRecord, index: int, max_chars: int) -> dict[str, Any]:
+def _sample_content(records: Sequence[JsonRecord], index: int, max_chars: int) -> dict[str, Any]:
+    record = records[index]
     turns = dicts_in(record, "turns")
     # A later sample has messages only if they differ from those of the first. So may those of each branch.
     has_own_opening = bool(dicts_in(record, "forks")) or (index > 0 and "messages" in record)
+    if images_content(record, in_opening=True) != images_content(records[0], in_opening=True):
+        has_own_opening = True  # Different images can have the same tokens.
+        record = {name: records[0].get(name) for name in ("messages", "rendered_prompt")} | record
     sample: dict[str, Any] = {
         "index": index,
         "reward": exact_number(record.get("reward")),
@@ -105,6 +112,7 @@ def _sample_content(record: JsonRecord, index: int, max_chars: int) -> dict[str,
         "vote": display_text(record.get("vote"), _MAX_SHORT_TEXT_CHARS),
         "error": display_text(record.get("reward_error"), max_chars),
         "fields": _reward_fields_content(record) or None,
+        **images_content(record, in_opening=False),
     }
     finds_thinking = is_version_1(record)
     if "turns" in record:
@@ -129,6 +137,7 @@ def _fork_content(record: JsonRecord, max_chars: int) -> dict[str, Any]:
         "opening": _opening_content(record, max_chars),
         "turns": [_message_content(turn, max_chars, finds_thinking=False) for turn in dicts_in(record, "turns")],
         "tokens": _length(record),
+        **images_content(record, in_opening=False),
     }
 
 
@@ -141,6 +150,7 @@ def _opening_content(record: JsonRecord, max_chars: int) -> dict[str, Any]:
     opening = {
         "messages": [_message_content(message, max_chars, finds_thinking=False) for message in messages],
         "rendered": display_text(rendered, max_chars),
+        **images_content(record, in_opening=True),
     }
     return _without_none(opening)
 

@@ -75,7 +75,13 @@ class VllmBackend:
             start_timeout = max(_START_TIMEOUT_SECONDS, timeout)
 
         server = VllmServer(
-            url, self.detokenizer, timeout, process, on_gpu=self.on_gpus, sleep_mode=self.launcher.sleep_mode, image_requests=self.image_requests,
+            url,
+            self.detokenizer,
+            timeout,
+            process,
+            on_gpu=self.on_gpus,
+            sleep_mode=self.launcher.sleep_mode,
+            image_requests=self.image_requests,
         )
         try:
             await server.connect(start_timeout)

@@ -103,7 +103,9 @@ def as_completion_choices(response: dict[str, Any]) -> list[dict[str, Any]]:
     choices = []
     for choice in response["choices"]:
         logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
-        choices.append(choice | {"logprobs": {"token_logprobs": logprobs}, "prompt_logprobs": response["prompt_logprobs"]})
+        choices.append(
+            choice | {"logprobs": {"token_logprobs": logprobs}, "prompt_logprobs": response["prompt_logprobs"]}
+        )
     return choices
 
 

@@ -33,12 +33,13 @@ function messageNode(message, filters) {
 }
 
 /** Return the messages before a completion. The rendered text adds what the chat template wrote, such as tools. */
-function openingNode({ messages, rendered }, filters) {
+function openingNode({ messages, rendered, images }, filters) {
   // A prompt that is too long is truncated after it is rendered, so only the rendered text shows the cut.
-  const isChanged = rendered != null && !rendered.includes(messages.at(-1).text.trim());
+  // The text for an image differs there too, so with images a cut can't be told from that.
+  const isChanged = rendered != null && !images && !rendered.includes(messages.at(-1).text.trim());
   const title = `The exact text that the model saw${isChanged ? ", in which the last message is cut or changed" : ""}`;
   const renderedNode = rendered != null && foldedText("details.rendered", title, rendered, {}, isChanged);
-  return el("div.opening", messages.map((message) => messageNode(message, filters)), renderedNode);
+  return el("div.opening", imagesNode(images), messages.map((message) => messageNode(message, filters)), renderedNode);
 }
 
 function sampleHeader(sample) {
@@ -81,8 +82,10 @@ function sampleFooter(sample, group) {
 const hasSeveralOpenings = (group) => group.samples.some((sample) => sample.opening);
 
 /** Return the nodes of a sample's completion, or of all turns of its episode. */
-const sampleBody = (sample, filters) =>
-  sample.turns?.map((turn) => messageNode(turn, filters)) ?? messageBody(sample.completion, filters);
+const sampleBody = (sample, filters) => [
+  sample.turns?.map((turn) => messageNode(turn, filters)) ?? messageBody(sample.completion, filters),
+  laterImagesNode(sample),
+];
 
 /** Return the earlier branches of an agent's episode, each folded unless it has the text that is searched for. */
 function forkNodes({ forks, lastOpening }, filters) {

@@ -10,7 +10,8 @@ function resultLabel({ numSamples, numGraded, numCorrect, meanReward }, isGraded
 function changeButton({ prompt, before, after, isGraded }) {
   const results = `${resultLabel(before, isGraded)} → ${resultLabel(after, isGraded)}`;
   const setName = changes.sets.length > 1 && el("small.set-name", after.examples[0].dataset);
-  return el("button.changed", el("span.question", prompt.preview), setName, el("b", results));
+  const preview = [previewImageNode(prompt.opening), el("span.question", prompt.preview)];
+  return el("button.changed", preview, setName, el("b", results));
 }
 
 /** Return how a prompt did on one side, and which of its samples is shown. Return null if the card says it all. */

@@ -2,7 +2,8 @@
 // All nodes are built with `el`, which turns a string into a text node. So text from a run is never parsed as HTML.
 
 // content.py defines the fields of each run, and changes.py those of `changes`.
-const { written, runs, differences, changes } = JSON.parse(document.getElementById("content").textContent);
+// `thumbnails` has JPEG files in base64, by the digests of their images.
+const { written, runs, differences, changes, thumbnails } = JSON.parse(document.getElementById("content").textContent);
 const isComparison = runs.length > 1;
 
 // Runs that have the same name are labelled with their paths.

@@ -23,7 +23,8 @@ const headingOfNewStep = (group, previous) => (group.savedStep === previous?.sav
 function groupButton(group) {
   const place = el("small.place", isComparison && runSwatch(group.run), stepLabel(group));
   const task = group.task != null && el("small.set-name", group.task);
-  return el("button.row", place, task, el("span.preview", group.preview), rewardSummary(group));
+  const preview = [previewImageNode(group.opening), el("span.preview", group.preview)];
+  return el("button.row", place, task, preview, rewardSummary(group));
 }
 
 function groupList(onSelect) {

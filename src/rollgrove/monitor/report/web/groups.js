@@ -38,7 +38,10 @@ const stepTitle = ({ run, kind, step }) =>
   `${kind === "training" ? "Step" : "Evaluation at step"} ${step}${stepRemark(run, step)}`;
 
 // Training and evaluation groups can be the same prompt, because TTRL evaluates on the rows that it trains on.
-const isSamePrompt = (a, b) => a.task === b.task && a.row === b.row && a.prompt === b.prompt;
+const isSamePrompt = (a, b) =>
+  a.task === b.task && a.row === b.row && a.prompt === b.prompt && hasSameImages(a, b);
+// An agent may send other images in each episode, but within one dataset the row number is enough.
+const hasSameImages = (a, b) => a.dataset === b.dataset || imageDigests(a.opening) === imageDigests(b.opening);
 
 /** Return how many of a step's groups the report has, such as "21 of 32 groups". */
 function groupCount({ groups: shown, numGroups, numSaved }) {
