@@ -16,6 +16,8 @@ translated:
   data.train_files: [~/data/rlhf/gsm8k/train.parquet, "`data.train`"]
   data.val_files: [~/data/rlhf/gsm8k/test.parquet, "`data.eval`"]
   data.prompt_key: [prompt, "`data.prompt_column`"]
+  data.image_key: [images, "`data.image_column`"]
+  data.mm_processor_kwargs.*: [null, "`model.processor_kwargs`"]
   data.reward_fn_key: [data_source, The dataset column that chooses the built-in reward function]
   data.suffix_prompt: [null, "`data.prompt_template`. The text is added to the last user message"]
   data.apply_chat_template_kwargs.*: [null, "`data.chat_template_kwargs`"]
@@ -36,10 +38,15 @@ translated:
   arr.model.lora_rank: [0, "`model.lora.rank`"]
   arr.model.lora_alpha: [16, "`model.lora.alpha`"]
   arr.model.target_modules: [all-linear, "`model.lora.targets`"]
+  arr.model.target_parameters: [null, "Added to `model.lora.targets`. It names the fused weights of experts"]
   arr.model.exclude_modules: [null, "May only name parts outside the decoder, such as `.*visual.*`"]
   arr.model.lora_adapter_path: [null, "`model.lora.adapter`"]
   arr.model.lora.rank: [0, "`model.lora.rank`, under Megatron"]
   arr.model.lora.alpha: [32, "`model.lora.alpha`, under Megatron"]
+  arr.actor.freeze_vision_tower: [false, "`model.train_vision`, which is its opposite, if the data has images"]
+  arr.model.lora.freeze_{vision_model,vision_projection}: [true, "`model.train_vision`, under Megatron's LoRA. The two must agree"]
+  arr.actor.{,megatron.,veomni.}router_replay.mode: [disabled, "`R2` and `R3` set `train.routing_replay`"]
+  arr.rollout.enable_rollout_routing_replay: [false, "Follows from `R3`"]
   arr.actor.fsdp_config.model_dtype: [fp32, "`model.export_dtype`. The weights are trained in fp32"]
   arr.actor.ppo_mini_batch_size: [256, "`train.prompts_per_update`"]
   arr.actor.ppo_epochs: [1, "`train.passes`"]
@@ -250,7 +257,7 @@ unsupported:
     arr.model.lora.exclude_modules: [[]]
     arr.model.lora.lora_A_init_method: [xavier, kaiming]
     arr.model.lora.lora_B_init_method: [zero]
-    arr.model.target_parameters: [null]
+    arr.model.lora.freeze_language_model: [true]
   rollout correction can only cap or mask importance weights, reject sequences, or use bypass mode with PPO's clipped loss:
     algorithm.rollout_correction.rollout_token_veto_threshold: [null]
     algorithm.rollout_correction.{rollout_is_batch_normalize,use_policy_gradient}: [false]
@@ -264,8 +271,7 @@ unsupported:
     arr.rollout.{quantization,quantization_config_file,engine_kwargs.{vllm,sglang}.quantization}: [null]
     arr.actor.megatron.override_transformer_config.{moe_aux_loss_coeff,moe_z_loss_coeff,hidden_dropout,attention_dropout}: [null, 0]
     arr.model.mtp.enable_train: [false]
-    arr.{actor,ref}.{,megatron.,veomni.}router_replay.mode: [disabled]
-    arr.rollout.enable_rollout_routing_replay: [false]
+    arr.ref.{,megatron.,veomni.}router_replay.mode: [disabled]
     arr.model.override_config.moe_config.freeze_moe_router: [false]
     arr.actor.load_weight: [true]
     trainer.default_hdfs_dir: [null]
@@ -273,8 +279,6 @@ unsupported:
     trainer.v1.trainer_mode: [sync]
   use --print-config, and give that config to rollgrove eval:
     trainer.val_only: [false]
-  a run resumes from its own folder:
-    trainer.resume_from_path: [null]
 
 placement:
   - "{arr.actor,arr.ref,critic,reward_model}.{megatron,veomni,torchtitan}.*"
@@ -291,7 +295,7 @@ placement:
   - arr.model.lora.{merge,dtype,a2a_experimental}
   - arr.rollout.{mode,nnodes,n_gpus_per_node,dtype,gpu_memory_utilization,standalone_gpu_memory_utilization,enforce_eager,cudagraph_capture_sizes,free_cache_engine,data_parallel_size,expert_parallel_size,pipeline_model_parallel_size,max_num_batched_tokens,max_num_seqs,enable_chunked_prefill,enable_prefix_caching,scheduling_policy,load_format,layered_summon,multi_stage_wake_up,full_determinism,skip_tokenizer_init,router_config_path,update_weights_bucket_megabytes,enable_sleep_mode,agent.num_workers}
   - arr.rollout.{engine_kwargs,checkpoint_engine,disaggregation,layer_name_map,server,mtp,qat}.*
-  - "{arr.hybrid_engine,{arr,critic,reward_model}.nccl_timeout,model_engine}"
+  - "{arr.hybrid_engine,{arr,critic,reward_model}.nccl_timeout,{,arr.actor.}model_engine}"
   - data.{use_shm,val_batch_size,dataloader_num_workers,filter_overlong_prompts_workers}
   - "{reward.,reward_model.,}sandbox_fusion.max_concurrent"
   - reward.{num_workers,reward_model.{enable_resource_pool,n_gpus_per_node,nnodes,rollout.*}}
@@ -319,9 +323,12 @@ ignored:
     - data.{return_raw_input_ids,return_raw_chat,return_full_prompt,validation_shuffle}
     - "{arr.ref.{optim.*,load_weight},reward_model.load_weight,critic.kl_ctrl.*,arr.rollout.do_vote}"
     - reward_model.{max_length,model.{input_tokenizer,override_config.*}}
-  prompts are text, and a row with anything else is refused:
-    - data.{image_key,video_key,audio_key,image_patch_size,return_multi_modal_inputs,mm_processor_kwargs.*}
-    - "{arr.actor.freeze_vision_tower,arr.model.lora.freeze_{vision_model,vision_projection,language_model},arr.rollout.limit_images}"
+  prompts have text and images, and a row with video or audio is refused:
+    - data.{video_key,audio_key}
+  the model's processor sizes the images, and a prompt may have any number of them:
+    - "{data.{image_patch_size,return_multi_modal_inputs},arr.rollout.limit_images}"
+  verl reads it only with resume_mode=resume_path, and a run here resumes from its own folder:
+    - trainer.resume_from_path
   verl reads tau_pos and tau_neg from the actor's section, and not from policy_loss:
     - arr.actor.policy_loss.{tau_pos,tau_neg}
   they belong to a feature that is off:

@@ -64,7 +64,7 @@ def translate_placement(
     if joins_cluster:
         reason = "rollgrove starts no vLLM servers on a cluster (to use your own, add --set vllm.urls=URL)"
     else:
-        reason = why_vllm_is_unusable(experiment, available_gpus, overridden_keys)
+        reason = why_vllm_is_unusable(experiment, available_gpus, overridden_keys) or _beyond_vllm(verl, experiment)
     if reason:
         verl.add_notice(f"the built-in sampler is used instead of {engine}, since {reason}.")
         return settings
@@ -79,6 +79,15 @@ def translate_placement(
         "vllm.tensor_parallel": tensor_parallel,
         "rollout.workers": rollout_gpus // tensor_parallel,
     }
+
+
+def _beyond_vllm(verl: VerlSettings, experiment: Mapping[str, Any]) -> str | None:
+    """Return what the experiment needs that only the built-in sampler does, or None."""
+    if experiment.get("train.routing_replay"):
+        return "routing replay needs it"
+    if experiment["model.lora"] and (experiment.get("model.train_vision") or verl.is_set("arr.model.target_parameters")):
+        return "vLLM may skip an adapter's weights for experts or for a vision tower"
+    return None
 
 
 def _scale_down(rollout_gpus: int, requested_gpus: int, available_gpus: int) -> tuple[int, int]:

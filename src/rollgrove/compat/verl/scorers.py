@@ -20,11 +20,13 @@ _TAIL_CHARACTERS = 300
 
 @dataclass(frozen=True)
 class DataSourceScorer:
-    """The grading rule of a data source. A correct completion always scores 1."""
+    """The grading rule of a data source. The best score is always 1."""
 
     grade: Callable[[str, Any], Grade]
     """The function that compares a completion with the ground truth."""
     wrong_score: float = 0.0
+    format_share: float = 0.0
+    """The share of the score that a completion gets for `_has_thinking_and_box`, whatever its answer."""
 
 
 def _grade_gsm8k(completion: str, ground_truth: Any) -> Grade:
@@ -61,7 +63,14 @@ def _grade_answer_line(completion: str, ground_truth: Any) -> Grade:
     return Math().matches(ground_truth, prediction or None), prediction
 
 
+def _has_thinking_and_box(completion: str) -> bool:
+    """Return whether the completion begins with `<think>`, and has a boxed answer after `</think>`."""
+    after_thinking = completion.partition("</think>")[2]
+    return completion.startswith("<think>") and "}" in after_thinking.partition("\\boxed{")[2]
+
+
 _SCORERS_BY_PATTERN = {
+    "hiyouga/geometry3k": DataSourceScorer(_grade_boxed, format_share=0.1),
     "openai/gsm8k": DataSourceScorer(_grade_gsm8k),
     "lighteval/MATH|DigitalLearningGmbH/MATH-lighteval|HuggingFaceH4/MATH-500": DataSourceScorer(_grade_boxed),
     "math|math_dapo|math_dapo_reasoning|aime.*": DataSourceScorer(_grade_answer_line, wrong_score=-1.0),
@@ -109,4 +118,7 @@ def by_data_source(
         completed = scorer.grade(prefill + response, ground_truth)
         if completed != scorer.grade(prefill, ground_truth):  # otherwise it is the prompt's answer
             is_correct, prediction = completed
-    return {"score": 1.0 if is_correct else scorer.wrong_score, "acc": is_correct, "pred": prediction}
+    score = (1 - scorer.format_share) if is_correct else scorer.wrong_score
+    if scorer.format_share and _has_thinking_and_box(solution_str):
+        score += scorer.format_share
+    return {"score": score, "acc": is_correct, "pred": prediction}

@@ -13,6 +13,8 @@ from typing import Any
 from rollgrove.compat.diagnostics import Diagnostics
 from rollgrove.compat.verl.algorithm import translate_algorithm
 from rollgrove.compat.verl.config_files import find_skipped_config, read_config
+from rollgrove.compat.verl.experts import translate_routing_replay
+from rollgrove.compat.verl.vision import translate_vision
 from rollgrove.compat.verl.hydra_arguments import parse_hydra_arguments
 from rollgrove.compat.verl.output import translate_evaluation, translate_output
 from rollgrove.compat.verl.placement import translate_placement
@@ -70,6 +72,8 @@ def translate(
     reward_manager = read_reward_manager(verl, trainer)
     settings = _translate_model(verl)
     settings |= _translate_data(verl)
+    settings |= translate_vision(verl, settings["data.train"], settings["model.lora"])
+    settings |= translate_routing_replay(verl)
     settings |= _translate_sampling(verl)
     settings |= _translate_group_size(verl, reward_manager, is_async)
     settings |= translate_algorithm(verl, is_async)
@@ -142,8 +146,17 @@ def _lora_section(verl: VerlSettings) -> dict[str, Any] | None:
     if excluded and not re.fullmatch(r"[\W_]*(visual|vision\w*)[\W_]*", str(excluded)):
         verl.refuse("arr.model.exclude_modules", "layers can't be excluded. List those to adapt in target_modules.")
     targets = verl.get("arr.model.target_modules")
+    expert_targets = verl.get("arr.model.target_parameters")
+    if expert_targets:
+        targets = [*_as_list(targets), *_as_list(expert_targets)]
     alpha = verl.get_float("arr.model.lora_alpha")
     return {"rank": rank, "alpha": alpha, "targets": None if targets == "all-linear" else targets}
+
+
+def _as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def _translate_data(verl: VerlSettings) -> dict[str, Any]:
