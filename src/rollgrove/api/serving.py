@@ -94,14 +94,16 @@ def _describe(setup: ServingSetup, trained: TrainedWeights | None, notices: list
     sampling = setup.served.sampling
     weights = f"{trained.run.path}, step {trained.step}" if trained else inputs.config.model.path
     top_k = f", top_k {sampling.top_k}" if sampling.top_k else ""
+    images = "accepted as data URIs in image_url parts" if setup.served.image_input else None
     lines = [
         ("model", f"{weights}, on {inputs.hardware.device}"),
         ("context", f"{setup.served.max_context_tokens:,} tokens"),
+        ("images", images),
         ("defaults", f"temperature {sampling.temperature:g}, top_p {sampling.top_p:g}{top_k}"),
         ("API key", "required" if has_key else "none, so only programs on this machine are answered"),
         *(("notice", notice) for notice in notices + inputs.notices),
     ]
-    return "\n".join(f"{label:<10}{text}" for label, text in lines)
+    return "\n".join(f"{label:<10}{text}" for label, text in lines if text)
 
 
 async def _load_and_serve(
@@ -120,7 +122,10 @@ async def _load_and_serve(
             raise invalid_key("The API key is missing or wrong. Send the one that the server was started with.")
         return session
 
-    async with open_endpoint(find_session, MODEL_NAME, listener, refuses_web_pages=api_key is None):
+    reads_images = setup.served.image_input is not None
+    async with open_endpoint(
+        find_session, MODEL_NAME, listener, refuses_web_pages=api_key is None, reads_images=reads_images
+    ):
         console.phase("serving")
         console.note(f"Ready at {base_url(listener)} (Ctrl-C stops it)")
         await asyncio.Event().wait()

@@ -14,6 +14,7 @@ from rollgrove.model.lora import find_adapter
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.preflight.earlier_runs import find_earlier_runs
 from rollgrove.preflight.fit_budgets import USABLE_FRACTION, choose_budgets
+from rollgrove.preflight.image_setup import RunImages, adopt_processor_template, image_input_for_requests
 from rollgrove.preflight.inputs import RunInputs
 from rollgrove.preflight.memory_estimate import MemoryEstimate
 from rollgrove.preflight.prompt_setup import set_up_prompts
@@ -41,7 +42,9 @@ class ServingSetup:
 def set_up_serving(config: Config, run: Path | None, max_context_tokens: int | None) -> ServingSetup:
     """Check the model and its settings. `run` is the folder of the run that is served, if any."""
     hardware = find_hardware(config.model)
-    source = find_model(config.model).for_chat(config)
+    source = find_model(config.model)
+    adopt_processor_template(source)
+    source = source.for_chat(config)
     adapter = find_adapter(config.model.lora, source.meta_model, source.path) if config.model.lora else None
     earlier_runs = find_earlier_runs(config, run)
 
@@ -57,13 +60,17 @@ def set_up_serving(config: Config, run: Path | None, max_context_tokens: int | N
             "data.system_prompt=null."
         )
 
+    images = RunImages(source, earlier_runs=(), resumes=False)
+    image_input = image_input_for_requests(config, images.setup_for(config), notices.append)
+    source = images.with_processor(source)
+
     inputs = RunInputs(config, source, adapter, None, hardware, [], None, notices, earlier_runs)
     context = _default_context(inputs) if max_context_tokens is None else max_context_tokens
     memory, budgets = _fit(inputs, context)
     rollout = config.rollout
     sampling = SamplingParams(context, rollout.temperature, rollout.top_p, rollout.top_k, tuple(rollout.stop))
     chat = ChatFormat(source, renderer)
-    served = ServedChat(chat, config.data.system_prompt, sampling, context, source.vocabulary_rows)
+    served = ServedChat(chat, config.data.system_prompt, sampling, context, source.vocabulary_rows, image_input)
     return ServingSetup(inputs, memory, budgets, served)
 
 

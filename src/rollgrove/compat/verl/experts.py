@@ -4,7 +4,11 @@ from typing import Any
 
 from rollgrove.compat.verl.settings import VerlSettings
 
-_MODE_KEYS = ("arr.actor.router_replay.mode", "arr.actor.megatron.router_replay.mode", "arr.actor.veomni.router_replay.mode")
+_MODE_KEYS = (
+    "arr.actor.router_replay.mode",
+    "arr.actor.megatron.router_replay.mode",
+    "arr.actor.veomni.router_replay.mode",
+)
 _MODES = {name: name for name in ("disabled", "R2", "R3")}
 
 

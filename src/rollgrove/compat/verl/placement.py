@@ -85,7 +85,9 @@ def _beyond_vllm(verl: VerlSettings, experiment: Mapping[str, Any]) -> str | Non
     """Return what the experiment needs that only the built-in sampler does, or None."""
     if experiment.get("train.routing_replay"):
         return "routing replay needs it"
-    if experiment["model.lora"] and (experiment.get("model.train_vision") or verl.is_set("arr.model.target_parameters")):
+    if experiment["model.lora"] and (
+        experiment.get("model.train_vision") or verl.is_set("arr.model.target_parameters")
+    ):
         return "vLLM may skip an adapter's weights for experts or for a vision tower"
     return None
 

@@ -14,7 +14,6 @@ from rollgrove.compat.diagnostics import Diagnostics
 from rollgrove.compat.verl.algorithm import translate_algorithm
 from rollgrove.compat.verl.config_files import find_skipped_config, read_config
 from rollgrove.compat.verl.experts import translate_routing_replay
-from rollgrove.compat.verl.vision import translate_vision
 from rollgrove.compat.verl.hydra_arguments import parse_hydra_arguments
 from rollgrove.compat.verl.output import translate_evaluation, translate_output
 from rollgrove.compat.verl.placement import translate_placement
@@ -27,6 +26,7 @@ from rollgrove.compat.verl.rewards import (
 from rollgrove.compat.verl.run_length import RunLength, read_run_length
 from rollgrove.compat.verl.settings import VerlSettings
 from rollgrove.compat.verl.training import translate_batch_sizes, translate_dynamic_sampling, translate_optimizer
+from rollgrove.compat.verl.vision import translate_vision
 
 _TRUNCATIONS = {"error": "refuse", "left": "cut_left", "right": "cut_right", "middle": "cut_middle"}
 # verl's spellings of each dtype.

@@ -9,10 +9,12 @@ all, starts a new branch. That is a fork.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from rollgrove.data.images.markers import with_plain_markers
 from rollgrove.episodes.agents.matching import is_echo, is_empty, is_same_message, likeness
 from rollgrove.episodes.endpoint.replies import Reply
 from rollgrove.episodes.sequences import append_observation, append_turn
 from rollgrove.types import Episode, Message, Trajectory
+from rollgrove.utils.images import PromptImages
 
 
 @dataclass(eq=False)
@@ -28,6 +30,8 @@ class Turn:
     reply: Reply
     stop: tuple[str, ...]
     """The stop strings of the request."""
+    images: PromptImages = ()
+    """All images in the sequence that ends with this turn."""
     children: list["Turn"] = field(default_factory=list)
     is_continued: bool = False
     """Whether a request has gone on from this turn. That request may still be open."""
@@ -116,12 +120,21 @@ class Conversation:
 def _branch(last_turn: Turn, trained: set[Turn]) -> Trajectory:
     """Return the sequence that ends with `last_turn`. It trains the turns that are not in `trained`, and adds them."""
     path = last_turn.path()
-    episode = Episode(path[0].input_tokens, messages_after_reset=path[0].messages, by_agent=True)
+    episode = Episode(
+        path[0].input_tokens, messages_after_reset=_as_saved(path[0]), by_agent=True, images=last_turn.images
+    )
     branch = Trajectory(episode=episode)
     for turn in path:
         if turn.parent:
             append_observation(branch, turn.input_tokens)
-            episode.turns += turn.messages
+            episode.turns += _as_saved(turn)
         append_turn(branch, turn.sampled, is_trained=turn not in trained)
     trained.update(path)
     return branch
+
+
+def _as_saved(turn: Turn) -> list[Message]:
+    """Return the messages before a turn with `<image>` for each image, as a row's messages have it."""
+    if not turn.images:
+        return turn.messages
+    return [message | {"content": with_plain_markers(message["content"])} for message in turn.messages]

@@ -78,7 +78,7 @@ class EndingRules:
 
 def _trajectory_with_counts(prompt: Prompt, conversation: Conversation) -> Trajectory:
     if not conversation.turns:
-        return Trajectory(episode=Episode(prompt.tokens, by_agent=True))
+        return Trajectory(episode=Episode(prompt.tokens, by_agent=True, images=prompt.images))
     trajectory = conversation.trajectory()
     episode = trajectory.episode
     assert episode is not None

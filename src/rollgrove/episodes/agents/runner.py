@@ -15,9 +15,11 @@ from rollgrove.episodes.agents.idle_timer import IdleTimer
 from rollgrove.episodes.agents.limits import EpisodeLimits
 from rollgrove.episodes.agents.loading import Agent
 from rollgrove.episodes.agents.process_setup import allow_open_files, bypassing_proxy
+from rollgrove.episodes.agents.prompt_parts import prompt_arguments
 from rollgrove.episodes.agents.session import EPISODE_IS_OVER, EpisodeSession
 from rollgrove.episodes.agents.warnings import AgentWarnings
 from rollgrove.episodes.chat_format import ChatFormat
+from rollgrove.episodes.endpoint.images import ImageInput
 from rollgrove.episodes.endpoint.server import LOOPBACK, invalid_key, open_endpoint
 from rollgrove.episodes.runner import GenerateFn
 from rollgrove.types import GenerationRequest, Prompt, Trajectory
@@ -32,13 +34,21 @@ class AgentRunner:
     """A task's agent, and the endpoint that it calls. `open` must be entered before an episode is run."""
 
     def __init__(
-        self, agent: Agent, config: EpisodeConfig, max_context_tokens: int, *, uses_reward: bool, needs_reward: bool
+        self,
+        agent: Agent,
+        config: EpisodeConfig,
+        max_context_tokens: int,
+        *,
+        uses_reward: bool,
+        needs_reward: bool,
+        image_input: ImageInput | None = None,
     ) -> None:
         """`uses_reward` says that a reward function reads the agent's own reward, and `needs_reward` that all do."""
         self.agent = agent
         self.max_context_tokens = max_context_tokens
         self._config = config
         self._uses_reward = uses_reward
+        self._image_input = image_input
         self._ending = EndingRules(config.exception_rewards, config.timeout_s, needs_reward)
         self._warnings = AgentWarnings()
         self._caller = AgentCaller(agent.function, config.timeout_s, self._warnings.blocked_loop)
@@ -50,7 +60,8 @@ class AgentRunner:
         self._warnings.warn = warn
         allow_open_files(self._config.concurrency)
         with bypassing_proxy():
-            async with open_endpoint(self._find_session, MODEL_NAME) as port:
+            reads_images = self._image_input is not None
+            async with open_endpoint(self._find_session, MODEL_NAME, reads_images=reads_images) as port:
                 self._base_url = f"http://{LOOPBACK}:{port}/v1"
                 logger.info("the agent's endpoint is %s", self._base_url)
                 yield
@@ -62,7 +73,9 @@ class AgentRunner:
         limits = EpisodeLimits(self._config, request.sampling.max_new_tokens, self.max_context_tokens)
         timer = IdleTimer(self._config.timeout_s)
         chat = chat.for_prompt(prompt)
-        session = EpisodeSession(chat, generate, request, limits, timer, self._warnings.check_request)
+        session = EpisodeSession(
+            chat, generate, request, limits, timer, self._warnings.check_request, self._image_input
+        )
         key = f"sk-{secrets.token_hex(24)}"
         self._sessions[key] = session
         try:
@@ -94,8 +107,7 @@ class AgentRunner:
             "base_url": self._base_url,
             "api_key": key,
             "model": MODEL_NAME,
-            "prompt": prompt.text,
-            "messages": list(prompt.messages),
+            **prompt_arguments(prompt),
             "answer": prompt.answer,
             "row": prompt.row,
         }

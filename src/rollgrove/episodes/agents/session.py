@@ -19,19 +19,21 @@ from rollgrove.episodes.agents.limits import EpisodeLimits
 from rollgrove.episodes.agents.matching import tools_key
 from rollgrove.episodes.chat_format import ChatFormat
 from rollgrove.episodes.endpoint.errors import ApiError
+from rollgrove.episodes.endpoint.images import ImageInput
 from rollgrove.episodes.endpoint.replies import (
     Completion,
     Reply,
     ReplyContext,
     format_for,
     is_surely_too_long,
+    prepare_messages,
     refusing_bad_messages,
-    with_escaped_results,
 )
 from rollgrove.episodes.endpoint.requests import ChatRequest
 from rollgrove.episodes.endpoint.server import SendText, invalid_key
 from rollgrove.episodes.runner import GenerateFn
 from rollgrove.types import GenerationRequest, Message, SamplingParams, Trajectory
+from rollgrove.utils.images import PromptImages, with_image_keys
 from rollgrove.utils.runtime import gather
 from rollgrove.utils.thinking import CompletionParts
 
@@ -63,6 +65,7 @@ class EpisodeSession:
         limits: EpisodeLimits,
         idle_timer: IdleTimer,
         check_settings: Callable[[ChatRequest, SamplingParams], None],
+        image_input: ImageInput | None = None,
     ) -> None:
         self.conversation = Conversation()
         self.sampler_error: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
@@ -73,6 +76,7 @@ class EpisodeSession:
         self._limits = limits
         self._idle_timer = idle_timer
         self._check_settings = check_settings
+        self._image_input = image_input
 
         self._is_closed = False
         self._formats: dict[str, ChatFormat] = {}
@@ -114,29 +118,34 @@ class EpisodeSession:
         parent, new_messages = self.conversation.continue_from(request.messages, key)
         with refusing_bad_messages():
             try:
-                reused, new_tokens = self._render(chat, parent, new_messages)
+                reused, new_tokens, images = self._render(chat, parent, new_messages, request)
             except BadRow:
                 if parent is None:
                     raise
                 # Some templates move a later system message to the start, which rewrites the history.
                 parent = None
                 new_messages = request.messages
-                reused, new_tokens = self._render(chat, parent, new_messages)
-            context = ReplyContext.create(request, chat, reused + new_tokens)
+                reused, new_tokens, images = self._render(chat, parent, new_messages, request)
+            context = ReplyContext.create(request, chat, reused + new_tokens, images)
 
         requests = self._generation_requests(context, len(reused))
         task = asyncio.create_task(gather(map(self._sample, requests)))
         self._tasks.add(task)
         return _Sampling(context, key, parent, new_messages, len(reused), requests, task)
 
-    def _render(self, chat: ChatFormat, parent: Turn | None, messages: list[Message]) -> tuple[list[int], list[int]]:
-        """Return the tokens up to the end of `parent`, and those of the messages that follow it."""
+    def _render(
+        self, chat: ChatFormat, parent: Turn | None, messages: list[Message], request: ChatRequest
+    ) -> tuple[list[int], list[int], PromptImages]:
+        """Return the tokens up to the end of `parent`, those of the messages that follow it, and the images of both."""
         if is_surely_too_long(messages, self._limits.max_context_tokens):
             raise self._limits.refuse_context(None)
-        messages = with_escaped_results(chat, messages)
+        row_files = [image.file for image in self._episode_request.images]
+        chat, messages = prepare_messages(chat, messages, request, self._image_input, row_files)
         if parent is None:
-            return [], chat.prompt_tokens(messages)
-        return parent.all_tokens(), chat.tokens_between_turns(parent.sampled.tokens, messages, parent.reply.tool_calls)
+            return [], *chat.prompt_with_images(messages)
+        reused = parent.all_tokens()
+        tokens, images = chat.between_turns_with_images(parent.sampled.tokens, messages, parent.reply.tool_calls)
+        return reused, tokens, (*parent.images, *(image.shifted(len(reused)) for image in images))
 
     async def _sample(self, request: GenerationRequest) -> Trajectory:
         (sampled,) = await self._generate(request)
@@ -151,7 +160,8 @@ class EpisodeSession:
             stop=tuple(dict.fromkeys(run_sampling.stop + context.request.stop)),
         )
         # The seed comes from the context and not from a count of requests, since parallel calls arrive in any order.
-        context_hash = xxhash.xxh3_64_intdigest(np.array(tokens, np.int32).tobytes()) >> 2
+        keys = with_image_keys(tokens, context.images) if context.images else np.array(tokens, np.int32)
+        context_hash = xxhash.xxh3_64_intdigest(keys.tobytes()) >> 2
         first_reply = self._replies_by_context[context_hash]
         self._replies_by_context[context_hash] += context.request.num_replies
         return [
@@ -162,6 +172,7 @@ class EpisodeSession:
                 seed_key=(*self._episode_request.seed_key, context_hash + number),
                 # The last sampled token has not been through the model, so it is not in the KV cache.
                 previous_turn_tokens=max(0, num_reused_tokens - 1),
+                images=context.images,
             )
             for number in range(first_reply, self._replies_by_context[context_hash])
         ]
@@ -194,7 +205,8 @@ class EpisodeSession:
             if num_allowed < len(sampled.tokens):
                 sampled = _truncated(sampled, num_allowed, context)
             reply = context.reply(sampled, request.seed_key)
-            turn = Turn(sampling.parent, sampling.new_messages, input_tokens, sampled, reply, context.request.stop)
+            stop = context.request.stop
+            turn = Turn(sampling.parent, sampling.new_messages, input_tokens, sampled, reply, stop, context.images)
             self.conversation.add(turn, sampling.tools_key)
             replies.append(reply)
         self._idle_timer.restart()

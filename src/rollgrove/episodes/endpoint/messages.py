@@ -2,8 +2,10 @@
 
 In that form, `role` is system, user, assistant or tool, and `content` is text. An assistant's message may have
 `reasoning_content`, and `tool_calls` whose arguments are a mapping. A tool's message has `tool_call_id` and `name`.
+An image is a marker in the text, as images.py describes.
 """
 
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -11,10 +13,12 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from rollgrove.episodes.endpoint.errors import ApiError
+from rollgrove.episodes.endpoint.images import RequestImages, without_named_markers
 from rollgrove.episodes.formats.history import call_entry
 from rollgrove.types import Message
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_IMAGE_PARTS = ("image_url", "input_image")
 # Some clients keep the model's thinking as a part of the content.
 _THINKING_PARTS = ("thinking", "reasoning")
 
@@ -41,12 +45,14 @@ class ClientMessage(BaseModel):
     name: str | None = None
 
 
-def read_messages(client_messages: Sequence[ClientMessage]) -> list[Message]:
+def read_messages(client_messages: Sequence[ClientMessage], images: RequestImages | None = None) -> list[Message]:
+    """Return the messages, and add their images to `images`. Without that, only text is accepted."""
     messages: list[Message] = []
     names_by_call_id: dict[str | None, str] = {}
     for index, client_message in enumerate(client_messages):
         role = "system" if client_message.role == "developer" else client_message.role
-        message: Message = {"role": role, "content": _text_of(client_message.content, f"messages[{index}].content")}
+        content = _read_content(client_message, f"messages[{index}].content", images)
+        message: Message = {"role": role, "content": content}
         if role == "tool":
             message["tool_call_id"] = client_message.tool_call_id or ""
             message["name"] = names_by_call_id.get(client_message.tool_call_id) or client_message.name or ""
@@ -66,7 +72,26 @@ def _has_calls_of(earlier: Message, message: Message) -> bool:
     return earlier["role"] == "assistant" and "tool_calls" in message and not message["content"]
 
 
-def _text_of(content: str | list[str | dict[str, Any]] | None, param: str) -> str:
+def _read_content(message: ClientMessage, param: str, images: RequestImages | None) -> str:
+    if images is None:
+        return _text_of(message.content, param, "Only text is supported.")
+    parts = message.content if isinstance(message.content, list) else [message.content or ""]
+    pieces = []
+    for is_image, run in itertools.groupby(parts, key=_is_image):
+        if not is_image:
+            pieces.append(without_named_markers(_text_of(list(run), param, "Only text and image_url are supported.")))
+        elif message.role == "assistant":
+            raise ApiError(f"{param} has an image, but the assistant writes only text.", param=param)
+        else:
+            pieces += [images.add(part, param) for part in run if isinstance(part, dict)]
+    return "".join(pieces)
+
+
+def _is_image(part: str | dict[str, Any]) -> bool:
+    return isinstance(part, dict) and part.get("type") in _IMAGE_PARTS
+
+
+def _text_of(content: str | list[str | dict[str, Any]] | None, param: str, advice: str) -> str:
     if not isinstance(content, list):
         return _encodable(content or "")
     texts = []
@@ -76,7 +101,7 @@ def _text_of(content: str | list[str | dict[str, Any]] | None, param: str) -> st
         elif part.get("type") in _TEXT_PARTS and isinstance(part.get("text"), str):
             texts.append(part["text"])
         elif part.get("type") not in _THINKING_PARTS:
-            raise ApiError(f"{param} has a part of type {part.get('type')!r}. Only text is supported.", param=param)
+            raise ApiError(f"{param} has a part of type {part.get('type')!r}. {advice}", param=param)
     return _encodable("\n".join(texts))
 
 

@@ -10,11 +10,13 @@ import xxhash
 from rollgrove.data.cells import BadRow
 from rollgrove.episodes.chat_format import ChatFormat
 from rollgrove.episodes.endpoint.errors import ApiError
+from rollgrove.episodes.endpoint.images import ImageInput
 from rollgrove.episodes.endpoint.requests import ChatRequest
 from rollgrove.episodes.formats.history import CALL_ID_LENGTH, call_entry
 from rollgrove.episodes.formats.turn_parser import ParsedTurn
 from rollgrove.errors import InputError
 from rollgrove.types import Message, Trajectory
+from rollgrove.utils.images import ImageFile, PromptImages
 
 # The end of the context says whether the prompt has opened the model's thinking.
 _CONTEXT_TAIL_TOKENS = 64
@@ -54,15 +56,19 @@ class ReplyContext:
     """The conversation, up to the end of the generation prompt."""
     forced: list[int]
     """The beginning of a tool call, if `tool_choice` demands one. It is a part of the prompt, and is not trained."""
+    images: PromptImages = ()
+    """All images in `rendered`."""
 
     @classmethod
-    def create(cls, request: ChatRequest, chat: ChatFormat, rendered: list[int]) -> "ReplyContext":
+    def create(
+        cls, request: ChatRequest, chat: ChatFormat, rendered: list[int], images: PromptImages = ()
+    ) -> "ReplyContext":
         forced = []
         if request.tool_choice == "required":
             forced = chat.call_opening(rendered[-_CONTEXT_TAIL_TOKENS:], request.required_tool)
         elif request.tool_choice == "none":
             chat = chat.for_tools([])  # The prompt still describes the tools, so that the conversation goes on.
-        return cls(request, chat, rendered, forced)
+        return cls(request, chat, rendered, forced, images)
 
     @property
     def tokens(self) -> list[int]:
@@ -99,6 +105,21 @@ def format_for(chat: ChatFormat, request: ChatRequest) -> ChatFormat:
     """Return the format that describes the request's tools to the model, and parses their calls."""
     with refusing_bad_messages():
         return chat.for_tools(request.tools)
+
+
+def prepare_messages(
+    chat: ChatFormat,
+    messages: Sequence[Message],
+    request: ChatRequest,
+    image_input: ImageInput | None,
+    known_files: Sequence[ImageFile] = (),
+) -> tuple[ChatFormat, list[Message]]:
+    """Return some of the request's messages as they are rendered, and the format that has their images."""
+    if image_input is None:
+        return chat, with_escaped_results(chat, messages)
+    # The results come first: for some models, the plain marker is itself a special token.
+    messages, files = image_input.take(with_escaped_results(chat, messages), request.images, known_files)
+    return (chat.with_images(image_input.tokenizer, files) if files else chat), messages
 
 
 def with_escaped_results(chat: ChatFormat, messages: Sequence[Message]) -> list[Message]:

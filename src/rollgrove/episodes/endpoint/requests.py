@@ -8,6 +8,7 @@ import xxhash
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from rollgrove.episodes.endpoint.errors import ApiError
+from rollgrove.episodes.endpoint.images import RequestImages
 from rollgrove.episodes.endpoint.messages import ClientMessage, read_messages
 from rollgrove.types import Message
 from rollgrove.utils.text import error_summary
@@ -61,6 +62,8 @@ class ChatRequest:
     """A chat completion request. A setting that the client has left out is None."""
 
     messages: list[Message]
+    images: dict[str, bytes]
+    """The file of each image in `messages`, by digest."""
     tools: list[dict[str, Any]]
     tool_choice: Literal["auto", "none", "required"]
     required_tool: str | None
@@ -81,7 +84,7 @@ class ChatRequest:
     """Whether the client says that its earlier attempt at this request has failed."""
 
 
-def read_request(content: bytes, *, is_retry: bool = False) -> ChatRequest:
+def read_request(content: bytes, *, is_retry: bool = False, reads_images: bool = False) -> ChatRequest:
     """Return the request that an HTTP body holds. Raise `ApiError` if it is malformed."""
     body = _validate(content)
     extra = body.model_extra or {}
@@ -93,8 +96,11 @@ def read_request(content: bytes, *, is_retry: bool = False) -> ChatRequest:
     sampling = body.model_dump(include={"temperature", "top_p", "top_k", "seed"}, exclude_none=True)
     if sampling.get("top_k", 1) <= 0:  # vLLM's clients turn it off with 0 or -1
         sampling["top_k"] = None
+    images = RequestImages()
+    messages = read_messages(body.messages, images if reads_images else None)
     return ChatRequest(
-        messages=read_messages(body.messages),
+        messages=messages,
+        images=images.by_digest,
         tools=tools,
         tool_choice=tool_choice,
         required_tool=required_tool,

@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 MAX_REQUEST_BYTES = 8_000_000
 """Enough for a conversation of a million tokens."""
+_MAX_REQUEST_BYTES_WITH_IMAGES = 64_000_000
 # All agents of a step connect at about the same time. The kernel lowers this to its own limit.
 _BACKLOG = 4096
 _SHUTDOWN_SECONDS = 0.1
@@ -51,15 +52,21 @@ def invalid_key(message: str) -> ApiError:
 
 @contextlib.asynccontextmanager
 async def open_endpoint(
-    find_session: FindSession, model: str, listener: socket.socket | None = None, *, refuses_web_pages: bool = False
+    find_session: FindSession,
+    model: str,
+    listener: socket.socket | None = None,
+    *,
+    refuses_web_pages: bool = False,
+    reads_images: bool = False,
 ) -> AsyncIterator[int]:
     """Serve on the running event loop, and yield the port. `model` is the name that clients are told.
 
     `listener` is the socket to serve on. Default: a free port on loopback. An endpoint that accepts any key needs
     `refuses_web_pages`.
     """
-    routes = _Routes(find_session, model)
-    app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[_as_openai_errors])
+    routes = _Routes(find_session, model, reads_images)
+    max_bytes = _MAX_REQUEST_BYTES_WITH_IMAGES if reads_images else MAX_REQUEST_BYTES
+    app = web.Application(client_max_size=max_bytes, middlewares=[_as_openai_errors])
     if refuses_web_pages:
         app.middlewares.append(_refusing_web_pages)
     app.router.add_post("/v1/chat/completions", routes.chat_completions)
@@ -79,7 +86,8 @@ async def open_endpoint(
 
 
 class _Routes:
-    def __init__(self, find_session: FindSession, model: str) -> None:
+    def __init__(self, find_session: FindSession, model: str, reads_images: bool) -> None:
+        self._reads_images = reads_images
         self._find_session = find_session
         self._model = model
 
@@ -87,7 +95,7 @@ class _Routes:
         session = self._session_of(http_request)
         # The clients that OpenAI publishes count their attempts in this header.
         is_retry = http_request.headers.get("X-Stainless-Retry-Count", "0") != "0"
-        request = read_request(await _read_body(http_request), is_retry=is_retry)
+        request = read_request(await _read_body(http_request), is_retry=is_retry, reads_images=self._reads_images)
         if request.stream:
             return await _EventStream(http_request, self._model).answer(session, request)
         return web.json_response(completion_json(await session.complete(request, None), self._model))
@@ -152,10 +160,11 @@ class _EventStream:
 
 async def _read_body(http_request: web.Request) -> bytes:
     """Return the body. One that is announced as too large is refused before any of it is read."""
-    if (http_request.content_length or 0) <= MAX_REQUEST_BYTES:
+    max_bytes = http_request.client_max_size
+    if (http_request.content_length or 0) <= max_bytes:
         with contextlib.suppress(web.HTTPRequestEntityTooLarge):
             return await http_request.read()
-    raise ApiError(f"The request is over {MAX_REQUEST_BYTES // 10**6} MB.", status=413, code="request_too_large")
+    raise ApiError(f"The request is over {max_bytes // 10**6} MB.", status=413, code="request_too_large")
 
 
 @web.middleware

@@ -9,13 +9,14 @@ from functools import partial
 
 from rollgrove.episodes.chat_format import ChatFormat
 from rollgrove.episodes.endpoint.errors import ApiError
+from rollgrove.episodes.endpoint.images import ImageInput
 from rollgrove.episodes.endpoint.replies import (
     Completion,
     ReplyContext,
     format_for,
     is_surely_too_long,
+    prepare_messages,
     refusing_bad_messages,
-    with_escaped_results,
 )
 from rollgrove.episodes.endpoint.requests import ChatRequest
 from rollgrove.episodes.endpoint.server import SendText
@@ -46,6 +47,8 @@ class ServedChat:
     """The settings that a request has left out. The stop strings apply besides the request's own."""
     max_context_tokens: int
     vocabulary_size: int
+    image_input: ImageInput | None = None
+    """None if the model reads only text."""
 
 
 class ServingSession:
@@ -94,8 +97,9 @@ class ServingSession:
             messages = [{"role": "system", "content": served.system_prompt}, *messages]
 
         chat = format_for(served.chat, request)
+        with_images, messages = prepare_messages(chat, messages, request, served.image_input)
         with refusing_bad_messages():
-            context = ReplyContext.create(request, chat, chat.prompt_tokens(with_escaped_results(chat, messages)))
+            context = ReplyContext.create(request, chat, *with_images.prompt_with_images(messages))
         if len(context.tokens) >= served.max_context_tokens:
             raise self._too_long(len(context.tokens))
         return context
@@ -124,7 +128,9 @@ class ServingSession:
         )
         # As the turn of an episode, a request uses the prefix cache, so a conversation's history is computed once.
         return [
-            GenerationRequest(tokens, 1, sampling, seed_key=(seed, index), previous_turn_tokens=0)
+            GenerationRequest(
+                tokens, 1, sampling, seed_key=(seed, index), previous_turn_tokens=0, images=context.images
+            )
             for index in range(request.num_replies)
         ]
 

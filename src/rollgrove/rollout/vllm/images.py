@@ -14,7 +14,7 @@ from PIL import ExifTags, Image
 from transformers import PreTrainedTokenizerBase
 
 from rollgrove.model.vision.processor import ImageProcessor
-from rollgrove.utils.data_uris import to_data_uri
+from rollgrove.utils.data_uris import to_data_uri, to_png
 from rollgrove.utils.images import ImageFile, PromptImages
 
 IMAGE_ROUTE = "/inference/v1/generate"
@@ -91,11 +91,7 @@ def _unambiguous_bytes(file: ImageFile) -> bytes:
     is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
     if image.format in ("PNG", "JPEG") and image.mode == "RGB" and "transparency" not in image.info and is_upright:
         return data
-    pixels = file.open()
-    pixels.info.clear()
-    encoded = io.BytesIO()
-    pixels.save(encoded, "PNG", compress_level=1)
-    return encoded.getvalue()
+    return to_png(file.open())
 
 
 def as_completion_choices(response: dict[str, Any]) -> list[dict[str, Any]]:
