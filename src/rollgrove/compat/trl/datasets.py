@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 from rollgrove.compat.trl.changes import Identity
+from rollgrove.data.readers.arrow_images import encoded_image_columns
 from rollgrove.errors import InputError
 from rollgrove.types import Row
 from rollgrove.utils.text import did_you_mean, excerpt
@@ -39,6 +40,33 @@ class StreamCache:
         return reader
 
 
+class JoinedRows(Sequence[Row]):
+    """The rows of several datasets. A list of them would hold the pixels of all their images."""
+
+    def __init__(self, datasets: Sequence[Sequence[Row]]) -> None:
+        self._datasets = datasets
+
+    def __len__(self) -> int:
+        return sum(map(len, self._datasets))
+
+    def __iter__(self) -> Iterator[Row]:
+        return itertools.chain.from_iterable(self._datasets)
+
+    def __getitem__(self, index: Any) -> Any:
+        position = range(len(self))[index]
+        for dataset in self._datasets:
+            if position < len(dataset):
+                return dataset[position]
+            position -= len(dataset)
+        raise IndexError(index)
+
+
+def join_rows(datasets: Sequence[Sequence[Row]]) -> Sequence[Row]:
+    if not any(map(encoded_image_columns, datasets)):
+        return [row for dataset in datasets for row in dataset]
+    return datasets[0] if len(datasets) == 1 else JoinedRows(datasets)
+
+
 def read_rows(argument: str, dataset: Any, *, max_stream_rows: int | None, has_environment: bool) -> Sequence[Row]:
     """Check a dataset and return its rows. `argument` is the trainer argument that error messages name.
 
@@ -55,8 +83,6 @@ def read_rows(argument: str, dataset: Any, *, max_stream_rows: int | None, has_e
     first_row = next(iter(rows), None)
     if not isinstance(first_row, Mapping):
         raise InputError(f"{argument} has no rows. Each row must be a mapping with a prompt.")
-    if first_row.get("image") is not None or first_row.get("images"):
-        raise InputError(f"{argument} has images, which are not supported. Prompts must be text.")
 
     if has_environment:
         if isinstance(first_row.get("prompt"), str):

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 import weakref
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -9,6 +10,7 @@ from typing import Any
 
 from rollgrove.compat.trl.calling import Function, accepted_kwargs, call_user_function
 from rollgrove.compat.trl.datasets import PLACEHOLDER_PROMPT_COLUMN
+from rollgrove.compat.trl.images import has_image_parts, without_images
 from rollgrove.errors import InputError
 from rollgrove.rewards.functions import function_name
 from rollgrove.types import Message, Row
@@ -27,7 +29,15 @@ def as_tool(function: Function, *, is_method: bool = False) -> Function:
     @functools.wraps(function)
     async def tool(**arguments: Any) -> str:
         target = getattr(_current_instance.get(), function.__name__) if is_method else function
-        return str(await call_user_function(target, **arguments))
+        result = await call_user_function(target, **arguments)
+        if isinstance(result, list) and has_image_parts(result):
+            warnings.warn(
+                f"the tool {function_name(function)} returns an image, which the model does not see. In rollgrove, a "
+                "tool's result is text. For images in later turns, use an agent (docs/agents.md).",
+                stacklevel=1,
+            )
+            return without_images([{"content": result}])[0]["content"]  # type: ignore[no-any-return]
+        return str(result)
 
     tool.__name__ = function_name(function)
     return tool

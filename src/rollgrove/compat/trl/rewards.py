@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from rollgrove.compat.trl.calling import Function, accepted_kwargs, call_user_function
 from rollgrove.compat.trl.datasets import PLACEHOLDER_PROMPT_COLUMN
+from rollgrove.compat.trl.images import prompt_for_rewards, without_images
 from rollgrove.compat.trl.messages import MessageParser
 from rollgrove.errors import InputError
 from rollgrove.rewards.builtin.classifier_loading import check_reward_model, load_classifier, load_tokenizer
@@ -30,6 +31,7 @@ class RewardContext:
     trainer_kwargs: Callable[[], dict[str, Any]]
     """A function that returns the keyword arguments that come from the trainer: `trainer_state` and `log_metric`."""
     message_parser: MessageParser
+    reads_images: bool = False
 
 
 class Reward:
@@ -57,6 +59,8 @@ class Reward:
             if column not in (*_RESERVED_COLUMNS, PLACEHOLDER_PROMPT_COLUMN)
         }
         prompts = [episode.prompt if episode else copy.deepcopy(row["prompt"]) for episode in environment]
+        if self._context.reads_images:
+            prompts = [prompt_for_rewards(prompt, copy.deepcopy(row)) for prompt in prompts]
         kwargs["prompts"] = prompts
         if isinstance(prompts[0], str):
             kwargs["completions"] = completions
@@ -120,7 +124,9 @@ def as_reward_function(
         for prompt, completion in zip(prompts, completions, strict=True):
             text = prompt + completion
             if not isinstance(text, str):  # a list of messages
-                text = reward_tokenizer.apply_chat_template(text, **{"tokenize": False, **chat_template_kwargs})
+                text = reward_tokenizer.apply_chat_template(
+                    without_images(text), **{"tokenize": False, **chat_template_kwargs}
+                )
             inputs = reward_tokenizer(text, add_special_tokens=False, return_tensors="pt").to(reward.device)
             scores.append(float(reward.eval()(**inputs).logits[0, 0]))
         return scores

@@ -16,17 +16,20 @@ from rollgrove.compat.trl.calling import Function
 from rollgrove.compat.trl.datasets import (
     PLACEHOLDER_PROMPT_COLUMN,
     StreamCache,
+    join_rows,
     named_sets,
     read_ahead_notices,
     read_rows,
 )
 from rollgrove.compat.trl.environments import EnvironmentAdapter, as_tool
+from rollgrove.compat.trl.images import image_settings
 from rollgrove.compat.trl.messages import MessageParser
 from rollgrove.compat.trl.models import UserModel
 from rollgrove.compat.trl.rewards import Reward, RewardContext, as_reward_function, check_reward_signature, reward_name
 from rollgrove.compat.trl.translate import translate
 from rollgrove.config import FROM_PYTHON, Config
 from rollgrove.errors import InputError
+from rollgrove.model.vision.processor import reads_images
 from rollgrove.preflight.inputs import load_inputs
 from rollgrove.preflight.user_objects import UserObjects, collect_user_objects
 from rollgrove.types import Row
@@ -65,7 +68,10 @@ class RunInputsBuilder:
         self._tools = [as_tool(tool) for tool in tools or ()]
         if self._environment:
             self._tools += self._environment.tools
-        self._reward_context = RewardContext(trainer_kwargs, MessageParser(model.tokenizer, self._tools))
+        overrides = args.rollgrove if isinstance(args.rollgrove, dict) else {}
+        self._reads_images = reads_images(model.config) and overrides.get("data.image_column") is not False
+        parser = MessageParser(model.tokenizer, self._tools)
+        self._reward_context = RewardContext(trainer_kwargs, parser, self._reads_images)
         self._rewards: dict[str, tuple[Function, float]] = {}
         """The function and the weight of each reward, by name."""
 
@@ -110,7 +116,8 @@ class RunInputsBuilder:
         inputs = self._translate(train_dataset, eval_dataset, extra_settings={}, training=True)
         if not self._model.is_loaded:
             # The translated config expects a model object. There is none yet, so check against the model's files.
-            model_config = self._model.settings.model_copy(update={"device": inputs.config.model.device})
+            kept = inputs.config.model.model_dump(include={"device", "processor_kwargs"})
+            model_config = self._model.settings.model_copy(update=kept)
             config = inputs.config.model_copy(update={"model": model_config})
             with inputs.diagnostics.explain_translated_keys():
                 load_inputs(config, inputs.user_objects, training=True)
@@ -155,6 +162,7 @@ class RunInputsBuilder:
             settings = {key: value for key, value in settings.items() if not key.startswith("eval.")}
         settings["model.path"] = FROM_PYTHON
         settings |= self._prompt_settings(train_rows[0], diagnostics)
+        settings |= self._image_settings(train_rows, diagnostics, training=training)
         settings |= self._model.run_settings(settings.get("rollout.engine"), diagnostics.notices.append)
         settings |= extra_settings
         self._add_model_notices(diagnostics)
@@ -178,26 +186,26 @@ class RunInputsBuilder:
         ]
         return collect_user_objects(
             model=None,
-            tokenizer=self._model.tokenizer,
+            tokenizer=self._model.processor or self._model.tokenizer,
             data={"data.train": train_rows, "data.eval": eval_rows or None},
             reward=rewards,
             tools=self._tools or None,
             environment=self._environment.episode_class if self._environment else None,
         )
 
-    def _read_eval_rows(self, eval_dataset: Any) -> tuple[list[Row], dict[str, range]]:
+    def _read_eval_rows(self, eval_dataset: Any) -> tuple[Sequence[Row], dict[str, range]]:
         """Return the concatenated rows of all eval sets, and the row indices of each set that has a name."""
-        rows: list[Row] = []
+        sets: list[Sequence[Row]] = []
         ranges = {}
         for name, eval_set in named_sets(eval_dataset).items():
-            start = len(rows)
+            start = sum(map(len, sets))
             source = self._streams.from_start(eval_set)
-            rows.extend(
+            sets.append(
                 read_rows("eval_dataset", source, max_stream_rows=None, has_environment=bool(self._environment))
             )
             if isinstance(eval_dataset, Mapping):
-                ranges[name] = range(start, len(rows))
-        return rows, ranges
+                ranges[name] = range(start, start + len(sets[-1]))
+        return join_rows(sets), ranges
 
     def _read_train_rows(self, dataset: Any) -> Sequence[Row]:
         """Return the training rows. A streaming dataset is read as far as `max_steps` needs."""
@@ -236,6 +244,18 @@ class RunInputsBuilder:
             "data.chat_template": is_conversational,
             "data.chat_template_kwargs": used,
         }
+
+    def _image_settings(self, rows: Sequence[Row], diagnostics: Diagnostics, *, training: bool) -> dict[str, Any]:
+        if not self._reads_images:
+            return {}
+        trains_in_full = training and self._model.is_loaded and not self._model.has_adapter
+        settings = image_settings(rows, self._model.module if trains_in_full else None)
+        if settings.get("model.train_vision") and "model.train_vision" not in (self._args.rollgrove or {}):
+            diagnostics.notices.append(
+                "as in TRL, the vision tower is trained too. A frozen one is faster, since it runs only once for an "
+                "image: rollgrove={'model.train_vision': False}."
+            )
+        return settings
 
     def _add_model_notices(self, diagnostics: Diagnostics) -> None:
         if getattr(self._model.config, "router_aux_loss_coef", 0) and self._args.router_aux_loss_coef is None:
