@@ -25,6 +25,7 @@ for name in ("MLFLOW_TRACKING_URI", "TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL", "T
 # transformers reads this when it is imported, so it must be the same for all tests and for the warm server.
 _MODULES_CACHE = tempfile.TemporaryDirectory(prefix="modules")
 os.environ["HF_MODULES_CACHE"] = _MODULES_CACHE.name
+os.environ["HF_ASSETS_CACHE"] = _MODULES_CACHE.name  # the images that are embedded in data
 os.environ["COLUMNS"] = "400"  # or plans would be wrapped within the phrases that tests look for
 
 REWARDS = """

@@ -175,6 +175,8 @@ class Trajectory:
     episode: Episode | None = None
     parts: CompletionParts | None = None
     """`text`, split into the model's thinking and the rest. It is None if the text has no thinking."""
+    own_images: PromptImages = ()
+    """Under SFT, the images of this sequence, if the row has several sequences whose images differ."""
 
     @property
     def reasoning(self) -> str:
@@ -237,7 +239,7 @@ class Trajectory:
 
     def images(self, prompt: Prompt) -> PromptImages:
         """Return the images of the sequence that `prompt_tokens` and this trajectory make."""
-        return self.episode.images if self.episode else prompt.images
+        return self.episode.images if self.episode else self.own_images or prompt.images
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,10 @@ def join_prompt_scores(scores_by_task: Mapping[str | None, PromptScores]) -> Pro
 
 def _row_keys(config: Config, groups: Sequence[Group]) -> list[str]:
     """Return a hash of each group's row, which does not depend on the order of the columns."""
-    texts = ["".join(sorted(map(ascii, group.prompt.row.items()))) for group in groups]
+    texts = [
+        "".join([*sorted(map(ascii, group.prompt.row.items())), *(image.file.digest for image in group.prompt.images)])
+        for group in groups
+    ]
     if (config.episode.environment or config.episode.agent) and len(set(texts)) == 1:
         # The rows only count the episodes, and the environment or the agent draws the tasks itself.
         texts = [f"{text} {index}" for index, text in enumerate(texts)]

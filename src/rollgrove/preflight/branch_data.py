@@ -12,6 +12,7 @@ from rollgrove.preflight.branch_source import BranchSource
 from rollgrove.preflight.earlier_runs import DataMatch, EarlierRun
 from rollgrove.preflight.inputs import RunInputs
 from rollgrove.utils.redaction import HIDDEN
+from rollgrove.utils.saved_images import saved_digests
 
 # These settings change the tokens of the prompts, and so the data's fingerprint, but not which rows there are.
 _RENDERING_KEYS = (
@@ -19,6 +20,7 @@ _RENDERING_KEYS = (
     "data.system_prompt",
     "data.chat_template",
     "data.answer_",
+    "model.processor_kwargs",
     "episode.tools",
     "episode.mcp_servers",
 )
@@ -66,9 +68,12 @@ def _has_parents_rows(
 
     parent = EarlierRun(source.run, source.run_info["experiment"], source.run_info["plan"])
     samples = itertools.islice((each for each in parent.samples() if each.get("task") == task), _COMPARED_SAMPLES)
-    texts = {sample["row_index"]: sample["prompt"] for sample in samples if HIDDEN not in sample["prompt"]}
-    if texts and not source.changed("data.prompt_template", task=task):  # A sample has the template filled in.
-        return texts == {prompt.row_index: prompt.text for prompt in dataset if prompt.row_index in texts}
+    asked = {
+        each["row_index"]: (each["prompt"], saved_digests(each)) for each in samples if HIDDEN not in each["prompt"]
+    }
+    if asked and not source.changed("data.prompt_template", task=task):  # A sample has the template filled in.
+        prompts = (prompt for prompt in dataset if prompt.row_index in asked)
+        return asked == {each.row_index: (each.text, [image.file.digest for image in each.images]) for each in prompts}
     return _has_parents_files(source, config, task)
 
 

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from rollgrove.data.dataset import PromptDataset
 from rollgrove.plan.training_plan import Plan
 from rollgrove.preflight.task_inputs import TaskInputs
+from rollgrove.utils.saved_images import without_repeated_placeholders
 from rollgrove.utils.text import LabelledLines, excerpt, pluralize
 
 _PROMPT_EXCERPT_CHARACTERS = 300
@@ -20,7 +21,11 @@ def training_task_lines(task: TaskInputs, plan: Plan, tokenizer: PreTrainedToken
     first = dataset[0]
     lines = [("task", _share(task, plan))] if task.name else []
     lines.append(("data", describe_dataset(task, dataset)))
-    lines.append(("prompt", excerpt(tokenizer.decode(list(first.tokens)), _PROMPT_EXCERPT_CHARACTERS)))
+    if dataset.images.rows:
+        tower = "trained" if task.config.model.train_vision else "frozen"
+        lines.append(("images", f"{dataset.images.describe()}; the vision tower is {tower}"))
+    shown_tokens = without_repeated_placeholders(first.tokens, first.images)
+    lines.append(("prompt", excerpt(tokenizer.decode(shown_tokens), _PROMPT_EXCERPT_CHARACTERS)))
     if first.demonstrations:
         demonstration = first.demonstrations[0]
         trained = list(itertools.compress(demonstration.tokens, demonstration.loss_mask))
@@ -93,6 +98,9 @@ def describe_dataset(task: TaskInputs, dataset: PromptDataset) -> str:
             f"; {pluralize(dataset.trained_tokens, 'token')} in the loss, in "
             f"{pluralize(dataset.num_demonstrations, 'sequence')} of up to {dataset.longest_demonstration:,} tokens"
         )
+
+    if dataset.images.rows and dataset is not task.train_dataset:  # the training data has a line for them
+        text += f"; {dataset.images.describe()}"
 
     sources = []
     roles = {

@@ -93,13 +93,14 @@ class DataMatch:
     notices: list[str] = field(default_factory=list)
 
     @property
-    def rendering(self) -> dict[str, str | None]:
+    def rendering(self) -> dict[str, str | bool | None]:
         """The entry `rendering` of the plan in run.json."""
         dates = self.dataset.dates
         return {
             "date": dates.prompt.isoformat() if dates else None,
             "fingerprint_date": dates.fingerprint.isoformat() if dates else None,
             "first_fingerprint": self.first_fingerprint,
+            **({"reads_images": True} if self.dataset.reads_images else {}),
         }
 
 

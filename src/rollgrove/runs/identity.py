@@ -69,7 +69,7 @@ _SERVER_PLACEMENT_KEYS = ("url", "headers", "api_key_env", "api_key_header", "pa
 _MODEL_KEYS = ("model.path", "teacher.path", "algorithm.kl_reference", "critic.path")
 _LOGGING = ("version", "data.eval", "eval.", "checkpoint.", "log.")
 # The training data may move, and these keys may change, as long as the data's fingerprint stays the same.
-_COMPARED_BY_CONTENT = ("data.train", "data.encoding", "data.chat_columns", "data.bad_rows")
+_COMPARED_BY_CONTENT = ("data.train", "data.encoding", "data.chat_columns", "data.bad_rows", "data.max_image_pixels")
 
 # The keys that the first release stored or hashed even at their defaults, by section. Never change this table:
 # adding or removing a name changes the hashes of existing runs.

@@ -10,7 +10,7 @@ from rollgrove.runs.samples import DecodeFn, join_branches, sample_lines
 from rollgrove.types import Group, Prompt, Trajectory
 from rollgrove.utils.redaction import Redactor
 
-_GROUP_FIELDS = ("task", "row_index", "prompt", "rendered_prompt", "answer", "label", "tally")
+_GROUP_FIELDS = ("task", "row_index", "prompt", "rendered_prompt", "images", "answer", "label", "tally")
 _TRAINING_FIELDS = ("step", "step_groups", "advantage", "prompt_tokens", "tokens", "logprobs", "loss_mask", "versions")
 _BRANCH_FIELDS = ("branch", "messages", "rendered_prompt", "turns")
 
