@@ -3,7 +3,9 @@
 When it is run as a program, it takes vLLM's flags and records them in a file.
 """
 
+import base64
 import copy
+import io
 import json
 import os
 import sys
@@ -13,15 +15,41 @@ from pathlib import Path
 
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from PIL import Image, ImageOps
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+
+from rollgrove.model.vision.processor import load_processor
+
+IMAGE_ROUTE = "/inference/v1/generate"
+
+
+def load_model(folder):
+    is_wrapper = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
+    return (AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM).from_pretrained(folder)
+
+
+def decode_like_vllm(url):
+    """vLLM puts a transparent image on white."""
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))).convert("RGBA")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
 
 
 class FakeVllm(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, folder, port=0):
+    def __init__(self, folder, port=0, processor_kwargs=None):
+        """`processor_kwargs` stands for --mm-processor-kwargs, and with that for --enable-scale-out."""
         super().__init__(("127.0.0.1", port), Handler)
-        self.model = AutoModelForCausalLM.from_pretrained(folder)
+        self.model = load_model(folder)
+        self.processor = None
+        if processor_kwargs is not None:
+            tokenizer = AutoTokenizer.from_pretrained(folder)
+            self.processor = load_processor(str(folder), self.model.config, tokenizer, processor_kwargs, False)
+        self.encoded_images = set()
+        """The images whose outputs of the vision tower the scheduler takes to be cached."""
+        self.dropped_images = set()
+        """Those among them that a reload has dropped. vLLM's engine crashes on them."""
+        self.skipped_lora_layers = ()
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.calls = []
         self.tokens = 0
@@ -54,11 +82,13 @@ class FakeVllm(ThreadingHTTPServer):
         elif route == "/collective_rpc":
             self.reload(body["kwargs"]["weights_path"])
         elif route == "/v1/load_lora_adapter" and body:
-            with LOADING:
-                self.adapters[body["lora_name"]] = PeftModel.from_pretrained(
-                    copy.deepcopy(self.model), body["lora_path"]
-                )
+            self.load_adapter(body["lora_name"], body["lora_path"])
             return "Success"
+        elif route == "/reset_encoder_cache":
+            self.encoded_images.clear()
+            self.dropped_images.clear()
+        elif route == IMAGE_ROUTE and body:
+            return self.generate_with_images(body)
         elif route == "/v1/unload_lora_adapter":
             del self.adapters[body["lora_name"]]
         elif route == "/v1/completions":
@@ -70,15 +100,56 @@ class FakeVllm(ThreadingHTTPServer):
 
     def reload(self, folder):
         with LOADING:
-            self.model = AutoModelForCausalLM.from_pretrained(folder)
+            self.model = load_model(folder)
+        self.dropped_images |= self.encoded_images
 
     @torch.no_grad()
-    def complete(self, body, index):
+    def load_adapter(self, name, folder):
+        with LOADING:
+            self.adapters[name] = PeftModel.from_pretrained(copy.deepcopy(self.model), folder)
+        for weight_name, weight in self.adapters[name].named_parameters():
+            if any(f"{layer}.lora_B" in weight_name for layer in self.skipped_lora_layers):
+                weight.zero_()
+
+    def generate_with_images(self, body):
+        """Expand the prompt's markers with the model's own processor, as vLLM does, and sample."""
+        uuids = {part["uuid"] for part in body["content_parts"]}
+        assert uuids.isdisjoint(self.dropped_images), "Encoder cache miss"
+        self.encoded_images |= uuids
+        images = [decode_like_vllm(part["url"]) for part in body["content_parts"]]
+        with LOADING:
+            text = self.processor.tokenizer.decode(body["token_ids"])
+            inputs = self.processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt")
+        prompt = inputs.pop("input_ids")[0].tolist()
+        del inputs["attention_mask"]
+
+        request = {"model": body["model"], "prompt": prompt, **body["sampling_params"]}
+        choices = [self.complete(request, index, inputs) for index in range(request.get("n", 1))]
+        for choice in choices:
+            prompt_logprobs = choice.pop("prompt_logprobs")
+            pairs = zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
+            choice["logprobs"] = {"content": [{"token_id": token, "logprob": logprob} for token, logprob in pairs]}
+        prompt_token_ids = prompt if body.get("return_token_ids") else None
+        return {"choices": choices, "prompt_logprobs": prompt_logprobs, "prompt_token_ids": prompt_token_ids}
+
+    def logits(self, model_name, prompt, sampled, image_inputs):
+        model = self.adapters.get(model_name, self.model)
+        if not image_inputs:
+            return model(torch.tensor([prompt + sampled])).logits[0]
+        with LOADING:  # Qwen-VL keeps the positions of its last prompt
+            output = model(input_ids=torch.tensor([prompt]), **image_inputs, use_cache=True)
+            if not sampled:
+                return output.logits[0]
+            continued = model(input_ids=torch.tensor([sampled]), past_key_values=output.past_key_values)
+        return torch.cat([output.logits[0], continued.logits[0]])
+
+    @torch.no_grad()
+    def complete(self, body, index, image_inputs=None):
         assert not self.asleep
         generator, prompt = torch.Generator().manual_seed(self.tokens + index), body["prompt"]
         tokens, logprobs = [], []
         while len(tokens) < body["max_tokens"] and not (tokens and tokens[-1] in body.get("stop_token_ids", ())):
-            logits = self.adapters.get(body["model"], self.model)(torch.tensor([prompt + tokens])).logits[0]
+            logits = self.logits(body["model"], prompt, tokens, image_inputs)
             last = logits[-1] / body["temperature"]
             allowed = torch.tensor(
                 body.get("allowed_token_ids") or last.topk(body["top_k"] or len(last)).indices.tolist()
@@ -103,7 +174,10 @@ class Handler(BaseHTTPRequestHandler):
         route, size = self.path.partition("?")[0], int(self.headers.get("Content-Length", 0))
         body = json.loads(self.rfile.read(size) or "{}")
         self.server.calls.append((route, body))
-        status, answer = self.server.fault(route, body) or (200, self.server.answer(route, body))
+        if route == IMAGE_ROUTE and self.server.processor is None:
+            status, answer = 403, {"error": {"message": "Scale-out endpoints are disabled."}}
+        else:
+            status, answer = self.server.fault(route, body) or (200, self.server.answer(route, body))
         content = (answer if isinstance(answer, str) else json.dumps(answer)).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(content)))
@@ -128,4 +202,5 @@ def main():
             }
         )
     )
-    FakeVllm(flags["model"], int(flags["port"])).serve_forever()
+    processor_kwargs = json.loads(flags["mm-processor-kwargs"]) if "enable-scale-out" in flags else None
+    FakeVllm(flags["model"], int(flags["port"]), processor_kwargs).serve_forever()

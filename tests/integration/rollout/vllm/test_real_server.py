@@ -1,11 +1,14 @@
 """A real vLLM server. `make test-vllm` runs these."""
 
+import copy
 import os
 import statistics
 
 import pytest
 import torch
 from support.components import config_with
+from support.image_runs import image_settings
+from support.vision_models import VISION, save_tiny_vlm
 from support.models import tiny_tokenizer
 from support.sampler_contract import CONTEXT, PROMPT, SamplerContract, contract_model
 from support.scripted_agents import FORKING
@@ -14,6 +17,7 @@ import rollgrove
 from rollgrove.rollout.vllm.backend import VllmBackend
 from rollgrove.rollout.vllm.launch import VllmLauncher
 from rollgrove.rollout.vllm.transport import FileTransport
+from rollgrove.rollout.vllm.verify import CheckSequence
 
 PYTHON = os.environ.get("ROLLGROVE_TEST_VLLM")
 pytestmark = [
@@ -56,7 +60,7 @@ class TestVllm(SamplerContract):
                 transport,
                 learner,
                 detokenizer,
-                PROMPT[:48],
+                CheckSequence(PROMPT[:48]),
                 (1e-3, 0.05),
             )
 
@@ -78,7 +82,7 @@ class TestVllm(SamplerContract):
             server = sampler._workers[0]
             server._running_requests = 1
             before = await server._connection._heartbeat()
-            await server.sequence_logprobs(PROMPT)
+            await server.sequence_logprobs(CheckSequence(PROMPT))
             assert await server._connection._heartbeat() > before and server._high_priority == -1
 
         run_with_sampler(check)
@@ -103,3 +107,32 @@ def test_an_agent_that_forks(tmp_path):
     run = rollgrove.train(config, changes, reward=lambda completion: len(completion))
     for record in run.metrics:
         assert record["episode/forks"] == 2 and record["logprob_gap"] < 1e-3 and record["grad_norm"] > 0
+
+
+def wide_vlm(folder, family, monkeypatch):
+    """Save a tiny VLM with attention heads of 32, the smallest that vLLM has kernels for."""
+    kind, settings, *files = copy.deepcopy(VISION[family])
+    settings["text_config"] |= {"hidden_size": 64, "head_dim": 32, "initializer_range": 0.1}
+    settings["vision_config"] |= {"hidden_size": 64}
+    if "out_hidden_size" in settings["vision_config"]:
+        settings["vision_config"]["out_hidden_size"] = 64
+        settings["text_config"]["rope_parameters"]["mrope_section"] = [8, 4, 4]
+    monkeypatch.setitem(VISION, family, (kind, settings, *files))
+    return save_tiny_vlm(folder, family)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("smolvlm", ["model.train_vision=true", "model.processor_kwargs={size: {longest_edge: 48}}"]),
+        ("smolvlm", ["model.lora.rank=8"]),
+        ("smolvlm", ["data.image_column=false"]),
+        ("qwen2.5-vl", ["rollout.max_staleness=1"]),
+    ],
+    ids=["trained tower", "lora", "text only", "qwen"],
+)
+def test_a_model_that_reads_images(project, monkeypatch, family, changes):
+    settings = image_settings(project, wide_vlm(project.path / "vlm", family, monkeypatch))
+    vllm = "rollout.engine=vllm", f"vllm={{python: {PYTHON}, args: [--enforce-eager]}}"
+    run = project.train(*settings, *vllm, "train.steps=3", *changes)
+    assert all(record["logprob_gap"] < 1e-3 and record["grad_norm"] > 0 for record in run.metrics)

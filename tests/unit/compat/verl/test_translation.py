@@ -4,7 +4,9 @@ import json
 import math
 from pathlib import Path
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 from rollgrove import InputError
 from rollgrove.compat import machine
@@ -513,3 +515,47 @@ def test_hf_model_makes_each_checkpoint_a_model(setting, saves_model, notice):
     config, notices = translated(f"{GRPO} {setting}")
     assert config.checkpoint.save_model == saves_model
     assert notice in notices if notice else "contents" not in notices
+
+
+@pytest.mark.parametrize(
+    ("arguments", "trains_vision"),
+    [
+        ("", True),
+        ("arr.actor.freeze_vision_tower=True", False),
+        ("arr.model.lora_rank=8", True),
+        ("arr.model.lora_rank=8 arr.model.exclude_modules='.*visual.*'", False),
+        ("arr.model.lora.rank=8", False),
+        ("arr.model.lora={rank:8,freeze_vision_model:False,freeze_vision_projection:False}", True),
+    ],
+)
+def test_the_vision_tower_is_trained_as_in_verl_if_the_data_has_images(tmp_path, arguments, trains_vision):
+    for name, photos in (("pictures", [{"bytes": b"a file"}]), ("words", [])):
+        rows = [{"prompt": "?", "photos": []}] * 300 + [{"prompt": "?", "photos": photos}]
+        parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / f"{name}.parquet")
+    keys = f"{GRPO} {arguments} data.image_key=photos +data.mm_processor_kwargs.max_pixels=9"
+
+    config, _ = translated(f"{keys} data.train_files=pictures.parquet")
+    assert (config.model.train_vision, config.data.image_column) == (trains_vision, "photos")
+    assert config.model.processor_kwargs == {"max_pixels": 9}
+    config, notices = translated(f"{keys} data.train_files=words.parquet")
+    assert not config.model.train_vision and config.data.image_column is None and "data.image_key" in notices
+
+
+def test_routing_replay_and_adapters_for_experts_need_the_built_in_sampler(monkeypatch):
+    monkeypatch.setattr(placement, "count_gpus", lambda: 8)
+    monkeypatch.setattr(placement, "why_vllm_is_unusable", lambda *_: None)
+    assert flat(GRPO)["rollout.engine"] == "vllm"
+    for mode in ("R2", "R3"):
+        config, notices = translated(f"{GRPO} arr.actor.megatron.router_replay.mode={mode}")
+        assert config.train.routing_replay and config.rollout.engine == "builtin"
+        assert ("replays the sampler's" in notices) == (mode == "R2")
+    config, _ = translated(f"{GRPO} arr.model.lora_rank=8 arr.model.target_parameters=[mlp.experts.down_proj]")
+    assert config.model.lora.targets == ("all-linear", "mlp.experts.down_proj") and config.rollout.engine == "builtin"
+
+
+@pytest.mark.parametrize(
+    ("completion", "score"),
+    [(r"<think>Hm.</think> \boxed{3}", 1), (r"\boxed{3}", 0.9), (r"<think></think>\boxed{4}", 0.1), ("<think>3", 0)],
+)
+def test_geometry3k_gives_a_tenth_for_the_format(completion, score):
+    assert by_data_source("hiyouga/geometry3k", completion, "3")["score"] == score
