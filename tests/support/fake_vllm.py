@@ -140,7 +140,7 @@ class FakeVllm(ThreadingHTTPServer):
             output = model(input_ids=torch.tensor([prompt]), **image_inputs, use_cache=True)
             if not sampled:
                 return output.logits[0]
-            continued = model(input_ids=torch.tensor([sampled]), past_key_values=output.past_key_values)
+            continued = model(input_ids=torch.tensor([sampled]), cache=output["cache"])
         return torch.cat([output.logits[0], continued.logits[0]])
 
     @torch.no_grad()
@@ -160,7 +160,7 @@ class FakeVllm(ThreadingHTTPServer):
             self.tokens += 1
         prompt_logprobs = [
             {token: {"logprob": float(logits[position].log_softmax(-1)[token])}}
-            for position, token in enumerate(prompt[1:])
+            for position, token in enumerate(prompt[1:] if "prompt_logprobs" in body else ())
         ]
         choice = {"index": index, "token_ids": tokens, "logprobs": {"token_logprobs": logprobs}}
         return choice | {"finish_reason": "length", "prompt_logprobs": [None, *prompt_logprobs]}

@@ -19,6 +19,7 @@ import torch
 from peft import PeftModel
 from support.chat_models import CHATML, HELLO, byte_tokenizer, save_chat_model
 from support.models import save_tiny, tiny_tokenizer
+from support.vision_models import noise_image, noise_png, save_tiny_vlm, tiny_vlm, vlm_source
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rollgrove
@@ -28,6 +29,7 @@ from rollgrove.checkpoint.state import read_weights_into
 from rollgrove.config.load import load_for_serving
 from rollgrove.episodes.endpoint.access import KEY_VARIABLE
 from rollgrove.preflight import serving as preflight
+from rollgrove.utils.data_uris import to_data_uri
 
 STORED = Path(__file__).parents[2] / "stored"
 SUM = [{"role": "user", "content": "12+30="}]
@@ -257,3 +259,18 @@ def test_the_default_context_fits_the_memory(tmp_path, monkeypatch):
     assert tight.memory.peak(tight.budgets) < needed
     with pytest.raises(InputError, match="Lower --max-context-tokens"):
         preflight.set_up_serving(config, None, 32_768)
+
+
+def test_a_model_that_reads_images_answers_as_transformers_does(tmp_path):
+    processor = vlm_source(save_tiny_vlm(tmp_path)).image_processor
+    replies = []
+    with served(tmp_path, "model.device=cpu") as server:
+        for seed in (0, 1):
+            image = {"type": "image_url", "image_url": {"url": to_data_uri(noise_png(seed))}}
+            messages = [{"role": "user", "content": [image, {"type": "text", "text": "Hi"}]}]
+            replies += texts(server.chat(messages, temperature=0, max_tokens=6))
+
+            inputs = processor("<user><image>Hi<eos><assistant>", [noise_image(seed).open()])
+            tokens = tiny_vlm().generate(**inputs, max_new_tokens=6, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+            assert replies[-1] == AutoTokenizer.from_pretrained(tmp_path).decode(tokens, skip_special_tokens=True)
+    assert replies[0] != replies[1]

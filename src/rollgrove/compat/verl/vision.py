@@ -67,9 +67,9 @@ def _has_images(file: str, column: str) -> bool:
 
     context = ReadContext(is_prompt_column=lambda _: True, notify=lambda _: None)
     with contextlib.suppress(InputError):  # The run reports that when it loads the data.
-        for number, (_, row, _) in enumerate(read_source("data.train", file, context)):
-            if row.get(column):
+        for number, record in enumerate(read_source("data.train", file, context)):
+            if record.row.get(column):
                 return True
-            if column not in row and number >= _MAX_ROWS_WITHOUT_COLUMN:
+            if column not in record.row and number >= _MAX_ROWS_WITHOUT_COLUMN:
                 break
     return False
