@@ -112,16 +112,16 @@ class FakeVllm(ThreadingHTTPServer):
                 weight.zero_()
 
     def generate_with_images(self, body):
-        """Expand the prompt's markers with the model's own processor, as vLLM does, and sample."""
+        """Run the model's own processor, as vLLM does, and sample."""
         uuids = {part["uuid"] for part in body["content_parts"]}
         assert uuids.isdisjoint(self.dropped_images), "Encoder cache miss"
         self.encoded_images |= uuids
         images = [decode_like_vllm(part["url"]) for part in body["content_parts"]]
-        with LOADING:
-            text = self.processor.tokenizer.decode(body["token_ids"])
-            inputs = self.processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt")
-        prompt = inputs.pop("input_ids")[0].tolist()
-        del inputs["attention_mask"]
+        prompt = self.expand_markers(body["token_ids"], images)
+        inputs = self.process(images)
+        del inputs["input_ids"], inputs["attention_mask"]
+        if "mm_token_type_ids" in inputs:
+            inputs["mm_token_type_ids"] = (torch.tensor([prompt]) == self.model.config.image_token_id).long()
 
         request = {"model": body["model"], "prompt": prompt, **body["sampling_params"]}
         choices = [self.complete(request, index, inputs) for index in range(request.get("n", 1))]
@@ -131,6 +131,22 @@ class FakeVllm(ThreadingHTTPServer):
             choice["logprobs"] = {"content": [{"token_id": token, "logprob": logprob} for token, logprob in pairs]}
         prompt_token_ids = prompt if body.get("return_token_ids") else None
         return {"choices": choices, "prompt_logprobs": prompt_logprobs, "prompt_token_ids": prompt_token_ids}
+
+    def expand_markers(self, tokens, images):
+        """Replace the first markers, one for each image. Any further marker stays a token."""
+        marker = self.processor.tokenizer.convert_tokens_to_ids(str(self.processor.image_token))
+        unplaced = list(images)
+        prompt = []
+        for token in tokens:
+            is_image = token == marker and unplaced
+            prompt += self.process([unplaced.pop(0)])["input_ids"][0].tolist() if is_image else [token]
+        assert not unplaced
+        return prompt
+
+    def process(self, images):
+        text = str(self.processor.image_token) * len(images)
+        with LOADING:
+            return self.processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt")
 
     def logits(self, model_name, prompt, sampled, image_inputs):
         model = self.adapters.get(model_name, self.model)

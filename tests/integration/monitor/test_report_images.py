@@ -23,7 +23,9 @@ def thumbnails_in(path):
 def test_the_report_has_thumbnails_when_the_data_is_gone(project, capsys, monkeypatch):
     settings = image_settings(project, save_tiny_vlm(project.path / "vlm"))
     (project.path / "0.png").rename(NAME)
-    project.write_rows("pictures.jsonl", [{"prompt": "Count.", "images": names} for names in ([NAME], ["1.png", "2.png"])])
+    project.write_rows(
+        "pictures.jsonl", [{"prompt": "Count.", "images": names} for names in ([NAME], ["1.png", "2.png"])]
+    )
     run = project.train(*settings, "train={steps: 1, prompts_per_step: 2}")
     assert "[image '1.png' (16×32) and 1 more]" in "".join(capsys.readouterr())
     for picture in project.path.glob("*.png"):

@@ -23,6 +23,8 @@ def translate_vision(verl: VerlSettings, files: Sequence[str], lora: dict[str, A
     present_files = list(filter(os.path.isfile, files))
     has_images = any(_has_images(file, column) for file in present_files)
     if present_files and not has_images:
+        if verl.is_set("data.image_key"):
+            verl.add_notice(f"{verl.describe('data.image_key')}, but no training row has an image in that column.")
         return {}
 
     settings: dict[str, Any] = {"model.processor_kwargs": verl.get_subtree("data.mm_processor_kwargs")}

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from rollgrove.data.cells import IMAGE_MARKER
 from rollgrove.data.images.markers import named_digests, named_marker, with_plain_markers
@@ -89,7 +89,7 @@ class ImageInput:
             width, height = Image.open(io.BytesIO(data), formats=ACCEPTED_FORMATS).size
             if width * height <= self.max_pixels:
                 return ImageFile.from_bytes(data)
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise ApiError(f"An image is not one of {', '.join(ACCEPTED_FORMATS)}.", param="messages") from None
         except Exception as error:  # each of Pillow's formats has its own exception types
             raise ApiError(f"An image can't be read ({error_summary(error)}).", param="messages") from None

@@ -98,7 +98,7 @@ def _sample_content(records: Sequence[JsonRecord], index: int, max_chars: int) -
     has_own_opening = bool(dicts_in(record, "forks")) or (index > 0 and "messages" in record)
     if images_content(record, in_opening=True) != images_content(records[0], in_opening=True):
         has_own_opening = True  # Different images can have the same tokens.
-        record = {name: records[0].get(name) for name in ("messages", "rendered_prompt")} | record
+        record = {**{name: records[0].get(name) for name in ("messages", "rendered_prompt")}, **record}
     sample: dict[str, Any] = {
         "index": index,
         "reward": exact_number(record.get("reward")),

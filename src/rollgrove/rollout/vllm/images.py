@@ -67,7 +67,7 @@ class ImageRequests:
         return tokens[:cut] + self._encode(self._decode(tokens[cut:]).removesuffix(self._decode(end)))
 
     def _encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False)
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))

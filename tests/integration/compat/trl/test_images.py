@@ -41,7 +41,10 @@ def test_a_column_of_images_with_the_scripts_processor(project):
     trainer.train()
 
     assert changed_parts(trainer.model) == {"vision_model", "connector", "text_model"}
-    assert [sample["prompt_tokens"].count(IDS["<image>"]) for sample in project.samples(trainer.run.path.relative_to(project.path))] == [4] * 4
+    assert [
+        sample["prompt_tokens"].count(IDS["<image>"])
+        for sample in project.samples(trainer.run.path.relative_to(project.path))
+    ] == [4] * 4
     assert sorted(image.tobytes() for _, image in calls) == sorted(picture.tobytes() for picture in PICTURES)
     assert all(prompt == prepare_multimodal_messages(QUESTION, [image]) for prompt, image in calls)
 

@@ -26,16 +26,20 @@ def test_the_server_samples_from_the_learners_tokens_and_pixels(project, family)
     assert all(record["logprob_gap"] < 1e-4 and record["grad_norm"] > 0 for record in run.metrics)
     bodies = [body for route, body in server.calls if route == IMAGE_ROUTE and body]
     groups = [body for body in bodies if "seed" in body["sampling_params"]]
-    assert sorted((len(body["content_parts"]), body["sampling_params"]["n"]) for body in groups) == [(1, 2)] * 2 + [
-        (2, 2)
-    ] * 2
+    assert (
+        sorted((len(body["content_parts"]), body["sampling_params"]["n"]) for body in groups)
+        == [(1, 2)] * 2 + [(2, 2)] * 2
+    )
     assert len(server.generation_requests()) == 2  # the row without images
 
 
 def test_a_server_that_would_see_other_images_is_refused(project, smolvlm):
     with FakeVllm(smolvlm) as server, pytest.raises(InputError, match="--enable-scale-out"):
         train(project, server)
-    with FakeVllm(smolvlm, processor_kwargs={}) as server, pytest.raises(RunError, match="24×16.*--mm-processor-kwargs"):
+    with (
+        FakeVllm(smolvlm, processor_kwargs={}) as server,
+        pytest.raises(RunError, match="24×16.*--mm-processor-kwargs"),
+    ):
         train(project, server, f"model.processor_kwargs={ONE_TILE}")
     # The tokens are the same, and only the pixels differ.
     with FakeVllm(smolvlm, processor_kwargs={"do_rescale": False}) as server:

@@ -8,10 +8,10 @@ import pytest
 import torch
 from support.components import config_with
 from support.image_runs import image_settings
-from support.vision_models import VISION, save_tiny_vlm
 from support.models import tiny_tokenizer
 from support.sampler_contract import CONTEXT, PROMPT, SamplerContract, contract_model
 from support.scripted_agents import FORKING
+from support.vision_models import VISION, save_tiny_vlm
 
 import rollgrove
 from rollgrove.rollout.vllm.backend import VllmBackend
