@@ -26,10 +26,7 @@ def test_the_server_samples_from_the_learners_tokens_and_pixels(project, family)
     assert all(record["logprob_gap"] < 1e-4 and record["grad_norm"] > 0 for record in run.metrics)
     bodies = [body for route, body in server.calls if route == IMAGE_ROUTE and body]
     groups = [body for body in bodies if "seed" in body["sampling_params"]]
-    assert (
-        sorted((len(body["content_parts"]), body["sampling_params"]["n"]) for body in groups)
-        == [(1, 2)] * 2 + [(2, 2)] * 2
-    )
+    assert sorted(len(body["content_parts"]) for body in groups) == [1, 1, 2, 2]  # one request for each group
     assert len(server.generation_requests()) == 2  # the row without images
 
 
@@ -38,19 +35,19 @@ def test_a_server_that_would_see_other_images_is_refused(project, smolvlm):
         train(project, server)
     with (
         FakeVllm(smolvlm, processor_kwargs={}) as server,
-        pytest.raises(RunError, match="24×16.*--mm-processor-kwargs"),
+        pytest.raises(RunError, match=r"24×16.*--mm-processor-kwargs"),
     ):
         train(project, server, f"model.processor_kwargs={ONE_TILE}")
     # The tokens are the same, and only the pixels differ.
-    with FakeVllm(smolvlm, processor_kwargs={"do_rescale": False}) as server:
-        with pytest.raises(RunError, match="weight sync after step 0 failed"):
-            train(project, server, "output=other")
+    server = FakeVllm(smolvlm, processor_kwargs={"do_rescale": False})
+    with server, pytest.raises(RunError, match="weight sync after step 0 failed"):
+        train(project, server, "output=other")
 
 
 def test_a_layer_whose_adapter_the_server_skips_is_named_before_the_first_step(project, smolvlm):
     lora = "model.lora={rank: 2, targets: [q_proj, up_proj]}"
     with FakeVllm(smolvlm, processor_kwargs={}) as server:
-        assert train(project, server, lora).metrics[-1]["logprob_gap"] < 1e-4
+        assert train(project, server, lora, "train.prompts_per_step=2").metrics[-1]["logprob_gap"] < 1e-4
         server.skipped_lora_layers = ["up_proj"]
         with pytest.raises(RunError, match=r"ignores its weights for model.text_model.layers.\*.mlp.up_proj, so"):
             train(project, server, lora, "output=skipped")

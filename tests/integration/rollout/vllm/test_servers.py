@@ -185,7 +185,8 @@ def test_each_version_of_an_adapter_is_loaded_under_a_new_name_and_checked(proje
     run = train(project, "model.lora.rank=2", "train={steps: 5, lr: 0.01}", on=[server])
     assert len({body["model"] for body in server.generation_requests()}) == 5 and len(server.adapters) == 2
     assert run.metrics[-1]["logprob_gap"] < 1e-4 and "/collective_rpc" not in dict(server.calls)
-    server.fault = lambda route, body: (200, "Success") if "lora_adapter" in route else None
+    # The test adapters are loaded, and the run's own are not.
+    server.fault = lambda route, body: None if "check" in body.get("lora_name", "check") else (200, "Success")
     with pytest.raises(RunError, match="weight sync after step 1 failed"):
         train(project, "model.lora.rank=2", "train.lr=1e-5", "output=stale", on=[server])
 
