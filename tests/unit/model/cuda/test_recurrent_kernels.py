@@ -1,7 +1,6 @@
 """The GPU kernels of hybrid models, and their check at load."""
 
 import sys
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -17,9 +16,10 @@ from rollgrove.model.cuda.operators import FLA
 from rollgrove.model.recurrent.delta_rule import chunked_scan
 from rollgrove.model.recurrent.sizes import RecurrentSizes
 from rollgrove.types import GenerationRequest, SamplingParams
+from rollgrove.utils import extras
 
 pytestmark = pytest.mark.gpu
-HAS_FLA = find_spec("fla") is not None
+HAS_FLA = extras.is_installed("fla")
 
 
 def problems(kernel, dtype=torch.bfloat16):
@@ -51,5 +51,5 @@ def test_fla_is_used_where_it_is_installed_and_is_named_where_it_is_not():
     model = tiny_model("qwen3.5").cuda()
     fast_path = expected_fast_path(model, hardware_of(model, torch.bfloat16))
     assert (FLA in fast_path.features.kernels) == HAS_FLA
-    assert any("rollgrove[fla]" in notice for notice in fast_path.notices) != HAS_FLA
+    assert any("pip install" in notice and "fla-core" in notice for notice in fast_path.notices) != HAS_FLA
     assert (problems(FLA) == {}) == HAS_FLA
