@@ -25,12 +25,14 @@ from rollgrove.model.experts.router_lora import router_weight_names
 from rollgrove.model.experts.stock import is_fused_experts, unwrap_lora
 from rollgrove.model.loading.adapter_files import (
     FILE_KEY_PREFIX,
+    adapter_renaming,
     is_in_modules,
     modules_to_save,
     read_adapter_config,
     read_adapter_weights,
 )
 from rollgrove.model.loading.embeddings import embedding_weights, has_tied_embeddings
+from rollgrove.model.loading.text_only_names import Renaming
 from rollgrove.model.loading.weight_names import weight_aliases
 from rollgrove.model.lora_targets import decoder_expert_weights, linear_layers, peft_targets, vision_linear_layers
 from rollgrove.model.policy import trained_names
@@ -60,6 +62,8 @@ class Adapter:
     """Whether `modules_to_save` has the input embeddings or the LM head."""
     notices: list[str]
     """Lines to print before training."""
+    renaming: Renaming
+    """The way from the names in the file of `model.lora.adapter` to those in the model."""
 
     @property
     def parameters(self) -> int:
@@ -77,7 +81,7 @@ class Adapter:
         `modules_to_save`, which start with the base model's values.
         """
         if self.settings.adapter:
-            saved = read_adapter_weights(self.settings.adapter)
+            saved = read_adapter_weights(self.settings.adapter, self.renaming)
             return {name: saved[_file_key(name)].float() for name in self.shapes}
         generator = torch.Generator().manual_seed(seed)
         weights = {}
@@ -104,9 +108,12 @@ def find_adapter(settings: LoraConfig, model: PreTrainedModel, base_path: str, t
     if settings.quantize:
         extras.require("qlora", "model.lora.quantize")
         importlib.import_module("bitsandbytes")  # its messages matter now, and `with_lora_layers` would hide them
-    config = (
-        _read_peft_config(settings.adapter) if settings.adapter else _new_peft_config(settings, model, train_vision)
-    )
+    if settings.adapter:
+        renaming = adapter_renaming(settings.adapter, model)
+        config = _read_peft_config(settings.adapter, renaming)
+    else:
+        renaming = Renaming()
+        config = _new_peft_config(settings, model, train_vision)
     config.base_model_name_or_path = base_path
     notices = _check_expert_quantization(settings, model)
     if config.lora_dropout:
@@ -127,9 +134,9 @@ def find_adapter(settings: LoraConfig, model: PreTrainedModel, base_path: str, t
     _check_vision_weights(settings, shapes, model, train_vision)
     notices += _check_modules_to_save(settings, config, model, lora_model, train_vision)
     if settings.adapter:
-        _check_saved_weights(settings.adapter, shapes, model)
+        _check_saved_weights(settings.adapter, shapes, model, renaming)
     trains_embeddings = any(weight.requires_grad for weight in embedding_weights(lora_model).values())
-    return Adapter(settings, config, shapes, aliases, trains_embeddings, notices)
+    return Adapter(settings, config, shapes, aliases, trains_embeddings, notices, renaming)
 
 
 def with_lora_layers(model: PreTrainedModel, config: Any) -> PreTrainedModel:
@@ -248,8 +255,8 @@ def _new_peft_config(settings: LoraConfig, model: PreTrainedModel, train_vision:
     return config
 
 
-def _read_peft_config(path: str) -> Any:
-    config = read_adapter_config(path)
+def _read_peft_config(path: str, renaming: Renaming) -> Any:
+    config = read_adapter_config(path, renaming)
     if not is_plain_lora(config) or config.trainable_token_indices:
         raise InputError(
             f"model.lora.adapter is {path}, which is not plain LoRA. Merge it into its base model, and use the result "
@@ -330,13 +337,15 @@ def _check_modules_to_save(
     return notices
 
 
-def _check_saved_weights(path: str, shapes: Mapping[str, torch.Size], model: PreTrainedModel) -> None:
+def _check_saved_weights(
+    path: str, shapes: Mapping[str, torch.Size], model: PreTrainedModel, renaming: Renaming
+) -> None:
     """Raise `InputError` unless the adapter's file has exactly the weights of `shapes`, and perhaps the embeddings."""
     embedding_layers = [name.rpartition(".")[0] for name in embedding_weights(model)]
     expected_shapes = {_file_key(name): shape for name, shape in shapes.items()}
     saved_shapes = {
         key: weight.shape
-        for key, weight in read_adapter_weights(path).items()
+        for key, weight in read_adapter_weights(path, renaming).items()
         if key in expected_shapes or not is_in_modules(key, embedding_layers)
     }
     mismatches = expected_shapes.items() ^ saved_shapes.items()

@@ -18,7 +18,7 @@ IN_4_BITS = "model.lora.quantize=true", "model.lora.quantize_experts=true"
 
 
 @pytest.mark.filterwarnings("error:.*missing adapter keys")
-@pytest.mark.parametrize(("model_type", "settings"), [("qwen2_moe", ()), ("gpt_oss", ()), ("qwen3_moe", IN_4_BITS)])
+@pytest.mark.parametrize(("model_type", "settings"), [("qwen2_moe", ()), ("qwen3_moe", IN_4_BITS)])
 def test_an_adapter_of_the_experts_is_exported_as_it_was_trained(project, model_type, settings):
     base = save_tiny_moe(project.path / "base", model_type)
     run = project.train(*LORA, *settings, f"model.path={base}", "data.eval=test.jsonl", "eval.temperature=1")

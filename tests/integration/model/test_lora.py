@@ -7,10 +7,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support import reference
+from support.image_data import BLUE, IMAGE, RED, text, user
 from support.lora import save_trained_adapter
 from support.models import CHAT_TEMPLATE, EOS, save_tiny, tiny_model, tiny_tokenizer
 from support.reference import flat_weights
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from support.vision_models import save_tiny_vlm
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 import rollgrove
 from rollgrove import InputError, RunError
@@ -122,3 +124,17 @@ def test_invalid_settings_are_refused(project, settings, message):
     save_trained_adapter(project.path / "wide", "qwen3")
     with pytest.raises(InputError, match=message):
         project.train(settings)
+
+
+def test_train_vision_adapts_the_tower_too(project):
+    base = save_tiny_vlm(project.path / "base")
+    rows = [{"prompt": [user(IMAGE, text("1+1="))], "image": image} for image in (RED, BLUE)]
+    settings = f"model.path={base}", "model.train_vision=true", "train.steps=1"
+    run = project.train(*LORA, *settings, data=rows, reward=lambda completion: len(set(completion)))
+    adapted = peft.PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), run.adapter_path)
+    trained = {name for name, weight in adapted.named_parameters() if "lora_B" in name and weight.any()}
+    assert all(any(part in name for name in trained) for part in ("vision_model", "connector", "text_model"))
+    expected = flat_weights(adapted.merge_and_unload())
+    assert torch.allclose(
+        flat_weights(AutoModelForImageTextToText.from_pretrained(run.model_path)), expected, atol=1e-6
+    )

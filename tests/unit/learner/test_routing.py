@@ -1,6 +1,7 @@
 """The record of the sampler's experts, the metric `routing/mismatch`, and routing replay."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from rollgrove.model.capabilities import fallback_policy
 from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.model.experts.routing import routing_digests
 from rollgrove.model.experts.stock import fused_experts
+from rollgrove.model.fallback_policy import Decoding
 from rollgrove.orchestrator.group_trainer import train_samples_of
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.preflight.routing import check_routing_replay
@@ -32,10 +34,13 @@ PROMPTS = [[4, 5, 6, 7, 8, 9], [4, 5, 6, 10], [11]]
 def sampled_groups(model, replay, dtype=torch.float32, fallback=False, previous_turn_tokens=None):
     policy, _ = choose_policy(model, dtype, 30)
     if fallback:
-        policy = fallback_policy(model)
+        decoding = Decoding("past_key_values", batches=True, selects_rows=True, padding="masked")
+        policy = replace(fallback_policy(model), decoding=decoding)
     workload = Workload(6, 20, 3, len(PROMPTS), multi_turn=previous_turn_tokens is not None)
     detokenizer = Detokenizer(tiny_tokenizer(), frozenset([0, 1]))
-    context = SamplerContext(detokenizer, MemoryBudgets(4, 10_000, False), workload, routing_replay=replay)
+    context = SamplerContext(
+        detokenizer, MemoryBudgets(20 if fallback else 4, 10_000, False), workload, routing_replay=replay
+    )
     runtime = Runtime()
     sampler = BuiltinSampler(policy, context, runtime.compute)
     requests = [
