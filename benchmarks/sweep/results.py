@@ -1,5 +1,6 @@
 """The result for a family, and the table of all results."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -48,4 +49,7 @@ def _short_reason(result: Result) -> str:
     """Return the reason's first sentence, without what is particular to one family."""
     if result.outcome not in (FALLBACK, REFUSED):
         return ""
-    return result.reason.split(". ")[0].split(" (")[0].removesuffix(".").replace(f" {result.family} ", " ")
+    reason = result.reason.split(". ")[0].split(" (")[0].removesuffix(".").replace(f" {result.family} ", " ")
+    reason = re.sub(r"^model\.path (is MODEL,|holds) ", "", reason)
+    reason = re.sub(r"^an? [A-Z]\w+, which", "it", reason)
+    return re.sub(r"^it has .* layers$", "it has recurrent, convolution, chunked or sparse layers", reason)

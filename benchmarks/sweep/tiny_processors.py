@@ -28,7 +28,9 @@ class TinyProcessor:
     def __init__(self, family: str) -> None:
         self._family = family
         self._class = PROCESSOR_MAPPING[CONFIG_MAPPING[family]]
-        backends = IMAGE_PROCESSOR_MAPPING_NAMES.get(family) or IMAGE_PROCESSOR_MAPPING_NAMES[family.removesuffix("_moe")]
+        backends = (
+            IMAGE_PROCESSOR_MAPPING_NAMES.get(family) or IMAGE_PROCESSOR_MAPPING_NAMES[family.removesuffix("_moe")]
+        )
         self._image_class = getattr(transformers, backends.get("pil") or backends["torchvision"])
         self.tokenizer, self._asked_tokens = _tokenizer_for(self._class)
         self.processor = self._build({}, {})

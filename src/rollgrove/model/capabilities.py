@@ -97,6 +97,8 @@ def config_fallback_reason(config: PreTrainedConfig, longest_sequence: int) -> s
     switch = rope_switch(config)
     if switch is not None and longest_sequence > switch:
         return f"its LongRoPE switches frequencies above {switch:,} tokens, and this run's sequences can be longer"
+    if hasattr(config, "rescale_every"):  # RWKV, whose weights a trial of the fast path would scale down
+        return "it has recurrent layers"
     return None
 
 

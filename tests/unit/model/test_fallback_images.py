@@ -79,7 +79,7 @@ def test_the_learner_and_the_sampler_agree_with_plain_transformers(load, family)
         for trajectory in group:
             # A placeholder ends a sample here, and plain transformers can't read it.
             tokens = [token for token in trajectory.tokens if token != processor.placeholder_id]
-            expected = plain_logprobs(model, processor, *prompt, tokens)
+            expected = plain_logprobs(model, processor, *prompt, [*tokens, 40])[:-1]
             assert trajectory.logprobs[: len(tokens)] == pytest.approx(expected.tolist(), abs=1e-4)
 
 
