@@ -18,8 +18,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from rollgrove.model.attention.interface import AttentionOptions
-from rollgrove.model.cuda.inputs import LogitTransform, PagedLayerKV, SamplingBatch
+from rollgrove.model.cuda.inputs import LogitTransform, PagedLayerKV, SamplingBatch, StateRows
 from rollgrove.model.cuda.operators import TRITON_KERNELS, select_operators
+from rollgrove.model.recurrent.interface import DeltaInputs
 
 ARCHITECTURES = (80, 90)
 # What a block may have on sm_86 and sm_89, which run the code for sm_80. The A100 and H100 have more.
@@ -66,6 +67,10 @@ def launch_all():
         operators.write_kv(cache, integers, states, states)
         table = empty(rows, 128, dtype=torch.int32)
         operators.paged_attention(empty(rows, heads, size, dtype=dtype), cache, table, integers, options)
+    state_rows = StateRows(torch.empty(2, 2**20), empty(1, dtype=torch.int64), 3 * 8192, integers, integers)
+    for channels, taps in ((8192, 4), (2048, 3)):  # as Qwen3.5 and LFM2
+        operators.convolve_step(empty(rows, channels), torch.empty(channels, taps), state_rows)
+    operators.delta_rule_step(DeltaInputs(*empty(3, rows, 32, 128), *torch.empty(2, rows, 32)), state_rows)
 
 
 def compile_for(architecture):

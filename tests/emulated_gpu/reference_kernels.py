@@ -13,8 +13,9 @@ import torch
 
 from emulated_gpu import graphs
 from rollgrove.model.cuda import reference
-from rollgrove.model.cuda.inputs import PAGE_TOKENS, PagedLayerKV, pages_for
+from rollgrove.model.cuda.inputs import PAGE_TOKENS, PagedLayerKV, StateRows, pages_for
 from rollgrove.model.cuda.operators import TRITON_KERNELS
+from rollgrove.model.recurrent.interface import DeltaInputs
 
 
 def _cache_at(addresses, slots, shapes, dtype):
@@ -52,10 +53,36 @@ def paged_attention(query, cache, page_table, lengths, options):
     return output
 
 
+def _on_states(step, tensors, rows, output):
+    """Launch `step(*tensors, rows)` on the states at the rows' address."""
+    state_size = rows.states.shape[1]
+    _, address, offset, sources, targets = rows
+
+    def call():
+        memory = (ctypes.c_float * ((int(sources.max()) + 1) * state_size)).from_address(int(address))
+        states = torch.frombuffer(memory, dtype=torch.float32).view(-1, state_size)
+        on_host = StateRows(states, address, offset, sources.cpu(), targets.cpu())
+        output.copy_(step(*(tensor.cpu() for tensor in tensors), on_host))
+
+    graphs.launch(call, [*tensors, address, sources, targets, output])
+    return output
+
+
+def convolve_step(inputs, weight, rows):
+    return _on_states(reference.convolve_step, (inputs, weight), rows, torch.empty_like(inputs))
+
+
+def delta_rule_step(inputs, rows):
+    def step(*arguments):
+        return reference.delta_rule_step(DeltaInputs(*arguments[:-1]), arguments[-1])
+
+    return _on_states(step, inputs, rows, inputs.value.new_empty(inputs.value.shape))
+
+
 @contextlib.contextmanager
 def references_for_kernels():
     """Replace the Triton kernels with their torch references, for the policies that are built inside the context."""
-    by_address = {"write_kv": write_kv, "paged_attention": paged_attention}
+    by_address = {each.__name__: each for each in (write_kv, paged_attention, convolve_step, delta_rule_step)}
     with contextlib.ExitStack() as stack:
         for kernel, names in TRITON_KERNELS.items():
             module = import_module(f"rollgrove.model.cuda.kernels.{kernel}")

@@ -90,9 +90,9 @@ def _version(package: str) -> str | None:
 def _describe_extra(extra: str) -> str:
     if not extras.is_installed(extra):
         return f"{extra}: not installed ({extras.install_command(extra)})"
-    module = extras.MODULES[extra]
-    version = _version(module) or _version(f"{module}-skinny")  # MLflow is also published as mlflow-skinny.
-    return f"{extra}: {module} {version}"
+    package = extras.PACKAGES[extra]
+    version = _version(package) or _version(f"{package}-skinny")  # MLflow is also published as mlflow-skinny.
+    return f"{extra}: {package} {version}"
 
 
 def _requirement_problems() -> Iterator[str]:

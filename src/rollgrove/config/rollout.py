@@ -44,7 +44,8 @@ class RolloutConfig(Section):
     `[]` means that no text is thinking. Default: the usual tags, and those of the model's tokenizer and chat
     template."""
     cache_tokens: PositiveInt | None = None
-    """The size of the built-in sampler's KV cache, in tokens. Default: chosen to fit the free memory."""
+    """The size of the built-in sampler's KV cache, in tokens. A hybrid model's recurrent states are part of it, and
+    each counts as the tokens that take as much memory. Default: chosen to fit the free memory."""
     cuda_graphs: bool = True
     """Whether the built-in sampler runs its decode steps as CUDA graphs. Turn it off only for debugging."""
     max_staleness: NonNegativeInt = 0

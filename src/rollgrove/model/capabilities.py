@@ -14,6 +14,7 @@ from rollgrove.model.fallback_policy import Decoding, FallbackPolicy
 from rollgrove.model.fast_path import FastPath
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.policy import Policy
+from rollgrove.model.recurrent.sizes import recurrent_layer_type
 from rollgrove.model.sizes import layer_settings
 from rollgrove.model.views import model_view
 from rollgrove.model.vision.encoder import ImageEncoder
@@ -90,6 +91,7 @@ def config_fallback_reason(config: PreTrainedConfig, longest_sequence: int) -> s
     """Return why the config rules out the fast path, or None. A test on a short input would miss these cases."""
     text_config = config.get_text_config()
     other_layer_types = set(getattr(text_config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    other_layer_types.discard(recurrent_layer_type(config))
     if other_layer_types:
         return f"it has {' and '.join(sorted(other_layer_types))} layers"
     if any(chunk_size < longest_sequence for chunk_size in layer_settings(config, "attention_chunk_size")):

@@ -4,12 +4,14 @@ A sampler is either colocated (it reads the learner's weights, in the learner's 
 copy of the weights).
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
 from transformers import PreTrainedConfig
 
 from rollgrove.model.device import DeviceTuning, device_tuning
+from rollgrove.model.recurrent.sizes import RecurrentSizes, state_demand, tokens_per_state
 from rollgrove.model.sizes import LayerSizes, ModelSizes
 from rollgrove.plan.budgets import MULTI_TURN_KV_FACTOR, Workload
 
@@ -47,6 +49,15 @@ class RunShape:
     @property
     def device_tuning(self) -> DeviceTuning:
         return device_tuning(self.device)
+
+    @property
+    def recurrent(self) -> RecurrentSizes:
+        return RecurrentSizes.from_config(self.model_config)
+
+    @property
+    def state_tokens(self) -> int:
+        """The tokens of KV cache that one recurrent state of a hybrid model counts as, on the fast path."""
+        return 0 if self.uses_fallback_path else tokens_per_state(self.model_config, self.compute_dtype_bytes)
 
     @property
     def num_networks(self) -> int:
@@ -88,7 +99,7 @@ class ComputeMemory:
     @property
     def kv_cache_demand(self) -> int:
         """The tokens of KV cache that let all samples run at once."""
-        return self.run.workload.cache_demand
+        return self.run.workload.cache_demand + self._state_demand
 
     @property
     def kv_cache_granularity(self) -> int:
@@ -99,10 +110,14 @@ class ComputeMemory:
     def kv_tokens_per_sample(self) -> int:
         """The most tokens of KV cache that one running sample can use."""
         workload = self.run.workload
-        return workload.longest_sequence * (MULTI_TURN_KV_FACTOR if workload.multi_turn else 1)
+        return (
+            workload.longest_sequence * (MULTI_TURN_KV_FACTOR if workload.multi_turn else 1)
+            + self._state_demand_per_sample
+        )
 
     def allocated_kv_tokens(self, tokens: int) -> int:
-        return tokens
+        # However small the cache is, it has a state for one prompt and for one completion.
+        return tokens + 2 * self.run.state_tokens
 
     @property
     def reuse_bytes_per_token(self) -> int:
@@ -143,11 +158,11 @@ class ComputeMemory:
         """
         workload = self.run.workload
         tokens = min(micro_batch_tokens, workload.prompts_at_once * workload.longest_prompt)
-        return max(tokens, workload.longest_request) * self.layer_bytes_per_token + self._sampler_logits
+        return self._forward_pass(max(tokens, workload.longest_request)) + self._sampler_logits
 
     def scoring_pass(self, tokens: int) -> int:
         """Return the peak bytes with which a frozen model computes the log-probs of a micro-batch."""
-        return tokens * self.layer_bytes_per_token + self._lm_head_buffers
+        return self._forward_pass(tokens) + self._lm_head_buffers
 
     def training_pass(self, tokens: int, activation_checkpointing: bool) -> int:
         """Return the peak bytes of a forward and backward pass over a micro-batch of `tokens` tokens."""
@@ -160,7 +175,26 @@ class ComputeMemory:
             activations = sum(layers)
         # The per-layer inputs of all layers are made at once. They, their norm's input and their gradient are kept.
         activations += 3 * FP32 * tokens * sizes.layers * sizes.per_layer_input
-        return activations + self._lm_head_buffers
+        return activations + max(self._lm_head_buffers, self._scan_buffers(tokens, backward=True))
+
+    def _forward_pass(self, tokens: int) -> int:
+        """Return the peak bytes of the decoder in a pass without a gradient."""
+        return tokens * self.layer_bytes_per_token + self._scan_buffers(tokens, backward=False)
+
+    def _scan_buffers(self, tokens: int, backward: bool) -> int:
+        """Return the temporary bytes of a hybrid model's delta rule. Completions may be far below their limit."""
+        workload = self.run.workload
+        sequences = min(workload.samples_at_once, math.ceil(4 * tokens / workload.max_new_tokens), tokens)
+        return self.run.recurrent.scan_bytes(tokens, sequences, backward)
+
+    @property
+    def _state_demand(self) -> int:
+        """The part of `kv_cache_demand` that is for recurrent states."""
+        return state_demand(self.run.workload) * self.run.state_tokens
+
+    @property
+    def _state_demand_per_sample(self) -> int:
+        return math.ceil(self._state_demand / self.run.workload.samples_at_once)
 
     def _saved_bytes(self, layer: LayerSizes, tokens: int) -> int:
         """Return the bytes that autograd keeps for one layer of a pass over `tokens` tokens."""
@@ -175,6 +209,11 @@ class ComputeMemory:
     def _activation_bytes_per_token(self, layer: LayerSizes) -> int:
         """Return a layer's activations for one token: two norms (in fp32), the attention and a gated MLP."""
         hidden = self.run.sizes.hidden
+        recurrent = self.run.recurrent
+        if recurrent.layers and not layer.has_attention:
+            dtype_bytes = self.run.compute_dtype_bytes
+            mlp = dtype_bytes * (2 * hidden + 4 * layer.intermediate)
+            return 4 * FP32 * hidden + mlp + recurrent.saved_bytes_per_token(dtype_bytes)
         others = 2 * hidden + 3 * layer.query_width + 4 * layer.key_width + 4 * layer.intermediate
         return 4 * FP32 * hidden + self.run.compute_dtype_bytes * others
 

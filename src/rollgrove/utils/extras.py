@@ -12,6 +12,7 @@ from packaging.requirements import Requirement
 from rollgrove.errors import InputError
 
 MODULES = {
+    "fla": "fla",
     "mcp": "mcp",
     "ray": "ray",
     "reasoning-gym": "reasoning_gym",
@@ -22,6 +23,8 @@ MODULES = {
     "trackio": "trackio",
 }
 """The module that each extra installs."""
+PACKAGES = MODULES | {"fla": "fla-core"}
+"""The name under which pip knows each extra's package."""
 
 
 def is_installed(extra: str) -> bool:
@@ -47,7 +50,7 @@ def install_command(extra: str) -> str:
         for requirement in requirements("rollgrove", extra)
         if requirement not in core
     ]
-    return shlex.join(["pip", "install", *(packages or [MODULES[extra]])])
+    return shlex.join(["pip", "install", *(packages or [PACKAGES[extra]])])
 
 
 def requirements(package: str, extra: str = "") -> list[Requirement]:

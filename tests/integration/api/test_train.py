@@ -136,7 +136,7 @@ def test_the_saved_model_loads_in_plain_transformers(project, family):
     assert AutoTokenizer.from_pretrained(run.model_path).chat_template == CHAT_TEMPLATE
 
 
-@pytest.mark.parametrize("family", ["lfm2", "bloom"])
+@pytest.mark.parametrize("family", ["olmo-hybrid", "bloom"])
 def test_other_models_train_on_the_fallback_path_with_a_notice(project, family, capsys):
     run = project.train(f"model.path={save_tiny(project.path / family, family)}")
     assert capsys.readouterr().out.count("uses the fallback path") == 1
@@ -228,7 +228,7 @@ def test_a_real_model(project):
         assert sample["logprobs"] == pytest.approx(expected_logprobs.tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize(("family", "fast_path"), [("llama", True), ("lfm2", False)])
+@pytest.mark.parametrize(("family", "fast_path"), [("llama", True), ("olmo-hybrid", False)])
 def test_the_plan_on_a_cpu_names_its_path_and_has_no_kernels(project, family, fast_path):
     model = save_tiny(project.path / "other", family)
     config = rollgrove.load_config("config.yaml", [f"model.path={model}", "rollout.cuda_graphs=false"])

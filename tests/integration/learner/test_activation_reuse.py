@@ -27,6 +27,7 @@ def rows_multiplied(monkeypatch):
     ("family", "settings"),
     [
         ("llama-tied", []),
+        ("qwen3.5", []),
         ("gemma2", ["train={prompts_per_update: 1, passes: 2, micro_batch_tokens: 12}", "algorithm.kl_coef=0.1"]),
         ("qwen3-moe", ["train.activation_checkpointing=true", "rollout.cache_tokens=40"]),
         ("phi", ["model.lora.rank=2", "algorithm={name: ppo, kl_coef: 0.1}"]),

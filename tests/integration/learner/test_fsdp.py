@@ -155,7 +155,7 @@ def two_ranks(tmp_path_factory, warm_server):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gemma4", "gemma4-vl", "gpt-oss"])
+@pytest.mark.parametrize("family", ["gemma4", "gemma4-vl", "gpt-oss", "qwen3.5", "lfm2"])
 def test_two_ranks_with_split_groups_and_checkpointing_have_the_plain_gradient(two_ranks, tmp_path, family):
     """The families whose layers do more than attend to their own keys. All share one pair of processes."""
     save, build = (save_tiny_vlm, tiny_vlm) if family in VISION else (save_tiny, tiny_model)
@@ -276,7 +276,7 @@ def other_models_error(ranks, folder, families, settings, precision="fp32"):
 @pytest.mark.parametrize(
     ("families", "settings"),
     [
-        (("lfm2", "lfm2", "qwen2"), []),
+        (("olmo-hybrid", "olmo-hybrid", "qwen2"), []),
         (("llama-tied", "qwen3", "bloom"), ["model.lora={rank: 2, quantize: true}"]),
     ],
 )

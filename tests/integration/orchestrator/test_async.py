@@ -28,7 +28,7 @@ async def slow(completion, row):
 """
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "olmo-hybrid"])
 @pytest.mark.parametrize("bound", [1, 3])
 def test_no_token_is_older_than_the_bound_and_no_slow_prompt_is_dropped(project, bound, family):
     (project.path / "slow.py").write_text(SLOW_REWARD)

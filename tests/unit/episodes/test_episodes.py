@@ -270,7 +270,7 @@ def sample_episodes(model, cache_tokens, monkeypatch):
     return prompt, trajectories, sum(computed)
 
 
-@pytest.mark.parametrize("family", [*FAST, "lfm2"])
+@pytest.mark.parametrize("family", [*FAST, "olmo-hybrid"])
 @pytest.mark.slow
 def test_every_token_is_sampled_in_its_logged_context_and_computed_once(family, monkeypatch):
     model = tiny_model(family)
@@ -284,7 +284,7 @@ def test_every_token_is_sampled_in_its_logged_context_and_computed_once(family, 
     assert max(len(trajectory.turns) for trajectory in trajectories) == 7
     # The prompt is computed once. An episode whose reset ends later computes only its last token again.
     once = len(prompt.tokens) + sum(len(trajectory.tokens) - 1 for trajectory in trajectories)
-    assert family == "lfm2" or computed < once + len(trajectories)
+    assert family == "olmo-hybrid" or computed < once + len(trajectories)
 
 
 def test_a_cache_too_small_to_keep_turns_gives_the_same_episodes(monkeypatch):

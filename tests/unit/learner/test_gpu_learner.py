@@ -42,7 +42,7 @@ def gradient_error(model, settings=(), plain_options=None, **options):
 def test_logprobs_and_gradient_of_every_family_in_fp32(family):
     model, pairs = with_random_norms(tiny_model(family)), pairs_of(uneven_groups())
     policy = choose_policy(model, torch.float32, 1000)[0]
-    assert policy.features.fused_modules == (family not in ("phi", "cohere", "gpt2"))
+    assert policy.features.fused_modules == (family not in ("phi", "cohere", "gpt2", "qwen3.5", "lfm2"))
     with torch.no_grad():
         assert (policy_logprobs(policy, pairs, 0.7) - torch.cat(logprobs(model, pairs, 0.7))).abs().max() < 1e-4
     assert gradient_error(model, {"rollout.temperature": 0.7}, {"temperature": 0.7}) < 1e-5
@@ -54,7 +54,7 @@ def test_gradient_of_every_family_in_bf16(family, quick_kernels, monkeypatch):
     monkeypatch.setattr(flash_attention._FlashAttention, "apply", lambda *given: calls.append(1) or apply(*given))
     error = gradient_error(with_random_norms(tiny_model(family)), dtype=torch.bfloat16)
     assert 0 < error < (0.2 if family in ("mixtral", "qwen3-moe", "gpt-oss", "gemma4-moe") else BF16_ERROR)
-    assert len(calls) == {"gemma2": 0, "gemma4": 4}.get(family, 2)
+    assert len(calls) == {"gemma2": 0, "gemma4": 4, "qwen3.5": 1, "lfm2": 1}.get(family, 2)
 
 
 @pytest.mark.parametrize(("budget", "recompute"), [(1000, False), (20, True)])

@@ -99,7 +99,7 @@ def plain_terms(model, samples, term):
         yield term(model(tokens[None], output_hidden_states=True), targets - 1, tokens[targets], sample.columns)
 
 
-@pytest.mark.parametrize("family", ["llama-tied", "gemma2", "phi", "granite", "lfm2"])
+@pytest.mark.parametrize("family", ["llama-tied", "gemma2", "phi", "granite", "olmo-hybrid"])
 def test_the_entropy_bonus_has_the_plain_gradient(family):
     def term(output, places, targets, columns):
         distribution = torch.distributions.Categorical(logits=output.logits[0, places] / 0.7)
@@ -113,7 +113,7 @@ def test_the_entropy_bonus_has_the_plain_gradient(family):
     assert relative_error(ours.gradients[0], torch.cat([w.grad.flatten() for w in plain.parameters()])) < 1e-5
 
 
-@pytest.mark.parametrize("family", ["llama-tied", "mistral", "gpt2", "lfm2"])
+@pytest.mark.parametrize("family", ["llama-tied", "mistral", "gpt2", "olmo-hybrid"])
 def test_the_critic_has_the_plain_values_and_gradient(family):
     groups, plain, head = uneven_batch(), tiny_model(family), torch.nn.Linear(32, 1)
     ours = Recording(tiny_model(family), ["algorithm.name=ppo"])

@@ -42,8 +42,8 @@ def plain_values(classifier, groups):
     ("student", "teacher", "settings"),
     [
         ("llama", "gemma2", []),
-        ("llama", "lfm2", ["model.lora.rank=2"]),
-        ("lfm2", "qwen3-moe", []),
+        ("llama", "olmo-hybrid", ["model.lora.rank=2"]),
+        ("olmo-hybrid", "qwen3-moe", []),
         ("llama", "gpt2", ["model.lora={rank: 2, quantize: true}"]),
     ],
 )
@@ -55,7 +55,7 @@ def test_the_teachers_logprobs_are_those_of_transformers(tmp_path, student, teac
     assert (column(learner, "teacher_logprobs", uneven_groups()) - expected).abs().max() < 1e-4
 
 
-@pytest.mark.parametrize("family", ["llama-tied", "phi", "lfm2"])
+@pytest.mark.parametrize("family", ["llama-tied", "phi", "olmo-hybrid"])
 def test_padding_rows_of_the_teacher_change_nothing(tmp_path, model_folder, family):
     padded = tiny_model(family, seed=1)
     padded.resize_token_embeddings(len(TOKENS) + 7, mean_resizing=False)

@@ -164,7 +164,7 @@ def test_an_update_of_skipped_samples_still_applies_momentum_and_decay():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("family", ["llama-tied", "qwen3", "gemma2", "mixtral", "gpt2", "lfm2"])
+@pytest.mark.parametrize("family", ["llama-tied", "qwen3", "gemma2", "mixtral", "gpt2", "olmo-hybrid"])
 def test_bf16_is_close_to_fp32(family, device):
     model, groups = tiny_model(family).to(device), uneven_groups()
     request = GenerationRequest(groups[0].prompt.tokens, 8, SamplingParams(12), (0,))

@@ -10,7 +10,7 @@ from rollgrove.model.quantized import QuantizedLinear
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("family", ["llama-tied", "gpt2", "phi", "lfm2"])
+@pytest.mark.parametrize("family", ["llama-tied", "gpt2", "phi", "lfm2", "qwen3.5"])
 @pytest.mark.slow
 def test_the_gradient_and_the_reference_are_those_of_peft(tmp_path, family, recompute):
     reference = PlainTrainer(save_trained_adapter(tmp_path, family, use_rslora=True, lora_dropout=0.3), kl_coef=0.5)

@@ -29,7 +29,7 @@ CASES = {
     "tied, only the embeddings": ("gemma3", {"modules_to_save": ["embed_tokens"]}),
     "tied, only the head": ("llama-tied", {"modules_to_save": ["lm_head"]}),
     "kept tied": ("llama-tied", {"modules_to_save": BOTH, "ensure_weight_tying": True}),
-    "fallback path": ("lfm2", {"modules_to_save": BOTH}),
+    "fallback path": ("olmo-hybrid", {"modules_to_save": BOTH}),
 }
 
 

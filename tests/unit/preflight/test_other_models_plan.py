@@ -58,14 +58,14 @@ def test_unusable_models_are_refused_by_their_own_key(project):
 
 
 def test_notices_about_the_teacher(project, model_folder):
-    folder = save_tiny(Path("other"), "lfm2")
+    folder = save_tiny(Path("other"), "olmo-hybrid")
     assert not [notice for notice in plan_json(*TEACHER)["notices"] if "teacher" in notice]
     (folder / "chat_template.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
     edit_config(folder, eos_token_id=3)
     text = plan(*TEACHER)
     assert "teacher.path has another chat template" in text
     assert "teacher.path ends a turn with ['<eos>', '<assistant>'], and model.path with ['<eos>']" in text
-    assert "it uses the fallback path, because it has conv layers" in text
+    assert "it uses the fallback path, because it has linear_attention layers" in text
     assert "the same model as model.path" in plan(f"teacher.path={model_folder}")
 
 

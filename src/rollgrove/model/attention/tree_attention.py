@@ -21,6 +21,7 @@ from rollgrove.model.attention.interface import QUERY_SLICE, AttentionOptions, m
 from rollgrove.model.attention.prefix_tree import Indices, PrefixTree, Segment
 from rollgrove.model.attention.sinks import prepend_sink_token, without_sink_token
 from rollgrove.model.device import device_tuning
+from rollgrove.model.recurrent.tree import TreeRecurrence
 from rollgrove.model.upload import upload
 
 
@@ -44,6 +45,7 @@ class TreeLayout:
         self._tree = tree
         self._device = device
         self._mask_cache: dict[tuple[int, int | None, bool], Tensor] = {}
+        self.recurrence = TreeRecurrence(tree.segments, device)
 
     @cached_property
     def _ends_and_positions(self) -> Tensor:

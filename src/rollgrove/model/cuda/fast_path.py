@@ -12,16 +12,18 @@ import torch
 from transformers import PreTrainedModel
 
 from rollgrove.config import Config
+from rollgrove.model.cuda.fla import fla_unavailable_reason
 from rollgrove.model.cuda.flash_attention import MAX_HEAD_SIZE, supports_head_sizes
 from rollgrove.model.cuda.fused_modules import has_fused_modules
 from rollgrove.model.cuda.inspection import AttentionShape
 from rollgrove.model.cuda.memory import CudaMemory
-from rollgrove.model.cuda.operators import ALL_KERNELS, FLASH_ATTENTION
+from rollgrove.model.cuda.operators import ALL_KERNELS, DECODE_KERNELS, FLA, FLASH_ATTENTION
 from rollgrove.model.cuda.policy import CudaFeatures, CudaPolicy
 from rollgrove.model.fast_path import FastPath
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.memory import ComputeMemory, RunShape
 from rollgrove.model.policy import Policy
+from rollgrove.model.recurrent.sizes import RecurrentSizes
 from rollgrove.model.sizes import ModelSizes, layer_configs, layer_settings
 
 # Above this head size, the decode kernel's blocks of keys and values don't fit in a GPU's shared memory.
@@ -75,8 +77,7 @@ class CudaFastPath(FastPath):
     def without_kernel(self, kernel: str, notice: str) -> Self:
         """Return this fast path with torch operators in place of `kernel`."""
         remaining = self.features.kernels - {kernel}
-        # Without that kernel, a CUDA graph would be tied to one address of the KV cache, and to one sequence length.
-        graphs = self.features.graphs and "paged_attention" in remaining
+        graphs = self.features.graphs and kernel not in DECODE_KERNELS
         features = replace(self.features, kernels=remaining, graphs=graphs)
         return replace(self, features=features).with_notice(notice)
 
@@ -127,6 +128,8 @@ def select_fast_path(model: PreTrainedModel, attention: Iterable[AttentionShape]
     config = model.config.get_text_config()
     fast_path = CudaFastPath(CudaFeatures(ALL_KERNELS, fused_modules=True, graphs=True))
     fast_path = _select_attention_kernels(fast_path, list(attention), hardware)
+    if RecurrentSizes.from_config(config).heads:
+        fast_path = _with_fla(fast_path, hardware)
     if not has_fused_modules(model):
         fast_path = fast_path.without_fused_modules(f"rollgrove has no fused modules for {config.model_type}")
     if ModelSizes.from_config(config).active_experts:
@@ -139,6 +142,13 @@ def select_fast_path(model: PreTrainedModel, attention: Iterable[AttentionShape]
         if "dynamic" in rope_type or rope_type == "longrope":
             fast_path = fast_path.without_graphs(f"{rope_type} RoPE reads the largest position on the host")
     return fast_path
+
+
+def _with_fla(fast_path: CudaFastPath, hardware: Hardware) -> CudaFastPath:
+    reason = fla_unavailable_reason(hardware)
+    if reason:
+        return fast_path.with_notice(f"training and prefill run the DeltaNet layers in torch, because {reason}")
+    return replace(fast_path, features=replace(fast_path.features, kernels=fast_path.features.kernels | {FLA}))
 
 
 def _select_attention_kernels(

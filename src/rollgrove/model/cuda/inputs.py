@@ -11,6 +11,9 @@ PAGE_TOKENS = 64
 VOCABULARY_BLOCK = 1024
 """Sampling first draws a block of this many tokens, then a token inside it. Changing it changes what a seed draws."""
 
+ZERO_STATE_SLOT = 0
+"""The slot of a hybrid model's recurrent states that is all zeros, and is never written."""
+
 Activation = Literal["silu", "gelu_tanh"]
 
 
@@ -41,6 +44,21 @@ class PagedLayerKV(NamedTuple):
     The kernels read their pointers from here. A CUDA graph therefore stays valid when the cache is freed for the
     learner, and is later allocated at another address.
     """
+
+
+class StateRows(NamedTuple):
+    """Where one recurrent operation of a decode step finds the state of each row, and where it writes the next."""
+
+    states: Tensor
+    """[slots, state size], in fp32"""
+    address: Tensor
+    """[1] int64: where `states` is in device memory. It serves the same purpose as `PagedLayerKV.addresses`."""
+    offset: int
+    """Where this operation's part starts in each state."""
+    sources: Tensor
+    """[rows] int64: the slots to read."""
+    targets: Tensor
+    """[rows] int64: the slots to write. Each is the row's source, or `ZERO_STATE_SLOT` to write nothing."""
 
 
 class SamplingBatch(NamedTuple):

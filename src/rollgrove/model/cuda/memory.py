@@ -119,7 +119,7 @@ class CudaMemory(ComputeMemory):
 
     @property
     def kv_cache_demand(self) -> int:
-        return paged_cache_demand(self.run.workload)
+        return paged_cache_demand(self.run.workload) + self._state_demand
 
     @property
     def kv_cache_granularity(self) -> int:
@@ -127,10 +127,11 @@ class CudaMemory(ComputeMemory):
 
     @property
     def kv_tokens_per_sample(self) -> int:
-        return pages_for(self.run.workload.longest_sequence) * PAGE_TOKENS
+        return pages_for(self.run.workload.longest_sequence) * PAGE_TOKENS + self._state_demand_per_sample
 
     def allocated_kv_tokens(self, tokens: int) -> int:
-        return (pages_for(tokens) + 1) * PAGE_TOKENS  # the padding sequences of a batch write to one extra page
+        # The padding sequences of a batch write to one extra page, and read one extra state.
+        return super().allocated_kv_tokens((pages_for(tokens) + 1) * PAGE_TOKENS) + self.run.state_tokens
 
     @property
     def learner_weight_copy_bytes(self) -> int:
@@ -171,7 +172,7 @@ class CudaMemory(ComputeMemory):
             gathered_keys = min(gather_limit(tokens), workload.samples_at_once * workload.longest_sequence)
             prefill = self._kernels.forward_pass(tokens, max(gathered_keys, workload.longest_sequence))
         else:
-            prefill = tokens * self.layer_bytes_per_token + self._attention_scores
+            prefill = self._forward_pass(tokens) + self._attention_scores
         samples_in_kernel = self.features.uses_triton and not self.run.uses_vllm
         if samples_in_kernel:
             return prefill

@@ -8,6 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from rollgrove.model.cuda import reference
+from rollgrove.model.cuda.fla import fla_scan
+from rollgrove.model.recurrent.delta_rule import chunked_scan
+from rollgrove.model.recurrent.interface import DeltaScan
 
 TRITON_KERNELS = {
     "norm": ("rms_norm",),
@@ -16,13 +19,20 @@ TRITON_KERNELS = {
     "logprobs": ("token_logprobs", "logits_gradient"),
     "paged_attention": ("write_kv", "paged_attention"),
     "sampling": ("truncation_thresholds", "sample_tokens"),
+    "recurrent": ("convolve_step", "delta_rule_step"),
 }
 """The modules in `kernels/`, each with the functions that it provides."""
+
+DECODE_KERNELS = frozenset(["paged_attention", "recurrent"])
+"""Without one of these, a CUDA graph would be tied to one address of the cache."""
 
 FLASH_ATTENTION = "flash_attention"
 """torch's own variable-length kernel, which serves training and prefill."""
 
 ALL_KERNELS = frozenset([*TRITON_KERNELS, FLASH_ATTENTION])
+
+FLA = "fla-core"
+"""The optional package's delta rule, for training and prefill. Only a model with gated DeltaNet layers gets it."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,9 @@ class Operators:
     paged_attention: Callable[..., Tensor]
     truncation_thresholds: Callable[..., Tensor]
     sample_tokens: Callable[..., tuple[Tensor, Tensor]]
+    convolve_step: Callable[..., Tensor]
+    delta_rule_step: Callable[..., Tensor]
+    delta_scan: DeltaScan
 
 
 def select_operators(kernels: frozenset[str]) -> Operators:
@@ -49,4 +62,4 @@ def select_operators(kernels: frozenset[str]) -> Operators:
         if kernel in kernels:
             module = import_module(f"rollgrove.model.cuda.kernels.{kernel}")
         functions |= {name: getattr(module, name) for name in names}
-    return Operators(kernels, **functions)
+    return Operators(kernels, delta_scan=fla_scan if FLA in kernels else chunked_scan, **functions)

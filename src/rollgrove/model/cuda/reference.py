@@ -6,6 +6,10 @@ its self-test (`kernel_check.py`). They therefore limit their memory use, and ne
 A row is one token of the batch. In decoding and sampling, that is one for each sequence.
 """
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
 
@@ -13,11 +17,15 @@ from rollgrove.model.attention.interface import AttentionOptions
 from rollgrove.model.cuda.inputs import (
     PAGE_TOKENS,
     VOCABULARY_BLOCK,
+    ZERO_STATE_SLOT,
     Activation,
     LogitTransform,
     PagedLayerKV,
     SamplingBatch,
+    StateRows,
 )
+from rollgrove.model.recurrent import convolution, delta_rule
+from rollgrove.model.recurrent.interface import DeltaInputs
 
 # These two bound the memory: the most KV tokens that are gathered, and logits that are sorted, at one time.
 _GATHERED_TOKENS = 2**15
@@ -195,3 +203,28 @@ def philox(seeds: Tensor, counter: tuple[Tensor, Tensor, Tensor, Tensor]) -> Ten
         key0 = (key0 + 0x9E3779B9) & _UINT32
         key1 = (key1 + 0xBB67AE85) & _UINT32
     return word0
+
+
+def convolve_step(inputs: Tensor, weight: Tensor, rows: StateRows) -> Tensor:
+    """Return the causal convolution for one token of each row, and advance the rows' states.
+
+    `inputs` and the result are [rows, channels], and `weight` is [channels, taps].
+    """
+    channels, taps = weight.shape
+    with _gathered_states(rows, (taps - 1, channels)) as state:
+        return convolution.convolve_step(inputs, weight, state)
+
+
+def delta_rule_step(inputs: DeltaInputs, rows: StateRows) -> Tensor:
+    """Return the gated delta rule's outputs for one token of each row, and advance the rows' states."""
+    with _gathered_states(rows, inputs.state_shape) as state:
+        return delta_rule.delta_rule_step(inputs, state)
+
+
+@contextmanager
+def _gathered_states(rows: StateRows, shape: tuple[int, ...]) -> Iterator[Tensor]:
+    """Yield a copy [rows, *shape] of an operation's part of the states, and then write it to the rows' targets."""
+    part = rows.states[:, rows.offset : rows.offset + math.prod(shape)]
+    state = part.index_select(0, rows.sources)
+    yield torch.unflatten(state, 1, shape)
+    part.index_copy_(0, rows.targets, state.masked_fill_(rows.targets[:, None] == ZERO_STATE_SLOT, 0))

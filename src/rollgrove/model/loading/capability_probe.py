@@ -25,6 +25,8 @@ from rollgrove.model.hardware import Hardware, is_out_of_memory
 from rollgrove.model.loading.decoding_probe import probe_decoding
 from rollgrove.model.loading.fallback_image_probe import probe_fallback_images
 from rollgrove.model.policy import TreePolicy
+from rollgrove.model.recurrent.interface import Recurrence
+from rollgrove.model.recurrent.stock_reference import running_as_reference
 from rollgrove.model.sizes import layer_settings
 from rollgrove.model.vision.encoder import ImageEncoder
 from rollgrove.model.vision.probe import probe_images
@@ -43,7 +45,7 @@ def probe_capabilities(
     """Return the fastest correct way to run the model on `hardware`. `model` is in fp32, and may be on any device."""
     stock = fallback_policy(model)
     tree = example_tree(model, longest_sequence)
-    with torch.no_grad():
+    with torch.no_grad(), running_as_reference(model.config):
         expected_logits = [_stock_logits(stock, tree.tokens[path]) for path in tree.paths]
         _check_causal(stock, tree, expected_logits[0])
 
@@ -147,6 +149,10 @@ class _WindowRecorder:
 
     layout: AttentionLayout
     windows: set[int | None] = field(default_factory=set)
+
+    @property
+    def recurrence(self) -> Recurrence | None:
+        return self.layout.recurrence
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         self.windows.add(options.window)

@@ -31,6 +31,7 @@ class BidirectionalLayout:
     def __init__(
         self, causal: AttentionLayout, blocks: Sequence[ImageBlock], interface: DecoderInterface, device: torch.device
     ) -> None:
+        self.recurrence = causal.recurrence
         self._causal = causal
         self._interface = interface
         self._query_counts = [block.length for block in blocks]

@@ -83,7 +83,7 @@ class _StepModel:
         num_samples = num_prompts * samples_per_prompt
 
         # Samples that don't fit into the KV cache together wait for a later batch.
-        kv_tokens_per_sample = new_tokens + self.prompt_tokens / samples_per_prompt
+        kv_tokens_per_sample = new_tokens + self.prompt_tokens / samples_per_prompt + self._shape.state_tokens
         largest_batch = min(self._shape.decode_batch_size, max(1, cache_tokens // kv_tokens_per_sample))
         if self._shape.uses_fallback_path and not in_vllm:
             largest_batch = min(largest_batch, 1 if self._shape.workload.multi_turn else samples_per_prompt)
@@ -91,7 +91,8 @@ class _StepModel:
         batch = num_samples / num_batches
 
         weights = max(self._weight_read_seconds(batch), self._matmul_seconds(batch, in_vllm)) / num_gpus
-        kv_bytes = batch * (self.prompt_tokens + new_tokens / 2) * kv_bytes_per_token
+        # A hybrid model's recurrent state is read and written in each step.
+        kv_bytes = batch * (self.prompt_tokens + new_tokens / 2 + 2 * self._shape.state_tokens) * kv_bytes_per_token
         decode_step = weights + kv_bytes / self._memory_bytes_per_second + self._launch_seconds
         prefill = self._matmul_seconds(num_prompts * self.prompt_tokens, in_vllm) / num_gpus
         return prefill + num_batches * new_tokens * decode_step

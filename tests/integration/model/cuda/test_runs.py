@@ -168,7 +168,7 @@ def plan_of(*overrides):
             True,
             "dynamic RoPE",
         ),
-        ("lfm2", {}, False, "conv layers"),
+        ("olmo-hybrid", {}, False, "linear_attention layers"),
     ],
 )
 def test_the_plan_names_what_a_model_cannot_use(family, changes, fast_path, reason, project, quick_kernels):
