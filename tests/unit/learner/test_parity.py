@@ -65,7 +65,7 @@ def test_long_branches_and_many_chunks_of_logits(family, device, monkeypatch):
 @pytest.mark.parametrize("library", ["kernels", "default", "onednn"])
 @pytest.mark.parametrize(
     ("family", "recompute"),
-    [("llama-tied", False), ("qwen2", True), ("phi", False), ("gemma2", False), ("qwen3-moe", True)],
+    [("llama-tied", False), ("qwen2", True), ("phi", False), ("gemma2", False), ("qwen3-moe", True), ("gemma4", False)],
 )
 @pytest.mark.slow
 def test_each_way_to_multiply_on_a_cpu(family, recompute, library, monkeypatch):

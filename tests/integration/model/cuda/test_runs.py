@@ -161,6 +161,7 @@ def plan_of(*overrides):
             "the experts compute in fp32, because they have no bf16 copy; decoding runs without CUDA",
         ),
         ("llama", {"head_dim": 264}, True, "at most 256"),
+        ("gemma4", {"global_head_dim": 264}, True, "blockwise torch attention in 2 of 4 layers"),
         ("cohere", {}, True, "no fused modules for cohere"),
         (
             "llama",
