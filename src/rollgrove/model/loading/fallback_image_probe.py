@@ -20,7 +20,7 @@ from rollgrove.model.hardware import is_out_of_memory
 from rollgrove.model.nested import copied_to
 from rollgrove.model.vision.cache import ImageCache
 from rollgrove.model.vision.encoder import ImageEncoder
-from rollgrove.model.vision.probe import _EXAMPLE_SIZES, _noise_image, _with_shallow_tower
+from rollgrove.model.vision.probe import EXAMPLE_SIZES, noise_image, with_shallow_tower
 from rollgrove.model.vision.processor import ImageProcessor
 from rollgrove.utils.images import PromptImages
 from rollgrove.utils.text import error_summary
@@ -34,7 +34,7 @@ def probe_fallback_images(stock: FallbackPolicy, decoding: Decoding, processor: 
     # The features of the shallow tower must not reach the run's own cache.
     encoder = ImageEncoder(processor, trains_tower=False, cache=ImageCache(sys.maxsize))
     policy = fallback_policy(stock.model).with_image_encoder(encoder)
-    _with_shallow_tower(policy.model)
+    with_shallow_tower(policy.model)
     try:
         prompt, images, own_logits = _own_forward_pass(policy, processor)
         completion = [prompt[-1], processor.placeholder_id]
@@ -53,7 +53,7 @@ def probe_fallback_images(stock: FallbackPolicy, decoding: Decoding, processor: 
 
 def _own_forward_pass(policy: FallbackPolicy, processor: ImageProcessor) -> tuple[list[int], PromptImages, Tensor]:
     """Return a prompt with two images, and the logits [vocabulary] that plain transformers gives for its next token."""
-    files = [_noise_image(size) for size in _EXAMPLE_SIZES]
+    files = [noise_image(size) for size in EXAMPLE_SIZES]
     text = f"Look at {processor.marker} or {processor.marker} and tell"
     prompt, images = processor.encode(text, files)
     inputs = processor(text, [file.open() for file in files])

@@ -32,7 +32,7 @@ from rollgrove.utils.images import ImageFile, PromptImages, with_image_keys
 from rollgrove.utils.text import error_summary
 
 # One is wide and one is tall, so that a mix-up of the axes shows. Processors that make tiles make few of these.
-_EXAMPLE_SIZES = ((224, 56), (84, 196))
+EXAMPLE_SIZES = ((224, 56), (84, 196))
 # Arguments that the decoder would compute by itself, or that `_find_bidirectional_layers` checks.
 _NOT_COMPARED = ("attention_mask", "cache_position")
 
@@ -41,8 +41,8 @@ _NOT_COMPARED = ("attention_mask", "cache_position")
 @torch.no_grad()
 def probe_images(model: PreTrainedModel, processor: ImageProcessor) -> DecoderInterface | str:
     """Return how the decoder takes images, or the reason why they need the fallback path. `model` is in fp32."""
-    view = _with_shallow_tower(model_view(model, "eager"))
-    files = [_noise_image(size) for size in _EXAMPLE_SIZES]
+    view = with_shallow_tower(model_view(model, "eager"))
+    files = [noise_image(size) for size in EXAMPLE_SIZES]
     text = processor.example_text(len(files))
     try:
         tokens, images = processor.encode(text, files)
@@ -123,7 +123,7 @@ def _find_bidirectional_layers(masks: Any, images: PromptImages, model: PreTrain
     )
 
 
-def _with_shallow_tower(view: PreTrainedModel) -> PreTrainedModel:
+def with_shallow_tower(view: PreTrainedModel) -> PreTrainedModel:
     """Make each tower layer that is like the one before it repeat that one's output.
 
     The test is about the places of the features and not their values, and a whole tower can take minutes on a CPU.
@@ -148,7 +148,7 @@ def _repeat_output(previous: nn.Module, layer: nn.Module) -> None:
     layer.forward = lambda *_, **__: outputs.pop()
 
 
-def _noise_image(size: tuple[int, int]) -> ImageFile:
+def noise_image(size: tuple[int, int]) -> ImageFile:
     pixels = np.random.default_rng(size).integers(256, size=(size[1], size[0], 3), dtype=np.uint8)
     encoded = io.BytesIO()
     Image.fromarray(pixels).save(encoded, "PNG")

@@ -85,8 +85,8 @@ class _StepModel:
         # Samples that don't fit into the KV cache together wait for a later batch.
         kv_tokens_per_sample = new_tokens + self.prompt_tokens / samples_per_prompt + self._shape.state_tokens
         largest_batch = min(self._shape.decode_batch_size, max(1, cache_tokens // kv_tokens_per_sample))
-        if self._shape.uses_fallback_path and not in_vllm:
-            largest_batch = min(largest_batch, 1 if self._shape.workload.multi_turn else samples_per_prompt)
+        if self._shape.uses_fallback_path and not in_vllm:  # each sample has its own copy of the prompt's KV
+            largest_batch = min(largest_batch, max(1, cache_tokens // self._shape.workload.longest_sequence))
         num_batches = math.ceil(num_samples / largest_batch)
         batch = num_samples / num_batches
 
