@@ -143,9 +143,9 @@ class LearnerDriver:
         return checksums
 
     async def restore(self, folder: Path) -> None:
-        checkpoint = CheckpointReader(folder)
+        checkpoint = CheckpointReader(folder, self._initial_model.model)
         loaded = self._initial_fingerprint
-        stored = checkpoint.read({"origin": loaded.shape, "fingerprint": loaded.shape})
+        stored = checkpoint.read_fingerprints(loaded)
         # A model object that this run has already trained in place is accepted too, unless a reference is needed.
         # So is a model that was saved with the checkpoint, in any dtype.
         as_saved = (stored["fingerprint"].to(dtype).float() for dtype in EXPORT_DTYPES.values())

@@ -187,6 +187,7 @@ def load_inputs(
     if model_source is None:
         model_source = find_model(config.model, user_objects.model, user_objects.tokenizer)
     adopt_processor_template(model_source)
+    notices.update(dict.fromkeys(model_source.notices))
     eos_ids = model_source.stop_ids
     model_source = _for_chats(model_source, [loader.config for loader in loaders])
     adapter = None

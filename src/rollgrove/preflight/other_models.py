@@ -48,6 +48,7 @@ def with_other_models(inputs: RunInputs, *, for_target: bool = False, has_tokeni
         notices += _same_model_notices(model, inputs)
         if policy.image_processor is not None:
             model = model.with_images_of(policy, config.model)
+        notices += [notice for notice in model.source.notices if notice not in inputs.notices]
         models[role] = model
     return replace(inputs, other_models=models, notices=[*inputs.notices, *notices])
 

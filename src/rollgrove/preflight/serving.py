@@ -48,7 +48,7 @@ def set_up_serving(config: Config, run: Path | None, max_context_tokens: int | N
     adapter = find_adapter(config.model.lora, source.meta_model, source.path) if config.model.lora else None
     earlier_runs = find_earlier_runs(config, run)
 
-    notices = list(escape_notices(config.flat()))
+    notices = [*escape_notices(config.flat()), *source.notices]
     renderer = set_up_prompts(config, source, [], earlier_runs, UserObjects(), notices.append).renderer
     if not renderer.uses_chat_template:
         notices.append(
