@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from rollgrove.errors import RunError
 from rollgrove.utils.checksums import Checksums
 from rollgrove.utils.images import PromptImages
+from rollgrove.utils.routing import Routing, RoutingSpan
 from rollgrove.utils.thinking import CompletionParts
 
 Floats = NDArray[np.float64]
@@ -177,6 +178,8 @@ class Trajectory:
     """`text`, split into the model's thinking and the rest. It is None if the text has no thinking."""
     own_images: PromptImages = ()
     """Under SFT, the images of this sequence, if the row has several sequences whose images differ."""
+    routing: list[RoutingSpan] = field(default_factory=list, compare=False, repr=False)
+    """The experts that the built-in sampler chose in a mixture of experts. The positions count the prompt too."""
 
     @property
     def reasoning(self) -> str:
@@ -353,6 +356,7 @@ class TrainSample:
     """
     task: str | None = None
     images: PromptImages = ()
+    routing: Routing | None = None
 
     @property
     def num_trained_tokens(self) -> int:

@@ -52,6 +52,12 @@ def launch_all():
         backward(*operators.rotary(empty(rows, 12, 128), empty(rows, 2, 128), *torch.empty(2, rows, pairs)))
     for activation in ("silu", "gelu_tanh"):
         backward(operators.gated_activation(empty(1, rows, 8960), empty(1, rows, 8960), activation))
+    ends = empty(128, dtype=torch.int32)
+    master = empty(128, 1536, 2048, dtype=torch.float32)  # as Qwen3-30B-A3B
+    operators.grouped_matmul(empty(64, 2048), empty(*master.shape), ends)
+    operators.grouped_matmul(empty(8192, 2048), empty(*master.shape), ends)
+    operators.grouped_matmul(empty(8192, 1536), master.mT, ends)
+    operators.add_grouped_gradient(master, empty(8192, 1536), empty(8192, 2048), ends)
     logits = torch.empty(rows, VOCABULARY)
     integers = empty(rows, dtype=torch.int64)
     floats = torch.empty(rows)

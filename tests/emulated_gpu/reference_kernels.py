@@ -79,10 +79,31 @@ def delta_rule_step(inputs, rows):
     return _on_states(step, inputs, rows, inputs.value.new_empty(inputs.value.shape))
 
 
+def grouped_matmul(inputs, matrices, ends):
+    outputs = inputs.new_empty(len(inputs), matrices.shape[1])
+
+    def call():
+        rounded = matrices.cpu().to(inputs.dtype).float()
+        outputs.copy_(reference.grouped_matmul(inputs.cpu().float(), rounded, ends.cpu()))
+
+    graphs.launch(call, [inputs, matrices, ends, outputs])
+    return outputs
+
+
+def add_grouped_gradient(total, grad, inputs, ends):
+    def call():
+        on_host = total.cpu()
+        reference.add_grouped_gradient(on_host, grad.cpu(), inputs.cpu(), ends.cpu())
+        total.copy_(on_host)
+
+    graphs.launch(call, [total, grad, inputs, ends])
+
+
 @contextlib.contextmanager
 def references_for_kernels():
     """Replace the Triton kernels with their torch references, for the policies that are built inside the context."""
     by_address = {each.__name__: each for each in (write_kv, paged_attention, convolve_step, delta_rule_step)}
+    by_address |= {"grouped_matmul": grouped_matmul, "add_grouped_gradient": add_grouped_gradient}
     with contextlib.ExitStack() as stack:
         for kernel, names in TRITON_KERNELS.items():
             module = import_module(f"rollgrove.model.cuda.kernels.{kernel}")

@@ -116,7 +116,7 @@ async def at_once(work, *arguments, **options):
 
 def learner_of(model, overrides=(), *, budget=1000, recompute=False, dtype=torch.float32, compute=at_once, **budgets):
     config, source = config_with(overrides), find_model(ModelConfig(path="<python>"), model, tiny_tokenizer())
-    adapter = config.model.lora and find_adapter(config.model.lora, model, "")
+    adapter = config.model.lora and find_adapter(config.model.lora, model, "", config.model.train_vision)
     start = load_initial_model(
         source, adapter, hardware_of(model, dtype), 1000, 0, in_process=True, run_check=skip_check
     )

@@ -4,6 +4,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollgrove.model.capabilities import expected_capabilities
+from rollgrove.model.experts.counts import ExpertWeights
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.lora import find_adapter
 from rollgrove.plan.budgets import Workload
@@ -31,6 +32,15 @@ def qwen_meta_model(name):
         )
 
 
+def qwen_moe_meta_model(layers=48):
+    """The published shape of Qwen3-30B-A3B, without weights."""
+    widths = {"hidden_size": 2048, "moe_intermediate_size": 768, "head_dim": 128, "vocab_size": 151_936}
+    counts = {"num_attention_heads": 32, "num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8}
+    config = AutoConfig.for_model("qwen3_moe", num_hidden_layers=layers, norm_topk_prob=True, **widths, **counts)
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config)
+
+
 def planned(meta_model, new_tokens, gigabytes, settings=()):
     config = config_with([f"rollout.max_new_tokens={new_tokens}", *settings])
     hardware = Hardware(torch.device("cuda", 0), "bf16", int(gigabytes * 1e9), "")
@@ -45,5 +55,7 @@ def planned(meta_model, new_tokens, gigabytes, settings=()):
         capabilities=expected_capabilities(meta_model, hardware, work.longest_sequence),
         placement=Placement(config),
         adapter=adapter.parameters if adapter else 0,
+        quantized=bool(adapter and adapter.settings.quantize),
+        experts=ExpertWeights.of(meta_model, adapter),
     )
     return config, adapter, memory, fit_budgets(config, memory, hardware)

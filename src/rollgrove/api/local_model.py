@@ -85,7 +85,8 @@ def load_other_models(
 def build_sampler_context(
     inputs: RunInputs, memory: MemoryEstimate, budgets: MemoryBudgets, on_retry: Callable[[str], None] | None
 ) -> SamplerContext:
-    return SamplerContext(Detokenizer.of(inputs.model_source), budgets, memory.workload, on_retry)
+    routing_replay = inputs.config.train.routing_replay and inputs.train_dataset is not None
+    return SamplerContext(Detokenizer.of(inputs.model_source), budgets, memory.workload, on_retry, routing_replay)
 
 
 async def load_sampler(

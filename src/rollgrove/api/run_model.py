@@ -137,7 +137,11 @@ def find_run_model(run: RunFolder, config: Config, base_model: str | None) -> Ru
             f"config and the tokenizer of {base_path}. If the script changed them, make the same changes to the export."
         )
 
-    adapter = find_adapter(settings.lora, source.meta_model, base_path or "") if settings.lora else None
+    adapter = (
+        find_adapter(settings.lora, source.meta_model, base_path or "", settings.train_vision)
+        if settings.lora
+        else None
+    )
     if (saved / _EMBEDDINGS_FILE).exists():
         source = replace(source, has_own_embeddings=True, adapter_embeddings=map_tensors(saved / _EMBEDDINGS_FILE))
     fallback = run.model if not settings.lora and run.model.is_dir() else None

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from rollgrove.checkpoint.open_checkpoint import OpenCheckpoint
@@ -25,8 +25,8 @@ from rollgrove.model.loading.stored_layout import StoredLayout, quantization_of_
 from rollgrove.model.loading.text_only_names import Renaming
 from rollgrove.model.loading.weight_files import WeightFiles, find_weight_files
 from rollgrove.model.loading.weight_names import weight_aliases
-from rollgrove.model.lora import Adapter, base_weight_name, frozen_linear_layers, with_lora_layers
-from rollgrove.model.quantized import QuantizedLinear
+from rollgrove.model.lora import Adapter, base_weight_name, with_lora_layers
+from rollgrove.model.qlora import quantize, weights_to_quantize
 from rollgrove.model.weights import fingerprint
 
 BASE_MODEL_ADVICE = "Give the folder of the model that the run started from, with --base-model (base_model= in Python)."
@@ -55,7 +55,7 @@ class CheckpointModel:
         self._renaming = Renaming.for_names(checkpoint.shapes, base.meta_model)
         checkpoint.rename(self._renaming)
         self._aliases = weight_aliases(base.meta_model)
-        self._quantized: dict[str, nn.Module] = {}
+        self._quantized: dict[str, str] = {}
         self._loaded_dtype: torch.dtype | None = None
         """The precision in which the run loaded the base model, if that has rounded its weights."""
 
@@ -76,9 +76,7 @@ class CheckpointModel:
         """The meta model as it was trained: with its adapter, if it has one."""
         if self.adapter:
             self.trained_model = with_lora_layers(meta_model, self.adapter.config)
-            if self.adapter.settings.quantize:
-                layers = frozen_linear_layers(self.trained_model)
-                self._quantized = {base_weight_name(f"{name}.weight"): layer for name, layer in layers.items()}
+            self._quantized = weights_to_quantize(self.trained_model, self.adapter.settings)
 
         # A fingerprint has the values of all weights in order. The weight of a 4-bit layer is not among them.
         shapes = {base_weight_name(name): weight.shape for name, weight in self.trained_model.named_parameters()}
@@ -138,7 +136,7 @@ class CheckpointModel:
         if name in self._quantized:
             # The adapter was trained on top of the quantized weight, so that is used and not the original.
             weight = weight.to(self._loaded_dtype or weight.dtype)
-            return QuantizedLinear(self._quantized[name], weight, torch.device("cpu")).rounded_weight()
+            return quantize(self.trained_model, self._quantized[name], weight, torch.device("cpu")).rounded_weight()
         dtype = self._verify(name, weight)
         return (weight if rows is None else weight[rows]).to(dtype)
 

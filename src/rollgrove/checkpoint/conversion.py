@@ -97,7 +97,7 @@ def _stored_buffers(weights: CheckpointModel) -> dict[str, Tensor]:
 
 def _read_lora_weights(weights: CheckpointModel, name: str) -> dict[str, Tensor]:
     """Return the matrices A and B that update the weight `name`, or nothing if it has none."""
-    return {each: weights.read(each) for each in lora_weight_names(name) if each in weights.checkpoint.shapes}
+    return {each: weights.read(each) for each in lora_weight_names(weights.trained_model, name)}
 
 
 def _pieces(model: PreTrainedModel, shapes: Mapping[str, torch.Size]) -> Iterator[tuple[list[str], slice | None]]:

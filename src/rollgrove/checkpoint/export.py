@@ -15,7 +15,7 @@ from rollgrove.model.loading.embeddings import (
 from rollgrove.model.loading.initial_model import InitialModel
 from rollgrove.model.loading.stored_layout import read_stored_layout
 from rollgrove.model.lora import merge_lora
-from rollgrove.model.quantized import QuantizedLinear
+from rollgrove.model.qlora import quantized_weight
 from rollgrove.model.weights import Dtypes, WeightBucket, WeightSource, cast_buckets
 from rollgrove.utils.runtime import ComputeFn
 
@@ -153,13 +153,11 @@ class Exporter:
 
     def _base_weight(self, name: str) -> Tensor:
         """Return a weight of the base model under a LoRA adapter, on the CPU."""
-        module_name, _, parameter_name = name.rpartition(".")
-        layer = self.initial_model.model.get_submodule(module_name)
-        base_layer = getattr(layer, "base_layer", layer)
-        if parameter_name != "weight" or not isinstance(base_layer, QuantizedLinear):
+        quantized = quantized_weight(self.initial_model.model, name)
+        if quantized is None:
             return self.initial_model.base_weights[name].cpu()
         # The adapter was trained on top of the quantized weight, so that is used and not the original.
-        return base_layer.rounded_weight().cpu()
+        return quantized.rounded_weight().cpu()
 
     def _merged_weight(self, name: str, base_weight: Tensor, adapter_weights: WeightBucket) -> Tensor:
         """Return a base weight as the adapter changes it: replaced by its trained copy, or plus its LoRA update."""

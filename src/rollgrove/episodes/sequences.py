@@ -11,6 +11,7 @@ def append_turn(trajectory: Trajectory, turn: Trajectory, *, is_trained: bool = 
     trajectory.logprobs += turn.logprobs
     trajectory.loss_mask += turn.loss_mask if is_trained else [False] * len(turn.tokens)
     trajectory.versions += turn.versions
+    trajectory.routing += turn.routing
     trajectory.text = turn.text
     trajectory.parts = turn.parts
     trajectory.finish_reason = turn.finish_reason

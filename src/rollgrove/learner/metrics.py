@@ -72,6 +72,10 @@ def learner_metrics(config: Config, step: StepBatch, step_params: StepParams, ra
         for name in _RL_METRICS:
             del metrics[name]
         metrics |= _cross_entropy_metrics([loss for rank in ranks for loss in rank.task_losses])
+    if sums["routing/compared"]:
+        metrics["routing/mismatch"] = sums["routing/different"] / sums["routing/compared"]
+    if config.train.routing_replay and sums["compared/0"]:
+        metrics["routing/replayed_logprob_gap"] = sums["gap/0"] / sums["compared/0"]
     if config.algorithm.kl_coef:
         metrics["kl"] = token_mean("kl")
         metrics["kl_coef"] = step_params.kl_coef

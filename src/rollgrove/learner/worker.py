@@ -23,6 +23,7 @@ from rollgrove.learner.models import LearnerSpec, RankModel, build_critic, withi
 from rollgrove.learner.objective import PolicyObjective
 from rollgrove.learner.optimizer import Optimizer
 from rollgrove.learner.retry import OutOfMemoryRetry
+from rollgrove.learner.routing import LearnerRouting
 from rollgrove.learner.whole_samples import KnownGradient, add_output_gradients
 from rollgrove.model.device import device_tuning
 from rollgrove.model.lm_head import TokenGradFn
@@ -80,6 +81,7 @@ class LearnerWorker:
         self._check_stop = check_stop
 
         self._actor = RankModel(spec.model, spec.capabilities, spec, sharding, spec.budgets.reuse_tokens)
+        self._routing = LearnerRouting(self._actor.policy, config.train.routing_replay)
         self._trained_models = [self._actor]
         self._weights = dict(self._actor.weights)
         self.optimizer = Optimizer(self._actor.trained_weights, config.train, sharding)
@@ -123,7 +125,7 @@ class LearnerWorker:
                 with self._frozen[role].policy() as frozen:
                     add_column(name, partial(self._logprobs, frozen))
         if "old_logprobs" in names:
-            add_column("old_logprobs", partial(self._logprobs, self.policy))
+            add_column("old_logprobs", self._actor_logprobs)
         if "values" in names:
             add_column("values", self._values)
         on_host = [{name: column.cpu().double().numpy() for name, column in columns.items()} for columns in results]
@@ -138,6 +140,8 @@ class LearnerWorker:
         step = _Step(rank_batch, {batch: self._upload(batch) for batch in rank_batch.logprob_check + trained_batches})
 
         self._add_old_logprobs(step, rank_batch.logprob_check)
+        if self._config.train.routing_replay:
+            self._measure_gap_without_replay(step, rank_batch.logprob_check or trained_batches)
         grad_norms = []
         if step_params.trains_policy:
             algorithm = self._spec.algorithm
@@ -263,7 +267,7 @@ class LearnerWorker:
 
     @torch.no_grad()
     def _add_old_logprobs(self, step: _Step, batches: Sequence[MicroBatch]) -> None:
-        forward = partial(self._logprobs, self.policy)
+        forward = partial(self._actor_logprobs, step=step)
         for batch in batches:
             if "old_logprobs" not in step.columns[batch]:
                 step.columns[batch]["old_logprobs"] = self._forward_with_retry(forward, batch)
@@ -312,7 +316,7 @@ class LearnerWorker:
         if layout is None or not objective.needs_whole_samples(is_first_update):
             return partial(self._policy_backward, objective=objective, step=step)
 
-        forward = partial(self._logprobs, self.policy, entropy=objective.needs_entropy)
+        forward = partial(self._actor_logprobs, entropy=objective.needs_entropy)
         outputs = {}
         for batch in update:
             with torch.no_grad():
@@ -358,7 +362,8 @@ class LearnerWorker:
     ) -> _Tensors:
         """Return the sums for the metrics, and the log-probs themselves under the key `logprobs`."""
         token_grad_fn = None if batch.is_padding else objective.token_grad_fn(columns, batch.lengths)
-        with self.policy.training_pass(batch.sequences) as separately_checked:
+        routing = self._routing.actor_pass(batch, None if self.mid_step else step.sums)
+        with routing, self.policy.training_pass(batch.sequences) as separately_checked:
             if separately_checked:
                 step.separately_checked[batch] = separately_checked
             outputs = self._logprobs(self.policy, batch, objective.needs_entropy, token_grad_fn)
@@ -387,6 +392,18 @@ class LearnerWorker:
                 step.sums[f"gap/{number}"].append(torch.where(mask, gaps, 0).sum())
                 step.sums[f"compared/{number}"].append(mask.sum())
 
+    @torch.no_grad()
+    def _measure_gap_without_replay(self, step: _Step, batches: Sequence[MicroBatch]) -> None:
+        """Compare one micro-batch's log-probs under the learner's own routing. Replay repeats a wrong sampler's."""
+        if not batches:
+            return
+        batch = max(batches, key=lambda batch: batch.on_policy.sum())
+        logprobs = self._forward_with_retry(partial(self._logprobs, self.policy), batch)
+        gaps = (logprobs - step.columns[batch]["sampler_logprobs"]).abs()
+        on_policy = upload(batch.on_policy.copy(), self._sharding.device)
+        step.sums["gap/own_routing"].append(torch.where(on_policy, gaps, 0).sum())
+        step.sums["compared/own_routing"].append(on_policy.sum())
+
     def _enable_activation_checkpointing(self) -> bool:
         """Turn checkpointing on after running out of memory, if the config allows it. Return whether it changed."""
         if not self._may_enable_checkpointing:
@@ -406,6 +423,11 @@ class LearnerWorker:
     ) -> Tensor:
         self._before_forward_pass()
         return policy.logprobs(batch.sequences, self._config.rollout.temperature, entropy, token_grad_fn)
+
+    def _actor_logprobs(self, batch: MicroBatch, entropy: bool = False, step: _Step | None = None) -> Tensor:
+        """Run the actor without a backward pass. With `step`, its routing is also compared with the sampler's."""
+        with self._routing.actor_pass(batch, step.sums if step else None):
+            return self._logprobs(self.policy, batch, entropy)
 
     def _values(self, batch: MicroBatch) -> Tensor:
         assert self._critic is not None

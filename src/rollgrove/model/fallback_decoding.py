@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rollgrove.model.experts.routing import RoutingRecorder
 from rollgrove.model.fallback_policy import FallbackPolicy
+from rollgrove.model.policy import text_backbone
 from rollgrove.utils.images import PromptImages
+from rollgrove.utils.routing import RoutingValues
 
 
 class DecodeBatch:
@@ -35,6 +38,9 @@ class DecodeBatch:
         self._live_rows = list(range(len(sequences)))
         """The row of each sequence that is still growing. Other rows stay only if the cache can't remove them."""
         self._cache: Any = None
+        self._recorder = RoutingRecorder(text_backbone(policy.model))
+        self.experts: RoutingValues | None = None
+        """The experts that the last pass chose, as [sequences, its tokens, layers, experts per token]."""
 
     @property
     def width(self) -> int:
@@ -49,7 +55,11 @@ class DecodeBatch:
         """Return the fp32 logits [sequences, vocabulary] of each sequence's next token. Then call `append`."""
         if self._sequences and self._can_select_rows:
             return self._shared_prefill()
-        logits, self._cache = self._policy.next_logits(self._tokens, self._cache, self._mask(), self._images)
+        with self._recorder.recording() as chosen:
+            logits, self._cache = self._policy.next_logits(self._tokens, self._cache, self._mask(), self._images)
+        experts = chosen.numpy()
+        if experts is not None:
+            self.experts = experts.reshape(len(self._tokens), -1, *experts.shape[1:])[self._live_rows]
         return logits[self._live_rows]
 
     def append(self, tokens: Sequence[int]) -> None:
@@ -80,6 +90,8 @@ class DecodeBatch:
         copies = [index_of[sequence] for sequence in sequences]
         if len(row_of) < len(sequences):
             self._select_rows(copies)
+        if self.experts is not None:
+            self.experts = self.experts[copies]
         return logits[copies]
 
     def _select_rows(self, rows: list[int]) -> None:

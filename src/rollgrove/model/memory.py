@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from rollgrove.model.device import DeviceTuning, device_tuning
+from rollgrove.model.experts.counts import ExpertWeights
 from rollgrove.model.recurrent.sizes import RecurrentSizes, state_demand, tokens_per_state
 from rollgrove.model.sizes import LayerSizes, ModelSizes
 from rollgrove.plan.budgets import MULTI_TURN_KV_FACTOR, Workload
@@ -45,6 +46,7 @@ class RunShape:
     num_ranks: int
     uses_vllm: bool
     sampler_has_own_weights: bool
+    experts: ExpertWeights
 
     @property
     def device_tuning(self) -> DeviceTuning:
@@ -209,12 +211,13 @@ class ComputeMemory:
     def _activation_bytes_per_token(self, layer: LayerSizes) -> int:
         """Return a layer's activations for one token: two norms (in fp32), the attention and a gated MLP."""
         hidden = self.run.sizes.hidden
+        expert_states = 2 * self.run.sizes.active_experts * hidden  # the input and the output of each expert
         recurrent = self.run.recurrent
         if recurrent.layers and not layer.has_attention:
             dtype_bytes = self.run.compute_dtype_bytes
-            mlp = dtype_bytes * (2 * hidden + 4 * layer.intermediate)
+            mlp = dtype_bytes * (2 * hidden + 4 * layer.intermediate + expert_states)
             return 4 * FP32 * hidden + mlp + recurrent.saved_bytes_per_token(dtype_bytes)
-        others = 2 * hidden + 3 * layer.query_width + 4 * layer.key_width + 4 * layer.intermediate
+        others = 2 * hidden + 3 * layer.query_width + 4 * layer.key_width + 4 * layer.intermediate + expert_states
         return 4 * FP32 * hidden + self.run.compute_dtype_bytes * others
 
     @property

@@ -28,6 +28,7 @@ from rollgrove.model.vision.tower import text_backbone as text_backbone
 from rollgrove.model.vision.tower import use_stock_attention, vision_weights, weights_outside_decoder
 from rollgrove.types import TrainSample
 from rollgrove.utils.images import PromptImages, with_image_keys
+from rollgrove.utils.routing import Routing
 
 TokenMasks = Sequence[NDArray[np.bool_]]
 """Several subsets of a micro-batch's target tokens. Each mask is [targets]."""
@@ -40,10 +41,12 @@ class TargetSequence(NamedTuple):
     target_positions: Indices
     """Ascending, and above 0, since nothing predicts the first token."""
     images: PromptImages = ()
+    routing: Routing | None = None
+    """The sampler's experts. A policy never reads them: `learner/routing.py` does."""
 
     @classmethod
     def from_sample(cls, sample: TrainSample) -> "TargetSequence":
-        return cls(sample.tokens, np.flatnonzero(sample.loss_mask), sample.images)
+        return cls(sample.tokens, np.flatnonzero(sample.loss_mask), sample.images, sample.routing)
 
     @property
     def inputs(self) -> Indices:

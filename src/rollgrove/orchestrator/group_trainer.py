@@ -12,7 +12,9 @@ import numpy as np
 from rollgrove.algorithms.algorithm import Algorithm
 from rollgrove.algorithms.assign_advantages import ScoredSample, assign_advantages
 from rollgrove.algorithms.reward_parts import group_reward_parts
+from rollgrove.learner.routing import with_shared_routing
 from rollgrove.types import Group, Learner, Metrics, Prompt, StepParams, TrainSample, Trajectory
+from rollgrove.utils.routing import join_spans
 from rollgrove.utils.runtime import ComputeFn
 
 
@@ -49,19 +51,23 @@ class GroupTrainer:
                 samples_by_update[update_of_group[group_index]] += scored.branches
 
         if logprob_check_group:
-            check_samples = train_samples_of(logprob_check_group)
+            check_samples = with_shared_routing(train_samples_of(logprob_check_group))
         else:
             check_samples = _branch_samples(groups[0], 0, 0)
         check_samples = [sample for sample in check_samples if sample.num_trained_tokens]
         return await self.learner.train(samples_by_update, step_params, check_samples) | advantage_metrics
 
     def _scored_samples(self, groups: Sequence[Group]) -> list[list[ScoredSample]]:
-        return [self._scored_samples_of(group, group_index) for group_index, group in enumerate(groups)]
+        samples = [sample for index, group in enumerate(groups) for sample in train_samples_of(group, index)]
+        branches: list[list[list[TrainSample]]] = [[[] for _ in group.trajectories] for group in groups]
+        for sample in with_shared_routing(samples):
+            group_index, trajectory_index = sample.episode_id
+            branches[group_index][trajectory_index].append(sample)
+        return list(map(self._scored_samples_of, groups, branches))
 
-    def _scored_samples_of(self, group: Group, group_index: int) -> list[ScoredSample]:
+    def _scored_samples_of(self, group: Group, all_branches: list[list[TrainSample]]) -> list[ScoredSample]:
         """Return the group's samples that take part in the advantage estimate."""
         config = self.algorithm.config
-        all_branches = [_branch_samples(group, group_index, index) for index in range(len(group.trajectories))]
         if not config.trains_on_rewards:
             return [ScoredSample(branches, reward=0.0, greedy_reward=0.0) for branches in all_branches]
         greedy_reward = group.greedy[1].reward if group.greedy else 0.0
@@ -99,4 +105,5 @@ def _train_sample(prompt: Prompt, branch: Trajectory, episode_id: tuple[int, int
         episode_id=episode_id,
         task=prompt.task,
         images=branch.images(prompt),
+        routing=join_spans(branch.routing, len(prompt_tokens) + len(branch.tokens) - 1),
     )

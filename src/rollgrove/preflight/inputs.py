@@ -19,6 +19,7 @@ from rollgrove.data.mix import MixedDataset
 from rollgrove.episodes.setup import EpisodeSetup
 from rollgrove.errors import InputError
 from rollgrove.model.capabilities import expected_capabilities
+from rollgrove.model.experts.counts import ExpertWeights
 from rollgrove.model.hardware import Hardware, find_hardware, visible_gpus
 from rollgrove.model.loading.find import find_model
 from rollgrove.model.loading.other_models import OtherModel, Role
@@ -32,6 +33,7 @@ from rollgrove.preflight.agent_setup import agent_lengths
 from rollgrove.preflight.earlier_runs import EarlierRun, find_earlier_runs
 from rollgrove.preflight.image_setup import RunImages, adopt_processor_template, model_image_notices
 from rollgrove.preflight.memory_estimate import MemoryEstimate, estimate_memory
+from rollgrove.preflight.routing import check_routing_replay
 from rollgrove.preflight.sandbox import check_sandbox
 from rollgrove.preflight.task_inputs import TaskInputs, TaskLoader, naming_task
 from rollgrove.preflight.user_objects import UserObjects
@@ -111,6 +113,7 @@ class RunInputs:
             adapter=self.adapter.parameters if self.adapter else 0,
             adapter_trains_embeddings=self.adapter is not None and self.adapter.trains_embeddings,
             quantized=self.adapter is not None and self.adapter.settings.quantize,
+            experts=ExpertWeights.of(self.model_source.meta_model, self.adapter),
             **options,
         )
 
@@ -190,9 +193,11 @@ def load_inputs(
     notices.update(dict.fromkeys(model_source.notices))
     eos_ids = model_source.stop_ids
     model_source = _for_chats(model_source, [loader.config for loader in loaders])
+    if training:
+        check_routing_replay(config, model_source.meta_model)
     adapter = None
     if config.model.lora:
-        adapter = find_adapter(config.model.lora, model_source.meta_model, model_source.path)
+        adapter = find_adapter(config.model.lora, model_source.meta_model, model_source.path, config.model.train_vision)
         notices.update(dict.fromkeys(adapter.notices if training else ()))
 
     earlier_runs = find_earlier_runs(config, run)

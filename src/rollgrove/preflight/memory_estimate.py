@@ -12,6 +12,7 @@ from typing import Self
 from transformers import PreTrainedConfig
 
 from rollgrove.model.capabilities import ModelCapabilities
+from rollgrove.model.experts.counts import ExpertWeights
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.loading.other_models import Role
 from rollgrove.model.memory import FP32, ComputeMemory, RunShape
@@ -222,6 +223,7 @@ def estimate_memory(
     adapter: int = 0,
     adapter_trains_embeddings: bool = False,
     quantized: bool = False,
+    experts: ExpertWeights | None = None,
     demonstrations: Workload | None = None,
 ) -> MemoryEstimate:
     """Estimate a run's memory. `adapter` is the number of LoRA parameters, and `reference` adds a reference model.
@@ -249,6 +251,7 @@ def estimate_memory(
         num_ranks=placement.ranks if placement else 1,
         uses_vllm=placement is not None and placement.uses_vllm,
         sampler_has_own_weights=placement is not None and placement.copies_weights,
+        experts=experts or ExpertWeights(),
     )
     compute = capabilities.fast_path.memory(run)
     on_ray = placement is not None and placement.on_ray
@@ -301,13 +304,17 @@ def estimate_memory(
 
 def _frozen_model_bytes(run: RunShape, quantized: bool) -> int:
     """Return the size of a copy of the model that is not trained."""
+    experts = run.experts
     if quantized:  # 4.5 bits for each decoder weight, including the scales
-        return FP32 * run.embedding_and_head_parameters + run.decoder_parameters * 9 // 16
-    # Experts are not cast, since transformers computes them in the precision of their weights.
-    bytes_per_weight = FP32 if run.sizes.active_experts else run.compute_dtype_bytes
+        in_4_bits = run.decoder_parameters - experts.in_fp32 - experts.unquantized
+        in_compute_dtype = experts.unquantized + experts.dequantized_at_once
+        in_fp32 = run.embedding_and_head_parameters + experts.in_fp32
+        return FP32 * in_fp32 + run.compute_dtype_bytes * in_compute_dtype + in_4_bits * 9 // 16
     embeddings = run.embedding_table_parameters + run.sizes.per_layer_embedding_parameters
     fp32_embeddings = min(run.embedding_and_head_parameters, embeddings)
-    return run.parameters * bytes_per_weight + fp32_embeddings * (FP32 - run.compute_dtype_bytes)
+    return run.parameters * run.compute_dtype_bytes + (fp32_embeddings + experts.in_fp32) * (
+        FP32 - run.compute_dtype_bytes
+    )
 
 
 def _fsdp_gathered_bytes(run: RunShape) -> int:

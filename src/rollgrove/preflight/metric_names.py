@@ -10,6 +10,7 @@ from dataclasses import astuple, dataclass, field
 from rollgrove.config import Config
 from rollgrove.config.tasks import task_metric_prefix
 from rollgrove.data.dataset import PromptDataset
+from rollgrove.model.lora_targets import decoder_expert_weights
 from rollgrove.orchestrator.curriculum import METRIC_NAMES as CURRICULUM_METRICS
 from rollgrove.orchestrator.evaluation import MAX_SOURCES
 from rollgrove.orchestrator.questions import count_questions
@@ -59,7 +60,7 @@ class MetricNames:
 
 def find_metric_names(inputs: RunInputs) -> MetricNames:
     """Return the metrics that a training run can log. Some, such as pass@k, also depend on the rewards' values."""
-    names = MetricNames([*_EVERY_STEP.split(), *_learner_names(inputs.config)])
+    names = MetricNames([*_EVERY_STEP.split(), *_learner_names(inputs.config), *_routing_names(inputs)])
     for task in inputs.tasks:
         for prefix in dict.fromkeys(["", task_metric_prefix(task.name)]):
             names.training += [prefix + name for name in _batch_names(task)]
@@ -120,6 +121,13 @@ def _learner_names(config: Config) -> list[str]:
     if config.importance in ("truncate", "mask"):
         names += _prefixed("importance/", "mean max out_of_bounds")
     return names
+
+
+def _routing_names(inputs: RunInputs) -> list[str]:
+    config = inputs.config
+    if config.is_sft or config.rollout.engine == "vllm" or not decoder_expert_weights(inputs.model_source.meta_model):
+        return []
+    return ["routing/mismatch", "routing/replayed_logprob_gap"] if config.train.routing_replay else ["routing/mismatch"]
 
 
 def _batch_names(task: TaskInputs) -> list[str]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from rollgrove.errors import InputError
 from rollgrove.model.capabilities import expected_capabilities
+from rollgrove.model.experts.counts import ExpertWeights
 from rollgrove.model.loading.other_models import KEYS, OtherModel
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.preflight.host_memory import HostDemand, HostMemory
@@ -43,6 +44,7 @@ def _estimate_alone(model: OtherModel, memory: MemoryEstimate, inputs: RunInputs
         placement=memory.placement,
         adapter=adapter.parameters if adapter else 0,
         quantized=adapter is not None and adapter.settings.quantize,
+        experts=ExpertWeights.of(source.meta_model, adapter),
     )
     return estimate if model.role == "critic" else estimate.frozen()
 

@@ -45,7 +45,11 @@ def set_up_serving(config: Config, run: Path | None, max_context_tokens: int | N
     source = find_model(config.model)
     adopt_processor_template(source)
     source = source.for_chat(config)
-    adapter = find_adapter(config.model.lora, source.meta_model, source.path) if config.model.lora else None
+    adapter = (
+        find_adapter(config.model.lora, source.meta_model, source.path, config.model.train_vision)
+        if config.model.lora
+        else None
+    )
     earlier_runs = find_earlier_runs(config, run)
 
     notices = [*escape_notices(config.flat()), *source.notices]

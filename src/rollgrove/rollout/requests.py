@@ -8,6 +8,7 @@ import numpy as np
 
 from rollgrove.errors import InputError
 from rollgrove.model.detokenizer import Detokenizer
+from rollgrove.rollout.routing import SampleRouting
 from rollgrove.types import FinishReason, GenerationRequest, Trajectory
 from rollgrove.utils.thinking import ThinkingFormat
 
@@ -39,8 +40,9 @@ def check_request(request: GenerationRequest, longest_sequence: int) -> None:
 class RequestState:
     """A request that is being generated, with the state of each of its samples."""
 
-    def __init__(self, request: GenerationRequest, detokenizer: Detokenizer) -> None:
+    def __init__(self, request: GenerationRequest, detokenizer: Detokenizer, routing_replay: bool = False) -> None:
         self.request = request
+        self.routing_replay = routing_replay
         self.detokenizer = detokenizer
         self.samples = [SampleState(self, index) for index in request.sample_indices]
         self.unfinished = request.num_samples
@@ -67,6 +69,8 @@ class SampleState:
         self.index = index
         self.rng = np.random.default_rng((*request_state.request.seed_key, index))
         self.trajectory = Trajectory()
+        prompt_length = len(request_state.request.tokens)
+        self.routing = SampleRouting(prompt_length, self.trajectory.tokens, request_state.routing_replay)
         self.finished = False
 
     def append(self, token: int, logprob: float, version: int) -> None:
@@ -119,6 +123,7 @@ class SampleState:
             text_with_markers = self._cut_at_stop_string(detokenizer.text(tokens, special=True), stop_strings)
         trajectory.parts = detokenizer.split_thinking(text_with_markers, request_state.thinking_opened_by_prompt)
         trajectory.finish_reason = reason
+        trajectory.routing = self.routing.take_spans()
         self.finished = True
         request_state.unfinished -= 1
 

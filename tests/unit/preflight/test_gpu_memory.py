@@ -4,7 +4,7 @@ import emulated_gpu
 import pytest
 import torch
 from support.components import group_of, micro_batches_of
-from support.memory_plans import PROMPT_TOKENS, PROMPTS, SAMPLES, planned, qwen_meta_model
+from support.memory_plans import PROMPT_TOKENS, PROMPTS, SAMPLES, planned, qwen_meta_model, qwen_moe_meta_model
 from support.scheduler_simulation import DETOKENIZER
 
 from rollgrove import InputError
@@ -111,8 +111,12 @@ def test_the_plan_counts_a_reference_and_a_critic(setting):
     assert_plan_matches_trace("1.5B", 4096, 80, [setting, "train.offload=false"])
 
 
-def assert_plan_matches_trace(name, new_tokens, gigabytes, settings):
-    meta_model = qwen_meta_model(name)
+def test_the_plan_counts_the_experts_of_qwen3_30b_a3b_under_lora():
+    assert_plan_matches_trace("30B-A3B", 4096, 80, LORA, qwen_moe_meta_model())
+
+
+def assert_plan_matches_trace(name, new_tokens, gigabytes, settings, meta_model=None):
+    meta_model = meta_model or qwen_meta_model(name)
     config, adapter, memory, budgets = planned(meta_model, new_tokens, gigabytes, settings)
     sampling, learning = traced(meta_model, config, adapter, memory, budgets)
     print(

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from rollgrove.model.loading.adapter_files import rename_targets
 from rollgrove.model.loading.model_class import is_wrapper
 from rollgrove.model.loading.text_only_names import Renaming
-from rollgrove.model.lora import linear_layers
+from rollgrove.model.lora_targets import linear_layers
 from rollgrove.model.vision.tower import weights_outside_decoder
 
 

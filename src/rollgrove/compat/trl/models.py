@@ -40,7 +40,7 @@ _IGNORED_INIT_KWARGS = ("device_map", "attn_implementation", "use_cache", "low_c
 _DTYPE_INIT_KWARGS = ("dtype", "torch_dtype")
 # Entries of `model_init_kwargs` that say how to download the model.
 _HUB_INIT_KWARGS = ("revision", "cache_dir", "token", "local_files_only")
-_UNSUPPORTED_LORA_OPTIONS = ("use_dora", "target_parameters", "lora_bias")
+_UNSUPPORTED_LORA_OPTIONS = ("use_dora", "lora_bias")
 # The part that `peft` adds to the name of a weight in `modules_to_save`. A run knows the weight without it.
 _SAVED_MODULE = ".modules_to_save.default."
 # A prompt that the script has templated has an end of turn near its end. A whole prompt may be too long to tokenize.
@@ -126,6 +126,9 @@ class UserModel:
                 add_notice(notice)
         if engine == "vllm" and self._lora_config and self._lora_config.modules_to_save:
             add_notice("the built-in sampler is used in place of vLLM, because vLLM can't load modules_to_save.")
+            settings["rollout.engine"] = "builtin"
+        elif engine == "vllm" and self._lora_config and self._lora_config.target_parameters:
+            add_notice("the built-in sampler is used in place of vLLM, because the adapter has target_parameters.")
             settings["rollout.engine"] = "builtin"
         return settings
 

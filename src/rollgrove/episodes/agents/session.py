@@ -221,6 +221,7 @@ def _truncated(sampled: Trajectory, length: int, context: ReplyContext) -> Traje
         logprobs=sampled.logprobs[:length],
         loss_mask=sampled.loss_mask[:length],
         versions=sampled.versions[:length],
+        routing=sampled.routing,
         text=parsed.content,
         finish_reason="length",
         parts=CompletionParts(parsed.reasoning, parsed.content, not parsed.content) if parsed.reasoning else None,

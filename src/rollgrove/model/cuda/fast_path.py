@@ -19,6 +19,7 @@ from rollgrove.model.cuda.inspection import AttentionShape
 from rollgrove.model.cuda.memory import CudaMemory
 from rollgrove.model.cuda.operators import ALL_KERNELS, DECODE_KERNELS, FLA, FLASH_ATTENTION
 from rollgrove.model.cuda.policy import CudaFeatures, CudaPolicy
+from rollgrove.model.experts.stock import fused_experts
 from rollgrove.model.fast_path import FastPath
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.memory import ComputeMemory, RunShape
@@ -132,10 +133,9 @@ def select_fast_path(model: PreTrainedModel, attention: Iterable[AttentionShape]
         fast_path = _with_fla(fast_path, hardware)
     if not has_fused_modules(model):
         fast_path = fast_path.without_fused_modules(f"rollgrove has no fused modules for {config.model_type}")
-    if ModelSizes.from_config(config).active_experts:
-        if hardware.precision == "bf16":
-            fast_path = fast_path.with_notice("the experts compute in fp32, because they have no bf16 copy")
-        fast_path = fast_path.without_graphs("a mixture of experts reads its routing on the host")
+    if ModelSizes.from_config(config).active_experts and not fused_experts(model):
+        fast_path = fast_path.with_notice("the experts run their own code, because this kind has no grouped products")
+        fast_path = fast_path.without_graphs("these experts read their routing on the host")
 
     for rope in layer_settings(config, "rope_parameters"):
         rope_type = rope.get("rope_type", "")

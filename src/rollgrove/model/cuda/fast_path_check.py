@@ -12,6 +12,7 @@ from rollgrove.model.cuda.kernel_check import KernelCheck
 from rollgrove.model.cuda.operators import DECODE_KERNELS
 from rollgrove.model.cuda.policy import CudaFeatures, CudaPolicy
 from rollgrove.model.device import CheckRunner
+from rollgrove.model.experts.stock import fused_experts
 from rollgrove.model.fast_path import fast_path_view
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.policy import TreePolicy
@@ -34,6 +35,7 @@ def check_fast_path(model: PreTrainedModel, hardware: Hardware, run_check: Check
     distinct_layers = list(dict.fromkeys(replace(layer, scale=1.0, kv_source=None) for layer in layers))
     recurrent = RecurrentSizes.from_config(model.config)
     kernels = fast_path.features.kernels - (frozenset() if recurrent.layers else {"recurrent"})
+    kernels -= frozenset() if fused_experts(model) else {"grouped_matmul"}
     check = KernelCheck(kernels, distinct_layers, hidden_size, vocab_size, hardware.dtype, hardware.device, recurrent)
     for kernel, problem in run_check(check).items():
         graphs_note = ", without CUDA graphs" if kernel in DECODE_KERNELS else ""

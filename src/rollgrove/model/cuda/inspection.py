@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rollgrove.model.attention.interface import AttentionOptions
+from rollgrove.model.experts.grouped import use_grouped_products
+from rollgrove.model.experts.products import GroupedProducts
 from rollgrove.model.policy import TreePolicy
 from rollgrove.model.recurrent.interface import DeltaInputs, DeltaScan
 
@@ -92,8 +94,17 @@ def _needs_the_host(operator: Any, arguments: tuple[Any, ...]) -> bool:
 
 
 def makes_the_host_wait(policy: TreePolicy) -> bool:
-    """Return whether the model's layers read a value from the device or upload one. A CUDA graph can do neither."""
+    """Return whether the model's layers read a value from the device or upload one. A CUDA graph can do neither.
+
+    The grouped products of experts are left out, since kernels take their place.
+    """
+    use_grouped_products(policy.model, GroupedProducts(_zero_product))
     detector = _HostWaitDetector()  # type: ignore[no-untyped-call]
     with detector:
         attention_shapes(policy)
+    use_grouped_products(policy.model, GroupedProducts())
     return detector.found
+
+
+def _zero_product(inputs: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    return inputs.new_zeros(len(inputs), matrices.shape[1])

@@ -131,6 +131,19 @@ def _activation(check: KernelCheck, operators: Operators, random: _Random) -> It
         yield from random.with_gradients(partial(operators.gated_activation, activation=activation), *states)
 
 
+def _grouped_matmul(check: KernelCheck, operators: Operators, random: _Random) -> Iterator[Tensor]:
+    """Few and many rows get different tiles. The second expert has no rows."""
+    size = min(check.hidden_size, 320)
+    for ends in ([2, 2, 5], [140, 140, 150]):
+        on_device = torch.tensor(ends, dtype=torch.int32, device=check.device)
+        inputs = random(ends[-1], size)
+        for matrices in (random(3, size + 8, size), random(3, size, size + 8, dtype=torch.float32).mT):
+            yield operators.grouped_matmul(inputs, matrices, on_device)
+        total = random(3, size + 8, size, dtype=torch.float32)
+        operators.add_grouped_gradient(total, random(ends[-1], size + 8), inputs, on_device)
+        yield total
+
+
 def _logprobs(check: KernelCheck, operators: Operators, random: _Random) -> Iterator[Tensor]:
     logits = 3 * random(3, check.vocabulary, dtype=torch.float32)
     targets = torch.tensor([0, check.vocabulary // 2, check.vocabulary - 1], device=check.device)
@@ -245,6 +258,7 @@ _CASES: dict[str, Callable[[KernelCheck, Operators, _Random], Iterator[Tensor]]]
     "rotary": _rotary,
     "activation": _activation,
     "logprobs": _logprobs,
+    "grouped_matmul": _grouped_matmul,
     "sampling": _sampling,
     "recurrent": _recurrent,
     FLA: _fla,

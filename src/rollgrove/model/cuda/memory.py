@@ -11,6 +11,7 @@ from rollgrove.model.cuda.flash_attention import gather_limit, supports_head_siz
 from rollgrove.model.cuda.inputs import PAGE_TOKENS, padded_rows, pages_for
 from rollgrove.model.cuda.operators import ALL_KERNELS
 from rollgrove.model.cuda.policy import CudaFeatures
+from rollgrove.model.experts.counts import ExpertWeights
 from rollgrove.model.lm_head import chunk_rows
 from rollgrove.model.memory import BF16, FP32, ComputeMemory
 from rollgrove.model.sizes import LayerSizes, ModelSizes
@@ -31,22 +32,34 @@ class KernelMemory:
     """The number of norms in a decoder layer, without the query and key norms."""
     is_lora: bool
     trains_embeddings: bool
+    trains_experts: bool
+    """Whether the experts, or LoRA weights on them, get gradients."""
+    has_clamped_experts: bool
+    """Whether the experts have the biases and the longer activation function of gpt-oss."""
 
     @classmethod
     def of(
-        cls, model: PreTrainedConfig, features: CudaFeatures, is_lora: bool, trains_embeddings: bool
+        cls,
+        model: PreTrainedConfig,
+        features: CudaFeatures,
+        is_lora: bool,
+        trains_embeddings: bool,
+        experts: ExpertWeights,
     ) -> "KernelMemory | None":
         """Return None if a part of the model runs on plain torch operators, which use more memory."""
         sizes = ModelSizes.from_config(model)
         family = model.get_text_config().model_type
-        if features.kernels != ALL_KERNELS or not features.fused_modules or sizes.active_experts:
+        if features.kernels != ALL_KERNELS or not features.fused_modules or experts.in_fp32:
             return None
         heads_fit = all(supports_head_sizes(layer.head_size, layer.value_size) for layer in sizes.attention_layers)
         if sizes.per_layer_input or not heads_fit:
             return None
         has_head_norms = family.startswith(("qwen3", "gemma3", "gemma4"))
         norms_per_layer = 4 if family.startswith("gemma") else 2
-        return cls(sizes, has_head_norms, norms_per_layer, is_lora, trains_embeddings)
+        trains_experts = experts.have_lora or not is_lora
+        return cls(
+            sizes, has_head_norms, norms_per_layer, is_lora, trains_embeddings, trains_experts, family == "gpt_oss"
+        )
 
     def saved_per_token(self, layer: LayerSizes) -> int:
         """Return the bytes that a layer saves for its backward pass, for each token."""
@@ -54,7 +67,34 @@ class KernelMemory:
         attention = BF16 * 2 * (layer.query_width + layer.key_width) + FP32 * layer.heads
         if self.has_head_norms:
             attention += BF16 * (layer.query_width + layer.key_width)
-        return norms + attention + BF16 * 3 * layer.intermediate
+        return norms + attention + self._saved_by_mlp(layer)
+
+    def _saved_by_mlp(self, layer: LayerSizes) -> int:
+        """Return the bytes that a layer's MLP or its experts save for each token."""
+        sizes = self.sizes
+        numbers = 3 * layer.intermediate
+        if not sizes.active_experts:
+            return BF16 * numbers
+        numbers += self._expert_states  # the router's gradient needs each expert's output
+        if self.trains_experts:
+            numbers += self._expert_states + layer.intermediate
+        if self.has_clamped_experts:
+            numbers += 3 * layer.intermediate
+        return BF16 * numbers + FP32 * (sizes.experts + 8 * sizes.active_experts)
+
+    @property
+    def _expert_states(self) -> int:
+        """The numbers in one copy of a token's hidden state for each of its experts."""
+        return self.sizes.active_experts * self.sizes.hidden
+
+    def _expert_buffers(self, layer: LayerSizes) -> int:
+        """Return the peak bytes of the experts' temporary tensors for each token, in either pass."""
+        if not self.sizes.active_experts:
+            return 0
+        numbers = max(2 * self._expert_states + layer.intermediate, self._expert_states + 4 * layer.intermediate)
+        if self.has_clamped_experts:  # the biases are gathered in fp32
+            numbers += 4 * layer.intermediate
+        return BF16 * numbers
 
     def forward_pass(self, tokens: int, gathered_keys: int) -> int:
         """Return the peak bytes of a forward pass without a gradient, whose attention gathers `gathered_keys` keys."""
@@ -77,21 +117,22 @@ class KernelMemory:
     def _forward_buffers(self, layer: LayerSizes, tokens: int, gathered_keys: int) -> int:
         residual_stream = (4 * FP32 + 2 * BF16) * self.sizes.hidden + 4 * FP32 * layer.head_size
         attention = BF16 * (tokens * 4 * (layer.query_width + layer.key_width) + gathered_keys * 2 * layer.key_width)
-        return tokens * residual_stream + max(attention, tokens * BF16 * 3 * layer.intermediate)
+        mlp = max(BF16 * 3 * layer.intermediate, self._expert_buffers(layer))
+        return tokens * residual_stream + max(attention, tokens * mlp)
 
     def _backward_buffers(self, layer: LayerSizes, tokens: int, prompt_copies: int) -> int:
         """Return the peak bytes of the temporary tensors in one layer's backward pass, or in the LM head's."""
         sizes = self.sizes
         residual_stream = tokens * ((2 * FP32 + 2 * BF16) * sizes.hidden + 4 * FP32 * layer.head_size)
         mlp_tensors = 4 if self.is_lora else 2
-        mlp = tokens * BF16 * mlp_tensors * layer.intermediate
+        mlp = tokens * (self._expert_buffers(layer) or BF16 * mlp_tensors * layer.intermediate)
 
         # Gathered keys and values, their gradients, and FlashAttention's own gradients of them for each query head.
         gathered = min(gather_limit(tokens), tokens + prompt_copies)
         attention = gathered * BF16 * (4 * layer.key_width + 2 * layer.query_width)
         attention += tokens * ((FP32 + 2 * BF16) * layer.query_width + 2 * FP32 * layer.key_width)
         # The same layer's MLP activations are already freed when the backward pass reaches attention.
-        attention -= tokens * BF16 * 3 * layer.intermediate
+        attention -= tokens * self._saved_by_mlp(layer)
 
         rows = min(tokens, chunk_rows(sizes.vocabulary, torch.device("cuda")))
         head = rows * sizes.vocabulary * (FP32 + BF16)
@@ -115,7 +156,9 @@ class CudaMemory(ComputeMemory):
     def _kernels(self) -> KernelMemory | None:
         """The exact sizes, if the whole model runs on our kernels. Otherwise the base class's estimates are used."""
         run = self.run
-        return KernelMemory.of(run.model_config, self.features, run.adapter_parameters > 0, run.trains_embeddings)
+        return KernelMemory.of(
+            run.model_config, self.features, run.adapter_parameters > 0, run.trains_embeddings, run.experts
+        )
 
     @property
     def kv_cache_demand(self) -> int:

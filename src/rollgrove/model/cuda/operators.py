@@ -20,11 +20,12 @@ TRITON_KERNELS = {
     "paged_attention": ("write_kv", "paged_attention"),
     "sampling": ("truncation_thresholds", "sample_tokens"),
     "recurrent": ("convolve_step", "delta_rule_step"),
+    "grouped_matmul": ("grouped_matmul", "add_grouped_gradient"),
 }
 """The modules in `kernels/`, each with the functions that it provides."""
 
-DECODE_KERNELS = frozenset(["paged_attention", "recurrent"])
-"""Without one of these, a CUDA graph would be tied to one address of the cache."""
+DECODE_KERNELS = frozenset(["paged_attention", "recurrent", "grouped_matmul"])
+"""Without one of these, a decode step is tied to one address of the cache, or reads values on the host."""
 
 FLASH_ATTENTION = "flash_attention"
 """torch's own variable-length kernel, which serves training and prefill."""
@@ -52,6 +53,8 @@ class Operators:
     convolve_step: Callable[..., Tensor]
     delta_rule_step: Callable[..., Tensor]
     delta_scan: DeltaScan
+    grouped_matmul: Callable[..., Tensor]
+    add_grouped_gradient: Callable[..., None]
 
 
 def select_operators(kernels: frozenset[str]) -> Operators:

@@ -16,6 +16,8 @@ from rollgrove.model.cuda.fused_modules import fuse_modules
 from rollgrove.model.cuda.linear import MixedPrecisionLinear, refresh_copies, use_mixed_precision
 from rollgrove.model.cuda.lm_head import CudaLMHead
 from rollgrove.model.cuda.operators import FLASH_ATTENTION, TRITON_KERNELS, Operators, select_operators
+from rollgrove.model.experts.grouped import use_grouped_products
+from rollgrove.model.experts.products import GroupedProducts
 from rollgrove.model.fast_path import fast_path_view
 from rollgrove.model.policy import TreePolicy, text_backbone
 from rollgrove.model.views import frozen_view
@@ -52,6 +54,7 @@ class CudaPolicy(TreePolicy):
     def build(cls, source: PreTrainedModel, dtype: torch.dtype, features: CudaFeatures) -> Self:
         operators = select_operators(features.kernels)
         model = fast_path_view(source, operators.delta_scan)
+        use_grouped_products(model, GroupedProducts(operators.grouped_matmul, operators.add_grouped_gradient))
         if features.fused_modules:
             fuse_modules(text_backbone(model), operators, dtype)
         if dtype == torch.bfloat16:

@@ -24,6 +24,10 @@ from rollgrove.model.cuda.inputs import (
     SamplingBatch,
     StateRows,
 )
+
+# These two do make the CPU wait, so a mixture of experts can't use CUDA graphs with them.
+from rollgrove.model.experts.products import add_grouped_gradient as add_grouped_gradient
+from rollgrove.model.experts.products import grouped_matmul as grouped_matmul
 from rollgrove.model.recurrent import convolution, delta_rule
 from rollgrove.model.recurrent.interface import DeltaInputs
 

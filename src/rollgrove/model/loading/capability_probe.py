@@ -20,6 +20,7 @@ from rollgrove.model.attention.prefix_tree import Indices, PrefixTree
 from rollgrove.model.capabilities import ModelCapabilities, config_fallback_reason, fallback_policy
 from rollgrove.model.comparison import example_tree, outputs_agree, without_tf32
 from rollgrove.model.device import CheckRunner, device_tuning, run_check_here
+from rollgrove.model.experts.check import check_grouped_experts
 from rollgrove.model.fallback_policy import FallbackPolicy
 from rollgrove.model.hardware import Hardware, is_out_of_memory
 from rollgrove.model.loading.decoding_probe import probe_decoding
@@ -43,6 +44,7 @@ def probe_capabilities(
     image_encoder: ImageEncoder | None = None,
 ) -> ModelCapabilities:
     """Return the fastest correct way to run the model on `hardware`. `model` is in fp32, and may be on any device."""
+    check_grouped_experts(model)
     stock = fallback_policy(model)
     tree = example_tree(model, longest_sequence)
     with torch.no_grad(), running_as_reference(model.config):

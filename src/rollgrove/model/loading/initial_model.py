@@ -16,8 +16,8 @@ from rollgrove.model.hardware import Hardware
 from rollgrove.model.loading.capability_probe import probe_capabilities
 from rollgrove.model.loading.meta_model import move_buffers, to_meta_model, with_one_layer_of_weights
 from rollgrove.model.loading.source import ModelSource
-from rollgrove.model.lora import Adapter, base_weight_name, frozen_linear_layers, with_lora_layers
-from rollgrove.model.quantized import QuantizedLinear
+from rollgrove.model.lora import Adapter, base_weight_name, with_lora_layers
+from rollgrove.model.qlora import quantize_in_place
 from rollgrove.model.views import sampling_dtypes, with_weights
 
 
@@ -98,8 +98,7 @@ def from_mmap_model(
     base_weights = {name: weight.detach() for name, weight in mmap_model.named_parameters(remove_duplicate=False)}
     model = with_lora_layers(base, adapter.config)
     adapter_weights = adapter.initial_weights(seed)
-    if adapter.settings.quantize:
-        _quantize_base_layers(model, base_weights, hardware.device if in_process else torch.device("cpu"))
+    quantize_in_place(model, adapter.settings, base_weights, hardware.device if in_process else torch.device("cpu"))
     weights = {}
     for name, _ in model.named_parameters():
         weights[name] = adapter_weights[name] if name in adapter_weights else base_weights[base_weight_name(name)]
@@ -111,13 +110,6 @@ def from_mmap_model(
     if in_process:
         move_buffers(model, device)
     return InitialModel(source, capabilities, model, weights, base, base_weights, adapter)
-
-
-def _quantize_base_layers(model: PreTrainedModel, base_weights: Mapping[str, Tensor], device: torch.device) -> None:
-    """Replace the decoder's frozen linear layers by 4-bit layers. The quantization runs on `device`."""
-    for name, layer in frozen_linear_layers(model).items():
-        weight = base_weights[base_weight_name(f"{name}.weight")]
-        model.set_submodule(name, QuantizedLinear(layer, weight, device))
 
 
 def _named_weights(model: PreTrainedModel) -> dict[str, Tensor]:

@@ -250,8 +250,9 @@ class _StepModel:
         return sizes.active_experts / max(1, sizes.experts, sizes.active_experts)
 
     def _matmul_seconds(self, tokens: float, in_vllm: bool = False) -> float:
-        """Return the time of a forward pass's matrix products. Outside vLLM, experts compute in fp32."""
-        expert_tflops = self._peak_tflops if in_vllm else self.run.target.gpu.fp32_tflops
+        """Return the time of a forward pass's matrix products. Outside vLLM, some kinds of experts compute in fp32."""
+        is_fp32 = self._shape.experts.in_fp32 and not in_vllm
+        expert_tflops = self.run.target.gpu.fp32_tflops if is_fp32 else self._peak_tflops
         expert_flops_per_second = _SHARE_OF_FLOPS * expert_tflops * 1e12
         experts = self._share_of_experts * self._expert_parameters / expert_flops_per_second
         return 2 * tokens * (self._dense_parameters / self._flops_per_second + experts)
@@ -263,7 +264,11 @@ class _StepModel:
         if adapter and adapter.settings.quantize and not self._shape.uses_vllm:
             dense_bytes *= 2  # each layer is first written in the compute precision, and then read
         share_in_use: float = 1 - (1 - self._share_of_experts) ** batch
-        expert_bytes = self._expert_parameters * (self._shape.compute_dtype_bytes if self._shape.uses_vllm else FP32)
+        shape = self._shape
+        is_fp32 = shape.experts.in_fp32 and not shape.uses_vllm
+        expert_bytes = self._expert_parameters * (FP32 if is_fp32 else shape.compute_dtype_bytes)
+        if shape.experts.dequantized_at_once and not shape.uses_vllm:  # all experts are written, whether used or not
+            share_in_use += 1
         return (dense_bytes + share_in_use * expert_bytes) / self._memory_bytes_per_second
 
     def _collective_seconds(self) -> tuple[float, float]:

@@ -30,6 +30,8 @@ class SamplerContext:
     workload: Workload
     on_retry: Callable[[str], None] | None = None
     """A callback that gets a message when sampling is retried after a GPU out-of-memory error. None: no retry."""
+    routing_replay: bool = False
+    """Whether the trajectories of a mixture of experts get the chosen experts, and not only their digests."""
 
 
 class EngineFactory:

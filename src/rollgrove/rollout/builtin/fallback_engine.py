@@ -113,7 +113,11 @@ class FallbackEngine:
             self._running = self._take_next_samples()
             sequences = [[*sample.request_state.request.tokens, *sample.trajectory.tokens] for sample in self._running]
             self._batch = DecodeBatch(self._policy, sequences, self._running[0].request_state.request.images)
-        return self._batch.next_logits()
+        logits = self._batch.next_logits()
+        if self._batch.experts is not None:
+            for sample, experts in zip(self._running, self._batch.experts, strict=True):
+                sample.routing.add_last_tokens(experts)
+        return logits
 
     def _take_next_samples(self) -> list[SampleState]:
         """Remove the first sample from the queue, and with it those that need the least padding to share its batch."""

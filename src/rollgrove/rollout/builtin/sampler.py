@@ -71,7 +71,7 @@ class BuiltinSampler:
         if on_tokens is not None and request.num_samples != 1:
             raise ValueError(f"on_tokens can stream only one sample, but the request has {request.num_samples}")
         check_request(request, self._sampler_context.workload.longest_sequence)
-        request_state = RequestState(request, self._sampler_context.detokenizer)
+        request_state = RequestState(request, self._sampler_context.detokenizer, self._sampler_context.routing_replay)
         finished = asyncio.get_running_loop().create_future()
         self._arrivals.append(request_state)
         self._pending[request_state] = _Caller(finished, on_tokens)

@@ -154,12 +154,6 @@ def plan_of(*overrides):
     ("family", "changes", "fast_path", "reason"),
     [
         ("gemma2", {}, True, "no soft cap"),
-        (
-            "gpt-oss",
-            {},
-            True,
-            "the experts compute in fp32, because they have no bf16 copy; decoding runs without CUDA",
-        ),
         ("llama", {"head_dim": 264}, True, "at most 256"),
         ("gemma4", {"global_head_dim": 264}, True, "blockwise torch attention in 2 of 4 layers"),
         ("cohere", {}, True, "no fused modules for cohere"),

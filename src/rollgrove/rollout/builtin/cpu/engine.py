@@ -80,6 +80,9 @@ class CpuEngine:
             prompt = scheduler.prefilled[request_state]
             batch.append(Branch(admitted_samples, prompt.slot, prompt.length, prompt.activation_row))
             hidden.append(prompt.last_hidden)
+            if prompt.experts is not None:
+                for sample in admitted_samples:
+                    sample.routing.add_last_tokens(prompt.experts)
 
         logits = self._runner.logits(torch.cat(hidden))
         append_next_tokens([branch.samples for branch in batch], logits, version)

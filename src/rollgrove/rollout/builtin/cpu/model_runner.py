@@ -12,6 +12,8 @@ from torch import Tensor
 from rollgrove.model.attention.prefix_tree import build_prefix_tree
 from rollgrove.model.cpu.activation_cache import NOT_CACHED, SEQUENCE_START
 from rollgrove.model.cpu.policy import CpuPolicy
+from rollgrove.model.experts.routing import RoutingRecorder
+from rollgrove.model.policy import text_backbone
 from rollgrove.rollout.builtin.cpu.decode import DecodeBatch, DecodeLayout, DecodeRow
 from rollgrove.rollout.builtin.cpu.extend import ExtendLayout, Extension
 from rollgrove.rollout.builtin.cpu.kv_cache import KVCache, PrefillLayout
@@ -33,9 +35,11 @@ class CpuModelRunner:
         # Drop the old frozen copies first, so that the old and the new are never in memory together.
         self._policy = self._source_policy
         self._head = self._source_policy.head()
+        self._recorder = RoutingRecorder(text_backbone(self._policy.model))
 
         self._policy = self._policy.for_sampling()
         self._head = self._head.frozen()
+        self._recorder = RoutingRecorder(text_backbone(self._policy.model))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return fp32 logits [rows, vocabulary] for `hidden` [rows, hidden size]."""
@@ -56,7 +60,15 @@ class CpuModelRunner:
                 branch.activation_row = activation_row
             batch = DecodeBatch.from_rows(rows)
             self._cache.reserve_for_decode(batch.prompts_extent, batch.completions_extent)
-            return self._policy.hidden_on_device(batch.tokens_and_positions, DecodeLayout(self._cache, batch))
+            with self._recorder.recording() as chosen:
+                hidden = self._policy.hidden_on_device(batch.tokens_and_positions, DecodeLayout(self._cache, batch))
+
+        experts = chosen.numpy()
+        if experts is not None:
+            for row, branch in enumerate(branches):
+                for sample in branch.samples:
+                    sample.routing.add_decode(experts[row : row + 1])
+        return hidden
 
     def prefill(self, slots: Mapping[RequestState, int]) -> dict[RequestState, PrefilledPrompt]:
         """Compute each request's whole prompt, and write its KV to its slot."""
@@ -71,12 +83,16 @@ class CpuModelRunner:
         for batch in _split_extensions(extensions, self._max_prefill_tokens):
             tokens = np.concatenate([extension.tokens[extension.start :] for extension in batch])
             positions = np.concatenate([np.arange(extension.start, len(extension.tokens)) for extension in batch])
-            hidden = self._policy.hidden(tokens, positions, ExtendLayout(self._cache, batch))
+            with self._recorder.recording() as chosen:
+                hidden = self._policy.hidden(tokens, positions, ExtendLayout(self._cache, batch))
+            experts = chosen.numpy()
 
             # An extension without new tokens repeats the one before it, and so gets the same hidden state.
             ends = np.cumsum([extension.num_new_tokens for extension in batch]).tolist()
             for extension, end in zip(batch, ends, strict=True):
                 prefilled.append(PrefilledPrompt(extension.slot, len(extension.tokens), hidden[end - 1, None].clone()))
+                if experts is not None:
+                    prefilled[-1].experts = experts[end - max(1, extension.num_new_tokens) : end].copy()
         return prefilled
 
     def _prefill_batch(self, slots: Mapping[RequestState, int]) -> dict[RequestState, PrefilledPrompt]:
@@ -87,8 +103,10 @@ class CpuModelRunner:
 
         is_trained = any(request.num_trained > request.first_sample for request in requests)
         previous_activation_rows = [SEQUENCE_START if is_trained else NOT_CACHED] * len(tree.tokens)
-        with self._activation_cache.writing(tree.tokens, previous_activation_rows, tree.parents()) as activation_rows:
+        writing = self._activation_cache.writing(tree.tokens, previous_activation_rows, tree.parents())
+        with writing as activation_rows, self._recorder.recording() as chosen:
             hidden = self._policy.hidden(tree.tokens, tree.positions, layout)
+        experts = chosen.numpy()
 
         prefilled = {}
         for (state, slot), path in zip(slots.items(), tree.paths, strict=True):
@@ -96,6 +114,8 @@ class CpuModelRunner:
             # The clone lets the hidden states of the other tokens be freed.
             last_hidden = hidden[last_index, None].clone()
             prefilled[state] = PrefilledPrompt(slot, len(path), last_hidden, activation_rows[last_index])
+            if experts is not None:
+                prefilled[state].experts = experts[path]
         return prefilled
 
 

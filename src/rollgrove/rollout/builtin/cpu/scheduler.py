@@ -21,6 +21,7 @@ from rollgrove.model.cpu.activation_cache import NOT_CACHED
 from rollgrove.rollout.builtin.cpu.kv_cache import Capacity, KVCache
 from rollgrove.rollout.requests import RequestState, SampleState
 from rollgrove.types import GenerationRequest
+from rollgrove.utils.routing import RoutingValues
 
 # A turn of an episode is admitted if it has room for this many new tokens.
 _TURN_RESERVE_TOKENS = 128
@@ -38,6 +39,8 @@ class PrefilledPrompt:
     """[1, hidden size]: the hidden state of the last token, from which each sample's first token is drawn."""
     activation_row: int = NOT_CACHED
     """The last token's row in the activation cache, which keeps activations for reuse in training."""
+    experts: RoutingValues | None = None
+    """In a mixture of experts, the experts of the last tokens: those that the prefill has computed."""
 
 
 @dataclass

@@ -15,11 +15,14 @@ from torch import Tensor
 from rollgrove.model.cuda.inputs import ZERO_STATE_SLOT, SamplingBatch, padded_rows, pages_for
 from rollgrove.model.cuda.inspection import attention_shapes
 from rollgrove.model.cuda.policy import CudaPolicy
+from rollgrove.model.experts.routing import RoutingRecorder
+from rollgrove.model.policy import text_backbone
 from rollgrove.model.recurrent.sizes import RecurrentSizes
 from rollgrove.model.upload import upload
 from rollgrove.rollout.builtin.cuda.graphs import DecodeGraphs, StepOutput
 from rollgrove.rollout.builtin.cuda.kv_cache import DecodeLayout, PagedKVCache, PrefillLayout
 from rollgrove.rollout.builtin.cuda.recurrent_states import RecurrentStates
+from rollgrove.rollout.builtin.cuda.routing import DecodeRouting, hand_out_prefill
 from rollgrove.rollout.builtin.cuda.scheduler import DECODE_STEPS, Prefill, Schedule, Sequence
 
 # This is more than any vocabulary has, and fits the kernels' integers.
@@ -68,6 +71,8 @@ class ModelRunner:
         self._results = torch.zeros(DECODE_STEPS, 2, rows, dtype=torch.float64, device=device)
         # The logits are allocated outside the graphs' memory pool, where each batch size could get its own copy.
         self._logits = torch.empty(rows, vocabulary, device=device)
+        self._recorder = RoutingRecorder(text_backbone(policy.model))
+        self._decode_routing = DecodeRouting(rows)
         self._graphs: DecodeGraphs | None = None
         self.drop_graphs()
 
@@ -90,7 +95,9 @@ class ModelRunner:
         for prefills in _split_into_passes(schedule.prefills, max_tokens):
             tokens = np.concatenate([prefill.tokens[prefill.start :] for prefill in prefills])
             positions = np.concatenate([np.arange(prefill.start, len(prefill.tokens)) for prefill in prefills])
-            self._policy.hidden(tokens, positions, PrefillLayout(cache, prefills, self._policy.operators))
+            with self._recorder.recording() as chosen:
+                self._policy.hidden(tokens, positions, PrefillLayout(cache, prefills, self._policy.operators))
+            hand_out_prefill(chosen, prefills, schedule.routings)
         if schedule.page_copies:
             cache.copy_pages(schedule.page_copies)
         if cache.states and schedule.state_copies:
@@ -110,6 +117,7 @@ class ModelRunner:
             all_pages = self._page_table.shape[1]
             self._graphs.run((rows, truncates), lambda: self._step(cache, rows, all_pages, truncates), steps)
         tokens, logprobs = self._results.cpu().numpy()[:steps, :, : len(sequences)].transpose(1, 2, 0)
+        self._decode_routing.hand_out([sequence.sample.routing for sequence in sequences], steps)
         return tokens.astype(np.int64), logprobs
 
     def _upload(self, sequences: list[Sequence]) -> tuple[int, bool, int]:
@@ -150,7 +158,9 @@ class ModelRunner:
             targets = state.state_slots.masked_fill(self._is_trial | ~active, ZERO_STATE_SLOT)
             recurrence = cache.states.for_decode(state.state_slots, targets, operators)
         layout = DecodeLayout(cache, self._page_table[:rows, :pages], lengths, operators, recurrence)
-        hidden = self._policy.hidden_on_device(self._integers[:2, :rows], layout)
+        with self._recorder.recording() as chosen:
+            hidden = self._policy.hidden_on_device(self._integers[:2, :rows], layout)
+        self._decode_routing.write(chosen, self._step_number)
         logits = self._head.logits(hidden, out=self._logits[:rows])
         batch = SamplingBatch(temperature, top_p, state.top_k, state.seeds, state.generated)
         thresholds = operators.truncation_thresholds(logits, batch) if truncates else None

@@ -20,6 +20,7 @@ from rollgrove.rollout.builtin.cuda.length_forecast import LengthStatistics
 from rollgrove.rollout.builtin.cuda.page_pool import PagePool, page_hashes
 from rollgrove.rollout.builtin.cuda.state_pool import PrefillStates, StatePool
 from rollgrove.rollout.requests import RequestState, SampleState
+from rollgrove.rollout.routing import SampleRouting
 
 DECODE_STEPS = 16
 """The largest number of decode steps that the GPU runs between two calls of the scheduler (multi-step scheduling)."""
@@ -79,6 +80,8 @@ class Schedule:
     """(source, target) pairs. Samples can't share a prompt's last, partly filled page, since each one writes to it."""
     state_copies: list[tuple[int, int]] = field(default_factory=list)
     """(source, target) pairs of the slots of recurrent states."""
+    routings: dict[int, SampleRouting] = field(default_factory=dict)
+    """Each admitted sample's record of chosen experts, by the last page of its prefill, which no other sample has."""
 
 
 class Scheduler:
@@ -219,6 +222,7 @@ class Scheduler:
                 sequence.reusable_pages = len(usable_hashes)
             prefill = Prefill(tokens, len(cached_pages) * PAGE_TOKENS, sequence.pages, states)
             _add_prefill_or_copy(schedule, prefill, first_by_tokens)
+            schedule.routings[sequence.pages[-1]] = sequence.sample.routing
 
     def _retire(self, sequence: Sequence) -> None:
         """Free the pages of a sequence that will not run again."""
