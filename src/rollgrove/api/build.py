@@ -6,7 +6,6 @@ has no weights.
 """
 
 import contextlib
-import itertools
 import logging
 import shutil
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -27,6 +26,7 @@ from rollgrove.model.capabilities import ModelCapabilities
 from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.model.device import run_check_here
 from rollgrove.model.hardware import visible_gpus
+from rollgrove.model.vision.processor import reads_images
 from rollgrove.model.weights import Dtypes
 from rollgrove.monitor.console import Console
 from rollgrove.monitor.run_logger import RunLogger
@@ -35,9 +35,12 @@ from rollgrove.preflight.checks import PreflightResult
 from rollgrove.rollout.builtin.replica import BuiltinBackend, SamplerReplica
 from rollgrove.rollout.builtin.sampler import BuiltinSampler
 from rollgrove.rollout.pool import RolloutBackend, SamplerPool
+from rollgrove.rollout.vllm.adapter_check import AdapterCheck
 from rollgrove.rollout.vllm.backend import VllmBackend
+from rollgrove.rollout.vllm.images import ImageRequests
 from rollgrove.rollout.vllm.launch import VllmLauncher
 from rollgrove.rollout.vllm.transport import AdapterTransport, FileTransport
+from rollgrove.rollout.vllm.verify import CheckSequence
 from rollgrove.types import Sampler
 from rollgrove.utils.runtime import Runtime
 
@@ -46,8 +49,6 @@ if TYPE_CHECKING:  # Ray is an optional dependency, so the modules that import i
 
 logger = logging.getLogger(__name__)
 
-# The number of tokens in the sequence whose log-probs verify each weight sync to a vLLM server.
-_SYNC_CHECK_TOKENS = 48
 # The fraction of a GPU's free memory that the learner and a colocated vLLM server may use together.
 _COLOCATED_MEMORY_FRACTION = 0.9
 
@@ -207,13 +208,21 @@ class RunBuilder:
             )
             return folder
 
+        source = preflight.inputs.model_source
+        prompts = preflight.train_dataset
+        check_prompt = prompts[0]
+        image_requests = None
+        if source.image_processor:
+            check_prompt = next((prompt for prompt in prompts if prompt.images), check_prompt)
+            image_requests = ImageRequests(source.image_processor, source.tokenizer)
+        check_sequence = CheckSequence.from_prompt(check_prompt, preflight.memory.workload.longest_sequence)
+
         transport: AdapterTransport | FileTransport = file_transport
+        adapter_check = None
         if self._initial_model.adapter:
             transport = AdapterTransport(scratch, learner.exporter, self._num_live_adapters)
+            adapter_check = AdapterCheck(scratch / "adapter-check", learner.exporter.export_adapter, check_sequence)
 
-        # The check of a weight sync uses the first prompt, repeated or cut to the length that it needs.
-        num_check_tokens = max(2, min(_SYNC_CHECK_TOKENS, preflight.memory.workload.longest_sequence - 1))
-        check_tokens = itertools.islice(itertools.cycle(preflight.train_dataset[0].tokens), num_check_tokens)
         usual_gap, max_gap = logprob_gap_limits(config, preflight.inputs.hardware.precision)
         return VllmBackend(
             config=config,
@@ -224,8 +233,10 @@ class RunBuilder:
             transport=transport,
             learner=learner,
             detokenizer=self._sampler_context.detokenizer,
-            sync_check_tokens=list(check_tokens),
+            check_sequence=check_sequence,
             gap_limits=(config.train.max_logprob_gap or usual_gap, max_gap),
+            image_requests=image_requests,
+            adapter_check=adapter_check,
         )
 
     @property
@@ -249,6 +260,7 @@ class RunBuilder:
                 vllm_bytes = usable_bytes - preflight.memory.idle_learner(preflight.budgets)
                 gpu_memory_utilization = vllm_bytes / hardware.total_bytes
 
+        source = preflight.inputs.model_source
         adapter = self._initial_model.adapter
         lora_limits = (adapter.largest_rank, self._num_live_adapters) if adapter else None
         max_model_len = max(preflight.memory.workload.longest_sequence, 3)  # the shortest sync check needs 3 positions
@@ -261,4 +273,6 @@ class RunBuilder:
             preflight.folder.logs,
             lora_limits,
             config.model.trust_remote_code,
+            has_vision_tower=reads_images(source.config),
+            processor_kwargs=config.model.processor_kwargs if source.image_processor else None,
         )

@@ -11,6 +11,7 @@ _CHAT_KEYS = (
     "data.system_prompt",
     "data.chat_template",
     "data.chat_template_kwargs",
+    "data.max_image_pixels",
     "rollout.stop",
     "rollout.thinking_tags",
 )

@@ -78,6 +78,10 @@ class ChatFormat:
             chat_format._check_tools()
         return chat_format
 
+    def with_images(self, image_tokenizer: ImageTokenizer, files: Sequence[ImageFile]) -> Self:
+        """Return the format for messages that have a marker for each of these images."""
+        return self._copy(self._renderer.with_images(image_tokenizer, files), _DEPEND_ON_ROW)
+
     def _copy(self, renderer: PromptRenderer, outdated: Sequence[str]) -> Self:
         chat_format = copy.copy(self)
         chat_format._renderer = renderer
@@ -138,6 +142,9 @@ class ChatFormat:
         return new_messages, *renderer.tokens_with_images(renderer.text(new_messages), len(files))
 
     def prompt_tokens(self, messages: Sequence[Message]) -> list[int]:
+        return self.prompt_with_images(messages)[0]
+
+    def prompt_with_images(self, messages: Sequence[Message]) -> tuple[list[int], PromptImages]:
         """Return the tokens of an OpenAI conversation, with the generation prompt. Raise `BadRow` if it is refused.
 
         A last assistant message without calls is a prefill, which the model continues.
@@ -145,7 +152,8 @@ class ChatFormat:
         if not self._renderer.uses_chat_template and len(messages) > 1:
             raise BadRow(f"has several messages, but {self._renderer.no_template_reason}. Use a chat model.")
         support = self._support if uses_tools(messages) else None
-        return self._renderer.tokens([render_history(self._renderer, support, messages)])[0]
+        text = render_history(self._renderer, support, messages)
+        return self._renderer.tokens_with_images(text, len(self._renderer.image_files))
 
     def tokens_between_turns(
         self, turn_tokens: Sequence[int], messages: Sequence[Message], calls: Sequence[Message] = ()
@@ -155,13 +163,39 @@ class ChatFormat:
         `turn_tokens` are the tokens that the model sampled in that turn, and `calls` are its `tool_calls`. Without
         them, the tool results tell which calls there were. Raise `BadRow` if the template can't append the messages.
         """
+        return self._between_turns(turn_tokens, messages, calls, self._encode)
+
+    def between_turns_with_images(
+        self, turn_tokens: Sequence[int], messages: Sequence[Message], calls: Sequence[Message]
+    ) -> tuple[list[int], PromptImages]:
+        """Return the result of `tokens_between_turns`, and the places in it of the images of `with_images`."""
+        if not self._renderer.image_files:
+            return self.tokens_between_turns(turn_tokens, messages, calls), ()
+        whole: list[int] = []
+        images: PromptImages = ()
+
+        def encode(text: str) -> list[int]:
+            nonlocal whole, images
+            whole, images = self._renderer.tokens_with_images(text, len(self._renderer.image_files))
+            return whole
+
+        tokens = self._between_turns(turn_tokens, messages, calls, encode)  # It may leave out the first tokens.
+        return tokens, tuple(image.shifted(len(tokens) - len(whole)) for image in images)
+
+    def _between_turns(
+        self,
+        turn_tokens: Sequence[int],
+        messages: Sequence[Message],
+        calls: Sequence[Message],
+        encode: Callable[[str], list[int]],
+    ) -> list[int]:
         if not self._renderer.uses_chat_template:
-            return self._encode("".join(message["content"] for message in messages))
+            return encode("".join(message["content"] for message in messages))
         support = self._support if calls or self._tools or uses_tools(messages) else None
         # Some templates add the tools to every system message.
         has_system_message = any(message["role"] == "system" for message in messages)
         renderer = self._renderer if has_system_message else self._turn_renderer
-        between_turns = BetweenTurns(renderer, self._detokenizer, support, self._encode)
+        between_turns = BetweenTurns(renderer, self._detokenizer, support, encode)
         return between_turns.tokens(turn_tokens, messages, calls)
 
     def parse_turn(

@@ -28,6 +28,7 @@ from rollgrove.model.loading.other_models import KEYS, Role
 from rollgrove.model.weights import Dtypes, WeightBucket, fingerprint, split_into_buckets
 from rollgrove.types import Column, Metrics, StepParams, TrainSample
 from rollgrove.utils.checksums import Checksums, FileChecksum
+from rollgrove.utils.images import PromptImages
 from rollgrove.utils.runtime import ComputeFn
 
 
@@ -123,8 +124,8 @@ class LearnerDriver:
     async def checksums(self, dtypes: Dtypes) -> dict[str, int]:
         return await self._worker_group.run(LearnerWorker.checksums, dtypes)
 
-    async def sequence_logprobs(self, tokens: Sequence[int]) -> list[float]:
-        return await self._worker_group.run(LearnerWorker.sequence_logprobs, tokens)
+    async def sequence_logprobs(self, tokens: Sequence[int], images: PromptImages = ()) -> list[float]:
+        return await self._worker_group.run(LearnerWorker.sequence_logprobs, tokens, images)
 
     async def save(self, folder: Path) -> Checksums:
         checksums: dict[str, FileChecksum] = {}

@@ -32,6 +32,7 @@ from rollgrove.model.policy import Policy, TokenMasks
 from rollgrove.model.upload import upload
 from rollgrove.model.weights import Dtypes, WeightBucket, checksum
 from rollgrove.types import Column, Floats, StepParams
+from rollgrove.utils.images import PromptImages
 
 _Tensors = dict[str, Tensor]
 _BackwardFn = Callable[[MicroBatch, _Tensors], _Tensors]
@@ -182,9 +183,9 @@ class LearnerWorker:
             model.offload()
         self._release_cached_memory()
 
-    def sequence_logprobs(self, tokens: Sequence[int]) -> list[float]:
+    def sequence_logprobs(self, tokens: Sequence[int], images: PromptImages = ()) -> list[float]:
         self._prepare_for_passes()
-        logprobs = self.policy.sequence_logprobs(tokens)
+        logprobs = self.policy.sequence_logprobs(tokens, images)
         self._tuning.release_cached_memory()
         return logprobs
 

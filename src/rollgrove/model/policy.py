@@ -92,9 +92,9 @@ class Policy:
         raise NotImplementedError
 
     @torch.no_grad()
-    def sequence_logprobs(self, tokens: Sequence[int]) -> list[float]:
+    def sequence_logprobs(self, tokens: Sequence[int], images: PromptImages = ()) -> list[float]:
         """Return the log-probs of all tokens but the first, at temperature 1."""
-        sequence = TargetSequence(np.array(tokens, np.int64), np.arange(1, len(tokens)))
+        sequence = TargetSequence(np.array(tokens, np.int64), np.arange(1, len(tokens)), images)
         return self.logprobs([sequence], temperature=1.0).tolist()
 
     @property

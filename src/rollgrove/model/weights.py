@@ -12,6 +12,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from rollgrove.utils.images import PromptImages
+
 BUCKET_BYTES = 2**28
 _CHECKSUM_CHUNK_ELEMENTS = 2**24
 # Knuth's constant for multiplicative hashing.
@@ -50,7 +52,7 @@ class WeightSource(Protocol):
     async def checksums(self, dtypes: Dtypes) -> dict[str, int]:
         """Return the `checksum` of each named weight, after casting it to its dtype."""
 
-    async def sequence_logprobs(self, tokens: Sequence[int]) -> list[float]:
+    async def sequence_logprobs(self, tokens: Sequence[int], images: PromptImages = ()) -> list[float]:
         """Return the learner's log-probs of all tokens but the first, to compare with the sampler's."""
 
 

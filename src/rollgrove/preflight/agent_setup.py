@@ -7,6 +7,7 @@ from rollgrove.data.rendering import PromptRenderer
 from rollgrove.episodes.agents.loading import Agent
 from rollgrove.episodes.agents.runner import AgentRunner
 from rollgrove.episodes.chat_format import ChatFormat
+from rollgrove.episodes.endpoint.images import ImageInput
 from rollgrove.episodes.setup import EpisodeSetup
 from rollgrove.errors import InputError
 from rollgrove.model.loading.source import ModelSource
@@ -29,6 +30,7 @@ def set_up_agent(
     model_source: ModelSource,
     renderer: PromptRenderer,
     add_notice: AddNotice,
+    image_input: ImageInput | None = None,
 ) -> EpisodeSetup:
     if not renderer.uses_chat_template:
         raise InputError(
@@ -53,6 +55,7 @@ def set_up_agent(
         _max_context_tokens(config, model_source.context_length),
         uses_reward=any("environment_reward" in reward.parameters.inputs for reward in rewards),
         needs_reward=[entry.function for entry in config.reward.functions] == ["environment"],
+        image_input=image_input,
     )
     return EpisodeSetup(config.episode, chat_format, tools=(), environment=None, agent_runner=runner)
 

@@ -165,7 +165,8 @@ def run_preflight(config: Config, user_objects: UserObjects) -> PreflightResult:
     if placement.uses_vllm and inputs.adapter:
         check_vllm_can_load(inputs.adapter.config)
     if placement.uses_vllm:
-        check_vllm(config.vllm, memory.workload.longest_sequence, lora=inputs.adapter is not None)
+        has_images = inputs.model_source.image_processor is not None
+        check_vllm(config.vllm, memory.workload.longest_sequence, lora=inputs.adapter is not None, images=has_images)
     budgets = fit_budgets(config, memory, inputs.hardware, start.earlier_budgets)
     host_memory = count_offloaded_models(host_memory, memory, budgets)
 

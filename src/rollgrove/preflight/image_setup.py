@@ -13,6 +13,7 @@ from rollgrove.data.chat_template import ChatTemplate
 from rollgrove.data.dataset import PromptDataset
 from rollgrove.data.images.reading import ImageSetup
 from rollgrove.data.images.tokens import ImageTokenizer
+from rollgrove.episodes.endpoint.images import ImageInput
 from rollgrove.errors import InputError
 from rollgrove.model.loading.source import ModelSource, quiet_transformers
 from rollgrove.model.vision.processor import placeholder_id, reads_images
@@ -48,11 +49,6 @@ class RunImages:
         return ImageSetup(tokenizer, placeholder_id=placeholder_id(self._source.config))
 
     def _load_tokenizer(self, config: Config) -> ImageTokenizer:
-        if config.episode.agent and not config.is_sft:
-            raise InputError(
-                "the data has images, but the requests of episode.agent can hold only text. Use episode.tools or "
-                "episode.environment, or set data.image_column=false and let the agent read the images from row."
-            )
         self._source = self._source.with_image_processor(config.model)
         processor = self._source.image_processor
         assert processor is not None
@@ -75,6 +71,19 @@ class RunImages:
         """Return a later state of the source, with the processor if any row has needed it."""
         loaded = self._source
         return replace(model_source, image_processor=loaded.image_processor, image_settings=loaded.image_settings)
+
+
+def image_input_for_requests(config: Config, setup: ImageSetup, add_notice: AddNotice) -> ImageInput | None:
+    """Return how the endpoint takes images, or None if it takes only text. A client can send some at any time."""
+    if setup.tokenizer is None:
+        return None
+    try:
+        return ImageInput(setup.tokenizer(), config.data.max_image_pixels)
+    except InputError as error:
+        if config.model.processor_kwargs:
+            raise
+        add_notice(f"a request with an image will be refused: {error}")
+        return None
 
 
 def adopt_processor_template(model_source: ModelSource) -> None:
@@ -102,7 +111,7 @@ def check_task_image_settings(
             "name, or remove it."
         )
     unused = config.changed("data.fetch_image_urls", "data.max_image_pixels")
-    if unused:
+    if unused and not config.episode.agent:
         add_notice(f"{unused}: no effect, since no image is read from the data.")
 
 
@@ -113,7 +122,10 @@ def model_image_notices(
     reason = "no image is read from the data"
     if not reads_images(model_source.config):
         reason = f"the model {model_source.path} reads only text"
-    if config.model.train_vision and train_datasets and not any(dataset.images.rows for dataset in train_datasets):
+    has_agent = bool(config.episode.agent or any(task.episode and task.episode.get("agent") for task in config.tasks))
+    agent_may_send_images = has_agent and model_source.image_processor is not None
+    may_get_images = agent_may_send_images or any(dataset.images.rows for dataset in train_datasets)
+    if config.model.train_vision and train_datasets and not may_get_images:
         if model_source.image_processor:
             reason = "only data.eval has images"
         raise InputError(f"model.train_vision is true, but {reason}, so no vision tower would learn. Remove it.")

@@ -28,7 +28,7 @@ from rollgrove.preflight.data_sources import (
     ttrl_label_usage,
 )
 from rollgrove.preflight.earlier_runs import EarlierRun
-from rollgrove.preflight.image_setup import RunImages, check_task_image_settings
+from rollgrove.preflight.image_setup import RunImages, check_task_image_settings, image_input_for_requests
 from rollgrove.preflight.prompt_setup import set_up_prompts
 from rollgrove.preflight.user_objects import UserObjects
 from rollgrove.rewards.functions import AnswerExtractor, LoadedFunction, load_extractor, load_rewards
@@ -132,7 +132,10 @@ class TaskLoader:
             return None
 
         if self._agent:
-            return set_up_agent(self._agent, self.config, self._rewards, model_source, renderer, self._add_notice)
+            image_input = image_input_for_requests(self.config, setup.images, self._add_notice)
+            return set_up_agent(
+                self._agent, self.config, self._rewards, model_source, renderer, self._add_notice, image_input
+            )
         chat_format = ChatFormat(model_source, renderer, setup.images.tokenizer)
         episodes = EpisodeSetup(self.config.episode, chat_format, self._tools, self._environment)
         chat_format.check(self._tools)

@@ -57,7 +57,7 @@ def test_each_branch_trains_on_its_own_images(project):
     files = {image_digest(data): data for data in [*rows, *SCREENS]}
     samples = [sample for sample in project.samples("run") if sample["sample"] == 0]
     sent = [[files[record["digest"]] for record in sample["images"]] for sample in samples]
-    assert sent == [[*own, screen] for own in ([], rows[:1], rows[1:]) for screen in SCREENS[::-1]]
+    assert sent == [[*own, screen] for own in ([], rows[:1], rows[1:]) for screen in SCREENS]
     assert samples[2]["images"][0]["path"].endswith("0.png") and samples[2]["messages"][0]["content"] == "<image>Count."
     for sample in samples:
         sampled = np.array(sample["logprobs"])[np.array(sample["loss_mask"], bool)]

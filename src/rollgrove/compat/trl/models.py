@@ -95,6 +95,7 @@ class UserModel:
             self.settings = ModelConfig(path=FROM_PYTHON, trust_remote_code=trust_remote_code)
             self._source = find_model(self.settings, _without_adapter(model), tokenizer)
         self.tokenizer: PreTrainedTokenizerBase = self._source.tokenizer
+        self.processor = self._source.user_processor
         self.config = self._source.config
         self._export_dtype = self._requested_dtype(init_kwargs)
 

@@ -17,9 +17,13 @@ from rollgrove.utils.text import pluralize
 _ANY_MARKER = re.compile(r"<image(?: rollgrove:([0-9a-f]{32}))?>")
 
 
-def named_marker(file: ImageFile) -> str:
+def named_marker(digest: str) -> str:
     """Return the marker for a content part that has its own image. `place_images` turns it into the plain marker."""
-    return f"<image rollgrove:{file.digest}>"
+    return f"<image rollgrove:{digest}>"
+
+
+def named_digests(text: str) -> list[str]:
+    return [digest for digest in _ANY_MARKER.findall(text) if digest]
 
 
 def with_plain_markers(text: str) -> str:

@@ -182,7 +182,7 @@ def _load_parts(message: Mapping[str, Any], row: RowWithImages, load: _Load) -> 
         if _is_image_part(part) and has_source(part):
             file, image = load(part)
             row.part_files[file.digest] = file
-            with_markers[index] = {"type": "text", "text": named_marker(file)}
+            with_markers[index] = {"type": "text", "text": named_marker(file.digest)}
             for_row[index] = {"type": "image", "image": image}
         elif _is_image_part(part):
             with_markers[index] = {"type": "text", "text": IMAGE_MARKER}

@@ -62,6 +62,8 @@ class ImageProcessor:
         )
         self.marker = start + self._image_token + end
         """The text that stands for an image in a rendered prompt, before it is expanded to placeholder tokens."""
+        self.reserved_tokens = (self._image_token, str(processor.tokenizer.decode([placeholder])))
+        """The tokens that a prompt's own text must not have."""
 
     def __call__(self, text: str, images: Sequence[Image.Image], *, add_special_tokens: bool = False) -> BatchFeature:
         """Return the model's inputs for a text with one marker for each image, as a batch of one."""
