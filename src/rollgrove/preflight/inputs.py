@@ -31,7 +31,7 @@ from rollgrove.plan.placement import Placement
 from rollgrove.plan.training_plan import Plan
 from rollgrove.preflight.agent_setup import agent_lengths
 from rollgrove.preflight.earlier_runs import EarlierRun, find_earlier_runs
-from rollgrove.preflight.image_setup import RunImages, adopt_processor_template, model_image_notices
+from rollgrove.preflight.image_setup import RunImages, model_image_notices
 from rollgrove.preflight.memory_estimate import MemoryEstimate, estimate_memory
 from rollgrove.preflight.routing import check_routing_replay
 from rollgrove.preflight.sandbox import check_sandbox
@@ -189,7 +189,6 @@ def load_inputs(
         hardware = _worker_hardware(Placement(config)) if training else find_hardware(config.model)
     if model_source is None:
         model_source = find_model(config.model, user_objects.model, user_objects.tokenizer)
-    adopt_processor_template(model_source)
     notices.update(dict.fromkeys(model_source.notices))
     eos_ids = model_source.stop_ids
     model_source = _for_chats(model_source, [loader.config for loader in loaders])

@@ -14,7 +14,7 @@ from rollgrove.model.lora import find_adapter
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.preflight.earlier_runs import find_earlier_runs
 from rollgrove.preflight.fit_budgets import USABLE_FRACTION, choose_budgets
-from rollgrove.preflight.image_setup import RunImages, adopt_processor_template, image_input_for_requests
+from rollgrove.preflight.image_setup import RunImages, image_input_for_requests
 from rollgrove.preflight.inputs import RunInputs
 from rollgrove.preflight.memory_estimate import MemoryEstimate
 from rollgrove.preflight.prompt_setup import set_up_prompts
@@ -43,7 +43,6 @@ def set_up_serving(config: Config, run: Path | None, max_context_tokens: int | N
     """Check the model and its settings. `run` is the folder of the run that is served, if any."""
     hardware = find_hardware(config.model)
     source = find_model(config.model)
-    adopt_processor_template(source)
     source = source.for_chat(config)
     adapter = (
         find_adapter(config.model.lora, source.meta_model, source.path, config.model.train_vision)
