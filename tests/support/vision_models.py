@@ -137,7 +137,7 @@ VISION = {
             },
             "vision_config": _SIGLIP
             | {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 2, "pooling_kernel_size": 2}
-            | {"position_embedding_size": 128},
+            | {"position_embedding_size": 128, "initializer_range": 0.15},
             "image_token_id": IDS["<soft>"],
             "video_token_id": IDS["<|video|>"],
             "audio_token_id": IDS["<audio>"],

@@ -192,6 +192,15 @@ class TreePolicy(Policy):
             arguments = PackedRow(self.model, self.image_encoder, tokens, positions, images).decoder_arguments(layout)
         return self._run_decoder(**arguments)
 
+    def indivisible_prefix(self, images: PromptImages) -> int:
+        """Return how many of a prompt's first tokens must be computed in one pass, unless all of them are cached.
+
+        Bidirectional attention within an image takes its keys from the pass, and not from a KV cache.
+        """
+        if not images or self.image_encoder is None or not self.image_encoder.interface.is_bidirectional:
+            return 0
+        return images[-1].spans[-1].stop
+
     def position_shift(self, images: PromptImages) -> int:
         """Return what a decode step must add to the position of a token that comes after these images."""
         if not images or self.image_encoder is None:

@@ -86,12 +86,6 @@ def image_input_for_requests(config: Config, setup: ImageSetup, add_notice: AddN
         return None
 
 
-def adopt_processor_template(model_source: ModelSource) -> None:
-    """Give a VLM's tokenizer the chat template of its processor, if it has none of its own."""
-    if reads_images(model_source.config) and not model_source.tokenizer.chat_template:
-        model_source.tokenizer.chat_template = _processor_template(model_source)
-
-
 def _processor_template(model_source: ModelSource) -> str | dict[str, str] | None:
     template = getattr(model_source.user_processor, "chat_template", None)
     if template is None and model_source.path != FROM_PYTHON:

@@ -10,6 +10,7 @@ from rollgrove.errors import InputError
 from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.rollout.routing import SampleRouting
 from rollgrove.types import FinishReason, GenerationRequest, Trajectory
+from rollgrove.utils.images import with_image_keys
 from rollgrove.utils.thinking import ThinkingFormat
 
 # A tokenizer decodes the bytes of an incomplete UTF-8 character to this.
@@ -55,6 +56,12 @@ class RequestState:
 
         A token has at least one byte. One more token is needed because decoders strip a space before the first token.
         """
+
+    @cached_property
+    def keyed_prompt(self) -> Sequence[int]:
+        """The prompt as prefix trees and KV caches must compare it: each image's tokens are its key."""
+        request = self.request
+        return with_image_keys(request.tokens, request.images).tolist() if request.images else request.tokens
 
     @cached_property
     def thinking_opened_by_prompt(self) -> ThinkingFormat | None:

@@ -90,15 +90,6 @@ class ImageEncoder:
                 self.features(model, image.file)
         return sum(self._shift_by_size[image.file.size] for image in images)
 
-    def reusable_prefix(self, images: PromptImages, num_cached: int) -> int:
-        """Return how many of a sequence's first `num_cached` tokens a pass may take from a KV cache.
-
-        Bidirectional attention within an image is computed from the keys of one pass, which must then have them all.
-        """
-        if self.interface.is_bidirectional and images and num_cached < images[-1].spans[-1].stop:
-            return 0
-        return num_cached
-
     def _process(self, files: Sequence[ImageFile]) -> BatchFeature:
         return self.processor(self.processor.example_text(len(files)), [file.open() for file in files])
 

@@ -26,6 +26,13 @@ class RowImages(NamedTuple):
     """The indices in the row of consecutive tokens of the sequence. Its other tokens are computed in other passes."""
 
 
+def images_end_to_end(images: Sequence[PromptImages], lengths: Sequence[int]) -> list[RowImages]:
+    """Return the places of sequences whose tokens lie one after another in a row."""
+    stops = np.cumsum(lengths)
+    sequences = zip(images, lengths, stops, strict=True)
+    return [RowImages(each, np.arange(stop - length, stop)) for each, length, stop in sequences if each]
+
+
 class PackedRow:
     """A row's tokens and positions, each [tokens], with the features of its images in their places."""
 

@@ -29,6 +29,8 @@ class DecodeRow(NamedTuple):
     prompt_length: int
     cached_tokens: int
     """The number of completion tokens whose KV is in the cache: all of those before `token`."""
+    position_shift: int = 0
+    """See `TreePolicy.position_shift`."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class DecodeBatch:
 
     @classmethod
     def from_rows(cls, rows: Sequence[DecodeRow]) -> Self:
-        tokens, slots, prompt_lengths, cached_tokens = np.array(rows, np.int64).T
+        tokens, slots, prompt_lengths, cached_tokens, position_shifts = np.array(rows, np.int64).T
         prompts_extent = Extent(int(slots.max()) + 1, int(prompt_lengths.max()))
         completions_extent = Extent(len(rows), int(cached_tokens.max()) + 1)
 
@@ -62,7 +64,7 @@ class DecodeBatch:
         rows_by_slot = np.zeros((prompts_extent.sequences, max(group_ranks) + 1), np.int64)
         rows_by_slot[slots, group_ranks] = range(len(rows))
 
-        positions = prompt_lengths + cached_tokens
+        positions = prompt_lengths + cached_tokens + position_shifts
         table = torch.from_numpy(np.stack([tokens, positions, slots, prompt_lengths, cached_tokens, group_ranks]))
         return cls(
             tokens_and_positions=table[:2],

@@ -111,8 +111,9 @@ class CpuEngine:
             extensions = plan_hybrid_extensions(prompts, self.prefix_cache, states.new_state)
         else:
             extensions = plan_extensions(prompts, self.prefix_cache)
-        prefilled = self._runner.extend(extensions)
         request_of_slot = {slot: state for state, slot in slots.items()}
+        extensions = [each._replace(images=request_of_slot[each.slot].request.images) for each in extensions]
+        prefilled = self._runner.extend(extensions)
         for prompt, extension in zip(prefilled, extensions, strict=True):
             self._scheduler.prefilled[request_of_slot[prompt.slot]] = prompt
             self.prefix_cache.put(prompts[prompt.slot], partial(self.cache.read, prompt.slot, 0, prompt.length))
@@ -126,7 +127,7 @@ class CpuEngine:
         if branch.request.previous_turn_tokens is None or not branch.has_current_kv:
             return
         # The last token has not been through the model, so it has no KV yet.
-        tokens = np.array([*branch.request.tokens, *branch.completion[:-1]], np.int64)
+        tokens = np.array([*branch.samples[0].request_state.keyed_prompt, *branch.completion[:-1]], np.int64)
         self.prefix_cache.put(tokens, partial(self.cache.read, branch.slot, row, branch.prompt_length))
         if self.cache.states:
             self.prefix_cache.put_snapshot(tokens, self.cache.states.read(branch.slot, row, branch.cached_tokens))

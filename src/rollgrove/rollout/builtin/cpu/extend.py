@@ -18,6 +18,7 @@ from rollgrove.model.recurrent.interface import State
 from rollgrove.model.recurrent.tree import Span, TreeRecurrence
 from rollgrove.rollout.builtin.cpu.kv_cache import Extent, KVCache, LayerKV, SequenceKV
 from rollgrove.rollout.builtin.cpu.prefix_cache import PrefixCache
+from rollgrove.utils.images import PromptImages
 
 
 class Extension(NamedTuple):
@@ -30,6 +31,7 @@ class Extension(NamedTuple):
     """Where the KV of `tokens[:start]` is: in the slot of an earlier extension, or in pieces of the prefix cache."""
     states: Span | None = None
     """For a hybrid model: the recurrent state from which it starts, and the states that it writes."""
+    images: PromptImages = ()
 
     @property
     def num_new_tokens(self) -> int:

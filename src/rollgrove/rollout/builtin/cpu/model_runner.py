@@ -14,6 +14,7 @@ from rollgrove.model.cpu.activation_cache import NOT_CACHED, SEQUENCE_START
 from rollgrove.model.cpu.policy import CpuPolicy
 from rollgrove.model.experts.routing import RoutingRecorder
 from rollgrove.model.policy import text_backbone
+from rollgrove.model.vision.packed_row import RowImages, images_end_to_end
 from rollgrove.rollout.builtin.cpu.decode import DecodeBatch, DecodeLayout, DecodeRow
 from rollgrove.rollout.builtin.cpu.extend import ExtendLayout, Extension
 from rollgrove.rollout.builtin.cpu.kv_cache import KVCache, PrefillLayout
@@ -50,7 +51,10 @@ class CpuModelRunner:
         rows = []
         previous_activation_rows = []
         for branch in branches:
-            rows.append(DecodeRow(branch.completion[-1], branch.slot, branch.prompt_length, branch.cached_tokens))
+            shift = self._policy.position_shift(branch.request.images)
+            rows.append(
+                DecodeRow(branch.completion[-1], branch.slot, branch.prompt_length, branch.cached_tokens, shift)
+            )
             # Activations are worth keeping only for samples that the learner will train on.
             previous_activation_rows.append(branch.activation_row if branch.is_trained else NOT_CACHED)
 
@@ -73,22 +77,28 @@ class CpuModelRunner:
     def prefill(self, slots: Mapping[RequestState, int]) -> dict[RequestState, PrefilledPrompt]:
         """Compute each request's whole prompt, and write its KV to its slot."""
         prefilled: dict[RequestState, PrefilledPrompt] = {}
-        for batch in _split_into_batches({state: state.request.tokens for state in slots}, self._max_prefill_tokens):
+        for batch in _split_into_batches({state: state.keyed_prompt for state in slots}, self._max_prefill_tokens):
             prefilled.update(self._prefill_batch({state: slots[state] for state in batch}))
         return prefilled
 
     def extend(self, extensions: Sequence[Extension]) -> list[PrefilledPrompt]:
         """Fill the slot of each extension, in order. Only the tokens after its known prefix are computed."""
         prefilled: list[PrefilledPrompt] = []
+        extensions = [
+            each._replace(start=0, source=[]) if each.start < self._policy.indivisible_prefix(each.images) else each
+            for each in extensions
+        ]
         for batch in _split_extensions(extensions, self._max_prefill_tokens):
             tokens = np.concatenate([extension.tokens[extension.start :] for extension in batch])
             positions = np.concatenate([np.arange(extension.start, len(extension.tokens)) for extension in batch])
+            lengths = [extension.num_new_tokens for extension in batch]
+            images = images_end_to_end([extension.images for extension in batch], lengths)
             with self._recorder.recording() as chosen:
-                hidden = self._policy.hidden(tokens, positions, ExtendLayout(self._cache, batch))
+                hidden = self._policy.hidden(tokens, positions, ExtendLayout(self._cache, batch), images)
             experts = chosen.numpy()
 
             # An extension without new tokens repeats the one before it, and so gets the same hidden state.
-            ends = np.cumsum([extension.num_new_tokens for extension in batch]).tolist()
+            ends = np.cumsum(lengths).tolist()
             for extension, end in zip(batch, ends, strict=True):
                 prefilled.append(PrefilledPrompt(extension.slot, len(extension.tokens), hidden[end - 1, None].clone()))
                 if experts is not None:
@@ -98,14 +108,15 @@ class CpuModelRunner:
     def _prefill_batch(self, slots: Mapping[RequestState, int]) -> dict[RequestState, PrefilledPrompt]:
         """Compute whole prompts in one pass, packed so that a shared prefix is computed once (a prefix tree)."""
         requests = [state.request for state in slots]
-        tree = build_prefix_tree([np.asarray(request.tokens, np.int64) for request in requests])
+        tree = build_prefix_tree([np.asarray(state.keyed_prompt, np.int64) for state in slots])
+        images = [RowImages(request.images, path) for request, path in zip(requests, tree.paths, strict=True)]
         layout = PrefillLayout(self._cache, tree, list(slots.values()))
 
         is_trained = any(request.num_trained > request.first_sample for request in requests)
         previous_activation_rows = [SEQUENCE_START if is_trained else NOT_CACHED] * len(tree.tokens)
         writing = self._activation_cache.writing(tree.tokens, previous_activation_rows, tree.parents())
         with writing as activation_rows, self._recorder.recording() as chosen:
-            hidden = self._policy.hidden(tree.tokens, tree.positions, layout)
+            hidden = self._policy.hidden(tree.tokens, tree.positions, layout, images)
         experts = chosen.numpy()
 
         prefilled = {}

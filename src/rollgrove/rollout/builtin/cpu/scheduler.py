@@ -78,10 +78,9 @@ class Branch:
 
 def tokens_to_prefill(request_state: RequestState) -> Sequence[int]:
     """Return the tokens of a waiting request's slot: its prompt, and what it has generated if it was preempted."""
-    request = request_state.request
-    if _can_be_preempted(request):
-        return [*request.tokens, *request_state.samples[0].trajectory.tokens]
-    return request.tokens
+    if _can_be_preempted(request_state.request):
+        return [*request_state.keyed_prompt, *request_state.samples[0].trajectory.tokens]
+    return request_state.keyed_prompt
 
 
 def _can_be_preempted(request: GenerationRequest) -> bool:

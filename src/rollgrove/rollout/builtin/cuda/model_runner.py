@@ -4,7 +4,7 @@ The sampled tokens stay on the GPU as the input of the next step, so the host (t
 A row is one sequence of the decode batch.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,11 +19,13 @@ from rollgrove.model.experts.routing import RoutingRecorder
 from rollgrove.model.policy import text_backbone
 from rollgrove.model.recurrent.sizes import RecurrentSizes
 from rollgrove.model.upload import upload
+from rollgrove.model.vision.packed_row import images_end_to_end
 from rollgrove.rollout.builtin.cuda.graphs import DecodeGraphs, StepOutput
 from rollgrove.rollout.builtin.cuda.kv_cache import DecodeLayout, PagedKVCache, PrefillLayout
 from rollgrove.rollout.builtin.cuda.recurrent_states import RecurrentStates
 from rollgrove.rollout.builtin.cuda.routing import DecodeRouting, hand_out_prefill
 from rollgrove.rollout.builtin.cuda.scheduler import DECODE_STEPS, Prefill, Schedule, Sequence
+from rollgrove.utils.images import PromptImages
 
 # This is more than any vocabulary has, and fits the kernels' integers.
 _MAX_TOP_K = 2**30
@@ -34,6 +36,8 @@ class _RowState(NamedTuple):
 
     tokens: Tensor
     """The last token, whose KV the next step computes."""
+    rope_positions: Tensor
+    """The positions that the model gets. After an image they can differ from `positions`."""
     positions: Tensor
     generated: Tensor
     """The number of tokens generated so far."""
@@ -92,11 +96,13 @@ class ModelRunner:
 
     def prefill(self, cache: PagedKVCache, schedule: Schedule, max_tokens: int) -> None:
         """Write the KV of the scheduled prefills to the cache, in passes of at most `max_tokens` tokens."""
-        for prefills in _split_into_passes(schedule.prefills, max_tokens):
+        for prefills in _split_into_passes(schedule.prefills, max_tokens, self._policy.indivisible_prefix):
             tokens = np.concatenate([prefill.tokens[prefill.start :] for prefill in prefills])
             positions = np.concatenate([np.arange(prefill.start, len(prefill.tokens)) for prefill in prefills])
+            lengths = [len(prefill.tokens) - prefill.start for prefill in prefills]
+            images = images_end_to_end([prefill.images for prefill in prefills], lengths)
             with self._recorder.recording() as chosen:
-                self._policy.hidden(tokens, positions, PrefillLayout(cache, prefills, self._policy.operators))
+                self._policy.hidden(tokens, positions, PrefillLayout(cache, prefills, self._policy.operators), images)
             hand_out_prefill(chosen, prefills, schedule.routings)
         if schedule.page_copies:
             cache.copy_pages(schedule.page_copies)
@@ -126,7 +132,8 @@ class ModelRunner:
         Return the number of steps to make, whether any row has top-k or top-p, and the most pages that a row has.
         """
         integers = np.zeros(self._integers.shape, np.int64)
-        integers[:, : len(sequences)] = np.array([_integer_state(sequence) for sequence in sequences]).T
+        states = [_integer_state(sequence, self._policy.position_shift(sequence.images)) for sequence in sequences]
+        integers[:, : len(sequences)] = np.array(states).T
         floats = np.ones(self._floats.shape, np.float32)
         settings = [(sequence.sampling.temperature, sequence.sampling.top_p) for sequence in sequences]
         floats[:, : len(sequences)] = np.array(settings).T
@@ -140,7 +147,7 @@ class ModelRunner:
         self._page_table[: len(sequences), :pages] = upload(page_table, self._device)
         self._step_number.zero_()
 
-        _, _, generated, limits, _, top_k, _ = integers
+        _, _, _, generated, limits, _, top_k, _ = integers
         _, top_p = floats
         steps = min(DECODE_STEPS, int((limits - generated).max()))
         truncates = bool(top_k.any() or (top_p < 1).any())
@@ -170,35 +177,47 @@ class ModelRunner:
         self._results[:, :, :rows].index_copy_(0, self._step_number, step_results[None])
         self._step_number += 1
         state.tokens.copy_(tokens)
-        state.positions.add_(active)
-        state.generated.add_(active)
+        self._integers[1:4, :rows].add_(active)  # both kinds of positions, and `generated`
         state.limits.masked_fill_(self._is_stop_token[tokens], 0)
         return StepOutput(hidden, tokens, logprobs)
 
 
-def _integer_state(sequence: Sequence) -> tuple[int, ...]:
+def _integer_state(sequence: Sequence, position_shift: int) -> tuple[int, ...]:
     """Return the sequence's integer state, in the order of the fields of `_RowState`."""
     generated = len(sequence.generated)
     last_token = sequence.generated[-1] if generated else sequence.prompt[-1]
     sampling = sequence.sampling
     position = len(sequence.prompt) + generated - 1
     top_k = min(sampling.top_k or 0, _MAX_TOP_K)
-    return last_token, position, generated, sampling.max_new_tokens, sequence.seed, top_k, sequence.state_slot
+    counters = (position + position_shift, position, generated)
+    return last_token, *counters, sampling.max_new_tokens, sequence.seed, top_k, sequence.state_slot
 
 
-def _split_into_passes(prefills: list[Prefill], max_tokens: int) -> Iterator[list[Prefill]]:
-    """Pack the prefills, in order, into passes of at most `max_tokens` new tokens. A long one spans several passes."""
+def _split_into_passes(
+    prefills: list[Prefill], max_tokens: int, indivisible_prefix: Callable[[PromptImages], int]
+) -> Iterator[list[Prefill]]:
+    """Pack the prefills, in order, into passes of at most `max_tokens` new tokens. A long one spans several passes.
+
+    Only a prefix that can't be divided makes a longer pass.
+    """
     batch: list[Prefill] = []
     room = max_tokens  # the tokens that still fit in this pass
-    for tokens, start, pages, states in prefills:
+    for tokens, start, pages, states, images in prefills:
+        first_stop = indivisible_prefix(images)
+        if start < first_stop:
+            start = 0
+            if batch and room < first_stop:
+                yield batch
+                batch = []
+                room = max_tokens
         while start < len(tokens):
-            stop = min(len(tokens), start + room)
-            batch.append(Prefill(tokens[:stop], start, pages, states))
+            stop = min(len(tokens), max(start + room, first_stop))
+            batch.append(Prefill(tokens[:stop], start, pages, states, images))
             if states:  # the next pass continues from the state that this one leaves
                 states = states._replace(initial=states.own)
             room -= stop - start
             start = stop
-            if not room:
+            if room <= 0:
                 yield batch
                 batch = []
                 room = max_tokens

@@ -34,7 +34,7 @@ class RecurrentStates:
 
     def for_prefill(self, prefills: Sequence[Prefill]) -> TreeRecurrence:
         spans = []
-        for tokens, start, _, slots in prefills:
+        for tokens, start, _, slots, _ in prefills:
             assert slots is not None
             saves = {length: self._states[slot] for length, slot in slots.snapshots.items()}
             spans.append(Span(start, len(tokens), self._states[slots.initial], saves, self._states[slots.own]))

@@ -21,6 +21,7 @@ from rollgrove.rollout.builtin.cuda.page_pool import PagePool, page_hashes
 from rollgrove.rollout.builtin.cuda.state_pool import PrefillStates, StatePool
 from rollgrove.rollout.requests import RequestState, SampleState
 from rollgrove.rollout.routing import SampleRouting
+from rollgrove.utils.images import PromptImages
 
 DECODE_STEPS = 16
 """The largest number of decode steps that the GPU runs between two calls of the scheduler (multi-step scheduling)."""
@@ -32,7 +33,8 @@ class Sequence:
     def __init__(self, sample: SampleState) -> None:
         request = sample.request_state.request
         self.sample = sample
-        self.prompt = request.tokens
+        self.prompt = sample.request_state.keyed_prompt
+        self.images = request.images
         self.generated = sample.trajectory.tokens
         """The sample's own list of generated tokens, not a copy, so it grows as the sample does."""
         self.sampling = request.sampling
@@ -68,6 +70,7 @@ class Prefill(NamedTuple):
     pages: list[int]
     states: PrefillStates | None = None
     """The slots of the recurrent states, in a hybrid model."""
+    images: PromptImages = ()
 
 
 @dataclass
@@ -220,7 +223,7 @@ class Scheduler:
                 states = self._states.admit(usable_hashes, len(cached_pages), num_matched)
                 sequence.state_slot = states.own
                 sequence.reusable_pages = len(usable_hashes)
-            prefill = Prefill(tokens, len(cached_pages) * PAGE_TOKENS, sequence.pages, states)
+            prefill = Prefill(tokens, len(cached_pages) * PAGE_TOKENS, sequence.pages, states, sequence.images)
             _add_prefill_or_copy(schedule, prefill, first_by_tokens)
             schedule.routings[sequence.pages[-1]] = sequence.sample.routing
 
@@ -246,7 +249,7 @@ def _add_prefill_or_copy(schedule: Schedule, prefill: Prefill, first_by_tokens: 
 
     `first_by_tokens` maps the tokens of each sequence that is already in this schedule to the first such prefill.
     """
-    tokens, start, pages, states = prefill
+    tokens, start, pages, states, _ = prefill
     if start == len(tokens):
         if states:  # the prompt is a single token
             schedule.state_copies.append((ZERO_STATE_SLOT, states.own))
