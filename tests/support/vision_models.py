@@ -227,8 +227,9 @@ def plain_logprobs(model, processor, text, files, completion, temperature=1.0):
         inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(completion)))
     if hasattr(model.model, "rope_deltas"):  # Qwen-VL keeps the positions of its last call
         model.model.rope_deltas = None
+    inputs = {name: value.to(model.device) if torch.is_tensor(value) else value for name, value in inputs.items()}
     logits = model(**inputs, use_cache=False).logits[0, -len(completion) - 1 : -1]
-    return (logits / temperature).log_softmax(-1).gather(1, targets.T)[:, 0]
+    return (logits / temperature).log_softmax(-1).gather(1, targets.T.to(model.device))[:, 0]
 
 
 def example_prompts(processor):

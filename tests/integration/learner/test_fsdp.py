@@ -31,7 +31,7 @@ from support.paths import TESTS
 from support.reference import PlainTrainer, relative_error
 from support.sft_data import build_sft
 from support.sft_runs import ROWS, TEMPLATE, plain_loss, save_sft_model
-from support.vision_models import VISION, save_tiny_vlm, tiny_vlm
+from support.vision_models import VISION, example_prompts, plain_logprobs, save_tiny_vlm, tiny_vlm, vlm_source
 
 from rollgrove.algorithms.algorithm import load_algorithm
 from rollgrove.learner.driver import LearnerDriver
@@ -40,10 +40,11 @@ from rollgrove.learner.worker import LearnerWorker
 from rollgrove.model.hardware import Hardware
 from rollgrove.model.loading.initial_model import load_initial_model
 from rollgrove.model.lora import find_adapter
+from rollgrove.model.vision.tower import vision_weights
 from rollgrove.model.weights import checksum
 from rollgrove.orchestrator.sft import HeldOutLoss, SftTrainer, demonstration_group
 from rollgrove.plan.budgets import MemoryBudgets
-from rollgrove.types import StepParams
+from rollgrove.types import StepParams, TrainSample
 from rollgrove.utils.supervisor import LOOPBACK_INTERFACE
 
 RANKS = 3
@@ -88,8 +89,10 @@ class Ranks:
         assert all(b"done\n" in iter(process.stdout.readline, b"") for process in self.processes)
         return [pickle.loads((self.folder / f"result-{rank}").read_bytes()) for rank in range(self.size)]
 
-    def learner(self, folder, settings, budget, recompute=False, min_weights=2**16, precision="fp32"):
+    def learner(self, folder, settings, budget, recompute=False, min_weights=2**16, precision="fp32", images=False):
         config, source = config_with([*settings, "train.max_grad_norm=null"]), model_at(folder)
+        if images:
+            source = source.with_image_processor(config.model)
         adapter = config.model.lora and find_adapter(config.model.lora, source.meta_model, "")
         hardware = Hardware(self.device, precision, 0, "")
         start = load_initial_model(source, adapter, hardware, 1000, 0, in_process=False, run_check=skip_check)
@@ -175,6 +178,29 @@ def test_two_ranks_with_split_groups_and_checkpointing_have_the_plain_gradient(t
     by_name = zip(sizes, plain.gradients[0].split(list(sizes.values())), strict=True)
     trained = {name: gradient for name, gradient in by_name if gradient.any()}  # text doesn't reach a vision tower
     assert relative_error(flat(two_ranks.gather_state("exp_avg")), flat(trained)) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "train_vision"), [("smolvlm", False), ("qwen3.5-vl", True), ("gemma3-vl", True)])
+def test_ranks_with_different_numbers_of_images_have_the_plain_gradient(two_ranks, tmp_path, family, train_vision):
+    """Each sample is a micro-batch, so the ranks run the tower different numbers of times in a pass."""
+    settings = ["train.betas=[0, 0.9]", f"model.train_vision={train_vision}"]
+    learner, _ = two_ranks.learner(save_tiny_vlm(tmp_path, family), settings, 1, recompute=True, images=True)
+    model, processor = tiny_vlm(family), vlm_source(tmp_path).image_processor
+    prompts = example_prompts(processor)[2:]
+    samples = []
+    for number, (text, files) in enumerate(prompts):
+        tokens, images = processor.encode(text, files)
+        columns = {"sampler_logprobs": np.full(2, np.nan), "advantages": np.full(2, number - 0.5)}
+        loss_mask = np.arange(len(tokens) + 2) >= len(tokens)
+        samples.append(TrainSample(np.array([*tokens, 40, 41]), loss_mask, columns, 0, (number, 0), images=images))
+        (plain_logprobs(model, processor, text, files, [40, 41]).sum() * (0.5 - number) / 6).backward()
+    asyncio.run(learner.train([samples], StepParams(0, [STILL], 0.0), []))
+
+    gradient = two_ranks.gather_state("exp_avg")
+    assert any(f"exp_avg/{name}" in gradient for name in vision_weights(model)) == train_vision
+    expected = {key: model.get_parameter(key.removeprefix("exp_avg/")).grad for key in gradient}
+    assert relative_error(flat(gradient), flat(expected)) < 1e-5
 
 
 @pytest.mark.slow

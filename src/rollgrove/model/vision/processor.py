@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import transformers
 from PIL import Image
 from transformers import (
     PROCESSOR_MAPPING,
@@ -164,6 +165,8 @@ def load_processor(
         return AutoProcessor.from_pretrained(path, trust_remote_code=trust_remote_code)
 
     processor_class: Any = PROCESSOR_MAPPING[type(config)]
+    if config.model_type == "smolvlm":  # Its own class treats images in the same way, but needs packages for video.
+        processor_class = transformers.Idefics3Processor
     stored, _ = processor_class.get_processor_dict(path)
     arguments = {
         name: value for name, value in (stored | dict(settings)).items() if name in _own_names(processor_class)
@@ -210,4 +213,6 @@ def _image_settings(processor: Any, settings: Mapping[str, Any]) -> dict[str, An
             raise InputError(
                 f"model.processor_kwargs has {name}, but the processor is already built. Set it on the processor."
             )
+    if hasattr(processor, "rebuild"):  # Qwen-VL has taken these two in at loading, and warns if a call passes them.
+        image_names -= {"min_pixels", "max_pixels"}
     return {name: value for name, value in settings.items() if name in image_names}

@@ -8,19 +8,27 @@ import torch
 from support.components import hardware_of, skip_check
 from support.reference import relative_error
 from support.vision_models import (
+    IDS,
     VISION,
     example_prompts,
     noise_image,
     plain_logprobs,
     save_tiny_vlm,
     tiny_vlm,
+    vision_tokenizer,
     vlm_source,
 )
 
 from rollgrove import InputError
+from rollgrove.model.detokenizer import Detokenizer
 from rollgrove.model.loading.capability_probe import probe_capabilities
 from rollgrove.model.policy import TargetSequence
 from rollgrove.model.vision.tower import vision_weights
+from rollgrove.plan.budgets import MemoryBudgets, Workload
+from rollgrove.rollout.builtin.engines import SamplerContext
+from rollgrove.rollout.builtin.sampler import BuiltinSampler
+from rollgrove.types import GenerationRequest, SamplingParams
+from rollgrove.utils.runtime import Runtime, gather
 
 COMPLETIONS = ([40, 41, 42, 43], [40, 41, 50], [60])
 
@@ -45,13 +53,14 @@ def sequences_of(processor, prompts, completions=COMPLETIONS):
 
 def gradient_of(model, logprobs):
     weights = list(model.parameters())
-    loss = logprobs @ torch.linspace(-1, 2, len(logprobs))
+    loss = logprobs @ torch.linspace(-1, 2, len(logprobs), device=logprobs.device)
     return torch.cat([each.flatten() for each in torch.autograd.grad(loss, weights, materialize_grads=True)])
 
 
 @pytest.mark.parametrize("family", VISION)
-def test_each_prompt_gets_its_own_images_logprobs_and_gradient(tmp_path, family):
-    model, processor, capabilities = load(tmp_path, family, train_vision=True)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_each_prompt_gets_its_own_images_logprobs_and_gradient(tmp_path, family, device, quick_kernels):
+    model, processor, capabilities = load(tmp_path, family, tiny_vlm(family).to(device), train_vision=True)
     assert capabilities.fallback_reason is None
     prompts = example_prompts(processor)
     expected = torch.cat(
@@ -63,6 +72,41 @@ def test_each_prompt_gets_its_own_images_logprobs_and_gradient(tmp_path, family)
     assert (of_first_image - of_second_image).abs().max() > 1e-2
     assert (logprobs - expected).abs().max() < 1e-4
     assert relative_error(gradient_of(model, logprobs), gradient_of(model, expected)) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["qwen3-vl", "qwen3.5-vl", "gemma4-vl"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_samples_and_later_turns_get_their_own_images_logprobs(tmp_path, family, device, quick_kernels):
+    """A text before the image puts it across a page of the GPU's KV cache, and across two prefill passes."""
+    model, processor, capabilities = load(tmp_path, family, tiny_vlm(family).to(device))
+    prompts = [("x" * 59 + text, files) for text, files in example_prompts(processor)]
+    stop_ids = frozenset(IDS.values())  # Plain transformers fails on a sampled placeholder.
+    budgets, workload = MemoryBudgets(62, 20_000, False), Workload(400, 3, 2, len(prompts), multi_turn=True)
+    context = SamplerContext(Detokenizer(vision_tokenizer(""), stop_ids), budgets, workload)
+    runtime = Runtime()
+    sampler = BuiltinSampler(capabilities.policy(model, torch.float32), context, runtime.compute)
+
+    async def largest_error(text, files, num_samples, previous_turn_tokens):
+        tokens, images = processor.encode(text, files)
+        request = GenerationRequest(
+            tokens, num_samples, SamplingParams(3), (1,), previous_turn_tokens=previous_turn_tokens, images=images
+        )
+        errors = [0.0]
+        for sample in await sampler.generate(request):
+            completion = [token for token in sample.tokens if token not in stop_ids]
+            if completion:
+                expected = plain_logprobs(model, processor, text, files, completion).tolist()
+                errors += [abs(one - other) for one, other in zip(sample.logprobs, expected, strict=False)]
+        return max(errors)
+
+    async def scenario():
+        errors = await gather(largest_error(text, files, 2, None) for text, files in prompts)
+        errors += await gather(largest_error(text, files, 1, 0) for text, files in prompts)
+        later_turns = [(f"{text}b{processor.marker}?", [*files, noise_image(9)]) for text, files in prompts[:2]]
+        later_turns += [(f"{text}b?", files) for text, files in prompts[:2]]
+        return errors + await gather(largest_error(text, files, 1, 60) for text, files in later_turns)
+
+    assert 0 < max(runtime.run(scenario())) < 1e-4
 
 
 @pytest.mark.parametrize(("cache_gb", "runs_of_tower"), [(1, 3), (0, 6)])
