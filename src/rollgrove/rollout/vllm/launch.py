@@ -122,6 +122,8 @@ class VllmLauncher:
         return [
             "--enable-scale-out",  # enables IMAGE_ROUTE
             f"--mm-processor-kwargs={json.dumps(dict(self.processor_kwargs))}",
+            # On the device, vLLM would normalize only as the processor's file says, without its defaults or our kwargs.
+            "--no-mm-device-do-normalize",
             f"--limit-mm-per-prompt={json.dumps({'video': 0, 'audio': 0})}",
         ]
 

@@ -113,5 +113,5 @@ def _sync_error(version: int, symptom: str, change: float) -> RunError:
     return RunError(
         f"the weight sync after step {version} failed: on a test sequence, {symptom}. Training has changed the "
         f"learner's by {change:.2g}. The server must run the same architecture, without quantization, and with an LM "
-        "head that is not tied to the embeddings."
+        "head that is not tied to the embeddings. For images, it must have the processor settings of docs/vllm.md."
     )

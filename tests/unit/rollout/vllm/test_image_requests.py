@@ -31,7 +31,11 @@ def test_the_flags_follow_what_the_run_sends(tmp_path):
 
     assert flags(has_vision_tower=True) == [*flags(), "--language-model-only"]
     with_images = set(flags(has_vision_tower=True, processor_kwargs={"do_resize": False})) - set(flags())
-    assert {"--enable-scale-out", '--mm-processor-kwargs={"do_resize": false}'} < with_images
+    assert {
+        "--enable-scale-out",
+        "--no-mm-device-do-normalize",
+        '--mm-processor-kwargs={"do_resize": false}',
+    } < with_images
     assert "--language-model-only" not in with_images
     with pytest.raises(InputError, match=r"model\.processor_kwargs"):
         check_extra_flags(["--mm_processor_kwargs.max_pixels=9"])
