@@ -14,6 +14,7 @@ from rollgrove.model.device import DeviceTuning, device_tuning
 from rollgrove.model.experts.counts import ExpertWeights
 from rollgrove.model.recurrent.sizes import RecurrentSizes, state_demand, tokens_per_state
 from rollgrove.model.sizes import LayerSizes, ModelSizes
+from rollgrove.model.vision.sizes import TowerSizes
 from rollgrove.plan.budgets import MULTI_TURN_KV_FACTOR, Workload
 
 BF16 = 2
@@ -47,6 +48,7 @@ class RunShape:
     uses_vllm: bool
     sampler_has_own_weights: bool
     experts: ExpertWeights
+    tower: TowerSizes
 
     @property
     def device_tuning(self) -> DeviceTuning:
@@ -81,7 +83,7 @@ class RunShape:
 
     @property
     def decoder_parameters(self) -> int:
-        return self.parameters - self.embedding_and_head_parameters
+        return self.parameters - self.embedding_and_head_parameters - self.tower.parameters
 
     @property
     def keeps_gradient_buffers(self) -> bool:

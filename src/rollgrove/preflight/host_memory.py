@@ -70,7 +70,7 @@ def check_training_host_memory(
 ) -> HostMemory:
     """Return the estimate for a training run. Raise `InputError` if it can't fit.
 
-    `starts_ray` says whether Ray's workers, if the run has any, are on this machine. `dataset` has SFT's rows.
+    `starts_ray` says whether Ray's workers, if the run has any, are on this machine. `dataset` is the training data.
     """
     return _check(plan.config, _training_demands(plan, num_eval_prompts, starts_ray, dataset))
 
@@ -103,8 +103,10 @@ def _training_demands(
     if config.is_sft:
         step_samples = _demonstrations(plan, dataset)
     update_bytes = plan.updates_per_step * _UPDATE_BYTES
+    image_cache_bytes = int(config.model.image_cache_gb * 1e9) if dataset and dataset.images.rows else 0
     return [
         step_samples,
+        HostDemand(f"model.image_cache_gb={config.model.image_cache_gb:g}", "the image cache", 0, image_cache_bytes),
         _eval_samples(config, num_eval_prompts),
         _reward_workers(config),
         _torch_processes(Placement(config), starts_ray),

@@ -25,6 +25,7 @@ from rollgrove.model.loading.find import find_model
 from rollgrove.model.loading.other_models import OtherModel, Role
 from rollgrove.model.loading.source import ModelSource
 from rollgrove.model.lora import Adapter, find_adapter
+from rollgrove.model.vision.sizes import TowerSizes
 from rollgrove.orchestrator.evaluation import combined_id, comparison_id
 from rollgrove.plan.budgets import Workload
 from rollgrove.plan.placement import Placement
@@ -76,7 +77,19 @@ class RunInputs:
 
     @property
     def trained_parameters(self) -> int:
-        return self.adapter.parameters if self.adapter else self.model_source.parameters
+        if self.adapter:
+            return self.adapter.parameters
+        return self.model_source.parameters - self._tower.parameters + self._tower.trained_parameters
+
+    @property
+    def _tower(self) -> TowerSizes:
+        return TowerSizes.of(self.model_source.meta_model, self.config.model.train_vision, self.most_image_tokens)
+
+    @property
+    def most_image_tokens(self) -> int:
+        """The most placeholder tokens of images in one row of the data."""
+        datasets = [*self.eval_datasets, *(task.train_dataset for task in self.tasks if task.train_dataset)]
+        return max((dataset.images.most_tokens for dataset in datasets), default=0)
 
     def plan(self) -> Plan:
         """Return the plan of a new run on this training data."""
@@ -114,6 +127,7 @@ class RunInputs:
             adapter_trains_embeddings=self.adapter is not None and self.adapter.trains_embeddings,
             quantized=self.adapter is not None and self.adapter.settings.quantize,
             experts=ExpertWeights.of(self.model_source.meta_model, self.adapter),
+            tower=self._tower,
             **options,
         )
 

@@ -17,6 +17,7 @@ from rollgrove.model.hardware import Hardware
 from rollgrove.model.loading.other_models import Role
 from rollgrove.model.memory import FP32, ComputeMemory, RunShape
 from rollgrove.model.sizes import ModelSizes
+from rollgrove.model.vision.sizes import TowerSizes
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.plan.placement import Placement
 
@@ -135,10 +136,11 @@ class MemoryEstimate:
             return {}
         compute = self.compute
         kv_tokens = compute.allocated_kv_tokens(min(budgets.cache_tokens, compute.kv_cache_demand))
+        largest_pass = max(compute.sampling_pass(budgets.micro_batch_tokens), self._tower_forward_pass)
         return {
             "sampler_weights": self.sampler_replica + compute.colocated_weight_copy_bytes,
             "kv_cache": kv_tokens * self.kv_bytes_per_token,
-            "activations": compute.sampling_pass(budgets.micro_batch_tokens) + compute.sampler_buffer_bytes,
+            "activations": largest_pass + compute.sampler_buffer_bytes,
         }
 
     def idle_sampler_parts(self) -> MemoryParts:
@@ -198,9 +200,17 @@ class MemoryEstimate:
     def _pass(self, tokens: int, budgets: MemoryBudgets) -> int:
         """Return the activations of one model's largest pass over a micro-batch."""
         compute = replace(self.compute, run=replace(self.compute.run, workload=self.learner_workload))
-        if self.trains:
-            return compute.training_pass(tokens, budgets.activation_checkpointing)
-        return compute.scoring_pass(tokens)
+        if not self.trains:
+            return max(compute.scoring_pass(tokens), self._tower_forward_pass)
+        run = compute.run
+        image_tokens = min(tokens, run.workload.prompts_at_once * run.tower.image_tokens)
+        tower = run.tower.training_pass(image_tokens, run.compute_dtype_bytes, budgets.activation_checkpointing)
+        return max(compute.training_pass(tokens, budgets.activation_checkpointing) + tower, self._tower_forward_pass)
+
+    @property
+    def _tower_forward_pass(self) -> int:
+        """A tower without a gradient has freed its activations before the decoder starts."""
+        return self.compute.run.tower.forward_pass(self.compute.run.compute_dtype_bytes)
 
     def _reused_activations(self, budgets: MemoryBudgets) -> int:
         return budgets.reuse_tokens * self.compute.reuse_bytes_per_token
@@ -224,6 +234,7 @@ def estimate_memory(
     adapter_trains_embeddings: bool = False,
     quantized: bool = False,
     experts: ExpertWeights | None = None,
+    tower: TowerSizes | None = None,
     demonstrations: Workload | None = None,
 ) -> MemoryEstimate:
     """Estimate a run's memory. `adapter` is the number of LoRA parameters, and `reference` adds a reference model.
@@ -252,6 +263,7 @@ def estimate_memory(
         uses_vllm=placement is not None and placement.uses_vllm,
         sampler_has_own_weights=placement is not None and placement.copies_weights,
         experts=experts or ExpertWeights(),
+        tower=tower or TowerSizes(),
     )
     compute = capabilities.fast_path.memory(run)
     on_ray = placement is not None and placement.on_ray
@@ -269,11 +281,12 @@ def estimate_memory(
     reference_weights = 0
     gradients = 0
     if trains:
-        moments = 2 * trained_weights * run.num_networks  # AdamW has two
+        frozen_towers = 0 if adapter else FP32 * (run.tower.parameters - run.tower.trained_parameters)
+        moments = 2 * (trained_weights - frozen_towers) * run.num_networks  # AdamW has two
         if reference:  # a rank on Ray keeps it in fp32, and under LoRA it is only the adapter's initial weights
             reference_weights = trained_weights if on_ray or adapter else frozen_model
         offloadable = (moments + reference_weights) // run.num_ranks
-        gradients = trained_weights // run.num_ranks
+        gradients = (trained_weights - frozen_towers) // run.num_ranks
         if run.keeps_gradient_buffers:
             gradients *= run.num_networks
 
@@ -307,7 +320,7 @@ def _frozen_model_bytes(run: RunShape, quantized: bool) -> int:
     experts = run.experts
     if quantized:  # 4.5 bits for each decoder weight, including the scales
         in_4_bits = run.decoder_parameters - experts.in_fp32 - experts.unquantized
-        in_compute_dtype = experts.unquantized + experts.dequantized_at_once
+        in_compute_dtype = experts.unquantized + experts.dequantized_at_once + run.tower.parameters
         in_fp32 = run.embedding_and_head_parameters + experts.in_fp32
         return FP32 * in_fp32 + run.compute_dtype_bytes * in_compute_dtype + in_4_bits * 9 // 16
     embeddings = run.embedding_table_parameters + run.sizes.per_layer_embedding_parameters
@@ -318,8 +331,9 @@ def _frozen_model_bytes(run: RunShape, quantized: bool) -> int:
 
 
 def _fsdp_gathered_bytes(run: RunShape) -> int:
-    """FSDP2 holds the embeddings, the LM head and two layers: as weights, a collective's buffer, and any gradients."""
+    """FSDP2 holds the embeddings, the LM head, any tower and two layers: as weights, a buffer, and any gradients."""
     if run.num_ranks == 1:
         return 0
     num_copies = 3 if run.trains_embeddings else 2
-    return num_copies * FP32 * (run.embedding_and_head_parameters + 2 * run.decoder_parameters // run.sizes.layers)
+    in_root = run.embedding_and_head_parameters + run.tower.parameters
+    return num_copies * FP32 * (in_root + 2 * run.decoder_parameters // run.sizes.layers)

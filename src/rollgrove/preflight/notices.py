@@ -51,7 +51,8 @@ def disk_notices(inputs: RunInputs, folder: RunFolder, *, copies_weights: bool =
     num_kept = config.checkpoint.keep or 1
     if config.checkpoint.keep_best:
         num_kept += 1
-    copy_bytes = EXPORT_DTYPES["fp32"].itemsize * inputs.trained_parameters if copies_weights else 0
+    copied_parameters = (inputs.adapter or inputs.model_source).parameters
+    copy_bytes = EXPORT_DTYPES["fp32"].itemsize * copied_parameters if copies_weights else 0
     # A new checkpoint is written before an old one is deleted. The model is written after that.
     if free_bytes >= copy_bytes + num_kept * checkpoint_bytes + max(checkpoint_bytes, model_bytes):
         return []

@@ -6,6 +6,7 @@ from rollgrove.errors import InputError
 from rollgrove.model.capabilities import expected_capabilities
 from rollgrove.model.experts.counts import ExpertWeights
 from rollgrove.model.loading.other_models import KEYS, OtherModel
+from rollgrove.model.vision.sizes import TowerSizes
 from rollgrove.plan.budgets import MemoryBudgets, Workload
 from rollgrove.preflight.host_memory import HostDemand, HostMemory
 from rollgrove.preflight.inputs import RunInputs
@@ -35,6 +36,7 @@ def count_offloaded_models(host: HostMemory, memory: MemoryEstimate, budgets: Me
 def _estimate_alone(model: OtherModel, memory: MemoryEstimate, inputs: RunInputs) -> MemoryEstimate:
     source = model.source
     adapter = model.adapter(inputs.adapter)
+    trains_tower = inputs.config.model.train_vision and model.role == "critic"
     estimate = estimate_memory(
         source.config,
         source.parameters,
@@ -45,6 +47,7 @@ def _estimate_alone(model: OtherModel, memory: MemoryEstimate, inputs: RunInputs
         adapter=adapter.parameters if adapter else 0,
         quantized=adapter is not None and adapter.settings.quantize,
         experts=ExpertWeights.of(source.meta_model, adapter),
+        tower=TowerSizes.of(source.meta_model, trains_tower, inputs.most_image_tokens),
     )
     return estimate if model.role == "critic" else estimate.frozen()
 

@@ -8,9 +8,7 @@ model:
     image_seq_len: 16
 data:
   train: builtin:shapes/train  # or your own file, with a prompt, an image and an answer in each row
-  eval:
-    - builtin:shapes/test
-    - builtin:shapes-shuffled/test  # the same rows with their pictures shuffled: chance is 1 in 6
+  eval: builtin:shapes/test
 reward:
   functions: [last_number]
 rollout:
