@@ -1,4 +1,4 @@
-# GRPO teaches SmolVLM to count the shapes in a picture. About a quarter of an hour on a laptop's CPU.
+# GRPO teaches SmolVLM to count the shapes in a picture. About ten minutes on a laptop's CPU.
 model:
   path: HuggingFaceTB/SmolVLM-256M-Instruct
   # One tile of 256 pixels, which is 16 tokens. By default SmolVLM makes 17 tiles of 512 pixels, or 1,088 tokens.
