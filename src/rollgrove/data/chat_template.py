@@ -22,6 +22,7 @@ REFERENCE_DATE = datetime(2000, 1, 1)
 """The date for text that must be the same on every day. Stored data fingerprints depend on it."""
 
 _TEXT_PART = {"type": "text", "text": MARKER}
+_OTHER_ROLES = ("system", "developer", "assistant", "tool")
 # The arguments of `apply_chat_template` that reach the template. It keeps the others, such as `tokenize`, for itself.
 _FORWARDED_ARGUMENTS = {"tools", "documents", "add_generation_prompt"}
 _DATE_CODES = [*"aAbBcCdDeFgGhHIjklmMpPrRsSTuUVwWxXyYzZf", "-d", "-m", "-H", "-I", "-M", "-S", "-j"]
@@ -44,7 +45,6 @@ class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, kwargs: Mapping[str, Any]) -> None:
         self._tokenizer = tokenizer
         self._kwargs = kwargs
-        self._needs_parts_by_role: dict[str, bool] = {}
         templates = tokenizer.chat_template
         sources = [templates]
         if isinstance(templates, Mapping):  # transformers uses no other named template unless it is asked to
@@ -104,22 +104,32 @@ class ChatTemplate:
 
     def needs_parts(self, role: str) -> bool:
         """Return whether a role's text must be given as a list of typed parts, as the templates of some VLMs need."""
-        if role not in self._needs_parts_by_role:
-            message = {"role": role, "content": MARKER}
-            writes_text = self._writes(message)
-            writes_parts = self._writes(_with_text_part(message))
-            if writes_text != writes_parts:
-                self._needs_parts_by_role[role] = writes_parts
-            else:
-                self._needs_parts_by_role[role] = role != "user" and self.needs_parts("user")
-        return self._needs_parts_by_role[role]
+        return self._needs_parts_by_role.get(role, self._needs_parts_by_role["user"])
 
-    def _writes(self, message: Message) -> bool:
-        """Return whether the template writes the message's MARKER, and not just as a piece of a printed list."""
-        messages = [message]
-        if message["role"] != "user":
-            question = self._in_accepted_form(DUMMY_QUESTION)
-            messages = [message, question] if message["role"] == "system" else [question, message]
+    @cached_property
+    def _needs_parts_by_role(self) -> dict[str, bool]:
+        """All roles are tried at once, before any episode.
+
+        An error in a template leaves a reference cycle that holds the callers' frames. Within an episode, that would
+        keep its environment alive until the next garbage collection.
+        """
+        for_user = self._writes_only_parts("user", [], [], default=False)
+        question = [_with_text_part(DUMMY_QUESTION) if for_user else DUMMY_QUESTION]
+        needs_parts = {"user": for_user}
+        for role in _OTHER_ROLES:
+            before, after = ([], question) if role in ("system", "developer") else (question, [])
+            needs_parts[role] = self._writes_only_parts(role, before, after, default=for_user)
+        return needs_parts
+
+    def _writes_only_parts(self, role: str, before: list[Message], after: list[Message], *, default: bool) -> bool:
+        """Try a message of this role between others. Return `default` if both forms of its text work, or neither."""
+        message = {"role": role, "content": MARKER}
+        writes_text = self._writes_marker([*before, message, *after])
+        writes_parts = self._writes_marker([*before, _with_text_part(message), *after])
+        return default if writes_text == writes_parts else writes_parts
+
+    def _writes_marker(self, messages: list[Message]) -> bool:
+        """Return whether the template writes MARKER, and not just as a piece of a printed list."""
         try:
             text = self.render_unchanged(messages, REFERENCE_DATE)
         except Exception:  # a template can raise anything
