@@ -39,7 +39,7 @@ class ImageTokenizer:
     def extent(self, image: PromptImage) -> range:
         """Return the positions of an image's placeholders, and of the tokens around and between them."""
         written = self.template.image_text if self.template else ""
-        tokens, (alone,) = self.encode(written if self.marker in written else self.marker, [image.file])
+        tokens, alone = self.processor.encode_alone(image.file, written if self.marker in written else None)
         num_before = alone.spans[0].start
         num_after = len(tokens) - alone.spans[-1].stop
         return range(image.spans[0].start - num_before, image.spans[-1].stop + num_after)

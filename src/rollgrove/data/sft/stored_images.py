@@ -48,7 +48,10 @@ def _find_file(file: ImageFile) -> ImageFile:
 
 
 def _check_token_count(image: PromptImage, tokenizer: ImageTokenizer, record: SourceRow) -> None:
-    _, (expected,) = tokenizer.encode(tokenizer.marker, [image.file])
+    try:
+        _, expected = tokenizer.processor.encode_alone(image.file)
+    except ValueError as error:
+        raise BadRow(f"is a sample that can't be given to the model: {error}.") from None
     if len(expected.positions) != len(image.positions):
         raise InputError(
             f"{record.location} has an image of {len(image.positions):,} tokens, but the model's processor makes "

@@ -4,7 +4,9 @@ import copy
 import difflib
 import functools
 import inspect
+import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -23,7 +25,9 @@ from rollgrove.errors import InputError
 from rollgrove.utils.images import ImageFile, PromptImage, PromptImages
 from rollgrove.utils.text import error_summary, pluralize
 
-_MAX_REMEMBERED_SIZES = 4096
+_MAX_REMEMBERED_SIZES = 100_000
+# These settings change only the values of the pixels. Where only the tokens are needed, they save most of the time.
+_QUICK_PIXELS = {"resample": Image.Resampling.NEAREST, "do_rescale": False, "do_normalize": False}
 # Any text would do. It keeps an image from being the first or the last token.
 _EXAMPLE_WORD = "a"
 
@@ -47,13 +51,15 @@ class ImageProcessor:
         image_token = getattr(processor, "image_token", None)
         if placeholder is None or image_token is None:
             raise InputError(
-                f"the data has images, but {config.model_type} models have no placeholder token for an image, which "
-                "rollgrove needs. Use another model, or set data.image_column=false to train on the text alone."
+                f"{config.model_type} models can't be given images, since they have no placeholder token for one. Use "
+                "another model, or set data.image_column=false to train on the text alone."
             )
         self.placeholder_id = placeholder
         self._processor = processor
         self._image_token = str(image_token)
         self._settings = _image_settings(processor, settings)
+        known = processor.image_processor.valid_kwargs.__annotations__
+        self._quick_settings = self._settings | {name: value for name, value in _QUICK_PIXELS.items() if name in known}
         self._expansions: dict[tuple[int, int], tuple[str, int]] = {}
         self._expansions_are_right: dict[int, bool] = {}
 
@@ -68,12 +74,19 @@ class ImageProcessor:
 
     def __call__(self, text: str, images: Sequence[Image.Image], *, add_special_tokens: bool = False) -> BatchFeature:
         """Return the model's inputs for a text with one marker for each image, as a batch of one."""
+        return self._run(text, images, add_special_tokens, self._settings)
+
+    def _run(
+        self, text: str, images: Sequence[Image.Image], add_special_tokens: bool, settings: Mapping[str, Any]
+    ) -> BatchFeature:
         inputs: BatchFeature = self._processor(
             text=[text],
             images=[list(images)],
             add_special_tokens=add_special_tokens,
+            # A tokenizer stores its padding. To switch it fails while another thread uses the tokenizer.
+            padding=False,
             return_tensors="pt",
-            **self._settings,
+            **settings,
         )
         return inputs
 
@@ -93,6 +106,19 @@ class ImageProcessor:
         The tokens depend only on the sizes of the images, so no file is read. Raises `ValueError` with the cause if the
         text doesn't fit the images, or if the processor refuses one.
         """
+        tokens, images = self._expand(text, files, add_special_tokens)
+        if files and tokens[-1] == self.placeholder_id:  # a sampler starts to decode from the last token, as text
+            raise ValueError("it ends with an image, but some text must follow")
+        return tokens, images
+
+    def encode_alone(self, file: ImageFile, text: str | None = None) -> tuple[list[int], PromptImage]:
+        """Like `encode`, for a piece of a prompt that has one image and may end with it. Default: just the marker."""
+        tokens, (image,) = self._expand(text or self.marker, [file], add_special_tokens=False)
+        return tokens, image
+
+    def _expand(
+        self, text: str, files: Sequence[ImageFile], add_special_tokens: bool
+    ) -> tuple[list[int], PromptImages]:
         pieces = text.split(self._image_token)
         if len(pieces) != len(files) + 1:
             raise ValueError(
@@ -112,8 +138,6 @@ class ImageProcessor:
             own_tokens = self._tokens_for_sizes(text, [file.size for file in files], add_special_tokens)
             self._expansions_are_right.setdefault(len(files), own_tokens == tokens)
             tokens = own_tokens
-        if files and tokens[-1] == self.placeholder_id:  # a sampler starts to decode from the last token, as text
-            raise ValueError("it ends with an image, but some text must follow")
         return tokens, _place_images(files, np.flatnonzero(np.equal(tokens, self.placeholder_id)), counts)
 
     def _expansion(self, size: tuple[int, int]) -> tuple[str, int]:
@@ -123,18 +147,24 @@ class ImageProcessor:
                 self._expansions.clear()
             tokens = self._tokens_for_sizes(self._image_token, [size], add_special_tokens=False)
             text = self._processor.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
-            self._expansions[size] = (text, tokens.count(self.placeholder_id))
+            # Many sizes have the same text, which can be long.
+            self._expansions[size] = (sys.intern(text), tokens.count(self.placeholder_id))
         return self._expansions[size]
 
     def _tokens_for_sizes(self, text: str, sizes: Sequence[tuple[int, int]], add_special_tokens: bool) -> list[int]:
         blank_images = [Image.new("RGB", size, "white") for size in sizes]
         try:
-            inputs = self(text, blank_images, add_special_tokens=add_special_tokens)
+            inputs = self._run_for_tokens(text, blank_images, add_special_tokens)
         except Exception as error:  # each processor has its own checks, and its own types of exception
             shown = " and ".join(f"{width}×{height}" for width, height in sizes)
             raise ValueError(f"the model's processor fails on {shown} pixels ({error_summary(error)})") from error
         tokens: list[int] = inputs["input_ids"][0].tolist()
         return tokens
+
+    def _run_for_tokens(self, text: str, images: Sequence[Image.Image], add_special_tokens: bool) -> BatchFeature:
+        with suppress(Exception):  # a processor may need pixels that are floats
+            return self._run(text, images, add_special_tokens, self._quick_settings)
+        return self._run(text, images, add_special_tokens, self._settings)
 
 
 def _place_images(files: Sequence[ImageFile], positions: np.ndarray, counts: Sequence[int]) -> PromptImages:

@@ -44,7 +44,7 @@ class ImageRequests:
         position = 0
         closing: list[int] = []
         for image in images:
-            expansion, (alone,) = self.processor.encode(self.processor.marker, [image.file])
+            expansion, alone = self.processor.encode_alone(image.file)
             between = self._without_start(list(tokens[position : image.spans[0].start]), closing)
             collapsed += self._without_end(between, expansion[: alone.spans[0].start])
             collapsed += marker

@@ -162,6 +162,15 @@ def test_processor_kwargs_decide_the_number_of_tokens(tmp_path, family, settings
         assert len(image.positions) == tokens.count(processor.placeholder_id) == placeholders
 
 
+def test_only_a_whole_prompt_must_end_with_text(tmp_path):
+    """LLaVA's marker is only placeholders, as is Qwen's image token without its frame."""
+    processor = vlm_source(save_tiny_vlm(tmp_path, "qwen3-vl")).image_processor
+    tokens, image = processor.encode_alone(noise_image(0), "<|image_pad|>")
+    assert tokens == [processor.placeholder_id] * 6 and image.spans == (range(6),)
+    with pytest.raises(ValueError, match="ends with an image"):
+        processor.encode("a<|image_pad|>", [noise_image(0)])
+
+
 def test_an_unknown_processor_setting_is_refused(tmp_path):
     with pytest.raises(InputError, match="Did you mean do_image_splitting"):
         vlm_source(save_tiny_vlm(tmp_path), processor_kwargs={"do_image_spliting": False})
