@@ -13,7 +13,7 @@ from rollgrove.types import Message, Row
 
 
 def image_settings(rows: Sequence[Row], trained_model: PreTrainedModel | None) -> dict[str, Any]:
-    """Return the settings of a run whose model reads images. `trained_model` is None unless it is trained in full."""
+    """Return the settings of a run whose model reads images. `trained_model` tells whether the tower is trained."""
     row = next(filter(_has_images, rows), None)
     if row is None:
         return {}

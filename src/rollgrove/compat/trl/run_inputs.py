@@ -28,6 +28,7 @@ from rollgrove.compat.trl.models import UserModel
 from rollgrove.compat.trl.rewards import Reward, RewardContext, as_reward_function, check_reward_signature, reward_name
 from rollgrove.compat.trl.translate import translate
 from rollgrove.config import FROM_PYTHON, Config
+from rollgrove.config.overrides import flatten_overrides
 from rollgrove.errors import InputError
 from rollgrove.model.vision.processor import reads_images
 from rollgrove.preflight.inputs import load_inputs
@@ -68,8 +69,7 @@ class RunInputsBuilder:
         self._tools = [as_tool(tool) for tool in tools or ()]
         if self._environment:
             self._tools += self._environment.tools
-        overrides = args.rollgrove if isinstance(args.rollgrove, dict) else {}
-        self._reads_images = reads_images(model.config) and overrides.get("data.image_column") is not False
+        self._reads_images = reads_images(model.config) and self._overrides.get("data.image_column") is not False
         parser = MessageParser(model.tokenizer, self._tools)
         self._reward_context = RewardContext(trainer_kwargs, parser, self._reads_images)
         self._rewards: dict[str, tuple[Function, float]] = {}
@@ -245,12 +245,21 @@ class RunInputsBuilder:
             "data.chat_template_kwargs": used,
         }
 
+    @property
+    def _overrides(self) -> dict[str, Any]:
+        """The settings in the argument `rollgrove`, by dotted key."""
+        return dict(flatten_overrides([self._args.rollgrove])) if isinstance(self._args.rollgrove, dict) else {}
+
     def _image_settings(self, rows: Sequence[Row], diagnostics: Diagnostics, *, training: bool) -> dict[str, Any]:
         if not self._reads_images:
             return {}
-        trains_in_full = training and self._model.is_loaded and not self._model.has_adapter
-        settings = image_settings(rows, self._model.module if trains_in_full else None)
-        if settings.get("model.train_vision") and "model.train_vision" not in (self._args.rollgrove or {}):
+        model = self._model
+        if not model.is_loaded or "model.train_vision" in self._overrides:
+            return image_settings(rows, None)
+        if model.has_adapter:  # A PeftModel may have an adapter on its tower, which an evaluation needs too.
+            return image_settings(rows, model.module.get_base_model())
+        settings = image_settings(rows, model.module if training else None)
+        if settings.get("model.train_vision"):
             diagnostics.notices.append(
                 "as in TRL, the vision tower is trained too. A frozen one is faster, since it runs only once for an "
                 "image: rollgrove={'model.train_vision': False}."

@@ -72,7 +72,7 @@ def translate(
     reward_manager = read_reward_manager(verl, trainer)
     settings = _translate_model(verl)
     settings |= _translate_data(verl)
-    settings |= translate_vision(verl, settings["data.train"], settings["model.lora"])
+    settings |= translate_vision(verl, settings)
     settings |= translate_routing_replay(verl)
     settings |= _translate_sampling(verl)
     settings |= _translate_group_size(verl, reward_manager, is_async)

@@ -6,7 +6,7 @@ up to its first one. In verl's keys, `arr.` stands for `actor_rollout_ref.`.
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from rollgrove.compat.verl.keys import default_value
@@ -17,14 +17,17 @@ from rollgrove.errors import InputError
 _MAX_ROWS_WITHOUT_COLUMN = 200
 
 
-def translate_vision(verl: VerlSettings, files: Sequence[str], lora: dict[str, Any] | None) -> dict[str, Any]:
-    """Return the settings for images. `files` are the training data, and `lora` is the value of `model.lora`."""
+def translate_vision(verl: VerlSettings, translated: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings for images. `translated` has the settings of the model and of the data."""
+    lora = translated["model.lora"]
     column = verl.get_str("data.image_key") if verl.is_set("data.image_key") else default_value("data.image_key")
-    present_files = list(filter(os.path.isfile, files))
+    present_files = list(filter(os.path.isfile, translated["data.train"]))
     has_images = any(_has_images(file, column) for file in present_files)
     if present_files and not has_images:
         if verl.is_set("data.image_key"):
             verl.add_notice(f"{verl.describe('data.image_key')}, but no training row has an image in that column.")
+        return {}
+    if has_images and _reads_only_text(translated["model.path"]):  # verl ignores the column then
         return {}
 
     settings: dict[str, Any] = {"model.processor_kwargs": verl.get_subtree("data.mm_processor_kwargs")}
@@ -38,6 +41,18 @@ def translate_vision(verl: VerlSettings, files: Sequence[str], lora: dict[str, A
             "too. To do the same, add model.train_vision: true to this config."
         )
     return settings
+
+
+def _reads_only_text(model_path: str) -> bool:
+    """Return whether the model is known to have no vision tower. Its own code, if it has any, is not run."""
+    from transformers import AutoConfig
+
+    from rollgrove.model.vision.processor import reads_images
+
+    try:
+        return not reads_images(AutoConfig.from_pretrained(model_path, trust_remote_code=False))
+    except Exception:  # the run reports what is wrong with the model
+        return False
 
 
 def _trains_vision(verl: VerlSettings) -> bool:

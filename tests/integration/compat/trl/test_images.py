@@ -1,5 +1,6 @@
 """Scripts that train a vision-language model with TRL."""
 
+import peft
 import pytest
 import torch
 from datasets import Dataset
@@ -64,6 +65,16 @@ def test_typed_parts_and_a_tower_that_the_script_has_frozen(project):
 
     with pytest.raises(InputError, match="conversational prompts"):
         GRPOTrainer(model, by_position, GRPOConfig("text", **SMALL), [{"prompt": "Count.", "image": PICTURES[0]}])
+
+
+def test_a_peft_model_trains_its_adapter_on_the_tower(project):
+    base = tiny_vlm()
+    base.name_or_path = str(save_tiny_vlm(project.path / "vlm"))
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["v_proj"]))
+    rows = [{"prompt": QUESTION, "image": picture} for picture in PICTURES]
+    GRPOTrainer(model, by_position, GRPOConfig("out", **SMALL), rows).train()
+    trained = [name for name, weight in model.named_parameters() if "lora_B" in name and weight.any()]
+    assert {name.split(".")[3] for name in trained} == {"vision_model", "text_model"}
 
 
 def test_rewards_get_the_images_in_the_places_that_trl_gives_them():

@@ -541,6 +541,12 @@ def test_the_vision_tower_is_trained_as_in_verl_if_the_data_has_images(tmp_path,
     assert not config.model.train_vision and config.data.image_column is None and "data.image_key" in notices
 
 
+def test_a_text_model_leaves_the_images_alone(tmp_path, model_folder):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "?", "images": ["a.png"]}))
+    config, _ = translated(f"{GRPO} data.train_files=rows.jsonl arr.model.path={model_folder}")
+    assert not config.model.train_vision and config.data.image_column is None
+
+
 def test_routing_replay_and_adapters_for_experts_need_the_built_in_sampler(monkeypatch):
     monkeypatch.setattr(placement, "count_gpus", lambda: 8)
     monkeypatch.setattr(placement, "why_vllm_is_unusable", lambda *_: None)
