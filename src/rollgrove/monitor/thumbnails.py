@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rollgrove.runs import files
-from rollgrove.utils.images import ImageFile
+from rollgrove.utils.images import ImageFile, decode_image
 
 THUMBNAILS_FOLDER = "thumbnails"
 _MAX_SIZE = (256, 256)
@@ -23,7 +23,7 @@ def save_thumbnails(run: Path, images: Iterable[ImageFile]) -> None:
         path = _thumbnail_path(run, image.digest)
         if path.exists():
             continue
-        pixels = image.open()
+        pixels = decode_image(image.read(), _MAX_SIZE)
         pixels.thumbnail(_MAX_SIZE)
         pixels.info.clear()  # A comment in the file would be copied.
         encoded = io.BytesIO()

@@ -62,8 +62,8 @@ class RunImages:
             template = ChatTemplate(tokenizer, config.data.chat_template_kwargs)
         if not template.writes_images:
             raise InputError(
-                f"the data has images, but the chat template of {self._source.path} does not write a content part of "
-                "the type image. Correct the template, or set data.chat_template=false."
+                f"the chat template of {self._source.path} does not write a content part of the type image. Correct "
+                "the template, or set data.chat_template=false. To use only text, set data.image_column=false."
             )
         return ImageTokenizer(processor, template)
 

@@ -18,9 +18,15 @@ def image_digest(data: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
-def decode_image(data: bytes) -> Image.Image:
-    """Return an image file's pixels as `transformers` loads them: upright, and in RGB."""
-    return ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
+def decode_image(data: bytes, enough_size: tuple[int, int] | None = None) -> Image.Image:
+    """Return an image file's pixels as `transformers` loads them: upright, and in RGB.
+
+    With `enough_size`, a larger JPEG file may be decoded at a fraction of its size, which is faster.
+    """
+    image = Image.open(io.BytesIO(data))
+    if enough_size:
+        image.draft(None, enough_size)
+    return ImageOps.exif_transpose(image).convert("RGB")
 
 
 @dataclass(frozen=True)

@@ -213,7 +213,7 @@ def _check_running_server(url: str, longest_sequence: int, lora: bool, images: b
     if lacks_image_route:
         raise InputError(
             f"vllm.urls has {url}, but that server does not accept token ids with images. Start it with "
-            "--enable-scale-out."
+            "--enable-scale-out. If the model is to see no images, set data.image_column=false instead."
         )
     if max_model_len < longest_sequence:
         raise InputError(

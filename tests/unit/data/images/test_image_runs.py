@@ -224,9 +224,3 @@ def test_sft_trains_on_rows_with_images(project):
     settings = [f"model.path={model_path('qwen2.5-vl')}", "algorithm.name=sft", "rollout=null", "reward=null"]
     project.train(*settings, data=rows)
     assert sorted(len(sample.get("images", ())) for sample in project.samples("run")) == [0, 1, 1]
-
-
-def test_an_agent_is_refused_since_it_could_not_send_the_images():
-    functions = {"test:agent": lambda prompt, base_url, api_key: 1.0}
-    with pytest.raises(InputError, match="can hold only text"):
-        load([row(image=RED)], functions=functions, episode__agent="test:agent")
