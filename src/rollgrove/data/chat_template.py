@@ -1,10 +1,13 @@
 """A tokenizer's chat template: the variables that it reads, the date that it writes, and the inputs that it accepts."""
 
+import contextlib
 import inspect
 import json
+import traceback
 from collections.abc import Mapping
 from datetime import datetime
 from functools import cached_property, lru_cache
+from types import FrameType
 from typing import Any
 
 from jinja2 import TemplateSyntaxError, meta, nodes
@@ -22,7 +25,6 @@ REFERENCE_DATE = datetime(2000, 1, 1)
 """The date for text that must be the same on every day. Stored data fingerprints depend on it."""
 
 _TEXT_PART = {"type": "text", "text": MARKER}
-_OTHER_ROLES = ("system", "developer", "assistant", "tool")
 # The arguments of `apply_chat_template` that reach the template. It keeps the others, such as `tokenize`, for itself.
 _FORWARDED_ARGUMENTS = {"tools", "documents", "add_generation_prompt"}
 _DATE_CODES = [*"aAbBcCdDeFgGhHIjklmMpPrRsSTuUVwWxXyYzZf", "-d", "-m", "-H", "-I", "-M", "-S", "-j"]
@@ -45,6 +47,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, kwargs: Mapping[str, Any]) -> None:
         self._tokenizer = tokenizer
         self._kwargs = kwargs
+        self._needs_parts_by_role: dict[str, bool] = {}
         templates = tokenizer.chat_template
         sources = [templates]
         if isinstance(templates, Mapping):  # transformers uses no other named template unless it is asked to
@@ -69,7 +72,8 @@ class ChatTemplate:
         """Return the text of a dummy conversation, or empty text if the template refuses it."""
         try:
             return self.render(messages, REFERENCE_DATE, **options)
-        except Exception:  # a template can raise anything
+        except Exception as error:  # a template can raise anything
+            _release_frames(error)
             return ""
 
     @cached_property
@@ -104,35 +108,26 @@ class ChatTemplate:
 
     def needs_parts(self, role: str) -> bool:
         """Return whether a role's text must be given as a list of typed parts, as the templates of some VLMs need."""
-        return self._needs_parts_by_role.get(role, self._needs_parts_by_role["user"])
+        if role not in self._needs_parts_by_role:
+            message = {"role": role, "content": MARKER}
+            writes_text = self._writes(message)
+            writes_parts = self._writes(_with_text_part(message))
+            if writes_text != writes_parts:
+                self._needs_parts_by_role[role] = writes_parts
+            else:
+                self._needs_parts_by_role[role] = role != "user" and self.needs_parts("user")
+        return self._needs_parts_by_role[role]
 
-    @cached_property
-    def _needs_parts_by_role(self) -> dict[str, bool]:
-        """All roles are tried at once, before any episode.
-
-        An error in a template leaves a reference cycle that holds the callers' frames. Within an episode, that would
-        keep its environment alive until the next garbage collection.
-        """
-        for_user = self._writes_only_parts("user", [], [], default=False)
-        question = [_with_text_part(DUMMY_QUESTION) if for_user else DUMMY_QUESTION]
-        needs_parts = {"user": for_user}
-        for role in _OTHER_ROLES:
-            before, after = ([], question) if role in ("system", "developer") else (question, [])
-            needs_parts[role] = self._writes_only_parts(role, before, after, default=for_user)
-        return needs_parts
-
-    def _writes_only_parts(self, role: str, before: list[Message], after: list[Message], *, default: bool) -> bool:
-        """Try a message of this role between others. Return `default` if both forms of its text work, or neither."""
-        message = {"role": role, "content": MARKER}
-        writes_text = self._writes_marker([*before, message, *after])
-        writes_parts = self._writes_marker([*before, _with_text_part(message), *after])
-        return default if writes_text == writes_parts else writes_parts
-
-    def _writes_marker(self, messages: list[Message]) -> bool:
-        """Return whether the template writes MARKER, and not just as a piece of a printed list."""
+    def _writes(self, message: Message) -> bool:
+        """Return whether the template writes the message's MARKER, and not just as a piece of a printed list."""
+        messages = [message]
+        if message["role"] != "user":
+            question = self._in_accepted_form(DUMMY_QUESTION)
+            messages = [message, question] if message["role"] == "system" else [question, message]
         try:
             text = self.render_unchanged(messages, REFERENCE_DATE)
-        except Exception:  # a template can raise anything
+        except Exception as error:  # a template can raise anything
+            _release_frames(error)
             return False
         is_printed_list = f"'text': '{MARKER}'" in text or f'"text": "{MARKER}"' in text
         return MARKER in text and not is_printed_list
@@ -175,6 +170,20 @@ class ChatTemplate:
         call = {"type": "function", "id": "call00000", "function": {"name": "f", "arguments": arguments}}
         result = {"role": "tool", "name": "f", "tool_call_id": call["id"], "content": "1"}
         return self.try_render([DUMMY_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result])
+
+
+def _release_frames(error: Exception) -> None:
+    """Break the reference cycles that Jinja makes when it rewrites a traceback.
+
+    They hold the frames of all callers. An episode's environment would then live until the next garbage collection.
+    """
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        caller: FrameType | None = frame
+        with contextlib.suppress(RuntimeError):  # raised by the first frame that still runs
+            while caller:
+                caller.clear()
+                caller = caller.f_back
+    error.__traceback__ = None
 
 
 def _with_text_part(message: Message) -> Message:
