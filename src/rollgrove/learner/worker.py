@@ -1,36 +1,32 @@
-"""A rank of the learner: its forward and backward passes, and its optimizers.
+"""A rank of the learner: its forward and backward passes, and the order of its updates in a step.
 
 A column is an array with one value for each trained token, such as `old_logprobs` or `advantages`. `Policy` is the
 wrapper that runs a model and returns log-probs. `spec.budgets` has the memory settings, and `device_tuning` gives
 device-specific performance settings.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rollgrove.algorithms.value_loss import value_loss
 from rollgrove.learner.batching import MicroBatch, RankBatch
-from rollgrove.learner.frozen import FROZEN_COLUMNS, build_frozen_models
-from rollgrove.learner.fsdp import Sharding, local_shard
-from rollgrove.learner.metrics import RankMetrics, TaskLoss
-from rollgrove.learner.models import LearnerSpec, RankModel, build_critic, within_vocabulary
+from rollgrove.learner.frozen import FROZEN_COLUMNS
+from rollgrove.learner.fsdp import Sharding
+from rollgrove.learner.metrics import RankMetrics
+from rollgrove.learner.models import LearnerSpec, RankModel, within_vocabulary
 from rollgrove.learner.objective import PolicyObjective
 from rollgrove.learner.optimizer import Optimizer
+from rollgrove.learner.rank_state import RankState
 from rollgrove.learner.retry import OutOfMemoryRetry
 from rollgrove.learner.routing import LearnerRouting
+from rollgrove.learner.step_state import StepState
 from rollgrove.learner.whole_samples import KnownGradient, add_output_gradients
 from rollgrove.model.device import device_tuning
 from rollgrove.model.lm_head import TokenGradFn
-from rollgrove.model.loading.other_models import Role
-from rollgrove.model.policy import Policy, TokenMasks
-from rollgrove.model.upload import upload
-from rollgrove.model.weights import Dtypes, WeightBucket, checksum
+from rollgrove.model.policy import Policy
 from rollgrove.types import Column, Floats, StepParams
 from rollgrove.utils.images import PromptImages
 
@@ -39,31 +35,7 @@ _BackwardFn = Callable[[MicroBatch, _Tensors], _Tensors]
 """A forward and backward pass over a micro-batch with its columns. It returns sums for the metrics."""
 
 
-@dataclass
-class _Step:
-    """The state of the training step in progress."""
-
-    rank_batch: RankBatch
-    columns: dict[MicroBatch, _Tensors]
-    """The columns of each micro-batch, on the device. The step adds the log-probs that it computes."""
-    separately_checked: dict[MicroBatch, TokenMasks] = field(default_factory=dict)
-    """Subsets of tokens whose log-probs are also compared with the sampler's separately. See `Policy.training_pass`."""
-    sums: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
-    """The sums of each pass. They stay on the device until the step ends, so that the host never waits for them."""
-
-
-def _sum_cross_entropy(step: _Step) -> list[TaskLoss]:
-    """Return the loss of each sample, from the log-probs of the first pass that has trained on it."""
-    losses = []
-    for batch, columns in step.columns.items():
-        if not batch.is_padding:
-            logprobs = columns["old_logprobs"].cpu().double().split(batch.lengths)
-            for task, of_sample in zip(batch.tasks, logprobs, strict=True):
-                losses.append(TaskLoss(task, -float(of_sample.sum()), len(of_sample)))
-    return losses
-
-
-class LearnerWorker:
+class LearnerWorker(RankState):
     """A rank of the learner. Its methods use collectives, so each one must be called on all ranks at once."""
 
     def __init__(
@@ -74,30 +46,12 @@ class LearnerWorker:
         on_retry: Callable[[str], None] | None = None,
     ) -> None:
         """`check_stop` raises if the run must stop. For `on_retry`, see `OutOfMemoryRetry`."""
+        super().__init__(spec, sharding)
         config = spec.config
-        self._spec = spec
         self._config = config
-        self._sharding = sharding
         self._tuning = device_tuning(sharding.device)
         self._check_stop = check_stop
-
-        self._actor = RankModel(spec.model, spec.capabilities, spec, sharding, spec.budgets.reuse_tokens)
-        self._routing = LearnerRouting(self._actor.policy, config.train.routing_replay)
-        self._trained_models = [self._actor]
-        self._weights = dict(self._actor.weights)
-        self.optimizer = Optimizer(self._actor.trained_weights, config.train, sharding)
-        self._optimizers = [self.optimizer]
-
-        self._frozen = build_frozen_models(self._actor, spec, sharding)
-
-        self._critic: RankModel | None = None
-        if config.algorithm.has_critic:
-            self._critic = build_critic(spec, sharding)
-            self._trained_models.append(self._critic)
-            critic_weights = {f"critic/{name}": weight for name, weight in self._critic.trained_weights.items()}
-            self._weights |= critic_weights
-            self._optimizers.append(Optimizer(critic_weights, config.train, sharding))
-
+        self._routing = LearnerRouting(self.policy, config.train.routing_replay)
         self._retry = OutOfMemoryRetry(on_retry, self._enable_activation_checkpointing)
         self._may_enable_checkpointing = not (
             spec.budgets.activation_checkpointing or config.train.activation_checkpointing is False
@@ -106,10 +60,6 @@ class LearnerWorker:
         """True from a step's first optimizer update to its end. The weights are then not the result of any step."""
         self.num_passes = 0
         """The number of forward passes so far, which shows the driver that this rank is making progress."""
-
-    @property
-    def policy(self) -> Policy:
-        return self._actor.policy
 
     @torch.no_grad()
     def compute_columns(self, batches: Sequence[MicroBatch], names: Collection[Column]) -> list[dict[Column, Floats]]:
@@ -137,8 +87,8 @@ class LearnerWorker:
     def train(self, rank_batch: RankBatch, step_params: StepParams) -> RankMetrics:
         """Run this rank's part of a step: all updates of the policy, and then all updates of the critic."""
         self._prepare_for_passes()
-        trained_batches = [batch for update in rank_batch.updates for batch in update]
-        step = _Step(rank_batch, {batch: self._upload(batch) for batch in rank_batch.logprob_check + trained_batches})
+        step = StepState(rank_batch, self._sharding.device)
+        trained_batches = step.trained_batches
 
         self._add_old_logprobs(step, rank_batch.logprob_check)
         if self._config.train.routing_replay:
@@ -162,17 +112,10 @@ class LearnerWorker:
                 step, self._critic, self._optimizers[1], lambda _: self._critic_backward, learning_rates
             )
 
-        task_losses = []
-        if self._config.is_sft:
-            task_losses = _sum_cross_entropy(step)
-        else:
-            self._measure_logprob_gaps(step)
-        ratios = step.sums.pop("max_importance_ratio", None)
-        max_importance_ratio = float(torch.stack(ratios).max()) if ratios else 0.0
-        sums = {name: float(torch.stack(values).sum()) for name, values in step.sums.items()}
+        metrics = step.finish(grad_norms, critic_grad_norms, self._config.is_sft)
         self.mid_step = False
         self.release_device()
-        return RankMetrics(sums, max_importance_ratio, grad_norms, critic_grad_norms, task_losses)
+        return metrics
 
     def release_device(self) -> None:
         """Free as much of the device's memory as possible for a sampler, which may be another process."""
@@ -189,70 +132,6 @@ class LearnerWorker:
         self._tuning.release_cached_memory()
         return logprobs
 
-    def state_shapes(self) -> dict[str, torch.Size]:
-        """Return the unsharded shape of each tensor of a checkpoint, by its key `kind/weight name`."""
-        shapes = {}
-        for optimizer in self._optimizers:
-            for name in optimizer.weights:
-                for kind in ("weight", *Optimizer.STATE):
-                    shapes[f"{kind}/{name}"] = self._full_shape(f"{kind}/{name}")
-        return shapes
-
-    def gather_state(self, dtypes: Dtypes, on_all_ranks: bool = False) -> WeightBucket:
-        """Return unsharded tensors by their checkpoint keys. Unless `on_all_ranks`, only rank 0 gets them."""
-        state = self._local_state()
-        bucket = WeightBucket()
-        for key, dtype in dtypes.items():
-            full_tensor = self._sharding.gather(state[key].to(dtype), self._full_shape(key))
-            if on_all_ranks or self._sharding.rank == 0:
-                bucket[key] = full_tensor
-        return bucket
-
-    def gather_weights(self, dtypes: Dtypes, on_all_ranks: bool = False) -> WeightBucket:
-        """Do the same as `gather_state`, for the policy's weights by their own names."""
-        bucket = self.gather_state({f"weight/{name}": dtype for name, dtype in dtypes.items()}, on_all_ranks)
-        return WeightBucket(zip(dtypes, bucket.values(), strict=False))
-
-    def load_state(self, bucket: WeightBucket) -> None:
-        """Load unsharded tensors by their checkpoint keys."""
-        state = self._local_state()
-        self.policy.before_weights_change()
-        for key, full_tensor in bucket.items():
-            state[key].copy_(self._sharding.shard_of(full_tensor))
-
-    def load_initial_weights(self, bucket: WeightBucket, role: Role | None = None) -> None:
-        """Fill in the weights of a meta model: that of `role`, or else all that start as the initial model."""
-        shards_by_role = {each: model.local_shards for each, model in self._frozen.items()}
-        if self._critic:
-            shards_by_role["critic"] = self._critic.local_shards
-        if role:
-            targets = [shards_by_role[role]]
-        else:
-            copies = [shards for each, shards in shards_by_role.items() if each not in self._spec.other_models]
-            targets = [self._actor.local_shards, *copies]
-        for shards in targets:
-            for name in bucket.keys() & shards.keys():
-                shards[name].copy_(self._sharding.shard_of(bucket[name]))
-
-    def checksums(self, dtypes: Dtypes) -> dict[str, int]:
-        """Return each weight's checksum. It is computed from the shards, so it also verifies the gather."""
-        partial_sums = []
-        for name, dtype in dtypes.items():
-            weight = self._weights[name]
-            first_row = self._sharding.row_range(weight.shape).start
-            partial_sums.append(checksum(local_shard(weight), dtype, first_row))
-        return dict(zip(dtypes, self._sharding.all_reduce(torch.stack(partial_sums)).tolist(), strict=True))
-
-    def _full_shape(self, key: str) -> torch.Size:
-        kind, _, name = key.partition("/")
-        return torch.Size() if kind == "step" else self._weights[name].shape
-
-    def _local_state(self) -> Mapping[str, Tensor]:
-        state = {f"weight/{name}": local_shard(weight) for name, weight in self._weights.items()}
-        for optimizer in self._optimizers:
-            state.update(optimizer.state())
-        return state
-
     def _prepare_for_passes(self) -> None:
         """Take the device back from the sampler. Meanwhile a checkpoint or a callback may have changed the weights."""
         self._release_cached_memory()
@@ -263,18 +142,15 @@ class LearnerWorker:
         if self._config.samples_completions:  # Without a sampler, the next step would only allocate it again.
             self._tuning.release_cached_memory()
 
-    def _upload(self, batch: MicroBatch) -> _Tensors:
-        return {name: upload(column.copy(), self._sharding.device) for name, column in batch.columns.items()}
-
     @torch.no_grad()
-    def _add_old_logprobs(self, step: _Step, batches: Sequence[MicroBatch]) -> None:
+    def _add_old_logprobs(self, step: StepState, batches: Sequence[MicroBatch]) -> None:
         forward = partial(self._actor_logprobs, step=step)
         for batch in batches:
             if "old_logprobs" not in step.columns[batch]:
                 step.columns[batch]["old_logprobs"] = self._forward_with_retry(forward, batch)
 
     @torch.no_grad()
-    def _add_reference_logprobs(self, step: _Step, batches: Sequence[MicroBatch]) -> None:
+    def _add_reference_logprobs(self, step: StepState, batches: Sequence[MicroBatch]) -> None:
         with self._frozen["reference"].policy() as reference:
             forward = partial(self._logprobs, reference)
             for batch in batches:
@@ -282,7 +158,7 @@ class LearnerWorker:
 
     def _run_updates(
         self,
-        step: _Step,
+        step: StepState,
         model: RankModel,
         optimizer: Optimizer,
         prepare: Callable[[int], _BackwardFn],
@@ -299,8 +175,7 @@ class LearnerWorker:
             for (number, update), learning_rate in zip(updates, learning_rates, strict=False):
                 backward = prepare(number)
                 for sums in self._retry.run(partial(self._accumulate_gradient, step, optimizer, backward, update)):
-                    for name, value in sums.items():
-                        step.sums[name].append(value)
+                    step.add_sums(sums)
                 self.mid_step = True
                 self.policy.before_weights_change()
                 grad_norms.append(optimizer.step(learning_rate))
@@ -309,7 +184,7 @@ class LearnerWorker:
             optimizer.clear()
         return grad_norms
 
-    def _prepare_policy_update(self, step: _Step, objective: PolicyObjective, number: int) -> _BackwardFn:
+    def _prepare_policy_update(self, step: StepState, objective: PolicyObjective, number: int) -> _BackwardFn:
         """Return an update's backward pass. If a loss needs all branches of an episode, compute that loss first."""
         update = step.rank_batch.updates[number]
         layout = step.rank_batch.layouts.get(number)
@@ -325,12 +200,11 @@ class LearnerWorker:
             step.columns[batch].setdefault("old_logprobs", outputs[batch][0])
         sums = add_output_gradients(objective, layout, outputs, step.columns, self._sharding.all_reduce)
         if self._sharding.rank == 0:  # All ranks have the same sums.
-            for name, value in sums.items():
-                step.sums[name].append(value)
+            step.add_sums(sums)
         return partial(self._policy_backward, objective=KnownGradient(objective.needs_entropy), step=step)
 
     def _accumulate_gradient(
-        self, step: _Step, optimizer: Optimizer, backward: _BackwardFn, update: Sequence[MicroBatch]
+        self, step: StepState, optimizer: Optimizer, backward: _BackwardFn, update: Sequence[MicroBatch]
     ) -> list[_Tensors]:
         """Compute one update's gradient from zero, and return the sums of each pass.
 
@@ -359,7 +233,7 @@ class LearnerWorker:
 
     @torch.enable_grad()
     def _policy_backward(
-        self, batch: MicroBatch, columns: _Tensors, objective: PolicyObjective | KnownGradient, step: _Step
+        self, batch: MicroBatch, columns: _Tensors, objective: PolicyObjective | KnownGradient, step: StepState
     ) -> _Tensors:
         """Return the sums for the metrics, and the log-probs themselves under the key `logprobs`."""
         token_grad_fn = None if batch.is_padding else objective.token_grad_fn(columns, batch.lengths)
@@ -382,28 +256,17 @@ class LearnerWorker:
         loss.backward()
         return {"critic_loss": loss.detach()}
 
-    def _measure_logprob_gaps(self, step: _Step) -> None:
-        """Sum |learner's log-prob − sampler's log-prob| over the on-policy tokens, and over each checked subset."""
-        for batch, columns in step.columns.items():
-            if "old_logprobs" not in columns:
-                continue
-            gaps = (columns["old_logprobs"] - columns["sampler_logprobs"]).abs()
-            masks = np.vstack([batch.on_policy, *step.separately_checked.get(batch, ())]) & batch.on_policy
-            for number, mask in enumerate(upload(masks, self._sharding.device)):
-                step.sums[f"gap/{number}"].append(torch.where(mask, gaps, 0).sum())
-                step.sums[f"compared/{number}"].append(mask.sum())
-
     @torch.no_grad()
-    def _measure_gap_without_replay(self, step: _Step, batches: Sequence[MicroBatch]) -> None:
-        """Compare one micro-batch's log-probs under the learner's own routing. Replay repeats a wrong sampler's."""
+    def _measure_gap_without_replay(self, step: StepState, batches: Sequence[MicroBatch]) -> None:
+        """Compare one micro-batch's log-probs with the sampler's, under the learner's own routing.
+
+        If a faulty sampler chose wrong experts, replay would repeat them, and the usual comparison would find nothing.
+        """
         if not batches:
             return
         batch = max(batches, key=lambda batch: batch.on_policy.sum())
         logprobs = self._forward_with_retry(partial(self._logprobs, self.policy), batch)
-        gaps = (logprobs - step.columns[batch]["sampler_logprobs"]).abs()
-        on_policy = upload(batch.on_policy.copy(), self._sharding.device)
-        step.sums["gap/own_routing"].append(torch.where(on_policy, gaps, 0).sum())
-        step.sums["compared/own_routing"].append(on_policy.sum())
+        step.add_logprob_gaps(batch, logprobs, {"own_routing": batch.on_policy})
 
     def _enable_activation_checkpointing(self) -> bool:
         """Turn checkpointing on after running out of memory, if the config allows it. Return whether it changed."""
@@ -425,7 +288,7 @@ class LearnerWorker:
         self._before_forward_pass()
         return policy.logprobs(batch.sequences, self._config.rollout.temperature, entropy, token_grad_fn)
 
-    def _actor_logprobs(self, batch: MicroBatch, entropy: bool = False, step: _Step | None = None) -> Tensor:
+    def _actor_logprobs(self, batch: MicroBatch, entropy: bool = False, step: StepState | None = None) -> Tensor:
         """Run the actor without a backward pass. With `step`, its routing is also compared with the sampler's."""
         with self._routing.actor_pass(batch, step.sums if step else None):
             return self._logprobs(self.policy, batch, entropy)

@@ -19,7 +19,7 @@ class CpuTreeLayout(TreeLayout):
     """The attention of one pass. It uses the C kernel where it can, and torch's attention otherwise."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        if options.softcap is not None or not kernels.can_attend(query, value):
+        if options.softcap is not None or not kernels.can_vectorize(query, value):
             return super().attend(query, key, value, options)
         # The kernel takes keys and values as [KV heads, tokens, head size].
         states = query.contiguous(), key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()

@@ -99,7 +99,6 @@ class CudaFastPath(FastPath):
 
 def expected_fast_path(model: PreTrainedModel, hardware: Hardware) -> CudaFastPath:
     """Return the fast path that the config and the modules of `model` allow. No weights are read."""
-    has_sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
     layers = zip(ModelSizes.from_config(model.config).by_layer, layer_configs(model.config), strict=True)
     attention = [
         AttentionShape(
@@ -110,7 +109,6 @@ def expected_fast_path(model: PreTrainedModel, hardware: Hardware) -> CudaFastPa
             scale=1.0,
             window=None,
             softcap=getattr(config, "attn_logit_softcapping", None),
-            has_sinks=has_sinks,
         )
         for sizes, config in layers
         if sizes.has_attention

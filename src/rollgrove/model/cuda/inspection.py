@@ -29,7 +29,7 @@ class AttentionShape:
     scale: float
     window: int | None
     softcap: float | None
-    has_sinks: bool
+    has_sinks: bool = False
     kv_source: int | None = None
     """The earlier layer whose keys and values this layer reads, or None if it has its own."""
 

@@ -4,7 +4,7 @@ One attention kernel is for decoding. The other is for a prefix tree: sequences 
 once. All tensors are fp32.
 
 On first use, gcc compiles the kernels for the processor that is running the program. If that fails, `supports_tensor`
-and `can_attend` return False, and the callers use torch instead.
+and `can_vectorize` return False, and the callers use torch instead.
 """
 
 import ctypes
@@ -88,8 +88,8 @@ def supports_tensor(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous() and library() is not None
 
 
-def can_attend(*states: Tensor) -> bool:
-    """Return whether the attention kernels can take these tensors. The head size must fill whole SIMD vectors."""
+def can_vectorize(*states: Tensor) -> bool:
+    """Return whether the attention and delta rule kernels can take these. A head must fill whole SIMD vectors."""
     if not all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in states):
         return False
     compiled = library()
@@ -167,7 +167,7 @@ def decode_attention(
 def delta_rule_step(inputs: DeltaInputs, state: Tensor) -> Tensor:
     """Return the delta rule's outputs for one token of each row, and update `state` [rows, *state_shape] in place.
 
-    The rows of `state` can be apart in memory. `can_attend(state)` must be true.
+    The rows of `state` can be apart in memory. `can_vectorize(state)` must be true.
     """
     compiled = library()
     assert compiled and supports_tensor(state[0]) and state.shape == (len(inputs.value), *inputs.state_shape)

@@ -94,7 +94,7 @@ class DecodeLayout:
         layer = next(self._layers) if options.kv_source is None else options.kv_source
         prompts = self._cache.prompts[layer]
         completions = self._cache.completions[layer]
-        if kernels.can_attend(key, value):
+        if kernels.can_vectorize(key, value):
             cache = (prompts.keys, prompts.values, completions.keys, completions.values)
             return kernels.decode_attention(query, key, value, cache, self._batch.row_table, options)
 

@@ -62,7 +62,7 @@ class DecodeRecurrence:
 
     def delta_rule(self, inputs: DeltaInputs, scan: DeltaScan) -> Tensor:
         state = self._next_part(inputs.state_shape)
-        if kernels.can_attend(state):
+        if kernels.can_vectorize(state):
             return kernels.delta_rule_step(inputs, state)
         return delta_rule_step(inputs, state)
 
