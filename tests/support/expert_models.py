@@ -1,8 +1,12 @@
 """Tiny mixtures of experts, one for each kind of router and of fused weights."""
 
+import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from rollgrove.model.experts.stock import fused_experts
+from rollgrove.utils.routing import RoutingSpan
+from support.components import uneven_groups
 from support.models import _COMMON, _MODERN, tiny_tokenizer
 
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -53,3 +57,19 @@ def save_tiny_moe(folder, model_type):
     tiny_moe(model_type).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
+
+
+def experts_for(tokens, layers, num_experts):
+    """Return two experts for each token and layer. They depend on the token alone, and no router would agree."""
+    first = np.asarray(tokens)[:, None] + np.arange(layers)
+    return (np.stack([first, first + 1 + first % 2], -1) % num_experts).astype(np.uint8)
+
+
+def groups_with_forced_experts(model):
+    layers = list(fused_experts(model).values())
+    groups = uneven_groups()[:2]
+    for group in groups:
+        for each in group.trajectories:
+            experts = experts_for([*group.prompt.tokens, *each.tokens], len(layers), len(layers[0].down_proj))
+            each.routing = [RoutingSpan(0, experts)]
+    return groups

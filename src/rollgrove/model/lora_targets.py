@@ -15,7 +15,10 @@ from rollgrove.utils.text import did_you_mean
 ALL_LINEAR = "all-linear"
 # Experts and routers once were linear layers with these names. In a mixture of experts, `peft` therefore takes such a
 # target to mean the fused weights too.
-_FORMER_EXPERT_LAYERS = ("gate", "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
+_FORMER_EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
+_FORMER_MOE_LAYERS = ("gate", *_FORMER_EXPERT_LAYERS)
+# `peft` refuses to adapt `out_proj` in these families, because Mamba's fused kernels would bypass the adapter.
+_MAMBA_FAMILIES = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
 
 class PeftTargets(NamedTuple):
@@ -51,7 +54,7 @@ def peft_targets(targets: Sequence[str] | None, model: PreTrainedModel, train_vi
     chosen_experts: set[str] = set()
     for target in targets or [ALL_LINEAR]:
         if target == ALL_LINEAR:
-            module_targets += _last_parts(layers)
+            module_targets += _default_targets(layers, model.config.model_type)
         elif _matches(layers, target):
             module_targets.append(target)
         else:
@@ -61,11 +64,15 @@ def peft_targets(targets: Sequence[str] | None, model: PreTrainedModel, train_vi
     modules = []
     for target in module_targets:
         chosen = _matches(layers, target)
-        is_ambiguous = chosen != _matches(all_modules, target) or (experts and target in _FORMER_EXPERT_LAYERS)
+        is_ambiguous = chosen != _matches(all_modules, target) or (experts and target in _FORMER_MOE_LAYERS)
         modules += chosen if is_ambiguous else [target]
     if train_vision:
         modules += vision_linear_layers(model)
     return PeftTargets(modules, _parameter_targets(chosen_experts, model))
+
+
+def _default_targets(layers: Sequence[str], model_type: str) -> list[str]:
+    return [name for name in _last_parts(layers) if not (name == "out_proj" and model_type in _MAMBA_FAMILIES)]
 
 
 def _all_linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
@@ -87,9 +94,12 @@ def _matching_experts(experts: Sequence[str], target: str, layers: Sequence[str]
         return matches
     layer_names = _last_parts(layers)
     expert_names = _last_parts(experts, 2)
+    hint = did_you_mean(target, layer_names + expert_names)
+    if experts and target in _FORMER_EXPERT_LAYERS:
+        hint = " In this model it is a part of the fused experts. Write `experts` to adapt those, or leave it out."
     message = (
-        f"model.lora.targets has {target}, which is not a linear layer of the decoder."
-        f"{did_you_mean(target, layer_names + expert_names)} The linear layers are {', '.join(layer_names)}."
+        f"model.lora.targets has {target}, which is not a linear layer of the decoder.{hint} The linear layers are "
+        f"{', '.join(layer_names)}."
     )
     if experts:
         message += f" The fused weights of the experts are {', '.join(expert_names)}."

@@ -69,6 +69,11 @@ class QuantizedLinear(QuantizedWeight):
         weight = super().rounded_weight()
         return weight.T if self.transposed else weight
 
+    @property
+    def weight(self) -> Tensor:
+        """The weight for a model that reads it without calling the layer, as Mamba does. Each read dequantizes it."""
+        return self.rounded_weight()
+
     def forward(self, inputs: Tensor) -> Tensor:
         device_type = inputs.device.type
         if torch.is_autocast_enabled(device_type):

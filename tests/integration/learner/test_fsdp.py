@@ -23,6 +23,7 @@ from support.components import (
     train_on_groups,
     uneven_groups,
 )
+from support.expert_models import groups_with_forced_experts
 from support.forks import forked_groups
 from support.models import FALLBACK, FAST, save_tiny, tiny_model
 from support.other_models import learner_with_others, load_others, save_classifier
@@ -146,6 +147,19 @@ def test_three_ranks_have_the_plain_gradient(ranks, tmp_path, case):
         ranks.run(lambda trainer: sum(w.to_local().numel() for w in trainer._actor.policy.model.parameters()))
     )
     assert held < 0.5 * len(gradient)  # of four experts, the first rank has two
+
+
+@pytest.mark.slow
+def test_routing_replay_on_three_ranks_has_the_gradient_of_one_process(ranks, tmp_path):
+    model = tiny_model("qwen3.5-moe")
+    groups = groups_with_forced_experts(model)
+    settings = ["train={betas: [0, 0.9], routing_replay: true}"]
+    alone = Recording(model, settings)
+    expected = alone.step([groups])
+    learner, _ = ranks.learner(save_tiny(tmp_path, "qwen3.5-moe"), settings, 40, recompute=True)
+    metrics = train_on_groups(learner, [groups], StepParams(0, [STILL], 0.0))
+    assert relative_error(flat(ranks.gather_state("exp_avg")), alone.gradients[0]) < 1e-5
+    assert metrics["routing/mismatch"] == expected["routing/mismatch"] > 0.5
 
 
 @pytest.fixture(scope="module")

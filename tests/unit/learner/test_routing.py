@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support.components import Recording, choose_policy, config_with, uneven_groups
-from support.expert_models import MOE, tiny_moe
+from support.components import Recording, choose_policy, config_with
+from support.expert_models import MOE, experts_for, groups_with_forced_experts, tiny_moe
 from support.models import tiny_model, tiny_tokenizer
 from support.reference import PlainTrainer, relative_error
 
@@ -24,7 +24,6 @@ from rollgrove.preflight.routing import check_routing_replay
 from rollgrove.rollout.builtin.engines import SamplerContext
 from rollgrove.rollout.builtin.sampler import BuiltinSampler
 from rollgrove.types import GenerationRequest, Group, Prompt, SamplingParams, Score
-from rollgrove.utils.routing import RoutingSpan
 from rollgrove.utils.runtime import Runtime, gather
 
 REPLAY = ["train.routing_replay=true"]
@@ -104,12 +103,6 @@ def test_a_digest_ignores_the_order_within_a_layer_and_nothing_else():
     assert first == reordered and len({first, *others}) == 3
 
 
-def experts_for(tokens, layers, num_experts):
-    """Return two experts for each token and layer. They depend on the token alone, and no router would agree."""
-    first = np.asarray(tokens)[:, None] + np.arange(layers)
-    return (np.stack([first, first + 1 + first % 2], -1) % num_experts).astype(np.uint8)
-
-
 def expected_weights(router, model_type, scores, experts):
     """Return the routing weights of given experts, by each family's formula. `scores` is the router's first output."""
     if model_type == "qwen3_moe":  # without norm_topk_prob
@@ -135,16 +128,6 @@ def force_experts(model, model_type):
 
     for router in routers:
         router.register_forward_hook(replace_choice)
-
-
-def groups_with_forced_experts(model):
-    layers = list(fused_experts(model).values())
-    groups = uneven_groups()[:2]
-    for group in groups:
-        for each in group.trajectories:
-            experts = experts_for([*group.prompt.tokens, *each.tokens], len(layers), len(layers[0].down_proj))
-            each.routing = [RoutingSpan(0, experts)]
-    return groups
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def test_the_reference_and_the_critic_hold_no_copy_of_the_base():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mamba"])
 def test_a_4_bit_base_trains_as_its_unpacked_weights_would(family, device):
     ours = Recording(tiny_model(family).to(device), ["model.lora={rank: 2, quantize: true}"])
     unpacked = tiny_model(family).to(device)

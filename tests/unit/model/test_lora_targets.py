@@ -37,6 +37,11 @@ def test_the_experts_are_adapted_only_if_they_are_named(model_type):
     assert adapted_by_peft(model, targets=["down_proj"]) == {name for name in linear_names(model) if "down" in name}
 
 
+def test_the_default_leaves_out_the_layer_of_mamba_that_peft_refuses():
+    model = tiny_model("mamba")
+    assert adapted_by_peft(model) == {name for name in linear_names(model) if "out_proj" not in name}
+
+
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2.5-vl", "gemma4-vl"])
 def test_a_tower_is_adapted_only_under_train_vision(family):
     model = tiny_vlm(family)
@@ -62,7 +67,7 @@ def test_an_existing_adapter_must_agree_with_train_vision(tmp_path, train_vision
 
 def test_what_cannot_be_done_with_experts_is_said():
     model = tiny_moe("qwen3_moe")
-    with pytest.raises(InputError, match=r"The fused weights of the experts are experts\.down_proj, experts\.gate_up"):
+    with pytest.raises(InputError, match=r"Write `experts` to adapt those.* are experts\.down_proj, experts\.gate_up"):
         find_adapter(LoraConfig(targets=["up_proj"]), model, "")
     with pytest.raises(InputError, match="the adapter covers the fused experts"):
         check_vllm_can_load(find_adapter(LoraConfig(targets=["experts"]), model, "").config)
