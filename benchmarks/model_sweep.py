@@ -1,7 +1,7 @@
-"""Train one step of a tiny random model of every causal and image-text family in transformers.
+"""Train one step of a tiny random model of every causal and multimodal family in transformers.
 
 The sampler's log-probs and the learner's gradient are compared with those of plain transformers. The exit status is 1
-if a family crashes or is wrong. Run the same command again to go on after an interruption.
+if a family crashes, is wrong, or is refused unexpectedly. Run the same command again to go on after an interruption.
 
     python benchmarks/model_sweep.py                      # all families that have no result yet
     python benchmarks/model_sweep.py 'qwen*' --again      # these, even if they have one
@@ -42,13 +42,13 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--output", type=Path, default=Path("runs/model-sweep"), help="for results, logs and the table")
     parser.add_argument("--inputs", choices=("text", "images"), help="only the cases with these prompts")
     parser.add_argument("--again", action="store_true", help="repeat the families that have a result")
-    parser.add_argument("--failed", action="store_true", help="repeat the families that crashed or were wrong")
+    parser.add_argument("--failed", action="store_true", help="repeat the families that failed")
     parser.add_argument("--seconds", type=int, default=60, help="the CPU time that a family may take")
     parser.add_argument("--memory-gb", type=float, default=6, help="the memory that a family may take")
     arguments = parser.parse_args()
     for pattern in arguments.patterns:
         if not fnmatch.filter(FAMILIES, pattern):
-            parser.error(f"no causal or image-text family of transformers matches {pattern}")
+            parser.error(f"no causal or multimodal family of transformers matches {pattern}")
     return arguments
 
 
@@ -141,7 +141,9 @@ def main() -> None:
 
     write_tables(arguments.output)
     failed = [result for result in results_of(arguments.output, cases) if result.is_failure]
-    print(f"{len(failed)} of {len(cases)} cases crashed or were wrong.", *failed, sep="\n")
+    print(f"{len(failed)} of {len(cases)} cases failed.", *failed, sep="\n")
+    if len(due) < len(cases):
+        print(f"{len(cases) - len(due)} results are from an earlier sweep. After a change of the code, use --again.")
     print(f"The table and each family's log are in {arguments.output}.")
     sys.exit(bool(failed))
 

@@ -40,7 +40,7 @@ FAMILY_SETTINGS: dict[str, dict] = {
     "emu3": {"vocabulary_map": {"<image>": 400, "<|extra_200|>": 401, "<|visual token 000000|>": 402}},
     "falcon_h1": {"mamba_d_ssm": 128, "mamba_d_head": 16},
     "florence2": {"vision_config": {"embed_dim": [8] * 4, "num_heads": [2] * 4, "num_groups": [2] * 4}},
-    "gemma4": {"vision_config": _GEMMA4_TOWER},
+    "gemma4": {"vision_config": _GEMMA4_TOWER, "text_config": {"use_bidirectional_attention": "vision"}},
     "glm46v": _GLM_TEXT,
     "glm4v": _GLM_TEXT,
     "glm_ocr": _GLM_TEXT,
@@ -53,9 +53,11 @@ FAMILY_SETTINGS: dict[str, dict] = {
     "kolibri1_1": {"kv_source_layers": None, "index_layers": None, "index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
     "lighton_ocr": {"vision_config": {"image_size": 168}},  # a narrow image must keep enough patches to merge
+    "llava_onevision": {"image_grid_pinpoints": [[56, 56], [56, 112], [112, 56]]},
     "mamba2": {"num_heads": 8},
     # With its large factor on the tied embeddings, a random model only repeats its last token.
     "minicpm3": {"scale_emb": 1, "dim_model_base": 32},
+    "mllama": {"vision_config": {"vision_output_dim": 192}},
     "qwen2_5_vl": _QWEN_TEXT,
     "qwen2_vl": _QWEN_TEXT,
     "qwen4_exp": {"text_config": _INDEXER},
@@ -69,3 +71,15 @@ FAMILY_SETTINGS: dict[str, dict] = {
 PROCESSOR_SETTINGS: dict[str, dict] = {
     "aya_vision": {"img_size": 56, "patch_size": 28},
 }
+
+# Special tokens that a processor needs, although its code treats them as optional.
+FURTHER_TOKENS = dict.fromkeys(("gemma4", "gemma4_unified"), ("audio_token", "boa_token", "eoa_token"))
+
+_ENCODER_DECODERS = ("florence2", "pix2struct", "pp_formulanet", "t5gemma2", "udop", "vision-encoder-decoder")
+_NOT_CAUSAL = ("cpmant", "diffusion_gemma", "paligemma", "prophetnet", "xlm", "xlnet")
+_NEED_MORE_THAN_TEXT = ("blip", "blip-2", "idefics", "instructblip", "instructblipvideo", "kosmos-2", "pi0", "pi05")
+_REFUSED = {*_ENCODER_DECODERS, *_NOT_CAUSAL, *_NEED_MORE_THAN_TEXT, "qwen2_5_omni", "qwen3_omni_moe", "reformer"}
+
+# The families that rollgrove refuses on purpose. Any other refusal of a working model fails the sweep, because a bug of
+# ours can end in a refusal too.
+KNOWN_REFUSALS = {"text": _REFUSED, "images": {*_REFUSED, "mllama"}}

@@ -4,6 +4,7 @@ import functools
 import json
 import traceback
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,13 +14,17 @@ from transformers import PreTrainedModel
 import rollgrove
 from sweep import results
 from sweep.cases import Case
+from sweep.family_settings import KNOWN_REFUSALS
+from sweep.plain import change_last_bits, plain_step, weights_reached_by
 from sweep.results import Result
 from sweep.tiny_models import load_model
 
 LOGPROB_TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 1e-5
-# Some random models magnify rounding errors. Their gradient may be off by this many times what rounding does to it.
+# Some random models, such as Gemma 4, magnify rounding errors. Their gradient may be off by this many times what
+# rounding does to it. The limit is for a model in which rounding changes a choice, such as that of an expert.
 _ROUNDING_FACTOR = 5
+_LARGEST_GRADIENT_TOLERANCE = 3e-4
 _BETA1 = 0.5
 _SETTINGS = {
     "rollout.samples_per_prompt": 3,
@@ -34,15 +39,19 @@ _SETTINGS = {
 
 def check(case: Case, folder: Path) -> Result:
     stock_error = _save_working_model(case, folder / "model")
-    not_built = Result(case.family, case.inputs, results.NOT_BUILT, stock_error)
+    not_built = results.not_built(case.family, case.inputs, stock_error)
     if stock_error and (case.inputs == "images" or not (folder / "model/tokenizer.json").exists()):
         return not_built
-    result = _check_step(case, folder)
-    # A model whose own forward pass fails on text must be refused. That says something about the family only if the
-    # model asks for other inputs, since otherwise our tiny config may be at fault.
-    if stock_error and result.outcome == results.REFUSED and "forward pass fails" in result.reason:
-        return result if "pixel_values" in stock_error else not_built
-    return result
+
+    result = _check_step(case, folder, train_vision=False)
+    if case.inputs == "images" and result.has_trained:
+        with_tower = _check_step(case, folder, train_vision=True)
+        if not with_tower.has_trained:
+            result = replace(with_tower, reason=f"with train_vision: {with_tower.reason}")
+    if result.outcome != results.REFUSED or case.family in KNOWN_REFUSALS[case.inputs]:
+        return result
+    # If plain transformers fails too, then our tiny config may be at fault, and the refusal says nothing.
+    return not_built if stock_error else replace(result, outcome=results.WRONGLY_REFUSED)
 
 
 def _save_working_model(case: Case, folder: Path) -> str:
@@ -53,7 +62,7 @@ def _save_working_model(case: Case, folder: Path) -> str:
             try:
                 model = load_model(case.family, folder)
                 for row_index in (0, 2):
-                    _plain_logprobs(model, case.prompt_inputs(row_index), [5, 6]).sum().backward()
+                    weights_reached_by(model, case.prompt_inputs(row_index))
                 return ""
             except Exception as error:
                 errors.append(describe(error))
@@ -68,11 +77,13 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
-def _check_step(case: Case, folder: Path) -> Result:
+def _check_step(case: Case, folder: Path, *, train_vision: bool) -> Result:
     result = functools.partial(Result, case.family, case.inputs)
-    settings = _SETTINGS | {"output": str(folder / "run"), "train.prompts_per_step": len(case.rows)}
-    if case.inputs == "images":
-        settings["model.train_vision"] = True
+    settings = _SETTINGS | {
+        "output": str(folder / ("run-with-tower" if train_vision else "run")),
+        "train.prompts_per_step": len(case.rows),
+        "model.train_vision": train_vision,
+    }
     try:
         run = rollgrove.train(None, settings, model=str(folder / "model"), data=case.rows, reward=_reward)
     except rollgrove.InputError as error:
@@ -80,67 +91,56 @@ def _check_step(case: Case, folder: Path) -> Result:
     except Exception as error:
         return result(results.CRASH, describe(error))
 
-    model = load_model(case.family, folder / "model")
+    differences = _class_and_weights(folder / "model") ^ _class_and_weights(run.path / "model")
+    if differences:
+        return result(results.WRONG, f"the saved model differs from the published one in {min(differences)}")
+    return _compare_with_plain_step(case, load_model(case.family, folder / "model"), run, train_vision)
+
+
+def _compare_with_plain_step(case: Case, model: PreTrainedModel, run: rollgrove.Run, train_vision: bool) -> Result:
+    result = functools.partial(Result, case.family, case.inputs)
     samples = [json.loads(line) for line in (run.path / "rollouts/step-000001.jsonl").read_text().splitlines()]
     inputs = [case.prompt_inputs(row_index) for row_index in range(len(case.rows))]
     if any(inputs[each["row_index"]]["input_ids"][0].tolist() != each["prompt_tokens"] for each in samples):
         return result(results.WRONG, "its prompts have other tokens")
-    logprob_error = max(_plain_step(model, inputs, samples), run.metrics[-1]["logprob_gap"])
-    gradient = _gradient_of(model)
-    gradient_error = _relative_error(_gradient_of_run(model, run.path), gradient)
-    is_gradient_right = gradient_error < GRADIENT_TOLERANCE or gradient_error < _ROUNDING_FACTOR * _relative_error(
-        _gradient_after_rounding(model, inputs, samples), gradient
-    )
-    fallback_reason = json.loads((run.path / "run.json").read_text())["plan"]["fallback_reason"]
-    outcome = results.FALLBACK if fallback_reason else results.FAST
-    if not (logprob_error < LOGPROB_TOLERANCE and is_gradient_right):
+
+    checkpoint = _read_tensors(run.path / "checkpoints/step-000001")
+    if not train_vision:  # The run may freeze only what text does not pass through. The last row has no image.
+        text_weights = weights_reached_by(model, inputs[-1])
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(weight.requires_grad and (name in text_weights or f"exp_avg/{name}" in checkpoint))
+    gradient, sampler_error = plain_step(model, inputs, samples)
+    logprob_error = max(sampler_error, run.metrics[-1]["logprob_gap"])
+    gradient_error = _relative_error(_gradient_of_run(model, checkpoint), gradient)
+    tolerance = GRADIENT_TOLERANCE
+    if gradient_error >= tolerance:
+        change_last_bits(model)
+        rounding_error = _relative_error(plain_step(model, inputs, samples)[0], gradient)
+        tolerance = min(_ROUNDING_FACTOR * rounding_error, _LARGEST_GRADIENT_TOLERANCE)
+
+    plan = json.loads((run.path / "run.json").read_text())["plan"]
+    outcome = results.FAST if plan["fast_path"] else results.FALLBACK
+    if not (logprob_error < LOGPROB_TOLERANCE and gradient_error < tolerance):
         outcome = results.WRONG
-    return result(outcome, fallback_reason or "", logprob_error, gradient_error)
+    return result(outcome, plan["fallback_reason"] or "", logprob_error, gradient_error)
 
 
 def _reward(completion: str) -> float:
     return zlib.crc32(completion.encode()) / 2**32
 
 
-def _plain_logprobs(model: PreTrainedModel, prompt_inputs: dict, completion: list[int]) -> torch.Tensor:
-    inputs = {name: value for name, value in prompt_inputs.items() if name not in ("attention_mask", "labels")}
-    inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([completion])[:, :-1]], 1)
-    for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids"}:
-        inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(completion) - 1))
-    logits = model(**inputs, use_cache=False).logits[0, -len(completion) :]
-    return logits.float().log_softmax(-1)[range(len(completion)), completion]
+def _read_tensors(folder: Path) -> dict[str, torch.Tensor]:
+    return {key: tensor for file in folder.glob("*.safetensors") for key, tensor in load_file(file).items()}
 
 
-def _plain_step(model: PreTrainedModel, inputs: list[dict], samples: list[dict]) -> float:
-    """Compute GRPO's gradient, one sample at a time. Return the largest error of the sampler's log-probs."""
-    num_tokens = sum(len(sample["tokens"]) for sample in samples)
-    errors = []
-    for sample in samples:
-        logprobs = _plain_logprobs(model, inputs[sample["row_index"]], sample["tokens"])
-        (-sample["advantage"] * logprobs.sum() / num_tokens).backward()
-        errors.append(logprobs.detach() - torch.tensor(sample["logprobs"]))
-    return float(torch.cat(errors).abs().max())
+def _class_and_weights(folder: Path) -> set[str]:
+    """Return the name of a saved model's class, and the name and the shape of each of its weights."""
+    classes = json.loads((folder / "config.json").read_text())["architectures"]
+    return {*classes, *(f"{key} {list(tensor.shape)}" for key, tensor in _read_tensors(folder).items())}
 
 
-def _gradient_after_rounding(model: PreTrainedModel, inputs: list[dict], samples: list[dict]) -> torch.Tensor:
-    """Return the plain gradient after changing each weight by about its last bit."""
-    model.zero_grad()
-    for weight in model.parameters():
-        weight.detach().mul_(1 + torch.finfo(torch.float32).eps * torch.randn_like(weight))
-    _plain_step(model, inputs, samples)
-    return _gradient_of(model)
-
-
-def _gradient_of(model: PreTrainedModel) -> torch.Tensor:
-    gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in model.parameters()]
-    return torch.cat([gradient.flatten() for gradient in gradients])
-
-
-def _gradient_of_run(model: PreTrainedModel, run_folder: Path) -> torch.Tensor:
+def _gradient_of_run(model: PreTrainedModel, checkpoint: dict[str, torch.Tensor]) -> torch.Tensor:
     """Return the gradient of the run's only step. AdamW's first moment in its checkpoint is a multiple of it."""
-    checkpoint = {}
-    for file in (run_folder / "checkpoints/step-000001").glob("*.safetensors"):
-        checkpoint |= load_file(file)
     moments = [checkpoint.get(f"exp_avg/{name}", torch.zeros_like(weight)) for name, weight in model.named_parameters()]
     return torch.cat([moment.flatten() for moment in moments]) / (1 - _BETA1)
 

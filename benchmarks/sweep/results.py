@@ -9,9 +9,12 @@ FAST = "fast path"
 FALLBACK = "fallback path"
 REFUSED = "refused"
 NOT_BUILT = "can't be built small"
+NEEDS_PACKAGE = "needs a package that is not installed"
 CRASH = "CRASH"
 WRONG = "WRONG"
-_ORDER = (CRASH, WRONG, FAST, FALLBACK, REFUSED, NOT_BUILT)
+WRONGLY_REFUSED = "WRONGLY REFUSED"
+_FAILURES = (CRASH, WRONG, WRONGLY_REFUSED)
+_ORDER = (*_FAILURES, FAST, FALLBACK, REFUSED, NEEDS_PACKAGE, NOT_BUILT)
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,21 @@ class Result:
 
     @property
     def is_failure(self) -> bool:
-        return self.outcome in (CRASH, WRONG)
+        return self.outcome in _FAILURES
+
+    @property
+    def has_trained(self) -> bool:
+        return self.outcome in (FAST, FALLBACK)
 
     def __str__(self) -> str:
         errors = "" if self.logprob_error is None else f" ({self.logprob_error:.0e}, {self.gradient_error:.0e})"
         return f"{self.family}, {self.inputs}: {self.outcome}{errors} {self.reason}".rstrip()
+
+
+def not_built(family: str, inputs: str, error: str) -> Result:
+    """Return the result of a family whose tiny model fails in plain transformers, with this error."""
+    is_import_error = error.startswith(("ImportError", "ModuleNotFoundError"))
+    return Result(family, inputs, NEEDS_PACKAGE if is_import_error else NOT_BUILT, error)
 
 
 def markdown_table(results: Iterable[Result]) -> str:

@@ -9,15 +9,18 @@ from transformers import (
     CONFIG_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForMultimodalLM,
     PreTrainedModel,
     PreTrainedTokenizerFast,
 )
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
 )
 
-FAMILIES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES})
+# The multimodal families are those that read images, and those that read audio.
+FAMILIES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES})
 _MAX_PARAMETERS = 30_000_000
 
 
@@ -73,8 +76,15 @@ def _random_model(family: str, settings: dict) -> PreTrainedModel:
 
 def load_model(family: str, folder: Path) -> PreTrainedModel:
     """Load a model with plain transformers, and with the simplest attention that it has."""
-    return _loader(family).from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).eval()
+    model, report = _loader(family).from_pretrained(
+        folder, attn_implementation="eager", dtype=torch.float32, output_loading_info=True
+    )
+    if report["missing_keys"]:
+        raise ValueError(f"transformers does not find {min(report['missing_keys'])} in the files that it has saved")
+    return model.eval()
 
 
 def _loader(family: str) -> type:
-    return AutoModelForImageTextToText if is_image_text(family) else AutoModelForCausalLM
+    if is_image_text(family):
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM if family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else AutoModelForMultimodalLM

@@ -3,14 +3,16 @@
 import inspect
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import transformers
 from transformers import CONFIG_MAPPING, PROCESSOR_MAPPING, PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
+from transformers.models.smolvlm import processing_smolvlm
+from transformers.utils import is_torchvision_available
 
-from sweep.family_settings import PROCESSOR_SETTINGS
+from sweep.family_settings import FURTHER_TOKENS, PROCESSOR_SETTINGS
 from sweep.tiny_configs import PATCHES_PER_SIDE
 from sweep.tiny_models import byte_tokenizer
 
@@ -20,6 +22,8 @@ _TEMPLATE = (
     "{% endfor %}{% endif %}{% endfor %}:"
 )
 _TOKEN_COUNT_NAMES = ("image_seq_len", "image_seq_length", "num_image_tokens")
+# SmolVLM's processor refuses to start without this package, which it uses only for videos.
+processing_smolvlm.num2words = str
 
 
 class TinyProcessor:
@@ -31,8 +35,11 @@ class TinyProcessor:
         backends = (
             IMAGE_PROCESSOR_MAPPING_NAMES.get(family) or IMAGE_PROCESSOR_MAPPING_NAMES[family.removesuffix("_moe")]
         )
-        self._image_class = getattr(transformers, backends.get("pil") or backends["torchvision"])
-        self.tokenizer, self._asked_tokens = _tokenizer_for(self._class)
+        # `AutoImageProcessor` makes the same choice. The two back ends give slightly different pixels.
+        order = ("torchvision", "pil") if is_torchvision_available() else ("pil", "torchvision")
+        self._image_class = getattr(transformers, backends.get(order[0]) or backends[order[1]])
+        self._parts = self._class.get_attributes()  # raises ImportError if the class needs a missing package
+        self.tokenizer, self._asked_tokens = _tokenizer_for(self._class, FURTHER_TOKENS.get(family, ()))
         self.processor = self._build({}, {})
         self._settings: dict = {}
 
@@ -78,18 +85,19 @@ class TinyProcessor:
 
     def _build(self, image_settings: dict, settings: dict) -> ProcessorMixin:
         allowing_none = type(self._class.__name__, (self._class,), {"check_argument_for_proper_class": lambda *_: None})
-        parts = dict.fromkeys(self._class.get_attributes())
+        parts = dict.fromkeys(self._parts)
         parts |= {"tokenizer": self.tokenizer, "image_processor": self._image_class(**image_settings)}
         return allowing_none(**parts, **settings)
 
 
-def _tokenizer_for(processor_class: type) -> tuple[PreTrainedTokenizerBase, dict[str, str]]:
+def _tokenizer_for(processor_class: type, further: Iterable[str]) -> tuple[PreTrainedTokenizerBase, dict[str, str]]:
     """Return a tokenizer with the special tokens in the processor's code, and those that it asks for by name."""
     source = inspect.getsource(inspect.getmodule(processor_class))
     spelled = re.findall(r'"(<[^\s"<>{}]+>|\[[A-Z_]+\])"', source)
     asked = re.findall(r"tokenizer\.(\w+_token)(?:_id)?\b", source)
     optional = re.findall(r'(?:has|get)attr\(\s*tokenizer, "(\w+_token)(?:_id)?"', source)
     names = set(asked) - set(optional) - {"pad_token", "eos_token", "bos_token", "unk_token"}
+    names = {name for name in [*names, *further] if not name.startswith("add_")}
     by_name = {name: f"<{name}>" for name in sorted(names)}
     tokenizer = byte_tokenizer(extra_special_tokens=dict(by_name))
     tokenizer.add_tokens(sorted({*spelled, "<|vision_start|>", "<|vision_end|>"}), special_tokens=True)

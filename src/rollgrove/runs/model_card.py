@@ -201,6 +201,7 @@ class _Card:
         settings |= {key: experiment.get(key) for key in ("teacher.weight", *_TRAINING_KEYS)}
         if not self._config.is_sft:
             settings |= {key: experiment.get(key) for key in _SAMPLING_KEYS}
+        settings["model.train_vision"] = experiment.get("model.train_vision")
         settings |= {"model.lora": self._exported.lora, "model.overrides": experiment.get("model.overrides") or None}
         return ["## Training", self._block({key: value for key, value in settings.items() if value is not None})]
 

@@ -7,6 +7,7 @@ compares this with the model's forward pass on its processor's own output.
 import logging
 import sys
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from rollgrove.errors import InputError
 from rollgrove.model.capabilities import fallback_policy
 from rollgrove.model.comparison import outputs_agree
 from rollgrove.model.fallback_decoding import DecodeBatch
+from rollgrove.model.fallback_images import model_inputs
 from rollgrove.model.fallback_policy import Decoding, FallbackPolicy
 from rollgrove.model.hardware import is_out_of_memory
 from rollgrove.model.nested import copied_to
@@ -36,7 +38,8 @@ def probe_fallback_images(stock: FallbackPolicy, decoding: Decoding, processor: 
     policy = fallback_policy(stock.model).with_image_encoder(encoder)
     with_shallow_tower(policy.model)
     try:
-        prompt, images, own_logits = _own_forward_pass(policy, processor)
+        prompt, images, own_inputs = _example_prompt(processor, policy.device)
+        own_logits = policy.model(**own_inputs, use_cache=False).logits[0, -1].float()
         completion = [prompt[-1], processor.placeholder_id]
         tokens = torch.tensor([prompt + completion], device=policy.device)
         logits, _ = policy.forward(tokens, len(completion) + 1, images, use_cache=False)
@@ -44,21 +47,27 @@ def probe_fallback_images(stock: FallbackPolicy, decoding: Decoding, processor: 
         if is_out_of_memory(error):
             raise
         raise _refusal(policy, f"fails on images in the middle of a sequence ({error_summary(error)})") from error
-    if not outputs_agree(logits[0, 0], own_logits):
+    if not (_has_same_inputs(policy, images, own_inputs) and outputs_agree(logits[0, 0], own_logits)):
         raise _refusal(policy, "needs to know where a prompt with images ends, or which text belongs to which image")
 
     policy = replace(policy, decoding=replace(decoding, caches_images=True))
     return policy.decoding if _decodes_correctly(policy, prompt, images, completion, logits[0]) else decoding
 
 
-def _own_forward_pass(policy: FallbackPolicy, processor: ImageProcessor) -> tuple[list[int], PromptImages, Tensor]:
-    """Return a prompt with two images, and the logits [vocabulary] that plain transformers gives for its next token."""
+def _example_prompt(processor: ImageProcessor, device: torch.device) -> tuple[list[int], PromptImages, dict[str, Any]]:
+    """Return a prompt with two images, and the model's inputs as the processor itself makes them for it."""
     files = [noise_image(size) for size in EXAMPLE_SIZES]
     text = f"Look at {processor.marker} or {processor.marker} and tell"
     prompt, images = processor.encode(text, files)
     inputs = processor(text, [file.open() for file in files])
-    on_device = {name: copied_to(value, policy.device) for name, value in inputs.items()}
-    return prompt, images, policy.model(**on_device, use_cache=False).logits[0, -1].float()
+    return prompt, images, {name: copied_to(value, device) for name, value in inputs.items()}
+
+
+def _has_same_inputs(policy: FallbackPolicy, images: PromptImages, own_inputs: dict[str, Any]) -> bool:
+    """Return whether the model gets the processor's own tensors. The logits can hide a wrong cross-attention mask."""
+    with model_inputs(policy.model, policy.image_encoder, own_inputs["input_ids"], images) as inputs:
+        tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
+    return all(torch.equal(tensor, torch.atleast_1d(own_inputs[name])) for name, tensor in tensors.items())
 
 
 def _decodes_correctly(

@@ -63,7 +63,7 @@ def find_obstacle(model: PreTrainedModel) -> str | None:
     if type(model).forward is nn.Module.forward and hasattr(model, "thinker"):
         return (
             "which joins several models, and has no forward pass. Save its language model with "
-            "`model.thinker.save_pretrained`, and train that"
+            "`model.thinker.save_pretrained(FOLDER)`, save the tokenizer there too, and train that folder"
         )
     parameters = inspect.signature(model.forward).parameters.values()
     required = [

@@ -66,7 +66,8 @@ class OtherModel:
                 f"{self.key} is {self.source.path}, a text model, but the data has images. Use a vision-language model "
                 "of the same family as model.path."
             )
-        own_settings = settings.model_copy(update={"train_vision": settings.train_vision and self.role == "critic"})
+        train_vision = settings.train_vision and self.role == "critic"
+        own_settings = settings.model_copy(update={"train_vision": train_vision, "lora": None})
         with _errors_about(self.key):
             source = self.source.with_image_processor(own_settings)
         assert source.image_processor is not None and policy.image_processor is not None
@@ -75,7 +76,7 @@ class OtherModel:
                 f"{self.key} is {source.path}, whose processor gives an image other tokens than that of model.path. It "
                 "must read the policy's tokens, so use a model with the same image settings."
             )
-        return replace(self, source=source)
+        return replace(self, source=source, _adapters={})
 
     def adapter(self, policy_adapter: Adapter | None) -> Adapter | None:
         """Return the model's own LoRA adapter. A critic gets a new one like the policy's, and a frozen model none."""
@@ -83,9 +84,11 @@ class OtherModel:
             return None
         peft_config = policy_adapter.config
         settings = LoraConfig(rank=peft_config.r, alpha=peft_config.lora_alpha, targets=policy_adapter.settings.targets)
+        source = self.source
+        train_vision = source.image_settings is not None and source.image_settings.train_vision
         if settings not in self._adapters:
             try:
-                self._adapters[settings] = find_adapter(settings, self.source.meta_model, self.source.path)
+                self._adapters[settings] = find_adapter(settings, source.meta_model, source.path, train_vision)
             except InputError as error:
                 raise InputError(
                     f"critic.path is {self.source.path}, which gets a LoRA adapter like the policy's, but {error}"

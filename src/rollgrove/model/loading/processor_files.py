@@ -51,6 +51,10 @@ def set_up_processor_files(tokenizer: PreTrainedTokenizerBase, paths: Sequence[s
     return {}
 
 
+def has_processor(path: str) -> bool:
+    return any(find_file(path, name) for name in _CONFIG_FILES)
+
+
 def tokenizer_of_processor(processor: Any) -> PreTrainedTokenizerBase:
     """Return a processor object's tokenizer. If that has no chat template, it gets the processor's."""
     tokenizer = getattr(processor, "tokenizer", None)

@@ -29,7 +29,7 @@ from rollgrove.model.loading.adapter_files import find_file
 from rollgrove.model.loading.dequantization import Quantization
 from rollgrove.model.loading.embeddings import with_embeddings
 from rollgrove.model.loading.model_class import auto_class
-from rollgrove.model.loading.processor_files import ProcessorFiles
+from rollgrove.model.loading.processor_files import ProcessorFiles, has_processor
 from rollgrove.model.loading.turn_format import DummyChat, TurnEnd, find_thinking_formats, find_turn_end
 from rollgrove.model.vision.cache import ImageCache
 from rollgrove.model.vision.encoder import ImageEncoder
@@ -87,12 +87,21 @@ class ModelSource:
             return self
         kwargs = settings.processor_kwargs
         processor = self.user_processor
-        if processor is None and self.path == FROM_PYTHON:
-            raise InputError("the data has images, but the processor of model= is unknown. Pass it as tokenizer=.")
         if processor is None:
-            with as_input_error(self.path, "its processor for images can't be loaded"), quiet_transformers():
-                processor = load_processor(self.path, self.config, self.tokenizer, kwargs, self.trust_remote_code)
+            processor = self._load_processor(settings)
         return replace(self, image_processor=ImageProcessor(processor, self.config, kwargs), image_settings=settings)
+
+    def _load_processor(self, settings: ModelConfig) -> Any:
+        """Load the processor whose files the run saves: that of `model.lora.adapter` if it has one, or the model's."""
+        key = "model.path"
+        path = self.path
+        if settings.lora and settings.lora.adapter and has_processor(settings.lora.adapter):
+            key = "model.lora.adapter"
+            path = settings.lora.adapter
+        if path == FROM_PYTHON:
+            raise InputError("the data has images, but the processor of model= is unknown. Pass it as tokenizer=.")
+        with as_input_error(path, "its processor for images can't be loaded", key), quiet_transformers():
+            return load_processor(path, self.config, self.tokenizer, settings.processor_kwargs, self.trust_remote_code)
 
     def new_image_encoder(self) -> ImageEncoder | None:
         """Return an encoder with an empty cache, for newly loaded weights, or None in a run without images."""
