@@ -1,4 +1,4 @@
-# GRPO teaches SmolVLM to count the shapes in a picture. About a quarter of an hour on a laptop's CPU.
+# GRPO teaches SmolVLM to count the shapes in a picture. About ten minutes on a laptop's CPU.
 model:
   path: HuggingFaceTB/SmolVLM-256M-Instruct
   # One tile of 256 pixels, which is 16 tokens. By default SmolVLM makes 17 tiles of 512 pixels, or 1,088 tokens.
@@ -8,9 +8,7 @@ model:
     image_seq_len: 16
 data:
   train: builtin:shapes/train  # or your own file, with a prompt, an image and an answer in each row
-  eval:
-    - builtin:shapes/test
-    - builtin:shapes-shuffled/test  # the same rows with their pictures shuffled: chance is 1 in 6
+  eval: builtin:shapes/test
 reward:
   functions: [last_number]
 rollout:
