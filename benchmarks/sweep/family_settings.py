@@ -23,7 +23,7 @@ _GEMMA4_TOWER = {
     "num_key_value_heads": 2,
     "head_dim": 16,
     "patch_size": 4,
-    "pooling_kernel_size": 1,
+    "pooling_kernel_size": 2,
     "position_embedding_size": 128,
 }
 
@@ -78,7 +78,8 @@ FURTHER_TOKENS = dict.fromkeys(("gemma4", "gemma4_unified"), ("audio_token", "bo
 _ENCODER_DECODERS = ("florence2", "pix2struct", "pp_formulanet", "t5gemma2", "udop", "vision-encoder-decoder")
 _NOT_CAUSAL = ("cpmant", "diffusion_gemma", "paligemma", "prophetnet", "xlm", "xlnet")
 _NEED_MORE_THAN_TEXT = ("blip", "blip-2", "idefics", "instructblip", "instructblipvideo", "kosmos-2", "pi0", "pi05")
-_REFUSED = {*_ENCODER_DECODERS, *_NOT_CAUSAL, *_NEED_MORE_THAN_TEXT, "qwen2_5_omni", "qwen3_omni_moe", "reformer"}
+_OTHERS = ("qwen2_5_omni", "qwen3_omni_moe", "reformer", "voxtral_realtime")
+_REFUSED = {*_ENCODER_DECODERS, *_NOT_CAUSAL, *_NEED_MORE_THAN_TEXT, *_OTHERS}
 
 # The families that rollgrove refuses on purpose. Any other refusal of a working model fails the sweep, because a bug of
 # ours can end in a refusal too.
