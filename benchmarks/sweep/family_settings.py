@@ -63,6 +63,7 @@ FAMILY_SETTINGS: dict[str, dict] = {
     "qwen4_exp": {"text_config": _INDEXER},
     "qwen4_exp_text": _INDEXER,
     "step3p7": {"text_config": {"sliding_window": 8}},
+    "voxtral": {"text_config": {"num_key_value_heads": 2}},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 4, "layers_block_type": ["linear_attention", "hybrid"] * 2},
 }

@@ -70,10 +70,26 @@ class FallbackPolicy(Policy):
         for sequence in sequences:
             tokens, images = self._inputs_of(sequence)
             with self.autocast(), model_inputs(self.model, self.image_encoder, tokens, images) as inputs:
-                arguments = decoder_arguments(self.model, inputs) if images else inputs | {"use_cache": False}
-                output = text_backbone(self.model)(**arguments)
-            states.append(output.last_hidden_state[0, torch.from_numpy(sequence.target_positions - 1)])
+                hidden = self._last_hidden_states(inputs, bool(images))
+            states.append(hidden[0, torch.from_numpy(sequence.target_positions - 1)])
         return torch.cat(states)
+
+    def _last_hidden_states(self, inputs: dict[str, Any], has_images: bool) -> Tensor:
+        """Return the states [1, length, width] that a value head reads."""
+        decoder = text_backbone(self.model)
+        head = self.model.get_output_embeddings()
+        width = head.weight.shape[1]
+        hidden_size = getattr(self.model.config.get_text_config(), "hidden_size", width)
+        if head not in decoder.modules() and hidden_size == width:
+            arguments = decoder_arguments(self.model, inputs) if has_images else inputs | {"use_cache": False}
+            hidden: Tensor = decoder(**arguments).last_hidden_state
+            return hidden
+
+        # Llama 4's decoder includes the head, and ELECTRA has a projection between the two.
+        head_inputs: list[Tensor] = []
+        with head.register_forward_pre_hook(lambda _module, arguments: head_inputs.append(arguments[0])):
+            self.model(**inputs, use_cache=False)
+        return head_inputs[0]
 
     def _inputs_of(self, sequence: TargetSequence) -> tuple[Tensor, PromptImages]:
         """Return the tokens [1, length] that come before the last target, and the images among them."""
