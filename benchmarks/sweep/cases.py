@@ -61,7 +61,8 @@ class ImageCase:
         images = [self._images[part] for part in self._PROMPTS[row_index] if isinstance(part, int)]
         if not images:
             return {"input_ids": torch.tensor([self._tiny.tokenizer.encode(text)])}
-        return dict(self._tiny.processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt"))
+        inputs = self._tiny.processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt")
+        return dict(inputs.to(torch.float32))  # Llama 4's pixels are in bf16
 
     def _part(self, part: str | int) -> dict:
         return (

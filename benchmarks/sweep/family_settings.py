@@ -26,6 +26,13 @@ _GEMMA4_TOWER = {
     "pooling_kernel_size": 2,
     "position_embedding_size": 128,
 }
+_GEMMA4_UNIFIED_TOWER = {"patch_size": 4, "pooling_kernel_size": 2, "mm_embed_dim": 32, "output_proj_dims": 32}
+_LLAMA4_TOWER = {
+    "intermediate_size": 256,
+    "vision_output_dim": 32,
+    "projector_input_dim": 32,
+    "projector_output_dim": 32,
+}
 
 FAMILY_SETTINGS: dict[str, dict] = {
     "apertus1p5": {"audio_config": {"codebook_dim": 64}, "image_token_offset": 300, "audio_token_offset": 364},
@@ -41,6 +48,7 @@ FAMILY_SETTINGS: dict[str, dict] = {
     "falcon_h1": {"mamba_d_ssm": 128, "mamba_d_head": 16},
     "florence2": {"vision_config": {"embed_dim": [8] * 4, "num_heads": [2] * 4, "num_groups": [2] * 4}},
     "gemma4": {"vision_config": _GEMMA4_TOWER, "text_config": {"use_bidirectional_attention": "vision"}},
+    "gemma4_unified": {"vision_config": _GEMMA4_UNIFIED_TOWER},
     "glm46v": _GLM_TEXT,
     "glm4v": _GLM_TEXT,
     "glm_ocr": _GLM_TEXT,
@@ -53,6 +61,7 @@ FAMILY_SETTINGS: dict[str, dict] = {
     "kolibri1_1": {"kv_source_layers": None, "index_layers": None, "index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
     "lighton_ocr": {"vision_config": {"image_size": 168}},  # a narrow image must keep enough patches to merge
+    "llama4": {"vision_config": _LLAMA4_TOWER},
     "llava_onevision": {"image_grid_pinpoints": [[56, 56], [56, 112], [112, 56]]},
     "mamba2": {"num_heads": 8},
     # With its large factor on the tied embeddings, a random model only repeats its last token.

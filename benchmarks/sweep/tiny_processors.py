@@ -49,6 +49,8 @@ class TinyProcessor:
         for name, value in (vars(self.processor) | self._asked_tokens).items():
             if name.endswith("_token") and value:
                 ids[f"{name}_id"] = self.tokenizer.convert_tokens_to_ids(str(value))
+        if "img_patch_token_id" in ids:  # Llama 4's `image_token` is only a marker
+            ids["image_token_id"] = ids["img_patch_token_id"]
         own_ids = {name: value for name, value in vars(self.processor).items() if name.endswith("_token_id")}
         ends = {f"{role}_token_id": getattr(self.tokenizer, f"{role}_token_id") for role in ("pad", "eos", "bos")}
         return {name: value for name, value in (own_ids | ids | ends).items() if isinstance(value, int)}

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.models import edit_config, save_tiny
-from support.vision_models import save_tiny_vlm
+from support.vision_models import noise_image, save_tiny_vlm
 from transformers import (
     AutoConfig,
     AutoImageProcessor,
@@ -158,6 +158,21 @@ def test_a_processor_object_is_saved_and_gives_its_template_to_the_tokenizer():
 
     assert AutoTokenizer.from_pretrained("saved").chat_template == template
     assert json.loads(Path("saved/processor_config.json").read_text())["image_seq_len"] == 7
+
+
+def test_the_processor_of_an_adapter_is_used_as_well_as_saved():
+    base = str(save_tiny_vlm(Path("base")))
+    model = AutoModelForImageTextToText.from_pretrained(base)
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["down_proj"])).save_pretrained("adapter")
+    image_settings = json.loads(Path("base/preprocessor_config.json").read_text()) | {"do_image_splitting": False}
+    Path("adapter/preprocessor_config.json").write_text(json.dumps(image_settings))
+    Path("adapter/processor_config.json").write_bytes(Path("base/processor_config.json").read_bytes())
+
+    settings = ModelConfig(path=base, lora={"adapter": "adapter"})
+    source = find_model(settings).with_image_processor(settings)
+    _, (image,) = source.image_processor.encode("<image>?", [noise_image(0)])
+    assert len(image.positions) == 4  # one tile
+    assert json.loads(source.processor_files["preprocessor_config.json"]) == image_settings
 
 
 def test_a_trl_script_saves_the_published_model_even_over_its_own_files():

@@ -6,6 +6,7 @@ from sweep.cases import TextCase
 from sweep.one_step import check
 
 from rollgrove.model.fallback_policy import FallbackPolicy
+from rollgrove.model.loading import find
 
 
 @pytest.mark.slow
@@ -19,6 +20,12 @@ def test_a_gradient_that_is_slightly_too_large_is_wrong(tmp_path, monkeypatch, e
 
     monkeypatch.setattr(FallbackPolicy, "logprobs", with_larger_gradient)
     assert check(TextCase("bloom"), tmp_path).outcome == outcome
+
+
+def test_an_unexpected_refusal_of_a_working_model_is_a_failure(tmp_path, monkeypatch):
+    monkeypatch.setattr(find, "find_obstacle", lambda _: "which this test refuses")
+    result = check(TextCase("llama"), tmp_path)
+    assert result.outcome == results.WRONGLY_REFUSED and result.is_failure
 
 
 def test_the_table_has_one_row_for_the_families_with_the_same_reason():

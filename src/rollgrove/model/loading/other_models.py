@@ -76,7 +76,7 @@ class OtherModel:
                 f"{self.key} is {source.path}, whose processor gives an image other tokens than that of model.path. It "
                 "must read the policy's tokens, so use a model with the same image settings."
             )
-        return replace(self, source=source, _adapters={})
+        return replace(self, source=source)
 
     def adapter(self, policy_adapter: Adapter | None) -> Adapter | None:
         """Return the model's own LoRA adapter. A critic gets a new one like the policy's, and a frozen model none."""
@@ -84,9 +84,9 @@ class OtherModel:
             return None
         peft_config = policy_adapter.config
         settings = LoraConfig(rank=peft_config.r, alpha=peft_config.lora_alpha, targets=policy_adapter.settings.targets)
-        source = self.source
-        train_vision = source.image_settings is not None and source.image_settings.train_vision
         if settings not in self._adapters:
+            source = self.source
+            train_vision = bool(source.image_settings and source.image_settings.train_vision)
             try:
                 self._adapters[settings] = find_adapter(settings, source.meta_model, source.path, train_vision)
             except InputError as error:
@@ -123,13 +123,13 @@ class OtherModel:
         """Return the model with a value head, and without the weights of its LM head."""
         score_head = read_score_head(self.source, download=True) if self.has_score_head else {}
         weights = dict(loaded.weights)
-        for name, weight in add_value_head(loaded.model).items():
+        value_head = add_value_head(loaded.model)
+        for name, weight in value_head.items():
             weights[name] = score_head.get(name.rpartition(".")[2], torch.zeros(weight.shape))
-        in_body = f"{loaded.base.base_model_prefix}."
         return replace(
             loaded,
             weights={name: weights[name] for name, _ in loaded.model.named_parameters()},
-            base_weights={name: weight for name, weight in loaded.base_weights.items() if name.startswith(in_body)},
+            base_weights={name: weight for name, weight in loaded.base_weights.items() if name not in value_head},
         )
 
 
