@@ -1,10 +1,13 @@
 """A tokenizer's chat template: the variables that it reads, the date that it writes, and the inputs that it accepts."""
 
+import contextlib
 import inspect
 import json
+import traceback
 from collections.abc import Mapping
 from datetime import datetime
 from functools import cached_property, lru_cache
+from types import FrameType
 from typing import Any
 
 from jinja2 import TemplateSyntaxError, meta, nodes
@@ -69,7 +72,8 @@ class ChatTemplate:
         """Return the text of a dummy conversation, or empty text if the template refuses it."""
         try:
             return self.render(messages, REFERENCE_DATE, **options)
-        except Exception:  # a template can raise anything
+        except Exception as error:  # a template can raise anything
+            _release_frames(error)
             return ""
 
     @cached_property
@@ -122,7 +126,8 @@ class ChatTemplate:
             messages = [message, question] if message["role"] == "system" else [question, message]
         try:
             text = self.render_unchanged(messages, REFERENCE_DATE)
-        except Exception:  # a template can raise anything
+        except Exception as error:  # a template can raise anything
+            _release_frames(error)
             return False
         is_printed_list = f"'text': '{MARKER}'" in text or f'"text": "{MARKER}"' in text
         return MARKER in text and not is_printed_list
@@ -165,6 +170,20 @@ class ChatTemplate:
         call = {"type": "function", "id": "call00000", "function": {"name": "f", "arguments": arguments}}
         result = {"role": "tool", "name": "f", "tool_call_id": call["id"], "content": "1"}
         return self.try_render([DUMMY_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result])
+
+
+def _release_frames(error: Exception) -> None:
+    """Break the reference cycles that Jinja makes when it rewrites a traceback.
+
+    They hold the frames of all callers. An episode's environment would then live until the next garbage collection.
+    """
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        caller: FrameType | None = frame
+        with contextlib.suppress(RuntimeError):  # raised by the first frame that still runs
+            while caller:
+                caller.clear()
+                caller = caller.f_back
+    error.__traceback__ = None
 
 
 def _with_text_part(message: Message) -> Message:
