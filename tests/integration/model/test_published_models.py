@@ -211,6 +211,13 @@ def test_files_without_the_tower_load_as_the_text_only_class():
     assert type(find_model(ModelConfig(path=folder)).load_mmap()).__name__ == "Qwen3_5ForCausalLM"
 
 
+def test_loading_keeps_a_complex_buffer_such_as_the_rope_of_llama_4s_tower():
+    model = AutoModelForCausalLM.from_pretrained(save_tiny(Path("base"), dtype=torch.bfloat16))
+    model.register_buffer("rotation", torch.tensor([1j]), persistent=False)
+    loaded = find_model(ModelConfig(path="base"), model).load(torch.device("cpu"))
+    assert loaded.dtype == torch.float32 and loaded.rotation.item() == 1j
+
+
 def test_the_teacher_the_reference_and_the_critic_may_be_wrappers():
     base = str(save_tiny_vlm(Path("base"), "qwen3-vl"))
     other = str(save_tiny_vlm(Path("other"), "smolvlm"))

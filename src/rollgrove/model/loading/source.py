@@ -162,7 +162,8 @@ class ModelSource:
             for parameter in model.parameters():
                 if not parameter.untyped_storage().resizable():
                     parameter.data = parameter.data.clone()
-        torch.nn.Module.to(model, device, torch.float32)
+        torch.nn.Module.to(model, device)
+        torch.nn.Module.float(model)  # `to` would also make complex buffers real, such as the RoPE of Llama 4's tower
         return model
 
     def load_mmap(self) -> PreTrainedModel:
