@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.models import edit_config, save_tiny
-from support.vision_models import save_tiny_vlm
+from support.vision_models import noise_image, save_tiny_vlm
 from transformers import (
     AutoConfig,
     AutoImageProcessor,
@@ -160,6 +160,21 @@ def test_a_processor_object_is_saved_and_gives_its_template_to_the_tokenizer():
     assert json.loads(Path("saved/processor_config.json").read_text())["image_seq_len"] == 7
 
 
+def test_the_processor_of_an_adapter_is_used_as_well_as_saved():
+    base = str(save_tiny_vlm(Path("base")))
+    model = AutoModelForImageTextToText.from_pretrained(base)
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["down_proj"])).save_pretrained("adapter")
+    image_settings = json.loads(Path("base/preprocessor_config.json").read_text()) | {"do_image_splitting": False}
+    Path("adapter/preprocessor_config.json").write_text(json.dumps(image_settings))
+    Path("adapter/processor_config.json").write_bytes(Path("base/processor_config.json").read_bytes())
+
+    settings = ModelConfig(path=base, lora={"adapter": "adapter"})
+    source = find_model(settings).with_image_processor(settings)
+    _, (image,) = source.image_processor.encode("<image>?", [noise_image(0)])
+    assert len(image.positions) == 4  # one tile
+    assert json.loads(source.processor_files["preprocessor_config.json"]) == image_settings
+
+
 def test_a_trl_script_saves_the_published_model_even_over_its_own_files():
     trl_trainer(publish("qwen3.5-vl")).save_model("saved")
     trl_trainer("saved").save_model("saved")
@@ -194,6 +209,13 @@ def test_files_without_the_tower_load_as_the_text_only_class():
     folder = publish("qwen3.5-vl")
     replace_weights(folder, {key: weight for key, weight in weights(folder).items() if "visual" not in key})
     assert type(find_model(ModelConfig(path=folder)).load_mmap()).__name__ == "Qwen3_5ForCausalLM"
+
+
+def test_loading_keeps_a_complex_buffer_such_as_the_rope_of_llama_4s_tower():
+    model = AutoModelForCausalLM.from_pretrained(save_tiny(Path("base"), dtype=torch.bfloat16))
+    model.register_buffer("rotation", torch.tensor([1j]), persistent=False)
+    loaded = find_model(ModelConfig(path="base"), model).load(torch.device("cpu"))
+    assert loaded.dtype == torch.float32 and loaded.rotation.item() == 1j
 
 
 def test_the_teacher_the_reference_and_the_critic_may_be_wrappers():

@@ -66,7 +66,8 @@ class OtherModel:
                 f"{self.key} is {self.source.path}, a text model, but the data has images. Use a vision-language model "
                 "of the same family as model.path."
             )
-        own_settings = settings.model_copy(update={"train_vision": settings.train_vision and self.role == "critic"})
+        train_vision = settings.train_vision and self.role == "critic"
+        own_settings = settings.model_copy(update={"train_vision": train_vision, "lora": None})
         with _errors_about(self.key):
             source = self.source.with_image_processor(own_settings)
         assert source.image_processor is not None and policy.image_processor is not None
@@ -84,8 +85,10 @@ class OtherModel:
         peft_config = policy_adapter.config
         settings = LoraConfig(rank=peft_config.r, alpha=peft_config.lora_alpha, targets=policy_adapter.settings.targets)
         if settings not in self._adapters:
+            source = self.source
+            train_vision = bool(source.image_settings and source.image_settings.train_vision)
             try:
-                self._adapters[settings] = find_adapter(settings, self.source.meta_model, self.source.path)
+                self._adapters[settings] = find_adapter(settings, source.meta_model, source.path, train_vision)
             except InputError as error:
                 raise InputError(
                     f"critic.path is {self.source.path}, which gets a LoRA adapter like the policy's, but {error}"
@@ -120,13 +123,13 @@ class OtherModel:
         """Return the model with a value head, and without the weights of its LM head."""
         score_head = read_score_head(self.source, download=True) if self.has_score_head else {}
         weights = dict(loaded.weights)
-        for name, weight in add_value_head(loaded.model).items():
+        value_head = add_value_head(loaded.model)
+        for name, weight in value_head.items():
             weights[name] = score_head.get(name.rpartition(".")[2], torch.zeros(weight.shape))
-        in_body = f"{loaded.base.base_model_prefix}."
         return replace(
             loaded,
             weights={name: weights[name] for name, _ in loaded.model.named_parameters()},
-            base_weights={name: weight for name, weight in loaded.base_weights.items() if name.startswith(in_body)},
+            base_weights={name: weight for name, weight in loaded.base_weights.items() if name not in value_head},
         )
 
 
