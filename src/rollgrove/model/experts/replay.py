@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from rollgrove.errors import InputError
 from rollgrove.model.experts.grouped import GroupedExperts
-from rollgrove.model.experts.routing import ChosenExperts
+from rollgrove.model.experts.routing import ChosenExperts, has_vision_experts
 from rollgrove.model.experts.stock import ROUTER_NAMES, fused_experts, projection_names
 
 _TEST_TOKENS = 16
@@ -107,6 +107,11 @@ def check_replay(decoder: nn.Module, model_type: str, hidden_size: int) -> None:
         raise InputError(
             f"train.routing_replay is true, but this {model_type} model has no fused experts whose routing could be "
             "replayed. Set it to false."
+        )
+    if has_vision_experts(decoder):
+        raise InputError(
+            f"train.routing_replay is true, but this {model_type} model has separate experts for image tokens, and its "
+            "routing is not recorded. Set it to false."
         )
     checked_kinds = set()
     for name, experts in layers.items():

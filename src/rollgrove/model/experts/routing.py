@@ -46,11 +46,18 @@ class ChosenExperts:
         return None if experts is None else experts.cpu().numpy()
 
 
+def has_vision_experts(decoder: nn.Module) -> bool:
+    """Return whether image tokens have experts of their own, as in ERNIE 4.5 VL. No router then sees every token."""
+    return any("vision" in name and name.endswith(".experts") for name, _ in decoder.named_modules())
+
+
 class RoutingRecorder:
     """Records the routing of a decoder in a view (a second module tree). For a dense model it does nothing."""
 
     def __init__(self, decoder: nn.Module) -> None:
         self.layers = [module for module in decoder.modules() if isinstance(module, GroupedExperts)]
+        if self.layers and has_vision_experts(decoder):
+            self.layers = []
         fits_a_byte = all(layer.num_experts <= 2**8 for layer in self.layers)
         self.dtype = torch.uint8 if fits_a_byte else torch.int16
 

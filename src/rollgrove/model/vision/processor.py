@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import torch
 import transformers
 from PIL import Image
 from transformers import (
@@ -88,7 +89,7 @@ class ImageProcessor:
             return_tensors="pt",
             **settings,
         )
-        return inputs
+        return inputs.to(torch.float32)  # Llama 4's pixels are in bf16, which a tower in fp32 can't read
 
     def example_text(self, num_images: int) -> str:
         """Return a short text with this many markers, for processing images without their prompt."""
