@@ -24,6 +24,7 @@ from rollgrove.model.loading.other_models import Role
 from rollgrove.model.loading.value_head import add_value_head
 from rollgrove.model.policy import Policy, TargetSequence, trained_names
 from rollgrove.model.views import with_weights
+from rollgrove.model.vision.tower import vision_weights
 from rollgrove.plan.budgets import MemoryBudgets
 
 
@@ -92,6 +93,8 @@ class RankModel:
         self.trained_weights = {
             name: self.weights[name] for name in trained_names(model, spec.config.model.train_vision)
         }
+        self.tower_weights = {self.weights[name] for name in vision_weights(model)}
+        """The weights of the vision tower. Many models leave some of them unused, such as its last layer."""
         self.local_shards = {name: local_shard(weight) for name, weight in self.weights.items()}
         """This rank's shard of each weight that starts with the initial model's value."""
 

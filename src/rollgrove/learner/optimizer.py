@@ -1,7 +1,7 @@
 """AdamW with gradient clipping, on this rank's shard of each weight."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -18,11 +18,21 @@ class Optimizer:
 
     STATE = ("step", *_MOMENTS)
 
-    def __init__(self, weights: Mapping[str, nn.Parameter], config: TrainConfig, sharding: Sharding) -> None:
+    def __init__(
+        self,
+        weights: Mapping[str, nn.Parameter],
+        config: TrainConfig,
+        sharding: Sharding,
+        may_be_unused: Collection[nn.Parameter] = frozenset(),
+    ) -> None:
+        """The weights in the set `may_be_unused` don't decay until they have had a gradient."""
         self.weights = weights
         self._max_grad_norm = config.max_grad_norm
         self._sharding = sharding
         self._shards = {name: local_shard(weight) for name, weight in weights.items()}
+        self._unused = [
+            self._shards[name] for name in weights if config.weight_decay and weights[name] in may_be_unused
+        ]
         self._adamw = torch.optim.AdamW(
             self._shards.values(), betas=config.betas, weight_decay=config.weight_decay, fused=True
         )
@@ -55,9 +65,25 @@ class Optimizer:
             if self._max_grad_norm is not None and norm > self._max_grad_norm:
                 nn.utils.clip_grads_with_norm_(shards, self._max_grad_norm, norm)
             self._adamw.param_groups[0]["lr"] = learning_rate
+            self._skip_unused()
             self._adamw.step()
         self.clear()
         return float(norm)
+
+    def _skip_unused(self) -> None:
+        """Leave out the weights that have never had a gradient on any rank. The step would only decay them."""
+        if not self._unused:
+            return
+        state = self._adamw.state
+        counts = []
+        for shard in self._unused:
+            assert shard.grad is not None
+            counts.append(shard.grad.count_nonzero() + state[shard]["exp_avg_sq"].count_nonzero())
+        total_counts = self._sharding.all_reduce(torch.stack(counts)).tolist()
+        self._unused = [shard for shard, count in zip(self._unused, total_counts, strict=True) if not count]
+        for shard in self._unused:
+            shard.grad = None
+            state[shard]["step"] += 1
 
     def clear(self) -> None:
         """Free the gradients."""

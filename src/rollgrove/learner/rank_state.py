@@ -29,7 +29,7 @@ class RankState:
         self._actor = RankModel(spec.model, spec.capabilities, spec, sharding, spec.budgets.reuse_tokens)
         self._trained_models = [self._actor]
         self._weights = dict(self._actor.weights)
-        self.optimizer = Optimizer(self._actor.trained_weights, config.train, sharding)
+        self.optimizer = Optimizer(self._actor.trained_weights, config.train, sharding, self._actor.tower_weights)
         self._optimizers = [self.optimizer]
 
         self._frozen = build_frozen_models(self._actor, spec, sharding)
@@ -40,7 +40,7 @@ class RankState:
             self._trained_models.append(self._critic)
             critic_weights = {f"critic/{name}": weight for name, weight in self._critic.trained_weights.items()}
             self._weights |= critic_weights
-            self._optimizers.append(Optimizer(critic_weights, config.train, sharding))
+            self._optimizers.append(Optimizer(critic_weights, config.train, sharding, self._critic.tower_weights))
 
     @property
     def policy(self) -> Policy:

@@ -138,7 +138,7 @@ def _read_source(name: str | os.PathLike[str], config: Config) -> BranchSource:
 def model_changes(experiment: Mapping[str, Any], config: Config) -> list[str]:
     """Return a phrase for each setting by which a checkpoint of the stored `experiment` does not fit `config`."""
     changes = identity.differences_by_key(experiment, config)
-    phrases = [changes[key] for key in ("model.path", "model.overrides") if key in changes]
+    phrases = [changes[key] for key in ("model.path", "model.overrides", "model.train_vision") if key in changes]
     return phrases + _lora_changes(experiment["model.lora"], identity.experiment(config)["model.lora"])
 
 

@@ -1,21 +1,20 @@
 """Deciding whether a run reads images, and checking its settings for images against the model and the data."""
 
-import contextlib
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
-from transformers import ProcessorMixin
-
-from rollgrove.config import FROM_PYTHON, Config
+from rollgrove.config import Config
 from rollgrove.data.chat_template import ChatTemplate
 from rollgrove.data.dataset import PromptDataset
 from rollgrove.data.images.reading import ImageSetup
 from rollgrove.data.images.tokens import ImageTokenizer
 from rollgrove.episodes.endpoint.images import ImageInput
 from rollgrove.errors import InputError
-from rollgrove.model.loading.source import ModelSource, quiet_transformers
+from rollgrove.model.loading.processor_files import processor_chat_template
+from rollgrove.model.loading.source import ModelSource
 from rollgrove.model.vision.processor import placeholder_id, reads_images
 from rollgrove.preflight.data_sources import AddNotice
 from rollgrove.preflight.earlier_runs import EarlierRun
@@ -86,12 +85,10 @@ def image_input_for_requests(config: Config, setup: ImageSetup, add_notice: AddN
         return None
 
 
-def _processor_template(model_source: ModelSource) -> str | dict[str, str] | None:
-    template = getattr(model_source.user_processor, "chat_template", None)
-    if template is None and model_source.path != FROM_PYTHON:
-        with contextlib.suppress(OSError), quiet_transformers():  # a model need not have a processor's files
-            template = ProcessorMixin.get_processor_dict(model_source.path)[0].get("chat_template")
-    return template
+def _processor_template(model_source: ModelSource) -> Any:
+    if model_source.user_processor:
+        return model_source.user_processor.chat_template
+    return processor_chat_template(model_source.processor_files, model_source.path)
 
 
 def check_task_image_settings(

@@ -84,6 +84,8 @@ def select_weights(
 def _check_lora_overrides(trained: TrainedWeights, config: Config, changed_keys: Collection[str]) -> list[str]:
     """Refuse another LoRA shape for a checkpoint, of which only a part would then be loaded. Return any notices."""
     keys = {key for key in changed_keys if key.startswith("model.lora")} - {"model.lora.merge", "model.lora.quantize"}
+    if config.model.lora and "model.train_vision" in changed_keys:  # It decides whether the tower has an adapter.
+        keys.add("model.train_vision")
     names = ", ".join(sorted(keys))
     if keys and trained.checkpoint:
         raise InputError(

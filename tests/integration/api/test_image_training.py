@@ -1,10 +1,12 @@
 """Whole runs with images, in which the sampler, the learner and the other models must all see the same."""
 
 import pytest
+import torch
 from safetensors.torch import load_file
 from support.image_runs import image_settings
-from support.vision_models import save_tiny_vlm
+from support.vision_models import save_tiny_vlm, tiny_vlm
 
+from rollgrove import InputError
 from rollgrove.model.vision.encoder import ImageEncoder
 
 
@@ -45,3 +47,20 @@ def test_a_trained_tower_reaches_the_sampler_and_survives_a_resume(project, monk
     before, after = (load_file(path / "model.safetensors") for path in (folder, run.path / "model"))
     name = next(name for name in before if name.endswith("patch_embedding.weight"))
     assert not before[name].equal(after[name])
+
+    with pytest.raises(InputError, match=r"model\.train_vision was True"):  # The branch would lose the trained tower.
+        project.train(*settings, "model.train_vision=false", "train.steps=3", "output=branch", branch_from="run")
+
+
+def test_only_the_used_weights_of_a_tower_decay(project):
+    folder = save_tiny_vlm(project.path / "vlm", "gemma3-vl")
+    model = tiny_vlm("gemma3-vl")
+    model.model.vision_tower.unused = torch.nn.Linear(2, 2)
+    unused = model.model.vision_tower.unused.weight.detach().clone()
+    model.name_or_path = str(folder)
+    settings = [*image_settings(project, folder)[1:], "model.train_vision=true", "train={steps: 1, weight_decay: 500}"]
+    project.train(*settings, model=model)
+
+    assert model.model.vision_tower.unused.weight.equal(unused)
+    assert model.model.vision_tower.post_layernorm.weight.max() < 0.51
+    assert set(project.saved("run", "step").tolist()) == {1}

@@ -49,7 +49,7 @@ class ActivationReuse:
         for index in longest_first:
             path = tree.paths[index]
             prompt_length = sequences[index].target_positions[0]
-            prompt = sequences[index].tokens[:prompt_length].tobytes()
+            prompt = tree.tokens[path[:prompt_length]].tobytes()  # here, different images have different tokens
             if not self._checked_prompts:
                 in_whole_sample[path[max(0, prompt_length - _RECOMPUTED_PROMPT_TOKENS) :]] = True
             if prompt not in self._checked_prompts:

@@ -63,8 +63,8 @@ class OtherModel:
         """Return the model with its own processor, which must give an image the same tokens as the policy's does."""
         if not reads_images(self.source.config):
             raise InputError(
-                f"{self.key} is {self.source.path}, a text model, but the data has images. Use a vision-language model "
-                "of the same family as model.path."
+                f"{self.key} is {self.source.path}, a text model, but the data has images, or an agent may send some. "
+                "Use a vision-language model of the same family as model.path, or set data.image_column=false."
             )
         train_vision = settings.train_vision and self.role == "critic"
         own_settings = settings.model_copy(update={"train_vision": train_vision, "lora": None})

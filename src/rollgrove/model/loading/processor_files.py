@@ -41,7 +41,7 @@ def set_up_processor_files(tokenizer: PreTrainedTokenizerBase, paths: Sequence[s
         if not path or path == FROM_PYTHON:
             continue
         files = _read_processor_files(path)
-        template = _processor_chat_template(files, path)
+        template = processor_chat_template(files, path)
         if template and not tokenizer.chat_template:
             tokenizer.chat_template = template
         if template and not _has_published_template(tokenizer, files, path):
@@ -83,7 +83,7 @@ def _imported_files(code: Path) -> list[Path]:
         return []
 
 
-def _processor_chat_template(files: ProcessorFiles, path: str) -> str | None:
+def processor_chat_template(files: ProcessorFiles, path: str) -> str | None:
     """Return the chat template that only a processor reads, or None. A tokenizer reads chat_template.jinja itself."""
     for name in (_PROCESSOR_FILE, _TEMPLATE_FILE):
         try:
@@ -108,7 +108,7 @@ def _without_chat_template(files: ProcessorFiles) -> dict[str, bytes]:
 
 def _has_published_template(tokenizer: PreTrainedTokenizerBase, files: ProcessorFiles, path: str) -> bool:
     """Return whether the tokenizer has one of the chat templates in the model's files, and not one of the user's."""
-    published = [_processor_chat_template(files, path)]
+    published = [processor_chat_template(files, path)]
     template_file = find_file(path, "chat_template.jinja")
     if template_file:
         published.append(template_file.read_text("utf-8"))
