@@ -13,7 +13,7 @@ from rollgrove.model.comparison import BANNED_LOGIT
 from rollgrove.model.fallback_images import model_inputs
 from rollgrove.model.lm_head import TokenGradFn
 from rollgrove.model.policy import Policy, TargetSequence
-from rollgrove.model.vision.tower import decoder_arguments, text_backbone
+from rollgrove.model.vision.tower import decoder_arguments, output_layer, text_backbone
 from rollgrove.utils.images import PromptImages
 
 
@@ -77,7 +77,7 @@ class FallbackPolicy(Policy):
     def _last_hidden_states(self, inputs: dict[str, Any], has_images: bool) -> Tensor:
         """Return the states [1, length, width] that a value head reads."""
         decoder = text_backbone(self.model)
-        head = self.model.get_output_embeddings()
+        head = output_layer(self.model)
         width = head.weight.shape[1]
         hidden_size = getattr(self.model.config.get_text_config(), "hidden_size", width)
         if head not in decoder.modules() and hidden_size == width:

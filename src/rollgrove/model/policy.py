@@ -24,8 +24,8 @@ from rollgrove.model.upload import upload
 from rollgrove.model.views import frozen_view
 from rollgrove.model.vision.encoder import ImageEncoder
 from rollgrove.model.vision.packed_row import PackedRow, RowImages
+from rollgrove.model.vision.tower import output_layer, use_stock_attention, vision_weights, weights_outside_decoder
 from rollgrove.model.vision.tower import text_backbone as text_backbone
-from rollgrove.model.vision.tower import use_stock_attention, vision_weights, weights_outside_decoder
 from rollgrove.types import TrainSample
 from rollgrove.utils.images import PromptImages, with_image_keys
 from rollgrove.utils.routing import Routing
@@ -84,7 +84,7 @@ class Policy:
 
     def values(self, sequences: Sequence[TargetSequence]) -> Tensor:
         """Return a critic's value of the state before each target, as [targets]. Its output layer has size 1."""
-        head = self.model.get_output_embeddings()
+        head = output_layer(self.model)
         return nn.functional.linear(self._hidden_before_targets(sequences).float(), head.weight, head.bias)[:, 0]
 
     def _hidden_before_targets(self, sequences: Sequence[TargetSequence]) -> Tensor:
@@ -220,7 +220,7 @@ class TreePolicy(Policy):
         return hidden
 
     def head(self) -> LMHead:
-        layer = self.model.get_output_embeddings()
+        layer = output_layer(self.model)
         config = self.model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         return LMHead(layer.weight, layer.bias, scale, logit_softcap(self.model.config), self.dtype)

@@ -21,6 +21,7 @@ from rollgrove.model.experts.products import GroupedProducts
 from rollgrove.model.fast_path import fast_path_view
 from rollgrove.model.policy import TreePolicy, text_backbone
 from rollgrove.model.views import frozen_view
+from rollgrove.model.vision.tower import output_layer
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class CudaPolicy(TreePolicy):
             fuse_modules(text_backbone(model), operators, dtype)
         if dtype == torch.bfloat16:
             use_mixed_precision(text_backbone(model))
-            head = model.get_output_embeddings()
+            head = output_layer(model)
             name = next(name for name, module in model.named_modules() if module is head)
             model.set_submodule(name, MixedPrecisionLinear(head))
         return cls(model, dtype, source, features, operators)
@@ -82,7 +83,7 @@ class CudaPolicy(TreePolicy):
 
     def head(self) -> CudaLMHead:
         base = super().head()
-        layer = self.model.get_output_embeddings()
+        layer = output_layer(self.model)
         has_bf16_weight = isinstance(layer, MixedPrecisionLinear)
         compute_weight = layer.bf16_weight() if has_bf16_weight else layer.weight.detach()
         return CudaLMHead(base.weight, base.bias, base.scale, base.softcap, base.dtype, compute_weight, self.operators)

@@ -31,7 +31,7 @@ from rollgrove.model.recurrent.stock_reference import running_as_reference
 from rollgrove.model.sizes import layer_settings
 from rollgrove.model.vision.encoder import ImageEncoder
 from rollgrove.model.vision.probe import probe_images
-from rollgrove.model.vision.tower import text_backbone
+from rollgrove.model.vision.tower import output_layer, text_backbone
 from rollgrove.utils.text import error_summary
 
 
@@ -75,7 +75,7 @@ def _try_fast_path(
     model: PreTrainedModel, tree: PrefixTree, expected_logits: list[Tensor], longest_sequence: int
 ) -> str | None:
     """Return why the model can't use the fast path, or None if it can."""
-    if model.get_output_embeddings() in text_backbone(model).modules():
+    if output_layer(model) in text_backbone(model).modules():
         return "its decoder can't run without its output layer"
     policy = device_tuning(model.device).fast_path_for_probe().policy(model, torch.float32).for_training()
     try:
@@ -183,7 +183,7 @@ def _find_difference(
     if has_sliding_layers and window and window < longest_sequence and recorder.windows == {None}:
         return "it applies its sliding window only through the mask"
 
-    if {name for name, _ in policy.model.get_output_embeddings().named_parameters()} - {"weight", "bias"}:
+    if {name for name, _ in output_layer(policy.model).named_parameters()} - {"weight", "bias"}:
         return "its output layer has further parameters"
     logits = policy.head().frozen().logits(hidden)
     for path, expected in zip(tree.paths, expected_logits, strict=True):

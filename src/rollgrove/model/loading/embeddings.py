@@ -7,24 +7,25 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rollgrove.model.views import with_weights
+from rollgrove.model.vision.tower import output_layer
 
 
 def embedding_weights(model: PreTrainedModel) -> dict[str, Tensor]:
     """Return the weights of the input embeddings and the LM head by name. A tied weight has both of its names."""
-    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    layers = (model.get_input_embeddings(), output_layer(model))
     weight_ids = {id(weight) for layer in layers if layer is not None for weight in layer.parameters()}
     return {name: weight for name, weight in model.named_parameters(remove_duplicate=False) if id(weight) in weight_ids}
 
 
 def has_tied_embeddings(model: PreTrainedModel) -> bool:
     """Return whether the LM head uses the weight of the input embeddings, whatever the config says."""
-    return model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    return output_layer(model).weight is model.get_input_embeddings().weight
 
 
 def with_untied_head(meta_model: PreTrainedModel) -> PreTrainedModel:
     """Return a copy of a meta model whose LM head has a weight of its own."""
     untied = with_weights(meta_model, lambda _, weight: weight.detach(), trainable=False)
-    head = untied.get_output_embeddings()
+    head = output_layer(untied)
     head.weight = nn.Parameter(torch.empty_like(head.weight))
     untied.config.tie_word_embeddings = False
     untied.config.get_text_config().tie_word_embeddings = False
@@ -50,7 +51,7 @@ def with_embeddings(model: PreTrainedModel, replacements: Mapping[str, Tensor]) 
     vocabulary_size = len(view.get_input_embeddings().weight)  # type: ignore[arg-type]
     view.config.get_text_config().vocab_size = vocabulary_size
     view.get_input_embeddings().num_embeddings = vocabulary_size  # type: ignore[assignment]
-    view.get_output_embeddings().out_features = vocabulary_size
+    output_layer(view).out_features = vocabulary_size
     return view
 
 

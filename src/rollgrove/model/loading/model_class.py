@@ -19,6 +19,8 @@ from transformers import (
     PreTrainedModel,
 )
 
+from rollgrove.model.vision.tower import output_layer
+
 _WRAPPER_LOADERS = (
     (AutoModelForImageTextToText, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
     (AutoModelForMultimodalLM, MODEL_FOR_MULTIMODAL_LM_MAPPING),
@@ -83,7 +85,7 @@ def find_obstacle(model: PreTrainedModel) -> str | None:
 def _has_token_layers(model: PreTrainedModel) -> bool:
     """Return whether the model has input embeddings, an LM head, and a config that gives their size."""
     try:
-        layers = (model.get_input_embeddings(), model.get_output_embeddings())
+        layers = (model.get_input_embeddings(), output_layer(model))
         return None not in layers and hasattr(model.config.get_text_config(), "vocab_size")
     except (AttributeError, NotImplementedError, ValueError):
         return False

@@ -12,6 +12,7 @@ from typing import Self
 from transformers import PreTrainedModel
 
 from rollgrove.model.loading.model_class import is_wrapper
+from rollgrove.model.vision.tower import output_layer
 
 _DECODER = "model."
 _LM_HEAD = "lm_head."
@@ -31,7 +32,7 @@ class Renaming:
             return cls()
         names = {module: name for name, module in model.named_modules()}
         decoder, _, _ = names[model.get_input_embeddings()].rpartition(".")
-        return cls({_DECODER: f"{decoder}.", _LM_HEAD: f"{names[model.get_output_embeddings()]}."})
+        return cls({_DECODER: f"{decoder}.", _LM_HEAD: f"{names[output_layer(model)]}."})
 
     @classmethod
     def for_names(cls, saved_names: Iterable[str], model: PreTrainedModel) -> Self:

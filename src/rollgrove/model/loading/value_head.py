@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from rollgrove.errors import InputError
 from rollgrove.model.loading.source import ModelSource
 from rollgrove.model.loading.weight_files import find_weight_files, map_tensors
+from rollgrove.model.vision.tower import output_layer
 
 _CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification")
 # The head of a classifier, as the decoder families name it.
@@ -21,9 +22,9 @@ def is_classifier(config: PreTrainedConfig) -> bool:
 
 def add_value_head(model: PreTrainedModel) -> dict[str, Tensor]:
     """Replace the LM head by an uninitialized value head, in place. Return its weight and bias by their names."""
-    hidden_size = model.get_output_embeddings().weight.shape[1]
-    head = nn.utils.skip_init(nn.Linear, hidden_size, 1, device=model.device)
-    model.set_output_embeddings(head)
+    lm_head = output_layer(model)
+    head = nn.utils.skip_init(nn.Linear, lm_head.weight.shape[1], 1, device=model.device)
+    model.set_submodule(next(name for name, module in model.named_modules() if module is lm_head), head)
     return {name: weight for name, weight in model.named_parameters() if weight is head.weight or weight is head.bias}
 
 
@@ -42,7 +43,7 @@ def read_score_head(source: ModelSource, *, download: bool) -> dict[str, Tensor]
             if match:
                 head[match[1]] = tensor
 
-    hidden_size = source.meta_model.get_output_embeddings().weight.shape[1]
+    hidden_size = output_layer(source.meta_model).weight.shape[1]
     if "weight" not in head or head["weight"].shape != (1, hidden_size):
         raise InputError(
             f"critic.path is {source.path}, but its files have no score head that is one linear layer with one output "

@@ -19,10 +19,18 @@ def text_backbone(model: PreTrainedModel) -> nn.Module:
     return backbone
 
 
+def output_layer(model: PreTrainedModel) -> Any:
+    """Return the LM head, or None. A wrapper that holds a whole causal model may not name that model's head itself."""
+    head = model.get_output_embeddings()
+    inner = getattr(model, "language_model", None)
+    return inner.get_output_embeddings() if head is None and isinstance(inner, PreTrainedModel) else head
+
+
 def weights_outside_decoder(model: PreTrainedModel) -> dict[str, nn.Parameter]:
     """Return the weights that text doesn't pass through, by name: those of the towers and their projectors."""
     ids = {id(weight) for weight in model.base_model.parameters()}
-    ids -= {id(weight) for weight in text_backbone(model).parameters()}
+    for module in (text_backbone(model), output_layer(model)):
+        ids -= {id(weight) for weight in module.parameters()} if module is not None else set()
     return {name: weight for name, weight in model.named_parameters() if id(weight) in ids}
 
 
