@@ -12,6 +12,7 @@ import torch
 import yaml
 from support.models import save_tiny
 from support.paths import ROOT
+from support.vision_models import noise_png, save_tiny_vlm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.main import get_command
 from typer.testing import CliRunner
@@ -22,6 +23,7 @@ from rollgrove import cli, recipes
 PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = ("Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen2.5-Math-1.5B", "Qwen/Qwen2.5-7B-Instruct")
+MOE = "Qwen/Qwen3-30B-A3B"
 TUTORIAL = "first-run.md"
 
 
@@ -88,6 +90,10 @@ def test_python(page, text, project, substitute_models):
     if "with_langchain" in scope:
         for name in ("with_agents_sdk", "with_langchain"):
             project.train("train.steps=1", "rollout.samples_per_prompt=2", f"output={name}", agent=scope[name])
+    if "with_screenshot" in scope:
+        scope["take_screenshot"] = lambda: noise_png(0)
+        model = save_tiny_vlm(Path("vlm"))
+        project.train("train.steps=1", "rollout.samples_per_prompt=2", model=model, agent=scope["with_screenshot"])
     if page == "algorithms.md":
         Path("mine.py").write_text(text)
         project.train(*re.findall(r"# (algorithm\.\S+)", text))
@@ -103,6 +109,8 @@ def test_settings(page, text, project, substitute_models, monkeypatch):
     Path("agent.py").write_text("import agents\ndef run(base_url, api_key): ...")
     thinking = Path(save_tiny("thinking")) / "chat_template.jinja"
     thinking.write_text("{% if enable_thinking %}?{% endif %}" + thinking.read_text())
+    if MOE in text:
+        save_tiny(MOE, "qwen3-moe")
     settings = yaml.safe_load(text)
     base = ["data=null", "reward=null"] if "tasks" in settings else ["reward.functions=exact"]
     config = rollgrove.load_config("config.yaml", ["model.path=thinking", *base], settings)

@@ -64,8 +64,8 @@ def find_obstacle(model: PreTrainedModel) -> str | None:
     """Return why the class can't be trained on text, and what to do. Return None if its interface allows it."""
     if type(model).forward is nn.Module.forward and hasattr(model, "thinker"):
         return (
-            "which joins several models, and has no forward pass. Save its language model with "
-            "`model.thinker.save_pretrained(FOLDER)`, save the tokenizer there too, and train that folder"
+            "which joins several models, and has no forward pass. Its language model is the attribute `thinker`. "
+            "Save that and the tokenizer to a folder with `save_pretrained`, and train that folder"
         )
     parameters = inspect.signature(model.forward).parameters.values()
     required = [

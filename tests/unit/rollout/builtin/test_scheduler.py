@@ -57,7 +57,7 @@ class CheckedCache:
     def step(self, rng):
         earlier = set(self.scheduler.running)
         schedule = self.scheduler.schedule()
-        for tokens, start, pages, _ in schedule.prefills:
+        for tokens, start, pages, *_ in schedule.prefills:
             self.prefilled += len(tokens) - start
             for position in range(start, len(tokens)):
                 self.write(pages, tokens.tolist(), position)

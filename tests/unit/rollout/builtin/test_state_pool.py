@@ -14,7 +14,7 @@ from rollgrove.types import GenerationRequest, SamplingParams
 
 def carry_out(schedule, states, kv):
     """`kv` has, for each page, the tokens of its sequence up to the last one that was written."""
-    for tokens, start, pages, slots in schedule.prefills:
+    for tokens, start, pages, slots, _ in schedule.prefills:
         tokens = tokens.tolist()
         assert states[slots.initial] == tokens[:start]
         assert all(kv[pages[page]] == tokens[: (page + 1) * PAGE_TOKENS] for page in range(start // PAGE_TOKENS))
