@@ -169,8 +169,9 @@ def _prefer_neighbours_in(folder: Path) -> None:
             continue
         sys.path.remove(str(other))
         sys.path.append(str(other))
-        for name in [name for name in sys.modules if name.partition(".")[0] in shared_names]:
-            module = sys.modules[name]
+        for name, module in sys.modules.copy().items():  # another thread may be importing
+            if name.partition(".")[0] not in shared_names:
+                continue
             is_neighbour = Path(getattr(module, "__file__", None) or "").is_relative_to(other)
             if is_neighbour and module not in _file_modules.values():
                 del sys.modules[name]
