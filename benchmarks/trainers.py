@@ -35,7 +35,7 @@ def run_rollgrove(job: Job, workload: Workload, output: str) -> dict:
     from rollgrove.api.training import train_with_objects
     from rollgrove.config.model import ModelConfig
     from rollgrove.model.loading.find import find_model
-    from rollgrove.model.policy import text_backbone
+    from rollgrove.model.vision.tower import text_backbone
     from rollgrove.orchestrator.callbacks import TrainerCallback
     from rollgrove.preflight.user_objects import collect_user_objects
 

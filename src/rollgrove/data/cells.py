@@ -122,6 +122,10 @@ def read_message(message: Mapping[str, Any]) -> Message:
     return {key: value for key, value in message.items() if value is not None} | {"content": content}
 
 
+def is_image_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in IMAGE_PART_TYPES
+
+
 def _describe_unusable_content(content: Any) -> str:
     parts = content if isinstance(content, list) else []
     kinds = [str(part.get("type")) for part in parts if isinstance(part, Mapping)]

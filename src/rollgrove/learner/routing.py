@@ -17,8 +17,9 @@ from rollgrove.learner.batching import MicroBatch
 from rollgrove.model.attention.prefix_tree import Indices, PrefixTree, build_prefix_tree
 from rollgrove.model.experts.replay import RoutingReplay
 from rollgrove.model.experts.routing import ChosenExperts, RoutingRecorder, routing_digests
-from rollgrove.model.policy import Policy, TargetSequence, predicting_indices, text_backbone
+from rollgrove.model.policy import Policy, TargetSequence, predicting_indices
 from rollgrove.model.upload import upload
+from rollgrove.model.vision.tower import text_backbone
 from rollgrove.types import TrainSample
 from rollgrove.utils.images import with_image_keys
 from rollgrove.utils.routing import Routing, RoutingValues

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rollgrove.model.experts.routing import RoutingRecorder
 from rollgrove.model.fallback_policy import FallbackPolicy
-from rollgrove.model.policy import text_backbone
+from rollgrove.model.vision.tower import text_backbone
 from rollgrove.utils.images import PromptImages
 from rollgrove.utils.routing import RoutingValues
 

@@ -24,8 +24,13 @@ from rollgrove.model.upload import upload
 from rollgrove.model.views import frozen_view
 from rollgrove.model.vision.encoder import ImageEncoder
 from rollgrove.model.vision.packed_row import PackedRow, RowImages
-from rollgrove.model.vision.tower import output_layer, use_stock_attention, vision_weights, weights_outside_decoder
-from rollgrove.model.vision.tower import text_backbone as text_backbone
+from rollgrove.model.vision.tower import (
+    output_layer,
+    text_backbone,
+    use_stock_attention,
+    vision_weights,
+    weights_outside_decoder,
+)
 from rollgrove.types import TrainSample
 from rollgrove.utils.images import PromptImages, with_image_keys
 from rollgrove.utils.routing import Routing
@@ -203,7 +208,7 @@ class TreePolicy(Policy):
 
     def position_shift(self, images: PromptImages) -> int:
         """Return what a decode step must add to the position of a token that comes after these images."""
-        if not images or self.image_encoder is None:
+        if not images or self.image_encoder is None or not self.image_encoder.interface.has_mrope:
             return 0
         with self.autocast():
             return self.image_encoder.position_shift(self.model, images)

@@ -79,7 +79,8 @@ class RunInputs:
     def trained_parameters(self) -> int:
         if self.adapter:
             return self.adapter.parameters
-        return self.model_source.parameters - self._tower.parameters + self._tower.trained_parameters
+        tower = self._tower
+        return self.model_source.parameters - tower.parameters + tower.trained_parameters
 
     @property
     def _tower(self) -> TowerSizes:

@@ -5,8 +5,8 @@ from transformers import PreTrainedModel
 from rollgrove.config import Config
 from rollgrove.errors import InputError
 from rollgrove.model.experts.replay import check_replay
-from rollgrove.model.policy import text_backbone
 from rollgrove.model.sizes import ModelSizes
+from rollgrove.model.vision.tower import text_backbone
 
 
 def check_routing_replay(config: Config, meta_model: PreTrainedModel) -> None:

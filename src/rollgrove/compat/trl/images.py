@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from rollgrove.data.cells import IMAGE_PART_TYPES
+from rollgrove.data.cells import is_image_part
 from rollgrove.data.images.rows import DEFAULT_COLUMNS, is_empty
 from rollgrove.errors import InputError
 from rollgrove.model.vision.tower import vision_weights
@@ -65,7 +65,7 @@ def without_images(messages: Sequence[Message]) -> list[Message]:
 
 
 def has_image_parts(parts: Iterable[Any]) -> bool:
-    return any(isinstance(part, Mapping) and part.get("type") in IMAGE_PART_TYPES for part in parts)
+    return any(map(is_image_part, parts))
 
 
 def _has_images(row: Any) -> bool:

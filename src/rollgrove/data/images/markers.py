@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rollgrove.data.cells import IMAGE_MARKER, IMAGE_PART_TYPES, BadRow
+from rollgrove.data.cells import IMAGE_MARKER, BadRow, is_image_part
 from rollgrove.data.images.row_image import RowImage
 from rollgrove.types import Message
 from rollgrove.utils.images import ImageFile
@@ -78,7 +78,7 @@ def with_markers_for_parts(message: Any) -> Any:
 
 
 def _is_rows_image(part: Any) -> bool:
-    if not (isinstance(part, Mapping) and part.get("type") in IMAGE_PART_TYPES):
+    if not is_image_part(part):
         return False
     return all(value is None or isinstance(value, RowImage) for key, value in part.items() if key != "type")
 

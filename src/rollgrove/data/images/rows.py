@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from rollgrove.config.data import DataConfig
-from rollgrove.data.cells import IMAGE_MARKER, IMAGE_PART_TYPES, BadRow, is_chat, read_structure
+from rollgrove.data.cells import IMAGE_MARKER, BadRow, is_chat, is_image_part, read_structure
 from rollgrove.data.columns import Column, Columns, find_column, value_at, with_value
 from rollgrove.data.images.loading import ImageLoader, has_source
 from rollgrove.data.images.markers import named_marker
@@ -156,7 +156,7 @@ def _chats_with_image_parts(row: RowWithImages) -> dict[Column, list[Any]]:
         if isinstance(cell, str) and "image" in cell:
             cell = read_structure(cell)
         messages = list(cell) if _is_list(cell) else []
-        if is_chat(messages) and any(_is_image_part(part) for message in messages for part in _parts_of(message)):
+        if is_chat(messages) and any(is_image_part(part) for message in messages for part in _parts_of(message)):
             chats[column] = messages
     return chats
 
@@ -166,25 +166,21 @@ def _parts_of(message: Mapping[str, Any]) -> list[Any]:
     return list(content) if _is_list(content) else []
 
 
-def _is_image_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and part.get("type") in IMAGE_PART_TYPES
-
-
 def _load_parts(message: Mapping[str, Any], row: RowWithImages, load: _Load) -> tuple[Any, Any]:
     """Return the message with text parts that are markers in place of its image parts, and the message for rewards."""
-    if not any(map(_is_image_part, _parts_of(message))):
+    if not any(map(is_image_part, _parts_of(message))):
         return message, message
     if message["role"] == "assistant":
         raise BadRow("has an image in an assistant's message, but the model writes only text. Remove it.")
     with_markers = _parts_of(message)
     for_row = _parts_of(message)
     for index, part in enumerate(_parts_of(message)):
-        if _is_image_part(part) and has_source(part):
+        if is_image_part(part) and has_source(part):
             file, image = load(part)
             row.part_files[file.digest] = file
             with_markers[index] = {"type": "text", "text": named_marker(file.digest)}
             for_row[index] = {"type": "image", "image": image}
-        elif _is_image_part(part):
+        elif is_image_part(part):
             with_markers[index] = {"type": "text", "text": IMAGE_MARKER}
     return {**message, "content": with_markers}, {**message, "content": for_row}
 

@@ -13,7 +13,8 @@ from rollgrove.model.cpu.activation_reuse import ActivationReuse
 from rollgrove.model.cpu.linear import tune_for_training
 from rollgrove.model.cpu.lm_head import CpuLMHead
 from rollgrove.model.cpu.tree_attention import CpuTreeLayout
-from rollgrove.model.policy import TargetSequence, TokenMasks, TreePolicy, text_backbone
+from rollgrove.model.policy import TargetSequence, TokenMasks, TreePolicy
+from rollgrove.model.vision.tower import text_backbone
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,9 @@ from rollgrove.model.cuda.operators import FLASH_ATTENTION, TRITON_KERNELS, Oper
 from rollgrove.model.experts.grouped import use_grouped_products
 from rollgrove.model.experts.products import GroupedProducts
 from rollgrove.model.fast_path import fast_path_view
-from rollgrove.model.policy import TreePolicy, text_backbone
+from rollgrove.model.policy import TreePolicy
 from rollgrove.model.views import frozen_view
-from rollgrove.model.vision.tower import output_layer
+from rollgrove.model.vision.tower import output_layer, set_output_layer, text_backbone
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,7 @@ class CudaPolicy(TreePolicy):
             fuse_modules(text_backbone(model), operators, dtype)
         if dtype == torch.bfloat16:
             use_mixed_precision(text_backbone(model))
-            head = output_layer(model)
-            name = next(name for name, module in model.named_modules() if module is head)
-            model.set_submodule(name, MixedPrecisionLinear(head))
+            set_output_layer(model, MixedPrecisionLinear(output_layer(model)))
         return cls(model, dtype, source, features, operators)
 
     def refresh_weights(self) -> None:

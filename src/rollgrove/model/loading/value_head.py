@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from rollgrove.errors import InputError
 from rollgrove.model.loading.source import ModelSource
 from rollgrove.model.loading.weight_files import find_weight_files, map_tensors
-from rollgrove.model.vision.tower import output_layer
+from rollgrove.model.vision.tower import output_layer, set_output_layer
 
 _CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification")
 # The head of a classifier, as the decoder families name it.
@@ -22,9 +22,8 @@ def is_classifier(config: PreTrainedConfig) -> bool:
 
 def add_value_head(model: PreTrainedModel) -> dict[str, Tensor]:
     """Replace the LM head by an uninitialized value head, in place. Return its weight and bias by their names."""
-    lm_head = output_layer(model)
-    head = nn.utils.skip_init(nn.Linear, lm_head.weight.shape[1], 1, device=model.device)
-    model.set_submodule(next(name for name, module in model.named_modules() if module is lm_head), head)
+    head = nn.utils.skip_init(nn.Linear, output_layer(model).weight.shape[1], 1, device=model.device)
+    set_output_layer(model, head)
     return {name: weight for name, weight in model.named_parameters() if weight is head.weight or weight is head.bias}
 
 

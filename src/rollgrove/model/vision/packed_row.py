@@ -51,6 +51,8 @@ class PackedRow:
         self._positions = positions
         self._rope_offsets = np.zeros((3, len(tokens)), np.int64)
         self._features: dict[str, ImageFeatures] = {}
+        self._first_rows: dict[str, int] = {}
+        """Where each image's features start in the concatenation of `_features`."""
         self._feature_rows = np.full(len(tokens), -1)
         """For each token of an image, its row in the concatenation of `_features`."""
         self._blocks: dict[int, ImageBlock] = {}
@@ -111,6 +113,7 @@ class PackedRow:
         """Place an image of the sequence whose tokens from `first_position` on are at `indices`."""
         digest = image.file.digest
         if digest not in self._features:
+            self._first_rows[digest] = sum(len(earlier.embeddings) for earlier in self._features.values())
             self._features[digest] = self._encoder.features(self._model, image.file)
         features = self._features[digest]
         places = image.positions - first_position
@@ -120,10 +123,8 @@ class PackedRow:
                 f"{len(features.embeddings):,} for it alone. Check model.processor_kwargs."
             )
 
-        earlier = list(self._features.values())[: list(self._features).index(digest)]
-        first_row = sum(len(each.embeddings) for each in earlier)
         is_in_row = (places >= 0) & (places < len(indices))
-        self._feature_rows[indices[places[is_in_row]]] = first_row + np.flatnonzero(is_in_row)
+        self._feature_rows[indices[places[is_in_row]]] = self._first_rows[digest] + np.flatnonzero(is_in_row)
 
         if self._encoder.interface.is_bidirectional:
             assert first_position == 0 and is_in_row.all(), "a pass must have the whole sequence up to an image's end"

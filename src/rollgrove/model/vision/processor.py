@@ -1,7 +1,6 @@
 """A VLM's processor, which turns images into pixel tensors, and gives each its placeholder tokens in the prompt."""
 
 import copy
-import difflib
 import functools
 import inspect
 import sys
@@ -24,7 +23,7 @@ from transformers import (
 
 from rollgrove.errors import InputError
 from rollgrove.utils.images import ImageFile, PromptImage, PromptImages
-from rollgrove.utils.text import error_summary, pluralize
+from rollgrove.utils.text import did_you_mean, error_summary, pluralize
 
 _MAX_REMEMBERED_SIZES = 100_000
 # These settings change only the values of the pixels. Where only the tokens are needed, they save most of the time.
@@ -235,10 +234,9 @@ def _image_settings(processor: Any, settings: Mapping[str, Any]) -> dict[str, An
     known = image_names | _own_names(type(processor))
     for name, value in settings.items():
         if name not in known:
-            close = difflib.get_close_matches(name, sorted(known), 1)
-            cure = f"Did you mean {close[0]}?" if close else f"It has {', '.join(sorted(known))}."
+            cure = did_you_mean(name, known) or f" It has {', '.join(sorted(known))}."
             raise InputError(
-                f"model.processor_kwargs has {name}, which is no setting of {type(processor).__name__}. {cure}"
+                f"model.processor_kwargs has {name}, which is no setting of {type(processor).__name__}.{cure}"
             )
         if name not in image_names and getattr(processor, name, value) != value:
             raise InputError(

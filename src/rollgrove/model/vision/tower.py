@@ -26,6 +26,12 @@ def output_layer(model: PreTrainedModel) -> Any:
     return inner.get_output_embeddings() if head is None and isinstance(inner, PreTrainedModel) else head
 
 
+def set_output_layer(model: PreTrainedModel, layer: nn.Module) -> None:
+    """Put `layer` in the place of the LM head."""
+    head = output_layer(model)
+    model.set_submodule(next(name for name, module in model.named_modules() if module is head), layer)
+
+
 def weights_outside_decoder(model: PreTrainedModel) -> dict[str, nn.Parameter]:
     """Return the weights that text doesn't pass through, by name: those of the towers and their projectors."""
     ids = {id(weight) for weight in model.base_model.parameters()}

@@ -13,8 +13,8 @@ from rollgrove.model.attention.prefix_tree import build_prefix_tree
 from rollgrove.model.cpu.activation_cache import NOT_CACHED, SEQUENCE_START
 from rollgrove.model.cpu.policy import CpuPolicy
 from rollgrove.model.experts.routing import RoutingRecorder
-from rollgrove.model.policy import text_backbone
 from rollgrove.model.vision.packed_row import RowImages, images_end_to_end
+from rollgrove.model.vision.tower import text_backbone
 from rollgrove.rollout.builtin.cpu.decode import DecodeBatch, DecodeLayout, DecodeRow
 from rollgrove.rollout.builtin.cpu.extend import ExtendLayout, Extension
 from rollgrove.rollout.builtin.cpu.kv_cache import KVCache, PrefillLayout

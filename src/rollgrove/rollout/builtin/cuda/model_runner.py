@@ -16,10 +16,10 @@ from rollgrove.model.cuda.inputs import ZERO_STATE_SLOT, SamplingBatch, padded_r
 from rollgrove.model.cuda.inspection import attention_shapes
 from rollgrove.model.cuda.policy import CudaPolicy
 from rollgrove.model.experts.routing import RoutingRecorder
-from rollgrove.model.policy import text_backbone
 from rollgrove.model.recurrent.sizes import RecurrentSizes
 from rollgrove.model.upload import upload
 from rollgrove.model.vision.packed_row import images_end_to_end
+from rollgrove.model.vision.tower import text_backbone
 from rollgrove.rollout.builtin.cuda.graphs import DecodeGraphs, StepOutput
 from rollgrove.rollout.builtin.cuda.kv_cache import DecodeLayout, PagedKVCache, PrefillLayout
 from rollgrove.rollout.builtin.cuda.recurrent_states import RecurrentStates
